@@ -1,0 +1,1 @@
+"""The mathematics. Nothing here knows a file format or a process group."""
