@@ -1,0 +1,1 @@
+"""shardtune: a LoRA fine-tuner. The commands are the interface; see docs/reference.md."""
