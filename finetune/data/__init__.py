@@ -1,0 +1,1 @@
+"""file -> records -> conversation -> tokens and targets -> packs."""
