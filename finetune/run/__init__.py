@@ -1,0 +1,1 @@
+"""The run folder: its lock and identity, checkpoints, metrics, trackers and report."""

@@ -1,0 +1,1 @@
+"""One thin command a file: parse arguments, call finetune, print."""

@@ -1,0 +1,39 @@
+"""The `finetune` console script."""
+
+import sys
+from importlib import import_module, metadata
+
+from finetune import command
+from finetune.errors import UserError, nearest
+
+COMMANDS = {
+    "train": "fine-tune a model, or resume a run",
+    "validate-data": "check the data, and show what is trained",
+    "plan": "estimate memory, steps and epochs",
+    "generate": "answer a prompt, or chat",
+    "export": "write a PEFT adapter, or a merged model",
+    "merge-lora": "merge an adapter into its base",
+    "verify": "compare logits and loss with transformers",
+    "report": "write a run's report.html",
+    "extend-model-vocab": "add tokens to a model",
+    "reformat-data": "rewrite a file in the messages form",
+    "reformat-data-glaive": "the same, under mistral-finetune's name for Glaive data",
+}
+
+
+def _dispatch() -> int | None:
+    name = sys.argv[1].replace("_", "-") if len(sys.argv) > 1 else "--help"
+    if name in ("-h", "--help"):
+        print("usage: finetune COMMAND [--help]\n", *(f"  {n:22}{text}" for n, text in COMMANDS.items()), sep="\n")
+        return 0
+    if name == "--version":
+        print(metadata.version("shardtune"))
+        return 0
+    if name not in COMMANDS:
+        raise UserError(f"{name} is not a command. {nearest(name, COMMANDS)}")
+    sys.argv[:2] = [f"finetune {name}"]
+    return import_module("finetune.train" if name == "train" else f"utils.{name.replace('-', '_')}").main()
+
+
+def main() -> None:
+    command.run(_dispatch)

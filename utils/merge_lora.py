@@ -1,0 +1,28 @@
+"""Merges a LoRA adapter into its base model, on the CPU, a tensor at a time."""
+
+import argparse
+from pathlib import Path
+
+from finetune import command
+from finetune.errors import log
+from finetune.files import require_new
+from utils._arguments import number
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--initial_model_ckpt", required=True, help="the base: a weights file, a folder or a hub id")
+    parser.add_argument("--lora_ckpt", type=Path, required=True, help="an adapter, a checkpoint or a run folder")
+    parser.add_argument("--dump_ckpt", type=Path, required=True, help="a new .safetensors file, or a new folder")
+    parser.add_argument("--scaling", type=number(float), help="default: the one that the checkpoint records")
+    args = parser.parse_args(arguments)
+    require_new(args.dump_ckpt, "--dump_ckpt")
+
+    from finetune.weights.export import merge_files
+
+    scaling = merge_files(args.initial_model_ckpt, args.lora_ckpt, args.dump_ckpt, args.scaling)
+    log.info(f"Wrote {args.dump_ckpt}" + (f", with a scaling of {scaling:g}" if scaling else ""))
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -1,0 +1,18 @@
+"""Writes report.html for a run, finished or not."""
+
+import argparse
+from pathlib import Path
+
+from finetune import command
+from finetune.errors import log
+from finetune.run.report import write_report
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run_dir", type=Path)
+    log.info(f"Wrote {write_report(parser.parse_args(arguments).run_dir)}")
+
+
+if __name__ == "__main__":
+    command.run(main)
