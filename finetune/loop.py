@@ -111,7 +111,7 @@ class Loop:
         place = self.runtime.rank // engine.layout.tensor if engine.mesh else engine.data_rank
         self.runtime.seed(int(scramble(np.array([place]), self.config.seed, step.number)[0] >> np.uint64(1)))
         counts_tokens = engine.stage_rank == 0 and engine.tensor_rank == 0
-        work = [sum(map(len, step.batches)), sum(int((batch.positions + 1).sum()) for batch in step.batches)]
+        work = [sum(map(len, step.batches)), sum(int((batch.positions.numpy() + 1).sum()) for batch in step.batches)]
         host = [
             1 / sum(pack.targets for pack in step.packs),
             *(n * counts_tokens / engine.layout.context for n in work),

@@ -1,0 +1,37 @@
+import os
+import tempfile
+
+import pytest
+
+os.environ.update(
+    PJRT_DEVICE="CPU",
+    TPU_SKIP_MDS_QUERY="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    TRANSFORMERS_VERBOSITY="error",
+    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(prefix="shardtune-cache-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["SHARDTUNE_CACHE"] = cache.name
+
+
+@pytest.fixture(autouse=True)
+def logging_on():
+    from finetune.errors import start_logging
+
+    start_logging()
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    from tests.tiny import Zoo
+
+    return Zoo(tmp_path_factory.mktemp("zoo"))

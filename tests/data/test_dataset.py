@@ -1,0 +1,293 @@
+"""Packing, the cache, and what validate_data says."""
+
+import copy
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import re
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from finetune.config_file import config_from
+from finetune.data import cache, encoding, packing
+from finetune.data.dataset import Dataset
+from finetune.data.statistics import statistics
+from finetune.data.tokenizer import open_codec
+from finetune.errors import UserError
+from finetune.hub import locate
+from model.batch import forest
+from tests import tiny
+from tests.data.test_tokens import TOOL_CHAT, TOOLS, hf_codec, mistral_codec
+from tests.launch import ROOT, config_file
+from utils import reformat_data, reformat_data_glaive, validate_data
+
+
+def prepared(zoo, strict=True, **changes):
+    config = config_from(zoo.config("unused", **changes))
+    return Dataset.prepare(config, open_codec(locate(config.model_id_or_path)), strict)
+
+
+def targets_in_context(batch):
+    """Each target with all the tokens that it sees."""
+    end, tokens = batch.end.numpy(), batch.tokens.numpy()
+    pairs = zip(batch.target_index.tolist(), batch.target_token.tolist(), strict=True)
+    return Counter((*tokens[: index + 1][end[: index + 1] > index].tolist(), token) for index, token in pairs)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_epoch_loses_and_repeats_no_target(zoo, tmp_path, seed):
+    rng, tokenizer = random.Random(seed), tiny.tokenizer()
+    records = tiny.chats(rng.randint(1, 400), seed)
+    epochs, share = rng.randint(1, 3), seed % 2 == 0
+    half = len(records) // 2
+    paths = [
+        tiny.write_jsonl(tmp_path / f"{n}.jsonl", part)
+        for n, part in enumerate((records[:half], records[half:]))
+        if part
+    ]
+    data = prepared(
+        zoo,
+        data__instruct_data=paths,
+        num_epochs=epochs,
+        seed=seed,
+        seq_len=rng.randint(100, 300),
+        batch_size=rng.randint(1, 3),
+    )
+    want = Counter()
+    for record in records:
+        context = tokenizer.apply_chat_template(record["messages"][:-1], add_generation_prompt=True)["input_ids"]
+        tokens = tokenizer.apply_chat_template(record["messages"])["input_ids"][:-1]
+        want.update({tuple(tokens[: stop + 1]): epochs for stop in range(len(context), len(tokens))})
+    packs = list(data.packs())
+    assert sum((targets_in_context(forest(pack.samples(), share)) for pack in packs), Counter()) == want
+    assert max(pack.tokens for pack in packs) <= data.config.pack_size
+    for ranks, slots in ((1, 4), (3, 2), (4, 1)):
+        dealt = [index for rank in range(ranks) for index in packing.deal(packs[:4], ranks, rank, slots)]
+        assert sorted(index for index in dealt if index is not None) == list(range(len(packs[:4])))
+
+
+@pytest.mark.parametrize("seq_len", [2, 3, 17, 64])
+def test_split_text_trains_each_token_once(zoo, tmp_path, seq_len):
+    text = tiny.sentence(random.Random(0), 90, 90)
+    (part,) = prepared(
+        zoo,
+        data__instruct_data="",
+        data__data=tiny.write_jsonl(tmp_path / "t.jsonl", [{"text": text}]),
+        seq_len=seq_len,
+        no_eval=True,
+    ).train
+    assert [t for ids, mask in part.samples() for t in ids[mask]] == [*tiny.tokenizer().encode(text)[1:], 2]
+    assert part.column("length").max() <= seq_len
+
+
+@pytest.mark.parametrize("low, high", [(120, 470), (20, 60), (200, 260)])
+def test_short_chats_fill_their_packs(low, high):
+    lengths = np.random.default_rng(0).integers(low, high, 5000).tolist()
+    assert sum(lengths) / (len(list(packing.fill(lengths, 2048))) * 2048) >= 0.95
+
+
+def test_weights_are_token_shares_and_epochs_are_shuffled(zoo, tmp_path):
+    other = tiny.write_jsonl(tmp_path / "b.jsonl", tiny.chats(9, 5))
+    packs = list(itertools.islice(prepared(zoo, data__instruct_data=f"{zoo.train}:3,{other}").packs(), 400))
+    first = [pack for pack in packs if pack.source.name == zoo.train]
+    assert sum(pack.tokens for pack in first) / sum(pack.tokens for pack in packs) == pytest.approx(0.75, abs=0.01)
+    rows = np.concatenate([pack.rows for pack in first]).tolist()
+    assert sorted(rows[:60]) == sorted(rows[60:120]) == list(range(60)) and rows[:60] != rows[60:120]
+
+
+def test_eval_fraction_keeps_copies_on_one_side(zoo, tmp_path):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(50) * 2)
+    data = prepared(zoo, data={"instruct_data": path, "eval_fraction": 0.2}, no_eval=None)
+    stats = statistics(data, 1)
+    assert [(row["records"], row["duplicates"]) for row in stats["sources"]] == [(80, 40), (20, 10)] and not stats[
+        "overlap"
+    ]
+
+
+def test_long_conversations_are_counted(zoo, tmp_path):
+    path = tiny.write_jsonl(
+        tmp_path / "a.jsonl", [tiny.chat("a", "b"), tiny.chat("a", "b " * 200), tiny.chat("a " * 200, "b")]
+    )
+    notes = {
+        mode: prepared(zoo, data__instruct_data=path, data__too_long=mode).sources[0][1].summary["notes"]
+        for mode in ("truncate", "skip")
+    }
+    assert notes == {
+        "truncate": {"records": 3, "truncated": 2, "targetless": 1},
+        "skip": {"records": 3, "skipped_long": 2},
+    }
+    with pytest.raises(UserError, match="line 2.*Raise seq_len"):
+        prepared(zoo, data__instruct_data=path, data__too_long="stop", data__on_error="skip")
+
+
+JUNK = [
+    None,
+    "",
+    " ",
+    0,
+    1.5,
+    float("nan"),
+    True,
+    [],
+    {},
+    [[]],
+    [None],
+    {"a": {}},
+    "\ud83d",
+    "{",
+    "[1]",
+    "user",
+    "tool",
+    ["x"],
+    [{"type": "thinking"}],
+    10**30,
+]
+
+
+def damaged(value, rng):
+    value = copy.deepcopy(value)
+    for _ in range(rng.randint(1, 3)):
+        node = value
+        while node:
+            key = rng.choice(list(node)) if isinstance(node, dict) else rng.randrange(len(node))
+            if isinstance(node[key], dict | list) and node[key] and rng.random() < 0.8:
+                node = node[key]
+            elif rng.random() < 0.25:
+                del node[key]
+                break
+            else:
+                node[key] = copy.deepcopy(rng.choice(JUNK))
+                break
+    return value
+
+
+@pytest.mark.parametrize(
+    "codec", [lambda: hf_codec("qwen3"), lambda: hf_codec("llama3_1"), lambda: mistral_codec(tiny.V3)]
+)
+def test_no_record_causes_a_traceback(codec):
+    rng = random.Random(0)
+    forms = [
+        {"messages": TOOL_CHAT, "tools": TOOLS, "only_last": False},
+        {
+            "conversations": [
+                {"from": "human", "value": "a"},
+                {"from": "function_call", "value": '{"name": "f"}', "weight": 1},
+            ],
+            "function_description": "{}",
+        },
+        {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]], "system": "f"},
+        {
+            "messages": [
+                {"role": "user", "content": [{"type": "text", "text": "a"}]},
+                {"role": "assistant", "content": [{"type": "thinking", "thinking": "b"}, "c"], "reasoning": "d"},
+            ]
+        },
+        {"system": "SYSTEM: a", "chat": "USER: a\n\nASSISTANT: b", "text": "c"},
+    ]
+    chunk = [(n, 0, n, json.dumps(damaged(rng.choice(forms), rng))) for n in range(2500)]
+    result = encoding.encode_chunk(codec(), encoding.Options(512, "truncate", {}, True), chunk)
+    assert len(result.problems) > 200 and len(result.index) > 200
+
+
+def test_the_cache_is_keyed_by_content_and_the_same_in_parallel(zoo, tmp_path, monkeypatch):
+    def entry(path, **changes):
+        return prepared(zoo, data__instruct_data=str(path), **changes).sources[0][1]
+
+    records = tiny.chats(300, 77)
+    first = entry(tiny.write_jsonl(tmp_path / "a.jsonl", records))
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "encode_files", None)  # tokenizing again would fail
+        assert entry(tiny.write_jsonl(tmp_path / "b.jsonl", records)).key == first.key
+    assert entry(tiny.write_jsonl(tmp_path / "b.jsonl", records[::-1])).key != first.key
+    assert entry(tmp_path / "a.jsonl", seq_len=97).key != first.key
+
+    tokens = (first.folder / "tokens.bin").read_bytes()
+    (first.folder / "tokens.bin").write_bytes(tokens[:-8])
+    monkeypatch.setattr(encoding, "_CHUNK_CHARACTERS", 2000)
+    monkeypatch.setattr(encoding, "worker_count", lambda: 3)
+    assert (entry(tmp_path / "a.jsonl").folder / "tokens.bin").read_bytes() == tokens
+
+
+def test_the_cache_survives_a_crash_and_two_runs_at_once(zoo, tmp_path, monkeypatch):
+    path, encode = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(900, 78)), cache.encode_files
+
+    def counted(*args):
+        (tmp_path / f"encoded-by-{os.getpid()}").touch()
+        yield from encode(*args)
+        if not (tmp_path / "crashed").exists():
+            (tmp_path / "crashed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(cache, "encode_files", counted)
+    runs = [
+        multiprocessing.get_context("fork").Process(
+            target=prepared, args=(zoo,), kwargs={"data__instruct_data": path, "no_eval": True}
+        )
+        for _ in range(3)
+    ]
+    for action in ("start", "join"):
+        for process in runs:
+            getattr(process, action)()
+    assert sorted(process.exitcode for process in runs) == [-9, 0, 0]
+    assert len(prepared(zoo, data__instruct_data=path, no_eval=True).train[0].rows) == 900
+    assert len(list(tmp_path.glob("encoded-by-*"))) == 2
+
+
+def test_validate_data_lists_everything_and_needs_no_weights(zoo, tmp_path, capsys, monkeypatch):
+    model = tmp_path / "model"
+    tiny.tokenizer().save_pretrained(model)
+    (model / "config.json").write_text((zoo.hf() / "config.json").read_text())
+    good = [tiny.chat("green \x1b[31m", "lamp"), tiny.chats(7, 1)[0]]
+    path = tmp_path / "a.jsonl"
+    path.write_text(f'{json.dumps(good[0])}\n{{broken\n\n{{"messages": []}}\n{json.dumps(good[1])}\n')
+    monkeypatch.chdir(tmp_path)
+    config = config_file(zoo.config(tmp_path / "run", model, data__instruct_data=str(path), max_steps=500))
+    assert validate_data.main(["--train_yaml", str(config), "--show", "1", "--save_reports", "--create_corrected"]) == 1
+    out, err = capsys.readouterr()
+    assert re.findall(r"a.jsonl, line (\d): the record is not valid|a.jsonl, line (\d): no form", out) == [
+        ("2", ""),
+        ("", "4"),
+    ]
+    assert "assistant\n⟦lamp<|im_end|>⟧" in out and "\x1b" not in out
+    assert "1 evaluation records are also" in err and "500 times over" in err
+    assert [json.loads(line) for line in (tmp_path / "a.jsonl.corrected").read_text().splitlines()] == good
+    assert json.loads((tmp_path / "train_stats.json").read_text())["expected"]["epochs"] == pytest.approx(500)
+    assert len((tmp_path / "data_errors.txt").read_text().splitlines()) == 2
+    assert validate_data.main(["--train_yaml", str(config), "--data.instruct_data", f"{path}.corrected"]) == 0
+    with pytest.raises(UserError, match="one of the inputs"):
+        validate_data.main(["--train_yaml", str(config), "--save_reports", "--error_report_txt", str(path)])
+
+
+@pytest.mark.parametrize("command", [reformat_data, reformat_data_glaive])
+def test_reformatting_keeps_the_original_and_the_tokens(tmp_path, command):
+    from tests.data.test_files import ANSWER, ASK, CALL, FUNCTION
+    from tests.data.test_tokens import turns
+
+    record = {
+        "functions": [FUNCTION],
+        "messages": [ASK, {"role": "assistant", "function_call": CALL}, {"role": "function", "content": "3"}, ANSWER],
+    }
+    path = tmp_path / "a.jsonl"
+    tiny.write_jsonl(path, [record])
+    original = path.read_bytes()
+    command.main([str(path)])
+    written = json.loads(path.read_text())
+    assert (tmp_path / "a.jsonl.original").read_bytes() == original and "tool_calls" in written["messages"][1]
+    assert turns(mistral_codec(tiny.V3), written) == turns(mistral_codec(tiny.V3), record)
+    with pytest.raises(UserError, match="already exists"):
+        command.main([str(path)])
+
+
+def test_every_example_in_the_manual_is_a_valid_record():
+    examples = re.findall(r"```json\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.S)
+    result = encoding.encode_chunk(
+        mistral_codec(tiny.V3),
+        encoding.Options(999, "stop", {}, True),
+        [(n, 0, n, text) for n, text in enumerate(examples)],
+    )
+    assert not result.problems and len(set(result.index["record"])) == len(examples) >= 9

@@ -1,0 +1,247 @@
+"""Contexts and targets against transformers and mistral-common, for every template."""
+
+import json
+import re
+from collections import Counter
+from datetime import date
+from functools import cache
+from importlib import resources
+
+import pytest
+import transformers
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from tokenizers import AddedToken
+
+from finetune.data.conversation import RecordError, SetupError
+from finetune.data.hf_codec import HfCodec
+from finetune.data.mistral_codec import MistralCodec
+from finetune.data.records import parse_record
+from finetune.tokenizer_files import from_sentencepiece
+from tests import tiny
+
+CHATML = ["<|im_start|>", "<|im_end|>"]
+LLAMA = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>", "<|python_tag|>"]
+GEMMA = ["<start_of_turn>", "<end_of_turn>"]
+# template: vocabulary, special tokens, BOS, the token that ends a turn, takes a system prompt, takes tools
+TEMPLATES = {
+    "llama3": ("bpe", LLAMA, LLAMA[0], "<|eot_id|>", True, False),
+    "llama3_1": ("bpe", LLAMA, LLAMA[0], "<|eot_id|>", True, True),
+    "llama3_2": ("bpe", LLAMA, LLAMA[0], "<|eot_id|>", True, True),
+    "qwen2_5": ("bpe", CHATML, None, "<|im_end|>", True, True),
+    "qwen3": ("bpe", CHATML, None, "<|im_end|>", True, True),
+    "smollm2": ("bpe", CHATML, None, "<|im_end|>", True, False),
+    "gemma": ("spm", GEMMA, "<s>", "<end_of_turn>", False, False),
+    "gemma3": ("spm", GEMMA, "<s>", "<end_of_turn>", True, False),
+    "mistral": ("spm", [], "<s>", "</s>", True, False),
+    "mistral_v2": ("spm", [], "<s>", "</s>", True, True),
+    "phi3": ("spm", ["<|user|>", "<|assistant|>", "<|system|>", "<|end|>"], None, "<|end|>", True, False),
+}
+MISTRAL = [
+    tiny.V1, "mistral_instruct_tokenizer_240216.model.v2", tiny.V3, "mistral_instruct_tokenizer_241114.model.v7",
+    "tekken_240718.json", "tekken_240911.json",
+]  # fmt: skip
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today's weather", "parameters": SCHEMA}}]
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(call_id, arguments):
+    return {"id": call_id, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+CHAT = [
+    said("system", "Be brief."),
+    said("user", "Name a colour."),
+    said("assistant", "Green, é ✓."),
+    said("user", "Another?"),
+    said("assistant", "Unwanted.", weight=0),
+    said("user", "And a number?"),
+    said("assistant", "Seven.\n\nOr 8."),
+]
+TOOL_CHAT = [
+    said("system", "Be brief."),
+    said("user", "Weather in Oslo?"),
+    said("assistant", "", tool_calls=[call("abcdefgh1", {"city": "Oslo"})]),
+    said("tool", '{"sky": "snow"}', tool_call_id="abcdefgh1", name="weather"),
+    said("assistant", "It snows."),
+    said("user", "And in Lima?"),
+    said("assistant", "", tool_calls=[call("abcdefgh2", {"city": "Lima"})]),
+    said("tool", '{"sky": "fog"}', tool_call_id="abcdefgh2", name="weather"),
+    said("assistant", "Foggy."),
+]
+
+
+def template_text(name):
+    return (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
+
+
+@cache
+def reference(name):
+    vocabulary, special, bos, end, *_ = TEMPLATES[name]
+    if vocabulary == "bpe":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM)
+    else:
+        tokenizer = from_sentencepiece(tiny.mistral_file(tiny.V3))
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in special])
+    tokenizer.bos_token, tokenizer.pad_token, tokenizer.chat_template = bos, end, template_text(name)
+    return tokenizer
+
+
+@cache
+def hf_codec(name):
+    return HfCodec(reference(name), None, date.today(), name)
+
+
+@cache
+def mistral_codec(name):
+    return MistralCodec(tiny.mistral_file(name), "Extend it")
+
+
+def turns(codec, record, notes=None):
+    """(context, target) of each trained turn, read back from the samples that training would get."""
+    samples = codec.samples(parse_record(record, {}), Counter() if notes is None else notes)
+    return [(sample.tokens[:start], sample.tokens[start:stop]) for sample in samples for start, stop in sample.spans]
+
+
+def assert_only_the_answer(text, message, end):
+    assert text.endswith(end) and text.count(end) == 1
+    text = text.removesuffix(end).replace("<think>\n\n</think>\n\n", "").strip()
+    if "tool_calls" not in message:
+        assert text == message["content"]
+        return
+    written = json.loads(re.sub(r"</?tool_call>|\[TOOL_CALLS]", "", text))
+    written = written[0] if isinstance(written, list) else written
+    assert (written["name"], written.get("arguments") or written["parameters"]) == tuple(
+        message["tool_calls"][0]["function"].values()
+    )
+
+
+def trained_indices(messages):
+    return [i for i, message in enumerate(messages) if message["role"] == "assistant" and message.get("weight", 1)]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_hugging_face_templates(name, with_tools):
+    _, _, bos, end, takes_system, takes_tools = TEMPLATES[name]
+    messages, tools = (TOOL_CHAT, TOOLS) if with_tools else (CHAT, None)
+    messages = messages if takes_system else messages[1:]
+    if with_tools and not takes_tools:
+        with pytest.raises(RecordError, match="chat_template"):
+            turns(hf_codec(name), {"messages": messages, "tools": tools})
+        return
+    tokenizer, found = reference(name), turns(hf_codec(name), {"messages": messages, "tools": tools})
+    for index, (context, target) in zip(trained_indices(messages), found, strict=True):
+        assert (
+            context
+            == tokenizer.apply_chat_template(messages[:index], tools=tools, add_generation_prompt=True)["input_ids"]
+        )
+        assert not bos or (context[0] == tokenizer.bos_token_id and context.count(context[0]) == 1)
+        assert_only_the_answer(tokenizer.decode(target), messages[index], end)
+
+
+@pytest.mark.parametrize("name", MISTRAL)
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_mistral_tokenizers(name, with_tools):
+    messages, tools = (TOOL_CHAT, TOOLS) if with_tools else (CHAT, None)
+    codec, library = mistral_codec(name), MistralTokenizer.from_file(tiny.mistral_file(name))
+    if with_tools and name == tiny.V1:
+        with pytest.raises(SetupError, match="Extend it"):
+            turns(codec, {"messages": messages, "tools": tools})
+        return
+    for index, (context, target) in zip(
+        trained_indices(messages), turns(codec, {"messages": messages, "tools": tools}), strict=True
+    ):
+        earlier = [{key: value for key, value in message.items() if key != "weight"} for message in messages[:index]]
+        assert context == library.encode_chat_completion(ChatCompletionRequest(messages=earlier, tools=tools)).tokens
+        assert_only_the_answer(codec.decode(target), messages[index], "</s>")
+        assert "abcdefgh" not in codec.decode(target)
+    assert codec.samples("Plain text.", Counter())[0].tokens == library.instruct_tokenizer.tokenizer.encode(
+        "Plain text.", True, True
+    )
+
+
+def test_a_template_that_keeps_earlier_turns_gives_one_sample():
+    assert len(hf_codec("qwen2_5").samples(parse_record({"messages": TOOL_CHAT, "tools": TOOLS}, {}), Counter())) == 1
+
+
+def test_reasoning_is_trained_in_its_turn_and_gone_from_later_contexts():
+    messages = [
+        *CHAT[1:2],
+        said("assistant", "Green.", reasoning="Leaves are."),
+        CHAT[3],
+        said("assistant", "Red.", thinking="Roses."),
+    ]
+    (_, first), (context, second) = turns(hf_codec("qwen3"), {"messages": messages})
+    decode = reference("qwen3").decode
+    assert decode(first) == "<think>\nLeaves are.\n</think>\n\nGreen.<|im_end|>" and "Roses." in decode(second)
+    assert "Leaves" not in decode(context) and "Green." in decode(context)
+    for codec in (hf_codec("qwen2_5"), mistral_codec(tiny.V3)):
+        turns(codec, {"messages": messages}, notes := Counter())
+        assert notes["reasoning_dropped"] == 1
+
+
+@pytest.mark.parametrize(
+    "codec", [lambda: hf_codec("qwen2_5"), lambda: hf_codec("mistral_v2"), lambda: mistral_codec(tiny.V3)]
+)
+def test_arguments_as_text_or_object_and_long_ids(codec):
+    def record(arguments):
+        calls = [call("call_a_long_one", arguments), call("call_another", arguments)]
+        results = [said("tool", "1", tool_call_id=entry["id"]) for entry in calls]
+        return {"messages": [CHAT[1], said("assistant", None, tool_calls=calls), *results, CHAT[2]], "tools": TOOLS}
+
+    found = turns(codec(), record({"city": "Orléans"}))
+    assert found == turns(codec(), record('{ "city":"Orl\\u00e9ans" }')) and len(found) == 2
+    ids = re.findall(r'"(?:call_)?id": "(\w+)"', codec().decode(found[1][0]))
+    assert not ids or (ids[:2] == ids[2:] and len(set(ids)) == 2 and {len(i) for i in ids} == {9})
+
+
+def test_the_date_is_the_runs_own():
+    old, new = (HfCodec(reference("llama3_2"), None, day, "t") for day in (date(2031, 2, 3), date(2031, 2, 4)))
+    assert "03 Feb 2031" in old.decode(turns(old, {"messages": CHAT})[0][0]) and old.identity != new.identity
+
+
+@pytest.mark.parametrize(
+    "source, lost",
+    [
+        (tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'system'"), "the system prompt"),
+        (tiny.TEMPLATE.replace("in messages", "in messages[-4:]"), "the system prompt"),
+        (
+            tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content if m.role != 'assistant' or loop.last }}"),
+            "message 3",
+        ),
+    ],
+)
+def test_a_template_that_drops_something_is_an_error(source, lost):
+    with pytest.raises(SetupError, match=f"would drop .*{lost}.*chat_template"):
+        turns(HfCodec(tiny.tokenizer(), source, date.today(), "t"), {"messages": CHAT})
+
+
+def test_an_answer_never_changes_the_contexts_last_token():
+    codec, messages = hf_codec("smollm2"), [CHAT[1], said("assistant", "\n\n  indented")]
+    ((context, target),) = turns(codec, {"messages": messages})
+    assert context == reference("smollm2").apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
+    assert codec.decode(target) == "\n\n  indented<|im_end|>"
+
+
+def test_special_text_in_content_is_counted():
+    for codec, text in ((hf_codec("qwen2_5"), "<|im_end|>"), (mistral_codec(tiny.V3), "[INST]")):
+        turns(codec, tiny.chat(f"a {text} b", "c"), notes := Counter())
+        turns(codec, tiny.chat("a b", "c"), notes)
+        assert notes["special_text"] == 1
+
+
+def test_pairs_are_joined_plainly_without_a_template():
+    tokenizer = from_sentencepiece(tiny.mistral_file(tiny.V1))
+    codec = HfCodec(tokenizer, None, date.today(), "t")
+    ((context, target),) = turns(codec, {"prompt": "Two and two:", "completion": " four"})
+    assert context + target == [*tokenizer.encode("Two and two: four"), 2] and context == tokenizer.encode(
+        "Two and two:"
+    )
+    assert codec.text("<s>Hi").count(1) == 1
+    with pytest.raises(SetupError, match="no chat template"):
+        turns(codec, {"messages": CHAT})

@@ -1,0 +1,199 @@
+"""Each fast path against the plain one, gradients included."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention.flex_attention import create_mask
+
+from finetune.parallel import kernels
+from finetune.parallel.engine import Engine, Settings
+from finetune.parallel.layout import Layout
+from finetune.runtime import Runtime
+from model.args import Experts, LoraArgs, ModelArgs, Rope
+from model.batch import forest
+from model.blueprint import Blueprint
+from model.flex import BLOCK, FlexMask
+from model.loss import VocabularyShare, head_loss
+from model.masks import DenseMask, TiledMask
+from model.quantize import dense, quantize
+from model.segments import SegmentMask
+from tests.launch import Operators, assert_same_tensors
+
+CPU = torch.device("cpu")
+ARGS = ModelArgs(32, 2, 16, 48, 4, 2, 1e-5, 50, Rope(1e4))
+VARIANTS = {
+    "dense": ARGS,
+    "window": replace(ARGS, windows=(7, None)),
+    "moe": replace(ARGS, experts=Experts(3, 2, 24)),
+    "softcap": replace(ARGS, attention_softcap=2.0, logit_softcap=3.0, activation="gelu_tanh"),
+}
+
+
+def random_samples(seed, count=8, longest=60):
+    """Samples that branch off each other anywhere: with copies, prefixes of others, and separate trees."""
+    rng, samples = np.random.default_rng(seed), []
+    for _ in range(count):
+        stem = samples[rng.integers(len(samples))][0] if samples else np.zeros(0, np.int64)
+        tokens = np.concatenate(
+            [stem[: rng.integers(len(stem) + 2)], rng.integers(0, 50, rng.choice([0, 1, rng.integers(longest)]))]
+        )
+        tokens = tokens if len(tokens) > 1 else rng.integers(0, 50, 2)
+        is_target = rng.random(len(tokens)) < 0.5
+        is_target[-1] = True
+        samples.append((tokens, is_target))
+    return samples
+
+
+def engine_for(args, **settings):
+    engine = Engine(
+        Blueprint(args, torch.float32, LoraArgs(3, 1.5)),
+        Runtime(),
+        Layout(),
+        Settings(**{"pack_size": 1024, **settings}),
+    )
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in engine.parameters.items():
+        engine.put(name, torch.randn(parameter.shape, generator=generator) * 0.2 + (parameter.ndim == 1))
+    return engine
+
+
+def loss_and_gradients(engine, batch):
+    engine.roots[0].zero_grad()
+    loss = engine.train([batch], 1 / batch.target_weight.sum()) / batch.target_weight.sum()
+    return {"loss": loss} | {name: parameter.grad for name, parameter in engine.trainable.items()}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("seed", range(10))
+def test_sharing_prefixes_changes_no_gradient(variant, seed):
+    samples = random_samples(seed)
+    plain = loss_and_gradients(engine_for(VARIANTS[variant], static_shapes=True), forest(samples))
+    shared = forest(samples, share=True)
+    assert len(shared) == len({tuple(ids[:stop]) for ids, _ in samples for stop in range(1, len(ids))})
+    assert_same_tensors(loss_and_gradients(engine_for(VARIANTS[variant], recomputed_blocks=seed % 3), shared), plain)
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_changing_one_sample_leaves_its_neighbours_alone(share):
+    engine, samples = engine_for(VARIANTS["window"]), random_samples(1)
+    together = engine.loss(forest(samples, share))
+    changed = [*samples[:3], ((samples[3][0] + 1) % 50, samples[3][1]), *samples[4:]]
+    alone = engine.loss(forest(changed[3:4])) - engine.loss(forest(samples[3:4]))
+    assert alone.abs() > 0.01
+    torch.testing.assert_close(engine.loss(forest(changed, share)) - together, alone, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mask", [SegmentMask, TiledMask])
+@pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
+def test_kernels_match_the_dense_one(mask, variant):
+    assert kernels.kernel_error(mask, VARIANTS[variant], CPU, torch.float32) < 1e-5
+
+
+@pytest.mark.parametrize("window", [None, 40, 300])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_block_mask_covers_exactly_what_is_visible(window, seed):
+    batch = forest(random_samples(seed, 10, 700), share=True)
+    batch = batch.padded(-(-len(batch) // BLOCK) * BLOCK)
+    mask, size = FlexMask(batch, CPU).attend(0, window).block_mask, len(batch)
+    visible = DenseMask(batch, CPU).attend(0, window).args[0]
+
+    def listed(counts, indices):
+        blocks = torch.zeros(size // BLOCK, size // BLOCK, dtype=torch.bool)
+        for row, count in enumerate(counts[0, 0]):
+            blocks[row, indices[0, 0, row, :count]] = True
+        return blocks.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+
+    partial = listed(mask.kv_num_blocks, mask.kv_indices) & create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0]
+    assert torch.equal(partial | listed(mask.full_kv_num_blocks, mask.full_kv_indices), visible)
+
+
+def test_compiled_flex_attention_matches_forward():
+    batch = forest(random_samples(0, 6, 120), share=True).padded(512)
+    q, k, v = (torch.randn(512, heads, 16) for heads in (4, 2, 2))
+    got, want = (mask(batch, CPU).attend(0, 40)(q, k, v, 0.3, 2.0) for mask in (FlexMask, DenseMask))
+    torch.testing.assert_close(got, want, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("mask, trains", [(FlexMask, False), (DenseMask, True)])  # FlexAttention has no CPU backward
+def test_blocks_compile_whole_and_a_bounded_number_of_times(monkeypatch, mask, trains):
+    torch._dynamo.reset()
+    counter, compile_blocks = CompileCounterWithBackend("aot_eager"), kernels.compile_blocks
+    monkeypatch.setattr(kernels, "compile_blocks", lambda model: compile_blocks(model, backend=counter, fullgraph=True))
+    args = replace(ARGS, n_layers=4)
+    engine, plain, lengths = engine_for(args, compile=True, recomputed_blocks=2), engine_for(args), set()
+    engine.mask = mask
+    for seed in range(12):
+        batch = forest(random_samples(seed, 6, 70), share=True)
+        lengths.add(len(batch))
+        if trains:
+            assert_same_tensors(loss_and_gradients(engine, batch), loss_and_gradients(plain, batch))
+        else:
+            torch.testing.assert_close(engine.loss(batch), plain.loss(batch))
+    buckets = {engine.padded_length(length) for length in lengths}
+    # In training the first block compiles apart, since its input needs no gradient.
+    assert 0 < counter.frame_count <= len(buckets) * (1 + trains) < len(lengths)
+    assert len({engine.padded_length(length) for length in range(1, 1025)}) <= kernels.LENGTH_BUCKETS
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_failing_fast_kernel_is_replaced_with_a_warning(capsys, fault):
+    class Broken(TiledMask):
+        def plan(self, window):
+            assert fault == "wrong"
+            self.end = torch.full_like(self.end, len(self.end))  # samples see each other
+            return super().plan(window)
+
+    runtime = Runtime()
+    runtime.compiles = True
+    assert kernels.choose_mask(runtime, ARGS, torch.float32) is SegmentMask
+    runtime.mask = Broken
+    assert kernels.choose_mask(runtime, ARGS, torch.float32) is TiledMask
+    assert capsys.readouterr().err.count("failed its check") == 1
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_the_chunked_loss_matches_cross_entropy(monkeypatch, softcap):
+    monkeypatch.setattr("model.loss.CPU_CHUNK_LOGITS", 1)
+    hidden, head = torch.randn(150, 16, requires_grad=True), torch.randn(41, 16, requires_grad=True)
+    tokens, weights = torch.randint(41, (150,)), torch.rand(150)
+    logits = softcap * torch.tanh(hidden @ head.T / softcap) if softcap else hidden @ head.T
+    losses = (
+        head_loss(hidden, head, tokens, weights, softcap, VocabularyShare(41)),
+        F.cross_entropy(logits, tokens, reduction="none") @ weights,
+    )
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss * 0.3, (hidden, head))) for loss in losses))
+
+
+@pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
+def test_no_tensor_is_square_in_tokens_or_holds_all_logits(monkeypatch, variant):
+    monkeypatch.setattr("model.loss.CPU_CHUNK_LOGITS", 2**18)
+    tokens = np.arange(6001) % 50
+    with Operators() as operators:
+        loss_and_gradients(engine_for(replace(VARIANTS[variant], vocab_size=6000)), forest([(tokens, tokens >= 0)]))
+    assert max(np.prod(shape) for _, *shapes in operators.seen for shape in shapes) <= 6000**2 / 5
+
+
+def test_a_frozen_weight_is_kept_only_as_stored():
+    engine, kept = engine_for(ARGS), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        loss_and_gradients(engine, forest(random_samples(0)))
+    frozen = {tuple(p.shape) for p in engine.parameters.values() if p.ndim == 2 and not p.requires_grad}
+    assert {t.dtype for t in kept if tuple(t.shape) in frozen} == {torch.bfloat16}
+    assert all(p.grad is None for p in engine.parameters.values() if not p.requires_grad)
+
+
+def test_nf4_matches_torchao_and_is_small():
+    from torchao.quantization import to_nf4
+
+    weight = torch.randn(48, 128).bfloat16()
+    codes, scales = quantize("nf4", weight)
+    torch.testing.assert_close(
+        dense(codes, scales, torch.float32), to_nf4(weight.float(), 64, 1).get_original_weight(), atol=1e-5, rtol=1e-5
+    )
+    assert codes.nbytes + scales.nbytes < 0.3 * weight.nbytes
+    assert not dense(*quantize("nf4", torch.zeros(2, 64)), torch.float32).any()
+    assert (dense(*quantize("int8", weight), torch.float32) - weight).abs().max() <= weight.abs().max() / 200
