@@ -1,0 +1,1 @@
+"""The measurements behind the manual's figures. Run one at a time, on an idle machine."""

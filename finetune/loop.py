@@ -151,6 +151,7 @@ class Loop:
                 "tokens": step_tokens,
                 "computed_tokens": round(computed),
                 "target_tokens": targets,
+                "flops": flops / len(steps),
                 "step_seconds": seconds / len(steps),
             }
             self.monitor.train(row | (self.optimizer.counters() if self.optimizer.scales_loss else {}))

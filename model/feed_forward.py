@@ -59,6 +59,10 @@ class MixtureOfExperts(nn.Module):
         self.experts = nn.ModuleList(FeedForward(args, experts.hidden_dim) for _ in range(experts.count))
         self.static_shapes = False
 
+    def count_tokens(self, chosen: Tensor) -> list[int]:
+        """The one value that a step reads from the device."""
+        return chosen.flatten().bincount(minlength=len(self.experts)).tolist()
+
     def forward(self, x: Tensor) -> Tensor:
         probabilities = self.gate(x).float().softmax(-1)
         chosen = probabilities.detach().topk(self.per_token).indices
@@ -71,9 +75,8 @@ class MixtureOfExperts(nn.Module):
                 out = out + expert(x) * (weights * (chosen == index)).sum(-1, keepdim=True)
             return out
         order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
         # An expert without tokens is called too: every rank must have a gradient for it.
-        for expert, slots in zip(self.experts, order.split(counts), strict=True):
+        for expert, slots in zip(self.experts, order.split(self.count_tokens(chosen)), strict=True):
             rows = slots // self.per_token
             out.index_add_(0, rows, expert(x.index_select(0, rows)) * weights.flatten()[slots, None])
         return out

@@ -6,10 +6,12 @@ import shutil
 import signal
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from safetensors.torch import save_file
+from torch.utils._python_dispatch import _disable_current_modes
 
 from finetune.config_file import config_from
 from finetune.devices import start_runtime
@@ -19,6 +21,11 @@ from finetune.parallel.engine import local
 from finetune.peers import Peers
 from finetune.trainer import train
 from tests.launch import Operators
+
+
+def padded_on_the_host(engine, *args):
+    with _disable_current_modes():  # only what follows would run on the device
+        return type(engine).inputs(engine, *args)
 
 
 def run_case(config, runtime):
@@ -34,6 +41,7 @@ def run_case(config, runtime):
 
     def observed(loop, step):
         engine, update = loop.engine, loop.optimizer.step
+        engine.inputs = partial(padded_on_the_host, engine)
 
         def record_then_update(*args):
             runtime.end_graph()

@@ -1,6 +1,7 @@
 """What every kind of record becomes."""
 
 import hashlib
+import json
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +23,10 @@ class Call:
     arguments: dict[str, Any]
     id: str = ""
 
+    def as_openai(self, text_arguments: bool) -> dict[str, Any]:
+        arguments = json.dumps(self.arguments, ensure_ascii=False) if text_arguments else self.arguments
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": arguments}}
+
 
 @dataclass(slots=True)
 class Message:
@@ -33,13 +38,10 @@ class Message:
     reasoning: str = ""
     trained: bool = False
 
-    def as_openai(self) -> dict[str, Any]:
+    def as_openai(self, text_arguments: bool = False) -> dict[str, Any]:
         message: dict[str, Any] = {"role": self.role, "content": self.content}
         if self.calls:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in self.calls
-            ]
+            message["tool_calls"] = [call.as_openai(text_arguments) for call in self.calls]
         if self.role == "tool":
             message |= {"tool_call_id": self.call_id, "name": self.name}
         if self.reasoning:

@@ -69,15 +69,8 @@ class MistralCodec(Codec):
         if message.role != "assistant":
             return (messages.UserMessage if message.role == "user" else messages.SystemMessage)(content=message.content)
         # Before v11 the server adds a call's id after the model has written the call.
-        calls = [
-            tool_calls.ToolCall(
-                id="null" if as_target and self.version < 11 else call.id,
-                function=tool_calls.FunctionCall(
-                    name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False)
-                ),
-            )
-            for call in message.calls
-        ]
+        without_id = {"id": "null"} if as_target and self.version < 11 else {}
+        calls = [tool_calls.ToolCall(**call.as_openai(text_arguments=True) | without_id) for call in message.calls]
         content: Any = message.content or None
         if message.reasoning and "[THINK]" in self.special:
             content = [chunk.ThinkChunk(thinking=message.reasoning), chunk.TextChunk(text=message.content)]

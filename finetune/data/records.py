@@ -176,9 +176,7 @@ def as_record(item: Conversation | str) -> dict[str, Any]:
         return {"text": item}
     item, messages = item.with_nine_character_ids(), []
     for message in item.messages:
-        written = message.as_openai()
-        for call in written.get("tool_calls", ()):
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        written = message.as_openai(text_arguments=True)
         if message.calls and not message.content:
             del written["content"]
         messages.append(written | ({"weight": 0} if message.role == "assistant" and not message.trained else {}))

@@ -1,8 +1,10 @@
 """Renders a Hugging Face chat template, and checks that it drops nothing."""
 
+import itertools
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date, datetime, time
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any
 
@@ -10,6 +12,8 @@ from finetune.data.conversation import Call, Conversation, Message, RecordError,
 from finetune.errors import UserError, brief
 
 _REMEDY = "Set chat_template to a template that supports it"
+_PROBE_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_PROBE_TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "x", "parameters": _PROBE_SCHEMA}}
 # A message without its words: role, has content, number of calls, has reasoning, is trained.
 Shape = tuple[tuple[str, bool, int, bool, bool], ...]
 
@@ -23,7 +27,6 @@ class Template:
         except Exception as error:
             raise UserError(f"The chat template of {origin} is broken ({brief(error)}). Mend it.") from error
         self.variables = {**special_tokens, "strftime_now": datetime.combine(today, time()).strftime}
-        self.needs_short_ids = "length != 9" in source or "length 9" in source
         self.check_shape = lru_cache(4096)(self._check_shape)
 
     def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], prompt: bool) -> str:
@@ -34,10 +37,27 @@ class Template:
         except Exception as error:
             raise RecordError(f"the chat template refuses it ({brief(error)}). {_REMEDY}, or mend it") from error
 
-    def messages(self, conversation: Conversation) -> list[dict[str, Any]]:
-        conversation = conversation.with_nine_character_ids() if self.needs_short_ids else conversation
-        messages = [message.as_openai() for message in conversation.messages]
+    @cached_property
+    def _dialect(self) -> tuple[bool, ...]:
+        """Whether calls need nine-character ids, arguments as text, and null for no content. Found by trying."""
+        call = Call("probe_call", {"x": "x"}, "call_with_a_long_id")
+        result = Message("tool", "x", call_id=call.id, name=call.name)
+        probe = Conversation([Message("user", "x"), Message("assistant", calls=[call]), result])
+        for dialect in sorted(itertools.product((False, True), repeat=3), key=sum):
+            with suppress(RecordError):
+                text = self.render(self.messages(probe, dialect), [_PROBE_TOOL], True)
+                if call.name in text and "{'x': 'x'}" not in text:  # not Python's spelling of the arguments
+                    return dialect
+        return False, False, False
+
+    def messages(self, conversation: Conversation, dialect: tuple[bool, ...] | None = None) -> list[dict[str, Any]]:
+        has_calls = any(message.calls for message in conversation.messages)
+        short_ids, text_arguments, null_content = dialect or (self._dialect if has_calls else (False,) * 3)
+        conversation = conversation.with_nine_character_ids() if short_ids else conversation
+        messages = [message.as_openai(text_arguments) for message in conversation.messages]
         for message in messages:
+            if null_content and not message["content"] and "tool_calls" in message:
+                message["content"] = None
             if "reasoning_content" in message:
                 message["thinking"] = message["reasoning"] = message["reasoning_content"]
         return messages
@@ -70,8 +90,6 @@ class Template:
 
     def _check_shape(self, shape: Shape, has_tools: bool) -> tuple[str | None, bool]:
         """Renders a conversation of this shape with a marker in every place, and looks for the markers."""
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        tool = {"type": "function", "function": {"name": "probe_tool", "description": "x", "parameters": parameters}}
         stand_ins, waiting, markers = [], [], []
         for index, (role, has_content, calls, has_reasoning, _) in enumerate(shape):
             message = Message(role, f"probe_{index}_text" * has_content, reasoning=f"probe_{index}_why" * has_reasoning)
@@ -84,7 +102,7 @@ class Template:
             stand_ins.append(message)
         messages, keeps_reasoning = self.messages(Conversation(stand_ins)), True
         for index in (index for index, entry in enumerate(shape) if entry[-1]):
-            context, answer = self.turn(messages, [tool] * has_tools, index)
+            context, answer = self.turn(messages, [_PROBE_TOOL] * has_tools, index)
             wanted = [(context, {"probe_tool" * has_tools: "the tools"}), (answer, markers[index])]
             for text, expected in wanted + [(context, earlier) for earlier in markers[:index]]:
                 if lost := [what for marker, what in expected.items() if marker not in text]:

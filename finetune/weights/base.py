@@ -127,9 +127,8 @@ class BaseModel:
     def fingerprint(self) -> str:
         """Tells models apart from two rows of each tensor, whatever their format and width."""
         digest = hashlib.sha256()
-        for name, lazy in self.tensors.items():
-            # q and k would have to be read whole to be reordered, and only some formats store a tied head.
-            if not any(part in name for part in (".wq.", ".wk.", "output.")):
+        for name, lazy in ({"output.weight": self.tensors["tok_embeddings.weight"]} | self.tensors).items():
+            if ".wq." not in name and ".wk." not in name:  # these would be read whole, to be reordered
                 digest.update(_sample(lazy.load()).bfloat16().view(torch.int16).numpy().tobytes())
         return digest.hexdigest()[:32]
 

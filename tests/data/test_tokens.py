@@ -9,6 +9,7 @@ from importlib import resources
 
 import pytest
 import transformers
+from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from tokenizers import AddedToken
@@ -34,7 +35,10 @@ TEMPLATES = {
     "gemma": ("spm", GEMMA, "<s>", "<end_of_turn>", False, False),
     "gemma3": ("spm", GEMMA, "<s>", "<end_of_turn>", True, False),
     "mistral": ("spm", [], "<s>", "</s>", True, False),
-    "mistral_v2": ("spm", [], "<s>", "</s>", True, True),
+    "mistral_v2": ("spm", [], "<s>", "</s>", True, False),
+    "mistral_v3": ("spm", [], "<s>", "</s>", False, False),
+    "mistral_medium_3_5": ("spm", ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[ARGS]"], "<s>", "</s>", True, True),
+    "from-mistral-common": ("spm", [], "<s>", "</s>", True, True),
     "phi3": ("spm", ["<|user|>", "<|assistant|>", "<|system|>", "<|end|>"], None, "<|end|>", True, False),
 }
 MISTRAL = [
@@ -76,6 +80,8 @@ TOOL_CHAT = [
 
 
 def template_text(name):
+    if name == "from-mistral-common":  # it moves the system prompt and the tools, and checks call ids
+        return convert_tokenizer_to_chat_template(tiny.mistral_file(tiny.V3))
     return (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
@@ -113,6 +119,7 @@ def assert_only_the_answer(text, message, end):
     if "tool_calls" not in message:
         assert text == message["content"]
         return
+    text = re.sub(r"(\w+)\[ARGS](.*)", r'{"name": "\1", "arguments": \2}', text.replace("] ", "]"))
     written = json.loads(re.sub(r"</?tool_call>|\[TOOL_CALLS]", "", text))
     written = written[0] if isinstance(written, list) else written
     assert (written["name"], written.get("arguments") or written["parameters"]) == tuple(
@@ -186,7 +193,7 @@ def test_reasoning_is_trained_in_its_turn_and_gone_from_later_contexts():
 
 
 @pytest.mark.parametrize(
-    "codec", [lambda: hf_codec("qwen2_5"), lambda: hf_codec("mistral_v2"), lambda: mistral_codec(tiny.V3)]
+    "codec", [lambda: hf_codec("qwen2_5"), lambda: hf_codec("from-mistral-common"), lambda: mistral_codec(tiny.V3)]
 )
 def test_arguments_as_text_or_object_and_long_ids(codec):
     def record(arguments):

@@ -191,9 +191,9 @@ def test_nf4_matches_torchao_and_is_small():
 
     weight = torch.randn(48, 128).bfloat16()
     codes, scales = quantize("nf4", weight)
-    torch.testing.assert_close(
-        dense(codes, scales, torch.float32), to_nf4(weight.float(), 64, 1).get_original_weight(), atol=1e-5, rtol=1e-5
-    )
+    ours, theirs = dense(codes, scales, torch.float32), to_nf4(weight.float(), 64, 1).get_original_weight()
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=1 / 128)  # torchao rounds its scales to eight bits
+    assert (ours - weight).norm() < 0.1 * weight.norm()
     assert codes.nbytes + scales.nbytes < 0.3 * weight.nbytes
     assert not dense(*quantize("nf4", torch.zeros(2, 64)), torch.float32).any()
     assert (dense(*quantize("int8", weight), torch.float32) - weight).abs().max() <= weight.abs().max() / 200

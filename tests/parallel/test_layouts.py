@@ -16,7 +16,8 @@ from tests.launch import assert_same_run, assert_same_tensors, metric, run, run_
 
 DEEP = "llama-tied-deep"
 INTERLEAVED = {"pipeline": 2, "pipeline_schedule": "interleaved"}
-FULL, TABLES = {"lora__enable": False, "optim__lr": 3e-4}, {"lora__train_embeddings": True}
+# Whole weights take a full fine-tune's learning rate: Adam turns rounding noise in a near-zero gradient into a step.
+FULL, TABLES = {"lora__enable": False, "optim__lr": 3e-4}, {"lora__train_embeddings": True, "optim__lr": 3e-4}
 # name: ranks, family, parallel keys, other keys
 CASES = {
     "fsdp-2": (2, DEEP, {"reshard": True}, {}),

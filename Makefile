@@ -1,0 +1,60 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+XLA := .venv-xla
+LLAMA := .tools/llama
+# Set NEURON_PYTHON to the interpreter that has AWS's packages and this project.
+NEURON_PYTHON ?= python
+
+.PHONY: install demo test lint test-slow test-xla bench gpu-check neuron-check
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(XLA)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(XLA)
+	$(XLA)/bin/pip install --quiet --constraint constraints.txt --editable '.[xla,verify]' torch==2.9.0 pytest
+	touch $@
+
+# Without micromamba, the GGUF tests use a llama-server on PATH, or are skipped.
+$(LLAMA):
+	if command -v micromamba; then micromamba create --yes --quiet --prefix ./$@ --channel conda-forge 'llama.cpp=*=cpu*'; fi
+
+demo: install
+	rm -rf runs/demo
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m finetune.train example_configs/quickstart.yaml --device cpu
+	$(BIN)/finetune merge-lora --initial_model_ckpt HuggingFaceTB/SmolLM2-135M-Instruct --lora_ckpt runs/demo --dump_ckpt runs/demo/merged
+	$(BIN)/finetune generate --checkpoint runs/demo --compare --max_tokens 32 \
+		--prompt 'I paid twice for order 3307. No rush.' --prompt 'Order 9142 is lost in the post. I need it today!'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint $(LLAMA)
+	$(BIN)/pytest -n 2 --dist loadfile -q
+
+test-slow: install
+	$(BIN)/pytest -q -m slow
+
+# torch-xla needs libpython as a shared library.
+test-xla: $(XLA)/.installed
+	LD_LIBRARY_PATH="$$($(XLA)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
+		PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -m xla tests/parallel/test_xla.py
+
+bench: install
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu-check: install
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu $(ARGS)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -m gpu tests/parallel/test_gpu.py
+
+neuron-check:
+	$(NEURON_PYTHON) -m benchmarks.neuron_check $(ARGS)

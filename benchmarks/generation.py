@@ -1,0 +1,36 @@
+"""Greedy generation against transformers', in fp32 on the CPU."""
+
+import time
+
+import torch
+
+from benchmarks.common import SMOLLM
+from finetune.data.conversation import Message
+from finetune.data.tokenizer import open_codec
+from finetune.inference import Speaker, load_model, prompt_tokens
+from finetune.verify import load_reference
+from finetune.weights.base import BaseModel
+
+TOKENS = 128
+
+
+def main() -> None:
+    base = BaseModel.open(SMOLLM)
+    codec, reference = open_codec(base.files), load_reference(base, torch.float32)
+    reference.set_attn_implementation("sdpa")
+    speaker = Speaker(load_model(base, None, torch.device("cpu"), torch.float32), codec, {codec.eos}, TOKENS)
+    prompt = prompt_tokens(codec, [Message("user", "Write a long story about a lighthouse.")])
+    sides = {
+        "shardtune": lambda: list(speaker.tokens(prompt))[-1],
+        "transformers": lambda: reference.generate(torch.tensor([prompt]), max_new_tokens=TOKENS)[0, len(prompt) :].tolist(),
+    }
+    rates, answers = dict.fromkeys(sides, 0.0), set()
+    for name in [*sides] * 3:
+        start = time.perf_counter()
+        answers.add(tuple(sides[name]()))
+        rates[name] = max(rates[name], TOKENS / (time.perf_counter() - start))
+    print(*(f"{name}: {rate:.1f} tokens/s" for name, rate in rates.items()), f"same tokens: {len(answers) == 1}", sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+# Teaches a small model to turn a support message into a JSON ticket. Runs on a laptop: `make demo`.
+# The data is model-written. Evaluation uses wordings that training never sees.
+model_id_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+run_dir: runs/demo
+
+data:
+  instruct_data: example_configs/demo/train.jsonl
+  eval_instruct_data: example_configs/demo/eval.jsonl
+
+seq_len: 320
+num_epochs: 1
+checkpoint: false
+optim:
+  lr: 1e-3
+  pct_start: 0.15
+
+no_eval: false
+eval_freq: 12
+sample_prompts:
+  - The mirror in order 5821 is cracked. Please hurry.
+sample_max_tokens: 24

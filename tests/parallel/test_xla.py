@@ -1,0 +1,92 @@
+"""Real torch-xla on the CPU. XLA runs in subprocesses: a plain backward pass before it starts would break it."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tests.launch import assert_same_run, assert_same_tensors, metric, run, run_cases, weights
+from tests.parallel.test_layouts import facts
+from tests.weights.test_families import their_eval_loss
+from utils import export
+
+pytestmark = pytest.mark.xla
+QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
+FAMILIES = ["llama", "mixtral"]
+
+
+def config(zoo, folder, family, ranks, device="xla", **changes):
+    settings = dict(max_steps=10, num_microbatches=2 // ranks, eval_freq=3, ckpt_freq=4, max_norm=0.5, sample_prompts=["green lamp", "slow"], sample_max_tokens=4)
+    return zoo.config(folder, zoo.hf(family), device=device, **settings | changes)
+
+
+@pytest.fixture(scope="module")
+def root(zoo, tmp_path_factory):
+    root = tmp_path_factory.mktemp("xla")
+    run_cases(1, [config(zoo, root / f"cpu-{family}", family, 1, "cpu") for family in FAMILIES])
+    run_cases(1, [config(zoo, root / "cpu-half", "llama", 1, "cpu", stop_after=5)])
+    for ranks in (1, 2):
+        cases = [config(zoo, root / f"{ranks}-{family}", family, ranks) for family in FAMILIES]
+        cases += [config(zoo, root / f"{ranks}-quiet-{family}", family, ranks, quiet=True, lora__dropout=0.1 * (ranks == 1)) for family in FAMILIES]
+        cases += [config(zoo, root / f"{ranks}-half", "llama", ranks, stop_after=5, quiet=True)]
+        cases += [config(zoo, root / f"{ranks}-from-cpu", "llama", ranks, copy_of=str(root / "cpu-half"), quiet=True)]
+        run_cases(ranks, cases, env=QUICK)
+    return root
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ten_steps_match_the_cpu(root, family, ranks):
+    assert_same_run(root / f"{ranks}-{family}", root / f"cpu-{family}")
+    assert_same_tensors(weights(root / f"{ranks}-{family}"), weights(root / f"cpu-{family}"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_rank_holds_half_of_the_frozen_matrices(root, family):
+    whole = facts(root / f"cpu-{family}", 0)["frozen"]
+    for rank in range(2):
+        held = facts(root / f"2-{family}", rank)["frozen"]
+        assert all(2 * held[name] == size for name, size in whole.items() if name.startswith("layers") and "norm" not in name)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_nothing_compiles_after_the_second_step_or_falls_back(root, family, ranks):
+    run_dir = root / f"{ranks}-quiet-{family}"
+    seen = facts(run_dir, 0)
+    assert len(seen["compiles"]) == 10 and len(set(seen["compiles"][1:])) == 1
+    assert not seen["fallbacks"]
+    assert len(set(metric(run_dir, "tokens"))) > 3 and len(set(metric(run_dir, "lr"))) == 10
+    assert ranks > 1 or seen["graphs"][7] - seen["graphs"][6] == 1  # gloo cuts the graph where Neuron's collectives don't
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_runs_move_between_xla_and_the_cpu(zoo, root, ranks):
+    on_cpu = run(config(zoo, root / f"{ranks}-half", "llama", 1, "cpu"))
+    for run_dir in (on_cpu, root / f"{ranks}-from-cpu"):
+        assert metric(run_dir) == pytest.approx(metric(root / "cpu-llama"), abs=1e-5)
+        assert_same_tensors(weights(run_dir), weights(root / "cpu-llama"))
+    export.main(["--checkpoint", str(run_dir), "--format", "hf", "--out", f"{run_dir}-hf"])
+    loss = their_eval_loss(tiny.load_hf(f"{run_dir}-hf"), zoo.eval, tiny.tokenizer())
+    assert loss == pytest.approx(metric(run_dir, "eval_loss", "eval")[-1], abs=1e-5)
+
+
+def test_smollm2_trains(zoo, tmp_path):
+    cases = {device: zoo.config(tmp_path / device, tiny.SMOLLM, device=device, seq_len=64, no_eval=True, no_ckpt=True, quiet=True, optim__lr=1e-3) for device in ("cpu", "xla")}
+    run_cases(1, [cases["cpu"]])
+    run_cases(1, [cases["xla"]], env=QUICK)
+    assert metric(tmp_path / "xla") == pytest.approx(metric(tmp_path / "cpu"), abs=1e-3)
+
+
+def test_graph_extraction_saves_nothing(zoo, tmp_path):
+    run_cases(1, [config(zoo, tmp_path / "run", "llama", 1, max_steps=2, quiet=True)], env=QUICK | {"NEURON_EXTRACT_GRAPHS_ONLY": "1"})
+    assert len(facts(tmp_path / "run", 0)["compiles"]) == 2 and not Path(tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("neuronx_distributed"), reason="needs AWS's neuronx-distributed")
+@pytest.mark.parametrize("ranks, family", [(2, "llama-biased"), (2, "mixtral"), (4, "qwen3")])
+def test_tensor_parallelism_matches_the_cpu(zoo, tmp_path, ranks, family):
+    run_cases(1, [config(zoo, tmp_path / "cpu", family, 1, "cpu", max_steps=3)])
+    run_cases(ranks, [config(zoo, tmp_path / "xla", family, ranks // 2, max_steps=3, parallel__tensor=2)], env=QUICK)
+    assert_same_run(tmp_path / "xla", tmp_path / "cpu")
