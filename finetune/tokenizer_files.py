@@ -119,9 +119,9 @@ def _from_raw_model(path: Path) -> Any:
 
 
 def from_sentencepiece(path: Path) -> Any:
-    """A transformers tokenizer that, like SentencePiece, starts each stretch of text with a space."""
+    """As a transformers tokenizer. Mistral's templates write the space that follows a control token."""
     from sentencepiece import SentencePieceProcessor
-    from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+    from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
     model = SentencePieceProcessor(model_file=str(path))
@@ -130,7 +130,7 @@ def from_sentencepiece(path: Path) -> Any:
     merges = [(left, right) for left, right in splits if left in vocab and right in vocab]
     merges.sort(key=lambda pair: (-model.get_score(vocab["".join(pair)]), -len(pair[0])))
     backend = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )

@@ -1,66 +1,108 @@
-"""The CPU attention kernel: one causal call for each unbranched run of tokens, and no mask.
+"""The CPU attention kernel: plain products of each token with its own ancestors, in tiles that fit the cache.
 
-The keys of a run [start, stop) are seen by the queries [start, end) of its subtree, which is what a
-top-left causal kernel computes. A query's results from the runs above it are joined by their log-sum-exp.
+A segment is an unbranched stretch of tokens. Along the path from its root, attention is simply causal.
+Nothing but q, k and v is kept: the backward pass forms each tile's probabilities again.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from model.masks import Attend, TiledMask, heads_first
+from model.masks import Attend, ForestMask
+from model.matmul import matmul
 
-Run = tuple[int, int, int]  # start, stop, end of the subtree
+_TILE = 96
+_LARGE = 2**15  # scores a head, from which one product a head beats a batched one
+_LATER = torch.full((_TILE, _TILE), -torch.inf, device="cpu").triu(1)[:, None]
+_TOO_OLD = torch.full((_TILE, _TILE), -torch.inf, device="cpu").tril()[:, None]
+
+
+@dataclass(frozen=True)
+class _Segment:
+    start: int
+    path: Tensor  # the tokens from its root to its own last one
+    depth: int  # how many of those lie above it
+
+    def tiles(self, window: int | None, heads: int) -> Iterator[tuple[slice, slice, slice]]:
+        """Key heads, query rows, and the stretch of the path that they see."""
+        for first in range(self.depth, len(self.path), _TILE):
+            last = min(first + _TILE, len(self.path))
+            rows = slice(self.start + first - self.depth, self.start + last - self.depth)
+            seen = slice(max(first - window + 1, 0) if window else 0, last)
+            step = 1 if (last - first) * (last - seen.start) >= _LARGE else heads
+            yield from ((slice(head, head + step), rows, seen) for head in range(0, heads, step))
+
+
+def _product(x: Tensor, y: Tensor) -> Tensor:
+    return matmul(x[0], y[0])[None] if len(x) == 1 else x @ y.mT
+
+
+def _by_key_head(x: Tensor, heads: int) -> Tensor:
+    return x.float().unflatten(1, (heads, -1)).transpose(0, 1).contiguous()
+
+
+def _probabilities(q: Tensor, k: Tensor, window: int | None, softcap: float | None) -> tuple[Tensor, Tensor | None]:
+    """And the slope of the soft cap. The queries are the last of the keys."""
+    scores, slope, count = _product(q.flatten(1, 2), k), None, q.shape[1]
+    if softcap:
+        slope = 1 - scores.div_(softcap).tanh_().square()
+        scores *= softcap
+    by_token = scores.view(*q.shape[:3], -1)
+    by_token[..., -count:] += _LATER[:count, :, :count]
+    if window and (beyond := k.shape[1] - window) > 0:
+        by_token[:, -beyond:, :, :beyond] += _TOO_OLD[:beyond, :, :beyond]
+    return scores.softmax(-1), slope
 
 
 class _SegmentAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, runs: list[Run], scale: float) -> Tensor:
-        out, log_sum = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-        covered = 0
-        for start, stop, end in runs:
-            part, part_log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *map(heads_first, (q[start:end], k[start:stop], v[start:stop])), 0.0, True, scale=scale
-            )
-            part, part_log_sum = part[0].transpose(0, 1), part_log_sum[0].T
-            if start >= covered:  # the root of a tree
-                out[start:end], log_sum[start:end], covered = part, part_log_sum, end
-            else:
-                share = torch.sigmoid(part_log_sum - log_sum[start:end])
-                out[start:end].lerp_(part, share[..., None].to(q.dtype))
-                log_sum[start:end] = torch.logaddexp(log_sum[start:end], part_log_sum)
-        ctx.runs, ctx.scale = runs, scale
-        ctx.save_for_backward(q, k, v, out, log_sum)
-        return out
+    def forward(
+        ctx: Any, segments: list[_Segment], window: int | None, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None
+    ) -> Tensor:
+        ctx.settings = segments, window, scale, cap
+        ctx.save_for_backward(q, k, v)
+        queries = _by_key_head(q.float() * scale, k.shape[1])
+        out = torch.empty_like(queries)
+        for segment in segments:
+            keys, values = (x.transpose(0, 1).index_select(1, segment.path).float() for x in (k, v))
+            for heads, rows, seen in segment.tiles(window, len(keys)):
+                probabilities, _ = _probabilities(queries[heads, rows], keys[heads, seen], window, cap)
+                out[heads, rows].flatten(1, 2).copy_(_product(probabilities, values[heads, seen].mT))
+        return out.transpose(0, 1).flatten(1, 2).to(q.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_sum = ctx.saved_tensors
-        grad_q, grad_k, grad_v = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
-        for start, stop, end in ctx.runs:
-            rows, keys = slice(start, end), slice(start, stop)
-            inputs = map(heads_first, (grad[rows], q[rows], k[keys], v[keys], out[rows], log_sum[rows]))
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, 0.0, True, scale=ctx.scale
-            )
-            for_q, grad_k[keys], grad_v[keys] = (part[0].transpose(0, 1) for part in parts)
-            grad_q[rows] += for_q
-        return grad_q, grad_k, grad_v, None, None
+        (q, k, v), (segments, window, scale, cap) = ctx.saved_tensors, ctx.settings
+        queries, grad = _by_key_head(q.float() * scale, k.shape[1]), _by_key_head(grad, k.shape[1])
+        grad_q, (grad_k, grad_v) = torch.empty_like(queries), torch.zeros(2, *k.transpose(0, 1).shape)
+        for segment in segments:
+            keys, values = (x.transpose(0, 1).index_select(1, segment.path).float() for x in (k, v))
+            for_keys, for_values = torch.zeros(2, *keys.shape)
+            for heads, rows, seen in segment.tiles(window, len(keys)):
+                probabilities, slope = _probabilities(queries[heads, rows], keys[heads, seen], window, cap)
+                own_grad, own_queries = grad[heads, rows].flatten(1, 2), queries[heads, rows].flatten(1, 2)
+                for_values[heads, seen] += _product(own_grad.mT, probabilities.mT).mT
+                for_scores = _product(own_grad, values[heads, seen])
+                for_scores = torch._softmax_backward_data(for_scores, probabilities, -1, torch.float32)
+                for_scores = for_scores if slope is None else for_scores.mul_(slope)
+                grad_q[heads, rows].flatten(1, 2).copy_(_product(for_scores, keys[heads, seen].mT))
+                for_keys[heads, seen] += _product(own_queries.mT, for_scores.mT).mT
+            grad_k.index_add_(1, segment.path, for_keys)
+            grad_v.index_add_(1, segment.path, for_values)
+        grads = grad_q.mul_(scale).transpose(0, 1).flatten(1, 2), grad_k.transpose(0, 1), grad_v.transpose(0, 1)
+        return None, None, *(part.to(q.dtype) for part in grads), None, None
 
 
-class SegmentMask(TiledMask):
-    """Falls back to tiles for soft-capping, and for a window that this batch exceeds."""
-
+class SegmentMask(ForestMask):
     def plan(self, window: int | None) -> Attend:
-        tiled = super().plan(window)
-        if window is not None and int(self.positions.max()) >= window:
-            return tiled
-        ends, lengths = self.end.unique_consecutive(return_counts=True)
-        stops = lengths.cumsum(0)
-        runs = list(zip((stops - lengths).tolist(), stops.tolist(), ends.tolist(), strict=True))
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
-            return tiled(q, k, v, scale, softcap) if softcap else _SegmentAttention.apply(q, k, v, runs, scale)
-
-        return torch.compiler.disable(attend)
+        segments, start, path = [], 0, torch.zeros(0, dtype=torch.long)
+        depths = self.positions.numpy()
+        for length in self.end.unique_consecutive(return_counts=True)[1].tolist():
+            path = torch.cat([path[: depths[start]], torch.arange(start, start + length)])
+            segments.append(_Segment(start, path, int(depths[start])))
+            start += length
+        return torch.compiler.disable(partial(_SegmentAttention.apply, segments, window))

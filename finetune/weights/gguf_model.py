@@ -139,7 +139,7 @@ def write_gguf(out: Path, base: BaseModel, tensors: Tensors, recipe: Recipe, wan
     with atomic(out) as path:
         writer = gguf.GGUFWriter(path, architecture)
         writer.add_name(Path(base.files.name).name)
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{wanted.upper()}"])
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if wanted == "f32" else f"MOSTLY_{wanted.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_settings(writer, base, architecture)
         add_vocabulary(writer, base, recipe)

@@ -93,13 +93,18 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
         "use_dora": any(name.endswith(".magnitude") for name in trained.tensors),
         # A bare q_proj would also match the vision tower's.
         "target_modules": rf".*language_model.*\.({'|'.join(sorted(targets))})" if base.wrapped else sorted(targets),
-        "modules_to_save": sorted({layout.name(name).split(".")[-2] for name in whole}) or None,
+        "modules_to_save": sorted({_saved_module(name, layout.name(name)) for name in whole}) or None,
         "bias": "none",
         "inference_mode": True,
     }
     write_json(folder / CONFIG_FILE, config | ({"ensure_weight_tying": True} if tied else {}))
     tensors = {_PREFIX + name: lazy.to(dtype) for name, lazy in tensors.items()}
     write_safetensors(folder / ADAPTER_FILE, tensors, {"shardtune": json.dumps(asdict(recipe))})
+
+
+def _saved_module(ours: str, theirs: str) -> str:
+    """PEFT matches the end of a name. It knows tied tables by their last part, but a norm needs all of it."""
+    return theirs.split(".")[-2] if ours in _TABLES else theirs.rpartition(".")[0]
 
 
 def _tidy(alpha: float) -> float:

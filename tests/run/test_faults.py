@@ -239,23 +239,18 @@ def test_someone_elses_run_folder_is_refused(zoo, tmp_path):
 
 
 def test_retention_keeps_the_best_and_whatever_is_not_ours(zoo, tmp_path):
-    config = zoo.config(
-        tmp_path / "run",
-        max_steps=8,
-        ckpt_freq=1,
-        eval_freq=1,
-        num_ckpt_keep=1,
-        optim={"lr": 0.3, "schedule": "constant", "pct_start": 1},
-    )
+    one_row = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(1))  # soon memorised, so evaluation gets worse again
+    settings = dict(max_steps=20, ckpt_freq=1, eval_freq=1, num_ckpt_keep=1, optim={"lr": 0.01, "schedule": "constant"})
+    config = zoo.config(tmp_path / "run", data__instruct_data=one_row, **settings)
     run_cases(1, [config | {"stop_after": 1}])
     (newest(tmp_path / "run") / "notes.txt").touch()
     for name in ("checkpoint_000000", "mine"):
         (tmp_path / "run/checkpoints" / name).mkdir()
     losses = metric(run(config), "eval_loss", "eval")[1:]
     best = losses.index(min(losses)) + 1
-    assert 1 < best < 8
+    assert 1 < best < 20
     assert (
-        sorted(state.checkpoints(tmp_path / "run")) == [0, 1, best, 8] and (tmp_path / "run/checkpoints/mine").exists()
+        sorted(state.checkpoints(tmp_path / "run")) == [0, 1, best, 20] and (tmp_path / "run/checkpoints/mine").exists()
     )
 
 

@@ -65,7 +65,9 @@ def test_a_converted_tokenizer_gives_mistral_commons_tokens(zoo, tmp_path, name,
     shutil.copy(tiny.mistral_file(name), tmp_path)
     converted = transformers.AutoTokenizer.from_pretrained(exported(tmp_path / "hf", "hf", "--model", tmp_path))
     library = MistralTokenizer.from_file(tiny.mistral_file(name))
-    for messages, tools in ((CHAT[:4], None), (TOOL_CHAT[:-1], TOOLS)):
+    # A Jinja template can't parse a JSON result, as mistral-common does before v7.
+    plain_results = [message | {"content": "snow"} if message["role"] == "tool" else message for message in TOOL_CHAT]
+    for messages, tools in ((CHAT[:4], None), (plain_results[:-1], TOOLS)):
         want = library.encode_chat_completion(ChatCompletionRequest(messages=messages, tools=tools)).tokens
         assert converted.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"] == want
 
@@ -167,18 +169,18 @@ def test_extension_to_v3(zoo, tmp_path, capsys, pth):
 
 @pytest.mark.parametrize("family", ["llama", "llama3"])
 def test_added_tokens_train_and_survive_export(zoo, tmp_path, family):
-    words = ["<a>", "<b>", "<c>", "<d>", "<e>", "<f>", "river stone"]  # more than the table has spare rows for
+    words = ["<a>", "<b>", "<c>", "<d>", "<e>", "<f>", "<g>", "<h>", "river stone"]  # more than the table has spare rows for
     (tmp_path / "tokens.txt").write_text("\ufeff" + "\r\n".join([*words, "", "<a>"]))
     new, first = extend(zoo.hf(family), tmp_path / "new", "--add_tokens", tmp_path / "tokens.txt"), len(tiny.tokenizer())
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(new), tiny.load_hf(new)
-    assert tokenizer.convert_tokens_to_ids(words) == list(range(first, first + 7)) and model.config.vocab_size == first + 7
+    assert tokenizer.convert_tokens_to_ids(words) == list(range(first, first + 9)) and model.config.vocab_size == first + 9
     assert_logits(their_logits(model)[:, :first], their_logits(tiny.load_hf(zoo.hf(family)))[:, :first])
 
     data = tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.chat("<a> lamp", "<f> river stone")])
     run_dir = run(zoo.config(tmp_path / "run", new, data={"instruct_data": data, "eval_instruct_data": data}, lora__train_embeddings="new"))
     merged = tiny.load_hf(exported(tmp_path / "hf", "hf", "--checkpoint", run_dir))
     changed = (merged.lm_head.weight != model.lm_head.weight).any(1).nonzero()[:, 0]
-    assert changed.tolist() == list(range(first, first + 7))
+    assert changed.tolist() == list(range(first, first + 9))
     for served in (merged, peft.PeftModel.from_pretrained(model, newest(run_dir) / "peft")):
         assert their_eval_loss(served, data, tokenizer) == pytest.approx(metric(run_dir, "eval_loss", "eval")[-1], abs=1e-5)
 

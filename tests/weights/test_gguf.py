@@ -8,6 +8,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -61,6 +62,15 @@ def assert_same_distribution(ask, model, tokens, tolerance):
     torch.testing.assert_close(torch.tensor([entry["logprob"] for entry in top]), want, atol=tolerance, rtol=0)
 
 
+def rounded(model, dtype):
+    """With its matrices as the file holds them. What remains is llama.cpp's rounding of activations."""
+    kind = gguf.GGMLQuantizationType[dtype.upper()]
+    for parameter in model.parameters():
+        if parameter.ndim == 2:
+            parameter.data = torch.tensor(gguf.dequantize(gguf.quantize(parameter.detach().numpy(), kind), kind))
+    return model
+
+
 ACCEPTED = ["llama", "llama3", "llama-biased", "mistral", "mixtral", "qwen2-yarn", "qwen3", "qwen3-moe", "gemma", "gemma2", "gemma3"]
 
 
@@ -68,7 +78,7 @@ ACCEPTED = ["llama", "llama3", "llama-biased", "mistral", "mixtral", "qwen2-yarn
 def test_families(zoo, tmp_path, family, dtype, tolerance):
     folder = zoo.hf(family, sliding_window=None) if family == "mixtral" else zoo.hf(family)
     with llama_cpp(tmp_path / "m.gguf", "--model", folder, "--dtype", dtype) as ask:
-        assert_same_distribution(ask, tiny.load_hf(folder), TOKENS, tolerance)
+        assert_same_distribution(ask, rounded(tiny.load_hf(folder), dtype), TOKENS, tolerance)
         assert ask("tokenize", content=TEXT)["tokens"] == transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
 
 
