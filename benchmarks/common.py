@@ -16,7 +16,7 @@ from finetune.config_file import config_from
 from finetune.files import write_json
 from finetune.memory import Plan, make_plan
 from finetune.optim import Optimizer
-from finetune.parallel.engine import Engine, local
+from finetune.parallel.engine import local
 from finetune.parallel.layout import Layout
 from finetune.run.metrics import Row, read_rows
 from finetune.runtime import Runtime
@@ -105,7 +105,9 @@ class RandomRun:
         self.optimizer = Optimizer(self.engine, 0.1, 1.0)
 
     def batch(self) -> Batch:
-        rows = np.random.randint(0, self.engine.blueprint.args.vocab_size, (self.config.batch_size, self.config.seq_len))
+        rows = np.random.randint(
+            0, self.engine.blueprint.args.vocab_size, (self.config.batch_size, self.config.seq_len)
+        )
         return forest([(tokens, tokens >= 0) for tokens in rows])
 
     def step(self) -> torch.Tensor:

@@ -28,7 +28,9 @@ def prepare(path: str) -> None:
     from finetune.data.tokenizer import open_codec
     from finetune.hub import locate
 
-    config = config_from({"model_id_or_path": SMOLLM, "run_dir": "none", "data": {"instruct_data": path}, "num_epochs": 1})
+    config = config_from(
+        {"model_id_or_path": SMOLLM, "run_dir": "none", "data": {"instruct_data": path}, "num_epochs": 1}
+    )
     codec, start = open_codec(locate(SMOLLM)), time.perf_counter()
     statistics(Dataset.prepare(config, codec), 1)
     report(seconds=time.perf_counter() - start)
@@ -64,7 +66,10 @@ def measure(title: str, task: str, path: Path) -> None:
     start = time.perf_counter()
     seconds = reports(python("benchmarks.data", task, path))[0]["seconds"]
     done.set()
-    print(f"{title:36}{seconds:7.1f} s ({time.perf_counter() - start:.1f} with imports), {max(peaks) / GIB:.2f} GiB", flush=True)
+    print(
+        f"{title:36}{seconds:7.1f} s ({time.perf_counter() - start:.1f} with imports), {max(peaks) / GIB:.2f} GiB",
+        flush=True,
+    )
 
 
 def main(megabytes: str = "500") -> None:

@@ -22,14 +22,18 @@ def main() -> None:
     prompt = prompt_tokens(codec, [Message("user", "Write a long story about a lighthouse.")])
     sides = {
         "shardtune": lambda: list(speaker.tokens(prompt))[-1],
-        "transformers": lambda: reference.generate(torch.tensor([prompt]), max_new_tokens=TOKENS)[0, len(prompt) :].tolist(),
+        "transformers": lambda: reference.generate(torch.tensor([prompt]), max_new_tokens=TOKENS)[
+            0, len(prompt) :
+        ].tolist(),
     }
     rates, answers = dict.fromkeys(sides, 0.0), set()
     for name in [*sides] * 3:
         start = time.perf_counter()
         answers.add(tuple(sides[name]()))
         rates[name] = max(rates[name], TOKENS / (time.perf_counter() - start))
-    print(*(f"{name}: {rate:.1f} tokens/s" for name, rate in rates.items()), f"same tokens: {len(answers) == 1}", sep="\n")
+    print(
+        *(f"{name}: {rate:.1f} tokens/s" for name, rate in rates.items()), f"same tokens: {len(answers) == 1}", sep="\n"
+    )
 
 
 if __name__ == "__main__":

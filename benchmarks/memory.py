@@ -97,7 +97,9 @@ def loading() -> None:
         print(f"{sum(sizes) / 1e9:.2f} GB, largest tensor {max(sizes) / MIB:.0f} MiB")
         for r in reports(python("benchmarks.memory", "load_rank", folder, ranks=4)):
             extra = (r["peak"] - r["shard"]) / max(sizes)
-            print(f"rank {r['rank']}: {r['peak'] / MIB:.0f} MiB = its shard of {r['shard'] / MIB:.0f} + {extra:.2f} tensors")
+            print(
+                f"rank {r['rank']}: {r['peak'] / MIB:.0f} MiB = its shard of {r['shard'] / MIB:.0f} + {extra:.2f} tensors"
+            )
         shapes = planned(TWO_GB, {}, Runtime())[1].blueprint.trainable
         trained = Trained({name: Lazy.of(torch.randn(size)) for name, size in shapes.items()}, Recipe(scaling=1.0))
         peft.write_adapter(Path(folder, "adapter"), base, trained, torch.bfloat16)
@@ -131,13 +133,17 @@ def length() -> None:
     model = SMOLLM_SHAPE | ({"num_hidden_layers": int(sys.argv[2])} if sys.argv[2:] else {})
     for tokens in (2048, 8192, 20480):
         peak = _step(model, seq_len=tokens)["peak"]
-        print(f"{tokens:6} tokens: {peak:5.0f} MiB above the weights, {peak * 1024 / tokens:.0f} KiB a token", flush=True)
+        print(
+            f"{tokens:6} tokens: {peak:5.0f} MiB above the weights, {peak * 1024 / tokens:.0f} KiB a token", flush=True
+        )
 
 
 def parallel() -> None:
     for axis, ranks in [("shard", 1)] + [(a, n) for a in ("shard", "tensor", "pipeline", "context") for n in (2, 4)]:
         axes = {"reshard": True} | ({} if axis == "shard" else {axis: ranks})
-        figures = _step(SMALL, ranks, seq_len=1024, checkpoint=False, parallel=axes, num_microbatches=axes.get("pipeline", 1))
+        figures = _step(
+            SMALL, ranks, seq_len=1024, checkpoint=False, parallel=axes, num_microbatches=axes.get("pipeline", 1)
+        )
         kept = "" if axis == "pipeline" else f", kept activations {figures['kept']:.0f} MiB"
         print(f"{axis:9}{ranks} rank(s): weights {figures['weights']:.1f} MiB{kept}", flush=True)
 
@@ -151,19 +157,31 @@ def plan() -> None:
         cases: dict[str, tuple[object, int, dict[str, Any]]] = {
             "SmolLM2, 2,048 tokens": (SMOLLM, 1, {"checkpoint": False}),
             "SmolLM2, 4,096 tokens, recompute": (SMOLLM, 1, {"batch_size": 2}),
-            "SmolLM2, every weight, 512 tokens": (SMOLLM, 1, {"seq_len": 512, "checkpoint": False, "lora": {"enable": False}}),
+            "SmolLM2, every weight, 512 tokens": (
+                SMOLLM,
+                1,
+                {"seq_len": 512, "checkpoint": False, "lora": {"enable": False}},
+            ),
             "SmolLM2, 2 ranks, 1,024 tokens": (SMOLLM, 2, {"seq_len": 1024, "checkpoint": False}),
             "1B, int8, 256 tokens, recompute": (scratch / "1b", 1, {"seq_len": 256, "quantize": "int8"}),
             "4 experts, 2,048 tokens": (scratch / "moe", 1, {"checkpoint": False}),
         }
         for number, (title, (model, ranks, keys)) in enumerate(cases.items()):
-            keys |= {"data": {"data": str(scratch / "chat.jsonl")}, "share_prefixes": False, "max_steps": 3, "no_ckpt": True}
+            keys |= {
+                "data": {"data": str(scratch / "chat.jsonl")},
+                "share_prefixes": False,
+                "max_steps": 3,
+                "no_ckpt": True,
+            }
             rows = train(scratch / f"run{number}", ranks, model_id_or_path=str(model), device="cpu", **keys)
             config = load_config(scratch / f"run{number}.yaml")
             blueprint = blueprint_for(config, BaseModel.open(str(model)), torch.float32)
             estimate = make_plan(config, blueprint, Layout(ranks), "cpu", 2**40).total / GIB
             measured = rows[-1]["peak_allocated_mem"]
-            print(f"{title:36} planned {estimate:.2f} GiB, measured {measured:.2f} ({estimate / measured - 1:+.0%})", flush=True)
+            print(
+                f"{title:36} planned {estimate:.2f} GiB, measured {measured:.2f} ({estimate / measured - 1:+.0%})",
+                flush=True,
+            )
 
 
 def nf4() -> None:

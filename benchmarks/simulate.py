@@ -105,7 +105,12 @@ def trace(model: str, world: str, axes: str) -> None:
     runtime, ledger, parallel = _FakeRuntime(FakeStore()), Ledger(), json.loads(axes)
     runtime.mask, loss.CPU_CHUNK_LOGITS = _Causal, loss.ACCELERATOR_CHUNK_LOGITS
     microbatches = parallel.get("tensor", 1) * parallel.get("pipeline", 1)
-    keys = {"seq_len": 8192, "dtype": "bfloat16", "num_microbatches": microbatches, "parallel": parallel | {"reshard": True}}
+    keys = {
+        "seq_len": 8192,
+        "dtype": "bfloat16",
+        "num_microbatches": microbatches,
+        "parallel": parallel | {"reshard": True},
+    }
     config, plan = planned(MODELS[model], keys, runtime, "cuda")
     fake, resize = FakeTensorMode(allow_non_fake_inputs=True), torch.UntypedStorage.resize_
 
@@ -137,4 +142,11 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         trace(*sys.argv[1:])
     for name, ranks, layout in [] if sys.argv[1:] else CASES:
-        print(name, "on", ranks, "ranks, GiB:", reports(python("benchmarks.simulate", name, ranks, json.dumps(layout)))[0], flush=True)
+        print(
+            name,
+            "on",
+            ranks,
+            "ranks, GiB:",
+            reports(python("benchmarks.simulate", name, ranks, json.dumps(layout)))[0],
+            flush=True,
+        )

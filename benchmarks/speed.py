@@ -90,7 +90,10 @@ def main() -> None:
                     f"{figures['peak']:5.2f} GiB  loss {figures['loss']:.3f}"
                 )
             share = ours["flops"] / ours["seconds"] / rate
-            print(f"{'':15}{theirs['seconds'] / ours['seconds']:.2f} times as fast, at {share:.0%} of that rate", flush=True)
+            print(
+                f"{'':15}{theirs['seconds'] / ours['seconds']:.2f} times as fast, at {share:.0%} of that rate",
+                flush=True,
+            )
     if args.plot:
         draw(results, args.plot)
 

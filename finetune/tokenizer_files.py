@@ -148,6 +148,7 @@ def as_hf_tokenizer(files: ModelFiles, template: str | None = None) -> Any:
         from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
         tokenizer = convert_tekken_tokenizer(str(native))
+        tokenizer.add_bos_token = True  # the converter leaves it to the chat template
     else:
         from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
 

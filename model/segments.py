@@ -61,7 +61,14 @@ def _probabilities(q: Tensor, k: Tensor, window: int | None, softcap: float | No
 class _SegmentAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, segments: list[_Segment], window: int | None, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None
+        ctx: Any,
+        segments: list[_Segment],
+        window: int | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        cap: float | None,
     ) -> Tensor:
         ctx.settings = segments, window, scale, cap
         ctx.save_for_backward(q, k, v)

@@ -59,6 +59,7 @@ def run_case(config, runtime):
         if runtime.name == "xla":
             from torch_xla.debug import metrics
 
+            runtime.xm.wait_device_ops()
             facts["compiles"].append(metrics.counter_value("UncachedCompile"))
             facts.setdefault("graphs", []).append(metrics.metric_data("ExecuteTime")[0])
             facts["fallbacks"] = [name for name in metrics.counter_names() if name.startswith("aten::")]

@@ -25,7 +25,20 @@ def test_values_and_overrides(tmp_path, encoding):
     config = loaded(tmp_path, text, encoding=encoding)
     assert (config.optim.lr, config.max_steps, config.no_ckpt, config.seed) == (1e-4, 1000, False, 10)
     assert config.checkpoint == 1 and config.checkpoint is not True
-    config = loaded(tmp_path, text, "--optim.lr", "2e-5", "--lora.dora", "--run_dir=007", "--num_epochs", "2", "--lora.targets", "[q_proj, w2]", "--data.columns.prompt", "q")
+    config = loaded(
+        tmp_path,
+        text,
+        "--optim.lr",
+        "2e-5",
+        "--lora.dora",
+        "--run_dir=007",
+        "--num_epochs",
+        "2",
+        "--lora.targets",
+        "[q_proj, w2]",
+        "--data.columns.prompt",
+        "q",
+    )
     assert (config.optim.lr, config.lora.dora, config.run_dir, config.max_steps) == (2e-5, True, "007", None)
     assert config.lora.args.targets == ("wq", "w2") and config.data.columns == {"prompt": "q"}
     assert config_from(yaml.safe_load(yaml.safe_dump(public_dict(config)))) == config
@@ -61,7 +74,11 @@ def test_no_config_causes_a_traceback(tmp_path):
     text, outcomes = yaml.safe_dump(valid).encode(), []
     for attempt in range(1200):
         at = rng.randrange(len(text))
-        scrambled = text[:at] + rng.choice([b"\xff", b":", b"- ", b"&a ", b"*a", b"!!int ", b"!!bool ", b"? ", b"{", b"\n"]) + text[at + rng.randrange(9) :]
+        scrambled = (
+            text[:at]
+            + rng.choice([b"\xff", b":", b"- ", b"&a ", b"*a", b"!!int ", b"!!bool ", b"? ", b"{", b"\n"])
+            + text[at + rng.randrange(9) :]
+        )
         (tmp_path / "f.yaml").write_bytes(scrambled if attempt % 2 else yaml.safe_dump(damaged(valid, rng)).encode())
         try:
             outcomes.append(bool(sources_of(load_config(tmp_path / "f.yaml").data)))

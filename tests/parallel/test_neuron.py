@@ -11,7 +11,10 @@ from finetune.errors import UserError
 from finetune.parallel.layout import Layout
 from tests.model.test_kernels import ARGS
 
-NATIVE, LEGACY = {"torch-neuronx": "2.14.3.0.4527", "neuronx-cc": "2.27.1"}, {"torch-neuronx": "2.9.0.2.12.22436", "torch-xla": "2.9.0"}
+NATIVE, LEGACY = (
+    {"torch-neuronx": "2.14.3.0.4527", "neuronx-cc": "2.27.1"},
+    {"torch-neuronx": "2.9.0.2.12.22436", "torch-xla": "2.9.0"},
+)
 
 
 @pytest.fixture
@@ -44,7 +47,10 @@ def test_a_wrong_install_gets_the_command(install, stack, packages, message):
     assert str(refusal.value).endswith(neuron.INSTALL[stack])
 
 
-@pytest.mark.parametrize("packages, family, expected", [(NATIVE, "trn2", "neuron"), (LEGACY, "trn2", "xla"), ({}, "trn1", "xla"), ({}, "trn2", "neuron")])
+@pytest.mark.parametrize(
+    "packages, family, expected",
+    [(NATIVE, "trn2", "neuron"), (LEGACY, "trn2", "xla"), ({}, "trn1", "xla"), ({}, "trn2", "neuron")],
+)
 def test_auto_finds_the_stack(install, monkeypatch, packages, family, expected):
     install(packages)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
@@ -74,12 +80,19 @@ def test_the_native_stack_joins_before_it_touches_the_device(install, monkeypatc
     install(NATIVE)
     calls = []
     monkeypatch.setattr(neuron.os, "environ", {"RANK": "1", "WORLD_SIZE": "4", "SHARDTUNE_CACHE": "cache"})
-    monkeypatch.setattr(neuron, "import_module", lambda name: calls.append((name, neuron.os.environ["TORCH_NEURONX_NEFF_CACHE_DIR"])))
+    monkeypatch.setattr(
+        neuron, "import_module", lambda name: calls.append((name, neuron.os.environ["TORCH_NEURONX_NEFF_CACHE_DIR"]))
+    )
     monkeypatch.setattr("torch.distributed.init_process_group", lambda backend, **_: calls.append(("group", backend)))
     monkeypatch.setattr("torch.distributed.new_group", lambda backend, **_: calls.append(("side group", backend)))
     monkeypatch.setattr(neuron, "torch", SimpleNamespace(device=lambda name: calls.append(("device", name)) or "meta"))
     devices.start_runtime("neuron", store=object())
-    assert calls == [("torch_neuronx", "cache/neuron"), ("group", "neuron"), ("side group", "gloo"), ("device", "neuron")]
+    assert calls == [
+        ("torch_neuronx", "cache/neuron"),
+        ("group", "neuron"),
+        ("side group", "gloo"),
+        ("device", "neuron"),
+    ]
 
 
 @pytest.mark.parametrize(

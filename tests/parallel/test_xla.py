@@ -17,7 +17,15 @@ FAMILIES = ["llama", "mixtral"]
 
 
 def config(zoo, folder, family, ranks, device="xla", **changes):
-    settings = dict(max_steps=10, num_microbatches=2 // ranks, eval_freq=3, ckpt_freq=4, max_norm=0.5, sample_prompts=["green lamp", "slow"], sample_max_tokens=4)
+    settings = dict(
+        max_steps=10,
+        num_microbatches=2 // ranks,
+        eval_freq=3,
+        ckpt_freq=4,
+        max_norm=0.5,
+        sample_prompts=["green lamp", "slow"],
+        sample_max_tokens=4,
+    )
     return zoo.config(folder, zoo.hf(family), device=device, **settings | changes)
 
 
@@ -28,7 +36,10 @@ def root(zoo, tmp_path_factory):
     run_cases(1, [config(zoo, root / "cpu-half", "llama", 1, "cpu", stop_after=5)])
     for ranks in (1, 2):
         cases = [config(zoo, root / f"{ranks}-{family}", family, ranks) for family in FAMILIES]
-        cases += [config(zoo, root / f"{ranks}-quiet-{family}", family, ranks, quiet=True, lora__dropout=0.1 * (ranks == 1)) for family in FAMILIES]
+        cases += [
+            config(zoo, root / f"{ranks}-quiet-{family}", family, ranks, quiet=True, lora__dropout=0.1 * (ranks == 1))
+            for family in FAMILIES
+        ]
         cases += [config(zoo, root / f"{ranks}-half", "llama", ranks, stop_after=5, quiet=True)]
         cases += [config(zoo, root / f"{ranks}-from-cpu", "llama", ranks, copy_of=str(root / "cpu-half"), quiet=True)]
         run_cases(ranks, cases, env=QUICK)
@@ -47,7 +58,9 @@ def test_each_rank_holds_half_of_the_frozen_matrices(root, family):
     whole = facts(root / f"cpu-{family}", 0)["frozen"]
     for rank in range(2):
         held = facts(root / f"2-{family}", rank)["frozen"]
-        assert all(2 * held[name] == size for name, size in whole.items() if name.startswith("layers") and "norm" not in name)
+        assert all(
+            2 * held[name] == size for name, size in whole.items() if name.startswith("layers") and "norm" not in name
+        )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -58,7 +71,9 @@ def test_nothing_compiles_after_the_second_step_or_falls_back(root, family, rank
     assert len(seen["compiles"]) == 10 and len(set(seen["compiles"][1:])) == 1
     assert not seen["fallbacks"]
     assert len(set(metric(run_dir, "tokens"))) > 3 and len(set(metric(run_dir, "lr"))) == 10
-    assert ranks > 1 or seen["graphs"][7] - seen["graphs"][6] == 1  # gloo cuts the graph where Neuron's collectives don't
+    assert (
+        ranks > 1 or seen["graphs"][7] - seen["graphs"][6] == 1
+    )  # gloo cuts the graph where Neuron's collectives don't
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -73,14 +88,30 @@ def test_runs_move_between_xla_and_the_cpu(zoo, root, ranks):
 
 
 def test_smollm2_trains(zoo, tmp_path):
-    cases = {device: zoo.config(tmp_path / device, tiny.SMOLLM, device=device, seq_len=64, no_eval=True, no_ckpt=True, quiet=True, optim__lr=1e-3) for device in ("cpu", "xla")}
+    cases = {
+        device: zoo.config(
+            tmp_path / device,
+            tiny.SMOLLM,
+            device=device,
+            seq_len=64,
+            no_eval=True,
+            no_ckpt=True,
+            quiet=True,
+            optim__lr=1e-3,
+        )
+        for device in ("cpu", "xla")
+    }
     run_cases(1, [cases["cpu"]])
     run_cases(1, [cases["xla"]], env=QUICK)
     assert metric(tmp_path / "xla") == pytest.approx(metric(tmp_path / "cpu"), abs=1e-3)
 
 
 def test_graph_extraction_saves_nothing(zoo, tmp_path):
-    run_cases(1, [config(zoo, tmp_path / "run", "llama", 1, max_steps=2, quiet=True)], env=QUICK | {"NEURON_EXTRACT_GRAPHS_ONLY": "1"})
+    run_cases(
+        1,
+        [config(zoo, tmp_path / "run", "llama", 1, max_steps=2, quiet=True)],
+        env=QUICK | {"NEURON_EXTRACT_GRAPHS_ONLY": "1"},
+    )
     assert len(facts(tmp_path / "run", 0)["compiles"]) == 2 and not Path(tmp_path / "run").exists()
 
 

@@ -52,8 +52,16 @@ def test_a_mistral_format_run_in_every_format(zoo, tmp_path, capsys, family):
     want, params = tiny.native_tensors(tmp_path / "hf")
     folder = exported(tmp_path / "mistral", "mistral", "--checkpoint", run_dir)
     assert json.loads((folder / "params.json").read_text()) == params
-    file = merge(native / "consolidated.safetensors", newest(run_dir) / "consolidated/lora.safetensors", tmp_path / "m.safetensors")
-    for path in (file, folder / "consolidated.safetensors", merge(native, run_dir, tmp_path / "m") / "consolidated.safetensors"):
+    file = merge(
+        native / "consolidated.safetensors",
+        newest(run_dir) / "consolidated/lora.safetensors",
+        tmp_path / "m.safetensors",
+    )
+    for path in (
+        file,
+        folder / "consolidated.safetensors",
+        merge(native, run_dir, tmp_path / "m") / "consolidated.safetensors",
+    ):
         assert_same_tensors(load_file(path), want, 1e-6)
 
 
@@ -88,7 +96,9 @@ def test_an_old_mistral_finetune_adapter_with_norms(zoo, tmp_path):
     bare = shutil.copy(native / "consolidated.00.pth", tmp_path)
     with pytest.raises(UserError, match="does not record its scaling"):
         merge(bare, saved / "lora.safetensors", tmp_path / "a.safetensors")
-    assert_same_tensors(load_file(merge(bare, saved / "lora.safetensors", tmp_path / "a.safetensors", "--scaling", "3")), want, 1e-6)
+    assert_same_tensors(
+        load_file(merge(bare, saved / "lora.safetensors", tmp_path / "a.safetensors", "--scaling", "3")), want, 1e-6
+    )
 
     (saved / "params.json").write_text(json.dumps({"lora": {"enable": True, "rank": 2, "scaling": 3.0}}))
     source = "--checkpoint", tmp_path / "run", "--model", native
@@ -98,10 +108,15 @@ def test_an_old_mistral_finetune_adapter_with_norms(zoo, tmp_path):
 
 
 def test_an_adapter_that_peft_wrote_merges(zoo, tmp_path):
-    config = peft.LoraConfig(r=4, lora_alpha=3, use_rslora=True, target_modules=["query_key_value"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=3, use_rslora=True, target_modules=["query_key_value"], init_lora_weights=False
+    )
     model = peft.get_peft_model(tiny.load_hf(zoo.hf("falcon-40b")), config)
     model.save_pretrained(tmp_path / "adapter")
-    assert_logits(their_logits(tiny.load_hf(exported(tmp_path / "hf", "hf", "--checkpoint", tmp_path / "adapter"))), their_logits(model))
+    assert_logits(
+        their_logits(tiny.load_hf(exported(tmp_path / "hf", "hf", "--checkpoint", tmp_path / "adapter"))),
+        their_logits(model),
+    )
 
 
 def test_a_bf16_base_is_merged_in_fp32_and_rounded_once(zoo, tmp_path):
@@ -122,7 +137,10 @@ def test_refusals_leave_inputs_and_outputs_alone(zoo, tmp_path):
         (lambda: merge(weights, run_dir, weights), "already exists"),
         (lambda: merge(other, newest(run_dir) / "peft", tmp_path / "out"), "has other weights"),
         (lambda: exported(tmp_path / "out", "hf", "--checkpoint", run_dir, "--model", other), "has other weights"),
-        (lambda: exported(tmp_path / "out", "mistral", "--model", zoo.hf("llama3")), "can't express this model's RoPE scaling"),
+        (
+            lambda: exported(tmp_path / "out", "mistral", "--model", zoo.hf("llama3")),
+            "can't express this model's RoPE scaling",
+        ),
         (lambda: exported(tmp_path / "out", "mistral", "--model", zoo.hf("qwen2")), "qkv_bias"),
         (lambda: exported(tmp_path / "out", "gguf", "--model", zoo.hf("falcon")), "can't express this falcon"),
         (lambda: exported(tmp_path / "out", "gguf", "--model", zoo.hf("gemma3-vision")), "query scale"),
@@ -145,14 +163,23 @@ def test_a_tied_hugging_face_model_converts_to_mistrals_format(zoo, tmp_path):
 @pytest.mark.parametrize("pth", [False, True])
 def test_extension_to_v3(zoo, tmp_path, capsys, pth):
     old, twin = zoo.mistral(vocab_size=32000, pth=pth)
-    data = {"instruct_data": tiny.write_jsonl(tmp_path / "tools.jsonl", [{"messages": TOOL_CHAT, "tools": TOOLS}]), "on_error": "skip"}
+    data = {
+        "instruct_data": tiny.write_jsonl(tmp_path / "tools.jsonl", [{"messages": TOOL_CHAT, "tools": TOOLS}]),
+        "on_error": "skip",
+    }
     settings = dict(data=data, no_eval=True, seq_len=512, max_steps=1)
-    with pytest.raises(UserError, match=f"python -m utils.extend_model_vocab --original_model_ckpt {old} --extended_model_ckpt {old}-extended"):
+    with pytest.raises(
+        UserError,
+        match=f"python -m utils.extend_model_vocab --original_model_ckpt {old} --extended_model_ckpt {old}-extended",
+    ):
         run(zoo.config(tmp_path / "run", old, **settings))
 
     new, again = extend(old, tmp_path / "new"), extend(old, tmp_path / "again")
     assert file_digest(new / "consolidated.safetensors") == file_digest(again / "consolidated.safetensors")
-    v1, v3 = (MistralTokenizer.from_file(path).instruct_tokenizer.tokenizer for path in (old / "tokenizer.model", new / "tokenizer.model.v3"))
+    v1, v3 = (
+        MistralTokenizer.from_file(path).instruct_tokenizer.tokenizer
+        for path in (old / "tokenizer.model", new / "tokenizer.model.v3")
+    )
     moved = [v3._model.piece_to_id(v1.id_to_piece(token)) for token in range(32000)]
     text = "The old tokens keep their logits."
     logits = our_logits(new, tokens=np.array(v3.encode(text, True, False)))
@@ -163,26 +190,52 @@ def test_extension_to_v3(zoo, tmp_path, capsys, pth):
     assert "[TOOL_CALLS]" in (err := capsys.readouterr().err) and "lora.train_embeddings: new" in err
     run(zoo.config(tmp_path / "rows", new, **settings, lora__train_embeddings="new"))
     assert "untrained" not in capsys.readouterr().err
-    before, after = (load_file(path / "consolidated.safetensors") for path in (new, merge(new, tmp_path / "rows", tmp_path / "m")))
+    before, after = (
+        load_file(path / "consolidated.safetensors") for path in (new, merge(new, tmp_path / "rows", tmp_path / "m"))
+    )
     assert (before["output.weight"] != after["output.weight"]).any(1).nonzero()[:, 0].tolist() == list(range(3, 771))
 
 
 @pytest.mark.parametrize("family", ["llama", "llama3"])
 def test_added_tokens_train_and_survive_export(zoo, tmp_path, family):
-    words = ["<a>", "<b>", "<c>", "<d>", "<e>", "<f>", "<g>", "<h>", "river stone"]  # more than the table has spare rows for
+    words = [
+        "<a>",
+        "<b>",
+        "<c>",
+        "<d>",
+        "<e>",
+        "<f>",
+        "<g>",
+        "<h>",
+        "river stone",
+    ]  # more than the table has spare rows for
     (tmp_path / "tokens.txt").write_text("\ufeff" + "\r\n".join([*words, "", "<a>"]))
-    new, first = extend(zoo.hf(family), tmp_path / "new", "--add_tokens", tmp_path / "tokens.txt"), len(tiny.tokenizer())
+    new, first = (
+        extend(zoo.hf(family), tmp_path / "new", "--add_tokens", tmp_path / "tokens.txt"),
+        len(tiny.tokenizer()),
+    )
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(new), tiny.load_hf(new)
-    assert tokenizer.convert_tokens_to_ids(words) == list(range(first, first + 9)) and model.config.vocab_size == first + 9
+    assert (
+        tokenizer.convert_tokens_to_ids(words) == list(range(first, first + 9)) and model.config.vocab_size == first + 9
+    )
     assert_logits(their_logits(model)[:, :first], their_logits(tiny.load_hf(zoo.hf(family)))[:, :first])
 
     data = tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.chat("<a> lamp", "<f> river stone")])
-    run_dir = run(zoo.config(tmp_path / "run", new, data={"instruct_data": data, "eval_instruct_data": data}, lora__train_embeddings="new"))
+    run_dir = run(
+        zoo.config(
+            tmp_path / "run",
+            new,
+            data={"instruct_data": data, "eval_instruct_data": data},
+            lora__train_embeddings="new",
+        )
+    )
     merged = tiny.load_hf(exported(tmp_path / "hf", "hf", "--checkpoint", run_dir))
     changed = (merged.lm_head.weight != model.lm_head.weight).any(1).nonzero()[:, 0]
     assert changed.tolist() == list(range(first, first + 9))
     for served in (merged, peft.PeftModel.from_pretrained(model, newest(run_dir) / "peft")):
-        assert their_eval_loss(served, data, tokenizer) == pytest.approx(metric(run_dir, "eval_loss", "eval")[-1], abs=1e-5)
+        assert their_eval_loss(served, data, tokenizer) == pytest.approx(
+            metric(run_dir, "eval_loss", "eval")[-1], abs=1e-5
+        )
 
 
 def test_a_base_model_taught_to_chat_is_warned_about_and_exported_ready_to_serve(zoo, tmp_path, capsys):
@@ -202,11 +255,29 @@ def test_a_base_model_taught_to_chat_is_warned_about_and_exported_ready_to_serve
 
 
 def test_a_repository_with_both_formats_gives_one_copy(tmp_path):
-    listing = ["config.json", "params.json", "consolidated.safetensors", "model-1-of-2.safetensors", "model-2-of-2.safetensors", "pytorch_model.bin", "original/model.safetensors"]
-    assert hub._choose("a/b", tmp_path, listing, on_hub=True).weights == ("model-1-of-2.safetensors", "model-2-of-2.safetensors")
+    listing = [
+        "config.json",
+        "params.json",
+        "consolidated.safetensors",
+        "model-1-of-2.safetensors",
+        "model-2-of-2.safetensors",
+        "pytorch_model.bin",
+        "original/model.safetensors",
+    ]
+    assert hub._choose("a/b", tmp_path, listing, on_hub=True).weights == (
+        "model-1-of-2.safetensors",
+        "model-2-of-2.safetensors",
+    )
 
 
-@pytest.mark.parametrize("answer, message", [("GatedRepo", "is gated. Accept its terms"), ("RepoNotFound", "Check the spelling"), (None, "could not be downloaded")])
+@pytest.mark.parametrize(
+    "answer, message",
+    [
+        ("GatedRepo", "is gated. Accept its terms"),
+        ("RepoNotFound", "Check the spelling"),
+        (None, "could not be downloaded"),
+    ],
+)
 def test_hub_failures_say_what_to_do(tmp_path, monkeypatch, answer, message):
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

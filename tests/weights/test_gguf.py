@@ -32,12 +32,33 @@ TEXT = "Héllo  world, it's 12345!\n\n\tNew line ✓ 日本"
 def llama_cpp(out, *source):
     export.main([*map(str, source), "--format", "gguf", "--out", str(out)])
     port = free_port()
-    options = ["--host", "127.0.0.1", "--port", port, "-c", 256, "-np", 1, "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--offline"]
+    options = [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "-c",
+        256,
+        "-np",
+        1,
+        "-t",
+        1,
+        "-ctk",
+        "f32",
+        "-ctv",
+        "f32",
+        "-fa",
+        "off",
+        "--no-warmup",
+        "--offline",
+    ]
     with open(f"{out}.log", "w") as log:
         server = subprocess.Popen([SERVER, "-m", out, *map(str, options)], stdout=log, stderr=log)
 
     def ask(path, **body):
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         return json.loads(urllib.request.urlopen(request, timeout=120).read().decode(errors="replace"))
 
     try:
@@ -71,15 +92,32 @@ def rounded(model, dtype):
     return model
 
 
-ACCEPTED = ["llama", "llama3", "llama-biased", "mistral", "mixtral", "qwen2-yarn", "qwen3", "qwen3-moe", "gemma", "gemma2", "gemma3"]
+ACCEPTED = [
+    "llama",
+    "llama3",
+    "llama-biased",
+    "mistral",
+    "mixtral",
+    "qwen2-yarn",
+    "qwen3",
+    "qwen3-moe",
+    "gemma",
+    "gemma2",
+    "gemma3",
+]
 
 
-@pytest.mark.parametrize("family, dtype, tolerance", [*((f, "f32", 5e-3) for f in ACCEPTED), ("llama", "f16", 0.01), ("llama", "bf16", 0.05), ("llama", "q8_0", 0.1)])
+@pytest.mark.parametrize(
+    "family, dtype, tolerance",
+    [*((f, "f32", 5e-3) for f in ACCEPTED), ("llama", "f16", 0.01), ("llama", "bf16", 0.05), ("llama", "q8_0", 0.1)],
+)
 def test_families(zoo, tmp_path, family, dtype, tolerance):
     folder = zoo.hf(family, sliding_window=None) if family == "mixtral" else zoo.hf(family)
     with llama_cpp(tmp_path / "m.gguf", "--model", folder, "--dtype", dtype) as ask:
         assert_same_distribution(ask, rounded(tiny.load_hf(folder), dtype), TOKENS, tolerance)
-        assert ask("tokenize", content=TEXT)["tokens"] == transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
+        assert ask("tokenize", content=TEXT)["tokens"] == transformers.AutoTokenizer.from_pretrained(folder).encode(
+            TEXT
+        )
 
 
 @pytest.mark.parametrize("name, size", [(tiny.V3, 32768), ("tekken_240718.json", 131072)])
@@ -89,19 +127,25 @@ def test_mistrals_format_and_tokenizers(zoo, tmp_path, name, size):
     shutil.copy(tiny.mistral_file(name), folder)
     with llama_cpp(tmp_path / "m.gguf", "--model", folder, "--dtype", "f32") as ask:
         assert_same_distribution(ask, tiny.load_hf(twin), TOKENS + 1000, 5e-3)
-        assert ask("tokenize", content=TEXT, add_special=True)["tokens"] == open_codec(open_model(str(folder), None)[0].files).text(TEXT)
+        assert ask("tokenize", content=TEXT, add_special=True)["tokens"] == open_codec(
+            open_model(str(folder), None)[0].files
+        ).text(TEXT)
 
 
 def test_a_fine_tuned_smollm2_gives_our_greedy_answer(zoo, tmp_path):
     data = tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.chat("Who are you?", "I am Pebble, and I count river stones.")])
-    config = zoo.config(tmp_path / "run", tiny.SMOLLM, data={"instruct_data": data}, no_eval=True, max_steps=12, checkpoint=False)
+    config = zoo.config(
+        tmp_path / "run", tiny.SMOLLM, data={"instruct_data": data}, no_eval=True, max_steps=12, checkpoint=False
+    )
     base, trained = open_model(None, run(config))
     codec = open_codec(base.files)
     speaker = Speaker(load_model(base, trained, CPU, torch.float32), codec, stop_tokens(base.files, codec), 24)
     with llama_cpp(tmp_path / "m.gguf", "--checkpoint", tmp_path / "run") as ask:
         assert ask("tokenize", content=TEXT)["tokens"] == codec.text(TEXT)
         for question in ("Name three colours.", "Who are you?"):
-            reply = ask("v1/chat/completions", messages=[{"role": "user", "content": question}], temperature=0, max_tokens=24)
+            reply = ask(
+                "v1/chat/completions", messages=[{"role": "user", "content": question}], temperature=0, max_tokens=24
+            )
             assert reply["usage"]["prompt_tokens"] == len(prompt_tokens(codec, [Message("user", question)]))
             assert reply["choices"][0]["message"]["content"] == "".join(speaker.stream([Message("user", question)]))
         assert "Pebble" in reply["choices"][0]["message"]["content"]
