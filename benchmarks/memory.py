@@ -98,7 +98,7 @@ def loading() -> None:
         for r in reports(python("benchmarks.memory", "load_rank", folder, ranks=4)):
             extra = (r["peak"] - r["shard"]) / max(sizes)
             print(
-                f"rank {r['rank']}: {r['peak'] / MIB:.0f} MiB = its shard of {r['shard'] / MIB:.0f} + {extra:.2f} tensors"
+                f"rank {r['rank']}: {r['peak'] / MIB:.0f} MiB = a shard of {r['shard'] / MIB:.0f} + {extra:.2f} tensors"
             )
         shapes = planned(TWO_GB, {}, Runtime())[1].blueprint.trainable
         trained = Trained({name: Lazy.of(torch.randn(size)) for name, size in shapes.items()}, Recipe(scaling=1.0))

@@ -4,6 +4,7 @@ import argparse
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks import workloads
 from benchmarks.common import shape, train, write_random_model
@@ -20,7 +21,11 @@ def main() -> int:
         scratch, packs = Path(name), args.ranks // args.tensor
         workloads.write(scratch)
         write_random_model(scratch / "model", shape(256, 512, 2, 8, 8, 512))
-        common = {"model_id_or_path": f"{scratch}/model", "data": {"data": f"{scratch}/text.jsonl"}, "seq_len": 256}
+        common: dict[str, Any] = {
+            "model_id_or_path": f"{scratch}/model",
+            "data": {"data": f"{scratch}/text.jsonl"},
+            "seq_len": 256,
+        }
         common |= {"max_steps": 10, "dtype": "float32", "optim": {"lr": 1e-3}}
         got = train(scratch / "device", args.ranks, device=args.device, parallel={"tensor": args.tensor}, **common)
         want = train(scratch / "cpu", device="cpu", num_microbatches=packs, **common)

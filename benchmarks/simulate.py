@@ -61,7 +61,7 @@ class _Causal(ForestMask):
     """One sample a pack, through a kernel that keeps what FlexAttention keeps."""
 
     def plan(self, window: int | None) -> Attend:
-        attention = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+        attention: Any = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
         return lambda q, k, v, scale, _: attention(*map(heads_first, (q, k, v)), scale=scale)[0].transpose(0, 1)
 
 

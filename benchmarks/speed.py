@@ -27,7 +27,8 @@ def product_rate(runtime: Runtime, blueprint: Blueprint) -> float:
     """FLOP/s of the model's largest product, by the faster of the two routes, at its best."""
     args, rates = blueprint.args, []
     x, weight = (torch.randn(n, args.dim).to(runtime.device, blueprint.dtype) for n in (2048, args.hidden_dim))
-    for product in [matmul, torch.nn.functional.linear] * 8:
+    routes: list[Any] = [matmul, torch.nn.functional.linear]
+    for product in routes * 8:
         start = time.perf_counter()
         [product(x, weight) for _ in range(4)][-1][0, 0].item()
         rates.append(4 * 2 * len(x) * weight.numel() / (time.perf_counter() - start))
@@ -86,7 +87,8 @@ def main() -> None:
             results[case] = {"shardtune": ours, "TRL": theirs}
             for side, figures in results[case].items():
                 print(
-                    f"{case:15}{side:10}{figures['seconds']:7.1f} s {ours['tokens'] / figures['seconds']:7,.0f} tokens/s "
+                    f"{case:15}{side:10}{figures['seconds']:7.1f} s "
+                    f"{ours['tokens'] / figures['seconds']:7,.0f} tokens/s "
                     f"{figures['peak']:5.2f} GiB  loss {figures['loss']:.3f}"
                 )
             share = ours["flops"] / ours["seconds"] / rate

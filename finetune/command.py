@@ -1,5 +1,6 @@
 """Runs a command, and shows a user's mistake as one message."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from finetune.errors import explain, start_logging
 def run(main: Callable[[], int | None]) -> NoReturn:
     start_logging()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.getLogger("torchao").setLevel(logging.ERROR)  # it reports each GPU kernel that it can't load
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: record.levelno >= logging.ERROR)
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", lambda **_: None)(errors="backslashreplace")
     try:

@@ -32,12 +32,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# A date is text (`run_dir: 2026-01-31`), and so is 010, which YAML would read as eight.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: node.value if re.match(r"0\d|.*:", node.value) else loader.construct_yaml_int(node),
-)
+def _integer(loader: Any, node: Any) -> int | str:
+    return node.value if re.match(r"0\d|.*:", node.value) else loader.construct_yaml_int(node)
+
+
+# A date stays text (`run_dir: 2026-01-31`), and so does 010, which YAML would read as eight.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
 def _parse(text: str | bytes, origin: str) -> Any:

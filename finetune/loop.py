@@ -34,7 +34,7 @@ class Step:
     packs: list[Pack]
     batches: list[Batch]  # this rank's
     epoch: float
-    # Left on the device until needed: each microbatch's loss, then the squared norm, computed tokens and attended pairs.
+    # Stays on the device until needed: each microbatch's loss, the squared norm, computed tokens and attended pairs.
     outcome: Tensor | None = None
 
 
@@ -171,8 +171,9 @@ class Loop:
         self.checkpointer.wait()
         self.runtime.any(0)
         raise UserError(
-            f"Step {step.number} has a non-finite {'loss' if faulty else 'gradient'}, so it was not applied. Its samples: "
-            f"{'; '.join(places[:_NAMED_SAMPLES])}{more}. Lower optim.lr, use dtype: bfloat16 or float32, or check them."
+            f"Step {step.number} has a non-finite {'loss' if faulty else 'gradient'}, so it was not applied. "
+            f"Its samples: {'; '.join(places[:_NAMED_SAMPLES])}{more}. "
+            "Lower optim.lr, use dtype: bfloat16 or float32, or check them."
         )
 
     def _evaluate(self, step: int) -> float | None:

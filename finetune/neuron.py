@@ -175,7 +175,7 @@ class XlaRuntime(Runtime):
             self.end_graph()  # reading a pending value alone would compute its whole history a second time
         parts = [torch.empty(tensor.shape, dtype=tensor.dtype) for _ in range(self.world)]
         dist.all_gather(parts, tensor.cpu(), self.host_group)
-        return torch.stack([parts[rank] for g in groups or [range(self.world)] if self.rank in g for rank in g])
+        return torch.stack([parts[rank] for g in groups or [list(range(self.world))] if self.rank in g for rank in g])
 
     def seed(self, seed: int) -> None:
         self.xm.set_rng_state(seed % 2**31)

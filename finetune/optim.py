@@ -1,6 +1,7 @@
 """AdamW on this rank's shards, with clipping, loss scaling and the learning-rate schedules."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -45,6 +46,7 @@ class Optimizer:
             kind: {name: torch.zeros_like(parameter) for name, parameter in self.parameters.items()}
             for kind in ("exp_avg", "exp_avg_sq")
         }
+        self._state: list[Mapping[str, Tensor]] = [self.parameters, *self.moments.values()]
         self.norm_weights = upload(torch.tensor([engine.norm_weight(name) for name in self.parameters]), self.device)
         self.scales_loss = engine.blueprint.dtype == torch.float16
         self.load_counters({})
@@ -96,9 +98,9 @@ class Optimizer:
         grads = self._grads()
         for decay in {self._decay(name) for name in grads}:
             names = [name for name in grads if self._decay(name) == decay]
-            tensors = ([local(group[n]) for n in names] for group in (self.parameters, grads, *self.moments.values()))
+            weights, first, second = ([local(group[name]) for name in names] for group in self._state)
             adamw(
-                *tensors, [], list(updates.repeat(len(names)).unbind()),  # type: ignore[misc, arg-type]
+                weights, [grads[name] for name in names], first, second, [], list(updates.repeat(len(names))),
                 fused=True, grad_scale=divisor, found_inf=(~finite).float(), amsgrad=False, maximize=False,
                 beta1=beta1, beta2=BETA2, lr=lr, weight_decay=decay, eps=EPSILON,
             )  # fmt: skip
@@ -108,7 +110,7 @@ class Optimizer:
         rate, keep, take = upload(torch.tensor([lr, beta1, 1 - beta1]), self.device).unbind()
         first_bias, second_bias = 1 - keep ** (updates + 1), 1 - ((updates + 1) * math.log(BETA2)).exp()
         for name, grad in self._grads().items():
-            weight, first, second = (local(group[name]) for group in (self.parameters, *self.moments.values()))
+            weight, first, second = (local(group[name]) for group in self._state)
             grad = grad / divisor
             new_first, new_second = keep * first + take * grad, BETA2 * second + (1 - BETA2) * grad.square()
             change = new_first / first_bias / ((new_second / second_bias).sqrt() + EPSILON)

@@ -21,7 +21,7 @@ class Peers:
         shared, self.rank, self.world = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
         self.store = dist.PrefixStore(self._agree_on_attempt(shared), shared)
         # Its own connection: the main thread may be blocked on the other.
-        self._alarm = self.store.clone()
+        self._alarm = self.store.clone()  # type: ignore[attr-defined]
         self._failing, self._done = threading.Lock(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()

@@ -50,8 +50,8 @@ def blueprint_for(config: Config, base: BaseModel, dtype: torch.dtype) -> Bluepr
     rows = {True: range(base.args.vocab_size), "new": base.new_tokens}.get(config.lora.train_embeddings, range(0))
     if config.lora.train_embeddings and not rows:
         raise UserError(
-            f"lora.train_embeddings: new needs a model from utils.extend_model_vocab, and {base.files.name} is not one. "
-            "Use true to train every row."
+            f"lora.train_embeddings: new needs a model from utils.extend_model_vocab, and {base.files.name} is not "
+            "one. Use true to train every row."
         )
     return Blueprint(base.args, dtype, config.lora.args if config.lora.enable else None, rows, config.quantize)
 
@@ -83,7 +83,7 @@ class Preflight:
         if not base.files.on_hub:
             _ = base.tensors  # a local checkpoint is checked in moments, so before the data
 
-        today, template = folder.date, read_template(config.chat_template) if config.chat_template else None
+        today, template = folder.today, read_template(config.chat_template) if config.chat_template else None
         self.codec = codec = open_codec(base.files, template, today)
         if codec.size > base.args.vocab_size + 64 or (
             base.files.format == "mistral" and codec.size < base.args.vocab_size

@@ -61,7 +61,7 @@ def batches(codec: Codec, data: str | None, columns: dict[str, str], count: int,
         samples = [np.array(codec.samples(text, Counter())[0].tokens[:seq_len]) for text in texts]
         return [(tokens, np.arange(len(tokens)) > 0) for tokens in samples]
     options, found = Options(seq_len, "truncate", columns, True), list[Sample]()
-    for path, (line, raw) in ((path, row) for path in expand(data) for row in read_file(path, columns)):
+    for path, (line, raw) in ((file, row) for file in expand(data) for row in read_file(file, columns)):
         encoded = encode_chunk(codec, options, [(0, 0, line, raw)])
         if encoded.problems:
             raise UserError(f"{path}, line {line}: {encoded.problems[0].cause}.")

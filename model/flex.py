@@ -29,7 +29,7 @@ class _FlexAttend:
             return softcap * torch.tanh(score / softcap)
 
         # Uncompiled, FlexAttention would form the whole score matrix.
-        kernel: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         q, k, v = heads_first(q), heads_first(k), heads_first(v)
         out = kernel(q, k, v, capped if softcap else None, self.block_mask, scale, enable_gqa=True)
         return out[0].transpose(0, 1)

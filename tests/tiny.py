@@ -37,26 +37,59 @@ FAMILIES = {
     "llama": ("llama", dict(GQA, rope_theta=5e4)),
     "llama-tied-deep": ("llama", dict(GQA, num_hidden_layers=5, tie_word_embeddings=True, rope_theta=5e4)),
     "llama3": ("llama", dict(GQA, rope_scaling=LLAMA3, rope_theta=5e5, tie_word_embeddings=True)),
-    "llama-biased": ("llama", dict(GQA, attention_bias=True, mlp_bias=True, rope_scaling=dict(rope_type="linear", factor=2.0))),
+    "llama-biased": (
+        "llama",
+        dict(GQA, attention_bias=True, mlp_bias=True, rope_scaling=dict(rope_type="linear", factor=2.0)),
+    ),
     "mistral": ("mistral", dict(GQA, head_dim=32, sliding_window=None, rope_theta=1e6)),
     "mistral-window": ("mistral", dict(GQA, sliding_window=8)),
     "mixtral": ("mixtral", dict(GQA, num_local_experts=4, num_experts_per_tok=2, sliding_window=8)),
     "qwen2": ("qwen2", dict(GQA, use_sliding_window=True, sliding_window=8, max_window_layers=1)),
     "qwen2-yarn": ("qwen2", dict(GQA, rope_scaling=YARN, tie_word_embeddings=True)),
     "qwen3": ("qwen3", dict(GQA, head_dim=32)),
-    "qwen3-moe": ("qwen3_moe", dict(GQA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, norm_topk_prob=True)),
-    "qwen3-moe-mixed": ("qwen3_moe", dict(GQA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, mlp_only_layers=[0])),
+    "qwen3-moe": (
+        "qwen3_moe",
+        dict(GQA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, norm_topk_prob=True),
+    ),
+    "qwen3-moe-mixed": (
+        "qwen3_moe",
+        dict(GQA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, mlp_only_layers=[0]),
+    ),
     "gemma": ("gemma", dict(GQA, head_dim=32, num_key_value_heads=1)),
-    "gemma2": ("gemma2", dict(GQA, head_dim=32, sliding_window=8, query_pre_attn_scalar=32, attn_logit_softcapping=2.0, final_logit_softcapping=3.0)),
+    "gemma2": (
+        "gemma2",
+        dict(
+            GQA,
+            head_dim=32,
+            sliding_window=8,
+            query_pre_attn_scalar=32,
+            attn_logit_softcapping=2.0,
+            final_logit_softcapping=3.0,
+        ),
+    ),
     "gemma3": ("gemma3_text", GEMMA3),
-    "gemma3-vision": ("gemma3", dict(
-        text_config=dict(GEMMA3, query_pre_attn_scalar=20), mm_tokens_per_image=1, image_token_index=330, boi_token_index=329, eoi_token_index=328,
-        vision_config=dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=4, patch_size=2),
-    )),
+    "gemma3-vision": (
+        "gemma3",
+        dict(
+            text_config=dict(GEMMA3, query_pre_attn_scalar=20),
+            mm_tokens_per_image=1,
+            image_token_index=330,
+            boi_token_index=329,
+            eoi_token_index=328,
+            vision_config=dict(
+                hidden_size=8,
+                intermediate_size=8,
+                num_hidden_layers=1,
+                num_attention_heads=1,
+                image_size=4,
+                patch_size=2,
+            ),
+        ),
+    ),
     "falcon": ("falcon", SIZES),
     "falcon-40b": ("falcon", dict(SIZES, new_decoder_architecture=True, num_kv_heads=2)),
     "falcon-serial": ("falcon", dict(SIZES, parallel_attn=False, multi_query=False, bias=True)),
-}  # fmt: skip
+}
 
 
 def sentence(rng, low, high):
@@ -132,11 +165,22 @@ def native_tensors(hf_folder):
     config = transformers.AutoConfig.from_pretrained(hf_folder)
     head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
     renames = [
-        ("model.embed_tokens", "tok_embeddings"), ("lm_head", "output"), ("model.", ""), ("self_attn", "attention"),
-        ("input_layernorm", "attention_norm"), ("post_attention_layernorm", "ffn_norm"), ("mlp", "feed_forward"),
-        ("block_sparse_moe", "feed_forward"), ("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3"),
-        ("q_proj", "wq"), ("k_proj", "wk"), ("v_proj", "wv"), ("o_proj", "wo"),
-    ]  # fmt: skip
+        ("model.embed_tokens", "tok_embeddings"),
+        ("lm_head", "output"),
+        ("model.", ""),
+        ("self_attn", "attention"),
+        ("input_layernorm", "attention_norm"),
+        ("post_attention_layernorm", "ffn_norm"),
+        ("mlp", "feed_forward"),
+        ("block_sparse_moe", "feed_forward"),
+        ("gate_proj", "w1"),
+        ("down_proj", "w2"),
+        ("up_proj", "w3"),
+        ("q_proj", "wq"),
+        ("k_proj", "wk"),
+        ("v_proj", "wv"),
+        ("o_proj", "wo"),
+    ]
     tensors = {}
     for name, tensor in load_file(Path(hf_folder, "model.safetensors")).items():
         for old, new in renames:
@@ -148,11 +192,17 @@ def native_tensors(hf_folder):
             tensor = tensor[rows]
         tensors[name] = tensor
     params = dict(
-        dim=config.hidden_size, n_layers=config.num_hidden_layers, head_dim=head_dim, hidden_dim=config.intermediate_size,
-        n_heads=config.num_attention_heads, n_kv_heads=config.num_key_value_heads, norm_eps=config.rms_norm_eps,
-        vocab_size=config.vocab_size, rope_theta=config.rope_parameters["rope_theta"],
+        dim=config.hidden_size,
+        n_layers=config.num_hidden_layers,
+        head_dim=head_dim,
+        hidden_dim=config.intermediate_size,
+        n_heads=config.num_attention_heads,
+        n_kv_heads=config.num_key_value_heads,
+        norm_eps=config.rms_norm_eps,
+        vocab_size=config.vocab_size,
+        rope_theta=config.rope_parameters["rope_theta"],
         sliding_window=getattr(config, "sliding_window", None),
-    )  # fmt: skip
+    )
     if config.model_type == "mixtral":
         params["moe"] = dict(num_experts=config.num_local_experts, num_experts_per_tok=config.num_experts_per_tok)
     return tensors, params

@@ -29,7 +29,7 @@ def padded_on_the_host(engine, *args):
 
 
 def run_case(config, runtime):
-    """Extra keys: `stop_after` a step, `copy_of` a run folder to resume, `quiet` to record no gradients, `watch_shapes`."""
+    """Extra keys: `stop_after` a step, `copy_of` a run to resume, `quiet` to record no gradients, `watch_shapes`."""
     config = dict(config)
     stop_after, source, quiet, watch = (
         config.pop(key, None) for key in ("stop_after", "copy_of", "quiet", "watch_shapes")
@@ -50,9 +50,9 @@ def run_case(config, runtime):
                 grads[f"{step.number}/{name}"] = whole if whole is None else whole.contiguous()
             update(*args)
 
-        with mock.patch.object(loop.optimizer, "step", update if quiet else record_then_update):
-            with Operators() if watch else nullcontext() as operators:
-                train_step(loop, step)
+        recording = mock.patch.object(loop.optimizer, "step", update if quiet else record_then_update)
+        with recording, Operators() if watch else nullcontext() as operators:
+            train_step(loop, step)
         facts.setdefault("operators", []).append(operators and operators.seen)
         frozen = {name: local(p).nbytes for name, p in engine.parameters.items() if not p.requires_grad}
         facts.update(frozen=frozen, keep_gathered=engine.settings.keep_gathered)

@@ -59,11 +59,11 @@ class Dataset:
         for source, entry in self.sources:
             if not len(entry.index):
                 notes = entry.summary["notes"]
-                cause = (
-                    "it holds no records. Check the file" if not notes.get("records")
-                    else "the answers don't fit in seq_len. Raise it" if notes.get("truncated") or notes.get("skipped_long")
-                    else "every record is bad, or has weight 0. `python -m utils.validate_data` shows which"
-                )  # fmt: skip
+                cause = "every record is bad, or has weight 0. `python -m utils.validate_data` shows which"
+                if notes.get("truncated") or notes.get("skipped_long"):
+                    cause = "the answers don't fit in seq_len. Raise it"
+                elif not notes.get("records"):
+                    cause = "it holds no records. Check the file"
                 raise UserError(f"{source.name} has no target tokens: {cause}.")
             if (largest := entry.summary["largest_token"]) >= vocab_size:
                 advice = extension_advice(files) if vocab_size == V1_SIZE else "Use the model's own tokenizer"

@@ -24,10 +24,10 @@ from finetune.files import file_digest
 class MistralCodec(Codec):
     def __init__(self, path: Path, extension_advice: str) -> None:
         try:
-            self.instruct: Any = MistralTokenizer.from_file(path).instruct_tokenizer
+            instruct: Any = MistralTokenizer.from_file(path).instruct_tokenizer
         except Exception as error:
             raise UserError(f"{path} is not a Mistral tokenizer ({brief(error)}). Get the file again.") from error
-        self.raw, self.advice = self.instruct.tokenizer, extension_advice
+        self.instruct, self.raw, self.advice = instruct, instruct.tokenizer, extension_advice
         self.version = int(self.raw.version.value[1:])
         self.validator = get_validator(self.raw.version, ValidationMode.finetuning)
         self.normalizer = get_normalizer(self.raw.version, self.raw.model_settings_builder)
@@ -41,14 +41,30 @@ class MistralCodec(Codec):
         remembered = lru_cache(256)(self._encode)
         self.raw.encode = lambda text, bos, eos: list(remembered(text, bos, eos))
         self.instruct.decode = lambda *_, **__: ""
+        if self.version < 7:
+            self._allow_text_before_calls()
         self._tools = lru_cache(64)(self._checked_tools)
+
+    def _allow_text_before_calls(self) -> None:
+        """Ordinary tool data has such turns, and the library refuses them before v7. Write them as v7 does."""
+        self.validator._allow_tool_call_and_content = self.normalizer._allow_tool_call_and_content = True
+        encode = self.instruct.encode_assistant_message
+
+        def encode_both(message: Any, is_before_last_user_message: bool) -> list[int]:
+            if not (message.content and message.tool_calls):
+                return encode(message, is_before_last_user_message)
+            text = encode(messages.AssistantMessage(content=message.content), is_before_last_user_message)
+            calls = encode(messages.AssistantMessage(tool_calls=message.tool_calls), is_before_last_user_message)
+            return text[:-1] + calls if calls else text  # v2 leaves old calls out
+
+        self.instruct.encode_assistant_message = encode_both
 
     def text(self, text: str) -> list[int]:
         return self._encode(text, True, False)
 
     def decode(self, tokens: list[int]) -> str:
         """Run by run: the library decodes SentencePiece either without control tokens or as raw pieces."""
-        parts, run = [], list[int]()
+        parts, run = list[str](), list[int]()
         for token in tokens:
             if token in self.special_ids:
                 parts, run = [*parts, self.raw.decode(run), self.raw.id_to_piece(token)], []
@@ -69,7 +85,7 @@ class MistralCodec(Codec):
         if message.role != "assistant":
             return (messages.UserMessage if message.role == "user" else messages.SystemMessage)(content=message.content)
         # Before v11 the server adds a call's id after the model has written the call.
-        without_id = {"id": "null"} if as_target and self.version < 11 else {}
+        without_id: dict[str, Any] = {"id": "null"} if as_target and self.version < 11 else {}
         calls = [tool_calls.ToolCall(**call.as_openai(text_arguments=True) | without_id) for call in message.calls]
         content: Any = message.content or None
         if message.reasoning and "[THINK]" in self.special:
@@ -89,6 +105,7 @@ class MistralCodec(Codec):
             raise SetupError(f"Mistral's v1 tokenizer has no tokens for tools. {self.advice}")
         if "[THINK]" not in self.special and any(message.reasoning and message.trained for message in turns):
             notes["reasoning_dropped"] += 1
+        notes["text_before_call"] += self.version < 7 and any(message.content and message.calls for message in turns)
         try:
             tools = self._tools(json.dumps(conversation.tools)) if conversation.tools else []
             converted = [self._message(message) for message in turns]

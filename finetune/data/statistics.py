@@ -17,6 +17,7 @@ _NOTES = {
     "targetless": "have no target token, and are left out",
     "trimmed": "end with unanswered turns, which are trimmed",
     "special_text": "hold the text of a special token in their content",
+    "text_before_call": "have text before a tool call, which mistral-common can't send to this model when serving",
     "reasoning_dropped": "have reasoning that this model's chat format leaves out (see chat_template)",
 }
 _SAMPLED_PACKS = 200

@@ -74,7 +74,7 @@ class RunFolder:
         return bool(state.checkpoints(self.path) or self.saved.get("finished"))
 
     @property
-    def date(self) -> date:
+    def today(self) -> date:
         """The day that a chat template prints, for as long as the run lasts."""
         return date.fromisoformat(self.saved["date"]) if self.has_results else date.today()
 

@@ -51,7 +51,8 @@ class Monitor:
         if peak_flops := self.runtime.peak_flops():
             row["mfu"] = flops / seconds / (peak_flops * self.runtime.world)
         self._record("train", row)
-        status = f"loss {row['loss']:.4f}  {row['wps']:,.0f} tokens/s  {timedelta(seconds=round(row['eta_in_seconds']))} left"
+        left = timedelta(seconds=round(row["eta_in_seconds"]))
+        status = f"loss {row['loss']:.4f}  {row['wps']:,.0f} tokens/s  {left} left"
         if self.bar:
             self.bar.update(self.task, completed=row["step"], description=status)
         else:

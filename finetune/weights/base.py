@@ -34,7 +34,7 @@ class Stored:
 def _check_sizes(args: ModelArgs, path: Path) -> None:
     counts = {name: getattr(args, name) for name in ("dim", "n_layers", "head_dim", "hidden_dim", "n_heads")}
     counts |= {"n_kv_heads": args.n_kv_heads, "vocab_size": args.vocab_size}
-    counts |= {"sliding_window": window for window in args.windows if window is not None}
+    counts |= {f"sliding_window[{n}]": window for n, window in enumerate(args.windows) if window is not None}
     if args.experts:
         counts |= {"num_experts": args.experts.count, "num_experts_per_tok": args.experts.per_token}
     for name, value in counts.items():

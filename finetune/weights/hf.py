@@ -111,7 +111,7 @@ def write_model(
     for name in ("preprocessor_config.json", "processor_config.json"):
         if (source / name).exists():
             shutil.copyfile(source / name, folder / name)
-    generation = {name: config[name] for name in ("bos_token_id", "eos_token_id") if name in config}
+    generation: dict[str, Any] = {name: config[name] for name in ("bos_token_id", "eos_token_id") if name in config}
     if (source / "generation_config.json").exists():
         generation = read_json(source / "generation_config.json")
     stops = generation.get("eos_token_id")

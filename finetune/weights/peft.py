@@ -46,7 +46,7 @@ def _row_norms(weight: Lazy) -> Tensor:
 
 def _joined_adapter(base: BaseModel, trained: Trained, modules: list[str]) -> Tensors:
     """Separate adapters on q, k and v are one block-diagonal adapter on Falcon's joined projection."""
-    adapters = {module: adapter for module in modules if (adapter := trained.adapter(module))}
+    adapters = {module: trained.adapter(module) for module in modules if trained.adapter(module)}
     first = next(iter(adapters.values()))
     rank, dtype = first["A"].shape[0] * len(adapters), first["A"].dtype
     rows: dict[str, Tensors] = {"B": {}, "magnitude": {}}
@@ -69,7 +69,7 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
     layout, recipe = _layout(base), trained.recipe
     assert recipe.scaling
     rank = trained.adapter(trained.adapted[0])["A"].shape[0]
-    tensors, targets, ranks = {}, set(), {}
+    tensors, targets, ranks = Tensors(), set(), {}
     for theirs, ours in _modules(base).items():
         if any(trained.adapter(module) for module in ours):
             adapter = trained.adapter(ours[0]) if len(ours) == 1 else _joined_adapter(base, trained, ours)
@@ -130,16 +130,16 @@ def recipe_of(folder: Path) -> Recipe:
 
 def read_adapter(folder: Path, base: BaseModel) -> Trained:
     found = {name.removeprefix(_PREFIX): lazy for name, lazy in open_tensors(folder / ADAPTER_FILE).items()}
-    layout, tensors = _layout(base), {}
+    layout, tensors = _layout(base), Tensors()
     for theirs, ours in _modules(base).items():
         for part, suffix in _SUFFIXES.items():
             if lazy := found.pop(f"{theirs}.{suffix}", None):
                 joined = len(ours) > 1 and part != "A"
                 tensors |= {f"{module}.lora.{part}": layout.split(lazy, module) if joined else lazy for module in ours}
     tensors |= {name: found.pop(layout.name(name)) for name in base.tensors if layout.name(name) in found}
-    if base.args.tied and _TABLES[0] in tensors and (head := found.get(layout.name(_TABLES[1]))):
-        if torch.equal(head.load(), tensors[_TABLES[0]].load()):
-            del found[layout.name(_TABLES[1])]
+    table, head = tensors.get(_TABLES[0]), found.get(layout.name(_TABLES[1]))
+    if base.args.tied and table and head and torch.equal(head.load(), table.load()):
+        del found[layout.name(_TABLES[1])]
     if found:
         name = brief(next(iter(found)))
         raise UserError(f"{folder}: {name} does not fit {base.files.name}. Give the model it was trained on.")

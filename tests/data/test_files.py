@@ -131,14 +131,61 @@ def share_gpt(*turns):
 @pytest.mark.parametrize(
     "record",
     [
-        {"system": "Help.", "tools": [TOOL], "messages": [ASK, {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "function": CALL}]}, {"role": "tool", "tool_call_id": "c", "content": 3}, ANSWER, ASK]},
-        {"functions": [FUNCTION], "messages": [{"role": "developer", "content": [{"type": "text", "text": "Help."}]}, ASK, {"role": "assistant", "function_call": CALL}, {"role": "function", "name": "add", "content": "3"}, ANSWER]},
-        {"system_prompt": "Help.", "available_tools": [TOOL], "interactions": [{"role": "user", "text": "1+2?"}, {"role": "assistant", "tool_calls": [{"id": "null", "function": CALL}]}, {"role": "tool", "tool_call_id": "x", "text": "3"}, ANSWER]},
-        {"system": "Help.", "tools": json.dumps([FUNCTION]), "conversations": share_gpt(("human", "1+2?"), ("function_call", json.dumps(CALL)), ("observation", "3"), ("gpt", "3"))},
-        {"function_description": json.dumps(FUNCTION, indent=2), "conversations": share_gpt(("system", "Help. -\n" + json.dumps(FUNCTION)), ("human", "1+2?"), ("function-call", GLAIVE_CALL), ("function-response", "3"), ("gpt", "3"))},
-        {"system": "SYSTEM: Help. -\n" + json.dumps(FUNCTION, indent=2) + "\n", "chat": f"USER: 1+2?\n\n\nASSISTANT: <functioncall> {GLAIVE_CALL} <|endoftext|>\n\n\nFUNCTION RESPONSE: 3\n\n\nASSISTANT: 3 <|endoftext|>\n\n\n"},
+        {
+            "system": "Help.",
+            "tools": [TOOL],
+            "messages": [
+                ASK,
+                {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "function": CALL}]},
+                {"role": "tool", "tool_call_id": "c", "content": 3},
+                ANSWER,
+                ASK,
+            ],
+        },
+        {
+            "functions": [FUNCTION],
+            "messages": [
+                {"role": "developer", "content": [{"type": "text", "text": "Help."}]},
+                ASK,
+                {"role": "assistant", "function_call": CALL},
+                {"role": "function", "name": "add", "content": "3"},
+                ANSWER,
+            ],
+        },
+        {
+            "system_prompt": "Help.",
+            "available_tools": [TOOL],
+            "interactions": [
+                {"role": "user", "text": "1+2?"},
+                {"role": "assistant", "tool_calls": [{"id": "null", "function": CALL}]},
+                {"role": "tool", "tool_call_id": "x", "text": "3"},
+                ANSWER,
+            ],
+        },
+        {
+            "system": "Help.",
+            "tools": json.dumps([FUNCTION]),
+            "conversations": share_gpt(
+                ("human", "1+2?"), ("function_call", json.dumps(CALL)), ("observation", "3"), ("gpt", "3")
+            ),
+        },
+        {
+            "function_description": json.dumps(FUNCTION, indent=2),
+            "conversations": share_gpt(
+                ("system", "Help. -\n" + json.dumps(FUNCTION)),
+                ("human", "1+2?"),
+                ("function-call", GLAIVE_CALL),
+                ("function-response", "3"),
+                ("gpt", "3"),
+            ),
+        },
+        {
+            "system": "SYSTEM: Help. -\n" + json.dumps(FUNCTION, indent=2) + "\n",
+            "chat": f"USER: 1+2?\n\n\nASSISTANT: <functioncall> {GLAIVE_CALL} <|endoftext|>"
+            "\n\n\nFUNCTION RESPONSE: 3\n\n\nASSISTANT: 3 <|endoftext|>\n\n\n",
+        },
     ],
-)  # fmt: skip
+)
 def test_every_form_of_a_tool_conversation(record):
     calls = {"role": "assistant", "tool_calls": [{"type": "function", "function": CALL}]}
     messages = [
@@ -214,8 +261,11 @@ def test_paths_with_colons_commas_and_spaces(tmp_path):
         DataConfig(data=f"{tmp_path}/a, b:2, {tmp_path}/c [1].jsonl:0.5,{tmp_path}/set:3.,{tmp_path}/g*.txt")
     )
     assert [([f.name for f in s.files], s.weight) for s in found] == [
-        (["a, b:2"], 1), (["c [1].jsonl"], 0.5), (["y.jsonl.gz", "z.csv"], 3), (["g1.txt", "g2.txt"], 1)
-    ]  # fmt: skip
+        (["a, b:2"], 1),
+        (["c [1].jsonl"], 0.5),
+        (["y.jsonl.gz", "z.csv"], 3),
+        (["g1.txt", "g2.txt"], 1),
+    ]
     assert sources_of(DataConfig(data=[{"path": f"{tmp_path}/a, b:2", "weight": "2e0"}]))[0].weight == 2
     for value, message in (
         (f"{tmp_path}/set:0", "above 0"),

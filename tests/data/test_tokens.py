@@ -207,6 +207,14 @@ def test_arguments_as_text_or_object_and_long_ids(codec):
     assert not ids or (ids[:2] == ids[2:] and len(set(ids)) == 2 and {len(i) for i in ids} == {9})
 
 
+def test_text_before_a_call_is_written_as_v7_writes_it():
+    record = {"messages": [TOOL_CHAT[1], said("assistant", "Let me look."), *TOOL_CHAT[2:5]], "tools": TOOLS}
+    v3, v7 = mistral_codec(tiny.V3), mistral_codec(MISTRAL[3])
+    (_, first), (context, _) = turns(v3, record, notes := Counter())
+    assert first == turns(v7, record)[0][1] and "Let me look.[TOOL_CALLS]" in v3.decode(context)
+    assert notes["text_before_call"] == 1
+
+
 def test_the_date_is_the_runs_own():
     old, new = (HfCodec(reference("llama3_2"), None, day, "t") for day in (date(2031, 2, 3), date(2031, 2, 4)))
     assert "03 Feb 2031" in old.decode(turns(old, {"messages": CHAT})[0][0]) and old.identity != new.identity

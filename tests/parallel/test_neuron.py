@@ -98,10 +98,13 @@ def test_the_native_stack_joins_before_it_touches_the_device(install, monkeypatc
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"parallel__pipeline": 2}, "no parallel.pipeline"), ({"parallel__context": 2}, "no parallel.context"),
-        ({"quantize": "int8"}, "quantize"), ({"lora__enable": False}, "lora.enable"), ({"checkpoint": False}, "checkpoint: true"),
+        ({"parallel__pipeline": 2}, "no parallel.pipeline"),
+        ({"parallel__context": 2}, "no parallel.context"),
+        ({"quantize": "int8"}, "quantize"),
+        ({"lora__enable": False}, "lora.enable"),
+        ({"checkpoint": False}, "checkpoint: true"),
     ],
-)  # fmt: skip
+)
 def test_what_xla_lacks_is_refused_by_name(zoo, changes, message):
     config = config_from(zoo.config("unused", num_microbatches=2, **changes))
     with pytest.raises(UserError, match=message):

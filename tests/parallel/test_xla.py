@@ -23,6 +23,7 @@ def config(zoo, folder, family, ranks, device="xla", **changes):
         eval_freq=3,
         ckpt_freq=4,
         max_norm=0.5,
+        optim__lr=1e-3,
         sample_prompts=["green lamp", "slow"],
         sample_max_tokens=4,
     )

@@ -315,7 +315,8 @@ def test_an_error_on_one_rank_ends_all_with_its_message(zoo, tmp_path):
     script = tmp_path / "second_rank_has_no_cache.py"
     script.write_text(
         "import os\nfrom finetune import command, train\n"
-        f"if os.environ['RANK'] == '1':\n    os.environ.update(SHARDTUNE_CACHE={str(script / 'cache')!r}, LOCAL_RANK='0')\n"
+        "if os.environ['RANK'] == '1':\n"
+        f"    os.environ.update(SHARDTUNE_CACHE={str(script / 'cache')!r}, LOCAL_RANK='0')\n"
         "command.run(train.main)\n"
     )
     command = train_command(zoo.config(tmp_path / "run"), 2)

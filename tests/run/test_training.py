@@ -200,10 +200,17 @@ def test_epochs_metrics_and_the_run_folder(zoo, tmp_path):
 def test_one_row_on_four_ranks(zoo, tmp_path):
     row = tiny.write_jsonl(tmp_path / "row.jsonl", tiny.chats(1))
     configs = {
-        ranks: [zoo.config(tmp_path / f"{ranks}-{n}", zoo.hf("mixtral"), data={"instruct_data": row, "eval_instruct_data": row}, **length)
-                for n, length in enumerate(({"num_epochs": 1}, {"max_steps": 2}))]
+        ranks: [
+            zoo.config(
+                tmp_path / f"{ranks}-{n}",
+                zoo.hf("mixtral"),
+                data={"instruct_data": row, "eval_instruct_data": row},
+                **length,
+            )
+            for n, length in enumerate(({"num_epochs": 1}, {"max_steps": 2}))
+        ]
         for ranks in (1, 4)
-    }  # fmt: skip
+    }
     for ranks, cases in configs.items():
         run_cases(ranks, cases)
     assert_same_run(tmp_path / "4-0", tmp_path / "1-0")
@@ -287,11 +294,15 @@ def test_quantised_runs_count_merge_and_export(zoo, tmp_path, capsys, quantize):
 @pytest.mark.parametrize(
     "family, keys",
     [
-        ("llama", {"lora__train_embeddings": True}), ("llama3", {"lora__train_embeddings": True}), ("gemma2", {"lora__train_embeddings": True}),
-        ("llama-biased", {"lora__dora": True}), ("falcon-40b", {"lora__dora": True, "lora__targets": ["wq", "wv", "w1"]}),
-        ("llama", {"lora__alpha": 3, "lora__rslora": True}), ("llama", {"save_adapters": False}),
+        ("llama", {"lora__train_embeddings": True}),
+        ("llama3", {"lora__train_embeddings": True}),
+        ("gemma2", {"lora__train_embeddings": True}),
+        ("llama-biased", {"lora__dora": True}),
+        ("falcon-40b", {"lora__dora": True, "lora__targets": ["wq", "wv", "w1"]}),
+        ("llama", {"lora__alpha": 3, "lora__rslora": True}),
+        ("llama", {"save_adapters": False}),
     ],
-)  # fmt: skip
+)
 def test_each_kind_of_adapter_saves_and_merges(zoo, tmp_path, family, keys):
     from tests.weights.test_families import their_eval_loss
     from utils import merge_lora
@@ -318,7 +329,8 @@ def test_a_mistral_finetune_config_runs_unchanged(zoo, tmp_path, capsys):
     (tmp_path / "7B.yaml").write_text(
         f'data:\n  instruct_data: "{zoo.train}:5."\n  data: ""\n  eval_instruct_data: "{zoo.eval}"\n'
         f'model_id_or_path: "{tmp_path}/model"\nlora:\n  rank: 64\nseq_len: 128\nbatch_size: 1\nmax_steps: 20\n'
-        "optim:\n  lr: 6.e-5\n  weight_decay: 0.1\n  pct_start: 0.05\nseed: 0\nlog_freq: 1\neval_freq: 100\nno_eval: False\n"
+        "optim:\n  lr: 6.e-5\n  weight_decay: 0.1\n  pct_start: 0.05\n"
+        "seed: 0\nlog_freq: 1\neval_freq: 100\nno_eval: False\n"
         f'ckpt_freq: 100\nsave_adapters: True\nrun_dir: "{tmp_path}/run"\nworld_size: 8\n'
         'wandb:\n  project: ""\n  run_name: ""\n  key: ""\n  offline: False\n'
     )
@@ -339,10 +351,13 @@ def test_a_mistral_finetune_config_runs_unchanged(zoo, tmp_path, capsys):
 @pytest.mark.parametrize(
     "fault, message",
     [
-        ("model path", "nowhere does not exist"), ("data path", "nowhere does not exist"), ("cut off", "cut off or damaged"),
-        ("broken line", "a.jsonl, line 3: the record is not valid JSON"), ("no targets", "no target tokens.*seq_len"),
+        ("model path", "nowhere does not exist"),
+        ("data path", "nowhere does not exist"),
+        ("cut off", "cut off or damaged"),
+        ("broken line", "a.jsonl, line 3: the record is not valid JSON"),
+        ("no targets", "no target tokens.*seq_len"),
     ],
-)  # fmt: skip
+)
 def test_bad_input_leaves_nothing_behind(zoo, tmp_path, fault, message):
     model = shutil.copytree(zoo.hf(), tmp_path / "model")
     data = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(2))

@@ -22,9 +22,13 @@ def resumed(zoo, tmp_path_factory):
     """Stopped after step 5, and resumed from step 3, so that two steps run twice."""
     root = tmp_path_factory.mktemp("tracked")
     config = zoo.config(
-        root / "run", max_steps=6, ckpt_freq=3, eval_freq=3, wandb={"project": "p", "offline": True, "key": SECRET},
+        root / "run",
+        max_steps=6,
+        ckpt_freq=3,
+        eval_freq=3,
+        wandb={"project": "p", "offline": True, "key": SECRET},
         mlflow={"tracking_uri": (root / "mlruns").as_uri(), "experiment_name": "e"},
-    )  # fmt: skip
+    )
     run_cases(1, [config | {"stop_after": 5}], env={})
     shutil.rmtree(newest(root / "run"))
     result = execute([*train_command(config), "--wandb.key", SECRET])
