@@ -5,6 +5,7 @@ Values are checked here before simple-parsing builds the dataclasses, because it
 """
 
 import math
+import os
 import re
 import types
 from collections.abc import Iterator, Sequence
@@ -116,7 +117,8 @@ def _checked(raw: Any, section: type, prefix: str) -> dict[str, Any]:
             given = "" if path == "wandb.key" else f", not {_shown(value)}"
             raise UserError(f"{path} should be {' or '.join(map(_describe, options))}{given}.")
         _check_bounds(path, converted, *known[name].metadata.get("bounds", (None, None, None)))
-        result[name] = converted
+        is_path = path in ("run_dir", "chat_template") and str(converted).startswith("~/")
+        result[name] = os.path.expanduser(str(converted)) if is_path else converted
     return result
 
 
@@ -190,6 +192,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     if len(text) > _MAX_BYTES:
         raise UserError(f"{path} is over 1 MiB, which is too large for a config. Is it a data file?")
     raw = _parse(text, str(path))
+    raw = {} if raw is None else raw
     if isinstance(raw, dict):
         _override(raw, overrides)
     try:

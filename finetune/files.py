@@ -85,6 +85,8 @@ def require_new(path: Path, flag: str) -> None:
     """An output never replaces anything, so it can't replace an input."""
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise UserError(f"{flag}: {path} already exists. Choose a new path, or remove it first.")
+    if path.is_mount() or path.resolve() == Path.cwd():  # the finished output is renamed into place
+        raise UserError(f"{flag}: {path} is a mount point or the working folder. Choose a new folder inside it.")
 
 
 def require_space(path: Path, size: int, what: str) -> None:

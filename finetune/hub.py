@@ -14,6 +14,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json", "chat_template.*",
 )  # fmt: skip
 NOTES_FILE = "shardtune.json"
+UNSTATED_SIZE = 2**31  # some configs leave the vocabulary to a default
 _SMALL_FILES = (*TOKENIZER_FILES, "*config.json", "params.json", NOTES_FILE)
 _WEIGHTS = {
     "hf": ("model.safetensors", "model-*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin"),
@@ -37,7 +38,7 @@ class ModelFiles:
     def vocab_size(self) -> int:
         config = read_json(self.config)
         size = (config.get("text_config") or config).get("vocab_size")
-        return size if isinstance(size, int) and size > 0 else 2**31  # some configs leave it to a default
+        return size if isinstance(size, int) and size > 0 else UNSTATED_SIZE
 
     def weight_files(self) -> list[Path]:
         """Downloads them first, for a hub model."""
@@ -107,8 +108,13 @@ def locate_folder(model: str) -> tuple[Path, bool]:
         return path.resolve(), False
     if path.exists():
         raise UserError(f"{model} is a file. Give the folder that holds it.")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or path.parent.is_dir():
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise UserError(f"{brief(model)} does not exist. Give a model folder, or a Hugging Face id such as owner/name.")
+    if path.parent.is_dir():  # a mistyped path must not fetch a stranger's model
+        raise UserError(
+            f"{model} does not exist. It is read as a path, since {path.parent} is a folder here. "
+            "For the Hugging Face id, rename that folder or work from another."
+        )
     from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     was_quiet = are_progress_bars_disabled()

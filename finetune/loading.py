@@ -31,8 +31,8 @@ def load_base(engine: Engine, base: BaseModel | None, seed: int) -> None:
         module, scales = name.removesuffix(".weight"), None
         if f"{module}.scales" in engine.parameters:
             chunks = whole.split(max(_QUANTIZE_NUMBERS // whole.shape[1], 1))
-            parts = zip(*(quantize(str(blueprint.quantize), chunk) for chunk in chunks), strict=True)
-            whole, scales = (torch.cat(part) for part in parts)
+            parts = (quantize(str(blueprint.quantize), chunk.to(engine.runtime.device)) for chunk in chunks)
+            whole, scales = (torch.cat(part) for part in zip(*parts, strict=True))
             engine.put(f"{module}.scales", scales)
         engine.put(name, whole)
         if f"{module}.lora.A" in engine.parameters:

@@ -61,8 +61,8 @@ class Loop:
     def run(self, done: int, stop: StopRequest) -> tuple[int, int]:
         """Returns the last step, and the signal that ended the run early, if one did."""
         config, unread, signal = self.config, list[Step](), 0
-        if done == 0:
-            self._evaluate(0)
+        if not self.job.resume or self.job.resume[1]["evaluation_owed"]:
+            self._evaluate(done)
         started = time.perf_counter()
         for step in self._prefetched(done):
             self._train(step)
@@ -74,9 +74,10 @@ class Loop:
             logs = is_last or _is_due(done, config.log_freq)
             if logs or evaluates or saves or signal or len(unread) == 100:
                 self._read(unread, started, logs)
-                eval_loss = self._evaluate(done) if evaluates else None
+                # After a signal there may be only seconds left, so the resumed run evaluates instead.
+                eval_loss = self._evaluate(done) if evaluates and not signal else None
                 if saves and self.runtime.results_are_real:
-                    self.checkpointer.save(done, done * self.packs_per_step, eval_loss)
+                    self.checkpointer.save(done, done * self.packs_per_step, eval_loss, bool(evaluates and signal))
                 unread, started = [], time.perf_counter()
             self.checkpointer.poll()
             if signal:

@@ -131,13 +131,13 @@ class XlaRuntime(Runtime):
             raise UserError(f"device: xla needs torch-xla. In a new virtual environment, run: {_XLA_ON_CPU}")
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # or torch-xla asks a cloud metadata server for a TPU
         self.xla, self.xm = import_module("torch_xla"), import_module("torch_xla.core.xla_model")
-        if self.on_cpu:
-            self.join(store)
-        elif store is not None:
+        if store is not None and not self.on_cpu:
             import_module("torch_xla.distributed.xla_backend")
-            dist.init_process_group("xla", init_method="xla://", timeout=TIMEOUT)
+            # This assigns the process its core. The store that it offers would keep a restart's stale keys.
+            next(dist.rendezvous("xla://", timeout=TIMEOUT))
             self.check_world()
-            self.host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+            self.backend = "xla"
+        self.join(store)
         return self.xla.device()
 
     @property

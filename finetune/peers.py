@@ -54,12 +54,15 @@ class Peers:
         """Exits, after showing the first failure once on each machine."""
         message = self._alarm.get("failure").decode()
         node = os.environ.get("GROUP_RANK", "0")
-        if self._alarm.add(f"telling/{node}", 1) == 1:
-            print(message, file=sys.stderr, flush=True)
-            self._alarm.set(f"told/{node}", "")
-        self._alarm.wait([f"told/{node}"], timedelta(seconds=5))
-        time.sleep(2 * _POLL_SECONDS)  # the store may end with this launcher, and other machines have yet to read it
-        os._exit(1)
+        tells = self._alarm.add(f"telling/{node}", 1) == 1
+        try:
+            if tells:
+                print(message, file=sys.stderr, flush=True)
+                self._alarm.set(f"told/{node}", "")
+            self._alarm.wait([f"told/{node}"], timedelta(seconds=5))
+            time.sleep(2 * _POLL_SECONDS)  # the store may end with this launcher, before other machines read it
+        finally:
+            os._exit(1)
 
     def fail(self, error: BaseException) -> NoReturn:
         explained = explain(error)

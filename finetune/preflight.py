@@ -85,9 +85,7 @@ class Preflight:
 
         today, template = folder.today, read_template(config.chat_template) if config.chat_template else None
         self.codec = codec = open_codec(base.files, template, today)
-        if codec.size > base.args.vocab_size + 64 or (
-            base.files.format == "mistral" and codec.size < base.args.vocab_size
-        ):
+        if codec.size > base.args.vocab_size + 64:
             log.warning(f"The tokenizer has {codec.size:,} tokens, and the model {base.args.vocab_size:,}.")
         data = Dataset.prepare(config, codec)
         data.check(base.files, base.args.vocab_size)

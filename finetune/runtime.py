@@ -38,6 +38,7 @@ class Runtime:
 
     name = "cpu"
     backend = "gloo"
+    timeout = TIMEOUT
     mask: type[ForestMask] = SegmentMask
     static_shapes = False
     compiles = False
@@ -50,6 +51,8 @@ class Runtime:
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if store else 0
         self.local_world = int(os.environ.get("LOCAL_WORLD_SIZE", self.world)) if store else 1
         self.host_group: dist.ProcessGroup | None = None
+        # A pool of compile workers would die of the signal that asks for a last checkpoint.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         self.device = self.start(store)
         quantize.prepare_device(self.device)
 
@@ -60,7 +63,9 @@ class Runtime:
 
     def join(self, store: dist.Store | None) -> None:
         if store is not None:
-            dist.init_process_group(self.backend, store=store, rank=self.rank, world_size=self.world, timeout=TIMEOUT)
+            dist.init_process_group(
+                self.backend, store=store, rank=self.rank, world_size=self.world, timeout=self.timeout
+            )
             # Objects and flags travel on the host, so that they never make a device wait.
             self.host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
@@ -130,6 +135,7 @@ class Runtime:
 class CudaRuntime(Runtime):
     name = "cuda"
     backend = "nccl"
+    timeout = timedelta(minutes=30)  # a hung collective costs GPU hours, and the long waits are all on the host
     mask = FlexMask
     compiles = True
 

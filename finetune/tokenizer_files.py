@@ -18,6 +18,8 @@ _BUNDLED = {
     V3_SIZE: "mistral_instruct_tokenizer_240323.model.v3",
     131072: "tekken_240718.json",
 }
+_HF_FILES = ("tokenizer.json", "tokenizer_config.json")
+_MISTRAL_FILES = ("tekken*.json", "*.model.v[0-9]*")
 _LLAMA3_SPECIAL = {
     0: "begin_of_text", 1: "end_of_text", 4: "finetune_right_pad_id", 6: "start_header_id", 7: "end_header_id",
     8: "eom_id", 9: "eot_id", 10: "python_tag",
@@ -40,8 +42,8 @@ def _names(folder: Path) -> list[str]:
 def mistral_tokenizer_file(files: ModelFiles, quiet: bool = True) -> Path | None:
     """The file for mistral-common, or None where transformers reads this model's tokenizer."""
     names = _names(files.folder)
-    versioned = matching(names, ("tekken*.json",)) or matching(names, ("*.model.v[0-9]*",))
-    has_hf = "tokenizer.json" in names or "tokenizer_config.json" in names
+    versioned = matching(names, _MISTRAL_FILES[:1]) or matching(names, _MISTRAL_FILES)
+    has_hf = matching(names, _HF_FILES)
     if files.format == "hf":
         return files.folder / versioned[-1] if versioned and not has_hf else None
     params = read_json(files.config)
@@ -71,6 +73,13 @@ def mistral_tokenizer_file(files: ModelFiles, quiet: bool = True) -> Path | None
     return bundled(size)
 
 
+def saved_template(files: ModelFiles) -> str | None:
+    """The template that a model with only Mistral's tokenizer was tuned with, in place of mistral-common's format."""
+    path = files.folder / "chat_template.jinja"
+    is_ours = path.exists() and not any((files.folder / name).exists() for name in _HF_FILES)
+    return path.read_text(encoding="utf-8") if is_ours and files.format == "mistral" else None
+
+
 def hf_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
@@ -78,7 +87,7 @@ def hf_tokenizer(folder: Path) -> Any:
     if not matching(names, TOKENIZER_FILES):
         raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
     try:
-        if "tokenizer.json" not in names and "tokenizer_config.json" not in names:
+        if not matching(names, _HF_FILES):
             return _from_raw_model(folder / "tokenizer.model")
         # Seeing only its own files, transformers neither switches to mistral-common nor looks for remote code.
         with tempfile.TemporaryDirectory() as alone:
@@ -91,7 +100,10 @@ def hf_tokenizer(folder: Path) -> Any:
 
                 kind = read_json(folder / "config.json").get("model_type")
                 config = CONFIG_MAPPING[kind]() if kind in CONFIG_MAPPING else config
-            return AutoTokenizer.from_pretrained(alone, config=config, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(alone, config=config, trust_remote_code=False)
+        if not tokenizer.chat_template and "chat_template.json" in names:  # a model with vision keeps it there
+            tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+        return tokenizer
     except Exception as error:
         raise UserError(f"The tokenizer in {folder} can't be read ({brief(error)}). Get its files again.") from error
 
@@ -154,16 +166,18 @@ def as_hf_tokenizer(files: ModelFiles, template: str | None = None) -> Any:
 
         tokenizer = from_sentencepiece(native)
         tokenizer.chat_template = convert_tokenizer_to_chat_template(native)
-    tokenizer.chat_template = template or tokenizer.chat_template
+    tokenizer.chat_template = template or saved_template(files) or tokenizer.chat_template
     return tokenizer
 
 
-def copy_tokenizer(files: ModelFiles, folder: Path, template: str | None = None) -> None:
-    """Copies one tokenizer only: mistral-inference refuses a folder with two."""
-    native = mistral_tokenizer_file(files)
+def copy_tokenizer(files: ModelFiles, folder: Path, template: str | None = None, for_mistral: bool = False) -> None:
+    """Copies the tokenizer that training uses. Servers would prefer a file of Mistral's that lay beside it."""
+    native, names = mistral_tokenizer_file(files), _names(files.folder)
+    template = template or saved_template(files)
     if native is None:
-        for name in matching(_names(files.folder), TOKENIZER_FILES):
-            shutil.copyfile(files.folder / name, folder / name)
+        for name in matching(names, TOKENIZER_FILES):
+            if for_mistral or name not in matching(names, _MISTRAL_FILES):
+                shutil.copyfile(files.folder / name, folder / name)
     else:
         name = "tekken.json" if native.suffix == ".json" else "tokenizer.model" + native.name.rpartition(".model")[2]
         shutil.copyfile(native, folder / name)

@@ -68,7 +68,9 @@ class _HeadLoss(torch.autograd.Function):
             grad = grad.to(hidden.dtype)
             grads.append(matmul(grad, table.T).float() * weights[rows, None])
             if grad_head is not None:
-                grad_head += grad.T @ (hidden[rows] * weights[rows, None]).to(hidden.dtype)
+                # No loss scale protects this sum over rows, which fp16 could overflow.
+                wide = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
+                grad_head += grad.T.to(wide) @ (hidden[rows] * weights[rows, None]).to(wide)
         if training:
             ctx.dtypes = hidden.dtype, head.dtype
             ctx.save_for_backward(torch.cat(grads), grad_head)

@@ -31,7 +31,8 @@ def quantize(kind: str, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Returns codes and scales. Rows are independent, so any slice of rows gives the same codes."""
     weight = weight.float()
     if kind == "int8":
-        scales = (weight.abs().amax(1, keepdim=True) / 127).bfloat16().clamp_min(1e-30)
+        # A product rounds alike on every device, which merging on the CPU relies on.
+        scales = (weight.abs().amax(1, keepdim=True) * (1 / 127)).bfloat16().clamp_min(1e-30)
         return (weight / scales).round().clamp(-127, 127).to(torch.int8), scales
     from torchao.quantization import to_nf4
 

@@ -86,6 +86,17 @@ FAMILIES = {
             ),
         ),
     ),
+    "mistral3-vision": (
+        "mistral3",
+        dict(
+            text_config=dict(GQA, model_type="mistral", head_dim=32, sliding_window=None, rope_theta=1e9),
+            tie_word_embeddings=False,
+            image_token_index=330,
+            vision_config=dict(
+                model_type="pixtral", hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+            ),
+        ),
+    ),
     "falcon": ("falcon", SIZES),
     "falcon-40b": ("falcon", dict(SIZES, new_decoder_architecture=True, num_kv_heads=2)),
     "falcon-serial": ("falcon", dict(SIZES, parallel_attn=False, multi_query=False, bias=True)),
@@ -140,11 +151,16 @@ def mistral_file(name):
 V1, V3 = "tokenizer.model.v1", "mistral_instruct_tokenizer_240323.model.v3"
 
 
+def auto_class(config):
+    has_causal_class = config.model_type != "mistral3"
+    return transformers.AutoModelForCausalLM if has_causal_class else transformers.AutoModelForImageTextToText
+
+
 def random_model(family, **changes):
     kind, settings = FAMILIES[family]
     ids = dict(bos_token_id=0, eos_token_id=2, pad_token_id=None)
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings | ids | changes)))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = auto_class(config).from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -155,7 +171,8 @@ def random_model(family, **changes):
 
 
 def load_hf(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+    kind = auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
 
 
 def native_tensors(hf_folder):

@@ -105,7 +105,7 @@ def tokenized(
     def write(folder: Path) -> None:
         if (size := sum(path.stat().st_size for path in files)) > 2**24:
             log.info(f"Tokenizing {size / 1e6:,.0f} MB. The result is kept in {entry.folder.parent}.")
-        notes, used = Counter[str](), np.zeros(max(codec.size, *codec.special.values(), 0) + 1, bool)
+        notes, used = Counter[str](), np.zeros(max(codec.size, *codec.added.values(), 0) + 1, bool)
         tokens_path, index_path, problems_path = (folder / name for name in _FILES)
         with tokens_path.open("wb") as tokens, index_path.open("wb") as index, problems_path.open("w") as problems:
             for chunk in encode_files(codec, options, files):
@@ -118,7 +118,7 @@ def tokenized(
         summary = {
             "notes": notes,
             "largest_token": int(np.flatnonzero(used).max(initial=0)),
-            "special_used": {text: token for text, token in codec.special.items() if used[token]},
+            "special_used": {text: token for text, token in codec.added.items() if used[token]},
             "sizes": {name: (folder / name).stat().st_size for name in _FILES},
         }
         write_json(folder / "summary.json", summary)

@@ -31,6 +31,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 class Codec:
     identity: str  # changes whenever the tokens could
     special: dict[str, int]
+    added: dict[str, int]  # those, and any others that were put in after the vocabulary was learned
     eos: int
     size: int
     stop_token: int  # ends an assistant's turn

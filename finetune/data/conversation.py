@@ -104,7 +104,6 @@ def checked(messages: list[Message], tools: list[dict[str, Any]], is_pair: bool 
         if message.role in ("user", "assistant") and not (message.content.strip() or message.calls):
             raise RecordError(f"message {number} ({message.role}) is empty")
     _link_results(kept)
-    said = [message for message in kept if message.role != "system" or message.content.strip()]
-    if said[0].role == "assistant":
+    if kept[0].role == "assistant":
         raise RecordError("the assistant speaks first. Put a system or user message before it")
-    return Conversation(said, tools, is_pair, trimmed=len(kept) < len(messages))
+    return Conversation(kept, tools, is_pair, trimmed=len(kept) < len(messages))

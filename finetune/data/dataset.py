@@ -16,7 +16,7 @@ from finetune.data.encoding import Options, Problem
 from finetune.data.packing import Pack, Part
 from finetune.data.sources import Source, sources_of
 from finetune.data.tokenizer import extension_advice
-from finetune.errors import UserError
+from finetune.errors import UserError, brief
 from finetune.hub import ModelFiles
 from finetune.tokenizer_files import V1_SIZE
 
@@ -56,6 +56,12 @@ class Dataset:
         return Dataset(config, sources)
 
     def check(self, files: ModelFiles, vocab_size: int) -> None:
+        for ours, theirs in self.config.data.columns.items():
+            found = any(f"column {ours}" in entry.summary["notes"] for _, entry in self.sources)
+            if not found and ours not in ("role", "content"):  # those two name a message's fields
+                raise UserError(
+                    f"data.columns.{ours}: no record has a field named {brief(theirs, 60)}. Check the name."
+                )
         for source, entry in self.sources:
             if not len(entry.index):
                 notes = entry.summary["notes"]

@@ -17,10 +17,13 @@ from finetune.data.codec import Codec, Sample
 from finetune.data.conversation import Conversation, RecordError, SetupError
 from finetune.data.reading import Raw, decoded, read_file
 from finetune.data.records import parse_record
+from finetune.data.values import clean_name
 
 TARGET_BIT = np.uint32(1 << 31)
+# The pieces of a long text count apart, in shuffling and in the digest. A conversation's samples are all piece 0.
 INDEX = np.dtype(
-    [("length", "<i4"), ("targets", "<i4"), ("file", "<i4"), ("line", "<i8"), ("record", "<i8"), ("digest", "<u8")]
+    [(name, "<i4") for name in ("length", "targets", "file", "piece")]
+    + [("line", "<i8"), ("record", "<i8"), ("digest", "<u8")]
 )
 _CHUNK_CHARACTERS = 2**19
 _MAX_WORKERS = 32
@@ -68,31 +71,41 @@ def _fit(item: Conversation | str, samples: list[Sample], options: Options, note
     return [] if options.too_long == "skip" else cut
 
 
+def _marked(sample: Sample) -> np.ndarray:
+    array = np.array(sample.tokens[: sample.spans[-1][1]], np.uint32)
+    for start, stop in sample.spans:
+        array[start:stop] |= TARGET_BIT
+    return array
+
+
 def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
     notes, problems, arrays, rows = Counter[str](), [], [np.zeros(0, np.uint32)], []
     for record, file, line, raw in chunk:
         notes["records"] += 1
         try:
-            item = parse_record(decoded(raw), options.columns, options.every_tool_turn)
+            fields = decoded(raw)
+            if options.columns and isinstance(fields, dict):
+                names = set(map(clean_name, fields))
+                notes.update(
+                    f"column {ours}" for ours, theirs in options.columns.items() if clean_name(theirs) in names
+                )
+            item = parse_record(fields, options.columns, options.every_tool_turn)
             whole = codec.samples(item, notes)
             samples = _fit(item, whole, options, notes)
         except RecordError as error:
             problems.append(Problem(record, file, line, str(error), isinstance(error, SetupError)))
             continue
         notes["trimmed"] += isinstance(item, Conversation) and item.trimmed
+        notes["texts"] += isinstance(item, str)
         if whole and not samples:
             continue
-        kept, digest = [], hashlib.blake2b(digest_size=8)
-        for sample in samples:
-            if targets := sum(stop - start for start, stop in sample.spans):
-                array = np.array(sample.tokens[: sample.spans[-1][1]], np.uint32)
-                for start, stop in sample.spans:
-                    array[start:stop] |= TARGET_BIT
-                digest.update(array.data)
-                arrays.append(array)
-                kept.append((len(array), targets, file, line, record))
+        kept = [_marked(sample) for sample in samples if any(start < stop for start, stop in sample.spans)]
         notes["targetless"] += not kept
-        rows += [(*row, int.from_bytes(digest.digest(), "little")) for row in kept]
+        arrays += kept
+        for piece, group in enumerate([[array] for array in kept] if isinstance(item, str) else [kept]):
+            content = b"".join(array.tobytes() for array in group)
+            digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
+            rows += [(len(a), np.count_nonzero(a >= TARGET_BIT), file, piece, line, record, digest) for a in group]
     return Encoded(np.concatenate(arrays), np.array(rows, INDEX), notes, problems)
 
 

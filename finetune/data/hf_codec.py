@@ -1,6 +1,7 @@
 """Tokens from a transformers tokenizer and its chat template."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from datetime import date
@@ -13,6 +14,7 @@ from finetune.data.template import Template
 from finetune.errors import UserError
 
 _REMEMBERED_CHARACTERS = 2**15
+_MARKER = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>")
 
 
 class HfCodec(Codec):
@@ -26,6 +28,7 @@ class HfCodec(Codec):
         added = self.backend.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
         self.special_ids = set(self.special.values())
+        self.added = {token.content: index for index, token in added.items() if token.content.strip()}
         self._added_text = any_of(token.content for token in added.values())
         self._cut_before = {t.content for t in added.values() if not (t.lstrip or t.normalized or t.single_word)}
         self._remembered = lru_cache(512)(self._encode_piece)
@@ -77,15 +80,27 @@ class HfCodec(Codec):
         return self.encode(answer)
 
     @cached_property
-    def _turn_end(self) -> int | None:
-        if not self.has_chat:
-            return None
+    def _exchange(self) -> str:
         exchange = [{"role": "user", "content": "probe_in"}, {"role": "assistant", "content": "probe_out"}]
         try:
-            after = self.templates["default"].render(exchange, [], False).partition("probe_out")[2]
+            return self.templates["default"].render(exchange, [], False) if self.has_chat else ""
         except RecordError:
-            return None
-        return next((token for token in self.encode(after) if token in self.special_ids), None)
+            return ""
+
+    @cached_property
+    def _turn_end(self) -> int | None:
+        after = self.encode(self._exchange.partition("probe_out")[2])
+        return next((token for ids in (self.special_ids, self.added.values()) for token in after if token in ids), None)
+
+    def misfits(self) -> Iterator[str]:
+        """Where a template that was written for another model doesn't suit this tokenizer."""
+        if self._exchange and self.encode(self._exchange)[: len(self.bos)] != self.bos:
+            yield f"does not start with {self.decode(self.bos)}, as this model expects. Put {{{{ bos_token }}}} first"
+        if foreign := sorted({marker for marker in _MARKER.findall(self._exchange) if marker not in self.added}):
+            yield (
+                f"writes {' '.join(foreign)}, which this model reads as ordinary text. "
+                "Add them with utils.extend_model_vocab --add_tokens"
+            )
 
     @property
     def stop_token(self) -> int:  # type: ignore[override]
@@ -120,13 +135,14 @@ class HfCodec(Codec):
                 raise SetupError(
                     "the model has no chat template. Set chat_template to a Jinja file or an instruct model"
                 )
+            notes["joined"] += 1
             yield self.prompt(Conversation(asked)), [*self._continuation(asked[-1].content, answer.content), self.eos]
             return
         template = self._template_for(conversation)
-        if not template.check(conversation):
-            notes["reasoning_dropped"] += 1
-        messages = template.messages(conversation)
+        keeps_reasoning, messages = template.check(conversation), template.messages(conversation)
         for index, message in enumerate(conversation.messages):
             if message.trained:
                 context, answer_text = template.turn(messages, conversation.tools, index)
+                keeps_reasoning &= "</think>" in answer_text or "</think>" not in message.content
                 yield self.encode(context), self._answer(context, answer_text)
+        notes["reasoning_dropped"] += not keeps_reasoning

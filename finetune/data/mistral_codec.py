@@ -34,7 +34,7 @@ class MistralCodec(Codec):
         self.eos = self.stop_token = self.raw.eos_id
         self.size = self.raw.n_words
         self.special_ids = set(self.raw.special_ids)
-        self.special = {self.raw.id_to_piece(index): index for index in self.special_ids}
+        self.special = self.added = {self.raw.id_to_piece(index): index for index in self.special_ids}
         self.identity = f"{file_digest(path)} v{self.version} {mistral_common.__version__}"
         # Each turn's context repeats the earlier turns, and the library decodes every result only to show it.
         self._encode = self.raw.encode

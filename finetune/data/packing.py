@@ -85,7 +85,8 @@ def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> 
     rows = part.rows
     if seed is not None and part.source.shuffle:
         # By record, so that the samples of one conversation stay together and share their prefix.
-        rows = rows[scramble(part.column("record"), seed, *salts).argsort(kind="stable")]
+        units = part.column("record") + (part.column("piece").astype(np.int64) << 40)
+        rows = rows[scramble(units, seed, *salts).argsort(kind="stable")]
     for pack in fill(part.entry.index["length"][rows].tolist(), size):
         yield Part(part.source, part.entry, rows[pack])
 

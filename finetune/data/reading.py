@@ -122,12 +122,23 @@ def _json(file: IO[str]) -> Rows:
 
 
 def _find_header(lines: list[str], separators: str, columns: dict[str, str]) -> tuple[int, str, list[str]]:
+    def cells(line: str, separator: str) -> list[str]:
+        return list(map(clean_name, next(csv.reader([line[:65536]], delimiter=separator, skipinitialspace=True), [])))
+
+    alone = None  # one known word on a line: a title if a wider header follows
     for index, line in enumerate(lines):
-        rows = {sep: next(csv.reader([line[:65536]], delimiter=sep, skipinitialspace=True), []) for sep in separators}
-        names = {sep: [clean_name(cell) for cell in row] for sep, row in rows.items()}
-        if fitting := [sep for sep in separators if names_a_form(set(names[sep]), columns)]:
-            best = max(fitting, key=lambda sep: len(names[sep]))
+        names = {separator: cells(line, separator) for separator in separators}
+        if not (fitting := [separator for separator in separators if names_a_form(set(names[separator]), columns)]):
+            continue
+        best = max(fitting, key=lambda separator: len(names[separator]))
+        width, above = sum(map(bool, names[best])), [sum(map(bool, cells(row, best))) for row in lines[:index]]
+        if width == 1:
+            alone = alone or (index, best, names[best])
+        # Below a row as wide as itself, a row with one cell that says "text" is data under an unknown header.
+        elif max(above, default=0) < width or names_a_form(set(names[best]) - {"text", "content", "chat"}, columns):
             return index, best, names[best]
+    if alone:
+        return alone
     raise RecordError(
         1,
         f"no header names known columns (the first row is {brief(lines[0], 80)}). Use prompt and completion, "
@@ -187,21 +198,28 @@ def _parquet(path: Path) -> Rows:
 
 
 def _document(file: IO[str]) -> Rows:
-    text = file.read(MAX_RECORD + 1)
-    if bad := _UNDECODABLE.search(text):
-        yield 1 + text.count("\n", 0, bad.start()), RecordError(_NOT_UTF8)
-    else:
-        yield 1, RecordError(TOO_LARGE) if len(text) > MAX_RECORD else {"text": text}
+    """One record, or past the limit several, cut at a blank line or else at a line's end."""
+    line, rest = 1, ""
+    while text := rest + file.read(MAX_RECORD + 1 - len(rest)):
+        cut = len(text) if len(text) <= MAX_RECORD else text.rfind("\n\n") + 1 or text.rfind("\n") + 1
+        if not cut:
+            raise RecordError(line, TOO_LARGE)
+        text, rest = text[:cut], text[cut:]
+        if bad := _UNDECODABLE.search(text):
+            yield line + text.count("\n", 0, bad.start()), RecordError(_NOT_UTF8)
+        elif text.strip():
+            yield line, {"text": text}
+        line += text.count("\n")
 
 
-def _holds_json_records(file: IO[str]) -> bool:
+def _holds_json_records(file: IO[str], columns: dict[str, str]) -> bool:
     first = file.readline(MAX_RECORD)
     file.seek(0)
     try:
         record = parse_json(first, "")
     except RecordError:
         return False
-    return isinstance(record, dict) and names_a_form(set(map(clean_name, record)), {})
+    return isinstance(record, dict) and names_a_form(set(map(clean_name, record)), columns)
 
 
 def read_file(path: Path, columns: dict[str, str]) -> Rows:
@@ -214,8 +232,10 @@ def read_file(path: Path, columns: dict[str, str]) -> Rows:
         with _open_text(path) as file:
             if suffix in (".csv", ".tsv"):
                 yield from _table(file, suffix, columns)
+            elif suffix == ".txt" and not _holds_json_records(file, columns):
+                yield from _document(file)
             else:
-                yield from _document(file) if suffix == ".txt" and not _holds_json_records(file) else _json(file)
+                yield from _json(file)
     except RecordError as error:
         raise UserError(f"{path}, line {error.args[0]}: {error.args[1]}.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError, csv.Error) as error:

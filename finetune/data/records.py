@@ -143,7 +143,7 @@ def parse_record(raw: Any, columns: dict[str, str], every_tool_turn: bool = True
         system, tools = _glaive_tools(system.removeprefix("SYSTEM:").strip())
     elif one_of(fields, *_PROMPTS) is not None or (fields.keys() & _PROMPTS and one_of(fields, *_ANSWERS) is not None):
         if not fields.keys() & _ANSWERS:
-            raise RecordError("there is a prompt but no completion. Name its field with data.columns")
+            raise RecordError("there is a prompt but no completion. Fill it in, or name its field with data.columns")
         messages, is_pair = _pair(fields, columns), True
     elif fields.keys() & _TEXTS:
         text = text_of(one_of(fields, *_TEXTS), "text")

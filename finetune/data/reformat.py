@@ -31,6 +31,7 @@ def reformat(path: Path) -> None:
                     left_out += 1
         if not written:
             raise UserError(f"{path} has no record that can be converted. It is unchanged.")
+        shutil.copymode(path, partial)
         if in_place:
             with atomic(original) as copy:
                 shutil.copy2(path, copy)

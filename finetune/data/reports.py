@@ -9,7 +9,7 @@ from typing import Any
 from finetune.data.dataset import Dataset
 from finetune.data.reading import decoded, read_file
 from finetune.errors import UserError, log
-from finetune.files import atomic, write_json, write_text
+from finetune.files import atomic, file_digest, write_json, write_text
 
 
 def _require_not_input(path: Path, data: Dataset, *others: Path) -> None:
@@ -55,4 +55,7 @@ def write_corrected(data: Dataset) -> None:
             _require_not_input(out, data)
             with atomic(out) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(json.dumps(decoded(raw), ensure_ascii=False, default=str) + "\n" for raw in good)
+                file.flush()
+                if out.exists() and file_digest(out) != file_digest(partial):  # it may hold the user's own mending
+                    raise UserError(f"{out} exists, with other content. Move it away first.")
             log.info(f"Wrote {out}")

@@ -27,9 +27,13 @@ def suffix_of(path: Path) -> str:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+    found, visited = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         names = [name for name in names if not name.startswith(".")]
         found += [Path(parent, name) for name in names if suffix_of(Path(name)) in SUFFIXES]
     return sorted(found)

@@ -15,6 +15,7 @@ _NOTES = {
     "truncated": "are longer than seq_len, and are cut",
     "skipped_long": "are longer than seq_len, and are left out",
     "targetless": "have no target token, and are left out",
+    "joined": "are joined without a chat template, since the model has none",
     "trimmed": "end with unanswered turns, which are trimmed",
     "special_text": "hold the text of a special token in their content",
     "text_before_call": "have text before a tool call, which mistral-common can't send to this model when serving",
@@ -36,6 +37,7 @@ def _part_row(part: Part, pack_size: int, role: str) -> dict[str, Any]:
     return {
         "source": part.source.name,
         "role": role,
+        "files": len(part.source.files),
         "records": len(digests),
         "samples": len(lengths),
         "tokens": part.tokens,
@@ -67,6 +69,13 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
         for note, text in _NOTES.items()
         if (count := entry.summary["notes"].get(note))
     ]
+    for source, entry in data.sources:
+        notes = entry.summary["notes"]
+        if 0 < notes.get("texts", 0) < notes.get("records", 0) - notes.get("bad", 0):
+            warnings.append(
+                f"{source.name} holds {notes['texts']:,} plain texts among its conversations, and trains all their "
+                "tokens. Check for a stray .txt file."
+            )
     overlap = 0
     if data.train and data.evaluation:
         train, held = (np.concatenate([_record_digests(p) for p in parts]) for parts in (data.train, data.evaluation))
@@ -89,7 +98,8 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
 
 def summary_lines(stats: dict[str, Any]) -> list[str]:
     return [
-        f"{row['role'].capitalize()} {row['source']}: {row['records']:,} records ({row['duplicates']:,} duplicates), "
+        f"{row['role'].capitalize()} {row['source']}: {row['records']:,} records in {row['files']:,} file(s) "
+        f"({row['duplicates']:,} duplicates), "
         f"{row['tokens']:,} tokens, {row['targets']:,} targets; lengths {row['shortest']:,} to {row['longest']:,}, "
         f"median {row['median']:,}; packs {row['pack_fill']:.0%} full; sharing prefixes saves {row['shared']:.0%}"
         + (f"; {row['epochs']:.3g} epochs" if "epochs" in row else "")

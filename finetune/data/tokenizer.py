@@ -6,9 +6,16 @@ from pathlib import Path
 
 from finetune.data.codec import Codec
 from finetune.data.hf_codec import HfCodec
-from finetune.errors import UserError
-from finetune.hub import ModelFiles, locate_folder
-from finetune.tokenizer_files import as_hf_tokenizer, hf_tokenizer, mistral_tokenizer_file
+from finetune.errors import UserError, log
+from finetune.hub import UNSTATED_SIZE, ModelFiles, locate_folder
+from finetune.tokenizer_files import (
+    V1_SIZE,
+    V3_SIZE,
+    as_hf_tokenizer,
+    hf_tokenizer,
+    mistral_tokenizer_file,
+    saved_template,
+)
 
 
 def extension_advice(files: ModelFiles) -> str:
@@ -36,9 +43,18 @@ def read_template(name: str) -> str:
 
 def open_codec(files: ModelFiles, template: str | None = None, today: date | None = None) -> Codec:
     native = mistral_tokenizer_file(files, quiet=False)
-    if native and not template:
+    codec: Codec
+    if native and not (template or saved_template(files)):
         from finetune.data.mistral_codec import MistralCodec
 
-        return MistralCodec(native, extension_advice(files))
-    origin = "chat_template" if template else files.name
-    return HfCodec(as_hf_tokenizer(files), template, today or date.today(), origin)
+        codec = MistralCodec(native, extension_advice(files))
+    else:
+        origin = "chat_template" if template else files.name
+        codec = HfCodec(as_hf_tokenizer(files), template, today or date.today(), origin)
+        for misfit in codec.misfits() if template else ():
+            log.warning(f"chat_template {misfit}.")
+    # Mistral's versions number the same words differently, so a mismatch would shift every token.
+    if native and (size := files.vocab_size()) not in (codec.size, UNSTATED_SIZE):
+        remedy = extension_advice(files) if (size, codec.size) == (V1_SIZE, V3_SIZE) else "Use the model's own file"
+        raise UserError(f"{native} has {codec.size:,} tokens, and the model {size:,}. {remedy}.")
+    return codec

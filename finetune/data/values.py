@@ -13,6 +13,7 @@ MAX_DEPTH = 64
 TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it into smaller ones"
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
 DECODER = json.JSONDecoder(strict=False)
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 
 def check_depth(value: Any) -> None:
@@ -71,6 +72,8 @@ def text_of(value: Any, what: str) -> str:
         return "" if value is None else json.dumps(value)
     if not isinstance(value, list):
         raise RecordError(f"{what} should be text, not {type(value).__name__}")
+    if sum(isinstance(part, str) for part in value) > 1:
+        raise RecordError(f"{what} is a list of texts, which may be parts or alternatives. Make it one text")
     parts = [{"text": part} if isinstance(part, str) else fields_of(part, f"a part of {what}") for part in value]
     for part in parts:
         if not isinstance(part.get("text"), str):
@@ -99,9 +102,12 @@ def flag_of(value: Any, what: str) -> bool:
 def call_of(value: Any) -> Call:
     outer = fields_of(value, "a tool call")
     inner = fields_of(outer["function"], "a call's function") if "function" in outer else outer
-    name, arguments = inner.get("name"), inner.get("arguments", inner.get("parameters", {}))
+    name, arguments = inner.get("name"), next((inner[key] for key in _ARGUMENTS if key in inner), None)
     if not isinstance(name, str) or not name.strip():
         raise RecordError("a tool call has no name")
+    if arguments is None and (unknown := inner.keys() - {"name", "id", "call_id", "type", "index"}):
+        raise RecordError(f"the call to {brief(name, 60)} has {brief(min(unknown), 40)}, but no arguments. Rename it")
+    arguments = {} if arguments is None else arguments
     if isinstance(arguments, str):
         arguments = parse_json(arguments, f"the arguments text of {brief(name, 60)}") if arguments.strip() else {}
     if not isinstance(arguments, dict):
@@ -122,6 +128,7 @@ def tool_of(value: Any) -> dict[str, Any]:
     outer = fields_of(value, "a tool")
     function = fields_of(outer["function"], "a tool's function") if "function" in outer else outer
     function.pop("type", None)
+    function = {"parameters" if key in ("input_schema", "inputschema") else key: v for key, v in function.items()}
     if not isinstance(function.get("name"), str):
         raise RecordError("a tool has no name")
     if isinstance(function.get("parameters"), str):

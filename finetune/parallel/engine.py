@@ -87,7 +87,8 @@ class Engine:
         root = fsdp.Root(model)
         if self.mesh:
             axes = ("replicate", "shard") if self.layout.replicate > 1 else ("shard",)
-            fsdp.shard(root, self.mesh[axes], self.settings.keep_gathered)
+            # A pipeline's schedule gathers once a step.
+            fsdp.shard(root, self.mesh[axes], self.settings.keep_gathered or self.layout.pipeline > 1)
         self.allocate(root)
         return root
 

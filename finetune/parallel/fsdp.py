@@ -40,11 +40,14 @@ def shard(root: Root, mesh: DeviceMesh, keep_gathered: bool) -> None:
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": joined}
     if frozen and mesh.size(mesh.ndim - 1) == 1:  # only replicated: frozen weights need no group
         fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=frozen)
-        return
-    for block in model.layers.values():
-        fully_shard(block, reshard_after_forward=not keep_gathered, **options)
-    fully_shard(model, reshard_after_forward=False, **options)
-    fully_shard(root, mesh=mesh, reshard_after_forward=False)
+    else:
+        for block in model.layers.values():
+            fully_shard(block, reshard_after_forward=not keep_gathered, **options)
+        fully_shard(model, reshard_after_forward=False, **options)
+        fully_shard(root, mesh=mesh, reshard_after_forward=False)
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)  # not every backend's collectives can average
 
 
 def before_microbatch(root: Root, is_last: bool, keep_gathered: bool) -> None:

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.neuron import XlaRuntime, require_packages
+from finetune.errors import UserError
+from finetune.neuron import XlaRuntime, instance_family, require_packages
 from finetune.parallel.layout import Layout
 from finetune.parallel.tensor import ROW_SPLIT
 from model.args import PROJECTIONS
@@ -26,6 +27,11 @@ def groups(layout: Layout, runtime: XlaRuntime) -> tuple[Groups, Groups]:
     """The tensor and data groups. The library chooses them, since only some follow the chips' links."""
     if layout.tensor == 1:
         return [[rank] for rank in range(layout.world)], [list(range(layout.world))]
+    if instance_family() == "trn2" and layout.world >= 64 and layout.tensor * runtime.cores_per_rank == 16:
+        raise UserError(
+            f"neuronx-distributed has no groups for parallel.tensor: {layout.tensor} on a whole Trn2 machine. "
+            f"Use {layout.tensor // 2} or {layout.tensor * 2}."
+        )
     require_packages("xla", "neuronx-distributed")
     state = _library("parallel_state")
     if not state.model_parallel_is_initialized():
@@ -54,6 +60,7 @@ def split(model: Transformer) -> None:
             layer = layers.RowParallelLinear(*sizes, input_is_parallel=True, **options)
             across_ranks = mappings.reduce_from_tensor_model_parallel_region
         else:
-            layer = layers.ColumnParallelLinear(*sizes, gather_output=False, **options)
+            # With another reduce_dtype, the library sums a converted copy of the input's gradient, and drops it.
+            layer = layers.ColumnParallelLinear(*sizes, gather_output=False, reduce_dtype=model.dtype, **options)
             across_ranks = mappings.copy_to_tensor_model_parallel_region
         linear.forward = partial(_forward, linear, layer, across_ranks)  # type: ignore[method-assign]

@@ -1,6 +1,6 @@
 """Pipeline parallelism: each rank holds some stages, and torch.distributed.pipelining schedules them."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -93,9 +93,11 @@ class PipelineEngine(Engine):
             if self._is_tied(name) and parameter.grad is not None and local(parameter).numel():
                 own = local(parameter.grad)
                 theirs = torch.empty_like(own)
-                swap = [(dist.isend, own), (dist.irecv, theirs)]
-                for work in dist.batch_isend_irecv([dist.P2POp(*s, group=self.group, group_peer=other) for s in swap]):
-                    work.wait()
+                # One after the other: NCCL may need every rank of the group to join a batched exchange.
+                send = partial(dist.send, own, group=self.group, group_dst=other)
+                receive = partial(dist.recv, theirs, group=self.group, group_src=other)
+                for transfer in (receive, send) if self.stage_rank else (send, receive):
+                    transfer()
                 own += theirs
 
     def norm_weight(self, name: str) -> float:

@@ -88,8 +88,9 @@ class Checkpointer:
     def poll(self) -> None:
         self.wait(len(self._pending))
 
-    def save(self, step: int, packs: int, eval_loss: float | None) -> None:
+    def save(self, step: int, packs: int, eval_loss: float | None, evaluation_owed: bool) -> None:
         self.wait()
+        self.engine.runtime.any(0)  # the others wait for a slow disk here, and not inside a device's collective
         path = state.checkpoint_path(Path(self.config.run_dir), step)
         with ExitStack() as stack:
             folder = stack.enter_context(atomic(path, folder=True)) if self.base else path
@@ -98,6 +99,7 @@ class Checkpointer:
             manifest = {
                 "run_id": self.run_id,
                 **progress,
+                "evaluation_owed": evaluation_owed,
                 "optimizer": self.optimizer.counters(),
                 "recipe": asdict(self.recipe),
             }

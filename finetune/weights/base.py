@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.errors import UserError
+from finetune.errors import UserError, brief
 from finetune.files import read_json
 from finetune.hub import NOTES_FILE, ModelFiles, locate
 from finetune.weights.families import WRAPPERS, modernised, read_hf_config
@@ -83,6 +83,11 @@ class BaseModel:
             found = {name: _joined([s[name] for s in shards if name in s], shapes.get(name)) for name in shards[0]}
         else:
             found = {name: lazy for shard in shards for name, lazy in shard.items()}
+            if len(found) < sum(map(len, shards)):
+                raise UserError(
+                    f"{self.files.name} holds some tensors twice, in {brief(', '.join(self.files.weights))}. "
+                    "Remove the files that an earlier save left behind."
+                )
         vision = {name: found.pop(name) for name in list(found) if name.removeprefix("model.").startswith(_VISION)}
         found = {name: lazy for name, lazy in found.items() if not name.endswith(_BUFFERS)}
         layout = HfLayout(self.family, self.args)
@@ -106,7 +111,10 @@ class BaseModel:
         if self.args.tied and head in found:
             copy = found.pop(head)
             if not torch.equal(_sample(found.setdefault(embedding, copy).load()), _sample(copy.load())):
-                raise UserError(f"{self.files.config} ties the embeddings, but {head} differs from them. Untie them.")
+                raise UserError(
+                    f"{self.files.config} ties the embeddings, but {head} differs from them. "
+                    "Set tie_word_embeddings to false there."
+                )
 
     def _check(self, found: Tensors, expected: Shapes) -> None:
         problems = [f"{name} is missing" for name in expected if name not in found]

@@ -192,7 +192,9 @@ def read_hf_config(raw: dict[str, Any], path: Path) -> tuple[str, ModelArgs]:
         text = whole.text_config if kind in WRAPPERS else whole
         if text.model_type not in FAMILIES:
             raise UserError(f"language model {text.model_type} is not supported. Supported: {', '.join(FAMILIES)}.")
-        args = replace(_args(text, FAMILIES[text.model_type]), tied=bool(whole.tie_word_embeddings))
+        # Mistral Small 3 states no tying and has a head of its own, though its wrapper's default is to tie.
+        owner = text if kind == "mistral3" and "tie_word_embeddings" not in raw else whole
+        args = replace(_args(text, FAMILIES[text.model_type]), tied=bool(owner.tie_word_embeddings))
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     except Exception as error:

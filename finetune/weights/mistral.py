@@ -42,7 +42,7 @@ def file_tensors(base: BaseModel, tensors: Tensors) -> Tensors:
 
 def write_model(folder: Path, base: BaseModel, tensors: Tensors, template: str | None) -> None:
     write_json(folder / "params.json", params_for(base))
-    copy_tokenizer(base.files, folder, template)
+    copy_tokenizer(base.files, folder, template, for_mistral=True)
     if base.files.format == "hf":
         _keep_one_tokenizer(folder)
     write_safetensors(folder / "consolidated.safetensors", file_tensors(base, tensors))
@@ -51,7 +51,7 @@ def write_model(folder: Path, base: BaseModel, tensors: Tensors, template: str |
 def _keep_one_tokenizer(folder: Path) -> None:
     if any(folder.glob("*.model.v*")):
         (folder / "tokenizer.model").unlink(missing_ok=True)
-    elif not (folder / "tokenizer.model").exists():
+    elif not any((folder / name).exists() for name in ("tokenizer.model", "tekken.json")):
         log.warning("This model has no Mistral tokenizer, so mistral-inference can't tokenize for it.")
 
 
@@ -84,6 +84,17 @@ def serving_warning(base: BaseModel, scaling: float, plain_lora: bool) -> str | 
 def read_recipe(path: Path) -> Recipe | None:
     saved = read_metadata(path).get("shardtune")
     return Recipe(**json.loads(saved)) if saved else None
+
+
+def check_rope(path: Path, base: BaseModel) -> None:
+    """mistral-finetune's adapters don't name their base, and only this tells Mistral 7B v0.1 from v0.2."""
+    params = path.with_name("params.json")
+    theta = read_json(params).get("rope_theta") if params.exists() else None
+    if theta not in (None, base.args.rope.theta):
+        raise UserError(
+            f"{path} was trained with rope_theta {theta}, and {base.files.name} has {base.args.rope.theta}. "
+            f"Give the model it was trained on, or set that value in {base.files.config}."
+        )
 
 
 def read_adapter(path: Path, head_dim: int | None) -> Trained:

@@ -138,7 +138,12 @@ def read_adapter(folder: Path, base: BaseModel) -> Trained:
                 tensors |= {f"{module}.lora.{part}": layout.split(lazy, module) if joined else lazy for module in ours}
     tensors |= {name: found.pop(layout.name(name)) for name in base.tensors if layout.name(name) in found}
     table, head = tensors.get(_TABLES[0]), found.get(layout.name(_TABLES[1]))
-    if base.args.tied and table and head and torch.equal(head.load(), table.load()):
+    if base.args.tied and (table or head):
+        if not (table and head and torch.equal(head.load(), table.load())):
+            raise UserError(
+                f"{folder}: modules_to_save trained the embedding and the head apart, and {base.files.name} ties "
+                "them. Merge this adapter with PEFT."
+            )
         del found[layout.name(_TABLES[1])]
     if found:
         name = brief(next(iter(found)))

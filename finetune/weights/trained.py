@@ -42,6 +42,7 @@ def _recorded_base(place: Path) -> str | None:
 
 def read(place: Path, base: BaseModel) -> Trained:
     if place.is_file():
+        mistral.check_rope(place, base)
         return mistral.read_adapter(place, base.args.head_dim)
     if (place / state.MANIFEST).exists():
         recipe = Recipe(**state.read_manifest(place, verify=False)["recipe"])

@@ -16,6 +16,7 @@ import pytest
 from finetune.config_file import config_from
 from finetune.data import cache, encoding, packing
 from finetune.data.dataset import Dataset
+from finetune.data.records import parse_record
 from finetune.data.statistics import statistics
 from finetune.data.tokenizer import open_codec
 from finetune.errors import UserError
@@ -291,3 +292,49 @@ def test_every_example_in_the_manual_is_a_valid_record():
         [(n, 0, n, text) for n, text in enumerate(examples)],
     )
     assert not result.problems and len(set(result.index["record"])) == len(examples) >= 9
+
+
+def test_the_pieces_of_one_long_text_are_shuffled_and_held_out(zoo, tmp_path):
+    (tmp_path / "book.txt").write_text(tiny.sentence(random.Random(0), 2000, 2000))
+    data = prepared(zoo, data={"data": str(tmp_path / "book.txt"), "shuffle": True, "eval_fraction": 0.2}, num_epochs=1)
+    order, held = [row for pack in data.packs() for row in pack.rows], data.evaluation[0].rows
+    assert order != sorted(order) and not set(order) & set(held)
+    assert len(held) / (len(held) + len(order)) == pytest.approx(0.2, abs=0.03)
+
+
+def test_a_misspelt_column_is_refused(zoo, tmp_path):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b", "persona": "c"}])
+    settings = dict(data={"data": path}, no_eval=True)
+    prepared(zoo, **settings, data__columns={"system": "Persona"}).check(locate(str(zoo.hf())), tiny.VOCAB)
+    with pytest.raises(UserError, match="data.columns.system: no record has a field named presona"):
+        prepared(zoo, **settings, data__columns={"system": "presona"}).check(locate(str(zoo.hf())), tiny.VOCAB)
+
+
+def test_a_stray_text_file_among_conversations_is_reported(zoo, tmp_path):
+    tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(3))
+    (tmp_path / "LICENSE.txt").write_text("All rights reserved.")
+    assert "1 plain texts among" in str(statistics(prepared(zoo, data__instruct_data=str(tmp_path)), 1)["warnings"])
+
+
+def test_an_empty_system_message_still_replaces_the_templates_default():
+    codec, record = hf_codec("qwen2_5"), tiny.chat("a", "b")
+    record["messages"].insert(0, {"role": "system", "content": ""})
+    (sample,) = codec.samples(parse_record(record, {}), Counter())
+    assert codec.decode(sample.tokens).startswith("<|im_start|>system\n<|im_end|>")
+    assert mistral_codec(tiny.V3).samples(parse_record(record, {}), Counter())
+
+
+def test_a_template_that_strips_inline_reasoning_is_counted(zoo):
+    stripping = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    for template, dropped in ((tiny.TEMPLATE, 0), (stripping, 1)):
+        notes, record = Counter(), parse_record(tiny.chat("a", "<think>b</think>c"), {})
+        open_codec(locate(str(zoo.hf())), template).samples(record, notes)
+        assert notes["reasoning_dropped"] == dropped
+
+
+def test_a_borrowed_template_that_does_not_suit_the_model_is_warned_about(zoo, capsys):
+    open_codec(locate(str(zoo.hf())), tiny.TEMPLATE)
+    assert not capsys.readouterr().err
+    open_codec(locate(str(zoo.mistral()[0])), tiny.TEMPLATE)
+    err = capsys.readouterr().err
+    assert "does not start with <s>" in err and "writes <|im_end|> <|im_start|>" in err

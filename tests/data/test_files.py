@@ -51,6 +51,7 @@ TEXTS = {
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "semicolons.csv": table(";", above="sep=;\n"),
     "titled.csv": table(header=(" Prompt", "COMPLETION "), above="Support answers, March\n,\n"),
+    "titled-text.csv": table(above="Text\n"),
     "a.tsv": table("\t"),
     "pipes.CSV": table("|"),
 }
@@ -85,6 +86,7 @@ def test_parquet_and_txt(tmp_path):
     [
         ("a.jsonl", LINES.encode() + '{"text": "é"}'.encode("cp1252"), "not UTF-8"),
         ("a.csv", b"question,answer\na,b\n", "line 1.*data.columns"),
+        ("a.csv", b"kind,body\nimage,a\ntext,b\nimage,c\n", "line 1.*data.columns"),
         ("a.csv", b"prompt,completion\na,b,c\n", "more cells"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\n', "line 3.*quoting"),
         ("a.csv", b"text,Text\na,b\n", "two columns"),
@@ -170,6 +172,16 @@ def share_gpt(*turns):
             ),
         },
         {
+            "system": "Help.",
+            "tools": [{"name": "add", "description": "Adds", "inputSchema": FUNCTION["parameters"]}],
+            "messages": [
+                ASK,
+                {"role": "assistant", "tool_calls": [{"name": "add", "args": {"a": "it's"}}]},
+                {"role": "tool", "content": "3"},
+                ANSWER,
+            ],
+        },
+        {
             "function_description": json.dumps(FUNCTION, indent=2),
             "conversations": share_gpt(
                 ("system", "Help. -\n" + json.dumps(FUNCTION)),
@@ -229,6 +241,8 @@ def test_simple_forms(record, columns, expected):
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "no completion"),
         ({"instruction": "a", "output": "", "text": "a"}, r"\(assistant\) is empty"),
         ({"text": "a", "content": "b"}, "both text and content"),
+        ({"prompt": "a", "completion": ["b", "c"]}, "parts or alternatives"),
+        ({"messages": [ASK, {"role": "assistant", "function_call": {"name": "f", "params": {}}}]}, "params, but no"),
         ({"messages": [ASK]}, "no assistant message"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "role robot"),
         ({"messages": [ASK, ANSWER | {"weight": 0.5}]}, "0 or 1"),
@@ -257,13 +271,17 @@ def test_paths_with_colons_commas_and_spaces(tmp_path):
     ]
     for name in names:
         (tmp_path / name).touch()
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked/x.json").touch()
+    (tmp_path / "set/link").symlink_to(tmp_path / "linked")
+    (tmp_path / "set/deep/loop").symlink_to(tmp_path / "set")
     found = sources_of(
         DataConfig(data=f"{tmp_path}/a, b:2, {tmp_path}/c [1].jsonl:0.5,{tmp_path}/set:3.,{tmp_path}/g*.txt")
     )
     assert [([f.name for f in s.files], s.weight) for s in found] == [
         (["a, b:2"], 1),
         (["c [1].jsonl"], 0.5),
-        (["y.jsonl.gz", "z.csv"], 3),
+        (["y.jsonl.gz", "x.json", "z.csv"], 3),
         (["g1.txt", "g2.txt"], 1),
     ]
     assert sources_of(DataConfig(data=[{"path": f"{tmp_path}/a, b:2", "weight": "2e0"}]))[0].weight == 2
@@ -292,3 +310,10 @@ def test_no_damage_to_a_file_causes_a_traceback(tmp_path, name):
         except (UserError, RecordError):
             outcomes.add("refused")
     assert "refused" in outcomes
+
+
+def test_a_text_file_past_the_limit_is_cut_at_blank_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr("finetune.data.reading.MAX_RECORD", 20)
+    (tmp_path / "a.txt").write_text("One.\nTwo.\n\nThree.\nFour.\n\nFive and six.")
+    texts = [record["text"] for record in records(tmp_path / "a.txt")]
+    assert texts == ["One.\nTwo.\n", "\nThree.\nFour.\n", "\nFive and six."]

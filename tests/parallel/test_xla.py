@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.launch import assert_same_run, assert_same_tensors, metric, run, run_cases, weights
+from tests.launch import assert_same_run, assert_same_tensors, gradients, metric, run, run_cases, weights
 from tests.parallel.test_layouts import facts
 from tests.weights.test_families import their_eval_loss
 from utils import export
@@ -122,3 +122,12 @@ def test_tensor_parallelism_matches_the_cpu(zoo, tmp_path, ranks, family):
     run_cases(1, [config(zoo, tmp_path / "cpu", family, 1, "cpu", max_steps=3)])
     run_cases(ranks, [config(zoo, tmp_path / "xla", family, ranks // 2, max_steps=3, parallel__tensor=2)], env=QUICK)
     assert_same_run(tmp_path / "xla", tmp_path / "cpu")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("neuronx_distributed"), reason="needs AWS's neuronx-distributed")
+def test_tensor_parallelism_sums_input_gradients_in_bf16(zoo, tmp_path):
+    settings = dict(max_steps=1, dtype="bfloat16", sample_prompts=[])
+    run_cases(1, [config(zoo, tmp_path / "cpu", "llama", 1, "cpu", **settings)])
+    run_cases(2, [config(zoo, tmp_path / "xla", "llama", 1, parallel__tensor=2, **settings)], env=QUICK)
+    got, want = gradients(tmp_path / "xla"), gradients(tmp_path / "cpu")
+    assert all((got[name] - want[name]).norm() <= 0.1 * want[name].norm() for name in want)

@@ -403,3 +403,10 @@ def test_the_version_1_run_folder_resumes_and_exports(tmp_path, monkeypatch):
     assert last_step("run") == 3 and main(["config.yaml"]) == 0 and main(["config.yaml", "--run_dir", "fresh"]) == 0
     assert metric("run") == pytest.approx(metric("fresh"), abs=1e-5) and last_step("run") == 6
     assert_same_tensors(weights("run"), weights("fresh"))
+
+
+def test_a_signal_saves_before_an_evaluation_and_the_resumed_run_makes_it_up(zoo, tmp_path):
+    config = zoo.config(tmp_path / "run", max_steps=4, eval_freq=2)
+    run_cases(1, [config | {"stop_after": 2}])
+    assert metric(tmp_path / "run", "step", "eval") == [0]
+    assert_identical(run(config), run(config | {"run_dir": str(tmp_path / "whole")}))

@@ -297,3 +297,65 @@ def test_hub_failures_say_what_to_do(tmp_path, monkeypatch, answer, message):
     with pytest.raises(UserError, match=message):
         hub.locate("owner/model")
     server.shutdown()
+
+
+def test_a_v3_tokenizer_beside_a_v1_model_is_refused(zoo, tmp_path):
+    model = shutil.copytree(zoo.mistral(vocab_size=32000)[0], tmp_path / "model")
+    shutil.copy(tiny.mistral_file(tiny.V3), model)
+    with pytest.raises(UserError, match="has 32,768 tokens, and the model 32,000. Run `python -m utils.extend_model"):
+        run(zoo.config(tmp_path / "run", model))
+    run(zoo.config(tmp_path / "run", extend(model, tmp_path / "extended")))
+
+
+def test_an_added_token_can_end_a_turn_and_is_known_to_be_untrained(zoo, tmp_path, capsys):
+    (tmp_path / "tokens.txt").write_text("<|end|>")
+    new = extend(zoo.hf(), tmp_path / "new", "--add_tokens", tmp_path / "tokens.txt")
+    run(zoo.config(tmp_path / "run", new, chat_template=tiny.TEMPLATE.replace("im_end", "end")))
+    assert "<|end|>, whose embeddings look untrained" in capsys.readouterr().err
+    out = exported(tmp_path / "hf", "hf", "--checkpoint", tmp_path / "run")
+    assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [2, len(tiny.tokenizer())]
+
+
+def test_a_merged_mistral_folder_keeps_the_template_it_was_tuned_with(zoo, tmp_path):
+    first = run(zoo.config(tmp_path / "run", zoo.mistral()[0], chat_template=tiny.TEMPLATE, seq_len=256))
+    merged = exported(tmp_path / "merged", "mistral", "--checkpoint", first)
+    second = run(zoo.config(tmp_path / "again", merged, seq_len=256))
+    assert metric(second, "eval_loss", "eval")[0] == pytest.approx(metric(first, "eval_loss", "eval")[-1], abs=1e-4)
+    out = exported(tmp_path / "hf", "hf", "--checkpoint", second)
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE
+
+
+def test_an_export_holds_only_the_tokenizer_that_was_trained_with(zoo, tmp_path):
+    model = shutil.copytree(zoo.hf(), tmp_path / "model")
+    shutil.copy(tiny.mistral_file("tekken_240718.json"), model / "tekken.json")
+    assert not (exported(tmp_path / "hf", "hf", "--model", model) / "tekken.json").exists()
+    assert (exported(tmp_path / "mistral", "mistral", "--model", model) / "tekken.json").exists()
+
+
+def test_adapters_that_would_merge_wrongly_are_refused(zoo, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["embed_tokens"])
+    peft.get_peft_model(tiny.load_hf(zoo.hf("llama3")), config).save_pretrained(tmp_path / "apart")
+    with pytest.raises(UserError, match="modules_to_save"):
+        exported(tmp_path / "out", "hf", "--checkpoint", tmp_path / "apart")
+    parts = {"A": torch.ones(2, 64), "B": torch.ones(64, 2)}
+    save_file({f"layers.0.feed_forward.w1.lora_{n}.weight": t for n, t in parts.items()}, tmp_path / "lora.safetensors")
+    (tmp_path / "params.json").write_text(json.dumps({"rope_theta": 1e4, "lora": {"scaling": 2}}))
+    with pytest.raises(UserError, match="trained with rope_theta 10000"):
+        merge(zoo.mistral()[0], tmp_path / "lora.safetensors", tmp_path / "out")
+
+
+def test_shards_of_two_saves_are_refused(zoo, tmp_path):
+    model = shutil.copytree(zoo.hf(), tmp_path / "model")
+    shutil.copy(
+        (model / "model.safetensors").rename(model / "model-1-of-1.safetensors"), model / "model-1-of-2.safetensors"
+    )
+    with pytest.raises(UserError, match="holds some tensors twice"):
+        exported(tmp_path / "out", "hf", "--model", model)
+
+
+def test_mistral_small_3_keeps_its_own_head_when_tying_is_not_stated(zoo, tmp_path):
+    model = shutil.copytree(zoo.hf("mistral3-vision"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    del config["tie_word_embeddings"]
+    (model / "config.json").write_text(json.dumps(config))
+    assert_logits(our_logits(model), their_logits(tiny.load_hf(model)))
