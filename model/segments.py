@@ -1,7 +1,7 @@
 """The CPU attention kernel: plain products of each token with its own ancestors, in tiles that fit the cache.
 
 A segment is an unbranched stretch of tokens. Along the path from its root, attention is simply causal.
-Nothing but q, k and v is kept: the backward pass forms each tile's probabilities again.
+The backward pass forms each tile's probabilities again. A short segment goes to PyTorch's flash kernel whole.
 """
 
 from collections.abc import Iterator
@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.masks import Attend, ForestMask
-from model.matmul import matmul
+from model.masks import Attend, ForestMask, heads_first
+from model.matmul import USE_ONEDNN, matmul
 
 _TILE = 96
-_LARGE = 2**15  # scores a head, from which one product a head beats a batched one
+_LARGE = 2**15  # scores a head, from which one oneDNN product a head beats a batched one
+_SHORT = 512  # tokens, up to which tiles cost more in calls than they save in arithmetic
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _LATER = torch.full((_TILE, _TILE), -torch.inf, device="cpu").triu(1)[:, None]
 _TOO_OLD = torch.full((_TILE, _TILE), -torch.inf, device="cpu").tril()[:, None]
 
@@ -27,13 +30,29 @@ class _Segment:
     path: Tensor  # the tokens from its root to its own last one
     depth: int  # how many of those lie above it
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + len(self.path) - self.depth)
+
+    def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        return q[self.rows].float(), k.index_select(0, self.path).float(), v.index_select(0, self.path).float()
+
+    def suits_flash(self, softcap: float | None) -> bool:
+        return not (softcap or USE_ONEDNN) and len(self.path) - self.depth <= _SHORT  # flash computes with MKL
+
+    def bias(self, window: int | None) -> Tensor:
+        hidden = torch.full((len(self.path) - self.depth, len(self.path)), -torch.inf)
+        return (
+            hidden.triu(self.depth + 1) + hidden.tril(self.depth - window) if window else hidden.triu_(self.depth + 1)
+        )
+
     def tiles(self, window: int | None, heads: int) -> Iterator[tuple[slice, slice, slice]]:
-        """Key heads, query rows, and the stretch of the path that they see."""
+        """Key heads, its own rows, and the stretch of the path that they see."""
         for first in range(self.depth, len(self.path), _TILE):
             last = min(first + _TILE, len(self.path))
-            rows = slice(self.start + first - self.depth, self.start + last - self.depth)
+            rows = slice(first - self.depth, last - self.depth)
             seen = slice(max(first - window + 1, 0) if window else 0, last)
-            step = 1 if (last - first) * (last - seen.start) >= _LARGE else heads
+            step = 1 if USE_ONEDNN and (last - first) * (last - seen.start) >= _LARGE else heads
             yield from ((slice(head, head + step), rows, seen) for head in range(0, heads, step))
 
 
@@ -58,7 +77,36 @@ def _probabilities(q: Tensor, k: Tensor, window: int | None, softcap: float | No
     return scores.softmax(-1), slope
 
 
+def _tiled(segment: _Segment, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None) -> Tensor:
+    queries, keys, values = _by_key_head(q, k.shape[1]), *(x.transpose(0, 1).contiguous() for x in (k, v))
+    out = torch.empty_like(queries)
+    for heads, rows, seen in segment.tiles(window, len(keys)):
+        probabilities, _ = _probabilities(queries[heads, rows], keys[heads, seen], window, cap)
+        out[heads, rows].flatten(1, 2).copy_(_product(probabilities, values[heads, seen].mT))
+    return out.transpose(0, 1).flatten(1, 2)
+
+
+def _tiled_backward(
+    segment: _Segment, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None
+) -> tuple[Tensor, ...]:
+    queries, grad = _by_key_head(q, k.shape[1]), _by_key_head(grad, k.shape[1])
+    keys, values = (x.transpose(0, 1).contiguous() for x in (k, v))
+    for_queries, (for_keys, for_values) = torch.empty_like(queries), torch.zeros(2, *keys.shape)
+    for heads, rows, seen in segment.tiles(window, len(keys)):
+        probabilities, slope = _probabilities(queries[heads, rows], keys[heads, seen], window, cap)
+        own_grad, own_queries = grad[heads, rows].flatten(1, 2), queries[heads, rows].flatten(1, 2)
+        for_values[heads, seen] += _product(own_grad.mT, probabilities.mT).mT
+        for_scores = _product(own_grad, values[heads, seen])
+        for_scores = torch._softmax_backward_data(for_scores, probabilities, -1, torch.float32)
+        for_scores = for_scores if slope is None else for_scores.mul_(slope)
+        for_queries[heads, rows].flatten(1, 2).copy_(_product(for_scores, keys[heads, seen].mT))
+        for_keys[heads, seen] += _product(own_queries.mT, for_scores.mT).mT
+    return for_queries.transpose(0, 1).flatten(1, 2), for_keys.transpose(0, 1), for_values.transpose(0, 1)
+
+
 class _SegmentAttention(torch.autograd.Function):
+    """Keeps q, k and v once, however many segments share a prefix."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -70,38 +118,36 @@ class _SegmentAttention(torch.autograd.Function):
         scale: float,
         cap: float | None,
     ) -> Tensor:
-        ctx.settings = segments, window, scale, cap
-        ctx.save_for_backward(q, k, v)
-        queries = _by_key_head(q.float() * scale, k.shape[1])
-        out = torch.empty_like(queries)
+        out, log_sums = torch.empty_like(q), torch.empty(q.shape[:2])
         for segment in segments:
-            keys, values = (x.transpose(0, 1).index_select(1, segment.path).float() for x in (k, v))
-            for heads, rows, seen in segment.tiles(window, len(keys)):
-                probabilities, _ = _probabilities(queries[heads, rows], keys[heads, seen], window, cap)
-                out[heads, rows].flatten(1, 2).copy_(_product(probabilities, values[heads, seen].mT))
-        return out.transpose(0, 1).flatten(1, 2).to(q.dtype)
+            rows, (own, keys, values) = segment.rows, segment.inputs(q, k, v)
+            if segment.suits_flash(cap):
+                result = _flash(*map(heads_first, (own, keys, values)), attn_mask=segment.bias(window), scale=scale)
+                out[rows], log_sums[rows] = (part[0].transpose(0, 1) for part in result)
+            else:
+                out[rows] = _tiled(segment, own * scale, keys, values, window, cap)
+        ctx.settings = segments, window, scale, cap
+        ctx.save_for_backward(q, k, v, out, log_sums)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v), (segments, window, scale, cap) = ctx.saved_tensors, ctx.settings
-        queries, grad = _by_key_head(q.float() * scale, k.shape[1]), _by_key_head(grad, k.shape[1])
-        grad_q, (grad_k, grad_v) = torch.empty_like(queries), torch.zeros(2, *k.transpose(0, 1).shape)
+        (q, k, v, out, log_sums), (segments, window, scale, cap) = ctx.saved_tensors, ctx.settings
+        grad_q, (grad_k, grad_v) = torch.empty_like(q), torch.zeros(2, *k.shape)
         for segment in segments:
-            keys, values = (x.transpose(0, 1).index_select(1, segment.path).float() for x in (k, v))
-            for_keys, for_values = torch.zeros(2, *keys.shape)
-            for heads, rows, seen in segment.tiles(window, len(keys)):
-                probabilities, slope = _probabilities(queries[heads, rows], keys[heads, seen], window, cap)
-                own_grad, own_queries = grad[heads, rows].flatten(1, 2), queries[heads, rows].flatten(1, 2)
-                for_values[heads, seen] += _product(own_grad.mT, probabilities.mT).mT
-                for_scores = _product(own_grad, values[heads, seen])
-                for_scores = torch._softmax_backward_data(for_scores, probabilities, -1, torch.float32)
-                for_scores = for_scores if slope is None else for_scores.mul_(slope)
-                grad_q[heads, rows].flatten(1, 2).copy_(_product(for_scores, keys[heads, seen].mT))
-                for_keys[heads, seen] += _product(own_queries.mT, for_scores.mT).mT
-            grad_k.index_add_(1, segment.path, for_keys)
-            grad_v.index_add_(1, segment.path, for_values)
-        grads = grad_q.mul_(scale).transpose(0, 1).flatten(1, 2), grad_k.transpose(0, 1), grad_v.transpose(0, 1)
-        return None, None, *(part.to(q.dtype) for part in grads), None, None
+            rows, (own, keys, values) = segment.rows, segment.inputs(q, k, v)
+            if segment.suits_flash(cap):
+                saved = map(heads_first, (grad[rows].float(), own, keys, values, out[rows].float(), log_sums[rows]))
+                parts = _flash_backward(*saved, 0.0, False, attn_mask=segment.bias(window), scale=scale)
+                grad_q[rows], for_keys, for_values = (part[0].transpose(0, 1) for part in parts)
+            else:
+                for_own, for_keys, for_values = _tiled_backward(
+                    segment, grad[rows], own * scale, keys, values, window, cap
+                )
+                grad_q[rows] = for_own * scale
+            grad_k.index_add_(0, segment.path, for_keys)
+            grad_v.index_add_(0, segment.path, for_values)
+        return None, None, grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), None, None
 
 
 class SegmentMask(ForestMask):

@@ -93,6 +93,18 @@ def test_kernels_match_the_dense_one(mask, variant):
     assert kernels.kernel_error(mask, VARIANTS[variant], CPU, torch.float32) < 1e-5
 
 
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("window", [None, 40, 300])
+def test_both_processor_makers_routes_match_the_dense_kernel(monkeypatch, onednn, window):
+    for module in ("matmul", "segments"):
+        monkeypatch.setattr(f"model.{module}.USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    samples = [np.r_[0:130, 1000 * length : 1001 * length] for length in (2, 200, 700)]  # short and long branches
+    batch = forest([(ids, ids >= 0) for ids in samples], share=True)
+    *inputs, grad = (torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (4, 2, 2, 4))
+    outs = [mask(batch, CPU).attend(0, window)(*inputs, 0.3, None) for mask in (SegmentMask, DenseMask)]
+    torch.testing.assert_close(*([out, *torch.autograd.grad(out, inputs, grad)] for out in outs), atol=2e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize("window", [None, 40, 300])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_block_mask_covers_exactly_what_is_visible(window, seed):
