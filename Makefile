@@ -5,6 +5,9 @@ XLA := .venv-xla
 LLAMA := .tools/llama
 # Set NEURON_PYTHON to the interpreter that has AWS's packages and this project.
 NEURON_PYTHON ?= python
+# Compiling modules as they are first imported saves minutes over compiling every installed file.
+INSTALL := pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint test-slow test-xla bench gpu-check neuron-check
 
@@ -12,13 +15,13 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/$(INSTALL) torch==2.13.0
+	$(BIN)/$(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 $(XLA)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(XLA)
-	$(XLA)/bin/pip install --quiet --constraint constraints.txt --editable '.[xla,verify]' torch==2.9.0 pytest
+	$(XLA)/bin/$(INSTALL) --constraint constraints.txt --editable '.[xla,verify]' torch==2.9.0 pytest
 	touch $@
 
 # Without micromamba, the GGUF tests use a llama-server on PATH, or are skipped.

@@ -34,6 +34,7 @@ class Step:
     packs: list[Pack]
     batches: list[Batch]  # this rank's
     epoch: float
+    attended_pairs: int  # in this rank's batches
     # Stays on the device until needed: each microbatch's loss, the squared norm, computed tokens and attended pairs.
     outcome: Tensor | None = None
 
@@ -96,7 +97,9 @@ class Loop:
         for number in range(done + 1, self.job.steps + 1):
             packs = list(itertools.islice(stream, self.packs_per_step))
             seen += sum(pack.tokens for pack in packs)
-            yield Step(number, packs, self._batches(packs, self.config.num_microbatches), seen / epoch_tokens)
+            batches = self._batches(packs, self.config.num_microbatches)
+            pairs = sum(int((batch.positions.numpy() + 1).sum()) for batch in batches)
+            yield Step(number, packs, batches, seen / epoch_tokens, pairs)
 
     def _prefetched(self, done: int) -> Iterator[Step]:
         steps = self._steps(done)
@@ -112,7 +115,7 @@ class Loop:
         place = self.runtime.rank // engine.layout.tensor if engine.mesh else engine.data_rank
         self.runtime.seed(int(scramble(np.array([place]), self.config.seed, step.number)[0] >> np.uint64(1)))
         counts_tokens = engine.stage_rank == 0 and engine.tensor_rank == 0
-        work = [sum(map(len, step.batches)), sum(int((batch.positions.numpy() + 1).sum()) for batch in step.batches)]
+        work = [sum(map(len, step.batches)), step.attended_pairs]
         host = [
             1 / sum(pack.targets for pack in step.packs),
             *(n * counts_tokens / engine.layout.context for n in work),

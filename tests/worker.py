@@ -13,6 +13,7 @@ from unittest import mock
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import _disable_current_modes
 
+from finetune import optim
 from finetune.config_file import config_from
 from finetune.devices import start_runtime
 from finetune.errors import start_logging
@@ -29,8 +30,10 @@ def padded_on_the_host(engine, *args):
 
 
 def run_case(config, runtime):
-    """Extra keys: `stop_after` a step, `copy_of` a run to resume, `quiet` to record no gradients, `watch_shapes`."""
+    """Extra keys: `stop_after` a step, `copy_of` a run to resume, `quiet` to record no gradients, `watch_shapes`,
+    and Adam's `epsilon`."""
     config = dict(config)
+    epsilon = config.pop("epsilon", optim.EPSILON)
     stop_after, source, quiet, watch = (
         config.pop(key, None) for key in ("stop_after", "copy_of", "quiet", "watch_shapes")
     )
@@ -66,7 +69,7 @@ def run_case(config, runtime):
         if step.number == stop_after and runtime.rank == runtime.world - 1:
             os.kill(os.getpid(), signal.SIGUSR1)
 
-    with mock.patch.object(Loop, "_train", observed):
+    with mock.patch.object(Loop, "_train", observed), mock.patch.object(optim, "EPSILON", epsilon):
         assert train(config_from(config), runtime) == (128 + signal.SIGUSR1 if stop_after else 0)
     Path(f"{config['run_dir']}.rank{runtime.rank}").write_text(json.dumps(facts))
     if runtime.rank == 0:

@@ -16,8 +16,9 @@ from tests.launch import assert_same_run, assert_same_tensors, metric, run, run_
 
 DEEP = "llama-tied-deep"
 INTERLEAVED = {"pipeline": 2, "pipeline_schedule": "interleaved"}
-# Whole weights take a full fine-tune's learning rate: Adam turns rounding noise in a near-zero gradient into a step.
-FULL, TABLES = {"lora__enable": False, "optim__lr": 3e-4}, {"lora__train_embeddings": True, "optim__lr": 3e-4}
+# Among so many gradients, one is zero but for rounding. With an epsilon of 1e-8, Adam would make a step of its sign.
+WHOLE_WEIGHTS = {"optim__lr": 3e-4, "epsilon": 1e-6}
+FULL, TABLES = {"lora__enable": False, **WHOLE_WEIGHTS}, {"lora__train_embeddings": True, **WHOLE_WEIGHTS}
 # name: ranks, family, parallel keys, other keys
 CASES = {
     "fsdp-2": (2, DEEP, {"reshard": True}, {}),

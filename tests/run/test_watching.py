@@ -94,7 +94,7 @@ def test_utilisation_is_logged_where_the_peak_is_known(zoo, tmp_path, monkeypatc
     from torch.utils.flop_counter import FlopCounterMode
 
     monkeypatch.setattr("finetune.runtime.Runtime.peak_flops", lambda _: 1e9)
-    monkeypatch.setattr("model.matmul._HAS_ONEDNN", False)  # the counter doesn't know that operator
+    monkeypatch.setattr("model.matmul.USE_ONEDNN", False)  # the counter doesn't know that operator
     with FlopCounterMode(display=False) as counter:
         run_dir = run(
             zoo.config(
