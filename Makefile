@@ -44,13 +44,13 @@ lint: install
 test: lint $(LLAMA)
 	$(BIN)/pytest -n 2 --dist loadfile -q
 
-test-slow: install
-	$(BIN)/pytest -q -m slow
+test-slow: install $(LLAMA)
+	$(BIN)/pytest -n 2 --dist loadfile -q -m 'slow and not xla'
 
 # torch-xla needs libpython as a shared library.
 test-xla: $(XLA)/.installed
 	LD_LIBRARY_PATH="$$($(XLA)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
-		PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -m xla tests/parallel/test_xla.py
+		PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -m 'xla and not slow' tests/parallel/test_xla.py $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -139,7 +139,7 @@ def test_every_command_has_help(name, monkeypatch, capsys):
     assert exit_.value.code == 0 and "usage:" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_trains_and_merges_from_an_empty_folder(zoo, tmp_path, source):
     checkout, venv, work = tmp_path / "checkout", tmp_path / "venv", tmp_path / "work"
     for name in ("finetune", "model", "utils"):

@@ -68,11 +68,12 @@ def test_mistakes_name_the_key_or_line(tmp_path, text, message):
         loaded(tmp_path, text)
 
 
-def test_no_config_causes_a_traceback(tmp_path):
+@pytest.mark.parametrize("attempts", [300, pytest.param(1200, marks=pytest.mark.slow)])
+def test_no_config_causes_a_traceback(tmp_path, attempts):
     rng, valid = random.Random(0), public_dict(loaded(tmp_path))
     valid["data"]["data"] = [{"path": str(tmp_path / "c.yaml"), "weight": 2}]
     text, outcomes = yaml.safe_dump(valid).encode(), []
-    for attempt in range(1200):
+    for attempt in range(attempts):
         at = rng.randrange(len(text))
         scrambled = (
             text[:at]
@@ -84,7 +85,7 @@ def test_no_config_causes_a_traceback(tmp_path):
             outcomes.append(bool(sources_of(load_config(tmp_path / "f.yaml").data)))
         except UserError:
             outcomes.append(False)
-    assert 20 < sum(outcomes) < 1000
+    assert attempts / 60 < sum(outcomes) < attempts * 5 / 6
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "example_configs").glob("*.yaml")), ids=lambda path: path.name)

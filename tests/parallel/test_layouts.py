@@ -64,10 +64,20 @@ CASES = {
     "tensor-pipeline-fsdp": (8, DEEP, {"tensor": 2, "pipeline": 2}, {}),
 }
 RESUMED = [name for name, (_, family, _, other) in CASES.items() if family == DEEP and not other]
+# `make test` runs these, and `make test-slow` the rest.
+QUICK = {
+    *("fsdp-2", "replicate", "tensor", "pipeline", "interleaved", "context", "fsdp-kept-gathered"),
+    *("fsdp-moe", "fsdp-full", "fsdp-nf4", "tensor-one-kv-head-dora", "pipeline-tied-tables"),
+    *("replicate-fsdp", "tensor-fsdp", "tensor-context", "four-stages"),
+}
+
+
+def cases(names):
+    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
 
 
 class Runs:
-    """Launches once for each number of ranks. Every run stops after step 3 of 4, to be resumed elsewhere."""
+    """Launches once for each group and number of ranks. Every run stops after step 3 of 4, to be resumed elsewhere."""
 
     def __init__(self, zoo, root):
         self.zoo, self.root, self.launched = zoo, root, set()
@@ -96,15 +106,14 @@ class Runs:
         return self.zoo.config(self.root / folder, self.model(family), parallel=parallel, **common, **other, **extra)
 
     def parallel(self, name):
-        ranks = CASES[name][0]
-        if ranks not in self.launched:
-            self.launched.add(ranks)
-            configs = [self.config(n, *case, stop_after=3) for n, case in CASES.items() if case[0] == ranks]
+        ranks, quick = group = CASES[name][0], name in QUICK
+        if group not in self.launched:
+            self.launched.add(group)
+            names = [n for n, case in CASES.items() if (case[0], n in QUICK) == group]
+            configs = [self.config(n, *CASES[n], stop_after=3) for n in names]
             if ranks in (2, 4):  # and the other way round: from two FSDP ranks into these layouts
-                source = self.root / "fsdp-2" if ranks == 2 else self.parallel("fsdp-2")
-                configs += [
-                    self.config(f"into-{n}", *CASES[n], copy_of=str(source)) for n in RESUMED if CASES[n][0] == ranks
-                ]
+                source = self.root / "fsdp-2" if quick and ranks == 2 else self.parallel("fsdp-2")
+                configs += [self.config(f"into-{n}", *CASES[n], copy_of=str(source)) for n in RESUMED if n in names]
             run_cases(ranks, configs)
         return self.root / name
 
@@ -124,14 +133,14 @@ def runs(zoo, tmp_path_factory):
     return Runs(zoo, tmp_path_factory.mktemp("layouts"))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", cases(CASES))
 def test_matches_one_process(runs, name):
     assert_same_run(runs.parallel(name), runs.single(name, stop_after=3))
     assert len(set(metric(runs.parallel(name), "target_tokens"))) > 1
 
 
 @pytest.mark.parametrize(
-    "name", [*RESUMED, "fsdp-full", "fsdp-nf4", "fsdp-int8-dora", "interleaved-fsdp-full", "tensor-fsdp-tables"]
+    "name", cases([*RESUMED, "fsdp-full", "fsdp-nf4", "fsdp-int8-dora", "interleaved-fsdp-full", "tensor-fsdp-tables"])
 )
 def test_resumes_in_one_process_and_exports_the_same_model(runs, name):
     ranks, family, _, other = CASES[name]
@@ -145,7 +154,7 @@ def test_resumes_in_one_process_and_exports_the_same_model(runs, name):
     assert_same_tensors(*({name: lazy.load() for name, lazy in tensors.items()} for tensors in exports))
 
 
-@pytest.mark.parametrize("name", [name for name in RESUMED if CASES[name][0] in (2, 4)])
+@pytest.mark.parametrize("name", cases(name for name in RESUMED if CASES[name][0] in (2, 4)))
 def test_two_ranks_resume_in_this_layout(runs, name):
     runs.parallel(name)
     torch.testing.assert_close(metric(runs.root / f"into-{name}"), metric(runs.single(name)), atol=1e-5, rtol=1e-5)
@@ -156,7 +165,7 @@ def facts(run_dir, rank):
     return json.loads(Path(f"{run_dir}.rank{rank}").read_text())
 
 
-@pytest.mark.parametrize("name", ["fsdp-2", "tensor", "fsdp-nf4", "tensor-pipeline-fsdp"])
+@pytest.mark.parametrize("name", cases(["fsdp-2", "tensor", "fsdp-nf4", "tensor-pipeline-fsdp"]))
 def test_ranks_hold_the_frozen_matrices_once_between_them(runs, name):
     def matrices(run_dir, rank):
         return sum(

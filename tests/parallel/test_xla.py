@@ -88,6 +88,7 @@ def test_runs_move_between_xla_and_the_cpu(zoo, root, ranks):
     assert loss == pytest.approx(metric(run_dir, "eval_loss", "eval")[-1], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_smollm2_trains(zoo, tmp_path):
     cases = {
         device: zoo.config(

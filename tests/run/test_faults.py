@@ -66,7 +66,7 @@ def assert_identical(got, want):
         assert metric(got, key, kind) == metric(want, key, kind)
 
 
-def long_run(zoo, run_dir, steps=60, **changes):
+def long_run(zoo, run_dir, steps=28, **changes):
     """With dropout, shuffling and two weighted sources, over several epochs."""
     second = tiny.write_jsonl(Path(run_dir).parent / "second.jsonl", tiny.chats(11, 9))
     settings = dict(
@@ -79,15 +79,18 @@ def long_run(zoo, run_dir, steps=60, **changes):
 def unbroken(zoo, tmp_path_factory):
     config = long_run(zoo, tmp_path_factory.mktemp("unbroken") / "run")
     execute(train_command(config, 2))
-    assert metric(config["run_dir"], "epoch")[-1] > 3
     return Path(config["run_dir"])
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
-def test_sigkill_at_random_moments_changes_no_bit(zoo, tmp_path, unbroken, kills):
+@pytest.mark.parametrize("kills, steps", [(2, 28), pytest.param(20, 60, marks=pytest.mark.slow)])
+def test_sigkill_at_random_moments_changes_no_bit(zoo, tmp_path, unbroken, kills, steps):
+    if steps != last_step(unbroken):
+        unbroken = tmp_path / "unbroken"
+        execute(train_command(long_run(zoo, unbroken, steps), 2))
+    assert metric(unbroken, "epoch")[-1] > steps / 20
     rng, run_dir = random.Random(kills), tmp_path / "run"
-    command, interrupted_saves = train_command(long_run(zoo, run_dir), 2), 0
-    for number, step in enumerate(sorted(rng.sample(range(1, 50), kills))):
+    command, interrupted_saves = train_command(long_run(zoo, run_dir, steps), 2), 0
+    for number, step in enumerate(sorted(rng.sample(range(1, steps - 10), kills))):
         launched, rows = time.time(), run_dir / "metrics.train.jsonl"
         process = start(command, tmp_path / "log")
         wait_for(lambda: rows.exists() and rows.stat().st_mtime > launched and last_step(run_dir) >= step, process)  # noqa: B023
@@ -104,6 +107,7 @@ def test_sigkill_at_random_moments_changes_no_bit(zoo, tmp_path, unbroken, kills
     assert interrupted_saves and not any(run_dir.glob("checkpoints/.*"))
 
 
+@pytest.mark.slow
 def test_max_restarts_recovers_by_itself(zoo, tmp_path, unbroken):
     process = start(train_command(long_run(zoo, tmp_path / "run"), 2, "--max-restarts", "1"), tmp_path / "log")
     wait_for(lambda: last_step(tmp_path / "run") >= 14, process)
@@ -325,7 +329,7 @@ def test_an_error_on_one_rank_ends_all_with_its_message(zoo, tmp_path):
     assert "Not a directory" in result.stderr and "finetune/" not in result.stderr
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_a_non_finite_step_is_named_and_never_saved(zoo, tmp_path, ranks):
     model = shutil.copytree(zoo.hf(), tmp_path / "model")
     tensors = load_file(model / "model.safetensors")

@@ -197,6 +197,7 @@ def test_epochs_metrics_and_the_run_folder(zoo, tmp_path):
     assert len(list((run_dir / "checkpoints").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_one_row_on_four_ranks(zoo, tmp_path):
     row = tiny.write_jsonl(tmp_path / "row.jsonl", tiny.chats(1))
     configs = {
@@ -236,7 +237,7 @@ def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(zoo, tmp_path, mon
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.slow), "mixtral"])
 def test_static_shapes_give_every_step_the_same_operators(zoo, tmp_path, family):
     """On two FSDP ranks and with the optimizer that compilers get, as on the native Neuron stack."""
     run_cases(

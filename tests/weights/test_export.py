@@ -65,7 +65,9 @@ def test_a_mistral_format_run_in_every_format(zoo, tmp_path, capsys, family):
         assert_same_tensors(load_file(path), want, 1e-6)
 
 
-@pytest.mark.parametrize("name, size", [(tiny.V3, 32768), ("tekken_240718.json", 131072)])
+@pytest.mark.parametrize(
+    "name, size", [(tiny.V3, 32768), pytest.param("tekken_240718.json", 131072, marks=pytest.mark.slow)]
+)
 def test_a_converted_tokenizer_gives_mistral_commons_tokens(zoo, tmp_path, name, size):
     tensors, params = tiny.native_tensors(zoo.hf("mistral", vocab_size=size))
     save_file(tensors, tmp_path / "consolidated.safetensors")

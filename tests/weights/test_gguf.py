@@ -120,7 +120,9 @@ def test_families(zoo, tmp_path, family, dtype, tolerance):
         )
 
 
-@pytest.mark.parametrize("name, size", [(tiny.V3, 32768), ("tekken_240718.json", 131072)])
+@pytest.mark.parametrize(
+    "name, size", [(tiny.V3, 32768), pytest.param("tekken_240718.json", 131072, marks=pytest.mark.slow)]
+)
 def test_mistrals_format_and_tokenizers(zoo, tmp_path, name, size):
     native, twin = zoo.mistral(vocab_size=size)
     folder = shutil.copytree(native, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
@@ -132,6 +134,7 @@ def test_mistrals_format_and_tokenizers(zoo, tmp_path, name, size):
         ).text(TEXT)
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_smollm2_gives_our_greedy_answer(zoo, tmp_path):
     data = tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.chat("Who are you?", "I am Pebble, and I count river stones.")])
     config = zoo.config(
