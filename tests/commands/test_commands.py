@@ -21,6 +21,7 @@ from utils import export, generate, plan, verify
 from utils.cli import COMMANDS
 
 
+@pytest.mark.slow
 def test_verify_passes_on_smollm2_and_fails_with_two_norms_swapped(tmp_path, capsys):
     assert verify.main(["--model", tiny.SMOLLM, "--batches", "3"]) == 0
     assert len(re.findall(r"largest \S+ mean \S+  loss error \S+  ok", capsys.readouterr().out)) == 3

@@ -67,8 +67,7 @@ RESUMED = [name for name, (_, family, _, other) in CASES.items() if family == DE
 # `make test` runs these, and `make test-slow` the rest.
 QUICK = {
     *("fsdp-2", "replicate", "tensor", "pipeline", "interleaved", "context", "fsdp-kept-gathered"),
-    *("fsdp-moe", "fsdp-full", "fsdp-nf4", "tensor-one-kv-head-dora", "pipeline-tied-tables"),
-    *("replicate-fsdp", "tensor-fsdp", "tensor-context", "four-stages"),
+    *("fsdp-moe", "fsdp-full", "fsdp-nf4", "tensor-fsdp", "four-stages"),
 }
 
 

@@ -14,6 +14,7 @@ from utils import export
 pytestmark = pytest.mark.xla
 QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
 FAMILIES = ["llama", "mixtral"]
+IN_CI = {(2, "llama"), (1, "quiet-mixtral")}
 
 
 def config(zoo, folder, family, ranks, device="xla", **changes):
@@ -35,54 +36,67 @@ def root(zoo, tmp_path_factory):
     root = tmp_path_factory.mktemp("xla")
     run_cases(1, [config(zoo, root / f"cpu-{family}", family, 1, "cpu") for family in FAMILIES])
     run_cases(1, [config(zoo, root / "cpu-half", "llama", 1, "cpu", stop_after=5)])
-    for ranks in (1, 2):
-        cases = [config(zoo, root / f"{ranks}-{family}", family, ranks) for family in FAMILIES]
-        cases += [
-            config(zoo, root / f"{ranks}-quiet-{family}", family, ranks, quiet=True, lora__dropout=0.1 * (ranks == 1))
-            for family in FAMILIES
-        ]
-        cases += [config(zoo, root / f"{ranks}-half", "llama", ranks, stop_after=5, quiet=True)]
-        cases += [config(zoo, root / f"{ranks}-from-cpu", "llama", ranks, copy_of=str(root / "cpu-half"), quiet=True)]
-        run_cases(ranks, cases, env=QUICK)
     return root
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_ten_steps_match_the_cpu(root, family, ranks):
-    assert_same_run(root / f"{ranks}-{family}", root / f"cpu-{family}")
-    assert_same_tensors(weights(root / f"{ranks}-{family}"), weights(root / f"cpu-{family}"))
+@pytest.fixture(scope="module")
+def on_xla(zoo, root):
+    """Gives a case's run folder. Cases of one number of ranks and one speed share a launch."""
+
+    def run_dir(ranks, name):
+        if not (root / f"{ranks}-{name}").exists():
+            quiet = {"quiet": True, "lora__dropout": 0.1 * (ranks == 1)}
+            cases = {family: (family, {}) for family in FAMILIES}
+            cases |= {f"quiet-{family}": (family, quiet) for family in FAMILIES}
+            cases["half"] = "llama", {"quiet": True, "stop_after": 5}
+            cases["from-cpu"] = "llama", {"quiet": True, "copy_of": str(root / "cpu-half")}
+            group = {n: case for n, case in cases.items() if ((ranks, n) in IN_CI) == ((ranks, name) in IN_CI)}
+            configs = [config(zoo, root / f"{ranks}-{n}", family, ranks, **keys) for n, (family, keys) in group.items()]
+            run_cases(ranks, configs, env=QUICK)
+        return root / f"{ranks}-{name}"
+
+    return run_dir
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_rank_holds_half_of_the_frozen_matrices(root, family):
-    whole = facts(root / f"cpu-{family}", 0)["frozen"]
-    for rank in range(2):
-        held = facts(root / f"2-{family}", rank)["frozen"]
-        assert all(
-            2 * held[name] == size for name, size in whole.items() if name.startswith("layers") and "norm" not in name
-        )
+def cases(names, counts=(1, 2)):
+    pairs = [(ranks, name) for ranks in counts for name in names]
+    return pytest.mark.parametrize(
+        "ranks, name", [pytest.param(*pair, marks=() if pair in IN_CI else pytest.mark.slow) for pair in pairs]
+    )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_nothing_compiles_after_the_second_step_or_falls_back(root, family, ranks):
-    run_dir = root / f"{ranks}-quiet-{family}"
+@cases(FAMILIES)
+def test_ten_steps_match_the_cpu(root, on_xla, ranks, name):
+    assert_same_run(on_xla(ranks, name), root / f"cpu-{name}")
+    assert_same_tensors(weights(on_xla(ranks, name)), weights(root / f"cpu-{name}"))
+
+
+@cases(FAMILIES, [2])
+def test_each_rank_holds_half_of_the_frozen_matrices(root, on_xla, ranks, name):
+    whole = facts(root / f"cpu-{name}", 0)["frozen"]
+    for rank in range(ranks):
+        held = facts(on_xla(ranks, name), rank)["frozen"]
+        assert all(2 * held[n] == size for n, size in whole.items() if n.startswith("layers") and "norm" not in n)
+
+
+@cases([f"quiet-{family}" for family in FAMILIES])
+def test_nothing_compiles_after_the_second_step_or_falls_back(on_xla, ranks, name):
+    run_dir = on_xla(ranks, name)
     seen = facts(run_dir, 0)
     assert len(seen["compiles"]) == 10 and len(set(seen["compiles"][1:])) == 1
     assert not seen["fallbacks"]
     assert len(set(metric(run_dir, "tokens"))) > 3 and len(set(metric(run_dir, "lr"))) == 10
-    assert (
-        ranks > 1 or seen["graphs"][7] - seen["graphs"][6] == 1
-    )  # gloo cuts the graph where Neuron's collectives don't
+    # gloo cuts the graph where Neuron's collectives don't.
+    assert ranks > 1 or seen["graphs"][7] - seen["graphs"][6] == 1
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_runs_move_between_xla_and_the_cpu(zoo, root, ranks):
-    on_cpu = run(config(zoo, root / f"{ranks}-half", "llama", 1, "cpu"))
-    for run_dir in (on_cpu, root / f"{ranks}-from-cpu"):
-        assert metric(run_dir) == pytest.approx(metric(root / "cpu-llama"), abs=1e-5)
-        assert_same_tensors(weights(run_dir), weights(root / "cpu-llama"))
+@cases(["half", "from-cpu"])
+def test_runs_move_between_xla_and_the_cpu(zoo, root, on_xla, ranks, name):
+    run_dir = on_xla(ranks, name)
+    if name == "half":
+        run(config(zoo, run_dir, "llama", 1, "cpu"))
+    assert metric(run_dir) == pytest.approx(metric(root / "cpu-llama"), abs=1e-5)
+    assert_same_tensors(weights(run_dir), weights(root / "cpu-llama"))
     export.main(["--checkpoint", str(run_dir), "--format", "hf", "--out", f"{run_dir}-hf"])
     loss = their_eval_loss(tiny.load_hf(f"{run_dir}-hf"), zoo.eval, tiny.tokenizer())
     assert loss == pytest.approx(metric(run_dir, "eval_loss", "eval")[-1], abs=1e-5)
@@ -108,6 +122,7 @@ def test_smollm2_trains(zoo, tmp_path):
     assert metric(tmp_path / "xla") == pytest.approx(metric(tmp_path / "cpu"), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_graph_extraction_saves_nothing(zoo, tmp_path):
     run_cases(
         1,
