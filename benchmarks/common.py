@@ -31,6 +31,7 @@ from model.transformer import tensor_shapes
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GIB, MIB = 2**30, 2**20
+_MARK = "figures: "  # TRL prints dictionaries of its own
 
 
 def shape(dim: int, hidden: int, layers: int, heads: int, kv_heads: int, vocab: int, **more: Any) -> dict[str, Any]:
@@ -53,11 +54,11 @@ def python(*arguments: object, ranks: int = 1) -> str:
 
 
 def reports(output: str) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return [json.loads(line.partition(_MARK)[2]) for line in output.splitlines() if _MARK in line]
 
 
 def report(**figures: object) -> None:
-    sys.stdout.write(json.dumps(figures) + "\n")  # in one write, so that ranks don't interleave
+    sys.stdout.write(_MARK + json.dumps(figures) + "\n")  # in one write, so that ranks don't interleave
     sys.stdout.flush()
 
 
