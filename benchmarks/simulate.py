@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -100,6 +101,12 @@ def _evenly_routed(moe: MixtureOfExperts, slots: Any) -> list[int]:
     return [len(part) for part in np.array_split(np.arange(slots.numel()), len(moe.experts))]
 
 
+def _agree_on_static_shapes(schedule: Any, stages: list[Any], *_: Any) -> None:
+    """The stages' vote needs real values from the other ranks."""
+    for stage in stages:
+        stage._inference_mode = schedules.InferenceMode.STATIC
+
+
 def trace(model: str, world: str, axes: str) -> None:
     os.environ.update(RANK="0", WORLD_SIZE=world)
     runtime, ledger, parallel = _FakeRuntime(FakeStore()), Ledger(), json.loads(axes)
@@ -124,6 +131,7 @@ def trace(model: str, world: str, axes: str) -> None:
     with (
         mock.patch.object(MixtureOfExperts, "count_tokens", _evenly_routed),
         mock.patch.object(torch.UntypedStorage, "resize_", resized),
+        mock.patch.object(schedules._PipelineSchedule, "_warmup_p2p", _agree_on_static_shapes),
         fake,
         ledger,
     ):
