@@ -98,8 +98,8 @@ def write_report(run_dir: Path) -> Path:
         raise UserError(f"{run_dir} has no run.json. Give the run_dir of a run that has started.")
     run = read_json(run_dir / "run.json")
     train, evaluations, samples = (read_rows(run_dir, kind) for kind in ("train", "eval", "samples"))
-    progress = "Finished" if run.get("finished") else f"At step {train[-1]['step'] if train else 0}"
-    facts = f"{progress}, of {run['data']['steps']:,} steps. {run['trainable']:,} of {run['total']:,} parameters train."
+    progress = "Finished" if run.get("finished") else f"At step {train[-1]['step'] if train else 0} of"
+    facts = f"{progress} {run['data']['steps']:,} steps. {run['trainable']:,} of {run['total']:,} parameters train."
     if evaluations:
         facts += f" Evaluation loss {evaluations[0]['eval_loss']:.4f} → {evaluations[-1]['eval_loss']:.4f}."
     plots = (
