@@ -149,5 +149,5 @@ def test_the_report_in_a_browser(zoo, tmp_path):
     page = execute([browser, *options, "--dump-dom", (tmp_path / "run/report.html").as_uri()], timeout=120).stdout
     tags = set(re.findall(r"<(\w+)", page))
     assert {"svg", "polyline", "table", "pre"} <= tags and not tags & {"script", "img", "b", "link", "iframe"}
-    assert "<title>run</title>" in page and "&lt;b&gt;bold&lt;/b&gt;" in page and "At step 4, of 9" in page
+    assert "<title>run</title>" in page and "&lt;b&gt;bold&lt;/b&gt;" in page and "At step 4 of 9" in page
     assert page.count("<svg") == 4 and not re.search(r"https?:|url\(|@import", page)
