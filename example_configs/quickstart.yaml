@@ -12,10 +12,9 @@ num_epochs: 1
 checkpoint: false
 optim:
   lr: 1e-3
-  pct_start: 0.15
+  pct_start: 0.2
 
 no_eval: false
-eval_freq: 12
 sample_prompts:
   - The mirror in order 5821 is cracked. Please hurry.
 sample_max_tokens: 24
