@@ -11,10 +11,7 @@ seq_len: 320
 num_epochs: 1
 checkpoint: false
 optim:
-  lr: 1e-3
-  pct_start: 0.2
+  lr: 1.5e-3
+  schedule: constant
 
 no_eval: false
-sample_prompts:
-  - The mirror in order 5821 is cracked. Please hurry.
-sample_max_tokens: 24
