@@ -4,6 +4,7 @@ import argparse
 import json
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ import torch
 from benchmarks import workloads
 from benchmarks.common import SMOLLM, python, reports, train
 from finetune.devices import start_runtime
-from finetune.run.metrics import Row
 from finetune.runtime import Runtime
 from finetune.weights.base import BaseModel
 from model.args import LoraArgs
@@ -35,11 +35,23 @@ def product_rate(runtime: Runtime, blueprint: Blueprint) -> float:
     return max(rates)
 
 
-def _ours(rows: list[Row]) -> dict[str, float]:
+def _ours(case: str, model: str, data: Path, run_dir: Path) -> dict[str, float]:
+    workload, _, recompute = case.partition("+")
+    settings = {"batch_size": STEP_SIZES[workload][0], "checkpoint": bool(recompute), "num_epochs": 1, "no_ckpt": True}
+    rows = train(run_dir, model_id_or_path=model, data={"data": str(data)}, **settings)
     keys = "step_seconds", "tokens", "target_tokens", "flops"
     seconds, tokens, targets, flops = (sum(row[key] for row in rows) for key in keys)
     loss = sum(row["loss"] * row["target_tokens"] for row in rows) / targets
     return {"seconds": seconds, "tokens": tokens, "loss": loss, "peak": rows[-1]["peak_allocated_mem"], "flops": flops}
+
+
+def _theirs(case: str, model: str, data: Path, batch_sizes: list[int]) -> Iterator[dict[str, float]]:
+    workload, _, recompute = case.partition("+")
+    samples = STEP_SIZES[workload][1]
+    for size in (size for size in batch_sizes if samples % size == 0):
+        settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": samples // size}
+        settings["gradient_checkpointing"] = bool(recompute)
+        yield reports(python("benchmarks.trl_side", model, data, json.dumps(settings)))[-1]
 
 
 def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
@@ -64,6 +76,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--only", nargs="+", default=[*STEP_SIZES, "text+recompute"])
     parser.add_argument("--trl-batch-sizes", nargs="+", type=int, default=[1], help="TRL's fastest is reported")
+    parser.add_argument("--rounds", type=int, default=1, help="the sides take turns, and each one's best is reported")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     runtime = start_runtime("auto")
@@ -74,22 +87,19 @@ def main() -> None:
         scratch = Path(name)
         workloads.write(scratch)
         for case in args.only:
-            workload, _, recompute = case.partition("+")
-            data, (rows, samples) = (args.data or scratch) / f"{workload}.jsonl", STEP_SIZES[workload]
-            keys = {"batch_size": rows, "checkpoint": bool(recompute), "num_epochs": 1, "no_ckpt": True}
-            ours = _ours(train(scratch / case, model_id_or_path=args.model, data={"data": str(data)}, **keys))
-            attempts = []
-            for size in (size for size in args.trl_batch_sizes if samples % size == 0):
-                settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": samples // size}
-                settings["gradient_checkpointing"] = bool(recompute)
-                attempts += reports(python("benchmarks.trl_side", args.model, data, json.dumps(settings)))[-1:]
-            theirs = min(attempts, key=lambda attempt: attempt["seconds"])
+            data = (args.data or scratch) / f"{case.partition('+')[0]}.jsonl"
+            our_runs, their_runs = [], list[dict[str, float]]()
+            for number in range(args.rounds):
+                our_runs.append(_ours(case, args.model, data, scratch / f"{case}-{number}"))
+                their_runs += _theirs(case, args.model, data, args.trl_batch_sizes)
+            ours, theirs = (min(runs, key=lambda run: run["seconds"]) for runs in (our_runs, their_runs))
             results[case] = {"shardtune": ours, "TRL": theirs}
-            for side, figures in results[case].items():
+            for (side, figures), runs in zip(results[case].items(), (our_runs, their_runs), strict=True):
                 print(
                     f"{case:15}{side:10}{figures['seconds']:7.1f} s "
                     f"{ours['tokens'] / figures['seconds']:7,.0f} tokens/s "
-                    f"{figures['peak']:5.2f} GiB  loss {figures['loss']:.3f}"
+                    f"{figures['peak']:5.2f} GiB  loss {figures['loss']:.3f}  "
+                    f"slowest {max(run['seconds'] for run in runs):.1f} s"
                 )
             share = ours["flops"] / ours["seconds"] / rate
             print(

@@ -21,24 +21,28 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, scales: Tensor | None, a: Tensor | None, b: Tensor | None, scaling: float
     ) -> Tensor:
-        y = matmul(x, dense(weight, scales, x.dtype))
+        matrix = dense(weight, scales, x.dtype)
         if a is None or b is None:
             ctx.save_for_backward(weight, scales, None, None, None, None)
-            return y
+            return matmul(x, matrix)
         low = matmul(x, a.to(x.dtype)) * scaling
-        ctx.scaling = scaling
+        # An fp32 copy of W can take the update without losing it, which costs less than adding it to many rows.
+        ctx.scaling, ctx.merges = scaling, x.dtype == torch.float32 != weight.dtype and x.shape[0] > x.shape[1]
         ctx.save_for_backward(weight, scales, x, low, a, b)
-        return y.addmm_(low, b.to(x.dtype).T)
+        if ctx.merges:
+            return matmul(x, matrix.addmm_(b, a, alpha=scaling))
+        return matmul(x, matrix).addmm_(low, b.to(x.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, scales, x, low, a, b = ctx.saved_tensors
-        grad_x = matmul(grad, dense(weight, scales, grad.dtype).T) if ctx.needs_input_grad[0] else None
         if a is None:
-            return grad_x, None, None, None, None, None
-        grad_low = grad @ b.to(grad.dtype) * ctx.scaling
-        if grad_x is not None:
-            grad_x.addmm_(grad_low, a.to(grad.dtype))
+            return matmul(grad, dense(weight, scales, grad.dtype).T), None, None, None, None, None
+        grad_low, grad_x = grad @ b.to(grad.dtype) * ctx.scaling, None
+        if ctx.needs_input_grad[0] and ctx.merges:
+            grad_x = matmul(grad, dense(weight, scales, grad.dtype).addmm_(b, a, alpha=ctx.scaling).T)
+        elif ctx.needs_input_grad[0]:
+            grad_x = matmul(grad, dense(weight, scales, grad.dtype).T).addmm_(grad_low, a.to(grad.dtype))
         return grad_x, None, None, (grad_low.T @ x).to(a.dtype), (grad.T @ low).to(b.dtype), None
 
 

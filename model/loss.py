@@ -9,6 +9,7 @@ from model.matmul import matmul
 
 CPU_CHUNK_LOGITS = 2**23
 ACCELERATOR_CHUNK_LOGITS = 2**27
+_CACHED_ROWS = 2048  # of the head: they and their logits stay in a CPU's cache
 
 
 class VocabularyShare:
@@ -82,8 +83,38 @@ class _HeadLoss(torch.autograd.Function):
         return *(None if saved is None else (saved * grad).to(dtype) for saved, dtype in pairs), *[None] * 5
 
 
+class _FrozenHeadLoss(torch.autograd.Function):
+    """The CPU's route, a stretch of the vocabulary at a time, with a running softmax as in flash attention.
+
+    A row's gradient is the head's mean row under its probabilities, less its target's row. That difference needs fp32.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, tokens: Tensor, weights: Tensor, training: bool) -> Tensor:
+        peak = hidden.new_full((len(hidden), 1), -torch.inf)
+        total, weighted_rows = torch.zeros_like(peak), torch.zeros_like(hidden)
+        for stored in head.split(min(max(CPU_CHUNK_LOGITS // len(hidden), 64), _CACHED_ROWS)):
+            table = stored.float()
+            logits = matmul(hidden, table)
+            earlier, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
+            odds, fade = logits.sub_(peak).exp_(), (earlier - peak).exp_()
+            total = total * fade + odds.sum(1, keepdim=True)
+            if training:
+                weighted_rows = matmul(odds, table.T).addcmul_(weighted_rows, fade)
+        targets = head.index_select(0, tokens).float()
+        ctx.save_for_backward((weighted_rows / total - targets) * weights[:, None])
+        return ((peak[:, 0] - (hidden * targets).sum(1) + total[:, 0].log()) * weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * grad, None, None, None, None
+
+
 def head_loss(
     hidden: Tensor, head: Tensor, tokens: Tensor, weights: Tensor, softcap: float | None, share: VocabularyShare
 ) -> Tensor:
     """The weighted sum of the targets' cross-entropies."""
+    is_plain = not (head.requires_grad or softcap) and type(share) is VocabularyShare
+    if is_plain and hidden.device.type == "cpu" and hidden.dtype == torch.float32:
+        return _FrozenHeadLoss.apply(hidden, head, tokens, weights, torch.is_grad_enabled())
     return _HeadLoss.apply(hidden, head, tokens, weights, softcap, share, torch.is_grad_enabled())

@@ -17,6 +17,7 @@ from model.args import Experts, LoraArgs, ModelArgs, Rope
 from model.batch import forest
 from model.blueprint import Blueprint
 from model.flex import BLOCK, FlexMask
+from model.lora import Adapter
 from model.loss import VocabularyShare, head_loss
 from model.masks import DenseMask, TiledMask
 from model.quantize import dense, quantize
@@ -178,6 +179,33 @@ def test_the_chunked_loss_matches_cross_entropy(monkeypatch, softcap):
         F.cross_entropy(logits, tokens, reduction="none") @ weights,
     )
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss * 0.3, (hidden, head))) for loss in losses))
+
+
+@pytest.mark.parametrize("spread", [1, 30])  # at 30, a logit's exponential overflows
+def test_the_frozen_heads_running_softmax_matches_cross_entropy(monkeypatch, spread):
+    monkeypatch.setattr("model.loss.CPU_CHUNK_LOGITS", 1)
+    hidden, head = (torch.randn(50, 16) * spread).requires_grad_(), torch.randn(300, 16).bfloat16()
+    tokens, weights = torch.randint(300, (50,)), torch.rand(50)
+    losses = (
+        head_loss(hidden, head, tokens, weights, None, VocabularyShare(300)),
+        (F.cross_entropy(hidden.double() @ head.double().T, tokens, reduction="none") @ weights.double()).float(),
+    )
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss * 0.3, hidden)) for loss in losses))
+    with torch.no_grad():
+        assert head_loss(hidden, head, tokens, weights, None, VocabularyShare(300)) == losses[0]
+
+
+@pytest.mark.parametrize("rows", [5, 100])  # for many rows, the update goes into the weight's copy
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_an_adapter_matches_autograd_and_leaves_its_weight_alone(rows, stored):
+    adapter, weight = Adapter(16, 24, LoraArgs(3, 1.5)), torch.randn(24, 16).to(stored)
+    leaves = x, a, b = [
+        torch.nn.init.normal_(t) for t in (torch.empty(rows, 16).requires_grad_(), adapter.A, adapter.B)
+    ]
+    before, grad = weight.clone(), torch.randn(rows, 24) / rows
+    outs = adapter(x, weight, None), x @ before.float().T + 1.5 * x @ a.T @ b.T
+    torch.testing.assert_close(*([out, *torch.autograd.grad(out, leaves, grad)] for out in outs), atol=2e-5, rtol=1e-5)
+    assert torch.equal(weight, before)
 
 
 @pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
