@@ -1,25 +1,22 @@
 """The CPU attention kernel: plain products of each token with its own ancestors, in tiles that fit the cache.
 
 A segment is an unbranched stretch of tokens. Along the path from its root, attention is simply causal.
-The backward pass forms each tile's probabilities again. A short segment goes to PyTorch's flash kernel whole.
+The backward pass forms each tile's probabilities again. With no window or soft cap, subtrees.py is usually faster.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from model.masks import Attend, ForestMask, heads_first
+from model.masks import Attend, ForestMask
 from model.matmul import USE_ONEDNN, matmul
+from model.subtrees import SubtreeAttention, stretches
 
 _TILE = 96
 _LARGE = 2**15  # scores a head, from which one oneDNN product a head beats a batched one
-_SHORT = 512  # tokens, up to which tiles cost more in calls than they save in arithmetic
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _LATER = torch.full((_TILE, _TILE), -torch.inf, device="cpu").triu(1)[:, None]
 _TOO_OLD = torch.full((_TILE, _TILE), -torch.inf, device="cpu").tril()[:, None]
 
@@ -36,15 +33,6 @@ class _Segment:
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         return q[self.rows].float(), k.index_select(0, self.path).float(), v.index_select(0, self.path).float()
-
-    def suits_flash(self, softcap: float | None) -> bool:
-        return not (softcap or USE_ONEDNN) and len(self.path) - self.depth <= _SHORT  # flash computes with MKL
-
-    def bias(self, window: int | None) -> Tensor:
-        hidden = torch.full((len(self.path) - self.depth, len(self.path)), -torch.inf)
-        return (
-            hidden.triu(self.depth + 1) + hidden.tril(self.depth - window) if window else hidden.triu_(self.depth + 1)
-        )
 
     def tiles(self, window: int | None, heads: int) -> Iterator[tuple[slice, slice, slice]]:
         """Key heads, its own rows, and the stretch of the path that they see."""
@@ -118,33 +106,22 @@ class _SegmentAttention(torch.autograd.Function):
         scale: float,
         cap: float | None,
     ) -> Tensor:
-        out, log_sums = torch.empty_like(q), torch.empty(q.shape[:2])
+        out = torch.empty_like(q)
         for segment in segments:
-            rows, (own, keys, values) = segment.rows, segment.inputs(q, k, v)
-            if segment.suits_flash(cap):
-                result = _flash(*map(heads_first, (own, keys, values)), attn_mask=segment.bias(window), scale=scale)
-                out[rows], log_sums[rows] = (part[0].transpose(0, 1) for part in result)
-            else:
-                out[rows] = _tiled(segment, own * scale, keys, values, window, cap)
+            own, keys, values = segment.inputs(q, k, v)
+            out[segment.rows] = _tiled(segment, own * scale, keys, values, window, cap)
         ctx.settings = segments, window, scale, cap
-        ctx.save_for_backward(q, k, v, out, log_sums)
+        ctx.save_for_backward(q, k, v)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, out, log_sums), (segments, window, scale, cap) = ctx.saved_tensors, ctx.settings
+        (q, k, v), (segments, window, scale, cap) = ctx.saved_tensors, ctx.settings
         grad_q, (grad_k, grad_v) = torch.empty_like(q), torch.zeros(2, *k.shape)
         for segment in segments:
             rows, (own, keys, values) = segment.rows, segment.inputs(q, k, v)
-            if segment.suits_flash(cap):
-                saved = map(heads_first, (grad[rows].float(), own, keys, values, out[rows].float(), log_sums[rows]))
-                parts = _flash_backward(*saved, 0.0, False, attn_mask=segment.bias(window), scale=scale)
-                grad_q[rows], for_keys, for_values = (part[0].transpose(0, 1) for part in parts)
-            else:
-                for_own, for_keys, for_values = _tiled_backward(
-                    segment, grad[rows], own * scale, keys, values, window, cap
-                )
-                grad_q[rows] = for_own * scale
+            for_own, for_keys, for_values = _tiled_backward(segment, grad[rows], own * scale, keys, values, window, cap)
+            grad_q[rows] = for_own * scale
             grad_k.index_add_(0, segment.path, for_keys)
             grad_v.index_add_(0, segment.path, for_values)
         return None, None, grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), None, None
@@ -158,4 +135,11 @@ class SegmentMask(ForestMask):
             path = torch.cat([path[: depths[start]], torch.arange(start, start + length)])
             segments.append(_Segment(start, path, int(depths[start])))
             start += length
-        return torch.compiler.disable(partial(_SegmentAttention.apply, segments, window))
+        parts, sees_all = list(stretches(self.end, self.positions)), not window or depths.max() < window
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
+            if sees_all and not (cap or USE_ONEDNN):  # flash computes with MKL
+                return SubtreeAttention.apply(parts, q, k, v, scale)
+            return _SegmentAttention.apply(segments, window, q, k, v, scale, cap)
+
+        return torch.compiler.disable(attend)

@@ -95,11 +95,13 @@ def test_kernels_match_the_dense_one(mask, variant):
 
 
 @pytest.mark.parametrize("onednn", [False, True])
-@pytest.mark.parametrize("window", [None, 40, 300])
-def test_both_processor_makers_routes_match_the_dense_kernel(monkeypatch, onednn, window):
+@pytest.mark.parametrize("window", [None, 40, 300, 829, 830])
+@pytest.mark.parametrize("threads", [2, 3])  # which do and don't divide the key heads
+def test_both_processor_makers_routes_match_the_dense_kernel(monkeypatch, onednn, window, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     for module in ("matmul", "segments"):
         monkeypatch.setattr(f"model.{module}.USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
-    samples = [np.r_[0:130, 1000 * length : 1001 * length] for length in (2, 200, 700)]  # short and long branches
+    samples = [np.r_[0:130, 1000 * length : 1001 * length] for length in (2, 200, 701)]  # short and long branches
     batch = forest([(ids, ids >= 0) for ids in samples], share=True)
     *inputs, grad = (torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (4, 2, 2, 4))
     outs = [mask(batch, CPU).attend(0, window)(*inputs, 0.3, None) for mask in (SegmentMask, DenseMask)]
