@@ -38,12 +38,12 @@ class _Project(torch.autograd.Function):
         weight, scales, x, low, a, b = ctx.saved_tensors
         if a is None:
             return matmul(grad, dense(weight, scales, grad.dtype).T), None, None, None, None, None
-        grad_low, grad_x = grad @ b.to(grad.dtype) * ctx.scaling, None
+        grad_low, grad_x = matmul(grad, b.to(grad.dtype).T) * ctx.scaling, None
         if ctx.needs_input_grad[0] and ctx.merges:
             grad_x = matmul(grad, dense(weight, scales, grad.dtype).addmm_(b, a, alpha=ctx.scaling).T)
         elif ctx.needs_input_grad[0]:
             grad_x = matmul(grad, dense(weight, scales, grad.dtype).T).addmm_(grad_low, a.to(grad.dtype))
-        return grad_x, None, None, (grad_low.T @ x).to(a.dtype), (grad.T @ low).to(b.dtype), None
+        return grad_x, None, None, matmul(grad_low.T, x.T).to(a.dtype), (grad.T @ low).to(b.dtype), None
 
 
 def frozen_product(x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:

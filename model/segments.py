@@ -1,7 +1,7 @@
-"""The CPU attention kernel: plain products of each token with its own ancestors, in tiles that fit the cache.
+"""CPU attention with a window or a soft cap: plain products of each token with its ancestors, in cache-sized tiles.
 
 A segment is an unbranched stretch of tokens. Along the path from its root, attention is simply causal.
-The backward pass forms each tile's probabilities again. With no window or soft cap, subtrees.py is usually faster.
+The backward pass forms each tile's probabilities again. Without either, the mask hands over to subtrees.py.
 """
 
 from collections.abc import Iterator
@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from model.masks import Attend, ForestMask
-from model.matmul import USE_ONEDNN, matmul
 from model.subtrees import SubtreeAttention, stretches
 
 _TILE = 96
-_LARGE = 2**15  # scores a head, from which one oneDNN product a head beats a batched one
 _LATER = torch.full((_TILE, _TILE), -torch.inf, device="cpu").triu(1)[:, None]
 _TOO_OLD = torch.full((_TILE, _TILE), -torch.inf, device="cpu").tril()[:, None]
 
@@ -34,18 +32,12 @@ class _Segment:
     def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         return q[self.rows].float(), k.index_select(0, self.path).float(), v.index_select(0, self.path).float()
 
-    def tiles(self, window: int | None, heads: int) -> Iterator[tuple[slice, slice, slice]]:
-        """Key heads, its own rows, and the stretch of the path that they see."""
+    def tiles(self, window: int | None) -> Iterator[tuple[slice, slice]]:
+        """Its own rows, and the stretch of the path that they see."""
         for first in range(self.depth, len(self.path), _TILE):
             last = min(first + _TILE, len(self.path))
             rows = slice(first - self.depth, last - self.depth)
-            seen = slice(max(first - window + 1, 0) if window else 0, last)
-            step = 1 if USE_ONEDNN and (last - first) * (last - seen.start) >= _LARGE else heads
-            yield from ((slice(head, head + step), rows, seen) for head in range(0, heads, step))
-
-
-def _product(x: Tensor, y: Tensor) -> Tensor:
-    return matmul(x[0], y[0])[None] if len(x) == 1 else x @ y.mT
+            yield rows, slice(max(first - window + 1, 0) if window else 0, last)
 
 
 def _by_key_head(x: Tensor, heads: int) -> Tensor:
@@ -54,7 +46,7 @@ def _by_key_head(x: Tensor, heads: int) -> Tensor:
 
 def _probabilities(q: Tensor, k: Tensor, window: int | None, softcap: float | None) -> tuple[Tensor, Tensor | None]:
     """And the slope of the soft cap. The queries are the last of the keys."""
-    scores, slope, count = _product(q.flatten(1, 2), k), None, q.shape[1]
+    scores, slope, count = q.flatten(1, 2) @ k.mT, None, q.shape[1]
     if softcap:
         slope = 1 - scores.div_(softcap).tanh_().square()
         scores *= softcap
@@ -68,9 +60,9 @@ def _probabilities(q: Tensor, k: Tensor, window: int | None, softcap: float | No
 def _tiled(segment: _Segment, q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None) -> Tensor:
     queries, keys, values = _by_key_head(q, k.shape[1]), *(x.transpose(0, 1).contiguous() for x in (k, v))
     out = torch.empty_like(queries)
-    for heads, rows, seen in segment.tiles(window, len(keys)):
-        probabilities, _ = _probabilities(queries[heads, rows], keys[heads, seen], window, cap)
-        out[heads, rows].flatten(1, 2).copy_(_product(probabilities, values[heads, seen].mT))
+    for rows, seen in segment.tiles(window):
+        probabilities, _ = _probabilities(queries[:, rows], keys[:, seen], window, cap)
+        out[:, rows].flatten(1, 2).copy_(probabilities @ values[:, seen])
     return out.transpose(0, 1).flatten(1, 2)
 
 
@@ -80,15 +72,15 @@ def _tiled_backward(
     queries, grad = _by_key_head(q, k.shape[1]), _by_key_head(grad, k.shape[1])
     keys, values = (x.transpose(0, 1).contiguous() for x in (k, v))
     for_queries, (for_keys, for_values) = torch.empty_like(queries), torch.zeros(2, *keys.shape)
-    for heads, rows, seen in segment.tiles(window, len(keys)):
-        probabilities, slope = _probabilities(queries[heads, rows], keys[heads, seen], window, cap)
-        own_grad, own_queries = grad[heads, rows].flatten(1, 2), queries[heads, rows].flatten(1, 2)
-        for_values[heads, seen] += _product(own_grad.mT, probabilities.mT).mT
-        for_scores = _product(own_grad, values[heads, seen])
+    for rows, seen in segment.tiles(window):
+        probabilities, slope = _probabilities(queries[:, rows], keys[:, seen], window, cap)
+        own_grad, own_queries = grad[:, rows].flatten(1, 2), queries[:, rows].flatten(1, 2)
+        for_values[:, seen] += probabilities.mT @ own_grad
+        for_scores = own_grad @ values[:, seen].mT
         for_scores = torch._softmax_backward_data(for_scores, probabilities, -1, torch.float32)
         for_scores = for_scores if slope is None else for_scores.mul_(slope)
-        for_queries[heads, rows].flatten(1, 2).copy_(_product(for_scores, keys[heads, seen].mT))
-        for_keys[heads, seen] += _product(own_queries.mT, for_scores.mT).mT
+        for_queries[:, rows].flatten(1, 2).copy_(for_scores @ keys[:, seen])
+        for_keys[:, seen] += for_scores.mT @ own_queries
     return for_queries.transpose(0, 1).flatten(1, 2), for_keys.transpose(0, 1), for_values.transpose(0, 1)
 
 
@@ -138,7 +130,7 @@ class SegmentMask(ForestMask):
         parts, sees_all = list(stretches(self.end, self.positions)), not window or depths.max() < window
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Tensor:
-            if sees_all and not (cap or USE_ONEDNN):  # flash computes with MKL
+            if sees_all and not cap:
                 return SubtreeAttention.apply(parts, q, k, v, scale)
             return _SegmentAttention.apply(segments, window, q, k, v, scale, cap)
 

@@ -94,13 +94,10 @@ def test_kernels_match_the_dense_one(mask, variant):
     assert kernels.kernel_error(mask, VARIANTS[variant], CPU, torch.float32) < 1e-5
 
 
-@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("window", [None, 40, 300, 829, 830])
 @pytest.mark.parametrize("threads", [2, 3])  # which do and don't divide the key heads
-def test_both_processor_makers_routes_match_the_dense_kernel(monkeypatch, onednn, window, threads):
+def test_both_cpu_routes_match_the_dense_kernel(monkeypatch, window, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    for module in ("matmul", "segments"):
-        monkeypatch.setattr(f"model.{module}.USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
     samples = [np.r_[0:130, 1000 * length : 1001 * length] for length in (2, 200, 701)]  # short and long branches
     batch = forest([(ids, ids >= 0) for ids in samples], share=True)
     *inputs, grad = (torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (4, 2, 2, 4))
@@ -199,7 +196,9 @@ def test_the_frozen_heads_running_softmax_matches_cross_entropy(monkeypatch, spr
 
 @pytest.mark.parametrize("rows", [5, 100])  # for many rows, the update goes into the weight's copy
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
-def test_an_adapter_matches_autograd_and_leaves_its_weight_alone(rows, stored):
+@pytest.mark.parametrize("onednn", [False, True])
+def test_an_adapter_matches_autograd_and_leaves_its_weight_alone(monkeypatch, onednn, rows, stored):
+    monkeypatch.setattr("model.matmul.USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
     adapter, weight = Adapter(16, 24, LoraArgs(3, 1.5)), torch.randn(24, 16).to(stored)
     leaves = x, a, b = [
         torch.nn.init.normal_(t) for t in (torch.empty(rows, 16).requires_grad_(), adapter.A, adapter.B)
