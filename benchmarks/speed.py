@@ -4,7 +4,7 @@ import argparse
 import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,10 @@ def _theirs(case: str, model: str, data: Path, batch_sizes: list[int]) -> Iterat
         yield reports(python("benchmarks.trl_side", model, data, json.dumps(settings)))[-1]
 
 
+def _fastest(runs: Iterable[dict[str, float]]) -> dict[str, float]:
+    return min(runs, key=lambda run: run["seconds"])
+
+
 def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
     import matplotlib.pyplot as plt
 
@@ -88,11 +92,11 @@ def main() -> None:
         workloads.write(scratch)
         for case in args.only:
             data = (args.data or scratch) / f"{case.partition('+')[0]}.jsonl"
-            our_runs, their_runs = [], list[dict[str, float]]()
+            our_runs, their_runs = [], []
             for number in range(args.rounds):
                 our_runs.append(_ours(case, args.model, data, scratch / f"{case}-{number}"))
-                their_runs += _theirs(case, args.model, data, args.trl_batch_sizes)
-            ours, theirs = (min(runs, key=lambda run: run["seconds"]) for runs in (our_runs, their_runs))
+                their_runs.append(_fastest(_theirs(case, args.model, data, args.trl_batch_sizes)))
+            ours, theirs = _fastest(our_runs), _fastest(their_runs)
             results[case] = {"shardtune": ours, "TRL": theirs}
             for (side, figures), runs in zip(results[case].items(), (our_runs, their_runs), strict=True):
                 print(
