@@ -101,7 +101,10 @@ class Plan:
         head = args.vocab_size * args.dim / layout.tensor
         chunk = CPU_CHUNK_LOGITS if self.device == "cpu" else ACCELERATOR_CHUNK_LOGITS
         loss = 12 * min(chunk, self.tokens * args.vocab_size) + 8 * self.tokens * args.dim / layout.context
-        loss += head * (8 if sizes.trained_table else width * (sizes.frozen_table < head * layout.tensor * width))
+        if sizes.trained_table:
+            loss += 8 * head
+        elif self.device != "cpu" or width < 4 or args.logit_softcap or layout.tensor > 1:  # it is widened whole
+            loss += head * width * (sizes.frozen_table < head * layout.tensor * width)
         return {
             "libraries": _LIBRARIES.get(self.device, _LIBRARIES["other"]),
             "frozen weights": frozen / layout.shard,
