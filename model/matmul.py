@@ -22,6 +22,6 @@ USE_ONEDNN = _onednn_is_faster()
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, outside autograd."""
     on_cpu = USE_ONEDNN and x.device.type == "cpu" and x.dtype == torch.float32 and type(x) is Tensor
-    if on_cpu and not torch.compiler.is_compiling() and x.shape[0] >= _MIN_ROWS:
+    if on_cpu and not torch.compiler.is_compiling() and x.shape[0] >= _MIN_ROWS and x.shape[1]:  # it refuses empty sums
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return x @ weight.T

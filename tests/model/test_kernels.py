@@ -194,14 +194,14 @@ def test_the_frozen_heads_running_softmax_matches_cross_entropy(monkeypatch, spr
         assert head_loss(hidden, head, tokens, weights, None, VocabularyShare(300)) == losses[0]
 
 
-@pytest.mark.parametrize("rows", [5, 100])  # for many rows, the update goes into the weight's copy
+@pytest.mark.parametrize("rows", [0, 5, 100])  # an idle expert has none; many take the update in the weight's copy
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("onednn", [False, True])
 def test_an_adapter_matches_autograd_and_leaves_its_weight_alone(monkeypatch, onednn, rows, stored):
     monkeypatch.setattr("model.matmul.USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
-    adapter, weight = Adapter(16, 24, LoraArgs(3, 1.5)), torch.randn(24, 16).to(stored)
+    adapter, weight = Adapter(20, 24, LoraArgs(16, 1.5)), torch.randn(24, 20).to(stored)
     leaves = x, a, b = [
-        torch.nn.init.normal_(t) for t in (torch.empty(rows, 16).requires_grad_(), adapter.A, adapter.B)
+        torch.nn.init.normal_(t) for t in (torch.empty(rows, 20).requires_grad_(), adapter.A, adapter.B)
     ]
     before, grad = weight.clone(), torch.randn(rows, 24) / rows
     outs = adapter(x, weight, None), x @ before.float().T + 1.5 * x @ a.T @ b.T
