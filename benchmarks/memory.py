@@ -163,12 +163,17 @@ def plan() -> None:
                 {"seq_len": 512, "checkpoint": False, "lora": {"enable": False}},
             ),
             "SmolLM2, 2 ranks, 1,024 tokens": (SMOLLM, 2, {"seq_len": 1024, "checkpoint": False}),
+            "SmolLM2, nf4, 1,536 tokens, 15 recomputed": (
+                SMOLLM,
+                1,
+                {"seq_len": 1536, "quantize": "nf4", "checkpoint": 15},
+            ),
             "1B, int8, 256 tokens, recompute": (scratch / "1b", 1, {"seq_len": 256, "quantize": "int8"}),
             "4 experts, 2,048 tokens": (scratch / "moe", 1, {"checkpoint": False}),
         }
         for number, (title, (model, ranks, keys)) in enumerate(cases.items()):
             keys |= {
-                "data": {"data": str(scratch / "chat.jsonl")},
+                "data": {"data": str(scratch / ("chat.jsonl" if model == SMOLLM else "text.jsonl"))},
                 "share_prefixes": False,
                 "max_steps": 3,
                 "no_ckpt": True,
@@ -179,7 +184,7 @@ def plan() -> None:
             estimate = make_plan(config, blueprint, Layout(ranks), "cpu", 2**40).total / GIB
             measured = rows[-1]["peak_allocated_mem"]
             print(
-                f"{title:36} planned {estimate:.2f} GiB, measured {measured:.2f} ({estimate / measured - 1:+.0%})",
+                f"{title:43} planned {estimate:.2f} GiB, measured {measured:.2f} ({estimate / measured - 1:+.0%})",
                 flush=True,
             )
 

@@ -105,8 +105,10 @@ class Plan:
             loss += 8 * head
         elif self.device != "cpu" or width < 4 or args.logit_softcap or layout.tensor > 1:  # it is widened whole
             loss += head * width * (sizes.frozen_table < head * layout.tensor * width)
+        # Measured: freed buffers leave gaps in glibc's heap, until they are large enough to be mapped one by one.
+        gaps = min(4.5 * one_block, 0.7 * GIB) if self.device == "cpu" else 0
         return {
-            "libraries": _LIBRARIES.get(self.device, _LIBRARIES["other"]),
+            "libraries": _LIBRARIES.get(self.device, _LIBRARIES["other"]) + gaps,
             "frozen weights": frozen / layout.shard,
             "trained weights, gradients and Adam": 4 * trained / (1 if self.device == "xla" else layout.shard),
             "gathered weights": gathered,
