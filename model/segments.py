@@ -1,7 +1,7 @@
 """CPU attention with a window or a soft cap: plain products of each token with its ancestors, in cache-sized tiles.
 
 A segment is an unbranched stretch of tokens. Along the path from its root, attention is simply causal.
-The backward pass forms each tile's probabilities again. Without either, the mask hands over to subtrees.py.
+The backward pass forms each tile's probabilities again. With no window or soft cap, subtrees.py takes over.
 """
 
 from collections.abc import Iterator

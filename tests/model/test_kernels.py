@@ -199,6 +199,7 @@ def test_the_frozen_heads_running_softmax_matches_cross_entropy(monkeypatch, spr
 @pytest.mark.parametrize("onednn", [False, True])
 def test_an_adapter_matches_autograd_and_leaves_its_weight_alone(monkeypatch, onednn, rows, stored):
     monkeypatch.setattr("model.matmul.USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    torch.manual_seed(0)
     adapter, weight = Adapter(20, 24, LoraArgs(16, 1.5)), torch.randn(24, 20).to(stored)
     leaves = x, a, b = [
         torch.nn.init.normal_(t) for t in (torch.empty(rows, 20).requires_grad_(), adapter.A, adapter.B)
