@@ -28,7 +28,7 @@ def build_engine(config: Config, plan: Plan, runtime: Runtime) -> Engine:
         from finetune.parallel.pipeline import PipelineEngine as kind
     settings = Settings(
         config.pack_size, config.num_microbatches, plan.recomputed_blocks, plan.keep_gathered, config.static_shapes,
-        config.compile,
+        config.compile, check_compiled=True,
     )  # fmt: skip
     return kind(plan.blueprint, runtime, plan.layout, settings)
 

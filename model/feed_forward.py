@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.args import Experts, ModelArgs
+from model.compiling import unaliased
 from model.lora import Linear
 
 
@@ -25,7 +26,7 @@ class _Gate(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Tensor:
         ctx.activation = activation
         ctx.save_for_backward(gate, up)
-        return _activate(gate, activation).mul_(up)
+        return unaliased(_activate(gate, activation).mul_(up))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

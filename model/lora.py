@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.args import LoraArgs
+from model.compiling import unaliased
 from model.matmul import matmul
 from model.quantize import dense, empty_codes
 
@@ -24,14 +25,14 @@ class _Project(torch.autograd.Function):
         matrix = dense(weight, scales, x.dtype)
         if a is None or b is None:
             ctx.save_for_backward(weight, scales, None, None, None, None)
-            return matmul(x, matrix)
+            return unaliased(matmul(x, matrix))
         low = matmul(x, a.to(x.dtype)) * scaling
         # An fp32 copy of W can take the update without losing it, which costs less than adding it to many rows.
         ctx.scaling, ctx.merges = scaling, x.dtype == torch.float32 != weight.dtype and x.shape[0] > x.shape[1]
         ctx.save_for_backward(weight, scales, x, low, a, b)
         if ctx.merges:
-            return matmul(x, matrix.addmm_(b, a, alpha=scaling))
-        return matmul(x, matrix).addmm_(low, b.to(x.dtype).T)
+            return unaliased(matmul(x, matrix.addmm_(b, a, alpha=scaling)))
+        return unaliased(matmul(x, matrix).addmm_(low, b.to(x.dtype).T))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

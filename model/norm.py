@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.args import ModelArgs
+from model.compiling import unaliased
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -17,7 +18,7 @@ class _RmsNorm(torch.autograd.Function):
         wide = x.float()
         inverse_rms = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
         ctx.save_for_backward(x, gain, inverse_rms)
-        return (wide * inverse_rms).mul_(gain).to(x.dtype)
+        return unaliased((wide * inverse_rms).mul_(gain).to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -29,6 +29,7 @@ class Settings:
     keep_gathered: bool = False
     static_shapes: bool = False
     compile: bool | str = False
+    check_compiled: bool = False
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -50,6 +51,8 @@ class Engine:
         self.mask = DenseMask if self.static_shapes else kernels.choose_mask(runtime, blueprint.args, blueprint.dtype)
         pays = runtime.compiles and self.mask is not TiledMask and self.token_ranks == 1
         self.compiled = pays if settings.compile == "auto" else bool(settings.compile)
+        if self.compiled and settings.check_compiled:
+            self.compiled = kernels.compiles_correctly(blueprint, runtime, self.mask, self.padded_length(1))
         self.context_group: dist.ProcessGroup | None = None
         self.connect()
         layers = layout.stage_layers(blueprint.args.n_layers)[self.stage_rank :: layout.pipeline]

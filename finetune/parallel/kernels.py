@@ -1,5 +1,6 @@
 """Chooses the attention kernel, and compiles blocks."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from finetune.errors import brief, log
 from finetune.runtime import Runtime
 from model.args import ModelArgs
 from model.batch import forest
+from model.blueprint import Blueprint
 from model.feed_forward import MixtureOfExperts
 from model.masks import DenseMask, ForestMask, TiledMask
 from model.transformer import Transformer
@@ -59,3 +61,51 @@ def compile_blocks(model: Transformer, **options: Any) -> None:
     for block in model.layers.values():
         module = block.attention if isinstance(block.feed_forward, MixtureOfExperts) else block
         module.forward = torch.compile(module.forward, dynamic=False, **options)
+
+
+def _miniature(blueprint: Blueprint) -> Blueprint:
+    """Two blocks of the real widths, and nothing left to chance: no expert is passed over, and no input dropped."""
+    args, lora = blueprint.args, blueprint.lora
+    if args.experts:
+        args = replace(args, experts=replace(args.experts, count=args.experts.per_token))
+    if lora and lora.dropout:
+        lora = replace(lora, dropout=1e-9)
+    args = replace(args, n_layers=2, vocab_size=256, windows=tuple(dict.fromkeys(args.windows)))
+    return replace(blueprint, args=args, lora=lora, trained_rows=range(0))
+
+
+def compiled_error(blueprint: Blueprint, mask: type[ForestMask], device: torch.device, length: int) -> float:
+    """The largest relative error of compiled blocks against eager ones, in their output and gradients."""
+    model = _miniature(blueprint).build().to_empty(device=device)
+    model.last_block_on_targets = False
+    for parameter in model.parameters():
+        if not parameter.is_floating_point():
+            parameter.data.random_(0, 8)
+        elif parameter.ndim == 1:
+            parameter.data.normal_(1, 0.1)
+        else:
+            parameter.data.normal_(0, 0.02)
+    tokens = np.arange(length + 1) % 256
+    batch = forest([(tokens, tokens >= 0)])
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def output_and_gradients() -> list[torch.Tensor]:
+        logits = model(batch.to(device), mask(batch, device), None, True)
+        return [logits, *torch.autograd.grad(logits.square().sum() / length, trained, materialize_grads=True)]
+
+    eager = output_and_gradients()
+    compile_blocks(model)
+    pairs = zip(output_and_gradients(), eager, strict=True)
+    return torch.stack([(got - want).norm() / want.norm().clamp_min(1e-20) for got, want in pairs]).max().item()
+
+
+def compiles_correctly(blueprint: Blueprint, runtime: Runtime, mask: type[ForestMask], length: int) -> bool:
+    try:
+        error = compiled_error(blueprint, mask, runtime.device, length)
+        problem = None if error < _TOLERANCE[blueprint.dtype] else f"their relative error is {error:.2g}"
+    except Exception as failure:
+        problem = brief(f"{type(failure).__name__}: {failure}")
+    if not runtime.any(problem is not None):
+        return True
+    log.warning(f"Compiled blocks failed their check ({problem or 'on another rank'}). Training without compiling.")
+    return False

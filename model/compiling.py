@@ -1,0 +1,16 @@
+"""What a hand-written autograd function must do to be compiled correctly."""
+
+import torch
+from torch import Tensor
+
+
+def unaliased(output: Tensor) -> Tensor:
+    """Every compiled autograd function returns its output through this.
+
+    torch 2.11 silently drops the gradient of an output that is also one of the function's
+    intermediates, as after an in-place operation or a cast that changes nothing. The compiler
+    removes the copy again, and eager code never makes it.
+    """
+    if torch.compiler.is_compiling():
+        return output.clone()
+    return output
