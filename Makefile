@@ -50,14 +50,14 @@ test-slow: install $(LLAMA)
 # torch-xla needs libpython as a shared library.
 test-xla: $(XLA)/.installed
 	LD_LIBRARY_PATH="$$($(XLA)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
-		PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -m 'xla and not slow' tests/parallel/test_xla.py $(ARGS)
+		PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -m 'xla and not slow' tests/backends/test_xla.py $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 gpu-check: install
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu $(ARGS)
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -m gpu tests/parallel/test_gpu.py
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -m gpu tests/backends/test_gpu.py
 
 neuron-check:
 	$(NEURON_PYTHON) -m benchmarks.neuron_check $(ARGS)

@@ -11,31 +11,39 @@ import numpy as np
 import torch
 import yaml
 
-from finetune.config import Config
-from finetune.config_file import config_from
+from finetune.backends.runtime import Runtime
+from finetune.config.parsing import config_from
+from finetune.config.schema import Config
 from finetune.files import write_json
-from finetune.memory import Plan, make_plan
-from finetune.optim import Optimizer
 from finetune.parallel.engine import local
 from finetune.parallel.layout import Layout
+from finetune.parallel.optimizer import Optimizer
+from finetune.planning.memory import Plan, make_plan
 from finetune.run.metrics import Row, read_rows
-from finetune.runtime import Runtime
-from finetune.trainer import build_engine
-from finetune.weights import hf
+from finetune.training.trainer import build_engine
 from finetune.weights.families import read_hf_config
+from finetune.weights.formats import hf
 from finetune.weights.layout import HfLayout
 from finetune.weights.tensors import Lazy
 from model.batch import Batch, forest
 from model.blueprint import Blueprint
-from model.transformer import tensor_shapes
+from model.native.transformer import tensor_shapes
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GIB, MIB = 2**30, 2**20
 _MARK = "figures: "  # TRL prints dictionaries of its own
 
 
-def shape(dim: int, hidden: int, layers: int, heads: int, kv_heads: int, vocab: int, **more: Any) -> dict[str, Any]:
-    names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+def shape(
+    dim: int, hidden: int, layers: int, heads: int, kv_heads: int, vocab: int, **more: Any
+) -> dict[str, Any]:
+    names = (
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_key_value_heads",
+    )
     sizes = dict(zip(names, (dim, hidden, layers, heads, kv_heads), strict=True))
     return {"model_type": "llama", "rope_theta": 5e5, "vocab_size": vocab, **sizes, **more}
 
@@ -45,7 +53,13 @@ LLAMA_8B = shape(4096, 14336, 32, 32, 8, 128256)
 
 def python(*arguments: object, ranks: int = 1) -> str:
     """Runs a module in its own process, or under torchrun, and returns what it printed."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
     command = [sys.executable, *(launcher if ranks > 1 else []), "-m", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
@@ -58,7 +72,9 @@ def reports(output: str) -> list[dict[str, Any]]:
 
 
 def report(**figures: object) -> None:
-    sys.stdout.write(_MARK + json.dumps(figures) + "\n")  # in one write, so that ranks don't interleave
+    sys.stdout.write(
+        _MARK + json.dumps(figures) + "\n"
+    )  # in one write, so that ranks don't interleave
     sys.stdout.flush()
 
 
@@ -78,20 +94,31 @@ def write_random_model(folder: Path, config: dict[str, Any]) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    backend = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend = Tokenizer(
+        models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
     write_json(folder / "config.json", config)
     family, args = read_hf_config(config, folder)
-    tensors = {name: Lazy(size, torch.bfloat16, partial(_random, size)) for name, size in tensor_shapes(args).items()}
+    tensors = {
+        name: Lazy(size, torch.bfloat16, partial(_random, size))
+        for name, size in tensor_shapes(args).items()
+    }
     hf.write_weights(folder, HfLayout(family, args).to_file(tensors))
 
 
-def planned(model: dict[str, Any], keys: dict[str, Any], runtime: Runtime, device: str = "") -> tuple[Config, Plan]:
-    config = config_from({"model_id_or_path": "random", "run_dir": "none", "data": {"data": "random"}, **keys})
+def planned(
+    model: dict[str, Any], keys: dict[str, Any], runtime: Runtime, device: str = ""
+) -> tuple[Config, Plan]:
+    config = config_from(
+        {"model_id_or_path": "random", "run_dir": "none", "data": {"data": "random"}, **keys}
+    )
     args, layout = read_hf_config(model, Path("random"))[1], Layout.of(config, runtime.world)
     layout.check(config, args, runtime.name)
-    blueprint = Blueprint(args, runtime.dtype(config.dtype), config.lora.args, quantize=config.quantize)
+    blueprint = Blueprint(
+        args, runtime.dtype(config.dtype), config.lora.args, quantize=config.quantize
+    )
     return config, make_plan(config, blueprint, layout, device or runtime.name, runtime.capacity())
 
 

@@ -22,14 +22,19 @@ _tokenizer: Any = None
 
 
 def prepare(path: str) -> None:
-    from finetune.config_file import config_from
+    from finetune.config.parsing import config_from
     from finetune.data.dataset import Dataset
     from finetune.data.statistics import statistics
-    from finetune.data.tokenizer import open_codec
     from finetune.hub import locate
+    from finetune.tokenizer.opening import open_codec
 
     config = config_from(
-        {"model_id_or_path": SMOLLM, "run_dir": "none", "data": {"instruct_data": path}, "num_epochs": 1}
+        {
+            "model_id_or_path": SMOLLM,
+            "run_dir": "none",
+            "data": {"instruct_data": path},
+            "num_epochs": 1,
+        }
     )
     codec, start = open_codec(locate(SMOLLM)), time.perf_counter()
     statistics(Dataset.prepare(config, codec), 1)
@@ -37,7 +42,11 @@ def prepare(path: str) -> None:
 
 
 def _template_and_tokenize(lines: list[str]) -> int:
-    return len(_tokenizer.apply_chat_template([json.loads(line)["messages"] for line in lines])["input_ids"])
+    return len(
+        _tokenizer.apply_chat_template([json.loads(line)["messages"] for line in lines])[
+            "input_ids"
+        ]
+    )
 
 
 def alone(path: str) -> None:
@@ -59,8 +68,15 @@ def measure(title: str, task: str, path: Path) -> None:
 
     def sample() -> None:
         while not done.wait(1):
-            with suppress(psutil.Error):  # proportional, so that pages that forked workers share count once
-                peaks.append(sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True)))
+            with suppress(
+                psutil.Error
+            ):  # proportional, so that pages that forked workers share count once
+                peaks.append(
+                    sum(
+                        child.memory_full_info().pss
+                        for child in psutil.Process().children(recursive=True)
+                    )
+                )
 
     threading.Thread(target=sample, daemon=True).start()
     start = time.perf_counter()
@@ -79,7 +95,11 @@ def main(megabytes: str = "500") -> None:
             with (path := Path(scratch, f"{size}.jsonl")).open("w") as file:
                 written = 0
                 while written < size * 1e6:
-                    turns = [turn for _ in range(rng.randint(1, 3)) for turn in conversation(rng)["messages"]]
+                    turns = [
+                        turn
+                        for _ in range(rng.randint(1, 3))
+                        for turn in conversation(rng)["messages"]
+                    ]
                     written += file.write(json.dumps({"messages": turns}) + "\n")
             measure(f"{size:g} MB", "prepare", path)
         measure("a second start", "prepare", path)
@@ -87,4 +107,6 @@ def main(megabytes: str = "500") -> None:
 
 
 if __name__ == "__main__":
-    {"prepare": prepare, "alone": alone}[sys.argv[1]](sys.argv[2]) if sys.argv[2:] else main(*sys.argv[1:])
+    {"prepare": prepare, "alone": alone}[sys.argv[1]](sys.argv[2]) if sys.argv[2:] else main(
+        *sys.argv[1:]
+    )

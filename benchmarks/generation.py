@@ -5,10 +5,10 @@ import time
 import torch
 
 from benchmarks.common import SMOLLM
-from finetune.data.conversation import Message
-from finetune.data.tokenizer import open_codec
-from finetune.inference import Speaker, load_model, prompt_tokens
-from finetune.verify import load_reference
+from finetune.inference.generator import Generator, load_model, prompt_tokens
+from finetune.inference.verify import load_reference
+from finetune.tokenizer.conversation import Message
+from finetune.tokenizer.opening import open_codec
 from finetune.weights.base import BaseModel
 
 TOKENS = 128
@@ -18,10 +18,12 @@ def main() -> None:
     base = BaseModel.open(SMOLLM)
     codec, reference = open_codec(base.files), load_reference(base, torch.float32)
     reference.set_attn_implementation("sdpa")
-    speaker = Speaker(load_model(base, None, torch.device("cpu"), torch.float32), codec, {codec.eos}, TOKENS)
+    generator = Generator(
+        load_model(base, None, torch.device("cpu"), torch.float32), codec, {codec.eos}, TOKENS
+    )
     prompt = prompt_tokens(codec, [Message("user", "Write a long story about a lighthouse.")])
     sides = {
-        "shardtune": lambda: list(speaker.tokens(prompt))[-1],
+        "shardtune": lambda: list(generator.tokens(prompt))[-1],
         "transformers": lambda: reference.generate(torch.tensor([prompt]), max_new_tokens=TOKENS)[
             0, len(prompt) :
         ].tolist(),
@@ -32,7 +34,9 @@ def main() -> None:
         answers.add(tuple(sides[name]()))
         rates[name] = max(rates[name], TOKENS / (time.perf_counter() - start))
     print(
-        *(f"{name}: {rate:.1f} tokens/s" for name, rate in rates.items()), f"same tokens: {len(answers) == 1}", sep="\n"
+        *(f"{name}: {rate:.1f} tokens/s" for name, rate in rates.items()),
+        f"same tokens: {len(answers) == 1}",
+        sep="\n",
     )
 
 

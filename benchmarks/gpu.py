@@ -5,7 +5,7 @@ import time
 
 from benchmarks.common import GIB, LLAMA_8B, RandomRun, planned
 from finetune import command
-from finetune.devices import start_runtime
+from finetune.backends.detection import start_runtime
 
 
 def main() -> None:
@@ -25,11 +25,17 @@ def main() -> None:
         loss = [run.step() for _ in range(steps)][-1].item()
         seconds.append(time.perf_counter() - start)
     rate = args.steps * args.seq_len / seconds[1]
-    print(f"{rate:,.0f} tokens/s, after {seconds[0]:.0f} s for the first two steps; loss {loss:.2f}")
-    print(f"{run.engine.mask.__name__}, compiled: {run.engine.compiled}, {plan.recomputed_blocks} blocks recomputed")
+    print(
+        f"{rate:,.0f} tokens/s, after {seconds[0]:.0f} s for the first two steps; loss {loss:.2f}"
+    )
+    print(
+        f"{run.engine.mask.__name__}, compiled: {run.engine.compiled}, {plan.recomputed_blocks} blocks recomputed"
+    )
     print(f"peak {runtime.memory()[1] / GIB:.1f} GiB; planned {plan.total / GIB:.1f}")
     if peak := runtime.peak_flops():
-        print(f"model FLOPs utilisation {plan.blueprint.flops(rate, rate, rate * args.seq_len / 2) / peak:.0%}")
+        print(
+            f"model FLOPs utilisation {plan.blueprint.flops(rate, rate, rate * args.seq_len / 2) / peak:.0%}"
+        )
 
 
 if __name__ == "__main__":

@@ -27,19 +27,19 @@ from benchmarks.common import (
     train,
     write_random_model,
 )
-from finetune.config_file import load_config
-from finetune.loading import load_base
-from finetune.memory import Sizes, make_plan
+from finetune.backends.peers import Peers
+from finetune.backends.runtime import Runtime
+from finetune.config.parsing import load_config
 from finetune.parallel.engine import local
 from finetune.parallel.layout import Layout
-from finetune.peers import Peers
-from finetune.preflight import blueprint_for
-from finetune.runtime import Runtime
-from finetune.trainer import build_engine
-from finetune.weights import peft
+from finetune.parallel.loading import load_base
+from finetune.planning.memory import Sizes, make_plan
+from finetune.training.preflight import blueprint_for
+from finetune.training.trainer import build_engine
 from finetune.weights.base import BaseModel
 from finetune.weights.export import merge_files
-from finetune.weights.merge import Recipe, Trained
+from finetune.weights.formats import peft
+from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.tensors import Lazy
 
 TWO_GB = shape(2048, 8192, 15, 16, 4, 32000)
@@ -73,20 +73,30 @@ def load_rank(folder: str) -> None:
     runtime = _runtime()
     config, plan = planned(TWO_GB, {}, runtime)
     base, engines = BaseModel.open(folder) if runtime.rank == 0 else None, []
-    build_engine(*planned(shape(64, 64, 1, 4, 4, 64), {}, runtime), runtime)  # an idle process has its imports done
+    build_engine(
+        *planned(shape(64, 64, 1, 4, 4, 64), {}, runtime), runtime
+    )  # an idle process has its imports done
 
     def load() -> None:
         engines.append(build_engine(config, plan, runtime))
         load_base(engines[0], base, 0)
 
     peak = private_peak(load)
-    report(rank=runtime.rank, peak=peak, shard=sum(local(p).nbytes for p in engines[0].parameters.values()))
-    runtime.any(0)
+    report(
+        rank=runtime.rank,
+        peak=peak,
+        shard=sum(local(p).nbytes for p in engines[0].parameters.values()),
+    )
+    runtime.barrier()
 
 
 def merge_alone(folder: str) -> None:
     _ = BaseModel.open(folder).tensors
-    report(peak=private_peak(lambda: merge_files(folder, Path(folder, "adapter"), Path(folder, "merged"), None)))
+    report(
+        peak=private_peak(
+            lambda: merge_files(folder, Path(folder, "adapter"), Path(folder, "merged"), None)
+        )
+    )
 
 
 def loading() -> None:
@@ -101,7 +111,10 @@ def loading() -> None:
                 f"rank {r['rank']}: {r['peak'] / MIB:.0f} MiB = a shard of {r['shard'] / MIB:.0f} + {extra:.2f} tensors"
             )
         shapes = planned(TWO_GB, {}, Runtime())[1].blueprint.trainable
-        trained = Trained({name: Lazy.of(torch.randn(size)) for name, size in shapes.items()}, Recipe(scaling=1.0))
+        trained = Trained(
+            {name: Lazy.of(torch.randn(size)) for name, size in shapes.items()},
+            AdapterInfo(scaling=1.0),
+        )
         peft.write_adapter(Path(folder, "adapter"), base, trained, torch.bfloat16)
         peak = reports(python("benchmarks.memory", "merge_alone", folder))[0]["peak"]
         print(f"merging: {peak / MIB:.0f} MiB = {peak / max(sizes):.2f} tensors")
@@ -120,11 +133,13 @@ def step_rank(model: str, keys: str) -> None:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         peak = private_peak(run.step)
     report(weights=weights, kept=sum(kept.values()), peak=peak)
-    runtime.any(0)
+    runtime.barrier()
 
 
 def _step(model: dict[str, Any], ranks: int = 1, **keys: Any) -> dict[str, float]:
-    by_rank = reports(python("benchmarks.memory", "step_rank", json.dumps(model), json.dumps(keys), ranks=ranks))
+    by_rank = reports(
+        python("benchmarks.memory", "step_rank", json.dumps(model), json.dumps(keys), ranks=ranks)
+    )
     return {key: max(figures[key] for figures in by_rank) / MIB for key in by_rank[0]}
 
 
@@ -134,15 +149,23 @@ def length() -> None:
     for tokens in (2048, 8192, 20480):
         peak = _step(model, seq_len=tokens)["peak"]
         print(
-            f"{tokens:6} tokens: {peak:5.0f} MiB above the weights, {peak * 1024 / tokens:.0f} KiB a token", flush=True
+            f"{tokens:6} tokens: {peak:5.0f} MiB above the weights, {peak * 1024 / tokens:.0f} KiB a token",
+            flush=True,
         )
 
 
 def parallel() -> None:
-    for axis, ranks in [("shard", 1)] + [(a, n) for a in ("shard", "tensor", "pipeline", "context") for n in (2, 4)]:
+    for axis, ranks in [("shard", 1)] + [
+        (a, n) for a in ("shard", "tensor", "pipeline", "context") for n in (2, 4)
+    ]:
         axes = {"reshard": True} | ({} if axis == "shard" else {axis: ranks})
         figures = _step(
-            SMALL, ranks, seq_len=1024, checkpoint=False, parallel=axes, num_microbatches=axes.get("pipeline", 1)
+            SMALL,
+            ranks,
+            seq_len=1024,
+            checkpoint=False,
+            parallel=axes,
+            num_microbatches=axes.get("pipeline", 1),
         )
         kept = "" if axis == "pipeline" else f", kept activations {figures['kept']:.0f} MiB"
         print(f"{axis:9}{ranks} rank(s): weights {figures['weights']:.1f} MiB{kept}", flush=True)
@@ -153,7 +176,9 @@ def plan() -> None:
         scratch = Path(name)
         workloads.write(scratch)
         write_random_model(scratch / "1b", TWO_GB)
-        write_random_model(scratch / "moe", SMALL | {"model_type": "mixtral", "num_local_experts": 4})
+        write_random_model(
+            scratch / "moe", SMALL | {"model_type": "mixtral", "num_local_experts": 4}
+        )
         cases: dict[str, tuple[object, int, dict[str, Any]]] = {
             "SmolLM2, 2,048 tokens": (SMOLLM, 1, {"checkpoint": False}),
             "SmolLM2, 4,096 tokens, recompute": (SMOLLM, 1, {"batch_size": 2}),
@@ -168,17 +193,25 @@ def plan() -> None:
                 1,
                 {"seq_len": 1536, "quantize": "nf4", "checkpoint": 15},
             ),
-            "1B, int8, 256 tokens, recompute": (scratch / "1b", 1, {"seq_len": 256, "quantize": "int8"}),
+            "1B, int8, 256 tokens, recompute": (
+                scratch / "1b",
+                1,
+                {"seq_len": 256, "quantize": "int8"},
+            ),
             "4 experts, 2,048 tokens": (scratch / "moe", 1, {"checkpoint": False}),
         }
         for number, (title, (model, ranks, keys)) in enumerate(cases.items()):
             keys |= {
-                "data": {"data": str(scratch / ("chat.jsonl" if model == SMOLLM else "text.jsonl"))},
+                "data": {
+                    "data": str(scratch / ("chat.jsonl" if model == SMOLLM else "text.jsonl"))
+                },
                 "share_prefixes": False,
                 "max_steps": 3,
                 "no_ckpt": True,
             }
-            rows = train(scratch / f"run{number}", ranks, model_id_or_path=str(model), device="cpu", **keys)
+            rows = train(
+                scratch / f"run{number}", ranks, model_id_or_path=str(model), device="cpu", **keys
+            )
             config = load_config(scratch / f"run{number}.yaml")
             blueprint = blueprint_for(config, BaseModel.open(str(model)), torch.float32)
             estimate = make_plan(config, blueprint, Layout(ranks), "cpu", 2**40).total / GIB
@@ -192,11 +225,25 @@ def plan() -> None:
 def nf4() -> None:
     for name, model in (("SmolLM2-135M", SMOLLM_SHAPE), ("Llama 3 8B", LLAMA_8B)):
         plain = planned(model, {}, Runtime())[1].blueprint
-        whole, *packed = (sum(Sizes.of(replace(plain, quantize=kind)).frozen_blocks) for kind in (None, "int8", "nf4"))
-        print(f"{name}: the blocks take {packed[0] / whole:.1%} of bf16 as int8, and {packed[1] / whole:.1%} as nf4")
+        whole, *packed = (
+            sum(Sizes.of(replace(plain, quantize=kind)).frozen_blocks)
+            for kind in (None, "int8", "nf4")
+        )
+        print(
+            f"{name}: the blocks take {packed[0] / whole:.1%} of bf16 as int8, and {packed[1] / whole:.1%} as nf4"
+        )
 
 
 if __name__ == "__main__":
-    tasks: list[Callable[..., None]] = [loading, length, plan, parallel, nf4, load_rank, merge_alone, step_rank]
+    tasks: list[Callable[..., None]] = [
+        loading,
+        length,
+        plan,
+        parallel,
+        nf4,
+        load_rank,
+        merge_alone,
+        step_rank,
+    ]
     task = {task.__name__: task for task in tasks}.get(sys.argv[1] if sys.argv[1:] else "")
     sys.exit(task(*sys.argv[2 : 2 + task.__code__.co_argcount]) if task else __doc__)

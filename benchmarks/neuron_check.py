@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks import workloads
 from benchmarks.common import shape, train, write_random_model
-from finetune import neuron
+from finetune.backends import neuron
 
 
 def main() -> int:
@@ -27,7 +27,13 @@ def main() -> int:
             "seq_len": 256,
         }
         common |= {"max_steps": 10, "dtype": "float32", "optim": {"lr": 1e-3}}
-        got = train(scratch / "device", args.ranks, device=args.device, parallel={"tensor": args.tensor}, **common)
+        got = train(
+            scratch / "device",
+            args.ranks,
+            device=args.device,
+            parallel={"tensor": args.tensor},
+            **common,
+        )
         want = train(scratch / "cpu", device="cpu", num_microbatches=packs, **common)
     errors = []
     for ours, plain in zip(got, want, strict=True):
@@ -36,7 +42,9 @@ def main() -> int:
             f"step {ours['step']:2}: loss {ours['loss']:.5f} / {plain['loss']:.5f}, gradient norm "
             f"{ours['grad_norm']:.5f} / {plain['grad_norm']:.5f}, {ours['step_seconds']:.2f} s"
         )
-    print(f"{'Passed' if max(errors) < 1e-2 else 'FAILED'}: the largest relative difference is {max(errors):.1e}.")
+    print(
+        f"{'Passed' if max(errors) < 1e-2 else 'FAILED'}: the largest relative difference is {max(errors):.1e}."
+    )
     return int(max(errors) >= 1e-2)
 
 

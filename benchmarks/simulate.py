@@ -23,18 +23,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.common import GIB, planned, python, report, reports, shape
-from finetune.optim import Optimizer
+from finetune.backends.runtime import Runtime
 from finetune.parallel.engine import Engine
-from finetune.runtime import Runtime
-from finetune.trainer import build_engine
-from model import loss
+from finetune.parallel.optimizer import Optimizer
+from finetune.training.trainer import build_engine
 from model.batch import Batch
-from model.feed_forward import MixtureOfExperts
-from model.masks import Attend, ForestMask, heads_first
+from model.kernels import log_probs as loss
+from model.kernels.attention import Attend, ForestAttention, heads_first
+from model.native.feed_forward import MixtureOfExperts
 
 MODELS = {
     "Llama 3.1 70B": shape(8192, 28672, 80, 64, 8, 128256),
-    "Mixtral 8x22B": shape(6144, 16384, 56, 48, 8, 32000, model_type="mixtral", num_local_experts=8),
+    "Mixtral 8x22B": shape(
+        6144, 16384, 56, 48, 8, 32000, model_type="mixtral", num_local_experts=8
+    ),
 }
 # Every case takes the same number of packs a step as its model has ranks.
 CASES: list[tuple[str, int, dict[str, int]]] = [
@@ -58,12 +60,16 @@ class _FakeRuntime(Runtime):
         return 80 * GIB
 
 
-class _Causal(ForestMask):
+class _Causal(ForestAttention):
     """One sample a pack, through a kernel that keeps what FlexAttention keeps."""
 
     def plan(self, window: int | None) -> Attend:
-        attention: Any = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
-        return lambda q, k, v, scale, _: attention(*map(heads_first, (q, k, v)), scale=scale)[0].transpose(0, 1)
+        attention: Any = partial(
+            torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True
+        )
+        return lambda q, k, v, scale, _: attention(*map(heads_first, (q, k, v)), scale=scale)[
+            0
+        ].transpose(0, 1)
 
 
 class Ledger(TorchDispatchMode):
@@ -80,7 +86,9 @@ class Ledger(TorchDispatchMode):
     def forget(self, key: int) -> None:
         self.live -= self.sizes.pop(key)
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if DTensor in types:
             return NotImplemented
         result = operator(*args, **(kwargs or {}))
@@ -91,9 +99,17 @@ class Ledger(TorchDispatchMode):
                 self.resize(id(storage), storage.nbytes())
         name = str(operator)
         if "c10d" in name and "wait" not in name and "wrap" not in name and "send" not in name:
-            sizes = [tensor.nbytes for tensor in tree_leaves((args, result)) if isinstance(tensor, torch.Tensor)]
-            kind = next((kind for kind in ("gather", "scatter", "reduce", "recv") if kind in name), name)
-            self.received[kind] += {"reduce": 2 * max(sizes), "recv": max(sizes)}.get(kind, max(sizes) - min(sizes))
+            sizes = [
+                tensor.nbytes
+                for tensor in tree_leaves((args, result))
+                if isinstance(tensor, torch.Tensor)
+            ]
+            kind = next(
+                (kind for kind in ("gather", "scatter", "reduce", "recv") if kind in name), name
+            )
+            self.received[kind] += {"reduce": 2 * max(sizes), "recv": max(sizes)}.get(
+                kind, max(sizes) - min(sizes)
+            )
         return result
 
 
@@ -121,7 +137,9 @@ def trace(model: str, world: str, axes: str) -> None:
     config, plan = planned(MODELS[model], keys, runtime, "cuda")
     fake, resize = FakeTensorMode(allow_non_fake_inputs=True), torch.UntypedStorage.resize_
 
-    def resized(storage: torch.UntypedStorage, size: int) -> None:  # how FSDP frees gathered weights
+    def resized(
+        storage: torch.UntypedStorage, size: int
+    ) -> None:  # how FSDP frees gathered weights
         resize(storage, size)
         if id(storage) in ledger.sizes:
             ledger.resize(id(storage), size)
@@ -136,14 +154,21 @@ def trace(model: str, world: str, axes: str) -> None:
         ledger,
     ):
         engine.allocate(engine.roots[0])
-        engine.trainable = {name: p for name, p in engine.roots[0].model.named_parameters() if p.requires_grad}
+        engine.trainable = {
+            name: p for name, p in engine.roots[0].model.named_parameters() if p.requires_grad
+        }
         optimizer, index = Optimizer(engine, 0.1, 1.0), torch.arange(config.seq_len)
         resting = ledger.live
-        engine.train([Batch(index, index, index, index, index, index.float())] * microbatches, optimizer.loss_scale)
+        engine.train(
+            [Batch(index, index, index, index, index, index.float())] * microbatches,
+            optimizer.loss_scale,
+        )
         norm = optimizer.squared_norm().sqrt()
         optimizer.step(norm, norm.isfinite(), 1e-4, 0.9)
     figures = {"at rest": resting, "peak": ledger.peak, "planned": plan.total, **ledger.received}
-    report(layout=str(plan.layout), **{name: round(size / GIB, 2) for name, size in figures.items()})
+    report(
+        layout=str(plan.layout), **{name: round(size / GIB, 2) for name, size in figures.items()}
+    )
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ import torch
 import trl
 
 from benchmarks.common import GIB, report
-from finetune.config import HF_PROJECTIONS
-from finetune.devices import RUNTIMES, detect
+from finetune.backends.detection import RUNTIMES, detect
+from model.native.projections import HF_PROJECTIONS
 
 
 def main(model: str, data: str, settings: str) -> None:
@@ -20,12 +20,24 @@ def main(model: str, data: str, settings: str) -> None:
     with open(data, encoding="utf-8") as lines:
         rows = [json.loads(line) for line in lines]
     # As prompt and completion, TRL trains on the answers alone, as we do.
-    rows = [{"prompt": r["messages"][:-1], "completion": r["messages"][-1:]} if "messages" in r else r for r in rows]
+    rows = [
+        {"prompt": r["messages"][:-1], "completion": r["messages"][-1:]} if "messages" in r else r
+        for r in rows
+    ]
     with tempfile.TemporaryDirectory() as scratch:
-        fixed = {"num_train_epochs": 1, "max_length": 2048, "learning_rate": 1e-4, "optim": "adamw_torch_fused"}
+        fixed = {
+            "num_train_epochs": 1,
+            "max_length": 2048,
+            "learning_rate": 1e-4,
+            "optim": "adamw_torch_fused",
+        }
         quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
         precision = {"dtype": torch.float32 if device == "cpu" else torch.bfloat16}
-        options = {"use_cpu": device == "cpu", "bf16": device != "cpu", "model_init_kwargs": precision}
+        options = {
+            "use_cpu": device == "cpu",
+            "bf16": device != "cpu",
+            "model_init_kwargs": precision,
+        }
         trainer = trl.SFTTrainer(
             model,
             trl.SFTConfig(scratch, **fixed, **quiet, **options, **json.loads(settings)),

@@ -5,8 +5,25 @@ import random
 from pathlib import Path
 from typing import Any
 
-_PLACES = ("bakery", "school library", "repair shop", "market stall", "ferry terminal", "greenhouse", "print shop")
-_THINGS = ("crates", "tickets", "spare parts", "notebooks", "seedlings", "envelopes", "jars", "batteries")
+_PLACES = (
+    "bakery",
+    "school library",
+    "repair shop",
+    "market stall",
+    "ferry terminal",
+    "greenhouse",
+    "print shop",
+)
+_THINGS = (
+    "crates",
+    "tickets",
+    "spare parts",
+    "notebooks",
+    "seedlings",
+    "envelopes",
+    "jars",
+    "batteries",
+)
 _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday")
 
 
@@ -17,9 +34,13 @@ def problem(rng: random.Random) -> tuple[str, str]:
         change = rng.randint(-30, 90) or 1
         question.append(f"On {day} {abs(change)} {'arrive' if change > 0 else 'are sold'}.")
         sign = "+" if change > 0 else "-"
-        steps.append(f"After {day}, the {place} has {stock} {sign} {abs(change)} = {stock + change} {things} in stock.")
+        steps.append(
+            f"After {day}, the {place} has {stock} {sign} {abs(change)} = {stock + change} {things} in stock."
+        )
         stock += change
-    return " ".join([*question, f"How many {things} are left?"]), "\n".join([*steps, f"So the answer is {stock}."])
+    return " ".join([*question, f"How many {things} are left?"]), "\n".join(
+        [*steps, f"So the answer is {stock}."]
+    )
 
 
 def conversation(rng: random.Random, system: str = "") -> dict[str, Any]:
@@ -40,4 +61,6 @@ def write(folder: Path) -> None:
         "text": [{"text": worked(9)} for _ in range(8)],
     }
     for name, records in workloads.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        (folder / f"{name}.jsonl").write_text(
+            "".join(json.dumps(record) + "\n" for record in records)
+        )

@@ -12,8 +12,12 @@ from finetune.errors import explain, start_logging
 def run(main: Callable[[], int | None]) -> NoReturn:
     start_logging()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    logging.getLogger("torchao").setLevel(logging.ERROR)  # it reports each GPU kernel that it can't load
-    logging.getLogger("torch.utils._pytree").addFilter(lambda record: record.levelno >= logging.ERROR)
+    logging.getLogger("torchao").setLevel(
+        logging.ERROR
+    )  # it reports each GPU kernel that it can't load
+    logging.getLogger("torch.utils._pytree").addFilter(
+        lambda record: record.levelno >= logging.ERROR
+    )
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", lambda **_: None)(errors="backslashreplace")
     try:

@@ -30,9 +30,15 @@ def explain(error: BaseException) -> str | None:
     """The message for a fault that the user can mend, or None for a defect of ours."""
     if isinstance(error, UserError):
         return printable(str(error))
-    if isinstance(error, OSError) and error.errno and (error.filename or error.errno in _OS_REMEDIES):
+    if (
+        isinstance(error, OSError)
+        and error.errno
+        and (error.filename or error.errno in _OS_REMEDIES)
+    ):
         place = f"{error.filename}: " if error.filename else ""
-        return printable(f"{place}{error.strerror}. {_OS_REMEDIES.get(error.errno, 'Check the path.')}")
+        return printable(
+            f"{place}{error.strerror}. {_OS_REMEDIES.get(error.errno, 'Check the path.')}"
+        )
     return None
 
 
@@ -66,7 +72,11 @@ class _Handler(logging.Handler):
         warning = record.levelno >= logging.WARNING
         # The streams are looked up each time: the progress bar replaces them while it is shown.
         stream = sys.stderr if warning else sys.stdout
-        print(("warning: " if warning else "") + printable(record.getMessage()), file=stream, flush=True)
+        print(
+            ("warning: " if warning else "") + printable(record.getMessage()),
+            file=stream,
+            flush=True,
+        )
 
 
 def start_logging(speak: bool = True) -> None:

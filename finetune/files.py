@@ -23,7 +23,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Mend it or get the file again.") from error
+        raise UserError(
+            f"{path} is not valid JSON ({error}). Mend it or get the file again."
+        ) from error
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold a JSON object. Mend it or get the file again.")
     return content
@@ -86,11 +88,15 @@ def require_new(path: Path, flag: str) -> None:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise UserError(f"{flag}: {path} already exists. Choose a new path, or remove it first.")
     if path.is_mount() or path.resolve() == Path.cwd():  # the finished output is renamed into place
-        raise UserError(f"{flag}: {path} is a mount point or the working folder. Choose a new folder inside it.")
+        raise UserError(
+            f"{flag}: {path} is a mount point or the working folder. Choose a new folder inside it."
+        )
 
 
 def require_space(path: Path, size: int, what: str) -> None:
-    existing = next(folder for folder in [path.resolve(), *path.resolve().parents] if folder.exists())
+    existing = next(
+        folder for folder in [path.resolve(), *path.resolve().parents] if folder.exists()
+    )
     free = shutil.disk_usage(existing).free
     if free < size:
         raise UserError(

@@ -18,7 +18,11 @@ UNSTATED_SIZE = 2**31  # some configs leave the vocabulary to a default
 _SMALL_FILES = (*TOKENIZER_FILES, "*config.json", "params.json", NOTES_FILE)
 _WEIGHTS = {
     "hf": ("model.safetensors", "model-*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin"),
-    "mistral": ("consolidated.safetensors", "consolidated-*.safetensors", "consolidated.[0-9][0-9].pth"),
+    "mistral": (
+        "consolidated.safetensors",
+        "consolidated-*.safetensors",
+        "consolidated.[0-9][0-9].pth",
+    ),
 }
 _CONFIGS = {"hf": "config.json", "mistral": "params.json"}
 
@@ -43,23 +47,35 @@ class ModelFiles:
     def weight_files(self) -> list[Path]:
         """Downloads them first, for a hub model."""
         if not self.weights:
-            raise UserError(f"{self.name} has no weights. Expected {' or '.join(_WEIGHTS[self.format])}.")
+            raise UserError(
+                f"{self.name} has no weights. Expected {' or '.join(_WEIGHTS[self.format])}."
+            )
         if self.on_hub and not all((self.folder / name).exists() for name in self.weights):
             _download(self.name, [*self.weights, "*.index.json"], self.folder.name)
         return [self.folder / name for name in self.weights]
 
 
 def matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
-    return sorted(name for name in names if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns))
+    return sorted(
+        name
+        for name in names
+        if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)
+    )
 
 
-def _choose(name: str, folder: Path, listing: list[str], on_hub: bool) -> ModelFiles:
+def choose_files(name: str, folder: Path, listing: list[str], on_hub: bool) -> ModelFiles:
     # Many of Mistral's repositories hold both formats. A folder that does was made for mistral-finetune.
     order: list[Literal["hf", "mistral"]] = ["hf", "mistral"] if on_hub else ["mistral", "hf"]
     formats = [kind for kind in order if _CONFIGS[kind] in listing]
     if not formats:
-        hint = " It holds an adapter: give its base model here." if "adapter_config.json" in listing else ""
-        raise UserError(f"{name} has neither config.json nor params.json, so it is not a model.{hint}")
+        hint = (
+            " It holds an adapter: give its base model here."
+            if "adapter_config.json" in listing
+            else ""
+        )
+        raise UserError(
+            f"{name} has neither config.json nor params.json, so it is not a model.{hint}"
+        )
     for kind in formats:
         for pattern in _WEIGHTS[kind]:
             if weights := matching(listing, (pattern,)):
@@ -71,7 +87,11 @@ def _download(repo: str, patterns: list[str], revision: str | None = None) -> Pa
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
     except errors.GatedRepoError as error:
         raise UserError(
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
@@ -109,13 +129,19 @@ def locate_folder(model: str) -> tuple[Path, bool]:
     if path.exists():
         raise UserError(f"{model} is a file. Give the folder that holds it.")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
-        raise UserError(f"{brief(model)} does not exist. Give a model folder, or a Hugging Face id such as owner/name.")
+        raise UserError(
+            f"{brief(model)} does not exist. Give a model folder, or a Hugging Face id such as owner/name."
+        )
     if path.parent.is_dir():  # a mistyped path must not fetch a stranger's model
         raise UserError(
             f"{model} does not exist. It is read as a path, since {path.parent} is a folder here. "
             "For the Hugging Face id, rename that folder or work from another."
         )
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
     was_quiet = are_progress_bars_disabled()
     disable_progress_bars()
@@ -130,4 +156,4 @@ def locate(model: str) -> ModelFiles:
     """Downloads no weights."""
     folder, on_hub = locate_folder(model)
     listing = _hub_listing(model, folder) if on_hub else [path.name for path in folder.iterdir()]
-    return _choose(model if on_hub else str(folder), folder, listing, on_hub)
+    return choose_files(model if on_hub else str(folder), folder, listing, on_hub)

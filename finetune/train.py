@@ -5,15 +5,9 @@ import sys
 from pathlib import Path
 
 from finetune import command
-from finetune.config_file import keys, load_config
+from finetune.config.flags import help_text
+from finetune.config.parsing import load_config
 from finetune.errors import UserError, start_logging
-
-_USAGE = """usage: torchrun --nproc-per-node N -m finetune.train CONFIG [--key value ...]
-       python -m finetune.train CONFIG [--key value ...]
-
-Fine-tunes the model that the YAML file CONFIG describes. Running it again resumes.
-Any key can be overridden, as in --optim.lr 1e-4. docs/reference.md explains them:
-"""
 
 
 def _launch(arguments: list[str], store: object = None) -> int:
@@ -21,8 +15,8 @@ def _launch(arguments: list[str], store: object = None) -> int:
         raise UserError("Give the config first: python -m finetune.train CONFIG [--key value ...]")
     config = load_config(Path(arguments[0]), arguments[1:])
 
-    from finetune.devices import start_runtime  # torch takes seconds to import, so a config error comes first
-    from finetune.trainer import train
+    from finetune.backends.detection import start_runtime
+    from finetune.training.trainer import train
 
     runtime = start_runtime(config.device, store)  # type: ignore[arg-type]
     status = train(config, runtime, Path(arguments[0]))
@@ -33,19 +27,21 @@ def _launch(arguments: list[str], store: object = None) -> int:
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"-h", "--help"} & set(arguments):
-        print(_USAGE, *(f"  --{name}" for name, _ in keys()), sep="\n")
+        print(help_text())
         return 0
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         return _launch(arguments)
 
-    from finetune.peers import Peers
+    from finetune.backends.peers import Peers
 
     peers = Peers()
     start_logging(speak=peers.rank == 0)
     try:
         status = _launch(arguments, peers.store)
     except KeyboardInterrupt:
-        peers.fail(UserError("Interrupted. Run the same command to go on from the last checkpoint."))
+        peers.fail(
+            UserError("Interrupted. Run the same command to go on from the last checkpoint.")
+        )
     except Exception as error:
         peers.fail(error)
     peers.close()

@@ -86,5 +86,12 @@ def forest(samples: Sequence[tuple[np.ndarray, np.ndarray]], share: bool = False
         target_token.append(ids[1:][is_target[1:]])
     end[path] = size
     index, token = np.concatenate(target_index), np.concatenate(target_token).astype(np.int64)
-    arrays = tokens[:size], positions[:size], end[:size], index, token, np.ones(len(index), np.float32)
+    arrays = (
+        tokens[:size],
+        positions[:size],
+        end[:size],
+        index,
+        token,
+        np.ones(len(index), np.float32),
+    )
     return Batch(*map(torch.from_numpy, arrays))

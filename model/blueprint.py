@@ -8,9 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from model.args import PROJECTIONS, LoraArgs, ModelArgs
-from model.lora import add_adapters, projections
-from model.transformer import TrainedRows, Transformer, tensor_shapes
+from model.args import LoraArgs
+from model.layers.linear import add_adapters, projections
+from model.native.args import ModelArgs
+from model.native.projections import PROJECTIONS
+from model.native.transformer import TrainedRows, Transformer, tensor_shapes
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,14 @@ class Blueprint:
     lora: LoraArgs | None  # None trains every weight
     trained_rows: range = range(0)  # of the embedding and the head, beside the adapters
     quantize: str | None = None
-    stored_as: dict[str, torch.dtype] = field(default_factory=dict)  # in the checkpoint; bf16 where not given
+    stored_as: dict[str, torch.dtype] = field(
+        default_factory=dict
+    )  # in the checkpoint; bf16 where not given
 
     def __getstate__(self) -> dict[str, object]:
-        return {entry.name: getattr(self, entry.name) for entry in fields(self)}  # without the cached model
+        return {
+            entry.name: getattr(self, entry.name) for entry in fields(self)
+        }  # without the cached model
 
     def build(self, layers: range | None = None) -> Transformer:
         """On the meta device."""
@@ -43,7 +49,9 @@ class Blueprint:
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:  # widening it would cost memory and add nothing
                 stored = self.stored_as.get(name, torch.bfloat16)
-                parameter.data = parameter.data.to(stored if stored.itemsize < self.dtype.itemsize else self.dtype)
+                parameter.data = parameter.data.to(
+                    stored if stored.itemsize < self.dtype.itemsize else self.dtype
+                )
         for linear in projections(model, PROJECTIONS).values() if self.quantize else ():
             linear.store_quantized(str(self.quantize))
 
@@ -58,7 +66,9 @@ class Blueprint:
     def counts(self) -> tuple[int, int]:
         """Trainable and total parameters. A quantised weight counts as the numbers that it stands for."""
         base = tensor_shapes(self.args)
-        return sum(map(math.prod, self.trainable.values())), sum(map(math.prod, (self.trainable | base).values()))
+        return sum(map(math.prod, self.trainable.values())), sum(
+            map(math.prod, (self.trainable | base).values())
+        )
 
     def initial_adapter(self, name: str, seed: int) -> Tensor:
         """B is zero and A Kaiming-uniform, from a generator of its own so that no layout changes it."""
@@ -75,6 +85,10 @@ class Blueprint:
         for layer in range(args.n_layers):
             experts = args.experts_of(layer)
             hidden = experts.per_token * experts.hidden_dim if experts else args.hidden_dim
-            per_token += args.dim * (2 * (args.n_heads + args.n_kv_heads) * args.head_dim + (2 + args.gated) * hidden)
+            per_token += args.dim * (
+                2 * (args.n_heads + args.n_kv_heads) * args.head_dim + (2 + args.gated) * hidden
+            )
         attention = 3 * 2 * pairs * args.n_layers * args.n_heads * args.head_dim
-        return 2 * (passes * (tokens * per_token + targets * args.vocab_size * args.dim) + attention)
+        return 2 * (
+            passes * (tokens * per_token + targets * args.vocab_size * args.dim) + attention
+        )

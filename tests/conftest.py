@@ -32,6 +32,6 @@ def logging_on():
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
-    from tests.tiny import Zoo
+    from tests.support.tiny import Zoo
 
     return Zoo(tmp_path_factory.mktemp("zoo"))

@@ -21,17 +21,29 @@ _GGUF_TYPES = {
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
-    parser.add_argument("--model", help="the base model (default: the one that the checkpoint records)")
+    parser.add_argument(
+        "--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest"
+    )
+    parser.add_argument(
+        "--model", help="the base model (default: the one that the checkpoint records)"
+    )
     parser.add_argument("--format", required=True, choices=("peft", "hf", "mistral", "gguf"))
-    parser.add_argument("--out", type=Path, required=True, help="a new folder, or for gguf a new file")
-    parser.add_argument("--dtype", choices=_GGUF_TYPES, help="default: the base's, or f16 for gguf; q8_0 is for gguf")
+    parser.add_argument(
+        "--out", type=Path, required=True, help="a new folder, or for gguf a new file"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=_GGUF_TYPES,
+        help="default: the base's, or f16 for gguf; q8_0 is for gguf",
+    )
     args = parser.parse_args(arguments)
     require_new(args.out, "--out")
     if args.dtype == "q8_0" and args.format != "gguf":
         raise UserError("--dtype q8_0 needs --format gguf.")
     if args.format == "gguf" and args.out.is_dir():
-        raise UserError(f"--out: {args.out} is a folder. Name a file, such as {args.out / 'model.gguf'}.")
+        raise UserError(
+            f"--out: {args.out} is a folder. Name a file, such as {args.out / 'model.gguf'}."
+        )
 
     import torch
 

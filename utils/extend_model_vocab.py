@@ -11,7 +11,9 @@ from finetune.files import require_new
 def _read_tokens(path: Path) -> list[str]:
     content = path.read_bytes()
     try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
     except UnicodeError as error:
         raise UserError(f"--add_tokens: {path} is not UTF-8. Save it as UTF-8.") from error
     tokens = list(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
@@ -24,7 +26,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--original_model_ckpt", required=True, help="a model folder or a hub id")
     parser.add_argument("--extended_model_ckpt", type=Path, required=True, help="a new folder")
-    parser.add_argument("--add_tokens", type=Path, metavar="FILE", help="your own tokens, one a line")
+    parser.add_argument(
+        "--add_tokens", type=Path, metavar="FILE", help="your own tokens, one a line"
+    )
     args = parser.parse_args(arguments)
     out = args.extended_model_ckpt
     require_new(out, "--extended_model_ckpt")
@@ -35,7 +39,9 @@ def main(arguments: list[str] | None = None) -> None:
 
     base = BaseModel.open(args.original_model_ckpt)
     new = add_tokens(base, tokens, out) if tokens else extend_to_v3(base, out)
-    log.info(f"Wrote {out}, with new tokens {new.start} to {new.stop - 1}. Train them with lora.train_embeddings: new.")
+    log.info(
+        f"Wrote {out}, with new tokens {new.start} to {new.stop - 1}. Train them with lora.train_embeddings: new."
+    )
 
 
 if __name__ == "__main__":

@@ -11,10 +11,18 @@ from utils._arguments import number
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--initial_model_ckpt", required=True, help="the base: a weights file, a folder or a hub id")
-    parser.add_argument("--lora_ckpt", type=Path, required=True, help="an adapter, a checkpoint or a run folder")
-    parser.add_argument("--dump_ckpt", type=Path, required=True, help="a new .safetensors file, or a new folder")
-    parser.add_argument("--scaling", type=number(float), help="default: the one that the checkpoint records")
+    parser.add_argument(
+        "--initial_model_ckpt", required=True, help="the base: a weights file, a folder or a hub id"
+    )
+    parser.add_argument(
+        "--lora_ckpt", type=Path, required=True, help="an adapter, a checkpoint or a run folder"
+    )
+    parser.add_argument(
+        "--dump_ckpt", type=Path, required=True, help="a new .safetensors file, or a new folder"
+    )
+    parser.add_argument(
+        "--scaling", type=number(float), help="default: the one that the checkpoint records"
+    )
     args = parser.parse_args(arguments)
     require_new(args.dump_ckpt, "--dump_ckpt")
 

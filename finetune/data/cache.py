@@ -11,25 +11,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from finetune.data.codec import Codec
+from finetune import tokenizer
 from finetune.data.encoding import INDEX, TARGET_BIT, Options, Problem, encode_files
 from finetune.data.sources import suffix_of
 from finetune.errors import UserError, log
 from finetune.files import atomic, cache_root, file_digest, read_json, remove, write_json
-from finetune.runtime import Runtime
+from finetune.tokenizer.codec import Codec
 
 _FILES = ("tokens.bin", "index.bin", "problems.jsonl")
-_SEND_BYTES = 2**25
 
 
 @dataclass(frozen=True)
-class Entry:
+class TokenCache:
     key: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Entry, (self.key,)  # the other ranks map the files for themselves
+        return TokenCache, (self.key,)  # the other ranks map the files for themselves
 
     @property
     def folder(self) -> Path:
@@ -89,30 +87,46 @@ class Entry:
 @cache
 def _code_digest() -> str:
     """Tokens that another release made are not reused."""
-    return "".join(file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py")))
+    folders = [Path(__file__).parent, Path(tokenizer.__file__).parent]
+    return "".join(file_digest(path) for folder in folders for path in sorted(folder.glob("*.py")))
 
 
 def tokenized(
-    codec: Codec, options: Options, files: tuple[Path, ...], on_problems: Callable[[list[Problem]], None]
-) -> Entry:
+    codec: Codec,
+    options: Options,
+    files: tuple[Path, ...],
+    on_problems: Callable[[list[Problem]], None],
+) -> TokenCache:
     """`on_problems` hears of bad records as they are found, and may raise to stop early."""
     for path in files:
         if not path.is_file():
             raise UserError(f"{path} is not a regular file. Save the data to one first.")
     contents = [(suffix_of(path), file_digest(path)) for path in files]
-    entry = Entry(hashlib.sha256(repr((_code_digest(), codec.identity, options, contents)).encode()).hexdigest()[:32])
+    entry = TokenCache(
+        hashlib.sha256(
+            repr((_code_digest(), codec.identity, options, contents)).encode()
+        ).hexdigest()[:32]
+    )
 
     def write(folder: Path) -> None:
         if (size := sum(path.stat().st_size for path in files)) > 2**24:
-            log.info(f"Tokenizing {size / 1e6:,.0f} MB. The result is kept in {entry.folder.parent}.")
+            log.info(
+                f"Tokenizing {size / 1e6:,.0f} MB. The result is kept in {entry.folder.parent}."
+            )
         notes, used = Counter[str](), np.zeros(max(codec.size, *codec.added.values(), 0) + 1, bool)
         tokens_path, index_path, problems_path = (folder / name for name in _FILES)
-        with tokens_path.open("wb") as tokens, index_path.open("wb") as index, problems_path.open("w") as problems:
+        with (
+            tokens_path.open("wb") as tokens,
+            index_path.open("wb") as index,
+            problems_path.open("w") as problems,
+        ):
             for chunk in encode_files(codec, options, files):
                 on_problems(chunk.problems)
                 tokens.write(chunk.tokens.data)
                 index.write(chunk.index.tobytes())
-                problems.writelines(json.dumps(astuple(problem)) + "\n" for problem in chunk.problems)
+                problems.writelines(
+                    json.dumps(astuple(problem)) + "\n" for problem in chunk.problems
+                )
                 notes += chunk.notes + Counter(bad=len(chunk.problems))
                 used[chunk.tokens & ~TARGET_BIT] = True
         summary = {
@@ -125,35 +139,3 @@ def tokenized(
 
     entry.fill(write)
     return entry
-
-
-def copy_to_other_machines(entry: Entry, runtime: Runtime) -> None:
-    """Sends rank 0's entry to the machines that don't share its cache folder."""
-    missing = runtime.local_rank == 0 and not entry.is_whole()
-    if not runtime.any(missing):
-        return
-    summary = runtime.from_rank0(lambda: entry.summary)
-    own = entry.folder.with_name(f".{entry.key}.from-rank-{runtime.rank}")
-    if missing:
-        remove(own)
-        own.mkdir(parents=True)
-        write_json(own / "summary.json", summary)
-    for name, size in summary["sizes"].items():
-        for start in range(0, size or 1, _SEND_BYTES):
-            count = min(_SEND_BYTES, size - start)
-            part = (
-                None if runtime.rank else torch.from_numpy(np.fromfile(entry.folder / name, "u1", count, offset=start))
-            )
-            received = runtime.broadcast(part, (count,), torch.uint8)
-            if missing:
-                with (own / name).open("ab") as file:
-                    file.write(received.cpu().numpy().data)
-    if missing:
-        entry.fill(lambda folder: _move_files(own, folder))
-        remove(own)
-    runtime.any(0)
-
-
-def _move_files(source: Path, target: Path) -> None:
-    for path in source.iterdir():
-        path.rename(target / path.name)

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune.data.codec import Codec, Sample
-from finetune.data.conversation import Conversation, RecordError, SetupError
 from finetune.data.reading import Raw, decoded, read_file
 from finetune.data.records import parse_record
 from finetune.data.values import clean_name
+from finetune.tokenizer.codec import Codec, Sample
+from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
 
 TARGET_BIT = np.uint32(1 << 31)
 # The pieces of a long text count apart, in shuffling and in the digest. A conversation's samples are all piece 0.
@@ -56,18 +56,27 @@ class Encoded:
     problems: list[Problem] = field(default_factory=list)
 
 
-def _fit(item: Conversation | str, samples: list[Sample], options: Options, notes: Counter[str]) -> list[Sample]:
+def _fit(
+    item: Conversation | str, samples: list[Sample], options: Options, notes: Counter[str]
+) -> list[Sample]:
     limit, longest = options.seq_len, max((len(sample.tokens) for sample in samples), default=0)
     if longest <= limit:
         return samples
     if isinstance(item, str):  # pieces overlap by a token, so that each token is a target once
         notes["split"] += 1
-        pieces = [samples[0].tokens[start : start + limit] for start in range(0, longest - 1, limit - 1)]
+        pieces = [
+            samples[0].tokens[start : start + limit] for start in range(0, longest - 1, limit - 1)
+        ]
         return [Sample(piece, [(1, len(piece))]) for piece in pieces]
     if options.too_long == "stop":
-        raise SetupError(f"it has {longest:,} tokens, and seq_len is {limit:,}. Raise seq_len, or change data.too_long")
+        raise SetupError(
+            f"it has {longest:,} tokens, and seq_len is {limit:,}. Raise seq_len, or change data.too_long"
+        )
     notes["skipped_long" if options.too_long == "skip" else "truncated"] += 1
-    cut = [Sample(s.tokens[:limit], [(a, min(b, limit)) for a, b in s.spans if a < limit]) for s in samples]
+    cut = [
+        Sample(s.tokens[:limit], [(a, min(b, limit)) for a, b in s.spans if a < limit])
+        for s in samples
+    ]
     return [] if options.too_long == "skip" else cut
 
 
@@ -87,7 +96,9 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
             if options.columns and isinstance(fields, dict):
                 names = set(map(clean_name, fields))
                 notes.update(
-                    f"column {ours}" for ours, theirs in options.columns.items() if clean_name(theirs) in names
+                    f"column {ours}"
+                    for ours, theirs in options.columns.items()
+                    if clean_name(theirs) in names
                 )
             item = parse_record(fields, options.columns, options.every_tool_turn)
             whole = codec.samples(item, notes)
@@ -99,13 +110,22 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
         notes["texts"] += isinstance(item, str)
         if whole and not samples:
             continue
-        kept = [_marked(sample) for sample in samples if any(start < stop for start, stop in sample.spans)]
+        kept = [
+            _marked(sample)
+            for sample in samples
+            if any(start < stop for start, stop in sample.spans)
+        ]
         notes["targetless"] += not kept
         arrays += kept
-        for piece, group in enumerate([[array] for array in kept] if isinstance(item, str) else [kept]):
+        for piece, group in enumerate(
+            [[array] for array in kept] if isinstance(item, str) else [kept]
+        ):
             content = b"".join(array.tobytes() for array in group)
             digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
-            rows += [(len(a), np.count_nonzero(a >= TARGET_BIT), file, piece, line, record, digest) for a in group]
+            rows += [
+                (len(a), np.count_nonzero(a >= TARGET_BIT), file, piece, line, record, digest)
+                for a in group
+            ]
     return Encoded(np.concatenate(arrays), np.array(rows, INDEX), notes, problems)
 
 
@@ -139,7 +159,9 @@ def _work(chunk: Chunk) -> Encoded:
 
 
 def worker_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     return min(cores, _MAX_WORKERS)
 
 

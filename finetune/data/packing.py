@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from finetune.data.cache import Entry
+from finetune.data.cache import TokenCache
 from finetune.data.sources import Source
 
 _LOOKAHEAD = 256
@@ -21,7 +21,7 @@ class Part:
     """The samples of one source that are trained on, or evaluated on."""
 
     source: Source
-    entry: Entry
+    entry: TokenCache
     rows: np.ndarray
 
     def column(self, name: str) -> np.ndarray:
@@ -60,7 +60,9 @@ def scramble(values: np.ndarray, *salts: int) -> np.ndarray:
 def fill(lengths: list[int], size: int) -> Iterator[list[int]]:
     """Takes samples in order while a typical one would still fit after them, then the best fits from just ahead."""
     typical = sorted(lengths)[len(lengths) // 2] if lengths else 0
-    ahead: list[tuple[int, int]] = []  # (length, -index), sorted: of equals, the earliest is taken first
+    ahead: list[
+        tuple[int, int]
+    ] = []  # (length, -index), sorted: of equals, the earliest is taken first
     placed = bytearray(len(lengths))
     first = seen = 0
     while first < len(lengths):
@@ -94,8 +96,14 @@ def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> 
 def whole_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[Pack]:
     """Each sample once an epoch, with every source spread evenly over it."""
     for epoch in range(epochs):
-        by_source = [list(epoch_packs(part, size, seed, number, epoch)) for number, part in enumerate(parts)]
-        timed = [((index + 0.5) / len(packs), pack) for packs in by_source for index, pack in enumerate(packs)]
+        by_source = [
+            list(epoch_packs(part, size, seed, number, epoch)) for number, part in enumerate(parts)
+        ]
+        timed = [
+            ((index + 0.5) / len(packs), pack)
+            for packs in by_source
+            for index, pack in enumerate(packs)
+        ]
         yield from (pack for _, pack in sorted(timed, key=lambda pair: pair[0]))
 
 
@@ -108,15 +116,9 @@ def weighted(parts: list[Part], size: int, seed: int) -> Iterator[Pack]:
 
     streams, taken = [endless(number) for number in range(len(parts))], [0] * len(parts)
     while True:
-        number = min(range(len(parts)), key=lambda n: (taken[n] + size / 2) / parts[n].source.weight)
+        number = min(
+            range(len(parts)), key=lambda n: (taken[n] + size / 2) / parts[n].source.weight
+        )
         pack = next(streams[number])
         taken[number] += pack.tokens
         yield pack
-
-
-def deal(packs: list[Pack], ranks: int, rank: int, slots: int) -> list[int | None]:
-    """Which of a step's packs `rank` takes. Ranks wait for each other at every microbatch, so like goes with like."""
-    costs = [(lengths := pack.column("length").astype(float)).sum() + (lengths**2).sum() / 16384 for pack in packs]
-    order = sorted(range(len(packs)), key=lambda index: -costs[index])
-    picks = (slot * ranks + (rank if slot % 2 == 0 else ranks - 1 - rank) for slot in range(slots))
-    return [order[pick] if pick < len(order) else None for pick in picks]

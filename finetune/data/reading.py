@@ -12,11 +12,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from finetune.data.conversation import RecordError
 from finetune.data.records import names_a_form
 from finetune.data.sources import suffix_of
-from finetune.data.values import DECODER, MAX_RECORD, TOO_DEEP, TOO_LARGE, check_depth, clean_name, parse_json
+from finetune.data.values import (
+    DECODER,
+    MAX_RECORD,
+    TOO_DEEP,
+    TOO_LARGE,
+    check_depth,
+    clean_name,
+    parse_json,
+)
 from finetune.errors import UserError, brief, need
+from finetune.tokenizer.conversation import RecordError
 
 # JSON text still to parse, a record, or the reason why there is none.
 Raw = str | dict[str, Any] | RecordError
@@ -25,9 +33,15 @@ Rows = Iterator[tuple[int, Raw]]
 _BLOCK = 2**20
 _HEADER_LINES = 30
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
-_NOT_UTF8 = "the text is not UTF-8, and guessing its encoding could change it. Save the file as UTF-8"
+_NOT_UTF8 = (
+    "the text is not UTF-8, and guessing its encoding could change it. Save the file as UTF-8"
+)
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_FOREIGN = {b"PK\x03\x04": "a zip or Excel file", b"\x28\xb5\x2f\xfd": "compressed with zstd", b"\xfd7zX": "xz data"}
+_FOREIGN = {
+    b"PK\x03\x04": "a zip or Excel file",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zX": "xz data",
+}
 
 
 def _open_text(path: Path) -> IO[str]:
@@ -37,7 +51,9 @@ def _open_text(path: Path) -> IO[str]:
     start = binary.read(256)
     binary.seek(0)
     if start[:4] in _FOREIGN:
-        raise UserError(f"{path} is {_FOREIGN[start[:4]]}. Unpack it, or save it as CSV or JSON Lines.")
+        raise UserError(
+            f"{path} is {_FOREIGN[start[:4]]}. Unpack it, or save it as CSV or JSON Lines."
+        )
     if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return io.TextIOWrapper(binary, "utf-32")
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -93,8 +109,16 @@ def _json_values(file: IO[str]) -> Rows:
                 continue
             if at == len(buffer) and not in_array:
                 return
-            cause = getattr(error, "msg", "a number is too long") if at < len(buffer) else "the array never ends"
-            cause = TOO_LARGE if cut_off and not ended else f"the JSON is broken or cut off ({cause}). Mend it"
+            cause = (
+                getattr(error, "msg", "a number is too long")
+                if at < len(buffer)
+                else "the array never ends"
+            )
+            cause = (
+                TOO_LARGE
+                if cut_off and not ended
+                else f"the JSON is broken or cut off ({cause}). Mend it"
+            )
             raise RecordError(line + buffer.count("\n", at, failed_at), cause) from None
         text, at = buffer[at:stop], stop
         yield (
@@ -109,33 +133,59 @@ def _json_values(file: IO[str]) -> Rows:
 
 
 def _json(file: IO[str]) -> Rows:
-    starts = [line.rstrip()[:_BLOCK] for line in file.read(4 * _BLOCK).split("\n", 200)[:200] if line.strip()][:3]
+    starts = [
+        line.rstrip()[:_BLOCK]
+        for line in file.read(4 * _BLOCK).split("\n", 200)[:200]
+        if line.strip()
+    ][:3]
     file.seek(0)
     first, second = [*starts, "", ""][:2]
-    spans_lines = first.lstrip().startswith("{") and second and not second.lstrip("\ufeff").startswith("{")
+    spans_lines = (
+        first.lstrip().startswith("{") and second and not second.lstrip("\ufeff").startswith("{")
+    )
     if spans_lines:
         try:
             spans_lines = not isinstance(json.loads(first.rstrip(",")), dict)
         except (ValueError, RecursionError):
             spans_lines = not second.lstrip().startswith("{") or first.endswith("[")
-    return _json_values(file) if spans_lines or first.lstrip().startswith("[") else _json_lines(file)
+    return (
+        _json_values(file) if spans_lines or first.lstrip().startswith("[") else _json_lines(file)
+    )
 
 
-def _find_header(lines: list[str], separators: str, columns: dict[str, str]) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: list[str], separators: str, columns: dict[str, str]
+) -> tuple[int, str, list[str]]:
     def cells(line: str, separator: str) -> list[str]:
-        return list(map(clean_name, next(csv.reader([line[:65536]], delimiter=separator, skipinitialspace=True), [])))
+        return list(
+            map(
+                clean_name,
+                next(csv.reader([line[:65536]], delimiter=separator, skipinitialspace=True), []),
+            )
+        )
 
     alone = None  # one known word on a line: a title if a wider header follows
     for index, line in enumerate(lines):
         names = {separator: cells(line, separator) for separator in separators}
-        if not (fitting := [separator for separator in separators if names_a_form(set(names[separator]), columns)]):
+        if not (
+            fitting := [
+                separator
+                for separator in separators
+                if names_a_form(set(names[separator]), columns)
+            ]
+        ):
             continue
         best = max(fitting, key=lambda separator: len(names[separator]))
-        width, above = sum(map(bool, names[best])), [sum(map(bool, cells(row, best))) for row in lines[:index]]
+        width, above = (
+            sum(map(bool, names[best])),
+            [sum(map(bool, cells(row, best))) for row in lines[:index]],
+        )
         if width == 1:
             alone = alone or (index, best, names[best])
         # Below a row as wide as itself, a row with one cell that says "text" is data under an unknown header.
-        elif max(above, default=0) < width or names_a_form(set(names[best]) - {"text", "content", "chat"}, columns):
+        elif max(above, default=0) < width or names_a_form(
+            set(names[best]) - {"text", "content", "chat"}, columns
+        ):
             return index, best, names[best]
     if alone:
         return alone
@@ -157,7 +207,10 @@ def _table(file: IO[str], suffix: str, columns: dict[str, str]) -> Rows:
         raise RecordError(index + 1, f"two columns are named {brief(repeated[0], 40)}. Rename one")
     spaced = head[index].count(f"{separator} ") == head[index].count(separator) > 0
     reader = csv.reader(
-        itertools.chain(head[index + 1 :], lines), delimiter=separator, strict=True, skipinitialspace=spaced
+        itertools.chain(head[index + 1 :], lines),
+        delimiter=separator,
+        strict=True,
+        skipinitialspace=spaced,
     )
     while True:
         line = index + 2 + reader.line_num
@@ -169,10 +222,17 @@ def _table(file: IO[str], suffix: str, columns: dict[str, str]) -> Rows:
             cause = f"the quoting is broken ({error}). Put such a cell in double quotes, and double those inside it"
             raise RecordError(line, TOO_LARGE if "limit" in str(error) else cause) from None
         cells = dict(zip(names, row, strict=False))
-        if not "".join(row).strip() or (len(row[0]) < 100 and [clean_name(cell) for cell in row] == names):
+        if not "".join(row).strip() or (
+            len(row[0]) < 100 and [clean_name(cell) for cell in row] == names
+        ):
             continue  # a blank row, or the header again where files were joined
         if any(cell.strip() for cell in row[len(names) :]):
-            yield line, RecordError(f"the row has more cells than the header. Quote cells that hold {separator!r}")
+            yield (
+                line,
+                RecordError(
+                    f"the row has more cells than the header. Quote cells that hold {separator!r}"
+                ),
+            )
         else:
             yield line, RecordError(_NOT_UTF8) if any(map(_undecodable, row)) else cells
 
@@ -194,14 +254,18 @@ def _parquet(path: Path) -> Rows:
                 too_large = batch.nbytes > MAX_RECORD and len(str(row)) > MAX_RECORD
                 yield number, RecordError(TOO_LARGE) if too_large else _without_nulls(row)
     except Exception as error:
-        raise RecordError(number + 1, f"the Parquet file can't be read ({brief(error)}). Write it again") from error
+        raise RecordError(
+            number + 1, f"the Parquet file can't be read ({brief(error)}). Write it again"
+        ) from error
 
 
 def _document(file: IO[str]) -> Rows:
     """One record, or past the limit several, cut at a blank line or else at a line's end."""
     line, rest = 1, ""
     while text := rest + file.read(MAX_RECORD + 1 - len(rest)):
-        cut = len(text) if len(text) <= MAX_RECORD else text.rfind("\n\n") + 1 or text.rfind("\n") + 1
+        cut = (
+            len(text) if len(text) <= MAX_RECORD else text.rfind("\n\n") + 1 or text.rfind("\n") + 1
+        )
         if not cut:
             raise RecordError(line, TOO_LARGE)
         text, rest = text[:cut], text[cut:]

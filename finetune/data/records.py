@@ -4,7 +4,6 @@ import json
 import re
 from typing import Any
 
-from finetune.data.conversation import Conversation, Message, RecordError, checked
 from finetune.data.values import (
     call_of,
     calls_in,
@@ -17,6 +16,7 @@ from finetune.data.values import (
     tool_of,
 )
 from finetune.errors import brief
+from finetune.tokenizer.conversation import Conversation, Message, RecordError, checked
 
 _TURNS = ("messages", "interactions", "conversations", "conversation")
 _PROMPTS, _ANSWERS = ("prompt", "instruction"), ("completion", "output", "response")
@@ -25,7 +25,9 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
+    **dict.fromkeys(
+        ("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"
+    ),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 _SPELLINGS = {
@@ -51,23 +53,40 @@ def _message(raw: Any, what: str, columns: dict[str, str]) -> Message:
     content = fields.get(clean_name(columns["content"])) if "content" in columns else None
     content = one_of(fields, "content", "text", "value") if content is None else content
     if role == "tool":
-        is_text = not isinstance(content, dict | list) or (isinstance(content, list) and all(map(_is_part, content)))
-        text = text_of(content, what) if is_text and content != [] else json.dumps(content, ensure_ascii=False)
-        call_id, name = (text_of(fields.get(key), f"{what}'s {key}") for key in ("tool_call_id", "name"))
+        is_text = not isinstance(content, dict | list) or (
+            isinstance(content, list) and all(map(_is_part, content))
+        )
+        text = (
+            text_of(content, what)
+            if is_text and content != []
+            else json.dumps(content, ensure_ascii=False)
+        )
+        call_id, name = (
+            text_of(fields.get(key), f"{what}'s {key}") for key in ("tool_call_id", "name")
+        )
         return Message("tool", text, call_id=call_id, name=name)
     if role in ("system", "user"):
         return Message(role, text_of(content, what))
     trained = flag_of(fields.get("weight", 1), f"{what}'s weight")
     if role == "call":
         return Message("call", calls=calls_in(content), trained=trained)
-    reasoning = text_of(one_of(fields, "reasoning_content", "reasoning", "thinking"), f"{what}'s reasoning")
+    reasoning = text_of(
+        one_of(fields, "reasoning_content", "reasoning", "thinking"), f"{what}'s reasoning"
+    )
     if isinstance(content, list):
         thoughts = [
-            part for part in content if isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
+            part
+            for part in content
+            if isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
         ]
-        reasoning += "".join(text_of(part.get(part["type"]) or part.get("text"), what) for part in thoughts)
+        reasoning += "".join(
+            text_of(part.get(part["type"]) or part.get("text"), what) for part in thoughts
+        )
         content = [part for part in content if part not in thoughts]
-    calls = [call_of(call) for call in list_of(one_of(fields, "tool_calls", "function_call"), f"{what}'s calls")]
+    calls = [
+        call_of(call)
+        for call in list_of(one_of(fields, "tool_calls", "function_call"), f"{what}'s calls")
+    ]
     return Message("assistant", text_of(content, what), calls, reasoning=reasoning, trained=trained)
 
 
@@ -104,7 +123,9 @@ def _glaive_tools(text: str) -> tuple[str, list[Any]]:
     """Glaive lists its functions as JSON objects, one after another, at the end of some text."""
     start = text.find("{")
     listed = "[" + re.sub(r"\}\s*\n\s*\{", "},{", text[start:]) + "]" if start >= 0 else None
-    return text[:start].rstrip(" -\n") if listed else text.strip(), list_of(listed, "the list of functions")
+    return text[:start].rstrip(" -\n") if listed else text.strip(), list_of(
+        listed, "the list of functions"
+    )
 
 
 def _pair(fields: dict[str, Any], columns: dict[str, str]) -> list[Message]:
@@ -114,7 +135,10 @@ def _pair(fields: dict[str, Any], columns: dict[str, str]) -> list[Message]:
         for message in context:
             message.trained = False
         return context + _messages(answer, columns)
-    parts = text_of(prompt, "the prompt"), text_of(one_of(fields, *_SPELLINGS["input"]), "the input")
+    parts = (
+        text_of(prompt, "the prompt"),
+        text_of(one_of(fields, *_SPELLINGS["input"]), "the input"),
+    )
     messages = []
     for exchange in list_of(fields.get("history"), "history"):
         if not isinstance(exchange, list) or len(exchange) != 2:
@@ -122,33 +146,55 @@ def _pair(fields: dict[str, Any], columns: dict[str, str]) -> list[Message]:
         asked, answered = (text_of(text, "history") for text in exchange)
         messages += [Message("user", asked), Message("assistant", answered, trained=True)]
     question = Message("user", "\n\n".join(part for part in parts if part.strip()))
-    return [*messages, question, Message("assistant", text_of(answer, "the completion"), trained=True)]
+    return [
+        *messages,
+        question,
+        Message("assistant", text_of(answer, "the completion"), trained=True),
+    ]
 
 
-def parse_record(raw: Any, columns: dict[str, str], every_tool_turn: bool = True) -> Conversation | str:
+def parse_record(
+    raw: Any, columns: dict[str, str], every_tool_turn: bool = True
+) -> Conversation | str:
     fields = fields_of(raw, "the record")
-    renamed = {ours: fields.get(clean_name(theirs)) for ours, theirs in columns.items() if ours in _SPELLINGS}
+    renamed = {
+        ours: fields.get(clean_name(theirs))
+        for ours, theirs in columns.items()
+        if ours in _SPELLINGS
+    }
     renamed = {ours: value for ours, value in renamed.items() if value is not None}
-    outranked = {name for ours in renamed for name in _SPELLINGS[ours]} | {clean_name(columns[n]) for n in renamed}
+    outranked = {name for ours in renamed for name in _SPELLINGS[ours]} | {
+        clean_name(columns[n]) for n in renamed
+    }
     if renamed.keys() & {"prompt", "text"} and "messages" not in renamed:
         outranked |= {*_TURNS, *(() if "prompt" in renamed else _PROMPTS + _ANSWERS)}
     fields = {name: value for name, value in fields.items() if name not in outranked} | renamed
 
     system = text_of(one_of(fields, *_SPELLINGS["system"]), "the system prompt")
-    tools, turns, is_pair = list_of(one_of(fields, *_SPELLINGS["tools"]), "tools"), one_of(fields, *_TURNS), False
+    tools, turns, is_pair = (
+        list_of(one_of(fields, *_SPELLINGS["tools"]), "tools"),
+        one_of(fields, *_TURNS),
+        False,
+    )
     if turns is not None:
         messages = _messages(turns, columns)
     elif isinstance(fields.get("chat"), str) and fields["chat"]:
         messages = _messages(_glaive_turns(fields["chat"]), {})
         system, tools = _glaive_tools(system.removeprefix("SYSTEM:").strip())
-    elif one_of(fields, *_PROMPTS) is not None or (fields.keys() & _PROMPTS and one_of(fields, *_ANSWERS) is not None):
+    elif one_of(fields, *_PROMPTS) is not None or (
+        fields.keys() & _PROMPTS and one_of(fields, *_ANSWERS) is not None
+    ):
         if not fields.keys() & _ANSWERS:
-            raise RecordError("there is a prompt but no completion. Fill it in, or name its field with data.columns")
+            raise RecordError(
+                "there is a prompt but no completion. Fill it in, or name its field with data.columns"
+            )
         messages, is_pair = _pair(fields, columns), True
     elif fields.keys() & _TEXTS:
         text = text_of(one_of(fields, *_TEXTS), "text")
         if not text.strip() or "role" in fields:
-            raise RecordError("this is one message, not a conversation" if text.strip() else "the text is empty")
+            raise RecordError(
+                "this is one message, not a conversation" if text.strip() else "the text is empty"
+            )
         return text
     else:
         raise RecordError(
@@ -179,5 +225,7 @@ def as_record(item: Conversation | str) -> dict[str, Any]:
         written = message.as_openai(text_arguments=True)
         if message.calls and not message.content:
             del written["content"]
-        messages.append(written | ({"weight": 0} if message.role == "assistant" and not message.trained else {}))
+        messages.append(
+            written | ({"weight": 0} if message.role == "assistant" and not message.trained else {})
+        )
     return {"messages": messages} | ({"tools": item.tools} if item.tools else {})

@@ -4,11 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
-from finetune.data.conversation import RecordError
 from finetune.data.reading import decoded, read_file
 from finetune.data.records import as_record, parse_record
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_new
+from finetune.tokenizer.conversation import RecordError
 
 
 def reformat(path: Path) -> None:
@@ -24,7 +24,10 @@ def reformat(path: Path) -> None:
         with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
             for line, raw in read_file(path, {}):
                 try:
-                    file.write(json.dumps(as_record(parse_record(decoded(raw), {})), ensure_ascii=False) + "\n")
+                    file.write(
+                        json.dumps(as_record(parse_record(decoded(raw), {})), ensure_ascii=False)
+                        + "\n"
+                    )
                     written += 1
                 except (RecordError, UnicodeError, TypeError) as error:
                     log.warning(f"{path}, line {line} is left out: {error}.")
@@ -35,4 +38,6 @@ def reformat(path: Path) -> None:
         if in_place:
             with atomic(original) as copy:
                 shutil.copy2(path, copy)
-    log.info(f"Wrote {written:,} records to {out}, and left out {left_out:,}. The original is {original}.")
+    log.info(
+        f"Wrote {written:,} records to {out}, and left out {left_out:,}. The original is {original}."
+    )

@@ -15,11 +15,18 @@ from finetune.files import atomic, file_digest, write_json, write_text
 def _require_not_input(path: Path, data: Dataset, *others: Path) -> None:
     inputs = [*others, *(file for source, _ in data.sources for file in source.files)]
     if path.exists() and any(path.samefile(other) for other in inputs):
-        raise UserError(f"{path} is one of the inputs, so it is not overwritten. Choose another name.")
+        raise UserError(
+            f"{path} is one of the inputs, so it is not overwritten. Choose another name."
+        )
 
 
 def save_reports(
-    data: Dataset, stats: dict[str, Any], errors: list[str], errors_path: Path, stats_path: Path, config_file: Path
+    data: Dataset,
+    stats: dict[str, Any],
+    errors: list[str],
+    errors_path: Path,
+    stats_path: Path,
+    config_file: Path,
 ) -> None:
     for path in (errors_path, stats_path):
         _require_not_input(path, data, config_file)
@@ -47,15 +54,26 @@ def write_corrected(data: Dataset) -> None:
         bad, faulty_files = {p.record for p in entry.problems()}, {p.file for p in entry.problems()}
         numbers = itertools.count()  # records are numbered through the whole source
         for file_number, path in enumerate(source.files):
-            good = (raw for _, raw in read_file(path, data.config.data.columns) if next(numbers) not in bad)
+            good = (
+                raw
+                for _, raw in read_file(path, data.config.data.columns)
+                if next(numbers) not in bad
+            )
             if file_number not in faulty_files:
                 deque(good, maxlen=0)
                 continue
             out = path.with_name(f"{path.name}.corrected")
             _require_not_input(out, data)
-            with atomic(out) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(json.dumps(decoded(raw), ensure_ascii=False, default=str) + "\n" for raw in good)
+            with (
+                atomic(out) as partial,
+                partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
+            ):
+                file.writelines(
+                    json.dumps(decoded(raw), ensure_ascii=False, default=str) + "\n" for raw in good
+                )
                 file.flush()
-                if out.exists() and file_digest(out) != file_digest(partial):  # it may hold the user's own mending
+                if out.exists() and file_digest(out) != file_digest(
+                    partial
+                ):  # it may hold the user's own mending
                     raise UserError(f"{out} exists, with other content. Move it away first.")
             log.info(f"Wrote {out}")

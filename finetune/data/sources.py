@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.config import DataConfig, Sources
+from finetune.config.schema import DataConfig, Sources
 from finetune.errors import UserError, brief
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
@@ -42,7 +42,11 @@ def _in_folder(folder: Path) -> list[Path]:
 def expand(name: str) -> list[Path]:
     name = os.path.expanduser(name)
     paths = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-    files = (file for path in paths for file in (_in_folder(Path(path)) if os.path.isdir(path) else [Path(path)]))
+    files = (
+        file
+        for path in paths
+        for file in (_in_folder(Path(path)) if os.path.isdir(path) else [Path(path)])
+    )
     return list(dict.fromkeys(files))
 
 
@@ -58,7 +62,10 @@ def _split(text: str) -> list[tuple[str, Any]]:
     """At commas, except where the text on both sides together names something that exists."""
     parts, entries = text.split(","), []
     while parts:
-        joined = [_with_weight(",".join(parts[:count]).strip()) for count in range(min(len(parts), 16), 0, -1)]
+        joined = [
+            _with_weight(",".join(parts[:count]).strip())
+            for count in range(min(len(parts), 16), 0, -1)
+        ]
         entry = next((entry for entry in joined if entry[0] and expand(entry[0])), joined[-1])
         parts = parts[len(joined) - joined.index(entry) :]
         entries += [entry] if entry[0] else []
@@ -72,10 +79,16 @@ def _entries(key: str, value: Sources) -> list[tuple[str, Any]]:
     for item in value:
         if isinstance(item, str):
             entries.append(_with_weight(item))
-        elif isinstance(item, dict) and isinstance(item.get("path"), str) and item.keys() <= {"path", "weight"}:
+        elif (
+            isinstance(item, dict)
+            and isinstance(item.get("path"), str)
+            and item.keys() <= {"path", "weight"}
+        ):
             entries.append((item["path"], item.get("weight", 1.0)))
         else:
-            raise UserError(f"{key}: each entry should be a path, or `path:` with an optional `weight:`.")
+            raise UserError(
+                f"{key}: each entry should be a path, or `path:` with an optional `weight:`."
+            )
     return entries
 
 
@@ -88,9 +101,13 @@ def _source(key: str, name: str, weight: Any, shuffle: bool) -> Source:
         raise UserError(f"{key}: the weight of {name} should be a number above 0.")
     files = [] if "\0" in name else expand(name)
     if not files and os.path.isdir(name):
-        raise UserError(f"{key}: {name} holds no data file ({' '.join(SUFFIXES)}, or any of them with .gz).")
+        raise UserError(
+            f"{key}: {name} holds no data file ({' '.join(SUFFIXES)}, or any of them with .gz)."
+        )
     if not files:
-        raise UserError(f"{key}: {brief(name)} does not exist. Relative paths start from {Path.cwd()}.")
+        raise UserError(
+            f"{key}: {brief(name)} does not exist. Relative paths start from {Path.cwd()}."
+        )
     return Source(name, tuple(files), weight, shuffle, "eval" in key)
 
 
@@ -111,6 +128,8 @@ def sources_of(data: DataConfig, with_eval: bool = True) -> list[Source]:
     for source in sources:
         for file in source.files:
             if (file.resolve(), source.is_eval) in seen:
-                raise UserError(f"{file} is listed twice. List it once, with a weight if it should count more.")
+                raise UserError(
+                    f"{file} is listed twice. List it once, with a weight if it should count more."
+                )
             seen.add((file.resolve(), source.is_eval))
     return sources

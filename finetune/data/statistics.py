@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.codec import Codec
 from finetune.data.dataset import Dataset
 from finetune.data.packing import Part, epoch_packs
+from finetune.tokenizer.codec import Codec
 from model.batch import forest
 
 _NOTES = {
@@ -56,9 +56,16 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
     rows = [_part_row(part, config.pack_size, "train") for part in data.train]
     total_weight = sum(part.source.weight for part in data.train)
     # A source's packs hold this many tokens on average; its last, part-filled one matters when it is small.
-    per_pack = [row["tokens"] / np.ceil(row["tokens"] / (row["pack_fill"] * config.pack_size) - 1e-9) for row in rows]
+    per_pack = [
+        row["tokens"] / np.ceil(row["tokens"] / (row["pack_fill"] * config.pack_size) - 1e-9)
+        for row in rows
+    ]
     shares = [part.source.weight / total_weight for part in data.train]
-    trained = steps * packs_per_step / (sum(share / size for share, size in zip(shares, per_pack, strict=True)) or 1)
+    trained = (
+        steps
+        * packs_per_step
+        / (sum(share / size for share, size in zip(shares, per_pack, strict=True)) or 1)
+    )
     for row, share in zip(rows, shares, strict=True):
         row["epochs"] = config.num_epochs or float(trained * share / row["tokens"])
     rows += [_part_row(part, config.pack_size, "eval") for part in data.evaluation]
@@ -78,7 +85,10 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
             )
     overlap = 0
     if data.train and data.evaluation:
-        train, held = (np.concatenate([_record_digests(p) for p in parts]) for parts in (data.train, data.evaluation))
+        train, held = (
+            np.concatenate([_record_digests(p) for p in parts])
+            for parts in (data.train, data.evaluation)
+        )
         overlap = int(np.isin(held, train).sum())
     if overlap:
         warnings.append(
@@ -86,14 +96,28 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
         )
     for row in rows[: len(data.train)]:
         if row["epochs"] > _MANY_EPOCHS:
-            warnings.append(f"{row['source']} is trained {row['epochs']:,.0f} times over, which invites memorising.")
+            warnings.append(
+                f"{row['source']} is trained {row['epochs']:,.0f} times over, which invites memorising."
+            )
         elif row["epochs"] < 0.05:
-            warnings.append(f"Only {row['epochs']:.1%} of {row['source']} is trained on. Set num_epochs to use it all.")
+            warnings.append(
+                f"Only {row['epochs']:.1%} of {row['source']} is trained on. Set num_epochs to use it all."
+            )
     if config.num_epochs and steps < _FEW_STEPS:
-        warnings.append(f"The run has only {steps} steps. Lower seq_len, batch_size or num_microbatches for more.")
+        warnings.append(
+            f"The run has only {steps} steps. Lower seq_len, batch_size or num_microbatches for more."
+        )
     if config.data.has_eval and config.no_eval is None and not config.evaluates:
-        warnings.append("data.eval_instruct_data is set, but evaluation is off. Set no_eval: false.")
-    return {"sources": rows, "steps": steps, "packs_per_step": packs_per_step, "overlap": overlap, "warnings": warnings}
+        warnings.append(
+            "data.eval_instruct_data is set, but evaluation is off. Set no_eval: false."
+        )
+    return {
+        "sources": rows,
+        "steps": steps,
+        "packs_per_step": packs_per_step,
+        "overlap": overlap,
+        "warnings": warnings,
+    }
 
 
 def summary_lines(stats: dict[str, Any]) -> list[str]:
@@ -112,8 +136,14 @@ def marked_text(codec: Codec, tokens: np.ndarray, is_target: np.ndarray) -> list
     cuts = [0, *(np.flatnonzero(np.diff(is_target)) + 1).tolist(), len(tokens)]
     stretches = []
     for start, stop in itertools.pairwise(cuts):
-        before = codec.decode(tokens[max(start - 1, 0) : start].tolist())  # a decoder may drop a leading space
+        before = codec.decode(
+            tokens[max(start - 1, 0) : start].tolist()
+        )  # a decoder may drop a leading space
         text = codec.decode(tokens[max(start - 1, 0) : stop].tolist())
-        text = text[len(before) :] if text.startswith(before) else codec.decode(tokens[start:stop].tolist())
+        text = (
+            text[len(before) :]
+            if text.startswith(before)
+            else codec.decode(tokens[start:stop].tolist())
+        )
         stretches.append((text, bool(is_target[start])))
     return stretches

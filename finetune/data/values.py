@@ -5,8 +5,8 @@ import math
 import re
 from typing import Any
 
-from finetune.data.conversation import Call, RecordError
 from finetune.errors import brief
+from finetune.tokenizer.conversation import Call, RecordError
 
 MAX_RECORD = 16 * 2**20
 MAX_DEPTH = 64
@@ -20,7 +20,11 @@ def check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
-        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+        level = [
+            inner
+            for item in containers
+            for inner in (item.values() if isinstance(item, dict) else item)
+        ]
         if not containers:
             return
     raise RecordError(TOO_DEEP)
@@ -32,7 +36,9 @@ def parse_json(text: str, what: str) -> Any:
     except RecursionError:
         raise RecordError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
-        raise RecordError(f"{what} is not valid JSON ({error.msg}: character {error.pos + 1})") from None
+        raise RecordError(
+            f"{what} is not valid JSON ({error.msg}: character {error.pos + 1})"
+        ) from None
     except ValueError:
         raise RecordError(f"{what} holds a number that is too long") from None
     if text.count("[") + text.count("{") > MAX_DEPTH:
@@ -53,7 +59,9 @@ def fields_of(value: Any, what: str) -> dict[str, Any]:
         if item is not None and not (isinstance(item, float) and math.isnan(item)):
             tidy = clean_name(name)
             if tidy in fields:
-                raise RecordError(f"{what} has {brief(tidy, 40)} twice, spelled in two ways. Keep one")
+                raise RecordError(
+                    f"{what} has {brief(tidy, 40)} twice, spelled in two ways. Keep one"
+                )
             fields[tidy] = item
     return fields
 
@@ -61,7 +69,9 @@ def fields_of(value: Any, what: str) -> dict[str, Any]:
 def one_of(fields: dict[str, Any], *names: str) -> Any:
     present = [name for name in names if fields.get(name) not in (None, "", [])]
     if len(present) > 1 and fields[present[0]] != fields[present[1]]:
-        raise RecordError(f"both {present[0]} and {present[1]} are set. Keep one, or choose with data.columns")
+        raise RecordError(
+            f"both {present[0]} and {present[1]} are set. Keep one, or choose with data.columns"
+        )
     return fields[present[0]] if present else None
 
 
@@ -73,11 +83,18 @@ def text_of(value: Any, what: str) -> str:
     if not isinstance(value, list):
         raise RecordError(f"{what} should be text, not {type(value).__name__}")
     if sum(isinstance(part, str) for part in value) > 1:
-        raise RecordError(f"{what} is a list of texts, which may be parts or alternatives. Make it one text")
-    parts = [{"text": part} if isinstance(part, str) else fields_of(part, f"a part of {what}") for part in value]
+        raise RecordError(
+            f"{what} is a list of texts, which may be parts or alternatives. Make it one text"
+        )
+    parts = [
+        {"text": part} if isinstance(part, str) else fields_of(part, f"a part of {what}")
+        for part in value
+    ]
     for part in parts:
         if not isinstance(part.get("text"), str):
-            raise RecordError(f"{what} has a part of type {brief(part.get('type'), 40)}. Only text can be trained")
+            raise RecordError(
+                f"{what} has a part of type {brief(part.get('type'), 40)}. Only text can be trained"
+            )
     return "".join(part["text"] for part in parts)
 
 
@@ -102,14 +119,23 @@ def flag_of(value: Any, what: str) -> bool:
 def call_of(value: Any) -> Call:
     outer = fields_of(value, "a tool call")
     inner = fields_of(outer["function"], "a call's function") if "function" in outer else outer
-    name, arguments = inner.get("name"), next((inner[key] for key in _ARGUMENTS if key in inner), None)
+    name, arguments = (
+        inner.get("name"),
+        next((inner[key] for key in _ARGUMENTS if key in inner), None),
+    )
     if not isinstance(name, str) or not name.strip():
         raise RecordError("a tool call has no name")
     if arguments is None and (unknown := inner.keys() - {"name", "id", "call_id", "type", "index"}):
-        raise RecordError(f"the call to {brief(name, 60)} has {brief(min(unknown), 40)}, but no arguments. Rename it")
+        raise RecordError(
+            f"the call to {brief(name, 60)} has {brief(min(unknown), 40)}, but no arguments. Rename it"
+        )
     arguments = {} if arguments is None else arguments
     if isinstance(arguments, str):
-        arguments = parse_json(arguments, f"the arguments text of {brief(name, 60)}") if arguments.strip() else {}
+        arguments = (
+            parse_json(arguments, f"the arguments text of {brief(name, 60)}")
+            if arguments.strip()
+            else {}
+        )
     if not isinstance(arguments, dict):
         raise RecordError(f"the arguments of {brief(name, 60)} should be a JSON object")
     call_id = text_of(outer.get("id"), "a call's id")
@@ -118,7 +144,9 @@ def call_of(value: Any) -> Call:
 
 def calls_in(value: Any) -> list[Call]:
     """ShareGPT and Glaive write calls as text. Glaive puts the arguments in single quotes."""
-    quoted = isinstance(value, str) and re.fullmatch(r"""(\{[^']*"arguments":\s*)'(.*)'\s*\}""", value.strip(), re.S)
+    quoted = isinstance(value, str) and re.fullmatch(
+        r"""(\{[^']*"arguments":\s*)'(.*)'\s*\}""", value.strip(), re.S
+    )
     if quoted:
         value = quoted[1] + quoted[2].replace("\\'", "'") + "}"
     return [call_of(call) for call in list_of(value, "the function call")]
@@ -128,7 +156,10 @@ def tool_of(value: Any) -> dict[str, Any]:
     outer = fields_of(value, "a tool")
     function = fields_of(outer["function"], "a tool's function") if "function" in outer else outer
     function.pop("type", None)
-    function = {"parameters" if key in ("input_schema", "inputschema") else key: v for key, v in function.items()}
+    function = {
+        "parameters" if key in ("input_schema", "inputschema") else key: v
+        for key, v in function.items()
+    }
     if not isinstance(function.get("name"), str):
         raise RecordError("a tool has no name")
     if isinstance(function.get("parameters"), str):

@@ -35,7 +35,9 @@ def _exchange(x: Tensor, group: ProcessGroup) -> Tensor:
 
 class _Paired(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: ProcessGroup, forward: Collective, backward: Collective) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, group: ProcessGroup, forward: Collective, backward: Collective
+    ) -> Tensor:
         ctx.group, ctx.transposed = group, backward
         return forward(x, group)
 

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from finetune.parallel.collectives import all_to_all
 from model.batch import Batch
-from model.masks import Attend, Mask
+from model.kernels.attention import Attend, Mask
 
 
 def own_stretch(batch: Batch, group: ProcessGroup, keep_all_targets: bool) -> Batch:
@@ -22,7 +22,11 @@ def own_stretch(batch: Batch, group: ProcessGroup, keep_all_targets: bool) -> Ba
     held = (index >= 0) & (index < length)
     kept = torch.ones_like(held) if keep_all_targets else held.clone()
     kept[0] |= ~kept.any()  # the loss needs a row, even one that counts for nothing
-    targets = index.clamp(0, length - 1)[kept], batch.target_token[kept], (batch.target_weight * held)[kept]
+    targets = (
+        index.clamp(0, length - 1)[kept],
+        batch.target_token[kept],
+        (batch.target_weight * held)[kept],
+    )
     return Batch(batch.tokens[own], batch.positions[own], batch.end[own], *targets)
 
 
@@ -42,6 +46,10 @@ class AcrossRanks:
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
             out = whole(self._by_head(q), self._by_head(k), self._by_head(v), scale, softcap)
-            return all_to_all(out.unflatten(0, (self.group.size(), -1)), self.group).transpose(0, 1).flatten(1, 2)
+            return (
+                all_to_all(out.unflatten(0, (self.group.size(), -1)), self.group)
+                .transpose(0, 1)
+                .flatten(1, 2)
+            )
 
         return attend

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from finetune.backends.runtime import Runtime
 from finetune.parallel import context, fsdp, kernels, tensor
 from finetune.parallel.layout import Layout
-from finetune.runtime import Runtime
 from model.batch import Batch
 from model.blueprint import Blueprint
-from model.feed_forward import MixtureOfExperts
-from model.masks import DenseMask, Mask, TiledMask
-from model.transformer import Transformer
+from model.kernels.attention import DenseAttention, Mask, TiledAttention
+from model.native.feed_forward import MixtureOfExperts
+from model.native.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -41,23 +41,41 @@ def _round_up(number: int, multiple: int) -> int:
 
 
 class Engine:
-    def __init__(self, blueprint: Blueprint, runtime: Runtime, layout: Layout, settings: Settings) -> None:
-        self.blueprint, self.runtime, self.layout, self.settings = blueprint, runtime, layout, settings
+    def __init__(
+        self, blueprint: Blueprint, runtime: Runtime, layout: Layout, settings: Settings
+    ) -> None:
+        self.blueprint, self.runtime, self.layout, self.settings = (
+            blueprint,
+            runtime,
+            layout,
+            settings,
+        )
         self.static_shapes = settings.static_shapes or runtime.static_shapes
         self.fixed_batches = self.static_shapes or layout.pipeline > 1
         self.token_ranks = layout.tensor * layout.context
         self.stage_rank, within_stage = divmod(runtime.rank, layout.world // layout.pipeline)
-        self.data_rank, self.tensor_rank = within_stage // self.token_ranks, within_stage % layout.tensor
-        self.mask = DenseMask if self.static_shapes else kernels.choose_mask(runtime, blueprint.args, blueprint.dtype)
-        pays = runtime.compiles and self.mask is not TiledMask and self.token_ranks == 1
+        self.data_rank, self.tensor_rank = (
+            within_stage // self.token_ranks,
+            within_stage % layout.tensor,
+        )
+        self.mask = (
+            DenseAttention
+            if self.static_shapes
+            else kernels.choose_mask(runtime, blueprint.args, blueprint.dtype)
+        )
+        pays = runtime.compiles and self.mask is not TiledAttention and self.token_ranks == 1
         self.compiled = pays if settings.compile == "auto" else bool(settings.compile)
         if self.compiled and settings.check_compiled:
-            self.compiled = kernels.compiles_correctly(blueprint, runtime, self.mask, self.padded_length(1))
+            self.compiled = kernels.compiles_correctly(
+                blueprint, runtime, self.mask, self.padded_length(1)
+            )
         self.context_group: dist.ProcessGroup | None = None
         self.connect()
         layers = layout.stage_layers(blueprint.args.n_layers)[self.stage_rank :: layout.pipeline]
         self.roots = [self._assemble(blueprint.build(own)) for own in layers]
-        self.parameters = {name: p for root in self.roots for name, p in root.model.named_parameters()}
+        self.parameters = {
+            name: p for root in self.roots for name, p in root.model.named_parameters()
+        }
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
 
     def connect(self) -> None:
@@ -71,13 +89,19 @@ class Engine:
                 "tensor": layout.tensor,
             }
             sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
-            self.mesh = init_device_mesh(self.runtime.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+            self.mesh = init_device_mesh(
+                self.runtime.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
+            )
         if layout.context > 1:
-            ranks = torch.arange(layout.world).view(-1, layout.context, layout.tensor).mT.flatten(0, 1)
+            ranks = (
+                torch.arange(layout.world).view(-1, layout.context, layout.tensor).mT.flatten(0, 1)
+            )
             self.context_group = dist.new_subgroups_by_enumeration(ranks.tolist())[0]
 
     def _assemble(self, model: Transformer) -> fsdp.Root:
-        model.last_block_on_targets = not (self.fixed_batches or self.compiled or self.layout.tensor > 1)
+        model.last_block_on_targets = not (
+            self.fixed_batches or self.compiled or self.layout.tensor > 1
+        )
         for module in model.modules():
             if isinstance(module, MixtureOfExperts):
                 module.static_shapes = self.static_shapes
@@ -91,7 +115,9 @@ class Engine:
         if self.mesh:
             axes = ("replicate", "shard") if self.layout.replicate > 1 else ("shard",)
             # A pipeline's schedule gathers once a step.
-            fsdp.shard(root, self.mesh[axes], self.settings.keep_gathered or self.layout.pipeline > 1)
+            fsdp.shard(
+                root, self.mesh[axes], self.settings.keep_gathered or self.layout.pipeline > 1
+            )
         self.allocate(root)
         return root
 
@@ -123,7 +149,9 @@ class Engine:
         if not isinstance(parameter, DTensor):
             return 1.0
         return 1 / math.prod(
-            parameter.device_mesh.size(i) for i, p in enumerate(parameter.placements) if p.is_replicate()
+            parameter.device_mesh.size(i)
+            for i, p in enumerate(parameter.placements)
+            if p.is_replicate()
         )
 
     @cached_property
@@ -146,7 +174,9 @@ class Engine:
             batch = batch.with_a_target_per_token() if self.fixed_batches else batch
             mask = self.mask(batch, self.runtime.device)
         if self.context_group:
-            batch = context.own_stretch(batch, self.context_group, keep_all_targets=cache is not None)
+            batch = context.own_stretch(
+                batch, self.context_group, keep_all_targets=cache is not None
+            )
             mask = context.AcrossRanks(mask, self.context_group)
         return batch.to(self.runtime.device), mask
 
@@ -174,7 +204,11 @@ class Engine:
     def loss(self, batch: Batch) -> Tensor:
         """This rank's share of the summed loss."""
         loss = self.forward(*self.inputs(batch), logits=False)
-        return loss if loss is not None and self.reports_loss else torch.zeros((), device=self.runtime.device)
+        return (
+            loss
+            if loss is not None and self.reports_loss
+            else torch.zeros((), device=self.runtime.device)
+        )
 
     @torch.no_grad()
     def likeliest(self, batch: Batch, cache: Any) -> list[int]:

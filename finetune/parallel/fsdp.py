@@ -7,14 +7,18 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from model.transformer import Transformer
+from model.native.transformer import Transformer
 
 
 def _trainable_modules(module: nn.Module) -> list[nn.Module]:
     flags = {parameter.requires_grad for parameter in module.parameters()}
     if flags == {True}:
         return [module]
-    return [match for child in module.children() for match in _trainable_modules(child)] if True in flags else []
+    return (
+        [match for child in module.children() for match in _trainable_modules(child)]
+        if True in flags
+        else []
+    )
 
 
 class Root(nn.Module):
@@ -26,7 +30,9 @@ class Root(nn.Module):
     def __init__(self, model: Transformer) -> None:
         super().__init__()
         self.model = model
-        self.trainable = nn.ModuleList(match for match in _trainable_modules(model) if match is not model)
+        self.trainable = nn.ModuleList(
+            match for match in _trainable_modules(model) if match is not model
+        )
 
     def forward(self, *args: Any) -> Tensor:
         return self.model(*args)
@@ -36,7 +42,9 @@ def shard(root: Root, mesh: DeviceMesh, keep_gathered: bool) -> None:
     model, joined = root.model, set(root.trainable.parameters())
     frozen = {parameter for parameter in model.parameters() if not parameter.requires_grad}
     # Where the weights themselves train, their fp32 masters travel in the arithmetic's width.
-    policy = MixedPrecisionPolicy(None if frozen else model.dtype, torch.float32, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(
+        None if frozen else model.dtype, torch.float32, cast_forward_inputs=False
+    )
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": joined}
     if frozen and mesh.size(mesh.ndim - 1) == 1:  # only replicated: frozen weights need no group
         fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=frozen)
@@ -47,7 +55,9 @@ def shard(root: Root, mesh: DeviceMesh, keep_gathered: bool) -> None:
         fully_shard(root, mesh=mesh, reshard_after_forward=False)
     for module in root.modules():
         if isinstance(module, FSDPModule):
-            module.set_force_sum_reduction_for_comms(True)  # not every backend's collectives can average
+            module.set_force_sum_reduction_for_comms(
+                True
+            )  # not every backend's collectives can average
 
 
 def before_microbatch(root: Root, is_last: bool, keep_gathered: bool) -> None:

@@ -6,38 +6,47 @@ from typing import Any
 import numpy as np
 import torch
 
+from finetune.backends.runtime import Runtime
 from finetune.errors import brief, log
-from finetune.runtime import Runtime
-from model.args import ModelArgs
 from model.batch import forest
 from model.blueprint import Blueprint
-from model.feed_forward import MixtureOfExperts
-from model.masks import DenseMask, ForestMask, TiledMask
-from model.transformer import Transformer
+from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
+from model.native.args import ModelArgs
+from model.native.feed_forward import MixtureOfExperts
+from model.native.transformer import Transformer
 
 LENGTH_BUCKETS = 8  # a compiled kernel sees at most this many lengths
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 
 
-def kernel_error(mask: type[ForestMask], args: ModelArgs, device: torch.device, dtype: torch.dtype) -> float:
+def kernel_error(
+    mask: type[ForestAttention], args: ModelArgs, device: torch.device, dtype: torch.dtype
+) -> float:
     """The largest error against the dense kernel in fp32, in outputs and gradients, relative to their size."""
     ids = [np.r_[0:140, 1000 * n : 1000 * n + 60] for n in (1, 2)] + [np.arange(500, 590)]
     batch = forest([(sample, sample >= 0) for sample in ids], share=True).padded(384)
     generator = torch.Generator().manual_seed(0)
     heads = (args.n_heads, args.n_kv_heads, args.n_kv_heads, args.n_heads)
-    *inputs, grad = (torch.randn(384, count, args.head_dim, generator=generator).to(device, dtype) for count in heads)
+    *inputs, grad = (
+        torch.randn(384, count, args.head_dim, generator=generator).to(device, dtype)
+        for count in heads
+    )
     errors = []
     for window in {100 if window else None for window in args.windows}:
         results = []
-        for kind, width in ((mask, dtype), (DenseMask, torch.float32)):
+        for kind, width in ((mask, dtype), (DenseAttention, torch.float32)):
             q, k, v = (x.to(width).requires_grad_() for x in inputs)
-            out = kind(batch, device).attend(0, window)(q, k, v, args.head_dim**-0.5, args.attention_softcap)
+            out = kind(batch, device).attend(0, window)(
+                q, k, v, args.head_dim**-0.5, args.attention_softcap
+            )
             results.append([out, *torch.autograd.grad(out, (q, k, v), grad.to(width))])
-        errors += [(got - want).abs().max() / want.abs().max() for got, want in zip(*results, strict=True)]
+        errors += [
+            (got - want).abs().max() / want.abs().max() for got, want in zip(*results, strict=True)
+        ]
     return torch.stack(errors).max().item()
 
 
-def choose_mask(runtime: Runtime, args: ModelArgs, dtype: torch.dtype) -> type[ForestMask]:
+def choose_mask(runtime: Runtime, args: ModelArgs, dtype: torch.dtype) -> type[ForestAttention]:
     """The device's fast kernel, if it proves itself on a small input."""
     if not runtime.compiles:
         return runtime.mask
@@ -48,10 +57,12 @@ def choose_mask(runtime: Runtime, args: ModelArgs, dtype: torch.dtype) -> type[F
         problem = None if error < _TOLERANCE[dtype] else f"its relative error is {error:.2g}"
     except Exception as failure:
         problem = brief(f"{type(failure).__name__}: {failure}")
-    if not runtime.any(problem is not None):
+    if not runtime.max_over_ranks(problem is not None):
         return runtime.mask
-    log.warning(f"The fast attention kernel failed its check ({problem or 'on another rank'}). Using a slower one.")
-    return TiledMask
+    log.warning(
+        f"The fast attention kernel failed its check ({problem or 'on another rank'}). Using a slower one."
+    )
+    return TiledAttention
 
 
 def compile_blocks(model: Transformer, **options: Any) -> None:
@@ -74,7 +85,9 @@ def _miniature(blueprint: Blueprint) -> Blueprint:
     return replace(blueprint, args=args, lora=lora, trained_rows=range(0))
 
 
-def compiled_error(blueprint: Blueprint, mask: type[ForestMask], device: torch.device, length: int) -> float:
+def compiled_error(
+    blueprint: Blueprint, mask: type[ForestAttention], device: torch.device, length: int
+) -> float:
     """The largest relative error of compiled blocks against eager ones, in their output and gradients."""
     model = _miniature(blueprint).build().to_empty(device=device)
     model.last_block_on_targets = False
@@ -91,21 +104,34 @@ def compiled_error(blueprint: Blueprint, mask: type[ForestMask], device: torch.d
 
     def output_and_gradients() -> list[torch.Tensor]:
         logits = model(batch.to(device), mask(batch, device), None, True)
-        return [logits, *torch.autograd.grad(logits.square().sum() / length, trained, materialize_grads=True)]
+        return [
+            logits,
+            *torch.autograd.grad(logits.square().sum() / length, trained, materialize_grads=True),
+        ]
 
     eager = output_and_gradients()
     compile_blocks(model)
     pairs = zip(output_and_gradients(), eager, strict=True)
-    return torch.stack([(got - want).norm() / want.norm().clamp_min(1e-20) for got, want in pairs]).max().item()
+    return (
+        torch.stack([(got - want).norm() / want.norm().clamp_min(1e-20) for got, want in pairs])
+        .max()
+        .item()
+    )
 
 
-def compiles_correctly(blueprint: Blueprint, runtime: Runtime, mask: type[ForestMask], length: int) -> bool:
+def compiles_correctly(
+    blueprint: Blueprint, runtime: Runtime, mask: type[ForestAttention], length: int
+) -> bool:
     try:
         error = compiled_error(blueprint, mask, runtime.device, length)
-        problem = None if error < _TOLERANCE[blueprint.dtype] else f"their relative error is {error:.2g}"
+        problem = (
+            None if error < _TOLERANCE[blueprint.dtype] else f"their relative error is {error:.2g}"
+        )
     except Exception as failure:
         problem = brief(f"{type(failure).__name__}: {failure}")
-    if not runtime.any(problem is not None):
+    if not runtime.max_over_ranks(problem is not None):
         return True
-    log.warning(f"Compiled blocks failed their check ({problem or 'on another rank'}). Training without compiling.")
+    log.warning(
+        f"Compiled blocks failed their check ({problem or 'on another rank'}). Training without compiling."
+    )
     return False

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from finetune.backends.neuron import XlaRuntime, instance_family, require_packages
 from finetune.errors import UserError
-from finetune.neuron import XlaRuntime, instance_family, require_packages
 from finetune.parallel.layout import Layout
 from finetune.parallel.tensor import ROW_SPLIT
-from model.args import PROJECTIONS
-from model.lora import Linear, projections
-from model.transformer import Transformer
+from model.layers.linear import Linear, projections
+from model.native.projections import PROJECTIONS
+from model.native.transformer import Transformer
 
 Groups = list[list[int]]
 
@@ -27,7 +27,11 @@ def groups(layout: Layout, runtime: XlaRuntime) -> tuple[Groups, Groups]:
     """The tensor and data groups. The library chooses them, since only some follow the chips' links."""
     if layout.tensor == 1:
         return [[rank] for rank in range(layout.world)], [list(range(layout.world))]
-    if instance_family() == "trn2" and layout.world >= 64 and layout.tensor * runtime.cores_per_rank == 16:
+    if (
+        instance_family() == "trn2"
+        and layout.world >= 64
+        and layout.tensor * runtime.cores_per_rank == 16
+    ):
         raise UserError(
             f"neuronx-distributed has no groups for parallel.tensor: {layout.tensor} on a whole Trn2 machine. "
             f"Use {layout.tensor // 2} or {layout.tensor * 2}."
@@ -35,8 +39,13 @@ def groups(layout: Layout, runtime: XlaRuntime) -> tuple[Groups, Groups]:
     require_packages("xla", "neuronx-distributed")
     state = _library("parallel_state")
     if not state.model_parallel_is_initialized():
-        state.initialize_model_parallel(tensor_model_parallel_size=layout.tensor, lnc_size=runtime.cores_per_rank)
-    return state.get_tensor_model_parallel_replica_groups(), state.get_data_parallel_replica_groups()
+        state.initialize_model_parallel(
+            tensor_model_parallel_size=layout.tensor, lnc_size=runtime.cores_per_rank
+        )
+    return (
+        state.get_tensor_model_parallel_replica_groups(),
+        state.get_data_parallel_replica_groups(),
+    )
 
 
 def _forward(linear: Linear, layer: Any, across_ranks: Any, x: Tensor) -> Tensor:
@@ -61,6 +70,8 @@ def split(model: Transformer) -> None:
             across_ranks = mappings.reduce_from_tensor_model_parallel_region
         else:
             # With another reduce_dtype, the library sums a converted copy of the input's gradient, and drops it.
-            layer = layers.ColumnParallelLinear(*sizes, gather_output=False, reduce_dtype=model.dtype, **options)
+            layer = layers.ColumnParallelLinear(
+                *sizes, gather_output=False, reduce_dtype=model.dtype, **options
+            )
             across_ranks = mappings.copy_to_tensor_model_parallel_region
         linear.forward = partial(_forward, linear, layer, across_ranks)  # type: ignore[method-assign]

@@ -10,7 +10,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleIn
 
 from finetune.parallel.engine import Engine, local
 from model.batch import Batch
-from model.masks import Mask
+from model.kernels.attention import Mask
 
 
 class _Stage(PipelineStage):
@@ -50,7 +50,10 @@ class PipelineEngine(Engine):
     @cached_property
     def stages(self) -> list[_Stage]:
         hidden = self._hidden(self.padded_length(0) // self.token_ranks, "meta").requires_grad_()
-        nothing, loss = torch.empty(1, device="meta"), torch.empty((), device="meta", requires_grad=True)
+        nothing, loss = (
+            torch.empty(1, device="meta"),
+            torch.empty((), device="meta", requires_grad=True),
+        )
         indices = range(self.stage_rank, self.layout.stage_count, self.layout.pipeline)
         return [
             _Stage(
@@ -80,7 +83,9 @@ class PipelineEngine(Engine):
             stage.inputs, stage.losses = inputs, []
         nothing = torch.zeros(len(batches), device=self.runtime.device)
         scales = nothing + scale * self.averaged_ranks
-        self.schedule.step(*[nothing] * self.stages[0].is_first, target=scales, return_outputs=False)
+        self.schedule.step(
+            *[nothing] * self.stages[0].is_first, target=scales, return_outputs=False
+        )
         self._join_tied_gradients()
         return torch.stack(self.stages[-1].losses) if self.reports_loss else nothing
 
@@ -107,7 +112,9 @@ class PipelineEngine(Engine):
         ranks, out = self.layout.pipeline, None
         for root in self.roots:
             hidden = (
-                None if root.model.is_first else self._hidden(len(batch) // self.layout.tensor, self.runtime.device)
+                None
+                if root.model.is_first
+                else self._hidden(len(batch) // self.layout.tensor, self.runtime.device)
             )
             if hidden is not None:
                 dist.recv(hidden, group=self.group, group_src=(self.stage_rank - 1) % ranks)
@@ -120,7 +127,9 @@ class PipelineEngine(Engine):
         """The first rank of the stage that holds a parameter."""
         n_layers, (kind, index, *_) = self.blueprint.args.n_layers, name.split(".")
         layer = int(index) if kind == "layers" else 0 if kind == "tok_embeddings" else n_layers - 1
-        stage = next(number for number, own in enumerate(self.layout.stage_layers(n_layers)) if layer in own)
+        stage = next(
+            number for number, own in enumerate(self.layout.stage_layers(n_layers)) if layer in own
+        )
         return stage % self.layout.pipeline * (self.layout.world // self.layout.pipeline)
 
     @torch.no_grad()

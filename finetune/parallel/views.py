@@ -17,7 +17,10 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 
 def view_parameters(module: nn.Module, views: Views) -> None:
     """During module.forward, each named parameter reads as view(parameter)."""
-    slots = [(module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], views[name]) for name in views]
+    slots = [
+        (module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], views[name])
+        for name in views
+    ]
 
     def run(forward: Callable[..., Any], *args: Any) -> Any:
         for owner, name, view in slots:
@@ -35,5 +38,10 @@ def view_by_block(model: Any, views: Views) -> None:
     """Each block makes its own views, so that recomputing it makes them again."""
     for index, block in model.layers.items():
         prefix = f"layers.{index}."
-        view_parameters(block, {name.removeprefix(prefix): v for name, v in views.items() if name.startswith(prefix)})
-    view_parameters(model, {name: view for name, view in views.items() if not name.startswith("layers.")})
+        view_parameters(
+            block,
+            {name.removeprefix(prefix): v for name, v in views.items() if name.startswith(prefix)},
+        )
+    view_parameters(
+        model, {name: view for name, view in views.items() if not name.startswith("layers.")}
+    )

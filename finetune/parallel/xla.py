@@ -11,13 +11,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from finetune.neuron import XlaRuntime
+from finetune.backends.neuron import XlaRuntime
 from finetune.parallel import nxd
 from finetune.parallel.engine import Engine
 from finetune.parallel.tensor import split_axis
 from finetune.parallel.views import Views, view_by_block
 from model.batch import Batch
-from model.transformer import Transformer
+from model.native.transformer import Transformer
 
 
 class XlaEngine(Engine):
@@ -33,7 +33,11 @@ class XlaEngine(Engine):
         )
 
     def _tensor_axis(self, name: str) -> int | None:
-        return split_axis(name, tuple(self.blueprint.parameters[name].shape)) if self.layout.tensor > 1 else None
+        return (
+            split_axis(name, tuple(self.blueprint.parameters[name].shape))
+            if self.layout.tensor > 1
+            else None
+        )
 
     def _is_sharded(self, name: str) -> bool:
         parameter = self.blueprint.parameters[name]
@@ -46,7 +50,9 @@ class XlaEngine(Engine):
     def _own_part(self, name: str, whole: Tensor) -> Tensor:
         part, ranks = self._tensor_part(name, whole), self.layout.shard
         return (
-            F.pad(part, (0, 0, 0, -len(part) % ranks)).chunk(ranks)[self.shard_rank] if self._is_sharded(name) else part
+            F.pad(part, (0, 0, 0, -len(part) % ranks)).chunk(ranks)[self.shard_rank]
+            if self._is_sharded(name)
+            else part
         )
 
     def _gathered(self, rows: int, shard: Tensor) -> Tensor:
@@ -56,7 +62,9 @@ class XlaEngine(Engine):
         views: Views = {}
         for name, parameter in list(model.named_parameters()):
             owner, _, part = name.rpartition(".")
-            own = nn.Parameter(self._own_part(name, parameter.detach()).clone(), parameter.requires_grad)
+            own = nn.Parameter(
+                self._own_part(name, parameter.detach()).clone(), parameter.requires_grad
+            )
             setattr(model.get_submodule(owner), part, own)
             if self._is_sharded(name):
                 views[name] = partial(self._gathered, len(self._tensor_part(name, parameter)))
@@ -68,7 +76,12 @@ class XlaEngine(Engine):
     def put(self, name: str, whole: Tensor, into: Tensor | None = None) -> None:
         into = self.parameters[name] if into is None else into
         # Cut and cast on the host, and replace the tensor's data: a copy on the device would be compiled.
-        into.data = self._own_part(name, whole).to(into.dtype).contiguous().to(self.runtime.device, copy=True)
+        into.data = (
+            self._own_part(name, whole)
+            .to(into.dtype)
+            .contiguous()
+            .to(self.runtime.device, copy=True)
+        )
 
     def whole(self, name: str, part: Tensor | None) -> Tensor | None:
         assert part is not None

@@ -10,16 +10,16 @@ from typing import Any
 
 from torch import Tensor
 
-from finetune.config import Config
+from finetune.config.schema import Config
 from finetune.errors import UserError, log
 from finetune.files import PARTIAL, atomic, remove
-from finetune.loading import stream
-from finetune.optim import Optimizer
 from finetune.parallel.engine import Engine
+from finetune.parallel.loading import stream
+from finetune.parallel.optimizer import Optimizer
 from finetune.weights import state
 from finetune.weights.base import BaseModel
 from finetune.weights.export import write_in_base_format
-from finetune.weights.merge import Recipe, Trained
+from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.tensors import Lazy
 from model.blueprint import Blueprint
 
@@ -31,7 +31,9 @@ def checkpoint_bytes(config: Config, blueprint: Blueprint, base: BaseModel) -> i
     trained = sum(map(math.prod, blueprint.trainable.values()))
     whole_model = sum(lazy.nbytes for lazy in base.tensors.values())
     return 12 * trained + (
-        base.dtype.itemsize * trained if config.lora.enable and config.save_adapters else whole_model
+        base.dtype.itemsize * trained
+        if config.lora.enable and config.save_adapters
+        else whole_model
     )
 
 
@@ -55,7 +57,13 @@ class Checkpointer:
     """`base` is given on rank 0 only, which writes from a thread while training goes on."""
 
     def __init__(
-        self, config: Config, optimizer: Optimizer, engine: Engine, base: BaseModel | None, recipe: Recipe, run_id: str
+        self,
+        config: Config,
+        optimizer: Optimizer,
+        engine: Engine,
+        base: BaseModel | None,
+        recipe: AdapterInfo,
+        run_id: str,
     ) -> None:
         self.config, self.engine, self.optimizer = config, engine, optimizer
         self.base, self.recipe, self.run_id = base, recipe, run_id
@@ -73,9 +81,12 @@ class Checkpointer:
             saved = state.read_tensors(path, group) if self.base else None
             if (
                 saved is not None
-                and {name: lazy.shape for name, lazy in saved.items()} != self.engine.blueprint.trainable
+                and {name: lazy.shape for name, lazy in saved.items()}
+                != self.engine.blueprint.trainable
             ):
-                raise UserError(f"{path} holds other tensors than this run trains. Move it out of the run folder.")
+                raise UserError(
+                    f"{path} holds other tensors than this run trains. Move it out of the run folder."
+                )
             stream(self.engine, saved, take)
         self.optimizer.load_counters(manifest["optimizer"])
         self.engine.runtime.end_graph()
@@ -90,12 +101,19 @@ class Checkpointer:
 
     def save(self, step: int, packs: int, eval_loss: float | None, evaluation_owed: bool) -> None:
         self.wait()
-        self.engine.runtime.any(0)  # the others wait for a slow disk here, and not inside a device's collective
+        self.engine.runtime.max_over_ranks(
+            0
+        )  # the others wait for a slow disk here, and not inside a device's collective
         path = state.checkpoint_path(Path(self.config.run_dir), step)
         with ExitStack() as stack:
             folder = stack.enter_context(atomic(path, folder=True)) if self.base else path
             weights = self._collect(folder, step)
-            progress = {"step": step, "packs": packs, "seed": self.config.seed, "eval_loss": eval_loss}
+            progress = {
+                "step": step,
+                "packs": packs,
+                "seed": self.config.seed,
+                "eval_loss": eval_loss,
+            }
             manifest = {
                 "run_id": self.run_id,
                 **progress,
@@ -106,19 +124,25 @@ class Checkpointer:
             if self.base:
                 parts, self._pending = list(self._pending), deque()
                 self._pending.append(
-                    self._writer.submit(self._finish, stack.pop_all(), parts, folder, weights, manifest)
+                    self._writer.submit(
+                        self._finish, stack.pop_all(), parts, folder, weights, manifest
+                    )
                 )
 
     def _collect(self, folder: Path, step: int) -> dict[str, Lazy]:
         """Hands the state to the writer in parts. Returns the adapters, which are small enough to keep."""
-        entries = [(group, name) for group in self.groups for name in self.engine.blueprint.trainable]
+        entries = [
+            (group, name) for group in self.groups for name in self.engine.blueprint.trainable
+        ]
         part, size, number, weights = dict[str, Tensor](), 0, 0, {}
         for group, name in entries:
             whole = self.engine.whole(name, self.groups[group].get(name))
             if whole is None:
                 continue
             if not whole.isfinite().all():
-                raise UserError(f"Step {step} made {name} non-finite, so nothing is saved. Lower optim.lr.")
+                raise UserError(
+                    f"Step {step} made {name} non-finite, so nothing is saved. Lower optim.lr."
+                )
             if group == "weights" and self.config.lora.enable:
                 weights[name] = Lazy.of(whole)
             part[f"{group}/{name}"], size = whole, size + whole.nbytes
@@ -141,7 +165,9 @@ class Checkpointer:
             for part in parts:
                 part.result()
             trained = Trained(weights or state.read_tensors(folder, "weights"), self.recipe)
-            write_in_base_format(folder, self.base, trained, self.config.lora.enable and self.config.save_adapters)
+            write_in_base_format(
+                folder, self.base, trained, self.config.lora.enable and self.config.save_adapters
+            )
             state.write_manifest(folder, manifest)
         self.prune()
 
@@ -153,4 +179,6 @@ class Checkpointer:
             if files - {*manifests[path]["files"], state.MANIFEST}:
                 log.info(f"Keeping {path}, since files were added to it.")
             elif path != best:
-                remove(path.rename(path.with_name(f".{path.name}{PARTIAL}")))  # never half there under its name
+                remove(
+                    path.rename(path.with_name(f".{path.name}{PARTIAL}"))
+                )  # never half there under its name

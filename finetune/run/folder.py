@@ -11,20 +11,30 @@ from typing import IO, Any
 
 import yaml
 
-from finetune.config import Config
-from finetune.config_file import public_dict
+from finetune.config.schema import Config
+from finetune.config.secrets import public_dict
 from finetune.errors import UserError
 from finetune.files import PARTIAL, read_json, remove, write_json, write_text
 from finetune.weights import state
 
 RUN_FILE = "run.json"
-_OURS = ("checkpoints", "metrics.train.jsonl", "metrics.eval.jsonl", "samples.jsonl", "args.yaml", "report.html", "tb")
+_OURS = (
+    "checkpoints",
+    "metrics.train.jsonl",
+    "metrics.eval.jsonl",
+    "samples.jsonl",
+    "args.yaml",
+    "report.html",
+    "tb",
+)
 
 
 def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dict[str, Any]:
     """Those that change what is learned. Layout, precision, logging and saving may change on resume."""
     lora, optim = config.lora, config.optim
-    settings: dict[str, Any] = {name: getattr(config, name) for name in ("seq_len", "batch_size", "seed", "quantize")}
+    settings: dict[str, Any] = {
+        name: getattr(config, name) for name in ("seq_len", "batch_size", "seed", "quantize")
+    }
     settings |= {
         "steps (max_steps or num_epochs)": steps,
         "num_epochs": config.num_epochs,
@@ -32,10 +42,19 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "max_norm": str(config.max_norm),
         "lora.enable": lora.enable,
     }
-    settings |= {f"optim.{name}": getattr(optim, name) for name in ("lr", "weight_decay", "pct_start", "schedule")}
+    settings |= {
+        f"optim.{name}": getattr(optim, name)
+        for name in ("lr", "weight_decay", "pct_start", "schedule")
+    }
     if lora.enable:
-        settings |= {f"lora.{name}": getattr(lora.args, name) for name in ("rank", "scaling", "dropout", "dora")}
-        settings |= {"lora.targets": list(lora.args.targets), "lora.train_embeddings": lora.train_embeddings}
+        settings |= {
+            f"lora.{name}": getattr(lora.args, name)
+            for name in ("rank", "scaling", "dropout", "dora")
+        }
+        settings |= {
+            "lora.targets": list(lora.args.targets),
+            "lora.train_embeddings": lora.train_embeddings,
+        }
     return settings
 
 
@@ -46,28 +65,39 @@ class RunFolder:
         self._lock: IO[str] | None = None
         self.saved: dict[str, Any] = {}
         try:
-            nearest = next(folder for folder in (path, *path.resolve().parents) if os.path.lexists(folder))
+            nearest = next(
+                folder for folder in (path, *path.resolve().parents) if os.path.lexists(folder)
+            )
             tempfile.TemporaryFile(dir=nearest).close()
         except OSError as error:
-            raise UserError(f"run_dir: {path} can't be written ({error.strerror}). Choose another folder.") from error
+            raise UserError(
+                f"run_dir: {path} can't be written ({error.strerror}). Choose another folder."
+            ) from error
         if path.exists():
             self._claim()
 
     def _claim(self) -> None:
         is_run = (self.path / RUN_FILE).exists()
         if not is_run and (taken := [name for name in _OURS if (self.path / name).exists()]):
-            raise UserError(f"run_dir: {self.path} holds {taken[0]}, but no run of ours. Choose another folder.")
+            raise UserError(
+                f"run_dir: {self.path} holds {taken[0]}, but no run of ours. Choose another folder."
+            )
         self._lock = (self.path / ".lock").open("a")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):  # any other: this file system has no locks
+            if error.errno in (
+                errno.EAGAIN,
+                errno.EACCES,
+            ):  # any other: this file system has no locks
                 raise UserError(
                     f"run_dir: a live run is using {self.path}. Stop it, or choose another folder."
                 ) from None
         self.saved = read_json(self.path / RUN_FILE) if is_run else {}
         if self.saved.get("format_version", 0) > state.FORMAT_VERSION:
-            raise UserError(f"{self.path} has format version {self.saved['format_version']}. Upgrade shardtune.")
+            raise UserError(
+                f"{self.path} has format version {self.saved['format_version']}. Upgrade shardtune."
+            )
 
     @property
     def has_results(self) -> bool:
@@ -99,7 +129,9 @@ class RunFolder:
                 path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:6]}"))
         return newest
 
-    def begin(self, config: Config, config_file: Path | None, today: date, facts: dict[str, Any]) -> None:
+    def begin(
+        self, config: Config, config_file: Path | None, today: date, facts: dict[str, Any]
+    ) -> None:
         if self._lock is None:
             self.path.mkdir(parents=True, exist_ok=True)
             self._claim()
@@ -108,12 +140,18 @@ class RunFolder:
             remove(leftover)
         same_run = self.saved.get("identity") == facts["identity"] or self.has_results
         run_id = self.saved["id"] if same_run else uuid.uuid4().hex[:16]
-        self.saved = {"format_version": state.FORMAT_VERSION, "id": run_id, "date": today.isoformat(), **facts}
+        self.saved = {
+            "format_version": state.FORMAT_VERSION,
+            "id": run_id,
+            "date": today.isoformat(),
+            **facts,
+        }
         self.saved["config"] = public_dict(config)
         write_json(self.path / RUN_FILE, self.saved)
         if config_file is None or config_file.resolve() != (self.path / "args.yaml").resolve():
             write_text(
-                self.path / "args.yaml", yaml.safe_dump(self.saved["config"], sort_keys=False, allow_unicode=True)
+                self.path / "args.yaml",
+                yaml.safe_dump(self.saved["config"], sort_keys=False, allow_unicode=True),
             )
 
     def finish(self) -> None:

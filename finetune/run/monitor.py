@@ -9,19 +9,21 @@ from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from finetune.config import Config
+from finetune.backends.runtime import Runtime
+from finetune.config.schema import Config
 from finetune.errors import log
 from finetune.run import metrics
 from finetune.run.checkpoint import best_checkpoint, own_checkpoints
 from finetune.run.metrics import Row
 from finetune.run.trackers import Trackers
-from finetune.runtime import Runtime
 
 _WINDOW = 20  # logged steps over which speed is measured
 
 
 class Monitor:
-    def __init__(self, config: Config, runtime: Runtime, run_id: str, steps: int, resumed_at: int | None) -> None:
+    def __init__(
+        self, config: Config, runtime: Runtime, run_id: str, steps: int, resumed_at: int | None
+    ) -> None:
         self.run_dir, self.runtime, self.steps = Path(config.run_dir), runtime, steps
         metrics.rewind(self.run_dir, -1 if resumed_at is None else resumed_at)
         self.trackers = Trackers(config, run_id, 0 if resumed_at is None else resumed_at + 1)
@@ -62,12 +64,17 @@ class Monitor:
 
     def evaluation(self, step: int, loss: float, train_loss: float | None) -> None:
         perplexity = math.exp(min(loss, 700))
-        self._record("eval", {"step": step, "train_loss": train_loss, "eval_loss": loss, "perplexity": perplexity})
+        self._record(
+            "eval",
+            {"step": step, "train_loss": train_loss, "eval_loss": loss, "perplexity": perplexity},
+        )
         log.info(f"step {step}: evaluation loss {loss:.4f}, perplexity {perplexity:,.2f}")
 
     def samples(self, step: int, answers: list[tuple[str, str]]) -> None:
         for prompt, answer in answers:
-            metrics.append(self.run_dir, "samples", {"step": step, "prompt": prompt, "answer": answer})
+            metrics.append(
+                self.run_dir, "samples", {"step": step, "prompt": prompt, "answer": answer}
+            )
             log.info(f"  > {prompt}\n    " + answer.replace("\n", "\n    "))
 
     def _record(self, kind: str, row: Row) -> None:
@@ -89,7 +96,9 @@ def summarise(run_dir: Path, run_id: str) -> None:
             f"Computed {computed:,} of the logged steps' {tokens:,} tokens ({max(1 - computed / tokens, 0):.0%} saved)."
         )
     if evaluations:
-        log.info(f"Evaluation loss: {evaluations[0]['eval_loss']:.4f} -> {evaluations[-1]['eval_loss']:.4f}")
+        log.info(
+            f"Evaluation loss: {evaluations[0]['eval_loss']:.4f} -> {evaluations[-1]['eval_loss']:.4f}"
+        )
     manifests = own_checkpoints(run_dir, run_id)
     best = best_checkpoint(manifests)
     if chosen := best or next(iter(manifests), None):

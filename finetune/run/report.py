@@ -34,7 +34,11 @@ def _text(value: object) -> str:
 
 def _points(rows: list[Row], key: str) -> Points:
     """Long runs are shown as means over stretches of steps."""
-    points = [(row["step"], row[key]) for row in rows if row.get(key) is not None and math.isfinite(row[key])]
+    points = [
+        (row["step"], row[key])
+        for row in rows
+        if row.get(key) is not None and math.isfinite(row[key])
+    ]
     size = max(-(-len(points) // _MAX_POINTS), 1)
     stretches = (points[start : start + size] for start in range(0, len(points), size))
     return [(stretch[-1][0], fmean(value for _, value in stretch)) for stretch in stretches]
@@ -60,15 +64,28 @@ def plot(title: str, series: dict[str, Points]) -> str:
 
     shapes = [f'<text x="{_WIDTH / 2}" y="{_HEIGHT - 3}" text-anchor="middle">step</text>']
     for y in ys:
-        shapes.append(f'<line x1="{_LEFT}" x2="{at(xs[-1], y)[0]}" y1="{at(0, y)[1]}" y2="{at(0, y)[1]}"/>')
-        shapes.append(f'<text x="{_LEFT - 6}" y="{at(0, y)[1] + 4}" text-anchor="end">{y:,g}</text>')
-    shapes += [f'<text x="{at(x, 0)[0]}" y="{_HEIGHT - 20}" text-anchor="middle">{x:,g}</text>' for x in xs]
+        shapes.append(
+            f'<line x1="{_LEFT}" x2="{at(xs[-1], y)[0]}" y1="{at(0, y)[1]}" y2="{at(0, y)[1]}"/>'
+        )
+        shapes.append(
+            f'<text x="{_LEFT - 6}" y="{at(0, y)[1] + 4}" text-anchor="end">{y:,g}</text>'
+        )
+    shapes += [
+        f'<text x="{at(x, 0)[0]}" y="{_HEIGHT - 20}" text-anchor="middle">{x:,g}</text>' for x in xs
+    ]
     legend = ""
-    for (name, points), colour in zip(series.items(), ("var(--first)", "var(--second)"), strict=False):
+    for (name, points), colour in zip(
+        series.items(), ("var(--first)", "var(--second)"), strict=False
+    ):
         path = " ".join("{},{}".format(*at(*point)) for point in points)
-        shapes.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.6"/>')
+        shapes.append(
+            f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.6"/>'
+        )
         dots = points if len(points) <= 30 else []
-        shapes += ['<circle cx="{}" cy="{}" r="2.5" fill="{}"/>'.format(*at(*point), colour) for point in dots]
+        shapes += [
+            '<circle cx="{}" cy="{}" r="2.5" fill="{}"/>'.format(*at(*point), colour)
+            for point in dots
+        ]
         legend += f'<span style="color: {colour}">{name}</span>' if len(series) > 1 else ""
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">{"".join(shapes)}</svg>'
     return f"<figure><figcaption>{title}{legend}</figcaption>{svg}</figure>"
@@ -77,7 +94,11 @@ def plot(title: str, series: dict[str, Points]) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, str):
         return f"<td>{_text(value)}</td>"
-    return f'<td class="number">{value:,}</td>' if isinstance(value, int) else f'<td class="number">{value:.3g}</td>'
+    return (
+        f'<td class="number">{value:,}</td>'
+        if isinstance(value, int)
+        else f'<td class="number">{value:.3g}</td>'
+    )
 
 
 def _table(header: list[str], rows: list[list[Any]]) -> str:
@@ -89,7 +110,10 @@ def _samples(rows: list[Row]) -> str:
     by_prompt: dict[str, list[list[Any]]] = {}
     for row in rows:
         by_prompt.setdefault(row["prompt"], []).append([row["step"], row["answer"]])
-    tables = (f"<h3>{_text(prompt)}</h3>{_table(['Step', 'Answer'], answers)}" for prompt, answers in by_prompt.items())
+    tables = (
+        f"<h3>{_text(prompt)}</h3>{_table(['Step', 'Answer'], answers)}"
+        for prompt, answers in by_prompt.items()
+    )
     return "<h2>Sample answers</h2>" + "".join(tables) if rows else ""
 
 
@@ -97,13 +121,20 @@ def write_report(run_dir: Path) -> Path:
     if not (run_dir / "run.json").is_file():
         raise UserError(f"{run_dir} has no run.json. Give the run_dir of a run that has started.")
     run = read_json(run_dir / "run.json")
-    train, evaluations, samples = (read_rows(run_dir, kind) for kind in ("train", "eval", "samples"))
-    progress = "Finished" if run.get("finished") else f"At step {train[-1]['step'] if train else 0} of"
+    train, evaluations, samples = (
+        read_rows(run_dir, kind) for kind in ("train", "eval", "samples")
+    )
+    progress = (
+        "Finished" if run.get("finished") else f"At step {train[-1]['step'] if train else 0} of"
+    )
     facts = f"{progress} {run['data']['steps']:,} steps. {run['trainable']:,} of {run['total']:,} parameters train."
     if evaluations:
         facts += f" Evaluation loss {evaluations[0]['eval_loss']:.4f} → {evaluations[-1]['eval_loss']:.4f}."
     plots = (
-        plot("Loss", {"training": _points(train, "loss"), "evaluation": _points(evaluations, "eval_loss")}),
+        plot(
+            "Loss",
+            {"training": _points(train, "loss"), "evaluation": _points(evaluations, "eval_loss")},
+        ),
         plot("Learning rate", {"": _points(train, "lr")}),
         plot("Tokens a second", {"": _points(train, "wps")}),
         plot("Gradient norm", {"": _points(train, "grad_norm")}),

@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
-from finetune.config import Config
-from finetune.config_file import public_dict, without_credentials
+from finetune.config.schema import Config
+from finetune.config.secrets import public_dict, without_credentials
 from finetune.errors import brief, log, need
 
 # Each tracker is a generator: it sets itself up, is sent (kind, step, values), and cleans up when closed.
@@ -44,7 +44,9 @@ def _wandb(config: Config, run_id: str, first_step: int) -> Tracker:
         mode="offline" if config.wandb.offline else None,
         config=public_dict(config),
         # Its metadata records the command line, which may hold a key.
-        settings=wandb.Settings(console="off", silent=True, x_disable_meta=True, x_disable_stats=True),
+        settings=wandb.Settings(
+            console="off", silent=True, x_disable_meta=True, x_disable_stats=True
+        ),
     )
     try:
         while True:
@@ -55,7 +57,9 @@ def _wandb(config: Config, run_id: str, first_step: int) -> Tracker:
 
 
 def _mlflow(config: Config, run_id: str, first_step: int) -> Tracker:
-    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # mistral-finetune's configs may name a folder
+    os.environ.setdefault(
+        "MLFLOW_ALLOW_FILE_STORE", "true"
+    )  # mistral-finetune's configs may name a folder
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param
 
@@ -66,17 +70,25 @@ def _mlflow(config: Config, run_id: str, first_step: int) -> Tracker:
     run = (
         earlier[0]
         if earlier
-        else client.create_run(experiment_id, tags={"shardtune_run": run_id}, run_name=Path(config.run_dir).name)
+        else client.create_run(
+            experiment_id, tags={"shardtune_run": run_id}, run_name=Path(config.run_dir).name
+        )
     )
     client.update_run(run.info.run_id, "RUNNING")
     if not earlier:
-        client.log_batch(run.info.run_id, params=[Param(k, brief(v, 400)) for k, v in public_dict(config).items()])
+        client.log_batch(
+            run.info.run_id,
+            params=[Param(k, brief(v, 400)) for k, v in public_dict(config).items()],
+        )
     try:
         while True:
             kind, step, values = yield
             if step > run.data.metrics.get(f"{kind}.step", -1):
                 now = int(time.time() * 1000)
-                client.log_batch(run.info.run_id, [Metric(f"{kind}.{n}", v, now, step) for n, v in values.items()])
+                client.log_batch(
+                    run.info.run_id,
+                    [Metric(f"{kind}.{n}", v, now, step) for n, v in values.items()],
+                )
     finally:
         client.set_terminated(run.info.run_id)
 
@@ -94,9 +106,16 @@ class Trackers:
         wanted |= {"Weights & Biases": _wandb} if config.wandb.project else {}
         wanted |= {"MLflow": _mlflow} if config.mlflow.tracking_uri else {}
         self._secret = config.wandb.key
-        self._queues: dict[str, queue.SimpleQueue[Entry | None]] = {name: queue.SimpleQueue() for name in wanted}
+        self._queues: dict[str, queue.SimpleQueue[Entry | None]] = {
+            name: queue.SimpleQueue() for name in wanted
+        }
         self._threads = [
-            threading.Thread(target=self._serve, args=(name, start(config, run_id, first_step)), name=name, daemon=True)
+            threading.Thread(
+                target=self._serve,
+                args=(name, start(config, run_id, first_step)),
+                name=name,
+                daemon=True,
+            )
             for name, start in wanted.items()
         ]
         for thread in self._threads:
@@ -125,4 +144,6 @@ class Trackers:
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
             if thread.is_alive():
-                log.warning(f"{thread.name} does not answer, so it may lack some steps. The metrics files have them.")
+                log.warning(
+                    f"{thread.name} does not answer, so it may lack some steps. The metrics files have them."
+                )

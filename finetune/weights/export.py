@@ -8,22 +8,27 @@ import torch
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_space
 from finetune.hub import locate
-from finetune.tokenizer_files import copy_tokenizer, is_meta
-from finetune.weights import hf, mistral, peft, trained
+from finetune.tokenizer.files import copy_tokenizer, is_meta
+from finetune.weights import trained
 from finetune.weights.base import BaseModel
-from finetune.weights.merge import Recipe, Trained, merged
+from finetune.weights.formats import hf, mistral, peft
+from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.params import params_of
 from finetune.weights.tensors import Tensors, open_tensors, write_safetensors
 
 
-def _write_merged(folder: Path, kind: str, base: BaseModel, tensors: Tensors, recipe: Recipe) -> None:
+def _write_merged(
+    folder: Path, kind: str, base: BaseModel, tensors: Tensors, recipe: AdapterInfo
+) -> None:
     if kind == "hf":
         hf.write_model(folder, base, tensors, recipe.chat_template, recipe.stop_token)
     else:
         mistral.write_model(folder, base, tensors, recipe.chat_template)
 
 
-def write_in_base_format(checkpoint: Path, base: BaseModel, result: Trained, as_adapter: bool) -> None:
+def write_in_base_format(
+    checkpoint: Path, base: BaseModel, result: Trained, as_adapter: bool
+) -> None:
     """Fills the part of a checkpoint that other programs read."""
     native = base.files.format == "mistral"
     folder = checkpoint / ("consolidated" if native else "peft" if as_adapter else "hf")
@@ -44,7 +49,7 @@ def export(
     dtype: torch.dtype | None = None,
     gguf_type: str = "f16",
 ) -> None:
-    recipe = result.recipe if result else Recipe()
+    recipe = result.recipe if result else AdapterInfo()
     if kind == "peft":
         if result is None:
             raise UserError("--format peft writes an adapter, so it needs --checkpoint.")
@@ -53,11 +58,13 @@ def export(
             if base.files.format == "hf":
                 copy_tokenizer(base.files, folder, recipe.chat_template)
         if recipe.quantize:
-            log.warning(f"This adapter was trained on {recipe.quantize} weights. Only a merged export reproduces them.")
+            log.warning(
+                f"This adapter was trained on {recipe.quantize} weights. Only a merged export reproduces them."
+            )
         return
     tensors = merged(base.tensors, result, torch.float32 if kind == "gguf" else dtype)
     if kind == "gguf":
-        from finetune.weights.gguf_model import write_gguf
+        from finetune.weights.formats.gguf_model import write_gguf
 
         write_gguf(out, base, tensors, recipe, gguf_type)
         return
@@ -70,7 +77,9 @@ def export(
 
 def _with_scaling(result: Trained, scaling: float | None) -> Trained:
     if scaling and result.recipe.scaling not in (None, scaling):
-        log.warning(f"{result.origin} was trained with a scaling of {result.recipe.scaling:g}, not {scaling:g}.")
+        log.warning(
+            f"{result.origin} was trained with a scaling of {result.recipe.scaling:g}, not {scaling:g}."
+        )
     return replace(result, recipe=replace(result.recipe, scaling=scaling or result.recipe.scaling))
 
 
@@ -78,11 +87,16 @@ def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> 
     """Merges into one file or into a folder, in the base's format. Returns the scaling that was used."""
     path, place = Path(model), trained.find(adapter)
     if out.suffix in (".pth", ".pt", ".bin"):
-        raise UserError(f"--dump_ckpt: the output is safetensors, so name it {out.with_suffix('.safetensors')}.")
+        raise UserError(
+            f"--dump_ckpt: the output is safetensors, so name it {out.with_suffix('.safetensors')}."
+        )
     has_config = any((path.parent / name).exists() for name in ("params.json", "config.json"))
     if path.is_file() and not has_config:  # a bare pair of files, as mistral-finetune takes them
         file = place if place.is_file() else place / "consolidated" / mistral.ADAPTER_FILE
-        result, weights = _with_scaling(mistral.read_adapter(file, None), scaling), open_tensors(path)
+        result, weights = (
+            _with_scaling(mistral.read_adapter(file, None), scaling),
+            open_tensors(path),
+        )
         result.check_shapes(weights, model)
         tensors = merged(weights, result)
     else:
@@ -96,7 +110,9 @@ def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> 
         if out.suffix != ".safetensors":
             export(base, result, files.format, out)
             return result.recipe.scaling
-        tensors = (hf if files.format == "hf" else mistral).file_tensors(base, merged(base.tensors, result))
+        tensors = (hf if files.format == "hf" else mistral).file_tensors(
+            base, merged(base.tensors, result)
+        )
     require_space(out, sum(lazy.nbytes for lazy in tensors.values()), "the model")
     with atomic(out) as file:
         write_safetensors(file, tensors)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError, brief, log
-from model.args import Experts, ModelArgs, Rope
+from model.layers.rope import Rope
+from model.native.args import Experts, ModelArgs
 
 _LLAMA_NAMES = {
     "tok_embeddings": "embed_tokens",
@@ -34,7 +35,11 @@ _ACTIVATIONS = {
 }  # fmt: skip
 # Image-and-text models, whose language model we train.
 WRAPPERS = ("gemma3", "mistral3")
-_OLD_FALCON = {"n_head": "num_attention_heads", "n_layer": "num_hidden_layers", "n_head_kv": "num_kv_heads"}
+_OLD_FALCON = {
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
+    "n_head_kv": "num_kv_heads",
+}
 
 
 def _biases(c: Any) -> dict[str, Any]:
@@ -42,8 +47,14 @@ def _biases(c: Any) -> dict[str, Any]:
 
 
 def _qwen3_moe(c: Any) -> dict[str, Any]:
-    dense = tuple(i for i in range(c.num_hidden_layers) if i in c.mlp_only_layers or (i + 1) % c.decoder_sparse_step)
-    experts = Experts(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, c.norm_topk_prob, dense)
+    dense = tuple(
+        i
+        for i in range(c.num_hidden_layers)
+        if i in c.mlp_only_layers or (i + 1) % c.decoder_sparse_step
+    )
+    experts = Experts(
+        c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, c.norm_topk_prob, dense
+    )
     return _biases(c) | {"qk_norm": True, "experts": experts}
 
 
@@ -52,7 +63,10 @@ def _gemma(c: Any) -> dict[str, Any]:
 
 
 def _gemma2(c: Any) -> dict[str, Any]:
-    caps = {"attention_softcap": c.attn_logit_softcapping, "logit_softcap": c.final_logit_softcapping}
+    caps = {
+        "attention_softcap": c.attn_logit_softcapping,
+        "logit_softcap": c.final_logit_softcapping,
+    }
     return _gemma(c) | caps | {"block": "sandwich", "query_scale": c.query_pre_attn_scalar**-0.5}
 
 
@@ -76,7 +90,9 @@ class Family:
     gguf: str | None = None
 
     def part_names(self, args: ModelArgs) -> dict[str, str]:
-        two_norms = {"attention_norm": "ln_attn", "ffn_norm": "ln_mlp"} if args.block == "parallel" else {}
+        two_norms = (
+            {"attention_norm": "ln_attn", "ffn_norm": "ln_mlp"} if args.block == "parallel" else {}
+        )
         return _LLAMA_NAMES | self.names | two_norms
 
 
@@ -85,7 +101,9 @@ FAMILIES = {
     "mistral": Family(gguf="llama"),
     "ministral": Family(gguf="llama"),
     "mixtral": Family(
-        lambda c: {"experts": Experts(c.num_local_experts, c.num_experts_per_tok, c.intermediate_size)},
+        lambda c: {
+            "experts": Experts(c.num_local_experts, c.num_experts_per_tok, c.intermediate_size)
+        },
         _MIXTRAL_NAMES,
         gguf="llama",
     ),
@@ -95,7 +113,9 @@ FAMILIES = {
     "gemma": Family(_gemma, windowed=False, gguf="gemma"),
     "gemma2": Family(_gemma2, _SANDWICH_NAMES, gguf="gemma2"),
     "gemma3_text": Family(
-        lambda c: _gemma2(c) | {"qk_norm": True, "attention_softcap": None}, _SANDWICH_NAMES, gguf="gemma3"
+        lambda c: _gemma2(c) | {"qk_norm": True, "attention_softcap": None},
+        _SANDWICH_NAMES,
+        gguf="gemma3",
     ),
     "falcon": Family(_falcon, _FALCON_NAMES, "transformer.", windowed=False),
 }
@@ -110,7 +130,9 @@ def _rope(p: dict[str, Any], max_length: int) -> Rope:
     if kind == "linear":
         return Rope(theta, kind, p["factor"])
     if kind not in ("llama3", "yarn"):
-        raise UserError(f"RoPE type {brief(kind)} is not supported. Supported: default, linear, llama3, yarn.")
+        raise UserError(
+            f"RoPE type {brief(kind)} is not supported. Supported: default, linear, llama3, yarn."
+        )
     length = p["original_max_position_embeddings"]
     if kind == "llama3":
         return Rope(theta, kind, p["factor"], length, p["low_freq_factor"], p["high_freq_factor"])
@@ -119,22 +141,45 @@ def _rope(p: dict[str, Any], max_length: int) -> Rope:
     paired = p.get("mscale") and p.get("mscale_all_dim")
     default = (1 + gain * p["mscale"]) / (1 + gain * p["mscale_all_dim"]) if paired else 1 + gain
     turns = p.get("beta_slow") or 1, p.get("beta_fast") or 32
-    return Rope(theta, kind, factor, length, *turns, p.get("truncate", True), p.get("attention_factor") or default)
+    return Rope(
+        theta,
+        kind,
+        factor,
+        length,
+        *turns,
+        p.get("truncate", True),
+        p.get("attention_factor") or default,
+    )
 
 
 def _first(config: Any, *names: str) -> Any:
-    return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
+    return next(
+        (value for name in names if (value := getattr(config, name, None)) is not None), None
+    )
 
 
 def _args(c: Any, family: Family) -> ModelArgs:
-    for name in ("alibi", "use_bidirectional_attention", "apply_residual_connection_post_layernorm"):
+    for name in (
+        "alibi",
+        "use_bidirectional_attention",
+        "apply_residual_connection_post_layernorm",
+    ):
         if getattr(c, name, None):
             raise UserError(f"{name} is not supported.")
-    for name in ("attention_dropout", "hidden_dropout", "router_jitter_noise", "output_router_logits"):
+    for name in (
+        "attention_dropout",
+        "hidden_dropout",
+        "router_jitter_noise",
+        "output_router_logits",
+    ):
         if getattr(c, name, None):
-            log.warning(f"config.json sets {name}, which only acts in training and is not applied here.")
+            log.warning(
+                f"config.json sets {name}, which only acts in training and is not applied here."
+            )
     activation = _first(
-        c, "hidden_activation" if c.model_type[:6] in ("gemma2", "gemma3") else "hidden_act", "activation"
+        c,
+        "hidden_activation" if c.model_type[:6] in ("gemma2", "gemma3") else "hidden_act",
+        "activation",
     )
     if activation not in _ACTIVATIONS:
         raise UserError(f"activation {brief(activation)} is not supported.")
@@ -157,7 +202,9 @@ def _args(c: Any, family: Family) -> ModelArgs:
         vocab_size=c.vocab_size,
         rope=ropes["full_attention"],
         window_rope=ropes["sliding_attention"] if len(set(ropes.values())) > 1 else None,
-        windows=tuple(window if kind == "sliding_attention" else None for kind in kinds) if window else (None,),
+        windows=tuple(window if kind == "sliding_attention" else None for kind in kinds)
+        if window
+        else (None,),
         tied=bool(c.tie_word_embeddings),
         activation=_ACTIVATIONS[activation],  # type: ignore[arg-type]
     )
@@ -170,7 +217,11 @@ def modernised(raw: dict[str, Any]) -> dict[str, Any]:
     if config.get("model_type") in ("RefinedWeb", "RefinedWebModel"):
         config = {_OLD_FALCON.get(name, name): value for name, value in config.items()}
         new = raw["model_type"] == "RefinedWeb"
-        config |= {"model_type": "falcon", "architectures": ["FalconForCausalLM"], "new_decoder_architecture": new}
+        config |= {
+            "model_type": "falcon",
+            "architectures": ["FalconForCausalLM"],
+            "new_decoder_architecture": new,
+        }
     return config
 
 
@@ -182,23 +233,33 @@ def read_hf_config(raw: dict[str, Any], path: Path) -> tuple[str, ModelArgs]:
     try:
         if raw.get("quantization_config"):
             method = brief(raw["quantization_config"].get("quant_method"))
-            raise UserError(f"the checkpoint is quantised ({method}). Use the 16-bit model, with `quantize: nf4`.")
+            raise UserError(
+                f"the checkpoint is quantised ({method}). Use the 16-bit model, with `quantize: nf4`."
+            )
         if kind not in (*FAMILIES, *WRAPPERS):
-            raise UserError(f"architecture {brief(kind)} is not supported. Supported: {', '.join(FAMILIES)}.")
+            raise UserError(
+                f"architecture {brief(kind)} is not supported. Supported: {', '.join(FAMILIES)}."
+            )
         for name in raw.get("architectures") or []:
             if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
                 raise UserError(f"{brief(name)} is not a causal language model.")
         whole = AutoConfig.for_model(**raw)
         text = whole.text_config if kind in WRAPPERS else whole
         if text.model_type not in FAMILIES:
-            raise UserError(f"language model {text.model_type} is not supported. Supported: {', '.join(FAMILIES)}.")
+            raise UserError(
+                f"language model {text.model_type} is not supported. Supported: {', '.join(FAMILIES)}."
+            )
         # Mistral Small 3 states no tying and has a head of its own, though its wrapper's default is to tie.
         owner = text if kind == "mistral3" and "tie_word_embeddings" not in raw else whole
         args = replace(_args(text, FAMILIES[text.model_type]), tied=bool(owner.tie_word_embeddings))
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     except Exception as error:
-        raise UserError(f"{path} is not a valid config ({brief(error)}). Get the file again.") from error
+        raise UserError(
+            f"{path} is not a valid config ({brief(error)}). Get the file again."
+        ) from error
     if "rope_theta" not in str(raw):
-        log.warning(f"{path} has no rope_theta. Using {args.rope.theta:g}, as transformers does for {kind}.")
+        log.warning(
+            f"{path} has no rope_theta. Using {args.rope.theta:g}, as transformers does for {kind}."
+        )
     return text.model_type, args

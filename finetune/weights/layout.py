@@ -10,7 +10,7 @@ from torch import Tensor
 
 from finetune.weights.families import FAMILIES
 from finetune.weights.tensors import Lazy, Tensors
-from model.args import ModelArgs
+from model.native.args import ModelArgs
 
 _ROTATED_ROWS = re.compile(r"\.w[qk]\.(weight|bias|lora\.B|lora\.magnitude)$")
 
@@ -22,7 +22,10 @@ def reorder_rope(tensors: Tensors, head_dim: int, interleave: bool) -> Tensors:
     def reorder(tensor: Tensor) -> Tensor:
         return tensor.unflatten(0, (-1, *halves)).transpose(1, 2).flatten(0, 2)
 
-    return {name: lazy.map(reorder) if _ROTATED_ROWS.search(name) else lazy for name, lazy in tensors.items()}
+    return {
+        name: lazy.map(reorder) if _ROTATED_ROWS.search(name) else lazy
+        for name, lazy in tensors.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -70,4 +73,7 @@ class HfLayout:
 
     def to_file(self, tensors: Tensors) -> Tensors:
         groups = self.groups(list(tensors))
-        return {theirs: self.join({name: tensors[name] for name in ours}) for theirs, ours in groups.items()}
+        return {
+            theirs: self.join({name: tensors[name] for name in ours})
+            for theirs, ours in groups.items()
+        }

@@ -10,14 +10,14 @@ from torch import Tensor
 from finetune.errors import UserError
 from finetune.weights.base import BaseModel
 from finetune.weights.tensors import Lazy, Tensors
-from model.args import PROJECTIONS
-from model.quantize import dense, quantize
+from model.layers.quantize import dense, quantize
+from model.native.projections import PROJECTIONS
 
 _CHUNK = 2**18  # numbers in fp32 at a time
 
 
 @dataclass(frozen=True)
-class Recipe:
+class AdapterInfo:
     """How trained tensors apply to their base. Saved with them."""
 
     base: str | None = None
@@ -35,7 +35,7 @@ class Trained:
     """Adapters (`X.lora.A`, `.B`, `.magnitude`), rows (`X.rows.weight`), and tensors that replace the base's."""
 
     tensors: Tensors
-    recipe: Recipe
+    recipe: AdapterInfo
     origin: Path | None = None
 
     @property
@@ -43,7 +43,9 @@ class Trained:
         return [name.removesuffix(".lora.A") for name in self.tensors if name.endswith(".lora.A")]
 
     def adapter(self, module: str) -> Tensors:
-        parts = {part: self.tensors.get(f"{module}.lora.{part}") for part in ("A", "B", "magnitude")}
+        parts = {
+            part: self.tensors.get(f"{module}.lora.{part}") for part in ("A", "B", "magnitude")
+        }
         return {part: lazy for part, lazy in parts.items() if lazy}
 
     def replacements(self, base: Tensors) -> Tensors:
@@ -65,11 +67,19 @@ class Trained:
                 fits = False
             elif part:
                 rank, (rows, columns) = adapter["A"].shape[0], weight.shape
-                fits = lazy.shape == {"A": (rank, columns), "B": (rows, rank), "magnitude": (rows,)}.get(part)
+                fits = lazy.shape == {
+                    "A": (rank, columns),
+                    "B": (rows, rank),
+                    "magnitude": (rows,),
+                }.get(part)
             else:
-                fits = lazy.shape[1:] == weight.shape[1:] and (".rows." in name or lazy.shape == weight.shape)
+                fits = lazy.shape[1:] == weight.shape[1:] and (
+                    ".rows." in name or lazy.shape == weight.shape
+                )
             if not fits:
-                raise UserError(f"{self.origin}: {name} does not fit {base_name}. Give the model it was trained on.")
+                raise UserError(
+                    f"{self.origin}: {name} does not fit {base_name}. Give the model it was trained on."
+                )
         if self.adapted and not self.recipe.scaling:
             raise UserError(
                 f"{self.origin} does not record its scaling, and has no params.json beside it that does. Put the "
@@ -91,16 +101,22 @@ def _with_rows(table: Lazy, rows: Lazy, start: int) -> Tensor:
     return whole
 
 
-def _merge(weight: Lazy, adapter: Tensors, recipe: Recipe, dtype: torch.dtype) -> Tensor:
+def _merge(weight: Lazy, adapter: Tensors, recipe: AdapterInfo, dtype: torch.dtype) -> Tensor:
     source, result = weight.load(), torch.empty(weight.shape, dtype=dtype)
     parts = {part: lazy.load().float() for part, lazy in adapter.items()}
     step = max(_CHUNK // weight.shape[1], 1)
     for start in range(0, len(source), step):
         rows = slice(start, start + step)
         # The adapter learned to correct the quantised weight, not the original.
-        chunk = dense(*quantize(recipe.quantize, source[rows]), torch.float32) if recipe.quantize else source[rows]
+        chunk = (
+            dense(*quantize(recipe.quantize, source[rows]), torch.float32)
+            if recipe.quantize
+            else source[rows]
+        )
         if parts:
-            chunk = torch.addmm(chunk.float(), parts["B"][rows], parts["A"], alpha=recipe.scaling or 0)
+            chunk = torch.addmm(
+                chunk.float(), parts["B"][rows], parts["A"], alpha=recipe.scaling or 0
+            )
         if "magnitude" in parts:
             chunk *= (parts["magnitude"][rows] / chunk.norm(dim=1))[:, None]
         result[rows] = chunk
@@ -113,13 +129,15 @@ def is_projection(name: str) -> bool:
 
 def merged(base: Tensors, trained: Trained | None, dtype: torch.dtype | None = None) -> Tensors:
     """Sums in fp32 and rounds once: to `dtype`, or to each base tensor's own."""
-    trained = trained or Trained({}, Recipe())
+    trained = trained or Trained({}, AdapterInfo())
     result = {}
     for name, lazy in (base | trained.replacements(base)).items():
         adapter = trained.adapter(name.removesuffix(".weight"))
         width = dtype or base[name].dtype
         if adapter or (trained.recipe.quantize and is_projection(name)):
-            result[name] = Lazy(lazy.shape, width, partial(_merge, lazy, adapter, trained.recipe, width))
+            result[name] = Lazy(
+                lazy.shape, width, partial(_merge, lazy, adapter, trained.recipe, width)
+            )
         else:
             result[name] = lazy.to(width)
     return result

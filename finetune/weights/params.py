@@ -5,10 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError, brief, log
-from finetune.tokenizer_files import is_meta
-from model.args import Experts, ModelArgs, Rope
+from finetune.tokenizer.files import is_meta
+from model.layers.rope import Rope
+from model.native.args import Experts, ModelArgs
 
-_SIZES = ("dim", "n_layers", "head_dim", "hidden_dim", "n_heads", "n_kv_heads", "norm_eps", "vocab_size")
+_SIZES = (
+    "dim",
+    "n_layers",
+    "head_dim",
+    "hidden_dim",
+    "n_heads",
+    "n_kv_heads",
+    "norm_eps",
+    "vocab_size",
+)
 _READ = (*_SIZES, "rope_theta", "moe", "sliding_window", "_sliding_window", "tied_embeddings", "multiple_of",
          "ffn_dim_multiplier", "use_scaled_rope", "rope_scaling_factor")  # fmt: skip
 _HARMLESS = ("lora", "max_batch_size", "max_seq_len", "max_position_embeddings", "vision_encoder")
@@ -43,24 +53,40 @@ def _rope(params: dict[str, Any], path: Path) -> Rope:
     factor = params.get("rope_scaling_factor")
     if not factor:
         factor = 32.0 if (params["dim"], params["n_layers"]) in _LLAMA_3_2_SHAPES else 8.0
-        log.warning(f"{path} has no rope_scaling_factor. Using {factor:g}, as this Llama's Hugging Face release does.")
+        log.warning(
+            f"{path} has no rope_scaling_factor. Using {factor:g}, as this Llama's Hugging Face release does."
+        )
     return Rope(float(params["rope_theta"]), "llama3", factor, 8192)
 
 
 def _args(params: dict[str, Any], path: Path) -> ModelArgs:
     moe = params.get("moe") or {}
     refused = [name for name in _REFUSED if params.get(name)]
-    refused += [f"{name} {brief(params[name])}" for name in _USUAL if params.get(name, _USUAL[name]) != _USUAL[name]]
-    refused += [f"moe.{name}" for name in moe if moe[name] and name not in ("num_experts", "num_experts_per_tok")]
+    refused += [
+        f"{name} {brief(params[name])}"
+        for name in _USUAL
+        if params.get(name, _USUAL[name]) != _USUAL[name]
+    ]
+    refused += [
+        f"moe.{name}"
+        for name in moe
+        if moe[name] and name not in ("num_experts", "num_experts_per_tok")
+    ]
     if refused:
-        raise UserError(f"{refused[0]} is not supported in this format. Try the model's Hugging Face files.")
+        raise UserError(
+            f"{refused[0]} is not supported in this format. Try the model's Hugging Face files."
+        )
     for name in params.keys() - {*_READ, *_HARMLESS, *_USUAL, *_REFUSED}:
         if params[name]:
-            log.warning(f"{path}: {brief(name)} is unknown and ignored. Check the model with utils.verify.")
+            log.warning(
+                f"{path}: {brief(name)} is unknown and ignored. Check the model with utils.verify."
+            )
     params = _meta_sizes(params, path) if is_meta(params) else params
     params = {"head_dim": params["dim"] // params["n_heads"]} | params
     window = params.get("sliding_window") or params.get("_sliding_window")
-    experts = Experts(moe.get("num_experts", 8), moe.get("num_experts_per_tok", 2), params["hidden_dim"])
+    experts = Experts(
+        moe.get("num_experts", 8), moe.get("num_experts_per_tok", 2), params["hidden_dim"]
+    )
     return ModelArgs(
         **{name: params[name] for name in _SIZES},
         rope=_rope(params, path),
@@ -77,10 +103,16 @@ def read_params(params: dict[str, Any], path: Path) -> tuple[str, ModelArgs]:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     except KeyError as error:
-        raise UserError(f"{path} has no {error.args[0]}. Get the model's own params.json again.") from error
+        raise UserError(
+            f"{path} has no {error.args[0]}. Get the model's own params.json again."
+        ) from error
     except (TypeError, ValueError, ArithmeticError) as error:
-        raise UserError(f"{path} holds a value of the wrong kind ({error}). Get the file again.") from error
-    mistral = "mixtral" if args.experts else "ministral" if len(set(args.windows)) > 1 else "mistral"
+        raise UserError(
+            f"{path} holds a value of the wrong kind ({error}). Get the file again."
+        ) from error
+    mistral = (
+        "mixtral" if args.experts else "ministral" if len(set(args.windows)) > 1 else "mistral"
+    )
     return "llama" if is_meta(params) else mistral, args
 
 
@@ -89,7 +121,9 @@ def params_of(args: ModelArgs) -> dict[str, Any]:
     plain = ModelArgs(**{name: getattr(args, name) for name in _SIZES}, rope=Rope(args.rope.theta))
     expressible = ("windows", "experts", "tied")
     lost = [
-        f.name for f in fields(args) if f.name not in expressible and getattr(args, f.name) != getattr(plain, f.name)
+        f.name
+        for f in fields(args)
+        if f.name not in expressible and getattr(args, f.name) != getattr(plain, f.name)
     ]
     experts = args.experts
     if experts and experts != Experts(experts.count, experts.per_token, args.hidden_dim):
@@ -99,7 +133,9 @@ def params_of(args: ModelArgs) -> dict[str, Any]:
         raise UserError(f"Mistral's format can't express this model's {features}. Use --format hf.")
     params = {name: getattr(args, name) for name in _SIZES} | {"rope_theta": args.rope.theta}
     if any(args.windows):
-        params["sliding_window"] = args.windows[0] if len(set(args.windows)) == 1 else list(args.windows)
+        params["sliding_window"] = (
+            args.windows[0] if len(set(args.windows)) == 1 else list(args.windows)
+        )
     if experts:
         params["moe"] = {"num_experts": experts.count, "num_experts_per_tok": experts.per_token}
     return params

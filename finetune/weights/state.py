@@ -58,7 +58,10 @@ class _Reader(dcp.FileSystemReader):
                 self.index: Metadata = _Unpickler(file).load()
         except pickle.UnpicklingError as error:
             raise Damaged(f"{folder} is not a checkpoint of ours: {error}.") from error
-        if not all(isinstance(item, TensorStorageMetadata) for item in self.index.state_dict_metadata.values()):
+        if not all(
+            isinstance(item, TensorStorageMetadata)
+            for item in self.index.state_dict_metadata.values()
+        ):
             raise Damaged(f"{folder} is not a checkpoint of ours: it holds more than tensors.")
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
@@ -66,13 +69,17 @@ class _Reader(dcp.FileSystemReader):
 
 
 def write_part(checkpoint: Path, number: int, tensors: dict[str, Tensor]) -> None:
-    writer = dcp.FileSystemWriter(checkpoint / "state" / f"part_{number:03d}", per_thread_copy_ahead=0)
+    writer = dcp.FileSystemWriter(
+        checkpoint / "state" / f"part_{number:03d}", per_thread_copy_ahead=0
+    )
     try:
         dcp.save(tensors, storage_writer=writer, no_dist=True)
     except dcp.CheckpointException as error:
         cause: BaseException | None = error.failures[0][0]
         first = cause
-        while cause is not None and not isinstance(cause, OSError):  # torch.save hides a full disk behind its own error
+        while cause is not None and not isinstance(
+            cause, OSError
+        ):  # torch.save hides a full disk behind its own error
             cause = cause.__context__
         raise cause or first or error from None
 
@@ -91,7 +98,9 @@ def read_tensors(checkpoint: Path, group: str) -> Tensors:
         for name, item in reader.index.state_dict_metadata.items():
             if name.startswith(f"{group}/") and isinstance(item, TensorStorageMetadata):
                 shape = tuple(item.size)
-                tensors[name.partition("/")[2]] = Lazy(shape, torch.float32, partial(_load, reader, name, shape))
+                tensors[name.partition("/")[2]] = Lazy(
+                    shape, torch.float32, partial(_load, reader, name, shape)
+                )
     return tensors
 
 
@@ -114,10 +123,14 @@ def read_manifest(checkpoint: Path, verify: bool = True) -> dict[str, Any]:
     if manifest.pop("checksum", None) != _seal(manifest):
         raise Damaged(f"{checkpoint} is damaged: {MANIFEST} has changed since it was written.")
     if manifest["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{checkpoint} has format version {manifest['format_version']}. Upgrade shardtune to open it.")
+        raise UserError(
+            f"{checkpoint} has format version {manifest['format_version']}. Upgrade shardtune to open it."
+        )
     for name, digest in manifest["files"].items() if verify else ():
         if not (checkpoint / name).is_file() or file_digest(checkpoint / name) != digest:
-            raise Damaged(f"{checkpoint} is damaged: {name} is missing or has changed since it was written.")
+            raise Damaged(
+                f"{checkpoint} is damaged: {name} is missing or has changed since it was written."
+            )
     return manifest
 
 
@@ -127,8 +140,15 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
 
 def checkpoints(run_dir: Path) -> dict[int, Path]:
     """By step, newest first."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in run_dir.glob("checkpoints/checkpoint_*"))
-    return dict(sorted(((int(match[1]), path) for match, path in matches if match and path.is_dir()), reverse=True))
+    matches = (
+        (_NAME.fullmatch(path.name), path) for path in run_dir.glob("checkpoints/checkpoint_*")
+    )
+    return dict(
+        sorted(
+            ((int(match[1]), path) for match, path in matches if match and path.is_dir()),
+            reverse=True,
+        )
+    )
 
 
 def whole_checkpoints(run_dir: Path) -> Iterator[tuple[Path, dict[str, Any]]]:

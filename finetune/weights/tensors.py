@@ -32,7 +32,9 @@ class Lazy:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def map(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...] | None = None) -> "Lazy":
+    def map(
+        self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...] | None = None
+    ) -> "Lazy":
         return Lazy(shape or self.shape, self.dtype, lambda: change(self.load()))
 
     def to(self, dtype: torch.dtype | None) -> "Lazy":
@@ -59,9 +61,13 @@ def _open_safetensors(path: Path) -> Tensors:
     try:
         with safe_open(path, "pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            headers = {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+            headers = {
+                name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()
+            }
     except SafetensorError as error:
-        raise UserError(f"{path} is cut off or damaged ({brief(error)}). Download or copy it again.") from error
+        raise UserError(
+            f"{path} is cut off or damaged ({brief(error)}). Download or copy it again."
+        ) from error
     for name, (_, dtype) in headers.items():
         if dtype not in _DTYPES:
             raise _unsupported(path, name, dtype)
@@ -75,11 +81,19 @@ def _open_pickle(path: Path) -> Tensors:
     try:
         content = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
     except pickle.UnpicklingError as error:
-        raise UserError(f"{path} holds more than tensors, and could run code. Use a safetensors copy.") from error
+        raise UserError(
+            f"{path} holds more than tensors, and could run code. Use a safetensors copy."
+        ) from error
     except (RuntimeError, EOFError, ValueError, OSError) as error:
-        raise UserError(f"{path} is cut off, damaged or not a PyTorch file. Download or copy it again.") from error
-    if not isinstance(content, dict) or not all(isinstance(tensor, Tensor) for tensor in content.values()):
-        raise UserError(f"{path} is not a mapping of names to tensors. Give the model's own weights.")
+        raise UserError(
+            f"{path} is cut off, damaged or not a PyTorch file. Download or copy it again."
+        ) from error
+    if not isinstance(content, dict) or not all(
+        isinstance(tensor, Tensor) for tensor in content.values()
+    ):
+        raise UserError(
+            f"{path} is not a mapping of names to tensors. Give the model's own weights."
+        )
     for name, tensor in content.items():
         if tensor.dtype not in _DTYPES.values():
             raise _unsupported(path, name, tensor.dtype)
@@ -102,12 +116,18 @@ def read_metadata(path: Path) -> dict[str, str]:
 def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
     """The safetensors library wants every tensor in memory at once; the format doesn't."""
     codes = {dtype: code for code, dtype in _DTYPES.items()}
-    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # widest first keeps them aligned
+    names = sorted(
+        tensors, key=lambda name: -tensors[name].dtype.itemsize
+    )  # widest first keeps them aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     offset = 0
     for name in names:
         lazy = tensors[name]
-        header[name] = {"dtype": codes[lazy.dtype], "shape": lazy.shape, "data_offsets": [offset, offset + lazy.nbytes]}
+        header[name] = {
+            "dtype": codes[lazy.dtype],
+            "shape": lazy.shape,
+            "data_offsets": [offset, offset + lazy.nbytes],
+        }
         offset += lazy.nbytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
@@ -115,6 +135,9 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | N
         file.write(struct.pack("<Q", len(encoded)) + encoded)
         for name in names:
             tensor = tensors[name].load()
-            assert (tuple(tensor.shape), tensor.dtype) == (tensors[name].shape, tensors[name].dtype), name
+            assert (tuple(tensor.shape), tensor.dtype) == (
+                tensors[name].shape,
+                tensors[name].dtype,
+            ), name
             file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
             del tensor

@@ -3,15 +3,18 @@
 from pathlib import Path
 
 from finetune.errors import UserError
-from finetune.weights import mistral, peft, state
+from finetune.weights import state
 from finetune.weights.base import BaseModel
-from finetune.weights.merge import Recipe, Trained
+from finetune.weights.formats import mistral, peft
+from finetune.weights.merge import AdapterInfo, Trained
 
 
 def find(path: Path) -> Path:
     """A checkpoint with its state, a PEFT folder, a Mistral adapter file, or a whole model's folder."""
     if not path.exists():
-        raise UserError(f"{path} does not exist. Give a run folder, a checkpoint folder or an adapter.")
+        raise UserError(
+            f"{path} does not exist. Give a run folder, a checkpoint folder or an adapter."
+        )
     if path.is_file():
         return path.parent if path.name == peft.ADAPTER_FILE else path
     if (path / "run.json").exists():
@@ -27,9 +30,13 @@ def find(path: Path) -> Path:
     for folder in (path, path / "consolidated", path / "peft", path / "hf"):
         if (folder / mistral.ADAPTER_FILE).exists():
             return folder / mistral.ADAPTER_FILE
-        if any((folder / name).exists() for name in (peft.CONFIG_FILE, "params.json", "config.json")):
+        if any(
+            (folder / name).exists() for name in (peft.CONFIG_FILE, "params.json", "config.json")
+        ):
             return folder
-    raise UserError(f"{path} holds no checkpoint. Give a run folder, a checkpoint folder or an adapter.")
+    raise UserError(
+        f"{path} holds no checkpoint. Give a run folder, a checkpoint folder or an adapter."
+    )
 
 
 def _recorded_base(place: Path) -> str | None:
@@ -45,11 +52,11 @@ def read(place: Path, base: BaseModel) -> Trained:
         mistral.check_rope(place, base)
         return mistral.read_adapter(place, base.args.head_dim)
     if (place / state.MANIFEST).exists():
-        recipe = Recipe(**state.read_manifest(place, verify=False)["recipe"])
+        recipe = AdapterInfo(**state.read_manifest(place, verify=False)["recipe"])
         return Trained(state.read_tensors(place, "weights"), recipe, place)
     if (place / peft.CONFIG_FILE).exists():
         return peft.read_adapter(place, base)
-    return Trained(BaseModel.open(str(place)).tensors, Recipe(), place)
+    return Trained(BaseModel.open(str(place)).tensors, AdapterInfo(), place)
 
 
 def open_model(model: str | None, checkpoint: Path | None) -> tuple[BaseModel, Trained | None]:
@@ -57,7 +64,11 @@ def open_model(model: str | None, checkpoint: Path | None) -> tuple[BaseModel, T
     place = find(checkpoint) if checkpoint else None
     model = model or (_recorded_base(place) if place else None)
     if model is None:
-        raise UserError(f"{place} does not name its base. Give --model." if place else "Give --model or --checkpoint.")
+        raise UserError(
+            f"{place} does not name its base. Give --model."
+            if place
+            else "Give --model or --checkpoint."
+        )
     base = BaseModel.open(model)
     trained = read(place, base) if place else None
     if trained:

@@ -1,6 +1,5 @@
 """Packing, the cache, and what validate_data says."""
 
-import copy
 import itertools
 import json
 import multiprocessing
@@ -13,18 +12,20 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from finetune.config_file import config_from
+from finetune.config.parsing import config_from
 from finetune.data import cache, encoding, packing
 from finetune.data.dataset import Dataset
 from finetune.data.records import parse_record
 from finetune.data.statistics import statistics
-from finetune.data.tokenizer import open_codec
 from finetune.errors import UserError
 from finetune.hub import locate
+from finetune.parallel.passes import deal
+from finetune.tokenizer.opening import open_codec
 from model.batch import forest
-from tests import tiny
-from tests.data.test_tokens import TOOL_CHAT, TOOLS, hf_codec, mistral_codec
-from tests.launch import ROOT, config_file
+from tests.support import tiny
+from tests.support.conversations import TOOL_CHAT, TOOLS, hf_codec, mistral_codec
+from tests.support.launch import ROOT, config_file
+from tests.support.records import damaged
 from utils import reformat_data, reformat_data_glaive, validate_data
 
 
@@ -37,7 +38,9 @@ def targets_in_context(batch):
     """Each target with all the tokens that it sees."""
     end, tokens = batch.end.numpy(), batch.tokens.numpy()
     pairs = zip(batch.target_index.tolist(), batch.target_token.tolist(), strict=True)
-    return Counter((*tokens[: index + 1][end[: index + 1] > index].tolist(), token) for index, token in pairs)
+    return Counter(
+        (*tokens[: index + 1][end[: index + 1] > index].tolist(), token) for index, token in pairs
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -61,14 +64,21 @@ def test_an_epoch_loses_and_repeats_no_target(zoo, tmp_path, seed):
     )
     want = Counter()
     for record in records:
-        context = tokenizer.apply_chat_template(record["messages"][:-1], add_generation_prompt=True)["input_ids"]
+        context = tokenizer.apply_chat_template(
+            record["messages"][:-1], add_generation_prompt=True
+        )["input_ids"]
         tokens = tokenizer.apply_chat_template(record["messages"])["input_ids"][:-1]
-        want.update({tuple(tokens[: stop + 1]): epochs for stop in range(len(context), len(tokens))})
+        want.update(
+            {tuple(tokens[: stop + 1]): epochs for stop in range(len(context), len(tokens))}
+        )
     packs = list(data.packs())
-    assert sum((targets_in_context(forest(pack.samples(), share)) for pack in packs), Counter()) == want
+    assert (
+        sum((targets_in_context(forest(pack.samples(), share)) for pack in packs), Counter())
+        == want
+    )
     assert max(pack.tokens for pack in packs) <= data.config.pack_size
     for ranks, slots in ((1, 4), (3, 2), (4, 1)):
-        dealt = [index for rank in range(ranks) for index in packing.deal(packs[:4], ranks, rank, slots)]
+        dealt = [index for rank in range(ranks) for index in deal(packs[:4], ranks, rank, slots)]
         assert sorted(index for index in dealt if index is not None) == list(range(len(packs[:4])))
 
 
@@ -82,7 +92,10 @@ def test_split_text_trains_each_token_once(zoo, tmp_path, seq_len):
         seq_len=seq_len,
         no_eval=True,
     ).train
-    assert [t for ids, mask in part.samples() for t in ids[mask]] == [*tiny.tokenizer().encode(text)[1:], 2]
+    assert [t for ids, mask in part.samples() for t in ids[mask]] == [
+        *tiny.tokenizer().encode(text)[1:],
+        2,
+    ]
     assert part.column("length").max() <= seq_len
 
 
@@ -94,28 +107,38 @@ def test_short_chats_fill_their_packs(low, high):
 
 def test_weights_are_token_shares_and_epochs_are_shuffled(zoo, tmp_path):
     other = tiny.write_jsonl(tmp_path / "b.jsonl", tiny.chats(9, 5))
-    packs = list(itertools.islice(prepared(zoo, data__instruct_data=f"{zoo.train}:3,{other}").packs(), 400))
+    packs = list(
+        itertools.islice(prepared(zoo, data__instruct_data=f"{zoo.train}:3,{other}").packs(), 400)
+    )
     first = [pack for pack in packs if pack.source.name == zoo.train]
-    assert sum(pack.tokens for pack in first) / sum(pack.tokens for pack in packs) == pytest.approx(0.75, abs=0.01)
+    assert sum(pack.tokens for pack in first) / sum(pack.tokens for pack in packs) == pytest.approx(
+        0.75, abs=0.01
+    )
     rows = np.concatenate([pack.rows for pack in first]).tolist()
-    assert sorted(rows[:60]) == sorted(rows[60:120]) == list(range(60)) and rows[:60] != rows[60:120]
+    assert (
+        sorted(rows[:60]) == sorted(rows[60:120]) == list(range(60)) and rows[:60] != rows[60:120]
+    )
 
 
 def test_eval_fraction_keeps_copies_on_one_side(zoo, tmp_path):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(50) * 2)
     data = prepared(zoo, data={"instruct_data": path, "eval_fraction": 0.2}, no_eval=None)
     stats = statistics(data, 1)
-    assert [(row["records"], row["duplicates"]) for row in stats["sources"]] == [(80, 40), (20, 10)] and not stats[
-        "overlap"
-    ]
+    assert [(row["records"], row["duplicates"]) for row in stats["sources"]] == [
+        (80, 40),
+        (20, 10),
+    ] and not stats["overlap"]
 
 
 def test_long_conversations_are_counted(zoo, tmp_path):
     path = tiny.write_jsonl(
-        tmp_path / "a.jsonl", [tiny.chat("a", "b"), tiny.chat("a", "b " * 200), tiny.chat("a " * 200, "b")]
+        tmp_path / "a.jsonl",
+        [tiny.chat("a", "b"), tiny.chat("a", "b " * 200), tiny.chat("a " * 200, "b")],
     )
     notes = {
-        mode: prepared(zoo, data__instruct_data=path, data__too_long=mode).sources[0][1].summary["notes"]
+        mode: prepared(zoo, data__instruct_data=path, data__too_long=mode)
+        .sources[0][1]
+        .summary["notes"]
         for mode in ("truncate", "skip")
     }
     assert notes == {
@@ -126,49 +149,9 @@ def test_long_conversations_are_counted(zoo, tmp_path):
         prepared(zoo, data__instruct_data=path, data__too_long="stop", data__on_error="skip")
 
 
-JUNK = [
-    None,
-    "",
-    " ",
-    0,
-    1.5,
-    float("nan"),
-    True,
-    [],
-    {},
-    [[]],
-    [None],
-    {"a": {}},
-    "\ud83d",
-    "{",
-    "[1]",
-    "user",
-    "tool",
-    ["x"],
-    [{"type": "thinking"}],
-    10**30,
-]
-
-
-def damaged(value, rng):
-    value = copy.deepcopy(value)
-    for _ in range(rng.randint(1, 3)):
-        node = value
-        while node:
-            key = rng.choice(list(node)) if isinstance(node, dict) else rng.randrange(len(node))
-            if isinstance(node[key], dict | list) and node[key] and rng.random() < 0.8:
-                node = node[key]
-            elif rng.random() < 0.25:
-                del node[key]
-                break
-            else:
-                node[key] = copy.deepcopy(rng.choice(JUNK))
-                break
-    return value
-
-
 @pytest.mark.parametrize(
-    "codec", [lambda: hf_codec("qwen3"), lambda: hf_codec("llama3_1"), lambda: mistral_codec(tiny.V3)]
+    "codec",
+    [lambda: hf_codec("qwen3"), lambda: hf_codec("llama3_1"), lambda: mistral_codec(tiny.V3)],
 )
 def test_no_record_causes_a_traceback(codec):
     rng = random.Random(0)
@@ -185,7 +168,11 @@ def test_no_record_causes_a_traceback(codec):
         {
             "messages": [
                 {"role": "user", "content": [{"type": "text", "text": "a"}]},
-                {"role": "assistant", "content": [{"type": "thinking", "thinking": "b"}, "c"], "reasoning": "d"},
+                {
+                    "role": "assistant",
+                    "content": [{"type": "thinking", "thinking": "b"}, "c"],
+                    "reasoning": "d",
+                },
             ]
         },
         {"system": "SYSTEM: a", "chat": "USER: a\n\nASSISTANT: b", "text": "c"},
@@ -245,40 +232,69 @@ def test_validate_data_lists_everything_and_needs_no_weights(zoo, tmp_path, caps
     (model / "config.json").write_text((zoo.hf() / "config.json").read_text())
     good = [tiny.chat("green \x1b[31m", "lamp"), tiny.chats(7, 1)[0]]
     path = tmp_path / "a.jsonl"
-    path.write_text(f'{json.dumps(good[0])}\n{{broken\n\n{{"messages": []}}\n{json.dumps(good[1])}\n')
+    path.write_text(
+        f'{json.dumps(good[0])}\n{{broken\n\n{{"messages": []}}\n{json.dumps(good[1])}\n'
+    )
     monkeypatch.chdir(tmp_path)
-    config = config_file(zoo.config(tmp_path / "run", model, data__instruct_data=str(path), max_steps=500))
-    assert validate_data.main(["--train_yaml", str(config), "--show", "1", "--save_reports", "--create_corrected"]) == 1
+    config = config_file(
+        zoo.config(tmp_path / "run", model, data__instruct_data=str(path), max_steps=500)
+    )
+    assert (
+        validate_data.main(
+            ["--train_yaml", str(config), "--show", "1", "--save_reports", "--create_corrected"]
+        )
+        == 1
+    )
     out, err = capsys.readouterr()
-    assert re.findall(r"a.jsonl, line (\d): the record is not valid|a.jsonl, line (\d): no form", out) == [
+    assert re.findall(
+        r"a.jsonl, line (\d): the record is not valid|a.jsonl, line (\d): no form", out
+    ) == [
         ("2", ""),
         ("", "4"),
     ]
     assert "assistant\n⟦lamp<|im_end|>⟧" in out and "\x1b" not in out
     assert "1 evaluation records are also" in err and "500 times over" in err
-    assert [json.loads(line) for line in (tmp_path / "a.jsonl.corrected").read_text().splitlines()] == good
-    assert json.loads((tmp_path / "train_stats.json").read_text())["expected"]["epochs"] == pytest.approx(500)
+    assert [
+        json.loads(line) for line in (tmp_path / "a.jsonl.corrected").read_text().splitlines()
+    ] == good
+    assert json.loads((tmp_path / "train_stats.json").read_text())["expected"][
+        "epochs"
+    ] == pytest.approx(500)
     assert len((tmp_path / "data_errors.txt").read_text().splitlines()) == 2
-    assert validate_data.main(["--train_yaml", str(config), "--data.instruct_data", f"{path}.corrected"]) == 0
+    assert (
+        validate_data.main(
+            ["--train_yaml", str(config), "--data.instruct_data", f"{path}.corrected"]
+        )
+        == 0
+    )
     with pytest.raises(UserError, match="one of the inputs"):
-        validate_data.main(["--train_yaml", str(config), "--save_reports", "--error_report_txt", str(path)])
+        validate_data.main(
+            ["--train_yaml", str(config), "--save_reports", "--error_report_txt", str(path)]
+        )
 
 
 @pytest.mark.parametrize("command", [reformat_data, reformat_data_glaive])
 def test_reformatting_keeps_the_original_and_the_tokens(tmp_path, command):
-    from tests.data.test_files import ANSWER, ASK, CALL, FUNCTION
-    from tests.data.test_tokens import turns
+    from tests.support.conversations import turns
+    from tests.support.records import ANSWER, ASK, CALL, FUNCTION
 
     record = {
         "functions": [FUNCTION],
-        "messages": [ASK, {"role": "assistant", "function_call": CALL}, {"role": "function", "content": "3"}, ANSWER],
+        "messages": [
+            ASK,
+            {"role": "assistant", "function_call": CALL},
+            {"role": "function", "content": "3"},
+            ANSWER,
+        ],
     }
     path = tmp_path / "a.jsonl"
     tiny.write_jsonl(path, [record])
     original = path.read_bytes()
     command.main([str(path)])
     written = json.loads(path.read_text())
-    assert (tmp_path / "a.jsonl.original").read_bytes() == original and "tool_calls" in written["messages"][1]
+    assert (tmp_path / "a.jsonl.original").read_bytes() == original and "tool_calls" in written[
+        "messages"
+    ][1]
     assert turns(mistral_codec(tiny.V3), written) == turns(mistral_codec(tiny.V3), record)
     with pytest.raises(UserError, match="already exists"):
         command.main([str(path)])
@@ -296,24 +312,36 @@ def test_every_example_in_the_manual_is_a_valid_record():
 
 def test_the_pieces_of_one_long_text_are_shuffled_and_held_out(zoo, tmp_path):
     (tmp_path / "book.txt").write_text(tiny.sentence(random.Random(0), 2000, 2000))
-    data = prepared(zoo, data={"data": str(tmp_path / "book.txt"), "shuffle": True, "eval_fraction": 0.2}, num_epochs=1)
+    data = prepared(
+        zoo,
+        data={"data": str(tmp_path / "book.txt"), "shuffle": True, "eval_fraction": 0.2},
+        num_epochs=1,
+    )
     order, held = [row for pack in data.packs() for row in pack.rows], data.evaluation[0].rows
     assert order != sorted(order) and not set(order) & set(held)
     assert len(held) / (len(held) + len(order)) == pytest.approx(0.2, abs=0.03)
 
 
 def test_a_misspelt_column_is_refused(zoo, tmp_path):
-    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b", "persona": "c"}])
+    path = tiny.write_jsonl(
+        tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b", "persona": "c"}]
+    )
     settings = dict(data={"data": path}, no_eval=True)
-    prepared(zoo, **settings, data__columns={"system": "Persona"}).check(locate(str(zoo.hf())), tiny.VOCAB)
+    prepared(zoo, **settings, data__columns={"system": "Persona"}).check(
+        locate(str(zoo.hf())), tiny.VOCAB
+    )
     with pytest.raises(UserError, match="data.columns.system: no record has a field named presona"):
-        prepared(zoo, **settings, data__columns={"system": "presona"}).check(locate(str(zoo.hf())), tiny.VOCAB)
+        prepared(zoo, **settings, data__columns={"system": "presona"}).check(
+            locate(str(zoo.hf())), tiny.VOCAB
+        )
 
 
 def test_a_stray_text_file_among_conversations_is_reported(zoo, tmp_path):
     tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(3))
     (tmp_path / "LICENSE.txt").write_text("All rights reserved.")
-    assert "1 plain texts among" in str(statistics(prepared(zoo, data__instruct_data=str(tmp_path)), 1)["warnings"])
+    assert "1 plain texts among" in str(
+        statistics(prepared(zoo, data__instruct_data=str(tmp_path)), 1)["warnings"]
+    )
 
 
 def test_an_empty_system_message_still_replaces_the_templates_default():

@@ -11,21 +11,29 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from finetune.config import DataConfig
-from finetune.data.conversation import RecordError
+from finetune.config.schema import DataConfig
 from finetune.data.reading import decoded, read_file
 from finetune.data.records import as_record, parse_record
 from finetune.data.sources import sources_of
 from finetune.errors import UserError
-from tests.tiny import chat
+from finetune.tokenizer.conversation import RecordError
+from tests.support.records import ANSWER, ASK, CALL, FUNCTION, TOOL
+from tests.support.tiny import chat
 
-PAIRS = [('Où, "exactly"; when?', "Line one\nline two\u2028three"), ("2 + 2", "4"), ("tab\there", "[done]")]
+PAIRS = [
+    ('Où, "exactly"; when?', "Line one\nline two\u2028three"),
+    ("2 + 2", "4"),
+    ("tab\there", "[done]"),
+]
 CLEAN = [chat(*pair) for pair in PAIRS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in CLEAN)
 
 
 def records(path, columns=None):
-    return [as_record(parse_record(decoded(raw), columns or {})) for _, raw in read_file(path, columns or {})]
+    return [
+        as_record(parse_record(decoded(raw), columns or {}))
+        for _, raw in read_file(path, columns or {})
+    ]
 
 
 def table(separator=",", header=("prompt", "completion"), above="", **options):
@@ -75,7 +83,9 @@ def test_an_array_read_in_small_blocks_keeps_records_and_lines(tmp_path, monkeyp
 
 
 def test_parquet_and_txt(tmp_path):
-    pq.write_table(pa.Table.from_pylist([record | {"tools": None} for record in CLEAN]), tmp_path / "a.parquet")
+    pq.write_table(
+        pa.Table.from_pylist([record | {"tools": None} for record in CLEAN]), tmp_path / "a.parquet"
+    )
     assert records(tmp_path / "a.parquet") == CLEAN
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfOne.\r\n\r\nTwo.")
     assert records(tmp_path / "a.txt") == [{"text": "One.\n\nTwo."}]
@@ -111,10 +121,6 @@ def test_faults_are_named_quickly(tmp_path, name, content, message):
     assert time.process_time() - start < 5
 
 
-FUNCTION = {"name": "add", "description": "Adds", "parameters": {"type": "object"}}
-TOOL = {"type": "function", "function": FUNCTION}
-ASK, ANSWER = {"role": "user", "content": "1+2?"}, {"role": "assistant", "content": "3"}
-CALL = {"name": "add", "arguments": '{"a": "it\'s"}'}
 GLAIVE_CALL = """{"name": "add", "arguments": '{"a": "it\\'s"}'}"""
 
 
@@ -138,7 +144,11 @@ def share_gpt(*turns):
             "tools": [TOOL],
             "messages": [
                 ASK,
-                {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "function": CALL}]},
+                {
+                    "role": "assistant",
+                    "content": None,
+                    "tool_calls": [{"id": "c", "function": CALL}],
+                },
                 {"role": "tool", "tool_call_id": "c", "content": 3},
                 ANSWER,
                 ASK,
@@ -168,12 +178,17 @@ def share_gpt(*turns):
             "system": "Help.",
             "tools": json.dumps([FUNCTION]),
             "conversations": share_gpt(
-                ("human", "1+2?"), ("function_call", json.dumps(CALL)), ("observation", "3"), ("gpt", "3")
+                ("human", "1+2?"),
+                ("function_call", json.dumps(CALL)),
+                ("observation", "3"),
+                ("gpt", "3"),
             ),
         },
         {
             "system": "Help.",
-            "tools": [{"name": "add", "description": "Adds", "inputSchema": FUNCTION["parameters"]}],
+            "tools": [
+                {"name": "add", "description": "Adds", "inputSchema": FUNCTION["parameters"]}
+            ],
             "messages": [
                 ASK,
                 {"role": "assistant", "tool_calls": [{"name": "add", "args": {"a": "it's"}}]},
@@ -207,7 +222,10 @@ def test_every_form_of_a_tool_conversation(record):
         {"role": "tool", "content": "3", "name": "add"},
         ANSWER,
     ]
-    assert without_ids(as_record(parse_record(record, {}))) == {"messages": messages, "tools": [TOOL]}
+    assert without_ids(as_record(parse_record(record, {}))) == {
+        "messages": messages,
+        "tools": [TOOL],
+    }
 
 
 @pytest.mark.parametrize(
@@ -216,7 +234,11 @@ def test_every_form_of_a_tool_conversation(record):
         ({"instruction": "a", "input": "b", "output": "c", "text": "all"}, {}, chat("a\n\nb", "c")),
         ({"instruction": "a", "input": "", "output": 7, "system": "s"}, {}, chat("a", "7", "s")),
         ({"prompt": [ASK], "completion": [ANSWER]}, {}, chat("1+2?", "3")),
-        ({"Question": "a", "answer": "b", "text": "x"}, {"prompt": "question", "completion": "Answer"}, chat("a", "b")),
+        (
+            {"Question": "a", "answer": "b", "text": "x"},
+            {"prompt": "question", "completion": "Answer"},
+            chat("a", "b"),
+        ),
         (
             {"log": [{"who": "user", "said": "a"}, {"who": "bot", "said": "b"}]},
             {"messages": "log", "role": "who", "content": "said"},
@@ -242,13 +264,27 @@ def test_simple_forms(record, columns, expected):
         ({"instruction": "a", "output": "", "text": "a"}, r"\(assistant\) is empty"),
         ({"text": "a", "content": "b"}, "both text and content"),
         ({"prompt": "a", "completion": ["b", "c"]}, "parts or alternatives"),
-        ({"messages": [ASK, {"role": "assistant", "function_call": {"name": "f", "params": {}}}]}, "params, but no"),
+        (
+            {
+                "messages": [
+                    ASK,
+                    {"role": "assistant", "function_call": {"name": "f", "params": {}}},
+                ]
+            },
+            "params, but no",
+        ),
         ({"messages": [ASK]}, "no assistant message"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "role robot"),
         ({"messages": [ASK, ANSWER | {"weight": 0.5}]}, "0 or 1"),
         ({"messages": [ASK, {"role": "tool", "content": "a"}, ANSWER]}, "no call"),
-        ({"messages": [ASK, {"role": "assistant", "function_call": CALL}, ASK, ANSWER]}, "before the result"),
-        ({"messages": [ASK, {"role": "assistant", "function_call": CALL | {"arguments": "{a"}}]}, "not valid JSON"),
+        (
+            {"messages": [ASK, {"role": "assistant", "function_call": CALL}, ASK, ANSWER]},
+            "before the result",
+        ),
+        (
+            {"messages": [ASK, {"role": "assistant", "function_call": CALL | {"arguments": "{a"}}]},
+            "not valid JSON",
+        ),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, ANSWER]}, "image_url"),
     ],
 )
@@ -276,7 +312,9 @@ def test_paths_with_colons_commas_and_spaces(tmp_path):
     (tmp_path / "set/link").symlink_to(tmp_path / "linked")
     (tmp_path / "set/deep/loop").symlink_to(tmp_path / "set")
     found = sources_of(
-        DataConfig(data=f"{tmp_path}/a, b:2, {tmp_path}/c [1].jsonl:0.5,{tmp_path}/set:3.,{tmp_path}/g*.txt")
+        DataConfig(
+            data=f"{tmp_path}/a, b:2, {tmp_path}/c [1].jsonl:0.5,{tmp_path}/set:3.,{tmp_path}/g*.txt"
+        )
     )
     assert [([f.name for f in s.files], s.weight) for s in found] == [
         (["a, b:2"], 1),
@@ -284,7 +322,10 @@ def test_paths_with_colons_commas_and_spaces(tmp_path):
         (["y.jsonl.gz", "x.json", "z.csv"], 3),
         (["g1.txt", "g2.txt"], 1),
     ]
-    assert sources_of(DataConfig(data=[{"path": f"{tmp_path}/a, b:2", "weight": "2e0"}]))[0].weight == 2
+    assert (
+        sources_of(DataConfig(data=[{"path": f"{tmp_path}/a, b:2", "weight": "2e0"}]))[0].weight
+        == 2
+    )
     for value, message in (
         (f"{tmp_path}/set:0", "above 0"),
         (f"{tmp_path}/set,{tmp_path}/set/z.csv", "twice"),

@@ -9,63 +9,20 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import create_mask
 
+from finetune.backends.runtime import Runtime
 from finetune.parallel import kernels
-from finetune.parallel.engine import Engine, Settings
-from finetune.parallel.layout import Layout
-from finetune.runtime import Runtime
-from model.args import Experts, LoraArgs, ModelArgs, Rope
+from model.args import LoraArgs
 from model.batch import forest
-from model.blueprint import Blueprint
-from model.flex import BLOCK, FlexMask
-from model.lora import Adapter
-from model.loss import VocabularyShare, head_loss
-from model.masks import DenseMask, TiledMask
-from model.quantize import dense, quantize
-from model.segments import SegmentMask
-from tests.launch import Operators, assert_same_tensors
+from model.kernels.attention import DenseAttention, TiledAttention
+from model.kernels.flex import BLOCK, FlexAttention
+from model.kernels.log_probs import VocabularyShare, head_loss
+from model.kernels.segments import SegmentAttention
+from model.layers.linear import Adapter
+from model.layers.quantize import dense, quantize
+from tests.support.engines import ARGS, VARIANTS, engine_for, loss_and_gradients, random_samples
+from tests.support.launch import Operators, assert_same_tensors
 
 CPU = torch.device("cpu")
-ARGS = ModelArgs(32, 2, 16, 48, 4, 2, 1e-5, 50, Rope(1e4))
-VARIANTS = {
-    "dense": ARGS,
-    "window": replace(ARGS, windows=(7, None)),
-    "moe": replace(ARGS, experts=Experts(3, 2, 24)),
-    "softcap": replace(ARGS, attention_softcap=2.0, logit_softcap=3.0, activation="gelu_tanh"),
-}
-
-
-def random_samples(seed, count=8, longest=60):
-    """Samples that branch off each other anywhere: with copies, prefixes of others, and separate trees."""
-    rng, samples = np.random.default_rng(seed), []
-    for _ in range(count):
-        stem = samples[rng.integers(len(samples))][0] if samples else np.zeros(0, np.int64)
-        tokens = np.concatenate(
-            [stem[: rng.integers(len(stem) + 2)], rng.integers(0, 50, rng.choice([0, 1, rng.integers(longest)]))]
-        )
-        tokens = tokens if len(tokens) > 1 else rng.integers(0, 50, 2)
-        is_target = rng.random(len(tokens)) < 0.5
-        is_target[-1] = True
-        samples.append((tokens, is_target))
-    return samples
-
-
-def engine_for(args, **settings):
-    engine = Engine(
-        Blueprint(args, torch.float32, LoraArgs(3, 1.5)),
-        Runtime(),
-        Layout(),
-        Settings(**{"pack_size": 1024, **settings}),
-    )
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in engine.parameters.items():
-        engine.put(name, torch.randn(parameter.shape, generator=generator) * 0.2 + (parameter.ndim == 1))
-    return engine
-
-
-def loss_and_gradients(engine, batch):
-    engine.roots[0].zero_grad()
-    loss = engine.train([batch], 1 / batch.target_weight.sum()) / batch.target_weight.sum()
-    return {"loss": loss} | {name: parameter.grad for name, parameter in engine.trainable.items()}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -74,8 +31,12 @@ def test_sharing_prefixes_changes_no_gradient(variant, seed):
     samples = random_samples(seed)
     plain = loss_and_gradients(engine_for(VARIANTS[variant], static_shapes=True), forest(samples))
     shared = forest(samples, share=True)
-    assert len(shared) == len({tuple(ids[:stop]) for ids, _ in samples for stop in range(1, len(ids))})
-    assert_same_tensors(loss_and_gradients(engine_for(VARIANTS[variant], recomputed_blocks=seed % 3), shared), plain)
+    assert len(shared) == len(
+        {tuple(ids[:stop]) for ids, _ in samples for stop in range(1, len(ids))}
+    )
+    assert_same_tensors(
+        loss_and_gradients(engine_for(VARIANTS[variant], recomputed_blocks=seed % 3), shared), plain
+    )
 
 
 @pytest.mark.parametrize("share", [False, True])
@@ -85,10 +46,12 @@ def test_changing_one_sample_leaves_its_neighbours_alone(share):
     changed = [*samples[:3], ((samples[3][0] + 1) % 50, samples[3][1]), *samples[4:]]
     alone = engine.loss(forest(changed[3:4])) - engine.loss(forest(samples[3:4]))
     assert alone.abs() > 0.01
-    torch.testing.assert_close(engine.loss(forest(changed, share)) - together, alone, atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        engine.loss(forest(changed, share)) - together, alone, atol=2e-4, rtol=0
+    )
 
 
-@pytest.mark.parametrize("mask", [SegmentMask, TiledMask])
+@pytest.mark.parametrize("mask", [SegmentAttention, TiledAttention])
 @pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
 def test_kernels_match_the_dense_one(mask, variant):
     assert kernels.kernel_error(mask, VARIANTS[variant], CPU, torch.float32) < 1e-5
@@ -98,11 +61,20 @@ def test_kernels_match_the_dense_one(mask, variant):
 @pytest.mark.parametrize("threads", [2, 3])  # which do and don't divide the key heads
 def test_both_cpu_routes_match_the_dense_kernel(monkeypatch, window, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    samples = [np.r_[0:130, 1000 * length : 1001 * length] for length in (2, 200, 701)]  # short and long branches
+    samples = [
+        np.r_[0:130, 1000 * length : 1001 * length] for length in (2, 200, 701)
+    ]  # short and long branches
     batch = forest([(ids, ids >= 0) for ids in samples], share=True)
-    *inputs, grad = (torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (4, 2, 2, 4))
-    outs = [mask(batch, CPU).attend(0, window)(*inputs, 0.3, None) for mask in (SegmentMask, DenseMask)]
-    torch.testing.assert_close(*([out, *torch.autograd.grad(out, inputs, grad)] for out in outs), atol=2e-5, rtol=1e-5)
+    *inputs, grad = (
+        torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (4, 2, 2, 4)
+    )
+    outs = [
+        mask(batch, CPU).attend(0, window)(*inputs, 0.3, None)
+        for mask in (SegmentAttention, DenseAttention)
+    ]
+    torch.testing.assert_close(
+        *([out, *torch.autograd.grad(out, inputs, grad)] for out in outs), atol=2e-5, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("window", [None, 40, 300])
@@ -110,8 +82,8 @@ def test_both_cpu_routes_match_the_dense_kernel(monkeypatch, window, threads):
 def test_the_block_mask_covers_exactly_what_is_visible(window, seed):
     batch = forest(random_samples(seed, 10, 700), share=True)
     batch = batch.padded(-(-len(batch) // BLOCK) * BLOCK)
-    mask, size = FlexMask(batch, CPU).attend(0, window).block_mask, len(batch)
-    visible = DenseMask(batch, CPU).attend(0, window).args[0]
+    mask, size = FlexAttention(batch, CPU).attend(0, window).block_mask, len(batch)
+    visible = DenseAttention(batch, CPU).attend(0, window).args[0]
 
     def listed(counts, indices):
         blocks = torch.zeros(size // BLOCK, size // BLOCK, dtype=torch.bool)
@@ -119,24 +91,40 @@ def test_the_block_mask_covers_exactly_what_is_visible(window, seed):
             blocks[row, indices[0, 0, row, :count]] = True
         return blocks.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
 
-    partial = listed(mask.kv_num_blocks, mask.kv_indices) & create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0]
+    partial = (
+        listed(mask.kv_num_blocks, mask.kv_indices)
+        & create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0]
+    )
     assert torch.equal(partial | listed(mask.full_kv_num_blocks, mask.full_kv_indices), visible)
 
 
 def test_compiled_flex_attention_matches_forward():
     batch = forest(random_samples(0, 6, 120), share=True).padded(512)
     q, k, v = (torch.randn(512, heads, 16) for heads in (4, 2, 2))
-    got, want = (mask(batch, CPU).attend(0, 40)(q, k, v, 0.3, 2.0) for mask in (FlexMask, DenseMask))
+    got, want = (
+        mask(batch, CPU).attend(0, 40)(q, k, v, 0.3, 2.0)
+        for mask in (FlexAttention, DenseAttention)
+    )
     torch.testing.assert_close(got, want, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("mask, trains", [(FlexMask, False), (DenseMask, True)])  # FlexAttention has no CPU backward
+@pytest.mark.parametrize(
+    "mask, trains", [(FlexAttention, False), (DenseAttention, True)]
+)  # FlexAttention has no CPU backward
 def test_blocks_compile_whole_and_a_bounded_number_of_times(monkeypatch, mask, trains):
     torch._dynamo.reset()
     counter, compile_blocks = CompileCounterWithBackend("aot_eager"), kernels.compile_blocks
-    monkeypatch.setattr(kernels, "compile_blocks", lambda model: compile_blocks(model, backend=counter, fullgraph=True))
+    monkeypatch.setattr(
+        kernels,
+        "compile_blocks",
+        lambda model: compile_blocks(model, backend=counter, fullgraph=True),
+    )
     args = replace(ARGS, n_layers=4)
-    engine, plain, lengths = engine_for(args, compile=True, recomputed_blocks=2), engine_for(args), set()
+    engine, plain, lengths = (
+        engine_for(args, compile=True, recomputed_blocks=2),
+        engine_for(args),
+        set(),
+    )
     engine.mask = mask
     for seed in range(12):
         batch = forest(random_samples(seed, 6, 70), share=True)
@@ -148,12 +136,14 @@ def test_blocks_compile_whole_and_a_bounded_number_of_times(monkeypatch, mask, t
     buckets = {engine.padded_length(length) for length in lengths}
     # In training the first block compiles apart, since its input needs no gradient.
     assert 0 < counter.frame_count <= len(buckets) * (1 + trains) < len(lengths)
-    assert len({engine.padded_length(length) for length in range(1, 1025)}) <= kernels.LENGTH_BUCKETS
+    assert (
+        len({engine.padded_length(length) for length in range(1, 1025)}) <= kernels.LENGTH_BUCKETS
+    )
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
 def test_a_failing_fast_kernel_is_replaced_with_a_warning(capsys, fault):
-    class Broken(TiledMask):
+    class Broken(TiledAttention):
         def plan(self, window):
             assert fault == "wrong"
             self.end = torch.full_like(self.end, len(self.end))  # samples see each other
@@ -161,15 +151,15 @@ def test_a_failing_fast_kernel_is_replaced_with_a_warning(capsys, fault):
 
     runtime = Runtime()
     runtime.compiles = True
-    assert kernels.choose_mask(runtime, ARGS, torch.float32) is SegmentMask
+    assert kernels.choose_mask(runtime, ARGS, torch.float32) is SegmentAttention
     runtime.mask = Broken
-    assert kernels.choose_mask(runtime, ARGS, torch.float32) is TiledMask
+    assert kernels.choose_mask(runtime, ARGS, torch.float32) is TiledAttention
     assert capsys.readouterr().err.count("failed its check") == 1
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])
 def test_the_chunked_loss_matches_cross_entropy(monkeypatch, softcap):
-    monkeypatch.setattr("model.loss.CPU_CHUNK_LOGITS", 1)
+    monkeypatch.setattr("model.kernels.log_probs.CPU_CHUNK_LOGITS", 1)
     hidden, head = torch.randn(150, 16, requires_grad=True), torch.randn(41, 16, requires_grad=True)
     tokens, weights = torch.randint(41, (150,)), torch.rand(150)
     logits = softcap * torch.tanh(hidden @ head.T / softcap) if softcap else hidden @ head.T
@@ -177,45 +167,61 @@ def test_the_chunked_loss_matches_cross_entropy(monkeypatch, softcap):
         head_loss(hidden, head, tokens, weights, softcap, VocabularyShare(41)),
         F.cross_entropy(logits, tokens, reduction="none") @ weights,
     )
-    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss * 0.3, (hidden, head))) for loss in losses))
+    torch.testing.assert_close(
+        *((loss, *torch.autograd.grad(loss * 0.3, (hidden, head))) for loss in losses)
+    )
 
 
 @pytest.mark.parametrize("spread", [1, 30])  # at 30, a logit's exponential overflows
 def test_the_frozen_heads_running_softmax_matches_cross_entropy(monkeypatch, spread):
-    monkeypatch.setattr("model.loss.CPU_CHUNK_LOGITS", 1)
+    monkeypatch.setattr("model.kernels.log_probs.CPU_CHUNK_LOGITS", 1)
     hidden, head = (torch.randn(50, 16) * spread).requires_grad_(), torch.randn(300, 16).bfloat16()
     tokens, weights = torch.randint(300, (50,)), torch.rand(50)
     losses = (
         head_loss(hidden, head, tokens, weights, None, VocabularyShare(300)),
-        (F.cross_entropy(hidden.double() @ head.double().T, tokens, reduction="none") @ weights.double()).float(),
+        (
+            F.cross_entropy(hidden.double() @ head.double().T, tokens, reduction="none")
+            @ weights.double()
+        ).float(),
     )
-    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss * 0.3, hidden)) for loss in losses))
+    torch.testing.assert_close(
+        *((loss, *torch.autograd.grad(loss * 0.3, hidden)) for loss in losses)
+    )
     with torch.no_grad():
         assert head_loss(hidden, head, tokens, weights, None, VocabularyShare(300)) == losses[0]
 
 
-@pytest.mark.parametrize("rows", [0, 5, 100])  # an idle expert has none; many take the update in the weight's copy
+@pytest.mark.parametrize(
+    "rows", [0, 5, 100]
+)  # an idle expert has none; many take the update in the weight's copy
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("onednn", [False, True])
 def test_an_adapter_matches_autograd_and_leaves_its_weight_alone(monkeypatch, onednn, rows, stored):
-    monkeypatch.setattr("model.matmul.USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(
+        "model.kernels.matmul.USE_ONEDNN", onednn and torch.backends.mkldnn.is_available()
+    )
     torch.manual_seed(0)
     adapter, weight = Adapter(20, 24, LoraArgs(16, 1.5)), torch.randn(24, 20).to(stored)
     leaves = x, a, b = [
-        torch.nn.init.normal_(t) for t in (torch.empty(rows, 20).requires_grad_(), adapter.A, adapter.B)
+        torch.nn.init.normal_(t)
+        for t in (torch.empty(rows, 20).requires_grad_(), adapter.A, adapter.B)
     ]
     before, grad = weight.clone(), torch.randn(rows, 24) / rows
     outs = adapter(x, weight, None), x @ before.float().T + 1.5 * x @ a.T @ b.T
-    torch.testing.assert_close(*([out, *torch.autograd.grad(out, leaves, grad)] for out in outs), atol=2e-5, rtol=1e-5)
+    torch.testing.assert_close(
+        *([out, *torch.autograd.grad(out, leaves, grad)] for out in outs), atol=2e-5, rtol=1e-5
+    )
     assert torch.equal(weight, before)
 
 
 @pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
 def test_no_tensor_is_square_in_tokens_or_holds_all_logits(monkeypatch, variant):
-    monkeypatch.setattr("model.loss.CPU_CHUNK_LOGITS", 2**18)
+    monkeypatch.setattr("model.kernels.log_probs.CPU_CHUNK_LOGITS", 2**18)
     tokens = np.arange(6001) % 50
     with Operators() as operators:
-        loss_and_gradients(engine_for(replace(VARIANTS[variant], vocab_size=6000)), forest([(tokens, tokens >= 0)]))
+        loss_and_gradients(
+            engine_for(replace(VARIANTS[variant], vocab_size=6000)), forest([(tokens, tokens >= 0)])
+        )
     assert max(np.prod(shape) for _, *shapes in operators.seen for shape in shapes) <= 6000**2 / 5
 
 
@@ -223,7 +229,9 @@ def test_a_frozen_weight_is_kept_only_as_stored():
     engine, kept = engine_for(ARGS), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         loss_and_gradients(engine, forest(random_samples(0)))
-    frozen = {tuple(p.shape) for p in engine.parameters.values() if p.ndim == 2 and not p.requires_grad}
+    frozen = {
+        tuple(p.shape) for p in engine.parameters.values() if p.ndim == 2 and not p.requires_grad
+    }
     assert {t.dtype for t in kept if tuple(t.shape) in frozen} == {torch.bfloat16}
     assert all(p.grad is None for p in engine.parameters.values() if not p.requires_grad)
 
@@ -233,9 +241,16 @@ def test_nf4_matches_torchao_and_is_small():
 
     weight = torch.randn(48, 128).bfloat16()
     codes, scales = quantize("nf4", weight)
-    ours, theirs = dense(codes, scales, torch.float32), to_nf4(weight.float(), 64, 1).get_original_weight()
-    torch.testing.assert_close(ours, theirs, atol=0, rtol=1 / 128)  # torchao rounds its scales to eight bits
+    ours, theirs = (
+        dense(codes, scales, torch.float32),
+        to_nf4(weight.float(), 64, 1).get_original_weight(),
+    )
+    torch.testing.assert_close(
+        ours, theirs, atol=0, rtol=1 / 128
+    )  # torchao rounds its scales to eight bits
     assert (ours - weight).norm() < 0.1 * weight.norm()
     assert codes.nbytes + scales.nbytes < 0.3 * weight.nbytes
     assert not dense(*quantize("nf4", torch.zeros(2, 64)), torch.float32).any()
-    assert (dense(*quantize("int8", weight), torch.float32) - weight).abs().max() <= weight.abs().max() / 200
+    assert (
+        dense(*quantize("int8", weight), torch.float32) - weight
+    ).abs().max() <= weight.abs().max() / 200

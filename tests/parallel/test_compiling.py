@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.launch import assert_same_run, gradients, run_cases
+from tests.support.launch import assert_same_run, gradients, run_cases
 
 WARNING = "Compiled blocks failed their check"
 
@@ -31,7 +31,9 @@ def compiled_and_eager(zoo, tmp_path, family="llama", **keys):
 
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), ("bfloat16", 0.05)])
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_gradients_match_eager_ones(zoo, tmp_path, capsys, compile_with, backend, dtype, tolerance):
+def test_compiled_gradients_match_eager_ones(
+    zoo, tmp_path, capsys, compile_with, backend, dtype, tolerance
+):
     compile_with(backend)
     got, want = map(gradients, compiled_and_eager(zoo, tmp_path, dtype=dtype))
     assert WARNING not in capsys.readouterr().err
@@ -54,7 +56,9 @@ def without_a_compiler(graph, _):
 
 
 @pytest.mark.parametrize("backend", [without_gradients, with_a_wrong_output, without_a_compiler])
-def test_a_broken_compiled_block_is_caught_at_start_up(zoo, tmp_path, capsys, compile_with, backend):
+def test_a_broken_compiled_block_is_caught_at_start_up(
+    zoo, tmp_path, capsys, compile_with, backend
+):
     compile_with(backend)
     compiled, eager = compiled_and_eager(zoo, tmp_path)
     assert capsys.readouterr().err.count(WARNING) == 1

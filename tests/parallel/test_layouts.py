@@ -1,24 +1,34 @@
 """Every layout against one process: loss, gradient norm, evaluation, sample answers and every gradient."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
 
-from finetune.config_file import config_from
+from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import merged
 from finetune.weights.trained import open_model
-from tests.launch import assert_same_run, assert_same_tensors, metric, run, run_cases, weights
+from tests.support.launch import (
+    assert_same_run,
+    assert_same_tensors,
+    facts,
+    metric,
+    run,
+    run_cases,
+    weights,
+)
 
 DEEP = "llama-tied-deep"
 INTERLEAVED = {"pipeline": 2, "pipeline_schedule": "interleaved"}
 # Among so many gradients, one is zero but for rounding. With an epsilon of 1e-8, Adam would make a step of its sign.
 WHOLE_WEIGHTS = {"optim__lr": 3e-4, "epsilon": 1e-6}
-FULL, TABLES = {"lora__enable": False, **WHOLE_WEIGHTS}, {"lora__train_embeddings": True, **WHOLE_WEIGHTS}
+FULL, TABLES = (
+    {"lora__enable": False, **WHOLE_WEIGHTS},
+    {"lora__train_embeddings": True, **WHOLE_WEIGHTS},
+)
 # name: ranks, family, parallel keys, other keys
 CASES = {
     "fsdp-2": (2, DEEP, {"reshard": True}, {}),
@@ -88,21 +98,27 @@ class Runs:
             from finetune.weights.vocabulary import add_tokens
 
             add_tokens(
-                BaseModel.open(str(self.zoo.hf())), ["green lamp", "slow music", "north window"], self.root / family
+                BaseModel.open(str(self.zoo.hf())),
+                ["green lamp", "slow music", "north window"],
+                self.root / family,
             )
         return self.root / family
 
     def config(self, folder, ranks, family, parallel, other, **extra):
         packs = 3 if ranks == 3 else 4
         world = 1 if folder.startswith("single") else ranks
-        data_ranks = world // (parallel.get("tensor", 1) * parallel.get("pipeline", 1) * parallel.get("context", 1))
+        data_ranks = world // (
+            parallel.get("tensor", 1) * parallel.get("pipeline", 1) * parallel.get("context", 1)
+        )
         common = dict(
             max_steps=4,
             num_microbatches=packs // data_ranks,
             sample_prompts=["green lamp", "slow"],
             sample_max_tokens=3,
         )
-        return self.zoo.config(self.root / folder, self.model(family), parallel=parallel, **common, **other, **extra)
+        return self.zoo.config(
+            self.root / folder, self.model(family), parallel=parallel, **common, **other, **extra
+        )
 
     def parallel(self, name):
         ranks, quick = group = CASES[name][0], name in QUICK
@@ -112,17 +128,35 @@ class Runs:
             configs = [self.config(n, *CASES[n], stop_after=3) for n in names]
             if ranks in (2, 4):  # and the other way round: from two FSDP ranks into these layouts
                 source = self.root / "fsdp-2" if quick and ranks == 2 else self.parallel("fsdp-2")
-                configs += [self.config(f"into-{n}", *CASES[n], copy_of=str(source)) for n in RESUMED if n in names]
+                configs += [
+                    self.config(f"into-{n}", *CASES[n], copy_of=str(source))
+                    for n in RESUMED
+                    if n in names
+                ]
             run_cases(ranks, configs)
         return self.root / name
 
     def single(self, name, **extra):
         ranks, family, _, other = CASES[name]
-        other = {key: value for key, value in other.items() if key not in ("static_shapes", "checkpoint")}
+        other = {
+            key: value for key, value in other.items() if key not in ("static_shapes", "checkpoint")
+        }
         folder = "-".join(map(str, ["single", ranks == 3, family, *other.items(), *extra.values()]))
         if not (self.root / folder).exists():
             run_cases(
-                1, [self.config(folder, ranks, family, {}, other, share_prefixes=False, checkpoint=False, **extra)]
+                1,
+                [
+                    self.config(
+                        folder,
+                        ranks,
+                        family,
+                        {},
+                        other,
+                        share_prefixes=False,
+                        checkpoint=False,
+                        **extra,
+                    )
+                ],
             )
         return self.root / folder
 
@@ -139,36 +173,51 @@ def test_matches_one_process(runs, name):
 
 
 @pytest.mark.parametrize(
-    "name", cases([*RESUMED, "fsdp-full", "fsdp-nf4", "fsdp-int8-dora", "interleaved-fsdp-full", "tensor-fsdp-tables"])
+    "name",
+    cases(
+        [
+            *RESUMED,
+            "fsdp-full",
+            "fsdp-nf4",
+            "fsdp-int8-dora",
+            "interleaved-fsdp-full",
+            "tensor-fsdp-tables",
+        ]
+    ),
 )
 def test_resumes_in_one_process_and_exports_the_same_model(runs, name):
     ranks, family, _, other = CASES[name]
-    config = runs.config(f"single-from-{name}", ranks, family, {}, other, copy_of=str(runs.parallel(name)))
+    config = runs.config(
+        f"single-from-{name}", ranks, family, {}, other, copy_of=str(runs.parallel(name))
+    )
     run_cases(1, [config])
     resumed, unbroken = Path(config["run_dir"]), runs.single(name)
     torch.testing.assert_close(metric(resumed), metric(unbroken), atol=1e-5, rtol=1e-5)
     exports = (
-        merged(base.tensors, trained) for base, trained in (open_model(None, path) for path in (resumed, unbroken))
+        merged(base.tensors, trained)
+        for base, trained in (open_model(None, path) for path in (resumed, unbroken))
     )
-    assert_same_tensors(*({name: lazy.load() for name, lazy in tensors.items()} for tensors in exports))
+    assert_same_tensors(
+        *({name: lazy.load() for name, lazy in tensors.items()} for tensors in exports)
+    )
 
 
 @pytest.mark.parametrize("name", cases(name for name in RESUMED if CASES[name][0] in (2, 4)))
 def test_two_ranks_resume_in_this_layout(runs, name):
     runs.parallel(name)
-    torch.testing.assert_close(metric(runs.root / f"into-{name}"), metric(runs.single(name)), atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(
+        metric(runs.root / f"into-{name}"), metric(runs.single(name)), atol=1e-5, rtol=1e-5
+    )
     assert_same_tensors(weights(runs.root / f"into-{name}"), weights(runs.single(name)))
-
-
-def facts(run_dir, rank):
-    return json.loads(Path(f"{run_dir}.rank{rank}").read_text())
 
 
 @pytest.mark.parametrize("name", cases(["fsdp-2", "tensor", "fsdp-nf4", "tensor-pipeline-fsdp"]))
 def test_ranks_hold_the_frozen_matrices_once_between_them(runs, name):
     def matrices(run_dir, rank):
         return sum(
-            size for tensor, size in facts(run_dir, rank)["frozen"].items() if ".w" in tensor.removesuffix(".weight")
+            size
+            for tensor, size in facts(run_dir, rank)["frozen"].items()
+            if ".w" in tensor.removesuffix(".weight")
         )
 
     ranks, whole = CASES[name][0], matrices(runs.single(name, stop_after=3), 0)
@@ -178,8 +227,15 @@ def test_ranks_hold_the_frozen_matrices_once_between_them(runs, name):
 
 def test_only_the_end_stages_hold_the_tables(runs):
     held = [facts(runs.parallel("four-stages"), rank)["frozen"] for rank in range(4)]
-    assert ["tok_embeddings.weight" in names for names in held] == [True, False, False, True]  # tied: the head
-    assert [len({name.split(".")[1] for name in names if name.startswith("layers")}) for names in held] == [1, 2, 1, 1]
+    assert ["tok_embeddings.weight" in names for names in held] == [
+        True,
+        False,
+        False,
+        True,
+    ]  # tied: the head
+    assert [
+        len({name.split(".")[1] for name in names if name.startswith("layers")}) for names in held
+    ] == [1, 2, 1, 1]
 
 
 def test_weights_stay_gathered_only_when_allowed(runs):

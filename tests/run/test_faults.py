@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 
 from finetune.errors import UserError
 from finetune.weights import state
-from tests import tiny
-from tests.launch import (
+from tests.support import tiny
+from tests.support.launch import (
     ROOT,
     assert_same_tensors,
     config_file,
@@ -39,7 +39,12 @@ from utils import export
 def start(command, log, **options):
     with open(log, "a") as file:
         return subprocess.Popen(
-            command, stdout=file, stderr=file, cwd=options.pop("cwd", ROOT), start_new_session=True, **options
+            command,
+            stdout=file,
+            stderr=file,
+            cwd=options.pop("cwd", ROOT),
+            start_new_session=True,
+            **options,
         )
 
 
@@ -62,7 +67,12 @@ def kill_tree(process):
 
 def assert_identical(got, want):
     assert_same_tensors(weights(got), weights(want), 0)
-    for key, kind in (("step", "train"), ("loss", "train"), ("step", "eval"), ("eval_loss", "eval")):
+    for key, kind in (
+        ("step", "train"),
+        ("loss", "train"),
+        ("step", "eval"),
+        ("eval_loss", "eval"),
+    ):
         assert metric(got, key, kind) == metric(want, key, kind)
 
 
@@ -70,7 +80,11 @@ def long_run(zoo, run_dir, steps=28, **changes):
     """With dropout, shuffling and two weighted sources, over several epochs."""
     second = tiny.write_jsonl(Path(run_dir).parent / "second.jsonl", tiny.chats(11, 9))
     settings = dict(
-        max_steps=steps, lora__dropout=0.2, data__instruct_data=f"{zoo.train}:2,{second}", ckpt_freq=4, eval_freq=8
+        max_steps=steps,
+        lora__dropout=0.2,
+        data__instruct_data=f"{zoo.train}:2,{second}",
+        ckpt_freq=4,
+        eval_freq=8,
     )
     return zoo.config(run_dir, **settings | changes)
 
@@ -93,7 +107,12 @@ def test_sigkill_at_random_moments_changes_no_bit(zoo, tmp_path, unbroken, kills
     for number, step in enumerate(sorted(rng.sample(range(1, steps - 10), kills))):
         launched, rows = time.time(), run_dir / "metrics.train.jsonl"
         process = start(command, tmp_path / "log")
-        wait_for(lambda: rows.exists() and rows.stat().st_mtime > launched and last_step(run_dir) >= step, process)  # noqa: B023
+        wait_for(
+            lambda: (
+                rows.exists() and rows.stat().st_mtime > launched and last_step(run_dir) >= step  # noqa: B023
+            ),
+            process,
+        )
         if number % 2:
             time.sleep(rng.random() * 0.1)
         else:
@@ -109,7 +128,9 @@ def test_sigkill_at_random_moments_changes_no_bit(zoo, tmp_path, unbroken, kills
 
 @pytest.mark.slow
 def test_max_restarts_recovers_by_itself(zoo, tmp_path, unbroken):
-    process = start(train_command(long_run(zoo, tmp_path / "run"), 2, "--max-restarts", "1"), tmp_path / "log")
+    process = start(
+        train_command(long_run(zoo, tmp_path / "run"), 2, "--max-restarts", "1"), tmp_path / "log"
+    )
     wait_for(lambda: last_step(tmp_path / "run") >= 14, process)
     psutil.Process(process.pid).children()[-1].kill()
     assert process.wait(240) == 0 and "Resuming from" in (tmp_path / "log").read_text()
@@ -125,7 +146,14 @@ def test_two_nodes_without_shared_files_recover_when_one_is_killed(zoo, tmp_path
     shutil.copy(zoo.train, tmp_path / "first/train.jsonl")
     shutil.copytree(zoo.hf(), tmp_path / "first/model")
     path, port = config_file(config), free_port()
-    relative = ["--run_dir", "run", "--model_id_or_path", "model", "--data.instruct_data", "train.jsonl:2,second.jsonl"]
+    relative = [
+        "--run_dir",
+        "run",
+        "--model_id_or_path",
+        "model",
+        "--data.instruct_data",
+        "train.jsonl:2,second.jsonl",
+    ]
 
     def agent(node, rank):
         launcher = [
@@ -152,7 +180,10 @@ def test_two_nodes_without_shared_files_recover_when_one_is_killed(zoo, tmp_path
             str(path),
             *relative,
         ]
-        env = os.environ | {"SHARDTUNE_CACHE": str(tmp_path / f"{node}-cache"), "PYTHONPATH": str(ROOT)}
+        env = os.environ | {
+            "SHARDTUNE_CACHE": str(tmp_path / f"{node}-cache"),
+            "PYTHONPATH": str(ROOT),
+        }
         return start(command, tmp_path / f"{node}.log", cwd=tmp_path / node, env=env)
 
     first, second = agent("first", 0), agent("second", 1)
@@ -166,21 +197,30 @@ def test_two_nodes_without_shared_files_recover_when_one_is_killed(zoo, tmp_path
             if process.poll() is None:
                 kill_tree(process)
     assert_identical(tmp_path / "first/run", unbroken)
-    assert "Resuming from" in (tmp_path / "first.log").read_text() and not any((tmp_path / "second").iterdir())
+    assert "Resuming from" in (tmp_path / "first.log").read_text() and not any(
+        (tmp_path / "second").iterdir()
+    )
 
 
 def test_signals_save_and_exit_and_a_live_run_is_not_shared(zoo, tmp_path):
     config, run_dir = long_run(zoo, tmp_path / "run", 10**5, ckpt_freq=0), tmp_path / "run"
     for number, ranks in ((signal.SIGINT, 0), (signal.SIGUSR1, 0), (signal.SIGTERM, 2)):
         before = last_step(run_dir)
-        process = start(train_command(config | {"num_microbatches": 1 if ranks else 2}, ranks), tmp_path / "log")
+        process = start(
+            train_command(config | {"num_microbatches": 1 if ranks else 2}, ranks), tmp_path / "log"
+        )
         wait_for(lambda: last_step(run_dir) > before + 1, process)  # noqa: B023
         with pytest.raises(UserError, match="a live run is using"):
             run(config)
         process.send_signal(number)
-        assert process.wait(60) == (1 if ranks else 128 + number)  # torchrun has its own status for a signal
+        assert process.wait(60) == (
+            1 if ranks else 128 + number
+        )  # torchrun has its own status for a signal
         assert state.read_manifest(newest(run_dir))["step"] == last_step(run_dir)
-        assert f"Stopped by {number.name} after step {last_step(run_dir)}" in (tmp_path / "log").read_text()
+        assert (
+            f"Stopped by {number.name} after step {last_step(run_dir)}"
+            in (tmp_path / "log").read_text()
+        )
     assert metric(run_dir, "step") == list(range(1, last_step(run_dir) + 1))
 
 
@@ -201,7 +241,11 @@ def test_a_damaged_checkpoint_is_passed_over(zoo, tmp_path, stopped, capsys, fil
     path.write_bytes(content)
     run(stopped)
     out, err = capsys.readouterr()
-    assert "checkpoint_000006 is damaged" in err and "Resuming from" in out and "checkpoint_000004\n" in out
+    assert (
+        "checkpoint_000006 is damaged" in err
+        and "Resuming from" in out
+        and "checkpoint_000004\n" in out
+    )
     assert_identical(tmp_path / "run", run(stopped | {"run_dir": str(tmp_path / "whole")}))
 
 
@@ -219,7 +263,12 @@ def test_a_checkpoint_index_that_would_run_code_is_refused(tmp_path, stopped):
 def test_a_different_run_is_refused_with_the_differences(zoo, tmp_path, stopped):
     before = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
     other = zoo.config(
-        tmp_path / "run", zoo.hf("llama3"), max_steps=9, optim__lr=0.5, num_microbatches=2, data__instruct_data=zoo.eval
+        tmp_path / "run",
+        zoo.hf("llama3"),
+        max_steps=9,
+        optim__lr=0.5,
+        num_microbatches=2,
+        data__instruct_data=zoo.eval,
     )
     with pytest.raises(UserError) as refusal:
         run(other)
@@ -232,7 +281,9 @@ def test_a_different_run_is_refused_with_the_differences(zoo, tmp_path, stopped)
         "model config",
     ):
         assert difference in str(refusal.value)
-    assert before == {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    assert before == {
+        path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()
+    }
     moved = shutil.copytree(zoo.hf(), tmp_path / "moved")
     run(stopped | {"model_id_or_path": str(moved), "log_freq": 2, "checkpoint": False})
 
@@ -244,8 +295,16 @@ def test_someone_elses_run_folder_is_refused(zoo, tmp_path):
 
 
 def test_retention_keeps_the_best_and_whatever_is_not_ours(zoo, tmp_path):
-    one_row = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(1))  # soon memorised, so evaluation gets worse again
-    settings = dict(max_steps=20, ckpt_freq=1, eval_freq=1, num_ckpt_keep=1, optim={"lr": 0.01, "schedule": "constant"})
+    one_row = tiny.write_jsonl(
+        tmp_path / "a.jsonl", tiny.chats(1)
+    )  # soon memorised, so evaluation gets worse again
+    settings = dict(
+        max_steps=20,
+        ckpt_freq=1,
+        eval_freq=1,
+        num_ckpt_keep=1,
+        optim={"lr": 0.01, "schedule": "constant"},
+    )
     config = zoo.config(tmp_path / "run", data__instruct_data=one_row, **settings)
     run_cases(1, [config | {"stop_after": 1}])
     (newest(tmp_path / "run") / "notes.txt").touch()
@@ -255,7 +314,8 @@ def test_retention_keeps_the_best_and_whatever_is_not_ours(zoo, tmp_path):
     best = losses.index(min(losses)) + 1
     assert 1 < best < 20
     assert (
-        sorted(state.checkpoints(tmp_path / "run")) == [0, 1, best, 20] and (tmp_path / "run/checkpoints/mine").exists()
+        sorted(state.checkpoints(tmp_path / "run")) == [0, 1, best, 20]
+        and (tmp_path / "run/checkpoints/mine").exists()
     )
 
 
@@ -263,13 +323,19 @@ def test_a_write_that_fails_keeps_the_last_checkpoint(tmp_path, stopped):
     def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
-    result = execute(train_command(stopped | {"num_ckpt_keep": 1}), check=False, preexec_fn=small_files)
+    result = execute(
+        train_command(stopped | {"num_ckpt_keep": 1}), check=False, preexec_fn=small_files
+    )
     assert (
         result.returncode == 1
         and "checkpoint_000008: File too large" in result.stderr
         and "Traceback" not in result.stderr
     )
-    assert sorted(path.name[-1] for path in (tmp_path / "run/checkpoints").iterdir()) == ["2", "4", "6"]
+    assert sorted(path.name[-1] for path in (tmp_path / "run/checkpoints").iterdir()) == [
+        "2",
+        "4",
+        "6",
+    ]
     run(stopped)
 
 
@@ -277,7 +343,9 @@ def test_a_write_that_fails_keeps_the_last_checkpoint(tmp_path, stopped):
 def small_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], capture_output=True).returncode:
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], capture_output=True
+    ).returncode:
         pytest.skip("mounting a small disk needs root")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
@@ -311,9 +379,15 @@ def test_a_run_folder_under_a_file_is_refused(zoo, tmp_path):
 
 
 def test_bad_input_ends_every_rank_with_one_message(zoo, tmp_path):
-    config = zoo.config(tmp_path / "run", data__instruct_data=tiny.write_jsonl(tmp_path / "a.jsonl", [{"text": ""}]))
+    config = zoo.config(
+        tmp_path / "run", data__instruct_data=tiny.write_jsonl(tmp_path / "a.jsonl", [{"text": ""}])
+    )
     result = execute(train_command(config, 2), check=False, timeout=90)
-    assert result.returncode and result.stderr.count("a.jsonl, line 1") == 1 and "finetune/" not in result.stderr
+    assert (
+        result.returncode
+        and result.stderr.count("a.jsonl, line 1") == 1
+        and "finetune/" not in result.stderr
+    )
 
 
 def test_an_error_on_one_rank_ends_all_with_its_message(zoo, tmp_path):
@@ -325,8 +399,14 @@ def test_an_error_on_one_rank_ends_all_with_its_message(zoo, tmp_path):
         "command.run(train.main)\n"
     )
     command = train_command(zoo.config(tmp_path / "run"), 2)
-    result = execute([*command[:-3], script, command[-1]], check=False, timeout=90, env={"PYTHONPATH": str(ROOT)})
-    assert result.returncode and result.stderr.count("error: ") == 1 and "[rank 1] error: " in result.stderr
+    result = execute(
+        [*command[:-3], script, command[-1]], check=False, timeout=90, env={"PYTHONPATH": str(ROOT)}
+    )
+    assert (
+        result.returncode
+        and result.stderr.count("error: ") == 1
+        and "[rank 1] error: " in result.stderr
+    )
     assert "Not a directory" in result.stderr and "finetune/" not in result.stderr
 
 
@@ -338,7 +418,10 @@ def test_a_non_finite_step_is_named_and_never_saved(zoo, tmp_path, ranks):
     save_file(tensors, model / "model.safetensors", {"format": "pt"})
     records = tiny.chats(40)
     records[29] = tiny.chat("a~", "b")
-    data = {"instruct_data": tiny.write_jsonl(tmp_path / "a.jsonl", records), "instruct": {"shuffle": False}}
+    data = {
+        "instruct_data": tiny.write_jsonl(tmp_path / "a.jsonl", records),
+        "instruct": {"shuffle": False},
+    }
     config = zoo.config(tmp_path / "run", model, data=data, no_eval=True, num_epochs=1, ckpt_freq=1)
     result = execute(train_command(config, ranks), check=False)
     assert result.returncode and result.stderr.count("non-finite loss") == 1
@@ -349,12 +432,15 @@ def test_a_non_finite_step_is_named_and_never_saved(zoo, tmp_path, ranks):
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_non_finite_gradient_leaves_weights_and_moments_alone(fused):
-    from finetune.optim import Optimizer
-    from tests.model.test_kernels import ARGS, engine_for
+    from finetune.parallel.optimizer import Optimizer
+    from tests.support.engines import ARGS, engine_for
 
     engine = engine_for(ARGS)
     engine.runtime.fused_optimizer = fused
-    optimizer, before = Optimizer(engine, 0.1, 1.0), {name: p.detach().clone() for name, p in engine.trainable.items()}
+    optimizer, before = (
+        Optimizer(engine, 0.1, 1.0),
+        {name: p.detach().clone() for name, p in engine.trainable.items()},
+    )
     for parameter in engine.trainable.values():
         parameter.grad = torch.full_like(parameter, torch.nan)
     optimizer.step(torch.tensor(torch.nan), torch.tensor(False), 0.1, 0.9)
@@ -372,7 +458,10 @@ def test_running_out_of_memory_gives_the_plans_advice(zoo, tmp_path):
     config = zoo.config(tmp_path / "run", batch_size=2000, static_shapes=True, checkpoint=False)
     result = execute(train_command(config), check=False, preexec_fn=little_memory)
     assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert result.stderr.count("batch_size: 1, num_microbatches: 2000") == 2 and "Out of memory" in result.stderr
+    assert (
+        result.stderr.count("batch_size: 1, num_microbatches: 2000") == 2
+        and "Out of memory" in result.stderr
+    )
     run(zoo.config(tmp_path / "run"))  # with no checkpoint yet, other settings start afresh
 
 
@@ -389,14 +478,16 @@ def test_training_does_not_wait_for_the_write(zoo, tmp_path, monkeypatch):
     run(config)
     assert len(list(newest(tmp_path / "run").glob("state/part_*"))) > 2
     whole = weights(tmp_path / "run")
-    shutil.rmtree(newest(tmp_path / "run"))  # step 3 was written after steps 4 and 5 had changed the weights
+    shutil.rmtree(
+        newest(tmp_path / "run")
+    )  # step 3 was written after steps 4 and 5 had changed the weights
     assert_same_tensors(weights(run(config)), whole, 0)
 
 
 def test_the_version_1_run_folder_resumes_and_exports(tmp_path, monkeypatch):
     """Never regenerate this fixture. A new format version gets a fixture of its own."""
     from finetune.train import main
-    from tests.weights.test_families import their_eval_loss
+    from tests.support.reference import their_eval_loss
 
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1"))
     assert json.loads(Path("run/run.json").read_text())["format_version"] == 1
@@ -405,7 +496,11 @@ def test_the_version_1_run_folder_resumes_and_exports(tmp_path, monkeypatch):
     assert their_eval_loss(tiny.load_hf("merged"), "eval.jsonl", tokenizer) == pytest.approx(
         metric("run", "eval_loss", "eval")[-1], abs=1e-5
     )
-    assert last_step("run") == 3 and main(["config.yaml"]) == 0 and main(["config.yaml", "--run_dir", "fresh"]) == 0
+    assert (
+        last_step("run") == 3
+        and main(["config.yaml"]) == 0
+        and main(["config.yaml", "--run_dir", "fresh"]) == 0
+    )
     assert metric("run") == pytest.approx(metric("fresh"), abs=1e-5) and last_step("run") == 6
     assert_same_tensors(weights("run"), weights("fresh"))
 

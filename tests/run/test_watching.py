@@ -11,7 +11,7 @@ import subprocess
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.launch import ROOT, execute, metric, newest, run, run_cases, train_command
+from tests.support.launch import ROOT, execute, metric, newest, run, run_cases, train_command
 from utils import report
 
 SECRET = "0123456789abcdef0123456789abcdef01234567"
@@ -38,7 +38,11 @@ def resumed(zoo, tmp_path_factory):
 
 def test_tensorboard_holds_each_step_once(resumed):
     events = EventAccumulator(str(resumed / "tb")).Reload()
-    assert [event.step for event in events.Scalars("train.loss")] == [1, 2, 3, 4, 5, 6] == metric(resumed, "step")
+    assert (
+        [event.step for event in events.Scalars("train.loss")]
+        == [1, 2, 3, 4, 5, 6]
+        == metric(resumed, "step")
+    )
     for tag, values in (
         ("train.grad_norm", metric(resumed, "grad_norm")),
         ("eval.eval_loss", metric(resumed, "eval_loss", "eval")),
@@ -52,7 +56,10 @@ def test_mlflow_continues_the_same_run(resumed, monkeypatch):
 
     client = MlflowClient((resumed.parent / "mlruns").as_uri())
     (only,) = client.search_runs([client.get_experiment_by_name("e").experiment_id])
-    history = sorted((entry.step, entry.value) for entry in client.get_metric_history(only.info.run_id, "train.loss"))
+    history = sorted(
+        (entry.step, entry.value)
+        for entry in client.get_metric_history(only.info.run_id, "train.loss")
+    )
     assert history == list(enumerate(metric(resumed), 1)) and only.info.status == "FINISHED"
 
 
@@ -67,38 +74,62 @@ def wandb_history(path):
         pending, at = pending + content[at + 7 : at + 7 + length], at + 7 + length
         if kind in (1, 4):
             record, pending = Record.FromString(pending), b""
-            yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+            yield {
+                item.key or item.nested_key[0]: json.loads(item.value_json)
+                for item in record.history.item
+            }
 
 
 def test_wandb_continues_the_same_run(resumed):
     files = sorted(resumed.glob("wandb/offline-run-*/run-*.wandb"))
     assert len(files) == 2 and len({path.name for path in files}) == 1
-    losses = {row["_step"]: row["train/loss"] for path in files for row in wandb_history(path) if "train/loss" in row}
+    losses = {
+        row["_step"]: row["train/loss"]
+        for path in files
+        for row in wandb_history(path)
+        if "train/loss" in row
+    }
     assert losses == dict(enumerate(metric(resumed), 1))
 
 
 def test_no_file_holds_the_key(resumed):
-    assert not [path for path in resumed.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+    assert not [
+        path
+        for path in resumed.rglob("*")
+        if path.is_file() and SECRET.encode() in path.read_bytes()
+    ]
 
 
 def test_a_failing_tracker_stops_nothing_and_shows_no_password(zoo, tmp_path, capsys):
     run_dir = run(
-        zoo.config(tmp_path / "run", mlflow={"tracking_uri": "nosuch://me:hunter2@127.0.0.1/x", "experiment_name": "e"})
+        zoo.config(
+            tmp_path / "run",
+            mlflow={"tracking_uri": "nosuch://me:hunter2@127.0.0.1/x", "experiment_name": "e"},
+        )
     )
     err = capsys.readouterr().err
     assert "MLflow failed" in err and metric(run_dir, "step") == [1, 2, 3]
-    assert "hunter2" not in err and not [p for p in run_dir.rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()]
+    assert "hunter2" not in err and not [
+        p for p in run_dir.rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()
+    ]
 
 
 def test_utilisation_is_logged_where_the_peak_is_known(zoo, tmp_path, monkeypatch):
     from torch.utils.flop_counter import FlopCounterMode
 
-    monkeypatch.setattr("finetune.runtime.Runtime.peak_flops", lambda _: 1e9)
-    monkeypatch.setattr("model.matmul.USE_ONEDNN", False)  # the counter doesn't know that operator
+    monkeypatch.setattr("finetune.backends.runtime.Runtime.peak_flops", lambda _: 1e9)
+    monkeypatch.setattr(
+        "model.kernels.matmul.USE_ONEDNN", False
+    )  # the counter doesn't know that operator
     with FlopCounterMode(display=False) as counter:
         run_dir = run(
             zoo.config(
-                tmp_path / "run", zoo.hf("llama-tied-deep"), max_steps=1, no_eval=True, checkpoint=False, lora__rank=1
+                tmp_path / "run",
+                zoo.hf("llama-tied-deep"),
+                max_steps=1,
+                no_eval=True,
+                checkpoint=False,
+                lora__rank=1,
             )
         )
     claimed = metric(run_dir, "mfu")[0] * 1e9 * metric(run_dir, "step_seconds")[0]
@@ -122,12 +153,25 @@ def test_a_terminal_gets_a_progress_bar(zoo, tmp_path):
 
 
 def test_the_report_in_a_browser(zoo, tmp_path):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    browser = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
     if not browser and not os.environ.get("CI"):
         pytest.skip("needs Chromium")
     markup = "<script>document.title='ran'</script><img src=x><b>bold</b>"
     run_cases(
-        1, [zoo.config(tmp_path / "run", sample_prompts=[markup], sample_max_tokens=4, max_steps=9, stop_after=4)]
+        1,
+        [
+            zoo.config(
+                tmp_path / "run",
+                sample_prompts=[markup],
+                sample_max_tokens=4,
+                max_steps=9,
+                stop_after=4,
+            )
+        ],
     )
     (tmp_path / "run/report.html").unlink()
     report.main([str(tmp_path / "run")])
@@ -146,8 +190,20 @@ def test_the_report_in_a_browser(zoo, tmp_path):
         f"--user-data-dir={tmp_path}/profile",
         *["--no-sandbox"] * (os.geteuid() == 0),
     ]
-    page = execute([browser, *options, "--dump-dom", (tmp_path / "run/report.html").as_uri()], timeout=120).stdout
+    page = execute(
+        [browser, *options, "--dump-dom", (tmp_path / "run/report.html").as_uri()], timeout=120
+    ).stdout
     tags = set(re.findall(r"<(\w+)", page))
-    assert {"svg", "polyline", "table", "pre"} <= tags and not tags & {"script", "img", "b", "link", "iframe"}
-    assert "<title>run</title>" in page and "&lt;b&gt;bold&lt;/b&gt;" in page and "At step 4 of 9" in page
+    assert {"svg", "polyline", "table", "pre"} <= tags and not tags & {
+        "script",
+        "img",
+        "b",
+        "link",
+        "iframe",
+    }
+    assert (
+        "<title>run</title>" in page
+        and "&lt;b&gt;bold&lt;/b&gt;" in page
+        and "At step 4 of 9" in page
+    )
     assert page.count("<svg") == 4 and not re.search(r"https?:|url\(|@import", page)

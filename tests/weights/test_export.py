@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save_file
 from finetune import hub
 from finetune.errors import UserError
 from finetune.files import file_digest
-from tests import tiny
-from tests.data.test_tokens import CHAT, TOOL_CHAT, TOOLS
-from tests.launch import assert_same_tensors, metric, newest, run
-from tests.weights.test_families import assert_logits, our_logits, their_eval_loss, their_logits
+from tests.support import tiny
+from tests.support.conversations import CHAT, TOOL_CHAT, TOOLS
+from tests.support.launch import assert_same_tensors, metric, newest, run
+from tests.support.reference import assert_logits, our_logits, their_eval_loss, their_logits
 from utils import export, extend_model_vocab, merge_lora
 
 
@@ -30,12 +30,24 @@ def exported(out, kind, *source):
 
 
 def merge(base, adapter, out, *more):
-    merge_lora.main(["--initial_model_ckpt", str(base), "--lora_ckpt", str(adapter), "--dump_ckpt", str(out), *more])
+    merge_lora.main(
+        [
+            "--initial_model_ckpt",
+            str(base),
+            "--lora_ckpt",
+            str(adapter),
+            "--dump_ckpt",
+            str(out),
+            *more,
+        ]
+    )
     return out
 
 
 def extend(old, new, *more):
-    extend_model_vocab.main(["--original_model_ckpt", str(old), "--extended_model_ckpt", str(new), *map(str, more)])
+    extend_model_vocab.main(
+        ["--original_model_ckpt", str(old), "--extended_model_ckpt", str(new), *map(str, more)]
+    )
     return new
 
 
@@ -47,7 +59,9 @@ def test_a_mistral_format_run_in_every_format(zoo, tmp_path, capsys, family):
     tuned = our_logits(None, run_dir)
     adapter = exported(tmp_path / "peft", "peft", "--checkpoint", run_dir)
     assert_logits(their_logits(peft.PeftModel.from_pretrained(tiny.load_hf(twin), adapter)), tuned)
-    assert_logits(their_logits(tiny.load_hf(exported(tmp_path / "hf", "hf", "--checkpoint", run_dir))), tuned)
+    assert_logits(
+        their_logits(tiny.load_hf(exported(tmp_path / "hf", "hf", "--checkpoint", run_dir))), tuned
+    )
 
     want, params = tiny.native_tensors(tmp_path / "hf")
     folder = exported(tmp_path / "mistral", "mistral", "--checkpoint", run_dir)
@@ -66,20 +80,33 @@ def test_a_mistral_format_run_in_every_format(zoo, tmp_path, capsys, family):
 
 
 @pytest.mark.parametrize(
-    "name, size", [(tiny.V3, 32768), pytest.param("tekken_240718.json", 131072, marks=pytest.mark.slow)]
+    "name, size",
+    [(tiny.V3, 32768), pytest.param("tekken_240718.json", 131072, marks=pytest.mark.slow)],
 )
 def test_a_converted_tokenizer_gives_mistral_commons_tokens(zoo, tmp_path, name, size):
     tensors, params = tiny.native_tensors(zoo.hf("mistral", vocab_size=size))
     save_file(tensors, tmp_path / "consolidated.safetensors")
     (tmp_path / "params.json").write_text(json.dumps(params))
     shutil.copy(tiny.mistral_file(name), tmp_path)
-    converted = transformers.AutoTokenizer.from_pretrained(exported(tmp_path / "hf", "hf", "--model", tmp_path))
+    converted = transformers.AutoTokenizer.from_pretrained(
+        exported(tmp_path / "hf", "hf", "--model", tmp_path)
+    )
     library = MistralTokenizer.from_file(tiny.mistral_file(name))
     # A Jinja template can't parse a JSON result, as mistral-common does before v7.
-    plain_results = [message | {"content": "snow"} if message["role"] == "tool" else message for message in TOOL_CHAT]
+    plain_results = [
+        message | {"content": "snow"} if message["role"] == "tool" else message
+        for message in TOOL_CHAT
+    ]
     for messages, tools in ((CHAT[:4], None), (plain_results[:-1], TOOLS)):
-        want = library.encode_chat_completion(ChatCompletionRequest(messages=messages, tools=tools)).tokens
-        assert converted.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"] == want
+        want = library.encode_chat_completion(
+            ChatCompletionRequest(messages=messages, tools=tools)
+        ).tokens
+        assert (
+            converted.apply_chat_template(messages, tools=tools, add_generation_prompt=True)[
+                "input_ids"
+            ]
+            == want
+        )
 
 
 def test_an_old_mistral_finetune_adapter_with_norms(zoo, tmp_path):
@@ -99,24 +126,40 @@ def test_an_old_mistral_finetune_adapter_with_norms(zoo, tmp_path):
     with pytest.raises(UserError, match="does not record its scaling"):
         merge(bare, saved / "lora.safetensors", tmp_path / "a.safetensors")
     assert_same_tensors(
-        load_file(merge(bare, saved / "lora.safetensors", tmp_path / "a.safetensors", "--scaling", "3")), want, 1e-6
+        load_file(
+            merge(bare, saved / "lora.safetensors", tmp_path / "a.safetensors", "--scaling", "3")
+        ),
+        want,
+        1e-6,
     )
 
-    (saved / "params.json").write_text(json.dumps({"lora": {"enable": True, "rank": 2, "scaling": 3.0}}))
+    (saved / "params.json").write_text(
+        json.dumps({"lora": {"enable": True, "rank": 2, "scaling": 3.0}})
+    )
     source = "--checkpoint", tmp_path / "run", "--model", native
-    assert_same_tensors(tiny.native_tensors(exported(tmp_path / "hf", "hf", *source))[0], want, 1e-6)
-    with_adapter = peft.PeftModel.from_pretrained(tiny.load_hf(twin), exported(tmp_path / "peft", "peft", *source))
+    assert_same_tensors(
+        tiny.native_tensors(exported(tmp_path / "hf", "hf", *source))[0], want, 1e-6
+    )
+    with_adapter = peft.PeftModel.from_pretrained(
+        tiny.load_hf(twin), exported(tmp_path / "peft", "peft", *source)
+    )
     assert_logits(their_logits(with_adapter), their_logits(tiny.load_hf(tmp_path / "hf")))
 
 
 def test_an_adapter_that_peft_wrote_merges(zoo, tmp_path):
     config = peft.LoraConfig(
-        r=4, lora_alpha=3, use_rslora=True, target_modules=["query_key_value"], init_lora_weights=False
+        r=4,
+        lora_alpha=3,
+        use_rslora=True,
+        target_modules=["query_key_value"],
+        init_lora_weights=False,
     )
     model = peft.get_peft_model(tiny.load_hf(zoo.hf("falcon-40b")), config)
     model.save_pretrained(tmp_path / "adapter")
     assert_logits(
-        their_logits(tiny.load_hf(exported(tmp_path / "hf", "hf", "--checkpoint", tmp_path / "adapter"))),
+        their_logits(
+            tiny.load_hf(exported(tmp_path / "hf", "hf", "--checkpoint", tmp_path / "adapter"))
+        ),
         their_logits(model),
     )
 
@@ -124,8 +167,15 @@ def test_an_adapter_that_peft_wrote_merges(zoo, tmp_path):
 def test_a_bf16_base_is_merged_in_fp32_and_rounded_once(zoo, tmp_path):
     folder = zoo.hf("llama", torch.bfloat16)
     saved = newest(run(zoo.config(tmp_path / "run", folder))) / "peft"
-    assert {tensor.dtype for tensor in load_file(saved / "adapter_model.safetensors").values()} == {torch.bfloat16}
-    want = peft.PeftModel.from_pretrained(tiny.load_hf(folder), saved).merge_and_unload().bfloat16().state_dict()
+    assert {tensor.dtype for tensor in load_file(saved / "adapter_model.safetensors").values()} == {
+        torch.bfloat16
+    }
+    want = (
+        peft.PeftModel.from_pretrained(tiny.load_hf(folder), saved)
+        .merge_and_unload()
+        .bfloat16()
+        .state_dict()
+    )
     got = load_file(merge(folder, saved, tmp_path / "out") / "model.safetensors")
     assert sum((got[name] != want[name]).sum() for name in want) <= 2  # a tie may round either way
 
@@ -133,19 +183,31 @@ def test_a_bf16_base_is_merged_in_fp32_and_rounded_once(zoo, tmp_path):
 def test_refusals_leave_inputs_and_outputs_alone(zoo, tmp_path):
     run_dir, weights = run(zoo.config(tmp_path / "run")), zoo.hf() / "model.safetensors"
     other = shutil.copytree(zoo.hf(), tmp_path / "other")
-    save_file({name: tensor * 1.1 for name, tensor in load_file(weights).items()}, other / "model.safetensors")
+    save_file(
+        {name: tensor * 1.1 for name, tensor in load_file(weights).items()},
+        other / "model.safetensors",
+    )
     before = file_digest(weights)
     for attempt, message in (
         (lambda: merge(weights, run_dir, weights), "already exists"),
         (lambda: merge(other, newest(run_dir) / "peft", tmp_path / "out"), "has other weights"),
-        (lambda: exported(tmp_path / "out", "hf", "--checkpoint", run_dir, "--model", other), "has other weights"),
+        (
+            lambda: exported(tmp_path / "out", "hf", "--checkpoint", run_dir, "--model", other),
+            "has other weights",
+        ),
         (
             lambda: exported(tmp_path / "out", "mistral", "--model", zoo.hf("llama3")),
             "can't express this model's RoPE scaling",
         ),
         (lambda: exported(tmp_path / "out", "mistral", "--model", zoo.hf("qwen2")), "qkv_bias"),
-        (lambda: exported(tmp_path / "out", "gguf", "--model", zoo.hf("falcon")), "can't express this falcon"),
-        (lambda: exported(tmp_path / "out", "gguf", "--model", zoo.hf("gemma3-vision")), "query scale"),
+        (
+            lambda: exported(tmp_path / "out", "gguf", "--model", zoo.hf("falcon")),
+            "can't express this falcon",
+        ),
+        (
+            lambda: exported(tmp_path / "out", "gguf", "--model", zoo.hf("gemma3-vision")),
+            "query scale",
+        ),
         (lambda: exported(tmp_path / "out", "peft", "--model", zoo.hf()), "needs --checkpoint"),
         (lambda: extend(zoo.mistral()[0], tmp_path / "out"), "Only a 32,000-token"),
     ):
@@ -158,7 +220,9 @@ def test_refusals_leave_inputs_and_outputs_alone(zoo, tmp_path):
 def test_a_tied_hugging_face_model_converts_to_mistrals_format(zoo, tmp_path):
     folder = zoo.hf("llama-tied-deep")
     want = tiny.native_tensors(folder)[0]
-    got = load_file(exported(tmp_path / "out", "mistral", "--model", folder) / "consolidated.safetensors")
+    got = load_file(
+        exported(tmp_path / "out", "mistral", "--model", folder) / "consolidated.safetensors"
+    )
     assert_same_tensors(got, want | {"output.weight": want["tok_embeddings.weight"]}, 0)
 
 
@@ -166,7 +230,9 @@ def test_a_tied_hugging_face_model_converts_to_mistrals_format(zoo, tmp_path):
 def test_extension_to_v3(zoo, tmp_path, capsys, pth):
     old, twin = zoo.mistral(vocab_size=32000, pth=pth)
     data = {
-        "instruct_data": tiny.write_jsonl(tmp_path / "tools.jsonl", [{"messages": TOOL_CHAT, "tools": TOOLS}]),
+        "instruct_data": tiny.write_jsonl(
+            tmp_path / "tools.jsonl", [{"messages": TOOL_CHAT, "tools": TOOLS}]
+        ),
         "on_error": "skip",
     }
     settings = dict(data=data, no_eval=True, seq_len=512, max_steps=1)
@@ -177,7 +243,9 @@ def test_extension_to_v3(zoo, tmp_path, capsys, pth):
         run(zoo.config(tmp_path / "run", old, **settings))
 
     new, again = extend(old, tmp_path / "new"), extend(old, tmp_path / "again")
-    assert file_digest(new / "consolidated.safetensors") == file_digest(again / "consolidated.safetensors")
+    assert file_digest(new / "consolidated.safetensors") == file_digest(
+        again / "consolidated.safetensors"
+    )
     v1, v3 = (
         MistralTokenizer.from_file(path).instruct_tokenizer.tokenizer
         for path in (old / "tokenizer.model", new / "tokenizer.model.v3")
@@ -189,13 +257,18 @@ def test_extension_to_v3(zoo, tmp_path, capsys, pth):
     assert (logits[:, 3:771].max(1).values < logits.quantile(0.7, dim=1)).all()
 
     run(zoo.config(tmp_path / "run", new, **settings))
-    assert "[TOOL_CALLS]" in (err := capsys.readouterr().err) and "lora.train_embeddings: new" in err
+    assert (
+        "[TOOL_CALLS]" in (err := capsys.readouterr().err) and "lora.train_embeddings: new" in err
+    )
     run(zoo.config(tmp_path / "rows", new, **settings, lora__train_embeddings="new"))
     assert "untrained" not in capsys.readouterr().err
     before, after = (
-        load_file(path / "consolidated.safetensors") for path in (new, merge(new, tmp_path / "rows", tmp_path / "m"))
+        load_file(path / "consolidated.safetensors")
+        for path in (new, merge(new, tmp_path / "rows", tmp_path / "m"))
     )
-    assert (before["output.weight"] != after["output.weight"]).any(1).nonzero()[:, 0].tolist() == list(range(3, 771))
+    assert (before["output.weight"] != after["output.weight"]).any(1).nonzero()[
+        :, 0
+    ].tolist() == list(range(3, 771))
 
 
 @pytest.mark.parametrize("family", ["llama", "llama3"])
@@ -218,9 +291,12 @@ def test_added_tokens_train_and_survive_export(zoo, tmp_path, family):
     )
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(new), tiny.load_hf(new)
     assert (
-        tokenizer.convert_tokens_to_ids(words) == list(range(first, first + 9)) and model.config.vocab_size == first + 9
+        tokenizer.convert_tokens_to_ids(words) == list(range(first, first + 9))
+        and model.config.vocab_size == first + 9
     )
-    assert_logits(their_logits(model)[:, :first], their_logits(tiny.load_hf(zoo.hf(family)))[:, :first])
+    assert_logits(
+        their_logits(model)[:, :first], their_logits(tiny.load_hf(zoo.hf(family)))[:, :first]
+    )
 
     data = tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.chat("<a> lamp", "<f> river stone")])
     run_dir = run(
@@ -240,7 +316,9 @@ def test_added_tokens_train_and_survive_export(zoo, tmp_path, family):
         )
 
 
-def test_a_base_model_taught_to_chat_is_warned_about_and_exported_ready_to_serve(zoo, tmp_path, capsys):
+def test_a_base_model_taught_to_chat_is_warned_about_and_exported_ready_to_serve(
+    zoo, tmp_path, capsys
+):
     model = shutil.copytree(zoo.hf(), tmp_path / "base")
     tensors = load_file(model / "model.safetensors")
     tensors["model.embed_tokens.weight"][1] = 0
@@ -266,7 +344,7 @@ def test_a_repository_with_both_formats_gives_one_copy(tmp_path):
         "pytorch_model.bin",
         "original/model.safetensors",
     ]
-    assert hub._choose("a/b", tmp_path, listing, on_hub=True).weights == (
+    assert hub.choose_files("a/b", tmp_path, listing, on_hub=True).weights == (
         "model-1-of-2.safetensors",
         "model-2-of-2.safetensors",
     )
@@ -291,7 +369,9 @@ def test_hub_failures_say_what_to_do(tmp_path, monkeypatch, answer, message):
 
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setattr(
+        "huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}"
+    )
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     if answer is None:
         server.shutdown()
@@ -304,7 +384,10 @@ def test_hub_failures_say_what_to_do(tmp_path, monkeypatch, answer, message):
 def test_a_v3_tokenizer_beside_a_v1_model_is_refused(zoo, tmp_path):
     model = shutil.copytree(zoo.mistral(vocab_size=32000)[0], tmp_path / "model")
     shutil.copy(tiny.mistral_file(tiny.V3), model)
-    with pytest.raises(UserError, match="has 32,768 tokens, and the model 32,000. Run `python -m utils.extend_model"):
+    with pytest.raises(
+        UserError,
+        match="has 32,768 tokens, and the model 32,000. Run `python -m utils.extend_model",
+    ):
         run(zoo.config(tmp_path / "run", model))
     run(zoo.config(tmp_path / "run", extend(model, tmp_path / "extended")))
 
@@ -315,14 +398,21 @@ def test_an_added_token_can_end_a_turn_and_is_known_to_be_untrained(zoo, tmp_pat
     run(zoo.config(tmp_path / "run", new, chat_template=tiny.TEMPLATE.replace("im_end", "end")))
     assert "<|end|>, whose embeddings look untrained" in capsys.readouterr().err
     out = exported(tmp_path / "hf", "hf", "--checkpoint", tmp_path / "run")
-    assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [2, len(tiny.tokenizer())]
+    assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [
+        2,
+        len(tiny.tokenizer()),
+    ]
 
 
 def test_a_merged_mistral_folder_keeps_the_template_it_was_tuned_with(zoo, tmp_path):
-    first = run(zoo.config(tmp_path / "run", zoo.mistral()[0], chat_template=tiny.TEMPLATE, seq_len=256))
+    first = run(
+        zoo.config(tmp_path / "run", zoo.mistral()[0], chat_template=tiny.TEMPLATE, seq_len=256)
+    )
     merged = exported(tmp_path / "merged", "mistral", "--checkpoint", first)
     second = run(zoo.config(tmp_path / "again", merged, seq_len=256))
-    assert metric(second, "eval_loss", "eval")[0] == pytest.approx(metric(first, "eval_loss", "eval")[-1], abs=1e-4)
+    assert metric(second, "eval_loss", "eval")[0] == pytest.approx(
+        metric(first, "eval_loss", "eval")[-1], abs=1e-4
+    )
     out = exported(tmp_path / "hf", "hf", "--checkpoint", second)
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE
 
@@ -340,7 +430,10 @@ def test_adapters_that_would_merge_wrongly_are_refused(zoo, tmp_path):
     with pytest.raises(UserError, match="modules_to_save"):
         exported(tmp_path / "out", "hf", "--checkpoint", tmp_path / "apart")
     parts = {"A": torch.ones(2, 64), "B": torch.ones(64, 2)}
-    save_file({f"layers.0.feed_forward.w1.lora_{n}.weight": t for n, t in parts.items()}, tmp_path / "lora.safetensors")
+    save_file(
+        {f"layers.0.feed_forward.w1.lora_{n}.weight": t for n, t in parts.items()},
+        tmp_path / "lora.safetensors",
+    )
     (tmp_path / "params.json").write_text(json.dumps({"rope_theta": 1e4, "lora": {"scaling": 2}}))
     with pytest.raises(UserError, match="trained with rope_theta 10000"):
         merge(zoo.mistral()[0], tmp_path / "lora.safetensors", tmp_path / "out")
@@ -349,7 +442,8 @@ def test_adapters_that_would_merge_wrongly_are_refused(zoo, tmp_path):
 def test_shards_of_two_saves_are_refused(zoo, tmp_path):
     model = shutil.copytree(zoo.hf(), tmp_path / "model")
     shutil.copy(
-        (model / "model.safetensors").rename(model / "model-1-of-1.safetensors"), model / "model-1-of-2.safetensors"
+        (model / "model.safetensors").rename(model / "model-1-of-1.safetensors"),
+        model / "model-1-of-2.safetensors",
     )
     with pytest.raises(UserError, match="holds some tensors twice"):
         exported(tmp_path / "out", "hf", "--model", model)

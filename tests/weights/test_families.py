@@ -2,61 +2,40 @@
 
 import json
 
-import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
-from finetune.data.tokenizer import open_codec
 from finetune.errors import UserError
-from finetune.generation import stop_tokens
-from finetune.inference import Speaker, load_model
+from finetune.inference.generation import stop_tokens
+from finetune.inference.generator import Generator, load_model
+from finetune.tokenizer.opening import open_codec
 from finetune.weights.base import BaseModel
-from finetune.weights.trained import open_model
-from model.batch import forest
 from model.blueprint import Blueprint
-from model.segments import SegmentMask
-from tests import tiny
-from tests.launch import metric, newest, run_cases
+from tests.support import tiny
+from tests.support.launch import metric, newest, run_cases
+from tests.support.reference import (
+    CPU,
+    TOKENS,
+    assert_logits,
+    our_logits,
+    their_eval_loss,
+    their_logits,
+)
 from utils import export
-
-CPU = torch.device("cpu")
-TOKENS = np.random.default_rng(0).integers(3, 300, 41)  # longer than every window
-
-
-@torch.no_grad()
-def our_logits(model, checkpoint=None, tokens=TOKENS, merge=False):
-    batch = forest([(np.append(tokens, 0), np.ones(len(tokens) + 1, bool))])
-    network = load_model(*open_model(model and str(model), checkpoint), CPU, torch.float32, merge)
-    return network(batch, SegmentMask(batch, CPU), None, True)
-
-
-@torch.no_grad()
-def their_logits(model, tokens=TOKENS):
-    return model(input_ids=torch.tensor(tokens)[None]).logits[0]
-
-
-def assert_logits(got, want):
-    torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
-
-
-def their_eval_loss(model, path, tokenizer):
-    total = count = 0
-    for line in open(path):  # noqa: SIM115
-        messages = json.loads(line)["messages"]
-        context = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
-        tokens = tokenizer.apply_chat_template(messages)["input_ids"][:-1]  # without the last newline
-        logits = their_logits(model, tokens)[len(context) - 1 : -1]
-        total += torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[len(context) :]), reduction="sum").item()
-        count += len(logits)
-    return total / count
 
 
 @pytest.fixture(scope="module")
 def trained(zoo, tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
-    run_cases(2, [zoo.config(root / family, zoo.hf(family), optim__lr=2e-2, quiet=True) for family in tiny.FAMILIES])
+    run_cases(
+        2,
+        [
+            zoo.config(root / family, zoo.hf(family), optim__lr=2e-2, quiet=True)
+            for family in tiny.FAMILIES
+        ],
+    )
     return root
 
 
@@ -75,7 +54,9 @@ def test_family_from_loading_to_export(zoo, trained, tmp_path, family):
     export.main(["--checkpoint", str(run_dir), "--format", "hf", "--out", str(tmp_path / "merged")])
     merged = tiny.load_hf(tmp_path / "merged")
     assert_logits(their_logits(merged), tuned)
-    if "qwen" not in family:  # transformers swaps in Qwen's own splitting rule, which the product follows too
+    if (
+        "qwen" not in family
+    ):  # transformers swaps in Qwen's own splitting rule, which the product follows too
         assert their_eval_loss(merged, zoo.eval, tiny.tokenizer()) == pytest.approx(
             metric(run_dir, "eval_loss", "eval")[-1], abs=1e-4
         )
@@ -84,12 +65,18 @@ def test_family_from_loading_to_export(zoo, trained, tmp_path, family):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_parameter_count_and_greedy_generation(zoo, family):
     base, reference = BaseModel.open(str(zoo.hf(family))), tiny.load_hf(zoo.hf(family))
-    language = [p for name, p in reference.named_parameters() if "vision" not in name and "projector" not in name]
+    language = [
+        p
+        for name, p in reference.named_parameters()
+        if "vision" not in name and "projector" not in name
+    ]
     assert Blueprint(base.args, torch.float32, None).counts()[1] == sum(p.numel() for p in language)
 
     codec = open_codec(base.files)
-    speaker = Speaker(load_model(base, None, CPU, torch.float32), codec, stop_tokens(base.files, codec), 20)
-    *_, ours = speaker.tokens(TOKENS[:12].tolist())
+    generator = Generator(
+        load_model(base, None, CPU, torch.float32), codec, stop_tokens(base.files, codec), 20
+    )
+    *_, ours = generator.tokens(TOKENS[:12].tolist())
     padding = list(range(codec.size, tiny.VOCAB))
     theirs = reference.generate(
         torch.tensor(TOKENS[None, :12]), max_new_tokens=20, do_sample=False, suppress_tokens=padding
@@ -97,17 +84,25 @@ def test_parameter_count_and_greedy_generation(zoo, family):
     assert ours == [token for token in theirs[0, 12:].tolist() if token != codec.eos]
 
 
-@pytest.mark.parametrize("family, pth", [("mistral", False), ("mistral-window", True), ("mixtral", False)])
+@pytest.mark.parametrize(
+    "family, pth", [("mistral", False), ("mistral-window", True), ("mixtral", False)]
+)
 def test_mistral_format_matches_transformers(zoo, family, pth):
     native, twin = zoo.mistral(family, pth=pth)
     assert_logits(our_logits(native), their_logits(tiny.load_hf(twin)))
 
 
-@pytest.mark.parametrize("shards, embedding_axis, scaled", [(1, 0, False), (2, 1, False), (2, 0, True)])
+@pytest.mark.parametrize(
+    "shards, embedding_axis, scaled", [(1, 0, False), (2, 1, False), (2, 0, True)]
+)
 def test_meta_format_matches_transformers(zoo, tmp_path, shards, embedding_axis, scaled):
     scaling = tiny.LLAMA3 | {"original_max_position_embeddings": 8192} if scaled else None
     tiny.random_model(
-        "llama", vocab_size=512, intermediate_size=224, rope_scaling=scaling, max_position_embeddings=2**17
+        "llama",
+        vocab_size=512,
+        intermediate_size=224,
+        rope_scaling=scaling,
+        max_position_embeddings=2**17,
     ).save_pretrained(tmp_path / "hf")
     tensors, _ = tiny.native_tensors(tmp_path / "hf")
     for shard in range(shards):
@@ -137,7 +132,12 @@ def test_meta_format_matches_transformers(zoo, tmp_path, shards, embedding_axis,
     )
     want = their_logits(tiny.load_hf(tmp_path / "hf"))
     assert_logits(our_logits(tmp_path), want)
-    assert open_codec(BaseModel.open(str(tmp_path)).files).text("hi<|eot_id|>") == [256, 104, 105, 265]
+    assert open_codec(BaseModel.open(str(tmp_path)).files).text("hi<|eot_id|>") == [
+        256,
+        104,
+        105,
+        265,
+    ]
     export.main(["--model", str(tmp_path), "--format", "hf", "--out", str(tmp_path / "out")])
     assert_logits(their_logits(tiny.load_hf(tmp_path / "out")), want)
 
@@ -146,19 +146,28 @@ def test_sharded_hugging_face_files_in_and_out(zoo, tmp_path, monkeypatch):
     model = tiny.random_model("llama")
     model.save_pretrained(tmp_path / "in", max_shard_size="100KB")
     tiny.tokenizer().save_pretrained(tmp_path / "in")
-    monkeypatch.setattr("finetune.weights.hf.SHARD_BYTES", 150_000)
+    monkeypatch.setattr("finetune.weights.formats.hf.SHARD_BYTES", 150_000)
     export.main(["--model", str(tmp_path / "in"), "--format", "hf", "--out", str(tmp_path / "out")])
-    assert all(len(list((tmp_path / side).glob("model-*.safetensors"))) > 2 for side in ("in", "out"))
+    assert all(
+        len(list((tmp_path / side).glob("model-*.safetensors"))) > 2 for side in ("in", "out")
+    )
     assert_logits(their_logits(tiny.load_hf(tmp_path / "out")), their_logits(model))
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tiny.TEMPLATE
-    assert (tmp_path / "out/README.md").exists() and (tmp_path / "out/generation_config.json").exists()
+    assert (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tiny.TEMPLATE
+    )
+    assert (tmp_path / "out/README.md").exists() and (
+        tmp_path / "out/generation_config.json"
+    ).exists()
 
 
 @pytest.mark.parametrize(
     "change, message",
     [
         ({"model_type": "mamba"}, "architecture mamba is not supported"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type dynamic"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "RoPE type dynamic",
+        ),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
         ({"hidden_act": "relu"}, "activation relu"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),

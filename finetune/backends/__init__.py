@@ -1,0 +1,1 @@
+"""Devices: what each is like, and how it starts. Only this package tells them apart by name."""

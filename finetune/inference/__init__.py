@@ -1,0 +1,1 @@
+"""Evaluation, generation and verification, on the engine that trains."""

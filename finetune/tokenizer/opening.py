@@ -1,0 +1,69 @@
+"""Opens the codec for a model."""
+
+import shlex
+from datetime import date
+from pathlib import Path
+
+from finetune.errors import UserError, log
+from finetune.hub import UNSTATED_SIZE, ModelFiles, locate_folder
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.files import (
+    V1_SIZE,
+    V3_SIZE,
+    as_hf_tokenizer,
+    hf_tokenizer,
+    mistral_tokenizer_file,
+    saved_template,
+)
+from finetune.tokenizer.hf_codec import HfCodec
+
+
+def extension_advice(files: ModelFiles) -> str:
+    old, new = (
+        shlex.quote(files.name),
+        shlex.quote(f"{Path(files.name).name if files.on_hub else files.name}-extended"),
+    )
+    return (
+        f"Run `python -m utils.extend_model_vocab --original_model_ckpt {old} --extended_model_ckpt {new}`, "
+        f"then set model_id_or_path to {new}"
+    )
+
+
+def read_template(name: str) -> str:
+    """From a Jinja file, or from another model."""
+    if "{%" in name:
+        return name
+    try:
+        if Path(name).is_file():
+            return Path(name).read_text(encoding="utf-8-sig")
+        tokenizer = hf_tokenizer(locate_folder(name)[0])
+    except (UserError, UnicodeError) as error:
+        raise UserError(f"chat_template should be a UTF-8 Jinja file or a model. {error}") from None
+    if not tokenizer.chat_template:
+        raise UserError(
+            f"chat_template: {name} has no chat template. Choose an instruct model, or a Jinja file."
+        )
+    return tokenizer.get_chat_template()
+
+
+def open_codec(files: ModelFiles, template: str | None = None, today: date | None = None) -> Codec:
+    native = mistral_tokenizer_file(files, quiet=False)
+    codec: Codec
+    if native and not (template or saved_template(files)):
+        from finetune.tokenizer.mistral_codec import MistralCodec
+
+        codec = MistralCodec(native, extension_advice(files))
+    else:
+        origin = "chat_template" if template else files.name
+        codec = HfCodec(as_hf_tokenizer(files), template, today or date.today(), origin)
+        for misfit in codec.misfits() if template else ():
+            log.warning(f"chat_template {misfit}.")
+    # Mistral's versions number the same words differently, so a mismatch would shift every token.
+    if native and (size := files.vocab_size()) not in (codec.size, UNSTATED_SIZE):
+        remedy = (
+            extension_advice(files)
+            if (size, codec.size) == (V1_SIZE, V3_SIZE)
+            else "Use the model's own file"
+        )
+        raise UserError(f"{native} has {codec.size:,} tokens, and the model {size:,}. {remedy}.")
+    return codec

@@ -1,0 +1,1 @@
+"""A file for each format that models and adapters are written in."""

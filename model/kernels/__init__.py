@@ -1,0 +1,1 @@
+"""The arithmetic that is written by hand for speed or memory, with its gradients."""

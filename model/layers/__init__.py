@@ -1,0 +1,1 @@
+"""Modules that any backbone can be built from."""

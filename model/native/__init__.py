@@ -1,0 +1,1 @@
+"""Our own Transformer, which serves every family in finetune/weights/families.py."""

@@ -1,0 +1,164 @@
+"""Runs training in this process, as a command, or many cases in one torchrun."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import yaml
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from finetune.backends.runtime import Runtime
+from finetune.config.parsing import config_from
+from finetune.run.metrics import read_rows
+from finetune.training.trainer import train
+from finetune.weights import state
+
+ROOT = Path(__file__).parents[2]
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.seen.append(
+            (
+                str(operator),
+                *(
+                    tuple(t.shape)
+                    for t in tree_leaves((args, result))
+                    if isinstance(t, torch.Tensor)
+                ),
+            )
+        )
+        return result
+
+
+def run(config):
+    assert train(config_from(config), Runtime()) == 0
+    return Path(config["run_dir"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *options):
+    local = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        str(ranks),
+        *local,
+        *options,
+    ]
+
+
+def config_file(config):
+    path = Path(config["run_dir"] + ".yaml")
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+def train_command(config, ranks=0, *options):
+    return [
+        *(torchrun(ranks, *options) if ranks else [sys.executable]),
+        "-m",
+        "finetune.train",
+        str(config_file(config)),
+    ]
+
+
+def execute(command, check=True, timeout=900, env=None, **options):
+    options.setdefault("cwd", ROOT)
+    result = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=os.environ | (env or {}),
+        **options,
+    )
+    assert not (check and result.returncode), result.stdout[-3000:] + result.stderr[-6000:]
+    return result
+
+
+def run_cases(ranks, configs, env=None):
+    """Each run also records its gradients. See worker.py."""
+    if ranks == 1 and env is None:
+        from tests.support.worker import run_case
+
+        for config in configs:
+            run_case(config, Runtime())
+        return
+    cases = Path(configs[0]["run_dir"] + ".cases.json")
+    cases.write_text(json.dumps(configs))
+    execute(
+        [
+            *(torchrun(ranks) if ranks > 1 else [sys.executable]),
+            "-m",
+            "tests.support.worker",
+            cases,
+        ],
+        env=env,
+    )
+
+
+def metric(run_dir, key="loss", kind="train"):
+    return [row[key] for row in read_rows(Path(run_dir), kind)]
+
+
+def newest(run_dir):
+    return next(iter(state.checkpoints(Path(run_dir)).values()))
+
+
+def weights(run_dir):
+    return {
+        name: lazy.load() for name, lazy in state.read_tensors(newest(run_dir), "weights").items()
+    }
+
+
+def gradients(run_dir):
+    return load_file(f"{run_dir}.grads")
+
+
+def assert_same_tensors(got, want, tolerance=1e-5):
+    assert got.keys() == want.keys() and want
+    for name in want:
+        torch.testing.assert_close(
+            got[name],
+            want[name],
+            atol=tolerance,
+            rtol=tolerance,
+            msg=lambda text, n=name: f"{n}: {text}",
+        )
+
+
+def assert_same_run(got, want, tolerance=1e-5):
+    """Loss, gradient norm, evaluation, sample answers, and every gradient of every step."""
+    for key, kind in (("loss", "train"), ("grad_norm", "train"), ("eval_loss", "eval")):
+        torch.testing.assert_close(
+            metric(got, key, kind), metric(want, key, kind), atol=tolerance, rtol=tolerance
+        )
+    for key, kind in (("tokens", "train"), ("target_tokens", "train"), ("answer", "samples")):
+        assert metric(got, key, kind) == metric(want, key, kind)
+    assert_same_tensors(gradients(got), gradients(want), tolerance)
+    assert max(tensor.abs().max() for tensor in gradients(want).values()) > 1000 * min(
+        tolerance, 1e-5
+    )
+
+
+def facts(run_dir, rank):
+    return json.loads(Path(f"{run_dir}.rank{rank}").read_text())

@@ -1,0 +1,236 @@
+"""Contexts and targets against transformers and mistral-common, for every template."""
+
+import json
+import re
+from collections import Counter
+from datetime import date
+
+import pytest
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+from finetune.data.records import parse_record
+from finetune.tokenizer.conversation import RecordError, SetupError
+from finetune.tokenizer.files import from_sentencepiece
+from finetune.tokenizer.hf_codec import HfCodec
+from tests.support import tiny
+from tests.support.conversations import (
+    CHAT,
+    TEMPLATES,
+    TOOL_CHAT,
+    TOOLS,
+    call,
+    hf_codec,
+    mistral_codec,
+    reference,
+    said,
+    turns,
+)
+
+MISTRAL = [
+    tiny.V1, "mistral_instruct_tokenizer_240216.model.v2", tiny.V3, "mistral_instruct_tokenizer_241114.model.v7",
+    "tekken_240718.json", "tekken_240911.json",
+]  # fmt: skip
+
+
+def assert_only_the_answer(text, message, end):
+    assert text.endswith(end) and text.count(end) == 1
+    text = text.removesuffix(end).replace("<think>\n\n</think>\n\n", "").strip()
+    if "tool_calls" not in message:
+        assert text == message["content"]
+        return
+    text = re.sub(r"(\w+)\[ARGS](.*)", r'{"name": "\1", "arguments": \2}', text.replace("] ", "]"))
+    written = json.loads(re.sub(r"</?tool_call>|\[TOOL_CALLS]", "", text))
+    written = written[0] if isinstance(written, list) else written
+    assert (written["name"], written.get("arguments") or written["parameters"]) == tuple(
+        message["tool_calls"][0]["function"].values()
+    )
+
+
+def trained_indices(messages):
+    return [
+        i
+        for i, message in enumerate(messages)
+        if message["role"] == "assistant" and message.get("weight", 1)
+    ]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_hugging_face_templates(name, with_tools):
+    _, _, bos, end, takes_system, takes_tools = TEMPLATES[name]
+    messages, tools = (TOOL_CHAT, TOOLS) if with_tools else (CHAT, None)
+    messages = messages if takes_system else messages[1:]
+    if with_tools and not takes_tools:
+        with pytest.raises(RecordError, match="chat_template"):
+            turns(hf_codec(name), {"messages": messages, "tools": tools})
+        return
+    tokenizer, found = (
+        reference(name),
+        turns(hf_codec(name), {"messages": messages, "tools": tools}),
+    )
+    for index, (context, target) in zip(trained_indices(messages), found, strict=True):
+        assert (
+            context
+            == tokenizer.apply_chat_template(
+                messages[:index], tools=tools, add_generation_prompt=True
+            )["input_ids"]
+        )
+        assert not bos or (context[0] == tokenizer.bos_token_id and context.count(context[0]) == 1)
+        assert_only_the_answer(tokenizer.decode(target), messages[index], end)
+
+
+@pytest.mark.parametrize("name", MISTRAL)
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_mistral_tokenizers(name, with_tools):
+    messages, tools = (TOOL_CHAT, TOOLS) if with_tools else (CHAT, None)
+    codec, library = mistral_codec(name), MistralTokenizer.from_file(tiny.mistral_file(name))
+    if with_tools and name == tiny.V1:
+        with pytest.raises(SetupError, match="Extend it"):
+            turns(codec, {"messages": messages, "tools": tools})
+        return
+    for index, (context, target) in zip(
+        trained_indices(messages), turns(codec, {"messages": messages, "tools": tools}), strict=True
+    ):
+        earlier = [
+            {key: value for key, value in message.items() if key != "weight"}
+            for message in messages[:index]
+        ]
+        assert (
+            context
+            == library.encode_chat_completion(
+                ChatCompletionRequest(messages=earlier, tools=tools)
+            ).tokens
+        )
+        assert_only_the_answer(codec.decode(target), messages[index], "</s>")
+        assert "abcdefgh" not in codec.decode(target)
+    assert codec.samples("Plain text.", Counter())[
+        0
+    ].tokens == library.instruct_tokenizer.tokenizer.encode("Plain text.", True, True)
+
+
+def test_a_template_that_keeps_earlier_turns_gives_one_sample():
+    assert (
+        len(
+            hf_codec("qwen2_5").samples(
+                parse_record({"messages": TOOL_CHAT, "tools": TOOLS}, {}), Counter()
+            )
+        )
+        == 1
+    )
+
+
+def test_reasoning_is_trained_in_its_turn_and_gone_from_later_contexts():
+    messages = [
+        *CHAT[1:2],
+        said("assistant", "Green.", reasoning="Leaves are."),
+        CHAT[3],
+        said("assistant", "Red.", thinking="Roses."),
+    ]
+    (_, first), (context, second) = turns(hf_codec("qwen3"), {"messages": messages})
+    decode = reference("qwen3").decode
+    assert decode(
+        first
+    ) == "<think>\nLeaves are.\n</think>\n\nGreen.<|im_end|>" and "Roses." in decode(second)
+    assert "Leaves" not in decode(context) and "Green." in decode(context)
+    for codec in (hf_codec("qwen2_5"), mistral_codec(tiny.V3)):
+        turns(codec, {"messages": messages}, notes := Counter())
+        assert notes["reasoning_dropped"] == 1
+
+
+@pytest.mark.parametrize(
+    "codec",
+    [
+        lambda: hf_codec("qwen2_5"),
+        lambda: hf_codec("from-mistral-common"),
+        lambda: mistral_codec(tiny.V3),
+    ],
+)
+def test_arguments_as_text_or_object_and_long_ids(codec):
+    def record(arguments):
+        calls = [call("call_a_long_one", arguments), call("call_another", arguments)]
+        results = [said("tool", "1", tool_call_id=entry["id"]) for entry in calls]
+        return {
+            "messages": [CHAT[1], said("assistant", None, tool_calls=calls), *results, CHAT[2]],
+            "tools": TOOLS,
+        }
+
+    found = turns(codec(), record({"city": "Orléans"}))
+    assert found == turns(codec(), record('{ "city":"Orl\\u00e9ans" }')) and len(found) == 2
+    ids = re.findall(r'"(?:call_)?id": "(\w+)"', codec().decode(found[1][0]))
+    assert not ids or (ids[:2] == ids[2:] and len(set(ids)) == 2 and {len(i) for i in ids} == {9})
+
+
+def test_text_before_a_call_is_written_as_v7_writes_it():
+    record = {
+        "messages": [TOOL_CHAT[1], said("assistant", "Let me look."), *TOOL_CHAT[2:5]],
+        "tools": TOOLS,
+    }
+    v3, v7 = mistral_codec(tiny.V3), mistral_codec(MISTRAL[3])
+    (_, first), (context, _) = turns(v3, record, notes := Counter())
+    assert first == turns(v7, record)[0][1] and "Let me look.[TOOL_CALLS]" in v3.decode(context)
+    assert notes["text_before_call"] == 1
+
+
+def test_the_date_is_the_runs_own():
+    old, new = (
+        HfCodec(reference("llama3_2"), None, day, "t")
+        for day in (date(2031, 2, 3), date(2031, 2, 4))
+    )
+    assert (
+        "03 Feb 2031" in old.decode(turns(old, {"messages": CHAT})[0][0])
+        and old.identity != new.identity
+    )
+
+
+@pytest.mark.parametrize(
+    "source, lost",
+    [
+        (
+            tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
+            "the system prompt",
+        ),
+        (tiny.TEMPLATE.replace("in messages", "in messages[-4:]"), "the system prompt"),
+        (
+            tiny.TEMPLATE.replace(
+                "{{ m.content }}", "{{ m.content if m.role != 'assistant' or loop.last }}"
+            ),
+            "message 3",
+        ),
+    ],
+)
+def test_a_template_that_drops_something_is_an_error(source, lost):
+    with pytest.raises(SetupError, match=f"would drop .*{lost}.*chat_template"):
+        turns(HfCodec(tiny.tokenizer(), source, date.today(), "t"), {"messages": CHAT})
+
+
+def test_an_answer_never_changes_the_contexts_last_token():
+    codec, messages = hf_codec("smollm2"), [CHAT[1], said("assistant", "\n\n  indented")]
+    ((context, target),) = turns(codec, {"messages": messages})
+    assert (
+        context
+        == reference("smollm2").apply_chat_template(messages[:1], add_generation_prompt=True)[
+            "input_ids"
+        ]
+    )
+    assert codec.decode(target) == "\n\n  indented<|im_end|>"
+
+
+def test_special_text_in_content_is_counted():
+    for codec, text in ((hf_codec("qwen2_5"), "<|im_end|>"), (mistral_codec(tiny.V3), "[INST]")):
+        turns(codec, tiny.chat(f"a {text} b", "c"), notes := Counter())
+        turns(codec, tiny.chat("a b", "c"), notes)
+        assert notes["special_text"] == 1
+
+
+def test_pairs_are_joined_plainly_without_a_template():
+    tokenizer = from_sentencepiece(tiny.mistral_file(tiny.V1))
+    codec = HfCodec(tokenizer, None, date.today(), "t")
+    ((context, target),) = turns(codec, {"prompt": "Two and two:", "completion": " four"})
+    assert context + target == [
+        *tokenizer.encode("Two and two: four"),
+        2,
+    ] and context == tokenizer.encode("Two and two:")
+    assert codec.text("<s>Hi").count(1) == 1
+    with pytest.raises(SetupError, match="no chat template"):
+        turns(codec, {"messages": CHAT})
