@@ -15,10 +15,11 @@ from finetune.backends.runtime import Runtime
 from finetune.config.parsing import config_from
 from finetune.config.schema import Config
 from finetune.files import write_json
-from finetune.parallel.engine import local
+from finetune.parallel.mesh import local
 from finetune.parallel.layout import Layout
 from finetune.parallel.optimizer import Optimizer
-from finetune.planning.memory import Plan, make_plan
+from finetune.planning.memory import Plan
+from finetune.planning.plan import make_plan
 from finetune.run.metrics import Row, read_rows
 from finetune.training.trainer import build_engine
 from finetune.weights.families import read_hf_config

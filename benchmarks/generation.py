@@ -9,13 +9,13 @@ from finetune.inference.generator import Generator, load_model, prompt_tokens
 from finetune.inference.verify import load_reference
 from finetune.tokenizer.conversation import Message
 from finetune.tokenizer.opening import open_codec
-from finetune.weights.base import BaseModel
+from finetune.weights.native import NativeModel
 
 TOKENS = 128
 
 
 def main() -> None:
-    base = BaseModel.open(SMOLLM)
+    base = NativeModel.open(SMOLLM)
     codec, reference = open_codec(base.files), load_reference(base, torch.float32)
     reference.set_attn_implementation("sdpa")
     generator = Generator(

@@ -30,13 +30,14 @@ from benchmarks.common import (
 from finetune.backends.peers import Peers
 from finetune.backends.runtime import Runtime
 from finetune.config.parsing import load_config
-from finetune.parallel.engine import local
+from finetune.parallel.mesh import local
 from finetune.parallel.layout import Layout
 from finetune.parallel.loading import load_base
-from finetune.planning.memory import Sizes, make_plan
-from finetune.training.preflight import blueprint_for
+from finetune.planning.memory import Sizes
+from finetune.planning.plan import make_plan
+from finetune.planning.plan import blueprint_for
 from finetune.training.trainer import build_engine
-from finetune.weights.base import BaseModel
+from finetune.weights.native import NativeModel
 from finetune.weights.export import merge_files
 from finetune.weights.formats import peft
 from finetune.weights.merge import AdapterInfo, Trained
@@ -72,7 +73,7 @@ def _runtime() -> Runtime:
 def load_rank(folder: str) -> None:
     runtime = _runtime()
     config, plan = planned(TWO_GB, {}, runtime)
-    base, engines = BaseModel.open(folder) if runtime.rank == 0 else None, []
+    base, engines = NativeModel.open(folder) if runtime.rank == 0 else None, []
     build_engine(
         *planned(shape(64, 64, 1, 4, 4, 64), {}, runtime), runtime
     )  # an idle process has its imports done
@@ -91,7 +92,7 @@ def load_rank(folder: str) -> None:
 
 
 def merge_alone(folder: str) -> None:
-    _ = BaseModel.open(folder).tensors
+    _ = NativeModel.open(folder).tensors
     report(
         peak=private_peak(
             lambda: merge_files(folder, Path(folder, "adapter"), Path(folder, "merged"), None)
@@ -102,7 +103,7 @@ def merge_alone(folder: str) -> None:
 def loading() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(Path(folder), TWO_GB)
-        base = BaseModel.open(folder)
+        base = NativeModel.open(folder)
         sizes = [lazy.nbytes for lazy in base.tensors.values()]
         print(f"{sum(sizes) / 1e9:.2f} GB, largest tensor {max(sizes) / MIB:.0f} MiB")
         for r in reports(python("benchmarks.memory", "load_rank", folder, ranks=4)):
@@ -213,7 +214,7 @@ def plan() -> None:
                 scratch / f"run{number}", ranks, model_id_or_path=str(model), device="cpu", **keys
             )
             config = load_config(scratch / f"run{number}.yaml")
-            blueprint = blueprint_for(config, BaseModel.open(str(model)), torch.float32)
+            blueprint = blueprint_for(config, NativeModel.open(str(model)), torch.float32)
             estimate = make_plan(config, blueprint, Layout(ranks), "cpu", 2**40).total / GIB
             measured = rows[-1]["peak_allocated_mem"]
             print(

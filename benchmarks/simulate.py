@@ -30,7 +30,7 @@ from finetune.training.trainer import build_engine
 from model.batch import Batch
 from model.kernels import log_probs as loss
 from model.kernels.attention import Attend, ForestAttention, heads_first
-from model.native.feed_forward import MixtureOfExperts
+from model.native.experts import MixtureOfExperts
 
 MODELS = {
     "Llama 3.1 70B": shape(8192, 28672, 80, 64, 8, 128256),

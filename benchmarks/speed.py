@@ -14,7 +14,7 @@ from benchmarks import workloads
 from benchmarks.common import SMOLLM, python, reports, train
 from finetune.backends.detection import start_runtime
 from finetune.backends.runtime import Runtime
-from finetune.weights.base import BaseModel
+from finetune.weights.native import NativeModel
 from model.args import LoraArgs
 from model.blueprint import Blueprint
 from model.kernels.matmul import matmul
@@ -121,7 +121,7 @@ def main() -> None:
     args = parser.parse_args()
     runtime = start_runtime("auto")
     rate = product_rate(
-        runtime, Blueprint(BaseModel.open(args.model).args, runtime.fast_dtype(), LoraArgs(16, 2))
+        runtime, Blueprint(NativeModel.open(args.model).args, runtime.fast_dtype(), LoraArgs(16, 2))
     )
     print(f"A matrix product runs at {rate / 1e9:,.0f} GFLOP/s.", flush=True)
     results = {}

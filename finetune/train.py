@@ -1,51 +1,51 @@
-"""Trains: `torchrun --nproc-per-node N -m finetune.train CONFIG [--key value ...]`, or with plain `python -m`."""
+"""Trains: `torchrun --nproc-per-node N -m finetune.train CONFIG [--key value ...]`."""
 
-import os
 import sys
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from finetune import command
+from finetune.backends.launch import on_every_rank
 from finetune.config.flags import help_text
 from finetune.config.parsing import load_config
-from finetune.errors import UserError, start_logging
+from finetune.errors import UserError
 
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
-def _launch(arguments: list[str], store: object = None) -> int:
-    if not arguments or arguments[0].startswith("--"):
-        raise UserError("Give the config first: python -m finetune.train CONFIG [--key value ...]")
-    config = load_config(Path(arguments[0]), arguments[1:])
-
-    from finetune.backends.detection import start_runtime
-    from finetune.training.trainer import train
-
-    runtime = start_runtime(config.device, store)  # type: ignore[arg-type]
-    status = train(config, runtime, Path(arguments[0]))
-    runtime.close()
-    return status
+_SIGNAL_STATUS = 128  # plus the signal's number, as in a shell
 
 
 def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if {"-h", "--help"} & set(arguments):
+    if arguments is None:
+        arguments = sys.argv[1:]
+    if "-h" in arguments or "--help" in arguments:
         print(help_text())
         return 0
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
-        return _launch(arguments)
+    return on_every_rank(
+        partial(_train, arguments),
+        interrupted="Interrupted. Run the same command to go on from the last checkpoint.",
+    )
 
-    from finetune.backends.peers import Peers
 
-    peers = Peers()
-    start_logging(speak=peers.rank == 0)
-    try:
-        status = _launch(arguments, peers.store)
-    except KeyboardInterrupt:
-        peers.fail(
-            UserError("Interrupted. Run the same command to go on from the last checkpoint.")
-        )
-    except Exception as error:
-        peers.fail(error)
-    peers.close()
-    return status
+def _train(arguments: list[str], store: "Store | None") -> int:
+    if not arguments or arguments[0].startswith("--"):
+        raise UserError("Give the config first: python -m finetune.train CONFIG [--key value ...]")
+    config_file = Path(arguments[0])
+    config = load_config(config_file, arguments[1:])
+
+    # torch takes seconds to import, so a mistake in the config is reported first.
+    from finetune.backends.detection import start_runtime
+    from finetune.training.stopping import StopOnSignal
+    from finetune.training.trainer import train
+
+    runtime = start_runtime(config.device, store)
+    result = train(config, runtime, config_file=config_file, stop=StopOnSignal())
+    runtime.close()
+    if result.stopped_by:
+        return _SIGNAL_STATUS + result.stopped_by
+    return 0
 
 
 if __name__ == "__main__":

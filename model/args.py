@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from model.native.projections import PROJECTIONS
-
 
 @dataclass(frozen=True)
 class LoraArgs:
@@ -11,4 +9,7 @@ class LoraArgs:
     scaling: float
     dropout: float = 0.0
     dora: bool = False
-    targets: tuple[str, ...] = PROJECTIONS
+    targets: tuple[str, ...] | None = None  # kinds of projection; None is all of them
+
+    def adapts(self, kind: str) -> bool:
+        return self.targets is None or kind in self.targets

@@ -1,97 +1,153 @@
-"""The one form in which the model, the loss and the parallel code see data."""
+"""The one form in which the model, the objective and the parallel code see data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from model.device import Device
+
+# Its tokens, and which of them are targets.
+Sample = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A forest of tokens in depth-first order.
+    """A forest of tokens in depth-first order, and the targets that they predict."""
 
-    Token i sees token j when j <= i < end[j]. The output at target_index[n] should predict
-    target_token[n], and counts target_weight[n] times.
-    """
-
+    # For each token. Token i sees token j when j <= i < end[j].
     tokens: Tensor
     positions: Tensor
     end: Tensor
-    target_index: Tensor
+    # For each target. At a fork, one token has several.
+    target_index: Tensor  # the token whose output predicts it
     target_token: Tensor
-    target_weight: Tensor
+    target_sample: Tensor  # counted in the order in which the samples were given
+    target_weight: Tensor  # 1, or 0 for padding
+    # For each sample: 1, or 0 for padding.
+    sample_weight: Tensor
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(upload(getattr(self, field.name), device) for field in fields(self)))
+    def to(self, device: Device) -> "Batch":
+        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
+        return Batch(**{name: device.upload(tensor) for name, tensor in tensors.items()})
 
     def padded(self, length: int) -> "Batch":
         """Appends a chain that no real token sees and that has no target."""
         extra = length - len(self)
-        return Batch(
-            torch.cat([self.tokens, self.tokens.new_zeros(extra)]),
-            torch.cat([self.positions, torch.arange(extra)]),
-            torch.cat([self.end, self.end.new_full((extra,), length)]),
-            self.target_index,
-            self.target_token,
-            self.target_weight,
+        return replace(
+            self,
+            tokens=_padded(self.tokens, length),
+            positions=torch.cat([self.positions, torch.arange(extra)]),
+            end=torch.cat([self.end, self.end.new_full((extra,), length)]),
         )
 
-    def with_a_target_per_token(self) -> "Batch":
-        """Gives the targets a fixed shape. Needs unshared chains: one target a token at most."""
-        where = (self.target_index,)
-        token = torch.zeros_like(self.tokens).index_put(where, self.target_token)
-        weight = torch.zeros(len(self)).index_put(where, self.target_weight)
-        return Batch(self.tokens, self.positions, self.end, torch.arange(len(self)), token, weight)
+    def with_padded_targets(self, targets: int, samples: int) -> "Batch":
+        """Gives the lists of targets and of samples fixed lengths."""
+        return replace(
+            self,
+            target_index=_padded(self.target_index, targets),
+            target_token=_padded(self.target_token, targets),
+            target_sample=_padded(self.target_sample, targets),
+            target_weight=_padded(self.target_weight, targets),
+            sample_weight=_padded(self.sample_weight, samples),
+        )
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copies to the device without making the host wait for the work queued there."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+def _padded(values: Tensor, length: int) -> Tensor:
+    assert len(values) <= length, "negative padding would cut values off"
+    return F.pad(values, (0, length - len(values)))
 
 
-def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+def unlabelled(tokens: Tensor, positions: Tensor, rows: Tensor) -> Batch:
+    """Asks what follows each of `rows`. A key-value cache says which tokens see each other."""
+    return Batch(
+        tokens=tokens,
+        positions=positions,
+        end=torch.zeros_like(tokens),
+        target_index=rows,
+        target_token=torch.zeros_like(rows),
+        target_sample=torch.arange(len(rows)),
+        target_weight=torch.ones(len(rows)),
+        sample_weight=torch.ones(len(rows)),
+    )
+
+
+def _empty_batch() -> Batch:
+    """A rank without data still has to take part in every collective."""
+    zero = torch.zeros(1, dtype=torch.long)
+    return Batch(
+        tokens=zero,
+        positions=zero,
+        end=zero + 1,
+        target_index=zero,
+        target_token=zero,
+        target_sample=zero,
+        target_weight=torch.zeros(1),
+        sample_weight=torch.zeros(1),
+    )
+
+
+def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+    if len(differences):
+        return int(differences[0])
+    return length
 
 
-def forest(samples: Sequence[tuple[np.ndarray, np.ndarray]], share: bool = False) -> Batch:
-    """Lays out (tokens, is_target) pairs. With `share`, a common prefix is laid out once."""
+def _joined(parts: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts).astype(np.int64))
+
+
+def forest(samples: Sequence[Sample], share: bool = False) -> Batch:
+    """Lays samples out one after another. With `share`, a common prefix is laid out once."""
     if not samples:
-        # A rank without data still has to take part in every collective.
-        zero = torch.zeros(1, dtype=torch.long)
-        return Batch(zero, zero, zero + 1, zero, zero, zero.float())
+        return _empty_batch()
+    inputs = [ids[:-1] for ids, _ in samples]  # the last token predicts nothing
+    order = list(range(len(samples)))
     if share:
-        samples = sorted(samples, key=lambda sample: sample[0][:-1].tobytes())
-    tokens, positions, end = np.zeros((3, sum(len(ids) for ids, _ in samples)), dtype=np.int64)
-    target_index, target_token = [], []
-    path = np.zeros(0, dtype=np.int64)  # where each token of the latest sample lies
+        # Sorted, each sample shares all that it can with the one before it.
+        order.sort(key=lambda number: inputs[number].tobytes())
+
+    room = sum(len(ids) for ids in inputs)
+    tokens = np.zeros(room, dtype=np.int64)
+    positions = np.zeros(room, dtype=np.int64)
+    end = np.zeros(room, dtype=np.int64)
     size = 0
-    for ids, is_target in samples:
-        inputs = ids[:-1]  # the last token predicts nothing
-        shared = common_prefix(tokens[path], inputs) if share else 0
-        end[path[shared:]] = size
-        new = np.arange(size, size + len(inputs) - shared)
-        tokens[new], positions[new] = inputs[shared:], np.arange(shared, len(inputs))
+    path = np.zeros(0, dtype=np.int64)  # where each token of the latest sample lies
+    target_index = []
+    target_token = []
+    target_sample = []
+    for number in order:
+        own = inputs[number]
+        shared = _common_prefix(tokens[path], own) if share else 0
+        end[path[shared:]] = size  # no later token sees the rest of the previous sample
+        new = np.arange(size, size + len(own) - shared)
+        tokens[new] = own[shared:]
+        positions[new] = np.arange(shared, len(own))
         path = np.concatenate([path[:shared], new])
         size += len(new)
-        target_index.append(path[is_target[1:]])
-        target_token.append(ids[1:][is_target[1:]])
+
+        ids, is_target = samples[number]
+        predicts_target = is_target[1:]
+        target_index.append(path[predicts_target])
+        target_token.append(ids[1:][predicts_target])
+        target_sample.append(np.full(predicts_target.sum(), number))
     end[path] = size
-    index, token = np.concatenate(target_index), np.concatenate(target_token).astype(np.int64)
-    arrays = (
-        tokens[:size],
-        positions[:size],
-        end[:size],
-        index,
-        token,
-        np.ones(len(index), np.float32),
+
+    return Batch(
+        tokens=torch.from_numpy(tokens[:size]),
+        positions=torch.from_numpy(positions[:size]),
+        end=torch.from_numpy(end[:size]),
+        target_index=_joined(target_index),
+        target_token=_joined(target_token),
+        target_sample=_joined(target_sample),
+        target_weight=torch.ones(sum(len(part) for part in target_index)),
+        sample_weight=torch.ones(len(samples)),
     )
-    return Batch(*map(torch.from_numpy, arrays))

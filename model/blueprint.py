@@ -1,94 +1,110 @@
-"""Which parameters a run has, which of them train, and how each is stored."""
+"""A backbone as one run has it: which parameters it adds, which train, and how each is stored."""
 
 import math
 import zlib
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from model.args import LoraArgs
-from model.layers.linear import add_adapters, projections
-from model.native.args import ModelArgs
-from model.native.projections import PROJECTIONS
-from model.native.transformer import TrainedRows, Transformer, tensor_shapes
+from model.backbone import Backbone, BuildOptions, Network
+from model.layers.linear import Projection, projections
+from model.layers.table import tables
+from model.parameters import ParameterInfo, Role, describe
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    args: ModelArgs
-    dtype: torch.dtype
+    backbone: Backbone
+    dtype: torch.dtype  # of the arithmetic
     lora: LoraArgs | None  # None trains every weight
     trained_rows: range = range(0)  # of the embedding and the head, beside the adapters
     quantize: str | None = None
-    stored_as: dict[str, torch.dtype] = field(
-        default_factory=dict
-    )  # in the checkpoint; bf16 where not given
+    # Each tensor's dtype in the checkpoint. One that is not given counts as bfloat16.
+    stored_as: dict[str, torch.dtype] = field(default_factory=dict)
+    # In place of `lora`, for a model that is only run: its adapters, if any, by module.
+    saved_adapters: dict[str, LoraArgs] | None = None
 
-    def __getstate__(self) -> dict[str, object]:
-        return {
-            entry.name: getattr(self, entry.name) for entry in fields(self)
-        }  # without the cached model
-
-    def build(self, layers: range | None = None) -> Transformer:
+    def build(self, options: BuildOptions) -> Network:
         """On the meta device."""
         with torch.device("meta"):
-            model = Transformer(self.args, self.dtype, layers)
-            if self.lora:
-                self._freeze(model, self.lora)
-        return model
+            network = self.backbone.build(self.dtype, options)
+            if self.lora is None and self.saved_adapters is None:
+                return network
+            network.requires_grad_(False)
+            self._unfreeze_tables(network)
+            self._narrow_frozen_weights(network)
+            for name, linear in projections(network).items():
+                assert linear.projection
+                if self.quantize:
+                    linear.store_quantized(self.quantize)
+                if lora := self._adapter_of(name, linear.projection):
+                    linear.add_adapter(lora, options.tensor_ranks)
+        return network
 
-    def _freeze(self, model: Transformer, lora: LoraArgs) -> None:
-        add_adapters(model, lora)
-        for table in filter(None, (model.tok_embeddings, model.output)):
-            if len(self.trained_rows) == self.args.vocab_size:
+    def _adapter_of(self, module: str, projection: Projection) -> LoraArgs | None:
+        if self.saved_adapters is not None:
+            return self.saved_adapters.get(module)
+        if self.lora and self.lora.adapts(projection.kind):
+            return self.lora
+        return None
+
+    def _unfreeze_tables(self, network: Network) -> None:
+        for table in tables(network):
+            if len(self.trained_rows) == self.backbone.vocab_size:
                 table.requires_grad_(True)
             elif self.trained_rows:
-                table.rows = TrainedRows(self.trained_rows, self.args.dim)
-        for name, parameter in model.named_parameters():
-            if not parameter.requires_grad:  # widening it would cost memory and add nothing
-                stored = self.stored_as.get(name, torch.bfloat16)
-                parameter.data = parameter.data.to(
-                    stored if stored.itemsize < self.dtype.itemsize else self.dtype
-                )
-        for linear in projections(model, PROJECTIONS).values() if self.quantize else ():
-            linear.store_quantized(str(self.quantize))
+                table.train_rows(self.trained_rows)
+
+    def _narrow_frozen_weights(self, network: Network) -> None:
+        """To the checkpoint's dtype, or the arithmetic's. A wider copy would add nothing."""
+        for name, parameter in network.named_parameters():
+            if parameter.requires_grad:
+                continue
+            stored = self.stored_as.get(name, torch.bfloat16)
+            if stored.itemsize < self.dtype.itemsize:
+                parameter.data = parameter.data.to(stored)
+            else:
+                parameter.data = parameter.data.to(self.dtype)
 
     @cached_property
-    def parameters(self) -> dict[str, nn.Parameter]:
-        return dict(self.build().named_parameters())
+    def parameters(self) -> dict[str, ParameterInfo]:
+        network = self.build(BuildOptions())
+        return describe(network, network.blocks())
 
     @cached_property
     def trainable(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(p.shape) for name, p in self.parameters.items() if p.requires_grad}
+        return {name: info.shape for name, info in self.parameters.items() if info.trains}
 
     def counts(self) -> tuple[int, int]:
-        """Trainable and total parameters. A quantised weight counts as the numbers that it stands for."""
-        base = tensor_shapes(self.args)
-        return sum(map(math.prod, self.trainable.values())), sum(
-            map(math.prod, (self.trainable | base).values())
-        )
+        """Trainable and total parameters. A quantised weight counts as it would unquantised."""
+        every_shape = self.trainable | self.backbone.shapes
+        trainable = sum(math.prod(shape) for shape in self.trainable.values())
+        total = sum(math.prod(shape) for shape in every_shape.values())
+        return trainable, total
 
     def initial_adapter(self, name: str, seed: int) -> Tensor:
-        """B is zero and A Kaiming-uniform, from a generator of its own so that no layout changes it."""
-        shape = self.trainable[name]
-        if name.endswith(".B"):
-            return torch.zeros(shape)
+        """B is zero. A is Kaiming-uniform, from its own generator, so no layout changes it."""
+        info = self.parameters[name]
+        if info.role is Role.LORA_B:
+            return torch.zeros(info.shape)
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5), generator=generator)
+        empty = torch.empty(info.shape)
+        return nn.init.kaiming_uniform_(empty, a=math.sqrt(5), generator=generator)
 
     def flops(self, tokens: float, targets: float, pairs: float) -> float:
-        """The arithmetic that a step needs, without recomputation. `pairs` counts the keys that queries see."""
-        args, passes = self.args, 2 if self.lora else 3
+        """A step's arithmetic, without recomputation. `pairs` counts the keys that queries see."""
+        backbone = self.backbone
         per_token = 0
-        for layer in range(args.n_layers):
-            experts = args.experts_of(layer)
-            hidden = experts.per_token * experts.hidden_dim if experts else args.hidden_dim
-            per_token += args.dim * (
-                2 * (args.n_heads + args.n_kv_heads) * args.head_dim + (2 + args.gated) * hidden
-            )
-        attention = 3 * 2 * pairs * args.n_layers * args.n_heads * args.head_dim
-        return 2 * (
-            passes * (tokens * per_token + targets * args.vocab_size * args.dim) + attention
-        )
+        per_pair = 0
+        for layer in range(backbone.n_layers):
+            per_token += backbone.block_cost(layer, self.lora, static_shapes=False).multiply_adds
+            if attention := backbone.attention_shape(layer):
+                per_pair += 2 * attention.n_heads * attention.head_dim  # the scores, and the values
+        per_target = backbone.vocab_size * backbone.dim
+        # A product runs forward, and backward once for each factor that needs a gradient.
+        weight_products = 2 if self.lora else 3
+        in_weights = weight_products * (tokens * per_token + targets * per_target)
+        return 2 * (in_weights + 3 * pairs * per_pair)

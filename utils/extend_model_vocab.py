@@ -34,10 +34,10 @@ def main(arguments: list[str] | None = None) -> None:
     require_new(out, "--extended_model_ckpt")
     tokens = _read_tokens(args.add_tokens) if args.add_tokens else None
 
-    from finetune.weights.base import BaseModel
+    from finetune.weights.native import NativeModel
     from finetune.weights.vocabulary import add_tokens, extend_to_v3
 
-    base = BaseModel.open(args.original_model_ckpt)
+    base = NativeModel.open(args.original_model_ckpt)
     new = add_tokens(base, tokens, out) if tokens else extend_to_v3(base, out)
     log.info(
         f"Wrote {out}, with new tokens {new.start} to {new.stop - 1}. Train them with lora.train_embeddings: new."

@@ -1,71 +1,119 @@
 """Compares our logits and loss with transformers' on the same batches. Exits 1 if they differ."""
 
 import argparse
+import tempfile
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from finetune import command
+from finetune.backends.launch import on_every_rank
 from finetune.errors import UserError, log
 from utils._arguments import DTYPES, number
 
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+    from finetune.inference.saved_model import SavedModel
+    from model.batch import Sample
+
+
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", help="a folder or a hub id (default: the checkpoint's base)")
+    add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
+    add("--baseline", help="what transformers loads instead: an export, or a copy of the model")
+    add("--data", help="a data file (default: built-in text)")
+    add("--columns", nargs="*", default=[], metavar="FIELD=NAME", help="as data.columns")
+    add("--batches", type=number(int), default=10)
+    add("--seq_len", type=number(int), default=2048)
+    add("--dtype", choices=DTYPES, default="float32")
+    add("--device", default="auto", help="for our model")
+    add("--baseline_device", help="for transformers' (default: the same)")
+    add("--tolerance", type=number(float), help="mean error, as a share of the logits' deviation")
+    return parser.parse_args(arguments)
+
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a folder or a hub id (default: the checkpoint's base)")
-    parser.add_argument(
-        "--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest"
-    )
-    parser.add_argument(
-        "--baseline",
-        help="what transformers loads instead: an export, or another copy of the model",
-    )
-    parser.add_argument("--data", help="a data file (default: built-in text)")
-    parser.add_argument(
-        "--columns", nargs="*", default=[], metavar="FIELD=NAME", help="as data.columns"
-    )
-    parser.add_argument("--batches", type=number(int), default=10)
-    parser.add_argument("--seq_len", type=number(int), default=2048)
-    parser.add_argument("--dtype", choices=DTYPES, default="float32")
-    parser.add_argument("--device", default="auto", help="for our model")
-    parser.add_argument("--baseline_device", help="for transformers' (default: the same)")
-    parser.add_argument(
-        "--tolerance", type=number(float), help="mean error, as a share of the logits' deviation"
-    )
-    args = parser.parse_args(arguments)
+    return on_every_rank(partial(_verify, _parse(arguments)))
 
-    import torch
 
+def _verify(args: argparse.Namespace, store: "Store | None") -> int:
+    from finetune.backends.detection import start_on_device, usable_device
     from finetune.inference import verify
-    from finetune.inference.generator import device_named
-    from finetune.tokenizer.opening import open_codec
-    from finetune.weights.trained import open_model
+    from finetune.inference.reference import load_reference
+    from finetune.inference.saved_model import SavedModel
 
-    devices = device_named(args.device), device_named(args.baseline_device or args.device)
-    base, trained = open_model(args.model, args.checkpoint)
-    codec = open_codec(base.files, trained.recipe.chat_template if trained else None)
-    columns = dict(pair.partition("=")[::2] for pair in args.columns)
-    samples = verify.batches(codec, args.data, columns, args.batches, max(args.seq_len, 2))
-    if max(tokens.max() for tokens, _ in samples) >= base.args.vocab_size:
+    runtime = start_on_device(usable_device(args.device), store)
+    their_place = runtime.device.place
+    if args.baseline_device:
+        their_place = usable_device(args.baseline_device)
+    dtype = runtime.dtype(args.dtype)
+    saved = SavedModel(args.model, args.checkpoint)
+    samples = runtime.from_rank0(lambda: _samples(args, saved))
+    tolerance = args.tolerance
+    if tolerance is None:
+        tolerance = runtime.from_rank0(
+            lambda: verify.default_tolerance(saved, args.baseline, dtype)
+        )
+
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        our_results = verify.run_ours(runtime, saved, samples, dtype, scratch)
+
+        def compare() -> bool:
+            reference = load_reference(saved.base, saved.trained, args.baseline, dtype, scratch)
+            return _report(reference.to(their_place).eval(), samples, our_results, tolerance)
+
+        passed = runtime.from_rank0(compare)
+    runtime.close()
+    return 0 if passed else 1
+
+
+def _samples(args: argparse.Namespace, saved: "SavedModel") -> list["Sample"]:
+    from finetune.inference.verify_samples import built_in_samples, first_samples
+
+    seq_len = max(args.seq_len, 2)
+    if args.data is None:
+        samples = built_in_samples(saved.codec, args.batches, seq_len)
+    else:
+        columns = {}
+        for pair in args.columns:
+            field, _, name = pair.partition("=")
+            columns[field] = name
+        samples = first_samples(saved.codec, args.data, columns, args.batches, seq_len)
+    if max(tokens.max() for tokens, _ in samples) >= saved.base.backbone.vocab_size:
         raise UserError(
-            f"The tokenizer of {base.files.name} has more tokens than the model. Use the model's own."
+            f"The tokenizer of {saved.base.files.name} has more tokens than the model. "
+            "Use the model's own."
         )
-    dtype = getattr(torch, args.dtype)
-    tolerance = args.tolerance or verify.tolerance(base, trained, args.baseline, dtype)
+    return samples
+
+
+def _report(
+    reference: Any, samples: list["Sample"], our_results: list[Path], tolerance: float
+) -> bool:
+    """Prints each sample's errors. Returns whether all are within the tolerance."""
+    from finetune.inference.verify import difference
+
     failures = 0
-    for count, d in enumerate(
-        verify.compare(base, trained, args.baseline, samples, devices, dtype), 1
-    ):
-        failures += not d.within(tolerance)
+    for count, (sample, ours) in enumerate(zip(samples, our_results, strict=True), 1):
+        error = difference(reference, sample, ours)
+        verdict = "ok"
+        if not error.within(tolerance):
+            verdict = "DIFFERENT"
+            failures += 1
         log.info(
-            f"batch {count:2}: {d.tokens:5} tokens  logit error largest {d.largest:.2e} mean {d.mean:.2e}  "
-            f"loss error {d.loss:.2e}  {'ok' if d.within(tolerance) else 'DIFFERENT'}"
+            f"batch {count:2}: {error.tokens:5} tokens  logit error largest {error.largest:.2e} "
+            f"mean {error.mean:.2e}  loss error {error.loss:.2e}  {verdict}"
         )
-    verdict = (
-        f"FAILED: {failures} of {len(samples)} batches differ by more than"
-        if failures
-        else "Passed, within"
-    )
-    log.info(f"{verdict} {tolerance:g} of the logits' standard deviation.")
-    return int(failures > 0)
+    bound = f"{tolerance:g} of the logits' standard deviation"
+    if failures:
+        log.info(f"FAILED: {failures} of {len(samples)} batches differ by more than {bound}.")
+    else:
+        log.info(f"Passed, within {bound}.")
+    return failures == 0
 
 
 if __name__ == "__main__":

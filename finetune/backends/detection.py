@@ -1,34 +1,98 @@
-"""Chooses the runtime for the config's `device`."""
+"""From a device's name to its backend, or to a started runtime."""
 
 import torch
 import torch.distributed as dist
 
-from finetune.backends import neuron
-from finetune.backends.runtime import CudaRuntime, Runtime, host_memory
-from finetune.errors import UserError
+from finetune.backends import host, neuron
+from finetune.backends.backend import Backend
+from finetune.backends.cpu import CPU, CpuRuntime
+from finetune.backends.cuda import CUDA, CudaRuntime
+from finetune.backends.plain import PlainRuntime
+from finetune.backends.runtime import Runtime
+from finetune.backends.xla import XlaRuntime
+from finetune.errors import UserError, brief
 
 RUNTIMES: dict[str, type[Runtime]] = {
-    "cpu": Runtime,
+    "cpu": CpuRuntime,
     "cuda": CudaRuntime,
     "neuron": neuron.NeuronRuntime,
-    "xla": neuron.XlaRuntime,
+    "xla": XlaRuntime,
 }
 
 
 def detect(wanted: str) -> str:
     if wanted != "auto":
         return wanted
-    return "cuda" if torch.cuda.is_available() else neuron.detect() or "cpu"
-
-
-def typical_capacity(device: str, ranks: int) -> int:
-    """A rank's memory on this machine, without starting the device."""
-    if device == "cpu":
-        return host_memory() // ranks
-    if device == "cuda" and torch.cuda.is_available():
-        return torch.cuda.get_device_properties(0).total_memory
-    raise UserError(f"The memory of device: {device} is not known here. Give --memory in GiB.")
+    if torch.cuda.is_available():
+        return "cuda"
+    return neuron.detect() or "cpu"
 
 
 def start_runtime(wanted: str, store: dist.Store | None = None) -> Runtime:
+    """For the config's `device`."""
     return RUNTIMES[detect(wanted)](store)
+
+
+def usable_device(name: str) -> torch.device:
+    """For a `--device` flag, which takes any of PyTorch's names."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        torch.empty(0, device=name)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(
+            f"Device {brief(name)} can't be used ({brief(error, 100)}). Try cpu or cuda:0."
+        ) from error
+    return torch.device(name)
+
+
+def start_on_device(place: torch.device, store: dist.Store | None = None) -> Runtime:
+    if place.type == "cpu":
+        return CpuRuntime(store)
+    if place.type == "cuda" and place.index is None:
+        return CudaRuntime(store)
+    if store is not None:
+        raise UserError(f"Several ranks can't share device {place}. Use --device cuda or cpu.")
+    if place.type == "cuda":
+        return CudaRuntime(index=place.index)
+    return PlainRuntime(place)
+
+
+def backend_to_plan_for(wanted: str, memory_is_given: bool) -> Backend:
+    backend = RUNTIMES[detect(wanted)].backend
+    if wanted == "auto" and memory_is_given and backend is CPU:
+        return CUDA  # someone who names a memory size asks about a GPU, even from a laptop
+    return backend
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def typical_capacity(backend: Backend, ranks: int) -> int:
+    """A rank's memory on this machine, without starting the device."""
+    if backend is CPU:
+        return host.total_memory() // ranks
+    if backend is CUDA and torch.cuda.is_available():
+        return torch.cuda.get_device_properties(0).total_memory
+    raise UserError(
+        f"The memory of device: {backend.name} is not known here. Give --memory in GiB."
+    )
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Each device's allocator has its own words for it."""
+    signs = (
+        "can't allocate memory",
+        "Cannot allocate memory",
+        "out of memory",
+        "RESOURCE_EXHAUSTED",
+        "bad_alloc",
+    )
+    while error is not None:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return True
+        if any(sign in str(error) for sign in signs):
+            return True
+        error = error.__cause__
+    return False

@@ -1,102 +1,94 @@
-"""Device, process group and dtype: the only place that asks which hardware this is."""
+"""A started device, and the ranks that work with it. Each backend has a subclass."""
 
-import ctypes
 import os
-import resource
-import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from finetune.errors import UserError
-from model.kernels.attention import ForestAttention
-from model.kernels.flex import FlexAttention
-from model.kernels.segments import SegmentAttention
+from finetune.backends import host
+from finetune.backends.backend import Backend
+from model.device import Device
 from model.layers import quantize
 
 T = TypeVar("T")
 
-# Long enough for rank 0 to download, tokenize or save while the others wait. Failures don't wait for it.
+# Long enough for rank 0 to download, tokenize or save while the others wait. A failure doesn't
+# wait for it.
 TIMEOUT = timedelta(hours=6)
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets, by the first name that matches.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "B200": 2250, "A100": 312,
-    "L40S": 362, "RTX 4090": 165,
-}  # fmt: skip
 
 
-class Runtime:
-    """The CPU, and the behaviour that other devices start from."""
-
-    name = "cpu"
-    backend = "gloo"
+class Runtime(ABC):
+    backend: Backend
+    collectives = "gloo"
     timeout = TIMEOUT
-    mask: type[ForestAttention] = SegmentAttention
-    static_shapes = False
-    compiles = False
-    fused_optimizer = True
-    results_are_real = True
+    traces_only = False  # the device records graphs, and every value that it gives is a dummy
 
     def __init__(self, store: dist.Store | None = None) -> None:
-        self.rank = int(os.environ["RANK"]) if store else 0
-        self.world = int(os.environ["WORLD_SIZE"]) if store else 1
-        self.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if store else 0
-        self.local_world = int(os.environ.get("LOCAL_WORLD_SIZE", self.world)) if store else 1
+        """`store` is where the ranks meet. Without one, this process works alone."""
+        self.rank = 0
+        self.world = 1
+        self.local_rank = 0
+        self.local_world = 1
+        if store is not None:
+            self.rank = int(os.environ["RANK"])
+            self.world = int(os.environ["WORLD_SIZE"])
+            self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+            self.local_world = int(os.environ.get("LOCAL_WORLD_SIZE", self.world))
         self.host_group: dist.ProcessGroup | None = None
         # A pool of compile workers would die of the signal that asks for a last checkpoint.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-        self.device = self.start(store)
-        quantize.prepare_device(self.device)
+        self.device = Device(self.start(store), self.backend.kernels)
+        quantize.prepare_device(self.device.place)
 
+    @abstractmethod
     def start(self, store: dist.Store | None) -> torch.device:
-        _keep_freed_memory()
-        self.join(store)
-        return torch.device("cpu")
+        """Prepares the device, and calls `join` when the device's library wants it called."""
 
     def join(self, store: dist.Store | None) -> None:
-        if store is not None:
-            dist.init_process_group(
-                self.backend,
-                store=store,
-                rank=self.rank,
-                world_size=self.world,
-                timeout=self.timeout,
-            )
-            # Objects and flags travel on the host, so that they never make a device wait.
-            self.host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        if store is None:
+            return
+        dist.init_process_group(
+            self.collectives,
+            store=store,
+            rank=self.rank,
+            world_size=self.world,
+            timeout=self.timeout,
+        )
+        # Objects and flags travel on the host, so that they never make a device wait.
+        self.host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
-    def dtype(self, wanted: str) -> torch.dtype:
-        return self.fast_dtype() if wanted == "auto" else getattr(torch, wanted)
+    def close(self) -> None:
+        if self.host_group is not None:
+            dist.destroy_process_group()
 
-    def fast_dtype(self) -> torch.dtype:
-        return torch.float32
+    # Between ranks
 
     def from_rank0(self, produce: Callable[[], T]) -> T:
         """Runs `produce` on rank 0 alone, and gives every rank its result."""
-        box: list[Any] = [produce() if self.rank == 0 else None]
+        box: list[Any] = [None]
+        if self.rank == 0:
+            box[0] = produce()
         if self.world > 1:
             dist.broadcast_object_list(box, 0, self.host_group)
         return box[0]
 
-    def barrier(self) -> None:
-        self.max_over_ranks(0)
-
     def max_over_ranks(self, value: int) -> int:
-        """The largest value over the ranks. Also a barrier."""
         shared = torch.tensor(int(value))
         if self.world > 1:
             dist.all_reduce(shared, dist.ReduceOp.MAX, self.host_group)
         return int(shared)
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def barrier(self) -> None:
+        self.max_over_ranks(0)
+
+    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
         if self.world > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -108,96 +100,41 @@ class Runtime:
         if self.world == 1:
             assert tensor is not None
             return tensor
-        place = self.device if self.backend == "nccl" else torch.device("cpu")
-        tensor = (
-            torch.empty(shape, dtype=dtype, device=place)
-            if tensor is None
-            else tensor.to(place).contiguous()
-        )
-        dist.broadcast(tensor, 0, None if self.backend == "nccl" else self.host_group)
+        place, group = self.fastest_route()
+        if tensor is None:
+            tensor = torch.empty(shape, dtype=dtype, device=place)
+        else:
+            tensor = tensor.to(place).contiguous()
+        dist.broadcast(tensor, 0, group)
         return tensor
+
+    def fastest_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
+        return torch.device("cpu"), self.host_group
+
+    # On the device
+
+    def dtype(self, wanted: str) -> torch.dtype:
+        return self.backend.dtype(wanted)
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def recomputed(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def checkpointed(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`forward` with activation checkpointing."""
         return partial(checkpoint, forward, use_reentrant=False)
 
-    def end_graph(self) -> None:
+    def end_graph(self) -> None:  # noqa: B027
         """Where a lazy device runs what it has traced."""
+
+    def free_cache(self) -> None:  # noqa: B027
+        """Gives back the memory that the device's allocator keeps for later."""
 
     def memory(self) -> tuple[int, int]:
         """Bytes in use now, and at most so far."""
-        now = psutil.Process().memory_info().rss
-        status = Path("/proc/self/status")
-        if status.exists():  # unlike getrusage, this does not inherit the parent's peak
-            return now, int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
-        return now, max(now, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        return host.process_memory()
 
     def capacity(self) -> int:
-        return host_memory() // self.local_world
+        return host.total_memory() // self.local_world
 
     def peak_flops(self) -> float | None:
         return None
-
-    def close(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group()
-
-
-class CudaRuntime(Runtime):
-    name = "cuda"
-    backend = "nccl"
-    timeout = timedelta(
-        minutes=30
-    )  # a hung collective costs GPU hours, and the long waits are all on the host
-    mask = FlexAttention
-    compiles = True
-
-    def start(self, store: dist.Store | None) -> torch.device:
-        count = torch.cuda.device_count()
-        if self.local_world > count:
-            raise UserError(
-                f"device: cuda needs a GPU for each of {self.local_world} ranks, and PyTorch sees {count}. "
-                "Lower --nproc-per-node, or set device: cpu."
-            )
-        torch.cuda.set_device(self.local_rank)
-        self.join(store)
-        return torch.device("cuda", self.local_rank)
-
-    def fast_dtype(self) -> torch.dtype:
-        return (
-            torch.bfloat16
-            if torch.cuda.is_bf16_supported(including_emulation=False)
-            else torch.float16
-        )
-
-    def memory(self) -> tuple[int, int]:
-        return torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
-
-    def capacity(self) -> int:
-        return torch.cuda.get_device_properties(self.device).total_memory
-
-    def peak_flops(self) -> float | None:
-        card = torch.cuda.get_device_name(self.device) + " "
-        known = (
-            tflops
-            for name, tflops in _PEAK_TFLOPS.items()
-            if f"{name} " in card or f"{name}-" in card
-        )
-        return next((tflops * 1e12 for tflops in known if "Laptop" not in card), None)
-
-
-def host_memory() -> int:
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(psutil.virtual_memory().total, int(text) if text.isdigit() else sys.maxsize)
-
-
-def _keep_freed_memory() -> None:
-    """Stops glibc from returning a step's buffers to the kernel, only to fault them in again."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt:
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**25)

@@ -1,74 +1,77 @@
-"""Generates with a key-value cache, for several prompts at once."""
+"""Generates tokens with a key-value cache, for several prompts at once."""
 
 from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor
 
-from finetune.files import read_json
-from finetune.hub import ModelFiles
-from finetune.tokenizer.codec import Codec
-from model.batch import Batch
-from model.kernels.cache import KeyValueCache
-
-NextTokens = Callable[[Batch, KeyValueCache], list[int]]
+from finetune.parallel.engine import Engine
+from model.batch import Batch, unlabelled
+from model.kernels.cache import PADDING, KeyValueCache
 
 
-def stop_tokens(files: ModelFiles, codec: Codec) -> set[int]:
-    path = files.folder / "generation_config.json"
-    listed = read_json(path).get("eos_token_id") if path.exists() else None
-    return {
-        codec.eos,
-        codec.stop_token,
-        *(listed if isinstance(listed, list) else [] if listed is None else [listed]),
-    }
+def likeliest(logits: Tensor) -> Tensor:
+    return logits.max(-1).indices
+
+
+def sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
+    """On the host, so that a seed gives the same answer on any device."""
+    logits = logits.cpu()
+    scaled = (logits - logits.amax(-1, keepdim=True)) / temperature
+    probabilities, order = scaled.softmax(-1).sort(descending=True)
+    mass_before = probabilities.cumsum(-1) - probabilities
+    nucleus = probabilities * (mass_before < top_p)
+    return order.gather(1, torch.multinomial(nucleus, 1, generator=generator))[:, 0]
 
 
 def generate(
-    next_tokens: NextTokens,
+    engine: Engine,
     prompts: list[list[int]],
     stop: Collection[int],
     limit: int,
-    device: torch.device,
-    multiple: int = 1,
-    static_shapes: bool = False,
+    pick: Callable[[Tensor], Tensor] = likeliest,
 ) -> Iterator[list[list[int]]]:
-    """Yields the answers so far after each token. Finished prompts ride along, so that shapes never change."""
-    cache = KeyValueCache(
-        sum(map(len, prompts)) + (limit + 1) * (len(prompts) + multiple), device, static_shapes
-    )
+    """Yields the answers so far after each token. Every rank must call it, and alike.
+
+    Prompts that are answered ride along, so that shapes never change.
+    """
+    multiple = engine.sharding.token_ranks
+    capacity = sum(len(prompt) for prompt in prompts) + (limit + 1) * (len(prompts) + multiple)
+    cache = KeyValueCache(capacity, engine.runtime.device, engine.settings.static_shapes)
     answers: list[list[int]] = [[] for _ in prompts]
-    fresh, lengths, open_ones = prompts, [0] * len(prompts), set(range(len(prompts)))
+    unfinished = set(range(len(prompts)))
+    cached = [0] * len(prompts)  # how many tokens of each sequence
+    fresh = prompts
     for _ in range(limit):
-        rows = [
-            (token, lengths[n] + at, n)
-            for n, tokens in enumerate(fresh)
-            for at, token in enumerate(tokens)
-        ]
-        ids, positions, owners = torch.tensor(
-            rows + [(0, 0, -1)] * (-len(rows) % multiple)
-        ).T.contiguous()
-        last = torch.tensor([len(tokens) for tokens in fresh]).cumsum(0) - 1
-        cache.admit(owners, positions)
-        chosen = next_tokens(
-            Batch(ids, positions, positions, last, last, torch.ones(len(last))), cache
-        )
-        lengths = [length + len(tokens) for length, tokens in zip(lengths, fresh, strict=True)]
+        batch, owners = _next_batch(fresh, cached, multiple)
+        cache.admit(owners, batch.positions)
+        chosen = engine.next_tokens(batch, cache, pick)
+        for number, token in enumerate(chosen):
+            cached[number] += len(fresh[number])
+            if token in stop:
+                unfinished.discard(number)
+            if number in unfinished:
+                answers[number].append(token)
         fresh = [[token] for token in chosen]
-        open_ones -= {n for n, token in enumerate(chosen) if token in stop}
-        for n in open_ones:
-            answers[n].append(chosen[n])
         yield answers
-        if not open_ones:
+        if not unfinished:
             return
 
 
-def pick(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> list[int]:
-    if temperature == 0:
-        return logits.argmax(-1).tolist()
-    logits = logits.cpu()
-    probabilities, order = (
-        ((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1).sort(descending=True)
-    )
-    kept = probabilities * (probabilities.cumsum(-1) - probabilities < top_p)
-    return order.gather(1, torch.multinomial(kept, 1, generator=generator))[:, 0].tolist()
+def _next_batch(fresh: list[list[int]], cached: list[int], multiple: int) -> tuple[Batch, Tensor]:
+    """Each sequence's fresh tokens, padded to a multiple; and which sequence each belongs to."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    owners: list[int] = []
+    last_rows = []
+    for number, own in enumerate(fresh):
+        tokens += own
+        positions += range(cached[number], cached[number] + len(own))
+        owners += [number] * len(own)
+        last_rows.append(len(tokens) - 1)
+    while len(tokens) % multiple:
+        tokens.append(0)
+        positions.append(0)
+        owners.append(PADDING)
+    batch = unlabelled(torch.tensor(tokens), torch.tensor(positions), torch.tensor(last_rows))
+    return batch, torch.tensor(owners)

@@ -1,109 +1,85 @@
-"""A whole model on one device, for generating and verifying."""
+"""Answers conversations in text."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from finetune.errors import UserError, brief
-from finetune.inference.generation import generate, pick
+from finetune.files import read_json
+from finetune.hub import ModelFiles
+from finetune.inference.generation import generate, likeliest, sample
+from finetune.inference.saved_model import SavedModel
+from finetune.parallel.engine import Engine
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
-from finetune.weights.base import BaseModel
-from finetune.weights.merge import Trained, merged
-from model.args import LoraArgs
-from model.batch import Batch
-from model.kernels.cache import KeyValueCache
-from model.layers.linear import Adapter
-from model.native.transformer import Transformer
+
+_UNFINISHED_CHARACTER = "\ufffd"
 
 
-def device_named(name: str) -> torch.device:
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(
-            f"Device {brief(name)} can't be used ({brief(error, 100)}). Try cpu or cuda:0."
-        ) from error
-
-
-def load_model(
-    base: BaseModel,
-    trained: Trained | None,
-    device: torch.device,
-    dtype: torch.dtype,
-    merge: bool = True,
-) -> Transformer:
-    """Without `merge`, adapters stay beside their weights, as in training."""
-    adapters = {}
-    with torch.device("meta"):
-        model = Transformer(base.args, dtype)
-        if trained and not merge:
-            for name in trained.adapted:
-                linear, parts = model.get_submodule(name), trained.adapter(name)
-                lora = LoraArgs(
-                    parts["A"].shape[0], trained.recipe.scaling or 0, dora="magnitude" in parts
-                )
-                linear.lora = Adapter(parts["A"].shape[1], parts["B"].shape[0], lora)
-            adapters = {
-                name: lazy.to(torch.float32)
-                for name, lazy in trained.tensors.items()
-                if ".lora." in name
-            }
-            trained = replace(
-                trained, tensors={n: t for n, t in trained.tensors.items() if n not in adapters}
-            )
-    for name, lazy in (merged(base.tensors, trained, dtype) | adapters).items():
-        owner, _, part = name.rpartition(".")
-        setattr(
-            model.get_submodule(owner),
-            part,
-            nn.Parameter(lazy.load().to(device), requires_grad=False),
-        )
-    return model.eval()
+def stop_tokens(files: ModelFiles, codec: Codec) -> set[int]:
+    tokens = {codec.eos, codec.stop_token}
+    path = files.folder / "generation_config.json"
+    if path.exists():
+        listed = read_json(path).get("eos_token_id")
+        if isinstance(listed, list):
+            tokens.update(listed)
+        elif listed is not None:
+            tokens.add(listed)
+    return tokens
 
 
 def prompt_tokens(codec: Codec, messages: list[Message]) -> list[int]:
     try:
         return codec.prompt(Conversation(messages))
     except (RecordError, UnicodeError) as error:
-        raise UserError(
-            f"The prompt {brief(messages[-1].content, 40)!r} can't be used: {error}."
-        ) from error
+        prompt = brief(messages[-1].content, 40)
+        raise UserError(f"The prompt {prompt!r} can't be used: {error}.") from error
 
 
-@dataclass
-class Generator:
-    model: Transformer
-    codec: Codec
-    stop: set[int]
+@dataclass(frozen=True)
+class Sampling:
     max_tokens: int
-    temperature: float = 0.0
+    temperature: float = 0.0  # greedy
     top_p: float = 1.0
     seed: int = 0
 
-    def __post_init__(self) -> None:
-        self.device = next(self.model.parameters()).device
-        self.generator = torch.Generator().manual_seed(self.seed)
 
-    @torch.inference_mode()
-    def _next(self, batch: Batch, cache: KeyValueCache) -> list[int]:
-        logits = self.model(batch.to(self.device), cache, None, True)
-        # Rows past the tokenizer's only pad the table.
-        return pick(logits[:, : self.codec.size], self.temperature, self.top_p, self.generator)
+class Generator:
+    """Every rank makes the same calls. Only rank 0 has the tokenizer, and so only it gets text."""
+
+    def __init__(self, engine: Engine, saved: SavedModel, sampling: Sampling) -> None:
+        self.engine = engine
+        self.runtime = engine.runtime
+        self.saved = saved
+        self.sampling = sampling
+        self.random = torch.Generator().manual_seed(sampling.seed)
+        self.stop = self.runtime.from_rank0(lambda: stop_tokens(saved.base.files, saved.codec))
+        self.vocab_size = self.runtime.from_rank0(lambda: saved.codec.size)
+
+    def _pick(self, logits: Tensor) -> Tensor:
+        logits = logits[:, : self.vocab_size]  # rows past the tokenizer's only pad the table
+        if self.sampling.temperature == 0:
+            return likeliest(logits)
+        tokens = sample(logits, self.sampling.temperature, self.sampling.top_p, self.random)
+        return self.runtime.device.upload(tokens)
 
     def tokens(self, prompt: list[int]) -> Iterator[list[int]]:
-        for answers in generate(self._next, [prompt], self.stop, self.max_tokens, self.device):
+        """The answer so far, after each token."""
+        limit = self.sampling.max_tokens
+        for answers in generate(self.engine, [prompt], self.stop, limit, self._pick):
             yield answers[0]
 
     def stream(self, messages: list[Message]) -> Iterator[str]:
         """The answer, in pieces that each end on a whole character."""
-        shown = text = ""
-        for answer in self.tokens(prompt_tokens(self.codec, messages)):
-            text = self.codec.decode(answer)
-            if not text.endswith("\ufffd"):
+        prompt = self.runtime.from_rank0(lambda: prompt_tokens(self.saved.codec, messages))
+        shown = ""
+        text = ""
+        for answer in self.tokens(prompt):
+            if self.runtime.rank == 0:
+                text = self.saved.codec.decode(answer)
+            if not text.endswith(_UNFINISHED_CHARACTER):
                 yield text[len(shown) :]
                 shown = text
         yield text[len(shown) :]

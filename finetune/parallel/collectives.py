@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from model.ranks import RankGroup
+
 Collective = Callable[[Tensor, ProcessGroup], Tensor]
 
 # PyTorch 2.13 renamed these.
@@ -33,26 +35,49 @@ def _exchange(x: Tensor, group: ProcessGroup) -> Tensor:
     return out
 
 
+def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
+    out = x.clone()
+    dist.all_reduce(out, group=group)
+    return out
+
+
+def _unchanged(x: Tensor, group: ProcessGroup) -> Tensor:
+    return x
+
+
 class _Paired(torch.autograd.Function):
+    """One collective forward, and another on the gradient."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, group: ProcessGroup, forward: Collective, backward: Collective
     ) -> Tensor:
-        ctx.group, ctx.transposed = group, backward
+        ctx.group = group
+        ctx.on_gradient = backward
         return forward(x, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.transposed(grad, ctx.group), None, None, None
+        return ctx.on_gradient(grad, ctx.group), None, None, None
 
 
-def all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
-    return _Paired.apply(x, group, _gather, _scatter)
+class ProcessRanks(RankGroup):
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group = group
+        self.rank = group.rank()
+        self.size = group.size()
 
+    def sum(self, values: Tensor) -> Tensor:
+        return _Paired.apply(values, self.group, _sum, _unchanged)
 
-def reduce_scatter(x: Tensor, group: ProcessGroup) -> Tensor:
-    return _Paired.apply(x, group, _scatter, _gather)
+    def stack(self, values: Tensor) -> Tensor:
+        return self.all_gather(values[None])
 
+    def all_gather(self, x: Tensor) -> Tensor:
+        return _Paired.apply(x, self.group, _gather, _scatter)
 
-def all_to_all(x: Tensor, group: ProcessGroup) -> Tensor:
-    return _Paired.apply(x, group, _exchange, _exchange)
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return _Paired.apply(x, self.group, _scatter, _gather)
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return _Paired.apply(x, self.group, _exchange, _exchange)

@@ -1,4 +1,4 @@
-"""Context parallelism (Ulysses): each rank holds a stretch of the tokens, and attends with some of the heads.
+"""Context parallelism (Ulysses): a rank holds a stretch of the tokens, and attends with some heads.
 
 Attention sees the whole pack, so every kernel keeps samples apart and windows right as it does alone.
 """
@@ -7,49 +7,55 @@ import math
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from finetune.parallel.collectives import all_to_all
+from finetune.parallel.collectives import ProcessRanks
 from model.batch import Batch
-from model.kernels.attention import Attend, Mask
+from model.kernels.attention import Attend, Attention, repeat_heads
 
 
-def own_stretch(batch: Batch, group: ProcessGroup, keep_all_targets: bool) -> Batch:
-    """Targets elsewhere are dropped, or kept with a weight of zero."""
-    length = len(batch) // group.size()
-    own = slice(group.rank() * length, (group.rank() + 1) * length)
+def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> Batch:
+    """Targets in other stretches are dropped, or kept with a weight of zero."""
+    length = len(batch) // ranks.size
+    own = slice(ranks.rank * length, (ranks.rank + 1) * length)
     index = batch.target_index - own.start
-    held = (index >= 0) & (index < length)
-    kept = torch.ones_like(held) if keep_all_targets else held.clone()
-    kept[0] |= ~kept.any()  # the loss needs a row, even one that counts for nothing
-    targets = (
-        index.clamp(0, length - 1)[kept],
-        batch.target_token[kept],
-        (batch.target_weight * held)[kept],
+    is_held = (index >= 0) & (index < length)
+    is_kept = torch.ones_like(is_held) if keep_all_targets else is_held.clone()
+    is_kept[0] |= ~is_kept.any()  # the head needs a row, even one that counts for nothing
+    return Batch(
+        tokens=batch.tokens[own],
+        positions=batch.positions[own],
+        end=batch.end[own],
+        target_index=index.clamp(0, length - 1)[is_kept],
+        target_token=batch.target_token[is_kept],
+        target_sample=batch.target_sample[is_kept],
+        target_weight=(batch.target_weight * is_held)[is_kept],
+        sample_weight=batch.sample_weight,
     )
-    return Batch(batch.tokens[own], batch.positions[own], batch.end[own], *targets)
 
 
-class AcrossRanks:
-    def __init__(self, mask: Mask, group: ProcessGroup) -> None:
-        self.mask, self.group = mask, group
+class ContextAttention:
+    """Trades tokens for heads with the other ranks, around an attention over the whole pack."""
+
+    def __init__(self, whole: Attention, ranks: ProcessRanks) -> None:
+        self.whole = whole
+        self.ranks = ranks
 
     def _by_head(self, x: Tensor) -> Tensor:
-        """(own tokens, all heads) -> (all tokens, own heads)."""
-        ranks = self.group.size()
-        copies = ranks // math.gcd(x.shape[1], ranks)  # key heads are repeated until they divide
-        x = x[:, :, None].expand(-1, -1, copies, -1).flatten(1, 2)
-        return all_to_all(x.unflatten(1, (ranks, -1)).transpose(0, 1), self.group).flatten(0, 1)
+        """(own tokens, all heads) -> (all tokens, own heads)"""
+        size = self.ranks.size
+        x = repeat_heads(x, size // math.gcd(x.shape[1], size))  # until the key heads divide
+        return self.ranks.all_to_all(x.unflatten(1, (size, -1)).transpose(0, 1)).flatten(0, 1)
+
+    def _by_token(self, x: Tensor) -> Tensor:
+        """(all tokens, own heads) -> (own tokens, all heads)"""
+        x = self.ranks.all_to_all(x.unflatten(0, (self.ranks.size, -1)))
+        return x.transpose(0, 1).flatten(1, 2)
 
     def attend(self, layer: int, window: int | None) -> Attend:
-        whole = self.mask.attend(layer, window)
+        whole = self.whole.attend(layer, window)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
             out = whole(self._by_head(q), self._by_head(k), self._by_head(v), scale, softcap)
-            return (
-                all_to_all(out.unflatten(0, (self.group.size(), -1)), self.group)
-                .transpose(0, 1)
-                .flatten(1, 2)
-            )
+            return self._by_token(out)
 
         return attend

@@ -1,228 +1,232 @@
-"""This rank's part of the model, behind the few calls that the loop, loading and saving make."""
+"""This rank's part of the model. Training, evaluation, generation and verify all run through it."""
 
-import math
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from finetune.backends.runtime import Runtime
-from finetune.parallel import context, fsdp, kernels, tensor
-from finetune.parallel.layout import Layout
+from finetune.data.packing import Pack
+from finetune.parallel import context, fsdp
+from finetune.parallel.parallelize import parallelize
+from finetune.parallel.passes import Passes, cut
+from finetune.parallel.settings import Settings
+from finetune.parallel.sharding import Sharding
+from finetune.parallel.stage import Inputs, ReadOut, Root, Stage
+from model.backbone import BuildOptions
 from model.batch import Batch
 from model.blueprint import Blueprint
-from model.kernels.attention import DenseAttention, Mask, TiledAttention
-from model.native.feed_forward import MixtureOfExperts
-from model.native.transformer import Transformer
+from model.kernels.attention import Attention
+from model.kernels.cache import KeyValueCache
+from model.objective import Objective, Outputs
+from model.ranks import ALONE
 
 
-@dataclass(frozen=True)
-class Settings:
-    pack_size: int
-    microbatches: int = 1
-    recomputed_blocks: int = 0
-    keep_gathered: bool = False
-    static_shapes: bool = False
-    compile: bool | str = False
-    check_compiled: bool = False
+class _Scorer:
+    """Reads each pass out as its loss, and keeps a row for it: the loss, and then the metrics."""
 
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.rows: list[Tensor] = []
 
-def local(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+    def score(self, outputs: Outputs) -> Tensor:
+        loss = self.objective.loss(outputs)
+        metrics = [loss.metrics[name].float() for name in self.objective.metric_names]
+        self.rows.append(torch.stack([loss.total, *metrics]).detach())
+        return loss.total
 
 
 class Engine:
     def __init__(
-        self, blueprint: Blueprint, runtime: Runtime, layout: Layout, settings: Settings
+        self, blueprint: Blueprint, runtime: Runtime, settings: Settings, sharding: Sharding
     ) -> None:
-        self.blueprint, self.runtime, self.layout, self.settings = (
-            blueprint,
-            runtime,
-            layout,
-            settings,
+        """The parameters are empty until loading.py fills them."""
+        self.blueprint = blueprint
+        self.runtime = runtime
+        self.settings = settings
+        self.layout = settings.layout
+        self.sharding = sharding
+        stages = self.layout.own_stages(blueprint.backbone.n_layers, sharding.pipeline_rank)
+        self.roots = [self._build_stage(layers) for layers in stages]
+        self.allocate()
+
+    def _build_stage(self, layers: range) -> Root:
+        settings = self.settings
+        needs_steady_shapes = settings.fixed_length or settings.compile or self.layout.tensor > 1
+        options = BuildOptions(
+            layers=layers,
+            static_shapes=settings.static_shapes,
+            trims_last_block=not needs_steady_shapes,
+            tensor_ranks=self.sharding.tensor_ranks,
         )
-        self.static_shapes = settings.static_shapes or runtime.static_shapes
-        self.fixed_batches = self.static_shapes or layout.pipeline > 1
-        self.token_ranks = layout.tensor * layout.context
-        self.stage_rank, within_stage = divmod(runtime.rank, layout.world // layout.pipeline)
-        self.data_rank, self.tensor_rank = (
-            within_stage // self.token_ranks,
-            within_stage % layout.tensor,
+        stage = Stage(
+            self.blueprint.build(options),
+            is_first=layers.start == 0,
+            is_last=layers.stop == self.blueprint.backbone.n_layers,
         )
-        self.mask = (
-            DenseAttention
-            if self.static_shapes
-            else kernels.choose_mask(runtime, blueprint.args, blueprint.dtype)
-        )
-        pays = runtime.compiles and self.mask is not TiledAttention and self.token_ranks == 1
-        self.compiled = pays if settings.compile == "auto" else bool(settings.compile)
-        if self.compiled and settings.check_compiled:
-            self.compiled = kernels.compiles_correctly(
-                blueprint, runtime, self.mask, self.padded_length(1)
-            )
-        self.context_group: dist.ProcessGroup | None = None
-        self.connect()
-        layers = layout.stage_layers(blueprint.args.n_layers)[self.stage_rank :: layout.pipeline]
-        self.roots = [self._assemble(blueprint.build(own)) for own in layers]
-        self.parameters = {
-            name: p for root in self.roots for name, p in root.model.named_parameters()
-        }
+        return parallelize(stage, settings, self.runtime, self.sharding)
+
+    def allocate(self) -> None:
+        self.parameters: dict[str, nn.Parameter] = {}
+        for root in self.roots:
+            root.to_empty(device=self.runtime.device.place)
+            self.parameters |= dict(root.stage.network.named_parameters())
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
 
-    def connect(self) -> None:
-        layout = self.layout
-        self.mesh: DeviceMesh | None = None
-        if layout.world > 1:
-            sizes = {
-                "pipeline": layout.pipeline,
-                "replicate": layout.replicate,
-                "shard": layout.shard,
-                "tensor": layout.tensor,
-            }
-            sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
-            self.mesh = init_device_mesh(
-                self.runtime.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
-            )
-        if layout.context > 1:
-            ranks = (
-                torch.arange(layout.world).view(-1, layout.context, layout.tensor).mT.flatten(0, 1)
-            )
-            self.context_group = dist.new_subgroups_by_enumeration(ranks.tolist())[0]
+    # Steps
 
-    def _assemble(self, model: Transformer) -> fsdp.Root:
-        model.last_block_on_targets = not (
-            self.fixed_batches or self.compiled or self.layout.tensor > 1
+    @property
+    def packs_per_step(self) -> int:
+        return self.layout.data * self.settings.microbatches
+
+    def cut(self, packs: list[Pack], passes_per_rank: int | None = None) -> Passes:
+        """Takes all ranks' packs of a step. It works on the host alone, so it may run ahead."""
+        settings = self.settings
+        return cut(
+            packs,
+            ranks=self.layout.data,
+            rank=self.sharding.data_rank,
+            slots=passes_per_rank or settings.microbatches,
+            share_prefixes=self.shares_prefixes,
         )
-        for module in model.modules():
-            if isinstance(module, MixtureOfExperts):
-                module.static_shapes = self.static_shapes
-        if self.compiled:
-            kernels.compile_blocks(model)
-        self.split(model)
-        for index, block in model.layers.items():
-            if int(index) < self.settings.recomputed_blocks:
-                block.forward = self.runtime.recomputed(block.forward)
-        root = fsdp.Root(model)
-        if self.mesh:
-            axes = ("replicate", "shard") if self.layout.replicate > 1 else ("shard",)
-            # A pipeline's schedule gathers once a step.
-            fsdp.shard(
-                root, self.mesh[axes], self.settings.keep_gathered or self.layout.pipeline > 1
-            )
-        self.allocate(root)
-        return root
 
-    def split(self, model: Transformer) -> None:
-        if self.mesh and self.layout.tensor > 1:
-            tensor.split(model, self.mesh["tensor"])
+    @property
+    def shares_prefixes(self) -> bool:
+        if self.settings.fixed_length:
+            return False  # what sharing saved would be padded again
+        return self.settings.share_prefixes and self.blueprint.backbone.shares_prefixes
 
-    def allocate(self, root: nn.Module) -> None:
-        root.to_empty(device=self.runtime.device)
+    def train(self, passes: Passes, objective: Objective, scale: Tensor) -> Tensor:
+        """Leaves the gradients of `scale` times the loss, summed over the passes of all ranks.
+
+        Returns a row for each of those passes, with its loss and then its metrics. Only this rank's
+        rows are filled in, so the sum over ranks has them all.
+        """
+        for root in self.roots:
+            root.train()
+        scorer = _Scorer(objective)
+        self._forward_and_backward(passes.batches, scorer.score, scale)
+        self.sharding.sum_gradients(list(self.trainable.values()))
+        return self._rows_of_all_ranks(scorer, len(passes.batches))
+
+    def _forward_and_backward(self, batches: list[Batch], score: ReadOut, scale: Tensor) -> None:
+        (root,) = self.roots
+        for number, batch in enumerate(batches, 1):
+            fsdp.before_pass(root, number == len(batches), self.settings.keep_gathered)
+            loss = root(self.inputs(batch), score, None)
+            (loss * scale * self.sharding.averaged_ranks).backward()
+
+    def evaluate(self, passes: Passes, objective: Objective) -> Tensor:
+        """The same rows as `train` gives, with no dropout and no gradients."""
+        scorer = _Scorer(objective)
+        for batch in passes.batches:
+            self.infer(self.inputs(batch), scorer.score)
+        return self._rows_of_all_ranks(scorer, len(passes.batches))
+
+    def _rows_of_all_ranks(self, scorer: _Scorer, own_passes: int) -> Tensor:
+        all_passes = own_passes * self.layout.data
+        if not self.reports_passes:
+            width = 1 + len(scorer.objective.metric_names)
+            return torch.zeros(all_passes, width, device=self.runtime.device.place)
+        before = own_passes * self.sharding.data_rank
+        after = all_passes - own_passes - before
+        return F.pad(torch.stack(scorer.rows), (0, 0, before, after))
+
+    @property
+    def reports_passes(self) -> bool:
+        """Of the pipeline, tensor and context ranks that run the same passes, one counts them."""
+        holds_head = self.roots[-1].stage.is_last
+        return holds_head and self.sharding.tensor_rank == 0 and self.sharding.context_rank == 0
+
+    # Single passes
+
+    def padded_length(self, length: int) -> int:
+        return self.settings.padded_length(length, self.sharding.token_ranks)
+
+    def inputs(self, batch: Batch, cache: KeyValueCache | None = None) -> Inputs:
+        """From a batch on the host."""
+        device = self.runtime.device
+        attention: Attention
+        if cache is None:
+            batch = batch.padded(self.padded_length(len(batch)))
+            attention = self.settings.attention(batch, device)
+        else:
+            attention = cache
+        whole_length = len(batch)
+        context_ranks = self.sharding.context_ranks
+        if context_ranks:
+            batch = context.own_stretch(batch, context_ranks, keep_all_targets=cache is not None)
+            attention = context.ContextAttention(attention, context_ranks)
+        if self.settings.static_shapes and cache is None:
+            # Without shared prefixes, no token has more than one target.
+            batch = batch.with_padded_targets(targets=len(batch), samples=whole_length)
+        return Inputs(batch.to(device), attention, device.traits, context_ranks or ALONE)
+
+    @torch.no_grad()
+    def infer(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
+        """What `read_out` makes of the pass, or None on a rank that doesn't hold the head."""
+        for root in self.roots:
+            if root.training:
+                root.eval()
+        return self._forward(inputs, read_out)
+
+    def _forward(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
+        (root,) = self.roots
+        return root(inputs, read_out, None)
+
+    def next_tokens(
+        self, batch: Batch, cache: KeyValueCache, pick: Callable[[Tensor], Tensor]
+    ) -> list[int]:
+        """The token that `pick` takes from each target's logits, on every rank."""
+        inputs = self.inputs(batch, cache)
+        with self._uncompiled():  # blocks would compile again for every length of the cache
+            logits = self.infer(inputs, Outputs.logits)
+        # Every data rank has the same batch. Context ranks each weight their own targets.
+        is_held = inputs.batch.target_weight
+        tokens = torch.zeros_like(is_held)
+        if logits is not None:
+            speaks = self.sharding.data_rank == 0 and self.sharding.tensor_rank == 0
+            # Multiplied, not skipped, so that a lazy device traces the same graph on every rank.
+            tokens = is_held * pick(logits) * int(speaks)
+        tokens = self.runtime.sum_over_ranks(tokens)
+        self.runtime.end_graph()
+        return [int(token) for token in tokens.tolist()]
+
+    def _uncompiled(self) -> AbstractContextManager[object]:
+        if self.settings.compile:
+            return torch.compiler.set_stance("force_eager")
+        return nullcontext()
+
+    def release(self) -> None:
+        """Frees the weights that passes without gradients left gathered."""
+        if not self.settings.keep_gathered:
+            for root in self.roots:
+                fsdp.release(root)
+
+    # Parameters
 
     @torch.no_grad()
     def put(self, name: str, whole: Tensor, into: Tensor | None = None) -> None:
         """Copies this rank's part of `whole` to the parameter, or to a tensor laid out like it."""
-        into = self.parameters.get(name) if into is None else into
-        if isinstance(into, DTensor):
-            whole = distribute_tensor(whole, into.device_mesh, into.placements, src_data_rank=None)
-        if into is not None:
-            local(into).copy_(local(whole))
+        if into is None:
+            into = self.parameters[name]
+        self.sharding.put(name, whole, into)
 
     @torch.no_grad()
     def whole(self, name: str, part: Tensor | None) -> Tensor | None:
-        """A host copy on rank 0 of a tensor laid out like parameter `name`. Every rank must call this."""
-        part = part.full_tensor() if isinstance(part, DTensor) else part
-        return part.to("cpu", copy=True) if part is not None and self.runtime.rank == 0 else None
+        """On rank 0, a host copy of a tensor that is laid out like parameter `name`.
+
+        Every rank must call this, with None if the parameter is another stage's.
+        """
+        if part is None:
+            return None
+        whole = self.sharding.gather(name, part)
+        if self.runtime.rank != 0:
+            return None
+        return whole.to("cpu", copy=True)
 
     def norm_weight(self, name: str) -> float:
         """The share of this parameter's local squares that belongs in a sum over all ranks."""
-        parameter = self.trainable[name]
-        if not isinstance(parameter, DTensor):
-            return 1.0
-        return 1 / math.prod(
-            parameter.device_mesh.size(i)
-            for i, p in enumerate(parameter.placements)
-            if p.is_replicate()
-        )
-
-    @cached_property
-    def reports_loss(self) -> bool:
-        return self.tensor_rank == 0 and self.roots[-1].model.is_last
-
-    def padded_length(self, length: int) -> int:
-        multiple = math.lcm(self.token_ranks, self.mask.multiple)
-        if self.fixed_batches:
-            return _round_up(self.settings.pack_size, multiple)
-        if self.compiled or self.mask.multiple > 1:
-            multiple = _round_up(-(-self.settings.pack_size // kernels.LENGTH_BUCKETS), multiple)
-        return _round_up(length, multiple)
-
-    def inputs(self, batch: Batch, cache: Mask | None = None) -> tuple[Batch, Mask]:
-        """A host batch as this rank's model takes it."""
-        mask = cache
-        if mask is None:
-            batch = batch.padded(self.padded_length(len(batch)))
-            batch = batch.with_a_target_per_token() if self.fixed_batches else batch
-            mask = self.mask(batch, self.runtime.device)
-        if self.context_group:
-            batch = context.own_stretch(
-                batch, self.context_group, keep_all_targets=cache is not None
-            )
-            mask = context.AcrossRanks(mask, self.context_group)
-        return batch.to(self.runtime.device), mask
-
-    def train(self, batches: list[Batch], scale: Tensor) -> Tensor:
-        """Leaves the gradients of scale x the loss summed over all ranks. Returns each microbatch's own loss."""
-        (root,), losses = self.roots, []
-        root.train()
-        for number, batch in enumerate(batches, 1):
-            fsdp.before_microbatch(root, number == len(batches), self.settings.keep_gathered)
-            loss = root(*self.inputs(batch))
-            (loss * scale * self.averaged_ranks).backward()
-            losses.append(loss.detach())
-        return torch.stack(losses) * self.reports_loss
-
-    @property
-    def averaged_ranks(self) -> int:
-        """FSDP divides gradients by this."""
-        return self.layout.data * self.layout.context
-
-    def forward(self, batch: Batch, mask: Mask, logits: bool) -> Tensor | None:
-        """None on a rank that doesn't hold the head."""
-        return self.roots[0].eval()(batch, mask, None, logits)
-
-    @torch.no_grad()
-    def loss(self, batch: Batch) -> Tensor:
-        """This rank's share of the summed loss."""
-        loss = self.forward(*self.inputs(batch), logits=False)
-        return (
-            loss
-            if loss is not None and self.reports_loss
-            else torch.zeros((), device=self.runtime.device)
-        )
-
-    @torch.no_grad()
-    def likeliest(self, batch: Batch, cache: Any) -> list[int]:
-        """The likeliest token after each target position, on every rank."""
-        own, mask = self.inputs(batch, cache)
-        # Compiled blocks would compile again for every length of the cache.
-        with torch.compiler.set_stance("force_eager") if self.compiled else torch.no_grad():
-            logits = self.forward(own, mask, logits=True)
-        speaks = self.reports_loss and self.data_rank == 0
-        tokens = own.target_weight * (0 if logits is None else logits.max(-1).indices * speaks)
-        tokens = self.runtime.sum(tokens)
-        self.runtime.end_graph()
-        return [int(token) for token in tokens.tolist()]
-
-    def release(self) -> None:
-        for root in self.roots if not self.settings.keep_gathered else ():
-            fsdp.release(root)
+        return 1 / self.sharding.copies(name, self.trainable[name])

@@ -1,71 +1,45 @@
-"""FSDP2 under the or-policy: a module is a shard group if it is a block, or if all its parameters train."""
+"""FSDP2, with a group for each block, one for the rest of a stage, and one for all its adapters."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from model.native.transformer import Transformer
+from finetune.parallel.stage import Root
 
 
-def _trainable_modules(module: nn.Module) -> list[nn.Module]:
-    flags = {parameter.requires_grad for parameter in module.parameters()}
-    if flags == {True}:
-        return [module]
-    return (
-        [match for child in module.children() for match in _trainable_modules(child)]
-        if True in flags
-        else []
-    )
-
-
-class Root(nn.Module):
-    """Holds the trainable modules a second time, which makes them one group, gathered once before the model runs.
-
-    So a step reduces gradients once, and no FSDP hook fires inside a compiled block.
-    """
-
-    def __init__(self, model: Transformer) -> None:
-        super().__init__()
-        self.model = model
-        self.trainable = nn.ModuleList(
-            match for match in _trainable_modules(model) if match is not model
-        )
-
-    def forward(self, *args: Any) -> Tensor:
-        return self.model(*args)
-
-
-def shard(root: Root, mesh: DeviceMesh, keep_gathered: bool) -> None:
-    model, joined = root.model, set(root.trainable.parameters())
-    frozen = {parameter for parameter in model.parameters() if not parameter.requires_grad}
-    # Where the weights themselves train, their fp32 masters travel in the arithmetic's width.
-    policy = MixedPrecisionPolicy(
-        None if frozen else model.dtype, torch.float32, cast_forward_inputs=False
-    )
-    options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": joined}
-    if frozen and mesh.size(mesh.ndim - 1) == 1:  # only replicated: frozen weights need no group
+def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool) -> None:
+    stage = root.stage
+    frozen = {parameter for parameter in stage.parameters() if not parameter.requires_grad}
+    only_replicates = mesh.size(mesh.ndim - 1) == 1
+    if frozen and only_replicates:  # then the frozen weights need no group
         fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=frozen)
     else:
-        for block in model.layers.values():
+        # Where the weights themselves train, their fp32 masters travel in the arithmetic's dtype.
+        policy = MixedPrecisionPolicy(
+            param_dtype=None if frozen else dtype,
+            reduce_dtype=torch.float32,
+            cast_forward_inputs=False,
+        )
+        adapters = set(root.adapters.parameters())
+        options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": adapters}
+        for block in stage.network.blocks().values():
             fully_shard(block, reshard_after_forward=not keep_gathered, **options)
-        fully_shard(model, reshard_after_forward=False, **options)
+        fully_shard(stage, reshard_after_forward=False, **options)
         fully_shard(root, mesh=mesh, reshard_after_forward=False)
     for module in root.modules():
         if isinstance(module, FSDPModule):
-            module.set_force_sum_reduction_for_comms(
-                True
-            )  # not every backend's collectives can average
+            module.set_force_sum_reduction_for_comms(True)  # not every backend can average
 
 
-def before_microbatch(root: Root, is_last: bool, keep_gathered: bool) -> None:
-    """Adapters stay gathered and unreduced until a step's last microbatch. Frozen weights may stay for good."""
+def before_pass(root: Root, is_last: bool, keep_gathered: bool) -> None:
+    """Adapters stay gathered and unreduced until a step's last pass."""
     if not isinstance(root, FSDPModule):
         return
-    has_adapters = len(root.trainable) > 0
-    root.set_reshard_after_backward(not keep_gathered or (is_last and not has_adapters))
+    # Frozen weights may stay gathered for good. Trained ones are about to change.
+    weights_will_change = is_last and len(root.adapters) == 0
+    root.set_reshard_after_backward(weights_will_change or not keep_gathered)
     root.set_reshard_after_backward(is_last, recurse=False)
     root.set_requires_gradient_sync(is_last, recurse=False)
 

@@ -5,72 +5,72 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from finetune.errors import log
 from finetune.parallel.engine import Engine
-from finetune.weights.base import BaseModel
 from finetune.weights.tensors import Tensors
 from model.layers.quantize import dense, quantize
+from model.parameters import Role
 
-_QUANTIZE_NUMBERS = 2**21
+_QUANTIZE_NUMBERS = 2**21  # at a time
 
 
 def stream(engine: Engine, tensors: Tensors | None, take: Callable[[str, Tensor], None]) -> None:
-    """Calls take(name, whole tensor) on every rank. Only rank 0 needs `tensors`."""
+    """Calls take(name, whole tensor) on every rank. Only rank 0 has `tensors`."""
     runtime = engine.runtime
-    headers = runtime.from_rank0(
-        lambda: {name: (lazy.shape, lazy.dtype) for name, lazy in (tensors or {}).items()}
-    )
-    for name, (shape, dtype) in headers.items():
-        take(name, runtime.broadcast(tensors[name].load() if tensors else None, shape, dtype))
+
+    def headers() -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        assert tensors is not None
+        return {name: (lazy.shape, lazy.dtype) for name, lazy in tensors.items()}
+
+    def read(name: str) -> Tensor | None:
+        return None if tensors is None else tensors[name].load()
+
+    for name, (shape, dtype) in runtime.from_rank0(headers).items():
+        # Nothing here keeps a name for the tensor, so it is freed before the next one is read.
+        take(name, runtime.broadcast(read(name), shape, dtype))
 
 
-def load_base(engine: Engine, base: BaseModel | None, seed: int) -> None:
-    blueprint = engine.blueprint
+def load_base(engine: Engine, tensors: Tensors | None, seed: int) -> None:
+    """Loads the base model, and starts each adapter and trained row from it."""
+    made_from: dict[str, dict[Role, str]] = {}
+    for name in engine.parameters:
+        info = engine.blueprint.parameters[name]
+        made_from.setdefault(info.source, {})[info.role] = name
 
     def take(name: str, whole: Tensor) -> None:
-        if name not in engine.parameters:
-            return  # another stage's
-        module, scales = name.removesuffix(".weight"), None
-        if f"{module}.scales" in engine.parameters:
-            chunks = whole.split(max(_QUANTIZE_NUMBERS // whole.shape[1], 1))
-            parts = (
-                quantize(str(blueprint.quantize), chunk.to(engine.runtime.device))
-                for chunk in chunks
-            )
-            whole, scales = (torch.cat(part) for part in zip(*parts, strict=True))
-            engine.put(f"{module}.scales", scales)
-        engine.put(name, whole)
-        if f"{module}.lora.A" in engine.parameters:
-            for part in (f"{module}.lora.A", f"{module}.lora.B"):
-                engine.put(part, blueprint.initial_adapter(part, seed))
-        if f"{module}.lora.magnitude" in engine.parameters:
-            stored = whole if scales is not None else whole.to(engine.parameters[name].dtype)
-            engine.put(f"{module}.lora.magnitude", dense(stored, scales, torch.float32).norm(dim=1))
-        if f"{module}.rows.weight" in engine.parameters:
-            engine.put(
-                f"{module}.rows.weight",
-                whole[blueprint.trained_rows.start : blueprint.trained_rows.stop],
-            )
+        if name in made_from:  # or it is another stage's
+            _place(engine, name, whole, made_from[name], seed)
 
-    stream(engine, base.tensors if base else None, take)
+    stream(engine, tensors, take)
     engine.runtime.end_graph()
 
 
-def warn_of_untrained_tokens(base: BaseModel, used: dict[str, int], trained_rows: range) -> None:
-    """A base model's chat tokens often have rows that are zero, or all alike: pre-training never saw them."""
-    table = base.tensors["tok_embeddings.weight"].load()
-    typical = table[:: max(len(table) // 512, 1)].float().norm(dim=1).median()
-    untrained = []
-    for text, token in used.items():
-        row, neighbours = table[token].float(), table[max(token - 2, 0) : token + 3].float()
-        alike = ((neighbours - row).norm(dim=1) < 0.02 * typical).sum() > 1
-        if token not in trained_rows and (
-            token in base.new_tokens or row.norm() < 0.02 * typical or alike
-        ):
-            untrained.append(text)
-    if untrained:
-        setting = "new" if all(used[text] in base.new_tokens for text in untrained) else "true"
-        log.warning(
-            f"The data uses {', '.join(untrained[:8])}, whose embeddings look untrained, and LoRA leaves them frozen. "
-            f"The model may never learn to write them. Set lora.train_embeddings: {setting}."
-        )
+def _place(engine: Engine, name: str, whole: Tensor, names: dict[Role, str], seed: int) -> None:
+    """`names` has the parameters that are made from this tensor."""
+    blueprint = engine.blueprint
+    scales = None
+    if Role.SCALES in names:
+        whole, scales = _quantized(engine, whole)
+        engine.put(names[Role.SCALES], scales)
+    engine.put(name, whole)
+    for role in (Role.LORA_A, Role.LORA_B):
+        if role in names:
+            engine.put(names[role], blueprint.initial_adapter(names[role], seed))
+    if Role.MAGNITUDE in names:
+        # The norms of the weight as it is held, so that the first step starts from the base.
+        held = whole.to(blueprint.parameters[name].dtype)
+        engine.put(names[Role.MAGNITUDE], dense(held, scales, torch.float32).norm(dim=1))
+    if Role.ROWS in names:
+        rows = blueprint.trained_rows
+        engine.put(names[Role.ROWS], whole[rows.start : rows.stop])
+
+
+def _quantized(engine: Engine, weight: Tensor) -> tuple[Tensor, Tensor]:
+    kind = engine.blueprint.quantize
+    assert kind
+    codes = []
+    scales = []
+    for chunk in weight.split(max(_QUANTIZE_NUMBERS // weight.shape[1], 1)):
+        own_codes, own_scales = quantize(kind, chunk.to(engine.runtime.device.place))
+        codes.append(own_codes)
+        scales.append(own_scales)
+    return torch.cat(codes), torch.cat(scales)

@@ -1,47 +1,51 @@
-"""Lets a module's forward pass see other tensors in place of its parameters, without editing the module."""
+"""Lets a module's forward pass see other tensors in place of its parameters."""
 
 from collections.abc import Callable
-from types import MethodType
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from finetune.parallel.stage import Stage
+from model.parameters import ParameterInfo
+
+Forward = Callable[..., Any]
+# A module, and a function (forward, *args) that `parallelize` will put around its forward.
+Wrapping = tuple[nn.Module, Callable[..., Any]]
+# By a parameter's name, what to compute with in its place.
 Views = dict[str, Callable[[Tensor], Tensor]]
 
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Makes forward(...) call wrapper(forward, ...). Unlike a wrapping module, this keeps parameter names."""
-    forward = module.forward
-    module.forward = MethodType(lambda _, *args: wrapper(forward, *args), module)
+@dataclass(frozen=True)
+class _Slot:
+    owner: nn.Module
+    attribute: str
+    view: Callable[[Tensor], Tensor]
 
 
-def view_parameters(module: nn.Module, views: Views) -> None:
-    """During module.forward, each named parameter reads as view(parameter)."""
-    slots = [
-        (module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], views[name])
-        for name in views
-    ]
-
-    def run(forward: Callable[..., Any], *args: Any) -> Any:
-        for owner, name, view in slots:
-            owner.__dict__[name] = view(owner._parameters[name])  # type: ignore[arg-type]
-        try:
-            return forward(*args)
-        finally:
-            for owner, name, _ in slots:
-                del owner.__dict__[name]
-
-    wrap_forward(module, run)
+def set_parameter(network: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(network.get_submodule(owner), attribute, parameter)
 
 
-def view_by_block(model: Any, views: Views) -> None:
-    """Each block makes its own views, so that recomputing it makes them again."""
-    for index, block in model.layers.items():
-        prefix = f"layers.{index}."
-        view_parameters(
-            block,
-            {name.removeprefix(prefix): v for name, v in views.items() if name.startswith(prefix)},
-        )
-    view_parameters(
-        model, {name: view for name, view in views.items() if not name.startswith("layers.")}
-    )
+def _with_views(slots: list[_Slot], forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    # Python looks in __dict__ before nn.Module looks among its parameters.
+    for slot in slots:
+        slot.owner.__dict__[slot.attribute] = slot.view(getattr(slot.owner, slot.attribute))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for slot in slots:
+            del slot.owner.__dict__[slot.attribute]
+
+
+def viewing(stage: Stage, views: Views, infos: dict[str, ParameterInfo]) -> list[Wrapping]:
+    """Each block makes its own views, so that activation checkpointing makes them again."""
+    modules: dict[int | None, nn.Module] = {None: stage}
+    modules.update(stage.network.blocks().items())
+    slots: dict[int | None, list[_Slot]] = {layer: [] for layer in modules}
+    for name, view in views.items():
+        owner, _, attribute = name.rpartition(".")
+        slots[infos[name].layer].append(_Slot(stage.network.get_submodule(owner), attribute, view))
+    return [(module, partial(_with_views, slots[layer])) for layer, module in modules.items()]

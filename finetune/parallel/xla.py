@@ -1,7 +1,8 @@
 """Sharding on torch-xla, with only all-gather and all-reduce.
 
 Frozen matrices are split by rows and gathered for each block. Adapters are whole on every
-data-parallel rank, and their gradients are summed.
+data-parallel rank, and their gradients are summed. Tensor ranks each keep all the tokens, and the
+whole embedding and head.
 """
 
 from functools import partial
@@ -11,100 +12,94 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from finetune.backends.neuron import XlaRuntime
+from finetune.backends.xla import XlaRuntime
 from finetune.parallel import nxd
-from finetune.parallel.engine import Engine
-from finetune.parallel.tensor import split_axis
-from finetune.parallel.views import Views, view_by_block
-from model.batch import Batch
-from model.native.transformer import Transformer
+from finetune.parallel.layout import Layout
+from finetune.parallel.sharding import Sharding
+from finetune.parallel.stage import Stage
+from finetune.parallel.views import Views, Wrapping, set_parameter, viewing
+from model.blueprint import Blueprint
 
 
-class XlaEngine(Engine):
-    runtime: XlaRuntime
-
-    def connect(self) -> None:
-        self.mesh, self.token_ranks = None, 1  # tensor ranks each keep all the tokens here
-        self.tensor_groups, self.data_groups = nxd.groups(self.layout, self.runtime)
-        self.shard_groups = torch.tensor(self.data_groups).view(-1, self.layout.shard).tolist()
-        self.tensor_rank, self.data_rank, self.shard_rank = (
-            next(group.index(self.runtime.rank) for group in groups if self.runtime.rank in group)
-            for groups in (self.tensor_groups, self.data_groups, self.shard_groups)
-        )
+class XlaSharding(Sharding):
+    def __init__(self, blueprint: Blueprint, runtime: XlaRuntime, layout: Layout) -> None:
+        self.blueprint = blueprint
+        self.runtime = runtime
+        self.layout = layout
+        self.tensor_groups = [[rank] for rank in range(layout.world)]
+        self.data_groups = [list(range(layout.world))]
+        if layout.tensor > 1:
+            self.tensor_groups, self.data_groups = runtime.tensor_parallel_groups(layout.tensor)
+        self.shard_groups = torch.tensor(self.data_groups).view(-1, layout.shard).tolist()
+        self.tensor_rank = runtime.own_group(self.tensor_groups).index(runtime.rank)
+        self.data_rank = runtime.own_group(self.data_groups).index(runtime.rank)
+        self.shard_rank = runtime.own_group(self.shard_groups).index(runtime.rank)
+        self.dropout_rank = self.data_rank
 
     def _tensor_axis(self, name: str) -> int | None:
-        return (
-            split_axis(name, tuple(self.blueprint.parameters[name].shape))
-            if self.layout.tensor > 1
-            else None
-        )
+        info = self.blueprint.parameters[name]
+        if self.layout.tensor == 1 or info.projection is None:
+            return None
+        return info.split_axis
 
     def _is_sharded(self, name: str) -> bool:
-        parameter = self.blueprint.parameters[name]
-        return self.layout.shard > 1 and parameter.ndim == 2 and not parameter.requires_grad
+        info = self.blueprint.parameters[name]
+        return self.layout.shard > 1 and len(info.shape) == 2 and not info.trains
 
     def _tensor_part(self, name: str, whole: Tensor) -> Tensor:
         axis = self._tensor_axis(name)
-        return whole if axis is None else whole.chunk(self.layout.tensor, axis)[self.tensor_rank]
+        if axis is None:
+            return whole
+        return whole.chunk(self.layout.tensor, axis)[self.tensor_rank]
 
     def _own_part(self, name: str, whole: Tensor) -> Tensor:
-        part, ranks = self._tensor_part(name, whole), self.layout.shard
-        return (
-            F.pad(part, (0, 0, 0, -len(part) % ranks)).chunk(ranks)[self.shard_rank]
-            if self._is_sharded(name)
-            else part
-        )
+        part = self._tensor_part(name, whole)
+        if not self._is_sharded(name):
+            return part
+        ranks = self.layout.shard
+        missing_rows = -len(part) % ranks
+        return F.pad(part, (0, 0, 0, missing_rows)).chunk(ranks)[self.shard_rank]
 
     def _gathered(self, rows: int, shard: Tensor) -> Tensor:
         return self.runtime.gather(shard, self.shard_groups)[:rows]
 
-    def split(self, model: Transformer) -> None:
+    def split(self, stage: Stage) -> list[Wrapping]:
+        network = stage.network
         views: Views = {}
-        for name, parameter in list(model.named_parameters()):
-            owner, _, part = name.rpartition(".")
-            own = nn.Parameter(
-                self._own_part(name, parameter.detach()).clone(), parameter.requires_grad
-            )
-            setattr(model.get_submodule(owner), part, own)
+        for name, parameter in list(network.named_parameters()):
+            own = self._own_part(name, parameter.detach()).clone()
+            set_parameter(network, name, nn.Parameter(own, parameter.requires_grad))
             if self._is_sharded(name):
                 views[name] = partial(self._gathered, len(self._tensor_part(name, parameter)))
+        wrappings = viewing(stage, views, self.blueprint.parameters)
         if self.layout.tensor > 1:
-            nxd.split(model)
-        view_by_block(model, views)
+            wrappings += nxd.split(network, self.blueprint.dtype)
+        return wrappings
 
-    @torch.no_grad()
-    def put(self, name: str, whole: Tensor, into: Tensor | None = None) -> None:
-        into = self.parameters[name] if into is None else into
-        # Cut and cast on the host, and replace the tensor's data: a copy on the device would be compiled.
-        into.data = (
-            self._own_part(name, whole)
-            .to(into.dtype)
-            .contiguous()
-            .to(self.runtime.device, copy=True)
-        )
+    def put(self, name: str, whole: Tensor, into: Tensor) -> None:
+        # Cut and cast on the host, and replace the data: a copy on the device would be compiled.
+        own = self._own_part(name, whole).to(into.dtype).contiguous()
+        into.data = own.to(self.runtime.device.place, copy=True)
 
-    def whole(self, name: str, part: Tensor | None) -> Tensor | None:
-        assert part is not None
-        own, axis = part.detach().to("cpu", copy=True), self._tensor_axis(name)
-        if axis is not None:
-            parts = [torch.empty_like(own) for _ in range(self.layout.world)]
-            dist.all_gather(parts, own, self.runtime.host_group)
-            own = torch.cat([parts[rank] for rank in self.tensor_groups[0]], axis)
-        return own if self.runtime.rank == 0 else None
+    def gather(self, name: str, part: Tensor) -> Tensor:
+        own = part.detach().cpu()
+        axis = self._tensor_axis(name)
+        if axis is None:
+            return own
+        parts = [torch.empty_like(own) for _ in range(self.layout.world)]
+        dist.all_gather(parts, own, self.runtime.host_group)
+        return torch.cat([parts[rank] for rank in self.tensor_groups[0]], axis)
 
-    def norm_weight(self, name: str) -> float:
-        return 1 / (self.layout.world if self._tensor_axis(name) is None else self.layout.data)
+    def copies(self, name: str, parameter: Tensor) -> int:
+        if self._tensor_axis(name) is None:
+            return self.layout.world
+        return self.layout.data
 
-    @property
-    def averaged_ranks(self) -> int:
-        return 1
-
-    def train(self, batches: list[Batch], scale: Tensor) -> Tensor:
-        losses = super().train(batches, scale)
-        if self.layout.data > 1:
-            parameters = list(self.trainable.values())
-            flat = torch.cat([p.grad.flatten() for p in parameters if p.grad is not None])
-            summed = self.runtime.sum(flat, self.data_groups).split([p.numel() for p in parameters])
-            for parameter, grad in zip(parameters, summed, strict=True):
-                parameter.grad = grad.view_as(parameter)
-        return losses
+    def sum_gradients(self, parameters: list[nn.Parameter]) -> None:
+        if self.layout.data == 1:
+            return
+        flat = torch.cat([p.grad.flatten() for p in parameters if p.grad is not None])
+        summed = self.runtime.sum_over_ranks(flat, self.data_groups)
+        grads = summed.split([parameter.numel() for parameter in parameters])
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad.view_as(parameter)

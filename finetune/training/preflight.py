@@ -1,34 +1,38 @@
 """Everything that rank 0 checks and decides before the first weight is read."""
 
-import hashlib
-from dataclasses import asdict, dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.data.statistics import statistics, summary_lines
-from finetune.errors import UserError, log, need
+from finetune.data.statistics import statistics
+from finetune.errors import log, need
 from finetune.files import require_space
-from finetune.inference.generation import stop_tokens
-from finetune.inference.generator import prompt_tokens
+from finetune.inference.generator import prompt_tokens, stop_tokens
 from finetune.parallel.layout import Layout
-from finetune.parallel.loading import warn_of_untrained_tokens
-from finetune.planning.memory import GIB, Plan, advice, make_plan
-from finetune.run.checkpoint import checkpoint_bytes
+from finetune.parallel.refusals import refuse_what_cannot_run
+from finetune.planning.memory import Plan
+from finetune.planning.plan import blueprint_for, make_plan
+from finetune.run.checkpoint import Checkpoint, checkpoint_bytes
 from finetune.run.folder import RunFolder, settings_that_matter
 from finetune.run.trackers import require_clients
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
 from finetune.tokenizer.opening import open_codec, read_template
+from finetune.training.announcement import announce, warn_of_untrained_tokens
 from finetune.weights import state
 from finetune.weights.base import BaseModel
-from finetune.weights.formats.mistral import serving_warning
 from finetune.weights.merge import AdapterInfo
 from model.blueprint import Blueprint
+
+_SPARE_TOKENS = 64  # a tokenizer may have a few that its model lacks, such as for images
+_SMALL_FILES_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -37,167 +41,164 @@ class Job:
 
     plan: Plan
     data: Dataset
-    steps: int
-    recipe: AdapterInfo
-    run_id: str
+    stats: dict[str, Any]
+    adapter_info: AdapterInfo
+    # For the sample answers:
     prompts: list[list[int]]
     stop_tokens: set[int]
-    resume: tuple[Path, dict[str, Any]] | None
+    answer_tokens: int
+
+    @property
+    def steps(self) -> int:
+        return self.stats["steps"]
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where the run folder says that the job stands."""
+
+    run_id: str
+    resume: Checkpoint | None
     finished: bool
 
 
-def blueprint_for(config: Config, base: BaseModel, dtype: torch.dtype) -> Blueprint:
-    rows = {True: range(base.args.vocab_size), "new": base.new_tokens}.get(
-        config.lora.train_embeddings, range(0)
-    )
-    if config.lora.train_embeddings and not rows:
-        raise UserError(
-            f"lora.train_embeddings: new needs a model from utils.extend_model_vocab, and {base.files.name} is not "
-            "one. Use true to train every row."
-        )
-    return Blueprint(
-        base.args, dtype, config.lora.args if config.lora.enable else None, rows, config.quantize
-    )
-
-
-def _architecture(base: BaseModel) -> str:
-    """A digest of the arguments that a later release with more of them computes alike."""
-    args = base.args
-    facts = (
-        args.n_heads,
-        args.n_kv_heads,
-        args.norm_eps,
-        [args.window(layer) for layer in range(args.n_layers)],
-    )
-    rope = {name: asdict(args.rope)[name] for name in ("theta", "kind", "factor")}
-    return hashlib.sha256(repr((facts, rope, args.activation)).encode()).hexdigest()[:12]
-
-
 class Preflight:
-    def __init__(self, config: Config, runtime: Runtime) -> None:
-        self.config, self.runtime = config, runtime
-        self.folder = RunFolder(Path(config.run_dir))
-        self.base: BaseModel
-        self.codec: Codec
+    """Every rank has one, but it opens nothing until it is asked, and only rank 0 asks."""
 
-    def run(self, config_file: Path | None) -> Job:
-        config, runtime, folder = self.config, self.runtime, self.folder
+    def __init__(
+        self, config: Config, runtime: Runtime, open_base: Callable[[str], BaseModel]
+    ) -> None:
+        self.config = config
+        self.runtime = runtime
+        self.open_base = open_base
+
+    @cached_property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.config.run_dir))
+
+    @cached_property
+    def base(self) -> BaseModel:
+        return self.open_base(self.config.model_id_or_path)
+
+    @cached_property
+    def _today(self) -> date:
+        return self.folder.today
+
+    @cached_property
+    def _template(self) -> str | None:
+        name = self.config.chat_template
+        return read_template(name) if name else None
+
+    @cached_property
+    def codec(self) -> Codec:
+        return open_codec(self.base.files, self._template, self._today)
+
+    def prepare_job(self) -> Job:
+        """The quick checks come first, then the data, and the download of the weights last."""
+        config = self.config
+        runtime = self.runtime
         require_clients(config)
         if config.quantize == "nf4":
             need("torchao", "quantize: nf4", "torchao")
-        self.base = base = BaseModel.open(config.model_id_or_path)
+        base = self.base
         layout = Layout.of(config, runtime.world)
-        layout.check(config, base.args, runtime.name)
+        refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)
         blueprint = blueprint_for(config, base, runtime.dtype(config.dtype))
         if not base.files.on_hub:
-            _ = base.tensors  # a local checkpoint is checked in moments, so before the data
+            base.check_weights()  # local files take only moments
 
-        today, template = (
-            folder.today,
-            read_template(config.chat_template) if config.chat_template else None,
-        )
-        self.codec = codec = open_codec(base.files, template, today)
-        if codec.size > base.args.vocab_size + 64:
-            log.warning(
-                f"The tokenizer has {codec.size:,} tokens, and the model {base.args.vocab_size:,}."
-            )
-        data = Dataset.prepare(config, codec)
-        data.check(base.files, base.args.vocab_size)
-        prompts = [
-            prompt_tokens(codec, [Message("user", prompt)]) for prompt in config.sample_prompts
-        ]
+        data = self._prepare_data()
+        prompts = []
+        for prompt in config.sample_prompts:
+            prompts.append(prompt_tokens(self.codec, [Message("user", prompt)]))
         stats = statistics(data, layout.data * config.num_microbatches)
-        self._announce(data, stats, blueprint, layout)
-
-        blueprint = replace(
-            blueprint, stored_as={name: lazy.dtype for name, lazy in base.tensors.items()}
-        )
-        identity = (
-            settings_that_matter(config, stats["steps"], stats["packs_per_step"]) | data.identity()
-        )
-        identity |= {"model weights": base.fingerprint, "model config": _architecture(base)}
-        folder.check(identity)
-        finished = bool(folder.saved.get("finished") and config.no_ckpt)
-        resume = None if finished or not runtime.results_are_real else folder.newest_checkpoint()
-        finished = finished or (resume is not None and resume[1]["step"] == stats["steps"])
-        if not finished:
-            warn_of_untrained_tokens(
-                base,
-                data.special_used(),
-                blueprint.trained_rows if blueprint.lora else range(2**31),
-            )
-            self._check_space(blueprint, stats["steps"])
-        if not finished and runtime.results_are_real:
-            trainable, total = blueprint.counts()
-            facts = {
-                "model": base.files.name,
-                "trainable": trainable,
-                "total": total,
-                "identity": identity,
-                "data": stats,
-            }
-            folder.begin(config, config_file, today, facts)
-        lora = blueprint.lora
-        recipe = AdapterInfo(
-            base.files.name, base.fingerprint, lora.scaling if lora else None, config.lora.dropout, config.quantize,
-            blueprint.trained_rows.start, template, codec.stop_token,
-        )  # fmt: skip
-        plan = make_plan(config, blueprint, layout, runtime.name, runtime.capacity())
-        stop = stop_tokens(base.files, codec)
-        return Job(
-            plan,
-            data,
-            stats["steps"],
-            recipe,
-            folder.saved.get("id", ""),
-            prompts,
-            stop,
-            resume,
-            finished,
-        )
-
-    def _announce(
-        self, data: Dataset, stats: dict[str, Any], blueprint: Blueprint, layout: Layout
-    ) -> None:
-        config, runtime, lora = self.config, self.runtime, blueprint.lora
-        trainable, total = blueprint.counts()
-        log.info(
-            f"{self.base.files.name}: {trainable:,} trainable of {total:,} parameters ({trainable / total:.2%})"
-        )
-        for line in summary_lines(stats):
-            log.info(line)
         capacity = runtime.capacity()
-        plan = make_plan(config, blueprint, layout, runtime.name, capacity)
-        axes = "" if layout == Layout(layout.world) else f" ({layout})"
-        log.info(
-            f"{stats['steps']:,} steps of up to {stats['packs_per_step'] * config.pack_size:,} tokens on "
-            f"{layout.world} {runtime.name} rank(s){axes} in {str(blueprint.dtype).removeprefix('torch.')}; "
-            f"{plan.recomputed_blocks} blocks recomputed; about {plan.total / GIB:.1f} GiB a rank"
-        )
-        warnings = list(stats["warnings"])
-        if not plan.fits(capacity):
-            warnings.append(
-                f"A rank has {capacity / GIB:.1f} GiB, which may not be enough. {advice(config, plan, capacity)}"
-            )
-        if lora and config.save_adapters and not config.no_ckpt:
-            warnings.append(
-                serving_warning(
-                    self.base,
-                    lora.scaling,
-                    not (lora.dora or blueprint.trained_rows or config.quantize),
-                )
-            )
-        warnings += data.skipped()
-        for warning in filter(None, warnings):
-            log.warning(warning)
+        estimate = make_plan(config, blueprint, layout, runtime.backend, capacity)
+        announce(config, base, data, stats, estimate, capacity)
 
-    def _check_space(self, blueprint: Blueprint, steps: int) -> None:
-        config = self.config
-        saves = -(-steps // config.ckpt_freq) if config.ckpt_freq > 0 else 1
-        # Beside those kept: the best one, and the one being written.
-        at_once = min(saves, (config.num_ckpt_keep or saves) + 1 + config.evaluates)
-        to_come = (
-            0 if config.no_ckpt else max(at_once - len(state.checkpoints(self.folder.path)), 1)
+        stored_as = {name: lazy.dtype for name, lazy in base.tensors.items()}
+        blueprint = replace(blueprint, stored_as=stored_as)
+        return Job(
+            plan=make_plan(config, blueprint, layout, runtime.backend, capacity),
+            data=data,
+            stats=stats,
+            adapter_info=self._adapter_info(blueprint),
+            prompts=prompts,
+            stop_tokens=stop_tokens(base.files, self.codec),
+            answer_tokens=config.sample_max_tokens,
         )
-        size = to_come * checkpoint_bytes(config, blueprint, self.base) + 2**16
-        require_space(self.folder.path, size, f"this run, with {to_come} checkpoint(s) to come,")
+
+    def _prepare_data(self) -> Dataset:
+        vocab_size = self.base.backbone.vocab_size
+        if self.codec.size > vocab_size + _SPARE_TOKENS:
+            log.warning(
+                f"The tokenizer has {self.codec.size:,} tokens, and the model {vocab_size:,}."
+            )
+        data = Dataset.prepare(self.config, self.codec)
+        data.check(self.base.files, vocab_size)
+        return data
+
+    def _adapter_info(self, blueprint: Blueprint) -> AdapterInfo:
+        return AdapterInfo(
+            base=self.base.files.name,
+            fingerprint=self.base.fingerprint,
+            scaling=blueprint.lora.scaling if blueprint.lora else None,
+            dropout=self.config.lora.dropout,
+            quantize=self.config.quantize,
+            first_new_row=blueprint.trained_rows.start,
+            chat_template=self._template,
+            stop_token=self.codec.stop_token,
+        )
+
+    def open_run(self, job: Job, config_file: Path | None) -> Start:
+        """Begins a run in the folder, or finds where the one that is there left off."""
+        folder = self.folder
+        identity = self._identity(job)
+        folder.check(identity)
+        if self.config.no_ckpt and folder.saved.get("finished"):
+            return Start(folder.saved["id"], resume=None, finished=True)
+        resume = folder.newest_checkpoint()
+        if resume and resume.progress.step == job.steps:
+            return Start(folder.saved["id"], resume, finished=True)
+
+        warn_of_untrained_tokens(self.base, job.data, job.plan.blueprint)
+        self._check_space(job)
+        trainable, total = job.plan.blueprint.counts()
+        facts = {
+            "model": self.base.files.name,
+            "trainable": trainable,
+            "total": total,
+            "identity": identity,
+            "data": job.stats,
+        }
+        folder.begin(self.config, config_file, self._today, facts)
+        return Start(folder.saved["id"], resume, finished=False)
+
+    def _identity(self, job: Job) -> dict[str, Any]:
+        """All that must be the same for a run to resume."""
+        return {
+            **settings_that_matter(self.config, job.steps, job.stats["packs_per_step"]),
+            **job.data.identity(),
+            "model weights": self.base.fingerprint,
+            "model config": self.base.architecture,
+        }
+
+    def _check_space(self, job: Job) -> None:
+        count = self._checkpoints_to_come(job.steps)
+        size = count * checkpoint_bytes(self.config, job.plan.blueprint, self.base)
+        what = f"this run, with {count} checkpoint(s) to come,"
+        require_space(self.folder.path, size + _SMALL_FILES_BYTES, what)
+
+    def _checkpoints_to_come(self, steps: int) -> int:
+        """How many more will be on disk at once."""
+        config = self.config
+        if config.no_ckpt:
+            return 0
+        at_once = 1
+        if config.ckpt_freq > 0:
+            at_once = math.ceil(steps / config.ckpt_freq)
+        if config.num_ckpt_keep:
+            # Beside those kept there is the one being written, and perhaps the best.
+            beside = 2 if config.evaluates else 1
+            at_once = min(at_once, config.num_ckpt_keep + beside)
+        return max(at_once - len(state.checkpoints(self.folder.path)), 1)

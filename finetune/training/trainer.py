@@ -1,102 +1,159 @@
 """One run, from a checked config to its report."""
 
 import signal
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+from finetune.backends.backend import GIB
+from finetune.backends.detection import is_out_of_memory
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.errors import UserError, log
-from finetune.parallel.engine import Engine, Settings
+from finetune.parallel.engine import Engine
 from finetune.parallel.loading import load_base
-from finetune.parallel.optimizer import Optimizer
 from finetune.parallel.token_copies import copy_to_other_machines
-from finetune.planning.memory import GIB, Plan, advice, is_out_of_memory
-from finetune.run.checkpoint import Checkpointer
-from finetune.run.monitor import Monitor, summarise
+from finetune.planning.advice import advice
+from finetune.planning.memory import Plan
+from finetune.run.checkpoint import Checkpointer, Progress
+from finetune.run.monitor import Monitor
 from finetune.run.report import write_report
-from finetune.training.loop import Loop
-from finetune.training.preflight import Job, Preflight
+from finetune.run.summary import summarise
+from finetune.training.evaluator import Evaluator
+from finetune.training.loop import Ending, Loop
+from finetune.training.objectives.supervised import Supervised
+from finetune.training.preflight import Job, Preflight, Start
+from finetune.training.start_up import start_engine
+from finetune.training.stepper import Stepper
+from finetune.training.steps import prefetched_steps
 from finetune.training.stopping import StopRequest
+from finetune.weights.base import BaseModel
+from finetune.weights.native import NativeModel
+from model.objective import Objective
 
 
-def build_engine(config: Config, plan: Plan, runtime: Runtime) -> Engine:
-    kind = Engine
-    if runtime.name == "xla":
-        from finetune.parallel.xla import XlaEngine as kind
-    elif plan.layout.pipeline > 1:
-        from finetune.parallel.pipeline import PipelineEngine as kind
-    settings = Settings(
-        config.pack_size, config.num_microbatches, plan.recomputed_blocks, plan.keep_gathered, config.static_shapes,
-        config.compile, check_compiled=True,
-    )  # fmt: skip
-    return kind(plan.blueprint, runtime, plan.layout, settings)
+@dataclass(frozen=True)
+class Result:
+    run_dir: Path
+    step: int
+    stopped_by: int  # a signal's number, or 0 if the run is finished
 
 
-def _train(config: Config, runtime: Runtime, job: Job, lead: Preflight | None) -> tuple[int, int]:
-    base, done = lead.base if lead else None, job.resume[1]["step"] if job.resume else 0
-    for _, entry in job.data.sources:
-        copy_to_other_machines(entry, runtime)
-    engine = build_engine(config, job.plan, runtime)
-    load_base(engine, base, config.seed)
-    optimizer = Optimizer(engine, config.optim.weight_decay, config.max_norm)
-    checkpointer = Checkpointer(config, optimizer, engine, base, job.recipe, job.run_id)
-    if job.resume:
-        log.info(f"Resuming from {job.resume[0]}")
-        checkpointer.restore(*job.resume)
-    runtime.end_graph()
-    with StopRequest() as stop, ExitStack() as stack:
-        monitor = (
-            Monitor(config, runtime, job.run_id, job.steps, done or None)
-            if lead and runtime.results_are_real
-            else None
-        )
-        if monitor:
-            stack.callback(monitor.close)
-        return Loop(
-            config, job, engine, optimizer, checkpointer, monitor, lead.codec if lead else None
-        ).run(done, stop)
-
-
-def train(config: Config, runtime: Runtime, config_file: Path | None = None) -> int:
-    """Returns the exit status."""
+def train(
+    config: Config,
+    runtime: Runtime,
+    *,
+    config_file: Path | None = None,
+    objective: Objective | None = None,
+    open_base: Callable[[str], BaseModel] = NativeModel.open,
+    stop: StopRequest | None = None,
+) -> Result:
+    """Every rank calls this. `open_base` gives the model, and with it the backbone."""
+    objective = objective or Supervised()
+    stop = stop or StopRequest()
+    preflight = Preflight(config, runtime, open_base)
     with ExitStack() as stack:
-        lead = Preflight(config, runtime) if runtime.rank == 0 else None
-        if lead:
-            stack.callback(lead.folder.close)
-        job: Job = runtime.from_rank0(lambda: lead.run(config_file))  # type: ignore[union-attr]
-        try:
-            step, stopped_by = (
-                (job.steps, 0) if job.finished else _train(config, runtime, job, lead)
+        if runtime.rank == 0:
+            stack.enter_context(closing(preflight.folder))
+        job = runtime.from_rank0(preflight.prepare_job)
+        if runtime.traces_only:
+            _trace_graphs(preflight, job, objective)
+            return Result(Path(config.run_dir), step=0, stopped_by=0)
+
+        start = runtime.from_rank0(lambda: preflight.open_run(job, config_file))
+        ending = Ending(job.steps)
+        if not start.finished:
+            with _advice_if_out_of_memory(config, job.plan, runtime):
+                ending = _run_steps(preflight, job, start, objective, stop)
+        if runtime.rank == 0:
+            _conclude(preflight, start, ending)
+        # torchrun would kill rank 0 if another rank left first with a signal's status.
+        runtime.barrier()
+    return Result(Path(config.run_dir), ending.step, ending.stopped_by)
+
+
+def _run_steps(
+    preflight: Preflight, job: Job, start: Start, objective: Objective, stop: StopRequest
+) -> Ending:
+    config = preflight.config
+    runtime = preflight.runtime
+    engine = _load_engine(preflight, job)
+    stepper = Stepper(config, engine, objective, job.steps)
+    base = preflight.base if runtime.rank == 0 else None
+    checkpointer = Checkpointer(
+        config, engine, stepper.optimizer, base, info=job.adapter_info, run_id=start.run_id
+    )
+    progress = Progress(step=0, eval_loss=None, evaluation_owed=True)
+    if start.resume:
+        log.info(f"Resuming from {start.resume.path}")
+        checkpointer.restore(start.resume)
+        progress = start.resume.progress
+    runtime.end_graph()
+
+    with stop, ExitStack() as stack:
+        monitor = None
+        if runtime.rank == 0:
+            monitor = Monitor(
+                config, runtime, preflight.codec, start.run_id, steps=job.steps, done=progress.step
             )
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            plan = job.plan  # since it did not fit, the device has less room than the estimate
-            remedy = advice(config, plan, min(runtime.capacity(), plan.total))
-            raise UserError(
-                f"Out of memory, in a run estimated at {plan.total / GIB:.1f} GiB a rank. {remedy}"
-            ) from error
-        if lead and runtime.results_are_real:
-            if stopped_by:
-                sequel = (
-                    "Nothing is saved, since no_ckpt is set"
-                    if config.no_ckpt
-                    else "Run the same command to go on"
-                )
-                log.info(
-                    f"Stopped by {signal.Signals(stopped_by).name} after step {step}. {sequel}."
-                )
-            else:
-                lead.folder.finish()
-                log.info(
-                    f"This run has already finished its {step:,} steps."
-                    if job.finished
-                    else f"Finished {step:,} steps."
-                )
-                summarise(lead.folder.path, job.run_id)
-            write_report(lead.folder.path)
-        runtime.max_over_ranks(
-            0
-        )  # torchrun would kill rank 0 if another rank left first with a signal's status
-    return 128 + stopped_by if stopped_by else 0
+            stack.enter_context(closing(monitor))
+        evaluator = Evaluator(job, engine, objective)
+        loop = Loop(config, job.data, stepper, evaluator, checkpointer, monitor)
+        return loop.run(progress, stop)
+
+
+def _load_engine(preflight: Preflight, job: Job) -> Engine:
+    runtime = preflight.runtime
+    for _, cache in job.data.sources:
+        copy_to_other_machines(cache, runtime)
+    engine = start_engine(preflight.config, job.plan, runtime)
+    tensors = preflight.base.tensors if runtime.rank == 0 else None
+    load_base(engine, tensors, preflight.config.seed)
+    return engine
+
+
+def _conclude(preflight: Preflight, start: Start, ending: Ending) -> None:
+    folder = preflight.folder
+    if ending.stopped_by:
+        name = signal.Signals(ending.stopped_by).name
+        sequel = "Run the same command to go on"
+        if preflight.config.no_ckpt:
+            sequel = "Nothing is saved, since no_ckpt is set"
+        log.info(f"Stopped by {name} after step {ending.step}. {sequel}.")
+    else:
+        folder.finish()
+        if start.finished:
+            log.info(f"This run has already finished its {ending.step:,} steps.")
+        else:
+            log.info(f"Finished {ending.step:,} steps.")
+        summarise(folder.path, start.run_id)
+    write_report(folder.path)
+
+
+@contextmanager
+def _advice_if_out_of_memory(config: Config, plan: Plan, runtime: Runtime) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        # Since it did not fit, the device has less room than the estimate.
+        remedy = advice(config, plan, min(runtime.capacity(), plan.total))
+        raise UserError(
+            f"Out of memory, in a run estimated at {plan.total / GIB:.1f} GiB a rank. {remedy}"
+        ) from error
+
+
+def _trace_graphs(preflight: Preflight, job: Job, objective: Objective) -> None:
+    """Shows a compiler every graph of the run. Values are dummies, so none is judged or saved."""
+    runtime = preflight.runtime
+    engine = _load_engine(preflight, job)
+    stepper = Stepper(preflight.config, engine, objective, job.steps)
+    runtime.end_graph()
+    evaluator = Evaluator(job, engine, objective)
+    evaluator.scores()
+    evaluator.answers()
+    for step in prefetched_steps(job.data, engine, done=0, last=job.steps):
+        stepper.train(step)
+    runtime.barrier()

@@ -1,5 +1,6 @@
 """What training produced, and the model that it makes of a base."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,14 +12,21 @@ from finetune.errors import UserError
 from finetune.weights.base import BaseModel
 from finetune.weights.tensors import Lazy, Tensors
 from model.layers.quantize import dense, quantize
-from model.native.projections import PROJECTIONS
+from model.names import (
+    ADAPTER_PARTS,
+    adapter_name,
+    module_of,
+    parse_adapter_name,
+    table_of_rows,
+    weight_name,
+)
 
 _CHUNK = 2**18  # numbers in fp32 at a time
 
 
 @dataclass(frozen=True)
 class AdapterInfo:
-    """How trained tensors apply to their base. Saved with them."""
+    """How trained tensors apply to their base. It is saved with them, under these names."""
 
     base: str | None = None
     fingerprint: str | None = None
@@ -32,67 +40,69 @@ class AdapterInfo:
 
 @dataclass(frozen=True)
 class Trained:
-    """Adapters (`X.lora.A`, `.B`, `.magnitude`), rows (`X.rows.weight`), and tensors that replace the base's."""
+    """Adapters, trained rows of a table, and tensors that replace the base's."""
 
-    tensors: Tensors
-    recipe: AdapterInfo
+    tensors: Tensors  # named as in model/names.py
+    info: AdapterInfo
     origin: Path | None = None
 
     @property
     def adapted(self) -> list[str]:
-        return [name.removesuffix(".lora.A") for name in self.tensors if name.endswith(".lora.A")]
+        """The modules that have an adapter."""
+        parsed = filter(None, map(parse_adapter_name, self.tensors))
+        return [module for module, part in parsed if part == "A"]
 
     def adapter(self, module: str) -> Tensors:
-        parts = {
-            part: self.tensors.get(f"{module}.lora.{part}") for part in ("A", "B", "magnitude")
-        }
-        return {part: lazy for part, lazy in parts.items() if lazy}
+        """By part. Empty if the module has none."""
+        names = {part: adapter_name(module, part) for part in ADAPTER_PARTS}
+        return {part: self.tensors[name] for part, name in names.items() if name in self.tensors}
 
     def replacements(self, base: Tensors) -> Tensors:
         """The whole tensors that differ from the base's, adapters aside."""
         whole = {name: lazy for name, lazy in self.tensors.items() if name in base}
         for name, rows in self.tensors.items():
-            if name.endswith(".rows.weight"):
-                table = name.replace(".rows.", ".")
-                load = partial(_with_rows, base[table], rows, self.recipe.first_new_row)
+            if table := table_of_rows(name):
+                load = partial(_with_rows, base[table], rows, self.info.first_new_row)
                 whole[table] = Lazy(base[table].shape, rows.dtype, load)
         return whole
 
-    def check_shapes(self, base: Tensors, base_name: str) -> None:
-        for name, lazy in self.tensors.items():
-            module, _, part = name.partition(".lora.")
-            weight = base.get(f"{module}.weight" if part else name.replace(".rows.", "."))
-            adapter = self.adapter(module)
-            if weight is None or (part and not {"A", "B"} <= adapter.keys()):
-                fits = False
-            elif part:
-                rank, (rows, columns) = adapter["A"].shape[0], weight.shape
-                fits = lazy.shape == {
-                    "A": (rank, columns),
-                    "B": (rows, rank),
-                    "magnitude": (rows,),
-                }.get(part)
-            else:
-                fits = lazy.shape[1:] == weight.shape[1:] and (
-                    ".rows." in name or lazy.shape == weight.shape
-                )
-            if not fits:
-                raise UserError(
-                    f"{self.origin}: {name} does not fit {base_name}. Give the model it was trained on."
-                )
-        if self.adapted and not self.recipe.scaling:
-            raise UserError(
-                f"{self.origin} does not record its scaling, and has no params.json beside it that does. Put the "
-                "checkpoint's params.json there, or give merge_lora --scaling (mistral-finetune's default is 2.0)."
-            )
-
     def check_base(self, base: BaseModel) -> None:
-        if self.recipe.fingerprint not in (None, base.fingerprint):
+        if self.info.fingerprint not in (None, base.fingerprint):
             raise UserError(
-                f"{self.origin} was trained on {self.recipe.base}, and {base.files.name} has other weights. "
-                "Give the model it was trained on."
+                f"{self.origin} was trained on {self.info.base}, and {base.files.name} has other "
+                "weights. Give the model it was trained on."
             )
         self.check_shapes(base.tensors, base.files.name)
+
+    def check_shapes(self, base: Tensors, base_name: str) -> None:
+        for name in self.tensors:
+            if not self._fits(name, base):
+                raise UserError(
+                    f"{self.origin}: {name} does not fit {base_name}. "
+                    "Give the model it was trained on."
+                )
+        if self.adapted and not self.info.scaling:
+            raise UserError(
+                f"{self.origin} does not record its scaling, and has no params.json beside it "
+                "that does. Put the checkpoint's params.json there, or give merge_lora --scaling "
+                "(mistral-finetune's default is 2.0)."
+            )
+
+    def _fits(self, name: str, base: Tensors) -> bool:
+        shape = self.tensors[name].shape
+        if table := table_of_rows(name):
+            return table in base and shape[1:] == base[table].shape[1:]
+        parsed = parse_adapter_name(name)
+        if parsed is None:
+            return name in base and shape == base[name].shape
+        module, part = parsed
+        adapter = self.adapter(module)
+        if weight_name(module) not in base or "A" not in adapter or "B" not in adapter:
+            return False
+        rank = adapter["A"].shape[0]
+        rows, columns = base[weight_name(module)].shape
+        expected = {"A": (rank, columns), "B": (rows, rank), "magnitude": (rows,)}
+        return shape == expected.get(part)
 
 
 def _with_rows(table: Lazy, rows: Lazy, start: int) -> Tensor:
@@ -101,43 +111,50 @@ def _with_rows(table: Lazy, rows: Lazy, start: int) -> Tensor:
     return whole
 
 
-def _merge(weight: Lazy, adapter: Tensors, recipe: AdapterInfo, dtype: torch.dtype) -> Tensor:
-    source, result = weight.load(), torch.empty(weight.shape, dtype=dtype)
-    parts = {part: lazy.load().float() for part, lazy in adapter.items()}
-    step = max(_CHUNK // weight.shape[1], 1)
-    for start in range(0, len(source), step):
-        rows = slice(start, start + step)
-        # The adapter learned to correct the quantised weight, not the original.
-        chunk = (
-            dense(*quantize(recipe.quantize, source[rows]), torch.float32)
-            if recipe.quantize
-            else source[rows]
-        )
-        if parts:
-            chunk = torch.addmm(
-                chunk.float(), parts["B"][rows], parts["A"], alpha=recipe.scaling or 0
-            )
-        if "magnitude" in parts:
-            chunk *= (parts["magnitude"][rows] / chunk.norm(dim=1))[:, None]
-        result[rows] = chunk
+def merged(base: BaseModel, trained: Trained | None, dtype: torch.dtype | None = None) -> Tensors:
+    """Sums in fp32 and rounds once: to `dtype`, or to each base tensor's own."""
+    trained = trained or Trained({}, AdapterInfo())
+    return merged_tensors(base.tensors, base.backbone.projections, trained, dtype)
+
+
+def merged_tensors(
+    base: Tensors, projections: Collection[str], trained: Trained, dtype: torch.dtype | None = None
+) -> Tensors:
+    """`projections` names the weights that a quantised run quantises."""
+    result = {}
+    for name, lazy in (base | trained.replacements(base)).items():
+        adapter = trained.adapter(module_of(name))
+        quantized_as = trained.info.quantize if name in projections else None
+        own_dtype = dtype or base[name].dtype
+        if adapter or quantized_as:
+            load = partial(_merge, lazy, adapter, trained.info.scaling, quantized_as, own_dtype)
+            result[name] = Lazy(lazy.shape, own_dtype, load)
+        else:
+            result[name] = lazy.to(own_dtype)
     return result
 
 
-def is_projection(name: str) -> bool:
-    return name.endswith(tuple(f".{kind}.weight" for kind in PROJECTIONS))
-
-
-def merged(base: Tensors, trained: Trained | None, dtype: torch.dtype | None = None) -> Tensors:
-    """Sums in fp32 and rounds once: to `dtype`, or to each base tensor's own."""
-    trained = trained or Trained({}, AdapterInfo())
-    result = {}
-    for name, lazy in (base | trained.replacements(base)).items():
-        adapter = trained.adapter(name.removesuffix(".weight"))
-        width = dtype or base[name].dtype
-        if adapter or (trained.recipe.quantize and is_projection(name)):
-            result[name] = Lazy(
-                lazy.shape, width, partial(_merge, lazy, adapter, trained.recipe, width)
-            )
-        else:
-            result[name] = lazy.to(width)
+def _merge(
+    weight: Lazy,
+    adapter: Tensors,
+    scaling: float | None,
+    quantized_as: str | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    source = weight.load()
+    result = torch.empty(weight.shape, dtype=dtype)
+    parts = {part: lazy.load().float() for part, lazy in adapter.items()}
+    chunk_rows = max(_CHUNK // weight.shape[1], 1)
+    for start in range(0, len(source), chunk_rows):
+        rows = slice(start, start + chunk_rows)
+        chunk = source[rows]
+        if quantized_as:  # the adapter learned to correct the quantised weight, not the original
+            codes, scales = quantize(quantized_as, chunk)
+            chunk = dense(codes, scales, torch.float32)
+        if parts:
+            assert scaling
+            chunk = torch.addmm(chunk.float(), parts["B"][rows], parts["A"], alpha=scaling)
+        if "magnitude" in parts:
+            chunk *= (parts["magnitude"][rows] / chunk.norm(dim=1))[:, None]
+        result[rows] = chunk
     return result

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from finetune.errors import UserError
 from finetune.weights import state
-from finetune.weights.base import BaseModel
 from finetune.weights.formats import mistral, peft
 from finetune.weights.merge import AdapterInfo, Trained
+from finetune.weights.native import NativeModel
 
 
 def find(path: Path) -> Path:
@@ -41,25 +41,25 @@ def find(path: Path) -> Path:
 
 def _recorded_base(place: Path) -> str | None:
     if place.is_file():
-        return mistral.read_adapter(place, None).recipe.base
+        return mistral.read_adapter(place, None).info.base
     if (place / state.MANIFEST).exists():
         return state.read_manifest(place, verify=False)["recipe"]["base"]
-    return peft.recipe_of(place).base if (place / peft.CONFIG_FILE).exists() else str(place)
+    return peft.info_of(place).base if (place / peft.CONFIG_FILE).exists() else str(place)
 
 
-def read(place: Path, base: BaseModel) -> Trained:
+def read(place: Path, base: NativeModel) -> Trained:
     if place.is_file():
         mistral.check_rope(place, base)
         return mistral.read_adapter(place, base.args.head_dim)
     if (place / state.MANIFEST).exists():
-        recipe = AdapterInfo(**state.read_manifest(place, verify=False)["recipe"])
-        return Trained(state.read_tensors(place, "weights"), recipe, place)
+        info = AdapterInfo(**state.read_manifest(place, verify=False)["recipe"])
+        return Trained(state.read_tensors(place, "weights"), info, place)
     if (place / peft.CONFIG_FILE).exists():
         return peft.read_adapter(place, base)
-    return Trained(BaseModel.open(str(place)).tensors, AdapterInfo(), place)
+    return Trained(NativeModel.open(str(place)).tensors, AdapterInfo(), place)
 
 
-def open_model(model: str | None, checkpoint: Path | None) -> tuple[BaseModel, Trained | None]:
+def open_model(model: str | None, checkpoint: Path | None) -> tuple[NativeModel, Trained | None]:
     """A base, and what was trained on it. Either one may be left out."""
     place = find(checkpoint) if checkpoint else None
     model = model or (_recorded_base(place) if place else None)
@@ -69,7 +69,7 @@ def open_model(model: str | None, checkpoint: Path | None) -> tuple[BaseModel, T
             if place
             else "Give --model or --checkpoint."
         )
-    base = BaseModel.open(model)
+    base = NativeModel.open(model)
     trained = read(place, base) if place else None
     if trained:
         trained.check_base(base)

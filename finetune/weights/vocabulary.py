@@ -11,8 +11,8 @@ from finetune.errors import UserError, brief
 from finetune.files import atomic, read_json, require_space, write_json
 from finetune.hub import NOTES_FILE
 from finetune.tokenizer.files import V1_SIZE, V3_SIZE, bundled, hf_tokenizer, is_meta
-from finetune.weights.base import BaseModel
 from finetune.weights.formats import hf, mistral
+from finetune.weights.native import NativeModel
 from finetune.weights.tensors import Lazy, Tensors, write_safetensors
 
 # v3 puts its control tokens right after <unk>, <s> and </s>, and moves every other token up.
@@ -37,7 +37,7 @@ def _extended(table: Lazy, new: range, resume_at: int, noise: float, seed: int) 
     )
 
 
-def _with_new_rows(base: BaseModel, new: range, resume_at: int) -> Tensors:
+def _with_new_rows(base: NativeModel, new: range, resume_at: int) -> Tensors:
     """The old rows from `resume_at` on follow the new ones."""
     tensors = dict(base.tensors)
     shape = (new.stop + max(base.args.vocab_size - resume_at, 0), base.args.dim)
@@ -50,7 +50,7 @@ def _with_new_rows(base: BaseModel, new: range, resume_at: int) -> Tensors:
     return tensors
 
 
-def extend_to_v3(base: BaseModel, out: Path) -> range:
+def extend_to_v3(base: NativeModel, out: Path) -> range:
     if base.files.format == "hf" or is_meta(base.config):
         raise UserError(
             f"{base.files.name} is not in Mistral's format. Give your own tokens with --add_tokens, or first run: "
@@ -72,7 +72,7 @@ def extend_to_v3(base: BaseModel, out: Path) -> range:
     return V3_CONTROL_TOKENS
 
 
-def add_tokens(base: BaseModel, tokens: list[str], out: Path) -> range:
+def add_tokens(base: NativeModel, tokens: list[str], out: Path) -> range:
     from tokenizers import AddedToken
 
     if base.files.format != "hf":

@@ -1,9 +1,10 @@
-"""Attention over a forest: one interface, and a kernel for each kind of device.
+"""Attention over a forest: one interface, its one rule, and the kernels that run on any device.
 
-A mask is made once a batch, from the batch on the host. Queries, keys and values are
+An Attention is made once a batch, from the batch on the host. Queries, keys and values are
 (tokens, heads, head_dim), with fewer key heads than query heads where they are grouped.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -13,51 +14,73 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from model.batch import Batch, upload
+from model.batch import Batch
+from model.device import Device
 
+# (q, k, v, scale, softcap) -> output
 Attend = Callable[[Tensor, Tensor, Tensor, float, float | None], Tensor]
 
 
-class Mask(Protocol):
-    def attend(self, layer: int, window: int | None) -> Attend:
-        """The function (q, k, v, scale, softcap) -> output for one layer."""
+class Attention(Protocol):
+    def attend(self, layer: int, window: int | None) -> Attend: ...
 
 
 def sees(query: Tensor, key: Tensor, end: Tensor, positions: Tensor, window: int | None) -> Tensor:
+    """The mask rule: a token sees its ancestors, as far back as the window reaches."""
     visible = (key <= query) & (query < end[key])
-    return visible if window is None else visible & (positions[query] - positions[key] < window)
+    if window is None:
+        return visible
+    return visible & (positions[query] - positions[key] < window)
 
 
 def heads_first(x: Tensor) -> Tensor:
+    """(tokens, heads, ...) -> (1, heads, tokens, ...), as PyTorch's kernels take them."""
     return x.transpose(0, 1)[None]
 
 
+def tokens_first(x: Tensor) -> Tensor:
+    return x[0].transpose(0, 1)
+
+
+def repeat_heads(x: Tensor, copies: int) -> Tensor:
+    return x[:, :, None].expand(-1, -1, copies, -1).flatten(1, 2)
+
+
 def masked_attention(
-    visible: Tensor | None, q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None
+    visible: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    softcap: float | None,
+    *,
+    device: Device,
 ) -> Tensor:
-    group = q.shape[1] // k.shape[1]
-    # Only the CPU kernel takes grouped heads together with a mask.
-    if softcap or q.device.type != "cpu":
-        k, v = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
-    q, k, v = heads_first(q), heads_first(k), heads_first(v)
+    if softcap or not device.traits.masks_grouped_heads:
+        group = q.shape[1] // k.shape[1]
+        k = repeat_heads(k, group)
+        v = repeat_heads(v, group)
+    is_grouped = k.shape[1] != q.shape[1]
+    q = heads_first(q)
+    k = heads_first(k)
+    v = heads_first(v)
     if softcap:
         scores = softcap * torch.tanh((q @ k.mT).float() * (scale / softcap))
-        scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
-        out = scores.softmax(-1).to(v.dtype) @ v
+        out = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
     else:
-        out = F.scaled_dot_product_attention(
-            q, k, v, visible, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
-        )
-    return out[0].transpose(0, 1)
+        out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=is_grouped)
+    return tokens_first(out)
 
 
-class ForestAttention:
-    """Builds a kernel's plan once for each window that the layers ask for."""
+class ForestAttention(ABC):
+    """A kernel. It plans once for each window that the layers ask for."""
 
-    multiple = 1  # of which the number of tokens must be one
+    multiple = 1  # the number of tokens must be a multiple of this
 
-    def __init__(self, batch: Batch, device: torch.device) -> None:
-        self.end, self.positions, self.device = batch.end, batch.positions, device
+    def __init__(self, batch: Batch, device: Device) -> None:
+        self.end = batch.end
+        self.positions = batch.positions
+        self.device = device
         self._plans: dict[int | None, Attend] = {}
 
     def attend(self, layer: int, window: int | None) -> Attend:
@@ -65,17 +88,19 @@ class ForestAttention:
             self._plans[window] = self.plan(window)
         return self._plans[window]
 
-    def plan(self, window: int | None) -> Attend:
-        raise NotImplementedError
+    @abstractmethod
+    def plan(self, window: int | None) -> Attend: ...
 
 
 class DenseAttention(ForestAttention):
     """The reference, and the kernel for static shapes: one tokens x tokens mask."""
 
     def plan(self, window: int | None) -> Attend:
-        index = torch.arange(len(self.end), device=self.device)
-        end, positions = upload(self.end, self.device), upload(self.positions, self.device)
-        return partial(masked_attention, sees(index[:, None], index, end, positions, window))
+        index = torch.arange(len(self.end), device=self.device.place)
+        end = self.device.upload(self.end)
+        positions = self.device.upload(self.positions)
+        visible = sees(index[:, None], index, end, positions, window)
+        return partial(masked_attention, visible, device=self.device)
 
 
 class TiledAttention(ForestAttention):
@@ -83,36 +108,31 @@ class TiledAttention(ForestAttention):
 
     TILE = 256
 
-    def plan(self, window: int | None) -> Attend:
-        tiles = []
-        for start in range(0, len(self.end), self.TILE):
-            stop = min(start + self.TILE, len(self.end))
-            reachable = self.end[:stop] > start
-            if window is not None:
-                reachable &= self.positions[:stop] > self.positions[start:stop].min() - window
-            tiles.append((start, upload(reachable.nonzero()[:, 0], self.device)))
-        end, positions = upload(self.end, self.device), upload(self.positions, self.device)
+    def _reachable_keys(self, start: int, window: int | None) -> Tensor:
+        stop = min(start + self.TILE, len(self.end))
+        reachable = self.end[:stop] > start
+        if window is not None:
+            reachable &= self.positions[:stop] > self.positions[start:stop].min() - window
+        return self.device.upload(reachable.nonzero()[:, 0])
 
-        def tile(
-            start: int,
-            keys: Tensor,
-            q: Tensor,
-            k: Tensor,
-            v: Tensor,
-            scale: float,
-            cap: float | None,
-        ) -> Tensor:
-            queries = torch.arange(start, start + len(q), device=q.device)
-            visible = sees(queries[:, None], keys, end, positions, window)
-            return masked_attention(
-                visible, q, k.index_select(0, keys), v.index_select(0, keys), scale, cap
-            )
+    def plan(self, window: int | None) -> Attend:
+        starts = range(0, len(self.end), self.TILE)
+        keys_of = {start: self._reachable_keys(start, window) for start in starts}
+        end = self.device.upload(self.end)
+        positions = self.device.upload(self.positions)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
-            run = partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=False)
-            parts = zip(tiles, q.split(self.TILE), strict=True)
-            return torch.cat(
-                [run(start, keys, rows, k, v, scale, softcap) for (start, keys), rows in parts]
-            )
+            def attend_tile(start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+                keys = keys_of[start]
+                queries = torch.arange(start, start + len(q), device=q.device)
+                visible = sees(queries[:, None], keys, end, positions, window)
+                k = k.index_select(0, keys)
+                v = v.index_select(0, keys)
+                return masked_attention(visible, q, k, v, scale, softcap, device=self.device)
+
+            # Kept for the backward pass, the tiles' masks would add up to a square.
+            run = partial(checkpoint, attend_tile, use_reentrant=False, preserve_rng_state=False)
+            tiles = zip(starts, q.split(self.TILE), strict=True)
+            return torch.cat([run(start, tile, k, v) for start, tile in tiles])
 
         return torch.compiler.disable(attend)

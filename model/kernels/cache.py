@@ -3,37 +3,45 @@
 import torch
 from torch import Tensor
 
-from model.batch import upload
+from model.device import Device
 from model.kernels.attention import Attend, masked_attention
+
+PADDING = -1  # the owner of tokens that only fill a batch
+_UNUSED = -2
 
 
 class KeyValueCache:
-    def __init__(self, capacity: int, device: torch.device, static_shapes: bool = False) -> None:
-        self.capacity, self.device, self.static_shapes = capacity, device, static_shapes
-        self.owners = torch.full((capacity,), -2)
+    def __init__(self, capacity: int, device: Device, static_shapes: bool = False) -> None:
+        self.capacity = capacity
+        self.device = device
+        self.static_shapes = static_shapes
+        self.owners = torch.full((capacity,), _UNUSED)
         self.positions = torch.zeros(capacity, dtype=torch.long)
-        self.buffers: dict[int, tuple[Tensor, Tensor]] = {}
-        self.used = self.start = 0
+        self.buffers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, by layer
+        self.newest = slice(0, 0)  # the slots of the pass at hand
+        self.masks: dict[int | None, Tensor] = {}  # of that pass, by window
 
     def admit(self, owners: Tensor, positions: Tensor) -> None:
-        """Says which sequence each token of the next forward pass belongs to, and where it stands."""
-        self.start, self.used = self.used, self.used + len(owners)
-        self.owners[self.start : self.used], self.positions[self.start : self.used] = (
-            owners,
-            positions,
-        )
-        self.slots = upload(torch.arange(self.start, self.used), self.device)
-        self.visible: dict[int | None, Tensor] = {}
+        """Says which sequence each token of the next pass belongs to, and where it stands."""
+        used = self.newest.stop
+        self.newest = slice(used, used + len(owners))
+        self.owners[self.newest] = owners
+        self.positions[self.newest] = positions
+        self.slots = self.device.upload(torch.arange(used, self.newest.stop))
+        self.masks = {}
+
+    def _mask(self, length: int, window: int | None) -> Tensor:
+        distance = self.positions[self.newest, None] - self.positions[:length]
+        visible = (self.owners[self.newest, None] == self.owners[:length]) & (distance >= 0)
+        if window is not None:
+            visible &= distance < window
+        return self.device.upload(visible)
 
     def attend(self, layer: int, window: int | None) -> Attend:
-        length = self.capacity if self.static_shapes else self.used
-        if window not in self.visible:
-            new = slice(self.start, self.used)
-            distance = self.positions[new, None] - self.positions[:length]
-            visible = (self.owners[new, None] == self.owners[:length]) & (distance >= 0)
-            self.visible[window] = upload(
-                visible if window is None else visible & (distance < window), self.device
-            )
+        length = self.capacity if self.static_shapes else self.newest.stop
+        if window not in self.masks:
+            self.masks[window] = self._mask(length, window)
+        visible = self.masks[window]
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
             if layer not in self.buffers:
@@ -43,7 +51,7 @@ class KeyValueCache:
             keys.index_copy_(0, self.slots, k)
             values.index_copy_(0, self.slots, v)
             return masked_attention(
-                self.visible[window], q, keys[:length], values[:length], scale, softcap
+                visible, q, keys[:length], values[:length], scale, softcap, device=self.device
             )
 
         return attend

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from model.batch import upload
-from model.kernels.attention import Attend, ForestAttention, heads_first, sees
+from model.kernels.attention import Attend, ForestAttention, heads_first, sees, tokens_first
 
 BLOCK = 128
 
@@ -32,9 +31,16 @@ class _FlexAttend:
 
         # Uncompiled, FlexAttention would form the whole score matrix.
         kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
-        q, k, v = heads_first(q), heads_first(k), heads_first(v)
-        out = kernel(q, k, v, capped if softcap else None, self.block_mask, scale, enable_gqa=True)
-        return out[0].transpose(0, 1)
+        out = kernel(
+            heads_first(q),
+            heads_first(k),
+            heads_first(v),
+            score_mod=capped if softcap else None,
+            block_mask=self.block_mask,
+            scale=scale,
+            enable_gqa=True,
+        )
+        return tokens_first(out)
 
 
 class FlexAttention(ForestAttention):
@@ -43,6 +49,7 @@ class FlexAttention(ForestAttention):
     multiple = BLOCK
 
     def plan(self, window: int | None) -> Attend:
+        # For each pair of a query block and a key block: does any query see any key, or all all?
         first_end, last_end = self.end.view(-1, BLOCK).aminmax(dim=1)
         key = torch.arange(len(first_end))
         query = key[:, None]
@@ -52,7 +59,9 @@ class FlexAttention(ForestAttention):
             lowest, highest = self.positions.view(-1, BLOCK).aminmax(dim=1)
             touched &= lowest[:, None] - highest < window
             full &= highest[:, None] - lowest < window
-        end, positions = upload(self.end, self.device), upload(self.positions, self.device)
+
+        end = self.device.upload(self.end)
+        positions = self.device.upload(self.positions)
         block_mask = BlockMask.from_kv_blocks(
             *self._listed(touched & ~full),
             *self._listed(full),
@@ -62,7 +71,7 @@ class FlexAttention(ForestAttention):
         return _FlexAttend(block_mask)
 
     def _listed(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        counts, order = blocks.sum(1), blocks.int().argsort(dim=1, descending=True, stable=True)
-        return upload(counts.int()[None, None], self.device), upload(
-            order.int()[None, None], self.device
-        )
+        """For each query block, how many key blocks are marked, and which."""
+        counts = blocks.sum(1).int()
+        order = blocks.int().argsort(dim=1, descending=True, stable=True).int()
+        return self.device.upload(counts[None, None]), self.device.upload(order[None, None])

@@ -1,133 +1,239 @@
-"""The output projection and cross-entropy in chunks, so that full logits never exist."""
+"""The head and its softmax, in chunks, so that full logits never exist.
 
+Each route forms the gradient of a target's log-probability with respect to its hidden state during
+the forward pass, while the logits are at hand. The backward pass only scales those rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from model.device import KernelTraits
 from model.kernels.matmul import matmul
+from model.ranks import ALONE, RankGroup
 
-CPU_CHUNK_LOGITS = 2**23
-ACCELERATOR_CHUNK_LOGITS = 2**27
+_MIN_CHUNK = 64
 _CACHED_ROWS = 2048  # of the head: they and their logits stay in a CPU's cache
 
 
+@dataclass(frozen=True)
 class VocabularyShare:
-    """The rows of the vocabulary held here: all of them, unless replaced from outside."""
+    """The rows of the vocabulary that this rank holds."""
 
-    def __init__(self, largest: int, first: int = 0) -> None:
-        self.largest, self.first = largest, first
+    vocab_size: int
+    ranks: RankGroup = ALONE
 
-    def stack(self, values: Tensor) -> Tensor:
-        """`values` from every share, along a new first axis."""
-        return values[None]
+    @property
+    def largest(self) -> int:
+        """Only the last share may be smaller."""
+        return -(-self.vocab_size // self.ranks.size)
+
+    @property
+    def first(self) -> int:
+        return self.largest * self.ranks.rank
 
     def join(self, logits: Tensor) -> Tensor:
-        return logits
+        """(rows, own tokens) -> (rows, vocabulary)"""
+        if self.ranks.size == 1:
+            return logits
+        shares = self.ranks.stack(F.pad(logits, (0, self.largest - logits.shape[1])))
+        return shares.transpose(0, 1).flatten(1)[:, : self.vocab_size]
 
 
-class _HeadLoss(torch.autograd.Function):
-    """Forms the gradients during the forward pass, while each chunk of logits is at hand."""
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # (own tokens, dim)
+    share: VocabularyShare
+    softcap: float | None = None
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    rows: slice
+    log_probs: Tensor  # of its targets
+    # The probabilities, less one at the target: the gradient of minus each log-probability.
+    errors: Tensor | None  # (rows, own tokens)
+
+
+def _chunks(
+    hidden: Tensor, head: Head, tokens: Tensor, traits: KernelTraits, with_gradient: bool
+) -> Iterator[_Chunk]:
+    """`head.weight` has the dtype of `hidden` already."""
+    share = head.share
+    columns = (tokens - share.first).clamp(0, len(head.weight) - 1)[:, None]
+    is_held = (columns[:, 0] + share.first == tokens).float()
+    # The same on every share, as the collectives must be.
+    chunk_size = max(traits.chunk_logits // share.largest, _MIN_CHUNK)
+    for start in range(0, len(hidden), chunk_size):
+        rows = slice(start, start + chunk_size)
+        logits = matmul(hidden[rows], head.weight).float()
+        if head.softcap:
+            logits = logits.div_(head.softcap).tanh_().mul_(head.softcap)
+        own_log_probs = logits.log_softmax(-1)
+        own_target = logits.gather(1, columns[rows])[:, 0]
+        own_log_sum = own_target - own_log_probs.gather(1, columns[rows])[:, 0]
+
+        shares = share.ranks.stack(torch.stack([own_log_sum, own_target * is_held[rows]]))
+        log_sums, targets = shares.unbind(1)
+        peak = log_sums.amax(0)  # logsumexp itself has no Neuron kernel
+        log_sum = peak + (log_sums - peak).exp().sum(0).log()
+
+        errors = None
+        if with_gradient:
+            if share.ranks.size > 1:
+                own_log_probs += (own_log_sum - log_sum)[:, None]
+            errors = own_log_probs.exp_().scatter_add_(1, columns[rows], -is_held[rows, None])
+            if head.softcap:
+                errors *= 1 - logits.div_(head.softcap).square_()
+            errors = errors.to(hidden.dtype)
+        yield _Chunk(rows, targets.sum(0) - log_sum, errors)
+
+
+def _head_gradient(errors: Tensor, hidden: Tensor, weights: Tensor) -> Tensor:
+    # This sum over rows could overflow fp16.
+    dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
+    return errors.T.to(dtype) @ (hidden * -weights[:, None]).to(dtype)
+
+
+class _ChunkedLogProbs(torch.autograd.Function):
+    """A trained head's gradient needs the targets' weights, so backward forms the logits again."""
 
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
-        head: Tensor,
+        weight: Tensor,
+        head: Head,
         tokens: Tensor,
-        weights: Tensor,
-        softcap: float | None,
-        share: VocabularyShare,
+        traits: KernelTraits,
         training: bool,
     ) -> Tensor:
-        table, size = head.to(hidden.dtype), head.shape[0]
-        columns = (tokens - share.first).clamp(0, size - 1)[:, None]
-        held = (columns[:, 0] + share.first == tokens).float()
-        grad_head = (
-            torch.zeros_like(head, dtype=torch.float32) if training and head.requires_grad else None
-        )
-        budget = CPU_CHUNK_LOGITS if hidden.device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
-        step = max(
-            budget // share.largest, 64
-        )  # the same on every share, as the collectives must be
-        losses, grads = [], []
-        for start in range(0, len(hidden), step):
-            rows = slice(start, start + step)
-            logits = matmul(hidden[rows], table).float()
-            if softcap:
-                logits = logits.div_(softcap).tanh_().mul_(softcap)
-            log_probs = logits.log_softmax(-1)
-            target = logits.gather(1, columns[rows])[:, 0]
-            own_log_sum = target - log_probs.gather(1, columns[rows])[:, 0]
-            shares = share.stack(torch.stack([own_log_sum, target * held[rows]]))
-            peak = shares[:, 0].amax(0)  # logsumexp itself has no Neuron kernel
-            log_sum = peak + (shares[:, 0] - peak).exp().sum(0).log()
-            losses.append(log_sum - shares[:, 1].sum(0))
-            if not training:
-                continue
-            if len(shares) > 1:
-                log_probs += (own_log_sum - log_sum)[:, None]
-            grad = log_probs.exp_().scatter_add_(1, columns[rows], -held[rows, None])
-            if softcap:
-                grad *= 1 - logits.div_(softcap).square_()
-            grad = grad.to(hidden.dtype)
-            grads.append(matmul(grad, table.T).float() * weights[rows, None])
-            if grad_head is not None:
-                # No loss scale protects this sum over rows, which fp16 could overflow.
-                wide = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
-                grad_head += grad.T.to(wide) @ (hidden[rows] * weights[rows, None]).to(wide)
+        cast = replace(head, weight=weight.to(hidden.dtype))
+        log_probs = []
+        grad_rows = []
+        for chunk in _chunks(hidden, cast, tokens, traits, with_gradient=training):
+            log_probs.append(chunk.log_probs)
+            if chunk.errors is not None:
+                grad_rows.append(-matmul(chunk.errors, cast.weight.T).float())
         if training:
-            ctx.dtypes = hidden.dtype, head.dtype
-            ctx.save_for_backward(torch.cat(grads), grad_head)
-        return (torch.cat(losses) * weights).sum()
+            ctx.dtype = hidden.dtype
+            ctx.share = head.share
+            ctx.softcap = head.softcap
+            ctx.traits = traits
+            to_recompute = (hidden, weight, tokens) if weight.requires_grad else ()
+            ctx.save_for_backward(torch.cat(grad_rows), *to_recompute)
+        return torch.cat(log_probs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        return *(None if saved is None else (saved * grad).to(dtype) for saved, dtype in pairs), *[
-            None
-        ] * 5
+        grad_rows, *to_recompute = ctx.saved_tensors
+        grad_hidden = (grad_rows * grad[:, None]).to(ctx.dtype)
+        if not to_recompute:
+            return grad_hidden, None, None, None, None, None
+        hidden, weight, tokens = to_recompute
+        cast = Head(weight.to(hidden.dtype), ctx.share, ctx.softcap)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        for chunk in _chunks(hidden, cast, tokens, ctx.traits, with_gradient=True):
+            assert chunk.errors is not None
+            grad_weight += _head_gradient(chunk.errors, hidden[chunk.rows], grad[chunk.rows])
+        return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None
 
 
-class _FrozenHeadLoss(torch.autograd.Function):
-    """The CPU's route, a stretch of the vocabulary at a time, with a running softmax as in flash attention.
+class _TrainedHeadSum(torch.autograd.Function):
+    """With the targets' weights known, the head's gradient is formed in the forward pass too."""
 
-    A row's gradient is the head's mean row under its probabilities, less its target's row. That difference needs fp32.
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        head: Head,
+        tokens: Tensor,
+        weights: Tensor,
+        traits: KernelTraits,
+    ) -> Tensor:
+        cast = replace(head, weight=weight.to(hidden.dtype))
+        log_probs = []
+        grad_rows = []
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        for chunk in _chunks(hidden, cast, tokens, traits, with_gradient=True):
+            assert chunk.errors is not None
+            own_weights = weights[chunk.rows]
+            log_probs.append(chunk.log_probs)
+            own_grad_rows = -matmul(chunk.errors, cast.weight.T).float()
+            grad_rows.append(own_grad_rows * own_weights[:, None])
+            grad_weight += _head_gradient(chunk.errors, hidden[chunk.rows], own_weights)
+        ctx.hidden_dtype = hidden.dtype
+        ctx.weight_dtype = weight.dtype
+        ctx.save_for_backward(torch.cat(grad_rows), grad_weight)
+        return (torch.cat(log_probs) * weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_rows, grad_weight = ctx.saved_tensors
+        grad_hidden = (grad_rows * grad).to(ctx.hidden_dtype)
+        return grad_hidden, (grad_weight * grad).to(ctx.weight_dtype), None, None, None, None
+
+
+class _StreamedLogProbs(torch.autograd.Function):
+    """A stretch of the vocabulary at a time, with a running softmax as in flash attention.
+
+    A row's gradient is its target's row of the head, less the mean row under its probabilities.
+    That difference needs fp32.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, tokens: Tensor, weights: Tensor, training: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, chunk_logits: int, training: bool
     ) -> Tensor:
         peak = hidden.new_full((len(hidden), 1), -torch.inf)
-        total, weighted_rows = torch.zeros_like(peak), torch.zeros_like(hidden)
-        for stored in head.split(min(max(CPU_CHUNK_LOGITS // len(hidden), 64), _CACHED_ROWS)):
+        total = torch.zeros_like(peak)
+        weighted_rows = torch.zeros_like(hidden)
+        stretch = min(max(chunk_logits // len(hidden), _MIN_CHUNK), _CACHED_ROWS)
+        for stored in weight.split(stretch):
             table = stored.float()
             logits = matmul(hidden, table)
-            earlier, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
-            odds, fade = logits.sub_(peak).exp_(), (earlier - peak).exp_()
+            new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
+            fade = (peak - new_peak).exp_()  # brings the earlier sums to the new peak
+            peak = new_peak
+            odds = logits.sub_(peak).exp_()
             total = total * fade + odds.sum(1, keepdim=True)
             if training:
                 weighted_rows = matmul(odds, table.T).addcmul_(weighted_rows, fade)
-        targets = head.index_select(0, tokens).float()
-        ctx.save_for_backward((weighted_rows / total - targets) * weights[:, None])
-        return ((peak[:, 0] - (hidden * targets).sum(1) + total[:, 0].log()) * weights).sum()
+        target_rows = weight.index_select(0, tokens).float()
+        ctx.save_for_backward(target_rows - weighted_rows / total)
+        return (hidden * target_rows).sum(1) - peak[:, 0] - total[:, 0].log()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * grad, None, None, None, None
+        (grad_rows,) = ctx.saved_tensors
+        return grad_rows * grad[:, None], None, None, None, None
 
 
-def head_loss(
-    hidden: Tensor,
-    head: Tensor,
-    tokens: Tensor,
-    weights: Tensor,
-    softcap: float | None,
-    share: VocabularyShare,
+def is_streamed(
+    traits: KernelTraits, dtype: torch.dtype, trains: bool, softcap: float | None, ranks: int
+) -> bool:
+    """Whether a head is read in stretches, and so never copied whole to the arithmetic's dtype."""
+    is_plain = not trains and not softcap and ranks == 1
+    return is_plain and traits.streams_head and dtype == torch.float32
+
+
+def of_targets(hidden: Tensor, head: Head, tokens: Tensor, traits: KernelTraits) -> Tensor:
+    """The log-probability of each of `tokens`, given its row of `hidden`."""
+    weight = head.weight
+    training = torch.is_grad_enabled()
+    if is_streamed(traits, hidden.dtype, weight.requires_grad, head.softcap, head.share.ranks.size):
+        return _StreamedLogProbs.apply(hidden, weight, tokens, traits.chunk_logits, training)
+    return _ChunkedLogProbs.apply(hidden, weight, head, tokens, traits, training)
+
+
+def weighted_sum(
+    hidden: Tensor, head: Head, tokens: Tensor, weights: Tensor, traits: KernelTraits
 ) -> Tensor:
-    """The weighted sum of the targets' cross-entropies."""
-    is_plain = not (head.requires_grad or softcap) and type(share) is VocabularyShare
-    if is_plain and hidden.device.type == "cpu" and hidden.dtype == torch.float32:
-        return _FrozenHeadLoss.apply(hidden, head, tokens, weights, torch.is_grad_enabled())
-    return _HeadLoss.apply(hidden, head, tokens, weights, softcap, share, torch.is_grad_enabled())
+    if head.weight.requires_grad and torch.is_grad_enabled():
+        return _TrainedHeadSum.apply(hidden, head.weight, head, tokens, weights, traits)
+    return (of_targets(hidden, head, tokens, traits) * weights).sum()

@@ -1,13 +1,14 @@
 """RMSNorm and LayerNorm, computed in fp32."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.kernels.compiling import unaliased
-from model.native.args import ModelArgs
+
+NormKind = Literal["rms", "rms_plus_one", "layer"]
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -24,23 +25,29 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, inverse_rms = ctx.saved_tensors
         unit = x * inverse_rms
-        grad_gain = (grad * unit).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        grad_gain = None
+        if ctx.needs_input_grad[1]:
+            grad_gain = (grad * unit).flatten(0, -2).sum(0)
         grad_unit = grad * gain
+        # A change along the input's own direction is normalised away.
         along = (grad_unit * unit).mean(-1, keepdim=True)
-        return grad_unit.sub_(unit.mul_(along)).mul_(inverse_rms).to(x.dtype), grad_gain, None
+        grad_x = grad_unit.sub_(unit.mul_(along)).mul_(inverse_rms)
+        return grad_x.to(x.dtype), grad_gain, None
 
 
 class Norm(nn.Module):
-    def __init__(self, width: int, args: ModelArgs) -> None:
+    def __init__(self, width: int, kind: NormKind, eps: float) -> None:
         super().__init__()
-        self.eps, self.plus_one = args.norm_eps, args.norm == "rms_plus_one"
+        self.kind = kind
+        self.eps = eps
         self.weight = nn.Parameter(torch.empty(width))
-        self.bias = nn.Parameter(torch.empty(width)) if args.norm == "layer" else None
+        self.bias = nn.Parameter(torch.empty(width)) if kind == "layer" else None
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.weight.float()
         if self.bias is not None:
-            return F.layer_norm(x.float(), gain.shape, gain, self.bias.float(), self.eps).to(
-                x.dtype
-            )
-        return _RmsNorm.apply(x, gain + 1 if self.plus_one else gain, self.eps)
+            out = F.layer_norm(x.float(), gain.shape, gain, self.bias.float(), self.eps)
+            return out.to(x.dtype)
+        if self.kind == "rms_plus_one":
+            gain = gain + 1
+        return _RmsNorm.apply(x, gain, self.eps)

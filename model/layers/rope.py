@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Rotation = tuple[Tensor, Tensor]
+Rotation = tuple[Tensor, Tensor]  # cosines, and sines with their signs
 
 
 @dataclass(frozen=True)
@@ -23,36 +23,50 @@ class Rope:
     amplitude: float = 1.0
 
 
+def _pair_that_turns(rope: Rope, head_dim: int, turns: float) -> float:
+    """The pair of channels that turns this often over the original length."""
+    positions_a_radian = rope.original_length / (turns * 2 * math.pi)
+    return head_dim * math.log(positions_a_radian) / (2 * math.log(rope.theta))
+
+
+def _yarn_ramp(rope: Rope, head_dim: int, pairs: Tensor) -> Tensor:
+    first = _pair_that_turns(rope, head_dim, rope.fast_turns)
+    last = _pair_that_turns(rope, head_dim, rope.slow_turns)
+    if rope.truncate:
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_dim - 1)
+    width = last - first or 1e-3
+    return ((pairs - first) / width).clamp(0, 1)
+
+
+def _llama3_ramp(rope: Rope, plain: Tensor) -> Tensor:
+    turns = plain * rope.original_length / (2 * math.pi)
+    return 1 - ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
+
+
 def frequencies(rope: Rope, head_dim: int, device: torch.device | None = None) -> Tensor:
     pairs = torch.arange(head_dim // 2, device=device, dtype=torch.float32)
     plain = 1.0 / rope.theta ** (2 * pairs / head_dim)
+    stretched = plain / rope.factor
     if rope.kind == "llama3":
-        turns = plain * rope.original_length / (2 * math.pi)
-        stretched = 1 - ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(
-            0, 1
-        )
+        ramp = _llama3_ramp(rope, plain)
     elif rope.kind == "yarn":
-        first, last = (
-            head_dim
-            * math.log(rope.original_length / (turns * 2 * math.pi))
-            / (2 * math.log(rope.theta))
-            for turns in (rope.fast_turns, rope.slow_turns)
-        )
-        if rope.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, head_dim - 1)
-        stretched = ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
+        ramp = _yarn_ramp(rope, head_dim, pairs)
     else:
-        return plain / rope.factor
-    return plain / rope.factor * stretched + plain * (1 - stretched)
+        return stretched
+    return stretched * ramp + plain * (1 - ramp)
 
 
 def rotation(rope: Rope, head_dim: int, positions: Tensor, dtype: torch.dtype) -> Rotation:
     angles = positions[:, None, None].float() * frequencies(rope, head_dim, positions.device)
-    cos, sin = angles.cos() * rope.amplitude, angles.sin() * rope.amplitude
+    cos = angles.cos() * rope.amplitude
+    sin = angles.sin() * rope.amplitude
     return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
 
 
 def rotate(x: Tensor, by: Rotation) -> Tensor:
     cos, signed_sin = by
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
+    partners = x.roll(x.shape[-1] // 2, -1)
+    return torch.addcmul(x * cos, partners, signed_sin)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from model.layers.gate import Activation
+from model.layers.norm import NormKind
 from model.layers.rope import Rope
 
 
@@ -34,9 +36,9 @@ class ModelArgs:
     out_bias: bool = False
     ffn_bias: bool = False
     qk_norm: bool = False
-    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    norm: NormKind = "rms"
     block: Literal["serial", "sandwich", "parallel", "parallel_one_norm"] = "serial"
-    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    activation: Activation = "silu"
     gated: bool = True
     embedding_scale: float = 1.0
     query_scale: float | None = None
@@ -47,7 +49,11 @@ class ModelArgs:
         return self.windows[layer % len(self.windows)]
 
     def rope_of(self, layer: int) -> Rope:
-        return self.window_rope if self.window_rope and self.window(layer) else self.rope
+        if self.window_rope and self.window(layer):
+            return self.window_rope
+        return self.rope
 
     def experts_of(self, layer: int) -> Experts | None:
-        return self.experts if self.experts and layer not in self.experts.dense_layers else None
+        if self.experts and layer not in self.experts.dense_layers:
+            return self.experts
+        return None

@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from finetune.parallel import kernels
+from finetune.backends.cuda import CudaRuntime
+from finetune.parallel.self_checks import kernel_error
 from model.kernels.flex import FlexAttention
+from model.native.backbone import NativeBackbone
 from tests.support.engines import VARIANTS
 from tests.support.launch import metric, run_cases
 
@@ -24,15 +26,8 @@ CASES = {
 
 @pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
 def test_flex_attention_matches_the_dense_kernel(variant):
-    assert (
-        kernels.kernel_error(
-            FlexAttention,
-            replace(VARIANTS[variant], head_dim=128),
-            torch.device("cuda"),
-            torch.float16,
-        )
-        < 1e-2
-    )
+    backbone = NativeBackbone(replace(VARIANTS[variant], head_dim=128))
+    assert kernel_error(FlexAttention, backbone, CudaRuntime().device, torch.float16) < 1e-2
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-3), ("auto", 3e-2), ("float16", 1e-2)])

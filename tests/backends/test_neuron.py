@@ -7,9 +7,12 @@ import pytest
 
 from finetune.backends import detection as devices
 from finetune.backends import neuron
+from finetune.backends.xla import XLA, XlaRuntime
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
+from finetune.parallel.refusals import refuse_what_cannot_run
+from model.native.backbone import NativeBackbone
 from tests.support.engines import ARGS
 
 NATIVE, LEGACY = (
@@ -85,7 +88,7 @@ def test_worker_counts(family, allowed):
 def test_ranks_that_would_train_apart_are_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_xla.runtime", SimpleNamespace(world_size=lambda: 1))
     with pytest.raises(UserError, match="started 2 ranks, but XLA sees 1"):
-        neuron.XlaRuntime.check_world(SimpleNamespace(world=2))
+        XlaRuntime.check_world(SimpleNamespace(world=2))
 
 
 def test_the_native_stack_joins_before_it_touches_the_device(install, monkeypatch):
@@ -133,4 +136,4 @@ def test_the_native_stack_joins_before_it_touches_the_device(install, monkeypatc
 def test_what_xla_lacks_is_refused_by_name(zoo, changes, message):
     config = config_from(zoo.config("unused", num_microbatches=2, **changes))
     with pytest.raises(UserError, match=message):
-        Layout.of(config, 2).check(config, ARGS, "xla")
+        refuse_what_cannot_run(config, Layout.of(config, 2), NativeBackbone(ARGS), XLA)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from finetune.inference.generation import pick
+from finetune.inference.generation import sample
 from tests.support import tiny
 from tests.support.launch import metric, run
 from tests.support.reference import their_eval_loss
@@ -79,8 +79,5 @@ def test_compare_chat_and_sampling(zoo, tmp_path, capsys, monkeypatch):
 
 def test_sampling_follows_temperature_and_top_p():
     logits = (torch.tensor([0.1, 0.6, 0.3]).log() * 2).expand(4000, 3)
-    counts = (
-        torch.tensor(pick(logits, 2.0, 0.8, torch.Generator().manual_seed(0))).bincount(minlength=3)
-        / 4000
-    )
+    counts = sample(logits, 2.0, 0.8, torch.Generator().manual_seed(0)).bincount(minlength=3) / 4000
     assert counts.tolist() == pytest.approx([0, 2 / 3, 1 / 3], abs=0.03)

@@ -1,5 +1,6 @@
 """Each fast path against the plain one, gradients included."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -8,21 +9,34 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import create_mask
+from torch.utils.flop_counter import FlopCounterMode
 
-from finetune.backends.runtime import Runtime
-from finetune.parallel import kernels
+from finetune.backends.cpu import CpuRuntime
+from finetune.parallel.self_checks import choose_attention, kernel_error
+from finetune.parallel.settings import LENGTH_BUCKETS
 from model.args import LoraArgs
 from model.batch import forest
+from model.device import Device
+from model.kernels import log_probs
 from model.kernels.attention import DenseAttention, TiledAttention
 from model.kernels.flex import BLOCK, FlexAttention
-from model.kernels.log_probs import VocabularyShare, head_loss
+from model.kernels.log_probs import Head, VocabularyShare
 from model.kernels.segments import SegmentAttention
-from model.layers.linear import Adapter
+from model.layers.adapter import Adapter
 from model.layers.quantize import dense, quantize
-from tests.support.engines import ARGS, VARIANTS, engine_for, loss_and_gradients, random_samples
+from model.native.backbone import NativeBackbone
+from tests.support.engines import (
+    ARGS,
+    VARIANTS,
+    engine_for,
+    loss_and_gradients,
+    random_samples,
+    summed_loss,
+)
 from tests.support.launch import Operators, assert_same_tensors
 
-CPU = torch.device("cpu")
+CPU = Device(torch.device("cpu"), CpuRuntime.backend.kernels)
+SMALL_CHUNKS = replace(CPU.traits, chunk_logits=1)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -42,19 +56,19 @@ def test_sharing_prefixes_changes_no_gradient(variant, seed):
 @pytest.mark.parametrize("share", [False, True])
 def test_changing_one_sample_leaves_its_neighbours_alone(share):
     engine, samples = engine_for(VARIANTS["window"]), random_samples(1)
-    together = engine.loss(forest(samples, share))
+    together = summed_loss(engine, forest(samples, share))
     changed = [*samples[:3], ((samples[3][0] + 1) % 50, samples[3][1]), *samples[4:]]
-    alone = engine.loss(forest(changed[3:4])) - engine.loss(forest(samples[3:4]))
+    alone = summed_loss(engine, forest(changed[3:4])) - summed_loss(engine, forest(samples[3:4]))
     assert alone.abs() > 0.01
     torch.testing.assert_close(
-        engine.loss(forest(changed, share)) - together, alone, atol=2e-4, rtol=0
+        summed_loss(engine, forest(changed, share)) - together, alone, atol=2e-4, rtol=0
     )
 
 
 @pytest.mark.parametrize("mask", [SegmentAttention, TiledAttention])
 @pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
 def test_kernels_match_the_dense_one(mask, variant):
-    assert kernels.kernel_error(mask, VARIANTS[variant], CPU, torch.float32) < 1e-5
+    assert kernel_error(mask, NativeBackbone(VARIANTS[variant]), CPU, torch.float32) < 1e-5
 
 
 @pytest.mark.parametrize("window", [None, 40, 300, 829, 830])
@@ -113,32 +127,27 @@ def test_compiled_flex_attention_matches_forward():
 )  # FlexAttention has no CPU backward
 def test_blocks_compile_whole_and_a_bounded_number_of_times(monkeypatch, mask, trains):
     torch._dynamo.reset()
-    counter, compile_blocks = CompileCounterWithBackend("aot_eager"), kernels.compile_blocks
+    counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(
-        kernels,
-        "compile_blocks",
-        lambda model: compile_blocks(model, backend=counter, fullgraph=True),
+        torch, "compile", functools.partial(torch.compile, backend=counter, fullgraph=True)
     )
     args = replace(ARGS, n_layers=4)
     engine, plain, lengths = (
-        engine_for(args, compile=True, recomputed_blocks=2),
+        engine_for(args, attention=mask, compile=True, recomputed_blocks=2),
         engine_for(args),
         set(),
     )
-    engine.mask = mask
     for seed in range(12):
         batch = forest(random_samples(seed, 6, 70), share=True)
         lengths.add(len(batch))
         if trains:
             assert_same_tensors(loss_and_gradients(engine, batch), loss_and_gradients(plain, batch))
         else:
-            torch.testing.assert_close(engine.loss(batch), plain.loss(batch))
+            torch.testing.assert_close(summed_loss(engine, batch), summed_loss(plain, batch))
     buckets = {engine.padded_length(length) for length in lengths}
     # In training the first block compiles apart, since its input needs no gradient.
     assert 0 < counter.frame_count <= len(buckets) * (1 + trains) < len(lengths)
-    assert (
-        len({engine.padded_length(length) for length in range(1, 1025)}) <= kernels.LENGTH_BUCKETS
-    )
+    assert len({engine.padded_length(length) for length in range(1, 1025)}) <= LENGTH_BUCKETS
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
@@ -149,17 +158,68 @@ def test_a_failing_fast_kernel_is_replaced_with_a_warning(capsys, fault):
             self.end = torch.full_like(self.end, len(self.end))  # samples see each other
             return super().plan(window)
 
-    runtime = Runtime()
-    runtime.compiles = True
-    assert kernels.choose_mask(runtime, ARGS, torch.float32) is SegmentAttention
-    runtime.mask = Broken
-    assert kernels.choose_mask(runtime, ARGS, torch.float32) is TiledAttention
+    runtime, backbone = CpuRuntime(), NativeBackbone(ARGS)
+    runtime.backend = replace(runtime.backend, compiles=True)
+    assert choose_attention(runtime, backbone, torch.float32) is SegmentAttention
+    runtime.backend = replace(runtime.backend, attention=Broken)
+    assert choose_attention(runtime, backbone, torch.float32) is TiledAttention
     assert capsys.readouterr().err.count("failed its check") == 1
 
 
+def head_loss(hidden, head, tokens, weights, softcap, share):
+    return -log_probs.weighted_sum(
+        hidden, Head(head, share, softcap), tokens, weights, SMALL_CHUNKS
+    )
+
+
 @pytest.mark.parametrize("softcap", [None, 2.0])
-def test_the_chunked_loss_matches_cross_entropy(monkeypatch, softcap):
-    monkeypatch.setattr("model.kernels.log_probs.CPU_CHUNK_LOGITS", 1)
+@pytest.mark.parametrize("trains", [False, True])
+def test_log_probs_take_any_gradient_for_each_target(softcap, trains):
+    hidden, head = (
+        torch.randn(150, 16, requires_grad=True),
+        torch.randn(41, 16, requires_grad=trains),
+    )
+    tokens, grad = torch.randint(41, (150,)), torch.randn(150)
+    logits = softcap * torch.tanh(hidden @ head.T / softcap) if softcap else hidden @ head.T
+    ours = log_probs.of_targets(
+        hidden, Head(head, VocabularyShare(41), softcap), tokens, SMALL_CHUNKS
+    )
+    plain = -F.cross_entropy(logits, tokens, reduction="none")
+    leaves = (hidden, head) if trains else (hidden,)
+    torch.testing.assert_close(
+        *((out, *torch.autograd.grad(out, leaves, grad)) for out in (ours, plain)),
+        atol=2e-5,
+        rtol=1e-5,
+    )
+
+
+@pytest.mark.parametrize("trains, products", [(False, 2), (True, 3)])
+def test_the_supervised_loss_forms_no_product_twice(monkeypatch, trains, products):
+    monkeypatch.setattr("model.kernels.matmul.USE_ONEDNN", False)  # the counter can't see it
+    hidden, head = (
+        torch.randn(150, 16, requires_grad=True),
+        torch.randn(41, 16, requires_grad=trains),
+    )
+    with FlopCounterMode(display=False) as counter:
+        head_loss(
+            hidden, head, torch.randint(41, (150,)), torch.ones(150), None, VocabularyShare(41)
+        ).backward()
+    assert counter.get_total_flops() == products * 2 * 150 * 41 * 16
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_target_knows_its_sample_also_at_a_fork_and_when_padded(seed):
+    samples = random_samples(seed)
+    batch = forest(samples, share=True).with_padded_targets(targets=999, samples=20)
+    for number, (ids, is_target) in enumerate(samples):
+        own = (batch.target_sample == number) & (batch.target_weight == 1)
+        assert batch.target_token[own].tolist() == ids[1:][is_target[1:]].tolist()
+        assert batch.tokens[batch.target_index[own]].tolist() == ids[:-1][is_target[1:]].tolist()
+    assert batch.sample_weight.tolist() == [1] * len(samples) + [0] * (20 - len(samples))
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_the_chunked_loss_matches_cross_entropy(softcap):
     hidden, head = torch.randn(150, 16, requires_grad=True), torch.randn(41, 16, requires_grad=True)
     tokens, weights = torch.randint(41, (150,)), torch.rand(150)
     logits = softcap * torch.tanh(hidden @ head.T / softcap) if softcap else hidden @ head.T
@@ -173,8 +233,7 @@ def test_the_chunked_loss_matches_cross_entropy(monkeypatch, softcap):
 
 
 @pytest.mark.parametrize("spread", [1, 30])  # at 30, a logit's exponential overflows
-def test_the_frozen_heads_running_softmax_matches_cross_entropy(monkeypatch, spread):
-    monkeypatch.setattr("model.kernels.log_probs.CPU_CHUNK_LOGITS", 1)
+def test_the_frozen_heads_running_softmax_matches_cross_entropy(spread):
     hidden, head = (torch.randn(50, 16) * spread).requires_grad_(), torch.randn(300, 16).bfloat16()
     tokens, weights = torch.randint(300, (50,)), torch.rand(50)
     losses = (
@@ -215,12 +274,13 @@ def test_an_adapter_matches_autograd_and_leaves_its_weight_alone(monkeypatch, on
 
 
 @pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
-def test_no_tensor_is_square_in_tokens_or_holds_all_logits(monkeypatch, variant):
-    monkeypatch.setattr("model.kernels.log_probs.CPU_CHUNK_LOGITS", 2**18)
+def test_no_tensor_is_square_in_tokens_or_holds_all_logits(variant):
+    backend = replace(CpuRuntime.backend, kernels=replace(CPU.traits, chunk_logits=2**18))
     tokens = np.arange(6001) % 50
     with Operators() as operators:
         loss_and_gradients(
-            engine_for(replace(VARIANTS[variant], vocab_size=6000)), forest([(tokens, tokens >= 0)])
+            engine_for(replace(VARIANTS[variant], vocab_size=6000), backend),
+            forest([(tokens, tokens >= 0)]),
         )
     assert max(np.prod(shape) for _, *shapes in operators.seen for shape in shapes) <= 6000**2 / 5
 

@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from finetune.backends.cpu import CPU
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
-from finetune.weights.base import BaseModel
+from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.weights.merge import merged
+from finetune.weights.native import NativeModel
 from finetune.weights.trained import open_model
 from tests.support.launch import (
     assert_same_run,
@@ -98,7 +100,7 @@ class Runs:
             from finetune.weights.vocabulary import add_tokens
 
             add_tokens(
-                BaseModel.open(str(self.zoo.hf())),
+                NativeModel.open(str(self.zoo.hf())),
                 ["green lamp", "slow music", "north window"],
                 self.root / family,
             )
@@ -194,7 +196,7 @@ def test_resumes_in_one_process_and_exports_the_same_model(runs, name):
     resumed, unbroken = Path(config["run_dir"]), runs.single(name)
     torch.testing.assert_close(metric(resumed), metric(unbroken), atol=1e-5, rtol=1e-5)
     exports = (
-        merged(base.tensors, trained)
+        merged(base, trained)
         for base, trained in (open_model(None, path) for path in (resumed, unbroken))
     )
     assert_same_tensors(
@@ -257,7 +259,12 @@ def test_weights_stay_gathered_only_when_allowed(runs):
 def test_an_impossible_layout_names_ones_that_work(zoo, world, changes, message):
     config = config_from(zoo.config("unused", **changes))
     with pytest.raises(UserError, match=f"{message}.*these would work"):
-        Layout.of(config, world).check(config, BaseModel.open(config.model_id_or_path).args, "cpu")
+        refuse_what_cannot_run(
+            config,
+            Layout.of(config, world),
+            NativeModel.open(config.model_id_or_path).backbone,
+            CPU,
+        )
 
 
 def test_an_impossible_layout_is_refused_before_anything_is_written(zoo, tmp_path):

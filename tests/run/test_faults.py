@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from finetune.backends.cpu import CPU
 from finetune.errors import UserError
 from finetune.weights import state
 from tests.support import tiny
@@ -435,8 +437,7 @@ def test_a_non_finite_gradient_leaves_weights_and_moments_alone(fused):
     from finetune.parallel.optimizer import Optimizer
     from tests.support.engines import ARGS, engine_for
 
-    engine = engine_for(ARGS)
-    engine.runtime.fused_optimizer = fused
+    engine = engine_for(ARGS, replace(CPU, fused_optimizer=fused))
     optimizer, before = (
         Optimizer(engine, 0.1, 1.0),
         {name: p.detach().clone() for name, p in engine.trainable.items()},

@@ -5,13 +5,18 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from finetune.backends.runtime import Runtime
-from finetune.parallel.engine import Engine, Settings
+from finetune.backends.cpu import CpuRuntime
+from finetune.parallel.building import build_engine
 from finetune.parallel.layout import Layout
+from finetune.parallel.passes import Passes
+from finetune.parallel.settings import Settings
+from finetune.training.objectives.supervised import Supervised
 from model.args import LoraArgs
 from model.blueprint import Blueprint
+from model.kernels.attention import DenseAttention
 from model.layers.rope import Rope
 from model.native.args import Experts, ModelArgs
+from model.native.backbone import NativeBackbone
 
 ARGS = ModelArgs(32, 2, 16, 48, 4, 2, 1e-5, 50, Rope(1e4))
 VARIANTS = {
@@ -40,13 +45,16 @@ def random_samples(seed, count=8, longest=60):
     return samples
 
 
-def engine_for(args, **settings):
-    engine = Engine(
-        Blueprint(args, torch.float32, LoraArgs(3, 1.5)),
-        Runtime(),
-        Layout(),
-        Settings(**{"pack_size": 1024, **settings}),
+def engine_for(args, backend=CpuRuntime.backend, **settings):
+    runtime = CpuRuntime()
+    runtime.backend = backend
+    runtime.device = replace(runtime.device, traits=backend.kernels)
+    attention = DenseAttention if settings.get("static_shapes") else backend.attention
+    settings = Settings(
+        **{"layout": Layout(), "attention": attention, "pack_size": 1024, **settings}
     )
+    blueprint = Blueprint(NativeBackbone(args), torch.float32, LoraArgs(3, 1.5))
+    engine = build_engine(blueprint, runtime, settings)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in engine.parameters.items():
         engine.put(
@@ -57,5 +65,10 @@ def engine_for(args, **settings):
 
 def loss_and_gradients(engine, batch):
     engine.roots[0].zero_grad()
-    loss = engine.train([batch], 1 / batch.target_weight.sum()) / batch.target_weight.sum()
+    scale = 1 / batch.target_weight.sum()
+    loss = engine.train(Passes([batch], [None]), Supervised(), scale)[:, 0] * scale
     return {"loss": loss} | {name: parameter.grad for name, parameter in engine.trainable.items()}
+
+
+def summed_loss(engine, batch):
+    return engine.evaluate(Passes([batch], [None]), Supervised())[0, 0]

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from finetune.backends.runtime import Runtime
+from finetune.backends.cpu import CpuRuntime
 from finetune.config.parsing import config_from
 from finetune.run.metrics import read_rows
 from finetune.training.trainer import train
@@ -43,7 +43,7 @@ class Operators(TorchDispatchMode):
 
 
 def run(config):
-    assert train(config_from(config), Runtime()) == 0
+    assert train(config_from(config), CpuRuntime()).stopped_by == 0
     return Path(config["run_dir"])
 
 
@@ -101,7 +101,7 @@ def run_cases(ranks, configs, env=None):
         from tests.support.worker import run_case
 
         for config in configs:
-            run_case(config, Runtime())
+            run_case(config, CpuRuntime())
         return
     cases = Path(configs[0]["run_dir"] + ".cases.json")
     cases.write_text(json.dumps(configs))

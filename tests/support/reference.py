@@ -5,20 +5,25 @@ import json
 import numpy as np
 import torch
 
-from finetune.inference.generator import load_model
-from finetune.weights.trained import open_model
+from finetune.backends.cpu import CpuRuntime
+from finetune.inference.generator import Generator, Sampling
+from finetune.inference.saved_model import SavedModel, load_engine
 from model.batch import forest
-from model.kernels.segments import SegmentAttention
+from model.objective import Outputs
 
-CPU = torch.device("cpu")
 TOKENS = np.random.default_rng(0).integers(3, 300, 41)  # longer than every window
 
 
-@torch.no_grad()
 def our_logits(model, checkpoint=None, tokens=TOKENS, merge=False):
     batch = forest([(np.append(tokens, 0), np.ones(len(tokens) + 1, bool))])
-    network = load_model(*open_model(model and str(model), checkpoint), CPU, torch.float32, merge)
-    return network(batch, SegmentAttention(batch, CPU), None, True)
+    saved = SavedModel(model and str(model), checkpoint)
+    engine = load_engine(CpuRuntime(), saved, torch.float32, merge=merge, longest_pass=len(tokens))
+    return engine.infer(engine.inputs(batch), Outputs.logits)
+
+
+def our_generator(model, checkpoint, max_tokens):
+    saved = SavedModel(model and str(model), checkpoint)
+    return Generator(load_engine(CpuRuntime(), saved, torch.float32), saved, Sampling(max_tokens))
 
 
 @torch.no_grad()
@@ -34,12 +39,9 @@ def their_eval_loss(model, path, tokenizer):
     total = count = 0
     for line in open(path):  # noqa: SIM115
         messages = json.loads(line)["messages"]
-        context = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)[
-            "input_ids"
-        ]
-        tokens = tokenizer.apply_chat_template(messages)["input_ids"][
-            :-1
-        ]  # without the last newline
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)
+        context = prompt["input_ids"]
+        tokens = tokenizer.apply_chat_template(messages)["input_ids"][:-1]  # less the last newline
         logits = their_logits(model, tokens)[len(context) - 1 : -1]
         total += torch.nn.functional.cross_entropy(
             logits, torch.tensor(tokens[len(context) :]), reduction="sum"

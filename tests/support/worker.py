@@ -1,4 +1,4 @@
-"""Trains each config in a JSON file, on every rank of one launch, and records what the tests compare."""
+"""Trains each config in a JSON file, on every rank of one launch, and records what tests compare."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -14,13 +15,15 @@ from safetensors.torch import save_file
 from torch.utils._python_dispatch import _disable_current_modes
 
 from finetune.backends.detection import start_runtime
-from finetune.backends.peers import Peers
+from finetune.backends.launch import on_every_rank
 from finetune.config.parsing import config_from
 from finetune.errors import start_logging
-from finetune.parallel import optimizer as optim
-from finetune.parallel.engine import local
-from finetune.training.loop import Loop
+from finetune.parallel import optimizer
+from finetune.parallel.mesh import local
+from finetune.training.stepper import Stepper
+from finetune.training.stopping import StopOnSignal
 from finetune.training.trainer import train
+from tests.support import toys
 from tests.support.launch import Operators
 
 
@@ -30,71 +33,79 @@ def padded_on_the_host(engine, *args):
 
 
 def run_case(config, runtime):
-    """Extra keys: `stop_after` a step, `copy_of` a run to resume, `quiet` to record no gradients, `watch_shapes`,
-    and Adam's `epsilon`."""
+    """A case is a config with any of these keys beside its own:
+
+    stop_after: a step. copy_of: a run to resume. quiet: record no gradients.
+    watch_shapes: record every operator. epsilon: Adam's. toys: names from toys.PARTS to train with.
+    """
     config = dict(config)
-    epsilon = config.pop("epsilon", optim.EPSILON)
-    stop_after, source, quiet, watch = (
-        config.pop(key, None) for key in ("stop_after", "copy_of", "quiet", "watch_shapes")
-    )
-    runtime.fused_optimizer = type(runtime).fused_optimizer and not watch
-    grads, facts, train_step = {}, {"compiles": []}, Loop._train
+    epsilon = config.pop("epsilon", optimizer.EPSILON)
+    stop_after = config.pop("stop_after", None)
+    source = config.pop("copy_of", None)
+    quiet = config.pop("quiet", False)
+    watch = config.pop("watch_shapes", False)
+    parts = {name: toys.PARTS[name] for name in config.pop("toys", [])}
+    runtime.backend = type(runtime).backend
+    if watch:
+        runtime.backend = replace(runtime.backend, fused_optimizer=False)
     if source and runtime.rank == 0:
         shutil.copytree(source, config["run_dir"])
+    grads = {}
+    facts = {"compiles": []}
+    train_step = Stepper.train
 
-    def observed(loop, step):
-        engine, update = loop.engine, loop.optimizer.step
+    def observed(stepper, step):
+        engine = stepper.engine
+        update = stepper.optimizer.step
         engine.inputs = partial(padded_on_the_host, engine)
 
         def record_then_update(*args):
             runtime.end_graph()
             for name in engine.blueprint.trainable:
-                whole = engine.whole(
-                    name, engine.trainable[name].grad if name in engine.trainable else None
-                )
+                own = engine.trainable[name].grad if name in engine.trainable else None
+                whole = engine.whole(name, own)
                 grads[f"{step.number}/{name}"] = whole if whole is None else whole.contiguous()
             update(*args)
 
         recording = mock.patch.object(
-            loop.optimizer, "step", update if quiet else record_then_update
+            stepper.optimizer, "step", update if quiet else record_then_update
         )
         with recording, Operators() if watch else nullcontext() as operators:
-            train_step(loop, step)
+            pending = train_step(stepper, step)
         facts.setdefault("operators", []).append(operators and operators.seen)
-        frozen = {
-            name: local(p).nbytes for name, p in engine.parameters.items() if not p.requires_grad
-        }
+        frozen = {n: local(p).nbytes for n, p in engine.parameters.items() if not p.requires_grad}
         facts.update(frozen=frozen, keep_gathered=engine.settings.keep_gathered)
-        if runtime.name == "xla":
+        if runtime.backend.name == "xla":
             from torch_xla.debug import metrics
 
             runtime.xm.wait_device_ops()
             facts["compiles"].append(metrics.counter_value("UncachedCompile"))
             facts.setdefault("graphs", []).append(metrics.metric_data("ExecuteTime")[0])
-            facts["fallbacks"] = [
-                name for name in metrics.counter_names() if name.startswith("aten::")
-            ]
+            facts["fallbacks"] = [n for n in metrics.counter_names() if n.startswith("aten::")]
         if step.number == stop_after and runtime.rank == runtime.world - 1:
             os.kill(os.getpid(), signal.SIGUSR1)
+        return pending
 
-    with mock.patch.object(Loop, "_train", observed), mock.patch.object(optim, "EPSILON", epsilon):
-        assert train(config_from(config), runtime) == (128 + signal.SIGUSR1 if stop_after else 0)
+    with (
+        mock.patch.object(Stepper, "train", observed),
+        mock.patch.object(optimizer, "EPSILON", epsilon),
+    ):
+        result = train(config_from(config), runtime, stop=StopOnSignal(), **parts)
+    assert result.stopped_by == (signal.SIGUSR1 if stop_after else 0)
     Path(f"{config['run_dir']}.rank{runtime.rank}").write_text(json.dumps(facts))
     if runtime.rank == 0:
         save_file(grads, f"{config['run_dir']}.grads")
 
 
-def main():
+def run_all(store):
     configs = json.loads(Path(sys.argv[1]).read_text())
-    peers = Peers() if "RANK" in os.environ else None
-    start_logging(speak=not peers or peers.rank == 0)
-    runtime = start_runtime(configs[0]["device"], peers and peers.store)
+    runtime = start_runtime(configs[0]["device"], store)
     for config in configs:
         run_case(config, runtime)
-    if peers:
-        peers.close()
     runtime.close()
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    start_logging()
+    on_every_rank(run_all)

@@ -16,9 +16,10 @@ from finetune.config.schema import OptimConfig
 from finetune.data.dataset import Dataset
 from finetune.errors import UserError
 from finetune.hub import locate
-from finetune.parallel.optimizer import schedule
 from finetune.tokenizer.opening import open_codec
-from finetune.weights.base import BaseModel
+from finetune.training.schedule import schedule
+from finetune.training.stepper import Stepper
+from finetune.weights.native import NativeModel
 from model.args import LoraArgs
 from model.blueprint import Blueprint
 from tests.support import tiny
@@ -113,7 +114,7 @@ def test_ten_steps_match_peft(zoo, tmp_path, capsys, ours, theirs):
         "{:,} trainable of {:,} parameters".format(*model.get_nb_trainable_parameters())
         in capsys.readouterr().out
     )
-    start = Blueprint(BaseModel.open(str(folder)).args, torch.float32, LoraArgs(4, 1))
+    start = Blueprint(NativeModel.open(str(folder)).backbone, torch.float32, LoraArgs(4, 1))
     for name, parameter in model.named_parameters():
         if "lora_A" in name:
             parameter.data = start.initial_adapter(our_name(name), 0)
@@ -153,7 +154,7 @@ def test_full_fine_tuning_matches_transformers(zoo, tmp_path, family):
 
 @pytest.mark.parametrize("dora", [False, True])
 def test_dropout_matches_peft_under_the_same_mask(dora):
-    from model.layers.linear import Adapter
+    from model.layers.adapter import Adapter
 
     base, x = torch.nn.Sequential(torch.nn.Linear(8, 6, bias=False)), torch.randn(5, 8)
     theirs = peft.get_peft_model(
@@ -322,15 +323,13 @@ def test_static_shapes_give_every_step_the_same_operators(zoo, tmp_path, family)
 
 
 def test_a_step_reads_no_value_from_the_device(zoo, tmp_path, monkeypatch):
-    from finetune.training.loop import Loop
+    operators, train = Operators(), Stepper.train
 
-    operators, train = Operators(), Loop._train
-
-    def watched(loop, step):
+    def watched(stepper, step):
         with operators:
-            train(loop, step)
+            return train(stepper, step)
 
-    monkeypatch.setattr(Loop, "_train", watched)
+    monkeypatch.setattr(Stepper, "train", watched)
     run(zoo.config(tmp_path / "run", num_microbatches=2))
     assert len(operators.seen) > 500 and not [
         entry for entry in operators.seen if "_local_scalar_dense" in entry[0]

@@ -8,17 +8,15 @@ import torch
 import transformers
 
 from finetune.errors import UserError
-from finetune.inference.generation import stop_tokens
-from finetune.inference.generator import Generator, load_model
 from finetune.tokenizer.opening import open_codec
-from finetune.weights.base import BaseModel
+from finetune.weights.native import NativeModel
 from model.blueprint import Blueprint
 from tests.support import tiny
 from tests.support.launch import metric, newest, run_cases
 from tests.support.reference import (
-    CPU,
     TOKENS,
     assert_logits,
+    our_generator,
     our_logits,
     their_eval_loss,
     their_logits,
@@ -64,18 +62,18 @@ def test_family_from_loading_to_export(zoo, trained, tmp_path, family):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_parameter_count_and_greedy_generation(zoo, family):
-    base, reference = BaseModel.open(str(zoo.hf(family))), tiny.load_hf(zoo.hf(family))
+    base, reference = NativeModel.open(str(zoo.hf(family))), tiny.load_hf(zoo.hf(family))
     language = [
         p
         for name, p in reference.named_parameters()
         if "vision" not in name and "projector" not in name
     ]
-    assert Blueprint(base.args, torch.float32, None).counts()[1] == sum(p.numel() for p in language)
+    assert Blueprint(base.backbone, torch.float32, None).counts()[1] == sum(
+        p.numel() for p in language
+    )
 
     codec = open_codec(base.files)
-    generator = Generator(
-        load_model(base, None, CPU, torch.float32), codec, stop_tokens(base.files, codec), 20
-    )
+    generator = our_generator(zoo.hf(family), None, 20)
     *_, ours = generator.tokens(TOKENS[:12].tolist())
     padding = list(range(codec.size, tiny.VOCAB))
     theirs = reference.generate(
@@ -132,7 +130,7 @@ def test_meta_format_matches_transformers(zoo, tmp_path, shards, embedding_axis,
     )
     want = their_logits(tiny.load_hf(tmp_path / "hf"))
     assert_logits(our_logits(tmp_path), want)
-    assert open_codec(BaseModel.open(str(tmp_path)).files).text("hi<|eot_id|>") == [
+    assert open_codec(NativeModel.open(str(tmp_path)).files).text("hi<|eot_id|>") == [
         256,
         104,
         105,
@@ -185,7 +183,7 @@ def test_what_we_would_get_wrong_is_refused_by_name(zoo, tmp_path, change, messa
     )
     (tmp_path / "model.safetensors").symlink_to(zoo.hf() / "model.safetensors")
     with pytest.raises(UserError, match=message):
-        _ = BaseModel.open(str(tmp_path)).tensors
+        _ = NativeModel.open(str(tmp_path)).tensors
 
 
 @pytest.mark.parametrize(
@@ -201,7 +199,7 @@ def test_params_that_we_would_get_wrong_are_refused(zoo, tmp_path, change, messa
     params = json.loads((zoo.mistral()[0] / "params.json").read_text())
     (tmp_path / "params.json").write_text(json.dumps(params | change))
     with pytest.raises(UserError, match=message):
-        BaseModel.open(str(tmp_path))
+        NativeModel.open(str(tmp_path))
 
 
 def test_a_pickle_that_would_run_code_is_refused(zoo, tmp_path):
@@ -212,5 +210,5 @@ def test_a_pickle_that_would_run_code_is_refused(zoo, tmp_path):
     (tmp_path / "params.json").write_text((zoo.mistral()[0] / "params.json").read_text())
     torch.save({"x": Payload()}, tmp_path / "consolidated.00.pth")
     with pytest.raises(UserError, match="could run code"):
-        _ = BaseModel.open(str(tmp_path)).tensors
+        _ = NativeModel.open(str(tmp_path)).tensors
     assert not (tmp_path / "ran").exists()

@@ -13,14 +13,13 @@ import pytest
 import torch
 import transformers
 
-from finetune.inference.generation import stop_tokens
-from finetune.inference.generator import Generator, load_model, prompt_tokens
+from finetune.inference.generator import prompt_tokens
 from finetune.tokenizer.conversation import Message
 from finetune.tokenizer.opening import open_codec
 from finetune.weights.trained import open_model
 from tests.support import tiny
 from tests.support.launch import ROOT, free_port, run
-from tests.support.reference import CPU, TOKENS, their_logits
+from tests.support.reference import TOKENS, our_generator, their_logits
 from utils import export
 
 SERVER = shutil.which("llama-server", path=f"{ROOT}/.tools/llama/bin:{os.environ['PATH']}")
@@ -170,11 +169,9 @@ def test_a_fine_tuned_smollm2_gives_our_greedy_answer(zoo, tmp_path):
         max_steps=12,
         checkpoint=False,
     )
-    base, trained = open_model(None, run(config))
+    base, _ = open_model(None, run(config))
     codec = open_codec(base.files)
-    generator = Generator(
-        load_model(base, trained, CPU, torch.float32), codec, stop_tokens(base.files, codec), 24
-    )
+    generator = our_generator(None, tmp_path / "run", 24)
     with llama_cpp(tmp_path / "m.gguf", "--checkpoint", tmp_path / "run") as ask:
         assert ask("tokenize", content=TEXT)["tokens"] == codec.text(TEXT)
         for question in ("Name three colours.", "Who are you?"):

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from finetune.errors import UserError, log, need
 from finetune.files import atomic, require_space
-from finetune.weights.base import BaseModel
 from finetune.weights.families import FAMILIES
 from finetune.weights.formats.gguf_vocabulary import add_vocabulary
 from finetune.weights.formats.hf import context_length
 from finetune.weights.layout import reorder_rope
 from finetune.weights.merge import AdapterInfo
+from finetune.weights.native import NativeModel
 from finetune.weights.tensors import Lazy, Tensors
 from model.layers.rope import Rope, frequencies
 from model.native.args import ModelArgs
@@ -69,7 +69,7 @@ def _unsupported(architecture: str | None, args: ModelArgs) -> str | None:
     return None
 
 
-def _add_settings(writer: Any, base: BaseModel, architecture: str) -> None:
+def _add_settings(writer: Any, base: NativeModel, architecture: str) -> None:
     args, rope, length = base.args, base.args.rope, context_length(base)
     window = min(filter(None, args.windows), default=length)
     if architecture in _GEMMA:
@@ -147,7 +147,7 @@ def _storage(name: str, lazy: Lazy, wanted: str) -> Any:
 
 
 def write_gguf(
-    out: Path, base: BaseModel, tensors: Tensors, recipe: AdapterInfo, wanted: str
+    out: Path, base: NativeModel, tensors: Tensors, info: AdapterInfo, wanted: str
 ) -> None:
     architecture = FAMILIES[base.family].gguf
     if feature := _unsupported(architecture, base.args):
@@ -170,7 +170,7 @@ def write_gguf(
         )
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_settings(writer, base, architecture)
-        add_vocabulary(writer, base, recipe)
+        add_vocabulary(writer, base, info)
         for name, shape in byte_shapes.items():
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kinds[name])
         writer.write_header_to_file()

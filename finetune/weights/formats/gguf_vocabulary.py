@@ -6,8 +6,8 @@ from typing import Any
 
 from finetune.errors import UserError
 from finetune.tokenizer.files import as_hf_tokenizer
-from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
+from finetune.weights.native import NativeModel
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 # llama.cpp has the splitting rules built in, and takes only their name. A fragment of each one's pattern:
@@ -34,8 +34,8 @@ def _splitter(pre_tokenizer: dict[str, Any]) -> str:
     )
 
 
-def add_vocabulary(writer: Any, base: BaseModel, recipe: AdapterInfo) -> None:
-    tokenizer = as_hf_tokenizer(base.files, recipe.chat_template)
+def add_vocabulary(writer: Any, base: NativeModel, info: AdapterInfo) -> None:
+    tokenizer = as_hf_tokenizer(base.files, info.chat_template)
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     if spec["model"]["type"] != "BPE":
         raise UserError(
@@ -78,7 +78,7 @@ def add_vocabulary(writer: Any, base: BaseModel, recipe: AdapterInfo) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     ids = {kind: getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "unk", "pad")}
-    for kind, index in (ids | {"eot": recipe.stop_token}).items():
+    for kind, index in (ids | {"eot": info.stop_token}).items():
         if index is not None and index < len(tokens):
             getattr(writer, f"add_{kind}_token_id")(index)
     writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)

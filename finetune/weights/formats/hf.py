@@ -8,6 +8,7 @@ from finetune.errors import UserError
 from finetune.files import read_json, write_json
 from finetune.tokenizer.files import as_hf_tokenizer, copy_tokenizer, mistral_tokenizer_file
 from finetune.weights.base import BaseModel
+from finetune.weights.native import NativeModel
 from finetune.weights.tensors import Tensors, write_safetensors
 
 SHARD_BYTES = 5 * 10**9
@@ -24,7 +25,7 @@ Written by shardtune from `{base}`. The base model's licence applies.
 """
 
 
-def context_length(base: BaseModel) -> int:
+def context_length(base: NativeModel) -> int:
     config = base.config.get("text_config", base.config)
     stated = config.get("max_position_embeddings") or config.get("max_seq_len")
     # params.json usually states none. These are the lengths of the releases.
@@ -41,6 +42,7 @@ def context_length(base: BaseModel) -> int:
 def config_for(base: BaseModel) -> dict[str, Any]:
     if base.files.format == "hf":
         return dict(base.config)
+    assert isinstance(base, NativeModel)
     args, sizes = base.args, set(base.args.windows) - {None}
     if (
         len(sizes) > 1
@@ -125,7 +127,7 @@ def write_model(
     stop_token: int | None = None,
 ) -> None:
     config, source = config_for(base), base.files.folder
-    dtype = str(tensors["layers.0.attention.wo.weight"].dtype).removeprefix("torch.")
+    dtype = str(base.dtype_of(tensors)).removeprefix("torch.")
     config |= {"dtype": dtype, "torch_dtype": dtype}
     if base.files.format == "hf" and not mistral_tokenizer_file(base.files):
         copy_tokenizer(base.files, folder, template)

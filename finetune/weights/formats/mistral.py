@@ -12,8 +12,11 @@ from finetune.tokenizer.files import copy_tokenizer, mistral_tokenizer_file
 from finetune.weights.base import BaseModel
 from finetune.weights.layout import reorder_rope
 from finetune.weights.merge import AdapterInfo, Trained
+from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
 from finetune.weights.tensors import Tensors, open_tensors, read_metadata, write_safetensors
+from model.names import parse_adapter_name
+from model.native.projections import PROJECTIONS
 
 ADAPTER_FILE = "lora.safetensors"
 _SUFFIXES = {
@@ -33,21 +36,21 @@ def _renamed(tensors: Tensors, suffixes: dict[str, str]) -> Tensors:
     return {rename(name): lazy for name, lazy in tensors.items()}
 
 
-def params_for(base: BaseModel) -> dict[str, object]:
+def params_for(base: NativeModel) -> dict[str, object]:
     if base.files.format == "hf":
         return params_of(base.args)
     params = {name: value for name, value in base.config.items() if name != "lora"}
     return params | {"rope_theta": base.args.rope.theta, "vocab_size": base.args.vocab_size}
 
 
-def file_tensors(base: BaseModel, tensors: Tensors) -> Tensors:
+def file_tensors(base: NativeModel, tensors: Tensors) -> Tensors:
     if base.files.format == "hf":  # params.json won't say that they were tied
         tensors = {"output.weight": tensors["tok_embeddings.weight"]} | tensors
     vision = base.stored.vision if base.files.format == "mistral" else {}
     return reorder_rope(tensors, base.args.head_dim, interleave=True) | vision
 
 
-def write_model(folder: Path, base: BaseModel, tensors: Tensors, template: str | None) -> None:
+def write_model(folder: Path, base: NativeModel, tensors: Tensors, template: str | None) -> None:
     write_json(folder / "params.json", params_for(base))
     copy_tokenizer(base.files, folder, template, for_mistral=True)
     if base.files.format == "hf":
@@ -64,18 +67,18 @@ def _keep_one_tokenizer(folder: Path) -> None:
         )
 
 
-def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.dtype) -> None:
-    tensors = {name: lazy for name, lazy in trained.tensors.items() if ".lora." in name}
+def write_adapter(folder: Path, base: NativeModel, trained: Trained, dtype: torch.dtype) -> None:
+    tensors = {name: lazy for name, lazy in trained.tensors.items() if parse_adapter_name(name)}
     tensors = reorder_rope(
         tensors | trained.replacements(base.tensors), base.args.head_dim, interleave=True
     )
-    recipe = trained.recipe
+    info = trained.info
     rank = trained.adapter(trained.adapted[0])["A"].shape[0]
-    lora = {"enable": True, "rank": rank, "dropout": recipe.dropout, "scaling": recipe.scaling}
+    lora = {"enable": True, "rank": rank, "dropout": info.dropout, "scaling": info.scaling}
     write_json(folder / "params.json", params_for(base) | {"lora": lora})
-    copy_tokenizer(base.files, folder, recipe.chat_template)
+    copy_tokenizer(base.files, folder, info.chat_template)
     tensors = {name: lazy.to(dtype) for name, lazy in _renamed(tensors, _SUFFIXES).items()}
-    write_safetensors(folder / ADAPTER_FILE, tensors, {"shardtune": json.dumps(asdict(recipe))})
+    write_safetensors(folder / ADAPTER_FILE, tensors, {"shardtune": json.dumps(asdict(info))})
 
 
 def serving_warning(base: BaseModel, scaling: float, plain_lora: bool) -> str | None:
@@ -92,12 +95,12 @@ def serving_warning(base: BaseModel, scaling: float, plain_lora: bool) -> str | 
     return None
 
 
-def read_recipe(path: Path) -> AdapterInfo | None:
+def read_info(path: Path) -> AdapterInfo | None:
     saved = read_metadata(path).get("shardtune")
     return AdapterInfo(**json.loads(saved)) if saved else None
 
 
-def check_rope(path: Path, base: BaseModel) -> None:
+def check_rope(path: Path, base: NativeModel) -> None:
     """mistral-finetune's adapters don't name their base, and only this tells Mistral 7B v0.1 from v0.2."""
     params = path.with_name("params.json")
     theta = read_json(params).get("rope_theta") if params.exists() else None
@@ -113,10 +116,16 @@ def read_adapter(path: Path, head_dim: int | None) -> Trained:
     tensors = _renamed(open_tensors(path), {theirs: ours for ours, theirs in _SUFFIXES.items()})
     if not any(name.endswith(".lora.A") for name in tensors):
         raise UserError(f"{path} holds no LoRA tensors. Give a checkpoint's {ADAPTER_FILE}.")
-    recipe, params = read_recipe(path), path.with_name("params.json")
-    if recipe is None:
+    info, params = read_info(path), path.with_name("params.json")
+    if info is None:
         lora = (read_json(params).get("lora") if params.exists() else None) or {}
-        recipe = AdapterInfo(scaling=lora.get("scaling"), dropout=lora.get("dropout", 0.0))
+        info = AdapterInfo(scaling=lora.get("scaling"), dropout=lora.get("dropout", 0.0))
     return Trained(
-        reorder_rope(tensors, head_dim, interleave=False) if head_dim else tensors, recipe, path
+        reorder_rope(tensors, head_dim, interleave=False) if head_dim else tensors, info, path
     )
+
+
+def projection_weights(tensors: Tensors) -> set[str]:
+    """For a bare weights file, which has no params.json to build a backbone from."""
+    suffixes = tuple(f".{kind}.weight" for kind in PROJECTIONS)
+    return {name for name in tensors if name.endswith(suffixes)}

@@ -13,30 +13,22 @@ from torch import Tensor
 from finetune.errors import UserError, brief
 from finetune.files import read_json, write_json
 from finetune.weights.base import BaseModel
-from finetune.weights.formats.mistral import read_recipe
-from finetune.weights.layout import HfLayout
+from finetune.weights.formats.mistral import read_info
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.tensors import Lazy, Tensors, open_tensors, write_safetensors
-from model.native.transformer import tensor_shapes
 
 CONFIG_FILE, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _SUFFIXES = {"A": "lora_A.weight", "B": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
-_TABLES = ("tok_embeddings.weight", "output.weight")
-
-
-def _layout(base: BaseModel) -> HfLayout:
-    """PEFT names modules as they are in memory, which for a wrapped model is not as on disk."""
-    return HfLayout(base.family, base.args, "model.language_model." if base.wrapped else None)
 
 
 def _modules(base: BaseModel) -> dict[str, list[str]]:
     weights = [
         name.removesuffix(".weight")
-        for name, shape in tensor_shapes(base.args).items()
+        for name, shape in base.backbone.shapes.items()
         if len(shape) == 2
     ]
-    return _layout(base).groups(weights)
+    return base.adapter_layout.groups(weights)
 
 
 def _shifted(b: Lazy, index: int, count: int) -> Tensor:
@@ -67,9 +59,9 @@ def _joined_adapter(base: BaseModel, trained: Trained, modules: list[str]) -> Te
         )
     a = first["A"].map(
         lambda _: torch.cat([parts["A"].load() for parts in adapters.values()]),
-        (rank, base.args.dim),
+        (rank, base.backbone.dim),
     )
-    return {"A": a} | {part: _layout(base).join(rows[part]) for part in rows if part in first}
+    return {"A": a} | {part: base.adapter_layout.join(rows[part]) for part in rows if part in first}
 
 
 def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.dtype) -> None:
@@ -77,8 +69,8 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
         raise UserError(
             f"{trained.origin} trained every weight, so it has no adapter. Use --format hf."
         )
-    layout, recipe = _layout(base), trained.recipe
-    assert recipe.scaling
+    layout, info = base.adapter_layout, trained.info
+    assert info.scaling
     rank = trained.adapter(trained.adapted[0])["A"].shape[0]
     tensors, targets, ranks = Tensors(), set(), {}
     for theirs, ours in _modules(base).items():
@@ -91,46 +83,48 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
             if adapter["A"].shape[0] != rank:
                 ranks[theirs.rpartition(".")[2]] = adapter["A"].shape[0]
     whole = trained.replacements(base.tensors)
-    tied = base.args.tied and _TABLES[0] in whole
-    whole |= {_TABLES[1]: whole[_TABLES[0]]} if tied else {}
+    tied = base.tied and base.embedding in whole
+    whole |= {base.head: whole[base.embedding]} if tied else {}
     tensors |= {layout.name(name): lazy for name, lazy in whole.items()}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.files.name,
         "r": rank,
-        "lora_alpha": _tidy(recipe.scaling * rank),
+        "lora_alpha": _tidy(info.scaling * rank),
         "rank_pattern": ranks,
-        "alpha_pattern": {name: _tidy(recipe.scaling * size) for name, size in ranks.items()},
-        "lora_dropout": recipe.dropout,
+        "alpha_pattern": {name: _tidy(info.scaling * size) for name, size in ranks.items()},
+        "lora_dropout": info.dropout,
         "use_dora": any(name.endswith(".magnitude") for name in trained.tensors),
         # A bare q_proj would also match the vision tower's.
         "target_modules": rf".*language_model.*\.({'|'.join(sorted(targets))})"
         if base.wrapped
         else sorted(targets),
-        "modules_to_save": sorted({_saved_module(name, layout.name(name)) for name in whole})
-        or None,
+        "modules_to_save": sorted({_saved_module(base, name) for name in whole}) or None,
         "bias": "none",
         "inference_mode": True,
     }
     write_json(folder / CONFIG_FILE, config | ({"ensure_weight_tying": True} if tied else {}))
     tensors = {_PREFIX + name: lazy.to(dtype) for name, lazy in tensors.items()}
-    write_safetensors(folder / ADAPTER_FILE, tensors, {"shardtune": json.dumps(asdict(recipe))})
+    write_safetensors(folder / ADAPTER_FILE, tensors, {"shardtune": json.dumps(asdict(info))})
 
 
-def _saved_module(ours: str, theirs: str) -> str:
+def _saved_module(base: BaseModel, ours: str) -> str:
     """PEFT matches the end of a name. It knows tied tables by their last part, but a norm needs all of it."""
-    return theirs.split(".")[-2] if ours in _TABLES else theirs.rpartition(".")[0]
+    theirs = base.adapter_layout.name(ours)
+    return (
+        theirs.split(".")[-2] if ours in (base.embedding, base.head) else theirs.rpartition(".")[0]
+    )
 
 
 def _tidy(alpha: float) -> float:
     return round(alpha) if math.isclose(alpha, round(alpha)) else alpha
 
 
-def recipe_of(folder: Path) -> AdapterInfo:
+def info_of(folder: Path) -> AdapterInfo:
     config = read_json(folder / CONFIG_FILE)
     open_tensors(folder / ADAPTER_FILE)
-    if saved := read_recipe(folder / ADAPTER_FILE):
+    if saved := read_info(folder / ADAPTER_FILE):
         return saved
     unusual = (
         "rank_pattern",
@@ -166,7 +160,7 @@ def read_adapter(folder: Path, base: BaseModel) -> Trained:
         name.removeprefix(_PREFIX): lazy
         for name, lazy in open_tensors(folder / ADAPTER_FILE).items()
     }
-    layout, tensors = _layout(base), Tensors()
+    layout, tensors = base.adapter_layout, Tensors()
     for theirs, ours in _modules(base).items():
         for part, suffix in _SUFFIXES.items():
             if lazy := found.pop(f"{theirs}.{suffix}", None):
@@ -178,17 +172,17 @@ def read_adapter(folder: Path, base: BaseModel) -> Trained:
     tensors |= {
         name: found.pop(layout.name(name)) for name in base.tensors if layout.name(name) in found
     }
-    table, head = tensors.get(_TABLES[0]), found.get(layout.name(_TABLES[1]))
-    if base.args.tied and (table or head):
+    table, head = tensors.get(base.embedding), found.get(layout.name(base.head))
+    if base.tied and (table or head):
         if not (table and head and torch.equal(head.load(), table.load())):
             raise UserError(
                 f"{folder}: modules_to_save trained the embedding and the head apart, and {base.files.name} ties "
                 "them. Merge this adapter with PEFT."
             )
-        del found[layout.name(_TABLES[1])]
+        del found[layout.name(base.head)]
     if found:
         name = brief(next(iter(found)))
         raise UserError(
             f"{folder}: {name} does not fit {base.files.name}. Give the model it was trained on."
         )
-    return Trained(tensors, recipe_of(folder), folder)
+    return Trained(tensors, info_of(folder), folder)

@@ -1,0 +1,42 @@
+"""The backend seam: what a kind of device is like. It is data, so `plan` needs no device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from model.device import KernelTraits
+from model.kernels.attention import ForestAttention
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class MemoryTraits:
+    libraries: float = 1.0 * GIB  # what an idle process holds
+    heap_has_gaps: bool = False  # freed buffers leave holes that still count
+    keeps_scores: bool = True  # dense attention keeps every head's scores, beside the mask
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    attention: type[ForestAttention]
+    kernels: KernelTraits = KernelTraits()
+    memory: MemoryTraits = MemoryTraits()
+    auto_dtype: torch.dtype = torch.bfloat16  # for `dtype: auto`, unless the device itself objects
+
+    static_shapes: bool = False  # it compiles every step as a graph, by itself
+    compiles: bool = False  # its attention is made by torch.compile, and blocks gain from that too
+    fused_optimizer: bool = True
+
+    # What it can run. A config that asks for anything else is refused at start-up.
+    axes: tuple[str, ...] = ("tensor", "pipeline", "context")
+    quantizes: bool = True
+    has_float16: bool = True
+    # Without FSDP and DTensor, parallel/xla.py shards the frozen weights, and only those.
+    has_fsdp: bool = True
+
+    def dtype(self, wanted: str) -> torch.dtype:
+        if wanted == "auto":
+            return self.auto_dtype
+        return getattr(torch, wanted)

@@ -1,0 +1,27 @@
+"""The CPU."""
+
+import torch
+import torch.distributed as dist
+
+from finetune.backends import host
+from finetune.backends.backend import GIB, Backend, MemoryTraits
+from finetune.backends.runtime import Runtime
+from model.device import KernelTraits
+from model.kernels.segments import SegmentAttention
+
+CPU = Backend(
+    name="cpu",
+    attention=SegmentAttention,
+    kernels=KernelTraits(masks_grouped_heads=True, chunk_logits=2**23, streams_head=True),
+    memory=MemoryTraits(libraries=0.55 * GIB, heap_has_gaps=True, keeps_scores=False),
+    auto_dtype=torch.float32,
+)
+
+
+class CpuRuntime(Runtime):
+    backend = CPU
+
+    def start(self, store: dist.Store | None) -> torch.device:
+        host.keep_freed_memory()
+        self.join(store)
+        return torch.device("cpu")

@@ -1,0 +1,82 @@
+"""NVIDIA GPUs."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from finetune.backends.backend import Backend
+from finetune.backends.runtime import Runtime
+from finetune.errors import UserError
+from model.device import KernelTraits
+from model.kernels.flex import FlexAttention
+
+CUDA = Backend(
+    name="cuda",
+    attention=FlexAttention,
+    kernels=KernelTraits(pins_uploads=True),
+    compiles=True,
+)
+
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets, by the first name that matches.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+}
+
+
+class CudaRuntime(Runtime):
+    backend = CUDA
+    collectives = "nccl"
+    # A hung collective costs GPU hours, and the long waits are all on the host.
+    timeout = timedelta(minutes=30)
+
+    def __init__(self, store: dist.Store | None = None, index: int | None = None) -> None:
+        """Without `index`, each rank takes the GPU of its local rank."""
+        self.index = index
+        super().__init__(store)
+
+    def start(self, store: dist.Store | None) -> torch.device:
+        count = torch.cuda.device_count()
+        if self.local_world > count:
+            raise UserError(
+                f"device: cuda needs a GPU for each of {self.local_world} ranks, and PyTorch sees "
+                f"{count}. Lower --nproc-per-node, or set device: cpu."
+            )
+        index = self.local_rank if self.index is None else self.index
+        torch.cuda.set_device(index)
+        self.join(store)
+        return torch.device("cuda", index)
+
+    def fastest_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
+        return self.device.place, None
+
+    def dtype(self, wanted: str) -> torch.dtype:
+        if wanted == "auto" and not torch.cuda.is_bf16_supported(including_emulation=False):
+            return torch.float16
+        return super().dtype(wanted)
+
+    def free_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def memory(self) -> tuple[int, int]:
+        return torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+
+    def capacity(self) -> int:
+        return torch.cuda.get_device_properties(self.device.place).total_memory
+
+    def peak_flops(self) -> float | None:
+        card = torch.cuda.get_device_name(self.device.place) + " "
+        if "Laptop" in card:
+            return None
+        for name, tflops in _PEAK_TFLOPS.items():
+            if f"{name} " in card or f"{name}-" in card:
+                return tflops * 1e12
+        return None

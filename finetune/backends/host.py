@@ -1,0 +1,39 @@
+"""The host's memory."""
+
+import ctypes
+import resource
+from pathlib import Path
+
+import psutil
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def total_memory() -> int:
+    """The machine's, or less if a container limits it."""
+    total = psutil.virtual_memory().total
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    if limit_file.exists():
+        limit = limit_file.read_text().strip()
+        if limit.isdigit():
+            return min(total, int(limit))
+    return total
+
+
+def process_memory() -> tuple[int, int]:
+    """Resident bytes now, and at most so far."""
+    now = psutil.Process().memory_info().rss
+    status = Path("/proc/self/status")
+    if status.exists():  # unlike getrusage, this does not inherit the parent's peak
+        peak_kib = status.read_text().split("VmHWM:")[1].split()[0]
+        return now, int(peak_kib) * 1024
+    return now, max(now, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning a step's buffers to the kernel, only to fault them in again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)

@@ -1,0 +1,29 @@
+"""Runs a command alone, or as one of torchrun's ranks. Alone, it does not import torch."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from finetune.errors import UserError, start_logging
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+def on_every_rank(work: Callable[["Store | None"], int], interrupted: str = "Interrupted.") -> int:
+    """`work` gets the store where the ranks meet, if there are several, and gives the status."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        return work(None)
+
+    from finetune.backends.peers import Peers
+
+    peers = Peers()
+    start_logging(speak=peers.rank == 0)
+    try:
+        status = work(peers.store)
+    except KeyboardInterrupt:
+        peers.fail(UserError(interrupted))
+    except Exception as error:
+        peers.fail(error)
+    peers.close()
+    return status

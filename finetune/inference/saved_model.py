@@ -1,0 +1,123 @@
+"""Loads a base model, and what was trained on it, into the engine that trains."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from finetune.backends.runtime import Runtime
+from finetune.parallel.building import build_engine
+from finetune.parallel.engine import Engine
+from finetune.parallel.layout import Layout
+from finetune.parallel.loading import load_base, stream
+from finetune.parallel.self_checks import choose_attention
+from finetune.parallel.settings import Settings
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.opening import open_codec
+from finetune.weights.merge import Trained, merged
+from finetune.weights.native import NativeModel
+from finetune.weights.tensors import Tensors
+from finetune.weights.trained import open_model
+from model.args import LoraArgs
+from model.blueprint import Blueprint
+from model.names import adapter_name, weight_name
+
+
+class SavedModel:
+    """Its files are opened when they are first asked for, which only rank 0 does."""
+
+    def __init__(self, model: str | None, checkpoint: Path | None) -> None:
+        self.model = model
+        self.checkpoint = checkpoint
+
+    @cached_property
+    def _opened(self) -> tuple[NativeModel, Trained | None]:
+        return open_model(self.model, self.checkpoint)
+
+    @property
+    def base(self) -> NativeModel:
+        return self._opened[0]
+
+    @property
+    def trained(self) -> Trained | None:
+        return self._opened[1]
+
+    @cached_property
+    def codec(self) -> Codec:
+        template = self.trained.info.chat_template if self.trained else None
+        return open_codec(self.base.files, template)
+
+
+@dataclass(frozen=True)
+class _Contents:
+    blueprint: Blueprint
+    weights: Tensors
+    adapters: Tensors
+
+
+def load_engine(
+    runtime: Runtime,
+    saved: SavedModel,
+    dtype: torch.dtype,
+    *,
+    tuned: bool = True,
+    merge: bool = True,
+    longest_pass: int | None = None,
+) -> Engine:
+    """Shards the model over all ranks.
+
+    Without `tuned`, it is the base alone. With `merge`, adapters are merged into their weights,
+    which is quicker to run; those of a quantised run never are. `longest_pass` prepares for whole
+    samples of up to so many tokens, where generation needs only its cache.
+    """
+    weights = None
+    adapters = None
+    if runtime.rank == 0:
+        contents = _contents(saved.base, saved.trained if tuned else None, dtype, merge)
+        weights = contents.weights
+        adapters = contents.adapters
+    blueprint = runtime.from_rank0(lambda: contents.blueprint)
+
+    attention = runtime.backend.attention
+    if longest_pass:
+        attention = choose_attention(runtime, blueprint.backbone, dtype)
+    settings = Settings(Layout(runtime.world), attention, pack_size=longest_pass or 1)
+    engine = build_engine(blueprint, runtime, settings)
+    load_base(engine, weights, seed=0)
+    stream(engine, adapters, engine.put)
+    return engine
+
+
+def _contents(
+    base: NativeModel, trained: Trained | None, dtype: torch.dtype, merge: bool
+) -> _Contents:
+    backbone = base.backbone
+    quantize = trained.info.quantize if trained else None
+    adapter_args = {}
+    adapters: Tensors = {}
+    if trained and (quantize or not merge):
+        for module in trained.adapted:
+            if weight_name(module) not in backbone.projections:
+                continue  # another trainer's adapter on a router or the head: it is merged
+            parts = trained.adapter(module)
+            rank = parts["A"].shape[0]
+            assert trained.info.scaling
+            adapter_args[module] = LoraArgs(rank, trained.info.scaling, dora="magnitude" in parts)
+            adapters |= {adapter_name(module, part): lazy for part, lazy in parts.items()}
+        rest = {name: lazy for name, lazy in trained.tensors.items() if name not in adapters}
+        trained = replace(trained, tensors=rest)
+
+    weights = merged(base, trained, dtype)
+    if quantize:  # the engine quantises them as it did in training, from the stored values
+        weights |= {name: base.tensors[name] for name in backbone.projections}
+    blueprint = Blueprint(
+        backbone,
+        dtype,
+        lora=None,
+        quantize=quantize,
+        # Widening a weight for every token would cost more than its product.
+        stored_as=dict.fromkeys(weights, dtype),
+        saved_adapters=adapter_args,
+    )
+    return _Contents(blueprint, weights, adapters)

@@ -1,0 +1,57 @@
+"""The samples that `verify` runs."""
+
+from collections import Counter
+
+import numpy as np
+
+from finetune.data.encoding import TARGET_BIT, Options, encode_chunk
+from finetune.data.reading import read_file
+from finetune.data.sources import expand
+from finetune.errors import UserError
+from finetune.tokenizer.codec import Codec
+from model.batch import Sample
+
+_SENTENCES = (
+    "A river carries sand from the hills to the sea, where it settles and slowly becomes stone.",
+    "def mean(values):\n    return sum(values) / len(values)\n",
+    "Le train de nuit part à vingt-deux heures et arrive le lendemain matin.",
+    "If 12 boxes hold 30 pencils each, then together they hold 360 pencils.",
+    '{"city": "Lisbon", "days": 3, "sunny": true}',
+    "Bread rises because yeast turns sugar into gas, which the dough traps.",
+    "The meeting moved to Thursday, so please send your notes by Wednesday noon.",
+)
+
+
+def built_in_samples(codec: Codec, count: int, seq_len: int) -> list[Sample]:
+    """Each is a sentence longer than the one before."""
+    samples = []
+    for first in range(count):
+        numbers = range(first, 2 * first + 2)
+        text = " ".join(_SENTENCES[number % len(_SENTENCES)] for number in numbers)
+        tokens = np.array(codec.samples(text, Counter())[0].tokens[:seq_len])
+        samples.append((tokens, np.arange(len(tokens)) > 0))
+    return samples
+
+
+def first_samples(
+    codec: Codec, source: str, columns: dict[str, str], count: int, seq_len: int
+) -> list[Sample]:
+    options = Options(seq_len=seq_len, too_long="truncate", columns=columns, every_tool_turn=True)
+    samples: list[Sample] = []
+    for path in expand(source):
+        for line, raw in read_file(path, columns):
+            encoded = encode_chunk(codec, options, [(0, 0, line, raw)])
+            if encoded.problems:
+                raise UserError(f"{path}, line {line}: {encoded.problems[0].cause}.")
+            start = 0
+            for length in encoded.index["length"]:
+                stored = encoded.tokens[start : start + length]
+                samples.append(((stored & ~TARGET_BIT).astype(np.int64), stored >= TARGET_BIT))
+                start += length
+            if len(samples) >= count:
+                return samples[:count]
+    if not samples:
+        raise UserError(
+            f"--data: {source} does not exist, or has no targets within --seq_len {seq_len}."
+        )
+    return samples

@@ -1,0 +1,86 @@
+"""Sharding on a device mesh, with DTensor and FSDP."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from finetune.backends.runtime import Runtime
+from finetune.parallel import tensor
+from finetune.parallel.collectives import ProcessRanks
+from finetune.parallel.layout import Layout
+from finetune.parallel.sharding import Sharding
+from finetune.parallel.stage import Stage
+from finetune.parallel.views import Wrapping
+from model.blueprint import Blueprint
+
+
+def local(values: Tensor) -> Tensor:
+    if isinstance(values, DTensor):
+        return values._local_tensor
+    return values
+
+
+def _device_mesh(runtime: Runtime, layout: Layout) -> DeviceMesh:
+    sizes = {
+        "pipeline": layout.pipeline,
+        "replicate": layout.replicate,
+        "shard": layout.shard,
+        "tensor": layout.tensor,
+    }
+    used = {axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"}
+    kind = runtime.device.place.type
+    return init_device_mesh(kind, tuple(used.values()), mesh_dim_names=tuple(used))
+
+
+def _context_group(layout: Layout) -> dist.ProcessGroup:
+    """The mesh has no context axis, since FSDP shards over those ranks as over data ranks."""
+    ranks = torch.arange(layout.world).view(-1, layout.context, layout.tensor)
+    groups = ranks.transpose(1, 2).flatten(0, 1).tolist()
+    own_group, _ = dist.new_subgroups_by_enumeration(groups)
+    return own_group
+
+
+class MeshSharding(Sharding):
+    def __init__(self, blueprint: Blueprint, runtime: Runtime, layout: Layout) -> None:
+        self.blueprint = blueprint
+        self.layout = layout
+        if layout.world == 1:
+            return
+        self.dropout_rank, self.tensor_rank = divmod(runtime.rank, layout.tensor)
+        outer, self.context_rank = divmod(self.dropout_rank, layout.context)
+        self.pipeline_rank, self.data_rank = divmod(outer, layout.data)
+        self.token_ranks = layout.tensor * layout.context
+        self.averaged_ranks = layout.data * layout.context
+
+        self.mesh = _device_mesh(runtime, layout)
+        fsdp_axes = ("replicate", "shard") if layout.replicate > 1 else ("shard",)
+        self.fsdp_mesh = self.mesh[fsdp_axes]
+        if layout.tensor > 1:
+            self.tensor_ranks = ProcessRanks(self.mesh.get_group("tensor"))
+        if layout.context > 1:
+            self.context_ranks = ProcessRanks(_context_group(layout))
+
+    def split(self, stage: Stage) -> list[Wrapping]:
+        if self.layout.tensor == 1:
+            return []
+        return tensor.split(stage, self.mesh["tensor"], self.blueprint.parameters)
+
+    def put(self, name: str, whole: Tensor, into: Tensor) -> None:
+        if isinstance(into, DTensor):
+            whole = distribute_tensor(whole, into.device_mesh, into.placements, src_data_rank=None)
+        local(into).copy_(local(whole))
+
+    def gather(self, name: str, part: Tensor) -> Tensor:
+        if isinstance(part, DTensor):
+            return part.full_tensor()
+        return part
+
+    def copies(self, name: str, parameter: Tensor) -> int:
+        count = 1
+        if isinstance(parameter, DTensor):
+            for axis, placement in enumerate(parameter.placements):
+                if placement.is_replicate():
+                    count *= parameter.device_mesh.size(axis)
+        return count

@@ -1,0 +1,133 @@
+"""Which configs and layouts a backbone and a backend can run, and why not the others."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from finetune.backends.backend import Backend
+from finetune.config.schema import Config
+from finetune.errors import UserError
+from finetune.parallel.layout import AXES, Layout
+from model.backbone import Backbone
+from model.layers.quantize import NF4_BLOCK
+
+_LAYOUTS_SUGGESTED = 4
+
+
+def refuse_what_cannot_run(
+    config: Config, layout: Layout, backbone: Backbone, backend: Backend
+) -> None:
+    if refusal := _missing_on_device(config, layout, backend) or _missing_targets(config, backbone):
+        raise UserError(refusal)
+    obstacle = _layout_obstacle(config, layout, backbone, backend)
+    if obstacle is None:
+        return
+
+    def distance(other: Layout) -> int:
+        return sum(abs(other.sizes[axis] - layout.sizes[axis]) for axis in AXES)
+
+    message = f"This can't run: {obstacle}."
+    if working := sorted(working_layouts(config, layout, backbone, backend), key=distance):
+        nearest = "; ".join(str(other) for other in working[:_LAYOUTS_SUGGESTED])
+        message += f" On {layout.world} rank(s), these would work: {nearest}."
+    raise UserError(message)
+
+
+def working_layouts(
+    config: Config, layout: Layout, backbone: Backbone, backend: Backend
+) -> Iterator[Layout]:
+    """Of as many ranks as `layout` has."""
+    divisors = [size for size in range(1, layout.world + 1) if layout.world % size == 0]
+    for replicate, tensor, pipeline, context in itertools.product(divisors, repeat=len(AXES)):
+        other = replace(
+            layout, replicate=replicate, tensor=tensor, pipeline=pipeline, context=context
+        )
+        if _layout_obstacle(config, other, backbone, backend) is None:
+            yield other
+
+
+def _missing_on_device(config: Config, layout: Layout, backend: Backend) -> str | None:
+    device = f"device: {backend.name}"
+    if config.quantize and not backend.quantizes:
+        return f"quantize does not work on {device}. Remove it."
+    if config.dtype == "float16" and not backend.has_float16:
+        return f"dtype: float16 does not work on {device}. Use bfloat16."
+    if config.compile is True and backend.static_shapes:
+        return f"compile: true does not work on {device}, which compiles by itself. Remove it."
+    if backend.has_fsdp:
+        return None
+    if not config.lora.enable:
+        return f"lora.enable: false does not work on {device}. Use LoRA, or device: neuron."
+    checkpoints_every_block = config.checkpoint is True or config.checkpoint == "auto"
+    if layout.shard > 1 and not checkpoints_every_block:
+        return (
+            f"{device} frees gathered weights by recomputing every block, "
+            "so it needs checkpoint: true."
+        )
+    return None
+
+
+def _missing_targets(config: Config, backbone: Backbone) -> str | None:
+    lora = config.lora.args
+    projections = (info.projection for info in backbone.projections.values())
+    kinds = list(dict.fromkeys(projection.kind for projection in projections if projection))
+    if any(lora.adapts(kind) for kind in kinds):
+        return None
+    return (
+        f"lora.targets names only {' '.join(lora.targets or ())}, which this model does not have. "
+        f"Choose from {' '.join(kinds)}."
+    )
+
+
+def _layout_obstacle(
+    config: Config, layout: Layout, backbone: Backbone, backend: Backend
+) -> str | None:
+    product = math.prod(layout.sizes.values())
+    if layout.world % product:
+        return (
+            f"the parallel keys multiply to {product}, which does not divide {layout.world} ranks"
+        )
+    for axis in ("tensor", "pipeline", "context"):
+        if layout.sizes[axis] > 1 and axis not in backend.axes:
+            return f"device: {backend.name} has no parallel.{axis}"
+        if layout.sizes[axis] > 1 and axis not in backbone.axes:
+            return f"this model has no parallel.{axis}"
+    return (
+        backbone.split_obstacle(layout.tensor, layout.context, copies_key_heads=backend.has_fsdp)
+        or _pipeline_obstacle(config, layout, backbone)
+        or _feature_obstacle(config, layout, backbone, backend)
+    )
+
+
+def _pipeline_obstacle(config: Config, layout: Layout, backbone: Backbone) -> str | None:
+    ranks = layout.pipeline
+    if layout.stage_count > backbone.n_layers:
+        return f"parallel.pipeline makes {layout.stage_count} stages of {backbone.n_layers} blocks"
+    if config.num_microbatches < ranks:
+        return f"parallel.pipeline: {ranks} needs num_microbatches of at least {ranks}"
+    if layout.interleaved and config.num_microbatches % ranks:
+        return f"interleaved stages need num_microbatches to be a multiple of {ranks}"
+    return None
+
+
+def _feature_obstacle(
+    config: Config, layout: Layout, backbone: Backbone, backend: Backend
+) -> str | None:
+    if config.quantize == "nf4" and not suits_nf4(backbone, layout):
+        return f"quantize: nf4 needs each rank's input widths to be multiples of {NF4_BLOCK}"
+    if config.compile is True and layout.tensor * layout.context > 1:
+        return "compile: true does not work with parallel.tensor or parallel.context"
+    if config.lora.dora and layout.tensor > 1 and not backend.has_fsdp:
+        return f"device: {backend.name} has no lora.dora under parallel.tensor"
+    return None
+
+
+def suits_nf4(backbone: Backbone, layout: Layout) -> bool:
+    for weight in backbone.projections.values():
+        width = weight.shape[1]
+        if weight.split_axis == 1:
+            width //= layout.tensor
+        if width % NF4_BLOCK:
+            return False
+    return True

@@ -1,0 +1,183 @@
+"""Whatever a compiler made is compared with plain PyTorch at start-up, and dropped if it differs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.backends.runtime import Runtime
+from finetune.errors import brief, log
+from finetune.parallel.parallelize import allow_every_length, parallelize
+from finetune.parallel.settings import Settings
+from finetune.parallel.stage import Inputs, Stage
+from model.backbone import AttentionShape, Backbone, BuildOptions, Network
+from model.batch import forest
+from model.blueprint import Blueprint
+from model.device import Device
+from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
+from model.layers.quantize import quantize
+from model.parameters import Role
+from model.ranks import ALONE
+
+_TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+_TOKENS = 384  # in the attention check
+_WINDOW = 100  # shorter than its samples
+
+
+def choose_attention(
+    runtime: Runtime, backbone: Backbone, dtype: torch.dtype
+) -> type[ForestAttention]:
+    """The device's own kernel, unless it is compiled and fails its check."""
+    kernel = runtime.backend.attention
+    if not runtime.backend.compiles:
+        return kernel
+    allow_every_length()
+    problem = _problem(
+        runtime, dtype, lambda: kernel_error(kernel, backbone, runtime.device, dtype)
+    )
+    if problem is None:
+        return kernel
+    log.warning(f"The fast attention kernel failed its check ({problem}). Using a slower one.")
+    return TiledAttention
+
+
+def compiles_correctly(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> bool:
+    problem = _problem(
+        runtime, blueprint.dtype, lambda: compiled_error(runtime, blueprint, settings)
+    )
+    if problem is None:
+        return True
+    log.warning(f"Compiled blocks failed their check ({problem}). Training without compiling.")
+    return False
+
+
+def _problem(runtime: Runtime, dtype: torch.dtype, measure: Callable[[], float]) -> str | None:
+    """Every rank has a problem if any has, since all must run the same kernels."""
+    problem = None
+    try:
+        with torch.enable_grad():
+            error = measure()
+        if math.isnan(error) or error >= _TOLERANCE[dtype]:
+            problem = f"the relative error is {error:.2g}"
+    except Exception as failure:
+        problem = brief(f"{type(failure).__name__}: {failure}")
+    runtime.free_cache()
+    if runtime.max_over_ranks(problem is not None):
+        return problem or "on another rank"
+    return None
+
+
+# Attention
+
+
+def kernel_error(
+    kernel: type[ForestAttention], backbone: Backbone, device: Device, dtype: torch.dtype
+) -> float:
+    """The largest relative error against the dense kernel in fp32, in outputs and gradients."""
+    shapes = set()
+    for layer in range(backbone.n_layers):
+        if shape := backbone.attention_shape(layer):
+            shapes.add(replace(shape, window=_WINDOW if shape.window else None))
+    errors = [torch.zeros(())]
+    for shape in shapes:
+        got = _attend_on_a_tree(kernel, shape, device, dtype, dtype)
+        want = _attend_on_a_tree(DenseAttention, shape, device, dtype, torch.float32)
+        for ours, plain in zip(got, want, strict=True):
+            errors.append(((ours - plain).abs().max() / plain.abs().max()).cpu())
+    return torch.stack(errors).max().item()
+
+
+def _attend_on_a_tree(
+    kernel: type[ForestAttention],
+    shape: AttentionShape,
+    device: Device,
+    rounded_to: torch.dtype,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """The output and the gradients, for two samples that share a prefix and one that doesn't."""
+    samples = [np.r_[0:140, 1000:1060], np.r_[0:140, 2000:2060], np.r_[500:590]]
+    batch = forest([(ids, ids >= 0) for ids in samples], share=True).padded(_TOKENS)
+    generator = torch.Generator().manual_seed(0)
+
+    def random(heads: int) -> Tensor:
+        values = torch.randn(_TOKENS, heads, shape.head_dim, generator=generator)
+        return values.to(device.place, rounded_to).to(dtype)
+
+    q = random(shape.n_heads).requires_grad_()
+    k = random(shape.n_kv_heads).requires_grad_()
+    v = random(shape.n_kv_heads).requires_grad_()
+    attend = kernel(batch, device).attend(0, shape.window)
+    out = attend(q, k, v, shape.head_dim**-0.5, shape.softcap)
+    return [out, *torch.autograd.grad(out, (q, k, v), random(shape.n_heads))]
+
+
+# Blocks
+
+
+def compiled_error(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> float:
+    """The largest relative error of compiled blocks against eager ones, in output and gradients."""
+    blueprint = _miniature(blueprint)
+    device = runtime.device
+    network = blueprint.build(BuildOptions(static_shapes=settings.static_shapes))
+    network.to_empty(device=device.place)
+    generator = torch.Generator(device.place).manual_seed(0)
+    _fill_at_random(network, blueprint, generator)
+
+    length = settings.padded_length(1)  # one that training uses, so its compilation serves again
+    tokens = np.arange(length + 1) % blueprint.backbone.vocab_size
+    batch = forest([(tokens, tokens >= 0)])
+    inputs = Inputs(batch.to(device), settings.attention(batch, device), device.traits, ALONE)
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    grad = torch.empty(length, blueprint.backbone.dim, device=device.place)
+    grad = grad.normal_(0, length**-0.5, generator=generator).to(blueprint.dtype)
+
+    def output_and_gradients(model: torch.nn.Module) -> Sequence[Tensor]:
+        hidden = model(inputs, lambda outputs: outputs.hidden, None)
+        gradients = torch.autograd.grad(hidden, trained, grad, materialize_grads=True)
+        return [hidden.detach().float(), *gradients]
+
+    stage = Stage(network, is_first=True, is_last=True)
+    want = output_and_gradients(stage)
+    got = output_and_gradients(parallelize(stage, settings, runtime, sharding=None))
+    errors = []
+    for compiled, eager in zip(got, want, strict=True):
+        errors.append((compiled - eager).norm() / eager.norm().clamp_min(1e-20))
+    return torch.stack(errors).max().item()
+
+
+def _miniature(blueprint: Blueprint) -> Blueprint:
+    lora = blueprint.lora
+    if lora and lora.dropout:
+        # Compiled code draws other masks. This takes dropout's route, and drops nothing.
+        lora = replace(lora, dropout=1e-9)
+    backbone = blueprint.backbone.miniature()
+    return replace(blueprint, backbone=backbone, lora=lora, trained_rows=range(0))
+
+
+@torch.no_grad()
+def _fill_at_random(network: Network, blueprint: Blueprint, generator: torch.Generator) -> None:
+    """No adapter is zero, as it is in a new run: that would hide half of the gradients."""
+    parameters = dict(network.named_parameters())
+    for name, info in blueprint.parameters.items():
+        parameter = parameters[name]
+        if info.role is Role.SCALES:
+            assert blueprint.quantize
+            shape = blueprint.backbone.parameters[info.source].shape
+            weight = torch.empty(shape, device=parameter.device)
+            weight.normal_(0, shape[1] ** -0.5, generator=generator)
+            codes, scales = quantize(blueprint.quantize, weight)
+            parameters[info.source].copy_(codes)
+            parameter.copy_(scales)
+        elif not parameter.is_floating_point():
+            continue  # codes are made with their scales
+        elif parameter.ndim == 1:
+            parameter.normal_(0 if info.role is Role.BIAS else 1, 0.1, generator=generator)
+        elif info.role is Role.LORA_B:
+            assert blueprint.lora
+            spread = 0.3 * blueprint.lora.rank**-0.5 / blueprint.lora.scaling
+            parameter.normal_(0, spread, generator=generator)
+        else:
+            parameter.normal_(0, parameter.shape[-1] ** -0.5, generator=generator)

@@ -1,0 +1,40 @@
+"""How an engine runs its model, with nothing left on `auto`."""
+
+import math
+from dataclasses import dataclass
+
+from finetune.parallel.layout import Layout
+from model.kernels.attention import ForestAttention
+
+LENGTH_BUCKETS = 8  # a compiled kernel sees at most this many lengths
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Settings:
+    layout: Layout
+    attention: type[ForestAttention]
+    pack_size: int  # the most tokens in a pass
+    microbatches: int = 1
+    recomputed_blocks: int = 0  # the first so many have activation checkpointing
+    keep_gathered: bool = False
+    static_shapes: bool = False
+    share_prefixes: bool = True
+    compile: bool = False
+
+    @property
+    def fixed_length(self) -> bool:
+        """Whether every pass is padded to a whole pack."""
+        return self.static_shapes or self.layout.pipeline > 1
+
+    def padded_length(self, length: int, token_ranks: int = 1) -> int:
+        """`token_ranks` is how many ranks split the tokens between them."""
+        multiple = math.lcm(token_ranks, self.attention.multiple)
+        if self.fixed_length:
+            return _round_up(self.pack_size, multiple)
+        if self.compile or self.attention.multiple > 1:
+            multiple = _round_up(math.ceil(self.pack_size / LENGTH_BUCKETS), multiple)
+        return _round_up(length, multiple)

@@ -1,0 +1,90 @@
+"""Settings with which a run that doesn't fit would."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from finetune.backends.backend import GIB
+from finetune.config.schema import Config
+from finetune.parallel.refusals import suits_nf4
+from finetune.planning.layouts import best_layout
+from finetune.planning.memory import Plan
+from finetune.planning.plan import make_plan
+from model.blueprint import Blueprint
+
+_MAX_MICROBATCHES = 2**16
+_SHORTEST_ADVISED = 512  # tokens
+_MOST_DOUBLINGS = 7  # of the number of devices
+
+
+def advice(config: Config, plan: Plan, capacity: float) -> str:
+    remedies = [
+        _leaner_settings(config, plan, capacity),
+        _another_layout(config, plan, capacity),
+        _more_devices(plan, capacity),
+    ]
+    found = [remedy for remedy in remedies if remedy]
+    if not found:
+        return "Use a shorter seq_len, or larger devices."
+    return f"These should fit: {'; or '.join(found)}."
+
+
+def _remedy(change: str, plan: Plan) -> str:
+    return f"{change} ({plan.total / GIB:.1f} GiB)"
+
+
+def _leaner_settings(config: Config, plan: Plan, capacity: float) -> str | None:
+    settings: dict[str, object] = {}
+    for change, leaner, blueprint in _ever_leaner(config, plan):
+        settings |= change
+        sizes = plan.sizes if blueprint is plan.blueprint else None
+        other = make_plan(leaner, blueprint, plan.layout, plan.backend, capacity, sizes)
+        if other.fits(capacity):
+            return _remedy(", ".join(f"{key}: {value}" for key, value in settings.items()), other)
+    return None
+
+
+def _ever_leaner(
+    config: Config, plan: Plan
+) -> Iterator[tuple[dict[str, object], Config, Blueprint]]:
+    """The harmless changes come first. Each keeps those before it."""
+    blueprint = plan.blueprint
+    if config.checkpoint is not True:
+        config = replace(config, checkpoint=True)
+        yield {"checkpoint": "true"}, config, blueprint
+    if config.parallel.reshard is False:
+        config = replace(config, parallel=replace(config.parallel, reshard=True))
+        yield {"parallel.reshard": "true"}, config, blueprint
+    if config.batch_size > 1:
+        microbatches = min(config.num_microbatches * config.batch_size, _MAX_MICROBATCHES)
+        config = replace(config, batch_size=1, num_microbatches=microbatches)
+        yield {"batch_size": 1, "num_microbatches": microbatches}, config, blueprint
+    if not blueprint.lora:
+        config = replace(config, lora=replace(config.lora, enable=True))
+        blueprint = replace(blueprint, lora=config.lora.args)
+        yield {"lora.enable": "true"}, config, blueprint
+    takes_nf4 = plan.backend.quantizes and suits_nf4(blueprint.backbone, plan.layout)
+    if config.quantize != "nf4" and takes_nf4:
+        config = replace(config, quantize="nf4")
+        blueprint = replace(blueprint, quantize="nf4")
+        yield {"quantize": "nf4"}, config, blueprint
+    while config.seq_len // 2 >= _SHORTEST_ADVISED:
+        config = replace(config, seq_len=config.seq_len // 2)
+        yield {"seq_len": config.seq_len}, config, blueprint
+
+
+def _another_layout(config: Config, plan: Plan, capacity: float) -> str | None:
+    best = best_layout(config, plan, capacity)
+    if best is None or best.layout == plan.layout:
+        return None
+    return _remedy(str(best.layout), best)
+
+
+def _more_devices(plan: Plan, capacity: float) -> str | None:
+    if plan.fits(capacity):
+        return None
+    for doublings in range(1, _MOST_DOUBLINGS + 1):
+        world = plan.layout.world * 2**doublings
+        larger = replace(plan, layout=replace(plan.layout, world=world))
+        if larger.fits(capacity):
+            return _remedy(f"{world} devices", larger)
+    return None

@@ -1,0 +1,91 @@
+"""What a run tells its user before it loads the weights."""
+
+from typing import Any
+
+from torch import Tensor
+
+from finetune.backends.backend import GIB
+from finetune.config.schema import Config
+from finetune.data.dataset import Dataset
+from finetune.data.statistics import summary_lines
+from finetune.errors import log
+from finetune.parallel.layout import Layout
+from finetune.planning.advice import advice
+from finetune.planning.memory import Plan
+from finetune.weights.base import BaseModel
+from finetune.weights.formats.mistral import serving_warning
+from model.blueprint import Blueprint
+
+_NAMED_TOKENS = 8
+_NEGLIGIBLE = 0.02  # of a typical embedding's norm
+
+
+def announce(
+    config: Config,
+    base: BaseModel,
+    data: Dataset,
+    stats: dict[str, Any],
+    plan: Plan,
+    capacity: int,
+) -> None:
+    blueprint = plan.blueprint
+    trainable, total = blueprint.counts()
+    share = trainable / total
+    log.info(f"{base.files.name}: {trainable:,} trainable of {total:,} parameters ({share:.2%})")
+    for line in summary_lines(stats):
+        log.info(line)
+    ranks = f"{plan.layout.world} {plan.backend.name} rank(s)"
+    if plan.layout != Layout(plan.layout.world):
+        ranks += f" ({plan.layout})"
+    log.info(
+        f"{stats['steps']:,} steps of up to {stats['packs_per_step'] * config.pack_size:,} tokens "
+        f"on {ranks} in {str(blueprint.dtype).removeprefix('torch.')}; "
+        f"{plan.recomputed_blocks} blocks recomputed; about {plan.total / GIB:.1f} GiB a rank"
+    )
+
+    for warning in stats["warnings"]:
+        log.warning(warning)
+    if not plan.fits(capacity):
+        log.warning(
+            f"A rank has {capacity / GIB:.1f} GiB, which may not be enough. "
+            + advice(config, plan, capacity)
+        )
+    lora = blueprint.lora
+    if lora and config.save_adapters and not config.no_ckpt:
+        is_plain = not (lora.dora or blueprint.trained_rows or blueprint.quantize)
+        if warning := serving_warning(base, lora.scaling, is_plain):
+            log.warning(warning)
+    for warning in data.skipped():
+        log.warning(warning)
+
+
+def warn_of_untrained_tokens(base: BaseModel, data: Dataset, blueprint: Blueprint) -> None:
+    """Pre-training may never have seen a base model's chat tokens."""
+    if blueprint.lora is None:
+        return  # every row trains
+    embedding = base.tensors[base.embedding].load()
+    some_rows = embedding[:: max(len(embedding) // 512, 1)]
+    negligible = _NEGLIGIBLE * some_rows.float().norm(dim=1).median().item()
+    new_tokens = base.new_tokens
+    untrained = {}
+    for text, token in data.special_used().items():
+        if token in blueprint.trained_rows:
+            continue
+        if token in new_tokens or _looks_untrained(embedding, token, negligible):
+            untrained[text] = token
+    if not untrained:
+        return
+    setting = "new" if all(token in new_tokens for token in untrained.values()) else "true"
+    log.warning(
+        f"The data uses {', '.join(list(untrained)[:_NAMED_TOKENS])}, whose embeddings look "
+        "untrained, and LoRA leaves them frozen. The model may never learn to write them. "
+        f"Set lora.train_embeddings: {setting}."
+    )
+
+
+def _looks_untrained(embedding: Tensor, token: int, negligible: float) -> bool:
+    """Such a row is zero, or the same as a neighbour's."""
+    row = embedding[token].float()
+    nearby = embedding[max(token - 2, 0) : token + 3].float()
+    alike = (nearby - row).norm(dim=1) < negligible  # the row itself is one of these
+    return bool(row.norm() < negligible or alike.sum() > 1)

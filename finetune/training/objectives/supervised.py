@@ -1,0 +1,18 @@
+"""Supervised fine-tuning: the mean cross-entropy of a step's targets."""
+
+import math
+
+from model.objective import Counts, Loss, Objective, Outputs
+
+_LARGEST_EXPONENT = 700  # that a float can hold
+
+
+class Supervised(Objective):
+    def loss(self, outputs: Outputs) -> Loss:
+        return Loss(-outputs.summed_log_probs())
+
+    def normaliser(self, counts: Counts) -> float:
+        return counts.targets
+
+    def derived_metrics(self, eval_loss: float) -> dict[str, float]:
+        return {"perplexity": math.exp(min(eval_loss, _LARGEST_EXPONENT))}

@@ -1,0 +1,45 @@
+"""The learning-rate schedules."""
+
+import math
+
+from finetune.config.schema import OptimConfig
+
+_BETA1 = 0.9
+# OneCycle's, which are PyTorch's defaults.
+_BETA1_AT_THE_ENDS = 0.95
+_BETA1_AT_THE_PEAK = 0.85
+_PEAK_OVER_FIRST = 25
+_PEAK_OVER_LAST = 250_000
+
+
+def schedule(config: OptimConfig, step: int, steps: int) -> tuple[float, float]:
+    """The learning rate and beta1 of a step, counted from 1."""
+    if config.schedule == "onecycle":
+        return _one_cycle(config, step, steps)
+    done = step - 1
+    warm_up = min(math.ceil(config.pct_start * steps), steps - 1)
+    if done < warm_up:
+        return config.lr * step / (warm_up + 1), _BETA1
+    progress = (done - warm_up) / (steps - warm_up)
+    if config.schedule == "cosine":
+        return _cosine(config.lr, 0, progress), _BETA1
+    if config.schedule == "linear":
+        return config.lr * (1 - progress), _BETA1
+    return config.lr, _BETA1
+
+
+def _one_cycle(config: OptimConfig, step: int, steps: int) -> tuple[float, float]:
+    """PyTorch's OneCycleLR, without its divisions by zero."""
+    done = step - 1
+    peak = config.pct_start * steps - 1 if steps > 1 else 0
+    if done <= peak:
+        progress = done / peak if peak else 1
+        lr = _cosine(config.lr / _PEAK_OVER_FIRST, config.lr, progress)
+        return lr, _cosine(_BETA1_AT_THE_ENDS, _BETA1_AT_THE_PEAK, progress)
+    progress = (done - peak) / (steps - 1 - peak)
+    lr = _cosine(config.lr, config.lr / _PEAK_OVER_LAST, progress)
+    return lr, _cosine(_BETA1_AT_THE_PEAK, _BETA1_AT_THE_ENDS, progress)
+
+
+def _cosine(start: float, stop: float, progress: float) -> float:
+    return stop + (start - stop) * (1 + math.cos(math.pi * progress)) / 2

@@ -1,0 +1,42 @@
+"""From a plan to an engine whose kernels have been checked."""
+
+from dataclasses import replace
+
+from finetune.backends.runtime import Runtime
+from finetune.config.schema import Config
+from finetune.parallel.building import build_engine
+from finetune.parallel.engine import Engine
+from finetune.parallel.self_checks import choose_attention, compiles_correctly
+from finetune.parallel.settings import Settings
+from finetune.planning.memory import Plan
+from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
+
+
+def start_engine(config: Config, plan: Plan, runtime: Runtime) -> Engine:
+    """Its parameters are still empty."""
+    blueprint = plan.blueprint
+    attention: type[ForestAttention] = DenseAttention
+    if not plan.static_shapes:
+        attention = choose_attention(runtime, blueprint.backbone, blueprint.dtype)
+    settings = Settings(
+        layout=plan.layout,
+        attention=attention,
+        pack_size=config.pack_size,
+        microbatches=config.num_microbatches,
+        recomputed_blocks=plan.recomputed_blocks,
+        keep_gathered=plan.keep_gathered,
+        static_shapes=plan.static_shapes,
+        share_prefixes=config.share_prefixes,
+        compile=_wants_compiling(config, plan, attention),
+    )
+    if settings.compile and not compiles_correctly(runtime, blueprint, settings):
+        settings = replace(settings, compile=False)
+    return build_engine(blueprint, runtime, settings)
+
+
+def _wants_compiling(config: Config, plan: Plan, attention: type[ForestAttention]) -> bool:
+    if config.compile != "auto":
+        return config.compile
+    splits_tokens = plan.layout.tensor > 1 or plan.layout.context > 1
+    fell_back = attention is TiledAttention  # which would cut every compiled block in two
+    return plan.backend.compiles and not splits_tokens and not fell_back

@@ -1,0 +1,174 @@
+"""A model of one of the native backbone's families, in Hugging Face's, Mistral's or Meta's files."""
+
+import hashlib
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from finetune.errors import UserError
+from finetune.files import read_json
+from finetune.hub import ModelFiles, locate
+from finetune.weights.base import BaseModel, Stored, fingerprint_rows
+from finetune.weights.families import WRAPPERS, modernised, read_hf_config
+from finetune.weights.layout import HfLayout, has_rotated_rows, reorder_rope
+from finetune.weights.params import read_params
+from finetune.weights.tensors import Lazy, Tensors, open_tensors
+from model.native.args import ModelArgs
+from model.native.backbone import NativeBackbone
+
+_BUFFERS = ("rotary_emb.inv_freq", "rope.freqs")
+_VISION = ("vision_", "multi_modal_projector.", "patch_merger.", "pre_mm_projector_norm.")
+_SIZES = ("dim", "n_layers", "head_dim", "hidden_dim", "n_heads", "n_kv_heads", "vocab_size")
+
+
+class NativeModel(BaseModel):
+    head = "output.weight"
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.config = read_json(files.config)
+        if files.format == "hf":
+            self.config = modernised(self.config)
+            self.family, self.args = read_hf_config(self.config, files.config)
+            self.wrapped = self.config["model_type"] in WRAPPERS
+        else:
+            self.family, self.args = read_params(self.config, files.config)
+        _check_sizes(self.args, files.config)
+        super().__init__(files, NativeBackbone(self.args))
+
+    @staticmethod
+    def open(model: str) -> "NativeModel":
+        return NativeModel(locate(model))
+
+    @property
+    def adapter_layout(self) -> HfLayout:
+        """PEFT names modules as they are in memory, which for a wrapped model is not as on disk."""
+        if self.wrapped:
+            return HfLayout(self.family, self.args, prefix="model.language_model.")
+        return HfLayout(self.family, self.args)
+
+    @property
+    def architecture(self) -> str:
+        """Stored runs hold this, so a later release with more arguments must compute it alike."""
+        args = self.args
+        windows = [args.window(layer) for layer in range(args.n_layers)]
+        attention = args.n_heads, args.n_kv_heads, args.norm_eps, windows
+        rope = {"theta": args.rope.theta, "kind": args.rope.kind, "factor": args.rope.factor}
+        return hashlib.sha256(repr((attention, rope, args.activation)).encode()).hexdigest()[:12]
+
+    def fingerprinted(self) -> list[Lazy]:
+        """The head comes first, tied or not: Mistral's format stores it either way."""
+        tensors = {self.head: self.tensors[self.embedding]} | self.tensors
+        # Rotated rows would have to be read whole, to be reordered.
+        return [lazy for name, lazy in tensors.items() if not has_rotated_rows(name)]
+
+    @cached_property
+    def stored(self) -> Stored:
+        language = {}
+        vision = {}
+        for name, lazy in self.read_files().items():
+            if name.removeprefix("model.").startswith(_VISION):
+                vision[name] = lazy
+            elif not name.endswith(_BUFFERS):
+                language[name] = lazy
+        layout = self._hf_layout(language)
+        if self.files.format == "mistral":
+            return Stored(self._from_mistral(language), layout, vision)
+        return Stored(self._from_hf(language, layout), layout, vision)
+
+    def read_files(self) -> Tensors:
+        paths = self.files.weight_files()
+        if len(paths) == 1 or paths[0].suffix != ".pth":
+            return super().read_files()
+        shards = [open_tensors(path) for path in paths]
+        shapes = self.backbone.shapes
+        found = {}
+        for name in shards[0]:
+            parts = [shard[name] for shard in shards if name in shard]
+            found[name] = _from_metas_shards(parts, shapes.get(name, ()))
+        return found
+
+    def _hf_layout(self, found: Tensors) -> HfLayout:
+        has_older_names = any(name.startswith("language_model.") for name in found)
+        if self.wrapped and has_older_names:
+            return HfLayout(
+                self.family,
+                self.args,
+                prefix="language_model.model.",
+                head="language_model.lm_head",
+            )
+        return self.adapter_layout
+
+    def _from_mistral(self, found: Tensors) -> Tensors:
+        shapes = self.backbone.shapes
+        self._drop_tied_head(found, self.embedding, self.head)
+        self.require_shapes(found, shapes)
+        in_order = {name: found[name] for name in shapes}
+        return reorder_rope(in_order, self.args.head_dim, interleave=False)
+
+    def _from_hf(self, found: Tensors, layout: HfLayout) -> Tensors:
+        shapes = self.backbone.shapes
+        self._drop_tied_head(found, layout.name(self.embedding), layout.name(self.head))
+        groups = layout.groups(list(shapes))
+        expected = {}
+        for theirs, ours in groups.items():
+            rows = sum(shapes[name][0] for name in ours)
+            expected[theirs] = (rows, *shapes[ours[0]][1:])
+        self.require_shapes(found, expected)
+        tensors = {}
+        for name in shapes:
+            theirs = layout.name(name)
+            tensors[name] = found[theirs]
+            if len(groups[theirs]) > 1:
+                tensors[name] = layout.split(found[theirs], name)
+        return tensors
+
+    def _drop_tied_head(self, found: Tensors, embedding: str, head: str) -> None:
+        """Files may hold a tied table under either name, or under both."""
+        if not self.tied or head not in found:
+            return
+        copy = found.pop(head)
+        table = found.setdefault(embedding, copy)
+        if not torch.equal(fingerprint_rows(table.load()), fingerprint_rows(copy.load())):
+            raise UserError(
+                f"{self.files.config} ties the embeddings, but {head} differs from them. "
+                "Set tie_word_embeddings to false there."
+            )
+
+
+def _check_sizes(args: ModelArgs, path: Path) -> None:
+    counts = {name: getattr(args, name) for name in _SIZES}
+    for number, window in enumerate(args.windows):
+        if window is not None:
+            counts[f"sliding_window[{number}]"] = window
+    if args.experts:
+        counts["num_experts"] = args.experts.count
+        counts["num_experts_per_tok"] = args.experts.per_token
+    for name, value in counts.items():
+        if not isinstance(value, int) or value < 1:
+            raise UserError(
+                f"{path}: {name} should be a positive whole number. Get the file again."
+            )
+    if args.n_heads % args.n_kv_heads or args.head_dim % 2 or not isinstance(args.norm_eps, float):
+        raise UserError(
+            f"{path}: the heads must divide into key heads of even size, "
+            "and the epsilon be a number."
+        )
+
+
+def _from_metas_shards(parts: list[Lazy], shape: tuple[int, ...]) -> Lazy:
+    """They split a tensor along whichever axis falls short, and repeat a small one whole."""
+    first = parts[0]
+    sizes = enumerate(zip(first.shape, shape, strict=False))
+    short_axes = [axis for axis, (size, wanted) in sizes if size != wanted]
+    if len(short_axes) != 1 or any(part.shape != first.shape for part in parts):
+        return first
+    axis = short_axes[0]
+    joined_shape = list(first.shape)
+    joined_shape[axis] *= len(parts)
+    return Lazy(tuple(joined_shape), first.dtype, partial(_concatenate, parts, axis))
+
+
+def _concatenate(parts: list[Lazy], axis: int) -> Tensor:
+    return torch.cat([part.load() for part in parts], axis)

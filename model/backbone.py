@@ -1,0 +1,129 @@
+"""The backbone seam: all that the engine, the planner and the adapters need of an architecture."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from model.args import LoraArgs
+from model.batch import Batch
+from model.kernels.attention import Attention
+from model.kernels.log_probs import Head
+from model.parameters import ParameterInfo, Role, describe
+from model.ranks import ALONE, RankGroup
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """How a network will be run. It is told when it is built, and never afterwards."""
+
+    layers: range | None = None  # a pipeline stage's blocks; None is all
+    static_shapes: bool = False  # no shape may depend on a value
+    trims_last_block: bool = False  # the last block may skip the tokens that predict no target
+    tensor_ranks: RankGroup = ALONE
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    window: int | None = None
+    softcap: float | None = None
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    """For one token."""
+
+    multiply_adds: int  # in the projections
+    # How many numbers are kept for the backward pass: those that tensor ranks split between them,
+    # and those that each holds whole.
+    kept_split: float
+    kept_whole: float = 0
+
+
+@dataclass(frozen=True)
+class TensorRegions:
+    """Tensor ranks each hold some of the tokens, but for these modules."""
+
+    mixers: list[nn.Module]  # take all the tokens, from column splits to a row split
+    final_norm: nn.Module | None  # the head needs all the tokens of its output
+
+
+class Network(nn.Module, ABC):
+    """A backbone's modules. Adapters and quantisation apply to each Linear that is a projection."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, attention: Attention, hidden: Tensor | None) -> Tensor:
+        """The final hidden state at each of `batch.target_index`.
+
+        A pipeline stage takes `hidden` from the one before it, and unless it is the last, returns
+        the states of all the tokens.
+        """
+
+    @abstractmethod
+    def blocks(self) -> dict[int, nn.Module]:
+        """By layer. Each is sharded and checkpointed as a unit, and takes hidden states first."""
+
+    @abstractmethod
+    def head(self) -> Head: ...
+
+    def compilable(self) -> list[nn.Module]:
+        return list(self.blocks().values())
+
+    def tensor_regions(self) -> TensorRegions:
+        raise NotImplementedError("a backbone that has the tensor axis needs this")
+
+
+class Backbone(ABC):
+    """An architecture at one size. It holds no tensors, and rank 0 sends it to the others."""
+
+    dim: int
+    n_layers: int
+    vocab_size: int
+    logit_softcap: float | None = None
+    # Every backbone can be sharded and replicated. It may add "tensor", "pipeline" and "context".
+    axes: tuple[str, ...] = ()
+    shares_prefixes = True  # it is exact on trees, and not only on packs
+
+    @abstractmethod
+    def build(self, dtype: torch.dtype, options: BuildOptions) -> Network:
+        """With empty parameters. `dtype` is that of the arithmetic."""
+
+    @abstractmethod
+    def attention_shape(self, layer: int) -> AttentionShape | None: ...
+
+    @abstractmethod
+    def block_cost(self, layer: int, lora: LoraArgs | None, static_shapes: bool) -> BlockCost: ...
+
+    def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
+        """Why this many tensor and context ranks can't split the model, if they can't."""
+        return None
+
+    def miniature(self) -> "Backbone":
+        """The least of this model that has each kind of block, for the start-up checks."""
+        return self
+
+    @cached_property
+    def parameters(self) -> dict[str, ParameterInfo]:
+        """The base model's, in loading order."""
+        with torch.device("meta"):
+            network = self.build(torch.float32, BuildOptions())
+        return describe(network, network.blocks())
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: info.shape for name, info in self.parameters.items()}
+
+    @cached_property
+    def projections(self) -> dict[str, ParameterInfo]:
+        """Their weights."""
+        return {name: info for name, info in self.parameters.items() if info.role is Role.WEIGHT}
+
+    @cached_property
+    def tables(self) -> list[str]:
+        """The embedding's weight, and then the head's unless they are tied."""
+        return [name for name, info in self.parameters.items() if info.role is Role.TABLE]

@@ -1,0 +1,29 @@
+"""A device, as the kernels see it. Each backend says which traits its devices have."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class KernelTraits:
+    # Copies from pinned memory don't make the host wait for the work that is queued.
+    pins_uploads: bool = False
+    # PyTorch's attention kernel takes a mask together with fewer key heads than query heads.
+    masks_grouped_heads: bool = False
+    # How many logits the head forms at once.
+    chunk_logits: int = 2**27
+    # A frozen head is quicker when it is read in stretches that stay in the processor's cache.
+    streams_head: bool = False
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    traits: KernelTraits
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if self.traits.pins_uploads:
+            return tensor.pin_memory().to(self.place, non_blocking=True)
+        return tensor.to(self.place)

@@ -1,0 +1,46 @@
+"""The activations of feed-forward layers, plain and gated."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model.kernels.compiling import unaliased
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+_GELU_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation == "silu":
+        return F.silu(x)
+    return F.gelu(x, approximate=_GELU_APPROXIMATIONS[activation])
+
+
+def _activate_backward(grad: Tensor, x: Tensor, activation: Activation) -> Tensor:
+    if activation == "silu":
+        return torch.ops.aten.silu_backward(grad, x)
+    return torch.ops.aten.gelu_backward(grad, x, approximate=_GELU_APPROXIMATIONS[activation])
+
+
+class _Gate(torch.autograd.Function):
+    """Recomputes the activation instead of keeping it."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up)
+        return unaliased(activate(gate, activation).mul_(up))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        grad_gate = _activate_backward(grad, gate, ctx.activation).mul_(up)
+        grad_up = activate(gate, ctx.activation).mul_(grad)
+        return grad_gate, grad_up, None
+
+
+def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """activation(gate) * up"""
+    return _Gate.apply(gate, up, activation)

@@ -1,0 +1,51 @@
+"""One row a token: the embedding, the head, or both when they are tied."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model.kernels.log_probs import Head, VocabularyShare
+from model.ranks import ALONE, RankGroup
+
+
+class TrainedRows(nn.Module):
+    """Trainable rows that stand in for some rows of a frozen table."""
+
+    def __init__(self, rows: range, dim: int) -> None:
+        super().__init__()
+        self.start = rows.start
+        self.weight = nn.Parameter(torch.empty(len(rows), dim))
+
+
+class Table(nn.Module):
+    def __init__(self, vocab_size: int, dim: int, tensor_ranks: RankGroup = ALONE) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(vocab_size, dim))
+        self.rows: TrainedRows | None = None
+        self.share = VocabularyShare(vocab_size, tensor_ranks)
+
+    def train_rows(self, rows: range) -> None:
+        self.rows = TrainedRows(rows, self.weight.shape[1])
+
+    def matrix(self) -> Tensor:
+        """This rank's rows, with the trained ones in their places."""
+        if self.rows is None:
+            return self.weight
+        # Counted from this rank's first row, the trained rows may start or stop outside its share.
+        start = self.rows.start - self.share.first
+        stop = start + len(self.rows.weight)
+        own_start = min(max(start, 0), len(self.weight))
+        own_stop = min(max(stop, 0), len(self.weight))
+        skipped = max(own_start - start, 0)
+        trained = self.rows.weight[skipped : skipped + own_stop - own_start]
+        return torch.cat([self.weight[:own_start], trained, self.weight[own_stop:]])
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.matrix())
+
+    def as_head(self, softcap: float | None = None) -> Head:
+        return Head(self.matrix(), self.share, softcap)
+
+
+def tables(network: nn.Module) -> list[Table]:
+    return [module for module in network.modules() if isinstance(module, Table)]

@@ -1,0 +1,111 @@
+"""Our Transformer behind the backbone seam."""
+
+from dataclasses import replace
+
+import torch
+
+from model.args import LoraArgs
+from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
+from model.native.args import ModelArgs
+from model.native.transformer import Transformer
+
+_MINIATURE_VOCABULARY = 256
+
+
+class NativeBackbone(Backbone):
+    axes = ("tensor", "pipeline", "context")
+
+    def __init__(self, args: ModelArgs) -> None:
+        self.args = args
+        self.dim = args.dim
+        self.n_layers = args.n_layers
+        self.vocab_size = args.vocab_size
+        self.logit_softcap = args.logit_softcap
+
+    def build(self, dtype: torch.dtype, options: BuildOptions) -> Transformer:
+        return Transformer(self.args, dtype, options)
+
+    def attention_shape(self, layer: int) -> AttentionShape:
+        args = self.args
+        return AttentionShape(
+            n_heads=args.n_heads,
+            n_kv_heads=args.n_kv_heads,
+            head_dim=args.head_dim,
+            window=args.window(layer),
+            softcap=args.attention_softcap,
+        )
+
+    def block_cost(self, layer: int, lora: LoraArgs | None, static_shapes: bool) -> BlockCost:
+        args = self.args
+        q_dim = args.n_heads * args.head_dim
+        kv_dim = args.n_kv_heads * args.head_dim
+        attention_dim = 2 * q_dim + 2 * kv_dim  # queries, keys, values and the output
+        matrices = 3 if args.gated else 2  # in a feed-forward layer
+        norms = 4 if args.block == "sandwich" else 2
+
+        feed_forwards = 1  # that a token goes through
+        hidden_dim = args.hidden_dim
+        if experts := args.experts_of(layer):
+            feed_forwards = experts.count if static_shapes else experts.per_token
+            hidden_dim = feed_forwards * experts.hidden_dim
+
+        # Tensor ranks split the norms' inputs, and all between a column and a row split.
+        split = norms * args.dim + attention_dim + matrices * hidden_dim
+        whole = 2 * args.dim  # the norms' outputs
+        if args.qk_norm:
+            split += q_dim + kv_dim
+        if experts:
+            whole += 2 * feed_forwards * args.dim  # each expert's input and output
+        if lora:
+            adapters = 4 + 3 * feed_forwards
+            whole += adapters * lora.rank
+        if lora and lora.dropout:
+            # Each adapter keeps its own dropped input and the mask, in place of a norm's output.
+            adapters_on_norms = 3 + 2 * feed_forwards
+            whole += (2 * adapters_on_norms - 2) * args.dim
+            split += hidden_dim + q_dim
+        if lora and lora.dora:  # each projection's output, before its gain
+            split += q_dim + 2 * kv_dim + 2 * hidden_dim
+            whole += 2 * args.dim
+
+        multiply_adds = args.dim * (attention_dim + matrices * hidden_dim)
+        return BlockCost(multiply_adds, kept_split=split, kept_whole=whole)
+
+    def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
+        args = self.args
+        if args.n_heads % (tensor * context):
+            return f"parallel.tensor x parallel.context must divide the {args.n_heads} heads"
+        splits_key_heads = args.n_kv_heads % tensor == 0
+        shares_key_heads = copies_key_heads and tensor % args.n_kv_heads == 0
+        if not splits_key_heads and not shares_key_heads:
+            return (
+                f"parallel.tensor must divide the {args.n_kv_heads} key heads, "
+                "or be a multiple of them"
+            )
+        widths = [args.hidden_dim]
+        if args.experts:
+            widths.append(args.experts.hidden_dim)
+        for width in widths:
+            if width % tensor:
+                return f"parallel.tensor must divide the feed-forward width {width}"
+        return None
+
+    def miniature(self) -> "NativeBackbone":
+        """Blocks keep their real widths, so that they compile to the kernels that will train."""
+        args = self.args
+        one_of_each = {(args.window(n), args.experts_of(n)): n for n in range(args.n_layers)}
+        # The first block compiles apart, since its input needs no gradient.
+        layers = [0, *one_of_each.values()]
+        experts = args.experts
+        if experts:
+            # With every expert chosen, rounding can't change the routing.
+            dense = tuple(at for at, layer in enumerate(layers) if not args.experts_of(layer))
+            experts = replace(experts, count=experts.per_token, dense_layers=dense)
+        small = replace(
+            args,
+            n_layers=len(layers),
+            vocab_size=_MINIATURE_VOCABULARY,
+            windows=tuple(args.window(layer) for layer in layers),
+            experts=experts,
+        )
+        return NativeBackbone(small)

@@ -1,0 +1,88 @@
+"""The objective seam: what a pass gives an objective, and what the objective gives back."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from model.batch import Batch
+from model.device import KernelTraits
+from model.kernels import log_probs
+from model.kernels.log_probs import Head
+from model.layers.product import frozen_product
+from model.ranks import ALONE, RankGroup
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A pass's hidden states, one for each target, and the head that reads them.
+
+    Context ranks each hold some of a pass's targets. The sums here run over all of them, so a loss
+    that is made from these sums is right in every layout.
+    """
+
+    hidden: Tensor  # (targets, dim)
+    head: Head
+    batch: Batch
+    traits: KernelTraits
+    context_ranks: RankGroup = ALONE
+
+    def log_probs(self) -> Tensor:
+        """The log-probability of each target."""
+        return log_probs.of_targets(self.hidden, self.head, self.batch.target_token, self.traits)
+
+    def sum_by_sample(self, values: Tensor) -> Tensor:
+        """From a value for each target, a sum for each sample."""
+        batch = self.batch
+        sums = torch.zeros_like(batch.sample_weight)
+        sums = sums.index_add(0, batch.target_sample, values * batch.target_weight)
+        return self.context_ranks.sum(sums)
+
+    def summed_log_probs(self) -> Tensor:
+        """The sum over all targets. With a trained head, it costs less than `log_probs`."""
+        batch = self.batch
+        total = log_probs.weighted_sum(
+            self.hidden, self.head, batch.target_token, batch.target_weight, self.traits
+        )
+        return self.context_ranks.sum(total)
+
+    def logits(self) -> Tensor:
+        """Whole distributions, (targets, vocabulary). They give the head no gradient."""
+        head = self.head
+        logits = head.share.join(frozen_product(self.hidden, head.weight, None).float())
+        if head.softcap:
+            return head.softcap * torch.tanh(logits / head.softcap)
+        return logits
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Sums over a pass, and not means: how a step is cut into passes must not weight anything."""
+
+    total: Tensor
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What a step or an evaluation holds, over all ranks."""
+
+    samples: int
+    targets: int
+
+
+class Objective(ABC):
+    metric_names: tuple[str, ...] = ()  # the keys of Loss.metrics
+
+    @abstractmethod
+    def loss(self, outputs: Outputs) -> Loss:
+        """Samples with a `sample_weight` of 0 are padding, and must add nothing."""
+
+    @abstractmethod
+    def normaliser(self, counts: Counts) -> float:
+        """What the summed loss and metrics are divided by."""
+
+    def derived_metrics(self, eval_loss: float) -> dict[str, float]:
+        """Other ways to state an evaluation's loss."""
+        return {}

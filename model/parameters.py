@@ -1,0 +1,97 @@
+"""What each parameter of a network is for, read from the types of its modules."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import nn
+
+from model.layers.linear import Linear, Projection, Split, projections
+from model.layers.table import Table, tables
+
+
+class Role(Enum):
+    # Of a projection:
+    WEIGHT = auto()
+    BIAS = auto()
+    SCALES = auto()
+    LORA_A = auto()
+    LORA_B = auto()
+    MAGNITUDE = auto()
+    # Of the embedding or the head:
+    TABLE = auto()
+    ROWS = auto()
+    # Norms, routers and so on:
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class ParameterInfo:
+    role: Role
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trains: bool
+    layer: int | None  # None outside the blocks
+    source: str  # the base model's tensor that it is made from, or that it adapts
+    projection: Projection | None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def split_axis(self) -> int | None:
+        """The axis that tensor ranks split, or None if each holds the parameter whole."""
+        if self.role is Role.TABLE:
+            return 0
+        if self.projection is None:
+            return None
+        if self.projection.split is Split.COLUMN and self.role is not Role.LORA_A:
+            return 0
+        has_input_axis = self.role in (Role.WEIGHT, Role.SCALES, Role.LORA_A) and self.shape[1] > 1
+        if self.projection.split is Split.ROW and has_input_axis:
+            return 1
+        return None
+
+
+def _roles(module: Linear | Table) -> dict[nn.Parameter | None, Role]:
+    roles: dict[nn.Parameter | None, Role] = {}
+    if isinstance(module, Table):
+        roles[module.weight] = Role.TABLE
+        if module.rows is not None:
+            roles[module.rows.weight] = Role.ROWS
+        return roles
+    roles[module.weight] = Role.WEIGHT
+    roles[module.bias] = Role.BIAS
+    roles[module.scales] = Role.SCALES
+    if module.lora is not None:
+        roles[module.lora.A] = Role.LORA_A
+        roles[module.lora.B] = Role.LORA_B
+        roles[module.lora.magnitude] = Role.MAGNITUDE
+    return roles
+
+
+def describe(network: nn.Module, blocks: dict[int, nn.Module]) -> dict[str, ParameterInfo]:
+    names = {parameter: name for name, parameter in network.named_parameters()}
+    layers = {p: layer for layer, block in blocks.items() for p in block.parameters()}
+    modules: list[Linear | Table] = [*projections(network).values(), *tables(network)]
+    owners = {parameter: module for module in modules for parameter in module.parameters()}
+
+    infos = {}
+    for parameter, name in names.items():
+        owner = owners.get(parameter)
+        role = Role.OTHER if owner is None else _roles(owner)[parameter]
+        source = name
+        if owner is not None and role is not Role.BIAS:
+            source = names[owner.weight]
+        infos[name] = ParameterInfo(
+            role=role,
+            shape=tuple(parameter.shape),
+            dtype=parameter.dtype,
+            trains=parameter.requires_grad,
+            layer=layers.get(parameter),
+            source=source,
+            projection=owner.projection if isinstance(owner, Linear) else None,
+        )
+    return infos

@@ -1,0 +1,186 @@
+"""The toy objective and backbone of tests/support/toys.py, against plain PyTorch and transformers."""
+
+import itertools
+import json
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+from finetune.backends.cpu import CpuRuntime
+from finetune.config.parsing import config_from
+from finetune.data.dataset import Dataset
+from finetune.errors import UserError
+from finetune.hub import locate
+from finetune.parallel.layout import Layout
+from finetune.parallel.refusals import refuse_what_cannot_run
+from finetune.tokenizer.opening import open_codec
+from finetune.training.stopping import StopRequest
+from finetune.training.trainer import train
+from tests.support import tiny, toys
+from tests.support.launch import (
+    assert_same_run,
+    assert_same_tensors,
+    gradients,
+    metric,
+    newest,
+    run_cases,
+    weights,
+)
+
+PACKS = 4  # in a step
+BOTH = ["objective", "open_base"]
+TRAINED_HEAD = {"lora__train_embeddings": True, "optim__lr": 3e-4, "epsilon": 1e-6}
+# The toy objective on the native backbone: the number of data-parallel ranks, and other keys.
+LAYOUTS = {
+    "tensor": (1, {"parallel__tensor": 2, **TRAINED_HEAD}),
+    "context": (1, {"parallel__context": 2, **TRAINED_HEAD}),
+    "context-static": (1, {"parallel__context": 2, "static_shapes": True, **TRAINED_HEAD}),
+    "pipeline": (1, {"parallel__pipeline": 2, **TRAINED_HEAD}),
+    "fsdp": (2, TRAINED_HEAD),
+}
+
+
+@pytest.fixture(scope="module")
+def toy_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    generator = torch.Generator().manual_seed(0)
+    shapes = toys.ToyBackbone(tiny.VOCAB).shapes
+    tensors = {name: torch.randn(size, generator=generator) * 0.3 for name, size in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"vocab_size": tiny.VOCAB}))
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(zoo, toy_model, tmp_path_factory):
+    """All on two ranks, in one launch."""
+    root = tmp_path_factory.mktemp("seams")
+
+    def toy(name, **keys):
+        keys |= {"num_microbatches": PACKS // 2, "lora__train_embeddings": True, "toys": BOTH}
+        return zoo.config(root / name, toy_model, **keys)
+
+    cases = [toy("two-steps", stop_after=2), toy("resumed", copy_of=str(root / "two-steps"))]
+    for name, (ranks, keys) in LAYOUTS.items():
+        microbatches = PACKS // ranks
+        cases.append(
+            zoo.config(root / name, num_microbatches=microbatches, toys=["objective"], **keys)
+        )
+    run_cases(2, cases)
+    alone = zoo.config(root / "alone", num_microbatches=PACKS, toys=["objective"], **TRAINED_HEAD)
+    run_cases(1, [alone])
+    return root
+
+
+def samples_of(run_dir, step=None):
+    """Of a step, or of the evaluation."""
+    config = config_from(json.loads(Path(run_dir, "run.json").read_text())["config"])
+    data = Dataset.prepare(config, open_codec(locate(config.model_id_or_path)))
+    packs = data.eval_packs()
+    if step:
+        packs = itertools.islice(data.packs(), (step - 1) * PACKS, step * PACKS)
+    return [sample for pack in packs for sample in pack.samples()]
+
+
+def root_mean_loss(logits_of, samples):
+    losses = []
+    for ids, is_target in samples:
+        ids = torch.tensor(ids)
+        mean = F.cross_entropy(logits_of(ids[:-1])[is_target[1:]], ids[1:][is_target[1:]])
+        losses.append((1 + mean).sqrt())
+    return torch.stack(losses).mean()
+
+
+def toy_logits(tensors, ids):
+    """One sample alone, with whole logits, and with none of the product's code."""
+
+    def linear(name, x):
+        update = 1.5 * tensors[f"{name}.lora.B"] @ tensors[f"{name}.lora.A"]
+        return F.linear(x, tensors[f"{name}.weight"] + update, tensors.get(f"{name}.bias"))
+
+    x = tensors["words.weight"][ids] + tensors["places.weight"][: len(ids)]
+    for layer in range(toys.LAYERS):
+        joined = linear(f"stack.{layer}.mix", x)
+        q, k, v = joined.view(len(ids), 3, toys.HEADS, -1).permute(1, 2, 0, 3)
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3)
+        x = x + linear(f"stack.{layer}.out", out.transpose(0, 1).flatten(1)).tanh()
+    return x @ tensors["lm_head.weight"].T
+
+
+def test_the_toys_train_and_resume_on_two_ranks(runs, toy_model):
+    trained = {name: t.requires_grad_() for name, t in weights(runs / "two-steps").items()}
+    tensors = load_file(toy_model / "model.safetensors") | trained
+    samples = samples_of(runs / "resumed", step=3)
+    loss = root_mean_loss(lambda ids: toy_logits(tensors, ids), samples)
+    loss.backward()
+
+    assert metric(runs / "resumed")[2] == pytest.approx(loss.item(), abs=1e-5)
+    want = {f"3/{name}": tensor.grad for name, tensor in trained.items()}
+    assert_same_tensors(gradients(runs / "resumed"), want, 1e-6)
+    assert "lm_head.weight" in trained and min(grad.abs().max() for grad in want.values()) > 1e-5
+    mean_length = sum(is_target.sum() for _, is_target in samples) / len(samples)
+    assert metric(runs / "resumed", "length")[2] == pytest.approx(mean_length)
+    assert metric(runs / "resumed", "computed_tokens")[2] < sum(len(ids) - 1 for ids, _ in samples)
+
+
+def test_the_toys_are_evaluated_and_saved(runs, toy_model):
+    run_dir = runs / "resumed"
+    trained = weights(run_dir)
+    tensors = load_file(toy_model / "model.safetensors") | trained
+    samples = samples_of(run_dir)
+    loss = root_mean_loss(lambda ids: toy_logits(tensors, ids), samples)
+    assert metric(run_dir, "eval_loss", "eval")[-1] == pytest.approx(loss.item(), abs=1e-5)
+    mean_length = sum(is_target.sum() for _, is_target in samples) / len(samples)
+    assert metric(run_dir, "eval_length", "eval")[-1] == pytest.approx(mean_length)
+    saved = load_file(newest(run_dir) / "peft/adapter_model.safetensors")
+    assert torch.equal(
+        saved["base_model.model.stack.1.mix.lora_B.weight"], trained["stack.1.mix.lora.B"]
+    )
+
+
+def test_the_toy_objective_matches_transformers(zoo, runs):
+    model = tiny.load_hf(zoo.hf())
+    loss = root_mean_loss(lambda ids: model(ids[None]).logits[0], samples_of(runs / "alone", 1))
+    loss.backward()
+    assert metric(runs / "alone")[0] == pytest.approx(loss.item(), abs=1e-5)
+    ours = gradients(runs / "alone")
+    torch.testing.assert_close(ours["1/output.weight"], model.lm_head.weight.grad)
+    torch.testing.assert_close(
+        ours["1/tok_embeddings.weight"], model.model.embed_tokens.weight.grad
+    )
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_toy_objective_needs_no_word_of_the_layout(runs, name):
+    assert_same_run(runs / name, runs / "alone", 2e-6)
+    assert metric(runs / name, "length") == metric(runs / "alone", "length")
+
+
+def test_an_axis_that_a_backbone_lacks_is_refused_by_name(zoo):
+    config = config_from(zoo.config("unused", parallel__tensor=2))
+    with pytest.raises(UserError, match="this model has no parallel.tensor.*FSDP alone"):
+        refuse_what_cannot_run(
+            config, Layout.of(config, 2), toys.ToyBackbone(tiny.VOCAB), CpuRuntime.backend
+        )
+
+
+def test_train_works_off_the_main_thread_and_can_be_asked_to_stop(zoo, tmp_path):
+    config = config_from(zoo.config(tmp_path / "run"))
+    stop = StopRequest()
+    stop.request()
+    results = []
+
+    def stop_and_resume():
+        results.append(train(config, CpuRuntime(), stop=stop))
+        results.append(train(config, CpuRuntime()))
+
+    thread = threading.Thread(target=stop_and_resume)
+    thread.start()
+    thread.join()
+    assert [(result.step, bool(result.stopped_by)) for result in results] == [(1, True), (3, False)]
+    assert metric(results[1].run_dir, "step") == [1, 2, 3]
