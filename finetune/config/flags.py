@@ -1,14 +1,127 @@
 """Config keys as command-line flags."""
 
-from finetune.config.parsing import keys
+import argparse
+import io
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import MISSING
+from typing import Any
 
-_USAGE = """usage: torchrun --nproc-per-node N -m finetune.train CONFIG [--key value ...]
-       python -m finetune.train CONFIG [--key value ...]
+from simple_parsing import ArgumentGenerationMode, ArgumentParser, NestedMode
+from simple_parsing.wrappers import FieldWrapper
 
+from finetune.config.schema import Config, keys
+from finetune.config.values import alternatives, describe
+from finetune.config.yaml_text import parse_yaml
+from finetune.errors import UserError, brief
+
+_USAGE = """torchrun --nproc-per-node N -m finetune.train CONFIG [--key value ...]
+       python -m finetune.train CONFIG [--key value ...]"""
+_DESCRIPTION = """\
 Fine-tunes the model that the YAML file CONFIG describes. Running it again resumes.
-Any key can be overridden, as in --optim.lr 1e-4. docs/reference.md explains them:
-"""
+Any key can be overridden, as in --optim.lr 1e-4. docs/reference.md says more."""
+_KINDS = dict(keys())
+# Goes before each value, or argparse would take one such as -1e3 for a flag.
+_VALUE_MARK = ":"
+
+# Its debug lines quote the command line, which may hold a secret.
+logging.getLogger("simple_parsing").setLevel(logging.WARNING)
+
+
+class _Override(argparse.Action):
+    """Keeps the flags in their order, since a later one may replace an earlier one."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        namespace.overrides.append((option_string.removeprefix("--"), values))
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def start_section(self, heading: str | None) -> None:
+        """Drops simple-parsing's headings, which are the names of classes."""
+        super().start_section(None)
+
+
+# A flag only collects its value. It is validated with the rest of the config.
+_COLLECT: dict[str, Any] = {"action": _Override, "nargs": "?", "default": argparse.SUPPRESS}
+
+
+def _value(key: str, marked: str | None) -> Any:
+    accepted = alternatives(_KINDS.get(key))
+    if marked is None:
+        if key in _KINDS and bool not in accepted:
+            raise UserError(f"--{key} needs a value.")
+        return True
+    text = marked.removeprefix(_VALUE_MARK)
+    is_list = text.startswith("[") and text.endswith("]")
+    if str in accepted and text != "null" and not is_list:
+        return text
+    return parse_yaml(text, f"--{key}")
+
+
+def _explanation(flag: FieldWrapper) -> str:
+    explanation = f"{flag.help} Takes {describe(flag.type)}."
+    if flag.field.default not in (MISSING, None, ""):
+        default = json.dumps(flag.field.default).strip('"')
+        explanation += f" Default: {default}."
+    return explanation
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        usage=_USAGE,
+        description=_DESCRIPTION,
+        formatter_class=_Help,
+        add_help=False,
+        allow_abbrev=False,
+        argument_generation_mode=ArgumentGenerationMode.NESTED,
+        nested_mode=NestedMode.WITHOUT_ROOT,
+    )
+    root = parser.add_arguments(Config, dest="config", default=argparse.SUPPRESS)  # type: ignore
+    for section in [root, *root.descendants]:
+        for flag in section.fields:
+            options = flag.arg_options
+            options.clear()
+            options.update(_COLLECT, metavar="VALUE", help=_explanation(flag))
+    return parser
 
 
 def help_text() -> str:
-    return "\n".join([_USAGE, *(f"  --{name}" for name, _ in keys())])
+    text = io.StringIO()
+    _parser().print_help(text)
+    return text.getvalue().rstrip()
+
+
+def _unexpected(argument: str) -> UserError:
+    name = argument.partition("=")[0]  # the value may be a secret
+    return UserError(f"Unexpected argument {brief(name)}. Overrides are --optim.lr 1e-4.")
+
+
+def read_flags(arguments: Sequence[str]) -> list[tuple[str, Any]]:
+    """Each dotted key that the command line sets, with its value."""
+    if not arguments:
+        return []
+    words = []
+    other_keys = set()
+    for argument in arguments:
+        flag, equals, text = argument.partition("=")
+        if flag == "--":
+            raise _unexpected(flag)
+        if not flag.startswith("--"):
+            words.append(_VALUE_MARK + argument)
+            continue
+        key = flag.removeprefix("--").replace("-", "_")
+        words.append(f"--{key}")
+        if equals:
+            words.append(_VALUE_MARK + text)
+        if key not in _KINDS:
+            other_keys.add(key)
+
+    parser = _parser()
+    for key in other_keys:  # a whole section, a column's name, or a mistake for validation to name
+        parser.add_argument(f"--{key}", **_COLLECT)
+    parsed, stray = parser.parse_known_args(words, argparse.Namespace(overrides=[]))
+    if stray:
+        raise _unexpected(stray[0].removeprefix(_VALUE_MARK))
+    # Read last: simple-parsing formats all that it holds, and aliases can make YAML enormous.
+    return [(key, _value(key, marked)) for key, marked in parsed.overrides]

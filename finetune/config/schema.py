@@ -1,14 +1,29 @@
-"""Every config key, with its default and its bounds."""
+"""Every config key, with its type, bounds and default. A key's docstring is its --help."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Annotated, Any, Literal
 
-from simple_parsing.helpers import FrozenSerializable, field
+from pydantic import ConfigDict, Field, Strict, model_validator
 
+from finetune.config.values import (
+    AnyCase,
+    Auto,
+    Count,
+    EmptyIsDefault,
+    Number,
+    NumberOrInfinity,
+    PathText,
+    Switch,
+    Text,
+    Texts,
+    Verbatim,
+    Whole,
+)
 from finetune.errors import UserError, brief, nearest
 from model.args import LoraArgs
-from model.native.projections import PROJECTIONS, TARGET_NAMES
+from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 
 COLUMNS = (
     "messages",
@@ -21,52 +36,66 @@ COLUMNS = (
     "role",
     "content",
 )
+_DEFAULT_SCALING = 2.0
+_NEVER_SAVED = {"to_dict": False}
 
-Sources = str | list[Any]
-
-
-def key(
-    default: Any, low: float | None = None, high: float | None = None, above: float | None = None
-) -> Any:
-    """A key whose value config_file has already checked against its type and these bounds."""
-    options: dict[str, Any] = (
-        {"default_factory": default} if callable(default) else {"default": default}
-    )
-    return field(
-        **options, decoding_fn=lambda value: value, metadata={"bounds": (low, high, above)}
-    )
+Sources = Annotated[Text | Annotated[list[Any], Strict()], EmptyIsDefault]
 
 
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
+def _every_projection() -> list[str]:
+    return list(PROJECTIONS)
 
 
-@dataclass(frozen=True)
-class InstructConfig(FrozenSerializable):
-    shuffle: bool = True
-    dynamic_chunk_fn_call: bool = True
+class _Section:
+    __pydantic_config__ = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_empty(cls, entries: Any) -> Any:
+        if entries is None:
+            return {}
+        return entries
 
 
 @dataclass(frozen=True)
-class DataConfig(FrozenSerializable):
-    data: Sources = key("")
-    shuffle: bool = False
-    instruct_data: Sources = key("")
-    eval_instruct_data: Sources = key("")
-    eval_data: Sources = key("")
-    eval_fraction: float = key(0.0, low=0, high=0.9)
+class InstructConfig(_Section):
+    """How conversations are trained."""
+
+    shuffle: Switch = True
+    """Shuffle data.instruct_data in each epoch."""
+    dynamic_chunk_fn_call: Switch = True
+    """If false, only the last turn of a conversation that lists tools is trained."""
+
+
+@dataclass(frozen=True)
+class DataConfig(_Section):
+    """What to train and evaluate on."""
+
+    data: Sources = ""
+    """Training sources, usually plain text. This or data.instruct_data is required."""
+    shuffle: Switch = False
+    """Shuffle data.data in each epoch."""
+    instruct_data: Sources = ""
+    """Training sources, usually conversations."""
+    eval_instruct_data: Sources = ""
+    """Evaluation sources, usually conversations. They need no_eval set to false."""
+    eval_data: Sources = ""
+    """Plain-text evaluation sources."""
+    eval_fraction: Annotated[Number, Field(ge=0, le=0.9)] = 0.0
+    """The share of training samples to hold out for evaluation, up to 0.9."""
     instruct: InstructConfig = field(default_factory=InstructConfig)
-    columns: dict[str, str] = key(dict)
-    on_error: Literal["stop", "skip"] = key("stop")
-    too_long: Literal["truncate", "skip", "stop"] = key("truncate")
+    columns: Annotated[dict[Verbatim, Verbatim], EmptyIsDefault] = field(default_factory=dict)
+    """Your names for the records' fields, as in --data.columns.prompt question."""
+    on_error: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
+    """What to do about a faulty record. Both choices list its file, line and cause."""
+    too_long: Annotated[Literal["truncate", "skip", "stop"], AnyCase] = "truncate"
+    """What to do about a conversation longer than seq_len. Plain text is split."""
 
     def __post_init__(self) -> None:
         for name in self.columns:
-            _require(
-                name in COLUMNS,
-                f"data.columns.{brief(name)} is not a field. {nearest(name, COLUMNS)}",
-            )
+            if name not in COLUMNS:
+                suggestion = nearest(name, COLUMNS)
+                raise UserError(f"data.columns.{brief(name)} is not a field. {suggestion}")
 
     @property
     def has_eval(self) -> bool:
@@ -74,162 +103,241 @@ class DataConfig(FrozenSerializable):
 
 
 @dataclass(frozen=True)
-class OptimConfig(FrozenSerializable):
-    lr: float = key(1e-4, low=0)
-    weight_decay: float = key(0.1, low=0)
-    pct_start: float = key(0.05, low=0, high=1)
-    schedule: Literal["onecycle", "cosine", "linear", "constant"] = key("onecycle")
+class OptimConfig(_Section):
+    """AdamW and its schedule."""
+
+    lr: Annotated[Number, Field(ge=0)] = 1e-4
+    """The peak learning rate."""
+    weight_decay: Annotated[Number, Field(ge=0)] = 0.1
+    """Weight decay. It is not applied to norms and biases."""
+    pct_start: Annotated[Number, Field(ge=0, le=1)] = 0.05
+    """The share of the steps that is warm-up."""
+    schedule: Annotated[Literal["onecycle", "cosine", "linear", "constant"], AnyCase] = "onecycle"
+    """The learning rate schedule."""
 
 
 @dataclass(frozen=True)
-class LoraConfig(FrozenSerializable):
-    enable: bool = True
-    rank: int = key(16, low=1, high=2**14)
-    scaling: float | None = key(None, above=0)
-    alpha: float | None = key(None, above=0)
-    dropout: float = key(0.0, low=0, high=0.99)
-    targets: list[str] | str = key(lambda: list(PROJECTIONS))
-    rslora: bool = False
-    dora: bool = False
-    train_embeddings: bool | Literal["new"] = key(False)
+class LoraConfig(_Section):
+    """The adapters."""
+
+    enable: Switch = True
+    """Train adapters. If false, every weight is trained."""
+    rank: Annotated[Count, Field(le=2**14)] = 16
+    """The rank of each adapter."""
+    scaling: Annotated[Number, Field(gt=0)] | None = None
+    """Multiplies the adapter's output. It is 2 unless this or lora.alpha is set."""
+    alpha: Annotated[Number, Field(gt=0)] | None = None
+    """In place of lora.scaling, which becomes alpha / rank."""
+    dropout: Annotated[Number, Field(ge=0, le=0.99)] = 0.0
+    """Dropout on the adapter's input."""
+    targets: Annotated[Texts | Text, EmptyIsDefault] = field(default_factory=_every_projection)
+    """The projections to adapt, by Mistral's or Hugging Face's names. Unset, all of them."""
+    rslora: Switch = False
+    """Make the scaling alpha / sqrt(rank). Needs lora.alpha."""
+    dora: Switch = False
+    """Also train a magnitude for each output row (DoRA)."""
+    train_embeddings: Switch | Annotated[Literal["new"], AnyCase] = False
+    """Also train the embedding and the head, or with new only the rows of added tokens."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_empty(cls, entries: Any) -> Any:
+        """A bare `lora:` could mean the default adapters, or none."""
+        if entries is None:
+            raise UserError("lora is empty. Remove it for the defaults, or set lora.enable: false.")
+        return entries
 
     def __post_init__(self) -> None:
-        _require(
-            not (self.scaling and self.alpha),
-            "lora.scaling and lora.alpha say the same thing. Keep one.",
-        )
-        _require(
-            self.alpha or not self.rslora,
-            "lora.rslora divides lora.alpha by sqrt(rank). Set lora.alpha.",
-        )
-        _require(self.args.targets, f"lora.targets is empty. Choose from {' '.join(PROJECTIONS)}.")
-        for name in ("dora", "train_embeddings"):
-            _require(
-                self.enable or not getattr(self, name), f"lora.{name} needs lora.enable: true."
-            )
+        if self.scaling and self.alpha:
+            raise UserError("lora.scaling and lora.alpha say the same thing. Keep one.")
+        if self.rslora and not self.alpha:
+            raise UserError("lora.rslora divides lora.alpha by sqrt(rank). Set lora.alpha.")
+        names = self._target_names()
+        if not names:
+            raise UserError(f"lora.targets is empty. Choose from {' '.join(PROJECTIONS)}.")
+        for name in names:
+            if name not in TARGET_NAMES:
+                suggestion = nearest(name, TARGET_NAMES)
+                raise UserError(f"lora.targets: {brief(name)} is unknown. {suggestion}")
+        if self.dora and not self.enable:
+            raise UserError("lora.dora needs lora.enable: true.")
+        if self.train_embeddings and not self.enable:
+            raise UserError("lora.train_embeddings needs lora.enable: true.")
+
+    def _target_names(self) -> list[str]:
+        if isinstance(self.targets, str):
+            return self.targets.replace(",", " ").split()
+        return self.targets
+
+    def _effective_scaling(self) -> float:
+        if not self.alpha:
+            return self.scaling or _DEFAULT_SCALING
+        if self.rslora:
+            return self.alpha / math.sqrt(self.rank)
+        return self.alpha / self.rank
 
     @property
     def args(self) -> LoraArgs:
-        names = (
-            self.targets.replace(",", " ").split()
-            if isinstance(self.targets, str)
-            else self.targets
+        return LoraArgs(
+            rank=self.rank,
+            scaling=self._effective_scaling(),
+            dropout=self.dropout,
+            dora=self.dora,
+            targets=resolve_targets(self._target_names()),
         )
-        for name in names:
-            _require(
-                name in TARGET_NAMES,
-                f"lora.targets: {brief(name)} is unknown. {nearest(name, TARGET_NAMES)}",
-            )
-        targets = tuple(
-            ours for ours in PROJECTIONS if any(ours in TARGET_NAMES[name] for name in names)
-        )
-        divisor = math.sqrt(self.rank) if self.rslora else self.rank
-        scaling = self.alpha / divisor if self.alpha else self.scaling or 2.0
-        return LoraArgs(self.rank, scaling, self.dropout, self.dora, targets)
 
 
 @dataclass(frozen=True)
-class ParallelConfig(FrozenSerializable):
-    replicate: int = key(1, low=1)
-    tensor: int = key(1, low=1)
-    pipeline: int = key(1, low=1)
-    context: int = key(1, low=1)
-    pipeline_schedule: Literal["1f1b", "interleaved"] = key("1f1b")
-    reshard: bool | Literal["auto"] = key("auto")
+class ParallelConfig(_Section):
+    """The parallel axes. The ranks that they leave over shard the weights (FSDP)."""
+
+    replicate: Count = 1
+    """The number of data-parallel copies of the sharded model."""
+    tensor: Count = 1
+    """The number of ranks that split each layer (tensor parallelism)."""
+    pipeline: Count = 1
+    """The number of ranks that divide the blocks among them (pipeline parallelism)."""
+    context: Count = 1
+    """The number of ranks that split each pack's tokens (context parallelism)."""
+    pipeline_schedule: Annotated[Literal["1f1b", "interleaved"], AnyCase] = "1f1b"
+    """The order of a pipeline's passes. With interleaved, each rank holds two stages."""
+    reshard: Switch | Auto = "auto"
+    """Free gathered weights between passes. With auto, several microbatches keep what fits."""
 
 
 @dataclass(frozen=True)
-class WandbConfig(FrozenSerializable):
-    project: str | None = key(None)
-    run_name: str | None = key(None)
-    offline: bool = False
-    key: str | None = field(default=None, repr=False, to_dict=False)
+class WandbConfig(_Section):
+    """Weights & Biases. Needs the wandb extra."""
+
+    project: Text | None = None
+    """The project to log to. Setting it turns the tracker on."""
+    run_name: Text | None = None
+    """The run's name there. Unset, it is the name of run_dir."""
+    offline: Switch = False
+    """Log to run_dir only, and send nothing."""
+    key: Text | None = field(default=None, repr=False, metadata=_NEVER_SAVED)
+    """The API key. It is never saved or logged."""
 
 
 @dataclass(frozen=True)
-class MlflowConfig(FrozenSerializable):
-    tracking_uri: str | None = key(None)
-    experiment_name: str | None = key(None)
+class MlflowConfig(_Section):
+    """MLflow. Needs the mlflow extra."""
+
+    tracking_uri: Text | None = None
+    """The server or folder to log to. Setting it turns the tracker on."""
+    experiment_name: Text | None = None
+    """The experiment that holds the run. Required with mlflow.tracking_uri."""
 
     def __post_init__(self) -> None:
-        _require(
-            self.experiment_name or not self.tracking_uri,
-            "mlflow.tracking_uri needs mlflow.experiment_name.",
-        )
+        if self.tracking_uri and not self.experiment_name:
+            raise UserError("mlflow.tracking_uri needs mlflow.experiment_name.")
 
 
 @dataclass(frozen=True)
-class Config(FrozenSerializable):
-    model_id_or_path: str = ""
-    run_dir: str = ""
-    data: DataConfig = field(default_factory=DataConfig)
-    chat_template: str | None = key(None)
+class Config(_Section):
+    """The model, the steps, the device, and what is saved."""
 
-    seq_len: int = key(2048, low=2, high=2**24)
-    batch_size: int = key(1, low=1, high=2**16)
-    num_microbatches: int = key(1, low=1, high=2**16)
-    max_steps: int | None = key(None, low=1, high=10**8)
-    num_epochs: int | None = key(None, low=1, high=10**4)
-    max_norm: float = key(1.0, above=0)
-    seed: int = key(0, low=0, high=2**63 - 1)
+    model_id_or_path: Annotated[Text, EmptyIsDefault] = ""
+    """A model folder or Hugging Face id. Required."""
+    run_dir: Annotated[PathText, EmptyIsDefault] = ""
+    """The output folder. If it holds this run, training resumes. Required."""
+    data: DataConfig = field(default_factory=DataConfig)
+    chat_template: PathText | None = None
+    """A Jinja file, Jinja text, or a model to take the template from. Unset, the model's own."""
+
+    seq_len: Annotated[Whole, Field(ge=2, le=2**24)] = 2048
+    """The longest sample, in tokens."""
+    batch_size: Annotated[Count, Field(le=2**16)] = 1
+    """A pack holds up to batch_size x seq_len tokens."""
+    num_microbatches: Annotated[Count, Field(le=2**16)] = 1
+    """Packs that each data-parallel rank runs in a step (gradient accumulation)."""
+    max_steps: Annotated[Count, Field(le=10**8)] | None = None
+    """Optimizer steps. There are 100 unless this or num_epochs is set."""
+    num_epochs: Annotated[Count, Field(le=10**4)] | None = None
+    """In place of max_steps, train each sample exactly this often."""
+    max_norm: Annotated[NumberOrInfinity, Field(gt=0)] = 1.0
+    """The gradient norm is clipped to this."""
+    seed: Annotated[Whole, Field(ge=0, le=2**63 - 1)] = 0
+    """Seeds the adapters, the data order and dropout."""
     optim: OptimConfig = field(default_factory=OptimConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
 
-    device: Literal["auto", "cpu", "cuda", "neuron", "xla"] = key("auto")
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = key("auto")
-    quantize: Literal["int8", "nf4"] | None = key(None)
-    compile: bool | Literal["auto"] = key("auto")
-    checkpoint: bool | int | Literal["auto"] = key(True, low=0)
-    share_prefixes: bool = True
-    static_shapes: bool = False
+    device: Annotated[Literal["auto", "cpu", "cuda", "neuron", "xla"], AnyCase] = "auto"
+    """The kind of device to train on."""
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
+    """The precision of the arithmetic. Trained weights are always held in float32."""
+    quantize: Annotated[Literal["int8", "nf4"], AnyCase] | None = None
+    """Hold the blocks' frozen weights in this format."""
+    compile: Switch | Auto = "auto"
+    """Compile each block. With auto, only on CUDA without tensor or context parallelism."""
+    checkpoint: Switch | Annotated[Whole, Field(ge=0)] | Auto = True
+    """Activation checkpointing in every block, in this many, or in as few as memory allows."""
+    share_prefixes: Switch = True
+    """Compute a prefix that samples of a pack have in common once."""
+    static_shapes: Switch = False
+    """Pad every batch to one shape, as Neuron does."""
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
 
-    ckpt_freq: int = 0
-    no_ckpt: bool = False
-    save_adapters: bool = True
-    num_ckpt_keep: int | None = key(3, low=1)
-    no_eval: bool | None = key(None)
-    eval_freq: int = 0
-    log_freq: int = 1
-    sample_prompts: list[str] = key(list)
-    sample_max_tokens: int = key(64, low=1, high=2**16)
+    ckpt_freq: Whole = 0
+    """Steps between checkpoints. The last step is always saved."""
+    no_ckpt: Switch = False
+    """Save no checkpoint, so the run can't resume."""
+    save_adapters: Switch = True
+    """If false, each checkpoint holds the merged model."""
+    num_ckpt_keep: Count | None = 3
+    """The newest checkpoints to keep, beside the best one. With null, all are kept."""
+    no_eval: Switch | None = None
+    """Skip evaluation. Unset, a run evaluates if it has data.eval_data or data.eval_fraction."""
+    eval_freq: Whole = 0
+    """Steps between evaluations. There is also one before the first step and after the last."""
+    log_freq: Whole = 1
+    """Steps between logged rows."""
+    sample_prompts: Annotated[Texts, EmptyIsDefault] = field(default_factory=list)
+    """Prompts that are answered greedily at each evaluation."""
+    sample_max_tokens: Annotated[Count, Field(le=2**16)] = 64
+    """The longest answer to one of sample_prompts, in tokens."""
     wandb: WandbConfig = field(default_factory=WandbConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
-    world_size: int | None = field(default=None, to_dict=False)
+    world_size: Whole | None = field(default=None, metadata=_NEVER_SAVED)
+    """Accepted and ignored, since torchrun decides."""
 
     def __post_init__(self) -> None:
-        _require(
-            self.model_id_or_path,
-            "model_id_or_path is missing. Give a model folder or a Hugging Face id.",
-        )
-        _require(self.run_dir, "run_dir is missing. Give a folder for the run's output.")
-        _require(
-            self.data.data or self.data.instruct_data,
-            "No training data. Set data.instruct_data or data.data.",
-        )
-        _require(
-            not (self.max_steps and self.num_epochs),
-            "max_steps and num_epochs are both set. Keep one.",
-        )
-        _require(
-            self.no_eval is not False or self.data.has_eval,
-            "no_eval: false needs data.eval_instruct_data, data.eval_data or data.eval_fraction.",
-        )
-        _require(
-            self.lora.enable or not self.quantize,
-            "quantize freezes the weights, so it needs lora.enable: true.",
-        )
-        _require(all(self.sample_prompts), "sample_prompts holds an empty prompt. Remove it.")
+        if not self.model_id_or_path:
+            raise UserError(
+                "model_id_or_path is missing. Give a model folder or a Hugging Face id."
+            )
+        if not self.run_dir:
+            raise UserError("run_dir is missing. Give a folder for the run's output.")
+        if not self.data.data and not self.data.instruct_data:
+            raise UserError("No training data. Set data.instruct_data or data.data.")
+        if self.max_steps and self.num_epochs:
+            raise UserError("max_steps and num_epochs are both set. Keep one.")
+        if self.no_eval is False and not self.data.has_eval:
+            raise UserError(
+                "no_eval: false needs data.eval_instruct_data, data.eval_data "
+                "or data.eval_fraction."
+            )
+        if self.quantize and not self.lora.enable:
+            raise UserError("quantize freezes the weights, so it needs lora.enable: true.")
+        if not all(self.sample_prompts):
+            raise UserError("sample_prompts holds an empty prompt. Remove it.")
 
     @property
     def evaluates(self) -> bool:
         """As in mistral-finetune, data.eval_instruct_data alone does not turn evaluation on."""
-        return (
-            bool(self.data.eval_data or self.data.eval_fraction)
-            if self.no_eval is None
-            else not self.no_eval
-        )
+        if self.no_eval is None:
+            return bool(self.data.eval_data or self.data.eval_fraction)
+        return not self.no_eval
 
     @property
     def pack_size(self) -> int:
         return self.batch_size * self.seq_len
+
+
+def keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key, with its type."""
+    for entry in fields(section):
+        if is_dataclass(entry.type):
+            yield from keys(entry.type, f"{prefix}{entry.name}.")
+        else:
+            yield prefix + entry.name, entry.type

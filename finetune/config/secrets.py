@@ -3,16 +3,20 @@
 import re
 from typing import Any
 
+from simple_parsing.helpers.serialization import to_dict
+
 from finetune.config.schema import Config
 
 
 def public_dict(config: Config) -> dict[str, Any]:
     """The config without its secrets, to be saved or shown."""
-    content = config.to_dict()
+    content = to_dict(config)
     if config.mlflow.tracking_uri:
         content["mlflow"]["tracking_uri"] = without_credentials(config.mlflow.tracking_uri)
     return content
 
 
 def without_credentials(text: str) -> str:
-    return re.sub(r"(://\S*?)\?\S*", r"\1", re.sub(r"://\S*@", "://", text))
+    """Drops the login and the query from each URL in `text`."""
+    without_login = re.sub(r"://\S*@", "://", text)
+    return re.sub(r"(://\S*?)\?\S*", r"\1", without_login)

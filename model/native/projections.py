@@ -1,14 +1,18 @@
 """The names of the native blocks' projections, and what other trainers call them."""
 
+from collections.abc import Iterable
+
 PROJECTIONS = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")
 
-HF_PROJECTIONS = dict(
-    zip(
-        ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "down_proj", "up_proj"),
-        PROJECTIONS,
-        strict=True,
-    )
-)
+HF_PROJECTIONS = {
+    "q_proj": "wq",
+    "k_proj": "wk",
+    "v_proj": "wv",
+    "o_proj": "wo",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+}
 TARGET_NAMES: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in PROJECTIONS},
     **{name: (ours,) for name, ours in HF_PROJECTIONS.items()},
@@ -18,3 +22,11 @@ TARGET_NAMES: dict[str, tuple[str, ...]] = {
     "dense_4h_to_h": ("w2",),
     "all-linear": PROJECTIONS,
 }
+
+
+def resolve_targets(names: Iterable[str]) -> tuple[str, ...]:
+    """The projections that these TARGET_NAMES stand for, each once and in a block's order."""
+    chosen: set[str] = set()
+    for name in names:
+        chosen.update(TARGET_NAMES[name])
+    return tuple(projection for projection in PROJECTIONS if projection in chosen)

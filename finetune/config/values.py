@@ -1,0 +1,110 @@
+"""The types of the config's values: how each may be spelled, for pydantic to validate.
+
+They are strict, because pydantic would otherwise take `true` for 1 and 1 for `true`.
+"""
+
+import os
+import re
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import AfterValidator, AllowInfNan, BeforeValidator, Field, Strict
+from pydantic_core import PydanticUseDefault
+
+_NUL_OR_SURROGATE = re.compile("[\0\ud800-\udfff]")
+_DESCRIPTIONS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a mapping of names",
+    NoneType: "null",
+}
+
+
+def _lower_case(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.strip().lower()
+    return value
+
+
+def _switch(value: Any) -> Any:
+    if isinstance(value, str):
+        return {"true": True, "false": False}.get(_lower_case(value), value)
+    return value
+
+
+def _number(value: Any) -> float:
+    """YAML reads 1e-4 as text."""
+    if isinstance(value, bool):
+        raise ValueError("not a number")
+    try:
+        return float(value)
+    except (TypeError, OverflowError) as error:
+        raise ValueError("not a number") from error
+
+
+def _whole(value: Any) -> Any:
+    number = _number(value)
+    if isinstance(value, int) or not number.is_integer():
+        return value
+    return int(number)
+
+
+def _text(value: Any) -> Any:
+    if type(value) is int:
+        return str(value)
+    if isinstance(value, str) and _NUL_OR_SURROGATE.search(value):
+        raise ValueError("not text")
+    return value
+
+
+def _expand_home(path: str) -> str:
+    if path.startswith("~/"):
+        return os.path.expanduser(path)
+    return path
+
+
+def _default_if_empty(value: Any) -> Any:
+    if value is None:
+        raise PydanticUseDefault
+    return value
+
+
+AnyCase = BeforeValidator(_lower_case)
+EmptyIsDefault = BeforeValidator(_default_if_empty)
+
+Auto = Annotated[Literal["auto"], AnyCase]
+Switch = Annotated[bool, Strict(), BeforeValidator(_switch)]
+Whole = Annotated[int, Strict(), BeforeValidator(_whole)]
+Count = Annotated[Whole, Field(ge=1)]
+Number = Annotated[float, AllowInfNan(False), BeforeValidator(_number)]
+NumberOrInfinity = Annotated[float, BeforeValidator(_number)]
+Text = Annotated[str, Strict(), BeforeValidator(_text)]
+PathText = Annotated[Text, AfterValidator(_expand_home)]
+Verbatim = Annotated[str, Strict()]
+Texts = Annotated[list[Verbatim], Strict()]
+
+
+def alternatives(kind: Any) -> list[Any]:
+    """The plain types that a key accepts, without their validators."""
+    origin = get_origin(kind)
+    if origin is Annotated:
+        return alternatives(get_args(kind)[0])
+    if origin in (Union, UnionType):
+        return [plain for member in get_args(kind) for plain in alternatives(member)]
+    if origin in (list, dict):
+        return [origin]
+    return [kind]
+
+
+def describe(kind: Any) -> str:
+    """What a key accepts, in words."""
+    words: list[str] = []
+    for plain in alternatives(kind):
+        if get_origin(plain) is Literal:
+            words.extend(get_args(plain))
+        else:
+            words.append(_DESCRIPTIONS[plain])
+    return " or ".join(words)
