@@ -9,17 +9,27 @@ from typing import NoReturn
 from finetune.errors import explain, start_logging
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+def _quieten_libraries() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # torchao reports each GPU kernel that it can't load.
+    logging.getLogger("torchao").setLevel(logging.ERROR)
+    logging.getLogger("torch.utils._pytree").addFilter(_is_error)
+    # matplotlib reports a slow font cache, and a home folder that it can't write to.
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
+
+
 def run(main: Callable[[], int | None]) -> NoReturn:
     start_logging()
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    logging.getLogger("torchao").setLevel(
-        logging.ERROR
-    )  # it reports each GPU kernel that it can't load
-    logging.getLogger("torch.utils._pytree").addFilter(
-        lambda record: record.levelno >= logging.ERROR
-    )
+    _quieten_libraries()
+    # A notebook names its own backend here. Where that is missing, matplotlib can't be imported.
+    os.environ.pop("MPLBACKEND", None)
     for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", lambda **_: None)(errors="backslashreplace")
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
     try:
         sys.exit(main() or 0)
     except KeyboardInterrupt:
@@ -28,7 +38,8 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except Exception as error:
-        if (message := explain(error)) is None:
+        message = explain(error)
+        if message is None:
             raise
         print(f"error: {message}", file=sys.stderr)
         sys.exit(1)

@@ -194,7 +194,7 @@ def test_the_report_in_a_browser(zoo, tmp_path):
         [browser, *options, "--dump-dom", (tmp_path / "run/report.html").as_uri()], timeout=120
     ).stdout
     tags = set(re.findall(r"<(\w+)", page))
-    assert {"svg", "polyline", "table", "pre"} <= tags and not tags & {
+    assert {"svg", "path", "table", "pre"} <= tags and not tags & {
         "script",
         "img",
         "b",
