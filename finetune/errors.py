@@ -30,15 +30,13 @@ def explain(error: BaseException) -> str | None:
     """The message for a fault that the user can mend, or None for a defect of ours."""
     if isinstance(error, UserError):
         return printable(str(error))
-    if (
-        isinstance(error, OSError)
-        and error.errno
-        and (error.filename or error.errno in _OS_REMEDIES)
-    ):
-        place = f"{error.filename}: " if error.filename else ""
-        return printable(
-            f"{place}{error.strerror}. {_OS_REMEDIES.get(error.errno, 'Check the path.')}"
-        )
+    if not isinstance(error, OSError) or not error.errno:
+        return None
+    remedy = _OS_REMEDIES.get(error.errno)
+    if error.filename:
+        return printable(f"{error.filename}: {error.strerror}. {remedy or 'Check the path.'}")
+    if remedy:
+        return printable(f"{error.strerror}. {remedy}")
     return None
 
 
@@ -57,28 +55,31 @@ def printable(text: str) -> str:
 
 def brief(value: object, limit: int = 200) -> str:
     text = " ".join(str(value)[: 4 * limit].split())
-    return text if len(text) <= limit else text[:limit] + "..."
+    if len(text) > limit:
+        return text[:limit] + "..."
+    return text
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known name, or lists them all."""
     known = list(known)
-    matches = difflib.get_close_matches(word.lower().strip(), known, 1, 0.5)
-    return f"Did you mean {matches[0]}?" if matches else f"Known: {', '.join(known)}."
+    matches = difflib.get_close_matches(word.lower().strip(), known, n=1, cutoff=0.5)
+    if matches:
+        return f"Did you mean {matches[0]}?"
+    return f"Known: {', '.join(known)}."
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
+        message = printable(record.getMessage())
         # The streams are looked up each time: the progress bar replaces them while it is shown.
-        stream = sys.stderr if warning else sys.stdout
-        print(
-            ("warning: " if warning else "") + printable(record.getMessage()),
-            file=stream,
-            flush=True,
-        )
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {message}", file=sys.stderr, flush=True)
+        else:
+            print(message, file=sys.stdout, flush=True)
 
 
 def start_logging(speak: bool = True) -> None:
-    log.handlers, log.propagate = [_Handler()], False
+    log.handlers = [_Handler()]
+    log.propagate = False
     log.setLevel(logging.INFO if speak else logging.CRITICAL)

@@ -15,8 +15,8 @@ PARTIAL = ".partial"
 
 
 def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtune"
-    return Path(os.environ.get("SHARDTUNE_CACHE") or default)
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("SHARDTUNE_CACHE") or user_cache / "shardtune")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -71,8 +71,10 @@ def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
         partial.mkdir()
     try:
         yield partial
-        for written in [*(partial.rglob("*") if folder else []), partial]:
-            _sync(written)
+        if folder:
+            for written in partial.rglob("*"):
+                _sync(written)
+        _sync(partial)
         partial.replace(path)
         _sync(path.parent)
     except OSError as error:
@@ -85,7 +87,8 @@ def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
 
 def require_new(path: Path, flag: str) -> None:
     """An output never replaces anything, so it can't replace an input."""
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    is_empty_folder = path.is_dir() and not any(path.iterdir())
+    if path.exists() and not is_empty_folder:
         raise UserError(f"{flag}: {path} already exists. Choose a new path, or remove it first.")
     if path.is_mount() or path.resolve() == Path.cwd():  # the finished output is renamed into place
         raise UserError(
@@ -94,12 +97,13 @@ def require_new(path: Path, flag: str) -> None:
 
 
 def require_space(path: Path, size: int, what: str) -> None:
-    existing = next(
-        folder for folder in [path.resolve(), *path.resolve().parents] if folder.exists()
-    )
+    existing = path.resolve()
+    while not existing.exists():
+        existing = existing.parent
     free = shutil.disk_usage(existing).free
     if free < size:
         raise UserError(
-            f"{path}: {what} needs {size / 2**20:,.1f} MiB, and the disk has {free / 2**20:,.1f} MiB free. "
+            f"{path}: {what} needs {size / 2**20:,.1f} MiB, "
+            f"and the disk has {free / 2**20:,.1f} MiB free. "
             "Free some space or choose another path."
         )

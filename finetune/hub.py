@@ -10,9 +10,16 @@ from finetune.errors import UserError, brief
 from finetune.files import read_json
 
 TOKENIZER_FILES = (
-    "tokenizer*", "*.model", "*.model.v*", "tekken*.json", "vocab.json", "merges.txt", "added_tokens.json",
-    "special_tokens_map.json", "chat_template.*",
-)  # fmt: skip
+    "tokenizer*",
+    "*.model",
+    "*.model.v*",
+    "tekken*.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
 NOTES_FILE = "shardtune.json"
 UNSTATED_SIZE = 2**31  # some configs leave the vocabulary to a default
 _SMALL_FILES = (*TOKENIZER_FILES, "*config.json", "params.json", NOTES_FILE)
@@ -41,57 +48,58 @@ class ModelFiles:
 
     def vocab_size(self) -> int:
         config = read_json(self.config)
-        size = (config.get("text_config") or config).get("vocab_size")
-        return size if isinstance(size, int) and size > 0 else UNSTATED_SIZE
+        text_config = config.get("text_config") or config
+        size = text_config.get("vocab_size")
+        if isinstance(size, int) and size > 0:
+            return size
+        return UNSTATED_SIZE
 
     def weight_files(self) -> list[Path]:
         """Downloads them first, for a hub model."""
         if not self.weights:
-            raise UserError(
-                f"{self.name} has no weights. Expected {' or '.join(_WEIGHTS[self.format])}."
-            )
-        if self.on_hub and not all((self.folder / name).exists() for name in self.weights):
-            _download(self.name, [*self.weights, "*.index.json"], self.folder.name)
-        return [self.folder / name for name in self.weights]
+            expected = " or ".join(_WEIGHTS[self.format])
+            raise UserError(f"{self.name} has no weights. Expected {expected}.")
+        paths = [self.folder / name for name in self.weights]
+        if self.on_hub and not all(path.exists() for path in paths):
+            _download(self.name, [*self.weights, "*.index.json"], revision=self.folder.name)
+        return paths
 
 
 def matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
-    return sorted(
-        name
-        for name in names
-        if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)
-    )
+    matches = []
+    for name in names:
+        is_top_level = "/" not in name
+        if is_top_level and any(fnmatch(name, pattern) for pattern in patterns):
+            matches.append(name)
+    return sorted(matches)
 
 
 def choose_files(name: str, folder: Path, listing: list[str], on_hub: bool) -> ModelFiles:
-    # Many of Mistral's repositories hold both formats. A folder that does was made for mistral-finetune.
+    # Many of Mistral's repositories hold both formats.
+    # A folder that does was made for mistral-finetune.
     order: list[Literal["hf", "mistral"]] = ["hf", "mistral"] if on_hub else ["mistral", "hf"]
     formats = [kind for kind in order if _CONFIGS[kind] in listing]
     if not formats:
-        hint = (
-            " It holds an adapter: give its base model here."
-            if "adapter_config.json" in listing
-            else ""
-        )
-        raise UserError(
-            f"{name} has neither config.json nor params.json, so it is not a model.{hint}"
-        )
+        message = f"{name} has neither config.json nor params.json, so it is not a model."
+        if "adapter_config.json" in listing:
+            message += " It holds an adapter: give its base model here."
+        raise UserError(message)
     for kind in formats:
         for pattern in _WEIGHTS[kind]:
-            if weights := matching(listing, (pattern,)):
-                return ModelFiles(name, folder, kind, tuple(weights), on_hub)
-    return ModelFiles(name, folder, formats[0], (), on_hub)
+            weights = tuple(matching(listing, (pattern,)))
+            if weights:
+                return ModelFiles(name, folder, format=kind, weights=weights, on_hub=on_hub)
+    return ModelFiles(name, folder, format=formats[0], weights=(), on_hub=on_hub)
 
 
 def _download(repo: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(
-            snapshot_download(
-                repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-            )
+        folder = snapshot_download(
+            repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
         )
+        return Path(folder)
     except errors.GatedRepoError as error:
         raise UserError(
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
@@ -99,15 +107,16 @@ def _download(repo: str, patterns: list[str], revision: str | None = None) -> Pa
         ) from error
     except errors.RepositoryNotFoundError as error:
         raise UserError(
-            f"{repo} is neither a folder nor a model on the Hugging Face hub. Check the spelling; "
-            "for a private model, run `hf auth login` or set HF_TOKEN."
+            f"{repo} is neither a folder nor a model on the Hugging Face hub. "
+            "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
         ) from error
     except Exception as error:
         if isinstance(error, OSError) and error.filename:
             raise
         raise UserError(
-            f"{repo} is not a folder, and could not be downloaded ({type(error).__name__}). Check the path or "
-            f"the network, or run `hf download {repo} --local-dir DIR` elsewhere and give DIR."
+            f"{repo} is not a folder, and could not be downloaded ({type(error).__name__}). "
+            "Check the path or the network, "
+            f"or run `hf download {repo} --local-dir DIR` elsewhere and give DIR."
         ) from error
 
 
@@ -123,20 +132,27 @@ def _hub_listing(repo: str, folder: Path) -> list[str]:
 
 def locate_folder(model: str) -> tuple[Path, bool]:
     """The folder with a model's small files, and whether they came from the hub."""
-    path = Path(model).expanduser() if model.startswith("~/") else Path(model)
+    path = Path(model)
+    if model.startswith("~/"):
+        path = path.expanduser()
     if path.is_dir():
         return path.resolve(), False
     if path.exists():
         raise UserError(f"{model} is a file. Give the folder that holds it.")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise UserError(
-            f"{brief(model)} does not exist. Give a model folder, or a Hugging Face id such as owner/name."
+            f"{brief(model)} does not exist. "
+            "Give a model folder, or a Hugging Face id such as owner/name."
         )
     if path.parent.is_dir():  # a mistyped path must not fetch a stranger's model
         raise UserError(
             f"{model} does not exist. It is read as a path, since {path.parent} is a folder here. "
             "For the Hugging Face id, rename that folder or work from another."
         )
+    return _download_small_files(model), True
+
+
+def _download_small_files(repo: str) -> Path:
     from huggingface_hub.utils import (
         are_progress_bars_disabled,
         disable_progress_bars,
@@ -146,7 +162,7 @@ def locate_folder(model: str) -> tuple[Path, bool]:
     was_quiet = are_progress_bars_disabled()
     disable_progress_bars()
     try:
-        return _download(model, list(_SMALL_FILES)), True
+        return _download(repo, list(_SMALL_FILES))
     finally:
         if not was_quiet:
             enable_progress_bars()
@@ -155,5 +171,7 @@ def locate_folder(model: str) -> tuple[Path, bool]:
 def locate(model: str) -> ModelFiles:
     """Downloads no weights."""
     folder, on_hub = locate_folder(model)
-    listing = _hub_listing(model, folder) if on_hub else [path.name for path in folder.iterdir()]
-    return choose_files(model if on_hub else str(folder), folder, listing, on_hub)
+    if on_hub:
+        return choose_files(model, folder, _hub_listing(model, folder), on_hub=True)
+    listing = [path.name for path in folder.iterdir()]
+    return choose_files(str(folder), folder, listing, on_hub=False)

@@ -12,8 +12,12 @@ DTYPES = ("float32", "bfloat16", "float16")
 def number(kind: Callable[[str], Number], zero: bool = False) -> Callable[[str], Number]:
     def positive(text: str) -> Number:
         value = kind(text)
-        if not (0 < value < math.inf or (zero and value == 0)):
-            raise argparse.ArgumentTypeError(f"should be {'at least' if zero else 'above'} 0")
+        if 0 < value < math.inf:
+            return value
+        if not zero:
+            raise argparse.ArgumentTypeError("should be above 0")
+        if value != 0:
+            raise argparse.ArgumentTypeError("should be at least 0")
         return value
 
     return positive

@@ -22,13 +22,13 @@ COMMANDS = {
 
 
 def _dispatch() -> int | None:
-    name = sys.argv[1].replace("_", "-") if len(sys.argv) > 1 else "--help"
+    name = "--help"
+    if len(sys.argv) > 1:
+        name = sys.argv[1].replace("_", "-")
     if name in ("-h", "--help"):
-        print(
-            "usage: finetune COMMAND [--help]\n",
-            *(f"  {n:22}{text}" for n, text in COMMANDS.items()),
-            sep="\n",
-        )
+        print("usage: finetune COMMAND [--help]\n")
+        for known, summary in COMMANDS.items():
+            print(f"  {known:22}{summary}")
         return 0
     if name == "--version":
         print(metadata.version("shardtune"))
@@ -36,9 +36,9 @@ def _dispatch() -> int | None:
     if name not in COMMANDS:
         raise UserError(f"{name} is not a command. {nearest(name, COMMANDS)}")
     sys.argv[:2] = [f"finetune {name}"]
-    return import_module(
-        "finetune.train" if name == "train" else f"utils.{name.replace('-', '_')}"
-    ).main()
+    if name == "train":
+        return import_module("finetune.train").main()
+    return import_module("utils." + name.replace("-", "_")).main()
 
 
 def main() -> None:

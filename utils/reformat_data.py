@@ -1,4 +1,7 @@
-"""Rewrites a data file in the messages form, and keeps the original. Training does not need this."""
+"""Rewrites a data file in the messages form, and keeps the original.
+
+Training does not need this.
+"""
 
 import argparse
 from pathlib import Path
@@ -10,7 +13,8 @@ from finetune.data.reformat import reformat
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    reformat(parser.parse_args(arguments).file)
+    args = parser.parse_args(arguments)
+    reformat(args.file)
 
 
 if __name__ == "__main__":

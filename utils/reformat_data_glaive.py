@@ -1,4 +1,4 @@
-"""mistral-finetune's name for reformatting Glaive data, which reformat_data recognises by itself."""
+"""mistral-finetune's name for reformatting Glaive data, which reformat_data recognises."""
 
 from finetune import command
 from utils.reformat_data import main

@@ -11,7 +11,9 @@ from finetune.run.report import write_report
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_dir", type=Path)
-    log.info(f"Wrote {write_report(parser.parse_args(arguments).run_dir)}")
+    args = parser.parse_args(arguments)
+    path = write_report(args.run_dir)
+    log.info(f"Wrote {path}")
 
 
 if __name__ == "__main__":

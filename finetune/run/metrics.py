@@ -13,13 +13,18 @@ Row = dict[str, Any]
 
 def read_rows(run_dir: Path, kind: str) -> list[Row]:
     """A kill may have cut the last line off, and a live run may be writing it."""
-    path, rows = run_dir / FILES[kind], []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    path = run_dir / FILES[kind]
+    if not path.exists():
+        return []
+    rows = []
+    for line in path.read_bytes().splitlines():
         try:
-            rows.append(json.loads(line))
+            row = json.loads(line)
         except ValueError:
             continue
-    return [row for row in rows if isinstance(row, dict) and "step" in row]
+        if isinstance(row, dict) and "step" in row:
+            rows.append(row)
+    return rows
 
 
 def rewind(run_dir: Path, last_step: int) -> None:
@@ -32,9 +37,10 @@ def rewind(run_dir: Path, last_step: int) -> None:
 
 def append(run_dir: Path, kind: str, row: Row) -> None:
     now = datetime.now(UTC).replace(tzinfo=None).isoformat()
+    path = run_dir / FILES[kind]
     try:
-        with (run_dir / FILES[kind]).open("a") as file:
+        with path.open("a") as file:
             file.write(json.dumps(row | {"at": now}) + "\n")
     except OSError as error:
-        error.filename = str(run_dir / FILES[kind])
+        error.filename = str(path)
         raise

@@ -1,4 +1,7 @@
-"""TensorBoard, Weights & Biases and MLflow. Each works from its own thread, so none can stop or stall training."""
+"""TensorBoard, Weights & Biases and MLflow.
+
+Each works from its own thread, so none can stop or stall training.
+"""
 
 import os
 import queue
@@ -12,7 +15,8 @@ from finetune.config.schema import Config
 from finetune.config.secrets import public_dict, without_credentials
 from finetune.errors import brief, log, need
 
-# Each tracker is a generator: it sets itself up, is sent (kind, step, values), and cleans up when closed.
+# Each tracker is a generator: it sets itself up, is sent (kind, step, values),
+# and cleans up when closed.
 Entry = tuple[str, int, dict[str, float]]
 Tracker = Generator[None, Entry, None]
 _PATIENCE_SECONDS = 20
@@ -57,40 +61,51 @@ def _wandb(config: Config, run_id: str, first_step: int) -> Tracker:
 
 
 def _mlflow(config: Config, run_id: str, first_step: int) -> Tracker:
-    os.environ.setdefault(
-        "MLFLOW_ALLOW_FILE_STORE", "true"
-    )  # mistral-finetune's configs may name a folder
+    # mistral-finetune's configs may name a folder.
+    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
     from mlflow import MlflowClient
-    from mlflow.entities import Metric, Param
+    from mlflow.entities import Metric
 
-    client, name = MlflowClient(config.mlflow.tracking_uri), str(config.mlflow.experiment_name)
-    experiment = client.get_experiment_by_name(name)
-    experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
-    earlier = client.search_runs([experiment_id], f"tags.shardtune_run = '{run_id}'")
-    run = (
-        earlier[0]
-        if earlier
-        else client.create_run(
-            experiment_id, tags={"shardtune_run": run_id}, run_name=Path(config.run_dir).name
-        )
-    )
-    client.update_run(run.info.run_id, "RUNNING")
-    if not earlier:
-        client.log_batch(
-            run.info.run_id,
-            params=[Param(k, brief(v, 400)) for k, v in public_dict(config).items()],
-        )
+    client = MlflowClient(config.mlflow.tracking_uri)
+    run = _open_mlflow_run(client, config, run_id)
     try:
         while True:
             kind, step, values = yield
-            if step > run.data.metrics.get(f"{kind}.step", -1):
-                now = int(time.time() * 1000)
-                client.log_batch(
-                    run.info.run_id,
-                    [Metric(f"{kind}.{n}", v, now, step) for n, v in values.items()],
-                )
+            last_step_before_resuming = run.data.metrics.get(f"{kind}.step", -1)
+            if step <= last_step_before_resuming:
+                continue
+            now = int(time.time() * 1000)
+            metrics = [
+                Metric(key=f"{kind}.{name}", value=value, timestamp=now, step=step)
+                for name, value in values.items()
+            ]
+            client.log_batch(run.info.run_id, metrics)
     finally:
         client.set_terminated(run.info.run_id)
+
+
+def _open_mlflow_run(client: Any, config: Config, run_id: str) -> Any:
+    """The MLflow run that an earlier launch made, or a new one."""
+    from mlflow.entities import Param
+
+    experiment_name = str(config.mlflow.experiment_name)
+    experiment = client.get_experiment_by_name(experiment_name)
+    if experiment:
+        experiment_id = experiment.experiment_id
+    else:
+        experiment_id = client.create_experiment(experiment_name)
+
+    earlier = client.search_runs([experiment_id], f"tags.shardtune_run = '{run_id}'")
+    if earlier:
+        client.update_run(earlier[0].info.run_id, "RUNNING")
+        return earlier[0]
+
+    run_name = Path(config.run_dir).name
+    run = client.create_run(experiment_id, tags={"shardtune_run": run_id}, run_name=run_name)
+    client.update_run(run.info.run_id, "RUNNING")
+    params = [Param(key, brief(value, 400)) for key, value in public_dict(config).items()]
+    client.log_batch(run.info.run_id, params=params)
+    return run
 
 
 def require_clients(config: Config) -> None:
@@ -103,22 +118,20 @@ def require_clients(config: Config) -> None:
 class Trackers:
     def __init__(self, config: Config, run_id: str, first_step: int) -> None:
         wanted: dict[str, Callable[..., Tracker]] = {"TensorBoard": _tensorboard}
-        wanted |= {"Weights & Biases": _wandb} if config.wandb.project else {}
-        wanted |= {"MLflow": _mlflow} if config.mlflow.tracking_uri else {}
+        if config.wandb.project:
+            wanted["Weights & Biases"] = _wandb
+        if config.mlflow.tracking_uri:
+            wanted["MLflow"] = _mlflow
         self._secret = config.wandb.key
-        self._queues: dict[str, queue.SimpleQueue[Entry | None]] = {
-            name: queue.SimpleQueue() for name in wanted
-        }
-        self._threads = [
-            threading.Thread(
-                target=self._serve,
-                args=(name, start(config, run_id, first_step)),
-                name=name,
-                daemon=True,
+        self._queues: dict[str, queue.SimpleQueue[Entry | None]] = {}
+        self._threads: list[threading.Thread] = []
+        for name, start in wanted.items():
+            tracker = start(config, run_id, first_step)
+            thread = threading.Thread(
+                target=self._serve, args=(name, tracker), name=name, daemon=True
             )
-            for name, start in wanted.items()
-        ]
-        for thread in self._threads:
+            self._queues[name] = queue.SimpleQueue()
+            self._threads.append(thread)
             thread.start()
 
     def _serve(self, name: str, tracker: Tracker) -> None:
@@ -129,7 +142,9 @@ class Trackers:
             tracker.close()
         except Exception as error:
             del self._queues[name]
-            cause = without_credentials(str(error)).replace(self._secret or "\0", "...")
+            cause = without_credentials(str(error))
+            if self._secret:
+                cause = cause.replace(self._secret, "...")
             log.warning(f"{name} failed ({brief(cause)}). Training goes on without it.")
 
     def log(self, kind: str, row: dict[str, Any]) -> None:
@@ -145,5 +160,6 @@ class Trackers:
             thread.join(max(deadline - time.monotonic(), 0))
             if thread.is_alive():
                 log.warning(
-                    f"{thread.name} does not answer, so it may lack some steps. The metrics files have them."
+                    f"{thread.name} does not answer, so it may lack some steps. "
+                    "The metrics files have them."
                 )
