@@ -6,17 +6,16 @@ from pathlib import Path
 from finetune import command
 from finetune.errors import UserError, log
 from finetune.files import require_new
+from finetune.text_files import DamagedFile, read_text
 
 
 def _read_tokens(path: Path) -> list[str]:
-    content = path.read_bytes()
     try:
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except UnicodeError as error:
+        text = read_text(path)
+    except (UnicodeError, DamagedFile) as error:
         raise UserError(f"--add_tokens: {path} is not UTF-8. Save it as UTF-8.") from error
-    tokens = list(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
+    lines = [line.strip() for line in text.splitlines()]
+    tokens = list(dict.fromkeys(line for line in lines if line))
     if not tokens:
         raise UserError(f"--add_tokens: {path} is empty. Write one token a line.")
     return tokens
