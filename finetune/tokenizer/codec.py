@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from finetune.tokenizer.conversation import Conversation, RecordError
+
+_MATCHES_NOTHING = "(?!)"
 
 
 @dataclass(slots=True)
@@ -15,23 +18,39 @@ class Sample:
     spans: list[tuple[int, int]] = field(default_factory=list)  # the trained tokens
 
 
+class Turn(NamedTuple):
+    context: list[int]  # what the model is given at inference
+    answer: list[int]
+
+
+def _trie_pattern(texts: list[str]) -> str:
+    tails_by_first: dict[str, list[str]] = {}
+    for text in texts:
+        if text:
+            tails_by_first.setdefault(text[0], []).append(text[1:])
+    branches = [re.escape(first) + _trie_pattern(tails) for first, tails in tails_by_first.items()]
+    pattern = "|".join(branches)
+    if branches and "" in texts:
+        return f"(?:{pattern})?"
+    if len(branches) > 1:
+        return f"(?:{pattern})"
+    return pattern
+
+
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `texts`. As a trie, thousands of them cost no more than a few."""
+    pattern = _trie_pattern(sorted(text for text in texts if text))
+    return re.compile(pattern or _MATCHES_NOTHING)
 
-    def branch(rests: list[str]) -> str:
-        by_first: dict[str, list[str]] = {}
-        for rest in filter(None, rests):
-            by_first.setdefault(rest[0], []).append(rest[1:])
-        options = "|".join(re.escape(first) + branch(tails) for first, tails in by_first.items())
-        return (
-            f"(?:{options})?"
-            if options and "" in rests
-            else f"(?:{options})"
-            if len(by_first) > 1
-            else options
-        )
 
-    return re.compile(branch(sorted(filter(None, texts))) or "(?!)")
+def starts_with(tokens: list[int], prefix: list[int]) -> bool:
+    return tokens[: len(prefix)] == prefix
+
+
+def require_encodable(text: str) -> None:
+    """Raises UnicodeEncodeError for a lone surrogate, of which tokenizers say nothing clear."""
+    if not text.isascii():
+        text.encode()
 
 
 class Codec:
@@ -52,10 +71,8 @@ class Codec:
         """What the model is given at inference, to answer this conversation."""
         raise NotImplementedError
 
-    def turns(
-        self, conversation: Conversation, notes: Counter[str]
-    ) -> Iterator[tuple[list[int], list[int]]]:
-        """The inference context and the answer of each trained turn."""
+    def turns(self, conversation: Conversation, notes: Counter[str]) -> Iterator[Turn]:
+        """Each trained turn."""
         raise NotImplementedError
 
     def decode(self, tokens: list[int]) -> str:
@@ -66,25 +83,39 @@ class Codec:
         return any_of(self.special)
 
     def samples(self, item: Conversation | str, notes: Counter[str]) -> list[Sample]:
-        """One sample, or one more each time that the template rewrites what came before a turn."""
-        texts = [item] if isinstance(item, str) else [message.content for message in item.messages]
+        """One sample, and one more each time that the template rewrites an earlier turn."""
         try:
-            for text in texts:
-                text.isascii() or text.encode()
-            if any(self.special_text.search(text) for text in texts):
-                notes["special_text"] += 1
             if isinstance(item, str):
-                tokens = self.text(item)
-                tokens = tokens if tokens[-1:] == [self.eos] else [*tokens, self.eos]
-                return [Sample(tokens, [(1, len(tokens))])]
-            samples: list[Sample] = []
-            for context, answer in self.turns(item, notes):
-                if not samples or context[: len(samples[-1].tokens)] != samples[-1].tokens:
-                    samples.append(Sample([]))
-                samples[-1].tokens = context + answer
-                samples[-1].spans.append((max(len(context), 1), len(context) + len(answer)))
-            return samples
+                self._check_texts([item], notes)
+                return [self._text_sample(item)]
+            self._check_texts([message.content for message in item.messages], notes)
+            return self._conversation_samples(item, notes)
         except UnicodeEncodeError:
             raise RecordError(
                 "the text holds half of a UTF-16 pair, such as a cut-off emoji. Remove it"
             ) from None
+
+    def _check_texts(self, texts: list[str], notes: Counter[str]) -> None:
+        for text in texts:
+            require_encodable(text)
+        if any(self.special_text.search(text) for text in texts):
+            notes["special_text"] += 1
+
+    def _text_sample(self, text: str) -> Sample:
+        tokens = self.text(text)
+        if tokens[-1:] != [self.eos]:
+            tokens = [*tokens, self.eos]
+        return Sample(tokens, [(1, len(tokens))])
+
+    def _conversation_samples(
+        self, conversation: Conversation, notes: Counter[str]
+    ) -> list[Sample]:
+        samples: list[Sample] = []
+        for context, answer in self.turns(conversation, notes):
+            if not samples or not starts_with(context, samples[-1].tokens):
+                samples.append(Sample([]))
+            sample = samples[-1]
+            sample.tokens = context + answer
+            first_target = max(len(context), 1)  # nothing predicts a sample's first token
+            sample.spans.append((first_target, len(sample.tokens)))
+        return samples

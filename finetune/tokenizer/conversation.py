@@ -24,9 +24,9 @@ class Call:
     id: str = ""
 
     def as_openai(self, text_arguments: bool) -> dict[str, Any]:
-        arguments = (
-            json.dumps(self.arguments, ensure_ascii=False) if text_arguments else self.arguments
-        )
+        arguments: dict[str, Any] | str = self.arguments
+        if text_arguments:
+            arguments = json.dumps(self.arguments, ensure_ascii=False)
         return {
             "id": self.id,
             "type": "function",
@@ -63,21 +63,30 @@ class Conversation:
     trimmed: bool = False
 
     def with_nine_character_ids(self) -> "Conversation":
-        def short(call_id: str) -> str:
-            fits = not call_id or re.fullmatch("[a-zA-Z0-9]{9}", call_id)
-            return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
-
         if not any(message.calls for message in self.messages):
             return self
-        messages = [
-            replace(
-                m,
-                call_id=short(m.call_id),
-                calls=[replace(call, id=short(call.id)) for call in m.calls],
-            )
-            for m in self.messages
-        ]
+        messages = []
+        for message in self.messages:
+            calls = [replace(call, id=_short_id(call.id)) for call in message.calls]
+            messages.append(replace(message, call_id=_short_id(message.call_id), calls=calls))
         return replace(self, messages=messages)
+
+
+def _short_id(call_id: str) -> str:
+    if not call_id or re.fullmatch("[a-zA-Z0-9]{9}", call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _call_answered_by(result: Message, waiting: list[Call]) -> Call | None:
+    """The call with the result's id or name, or else the first that no id rules out."""
+    if result.call_id:
+        named = [call for call in waiting if call.id == result.call_id]
+        possible = [call for call in waiting if not call.id]
+    else:
+        named = [call for call in waiting if call.name == result.name]
+        possible = waiting
+    return next(iter(named + possible), None)
 
 
 def _link_results(messages: list[Message]) -> None:
@@ -85,30 +94,27 @@ def _link_results(messages: list[Message]) -> None:
     waiting: list[Call] = []
     for number, message in enumerate(messages, 1):
         if message.role == "tool":
-            named = (
-                c
-                for c in waiting
-                if (c.id == message.call_id if message.call_id else c.name == message.name)
-            )
-            call = next(named, None) or next(
-                (c for c in waiting if not (message.call_id and c.id)), None
-            )
+            call = _call_answered_by(message, waiting)
             if call is None:
                 which = f" with id {brief(message.call_id, 40)}" if message.call_id else ""
                 raise RecordError(
                     f"message {number} is a tool result, but no call{which} is waiting for one"
                 )
             waiting = [other for other in waiting if other is not call]
-            message.call_id = call.id = call.id or message.call_id or _new_id(number, call)
+            if not call.id:
+                call.id = message.call_id or _new_id(number, call)
+            message.call_id = call.id
             message.name = call.name
         elif waiting:
             raise RecordError(
-                f"message {number} comes before the result of the call to {brief(waiting[0].name, 60)}"
+                f"message {number} comes before the result of the call to "
+                f"{brief(waiting[0].name, 60)}"
             )
         else:
             waiting = list(message.calls)
     for index, call in enumerate(waiting):
-        call.id = call.id or _new_id(-index, call)
+        if not call.id:
+            call.id = _new_id(-index, call)
 
 
 def _new_id(number: int, call: Call) -> str:
@@ -123,7 +129,8 @@ def checked(
         raise RecordError("there is no assistant message to train on")
     kept = messages[: answers[-1] + 1]
     for number, message in enumerate(kept, 1):
-        if message.role in ("user", "assistant") and not (message.content.strip() or message.calls):
+        is_empty = not message.content.strip() and not message.calls
+        if is_empty and message.role in ("user", "assistant"):
             raise RecordError(f"message {number} ({message.role}) is empty")
     _link_results(kept)
     if kept[0].role == "assistant":

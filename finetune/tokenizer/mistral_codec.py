@@ -17,7 +17,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from finetune.errors import UserError, brief
 from finetune.files import file_digest
-from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.codec import Codec, Turn
 from finetune.tokenizer.conversation import Conversation, Message, RecordError, SetupError
 
 
@@ -29,70 +29,74 @@ class MistralCodec(Codec):
             raise UserError(
                 f"{path} is not a Mistral tokenizer ({brief(error)}). Get the file again."
             ) from error
-        self.instruct, self.raw, self.advice = instruct, instruct.tokenizer, extension_advice
+        self.instruct = instruct
+        self.raw = instruct.tokenizer
+        self.advice = extension_advice
         self.version = int(self.raw.version.value[1:])
         self.validator = get_validator(self.raw.version, ValidationMode.finetuning)
         self.normalizer = get_normalizer(self.raw.version, self.raw.model_settings_builder)
-        self.eos = self.stop_token = self.raw.eos_id
+        self.eos = self.raw.eos_id
+        self.stop_token = self.eos
         self.size = self.raw.n_words
         self.special_ids = set(self.raw.special_ids)
-        self.special = self.added = {
-            self.raw.id_to_piece(index): index for index in self.special_ids
-        }
+        self.special = {self.raw.id_to_piece(index): index for index in self.special_ids}
+        self.added = self.special
         self.identity = f"{file_digest(path)} v{self.version} {mistral_common.__version__}"
-        # Each turn's context repeats the earlier turns, and the library decodes every result only to show it.
+
+        # Each turn's context repeats the earlier turns.
         self._encode = self.raw.encode
         remembered = lru_cache(256)(self._encode)
         self.raw.encode = lambda text, bos, eos: list(remembered(text, bos, eos))
+        # The library decodes every result, only to show it.
         self.instruct.decode = lambda *_, **__: ""
         if self.version < 7:
             self._allow_text_before_calls()
         self._tools = lru_cache(64)(self._checked_tools)
 
     def _allow_text_before_calls(self) -> None:
-        """Ordinary tool data has such turns, and the library refuses them before v7. Write them as v7 does."""
-        self.validator._allow_tool_call_and_content = (
-            self.normalizer._allow_tool_call_and_content
-        ) = True
+        """The library refuses such turns before v7, but data has them. Write them as v7 does."""
+        self.validator._allow_tool_call_and_content = True
+        self.normalizer._allow_tool_call_and_content = True
         encode = self.instruct.encode_assistant_message
 
         def encode_both(message: Any, is_before_last_user_message: bool) -> list[int]:
             if not (message.content and message.tool_calls):
                 return encode(message, is_before_last_user_message)
-            text = encode(
-                messages.AssistantMessage(content=message.content), is_before_last_user_message
-            )
-            calls = encode(
-                messages.AssistantMessage(tool_calls=message.tool_calls),
-                is_before_last_user_message,
-            )
-            return text[:-1] + calls if calls else text  # v2 leaves old calls out
+            only_text = messages.AssistantMessage(content=message.content)
+            only_calls = messages.AssistantMessage(tool_calls=message.tool_calls)
+            text = encode(only_text, is_before_last_user_message)
+            calls = encode(only_calls, is_before_last_user_message)
+            if not calls:  # v2 leaves old calls out
+                return text
+            return text[:-1] + calls  # without the EOS between them
 
         self.instruct.encode_assistant_message = encode_both
 
     def text(self, text: str) -> list[int]:
-        return self._encode(text, True, False)
+        return self._encode(text, bos=True, eos=False)
 
     def decode(self, tokens: list[int]) -> str:
-        """Run by run: the library decodes SentencePiece either without control tokens or as raw pieces."""
-        parts, run = list[str](), list[int]()
+        """Run by run: the library drops SentencePiece's control tokens, or gives raw pieces."""
+        parts = []
+        run: list[int] = []
         for token in tokens:
             if token in self.special_ids:
-                parts, run = [*parts, self.raw.decode(run), self.raw.id_to_piece(token)], []
+                parts.append(self.raw.decode(run))
+                parts.append(self.raw.id_to_piece(token))
+                run = []
             else:
                 run.append(token)
-        return "".join([*parts, self.raw.decode(run)])
+        parts.append(self.raw.decode(run))
+        return "".join(parts)
 
     def _checked_tools(self, serialised: str) -> list[Any]:
-        functions = [
-            {"description": "", "parameters": {}} | tool["function"]
-            for tool in json.loads(serialised)
-        ]
-        known = tool_calls.Function.model_fields
-        tools = [
-            tool_calls.Tool(function={k: v for k, v in f.items() if k in known})
-            for f in functions  # type: ignore[arg-type]
-        ]
+        tools = []
+        for tool in json.loads(serialised):
+            function: Any = {"description": "", "parameters": {}}
+            for key, value in tool["function"].items():
+                if key in tool_calls.Function.model_fields:
+                    function[key] = value
+            tools.append(tool_calls.Tool(function=function))
         self.validator._validate_tools(tools)
         return tools
 
@@ -101,16 +105,17 @@ class MistralCodec(Codec):
             return messages.ToolMessage(
                 content=message.content, tool_call_id=message.call_id, name=message.name
             )
+        if message.role == "user":
+            return messages.UserMessage(content=message.content)
         if message.role != "assistant":
-            return (messages.UserMessage if message.role == "user" else messages.SystemMessage)(
-                content=message.content
-            )
-        # Before v11 the server adds a call's id after the model has written the call.
-        without_id: dict[str, Any] = {"id": "null"} if as_target and self.version < 11 else {}
-        calls = [
-            tool_calls.ToolCall(**call.as_openai(text_arguments=True) | without_id)
-            for call in message.calls
-        ]
+            return messages.SystemMessage(content=message.content)
+        calls = []
+        for call in message.calls:
+            fields = call.as_openai(text_arguments=True)
+            # Before v11 the server adds a call's id after the model has written the call.
+            if as_target and self.version < 11:
+                fields["id"] = "null"
+            calls.append(tool_calls.ToolCall(**fields))
         content: Any = message.content or None
         if message.reasoning and "[THINK]" in self.special:
             content = [
@@ -123,41 +128,34 @@ class MistralCodec(Codec):
         request: Any = ChatCompletionRequest.model_construct(
             messages=converted, tools=tools or None
         )
-        return self.instruct.encode_instruct(
-            self.normalizer.from_chat_completion_request(request)
-        ).tokens
+        normalized = self.normalizer.from_chat_completion_request(request)
+        return self.instruct.encode_instruct(normalized).tokens
 
     def prompt(self, conversation: Conversation) -> list[int]:
         return self._context([self._message(message) for message in conversation.messages], [])
 
-    def turns(
-        self, conversation: Conversation, notes: Counter[str]
-    ) -> Iterator[tuple[list[int], list[int]]]:
+    def turns(self, conversation: Conversation, notes: Counter[str]) -> Iterator[Turn]:
         turns = _joined_answers(conversation.with_nine_character_ids().messages)
         if self.version == 1 and (conversation.tools or any(message.calls for message in turns)):
             raise SetupError(f"Mistral's v1 tokenizer has no tokens for tools. {self.advice}")
-        if "[THINK]" not in self.special and any(
-            message.reasoning and message.trained for message in turns
-        ):
+        trains_reasoning = any(message.reasoning and message.trained for message in turns)
+        if trains_reasoning and "[THINK]" not in self.special:
             notes["reasoning_dropped"] += 1
-        notes["text_before_call"] += self.version < 7 and any(
-            message.content and message.calls for message in turns
-        )
+        if self.version < 7 and any(message.content and message.calls for message in turns):
+            notes["text_before_call"] += 1
         try:
             tools = self._tools(json.dumps(conversation.tools)) if conversation.tools else []
             converted = [self._message(message) for message in turns]
             self.validator.validate_messages(converted)
             for index, message in enumerate(turns):
-                if message.trained:
-                    answer = (
-                        self._message(message, as_target=True)
-                        if message.calls
-                        else converted[index]
-                    )
-                    yield (
-                        self._context(converted[:index], tools),
-                        self.instruct.encode_assistant_message(answer, False),
-                    )
+                if not message.trained:
+                    continue
+                target = converted[index]
+                if message.calls:
+                    target = self._message(message, as_target=True)
+                context = self._context(converted[:index], tools)
+                answer = self.instruct.encode_assistant_message(target, False)
+                yield Turn(context, answer)
         except Exception as error:
             raise RecordError(
                 f"Mistral's v{self.version} format can't express it: {brief(error).rstrip('.')}"
@@ -168,15 +166,16 @@ def _joined_answers(turns: list[Message]) -> list[Message]:
     """mistral-common makes one turn of assistant messages that follow each other."""
     joined: list[Message] = []
     for message in turns:
-        if message.role != "assistant" or not joined or joined[-1].role != "assistant":
+        follows_answer = bool(joined) and joined[-1].role == "assistant"
+        if message.role != "assistant" or not follows_answer:
             joined.append(message)
-        elif message.trained != joined[-1].trained:
+            continue
+        previous = joined[-1]
+        if message.trained != previous.trained:
             raise RecordError(
                 "two assistant messages in a row are one turn to Mistral, so give them one weight"
             )
-        else:
-            content = "\n\n".join(filter(None, (joined[-1].content, message.content)))
-            joined[-1] = replace(
-                message, content=content, reasoning=joined[-1].reasoning + message.reasoning
-            )
+        content = "\n\n".join(text for text in (previous.content, message.content) if text)
+        reasoning = previous.reasoning + message.reasoning
+        joined[-1] = replace(message, content=content, reasoning=reasoning)
     return joined

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from finetune.errors import UserError, log
 from finetune.hub import UNSTATED_SIZE, ModelFiles, locate_folder
+from finetune.text_files import DamagedFile, read_text
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.files import (
     V1_SIZE,
@@ -19,12 +20,12 @@ from finetune.tokenizer.hf_codec import HfCodec
 
 
 def extension_advice(files: ModelFiles) -> str:
-    old, new = (
-        shlex.quote(files.name),
-        shlex.quote(f"{Path(files.name).name if files.on_hub else files.name}-extended"),
-    )
+    stem = Path(files.name).name if files.on_hub else files.name
+    old = shlex.quote(files.name)
+    new = shlex.quote(f"{stem}-extended")
     return (
-        f"Run `python -m utils.extend_model_vocab --original_model_ckpt {old} --extended_model_ckpt {new}`, "
+        "Run `python -m utils.extend_model_vocab "
+        f"--original_model_ckpt {old} --extended_model_ckpt {new}`, "
         f"then set model_id_or_path to {new}"
     )
 
@@ -35,13 +36,14 @@ def read_template(name: str) -> str:
         return name
     try:
         if Path(name).is_file():
-            return Path(name).read_text(encoding="utf-8-sig")
+            return read_text(Path(name))
         tokenizer = hf_tokenizer(locate_folder(name)[0])
-    except (UserError, UnicodeError) as error:
+    except (UserError, UnicodeError, DamagedFile) as error:
         raise UserError(f"chat_template should be a UTF-8 Jinja file or a model. {error}") from None
     if not tokenizer.chat_template:
         raise UserError(
-            f"chat_template: {name} has no chat template. Choose an instruct model, or a Jinja file."
+            f"chat_template: {name} has no chat template. "
+            "Choose an instruct model, or a Jinja file."
         )
     return tokenizer.get_chat_template()
 
@@ -56,14 +58,20 @@ def open_codec(files: ModelFiles, template: str | None = None, today: date | Non
     else:
         origin = "chat_template" if template else files.name
         codec = HfCodec(as_hf_tokenizer(files), template, today or date.today(), origin)
-        for misfit in codec.misfits() if template else ():
-            log.warning(f"chat_template {misfit}.")
-    # Mistral's versions number the same words differently, so a mismatch would shift every token.
-    if native and (size := files.vocab_size()) not in (codec.size, UNSTATED_SIZE):
-        remedy = (
-            extension_advice(files)
-            if (size, codec.size) == (V1_SIZE, V3_SIZE)
-            else "Use the model's own file"
-        )
-        raise UserError(f"{native} has {codec.size:,} tokens, and the model {size:,}. {remedy}.")
+        if template:
+            for misfit in codec.misfits():
+                log.warning(f"chat_template {misfit}.")
+    if native:
+        _require_same_size(files, native, codec)
     return codec
+
+
+def _require_same_size(files: ModelFiles, native: Path, codec: Codec) -> None:
+    """Mistral's versions number the same words differently, so a mismatch shifts every token."""
+    size = files.vocab_size()
+    if size in (codec.size, UNSTATED_SIZE):
+        return
+    remedy = "Use the model's own file"
+    if size == V1_SIZE and codec.size == V3_SIZE:
+        remedy = extension_advice(files)
+    raise UserError(f"{native} has {codec.size:,} tokens, and the model {size:,}. {remedy}.")

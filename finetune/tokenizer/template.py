@@ -1,28 +1,31 @@
 """Renders a Hugging Face chat template, and checks that it drops nothing."""
 
 import itertools
-from contextlib import suppress
-from dataclasses import replace
 from datetime import date, datetime, time
 from functools import cached_property, lru_cache
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from finetune.errors import UserError, brief
-from finetune.tokenizer.conversation import Call, Conversation, Message, RecordError, SetupError
+from finetune.tokenizer import probes
+from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
 
 _REMEDY = "Set chat_template to a template that supports it"
-_PROBE_SCHEMA = {
-    "type": "object",
-    "properties": {"x": {"type": "string", "description": "x"}},
-    "required": ["x"],
-}
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": "probe_tool", "description": "x", "parameters": _PROBE_SCHEMA},
-}
-# A message without its words: role, has content, number of calls, has reasoning, is trained.
-Shape = tuple[tuple[str, bool, int, bool, bool], ...]
+_PLACEHOLDER = "\ue000"  # a private-use character, which no template writes
+_HEADER_END = 6  # characters by which an answer's header is recognised
+
+
+class Dialect(NamedTuple):
+    """How a template needs tool calls written."""
+
+    short_ids: bool = False
+    text_arguments: bool = False
+    null_content: bool = False
+
+
+class _Verdict(NamedTuple):
+    dropped: str | None
+    keeps_reasoning: bool
 
 
 class Template:
@@ -60,102 +63,87 @@ class Template:
             ) from error
 
     @cached_property
-    def _dialect(self) -> tuple[bool, ...]:
-        """Whether calls need nine-character ids, arguments as text, and null for no content. Found by trying."""
-        call = Call("probe_call", {"x": "x"}, "call_with_a_long_id")
-        result = Message("tool", "x", call_id=call.id, name=call.name)
-        probe = Conversation([Message("user", "x"), Message("assistant", calls=[call]), result])
-        for dialect in sorted(itertools.product((False, True), repeat=3), key=sum):
-            with suppress(RecordError):
-                text = self.render(self.messages(probe, dialect), [_PROBE_TOOL], True)
-                if (
-                    call.name in text and "{'x': 'x'}" not in text
-                ):  # not Python's spelling of the arguments
-                    return dialect
-        return False, False, False
+    def _dialect(self) -> Dialect:
+        """Found by trying, from the plainest on."""
+        for flags in sorted(itertools.product((False, True), repeat=3), key=sum):
+            dialect = Dialect(*flags)
+            messages = self.messages(probes.tool_exchange(), dialect)
+            try:
+                text = self.render(messages, [probes.TOOL], prompt=True)
+            except RecordError:
+                continue
+            writes_python_dict = str(probes.ARGUMENTS) in text
+            if probes.CALL_NAME in text and not writes_python_dict:
+                return dialect
+        return Dialect()
 
     def messages(
-        self, conversation: Conversation, dialect: tuple[bool, ...] | None = None
+        self, conversation: Conversation, dialect: Dialect | None = None
     ) -> list[dict[str, Any]]:
-        has_calls = any(message.calls for message in conversation.messages)
-        short_ids, text_arguments, null_content = dialect or (
-            self._dialect if has_calls else (False,) * 3
-        )
-        conversation = conversation.with_nine_character_ids() if short_ids else conversation
-        messages = [message.as_openai(text_arguments) for message in conversation.messages]
+        if dialect is None:
+            has_calls = any(message.calls for message in conversation.messages)
+            dialect = self._dialect if has_calls else Dialect()
+        if dialect.short_ids:
+            conversation = conversation.with_nine_character_ids()
+        messages = [message.as_openai(dialect.text_arguments) for message in conversation.messages]
         for message in messages:
-            if null_content and not message["content"] and "tool_calls" in message:
+            if dialect.null_content and not message["content"] and "tool_calls" in message:
                 message["content"] = None
             if "reasoning_content" in message:
-                message["thinking"] = message["reasoning"] = message["reasoning_content"]
+                message["thinking"] = message["reasoning_content"]
+                message["reasoning"] = message["reasoning_content"]
         return messages
 
     def turn(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], index: int
     ) -> tuple[str, str]:
         """The inference context of a turn, and the text that the template writes for the turn."""
-        context, whole = (
-            self.render(messages[:index], tools, True),
-            self.render(messages[: index + 1], tools, False),
-        )
+        context = self.render(messages[:index], tools, prompt=True)
+        whole = self.render(messages[: index + 1], tools, prompt=False)
         if whole.startswith(context):
             return context, whole[len(context) :]
-        # The template lays earlier turns out differently once this one follows. Find where this one starts.
-        marked = self.render(
-            [*messages[:index], {"role": "assistant", "content": "\ue000"}], tools, False
-        )
-        header = commonprefix([marked.partition("\ue000")[0], whole]).rstrip()
-        gap = context[len(context.rstrip()) :]
-        if header[-6:] != context.rstrip()[-6:] or not whole.startswith(gap, len(header)):
+
+        # The template lays earlier turns out differently once this one follows. Find where this
+        # one starts, by comparing it with a turn that says something else.
+        placeholder = {"role": "assistant", "content": _PLACEHOLDER}
+        marked = self.render([*messages[:index], placeholder], tools, prompt=False)
+        before_placeholder, _, _ = marked.partition(_PLACEHOLDER)
+        header = commonprefix([before_placeholder, whole]).rstrip()
+        stripped_context = context.rstrip()
+        gap = context[len(stripped_context) :]
+        ends_alike = header[-_HEADER_END:] == stripped_context[-_HEADER_END:]
+        if not ends_alike or not whole.startswith(gap, len(header)):
             raise RecordError(
-                f"the chat template starts an answer with {context[-40:]!r} at inference, and does not write "
-                f"message {index + 1} that way. {_REMEDY}"
+                f"the chat template starts an answer with {context[-40:]!r} at inference, "
+                f"and does not write message {index + 1} that way. {_REMEDY}"
             )
         return context, whole[len(header) + len(gap) :]
 
     def check(self, conversation: Conversation) -> bool:
-        """Raises if the template would drop anything. Returns whether it keeps the trained reasoning."""
-        shape = tuple(
-            (m.role, bool(m.content), len(m.calls), bool(m.reasoning), m.trained)
-            for m in conversation.messages
-        )
-        dropped, keeps_reasoning = self.check_shape(shape, bool(conversation.tools))
-        if dropped:
-            raise SetupError(f"the chat template would drop {dropped}. {_REMEDY}")
-        return keeps_reasoning
+        """Raises if the template would drop anything. Returns whether it keeps the reasoning."""
+        verdict = self.check_shape(probes.shape_of(conversation), bool(conversation.tools))
+        if verdict.dropped:
+            raise SetupError(f"the chat template would drop {verdict.dropped}. {_REMEDY}")
+        return verdict.keeps_reasoning
 
-    def _check_shape(self, shape: Shape, has_tools: bool) -> tuple[str | None, bool]:
-        """Renders a conversation of this shape with a marker in every place, and looks for the markers."""
-        stand_ins, waiting, markers = [], [], []
-        for index, (role, has_content, calls, has_reasoning, _) in enumerate(shape):
-            message = Message(
-                role,
-                f"probe_{index}_text" * has_content,
-                reasoning=f"probe_{index}_why" * has_reasoning,
-            )
-            message.calls = [
-                Call(f"probe_{index}_{n}_call", {"x": "x"}, f"{index:05}{n:04}")
-                for n in range(calls)
-            ]
-            waiting += message.calls
-            if role == "tool":
-                message = replace(message, call_id=waiting[0].id, name=waiting.pop(0).name)
-            what = (
-                "the system prompt"
-                if role == "system"
-                else f"the text of message {index + 1} ({role})"
-            )
-            markers.append(
-                {message.content: what}
-                | {c.name: f"a call in message {index + 1}" for c in message.calls}
-            )
-            stand_ins.append(message)
-        messages, keeps_reasoning = self.messages(Conversation(stand_ins)), True
-        for index in (index for index, entry in enumerate(shape) if entry[-1]):
-            context, answer = self.turn(messages, [_PROBE_TOOL] * has_tools, index)
-            wanted = [(context, {"probe_tool" * has_tools: "the tools"}), (answer, markers[index])]
-            for text, expected in wanted + [(context, earlier) for earlier in markers[:index]]:
-                if lost := [what for marker, what in expected.items() if marker not in text]:
-                    return lost[0], False
-            keeps_reasoning &= stand_ins[index].reasoning in answer
-        return None, keeps_reasoning
+    def _check_shape(self, shape: probes.Shape, has_tools: bool) -> _Verdict:
+        """Renders a conversation of this shape with a marker in every place, and looks for them."""
+        stand_ins = probes.stand_ins(shape)
+        markers = [probes.markers(message, number) for number, message in enumerate(stand_ins, 1)]
+        messages = self.messages(Conversation(stand_ins))
+        tools = [probes.TOOL] if has_tools else []
+        keeps_reasoning = True
+        for index, message in enumerate(stand_ins):
+            if not message.trained:
+                continue
+            context, answer = self.turn(messages, tools, index)
+            if has_tools and probes.TOOL_NAME not in context:
+                return _Verdict(dropped="the tools", keeps_reasoning=False)
+            dropped = probes.missing(markers[index], answer)
+            for earlier in markers[:index]:
+                dropped += probes.missing(earlier, context)
+            if dropped:
+                return _Verdict(dropped=dropped[0], keeps_reasoning=False)
+            if message.reasoning not in answer:
+                keeps_reasoning = False
+        return _Verdict(dropped=None, keeps_reasoning=keeps_reasoning)

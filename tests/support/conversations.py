@@ -4,6 +4,7 @@ from collections import Counter
 from datetime import date
 from functools import cache
 from importlib import resources
+from typing import NamedTuple
 
 import transformers
 from mistral_common.integrations.chat_templates.chat_templates import (
@@ -12,7 +13,7 @@ from mistral_common.integrations.chat_templates.chat_templates import (
 from tokenizers import AddedToken
 
 from finetune.data.records import parse_record
-from finetune.tokenizer.files import from_sentencepiece
+from finetune.tokenizer.conversion import from_sentencepiece
 from finetune.tokenizer.hf_codec import HfCodec
 from finetune.tokenizer.mistral_codec import MistralCodec
 from tests.support import tiny
@@ -27,35 +28,41 @@ LLAMA = [
     "<|python_tag|>",
 ]
 GEMMA = ["<start_of_turn>", "<end_of_turn>"]
-# template: vocabulary, special tokens, BOS, the token that ends a turn, takes a system prompt, takes tools
+
+
+class Family(NamedTuple):
+    """What a chat template expects of its tokenizer, and what it can write."""
+
+    vocabulary: str
+    special: list[str]
+    bos: str | None
+    turn_end: str
+    takes_system: bool = True
+    takes_tools: bool = False
+
+
+_LLAMA = Family("bpe", LLAMA, bos=LLAMA[0], turn_end="<|eot_id|>")
+_CHATML = Family("bpe", CHATML, bos=None, turn_end="<|im_end|>")
+_GEMMA = Family("spm", GEMMA, bos="<s>", turn_end="<end_of_turn>")
+_MISTRAL = Family("spm", [], bos="<s>", turn_end="</s>")
 TEMPLATES = {
-    "llama3": ("bpe", LLAMA, LLAMA[0], "<|eot_id|>", True, False),
-    "llama3_1": ("bpe", LLAMA, LLAMA[0], "<|eot_id|>", True, True),
-    "llama3_2": ("bpe", LLAMA, LLAMA[0], "<|eot_id|>", True, True),
-    "qwen2_5": ("bpe", CHATML, None, "<|im_end|>", True, True),
-    "qwen3": ("bpe", CHATML, None, "<|im_end|>", True, True),
-    "smollm2": ("bpe", CHATML, None, "<|im_end|>", True, False),
-    "gemma": ("spm", GEMMA, "<s>", "<end_of_turn>", False, False),
-    "gemma3": ("spm", GEMMA, "<s>", "<end_of_turn>", True, False),
-    "mistral": ("spm", [], "<s>", "</s>", True, False),
-    "mistral_v2": ("spm", [], "<s>", "</s>", True, False),
-    "mistral_v3": ("spm", [], "<s>", "</s>", False, False),
-    "mistral_medium_3_5": (
-        "spm",
-        ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[ARGS]"],
-        "<s>",
-        "</s>",
-        True,
-        True,
+    "llama3": _LLAMA,
+    "llama3_1": _LLAMA._replace(takes_tools=True),
+    "llama3_2": _LLAMA._replace(takes_tools=True),
+    "qwen2_5": _CHATML._replace(takes_tools=True),
+    "qwen3": _CHATML._replace(takes_tools=True),
+    "smollm2": _CHATML,
+    "gemma": _GEMMA._replace(takes_system=False),
+    "gemma3": _GEMMA,
+    "mistral": _MISTRAL,
+    "mistral_v2": _MISTRAL,
+    "mistral_v3": _MISTRAL._replace(takes_system=False),
+    "mistral_medium_3_5": _MISTRAL._replace(
+        special=["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[ARGS]"], takes_tools=True
     ),
-    "from-mistral-common": ("spm", [], "<s>", "</s>", True, True),
-    "phi3": (
-        "spm",
-        ["<|user|>", "<|assistant|>", "<|system|>", "<|end|>"],
-        None,
-        "<|end|>",
-        True,
-        False,
+    "from-mistral-common": _MISTRAL._replace(takes_tools=True),
+    "phi3": Family(
+        "spm", ["<|user|>", "<|assistant|>", "<|system|>", "<|end|>"], bos=None, turn_end="<|end|>"
     ),
 }
 SCHEMA = {
@@ -106,26 +113,25 @@ TOOL_CHAT = [
 
 
 def template_text(name):
-    if (
-        name == "from-mistral-common"
-    ):  # it moves the system prompt and the tools, and checks call ids
+    if name == "from-mistral-common":
+        # It moves the system prompt and the tools, and checks call ids.
         return convert_tokenizer_to_chat_template(tiny.mistral_file(tiny.V3))
     return (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
 @cache
 def reference(name):
-    vocabulary, special, bos, end, *_ = TEMPLATES[name]
-    if vocabulary == "bpe":
+    family = TEMPLATES[name]
+    if family.vocabulary == "bpe":
         tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM)
     else:
         tokenizer = from_sentencepiece(tiny.mistral_file(tiny.V3))
-    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in special])
-    tokenizer.bos_token, tokenizer.pad_token, tokenizer.chat_template = (
-        bos,
-        end,
-        template_text(name),
+    tokenizer.add_tokens(
+        [AddedToken(token, special=True, normalized=False) for token in family.special]
     )
+    tokenizer.bos_token = family.bos
+    tokenizer.pad_token = family.turn_end
+    tokenizer.chat_template = template_text(name)
     return tokenizer
 
 
@@ -140,7 +146,7 @@ def mistral_codec(name):
 
 
 def turns(codec, record, notes=None):
-    """(context, target) of each trained turn, read back from the samples that training would get."""
+    """(context, target) of each trained turn, read back from the samples for training."""
     samples = codec.samples(parse_record(record, {}), Counter() if notes is None else notes)
     return [
         (sample.tokens[:start], sample.tokens[start:stop])

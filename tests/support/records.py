@@ -4,7 +4,8 @@ import copy
 
 FUNCTION = {"name": "add", "description": "Adds", "parameters": {"type": "object"}}
 TOOL = {"type": "function", "function": FUNCTION}
-ASK, ANSWER = {"role": "user", "content": "1+2?"}, {"role": "assistant", "content": "3"}
+ASK = {"role": "user", "content": "1+2?"}
+ANSWER = {"role": "assistant", "content": "3"}
 CALL = {"name": "add", "arguments": '{"a": "it\'s"}'}
 
 JUNK = [

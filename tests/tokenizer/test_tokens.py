@@ -10,9 +10,11 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from finetune.data.records import parse_record
+from finetune.errors import UserError
 from finetune.tokenizer.conversation import RecordError, SetupError
-from finetune.tokenizer.files import from_sentencepiece
+from finetune.tokenizer.conversion import from_sentencepiece
 from finetune.tokenizer.hf_codec import HfCodec
+from finetune.tokenizer.opening import read_template
 from tests.support import tiny
 from tests.support.conversations import (
     CHAT,
@@ -28,9 +30,13 @@ from tests.support.conversations import (
 )
 
 MISTRAL = [
-    tiny.V1, "mistral_instruct_tokenizer_240216.model.v2", tiny.V3, "mistral_instruct_tokenizer_241114.model.v7",
-    "tekken_240718.json", "tekken_240911.json",
-]  # fmt: skip
+    tiny.V1,
+    "mistral_instruct_tokenizer_240216.model.v2",
+    tiny.V3,
+    "mistral_instruct_tokenizer_241114.model.v7",
+    "tekken_240718.json",
+    "tekken_240911.json",
+]
 
 
 def assert_only_the_answer(text, message, end):
@@ -58,33 +64,34 @@ def trained_indices(messages):
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("with_tools", [False, True])
 def test_hugging_face_templates(name, with_tools):
-    _, _, bos, end, takes_system, takes_tools = TEMPLATES[name]
-    messages, tools = (TOOL_CHAT, TOOLS) if with_tools else (CHAT, None)
-    messages = messages if takes_system else messages[1:]
-    if with_tools and not takes_tools:
+    family = TEMPLATES[name]
+    messages = TOOL_CHAT if with_tools else CHAT
+    tools = TOOLS if with_tools else None
+    if not family.takes_system:
+        messages = messages[1:]
+    if with_tools and not family.takes_tools:
         with pytest.raises(RecordError, match="chat_template"):
             turns(hf_codec(name), {"messages": messages, "tools": tools})
         return
-    tokenizer, found = (
-        reference(name),
-        turns(hf_codec(name), {"messages": messages, "tools": tools}),
-    )
+    tokenizer = reference(name)
+    found = turns(hf_codec(name), {"messages": messages, "tools": tools})
     for index, (context, target) in zip(trained_indices(messages), found, strict=True):
-        assert (
-            context
-            == tokenizer.apply_chat_template(
-                messages[:index], tools=tools, add_generation_prompt=True
-            )["input_ids"]
+        expected = tokenizer.apply_chat_template(
+            messages[:index], tools=tools, add_generation_prompt=True
         )
-        assert not bos or (context[0] == tokenizer.bos_token_id and context.count(context[0]) == 1)
-        assert_only_the_answer(tokenizer.decode(target), messages[index], end)
+        assert context == expected["input_ids"]
+        if family.bos:
+            assert context[0] == tokenizer.bos_token_id and context.count(context[0]) == 1
+        assert_only_the_answer(tokenizer.decode(target), messages[index], family.turn_end)
 
 
 @pytest.mark.parametrize("name", MISTRAL)
 @pytest.mark.parametrize("with_tools", [False, True])
 def test_mistral_tokenizers(name, with_tools):
-    messages, tools = (TOOL_CHAT, TOOLS) if with_tools else (CHAT, None)
-    codec, library = mistral_codec(name), MistralTokenizer.from_file(tiny.mistral_file(name))
+    messages = TOOL_CHAT if with_tools else CHAT
+    tools = TOOLS if with_tools else None
+    codec = mistral_codec(name)
+    library = MistralTokenizer.from_file(tiny.mistral_file(name))
     if with_tools and name == tiny.V1:
         with pytest.raises(SetupError, match="Extend it"):
             turns(codec, {"messages": messages, "tools": tools})
@@ -166,7 +173,8 @@ def test_text_before_a_call_is_written_as_v7_writes_it():
         "messages": [TOOL_CHAT[1], said("assistant", "Let me look."), *TOOL_CHAT[2:5]],
         "tools": TOOLS,
     }
-    v3, v7 = mistral_codec(tiny.V3), mistral_codec(MISTRAL[3])
+    v3 = mistral_codec(tiny.V3)
+    v7 = mistral_codec(MISTRAL[3])
     (_, first), (context, _) = turns(v3, record, notes := Counter())
     assert first == turns(v7, record)[0][1] and "Let me look.[TOOL_CALLS]" in v3.decode(context)
     assert notes["text_before_call"] == 1
@@ -205,7 +213,8 @@ def test_a_template_that_drops_something_is_an_error(source, lost):
 
 
 def test_an_answer_never_changes_the_contexts_last_token():
-    codec, messages = hf_codec("smollm2"), [CHAT[1], said("assistant", "\n\n  indented")]
+    codec = hf_codec("smollm2")
+    messages = [CHAT[1], said("assistant", "\n\n  indented")]
     ((context, target),) = turns(codec, {"messages": messages})
     assert (
         context
@@ -234,3 +243,15 @@ def test_pairs_are_joined_plainly_without_a_template():
     assert codec.text("<s>Hi").count(1) == 1
     with pytest.raises(SetupError, match="no chat template"):
         turns(codec, {"messages": CHAT})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "a.jinja").write_bytes("Café\r\n{{ x }}".encode(encoding))
+    assert read_template(str(tmp_path / "a.jinja")) == "Café\n{{ x }}"
+
+
+def test_a_template_file_in_a_legacy_encoding_is_refused(tmp_path):
+    (tmp_path / "a.jinja").write_bytes("Café {{ x }}".encode("cp1252"))
+    with pytest.raises(UserError, match="UTF-8 Jinja file"):
+        read_template(str(tmp_path / "a.jinja"))
