@@ -1,43 +1,18 @@
-"""Checks a config's data without any weights, and shows what is trained. Exits 1 if a record is bad."""
+"""Checks a config's data without any weights, and shows what is trained.
+
+Exits 1 if a record is bad.
+"""
 
 import argparse
-import itertools
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from finetune import command
 from finetune.config.parsing import load_config
-from finetune.errors import UserError, log, printable
+from finetune.errors import UserError, log
 from utils._arguments import number
 
-if TYPE_CHECKING:
-    from finetune.data.dataset import Dataset
-    from finetune.tokenizer.codec import Codec
 
-
-def _show(data: "Dataset", codec: "Codec", count: int) -> None:
-    from finetune.data.packing import Part
-    from finetune.data.statistics import marked_text
-
-    colour = sys.stdout.isatty()
-    print("Trained tokens stand between ⟦ and ⟧.")
-    for part in data.train + data.evaluation:
-        for row in part.rows[:count]:
-            sample = Part(part.source, part.entry, row[None])
-            print(
-                f"\n--- {printable(sample.places()[0])}: {sample.tokens} tokens, {sample.targets} trained"
-            )
-            for text, trained in marked_text(codec, *sample.samples()[0]):
-                text = f"⟦{printable(text)}⟧" if trained else printable(text)
-                print(
-                    f"\x1b[{'1;32' if trained else '2'}m{text}\x1b[0m" if colour else text, end=""
-                )
-            print()
-    print()
-
-
-def main(arguments: list[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Config keys can be overridden.", allow_abbrev=False
     )
@@ -56,42 +31,58 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--create_corrected", action="store_true", help="write the good records to FILE.corrected"
     )
-    args, overrides = parser.parse_known_args(arguments)
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    args, overrides = _parser().parse_known_args(arguments)
     config = load_config(args.train_yaml, overrides)
 
     from finetune.data import reports
     from finetune.data.dataset import Dataset
+    from finetune.data.preview import show_samples
     from finetune.data.statistics import statistics, summary_lines
     from finetune.hub import locate
     from finetune.parallel.layout import Layout
     from finetune.tokenizer.opening import open_codec, read_template
 
-    layout, files = Layout.of(config, args.devices), locate(config.model_id_or_path)
-    codec = open_codec(files, read_template(config.chat_template) if config.chat_template else None)
+    layout = Layout.of(config, args.devices)
+    files = locate(config.model_id_or_path)
+    template = read_template(config.chat_template) if config.chat_template else None
+    codec = open_codec(files, template)
     data = Dataset.prepare(config, codec, strict=False)
     if args.show:
-        _show(data, codec, args.show)
-    errors = data.skipped(None)
+        show_samples(data, codec, args.show)
+    errors = data.skipped(limit=None)
     try:
         data.check(files, files.vocab_size())
     except UserError as error:
         errors.append(str(error))
-    stats = statistics(data, max(layout.data, 1) * config.num_microbatches)
-    for line in itertools.chain(errors, summary_lines(stats)):
+    stats = statistics(data, packs_per_step=max(layout.data, 1) * config.num_microbatches)
+    for line in errors + summary_lines(stats):
         log.info(line)
     log.info(
-        f"On {layout.world} device(s): {stats['steps']:,} steps of {stats['packs_per_step']} pack(s)."
+        f"On {layout.world} device(s): "
+        f"{stats['steps']:,} steps of {stats['packs_per_step']} pack(s)."
     )
     for warning in stats["warnings"]:
         log.warning(warning)
     if args.save_reports:
         reports.save_reports(
-            data, stats, errors, args.error_report_txt, args.train_stats_json, args.train_yaml
+            data,
+            stats,
+            errors,
+            errors_path=args.error_report_txt,
+            stats_path=args.train_stats_json,
+            config_file=args.train_yaml,
         )
     if args.create_corrected:
         reports.write_corrected(data)
-    log.info(f"{len(errors):,} error(s)." if errors else "No errors.")
-    return int(bool(errors))
+    if errors:
+        log.info(f"{len(errors):,} error(s).")
+        return 1
+    log.info("No errors.")
+    return 0
 
 
 if __name__ == "__main__":

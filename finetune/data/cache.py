@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from finetune import tokenizer
-from finetune.data.encoding import INDEX, TARGET_BIT, Options, Problem, encode_files
+from finetune.data.encoding import INDEX, TARGET_BIT, Encoded, Options, Problem, encode_files
 from finetune.data.sources import suffix_of
 from finetune.errors import UserError, log
 from finetune.files import atomic, cache_root, file_digest, read_json, remove, write_json
 from finetune.tokenizer.codec import Codec
 
 _FILES = ("tokens.bin", "index.bin", "problems.jsonl")
+_PACKAGE = Path(__file__).parents[1]
+_TOKENIZING_CODE = ("data/**/*.py", "tokenizer/**/*.py", "text_files.py")
+_ANNOUNCED_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class TokenCache:
 
     def problems(self) -> Iterator[Problem]:
         with (self.folder / "problems.jsonl").open() as lines:
-            yield from (Problem(*json.loads(line)) for line in lines)
+            for line in lines:
+                yield Problem(*json.loads(line))
 
     def is_whole(self) -> bool:
         try:
@@ -66,7 +69,7 @@ class TokenCache:
             return False
 
     def fill(self, write: Callable[[Path], None]) -> None:
-        """Calls `write` unless the entry is there. A second run waits for the first, then uses its work."""
+        """Calls `write` unless the entry is there. A second run waits for the first one's work."""
         if self.is_whole():
             return
         try:
@@ -84,11 +87,57 @@ class TokenCache:
                     write(partial)
 
 
+def code_digest(package: Path) -> str:
+    """Of all the code in `package` that can change tokens."""
+    digests = []
+    for pattern in _TOKENIZING_CODE:
+        for path in sorted(package.glob(pattern)):
+            digests.append(file_digest(path))
+    return "".join(digests)
+
+
 @cache
-def _code_digest() -> str:
-    """Tokens that another release made are not reused."""
-    folders = [Path(__file__).parent, Path(tokenizer.__file__).parent]
-    return "".join(file_digest(path) for folder in folders for path in sorted(folder.glob("*.py")))
+def _own_code_digest() -> str:
+    return code_digest(_PACKAGE)
+
+
+def _key(codec: Codec, options: Options, files: tuple[Path, ...]) -> str:
+    """It covers the code, so that tokens which another release made are not reused."""
+    contents = [(suffix_of(path), file_digest(path)) for path in files]
+    inputs = (_own_code_digest(), codec.identity, options, contents)
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+
+def _write_entry(
+    folder: Path,
+    codec: Codec,
+    chunks: Iterable[Encoded],
+    on_problems: Callable[[list[Problem]], None],
+) -> None:
+    notes: Counter[str] = Counter()
+    largest_possible = max(codec.size, *codec.added.values(), 0)
+    is_used = np.zeros(largest_possible + 1, bool)
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "index.bin").open("wb") as index,
+        (folder / "problems.jsonl").open("w") as problems,
+    ):
+        for chunk in chunks:
+            on_problems(chunk.problems)
+            tokens.write(chunk.tokens.data)
+            index.write(chunk.index.tobytes())
+            for problem in chunk.problems:
+                problems.write(json.dumps(astuple(problem)) + "\n")
+                notes["bad"] += 1
+            notes += chunk.notes
+            is_used[chunk.tokens & ~TARGET_BIT] = True
+    summary = {
+        "notes": notes,
+        "largest_token": int(np.flatnonzero(is_used).max(initial=0)),
+        "special_used": {text: token for text, token in codec.added.items() if is_used[token]},
+        "sizes": {name: (folder / name).stat().st_size for name in _FILES},
+    }
+    write_json(folder / "summary.json", summary)
 
 
 def tokenized(
@@ -101,41 +150,15 @@ def tokenized(
     for path in files:
         if not path.is_file():
             raise UserError(f"{path} is not a regular file. Save the data to one first.")
-    contents = [(suffix_of(path), file_digest(path)) for path in files]
-    entry = TokenCache(
-        hashlib.sha256(
-            repr((_code_digest(), codec.identity, options, contents)).encode()
-        ).hexdigest()[:32]
-    )
+    entry = TokenCache(_key(codec, options, files))
 
     def write(folder: Path) -> None:
-        if (size := sum(path.stat().st_size for path in files)) > 2**24:
+        size = sum(path.stat().st_size for path in files)
+        if size > _ANNOUNCED_BYTES:
             log.info(
                 f"Tokenizing {size / 1e6:,.0f} MB. The result is kept in {entry.folder.parent}."
             )
-        notes, used = Counter[str](), np.zeros(max(codec.size, *codec.added.values(), 0) + 1, bool)
-        tokens_path, index_path, problems_path = (folder / name for name in _FILES)
-        with (
-            tokens_path.open("wb") as tokens,
-            index_path.open("wb") as index,
-            problems_path.open("w") as problems,
-        ):
-            for chunk in encode_files(codec, options, files):
-                on_problems(chunk.problems)
-                tokens.write(chunk.tokens.data)
-                index.write(chunk.index.tobytes())
-                problems.writelines(
-                    json.dumps(astuple(problem)) + "\n" for problem in chunk.problems
-                )
-                notes += chunk.notes + Counter(bad=len(chunk.problems))
-                used[chunk.tokens & ~TARGET_BIT] = True
-        summary = {
-            "notes": notes,
-            "largest_token": int(np.flatnonzero(used).max(initial=0)),
-            "special_used": {text: token for text, token in codec.added.items() if used[token]},
-            "sizes": {name: (folder / name).stat().st_size for name in _FILES},
-        }
-        write_json(folder / "summary.json", summary)
+        _write_entry(folder, codec, encode_files(codec, options, files), on_problems)
 
     entry.fill(write)
     return entry

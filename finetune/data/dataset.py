@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -29,14 +30,51 @@ def describe(source: Source, problem: Problem) -> str:
 
 
 def _stop_on(config: Config, source: Source, problems: Iterable[Problem]) -> None:
-    found = list(
-        itertools.islice((p for p in problems if p.fatal or config.data.on_error == "stop"), LISTED)
-    )
-    if fatal := [problem for problem in found if problem.fatal]:
-        raise UserError(describe(source, fatal[0]))
-    if found:
-        remedy = "Mend these, or set data.on_error: skip. `python -m utils.validate_data` lists every bad record."
-        raise UserError("\n".join([*(describe(source, problem) for problem in found), remedy]))
+    lines = []
+    for problem in problems:
+        if problem.fatal:
+            raise UserError(describe(source, problem))
+        if config.data.on_error == "stop":
+            lines.append(describe(source, problem))
+        if len(lines) == LISTED:
+            break
+    if lines:
+        lines.append(
+            "Mend these, or set data.on_error: skip. "
+            "`python -m utils.validate_data` lists every bad record."
+        )
+        raise UserError("\n".join(lines))
+
+
+def _ignore(problems: Iterable[Problem]) -> None:
+    pass
+
+
+def _why_no_targets(notes: dict[str, int]) -> str:
+    if notes.get("truncated") or notes.get("skipped_long"):
+        return "the answers don't fit in seq_len. Raise it"
+    if not notes.get("records"):
+        return "it holds no records. Check the file"
+    return "every record is bad, or has weight 0. `python -m utils.validate_data` shows which"
+
+
+def _check_source(source: Source, entry: TokenCache, files: ModelFiles, vocab_size: int) -> None:
+    if not len(entry.index):
+        cause = _why_no_targets(entry.summary["notes"])
+        raise UserError(f"{source.name} has no target tokens: {cause}.")
+    largest = entry.summary["largest_token"]
+    if largest >= vocab_size:
+        advice = "Use the model's own tokenizer"
+        if vocab_size == V1_SIZE:
+            advice = extension_advice(files)
+        raise UserError(
+            f"{source.name} needs token {largest}, and the model has only {vocab_size:,}. {advice}."
+        )
+
+
+def _fingerprint(part: Part) -> str:
+    content = part.column("digest").tobytes() + part.column("record").tobytes()
+    return f"{len(part.rows)} samples {hashlib.sha256(content).hexdigest()[:12]}"
 
 
 @dataclass
@@ -46,52 +84,46 @@ class Dataset:
 
     @staticmethod
     def prepare(config: Config, codec: Codec, strict: bool = True) -> "Dataset":
-        """With `strict`, stops at the first bad records and leaves out evaluation data that won't be used."""
+        """`strict` stops at the first bad records, and leaves out unused evaluation data."""
         data = config.data
         options = Options(
-            config.seq_len, data.too_long, data.columns, data.instruct.dynamic_chunk_fn_call
+            seq_len=config.seq_len,
+            too_long=data.too_long,
+            columns=data.columns,
+            every_tool_turn=data.instruct.dynamic_chunk_fn_call,
         )
         sources = []
-        for source in sources_of(data, config.evaluates or not strict):
-            check = partial(_stop_on, config, source) if strict else lambda _: None
-            entry = tokenized(codec, options, source.files, check)
-            check(entry.problems())  # type: ignore[arg-type]
+        for source in sources_of(data, with_eval=config.evaluates or not strict):
+            on_problems = partial(_stop_on, config, source) if strict else _ignore
+            entry = tokenized(codec, options, source.files, on_problems)
+            on_problems(entry.problems())  # an entry from the cache has reported none yet
             sources.append((source, entry))
         return Dataset(config, sources)
 
     def check(self, files: ModelFiles, vocab_size: int) -> None:
-        for ours, theirs in self.config.data.columns.items():
-            found = any(f"column {ours}" in entry.summary["notes"] for _, entry in self.sources)
-            if not found and ours not in ("role", "content"):  # those two name a message's fields
-                raise UserError(
-                    f"data.columns.{ours}: no record has a field named {brief(theirs, 60)}. Check the name."
-                )
+        self._check_columns()
         for source, entry in self.sources:
-            if not len(entry.index):
-                notes = entry.summary["notes"]
-                cause = "every record is bad, or has weight 0. `python -m utils.validate_data` shows which"
-                if notes.get("truncated") or notes.get("skipped_long"):
-                    cause = "the answers don't fit in seq_len. Raise it"
-                elif not notes.get("records"):
-                    cause = "it holds no records. Check the file"
-                raise UserError(f"{source.name} has no target tokens: {cause}.")
-            if (largest := entry.summary["largest_token"]) >= vocab_size:
-                advice = (
-                    extension_advice(files)
-                    if vocab_size == V1_SIZE
-                    else "Use the model's own tokenizer"
-                )
-                raise UserError(
-                    f"{source.name} needs token {largest}, and the model has only {vocab_size:,}. {advice}."
-                )
+            _check_source(source, entry, files, vocab_size)
         if self.config.num_epochs and len({part.source.weight for part in self.train}) > 1:
             raise UserError(
-                "num_epochs trains each sample equally often, so sources can't be weighted. Use max_steps."
+                "num_epochs trains each sample equally often, so sources can't be weighted. "
+                "Use max_steps."
             )
         if not self.train:
             raise UserError(
-                "data.eval_fraction leaves nothing to train on. Give more data, or evaluation files."
+                "data.eval_fraction leaves nothing to train on. "
+                "Give more data, or evaluation files."
             )
+
+    def _check_columns(self) -> None:
+        for ours, theirs in self.config.data.columns.items():
+            if ours in ("role", "content"):  # these name a message's fields, not a record's
+                continue
+            if not any(f"column {ours}" in entry.summary["notes"] for _, entry in self.sources):
+                raise UserError(
+                    f"data.columns.{ours}: no record has a field named {brief(theirs, 60)}. "
+                    "Check the name."
+                )
 
     @cached_property
     def _held_out(self) -> np.ndarray:
@@ -99,18 +131,20 @@ class Dataset:
         config = self.config
         if not (config.data.eval_fraction and config.evaluates):
             return np.zeros(0, np.uint64)
-        digests = np.unique(
-            np.concatenate([e.index["digest"] for s, e in self.sources if not s.is_eval])
-        )
+        by_source = [entry.index["digest"] for source, entry in self.sources if not source.is_eval]
+        digests = np.unique(np.concatenate(by_source))
         count = max(round(config.data.eval_fraction * len(digests)), 1)
-        return digests[packing.scramble(digests, config.seed).argsort()[:count]]
+        order = packing.scramble(digests, config.seed).argsort()
+        return digests[order[:count]]
 
     def _parts(self, for_eval: bool) -> list[Part]:
         parts = []
         for source, entry in self.sources:
             is_eval = np.isin(entry.index["digest"], self._held_out) | source.is_eval
-            parts.append(Part(source, entry, np.flatnonzero(is_eval == for_eval)))
-        return [part for part in parts if len(part.rows)]
+            rows = np.flatnonzero(is_eval == for_eval)
+            if len(rows):
+                parts.append(Part(source, entry, rows))
+        return parts
 
     @cached_property
     def train(self) -> list[Part]:
@@ -123,61 +157,50 @@ class Dataset:
     @cached_property
     def _epochs(self) -> list[Pack]:
         config = self.config
-        return list(
-            packing.whole_epochs(self.train, config.pack_size, config.seed, config.num_epochs or 0)
-        )
+        epochs = config.num_epochs or 0
+        return list(packing.whole_epochs(self.train, config.pack_size, config.seed, epochs))
 
     def packs(self) -> Iterator[Pack]:
-        config = self.config
-        return (
-            iter(self._epochs)
-            if config.num_epochs
-            else packing.weighted(self.train, config.pack_size, config.seed)
-        )
+        if self.config.num_epochs:
+            return iter(self._epochs)
+        return packing.weighted(self.train, self.config.pack_size, self.config.seed)
 
     def eval_packs(self) -> list[Pack]:
-        return [
-            pack
-            for part in self.evaluation
-            for pack in packing.epoch_packs(part, self.config.pack_size)
-        ]
+        packs: list[Pack] = []
+        for part in self.evaluation:
+            packs.extend(packing.epoch_packs(part, self.config.pack_size))
+        return packs
 
     def steps(self, packs_per_step: int) -> int:
         if self.config.num_epochs:
-            return -(-len(self._epochs) // packs_per_step)
+            return math.ceil(len(self._epochs) / packs_per_step)
         return self.config.max_steps or DEFAULT_STEPS
 
+    def _bad_records(self) -> Iterator[str]:
+        for source, entry in self.sources:
+            for problem in entry.problems():
+                yield describe(source, problem)
+
     def skipped(self, limit: int | None = LISTED) -> list[str]:
-        bad = (
-            describe(source, problem)
-            for source, entry in self.sources
-            for problem in entry.problems()
-        )
-        return list(itertools.islice(bad, limit))
+        return list(itertools.islice(self._bad_records(), limit))
 
     def special_used(self) -> dict[str, int]:
-        return {
-            text: token
-            for _, entry in self.sources
-            for text, token in entry.summary["special_used"].items()
-        }
+        used: dict[str, int] = {}
+        for _, entry in self.sources:
+            used.update(entry.summary["special_used"])
+        return used
 
     def identity(self) -> dict[str, list[str]]:
         """Changes with the tokens, but not with where the files lie or how they are saved."""
-
-        def digest(part: Part) -> str:
-            content = hashlib.sha256(
-                part.column("digest").tobytes() + part.column("record").tobytes()
-            ).hexdigest()
-            return f"{len(part.rows)} samples {content[:12]}"
-
-        train = [
-            f"{digest(p)}, weight {p.source.weight:g}{', shuffled' * p.source.shuffle}"
-            for p in self.train
-        ]
+        train = []
+        for part in self.train:
+            description = f"{_fingerprint(part)}, weight {part.source.weight:g}"
+            if part.source.shuffle:
+                description += ", shuffled"
+            train.append(description)
         return {
             "training data": train,
-            "evaluation data": [digest(part) for part in self.evaluation],
+            "evaluation data": [_fingerprint(part) for part in self.evaluation],
         }
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:

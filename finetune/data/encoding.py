@@ -1,34 +1,51 @@
 """Tokenizes a source's records, in chunks, on every core."""
 
 import hashlib
-import itertools
-import multiprocessing
 import os
-import signal
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from finetune.data.reading import Raw, decoded, read_file
+from finetune.data.formats.rows import Raw
+from finetune.data.reading import decoded, read_file
 from finetune.data.records import parse_record
 from finetune.data.values import clean_name
+from finetune.data.workers import map_in_workers, worker_count
 from finetune.tokenizer.codec import Codec, Sample
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
 
 TARGET_BIT = np.uint32(1 << 31)
-# The pieces of a long text count apart, in shuffling and in the digest. A conversation's samples are all piece 0.
 INDEX = np.dtype(
-    [(name, "<i4") for name in ("length", "targets", "file", "piece")]
-    + [("line", "<i8"), ("record", "<i8"), ("digest", "<u8")]
+    [
+        ("length", "<i4"),
+        ("targets", "<i4"),
+        ("file", "<i4"),
+        ("piece", "<i4"),
+        ("line", "<i8"),
+        ("record", "<i8"),
+        ("digest", "<u8"),
+    ]
 )
-_CHUNK_CHARACTERS = 2**19
-_MAX_WORKERS = 32
+CHUNK_CHARACTERS = 2**19
 
 Chunk = list[tuple[int, int, int, Raw]]  # record number, file number, line, record
+
+
+class _IndexRow(NamedTuple):
+    """One sample, in the order of INDEX."""
+
+    length: int
+    targets: int
+    file: int
+    piece: int
+    line: int
+    record: int
+    digest: int
 
 
 @dataclass(frozen=True)
@@ -56,127 +73,149 @@ class Encoded:
     problems: list[Problem] = field(default_factory=list)
 
 
+def _split(tokens: list[int], limit: int) -> list[Sample]:
+    """The pieces overlap by a token, so that each token is a target once."""
+    samples = []
+    for start in range(0, len(tokens) - 1, limit - 1):
+        piece = tokens[start : start + limit]
+        samples.append(Sample(piece, [(1, len(piece))]))
+    return samples
+
+
+def _truncated(sample: Sample, limit: int) -> Sample:
+    spans = [(start, min(stop, limit)) for start, stop in sample.spans if start < limit]
+    return Sample(sample.tokens[:limit], spans)
+
+
 def _fit(
     item: Conversation | str, samples: list[Sample], options: Options, notes: Counter[str]
 ) -> list[Sample]:
-    limit, longest = options.seq_len, max((len(sample.tokens) for sample in samples), default=0)
+    limit = options.seq_len
+    longest = max((len(sample.tokens) for sample in samples), default=0)
     if longest <= limit:
         return samples
-    if isinstance(item, str):  # pieces overlap by a token, so that each token is a target once
+    if isinstance(item, str):
         notes["split"] += 1
-        pieces = [
-            samples[0].tokens[start : start + limit] for start in range(0, longest - 1, limit - 1)
-        ]
-        return [Sample(piece, [(1, len(piece))]) for piece in pieces]
+        return _split(samples[0].tokens, limit)
     if options.too_long == "stop":
         raise SetupError(
-            f"it has {longest:,} tokens, and seq_len is {limit:,}. Raise seq_len, or change data.too_long"
+            f"it has {longest:,} tokens, and seq_len is {limit:,}. "
+            "Raise seq_len, or change data.too_long"
         )
-    notes["skipped_long" if options.too_long == "skip" else "truncated"] += 1
-    cut = [
-        Sample(s.tokens[:limit], [(a, min(b, limit)) for a, b in s.spans if a < limit])
-        for s in samples
-    ]
-    return [] if options.too_long == "skip" else cut
+    if options.too_long == "skip":
+        notes["skipped_long"] += 1
+        return []
+    notes["truncated"] += 1
+    return [_truncated(sample, limit) for sample in samples]
+
+
+def _has_targets(sample: Sample) -> bool:
+    return any(start < stop for start, stop in sample.spans)
 
 
 def _marked(sample: Sample) -> np.ndarray:
-    array = np.array(sample.tokens[: sample.spans[-1][1]], np.uint32)
+    """The tokens up to the last target, with TARGET_BIT on each target."""
+    _, end = sample.spans[-1]
+    array = np.array(sample.tokens[:end], np.uint32)
     for start, stop in sample.spans:
         array[start:stop] |= TARGET_BIT
     return array
 
 
+def _note_columns(fields: Any, columns: dict[str, str], notes: Counter[str]) -> None:
+    """Counts the uses of each of data.columns, so that a misspelt one can be reported."""
+    if not columns or not isinstance(fields, dict):
+        return
+    names = set(map(clean_name, fields))
+    for ours, theirs in columns.items():
+        if clean_name(theirs) in names:
+            notes[f"column {ours}"] += 1
+
+
+def _encode_record(
+    codec: Codec, options: Options, raw: Raw, notes: Counter[str]
+) -> list[list[np.ndarray]]:
+    """The record's samples, grouped in the pieces that are shuffled and held out whole."""
+    fields = decoded(raw)
+    _note_columns(fields, options.columns, notes)
+    item = parse_record(fields, options.columns, options.every_tool_turn)
+    whole = codec.samples(item, notes)
+    samples = _fit(item, whole, options, notes)
+
+    if isinstance(item, str):
+        notes["texts"] += 1
+    elif item.trimmed:
+        notes["trimmed"] += 1
+    if whole and not samples:  # too long, and counted as that
+        return []
+    arrays = [_marked(sample) for sample in samples if _has_targets(sample)]
+    if not arrays:
+        notes["targetless"] += 1
+    if isinstance(item, str):
+        return [[array] for array in arrays]
+    return [arrays]
+
+
+def _digest(arrays: list[np.ndarray]) -> int:
+    content = b"".join(array.tobytes() for array in arrays)
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
+
+
 def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
-    notes, problems, arrays, rows = Counter[str](), [], [np.zeros(0, np.uint32)], []
+    notes: Counter[str] = Counter()
+    problems = []
+    arrays = [np.zeros(0, np.uint32)]
+    rows = []
     for record, file, line, raw in chunk:
         notes["records"] += 1
         try:
-            fields = decoded(raw)
-            if options.columns and isinstance(fields, dict):
-                names = set(map(clean_name, fields))
-                notes.update(
-                    f"column {ours}"
-                    for ours, theirs in options.columns.items()
-                    if clean_name(theirs) in names
-                )
-            item = parse_record(fields, options.columns, options.every_tool_turn)
-            whole = codec.samples(item, notes)
-            samples = _fit(item, whole, options, notes)
+            pieces = _encode_record(codec, options, raw, notes)
         except RecordError as error:
-            problems.append(Problem(record, file, line, str(error), isinstance(error, SetupError)))
+            fatal = isinstance(error, SetupError)
+            problems.append(Problem(record, file, line, cause=str(error), fatal=fatal))
             continue
-        notes["trimmed"] += isinstance(item, Conversation) and item.trimmed
-        notes["texts"] += isinstance(item, str)
-        if whole and not samples:
-            continue
-        kept = [
-            _marked(sample)
-            for sample in samples
-            if any(start < stop for start, stop in sample.spans)
-        ]
-        notes["targetless"] += not kept
-        arrays += kept
-        for piece, group in enumerate(
-            [[array] for array in kept] if isinstance(item, str) else [kept]
-        ):
-            content = b"".join(array.tobytes() for array in group)
-            digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
-            rows += [
-                (len(a), np.count_nonzero(a >= TARGET_BIT), file, piece, line, record, digest)
-                for a in group
-            ]
+        for piece, samples in enumerate(pieces):
+            digest = _digest(samples)
+            for sample in samples:
+                row = _IndexRow(
+                    length=len(sample),
+                    targets=int(np.count_nonzero(sample >= TARGET_BIT)),
+                    file=file,
+                    piece=piece,
+                    line=line,
+                    record=record,
+                    digest=digest,
+                )
+                rows.append(row)
+                arrays.append(sample)
     return Encoded(np.concatenate(arrays), np.array(rows, INDEX), notes, problems)
 
 
 def _chunks(files: tuple[Path, ...], columns: dict[str, str]) -> Iterator[Chunk]:
+    """At least one, which may be empty."""
     chunk: Chunk = []
-    size, numbers = 0, itertools.count()
+    characters = 0
+    record = 0
     for file, path in enumerate(files):
         for line, raw in read_file(path, columns):
-            chunk.append((next(numbers), file, line, raw))
-            size += len(raw if isinstance(raw, str) else str(raw))
-            if size >= _CHUNK_CHARACTERS:
+            chunk.append((record, file, line, raw))
+            record += 1
+            characters += len(str(raw))
+            if characters >= CHUNK_CHARACTERS:
                 yield chunk
-                chunk, size = [], 0
+                chunk = []
+                characters = 0
     yield chunk
-
-
-_job: tuple[Codec, Options]
-
-
-def _start_worker(codec: Codec, options: Options, parent: int) -> None:
-    global _job
-    _job = codec, options
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # A worker that outlived a killed parent would hold its locks for ever.
-    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == parent or os._exit(1))
-    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
-
-
-def _work(chunk: Chunk) -> Encoded:
-    return encode_chunk(*_job, chunk)
-
-
-def worker_count() -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    return min(cores, _MAX_WORKERS)
 
 
 def encode_files(codec: Codec, options: Options, files: tuple[Path, ...]) -> Iterator[Encoded]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads don't survive a fork
-    chunks, workers = _chunks(files, options.columns), worker_count()
-    for chunk in itertools.islice(chunks, None if workers == 1 else 1):
-        yield encode_chunk(codec, options, chunk)
-    # Forked workers share the loaded tokenizer. None starts until there is a second chunk.
-    fork = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(workers, fork, _start_worker, (codec, options, os.getpid())) as pool:
-        pending: deque[Future[Encoded]] = deque()
-        for chunk in chunks:
-            pending.append(pool.submit(_work, chunk))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    encode = partial(encode_chunk, codec, options)
+    chunks = _chunks(files, options.columns)
+    workers = worker_count()
+    # No worker starts until there is a second chunk. Forked, they share the loaded tokenizer.
+    yield encode(next(chunks))
+    if workers == 1:
+        yield from map(encode, chunks)
+    else:
+        yield from map_in_workers(encode, chunks, workers)

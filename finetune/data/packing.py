@@ -58,28 +58,41 @@ def scramble(values: np.ndarray, *salts: int) -> np.ndarray:
 
 
 def fill(lengths: list[int], size: int) -> Iterator[list[int]]:
-    """Takes samples in order while a typical one would still fit after them, then the best fits from just ahead."""
-    typical = sorted(lengths)[len(lengths) // 2] if lengths else 0
-    ahead: list[
-        tuple[int, int]
-    ] = []  # (length, -index), sorted: of equals, the earliest is taken first
-    placed = bytearray(len(lengths))
-    first = seen = 0
-    while first < len(lengths):
-        pack, room = list[int](), size
-        while first < len(lengths):
-            while seen < len(lengths) and len(ahead) < _LOOKAHEAD:
-                insort(ahead, (lengths[seen], -seen))
-                seen += 1
-            if not pack or room - lengths[first] >= typical:
-                slot = bisect_left(ahead, (lengths[first], -first))
-            elif (slot := bisect_right(ahead, (room, 0)) - 1) < 0:
-                break
-            length, negated = ahead.pop(slot)
-            pack.append(-negated)
-            placed[-negated], room = True, room - length
-            while first < len(lengths) and placed[first]:
-                first += 1
+    """The indices of each pack's samples.
+
+    Takes samples in order while a typical one would still fit after them, and then the best fits
+    from just ahead.
+    """
+    count = len(lengths)
+    if not count:
+        return
+    typical = sorted(lengths)[count // 2]
+    # Sorted pairs of (length, -index), so that the best fit among equals is the earliest.
+    ahead: list[tuple[int, int]] = []
+    is_placed = bytearray(count)
+    first_unplaced = 0
+    first_unseen = 0
+    while first_unplaced < count:
+        pack: list[int] = []
+        room = size
+        while first_unplaced < count:
+            while first_unseen < count and len(ahead) < _LOOKAHEAD:
+                insort(ahead, (lengths[first_unseen], -first_unseen))
+                first_unseen += 1
+            next_length = lengths[first_unplaced]
+            if not pack or room - next_length >= typical:
+                slot = bisect_left(ahead, (next_length, -first_unplaced))
+            else:
+                slot = bisect_right(ahead, (room, 0)) - 1
+                if slot < 0:  # nothing fits
+                    break
+            length, negated_index = ahead.pop(slot)
+            index = -negated_index
+            pack.append(index)
+            is_placed[index] = True
+            room -= length
+            while first_unplaced < count and is_placed[first_unplaced]:
+                first_unplaced += 1
         yield pack
 
 
@@ -96,29 +109,31 @@ def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> 
 def whole_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[Pack]:
     """Each sample once an epoch, with every source spread evenly over it."""
     for epoch in range(epochs):
-        by_source = [
-            list(epoch_packs(part, size, seed, number, epoch)) for number, part in enumerate(parts)
-        ]
-        timed = [
-            ((index + 0.5) / len(packs), pack)
-            for packs in by_source
-            for index, pack in enumerate(packs)
-        ]
-        yield from (pack for _, pack in sorted(timed, key=lambda pair: pair[0]))
+        timed = []  # each pack, with how far through its source it lies
+        for number, part in enumerate(parts):
+            packs = list(epoch_packs(part, size, seed, number, epoch))
+            for index, pack in enumerate(packs):
+                timed.append(((index + 0.5) / len(packs), pack))
+        timed.sort(key=lambda pair: pair[0])
+        for _, pack in timed:
+            yield pack
 
 
 def weighted(parts: list[Part], size: int, seed: int) -> Iterator[Pack]:
-    """Without end. The next pack comes from the source that is furthest behind its share of the tokens."""
+    """Without end. Each pack comes from the source that is furthest behind its share of tokens."""
+    numbers = range(len(parts))
+    tokens_taken = [0] * len(parts)
 
     def endless(number: int) -> Iterator[Pack]:
         for epoch in itertools.count():
             yield from epoch_packs(parts[number], size, seed, number, epoch)
 
-    streams, taken = [endless(number) for number in range(len(parts))], [0] * len(parts)
+    def progress(number: int) -> float:
+        return (tokens_taken[number] + size / 2) / parts[number].source.weight
+
+    streams = [endless(number) for number in numbers]
     while True:
-        number = min(
-            range(len(parts)), key=lambda n: (taken[n] + size / 2) / parts[n].source.weight
-        )
+        number = min(numbers, key=progress)
         pack = next(streams[number])
-        taken[number] += pack.tokens
+        tokens_taken[number] += pack.tokens
         yield pack

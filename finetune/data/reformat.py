@@ -11,27 +11,37 @@ from finetune.files import atomic, require_new
 from finetune.tokenizer.conversation import RecordError
 
 
+def _convert(path: Path, out: Path) -> tuple[int, int]:
+    """Returns how many records were written, and how many left out."""
+    written = 0
+    left_out = 0
+    with out.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        for line, raw in read_file(path, {}):
+            try:
+                record = as_record(parse_record(decoded(raw), {}))
+                file.write(json.dumps(record, ensure_ascii=False) + "\n")
+                written += 1
+            except (RecordError, UnicodeError, TypeError) as error:
+                log.warning(f"{path}, line {line} is left out: {error}.")
+                left_out += 1
+    return written, left_out
+
+
 def reformat(path: Path) -> None:
-    """JSON Lines are rewritten in place, as mistral-finetune does. Any other file gets a .jsonl beside it."""
+    """Rewrites JSON Lines in place, as mistral-finetune does. Others get a .jsonl beside them."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. Give one data file.")
     in_place = path.suffix.lower() == ".jsonl"
-    out = path if in_place else path.with_name(path.name.removesuffix(".gz")).with_suffix(".jsonl")
-    original = path.with_name(f"{path.name}.original") if in_place else path
-    require_new(original if in_place else out, "output")
-    written = left_out = 0
+    if in_place:
+        out = path
+        original = path.with_name(f"{path.name}.original")
+        require_new(original, "output")
+    else:
+        out = path.with_name(path.name.removesuffix(".gz")).with_suffix(".jsonl")
+        original = path
+        require_new(out, "output")
     with atomic(out) as partial:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for line, raw in read_file(path, {}):
-                try:
-                    file.write(
-                        json.dumps(as_record(parse_record(decoded(raw), {})), ensure_ascii=False)
-                        + "\n"
-                    )
-                    written += 1
-                except (RecordError, UnicodeError, TypeError) as error:
-                    log.warning(f"{path}, line {line} is left out: {error}.")
-                    left_out += 1
+        written, left_out = _convert(path, partial)
         if not written:
             raise UserError(f"{path} has no record that can be converted. It is unchanged.")
         shutil.copymode(path, partial)
@@ -39,5 +49,6 @@ def reformat(path: Path) -> None:
             with atomic(original) as copy:
                 shutil.copy2(path, copy)
     log.info(
-        f"Wrote {written:,} records to {out}, and left out {left_out:,}. The original is {original}."
+        f"Wrote {written:,} records to {out}, and left out {left_out:,}. "
+        f"The original is {original}."
     )

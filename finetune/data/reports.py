@@ -2,18 +2,21 @@
 
 import itertools
 import json
-from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from finetune.data.dataset import Dataset
+from finetune.data.formats.rows import Raw
 from finetune.data.reading import decoded, read_file
 from finetune.errors import UserError, log
 from finetune.files import atomic, file_digest, write_json, write_text
 
 
 def _require_not_input(path: Path, data: Dataset, *others: Path) -> None:
-    inputs = [*others, *(file for source, _ in data.sources for file in source.files)]
+    inputs = list(others)
+    for source, _ in data.sources:
+        inputs.extend(source.files)
     if path.exists() and any(path.samefile(other) for other in inputs):
         raise UserError(
             f"{path} is one of the inputs, so it is not overwritten. Choose another name."
@@ -48,32 +51,37 @@ def save_reports(
     log.info(f"Wrote {errors_path} and {stats_path}")
 
 
+def _good_records(
+    path: Path, columns: dict[str, str], numbers: Iterator[int], bad_records: set[int]
+) -> Iterator[Raw]:
+    for _, raw in read_file(path, columns):
+        if next(numbers) not in bad_records:
+            yield raw
+
+
+def _write_records(out: Path, records: Iterable[Raw]) -> None:
+    with atomic(out) as partial:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            for raw in records:
+                file.write(json.dumps(decoded(raw), ensure_ascii=False, default=str) + "\n")
+        # An earlier file may hold the user's own mending.
+        if out.exists() and file_digest(out) != file_digest(partial):
+            raise UserError(f"{out} exists, with other content. Move it away first.")
+
+
 def write_corrected(data: Dataset) -> None:
     """For each file with a bad record, the others as JSON Lines."""
+    columns = data.config.data.columns
     for source, entry in data.sources:
-        bad, faulty_files = {p.record for p in entry.problems()}, {p.file for p in entry.problems()}
+        bad_records = {problem.record for problem in entry.problems()}
+        bad_files = {problem.file for problem in entry.problems()}
         numbers = itertools.count()  # records are numbered through the whole source
         for file_number, path in enumerate(source.files):
-            good = (
-                raw
-                for _, raw in read_file(path, data.config.data.columns)
-                if next(numbers) not in bad
-            )
-            if file_number not in faulty_files:
-                deque(good, maxlen=0)
+            if file_number not in bad_files:
+                for _ in read_file(path, columns):
+                    next(numbers)
                 continue
             out = path.with_name(f"{path.name}.corrected")
             _require_not_input(out, data)
-            with (
-                atomic(out) as partial,
-                partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
-            ):
-                file.writelines(
-                    json.dumps(decoded(raw), ensure_ascii=False, default=str) + "\n" for raw in good
-                )
-                file.flush()
-                if out.exists() and file_digest(out) != file_digest(
-                    partial
-                ):  # it may hold the user's own mending
-                    raise UserError(f"{out} exists, with other content. Move it away first.")
+            _write_records(out, _good_records(path, columns, numbers, bad_records))
             log.info(f"Wrote {out}")

@@ -5,12 +5,13 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from finetune.config.schema import DataConfig, Sources
 from finetune.errors import UserError, brief
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+_MAX_COMMA_PARTS = 16  # in one path
 
 
 @dataclass(frozen=True)
@@ -22,69 +23,92 @@ class Source:
     is_eval: bool
 
 
+class _WeightedPath(NamedTuple):
+    path: str
+    weight: Any = 1.0  # as the user wrote it
+
+
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    found, visited = [], set()
+    found = []
+    visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
+        real = os.path.realpath(parent)
+        if real in visited:  # a loop of links, or a second link to one folder
             folders.clear()
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        names = [name for name in names if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if suffix_of(Path(name)) in SUFFIXES]
+        for name in names:
+            if not name.startswith(".") and suffix_of(Path(name)) in SUFFIXES:
+                found.append(Path(parent, name))
     return sorted(found)
 
 
 def expand(name: str) -> list[Path]:
     name = os.path.expanduser(name)
-    paths = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-    files = (
-        file
-        for path in paths
-        for file in (_in_folder(Path(path)) if os.path.isdir(path) else [Path(path)])
-    )
+    paths = [name]
+    if not os.path.exists(name):
+        paths = sorted(glob.glob(name, recursive=True))
+    files = []
+    for path in paths:
+        if os.path.isdir(path):
+            files.extend(_in_folder(Path(path)))
+        else:
+            files.append(Path(path))
     return list(dict.fromkeys(files))
 
 
-def _with_weight(text: str) -> tuple[str, Any]:
+def _with_weight(text: str) -> _WeightedPath:
     path, _, weight = text.rpartition(":")
+    if not path or os.path.exists(text):
+        return _WeightedPath(text)
     try:
-        return (path.strip(), float(weight)) if path and not os.path.exists(text) else (text, 1.0)
+        return _WeightedPath(path.strip(), float(weight))
     except ValueError:
-        return text, 1.0
+        return _WeightedPath(text)
 
 
-def _split(text: str) -> list[tuple[str, Any]]:
+def _parts_in_first_path(parts: list[str]) -> int:
+    """The most that together name something that exists, or else one."""
+    for count in range(min(len(parts), _MAX_COMMA_PARTS), 0, -1):
+        path = _with_weight(",".join(parts[:count]).strip()).path
+        if path and expand(path):
+            return count
+    return 1
+
+
+def _split(text: str) -> list[_WeightedPath]:
     """At commas, except where the text on both sides together names something that exists."""
-    parts, entries = text.split(","), []
+    parts = text.split(",")
+    entries = []
     while parts:
-        joined = [
-            _with_weight(",".join(parts[:count]).strip())
-            for count in range(min(len(parts), 16), 0, -1)
-        ]
-        entry = next((entry for entry in joined if entry[0] and expand(entry[0])), joined[-1])
-        parts = parts[len(joined) - joined.index(entry) :]
-        entries += [entry] if entry[0] else []
+        count = _parts_in_first_path(parts)
+        entry = _with_weight(",".join(parts[:count]).strip())
+        if entry.path:
+            entries.append(entry)
+        parts = parts[count:]
     return entries
 
 
-def _entries(key: str, value: Sources) -> list[tuple[str, Any]]:
+def _is_path_with_weight(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return isinstance(item.get("path"), str) and item.keys() <= {"path", "weight"}
+
+
+def _entries(key: str, value: Sources) -> list[_WeightedPath]:
     if isinstance(value, str):
         return _split(value)
     entries = []
     for item in value:
         if isinstance(item, str):
             entries.append(_with_weight(item))
-        elif (
-            isinstance(item, dict)
-            and isinstance(item.get("path"), str)
-            and item.keys() <= {"path", "weight"}
-        ):
-            entries.append((item["path"], item.get("weight", 1.0)))
+        elif _is_path_with_weight(item):
+            entries.append(_WeightedPath(**item))
         else:
             raise UserError(
                 f"{key}: each entry should be a path, or `path:` with an optional `weight:`."
@@ -108,28 +132,28 @@ def _source(key: str, name: str, weight: Any, shuffle: bool) -> Source:
         raise UserError(
             f"{key}: {brief(name)} does not exist. Relative paths start from {Path.cwd()}."
         )
-    return Source(name, tuple(files), weight, shuffle, "eval" in key)
+    return Source(name, tuple(files), weight=weight, shuffle=shuffle, is_eval="eval" in key)
 
 
-def sources_of(data: DataConfig, with_eval: bool = True) -> list[Source]:
-    keys = {
-        "instruct_data": data.instruct.shuffle,
-        "data": data.shuffle,
-        "eval_instruct_data": False,
-        "eval_data": False,
-    }
-    sources = [
-        _source(f"data.{key}", name, weight, shuffle)
-        for key, shuffle in keys.items()
-        if with_eval or "eval" not in key
-        for name, weight in _entries(f"data.{key}", getattr(data, key))
-    ]
+def _require_listed_once(sources: list[Source]) -> None:
     seen = set()
     for source in sources:
         for file in source.files:
-            if (file.resolve(), source.is_eval) in seen:
+            use = (file.resolve(), source.is_eval)
+            if use in seen:
                 raise UserError(
                     f"{file} is listed twice. List it once, with a weight if it should count more."
                 )
-            seen.add((file.resolve(), source.is_eval))
+            seen.add(use)
+
+
+def sources_of(data: DataConfig, with_eval: bool = True) -> list[Source]:
+    shuffle_by_key = {"instruct_data": data.instruct.shuffle, "data": data.shuffle}
+    if with_eval:
+        shuffle_by_key |= {"eval_instruct_data": False, "eval_data": False}
+    sources = []
+    for key, shuffle in shuffle_by_key.items():
+        for name, weight in _entries(f"data.{key}", getattr(data, key)):
+            sources.append(_source(f"data.{key}", name, weight, shuffle))
+    _require_listed_once(sources)
     return sources

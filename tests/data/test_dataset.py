@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import signal
 from collections import Counter
 
@@ -23,9 +24,9 @@ from finetune.parallel.passes import deal
 from finetune.tokenizer.opening import open_codec
 from model.batch import forest
 from tests.support import tiny
-from tests.support.conversations import TOOL_CHAT, TOOLS, hf_codec, mistral_codec
+from tests.support.conversations import TOOL_CHAT, TOOLS, hf_codec, mistral_codec, turns
 from tests.support.launch import ROOT, config_file
-from tests.support.records import damaged
+from tests.support.records import ANSWER, ASK, CALL, FUNCTION, damaged
 from utils import reformat_data, reformat_data_glaive, validate_data
 
 
@@ -36,7 +37,8 @@ def prepared(zoo, strict=True, **changes):
 
 def targets_in_context(batch):
     """Each target with all the tokens that it sees."""
-    end, tokens = batch.end.numpy(), batch.tokens.numpy()
+    end = batch.end.numpy()
+    tokens = batch.tokens.numpy()
     pairs = zip(batch.target_index.tolist(), batch.target_token.tolist(), strict=True)
     return Counter(
         (*tokens[: index + 1][end[: index + 1] > index].tolist(), token) for index, token in pairs
@@ -45,9 +47,11 @@ def targets_in_context(batch):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_an_epoch_loses_and_repeats_no_target(zoo, tmp_path, seed):
-    rng, tokenizer = random.Random(seed), tiny.tokenizer()
+    rng = random.Random(seed)
+    tokenizer = tiny.tokenizer()
     records = tiny.chats(rng.randint(1, 400), seed)
-    epochs, share = rng.randint(1, 3), seed % 2 == 0
+    epochs = rng.randint(1, 3)
+    share = seed % 2 == 0
     half = len(records) // 2
     paths = [
         tiny.write_jsonl(tmp_path / f"{n}.jsonl", part)
@@ -196,13 +200,26 @@ def test_the_cache_is_keyed_by_content_and_the_same_in_parallel(zoo, tmp_path, m
 
     tokens = (first.folder / "tokens.bin").read_bytes()
     (first.folder / "tokens.bin").write_bytes(tokens[:-8])
-    monkeypatch.setattr(encoding, "_CHUNK_CHARACTERS", 2000)
+    monkeypatch.setattr(encoding, "CHUNK_CHARACTERS", 2000)
     monkeypatch.setattr(encoding, "worker_count", lambda: 3)
     assert (entry(tmp_path / "a.jsonl").folder / "tokens.bin").read_bytes() == tokens
 
 
+def test_the_cache_key_covers_all_the_code_that_makes_tokens(tmp_path):
+    package = shutil.copytree(ROOT / "finetune", tmp_path / "finetune")
+    paths = [package / "text_files.py"]
+    for folder in ("data", "tokenizer"):
+        paths += (package / folder).rglob("*.py")
+    assert package / "data/formats/tables.py" in paths
+    for path in paths:
+        before = cache.code_digest(package)
+        path.write_text(path.read_text() + "# changed\n")
+        assert cache.code_digest(package) != before, path
+
+
 def test_the_cache_survives_a_crash_and_two_runs_at_once(zoo, tmp_path, monkeypatch):
-    path, encode = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(900, 78)), cache.encode_files
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(900, 78))
+    encode = cache.encode_files
 
     def counted(*args):
         (tmp_path / f"encoded-by-{os.getpid()}").touch()
@@ -275,9 +292,6 @@ def test_validate_data_lists_everything_and_needs_no_weights(zoo, tmp_path, caps
 
 @pytest.mark.parametrize("command", [reformat_data, reformat_data_glaive])
 def test_reformatting_keeps_the_original_and_the_tokens(tmp_path, command):
-    from tests.support.conversations import turns
-    from tests.support.records import ANSWER, ASK, CALL, FUNCTION
-
     record = {
         "functions": [FUNCTION],
         "messages": [
@@ -317,7 +331,8 @@ def test_the_pieces_of_one_long_text_are_shuffled_and_held_out(zoo, tmp_path):
         data={"data": str(tmp_path / "book.txt"), "shuffle": True, "eval_fraction": 0.2},
         num_epochs=1,
     )
-    order, held = [row for pack in data.packs() for row in pack.rows], data.evaluation[0].rows
+    order = [row for pack in data.packs() for row in pack.rows]
+    held = data.evaluation[0].rows
     assert order != sorted(order) and not set(order) & set(held)
     assert len(held) / (len(held) + len(order)) == pytest.approx(0.2, abs=0.03)
 
@@ -345,7 +360,8 @@ def test_a_stray_text_file_among_conversations_is_reported(zoo, tmp_path):
 
 
 def test_an_empty_system_message_still_replaces_the_templates_default():
-    codec, record = hf_codec("qwen2_5"), tiny.chat("a", "b")
+    codec = hf_codec("qwen2_5")
+    record = tiny.chat("a", "b")
     record["messages"].insert(0, {"role": "system", "content": ""})
     (sample,) = codec.samples(parse_record(record, {}), Counter())
     assert codec.decode(sample.tokens).startswith("<|im_start|>system\n<|im_end|>")
@@ -355,7 +371,8 @@ def test_an_empty_system_message_still_replaces_the_templates_default():
 def test_a_template_that_strips_inline_reasoning_is_counted(zoo):
     stripping = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
     for template, dropped in ((tiny.TEMPLATE, 0), (stripping, 1)):
-        notes, record = Counter(), parse_record(tiny.chat("a", "<think>b</think>c"), {})
+        notes = Counter()
+        record = parse_record(tiny.chat("a", "<think>b</think>c"), {})
         open_codec(locate(str(zoo.hf())), template).samples(record, notes)
         assert notes["reasoning_dropped"] == dropped
 

@@ -70,13 +70,51 @@ TEXTS = {
 @pytest.mark.parametrize("newline, zipped", [("\n", False), ("\r\n", False), ("\r\n", True)])
 def test_files_as_people_save_them(tmp_path, name, encoding, newline, zipped):
     content = TEXTS[name].replace("\n", newline).encode(encoding)
-    path = tmp_path / (name + ".gz" * zipped)
-    path.write_bytes(gzip.compress(content) if zipped else content)
+    if zipped:
+        name += ".gz"
+        content = gzip.compress(content)
+    path = tmp_path / name
+    path.write_bytes(content)
     assert records(path) == CLEAN
 
 
+def test_compression_is_told_by_content_and_not_by_name(tmp_path):
+    (tmp_path / "packed.jsonl").write_bytes(gzip.compress(LINES.encode()))
+    (tmp_path / "plain.jsonl.gz").write_bytes(LINES.encode())
+    assert records(tmp_path / "packed.jsonl") == records(tmp_path / "plain.jsonl.gz") == CLEAN
+
+
+def test_a_corrupt_gzip_stream_is_named(tmp_path):
+    header = gzip.compress(b"")[:10]
+    (tmp_path / "a.jsonl.gz").write_bytes(header + b"\xff" * 100)
+    with pytest.raises(UserError, match="cut off or damaged"):
+        records(tmp_path / "a.jsonl.gz")
+
+
+@pytest.mark.parametrize("text", ["a", "ou", "“Q", "```\n\n", "第一章 The start of it all"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_tiny_text_is_not_taken_for_another_encoding(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert records(tmp_path / "a.txt") == [{"text": text}]
+
+
+@pytest.mark.parametrize("text, encoding", [("“Quoted” sta", "cp1252"), ("你好，世界。", "gbk")])
+def test_a_short_legacy_text_is_refused_and_not_taken_for_utf16(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(RecordError, match="not UTF-8"):
+        records(tmp_path / "a.txt")
+
+
+def test_an_undecodable_line_spoils_only_its_own_record(tmp_path):
+    line = '{"text": "café"}\n'
+    (tmp_path / "a.jsonl").write_bytes(line.encode("cp1252") + line.encode())
+    (_, bad), good = read_file(tmp_path / "a.jsonl", {})
+    assert isinstance(bad, RecordError)
+    assert good == (2, line.strip())
+
+
 def test_an_array_read_in_small_blocks_keeps_records_and_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr("finetune.data.reading._BLOCK", 7)
+    monkeypatch.setattr("finetune.data.formats.json_files.BLOCK", 7)
     (tmp_path / "a.json").write_text(TEXTS["array.json"])
     assert records(tmp_path / "a.json") == CLEAN
     assert [line for line, _ in read_file(tmp_path / "a.json", {})] == [2, 14, 26]
@@ -313,7 +351,8 @@ def test_paths_with_colons_commas_and_spaces(tmp_path):
     (tmp_path / "set/deep/loop").symlink_to(tmp_path / "set")
     found = sources_of(
         DataConfig(
-            data=f"{tmp_path}/a, b:2, {tmp_path}/c [1].jsonl:0.5,{tmp_path}/set:3.,{tmp_path}/g*.txt"
+            data=f"{tmp_path}/a, b:2, {tmp_path}/c [1].jsonl:0.5,"
+            f"{tmp_path}/set:3.,{tmp_path}/g*.txt"
         )
     )
     assert [([f.name for f in s.files], s.weight) for s in found] == [
@@ -337,7 +376,8 @@ def test_paths_with_colons_commas_and_spaces(tmp_path):
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_no_damage_to_a_file_causes_a_traceback(tmp_path, name):
-    rng, outcomes = random.Random(name), set()
+    rng = random.Random(name)
+    outcomes = set()
     for _ in range(300):
         content = bytearray(TEXTS[name].encode())
         for _ in range(rng.randint(1, 4)):
@@ -354,7 +394,7 @@ def test_no_damage_to_a_file_causes_a_traceback(tmp_path, name):
 
 
 def test_a_text_file_past_the_limit_is_cut_at_blank_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr("finetune.data.reading.MAX_RECORD", 20)
+    monkeypatch.setattr("finetune.data.formats.documents.MAX_RECORD", 20)
     (tmp_path / "a.txt").write_text("One.\nTwo.\n\nThree.\nFour.\n\nFive and six.")
     texts = [record["text"] for record in records(tmp_path / "a.txt")]
     assert texts == ["One.\nTwo.\n", "\nThree.\nFour.\n", "\nFive and six."]

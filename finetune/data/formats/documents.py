@@ -1,0 +1,33 @@
+"""Plain text files."""
+
+from typing import IO
+
+from finetune.data.formats.rows import NOT_UTF8, UNDECODABLE, FileError, Rows
+from finetune.data.values import MAX_RECORD, TOO_LARGE
+from finetune.tokenizer.conversation import RecordError
+
+
+def _record_length(text: str) -> int:
+    """All that fits, up to a blank line or else a line's end. 0 if there is neither."""
+    if len(text) <= MAX_RECORD:
+        return len(text)
+    if "\n\n" in text:
+        return text.rfind("\n\n") + 1
+    return text.rfind("\n") + 1
+
+
+def read_document(file: IO[str]) -> Rows:
+    """One record, or several if the text is past the limit."""
+    line = 1
+    rest = ""
+    while buffer := rest + file.read(MAX_RECORD + 1 - len(rest)):
+        length = _record_length(buffer)
+        if not length:
+            raise FileError(line, TOO_LARGE)
+        text = buffer[:length]
+        rest = buffer[length:]
+        if bad_byte := UNDECODABLE.search(text):
+            yield line + text.count("\n", 0, bad_byte.start()), RecordError(NOT_UTF8)
+        elif text.strip():
+            yield line, {"text": text}
+        line += text.count("\n")

@@ -1,0 +1,124 @@
+"""JSON Lines, pretty-printed objects and arrays, told apart by their content."""
+
+import json
+import re
+from typing import IO
+
+from finetune.data.formats.rows import (
+    NOT_UTF8,
+    FileError,
+    Raw,
+    Rows,
+    bounded_lines,
+    is_undecodable,
+)
+from finetune.data.values import DECODER, MAX_RECORD, TOO_DEEP, TOO_LARGE
+from finetune.tokenizer.conversation import RecordError
+
+BLOCK = 2**20  # characters read at once
+_OPENING_LINES = 200
+# A parse that fails this near the end of the buffer may only need more text.
+_NEAR_THE_END = 16
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+
+
+def read_json(file: IO[str]) -> Rows:
+    first, second = _first_two_lines(file)
+    is_array = first.lstrip().startswith("[")
+    if is_array or _object_spans_lines(first, second):
+        return _values(file)
+    return _json_lines(file)
+
+
+def _first_two_lines(file: IO[str]) -> tuple[str, str]:
+    """Blank lines don't count, and a missing line is empty."""
+    opening = file.read(4 * BLOCK).split("\n", _OPENING_LINES)[:_OPENING_LINES]
+    file.seek(0)
+    lines = [line.rstrip()[:BLOCK] for line in opening if line.strip()]
+    lines += ["", ""]
+    return lines[0], lines[1]
+
+
+def _object_spans_lines(first: str, second: str) -> bool:
+    if not first.lstrip().startswith("{") or not second:
+        return False
+    if second.lstrip("\ufeff").startswith("{"):
+        return False
+    try:
+        return not isinstance(json.loads(first.rstrip(",")), dict)
+    except (ValueError, RecursionError):
+        # A broken line followed by an indented object is still JSON Lines.
+        return not second.lstrip().startswith("{") or first.endswith("[")
+
+
+def _checked(text: str) -> Raw:
+    if len(text) > MAX_RECORD:
+        return RecordError(TOO_LARGE)
+    if is_undecodable(text):
+        return RecordError(NOT_UTF8)
+    return text
+
+
+def _json_lines(file: IO[str]) -> Rows:
+    for number, line in enumerate(bounded_lines(file), 1):
+        text = line.strip().lstrip("\ufeff").rstrip(",\x1a")
+        if len(line) > MAX_RECORD + 1:
+            yield number, RecordError(TOO_LARGE)
+        elif is_undecodable(text):
+            yield number, RecordError(NOT_UTF8)
+        elif text:
+            yield number, text
+
+
+def _values(file: IO[str]) -> Rows:
+    """Objects that span lines, alone or in arrays. No broken one can be read past."""
+    buffer = ""
+    start = 0
+    line = 1
+    in_array = False
+    file_ended = False
+    while True:
+        gap = _BETWEEN_VALUES.match(buffer, start)
+        assert gap
+        line += gap[0].count("\n")
+        start = gap.end()
+
+        bracket = "]" if in_array else "["
+        if buffer.startswith(bracket, start):
+            in_array = not in_array
+            start += 1
+            continue
+
+        try:
+            _, stop = DECODER.raw_decode(buffer, start)
+        except RecursionError:
+            raise FileError(line, TOO_DEEP) from None
+        except ValueError as error:
+            failed_at = getattr(error, "pos", start)
+            unparsed = len(buffer) - start
+            is_cut_off = failed_at > len(buffer) - _NEAR_THE_END or "Unterminated" in str(error)
+            needs_more = is_cut_off and not file_ended
+            if needs_more and unparsed <= MAX_RECORD:
+                more = file.read(max(BLOCK, unparsed))
+                file_ended = not more
+                buffer = buffer[start:] + more
+                start = 0
+                continue
+            if not unparsed and not in_array:
+                return
+            if needs_more:
+                cause = TOO_LARGE
+            elif unparsed:
+                cause = _broken(getattr(error, "msg", "a number is too long"))
+            else:
+                cause = _broken("the array never ends")
+            raise FileError(line + buffer.count("\n", start, failed_at), cause) from None
+
+        text = buffer[start:stop]
+        yield line, _checked(text)
+        line += text.count("\n")
+        start = stop
+
+
+def _broken(detail: str) -> str:
+    return f"the JSON is broken or cut off ({detail}). Mend it"
