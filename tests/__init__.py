@@ -1,4 +1,4 @@
 import gc
 
-# Collecting among the objects that torch and transformers import takes a fifth of a process's start.
+# Collecting among the objects that torch and transformers import takes a fifth of a start.
 gc.set_threshold(100_000)

@@ -18,27 +18,32 @@ _POLL_SECONDS = 0.25
 
 class Peers:
     def __init__(self) -> None:
-        shared, self.rank, self.world = next(
-            dist.rendezvous("env://", timeout=timedelta(minutes=30))
-        )
-        self.store = dist.PrefixStore(self._agree_on_attempt(shared), shared)
-        # Its own connection: the main thread may be blocked on the other.
+        rendezvous = dist.rendezvous("env://", timeout=timedelta(minutes=30))
+        launchers_store, self.rank, self.world = next(rendezvous)
+        self.store = dist.PrefixStore(self._agree_on_attempt(launchers_store), launchers_store)
+        # A connection of its own: the main thread may be blocked on the other.
         self._alarm = self.store.clone()  # type: ignore[attr-defined]
-        self._failing, self._done = threading.Lock(), threading.Event()
+        self._failing = threading.Lock()
+        self._done = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
     def _agree_on_attempt(self, store: dist.Store) -> str:
-        """A name that only this launch uses. torchrun's store outlives a restart, stale keys and all."""
+        """A name that only this launch uses. torchrun's store outlives a restart, with its keys.
+
+        Each rank says hello with a fresh token, and rank 0 answers that token with its own. It
+        goes on answering until all are present, since a hello that it read may be a stale one.
+        """
         token = uuid.uuid4().hex
-        if self.rank:
+        if self.rank != 0:
             store.set(f"shardtune/hello/{self.rank}", token)
             attempt = store.get(f"shardtune/reply/{token}").decode()
             store.add(f"{attempt}/present", 1)
             return attempt
         while store.add(f"{token}/present", 0) < self.world - 1:
             for rank in range(1, self.world):
-                store.set(f"shardtune/reply/{store.get(f'shardtune/hello/{rank}').decode()}", token)
+                their_token = store.get(f"shardtune/hello/{rank}").decode()
+                store.set(f"shardtune/reply/{their_token}", token)
             time.sleep(0.02)
         return token
 
@@ -56,26 +61,27 @@ class Peers:
         """Exits, after showing the first failure once on each machine."""
         message = self._alarm.get("failure").decode()
         node = os.environ.get("GROUP_RANK", "0")
-        tells = self._alarm.add(f"telling/{node}", 1) == 1
+        is_first_here = self._alarm.add(f"telling/{node}", 1) == 1
         try:
-            if tells:
+            if is_first_here:
                 print(message, file=sys.stderr, flush=True)
                 self._alarm.set(f"told/{node}", "")
             self._alarm.wait([f"told/{node}"], timedelta(seconds=5))
-            time.sleep(
-                2 * _POLL_SECONDS
-            )  # the store may end with this launcher, before other machines read it
+            # The store may end with this launcher, before other machines have read it.
+            time.sleep(2 * _POLL_SECONDS)
         finally:
             os._exit(1)
 
     def fail(self, error: BaseException) -> NoReturn:
-        explained = explain(error)
-        message = f"error: {explained}" if explained else "".join(traceback.format_exception(error))
+        if explained := explain(error):
+            message = f"error: {explained}"
+        else:
+            message = "".join(traceback.format_exception(error))
+        if self.rank != 0:
+            message = f"[rank {self.rank}] {message}"
         with self._failing:
             try:
-                self._alarm.compare_set(
-                    "failure", "", f"[rank {self.rank}] {message}" if self.rank else message
-                )
+                self._alarm.compare_set("failure", "", message)
                 self._leave()
             except dist.DistError:
                 print(message, file=sys.stderr, flush=True)

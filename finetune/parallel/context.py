@@ -1,6 +1,6 @@
 """Context parallelism (Ulysses): a rank holds a stretch of the tokens, and attends with some heads.
 
-Attention sees the whole pack, so every kernel keeps samples apart and windows right as it does alone.
+Attention sees the whole pack, so every kernel keeps samples apart as it does on one rank.
 """
 
 import math

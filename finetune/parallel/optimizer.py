@@ -113,7 +113,7 @@ class Optimizer:
     def _plain_update(
         self, updates: Tensor, divisor: Tensor, finite: Tensor, lr: float, beta1: float
     ) -> None:
-        """For compilers. Numbers that change go in as tensors, or each step would be a new graph."""
+        """For compilers. Changing numbers go in as tensors, or each step would be a new graph."""
         rate, keep, take = self.device.upload(torch.tensor([lr, beta1, 1 - beta1])).unbind()
         first_correction = 1 - keep ** (updates + 1)
         second_correction = 1 - ((updates + 1) * math.log(BETA2)).exp()

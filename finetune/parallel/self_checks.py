@@ -1,4 +1,4 @@
-"""Whatever a compiler made is compared with plain PyTorch at start-up, and dropped if it differs."""
+"""What a compiler made is compared with plain PyTorch at start-up, and dropped if it differs."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -78,7 +78,7 @@ def _on_all_tokens(ranks: ProcessRanks, forward: Forward, x: Tensor, *rest: Any)
 
 
 def _embed(table: Table, ranks: ProcessRanks, forward: Forward, tokens: Tensor) -> Tensor:
-    """Each rank looks up the tokens in its share of the vocabulary, and gives zeros for the rest."""
+    """Each rank looks up the tokens in its share of the vocabulary, and zeroes the rest."""
     rows = tokens - table.share.first
     nearest_held = rows.clamp(0, len(table.weight) - 1)
     return ranks.reduce_scatter(forward(nearest_held) * (nearest_held == rows)[:, None])

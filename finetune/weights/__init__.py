@@ -1,1 +1,4 @@
-"""Model files in and out. In memory, tensors have Mistral's names and Hugging Face's RoPE layout."""
+"""Model files in and out.
+
+In memory, native tensors have Mistral's names and Hugging Face's RoPE layout.
+"""

@@ -20,7 +20,7 @@ def has_rotated_rows(name: str) -> bool:
 
 
 def reorder_rope(tensors: Tensors, head_dim: int, interleave: bool) -> Tensors:
-    """Mistral, Meta and GGUF rotate neighbouring rows of q and k. We pair rows half a head apart."""
+    """Mistral, Meta and GGUF rotate adjacent rows of q and k. We pair rows half a head apart."""
     halves = (2, head_dim // 2) if interleave else (head_dim // 2, 2)
 
     def reorder(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A model of one of the native backbone's families, in Hugging Face's, Mistral's or Meta's files."""
+"""A model of one of the native families, in Hugging Face's, Mistral's or Meta's files."""
 
 import hashlib
 from functools import cached_property, partial

@@ -1,4 +1,7 @@
-"""Real torch-xla on the CPU. XLA runs in subprocesses: a plain backward pass before it starts would break it."""
+"""Real torch-xla on the CPU.
+
+XLA runs in subprocesses: a plain backward pass before it starts would break it.
+"""
 
 import importlib.util
 from pathlib import Path

@@ -22,7 +22,8 @@ def loaded(tmp_path, text="", *overrides, encoding="utf-8"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_values_and_overrides(tmp_path, encoding):
-    text = "optim:\r\n  lr: 1e-4\r\nmax_steps: 1e3\nno_ckpt: 'false'\ncheckpoint: 1\nseed: 010\nwandb:\n"
+    text = "optim:\r\n  lr: 1e-4\r\nmax_steps: 1e3\nno_ckpt: 'false'\n"
+    text += "checkpoint: 1\nseed: 010\nwandb:\n"
     config = loaded(tmp_path, text, encoding=encoding)
     assert (config.optim.lr, config.max_steps, config.no_ckpt, config.seed) == (
         1e-4,

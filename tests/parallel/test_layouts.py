@@ -1,4 +1,4 @@
-"""Every layout against one process: loss, gradient norm, evaluation, sample answers and every gradient."""
+"""Every layout against one process: loss, evaluation, sample answers and every gradient."""
 
 from pathlib import Path
 
@@ -25,7 +25,8 @@ from tests.support.launch import (
 
 DEEP = "llama-tied-deep"
 INTERLEAVED = {"pipeline": 2, "pipeline_schedule": "interleaved"}
-# Among so many gradients, one is zero but for rounding. With an epsilon of 1e-8, Adam would make a step of its sign.
+# Among so many gradients, one is zero but for rounding. With an epsilon of 1e-8, Adam would make a
+# step of its sign.
 WHOLE_WEIGHTS = {"optim__lr": 3e-4, "epsilon": 1e-6}
 FULL, TABLES = (
     {"lora__enable": False, **WHOLE_WEIGHTS},
@@ -88,7 +89,10 @@ def cases(names):
 
 
 class Runs:
-    """Launches once for each group and number of ranks. Every run stops after step 3 of 4, to be resumed elsewhere."""
+    """Launches once for each group and number of ranks.
+
+    Every run stops after step 3 of 4, to be resumed elsewhere.
+    """
 
     def __init__(self, zoo, root):
         self.zoo, self.root, self.launched = zoo, root, set()

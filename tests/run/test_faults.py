@@ -141,7 +141,7 @@ def test_max_restarts_recovers_by_itself(zoo, tmp_path, unbroken):
 
 @pytest.mark.slow
 def test_two_nodes_without_shared_files_recover_when_one_is_killed(zoo, tmp_path, unbroken):
-    """The second node has only the config: its working folder, and so every relative path, is empty."""
+    """The second node has only the config: every relative path there is missing."""
     for node in ("first", "second"):
         (tmp_path / node).mkdir()
     config = long_run(zoo, tmp_path / "first/run")

@@ -28,7 +28,7 @@ VARIANTS = {
 
 
 def random_samples(seed, count=8, longest=60):
-    """Samples that branch off each other anywhere: with copies, prefixes of others, and separate trees."""
+    """Samples that branch anywhere: with copies, prefixes of others, and separate trees."""
     rng, samples = np.random.default_rng(seed), []
     for _ in range(count):
         stem = samples[rng.integers(len(samples))][0] if samples else np.zeros(0, np.int64)

@@ -1,4 +1,4 @@
-"""Tiny models and data. Weights are random everywhere, norms included: defaults hide swapped tensors."""
+"""Tiny models and data. Weights are random, norms included: defaults hide swapped tensors."""
 
 import json
 import random
@@ -234,7 +234,7 @@ def load_hf(folder, dtype=torch.float32):
 
 
 def native_tensors(hf_folder):
-    """Mistral's names and row order, written out here so that the product's own tables are not the oracle."""
+    """Mistral's names and row order, written out so that our own tables are not the oracle."""
     from safetensors.torch import load_file
 
     config = transformers.AutoConfig.from_pretrained(hf_folder)

@@ -1,4 +1,4 @@
-"""Trains each config in a JSON file, on every rank of one launch, and records what tests compare."""
+"""Trains each config in a JSON file, all in one launch, and records what the tests compare."""
 
 import json
 import os

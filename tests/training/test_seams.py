@@ -1,4 +1,4 @@
-"""The toy objective and backbone of tests/support/toys.py, against plain PyTorch and transformers."""
+"""The toy objective and backbone of support/toys.py, against plain PyTorch and transformers."""
 
 import itertools
 import json

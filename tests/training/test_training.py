@@ -51,7 +51,8 @@ def our_name(name):
     layer, group, projection, part = re.search(
         r"layers\.(\d+)\.(\w+)\.(\w+)\.lora_(A|B|magnitude)", name
     ).groups()
-    return f"layers.{layer}.{'feed_forward' if group == 'mlp' else 'attention'}.{OURS[projection]}.lora.{part}"
+    owner = "feed_forward" if group == "mlp" else "attention"
+    return f"layers.{layer}.{owner}.{OURS[projection]}.lora.{part}"
 
 
 def reference_steps(model, config):
@@ -295,7 +296,7 @@ def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(zoo, tmp_path, mon
 
 @pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.slow), "mixtral"])
 def test_static_shapes_give_every_step_the_same_operators(zoo, tmp_path, family):
-    """On two FSDP ranks and with the optimizer that compilers get, as on the native Neuron stack."""
+    """On two FSDP ranks, with the optimizer that compilers get, as on the native Neuron stack."""
     run_cases(
         2,
         [
@@ -399,8 +400,10 @@ def test_a_mistral_finetune_config_runs_unchanged(zoo, tmp_path, capsys):
     native, _ = zoo.mistral()
     shutil.copytree(native, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     (tmp_path / "7B.yaml").write_text(
-        f'data:\n  instruct_data: "{zoo.train}:5."\n  data: ""\n  eval_instruct_data: "{zoo.eval}"\n'
-        f'model_id_or_path: "{tmp_path}/model"\nlora:\n  rank: 64\nseq_len: 128\nbatch_size: 1\nmax_steps: 20\n'
+        f'data:\n  instruct_data: "{zoo.train}:5."\n  data: ""\n'
+        f'  eval_instruct_data: "{zoo.eval}"\n'
+        f'model_id_or_path: "{tmp_path}/model"\nlora:\n  rank: 64\n'
+        "seq_len: 128\nbatch_size: 1\nmax_steps: 20\n"
         "optim:\n  lr: 6.e-5\n  weight_decay: 0.1\n  pct_start: 0.05\n"
         "seed: 0\nlog_freq: 1\neval_freq: 100\nno_eval: False\n"
         f'ckpt_freq: 100\nsave_adapters: True\nrun_dir: "{tmp_path}/run"\nworld_size: 8\n'

@@ -39,7 +39,7 @@ def test_an_installed_copy_trains_and_merges_from_an_empty_folder(zoo, tmp_path,
     else:
         execute([sys.executable, "-m", "build", "--wheel"], cwd=checkout)
     execute([sys.executable, "-m", "venv", "--without-pip", venv])
-    # The dependencies are borrowed. Their folder's own .pth files, and so the editable checkout, are not.
+    # The dependencies are borrowed, but not their folder's .pth files, and so not the checkout.
     (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(
         sysconfig.get_path("purelib")
     )

@@ -238,7 +238,8 @@ def test_extension_to_v3(zoo, tmp_path, capsys, pth):
     settings = dict(data=data, no_eval=True, seq_len=512, max_steps=1)
     with pytest.raises(
         UserError,
-        match=f"python -m utils.extend_model_vocab --original_model_ckpt {old} --extended_model_ckpt {old}-extended",
+        match=f"python -m utils.extend_model_vocab --original_model_ckpt {old} "
+        f"--extended_model_ckpt {old}-extended",
     ):
         run(zoo.config(tmp_path / "run", old, **settings))
 

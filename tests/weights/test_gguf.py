@@ -79,7 +79,8 @@ def llama_cpp(out, *source):
 
 
 def assert_same_distribution(ask, model, tokens, tolerance):
-    # The bias picks a plain letter, which the server can print. The reported probabilities are from before it.
+    # The bias picks a plain letter, which the server can print. The reported probabilities are from
+    # before it.
     reply = ask(
         "completion",
         prompt=tokens.tolist(),
@@ -96,7 +97,7 @@ def assert_same_distribution(ask, model, tokens, tolerance):
 
 
 def rounded(model, dtype):
-    """With its matrices as the file holds them. What remains is llama.cpp's rounding of activations."""
+    """With its matrices as the file holds them. llama.cpp also rounds activations."""
     kind = gguf.GGMLQuantizationType[dtype.upper()]
     for parameter in model.parameters():
         if parameter.ndim == 2:
