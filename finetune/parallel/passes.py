@@ -16,15 +16,9 @@ class Passes:
 
     batches: list[Batch]  # this rank's
     packs: list[Pack | None]  # what each pass holds: the first data rank's passes, then the next's
-
-    @property
-    def computed_tokens(self) -> int:
-        return sum(len(batch) for batch in self.batches)
-
-    @property
-    def attended_pairs(self) -> int:
-        """A token sees as many keys as it has ancestors, and itself."""
-        return sum(int((batch.positions.numpy() + 1).sum()) for batch in self.batches)
+    # The work in this rank's batches. A token attends to its ancestors, and to itself.
+    computed_tokens: int = 0
+    attended_pairs: int = 0
 
 
 def _cost(pack: Pack) -> float:
@@ -54,7 +48,12 @@ def cut(packs: list[Pack], ranks: int, rank: int, slots: int, share_prefixes: bo
     for pack in dealt[rank * slots : (rank + 1) * slots]:
         samples = [] if pack is None else pack.samples()
         batches.append(forest(samples, share_prefixes))
-    return Passes(batches, dealt)
+    return Passes(
+        batches,
+        packs=dealt,
+        computed_tokens=sum(len(batch) for batch in batches),
+        attended_pairs=sum(int((batch.positions.numpy() + 1).sum()) for batch in batches),
+    )
 
 
 def counts_of(packs: list[Pack]) -> Counts:
