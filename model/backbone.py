@@ -54,7 +54,12 @@ class TensorRegions:
 
 
 class Network(nn.Module, ABC):
-    """A backbone's modules. Adapters and quantisation apply to each Linear that is a projection."""
+    """A backbone's modules, built on the meta device.
+
+    Adapters and quantisation apply to each Linear that has a Projection. The first Table is the
+    embedding. Parameters may be held in any dtype, so `forward` casts the embedding's output to the
+    arithmetic's, and the layers follow their input.
+    """
 
     @abstractmethod
     def forward(self, batch: Batch, attention: Attention, hidden: Tensor | None) -> Tensor:
@@ -70,6 +75,11 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def head(self) -> Head: ...
+
+    def fill_buffers(self) -> None:
+        """Once the network is on its device. Loading fills only the parameters."""
+        for name, _ in self.named_buffers():
+            raise NotImplementedError(f"nothing fills the buffer {name}")
 
     def compilable(self) -> list[nn.Module]:
         return list(self.blocks().values())

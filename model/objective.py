@@ -73,6 +73,7 @@ class Counts:
 
 
 class Objective(ABC):
+    name: str  # a run records it, and resumes under no other
     metric_names: tuple[str, ...] = ()  # the keys of Loss.metrics
 
     @abstractmethod

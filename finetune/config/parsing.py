@@ -8,11 +8,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from finetune.config.flags import read_flags
 from finetune.config.messages import first_mistake
-from finetune.config.schema import Config, keys
+from finetune.config.schema import Config
 from finetune.config.yaml_text import parse_yaml
 from finetune.errors import UserError
-
-__all__ = ["config_from", "keys", "load_config"]
 
 _MAX_BYTES = 2**20
 _VALIDATOR = TypeAdapter(Config)

@@ -177,13 +177,19 @@ class LoraConfig(_Section):
         return self.alpha / self.rank
 
     @property
+    def projections(self) -> tuple[str, ...]:
+        return resolve_targets(self._target_names())
+
+    @property
     def args(self) -> LoraArgs:
+        # All of the native projections means all of any backbone's, whatever it calls them.
+        targets = None if self.projections == PROJECTIONS else self.projections
         return LoraArgs(
             rank=self.rank,
             scaling=self._effective_scaling(),
             dropout=self.dropout,
             dora=self.dora,
-            targets=resolve_targets(self._target_names()),
+            targets=targets,
         )
 
 

@@ -12,7 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.encoding import INDEX, TARGET_BIT, Encoded, Options, Problem, encode_files
+from finetune.data.encoding import (
+    INDEX,
+    TARGET_BIT,
+    Encoded,
+    Options,
+    Problem,
+    encode_files,
+    unmarked,
+)
 from finetune.data.sources import suffix_of
 from finetune.errors import UserError, log
 from finetune.files import atomic, cache_root, file_digest, read_json, remove, write_json
@@ -53,8 +61,7 @@ class TokenCache:
 
     def sample(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         """Its tokens, and which of them are targets."""
-        stored = self._tokens[self._offsets[row] : self._offsets[row + 1]]
-        return (stored & ~TARGET_BIT).astype(np.int64), stored >= TARGET_BIT
+        return unmarked(self._tokens[self._offsets[row] : self._offsets[row + 1]])
 
     def problems(self) -> Iterator[Problem]:
         with (self.folder / "problems.jsonl").open() as lines:

@@ -16,7 +16,7 @@ from finetune.data.reading import decoded, read_file
 from finetune.data.records import parse_record
 from finetune.data.values import clean_name
 from finetune.data.workers import map_in_workers, worker_count
-from finetune.tokenizer.codec import Codec, Sample
+from finetune.tokenizer.codec import Codec, TokenizedSample
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
 
 TARGET_BIT = np.uint32(1 << 31)
@@ -41,11 +41,16 @@ class _IndexRow(NamedTuple):
 
     length: int
     targets: int
-    file: int
-    piece: int
+    file: int  # its number among the source's
+    piece: int  # of a long text that was split; a conversation's samples are all piece 0
     line: int
-    record: int
-    digest: int
+    record: int  # counted through the whole source; one conversation may give several samples
+    digest: int  # of the piece's tokens: it finds duplicates, and chooses what is held out
+
+
+def unmarked(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Stored tokens as their ids, and which of them are targets."""
+    return (stored & ~TARGET_BIT).astype(np.int64), stored >= TARGET_BIT
 
 
 @dataclass(frozen=True)
@@ -73,23 +78,23 @@ class Encoded:
     problems: list[Problem] = field(default_factory=list)
 
 
-def _split(tokens: list[int], limit: int) -> list[Sample]:
+def _split(tokens: list[int], limit: int) -> list[TokenizedSample]:
     """The pieces overlap by a token, so that each token is a target once."""
     samples = []
     for start in range(0, len(tokens) - 1, limit - 1):
         piece = tokens[start : start + limit]
-        samples.append(Sample(piece, [(1, len(piece))]))
+        samples.append(TokenizedSample(piece, [(1, len(piece))]))
     return samples
 
 
-def _truncated(sample: Sample, limit: int) -> Sample:
+def _truncated(sample: TokenizedSample, limit: int) -> TokenizedSample:
     spans = [(start, min(stop, limit)) for start, stop in sample.spans if start < limit]
-    return Sample(sample.tokens[:limit], spans)
+    return TokenizedSample(sample.tokens[:limit], spans)
 
 
 def _fit(
-    item: Conversation | str, samples: list[Sample], options: Options, notes: Counter[str]
-) -> list[Sample]:
+    item: Conversation | str, samples: list[TokenizedSample], options: Options, notes: Counter[str]
+) -> list[TokenizedSample]:
     limit = options.seq_len
     longest = max((len(sample.tokens) for sample in samples), default=0)
     if longest <= limit:
@@ -109,11 +114,11 @@ def _fit(
     return [_truncated(sample, limit) for sample in samples]
 
 
-def _has_targets(sample: Sample) -> bool:
+def _has_targets(sample: TokenizedSample) -> bool:
     return any(start < stop for start, stop in sample.spans)
 
 
-def _marked(sample: Sample) -> np.ndarray:
+def _marked(sample: TokenizedSample) -> np.ndarray:
     """The tokens up to the last target, with TARGET_BIT on each target."""
     _, end = sample.spans[-1]
     array = np.array(sample.tokens[:end], np.uint32)

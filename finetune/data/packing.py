@@ -29,10 +29,12 @@ class Part:
 
     @property
     def tokens(self) -> int:
+        """How many."""
         return int(self.column("length").sum())
 
     @property
     def targets(self) -> int:
+        """How many."""
         return int(self.column("targets").sum())
 
     def samples(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -43,7 +45,8 @@ class Part:
         return [f"{self.source.files[file]}, line {line}" for file, line in sorted(set(places))]
 
 
-Pack = Part  # a pack is a part that fits one microbatch
+class Pack(Part):
+    """As many of a part's samples as fit one pass: up to batch_size x seq_len tokens."""
 
 
 def scramble(values: np.ndarray, *salts: int) -> np.ndarray:
@@ -100,10 +103,11 @@ def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> 
     rows = part.rows
     if seed is not None and part.source.shuffle:
         # By record, so that the samples of one conversation stay together and share their prefix.
+        # A long text's pieces are shuffled apart: their numbers lie in bits above any record's.
         units = part.column("record") + (part.column("piece").astype(np.int64) << 40)
         rows = rows[scramble(units, seed, *salts).argsort(kind="stable")]
     for pack in fill(part.entry.index["length"][rows].tolist(), size):
-        yield Part(part.source, part.entry, rows[pack])
+        yield Pack(part.source, part.entry, rows[pack])
 
 
 def whole_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[Pack]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from finetune.config.schema import DataConfig, Sources
 from finetune.errors import UserError, brief
 
+_EVAL_KEYS = ("data.eval_instruct_data", "data.eval_data")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 _MAX_COMMA_PARTS = 16  # in one path
 
@@ -132,7 +133,7 @@ def _source(key: str, name: str, weight: Any, shuffle: bool) -> Source:
         raise UserError(
             f"{key}: {brief(name)} does not exist. Relative paths start from {Path.cwd()}."
         )
-    return Source(name, tuple(files), weight=weight, shuffle=shuffle, is_eval="eval" in key)
+    return Source(name, tuple(files), weight=weight, shuffle=shuffle, is_eval=key in _EVAL_KEYS)
 
 
 def _require_listed_once(sources: list[Source]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.data.packing import Part, epoch_packs
+from finetune.data.packing import Pack, Part, epoch_packs
 from model.batch import forest
 
 _NOTES = {
@@ -38,7 +38,7 @@ def _record_digests(part: Part) -> np.ndarray:
     return part.column("digest")[first_samples]
 
 
-def _saved_by_sharing(packs: list[Part]) -> float:
+def _saved_by_sharing(packs: list[Pack]) -> float:
     """The share of tokens that need no computing, since their prefix is in the pack already."""
     with_sharing = sum(len(forest(pack.samples(), share=True)) for pack in packs)
     without_sharing = sum(pack.tokens - len(pack.rows) for pack in packs)

@@ -22,6 +22,7 @@ from model.objective import Outputs
 # The mean logit error allowed, as a share of the logits' standard deviation.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _LARGEST_OVER_MEAN = 20
+_ROUNDED_WEIGHTS = 0.25  # of a dtype's tolerance, where only the weights have that dtype
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def default_tolerance(saved: SavedModel, baseline: str | None, dtype: torch.dtyp
         stored = next(iter(tensors.values())).dtype
     else:
         stored = NativeModel.open(baseline).dtype
-    return max(TOLERANCE[dtype], TOLERANCE.get(stored, 0) / 4)
+    return max(TOLERANCE[dtype], _ROUNDED_WEIGHTS * TOLERANCE.get(stored, 0))
 
 
 def run_ours(

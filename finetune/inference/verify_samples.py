@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from finetune.data.encoding import TARGET_BIT, Options, encode_chunk
+from finetune.data.encoding import Options, encode_chunk, unmarked
 from finetune.data.reading import read_file
 from finetune.data.sources import expand
 from finetune.errors import UserError
@@ -45,8 +45,7 @@ def first_samples(
                 raise UserError(f"{path}, line {line}: {encoded.problems[0].cause}.")
             start = 0
             for length in encoded.index["length"]:
-                stored = encoded.tokens[start : start + length]
-                samples.append(((stored & ~TARGET_BIT).astype(np.int64), stored >= TARGET_BIT))
+                samples.append(unmarked(encoded.tokens[start : start + length]))
                 start += length
             if len(samples) >= count:
                 return samples[:count]

@@ -20,7 +20,8 @@ def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> Ba
     index = batch.target_index - own.start
     is_held = (index >= 0) & (index < length)
     is_kept = torch.ones_like(is_held) if keep_all_targets else is_held.clone()
-    is_kept[0] |= ~is_kept.any()  # the head needs a row, even one that counts for nothing
+    if not is_kept.numpy().any():
+        is_kept[0] = True  # the head needs a row, even one that counts for nothing
     return Batch(
         tokens=batch.tokens[own],
         positions=batch.positions[own],

@@ -72,6 +72,7 @@ class Engine:
         self.parameters: dict[str, nn.Parameter] = {}
         for root in self.roots:
             root.to_empty(device=self.runtime.device.place)
+            root.stage.network.fill_buffers()
             self.parameters |= dict(root.stage.network.named_parameters())
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
 
@@ -116,6 +117,7 @@ class Engine:
         for number, batch in enumerate(batches, 1):
             fsdp.before_pass(root, number == len(batches), self.settings.keep_gathered)
             loss = root(self.inputs(batch), score, None)
+            # FSDP averages gradients over ranks, and we want their sum.
             (loss * scale * self.sharding.averaged_ranks).backward()
 
     def evaluate(self, passes: Passes, objective: Objective) -> Tensor:

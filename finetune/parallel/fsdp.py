@@ -30,7 +30,8 @@ def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool)
         fully_shard(root, mesh=mesh, reshard_after_forward=False)
     for module in root.modules():
         if isinstance(module, FSDPModule):
-            module.set_force_sum_reduction_for_comms(True)  # not every backend can average
+            # Not every backend's collectives can average. FSDP then divides the sum itself.
+            module.set_force_sum_reduction_for_comms(True)
 
 
 def before_pass(root: Root, is_last: bool, keep_gathered: bool) -> None:

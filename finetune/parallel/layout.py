@@ -59,7 +59,9 @@ class Layout:
     def stage_layers(self, n_layers: int) -> list[range]:
         """Spare blocks go to the stages without the embedding or the head, then to the first."""
         size, spare = divmod(n_layers, self.stage_count)
-        larger = [*range(1, self.stage_count - 1), 0][:spare]
+        middle = list(range(1, self.stage_count - 1))
+        in_turn = middle + [0]
+        larger = in_turn[:spare]
         stages = []
         start = 0
         for stage in range(self.stage_count):

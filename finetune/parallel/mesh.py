@@ -48,9 +48,10 @@ class MeshSharding(Sharding):
         self.layout = layout
         if layout.world == 1:
             return
-        self.dropout_rank, self.tensor_rank = divmod(runtime.rank, layout.tensor)
-        outer, self.context_rank = divmod(self.dropout_rank, layout.context)
-        self.pipeline_rank, self.data_rank = divmod(outer, layout.data)
+        tensor_group, self.tensor_rank = divmod(runtime.rank, layout.tensor)
+        context_group, self.context_rank = divmod(tensor_group, layout.context)
+        self.pipeline_rank, self.data_rank = divmod(context_group, layout.data)
+        self.dropout_rank = tensor_group  # its ranks each have a copy of a column split's input
         self.token_ranks = layout.tensor * layout.context
         self.averaged_ranks = layout.data * layout.context
 

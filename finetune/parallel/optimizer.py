@@ -114,19 +114,20 @@ class Optimizer:
         self, updates: Tensor, divisor: Tensor, finite: Tensor, lr: float, beta1: float
     ) -> None:
         """For compilers. Changing numbers go in as tensors, or each step would be a new graph."""
-        rate, keep, take = self.device.upload(torch.tensor([lr, beta1, 1 - beta1])).unbind()
-        first_correction = 1 - keep ** (updates + 1)
-        second_correction = 1 - ((updates + 1) * math.log(BETA2)).exp()
+        numbers = self.device.upload(torch.tensor([lr, beta1, 1 - beta1]))
+        step_lr, step_beta1, one_minus_beta1 = numbers.unbind()
+        bias_correction1 = 1 - step_beta1 ** (updates + 1)
+        bias_correction2 = 1 - ((updates + 1) * math.log(BETA2)).exp()
         for name, scaled_grad in self._grads().items():
             weight = local(self.parameters[name])
-            first = local(self.moments["exp_avg"][name])
-            second = local(self.moments["exp_avg_sq"][name])
+            exp_avg = local(self.moments["exp_avg"][name])
+            exp_avg_sq = local(self.moments["exp_avg_sq"][name])
             grad = scaled_grad / divisor
-            new_first = keep * first + take * grad
-            new_second = BETA2 * second + (1 - BETA2) * grad.square()
-            spread = (new_second / second_correction).sqrt() + EPSILON
-            change = new_first / first_correction / spread
-            new_weight = weight - rate * (change + self._decay(name) * weight)
+            new_exp_avg = step_beta1 * exp_avg + one_minus_beta1 * grad
+            new_exp_avg_sq = BETA2 * exp_avg_sq + (1 - BETA2) * grad.square()
+            denominator = (new_exp_avg_sq / bias_correction2).sqrt() + EPSILON
+            change = new_exp_avg / bias_correction1 / denominator
+            new_weight = weight - step_lr * (change + self._decay(name) * weight)
             weight.copy_(torch.where(finite, new_weight, weight))
-            first.copy_(torch.where(finite, new_first, first))
-            second.copy_(torch.where(finite, new_second, second))
+            exp_avg.copy_(torch.where(finite, new_exp_avg, exp_avg))
+            exp_avg_sq.copy_(torch.where(finite, new_exp_avg_sq, exp_avg_sq))

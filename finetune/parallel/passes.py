@@ -39,7 +39,7 @@ def deal(packs: list[Pack], ranks: int, rank: int, slots: int) -> list[int | Non
 
 
 def cut(packs: list[Pack], ranks: int, rank: int, slots: int, share_prefixes: bool) -> Passes:
-    """A pass for each pack, and `slots` passes on each of the data-parallel ranks."""
+    """Each pack is one pass. Each data-parallel rank has `slots` of them, its microbatches."""
     dealt: list[Pack | None] = []
     for other in range(ranks):
         for index in deal(packs, ranks, other, slots):

@@ -122,7 +122,7 @@ def compiled_error(runtime: Runtime, blueprint: Blueprint, settings: Settings) -
     blueprint = _miniature(blueprint)
     device = runtime.device
     network = blueprint.build(BuildOptions(static_shapes=settings.static_shapes))
-    network.to_empty(device=device.place)
+    network.to_empty(device=device.place).fill_buffers()
     generator = torch.Generator(device.place).manual_seed(0)
     _fill_at_random(network, blueprint, generator)
 

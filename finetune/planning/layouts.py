@@ -55,7 +55,8 @@ def _weights_received(plan: Plan) -> float:
 def _activations_received(plan: Plan) -> float:
     layout = plan.layout
     block_runs = (2 * plan.blueprint.backbone.n_layers + plan.recomputed_blocks) / layout.pipeline
-    # In multiples of the hidden states.
+    # In multiples of the hidden states. Tensor ranks gather and scatter them twice a block. Context
+    # ranks trade queries and outputs, and keys and values of about a quarter of that width.
     from_tensor_ranks = 4 * (1 - 1 / layout.tensor)
     from_context_ranks = 2.5 * (1 - 1 / layout.context) / layout.tensor
     received = block_runs * (from_tensor_ranks + from_context_ranks)

@@ -10,6 +10,7 @@ from model.kernels.log_probs import is_streamed
 
 USABLE = 0.92  # of a device; the rest goes to fragmentation
 _FLOAT32 = 4  # bytes
+_TRAINED_COPIES = 4  # the weights, their gradients, and Adam's two moments
 _BLOCKS_IN_TRANSIT = 3  # FSDP holds the block at work, the next one, and a buffer for it
 
 
@@ -101,7 +102,9 @@ class Plan:
         return {
             "libraries": libraries,
             "frozen weights": frozen_share / layout.shard,
-            "trained weights, gradients and Adam": 4 * trained_share / optimizer_ranks,
+            "trained weights, gradients and Adam": _TRAINED_COPIES
+            * trained_share
+            / optimizer_ranks,
             "gathered weights": self._gathered(len(layers), tables, trained_share),
             "kept activations": self._kept_activations(layers, pipeline_rank),
             "one block or the loss at work": at_work,
@@ -123,13 +126,14 @@ class Plan:
         gathered = 0.0
         if layout.shard > 1:
             held = blocks if self.keep_gathered or layout.pipeline > 1 else 0
+            # The tables are held beside the buffer that they arrived in.
             gathered += narrowing * (2 * ends + (held + _BLOCKS_IN_TRANSIT) * block)
         if layout.world == 1:
             return gathered
         reduces_once_a_step = self.blueprint.lora or layout.pipeline > 1
         if reduces_once_a_step:
-            return gathered + 3 * trained
-        return gathered + 2 * (ends + block)
+            return gathered + 3 * trained  # whole weights, whole gradients, and the send buffer
+        return gathered + 2 * (ends + block)  # whole gradients, and the send buffer
 
     def _kept_by_block(self, layer: int) -> float:
         """What a block holds for its backward pass, without activation checkpointing."""
@@ -178,6 +182,7 @@ class Plan:
         traits = self.backend.kernels
         logits = min(traits.chunk_logits, self.tokens * backbone.vocab_size)
         row_gradients = self.tokens * backbone.dim / layout.context
+        # A chunk's logits, log-probabilities and gradient; and the rows' gradients, then joined.
         at_work = _FLOAT32 * (3 * logits + 2 * row_gradients)
 
         whole_head = backbone.vocab_size * backbone.dim

@@ -47,7 +47,7 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
             "lora.scaling": lora.scaling,
             "lora.dropout": lora.dropout,
             "lora.dora": lora.dora,
-            "lora.targets": list(lora.targets or ()),
+            "lora.targets": list(config.lora.projections),
             "lora.train_embeddings": config.lora.train_embeddings,
         }
     return settings

@@ -13,7 +13,7 @@ _MATCHES_NOTHING = "(?!)"
 
 
 @dataclass(slots=True)
-class Sample:
+class TokenizedSample:
     tokens: list[int]
     spans: list[tuple[int, int]] = field(default_factory=list)  # the trained tokens
 
@@ -60,7 +60,6 @@ class Codec:
     eos: int
     size: int
     stop_token: int  # ends an assistant's turn
-    template: str | None = None  # the user's own, if any
     has_chat = True
 
     def text(self, text: str) -> list[int]:
@@ -82,7 +81,7 @@ class Codec:
     def special_text(self) -> re.Pattern[str]:
         return any_of(self.special)
 
-    def samples(self, item: Conversation | str, notes: Counter[str]) -> list[Sample]:
+    def samples(self, item: Conversation | str, notes: Counter[str]) -> list[TokenizedSample]:
         """One sample, and one more each time that the template rewrites an earlier turn."""
         try:
             if isinstance(item, str):
@@ -101,19 +100,19 @@ class Codec:
         if any(self.special_text.search(text) for text in texts):
             notes["special_text"] += 1
 
-    def _text_sample(self, text: str) -> Sample:
+    def _text_sample(self, text: str) -> TokenizedSample:
         tokens = self.text(text)
         if tokens[-1:] != [self.eos]:
             tokens = [*tokens, self.eos]
-        return Sample(tokens, [(1, len(tokens))])
+        return TokenizedSample(tokens, [(1, len(tokens))])
 
     def _conversation_samples(
         self, conversation: Conversation, notes: Counter[str]
-    ) -> list[Sample]:
-        samples: list[Sample] = []
+    ) -> list[TokenizedSample]:
+        samples: list[TokenizedSample] = []
         for context, answer in self.turns(conversation, notes):
             if not samples or not starts_with(context, samples[-1].tokens):
-                samples.append(Sample([]))
+                samples.append(TokenizedSample([]))
             sample = samples[-1]
             sample.tokens = context + answer
             first_target = max(len(context), 1)  # nothing predicts a sample's first token

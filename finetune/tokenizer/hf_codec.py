@@ -25,7 +25,6 @@ class HfCodec(Codec):
                 f"{origin} needs a tokenizer.json, and an eos_token in its tokenizer_config.json."
             )
         self.backend = tokenizer.backend_tokenizer
-        self.template = template
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos = tokenizer.eos_token_id

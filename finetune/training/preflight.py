@@ -1,4 +1,4 @@
-"""Everything that rank 0 checks and decides before the first weight is read."""
+"""Everything that rank 0 checks and decides before the model is loaded."""
 
 import math
 from collections.abc import Callable
@@ -41,16 +41,14 @@ class Job:
 
     plan: Plan
     data: Dataset
-    stats: dict[str, Any]
+    steps: int
+    packs_per_step: int
+    stats: dict[str, Any]  # of the data, for the run folder
     adapter_info: AdapterInfo
     # For the sample answers:
     prompts: list[list[int]]
     stop_tokens: set[int]
     answer_tokens: int
-
-    @property
-    def steps(self) -> int:
-        return self.stats["steps"]
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,15 @@ class Start:
     run_id: str
     resume: Checkpoint | None
     finished: bool
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    """What only rank 0 has open."""
+
+    folder: RunFolder
+    base: BaseModel
+    codec: Codec
 
 
 class Preflight:
@@ -93,6 +100,10 @@ class Preflight:
     def codec(self) -> Codec:
         return open_codec(self.base.files, self._template, self._today)
 
+    @property
+    def files(self) -> RunFiles:
+        return RunFiles(self.folder, self.base, self.codec)
+
     def prepare_job(self) -> Job:
         """The quick checks come first, then the data, and the download of the weights last."""
         config = self.config
@@ -111,16 +122,21 @@ class Preflight:
         prompts = []
         for prompt in config.sample_prompts:
             prompts.append(prompt_tokens(self.codec, [Message("user", prompt)]))
-        stats = statistics(data, layout.data * config.num_microbatches)
+        packs_per_step = layout.data * config.num_microbatches
+        stats = statistics(data, packs_per_step)
         capacity = runtime.capacity()
+        # The user hears whether it fits before a long download, so this assumes bfloat16 files.
         estimate = make_plan(config, blueprint, layout, runtime.backend, capacity)
         announce(config, base, data, stats, estimate, capacity)
 
+        base.check_weights()  # downloads a hub model's
         stored_as = {name: lazy.dtype for name, lazy in base.tensors.items()}
         blueprint = replace(blueprint, stored_as=stored_as)
         return Job(
             plan=make_plan(config, blueprint, layout, runtime.backend, capacity),
             data=data,
+            steps=data.steps(packs_per_step),
+            packs_per_step=packs_per_step,
             stats=stats,
             adapter_info=self._adapter_info(blueprint),
             prompts=prompts,
@@ -150,10 +166,10 @@ class Preflight:
             stop_token=self.codec.stop_token,
         )
 
-    def open_run(self, job: Job, config_file: Path | None) -> Start:
+    def open_run(self, job: Job, objective: str, config_file: Path | None) -> Start:
         """Begins a run in the folder, or finds where the one that is there left off."""
         folder = self.folder
-        identity = self._identity(job)
+        identity = self._identity(job, objective)
         folder.check(identity)
         if self.config.no_ckpt and folder.saved.get("finished"):
             return Start(folder.saved["id"], resume=None, finished=True)
@@ -174,10 +190,11 @@ class Preflight:
         folder.begin(self.config, config_file, self._today, facts)
         return Start(folder.saved["id"], resume, finished=False)
 
-    def _identity(self, job: Job) -> dict[str, Any]:
+    def _identity(self, job: Job, objective: str) -> dict[str, Any]:
         """All that must be the same for a run to resume."""
         return {
-            **settings_that_matter(self.config, job.steps, job.stats["packs_per_step"]),
+            **settings_that_matter(self.config, job.steps, job.packs_per_step),
+            "objective": objective,
             **job.data.identity(),
             "model weights": self.base.fingerprint,
             "model config": self.base.architecture,

@@ -1,4 +1,4 @@
-"""One step: forward and backward over its passes, and then the update. It waits for no value."""
+"""One step: forward and backward over its passes, and then the update."""
 
 import math
 from dataclasses import dataclass
@@ -119,7 +119,7 @@ class Stepper:
         return torch.zeros(2)
 
     def read(self, step: PendingStep) -> StepResult:
-        """The one place where training waits for the device."""
+        """Waits for the device. Nothing else in a step does, but for the routing of experts."""
         totals = Totals(step.totals.flat.cpu().double(), step.totals.passes)
         computed_tokens, attended_pairs = totals.work.tolist()
         targets = counts_of(step.packs).targets

@@ -17,13 +17,14 @@ from finetune.parallel.token_copies import copy_to_other_machines
 from finetune.planning.advice import advice
 from finetune.planning.memory import Plan
 from finetune.run.checkpoint import Checkpointer, Progress
+from finetune.run.folder import RunFolder
 from finetune.run.monitor import Monitor
 from finetune.run.report import write_report
 from finetune.run.summary import summarise
 from finetune.training.evaluator import Evaluator
 from finetune.training.loop import Ending, Loop
 from finetune.training.objectives.supervised import Supervised
-from finetune.training.preflight import Job, Preflight, Start
+from finetune.training.preflight import Job, Preflight, RunFiles, Start
 from finetune.training.start_up import start_engine
 from finetune.training.stepper import Stepper
 from finetune.training.steps import prefetched_steps
@@ -57,30 +58,44 @@ def train(
         if runtime.rank == 0:
             stack.enter_context(closing(preflight.folder))
         job = runtime.from_rank0(preflight.prepare_job)
+        files = preflight.files if runtime.rank == 0 else None
         if runtime.traces_only:
-            _trace_graphs(preflight, job, objective)
+            _trace_graphs(config, _load_engine(config, runtime, job, files), job, objective)
             return Result(Path(config.run_dir), step=0, stopped_by=0)
 
-        start = runtime.from_rank0(lambda: preflight.open_run(job, config_file))
+        start = runtime.from_rank0(lambda: preflight.open_run(job, objective.name, config_file))
         ending = Ending(job.steps)
         if not start.finished:
             with _advice_if_out_of_memory(config, job.plan, runtime):
-                ending = _run_steps(preflight, job, start, objective, stop)
-        if runtime.rank == 0:
-            _conclude(preflight, start, ending)
+                engine = _load_engine(config, runtime, job, files)
+                stepper = Stepper(config, engine, objective, job.steps)
+                ending = _run_steps(config, stepper, job, start, files, stop)
+        if files:
+            _conclude(config, files.folder, start, ending)
         # torchrun would kill rank 0 if another rank left first with a signal's status.
         runtime.barrier()
     return Result(Path(config.run_dir), ending.step, ending.stopped_by)
 
 
+def _load_engine(config: Config, runtime: Runtime, job: Job, files: RunFiles | None) -> Engine:
+    for _, cache in job.data.sources:
+        copy_to_other_machines(cache, runtime)
+    engine = start_engine(config, job.plan, runtime)
+    load_base(engine, files.base.tensors if files else None, config.seed)
+    return engine
+
+
 def _run_steps(
-    preflight: Preflight, job: Job, start: Start, objective: Objective, stop: StopRequest
+    config: Config,
+    stepper: Stepper,
+    job: Job,
+    start: Start,
+    files: RunFiles | None,
+    stop: StopRequest,
 ) -> Ending:
-    config = preflight.config
-    runtime = preflight.runtime
-    engine = _load_engine(preflight, job)
-    stepper = Stepper(config, engine, objective, job.steps)
-    base = preflight.base if runtime.rank == 0 else None
+    engine = stepper.engine
+    runtime = engine.runtime
+    base = files.base if files else None
     checkpointer = Checkpointer(
         config, engine, stepper.optimizer, base, info=job.adapter_info, run_id=start.run_id
     )
@@ -93,32 +108,21 @@ def _run_steps(
 
     with stop, ExitStack() as stack:
         monitor = None
-        if runtime.rank == 0:
+        if files:
             monitor = Monitor(
-                config, runtime, preflight.codec, start.run_id, steps=job.steps, done=progress.step
+                config, runtime, files.codec, start.run_id, steps=job.steps, done=progress.step
             )
             stack.enter_context(closing(monitor))
-        evaluator = Evaluator(job, engine, objective)
+        evaluator = Evaluator(job, engine, stepper.objective)
         loop = Loop(config, job.data, stepper, evaluator, checkpointer, monitor)
         return loop.run(progress, stop)
 
 
-def _load_engine(preflight: Preflight, job: Job) -> Engine:
-    runtime = preflight.runtime
-    for _, cache in job.data.sources:
-        copy_to_other_machines(cache, runtime)
-    engine = start_engine(preflight.config, job.plan, runtime)
-    tensors = preflight.base.tensors if runtime.rank == 0 else None
-    load_base(engine, tensors, preflight.config.seed)
-    return engine
-
-
-def _conclude(preflight: Preflight, start: Start, ending: Ending) -> None:
-    folder = preflight.folder
+def _conclude(config: Config, folder: RunFolder, start: Start, ending: Ending) -> None:
     if ending.stopped_by:
         name = signal.Signals(ending.stopped_by).name
         sequel = "Run the same command to go on"
-        if preflight.config.no_ckpt:
+        if config.no_ckpt:
             sequel = "Nothing is saved, since no_ckpt is set"
         log.info(f"Stopped by {name} after step {ending.step}. {sequel}.")
     else:
@@ -145,11 +149,10 @@ def _advice_if_out_of_memory(config: Config, plan: Plan, runtime: Runtime) -> It
         ) from error
 
 
-def _trace_graphs(preflight: Preflight, job: Job, objective: Objective) -> None:
+def _trace_graphs(config: Config, engine: Engine, job: Job, objective: Objective) -> None:
     """Shows a compiler every graph of the run. Values are dummies, so none is judged or saved."""
-    runtime = preflight.runtime
-    engine = _load_engine(preflight, job)
-    stepper = Stepper(preflight.config, engine, objective, job.steps)
+    runtime = engine.runtime
+    stepper = Stepper(config, engine, objective, job.steps)
     runtime.end_graph()
     evaluator = Evaluator(job, engine, objective)
     evaluator.scores()

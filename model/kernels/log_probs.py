@@ -56,7 +56,7 @@ class _Chunk:
     rows: slice
     log_probs: Tensor  # of its targets
     # The probabilities, less one at the target: the gradient of minus each log-probability.
-    errors: Tensor | None  # (rows, own tokens)
+    grad_logits: Tensor | None  # (rows, own tokens)
 
 
 def _chunks(
@@ -82,21 +82,21 @@ def _chunks(
         peak = log_sums.amax(0)  # logsumexp itself has no Neuron kernel
         log_sum = peak + (log_sums - peak).exp().sum(0).log()
 
-        errors = None
+        grad_logits = None
         if with_gradient:
             if share.ranks.size > 1:
                 own_log_probs += (own_log_sum - log_sum)[:, None]
-            errors = own_log_probs.exp_().scatter_add_(1, columns[rows], -is_held[rows, None])
+            grad_logits = own_log_probs.exp_().scatter_add_(1, columns[rows], -is_held[rows, None])
             if head.softcap:
-                errors *= 1 - logits.div_(head.softcap).square_()
-            errors = errors.to(hidden.dtype)
-        yield _Chunk(rows, targets.sum(0) - log_sum, errors)
+                grad_logits *= 1 - logits.div_(head.softcap).square_()
+            grad_logits = grad_logits.to(hidden.dtype)
+        yield _Chunk(rows, targets.sum(0) - log_sum, grad_logits)
 
 
-def _head_gradient(errors: Tensor, hidden: Tensor, weights: Tensor) -> Tensor:
+def _head_gradient(grad_logits: Tensor, hidden: Tensor, target_weight: Tensor) -> Tensor:
     # This sum over rows could overflow fp16.
     dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
-    return errors.T.to(dtype) @ (hidden * -weights[:, None]).to(dtype)
+    return grad_logits.T.to(dtype) @ (hidden * -target_weight[:, None]).to(dtype)
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
@@ -117,8 +117,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grad_rows = []
         for chunk in _chunks(hidden, cast, tokens, traits, with_gradient=training):
             log_probs.append(chunk.log_probs)
-            if chunk.errors is not None:
-                grad_rows.append(-matmul(chunk.errors, cast.weight.T).float())
+            if chunk.grad_logits is not None:
+                grad_rows.append(-matmul(chunk.grad_logits, cast.weight.T).float())
         if training:
             ctx.dtype = hidden.dtype
             ctx.share = head.share
@@ -138,8 +138,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
         cast = Head(weight.to(hidden.dtype), ctx.share, ctx.softcap)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32)
         for chunk in _chunks(hidden, cast, tokens, ctx.traits, with_gradient=True):
-            assert chunk.errors is not None
-            grad_weight += _head_gradient(chunk.errors, hidden[chunk.rows], grad[chunk.rows])
+            assert chunk.grad_logits is not None
+            grad_weight += _head_gradient(chunk.grad_logits, hidden[chunk.rows], grad[chunk.rows])
         return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None
 
 
@@ -153,7 +153,7 @@ class _TrainedHeadSum(torch.autograd.Function):
         weight: Tensor,
         head: Head,
         tokens: Tensor,
-        weights: Tensor,
+        target_weight: Tensor,
         traits: KernelTraits,
     ) -> Tensor:
         cast = replace(head, weight=weight.to(hidden.dtype))
@@ -161,16 +161,16 @@ class _TrainedHeadSum(torch.autograd.Function):
         grad_rows = []
         grad_weight = torch.zeros_like(weight, dtype=torch.float32)
         for chunk in _chunks(hidden, cast, tokens, traits, with_gradient=True):
-            assert chunk.errors is not None
-            own_weights = weights[chunk.rows]
+            assert chunk.grad_logits is not None
+            own_target_weight = target_weight[chunk.rows]
             log_probs.append(chunk.log_probs)
-            own_grad_rows = -matmul(chunk.errors, cast.weight.T).float()
-            grad_rows.append(own_grad_rows * own_weights[:, None])
-            grad_weight += _head_gradient(chunk.errors, hidden[chunk.rows], own_weights)
+            own_grad_rows = -matmul(chunk.grad_logits, cast.weight.T).float()
+            grad_rows.append(own_grad_rows * own_target_weight[:, None])
+            grad_weight += _head_gradient(chunk.grad_logits, hidden[chunk.rows], own_target_weight)
         ctx.hidden_dtype = hidden.dtype
         ctx.weight_dtype = weight.dtype
         ctx.save_for_backward(torch.cat(grad_rows), grad_weight)
-        return (torch.cat(log_probs) * weights).sum()
+        return (torch.cat(log_probs) * target_weight).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -200,10 +200,10 @@ class _StreamedLogProbs(torch.autograd.Function):
             new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
             fade = (peak - new_peak).exp_()  # brings the earlier sums to the new peak
             peak = new_peak
-            odds = logits.sub_(peak).exp_()
-            total = total * fade + odds.sum(1, keepdim=True)
+            exp_logits = logits.sub_(peak).exp_()
+            total = total * fade + exp_logits.sum(1, keepdim=True)
             if training:
-                weighted_rows = matmul(odds, table.T).addcmul_(weighted_rows, fade)
+                weighted_rows = matmul(exp_logits, table.T).addcmul_(weighted_rows, fade)
         target_rows = weight.index_select(0, tokens).float()
         ctx.save_for_backward(target_rows - weighted_rows / total)
         return (hidden * target_rows).sum(1) - peak[:, 0] - total[:, 0].log()
@@ -232,8 +232,8 @@ def of_targets(hidden: Tensor, head: Head, tokens: Tensor, traits: KernelTraits)
 
 
 def weighted_sum(
-    hidden: Tensor, head: Head, tokens: Tensor, weights: Tensor, traits: KernelTraits
+    hidden: Tensor, head: Head, tokens: Tensor, target_weight: Tensor, traits: KernelTraits
 ) -> Tensor:
     if head.weight.requires_grad and torch.is_grad_enabled():
-        return _TrainedHeadSum.apply(hidden, head.weight, head, tokens, weights, traits)
-    return (of_targets(hidden, head, tokens, traits) * weights).sum()
+        return _TrainedHeadSum.apply(hidden, head.weight, head, tokens, target_weight, traits)
+    return (of_targets(hidden, head, tokens, traits) * target_weight).sum()

@@ -57,11 +57,11 @@ class NativeBackbone(Backbone):
         if experts:
             whole += 2 * feed_forwards * args.dim  # each expert's input and output
         if lora:
-            adapters = 4 + 3 * feed_forwards
+            adapters = 4 + 3 * feed_forwards  # in attention, and at most in the feed-forwards
             whole += adapters * lora.rank
         if lora and lora.dropout:
             # Each adapter keeps its own dropped input and the mask, in place of a norm's output.
-            adapters_on_norms = 3 + 2 * feed_forwards
+            adapters_on_norms = 3 + 2 * feed_forwards  # all but the output projections
             whole += (2 * adapters_on_norms - 2) * args.dim
             split += hidden_dim + q_dim
         if lora and lora.dora:  # each projection's output, before its gain
@@ -75,13 +75,12 @@ class NativeBackbone(Backbone):
         args = self.args
         if args.n_heads % (tensor * context):
             return f"parallel.tensor x parallel.context must divide the {args.n_heads} heads"
-        splits_key_heads = args.n_kv_heads % tensor == 0
-        shares_key_heads = copies_key_heads and tensor % args.n_kv_heads == 0
-        if not splits_key_heads and not shares_key_heads:
-            return (
-                f"parallel.tensor must divide the {args.n_kv_heads} key heads, "
-                "or be a multiple of them"
-            )
+        if args.n_kv_heads % tensor:
+            rule = f"parallel.tensor must divide the {args.n_kv_heads} key heads"
+            if not copies_key_heads:
+                return rule
+            if tensor % args.n_kv_heads:
+                return f"{rule}, or be a multiple of them"
         widths = [args.hidden_dim]
         if args.experts:
             widths.append(args.experts.hidden_dim)

@@ -5,7 +5,8 @@ import sys
 import pytest
 import yaml
 
-from finetune.config.parsing import config_from, keys, load_config
+from finetune.config.parsing import config_from, load_config
+from finetune.config.schema import keys
 from finetune.config.secrets import public_dict
 from finetune.data.sources import sources_of
 from finetune.errors import UserError

@@ -7,7 +7,8 @@ import re
 import pytest
 
 from finetune.config.flags import help_text
-from finetune.config.parsing import keys, load_config
+from finetune.config.parsing import load_config
+from finetune.config.schema import keys
 from finetune.errors import UserError
 
 MINIMAL = "model_id_or_path: m\nrun_dir: r\ndata:\n  data: d\n"

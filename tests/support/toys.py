@@ -16,6 +16,7 @@ DIM, HEADS, LAYERS = 24, 2, 2
 class RootMeanLoss(Objective):
     """The square root of each sample's mean cross-entropy: not linear in the samples' sums."""
 
+    name = "root-mean"
     metric_names = ("length",)
 
     def loss(self, outputs):
@@ -32,8 +33,8 @@ class RootMeanLoss(Objective):
 class ToyBlock(nn.Module):
     def __init__(self):
         super().__init__()
-        self.mix = Linear(DIM, 3 * DIM, projection=Projection("wq"))
-        self.out = Linear(DIM, DIM, bias=True, projection=Projection("wo"))
+        self.mix = Linear(DIM, 3 * DIM, projection=Projection("mix"))
+        self.out = Linear(DIM, DIM, bias=True, projection=Projection("out"))
 
     def forward(self, x, attend):
         q, k, v = self.mix(x).unflatten(1, (3, HEADS, -1)).unbind(1)
@@ -43,15 +44,16 @@ class ToyBlock(nn.Module):
 class ToyNetwork(Network):
     """Learned positions, joined q, k and v, and no norm: nothing like the native Transformer."""
 
-    def __init__(self, vocab_size):
+    def __init__(self, vocab_size, dtype):
         super().__init__()
+        self.dtype = dtype
         self.words = Table(vocab_size, DIM)
         self.places = nn.Embedding(128, DIM)
         self.stack = nn.ModuleList(ToyBlock() for _ in range(LAYERS))
         self.lm_head = Table(vocab_size, DIM)
 
     def forward(self, batch, attention, hidden):
-        x = self.words(batch.tokens) + self.places(batch.positions)
+        x = (self.words(batch.tokens) + self.places(batch.positions)).to(self.dtype)
         for layer, block in self.blocks().items():
             x = block(x, attention.attend(layer, None))
         return x[batch.target_index]
@@ -68,7 +70,7 @@ class ToyBackbone(Backbone):
         self.dim, self.n_layers, self.vocab_size = DIM, LAYERS, vocab_size
 
     def build(self, dtype, options):
-        return ToyNetwork(self.vocab_size)
+        return ToyNetwork(self.vocab_size, dtype)
 
     def attention_shape(self, layer):
         return AttentionShape(HEADS, HEADS, DIM // HEADS)

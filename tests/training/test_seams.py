@@ -184,3 +184,18 @@ def test_train_works_off_the_main_thread_and_can_be_asked_to_stop(zoo, tmp_path)
     thread.join()
     assert [(result.step, bool(result.stopped_by)) for result in results] == [(1, True), (3, False)]
     assert metric(results[1].run_dir, "step") == [1, 2, 3]
+
+
+def test_a_run_does_not_resume_under_another_objective(zoo, tmp_path):
+    config = zoo.config(tmp_path / "run")
+    run_cases(1, [config | {"stop_after": 1}])
+    with pytest.raises(UserError, match="objective was sft, and is now root-mean"):
+        train(config_from(config), CpuRuntime(), objective=toys.RootMeanLoss())
+
+
+def test_a_buffer_that_nothing_fills_is_not_trained_with():
+    network = toys.ToyNetwork(tiny.VOCAB, torch.float32)
+    network.fill_buffers()
+    network.stack[1].register_buffer("inv_freq", torch.empty(4))
+    with pytest.raises(NotImplementedError, match="stack.1.inv_freq"):
+        network.fill_buffers()

@@ -8,6 +8,8 @@ _LARGEST_EXPONENT = 700  # that a float can hold
 
 
 class Supervised(Objective):
+    name = "sft"
+
     def loss(self, outputs: Outputs) -> Loss:
         return Loss(-outputs.summed_log_probs())
 
