@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune import command
-from finetune.backends.launch import on_every_rank
+from finetune.backends.launch import on_torchruns_ranks
 from finetune.errors import UserError, printable
 from finetune.tokenizer.conversation import Message
 from utils._arguments import DTYPES, number
@@ -41,7 +41,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    on_every_rank(partial(_generate, _parse(arguments)))
+    on_torchruns_ranks(partial(_generate, _parse(arguments)))
 
 
 def _generate(args: argparse.Namespace, store: "Store | None") -> int:

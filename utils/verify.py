@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune import command
-from finetune.backends.launch import on_every_rank
+from finetune.backends.launch import on_torchruns_ranks
 from finetune.errors import UserError, log
 from utils._arguments import DTYPES, number
 
@@ -36,19 +36,17 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    return on_every_rank(partial(_verify, _parse(arguments)))
+    return on_torchruns_ranks(partial(_verify, _parse(arguments)))
 
 
 def _verify(args: argparse.Namespace, store: "Store | None") -> int:
-    from finetune.backends.detection import start_on_device, usable_device
+    from finetune.backends.detection import exact_device, start_on_device, usable_device
     from finetune.inference import verify
     from finetune.inference.reference import load_reference
     from finetune.inference.saved_model import SavedModel
 
+    their_place = exact_device(args.baseline_device or args.device)
     runtime = start_on_device(usable_device(args.device), store)
-    their_place = runtime.device.place
-    if args.baseline_device:
-        their_place = usable_device(args.baseline_device)
     dtype = runtime.dtype(args.dtype)
     saved = SavedModel(args.model, args.checkpoint)
     samples = runtime.from_rank0(lambda: _samples(args, saved))

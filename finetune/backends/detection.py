@@ -46,6 +46,11 @@ def usable_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def exact_device(name: str) -> torch.device:
+    """With the index that it has before a runtime changes the current device."""
+    return torch.empty(0, device=usable_device(name)).device
+
+
 def start_on_device(place: torch.device, store: dist.Store | None = None) -> Runtime:
     if place.type == "cpu":
         return CpuRuntime(store)

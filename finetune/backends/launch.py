@@ -10,6 +10,17 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def on_torchruns_ranks(work: Callable[["Store | None"], int]) -> int:
+    """For a command that also runs alone in a job's shell, where RANK may be set for training."""
+    if under_torchrun():
+        return on_every_rank(work)
+    return work(None)
+
+
 def on_every_rank(work: Callable[["Store | None"], int], interrupted: str = "Interrupted.") -> int:
     """`work` gets the store where the ranks meet, if there are several, and gives the status."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:

@@ -30,7 +30,7 @@ def evaluate(engine: Engine, objective: Objective, packs: list[Pack]) -> Scores:
     # A pack for each rank at a time, which keeps a lazy device's graph small.
     for start in range(0, len(packs), ranks):
         passes = engine.cut(packs[start : start + ranks], passes_per_rank=1)
-        sums = sums + engine.evaluate(passes, objective).sum(0)
+        sums = sums + engine.evaluate(passes, objective)
         runtime.end_graph()
     sums = runtime.sum_over_ranks(sums)
     runtime.end_graph()

@@ -110,7 +110,10 @@ class Engine:
         scorer = _Scorer(objective)
         self._forward_and_backward(passes.batches, scorer.score, scale)
         self.sharding.sum_gradients(list(self.trainable.values()))
-        return self._rows_of_all_ranks(scorer, len(passes.batches))
+        own_passes = len(passes.batches)
+        before = own_passes * self.sharding.data_rank
+        after = len(passes.packs) - own_passes - before
+        return F.pad(self._own_rows(scorer, own_passes), (0, 0, before, after))
 
     def _forward_and_backward(self, batches: list[Batch], score: ReadOut, scale: Tensor) -> None:
         (root,) = self.roots
@@ -121,20 +124,18 @@ class Engine:
             (loss * scale * self.sharding.averaged_ranks).backward()
 
     def evaluate(self, passes: Passes, objective: Objective) -> Tensor:
-        """The same rows as `train` gives, with no dropout and no gradients."""
+        """This rank's share of the summed loss and metrics, with no dropout and no gradients."""
         scorer = _Scorer(objective)
         for batch in passes.batches:
             self.infer(self.inputs(batch), scorer.score)
-        return self._rows_of_all_ranks(scorer, len(passes.batches))
+        return self._own_rows(scorer, len(passes.batches)).sum(0)
 
-    def _rows_of_all_ranks(self, scorer: _Scorer, own_passes: int) -> Tensor:
-        all_passes = own_passes * self.layout.data
-        if not self.reports_passes:
-            width = 1 + len(scorer.objective.metric_names)
-            return torch.zeros(all_passes, width, device=self.runtime.device.place)
-        before = own_passes * self.sharding.data_rank
-        after = all_passes - own_passes - before
-        return F.pad(torch.stack(scorer.rows), (0, 0, before, after))
+    def _own_rows(self, scorer: _Scorer, passes: int) -> Tensor:
+        device = self.runtime.device
+        if not scorer.rows:  # another stage has the head
+            return torch.zeros(passes, 1 + len(scorer.objective.metric_names), device=device.place)
+        # Multiplied by a tensor, so that a lazy device traces the same graph on every rank.
+        return torch.stack(scorer.rows) * device.upload(torch.tensor([float(self.reports_passes)]))
 
     @property
     def reports_passes(self) -> bool:

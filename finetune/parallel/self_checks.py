@@ -1,7 +1,7 @@
 """What a compiler made is compared with plain PyTorch at start-up, and dropped if it differs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from model.batch import forest
 from model.blueprint import Blueprint
 from model.device import Device
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
+from model.layers.norm import Norm
 from model.layers.quantize import quantize
 from model.parameters import Role
 from model.ranks import ALONE
@@ -119,33 +120,43 @@ def _attend_on_a_tree(
 
 def compiled_error(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> float:
     """The largest relative error of compiled blocks against eager ones, in output and gradients."""
-    blueprint = _miniature(blueprint)
-    device = runtime.device
-    network = blueprint.build(BuildOptions(static_shapes=settings.static_shapes))
-    network.to_empty(device=device.place).fill_buffers()
-    generator = torch.Generator(device.place).manual_seed(0)
-    _fill_at_random(network, blueprint, generator)
-
-    length = settings.padded_length(1)  # one that training uses, so its compilation serves again
-    tokens = np.arange(length + 1) % blueprint.backbone.vocab_size
-    batch = forest([(tokens, tokens >= 0)])
-    inputs = Inputs(batch.to(device), settings.attention(batch, device), device.traits, ALONE)
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    grad = torch.empty(length, blueprint.backbone.dim, device=device.place)
-    grad = grad.normal_(0, length**-0.5, generator=generator).to(blueprint.dtype)
-
-    def output_and_gradients(model: torch.nn.Module) -> Sequence[Tensor]:
-        hidden = model(inputs, lambda outputs: outputs.hidden, None)
-        gradients = torch.autograd.grad(hidden, trained, grad, materialize_grads=True)
-        return [hidden.detach().float(), *gradients]
-
-    stage = Stage(network, is_first=True, is_last=True)
-    want = output_and_gradients(stage)
-    got = output_and_gradients(parallelize(stage, settings, runtime, sharding=None))
+    miniature = _miniature(blueprint)
+    # One of the lengths that training uses, so that its compilation serves again.
+    length = settings.padded_length(1)
+    want = _output_and_gradients(runtime, miniature, replace(settings, compile=False), length)
+    got = _output_and_gradients(runtime, miniature, settings, length)
     errors = []
     for compiled, eager in zip(got, want, strict=True):
         errors.append((compiled - eager).norm() / eager.norm().clamp_min(1e-20))
     return torch.stack(errors).max().item()
+
+
+def _output_and_gradients(
+    runtime: Runtime, blueprint: Blueprint, settings: Settings, length: int
+) -> list[Tensor]:
+    """On the host. Every call makes the same random network, and gives its memory back."""
+    device = runtime.device
+    generator = torch.Generator(device.place).manual_seed(0)
+    tokens = np.arange(length + 1) % blueprint.backbone.vocab_size
+    batch = forest([(tokens, tokens >= 0)])
+    inputs = Inputs(batch.to(device), settings.attention(batch, device), device.traits, ALONE)
+    grad = torch.empty(length, blueprint.backbone.dim, device=device.place)
+    grad = grad.normal_(0, length**-0.5, generator=generator).to(blueprint.dtype)
+
+    network = blueprint.build(BuildOptions(static_shapes=settings.static_shapes))
+    stage = Stage(network, is_first=True, is_last=True)
+    root = parallelize(stage, settings, runtime, sharding=None)
+    try:
+        network.to_empty(device=device.place).fill_buffers()
+        _fill_at_random(network, blueprint, generator)
+        hidden = root(inputs, lambda outputs: outputs.hidden, None)
+        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad(hidden, trained, grad, materialize_grads=True)
+        return [result.detach().float().cpu() for result in (hidden, *gradients)]
+    finally:
+        # The compiler's caches may keep the parameters alive, and they are not sharded.
+        for parameter in network.parameters():
+            parameter.untyped_storage().resize_(0)
 
 
 def _miniature(blueprint: Blueprint) -> Blueprint:
@@ -161,6 +172,8 @@ def _miniature(blueprint: Blueprint) -> Blueprint:
 def _fill_at_random(network: Network, blueprint: Blueprint, generator: torch.Generator) -> None:
     """No adapter is zero, as it is in a new run: that would hide half of the gradients."""
     parameters = dict(network.named_parameters())
+    # Gains are near one. Larger ones sharpen attention until rounding alone would fail the check.
+    centres = {norm.weight: norm.neutral for norm in network.modules() if isinstance(norm, Norm)}
     for name, info in blueprint.parameters.items():
         parameter = parameters[name]
         if info.role is Role.SCALES:
@@ -173,8 +186,10 @@ def _fill_at_random(network: Network, blueprint: Blueprint, generator: torch.Gen
             parameter.copy_(scales)
         elif not parameter.is_floating_point():
             continue  # codes are made with their scales
+        elif info.role is Role.MAGNITUDE:
+            parameter.normal_(1, 0.1, generator=generator)
         elif parameter.ndim == 1:
-            parameter.normal_(0 if info.role is Role.BIAS else 1, 0.1, generator=generator)
+            parameter.normal_(centres.get(parameter, 0), 0.1, generator=generator)
         elif info.role is Role.LORA_B:
             assert blueprint.lora
             spread = 0.3 * blueprint.lora.rank**-0.5 / blueprint.lora.scaling

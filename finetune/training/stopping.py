@@ -6,6 +6,8 @@ import time
 from types import FrameType
 from typing import Any, Self
 
+from finetune.backends.launch import under_torchrun
+
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _ECHO_SECONDS = 1.0  # a launcher may pass on a Ctrl-C that this process already heard
 
@@ -41,7 +43,7 @@ class StopOnSignal(StopRequest):
         self._launcher: int | None = None
 
     def __enter__(self) -> Self:
-        if "TORCHELASTIC_RUN_ID" in os.environ:
+        if under_torchrun():
             self._launcher = os.getppid()
         for number in _SIGNALS:
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN

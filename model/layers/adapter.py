@@ -49,6 +49,6 @@ class Adapter(nn.Module):
         assert self.magnitude is not None
         with torch.no_grad():  # DoRA treats the norm as a constant
             matrix = dense(weight, scales, torch.float32)
-            squares = torch.addmm(matrix, self.B, self.A, alpha=self.scaling).square().sum(1)
+            squares = torch.addmm(matrix, self.B, self.A, alpha=self.scaling).square_().sum(1)
             norm = self.input_ranks.sum(squares).sqrt()
         return self.magnitude / norm

@@ -40,6 +40,7 @@ class Norm(nn.Module):
         super().__init__()
         self.kind = kind
         self.eps = eps
+        self.neutral = 0.0 if kind == "rms_plus_one" else 1.0  # the weight that gives a gain of one
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if kind == "layer" else None
 

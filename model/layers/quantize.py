@@ -19,7 +19,8 @@ _pairs_by_device: dict[torch.device, Tensor] = {}
 
 def prepare_device(device: torch.device) -> None:
     """Puts the NF4 table on the device once, so that no step has to."""
-    _pairs_by_device[device] = _NF4_PAIRS.to(device)
+    pairs = _NF4_PAIRS.to(device)
+    _pairs_by_device[pairs.device] = pairs  # which has an index, where `device` may not
 
 
 def empty_codes(kind: str, rows: int, columns: int) -> tuple[Tensor, Tensor]:

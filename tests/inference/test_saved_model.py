@@ -94,3 +94,10 @@ def test_any_device_that_pytorch_has_can_be_named_but_not_shared():
         usable_device("nosuch")
     with pytest.raises(UserError, match="Several ranks can't share device cuda:1"):
         start_on_device(torch.device("cuda:1"), store=object())
+
+
+def test_generate_runs_alone_in_the_shell_of_a_training_job(zoo, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    generate.main(["--model", str(zoo.hf()), "--prompt", "a", "--prompt", "b", "--max_tokens", "1"])
+    assert "> b" in capsys.readouterr().out

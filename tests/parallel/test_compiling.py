@@ -1,10 +1,19 @@
 """Compiled runs against eager ones, and the start-up check that stands between them."""
 
+import gc
 from functools import partial
 
 import pytest
 import torch
 
+from finetune.backends.cpu import CpuRuntime
+from finetune.parallel.layout import Layout
+from finetune.parallel.self_checks import compiles_correctly
+from finetune.parallel.settings import Settings
+from finetune.weights.native import NativeModel
+from model.args import LoraArgs
+from model.blueprint import Blueprint
+from model.kernels.attention import DenseAttention
 from tests.support.launch import assert_same_run, gradients, run_cases
 
 WARNING = "Compiled blocks failed their check"
@@ -63,3 +72,39 @@ def test_a_broken_compiled_block_is_caught_at_start_up(
     compiled, eager = compiled_and_eager(zoo, tmp_path)
     assert capsys.readouterr().err.count(WARNING) == 1
     assert_same_run(compiled, eager)
+
+
+def check_of(folder, dtype, **blueprint):
+    backbone = NativeModel.open(str(folder)).backbone
+    blueprint = Blueprint(backbone, dtype, **{"lora": LoraArgs(8, 1.5), **blueprint})
+    settings = Settings(Layout(), DenseAttention, 1024, recomputed_blocks=1, compile=True)
+    return CpuRuntime(), blueprint, settings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family, dtype, blueprint",
+    [
+        ("gemma2", torch.bfloat16, {}),
+        ("gemma3", torch.float16, {"lora": LoraArgs(8, 1.5, dropout=0.1, dora=True)}),
+        ("qwen3-moe-mixed", torch.bfloat16, {"quantize": "int8"}),
+        ("falcon-serial", torch.bfloat16, {"lora": None}),
+    ],
+)
+def test_inductors_rounding_passes_the_check(zoo, compile_with, family, dtype, blueprint):
+    compile_with("inductor")
+    assert compiles_correctly(*check_of(zoo.hf(family), dtype, **blueprint))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", without_a_compiler])
+def test_the_check_gives_its_memory_back(zoo, compile_with, backend):
+    def parameter_bytes():
+        alive = [thing for thing in gc.get_objects() if type(thing) is torch.nn.Parameter]
+        return sum(p.untyped_storage().nbytes() for p in alive if not p.is_meta)
+
+    compile_with(backend)
+    arguments = check_of(zoo.hf(), torch.float32, quantize="nf4")
+    gc.collect()
+    before = parameter_bytes()
+    assert compiles_correctly(*arguments) == (backend == "aot_eager")
+    assert parameter_bytes() <= before

@@ -71,4 +71,4 @@ def loss_and_gradients(engine, batch):
 
 
 def summed_loss(engine, batch):
-    return engine.evaluate(Passes([batch], [None]), Supervised())[0, 0]
+    return engine.evaluate(Passes([batch], [None]), Supervised())[0]
