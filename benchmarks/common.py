@@ -10,58 +10,64 @@ from typing import Any
 import numpy as np
 import torch
 import yaml
+from torch import Tensor
 
 from finetune.backends.runtime import Runtime
 from finetune.config.parsing import config_from
 from finetune.config.schema import Config
 from finetune.files import write_json
-from finetune.parallel.mesh import local
 from finetune.parallel.layout import Layout
+from finetune.parallel.mesh import local
 from finetune.parallel.optimizer import Optimizer
+from finetune.parallel.passes import Passes
+from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.planning.memory import Plan
 from finetune.planning.plan import make_plan
 from finetune.run.metrics import Row, read_rows
-from finetune.training.trainer import build_engine
+from finetune.training.objectives.supervised import Supervised
+from finetune.training.start_up import start_engine
 from finetune.weights.families import read_hf_config
 from finetune.weights.formats import hf
 from finetune.weights.layout import HfLayout
 from finetune.weights.tensors import Lazy
 from model.batch import Batch, forest
 from model.blueprint import Blueprint
-from model.native.transformer import tensor_shapes
+from model.native.backbone import NativeBackbone
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GIB, MIB = 2**30, 2**20
+GIB = 2**30
+MIB = 2**20
 _MARK = "figures: "  # TRL prints dictionaries of its own
+_SPREAD = 0.02  # of random weights
 
 
 def shape(
-    dim: int, hidden: int, layers: int, heads: int, kv_heads: int, vocab: int, **more: Any
+    *, dim: int, hidden: int, layers: int, heads: int, kv_heads: int, vocab: int, **more: Any
 ) -> dict[str, Any]:
-    names = (
-        "hidden_size",
-        "intermediate_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "num_key_value_heads",
-    )
-    sizes = dict(zip(names, (dim, hidden, layers, heads, kv_heads), strict=True))
-    return {"model_type": "llama", "rope_theta": 5e5, "vocab_size": vocab, **sizes, **more}
+    """A config.json, which is Llama's unless `more` says otherwise."""
+    return {
+        "model_type": "llama",
+        "rope_theta": 5e5,
+        "vocab_size": vocab,
+        "hidden_size": dim,
+        "intermediate_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        **more,
+    }
 
 
-LLAMA_8B = shape(4096, 14336, 32, 32, 8, 128256)
+LLAMA_8B = shape(dim=4096, hidden=14336, layers=32, heads=32, kv_heads=8, vocab=128256)
 
 
 def python(*arguments: object, ranks: int = 1) -> str:
     """Runs a module in its own process, or under torchrun, and returns what it printed."""
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
-    command = [sys.executable, *(launcher if ranks > 1 else []), "-m", *map(str, arguments)]
+    command = [sys.executable]
+    if ranks > 1:
+        command += ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command.append(f"--nproc-per-node={ranks}")
+    command += ["-m", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr[-4000:]}")
@@ -73,9 +79,8 @@ def reports(output: str) -> list[dict[str, Any]]:
 
 
 def report(**figures: object) -> None:
-    sys.stdout.write(
-        _MARK + json.dumps(figures) + "\n"
-    )  # in one write, so that ranks don't interleave
+    # In one write, so that ranks don't interleave.
+    sys.stdout.write(_MARK + json.dumps(figures) + "\n")
     sys.stdout.flush()
 
 
@@ -86,62 +91,77 @@ def train(run_dir: Path, ranks: int = 1, **config: Any) -> list[Row]:
     return read_rows(run_dir, "train")
 
 
-def _random(size: tuple[int, ...]) -> torch.Tensor:
-    return (torch.randn(size) * 0.02 + (len(size) == 1)).bfloat16()
+def _mean_weight(axes: int) -> float:
+    """A tensor with one axis is a norm's gain."""
+    return 1.0 if axes == 1 else 0.0
+
+
+def _random(size: tuple[int, ...]) -> Tensor:
+    return (torch.randn(size) * _SPREAD + _mean_weight(len(size))).bfloat16()
+
+
+def _write_byte_tokenizer(folder: Path) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {character: index for index, character in enumerate(alphabet)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
 
 
 def write_random_model(folder: Path, config: dict[str, Any]) -> None:
     """In bf16, with a tokenizer that has a token for each byte."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    backend = Tokenizer(
-        models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
+    _write_byte_tokenizer(folder)
     write_json(folder / "config.json", config)
     family, args = read_hf_config(config, folder)
-    tensors = {
-        name: Lazy(size, torch.bfloat16, partial(_random, size))
-        for name, size in tensor_shapes(args).items()
-    }
+    tensors = {}
+    for name, size in NativeBackbone(args).shapes.items():
+        tensors[name] = Lazy(size, torch.bfloat16, partial(_random, size))
     hf.write_weights(folder, HfLayout(family, args).to_file(tensors))
 
 
-def planned(
-    model: dict[str, Any], keys: dict[str, Any], runtime: Runtime, device: str = ""
-) -> tuple[Config, Plan]:
-    config = config_from(
-        {"model_id_or_path": "random", "run_dir": "none", "data": {"data": "random"}, **keys}
-    )
-    args, layout = read_hf_config(model, Path("random"))[1], Layout.of(config, runtime.world)
-    layout.check(config, args, runtime.name)
-    blueprint = Blueprint(
-        args, runtime.dtype(config.dtype), config.lora.args, quantize=config.quantize
-    )
-    return config, make_plan(config, blueprint, layout, device or runtime.name, runtime.capacity())
+def planned(model: dict[str, Any], keys: dict[str, Any], runtime: Runtime) -> tuple[Config, Plan]:
+    required = {"model_id_or_path": "random", "run_dir": "none", "data": {"data": "random"}}
+    config = config_from(required | keys)
+    _, args = read_hf_config(model, Path("random"))
+    backbone = NativeBackbone(args)
+    layout = Layout.of(config, runtime.world)
+    refuse_what_cannot_run(config, layout, backbone, runtime.backend)
+    dtype = runtime.dtype(config.dtype)
+    blueprint = Blueprint(backbone, dtype, config.lora.args, quantize=config.quantize)
+    plan = make_plan(config, blueprint, layout, runtime.backend, runtime.capacity())
+    return config, plan
 
 
 class RandomRun:
-    """The real engine and optimizer, on random weights and on full packs in which every token is a target."""
+    """The real engine and optimizer, on random weights and on full packs of nothing but targets."""
 
     def __init__(self, config: Config, plan: Plan, runtime: Runtime) -> None:
-        self.config, self.engine = config, build_engine(config, plan, runtime)
+        self.config = config
+        self.engine = start_engine(config, plan, runtime)
         for parameter in self.engine.parameters.values():
             own = local(parameter).detach()
-            own.normal_(float(own.ndim == 1), 0.02) if own.is_floating_point() else own.zero_()
-        self.optimizer = Optimizer(self.engine, 0.1, 1.0)
+            if own.is_floating_point():
+                own.normal_(_mean_weight(own.ndim), _SPREAD)
+            else:
+                own.zero_()
+        self.optimizer = Optimizer(self.engine, weight_decay=0.1, max_norm=1.0)
 
     def batch(self) -> Batch:
-        rows = np.random.randint(
-            0, self.engine.blueprint.args.vocab_size, (self.config.batch_size, self.config.seq_len)
-        )
-        return forest([(tokens, tokens >= 0) for tokens in rows])
+        vocab_size = self.engine.blueprint.backbone.vocab_size
+        rows = np.random.randint(0, vocab_size, (self.config.batch_size, self.config.seq_len))
+        is_target = np.ones(self.config.seq_len, dtype=bool)
+        return forest([(tokens, is_target) for tokens in rows])
 
-    def step(self) -> torch.Tensor:
+    def step(self) -> Tensor:
+        """Returns this rank's mean loss."""
         batches = [self.batch() for _ in range(self.config.num_microbatches)]
-        losses = self.engine.train(batches, self.optimizer.loss_scale / self.config.pack_size)
-        norm = self.engine.runtime.sum(self.optimizer.squared_norm()).sqrt()
-        self.optimizer.step(norm, norm.isfinite(), 1e-4, 0.9)
+        scale = self.optimizer.loss_scale / self.config.pack_size
+        by_pass = self.engine.train(Passes(batches, packs=[]), Supervised(), scale)
+        norm = self.engine.runtime.sum_over_ranks(self.optimizer.squared_norm()).sqrt()
+        self.optimizer.step(norm, norm.isfinite(), lr=1e-4, beta1=0.9)
+        losses = by_pass[:, 0]
         return losses.sum() / len(batches) / self.config.pack_size

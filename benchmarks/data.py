@@ -1,6 +1,5 @@
 """Preparing a large file of chats: `python -m benchmarks.data [MEGABYTES]`."""
 
-import itertools
 import json
 import multiprocessing
 import os
@@ -9,7 +8,9 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ import psutil
 from benchmarks.common import GIB, SMOLLM, python, report, reports
 from benchmarks.workloads import conversation
 
-_tokenizer: Any = None
+_LINES_A_CALL = 500
+_tokenizer: Any = None  # forked workers inherit it
 
 
 def prepare(path: str) -> None:
@@ -36,17 +38,21 @@ def prepare(path: str) -> None:
             "num_epochs": 1,
         }
     )
-    codec, start = open_codec(locate(SMOLLM)), time.perf_counter()
-    statistics(Dataset.prepare(config, codec), 1)
+    codec = open_codec(locate(SMOLLM))
+    start = time.perf_counter()
+    statistics(Dataset.prepare(config, codec), packs_per_step=1)
     report(seconds=time.perf_counter() - start)
 
 
 def _template_and_tokenize(lines: list[str]) -> int:
-    return len(
-        _tokenizer.apply_chat_template([json.loads(line)["messages"] for line in lines])[
-            "input_ids"
-        ]
-    )
+    conversations = [json.loads(line)["messages"] for line in lines]
+    return len(_tokenizer.apply_chat_template(conversations)["input_ids"])
+
+
+def _batches_of_lines(path: str) -> Iterator[list[str]]:
+    with open(path) as file:
+        while lines := list(islice(file, _LINES_A_CALL)):
+            yield lines
 
 
 def alone(path: str) -> None:
@@ -54,59 +60,68 @@ def alone(path: str) -> None:
     global _tokenizer
     from transformers import AutoTokenizer
 
-    from finetune.data.encoding import worker_count
+    from finetune.data.workers import worker_count
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    _tokenizer, start = AutoTokenizer.from_pretrained(SMOLLM), time.perf_counter()
-    with open(path) as file, multiprocessing.get_context("fork").Pool(worker_count()) as pool:
-        sum(pool.imap(_template_and_tokenize, iter(lambda: list(itertools.islice(file, 500)), [])))
+    _tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    start = time.perf_counter()
+    with multiprocessing.get_context("fork").Pool(worker_count()) as pool:
+        sum(pool.imap(_template_and_tokenize, _batches_of_lines(path)))
     report(seconds=time.perf_counter() - start)
 
 
+def _memory_of_children() -> int:
+    """Proportional, so that pages that forked workers share count once."""
+    children = psutil.Process().children(recursive=True)
+    return sum(child.memory_full_info().pss for child in children)
+
+
 def measure(title: str, task: str, path: Path) -> None:
-    peaks, done = [0], threading.Event()
+    samples = [0]
+    done = threading.Event()
 
     def sample() -> None:
         while not done.wait(1):
-            with suppress(
-                psutil.Error
-            ):  # proportional, so that pages that forked workers share count once
-                peaks.append(
-                    sum(
-                        child.memory_full_info().pss
-                        for child in psutil.Process().children(recursive=True)
-                    )
-                )
+            with suppress(psutil.Error):
+                samples.append(_memory_of_children())
 
     threading.Thread(target=sample, daemon=True).start()
     start = time.perf_counter()
     seconds = reports(python("benchmarks.data", task, path))[0]["seconds"]
     done.set()
+    with_imports = time.perf_counter() - start
     print(
-        f"{title:36}{seconds:7.1f} s ({time.perf_counter() - start:.1f} with imports), {max(peaks) / GIB:.2f} GiB",
+        f"{title:36}{seconds:7.1f} s ({with_imports:.1f} with imports), "
+        f"{max(samples) / GIB:.2f} GiB",
         flush=True,
     )
 
 
+def _write_chats(path: Path, megabytes: float, rng: random.Random) -> None:
+    with path.open("w") as file:
+        written = 0
+        while written < megabytes * 1e6:
+            turns = []
+            for _ in range(rng.randint(1, 3)):
+                turns += conversation(rng)["messages"]
+            written += file.write(json.dumps({"messages": turns}) + "\n")
+
+
 def main(megabytes: str = "500") -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["SHARDTUNE_CACHE"], rng = scratch, random.Random(0)
+        os.environ["SHARDTUNE_CACHE"] = scratch
+        rng = random.Random(0)
         for size in (int(megabytes) / 10, int(megabytes)):
-            with (path := Path(scratch, f"{size}.jsonl")).open("w") as file:
-                written = 0
-                while written < size * 1e6:
-                    turns = [
-                        turn
-                        for _ in range(rng.randint(1, 3))
-                        for turn in conversation(rng)["messages"]
-                    ]
-                    written += file.write(json.dumps({"messages": turns}) + "\n")
+            path = Path(scratch, f"{size}.jsonl")
+            _write_chats(path, size, rng)
             measure(f"{size:g} MB", "prepare", path)
         measure("a second start", "prepare", path)
         measure("the template and tokenizer alone", "alone", path)
 
 
 if __name__ == "__main__":
-    {"prepare": prepare, "alone": alone}[sys.argv[1]](sys.argv[2]) if sys.argv[2:] else main(
-        *sys.argv[1:]
-    )
+    if len(sys.argv) > 2:  # one of the processes that `measure` starts
+        tasks = {"prepare": prepare, "alone": alone}
+        tasks[sys.argv[1]](sys.argv[2])
+    else:
+        main(*sys.argv[1:])

@@ -5,39 +5,42 @@ import time
 import torch
 
 from benchmarks.common import SMOLLM
-from finetune.inference.generator import Generator, load_model, prompt_tokens
-from finetune.inference.verify import load_reference
+from finetune.backends.cpu import CpuRuntime
+from finetune.inference.generator import Generator, Sampling, prompt_tokens
+from finetune.inference.reference import load_in_transformers
+from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.tokenizer.conversation import Message
-from finetune.tokenizer.opening import open_codec
-from finetune.weights.native import NativeModel
 
 TOKENS = 128
+_ROUNDS = 3
 
 
 def main() -> None:
-    base = NativeModel.open(SMOLLM)
-    codec, reference = open_codec(base.files), load_reference(base, torch.float32)
+    saved = SavedModel(SMOLLM, checkpoint=None)
+    reference = load_in_transformers(saved.base, torch.float32)
     reference.set_attn_implementation("sdpa")
-    generator = Generator(
-        load_model(base, None, torch.device("cpu"), torch.float32), codec, {codec.eos}, TOKENS
-    )
-    prompt = prompt_tokens(codec, [Message("user", "Write a long story about a lighthouse.")])
-    sides = {
-        "shardtune": lambda: list(generator.tokens(prompt))[-1],
-        "transformers": lambda: reference.generate(torch.tensor([prompt]), max_new_tokens=TOKENS)[
-            0, len(prompt) :
-        ].tolist(),
-    }
-    rates, answers = dict.fromkeys(sides, 0.0), set()
-    for name in [*sides] * 3:
-        start = time.perf_counter()
-        answers.add(tuple(sides[name]()))
-        rates[name] = max(rates[name], TOKENS / (time.perf_counter() - start))
-    print(
-        *(f"{name}: {rate:.1f} tokens/s" for name, rate in rates.items()),
-        f"same tokens: {len(answers) == 1}",
-        sep="\n",
-    )
+    engine = load_engine(CpuRuntime(), saved, torch.float32)
+    generator = Generator(engine, saved, Sampling(max_tokens=TOKENS))
+    prompt = prompt_tokens(saved.codec, [Message("user", "Write a long story about a lighthouse.")])
+
+    def ours() -> list[int]:
+        return list(generator.tokens(prompt))[-1]
+
+    def theirs() -> list[int]:
+        sequences = reference.generate(torch.tensor([prompt]), max_new_tokens=TOKENS)
+        return sequences[0, len(prompt) :].tolist()
+
+    sides = {"shardtune": ours, "transformers": theirs}
+    rates = dict.fromkeys(sides, 0.0)
+    answers = set()
+    for _ in range(_ROUNDS):
+        for name, answer in sides.items():
+            start = time.perf_counter()
+            answers.add(tuple(answer()))
+            rates[name] = max(rates[name], TOKENS / (time.perf_counter() - start))
+    for name, rate in rates.items():
+        print(f"{name}: {rate:.1f} tokens/s")
+    print(f"same tokens: {len(answers) == 1}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,14 @@ from finetune import command
 from finetune.backends.detection import start_runtime
 
 
+def _timed(run: RandomRun, steps: int) -> tuple[float, float]:
+    """The seconds, and the last loss."""
+    start = time.perf_counter()
+    losses = [run.step() for _ in range(steps)]
+    loss = losses[-1].item()  # waits for the device
+    return time.perf_counter() - start, loss
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
@@ -19,23 +27,22 @@ def main() -> None:
     runtime = start_runtime(args.device)
     keys = {"seq_len": args.seq_len, "checkpoint": "auto", "quantize": args.quantize}
     config, plan = planned(LLAMA_8B | {"num_hidden_layers": args.layers}, keys, runtime)
-    run, seconds = RandomRun(config, plan, runtime), []
-    for steps in (2, args.steps):
-        start = time.perf_counter()
-        loss = [run.step() for _ in range(steps)][-1].item()
-        seconds.append(time.perf_counter() - start)
-    rate = args.steps * args.seq_len / seconds[1]
+    run = RandomRun(config, plan, runtime)
+    warm_up, _ = _timed(run, 2)
+    seconds, loss = _timed(run, args.steps)
+
+    rate = args.steps * args.seq_len / seconds
+    print(f"{rate:,.0f} tokens/s, after {warm_up:.0f} s for the first two steps; loss {loss:.2f}")
+    settings = run.engine.settings
     print(
-        f"{rate:,.0f} tokens/s, after {seconds[0]:.0f} s for the first two steps; loss {loss:.2f}"
+        f"{settings.attention.__name__}, compiled: {settings.compile}, "
+        f"{plan.recomputed_blocks} blocks recomputed"
     )
-    print(
-        f"{run.engine.mask.__name__}, compiled: {run.engine.compiled}, {plan.recomputed_blocks} blocks recomputed"
-    )
-    print(f"peak {runtime.memory()[1] / GIB:.1f} GiB; planned {plan.total / GIB:.1f}")
-    if peak := runtime.peak_flops():
-        print(
-            f"model FLOPs utilisation {plan.blueprint.flops(rate, rate, rate * args.seq_len / 2) / peak:.0%}"
-        )
+    _, peak_bytes = runtime.memory()
+    print(f"peak {peak_bytes / GIB:.1f} GiB; planned {plan.total / GIB:.1f}")
+    if peak_flops := runtime.peak_flops():
+        flops = plan.blueprint.flops(tokens=rate, targets=rate, pairs=rate * args.seq_len / 2)
+        print(f"model FLOPs utilisation {flops / peak_flops:.0%}")
 
 
 if __name__ == "__main__":

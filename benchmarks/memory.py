@@ -1,12 +1,13 @@
 """Memory on the CPU: `python -m benchmarks.memory loading|length|plan|parallel|nf4`."""
 
+import inspect
 import json
 import os
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,77 +28,94 @@ from benchmarks.common import (
     train,
     write_random_model,
 )
+from finetune.backends.cpu import CPU, CpuRuntime
 from finetune.backends.peers import Peers
 from finetune.backends.runtime import Runtime
 from finetune.config.parsing import load_config
-from finetune.parallel.mesh import local
+from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.loading import load_base
+from finetune.parallel.mesh import local
 from finetune.planning.memory import Sizes
-from finetune.planning.plan import make_plan
-from finetune.planning.plan import blueprint_for
-from finetune.training.trainer import build_engine
-from finetune.weights.native import NativeModel
+from finetune.planning.plan import blueprint_for, make_plan
+from finetune.training.start_up import start_engine
 from finetune.weights.export import merge_files
 from finetune.weights.formats import peft
 from finetune.weights.merge import AdapterInfo, Trained
+from finetune.weights.native import NativeModel
 from finetune.weights.tensors import Lazy
+from model.blueprint import Blueprint
 
-TWO_GB = shape(2048, 8192, 15, 16, 4, 32000)
-SMALL = shape(512, 2048, 8, 8, 4, 8000)
-SMOLLM_SHAPE = shape(576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True)
+TINY = shape(dim=64, hidden=64, layers=1, heads=4, kv_heads=4, vocab=64)
+SMALL = shape(dim=512, hidden=2048, layers=8, heads=8, kv_heads=4, vocab=8000)
+TWO_GB = shape(dim=2048, hidden=8192, layers=15, heads=16, kv_heads=4, vocab=32000)
+SMOLLM_SHAPE = shape(
+    dim=576, hidden=1536, layers=30, heads=9, kv_heads=3, vocab=49152, tie_word_embeddings=True
+)
 
 
-def _private() -> int:
-    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+def _private_bytes() -> int:
+    status = Path("/proc/self/status").read_text()
+    kib = status.split("RssAnon:")[1].split()[0]
+    return int(kib) * 1024
 
 
 def private_peak(work: Callable[[], object]) -> int:
     """The most anonymous memory above the present level, sampled every millisecond."""
-    samples, done = [_private()], threading.Event()
+    samples = [_private_bytes()]
+    done = threading.Event()
 
     def sample() -> None:
         while not done.wait(0.001):
-            samples.append(_private())
+            samples.append(_private_bytes())
 
     threading.Thread(target=sample, daemon=True).start()
     work()
     done.set()
-    return max(*samples, _private()) - samples[0]
+    samples.append(_private_bytes())
+    return max(samples) - samples[0]
 
 
 def _runtime() -> Runtime:
-    return Runtime(Peers().store if "RANK" in os.environ else None)
+    if "RANK" in os.environ:
+        return CpuRuntime(Peers().store)
+    return CpuRuntime()
+
+
+def _blueprint(model: dict[str, Any]) -> Blueprint:
+    _, run_plan = planned(model, {}, CpuRuntime())
+    return run_plan.blueprint
+
+
+def _own_bytes(engine: Engine) -> int:
+    return sum(local(parameter).nbytes for parameter in engine.parameters.values())
 
 
 def load_rank(folder: str) -> None:
     runtime = _runtime()
-    config, plan = planned(TWO_GB, {}, runtime)
-    base, engines = NativeModel.open(folder) if runtime.rank == 0 else None, []
-    build_engine(
-        *planned(shape(64, 64, 1, 4, 4, 64), {}, runtime), runtime
-    )  # an idle process has its imports done
+    config, run_plan = planned(TWO_GB, {}, runtime)
+    base = NativeModel.open(folder) if runtime.rank == 0 else None
+    tiny_config, tiny_plan = planned(TINY, {}, runtime)
+    start_engine(tiny_config, tiny_plan, runtime)  # an idle process has its imports done
+    engines = []
 
     def load() -> None:
-        engines.append(build_engine(config, plan, runtime))
-        load_base(engines[0], base, 0)
+        engine = start_engine(config, run_plan, runtime)
+        load_base(engine, base.tensors if base else None, seed=0)
+        engines.append(engine)
 
     peak = private_peak(load)
-    report(
-        rank=runtime.rank,
-        peak=peak,
-        shard=sum(local(p).nbytes for p in engines[0].parameters.values()),
-    )
+    report(rank=runtime.rank, peak=peak, shard=_own_bytes(engines[0]))
     runtime.barrier()
 
 
 def merge_alone(folder: str) -> None:
-    _ = NativeModel.open(folder).tensors
-    report(
-        peak=private_peak(
-            lambda: merge_files(folder, Path(folder, "adapter"), Path(folder, "merged"), None)
-        )
-    )
+    NativeModel.open(folder).check_weights()  # an idle process has its imports done
+
+    def merge() -> None:
+        merge_files(folder, Path(folder, "adapter"), Path(folder, "merged"), scaling=None)
+
+    report(peak=private_peak(merge))
 
 
 def loading() -> None:
@@ -105,30 +123,33 @@ def loading() -> None:
         write_random_model(Path(folder), TWO_GB)
         base = NativeModel.open(folder)
         sizes = [lazy.nbytes for lazy in base.tensors.values()]
-        print(f"{sum(sizes) / 1e9:.2f} GB, largest tensor {max(sizes) / MIB:.0f} MiB")
-        for r in reports(python("benchmarks.memory", "load_rank", folder, ranks=4)):
-            extra = (r["peak"] - r["shard"]) / max(sizes)
+        largest = max(sizes)
+        print(f"{sum(sizes) / 1e9:.2f} GB, largest tensor {largest / MIB:.0f} MiB")
+        for figures in reports(python("benchmarks.memory", "load_rank", folder, ranks=4)):
+            extra = (figures["peak"] - figures["shard"]) / largest
             print(
-                f"rank {r['rank']}: {r['peak'] / MIB:.0f} MiB = a shard of {r['shard'] / MIB:.0f} + {extra:.2f} tensors"
+                f"rank {figures['rank']}: {figures['peak'] / MIB:.0f} MiB = "
+                f"a shard of {figures['shard'] / MIB:.0f} + {extra:.2f} tensors"
             )
-        shapes = planned(TWO_GB, {}, Runtime())[1].blueprint.trainable
-        trained = Trained(
-            {name: Lazy.of(torch.randn(size)) for name, size in shapes.items()},
-            AdapterInfo(scaling=1.0),
-        )
+        shapes = _blueprint(TWO_GB).trainable
+        adapters = {name: Lazy.of(torch.randn(size)) for name, size in shapes.items()}
+        trained = Trained(adapters, AdapterInfo(scaling=1.0))
         peft.write_adapter(Path(folder, "adapter"), base, trained, torch.bfloat16)
         peak = reports(python("benchmarks.memory", "merge_alone", folder))[0]["peak"]
-        print(f"merging: {peak / MIB:.0f} MiB = {peak / max(sizes):.2f} tensors")
+        print(f"merging: {peak / MIB:.0f} MiB = {peak / largest:.2f} tensors")
 
 
 def step_rank(model: str, keys: str) -> None:
     runtime = _runtime()
-    run, kept = RandomRun(*planned(json.loads(model), json.loads(keys), runtime), runtime), {}
-    weights = sum(local(p).nbytes for p in run.engine.parameters.values())
+    config, run_plan = planned(json.loads(model), json.loads(keys), runtime)
+    run = RandomRun(config, run_plan, runtime)
+    weights = _own_bytes(run.engine)
+    kept = {}  # by address, so that views of one tensor count once
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, torch.nn.Parameter) and tensor.dtype == torch.float32:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            storage = tensor.untyped_storage()
+            kept[storage.data_ptr()] = storage.nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
@@ -138,113 +159,138 @@ def step_rank(model: str, keys: str) -> None:
 
 
 def _step(model: dict[str, Any], ranks: int = 1, **keys: Any) -> dict[str, float]:
-    by_rank = reports(
-        python("benchmarks.memory", "step_rank", json.dumps(model), json.dumps(keys), ranks=ranks)
-    )
+    """In MiB, the most that any rank has of each figure."""
+    arguments = ["step_rank", json.dumps(model), json.dumps(keys)]
+    by_rank = reports(python("benchmarks.memory", *arguments, ranks=ranks))
     return {key: max(figures[key] for figures in by_rank) / MIB for key in by_rank[0]}
 
 
-def length() -> None:
-    """One sample of each length through SmolLM2's shape, with recompute. An argument cuts the blocks short."""
-    model = SMOLLM_SHAPE | ({"num_hidden_layers": int(sys.argv[2])} if sys.argv[2:] else {})
+def length(layers: str | None = None) -> None:
+    """One sample of each length through SmolLM2's shape, or `layers` of it, with recompute."""
+    model = dict(SMOLLM_SHAPE)
+    if layers is not None:
+        model["num_hidden_layers"] = int(layers)
     for tokens in (2048, 8192, 20480):
         peak = _step(model, seq_len=tokens)["peak"]
         print(
-            f"{tokens:6} tokens: {peak:5.0f} MiB above the weights, {peak * 1024 / tokens:.0f} KiB a token",
+            f"{tokens:6} tokens: {peak:5.0f} MiB above the weights, "
+            f"{peak * 1024 / tokens:.0f} KiB a token",
             flush=True,
         )
 
 
+def _print_axis(axis: str, ranks: int) -> None:
+    axes: dict[str, int] = {"reshard": True}
+    if axis != "shard":  # which takes the ranks that the others leave
+        axes[axis] = ranks
+    microbatches = axes.get("pipeline", 1)
+    figures = _step(
+        SMALL, ranks, seq_len=1024, checkpoint=False, parallel=axes, num_microbatches=microbatches
+    )
+    line = f"{axis:9}{ranks} rank(s): weights {figures['weights']:.1f} MiB"
+    if axis != "pipeline":
+        line += f", kept activations {figures['kept']:.0f} MiB"
+    print(line, flush=True)
+
+
 def parallel() -> None:
-    for axis, ranks in [("shard", 1)] + [
-        (a, n) for a in ("shard", "tensor", "pipeline", "context") for n in (2, 4)
-    ]:
-        axes = {"reshard": True} | ({} if axis == "shard" else {axis: ranks})
-        figures = _step(
-            SMALL,
-            ranks,
-            seq_len=1024,
-            checkpoint=False,
-            parallel=axes,
-            num_microbatches=axes.get("pipeline", 1),
-        )
-        kept = "" if axis == "pipeline" else f", kept activations {figures['kept']:.0f} MiB"
-        print(f"{axis:9}{ranks} rank(s): weights {figures['weights']:.1f} MiB{kept}", flush=True)
+    _print_axis("shard", ranks=1)
+    for axis in ("shard", "tensor", "pipeline", "context"):
+        for ranks in (2, 4):
+            _print_axis(axis, ranks)
+
+
+@dataclass(frozen=True)
+class _Case:
+    keys: dict[str, Any]
+    model: str = SMOLLM
+    ranks: int = 1
+
+
+def _plan_cases(dense: str, mixture: str) -> dict[str, _Case]:
+    return {
+        "SmolLM2, 2,048 tokens": _Case({"checkpoint": False}),
+        "SmolLM2, 4,096 tokens, recompute": _Case({"batch_size": 2}),
+        "SmolLM2, every weight, 512 tokens": _Case(
+            {"seq_len": 512, "checkpoint": False, "lora": {"enable": False}}
+        ),
+        "SmolLM2, 2 ranks, 1,024 tokens": _Case({"seq_len": 1024, "checkpoint": False}, ranks=2),
+        "SmolLM2, nf4, 1,536 tokens, 15 recomputed": _Case(
+            {"seq_len": 1536, "quantize": "nf4", "checkpoint": 15}
+        ),
+        "1B, int8, 256 tokens, recompute": _Case({"seq_len": 256, "quantize": "int8"}, model=dense),
+        "4 experts, 2,048 tokens": _Case({"checkpoint": False}, model=mixture),
+    }
 
 
 def plan() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         workloads.write(scratch)
-        write_random_model(scratch / "1b", TWO_GB)
-        write_random_model(
-            scratch / "moe", SMALL | {"model_type": "mixtral", "num_local_experts": 4}
-        )
-        cases: dict[str, tuple[object, int, dict[str, Any]]] = {
-            "SmolLM2, 2,048 tokens": (SMOLLM, 1, {"checkpoint": False}),
-            "SmolLM2, 4,096 tokens, recompute": (SMOLLM, 1, {"batch_size": 2}),
-            "SmolLM2, every weight, 512 tokens": (
-                SMOLLM,
-                1,
-                {"seq_len": 512, "checkpoint": False, "lora": {"enable": False}},
-            ),
-            "SmolLM2, 2 ranks, 1,024 tokens": (SMOLLM, 2, {"seq_len": 1024, "checkpoint": False}),
-            "SmolLM2, nf4, 1,536 tokens, 15 recomputed": (
-                SMOLLM,
-                1,
-                {"seq_len": 1536, "quantize": "nf4", "checkpoint": 15},
-            ),
-            "1B, int8, 256 tokens, recompute": (
-                scratch / "1b",
-                1,
-                {"seq_len": 256, "quantize": "int8"},
-            ),
-            "4 experts, 2,048 tokens": (scratch / "moe", 1, {"checkpoint": False}),
-        }
-        for number, (title, (model, ranks, keys)) in enumerate(cases.items()):
-            keys |= {
-                "data": {
-                    "data": str(scratch / ("chat.jsonl" if model == SMOLLM else "text.jsonl"))
-                },
-                "share_prefixes": False,
-                "max_steps": 3,
-                "no_ckpt": True,
-            }
+        dense = scratch / "1b"
+        mixture = scratch / "moe"
+        write_random_model(dense, TWO_GB)
+        write_random_model(mixture, SMALL | {"model_type": "mixtral", "num_local_experts": 4})
+        for number, (title, case) in enumerate(_plan_cases(str(dense), str(mixture)).items()):
+            run_dir = scratch / f"run{number}"
+            # The random models have no chat template.
+            data = "chat.jsonl" if case.model == SMOLLM else "text.jsonl"
             rows = train(
-                scratch / f"run{number}", ranks, model_id_or_path=str(model), device="cpu", **keys
+                run_dir,
+                case.ranks,
+                model_id_or_path=case.model,
+                device="cpu",
+                data={"data": str(scratch / data)},
+                share_prefixes=False,
+                max_steps=3,
+                no_ckpt=True,
+                **case.keys,
             )
-            config = load_config(scratch / f"run{number}.yaml")
-            blueprint = blueprint_for(config, NativeModel.open(str(model)), torch.float32)
-            estimate = make_plan(config, blueprint, Layout(ranks), "cpu", 2**40).total / GIB
             measured = rows[-1]["peak_allocated_mem"]
+            config = load_config(run_dir.with_suffix(".yaml"))
+            blueprint = blueprint_for(config, NativeModel.open(case.model), torch.float32)
+            run_plan = make_plan(config, blueprint, Layout(case.ranks), CPU, capacity=2**40)
+            estimate = run_plan.total / GIB
             print(
-                f"{title:43} planned {estimate:.2f} GiB, measured {measured:.2f} ({estimate / measured - 1:+.0%})",
+                f"{title:43} planned {estimate:.2f} GiB, "
+                f"measured {measured:.2f} ({estimate / measured - 1:+.0%})",
                 flush=True,
             )
 
 
+def _bytes_in_blocks(blueprint: Blueprint, quantize: str | None) -> int:
+    return sum(Sizes.of(replace(blueprint, quantize=quantize)).frozen_blocks)
+
+
 def nf4() -> None:
     for name, model in (("SmolLM2-135M", SMOLLM_SHAPE), ("Llama 3 8B", LLAMA_8B)):
-        plain = planned(model, {}, Runtime())[1].blueprint
-        whole, *packed = (
-            sum(Sizes.of(replace(plain, quantize=kind)).frozen_blocks)
-            for kind in (None, "int8", "nf4")
-        )
-        print(
-            f"{name}: the blocks take {packed[0] / whole:.1%} of bf16 as int8, and {packed[1] / whole:.1%} as nf4"
-        )
+        blueprint = _blueprint(model)
+        whole = _bytes_in_blocks(blueprint, None)
+        as_int8 = _bytes_in_blocks(blueprint, "int8") / whole
+        as_nf4 = _bytes_in_blocks(blueprint, "nf4") / whole
+        print(f"{name}: the blocks take {as_int8:.1%} of bf16 as int8, and {as_nf4:.1%} as nf4")
+
+
+_TASKS: dict[str, Callable[..., None]] = {
+    "loading": loading,
+    "length": length,
+    "plan": plan,
+    "parallel": parallel,
+    "nf4": nf4,
+    # The tasks above start these, each in a process of its own.
+    "load_rank": load_rank,
+    "merge_alone": merge_alone,
+    "step_rank": step_rank,
+}
+
+
+def main(name: str = "", *arguments: str) -> None:
+    if name not in _TASKS:
+        sys.exit(__doc__)
+    task = _TASKS[name]
+    taken = len(inspect.signature(task).parameters)
+    task(*arguments[:taken])
 
 
 if __name__ == "__main__":
-    tasks: list[Callable[..., None]] = [
-        loading,
-        length,
-        plan,
-        parallel,
-        nf4,
-        load_rank,
-        merge_alone,
-        step_rank,
-    ]
-    task = {task.__name__: task for task in tasks}.get(sys.argv[1] if sys.argv[1:] else "")
-    sys.exit(task(*sys.argv[2 : 2 + task.__code__.co_argcount]) if task else __doc__)
+    main(*sys.argv[1:])

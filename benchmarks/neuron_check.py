@@ -1,4 +1,7 @@
-"""Compares a short run on Neuron cores with the same run on the CPU. Offline. Exits 1 if they differ."""
+"""Compares a short run on Neuron cores with the same run on the CPU.
+
+Offline. Exits 1 if they differ.
+"""
 
 import argparse
 import sys
@@ -10,6 +13,8 @@ from benchmarks import workloads
 from benchmarks.common import shape, train, write_random_model
 from finetune.backends import neuron
 
+_TOLERANCE = 1e-2
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -18,15 +23,18 @@ def main() -> int:
     parser.add_argument("--tensor", type=int, default=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        scratch, packs = Path(name), args.ranks // args.tensor
+        scratch = Path(name)
         workloads.write(scratch)
-        write_random_model(scratch / "model", shape(256, 512, 2, 8, 8, 512))
+        model = shape(dim=256, hidden=512, layers=2, heads=8, kv_heads=8, vocab=512)
+        write_random_model(scratch / "model", model)
         common: dict[str, Any] = {
             "model_id_or_path": f"{scratch}/model",
             "data": {"data": f"{scratch}/text.jsonl"},
             "seq_len": 256,
+            "max_steps": 10,
+            "dtype": "float32",
+            "optim": {"lr": 1e-3},
         }
-        common |= {"max_steps": 10, "dtype": "float32", "optim": {"lr": 1e-3}}
         got = train(
             scratch / "device",
             args.ranks,
@@ -34,18 +42,20 @@ def main() -> int:
             parallel={"tensor": args.tensor},
             **common,
         )
+        packs = args.ranks // args.tensor
         want = train(scratch / "cpu", device="cpu", num_microbatches=packs, **common)
     errors = []
     for ours, plain in zip(got, want, strict=True):
         errors += [abs(ours[key] / plain[key] - 1) for key in ("loss", "grad_norm")]
         print(
-            f"step {ours['step']:2}: loss {ours['loss']:.5f} / {plain['loss']:.5f}, gradient norm "
-            f"{ours['grad_norm']:.5f} / {plain['grad_norm']:.5f}, {ours['step_seconds']:.2f} s"
+            f"step {ours['step']:2}: loss {ours['loss']:.5f} / {plain['loss']:.5f}, "
+            f"gradient norm {ours['grad_norm']:.5f} / {plain['grad_norm']:.5f}, "
+            f"{ours['step_seconds']:.2f} s"
         )
-    print(
-        f"{'Passed' if max(errors) < 1e-2 else 'FAILED'}: the largest relative difference is {max(errors):.1e}."
-    )
-    return int(max(errors) >= 1e-2)
+    largest = max(errors)
+    verdict = "Passed" if largest < _TOLERANCE else "FAILED"
+    print(f"{verdict}: the largest relative difference is {largest:.1e}.")
+    return 1 if largest >= _TOLERANCE else 0
 
 
 if __name__ == "__main__":

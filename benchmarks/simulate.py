@@ -1,6 +1,7 @@
 """Traces one rank's step of a large run, with fake tensors and PyTorch's fake process group.
 
-Nothing is computed or sent. Memory is that of live tensors, and traffic what a ring would deliver to this rank.
+Nothing is computed or sent. Memory is that of live tensors, and traffic what a ring would
+deliver to this rank.
 """
 
 import json
@@ -8,13 +9,15 @@ import os
 import sys
 import weakref
 from collections import Counter
-from functools import partial
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
@@ -23,19 +26,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.common import GIB, planned, python, report, reports, shape
-from finetune.backends.runtime import Runtime
+from finetune.backends.cpu import CpuRuntime
+from finetune.backends.cuda import CUDA
 from finetune.parallel.engine import Engine
 from finetune.parallel.optimizer import Optimizer
-from finetune.training.trainer import build_engine
+from finetune.parallel.passes import Passes
+from finetune.training.objectives.supervised import Supervised
+from finetune.training.start_up import start_engine
 from model.batch import Batch
-from model.kernels import log_probs as loss
-from model.kernels.attention import Attend, ForestAttention, heads_first
+from model.kernels.attention import Attend, ForestAttention, heads_first, tokens_first
 from model.native.experts import MixtureOfExperts
 
 MODELS = {
-    "Llama 3.1 70B": shape(8192, 28672, 80, 64, 8, 128256),
+    "Llama 3.1 70B": shape(dim=8192, hidden=28672, layers=80, heads=64, kv_heads=8, vocab=128256),
     "Mixtral 8x22B": shape(
-        6144, 16384, 56, 48, 8, 32000, model_type="mixtral", num_local_experts=8
+        dim=6144,
+        hidden=16384,
+        layers=56,
+        heads=48,
+        kv_heads=8,
+        vocab=32000,
+        model_type="mixtral",
+        num_local_experts=8,
     ),
 }
 # Every case takes the same number of packs a step as its model has ranks.
@@ -49,9 +61,31 @@ CASES: list[tuple[str, int, dict[str, int]]] = [
 ]
 
 
-class _FakeRuntime(Runtime):
-    backend = "fake"
-    fused_optimizer = False
+class _CausalAttention(ForestAttention):
+    """One sample a pack, through a kernel that keeps what FlexAttention keeps."""
+
+    def plan(self, window: int | None) -> Attend:
+        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
+            q = heads_first(q)
+            k = heads_first(k)
+            v = heads_first(v)
+            out = F.scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=scale, enable_gqa=True
+            )
+            return tokens_first(out)
+
+        return attend
+
+
+class _FakeRuntime(CpuRuntime):
+    # A GPU, but for what fake tensors on the CPU can't do.
+    backend = replace(
+        CUDA,
+        attention=_CausalAttention,
+        kernels=replace(CUDA.kernels, pins_uploads=False),
+        compiles=False,
+        fused_optimizer=False,
+    )
 
     def join(self, store: dist.Store | None) -> None:
         dist.init_process_group("fake", store=store, rank=self.rank, world_size=self.world)
@@ -60,31 +94,44 @@ class _FakeRuntime(Runtime):
         return 80 * GIB
 
 
-class _Causal(ForestAttention):
-    """One sample a pack, through a kernel that keeps what FlexAttention keeps."""
+def _receives(operator: str) -> bool:
+    return "c10d" in operator and not any(word in operator for word in ("wait", "wrap", "send"))
 
-    def plan(self, window: int | None) -> Attend:
-        attention: Any = partial(
-            torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True
-        )
-        return lambda q, k, v, scale, _: attention(*map(heads_first, (q, k, v)), scale=scale)[
-            0
-        ].transpose(0, 1)
+
+def _traffic(operator: str, sizes: list[int]) -> tuple[str, int]:
+    """A collective's kind, and the bytes that it brings here, from the sizes of its tensors."""
+    from_other_ranks = max(sizes) - min(sizes)
+    if "gather" in operator:
+        return "gather", from_other_ranks
+    if "scatter" in operator:
+        return "scatter", from_other_ranks
+    if "reduce" in operator:
+        return "reduce", 2 * max(sizes)  # a ring scatters, and then gathers
+    if "recv" in operator:
+        return "recv", max(sizes)
+    return operator, from_other_ranks
 
 
 class Ledger(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.sizes: dict[int, int] = {}
-        self.live = self.peak = 0
+        self.sizes: dict[int, int] = {}  # by the id of each live storage
+        self.live = 0
+        self.peak = 0
         self.received: Counter[str] = Counter()
 
     def resize(self, key: int, size: int) -> None:
         self.live += size - self.sizes.get(key, 0)
-        self.sizes[key], self.peak = size, max(self.peak, self.live)
+        self.sizes[key] = size
+        self.peak = max(self.peak, self.live)
 
     def forget(self, key: int) -> None:
         self.live -= self.sizes.pop(key)
+
+    def _note(self, storage: torch.UntypedStorage) -> None:
+        if id(storage) not in self.sizes:
+            weakref.finalize(storage, self.forget, id(storage))
+        self.resize(id(storage), storage.nbytes())
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -92,29 +139,21 @@ class Ledger(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         result = operator(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, FakeTensor) and tensor.device.type == "cpu":
-                if id(storage := tensor.untyped_storage()) not in self.sizes:
-                    weakref.finalize(storage, self.forget, id(storage))
-                self.resize(id(storage), storage.nbytes())
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, FakeTensor) and leaf.device.type == "cpu":
+                self._note(leaf.untyped_storage())
         name = str(operator)
-        if "c10d" in name and "wait" not in name and "wrap" not in name and "send" not in name:
-            sizes = [
-                tensor.nbytes
-                for tensor in tree_leaves((args, result))
-                if isinstance(tensor, torch.Tensor)
-            ]
-            kind = next(
-                (kind for kind in ("gather", "scatter", "reduce", "recv") if kind in name), name
-            )
-            self.received[kind] += {"reduce": 2 * max(sizes), "recv": max(sizes)}.get(
-                kind, max(sizes) - min(sizes)
-            )
+        if _receives(name):
+            leaves = tree_leaves((args, result))
+            sizes = [leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor)]
+            kind, size = _traffic(name, sizes)
+            self.received[kind] += size
         return result
 
 
-def _evenly_routed(moe: MixtureOfExperts, slots: Any) -> list[int]:
-    return [len(part) for part in np.array_split(np.arange(slots.numel()), len(moe.experts))]
+def _evenly_routed(mixture: MixtureOfExperts, chosen: Tensor) -> list[int]:
+    parts = np.array_split(np.arange(chosen.numel()), len(mixture.experts))
+    return [len(part) for part in parts]
 
 
 def _agree_on_static_shapes(schedule: Any, stages: list[Any], *_: Any) -> None:
@@ -123,10 +162,25 @@ def _agree_on_static_shapes(schedule: Any, stages: list[Any], *_: Any) -> None:
         stage._inference_mode = schedules.InferenceMode.STATIC
 
 
+def _full_batch(length: int) -> Batch:
+    """One sample in which every token has a target. Only the shapes matter."""
+    index = torch.arange(length)
+    return Batch(
+        tokens=index,
+        positions=index,
+        end=index,
+        target_index=index,
+        target_token=index,
+        target_sample=index,
+        target_weight=torch.ones(length),
+        sample_weight=torch.ones(1),
+    )
+
+
 def trace(model: str, world: str, axes: str) -> None:
     os.environ.update(RANK="0", WORLD_SIZE=world)
-    runtime, ledger, parallel = _FakeRuntime(FakeStore()), Ledger(), json.loads(axes)
-    runtime.mask, loss.CPU_CHUNK_LOGITS = _Causal, loss.ACCELERATOR_CHUNK_LOGITS
+    runtime = _FakeRuntime(FakeStore())
+    parallel = json.loads(axes)
     microbatches = parallel.get("tensor", 1) * parallel.get("pipeline", 1)
     keys = {
         "seq_len": 8192,
@@ -134,52 +188,45 @@ def trace(model: str, world: str, axes: str) -> None:
         "num_microbatches": microbatches,
         "parallel": parallel | {"reshard": True},
     }
-    config, plan = planned(MODELS[model], keys, runtime, "cuda")
-    fake, resize = FakeTensorMode(allow_non_fake_inputs=True), torch.UntypedStorage.resize_
+    config, plan = planned(MODELS[model], keys, runtime)
+    ledger = Ledger()
+    real_resize = torch.UntypedStorage.resize_
 
-    def resized(
-        storage: torch.UntypedStorage, size: int
-    ) -> None:  # how FSDP frees gathered weights
-        resize(storage, size)
+    def noted_resize(storage: torch.UntypedStorage, size: int) -> None:
+        """This is how FSDP frees gathered weights."""
+        real_resize(storage, size)
         if id(storage) in ledger.sizes:
             ledger.resize(id(storage), size)
 
-    with mock.patch.object(Engine, "allocate"):
-        engine = build_engine(config, plan, runtime)
+    with mock.patch.object(Engine, "allocate"):  # it waits until tensors are fake
+        engine = start_engine(config, plan, runtime)
     with (
         mock.patch.object(MixtureOfExperts, "count_tokens", _evenly_routed),
-        mock.patch.object(torch.UntypedStorage, "resize_", resized),
+        mock.patch.object(torch.UntypedStorage, "resize_", noted_resize),
         mock.patch.object(schedules._PipelineSchedule, "_warmup_p2p", _agree_on_static_shapes),
-        fake,
+        FakeTensorMode(allow_non_fake_inputs=True),
         ledger,
     ):
-        engine.allocate(engine.roots[0])
-        engine.trainable = {
-            name: p for name, p in engine.roots[0].model.named_parameters() if p.requires_grad
-        }
-        optimizer, index = Optimizer(engine, 0.1, 1.0), torch.arange(config.seq_len)
+        engine.allocate()
+        optimizer = Optimizer(engine, weight_decay=0.1, max_norm=1.0)
+        passes = Passes([_full_batch(config.seq_len)] * microbatches, packs=[])
         resting = ledger.live
-        engine.train(
-            [Batch(index, index, index, index, index, index.float())] * microbatches,
-            optimizer.loss_scale,
-        )
+        engine.train(passes, Supervised(), optimizer.loss_scale)
         norm = optimizer.squared_norm().sqrt()
-        optimizer.step(norm, norm.isfinite(), 1e-4, 0.9)
-    figures = {"at rest": resting, "peak": ledger.peak, "planned": plan.total, **ledger.received}
-    report(
-        layout=str(plan.layout), **{name: round(size / GIB, 2) for name, size in figures.items()}
-    )
+        optimizer.step(norm, norm.isfinite(), lr=1e-4, beta1=0.9)
+    sizes = {"at rest": resting, "peak": ledger.peak, "planned": plan.total, **ledger.received}
+    figures = {name: round(size / GIB, 2) for name, size in sizes.items()}
+    report(layout=str(plan.layout), **figures)
+
+
+def main() -> None:
+    for name, ranks, layout in CASES:
+        output = python("benchmarks.simulate", name, ranks, json.dumps(layout))
+        print(f"{name} on {ranks} ranks, GiB: {reports(output)[0]}", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if len(sys.argv) > 1:
         trace(*sys.argv[1:])
-    for name, ranks, layout in [] if sys.argv[1:] else CASES:
-        print(
-            name,
-            "on",
-            ranks,
-            "ranks, GiB:",
-            reports(python("benchmarks.simulate", name, ranks, json.dumps(layout)))[0],
-            flush=True,
-        )
+    else:
+        main()

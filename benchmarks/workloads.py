@@ -1,4 +1,4 @@
-"""Three workloads of generated word problems: short chats, chats behind one long prompt, and documents."""
+"""Generated word problems as three workloads: short chats, chats behind one prompt, documents."""
 
 import json
 import random
@@ -28,24 +28,35 @@ _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday")
 
 
 def problem(rng: random.Random) -> tuple[str, str]:
-    place, things, stock = rng.choice(_PLACES), rng.choice(_THINGS), rng.randint(200, 900)
-    question, steps = [f"A {place} starts the week with {stock} {things}."], []
+    """A question, and its worked answer."""
+    place = rng.choice(_PLACES)
+    things = rng.choice(_THINGS)
+    stock = rng.randint(200, 900)
+    question = [f"A {place} starts the week with {stock} {things}."]
+    answer = []
     for day in _DAYS[: rng.randint(1, 6)]:
         change = rng.randint(-30, 90) or 1
-        question.append(f"On {day} {abs(change)} {'arrive' if change > 0 else 'are sold'}.")
-        sign = "+" if change > 0 else "-"
-        steps.append(
-            f"After {day}, the {place} has {stock} {sign} {abs(change)} = {stock + change} {things} in stock."
-        )
+        if change > 0:
+            question.append(f"On {day} {change} arrive.")
+            working = f"{stock} + {change}"
+        else:
+            question.append(f"On {day} {-change} are sold.")
+            working = f"{stock} - {-change}"
         stock += change
-    return " ".join([*question, f"How many {things} are left?"]), "\n".join(
-        [*steps, f"So the answer is {stock}."]
-    )
+        answer.append(f"After {day}, the {place} has {working} = {stock} {things} in stock.")
+    question.append(f"How many {things} are left?")
+    answer.append(f"So the answer is {stock}.")
+    return " ".join(question), "\n".join(answer)
 
 
 def conversation(rng: random.Random, system: str = "") -> dict[str, Any]:
-    turns = zip(("system", "user", "assistant"), (system, *problem(rng)), strict=True)
-    return {"messages": [{"role": role, "content": text} for role, text in turns if text]}
+    question, answer = problem(rng)
+    messages = []
+    if system:
+        messages.append({"role": "system", "content": system})
+    messages.append({"role": "user", "content": question})
+    messages.append({"role": "assistant", "content": answer})
+    return {"messages": messages}
 
 
 def write(folder: Path) -> None:
@@ -61,6 +72,5 @@ def write(folder: Path) -> None:
         "text": [{"text": worked(9)} for _ in range(8)],
     }
     for name, records in workloads.items():
-        (folder / f"{name}.jsonl").write_text(
-            "".join(json.dumps(record) + "\n" for record in records)
-        )
+        lines = [json.dumps(record) + "\n" for record in records]
+        (folder / f"{name}.jsonl").write_text("".join(lines))
