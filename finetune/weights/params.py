@@ -19,81 +19,139 @@ _SIZES = (
     "norm_eps",
     "vocab_size",
 )
-_READ = (*_SIZES, "rope_theta", "moe", "sliding_window", "_sliding_window", "tied_embeddings", "multiple_of",
-         "ffn_dim_multiplier", "use_scaled_rope", "rope_scaling_factor")  # fmt: skip
+_READ = (
+    *_SIZES,
+    "rope_theta",
+    "moe",
+    "sliding_window",
+    "_sliding_window",
+    "tied_embeddings",
+    "multiple_of",
+    "ffn_dim_multiplier",
+    "use_scaled_rope",
+    "rope_scaling_factor",
+)
 _HARMLESS = ("lora", "max_batch_size", "max_seq_len", "max_position_embeddings", "vision_encoder")
 _USUAL = {"model_type": "transformer", "norm_type": "rms_norm", "causal": True}
-_REFUSED = ("yarn", "llama_4_scaling", "quantization", "quantization_args", "quantization_config", "q_lora_rank",
-            "kv_lora_rank", "use_biases", "moe_args", "use_qk_norm", "rope_scaling", "vision_chunk_size")  # fmt: skip
-_LLAMA_3_2_SHAPES = ((2048, 16), (3072, 28))
+_REFUSED = (
+    "yarn",
+    "llama_4_scaling",
+    "quantization",
+    "quantization_args",
+    "quantization_config",
+    "q_lora_rank",
+    "kv_lora_rank",
+    "use_biases",
+    "moe_args",
+    "use_qk_norm",
+    "rope_scaling",
+    "vision_chunk_size",
+)
+_MOE_KEYS = ("num_experts", "num_experts_per_tok")
+_LLAMA_3_2_SHAPES = ((2048, 16), (3072, 28))  # dim and n_layers
+_LLAMA_2_VOCAB_SIZE = 32000
 
 
-def _meta_sizes(params: dict[str, Any], path: Path) -> dict[str, Any]:
-    hidden = int((params.get("ffn_dim_multiplier") or 1) * int(8 * params["dim"] / 3))
-    derived = {
-        "hidden_dim": -(-hidden // params["multiple_of"]) * params["multiple_of"],
-        "n_kv_heads": params.get("n_kv_heads") or params["n_heads"],
-        # Llama 2 leaves this to its tokenizer.
-        "vocab_size": params["vocab_size"] if params.get("vocab_size", -1) > 0 else 32000,
-    }
+def _with_metas_sizes(params: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Fills in what Meta's code derives."""
+    multiplier = params.get("ffn_dim_multiplier") or 1
+    hidden_dim = int(multiplier * int(8 * params["dim"] / 3))
+    multiples = -(-hidden_dim // params["multiple_of"])  # rounded up
+    filled = dict(params)
+    filled["hidden_dim"] = multiples * params["multiple_of"]
+    filled["n_kv_heads"] = params.get("n_kv_heads") or params["n_heads"]
+    states_vocab_size = params.get("vocab_size", -1) > 0
+    if not states_vocab_size:  # Llama 2 leaves it to its tokenizer
+        filled["vocab_size"] = _LLAMA_2_VOCAB_SIZE
     if not params.get("rope_theta"):
         log.warning(f"{path} has no rope_theta. Using 10000, as Meta's code does for Llama 2.")
-        derived["rope_theta"] = 10000.0
-    return params | derived
+        filled["rope_theta"] = 10000.0
+    return filled
 
 
 def _rope(params: dict[str, Any], path: Path) -> Rope:
     if not params.get("rope_theta"):
         raise UserError(
-            'there is no rope_theta, and a wrong one trains a wrong model. Add "rope_theta": 1000000.0 for Mixtral and '
-            "Mistral 7B v0.2 or later, or 10000.0 for Mistral 7B v0.1."
+            "there is no rope_theta, and a wrong one trains a wrong model. "
+            'Add "rope_theta": 1000000.0 for Mixtral and Mistral 7B v0.2 or later, '
+            "or 10000.0 for Mistral 7B v0.1."
         )
     if not params.get("use_scaled_rope"):
         return Rope(float(params["rope_theta"]))
     factor = params.get("rope_scaling_factor")
     if not factor:
-        factor = 32.0 if (params["dim"], params["n_layers"]) in _LLAMA_3_2_SHAPES else 8.0
+        is_llama_3_2 = (params["dim"], params["n_layers"]) in _LLAMA_3_2_SHAPES
+        factor = 32.0 if is_llama_3_2 else 8.0
         log.warning(
-            f"{path} has no rope_scaling_factor. Using {factor:g}, as this Llama's Hugging Face release does."
+            f"{path} has no rope_scaling_factor. "
+            f"Using {factor:g}, as this Llama's Hugging Face release does."
         )
-    return Rope(float(params["rope_theta"]), "llama3", factor, 8192)
+    return Rope(float(params["rope_theta"]), kind="llama3", factor=factor, original_length=8192)
 
 
-def _args(params: dict[str, Any], path: Path) -> ModelArgs:
-    moe = params.get("moe") or {}
+def _check_keys(params: dict[str, Any], path: Path) -> None:
     refused = [name for name in _REFUSED if params.get(name)]
-    refused += [
-        f"{name} {brief(params[name])}"
-        for name in _USUAL
-        if params.get(name, _USUAL[name]) != _USUAL[name]
-    ]
-    refused += [
-        f"moe.{name}"
-        for name in moe
-        if moe[name] and name not in ("num_experts", "num_experts_per_tok")
-    ]
+    for name, usual in _USUAL.items():
+        if params.get(name, usual) != usual:
+            refused.append(f"{name} {brief(params[name])}")
+    moe = params.get("moe") or {}
+    for name in moe:
+        if moe[name] and name not in _MOE_KEYS:
+            refused.append(f"moe.{name}")
     if refused:
         raise UserError(
             f"{refused[0]} is not supported in this format. Try the model's Hugging Face files."
         )
-    for name in params.keys() - {*_READ, *_HARMLESS, *_USUAL, *_REFUSED}:
+    known = {*_READ, *_HARMLESS, *_USUAL, *_REFUSED}
+    for name in params.keys() - known:
         if params[name]:
             log.warning(
                 f"{path}: {brief(name)} is unknown and ignored. Check the model with utils.verify."
             )
-    params = _meta_sizes(params, path) if is_meta(params) else params
-    params = {"head_dim": params["dim"] // params["n_heads"]} | params
+
+
+def _windows(params: dict[str, Any]) -> tuple[int | None, ...]:
     window = params.get("sliding_window") or params.get("_sliding_window")
-    experts = Experts(
-        moe.get("num_experts", 8), moe.get("num_experts_per_tok", 2), params["hidden_dim"]
+    if isinstance(window, list):
+        return tuple(window)
+    return (window or None,)
+
+
+def _experts(moe: dict[str, Any] | None, hidden_dim: int) -> Experts | None:
+    if moe is None:
+        return None
+    stated = moe or {}
+    return Experts(
+        count=stated.get("num_experts", 8),
+        per_token=stated.get("num_experts_per_tok", 2),
+        hidden_dim=hidden_dim,
     )
+
+
+def _args(params: dict[str, Any], path: Path) -> ModelArgs:
+    _check_keys(params, path)
+    if is_meta(params):
+        params = _with_metas_sizes(params, path)
+    params = {"head_dim": params["dim"] // params["n_heads"]} | params
+    experts = _experts(params.get("moe"), params["hidden_dim"])
+    sizes = {name: params[name] for name in _SIZES}
     return ModelArgs(
-        **{name: params[name] for name in _SIZES},
+        **sizes,
         rope=_rope(params, path),
-        windows=tuple(window) if isinstance(window, list) else (window or None,),
-        experts=None if params.get("moe") is None else experts,
+        windows=_windows(params),
+        experts=experts,
         tied=bool(params.get("tied_embeddings")),
     )
+
+
+def _family(params: dict[str, Any], args: ModelArgs) -> str:
+    if is_meta(params):
+        return "llama"
+    if args.experts:
+        return "mixtral"
+    if len(set(args.windows)) > 1:
+        return "ministral"
+    return "mistral"
 
 
 def read_params(params: dict[str, Any], path: Path) -> tuple[str, ModelArgs]:
@@ -110,32 +168,43 @@ def read_params(params: dict[str, Any], path: Path) -> tuple[str, ModelArgs]:
         raise UserError(
             f"{path} holds a value of the wrong kind ({error}). Get the file again."
         ) from error
-    mistral = (
-        "mixtral" if args.experts else "ministral" if len(set(args.windows)) > 1 else "mistral"
+    return _family(params, args), args
+
+
+def _sizes_of(args: ModelArgs) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _SIZES}
+
+
+def _inexpressible(args: ModelArgs) -> list[str]:
+    """The features of this model that params.json has no key for."""
+    expressed = ModelArgs(
+        **_sizes_of(args),
+        rope=Rope(args.rope.theta),
+        windows=args.windows,
+        experts=args.experts,
+        tied=args.tied,
     )
-    return "llama" if is_meta(params) else mistral, args
+    features = []
+    for field in fields(args):
+        if getattr(args, field.name) != getattr(expressed, field.name):
+            features.append("RoPE scaling" if field.name == "rope" else field.name)
+    experts = args.experts
+    if experts and experts != Experts(experts.count, experts.per_token, args.hidden_dim):
+        features.append("expert routing")
+    return features
 
 
 def params_of(args: ModelArgs) -> dict[str, Any]:
-    """params.json for a model that came in another format. Refuses what mistral-inference would ignore."""
-    plain = ModelArgs(**{name: getattr(args, name) for name in _SIZES}, rope=Rope(args.rope.theta))
-    expressible = ("windows", "experts", "tied")
-    lost = [
-        f.name
-        for f in fields(args)
-        if f.name not in expressible and getattr(args, f.name) != getattr(plain, f.name)
-    ]
-    experts = args.experts
-    if experts and experts != Experts(experts.count, experts.per_token, args.hidden_dim):
-        lost.append("expert routing")
-    if lost:
-        features = ", ".join("RoPE scaling" if name == "rope" else name for name in lost)
+    """For a model that came in another format. Refuses what mistral-inference would ignore."""
+    if features := ", ".join(_inexpressible(args)):
         raise UserError(f"Mistral's format can't express this model's {features}. Use --format hf.")
-    params = {name: getattr(args, name) for name in _SIZES} | {"rope_theta": args.rope.theta}
+    params = _sizes_of(args) | {"rope_theta": args.rope.theta}
     if any(args.windows):
-        params["sliding_window"] = (
-            args.windows[0] if len(set(args.windows)) == 1 else list(args.windows)
-        )
-    if experts:
-        params["moe"] = {"num_experts": experts.count, "num_experts_per_tok": experts.per_token}
+        layers_differ = len(set(args.windows)) > 1
+        params["sliding_window"] = list(args.windows) if layers_differ else args.windows[0]
+    if args.experts:
+        params["moe"] = {
+            "num_experts": args.experts.count,
+            "num_experts_per_tok": args.experts.per_token,
+        }
     return params
