@@ -1,4 +1,4 @@
-"""A checkpoint's state/ folder: fp32 tensors in torch.distributed.checkpoint files, and a manifest."""
+"""A checkpoint's state/ folder: a manifest, and fp32 tensors in torch.distributed.checkpoint."""
 
 import hashlib
 import json
@@ -22,17 +22,23 @@ from finetune.weights.tensors import Lazy, Tensors
 FORMAT_VERSION = 1
 MANIFEST = "state/manifest.json"
 _NAME = re.compile(r"checkpoint_(\d{6,})")
+# By module, all that a part's pickled index may refer to.
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": (
-        "Metadata", "TensorStorageMetadata", "TensorProperties", "ChunkStorageMetadata", "MetadataIndex",
-        "StorageMeta", "_MEM_FORMAT_ENCODING",
+        "Metadata",
+        "TensorStorageMetadata",
+        "TensorProperties",
+        "ChunkStorageMetadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "_MEM_FORMAT_ENCODING",
     ),
     "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
     "torch.serialization": ("_get_layout",),
     "torch": ("Size", "float32"),
     "pathlib": ("PosixPath",),
     "pathlib._local": ("PosixPath",),
-}  # fmt: skip
+}
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
@@ -45,7 +51,9 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-        return Path if name == "PosixPath" else super().find_class(module, name)
+        if name == "PosixPath":  # its module differs between versions of Python
+            return Path
+        return super().find_class(module, name)
 
 
 class _Reader(dcp.FileSystemReader):
@@ -58,10 +66,8 @@ class _Reader(dcp.FileSystemReader):
                 self.index: Metadata = _Unpickler(file).load()
         except pickle.UnpicklingError as error:
             raise Damaged(f"{folder} is not a checkpoint of ours: {error}.") from error
-        if not all(
-            isinstance(item, TensorStorageMetadata)
-            for item in self.index.state_dict_metadata.values()
-        ):
+        items = self.index.state_dict_metadata.values()
+        if not all(isinstance(item, TensorStorageMetadata) for item in items):
             raise Damaged(f"{folder} is not a checkpoint of ours: it holds more than tensors.")
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
@@ -69,19 +75,22 @@ class _Reader(dcp.FileSystemReader):
 
 
 def write_part(checkpoint: Path, number: int, tensors: dict[str, Tensor]) -> None:
-    writer = dcp.FileSystemWriter(
-        checkpoint / "state" / f"part_{number:03d}", per_thread_copy_ahead=0
-    )
+    folder = checkpoint / "state" / f"part_{number:03d}"
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     try:
         dcp.save(tensors, storage_writer=writer, no_dist=True)
     except dcp.CheckpointException as error:
-        cause: BaseException | None = error.failures[0][0]
-        first = cause
-        while cause is not None and not isinstance(
-            cause, OSError
-        ):  # torch.save hides a full disk behind its own error
-            cause = cause.__context__
-        raise cause or first or error from None
+        failure, _ = error.failures[0]
+        raise _os_error_behind(failure) or failure from None
+
+
+def _os_error_behind(error: BaseException | None) -> OSError | None:
+    """torch.save hides a full disk behind an error of its own."""
+    while error is not None:
+        if isinstance(error, OSError):
+            return error
+        error = error.__context__
+    return None
 
 
 def _load(reader: _Reader, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -92,15 +101,15 @@ def _load(reader: _Reader, name: str, shape: tuple[int, ...]) -> Tensor:
 
 def read_tensors(checkpoint: Path, group: str) -> Tensors:
     """The tensors saved as `group`/name."""
+    prefix = f"{group}/"
     tensors = {}
     for part in sorted((checkpoint / "state").glob("part_*")):
         reader = _Reader(part)
         for name, item in reader.index.state_dict_metadata.items():
-            if name.startswith(f"{group}/") and isinstance(item, TensorStorageMetadata):
+            if name.startswith(prefix) and isinstance(item, TensorStorageMetadata):
                 shape = tuple(item.size)
-                tensors[name.partition("/")[2]] = Lazy(
-                    shape, torch.float32, partial(_load, reader, name, shape)
-                )
+                load = partial(_load, reader, name, shape)
+                tensors[name.removeprefix(prefix)] = Lazy(shape, torch.float32, load)
     return tensors
 
 
@@ -120,18 +129,24 @@ def read_manifest(checkpoint: Path, verify: bool = True) -> dict[str, Any]:
         manifest = read_json(checkpoint / MANIFEST)
     except (UserError, FileNotFoundError) as error:
         raise Damaged(f"{checkpoint} is damaged: {MANIFEST} is missing or unreadable.") from error
-    if manifest.pop("checksum", None) != _seal(manifest):
+    checksum = manifest.pop("checksum", None)
+    if checksum != _seal(manifest):
         raise Damaged(f"{checkpoint} is damaged: {MANIFEST} has changed since it was written.")
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{checkpoint} has format version {manifest['format_version']}. Upgrade shardtune to open it."
-        )
-    for name, digest in manifest["files"].items() if verify else ():
-        if not (checkpoint / name).is_file() or file_digest(checkpoint / name) != digest:
+    version = manifest["format_version"]
+    if version > FORMAT_VERSION:
+        raise UserError(f"{checkpoint} has format version {version}. Upgrade shardtune to open it.")
+    if verify:
+        _check_files(checkpoint, manifest["files"])
+    return manifest
+
+
+def _check_files(checkpoint: Path, digests: dict[str, str]) -> None:
+    for name, digest in digests.items():
+        path = checkpoint / name
+        if not path.is_file() or file_digest(path) != digest:
             raise Damaged(
                 f"{checkpoint} is damaged: {name} is missing or has changed since it was written."
             )
-    return manifest
 
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:
@@ -140,15 +155,13 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
 
 def checkpoints(run_dir: Path) -> dict[int, Path]:
     """By step, newest first."""
-    matches = (
-        (_NAME.fullmatch(path.name), path) for path in run_dir.glob("checkpoints/checkpoint_*")
-    )
-    return dict(
-        sorted(
-            ((int(match[1]), path) for match, path in matches if match and path.is_dir()),
-            reverse=True,
-        )
-    )
+    found = []
+    for path in run_dir.glob("checkpoints/checkpoint_*"):
+        match = _NAME.fullmatch(path.name)
+        if match and path.is_dir():
+            step = int(match[1])
+            found.append((step, path))
+    return dict(sorted(found, reverse=True))
 
 
 def whole_checkpoints(run_dir: Path) -> Iterator[tuple[Path, dict[str, Any]]]:

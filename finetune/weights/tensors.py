@@ -38,10 +38,16 @@ class Lazy:
         return Lazy(shape or self.shape, self.dtype, lambda: change(self.load()))
 
     def to(self, dtype: torch.dtype | None) -> "Lazy":
-        return Lazy(self.shape, dtype, lambda: self.load().to(dtype)) if dtype else self
+        if dtype is None:
+            return self
+        return Lazy(self.shape, dtype, lambda: self.load().to(dtype))
 
 
 Tensors = dict[str, Lazy]
+
+
+def total_bytes(tensors: Tensors) -> int:
+    return sum(lazy.nbytes for lazy in tensors.values())
 
 
 def _load_safetensor(path: Path, name: str) -> Tensor:
@@ -52,29 +58,33 @@ def _load_safetensor(path: Path, name: str) -> Tensor:
 
 def _unsupported(path: Path, name: str, dtype: object) -> UserError:
     return UserError(
-        f"{path}: {name} is stored as {dtype}, so this checkpoint is quantised. Use the original 16-bit model, "
-        "with `quantize: nf4` or `int8` to save memory."
+        f"{path}: {name} is stored as {dtype}, so this checkpoint is quantised. "
+        "Use the original 16-bit model, with `quantize: nf4` or `int8` to save memory."
     )
 
 
 def _open_safetensors(path: Path) -> Tensors:
+    tensors = {}
     try:
         with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            headers = {
-                name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()
-            }
+            for name in file.keys():  # noqa: SIM118
+                entry = file.get_slice(name)
+                code = entry.get_dtype()
+                if code not in _DTYPES:
+                    raise _unsupported(path, name, code)
+                load = partial(_load_safetensor, path, name)
+                tensors[name] = Lazy(tuple(entry.get_shape()), _DTYPES[code], load)
     except SafetensorError as error:
         raise UserError(
             f"{path} is cut off or damaged ({brief(error)}). Download or copy it again."
         ) from error
-    for name, (_, dtype) in headers.items():
-        if dtype not in _DTYPES:
-            raise _unsupported(path, name, dtype)
-    return {
-        name: Lazy(shape, _DTYPES[dtype], partial(_load_safetensor, path, name))
-        for name, (shape, dtype) in headers.items()
-    }
+    return tensors
+
+
+def _holds_only_tensors(content: object) -> bool:
+    if not isinstance(content, dict):
+        return False
+    return all(isinstance(value, Tensor) for value in content.values())
 
 
 def _open_pickle(path: Path) -> Tensors:
@@ -88,9 +98,7 @@ def _open_pickle(path: Path) -> Tensors:
         raise UserError(
             f"{path} is cut off, damaged or not a PyTorch file. Download or copy it again."
         ) from error
-    if not isinstance(content, dict) or not all(
-        isinstance(tensor, Tensor) for tensor in content.values()
-    ):
+    if not _holds_only_tensors(content):
         raise UserError(
             f"{path} is not a mapping of names to tensors. Give the model's own weights."
         )
@@ -103,7 +111,9 @@ def _open_pickle(path: Path) -> Tensors:
 def open_tensors(path: Path) -> Tensors:
     if not path.is_file():
         raise UserError(f"{path} does not exist. Check the path, or download it again.")
-    return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+    if path.suffix == ".safetensors":
+        return _open_safetensors(path)
+    return _open_pickle(path)
 
 
 def read_metadata(path: Path) -> dict[str, str]:
@@ -115,14 +125,24 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
     """The safetensors library wants every tensor in memory at once; the format doesn't."""
+    # With the widest dtypes first, every tensor is aligned.
+    in_order = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    header = _header(in_order, metadata or {})
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        for name, lazy in in_order.items():
+            tensor = lazy.load()
+            assert tuple(tensor.shape) == lazy.shape, name
+            assert tensor.dtype == lazy.dtype, name
+            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            del tensor  # before the next one is read
+
+
+def _header(tensors: Tensors, metadata: dict[str, str]) -> bytes:
     codes = {dtype: code for code, dtype in _DTYPES.items()}
-    names = sorted(
-        tensors, key=lambda name: -tensors[name].dtype.itemsize
-    )  # widest first keeps them aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
-    for name in names:
-        lazy = tensors[name]
+    for name, lazy in tensors.items():
         header[name] = {
             "dtype": codes[lazy.dtype],
             "shape": lazy.shape,
@@ -130,14 +150,5 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | N
         }
         offset += lazy.nbytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for name in names:
-            tensor = tensors[name].load()
-            assert (tuple(tensor.shape), tensor.dtype) == (
-                tensors[name].shape,
-                tensors[name].dtype,
-            ), name
-            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-            del tensor
+    padding = -len(encoded) % 8  # so that the tensors start aligned
+    return encoded + b" " * padding
