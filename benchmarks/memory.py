@@ -39,9 +39,9 @@ from finetune.parallel.mesh import local
 from finetune.planning.memory import Sizes
 from finetune.planning.plan import blueprint_for, make_plan
 from finetune.training.start_up import start_engine
-from finetune.weights.export import merge_files
 from finetune.weights.formats import peft
 from finetune.weights.merge import AdapterInfo, Trained
+from finetune.weights.merge_files import merge_files
 from finetune.weights.native import NativeModel
 from finetune.weights.tensors import Lazy
 from model.blueprint import Blueprint

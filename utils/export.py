@@ -1,4 +1,7 @@
-"""Writes a checkpoint as a PEFT adapter or as a merged model. With --model alone, converts a base model."""
+"""Writes a checkpoint as a PEFT adapter or as a merged model.
+
+With --model alone, converts a base model.
+"""
 
 import argparse
 from pathlib import Path
@@ -6,8 +9,8 @@ from pathlib import Path
 from finetune import command
 from finetune.errors import UserError, log
 from finetune.files import require_new
-from utils._arguments import DTYPES
 
+# Each spelling that --dtype takes, with GGUF's.
 _GGUF_TYPES = {
     "f16": "f16",
     "bf16": "bf16",
@@ -50,9 +53,14 @@ def main(arguments: list[str] | None = None) -> None:
     from finetune.weights.export import export
     from finetune.weights.trained import open_model
 
-    short = _GGUF_TYPES.get(args.dtype)
-    dtype = next((getattr(torch, name) for name in DTYPES if _GGUF_TYPES[name] == short), None)
-    export(*open_model(args.model, args.checkpoint), args.format, args.out, dtype, short or "f16")
+    base, trained = open_model(args.model, args.checkpoint)
+    if args.dtype is None:
+        export(base, trained, args.format, args.out)
+    else:
+        gguf_type = _GGUF_TYPES[args.dtype]
+        dtypes = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+        dtype = dtypes.get(gguf_type)  # PyTorch has no q8_0
+        export(base, trained, args.format, args.out, dtype=dtype, gguf_type=gguf_type)
     log.info(f"Wrote {args.out}")
 
 

@@ -1,4 +1,6 @@
-"""Extends a 32,000-token Mistral model to the v3 tokenizer, or adds your own tokens to a Hugging Face model."""
+"""Extends a 32,000-token Mistral model to the v3 tokenizer, or adds your own tokens to a Hugging
+Face model.
+"""
 
 import argparse
 from pathlib import Path
@@ -37,9 +39,13 @@ def main(arguments: list[str] | None = None) -> None:
     from finetune.weights.vocabulary import add_tokens, extend_to_v3
 
     base = NativeModel.open(args.original_model_ckpt)
-    new = add_tokens(base, tokens, out) if tokens else extend_to_v3(base, out)
+    if tokens:
+        new = add_tokens(base, tokens, out)
+    else:
+        new = extend_to_v3(base, out)
     log.info(
-        f"Wrote {out}, with new tokens {new.start} to {new.stop - 1}. Train them with lora.train_embeddings: new."
+        f"Wrote {out}, with new tokens {new.start} to {new.stop - 1}. "
+        "Train them with lora.train_embeddings: new."
     )
 
 

@@ -26,10 +26,13 @@ def main(arguments: list[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     require_new(args.dump_ckpt, "--dump_ckpt")
 
-    from finetune.weights.export import merge_files
+    from finetune.weights.merge_files import merge_files
 
     scaling = merge_files(args.initial_model_ckpt, args.lora_ckpt, args.dump_ckpt, args.scaling)
-    log.info(f"Wrote {args.dump_ckpt}" + (f", with a scaling of {scaling:g}" if scaling else ""))
+    if scaling:
+        log.info(f"Wrote {args.dump_ckpt}, with a scaling of {scaling:g}")
+    else:
+        log.info(f"Wrote {args.dump_ckpt}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """Mistral's format: models out, and adapters in and out."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any, TypeGuard
 
 import torch
 
@@ -10,30 +9,37 @@ from finetune.errors import UserError, log
 from finetune.files import read_json, write_json
 from finetune.tokenizer.files import copy_tokenizer, mistral_tokenizer_file
 from finetune.weights.base import BaseModel
+from finetune.weights.formats.metadata import as_metadata, read_info
 from finetune.weights.layout import reorder_rope
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
-from finetune.weights.tensors import Tensors, open_tensors, read_metadata, write_safetensors
-from model.names import parse_adapter_name
+from finetune.weights.tensors import Tensors, open_tensors, write_safetensors
+from model.names import adapter_name, parse_adapter_name
 from model.native.projections import PROJECTIONS
 
 ADAPTER_FILE = "lora.safetensors"
-_SUFFIXES = {
-    ".lora.A": ".lora_A.weight",
-    ".lora.B": ".lora_B.weight",
-    ".lora.magnitude": ".lora_magnitude",
-}
+_SUFFIXES = {"A": ".lora_A.weight", "B": ".lora_B.weight", "magnitude": ".lora_magnitude"}
 
 
-def _renamed(tensors: Tensors, suffixes: dict[str, str]) -> Tensors:
-    def rename(name: str) -> str:
-        return next(
-            (name.removesuffix(old) + new for old, new in suffixes.items() if name.endswith(old)),
-            name,
-        )
+def is_format_of(base: BaseModel) -> TypeGuard[NativeModel]:
+    """Only the native backbone reads this format."""
+    return isinstance(base, NativeModel) and base.files.format == "mistral"
 
-    return {rename(name): lazy for name, lazy in tensors.items()}
+
+def _their_name(ours: str) -> str:
+    parsed = parse_adapter_name(ours)
+    if parsed is None:
+        return ours
+    module, part = parsed
+    return module + _SUFFIXES[part]
+
+
+def _our_name(theirs: str) -> str:
+    for part, suffix in _SUFFIXES.items():
+        if theirs.endswith(suffix):
+            return adapter_name(theirs.removesuffix(suffix), part)
+    return theirs
 
 
 def params_for(base: NativeModel) -> dict[str, object]:
@@ -44,10 +50,13 @@ def params_for(base: NativeModel) -> dict[str, object]:
 
 
 def file_tensors(base: NativeModel, tensors: Tensors) -> Tensors:
-    if base.files.format == "hf":  # params.json won't say that they were tied
-        tensors = {"output.weight": tensors["tok_embeddings.weight"]} | tensors
-    vision = base.stored.vision if base.files.format == "mistral" else {}
-    return reorder_rope(tensors, base.args.head_dim, interleave=True) | vision
+    if base.files.format == "hf":
+        # params.json won't say that the tables were tied, so the head needs a tensor in any case.
+        tensors = {base.head: tensors[base.embedding]} | tensors
+    in_file = reorder_rope(tensors, base.args.head_dim, interleave=True)
+    if base.files.format == "mistral":  # another format has other names for the vision tower
+        in_file |= base.stored.vision
+    return in_file
 
 
 def write_model(folder: Path, base: NativeModel, tensors: Tensors, template: str | None) -> None:
@@ -69,16 +78,15 @@ def _keep_one_tokenizer(folder: Path) -> None:
 
 def write_adapter(folder: Path, base: NativeModel, trained: Trained, dtype: torch.dtype) -> None:
     tensors = {name: lazy for name, lazy in trained.tensors.items() if parse_adapter_name(name)}
-    tensors = reorder_rope(
-        tensors | trained.replacements(base.tensors), base.args.head_dim, interleave=True
-    )
+    tensors |= trained.replacements(base.tensors)
+    tensors = reorder_rope(tensors, base.args.head_dim, interleave=True)
     info = trained.info
     rank = trained.adapter(trained.adapted[0])["A"].shape[0]
     lora = {"enable": True, "rank": rank, "dropout": info.dropout, "scaling": info.scaling}
     write_json(folder / "params.json", params_for(base) | {"lora": lora})
     copy_tokenizer(base.files, folder, info.chat_template)
-    tensors = {name: lazy.to(dtype) for name, lazy in _renamed(tensors, _SUFFIXES).items()}
-    write_safetensors(folder / ADAPTER_FILE, tensors, {"shardtune": json.dumps(asdict(info))})
+    in_file = {_their_name(name): lazy.to(dtype) for name, lazy in tensors.items()}
+    write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(info))
 
 
 def serving_warning(base: BaseModel, scaling: float, plain_lora: bool) -> str | None:
@@ -86,43 +94,49 @@ def serving_warning(base: BaseModel, scaling: float, plain_lora: bool) -> str | 
     if base.files.format != "mistral" or not mistral_tokenizer_file(base.files):
         return None
     if not plain_lora:
-        return "mistral-inference can't apply DoRA, trained embeddings or quantisation. Serve the merged model."
+        return (
+            "mistral-inference can't apply DoRA, trained embeddings or quantisation. "
+            "Serve the merged model."
+        )
     if scaling != 2:
         return (
-            f"mistral-inference applies every adapter with a scaling of 2, and this one's is {scaling:g}. "
+            "mistral-inference applies every adapter with a scaling of 2, "
+            f"and this one's is {scaling:g}. "
             f"Serve the merged model, or call load_lora(path, scaling={scaling:g})."
         )
     return None
 
 
-def read_info(path: Path) -> AdapterInfo | None:
-    saved = read_metadata(path).get("shardtune")
-    return AdapterInfo(**json.loads(saved)) if saved else None
+def _params_beside(path: Path) -> dict[str, Any]:
+    params = path.with_name("params.json")
+    if not params.exists():
+        return {}
+    return read_json(params)
 
 
 def check_rope(path: Path, base: NativeModel) -> None:
-    """mistral-finetune's adapters don't name their base, and only this tells Mistral 7B v0.1 from v0.2."""
-    params = path.with_name("params.json")
-    theta = read_json(params).get("rope_theta") if params.exists() else None
+    """mistral-finetune's adapters don't name their base. Only this tells 7B v0.1 from v0.2."""
+    theta = _params_beside(path).get("rope_theta")
     if theta not in (None, base.args.rope.theta):
         raise UserError(
-            f"{path} was trained with rope_theta {theta}, and {base.files.name} has {base.args.rope.theta}. "
+            f"{path} was trained with rope_theta {theta}, "
+            f"and {base.files.name} has {base.args.rope.theta}. "
             f"Give the model it was trained on, or set that value in {base.files.config}."
         )
 
 
 def read_adapter(path: Path, head_dim: int | None) -> Trained:
     """Without `head_dim`, q and k rows stay in the file's order."""
-    tensors = _renamed(open_tensors(path), {theirs: ours for ours, theirs in _SUFFIXES.items()})
-    if not any(name.endswith(".lora.A") for name in tensors):
+    tensors = {_our_name(name): lazy for name, lazy in open_tensors(path).items()}
+    if not Trained(tensors, AdapterInfo()).adapted:
         raise UserError(f"{path} holds no LoRA tensors. Give a checkpoint's {ADAPTER_FILE}.")
-    info, params = read_info(path), path.with_name("params.json")
+    info = read_info(path)
     if info is None:
-        lora = (read_json(params).get("lora") if params.exists() else None) or {}
+        lora = _params_beside(path).get("lora") or {}
         info = AdapterInfo(scaling=lora.get("scaling"), dropout=lora.get("dropout", 0.0))
-    return Trained(
-        reorder_rope(tensors, head_dim, interleave=False) if head_dim else tensors, info, path
-    )
+    if head_dim:
+        tensors = reorder_rope(tensors, head_dim, interleave=False)
+    return Trained(tensors, info, origin=path)
 
 
 def projection_weights(tensors: Tensors) -> set[str]:

@@ -1,67 +1,43 @@
 """PEFT adapter folders, in and out."""
 
-import json
 import math
-import re
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.errors import UserError, brief
 from finetune.files import read_json, write_json
 from finetune.weights.base import BaseModel
-from finetune.weights.formats.mistral import read_info
+from finetune.weights.formats.metadata import as_metadata, read_info
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.tensors import Lazy, Tensors, open_tensors, write_safetensors
+from model.names import adapter_name, module_of, weight_name
 
-CONFIG_FILE, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _SUFFIXES = {"A": "lora_A.weight", "B": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
+_REFUSED_KEYS = (
+    "rank_pattern",
+    "alpha_pattern",
+    "fan_in_fan_out",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
 def _modules(base: BaseModel) -> dict[str, list[str]]:
-    weights = [
-        name.removesuffix(".weight")
-        for name, shape in base.backbone.shapes.items()
-        if len(shape) == 2
-    ]
-    return base.adapter_layout.groups(weights)
+    """PEFT's name for each module that can have an adapter, with ours that it stands for."""
+    ours = [module_of(name) for name, shape in base.backbone.shapes.items() if len(shape) == 2]
+    return base.adapter_layout.groups(ours)
 
 
-def _shifted(b: Lazy, index: int, count: int) -> Tensor:
-    rank = b.shape[1]
-    return torch.nn.functional.pad(b.load(), (index * rank, (count - index - 1) * rank))
-
-
-def _row_norms(weight: Lazy) -> Tensor:
-    return weight.load().float().norm(dim=1)
-
-
-def _joined_adapter(base: BaseModel, trained: Trained, modules: list[str]) -> Tensors:
-    """Separate adapters on q, k and v are one block-diagonal adapter on Falcon's joined projection."""
-    adapters = {module: trained.adapter(module) for module in modules if trained.adapter(module)}
-    first = next(iter(adapters.values()))
-    rank, dtype = first["A"].shape[0] * len(adapters), first["A"].dtype
-    rows: dict[str, Tensors] = {"B": {}, "magnitude": {}}
-    for module in modules:
-        weight, adapter = base.tensors[f"{module}.weight"], adapters.get(module)
-        shape = (weight.shape[0], rank)
-        if adapter:
-            load = partial(_shifted, adapter["B"], list(adapters).index(module), len(adapters))
-        rows["B"][module] = Lazy(
-            shape, dtype, load if adapter else partial(torch.zeros, shape, dtype=dtype)
-        )
-        rows["magnitude"][module] = (adapter or {}).get("magnitude") or Lazy(
-            shape[:1], dtype, partial(_row_norms, weight)
-        )
-    a = first["A"].map(
-        lambda _: torch.cat([parts["A"].load() for parts in adapters.values()]),
-        (rank, base.backbone.dim),
-    )
-    return {"A": a} | {part: base.adapter_layout.join(rows[part]) for part in rows if part in first}
+# Writing
 
 
 def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.dtype) -> None:
@@ -69,120 +45,208 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
         raise UserError(
             f"{trained.origin} trained every weight, so it has no adapter. Use --format hf."
         )
-    layout, info = base.adapter_layout, trained.info
-    assert info.scaling
-    rank = trained.adapter(trained.adapted[0])["A"].shape[0]
-    tensors, targets, ranks = Tensors(), set(), {}
-    for theirs, ours in _modules(base).items():
-        if any(trained.adapter(module) for module in ours):
-            adapter = (
-                trained.adapter(ours[0]) if len(ours) == 1 else _joined_adapter(base, trained, ours)
-            )
-            tensors |= {f"{theirs}.{_SUFFIXES[part]}": lazy for part, lazy in adapter.items()}
-            targets.add(theirs.rpartition(".")[2])
-            if adapter["A"].shape[0] != rank:
-                ranks[theirs.rpartition(".")[2]] = adapter["A"].shape[0]
+    adapters = _their_adapters(base, trained)
     whole = trained.replacements(base.tensors)
-    tied = base.tied and base.embedding in whole
-    whole |= {base.head: whole[base.embedding]} if tied else {}
-    tensors |= {layout.name(name): lazy for name, lazy in whole.items()}
-    config = {
+    ties_tables = base.tied and base.embedding in whole
+    if ties_tables:
+        whole[base.head] = whole[base.embedding]
+
+    config = _config(base, trained, adapters, whole)
+    if ties_tables:
+        config["ensure_weight_tying"] = True
+    write_json(folder / CONFIG_FILE, config)
+
+    tensors = {}
+    for module, adapter in adapters.items():
+        for part, lazy in adapter.items():
+            tensors[f"{module}.{_SUFFIXES[part]}"] = lazy
+    for name, lazy in whole.items():
+        tensors[base.adapter_layout.name(name)] = lazy
+    in_file = {_PREFIX + name: lazy.to(dtype) for name, lazy in tensors.items()}
+    write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(trained.info))
+
+
+def _their_adapters(base: BaseModel, trained: Trained) -> dict[str, Tensors]:
+    """By PEFT's name for the module, and then by part."""
+    adapters = {}
+    for theirs, ours in _modules(base).items():
+        if not any(trained.adapter(module) for module in ours):
+            continue
+        if len(ours) == 1:
+            adapters[theirs] = trained.adapter(ours[0])
+        else:
+            adapters[theirs] = _joined_adapter(base, trained, ours)
+    return adapters
+
+
+def _joined_adapter(base: BaseModel, trained: Trained, modules: list[str]) -> Tensors:
+    """Adapters on q, k and v are one block-diagonal adapter on Falcon's joined projection."""
+    adapted = [module for module in modules if trained.adapter(module)]
+    a_parts = [trained.adapter(module)["A"] for module in adapted]
+    rank = a_parts[0].shape[0] * len(adapted)
+    dtype = a_parts[0].dtype
+
+    b_parts = {}
+    magnitudes = {}
+    for module in modules:
+        adapter = trained.adapter(module)
+        weight = base.tensors[weight_name(module)]
+        rows = weight.shape[0]
+        if adapter:
+            load_b = partial(_as_block, adapter["B"], adapted.index(module), len(adapted))
+        else:
+            load_b = partial(torch.zeros, (rows, rank), dtype=dtype)
+        b_parts[module] = Lazy((rows, rank), dtype, load_b)
+        # Under DoRA, a weight's own norms leave it as it is.
+        own_norms = Lazy((rows,), dtype, partial(_row_norms, weight))
+        magnitudes[module] = adapter.get("magnitude", own_norms)
+
+    joined = {
+        "A": Lazy((rank, base.backbone.dim), dtype, partial(_concatenated, a_parts)),
+        "B": base.adapter_layout.join(b_parts),
+    }
+    if "magnitude" in trained.adapter(adapted[0]):
+        joined["magnitude"] = base.adapter_layout.join(magnitudes)
+    return joined
+
+
+def _as_block(b: Lazy, index: int, count: int) -> Tensor:
+    """With zeros in the columns of the other adapters, of which there are `count` in all."""
+    rank = b.shape[1]
+    before = index * rank
+    after = (count - index - 1) * rank
+    return F.pad(b.load(), (before, after))
+
+
+def _row_norms(weight: Lazy) -> Tensor:
+    return weight.load().float().norm(dim=1)
+
+
+def _concatenated(parts: list[Lazy]) -> Tensor:
+    return torch.cat([part.load() for part in parts])
+
+
+def _config(
+    base: BaseModel, trained: Trained, adapters: dict[str, Tensors], whole: Tensors
+) -> dict[str, Any]:
+    scaling = trained.info.scaling
+    assert scaling
+    rank = trained.adapter(trained.adapted[0])["A"].shape[0]
+    targets = set()
+    other_ranks = {}
+    for module, adapter in adapters.items():
+        target = module.split(".")[-1]
+        targets.add(target)
+        own_rank = adapter["A"].shape[0]
+        if own_rank != rank:
+            other_ranks[target] = own_rank
+    return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.files.name,
         "r": rank,
-        "lora_alpha": _tidy(info.scaling * rank),
-        "rank_pattern": ranks,
-        "alpha_pattern": {name: _tidy(info.scaling * size) for name, size in ranks.items()},
-        "lora_dropout": info.dropout,
-        "use_dora": any(name.endswith(".magnitude") for name in trained.tensors),
-        # A bare q_proj would also match the vision tower's.
-        "target_modules": rf".*language_model.*\.({'|'.join(sorted(targets))})"
-        if base.wrapped
-        else sorted(targets),
+        "lora_alpha": _alpha(scaling, rank),
+        "rank_pattern": other_ranks,
+        "alpha_pattern": {target: _alpha(scaling, size) for target, size in other_ranks.items()},
+        "lora_dropout": trained.info.dropout,
+        "use_dora": any("magnitude" in adapter for adapter in adapters.values()),
+        "target_modules": _target_modules(base, sorted(targets)),
         "modules_to_save": sorted({_saved_module(base, name) for name in whole}) or None,
         "bias": "none",
         "inference_mode": True,
     }
-    write_json(folder / CONFIG_FILE, config | ({"ensure_weight_tying": True} if tied else {}))
-    tensors = {_PREFIX + name: lazy.to(dtype) for name, lazy in tensors.items()}
-    write_safetensors(folder / ADAPTER_FILE, tensors, {"shardtune": json.dumps(asdict(info))})
+
+
+def _alpha(scaling: float, rank: int) -> float:
+    """A whole number, where only rounding keeps it from being one."""
+    alpha = scaling * rank
+    if math.isclose(alpha, round(alpha)):
+        return round(alpha)
+    return alpha
+
+
+def _target_modules(base: BaseModel, targets: list[str]) -> list[str] | str:
+    if base.wrapped:  # a bare q_proj would also match the vision tower's
+        return rf".*language_model.*\.({'|'.join(targets)})"
+    return targets
 
 
 def _saved_module(base: BaseModel, ours: str) -> str:
-    """PEFT matches the end of a name. It knows tied tables by their last part, but a norm needs all of it."""
-    theirs = base.adapter_layout.name(ours)
-    return (
-        theirs.split(".")[-2] if ours in (base.embedding, base.head) else theirs.rpartition(".")[0]
-    )
+    """PEFT matches a name's end. It knows tied tables by their last part, but a norm needs all."""
+    module, _, _ = base.adapter_layout.name(ours).rpartition(".")
+    if ours in (base.embedding, base.head):
+        return module.split(".")[-1]
+    return module
 
 
-def _tidy(alpha: float) -> float:
-    return round(alpha) if math.isclose(alpha, round(alpha)) else alpha
+# Reading
 
 
 def info_of(folder: Path) -> AdapterInfo:
     config = read_json(folder / CONFIG_FILE)
-    open_tensors(folder / ADAPTER_FILE)
+    open_tensors(folder / ADAPTER_FILE)  # raises if it is missing or damaged
     if saved := read_info(folder / ADAPTER_FILE):
         return saved
-    unusual = (
-        "rank_pattern",
-        "alpha_pattern",
-        "fan_in_fan_out",
-        "layer_replication",
-        "alora_invocation_tokens",
-    )
-    refused = [name for name in unusual if config.get(name)]
-    if re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights"))):
-        refused.append("init_lora_weights")  # these change the base itself
-    if (
-        config.get("peft_type") != "LORA"
-        or not config.get("r")
-        or not config.get("lora_alpha")
-        or refused
-    ):
+    refused = [key for key in _REFUSED_KEYS if config.get(key)]
+    if str(config.get("init_lora_weights")).startswith(_INITS_THAT_CHANGE_THE_BASE):
+        refused.append("init_lora_weights")
+    is_lora = config.get("peft_type") == "LORA" and config.get("r") and config.get("lora_alpha")
+    if refused or not is_lora:
         raise UserError(
-            f"{folder / CONFIG_FILE}: only plain LoRA and DoRA are supported. Use PEFT for {refused or 'it'}."
+            f"{folder / CONFIG_FILE}: only plain LoRA and DoRA are supported. "
+            f"Use PEFT for {refused or 'it'}."
         )
-    scaling = config["lora_alpha"] / (
-        math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]
-    )
+    divisor = config["r"]
+    if config.get("use_rslora"):
+        divisor = math.sqrt(divisor)
     return AdapterInfo(
-        config.get("base_model_name_or_path"),
-        scaling=scaling,
+        base=config.get("base_model_name_or_path"),
+        scaling=config["lora_alpha"] / divisor,
         dropout=config.get("lora_dropout", 0.0),
     )
 
 
 def read_adapter(folder: Path, base: BaseModel) -> Trained:
-    found = {
-        name.removeprefix(_PREFIX): lazy
-        for name, lazy in open_tensors(folder / ADAPTER_FILE).items()
-    }
-    layout, tensors = base.adapter_layout, Tensors()
-    for theirs, ours in _modules(base).items():
-        for part, suffix in _SUFFIXES.items():
-            if lazy := found.pop(f"{theirs}.{suffix}", None):
-                joined = len(ours) > 1 and part != "A"
-                tensors |= {
-                    f"{module}.lora.{part}": layout.split(lazy, module) if joined else lazy
-                    for module in ours
-                }
-    tensors |= {
-        name: found.pop(layout.name(name)) for name in base.tensors if layout.name(name) in found
-    }
-    table, head = tensors.get(base.embedding), found.get(layout.name(base.head))
-    if base.tied and (table or head):
-        if not (table and head and torch.equal(head.load(), table.load())):
+    in_file = open_tensors(folder / ADAPTER_FILE)
+    unclaimed = {name.removeprefix(_PREFIX): lazy for name, lazy in in_file.items()}
+    layout = base.adapter_layout
+    tensors = _claim_adapters(base, unclaimed)
+    for name in base.tensors:
+        if layout.name(name) in unclaimed:
+            tensors[name] = unclaimed.pop(layout.name(name))
+    if base.tied:
+        head = unclaimed.pop(layout.name(base.head), None)
+        if not _are_tied(tensors.get(base.embedding), head):
             raise UserError(
-                f"{folder}: modules_to_save trained the embedding and the head apart, and {base.files.name} ties "
-                "them. Merge this adapter with PEFT."
+                f"{folder}: modules_to_save trained the embedding and the head apart, "
+                f"and {base.files.name} ties them. Merge this adapter with PEFT."
             )
-        del found[layout.name(base.head)]
-    if found:
-        name = brief(next(iter(found)))
+    if unclaimed:
+        name = brief(next(iter(unclaimed)))
         raise UserError(
             f"{folder}: {name} does not fit {base.files.name}. Give the model it was trained on."
         )
-    return Trained(tensors, info_of(folder), folder)
+    return Trained(tensors, info_of(folder), origin=folder)
+
+
+def _claim_adapters(base: BaseModel, unclaimed: Tensors) -> Tensors:
+    """Takes the adapters out of `unclaimed`, and returns them under our names."""
+    tensors = {}
+    for theirs, ours in _modules(base).items():
+        for part, suffix in _SUFFIXES.items():
+            lazy = unclaimed.pop(f"{theirs}.{suffix}", None)
+            if lazy is None:
+                continue
+            # The modules of a joined projection share its A, and each has rows of the rest.
+            is_split = len(ours) > 1 and part != "A"
+            for module in ours:
+                own = base.adapter_layout.split(lazy, module) if is_split else lazy
+                tensors[adapter_name(module, part)] = own
+    return tensors
+
+
+def _are_tied(embedding: Lazy | None, head: Lazy | None) -> bool:
+    """Whether an adapter saves neither table, or the same values for both."""
+    if embedding is None or head is None:
+        return embedding is None and head is None
+    return torch.equal(head.load(), embedding.load())

@@ -1,0 +1,81 @@
+"""Merges an adapter into a base, where each may be given as mistral-finetune takes them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from finetune.errors import UserError, log
+from finetune.files import atomic, require_space
+from finetune.hub import ModelFiles, locate
+from finetune.weights import trained
+from finetune.weights.export import export
+from finetune.weights.formats import hf, mistral
+from finetune.weights.merge import Trained, merged, merged_tensors
+from finetune.weights.native import NativeModel
+from finetune.weights.tensors import Tensors, open_tensors, total_bytes, write_safetensors
+
+
+def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> float | None:
+    """Into one file or a folder, in the base's format. Returns the scaling that was used."""
+    place = trained.find(adapter)
+    if out.suffix in (".pth", ".pt", ".bin"):
+        raise UserError(
+            f"--dump_ckpt: the output is safetensors, so name it {out.with_suffix('.safetensors')}."
+        )
+    if _is_bare_file(Path(model)):
+        return _merge_bare_files(model, place, out, scaling)
+
+    base = NativeModel(_files_of(model))
+    result = _with_scaling(trained.read(place, base), scaling)
+    result.check_base(base)
+    if out.suffix != ".safetensors":
+        export(base, result, base.files.format, out)
+    elif base.files.format == "hf":
+        _write_file(out, hf.file_tensors(base, merged(base, result)))
+    else:
+        _write_file(out, mistral.file_tensors(base, merged(base, result)))
+    return result.info.scaling
+
+
+def _is_bare_file(path: Path) -> bool:
+    has_config = any((path.parent / name).exists() for name in ("params.json", "config.json"))
+    return path.is_file() and not has_config
+
+
+def _merge_bare_files(model: str, place: Path, out: Path, scaling: float | None) -> float | None:
+    """No config gives the size of a head, so both files keep Mistral's order of rows."""
+    adapter_file = place
+    if not place.is_file():
+        adapter_file = place / "consolidated" / mistral.ADAPTER_FILE
+    result = _with_scaling(mistral.read_adapter(adapter_file, head_dim=None), scaling)
+    weights = open_tensors(Path(model))
+    result.check_shapes(weights, model)
+    _write_file(out, merged_tensors(weights, mistral.projection_weights(weights), result))
+    return result.info.scaling
+
+
+def _files_of(model: str) -> ModelFiles:
+    """A weights file stands for its folder, and is read even if the folder has others."""
+    path = Path(model)
+    if not path.is_file():
+        return locate(model)
+    files = locate(str(path.parent))
+    if path.name in files.weights:
+        return files
+    if path.name.startswith(("model", "pytorch_model")):
+        files = replace(files, format="hf")
+    return replace(files, weights=(path.name,))
+
+
+def _with_scaling(result: Trained, scaling: float | None) -> Trained:
+    if not scaling:
+        return result
+    recorded = result.info.scaling
+    if recorded not in (None, scaling):
+        log.warning(f"{result.origin} was trained with a scaling of {recorded:g}, not {scaling:g}.")
+    return replace(result, info=replace(result.info, scaling=scaling))
+
+
+def _write_file(out: Path, tensors: Tensors) -> None:
+    require_space(out, total_bytes(tensors), "the model")
+    with atomic(out) as file:
+        write_safetensors(file, tensors)
