@@ -21,8 +21,8 @@ from finetune.parallel.mesh import local
 from finetune.parallel.optimizer import Optimizer
 from finetune.parallel.passes import Passes
 from finetune.parallel.refusals import refuse_what_cannot_run
-from finetune.planning.memory import Plan
-from finetune.planning.plan import make_plan
+from finetune.planning.plan import Plan
+from finetune.planning.planner import make_plan
 from finetune.run.metrics import Row, read_rows
 from finetune.training.objectives.supervised import Supervised
 from finetune.training.start_up import start_engine

@@ -36,8 +36,8 @@ from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.loading import load_base
 from finetune.parallel.mesh import local
-from finetune.planning.memory import Sizes
-from finetune.planning.plan import blueprint_for, make_plan
+from finetune.planning.plan import Sizes
+from finetune.planning.planner import blueprint_for, make_plan
 from finetune.training.start_up import start_engine
 from finetune.weights.formats import peft
 from finetune.weights.merge import AdapterInfo, Trained

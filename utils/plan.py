@@ -12,7 +12,7 @@ from utils._arguments import number
 
 if TYPE_CHECKING:
     from finetune.hub import ModelFiles
-    from finetune.planning.memory import Plan
+    from finetune.planning.plan import Plan
 
 _GIB = 2**30
 _QUICK_DATA_BYTES = 20 * 10**6
@@ -38,7 +38,7 @@ def main(arguments: list[str] | None = None) -> int:
     from finetune.parallel.refusals import refuse_what_cannot_run
     from finetune.planning.advice import advice
     from finetune.planning.layouts import best_layout
-    from finetune.planning.plan import blueprint_for, make_plan
+    from finetune.planning.planner import blueprint_for, make_plan
     from finetune.weights.native import NativeModel
 
     backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(args.memory))

@@ -7,8 +7,8 @@ from finetune.backends.backend import GIB
 from finetune.config.schema import Config
 from finetune.parallel.refusals import suits_nf4
 from finetune.planning.layouts import best_layout
-from finetune.planning.memory import Plan
-from finetune.planning.plan import make_plan
+from finetune.planning.plan import Plan
+from finetune.planning.planner import make_plan
 from model.blueprint import Blueprint
 
 _MAX_MICROBATCHES = 2**16

@@ -2,8 +2,8 @@
 
 from finetune.config.schema import Config
 from finetune.parallel.refusals import working_layouts
-from finetune.planning.memory import Plan
-from finetune.planning.plan import make_plan
+from finetune.planning.plan import Plan
+from finetune.planning.planner import make_plan
 
 _FLOPS_A_SECOND = 4e14
 _DEVICES_A_MACHINE = 8

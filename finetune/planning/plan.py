@@ -1,81 +1,198 @@
-"""From a config to a plan: what trains, and the choices that `auto` leaves to us."""
+"""A run's plan, and its estimate of a rank's peak memory from the config alone."""
 
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import cached_property
 
-import torch
-
-from finetune.backends.backend import Backend
-from finetune.config.schema import Config
-from finetune.errors import UserError
+from finetune.backends.backend import GIB, Backend
 from finetune.parallel.layout import Layout
-from finetune.planning.memory import Plan, Sizes
-from finetune.weights.base import BaseModel
 from model.blueprint import Blueprint
+from model.kernels.log_probs import is_streamed
 
-# Shares of a device. Running out costs far more than the little that a closer fit would gain.
-_ROOM_WITHOUT_CHECKPOINTING = 0.9
-_ROOM_WITH_GATHERED_WEIGHTS = 0.8
-
-
-def blueprint_for(config: Config, base: BaseModel, dtype: torch.dtype) -> Blueprint:
-    rows = range(0)
-    if config.lora.train_embeddings is True:
-        rows = range(base.backbone.vocab_size)
-    elif config.lora.train_embeddings == "new":
-        rows = base.new_tokens
-        if not rows:
-            raise UserError(
-                "lora.train_embeddings: new needs a model from utils.extend_model_vocab, and "
-                f"{base.files.name} is not one. Use true to train every row."
-            )
-    lora = config.lora.args if config.lora.enable else None
-    return Blueprint(base.backbone, dtype, lora, trained_rows=rows, quantize=config.quantize)
+USABLE = 0.92  # of a device; the rest goes to fragmentation
+_FLOAT32 = 4  # bytes
+_TRAINED_COPIES = 4  # the weights, their gradients, and Adam's two moments
+_BLOCKS_IN_TRANSIT = 3  # FSDP holds the block at work, the next one, and a buffer for it
 
 
-def make_plan(
-    config: Config,
-    blueprint: Blueprint,
-    layout: Layout,
-    backend: Backend,
-    capacity: float,
-    sizes: Sizes | None = None,
-) -> Plan:
-    """Settles `checkpoint: auto` and `parallel.reshard: auto`. `sizes` saves counting again."""
-    recomputed = blueprint.backbone.n_layers
-    if config.checkpoint is not True and config.checkpoint != "auto":
-        recomputed = min(int(config.checkpoint), recomputed)
-    plan = Plan(
-        blueprint=blueprint,
-        sizes=sizes or Sizes.of(blueprint),
-        layout=layout,
-        backend=backend,
-        tokens=config.pack_size,
-        microbatches=config.num_microbatches,
-        static_shapes=config.static_shapes or backend.static_shapes,
-        recomputed_blocks=recomputed,
-        keep_gathered=config.parallel.reshard is False and backend.has_fsdp,
-    )
-    # Without FSDP, it is checkpointing that frees a block's gathered weights.
-    must_checkpoint = layout.shard > 1 and not backend.has_fsdp
-    if config.checkpoint == "auto" and not must_checkpoint:
-        plan = _with_least_checkpointing(plan, capacity)
-    if config.parallel.reshard == "auto":
-        plan = _kept_gathered_if_that_pays(plan, capacity)
-    return plan
+@dataclass(frozen=True)
+class Sizes:
+    """Bytes of the whole model's parameters: of each block, and of one table."""
+
+    frozen_blocks: list[int]
+    trained_blocks: list[int]
+    frozen_table: int
+    trained_table: int
+
+    @staticmethod
+    def of(blueprint: Blueprint) -> "Sizes":
+        backbone = blueprint.backbone
+        frozen_blocks = [0] * backbone.n_layers
+        trained_blocks = [0] * backbone.n_layers
+        frozen_table = 0
+        trained_table = 0
+        for info in blueprint.parameters.values():
+            is_embedding = info.source == backbone.tables[0]
+            if info.layer is not None:
+                blocks = trained_blocks if info.trains else frozen_blocks
+                blocks[info.layer] += info.nbytes
+            elif is_embedding and info.trains:
+                trained_table += info.nbytes
+            elif is_embedding:
+                frozen_table += info.nbytes
+        return Sizes(frozen_blocks, trained_blocks, frozen_table, trained_table)
 
 
-def _with_least_checkpointing(plan: Plan, capacity: float) -> Plan:
-    for count in range(plan.recomputed_blocks):
-        fewer = replace(plan, recomputed_blocks=count)
-        if fewer.fits(_ROOM_WITHOUT_CHECKPOINTING * capacity):
-            return fewer
-    return plan
+@dataclass(frozen=True)
+class Plan:
+    """A run's settled choices, and the bytes that they take."""
 
+    blueprint: Blueprint
+    sizes: Sizes
+    layout: Layout
+    backend: Backend
+    tokens: int  # in a pass
+    microbatches: int
+    static_shapes: bool
+    recomputed_blocks: int
+    keep_gathered: bool
 
-def _kept_gathered_if_that_pays(plan: Plan, capacity: float) -> Plan:
-    layout = plan.layout
-    gathers_each_pass = layout.shard > 1 and layout.pipeline == 1 and plan.backend.has_fsdp
-    if not gathers_each_pass or plan.microbatches == 1:
-        return plan
-    kept = replace(plan, keep_gathered=True)
-    return kept if kept.fits(_ROOM_WITH_GATHERED_WEIGHTS * capacity) else plan
+    @cached_property
+    def parts(self) -> dict[str, float]:
+        """Of the fullest rank, which is at either end of a pipeline, or second in it."""
+        last = self.layout.pipeline - 1
+        candidates = [self._parts_of(rank) for rank in {0, min(1, last), last}]
+        return max(candidates, key=lambda parts: sum(parts.values()))
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+    def fits(self, capacity: float) -> bool:
+        return self.total <= USABLE * capacity
+
+    def _parts_of(self, pipeline_rank: int) -> dict[str, float]:
+        layout = self.layout
+        sizes = self.sizes
+        backbone = self.blueprint.backbone
+        stages = layout.own_stages(backbone.n_layers, pipeline_rank)
+        layers = [layer for stage in stages for layer in stage]
+        has_embedding = pipeline_rank == 0
+        has_head = pipeline_rank == layout.pipeline - 1
+        tables = 0
+        if has_embedding and has_head:
+            tables = len(backbone.tables)
+        elif has_embedding or has_head:
+            tables = 1
+
+        frozen = sum(sizes.frozen_blocks[layer] for layer in layers) + tables * sizes.frozen_table
+        trained = sum(sizes.trained_blocks[n] for n in layers) + tables * sizes.trained_table
+        frozen_share = frozen / layout.tensor
+        trained_share = trained / layout.tensor
+        optimizer_ranks = layout.shard if self.backend.has_fsdp else 1
+
+        one_block = max(self._kept_by_block(layer) for layer in layers)
+        # A backward pass's temporaries, and with checkpointing the block's own activations too.
+        at_work = one_block * (1.8 if self.recomputed_blocks else 0.8)
+        if has_head:
+            at_work = max(at_work, self._loss_at_work())
+        libraries = self.backend.memory.libraries
+        if self.backend.memory.heap_has_gaps:
+            # Measured: glibc leaves gaps until buffers are large enough to be mapped one by one.
+            libraries += min(4.5 * one_block, 0.7 * GIB)
+        return {
+            "libraries": libraries,
+            "frozen weights": frozen_share / layout.shard,
+            "trained weights, gradients and Adam": _TRAINED_COPIES
+            * trained_share
+            / optimizer_ranks,
+            "gathered weights": self._gathered(len(layers), tables, trained_share),
+            "kept activations": self._kept_activations(layers, pipeline_rank),
+            "one block or the loss at work": at_work,
+        }
+
+    def _gathered(self, blocks: int, tables: int, trained: float) -> float:
+        """FSDP's whole copies of weights, and gradients that it has yet to reduce."""
+        layout = self.layout
+        sizes = self.sizes
+        if self.blueprint.lora:
+            block = max(sizes.frozen_blocks) / layout.tensor
+            ends = tables * sizes.frozen_table / layout.tensor
+            narrowing = 1.0
+        else:
+            block = max(sizes.trained_blocks) / layout.tensor
+            ends = tables * sizes.trained_table / layout.tensor
+            narrowing = self.blueprint.dtype.itemsize / _FLOAT32  # they travel in this dtype
+
+        gathered = 0.0
+        if layout.shard > 1:
+            held = blocks if self.keep_gathered or layout.pipeline > 1 else 0
+            # The tables are held beside the buffer that they arrived in.
+            gathered += narrowing * (2 * ends + (held + _BLOCKS_IN_TRANSIT) * block)
+        if layout.world == 1:
+            return gathered
+        reduces_once_a_step = self.blueprint.lora or layout.pipeline > 1
+        if reduces_once_a_step:
+            return gathered + 3 * trained  # whole weights, whole gradients, and the send buffer
+        return gathered + 2 * (ends + block)  # whole gradients, and the send buffer
+
+    def _kept_by_block(self, layer: int) -> float:
+        """What a block holds for its backward pass, without activation checkpointing."""
+        layout = self.layout
+        backbone = self.blueprint.backbone
+        cost = backbone.block_cost(layer, self.blueprint.lora, self.static_shapes)
+        attention = backbone.attention_shape(layer)
+        split = cost.kept_split
+        if attention and layout.context > 1:  # attention's output is kept by head and by token
+            split += attention.n_heads * attention.head_dim
+        numbers = self.tokens / layout.context * (split / layout.tensor + cost.kept_whole)
+        if attention and self.static_shapes:
+            squares = 1.0  # the mask
+            if self.backend.memory.keeps_scores:
+                squares = attention.n_heads / (layout.tensor * layout.context)
+            numbers += squares * self.tokens**2
+        return numbers * self.blueprint.dtype.itemsize
+
+    @property
+    def hidden_bytes(self) -> int:
+        """Of one pass's hidden states, whole."""
+        return self.tokens * self.blueprint.backbone.dim * self.blueprint.dtype.itemsize
+
+    def _kept_activations(self, layers: list[int], pipeline_rank: int) -> float:
+        layout = self.layout
+        block_input = self.hidden_bytes / (layout.tensor * layout.context)
+        one_pass = 0.0
+        for layer in layers:
+            if layer < self.recomputed_blocks:
+                one_pass += block_input
+            else:
+                one_pass += self._kept_by_block(layer)
+        if layout.pipeline == 1:
+            return one_pass
+        # An early stage runs several passes forward before the first comes back.
+        in_flight = layout.pipeline - pipeline_rank
+        if layout.interleaved:
+            in_flight += layout.pipeline // 2
+        receive_buffers = 2 * self.microbatches * layout.stages_per_rank * block_input
+        return one_pass * min(in_flight, self.microbatches) + receive_buffers
+
+    def _loss_at_work(self) -> float:
+        layout = self.layout
+        backbone = self.blueprint.backbone
+        dtype = self.blueprint.dtype
+        traits = self.backend.kernels
+        logits = min(traits.chunk_logits, self.tokens * backbone.vocab_size)
+        row_gradients = self.tokens * backbone.dim / layout.context
+        # A chunk's logits, log-probabilities and gradient; and the rows' gradients, then joined.
+        at_work = _FLOAT32 * (3 * logits + 2 * row_gradients)
+
+        whole_head = backbone.vocab_size * backbone.dim
+        own_head = whole_head / layout.tensor
+        if self.sizes.trained_table:
+            return at_work + 2 * _FLOAT32 * own_head  # its gradient, and a chunk's part of that
+        is_narrow = self.sizes.frozen_table < whole_head * dtype.itemsize
+        streamed = is_streamed(
+            traits, dtype, trains=False, softcap=backbone.logit_softcap, ranks=layout.tensor
+        )
+        if is_narrow and not streamed:
+            return at_work + own_head * dtype.itemsize  # a copy in the arithmetic's dtype
+        return at_work

@@ -11,7 +11,7 @@ from finetune.data.statistics import summary_lines
 from finetune.errors import log
 from finetune.parallel.layout import Layout
 from finetune.planning.advice import advice
-from finetune.planning.memory import Plan
+from finetune.planning.plan import Plan
 from finetune.weights.base import BaseModel
 from finetune.weights.formats.mistral import serving_warning
 from model.blueprint import Blueprint

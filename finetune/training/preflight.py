@@ -17,8 +17,8 @@ from finetune.files import require_space
 from finetune.inference.generator import prompt_tokens, stop_tokens
 from finetune.parallel.layout import Layout
 from finetune.parallel.refusals import refuse_what_cannot_run
-from finetune.planning.memory import Plan
-from finetune.planning.plan import blueprint_for, make_plan
+from finetune.planning.plan import Plan
+from finetune.planning.planner import blueprint_for, make_plan
 from finetune.run.checkpoint import Checkpoint, checkpoint_bytes
 from finetune.run.folder import RunFolder, settings_that_matter
 from finetune.run.trackers import require_clients

@@ -8,7 +8,7 @@ from finetune.parallel.building import build_engine
 from finetune.parallel.engine import Engine
 from finetune.parallel.self_checks import choose_attention, compiles_correctly
 from finetune.parallel.settings import Settings
-from finetune.planning.memory import Plan
+from finetune.planning.plan import Plan
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
 
 

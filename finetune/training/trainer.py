@@ -15,7 +15,7 @@ from finetune.parallel.engine import Engine
 from finetune.parallel.loading import load_base
 from finetune.parallel.token_copies import copy_to_other_machines
 from finetune.planning.advice import advice
-from finetune.planning.memory import Plan
+from finetune.planning.plan import Plan
 from finetune.run.checkpoint import Checkpointer, Progress
 from finetune.run.folder import RunFolder
 from finetune.run.monitor import Monitor

@@ -1,0 +1,81 @@
+"""From a config to a plan: what trains, and the choices that `auto` leaves to us."""
+
+from dataclasses import replace
+
+import torch
+
+from finetune.backends.backend import Backend
+from finetune.config.schema import Config
+from finetune.errors import UserError
+from finetune.parallel.layout import Layout
+from finetune.planning.plan import Plan, Sizes
+from finetune.weights.base import BaseModel
+from model.blueprint import Blueprint
+
+# Shares of a device. Running out costs far more than the little that a closer fit would gain.
+_ROOM_WITHOUT_CHECKPOINTING = 0.9
+_ROOM_WITH_GATHERED_WEIGHTS = 0.8
+
+
+def blueprint_for(config: Config, base: BaseModel, dtype: torch.dtype) -> Blueprint:
+    rows = range(0)
+    if config.lora.train_embeddings is True:
+        rows = range(base.backbone.vocab_size)
+    elif config.lora.train_embeddings == "new":
+        rows = base.new_tokens
+        if not rows:
+            raise UserError(
+                "lora.train_embeddings: new needs a model from utils.extend_model_vocab, and "
+                f"{base.files.name} is not one. Use true to train every row."
+            )
+    lora = config.lora.args if config.lora.enable else None
+    return Blueprint(base.backbone, dtype, lora, trained_rows=rows, quantize=config.quantize)
+
+
+def make_plan(
+    config: Config,
+    blueprint: Blueprint,
+    layout: Layout,
+    backend: Backend,
+    capacity: float,
+    sizes: Sizes | None = None,
+) -> Plan:
+    """Settles `checkpoint: auto` and `parallel.reshard: auto`. `sizes` saves counting again."""
+    recomputed = blueprint.backbone.n_layers
+    if config.checkpoint is not True and config.checkpoint != "auto":
+        recomputed = min(int(config.checkpoint), recomputed)
+    plan = Plan(
+        blueprint=blueprint,
+        sizes=sizes or Sizes.of(blueprint),
+        layout=layout,
+        backend=backend,
+        tokens=config.pack_size,
+        microbatches=config.num_microbatches,
+        static_shapes=config.static_shapes or backend.static_shapes,
+        recomputed_blocks=recomputed,
+        keep_gathered=config.parallel.reshard is False and backend.has_fsdp,
+    )
+    # Without FSDP, it is checkpointing that frees a block's gathered weights.
+    must_checkpoint = layout.shard > 1 and not backend.has_fsdp
+    if config.checkpoint == "auto" and not must_checkpoint:
+        plan = _with_least_checkpointing(plan, capacity)
+    if config.parallel.reshard == "auto":
+        plan = _kept_gathered_if_that_pays(plan, capacity)
+    return plan
+
+
+def _with_least_checkpointing(plan: Plan, capacity: float) -> Plan:
+    for count in range(plan.recomputed_blocks):
+        fewer = replace(plan, recomputed_blocks=count)
+        if fewer.fits(_ROOM_WITHOUT_CHECKPOINTING * capacity):
+            return fewer
+    return plan
+
+
+def _kept_gathered_if_that_pays(plan: Plan, capacity: float) -> Plan:
+    layout = plan.layout
+    gathers_each_pass = layout.shard > 1 and layout.pipeline == 1 and plan.backend.has_fsdp
+    if not gathers_each_pass or plan.microbatches == 1:
+        return plan
+    kept = replace(plan, keep_gathered=True)
+    return kept if kept.fits(_ROOM_WITH_GATHERED_WEIGHTS * capacity) else plan
