@@ -26,7 +26,7 @@ from finetune.planning.planner import make_plan
 from finetune.run.metrics import Row, read_rows
 from finetune.training.objectives.supervised import Supervised
 from finetune.training.start_up import start_engine
-from finetune.weights.families import read_hf_config
+from finetune.weights.config_json import read_hf_config
 from finetune.weights.formats import hf
 from finetune.weights.layout import HfLayout
 from finetune.weights.tensors import Lazy

@@ -112,7 +112,7 @@ class Engine:
         self.sharding.sum_gradients(list(self.trainable.values()))
         own_passes = len(passes.batches)
         before = own_passes * self.sharding.data_rank
-        after = len(passes.packs) - own_passes - before
+        after = own_passes * self.layout.data - own_passes - before
         return F.pad(self._own_rows(scorer, own_passes), (0, 0, before, after))
 
     def _forward_and_backward(self, batches: list[Batch], score: ReadOut, scale: Tensor) -> None:

@@ -11,7 +11,8 @@ from finetune.errors import UserError
 from finetune.files import read_json
 from finetune.hub import ModelFiles, locate
 from finetune.weights.base import BaseModel, Stored, fingerprint_rows
-from finetune.weights.families import WRAPPERS, modernised, read_hf_config
+from finetune.weights.config_json import modernised, read_hf_config
+from finetune.weights.families import WRAPPERS
 from finetune.weights.layout import HfLayout, has_rotated_rows, reorder_rope
 from finetune.weights.params import read_params
 from finetune.weights.tensors import Lazy, Tensors, open_tensors
