@@ -30,6 +30,14 @@ def logging_on():
     start_logging()
 
 
+@pytest.fixture(autouse=True)
+def same_draws():
+    """Or a test's random inputs would depend on which tests ran before it."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     from tests.support.tiny import Zoo
