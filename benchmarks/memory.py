@@ -2,16 +2,17 @@
 
 import inspect
 import json
-import os
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed import Store
 
 from benchmarks import workloads
 from benchmarks.common import (
@@ -29,7 +30,7 @@ from benchmarks.common import (
     write_random_model,
 )
 from finetune.backends.cpu import CPU, CpuRuntime
-from finetune.backends.peers import Peers
+from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import Runtime
 from finetune.config.parsing import load_config
 from finetune.parallel.engine import Engine
@@ -76,10 +77,17 @@ def private_peak(work: Callable[[], object]) -> int:
     return max(samples) - samples[0]
 
 
-def _runtime() -> Runtime:
-    if "RANK" in os.environ:
-        return CpuRuntime(Peers().store)
-    return CpuRuntime()
+def _on_each_rank(measure: Callable[[Runtime], None]) -> None:
+    """A rank that exits with its process group still open may abort."""
+
+    def run(store: Store | None) -> int:
+        runtime = CpuRuntime(store)
+        measure(runtime)
+        runtime.barrier()
+        runtime.close()
+        return 0
+
+    on_every_rank(run)
 
 
 def _blueprint(model: dict[str, Any]) -> Blueprint:
@@ -92,7 +100,10 @@ def _own_bytes(engine: Engine) -> int:
 
 
 def load_rank(folder: str) -> None:
-    runtime = _runtime()
+    _on_each_rank(partial(_measure_loading, folder))
+
+
+def _measure_loading(folder: str, runtime: Runtime) -> None:
     config, run_plan = planned(TWO_GB, {}, runtime)
     base = NativeModel.open(folder) if runtime.rank == 0 else None
     tiny_config, tiny_plan = planned(TINY, {}, runtime)
@@ -106,7 +117,6 @@ def load_rank(folder: str) -> None:
 
     peak = private_peak(load)
     report(rank=runtime.rank, peak=peak, shard=_own_bytes(engines[0]))
-    runtime.barrier()
 
 
 def merge_alone(folder: str) -> None:
@@ -140,7 +150,10 @@ def loading() -> None:
 
 
 def step_rank(model: str, keys: str) -> None:
-    runtime = _runtime()
+    _on_each_rank(partial(_measure_step, model, keys))
+
+
+def _measure_step(model: str, keys: str, runtime: Runtime) -> None:
     config, run_plan = planned(json.loads(model), json.loads(keys), runtime)
     run = RandomRun(config, run_plan, runtime)
     weights = _own_bytes(run.engine)
@@ -155,7 +168,6 @@ def step_rank(model: str, keys: str) -> None:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         peak = private_peak(run.step)
     report(weights=weights, kept=sum(kept.values()), peak=peak)
-    runtime.barrier()
 
 
 def _step(model: dict[str, Any], ranks: int = 1, **keys: Any) -> dict[str, float]:
