@@ -35,7 +35,6 @@ from model.blueprint import Blueprint
 from model.native.backbone import NativeBackbone
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GIB = 2**30
 MIB = 2**20
 _MARK = "figures: "  # TRL prints dictionaries of its own
 _SPREAD = 0.02  # of random weights

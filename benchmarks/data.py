@@ -16,8 +16,9 @@ from typing import Any
 
 import psutil
 
-from benchmarks.common import GIB, SMOLLM, python, report, reports
+from benchmarks.common import SMOLLM, python, report, reports
 from benchmarks.workloads import conversation
+from finetune.backends.backend import GIB
 
 _LINES_A_CALL = 500
 _tokenizer: Any = None  # forked workers inherit it

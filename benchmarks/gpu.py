@@ -3,8 +3,9 @@
 import argparse
 import time
 
-from benchmarks.common import GIB, LLAMA_8B, RandomRun, planned
+from benchmarks.common import LLAMA_8B, RandomRun, planned
 from finetune import command
+from finetune.backends.backend import GIB
 from finetune.backends.detection import start_runtime
 
 

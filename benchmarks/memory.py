@@ -16,7 +16,6 @@ from torch.distributed import Store
 
 from benchmarks import workloads
 from benchmarks.common import (
-    GIB,
     LLAMA_8B,
     MIB,
     SMOLLM,
@@ -29,6 +28,7 @@ from benchmarks.common import (
     train,
     write_random_model,
 )
+from finetune.backends.backend import GIB
 from finetune.backends.cpu import CPU, CpuRuntime
 from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import Runtime

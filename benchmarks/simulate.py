@@ -25,7 +25,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.common import GIB, planned, python, report, reports, shape
+from benchmarks.common import planned, python, report, reports, shape
+from finetune.backends.backend import GIB
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.cuda import CUDA
 from finetune.parallel.engine import Engine

@@ -14,7 +14,8 @@ import peft
 import torch
 import trl
 
-from benchmarks.common import GIB, report
+from benchmarks.common import report
+from finetune.backends.backend import GIB
 from finetune.backends.cpu import CPU
 from finetune.backends.detection import RUNTIMES, detect
 from model.native.projections import HF_PROJECTIONS

@@ -14,6 +14,7 @@ from finetune.inference.saved_model import SavedModel
 from finetune.parallel.engine import Engine
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
+from finetune.weights.formats.hf import listed_stop_tokens
 
 _UNFINISHED_CHARACTER = "\ufffd"
 
@@ -22,11 +23,7 @@ def stop_tokens(files: ModelFiles, codec: Codec) -> set[int]:
     tokens = {codec.eos, codec.stop_token}
     path = files.folder / "generation_config.json"
     if path.exists():
-        listed = read_json(path).get("eos_token_id")
-        if isinstance(listed, list):
-            tokens.update(listed)
-        elif listed is not None:
-            tokens.add(listed)
+        tokens.update(listed_stop_tokens(read_json(path)))
     return tokens
 
 

@@ -191,7 +191,7 @@ class Engine:
         tokens = torch.zeros_like(is_held)
         if logits is not None:
             speaks = self.sharding.data_rank == 0 and self.sharding.tensor_rank == 0
-            # Multiplied, not skipped, so that a lazy device traces the same graph on every rank.
+            # Multiplied, not skipped, so that a lazy device still runs the pass's collectives.
             tokens = is_held * pick(logits) * int(speaks)
         tokens = self.runtime.sum_over_ranks(tokens)
         self.runtime.end_graph()

@@ -23,7 +23,7 @@ from finetune.weights import state
 from finetune.weights.base import BaseModel
 from finetune.weights.export import write_in_base_format
 from finetune.weights.merge import AdapterInfo, Trained
-from finetune.weights.tensors import Lazy, Tensors
+from finetune.weights.tensors import Lazy, Tensors, total_bytes
 from model.blueprint import Blueprint
 
 PART_BYTES = 2**30
@@ -58,7 +58,7 @@ def checkpoint_bytes(config: Config, blueprint: Blueprint, base: BaseModel) -> i
     if _saves_adapter(config):
         serving_files = trained * base.dtype.itemsize
     else:
-        serving_files = sum(lazy.nbytes for lazy in base.tensors.values())
+        serving_files = total_bytes(base.tensors)
     return trained * _STATE_BYTES + serving_files
 
 

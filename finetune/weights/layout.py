@@ -2,13 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from finetune.weights.families import FAMILIES
-from finetune.weights.tensors import Lazy, Tensors
+from finetune.weights.tensors import Lazy, Tensors, concatenated
 from model.native.args import ModelArgs
 
 _ROTATED_ROWS = re.compile(r"\.w[qk]\.(weight|bias|lora\.B|lora\.magnitude)$")
@@ -55,15 +54,10 @@ class FileLayout:
         return joined.map(lambda tensor: tensor[rows], (len(rows), *joined.shape[1:]))
 
     def join(self, parts: Tensors) -> Lazy:
-        first = next(iter(parts.values()))
         if len(parts) == 1:
-            return first
-        rows = sum(part.shape[0] for part in parts.values())
-        return Lazy((rows, *first.shape[1:]), first.dtype, partial(self._joined, parts))
-
-    def _joined(self, parts: Tensors) -> Tensor:
+            return next(iter(parts.values()))
         order = torch.cat([self.rows_in_joined(name) for name in parts]).argsort()
-        return torch.cat([part.load() for part in parts.values()])[order]
+        return concatenated(list(parts.values())).map(lambda tensor: tensor[order])
 
     def to_file(self, tensors: Tensors) -> Tensors:
         in_file = {}

@@ -1,11 +1,10 @@
 """A model of one of the native families, in Hugging Face's, Mistral's or Meta's files."""
 
 import hashlib
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from finetune.errors import UserError
 from finetune.files import read_json
@@ -15,7 +14,7 @@ from finetune.weights.config_json import modernised, read_hf_config
 from finetune.weights.families import WRAPPERS
 from finetune.weights.layout import HfLayout, has_rotated_rows, reorder_rope
 from finetune.weights.params import read_params
-from finetune.weights.tensors import Lazy, Tensors, open_tensors
+from finetune.weights.tensors import Lazy, Tensors, concatenated, open_tensors
 from model.native.args import ModelArgs
 from model.native.backbone import NativeBackbone
 
@@ -165,11 +164,4 @@ def _from_metas_shards(parts: list[Lazy], shape: tuple[int, ...]) -> Lazy:
     short_axes = [axis for axis, (size, wanted) in sizes if size != wanted]
     if len(short_axes) != 1 or any(part.shape != first.shape for part in parts):
         return first
-    axis = short_axes[0]
-    joined_shape = list(first.shape)
-    joined_shape[axis] *= len(parts)
-    return Lazy(tuple(joined_shape), first.dtype, partial(_concatenate, parts, axis))
-
-
-def _concatenate(parts: list[Lazy], axis: int) -> Tensor:
-    return torch.cat([part.load() for part in parts], axis)
+    return concatenated(parts, axis=short_axes[0])

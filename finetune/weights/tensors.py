@@ -46,6 +46,16 @@ class Lazy:
 Tensors = dict[str, Lazy]
 
 
+def concatenated(parts: list[Lazy], axis: int = 0) -> Lazy:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+
+    def load() -> Tensor:
+        return torch.cat([part.load() for part in parts], axis)
+
+    return Lazy(tuple(shape), parts[0].dtype, load)
+
+
 def total_bytes(tensors: Tensors) -> int:
     return sum(lazy.nbytes for lazy in tensors.values())
 

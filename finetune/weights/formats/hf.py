@@ -57,16 +57,22 @@ def _generation_config(
         generation = read_json(path)
     else:
         generation = {key: config[key] for key in ("bos_token_id", "eos_token_id") if key in config}
-    stops = generation.get("eos_token_id")
-    if stops is None:
-        stops = []
-    elif not isinstance(stops, list):
-        stops = [stops]
+    stops = listed_stop_tokens(generation)
     # Without this, a base model that was taught to chat would never stop.
     if stop_token is not None and stop_token not in stops:
         generation["eos_token_id"] = [*stops, stop_token]
         generation["_from_model_config"] = False
     return generation
+
+
+def listed_stop_tokens(generation_config: dict[str, Any]) -> list[int]:
+    """Its eos_token_id may be one id, several, or missing."""
+    listed = generation_config.get("eos_token_id")
+    if listed is None:
+        return []
+    if isinstance(listed, list):
+        return listed
+    return [listed]
 
 
 def _model_card(files: ModelFiles) -> str:

@@ -14,7 +14,7 @@ from finetune.files import read_json, write_json
 from finetune.weights.base import BaseModel
 from finetune.weights.formats.metadata import as_metadata, read_info
 from finetune.weights.merge import AdapterInfo, Trained
-from finetune.weights.tensors import Lazy, Tensors, open_tensors, write_safetensors
+from finetune.weights.tensors import Lazy, Tensors, concatenated, open_tensors, write_safetensors
 from model.names import adapter_name, module_of, weight_name
 
 CONFIG_FILE = "adapter_config.json"
@@ -102,7 +102,7 @@ def _joined_adapter(base: BaseModel, trained: Trained, modules: list[str]) -> Te
         magnitudes[module] = adapter.get("magnitude", own_norms)
 
     joined = {
-        "A": Lazy((rank, base.backbone.dim), dtype, partial(_concatenated, a_parts)),
+        "A": concatenated(a_parts),
         "B": base.adapter_layout.join(b_parts),
     }
     if "magnitude" in trained.adapter(adapted[0]):
@@ -120,10 +120,6 @@ def _as_block(b: Lazy, index: int, count: int) -> Tensor:
 
 def _row_norms(weight: Lazy) -> Tensor:
     return weight.load().float().norm(dim=1)
-
-
-def _concatenated(parts: list[Lazy]) -> Tensor:
-    return torch.cat([part.load() for part in parts])
 
 
 def _config(
