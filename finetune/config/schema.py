@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, Strict, model_validator
+from pydantic import Field, model_validator
 
+from finetune.config.data_schema import DataConfig
+from finetune.config.section import Section
 from finetune.config.values import (
     AnyCase,
     Auto,
@@ -18,92 +20,22 @@ from finetune.config.values import (
     Switch,
     Text,
     Texts,
-    Verbatim,
     Whole,
 )
 from finetune.errors import UserError, brief, nearest
 from model.args import LoraArgs
 from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 
-COLUMNS = (
-    "messages",
-    "tools",
-    "system",
-    "prompt",
-    "input",
-    "completion",
-    "text",
-    "role",
-    "content",
-)
 _DEFAULT_SCALING = 2.0
 _NEVER_SAVED = {"to_dict": False}
-
-Sources = Annotated[Text | Annotated[list[Any], Strict()], EmptyIsDefault]
 
 
 def _every_projection() -> list[str]:
     return list(PROJECTIONS)
 
 
-class _Section:
-    __pydantic_config__ = ConfigDict(extra="forbid", hide_input_in_errors=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_empty(cls, entries: Any) -> Any:
-        if entries is None:
-            return {}
-        return entries
-
-
 @dataclass(frozen=True)
-class InstructConfig(_Section):
-    """How conversations are trained."""
-
-    shuffle: Switch = True
-    """Shuffle data.instruct_data in each epoch."""
-    dynamic_chunk_fn_call: Switch = True
-    """If false, only the last turn of a conversation that lists tools is trained."""
-
-
-@dataclass(frozen=True)
-class DataConfig(_Section):
-    """What to train and evaluate on."""
-
-    data: Sources = ""
-    """Training sources, usually plain text. This or data.instruct_data is required."""
-    shuffle: Switch = False
-    """Shuffle data.data in each epoch."""
-    instruct_data: Sources = ""
-    """Training sources, usually conversations."""
-    eval_instruct_data: Sources = ""
-    """Evaluation sources, usually conversations. They need no_eval set to false."""
-    eval_data: Sources = ""
-    """Plain-text evaluation sources."""
-    eval_fraction: Annotated[Number, Field(ge=0, le=0.9)] = 0.0
-    """The share of training samples to hold out for evaluation, up to 0.9."""
-    instruct: InstructConfig = field(default_factory=InstructConfig)
-    columns: Annotated[dict[Verbatim, Verbatim], EmptyIsDefault] = field(default_factory=dict)
-    """Your names for the records' fields, as in --data.columns.prompt question."""
-    on_error: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
-    """What to do about a faulty record. Both choices list its file, line and cause."""
-    too_long: Annotated[Literal["truncate", "skip", "stop"], AnyCase] = "truncate"
-    """What to do about a conversation longer than seq_len. Plain text is split."""
-
-    def __post_init__(self) -> None:
-        for name in self.columns:
-            if name not in COLUMNS:
-                suggestion = nearest(name, COLUMNS)
-                raise UserError(f"data.columns.{brief(name)} is not a field. {suggestion}")
-
-    @property
-    def has_eval(self) -> bool:
-        return bool(self.eval_instruct_data or self.eval_data or self.eval_fraction)
-
-
-@dataclass(frozen=True)
-class OptimConfig(_Section):
+class OptimConfig(Section):
     """AdamW and its schedule."""
 
     lr: Annotated[Number, Field(ge=0)] = 1e-4
@@ -117,7 +49,7 @@ class OptimConfig(_Section):
 
 
 @dataclass(frozen=True)
-class LoraConfig(_Section):
+class LoraConfig(Section):
     """The adapters."""
 
     enable: Switch = True
@@ -194,7 +126,7 @@ class LoraConfig(_Section):
 
 
 @dataclass(frozen=True)
-class ParallelConfig(_Section):
+class ParallelConfig(Section):
     """The parallel axes. The ranks that they leave over shard the weights (FSDP)."""
 
     replicate: Count = 1
@@ -212,7 +144,7 @@ class ParallelConfig(_Section):
 
 
 @dataclass(frozen=True)
-class WandbConfig(_Section):
+class WandbConfig(Section):
     """Weights & Biases. Needs the wandb extra."""
 
     project: Text | None = None
@@ -226,7 +158,7 @@ class WandbConfig(_Section):
 
 
 @dataclass(frozen=True)
-class MlflowConfig(_Section):
+class MlflowConfig(Section):
     """MLflow. Needs the mlflow extra."""
 
     tracking_uri: Text | None = None
@@ -240,13 +172,15 @@ class MlflowConfig(_Section):
 
 
 @dataclass(frozen=True)
-class Config(_Section):
+class Config(Section):
     """The model, the steps, the device, and what is saved."""
 
     model_id_or_path: Annotated[Text, EmptyIsDefault] = ""
     """A model folder or Hugging Face id. Required."""
     run_dir: Annotated[PathText, EmptyIsDefault] = ""
     """The output folder. If it holds this run, training resumes. Required."""
+    backbone: Annotated[Literal["auto", "native", "transformers"], AnyCase] = "auto"
+    """Whose modules run the model. With auto, ours for the families that we have."""
     data: DataConfig = field(default_factory=DataConfig)
     chat_template: PathText | None = None
     """A Jinja file, Jinja text, or a model to take the template from. Unset, the model's own."""
@@ -286,6 +220,8 @@ class Config(_Section):
 
     ckpt_freq: Whole = 0
     """Steps between checkpoints. The last step is always saved."""
+    ckpt_minutes: Annotated[Number, Field(ge=0)] = 15.0
+    """Also save when this long has passed since the last checkpoint. With 0, never."""
     no_ckpt: Switch = False
     """Save no checkpoint, so the run can't resume."""
     save_adapters: Switch = True

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from finetune.config.schema import DataConfig, Sources
+from finetune.config.data_schema import DataConfig, Sources
 from finetune.errors import UserError, brief
 
 _EVAL_KEYS = ("data.eval_instruct_data", "data.eval_data")

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from finetune.backends.backend import GIB
@@ -29,8 +30,8 @@ from finetune.training.start_up import start_engine
 from finetune.training.stepper import Stepper
 from finetune.training.steps import prefetched_steps
 from finetune.training.stopping import StopRequest
+from finetune.weights import opening
 from finetune.weights.base import BaseModel
-from finetune.weights.native import NativeModel
 from model.objective import Objective
 
 
@@ -47,12 +48,13 @@ def train(
     *,
     config_file: Path | None = None,
     objective: Objective | None = None,
-    open_base: Callable[[str], BaseModel] = NativeModel.open,
+    open_base: Callable[[str], BaseModel] | None = None,
     stop: StopRequest | None = None,
 ) -> Result:
     """Every rank calls this. `open_base` gives the model, and with it the backbone."""
     objective = objective or Supervised()
     stop = stop or StopRequest()
+    open_base = open_base or partial(opening.open_base, backbone=config.backbone)
     preflight = Preflight(config, runtime, open_base)
     with ExitStack() as stack:
         if runtime.rank == 0:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from finetune.config.schema import DataConfig
+from finetune.config.data_schema import DataConfig
 from finetune.data.reading import decoded, read_file
 from finetune.data.records import as_record, parse_record
 from finetune.data.sources import sources_of
