@@ -12,6 +12,7 @@ from finetune.errors import UserError, brief
 from finetune.files import file_digest, read_json
 from finetune.hub import NOTES_FILE, ModelFiles
 from finetune.weights.layout import FileLayout
+from finetune.weights.quantized.schemes import dequantized
 from finetune.weights.tensors import Lazy, Tensors, open_tensors
 from model.backbone import Backbone
 
@@ -125,7 +126,7 @@ class BaseModel:
                     "Remove the files that an earlier save left behind."
                 )
             found |= shard
-        return found
+        return dequantized(found, self.config, self.files.name)
 
     def require_shapes(self, found: Tensors, expected: Shapes) -> None:
         problems = [f"{name} is missing" for name in expected if name not in found]

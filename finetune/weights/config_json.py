@@ -152,11 +152,6 @@ def modernised(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_other_models(raw: dict[str, Any]) -> None:
-    if raw.get("quantization_config"):
-        method = brief(raw["quantization_config"].get("quant_method"))
-        raise UserError(
-            f"the checkpoint is quantised ({method}). Use the 16-bit model, with `quantize: nf4`."
-        )
     kind = raw.get("model_type")
     if kind not in (*FAMILIES, *WRAPPERS):
         raise UserError(

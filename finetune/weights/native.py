@@ -14,6 +14,7 @@ from finetune.weights.config_json import modernised, read_hf_config
 from finetune.weights.families import WRAPPERS
 from finetune.weights.layout import HfLayout, has_rotated_rows, reorder_rope
 from finetune.weights.params import read_params
+from finetune.weights.quantized.schemes import refuse_other_schemes, unquantized_config
 from finetune.weights.tensors import Lazy, Tensors, concatenated, open_tensors
 from model.native.args import ModelArgs
 from model.native.backbone import NativeBackbone
@@ -28,9 +29,10 @@ class NativeModel(BaseModel):
 
     def __init__(self, files: ModelFiles) -> None:
         self.config = read_json(files.config)
+        refuse_other_schemes(self.config, files.config)
         if files.format == "hf":
             self.config = modernised(self.config)
-            self.family, self.args = read_hf_config(self.config, files.config)
+            self.family, self.args = read_hf_config(unquantized_config(self.config), files.config)
             self.wrapped = self.config["model_type"] in WRAPPERS
         else:
             self.family, self.args = read_params(self.config, files.config)

@@ -9,6 +9,7 @@ from finetune.hub import ModelFiles
 from finetune.tokenizer.files import as_hf_tokenizer, copy_tokenizer, mistral_tokenizer_file
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
+from finetune.weights.quantized.schemes import unquantized_config
 from finetune.weights.tensors import Tensors, total_bytes, write_safetensors
 
 SHARD_BYTES = 5 * 10**9
@@ -31,7 +32,7 @@ def write_model(
     """`config` is the model's, in Hugging Face's terms."""
     files = base.files
     dtype = str(base.dtype_of(tensors)).removeprefix("torch.")
-    config = config | {"dtype": dtype, "torch_dtype": dtype}
+    config = unquantized_config(config) | {"dtype": dtype, "torch_dtype": dtype}
     if files.format == "hf" and not mistral_tokenizer_file(files):
         copy_tokenizer(files, folder, info.chat_template)
     else:
