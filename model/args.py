@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+ALL_LINEAR = "all-linear"
+
 
 @dataclass(frozen=True)
 class LoraArgs:
@@ -9,7 +11,4 @@ class LoraArgs:
     scaling: float
     dropout: float = 0.0
     dora: bool = False
-    targets: tuple[str, ...] | None = None  # kinds of projection; None is all of them
-
-    def adapts(self, kind: str) -> bool:
-        return self.targets is None or kind in self.targets
+    targets: tuple[str, ...] | None = None  # as lora.targets names them; None is the default

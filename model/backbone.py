@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from model.args import LoraArgs
+from model.args import ALL_LINEAR, LoraArgs
 from model.batch import Batch
 from model.kernels.attention import Attention
 from model.kernels.log_probs import Head
@@ -32,6 +32,7 @@ class AttentionShape:
     head_dim: int
     window: int | None = None
     softcap: float | None = None
+    has_sinks: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,15 @@ class Network(nn.Module, ABC):
         """By layer. Each is sharded and checkpointed as a unit, and takes hidden states first."""
 
     @abstractmethod
-    def head(self) -> Head: ...
+    def head(self) -> Head | None:
+        """None if `forward` has applied a head of its own, and returns logits."""
+
+    def fixed_dtypes(self) -> dict[str, torch.dtype]:
+        """The parameters whose layers don't follow their input, with the dtype that each needs."""
+        return {}
 
     def fill_buffers(self) -> None:
-        """Once the network is on its device. Loading fills only the parameters."""
+        """Once the network is on its device. Loading fills only what the files hold."""
         for name, _ in self.named_buffers():
             raise NotImplementedError(f"nothing fills the buffer {name}")
 
@@ -98,6 +104,10 @@ class Backbone(ABC):
     # Every backbone can be sharded and replicated. It may add "tensor", "pipeline" and "context".
     axes: tuple[str, ...] = ()
     shares_prefixes = True  # it is exact on trees, and not only on packs
+    packs_samples = True  # it is exact with several samples in a pass
+    uses_our_attention = True  # without it, a pass is one sample and is never padded
+    caches = True  # it generates exactly with a KeyValueCache
+    chunks_head = True  # or it forms the logits of all of a pass's targets at once
 
     @abstractmethod
     def build(self, dtype: torch.dtype, options: BuildOptions) -> Network:
@@ -112,6 +122,41 @@ class Backbone(ABC):
     def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
         """Why this many tensor and context ranks can't split the model, if they can't."""
         return None
+
+    def for_length(self, seq_len: int) -> "Backbone":
+        """As it must run samples of up to this many tokens."""
+        return self
+
+    def feature_obstacle(self, lora: LoraArgs | None, static_shapes: bool) -> str | None:
+        """Why it can't train with these, if it can't, and the remedy."""
+        return None
+
+    def remarks(self, lora: LoraArgs | None) -> list[str]:
+        """What its user should know before a run."""
+        return []
+
+    def scan_packages(self) -> dict[str, str]:
+        """The modules with tuned kernels for its recurrent layers, each with its package."""
+        return {}
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        """Of its projections."""
+        projections = (info.projection for info in self.projections.values())
+        return list(dict.fromkeys(projection.kind for projection in projections if projection))
+
+    @property
+    def target_names(self) -> list[str]:
+        """What to offer for lora.targets."""
+        return [*self.kinds, ALL_LINEAR]
+
+    def knows_target(self, name: str) -> bool:
+        return name in self.target_names
+
+    def adapted_kinds(self, lora: LoraArgs) -> set[str]:
+        if lora.targets is None or ALL_LINEAR in lora.targets:
+            return set(self.kinds)
+        return set(self.kinds) & set(lora.targets)
 
     def miniature(self) -> "Backbone":
         """The least of this model that has each kind of block, for the start-up checks."""
@@ -132,6 +177,11 @@ class Backbone(ABC):
     def projections(self) -> dict[str, ParameterInfo]:
         """Their weights."""
         return {name: info for name, info in self.parameters.items() if info.role is Role.WEIGHT}
+
+    @cached_property
+    def quantized_weights(self) -> frozenset[str]:
+        """Those that `quantize` applies to."""
+        return frozenset(name for name, info in self.parameters.items() if info.quantizes)
 
     @cached_property
     def tables(self) -> list[str]:

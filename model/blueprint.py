@@ -38,16 +38,20 @@ class Blueprint:
             self._narrow_frozen_weights(network)
             for name, linear in projections(network).items():
                 assert linear.projection
-                if self.quantize:
+                if self.quantize and linear.projection.quantizes:
                     linear.store_quantized(self.quantize)
                 if lora := self._adapter_of(name, linear.projection):
                     linear.add_adapter(lora, options.tensor_ranks)
         return network
 
+    @cached_property
+    def _adapted_kinds(self) -> set[str]:
+        return self.backbone.adapted_kinds(self.lora) if self.lora else set()
+
     def _adapter_of(self, module: str, projection: Projection) -> LoraArgs | None:
         if self.saved_adapters is not None:
             return self.saved_adapters.get(module)
-        if self.lora and self.lora.adapts(projection.kind):
+        if projection.kind in self._adapted_kinds:
             return self.lora
         return None
 
@@ -60,11 +64,14 @@ class Blueprint:
 
     def _narrow_frozen_weights(self, network: Network) -> None:
         """To the checkpoint's dtype, or the arithmetic's. A wider copy would add nothing."""
+        fixed = network.fixed_dtypes()
         for name, parameter in network.named_parameters():
             if parameter.requires_grad:
                 continue
             stored = self.stored_as.get(name, torch.bfloat16)
-            if stored.itemsize < self.dtype.itemsize:
+            if name in fixed:
+                parameter.data = parameter.data.to(fixed[name])
+            elif stored.itemsize < self.dtype.itemsize:
                 parameter.data = parameter.data.to(stored)
             else:
                 parameter.data = parameter.data.to(self.dtype)
@@ -80,7 +87,10 @@ class Blueprint:
 
     def counts(self) -> tuple[int, int]:
         """Trainable and total parameters. A quantised weight counts as it would unquantised."""
-        every_shape = self.trainable | self.backbone.shapes
+        every_shape = dict(self.trainable)
+        for name, info in self.backbone.parameters.items():
+            if info.role is not Role.BUFFER:
+                every_shape[name] = info.shape
         trainable = sum(math.prod(shape) for shape in self.trainable.values())
         total = sum(math.prod(shape) for shape in every_shape.values())
         return trainable, total

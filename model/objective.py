@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from model.batch import Batch
@@ -23,13 +24,15 @@ class Outputs:
     """
 
     hidden: Tensor  # (targets, dim)
-    head: Head
+    head: Head | None  # without one, `hidden` has the logits
     batch: Batch
     traits: KernelTraits
     context_ranks: RankGroup = ALONE
 
     def log_probs(self) -> Tensor:
         """The log-probability of each target."""
+        if self.head is None:
+            return -F.cross_entropy(self.logits(), self.batch.target_token, reduction="none")
         return log_probs.of_targets(self.hidden, self.head, self.batch.target_token, self.traits)
 
     def sum_by_sample(self, values: Tensor) -> Tensor:
@@ -42,6 +45,8 @@ class Outputs:
     def summed_log_probs(self) -> Tensor:
         """The sum over all targets. With a trained head, it costs less than `log_probs`."""
         batch = self.batch
+        if self.head is None:
+            return self.sum_by_sample(self.log_probs()).sum()
         total = log_probs.weighted_sum(
             self.hidden, self.head, batch.target_token, batch.target_weight, self.traits
         )
@@ -50,6 +55,8 @@ class Outputs:
     def logits(self) -> Tensor:
         """Whole distributions, (targets, vocabulary). They give the head no gradient."""
         head = self.head
+        if head is None:
+            return self.hidden.float()
         logits = head.share.join(frozen_product(self.hidden, head.weight, None).float())
         if head.softcap:
             return head.softcap * torch.tanh(logits / head.softcap)

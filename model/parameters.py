@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from model.layers.linear import Linear, Projection, Split, projections
 from model.layers.table import Table, tables
@@ -24,6 +24,8 @@ class Role(Enum):
     ROWS = auto()
     # Norms, routers and so on:
     OTHER = auto()
+    # Stored with the weights, but never trained or sharded, such as a router's bias:
+    BUFFER = auto()
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class ParameterInfo:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def quantizes(self) -> bool:
+        return self.role is Role.WEIGHT and bool(self.projection and self.projection.quantizes)
 
     @property
     def split_axis(self) -> int | None:
@@ -72,6 +78,11 @@ def _roles(module: Linear | Table) -> dict[nn.Parameter | None, Role]:
     return roles
 
 
+def stored_buffers(network: nn.Module) -> dict[str, Tensor]:
+    stored = network.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in network.named_buffers() if name in stored}
+
+
 def describe(network: nn.Module, blocks: dict[int, nn.Module]) -> dict[str, ParameterInfo]:
     names = {parameter: name for name, parameter in network.named_parameters()}
     layers = {p: layer for layer, block in blocks.items() for p in block.parameters()}
@@ -81,9 +92,9 @@ def describe(network: nn.Module, blocks: dict[int, nn.Module]) -> dict[str, Para
     infos = {}
     for parameter, name in names.items():
         owner = owners.get(parameter)
-        role = Role.OTHER if owner is None else _roles(owner)[parameter]
+        role = Role.OTHER if owner is None else _roles(owner).get(parameter, Role.OTHER)
         source = name
-        if owner is not None and role is not Role.BIAS:
+        if owner is not None and role not in (Role.BIAS, Role.OTHER):
             source = names[owner.weight]
         infos[name] = ParameterInfo(
             role=role,
@@ -93,5 +104,15 @@ def describe(network: nn.Module, blocks: dict[int, nn.Module]) -> dict[str, Para
             layer=layers.get(parameter),
             source=source,
             projection=owner.projection if isinstance(owner, Linear) else None,
+        )
+    for name, buffer in stored_buffers(network).items():
+        infos[name] = ParameterInfo(
+            role=Role.BUFFER,
+            shape=tuple(buffer.shape),
+            dtype=buffer.dtype,
+            trains=False,
+            layer=None,
+            source=name,
+            projection=None,
         )
     return infos

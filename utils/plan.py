@@ -36,10 +36,10 @@ def main(arguments: list[str] | None = None) -> int:
     from finetune.backends import detection
     from finetune.parallel.layout import Layout
     from finetune.parallel.refusals import refuse_what_cannot_run
-    from finetune.planning.advice import advice
+    from finetune.planning.advice import advice, model_warnings
     from finetune.planning.layouts import best_layout
     from finetune.planning.planner import blueprint_for, make_plan
-    from finetune.weights.native import NativeModel
+    from finetune.weights.opening import open_base
 
     backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(args.memory))
     layout = Layout.of(config, args.devices or detection.gpu_count() or None)
@@ -47,11 +47,13 @@ def main(arguments: list[str] | None = None) -> int:
         capacity = args.memory * _GIB
     else:
         capacity = detection.typical_capacity(backend, layout.world)
-    base = NativeModel.open(config.model_id_or_path)
+    base = open_base(config.model_id_or_path, config.backbone)
     refuse_what_cannot_run(config, layout, base.backbone, backend)
     blueprint = blueprint_for(config, base, backend.dtype(config.dtype))
     plan = make_plan(config, blueprint, layout, backend, capacity)
 
+    for warning in model_warnings(plan):
+        log.warning(warning)
     _show_memory(base.files, plan)
     _show_steps(config, base.files, packs_per_step=layout.data * config.num_microbatches)
     if layout.world > 1 and (best := best_layout(config, plan, capacity)):

@@ -28,6 +28,7 @@ class Backend:
     static_shapes: bool = False  # it compiles every step as a graph, by itself
     compiles: bool = False  # its attention is made by torch.compile, and blocks gain from that too
     fused_optimizer: bool = True
+    has_tuned_scans: bool = False  # packages have kernels for recurrent layers on it
 
     # What it can run. A config that asks for anything else is refused at start-up.
     axes: tuple[str, ...] = ("tensor", "pipeline", "context")

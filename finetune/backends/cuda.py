@@ -16,6 +16,7 @@ CUDA = Backend(
     attention=FlexAttention,
     kernels=KernelTraits(pins_uploads=True),
     compiles=True,
+    has_tuned_scans=True,
 )
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets, by the first name that matches.

@@ -22,16 +22,12 @@ from finetune.config.values import (
     Texts,
     Whole,
 )
-from finetune.errors import UserError, brief, nearest
+from finetune.errors import UserError
 from model.args import LoraArgs
 from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 
 _DEFAULT_SCALING = 2.0
 _NEVER_SAVED = {"to_dict": False}
-
-
-def _every_projection() -> list[str]:
-    return list(PROJECTIONS)
 
 
 @dataclass(frozen=True)
@@ -62,8 +58,8 @@ class LoraConfig(Section):
     """In place of lora.scaling, which becomes alpha / rank."""
     dropout: Annotated[Number, Field(ge=0, le=0.99)] = 0.0
     """Dropout on the adapter's input."""
-    targets: Annotated[Texts | Text, EmptyIsDefault] = field(default_factory=_every_projection)
-    """The projections to adapt, by Mistral's or Hugging Face's names. Unset, all of them."""
+    targets: Texts | Text | None = None
+    """The linear layers to adapt, by the model's own names or Mistral's. Unset, all of them."""
     rslora: Switch = False
     """Make the scaling alpha / sqrt(rank). Needs lora.alpha."""
     dora: Switch = False
@@ -84,22 +80,17 @@ class LoraConfig(Section):
             raise UserError("lora.scaling and lora.alpha say the same thing. Keep one.")
         if self.rslora and not self.alpha:
             raise UserError("lora.rslora divides lora.alpha by sqrt(rank). Set lora.alpha.")
-        names = self._target_names()
-        if not names:
+        if self.targets is not None and not self._target_names():
             raise UserError(f"lora.targets is empty. Choose from {' '.join(PROJECTIONS)}.")
-        for name in names:
-            if name not in TARGET_NAMES:
-                suggestion = nearest(name, TARGET_NAMES)
-                raise UserError(f"lora.targets: {brief(name)} is unknown. {suggestion}")
         if self.dora and not self.enable:
             raise UserError("lora.dora needs lora.enable: true.")
         if self.train_embeddings and not self.enable:
             raise UserError("lora.train_embeddings needs lora.enable: true.")
 
-    def _target_names(self) -> list[str]:
+    def _target_names(self) -> tuple[str, ...]:
         if isinstance(self.targets, str):
-            return self.targets.replace(",", " ").split()
-        return self.targets
+            return tuple(self.targets.replace(",", " ").split())
+        return tuple(self.targets or ())
 
     def _effective_scaling(self) -> float:
         if not self.alpha:
@@ -110,18 +101,19 @@ class LoraConfig(Section):
 
     @property
     def projections(self) -> tuple[str, ...]:
-        return resolve_targets(self._target_names())
+        """The targets as a run records them: each of the native projections has one spelling."""
+        names = self._target_names() or PROJECTIONS
+        native = resolve_targets(name for name in names if name in TARGET_NAMES)
+        return (*native, *sorted(set(names) - TARGET_NAMES.keys()))
 
     @property
     def args(self) -> LoraArgs:
-        # All of the native projections means all of any backbone's, whatever it calls them.
-        targets = None if self.projections == PROJECTIONS else self.projections
         return LoraArgs(
             rank=self.rank,
             scaling=self._effective_scaling(),
             dropout=self.dropout,
             dora=self.dora,
-            targets=targets,
+            targets=self._target_names() or None,
         )
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from finetune.parallel.engine import Engine
-from model.batch import Batch, unlabelled
+from model.batch import Batch, forest, unlabelled
 from model.kernels.cache import PADDING, KeyValueCache
 
 
@@ -35,6 +36,9 @@ def generate(
 
     Prompts that are answered ride along, so that shapes never change.
     """
+    if not engine.blueprint.backbone.caches:
+        yield from _without_cache(engine, prompts, stop, limit, pick)
+        return
     multiple = engine.sharding.token_ranks
     capacity = sum(len(prompt) for prompt in prompts) + (limit + 1) * (len(prompts) + multiple)
     cache = KeyValueCache(capacity, engine.runtime.device, engine.settings.static_shapes)
@@ -56,6 +60,27 @@ def generate(
         yield answers
         if not unfinished:
             return
+
+
+def _without_cache(
+    engine: Engine,
+    prompts: list[list[int]],
+    stop: Collection[int],
+    limit: int,
+    pick: Callable[[Tensor], Tensor],
+) -> Iterator[list[list[int]]]:
+    """Each token takes a pass over all that came before it."""
+    answers: list[list[int]] = [[] for _ in prompts]
+    for prompt, answer in zip(prompts, answers, strict=True):
+        for _ in range(limit):
+            tokens = np.array([*prompt, *answer, 0])  # the last stands for the one to come
+            is_last = np.arange(len(tokens)) == len(tokens) - 1
+            (token,) = engine.next_tokens(forest([(tokens, is_last)]), None, pick)
+            if token in stop:
+                yield answers
+                break
+            answer.append(token)
+            yield answers
 
 
 def _next_batch(fresh: list[list[int]], cached: list[int], multiple: int) -> tuple[Batch, Tensor]:

@@ -55,7 +55,15 @@ class ContextAttention:
     def attend(self, layer: int, window: int | None) -> Attend:
         whole = self.whole.attend(layer, window)
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
+        def attend(
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            scale: float,
+            softcap: float | None,
+            sinks: Tensor | None = None,
+        ) -> Tensor:
+            assert sinks is None, "no backbone with the context axis has them"
             out = whole(self._by_head(q), self._by_head(k), self._by_head(v), scale, softcap)
             return self._by_token(out)
 

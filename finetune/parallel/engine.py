@@ -1,17 +1,18 @@
 """This rank's part of the model. Training, evaluation, generation and verify all run through it."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from finetune.backends.runtime import Runtime
 from finetune.data.packing import Pack
 from finetune.parallel import context, fsdp
 from finetune.parallel.parallelize import parallelize
-from finetune.parallel.passes import Passes, cut
+from finetune.parallel.passes import Passes, cut, one_sample_each
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
 from finetune.parallel.stage import Inputs, ReadOut, Root, Stage
@@ -21,6 +22,7 @@ from model.blueprint import Blueprint
 from model.kernels.attention import Attention
 from model.kernels.cache import KeyValueCache
 from model.objective import Objective, Outputs
+from model.parameters import stored_buffers
 from model.ranks import ALONE
 
 
@@ -69,11 +71,12 @@ class Engine:
         return parallelize(stage, settings, self.runtime, self.sharding)
 
     def allocate(self) -> None:
-        self.parameters: dict[str, nn.Parameter] = {}
+        self.parameters: dict[str, Tensor] = {}
         for root in self.roots:
             root.to_empty(device=self.runtime.device.place)
             root.stage.network.fill_buffers()
             self.parameters |= dict(root.stage.network.named_parameters())
+            self.parameters |= stored_buffers(root.stage.network)
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
 
     # Steps
@@ -84,12 +87,15 @@ class Engine:
 
     def cut(self, packs: list[Pack], passes_per_rank: int | None = None) -> Passes:
         """Takes all ranks' packs of a step. It works on the host alone, so it may run ahead."""
-        settings = self.settings
+        slots = passes_per_rank or self.settings.microbatches
+        if not self.blueprint.backbone.packs_samples:
+            packs = one_sample_each(packs)
+            slots = max(math.ceil(len(packs) / self.layout.data), 1)
         return cut(
             packs,
             ranks=self.layout.data,
             rank=self.sharding.data_rank,
-            slots=passes_per_rank or settings.microbatches,
+            slots=slots,
             share_prefixes=self.shares_prefixes,
         )
 
@@ -109,6 +115,9 @@ class Engine:
             root.train()
         scorer = _Scorer(objective)
         self._forward_and_backward(passes.batches, scorer.score, scale)
+        for parameter in self.trainable.values():
+            if parameter.grad is None:  # the model has it, but no text reaches it
+                parameter.grad = torch.zeros_like(parameter)
         self.sharding.sum_gradients(list(self.trainable.values()))
         own_passes = len(passes.batches)
         before = own_passes * self.sharding.data_rank
@@ -180,9 +189,13 @@ class Engine:
         return root(inputs, read_out, None)
 
     def next_tokens(
-        self, batch: Batch, cache: KeyValueCache, pick: Callable[[Tensor], Tensor]
+        self, batch: Batch, cache: KeyValueCache | None, pick: Callable[[Tensor], Tensor]
     ) -> list[int]:
         """The token that `pick` takes from each target's logits, on every rank."""
+        if cache is None and self.blueprint.backbone.uses_our_attention:
+            # An empty cache attends as the pass itself would, and takes any length.
+            cache = KeyValueCache(len(batch), self.runtime.device)
+            cache.admit(torch.zeros_like(batch.positions), batch.positions)
         inputs = self.inputs(batch, cache)
         with self._uncompiled():  # blocks would compile again for every length of the cache
             logits = self.infer(inputs, Outputs.logits)

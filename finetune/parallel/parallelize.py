@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from types import MethodType
 from typing import Any
 
@@ -13,12 +14,15 @@ from finetune.parallel import fsdp
 from finetune.parallel.settings import LENGTH_BUCKETS, Settings
 from finetune.parallel.sharding import Sharding
 from finetune.parallel.stage import Root, Stage
+from finetune.parallel.views import Views, viewing
+from model.backbone import Network
+from model.parameters import describe
 
 
 def parallelize(
     stage: Stage, settings: Settings, runtime: Runtime, sharding: Sharding | None
 ) -> Root:
-    """Each of the four steps wraps what those before it made."""
+    """Each of the five steps wraps what those before it made."""
     # 1. Tensor parallelism. It splits the parameters, which FSDP then shards further.
     if sharding:
         for module, wrapper in sharding.split(stage):
@@ -30,18 +34,36 @@ def parallelize(
         for module in stage.network.compilable():
             _set_forward(module, torch.compile(module.forward, dynamic=False))
 
-    # 3. Activation checkpointing. It runs the compiled block again, collectives and all.
+    # 3. Trained weights are held in float32, which some layers can't take.
+    if casts := _casts(stage.network):
+        for module, wrapper in viewing(
+            stage, casts, describe(stage.network, stage.network.blocks())
+        ):
+            _set_forward(module, partial(wrapper, module.forward))
+
+    # 4. Activation checkpointing. It runs the compiled block again, collectives and all.
     for layer, block in stage.network.blocks().items():
         if layer < settings.recomputed_blocks:
             _set_forward(block, runtime.checkpointed(block.forward))
 
-    # 4. FSDP. Its hooks lie outside all the rest, so a block is gathered once for both its runs.
+    # 5. FSDP. Its hooks lie outside all the rest, so a block is gathered once for both its runs.
     root = Root(stage)
     if sharding and sharding.fsdp_mesh:
         # A pipeline's schedule gathers once a step.
         keep_gathered = settings.keep_gathered or settings.layout.pipeline > 1
         fsdp.shard(root, sharding.fsdp_mesh, sharding.blueprint.dtype, keep_gathered)
     return root
+
+
+def _casts(network: Network) -> Views:
+    fixed = network.fixed_dtypes()
+    if set(fixed.values()) <= {torch.float32}:
+        return {}
+    casts: Views = {}
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad and name in fixed:
+            casts[name] = methodcaller("to", fixed[name])
+    return casts
 
 
 def allow_every_length() -> None:

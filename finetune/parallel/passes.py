@@ -1,6 +1,6 @@
 """Cuts a step into passes, and deals them to the data-parallel ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from finetune.data.packing import Pack
 from model.batch import Batch, forest
@@ -54,6 +54,13 @@ def cut(packs: list[Pack], ranks: int, rank: int, slots: int, share_prefixes: bo
         computed_tokens=sum(len(batch) for batch in batches),
         attended_pairs=sum(int((batch.positions.numpy() + 1).sum()) for batch in batches),
     )
+
+
+def one_sample_each(packs: list[Pack]) -> list[Pack]:
+    singles = []
+    for pack in packs:
+        singles += [replace(pack, rows=rows) for rows in pack.rows[:, None]]
+    return singles
 
 
 def counts_of(packs: list[Pack]) -> Counts:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from finetune.backends.backend import Backend
 from finetune.config.schema import Config
-from finetune.errors import UserError
+from finetune.errors import UserError, brief, nearest
 from finetune.parallel.layout import AXES, Layout
 from model.backbone import Backbone
 from model.layers.quantize import NF4_BLOCK
@@ -18,8 +18,9 @@ _LAYOUTS_SUGGESTED = 4
 def refuse_what_cannot_run(
     config: Config, layout: Layout, backbone: Backbone, backend: Backend
 ) -> None:
-    if refusal := _missing_on_device(config, layout, backend) or _missing_targets(config, backbone):
+    if refusal := _missing_on_device(config, layout, backend):
         raise UserError(refusal)
+    refuse_what_the_model_lacks(config, backbone, config.static_shapes or backend.static_shapes)
     obstacle = _layout_obstacle(config, layout, backbone, backend)
     if obstacle is None:
         return
@@ -68,16 +69,24 @@ def _missing_on_device(config: Config, layout: Layout, backend: Backend) -> str 
     return None
 
 
-def _missing_targets(config: Config, backbone: Backbone) -> str | None:
+def refuse_what_the_model_lacks(config: Config, backbone: Backbone, static_shapes: bool) -> None:
+    backbone = backbone.for_length(config.seq_len)
     lora = config.lora.args
-    projections = (info.projection for info in backbone.projections.values())
-    kinds = list(dict.fromkeys(projection.kind for projection in projections if projection))
-    if any(lora.adapts(kind) for kind in kinds):
-        return None
-    return (
-        f"lora.targets names only {' '.join(lora.targets or ())}, which this model does not have. "
-        f"Choose from {' '.join(kinds)}."
-    )
+    for name in lora.targets or ():
+        if not backbone.knows_target(name):
+            suggestion = nearest(name, backbone.target_names)
+            raise UserError(f"lora.targets: {brief(name)} is unknown. {suggestion}")
+    if obstacle := backbone.feature_obstacle(lora if config.lora.enable else None, static_shapes):
+        raise UserError(obstacle)
+    if not backbone.adapted_kinds(lora):
+        raise UserError(
+            f"lora.targets names only {' '.join(lora.targets or ())}, which this model does not "
+            f"have. Choose from {' '.join(backbone.kinds)}."
+        )
+    if config.compile is True and not backbone.uses_our_attention:
+        raise UserError(
+            "compile: true does not work with this model, whose passes can't be padded. Remove it."
+        )
 
 
 def _layout_obstacle(
@@ -124,7 +133,8 @@ def _feature_obstacle(
 
 
 def suits_nf4(backbone: Backbone, layout: Layout) -> bool:
-    for weight in backbone.projections.values():
+    for name in backbone.quantized_weights:
+        weight = backbone.parameters[name]
         width = weight.shape[1]
         if weight.split_axis == 1:
             width //= layout.tensor

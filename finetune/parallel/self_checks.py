@@ -32,6 +32,8 @@ def choose_attention(
     runtime: Runtime, backbone: Backbone, dtype: torch.dtype
 ) -> type[ForestAttention]:
     """The device's own kernel, unless it is compiled and fails its check."""
+    if not backbone.uses_our_attention:
+        return DenseAttention  # it needs no padding, and is never asked for a mask
     kernel = runtime.backend.attention
     if not runtime.backend.compiles:
         return kernel
@@ -111,7 +113,8 @@ def _attend_on_a_tree(
     k = random(shape.n_kv_heads).requires_grad_()
     v = random(shape.n_kv_heads).requires_grad_()
     attend = kernel(batch, device).attend(0, shape.window)
-    out = attend(q, k, v, shape.head_dim**-0.5, shape.softcap)
+    sinks = random(shape.n_heads)[0, :, 0] + 3 if shape.has_sinks else None
+    out = attend(q, k, v, shape.head_dim**-0.5, shape.softcap, sinks)
     return [out, *torch.autograd.grad(out, (q, k, v), random(shape.n_heads))]
 
 
@@ -140,8 +143,6 @@ def _output_and_gradients(
     tokens = np.arange(length + 1) % blueprint.backbone.vocab_size
     batch = forest([(tokens, tokens >= 0)])
     inputs = Inputs(batch.to(device), settings.attention(batch, device), device.traits, ALONE)
-    grad = torch.empty(length, blueprint.backbone.dim, device=device.place)
-    grad = grad.normal_(0, length**-0.5, generator=generator).to(blueprint.dtype)
 
     network = blueprint.build(BuildOptions(static_shapes=settings.static_shapes))
     stage = Stage(network, is_first=True, is_last=True)
@@ -150,6 +151,8 @@ def _output_and_gradients(
         network.to_empty(device=device.place).fill_buffers()
         _fill_at_random(network, blueprint, generator)
         hidden = root(inputs, lambda outputs: outputs.hidden, None)
+        grad = torch.empty(hidden.shape, device=device.place)
+        grad = grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype)
         trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad(hidden, trained, grad, materialize_grads=True)
         return [result.detach().float().cpu() for result in (hidden, *gradients)]
@@ -171,12 +174,14 @@ def _miniature(blueprint: Blueprint) -> Blueprint:
 @torch.no_grad()
 def _fill_at_random(network: Network, blueprint: Blueprint, generator: torch.Generator) -> None:
     """No adapter is zero, as it is in a new run: that would hide half of the gradients."""
-    parameters = dict(network.named_parameters())
+    parameters = network.state_dict(keep_vars=True)
     # Gains are near one. Larger ones sharpen attention until rounding alone would fail the check.
     centres = {norm.weight: norm.neutral for norm in network.modules() if isinstance(norm, Norm)}
     for name, info in blueprint.parameters.items():
         parameter = parameters[name]
-        if info.role is Role.SCALES:
+        if info.role is Role.BUFFER:
+            parameter.fill_(1)
+        elif info.role is Role.SCALES:
             assert blueprint.quantize
             shape = blueprint.backbone.parameters[info.source].shape
             weight = torch.empty(shape, device=parameter.device)
@@ -188,7 +193,7 @@ def _fill_at_random(network: Network, blueprint: Blueprint, generator: torch.Gen
             continue  # codes are made with their scales
         elif info.role is Role.MAGNITUDE:
             parameter.normal_(1, 0.1, generator=generator)
-        elif parameter.ndim == 1:
+        elif parameter.ndim <= 1:
             parameter.normal_(centres.get(parameter, 0), 0.1, generator=generator)
         elif info.role is Role.LORA_B:
             assert blueprint.lora

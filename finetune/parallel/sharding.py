@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from finetune.parallel.collectives import ProcessRanks
@@ -45,5 +45,5 @@ class Sharding(ABC):
     def copies(self, name: str, parameter: Tensor) -> int:
         """How many of a stage's ranks hold the same part of the parameter as this one."""
 
-    def sum_gradients(self, parameters: list[nn.Parameter]) -> None:  # noqa: B027
+    def sum_gradients(self, parameters: list[Tensor]) -> None:  # noqa: B027
         """After a step's last pass, where the backward pass has not summed them itself."""

@@ -19,6 +19,7 @@ from finetune.parallel.sharding import Sharding
 from finetune.parallel.stage import Stage
 from finetune.parallel.views import Views, Wrapping, set_parameter, viewing
 from model.blueprint import Blueprint
+from model.parameters import Role
 
 
 class XlaSharding(Sharding):
@@ -44,7 +45,8 @@ class XlaSharding(Sharding):
 
     def _is_sharded(self, name: str) -> bool:
         info = self.blueprint.parameters[name]
-        return self.layout.shard > 1 and len(info.shape) == 2 and not info.trains
+        is_frozen_matrix = len(info.shape) == 2 and not info.trains and info.role is not Role.BUFFER
+        return self.layout.shard > 1 and is_frozen_matrix
 
     def _tensor_part(self, name: str, whole: Tensor) -> Tensor:
         axis = self._tensor_axis(name)
@@ -95,7 +97,7 @@ class XlaSharding(Sharding):
             return self.layout.world
         return self.layout.data
 
-    def sum_gradients(self, parameters: list[nn.Parameter]) -> None:
+    def sum_gradients(self, parameters: list[Tensor]) -> None:
         if self.layout.data == 1:
             return
         flat = torch.cat([p.grad.flatten() for p in parameters if p.grad is not None])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 
 from finetune.backends.backend import GIB
 from finetune.config.schema import Config
@@ -26,6 +27,19 @@ def advice(config: Config, plan: Plan, capacity: float) -> str:
     if not found:
         return "Use a shorter seq_len, or larger devices."
     return f"These should fit: {'; or '.join(found)}."
+
+
+def model_warnings(plan: Plan) -> list[str]:
+    backbone = plan.blueprint.backbone
+    warnings = backbone.remarks(plan.blueprint.lora)
+    packages = backbone.scan_packages()
+    missing = [package for module, package in packages.items() if not find_spec(module)]
+    if missing and plan.backend.has_tuned_scans:
+        warnings.append(
+            "The recurrent layers will run in plain PyTorch, which is right but slow. "
+            f"For tuned kernels, run: pip install {' '.join(missing)}"
+        )
+    return warnings
 
 
 def _remedy(change: str, plan: Plan) -> str:

@@ -16,12 +16,14 @@ _BLOCKS_IN_TRANSIT = 3  # FSDP holds the block at work, the next one, and a buff
 
 @dataclass(frozen=True)
 class Sizes:
-    """Bytes of the whole model's parameters: of each block, and of one table."""
+    """Bytes of the whole model's parameters: of each block, of one table, and of the rest."""
 
     frozen_blocks: list[int]
     trained_blocks: list[int]
     frozen_table: int
     trained_table: int
+    frozen_rest: int  # such as a final norm, or Gemma 4's embeddings for each layer
+    trained_rest: int
 
     @staticmethod
     def of(blueprint: Blueprint) -> "Sizes":
@@ -30,6 +32,8 @@ class Sizes:
         trained_blocks = [0] * backbone.n_layers
         frozen_table = 0
         trained_table = 0
+        frozen_rest = 0
+        trained_rest = 0
         for info in blueprint.parameters.values():
             is_embedding = info.source == backbone.tables[0]
             if info.layer is not None:
@@ -39,7 +43,15 @@ class Sizes:
                 trained_table += info.nbytes
             elif is_embedding:
                 frozen_table += info.nbytes
-        return Sizes(frozen_blocks, trained_blocks, frozen_table, trained_table)
+            elif info.source in backbone.tables:
+                continue  # the head is as large as the embedding
+            elif info.trains:
+                trained_rest += info.nbytes
+            else:
+                frozen_rest += info.nbytes
+        return Sizes(
+            frozen_blocks, trained_blocks, frozen_table, trained_table, frozen_rest, trained_rest
+        )
 
 
 @dataclass(frozen=True)
@@ -86,8 +98,8 @@ class Plan:
 
         frozen = sum(sizes.frozen_blocks[layer] for layer in layers) + tables * sizes.frozen_table
         trained = sum(sizes.trained_blocks[n] for n in layers) + tables * sizes.trained_table
-        frozen_share = frozen / layout.tensor
-        trained_share = trained / layout.tensor
+        frozen_share = frozen / layout.tensor + sizes.frozen_rest
+        trained_share = trained / layout.tensor + sizes.trained_rest
         optimizer_ranks = layout.shard if self.backend.has_fsdp else 1
 
         one_block = max(self._kept_by_block(layer) for layer in layers)
@@ -116,11 +128,11 @@ class Plan:
         sizes = self.sizes
         if self.blueprint.lora:
             block = max(sizes.frozen_blocks) / layout.tensor
-            ends = tables * sizes.frozen_table / layout.tensor
+            ends = tables * sizes.frozen_table / layout.tensor + sizes.frozen_rest
             narrowing = 1.0
         else:
             block = max(sizes.trained_blocks) / layout.tensor
-            ends = tables * sizes.trained_table / layout.tensor
+            ends = tables * sizes.trained_table / layout.tensor + sizes.trained_rest
             narrowing = self.blueprint.dtype.itemsize / _FLOAT32  # they travel in this dtype
 
         gathered = 0.0
@@ -180,7 +192,9 @@ class Plan:
         backbone = self.blueprint.backbone
         dtype = self.blueprint.dtype
         traits = self.backend.kernels
-        logits = min(traits.chunk_logits, self.tokens * backbone.vocab_size)
+        logits = self.tokens * backbone.vocab_size
+        if backbone.chunks_head:
+            logits = min(traits.chunk_logits, logits)
         row_gradients = self.tokens * backbone.dim / layout.context
         # A chunk's logits, log-probabilities and gradient; and the rows' gradients, then joined.
         at_work = _FLOAT32 * (3 * logits + 2 * row_gradients)

@@ -29,7 +29,8 @@ def blueprint_for(config: Config, base: BaseModel, dtype: torch.dtype) -> Bluepr
                 f"{base.files.name} is not one. Use true to train every row."
             )
     lora = config.lora.args if config.lora.enable else None
-    return Blueprint(base.backbone, dtype, lora, trained_rows=rows, quantize=config.quantize)
+    backbone = base.backbone.for_length(config.seq_len)
+    return Blueprint(backbone, dtype, lora, trained_rows=rows, quantize=config.quantize)
 
 
 def make_plan(

@@ -10,7 +10,7 @@ from finetune.data.dataset import Dataset
 from finetune.data.statistics import summary_lines
 from finetune.errors import log
 from finetune.parallel.layout import Layout
-from finetune.planning.advice import advice
+from finetune.planning.advice import advice, model_warnings
 from finetune.planning.plan import Plan
 from finetune.weights.base import BaseModel
 from finetune.weights.formats.mistral import serving_warning
@@ -43,7 +43,7 @@ def announce(
         f"{plan.recomputed_blocks} blocks recomputed; about {plan.total / GIB:.1f} GiB a rank"
     )
 
-    for warning in stats["warnings"]:
+    for warning in model_warnings(plan) + stats["warnings"]:
         log.warning(warning)
     if not plan.fits(capacity):
         log.warning(

@@ -39,4 +39,5 @@ def _wants_compiling(config: Config, plan: Plan, attention: type[ForestAttention
         return config.compile
     splits_tokens = plan.layout.tensor > 1 or plan.layout.context > 1
     fell_back = attention is TiledAttention  # which would cut every compiled block in two
-    return plan.backend.compiles and not splits_tokens and not fell_back
+    can_pad = plan.blueprint.backbone.uses_our_attention
+    return plan.backend.compiles and can_pad and not splits_tokens and not fell_back

@@ -5,7 +5,6 @@ An Attention is made once a batch, from the batch on the host. Queries, keys and
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -17,8 +16,18 @@ from torch.utils.checkpoint import checkpoint
 from model.batch import Batch
 from model.device import Device
 
-# (q, k, v, scale, softcap) -> output
-Attend = Callable[[Tensor, Tensor, Tensor, float, float | None], Tensor]
+
+class Attend(Protocol):
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """`sinks` has a score for each head, which takes its share of the softmax and adds nothing."""
 
 
 class Attention(Protocol):
@@ -46,6 +55,14 @@ def repeat_heads(x: Tensor, copies: int) -> Tensor:
     return x[:, :, None].expand(-1, -1, copies, -1).flatten(1, 2)
 
 
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """`scores` is (..., heads, queries, keys)."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+
+
 def masked_attention(
     visible: Tensor,
     q: Tensor,
@@ -53,10 +70,12 @@ def masked_attention(
     v: Tensor,
     scale: float,
     softcap: float | None,
+    sinks: Tensor | None = None,
     *,
     device: Device,
 ) -> Tensor:
-    if softcap or not device.traits.masks_grouped_heads:
+    needs_scores = bool(softcap) or sinks is not None
+    if needs_scores or not device.traits.masks_grouped_heads:
         group = q.shape[1] // k.shape[1]
         k = repeat_heads(k, group)
         v = repeat_heads(v, group)
@@ -64,9 +83,11 @@ def masked_attention(
     q = heads_first(q)
     k = heads_first(k)
     v = heads_first(v)
-    if softcap:
-        scores = softcap * torch.tanh((q @ k.mT).float() * (scale / softcap))
-        out = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    if needs_scores:
+        scores = (q @ k.mT).float() * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        out = softmax_with_sinks(scores.masked_fill(~visible, -torch.inf), sinks).to(v.dtype) @ v
     else:
         out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=is_grouped)
     return tokens_first(out)
@@ -121,14 +142,21 @@ class TiledAttention(ForestAttention):
         end = self.device.upload(self.end)
         positions = self.device.upload(self.positions)
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
+        def attend(
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            scale: float,
+            softcap: float | None,
+            sinks: Tensor | None = None,
+        ) -> Tensor:
             def attend_tile(start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
                 keys = keys_of[start]
                 queries = torch.arange(start, start + len(q), device=q.device)
                 visible = sees(queries[:, None], keys, end, positions, window)
                 k = k.index_select(0, keys)
                 v = v.index_select(0, keys)
-                return masked_attention(visible, q, k, v, scale, softcap, device=self.device)
+                return masked_attention(visible, q, k, v, scale, softcap, sinks, device=self.device)
 
             # Kept for the backward pass, the tiles' masks would add up to a square.
             run = partial(checkpoint, attend_tile, use_reentrant=False, preserve_rng_state=False)

@@ -1,5 +1,7 @@
 """Attention for generation: keys and values of several sequences, kept in one flat buffer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ class KeyValueCache:
         self.owners = torch.full((capacity,), _UNUSED)
         self.positions = torch.zeros(capacity, dtype=torch.long)
         self.buffers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, by layer
+        self.states: dict[tuple[int, int], Any] = {}  # of recurrent layers, by call and owner
         self.newest = slice(0, 0)  # the slots of the pass at hand
         self.masks: dict[int | None, Tensor] = {}  # of that pass, by window
 
@@ -43,7 +46,14 @@ class KeyValueCache:
             self.masks[window] = self._mask(length, window)
         visible = self.masks[window]
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
+        def attend(
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            scale: float,
+            softcap: float | None,
+            sinks: Tensor | None = None,
+        ) -> Tensor:
             if layer not in self.buffers:
                 shape = (self.capacity, *k.shape[1:])
                 self.buffers[layer] = k.new_zeros(shape), v.new_zeros(shape)
@@ -51,7 +61,14 @@ class KeyValueCache:
             keys.index_copy_(0, self.slots, k)
             values.index_copy_(0, self.slots, v)
             return masked_attention(
-                visible, q, keys[:length], values[:length], scale, softcap, device=self.device
+                visible,
+                q,
+                keys[:length],
+                values[:length],
+                scale,
+                softcap,
+                sinks,
+                device=self.device,
             )
 
         return attend

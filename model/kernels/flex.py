@@ -1,12 +1,12 @@
 """The CUDA attention kernel: FlexAttention on the forest mask."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from model.kernels.attention import Attend, ForestAttention, heads_first, sees, tokens_first
 
@@ -23,7 +23,13 @@ class _FlexAttend:
         self.block_mask = block_mask
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         def capped(score: Tensor, *_: Tensor) -> Tensor:
             assert softcap
@@ -31,7 +37,8 @@ class _FlexAttend:
 
         # Uncompiled, FlexAttention would form the whole score matrix.
         kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
-        out = kernel(
+        run = partial(
+            kernel,
             heads_first(q),
             heads_first(k),
             heads_first(v),
@@ -40,7 +47,11 @@ class _FlexAttend:
             scale=scale,
             enable_gqa=True,
         )
-        return tokens_first(out)
+        if sinks is None:
+            return tokens_first(run())
+        out, aux = run(return_aux=AuxRequest(lse=True))
+        share_of_keys = torch.sigmoid(tokens_first(aux.lse) - sinks.float())
+        return (tokens_first(out) * share_of_keys[..., None]).to(q.dtype)
 
 
 class FlexAttention(ForestAttention):

@@ -62,7 +62,7 @@ def _by_token(x: Tensor) -> Tensor:
 
 
 def _probabilities(
-    q: Tensor, k: Tensor, window: int | None, softcap: float | None
+    q: Tensor, k: Tensor, window: int | None, softcap: float | None, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """And the slope of the soft cap. The queries are the last of the keys."""
     scores = q.flatten(1, 2) @ k.mT
@@ -76,7 +76,10 @@ def _probabilities(
     if window and k.shape[1] > window:
         beyond = k.shape[1] - window
         by_token[:, -beyond:, :, :beyond] += _TOO_OLD[:beyond, :, :beyond]
-    return scores.softmax(-1), slope
+    if sinks is None:
+        return scores.softmax(-1), slope
+    column = sinks.float().view(len(q), 1, -1, 1).expand(-1, count, -1, -1).flatten(1, 2)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1].contiguous(), slope
 
 
 class _TiledSegments(torch.autograd.Function):
@@ -92,6 +95,7 @@ class _TiledSegments(torch.autograd.Function):
         scale: float,
         window: int | None,
         softcap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         out = torch.empty_like(q)
         for segment in segments:
@@ -100,20 +104,25 @@ class _TiledSegments(torch.autograd.Function):
             values = segment.along_path(v)
             own_out = torch.empty_like(queries)
             for rows, seen in segment.tiles(window):
-                probabilities, _ = _probabilities(queries[:, rows], keys[:, seen], window, softcap)
+                probabilities, _ = _probabilities(
+                    queries[:, rows], keys[:, seen], window, softcap, sinks
+                )
                 own_out[:, rows].flatten(1, 2).copy_(probabilities @ values[:, seen])
             out[segment.rows] = _by_token(own_out)
         ctx.settings = segments, scale, window, softcap
-        ctx.save_for_backward(q, k, v)
+        ctx.save_for_backward(q, k, v, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = ctx.saved_tensors
+        q, k, v, sinks = ctx.saved_tensors
         segments, scale, window, softcap = ctx.settings
         grad_q = torch.empty_like(q)
         grad_k = torch.zeros(k.shape)
         grad_v = torch.zeros(v.shape)
+        grad_sinks = None
+        if sinks is not None and sinks.requires_grad:
+            grad_sinks = torch.zeros(sinks.shape)
         for segment in segments:
             queries = _by_key_head(q[segment.rows].float() * scale, k.shape[1])
             keys = segment.along_path(k)
@@ -124,12 +133,15 @@ class _TiledSegments(torch.autograd.Function):
             grad_values = torch.zeros_like(values)
             for rows, seen in segment.tiles(window):
                 tile = queries[:, rows]
-                probabilities, slope = _probabilities(tile, keys[:, seen], window, softcap)
+                probabilities, slope = _probabilities(tile, keys[:, seen], window, softcap, sinks)
                 grad_tile = grad_out[:, rows].flatten(1, 2)
                 grad_values[:, seen] += probabilities.mT @ grad_tile
                 grad_scores = torch._softmax_backward_data(
                     grad_tile @ values[:, seen].mT, probabilities, -1, torch.float32
                 )
+                if grad_sinks is not None:
+                    # A softmax's gradients add up to zero, so the sink has what the keys leave.
+                    grad_sinks -= grad_scores.sum(-1).view(tile.shape[:3]).sum(1).flatten()
                 if slope is not None:
                     grad_scores *= slope
                 grad_queries[:, rows].flatten(1, 2).copy_(grad_scores @ keys[:, seen])
@@ -137,7 +149,7 @@ class _TiledSegments(torch.autograd.Function):
             grad_q[segment.rows] = _by_token(grad_queries) * scale
             grad_k.index_add_(0, segment.path, grad_keys.transpose(0, 1))
             grad_v.index_add_(0, segment.path, grad_values.transpose(0, 1))
-        return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), None, None, None, None
+        return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), None, None, None, None, grad_sinks
 
 
 class SegmentAttention(ForestAttention):
@@ -146,9 +158,16 @@ class SegmentAttention(ForestAttention):
         parts = stretches(self.end, self.positions)
         window_cuts = bool(window and self.positions.numpy().max() >= window)
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None) -> Tensor:
+        def attend(
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            scale: float,
+            softcap: float | None,
+            sinks: Tensor | None = None,
+        ) -> Tensor:
             if window_cuts or softcap:
-                return _TiledSegments.apply(q, k, v, segments, scale, window, softcap)
-            return attend_by_subtree(parts, q, k, v, scale)
+                return _TiledSegments.apply(q, k, v, segments, scale, window, softcap, sinks)
+            return attend_by_subtree(parts, q, k, v, scale, sinks)
 
         return torch.compiler.disable(attend)

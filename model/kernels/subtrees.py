@@ -47,7 +47,13 @@ def _for_kernel(*tensors: Tensor) -> list[Tensor]:
 class _SubtreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, parts: list[Stretch], q: Tensor, k: Tensor, v: Tensor, scale: float
+        ctx: Any,
+        parts: list[Stretch],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        sinks: Tensor | None,
     ) -> Tensor:
         out = torch.empty(q.shape)
         log_sums = torch.empty(q.shape[:2])
@@ -62,15 +68,18 @@ class _SubtreeAttention(torch.autograd.Function):
                 log_sums[rows] = torch.logaddexp(log_sums[rows], own_log_sums)
                 own_share = (own_log_sums - log_sums[rows]).exp_()
                 out[rows].lerp_(own_out, own_share[..., None])
+        if sinks is not None:
+            out *= torch.sigmoid(log_sums - sinks)[..., None]
+            log_sums = torch.logaddexp(log_sums, sinks.float())
         out = out.to(q.dtype)
         ctx.parts = parts
         ctx.scale = scale
-        ctx.save_for_backward(q, k, v, out, log_sums)
+        ctx.save_for_backward(q, k, v, out, log_sums, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_sums = ctx.saved_tensors
+        q, k, v, out, log_sums, sinks = ctx.saved_tensors
         # The kernel gives each thread whole key heads. Where those don't divide evenly, a copy for
         # each query head spreads the work better.
         copies = 1
@@ -89,10 +98,14 @@ class _SubtreeAttention(torch.autograd.Function):
             grad_q[rows] += own_grad_q
             grad_k[part.keys] = own_grad_k.unflatten(1, (-1, copies)).sum(2)
             grad_v[part.keys] = own_grad_v.unflatten(1, (-1, copies)).sum(2)
-        return None, grad_q.to(q.dtype), grad_k, grad_v, None
+        grad_sinks = None
+        if sinks is not None and sinks.requires_grad:
+            along_output = (grad.float() * out).sum(-1)
+            grad_sinks = -((sinks - log_sums).exp() * along_output).sum(0).to(sinks.dtype)
+        return None, grad_q.to(q.dtype), grad_k, grad_v, None, grad_sinks
 
 
 def attend_by_subtree(
-    parts: list[Stretch], q: Tensor, k: Tensor, v: Tensor, scale: float
+    parts: list[Stretch], q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None
 ) -> Tensor:
-    return _SubtreeAttention.apply(parts, q, k, v, scale)
+    return _SubtreeAttention.apply(parts, q, k, v, scale, sinks)

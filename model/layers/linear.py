@@ -28,6 +28,8 @@ class Projection:
     kind: str  # what lora.targets calls it
     split: Split | None = None
     heads: int | None = None  # in its output, where there may be fewer than tensor ranks
+    experts: int = 1  # whose matrices it holds, one below the other
+    quantizes: bool = True
 
 
 class Linear(nn.Module):
@@ -55,7 +57,9 @@ class Linear(nn.Module):
     def add_adapter(self, args: LoraArgs, tensor_ranks: RankGroup) -> None:
         assert self.projection
         input_ranks = tensor_ranks if self.projection.split is Split.ROW else ALONE
-        self.lora = Adapter(self.in_features, self.out_features, args, input_ranks)
+        self.lora = Adapter(
+            self.in_features, self.out_features, args, input_ranks, self.projection.experts
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         if self.lora is not None:

@@ -7,6 +7,7 @@ import torch
 from model.args import LoraArgs
 from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
 from model.native.args import ModelArgs
+from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 from model.native.transformer import Transformer
 
 _MINIATURE_VOCABULARY = 256
@@ -70,6 +71,13 @@ class NativeBackbone(Backbone):
 
         multiply_adds = args.dim * (attention_dim + matrices * hidden_dim)
         return BlockCost(multiply_adds, kept_split=split, kept_whole=whole)
+
+    @property
+    def target_names(self) -> list[str]:
+        return list(TARGET_NAMES)
+
+    def adapted_kinds(self, lora: LoraArgs) -> set[str]:
+        return set(self.kinds) & set(resolve_targets(lora.targets or PROJECTIONS))
 
     def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
         args = self.args

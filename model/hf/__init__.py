@@ -1,0 +1,1 @@
+"""Any causal language model of transformers, behind the backbone seam."""

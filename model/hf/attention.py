@@ -1,0 +1,87 @@
+"""Our attention kernels, in transformers' registries.
+
+A model asks for a mask for each kind of layer, and hands it to the attention function unread. Ours
+is the kernel itself, planned for that window.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from model.hf.findings import FOREST
+from model.hf.stock import Unsupported
+from model.kernels.attention import Attend, Attention, tokens_first
+from model.kernels.cache import KeyValueCache
+
+_kernel_for: ContextVar[Callable[[int | None], Attend]] = ContextVar("kernel_for")
+
+
+class _Mask:
+    def __init__(self, attend: Attend) -> None:
+        self.attend = attend
+
+
+@contextmanager
+def attending(attention: Attention) -> Iterator[None]:
+    calls = itertools.count()
+
+    def kernel_for(window: int | None) -> Attend:
+        if not isinstance(attention, KeyValueCache):
+            return attention.attend(0, window)
+
+        def attend(*args: Any, **kwargs: Any) -> Tensor:
+            # Layers share a mask, so the cache tells them apart by the order in which they call.
+            return attention.attend(next(calls), window)(*args, **kwargs)
+
+        return attend
+
+    token = _kernel_for.set(kernel_for)
+    try:
+        yield
+    finally:
+        _kernel_for.reset(token)
+
+
+def _make_mask(local_size: int | None = None, **_: Any) -> _Mask:
+    return _Mask(_kernel_for.get()(local_size))
+
+
+def _widened(x: Tensor, width: int) -> Tensor:
+    if x.shape[-1] == width:
+        return x
+    return F.pad(x, (0, width - x.shape[-1]))
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, tokens, width), and returns (1, tokens, heads, width)."""
+    if not isinstance(attention_mask, _Mask):
+        raise Unsupported("its attention makes a mask of its own")
+    for name in ("position_bias", "indices"):
+        if others.get(name) is not None:
+            raise Unsupported(f"its attention takes {name}")
+    # The kernels take one width. Zeros add nothing to a score, and are cut from the output.
+    width = max(query.shape[-1], value.shape[-1])
+    q, k, v = (_widened(tokens_first(x), width).to(value.dtype) for x in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    out = attention_mask.attend(q, k, v, scale, softcap, s_aux)
+    return out[None, :, :, : value.shape[-1]].contiguous(), None
+
+
+AttentionInterface.register(FOREST, _attend)
+AttentionMaskInterface.register(FOREST, _make_mask)

@@ -1,0 +1,205 @@
+"""A transformers model behind the backbone seam."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from model.args import ALL_LINEAR, LoraArgs
+from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
+from model.hf import costs, scans, shrinking, stock, targets
+from model.hf.findings import FOREST, Findings, pattern
+from model.hf.layers import Form
+from model.hf.network import HfNetwork
+from model.names import module_of, weight_name
+from model.parameters import ParameterInfo, describe
+
+_MINIATURE_VOCABULARY = 256
+_MINIATURE_BLOCKS = 8
+_TRAINING_ONLY = re.compile(r"dropout|pdrop|layerdrop|jitter|output_router_logits")
+
+
+class HfBackbone(Backbone):
+    def __init__(
+        self, settings: stock.Settings, findings: Findings, first_blocks: int | None = None
+    ) -> None:
+        self.settings = settings
+        self.findings = findings
+        self.first_blocks = first_blocks
+        self.shares_prefixes = findings.sharing == "trees"
+        self.packs_samples = findings.sharing != "samples"
+        self.uses_our_attention = findings.attention == FOREST
+        self.caches = findings.caches
+        self.chunks_head = findings.chunks_head
+        model, head = self._network.parts
+        self.vocab_size, self.dim = head.table.weight.shape
+        self.n_layers = len(self._network.block_names)
+        self.logit_softcap = self._network.after_head.softcap
+        self.head_name = weight_name(stock.name_of(model, head))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its modules stay behind when rank 0 sends it."""
+        return HfBackbone, (self.settings, self.findings, self.first_blocks)
+
+    def build(self, dtype: torch.dtype, options: BuildOptions) -> HfNetwork:
+        return HfNetwork(self.settings, self.findings, dtype, options, self.first_blocks)
+
+    @cached_property
+    def _network(self) -> HfNetwork:
+        with torch.device("meta"):
+            return self.build(torch.float32, BuildOptions())
+
+    @cached_property
+    def parameters(self) -> dict[str, ParameterInfo]:
+        return describe(self._network, self._network.blocks())
+
+    @cached_property
+    def tables(self) -> list[str]:
+        return sorted(super().tables, key=lambda name: name == self.head_name)
+
+    @property
+    def forms(self) -> dict[str, Form]:
+        return self._network.forms
+
+    def form_of(self, name: str) -> Form | None:
+        return self.forms.get(name)
+
+    # Sizes
+
+    @cached_property
+    def _attention_shapes(self) -> list[AttentionShape | None]:
+        model, _ = self._network.parts
+        config = model.config.get_text_config()
+        return [
+            costs.attention_shape(block, config, self.dim)
+            for block in self._network.blocks().values()
+        ]
+
+    def attention_shape(self, layer: int) -> AttentionShape | None:
+        return self._attention_shapes[layer]
+
+    def block_cost(self, layer: int, lora: LoraArgs | None, static_shapes: bool) -> BlockCost:
+        block = self._network.get_submodule(self._network.block_names[layer])
+        return costs.block_cost(block, shrinking.text_settings(self.settings), lora, static_shapes)
+
+    def miniature(self) -> "HfBackbone":
+        """Blocks keep their real widths, and their places, which tell a model their kinds."""
+        first_of_kind: dict[object, int] = {}
+        for layer, block in self._network.blocks().items():
+            shapes = tuple(parameter.shape for parameter in block.parameters())
+            first_of_kind.setdefault((shapes, self.attention_shape(layer)), layer)
+        # The first block compiles apart, since its input needs no gradient.
+        count = min(max(*first_of_kind.values(), 1) + 1, _MINIATURE_BLOCKS)
+        settings = shrinking.with_every_expert_chosen(self.settings, _MINIATURE_VOCABULARY)
+        return HfBackbone(settings, self.findings, first_blocks=count)
+
+    def for_length(self, seq_len: int) -> "HfBackbone":
+        limit = shrinking.exact_length(self.settings)
+        if limit is None or seq_len <= limit or not self.packs_samples:
+            return self
+        reason = (
+            f"past {limit:,} tokens its RoPE changes with the longest sample of a pass, "
+            "which a seq_len up to that avoids"
+        )
+        findings = replace(
+            self.findings, sharing="samples", reason=reason, static_shapes=False, caches=False
+        )
+        return HfBackbone(self.settings, findings, self.first_blocks)
+
+    # Adapters
+
+    @property
+    def target_names(self) -> list[str]:
+        own = [kind.rpartition(".")[2] for kind in self.kinds]
+        return list(dict.fromkeys([*own, ALL_LINEAR]))
+
+    def knows_target(self, name: str) -> bool:
+        is_common = name in (*targets.COMMON_NAMES, ALL_LINEAR)
+        return is_common or any(targets.ends_with(kind, name) for kind in self.kinds)
+
+    def _peft_obstacle(self, kind: str, lora: LoraArgs) -> str | None:
+        if targets.peft_refuses(kind, self.settings["model_type"]):
+            return "PEFT loads no adapter for it in this type of model"
+        if lora.dora and self.forms[weight_name(kind)].experts:
+            return "PEFT has no DoRA for fused experts"
+        return None
+
+    def adapted_kinds(self, lora: LoraArgs) -> set[str]:
+        names = lora.targets or (ALL_LINEAR,)
+        chosen = [kind for kind in self.kinds if targets.is_chosen(kind, names)]
+        return {kind for kind in chosen if not self._peft_obstacle(kind, lora)}
+
+    # What it refuses, and what it has to say
+
+    def feature_obstacle(self, lora: LoraArgs | None, static_shapes: bool) -> str | None:
+        if static_shapes and not self.findings.static_shapes:
+            reason = self.findings.reason or "it is not exact with them"
+            return (
+                f"static_shapes, which Neuron always has, does not work with this model: {reason}. "
+                "Train it without, on a CPU or a GPU."
+            )
+        if lora is None:
+            if any(pattern(kind).count("*") > 1 for kind in self.kinds):
+                return (
+                    "lora.enable: false does not work with this model, whose experts are modules "
+                    "that a rank's tokens may miss. Use LoRA."
+                )
+            return None
+        for name in lora.targets or ():
+            named = [kind for kind in self.kinds if targets.ends_with(kind, name)]
+            obstacles = [self._peft_obstacle(kind, lora) for kind in named]
+            if obstacles and all(obstacles):
+                return f"lora.targets names {name}, but {obstacles[0]}. Remove it."
+        if not self.adapted_kinds(lora):
+            return (
+                f"lora.targets names only {' '.join(lora.targets or ())}, which this model does "
+                f"not have. Choose from {' '.join(self.target_names)}."
+            )
+        return None
+
+    def remarks(self, lora: LoraArgs | None) -> list[str]:
+        remarks = []
+        if not self.packs_samples:
+            remarks.append(
+                f"Each sample runs alone, which is exact but slower: {self.findings.reason}."
+            )
+        elif not self.shares_prefixes:
+            remarks.append(f"Samples are packed, but share no prefixes: {self.findings.reason}.")
+        if not self.chunks_head:
+            remarks.append(
+                "The model's own head forms all of a pass's logits at once, which takes more memory."
+            )
+        text = shrinking.text_settings(self.settings)
+        if unused := [key for key, value in text.items() if value and _TRAINING_ONLY.search(key)]:
+            remarks.append(
+                f"config.json sets {', '.join(unused)}, which only acts in training and is not applied here."
+            )
+        if lora:
+            remarks += self._remarks_on_targets(lora)
+        return remarks
+
+    def _remarks_on_targets(self, lora: LoraArgs) -> list[str]:
+        remarks = []
+        adapted = self.adapted_kinds(lora)
+        if idle := [name for name in lora.targets or () if not targets.has_effect(name, adapted)]:
+            remarks.append(
+                f"lora.targets: {' '.join(idle)} adapts nothing here. "
+                f"This model has {' '.join(self.target_names)}."
+            )
+        left_out = self.adapted_kinds(replace(lora, dora=False)) - adapted
+        if left_out:
+            remarks.append("The routed experts stay frozen, since PEFT has no DoRA for them.")
+        return remarks
+
+    def scan_packages(self) -> dict[str, str]:
+        return scans.tuned_packages(self._network)
+
+    def stacks(self) -> dict[str, list[str]]:
+        """Each module of fused experts, with its projections in transformers' order."""
+        stacks: dict[str, list[str]] = {}
+        for name, form in self.forms.items():
+            if form.experts:
+                stacks.setdefault(form.name.rpartition(".")[0], []).append(module_of(name))
+        return stacks

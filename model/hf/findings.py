@@ -1,0 +1,26 @@
+"""What the start-up proof found out about an architecture."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+FOREST = "shardtune"  # our attention and our experts, in transformers' registries
+
+
+@dataclass(frozen=True)
+class Findings:
+    # Modules, by `pattern`:
+    linears: list[str]  # called, and plainly linear
+    read: list[str]  # other code reads their weight, so it is held as transformers would hold it
+
+    attention: str = FOREST  # or one of transformers' own
+    sharing: Literal["trees", "packs", "samples"] = "trees"
+    reason: str | None = None  # why there is no more sharing
+    chunks_head: bool = True
+    caches: bool = True
+    static_shapes: bool = True
+
+
+def pattern(name: str) -> str:
+    """A module's name, in whichever block and expert."""
+    return re.sub(r"\.\d+(?=\.|$)", ".*", name)

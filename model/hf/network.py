@@ -1,0 +1,188 @@
+"""A transformers model that runs our batches."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from model.backbone import BuildOptions, Network
+from model.batch import Batch
+from model.hf import conversion, scans, stock
+from model.hf.attention import attending
+from model.hf.experts import StackedLinear
+from model.hf.findings import FOREST, Findings, pattern
+from model.kernels.attention import Attention, ForestAttention
+from model.kernels.cache import KeyValueCache
+from model.kernels.log_probs import Head
+from model.kernels.recurrence import CachedRecurrence, ForestRecurrence, Recurrence
+from model.layers.adapter import Adapter
+from model.layers.linear import projections
+from model.layers.table import Table
+from model.names import module_of, weight_name
+from model.parameters import stored_buffers
+
+
+@dataclass(frozen=True)
+class AfterHead:
+    """What the config says of the logits. If the model does anything else, the proof finds out."""
+
+    scale: float
+    softcap: float | None
+
+    @staticmethod
+    def of(text_config: Any) -> "AfterHead":
+        def setting(name: str) -> float | None:
+            return getattr(text_config, name, None)
+
+        scale = (setting("logit_scale") or 1) * (setting("lm_head_multiplier") or 1)
+        softcap = setting("final_logit_softcapping") or setting("logits_soft_cap")
+        return AfterHead(scale / (setting("logits_scaling") or 1), softcap)
+
+
+class HfNetwork(Network):
+    """It holds the model's children as its own, so its parameters have transformers' names."""
+
+    def __init__(
+        self,
+        settings: stock.Settings,
+        findings: Findings,
+        dtype: torch.dtype,
+        options: BuildOptions,
+        first_blocks: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.settings = settings
+        self.findings = findings
+        self.dtype = dtype
+        self.static_shapes = options.static_shapes
+        self.is_ours = findings.attention == FOREST
+        model = stock.language_model(
+            settings, dtype, "eager" if self.is_ours else findings.attention
+        )
+        if first_blocks:
+            conversion.keep_first_blocks(model, first_blocks)
+        conversion.refuse_shared_weights(model)
+        self.block_names = list(stock.blocks_of(model))
+        self.after_head = AfterHead.of(model.config.get_text_config())
+        self.has_scans = self.is_ours and scans.follow_the_forest(model)
+        self.loaded_dtypes = conversion.loaded_dtypes(model, dtype)
+        self.forms = conversion.convert_blocks(model, findings, dtype, options.static_shapes)
+        head = conversion.convert_tables(model, findings.chunks_head, dtype)
+        self._hold_as_ours(model)
+        for module in model.modules():
+            if self.is_ours and hasattr(module, "config"):
+                module.config._attn_implementation = FOREST
+
+        self.parts = (model, head)  # in a tuple, so that neither becomes a second child
+        self._modules = model._modules
+        self._parameters = model._parameters
+        self._buffers = model._buffers
+        self._non_persistent_buffers_set = model._non_persistent_buffers_set
+
+    def _hold_as_ours(self, model: nn.Module) -> None:
+        """A blueprint expects parameters that are all float32 and trainable."""
+        for name, parameter in list(model.named_parameters()):
+            owner, _, attribute = name.rpartition(".")
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.float()
+                parameter.requires_grad_(True)
+            else:
+                delattr(model.get_submodule(owner), attribute)
+                model.get_submodule(owner).register_buffer(attribute, parameter.data)
+        for name, buffer in stored_buffers(model).items():
+            buffer.data = buffer.data.to(self.loaded_dtypes[name])
+
+    def fixed_dtypes(self) -> dict[str, torch.dtype]:
+        tables = [name for name, module in self.named_modules() if isinstance(module, Table)]
+        ours = {weight_name(name) for name in [*projections(self), *tables]}
+        fixed = {}
+        for name, _ in self.named_parameters():
+            is_read = pattern(module_of(name)) in self.findings.read
+            if name in self.loaded_dtypes and (is_read or name not in ours):
+                fixed[name] = self.loaded_dtypes[name]
+        return fixed
+
+    def fill_buffers(self) -> None:
+        own = dict(self.named_buffers())
+        for name, values in stock.derived_buffers(
+            stock.language_model(self.settings, self.dtype)
+        ).items():
+            if name in own:
+                own[name].copy_(values)
+
+    def train(self, mode: bool = True) -> Self:
+        """Only the adapters ever train as such: the model's own dropout and jitter stay off."""
+        self.training = mode
+        for module in self.modules():
+            if isinstance(module, Adapter):
+                module.train(mode)
+        return self
+
+    def forward(self, batch: Batch, attention: Attention, hidden: Tensor | None) -> Tensor:
+        model, head = self.parts
+        self._give_every_adapter_a_gradient()
+        arguments: dict[str, Any] = {}
+        if self.is_ours:
+            # Padding may lie beyond a table of positions, or change a RoPE that looks at the length.
+            furthest = batch.positions.index_select(0, batch.target_index).max()
+            arguments["position_ids"] = batch.positions.minimum(furthest)[None]
+        if self.has_scans:
+            arguments[scans.KEYWORD] = self._recurrence(batch, attention)
+        head.target_index = batch.target_index
+        with attending(attention):
+            outputs = model(
+                input_ids=batch.tokens[None], use_cache=False, return_dict=True, **arguments
+            )
+        if not head.chunked:
+            return outputs.logits[0]
+        hidden = head.hidden
+        head.hidden = None
+        assert hidden is not None
+        return (hidden * self.after_head.scale).to(self.dtype)
+
+    def _give_every_adapter_a_gradient(self) -> None:
+        """A rank's tokens may all miss an expert, and ranks must reduce the same gradients."""
+        if not torch.is_grad_enabled():
+            return
+        for name, linear in projections(self).items():
+            if linear.lora is not None and pattern(name).count("*") > 1:
+                for parameter in linear.lora.parameters():
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
+
+    def _recurrence(self, batch: Batch, attention: Attention) -> Recurrence | scans.Restarts:
+        if isinstance(attention, KeyValueCache):
+            return CachedRecurrence(attention)
+        if self.static_shapes:
+            return scans.Restarts(batch.positions)
+        assert isinstance(attention, ForestAttention)
+        return ForestRecurrence(attention.end, attention.positions)
+
+    def blocks(self) -> dict[int, nn.Module]:
+        return {layer: self.get_submodule(name) for layer, name in enumerate(self.block_names)}
+
+    def head(self) -> Head | None:
+        _, head = self.parts
+        if not head.chunked:
+            return None
+        return head.table.as_head(self.after_head.softcap)
+
+    def compilable(self) -> list[nn.Module]:
+        modules = []
+        for block in self.blocks().values():
+            if _has_fixed_shapes(block):
+                modules.append(block)
+            else:
+                modules += [
+                    child
+                    for child in block.children()
+                    if projections(child) and _has_fixed_shapes(child)
+                ]
+        return modules
+
+
+def _has_fixed_shapes(module: nn.Module) -> bool:
+    """Routing and scans have none, so they stay eager."""
+    varying = (StackedLinear, nn.ModuleList, nn.Conv1d)
+    return not any(isinstance(inner, varying) for inner in module.modules())

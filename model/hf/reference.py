@@ -1,0 +1,115 @@
+"""The proof's other side: stock transformers with random weights, on each sample alone."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from model.hf import stock
+from model.hf.findings import Findings, pattern
+from model.hf.network import AfterHead
+from model.parameters import stored_buffers
+
+_MOST_PARAMETERS = 2 * 10**8
+
+
+@torch.no_grad()
+def random_model(settings: stock.Settings, seed: int) -> Any:
+    """Its weights are large enough for every branch to matter, and exact in bfloat16."""
+    model = stock.language_model(settings, torch.float32)
+    if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
+        raise stock.Unsupported("its config has sizes that we don't know how to shrink")
+    torch.manual_seed(seed)
+    model.to_empty(device="cpu")
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    model.tie_weights()
+    model.initialize_weights()
+    for tensor in [*model.parameters(), *stored_buffers(model).values()]:
+        if not tensor.is_floating_point():
+            continue
+        if tensor.ndim > 1:
+            tensor.normal_(0, tensor.shape[-1] ** -0.5)
+        else:
+            tensor.add_(0.1 * torch.randn_like(tensor))
+        tensor.copy_(tensor.bfloat16())
+    return model
+
+
+def logits_of(model: Any, tokens: np.ndarray) -> Tensor:
+    return model(
+        input_ids=torch.from_numpy(tokens)[None], use_cache=False, return_dict=True
+    ).logits[0]
+
+
+class _Watcher(dict[str, Any]):
+    """Stands in for a module's table of parameters, and sees who uses the weight."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module._parameters)
+        self.is_running = False
+        self.is_linear = False
+        self.is_read = False
+        # An embedding's subclass keeps its own forward, so that counts as other code.
+        self.excuses_own_forward = type(module) is nn.Embedding or not isinstance(
+            module, nn.Embedding
+        )
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "weight" and not (self.is_running and self.excuses_own_forward):
+            self.is_read = True
+        return super().__getitem__(name)
+
+    def before(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self.is_running = True
+
+    def after(self, module: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        if type(module) in (nn.Linear, Conv1D):
+            self.is_linear = True
+        elif isinstance(module, nn.Linear) and isinstance(output, Tensor):
+            takes_rows = len(inputs) == 1 and inputs[0].shape[-1] == module.weight.shape[1]
+            if takes_rows:
+                plain = F.linear(inputs[0], module.weight, module.bias)
+                self.is_linear = plain.shape == output.shape and plain.allclose(output, atol=1e-5)
+        self.is_running = False
+
+
+@torch.no_grad()
+def observe(model: Any, tokens: np.ndarray) -> Findings:
+    """How the model uses its linear layers and its tables."""
+    watchers = {}
+    hooks = []
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D | nn.Embedding):
+            watcher = watchers[name] = _Watcher(module)
+            module._parameters = watcher
+            hooks.append(module.register_forward_pre_hook(watcher.before))
+            hooks.append(module.register_forward_hook(watcher.after))
+    head = model.get_output_embeddings()
+    stock.name_of(model, head)  # raises if there is none
+    head_inputs: list[Tensor] = []
+    hooks.append(head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0])))
+    logits = logits_of(model, tokens)
+    for hook in hooks:
+        hook.remove()
+    linears = {pattern(name) for name, watcher in watchers.items() if watcher.is_linear}
+    read = {pattern(name) for name, watcher in watchers.items() if watcher.is_read}
+    embedding = model.get_input_embeddings()
+    if stock.name_of(model, head) in read and head.weight is embedding.weight:
+        read.add(stock.name_of(model, embedding))
+    if len(head_inputs) != 1:
+        raise stock.Unsupported("it does not call its head once")
+    chunks_head = _is_chunkable(model, head_inputs[0][0], logits)
+    return Findings(sorted(linears), sorted(read), chunks_head=chunks_head)
+
+
+def _is_chunkable(model: Any, hidden: Tensor, logits: Tensor) -> bool:
+    """Whether the logits are a product with the head, scaled and capped as the config says."""
+    after_head = AfterHead.of(model.config.get_text_config())
+    plain = F.linear(hidden, model.get_output_embeddings().weight) * after_head.scale
+    if after_head.softcap:
+        plain = after_head.softcap * torch.tanh(plain / after_head.softcap)
+    return plain.shape == logits.shape and plain.allclose(logits, atol=1e-4 * logits.std().item())

@@ -1,0 +1,168 @@
+"""Makes a model's convolutions and scans follow the forest.
+
+Each of transformers' modeling modules has its own copy of these functions, which picks the tuned
+kernel where one is installed. We put a wrapper in its place. It acts only on a call that carries
+our keyword, so other users of the module see no change.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from model.kernels.recurrence import Recurrence
+
+KEYWORD = "shardtune_recurrence"
+_FORGET = -30.0  # a log-decay that leaves nothing of a state, and keeps running sums precise
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Restarts:
+    """For static shapes: one scan over a whole pack, which forgets its state at each sample."""
+
+    positions: Tensor
+
+    def at_starts(self, like: Tensor) -> Tensor:
+        return (self.positions == 0).view(1, -1, *[1] * (like.ndim - 2))
+
+
+def _convolution(
+    function: Function,
+    recurrence: Recurrence | Restarts,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    **options: Any,
+) -> Tensor:
+    """`x` is (1, channels, tokens). The state is the inputs that the kernel can still reach."""
+    dilation = options.get("dilation", 1)
+    reach = (weight.shape[-1] - 1) * dilation
+    if isinstance(recurrence, Restarts):
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for tap, back in enumerate(range(reach, -1, -dilation)):
+            earlier = F.pad(x, (back, 0))[..., : x.shape[-1]] * (recurrence.positions >= back)
+            out = out + earlier * weight[:, tap, None].float()
+        if bias is not None:
+            out = out + bias[:, None]
+        if activation:
+            out = ACT2FN[activation](out)
+        return out.to(x.dtype)
+
+    def step(earlier: Tensor | None, own: Tensor) -> tuple[Tensor, Tensor]:
+        seen = own if earlier is None else torch.cat([earlier, own], 1)
+        out = function(seen.mT, weight, bias, activation=activation, **options).mT
+        return out[:, -own.shape[1] :], seen[:, -reach:]
+
+    return recurrence.follow(step, x.mT).mT
+
+
+def _delta_rule(
+    function: Function,
+    recurrence: Recurrence | Restarts,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """`g` is the log of the state's decay."""
+    if isinstance(recurrence, Restarts):
+        g = torch.where(recurrence.at_starts(g), _FORGET, g)
+        return function(query, key, value, g=g, beta=beta, **options)
+
+    def step(state: Tensor | None, *own: Tensor) -> tuple[Tensor, Tensor]:
+        *qkv, own_g, own_beta = own
+        carried = {"initial_state": state, "output_final_state": True}
+        return function(*qkv, g=own_g, beta=own_beta, **options | carried)
+
+    return recurrence.follow(step, query, key, value, g, beta), None
+
+
+def _mamba2(
+    function: Function,
+    recurrence: Recurrence | Restarts,
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    **options: Any,
+) -> Tensor:
+    """At each token the state decays by exp(dt a), and takes in dt x."""
+    if isinstance(recurrence, Restarts):
+        dt = dt + options.pop("dt_bias").to(dt.dtype)
+        if options.pop("dt_softplus"):
+            dt = F.softplus(dt)
+        dt = dt.clamp(*options.pop("dt_limit")).float()
+        skip = options.pop("D")
+        # A long step forgets the state, and a smaller input makes up for its length.
+        long_dt = torch.where(recurrence.at_starts(dt), _FORGET / a, dt)
+        share = torch.where(recurrence.at_starts(dt), dt * a / _FORGET, 1.0)
+        out = function((x * share[..., None]).to(x.dtype), long_dt, a, b, c, **options)
+        return out + skip[:, None] * x
+
+    def step(state: Tensor | None, *own: Tensor) -> tuple[Tensor, Tensor]:
+        own_x, own_dt, own_b, own_c = own
+        carried = {"initial_states": state, "return_final_states": True}
+        return function(own_x, own_dt, a, own_b, own_c, **options | carried)
+
+    return recurrence.follow(step, x, dt, b, c)
+
+
+_FOLLOWERS: dict[str, Function] = {
+    "causal_conv1d_fn": _convolution,
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule,
+    "mamba2_chunk_scan": _mamba2,
+}
+# The module that has a scan's tuned kernel, and the package that installs it.
+_TUNED = {
+    "torch_chunk_gated_delta_rule": ("fla", "flash-linear-attention"),
+    "chunk_kimi_delta_attention": ("fla", "flash-linear-attention"),
+    "mamba2_chunk_scan": ("mamba_ssm", "mamba-ssm"),
+    "mamba_selective_scan": ("mamba_ssm", "mamba-ssm"),
+}
+
+
+def _wrapped(function: Function, follower: Function) -> Function:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        recurrence = kwargs.pop(KEYWORD, None)
+        if recurrence is None:
+            return function(*args, **kwargs)
+        return follower(function, recurrence, *args, **kwargs)
+
+    vars(wrapper)[KEYWORD] = True
+    return wrapper
+
+
+def _modeling_modules(model: nn.Module) -> set[ModuleType]:
+    return {sys.modules[type(module).__module__] for module in model.modules()}
+
+
+def follow_the_forest(model: nn.Module) -> bool:
+    """Returns whether the model has any such function, and so needs the keyword."""
+    found = False
+    for module in _modeling_modules(model):
+        for name in _FOLLOWERS.keys() & vars(module).keys():
+            found = True
+            function = getattr(module, name)
+            if KEYWORD not in vars(function):
+                setattr(module, name, _wrapped(function, _FOLLOWERS[name]))
+    return found
+
+
+def tuned_packages(model: nn.Module) -> dict[str, str]:
+    names = {name for module in _modeling_modules(model) for name in vars(module)}
+    return dict(tuned for name, tuned in _TUNED.items() if name in names)

@@ -1,0 +1,133 @@
+"""A model as transformers builds it, without its weights or its towers, and where its parts are."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto import modeling_auto
+
+from model.parameters import stored_buffers
+
+Settings = dict[str, Any]  # a config, as transformers' `to_dict` gives it
+
+
+class Unsupported(Exception):
+    """Says, as a clause, what of the model we can't run."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers' advice is about its own way to run a model, or about our shrunken copy."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def config_of(settings: Settings) -> Any:
+    with quietly():
+        return transformers.CONFIG_MAPPING[settings["model_type"]](**copy.deepcopy(settings))
+
+
+def is_wrapper(settings: Settings) -> bool:
+    return isinstance(settings.get("text_config"), dict)
+
+
+def class_name(settings: Settings) -> str | None:
+    """A wrapper's checkpoint has the wrapper's names, even where a text-only class exists."""
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(settings["model_type"])
+    seeing = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(settings["model_type"])
+    if is_wrapper(settings):
+        return seeing or causal
+    return causal or seeing
+
+
+def whole_model(settings: Settings, dtype: torch.dtype, attention: str = "eager") -> Any:
+    """On the meta device. The implementations are named, since a config may name remote ones."""
+    kind = getattr(transformers, str(class_name(settings)))
+    with quietly(), torch.device("meta"):
+        model = kind._from_config(
+            config_of(settings),
+            dtype=dtype,
+            attn_implementation=attention,
+            experts_implementation="eager",
+        )
+    return model.eval()
+
+
+def language_model(settings: Settings, dtype: torch.dtype, attention: str = "eager") -> Any:
+    """The whole model, less the parts that text never reaches."""
+    model = whole_model(settings, dtype, attention)
+    if is_wrapper(settings):
+        _remove_towers(model)
+    return model
+
+
+def name_of(model: nn.Module, part: nn.Module | None) -> str:
+    for name, module in model.named_modules():
+        if module is part:
+            return name
+    raise Unsupported("it has no embedding or no head")
+
+
+def _remove_towers(model: Any) -> None:
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    module = model
+    for step in name_of(model, embedding).split("."):
+        config = getattr(module, "config", model.config)
+        if getattr(config, "text_config", None) is None:
+            return  # this is the language model
+        for name, child in list(module.named_children()):
+            if (
+                name != step
+                and head not in child.modules()
+                and any(True for _ in child.parameters())
+            ):
+                setattr(module, name, None)
+        module = getattr(module, step)
+
+
+def block_lists(module: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]:
+    """The outermost lists of modules that have linear layers."""
+    found: dict[str, nn.ModuleList] = {}
+    for name, child in module.named_children():
+        if not isinstance(child, nn.ModuleList):
+            found |= block_lists(child, f"{prefix}{name}.")
+        elif len(child) and all(_is_block(block) for block in child):
+            found[prefix + name] = child
+    return found
+
+
+def _is_block(module: nn.Module) -> bool:
+    has_matrix = any(parameter.ndim > 1 for parameter in module.parameters())
+    return has_matrix and any(True for _ in module.children())
+
+
+def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
+    blocks = {}
+    for name, members in block_lists(model).items():
+        for number, block in enumerate(members):
+            blocks[f"{name}.{number}"] = block
+    return blocks
+
+
+def derived_buffers(model: Any) -> dict[str, Tensor]:
+    """Those that no file holds, such as RoPE's frequencies, computed as `from_pretrained` does."""
+    stored = stored_buffers(model)
+    names = [name for name, _ in model.named_buffers() if name not in stored]
+    with torch.device("cpu"), quietly():
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            empty = model.get_buffer(name)
+            setattr(model.get_submodule(owner), attribute, torch.zeros_like(empty, device="cpu"))
+        model.initialize_weights()  # the parameters are still on the meta device
+    return {name: model.get_buffer(name) for name in names}
