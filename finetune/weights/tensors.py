@@ -6,7 +6,6 @@ import pickle
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +14,27 @@ from torch import Tensor
 
 from finetune.errors import UserError, brief
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_HEADER_LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
@@ -60,34 +79,60 @@ def total_bytes(tensors: Tensors) -> int:
     return sum(lazy.nbytes for lazy in tensors.values())
 
 
-def _load_safetensor(path: Path, name: str) -> Tensor:
-    # Mapped anew for each tensor, so that the pages of those already read are let go.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+@dataclass(frozen=True)
+class _Entry:
+    """Where a tensor lies in a safetensors file."""
+
+    path: Path
+    file_size: int
+    start: int
+    stop: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def load(self) -> Tensor:
+        """Each tensor has a mapping of its own, so its pages are let go when it is."""
+        if self.path.stat().st_size != self.file_size:
+            raise UserError(f"{self.path} changed while it was being read. Run the command again.")
+        if self.start == self.stop:
+            return torch.empty(self.shape, dtype=self.dtype)
+        mapped = torch.UntypedStorage.from_file(str(self.path), shared=False, nbytes=self.stop)
+        content = torch.empty(0, dtype=torch.uint8).set_(mapped[self.start : self.stop])
+        if self.start % self.dtype.itemsize:  # older writers did not align their tensors
+            content = content.clone()
+        return content.view(self.dtype).view(self.shape)
 
 
 def _unsupported(path: Path, name: str, dtype: object) -> UserError:
     return UserError(
-        f"{path}: {name} is stored as {dtype}, so this checkpoint is quantised. "
+        f"{path}: {brief(name)} is stored as {dtype}, which is not supported. "
         "Use the original 16-bit model, with `quantize: nf4` or `int8` to save memory."
     )
 
 
 def _open_safetensors(path: Path) -> Tensors:
-    tensors = {}
+    """The library checks the header, but would parse all of it again for each mapping."""
     try:
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                entry = file.get_slice(name)
-                code = entry.get_dtype()
-                if code not in _DTYPES:
-                    raise _unsupported(path, name, code)
-                load = partial(_load_safetensor, path, name)
-                tensors[name] = Lazy(tuple(entry.get_shape()), _DTYPES[code], load)
+        with safe_open(path, "pt") as checked:
+            names = checked.keys()
     except SafetensorError as error:
         raise UserError(
             f"{path} is cut off or damaged ({brief(error)}). Download or copy it again."
         ) from error
+    with path.open("rb") as file:
+        (length,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
+        header = json.loads(file.read(length))
+        data_start = file.tell()
+    file_size = path.stat().st_size
+    tensors = {}
+    for name in names:
+        code = header[name]["dtype"]
+        if code not in _DTYPES:
+            raise _unsupported(path, name, code)
+        start, stop = header[name]["data_offsets"]
+        shape = tuple(header[name]["shape"])
+        entry = _Entry(path, file_size, data_start + start, data_start + stop, shape, _DTYPES[code])
+        tensors[name] = Lazy(entry.shape, entry.dtype, entry.load)
     return tensors
 
 
@@ -139,12 +184,13 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | N
     in_order = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     header = _header(in_order, metadata or {})
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(header)) + header)
+        file.write(_HEADER_LENGTH.pack(len(header)) + header)
         for name, lazy in in_order.items():
             tensor = lazy.load()
             assert tuple(tensor.shape) == lazy.shape, name
             assert tensor.dtype == lazy.dtype, name
-            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            if tensor.numel():
+                file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
             del tensor  # before the next one is read
 
 
