@@ -1,0 +1,145 @@
+"""bitsandbytes' NF4 and FP4, decoded with the tables that the files themselves hold."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finetune.errors import brief
+from finetune.weights.quantized.blocks import CHUNK, looked_up
+from finetune.weights.quantized.declared import Bnb4Bit
+from finetune.weights.quantized.faults import Fault, described, take
+from finetune.weights.tensors import Lazy, Tensors
+
+_STATE = ".quant_state.bitsandbytes__"
+_LONGEST_STATE = 2**16  # bytes
+
+
+@dataclass(frozen=True)
+class _Nested:
+    """Double quantisation: the scales are 8-bit codes, with a table and scales of their own."""
+
+    table: Lazy
+    scales: Lazy
+    block: int
+    offset: float
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """Its blocks run over the flattened matrix, across the ends of rows."""
+
+    shape: tuple[int, ...]
+    codes: Lazy  # bytes, whatever dtype bnb_4bit_quant_storage has given them
+    table: Lazy
+    scales: Lazy
+    block: int
+    nested: _Nested | None
+
+
+def dequantized(found: Tensors, scheme: Bnb4Bit, dtype: torch.dtype) -> Tensors:
+    tensors = dict(found)
+    for state_name in found:
+        name, _, kind = state_name.partition(_STATE)
+        if kind not in ("nf4", "fp4"):
+            continue
+        state = _read_state(state_name, tensors.pop(state_name))
+        weight = _take_weight(tensors, name, state)
+        lazy = Lazy(weight.shape, dtype, partial(_load, weight, dtype))
+        if scheme.transposed and not name.endswith("lm_head.weight"):
+            lazy = lazy.map(lambda matrix: matrix.T.contiguous(), lazy.shape[::-1])
+        tensors[name] = lazy
+    return tensors
+
+
+def _read_state(name: str, lazy: Lazy) -> dict[str, Any]:
+    """The tensor holds the bytes of a JSON object."""
+    damaged = Fault(f"{brief(name)} is damaged")
+    if lazy.dtype != torch.uint8 or lazy.nbytes > _LONGEST_STATE:
+        raise damaged
+    try:
+        state = json.loads(lazy.load().numpy().tobytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged from error
+    if not isinstance(state, dict) or not isinstance(state.get("shape"), list):
+        raise damaged
+    sizes = [*state["shape"], state.get("blocksize")]
+    if "nested_blocksize" in state:
+        sizes.append(state["nested_blocksize"])
+        if not isinstance(state.get("nested_offset"), int | float):
+            raise damaged
+    if not all(isinstance(size, int) and size > 0 for size in sizes) or state["blocksize"] % 2:
+        raise damaged
+    return state
+
+
+def _take_weight(tensors: Tensors, name: str, state: dict[str, Any]) -> _Weight:
+    shape = tuple(state["shape"])
+    count = math.prod(shape)
+    codes = take(tensors, name)
+    if codes.nbytes != _parts(count, 2):
+        raise Fault(f"{brief(name)} is {described(codes)}, which is not 4 bits for {list(shape)}")
+    table = _take_vector(tensors, f"{name}.quant_map", 16)
+    blocks = _parts(count, state["blocksize"])
+    is_nested = "nested_blocksize" in state
+    scales = _take_vector(tensors, f"{name}.absmax", blocks, as_codes=is_nested)
+    nested = None
+    if is_nested:
+        nested_block = state["nested_blocksize"]
+        nested = _Nested(
+            table=_take_vector(tensors, f"{name}.nested_quant_map", 256),
+            scales=_take_vector(tensors, f"{name}.nested_absmax", _parts(blocks, nested_block)),
+            block=nested_block,
+            offset=state["nested_offset"],
+        )
+    return _Weight(shape, codes, table, scales, state["blocksize"], nested)
+
+
+def _parts(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def _take_vector(tensors: Tensors, name: str, length: int, as_codes: bool = False) -> Lazy:
+    lazy = take(tensors, name)
+    is_right_kind = lazy.dtype == torch.uint8 if as_codes else lazy.dtype.is_floating_point
+    if lazy.shape != (length,) or not is_right_kind:
+        kind = "bytes" if as_codes else "floats"
+        raise Fault(f"{brief(name)} is {described(lazy)}, not {length} {kind}")
+    return lazy
+
+
+def _scaled(numbers: Tensor, scales: Tensor, block: int) -> Tensor:
+    """In place. The last block may be cut short."""
+    whole_blocks = len(numbers) // block
+    covered = whole_blocks * block
+    numbers[:covered].view(whole_blocks, block).mul_(scales[:whole_blocks, None])
+    numbers[covered:] *= scales[-1]
+    return numbers
+
+
+def _scales(weight: _Weight) -> Tensor:
+    nested = weight.nested
+    if nested is None:
+        return weight.scales.load().float()
+    centred = looked_up(nested.table.load().float(), weight.scales.load())
+    return _scaled(centred, nested.scales.load().float(), nested.block).add_(nested.offset)
+
+
+def _load(weight: _Weight, dtype: torch.dtype) -> Tensor:
+    codes = weight.codes.load().flatten().view(torch.uint8)
+    scales = _scales(weight)
+    table = weight.table.load().float()
+    every_byte = torch.arange(256)
+    pairs = torch.stack([table[every_byte // 16], table[every_byte % 16]], dim=1)  # high half first
+    out = torch.empty(math.prod(weight.shape), dtype=dtype)
+    block = weight.block
+    step = max(CHUNK // block, 1) * block
+    for start in range(0, len(out), step):
+        stop = min(start + step, len(out))
+        numbers = looked_up(pairs, codes[start // 2 : _parts(stop, 2)])[: stop - start]
+        out[start:stop] = _scaled(numbers, scales[start // block : _parts(stop, block)], block)
+    return out.view(weight.shape)

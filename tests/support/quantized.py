@@ -1,0 +1,224 @@
+"""Quantises a saved model, and writes its dequantised twin, with none of our own code."""
+
+import json
+import re
+import shutil
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import pad
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+RAGGED = (24, 40)  # divides no tiny size, though the number of its blocks often does
+_KEPT_WHOLE = re.compile(r"embed|vision|visual|router|\.gate\.weight|_gate\.weight")
+
+
+def is_projection(name, tensor):
+    is_matrix = tensor.ndim == 2 and name.endswith(".weight")
+    return is_matrix and "layers." in name and not _KEPT_WHOLE.search(name)
+
+
+def is_fused_experts(name, tensor):
+    return tensor.ndim == 3 and name.endswith("_proj") and ".experts." in name
+
+
+def fp8_codes(weight, block, scale_fmt="float"):
+    """Codes, scales and twin, by transformers, which takes only whole blocks."""
+    rows, columns = weight.shape[-2:]
+    block = (block[0] or rows, block[1] or columns)
+    padded = pad(weight, (0, -columns % block[1], 0, -rows % block[0]))
+    settings = SimpleNamespace(weight_block_size=block, scale_fmt=scale_fmt)
+    made = Fp8Quantize(SimpleNamespace(quantization_config=settings)).convert({"w": padded})
+    codes, scales = made["w"], made["w_scale_inv"]
+    twin = Fp8Dequantize(None)._dequantize_one(codes, scales, weight.dtype)
+    return codes[..., :rows, :columns], scales, twin[..., :rows, :columns]
+
+
+def fp4_codes(weight):
+    """Bytes of two numbers, and a power of two for each 32 numbers, by torchao."""
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    scales, codes = to_mx(weight.float().contiguous(), torch.float4_e2m1fn_x2, 32)
+    return codes.view(torch.uint8), scales.reshape(*weight.shape[:-1], -1)
+
+
+# A writer takes a tensor, and returns what the files hold for it and its twin, or None to keep it.
+
+
+def _fp8(name, weight, block, suffix="_scale_inv", scale_shape=None, activation=None):
+    if not is_projection(name, weight) and not is_fused_experts(name, weight):
+        return None
+    codes, scales, twin = fp8_codes(weight, block)
+    if scale_shape is not None and weight.ndim == 2:
+        scales = scales.reshape(scale_shape)
+    stored = {name: codes, name + suffix: scales}
+    if activation and weight.ndim == 2:
+        stored[name.removesuffix("weight") + activation] = torch.tensor(0.03)
+    elif activation:
+        stored[f"{name}_{activation}"] = torch.full((len(weight),), 0.03)
+    return stored, twin
+
+
+def _mistral(name, weight):
+    if not is_projection(name, weight):
+        return None
+    codes, scale, twin = fp8_codes(weight, (None, None))
+    module = name.removesuffix("weight")
+    scales = {"qscale_weight": scale.reshape(()), "qscale_act": torch.tensor(0.03)}
+    return {name: codes} | {module + key: value for key, value in scales.items()}, twin
+
+
+def _mxfp8(name, weight):
+    if not is_projection(name, weight):
+        return None
+    codes, scales, twin = fp8_codes(weight, (1, 32), "ue8m0")
+    return {name: codes, f"{name}_scale_inv": scales.view(torch.uint8)}, twin
+
+
+def _fbgemm(name, weight):
+    if not is_fused_experts(name, weight):
+        return _fp8(name, weight, (1, None), "_scale")
+    # Llama 4's experts have a column for each output, but down_proj's scales stand upright.
+    codes, scales, twin = fp8_codes(weight, (None, 1))
+    if name.endswith("down_proj"):
+        scales = scales.transpose(1, 2)
+    return {name: codes, f"{name}_scale": scales}, twin
+
+
+def _deepseek_v4(name, weight):
+    if not is_projection(name, weight) or "compressor" in name or "weights_proj" in name:
+        return None
+    if ".experts." in name:
+        codes, scales = fp4_codes(weight)
+        codes = codes.view(torch.int8)
+        twin = Fp8Dequantize(None)._dequantize_one(codes, scales, weight.dtype)
+    else:
+        codes, scales, twin = fp8_codes(weight, (32, 32), "ue8m0")
+    return {name: codes, name.removesuffix("weight") + "scale": scales}, twin
+
+
+def _mxfp4(name, weight):
+    if not is_fused_experts(name, weight):
+        return None
+    codes, scales = fp4_codes(weight.transpose(1, 2))
+    blocks, scales = codes.unflatten(-1, (-1, 16)), scales.view(torch.uint8)
+    twin = convert_moe_packed_tensors(blocks, scales, dtype=weight.dtype)
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, twin
+
+
+def _bnb(name, weight, kind, double, storage):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    if not is_projection(name, weight):
+        return None
+    codes, state = quantize_4bit(
+        weight, quant_type=kind, compress_statistics=double, quant_storage=getattr(torch, storage)
+    )
+    stored = {f"{name}.{key}": value for key, value in state.as_dict(packed=True).items()}
+    return {name: codes} | stored, dequantize_4bit(codes, state).reshape(weight.shape)
+
+
+def _fp8_config(block, **more):
+    settings = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=block)
+    return {"quantization_config": settings | more}
+
+
+def compressed_config(**weights):
+    weights = dict(num_bits=8, type="float", symmetric=True, dynamic=False) | weights
+    settings = dict(
+        quant_method="compressed-tensors",
+        format="float-quantized",
+        quantization_status="compressed",
+        config_groups={"group_0": {"targets": ["Linear"], "weights": weights}},
+        ignore=["lm_head"],
+    )
+    return {"quantization_config": settings}
+
+
+def _bnb_format(kind, double=False, storage="uint8"):
+    settings = dict(
+        quant_method="bitsandbytes",
+        load_in_4bit=True,
+        load_in_8bit=False,
+        bnb_4bit_quant_type=kind,
+        bnb_4bit_use_double_quant=double,
+        bnb_4bit_quant_storage=storage,
+    )
+    writer = partial(_bnb, kind=kind, double=double, storage=storage)
+    return writer, {"quantization_config": settings}
+
+
+_WHOLE = (None, None)
+_compressed = partial(_fp8, suffix="_scale")
+# Each format's writer, and the keys that it adds to the config.
+FORMATS = {
+    "fp8-block": (partial(_fp8, block=(16, 32)), _fp8_config([16, 32])),
+    "fp8-ragged": (partial(_fp8, block=RAGGED), _fp8_config(RAGGED)),
+    "fp8-tensor": (
+        partial(_fp8, block=_WHOLE, scale_shape=(), activation="activation_scale"),
+        _fp8_config(None, activation_scheme="static"),
+    ),
+    "mxfp8": (_mxfp8, _fp8_config([1, 32], quant_method="mxfp8", scale_fmt="ue8m0")),
+    "compressed-tensor": (
+        partial(_compressed, block=_WHOLE, scale_shape=(1,), activation="input_scale"),
+        compressed_config(strategy="tensor"),
+    ),
+    "compressed-channel": (
+        partial(_compressed, block=(1, None)),
+        compressed_config(strategy="channel"),
+    ),
+    "compressed-block": (
+        partial(_compressed, block=RAGGED),
+        compressed_config(strategy="block", block_structure=RAGGED),
+    ),
+    "fbgemm": (_fbgemm, {"quantization_config": {"quant_method": "fbgemm_fp8"}}),
+    "nf4": _bnb_format("nf4"),
+    "nf4-double": _bnb_format("nf4", double=True),
+    "nf4-bf16-storage": _bnb_format("nf4", double=True, storage="bfloat16"),
+    "fp4": _bnb_format("fp4"),
+    "fp4-double": _bnb_format("fp4", double=True),
+    "deepseek-v4": (
+        _deepseek_v4,
+        _fp8_config([32, 32], scale_fmt="ue8m0") | {"expert_dtype": "fp4"},
+    ),
+    "mxfp4": (_mxfp4, {"quantization_config": {"quant_method": "mxfp4"}}),
+    "mistral": (
+        _mistral,
+        {"quantization": {"qformat_weight": "fp8_e4m3", "qscheme_act": "TENSOR"}},
+    ),
+}
+
+
+def quantize_tensors(tensors, kind):
+    """What the files hold in this format, and their twin."""
+    writer, _ = FORMATS[kind]
+    stored, twins = {}, {}
+    for name, tensor in tensors.items():
+        made, twins[name] = writer(name, tensor) or ({name: tensor}, tensor)
+        stored |= made
+    assert stored.keys() != twins.keys(), f"{kind} applies to none of these tensors"
+    return stored, twins
+
+
+def write_quantized(source, root, kind):
+    """Copies a model's folder to root/quantized and root/twin, and returns those.
+
+    The FP4 formats need the experts' widths to be multiples of 32.
+    """
+    is_hf = (source / "config.json").exists()
+    config_file = "config.json" if is_hf else "params.json"
+    weights_file = "model.safetensors" if is_hf else "consolidated.safetensors"
+    tensors = {}
+    for path in sorted(source.glob("*.safetensors")):
+        tensors |= load_file(path)
+    folders = root / "quantized", root / "twin"
+    for folder, content in zip(folders, quantize_tensors(tensors, kind), strict=True):
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+        apart = {name: tensor.contiguous().clone() for name, tensor in content.items()}
+        save_file(apart, folder / weights_file, {"format": "pt"})
+    config = json.loads((source / config_file).read_text()) | FORMATS[kind][1]
+    (folders[0] / config_file).write_text(json.dumps(config))
+    return folders
