@@ -81,11 +81,6 @@ def read_folder(folder, config="config.json", weights="model.safetensors"):
     return loaded(dequantized(found, read_json(folder / config), str(folder)))
 
 
-def tolerance(kind):
-    """bitsandbytes' CPU kernel has its own copy of the FP4 table, which differs in the last bit."""
-    return 1e-7 if kind.startswith("fp4") else 0
-
-
 def assert_near_its_source(twin, source):
     """Or the writer and its twin could agree on something that is not the model."""
     for name, tensor in source.items():
@@ -101,7 +96,7 @@ def test_each_format_reads_as_its_twin(zoo, tmp_path, monkeypatch, kind, dtype):
     source = zoo.hf("qwen3-moe-mixed", dtype)
     quantized, twin = write_quantized(source, tmp_path, kind)
     want = load_file(twin / "model.safetensors")
-    assert_same_tensors(read_folder(quantized), want, tolerance(kind))
+    assert_same_tensors(read_folder(quantized), want, 0)
     assert_near_its_source(want, load_file(source / "model.safetensors"))
 
 
@@ -116,7 +111,7 @@ def test_each_format_trains_to_the_loss_of_its_twin(zoo, tmp_path, family, kind)
     want = run(zoo.config(tmp_path / "want", twin, no_eval=True))
     for key in ("loss", "grad_norm"):
         assert len(metric(want, key)) == 3
-        assert metric(got, key) == pytest.approx(metric(want, key), rel=10 * tolerance(kind))
+        assert metric(got, key) == metric(want, key)
 
 
 @pytest.mark.parametrize("family, kind", [("qwen3-moe", "fp8-ragged"), ("llama", "nf4-double")])

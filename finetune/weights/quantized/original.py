@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
-_SOUNDS_QUANTIZED = re.compile(r"awq|gptq|gguf|mlx|bnb|exl\d|fp4|int[48]|\d-?bit|w\da\d", re.I)
+_SOUNDS_QUANTIZED = re.compile(r"awq|gptq|gguf|mlx|bnb|exl\d|(fp|int)[48]|\d-?bit|w\da\d", re.I)
 _FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)
 
 
