@@ -22,9 +22,15 @@ TOKENIZER_FILES = (
 )
 NOTES_FILE = "shardtune.json"
 UNSTATED_SIZE = 2**31  # some configs leave the vocabulary to a default
-_SMALL_FILES = (*TOKENIZER_FILES, "*config.json", "params.json", NOTES_FILE)
+_SMALL_FILES = (*TOKENIZER_FILES, "*config.json", "params.json", "README.md", NOTES_FILE)
 _WEIGHTS = {
-    "hf": ("model.safetensors", "model-*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin"),
+    "hf": (
+        "model.safetensors",
+        "model-*.safetensors",
+        "model.safetensors-*.safetensors",
+        "pytorch_model.bin",
+        "pytorch_model-*.bin",
+    ),
     "mistral": (
         "consolidated.safetensors",
         "consolidated-*.safetensors",
@@ -74,10 +80,14 @@ def matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
     return sorted(matches)
 
 
-def choose_files(name: str, folder: Path, listing: list[str], on_hub: bool) -> ModelFiles:
+def choose_files(
+    name: str, folder: Path, listing: list[str], on_hub: bool, prefer_hf: bool = False
+) -> ModelFiles:
     # Many of Mistral's repositories hold both formats.
     # A folder that does was made for mistral-finetune.
-    order: list[Literal["hf", "mistral"]] = ["hf", "mistral"] if on_hub else ["mistral", "hf"]
+    order: list[Literal["hf", "mistral"]] = (
+        ["hf", "mistral"] if on_hub or prefer_hf else ["mistral", "hf"]
+    )
     formats = [kind for kind in order if _CONFIGS[kind] in listing]
     if not formats:
         message = f"{name} has neither config.json nor params.json, so it is not a model."
@@ -168,10 +178,10 @@ def _download_small_files(repo: str) -> Path:
             enable_progress_bars()
 
 
-def locate(model: str) -> ModelFiles:
+def locate(model: str, prefer_hf: bool = False) -> ModelFiles:
     """Downloads no weights."""
     folder, on_hub = locate_folder(model)
     if on_hub:
         return choose_files(model, folder, _hub_listing(model, folder), on_hub=True)
     listing = [path.name for path in folder.iterdir()]
-    return choose_files(str(folder), folder, listing, on_hub=False)
+    return choose_files(str(folder), folder, listing, on_hub=False, prefer_hf=prefer_hf)

@@ -1,5 +1,6 @@
 """The backbone seam: all that the engine, the planner and the adapters need of an architecture."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from model.args import ALL_LINEAR, LoraArgs
 from model.batch import Batch
 from model.kernels.attention import Attention
 from model.kernels.log_probs import Head
+from model.names import module_of
 from model.parameters import ParameterInfo, Role, describe
 from model.ranks import ALONE, RankGroup
 
@@ -101,6 +103,7 @@ class Backbone(ABC):
     n_layers: int
     vocab_size: int
     logit_softcap: float | None = None
+    max_positions: int | None = None  # where a table of positions sets a limit
     # Every backbone can be sharded and replicated. It may add "tensor", "pipeline" and "context".
     axes: tuple[str, ...] = ()
     shares_prefixes = True  # it is exact on trees, and not only on packs
@@ -173,10 +176,21 @@ class Backbone(ABC):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: info.shape for name, info in self.parameters.items()}
 
+    @property
+    def parameter_count(self) -> int:
+        weights = (info for info in self.parameters.values() if info.role is not Role.BUFFER)
+        return sum(math.prod(info.shape) for info in weights)
+
     @cached_property
     def projections(self) -> dict[str, ParameterInfo]:
         """Their weights."""
         return {name: info for name, info in self.parameters.items() if info.role is Role.WEIGHT}
+
+    @cached_property
+    def expert_counts(self) -> dict[str, int]:
+        """Of each projection, by module."""
+        infos = self.projections.items()
+        return {module_of(name): info.projection.experts for name, info in infos if info.projection}
 
     @cached_property
     def quantized_weights(self) -> frozenset[str]:

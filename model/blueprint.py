@@ -87,13 +87,11 @@ class Blueprint:
 
     def counts(self) -> tuple[int, int]:
         """Trainable and total parameters. A quantised weight counts as it would unquantised."""
-        every_shape = dict(self.trainable)
-        for name, info in self.backbone.parameters.items():
-            if info.role is not Role.BUFFER:
-                every_shape[name] = info.shape
         trainable = sum(math.prod(shape) for shape in self.trainable.values())
-        total = sum(math.prod(shape) for shape in every_shape.values())
-        return trainable, total
+        added = [
+            shape for name, shape in self.trainable.items() if name not in self.backbone.parameters
+        ]
+        return trainable, self.backbone.parameter_count + sum(math.prod(shape) for shape in added)
 
     def initial_adapter(self, name: str, seed: int) -> Tensor:
         """B is zero. A is Kaiming-uniform, from its own generator, so no layout changes it."""

@@ -35,10 +35,10 @@ def main(arguments: list[str] | None = None) -> None:
     require_new(out, "--extended_model_ckpt")
     tokens = _read_tokens(args.add_tokens) if args.add_tokens else None
 
-    from finetune.weights.native import NativeModel
+    from finetune.weights.opening import open_base
     from finetune.weights.vocabulary import add_tokens, extend_to_v3
 
-    base = NativeModel.open(args.original_model_ckpt)
+    base = open_base(args.original_model_ckpt)
     if tokens:
         new = add_tokens(base, tokens, out)
     else:

@@ -13,6 +13,7 @@ from utils._arguments import number
 if TYPE_CHECKING:
     from finetune.hub import ModelFiles
     from finetune.planning.plan import Plan
+    from finetune.weights.base import BaseModel
 
 _GIB = 2**30
 _QUICK_DATA_BYTES = 20 * 10**6
@@ -54,7 +55,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     for warning in model_warnings(plan):
         log.warning(warning)
-    _show_memory(base.files, plan)
+    _show_memory(base, plan)
     _show_steps(config, base.files, packs_per_step=layout.data * config.num_microbatches)
     if layout.world > 1 and (best := best_layout(config, plan, capacity)):
         log.info(
@@ -68,9 +69,9 @@ def main(arguments: list[str] | None = None) -> int:
     return 1
 
 
-def _show_memory(files: "ModelFiles", plan: "Plan") -> None:
-    trainable, total = plan.blueprint.counts()
-    log.info(f"{files.name}: {trainable:,} trainable of {total:,} parameters")
+def _show_memory(base: "BaseModel", plan: "Plan") -> None:
+    trainable, total = base.counts(plan.blueprint)
+    log.info(f"{base.files.name}: {trainable:,} trainable of {total:,} parameters")
     dtype = str(plan.blueprint.dtype).removeprefix("torch.")
     log.info(
         f"{plan.layout.world} x {plan.backend.name} in {dtype}, {plan.layout}; "

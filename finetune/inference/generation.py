@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.errors import UserError
 from finetune.parallel.engine import Engine
 from model.batch import Batch, forest, unlabelled
 from model.kernels.cache import PADDING, KeyValueCache
@@ -36,7 +37,16 @@ def generate(
 
     Prompts that are answered ride along, so that shapes never change.
     """
-    if not engine.blueprint.backbone.caches:
+    backbone = engine.blueprint.backbone
+    if backbone.max_positions:
+        longest = max(len(prompt) for prompt in prompts)
+        if longest > backbone.max_positions:
+            raise UserError(
+                f"A prompt has {longest:,} tokens, and the model has positions for "
+                f"{backbone.max_positions:,}. Shorten it."
+            )
+        limit = min(limit, backbone.max_positions - longest + 1)
+    if not backbone.caches:
         yield from _without_cache(engine, prompts, stop, limit, pick)
         return
     multiple = engine.sharding.token_ranks

@@ -7,33 +7,39 @@ from typing import Any
 import torch
 
 from finetune.errors import UserError, brief, log, need
+from finetune.weights.base import BaseModel
 from finetune.weights.export import export
 from finetune.weights.formats import peft
 from finetune.weights.merge import Trained
 from finetune.weights.native import NativeModel
+from finetune.weights.opening import open_base
+from finetune.weights.quantized.schemes import is_quantized
 
 
 def is_adapter(baseline: str) -> bool:
     return Path(baseline, peft.CONFIG_FILE).exists()
 
 
-def load_in_transformers(base: NativeModel, dtype: torch.dtype) -> Any:
+def load_in_transformers(base: BaseModel, dtype: torch.dtype) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
     base.files.weight_files()
-    auto = transformers.AutoModelForCausalLM
-    if base.wrapped:
-        auto = transformers.AutoModelForImageTextToText
-    config = transformers.AutoConfig.for_model(**base.config)
+    config = None  # transformers reads it
+    if isinstance(base, NativeModel):  # which also knows Falcon's older names
+        config = transformers.AutoConfig.for_model(**base.config)
     # Eager attention is the one that honours soft-capping.
-    return auto.from_pretrained(
-        base.files.folder, config=config, dtype=dtype, attn_implementation="eager"
+    return getattr(transformers, base.stock_class).from_pretrained(
+        base.files.folder,
+        config=config,
+        dtype=dtype,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
 
 
 def load_reference(
-    base: NativeModel,
+    base: BaseModel,
     trained: Trained | None,
     baseline: str | None,
     dtype: torch.dtype,
@@ -47,7 +53,7 @@ def load_reference(
             "--baseline: transformers can't check a GGUF file. Verify the hf export instead."
         )
     if baseline:
-        return _whole_model(NativeModel.open(baseline), None, dtype, scratch)
+        return _whole_model(open_base(baseline), None, dtype, scratch)
     has_peft = importlib.util.find_spec("peft") is not None
     if trained and trained.adapted and not trained.info.quantize and has_peft:
         export(base, trained, "peft", scratch / "adapter", torch.float32)
@@ -56,19 +62,19 @@ def load_reference(
 
 
 def _whole_model(
-    base: NativeModel, trained: Trained | None, dtype: torch.dtype, scratch: Path
+    base: BaseModel, trained: Trained | None, dtype: torch.dtype, scratch: Path
 ) -> Any:
-    if trained or base.files.format != "hf":
+    if trained or base.files.format != "hf" or is_quantized(base.config):
         log.info(
             "transformers reads a converted copy, so this checks the arithmetic and not the "
             "conversion."
         )
         export(base, trained, "hf", scratch / "model", dtype if trained else None)
-        base = NativeModel.open(str(scratch / "model"))
+        base = open_base(str(scratch / "model"))
     return load_in_transformers(base, dtype)
 
 
-def _with_adapter(base: NativeModel, adapter: Path, dtype: torch.dtype, scratch: Path) -> Any:
+def _with_adapter(base: BaseModel, adapter: Path, dtype: torch.dtype, scratch: Path) -> Any:
     library = need("peft", "--baseline with an adapter", "peft")
     model = _whole_model(base, None, dtype, scratch)
     try:

@@ -15,8 +15,8 @@ from finetune.parallel.self_checks import choose_attention
 from finetune.parallel.settings import Settings
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import open_codec
+from finetune.weights.base import BaseModel
 from finetune.weights.merge import Trained, merged
-from finetune.weights.native import NativeModel
 from finetune.weights.tensors import Tensors
 from finetune.weights.trained import open_model
 from model.args import LoraArgs
@@ -32,11 +32,11 @@ class SavedModel:
         self.checkpoint = checkpoint
 
     @cached_property
-    def _opened(self) -> tuple[NativeModel, Trained | None]:
+    def _opened(self) -> tuple[BaseModel, Trained | None]:
         return open_model(self.model, self.checkpoint)
 
     @property
-    def base(self) -> NativeModel:
+    def base(self) -> BaseModel:
         return self._opened[0]
 
     @property
@@ -90,7 +90,7 @@ def load_engine(
 
 
 def _contents(
-    base: NativeModel, trained: Trained | None, dtype: torch.dtype, merge: bool
+    base: BaseModel, trained: Trained | None, dtype: torch.dtype, merge: bool
 ) -> _Contents:
     backbone = base.backbone
     quantize = trained.info.quantize if trained else None
@@ -101,7 +101,7 @@ def _contents(
             if weight_name(module) not in backbone.projections:
                 continue  # another trainer's adapter on a router or the head: it is merged
             parts = trained.adapter(module)
-            rank = parts["A"].shape[0]
+            rank = parts["B"].shape[1]
             assert trained.info.scaling
             adapter_args[module] = LoraArgs(rank, trained.info.scaling, dora="magnitude" in parts)
             adapters |= {adapter_name(module, part): lazy for part, lazy in parts.items()}
@@ -110,7 +110,7 @@ def _contents(
 
     weights = merged(base, trained, dtype)
     if quantize:  # the engine quantises them as it did in training, from the stored values
-        weights |= {name: base.tensors[name] for name in backbone.projections}
+        weights |= {name: base.tensors[name] for name in backbone.quantized_weights}
     blueprint = Blueprint(
         backbone,
         dtype,

@@ -15,7 +15,7 @@ from finetune.errors import UserError
 from finetune.inference.reference import is_adapter
 from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.weights.formats import peft
-from finetune.weights.native import NativeModel
+from finetune.weights.opening import open_base
 from model.batch import Sample, forest
 from model.objective import Outputs
 
@@ -47,7 +47,7 @@ def default_tolerance(saved: SavedModel, baseline: str | None, dtype: torch.dtyp
         tensors = peft.read_adapter(Path(baseline), saved.base).tensors
         stored = next(iter(tensors.values())).dtype
     else:
-        stored = NativeModel.open(baseline).dtype
+        stored = open_base(baseline).dtype
     return max(TOLERANCE[dtype], _ROUNDED_WEIGHTS * TOLERANCE.get(stored, 0))
 
 

@@ -29,7 +29,7 @@ def announce(
     capacity: int,
 ) -> None:
     blueprint = plan.blueprint
-    trainable, total = blueprint.counts()
+    trainable, total = base.counts(blueprint)
     share = trainable / total
     log.info(f"{base.files.name}: {trainable:,} trainable of {total:,} parameters ({share:.2%})")
     for line in summary_lines(stats):

@@ -12,7 +12,7 @@ from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.statistics import statistics
-from finetune.errors import log, need
+from finetune.errors import UserError, log, need
 from finetune.files import require_space
 from finetune.inference.generator import prompt_tokens, stop_tokens
 from finetune.parallel.layout import Layout
@@ -67,6 +67,18 @@ class RunFiles:
     folder: RunFolder
     base: BaseModel
     codec: Codec
+
+
+def require_positions(data: Dataset, base: BaseModel) -> None:
+    limit = base.backbone.max_positions
+    if limit is None:
+        return
+    longest = max(int(entry.index["length"].max(initial=0)) for _, entry in data.sources)
+    if longest - 1 > limit:  # a sample's last token is only predicted
+        raise UserError(
+            f"{base.files.name} has positions for {limit:,} tokens, and the longest sample has "
+            f"{longest:,}. Set seq_len: {limit}."
+        )
 
 
 class Preflight:
@@ -152,6 +164,7 @@ class Preflight:
             )
         data = Dataset.prepare(self.config, self.codec)
         data.check(self.base.files, vocab_size)
+        require_positions(data, self.base)
         return data
 
     def _adapter_info(self, blueprint: Blueprint) -> AdapterInfo:
@@ -164,6 +177,7 @@ class Preflight:
             first_new_row=blueprint.trained_rows.start,
             chat_template=self._template,
             stop_token=self.codec.stop_token,
+            backbone=self.base.backbone_name,
         )
 
     def open_run(self, job: Job, objective: str, config_file: Path | None) -> Start:
@@ -179,7 +193,7 @@ class Preflight:
 
         warn_of_untrained_tokens(self.base, job.data, job.plan.blueprint)
         self._check_space(job)
-        trainable, total = job.plan.blueprint.counts()
+        trainable, total = self.base.counts(job.plan.blueprint)
         facts = {
             "model": self.base.files.name,
             "trainable": trainable,
@@ -196,6 +210,7 @@ class Preflight:
             **settings_that_matter(self.config, job.steps, job.packs_per_step),
             "objective": objective,
             **job.data.identity(),
+            "backbone": self.base.backbone_name,
             "model weights": self.base.fingerprint,
             "model config": self.base.architecture,
         }

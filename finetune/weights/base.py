@@ -1,5 +1,6 @@
 """A base model on disk: its backbone at once, and its tensors, checked, when they are needed."""
 
+import copy
 import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ from finetune.weights.layout import FileLayout
 from finetune.weights.quantized.schemes import dequantized
 from finetune.weights.tensors import Lazy, Tensors, open_tensors
 from model.backbone import Backbone
+from model.blueprint import Blueprint
 
 Shapes = dict[str, tuple[int, ...]]
 _NAMED_PROBLEMS = 3
@@ -29,9 +31,9 @@ class Stored:
 
 def fingerprint_rows(tensor: Tensor) -> Tensor:
     """Enough of a tensor to tell it from another."""
-    if tensor.ndim == 1:
-        return tensor.contiguous()
-    return tensor[[len(tensor) // 2, -1]]
+    if tensor.ndim <= 1:
+        return tensor.flatten().contiguous()
+    return torch.stack([tensor[len(tensor) // 2], tensor[-1]])
 
 
 class BaseModel:
@@ -41,6 +43,7 @@ class BaseModel:
     """
 
     head = "lm_head.weight"  # the head's name, also where it is tied and has no tensor of its own
+    backbone_name = "native"  # as the config's key has it
     wrapped = False  # the language model is part of a model with vision
 
     def __init__(self, files: ModelFiles, backbone: Backbone) -> None:
@@ -63,6 +66,43 @@ class BaseModel:
     def adapter_layout(self) -> FileLayout:
         """How PEFT names the modules."""
         return FileLayout()
+
+    @property
+    def never_narrowed(self) -> frozenset[str]:
+        """The tensors that transformers keeps in float32, or that aren't floating point."""
+        return frozenset()
+
+    @property
+    def tower_parameters(self) -> int:
+        """How many there are beside the backbone's, if the config says. They are never loaded."""
+        return 0
+
+    @property
+    def stacks(self) -> dict[str, list[str]]:
+        """Each module of fused experts, with its projections."""
+        return {}
+
+    @property
+    def transposed(self) -> set[str]:
+        """The weights that PEFT's model holds as (in, out)."""
+        return set()
+
+    @property
+    def stock_class(self) -> str:
+        """What loads it in transformers."""
+        return "AutoModelForImageTextToText" if self.wrapped else "AutoModelForCausalLM"
+
+    def counts(self, blueprint: Blueprint) -> tuple[int, int]:
+        """Trainable parameters, and all of them."""
+        trainable, total = blueprint.counts()
+        return trainable, total + self.tower_parameters
+
+    def with_vocabulary(self, size: int) -> tuple[dict[str, Any], Shapes]:
+        """The config and the shapes of this model with so many tokens."""
+        config = copy.deepcopy(self.config)
+        config.get("text_config", config)["vocab_size"] = size
+        tables = dict.fromkeys(self.backbone.tables, (size, self.backbone.dim))
+        return config, self.backbone.shapes | tables
 
     @property
     def architecture(self) -> str:
@@ -115,7 +155,10 @@ class BaseModel:
         _ = self.stored
 
     def read_files(self) -> Tensors:
-        """Every tensor, under its name in the files."""
+        """Every tensor, under its name in the files of the unquantised model."""
+        return dequantized(self.open_files(), self.config, self.files.name)
+
+    def open_files(self) -> Tensors:
         found: Tensors = {}
         for path in self.files.weight_files():
             shard = open_tensors(path)
@@ -126,7 +169,19 @@ class BaseModel:
                     "Remove the files that an earlier save left behind."
                 )
             found |= shard
-        return dequantized(found, self.config, self.files.name)
+        return found
+
+    def drop_tied_head(self, found: Tensors, embedding: str, head: str) -> None:
+        """Files may hold a tied table under either name, or under both."""
+        if not self.tied or head not in found:
+            return
+        twin = found.pop(head)
+        table = found.setdefault(embedding, twin)
+        if not torch.equal(fingerprint_rows(table.load()), fingerprint_rows(twin.load())):
+            raise UserError(
+                f"{self.files.config} ties the embeddings, but {head} differs from them. "
+                "Set tie_word_embeddings to false there."
+            )
 
     def require_shapes(self, found: Tensors, expected: Shapes) -> None:
         problems = [f"{name} is missing" for name in expected if name not in found]

@@ -33,6 +33,10 @@ _TRAINING_KEYS = (
 )
 
 
+class NotNative(UserError):
+    """The config is sound, but our Transformer can't express it."""
+
+
 def _rope(config: Any, layer_type: str) -> Rope:
     # Most families have one set of parameters for every type of layer.
     parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
@@ -186,7 +190,7 @@ def read_hf_config(raw: dict[str, Any], path: Path) -> tuple[str, ModelArgs]:
         _refuse_other_models(raw)
         family, args = _language_model(raw, AutoConfig.for_model(**raw))
     except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        raise NotNative(f"{path}: {error}") from None
     except Exception as error:
         raise UserError(
             f"{path} is not a valid config ({brief(error)}). Get the file again."

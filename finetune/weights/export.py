@@ -14,6 +14,11 @@ from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
 from finetune.weights.tensors import total_bytes
 
+_WITHOUT_NATIVE = {
+    "gguf": "Export with --format hf, and give that folder to llama.cpp's convert_hf_to_gguf.py.",
+    "mistral": "Export with --format hf.",
+}
+
 
 def write_in_base_format(
     checkpoint: Path, base: BaseModel, result: Trained, as_adapter: bool
@@ -47,7 +52,7 @@ def _fill_as_hf(checkpoint: Path, base: BaseModel, result: Trained, as_adapter: 
 
 
 def export(
-    base: NativeModel,
+    base: BaseModel,
     result: Trained | None,
     kind: str,
     out: Path,
@@ -58,25 +63,33 @@ def export(
         _export_adapter(base, result, out, dtype)
         return
     info = result.info if result else AdapterInfo()
+    if kind == "hf":
+        config = hf_config.config_for(base) if isinstance(base, NativeModel) else base.config
+        tensors = merged(base, result, dtype)
+        require_space(out, total_bytes(tensors), "the model")
+        with atomic(out, folder=True) as folder:
+            hf.write_model(folder, base, config, tensors, info)
+        return
+    if not isinstance(base, NativeModel):
+        raise UserError(
+            f"--format {kind} is for the native backbone, and {base.files.name} runs on "
+            f"transformers'. {_WITHOUT_NATIVE[kind]}"
+        )
     if kind == "gguf":
-        tensors = merged(base, result, torch.float32)
         from finetune.weights.formats.gguf_model import write_gguf  # needs an optional package
 
-        write_gguf(out, base, tensors, info, gguf_type)
+        write_gguf(out, base, merged(base, result, torch.float32), info, gguf_type)
         return
-    tensors = merged(base, result, dtype)
-    if kind == "mistral" and is_meta(base.config):
+    if is_meta(base.config):
         params_of(base.args)  # refuses Llama 3's RoPE scaling, which mistral-inference would ignore
+    tensors = merged(base, result, dtype)
     require_space(out, total_bytes(tensors), "the model")
     with atomic(out, folder=True) as folder:
-        if kind == "hf":
-            hf.write_model(folder, base, hf_config.config_for(base), tensors, info)
-        else:
-            mistral.write_model(folder, base, tensors, info.chat_template)
+        mistral.write_model(folder, base, tensors, info.chat_template)
 
 
 def _export_adapter(
-    base: NativeModel, result: Trained | None, out: Path, dtype: torch.dtype | None
+    base: BaseModel, result: Trained | None, out: Path, dtype: torch.dtype | None
 ) -> None:
     if result is None:
         raise UserError("--format peft writes an adapter, so it needs --checkpoint.")

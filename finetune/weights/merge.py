@@ -1,6 +1,6 @@
 """What training produced, and the model that it makes of a base."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,7 @@ class AdapterInfo:
     first_new_row: int = 0
     chat_template: str | None = None
     stop_token: int | None = None
+    backbone: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,14 @@ class Trained:
                 f"{self.origin} was trained on {self.info.base}, and {base.files.name} has other "
                 "weights. Give the model it was trained on."
             )
-        self.check_shapes(base.tensors, base.files.name)
+        self.check_shapes(base.tensors, base.files.name, base.backbone.expert_counts)
 
-    def check_shapes(self, base: Tensors, base_name: str) -> None:
+    def check_shapes(
+        self, base: Tensors, base_name: str, experts: dict[str, int] | None = None
+    ) -> None:
+        """`experts` says how many each stacked projection holds."""
         for name in self.tensors:
-            if not self._fits(name, base):
+            if not self._fits(name, base, experts or {}):
                 raise UserError(
                     f"{self.origin}: {name} does not fit {base_name}. "
                     "Give the model it was trained on."
@@ -88,7 +92,7 @@ class Trained:
                 "(mistral-finetune's default is 2.0)."
             )
 
-    def _fits(self, name: str, base: Tensors) -> bool:
+    def _fits(self, name: str, base: Tensors, experts: dict[str, int]) -> bool:
         shape = self.tensors[name].shape
         if table := table_of_rows(name):
             return table in base and shape[1:] == base[table].shape[1:]
@@ -99,9 +103,13 @@ class Trained:
         adapter = self.adapter(module)
         if weight_name(module) not in base or "A" not in adapter or "B" not in adapter:
             return False
-        rank = adapter["A"].shape[0]
+        rank = adapter["B"].shape[-1]
         rows, columns = base[weight_name(module)].shape
-        expected = {"A": (rank, columns), "B": (rows, rank), "magnitude": (rows,)}
+        expected = {
+            "A": (experts.get(module, 1) * rank, columns),
+            "B": (rows, rank),
+            "magnitude": (rows,),
+        }
         return shape == expected.get(part)
 
 
@@ -114,7 +122,16 @@ def _with_rows(table: Lazy, rows: Lazy, start: int) -> Tensor:
 def merged(base: BaseModel, trained: Trained | None, dtype: torch.dtype | None = None) -> Tensors:
     """Sums in fp32 and rounds once: to `dtype`, or to each base tensor's own."""
     trained = trained or Trained({}, AdapterInfo())
-    return merged_tensors(base.tensors, base.backbone.projections, trained, dtype)
+    tensors = merged_tensors(base.tensors, base.backbone.quantized_weights, trained, dtype)
+    if dtype and base.never_narrowed:
+        as_stored = merged_tensors(base.tensors, base.backbone.quantized_weights, trained)
+        for name in base.never_narrowed & tensors.keys():
+            if (
+                not as_stored[name].dtype.is_floating_point
+                or as_stored[name].nbytes > tensors[name].nbytes
+            ):
+                tensors[name] = as_stored[name]
+    return tensors
 
 
 def merged_tensors(
@@ -134,6 +151,16 @@ def merged_tensors(
     return result
 
 
+def _chunks(shape: tuple[int, ...], experts: int) -> Iterator[tuple[int, slice]]:
+    """Stretches of rows, each within one expert."""
+    chunk_rows = max(_CHUNK // shape[1], 1)
+    expert_rows = shape[0] // experts
+    for expert in range(experts):
+        stop = (expert + 1) * expert_rows
+        for start in range(stop - expert_rows, stop, chunk_rows):
+            yield expert, slice(start, min(start + chunk_rows, stop))
+
+
 def _merge(
     weight: Lazy,
     adapter: Tensors,
@@ -144,16 +171,16 @@ def _merge(
     source = weight.load()
     result = torch.empty(weight.shape, dtype=dtype)
     parts = {part: lazy.load().float() for part, lazy in adapter.items()}
-    chunk_rows = max(_CHUNK // weight.shape[1], 1)
-    for start in range(0, len(source), chunk_rows):
-        rows = slice(start, start + chunk_rows)
+    if parts:  # a stack of experts has an A for each
+        parts["A"] = parts["A"].unflatten(0, (-1, parts["B"].shape[1]))
+    for expert, rows in _chunks(weight.shape, experts=len(parts["A"]) if parts else 1):
         chunk = source[rows]
         if quantized_as:  # the adapter learned to correct the quantised weight, not the original
             codes, scales = quantize(quantized_as, chunk)
             chunk = dense(codes, scales, torch.float32)
         if parts:
             assert scaling
-            chunk = torch.addmm(chunk.float(), parts["B"][rows], parts["A"], alpha=scaling)
+            chunk = torch.addmm(chunk.float(), parts["B"][rows], parts["A"][expert], alpha=scaling)
         if "magnitude" in parts:
             chunk *= (parts["magnitude"][rows] / chunk.norm(dim=1))[:, None]
         result[rows] = chunk

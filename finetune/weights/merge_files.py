@@ -10,7 +10,8 @@ from finetune.weights import trained
 from finetune.weights.export import export
 from finetune.weights.formats import hf, mistral
 from finetune.weights.merge import Trained, merged, merged_tensors
-from finetune.weights.native import NativeModel
+from finetune.weights.opening import open_files
+from finetune.weights.quantized.schemes import refuse_quantized_tensors
 from finetune.weights.tensors import Tensors, open_tensors, total_bytes, write_safetensors
 
 
@@ -24,15 +25,16 @@ def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> 
     if _is_bare_file(Path(model)):
         return _merge_bare_files(model, place, out, scaling)
 
-    base = NativeModel(_files_of(model))
+    backbone = trained.recorded_info(place).backbone
+    base = open_files(_files_of(model, prefer_hf=backbone == "transformers"), backbone)
     result = _with_scaling(trained.read(place, base), scaling)
     result.check_base(base)
     if out.suffix != ".safetensors":
         export(base, result, base.files.format, out)
-    elif base.files.format == "hf":
-        _write_file(out, hf.file_tensors(base, merged(base, result)))
-    else:
+    elif mistral.is_format_of(base):
         _write_file(out, mistral.file_tensors(base, merged(base, result)))
+    else:
+        _write_file(out, hf.file_tensors(base, merged(base, result)))
     return result.info.scaling
 
 
@@ -48,17 +50,18 @@ def _merge_bare_files(model: str, place: Path, out: Path, scaling: float | None)
         adapter_file = place / "consolidated" / mistral.ADAPTER_FILE
     result = _with_scaling(mistral.read_adapter(adapter_file, head_dim=None), scaling)
     weights = open_tensors(Path(model))
+    refuse_quantized_tensors(weights, model)
     result.check_shapes(weights, model)
     _write_file(out, merged_tensors(weights, mistral.projection_weights(weights), result))
     return result.info.scaling
 
 
-def _files_of(model: str) -> ModelFiles:
+def _files_of(model: str, prefer_hf: bool) -> ModelFiles:
     """A weights file stands for its folder, and is read even if the folder has others."""
     path = Path(model)
     if not path.is_file():
-        return locate(model)
-    files = locate(str(path.parent))
+        return locate(model, prefer_hf)
+    files = locate(str(path.parent), prefer_hf)
     if path.name in files.weights:
         return files
     if path.name.startswith(("model", "pytorch_model")):

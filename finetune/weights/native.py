@@ -4,17 +4,19 @@ import hashlib
 from functools import cached_property
 from pathlib import Path
 
-import torch
-
 from finetune.errors import UserError
 from finetune.files import read_json
 from finetune.hub import ModelFiles, locate
-from finetune.weights.base import BaseModel, Stored, fingerprint_rows
+from finetune.weights.base import BaseModel, Stored
 from finetune.weights.config_json import modernised, read_hf_config
 from finetune.weights.families import WRAPPERS
 from finetune.weights.layout import HfLayout, has_rotated_rows, reorder_rope
 from finetune.weights.params import read_params
-from finetune.weights.quantized.schemes import refuse_other_schemes, unquantized_config
+from finetune.weights.quantized.schemes import (
+    is_quantized,
+    refuse_other_schemes,
+    unquantized_config,
+)
 from finetune.weights.tensors import Lazy, Tensors, concatenated, open_tensors
 from model.native.args import ModelArgs
 from model.native.backbone import NativeBackbone
@@ -35,7 +37,7 @@ class NativeModel(BaseModel):
             self.family, self.args = read_hf_config(unquantized_config(self.config), files.config)
             self.wrapped = self.config["model_type"] in WRAPPERS
         else:
-            self.family, self.args = read_params(self.config, files.config)
+            self.family, self.args = read_params(unquantized_config(self.config), files.config)
         _check_sizes(self.args, files.config)
         super().__init__(files, NativeBackbone(self.args))
 
@@ -61,6 +63,8 @@ class NativeModel(BaseModel):
 
     def fingerprinted(self) -> list[Lazy]:
         """The head comes first, tied or not: Mistral's format stores it either way."""
+        if is_quantized(self.config):  # or every tensor would be dequantised for two of its rows
+            return [lazy for _, lazy in sorted(self.open_files().items())]
         tensors = {self.head: self.tensors[self.embedding]} | self.tensors
         # Rotated rows would have to be read whole, to be reordered.
         return [lazy for name, lazy in tensors.items() if not has_rotated_rows(name)]
@@ -79,10 +83,10 @@ class NativeModel(BaseModel):
             return Stored(self._from_mistral(language), layout, vision)
         return Stored(self._from_hf(language, layout), layout, vision)
 
-    def read_files(self) -> Tensors:
+    def open_files(self) -> Tensors:
         paths = self.files.weight_files()
         if len(paths) == 1 or paths[0].suffix != ".pth":
-            return super().read_files()
+            return super().open_files()
         shards = [open_tensors(path) for path in paths]
         shapes = self.backbone.shapes
         found = {}
@@ -104,14 +108,14 @@ class NativeModel(BaseModel):
 
     def _from_mistral(self, found: Tensors) -> Tensors:
         shapes = self.backbone.shapes
-        self._drop_tied_head(found, self.embedding, self.head)
+        self.drop_tied_head(found, self.embedding, self.head)
         self.require_shapes(found, shapes)
         in_order = {name: found[name] for name in shapes}
         return reorder_rope(in_order, self.args.head_dim, interleave=False)
 
     def _from_hf(self, found: Tensors, layout: HfLayout) -> Tensors:
         shapes = self.backbone.shapes
-        self._drop_tied_head(found, layout.name(self.embedding), layout.name(self.head))
+        self.drop_tied_head(found, layout.name(self.embedding), layout.name(self.head))
         groups = layout.groups(list(shapes))
         expected = {}
         for theirs, ours in groups.items():
@@ -125,18 +129,6 @@ class NativeModel(BaseModel):
             if len(groups[theirs]) > 1:
                 tensors[name] = layout.split(found[theirs], name)
         return tensors
-
-    def _drop_tied_head(self, found: Tensors, embedding: str, head: str) -> None:
-        """Files may hold a tied table under either name, or under both."""
-        if not self.tied or head not in found:
-            return
-        copy = found.pop(head)
-        table = found.setdefault(embedding, copy)
-        if not torch.equal(fingerprint_rows(table.load()), fingerprint_rows(copy.load())):
-            raise UserError(
-                f"{self.files.config} ties the embeddings, but {head} differs from them. "
-                "Set tie_word_embeddings to false there."
-            )
 
 
 def _check_sizes(args: ModelArgs, path: Path) -> None:

@@ -1,10 +1,47 @@
 """Opens a model with the backbone that suits it."""
 
-from finetune.hub import locate
+import logging
+
+from finetune.errors import UserError
+from finetune.hub import ModelFiles, locate
 from finetune.weights.base import BaseModel
+from finetune.weights.config_json import NotNative
 from finetune.weights.native import NativeModel
 
 
 def open_base(model: str, backbone: str = "auto") -> BaseModel:
     """Downloads no weights."""
-    return NativeModel(locate(model))
+    files = locate(model, prefer_hf=backbone == "transformers")
+    try:
+        return open_files(files, backbone)
+    except UserError:
+        # Mistral's folders hold both formats, and its newer models are only in transformers.
+        if backbone != "auto" or files.format == "hf":
+            raise
+        other = locate(model, prefer_hf=True)
+        if other.format != "hf" or not other.weights:
+            raise
+        base = open_files(other, backbone)
+        if isinstance(base, NativeModel):
+            raise  # its params.json is at fault, and the user should hear of that
+        return base
+
+
+def open_files(files: ModelFiles, backbone: str = "auto") -> BaseModel:
+    if backbone != "transformers":
+        try:
+            return NativeModel(files)
+        except NotNative as error:
+            if backbone == "native":
+                raise UserError(f"{error} That needs backbone: transformers.") from None
+    return _on_transformers(files)
+
+
+def _on_transformers(files: ModelFiles) -> BaseModel:
+    # transformers imports torchao where it is installed, which warns of kernels that we don't use.
+    logging.disable(logging.WARNING)
+    try:
+        from finetune.weights.transformers_model import TransformersModel  # slow to import
+    finally:
+        logging.disable(logging.NOTSET)
+    return TransformersModel(files)

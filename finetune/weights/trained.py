@@ -1,12 +1,15 @@
 """Finds what a run trained, given its folder, one of its checkpoints, or an adapter alone."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from finetune.errors import UserError
 from finetune.weights import state
+from finetune.weights.base import BaseModel
 from finetune.weights.formats import mistral, peft
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.native import NativeModel
+from finetune.weights.opening import open_base
 
 _CONFIG_FILES = (peft.CONFIG_FILE, "params.json", "config.json")
 
@@ -47,19 +50,24 @@ def _info_in_manifest(checkpoint: Path) -> AdapterInfo:
     return AdapterInfo(**manifest["recipe"])
 
 
-def _recorded_base(place: Path) -> str | None:
-    if place.is_file():
-        return mistral.read_adapter(place, head_dim=None).info.base
-    if (place / state.MANIFEST).exists():
-        return _info_in_manifest(place).base
-    if (place / peft.CONFIG_FILE).exists():
-        return peft.info_of(place).base
-    return str(place)  # a whole model is its own base
-
-
-def read(place: Path, base: NativeModel) -> Trained:
+def recorded_info(place: Path) -> AdapterInfo:
     """`place` is what `find` gave."""
     if place.is_file():
+        return replace(mistral.read_adapter(place, head_dim=None).info, backbone="native")
+    if (place / state.MANIFEST).exists():
+        return _info_in_manifest(place)
+    if not (place / peft.CONFIG_FILE).exists():
+        return AdapterInfo(base=str(place))  # a whole model is its own base
+    info = peft.info_of(place)
+    if peft.targeted_parameters(place):  # only that backbone holds experts fused, as PEFT did
+        return replace(info, backbone="transformers")
+    return info
+
+
+def read(place: Path, base: BaseModel) -> Trained:
+    """`place` is what `find` gave."""
+    if place.is_file():
+        assert isinstance(base, NativeModel)
         mistral.check_rope(place, base)
         return mistral.read_adapter(place, base.args.head_dim)
     if (place / state.MANIFEST).exists():
@@ -67,20 +75,22 @@ def read(place: Path, base: NativeModel) -> Trained:
         return Trained(state.read_tensors(place, "weights"), info, origin=place)
     if (place / peft.CONFIG_FILE).exists():
         return peft.read_adapter(place, base)
-    return Trained(NativeModel.open(str(place)).tensors, AdapterInfo(), origin=place)
+    whole = open_base(str(place), base.backbone_name)
+    return Trained(whole.tensors, AdapterInfo(), origin=place)
 
 
-def open_model(model: str | None, checkpoint: Path | None) -> tuple[NativeModel, Trained | None]:
+def open_model(model: str | None, checkpoint: Path | None) -> tuple[BaseModel, Trained | None]:
     """A base, and what was trained on it. Either one may be left out."""
     if checkpoint is None:
         if not model:
             raise UserError("Give --model or --checkpoint.")
-        return NativeModel.open(model), None
+        return open_base(model), None
     place = find(checkpoint)
-    model = model or _recorded_base(place)
+    info = recorded_info(place)
+    model = model or info.base
     if model is None:
         raise UserError(f"{place} does not name its base. Give --model.")
-    base = NativeModel.open(model)
+    base = open_base(model, info.backbone)
     trained = read(place, base)
     trained.check_base(base)
     return base, trained

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from finetune.errors import UserError, brief
-from finetune.files import atomic, read_json, require_space, write_json
+from finetune.files import atomic, require_space, write_json
 from finetune.hub import NOTES_FILE
 from finetune.tokenizer.files import V1_SIZE, V3_SIZE, bundled, hf_tokenizer, is_meta
+from finetune.weights.base import BaseModel
 from finetune.weights.formats import hf, mistral
 from finetune.weights.merge import AdapterInfo
-from finetune.weights.native import NativeModel
 from finetune.weights.tensors import Lazy, Tensors, total_bytes, write_safetensors
 
 # v3 puts its control tokens right after <unk>, <s> and </s>, and moves every other token up.
@@ -56,17 +56,32 @@ def _extended(table: Lazy, new: range, resume_at: int, noise: float, seed: int) 
     return torch.cat([before, new_rows.to(old.dtype), after])
 
 
-def _with_new_rows(base: NativeModel, new: range, resume_at: int) -> Tensors:
+def _with_copied_rows(table: Lazy, rows: int) -> Tensor:
+    """For what is not an embedding, such as a head's bias or a token's fixed experts."""
+    old = table.load()
+    if old.is_floating_point():
+        typical = old.float().mean(0, keepdim=True).to(old.dtype)
+    else:
+        typical = old[-1:]
+    return torch.cat([old, typical.expand(rows - len(old), *old.shape[1:])])
+
+
+def _with_new_rows(base: BaseModel, new: range, resume_at: int) -> Tensors:
     """The old rows from `resume_at` on follow the new ones."""
     tensors = dict(base.tensors)
-    rows_after = max(base.args.vocab_size - resume_at, 0)
-    shape = (new.stop + rows_after, base.args.dim)
+    rows_after = max(base.backbone.vocab_size - resume_at, 0)
+    _, shapes = base.with_vocabulary(new.stop + rows_after)
     for seed, name in enumerate(base.backbone.tables):
         table = tensors[name]
         serves_as_head = base.tied or name == base.head
         noise = _HEAD_NOISE if serves_as_head else _EMBEDDING_NOISE
         load = partial(_extended, table, new, resume_at=resume_at, noise=noise, seed=seed)
-        tensors[name] = Lazy(shape, table.dtype, load)
+        tensors[name] = Lazy(shapes[name], table.dtype, load)
+    for name, lazy in tensors.items():
+        if lazy.shape != shapes[name]:
+            tensors[name] = Lazy(
+                shapes[name], lazy.dtype, partial(_with_copied_rows, lazy, shapes[name][0])
+            )
     return tensors
 
 
@@ -74,9 +89,9 @@ def _note_new_tokens(folder: Path, new: range) -> None:
     write_json(folder / NOTES_FILE, {"new_tokens": [new.start, new.stop]})
 
 
-def extend_to_v3(base: NativeModel, out: Path) -> range:
+def extend_to_v3(base: BaseModel, out: Path) -> range:
     name = base.files.name
-    if base.files.format == "hf" or is_meta(base.config):
+    if not mistral.is_format_of(base) or is_meta(base.config):
         raise UserError(
             f"{name} is not in Mistral's format. Give your own tokens with --add_tokens, "
             f"or first run: python -m utils.export --model {name} --format mistral --out DIR"
@@ -95,7 +110,7 @@ def extend_to_v3(base: NativeModel, out: Path) -> range:
     return V3_CONTROL_TOKENS
 
 
-def add_tokens(base: NativeModel, tokens: list[str], out: Path) -> range:
+def add_tokens(base: BaseModel, tokens: list[str], out: Path) -> range:
     from tokenizers import AddedToken
 
     if base.files.format != "hf":
@@ -110,28 +125,21 @@ def add_tokens(base: NativeModel, tokens: list[str], out: Path) -> range:
             f"--add_tokens: the model already has {brief(', '.join(present))}. "
             "Remove them from the file."
         )
-    first = min(max(known.values()) + 1, base.args.vocab_size)
+    first = min(max(known.values()) + 1, base.backbone.vocab_size)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens])
     new = range(first, max(tokenizer.convert_tokens_to_ids(tokens)) + 1)
     # Rows that only padded the table are used up first.
     tensors = _with_new_rows(base, new, resume_at=new.stop)
     require_space(out, total_bytes(tensors), "the extended model")
     with atomic(out, folder=True) as folder:
-        hf.write_model(folder, base, base.config, tensors, AdapterInfo())
+        config, _ = base.with_vocabulary(tensors[base.embedding].shape[0])
+        hf.write_model(folder, base, config, tensors, AdapterInfo())
         for stale in _STALE_FILES:
             (folder / stale).unlink(missing_ok=True)
         tokenizer.save_pretrained(folder)
-        _set_vocab_size(folder / "config.json", tensors[base.embedding].shape[0])
         trainable = new
         earlier = base.new_tokens
         if earlier.stop == new.start:  # a second extension keeps the first one's rows trainable
             trainable = range(earlier.start, new.stop)
         _note_new_tokens(folder, trainable)
     return new
-
-
-def _set_vocab_size(path: Path, size: int) -> None:
-    config = read_json(path)
-    language_model = config.get("text_config", config)
-    language_model["vocab_size"] = size
-    write_json(path, config)

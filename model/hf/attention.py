@@ -26,6 +26,12 @@ class _Mask:
     def __init__(self, attend: Attend) -> None:
         self.attend = attend
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Mask":
+        """Gemma 4 slices its masks, to all of their rows."""
+        if any(part.start or part.stop or part.step for part in index):
+            raise Unsupported("its attention reads the mask")
+        return self
+
 
 @contextmanager
 def attending(attention: Attention) -> Iterator[None]:

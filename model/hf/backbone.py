@@ -21,6 +21,22 @@ _MINIATURE_BLOCKS = 8
 _TRAINING_ONLY = re.compile(r"dropout|pdrop|layerdrop|jitter|output_router_logits")
 
 
+def _max_positions(model: Any) -> int | None:
+    """RoPE only gets worse past a model's length. A table of positions has no row there."""
+    config = model.config.get_text_config()
+    stated = getattr(config, "max_position_embeddings", None) or getattr(
+        config, "max_seq_len", None
+    )
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if (
+            stated
+            and re.search(r"pos|wpe|attn\.bias|attention\.bias", name)
+            and max(tensor.shape, default=0) >= stated
+        ):
+            return stated
+    return None
+
+
 class HfBackbone(Backbone):
     def __init__(
         self, settings: stock.Settings, findings: Findings, first_blocks: int | None = None
@@ -37,6 +53,7 @@ class HfBackbone(Backbone):
         self.vocab_size, self.dim = head.table.weight.shape
         self.n_layers = len(self._network.block_names)
         self.logit_softcap = self._network.after_head.softcap
+        self.max_positions = _max_positions(model)
         self.head_name = weight_name(stock.name_of(model, head))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,12 +103,8 @@ class HfBackbone(Backbone):
 
     def miniature(self) -> "HfBackbone":
         """Blocks keep their real widths, and their places, which tell a model their kinds."""
-        first_of_kind: dict[object, int] = {}
-        for layer, block in self._network.blocks().items():
-            shapes = tuple(parameter.shape for parameter in block.parameters())
-            first_of_kind.setdefault((shapes, self.attention_shape(layer)), layer)
         # The first block compiles apart, since its input needs no gradient.
-        count = min(max(*first_of_kind.values(), 1) + 1, _MINIATURE_BLOCKS)
+        count = min(max(self._network.blocks_for_every_kind, 2), _MINIATURE_BLOCKS)
         settings = shrinking.with_every_expert_chosen(self.settings, _MINIATURE_VOCABULARY)
         return HfBackbone(settings, self.findings, first_blocks=count)
 
@@ -169,12 +182,13 @@ class HfBackbone(Backbone):
             remarks.append(f"Samples are packed, but share no prefixes: {self.findings.reason}.")
         if not self.chunks_head:
             remarks.append(
-                "The model's own head forms all of a pass's logits at once, which takes more memory."
+                "The model's own head forms a pass's logits whole, which takes more memory."
             )
         text = shrinking.text_settings(self.settings)
         if unused := [key for key, value in text.items() if value and _TRAINING_ONLY.search(key)]:
             remarks.append(
-                f"config.json sets {', '.join(unused)}, which only acts in training and is not applied here."
+                f"config.json sets {', '.join(unused)}, which only acts in training "
+                "and is not applied here."
             )
         if lora:
             remarks += self._remarks_on_targets(lora)

@@ -102,9 +102,3 @@ def refuse_shared_weights(model: Any) -> None:
     for name, _ in model.named_parameters(remove_duplicate=False):
         if name not in unique and name != head:
             raise Unsupported(f"it shares the weight {name} between layers")
-
-
-def keep_first_blocks(model: nn.Module, count: int) -> None:
-    for name in reversed(list(blocks_of(model))[count:]):
-        members, _, number = name.rpartition(".")
-        del model.get_submodule(members)[int(number)]  # type: ignore[attr-defined]

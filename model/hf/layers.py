@@ -36,7 +36,7 @@ class BatchedLinear(Linear):
         return super().forward(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
-class _Embedding(Table, nn.Embedding):
+class _Embedding(Table, nn.Embedding):  # type: ignore[misc]
     arithmetic: torch.dtype
 
     def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
@@ -93,7 +93,7 @@ class TiedHead(HeadStandIn):
 
 
 class UntiedHead(HeadStandIn, Table):
-    def __init__(self, stock: nn.Linear, chunked: bool) -> None:
+    def __init__(self, stock: Any, chunked: bool) -> None:
         super().__init__(stock, None, chunked)
         self.weight = stock.weight
         self.rows = None

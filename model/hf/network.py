@@ -52,16 +52,14 @@ class HfNetwork(Network):
         first_blocks: int | None = None,
     ) -> None:
         super().__init__()
-        self.settings = settings
         self.findings = findings
         self.dtype = dtype
         self.static_shapes = options.static_shapes
         self.is_ours = findings.attention == FOREST
-        model = stock.language_model(
-            settings, dtype, "eager" if self.is_ours else findings.attention
-        )
-        if first_blocks:
-            conversion.keep_first_blocks(model, first_blocks)
+        attention = "eager" if self.is_ours else findings.attention
+        model = stock.language_model(settings, dtype, attention, first_blocks)
+        self.derived_buffers = stock.derived_buffers(model)
+        self.blocks_for_every_kind = stock.blocks_for_every_kind(model)
         conversion.refuse_shared_weights(model)
         self.block_names = list(stock.blocks_of(model))
         self.after_head = AfterHead.of(model.config.get_text_config())
@@ -104,12 +102,8 @@ class HfNetwork(Network):
         return fixed
 
     def fill_buffers(self) -> None:
-        own = dict(self.named_buffers())
-        for name, values in stock.derived_buffers(
-            stock.language_model(self.settings, self.dtype)
-        ).items():
-            if name in own:
-                own[name].copy_(values)
+        for name, values in self.derived_buffers.items():
+            self.get_buffer(name).copy_(values)
 
     def train(self, mode: bool = True) -> Self:
         """Only the adapters ever train as such: the model's own dropout and jitter stay off."""
@@ -124,7 +118,7 @@ class HfNetwork(Network):
         self._give_every_adapter_a_gradient()
         arguments: dict[str, Any] = {}
         if self.is_ours:
-            # Padding may lie beyond a table of positions, or change a RoPE that looks at the length.
+            # Padding may lie beyond a table of positions, or change a RoPE that reads the length.
             furthest = batch.positions.index_select(0, batch.target_index).max()
             arguments["position_ids"] = batch.positions.minimum(furthest)[None]
         if self.has_scans:

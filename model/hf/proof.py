@@ -32,7 +32,9 @@ _LOGIT_TOLERANCE = 1e-3  # of the logits' standard deviation
 _GRADIENT_TOLERANCE = 5e-3  # of each gradient's norm
 _LORA = LoraArgs(rank=2, scaling=1.5)
 _HOST = Device(torch.device("cpu"), KernelTraits())
+_PREFIX = 11  # tokens, more than a shrunken window
 _PADDING = 5
+_FEWEST_BLOCKS = 4
 _DECODED = 2  # tokens, one at a time
 
 
@@ -43,7 +45,9 @@ class _Inexact(Exception):
 def _samples() -> list[np.ndarray]:
     """A tree that forks twice, once after a single token, and a sample apart from it."""
     tokens = np.random.default_rng(0).permutation(np.arange(3, 100))
-    trunk, twig, first, second, third, apart = np.split(tokens[:55], [11, 12, 24, 29, 36])
+    trunk, twig, first, second, third, apart = np.split(
+        tokens[:55], [_PREFIX, _PREFIX + 1, 24, 29, 36]
+    )
     return [np.r_[trunk, twig, first], np.r_[trunk, twig, second], np.r_[trunk, third], apart]
 
 
@@ -54,12 +58,13 @@ def _batch(samples: list[np.ndarray], share: bool) -> Batch:
 class _Trial:
     """One random copy, and what stock transformers makes of it."""
 
-    def __init__(self, settings: stock.Settings, seed: int) -> None:
+    def __init__(self, settings: stock.Settings, first_blocks: int | None, seed: int) -> None:
         self.settings = settings
+        self.first_blocks = first_blocks
         self.samples = _samples()
-        model = reference.random_model(settings, seed)
+        model = reference.random_model(settings, first_blocks, seed)
         self.observed = reference.observe(model, self.samples[0])
-        backbone = HfBackbone(settings, self.observed)
+        backbone = HfBackbone(settings, self.observed, first_blocks)
         self.has_experts = bool(backbone.stacks())
         self.weights = {}
         stock_weights = model.state_dict(keep_vars=True)
@@ -68,6 +73,7 @@ class _Trial:
             whole = form.to_ours(stock_weights[form.name]) if form else stock_weights[name]
             self.weights[name] = whole.detach().clone()
         self._run_stock(model, backbone)
+        self.is_causal = self._is_causal(model)
 
     def _run_stock(self, model: Any, backbone: HfBackbone) -> None:
         adapters = {}
@@ -95,15 +101,19 @@ class _Trial:
         self.spread = torch.cat(self.logits).std()
         self.gradients = {name: factor.grad for name, factor in adapters.items()}
 
-    @property
-    def is_causal(self) -> bool:
-        """Whether the logits of a shared prefix ignore what follows it."""
-        difference = (self.logits[0][:11] - self.logits[2][:11]).abs().max()
+    @torch.no_grad()
+    def _is_causal(self, model: Any) -> bool:
+        """Whether the logits of a prefix ignore what follows it."""
+        tokens = self.samples[0][:-1]
+        other = reference.logits_of(model, np.r_[tokens[:_PREFIX], tokens[_PREFIX:] + 1])
+        difference = (other - self.logits[0])[:_PREFIX].abs().max()
         return bool(difference <= _LOGIT_TOLERANCE * self.spread)
 
     @torch.no_grad()
     def _network(self, findings: Findings, static_shapes: bool = False) -> Network:
-        blueprint = Blueprint(HfBackbone(self.settings, findings), torch.float32, _LORA)
+        blueprint = Blueprint(
+            HfBackbone(self.settings, findings, self.first_blocks), torch.float32, _LORA
+        )
         network = blueprint.build(BuildOptions(static_shapes=static_shapes))
         network.to_empty(device=_HOST.place).fill_buffers()
         for name, tensor in network.state_dict().items():
@@ -176,7 +186,18 @@ class _Trial:
 def _described(error: Exception) -> str:
     if isinstance(error, _Inexact | stock.Unsupported):
         return str(error)
+    if "_Mask" in str(error):
+        return "its attention reads the mask"
     return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+
+
+def _first_trial(settings: stock.Settings) -> _Trial:
+    """Blocks that only repeat earlier ones are left out, unless the model counts on them."""
+    count = stock.blocks_for_every_kind(stock.language_model(settings, torch.float32))
+    try:
+        return _Trial(settings, max(count, _FEWEST_BLOCKS), seed=0)
+    except (IndexError, ValueError):
+        return _Trial(settings, None, seed=0)
 
 
 class _Examiner:
@@ -184,7 +205,7 @@ class _Examiner:
         failures = []
         for small in shrinking.shrunken(settings):
             try:
-                self.trials = [_Trial(small, seed=0)]
+                self.trials = [_first_trial(small)]
                 return
             except stock.Unsupported:
                 raise
@@ -206,7 +227,7 @@ class _Examiner:
         except Exception as error:  # the model's own code, given what it did not expect
             return _described(error)
         if len(self.trials) == 1:
-            self.trials.append(_Trial(first.settings, seed=1))
+            self.trials.append(_Trial(first.settings, first.first_blocks, seed=1))
         try:
             check(self.trials[1])
         except Exception as error:

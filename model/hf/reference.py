@@ -17,9 +17,9 @@ _MOST_PARAMETERS = 2 * 10**8
 
 
 @torch.no_grad()
-def random_model(settings: stock.Settings, seed: int) -> Any:
+def random_model(settings: stock.Settings, first_blocks: int | None, seed: int) -> Any:
     """Its weights are large enough for every branch to matter, and exact in bfloat16."""
-    model = stock.language_model(settings, torch.float32)
+    model = stock.language_model(settings, torch.float32, first_blocks=first_blocks)
     if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
         raise stock.Unsupported("its config has sizes that we don't know how to shrink")
     torch.manual_seed(seed)
@@ -35,8 +35,19 @@ def random_model(settings: stock.Settings, seed: int) -> Any:
             tensor.normal_(0, tensor.shape[-1] ** -0.5)
         else:
             tensor.add_(0.1 * torch.randn_like(tensor))
-        tensor.copy_(tensor.bfloat16())
+    for module in model.modules():
+        _soften_attention(module)
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.copy_(tensor.bfloat16())
     return model
+
+
+def _soften_attention(module: Any) -> None:
+    """Gemma 4 leaves its scores' scale to a norm. Sharp attention would multiply every rounding."""
+    gain = getattr(getattr(module, "q_norm", None), "weight", None)
+    if gain is not None and getattr(module, "scaling", None) == 1:
+        gain *= len(gain) ** -0.5
 
 
 def logits_of(model: Any, tokens: np.ndarray) -> Tensor:

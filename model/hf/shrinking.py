@@ -66,7 +66,7 @@ def _first_present(text: Settings, keys: tuple[str, ...]) -> int:
 
 class _Shrinker:
     def __init__(self, text: Settings, keeps_head_width: bool) -> None:
-        counts = set()
+        counts: set[int] = set()
         for section, key in _entries(text):
             if _HEADS.search(str(key)):
                 counts.update(number for number in _numbers(section[key]) if number > 1)
@@ -149,6 +149,9 @@ def _shrunken(settings: Settings, keeps_head_width: bool) -> Settings:
         for key in small.keys() & text.keys() - {"model_type", "architectures"}:
             if small[key] == real[key]:
                 small[key] = text[key]
+        for section, key in _entries(small):  # a tower's output has the language model's width
+            if "out" in str(key) and section[key] == shrinker.real_hidden:
+                section[key] = shrinker.hidden
         for key in small:
             if key.endswith(("token_id", "token_index")) and key not in text:
                 small[key] = shrinker.value(key, small[key])

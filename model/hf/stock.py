@@ -63,11 +63,18 @@ def whole_model(settings: Settings, dtype: torch.dtype, attention: str = "eager"
     return model.eval()
 
 
-def language_model(settings: Settings, dtype: torch.dtype, attention: str = "eager") -> Any:
+def language_model(
+    settings: Settings,
+    dtype: torch.dtype,
+    attention: str = "eager",
+    first_blocks: int | None = None,
+) -> Any:
     """The whole model, less the parts that text never reaches."""
     model = whole_model(settings, dtype, attention)
     if is_wrapper(settings):
         _remove_towers(model)
+    if first_blocks:
+        _keep_first_blocks(model, first_blocks)
     return model
 
 
@@ -118,6 +125,34 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
         for number, block in enumerate(members):
             blocks[f"{name}.{number}"] = block
     return blocks
+
+
+def _keep_first_blocks(model: nn.Module, count: int) -> None:
+    lists = block_lists(model)
+    for name in reversed(list(blocks_of(model))[count:]):
+        members, _, number = name.rpartition(".")
+        del lists[members][int(number)]
+
+
+def blocks_for_every_kind(model: Any) -> int:
+    """How many blocks, from the first, it takes to have one of each kind."""
+    blocks = list(blocks_of(model).values())
+    lists = [
+        value
+        for value in vars(model.config.get_text_config()).values()
+        if isinstance(value, list | tuple) and len(value) == len(blocks)
+    ]
+    first_of_kind: dict[str, int] = {}
+    for layer, block in enumerate(blocks):
+        traits: list[object] = [values[layer] for values in lists]
+        traits += [parameter.shape for parameter in block.parameters()]
+        for module in block.modules():
+            for name, value in vars(module).items():
+                is_number_of_layer = name.endswith(("idx", "index", "_id", "layer_number"))
+                if isinstance(value, int | float | str | None) and not is_number_of_layer:
+                    traits.append(value)
+        first_of_kind.setdefault(repr(traits), layer)
+    return max(first_of_kind.values(), default=0) + 1
 
 
 def derived_buffers(model: Any) -> dict[str, Tensor]:

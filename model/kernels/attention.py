@@ -27,7 +27,7 @@ class Attend(Protocol):
         softcap: float | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """`sinks` has a score for each head, which takes its share of the softmax and adds nothing."""
+        """Each head's sink is a score that takes a share of the softmax, and adds nothing."""
 
 
 class Attention(Protocol):

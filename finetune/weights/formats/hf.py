@@ -33,6 +33,8 @@ def write_model(
     files = base.files
     dtype = str(base.dtype_of(tensors)).removeprefix("torch.")
     config = unquantized_config(config) | {"dtype": dtype, "torch_dtype": dtype}
+    if "dtype" in (config.get("text_config") or {}):
+        config["text_config"] = config["text_config"] | {"dtype": dtype}
     if files.format == "hf" and not mistral_tokenizer_file(files):
         copy_tokenizer(files, folder, info.chat_template)
     else:
@@ -41,9 +43,8 @@ def write_model(
         config["bos_token_id"] = tokenizer.bos_token_id
         config["eos_token_id"] = tokenizer.eos_token_id
     write_json(folder / "config.json", config)
-    for name in ("preprocessor_config.json", "processor_config.json"):
-        if (files.folder / name).exists():
-            shutil.copyfile(files.folder / name, folder / name)
+    for path in files.folder.glob("*processor_config.json"):
+        shutil.copyfile(path, folder / path.name)
     generation = _generation_config(files, config, info.stop_token)
     write_json(folder / "generation_config.json", generation)
     (folder / "README.md").write_text(_model_card(files), encoding="utf-8")

@@ -14,6 +14,7 @@ from finetune.weights.layout import reorder_rope
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
+from finetune.weights.quantized.schemes import refuse_quantized_tensors, unquantized_config
 from finetune.weights.tensors import Tensors, open_tensors, write_safetensors
 from model.names import adapter_name, parse_adapter_name
 from model.native.projections import PROJECTIONS
@@ -45,7 +46,9 @@ def _our_name(theirs: str) -> str:
 def params_for(base: NativeModel) -> dict[str, object]:
     if base.files.format == "hf":
         return params_of(base.args)
-    params = {name: value for name, value in base.config.items() if name != "lora"}
+    params = {
+        name: value for name, value in unquantized_config(base.config).items() if name != "lora"
+    }
     return params | {"rope_theta": base.args.rope.theta, "vocab_size": base.args.vocab_size}
 
 
@@ -128,6 +131,7 @@ def check_rope(path: Path, base: NativeModel) -> None:
 def read_adapter(path: Path, head_dim: int | None) -> Trained:
     """Without `head_dim`, q and k rows stay in the file's order."""
     tensors = {_our_name(name): lazy for name, lazy in open_tensors(path).items()}
+    refuse_quantized_tensors(tensors, str(path))
     if not Trained(tensors, AdapterInfo()).adapted:
         raise UserError(f"{path} holds no LoRA tensors. Give a checkpoint's {ADAPTER_FILE}.")
     info = read_info(path)

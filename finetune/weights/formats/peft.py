@@ -1,6 +1,7 @@
 """PEFT adapter folders, in and out."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from torch import Tensor
 from finetune.errors import UserError, brief
 from finetune.files import read_json, write_json
 from finetune.weights.base import BaseModel
+from finetune.weights.formats import peft_experts
 from finetune.weights.formats.metadata import as_metadata, read_info
 from finetune.weights.merge import AdapterInfo, Trained
+from finetune.weights.quantized.schemes import refuse_quantized_tensors
 from finetune.weights.tensors import Lazy, Tensors, concatenated, open_tensors, write_safetensors
 from model.names import adapter_name, module_of, weight_name
 
@@ -24,7 +27,6 @@ _SUFFIXES = {"A": "lora_A.weight", "B": "lora_B.weight", "magnitude": "lora_magn
 _REFUSED_KEYS = (
     "rank_pattern",
     "alpha_pattern",
-    "fan_in_fan_out",
     "layer_replication",
     "alora_invocation_tokens",
 )
@@ -34,7 +36,15 @@ _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 def _modules(base: BaseModel) -> dict[str, list[str]]:
     """PEFT's name for each module that can have an adapter, with ours that it stands for."""
     ours = [module_of(name) for name, shape in base.backbone.shapes.items() if len(shape) == 2]
-    return base.adapter_layout.groups(ours)
+    stacked = {projection for stack in base.stacks.values() for projection in stack}
+    return base.adapter_layout.groups([module for module in ours if module not in stacked])
+
+
+def _expert_wrappers(base: BaseModel, is_adapted: Callable[[str], bool]) -> dict[str, str]:
+    wrappers: dict[str, str] = {}
+    for module, stack in base.stacks.items():
+        wrappers |= peft_experts.wrappers(module, list(filter(is_adapted, stack)))
+    return wrappers
 
 
 # Writing
@@ -54,6 +64,12 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
     config = _config(base, trained, adapters, whole)
     if ties_tables:
         config["ensure_weight_tying"] = True
+    wrappers = _expert_wrappers(base, lambda module: bool(trained.adapter(module)))
+    if wrappers:
+        # PEFT refuses dropout there, which only matters to further training.
+        config |= {"target_parameters": list(wrappers), "lora_dropout": 0.0}
+    for module, wrapper in wrappers.items():
+        adapters[wrapper] = peft_experts.to_peft(trained.adapter(module))
     write_json(folder / CONFIG_FILE, config)
 
     tensors = {}
@@ -127,7 +143,7 @@ def _config(
 ) -> dict[str, Any]:
     scaling = trained.info.scaling
     assert scaling
-    rank = trained.adapter(trained.adapted[0])["A"].shape[0]
+    rank = trained.adapter(trained.adapted[0])["B"].shape[1]
     targets = set()
     other_ranks = {}
     for module, adapter in adapters.items():
@@ -146,7 +162,8 @@ def _config(
         "alpha_pattern": {target: _alpha(scaling, size) for target, size in other_ranks.items()},
         "lora_dropout": trained.info.dropout,
         "use_dora": any("magnitude" in adapter for adapter in adapters.values()),
-        "target_modules": _target_modules(base, sorted(targets)),
+        "target_modules": _target_modules(base, sorted(targets), list(adapters)),
+        "fan_in_fan_out": any(weight_name(module) in base.transposed for module in adapters),
         "modules_to_save": sorted({_saved_module(base, name) for name in whole}) or None,
         "bias": "none",
         "inference_mode": True,
@@ -161,7 +178,10 @@ def _alpha(scaling: float, rank: int) -> float:
     return alpha
 
 
-def _target_modules(base: BaseModel, targets: list[str]) -> list[str] | str:
+def _target_modules(base: BaseModel, targets: list[str], modules: list[str]) -> list[str] | str:
+    if base.backbone_name == "transformers":
+        # A bare name could also match a tower's, or be taken by PEFT for that of fused experts.
+        return modules
     if base.wrapped:  # a bare q_proj would also match the vision tower's
         return rf".*language_model.*\.({'|'.join(targets)})"
     return targets
@@ -205,9 +225,11 @@ def info_of(folder: Path) -> AdapterInfo:
 def read_adapter(folder: Path, base: BaseModel) -> Trained:
     in_file = open_tensors(folder / ADAPTER_FILE)
     unclaimed = {name.removeprefix(_PREFIX): lazy for name, lazy in in_file.items()}
+    refuse_quantized_tensors(in_file, str(folder))
     layout = base.adapter_layout
     tensors = _claim_adapters(base, unclaimed)
-    for name in base.tensors:
+    tensors |= _claim_experts(base, unclaimed, targeted_parameters(folder))
+    for name in base.tensors.keys() - base.transposed:
         if layout.name(name) in unclaimed:
             tensors[name] = unclaimed.pop(layout.name(name))
     if base.tied:
@@ -238,6 +260,26 @@ def _claim_adapters(base: BaseModel, unclaimed: Tensors) -> Tensors:
             for module in ours:
                 own = base.adapter_layout.split(lazy, module) if is_split else lazy
                 tensors[adapter_name(module, part)] = own
+    return tensors
+
+
+def targeted_parameters(folder: Path) -> list[str]:
+    return read_json(folder / CONFIG_FILE).get("target_parameters") or []
+
+
+def _claim_experts(base: BaseModel, unclaimed: Tensors, targets: list[str]) -> Tensors:
+    def is_adapted(module: str) -> bool:
+        return any(f".{module}".endswith(f".{target}") for target in targets)
+
+    tensors = {}
+    for module, wrapper in _expert_wrappers(base, is_adapted).items():
+        a = unclaimed.pop(f"{wrapper}.{_SUFFIXES['A']}", None)
+        b = unclaimed.pop(f"{wrapper}.{_SUFFIXES['B']}", None)
+        if a:
+            tensors[adapter_name(module, "A")] = a
+        if b:
+            experts = base.backbone.expert_counts[module]
+            tensors[adapter_name(module, "B")] = peft_experts.b_from_peft(b, experts)
     return tensors
 
 

@@ -1,0 +1,141 @@
+"""A checkpoint's tensors as transformers holds them in memory, and back, a few at a time.
+
+The rules are transformers' own: they rename tensors, and fuse a file's separate experts.
+"""
+
+import copy
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import WeightConverter
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from finetune.weights.tensors import Lazy, Tensors
+
+_MASKS_AND_FREQUENCIES = r"rotary_emb\.inv_freq|position_ids$|attn\.(masked_)?bias$"
+
+
+def _as_meta(lazy: Lazy) -> Tensor:
+    return torch.empty(lazy.shape, dtype=lazy.dtype, device="meta")
+
+
+def _as_loaded(lazy: Lazy) -> Tensor:
+    return lazy.load()
+
+
+class _Products:
+    """Tensors that are made together. Each is kept only until it is asked for."""
+
+    def __init__(self, make: Callable[[Callable[[Lazy], Tensor]], dict[str, Tensor]]) -> None:
+        self.make = make
+        self.waiting: dict[str, Tensor] = {}
+
+    def lazies(self) -> Tensors:
+        made = self.make(_as_meta)
+        return {
+            name: Lazy(tuple(tensor.shape), tensor.dtype, partial(self._take, name))
+            for name, tensor in made.items()
+        }
+
+    def _take(self, name: str) -> Tensor:
+        if name not in self.waiting:
+            self.waiting = self.make(_as_loaded)
+        return self.waiting.pop(name)
+
+
+@dataclass(frozen=True)
+class _Group:
+    in_file: list[str]
+    in_memory: list[str]
+    is_converted: bool  # and not only renamed
+
+
+class Conversion:
+    def __init__(self, model: Any, found: Tensors) -> None:
+        """`model` is whole, and on the meta device. `found` has the files' tensors."""
+        self.model = model
+        self.found = found
+        self.tensors: Tensors = {}  # by their names in memory
+        self.groups: list[_Group] = []
+        rules = get_model_conversion_mapping(model)
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        renamings = [rule for rule in rules if rule not in converters]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        wanted = model.state_dict()
+        prefix = model.base_model_prefix
+
+        sources: dict[str, dict[str, str]] = {}  # by first target: each source, with its pattern
+        for key in sorted(found, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
+            if name not in wanted and key in wanted:
+                name = key
+                pattern = None
+            if name in wanted and pattern:
+                sources.setdefault(name, {})[key] = pattern
+            elif name in wanted:
+                self.tensors[name] = found[key]
+                self.groups.append(_Group([key], [name], is_converted=False))
+        for name, patterns in sources.items():
+            rule = by_pattern[next(iter(patterns.values()))]
+            try:
+                made = _Products(partial(self._convert, rule, name, patterns)).lazies()
+            except (RuntimeError, ValueError, KeyError):
+                continue  # its parts don't fit together, so it is reported as missing
+            self.tensors |= made
+            self.groups.append(_Group(list(patterns), list(made), is_converted=True))
+        model._weight_conversions = [rule for rule in rules if rule.was_used()]
+
+    def _convert(
+        self, rule: Any, name: str, patterns: dict[str, str], read: Callable[[Lazy], Tensor]
+    ) -> dict[str, Tensor]:
+        rule = copy.deepcopy(rule)
+        for key, pattern in patterns.items():
+            rule.add_tensor(name, key, pattern, partial(read, self.found[key]))
+        made = rule.convert(name, model=self.model, config=self.model.config)
+        return {name: own[0] if isinstance(own, list) else own for name, own in made.items()}
+
+    def unused(self) -> list[str]:
+        """In the files, but neither in the model nor among what it is known to pass over."""
+        used = {key for group in self.groups for key in group.in_file}
+        known = [_MASKS_AND_FREQUENCIES, *(self.model._keys_to_ignore_on_load_unexpected or ())]
+        is_known = re.compile("|".join(f"({pattern})" for pattern in known)).search
+        return [key for key in self.found if key not in used and not is_known(key)]
+
+    def apart_from(self, names: set[str]) -> Tensors:
+        """The files' tensors that go into none of these."""
+        taken = set()
+        for group in self.groups:
+            if names.intersection(group.in_memory):
+                taken.update(group.in_file)
+        return {key: lazy for key, lazy in self.found.items() if key not in taken}
+
+    def to_file(self, tensors: Tensors) -> Tensors:
+        """As the base's files have them, which is what other programs can read."""
+        left = dict(tensors)
+        in_file: Tensors = {}
+        for group in self.groups:
+            if not all(name in left for name in group.in_memory):
+                continue
+            own = {name: left.pop(name) for name in group.in_memory}
+            if not group.is_converted:
+                in_file[group.in_file[0]] = own[group.in_memory[0]]
+                continue
+            reverted = _Products(partial(self._revert, own)).lazies()
+            # Where the rules don't lead back, transformers reads its own names just as well.
+            in_file |= reverted if reverted.keys() == set(group.in_file) else own
+        return in_file | left
+
+    def _revert(self, tensors: Tensors, read: Callable[[Lazy], Tensor]) -> dict[str, Tensor]:
+        return revert_weight_conversion(
+            self.model, {name: read(lazy) for name, lazy in tensors.items()}
+        )

@@ -1,0 +1,178 @@
+"""A model that runs on transformers' own modules, in Hugging Face's files."""
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+
+from finetune.errors import UserError, brief, log
+from finetune.files import read_json
+from finetune.hub import ModelFiles
+from finetune.weights.base import BaseModel, Shapes, Stored
+from finetune.weights.config_json import modernised
+from finetune.weights.conversions import Conversion
+from finetune.weights.layout import FileLayout
+from finetune.weights.proofs import findings_for
+from finetune.weights.quantized.schemes import refuse_other_schemes, unquantized_config
+from finetune.weights.tensors import Lazy, Tensors
+from model.hf import shrinking, stock
+from model.hf.backbone import HfBackbone
+from model.hf.conversion import loaded_dtypes
+from model.hf.layers import Form
+
+_OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel", "Retrieval")
+_NOT_OF_THE_ARCHITECTURE = ("_name_or_path", "transformers_version", "auto_map")
+
+
+def _reshaped(lazy: Lazy, change: Any) -> Lazy:
+    shape = change(torch.empty(lazy.shape, device="meta")).shape
+    return lazy.map(change, tuple(shape))
+
+
+@dataclass(frozen=True)
+class _Layout(FileLayout):
+    forms: dict[str, Form]
+    conversion: Conversion
+
+    def to_file(self, tensors: Tensors) -> Tensors:
+        in_memory = {}
+        for name, lazy in tensors.items():
+            if form := self.forms.get(name):
+                in_memory[form.name] = _reshaped(lazy, form.to_stock)
+            else:
+                in_memory[name] = lazy
+        return self.conversion.to_file(in_memory)
+
+
+def _settings(files: ModelFiles, raw: dict[str, Any]) -> stock.Settings:
+    """The config as transformers reads it, with every default filled in."""
+    kind = raw.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise UserError(
+            f"{files.config}: architecture {brief(kind)} is not in transformers "
+            f"{transformers.__version__}, and a model's own code is never run. "
+            "Run `pip install --upgrade transformers`, or use another model."
+        )
+    try:
+        with stock.quietly():
+            config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+    except Exception as error:
+        raise UserError(
+            f"{files.config} is not a valid config ({brief(error)}). Get the file again."
+        ) from error
+    settings = unquantized_config(config.to_dict())
+    for key in _NOT_OF_THE_ARCHITECTURE:
+        settings.pop(key, None)
+    classes = [str(name) for name in raw.get("architectures") or [kind]]
+    has_other_task = any(name.endswith(_OTHER_TASKS) for name in classes)
+    if has_other_task or config.is_encoder_decoder or not stock.class_name(settings):
+        raise UserError(
+            f"{files.config}: {brief(classes[0])} is not a causal language model. Use one that is."
+        )
+    return settings
+
+
+class TransformersModel(BaseModel):
+    backbone: HfBackbone
+    backbone_name = "transformers"
+
+    def __init__(self, files: ModelFiles) -> None:
+        if files.format != "hf":
+            raise UserError(
+                f"backbone: transformers needs Hugging Face's files, and {files.name} has "
+                "Mistral's. Remove that key, or convert it with `finetune export --format hf`."
+            )
+        self.config = modernised(read_json(files.config))
+        refuse_other_schemes(self.config, files.config)
+        self.settings = _settings(files, self.config)
+        try:
+            backbone = HfBackbone(self.settings, findings_for(self.settings))
+        except stock.Unsupported as error:
+            raise UserError(
+                f"{files.config}: architecture {self.settings['model_type']} can't be trained "
+                f"here, since {error}. Use another model."
+            ) from error
+        except (ValueError, TypeError, RuntimeError, ArithmeticError) as error:
+            raise UserError(
+                f"transformers can't build a model from {files.config} ({brief(error)}). "
+                "Get the file again."
+            ) from error
+        super().__init__(files, backbone)
+        self.head = backbone.head_name
+        self.wrapped = stock.is_wrapper(self.settings)
+
+    @property
+    def stock_class(self) -> str:
+        return str(stock.class_name(self.settings))
+
+    @property
+    def stacks(self) -> dict[str, list[str]]:
+        return self.backbone.stacks()
+
+    @property
+    def transposed(self) -> set[str]:
+        return {
+            name
+            for name, form in self.backbone.forms.items()
+            if form.transposed and not form.experts
+        }
+
+    @cached_property
+    def _whole_model(self) -> Any:
+        return stock.whole_model(self.settings, torch.bfloat16)
+
+    @cached_property
+    def never_narrowed(self) -> frozenset[str]:
+        dtypes = loaded_dtypes(self._whole_model, torch.bfloat16)
+        return frozenset(name for name, dtype in dtypes.items() if dtype != torch.bfloat16)
+
+    @cached_property
+    def tower_parameters(self) -> int:
+        every = sum(parameter.numel() for parameter in self._whole_model.parameters())
+        return every - self.backbone.parameter_count
+
+    @cached_property
+    def stored(self) -> Stored:
+        conversion = Conversion(self._whole_model, self.read_files())
+        found = dict(conversion.tensors)
+        self.drop_tied_head(found, self.embedding, self.head)
+        forms = self.backbone.forms
+        in_memory = {
+            name: forms[name].name if name in forms else name for name in self.backbone.shapes
+        }
+        wanted = self._whole_model.state_dict()
+        expected = {name: tuple(wanted[name].shape) for name in in_memory.values()}
+        self.require_shapes({name: found[name] for name in expected if name in found}, expected)
+        if unused := conversion.unused():
+            log.warning(
+                f"{self.files.name} holds {len(unused):,} tensor(s) that its config.json has no "
+                f"place for, such as {brief(unused[0])}. They are not used, and exports keep them."
+            )
+
+        tensors = {}
+        for name, theirs in in_memory.items():
+            tensors[name] = found[theirs]
+            if name in forms:
+                tensors[name] = _reshaped(found[theirs], forms[name].to_ours)
+        carried = conversion.apart_from({*in_memory.values(), self.head})
+        return Stored(tensors, _Layout(forms, conversion), carried)
+
+    def fingerprinted(self) -> list[Lazy]:
+        """As the files have them: a fused tensor would have to be read whole."""
+        carried = self.stored.vision
+        return [lazy for name, lazy in sorted(self.open_files().items()) if name not in carried]
+
+    def with_vocabulary(self, size: int) -> tuple[dict[str, Any], Shapes]:
+        config = copy.deepcopy(self.config)
+        settings = copy.deepcopy(self.settings)
+        text = shrinking.text_settings(settings)
+        for key, value in text.items():
+            if "vocab_size" in key and (
+                value == self.backbone.vocab_size or "unpadded" in key and value
+            ):
+                text[key] = size
+                config.get("text_config", config)[key] = size
+        return config, HfBackbone(settings, self.backbone.findings).shapes
