@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 XLA := .venv-xla
 LLAMA := .tools/llama
+BNB := .tools/bitsandbytes
 # Set NEURON_PYTHON to the interpreter that has AWS's packages and this project.
 NEURON_PYTHON ?= python
 # Compiling modules as they are first imported saves minutes over compiling every installed file.
@@ -28,6 +29,10 @@ $(XLA)/.installed: pyproject.toml constraints.txt
 $(LLAMA):
 	if command -v micromamba; then micromamba create --yes --quiet --prefix ./$@ --channel conda-forge 'llama.cpp=*=cpu*'; fi
 
+# Off the path, since PEFT would import it, and its import fetches a kernel from the hub.
+$(BNB): | install
+	$(BIN)/$(INSTALL) --no-deps --target $@ bitsandbytes==0.51.0
+
 demo: install
 	rm -rf runs/demo
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m finetune.train example_configs/quickstart.yaml --device cpu
@@ -41,10 +46,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint $(LLAMA)
+test: lint $(LLAMA) $(BNB)
 	$(BIN)/pytest -n 2 --dist loadfile -q
 
-test-slow: install $(LLAMA)
+test-slow: install $(LLAMA) $(BNB)
 	$(BIN)/pytest -n 2 --dist loadfile -q -m 'slow and not xla'
 
 # torch-xla needs libpython as a shared library.

@@ -99,7 +99,7 @@ def _random(size: tuple[int, ...]) -> Tensor:
     return (torch.randn(size) * _SPREAD + _mean_weight(len(size))).bfloat16()
 
 
-def _write_byte_tokenizer(folder: Path) -> None:
+def write_byte_tokenizer(folder: Path) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -113,7 +113,7 @@ def _write_byte_tokenizer(folder: Path) -> None:
 
 def write_random_model(folder: Path, config: dict[str, Any]) -> None:
     """In bf16, with a tokenizer that has a token for each byte."""
-    _write_byte_tokenizer(folder)
+    write_byte_tokenizer(folder)
     write_json(folder / "config.json", config)
     family, args = read_hf_config(config, folder)
     tensors = {}

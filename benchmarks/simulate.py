@@ -66,7 +66,14 @@ class _CausalAttention(ForestAttention):
     """One sample a pack, through a kernel that keeps what FlexAttention keeps."""
 
     def plan(self, window: int | None) -> Attend:
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None, sinks: Tensor | None = None) -> Tensor:
+        def attend(
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            scale: float,
+            softcap: float | None,
+            sinks: Tensor | None = None,
+        ) -> Tensor:
             q = heads_first(q)
             k = heads_first(k)
             v = heads_first(v)

@@ -3,14 +3,19 @@
 import json
 import re
 import shutil
-from functools import partial
+import sys
+from functools import cache, partial
 from types import SimpleNamespace
 
+import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from tests.support.launch import ROOT
 
 RAGGED = (24, 40)  # divides no tiny size, though the number of its blocks often does
 _KEPT_WHOLE = re.compile(r"embed|vision|visual|router|\.gate\.weight|_gate\.weight")
@@ -109,16 +114,27 @@ def _mxfp4(name, weight):
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}, twin
 
 
-def _bnb(name, weight, kind, double, storage):
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+@cache
+def bitsandbytes():
+    """Imported without `kernels`, through which it would fetch code from the hub and run it."""
+    sys.path.append(str(ROOT / ".tools" / "bitsandbytes"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "kernels", None)
+        library = pytest.importorskip("bitsandbytes", reason="make .tools/bitsandbytes")
+    transformers.utils.is_bitsandbytes_available.cache_clear()
+    return library.functional
 
+
+def _bnb(name, weight, kind, double, storage):
     if not is_projection(name, weight):
         return None
-    codes, state = quantize_4bit(
+    codes, state = bitsandbytes().quantize_4bit(
         weight, quant_type=kind, compress_statistics=double, quant_storage=getattr(torch, storage)
     )
     stored = {f"{name}.{key}": value for key, value in state.as_dict(packed=True).items()}
-    return {name: codes} | stored, dequantize_4bit(codes, state).reshape(weight.shape)
+    return {name: codes} | stored, bitsandbytes().dequantize_4bit(codes, state).reshape(
+        weight.shape
+    )
 
 
 def _fp8_config(block, **more):

@@ -28,6 +28,7 @@ from tests.support import tiny
 from tests.support.launch import assert_same_tensors, execute, metric, run
 from tests.support.quantized import (
     FORMATS,
+    bitsandbytes,
     compressed_config,
     fp8_codes,
     quantize_tensors,
@@ -144,8 +145,7 @@ def test_fp4_experts_read_as_transformers_loads_them(tmp_path, kind):
 
 
 def test_gpt2_saved_by_transformers_in_4_bits_is_transposed_back(tmp_path):
-    from bitsandbytes.functional import dequantize_4bit
-
+    dequantize_4bit = bitsandbytes().dequantize_4bit
     config = transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=50)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "source")
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
