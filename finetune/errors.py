@@ -4,9 +4,11 @@ import difflib
 import errno
 import importlib
 import logging
+import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 log = logging.getLogger("shardtune")
@@ -38,6 +40,37 @@ def explain(error: BaseException) -> str | None:
     if remedy:
         return printable(f"{error.strerror}. {remedy}")
     return None
+
+
+def os_error_behind(error: BaseException | None) -> OSError | None:
+    """torch.save and the libraries written in Rust hide a full disk behind errors of their own."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno:
+            return error
+        if in_rust := re.search(r"\(os error (\d+)\)", str(error)):
+            number = int(in_rust[1])
+            return OSError(number, os.strerror(number))
+        error = error.__context__
+    return None
+
+
+def cause_of(error: Exception) -> str:
+    """For a warning, which has a remedy of its own. It ends in a full stop."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename}: " if error.filename else ""
+        return f"{place}{error.strerror}."
+    return f"{type(error).__name__}: {brief(error)}."
+
+
+@contextmanager
+def warning_on_failure(consequence: str) -> Iterator[None]:
+    """For work that is worth less than the run which it would otherwise end."""
+    try:
+        yield
+    except Exception as error:
+        log.warning(f"{cause_of(error)} {consequence}")
 
 
 def need(module: str, feature: str, package: str) -> Any:

@@ -1,15 +1,19 @@
 """Writing that leaves either the whole result or nothing."""
 
+import errno
+import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from finetune.errors import UserError
+from finetune.errors import UserError, os_error_behind
 
 PARTIAL = ".partial"
 
@@ -52,37 +56,138 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def try_lock(descriptor: int, shared: bool = False) -> bool:
+    """False if someone else's lock is in the way. Closing the descriptor lets go."""
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES)  # any other: there are no locks here
+    return True
+
+
+def still_names(path: Path, opened: os.stat_result) -> bool:
+    """Whether `path` is what is held open, and not something that has taken its place."""
+    try:
+        return os.path.samestat(path.stat(), opened)
+    except OSError:
+        return False
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
 
 
-@contextmanager
-def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
-    """Yields a sibling to fill, and renames it to `path` once all of it is on disk."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+def _sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+def discard(path: Path) -> None:
+    """Renames it first, so that it is never half there under its own name."""
+    remove(path.rename(_partial_name(path)))
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Removes what killed writers of `path` left. A live one holds a lock on its own."""
+    pattern = re.compile(rf"\.{re.escape(path.name)}(\.[0-9a-f]{{8}})?{re.escape(PARTIAL)}")
+    with suppress(OSError):
+        for name in filter(pattern.fullmatch, os.listdir(path.parent)):
+            sibling = path.with_name(name)
+            with _opened(sibling) as descriptor:
+                is_abandoned = try_lock(descriptor)
+            if is_abandoned:
+                remove(sibling.rename(_partial_name(path)))
+
+
+def make_parents(path: Path) -> None:
+    """A partial folder that was removed is not made again: it would lack its earlier files."""
+    for parent in path.parents:
+        is_partial = parent.name.startswith(".") and parent.name.endswith(PARTIAL)
+        if is_partial and not parent.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    remove(partial)
-    if folder:
-        partial.mkdir()
+
+
+@contextmanager
+def scratch(path: Path, folder: bool = False) -> Iterator[Path]:
+    """Yields an empty sibling of `path` that is this writer's alone, and removes it afterwards."""
+    _remove_abandoned(path)
+    partial = _partial_name(path)
     try:
-        yield partial
         if folder:
-            for written in partial.rglob("*"):
-                _sync(written)
-        _sync(partial)
-        partial.replace(path)
-        _sync(path.parent)
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
+            partial.mkdir()
+        else:
+            partial.touch()
+        with _opened(partial) as descriptor:
+            try_lock(descriptor, shared=True)
+            yield partial
+    except Exception as error:
+        failure = os_error_behind(error)
+        if failure is None or isinstance(error, UserError):
+            raise
+        # A copy that fails names its source first.
+        name = str(failure.filename2 or failure.filename or path).replace(str(partial), str(path))
+        raise OSError(failure.errno, failure.strerror, name) from error
     finally:
-        if os.path.lexists(partial):
+        with suppress(OSError):  # it must not hide the error that led here
             remove(partial)
+
+
+def _rename_to_new(partial: Path, path: Path) -> None:
+    try:
+        os.link(partial, path)  # unlike a rename, it fails if the name is taken
+    except OSError:
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+        partial.replace(path)  # this disk has no hard links
+
+
+def publish(partial: Path, path: Path, new: bool = False) -> None:
+    """Gives `partial` the name `path`, once all of it is on disk."""
+    is_folder = partial.is_dir()
+    if is_folder:
+        for written in partial.rglob("*"):
+            _sync(written)
+    _sync(partial)
+    try:
+        if new and not is_folder:
+            _rename_to_new(partial, path)
+        else:
+            partial.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+            raise
+        raise UserError(
+            f"{path} was written by another command in the meantime, and is left as it is. "
+            "Choose a new path."
+        ) from error
+    _sync(path.parent)
+
+
+@contextmanager
+def atomic(path: Path, folder: bool = False, new: bool = False) -> Iterator[Path]:
+    """Yields a sibling to fill, and renames it to `path` once all of it is on disk.
+
+    Of two writers of a folder or of a `new` file, the first to finish wins, and the other is told.
+    Any other file replaces what is there.
+    """
+    path = path.resolve()
+    make_parents(path)
+    with scratch(path, folder) as partial, _opened(partial) as descriptor:
+        yield partial
+        if folder and not still_names(partial, os.fstat(descriptor)):
+            raise FileNotFoundError(errno.ENOENT, "It was removed while it was being written")
+        publish(partial, path, new)
 
 
 def require_new(path: Path, flag: str) -> None:
