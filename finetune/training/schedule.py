@@ -36,7 +36,10 @@ def _one_cycle(config: OptimConfig, step: int, steps: int) -> tuple[float, float
         progress = done / peak if peak else 1
         lr = _cosine(config.lr / _PEAK_OVER_FIRST, config.lr, progress)
         return lr, _cosine(_BETA1_AT_THE_ENDS, _BETA1_AT_THE_PEAK, progress)
-    progress = (done - peak) / (steps - 1 - peak)
+    end = steps - 1
+    if step == steps == 2:
+        end = steps  # the cycle ends at almost no rate, which would waste half of such a run
+    progress = (done - peak) / (end - peak)
     lr = _cosine(config.lr, config.lr / _PEAK_OVER_LAST, progress)
     return lr, _cosine(_BETA1_AT_THE_PEAK, _BETA1_AT_THE_ENDS, progress)
 

@@ -218,6 +218,21 @@ def test_schedules_decay_as_transformers_does(name):
     ] == pytest.approx([theirs(n) for n in range(10, 100)])
 
 
+@pytest.mark.parametrize("pct_start", [0, 0.05, 0.3, 0.5, 0.9])
+def test_a_run_of_two_steps_learns_in_its_second(pct_start):
+    assert schedule(OptimConfig(1.0, 0, pct_start), 2, 2)[0] > 0.2
+
+
+@pytest.mark.parametrize("steps", [3, 6, 100])
+def test_longer_runs_keep_pytorchs_cycle(steps):
+    optimizer = torch.optim.AdamW([torch.zeros(1)])
+    theirs = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, steps, pct_start=0.05)
+    for step in range(1, steps + 1):
+        assert schedule(OptimConfig(1.0), step, steps)[0] == pytest.approx(theirs.get_last_lr()[0])
+        optimizer.step()
+        theirs.step()
+
+
 def test_epochs_metrics_and_the_run_folder(zoo, tmp_path):
     run_dir = run(
         zoo.config(
