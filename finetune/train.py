@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _train(arguments: list[str], store: "Store | None") -> int:
     if not arguments or arguments[0].startswith("--"):
-        raise UserError("Give the config first: python -m finetune.train CONFIG [--key value ...]")
+        raise UserError("Give the config first: finetune train CONFIG [--key value ...]")
     config_file = Path(arguments[0])
     config = load_config(config_file, arguments[1:])
 

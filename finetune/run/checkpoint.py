@@ -1,11 +1,10 @@
 """Saves and restores a run. Rank 0 collects whole tensors, so the layout leaves no trace."""
 
 import math
-from collections import deque
+import shutil
+import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,49 +12,27 @@ from typing import Any
 from torch import Tensor
 
 from finetune.config.schema import Config
-from finetune.errors import UserError
-from finetune.files import atomic
+from finetune.errors import UserError, log
 from finetune.parallel.engine import Engine
 from finetune.parallel.loading import stream
 from finetune.parallel.optimizer import Optimizer
-from finetune.run.retention import prune
+from finetune.run.folder import set_aside
+from finetune.run.progress import Checkpoint, Progress
+from finetune.run.serving import saves_adapter
+from finetune.run.writer import CheckpointWriter
 from finetune.weights import state
 from finetune.weights.base import BaseModel
-from finetune.weights.export import write_in_base_format
-from finetune.weights.merge import AdapterInfo, Trained
-from finetune.weights.tensors import Lazy, Tensors, total_bytes
+from finetune.weights.merge import AdapterInfo
+from finetune.weights.tensors import Tensors, total_bytes
 from model.blueprint import Blueprint
 
 PART_BYTES = 2**30
-_ADAPTER_PARTS_IN_MEMORY = 8  # past these, training waits for the disk
 _STATE_BYTES = 12  # for each trained number: it and Adam's two moments, in fp32
-
-
-@dataclass(frozen=True)
-class Progress:
-    step: int
-    eval_loss: float | None
-    evaluation_owed: bool  # this step's evaluation is due, and has not been made
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    manifest: dict[str, Any]
-
-    @property
-    def progress(self) -> Progress:
-        manifest = self.manifest
-        return Progress(manifest["step"], manifest["eval_loss"], manifest["evaluation_owed"])
-
-
-def _saves_adapter(config: Config) -> bool:
-    return config.lora.enable and config.save_adapters
 
 
 def checkpoint_bytes(config: Config, blueprint: Blueprint, base: BaseModel) -> int:
     trained = sum(math.prod(shape) for shape in blueprint.trainable.values())
-    if _saves_adapter(config):
+    if saves_adapter(config):
         serving_files = trained * base.dtype.itemsize
     else:
         serving_files = total_bytes(base.tensors)
@@ -63,30 +40,30 @@ def checkpoint_bytes(config: Config, blueprint: Blueprint, base: BaseModel) -> i
 
 
 class Checkpointer:
-    """`base` is given on rank 0 only, which writes from a thread while training goes on."""
+    """Every rank has one, and makes the same calls. Only rank 0 has a `writer`."""
 
     def __init__(
         self,
         config: Config,
         engine: Engine,
         optimizer: Optimizer,
-        base: BaseModel | None,
+        writer: CheckpointWriter | None,
         info: AdapterInfo,
         run_id: str,
     ) -> None:
         self.config = config
-        self.run_dir = Path(config.run_dir)
         self.engine = engine
         self.optimizer = optimizer
-        self.base = base
+        self.writer = writer
         self.info = info
         self.run_id = run_id
         self.groups: dict[str, Mapping[str, Tensor]] = {"weights": engine.trainable}
         self.groups.update(optimizer.moments)
-        self._writer = ThreadPoolExecutor(1)
-        self._writes: deque[Future[None]] = deque()
+        self.saved_step = 0
+        self._timed_from = time.monotonic()
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        self.saved_step = checkpoint.progress.step
         for group in self.groups:
             saved = None
             if self.engine.runtime.rank == 0:
@@ -108,35 +85,107 @@ class Checkpointer:
         if name in self.groups[group]:  # or it is another stage's
             self.engine.put(name, whole, into=self.groups[group][name])
 
-    def wait(self, writes_left: int = 0) -> None:
-        """Raises what a write raised."""
-        while len(self._writes) > writes_left:
-            self._writes.popleft().result()
-        self.raise_if_failed()
+    def wants_to_save(self) -> bool:
+        """Only rank 0 ever does, so the caller must tell the others."""
+        if not self.writer or self.config.no_ckpt:
+            return False
+        if self.writer.has_lost_work():
+            return True
+        minutes = (time.monotonic() - self._timed_from) / 60
+        if not 0 < self.config.ckpt_minutes <= minutes:
+            return False
+        self._timed_from = time.monotonic()
+        return self._has_room_to_spare("the checkpoint that ckpt_minutes asks for")
+
+    def _has_room_to_spare(self, what: str) -> bool:
+        """The check before the run could not count these, and none may take the last one's room."""
+        assert self.writer
+        size = checkpoint_bytes(self.config, self.engine.blueprint, self.writer.serving.base)
+        run_dir = self.writer.folder.current()
+        if shutil.disk_usage(run_dir).free >= 2 * size:
+            return True
+        log.warning(
+            f"{run_dir}: {what} is left out, to keep room for the last step's. "
+            f"Each takes {size / 2**20:,.1f} MiB. Free some space."
+        )
+        return False
 
     def raise_if_failed(self) -> None:
-        while self._writes and self._writes[0].done():
-            self._writes.popleft().result()
+        if self.writer:
+            self.writer.raise_if_failed()
 
-    def save(self, progress: Progress) -> None:
-        """Every rank calls this. It returns once rank 0 has the tensors."""
-        self.wait()
+    def _wait(self) -> None:
+        if self.writer:
+            self.writer.wait()
         # The others wait for a slow disk here, and not inside a device's collective.
         self.engine.runtime.barrier()
-        if self.engine.runtime.rank != 0:
+
+    def save(self, progress: Progress, prune: bool = True) -> None:
+        """Returns once rank 0 has the tensors."""
+        if self.config.no_ckpt:
+            return
+        self._wait()
+        if self.writer:
+            # The evaluation may yet show that the older checkpoints are the good ones.
+            prune = prune and not progress.evaluation_owed
+            self.writer.write(self._parts(progress.step), self._manifest(progress), prune)
+        else:
             for _ in self._whole_tensors():
                 pass
+        self.saved_step = progress.step
+        self._timed_from = time.monotonic()
+
+    def evaluated(self, step: int, loss: float | None) -> None:
+        """Notes the loss in that step's checkpoint. A new best gets one if it has none."""
+        if step == 0 or self.config.no_ckpt:
             return
-        with ExitStack() as stack:
-            path = state.checkpoint_path(self.run_dir, progress.step)
-            folder = stack.enter_context(atomic(path, folder=True))
-            adapters = self._write_state(folder, progress.step)
-            manifest = self._manifest(progress)
-            # The last write takes over the parts' errors, and the duty to commit the folder.
-            parts = list(self._writes)
-            self._writes.clear()
-            finish = partial(self._finish, stack.pop_all(), parts, folder, adapters, manifest)
-            self._writes.append(self._writer.submit(finish))
+        if step == self.saved_step:
+            if self.writer:
+                self.writer.record_evaluation(step, loss)
+            return
+        is_best = self.writer is not None and loss is not None and loss < self.writer.best_loss
+        saves = is_best and self._has_room_to_spare(f"the checkpoint of step {step}, a new best,")
+        if self.engine.runtime.max_over_ranks(saves):
+            self.save(Progress(step, loss, evaluation_owed=False))
+
+    def finish(self, progress: Progress) -> None:
+        """Returns once `progress`, which was saved last, is on disk."""
+        if self.config.no_ckpt or self._ends_on_disk():
+            return
+        self.save(progress)
+        if not self._ends_on_disk():
+            raise UserError(
+                f"Step {progress.step} was removed twice while it was being saved. "
+                f"Stop whatever removes files from {self.config.run_dir}, and run the same command."
+            )
+
+    def _ends_on_disk(self) -> bool:
+        self._wait()
+        is_lost = self.writer is not None and self.writer.has_lost_work()
+        return not self.engine.runtime.max_over_ranks(is_lost)
+
+    def step_diverged(self, step: int) -> Path | None:
+        """Saves the step before it, and prunes nothing. Returns the newest checkpoint."""
+        last_good = Progress(step - 1, eval_loss=None, evaluation_owed=False)
+        if last_good.step > self.saved_step:
+            self.save(last_good, prune=False)
+        if last_good.step > 0:
+            self.finish(last_good)
+        return self.engine.runtime.from_rank0(partial(self._note_divergence, step))
+
+    def evaluation_diverged(self, step: int) -> Path | None:
+        """Those weights are neither resumed nor exported. Returns the newest checkpoint."""
+        self._wait()
+        if self.writer and 0 < step == self.saved_step and not self.config.no_ckpt:
+            path = state.checkpoint_path(self.writer.folder.current(), step)
+            if path.exists():
+                log.warning(f"Step {step} is set aside as {set_aside(path, 'diverged')}")
+        return self.engine.runtime.from_rank0(partial(self._note_divergence, step))
+
+    def _note_divergence(self, step: int) -> Path | None:
+        assert self.writer
+        self.writer.folder.note_divergence(step)
+        return next(iter(state.checkpoints(self.writer.folder.path).values()), None)
 
     def _whole_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """Each with its group and name, on rank 0. The other ranks only send their parts."""
@@ -146,33 +195,24 @@ class Checkpointer:
                 if whole is not None:
                     yield group, name, whole
 
-    def _write_state(self, folder: Path, step: int) -> Tensors:
-        """Hands it to the writer in parts. Returns the adapters, which are small enough to keep."""
-        adapters = {}
+    def _parts(self, step: int) -> Iterator[dict[str, Tensor]]:
         part: dict[str, Tensor] = {}
         part_bytes = 0
-        number = 0
         for group, name, whole in self._whole_tensors():
             if not whole.isfinite().all():
+                self._note_divergence(step)
                 raise UserError(
-                    f"Step {step} made {name} non-finite, so nothing is saved. Lower optim.lr."
+                    f"Step {step} made {name} non-finite, so it is not saved. "
+                    "Lower optim.lr, and run the same command."
                 )
-            if group == "weights" and self.config.lora.enable:
-                adapters[name] = Lazy.of(whole)
             part[f"{group}/{name}"] = whole
             part_bytes += whole.nbytes
             if part_bytes >= PART_BYTES:
-                self._write_part(folder, number, part)
+                yield part
                 part = {}
                 part_bytes = 0
-                number += 1
         if part:
-            self._write_part(folder, number, part)
-        return adapters
-
-    def _write_part(self, folder: Path, number: int, part: dict[str, Tensor]) -> None:
-        self.wait(writes_left=_ADAPTER_PARTS_IN_MEMORY if self.config.lora.enable else 1)
-        self._writes.append(self._writer.submit(state.write_part, folder, number, part))
+            yield part
 
     def _manifest(self, progress: Progress) -> dict[str, Any]:
         return {
@@ -185,21 +225,3 @@ class Checkpointer:
             "optimizer": self.optimizer.counters(),
             "recipe": asdict(self.info),
         }
-
-    def _finish(
-        self,
-        commit: ExitStack,
-        parts: list[Future[None]],
-        folder: Path,
-        adapters: Tensors,
-        manifest: dict[str, Any],
-    ) -> None:
-        assert self.base
-        with commit:
-            for part in parts:
-                part.result()
-            trained = Trained(adapters or state.read_tensors(folder, "weights"), self.info)
-            write_in_base_format(folder, self.base, trained, _saves_adapter(self.config))
-            state.write_manifest(folder, manifest)
-        if self.config.num_ckpt_keep:
-            prune(self.run_dir, self.run_id, self.config.num_ckpt_keep)

@@ -1,7 +1,5 @@
 """Decides whether a run folder is new, ours to resume, or not ours to touch. Rank 0 only."""
 
-import errno
-import fcntl
 import os
 import tempfile
 import uuid
@@ -11,20 +9,34 @@ from typing import IO, Any
 
 import yaml
 
+from finetune.config.data_schema import DataConfig
 from finetune.config.schema import Config
 from finetune.config.secrets import public_dict
-from finetune.errors import UserError
-from finetune.files import PARTIAL, read_json, remove, write_json, write_text
-from finetune.run import metrics
-from finetune.run.checkpoint import Checkpoint
+from finetune.errors import UserError, log, warning_on_failure
+from finetune.files import (
+    PARTIAL,
+    cache_root,
+    read_json,
+    remove,
+    still_names,
+    try_lock,
+    write_json,
+    write_text,
+)
+from finetune.run import changes, metrics
+from finetune.run.progress import Checkpoint
 from finetune.weights import state
+from finetune.weights.state import RUN_FILE
 
-RUN_FILE = "run.json"
+_LOCK_FILE = ".lock"
 _OUTPUTS = ("checkpoints", *metrics.FILES.values(), "args.yaml", "report.html", "tb")
 
 
 def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dict[str, Any]:
-    """Those that change what is learned. Layout, precision, logging and saving may change."""
+    """Those that change what is learned. Layout, precision, logging and saving may change.
+
+    List a new key even where it has its default, which is what earlier runs are taken to have.
+    """
     settings: dict[str, Any] = {
         "seq_len": config.seq_len,
         "batch_size": config.batch_size,
@@ -51,6 +63,18 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
             "lora.train_embeddings": config.lora.train_embeddings,
         }
     return settings
+
+
+def _default_settings() -> dict[str, Any]:
+    config = Config(model_id_or_path="any", run_dir="any", data=DataConfig(data="any"))
+    return settings_that_matter(config, steps=1, packs_per_step=1)
+
+
+def set_aside(checkpoint: Path, why: str) -> Path:
+    """Under a name that is neither resumed nor pruned."""
+    return checkpoint.rename(
+        checkpoint.with_name(f"{checkpoint.name}.{why}-{uuid.uuid4().hex[:6]}")
+    )
 
 
 def _require_writable(path: Path) -> None:
@@ -81,19 +105,25 @@ class RunFolder:
             raise UserError(
                 f"run_dir: {self.path} holds {taken[0]}, but no run of ours. Choose another folder."
             )
-        self._lock = (self.path / ".lock").open("a")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):  # any other: there are no locks here
-                raise UserError(
-                    f"run_dir: a live run is using {self.path}. Stop it, or choose another folder."
-                ) from None
+        if not self._take_lock(self.path):
+            raise UserError(
+                f"run_dir: a live run is using {self.path}. Stop it, or choose another folder."
+            )
         if is_run:
             self.saved = read_json(self.path / RUN_FILE)
         version = self.saved.get("format_version", 0)
         if version > state.FORMAT_VERSION:
             raise UserError(f"{self.path} has format version {version}. Upgrade shardtune.")
+
+    def _take_lock(self, folder: Path) -> bool:
+        lock = (folder / _LOCK_FILE).open("a")
+        if not try_lock(lock.fileno()):
+            lock.close()
+            return False
+        self.close()
+        self._lock = lock
+        self._locked_file = os.fstat(lock.fileno())
+        return True
 
     @property
     def has_results(self) -> bool:
@@ -109,23 +139,16 @@ class RunFolder:
     def check(self, identity: dict[str, Any]) -> None:
         if not self.has_results:
             return
-        changes = ""
-        for key, old in self.saved.get("identity", {}).items():
-            if key in identity and identity[key] != old:
-                changes += f"\n  {key} was {old}, and is now {identity[key]}"
-        if changes:
-            raise UserError(
-                f"{self.path} holds a different run:{changes}\n"
-                "Undo that to resume it, or choose a new run_dir."
-            )
+        newest_step = max(state.checkpoints(self.path), default=0)
+        changes.check(self.path, self.saved, identity, _default_settings(), newest_step)
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """Sets damaged newer ones aside, since their steps will be saved again."""
-        found = next(state.whole_checkpoints(self.path), None)
+        found = next(state.whole_checkpoints(self.path, held=False), None)
         newest = Checkpoint(*found) if found else None
         for step, path in state.checkpoints(self.path).items():
             if newest is None or step > newest.progress.step:
-                path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:6]}"))
+                set_aside(path, "damaged")
         return newest
 
     def begin(
@@ -135,25 +158,92 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._claim()
             self.check(facts["identity"])  # another run may have been here in the meantime
-        for leftover in self.path.glob(f"checkpoints/.checkpoint_*{PARTIAL}"):
-            remove(leftover)
-        is_same_run = self.has_results or self.saved.get("identity") == facts["identity"]
+        if not config.no_ckpt:
+            _require_writable(self.path / "checkpoints")
+        self._remove_leftovers()
+        earlier = self.saved
+        is_same_run = self.has_results or earlier.get("identity") == facts["identity"]
         self.saved = {
             "format_version": state.FORMAT_VERSION,
-            "id": self.saved["id"] if is_same_run else uuid.uuid4().hex[:16],
+            "id": earlier["id"] if is_same_run else uuid.uuid4().hex[:16],
             "date": today.isoformat(),
+            "reader": changes.READER,
             **facts,
             "config": public_dict(config),
         }
+        if self.has_results and "diverged_at" in earlier:
+            self.saved["diverged_at"] = earlier["diverged_at"]
         write_json(self.path / RUN_FILE, self.saved)
         args_file = self.path / "args.yaml"
         is_the_input = config_file is not None and config_file.resolve() == args_file.resolve()
         if not is_the_input:
-            text = yaml.safe_dump(self.saved["config"], sort_keys=False, allow_unicode=True)
-            write_text(args_file, text)
+            self._write_args()
+
+    def _write_args(self) -> None:
+        text = yaml.safe_dump(self.saved["config"], sort_keys=False, allow_unicode=True)
+        write_text(self.path / "args.yaml", text)
+
+    def _remove_leftovers(self) -> None:
+        """Of writes that a kill cut short."""
+        for within in ("", "checkpoint_*/", "checkpoint_*/state/"):
+            for leftover in list(self.path.glob(f"checkpoints/{within}.*{PARTIAL}")):
+                with warning_on_failure(f"Remove {leftover} yourself: nothing needs it."):
+                    remove(leftover)
+
+    def holds(self, path: Path) -> bool:
+        """Whether `path` is still the folder that this run locked. From any thread."""
+        if path != self.path or self._lock is None:
+            return False
+        return still_names(path / _LOCK_FILE, self._locked_file) and (path / RUN_FILE).exists()
+
+    def current(self) -> Path:
+        """Where to write now. A folder that was removed, emptied or replaced is left alone."""
+        if not self.holds(self.path) and not self._regain_lock():
+            self._move()
+        return self.path
+
+    def _regain_lock(self) -> bool:
+        """If only the lock's file was removed, as cleaners of scratch disks do."""
+        try:
+            is_ours = read_json(self.path / RUN_FILE).get("id") == self.saved["id"]
+            return is_ours and self._take_lock(self.path)
+        except (OSError, UserError):
+            return False
+
+    def _move(self) -> None:
+        lost = self.path
+        name = f"{lost.absolute().name}.rescued-{uuid.uuid4().hex[:6]}"
+        for parent in (lost.absolute().parent, cache_root(), Path(tempfile.gettempdir())):
+            try:
+                (parent / name).mkdir()
+                write_json(parent / name / RUN_FILE, self.saved)
+                self._take_lock(parent / name)
+            except OSError:
+                continue
+            self.path = parent / name
+            log.warning(
+                f"{lost} was removed or replaced during this run, which now saves to {self.path}. "
+                f"To resume it, add --run_dir {self.path}"
+            )
+            self._note(config=self.saved["config"] | {"run_dir": str(self.path)})
+            with warning_on_failure("The config is in run.json too."):
+                self._write_args()
+            return
+        raise UserError(f"{lost} was removed during this run, and no other folder can be written.")
+
+    def _note(self, **facts: Any) -> None:
+        self.saved |= facts
+        with warning_on_failure(f"{RUN_FILE} is not up to date."):
+            write_json(self.path / RUN_FILE, self.saved)
+
+    def note_divergence(self, step: int) -> None:
+        """Lets the next launch change what it takes to get past that step."""
+        self.current()
+        self._note(diverged_at=step)
 
     def finish(self) -> None:
-        write_json(self.path / RUN_FILE, self.saved | {"finished": True})
+        self.current()
+        self._note(finished=True)
 
     def close(self) -> None:
         if self._lock:

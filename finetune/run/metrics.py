@@ -1,11 +1,14 @@
 """The run's JSON Lines files."""
 
 import json
+import os
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from finetune.errors import log
 from finetune.files import write_text
+from finetune.run.progress import Progress
 
 FILES = {"train": "metrics.train.jsonl", "eval": "metrics.eval.jsonl", "samples": "samples.jsonl"}
 Row = dict[str, Any]
@@ -27,20 +30,52 @@ def read_rows(run_dir: Path, kind: str) -> list[Row]:
     return rows
 
 
-def rewind(run_dir: Path, last_step: int) -> None:
-    """Forgets the steps that will be run again."""
+def rewind(run_dir: Path, progress: Progress) -> None:
+    """Forgets the steps, and the evaluation, that will be run again."""
     for kind, name in FILES.items():
+        last_step = progress.step
+        if progress.evaluation_owed and kind != "train":
+            last_step -= 1
         if (run_dir / name).exists():
             rows = [row for row in read_rows(run_dir, kind) if row["step"] <= last_step]
             write_text(run_dir / name, "".join(json.dumps(row) + "\n" for row in rows))
 
 
-def append(run_dir: Path, kind: str, row: Row) -> None:
-    now = datetime.now(UTC).replace(tzinfo=None).isoformat()
-    path = run_dir / FILES[kind]
+class RowWriter:
+    """Rows that can't be written wait in memory, and go out with the next ones."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, list[str]] = {kind: [] for kind in FILES}
+        self._has_warned = False
+
+    def append(self, run_dir: Path, kind: str, row: Row) -> None:
+        now = datetime.now(UTC).replace(tzinfo=None).isoformat()
+        self._waiting[kind].append(json.dumps(row | {"at": now}) + "\n")
+        self.flush(run_dir)
+
+    def flush(self, run_dir: Path) -> None:
+        for kind, lines in self._waiting.items():
+            if not lines:
+                continue
+            path = run_dir / FILES[kind]
+            try:
+                _append_whole(path, lines)
+                lines.clear()
+            except OSError as error:
+                if not self._has_warned:
+                    log.warning(
+                        f"{path}: {error.strerror}. Training goes on, "
+                        "and the rows are written once they can be."
+                    )
+                self._has_warned = True
+
+
+def _append_whole(path: Path, lines: list[str]) -> None:
+    size = path.stat().st_size if path.exists() else 0
     try:
         with path.open("a") as file:
-            file.write(json.dumps(row | {"at": now}) + "\n")
-    except OSError as error:
-        error.filename = str(path)
+            file.writelines(lines)
+    except OSError:
+        if path.is_file():
+            os.truncate(path, size)
         raise

@@ -4,18 +4,20 @@ import sys
 from collections import deque
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+import rich.progress
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 
 from finetune.backends.backend import GIB
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
-from finetune.errors import log
+from finetune.errors import log, warning_on_failure
 from finetune.inference.evaluation import Scores
 from finetune.run import metrics
+from finetune.run.folder import RunFolder
 from finetune.run.metrics import Row
-from finetune.run.trackers import Trackers
+from finetune.run.progress import Progress
+from finetune.run.trackers import Outcome, Trackers
 from finetune.tokenizer.codec import Codec
 
 _WINDOW = 20  # logged steps over which speed is measured
@@ -39,22 +41,32 @@ class Work:
 
 class Monitor:
     def __init__(
-        self, config: Config, runtime: Runtime, codec: Codec, run_id: str, steps: int, done: int
+        self,
+        config: Config,
+        runtime: Runtime,
+        codec: Codec,
+        folder: RunFolder,
+        steps: int,
+        progress: Progress,
     ) -> None:
-        self.run_dir = Path(config.run_dir)
+        self.folder = folder
         self.prompts = config.sample_prompts
         self.runtime = runtime
         self.codec = codec
         self.steps = steps
+        self.outcome: Outcome = "failed"  # unless the run gets to say otherwise
+        done = progress.step
         first_step = done + 1 if done else 0  # a new run evaluates at step 0
-        metrics.rewind(self.run_dir, first_step - 1)
-        self.trackers = Trackers(config, run_id, first_step)
+        with warning_on_failure("The metrics may hold some steps twice."):
+            metrics.rewind(folder.current(), progress)
+        self.rows = metrics.RowWriter()
+        self.trackers = Trackers(config, folder.path, folder.saved["id"], first_step)
         self.recent: deque[Work] = deque(maxlen=_WINDOW)
         self.all_work = Work()
-        self.bar: Progress | None = None
+        self.bar: rich.progress.Progress | None = None
         if sys.stdout.isatty():
             columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}")
-            self.bar = Progress(*columns, refresh_per_second=2)
+            self.bar = rich.progress.Progress(*columns, refresh_per_second=2)
             self.task = self.bar.add_task("starting", total=steps, completed=done)
             self.bar.start()
 
@@ -101,14 +113,16 @@ class Monitor:
             # Rows past the tokenizer's only pad the table, and have no text.
             answer = self.codec.decode([token for token in tokens if token < self.codec.size])
             row = {"step": step, "prompt": prompt, "answer": answer}
-            metrics.append(self.run_dir, "samples", row)
+            self.rows.append(self.folder.current(), "samples", row)
             log.info(f"  > {prompt}\n    " + answer.replace("\n", "\n    "))
 
     def _record(self, kind: str, row: Row) -> None:
-        metrics.append(self.run_dir, kind, row)
+        self.rows.append(self.folder.current(), kind, row)
         self.trackers.log(kind, row)
 
     def close(self) -> None:
         if self.bar:
             self.bar.stop()
-        self.trackers.close()
+        if self.folder.holds(self.folder.path):
+            self.rows.flush(self.folder.path)
+        self.trackers.close(self.outcome)

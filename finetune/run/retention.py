@@ -1,10 +1,12 @@
 """Which of a run's checkpoints is the best, and which can go."""
 
+import os
+import stat
 from pathlib import Path
 from typing import Any
 
-from finetune.errors import UserError, log
-from finetune.files import PARTIAL, remove
+from finetune.errors import UserError, cause_of, log
+from finetune.files import PARTIAL
 from finetune.weights import state
 
 Manifests = dict[Path, dict[str, Any]]
@@ -16,7 +18,7 @@ def own_checkpoints(run_dir: Path, run_id: str) -> Manifests:
     for path in state.checkpoints(run_dir).values():
         try:
             manifest = state.read_manifest(path, verify=False)
-        except UserError:
+        except (UserError, OSError):
             continue
         if manifest["run_id"] == run_id:
             manifests[path] = manifest
@@ -28,15 +30,53 @@ def best_checkpoint(manifests: Manifests) -> Path | None:
     return min(scored, key=lambda path: manifests[path]["eval_loss"], default=None)
 
 
-def prune(run_dir: Path, run_id: str, keep: int) -> None:
-    """Keeps the newest, the best, and any that the user has added to."""
-    manifests = own_checkpoints(run_dir, run_id)
-    best = best_checkpoint(manifests)
-    for path in list(manifests)[keep:]:
-        present = {str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()}
-        written = {*manifests[path]["files"], state.MANIFEST}
-        if present - written:
+def _was_added_to(checkpoint: Path, manifest: dict[str, Any]) -> bool:
+    written = {*manifest["files"], state.MANIFEST}
+    for path in checkpoint.rglob("*"):
+        name = path.relative_to(checkpoint)
+        is_leftover = any(part.endswith(PARTIAL) for part in name.parts)
+        if path.is_file() and not is_leftover and str(name) not in written:
+            return True
+    return False
+
+
+def _is_read_only(checkpoint: Path) -> bool:
+    """Even in part, since removing the rest would leave it damaged."""
+    for path in (checkpoint, *checkpoint.rglob("*")):
+        # The mode counts for root too: it says that the user wants this kept.
+        if not path.stat().st_mode & stat.S_IWUSR or not os.access(path, os.W_OK):
+            return True
+    return False
+
+
+class Retention:
+    """Reads the manifests once. After that, the run tells it of each one that it writes."""
+
+    def __init__(self, run_dir: Path, run_id: str) -> None:
+        self.manifests = own_checkpoints(run_dir, run_id)
+        self._spared: set[Path] = set()  # the user has been told of these
+
+    def prune(self, keep: int) -> None:
+        """Keeps the newest, the best, and any that is read-only, added to or being read."""
+        present = [path for path in self.manifests if path.exists()]
+        present.sort(key=lambda path: self.manifests[path]["step"], reverse=True)
+        self.manifests = {path: self.manifests[path] for path in present}
+        best = best_checkpoint(self.manifests)
+        for path in present[keep:]:
+            if path == best or path in self._spared:
+                continue
+            try:
+                self._remove(path)
+            except OSError as error:
+                self._spared.add(path)
+                log.warning(f"{cause_of(error)} The old checkpoint {path} could not be removed.")
+
+    def _remove(self, path: Path) -> None:
+        if _was_added_to(path, self.manifests[path]):
+            self._spared.add(path)
             log.info(f"Keeping {path}, since files were added to it.")
-        elif path != best:
-            # Renamed first, so that it is never half there under its own name.
-            remove(path.rename(path.with_name(f".{path.name}{PARTIAL}")))
+        elif _is_read_only(path):
+            self._spared.add(path)
+            log.warning(f"Keeping {path}, since it is read-only.")
+        else:
+            state.remove_unless_held(path)

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from finetune.errors import log
-from finetune.run.metrics import read_rows
+from finetune.run.metrics import Row, read_rows
 from finetune.run.retention import best_checkpoint, own_checkpoints
 
 
@@ -19,17 +19,30 @@ def summarise(run_dir: Path, run_id: str) -> None:
         )
     if rows := read_rows(run_dir, "eval"):
         log.info(f"Evaluation loss: {rows[0]['eval_loss']:.4f} -> {rows[-1]['eval_loss']:.4f}")
+        _warn_if_worse_than_the_base(rows)
     manifests = own_checkpoints(run_dir, run_id)
     if best := best_checkpoint(manifests):
         _suggest_uses("Best", best, run_dir)
     elif manifests:
         _suggest_uses("Last", next(iter(manifests)), run_dir)
-    log.info(f"Report: {run_dir / 'report.html'}")
+
+
+def _warn_if_worse_than_the_base(evaluations: list[Row]) -> None:
+    first, *later = evaluations
+    if first["step"] != 0 or not later:
+        return
+    best = min(row["eval_loss"] for row in later)
+    if best > first["eval_loss"]:
+        log.warning(
+            f"Even the best evaluation loss, {best:.4f}, is worse than the base model's "
+            f"{first['eval_loss']:.4f}. Lower optim.lr, or check that the evaluation data is like "
+            "the training data."
+        )
 
 
 def _suggest_uses(which: str, checkpoint: Path, run_dir: Path) -> None:
     path = shlex.quote(str(checkpoint))
     out = shlex.quote(str(run_dir / "merged"))
     log.info(f"{which} checkpoint: {checkpoint}")
-    log.info(f"  Try it:    python -m utils.generate --checkpoint {path}")
-    log.info(f"  Export it: python -m utils.export --checkpoint {path} --format hf --out {out}")
+    log.info(f"  Try it:    finetune generate --checkpoint {path}")
+    log.info(f"  Export it: finetune export --checkpoint {path} --format hf --out {out}")

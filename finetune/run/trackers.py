@@ -3,15 +3,18 @@
 Each works from its own thread, so none can stop or stall training.
 """
 
+import json
 import os
 import queue
+import socket
 import threading
 import time
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from finetune.config.schema import Config
+from finetune.config.schema import Config, keys
 from finetune.config.secrets import public_dict, without_credentials
 from finetune.errors import brief, log, need
 
@@ -19,32 +22,63 @@ from finetune.errors import brief, log, need
 # and cleans up when closed.
 Entry = tuple[str, int, dict[str, float]]
 Tracker = Generator[None, Entry, None]
+Outcome = Literal["finished", "stopped", "failed"]
 _PATIENCE_SECONDS = 20
+_MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+_MLFLOW_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+_MLFLOW_LONGEST_VALUE = 6000
 
 
-def _tensorboard(config: Config, run_id: str, first_step: int) -> Tracker:
-    from torch.utils.tensorboard import SummaryWriter
+@dataclass
+class _Launch:
+    config: Config
+    run_dir: Path
+    run_id: str
+    first_step: int
+    outcome: Outcome = "failed"  # set before the trackers are closed
 
-    # purge_step hides what an interrupted launch logged after its last checkpoint.
-    with SummaryWriter(str(Path(config.run_dir, "tb")), purge_step=first_step) as writer:
+
+def _tensorboard(launch: _Launch) -> Tracker:
+    """Without SummaryWriter, whose own thread prints a traceback when the disk is full."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    folder = launch.run_dir / "tb"
+    folder.mkdir(exist_ok=True)
+    with (folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}").open(
+        "wb"
+    ) as file:
+        records = RecordWriter(file)
+
+        def write(**fields: Any) -> None:
+            records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+            file.flush()  # a kill must not lose steps that a checkpoint holds
+
+        write(file_version="brain.Event:2")
+        # This hides what an interrupted launch logged after its last checkpoint.
+        write(step=launch.first_step, session_log=SessionLog(status=SessionLog.START))
         while True:
             kind, step, values = yield
-            for name, value in values.items():
-                writer.add_scalar(f"{kind}.{name}", value, step)
-            writer.flush()  # a kill must not lose steps that a checkpoint holds
+            scalars = [
+                Summary.Value(tag=f"{kind}.{name}", simple_value=value)
+                for name, value in values.items()
+            ]
+            write(step=step, summary=Summary(value=scalars))
 
 
-def _wandb(config: Config, run_id: str, first_step: int) -> Tracker:
+def _wandb(launch: _Launch) -> Tracker:
     import wandb
 
+    config = launch.config
     if config.wandb.key:
         os.environ["WANDB_API_KEY"] = config.wandb.key
     run = wandb.init(
         project=config.wandb.project,
         name=config.wandb.run_name or Path(config.run_dir).name,
-        id=run_id,
+        id=launch.run_id,
         resume="allow",
-        dir=config.run_dir,
+        dir=launch.run_dir,
         mode="offline" if config.wandb.offline else None,
         config=public_dict(config),
         # Its metadata records the command line, which may hold a key.
@@ -57,17 +91,17 @@ def _wandb(config: Config, run_id: str, first_step: int) -> Tracker:
             kind, step, values = yield
             run.log({f"{kind}/{name}": value for name, value in values.items()}, step=step)
     finally:
-        run.finish()
+        run.finish(exit_code=int(launch.outcome == "failed"))
 
 
-def _mlflow(config: Config, run_id: str, first_step: int) -> Tracker:
+def _mlflow(launch: _Launch) -> Tracker:
     # mistral-finetune's configs may name a folder.
     os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
     from mlflow import MlflowClient
     from mlflow.entities import Metric
 
-    client = MlflowClient(config.mlflow.tracking_uri)
-    run = _open_mlflow_run(client, config, run_id)
+    client = MlflowClient(launch.config.mlflow.tracking_uri)
+    run = _open_mlflow_run(client, launch.config, launch.run_id)
     try:
         while True:
             kind, step, values = yield
@@ -81,7 +115,7 @@ def _mlflow(config: Config, run_id: str, first_step: int) -> Tracker:
             ]
             client.log_batch(run.info.run_id, metrics)
     finally:
-        client.set_terminated(run.info.run_id)
+        client.set_terminated(run.info.run_id, _MLFLOW_STATUS[launch.outcome])
 
 
 def _open_mlflow_run(client: Any, config: Config, run_id: str) -> Any:
@@ -103,9 +137,30 @@ def _open_mlflow_run(client: Any, config: Config, run_id: str) -> Any:
     run_name = Path(config.run_dir).name
     run = client.create_run(experiment_id, tags={"shardtune_run": run_id}, run_name=run_name)
     client.update_run(run.info.run_id, "RUNNING")
-    params = [Param(key, brief(value, 400)) for key, value in public_dict(config).items()]
+    params = [Param(key, text) for key, text in _mlflow_params(config).items()]
     client.log_batch(run.info.run_id, params=params)
     return run
+
+
+def _mlflow_params(config: Config) -> dict[str, str]:
+    """By dotted key. A value that MLflow would cut goes on under KEY.2, KEY.3 and so on."""
+    public = public_dict(config)
+    params = {}
+    for key, _ in keys():
+        *sections, name = key.split(".")
+        section = public
+        for section_name in sections:
+            section = section[section_name]
+        if name not in section:  # a secret
+            continue
+        text = section[name]
+        if not isinstance(text, str):
+            text = json.dumps(text, ensure_ascii=False)
+        params[key] = text[:_MLFLOW_LONGEST_VALUE]
+        later_starts = range(_MLFLOW_LONGEST_VALUE, len(text), _MLFLOW_LONGEST_VALUE)
+        for number, start in enumerate(later_starts, 2):
+            params[f"{key}.{number}"] = text[start : start + _MLFLOW_LONGEST_VALUE]
+    return params
 
 
 def require_clients(config: Config) -> None:
@@ -113,11 +168,16 @@ def require_clients(config: Config) -> None:
         need("wandb", "wandb.project", "wandb")
     if config.mlflow.tracking_uri:
         need("mlflow", "mlflow.tracking_uri", "mlflow")
+        scheme, has_scheme, _ = config.mlflow.tracking_uri.partition("://")
+        if has_scheme and scheme.startswith(_MLFLOW_DATABASES):
+            for module in ("sqlalchemy", "alembic"):  # which mlflow-skinny leaves out
+                need(module, "A database as mlflow.tracking_uri", "sqlalchemy alembic")
 
 
 class Trackers:
-    def __init__(self, config: Config, run_id: str, first_step: int) -> None:
-        wanted: dict[str, Callable[..., Tracker]] = {"TensorBoard": _tensorboard}
+    def __init__(self, config: Config, run_dir: Path, run_id: str, first_step: int) -> None:
+        self._launch = _Launch(config, run_dir, run_id, first_step)
+        wanted: dict[str, Callable[[_Launch], Tracker]] = {"TensorBoard": _tensorboard}
         if config.wandb.project:
             wanted["Weights & Biases"] = _wandb
         if config.mlflow.tracking_uri:
@@ -126,7 +186,7 @@ class Trackers:
         self._queues: dict[str, queue.SimpleQueue[Entry | None]] = {}
         self._threads: list[threading.Thread] = []
         for name, start in wanted.items():
-            tracker = start(config, run_id, first_step)
+            tracker = start(self._launch)
             thread = threading.Thread(
                 target=self._serve, args=(name, tracker), name=name, daemon=True
             )
@@ -152,7 +212,8 @@ class Trackers:
         for waiting in list(self._queues.values()):
             waiting.put((kind, row["step"], values))
 
-    def close(self) -> None:
+    def close(self, outcome: Outcome) -> None:
+        self._launch.outcome = outcome
         for waiting in list(self._queues.values()):
             waiting.put(None)
         deadline = time.monotonic() + _PATIENCE_SECONDS

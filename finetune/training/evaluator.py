@@ -14,6 +14,10 @@ class Evaluator:
         self.objective = objective
         self.packs = job.data.eval_packs()
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.packs or self.job.prompts)
+
     def scores(self) -> Scores | None:
         if not self.packs:
             return None

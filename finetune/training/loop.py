@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.errors import UserError
-from finetune.run.checkpoint import Checkpointer, Progress
+from finetune.errors import warning_on_failure
+from finetune.run.checkpoint import Checkpointer
 from finetune.run.metrics import Row
 from finetune.run.monitor import Monitor, Work
-from finetune.training.divergence import diagnose_evaluation, diagnose_step
+from finetune.run.progress import Progress
+from finetune.training.divergence import Diverged, diagnose_evaluation, diagnose_step
 from finetune.training.evaluator import Evaluator
 from finetune.training.stepper import PendingStep, Stepper, StepResult
 from finetune.training.steps import prefetched_steps
@@ -44,43 +45,54 @@ class Loop:
         engine = self.stepper.engine
         last = self.stepper.steps
         if progress.evaluation_owed:
-            self._evaluate(progress.step)
+            progress = self._evaluate(progress.step)
 
-        ending = Ending(last)
+        signal = 0
         unread: list[PendingStep] = []
         started = time.perf_counter()
         for step in prefetched_steps(self.data, engine, progress.step, last):
             unread.append(self.stepper.train(step))
 
             is_last = step.number == last
-            signal = 0 if is_last else engine.runtime.max_over_ranks(stop.signal_number())
+            signal, asked_to_save = (0, False) if is_last else self._requests(stop)
             is_final = is_last or signal != 0
             logs = is_last or _is_due(step.number, config.log_freq)
             evaluates = is_last or _is_due(step.number, config.eval_freq)
-            saves = (is_final or _is_due(step.number, config.ckpt_freq)) and not config.no_ckpt
-            if is_final or logs or evaluates or saves or len(unread) == _MOST_UNREAD_STEPS:
+            saves = is_final or asked_to_save or _is_due(step.number, config.ckpt_freq)
+            if logs or evaluates or saves or len(unread) == _MOST_UNREAD_STEPS:
                 self._read(unread, started, logs)
+                owed = evaluates and self.evaluator.has_work
+                progress = Progress(step.number, eval_loss=None, evaluation_owed=owed)
+                if saves:  # first, since an evaluation may take long, or fail
+                    self.checkpointer.save(progress)
                 # After a signal there may be only seconds left, so the resumed run evaluates.
-                owes_evaluation = evaluates and signal != 0
-                eval_loss = None
-                if evaluates and not owes_evaluation:
-                    eval_loss = self._evaluate(step.number)
-                if saves:
-                    self.checkpointer.save(Progress(step.number, eval_loss, owes_evaluation))
+                if owed and not signal:
+                    progress = self._evaluate(step.number)
                 unread = []
                 started = time.perf_counter()
 
             self.checkpointer.raise_if_failed()
             if signal:
-                ending = Ending(step.number, stopped_by=signal)
                 break
-        self.checkpointer.wait()
-        return ending
+        self.checkpointer.finish(progress)
+        return Ending(progress.step, stopped_by=signal)
+
+    def _requests(self, stop: StopRequest) -> tuple[int, bool]:
+        """Any rank's signal, and rank 0's wish to save, in one exchange between the hosts.
+
+        A signal may hide the wish, but it saves too.
+        """
+        own = 2 * stop.signal_number() + self.checkpointer.wants_to_save()
+        signal, wish = divmod(self.stepper.runtime.max_over_ranks(own), 2)
+        return signal, bool(wish)
 
     def _read(self, steps: list[PendingStep], started: float, logs: bool) -> None:
         results = [self.stepper.read(step) for step in steps]
         for result in results:
-            self._end_if(diagnose_step(result, self.stepper.optimizer))
+            if result.diverged:  # on every rank alike
+                self.stepper.rewind_to(result)
+                newest = self.checkpointer.step_diverged(result.number)
+                raise Diverged(diagnose_step(result, newest))
         self.train_loss = results[-1].scores.loss
         if not self.monitor:
             return
@@ -112,21 +124,18 @@ class Loop:
             row |= self.stepper.optimizer.counters()
         return row
 
-    def _evaluate(self, step: int) -> float | None:
+    def _evaluate(self, step: int) -> Progress:
         scores = self.evaluator.scores()
-        if scores:
-            self._end_if(diagnose_evaluation(step, scores.loss))
+        if scores and not math.isfinite(scores.loss):
+            newest = self.checkpointer.evaluation_diverged(step)
+            raise Diverged(diagnose_evaluation(step, newest))
         if scores and self.monitor:
             derived = self.stepper.objective.derived_metrics(scores.loss)
             self.monitor.evaluation(step, self.train_loss, scores, derived)
         answers = self.evaluator.answers()
         if self.monitor:
-            self.monitor.samples(step, answers)
-        return scores.loss if scores else None
-
-    def _end_if(self, problem: str | None) -> None:
-        """Every rank finds the same problem. None may end before the last checkpoint is written."""
-        if problem:
-            self.checkpointer.wait()
-            self.stepper.runtime.barrier()
-            raise UserError(problem)
+            with warning_on_failure(f"The sample answers of step {step} are left out."):
+                self.monitor.samples(step, answers)
+        loss = scores.loss if scores else None
+        self.checkpointer.evaluated(step, loss)
+        return Progress(step, loss, evaluation_owed=False)

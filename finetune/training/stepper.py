@@ -17,6 +17,8 @@ from finetune.training.schedule import schedule
 from finetune.training.steps import Step
 from model.objective import Objective
 
+_SMALLEST_LOSS_SCALE = 2**-10  # below it, an overflow is not the scale's fault
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -58,6 +60,7 @@ class PendingStep:
     packs: list[Pack]
     packs_by_pass: list[Pack | None]
     totals: Totals
+    standing: Tensor  # 1 unless this step or an earlier one diverged, and the step's loss scale
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class StepResult:
     target_tokens: int
     flops: float
     packs: list[Pack]
+    loss_scale: float
+    diverged: bool  # this step or an earlier one, so the run must end
     diverged_packs: list[Pack]  # those whose loss is not finite
 
 
@@ -83,6 +88,7 @@ class Stepper:
         self.objective = objective
         self.steps = steps
         self.optimizer = Optimizer(engine, config.optim.weight_decay, config.max_norm)
+        self._sound = self.runtime.device.upload(torch.ones(1))  # 0 once a step has diverged
 
     def train(self, step: Step) -> PendingStep:
         self._seed_dropout(step.number)
@@ -94,8 +100,15 @@ class Stepper:
         own = Totals.join(by_pass, self.optimizer.squared_norm(), upload(self._own_work(step)))
         totals = Totals(self.runtime.sum_over_ranks(own), passes=len(by_pass))
         finite = (totals.losses.sum() + totals.squared_norm).abs() < math.inf
+        # The host may hear of a divergence many steps later. Until then no step is applied, so
+        # the weights that it finds are the last good step's.
+        can_go_on = finite
+        if self.optimizer.scales_loss:
+            can_go_on = finite | self._is_mere_overflow(totals)
+        self._sound = self._sound * can_go_on.float()
+        standing = torch.cat([self._sound, self.optimizer.loss_scale[None]])
         lr, beta1 = schedule(self.config.optim, step.number, self.steps)
-        self.optimizer.step(totals.squared_norm.sqrt(), finite, lr, beta1)
+        self.optimizer.step(totals.squared_norm.sqrt(), finite & (self._sound[0] > 0), lr, beta1)
         self.runtime.end_graph()
         return PendingStep(
             number=step.number,
@@ -104,7 +117,18 @@ class Stepper:
             packs=step.packs,
             packs_by_pass=step.passes.packs,
             totals=totals,
+            standing=standing,
         )
+
+    def _is_mere_overflow(self, totals: Totals) -> Tensor:
+        """Of a step that is not finite. fp16 skips such a step, and halves its loss scale."""
+        can_halve = self.optimizer.loss_scale / 2 > _SMALLEST_LOSS_SCALE
+        return (totals.losses.sum().abs() < math.inf) & can_halve
+
+    def rewind_to(self, diverged: StepResult) -> None:
+        """To just before that step. Only the loss scale has moved since."""
+        counters = self.optimizer.counters()
+        self.optimizer.load_counters(counters | {"loss_scale": diverged.loss_scale})
 
     def _seed_dropout(self, number: int) -> None:
         """From where the run stands alone, so that a resumed run draws the same masks."""
@@ -122,6 +146,7 @@ class Stepper:
         """Waits for the device. Nothing else in a step does, but for the routing of experts."""
         totals = Totals(step.totals.flat.cpu().double(), step.totals.passes)
         computed_tokens, attended_pairs = totals.work.tolist()
+        sound, loss_scale = step.standing.tolist()
         targets = counts_of(step.packs).targets
         diverged = []
         for pack, loss in zip(step.packs_by_pass, totals.losses.tolist(), strict=True):
@@ -138,5 +163,7 @@ class Stepper:
             target_tokens=targets,
             flops=self.engine.blueprint.flops(computed_tokens, targets, attended_pairs),
             packs=step.packs,
+            loss_scale=loss_scale,
+            diverged=not sound,
             diverged_packs=diverged,
         )

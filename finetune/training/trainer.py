@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,17 +11,22 @@ from finetune.backends.backend import GIB
 from finetune.backends.detection import is_out_of_memory
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
-from finetune.errors import UserError, log
+from finetune.errors import UserError, log, warning_on_failure
 from finetune.parallel.engine import Engine
 from finetune.parallel.loading import load_base
 from finetune.parallel.token_copies import copy_to_other_machines
 from finetune.planning.advice import advice
 from finetune.planning.plan import Plan
-from finetune.run.checkpoint import Checkpointer, Progress
+from finetune.run.checkpoint import Checkpointer
 from finetune.run.folder import RunFolder
 from finetune.run.monitor import Monitor
+from finetune.run.output import tolerant_output
+from finetune.run.progress import Progress
 from finetune.run.report import write_report
+from finetune.run.serving import ServingFiles, lacks_serving_files
 from finetune.run.summary import summarise
+from finetune.run.writer import CheckpointWriter
+from finetune.training.divergence import Diverged
 from finetune.training.evaluator import Evaluator
 from finetune.training.loop import Ending, Loop
 from finetune.training.objectives.supervised import Supervised
@@ -56,7 +61,7 @@ def train(
     stop = stop or StopRequest()
     open_base = open_base or partial(opening.open_base, backbone=config.backbone)
     preflight = Preflight(config, runtime, open_base)
-    with ExitStack() as stack:
+    with tolerant_output(), ExitStack() as stack:
         if runtime.rank == 0:
             stack.enter_context(closing(preflight.folder))
         job = runtime.from_rank0(preflight.prepare_job)
@@ -66,17 +71,33 @@ def train(
             return Result(Path(config.run_dir), step=0, stopped_by=0)
 
         start = runtime.from_rank0(lambda: preflight.open_run(job, objective.name, config_file))
+        if start.resume and start.resume.progress.evaluation_owed:
+            start = replace(start, finished=False)  # even if that is all there is left to do
+        writer = _open_writer(config, job, start, files) if files else None
+        runtime.barrier()  # that may have taken long
         ending = Ending(job.steps)
         if not start.finished:
             with _advice_if_out_of_memory(config, job.plan, runtime):
                 engine = _load_engine(config, runtime, job, files)
                 stepper = Stepper(config, engine, objective, job.steps)
-                ending = _run_steps(config, stepper, job, start, files, stop)
+                checkpointer = Checkpointer(
+                    config, engine, stepper.optimizer, writer, job.adapter_info, start.run_id
+                )
+                ending = _run_steps(config, stepper, checkpointer, job, start, files, stop)
         if files:
             _conclude(config, files.folder, start, ending)
         # torchrun would kill rank 0 if another rank left first with a signal's status.
         runtime.barrier()
-    return Result(Path(config.run_dir), ending.step, ending.stopped_by)
+        run_dir = runtime.from_rank0(lambda: preflight.folder.path)
+    return Result(run_dir, ending.step, ending.stopped_by)
+
+
+def _open_writer(config: Config, job: Job, start: Start, files: RunFiles) -> CheckpointWriter:
+    """First completes the newest checkpoint, if the last launch saved only its state."""
+    serving = ServingFiles(config, files.base, job.adapter_info)
+    if start.resume and lacks_serving_files(start.resume.manifest) and not config.no_ckpt:
+        serving.add_to(start.resume)
+    return CheckpointWriter(config, files.folder, serving)
 
 
 def _load_engine(config: Config, runtime: Runtime, job: Job, files: RunFiles | None) -> Engine:
@@ -90,6 +111,7 @@ def _load_engine(config: Config, runtime: Runtime, job: Job, files: RunFiles | N
 def _run_steps(
     config: Config,
     stepper: Stepper,
+    checkpointer: Checkpointer,
     job: Job,
     start: Start,
     files: RunFiles | None,
@@ -97,10 +119,6 @@ def _run_steps(
 ) -> Ending:
     engine = stepper.engine
     runtime = engine.runtime
-    base = files.base if files else None
-    checkpointer = Checkpointer(
-        config, engine, stepper.optimizer, base, info=job.adapter_info, run_id=start.run_id
-    )
     progress = Progress(step=0, eval_loss=None, evaluation_owed=True)
     if start.resume:
         log.info(f"Resuming from {start.resume.path}")
@@ -111,21 +129,34 @@ def _run_steps(
     with stop, ExitStack() as stack:
         monitor = None
         if files:
-            monitor = Monitor(
-                config, runtime, files.codec, start.run_id, steps=job.steps, done=progress.step
-            )
+            monitor = Monitor(config, runtime, files.codec, files.folder, job.steps, progress)
             stack.enter_context(closing(monitor))
         evaluator = Evaluator(job, engine, stepper.objective)
         loop = Loop(config, job.data, stepper, evaluator, checkpointer, monitor)
-        return loop.run(progress, stop)
+        try:
+            ending = loop.run(progress, stop)
+        except Diverged:
+            stack.close()
+            runtime.barrier()  # the first rank to end would cut off the trackers' last words
+            raise
+        except Exception:
+            if checkpointer.writer:
+                checkpointer.writer.close()
+            raise
+        if monitor:
+            monitor.outcome = "stopped" if ending.stopped_by else "finished"
+        return ending
 
 
 def _conclude(config: Config, folder: RunFolder, start: Start, ending: Ending) -> None:
+    run_dir = folder.current()
     if ending.stopped_by:
         name = signal.Signals(ending.stopped_by).name
         sequel = "Run the same command to go on"
         if config.no_ckpt:
             sequel = "Nothing is saved, since no_ckpt is set"
+        elif run_dir != Path(config.run_dir):
+            sequel += f", with --run_dir {run_dir}"
         log.info(f"Stopped by {name} after step {ending.step}. {sequel}.")
     else:
         folder.finish()
@@ -133,8 +164,12 @@ def _conclude(config: Config, folder: RunFolder, start: Start, ending: Ending) -
             log.info(f"This run has already finished its {ending.step:,} steps.")
         else:
             log.info(f"Finished {ending.step:,} steps.")
-        summarise(folder.path, start.run_id)
-    write_report(folder.path)
+        with warning_on_failure("There is no summary."):
+            summarise(run_dir, start.run_id)
+    with warning_on_failure(f"There is no report. To try again: finetune report {run_dir}"):
+        report = write_report(run_dir)
+        if not ending.stopped_by:
+            log.info(f"Report: {report}")
 
 
 @contextmanager

@@ -234,7 +234,7 @@ def stopped(zoo, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "file", ["state/part_000/__0_0.distcp", "state/manifest.json", "peft/adapter_model.safetensors"]
+    "file", ["state/part_000/__0_0.distcp", "state/part_000/.metadata", "state/manifest.json"]
 )
 def test_a_damaged_checkpoint_is_passed_over(zoo, tmp_path, stopped, capsys, file):
     path = newest(tmp_path / "run") / file

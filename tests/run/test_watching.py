@@ -4,13 +4,18 @@ import json
 import os
 import pty
 import re
+import resource
 import shutil
 import struct
 import subprocess
+import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from finetune.config.parsing import config_from
+from finetune.errors import UserError
+from finetune.run.trackers import Trackers
 from tests.support.launch import ROOT, execute, metric, newest, run, run_cases, train_command
 from utils import report
 
@@ -61,6 +66,75 @@ def test_mlflow_continues_the_same_run(resumed, monkeypatch):
         for entry in client.get_metric_history(only.info.run_id, "train.loss")
     )
     assert history == list(enumerate(metric(resumed), 1)) and only.info.status == "FINISHED"
+
+
+def only_mlflow_run(uri):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    (only,) = client.search_runs([client.get_experiment_by_name("e").experiment_id])
+    return only
+
+
+def test_mlflow_hears_how_a_launch_ended_and_every_key_whole(zoo, tmp_path, before_step):
+    def fail():
+        raise UserError("a fault")
+
+    uri = (tmp_path / "mlruns").as_uri()
+    template = "{# " + "long " * 1500 + "#}" + (zoo.hf() / "chat_template.jinja").read_text()
+    config = zoo.config(
+        tmp_path / "run",
+        chat_template=template,
+        mlflow={"tracking_uri": uri, "experiment_name": "e"},
+        wandb={"key": SECRET},
+    )
+    import mlflow  # noqa: F401  (on a busy machine, this takes longer than a run waits)
+
+    run_cases(1, [config | {"stop_after": 1}])
+    assert only_mlflow_run(uri).info.status == "KILLED"
+    before_step(2, fail)
+    with pytest.raises(UserError, match="a fault"):
+        run(config)
+    assert only_mlflow_run(uri).info.status == "FAILED"
+    params = only_mlflow_run(uri).data.params
+    assert params["optim.lr"] == "0.003" and params["data.instruct.shuffle"] == "true"
+    assert params["chat_template"] + params["chat_template.2"] == template
+    assert SECRET not in str(params)
+
+
+def test_mlflow_in_a_database(zoo, tmp_path):
+    pytest.importorskip("alembic")
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    from mlflow import MlflowClient
+
+    MlflowClient(uri).create_experiment("e", str(tmp_path / "artifacts"))
+    run(zoo.config(tmp_path / "run", mlflow={"tracking_uri": uri, "experiment_name": "e"}))
+    assert only_mlflow_run(uri).data.metrics["train.step"] == 3
+
+
+def test_a_database_without_its_packages_is_refused_before_training(zoo, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "alembic", None)
+    tracker = {"tracking_uri": f"sqlite:///{tmp_path}/mlflow.db", "experiment_name": "e"}
+    with pytest.raises(UserError, match="pip install sqlalchemy alembic"):
+        run(zoo.config(tmp_path / "run", mlflow=tracker))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_in_tensorboard_is_one_warning(zoo, tmp_path, capsys):
+    import tensorboard.summary.writer.record_writer  # noqa: F401  (before files are limited)
+
+    config = config_from(zoo.config(tmp_path))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        trackers = Trackers(config, tmp_path, "id", first_step=0)
+        for step in range(100):
+            trackers.log("train", {"step": step, "loss": 1.0})
+        trackers.close("finished")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "TensorBoard failed" in line and "File too large" in line
 
 
 def wandb_history(path):

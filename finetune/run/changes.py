@@ -1,0 +1,77 @@
+"""Compares a stored run with the one that would resume it, and refuses what may not differ."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import UserError, log
+
+# Raise it in a release that makes other tokens of some files. A run that lacks it has 1.
+READER = 2
+_DATA = ("training data", "evaluation data")
+_STEPS = "steps (max_steps or num_epochs)"
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"\n  {self.key} was {self.old}, and is now {self.new}"
+
+
+def check(
+    run_dir: Path,
+    saved: dict[str, Any],
+    identity: dict[str, Any],
+    defaults: dict[str, Any],
+    newest_step: int,
+) -> None:
+    """`saved` is what run.json holds. A setting that it lacks counts as the one in `defaults`."""
+    changes = _differences(defaults | saved.get("identity", {}), identity)
+    if not changes:
+        return
+    diverged_at = saved.get("diverged_at", 0)
+    is_stuck = newest_step < diverged_at and not saved.get("finished")
+    refused = changes
+    if is_stuck:
+        refused = [change for change in changes if not _is_remedy(change, identity, newest_step)]
+    if not refused:
+        log.warning(f"Since step {diverged_at} diverged, the run goes on changed:{_list(changes)}")
+        return
+    remedy = "Undo that to resume it, or choose a new run_dir."
+    if saved.get("reader", 1) < READER and any(change.key in _DATA for change in refused):
+        remedy += _advice_for_an_earlier_reader(run_dir)
+    raise UserError(f"{run_dir} holds a different run:{_list(refused)}\n{remedy}")
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
+    """What is neither stored nor a setting was not recorded then, so it can't be compared."""
+    old, new = json.loads(json.dumps([old, new]))  # which makes lists of tuples, as storing does
+    return [Change(key, old[key], new[key]) for key in new if key in old and old[key] != new[key]]
+
+
+def _list(changes: list[Change]) -> str:
+    return "".join(map(str, changes))
+
+
+def _is_remedy(change: Change, identity: dict[str, Any], newest_step: int) -> bool:
+    if change.key == _STEPS:  # with num_epochs, mending the data may change their number
+        return bool(identity["num_epochs"]) and change.new >= newest_step
+    return change.key in (*_DATA, "max_norm") or change.key.startswith("optim.")
+
+
+def _advice_for_an_earlier_reader(run_dir: Path) -> str:
+    run = shlex.quote(str(run_dir))
+    out = shlex.quote(str(run_dir / "merged"))
+    return (
+        "\nIf you changed nothing: an earlier release of shardtune began this run, and this one "
+        "reads some files into other tokens, as `finetune validate-data --show 3` shows. "
+        "Finish the run with that release, or keep what it has learned:\n"
+        f"  finetune export --checkpoint {run} --format hf --out {out}\n"
+        f"and train on from there, with --model_id_or_path {out} and a new run_dir."
+    )
