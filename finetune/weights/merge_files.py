@@ -80,5 +80,5 @@ def _with_scaling(result: Trained, scaling: float | None) -> Trained:
 
 def _write_file(out: Path, tensors: Tensors) -> None:
     require_space(out, total_bytes(tensors), "the model")
-    with atomic(out) as file:
+    with atomic(out, new=True) as file:
         write_safetensors(file, tensors)

@@ -27,6 +27,7 @@ def find(path: Path) -> Path:
     if by_step := state.checkpoints(path):  # a run of mistral-finetune's
         return find(by_step[max(by_step)])
     if (path / state.MANIFEST).exists():
+        state.hold(path)
         state.read_manifest(path)  # raises if the checkpoint is damaged
         return path
     for folder in (path, path / "consolidated", path / "peft", path / "hf"):

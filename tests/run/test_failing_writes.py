@@ -18,8 +18,6 @@ from finetune.weights import state
 from tests.support.launch import ROOT, assert_same_tensors, metric, newest, run, run_cases, weights
 from utils import export, merge_lora
 
-CUT_SILENTLY = pytest.mark.xfail(strict=True, reason="NumPy's tofile hides a failed write")
-
 
 class Disk:
     """Counts what creates, renames or syncs a file under a folder, and fails one of those."""
@@ -163,9 +161,9 @@ def trained(zoo, tmp_path_factory):
         ("hf", "hf"),
         ("hf", "one file"),
         ("native", "mistral"),
-        pytest.param("hf", "gguf", marks=CUT_SILENTLY),
+        ("hf", "gguf"),
         pytest.param("native", "hf", marks=pytest.mark.slow),
-        pytest.param("native", "gguf", marks=[pytest.mark.slow, CUT_SILENTLY]),
+        pytest.param("native", "gguf", marks=pytest.mark.slow),
     ],
 )
 def test_each_write_of_an_export(tmp_path, disk, trained, capsys, base, kind):

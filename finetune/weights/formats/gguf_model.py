@@ -198,6 +198,13 @@ def _file_type(wanted: str) -> Any:
     return gguf.LlamaFileType[f"MOSTLY_{wanted.upper()}"]
 
 
+class _CheckedArray(np.ndarray):
+    """NumPy's own tofile hides why a write failed, and at a file's end that it did."""
+
+    def tofile(self, file: Any, *args: Any, **kwargs: Any) -> None:
+        file.write(self.data)
+
+
 def write_gguf(
     out: Path, base: NativeModel, tensors: Tensors, info: AdapterInfo, wanted: str
 ) -> None:
@@ -214,7 +221,7 @@ def write_gguf(
         kinds[name] = _tensor_type(name, lazy, wanted)
         byte_shapes[name] = gguf.quant_shape_to_byte_shape(lazy.shape, kinds[name])
     require_space(out, sum(math.prod(shape) for shape in byte_shapes.values()), "the GGUF file")
-    with atomic(out) as path:
+    with atomic(out, new=True) as path:
         writer = gguf.GGUFWriter(path, architecture)
         writer.add_name(Path(base.files.name).name)
         writer.add_file_type(_file_type(wanted))
@@ -233,5 +240,6 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, lazy in tensors.items():
-            writer.write_tensor_data(gguf.quantize(lazy.load().contiguous().numpy(), kinds[name]))
+            array = gguf.quantize(lazy.load().contiguous().numpy(), kinds[name])
+            writer.write_tensor_data(array.view(_CheckedArray))
         writer.close()
