@@ -21,22 +21,6 @@ _MINIATURE_BLOCKS = 8
 _TRAINING_ONLY = re.compile(r"dropout|pdrop|layerdrop|jitter|output_router_logits")
 
 
-def _max_positions(model: Any) -> int | None:
-    """RoPE only gets worse past a model's length. A table of positions has no row there."""
-    config = model.config.get_text_config()
-    stated = getattr(config, "max_position_embeddings", None) or getattr(
-        config, "max_seq_len", None
-    )
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        if (
-            stated
-            and re.search(r"pos|wpe|attn\.bias|attention\.bias", name)
-            and max(tensor.shape, default=0) >= stated
-        ):
-            return stated
-    return None
-
-
 class HfBackbone(Backbone):
     def __init__(
         self, settings: stock.Settings, findings: Findings, first_blocks: int | None = None
@@ -53,7 +37,7 @@ class HfBackbone(Backbone):
         self.vocab_size, self.dim = head.table.weight.shape
         self.n_layers = len(self._network.block_names)
         self.logit_softcap = self._network.after_head.softcap
-        self.max_positions = _max_positions(model)
+        self.max_positions = stock.max_positions(model)
         self.head_name = weight_name(stock.name_of(model, head))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -103,7 +103,10 @@ def observe(model: Any, tokens: np.ndarray) -> Findings:
     stock.name_of(model, head)  # raises if there is none
     head_inputs: list[Tensor] = []
     hooks.append(head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0])))
+    versions = [parameter._version for parameter in model.parameters()]
     logits = logits_of(model, tokens)
+    if versions != [parameter._version for parameter in model.parameters()]:
+        raise stock.Unsupported("it changes its own weights as it runs")
     for hook in hooks:
         hook.remove()
     linears = {pattern(name) for name, watcher in watchers.items() if watcher.is_linear}

@@ -1,6 +1,7 @@
 """A model as transformers builds it, without its weights or its towers, and where its parts are."""
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ from transformers.models.auto import modeling_auto
 from model.parameters import stored_buffers
 
 Settings = dict[str, Any]  # a config, as transformers' `to_dict` gives it
+
+_BY_POSITION = re.compile(r"position|pos_e|wpe|(attn|attention)\.bias$")  # tensors' names
+_PERIODS = re.compile(r"every|period|interval|freq|step|block_size|pattern")  # keys, of layers
 
 
 class Unsupported(Exception):
@@ -137,9 +141,10 @@ def _keep_first_blocks(model: nn.Module, count: int) -> None:
 def blocks_for_every_kind(model: Any) -> int:
     """How many blocks, from the first, it takes to have one of each kind."""
     blocks = list(blocks_of(model).values())
+    settings = vars(model.config.get_text_config())
     lists = [
         value
-        for value in vars(model.config.get_text_config()).values()
+        for value in settings.values()
         if isinstance(value, list | tuple) and len(value) == len(blocks)
     ]
     first_of_kind: dict[str, int] = {}
@@ -152,7 +157,28 @@ def blocks_for_every_kind(model: Any) -> int:
                 if isinstance(value, int | float | str | None) and not is_number_of_layer:
                     traits.append(value)
         first_of_kind.setdefault(repr(traits), layer)
-    return max(first_of_kind.values(), default=0) + 1
+    return max([*first_of_kind.values(), *_marked_layers(settings, len(blocks))], default=0) + 1
+
+
+def _marked_layers(settings: Settings, count: int) -> list[int]:
+    """Those that the loop around the blocks may treat apart, which no block would show."""
+    marked = []
+    for key, value in settings.items():
+        if isinstance(value, list | tuple) and "layer" in key and len(value) < count:
+            marked += [layer for layer in value if type(layer) is int]
+        elif type(value) is int and _PERIODS.search(key):
+            marked.append(value)
+    return [layer for layer in marked if layer < count]
+
+
+def max_positions(model: Any) -> int | None:
+    """RoPE only gets worse past a model's length. A table of positions has no row there."""
+    config = model.config.get_text_config()
+    stated = getattr(config, "max_position_embeddings", None)
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if stated and _BY_POSITION.search(name) and max(tensor.shape, default=0) >= stated:
+            return stated
+    return None
 
 
 def derived_buffers(model: Any) -> dict[str, Tensor]:
