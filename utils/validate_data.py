@@ -42,24 +42,26 @@ def main(arguments: list[str] | None = None) -> int:
     from finetune.data.dataset import Dataset
     from finetune.data.preview import show_samples
     from finetune.data.statistics import statistics, summary_lines
-    from finetune.hub import locate
     from finetune.parallel.layout import Layout
     from finetune.tokenizer.opening import open_codec, read_template
+    from finetune.weights.opening import open_base
 
     layout = Layout.of(config, args.devices)
-    files = locate(config.model_id_or_path)
+    base = open_base(config.model_id_or_path)  # refuses a model that can't be trained
+    files = base.files
     template = read_template(config.chat_template) if config.chat_template else None
     codec = open_codec(files, template)
     data = Dataset.prepare(config, codec, strict=False)
     if args.show:
         show_samples(data, codec, args.show)
-    errors = data.skipped(limit=None)
+    refusals = []
     try:
-        data.check(files, files.vocab_size())
+        data.check(files, base.backbone.vocab_size)
     except UserError as error:
-        errors.append(str(error))
+        refusals.append(str(error))
+    errors = data.bad_records() + refusals
     stats = statistics(data, packs_per_step=max(layout.data, 1) * config.num_microbatches)
-    for line in errors + summary_lines(stats):
+    for line in data.skipped(limit=None) + refusals + summary_lines(stats):
         log.info(line)
     log.info(
         f"On {layout.world} device(s): "

@@ -24,6 +24,7 @@ COLUMNS = (
     "prompt",
     "input",
     "completion",
+    "reasoning",
     "text",
     "role",
     "content",

@@ -3,25 +3,25 @@
 import fcntl
 import hashlib
 import json
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from finetune.data.encoding import (
     INDEX,
     TARGET_BIT,
-    Encoded,
     Options,
     Problem,
     encode_files,
     unmarked,
 )
-from finetune.data.sources import suffix_of
+from finetune.data.suffixes import suffix_of
 from finetune.errors import UserError, log
 from finetune.files import atomic, cache_root, file_digest, read_json, remove, write_json
 from finetune.tokenizer.codec import Codec
@@ -30,9 +30,25 @@ _FILES = ("tokens.bin", "index.bin", "problems.jsonl")
 _PACKAGE = Path(__file__).parents[1]
 _TOKENIZING_CODE = ("data/**/*.py", "tokenizer/**/*.py", "text_files.py")
 _ANNOUNCED_BYTES = 2**24
+_CHECKED_AT_ONCE = 2**20
+_OPEN_MAPS = 64  # each holds a file open, and a process may have only so many
 
 
-@dataclass(frozen=True)
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_CHECKED_AT_ONCE):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+@lru_cache(_OPEN_MAPS)
+def _mapped_tokens(entry: "TokenCache") -> np.ndarray:
+    return np.asarray(np.memmap(entry.folder / "tokens.bin", np.uint32, "r"))
+
+
+# Compared by identity, so that an entry that was built again is mapped again.
+@dataclass(frozen=True, eq=False)
 class TokenCache:
     key: str
 
@@ -55,13 +71,9 @@ class TokenCache:
     def _offsets(self) -> np.ndarray:
         return np.concatenate([[0], np.cumsum(self.index["length"], dtype=np.int64)])
 
-    @cached_property
-    def _tokens(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.folder / "tokens.bin", np.uint32, "r"))
-
     def sample(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         """Its tokens, and which of them are targets."""
-        return unmarked(self._tokens[self._offsets[row] : self._offsets[row + 1]])
+        return unmarked(_mapped_tokens(self)[self._offsets[row] : self._offsets[row + 1]])
 
     def problems(self) -> Iterator[Problem]:
         with (self.folder / "problems.jsonl").open() as lines:
@@ -70,9 +82,9 @@ class TokenCache:
 
     def is_whole(self) -> bool:
         try:
-            sizes = read_json(self.folder / "summary.json")["sizes"]
-            return all((self.folder / name).stat().st_size == sizes[name] for name in _FILES)
-        except (OSError, UserError, KeyError):
+            checksums = read_json(self.folder / "summary.json")["checksums"]
+            return all(_checksum(self.folder / name) == checksums[name] for name in _FILES)
+        except (OSError, UserError, KeyError, TypeError):
             return False
 
     def fill(self, write: Callable[[Path], None]) -> None:
@@ -108,9 +120,20 @@ def _own_code_digest() -> str:
     return code_digest(_PACKAGE)
 
 
-def _key(codec: Codec, options: Options, files: tuple[Path, ...]) -> str:
+class _Version(NamedTuple):
+    """The time shows a change that was undone, and the digest one too quick for the clock."""
+
+    modified: int
+    digest: str
+
+
+def _version_of(path: Path) -> _Version:
+    return _Version(path.stat().st_mtime_ns, file_digest(path))
+
+
+def _key(codec: Codec, options: Options, versions: dict[Path, _Version]) -> str:
     """It covers the code, so that tokens which another release made are not reused."""
-    contents = [(suffix_of(path), file_digest(path)) for path in files]
+    contents = [(suffix_of(path), version.digest) for path, version in versions.items()]
     inputs = (_own_code_digest(), codec.identity, options, contents)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
@@ -118,10 +141,14 @@ def _key(codec: Codec, options: Options, files: tuple[Path, ...]) -> str:
 def _write_entry(
     folder: Path,
     codec: Codec,
-    chunks: Iterable[Encoded],
+    options: Options,
+    files: tuple[Path, ...],
     on_problems: Callable[[list[Problem]], None],
 ) -> None:
     notes: Counter[str] = Counter()
+    unused: Counter[tuple[str, str]] = Counter()
+    remarks: list[tuple[int, str]] = []
+    chunks = encode_files(codec, options, files, lambda file, text: remarks.append((file, text)))
     largest_possible = max(codec.size, *codec.added.values(), 0)
     is_used = np.zeros(largest_possible + 1, bool)
     with (
@@ -137,12 +164,16 @@ def _write_entry(
                 problems.write(json.dumps(astuple(problem)) + "\n")
                 notes["bad"] += 1
             notes += chunk.notes
+            unused.update(chunk.unused)
             is_used[chunk.tokens & ~TARGET_BIT] = True
     summary = {
         "notes": notes,
+        "unused": [(name, form, count) for (name, form), count in unused.items()],
+        "remarks": remarks,
         "largest_token": int(np.flatnonzero(is_used).max(initial=0)),
         "special_used": {text: token for text, token in codec.added.items() if is_used[token]},
         "sizes": {name: (folder / name).stat().st_size for name in _FILES},
+        "checksums": {name: _checksum(folder / name) for name in _FILES},
     }
     write_json(folder / "summary.json", summary)
 
@@ -157,7 +188,8 @@ def tokenized(
     for path in files:
         if not path.is_file():
             raise UserError(f"{path} is not a regular file. Save the data to one first.")
-    entry = TokenCache(_key(codec, options, files))
+    versions = {path: _version_of(path) for path in files}
+    entry = TokenCache(_key(codec, options, versions))
 
     def write(folder: Path) -> None:
         size = sum(path.stat().st_size for path in files)
@@ -165,7 +197,13 @@ def tokenized(
             log.info(
                 f"Tokenizing {size / 1e6:,.0f} MB. The result is kept in {entry.folder.parent}."
             )
-        _write_entry(folder, codec, encode_files(codec, options, files), on_problems)
+        _write_entry(folder, codec, options, files, on_problems)
+        for path, version in versions.items():
+            if _version_of(path) != version:
+                raise UserError(
+                    f"{path} changed while it was being tokenized. "
+                    "Run the same command again once it is written."
+                )
 
     entry.fill(write)
     return entry

@@ -1,49 +1,35 @@
 """All of a run's data: tokenized, checked, and split into training and evaluation."""
 
 import hashlib
-import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from finetune.config.schema import Config
-from finetune.data import packing
+from finetune.data import holdout, packing
 from finetune.data.cache import TokenCache, tokenized
 from finetune.data.encoding import Options, Problem
 from finetune.data.packing import Pack, Part
+from finetune.data.problems import LISTED, Causes, Watch, describe
 from finetune.data.sources import Source, sources_of
-from finetune.errors import UserError, brief
+from finetune.errors import UserError, brief, log
+from finetune.files import read_json
 from finetune.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.files import V1_SIZE
 from finetune.tokenizer.opening import extension_advice
 
 DEFAULT_STEPS = 100
-LISTED = 10
-
-
-def describe(source: Source, problem: Problem) -> str:
-    return f"{source.files[problem.file]}, line {problem.line}: {problem.cause}."
-
-
-def _stop_on(config: Config, source: Source, problems: Iterable[Problem]) -> None:
-    lines = []
-    for problem in problems:
-        if problem.fatal:
-            raise UserError(describe(source, problem))
-        if config.data.on_error == "stop":
-            lines.append(describe(source, problem))
-        if len(lines) == LISTED:
-            break
-    if lines:
-        lines.append(
-            "Mend these, or set data.on_error: skip. "
-            "`python -m utils.validate_data` lists every bad record."
-        )
-        raise UserError("\n".join(lines))
+# A run keeps the rules that it began with. Version 1 holds out each sample by itself, gives BOS
+# to a text's first piece alone, and shuffles every epoch anew. Its identity has no such key.
+_VERSION = 2
+_VERSION_KEY = "data version"
+_EPOCH_ORDERS = 64
 
 
 def _ignore(problems: Iterable[Problem]) -> None:
@@ -55,7 +41,24 @@ def _why_no_targets(notes: dict[str, int]) -> str:
         return "the answers don't fit in seq_len. Raise it"
     if not notes.get("records"):
         return "it holds no records. Check the file"
-    return "every record is bad, or has weight 0. `python -m utils.validate_data` shows which"
+    if notes.get("unwanted") == notes["records"]:
+        return "every label is false. If that means something else, add it to data.ignore_fields"
+    return "every record is bad, or has weight 0. `finetune validate-data` shows which"
+
+
+def _context_length(files: ModelFiles) -> int | None:
+    """The most tokens that the model was made for, if its config says."""
+    config = read_json(files.config)
+    config = config.get("text_config") or config
+    stated = config.get("max_position_embeddings") or config.get("max_seq_len")
+    if not isinstance(stated, int):
+        return None
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "yarn":
+        # It is often added to a config that still states the length without it.
+        original = rope.get("original_max_position_embeddings") or stated
+        return max(stated, int(original * (rope.get("factor") or 1)))
+    return stated
 
 
 def _check_source(source: Source, entry: TokenCache, files: ModelFiles, vocab_size: int) -> None:
@@ -81,24 +84,34 @@ def _fingerprint(part: Part) -> str:
 class Dataset:
     config: Config
     sources: list[tuple[Source, TokenCache]]
+    version: int = _VERSION
 
     @staticmethod
-    def prepare(config: Config, codec: Codec, strict: bool = True) -> "Dataset":
-        """`strict` stops at the first bad records, and leaves out unused evaluation data."""
+    def prepare(
+        config: Config, codec: Codec, strict: bool = True, stored: Mapping[str, Any] | None = None
+    ) -> "Dataset":
+        """`strict` stops at bad records, and leaves out unused evaluation data.
+
+        `stored` is the identity of the run to go on with, whose split, pieces and order are kept.
+        """
+        version = stored.get(_VERSION_KEY, 1) if stored else _VERSION
         data = config.data
         options = Options(
             seq_len=config.seq_len,
             too_long=data.too_long,
             columns=data.columns,
             every_tool_turn=data.instruct.dynamic_chunk_fn_call,
+            ignore_fields=tuple(data.ignore_fields),
+            bos_on_pieces=version > 1,
         )
         sources = []
         for source in sources_of(data, with_eval=config.evaluates or not strict):
-            on_problems = partial(_stop_on, config, source) if strict else _ignore
-            entry = tokenized(codec, options, source.files, on_problems)
-            on_problems(entry.problems())  # an entry from the cache has reported none yet
+            watch = Watch(source, stops=data.on_error == "stop")
+            entry = tokenized(codec, options, source.files, watch.see_chunk if strict else _ignore)
+            if strict:
+                watch.see_all(entry.problems())
             sources.append((source, entry))
-        return Dataset(config, sources)
+        return Dataset(config, sources, version)
 
     def check(self, files: ModelFiles, vocab_size: int) -> None:
         self._check_columns()
@@ -114,6 +127,17 @@ class Dataset:
                 "data.eval_fraction leaves nothing to train on. "
                 "Give more data, or evaluation files."
             )
+        self._warn_of_long_samples(_context_length(files))
+
+    def _warn_of_long_samples(self, context: int | None) -> None:
+        if context is None:
+            return
+        lengths = np.concatenate([entry.index["length"] for _, entry in self.sources])
+        if count := np.count_nonzero(lengths > context):
+            log.warning(
+                f"{count:,} sample(s) are longer than the model's context of {context:,} tokens "
+                f"(up to {lengths.max():,}). It was not made for that: lower seq_len to {context}."
+            )
 
     def _check_columns(self) -> None:
         for ours, theirs in self.config.data.columns.items():
@@ -127,15 +151,16 @@ class Dataset:
 
     @cached_property
     def _held_out(self) -> np.ndarray:
-        """Chosen by content, so that copies of a record never fall on both sides."""
         config = self.config
         if not (config.data.eval_fraction and config.evaluates):
             return np.zeros(0, np.uint64)
-        by_source = [entry.index["digest"] for source, entry in self.sources if not source.is_eval]
-        digests = np.unique(np.concatenate(by_source))
-        count = max(round(config.data.eval_fraction * len(digests)), 1)
-        order = packing.scramble(digests, config.seed).argsort()
-        return digests[order[:count]]
+        indices = [entry.index for source, entry in self.sources if not source.is_eval]
+        digests = np.concatenate([index["digest"] for index in indices])
+        fraction = config.data.eval_fraction
+        if self.version == 1:
+            return holdout.single_samples(digests, fraction, config.seed)
+        origins = np.concatenate([index["origin"] for index in indices])
+        return holdout.whole_origins(digests, origins, fraction, config.seed)
 
     def _parts(self, for_eval: bool) -> list[Part]:
         parts = []
@@ -154,16 +179,25 @@ class Dataset:
     def evaluation(self) -> list[Part]:
         return self._parts(for_eval=True)
 
+    @property
+    def _epoch_orders(self) -> int | None:
+        return None if self.version == 1 else _EPOCH_ORDERS
+
     @cached_property
-    def _epochs(self) -> list[Pack]:
+    def _pack_count(self) -> int:
         config = self.config
         epochs = config.num_epochs or 0
-        return list(packing.whole_epochs(self.train, config.pack_size, config.seed, epochs))
+        return packing.count_packs(
+            self.train, config.pack_size, config.seed, epochs, self._epoch_orders
+        )
 
     def packs(self) -> Iterator[Pack]:
-        if self.config.num_epochs:
-            return iter(self._epochs)
-        return packing.weighted(self.train, self.config.pack_size, self.config.seed)
+        config = self.config
+        if config.num_epochs:
+            return packing.whole_epochs(
+                self.train, config.pack_size, config.seed, config.num_epochs, self._epoch_orders
+            )
+        return packing.weighted(self.train, config.pack_size, config.seed)
 
     def eval_packs(self) -> list[Pack]:
         packs: list[Pack] = []
@@ -173,16 +207,24 @@ class Dataset:
 
     def steps(self, packs_per_step: int) -> int:
         if self.config.num_epochs:
-            return math.ceil(len(self._epochs) / packs_per_step)
+            return math.ceil(self._pack_count / packs_per_step)
         return self.config.max_steps or DEFAULT_STEPS
 
-    def _bad_records(self) -> Iterator[str]:
+    def _problems(self) -> Iterator[tuple[Path, int, str]]:
         for source, entry in self.sources:
             for problem in entry.problems():
-                yield describe(source, problem)
+                yield source.files[problem.file], problem.line, problem.cause
+
+    def bad_records(self) -> list[str]:
+        """A line for each."""
+        return [describe(*problem) for problem in self._problems()]
 
     def skipped(self, limit: int | None = LISTED) -> list[str]:
-        return list(itertools.islice(self._bad_records(), limit))
+        """A line for each cause."""
+        causes = Causes()
+        for problem in self._problems():
+            causes.add(*problem)
+        return causes.messages(limit)
 
     def special_used(self) -> dict[str, int]:
         used: dict[str, int] = {}
@@ -190,7 +232,7 @@ class Dataset:
             used.update(entry.summary["special_used"])
         return used
 
-    def identity(self) -> dict[str, list[str]]:
+    def identity(self) -> dict[str, Any]:
         """Changes with the tokens, but not with where the files lie or how they are saved."""
         train = []
         for part in self.train:
@@ -198,10 +240,13 @@ class Dataset:
             if part.source.shuffle:
                 description += ", shuffled"
             train.append(description)
-        return {
+        identity: dict[str, Any] = {
             "training data": train,
             "evaluation data": [_fingerprint(part) for part in self.evaluation],
         }
+        if self.version > 1:
+            identity[_VERSION_KEY] = self.version
+        return identity
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Dataset, (self.config, self.sources)
+        return Dataset, (self.config, self.sources, self.version)

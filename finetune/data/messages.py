@@ -1,13 +1,23 @@
 """Reads a record's list of messages."""
 
-import json
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
-from finetune.data.tools import call_of, calls_in
-from finetune.data.values import clean_name, fields_of, flag_of, list_of, one_of, text_of
+from finetune.data.account import MESSAGE, Account
+from finetune.data.calls import call_of, calls_in
+from finetune.data.content import result_text, text_in
+from finetune.data.dialects import sharegpt
+from finetune.data.masks import take_mask
+from finetune.data.nulls import turns_are_filled_in
+from finetune.data.parts import content_of, holds_results
+from finetune.data.values import Fields, clean_name, fields_of, list_of, text_of
 from finetune.errors import brief
 from finetune.tokenizer.conversation import Message, RecordError
 
+REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
+TOOLS = ("tools", "available_tools", "functions", "tool_defs", "tool_definitions")
+_CONTENTS = ("content", "text", "value")
+_OTHER_CONTENTS = ("parts", "message")  # Gemini's and Cohere's
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -16,8 +26,10 @@ _ROLES = {
     "assistant": "assistant",
     "gpt": "assistant",
     "chatgpt": "assistant",
+    "chatbot": "assistant",
     "model": "assistant",
     "bot": "assistant",
+    "ai": "assistant",
     "tool": "tool",
     "function": "tool",
     "observation": "tool",
@@ -27,88 +39,142 @@ _ROLES = {
     "function_call": "call",
     "tool_call": "call",
 }
+_OPENS_A_LIST = re.compile(r"""\s*\[\s*\{\s*['"]""")
+_NAMES_A_ROLE = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(_ROLES)})['"]""", re.I)
 
 
-def messages_of(turns: Any, columns: dict[str, str]) -> list[Message]:
-    messages: list[Message] = []
-    for number, raw in enumerate(list_of(turns, "the list of messages"), 1):
-        message = _message(raw, f"message {number}", columns)
-        if message.role == "call":  # ShareGPT gives a turn's calls rows of their own
-            if messages and messages[-1].role == "assistant":
-                messages[-1].calls += message.calls
-                continue
-            message.role = "assistant"
-        messages.append(message)
-    return messages
+class Turns(NamedTuple):
+    messages: list[Message]
+    tools: list[Any]  # that its messages define, as they are written
 
 
-def _message(raw: Any, what: str, columns: dict[str, str]) -> Message:
-    fields = fields_of(raw, what)
-    role = _role(fields, what, columns)
-    content = _content(fields, columns)
-    if role == "tool":
-        return _tool_result(fields, content, what)
-    if role in ("system", "user"):
-        return Message(role, text_of(content, what))
-    trained = flag_of(fields.get("weight", 1), f"{what}'s weight")
-    if role == "call":
-        return Message("call", calls=calls_in(content), trained=trained)
-    return _answer(fields, content, what, trained)
+def role_in(value: Any, columns: dict[str, str]) -> str | None:
+    """The role, if the value is a message."""
+    if not isinstance(value, dict):
+        return None
+    fields = {clean_name(name): item for name, item in value.items()}
+    said = (*_CONTENTS, *_OTHER_CONTENTS, "tool_calls", clean_name(columns.get("content", "text")))
+    if fields.keys().isdisjoint(said):
+        return None
+    for name in (clean_name(columns.get("role", "role")), "role", "from"):
+        if isinstance(fields.get(name), str):
+            return _ROLES.get(clean_name(fields[name]))
+    return None
 
 
-def _role(fields: dict[str, Any], what: str, columns: dict[str, str]) -> str:
+def messages_in(value: Any, what: str, columns: dict[str, str]) -> list[Any] | None:
+    """The messages in a field that more often holds text. A table writes them as text too."""
+    if isinstance(value, str):
+        if not _OPENS_A_LIST.match(value) or not _NAMES_A_ROLE.search(value):
+            return None
+        if "}]" in value and not value.rstrip().endswith("]"):  # a text that only cites such a list
+            return None
+    elif not isinstance(value, list | dict):
+        return None
+    turns = list_of(value, what)
+    if turns and role_in(turns[0], columns):
+        return turns
+    return None
+
+
+def turns_of(value: Any, account: Account) -> Turns:
+    written = list_of(value, "the list of messages")
+    account.nulls_are_fill_ins |= turns_are_filled_in(written)
+    turns = Turns([], [])
+    for number, raw in enumerate(written, 1):
+        what = f"message {number}"
+        fields = fields_of(raw, what)
+        _add_turn(turns, fields, what, account)
+        account.close(fields, MESSAGE)
+    return turns
+
+
+def _add_turn(turns: Turns, fields: Fields, what: str, account: Account) -> None:
+    role = _take_role(fields, what, account.columns)
+    has_parts = "parts" in fields and not fields.has(*_CONTENTS)
+    value = _take_content(fields, account.columns)
+    if not fields and isinstance(value, str) and role in ("system", "user", "assistant"):
+        turns.messages.append(Message(role, value, trained=role == "assistant"))
+        return
+
+    mask = take_mask(fields, MESSAGE, what, account)
+    if role == "assistant":
+        turns.messages.append(_answer(fields, value, what, mask is not False, account))
+    elif role == "call":
+        row = Message("call", calls=calls_in(value, account), trained=mask is not False)
+        row.reasoning = _take_reasoning(fields, what, account)
+        sharegpt.add_call_row(turns.messages, row, account)
+    else:
+        if mask:
+            account.notes.add("context_marked")
+        if role == "tool" and not (has_parts or holds_results(value)):
+            turns.messages.append(_tool_result(fields, result_text(value, what, account), what))
+        else:
+            _add_context(turns, role, fields, value, what, account)
+
+
+def _take_role(fields: Fields, what: str, columns: dict[str, str]) -> str:
     written = None
     if "role" in columns:
-        written = fields.get(clean_name(columns["role"]))
+        written = fields.take(clean_name(columns["role"]))
     if not written:
-        written = one_of(fields, "role", "from")
+        written = fields.take("role", "from")
     if isinstance(written, str) and (role := _ROLES.get(clean_name(written))):
         return role
     found = f"the role {brief(written, 40)}" if written else "no role"
     raise RecordError(f"{what} has {found}. Use system, user, assistant or tool")
 
 
-def _content(fields: dict[str, Any], columns: dict[str, str]) -> Any:
+def _take_content(fields: Fields, columns: dict[str, str]) -> Any:
     if "content" in columns:
         name = clean_name(columns["content"])
         if name in fields:
-            return fields[name]
-    return one_of(fields, "content", "text", "value")
+            return fields.pop(name)
+    value = fields.take(*_CONTENTS)
+    if value is None:
+        return fields.take(*_OTHER_CONTENTS)
+    return value
 
 
-def _is_text_part(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("type") == "text" and "text" in value
+def _take_reasoning(fields: Fields, what: str, account: Account) -> str:
+    names = [name for name in REASONING if MESSAGE + name not in account.ignored]
+    return text_in(fields.take(*names), f"{what}'s reasoning", account, is_context=False)
 
 
-def _is_structured(content: Any) -> bool:
-    if isinstance(content, list):
-        return not content or not all(map(_is_text_part, content))
-    return isinstance(content, dict)
-
-
-def _tool_result(fields: dict[str, Any], content: Any, what: str) -> Message:
-    if _is_structured(content):
-        text = json.dumps(content, ensure_ascii=False)
-    else:
-        text = text_of(content, what)
-    call_id = text_of(fields.get("tool_call_id"), f"{what}'s tool_call_id")
-    name = text_of(fields.get("name"), f"{what}'s name")
+def _tool_result(fields: Fields, text: str, what: str) -> Message:
+    call_id = text_of(fields.take("tool_call_id"), f"{what}'s tool_call_id")
+    name = text_of(fields.take("name"), f"{what}'s name")
     return Message("tool", text, call_id=call_id, name=name)
 
 
-def _answer(fields: dict[str, Any], content: Any, what: str, trained: bool) -> Message:
-    reasoning_field = one_of(fields, "reasoning_content", "reasoning", "thinking")
-    reasoning = text_of(reasoning_field, f"{what}'s reasoning")
-    if isinstance(content, list):
-        spoken_parts = []
-        for part in content:
-            if isinstance(part, dict) and part.get("type") in ("thinking", "reasoning"):
-                reasoning += text_of(part.get(part["type"]) or part.get("text"), what)
-            else:
-                spoken_parts.append(part)
-        content = spoken_parts
-    written_calls = list_of(one_of(fields, "tool_calls", "function_call"), f"{what}'s calls")
-    calls = [call_of(call) for call in written_calls]
+def _add_context(
+    turns: Turns, role: str, fields: Fields, value: Any, what: str, account: Account
+) -> None:
+    """Several dialects put the results of calls in the user's turn."""
+    content = content_of(value, what, is_context=True, account=account)
+    if content.calls or content.reasoning:
+        raise RecordError(f"{what} ({role}) has calls or reasoning, which only an assistant may")
+    names = [name for name in TOOLS if MESSAGE + name not in account.ignored]
+    turns.tools.extend(content.tools + list_of(fields.take(*names), "tools"))
+    turns.messages.extend(content.results)
+    if role == "tool":
+        if content.text:
+            turns.messages.append(_tool_result(fields, content.text, what))
+    elif content.text or not (content.results or content.tools):
+        turns.messages.append(Message(role, content.text))
+
+
+def _answer(fields: Fields, value: Any, what: str, trained: bool, account: Account) -> Message:
+    content = content_of(value, what, is_context=not trained, account=account)
+    if content.results or content.tools:
+        raise RecordError(
+            f"{what} (assistant) has tools or their results. Give them their own turn"
+        )
+    reasoning = _take_reasoning(fields, what, account) + content.reasoning
+    written_calls = list_of(fields.take("tool_calls", "function_call"), f"{what}'s calls")
+    calls = [call_of(call, account) for call in written_calls]
+    if content.calls and calls:
+        raise RecordError(f"{what} has calls both in its content and in tool_calls. Keep one")
     return Message(
-        "assistant", text_of(content, what), calls=calls, reasoning=reasoning, trained=trained
+        "assistant", content.text, calls=calls + content.calls, reasoning=reasoning, trained=trained
     )

@@ -99,23 +99,50 @@ def fill(lengths: list[int], size: int) -> Iterator[list[int]]:
         yield pack
 
 
-def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> Iterator[Pack]:
+def _ordered_rows(part: Part, seed: int | None, *salts: int) -> np.ndarray:
     rows = part.rows
     if seed is not None and part.source.shuffle:
         # By record, so that the samples of one conversation stay together and share their prefix.
         # A long text's pieces are shuffled apart: their numbers lie in bits above any record's.
         units = part.column("record") + (part.column("piece").astype(np.int64) << 40)
         rows = rows[scramble(units, seed, *salts).argsort(kind="stable")]
+    return rows
+
+
+def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> Iterator[Pack]:
+    rows = _ordered_rows(part, seed, *salts)
     for pack in fill(part.entry.index["length"][rows].tolist(), size):
         yield Pack(part.source, part.entry, rows[pack])
 
 
-def whole_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[Pack]:
-    """Each sample once an epoch, with every source spread evenly over it."""
+def _orders_of(epochs: int, orders: int | None) -> int:
+    return epochs if orders is None else min(epochs, orders)
+
+
+def count_packs(parts: list[Part], size: int, seed: int, epochs: int, orders: int | None) -> int:
+    """How many `whole_epochs` gives."""
+    count = 0
+    for number, part in enumerate(parts):
+        distinct = _orders_of(epochs, orders) if part.source.shuffle else 1
+        for order in range(distinct):
+            lengths = part.entry.index["length"][_ordered_rows(part, seed, number, order)]
+            repeats = len(range(order, epochs, distinct))
+            count += repeats * sum(1 for _ in fill(lengths.tolist(), size))
+    return count
+
+
+def whole_epochs(
+    parts: list[Part], size: int, seed: int, epochs: int, orders: int | None
+) -> Iterator[Pack]:
+    """Each sample once an epoch, with every source spread evenly over it.
+
+    After `orders` epochs the shuffles repeat, so that the packs can be counted without making all.
+    """
     for epoch in range(epochs):
+        order = epoch % _orders_of(epochs, orders)
         timed = []  # each pack, with how far through its source it lies
         for number, part in enumerate(parts):
-            packs = list(epoch_packs(part, size, seed, number, epoch))
+            packs = list(epoch_packs(part, size, seed, number, order))
             for index, pack in enumerate(packs):
                 timed.append(((index + 0.5) / len(packs), pack))
         timed.sort(key=lambda pair: pair[0])

@@ -1,61 +1,104 @@
 """A file, as people really save it -> its records, each with its line."""
 
 import csv
+import itertools
 from pathlib import Path
 from typing import IO, Any
 
+from finetune.data.formats.arrow import read_arrow, read_parquet
 from finetune.data.formats.documents import read_document
 from finetune.data.formats.json_files import read_json
-from finetune.data.formats.parquet import read_parquet
-from finetune.data.formats.rows import FileError, Raw, Rows
-from finetune.data.formats.tables import read_table
+from finetune.data.formats.rows import FileError, Raw, Remark, Rows
+from finetune.data.formats.tables import holds_table, looks_tabbed, read_table
+from finetune.data.formats.workbooks import read_workbook
+from finetune.data.messages import messages_in
 from finetune.data.records import names_a_form
-from finetune.data.sources import suffix_of
-from finetune.data.values import MAX_RECORD, clean_name, parse_json
-from finetune.errors import UserError, brief
-from finetune.text_files import DamagedFile, open_text
+from finetune.data.suffixes import ARROW, MARKDOWN, TABLES, suffix_of
+from finetune.data.values import clean_name, parse_json
+from finetune.errors import UserError, brief, log
+from finetune.text_files import WINDOWS_1252, DamagedFile, open_text, windows_1252_word
 from finetune.tokenizer.conversation import RecordError
 
-_UNSUPPORTED = {
-    b"PK\x03\x04": "a zip or Excel file",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zX": "xz data",
-}
+_ZIP = b"PK\x03\x04"
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 
 
-def _require_supported(path: Path) -> None:
-    with path.open("rb") as file:
-        kind = _UNSUPPORTED.get(file.read(4))
-    if kind:
-        raise UserError(f"{path} is {kind}. Unpack it, or save it as CSV or JSON Lines.")
-
-
-def _holds_json_records(file: IO[str], columns: dict[str, str]) -> bool:
-    first_line = file.readline(MAX_RECORD)
-    file.seek(0)
+def _holds_json(file: IO[str], columns: dict[str, str]) -> bool:
+    """It opens with a record of a form that we know, or with nothing but objects."""
+    count = 0
     try:
-        record = parse_json(first_line, "")
-    except RecordError:
+        for _, raw in itertools.islice(read_json(file), 2):
+            value = decoded(raw)
+            if not isinstance(value, dict):
+                return isinstance(value, list) and bool(messages_in(value, "", columns))
+            if names_a_form(set(map(clean_name, value)), columns):
+                return True
+            count += 1
+    except (FileError, RecordError):
         return False
-    return isinstance(record, dict) and names_a_form(set(map(clean_name, record)), columns)
+    finally:
+        file.seek(0)
+    return count > 0
 
 
-def read_file(path: Path, columns: dict[str, str]) -> Rows:
-    """A fault that hides the rest of the file is a UserError: skipping would lose records."""
+def _read_table(path: Path, suffix: str, columns: dict[str, str], remark: Remark) -> Rows:
+    """Excel saves tables in Windows-1252, unless it is told otherwise."""
+    encoding = None
+    if word := windows_1252_word(path):
+        encoding = WINDOWS_1252
+        remark(
+            f'is not UTF-8, and is read as Windows-1252, which gives words such as "{word}". '
+            "If that is garbled, save the file as UTF-8"
+        )
+    with open_text(path, "surrogateescape", encoding) as file:
+        yield from read_table(file, suffix, columns, remark)
+
+
+def _read_text(path: Path, suffix: str, columns: dict[str, str], remark: Remark) -> Rows:
+    # Bytes that are not UTF-8 spoil their own record, and not the whole file.
+    with open_text(path, utf8_errors="surrogateescape") as file:
+        if suffix in MARKDOWN:
+            yield from read_document(file)
+        elif suffix != ".txt" or _holds_json(file, columns):
+            yield from read_json(file)
+        elif holds_table(file, columns):
+            yield from _read_table(path, suffix, columns, remark)
+        else:
+            if looks_tabbed(file):
+                remark(
+                    "looks like a table, but is trained as one text, since no header names known "
+                    "columns. Add a header, or name your columns with data.columns"
+                )
+            yield from read_document(file)
+
+
+def _reader(path: Path, columns: dict[str, str], remark: Remark) -> Rows:
     suffix = suffix_of(path)
+    with path.open("rb") as file:
+        mark = file.read(4)
+    if mark == _OLD_OFFICE:
+        raise UserError(
+            f"{path} is an old or password-protected Office file. Save it as .xlsx or CSV."
+        )
+    if mark == _ZIP or suffix == ".xlsx":
+        return read_workbook(path, columns, remark)
+    if suffix == ".parquet":
+        return read_parquet(path)
+    if suffix in ARROW:
+        return read_arrow(path)
+    if suffix in TABLES:
+        return _read_table(path, suffix, columns, remark)
+    return _read_text(path, suffix, columns, remark)
+
+
+def read_file(path: Path, columns: dict[str, str], remark: Remark | None = None) -> Rows:
+    """A fault that hides the rest of the file is a UserError: skipping would lose records."""
+
+    def warn(text: str) -> None:
+        log.warning(f"{path} {text}.")
+
     try:
-        if suffix == ".parquet":
-            yield from read_parquet(path)
-            return
-        _require_supported(path)
-        # Bytes that are not UTF-8 spoil their own record, and not the whole file.
-        with open_text(path, utf8_errors="surrogateescape") as file:
-            if suffix in (".csv", ".tsv"):
-                yield from read_table(file, suffix, columns)
-            elif suffix == ".txt" and not _holds_json_records(file, columns):
-                yield from read_document(file)
-            else:
-                yield from read_json(file)
+        yield from _reader(path, columns, remark or warn)
     except FileError as error:
         raise UserError(f"{path}, line {error.line}: {error.cause}.") from None
     except (DamagedFile, UnicodeError, csv.Error) as error:

@@ -2,143 +2,216 @@
 
 from typing import Any
 
-from finetune.data import glaive
-from finetune.data.messages import messages_of
-from finetune.data.tools import tool_of
-from finetune.data.values import clean_name, fields_of, flag_of, list_of, one_of, text_of
+from finetune.data import pairs
+from finetune.data.account import RECORD, Account, LeftOut
+from finetune.data.content import text_in
+from finetune.data.dialects import bedrock, gemini, glaive, hermes, sharegpt
+from finetune.data.masks import leave_out_if_unwanted, take_mask
+from finetune.data.messages import REASONING, TOOLS, Turns, messages_in, turns_of
+from finetune.data.tools import tools_of
+from finetune.data.values import Fields, clean_name, fields_of, flag_of, list_of
 from finetune.errors import brief
 from finetune.tokenizer.conversation import Conversation, Message, RecordError, checked
 
-_TURNS = ("messages", "interactions", "conversations", "conversation")
-_PROMPTS = ("prompt", "instruction")
-_ANSWERS = ("completion", "output", "response")
+TURNS = ("messages", "interactions", "conversations", "conversation")
 _TEXTS = ("text", "content")
+# These hold messages only sometimes.
+_MAYBE_TURNS = ("contents", "chat", *_TEXTS)
+_SYSTEMS = ("system", "system_prompt", "systeminstruction", "system_instruction")
 _SPELLINGS = {
-    "messages": _TURNS,
-    "prompt": _PROMPTS,
-    "completion": _ANSWERS,
+    "messages": TURNS,
+    "prompt": pairs.PROMPTS,
+    "completion": pairs.ANSWERS,
     "text": _TEXTS,
-    "input": ("input", "context"),
-    "tools": ("tools", "available_tools", "functions"),
-    "system": ("system", "system_prompt"),
+    "input": pairs.INPUTS,
+    "tools": TOOLS,
+    "system": _SYSTEMS,
+    "reasoning": REASONING,
 }
+# In a record's reasoning field, these are a setting and not a thought.
+_REASONING_SETTINGS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 
 
 def names_a_form(names: set[str], columns: dict[str, str]) -> bool:
     """Whether a table row with these tidy names is a header."""
     names = names | {ours for ours, theirs in columns.items() if clean_name(theirs) in names}
-    if names & {*_TURNS, *_TEXTS, "chat"}:
-        return True
-    has_prompt = not names.isdisjoint(_PROMPTS)
-    has_answer = not names.isdisjoint(_ANSWERS)
-    return has_prompt and has_answer
+    return bool(names & {*TURNS, *_TEXTS, "chat"}) or pairs.names_a_pair(names)
 
 
 def parse_record(
     raw: Any, columns: dict[str, str], every_tool_turn: bool = True
 ) -> Conversation | str:
-    fields = _with_columns_renamed(fields_of(raw, "the record"), columns)
-    system = text_of(one_of(fields, *_SPELLINGS["system"]), "the system prompt")
-    tools = list_of(one_of(fields, *_SPELLINGS["tools"]), "tools")
-    turns = one_of(fields, *_TURNS)
-    is_pair = False
+    """For a caller that reports no unused fields."""
+    return read_record(raw, Account(columns), every_tool_turn)
 
-    if turns is not None:
-        messages = messages_of(turns, columns)
-    elif isinstance(fields.get("chat"), str) and fields["chat"]:
-        messages = messages_of(glaive.turns_in(fields["chat"]), {})
-        system, tools = glaive.split_functions(system.removeprefix("SYSTEM:").strip())
-    elif _is_pair(fields):
-        messages = _pair(fields, columns)
-        is_pair = True
-    elif fields.keys() & _TEXTS:
-        return _plain_text(fields)
-    else:
-        raise RecordError(
-            f"no form is recognised in the fields ({brief(', '.join(fields), 80)}). "
-            "Give messages, prompt and completion, or text, or name your fields with data.columns"
-        )
 
-    if isinstance(fields.get("function_description"), str):
-        _, tools = glaive.split_functions(fields["function_description"])
-        if tools and _starts_with_system(messages):  # which repeats them
-            messages[0].content = glaive.text_before_functions(messages[0].content)
-    if system:
-        _add_system_prompt(messages, system)
-    conversation = checked(messages, [tool_of(tool) for tool in tools], is_pair)
+def read_record(raw: Any, account: Account, every_tool_turn: bool = True) -> Conversation | str:
+    if isinstance(raw, list) and messages_in(raw, "the record", account.columns):
+        raw = {"messages": raw}
+    fields = fields_of(raw, "the record")
+    if account.columns:
+        _rename_columns(fields, account)
 
-    only_last = flag_of(fields.get("only_last") or 0, "only_last")
-    if only_last or (tools and not every_tool_turn):
+    turns = _take_turns(fields, account)
+    if turns is None:
+        return _plain_text(fields, account)
+    leave_out_if_unwanted(fields, account)
+    conversation = _conversation(turns, fields, account)
+    fields.pop("chat_template_kwargs", None)
+
+    only_last = flag_of(fields.take("only_last") or 0, "only_last")
+    if only_last or (conversation.tools and not every_tool_turn):
         for message in conversation.messages[:-1]:
             message.trained = False
+    if fields:
+        _take_reasoning(conversation, fields, account)
+        if take_mask(fields, RECORD, "the record", account) is False:
+            for message in conversation.messages:
+                message.trained = False
+        _restore_columns(fields, account)
+        account.close(fields, RECORD)
     return conversation
 
 
-def _with_columns_renamed(fields: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
+def _rename_columns(fields: Fields, account: Account) -> None:
     """A field that data.columns names outranks those that would be found without it."""
     renamed = {}
+    used = set()
     outranked: set[str] = set()
-    for ours, theirs in columns.items():
+    for ours, theirs in account.columns.items():
         name = clean_name(theirs)
         if ours in _SPELLINGS and name in fields:
             renamed[ours] = fields[name]
-            outranked.add(name)
+            used.add(name)
             outranked.update(_SPELLINGS[ours])
     if "messages" not in renamed:
         if "prompt" in renamed:
-            outranked.update(_TURNS)
+            outranked.update(TURNS)
         elif "text" in renamed:
-            outranked.update(_TURNS, _PROMPTS, _ANSWERS)
-    kept = {name: value for name, value in fields.items() if name not in outranked}
-    return kept | renamed
+            outranked.update(TURNS, pairs.PROMPTS, pairs.ANSWERS, pairs.OTHER_ANSWERS)
+    for name in used:
+        del fields[name]
+    set_aside = Fields({name: fields.pop(name) for name in outranked if name in fields})
+    set_aside.written = fields.written
+    account.name_unused(set_aside, RECORD)
+    fields.update(renamed)
 
 
-def _is_pair(fields: dict[str, Any]) -> bool:
-    if one_of(fields, *_PROMPTS) is not None:
-        return True
-    has_empty_prompt = not fields.keys().isdisjoint(_PROMPTS)
-    return has_empty_prompt and one_of(fields, *_ANSWERS) is not None
+def _restore_columns(fields: Fields, account: Account) -> None:
+    """So that one which this form has no use for is reported under the user's name."""
+    for ours, theirs in account.columns.items():
+        if ours in fields and clean_name(theirs) in map(clean_name, fields.written):
+            fields[clean_name(theirs)] = fields.pop(ours)
 
 
-def _pair(fields: dict[str, Any], columns: dict[str, str]) -> list[Message]:
-    if fields.keys().isdisjoint(_ANSWERS):
+def _take_turns(fields: Fields, account: Account) -> Turns | None:
+    """None if the record is no conversation."""
+    account.form = "conversation"
+    if (written := fields.take(*TURNS)) is not None:
+        return _with_answer(turns_of(written, account), fields, account)
+    chat = fields.get("chat")
+    if isinstance(chat, str) and chat and not messages_in(chat, "chat", account.columns):
+        return _glaive_turns(fields, account)
+    if not pairs.has_answer(fields):
+        pairs.refuse_preferences(fields, account.columns)
+    if pairs.is_pair(fields):
+        account.form = "pair"
+        return pairs.take_pair(fields, account)
+    if "text" in account.columns and "text" in fields:  # whatever it looks like
+        return None
+    for name in _MAYBE_TURNS:
+        if written := messages_in(fields.get(name), name, account.columns):
+            del fields[name]
+            return turns_of(written, account)
+    return None
+
+
+def _with_answer(turns: Turns, fields: Fields, account: Account) -> Turns:
+    """The answer to the last turn may be a field of its own."""
+    if fields and turns.messages and turns.messages[-1].role != "assistant":
+        if fields.has(*pairs.ANSWERS) and account.ignored.isdisjoint(pairs.ANSWERS):
+            turns.messages.extend(pairs.take_answer(fields, account))
+        else:
+            pairs.refuse_preferences(fields, account.columns)
+    return turns
+
+
+def _glaive_turns(fields: Fields, account: Account) -> Turns:
+    turns = turns_of(glaive.turns_in(fields.pop("chat")), account)
+    system = _take_system_prompt(fields, account).removeprefix("SYSTEM:").strip()
+    fields["system"], functions = glaive.split_functions(system)
+    turns.tools.extend(functions)
+    return turns
+
+
+def _take_system_prompt(fields: Fields, account: Account) -> str:
+    value = fields.take(*_SYSTEMS)
+    if isinstance(value, dict):
+        return gemini.system_text(value, account)
+    return text_in(value, "the system prompt", account)
+
+
+def _take_tools(turns: Turns, fields: Fields, account: Account) -> list[Any]:
+    """From the first place that has any. Those in another field are left, to be reported."""
+    if isinstance(fields.get("function_description"), str):
+        _, functions = glaive.split_functions(fields.pop("function_description"))
+        if functions:
+            if _starts_with_system(turns.messages):  # which repeats them
+                first = turns.messages[0]
+                first.content = glaive.text_before_functions(first.content)
+            return functions
+    names = [name for name in TOOLS if name not in account.ignored]
+    listed = list_of(fields.take(*names), "tools") or bedrock.take_tools(fields, account)
+    return listed + [tool for tool in turns.tools if tool not in listed]
+
+
+def _conversation(turns: Turns, fields: Fields, account: Account) -> Conversation:
+    messages = turns.messages
+    tools = []
+    if fields or turns.tools:
+        tools = tools_of(_take_tools(turns, fields, account), account)
+        if system := _take_system_prompt(fields, account):
+            _add_system_prompt(messages, system)
+    if tools or any(message.role == "tool" for message in messages):
+        messages = hermes.with_tags_read(messages, bool(tools), account)
+        messages = sharegpt.with_a_result_for_each_call(messages)
+    return checked(messages, tools, is_pair=account.form == "pair")
+
+
+def _is_thought(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() not in ("", *_REASONING_SETTINGS)
+
+
+def _take_reasoning(conversation: Conversation, fields: Fields, account: Account) -> None:
+    """A record's reasoning leads to its last answer, unless that has some already."""
+    answer = conversation.messages[-1]
+    if answer.reasoning or "</think>" in answer.content:
+        return
+    for name in REASONING:
+        if _is_thought(fields.get(name)) and name not in account.ignored:
+            answer.reasoning = fields.pop(name)
+            return
+
+
+def _plain_text(fields: Fields, account: Account) -> str:
+    if fields.keys().isdisjoint(_TEXTS):
+        names = ", ".join(str(name) for name in fields.written)
         raise RecordError(
-            "there is a prompt but no completion. Fill it in, or name its field with data.columns"
+            f"no form is recognised in the fields ({brief(names, 80)}). "
+            "Give messages, prompt and completion, or text, or name your fields with data.columns"
         )
-    prompt = one_of(fields, *_PROMPTS)
-    answer = one_of(fields, *_ANSWERS)
-    if isinstance(prompt, list) and isinstance(answer, list):  # TRL's conversational pairs
-        context = messages_of(prompt, columns)
-        for message in context:
-            message.trained = False
-        return context + messages_of(answer, columns)
-
-    prompt_text = text_of(prompt, "the prompt")
-    input_text = text_of(one_of(fields, *_SPELLINGS["input"]), "the input")
-    question = "\n\n".join(text for text in (prompt_text, input_text) if text.strip())
-    messages = _history(fields.get("history"))
-    messages.append(Message("user", question))
-    messages.append(Message("assistant", text_of(answer, "the completion"), trained=True))
-    return messages
-
-
-def _history(exchanges: Any) -> list[Message]:
-    messages = []
-    for exchange in list_of(exchanges, "history"):
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise RecordError("history should be a list of [question, answer] pairs")
-        question, answer = exchange
-        messages.append(Message("user", text_of(question, "history")))
-        messages.append(Message("assistant", text_of(answer, "history"), trained=True))
-    return messages
-
-
-def _plain_text(fields: dict[str, Any]) -> str:
-    text = text_of(one_of(fields, *_TEXTS), "text")
+    account.form = "text" if fields.has("text") else "content"
+    text = text_in(fields.take(*_TEXTS), "text", account, is_context=False)
     if not text.strip():
         raise RecordError("the text is empty")
     if "role" in fields:
         raise RecordError("this is one message, not a conversation")
+    if fields:
+        if take_mask(fields, RECORD, "the record", account) is False:
+            account.notes.add("targetless")
+            raise LeftOut("it is marked as not to be trained")
+        _restore_columns(fields, account)
+        account.name_unused(fields, RECORD)
     return text
 
 

@@ -2,10 +2,15 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
+from finetune.data.account import FUNCTION, Account
+from finetune.data.notices import counted_fields
+from finetune.data.problems import Causes
 from finetune.data.reading import decoded, read_file
-from finetune.data.records import as_record, parse_record
+from finetune.data.records import as_record, read_record
+from finetune.data.suffixes import uncompressed_name
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_new
 from finetune.tokenizer.conversation import RecordError
@@ -15,15 +20,23 @@ def _convert(path: Path, out: Path) -> tuple[int, int]:
     """Returns how many records were written, and how many left out."""
     written = 0
     left_out = 0
+    causes = Causes()
+    unused: Counter[str] = Counter()
     with out.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for line, raw in read_file(path, {}):
+            account = Account()
             try:
-                record = as_record(parse_record(decoded(raw), {}))
+                record = as_record(read_record(decoded(raw), account))
                 file.write(json.dumps(record, ensure_ascii=False) + "\n")
                 written += 1
+                unused.update(name for name in account.unused if not name.startswith(FUNCTION))
             except (RecordError, UnicodeError, TypeError) as error:
-                log.warning(f"{path}, line {line} is left out: {error}.")
+                causes.add(path, line, str(error))
                 left_out += 1
+    for message in causes.messages(limit=None):
+        log.warning(f"Left out: {message}")
+    if unused:
+        log.warning(f"{path}: these fields are not written: {counted_fields(unused)}.")
     return written, left_out
 
 
@@ -37,7 +50,7 @@ def reformat(path: Path) -> None:
         original = path.with_name(f"{path.name}.original")
         require_new(original, "output")
     else:
-        out = path.with_name(path.name.removesuffix(".gz")).with_suffix(".jsonl")
+        out = path.with_name(uncompressed_name(path)).with_suffix(".jsonl")
         original = path
         require_new(out, "output")
     with atomic(out) as partial:

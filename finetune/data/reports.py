@@ -2,15 +2,18 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from finetune.data.dataset import Dataset
 from finetune.data.formats.rows import Raw
-from finetune.data.reading import decoded, read_file
+from finetune.data.reading import read_file
 from finetune.errors import UserError, log
 from finetune.files import atomic, file_digest, write_json, write_text
+
+_STRING_OR_LINE_BREAK = re.compile(r'"(?:[^"\\]|\\.)*+"|\s*\n\s*', re.S)
 
 
 def _require_not_input(path: Path, data: Dataset, *others: Path) -> None:
@@ -51,10 +54,27 @@ def save_reports(
     log.info(f"Wrote {errors_path} and {stats_path}")
 
 
+def _already_said(remark: str) -> None:
+    pass
+
+
+def _on_one_line(raw: Raw) -> str:
+    """JSON text stays as it is typed, numbers and all."""
+    if not isinstance(raw, str):
+        return json.dumps(raw, ensure_ascii=False, default=str)
+
+    def mended(match: re.Match[str]) -> str:
+        if match[0].startswith('"'):
+            return match[0].replace("\n", "\\n").replace("\t", "\\t")
+        return " "
+
+    return _STRING_OR_LINE_BREAK.sub(mended, raw)
+
+
 def _good_records(
     path: Path, columns: dict[str, str], numbers: Iterator[int], bad_records: set[int]
 ) -> Iterator[Raw]:
-    for _, raw in read_file(path, columns):
+    for _, raw in read_file(path, columns, _already_said):
         if next(numbers) not in bad_records:
             yield raw
 
@@ -63,7 +83,7 @@ def _write_records(out: Path, records: Iterable[Raw]) -> None:
     with atomic(out) as partial:
         with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
             for raw in records:
-                file.write(json.dumps(decoded(raw), ensure_ascii=False, default=str) + "\n")
+                file.write(_on_one_line(raw) + "\n")
         # An earlier file may hold the user's own mending.
         if out.exists() and file_digest(out) != file_digest(partial):
             raise UserError(f"{out} exists, with other content. Move it away first.")
@@ -78,7 +98,7 @@ def write_corrected(data: Dataset) -> None:
         numbers = itertools.count()  # records are numbered through the whole source
         for file_number, path in enumerate(source.files):
             if file_number not in bad_files:
-                for _ in read_file(path, columns):
+                for _ in read_file(path, columns, _already_said):
                     next(numbers)
                 continue
             out = path.with_name(f"{path.name}.corrected")

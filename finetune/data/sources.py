@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.config.data_schema import DataConfig, Sources
+from finetune.data.folders import Listing, list_folder
+from finetune.data.suffixes import COMPRESSIONS, SUFFIXES
 from finetune.errors import UserError, brief
 
 _EVAL_KEYS = ("data.eval_instruct_data", "data.eval_data")
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 _MAX_COMMA_PARTS = 16  # in one path
 
 
@@ -22,6 +23,7 @@ class Source:
     weight: float
     shuffle: bool
     is_eval: bool
+    left_out: tuple[Path, ...] = ()  # in its folders, and not read
 
 
 class _WeightedPath(NamedTuple):
@@ -29,38 +31,25 @@ class _WeightedPath(NamedTuple):
     weight: Any = 1.0  # as the user wrote it
 
 
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _in_folder(folder: Path) -> list[Path]:
-    found = []
-    visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in visited:  # a loop of links, or a second link to one folder
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        for name in names:
-            if not name.startswith(".") and suffix_of(Path(name)) in SUFFIXES:
-                found.append(Path(parent, name))
-    return sorted(found)
-
-
-def expand(name: str) -> list[Path]:
+def _listing(name: str) -> Listing:
     name = os.path.expanduser(name)
     paths = [name]
     if not os.path.exists(name):
         paths = sorted(glob.glob(name, recursive=True))
     files = []
+    left_out = []
     for path in paths:
         if os.path.isdir(path):
-            files.extend(_in_folder(Path(path)))
+            folder = list_folder(Path(path))
+            files += folder.files
+            left_out += folder.left_out
         else:
             files.append(Path(path))
-    return list(dict.fromkeys(files))
+    return Listing(list(dict.fromkeys(files)), list(dict.fromkeys(left_out)))
+
+
+def expand(name: str) -> list[Path]:
+    return _listing(name).files
 
 
 def _with_weight(text: str) -> _WeightedPath:
@@ -124,16 +113,19 @@ def _source(key: str, name: str, weight: Any, shuffle: bool) -> Source:
         weight = math.nan
     if not 0 < weight < math.inf:
         raise UserError(f"{key}: the weight of {name} should be a number above 0.")
-    files = [] if "\0" in name else expand(name)
-    if not files and os.path.isdir(name):
+    files, left_out = Listing([], []) if "\0" in name else _listing(name)
+    if not files and (left_out or os.path.isdir(name)):
+        others = f", only others such as {left_out[0]}" if left_out else ""
         raise UserError(
-            f"{key}: {name} holds no data file ({' '.join(SUFFIXES)}, or any of them with .gz)."
+            f"{key}: {name} holds no data file ({' '.join(SUFFIXES)}, "
+            f"or a text one with {' '.join(COMPRESSIONS)}){others}."
         )
     if not files:
         raise UserError(
             f"{key}: {brief(name)} does not exist. Relative paths start from {Path.cwd()}."
         )
-    return Source(name, tuple(files), weight=weight, shuffle=shuffle, is_eval=key in _EVAL_KEYS)
+    is_eval = key in _EVAL_KEYS
+    return Source(name, tuple(files), weight, shuffle, is_eval, left_out=tuple(left_out))
 
 
 def _require_listed_once(sources: list[Source]) -> None:

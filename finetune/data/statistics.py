@@ -8,34 +8,21 @@ import numpy as np
 
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
+from finetune.data.notices import listed, source_warnings
 from finetune.data.packing import Pack, Part, epoch_packs
 from model.batch import forest
 
-_NOTES = {
-    "bad": "are bad, and are left out",
-    "truncated": "are longer than seq_len, and are cut",
-    "skipped_long": "are longer than seq_len, and are left out",
-    "targetless": "have no target token, and are left out",
-    "joined": "are joined without a chat template, since the model has none",
-    "trimmed": "end with unanswered turns, which are trimmed",
-    "special_text": "hold the text of a special token in their content",
-    "text_before_call": (
-        "have text before a tool call, which mistral-common can't send to this model when serving"
-    ),
-    "reasoning_dropped": (
-        "have reasoning that this model's chat format leaves out (see chat_template)"
-    ),
-}
 _SAMPLED_PACKS = 200
 _PACKS_SAMPLED_FOR_SHARING = 20
 _MANY_EPOCHS = 20
 _FEW_EPOCHS = 0.05
 _FEW_STEPS = 10
+_SOURCES_LISTED = 20
 
 
-def _record_digests(part: Part) -> np.ndarray:
+def _record_digests(part: Part, column: str = "digest") -> np.ndarray:
     _, first_samples = np.unique(part.column("record"), return_index=True)
-    return part.column("digest")[first_samples]
+    return part.column(column)[first_samples]
 
 
 def _saved_by_sharing(packs: list[Pack]) -> float:
@@ -94,50 +81,51 @@ def _epochs(data: Dataset, rows: list[dict[str, Any]], total_packs: int) -> list
     ]
 
 
-def _overlap(data: Dataset) -> int:
-    """How many evaluation records are also trained on."""
+def _overlap(data: Dataset, column: str) -> int:
+    """How many evaluation records have the digest, or the origin, of one that is trained on."""
     if not data.train or not data.evaluation:
         return 0
-    trained = np.concatenate([_record_digests(part) for part in data.train])
-    evaluated = np.concatenate([_record_digests(part) for part in data.evaluation])
+    trained = np.concatenate([_record_digests(part, column) for part in data.train])
+    evaluated = np.concatenate([_record_digests(part, column) for part in data.evaluation])
     return int(np.isin(evaluated, trained).sum())
 
 
-def _record_warnings(data: Dataset) -> Iterator[str]:
-    for source, entry in data.sources:
-        notes = entry.summary["notes"]
-        for note, text in _NOTES.items():
-            if count := notes.get(note):
-                yield f"{source.name}: {count:,} of {notes['records']:,} records {text}."
-    for source, entry in data.sources:
-        notes = entry.summary["notes"]
-        good_records = notes.get("records", 0) - notes.get("bad", 0)
-        if 0 < notes.get("texts", 0) < good_records:
-            yield (
-                f"{source.name} holds {notes['texts']:,} plain texts among its conversations, "
-                "and trains all their tokens. Check for a stray .txt file."
-            )
-
-
-def _run_warnings(
-    config: Config, train_rows: list[dict[str, Any]], steps: int, overlap: int
-) -> Iterator[str]:
-    if overlap:
+def _overlap_warnings(copies: int, related: int) -> Iterator[str]:
+    if copies:
         yield (
-            f"{overlap:,} evaluation records are also in the training data, "
+            f"{copies:,} evaluation records are also in the training data, "
             "so the evaluation loss flatters."
         )
-    for row in train_rows:
-        name = row["source"]
-        epochs = row["epochs"]
-        if epochs > _MANY_EPOCHS:
-            yield f"{name} is trained {epochs:,.0f} times over, which invites memorising."
-        elif epochs < _FEW_EPOCHS:
-            yield f"Only {epochs:.1%} of {name} is trained on. Set num_epochs to use it all."
-    if config.num_epochs and steps < _FEW_STEPS:
+    if related > copies:
         yield (
-            f"The run has only {steps} steps. "
-            "Lower seq_len, batch_size or num_microbatches for more."
+            f"{related - copies:,} evaluation records overlap the training data: their first "
+            "answer, or another piece of their text, is trained on. So the evaluation loss "
+            "flatters. Give separate evaluation data."
+        )
+
+
+def _epoch_warnings(train_rows: list[dict[str, Any]]) -> Iterator[str]:
+    if many := [row for row in train_rows if row["epochs"] > _MANY_EPOCHS]:
+        names = listed(row["source"] for row in many)
+        verb = "is trained" if len(many) == 1 else "are trained up to"
+        most = max(row["epochs"] for row in many)
+        yield f"{names} {verb} {most:,.0f} times over, which invites memorising."
+    if few := [row for row in train_rows if row["epochs"] < _FEW_EPOCHS]:
+        names = listed(row["source"] for row in few)
+        share = sum(row["epochs"] * row["tokens"] for row in few) / sum(
+            row["tokens"] for row in few
+        )
+        yield f"Only {share:.1%} of {names} is trained on. Set num_epochs to use it all."
+
+
+def _run_warnings(config: Config, steps: int) -> Iterator[str]:
+    if steps < _FEW_STEPS:
+        remedy = "Raise max_steps"
+        if config.num_epochs:
+            remedy = "Lower seq_len, batch_size or num_microbatches"
+        yield (
+            f"The run has only {steps} steps, too few for the learning rate to rise and fall. "
+            f"{remedy} for more."
         )
     if config.data.has_eval and config.no_eval is None and not config.evaluates:
         yield "data.eval_instruct_data is set, but evaluation is off. Set no_eval: false."
@@ -151,19 +139,39 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
     for row, source_epochs in zip(train_rows, epochs, strict=True):
         row["epochs"] = source_epochs
     eval_rows = [_part_row(part, config.pack_size, "eval") for part in data.evaluation]
-    overlap = _overlap(data)
+    overlap = _overlap(data, "digest")
+    warnings = [
+        *source_warnings(data.sources, config.data),
+        *_overlap_warnings(overlap, related=_overlap(data, "origin")),
+        *_epoch_warnings(train_rows),
+        *_run_warnings(config, steps),
+    ]
     return {
         "sources": train_rows + eval_rows,
         "steps": steps,
         "packs_per_step": packs_per_step,
         "overlap": overlap,
-        "warnings": [*_record_warnings(data), *_run_warnings(config, train_rows, steps, overlap)],
+        "warnings": warnings,
     }
 
 
 def summary_lines(stats: dict[str, Any]) -> list[str]:
     lines = []
-    for row in stats["sources"]:
+    for role in ("train", "eval"):
+        rows = [row for row in stats["sources"] if row["role"] == role]
+        lines += _source_lines(rows[:_SOURCES_LISTED])
+        if rest := rows[_SOURCES_LISTED:]:
+            records, tokens = (sum(row[name] for row in rest) for name in ("records", "tokens"))
+            lines.append(
+                f"{role.capitalize()} {len(rest):,} more source(s): "
+                f"{records:,} records, {tokens:,} tokens"
+            )
+    return lines
+
+
+def _source_lines(rows: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for row in rows:
         line = (
             f"{row['role'].capitalize()} {row['source']}: "
             f"{row['records']:,} records in {row['files']:,} file(s) "

@@ -1,7 +1,13 @@
 """Reads the loosely typed values inside a record."""
 
+import ast
 import json
 import math
+import re
+import warnings
+from datetime import date, time
+from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from finetune.errors import brief
@@ -11,7 +17,22 @@ MAX_RECORD = 16 * 2**20
 MAX_DEPTH = 64
 TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it into smaller ones"
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
-DECODER = json.JSONDecoder(strict=False)
+EMPTY = (None, "", [])
+
+_PYTHON_OPENING = re.compile(r"[\s\[{]*'")
+_BETWEEN_NUMPY_ITEMS = re.compile(r"\}\n +\{")
+
+
+class _TypedNumber(float):
+    """Remembers how it was written: as an answer, 3.10 is not 3.1."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+DECODER = json.JSONDecoder(strict=False, parse_float=_TypedNumber)
 
 
 def check_depth(value: Any) -> None:
@@ -45,15 +66,68 @@ def parse_json(text: str, what: str) -> Any:
     return value
 
 
+def parse_cell(text: str, what: str) -> Any:
+    """JSON, or the Python notation in which pandas saves lists. Only literals are read."""
+    if not _PYTHON_OPENING.match(text):
+        return parse_json(text, what)
+    with_commas = _BETWEEN_NUMPY_ITEMS.sub("}, {", text.strip())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+            as_json = json.dumps(ast.literal_eval(with_commas), ensure_ascii=False)
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, OverflowError):
+        raise RecordError(
+            f"{what} is not valid JSON, nor plain Python values. Save it as JSON"
+        ) from None
+    return parse_json(as_json, what)
+
+
+@lru_cache(1024, typed=True)
 def clean_name(name: Any) -> str:
     return str(name).strip("\ufeff\xa0\u200b \t\r\n").lower().replace(" ", "_").replace("-", "_")
 
 
-def fields_of(value: Any, what: str) -> dict[str, Any]:
-    """An object's fields under tidy names, without the nulls that tables put in unused ones."""
+class Fields(dict[str, Any]):
+    """An object's fields under tidy names. Readers take out those that they use."""
+
+    __slots__ = ("written",)
+    written: dict[Any, Any]  # the object itself
+
+    def take(self, *names: str) -> Any:
+        """The value of a field that has several spellings, or None if it is empty."""
+        found = None
+        found_as = ""
+        for name in names:
+            if name not in self:
+                continue
+            value = self.pop(name)
+            if value in EMPTY:
+                continue
+            if found is not None and value != found:
+                raise RecordError(
+                    f"both {found_as} and {name} are set. Keep one, or choose with data.columns"
+                )
+            if found is None:
+                found = value
+                found_as = name
+        return found
+
+    def has(self, *names: str) -> bool:
+        """Whether any of them holds something."""
+        return any(self.get(name) not in EMPTY for name in names)
+
+    def spelling(self, tidy: str) -> str:
+        for name in self.written:
+            if clean_name(name) == tidy:
+                return str(name).strip()
+        return tidy
+
+
+def fields_of(value: Any, what: str) -> Fields:
+    """Without the nulls that tables put in unused fields."""
     if not isinstance(value, dict):
-        raise RecordError(f"{what} should be an object, not {type(value).__name__}")
-    fields = {}
+        raise RecordError(f"{what} should be an object, not {_kind_of(value)}")
+    fields = Fields()
+    fields.written = value
     for name, item in value.items():
         is_null = item is None or (isinstance(item, float) and math.isnan(item))
         if is_null:
@@ -65,16 +139,8 @@ def fields_of(value: Any, what: str) -> dict[str, Any]:
     return fields
 
 
-def one_of(fields: dict[str, Any], *names: str) -> Any:
-    """The value of a field that has several spellings, or None if it is empty."""
-    present = [name for name in names if fields.get(name) not in (None, "", [])]
-    if not present:
-        return None
-    if len(present) > 1 and fields[present[0]] != fields[present[1]]:
-        raise RecordError(
-            f"both {present[0]} and {present[1]} are set. Keep one, or choose with data.columns"
-        )
-    return fields[present[0]]
+def _kind_of(value: Any) -> str:
+    return "float" if isinstance(value, float) else type(value).__name__
 
 
 def text_of(value: Any, what: str) -> str:
@@ -82,53 +148,50 @@ def text_of(value: Any, what: str) -> str:
         return value
     if value is None:
         return ""
+    if isinstance(value, _TypedNumber):
+        return value.text
     if isinstance(value, int | float):
         return json.dumps(value)
-    if isinstance(value, list):
-        return _joined_parts(value, what)
-    raise RecordError(f"{what} should be text, not {type(value).__name__}")
+    if isinstance(value, Decimal | date | time):
+        return str(value)
+    raise RecordError(f"{what} should be text, not {_kind_of(value)}")
 
 
-def _joined_parts(items: list[Any], what: str) -> str:
-    bare_texts = [item for item in items if isinstance(item, str)]
-    if len(bare_texts) > 1:
-        raise RecordError(
-            f"{what} is a list of texts, which may be parts or alternatives. Make it one text"
-        )
-    parts = []
-    for item in items:
-        if isinstance(item, str):
-            parts.append({"text": item})
-        else:
-            parts.append(fields_of(item, f"a part of {what}"))
-    for part in parts:
-        if not isinstance(part.get("text"), str):
-            raise RecordError(
-                f"{what} has a part of type {brief(part.get('type'), 40)}. Only text can be trained"
-            )
-    return "".join(part["text"] for part in parts)
+def json_text(value: Any, what: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError:
+        raise RecordError(f"{what} holds a value that JSON can't write. Make it text") from None
 
 
 def list_of(value: Any, what: str) -> list[Any]:
-    """A list, which a table may hold as JSON text."""
+    """A list, which a table may hold as text."""
     if isinstance(value, str):
         if not value.strip():
             return []
-        value = parse_json(value, what)
+        value = parse_cell(value, what)
     if value is None:
         return []
     if isinstance(value, dict):
         return [value]
     if not isinstance(value, list):
-        raise RecordError(f"{what} should be a list, not {type(value).__name__}")
+        raise RecordError(f"{what} should be a list, not {_kind_of(value)}")
     return value
 
 
-def flag_of(value: Any, what: str) -> bool:
+def as_flag(value: Any) -> bool | None:
+    """None if it is neither true nor false."""
     if isinstance(value, str | int | float):
         word = str(value).strip().lower()
-        if word in ("1", "1.0", "true"):
+        if word in ("1", "1.0", "true", "yes"):
             return True
-        if word in ("0", "0.0", "false"):
+        if word in ("0", "0.0", "false", "no"):
             return False
-    raise RecordError(f"{what} should be 0 or 1")
+    return None
+
+
+def flag_of(value: Any, what: str) -> bool:
+    flag = as_flag(value)
+    if flag is None:
+        raise RecordError(f"{what} should be 0 or 1")
+    return flag

@@ -133,7 +133,7 @@ def test_parquet_and_txt(tmp_path):
     "name, content, message",
     [
         ("a.jsonl", LINES.encode() + '{"text": "é"}'.encode("cp1252"), "not UTF-8"),
-        ("a.csv", b"question,answer\na,b\n", "line 1.*data.columns"),
+        ("a.csv", b"frage,antwort\na,b\n", "line 1.*data.columns"),
         ("a.csv", b"kind,body\nimage,a\ntext,b\nimage,c\n", "line 1.*data.columns"),
         ("a.csv", b"prompt,completion\na,b,c\n", "more cells"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\n', "line 3.*quoting"),
@@ -297,7 +297,7 @@ def test_simple_forms(record, columns, expected):
 @pytest.mark.parametrize(
     "record, message",
     [
-        ({"question": "a", "answer": "b"}, "data.columns"),
+        ({"frage": "a", "antwort": "b"}, "data.columns"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "no completion"),
         ({"instruction": "a", "output": "", "text": "a"}, r"\(assistant\) is empty"),
         ({"text": "a", "content": "b"}, "both text and content"),

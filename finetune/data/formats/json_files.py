@@ -12,7 +12,9 @@ from finetune.data.formats.rows import (
     bounded_lines,
     is_undecodable,
 )
-from finetune.data.values import DECODER, MAX_RECORD, TOO_DEEP, TOO_LARGE
+from finetune.data.messages import role_in
+from finetune.data.records import TURNS
+from finetune.data.values import DECODER, MAX_RECORD, TOO_DEEP, TOO_LARGE, clean_name
 from finetune.tokenizer.conversation import RecordError
 
 BLOCK = 2**20  # characters read at once
@@ -20,23 +22,40 @@ _OPENING_LINES = 200
 # A parse that fails this near the end of the buffer may only need more text.
 _NEAR_THE_END = 16
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_BEFORE_FIRST_OBJECT = re.compile(r"\s*\[\s*(?=\{)")
 
 
 def read_json(file: IO[str]) -> Rows:
-    first, second = _first_two_lines(file)
+    opening = file.read(4 * BLOCK)
+    file.seek(0)
+    first, second = _first_two_lines(opening)
+    if _opens_a_list_of_messages(opening):  # then a list is a record, and not a list of them
+        if first.rstrip(",").endswith("]"):
+            return _json_lines(file)
+        return _values(file, unpack_arrays=False)
     is_array = first.lstrip().startswith("[")
     if is_array or _object_spans_lines(first, second):
         return _values(file)
     return _json_lines(file)
 
 
-def _first_two_lines(file: IO[str]) -> tuple[str, str]:
+def _first_two_lines(opening: str) -> tuple[str, str]:
     """Blank lines don't count, and a missing line is empty."""
-    opening = file.read(4 * BLOCK).split("\n", _OPENING_LINES)[:_OPENING_LINES]
-    file.seek(0)
-    lines = [line.rstrip()[:BLOCK] for line in opening if line.strip()]
+    lines = opening.split("\n", _OPENING_LINES)[:_OPENING_LINES]
+    lines = [line.rstrip()[:BLOCK] for line in lines if line.strip()]
     lines += ["", ""]
     return lines[0], lines[1]
+
+
+def _opens_a_list_of_messages(opening: str) -> bool:
+    bracket = _BEFORE_FIRST_OBJECT.match(opening)
+    if not bracket:
+        return False
+    try:
+        value, _ = DECODER.raw_decode(opening, bracket.end())
+    except (ValueError, RecursionError):
+        return False
+    return role_in(value, {}) is not None and set(map(clean_name, value)).isdisjoint(TURNS)
 
 
 def _object_spans_lines(first: str, second: str) -> bool:
@@ -70,7 +89,7 @@ def _json_lines(file: IO[str]) -> Rows:
             yield number, text
 
 
-def _values(file: IO[str]) -> Rows:
+def _values(file: IO[str], unpack_arrays: bool = True) -> Rows:
     """Objects that span lines, alone or in arrays. No broken one can be read past."""
     buffer = ""
     start = 0
@@ -84,7 +103,7 @@ def _values(file: IO[str]) -> Rows:
         start = gap.end()
 
         bracket = "]" if in_array else "["
-        if buffer.startswith(bracket, start):
+        if unpack_arrays and buffer.startswith(bracket, start):
             in_array = not in_array
             start += 1
             continue

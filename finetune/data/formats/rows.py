@@ -1,7 +1,7 @@
 """What every reader yields, and the checks that they share."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from finetune.data.values import MAX_RECORD
@@ -10,6 +10,8 @@ from finetune.tokenizer.conversation import RecordError
 # JSON text still to parse, a record, or the reason why there is none.
 Raw = str | dict[str, Any] | RecordError
 Rows = Iterator[tuple[int, Raw]]  # each with its line
+# Takes a warning about the file: what follows its name in a sentence, and then the remedy.
+Remark = Callable[[str], None]
 
 # What the surrogateescape error handler makes of bytes that are not UTF-8.
 UNDECODABLE = re.compile("[\udc80-\udcff]")

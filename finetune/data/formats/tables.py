@@ -2,114 +2,147 @@
 
 import csv
 import itertools
-from typing import IO, NamedTuple
+from collections.abc import Iterator
+from typing import IO
 
-from finetune.data.formats.rows import NOT_UTF8, FileError, Rows, bounded_lines, is_undecodable
-from finetune.data.records import names_a_form
-from finetune.data.values import MAX_RECORD, TOO_LARGE, clean_name
-from finetune.errors import brief
+from finetune.data.formats.headers import (
+    HEADER_ROWS,
+    Columns,
+    Header,
+    find_header,
+    no_header,
+    width_of,
+)
+from finetune.data.formats.rows import (
+    NOT_UTF8,
+    FileError,
+    Remark,
+    Rows,
+    bounded_lines,
+    is_undecodable,
+)
+from finetune.data.values import MAX_RECORD, TOO_LARGE
 from finetune.tokenizer.conversation import RecordError
 
-_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the likeliest first
-_HEADER_LINES = 30
+_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": "\t,;|"}  # the likeliest first
 _HEADER_CHARACTERS = 65536
-_LONGEST_NAME = 100
-# Column names that are also likely values of a cell.
-_COMMON_WORDS = {"text", "content", "chat"}
+_TITLE_LINES = 2  # above a table in a .txt file
+_QUOTING_ADVICE = "Put such a cell in double quotes, and double those inside it"
 
 
-class _Header(NamedTuple):
-    lines_above: int
-    separator: str
-    names: list[str]
-
-
-def _names_in(line: str, separator: str) -> list[str]:
+def _cells_in(line: str, separator: str) -> list[str]:
     reader = csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True)
-    return [clean_name(cell) for cell in next(reader, [])]
+    return next(reader, [])
 
 
-def _width(names: list[str]) -> int:
-    return len([name for name in names if name])
+def _readings(lines: list[str], suffix: str) -> list[list[list[str]]]:
+    return [[_cells_in(line, separator) for line in lines] for separator in _SEPARATORS[suffix]]
 
 
-def _find_header(lines: list[str], separators: str, columns: dict[str, str]) -> _Header:
-    single_column = None  # one known word on a line is a title, if a wider header follows
-    for index, line in enumerate(lines):
-        readings = [
-            _Header(index, separator, _names_in(line, separator)) for separator in separators
-        ]
-        known = [header for header in readings if names_a_form(set(header.names), columns)]
-        if not known:
-            continue
-        header = max(known, key=lambda header: len(header.names))
-        width = _width(header.names)
-        if width == 1:
-            if single_column is None:
-                single_column = header
-            continue
-        # Below a row as wide as itself, a row with a cell that says "text" is data, under a
-        # header that we don't know.
-        widths_above = [_width(_names_in(above, header.separator)) for above in lines[:index]]
-        is_widest = width > max(widths_above, default=0)
-        if is_widest or names_a_form(set(header.names) - _COMMON_WORDS, columns):
-            return header
-    if single_column is not None:
-        return single_column
-    raise FileError(
-        1,
-        f"no header names known columns (the first row is {brief(lines[0], 80)}). "
-        "Use prompt and completion, messages or text, or name your columns with data.columns",
-    )
+def _first_lines(file: IO[str]) -> list[str]:
+    """Those that are not blank. The file is left at its start."""
+    lines = [line for line in itertools.islice(bounded_lines(file), HEADER_ROWS) if line.strip()]
+    file.seek(0)
+    return lines
 
 
-def _repeats_header(row: list[str], names: list[str]) -> bool:
-    """As happens where files were joined."""
-    return len(row[0]) < _LONGEST_NAME and [clean_name(cell) for cell in row] == names
+def holds_table(file: IO[str], columns: dict[str, str]) -> bool:
+    """Whether a .txt file is a table, as spreadsheets save them, and not prose with commas."""
+    lines = _first_lines(file)[: _TITLE_LINES + 2]
+    readings = _readings(lines, ".txt")
+    header = find_header(readings, columns)
+    if header is None or width_of(header.cells) < 2 or header.rows_above + 1 == len(lines):
+        return False
+    separator = _SEPARATORS[".txt"][header.reading]
+    below = lines[header.rows_above + 1]
+    fits = len(_cells_in(below, separator)) == len(header.cells) or below.count('"') % 2 == 1
+    has_one_word_names = all(len(cell.split()) < 2 for cell in header.cells)
+    is_tight = f"{separator} " not in lines[header.rows_above]
+    return fits and (header.is_plain(columns) or (has_one_word_names and is_tight))
 
 
-def read_table(file: IO[str], suffix: str, columns: dict[str, str]) -> Rows:
+def looks_tabbed(file: IO[str]) -> bool:
+    """Whether its lines all have the same number of cells between tabs."""
+    lines = _first_lines(file)
+    counts = {line.strip().count("\t") for line in lines}
+    return len(lines) > 1 and len(counts) == 1 and counts != {0}
+
+
+def _are_whole_rows(lines: list[str], separator: str, width: int, is_spaced: bool) -> bool:
+    """Whether the lines of one row would each make a row, were it not for a quote."""
+    lines = [line for line in lines if line.strip()]
+    if len(lines) < 2 or width < 2:
+        return False
+    for line in lines:
+        if line.count(separator) != width - 1 or line.startswith(separator):
+            return False
+    is_prose = separator != "\t" and not is_spaced and f"{separator} " in "".join(lines[1:])
+    return not is_prose
+
+
+def _noted(lines: Iterator[str], seen: list[str]) -> Iterator[str]:
+    for line in lines:
+        seen.append(line)
+        yield line
+
+
+def read_table(file: IO[str], suffix: str, columns: dict[str, str], remark: Remark) -> Rows:
     csv.field_size_limit(MAX_RECORD)
     lines = bounded_lines(file)
-    head = list(itertools.islice(lines, _HEADER_LINES))
+    head = list(itertools.islice(lines, HEADER_ROWS))
     if not any(line.strip() for line in head):
         return
-    lines_above, separator, names = _find_header(head, _SEPARATORS[suffix], columns)
-    header_line = lines_above + 1
-    for name in names:
-        if name and names.count(name) > 1:
-            raise FileError(header_line, f"two columns are named {brief(name, 40)}. Rename one")
-
-    header_text = head[lines_above]
+    header = find_header(_readings(head, suffix), columns)
+    if header is None:
+        raise no_header(head[0])
+    separator = _SEPARATORS[suffix][header.reading]
+    header_text = head[header.rows_above]
     separator_count = header_text.count(separator)
     is_spaced = separator_count > 0 and header_text.count(f"{separator} ") == separator_count
+    body = itertools.chain(head[header.rows_above + 1 :], lines)
+    yield from _rows(body, header, separator, is_spaced, remark)
+
+
+def _rows(
+    body: Iterator[str], header: Header, separator: str, is_spaced: bool, remark: Remark
+) -> Rows:
+    table = Columns(header)
+    row_lines: list[str] = []
     reader = csv.reader(
-        itertools.chain(head[header_line:], lines),
-        delimiter=separator,
-        strict=True,
-        skipinitialspace=is_spaced,
+        _noted(body, row_lines), delimiter=separator, strict=True, skipinitialspace=is_spaced
     )
+    doubtful = []
     while True:
-        line = header_line + reader.line_num + 1
+        line = header.rows_above + reader.line_num + 2
+        row_lines.clear()
         try:
             row = next(reader)
         except StopIteration:
-            return
+            break
         except csv.Error as error:
             if "limit" in str(error):
                 raise FileError(line, TOO_LARGE) from None
-            raise FileError(
-                line,
-                f"the quoting is broken ({error}). "
-                "Put such a cell in double quotes, and double those inside it",
-            ) from None
-        is_blank = not "".join(row).strip()
-        if is_blank or _repeats_header(row, names):
+            raise FileError(line, f"the quoting is broken ({error}). {_QUOTING_ADVICE}") from None
+        if table.holds_no_record(row):
             continue
-        if any(cell.strip() for cell in row[len(names) :]):
+        swallows_rows = _are_whole_rows(row_lines, separator, len(table.names), is_spaced)
+        if swallows_rows and separator == "\t":  # which is often written with no quoting at all
+            cause = (
+                f"a cell starts with a quote that swallows the next {len(row_lines) - 1} row(s). "
+                f"{_QUOTING_ADVICE}, or save the file as CSV"
+            )
+            yield line, RecordError(cause)
+        elif table.overflows(row):
             cause = f"the row has more cells than the header. Quote cells that hold {separator!r}"
             yield line, RecordError(cause)
         elif any(map(is_undecodable, row)):
             yield line, RecordError(NOT_UTF8)
         else:
-            yield line, dict(zip(names, row, strict=False))
+            if swallows_rows:
+                doubtful.append(line)
+            yield line, table.record(row)
+    if doubtful:
+        remark(
+            f"has {len(doubtful):,} quoted cell(s) whose lines look like rows of their own, "
+            f"the first at line {doubtful[0]}. Check there for a stray quote"
+        )

@@ -1,0 +1,1 @@
+"""A reader for each provider's way of writing turns, calls and tools."""

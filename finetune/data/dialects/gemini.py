@@ -1,0 +1,60 @@
+"""Gemini's form, in the spelling of its REST API and of its Python library."""
+
+from typing import Any
+
+from finetune.data.account import PART, SYSTEM, Account
+from finetune.data.calls import call_of
+from finetune.data.content import Content, result_text, text_in
+from finetune.data.values import Fields, fields_of, list_of, text_of
+from finetune.tokenizer.conversation import Message
+
+_DECLARATIONS = ("functiondeclarations", "function_declarations")
+_TYPES = ("OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "NULL")
+
+
+def _call(value: Any, content: Content, account: Account) -> None:
+    content.calls.append(call_of(value, account))
+
+
+def _response(value: Any, content: Content, account: Account) -> None:
+    response = fields_of(value, "functionResponse")
+    text = result_text(response.pop("response", None), content.what, account)
+    name = text_of(response.take("name"), "a result's name")
+    call_id = text_of(response.take("id"), "a result's id")
+    content.results.append(Message("tool", text, call_id=call_id, name=name))
+    account.close(response, PART)
+
+
+def _as_json_schema(schema: Any) -> Any:
+    """Gemini writes the types in capitals."""
+    if isinstance(schema, list):
+        return [_as_json_schema(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    converted = {name: _as_json_schema(item) for name, item in schema.items()}
+    if converted.get("type") in _TYPES:
+        converted["type"] = converted["type"].lower()
+    return converted
+
+
+def _declarations(tool: Fields, account: Account) -> list[Fields]:
+    declared = list_of(tool.take(*_DECLARATIONS), "functionDeclarations")
+    return [fields_of(_as_json_schema(function), "a tool's function") for function in declared]
+
+
+def system_text(value: Any, account: Account) -> str:
+    """A system instruction is written as a turn."""
+    turn = fields_of(value, "the system prompt")
+    turn.pop("role", None)
+    text = text_in(turn.take("parts", "content", "text"), "the system prompt", account)
+    account.close(turn, SYSTEM)
+    return text
+
+
+PART_FIELDS = {
+    "functioncall": _call,
+    "function_call": _call,
+    "functionresponse": _response,
+    "function_response": _response,
+}
+TOOLS = dict.fromkeys(_DECLARATIONS, _declarations)

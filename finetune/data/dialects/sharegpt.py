@@ -1,0 +1,45 @@
+"""ShareGPT, which gives a turn's calls rows of their own, and may give their results one row."""
+
+from finetune.data.account import Account
+from finetune.data.values import json_text, parse_cell, text_of
+from finetune.tokenizer.conversation import Message, RecordError
+
+
+def add_call_row(messages: list[Message], row: Message, account: Account) -> None:
+    if not messages or messages[-1].role != "assistant":
+        row.role = "assistant"
+        messages.append(row)
+        return
+    turn = messages[-1]
+    turn.calls += row.calls
+    turn.reasoning += row.reasoning
+    if turn.trained != row.trained:  # a turn is trained whole, or not at all
+        turn.trained = False
+        account.notes.add("partly_masked")
+
+
+def _results_in(observation: Message, count: int) -> list[Message]:
+    try:
+        values = parse_cell(observation.content, "")
+    except RecordError:
+        return [observation]
+    if not isinstance(values, list) or len(values) != count:
+        return [observation]
+    results = []
+    for value in values:
+        write = json_text if isinstance(value, dict | list | None) else text_of
+        results.append(Message("tool", write(value, "a result")))
+    return results
+
+
+def with_a_result_for_each_call(messages: list[Message]) -> list[Message]:
+    split = messages[:1]
+    for index in range(1, len(messages)):
+        message = messages[index]
+        count = len(messages[index - 1].calls)
+        has_more_results = index + 1 < len(messages) and messages[index + 1].role == "tool"
+        if message.role == "tool" and count > 1 and not (message.call_id or has_more_results):
+            split += _results_in(message, count)
+        else:
+            split.append(message)
+    return split

@@ -1,0 +1,65 @@
+"""Which of a folder's files are data."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from finetune.data.suffixes import MARKDOWN, SUFFIXES, suffix_of
+
+# What datasets.save_to_disk writes beside the data.
+_DATASETS_NOTES = ("dataset_info.json", "state.json")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini")
+_SYSTEM_PREFIXES = ("._", "~$")  # macOS's attributes, and Office's locks
+
+
+class Listing(NamedTuple):
+    files: list[Path]
+    left_out: list[Path]
+
+
+def _is_bookkeeping(name: str, siblings: set[str]) -> bool:
+    if name.startswith(_SYSTEM_PREFIXES) or name.lower() in _SYSTEM_FILES:
+        return True
+    if name.startswith("."):
+        return suffix_of(Path(name)) not in SUFFIXES
+    if name in _DATASETS_NOTES:
+        return any(other.endswith(".arrow") for other in siblings)
+    return name == "dataset_dict.json"
+
+
+def _is_data(name: str, siblings: set[str]) -> bool:
+    if name.startswith("cache-") and siblings.issuperset(_DATASETS_NOTES):
+        return False  # the result of a map or a filter, which repeats the data
+    return not name.startswith(".") and suffix_of(Path(name)) in SUFFIXES
+
+
+def list_folder(folder: Path) -> Listing:
+    files = []
+    left_out = []
+    visited = set()
+
+    def unreadable(error: OSError) -> None:
+        left_out.append(Path(error.filename))
+
+    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in visited:  # a loop of links, or a second link to one folder
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        siblings = set(names)
+        for name in names:
+            if _is_bookkeeping(name, siblings):
+                continue
+            if _is_data(name, siblings):
+                files.append(Path(parent, name))
+            else:
+                left_out.append(Path(parent, name))
+
+    # Beside other data, Markdown describes it.
+    markdown = {path for path in files if suffix_of(path) in MARKDOWN}
+    if len(markdown) < len(files):
+        files = [path for path in files if path not in markdown]
+        left_out += markdown
+    return Listing(sorted(files), sorted(left_out))

@@ -1,0 +1,86 @@
+"""Finds a table's header, and makes records of the rows below it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from finetune.data.formats.rows import FileError
+from finetune.data.records import names_a_form
+from finetune.data.values import clean_name
+from finetune.errors import brief
+
+HEADER_ROWS = 30  # it is among the first so many
+_LONGEST_NAME = 100
+# Column names that are also likely values of a cell.
+_COMMON_WORDS = {"text", "content", "chat"}
+
+
+class Header(NamedTuple):
+    rows_above: int
+    reading: int  # which of the ways to cut the rows into cells
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [clean_name(cell) for cell in self.cells]
+
+    def is_plain(self, columns: dict[str, str]) -> bool:
+        """Whether it names a form even without the words that any row may hold."""
+        return names_a_form(set(self.names) - _COMMON_WORDS, columns)
+
+
+def width_of(cells: list[str]) -> int:
+    return len([cell for cell in cells if clean_name(cell)])
+
+
+def find_header(readings: Sequence[list[list[str]]], columns: dict[str, str]) -> Header | None:
+    """Each reading is the first rows, cut into cells in another way."""
+    single_column = None  # one known word on a line is a title, if a wider header follows
+    for index in range(len(readings[0])):
+        candidates = [Header(index, number, rows[index]) for number, rows in enumerate(readings)]
+        known = [header for header in candidates if names_a_form(set(header.names), columns)]
+        if not known:
+            continue
+        header = max(known, key=lambda header: len(header.cells))
+        width = width_of(header.cells)
+        if width == 1:
+            if single_column is None:
+                single_column = header
+            continue
+        # Below a row as wide as itself, a row with a cell that says "text" is data, under a
+        # header that we don't know.
+        widths_above = [width_of(above) for above in readings[header.reading][:index]]
+        if width > max(widths_above, default=0) or header.is_plain(columns):
+            return header
+    return single_column
+
+
+def no_header(first_row: str) -> FileError:
+    return FileError(
+        1,
+        f"no header names known columns (the first row is {brief(first_row, 80)}). "
+        "Use prompt and completion, messages or text, or name your columns with data.columns",
+    )
+
+
+class Columns:
+    def __init__(self, header: Header) -> None:
+        self.tidy = header.names
+        for name in self.tidy:
+            if name and self.tidy.count(name) > 1:
+                cause = f"two columns are named {brief(name, 40)}. Rename one"
+                raise FileError(header.rows_above + 1, cause)
+        self.names = []
+        for number, cell in enumerate(header.cells, 1):
+            self.names.append(cell.strip() if clean_name(cell) else f"column_{number}")
+
+    def holds_no_record(self, row: list[str]) -> bool:
+        """It is blank, or repeats the header, as happens where files were joined."""
+        if not "".join(row).strip():
+            return True
+        return len(row[0]) < _LONGEST_NAME and list(map(clean_name, row)) == self.tidy
+
+    def overflows(self, row: list[str]) -> bool:
+        return any(cell.strip() for cell in row[len(self.names) :])
+
+    def record(self, row: list[str]) -> dict[str, str]:
+        return dict(zip(self.names, row, strict=False))

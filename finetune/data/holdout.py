@@ -1,0 +1,39 @@
+"""Chooses what data.eval_fraction holds out: by content, so that copies stay on one side."""
+
+import numpy as np
+
+from finetune.data.packing import scramble
+
+
+def _wanted(fraction: float, count: int) -> int:
+    return max(round(fraction * count), 1)
+
+
+def single_samples(digests: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """The digests to hold out, each chosen by itself."""
+    digests = np.unique(digests)
+    order = scramble(digests, seed).argsort()
+    return digests[order[: _wanted(fraction, len(digests))]]
+
+
+def whole_origins(
+    digests: np.ndarray, origins: np.ndarray, fraction: float, seed: int
+) -> np.ndarray:
+    """The digests to hold out, with those of one origin kept together.
+
+    An origin that is far more than is wanted, such as the only book, is split all the same.
+    """
+    digests, first_rows = np.unique(digests, return_index=True)
+    if not len(digests):
+        return digests
+    origins = origins[first_rows]
+    wanted = _wanted(fraction, len(digests))
+    _, origin_of, sizes = np.unique(origins, return_inverse=True, return_counts=True)
+    is_too_large = sizes[origin_of] > min(2 * wanted, len(digests) // 2)
+    groups = np.where(is_too_large, digests, origins)
+
+    candidates, sizes = np.unique(groups, return_counts=True)
+    order = scramble(candidates, seed).argsort()
+    misses = np.abs(np.cumsum(sizes[order]) - wanted)
+    chosen = candidates[order[: misses.argmin() + 1]]
+    return digests[np.isin(groups, chosen)]

@@ -1,0 +1,117 @@
+"""Reads records that have a prompt and an answer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from finetune.data.account import Account
+from finetune.data.content import text_in
+from finetune.data.messages import Turns, messages_in, role_in, turns_of
+from finetune.data.values import Fields, list_of
+from finetune.tokenizer.conversation import Message, RecordError
+
+PROMPTS = ("prompt", "instruction")
+ANSWERS = ("completion", "output", "response")
+INPUTS = ("input", "context")
+# These stand in, in this order, where a record has none of the above.
+OTHER_PROMPTS = ("question", "query", "input")
+OTHER_ANSWERS = ("answer",)
+_PREFERENCES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
+)
+
+
+def names_a_pair(names: Iterable[str]) -> bool:
+    names = set(names)
+    if any(names.issuperset(both) for both in _PREFERENCES):
+        return True
+    has_prompt = not names.isdisjoint(PROMPTS + OTHER_PROMPTS)
+    return has_prompt and not names.isdisjoint(ANSWERS + OTHER_ANSWERS)
+
+
+def has_answer(fields: Fields) -> bool:
+    return fields.has(*ANSWERS, *OTHER_ANSWERS)
+
+
+def is_pair(fields: Fields) -> bool:
+    if fields.has(*PROMPTS):
+        return True
+    if not names_a_pair(fields):
+        return False
+    return has_answer(fields) or fields.has(*OTHER_PROMPTS)
+
+
+def refuse_preferences(fields: Fields, columns: dict[str, str]) -> None:
+    """For a record that has no other answer."""
+    for chosen, rejected in _PREFERENCES:
+        if chosen not in fields or rejected not in fields:
+            continue
+        turns = messages_in(fields[chosen], chosen, columns)
+        if turns and role_in(turns[0], columns) != "assistant":
+            ours = "messages"
+        elif all(name in (chosen, rejected) for name in fields):
+            ours = "text"
+        else:
+            ours = "completion"
+        raise RecordError(
+            f"this is preference data, with {chosen} and {rejected} answers but no completion. "
+            f"To train on the better ones alone, set data.columns: {{{ours}: {chosen}}}"
+        )
+
+
+def _take_first(fields: Fields, usual: tuple[str, ...], others: tuple[str, ...]) -> Any:
+    value = fields.take(*usual)
+    for name in others:
+        if value is None:
+            value = fields.take(name)
+    return value
+
+
+def take_answer(fields: Fields, account: Account) -> list[Message]:
+    answer = _take_first(fields, ANSWERS, OTHER_ANSWERS)
+    turns = messages_in(answer, "the completion", account.columns)
+    # A text that holds a whole conversation is what the model should write.
+    if turns and (not isinstance(answer, str) or role_in(turns[0], account.columns) == "assistant"):
+        return turns_of(turns, account).messages
+    text = text_in(answer, "the completion", account, is_context=False)
+    return [Message("assistant", text, trained=True)]
+
+
+def take_pair(fields: Fields, account: Account) -> Turns:
+    if fields.keys().isdisjoint(ANSWERS + OTHER_ANSWERS):
+        raise RecordError(
+            "there is a prompt but no completion. Fill it in, or name its field with data.columns"
+        )
+    if fields.keys().isdisjoint(PROMPTS):
+        prompt = _take_first(fields, (), OTHER_PROMPTS)
+    else:
+        prompt = fields.take(*PROMPTS)
+
+    if written := messages_in(prompt, "the prompt", account.columns):  # as in TRL
+        turns = turns_of(written, account)
+        for message in turns.messages:
+            message.trained = False
+    else:
+        prompt_text = text_in(prompt, "the prompt", account)
+        input_text = text_in(fields.take(*INPUTS), "the input", account)
+        question = "\n\n".join(text for text in (prompt_text, input_text) if text.strip())
+        turns = _history(fields.take("history"), account)
+        turns.messages.append(Message("user", question))
+    turns.messages.extend(take_answer(fields, account))
+    return turns
+
+
+def _history(value: Any, account: Account) -> Turns:
+    if written := messages_in(value, "history", account.columns):
+        return turns_of(written, account)
+    messages = []
+    for exchange in list_of(value, "history"):
+        if not isinstance(exchange, list) or len(exchange) != 2:
+            raise RecordError("history should be a list of [question, answer] pairs")
+        question, answer = exchange
+        messages.append(Message("user", text_in(question, "history", account)))
+        answer_text = text_in(answer, "history", account, is_context=False)
+        messages.append(Message("assistant", answer_text, trained=True))
+    return Turns(messages, [])

@@ -1,0 +1,101 @@
+"""Bad records as messages: one for each cause, with a count."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from finetune.data.encoding import Problem
+from finetune.data.sources import Source
+from finetune.errors import UserError
+
+LISTED = 10
+_PLACES_LISTED = 5
+# A run that must stop reads this much further, for a count, and not a huge file to its end.
+_CHUNKS_READ_PAST_A_FAULT = 32
+# What differs between records that have the same fault: numbers, ids, names and details.
+_PARTICULARS = re.compile(
+    r"\d[\d,]*|\([^()]{12,}\)|(?<=with id )\S+|(?<=call to )\S+|(?<=text of )\S+"
+    r"|(?<=arguments of )\S+|(?<=has the role )[^.]+"
+)
+
+
+def describe(path: Path, line: int, cause: str) -> str:
+    return f"{path}, line {line}: {cause}."
+
+
+@dataclass
+class _Cause:
+    text: str
+    count: int = 0
+    places: list[tuple[Path, int]] = field(default_factory=list)  # the first few
+
+    def message(self) -> str:
+        (path, line), *others = self.places
+        message = describe(path, line, self.text)
+        if not others:
+            return message
+        places = []
+        for other_path, other_line in others:
+            same_file = other_path == path
+            places.append(f"line {other_line}" if same_file else f"{other_path}:{other_line}")
+        if self.count > len(self.places):
+            places.append("...")
+        return f"{message} {self.count:,} records have this fault (also {', '.join(places)})."
+
+
+class Causes:
+    def __init__(self) -> None:
+        self._causes: dict[str, _Cause] = {}
+
+    def add(self, path: Path, line: int, text: str) -> None:
+        cause = self._causes.setdefault(_PARTICULARS.sub("", text), _Cause(text))
+        cause.count += 1
+        if len(cause.places) < _PLACES_LISTED:
+            cause.places.append((path, line))
+
+    def messages(self, limit: int | None = LISTED) -> list[str]:
+        causes = list(self._causes.values())
+        messages = [cause.message() for cause in causes[:limit]]
+        if rest := causes[len(messages) :]:
+            count = sum(cause.count for cause in rest)
+            messages.append(f"{count:,} more records are bad, for {len(rest):,} other cause(s).")
+        return messages
+
+
+class Watch:
+    """Stops a run at one source's bad records, as data.on_error says."""
+
+    def __init__(self, source: Source, stops: bool) -> None:
+        self.source = source
+        self.stops = stops
+        self.causes = Causes()
+        self.chunks_since_fault = 0
+
+    def _add(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            path = self.source.files[problem.file]
+            if problem.fatal:
+                raise UserError(describe(path, problem.line, problem.cause))
+            if self.stops:
+                self.causes.add(path, problem.line, problem.cause)
+
+    def _stop(self, *more: str) -> None:
+        advice = (
+            "Mend these, or set data.on_error: skip. "
+            "`finetune validate-data --save_reports` lists every bad record."
+        )
+        raise UserError("\n".join([*self.causes.messages(), *more, advice]))
+
+    def see_chunk(self, problems: Iterable[Problem]) -> None:
+        self._add(problems)
+        if self.causes.messages():
+            self.chunks_since_fault += 1
+        if self.chunks_since_fault > _CHUNKS_READ_PAST_A_FAULT:
+            self._stop(f"The rest of {self.source.name} was not read, and may hold more.")
+
+    def see_all(self, problems: Iterable[Problem]) -> None:
+        self.causes = Causes()
+        self._add(problems)
+        if self.causes.messages():
+            self._stop()

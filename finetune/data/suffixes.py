@@ -1,0 +1,19 @@
+"""The kinds of data file, by name."""
+
+from pathlib import Path
+
+TABLES = (".csv", ".tsv")
+ARROW = (".arrow", ".feather")
+MARKDOWN = (".md", ".markdown")
+SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLES, ".xlsx", ".parquet", *ARROW, ".txt", *MARKDOWN)
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+
+
+def uncompressed_name(path: Path) -> str:
+    if path.suffix.lower() in COMPRESSIONS:
+        return path.stem
+    return path.name
+
+
+def suffix_of(path: Path) -> str:
+    return Path(uncompressed_name(path)).suffix.lower()
