@@ -37,7 +37,7 @@ _CALLS = ("tool_calls", "toolcalls", "tool_call", "function_call", "function_cal
 MEDIA = re.compile(
     r"(input_)?(image|img|picture|photo|audio|video)s?"
     r"(_?(url|path|file|file_?name|bytes|data|base64|\d+)s?)?"
-    r"|inline_?data|file_?data"
+    r"|inline_?data|file_?data|pixel_values"
 )
 
 

@@ -12,6 +12,7 @@ from finetune.tokenizer.conversation import Call, RecordError
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _OTHER_CALL_FIELDS = {"id", "call_id", "type", "index"}
 _QUOTED_ARGUMENTS = re.compile(r"""(\{[^']*"arguments":\s*)'(.*)'\s*\}""", re.S)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _TIMES_ENCODED = 2  # an exporter may encode what was JSON text already
 
 
@@ -41,6 +42,8 @@ def take_call(function: Fields, call_id: Any, account: Account) -> Call:
     name = function.pop("name", None)
     if not isinstance(name, str) or not name.strip():
         raise RecordError("a tool call has no name")
+    if _SURROGATE.search(name + str(call_id)):  # ids are hashed from these, before any tokenizing
+        raise RecordError("a tool call's name or id holds half of a UTF-16 pair. Remove it")
     arguments = _take_arguments(function, name, account)
     id_text = text_of(call_id, "a call's id")
     return Call(name.strip(), arguments, "" if id_text == "null" else id_text)

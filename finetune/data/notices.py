@@ -4,9 +4,8 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from finetune.config.data_schema import DataConfig
 from finetune.data.account import FUNCTION
@@ -98,9 +97,9 @@ def _stray_texts(entries: Entries) -> Iterator[str]:
 def _columns_line(forms: dict[str, str], columns: dict[str, str]) -> str | None:
     """A likely way to use one of the unused fields, each given with its records' form."""
     names = [name for name in forms if "." not in name]
-    if not names:
+    name = next((name for name in names if not _BOOKKEEPING.fullmatch(clean_name(name))), None)
+    if name is None:
         return None
-    name = min(names, key=lambda name: bool(_BOOKKEEPING.fullmatch(clean_name(name))))
     form = forms[name]
     if form == "conversation":
         columns = columns | {"system": name}
@@ -178,7 +177,7 @@ def _is_held_out(path: Path, root: str) -> bool:
     return not _HELD_OUT_WORDS.isdisjoint(words) and "train" not in words
 
 
-def _paths_line(paths: list[Path]) -> str:
+def _paths_line(paths: Sequence[Path | str]) -> str:
     if len(paths) > _FIELDS_LISTED:
         return _yaml_list([*paths[:_NAMES_LISTED], "..."])
     return _yaml_list(paths)
@@ -187,7 +186,7 @@ def _paths_line(paths: list[Path]) -> str:
 def _other_splits(sources: list[Source]) -> Iterator[str]:
     """A published data set often keeps its test and validation files beside the training ones."""
     held_out = []
-    kept: list[Any] = []
+    kept: list[Path | str] = []
     for source in sources:
         if source.is_eval:
             continue

@@ -84,11 +84,7 @@ def take_pair(fields: Fields, account: Account) -> Turns:
         raise RecordError(
             "there is a prompt but no completion. Fill it in, or name its field with data.columns"
         )
-    if fields.keys().isdisjoint(PROMPTS):
-        prompt = _take_first(fields, (), OTHER_PROMPTS)
-    else:
-        prompt = fields.take(*PROMPTS)
-
+    prompt = _take_first(fields, PROMPTS, OTHER_PROMPTS)
     if written := messages_in(prompt, "the prompt", account.columns):  # as in TRL
         turns = turns_of(written, account)
         for message in turns.messages:

@@ -119,7 +119,7 @@ def _epoch_warnings(train_rows: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def _run_warnings(config: Config, steps: int) -> Iterator[str]:
-    if steps < _FEW_STEPS:
+    if 0 < steps < _FEW_STEPS:
         remedy = "Raise max_steps"
         if config.num_epochs:
             remedy = "Lower seq_len, batch_size or num_microbatches"

@@ -17,7 +17,7 @@ MAX_RECORD = 16 * 2**20
 MAX_DEPTH = 64
 TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it into smaller ones"
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
-EMPTY = (None, "", [])
+EMPTY: tuple[Any, ...] = (None, "", [])
 
 _PYTHON_OPENING = re.compile(r"[\s\[{]*'")
 _BETWEEN_NUMPY_ITEMS = re.compile(r"\}\n +\{")
