@@ -19,7 +19,7 @@ _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 # In text read as UTF-8 with surrogateescape: a character that was UTF-8 after all, a byte that
 # Windows-1252 doesn't have, or the runs of high bytes that other scripts' code pages make.
 _NOT_WINDOWS_1252 = re.compile(
-    "[^\x01-\x7f\udc80-\udcff]|[\udc81\udc8d\udc8f\udc90\udc9d]|[\udcc0-\udcff]{4}"
+    "[^\x01-\x7f\udc80-\udcff]|[\udc81\udc8d\udc8f\udc90\udc9d]|[\udca1-\udcff]{4}"
 )
 _WORD_WITH_HIGH_BYTE = re.compile("[A-Za-z]{0,20}[\udc80-\udcff][A-Za-z\udc80-\udcff]{0,20}")
 

@@ -46,7 +46,9 @@ _NAMES_LISTED = 5
 _FILES_LISTED = 10
 _FIELDS_LISTED = 40
 _HELD_OUT_WORDS = {"test", "tests", "valid", "validation", "val", "dev", "eval", "evaluation"}
-_BOOKKEEPING = re.compile(r"(.*_)?(id|uuid|idx|index|url|source|date|meta|metadata|\d+)")
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(id|uuid|idx|index|url|source|date|meta|metadata)|column_1|unnamed:_0"
+)
 _LIKE_A_PROMPT = ("question", "query", "input", "title")
 _PLAIN_IN_YAML = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z_][\w.]*", re.I)
 

@@ -51,7 +51,7 @@ def refuse_preferences(fields: Fields, columns: dict[str, str]) -> None:
         turns = messages_in(fields[chosen], chosen, columns)
         if turns and role_in(turns[0], columns) != "assistant":
             ours = "messages"
-        elif all(name in (chosen, rejected) for name in fields):
+        elif len(fields.written) == 2:  # there is no prompt
             ours = "text"
         else:
             ours = "completion"

@@ -13,9 +13,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from finetune.config.parsing import config_from
 from finetune.data import cache, encoding, packing
-from finetune.data.dataset import Dataset
 from finetune.data.records import parse_record
 from finetune.data.statistics import statistics
 from finetune.errors import UserError
@@ -23,16 +21,12 @@ from finetune.hub import locate
 from finetune.parallel.passes import deal
 from finetune.tokenizer.opening import open_codec
 from model.batch import forest
+from tests.data.helpers import prepared
 from tests.support import tiny
 from tests.support.conversations import TOOL_CHAT, TOOLS, hf_codec, mistral_codec, turns
 from tests.support.launch import ROOT, config_file
 from tests.support.records import ANSWER, ASK, CALL, FUNCTION, damaged
 from utils import reformat_data, reformat_data_glaive, validate_data
-
-
-def prepared(zoo, strict=True, **changes):
-    config = config_from(zoo.config("unused", **changes))
-    return Dataset.prepare(config, open_codec(locate(config.model_id_or_path)), strict)
 
 
 def targets_in_context(batch):

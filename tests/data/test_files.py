@@ -12,11 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from finetune.config.data_schema import DataConfig
-from finetune.data.reading import decoded, read_file
+from finetune.data.reading import read_file
 from finetune.data.records import as_record, parse_record
 from finetune.data.sources import sources_of
 from finetune.errors import UserError
 from finetune.tokenizer.conversation import RecordError
+from tests.data.helpers import records, share_gpt, without_ids
 from tests.support.records import ANSWER, ASK, CALL, FUNCTION, TOOL
 from tests.support.tiny import chat
 
@@ -27,13 +28,6 @@ PAIRS = [
 ]
 CLEAN = [chat(*pair) for pair in PAIRS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in CLEAN)
-
-
-def records(path, columns=None):
-    return [
-        as_record(parse_record(decoded(raw), columns or {}))
-        for _, raw in read_file(path, columns or {})
-    ]
 
 
 def table(separator=",", header=("prompt", "completion"), above="", **options):
@@ -160,18 +154,6 @@ def test_faults_are_named_quickly(tmp_path, name, content, message):
 
 
 GLAIVE_CALL = """{"name": "add", "arguments": '{"a": "it\\'s"}'}"""
-
-
-def without_ids(record):
-    for message in record["messages"]:
-        message.pop("tool_call_id", None)
-        for call in message.get("tool_calls", []):
-            del call["id"]
-    return record
-
-
-def share_gpt(*turns):
-    return [{"from": role, "value": value} for role, value in turns]
 
 
 @pytest.mark.parametrize(

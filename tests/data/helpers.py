@@ -1,0 +1,39 @@
+"""Short ways to read and prepare data."""
+
+from finetune.config.parsing import config_from
+from finetune.data.dataset import Dataset
+from finetune.data.reading import decoded, read_file
+from finetune.data.records import as_record, parse_record
+from finetune.data.statistics import statistics
+from finetune.hub import locate
+from finetune.tokenizer.opening import open_codec
+
+
+def prepared(zoo, strict=True, stored=None, **changes):
+    if "data" in changes:  # which replaces the evaluation data too
+        changes.setdefault("no_eval", None)
+    config = config_from(zoo.config("unused", **changes))
+    return Dataset.prepare(config, open_codec(locate(config.model_id_or_path)), strict, stored)
+
+
+def warnings_of(data):
+    return "\n".join(statistics(data, 1)["warnings"])
+
+
+def records(path, columns=None):
+    return [
+        as_record(parse_record(decoded(raw), columns or {}))
+        for _, raw in read_file(path, columns or {})
+    ]
+
+
+def without_ids(record):
+    for message in record["messages"]:
+        message.pop("tool_call_id", None)
+        for call in message.get("tool_calls", []):
+            del call["id"]
+    return record
+
+
+def share_gpt(*turns):
+    return [{"from": role, "value": value} for role, value in turns]
