@@ -195,6 +195,8 @@ def _take_reasoning(conversation: Conversation, fields: Fields, account: Account
 
 def _plain_text(fields: Fields, account: Account) -> str:
     if fields.keys().isdisjoint(_TEXTS):
+        if pairs.names_a_pair(map(clean_name, fields.written)):
+            raise RecordError("the prompt or the completion is empty")
         names = ", ".join(str(name) for name in fields.written)
         raise RecordError(
             f"no form is recognised in the fields ({brief(names, 80)}). "

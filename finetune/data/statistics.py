@@ -123,10 +123,7 @@ def _run_warnings(config: Config, steps: int) -> Iterator[str]:
         remedy = "Raise max_steps"
         if config.num_epochs:
             remedy = "Lower seq_len, batch_size or num_microbatches"
-        yield (
-            f"The run has only {steps} steps, too few for the learning rate to rise and fall. "
-            f"{remedy} for more."
-        )
+        yield (f"The run has only {steps} steps, too few to learn much. {remedy} for more.")
     if config.data.has_eval and config.no_eval is None and not config.evaluates:
         yield "data.eval_instruct_data is set, but evaluation is off. Set no_eval: false."
 

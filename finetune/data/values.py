@@ -19,6 +19,7 @@ TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it into smaller o
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
 EMPTY: tuple[Any, ...] = (None, "", [])
 
+_FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 _PYTHON_OPENING = re.compile(r"[\s\[{]*'")
 _BETWEEN_NUMPY_ITEMS = re.compile(r"\}\n +\{")
 
@@ -181,13 +182,16 @@ def list_of(value: Any, what: str) -> list[Any]:
 
 def as_flag(value: Any) -> bool | None:
     """None if it is neither true nor false."""
-    if isinstance(value, str | int | float):
-        word = str(value).strip().lower()
-        if word in ("1", "1.0", "true", "yes"):
-            return True
-        if word in ("0", "0.0", "false", "no"):
-            return False
-    return None
+    if not isinstance(value, str | int | float):
+        return None
+    word = str(value).strip().lower()
+    if word in _FLAG_WORDS:
+        return _FLAG_WORDS[word]
+    try:
+        number = float(word)  # a spreadsheet may write 1.00, or 1.0E+00
+    except ValueError:
+        return None
+    return bool(number) if number in (0, 1) else None
 
 
 def flag_of(value: Any, what: str) -> bool:

@@ -292,6 +292,7 @@ def test_a_field_that_a_column_outranks_or_that_finds_no_use_is_named():
         {"trainable": 0},
         {"loss_mask": 0},
         {"loss_weight": 0.0},
+        {"weight": "0.00"},
         {"masked": True},
         {"weight": 1, "loss": False},
     ],

@@ -282,6 +282,7 @@ def test_simple_forms(record, columns, expected):
         ({"frage": "a", "antwort": "b"}, "data.columns"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "no completion"),
         ({"instruction": "a", "output": "", "text": "a"}, r"\(assistant\) is empty"),
+        ({"prompt": "", "completion": None}, "completion is empty"),
         ({"text": "a", "content": "b"}, "both text and content"),
         ({"prompt": "a", "completion": ["b", "c"]}, "parts or alternatives"),
         (
