@@ -61,6 +61,7 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
     is_pair: bool = False
     trimmed: bool = False
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
 
     def with_nine_character_ids(self) -> "Conversation":
         if not any(message.calls for message in self.messages):

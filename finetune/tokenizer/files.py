@@ -4,12 +4,14 @@ import shutil
 import tempfile
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from finetune.errors import UserError, brief, log
 from finetune.files import read_json
 from finetune.hub import TOKENIZER_FILES, ModelFiles, matching
 from finetune.tokenizer.conversion import from_meta_file, from_mistral_file
+
+TokenizerChoice = Literal["auto", "mistral", "hf"]
 
 V1_SIZE = 32000
 V3_SIZE = 32768
@@ -36,11 +38,17 @@ def _names(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir() if path.is_file()]
 
 
-def mistral_tokenizer_file(files: ModelFiles, quiet: bool = True) -> Path | None:
-    """The file for mistral-common, or None where transformers reads this model's tokenizer."""
+def mistral_tokenizer_file(
+    files: ModelFiles, quiet: bool = True, tokenizer: TokenizerChoice = "auto"
+) -> Path | None:
+    """Mistral's own file, or None where the tokenizer is read from Hugging Face's or Meta's."""
     names = _names(files.folder)
     versioned = matching(names, _TEKKEN_FILES) or matching(names, _MISTRAL_FILES)
-    has_hf = matching(names, _HF_FILES)
+    has_hf = bool(matching(names, _HF_FILES))
+    if has_hf and tokenizer == "hf":
+        return None
+    if tokenizer == "mistral":
+        has_hf = False
     if files.format == "hf":
         if versioned and not has_hf:
             return files.folder / versioned[-1]
@@ -130,12 +138,14 @@ def _from_hf_files(folder: Path, names: list[str]) -> Any:
     return tokenizer
 
 
-def as_hf_tokenizer(files: ModelFiles, template: str | None = None) -> Any:
+def as_hf_tokenizer(
+    files: ModelFiles, template: str | None = None, tokenizer: TokenizerChoice = "auto"
+) -> Any:
     """The model's tokenizer as a transformers one, converted if it is Mistral's."""
-    native = mistral_tokenizer_file(files)
-    tokenizer = from_mistral_file(native) if native else hf_tokenizer(files.folder)
-    tokenizer.chat_template = template or saved_template(files) or tokenizer.chat_template
-    return tokenizer
+    native = mistral_tokenizer_file(files, tokenizer=tokenizer)
+    opened = from_mistral_file(native) if native else hf_tokenizer(files.folder)
+    opened.chat_template = template or saved_template(files) or opened.chat_template
+    return opened
 
 
 def _usual_name(native: Path) -> str:
@@ -146,10 +156,14 @@ def _usual_name(native: Path) -> str:
 
 
 def copy_tokenizer(
-    files: ModelFiles, folder: Path, template: str | None = None, for_mistral: bool = False
+    files: ModelFiles,
+    folder: Path,
+    template: str | None = None,
+    for_mistral: bool = False,
+    tokenizer: TokenizerChoice = "auto",
 ) -> None:
     """Copies the tokenizer that training uses, and no other."""
-    native = mistral_tokenizer_file(files)
+    native = mistral_tokenizer_file(files, tokenizer=tokenizer)
     template = template or saved_template(files)
     if native is None:
         names = _names(files.folder)

@@ -2,24 +2,57 @@
 
 import hashlib
 import itertools
+import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from datetime import date
 from functools import cached_property, lru_cache
-from typing import Any
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 from finetune.errors import UserError
-from finetune.tokenizer.codec import Codec, Turn, any_of, require_encodable, starts_with
+from finetune.tokenizer import probes, thoughts
+from finetune.tokenizer.answers import Answer, AnswerFinder
+from finetune.tokenizer.codec import (
+    Codec,
+    Turn,
+    any_of,
+    require_encodable,
+    starts_with,
+    turns_within,
+)
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
+from finetune.tokenizer.omissions import OmissionCheck
+from finetune.tokenizer.tags import uncut_messages
 from finetune.tokenizer.template import Template
+from finetune.tokenizer.template_kwargs import names_in, reserved_name_problem
+from finetune.tokenizer.turn_end import exchange_text, find_turn_end
 
 _REMEMBERED_CHARACTERS = 2**15
 _MARKER = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>")
+# Mistral's servers add this to a call after the model has written it.
+_CALL_ID = re.compile(r"\[CALL_ID\][^\[]*(?=\[ARGS\])")
+
+
+class _Chat(NamedTuple):
+    """A template with one set of template_kwargs, and what has been learned of it."""
+
+    template: Template
+    finder: AnswerFinder
+    omissions: OmissionCheck
 
 
 class HfCodec(Codec):
-    def __init__(self, tokenizer: Any, template: str | None, today: date, origin: str) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: str | None,
+        today: date,
+        origin: str,
+        template_kwargs: dict[str, Any] | None = None,
+    ) -> None:
         if tokenizer.eos_token_id is None or not hasattr(tokenizer, "backend_tokenizer"):
             raise UserError(
                 f"{origin} needs a tokenizer.json, and an eos_token in its tokenizer_config.json."
@@ -43,6 +76,8 @@ class HfCodec(Codec):
             if not (token.lstrip or token.normalized or token.single_word)
         }
         self._remembered = lru_cache(512)(self._encode_piece)
+        self._kept_characters: set[str] = set()
+        self._lost_characters: set[str] = set()
 
         first_token = tokenizer.encode("a")[0]
         adds_bos = first_token != self._encode_piece("a")[0]
@@ -51,21 +86,39 @@ class HfCodec(Codec):
         sources = template or tokenizer.chat_template or {}
         if isinstance(sources, str):
             sources = {"default": sources}
-        self.templates = {
-            name: Template(source, tokenizer.special_tokens_map, today, origin)
-            for name, source in sources.items()
-            if name in ("default", "tool_use")
-        }
-        self.has_chat = "default" in self.templates
+        self._sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
+        self.template_names = names_in(self._sources.values())
+        self._variables = {**tokenizer.special_tokens_map, **(template_kwargs or {})}
+        self._today = today
+        self._origin = origin
+        self._chat = lru_cache(64)(self._open_chat)
+        for name in self._sources:
+            self._chat(name, "{}")  # a broken template is reported before any record
+        self.has_chat = "default" in self._sources
         dated = today if "strftime_now" in str(sources) else None
-        parts = (
+        parts: tuple[Any, ...] = (
             self.backend.to_str(),
             sorted(sources.items()),
             tokenizer.special_tokens_map,
             self.bos,
             dated,
         )
+        if template_kwargs:
+            parts += (sorted(template_kwargs.items()),)
         self.identity = hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _open_chat(self, name: str, serialised_kwargs: str) -> _Chat:
+        variables = self._variables | json.loads(serialised_kwargs)
+        template = Template(self._sources[name], variables, self._today, self._origin)
+        finder = AnswerFinder(template)
+        return _Chat(template, finder, OmissionCheck(finder))
+
+    def _chat_for(self, conversation: Conversation) -> _Chat:
+        problem = reserved_name_problem(conversation.template_kwargs)
+        if problem:
+            raise RecordError(problem)
+        name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
+        return self._chat(name, json.dumps(conversation.template_kwargs, default=str))
 
     def _encode_piece(self, text: str) -> list[int]:
         require_encodable(text)
@@ -98,6 +151,17 @@ class HfCodec(Codec):
     def decode(self, tokens: list[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=False)
 
+    def loses_characters(self, text: str) -> bool:
+        characters = set(text) - self._kept_characters
+        for character in characters - self._lost_characters:
+            typed = f"a{character}a"  # a decoder may strip the ends
+            decoded = self.decode(self._encode_piece(typed)).strip(" ")
+            if unicodedata.normalize("NFKC", decoded) == unicodedata.normalize("NFKC", typed):
+                self._kept_characters.add(character)
+            else:
+                self._lost_characters.add(character)
+        return not self._lost_characters.isdisjoint(characters)
+
     def _continuation(self, context: str, answer: str) -> list[int]:
         """The answer's tokens, given that the context's are fixed already."""
         pieces = self._pieces(context)
@@ -113,27 +177,18 @@ class HfCodec(Codec):
 
     @cached_property
     def _exchange(self) -> str:
-        """A question and an answer as the template writes them, or nothing if it can't."""
-        if not self.has_chat:
-            return ""
-        exchange = [
-            {"role": "user", "content": "probe_in"},
-            {"role": "assistant", "content": "probe_out"},
-        ]
-        try:
-            return self.templates["default"].render(exchange, tools=[], prompt=False)
-        except RecordError:
-            return ""
+        return exchange_text(self._chat("default", "{}").template) if self.has_chat else ""
 
     @cached_property
     def _turn_end(self) -> int | None:
-        """The first special token after an answer, or else the first added one."""
-        _, _, after_answer = self._exchange.partition("probe_out")
-        tokens = self.encode(after_answer)
-        for candidates in (self.special_ids, self.added.values()):
-            for token in tokens:
-                if token in candidates:
-                    return token
+        """A special token, or else an added one."""
+        if not self.has_chat:
+            return None
+        template = self._chat("default", "{}").template
+        for markers in (self.special_ids, set(self.added.values())):
+            token = find_turn_end(template, self.encode, markers, self.eos)
+            if token is not None:
+                return token
         return None
 
     def misfits(self) -> Iterator[str]:
@@ -170,16 +225,25 @@ class HfCodec(Codec):
             "the chat template writes no token that ends this turn. Set chat_template"
         )
 
-    def _template_for(self, conversation: Conversation) -> Template:
-        if conversation.tools and "tool_use" in self.templates:
-            return self.templates["tool_use"]
-        return self.templates["default"]
+    def _turn(self, answer: Answer) -> Turn:
+        def encoded(text: str) -> list[int]:
+            return self._continuation(answer.context, _CALL_ID.sub("", text))
+
+        tokens = self._answer(answer.context, _CALL_ID.sub("", answer.text))
+        untrained = []
+        for start, stop in answer.unmarked:
+            # A token that is partly marked is trained, and so is the one that ends the turn.
+            first = len(encoded(answer.text[:start]))
+            last = len(commonprefix([encoded(answer.text[:stop]), tokens[:-1]]))
+            if first < last:
+                untrained.append((first, last))
+        return Turn(self.encode(answer.context), tokens, untrained)
 
     def prompt(self, conversation: Conversation) -> list[int]:
         if not self.has_chat:
             return self.text("\n\n".join(message.content for message in conversation.messages))
-        template = self._template_for(conversation)
-        messages = template.messages(conversation)
+        template = self._chat_for(conversation).template
+        messages = template.messages(conversation.messages)
         return self.encode(template.render(messages, conversation.tools, prompt=True))
 
     def _joined_turn(self, conversation: Conversation, notes: Counter[str]) -> Turn:
@@ -196,19 +260,27 @@ class HfCodec(Codec):
         completion = self._continuation(asked[-1].content, answer.content)
         return Turn(context, [*completion, self.eos])
 
-    def turns(self, conversation: Conversation, notes: Counter[str]) -> Iterator[Turn]:
+    def turns(
+        self, conversation: Conversation, notes: Counter[str], limit: int | None = None
+    ) -> Iterator[Turn]:
         if not self.has_chat:
             yield self._joined_turn(conversation, notes)
             return
-        template = self._template_for(conversation)
-        keeps_reasoning = template.check(conversation)
-        messages = template.messages(conversation)
-        for index, message in enumerate(conversation.messages):
-            if not message.trained:
-                continue
-            context, answer = template.turn(messages, conversation.tools, index)
-            if "</think>" in message.content and "</think>" not in answer:
-                keeps_reasoning = False
-            yield Turn(self.encode(context), self._answer(context, answer))
-        if not keeps_reasoning:
+        chat = self._chat_for(conversation)
+        messages = uncut_messages(chat.template, conversation.messages)
+        shape = probes.shape_of(conversation)
+        drops_reasoning = False
+
+        def turn_at(index: int) -> Turn:
+            nonlocal drops_reasoning
+            message = conversation.messages[index]
+            keeps_field = chat.omissions.check_turn(shape[: index + 1], bool(conversation.tools))
+            answer = chat.finder.find(messages, conversation.tools, index, message)
+            inline = thoughts.inline_thought(message)
+            if not keeps_field or (inline and inline.text.strip() not in answer.text):
+                drops_reasoning = True
+            return self._turn(answer)
+
+        yield from turns_within(conversation.messages, turn_at, limit)
+        if drops_reasoning:
             notes["reasoning_dropped"] += 1

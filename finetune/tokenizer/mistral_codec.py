@@ -14,10 +14,11 @@ from mistral_common.protocol.instruct.normalize import get_normalizer
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode, get_validator
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from mistral_common.tokens.tokenizers.sentencepiece import SentencePieceTokenizer
 
 from finetune.errors import UserError, brief
 from finetune.files import file_digest
-from finetune.tokenizer.codec import Codec, Turn
+from finetune.tokenizer.codec import Codec, Turn, turns_within
 from finetune.tokenizer.conversation import Conversation, Message, RecordError, SetupError
 
 
@@ -41,6 +42,7 @@ class MistralCodec(Codec):
         self.special_ids = set(self.raw.special_ids)
         self.special = {self.raw.id_to_piece(index): index for index in self.special_ids}
         self.added = self.special
+        self.template_names = set()
         self.identity = f"{file_digest(path)} v{self.version} {mistral_common.__version__}"
 
         # Each turn's context repeats the earlier turns.
@@ -73,7 +75,27 @@ class MistralCodec(Codec):
         self.instruct.encode_assistant_message = encode_both
 
     def text(self, text: str) -> list[int]:
+        if self.special_text.match(text.lstrip()):
+            return self._templated_text(text.lstrip())
         return self._encode(text, bos=True, eos=False)
+
+    def _templated_text(self, text: str) -> list[int]:
+        """Text that starts with a control token means them all. In other text, <s> is HTML."""
+        tokens = []
+        position = 0
+        for match in self.special_text.finditer(text):
+            tokens += self._between_controls(text[position : match.start()])
+            tokens.append(self.special[match[0]])
+            position = match.end()
+        tokens += self._between_controls(text[position:])
+        if tokens[0] == self.raw.bos_id:
+            return tokens
+        return [self.raw.bos_id, *tokens]
+
+    def _between_controls(self, text: str) -> list[int]:
+        if isinstance(self.raw, SentencePieceTokenizer):
+            text = text.removeprefix(" ")  # it writes one of its own
+        return self._encode(text, bos=False, eos=False)
 
     def decode(self, tokens: list[int]) -> str:
         """Run by run: the library drops SentencePiece's control tokens, or gives raw pieces."""
@@ -112,8 +134,8 @@ class MistralCodec(Codec):
         calls = []
         for call in message.calls:
             fields = call.as_openai(text_arguments=True)
-            # Before v11 the server adds a call's id after the model has written the call.
-            if as_target and self.version < 11:
+            # Before v13 the server adds a call's id after the model has written the call.
+            if as_target and self.version < 13:
                 fields["id"] = "null"
             calls.append(tool_calls.ToolCall(**fields))
         content: Any = message.content or None
@@ -134,7 +156,9 @@ class MistralCodec(Codec):
     def prompt(self, conversation: Conversation) -> list[int]:
         return self._context([self._message(message) for message in conversation.messages], [])
 
-    def turns(self, conversation: Conversation, notes: Counter[str]) -> Iterator[Turn]:
+    def turns(
+        self, conversation: Conversation, notes: Counter[str], limit: int | None = None
+    ) -> Iterator[Turn]:
         turns = _joined_answers(conversation.with_nine_character_ids().messages)
         if self.version == 1 and (conversation.tools or any(message.calls for message in turns)):
             raise SetupError(f"Mistral's v1 tokenizer has no tokens for tools. {self.advice}")
@@ -147,15 +171,13 @@ class MistralCodec(Codec):
             tools = self._tools(json.dumps(conversation.tools)) if conversation.tools else []
             converted = [self._message(message) for message in turns]
             self.validator.validate_messages(converted)
-            for index, message in enumerate(turns):
-                if not message.trained:
-                    continue
-                target = converted[index]
-                if message.calls:
-                    target = self._message(message, as_target=True)
+
+            def turn_at(index: int) -> Turn:
+                target = self._message(turns[index], as_target=True)
                 context = self._context(converted[:index], tools)
-                answer = self.instruct.encode_assistant_message(target, False)
-                yield Turn(context, answer)
+                return Turn(context, self.instruct.encode_assistant_message(target, False))
+
+            yield from turns_within(turns, turn_at, limit)
         except Exception as error:
             raise RecordError(
                 f"Mistral's v{self.version} format can't express it: {brief(error).rstrip('.')}"

@@ -3,6 +3,7 @@
 import shlex
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from finetune.errors import UserError, log
 from finetune.hub import UNSTATED_SIZE, ModelFiles, locate_folder
@@ -11,12 +12,14 @@ from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.files import (
     V1_SIZE,
     V3_SIZE,
+    TokenizerChoice,
     as_hf_tokenizer,
     hf_tokenizer,
     mistral_tokenizer_file,
     saved_template,
 )
 from finetune.tokenizer.hf_codec import HfCodec
+from finetune.tokenizer.template_kwargs import reserved_name_problem, unread_warning
 
 
 def extension_advice(files: ModelFiles) -> str:
@@ -48,22 +51,54 @@ def read_template(name: str) -> str:
     return tokenizer.get_chat_template()
 
 
-def open_codec(files: ModelFiles, template: str | None = None, today: date | None = None) -> Codec:
-    native = mistral_tokenizer_file(files, quiet=False)
+def open_codec(
+    files: ModelFiles,
+    template: str | None = None,
+    today: date | None = None,
+    template_kwargs: dict[str, Any] | None = None,
+    tokenizer: TokenizerChoice = "auto",
+) -> Codec:
+    """A conversation's own template_kwargs override those given here."""
+    template_kwargs = template_kwargs or {}
+    problem = reserved_name_problem(template_kwargs)
+    if problem:
+        raise UserError(f"{problem}.")
+    native = mistral_tokenizer_file(files, quiet=False, tokenizer=tokenizer)
+    has_template = bool(template or saved_template(files))
+    if tokenizer == "mistral":
+        _require_mistral_format(files, native, has_template)
     codec: Codec
-    if native and not (template or saved_template(files)):
+    if native and not has_template and tokenizer != "hf":
         from finetune.tokenizer.mistral_codec import MistralCodec
 
         codec = MistralCodec(native, extension_advice(files))
     else:
         origin = "chat_template" if template else files.name
-        codec = HfCodec(as_hf_tokenizer(files), template, today or date.today(), origin)
+        opened = as_hf_tokenizer(files, tokenizer=tokenizer)
+        codec = HfCodec(opened, template, today or date.today(), origin, template_kwargs)
         if template:
             for misfit in codec.misfits():
                 log.warning(f"chat_template {misfit}.")
     if native:
         _require_same_size(files, native, codec)
+    warning = unread_warning(template_kwargs, codec.template_names)
+    if warning:
+        log.warning(warning)
     return codec
+
+
+def _require_mistral_format(files: ModelFiles, native: Path | None, has_template: bool) -> None:
+    if native is None:
+        raise UserError(
+            f"tokenizer is mistral, but {files.name} has no tekken.json or tokenizer.model.vN. "
+            "Copy the model's own there, or set tokenizer to auto."
+        )
+    if has_template:
+        raise UserError(
+            "tokenizer is mistral, which has a chat format of its own and can't use a chat "
+            "template (chat_template, or the model's chat_template.jinja). Set tokenizer to auto, "
+            "or remove the template."
+        )
 
 
 def _require_same_size(files: ModelFiles, native: Path, codec: Codec) -> None:

@@ -1,9 +1,14 @@
 """Made-up conversations, which show what a chat template does with real ones."""
 
+import re
 from typing import NamedTuple
 
 from finetune.tokenizer.conversation import Call, Conversation, Message
 
+_MARKER = re.compile(r"probe_(?:\d+_)*(?:text|why|call|tool|in|out)")
+QUESTION = "probe_in"
+THOUGHT = "probe_why"
+ANSWER = "probe_out"
 TOOL_NAME = "probe_tool"
 CALL_NAME = "probe_call"
 ARGUMENTS = {"x": "x"}
@@ -84,4 +89,10 @@ def markers(stand_in: Message, number: int) -> dict[str, str]:
 
 
 def missing(places: dict[str, str], text: str) -> list[str]:
-    return [place for marker, place in places.items() if marker not in text]
+    found = set(_MARKER.findall(text))
+    return [place for marker, place in places.items() if marker and marker not in found]
+
+
+def without_markers(text: str) -> str:
+    """A template's error may quote the message that it refuses."""
+    return _MARKER.sub("...", text)

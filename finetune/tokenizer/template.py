@@ -1,18 +1,20 @@
-"""Renders a Hugging Face chat template, and checks that it drops nothing."""
+"""Renders a Hugging Face chat template, with messages in the form that it reads."""
 
 import itertools
+import re
 from datetime import date, datetime, time
-from functools import cached_property, lru_cache
-from os.path import commonprefix
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from finetune.errors import UserError, brief
 from finetune.tokenizer import probes
-from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
+from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
-_REMEDY = "Set chat_template to a template that supports it"
-_PLACEHOLDER = "\ue000"  # a private-use character, which no template writes
-_HEADER_END = 6  # characters by which an answer's header is recognised
+REMEDY = "Set chat_template to a template that supports it"
+_GENERATION_TAG = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
+
+Dicts = list[dict[str, Any]]
+Span = tuple[int, int]
 
 
 class Dialect(NamedTuple):
@@ -23,15 +25,13 @@ class Dialect(NamedTuple):
     null_content: bool = False
 
 
-class _Verdict(NamedTuple):
-    dropped: str | None
-    keeps_reasoning: bool
+class Rendering(NamedTuple):
+    text: str
+    marks: list[Span]  # the characters inside {% generation %}
 
 
 class Template:
-    def __init__(
-        self, source: str, special_tokens: dict[str, Any], today: date, origin: str
-    ) -> None:
+    def __init__(self, source: str, variables: dict[str, Any], today: date, origin: str) -> None:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         try:
@@ -40,110 +40,99 @@ class Template:
             raise UserError(
                 f"The chat template of {origin} is broken ({brief(error)}). Mend it."
             ) from error
+        self.source = source
+        self.has_marks = _GENERATION_TAG.search(source) is not None
         self.variables = {
-            **special_tokens,
+            "documents": None,
+            **variables,
             "strftime_now": datetime.combine(today, time()).strftime,
         }
-        self.check_shape = lru_cache(4096)(self._check_shape)
 
-    def render(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], prompt: bool
-    ) -> str:
+    def _arguments(self, messages: Dicts, tools: Dicts, prompt: bool) -> dict[str, Any]:
+        return {
+            **self.variables,
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": prompt,
+        }
+
+    def render(self, messages: Dicts, tools: Dicts, prompt: bool) -> str:
         try:
-            return self.compiled.render(
-                messages=messages,
-                tools=tools or None,
-                documents=None,
-                add_generation_prompt=prompt,
-                **self.variables,
-            )
+            return self.compiled.render(self._arguments(messages, tools, prompt))
         except Exception as error:
-            raise RecordError(
-                f"the chat template refuses it ({brief(error)}). {_REMEDY}, or mend it"
-            ) from error
+            raise _refusal(error) from error
+
+    def render_finished(self, messages: Dicts, tools: Dicts) -> Rendering:
+        if not self.has_marks:
+            return Rendering(self.render(messages, tools, prompt=False), [])
+        blocks = []
+        marks = []
+        position = 0
+        # Given no earlier text, the tracker reports only a mark's length. It would otherwise
+        # join all of that text again for every mark.
+        reported: list[Span] = []
+        try:
+            with self.compiled.environment.activate_tracker([], reported):
+                for block in self.compiled.generate(self._arguments(messages, tools, False)):
+                    if reported:
+                        marks.append((position, position + len(block)))
+                        reported.clear()
+                    blocks.append(block)
+                    position += len(block)
+        except Exception as error:
+            raise _refusal(error) from error
+        return Rendering("".join(blocks), marks)
+
+    def try_render(self, messages: Dicts, tools: Dicts, prompt: bool) -> str:
+        """For made-up messages, whose refusal would mean nothing to the user."""
+        try:
+            return self.render(messages, tools, prompt)
+        except RecordError:
+            return ""
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of models with vision read content only as a list of parts."""
+        as_text = {"role": "user", "content": probes.QUESTION}
+        as_parts = {"role": "user", "content": _parts(probes.QUESTION)}
+        if probes.QUESTION in self.try_render([as_text], [], prompt=True):
+            return False
+        return probes.QUESTION in self.try_render([as_parts], [], prompt=True)
 
     @cached_property
     def _dialect(self) -> Dialect:
         """Found by trying, from the plainest on."""
         for flags in sorted(itertools.product((False, True), repeat=3), key=sum):
             dialect = Dialect(*flags)
-            messages = self.messages(probes.tool_exchange(), dialect)
-            try:
-                text = self.render(messages, [probes.TOOL], prompt=True)
-            except RecordError:
-                continue
+            messages = self.messages(probes.tool_exchange().messages, dialect)
+            text = self.try_render(messages, [probes.TOOL], prompt=True)
             writes_python_dict = str(probes.ARGUMENTS) in text
             if probes.CALL_NAME in text and not writes_python_dict:
                 return dialect
         return Dialect()
 
-    def messages(
-        self, conversation: Conversation, dialect: Dialect | None = None
-    ) -> list[dict[str, Any]]:
+    def messages(self, messages: list[Message], dialect: Dialect | None = None) -> Dicts:
         if dialect is None:
-            has_calls = any(message.calls for message in conversation.messages)
+            has_calls = any(message.calls for message in messages)
             dialect = self._dialect if has_calls else Dialect()
         if dialect.short_ids:
-            conversation = conversation.with_nine_character_ids()
-        messages = [message.as_openai(dialect.text_arguments) for message in conversation.messages]
-        for message in messages:
+            messages = Conversation(messages).with_nine_character_ids().messages
+        written = [message.as_openai(dialect.text_arguments) for message in messages]
+        for message in written:
             if dialect.null_content and not message["content"] and "tool_calls" in message:
                 message["content"] = None
+            elif self._needs_parts:
+                message["content"] = _parts(message["content"])
             if "reasoning_content" in message:
                 message["thinking"] = message["reasoning_content"]
                 message["reasoning"] = message["reasoning_content"]
-        return messages
+        return written
 
-    def turn(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], index: int
-    ) -> tuple[str, str]:
-        """The inference context of a turn, and the text that the template writes for the turn."""
-        context = self.render(messages[:index], tools, prompt=True)
-        whole = self.render(messages[: index + 1], tools, prompt=False)
-        if whole.startswith(context):
-            return context, whole[len(context) :]
 
-        # The template lays earlier turns out differently once this one follows. Find where this
-        # one starts, by comparing it with a turn that says something else.
-        placeholder = {"role": "assistant", "content": _PLACEHOLDER}
-        marked = self.render([*messages[:index], placeholder], tools, prompt=False)
-        before_placeholder, _, _ = marked.partition(_PLACEHOLDER)
-        header = commonprefix([before_placeholder, whole]).rstrip()
-        stripped_context = context.rstrip()
-        gap = context[len(stripped_context) :]
-        ends_alike = header[-_HEADER_END:] == stripped_context[-_HEADER_END:]
-        if not ends_alike or not whole.startswith(gap, len(header)):
-            raise RecordError(
-                f"the chat template starts an answer with {context[-40:]!r} at inference, "
-                f"and does not write message {index + 1} that way. {_REMEDY}"
-            )
-        return context, whole[len(header) + len(gap) :]
+def _parts(text: str) -> Dicts:
+    return [{"type": "text", "text": text}]
 
-    def check(self, conversation: Conversation) -> bool:
-        """Raises if the template would drop anything. Returns whether it keeps the reasoning."""
-        verdict = self.check_shape(probes.shape_of(conversation), bool(conversation.tools))
-        if verdict.dropped:
-            raise SetupError(f"the chat template would drop {verdict.dropped}. {_REMEDY}")
-        return verdict.keeps_reasoning
 
-    def _check_shape(self, shape: probes.Shape, has_tools: bool) -> _Verdict:
-        """Renders a conversation of this shape with a marker in every place, and looks for them."""
-        stand_ins = probes.stand_ins(shape)
-        markers = [probes.markers(message, number) for number, message in enumerate(stand_ins, 1)]
-        messages = self.messages(Conversation(stand_ins))
-        tools = [probes.TOOL] if has_tools else []
-        keeps_reasoning = True
-        for index, message in enumerate(stand_ins):
-            if not message.trained:
-                continue
-            context, answer = self.turn(messages, tools, index)
-            if has_tools and probes.TOOL_NAME not in context:
-                return _Verdict(dropped="the tools", keeps_reasoning=False)
-            dropped = probes.missing(markers[index], answer)
-            for earlier in markers[:index]:
-                dropped += probes.missing(earlier, context)
-            if dropped:
-                return _Verdict(dropped=dropped[0], keeps_reasoning=False)
-            if message.reasoning not in answer:
-                keeps_reasoning = False
-        return _Verdict(dropped=None, keeps_reasoning=keeps_reasoning)
+def _refusal(error: Exception) -> RecordError:
+    cause = probes.without_markers(brief(error))
+    return RecordError(f"the chat template refuses it ({cause}). {REMEDY}, or mend it")
