@@ -3,12 +3,12 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
 
-from finetune.tokenizer.conversation import Conversation, Message, RecordError
+from finetune.tokenizer.conversation import Conversation, RecordError
+from finetune.tokenizer.turns import TurnSource, joined_turns, starts_with
 
 _MATCHES_NOTHING = "(?!)"
 
@@ -17,44 +17,6 @@ _MATCHES_NOTHING = "(?!)"
 class TokenizedSample:
     tokens: list[int]
     spans: list[tuple[int, int]] = field(default_factory=list)  # the trained tokens
-
-
-class Turn(NamedTuple):
-    context: list[int]  # what the model is given at inference
-    answer: list[int]
-    untrained: Sequence[tuple[int, int]] = ()  # stretches of the answer that are only context
-
-    def spans(self) -> Iterator[tuple[int, int]]:
-        """The targets, as positions in the context and the answer together."""
-        offset = len(self.context)
-        position = max(offset, 1)  # nothing predicts a sample's first token
-        for start, stop in self.untrained:
-            if position < offset + start:
-                yield position, offset + start
-            position = max(position, offset + stop)
-        yield position, offset + len(self.answer)
-
-
-def turns_within(
-    messages: list[Message], turn_at: Callable[[int], Turn], limit: int | None
-) -> Iterator[Turn]:
-    """The trained turns, without most of those that have no target in the first `limit` tokens.
-
-    A context can shrink: templates drop old reasoning and calls. But it only grows while tool
-    results come in, and from one user message's answer to the next's.
-    """
-    is_full = False
-    previous_role = ""
-    for index, message in enumerate(messages):
-        if message.role == "assistant" and previous_role != "tool":
-            is_full = False
-        if message.trained and not is_full:
-            turn = turn_at(index)
-            yield turn  # even past the limit, so that the caller sees that there was more
-            is_full = limit is not None and len(turn.context) >= limit
-            if is_full and previous_role == "user":
-                return
-        previous_role = message.role
 
 
 def _trie_pattern(texts: list[str]) -> str:
@@ -75,10 +37,6 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `texts`. As a trie, thousands of them cost no more than a few."""
     pattern = _trie_pattern(sorted(text for text in texts if text))
     return re.compile(pattern or _MATCHES_NOTHING)
-
-
-def starts_with(tokens: list[int], prefix: list[int]) -> bool:
-    return tokens[: len(prefix)] == prefix
 
 
 def require_encodable(text: str) -> None:
@@ -105,10 +63,8 @@ class Codec:
         """What the model is given at inference, to answer this conversation."""
         raise NotImplementedError
 
-    def turns(
-        self, conversation: Conversation, notes: Counter[str], limit: int | None = None
-    ) -> Iterator[Turn]:
-        """Each trained turn."""
+    def turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
+        """Makes any of its turns, and adds to `notes` what the user should hear of them."""
         raise NotImplementedError
 
     def decode(self, tokens: list[int]) -> str:
@@ -144,9 +100,9 @@ class Codec:
             ) from None
 
     def _check_texts(self, texts: list[str], notes: Counter[str]) -> None:
-        for text in texts:
-            require_encodable(text)
-        if any(self.special_text.search(text) for text in texts):
+        joined = "\n".join(texts)
+        require_encodable(joined)
+        if self.special_text.search(joined):
             notes["special_text"] += 1
         if any(self.loses_characters(text) for text in texts):
             notes["lost_characters"] += 1
@@ -172,12 +128,14 @@ class Codec:
         self, conversation: Conversation, notes: Counter[str], limit: int | None
     ) -> list[TokenizedSample]:
         samples: list[TokenizedSample] = []
-        for turn in self.turns(conversation, notes, limit):
+        found: set[str] = set()
+        for turn in joined_turns(conversation, partial(self.turns, notes=found), limit):
             if not samples or not starts_with(turn.context, samples[-1].tokens):
                 samples.append(TokenizedSample([]))
             sample = samples[-1]
             sample.tokens = turn.context + turn.answer
             sample.spans += turn.spans()
+        notes.update(found)
         return samples
 
 

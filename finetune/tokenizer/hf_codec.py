@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator
 from datetime import date
 from functools import cached_property, lru_cache
@@ -15,20 +14,14 @@ from typing import Any, NamedTuple
 from finetune.errors import UserError
 from finetune.tokenizer import probes, thoughts
 from finetune.tokenizer.answers import Answer, AnswerFinder
-from finetune.tokenizer.codec import (
-    Codec,
-    Turn,
-    any_of,
-    require_encodable,
-    starts_with,
-    turns_within,
-)
+from finetune.tokenizer.codec import Codec, any_of, require_encodable
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
 from finetune.tokenizer.omissions import OmissionCheck
 from finetune.tokenizer.tags import uncut_messages
 from finetune.tokenizer.template import Template
 from finetune.tokenizer.template_kwargs import names_in, reserved_name_problem
 from finetune.tokenizer.turn_end import exchange_text, find_turn_end
+from finetune.tokenizer.turns import Turn, TurnSource, starts_with
 
 _REMEMBERED_CHARACTERS = 2**15
 _MARKER = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>")
@@ -118,7 +111,8 @@ class HfCodec(Codec):
         if problem:
             raise RecordError(problem)
         name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
-        return self._chat(name, json.dumps(conversation.template_kwargs, default=str))
+        kwargs = conversation.template_kwargs
+        return self._chat(name, json.dumps(kwargs, default=str) if kwargs else "{}")
 
     def _encode_piece(self, text: str) -> list[int]:
         require_encodable(text)
@@ -134,8 +128,11 @@ class HfCodec(Codec):
         return [text[start:stop] for start, stop in itertools.pairwise(cuts) if start < stop]
 
     def encode(self, text: str) -> list[int]:
+        return self._encode_pieces(self._pieces(text))
+
+    def _encode_pieces(self, pieces: list[str]) -> list[int]:
         tokens: list[int] = []
-        for piece in self._pieces(text):
+        for piece in pieces:
             if len(piece) < _REMEMBERED_CHARACTERS:
                 tokens += self._remembered(piece)
             else:
@@ -152,6 +149,8 @@ class HfCodec(Codec):
         return self.backend.decode(tokens, skip_special_tokens=False)
 
     def loses_characters(self, text: str) -> bool:
+        if self._kept_characters.issuperset(text):
+            return False
         characters = set(text) - self._kept_characters
         for character in characters - self._lost_characters:
             typed = f"a{character}a"  # a decoder may strip the ends
@@ -226,10 +225,13 @@ class HfCodec(Codec):
         )
 
     def _turn(self, answer: Answer) -> Turn:
-        def encoded(text: str) -> list[int]:
-            return self._continuation(answer.context, _CALL_ID.sub("", text))
+        pieces = self._pieces(answer.context)
+        last_piece = "".join(pieces[-1:])
 
-        tokens = self._answer(answer.context, _CALL_ID.sub("", answer.text))
+        def encoded(text: str) -> list[int]:
+            return self._continuation(last_piece, _CALL_ID.sub("", text))
+
+        tokens = self._answer(last_piece, _CALL_ID.sub("", answer.text))
         untrained = []
         for start, stop in answer.unmarked:
             # A token that is partly marked is trained, and so is the one that ends the turn.
@@ -237,7 +239,7 @@ class HfCodec(Codec):
             last = len(commonprefix([encoded(answer.text[:stop]), tokens[:-1]]))
             if first < last:
                 untrained.append((first, last))
-        return Turn(self.encode(answer.context), tokens, untrained)
+        return Turn(self._encode_pieces(pieces), tokens, untrained)
 
     def prompt(self, conversation: Conversation) -> list[int]:
         if not self.has_chat:
@@ -246,7 +248,7 @@ class HfCodec(Codec):
         messages = template.messages(conversation.messages)
         return self.encode(template.render(messages, conversation.tools, prompt=True))
 
-    def _joined_turn(self, conversation: Conversation, notes: Counter[str]) -> Turn:
+    def _joined_turn(self, conversation: Conversation) -> Turn:
         """A prompt and its completion, for a model without a chat template."""
         *asked, answer = conversation.messages
         has_history = any(message.role == "assistant" for message in asked)
@@ -255,32 +257,26 @@ class HfCodec(Codec):
                 "the model has no chat template. "
                 "Set chat_template to a Jinja file or an instruct model"
             )
-        notes["joined"] += 1
         context = self.prompt(Conversation(asked))
         completion = self._continuation(asked[-1].content, answer.content)
         return Turn(context, [*completion, self.eos])
 
-    def turns(
-        self, conversation: Conversation, notes: Counter[str], limit: int | None = None
-    ) -> Iterator[Turn]:
+    def turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
         if not self.has_chat:
-            yield self._joined_turn(conversation, notes)
-            return
+            turn = self._joined_turn(conversation)
+            notes.add("joined")
+            return TurnSource(conversation.messages[-1:], lambda _: turn)
         chat = self._chat_for(conversation)
         messages = uncut_messages(chat.template, conversation.messages)
         shape = probes.shape_of(conversation)
-        drops_reasoning = False
 
         def turn_at(index: int) -> Turn:
-            nonlocal drops_reasoning
             message = conversation.messages[index]
             keeps_field = chat.omissions.check_turn(shape[: index + 1], bool(conversation.tools))
             answer = chat.finder.find(messages, conversation.tools, index, message)
             inline = thoughts.inline_thought(message)
             if not keeps_field or (inline and inline.text.strip() not in answer.text):
-                drops_reasoning = True
+                notes.add("reasoning_dropped")
             return self._turn(answer)
 
-        yield from turns_within(conversation.messages, turn_at, limit)
-        if drops_reasoning:
-            notes["reasoning_dropped"] += 1
+        return TurnSource(conversation.messages, turn_at)

@@ -1,8 +1,8 @@
 """Tokens from mistral-common, for SentencePiece and Tekken."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -18,8 +18,9 @@ from mistral_common.tokens.tokenizers.sentencepiece import SentencePieceTokenize
 
 from finetune.errors import UserError, brief
 from finetune.files import file_digest
-from finetune.tokenizer.codec import Codec, Turn, turns_within
+from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError, SetupError
+from finetune.tokenizer.turns import Turn, TurnSource
 
 
 class MistralCodec(Codec):
@@ -156,28 +157,34 @@ class MistralCodec(Codec):
     def prompt(self, conversation: Conversation) -> list[int]:
         return self._context([self._message(message) for message in conversation.messages], [])
 
-    def turns(
-        self, conversation: Conversation, notes: Counter[str], limit: int | None = None
-    ) -> Iterator[Turn]:
+    def turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
         turns = _joined_answers(conversation.with_nine_character_ids().messages)
         if self.version == 1 and (conversation.tools or any(message.calls for message in turns)):
             raise SetupError(f"Mistral's v1 tokenizer has no tokens for tools. {self.advice}")
         trains_reasoning = any(message.reasoning and message.trained for message in turns)
         if trains_reasoning and "[THINK]" not in self.special:
-            notes["reasoning_dropped"] += 1
+            notes.add("reasoning_dropped")
         if self.version < 7 and any(message.content and message.calls for message in turns):
-            notes["text_before_call"] += 1
-        try:
+            notes.add("text_before_call")
+        with self._explained():
             tools = self._tools(json.dumps(conversation.tools)) if conversation.tools else []
             converted = [self._message(message) for message in turns]
             self.validator.validate_messages(converted)
 
-            def turn_at(index: int) -> Turn:
-                target = self._message(turns[index], as_target=True)
+        def turn_at(index: int) -> Turn:
+            with self._explained():
+                target = converted[index]
+                if turns[index].calls:
+                    target = self._message(turns[index], as_target=True)
                 context = self._context(converted[:index], tools)
                 return Turn(context, self.instruct.encode_assistant_message(target, False))
 
-            yield from turns_within(turns, turn_at, limit)
+        return TurnSource(turns, turn_at)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             raise RecordError(
                 f"Mistral's v{self.version} format can't express it: {brief(error).rstrip('.')}"

@@ -1,6 +1,7 @@
-"""Keeps a chat template from cutting an answer at a tag that the answer only mentions."""
+"""Keeps a chat template from mistaking the tags in an answer's text."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from finetune.tokenizer import probes, thoughts
@@ -31,12 +32,28 @@ def uncut_messages(template: Template, messages: list[Message]) -> Dicts:
     return written
 
 
+@lru_cache(64)
+def _adds_a_second_thought(template: Template) -> bool:
+    """Some read reasoning only from its field, and write an empty thought before any text."""
+
+    def turn(answer: Message) -> str:
+        messages = template.messages([Message("user", probes.QUESTION), answer])
+        _, _, text = template.try_render(messages, [], prompt=False).rpartition(probes.QUESTION)
+        return text
+
+    inline = Message("assistant", f"{thoughts.OPEN}{probes.THOUGHT}{thoughts.CLOSE}{probes.ANSWER}")
+    reads_field = probes.THOUGHT in turn(thoughts.with_thought_apart(inline))
+    return reads_field and turn(inline).count(thoughts.CLOSE) > 1
+
+
 def _uncut(template: Template, message: Message, written: dict[str, Any]) -> dict[str, Any]:
+    apart = thoughts.with_thought_apart(message)
+    if apart is not message and _adds_a_second_thought(template):
+        (written,) = template.messages([apart])
     tag = known_tag(template, message)
     if tag is None:
         return written
     # Given the reasoning in its own field, even an empty one, most don't search the text.
-    apart = thoughts.with_thought_apart(message)
     (with_field,) = template.messages([apart])
     with_field.setdefault("reasoning_content", "")
     question = template.messages([Message("user", probes.QUESTION)])

@@ -1,5 +1,6 @@
 """Conversations, and the real templates and tokenizers to encode them with."""
 
+import re
 from collections import Counter
 from datetime import date
 from functools import cache
@@ -10,7 +11,7 @@ import transformers
 from mistral_common.integrations.chat_templates.chat_templates import (
     convert_tokenizer_to_chat_template,
 )
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from finetune.data.records import parse_record
 from finetune.tokenizer.conversion import from_sentencepiece
@@ -112,6 +113,33 @@ TOOL_CHAT = [
 ]
 
 
+# What the models' own tokenizers hold as special tokens, told by their look.
+_SPECIAL = re.compile(
+    r"<[|｜][^<>\s']+>|<[^<>\s']+[|｜]>|<\w+_of_\w+>|</s>|</assistant>|\[/?[A-Z_]{4,}\]"
+)
+
+
+def trl_templates():
+    names = [path.name for path in (resources.files("trl") / "chat_templates").iterdir()]
+    return sorted(name.removesuffix(".jinja") for name in names if name.endswith(".jinja"))
+
+
+def byte_tokenizer(source):
+    """A token for each byte, and for each marker that this template writes."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(sorted(set(_SPECIAL.findall(source))))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>", chat_template=source
+    )
+
+
+def byte_codec(source, template_kwargs=None):
+    return HfCodec(byte_tokenizer(source), None, date.today(), "test", template_kwargs)
+
+
 def template_text(name):
     if name == "from-mistral-common":
         # It moves the system prompt and the tools, and checks call ids.
@@ -145,9 +173,12 @@ def mistral_codec(name):
     return MistralCodec(tiny.mistral_file(name), "Extend it")
 
 
-def turns(codec, record, notes=None):
+def turns(codec, record, notes=None, template_kwargs=None):
     """(context, target) of each trained turn, read back from the samples for training."""
-    samples = codec.samples(parse_record(record, {}), Counter() if notes is None else notes)
+    item = parse_record(record, {})
+    if template_kwargs:
+        item.template_kwargs = template_kwargs
+    samples = codec.samples(item, Counter() if notes is None else notes)
     return [
         (sample.tokens[:start], sample.tokens[start:stop])
         for sample in samples
