@@ -39,7 +39,7 @@ class OmissionCheck:
         if has_tools and probes.TOOL_NAME not in answer.context:
             return _Verdict(dropped="the tools", keeps_reasoning=False)
         dropped = probes.missing(probes.markers(last, len(stand_ins)), answer.text)
-        expected = {}
+        expected: dict[str, str] = {}
         for number, message in enumerate(earlier, 1):
             expected |= probes.markers(message, number)
             if message.calls and message.trained:
