@@ -1,13 +1,14 @@
 """Conversations and texts -> tokens and targets. The rule is the same for every tokenizer."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
 
 from finetune.tokenizer.conversation import Conversation, RecordError
+from finetune.tokenizer.turns import TurnSource, joined_turns, starts_with
 
 _MATCHES_NOTHING = "(?!)"
 
@@ -16,11 +17,6 @@ _MATCHES_NOTHING = "(?!)"
 class TokenizedSample:
     tokens: list[int]
     spans: list[tuple[int, int]] = field(default_factory=list)  # the trained tokens
-
-
-class Turn(NamedTuple):
-    context: list[int]  # what the model is given at inference
-    answer: list[int]
 
 
 def _trie_pattern(texts: list[str]) -> str:
@@ -43,10 +39,6 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(pattern or _MATCHES_NOTHING)
 
 
-def starts_with(tokens: list[int], prefix: list[int]) -> bool:
-    return tokens[: len(prefix)] == prefix
-
-
 def require_encodable(text: str) -> None:
     """Raises UnicodeEncodeError for a lone surrogate, of which tokenizers say nothing clear."""
     if not text.isascii():
@@ -61,6 +53,7 @@ class Codec:
     size: int
     stop_token: int  # ends an assistant's turn
     has_chat = True
+    template_names: set[str]  # the template_kwargs that could have an effect
 
     def text(self, text: str) -> list[int]:
         """With the BOS that the model expects, and without EOS."""
@@ -70,51 +63,87 @@ class Codec:
         """What the model is given at inference, to answer this conversation."""
         raise NotImplementedError
 
-    def turns(self, conversation: Conversation, notes: Counter[str]) -> Iterator[Turn]:
-        """Each trained turn."""
+    def turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
+        """Makes any of its turns, and adds to `notes` what the user should hear of them."""
         raise NotImplementedError
 
     def decode(self, tokens: list[int]) -> str:
         raise NotImplementedError
 
+    def loses_characters(self, text: str) -> bool:
+        """Whether the tokens would decode to something else than the text."""
+        return False
+
     @cached_property
     def special_text(self) -> re.Pattern[str]:
         return any_of(self.special)
 
-    def samples(self, item: Conversation | str, notes: Counter[str]) -> list[TokenizedSample]:
-        """One sample, and one more each time that the template rewrites an earlier turn."""
+    def samples(
+        self, item: Conversation | str, notes: Counter[str], limit: int | None = None
+    ) -> list[TokenizedSample]:
+        """One sample, and one more each time that the template rewrites an earlier turn.
+
+        With a `limit`, a conversation's samples are complete only that far. If any was cut
+        short, one is still longer than the limit.
+        """
         try:
             if isinstance(item, str):
                 self._check_texts([item], notes)
                 return [self._text_sample(item)]
-            self._check_texts([message.content for message in item.messages], notes)
-            return self._conversation_samples(item, notes)
+            self._check_texts(_texts_of(item), notes)
+            if not self.template_names.issuperset(item.template_kwargs):
+                notes["unread_template_kwargs"] += 1
+            return self._conversation_samples(item, notes, limit)
         except UnicodeEncodeError:
             raise RecordError(
                 "the text holds half of a UTF-16 pair, such as a cut-off emoji. Remove it"
             ) from None
 
     def _check_texts(self, texts: list[str], notes: Counter[str]) -> None:
-        for text in texts:
-            require_encodable(text)
-        if any(self.special_text.search(text) for text in texts):
+        joined = "\n".join(texts)
+        require_encodable(joined)
+        if self.special_text.search(joined):
             notes["special_text"] += 1
+        if any(self.loses_characters(text) for text in texts):
+            notes["lost_characters"] += 1
+
+    @cached_property
+    def _end_texts(self) -> tuple[str, ...]:
+        ends = (self.eos, self.stop_token)
+        return tuple(text for text, token in self.added.items() if token in ends)
 
     def _text_sample(self, text: str) -> TokenizedSample:
+        """Text that a template has written ends with its own end token, and often a new line."""
+        stripped = text.rstrip()
+        if stripped.endswith(self._end_texts):
+            tokens = self.text(stripped)
+            if tokens[-1] in (self.eos, self.stop_token):
+                return TokenizedSample(tokens, [(1, len(tokens))])
         tokens = self.text(text)
         if tokens[-1:] != [self.eos]:
             tokens = [*tokens, self.eos]
         return TokenizedSample(tokens, [(1, len(tokens))])
 
     def _conversation_samples(
-        self, conversation: Conversation, notes: Counter[str]
+        self, conversation: Conversation, notes: Counter[str], limit: int | None
     ) -> list[TokenizedSample]:
         samples: list[TokenizedSample] = []
-        for context, answer in self.turns(conversation, notes):
-            if not samples or not starts_with(context, samples[-1].tokens):
+        found: set[str] = set()
+        for turn in joined_turns(conversation, partial(self.turns, notes=found), limit):
+            if not samples or not starts_with(turn.context, samples[-1].tokens):
                 samples.append(TokenizedSample([]))
             sample = samples[-1]
-            sample.tokens = context + answer
-            first_target = max(len(context), 1)  # nothing predicts a sample's first token
-            sample.spans.append((first_target, len(sample.tokens)))
+            sample.tokens = turn.context + turn.answer
+            sample.spans += turn.spans()
+        notes.update(found)
         return samples
+
+
+def _texts_of(conversation: Conversation) -> list[str]:
+    texts = []
+    for message in conversation.messages:
+        texts += [message.content, message.reasoning]
+        texts += [
+            json.dumps(call.arguments, ensure_ascii=False, default=str) for call in message.calls
+        ]
+    return [text for text in texts if text]
