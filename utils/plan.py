@@ -93,7 +93,15 @@ def _show_steps(config: Config, files: "ModelFiles", packs_per_step: int) -> Non
         if sum(path.stat().st_size for path in paths) > _QUICK_DATA_BYTES:
             raise UserError("The data is large; utils.validate_data tokenizes it and counts them.")
         template = read_template(config.chat_template) if config.chat_template else None
-        data = Dataset.prepare(config, open_codec(files, template))
+        data = Dataset.prepare(
+            config,
+            open_codec(
+                files,
+                template,
+                template_kwargs=config.chat_template_kwargs,
+                tokenizer=config.tokenizer,
+            ),
+        )
         stats = statistics(data, packs_per_step)
     except UserError as error:
         log.info(f"Steps and epochs are not counted. {error}")

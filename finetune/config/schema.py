@@ -176,6 +176,12 @@ class Config(Section):
     data: DataConfig = field(default_factory=DataConfig)
     chat_template: PathText | None = None
     """A Jinja file, Jinja text, or a model to take the template from. Unset, the model's own."""
+    chat_template_kwargs: Annotated[dict[Verbatim, Any], EmptyIsDefault] = field(
+        default_factory=dict
+    )
+    """Variables for the template, such as enable_thinking. A record's own ones win."""
+    tokenizer: Annotated[Literal["auto", "mistral", "hf"], AnyCase] = "auto"
+    """Which tokenizer to use, where a model has both. With auto, that of its weights' format."""
 
     seq_len: Annotated[Whole, Field(ge=2, le=2**24)] = 2048
     """The longest sample, in tokens."""

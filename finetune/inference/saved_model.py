@@ -16,7 +16,7 @@ from finetune.parallel.settings import Settings
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import open_codec
 from finetune.weights.base import BaseModel
-from finetune.weights.merge import Trained, merged
+from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.tensors import Tensors
 from finetune.weights.trained import open_model
 from model.args import LoraArgs
@@ -45,8 +45,13 @@ class SavedModel:
 
     @cached_property
     def codec(self) -> Codec:
-        template = self.trained.info.chat_template if self.trained else None
-        return open_codec(self.base.files, template)
+        info = self.trained.info if self.trained else AdapterInfo()
+        return open_codec(
+            self.base.files,
+            info.chat_template,
+            template_kwargs=info.chat_template_kwargs,
+            tokenizer=info.tokenizer,
+        )
 
 
 @dataclass(frozen=True)

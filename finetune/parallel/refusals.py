@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from finetune.backends.backend import Backend
 from finetune.config.schema import Config
+from finetune.data.dataset import Dataset
 from finetune.errors import UserError, brief, nearest
 from finetune.parallel.layout import AXES, Layout
 from model.backbone import Backbone
@@ -86,6 +87,18 @@ def refuse_what_the_model_lacks(config: Config, backbone: Backbone, static_shape
     if config.compile is True and not backbone.uses_our_attention:
         raise UserError(
             "compile: true does not work with this model, whose passes can't be padded. Remove it."
+        )
+
+
+def require_positions(data: Dataset, backbone: Backbone) -> None:
+    limit = backbone.max_positions
+    if limit is None:
+        return
+    longest = max(int(entry.index["length"].max(initial=0)) for _, entry in data.sources)
+    if longest - 1 > limit:  # a sample's last token is only predicted
+        raise UserError(
+            f"This model has positions for {limit:,} tokens, and the longest sample has "
+            f"{longest:,}. Set seq_len: {limit}."
         )
 
 

@@ -42,6 +42,8 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "batch_size": config.batch_size,
         "seed": config.seed,
         "quantize": config.quantize,
+        "tokenizer": config.tokenizer,
+        "chat_template_kwargs": config.chat_template_kwargs,
         "steps (max_steps or num_epochs)": steps,
         "num_epochs": config.num_epochs,
         "packs per step (data-parallel ranks x num_microbatches)": packs_per_step,

@@ -12,11 +12,11 @@ from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.statistics import statistics
-from finetune.errors import UserError, log, need
+from finetune.errors import log, need
 from finetune.files import require_space
 from finetune.inference.generator import prompt_tokens, stop_tokens
 from finetune.parallel.layout import Layout
-from finetune.parallel.refusals import refuse_what_cannot_run
+from finetune.parallel.refusals import refuse_what_cannot_run, require_positions
 from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.run.checkpoint import Checkpoint, checkpoint_bytes
@@ -69,18 +69,6 @@ class RunFiles:
     codec: Codec
 
 
-def require_positions(data: Dataset, base: BaseModel) -> None:
-    limit = base.backbone.max_positions
-    if limit is None:
-        return
-    longest = max(int(entry.index["length"].max(initial=0)) for _, entry in data.sources)
-    if longest - 1 > limit:  # a sample's last token is only predicted
-        raise UserError(
-            f"{base.files.name} has positions for {limit:,} tokens, and the longest sample has "
-            f"{longest:,}. Set seq_len: {limit}."
-        )
-
-
 class Preflight:
     """Every rank has one, but it opens nothing until it is asked, and only rank 0 asks."""
 
@@ -110,7 +98,13 @@ class Preflight:
 
     @cached_property
     def codec(self) -> Codec:
-        return open_codec(self.base.files, self._template, self._today)
+        return open_codec(
+            self.base.files,
+            self._template,
+            self._today,
+            template_kwargs=self.config.chat_template_kwargs,
+            tokenizer=self.config.tokenizer,
+        )
 
     @property
     def files(self) -> RunFiles:
@@ -162,9 +156,10 @@ class Preflight:
             log.warning(
                 f"The tokenizer has {self.codec.size:,} tokens, and the model {vocab_size:,}."
             )
-        data = Dataset.prepare(self.config, self.codec)
+        stored = self.folder.saved.get("identity") if self.folder.has_results else None
+        data = Dataset.prepare(self.config, self.codec, stored=stored)
         data.check(self.base.files, vocab_size)
-        require_positions(data, self.base)
+        require_positions(data, self.base.backbone)
         return data
 
     def _adapter_info(self, blueprint: Blueprint) -> AdapterInfo:
@@ -178,6 +173,8 @@ class Preflight:
             chat_template=self._template,
             stop_token=self.codec.stop_token,
             backbone=self.base.backbone_name,
+            tokenizer=self.config.tokenizer,
+            chat_template_kwargs=self.config.chat_template_kwargs,
         )
 
     def open_run(self, job: Job, objective: str, config_file: Path | None) -> Start:

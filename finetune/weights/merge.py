@@ -1,9 +1,10 @@
 """What training produced, and the model that it makes of a base."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,8 @@ class AdapterInfo:
     chat_template: str | None = None
     stop_token: int | None = None
     backbone: str = "auto"
+    tokenizer: str = "auto"
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def test_values_and_overrides(tmp_path, encoding):
         "007",
         None,
     )
-    assert config.lora.args.targets == ("wq", "w2") and config.data.columns == {"prompt": "q"}
+    assert config.lora.projections == ("wq", "w2") and config.data.columns == {"prompt": "q"}
     assert config_from(yaml.safe_load(yaml.safe_dump(public_dict(config)))) == config
 
 
@@ -74,7 +74,6 @@ def test_values_and_overrides(tmp_path, encoding):
         ("\tseed: 1\n", "line 5"),
         ("max_steps: 1\nnum_epochs: 1\n", "Keep one"),
         ("no_eval: false\n", "needs data.eval_instruct_data"),
-        ("lora: {targets: [qproj]}\n", "Did you mean q_proj"),
         ("lora: {enable: false}\nquantize: nf4\n", "needs lora.enable"),
         ("seed: !!python/object/apply:os.getpid []\n", "line 5"),
     ],

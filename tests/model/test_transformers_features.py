@@ -123,6 +123,11 @@ def test_what_a_model_cannot_have_is_refused_by_name(zoo, tmp_path, keys, messag
     assert not (tmp_path / "run").exists()
 
 
+def test_an_unknown_target_is_refused_on_the_native_backbone_too(zoo, tmp_path):
+    with pytest.raises(UserError, match="qproj is unknown. Did you mean q_proj"):
+        run(zoo.config(tmp_path / "run", lora__targets=["qproj"]))
+
+
 def test_a_sample_past_a_table_of_positions_is_refused(zoo, tmp_path):
     with pytest.raises(UserError, match="positions for 16 tokens.* Set seq_len: 16"):
         run(zoo.config(tmp_path / "run", stock.saved(zoo, "gpt2", n_positions=16)))
