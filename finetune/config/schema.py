@@ -20,6 +20,7 @@ from finetune.config.values import (
     Switch,
     Text,
     Texts,
+    Verbatim,
     Whole,
 )
 from finetune.errors import UserError
@@ -28,6 +29,8 @@ from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 
 _DEFAULT_SCALING = 2.0
 _NEVER_SAVED = {"to_dict": False}
+
+Variables = Annotated[dict[Verbatim, Any], EmptyIsDefault]
 
 
 @dataclass(frozen=True)
@@ -176,9 +179,7 @@ class Config(Section):
     data: DataConfig = field(default_factory=DataConfig)
     chat_template: PathText | None = None
     """A Jinja file, Jinja text, or a model to take the template from. Unset, the model's own."""
-    chat_template_kwargs: Annotated[dict[Verbatim, Any], EmptyIsDefault] = field(
-        default_factory=dict
-    )
+    chat_template_kwargs: Variables = field(default_factory=dict)
     """Variables for the template, such as enable_thinking. A record's own ones win."""
     tokenizer: Annotated[Literal["auto", "mistral", "hf"], AnyCase] = "auto"
     """Which tokenizer to use, where a model has both. With auto, that of its weights' format."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from finetune.errors import UserError
+from finetune.tokenizer.files import TokenizerChoice
 from finetune.weights.base import BaseModel
 from finetune.weights.tensors import Lazy, Tensors
 from model.layers.quantize import dense, quantize
@@ -38,7 +39,7 @@ class AdapterInfo:
     chat_template: str | None = None
     stop_token: int | None = None
     backbone: str = "auto"
-    tokenizer: str = "auto"
+    tokenizer: TokenizerChoice = "auto"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
