@@ -32,7 +32,7 @@ UNTRIED = "Not tried: no tiny model of it runs in transformers and PEFT"
 WRONG = "WRONG"
 
 _LAYERS = 4
-_VOCABULARY = 264  # a token for each byte, and a few more
+_VOCABULARY = 272  # a token for each byte, and a few more
 _MOST_PARAMETERS = 5 * 10**7
 _LOSS_TOLERANCE = 1e-4
 _GRADIENT_TOLERANCE = 5e-3
@@ -41,6 +41,11 @@ _HEAD = {"head_dim": 16}
 _COMPLETIONS: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    "gemma3n_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
+    },
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD | {"num_experts": 4, "moe_topk": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},

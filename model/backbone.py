@@ -161,6 +161,10 @@ class Backbone(ABC):
             return set(self.kinds)
         return set(self.kinds) & set(lora.targets)
 
+    def seed_name(self, adapter: str) -> str:
+        """What an adapter's first values are drawn from."""
+        return adapter
+
     def miniature(self) -> "Backbone":
         """The least of this model that has each kind of block, for the start-up checks."""
         return self

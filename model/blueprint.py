@@ -98,7 +98,9 @@ class Blueprint:
         info = self.parameters[name]
         if info.role is Role.LORA_B:
             return torch.zeros(info.shape)
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        generator = torch.Generator().manual_seed(
+            zlib.crc32(f"{seed} {self.backbone.seed_name(name)}".encode())
+        )
         empty = torch.empty(info.shape)
         return nn.init.kaiming_uniform_(empty, a=math.sqrt(5), generator=generator)
 

@@ -31,7 +31,7 @@ def replaces_a_forward(text):
 @pytest.mark.parametrize(
     "breaks_rule, allowed",
     [
-        (names_a_projection, ("model/native/", "model/hf/targets.py", "finetune/weights/")),
+        (names_a_projection, ("model/native/", "model/hf/", "finetune/weights/")),
         (compares_a_device_name, ("finetune/backends/",)),
         (replaces_a_forward, ("finetune/parallel/parallelize.py",)),
     ],

@@ -14,6 +14,7 @@ from model.blueprint import Blueprint
 
 _MAX_MICROBATCHES = 2**16
 _SHORTEST_ADVISED = 512  # tokens
+_ADAPTER_SHARE = 0.08  # of a device. A step holds them three times.
 _MOST_DOUBLINGS = 7  # of the number of devices
 
 
@@ -48,7 +49,7 @@ def _remedy(change: str, plan: Plan) -> str:
 
 def _leaner_settings(config: Config, plan: Plan, capacity: float) -> str | None:
     settings: dict[str, object] = {}
-    for change, leaner, blueprint in _ever_leaner(config, plan):
+    for change, leaner, blueprint in _ever_leaner(config, plan, capacity):
         settings |= change
         sizes = plan.sizes if blueprint is plan.blueprint else None
         other = make_plan(leaner, blueprint, plan.layout, plan.backend, capacity, sizes)
@@ -57,8 +58,14 @@ def _leaner_settings(config: Config, plan: Plan, capacity: float) -> str | None:
     return None
 
 
+def _adapter_bytes(blueprint: Blueprint) -> int:
+    return sum(
+        info.nbytes for info in blueprint.parameters.values() if info.trains and info.projection
+    )
+
+
 def _ever_leaner(
-    config: Config, plan: Plan
+    config: Config, plan: Plan, capacity: float
 ) -> Iterator[tuple[dict[str, object], Config, Blueprint]]:
     """The harmless changes come first. Each keeps those before it."""
     blueprint = plan.blueprint
@@ -76,6 +83,12 @@ def _ever_leaner(
         config = replace(config, lora=replace(config.lora, enable=True))
         blueprint = replace(blueprint, lora=config.lora.args)
         yield {"lora.enable": "true"}, config, blueprint
+    # Every rank holds all the adapters, and many experts make them large.
+    while config.lora.rank > 1 and _adapter_bytes(blueprint) > _ADAPTER_SHARE * capacity:
+        lora = replace(config.lora, rank=config.lora.rank // 2)
+        config = replace(config, lora=lora)
+        blueprint = replace(blueprint, lora=lora.args)
+        yield {"lora.rank": lora.rank}, config, blueprint
     takes_nf4 = plan.backend.quantizes and suits_nf4(blueprint.backbone, plan.layout)
     if config.quantize != "nf4" and takes_nf4:
         config = replace(config, quantize="nf4")

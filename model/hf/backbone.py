@@ -128,6 +128,10 @@ class HfBackbone(Backbone):
         chosen = [kind for kind in self.kinds if targets.is_chosen(kind, names)]
         return {kind for kind in chosen if not self._peft_obstacle(kind, lora)}
 
+    def seed_name(self, adapter: str) -> str:
+        """So that a model which both backbones run gives the same losses on either."""
+        return targets.native_name(adapter)
+
     # What it refuses, and what it has to say
 
     def feature_obstacle(self, lora: LoraArgs | None, static_shapes: bool) -> str | None:

@@ -12,6 +12,7 @@ from model.hf import conversion, scans, stock
 from model.hf.attention import attending
 from model.hf.experts import StackedLinear
 from model.hf.findings import FOREST, Findings, pattern
+from model.hf.leaner import make_leaner
 from model.kernels.attention import Attention, ForestAttention
 from model.kernels.cache import KeyValueCache
 from model.kernels.log_probs import Head
@@ -68,6 +69,7 @@ class HfNetwork(Network):
         self.forms = conversion.convert_blocks(model, findings, dtype, options.static_shapes)
         head = conversion.convert_tables(model, findings.chunks_head, dtype)
         self._hold_as_ours(model)
+        make_leaner(model)
         for module in model.modules():
             if self.is_ours and hasattr(module, "config"):
                 module.config._attn_implementation = FOREST

@@ -1,5 +1,6 @@
 """Which of a transformers model's projections lora.targets chooses."""
 
+import re
 from collections.abc import Collection
 
 from model.args import ALL_LINEAR
@@ -28,6 +29,7 @@ _MEANINGS = {
 # PEFT loads no adapter for this module of these types.
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _MAMBA_OUTPUT = "out_proj"
+_LLAMA_LIKE = re.compile(r".*\.layers\.(\d+)\.(self_attn|mlp)\.(\w+_proj)(\.lora\..*)")
 
 
 def ends_with(module: str, name: str) -> bool:
@@ -58,3 +60,14 @@ def has_effect(name: str, chosen: Collection[str]) -> bool:
 
 def peft_refuses(module: str, model_type: str) -> bool:
     return model_type in _MAMBA_TYPES and ends_with(module, _MAMBA_OUTPUT)
+
+
+def native_name(adapter: str) -> str:
+    """What the native backbone calls this parameter, where the layers are named as Llama's."""
+    match = _LLAMA_LIKE.fullmatch(adapter)
+    if not match:
+        return adapter
+    layer, section, own, part = match.groups()
+    short = {theirs: ours for ours, theirs in _ROLES}.get(own, own)
+    section = "attention" if section == "self_attn" else "feed_forward"
+    return f"layers.{layer}.{section}.{short}{part}"

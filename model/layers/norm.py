@@ -35,6 +35,10 @@ class _RmsNorm(torch.autograd.Function):
         return grad_x.to(x.dtype), grad_gain, None
 
 
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return _RmsNorm.apply(x, gain, eps)
+
+
 class Norm(nn.Module):
     def __init__(self, width: int, kind: NormKind, eps: float) -> None:
         super().__init__()
@@ -51,4 +55,4 @@ class Norm(nn.Module):
             return out.to(x.dtype)
         if self.kind == "rms_plus_one":
             gain = gain + 1
-        return _RmsNorm.apply(x, gain, self.eps)
+        return rms_norm(x, gain, self.eps)

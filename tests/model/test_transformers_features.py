@@ -223,14 +223,14 @@ def test_compiled_blocks_train_as_eager_ones(zoo, tmp_path, capsys, monkeypatch,
 
 
 @pytest.mark.parametrize("family", ["llama3", slow("gemma3-vision"), slow("mistral-window")])
-def test_a_native_family_has_the_same_first_step_on_either_backbone(zoo, tmp_path, family):
+def test_a_native_family_has_the_same_losses_on_either_backbone(zoo, tmp_path, family):
     names = ("native", "transformers")
     for name in names:
-        run(zoo.config(tmp_path / name, zoo.hf(family), backbone=name, max_steps=1))
+        run(zoo.config(tmp_path / name, zoo.hf(family), backbone=name))
     first, second = (metric(tmp_path / name) for name in names)
     assert first == pytest.approx(second, abs=1e-5)
     with pytest.raises(UserError, match="backbone was native, and is now transformers"):
-        run(zoo.config(tmp_path / "native", zoo.hf(family), backbone="transformers", max_steps=1))
+        run(zoo.config(tmp_path / "native", zoo.hf(family), backbone="transformers"))
     merged = tiny.load_hf(exported(tmp_path / "transformers"))
     assert_serves_what_was_trained(zoo, tmp_path / "transformers", merged)
 
