@@ -80,9 +80,8 @@ def _parser() -> ArgumentParser:
     root = parser.add_arguments(Config, dest="config", default=argparse.SUPPRESS)  # type: ignore
     for section in [root, *root.descendants]:
         for flag in section.fields:
-            options = flag.arg_options
-            options.clear()
-            options.update(_COLLECT, metavar="VALUE", help=_explanation(flag))
+            # Set before it derives its own, which fails for a union that holds a strict list.
+            flag._arg_options = {**_COLLECT, "metavar": "VALUE", "help": _explanation(flag)}
     return parser
 
 
