@@ -33,7 +33,7 @@ WRONG = "WRONG"
 
 _LAYERS = 4
 _VOCABULARY = 272  # a token for each byte, and a few more
-_MOST_PARAMETERS = 5 * 10**7
+_MOST_PARAMETERS = 10**8
 _LOSS_TOLERANCE = 1e-4
 _GRADIENT_TOLERANCE = 5e-3
 _HEAD = {"head_dim": 16}
@@ -74,9 +74,11 @@ def _default_settings(kind: str) -> list[stock.Settings]:
 
 def _with_tiny_towers(settings: stock.Settings) -> stock.Settings:
     for key, section in settings.items():
-        if key != "text_config" and isinstance(section, dict):
+        if stock.is_wrapper(settings) and key != "text_config" and isinstance(section, dict):
             for name in section.keys() & {"depth", "num_hidden_layers"}:
                 section[name] = 1
+            for name in section.keys() & {"intermediate_size", "out_hidden_size"}:
+                section[name] = min(section[name], 64)
     return settings
 
 

@@ -10,7 +10,7 @@ import torch
 from model.args import ALL_LINEAR, LoraArgs
 from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
 from model.hf import costs, scans, shrinking, stock, targets
-from model.hf.findings import FOREST, Findings, pattern
+from model.hf.findings import FOREST, Findings, is_listed_expert
 from model.hf.layers import Form
 from model.hf.network import HfNetwork
 from model.names import module_of, weight_name
@@ -26,19 +26,29 @@ class HfBackbone(Backbone):
         self, settings: stock.Settings, findings: Findings, first_blocks: int | None = None
     ) -> None:
         self.settings = settings
-        self.findings = findings
         self.first_blocks = first_blocks
-        self.shares_prefixes = findings.sharing == "trees"
-        self.packs_samples = findings.sharing != "samples"
-        self.uses_our_attention = findings.attention == FOREST
-        self.caches = findings.caches
-        self.chunks_head = findings.chunks_head
+        self._take(findings)
         model, head = self._network.parts
         self.vocab_size, self.dim = head.table.weight.shape
         self.n_layers = len(self._network.block_names)
         self.logit_softcap = self._network.after_head.softcap
         self.max_positions = stock.max_positions(model)
         self.head_name = weight_name(stock.name_of(model, head))
+
+    def _take(self, findings: Findings) -> None:
+        self.findings = findings
+        self.shares_prefixes = findings.sharing == "trees"
+        self.packs_samples = findings.sharing != "samples"
+        self.uses_our_attention = findings.attention == FOREST
+        self.caches = findings.caches
+        self.chunks_head = findings.chunks_head
+
+    def run_as(self, findings: Findings) -> "HfBackbone":
+        """The same modules, run in another way. It saves building them again to describe them."""
+        other = object.__new__(HfBackbone)
+        vars(other).update(vars(self))
+        other._take(findings)
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Its modules stay behind when rank 0 sends it."""
@@ -103,7 +113,7 @@ class HfBackbone(Backbone):
         findings = replace(
             self.findings, sharing="samples", reason=reason, static_shapes=False, caches=False
         )
-        return HfBackbone(self.settings, findings, self.first_blocks)
+        return self.run_as(findings)
 
     # Adapters
 
@@ -142,7 +152,7 @@ class HfBackbone(Backbone):
                 "Train it without, on a CPU or a GPU."
             )
         if lora is None:
-            if any(pattern(kind).count("*") > 1 for kind in self.kinds):
+            if any(map(is_listed_expert, self.kinds)):
                 return (
                     "lora.enable: false does not work with this model, whose experts are modules "
                     "that a rank's tokens may miss. Use LoRA."

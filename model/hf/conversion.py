@@ -43,7 +43,8 @@ def convert_blocks(
     for block_name, block in blocks_of(model).items():
         for inner, module in list(block.named_modules()):
             name = f"{block_name}.{inner}"
-            if pattern(name) in findings.linears and not _is_router(block, inner):
+            is_linear = isinstance(module, nn.Linear | Conv1D) and pattern(name) in findings.linears
+            if is_linear and not _is_router(block, inner):
                 projection = Projection(name, quantizes=pattern(name) not in findings.read)
                 model.set_submodule(name, _linear_for(module, projection))
                 forms[weight_name(name)] = Form(

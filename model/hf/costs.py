@@ -6,7 +6,7 @@ from torch import nn
 
 from model.args import LoraArgs
 from model.backbone import AttentionShape, BlockCost
-from model.hf.findings import pattern
+from model.hf.findings import is_listed_expert
 from model.hf.shrinking import CHOSEN_EXPERTS, EXPERT_COUNT
 from model.layers.linear import projections
 
@@ -63,7 +63,7 @@ def block_cost(
         runs = 1.0  # for a token
         if experts > 1:
             runs = experts if static_shapes else min(chosen, experts)
-        elif "*" in pattern(name):  # one of a list of experts
+        elif is_listed_expert(name):
             runs = chosen / _setting(settings, EXPERT_COUNT)
         multiply_adds += runs * linear.in_features * out_features
         # Its input, and about its output again in whatever follows.

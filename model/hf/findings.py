@@ -24,3 +24,8 @@ class Findings:
 def pattern(name: str) -> str:
     """A module's name, in whichever block and expert."""
     return re.sub(r"\.\d+(?=\.|$)", ".*", name)
+
+
+def is_listed_expert(name: str) -> bool:
+    """Whether a module lies in one of a list of experts, which only some tokens reach."""
+    return re.search(r"experts?[._]\d+\.", name) is not None

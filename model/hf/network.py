@@ -11,7 +11,7 @@ from model.batch import Batch
 from model.hf import conversion, scans, stock
 from model.hf.attention import attending
 from model.hf.experts import StackedLinear
-from model.hf.findings import FOREST, Findings, pattern
+from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
 from model.hf.leaner import make_leaner
 from model.kernels.attention import Attention, ForestAttention
 from model.kernels.cache import KeyValueCache
@@ -142,7 +142,7 @@ class HfNetwork(Network):
         if not torch.is_grad_enabled():
             return
         for name, linear in projections(self).items():
-            if linear.lora is not None and pattern(name).count("*") > 1:
+            if linear.lora is not None and is_listed_expert(name):
                 for parameter in linear.lora.parameters():
                     if parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)

@@ -55,6 +55,14 @@ def _batch(samples: list[np.ndarray], share: bool) -> Batch:
     return forest([(tokens, np.ones(len(tokens), bool)) for tokens in samples], share)
 
 
+@torch.no_grad()
+def _require_causal(model: Any, tokens: np.ndarray) -> None:
+    first = reference.logits_of(model, tokens)
+    second = reference.logits_of(model, np.r_[tokens[:_PREFIX], tokens[_PREFIX:] + 1])
+    if (first - second)[:_PREFIX].abs().max() > _LOGIT_TOLERANCE * first.std():
+        raise stock.Unsupported("its tokens see those that follow them")
+
+
 class _Trial:
     """One random copy, and what stock transformers makes of it."""
 
@@ -64,7 +72,8 @@ class _Trial:
         self.samples = _samples()
         model = reference.random_model(settings, first_blocks, seed)
         self.observed = reference.observe(model, self.samples[0])
-        backbone = HfBackbone(settings, self.observed, first_blocks)
+        _require_causal(model, self.samples[0])
+        backbone = self.backbone = HfBackbone(settings, self.observed, first_blocks)
         self.has_experts = bool(backbone.stacks())
         self.weights = {}
         stock_weights = model.state_dict(keep_vars=True)
@@ -73,7 +82,6 @@ class _Trial:
             whole = form.to_ours(stock_weights[form.name]) if form else stock_weights[name]
             self.weights[name] = whole.detach().clone()
         self._run_stock(model, backbone)
-        self.is_causal = self._is_causal(model)
 
     def _run_stock(self, model: Any, backbone: HfBackbone) -> None:
         adapters = {}
@@ -102,18 +110,8 @@ class _Trial:
         self.gradients = {name: factor.grad for name, factor in adapters.items()}
 
     @torch.no_grad()
-    def _is_causal(self, model: Any) -> bool:
-        """Whether the logits of a prefix ignore what follows it."""
-        tokens = self.samples[0][:-1]
-        other = reference.logits_of(model, np.r_[tokens[:_PREFIX], tokens[_PREFIX:] + 1])
-        difference = (other - self.logits[0])[:_PREFIX].abs().max()
-        return bool(difference <= _LOGIT_TOLERANCE * self.spread)
-
-    @torch.no_grad()
     def _network(self, findings: Findings, static_shapes: bool = False) -> Network:
-        blueprint = Blueprint(
-            HfBackbone(self.settings, findings, self.first_blocks), torch.float32, _LORA
-        )
+        blueprint = Blueprint(self.backbone.run_as(findings), torch.float32, _LORA)
         network = blueprint.build(BuildOptions(static_shapes=static_shapes))
         network.to_empty(device=_HOST.place).fill_buffers()
         for name, tensor in network.state_dict().items():
@@ -203,7 +201,9 @@ def _first_trial(settings: stock.Settings) -> _Trial:
 class _Examiner:
     def __init__(self, settings: stock.Settings) -> None:
         failures = []
-        for small in shrinking.shrunken(settings):
+        as_it_is = shrinking.with_every_expert_chosen(settings, shrinking.VOCABULARY)
+        for small in [*shrinking.shrunken(settings), as_it_is]:
+            self.is_shrunken = small is not as_it_is
             try:
                 self.trials = [_first_trial(small)]
                 return
@@ -245,14 +245,11 @@ def prove(settings: stock.Settings) -> Findings:
 
 
 def _prove(examiner: _Examiner) -> Findings:
-    trial = examiner.trials[0]
-    if not trial.is_causal:
-        raise stock.Unsupported("its tokens see those that follow them")
-    best = trial.observed
-
-    reason = None
-    for sharing, layout in (("trees", "prefix tree"), ("packs", "pack")):
-        findings = replace(best, sharing=sharing, reason=reason)  # type: ignore[arg-type]
+    best = examiner.trials[0].observed
+    reason = "its config has lengths that we can't shrink, so no short test can show a pack exact"
+    layouts = {"trees": "prefix tree", "packs": "pack"} if examiner.is_shrunken else {}
+    for sharing, layout in layouts.items():
+        findings = replace(best, sharing=sharing, reason=None if sharing == "trees" else reason)  # type: ignore[arg-type]
         if fault := examiner.training_fault(findings):
             reason = f"in a {layout}, {fault}"
             continue

@@ -21,14 +21,16 @@ def random_model(settings: stock.Settings, first_blocks: int | None, seed: int) 
     """Its weights are large enough for every branch to matter, and exact in bfloat16."""
     model = stock.language_model(settings, torch.float32, first_blocks=first_blocks)
     if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
-        raise stock.Unsupported("its config has sizes that we don't know how to shrink")
+        raise ValueError("its config has sizes that we don't know how to shrink")
     torch.manual_seed(seed)
     model.to_empty(device="cpu")
     for tensor in model.state_dict().values():
         tensor.zero_()
     model.tie_weights()
     model.initialize_weights()
-    for tensor in [*model.parameters(), *stored_buffers(model).values()]:
+    # A buffer with several axes is a mask or the like, which must keep its structure.
+    vectors = [buffer for buffer in stored_buffers(model).values() if buffer.ndim <= 1]
+    for tensor in [*model.parameters(), *vectors]:
         if not tensor.is_floating_point():
             continue
         if tensor.ndim > 1:

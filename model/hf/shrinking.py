@@ -26,7 +26,9 @@ _EXPERT_GROUPS = re.compile(r"^n_group$|topk_group|expert_group|group_topk")
 _HEADS = re.compile(r"heads(_per_layer)?$|^n_head$|(^|_)n_groups$|^o_groups$|query_groups")
 _VOCABULARY = re.compile(r"vocab_size(_per_layer_input)?$")
 _HIDDEN_KEYS = ("hidden_size", "n_embd", "d_model", "n_embed", "emb_dim")
-_POSITION_KEYS = re.compile(r"^max_position|^n_positions|^n_ctx|^max_seq_len|^max_target_pos")
+_POSITION_KEYS = re.compile(
+    r"^max_position|^n_positions|^n_ctx|^max_seq_len|^max_target_pos|^model_max_len"
+)
 _KEPT = re.compile(
     r"layer(?!_input)|head_?dim|head_size|dim_head|d_head|kv_channels|rotary_dim|section|theta|"
     r"factor|beta_|seed|scalar|scale_emb|multiplier|limit|first_k|_idxs$|indices$|num_blocks"
