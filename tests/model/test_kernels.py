@@ -314,3 +314,31 @@ def test_nf4_matches_torchao_and_is_small():
     assert (
         dense(*quantize("int8", weight), torch.float32) - weight
     ).abs().max() <= weight.abs().max() / 200
+
+
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("kernel", [SegmentAttention, TiledAttention, DenseAttention])
+def test_sinks_take_their_share_of_the_softmax(kernel, window):
+    batch = forest(random_samples(3, 6, 300), share=True)
+    *qkv, grad = (torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (4, 2, 2, 4))
+    sinks = torch.randn(4, requires_grad=True)
+    got = kernel(batch, CPU).attend(0, window)(*qkv, 0.3, None, sinks)
+
+    q, k, v = (x.repeat_interleave(4 // x.shape[1], 1).transpose(0, 1) for x in qkv)
+    weights = (0.3 * q @ k.mT).exp() * DenseAttention(batch, CPU).attend(0, window).args[0]
+    want = (weights @ v / (weights.sum(-1) + sinks.exp()[:, None])[..., None]).transpose(0, 1)
+    results = ([out, *torch.autograd.grad(out, [*qkv, sinks], grad)] for out in (got, want))
+    torch.testing.assert_close(*results, atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_has_sinks(monkeypatch):
+    batch = forest(random_samples(3, 3, 60), share=True).padded(2 * BLOCK)
+    qkv = [torch.randn(len(batch), heads, 16) for heads in (4, 2, 2)]
+    sinks = torch.randn(4)
+    with torch.compiler.set_stance("default"):
+        monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)  # the uncompiled kernel
+        got = FlexAttention(batch, CPU).attend(0, 40)(*qkv, 0.3, None, sinks)
+    monkeypatch.undo()
+    want = DenseAttention(batch, CPU).attend(0, 40)(*qkv, 0.3, None, sinks)
+    torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4)
