@@ -37,19 +37,25 @@ from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.loading import load_base
 from finetune.parallel.mesh import local
-from finetune.planning.plan import Sizes
+from finetune.planning.plan import Plan, Sizes
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.training.start_up import start_engine
 from finetune.weights.formats import peft
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.merge_files import merge_files
 from finetune.weights.native import NativeModel
+from finetune.weights.opening import open_base
 from finetune.weights.tensors import Lazy
 from model.blueprint import Blueprint
 
 TINY = shape(dim=64, hidden=64, layers=1, heads=4, kv_heads=4, vocab=64)
 SMALL = shape(dim=512, hidden=2048, layers=8, heads=8, kv_heads=4, vocab=8000)
 TWO_GB = shape(dim=2048, hidden=8192, layers=15, heads=16, kv_heads=4, vocab=32000)
+TWO_GB_OF_EXPERTS = TWO_GB | {
+    "model_type": "mixtral",
+    "intermediate_size": 1024,
+    "num_local_experts": 8,
+}
 SMOLLM_SHAPE = shape(
     dim=576, hidden=1536, layers=30, heads=9, kv_heads=3, vocab=49152, tie_word_embeddings=True
 )
@@ -99,24 +105,44 @@ def _own_bytes(engine: Engine) -> int:
     return sum(local(parameter).nbytes for parameter in engine.parameters.values())
 
 
-def load_rank(folder: str) -> None:
-    _on_each_rank(partial(_measure_loading, folder))
+def load_rank(folder: str, backbone: str) -> None:
+    _on_each_rank(partial(_measure_loading, folder, backbone))
 
 
-def _measure_loading(folder: str, runtime: Runtime) -> None:
-    config, run_plan = planned(TWO_GB, {}, runtime)
-    base = NativeModel.open(folder) if runtime.rank == 0 else None
+def _measure_loading(folder: str, backbone: str, runtime: Runtime) -> None:
+    config, native_plan = planned(TWO_GB, {}, runtime)
+    base = open_base(folder, backbone) if runtime.rank == 0 else None
+    tensors = base.tensors if base else None
+
+    def plan_of_base() -> Plan:
+        assert base
+        blueprint = blueprint_for(config, base, torch.float32)
+        return make_plan(config, blueprint, native_plan.layout, CPU, runtime.capacity())
+
+    run_plan = runtime.from_rank0(plan_of_base)
     tiny_config, tiny_plan = planned(TINY, {}, runtime)
     start_engine(tiny_config, tiny_plan, runtime)  # an idle process has its imports done
     engines = []
 
     def load() -> None:
         engine = start_engine(config, run_plan, runtime)
-        load_base(engine, base.tensors if base else None, seed=0)
+        load_base(engine, tensors, seed=0)
         engines.append(engine)
 
     peak = private_peak(load)
-    report(rank=runtime.rank, peak=peak, shard=_own_bytes(engines[0]))
+    report(peak=peak, shard=_own_bytes(engines[0]))
+
+
+def _print_loading(folder: str, backbone: str) -> None:
+    sizes = [lazy.nbytes for lazy in NativeModel.open(folder).read_files().values()]
+    largest = max(sizes)
+    ranks = reports(python("benchmarks.memory", "load_rank", folder, backbone, ranks=4))
+    extra = max(figures["peak"] - figures["shard"] for figures in ranks)
+    print(
+        f"{backbone}: {sum(sizes) / 1e9:.2f} GB, largest tensor {largest / MIB:.0f} MiB: "
+        f"a shard of {ranks[0]['shard'] / MIB:.0f} MiB + {extra / largest:.2f} tensors",
+        flush=True,
+    )
 
 
 def merge_alone(folder: str) -> None:
@@ -130,17 +156,15 @@ def merge_alone(folder: str) -> None:
 
 def loading() -> None:
     with tempfile.TemporaryDirectory() as folder:
+        write_random_model(Path(folder), TWO_GB_OF_EXPERTS)
+        print("With experts that are fused as they load,", end=" ")
+        _print_loading(folder, "transformers")
+    with tempfile.TemporaryDirectory() as folder:
         write_random_model(Path(folder), TWO_GB)
+        for backbone in ("transformers", "native"):
+            _print_loading(folder, backbone)
         base = NativeModel.open(folder)
-        sizes = [lazy.nbytes for lazy in base.tensors.values()]
-        largest = max(sizes)
-        print(f"{sum(sizes) / 1e9:.2f} GB, largest tensor {largest / MIB:.0f} MiB")
-        for figures in reports(python("benchmarks.memory", "load_rank", folder, ranks=4)):
-            extra = (figures["peak"] - figures["shard"]) / largest
-            print(
-                f"rank {figures['rank']}: {figures['peak'] / MIB:.0f} MiB = "
-                f"a shard of {figures['shard'] / MIB:.0f} + {extra:.2f} tensors"
-            )
+        largest = max(lazy.nbytes for lazy in base.tensors.values())
         shapes = _blueprint(TWO_GB).trainable
         adapters = {name: Lazy.of(torch.randn(size)) for name, size in shapes.items()}
         trained = Trained(adapters, AdapterInfo(scaling=1.0))

@@ -34,8 +34,8 @@ WRONG = "WRONG"
 _LAYERS = 4
 _VOCABULARY = 272  # a token for each byte, and a few more
 _MOST_PARAMETERS = 10**8
-_LOSS_TOLERANCE = 1e-4
-_GRADIENT_TOLERANCE = 5e-3
+_LOSS_TOLERANCE = 1e-5
+_GRADIENT_TOLERANCE = 5e-4
 _HEAD = {"head_dim": 16}
 # What a type's default config leaves unset, or sets so that it is no decoder.
 _COMPLETIONS: dict[str, dict[str, Any]] = {

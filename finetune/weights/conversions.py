@@ -63,7 +63,8 @@ class _Group:
 class Conversion:
     def __init__(self, model: Any, found: Tensors) -> None:
         """`model` is whole, and on the meta device. `found` has the files' tensors."""
-        self.model = model
+        # Some rules cast to the model's dtype, which must lose nothing.
+        self.model = model = copy.deepcopy(model).float()
         self.found = found
         self.tensors: Tensors = {}  # by their names in memory
         self.groups: list[_Group] = []
@@ -102,7 +103,9 @@ class Conversion:
         for key, pattern in patterns.items():
             rule.add_tensor(name, key, pattern, partial(read, self.found[key]))
         made = rule.convert(name, model=self.model, config=self.model.config)
-        return {name: own[0] if isinstance(own, list) else own for name, own in made.items()}
+        dtype = self.found[next(iter(patterns))].dtype
+        tensors = {name: own[0] if isinstance(own, list) else own for name, own in made.items()}
+        return {name: tensor.to(dtype) for name, tensor in tensors.items()}
 
     def unused(self) -> list[str]:
         """In the files, but neither in the model nor among what it is known to pass over."""

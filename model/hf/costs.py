@@ -13,6 +13,7 @@ from model.layers.linear import projections
 _FLOAT32_IN_16_BITS = (
     2  # stock norms and scans keep float32, and a cost counts arithmetic's numbers
 )
+_EXPERT_COPIES = 1.5  # measured: fused gates and the weighting of their outputs keep more
 _SCAN_COPIES = 12  # of a scan's input, as its plain PyTorch form keeps them
 
 
@@ -67,7 +68,8 @@ def block_cost(
             runs = chosen / _setting(settings, EXPERT_COUNT)
         multiply_adds += runs * linear.in_features * out_features
         # Its input, and about its output again in whatever follows.
-        kept += runs * (linear.in_features + out_features)
+        copies = _EXPERT_COPIES if experts > 1 else 1
+        kept += copies * runs * (linear.in_features + out_features)
         if lora and lora.dropout:
             kept += runs * 2 * linear.in_features
         if lora and lora.dora:

@@ -343,3 +343,24 @@ def test_added_tokens_change_no_logit_and_can_be_trained(zoo, tmp_path, kind):
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     served = their_eval_loss(load_stock(exported(run_dir)), zoo.eval, tokenizer)
     assert served == pytest.approx(metric(run_dir, "eval_loss", "eval")[-1], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_real_gpt2_trains_and_exports(tmp_path):
+    model = "openai-community/gpt2"
+    text = "The lighthouse keeper counts seven green lamps before she sleeps."
+    data = tiny.write_jsonl(tmp_path / "texts.jsonl", [{"text": text}] * 8)
+    config = dict(model_id_or_path=model, run_dir=str(tmp_path / "run"), device="cpu", seq_len=64)
+    run_dir = run(
+        config | dict(data=dict(data=data, eval_data=data), max_steps=12, optim=dict(lr=2e-3))
+    )
+    before, after = metric(run_dir, "eval_loss", "eval")
+    assert after < before / 2
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    ids = torch.tensor([[*tokenizer(text)["input_ids"], tokenizer.eos_token_id]])
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    assert base(ids, labels=ids).loss.item() == pytest.approx(before, abs=1e-4)
+    adapted = PeftModel.from_pretrained(base, newest(run_dir) / "peft")
+    for served in (adapted, load_stock(exported(run_dir))):
+        assert served(ids, labels=ids).loss.item() == pytest.approx(after, abs=1e-4)
