@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import tiny
+from tests.support import stock, tiny
 from tests.support.launch import (
     assert_same_run,
     assert_same_tensors,
@@ -180,3 +180,17 @@ def test_tensor_parallelism_sums_input_gradients_in_bf16(zoo, tmp_path):
     )
     got, want = gradients(tmp_path / "xla"), gradients(tmp_path / "cpu")
     assert all((got[name] - want[name]).norm() <= 0.1 * want[name].norm() for name in want)
+
+
+@pytest.mark.slow
+def test_the_transformers_backbone_matches_the_cpu(zoo, tmp_path):
+    kinds = ["gpt_oss", "gemma4", "qwen3_5"]
+
+    def case(kind, device, ranks):
+        keys = dict(max_steps=3, num_microbatches=2 // ranks, epsilon=1e-3, device=device)
+        return zoo.config(tmp_path / f"{kind}-{device}", stock.saved(zoo, kind), **keys)
+
+    run_cases(1, [case(kind, "cpu", 1) for kind in kinds])
+    run_cases(2, [case(kind, "xla", 2) for kind in kinds], env=QUICK)
+    for kind in kinds:
+        assert_same_run(tmp_path / f"{kind}-xla", tmp_path / f"{kind}-cpu", 2e-5)
