@@ -1,4 +1,6 @@
 # torchrun --nproc-per-node 32 -m finetune.train example_configs/trn1.32xlarge.yaml
+# Never run on Trainium. It needs Neuron SDK 2.28: AWS ended training on torch-xla with 2.30.
+# The weights are sharded over the cores. Before adding parallel.tensor, read docs/neuron.md.
 model_id_or_path: meta-llama/Llama-3.1-8B-Instruct
 run_dir: runs/trn1.32xlarge
 
@@ -11,8 +13,6 @@ seq_len: 2048
 num_microbatches: 2
 num_epochs: 2
 log_freq: 10  # the host waits for the cores only at logged steps
-parallel:
-  tensor: 8
 optim:
   lr: 1e-4
 

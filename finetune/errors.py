@@ -73,12 +73,35 @@ def warning_on_failure(consequence: str) -> Iterator[None]:
         log.warning(f"{cause_of(error)} {consequence}")
 
 
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Silences every library's log, and ours."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(earlier)
+
+
 def need(module: str, feature: str, package: str) -> Any:
     """Imports an optional dependency."""
     try:
         return importlib.import_module(module)
-    except ImportError as error:
-        raise UserError(f"{feature} needs {package}. Run: pip install {package}") from error
+    except Exception as error:  # one built for another torch fails in any way
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing and f"{module}.".startswith(f"{missing}."):
+            raise UserError(f"{feature} needs {package}. Run: pip install {package}") from error
+        raise UserError(
+            f"{feature} needs {package}, which is installed but fails to import "
+            f"({type(error).__name__}: {brief(error)}). "
+            "Install a version that suits the other packages here."
+        ) from error
+
+
+def note(message: str) -> None:
+    """For what is no warning, yet must stay out of output that may be piped."""
+    log.info(message, extra={"is_note": True})
 
 
 def printable(text: str) -> str:
@@ -108,6 +131,8 @@ class _Handler(logging.Handler):
         # The streams are looked up each time: the progress bar replaces them while it is shown.
         if record.levelno >= logging.WARNING:
             print(f"warning: {message}", file=sys.stderr, flush=True)
+        elif hasattr(record, "is_note"):
+            print(message, file=sys.stderr, flush=True)
         else:
             print(message, file=sys.stdout, flush=True)
 

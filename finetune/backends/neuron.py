@@ -1,15 +1,17 @@
 """AWS Neuron: which of its two stacks is installed, and the native one. xla.py has the other."""
 
 import os
-from importlib import import_module, metadata
+import sys
+from importlib import import_module, metadata, util
 from pathlib import Path
+from types import ModuleType
 
 import torch
 import torch.distributed as dist
 
 from finetune.backends.backend import Backend
 from finetune.backends.runtime import Runtime
-from finetune.errors import UserError
+from finetune.errors import UserError, brief
 from finetune.files import cache_root
 from model.kernels.attention import DenseAttention
 
@@ -43,6 +45,7 @@ _FIRST_REAL = {
 _FIRST_NATIVE = (2, 10)
 # The counts that the collectives allow: these, or a multiple of the last.
 _WORKERS = {"trn1": (1, 2, 8, 32), "trn2": (1, 4, 16, 64)}
+_TRACER_MODULE = "transformers.utils.fx"
 _INSTANCE_FILE = Path("/sys/devices/virtual/dmi/id/product_name")
 
 
@@ -100,10 +103,34 @@ def _install_problem(stack: str, packages: tuple[str, ...]) -> str | None:
 
 def require_packages(stack: str, *packages: str) -> None:
     if problem := _install_problem(stack, packages):
+        python = " of Python 3.12 or later" if stack == "neuron" else ""
         raise UserError(
             f"device: {stack} can't start: {problem}. "
-            f"In a new virtual environment, run: {INSTALL[stack]}"
+            f"In a new virtual environment{python}, run: {INSTALL[stack]}"
         )
+
+
+def import_distributed(module: str) -> ModuleType:
+    """A module of neuronx-distributed.
+
+    Its pipeline tracer, which we never use, subclasses one that transformers 5 has dropped. A
+    placeholder stands in for that while the package is imported.
+    """
+    lacks_tracer = not util.find_spec(_TRACER_MODULE)
+    if lacks_tracer:
+        placeholder = ModuleType(_TRACER_MODULE)
+        placeholder.__dict__["HFTracer"] = type("HFTracer", (), {})
+        sys.modules[_TRACER_MODULE] = placeholder
+    try:
+        return import_module(f"neuronx_distributed.{module}")
+    except ImportError as error:
+        raise UserError(
+            f"parallel.tensor on device: xla needs neuronx-distributed, which fails to import "
+            f"({brief(error)}). Remove parallel.tensor: the weights are sharded without it."
+        ) from error
+    finally:
+        if lacks_tracer:
+            del sys.modules[_TRACER_MODULE]
 
 
 def check_worker_count(family: str, world: int) -> None:

@@ -76,7 +76,7 @@ class XlaRuntime(Runtime):
                 f"machine. Use {size // 2} or {size * 2}."
             )
         neuron.require_packages("xla", "neuronx-distributed")
-        state = import_module("neuronx_distributed.parallel_layers.parallel_state")
+        state = neuron.import_distributed("parallel_layers.parallel_state")
         if not state.model_parallel_is_initialized():
             state.initialize_model_parallel(
                 tensor_model_parallel_size=size, lnc_size=cores_per_rank

@@ -5,6 +5,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+from torch.torch_version import TorchVersion
+
 from finetune.backends.backend import Backend
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
@@ -14,6 +17,8 @@ from model.backbone import Backbone
 from model.layers.quantize import NF4_BLOCK
 
 _LAYOUTS_SUGGESTED = 4
+# Before it, a pipeline's ranks abort, and torchao does not import.
+_FULL_TORCH = "2.10"
 
 
 def refuse_what_cannot_run(
@@ -21,6 +26,11 @@ def refuse_what_cannot_run(
 ) -> None:
     if refusal := _missing_on_device(config, layout, backend):
         raise UserError(refusal)
+    if config.quantize == "nf4" and _has_old_torch():
+        raise UserError(
+            f"quantize: nf4 needs torch {_FULL_TORCH} or later, for torchao, and this is "
+            f"{torch.__version__}. Upgrade torch, or set quantize: int8."
+        )
     refuse_what_the_model_lacks(config, backbone, config.static_shapes or backend.static_shapes)
     obstacle = _layout_obstacle(config, layout, backbone, backend)
     if obstacle is None:
@@ -47,6 +57,10 @@ def working_layouts(
         )
         if _layout_obstacle(config, other, backbone, backend) is None:
             yield other
+
+
+def _has_old_torch() -> bool:
+    return TorchVersion(torch.__version__) < f"{_FULL_TORCH}.0.dev0"
 
 
 def _missing_on_device(config: Config, layout: Layout, backend: Backend) -> str | None:
@@ -124,6 +138,10 @@ def _layout_obstacle(
 
 def _pipeline_obstacle(config: Config, layout: Layout, backbone: Backbone) -> str | None:
     ranks = layout.pipeline
+    if ranks > 1 and _has_old_torch():
+        return (
+            f"parallel.pipeline needs torch {_FULL_TORCH} or later, and this is {torch.__version__}"
+        )
     if layout.stage_count > backbone.n_layers:
         return f"parallel.pipeline makes {layout.stage_count} stages of {backbone.n_layers} blocks"
     if config.num_microbatches < ranks:

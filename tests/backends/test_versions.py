@@ -1,0 +1,75 @@
+"""Libraries that are too old, missing or broken."""
+
+import sys
+
+import pytest
+
+from finetune.backends import neuron
+from finetune.backends.cpu import CPU
+from finetune.config.parsing import config_from
+from finetune.errors import UserError, need
+from finetune.parallel.layout import Layout
+from finetune.parallel.refusals import refuse_what_cannot_run
+from finetune.weights.opening import open_base
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """package(name, source) makes one that can be imported."""
+    names = []
+
+    def make(name, source):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        names.append(name)
+        return tmp_path / name
+
+    yield make
+    for module in list(sys.modules):
+        if module.split(".")[0] in names:
+            del sys.modules[module]
+
+
+@pytest.mark.parametrize(
+    "changes, key",
+    [
+        ({"parallel__pipeline": 2, "num_microbatches": 2}, "parallel.pipeline"),
+        ({"quantize": "nf4"}, "quantize: nf4"),
+    ],
+)
+def test_what_an_old_torch_lacks_is_refused_by_version(zoo, monkeypatch, changes, key):
+    config = config_from(zoo.config("run", **changes))
+    arguments = config, Layout.of(config, 2), open_base(str(zoo.hf())).backbone, CPU
+    monkeypatch.setattr("torch.__version__", "2.10.0a0+git1234")
+    refuse_what_cannot_run(*arguments)
+    monkeypatch.setattr("torch.__version__", "2.9.1+cpu")
+    with pytest.raises(UserError, match=f"{key} needs torch 2.10 or later.*this is 2.9.1"):
+        refuse_what_cannot_run(*arguments)
+
+
+@pytest.mark.parametrize(
+    "source, cause",
+    [
+        ("from math import ScalingType", "ImportError: cannot import name 'ScalingType'"),
+        ("import its_own_dependency", "No module named 'its_own_dependency'"),
+        ("import math; math.int1", "AttributeError: .* no attribute 'int1'"),
+    ],
+)
+def test_a_broken_package_is_not_called_missing(package, source, cause):
+    with pytest.raises(UserError, match="Run: pip install an-extra"):
+        need("an_extra.part", "This", "an-extra")
+    package("an_extra", source)
+    with pytest.raises(UserError, match=f"installed but fails to import.*{cause}"):
+        need("an_extra", "This", "an-extra")
+
+
+def test_neuronx_distributed_imports_beside_transformers_5(package):
+    source = "from transformers.utils.fx import HFTracer\nclass Tracer(dict, HFTracer): ..."
+    folder = package("neuronx_distributed", source)
+    (folder / "layers.py").write_text("WORKS = True")
+    (folder / "broken.py").write_text("from math import gone")
+    assert neuron.import_distributed("layers").WORKS
+    assert "transformers.utils.fx" not in sys.modules
+    with pytest.raises(UserError, match="cannot import name 'gone'.*Remove parallel.tensor"):
+        neuron.import_distributed("broken")
