@@ -1,0 +1,92 @@
+"""Says why a request to the Hugging Face hub failed, by the status that the hub gave."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """huggingface_hub reports most statuses as a file missing from its cache, caused by them."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def hub_message(repo: str, revision: str | None, error: Exception) -> str:
+    """It quotes nothing of the request or the answer, whose addresses may hold a signature."""
+    from huggingface_hub import errors
+
+    elsewhere = f"run `hf download {repo} --local-dir DIR` elsewhere and give DIR."
+    for cause in causes(error):
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return (
+                f"{repo} is not all in the Hugging Face cache, and HF_HUB_OFFLINE is set. "
+                f"Unset it, or {elsewhere}"
+            )
+        if isinstance(cause, errors.GatedRepoError):
+            return (
+                f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
+                f"then {_LOG_IN}."
+            )
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return (
+                f"{repo} has no revision {revision or 'main'} on the Hugging Face hub. "
+                "Give one of its branches, tags or commits after the @, or a folder with a copy."
+            )
+        if isinstance(cause, errors.DisabledRepoError):
+            return f"The Hugging Face hub has disabled {repo}. Give a copy, or another model."
+        if isinstance(cause, errors.RepositoryNotFoundError):
+            return (
+                f"{repo} is neither a folder nor a model on the Hugging Face hub. "
+                f"Check the spelling; for a private model, {_LOG_IN}."
+            )
+        if isinstance(cause, errors.HfHubHTTPError):
+            return _by_status(repo, cause.response)
+    *_, first_cause = causes(error)
+    return (
+        f"{repo} is not a folder, and could not be downloaded ({type(first_cause).__name__}). "
+        f"Check the path or the network, or {elsewhere}"
+    )
+
+
+def _by_status(repo: str, response: Any) -> str:
+    status = response.status_code
+    if response.headers.get("X-Error-Code") == "EgressLimitReached":
+        return (
+            f"The Hugging Face hub refuses {repo}, since a download limit is reached "
+            f"(HTTP {status}). Try again later, or give a folder with a copy."
+        )
+    if status == 401:
+        return (
+            f"The Hugging Face hub rejects your token for {repo} (HTTP 401). "
+            f"It may have expired: make a new one, then {_LOG_IN}."
+        )
+    if status == 403:
+        return (
+            f"Your token has no permission to read {repo} (HTTP 403). A fine-grained token needs "
+            "read access to it, or to public gated repositories: see "
+            "https://huggingface.co/settings/tokens."
+        )
+    if status == 429:
+        return (
+            f"The Hugging Face hub's rate limit stopped the download of {repo} (HTTP 429). "
+            f"Try again in {_wait(response)}. For a higher limit, {_LOG_IN}."
+        )
+    if status >= 500:
+        return (
+            f"The Hugging Face hub is unavailable (HTTP {status}), so {repo} could not be "
+            "downloaded. Try again later."
+        )
+    return (
+        f"The Hugging Face hub answered a request for {repo} with HTTP {status}. "
+        "Check HF_ENDPOINT and any proxy, or give a folder with a copy."
+    )
+
+
+def _wait(response: Any) -> str:
+    if until_reset := re.search(r"\bt=(\d+)", response.headers.get("RateLimit", "")):
+        return f"{until_reset[1]} seconds"
+    seconds = response.headers.get("Retry-After", "")
+    return f"{seconds} seconds" if seconds.isdigit() else "a few minutes"

@@ -1,0 +1,111 @@
+"""A stand-in for the Hugging Face hub, on loopback, with one repository."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+REPO = "owner/model"
+
+
+class Hub:
+    def __init__(self, monkeypatch, root):
+        self.monkeypatch = monkeypatch
+        self.root = root
+        self.commits = {}
+        self.refs = {}
+        self.requests = []
+        self.failure = None
+
+    def commit(self, folder, ref="main"):
+        sha = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        self.commits[sha] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.commits[sha].setdefault("README.md", b"A model.")
+        self.refs[ref] = sha
+        return sha
+
+    def fail(self, status, headers=None, only=""):
+        """From now on, for the addresses that hold `only`."""
+        self.failure = status, headers or {}, only
+
+    def go_offline(self):
+        self.monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def use_cache(self, name):
+        self.monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(self.root / name))
+
+    def answer(self, path):
+        self.requests.append(path)
+        if self.failure and self.failure[2] in path:
+            return *self.failure[:2], b""
+        api = re.fullmatch(rf"/api/models/{REPO}(?:/(revision|tree)/([^/]+))?", path)
+        download = re.fullmatch(rf"/{REPO}/resolve/([^/]+)/(.+)", path)
+        if not api and not download and f"/{REPO}/" in path:
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+        if not api and not download:
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        revision = unquote((api[2] or "main") if api else download[1])
+        sha = self.refs.get(revision, revision)
+        if sha not in self.commits:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        files = self.commits[sha]
+        if api and api[1] == "tree":
+            tree = [
+                {"type": "file", "path": name, "size": len(content), "oid": _etag(content)}
+                for name, content in files.items()
+            ]
+            return 200, {}, json.dumps(tree).encode()
+        if api:
+            return 200, {}, json.dumps({"id": REPO, "sha": sha}).encode()
+        if download[2] not in files:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": sha}, b""
+        content = files[download[2]]
+        return 200, {"X-Repo-Commit": sha, "ETag": f'"{_etag(content)}"'}, content
+
+
+def _etag(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@contextmanager
+def serving(monkeypatch, root):
+    """Points huggingface_hub at it, with an empty cache under `root` and no token."""
+    hub = Hub(monkeypatch, root)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = hub.answer(urlsplit(self.path).path)
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "constants.ENDPOINT": endpoint,
+        "constants.HUGGINGFACE_CO_URL_TEMPLATE": endpoint
+        + "/{repo_id}/resolve/{revision}/{filename}",
+        "constants.HF_HUB_OFFLINE": False,
+        "constants.HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "hf_api.api.endpoint": endpoint,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(f"huggingface_hub.{name}", value)
+    hub.use_cache("hub-cache")
+    try:
+        yield hub
+    finally:
+        server.shutdown()
+        server.server_close()
