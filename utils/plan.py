@@ -91,7 +91,7 @@ def _show_steps(config: Config, files: "ModelFiles", packs_per_step: int) -> Non
     try:
         paths = [path for source in sources_of(config.data) for path in source.files]
         if sum(path.stat().st_size for path in paths) > _QUICK_DATA_BYTES:
-            raise UserError("The data is large; utils.validate_data tokenizes it and counts them.")
+            raise UserError("The data is large; `finetune validate-data` counts them.")
         template = read_template(config.chat_template) if config.chat_template else None
         data = Dataset.prepare(
             config,

@@ -25,12 +25,19 @@ def blueprint_for(config: Config, base: BaseModel, dtype: torch.dtype) -> Bluepr
         rows = base.new_tokens
         if not rows:
             raise UserError(
-                "lora.train_embeddings: new needs a model from utils.extend_model_vocab, and "
-                f"{base.files.name} is not one. Use true to train every row."
+                "lora.train_embeddings: new needs a model from `finetune extend-model-vocab`, "
+                f"and {base.files.name} is not one. Use true to train every row."
             )
     lora = config.lora.args if config.lora.enable else None
     backbone = base.backbone.for_length(config.seq_len)
-    return Blueprint(backbone, dtype, lora, trained_rows=rows, quantize=config.quantize)
+    return Blueprint(
+        backbone,
+        dtype,
+        lora,
+        trained_rows=rows,
+        quantize=config.quantize,
+        stored_as=base.expected_dtypes(),
+    )
 
 
 def make_plan(

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError, log
+from finetune.weights.standing import STEPS_KEY
 
 # Raise it in a release that makes other tokens of some files. A run that lacks it has 1.
 READER = 2
 _DATA = ("training data", "evaluation data")
-_STEPS = "steps (max_steps or num_epochs)"
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,29 @@ def check(
     identity: dict[str, Any],
     defaults: dict[str, Any],
     newest_step: int,
+    base_changes: list[str],
 ) -> None:
     """`saved` is what run.json holds. A setting that it lacks counts as the one in `defaults`."""
-    changes = _differences(defaults | saved.get("identity", {}), identity)
-    if not changes:
+    stored = defaults | saved.get("identity", {})
+    if "base" in saved:  # the record takes the digest's place, and knows a harmless edit
+        stored.pop("model config", None)
+    changes = _differences(stored, identity)
+    if not changes and not base_changes:
         return
     diverged_at = saved.get("diverged_at", 0)
     is_stuck = newest_step < diverged_at and not saved.get("finished")
     refused = changes
     if is_stuck:
         refused = [change for change in changes if not _is_remedy(change, identity, newest_step)]
-    if not refused:
+    if not refused and not base_changes:
         log.warning(f"Since step {diverged_at} diverged, the run goes on changed:{_list(changes)}")
         return
     remedy = "Undo that to resume it, or choose a new run_dir."
-    if saved.get("reader", 1) < READER and any(change.key in _DATA for change in refused):
+    reads_differently = any(change.key in _DATA for change in refused) and not base_changes
+    if saved.get("reader", 1) < READER and reads_differently:
         remedy += _advice_for_an_earlier_reader(run_dir)
-    raise UserError(f"{run_dir} holds a different run:{_list(refused)}\n{remedy}")
+    listed = _list(refused) + "".join(f"\n  {change}" for change in base_changes)
+    raise UserError(f"{run_dir} holds a different run:{listed}\n{remedy}")
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
@@ -60,7 +66,7 @@ def _list(changes: list[Change]) -> str:
 
 
 def _is_remedy(change: Change, identity: dict[str, Any], newest_step: int) -> bool:
-    if change.key == _STEPS:  # with num_epochs, mending the data may change their number
+    if change.key == STEPS_KEY:  # with num_epochs, mending the data may change their number
         return bool(identity["num_epochs"]) and change.new >= newest_step
     return change.key in (*_DATA, "max_norm") or change.key.startswith("optim.")
 

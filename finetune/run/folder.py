@@ -26,6 +26,8 @@ from finetune.files import (
 from finetune.run import changes, metrics
 from finetune.run.progress import Checkpoint
 from finetune.weights import state
+from finetune.weights.record import BaseRecord
+from finetune.weights.standing import STEPS_KEY
 from finetune.weights.state import RUN_FILE
 
 _LOCK_FILE = ".lock"
@@ -44,7 +46,7 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "quantize": config.quantize,
         "tokenizer": config.tokenizer,
         "chat_template_kwargs": config.chat_template_kwargs,
-        "steps (max_steps or num_epochs)": steps,
+        STEPS_KEY: steps,
         "num_epochs": config.num_epochs,
         "packs per step (data-parallel ranks x num_microbatches)": packs_per_step,
         "max_norm": str(config.max_norm),  # JSON has no infinity
@@ -138,11 +140,18 @@ class RunFolder:
             return date.fromisoformat(self.saved["date"])
         return date.today()
 
-    def check(self, identity: dict[str, Any]) -> None:
+    @property
+    def base_record(self) -> BaseRecord | None:
+        """That of the run to resume, if there is one and it kept one."""
+        return self.saved.get("base") if self.has_results else None
+
+    def check(self, identity: dict[str, Any], base_changes: list[str]) -> None:
         if not self.has_results:
             return
         newest_step = max(state.checkpoints(self.path), default=0)
-        changes.check(self.path, self.saved, identity, _default_settings(), newest_step)
+        changes.check(
+            self.path, self.saved, identity, _default_settings(), newest_step, base_changes
+        )
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """Sets damaged newer ones aside, since their steps will be saved again."""
@@ -159,7 +168,9 @@ class RunFolder:
         if self._lock is None:
             self.path.mkdir(parents=True, exist_ok=True)
             self._claim()
-            self.check(facts["identity"])  # another run may have been here in the meantime
+            # Another run may have been here in the meantime.
+            is_same_base = self.base_record in (None, facts["base"])
+            self.check(facts["identity"], [] if is_same_base else ["the model is another"])
         if not config.no_ckpt:
             _require_writable(self.path / "checkpoints")
         self._remove_leftovers()

@@ -5,29 +5,10 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from finetune.errors import UserError, cause_of, log
+from finetune.errors import cause_of, log
 from finetune.files import PARTIAL
 from finetune.weights import state
-
-Manifests = dict[Path, dict[str, Any]]
-
-
-def own_checkpoints(run_dir: Path, run_id: str) -> Manifests:
-    """Newest first."""
-    manifests = {}
-    for path in state.checkpoints(run_dir).values():
-        try:
-            manifest = state.read_manifest(path, verify=False)
-        except (UserError, OSError):
-            continue
-        if manifest["run_id"] == run_id:
-            manifests[path] = manifest
-    return manifests
-
-
-def best_checkpoint(manifests: Manifests) -> Path | None:
-    scored = [path for path in manifests if manifests[path]["eval_loss"] is not None]
-    return min(scored, key=lambda path: manifests[path]["eval_loss"], default=None)
+from finetune.weights.standing import best_checkpoint, own_checkpoints
 
 
 def _was_added_to(checkpoint: Path, manifest: dict[str, Any]) -> bool:

@@ -68,6 +68,10 @@ class ServingFiles:
             state.write_manifest(checkpoint.path, checkpoint.manifest)
 
     def _require_same_base(self) -> None:
+        if changes := self.info.tokenizer_changes(self.base.files):
+            raise UserError(
+                f"{self.base.files.name} was edited during this run ({'; '.join(changes)})."
+            )
         for path, stamp in self._stamps.items():
             if _stamp(path) != stamp:
                 raise UserError(

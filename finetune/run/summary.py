@@ -5,7 +5,7 @@ from pathlib import Path
 
 from finetune.errors import log
 from finetune.run.metrics import Row, read_rows
-from finetune.run.retention import best_checkpoint, own_checkpoints
+from finetune.weights.standing import best_checkpoint, own_checkpoints
 
 
 def summarise(run_dir: Path, run_id: str) -> None:

@@ -32,6 +32,8 @@ def announce(
     trainable, total = base.counts(blueprint)
     share = trainable / total
     log.info(f"{base.files.name}: {trainable:,} trainable of {total:,} parameters ({share:.2%})")
+    if base.files.commit:
+        log.info(f"The run keeps to its commit {base.files.commit}.")
     for line in summary_lines(stats):
         log.info(line)
     ranks = f"{plan.layout.world} {plan.backend.name} rank(s)"
@@ -40,16 +42,12 @@ def announce(
     log.info(
         f"{stats['steps']:,} steps of up to {stats['packs_per_step'] * config.pack_size:,} tokens "
         f"on {ranks} in {str(blueprint.dtype).removeprefix('torch.')}; "
-        f"{plan.recomputed_blocks} blocks recomputed; about {plan.total / GIB:.1f} GiB a rank"
+        f"{_memory(plan)}"
     )
 
     for warning in model_warnings(plan) + stats["warnings"]:
         log.warning(warning)
-    if not plan.fits(capacity):
-        log.warning(
-            f"A rank has {capacity / GIB:.1f} GiB, which may not be enough. "
-            + advice(config, plan, capacity)
-        )
+    _warn_unless_it_fits(config, plan, capacity)
     lora = blueprint.lora
     if lora and config.save_adapters and not config.no_ckpt:
         is_plain = not (lora.dora or blueprint.trained_rows or blueprint.quantize)
@@ -57,6 +55,26 @@ def announce(
             log.warning(warning)
     for warning in data.skipped():
         log.warning(warning)
+
+
+def announce_correction(config: Config, announced: Plan, plan: Plan, capacity: int) -> None:
+    """The downloaded weights may have another dtype than their config states."""
+    if plan.sizes == announced.sizes:
+        return
+    log.info(f"With the weights as they are stored: {_memory(plan)}")
+    _warn_unless_it_fits(config, plan, capacity)
+
+
+def _memory(plan: Plan) -> str:
+    return f"{plan.recomputed_blocks} blocks recomputed; about {plan.total / GIB:.1f} GiB a rank"
+
+
+def _warn_unless_it_fits(config: Config, plan: Plan, capacity: int) -> None:
+    if not plan.fits(capacity):
+        log.warning(
+            f"A rank has {capacity / GIB:.1f} GiB, which may not be enough. "
+            + advice(config, plan, capacity)
+        )
 
 
 def warn_of_untrained_tokens(base: BaseModel, data: Dataset, blueprint: Blueprint) -> None:

@@ -1,8 +1,10 @@
 """Everything that rank 0 checks and decides before the model is loaded."""
 
+import hashlib
 import math
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -25,10 +27,17 @@ from finetune.run.trackers import require_clients
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
 from finetune.tokenizer.opening import open_codec, read_template
-from finetune.training.announcement import announce, warn_of_untrained_tokens
-from finetune.weights import state
+from finetune.training.announcement import announce, announce_correction, warn_of_untrained_tokens
+from finetune.weights import opening, state
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
+from finetune.weights.record import (
+    BaseRecord,
+    at_recorded_commit,
+    config_changes,
+    record_of,
+    tokenizer_changes,
+)
 from model.blueprint import Blueprint
 
 _SPARE_TOKENS = 64  # a tokenizer may have a few that its model lacks, such as for images
@@ -69,11 +78,17 @@ class RunFiles:
     codec: Codec
 
 
+def _described(template: str | None) -> str:
+    if template is None:
+        return "the model's own"
+    return f"the text with digest {hashlib.sha256(template.encode()).hexdigest()[:12]}"
+
+
 class Preflight:
     """Every rank has one, but it opens nothing until it is asked, and only rank 0 asks."""
 
     def __init__(
-        self, config: Config, runtime: Runtime, open_base: Callable[[str], BaseModel]
+        self, config: Config, runtime: Runtime, open_base: Callable[[str], BaseModel] | None
     ) -> None:
         self.config = config
         self.runtime = runtime
@@ -85,7 +100,22 @@ class Preflight:
 
     @cached_property
     def base(self) -> BaseModel:
-        return self.open_base(self.config.model_id_or_path)
+        """A run that resumes gets the commit and the format that it began with."""
+        stored = self.folder.base_record
+        stored_name = self.folder.saved.get("model")
+        model = at_recorded_commit(self.config.model_id_or_path, stored_name, stored)
+        if self.open_base:
+            return self.open_base(model)
+        return opening.open_base(model, self.config.backbone, stored["format"] if stored else None)
+
+    def _base_changes(self) -> list[str]:
+        stored = self.folder.base_record
+        if stored is None:
+            return []
+        in_tokenizer = tokenizer_changes(
+            stored, self.base.files, self.config.tokenizer, bool(self._template)
+        )
+        return config_changes(stored, self.base) + in_tokenizer
 
     @cached_property
     def _today(self) -> date:
@@ -94,7 +124,14 @@ class Preflight:
     @cached_property
     def _template(self) -> str | None:
         name = self.config.chat_template
-        return read_template(name) if name else None
+        if not name:
+            return None
+        saved = self.folder.saved
+        is_as_before = self.folder.has_results and saved["config"].get("chat_template") == name
+        # Another hub model's may have had a new commit since. os.path takes a name of any length.
+        if is_as_before and saved.get("chat_template") and not os.path.exists(name):
+            return saved["chat_template"]
+        return read_template(name)
 
     @cached_property
     def codec(self) -> Codec:
@@ -115,14 +152,19 @@ class Preflight:
         config = self.config
         runtime = self.runtime
         require_clients(config)
-        if config.quantize == "nf4":
-            need("torchao", "quantize: nf4", "torchao")
         base = self.base
         layout = Layout.of(config, runtime.world)
         refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)
-        blueprint = blueprint_for(config, base, runtime.dtype(config.dtype))
-        if not base.files.on_hub:
+        if config.quantize == "nf4":
+            need("torchao", "quantize: nf4", "torchao")
+        dtype = runtime.dtype(config.dtype)
+        if base.files.needs_download:
+            self.folder.check({}, self._base_changes())
+        else:
             base.check_weights()  # local files take only moments
+        blueprint = blueprint_for(config, base, dtype)
+        # Before the tokenizer is read, so that no later edit can pass for what was trained.
+        record = record_of(base, config.model_id_or_path, config.tokenizer)
 
         data = self._prepare_data()
         prompts = []
@@ -131,20 +173,21 @@ class Preflight:
         packs_per_step = layout.data * config.num_microbatches
         stats = statistics(data, packs_per_step)
         capacity = runtime.capacity()
-        # The user hears whether it fits before a long download, so this assumes bfloat16 files.
+        # The user hears whether it fits before a long download, so this may rest on the config.
         estimate = make_plan(config, blueprint, layout, runtime.backend, capacity)
         announce(config, base, data, stats, estimate, capacity)
 
         base.check_weights()  # downloads a hub model's
-        stored_as = {name: lazy.dtype for name, lazy in base.tensors.items()}
-        blueprint = replace(blueprint, stored_as=stored_as)
+        blueprint = blueprint_for(config, base, dtype)
+        plan = make_plan(config, blueprint, layout, runtime.backend, capacity)
+        announce_correction(config, estimate, plan, capacity)
         return Job(
-            plan=make_plan(config, blueprint, layout, runtime.backend, capacity),
+            plan=plan,
             data=data,
             steps=data.steps(packs_per_step),
             packs_per_step=packs_per_step,
             stats=stats,
-            adapter_info=self._adapter_info(blueprint),
+            adapter_info=self._adapter_info(blueprint, record),
             prompts=prompts,
             stop_tokens=stop_tokens(base.files, self.codec),
             answer_tokens=config.sample_max_tokens,
@@ -162,7 +205,7 @@ class Preflight:
         require_positions(data, self.base.backbone)
         return data
 
-    def _adapter_info(self, blueprint: Blueprint) -> AdapterInfo:
+    def _adapter_info(self, blueprint: Blueprint, record: BaseRecord) -> AdapterInfo:
         return AdapterInfo(
             base=self.base.files.name,
             fingerprint=self.base.fingerprint,
@@ -175,13 +218,14 @@ class Preflight:
             backbone=self.base.backbone_name,
             tokenizer=self.config.tokenizer,
             chat_template_kwargs=self.config.chat_template_kwargs,
+            base_record=record,
         )
 
     def open_run(self, job: Job, objective: str, config_file: Path | None) -> Start:
         """Begins a run in the folder, or finds where the one that is there left off."""
         folder = self.folder
         identity = self._identity(job, objective)
-        folder.check(identity)
+        folder.check(identity, self._base_changes())
         if self.config.no_ckpt and folder.saved.get("finished"):
             return Start(folder.saved["id"], resume=None, finished=True)
         resume = folder.newest_checkpoint()
@@ -193,6 +237,8 @@ class Preflight:
         trainable, total = self.base.counts(job.plan.blueprint)
         facts = {
             "model": self.base.files.name,
+            "base": job.adapter_info.base_record,
+            "chat_template": self._template,
             "trainable": trainable,
             "total": total,
             "identity": identity,
@@ -207,6 +253,7 @@ class Preflight:
             **settings_that_matter(self.config, job.steps, job.packs_per_step),
             "objective": objective,
             **job.data.identity(),
+            "chat_template": _described(self._template),
             "backbone": self.base.backbone_name,
             "model weights": self.base.fingerprint,
             "model config": self.base.architecture,

@@ -4,7 +4,6 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from finetune.backends.backend import GIB
@@ -35,7 +34,6 @@ from finetune.training.start_up import start_engine
 from finetune.training.stepper import Stepper
 from finetune.training.steps import prefetched_steps
 from finetune.training.stopping import StopRequest
-from finetune.weights import opening
 from finetune.weights.base import BaseModel
 from model.objective import Objective
 
@@ -59,7 +57,6 @@ def train(
     """Every rank calls this. `open_base` gives the model, and with it the backbone."""
     objective = objective or Supervised()
     stop = stop or StopRequest()
-    open_base = open_base or partial(opening.open_base, backbone=config.backbone)
     preflight = Preflight(config, runtime, open_base)
     with tolerant_output(), ExitStack() as stack:
         if runtime.rank == 0:

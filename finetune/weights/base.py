@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from finetune.errors import UserError, brief
 from finetune.files import file_digest, read_json
-from finetune.hub import NOTES_FILE, ModelFiles
+from finetune.hub import NOTES_FILE, Format, ModelFiles
 from finetune.weights.layout import FileLayout
 from finetune.weights.quantized.schemes import dequantized
 from finetune.weights.tensors import Lazy, Tensors, open_tensors
@@ -20,6 +21,7 @@ from model.blueprint import Blueprint
 
 Shapes = dict[str, tuple[int, ...]]
 _NAMED_PROBLEMS = 3
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,23 @@ class BaseModel:
 
     @property
     def architecture(self) -> str:
-        """A digest of what, beside the weights, decides the arithmetic."""
+        """A digest of the config, which is all that a run without a record of its base holds."""
         return file_digest(self.files.config)[:12]
+
+    def arithmetic(self, config: dict[str, Any], file_format: Format) -> dict[str, Any]:
+        """What this backbone would take from that config, with the defaults filled in."""
+        return config
+
+    def expected_dtypes(self) -> dict[str, torch.dtype]:
+        """Each tensor's in the files. Until those are here, the config's word is taken."""
+        if not self.files.needs_download:
+            with suppress(UserError):  # a plan needs no weights, and a run checks them itself
+                return {name: lazy.dtype for name, lazy in self.tensors.items()}
+        for part in (self.config, self.config.get("text_config") or {}):
+            stated = str(part.get("dtype") or part.get("torch_dtype"))
+            if stated in _DTYPES:
+                return dict.fromkeys(self.backbone.shapes, _DTYPES[stated])
+        return {}
 
     def fingerprinted(self) -> list[Lazy]:
         return list(self.tensors.values())

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from finetune.errors import UserError
+from finetune.hub import Format, ModelFiles
 from finetune.tokenizer.files import TokenizerChoice
 from finetune.weights.base import BaseModel
+from finetune.weights.record import BaseRecord, config_changes, tokenizer_changes
 from finetune.weights.tensors import Lazy, Tensors
 from model.layers.quantize import dense, quantize
 from model.names import (
@@ -41,6 +43,36 @@ class AdapterInfo:
     backbone: str = "auto"
     tokenizer: TokenizerChoice = "auto"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    base_record: BaseRecord | None = None  # older runs and other trainers have none
+
+    @property
+    def base_commit(self) -> str | None:
+        return self.base_record["commit"] if self.base_record else None
+
+    @property
+    def base_format(self) -> Format | None:
+        return self.base_record["format"] if self.base_record else None
+
+    def tokenizer_changes(self, files: ModelFiles) -> list[str]:
+        if self.base_record is None:
+            return []
+        return tokenizer_changes(self.base_record, files, self.tokenizer, bool(self.chat_template))
+
+    def check_record(self, base: BaseModel, origin: Path | None, tokenizer: bool = True) -> None:
+        """Needs no weights, so it can come before their download."""
+        if self.base_record is None:
+            return
+        changes = config_changes(self.base_record, base)
+        if tokenizer:
+            changes += self.tokenizer_changes(base.files)
+        if not changes:
+            return
+        trained_on = f"{self.base}@{self.base_commit}" if self.base_commit else self.base
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise UserError(
+            f"{origin} was trained on {trained_on}, and {base.files.name} now differs from "
+            f"that:{listed}\nUndo that, or give the model it was trained on."
+        )
 
 
 @dataclass(frozen=True)
@@ -71,12 +103,14 @@ class Trained:
                 whole[table] = Lazy(base[table].shape, rows.dtype, load)
         return whole
 
-    def check_base(self, base: BaseModel) -> None:
+    def check_base(self, base: BaseModel, tokenizer: bool = True) -> None:
+        """Without `tokenizer`, only what decides the merged weights must be the same."""
         if self.info.fingerprint not in (None, base.fingerprint):
             raise UserError(
                 f"{self.origin} was trained on {self.info.base}, and {base.files.name} has other "
                 "weights. Give the model it was trained on."
             )
+        self.info.check_record(base, self.origin, tokenizer)
         self.check_shapes(base.tensors, base.files.name, base.backbone.expert_counts)
 
     def check_shapes(

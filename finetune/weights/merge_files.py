@@ -5,13 +5,14 @@ from pathlib import Path
 
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_space
-from finetune.hub import ModelFiles, locate
+from finetune.hub import Format, ModelFiles, locate
 from finetune.weights import trained
 from finetune.weights.export import export
 from finetune.weights.formats import hf, mistral
 from finetune.weights.merge import Trained, merged, merged_tensors
 from finetune.weights.opening import open_files
 from finetune.weights.quantized.schemes import refuse_quantized_tensors
+from finetune.weights.record import at_recorded_commit
 from finetune.weights.tensors import Tensors, open_tensors, total_bytes, write_safetensors
 
 
@@ -25,11 +26,14 @@ def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> 
     if _is_bare_file(Path(model)):
         return _merge_bare_files(model, place, out, scaling)
 
-    backbone = trained.recorded_info(place).backbone
-    base = open_files(_files_of(model, prefer_hf=backbone == "transformers"), backbone)
+    info = trained.recorded_info(place)
+    model = at_recorded_commit(model, info.base, info.base_record)
+    prefer = "hf" if info.backbone == "transformers" else info.base_format
+    base = open_files(_files_of(model, prefer), info.backbone)
     result = _with_scaling(trained.read(place, base), scaling)
-    result.check_base(base)
-    if out.suffix != ".safetensors":
+    is_folder = out.suffix != ".safetensors"
+    result.check_base(base, tokenizer=is_folder)
+    if is_folder:
         export(base, result, base.files.format, out)
     elif mistral.is_format_of(base):
         _write_file(out, mistral.file_tensors(base, merged(base, result)))
@@ -56,12 +60,12 @@ def _merge_bare_files(model: str, place: Path, out: Path, scaling: float | None)
     return result.info.scaling
 
 
-def _files_of(model: str, prefer_hf: bool) -> ModelFiles:
+def _files_of(model: str, prefer: Format | None) -> ModelFiles:
     """A weights file stands for its folder, and is read even if the folder has others."""
     path = Path(model)
     if not path.is_file():
-        return locate(model, prefer_hf)
-    files = locate(str(path.parent), prefer_hf)
+        return locate(model, prefer=prefer)
+    files = locate(str(path.parent), prefer=prefer)
     if path.name in files.weights:
         return files
     if path.name.startswith(("model", "pytorch_model")):

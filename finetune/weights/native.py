@@ -1,17 +1,20 @@
 """A model of one of the native families, in Hugging Face's, Mistral's or Meta's files."""
 
 import hashlib
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from finetune.errors import UserError
+from finetune.errors import UserError, without_warnings
 from finetune.files import read_json
-from finetune.hub import ModelFiles, locate
+from finetune.hub import Format, ModelFiles, locate
 from finetune.weights.base import BaseModel, Stored
 from finetune.weights.config_json import modernised, read_hf_config
 from finetune.weights.families import WRAPPERS
 from finetune.weights.layout import HfLayout, has_rotated_rows, reorder_rope
 from finetune.weights.params import read_params
+from finetune.weights.quantized import declared
 from finetune.weights.quantized.schemes import (
     is_quantized,
     refuse_other_schemes,
@@ -60,6 +63,16 @@ class NativeModel(BaseModel):
         attention = args.n_heads, args.n_kv_heads, args.norm_eps, windows
         rope = {"theta": args.rope.theta, "kind": args.rope.kind, "factor": args.rope.factor}
         return hashlib.sha256(repr((attention, rope, args.activation)).encode()).hexdigest()[:12]
+
+    def arithmetic(self, config: dict[str, Any], file_format: Format) -> dict[str, Any]:
+        read = read_hf_config if file_format == "hf" else read_params
+        with without_warnings():  # opening the model has given them
+            _, args = read(unquantized_config(config), self.files.config)
+        return asdict(args) | {
+            "windows": [args.window(layer) for layer in range(args.n_layers)],
+            "tied": None,  # the fingerprint has the head, which Mistral's format stores either way
+            "quantization": declared.statement(config),
+        }
 
     def fingerprinted(self) -> list[Lazy]:
         """The head comes first, tied or not: Mistral's format stores it either way."""

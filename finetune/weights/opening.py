@@ -1,17 +1,15 @@
 """Opens a model with the backbone that suits it."""
 
-import logging
-
-from finetune.errors import UserError
-from finetune.hub import ModelFiles, locate
+from finetune.errors import UserError, without_warnings
+from finetune.hub import Format, ModelFiles, locate
 from finetune.weights.base import BaseModel
 from finetune.weights.config_json import NotNative
 from finetune.weights.native import NativeModel
 
 
-def open_base(model: str, backbone: str = "auto") -> BaseModel:
-    """Downloads no weights."""
-    files = locate(model, prefer_hf=backbone == "transformers")
+def open_base(model: str, backbone: str = "auto", prefer: Format | None = None) -> BaseModel:
+    """Downloads no weights. `prefer` is the format to take where the model has both."""
+    files = locate(model, prefer_hf=backbone == "transformers", prefer=prefer)
     try:
         return open_files(files, backbone)
     except UserError:
@@ -39,9 +37,6 @@ def open_files(files: ModelFiles, backbone: str = "auto") -> BaseModel:
 
 def _on_transformers(files: ModelFiles) -> BaseModel:
     # transformers imports torchao where it is installed, which warns of kernels that we don't use.
-    logging.disable(logging.WARNING)
-    try:
+    with without_warnings():
         from finetune.weights.transformers_model import TransformersModel  # slow to import
-    finally:
-        logging.disable(logging.NOTSET)
     return TransformersModel(files)

@@ -106,7 +106,8 @@ def _check_keys(params: dict[str, Any], path: Path) -> None:
     for name in params.keys() - known:
         if params[name]:
             log.warning(
-                f"{path}: {brief(name)} is unknown and ignored. Check the model with utils.verify."
+                f"{path}: {brief(name)} is unknown and ignored. "
+                "Check the model with `finetune verify`."
             )
 
 

@@ -3,13 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from finetune.errors import UserError
+from finetune.errors import UserError, need, note
+from finetune.files import read_json
 from finetune.weights import state
 from finetune.weights.base import BaseModel
 from finetune.weights.formats import mistral, peft
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.native import NativeModel
 from finetune.weights.opening import open_base
+from finetune.weights.record import at_recorded_commit
+from finetune.weights.standing import say_which
 
 _CONFIG_FILES = (peft.CONFIG_FILE, "params.json", "config.json")
 
@@ -25,6 +28,7 @@ def find(path: Path) -> Path:
     if (path / "run.json").exists():
         return _newest_whole_checkpoint(path)
     if by_step := state.checkpoints(path):  # a run of mistral-finetune's
+        note(f"Using step {max(by_step):,}, the newest checkpoint in {path}")
         return find(by_step[max(by_step)])
     if (path / state.MANIFEST).exists():
         state.hold(path)
@@ -41,7 +45,8 @@ def find(path: Path) -> Path:
 
 
 def _newest_whole_checkpoint(run_dir: Path) -> Path:
-    for checkpoint, _ in state.whole_checkpoints(run_dir):
+    for checkpoint, manifest in state.whole_checkpoints(run_dir):
+        say_which(run_dir, checkpoint, manifest)
         return checkpoint
     raise UserError(f"{run_dir} has no whole checkpoint yet. Train until one is saved.")
 
@@ -60,6 +65,9 @@ def recorded_info(place: Path) -> AdapterInfo:
     if not (place / peft.CONFIG_FILE).exists():
         return AdapterInfo(base=str(place))  # a whole model is its own base
     info = peft.info_of(place)
+    revision = read_json(place / peft.CONFIG_FILE).get("revision")
+    if revision and info.base and not info.base_record and not Path(info.base).exists():
+        info = replace(info, base=f"{info.base}@{revision}")  # another trainer's record
     if peft.targeted_parameters(place):  # only that backbone holds experts fused, as PEFT did
         return replace(info, backbone="transformers")
     return info
@@ -91,7 +99,12 @@ def open_model(model: str | None, checkpoint: Path | None) -> tuple[BaseModel, T
     model = model or info.base
     if model is None:
         raise UserError(f"{place} does not name its base. Give --model.")
-    base = open_base(model, info.backbone)
+    if info.quantize == "nf4":
+        need("torchao", f"{place} was trained on nf4 weights, so it", "torchao")
+    model = at_recorded_commit(model, info.base, info.base_record)
+    base = open_base(model, info.backbone, info.base_format)
+    if base.files.needs_download:
+        info.check_record(base, place)
     trained = read(place, base)
     trained.check_base(base)
     return base, trained

@@ -1,21 +1,24 @@
 """A model that runs on transformers' own modules, in Hugging Face's files."""
 
 import copy
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from finetune.errors import UserError, brief, log
-from finetune.files import read_json
-from finetune.hub import ModelFiles
+from finetune.files import read_json, write_json
+from finetune.hub import Format, ModelFiles
 from finetune.weights.base import BaseModel, Shapes, Stored
 from finetune.weights.config_json import modernised
 from finetune.weights.conversions import Conversion
 from finetune.weights.layout import FileLayout
 from finetune.weights.proofs import findings_for
+from finetune.weights.quantized import declared
 from finetune.weights.quantized.schemes import refuse_other_schemes, unquantized_config
 from finetune.weights.tensors import Lazy, Tensors
 from model.hf import shrinking, stock
@@ -103,6 +106,13 @@ class TransformersModel(BaseModel):
         super().__init__(files, backbone)
         self.head = backbone.head_name
         self.wrapped = stock.is_wrapper(self.settings)
+
+    def arithmetic(self, config: dict[str, Any], file_format: Format) -> dict[str, Any]:
+        # Only from a file does transformers read a config as it does when it loads the model.
+        with tempfile.TemporaryDirectory() as folder:
+            files = replace(self.files, folder=Path(folder))
+            write_json(files.config, config)
+            return _settings(files, config) | {"quantization": declared.statement(config)}
 
     @property
     def stock_class(self) -> str:

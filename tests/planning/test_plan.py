@@ -2,7 +2,16 @@
 
 import json
 import re
+import shutil
 
+import pytest
+import torch
+
+from finetune.config.parsing import config_from
+from finetune.planning.plan import Sizes
+from finetune.planning.planner import blueprint_for
+from finetune.weights.opening import open_base
+from tests.support import tiny
 from tests.support.launch import config_file
 from utils import plan
 
@@ -57,3 +66,23 @@ def test_plan_needs_only_the_config_and_its_advice_fits(zoo, tmp_path, capsys):
         "--memory", "40", "--devices", "8", "--seq_len", "131072", "--checkpoint", "true"
     )
     assert status == 1 and re.search("Recommended layout: .*parallel.(context|tensor)", out)
+
+
+def test_plan_counts_the_weights_in_the_dtype_that_the_config_states(zoo, tmp_path, capsys):
+    path = str(config_file(zoo.config(tmp_path / "run", tmp_path)))
+    sizes = {}
+    for dtype in ("bfloat16", "float32"):
+        config = {"model_type": "llama", "rope_theta": 5e5, "torch_dtype": dtype}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        plan.main([path])
+        sizes[dtype] = float(re.search(r"frozen weights +(\S+)", capsys.readouterr().out)[1])
+    assert sizes["float32"] == pytest.approx(2 * sizes["bfloat16"], abs=0.02)
+
+
+def test_the_files_dtype_outweighs_the_configs(zoo, tmp_path):
+    model = shutil.copytree(zoo.hf(dtype=torch.float32), tmp_path / "model")
+    stated = json.loads((model / "config.json").read_text()) | {"dtype": "bfloat16"}
+    (model / "config.json").write_text(json.dumps(stated))
+    config = config_from(zoo.config(tmp_path / "run", model))
+    blueprint = blueprint_for(config, open_base(str(model)), torch.float32)
+    assert Sizes.of(blueprint).frozen_table == tiny.VOCAB * stated["hidden_size"] * 4
