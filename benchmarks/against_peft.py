@@ -45,12 +45,12 @@ class Errors:
     adapter_effect: float  # on the loss: the others mean nothing unless they are far below this
 
 
-def load_stock(folder: str | Path) -> Any:
+def load_stock(folder: str | Path, dtype: torch.dtype = torch.float32) -> Any:
     """As the class that saved it, and only if its files have every tensor and no other."""
     config = transformers.AutoConfig.from_pretrained(folder)
     model, loading = getattr(transformers, config.architectures[0]).from_pretrained(
         folder,
-        dtype=torch.float32,
+        dtype=dtype,
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
@@ -63,14 +63,14 @@ def mean_loss(model: Any, samples: list[Sample]) -> Tensor:
     losses = []
     for tokens, is_target in samples:
         ids = torch.tensor(tokens, dtype=torch.long)
-        logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]
+        logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0].float()
         losses.append(F.cross_entropy(logits, ids[1:], reduction="none")[is_target[1:].copy()])
     return torch.cat(losses).mean()
 
 
-def second_steps_samples(config: Config, ranks: int) -> list[Sample]:
+def samples_of_step(step: int, config: Config, ranks: int) -> list[Sample]:
     data = Dataset.prepare(config, open_codec(locate(config.model_id_or_path), None))
-    packs = itertools.islice(data.packs(), ranks, 2 * ranks)
+    packs = itertools.islice(data.packs(), (step - 1) * ranks, step * ranks)
     return [sample for pack in packs for sample in pack.samples()]
 
 
@@ -107,7 +107,7 @@ def compare(config: Config, ranks: int) -> Errors:
     export(base, trained, "hf", run_dir / "merged")
     as_adapter = replace(trained, tensors=_second_gradient(run_dir))
     export(base, as_adapter, "peft", run_dir / "gradient")
-    samples = second_steps_samples(config, ranks)
+    samples = samples_of_step(2, config, ranks)
     our_loss = read_rows(run_dir, "train")[1]["loss"]
 
     stock = load_stock(config.model_id_or_path)

@@ -109,6 +109,7 @@ class Backbone(ABC):
     shares_prefixes = True  # it is exact on trees, and not only on packs
     packs_samples = True  # it is exact with several samples in a pass
     uses_our_attention = True  # without it, a pass is one sample and is never padded
+    blocks_are_apart = True  # they pass each other nothing but their arguments and results
     caches = True  # it generates exactly with a KeyValueCache
     chunks_head = True  # or it forms the logits of all of a pass's targets at once
 

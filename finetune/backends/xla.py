@@ -5,11 +5,13 @@ import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from finetune.backends import neuron
 from finetune.backends.backend import GIB
@@ -123,13 +125,21 @@ class XlaRuntime(Runtime):
     def checkpointed(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         checkpoint = import_module("torch_xla.utils.checkpoint").checkpoint
 
-        def run(x: Tensor, *rest: Any) -> Tensor:
+        def run(*args: Any, **kwargs: Any) -> Tensor:
             if not torch.is_grad_enabled():
-                return forward(x, *rest)
-            # XLA's checkpoint reaches the adapters only through an input that needs a gradient.
+                return forward(*args, **kwargs)
+            # XLA's checkpoint takes no keywords, and gives no gradient to a tensor inside a tuple.
+            (x, *rest), structure = tree_flatten((args, kwargs))
+
+            def flat_forward(_: object, *leaves: Any) -> Tensor:
+                own_args, own_kwargs = tree_unflatten(leaves, structure)
+                return forward(*own_args, **own_kwargs)
+
+            # It reaches the adapters only through an input that needs a gradient.
             if not x.requires_grad:
                 x = x.detach().requires_grad_()
-            return checkpoint(forward, x, *rest)
+            block = getattr(forward, "__self__", forward)  # where it looks for the weights
+            return checkpoint(MethodType(flat_forward, block), x, *rest)
 
         return run
 

@@ -26,6 +26,11 @@ def refuse_what_cannot_run(
 ) -> None:
     if refusal := _missing_on_device(config, layout, backend):
         raise UserError(refusal)
+    if not backend.has_fsdp and not backbone.blocks_are_apart:
+        raise UserError(
+            f"device: {backend.name} can't train this model, whose blocks share tensors that its "
+            "activation checkpointing would give no gradient. Use device: neuron."
+        )
     if config.quantize == "nf4" and _has_old_torch():
         raise UserError(
             f"quantize: nf4 needs torch {_FULL_TORCH} or later, for torchao, and this is "

@@ -40,6 +40,7 @@ class HfBackbone(Backbone):
         self.shares_prefixes = findings.sharing == "trees"
         self.packs_samples = findings.sharing != "samples"
         self.uses_our_attention = findings.attention == FOREST
+        self.blocks_are_apart = findings.blocks_are_apart
         self.caches = findings.caches
         self.chunks_head = findings.chunks_head
 

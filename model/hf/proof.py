@@ -73,6 +73,10 @@ class _Trial:
         model = reference.random_model(settings, first_blocks, seed)
         self.observed = reference.observe(model, self.samples[0])
         _require_causal(model, self.samples[0])
+        are_apart = reference.blocks_are_apart(
+            model.requires_grad_(True), self.samples[0][:_PREFIX]
+        )
+        self.observed = replace(self.observed, blocks_are_apart=are_apart)
         backbone = self.backbone = HfBackbone(settings, self.observed, first_blocks)
         self.has_experts = bool(backbone.stacks())
         self.weights = {}

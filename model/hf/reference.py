@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from model.hf import stock
@@ -129,3 +130,29 @@ def _is_chunkable(model: Any, hidden: Tensor, logits: Tensor) -> bool:
     if after_head.softcap:
         plain = after_head.softcap * torch.tanh(plain / after_head.softcap)
     return plain.shape == logits.shape and plain.allclose(logits, atol=1e-4 * logits.std().item())
+
+
+def blocks_are_apart(model: Any, tokens: np.ndarray) -> bool:
+    """Cuts the graph after each block. No gradient may then reach a block from a later one."""
+    blocks = list(stock.blocks_of(model).values())
+    results: list[tuple[nn.Module | None, list[Tensor]]] = []
+
+    def cut(block: nn.Module, _: Any, result: Any) -> Any:
+        leaves = tree_leaves(result)
+        results.append((block, [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]))
+        return tree_map_only(Tensor, Tensor.detach, result)
+
+    hooks = [block.register_forward_hook(cut) for block in blocks]
+    logits = logits_of(model, tokens)
+    for hook in hooks:
+        hook.remove()
+    for block, outputs in [*results, (None, [logits])]:
+        own = set(block.parameters()) if block else set()
+        others = [p for other in blocks for p in other.parameters() if p not in own]
+        total = sum(output.sum() for output in outputs)
+        if not others or not isinstance(total, Tensor):
+            continue
+        reached = torch.autograd.grad(total, others, allow_unused=True, retain_graph=True)
+        if any(gradient is not None for gradient in reached):
+            return False
+    return True

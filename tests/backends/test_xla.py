@@ -184,7 +184,7 @@ def test_tensor_parallelism_sums_input_gradients_in_bf16(zoo, tmp_path):
 
 @pytest.mark.slow
 def test_the_transformers_backbone_matches_the_cpu(zoo, tmp_path):
-    kinds = ["gpt_oss", "gemma4", "qwen3_5"]
+    kinds = ["gpt_oss", "gemma4-moe", "qwen3_5"]
 
     def case(kind, device, ranks):
         keys = dict(max_steps=3, num_microbatches=2 // ranks, epsilon=1e-3, device=device)

@@ -5,7 +5,7 @@ import json
 import pytest
 from safetensors.torch import load_file
 
-from benchmarks.against_peft import RUN_SETTINGS, compare, second_steps_samples
+from benchmarks.against_peft import RUN_SETTINGS, compare, samples_of_step
 from finetune.config.parsing import config_from
 from finetune.weights.opening import open_base
 from model.batch import forest
@@ -49,7 +49,7 @@ def assert_as_in_peft(config, shares_prefixes):
     backbone = open_base(config.model_id_or_path).backbone
     assert backbone.shares_prefixes == backbone.packs_samples == shares_prefixes
     assert backbone.caches == shares_prefixes
-    samples = second_steps_samples(config, ranks=2)
+    samples = samples_of_step(2, config, ranks=2)
     assert len(forest(samples[:2], share=True)) < len(forest(samples[:2]))
 
     # The towers too, and each expert where the base has them apart.

@@ -9,7 +9,7 @@ import torch._dynamo.testing
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from benchmarks.against_peft import RUN_SETTINGS, compare, load_stock
+from benchmarks.against_peft import RUN_SETTINGS, compare, load_stock, mean_loss, samples_of_step
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.inference.generation import generate
@@ -17,6 +17,7 @@ from tests.support import stock, tiny
 from tests.support.launch import (
     assert_same_run,
     assert_same_tensors,
+    config_file,
     facts,
     gradients,
     metric,
@@ -33,7 +34,7 @@ from tests.support.reference import (
     their_eval_loss,
     their_logits,
 )
-from utils import export, extend_model_vocab, merge_lora, verify
+from utils import export, extend_model_vocab, merge_lora, plan, verify
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -123,6 +124,16 @@ def test_what_a_model_cannot_have_is_refused_by_name(zoo, tmp_path, keys, messag
     assert not (tmp_path / "run").exists()
 
 
+def test_xla_refuses_blocks_that_share_keys_and_values(zoo, tmp_path):
+    def planned(kind):
+        config = zoo.config(tmp_path / kind, stock.saved(zoo, kind), device="xla")
+        return plan.main([str(config_file(config)), "--memory", "16"])
+
+    assert planned("gpt_oss") == 0
+    with pytest.raises(UserError, match="device: xla can't train this model, whose blocks share"):
+        planned("gemma4")
+
+
 def test_an_unknown_target_is_refused_on_the_native_backbone_too(zoo, tmp_path):
     with pytest.raises(UserError, match="qproj is unknown. Did you mean q_proj"):
         run(zoo.config(tmp_path / "run", lora__targets=["qproj"]))
@@ -200,14 +211,26 @@ def test_an_adapter_that_peft_trained_on_fused_experts_is_read(zoo, tmp_path, fa
 
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("kind", ["nemotron_h", slow("gemma4"), slow("gpt2"), slow("qwen3_5")])
-def test_bfloat16_stays_near_float32(zoo, tmp_path, kind, lora):
-    keys = dict(model=stock.saved(zoo, kind, torch.bfloat16), max_steps=1, lora__enable=lora)
-    dtypes = ("bfloat16", "float32")
-    run_cases(
-        1, [zoo.config(tmp_path / dtype, dtype=dtype, no_eval=True, **keys) for dtype in dtypes]
-    )
-    got, want = (torch.cat([g.flatten() for g in gradients(tmp_path / d).values()]) for d in dtypes)
-    assert 1e-4 < (got - want).norm() / want.norm() < 0.15
+def test_bfloat16_is_as_near_float32_as_it_is_in_transformers(zoo, tmp_path, kind, lora):
+    def error(gradients_in):
+        dtypes = ("bfloat16", "float32")
+        got, want = (torch.cat([g.flatten().float() for g in gradients_in(d)]) for d in dtypes)
+        return (got - want).norm() / want.norm()
+
+    base = stock.saved(zoo, kind, torch.bfloat16)
+    config = zoo.config(tmp_path, base, max_steps=1, no_eval=True, lora__enable=lora)
+
+    def ours(dtype):
+        run_cases(1, [config | {"dtype": dtype, "run_dir": str(tmp_path / dtype)}])
+        return gradients(tmp_path / dtype).values()
+
+    def theirs(dtype):
+        model = load_stock(base, getattr(torch, dtype))
+        mean_loss(model, samples_of_step(1, config_from(config), ranks=1)).backward()
+        adapted = [p for name, p in model.named_parameters() if p.ndim > 1 and ".0." in name]
+        return [p.grad for p in (adapted if lora else model.parameters()) if p.grad is not None]
+
+    assert 1e-4 < error(ours) < 1.5 * error(theirs)
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", slow("gemma4"), slow("qwen3_5"), slow("deepseek_v3")])
