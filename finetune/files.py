@@ -16,11 +16,33 @@ from typing import Any
 from finetune.errors import UserError, os_error_behind
 
 PARTIAL = ".partial"
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+
+
+def expand_path(path: str, origin: str) -> str:
+    """With ~ and $NAME replaced, unless it exists as typed. A message names `origin`."""
+    if path.startswith("~/") or not os.path.exists(path):
+        path = os.path.expanduser(path)
+    if os.path.exists(path):
+        return path
+
+    def value_of(variable: re.Match[str]) -> str:
+        name = variable[1] or variable[2]
+        if not os.environ.get(name):
+            raise UserError(
+                f"{origin} names the environment variable {name}, which is not set. "
+                "Export it, or write the path out."
+            )
+        return os.environ[name]
+
+    return _VARIABLE.sub(value_of, path)
 
 
 def cache_root() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("SHARDTUNE_CACHE") or user_cache / "shardtune")
+    if chosen := os.environ.get("SHARDTUNE_CACHE"):
+        return Path(expand_path(chosen, "SHARDTUNE_CACHE"))
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(expand_path(user_cache, "XDG_CACHE_HOME"), "shardtune")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from simple_parsing import ArgumentGenerationMode, ArgumentParser, NestedMode
 from simple_parsing.wrappers import FieldWrapper
 
 from finetune.config.schema import Config, keys
+from finetune.config.secrets import quotable
 from finetune.config.values import alternatives, describe
 from finetune.config.yaml_text import parse_yaml
 from finetune.errors import UserError, brief
 
-_USAGE = """torchrun --nproc-per-node N -m finetune.train CONFIG [--key value ...]
-       python -m finetune.train CONFIG [--key value ...]"""
+_USAGE = """finetune train CONFIG [--key value ...]
+       torchrun --nproc-per-node N -m finetune.train CONFIG [--key value ...]"""
 _DESCRIPTION = """\
 Fine-tunes the model that the YAML file CONFIG describes. Running it again resumes.
 Any key can be overridden, as in --optim.lr 1e-4. docs/reference.md says more."""
@@ -56,7 +57,7 @@ def _value(key: str, marked: str | None) -> Any:
     is_list = text.startswith("[") and text.endswith("]")
     if str in accepted and text != "null" and not is_list:
         return text
-    return parse_yaml(text, f"--{key}")
+    return parse_yaml(text, f"--{quotable(key)}")
 
 
 def _explanation(flag: FieldWrapper) -> str:
@@ -92,8 +93,8 @@ def help_text() -> str:
 
 
 def _unexpected(argument: str) -> UserError:
-    name = argument.partition("=")[0]  # the value may be a secret
-    return UserError(f"Unexpected argument {brief(name)}. Overrides are --optim.lr 1e-4.")
+    name = brief(quotable(argument))
+    return UserError(f"Unexpected argument {name}. Overrides are --optim.lr 1e-4.")
 
 
 def read_flags(arguments: Sequence[str]) -> list[tuple[str, Any]]:
@@ -122,5 +123,4 @@ def read_flags(arguments: Sequence[str]) -> list[tuple[str, Any]]:
     parsed, stray = parser.parse_known_args(words, argparse.Namespace(overrides=[]))
     if stray:
         raise _unexpected(stray[0].removeprefix(_VALUE_MARK))
-    # Read last: simple-parsing formats all that it holds, and aliases can make YAML enormous.
     return [(key, _value(key, marked)) for key, marked in parsed.overrides]

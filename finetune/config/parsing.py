@@ -1,5 +1,7 @@
 """A YAML file and flags -> a validated Config."""
 
+import copy
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,18 +10,21 @@ from pydantic import TypeAdapter, ValidationError
 
 from finetune.config.flags import read_flags
 from finetune.config.messages import first_mistake
-from finetune.config.schema import Config
+from finetune.config.schema import Config, keys
+from finetune.config.secrets import quotable
+from finetune.config.values import alternatives
 from finetune.config.yaml_text import parse_yaml
-from finetune.errors import UserError
+from finetune.errors import UserError, brief
 
 _MAX_BYTES = 2**20
 _VALIDATOR = TypeAdapter(Config)
+_TEXT_KEYS = {key for key, kind in keys() if str in alternatives(kind)}
 # An override also replaces the file's other way of saying the same thing.
 _REPLACES = {
     "max_steps": "num_epochs",
     "num_epochs": "max_steps",
-    "scaling": "alpha",
-    "alpha": "scaling",
+    "lora.scaling": "alpha",
+    "lora.alpha": "scaling",
 }
 
 
@@ -31,16 +36,44 @@ def config_from(raw: Any) -> Config:
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    raw = parse_yaml(_read(path), str(path))
-    if raw is None:
-        raw = {}
-    if isinstance(raw, dict):
-        for key, value in read_flags(overrides):
-            _override(raw, key, value)
+    in_file = parse_yaml(_read(path), str(path), _TEXT_KEYS)
+    if in_file is None:
+        in_file = {}
+    flags = read_flags(overrides) if isinstance(in_file, dict) else []
+    raw = copy.deepcopy(in_file)
+    for key, value in flags:
+        _override(raw, key, value)
     try:
         return config_from(raw)
     except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        mistake = str(error)
+    culprit = str(path)
+    if flags and mistake != _mistake_in(in_file):
+        culprit = _flag_named_in(mistake, [key for key, _ in flags]) or culprit
+    raise UserError(f"{culprit}: {mistake}")
+
+
+def _mistake_in(raw: Any) -> str | None:
+    try:
+        config_from(raw)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _flag_named_in(mistake: str, flags: list[str]) -> str | None:
+    """The last one that sets a key which the mistake names, or a part of it, or its section."""
+    named = re.findall(r"\w+(?:\.\w+)*", mistake.partition(". ")[0])
+    for key in reversed(flags):
+        key = brief(quotable(key), 60)
+        if mistake.startswith(key):
+            return f"--{key}"
+        if any(
+            name == key or name.startswith(f"{key}.") or key.startswith(f"{name}.")
+            for name in named
+        ):
+            return f"--{key}"
+    return None
 
 
 def _read(path: Path) -> bytes:
@@ -65,5 +98,5 @@ def _override(raw: dict[str, Any], key: str, value: Any) -> None:
             entries[section] = {}
         entries = entries[section]
     entries[name] = value
-    if name in _REPLACES and value is not None:
-        entries.pop(_REPLACES[name], None)
+    if key in _REPLACES and value is not None:
+        entries.pop(_REPLACES[key], None)

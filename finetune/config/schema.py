@@ -17,10 +17,11 @@ from finetune.config.values import (
     Number,
     NumberOrInfinity,
     PathText,
+    RunPath,
     Switch,
     Text,
     Texts,
-    Verbatim,
+    Variables,
     Whole,
 )
 from finetune.errors import UserError
@@ -29,8 +30,6 @@ from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 
 _DEFAULT_SCALING = 2.0
 _NEVER_SAVED = {"to_dict": False}
-
-Variables = Annotated[dict[Verbatim, Any], EmptyIsDefault]
 
 
 @dataclass(frozen=True)
@@ -156,7 +155,7 @@ class WandbConfig(Section):
 class MlflowConfig(Section):
     """MLflow. Needs the mlflow extra."""
 
-    tracking_uri: Text | None = None
+    tracking_uri: PathText | None = None
     """The server or folder to log to. Setting it turns the tracker on."""
     experiment_name: Text | None = None
     """The experiment that holds the run. Required with mlflow.tracking_uri."""
@@ -170,16 +169,16 @@ class MlflowConfig(Section):
 class Config(Section):
     """The model, the steps, the device, and what is saved."""
 
-    model_id_or_path: Annotated[Text, EmptyIsDefault] = ""
+    model_id_or_path: Annotated[PathText, EmptyIsDefault] = ""
     """A model folder or Hugging Face id. Required."""
-    run_dir: Annotated[PathText, EmptyIsDefault] = ""
+    run_dir: Annotated[RunPath, EmptyIsDefault] = ""
     """The output folder. If it holds this run, training resumes. Required."""
     backbone: Annotated[Literal["auto", "native", "transformers"], AnyCase] = "auto"
     """Whose modules run the model. With auto, ours for the families that we have."""
     data: DataConfig = field(default_factory=DataConfig)
     chat_template: PathText | None = None
     """A Jinja file, Jinja text, or a model to take the template from. Unset, the model's own."""
-    chat_template_kwargs: Variables = field(default_factory=dict)
+    chat_template_kwargs: Annotated[Variables, EmptyIsDefault] = field(default_factory=dict)
     """Variables for the template, such as enable_thinking. A record's own ones win."""
     tokenizer: Annotated[Literal["auto", "mistral", "hf"], AnyCase] = "auto"
     """Which tokenizer to use, where a model has both. With auto, that of its weights' format."""

@@ -16,6 +16,12 @@ def public_dict(config: Config) -> dict[str, Any]:
     return content
 
 
+def quotable(text: str) -> str:
+    """Of text that was mistyped, as `key:SECRET` is, only what can't be a secret."""
+    before_value = re.sub(r"(?s)([:=]).+", r"\1...", text)
+    return re.sub(r"\w{32,}", "...", before_value)
+
+
 def without_credentials(text: str) -> str:
     """Drops the login and the query from each URL in `text`."""
     without_login = re.sub(r"://\S*@", "://", text)

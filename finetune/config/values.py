@@ -3,13 +3,16 @@
 They are strict, because pydantic would otherwise take `true` for 1 and 1 for `true`.
 """
 
+import json
 import os
 import re
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import AfterValidator, AllowInfNan, BeforeValidator, Field, Strict
-from pydantic_core import PydanticUseDefault
+from pydantic import AfterValidator, AllowInfNan, BeforeValidator, Field, Strict, ValidationInfo
+from pydantic_core import PydanticCustomError, PydanticUseDefault
+
+from finetune.files import expand_path
 
 _NUL_OR_SURROGATE = re.compile("[\0\ud800-\udfff]")
 _DESCRIPTIONS = {
@@ -29,7 +32,8 @@ def _lower_case(value: Any) -> Any:
     return value
 
 
-def _switch(value: Any) -> Any:
+def as_switch(value: Any) -> Any:
+    """A quoted "false" is false too. As text, a template would take it for true."""
     if isinstance(value, str):
         return {"true": True, "false": False}.get(_lower_case(value), value)
     return value
@@ -60,10 +64,28 @@ def _text(value: Any) -> Any:
     return value
 
 
-def _expand_home(path: str) -> str:
-    if path.startswith("~/"):
-        return os.path.expanduser(path)
+def _path(text: str, info: ValidationInfo) -> str:
+    """Some keys take Jinja text or a URL in place of a path, and there a $ is only a $."""
+    if "{%" in text or "://" in text:
+        return text
+    return expand_path(text, str(info.field_name))
+
+
+def _earlier_run_folder(path: str) -> str:
+    """An earlier release read 2026_01_31 as a number, and its runs must still be found."""
+    number = path.replace("_", "")
+    if number.isdigit() and not os.path.exists(path) and os.path.exists(f"{number}/run.json"):
+        return number
     return path
+
+
+def _variable(value: Any) -> Any:
+    """A run stores it as JSON."""
+    try:
+        json.dumps(value)
+    except TypeError:
+        raise PydanticCustomError("not_json", "not JSON") from None
+    return as_switch(value)
 
 
 def _default_if_empty(value: Any) -> Any:
@@ -76,15 +98,17 @@ AnyCase = BeforeValidator(_lower_case)
 EmptyIsDefault = BeforeValidator(_default_if_empty)
 
 Auto = Annotated[Literal["auto"], AnyCase]
-Switch = Annotated[bool, Strict(), BeforeValidator(_switch)]
+Switch = Annotated[bool, Strict(), BeforeValidator(as_switch)]
 Whole = Annotated[int, Strict(), BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1)]
 Number = Annotated[float, AllowInfNan(False), BeforeValidator(_number)]
 NumberOrInfinity = Annotated[float, BeforeValidator(_number)]
 Text = Annotated[str, Strict(), BeforeValidator(_text)]
-PathText = Annotated[Text, AfterValidator(_expand_home)]
+PathText = Annotated[Text, AfterValidator(_path)]
+RunPath = Annotated[PathText, AfterValidator(_earlier_run_folder)]
 Verbatim = Annotated[str, Strict()]
 Texts = Annotated[list[Verbatim], Strict()]
+Variables = dict[Verbatim, Annotated[Any, BeforeValidator(_variable)]]
 
 
 def alternatives(kind: Any) -> list[Any]:

@@ -1,10 +1,12 @@
 """Reads YAML as a config's author means it, and refuses a key that is set twice."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import yaml
 
+from finetune.config.secrets import quotable
 from finetune.errors import UserError
 
 # PyYAML lets these through for a value that doesn't suit its tag, as in `!!int x`.
@@ -17,9 +19,43 @@ _UNREADABLE = (
     TypeError,
     IndexError,
 )
+_MAX_REPEATED = 2**20  # the size that aliases may add, roughly in characters
+_SIZE_OF_A_NODE = 16
+_NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+_TEXT_TAG = "tag:yaml.org,2002:str"
+_ALIAS_OR_TAG = re.compile(r"(alias|tag|handle) '.*")  # as a secret that starts with * or ! is read
+
+
+class _TooRepetitive(yaml.MarkedYAMLError):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str | bytes) -> None:
+        super().__init__(text)
+        self._sizes: dict[yaml.Node, int] = {}  # with aliases written out
+        self._repeated = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Aliases of aliases can make a few lines too large ever to be saved."""
+        event = self.peek_event()
+        node = super().compose_node(parent, index)
+        assert node is not None
+        if not isinstance(event, yaml.AliasEvent):
+            self._sizes[node] = _SIZE_OF_A_NODE + self._size_of_content(node)
+            return node
+        self._repeated += self._sizes.get(node, _MAX_REPEATED)  # it has none if it holds itself
+        if self._repeated >= _MAX_REPEATED:
+            raise _TooRepetitive(problem_mark=event.start_mark)  # type: ignore[arg-type]
+        return node
+
+    def _size_of_content(self, node: yaml.Node) -> int:
+        if isinstance(node, yaml.MappingNode):
+            return sum(self._sizes[name] + self._sizes[value] for name, value in node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return sum(self._sizes[item] for item in node.value)
+        return len(node.value)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         if isinstance(node, yaml.MappingNode):
             _refuse_repeats(node)
@@ -32,7 +68,7 @@ def _refuse_repeats(mapping: yaml.MappingNode) -> None:
         if not isinstance(name, yaml.ScalarNode):
             continue
         if name.value in seen:
-            problem = f"{name.value} is set twice"
+            problem = f"{quotable(name.value)} is set twice"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=name.start_mark)
         seen.add(name.value)
 
@@ -53,15 +89,41 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _date)
 
 
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    """`origin` is the file or flag that a message names."""
+def _keep_as_typed(node: yaml.Node, text_keys: Collection[str], prefix: str = "") -> None:
+    """`run_dir: 2026_01_31` and `run_name: 1.10` are not numbers."""
+    if not isinstance(node, yaml.MappingNode):
+        return
+    for position, (name, value) in enumerate(node.value):
+        key = f"{prefix}{name.value}"
+        if key in text_keys and value.tag in _NUMBER_TAGS:
+            node.value[position] = (name, yaml.ScalarNode(_TEXT_TAG, value.value))
+        _keep_as_typed(value, text_keys, f"{key}.")
+
+
+def _load(text: str | bytes, text_keys: Collection[str]) -> Any:
+    loader = _Loader(text)
+    root = loader.get_single_node()
+    if root is None:
+        return None
+    _keep_as_typed(root, text_keys)
+    return loader.construct_document(root)
+
+
+def parse_yaml(text: str | bytes, origin: str, text_keys: Collection[str] = ()) -> Any:
+    """`origin` is the file or flag that a message names. `text_keys` are dotted."""
     try:
-        return yaml.load(text, _Loader)
+        return _load(text, text_keys)
     except yaml.MarkedYAMLError as error:
         # The error's own text would quote the line, which may hold a secret.
         place = origin
         if error.problem_mark:
             place += f", line {error.problem_mark.line + 1}"
-        raise UserError(f"{place}: {error.problem}. Mend the YAML (indent with spaces).") from error
+        if isinstance(error, _TooRepetitive):
+            raise UserError(
+                f"{place}: its aliases (*name) repeat over 1 MiB, which is too much for a config. "
+                "Write out the values that you need."
+            ) from None
+        problem = _ALIAS_OR_TAG.sub(r"\1", str(error.problem))
+        raise UserError(f"{place}: {problem}. Mend the YAML (indent with spaces).") from None
     except _UNREADABLE as error:
         raise UserError(f"{origin} is not readable YAML. Save it as UTF-8 text.") from error

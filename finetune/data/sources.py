@@ -11,6 +11,7 @@ from finetune.config.data_schema import DataConfig, Sources
 from finetune.data.folders import Listing, list_folder
 from finetune.data.suffixes import COMPRESSIONS, SUFFIXES
 from finetune.errors import UserError, brief
+from finetune.files import expand_path
 
 _EVAL_KEYS = ("data.eval_instruct_data", "data.eval_data")
 _MAX_COMMA_PARTS = 16  # in one path
@@ -31,11 +32,15 @@ class _WeightedPath(NamedTuple):
     weight: Any = 1.0  # as the user wrote it
 
 
+def _matches(name: str) -> list[str]:
+    if os.path.exists(name):
+        return [name]
+    return sorted(glob.glob(name, recursive=True))
+
+
 def _listing(name: str) -> Listing:
     name = os.path.expanduser(name)
-    paths = [name]
-    if not os.path.exists(name):
-        paths = sorted(glob.glob(name, recursive=True))
+    paths = _matches(name) or _matches(os.path.expandvars(name))
     files = []
     left_out = []
     for path in paths:
@@ -114,6 +119,8 @@ def _source(key: str, name: str, weight: Any, shuffle: bool) -> Source:
     if not 0 < weight < math.inf:
         raise UserError(f"{key}: the weight of {name} should be a number above 0.")
     files, left_out = Listing([], []) if "\0" in name else _listing(name)
+    if not files and "\0" not in name:
+        name = expand_path(name, key)  # an unset variable is the truer cause
     if not files and (left_out or os.path.isdir(name)):
         others = f", only others such as {left_out[0]}" if left_out else ""
         raise UserError(

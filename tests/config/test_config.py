@@ -75,12 +75,47 @@ def test_values_and_overrides(tmp_path, encoding):
         ("max_steps: 1\nnum_epochs: 1\n", "Keep one"),
         ("no_eval: false\n", "needs data.eval_instruct_data"),
         ("lora: {enable: false}\nquantize: nf4\n", "needs lora.enable"),
+        ("chat_template_kwargs: {a: !!set {b}}\n", "only values that JSON can write"),
+        ("sample_prompts: [Say: hi]\n", "only text, not a dict. Put each entry in quotes"),
+        ("lora: {targets: [[wq]]}\n", "lora.targets should hold only text, not a list"),
+        ("optim:\n  lr:1\n", "Put a space after the colon"),
+        ("  eval_data: &a [*a]\n", "line 5: its aliases"),
         ("seed: !!python/object/apply:os.getpid []\n", "line 5"),
     ],
 )
 def test_mistakes_name_the_key_or_line(tmp_path, text, message):
     with pytest.raises(UserError, match=f"c.yaml.*{message}"):
         loaded(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "wandb: {key:hunter2}",
+        "wandb: {key hunter2hunter2hunter2hunter2hunter2}",
+        "wandb:\n  key:hunter2",
+        "wandb:\n  offline: true\n    key:hunter2",
+        "wandb: {key=hunter2, key=hunter2}",
+        "wandb:\n  key: *hunter2",
+        "wandb:\n  key: !hunter2",
+        "mlflow:\n  tracking_uri:https://me:hunter2@host",
+    ],
+)
+def test_a_mistyped_secret_is_not_shown(tmp_path, text):
+    with pytest.raises(UserError) as caught:
+        loaded(tmp_path, text)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("level", ["[*a{0}, *a{0}]", "{{<<: [*a{0}, *a{0}]}}"])
+def test_aliases_work_until_they_make_the_config_enormous(tmp_path, level):
+    def nested(depth):
+        levels = ["&a0 {x: 1}"] + [f"&a{n + 1} {level.format(n)}" for n in range(depth)]
+        return f"  eval_instruct_data: [{', '.join(levels)}]"
+
+    assert len(loaded(tmp_path, nested(5)).data.eval_instruct_data) == 6
+    with pytest.raises(UserError, match="c.yaml, line 5: its aliases"):
+        loaded(tmp_path, nested(18))
 
 
 @pytest.mark.parametrize("attempts", [300, pytest.param(1200, marks=pytest.mark.slow)])

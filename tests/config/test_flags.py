@@ -72,8 +72,49 @@ def test_mistaken_flags_are_refused(load, flags, message):
 
 
 @pytest.mark.parametrize(
+    "flags, text, culprit",
+    [
+        (["--seed", "x"], "", "--seed: seed should"),
+        (["--sed", "1"], "", "--sed: sed is not"),
+        (["--optim", "{lr: x}"], "", "--optim: optim.lr should"),
+        (["--data.columns.promt", "q"], "", "--data.columns.promt: "),
+        (["--seed", "1", "--lora.rslora"], "", "--lora.rslora: "),
+        (["--seed", "x"], "seed: y", "--seed: seed should be a whole number, not 'x'"),
+        (["--optim.lr", "1"], "lr: 1", ".*c.yaml: lr is not"),
+        (["--seq_len", "8"], "seq_len: x\nseed: y", ".*c.yaml: seed should"),
+        (["--data.shuffle"], "no_eval: false", ".*c.yaml: no_eval"),
+    ],
+)
+def test_a_mistake_is_blamed_on_the_flag_or_the_file_that_has_it(load, flags, text, culprit):
+    with pytest.raises(UserError, match=f"^{culprit}"):
+        load(*flags, text=text)
+
+
+@pytest.mark.parametrize(
+    "flags, text",
+    [
+        (["--chat_template_kwargs.enable_thinking", "false"], ""),
+        (["--chat-template-kwargs", '{"enable_thinking": false}'], ""),
+        (["--chat_template_kwargs.enable_thinking=False"], "{enable_thinking: true}"),
+        ([], "{enable_thinking: 'false'}"),
+    ],
+)
+def test_a_templates_switch_is_a_boolean(load, flags, text):
+    config = load(*flags, "--tokenizer", "HF", text=f"chat_template_kwargs: {text}")
+    assert config.chat_template_kwargs["enable_thinking"] is False and config.tokenizer == "hf"
+
+
+@pytest.mark.parametrize(
     "flags",
-    [["--wandb.key", "[hunter2]"], ["--wandb", "hunter2"], ["--wandb.ky=hunter2"], ["k=hunter2"]],
+    [
+        ["--wandb.key", "[hunter2]"],
+        ["--wandb", "hunter2"],
+        ["--wandb.ky=hunter2"],
+        ["k=hunter2"],
+        ["--wandb.key:hunter2"],
+        ["wandb.key:hunter2"],
+        ["--wandb.key", "a", "hunter2" * 6],
+    ],
 )
 def test_no_message_shows_the_secret(load, flags, caplog):
     caplog.set_level("DEBUG")
@@ -86,6 +127,8 @@ def test_no_message_shows_the_secret(load, flags, caplog):
 def test_a_list_that_aliases_make_enormous_is_not_walked(load, key):
     levels = ["&a0 [x, x]"] + [f"&a{n + 1} [*a{n}, *a{n}]" for n in range(60)]
     with pytest.raises(UserError, match=f"{key} should .*not a list"):
+        load(f"--{key}", f"[[{', '.join(levels[:3])}]]")
+    with pytest.raises(UserError, match=f"^--{key}, line 1: its aliases"):
         load(f"--{key}", f"[[{', '.join(levels)}]]")
 
 
