@@ -52,8 +52,13 @@ class AnswerFinder:
         """`message` is the one that `messages[index]` was written from."""
         history = messages[:index]
         context = self.template.render(history, tools, prompt=True)
-        finished = self.template.render_finished(messages[: index + 1], tools)
-        is_thinking = context.rstrip().endswith(self.layout.thought_opening)
+        turn = [messages[index]]
+        ending = context.rstrip()
+        if ending.endswith(thoughts.CLOSE) and thoughts.inline_thought(message):
+            # The prompt has closed the thought, and the answer must not open another.
+            turn = uncut_messages(self.template, [thoughts.without_thought(message)])
+        finished = self.template.render_finished(history + turn, tools)
+        is_thinking = ending.endswith(self.layout.thought_opening)
         if finished.text.startswith(context):
             answer = _answer(context, finished, self._past_header(context, finished.text))
             if not is_thinking or self._closing_tag in answer.text:

@@ -43,6 +43,8 @@ class Message:
     name: str = ""
     reasoning: str = ""
     trained: bool = False
+    # The message that this one was read from, where that wrote calls or results as tags.
+    typed: "Message | None" = field(default=None, compare=False, repr=False)
 
     def as_openai(self, text_arguments: bool = False) -> dict[str, Any]:
         message: dict[str, Any] = {"role": self.role, "content": self.content}
@@ -62,6 +64,21 @@ class Conversation:
     is_pair: bool = False
     trimmed: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
+
+    def as_typed(self) -> "Conversation":
+        """With its tags as text again, for a template that can't write calls."""
+        messages = []
+        previous = None
+        for message in self.messages:
+            typed = message.typed
+            if typed is None:
+                messages.append(message)
+            elif typed is not previous:  # one message may have held several results
+                messages.append(
+                    replace(typed, reasoning=message.reasoning, trained=message.trained)
+                )
+            previous = typed
+        return replace(self, messages=messages)
 
     def with_nine_character_ids(self) -> "Conversation":
         if not any(message.calls for message in self.messages):

@@ -24,7 +24,7 @@ from finetune.tokenizer.turn_end import exchange_text, find_turn_end
 from finetune.tokenizer.turns import Turn, TurnSource, starts_with
 
 _REMEMBERED_CHARACTERS = 2**15
-_MARKER = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>")
+_MARKER = re.compile(r"<[|｜][\w▁]+[|｜]>|<(?:start|end)_of_turn>")
 # Mistral's servers add this to a call after the model has written it.
 _CALL_ID = re.compile(r"\[CALL_ID\][^\[]*(?=\[ARGS\])")
 
@@ -161,14 +161,12 @@ class HfCodec(Codec):
                 self._lost_characters.add(character)
         return not self._lost_characters.isdisjoint(characters)
 
-    def _continuation(self, context: str, answer: str) -> list[int]:
-        """The answer's tokens, given that the context's are fixed already."""
-        pieces = self._pieces(context)
-        last_piece = pieces[-1] if pieces else ""
+    def _continuation(self, last_piece: str, answer: str) -> list[int]:
+        """The answer's tokens, given that those of the context's last piece are fixed already."""
         # Joined to the context, unless a token would straddle the boundary. The other two anchors
         # keep SentencePiece from adding a space.
         for anchor in (last_piece, "\n", "0"):
-            anchor_tokens = self.encode(anchor)
+            anchor_tokens = self._encode_pieces([anchor])
             joined = self.encode(anchor + answer)
             if starts_with(joined, anchor_tokens):
                 return joined[len(anchor_tokens) :]
@@ -201,18 +199,18 @@ class HfCodec(Codec):
         if foreign:
             yield (
                 f"writes {' '.join(foreign)}, which this model reads as ordinary text. "
-                "Add them with utils.extend_model_vocab --add_tokens"
+                "Add them with finetune extend-model-vocab --add_tokens"
             )
 
     @property
     def stop_token(self) -> int:  # type: ignore[override]
         return self.eos if self._turn_end is None else self._turn_end
 
-    def _answer(self, context: str, text: str) -> list[int]:
+    def _answer(self, last_piece: str, text: str) -> list[int]:
         """Up to and including the one token that ends the turn."""
         if self._turn_end is None:
-            return [*self._continuation(context, text.rstrip()), self.eos]
-        tokens = self._continuation(context, text)
+            return [*self._continuation(last_piece, text.rstrip()), self.eos]
+        tokens = self._continuation(last_piece, text)
         backwards = tokens[::-1]
         if self._turn_end in backwards:
             return tokens[: len(tokens) - backwards.index(self._turn_end)]
@@ -258,15 +256,21 @@ class HfCodec(Codec):
                 "Set chat_template to a Jinja file or an instruct model"
             )
         context = self.prompt(Conversation(asked))
-        completion = self._continuation(asked[-1].content, answer.content)
+        last_piece = "".join(self._pieces(asked[-1].content)[-1:])
+        completion = self._continuation(last_piece, answer.content)
         return Turn(context, [*completion, self.eos])
 
     def turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
         if not self.has_chat:
             turn = self._joined_turn(conversation)
             notes.add("joined")
+            if conversation.messages[-1].reasoning:
+                notes.add("reasoning_dropped")
             return TurnSource(conversation.messages[-1:], lambda _: turn)
         chat = self._chat_for(conversation)
+        has_tags = any(message.typed for message in conversation.messages)
+        if has_tags and not chat.template.writes_calls:
+            conversation = conversation.as_typed()
         messages = uncut_messages(chat.template, conversation.messages)
         shape = probes.shape_of(conversation)
 

@@ -27,7 +27,7 @@ def extension_advice(files: ModelFiles) -> str:
     old = shlex.quote(files.name)
     new = shlex.quote(f"{stem}-extended")
     return (
-        "Run `python -m utils.extend_model_vocab "
+        "Run `finetune extend-model-vocab "
         f"--original_model_ckpt {old} --extended_model_ckpt {new}`, "
         f"then set model_id_or_path to {new}"
     )
@@ -64,11 +64,13 @@ def open_codec(
     if problem:
         raise UserError(f"{problem}.")
     native = mistral_tokenizer_file(files, quiet=False, tokenizer=tokenizer)
-    has_template = bool(template or saved_template(files))
-    if tokenizer == "mistral":
-        _require_mistral_format(files, native, has_template)
+    if tokenizer == "mistral":  # which outranks a template in the model's folder
+        _require_mistral_format(files, native, template)
+        wants_mistral = True
+    else:
+        wants_mistral = tokenizer == "auto" and not (template or saved_template(files))
     codec: Codec
-    if native and not has_template and tokenizer != "hf":
+    if native and wants_mistral:
         from finetune.tokenizer.mistral_codec import MistralCodec
 
         codec = MistralCodec(native, extension_advice(files))
@@ -87,17 +89,16 @@ def open_codec(
     return codec
 
 
-def _require_mistral_format(files: ModelFiles, native: Path | None, has_template: bool) -> None:
+def _require_mistral_format(files: ModelFiles, native: Path | None, template: str | None) -> None:
     if native is None:
         raise UserError(
             f"tokenizer is mistral, but {files.name} has no tekken.json or tokenizer.model.vN. "
             "Copy the model's own there, or set tokenizer to auto."
         )
-    if has_template:
+    if template:
         raise UserError(
             "tokenizer is mistral, which has a chat format of its own and can't use a chat "
-            "template (chat_template, or the model's chat_template.jinja). Set tokenizer to auto, "
-            "or remove the template."
+            "template. Set tokenizer to auto, or remove chat_template."
         )
 
 

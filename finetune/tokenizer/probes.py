@@ -69,7 +69,7 @@ def stand_ins(shape: Shape) -> list[Message]:
             call = Call(f"probe_{index}_{number}_call", ARGUMENTS, id=f"{index:05}{number:04}")
             message.calls.append(call)
             waiting.append(call)
-        if entry.role == "tool":
+        if entry.role == "tool" and waiting:
             answered = waiting.pop(0)
             message.call_id = answered.id
             message.name = answered.name

@@ -12,6 +12,7 @@ from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
 REMEDY = "Set chat_template to a template that supports it"
 _GENERATION_TAG = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 Dicts = list[dict[str, Any]]
 Span = tuple[int, int]
@@ -40,6 +41,8 @@ class Template:
             raise UserError(
                 f"The chat template of {origin} is broken ({brief(error)}). Mend it."
             ) from error
+        # Jinja copies them for every rendering, which is slow from the ChainMap that it makes.
+        self.compiled.globals = dict(self.compiled.globals)
         self.source = source
         self.has_marks = _GENERATION_TAG.search(source) is not None
         self.variables = {
@@ -100,6 +103,24 @@ class Template:
         return probes.QUESTION in self.try_render([as_parts], [], prompt=True)
 
     @cached_property
+    def _needs_thinking_part(self) -> bool:
+        """Mistral's templates read reasoning from a part of the content, and not from a field."""
+        question = self.messages([Message("user", probes.QUESTION)])
+        (answer,) = self.messages([Message("assistant", probes.ANSWER)])
+        as_field = answer | dict.fromkeys(_REASONING_FIELDS, probes.THOUGHT)
+        if probes.THOUGHT in self.try_render([*question, as_field], [], prompt=False):
+            return False
+        as_part = answer | {"content": _thinking_parts(probes.THOUGHT, probes.ANSWER)}
+        text = self.try_render([*question, as_part], [], prompt=False)
+        writes_the_list = any(f"{quote}{probes.THOUGHT}{quote}" in text for quote in "'\"")
+        return probes.THOUGHT in text and probes.ANSWER in text and not writes_the_list
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        messages = self.messages(probes.tool_exchange().messages)
+        return probes.CALL_NAME in self.try_render(messages, [probes.TOOL], prompt=True)
+
+    @cached_property
     def _dialect(self) -> Dialect:
         """Found by trying, from the plainest on."""
         for flags in sorted(itertools.product((False, True), repeat=3), key=sum):
@@ -119,18 +140,24 @@ class Template:
             messages = Conversation(messages).with_nine_character_ids().messages
         written = [message.as_openai(dialect.text_arguments) for message in messages]
         for message in written:
-            if dialect.null_content and not message["content"] and "tool_calls" in message:
+            reasoning = message.get("reasoning_content")
+            if reasoning and self._needs_thinking_part:
+                message["content"] = _thinking_parts(reasoning, message["content"])
+            elif dialect.null_content and not message["content"] and "tool_calls" in message:
                 message["content"] = None
             elif self._needs_parts:
                 message["content"] = _parts(message["content"])
-            if "reasoning_content" in message:
-                message["thinking"] = message["reasoning_content"]
-                message["reasoning"] = message["reasoning_content"]
+            if reasoning:
+                message |= dict.fromkeys(_REASONING_FIELDS, reasoning)
         return written
 
 
 def _parts(text: str) -> Dicts:
     return [{"type": "text", "text": text}]
+
+
+def _thinking_parts(reasoning: str, text: str) -> Dicts:
+    return [{"type": "thinking", "thinking": reasoning}, *_parts(text)]
 
 
 def _refusal(error: Exception) -> RecordError:

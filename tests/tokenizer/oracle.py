@@ -96,7 +96,8 @@ class Oracle:
         if finished.count("</think>") > 1 and "</think>" in message["content"]:
             # The template doesn't know a thought in the text. It may know one in its field.
             apart = _with_thoughts_apart(record)
-            if _thought_and_text(message)[0] in self.finished(apart, index):
+            is_closed = prompt.rstrip().endswith("</think>")
+            if is_closed or _thought_and_text(message)[0] in self.finished(apart, index):
                 record = apart
                 finished = self.finished(record, index)
         assert context == self.tokenizer.encode(prompt, add_special_tokens=False)

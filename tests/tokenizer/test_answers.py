@@ -163,6 +163,50 @@ def test_the_tokenizer_can_be_chosen(zoo, tmp_path):
     assert open_codec(locate(str(native)), tokenizer="hf").size == len(tiny.tokenizer())
 
 
+def test_the_tokenizer_key_outranks_a_template_in_the_models_folder(zoo, tmp_path):
+    native = shutil.copytree(zoo.mistral()[0], tmp_path / "native")
+    (native / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    assert isinstance(open_codec(locate(str(native))), HfCodec)
+    assert isinstance(open_codec(locate(str(native)), tokenizer="mistral"), MistralCodec)
+
+
+def test_reasoning_is_given_as_a_part_to_a_template_that_reads_only_that():
+    parts = (
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+        "{{ '[THINK]' ~ part.thinking ~ '[/THINK]' if part.type == 'thinking' else part.text }}"
+        "{% endfor %}{% endif %}"
+    )
+    codec = byte_codec(tiny.TEMPLATE.replace("{{ m.content }}", parts))
+    (_, target), _ = shown(codec, KINDS["reasoning"])
+    assert target == "[THINK]Orchards have them.[/THINK]Pear.<|im_end|>"
+    (_, target), _ = shown(byte_codec(tiny.TEMPLATE), KINDS["reasoning"])
+    assert target == "Pear.<|im_end|>"  # and not the list of parts, as Python writes it
+
+
+def test_no_second_thought_follows_one_that_the_prompt_has_closed():
+    source = tiny.TEMPLATE.replace(
+        "{{ m.content }}", "{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"
+    )
+    codec = byte_codec(source + "{{ '<think></think>' if add_generation_prompt }}")
+    ((_, target),) = turns(codec, KINDS["inline-reasoning"], notes := Counter())
+    assert codec.decode(target) == "Pear.<|im_end|>" and notes["reasoning_dropped"] == 1
+
+
+def test_tags_stay_text_for_a_template_that_writes_no_calls():
+    calls = '<tool_call>{"name": "weather", "arguments": {}}</tool_call>' * 2
+    results = "<tool_response>Snow</tool_response>" * 2
+    messages = [
+        said("user", "Twice?"),
+        said("assistant", calls),
+        said("tool", results),
+        said("assistant", "Yes."),
+    ]
+    codec = byte_codec(tiny.TEMPLATE)
+    (_, target), (context, _) = shown(codec, {"messages": messages})
+    assert target == f"{calls}<|im_end|>" and context.count(results) == 1
+    assert len(shown(codec, {"messages": messages, "only_last": True})) == 1
+
+
 @pytest.mark.parametrize(
     "name, text",
     [

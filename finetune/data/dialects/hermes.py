@@ -37,11 +37,13 @@ def _makes_calls(message: Message, following: Message | None, has_tools: bool) -
 
 
 def _read_calls(message: Message, account: Account) -> None:
+    typed = replace(message, calls=[])
     said, opening, rest = message.content.partition(_CALL)
     for text in _tagged(opening + rest, "tool_call"):
         message.calls += calls_in(text, account)
     if message.calls:
         message.content = said.strip()
+        message.typed = typed
 
 
 def with_tags_read(messages: list[Message], has_tools: bool, account: Account) -> list[Message]:
@@ -50,7 +52,7 @@ def with_tags_read(messages: list[Message], has_tools: bool, account: Account) -
     for index, message in enumerate(messages):
         if follows_calls and _is_result(message):
             for text in _tagged(message.content, "tool_response") or [message.content]:
-                read.append(replace(message, role="tool", content=text))
+                read.append(replace(message, role="tool", content=text, typed=message))
             continue
         following = messages[index + 1] if index + 1 < len(messages) else None
         follows_calls = False
