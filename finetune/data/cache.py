@@ -15,6 +15,7 @@ import numpy as np
 
 from finetune.data.encoding import (
     INDEX,
+    PLACES_KEPT,
     TARGET_BIT,
     Options,
     Problem,
@@ -147,6 +148,7 @@ def _write_entry(
 ) -> None:
     notes: Counter[str] = Counter()
     unused: Counter[tuple[str, str]] = Counter()
+    places: dict[str, list[tuple[int, int]]] = {}
     remarks: list[tuple[int, str]] = []
     chunks = encode_files(codec, options, files, lambda file, text: remarks.append((file, text)))
     largest_possible = max(codec.size, *codec.added.values(), 0)
@@ -164,10 +166,13 @@ def _write_entry(
                 problems.write(json.dumps(astuple(problem)) + "\n")
                 notes["bad"] += 1
             notes += chunk.notes
+            for note, found in chunk.places.items():
+                places[note] = [*places.get(note, []), *found][:PLACES_KEPT]
             unused.update(chunk.unused)
             is_used[chunk.tokens & ~TARGET_BIT] = True
     summary = {
         "notes": notes,
+        "places": places,
         "unused": [(name, form, count) for (name, form), count in unused.items()],
         "remarks": remarks,
         "largest_token": int(np.flatnonzero(is_used).max(initial=0)),

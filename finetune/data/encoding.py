@@ -36,6 +36,7 @@ INDEX = np.dtype(
     ]
 )
 CHUNK_CHARACTERS = 2**19
+PLACES_KEPT = 3  # for each note
 
 Chunk = list[tuple[int, int, int, Raw]]  # record number, file number, line, record
 
@@ -84,6 +85,7 @@ class Encoded:
     notes: Counter[str]
     problems: list[Problem] = field(default_factory=list)
     unused: Counter[tuple[str, str]] = field(default_factory=Counter)  # by field and record form
+    places: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # file and line, by note
 
 
 def _split(tokens: list[int], limit: int, bos: list[int]) -> list[TokenizedSample]:
@@ -115,7 +117,6 @@ def _fit(
     if longest <= limit:
         return samples
     if isinstance(item, str):
-        notes["split"] += 1
         bos = codec.text("") if options.bos_on_pieces else []
         return _split(samples[0].tokens, limit, bos)
     if options.too_long == "stop":
@@ -160,7 +161,8 @@ def _encode_item(
     if not isinstance(item, str) and not any(message.trained for message in item.messages):
         notes["targetless"] += 1
         return []
-    whole = codec.samples(item, notes)
+    # The message that stops a run gives the whole length.
+    whole = codec.samples(item, notes, None if options.too_long == "stop" else options.seq_len)
     samples = _fit(codec, item, whole, options, notes)
 
     if isinstance(item, str):
@@ -168,8 +170,6 @@ def _encode_item(
     else:
         if item.trimmed:
             notes["trimmed"] += 1
-        if not codec.has_chat and item.messages[-1].reasoning:
-            notes["reasoning_dropped"] += 1
     if whole and not samples:  # too long, and counted as that
         return []
     arrays = [_marked(sample) for sample in samples if _has_targets(sample)]
@@ -199,25 +199,30 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
     notes: Counter[str] = Counter()
     unused: Counter[tuple[str, str]] = Counter()
     ignored = frozenset(map(clean_name, options.ignore_fields))
+    places: dict[str, list[tuple[int, int]]] = {}
+    found: Counter[str] = Counter()  # of one record, and dropped if that is bad
     problems = []
     arrays = [np.zeros(0, np.uint32)]
     rows = []
     for record, file, line, raw in chunk:
         notes["records"] += 1
+        found.clear()
         account = Account(options.columns, ignored)
         try:
             fields = decoded(raw)
             _note_columns(fields, options.columns, notes)
             item = read_record(fields, account, options.every_tool_turn)
-            pieces = _encode_item(codec, options, item, notes)
+            pieces = _encode_item(codec, options, item, found)
         except LeftOut:
             pieces = []
         except RecordError as error:
             fatal = isinstance(error, SetupError)
             problems.append(Problem(record, file, line, cause=str(error), fatal=fatal))
             continue
-        for note in account.notes:
+        for note in (*found, *account.notes):
             notes[note] += 1
+            if notes[note] <= PLACES_KEPT:
+                places.setdefault(note, []).append((file, line))
         for name in sorted(account.unused):
             unused[name, account.form] += 1
         origin = _origin(pieces[0][0]) if pieces else 0
@@ -236,7 +241,7 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
                 )
                 rows.append(row)
                 arrays.append(sample)
-    return Encoded(np.concatenate(arrays), np.array(rows, INDEX), notes, problems, unused)
+    return Encoded(np.concatenate(arrays), np.array(rows, INDEX), notes, problems, unused, places)
 
 
 def _chunks(

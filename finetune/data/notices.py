@@ -10,6 +10,7 @@ from pathlib import Path
 from finetune.config.data_schema import DataConfig
 from finetune.data.account import FUNCTION
 from finetune.data.cache import TokenCache
+from finetune.data.encoding import PLACES_KEPT
 from finetune.data.sources import Source
 from finetune.data.suffixes import MARKDOWN, suffix_of
 from finetune.data.values import clean_name
@@ -39,7 +40,16 @@ _NOTES = {
         "have text before a tool call, which mistral-common can't send to this model when serving"
     ),
     "reasoning_dropped": (
-        "have reasoning that this model's chat format leaves out (see chat_template)"
+        "have reasoning that this model's chat format leaves out. "
+        "To train it, write it in the answer as <think>...</think>, change chat_template, "
+        "or set enable_thinking in chat_template_kwargs"
+    ),
+    "unread_template_kwargs": (
+        "have chat_template_kwargs that this model's chat format doesn't read. "
+        "Check their spelling, or set chat_template"
+    ),
+    "lost_characters": (
+        "hold characters that this model's tokenizer drops or garbles. Replace or remove them"
     ),
 }
 _NAMES_LISTED = 5
@@ -70,6 +80,21 @@ def _yaml_list(values: Iterable[object]) -> str:
     return f"[{', '.join(_yaml(str(value)) for value in values)}]"
 
 
+def _first_places(entries: Entries, note: str) -> str:
+    """A sentence, unless the note has none: bad records are listed with their causes."""
+    places = [
+        (source.files[file], line)
+        for source, entry in entries
+        for file, line in entry.summary["places"].get(note, [])
+    ]
+    words = []
+    previous = None
+    for path, line in places[:PLACES_KEPT]:
+        words.append(f"line {line}" if path == previous else f"{path}, line {line}")
+        previous = path
+    return f" First in {', '.join(words)}." if words else ""
+
+
 def _notes(entries: Entries) -> Iterator[str]:
     for note, text in _NOTES.items():
         noted = {source.name: entry.summary["notes"] for source, entry in entries}
@@ -77,7 +102,8 @@ def _notes(entries: Entries) -> Iterator[str]:
         if noted:
             count = sum(notes[note] for notes in noted.values())
             records = sum(notes["records"] for notes in noted.values())
-            yield f"{listed(noted)}: {count:,} of {records:,} records {text}."
+            places = _first_places(entries, note)
+            yield f"{listed(noted)}: {count:,} of {records:,} records {text}.{places}"
 
 
 def _stray_texts(entries: Entries) -> Iterator[str]:

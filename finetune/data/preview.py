@@ -1,7 +1,9 @@
 """Prints samples as text, with their trained tokens marked."""
 
 import itertools
+import re
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,21 +15,35 @@ from finetune.tokenizer.codec import Codec
 _BOLD_GREEN = "\x1b[1;32m"
 _DIM = "\x1b[2m"
 _RESET = "\x1b[0m"
+# Other models' control tokens, which a borrowed template or formatted text may bring.
+_WELL_KNOWN_CONTROLS = r"<[|｜][^\s<>]+[|｜]>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>"
+
+
+def _decoded(codec: Codec, tokens: np.ndarray, start: int, stop: int) -> str:
+    """With the token before them, since a decoder may drop a leading space."""
+    previous = max(start - 1, 0)
+    before = codec.decode(tokens[previous:start].tolist())
+    joined = codec.decode(tokens[previous:stop].tolist())
+    if joined.startswith(before):
+        return joined.removeprefix(before)
+    return codec.decode(tokens[start:stop].tolist())
+
+
+def _runs(flags: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    changes = np.flatnonzero(np.diff(flags[start:stop])) + start + 1
+    return itertools.pairwise([start, *changes.tolist(), stop])
 
 
 def marked_text(codec: Codec, tokens: np.ndarray, is_target: np.ndarray) -> list[tuple[str, bool]]:
     """A sample's text in stretches, each with whether it is trained."""
-    changes = np.flatnonzero(np.diff(is_target)) + 1
+    is_control = np.isin(tokens, list(codec.added.values()))
+    look_alike = re.compile(f"{codec.special_text.pattern}|{_WELL_KNOWN_CONTROLS}")
     stretches = []
-    for start, stop in itertools.pairwise([0, *changes.tolist(), len(tokens)]):
-        # With the token before it, since a decoder may drop a leading space.
-        previous = max(start - 1, 0)
-        before = codec.decode(tokens[previous:start].tolist())
-        joined = codec.decode(tokens[previous:stop].tolist())
-        if joined.startswith(before):
-            text = joined.removeprefix(before)
-        else:
-            text = codec.decode(tokens[start:stop].tolist())
+    for start, stop in _runs(is_target, 0, len(tokens)):
+        text = ""
+        for first, last in _runs(is_control, start, stop):
+            piece = _decoded(codec, tokens, first, last)
+            text += piece if is_control[first] else look_alike.sub(r"‹\g<0>›", piece)
         stretches.append((text, bool(is_target[start])))
     return stretches
 
@@ -46,6 +62,7 @@ def _styled(text: str, trained: bool) -> str:
 def show_samples(data: Dataset, codec: Codec, count: int) -> None:
     """The first `count` of each source."""
     print("Trained tokens stand between ⟦ and ⟧.")
+    print("Letters that only look like a control token stand between ‹ and ›.")
     for part in data.train + data.evaluation:
         for row in part.rows[:count]:
             sample = Part(part.source, part.entry, np.array([row]))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from finetune.config.values import as_switch
 from finetune.data import pairs
 from finetune.data.account import RECORD, Account, LeftOut
 from finetune.data.content import text_in
@@ -9,7 +10,7 @@ from finetune.data.dialects import bedrock, gemini, glaive, hermes, sharegpt
 from finetune.data.masks import leave_out_if_unwanted, take_mask
 from finetune.data.messages import REASONING, TOOLS, Turns, messages_in, turns_of
 from finetune.data.tools import tools_of
-from finetune.data.values import Fields, clean_name, fields_of, flag_of, list_of
+from finetune.data.values import Fields, clean_name, fields_of, flag_of, list_of, parse_cell
 from finetune.errors import brief
 from finetune.tokenizer.conversation import Conversation, Message, RecordError, checked
 
@@ -18,6 +19,7 @@ _TEXTS = ("text", "content")
 # These hold messages only sometimes.
 _MAYBE_TURNS = ("contents", "chat", *_TEXTS)
 _SYSTEMS = ("system", "system_prompt", "systeminstruction", "system_instruction")
+_KWARGS = "chat_template_kwargs"
 _SPELLINGS = {
     "messages": TURNS,
     "prompt": pairs.PROMPTS,
@@ -57,9 +59,10 @@ def read_record(raw: Any, account: Account, every_tool_turn: bool = True) -> Con
         return _plain_text(fields, account)
     leave_out_if_unwanted(fields, account)
     conversation = _conversation(turns, fields, account)
-    fields.pop("chat_template_kwargs", None)
+    if _KWARGS in fields and _KWARGS not in account.ignored:
+        conversation.template_kwargs = _template_kwargs(fields.take(_KWARGS))
 
-    only_last = flag_of(fields.take("only_last") or 0, "only_last")
+    only_last = "only_last" in fields and flag_of(fields.take("only_last") or 0, "only_last")
     if only_last or (conversation.tools and not every_tool_turn):
         for message in conversation.messages[:-1]:
             message.trained = False
@@ -178,6 +181,17 @@ def _conversation(turns: Turns, fields: Fields, account: Account) -> Conversatio
     return checked(messages, tools, is_pair=account.form == "pair")
 
 
+def _template_kwargs(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        value = parse_cell(value, _KWARGS) if value.strip() else None
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise RecordError(f'{_KWARGS} should be an object, such as {{"enable_thinking": false}}')
+    # A table gives each record its neighbours' names, as nulls. They must not override the run's.
+    return {str(name): as_switch(item) for name, item in value.items() if item is not None}
+
+
 def _is_thought(value: Any) -> bool:
     return isinstance(value, str) and value.strip().lower() not in ("", *_REASONING_SETTINGS)
 
@@ -197,6 +211,9 @@ def _plain_text(fields: Fields, account: Account) -> str:
     if fields.keys().isdisjoint(_TEXTS):
         if pairs.names_a_pair(map(clean_name, fields.written)):
             raise RecordError("the prompt or the completion is empty")
+        for name in fields.written:
+            if clean_name(name) in (*TURNS, clean_name(account.columns.get("messages", "chat"))):
+                raise RecordError(f"{brief(name, 40)} is empty")
         names = ", ".join(str(name) for name in fields.written)
         raise RecordError(
             f"no form is recognised in the fields ({brief(names, 80)}). "
@@ -240,7 +257,9 @@ def as_record(item: Conversation | str) -> dict[str, Any]:
         if message.role == "assistant" and not message.trained:
             written["weight"] = 0
         messages.append(written)
-    record = {"messages": messages}
+    record: dict[str, Any] = {"messages": messages}
     if item.tools:
         record["tools"] = item.tools
+    if item.template_kwargs:
+        record[_KWARGS] = item.template_kwargs
     return record

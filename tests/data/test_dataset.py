@@ -258,7 +258,7 @@ def test_validate_data_lists_everything_and_needs_no_weights(zoo, tmp_path, caps
     )
     out, err = capsys.readouterr()
     assert re.findall(
-        r"a.jsonl, line (\d): the record is not valid|a.jsonl, line (\d): no form", out
+        r"a.jsonl, line (\d): the record is not valid|a.jsonl, line (\d): messages is empty", out
     ) == [
         ("2", ""),
         ("", "4"),
