@@ -1,4 +1,4 @@
-"""Preparing a large file of chats: `python -m benchmarks.data [MEGABYTES]`."""
+"""Preparing a large file of chats, or long ones: `python -m benchmarks.data [MEGABYTES|turns]`."""
 
 import json
 import multiprocessing
@@ -19,29 +19,35 @@ import psutil
 from benchmarks.common import SMOLLM, python, report, reports
 from benchmarks.workloads import conversation
 from finetune.backends.backend import GIB
+from finetune.config.parsing import config_from
+from finetune.config.schema import Config
+from finetune.data.dataset import Dataset
+from finetune.data.statistics import statistics
+from finetune.data.workers import worker_count
+from finetune.hub import locate
+from finetune.tokenizer.opening import open_codec
 
 _LINES_A_CALL = 500
+_LONG_CHATS = 100
 _tokenizer: Any = None  # forked workers inherit it
 
 
-def prepare(path: str) -> None:
-    from finetune.config.parsing import config_from
-    from finetune.data.dataset import Dataset
-    from finetune.data.statistics import statistics
-    from finetune.hub import locate
-    from finetune.tokenizer.opening import open_codec
-
-    config = config_from(
+def _config(path: str) -> Config:
+    return config_from(
         {
             "model_id_or_path": SMOLLM,
             "run_dir": "none",
             "data": {"instruct_data": path},
             "num_epochs": 1,
+            "seq_len": 2048,
         }
     )
+
+
+def prepare(path: str) -> None:
     codec = open_codec(locate(SMOLLM))
     start = time.perf_counter()
-    statistics(Dataset.prepare(config, codec), packs_per_step=1)
+    statistics(Dataset.prepare(_config(path), codec), packs_per_step=1)
     report(seconds=time.perf_counter() - start)
 
 
@@ -60,8 +66,6 @@ def alone(path: str) -> None:
     """transformers' own batched call, on as many processes, keeping nothing."""
     global _tokenizer
     from transformers import AutoTokenizer
-
-    from finetune.data.workers import worker_count
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     _tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
@@ -108,16 +112,47 @@ def _write_chats(path: Path, megabytes: float, rng: random.Random) -> None:
             written += file.write(json.dumps({"messages": turns}) + "\n")
 
 
-def main(megabytes: str = "500") -> None:
+def _cpu_seconds() -> float:
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
+def long_chats(scratch: Path, rng: random.Random) -> None:
+    """Both lengths fill seq_len, so the longer should cost only the reading of its other turns."""
+    codec = open_codec(locate(SMOLLM))
+    for turns in (100, 1000):
+        path = scratch / f"{turns}-turns.jsonl"
+        with path.open("w") as file:
+            for _ in range(_LONG_CHATS):
+                messages = []
+                for _ in range(turns):
+                    messages += conversation(rng)["messages"]
+                file.write(json.dumps({"messages": messages}) + "\n")
+        start = _cpu_seconds()
+        stats = statistics(Dataset.prepare(_config(str(path)), codec), packs_per_step=1)
+        milliseconds = 1000 * (_cpu_seconds() - start) / _LONG_CHATS
+        kept = stats["sources"][0]["tokens"] / _LONG_CHATS
+        print(
+            f"{turns:5,} turns: {milliseconds:.1f} ms of CPU for each chat, {kept:,.0f} tokens kept"
+        )
+
+
+def large_files(scratch: Path, megabytes: int, rng: random.Random) -> None:
+    for size in (megabytes / 10, megabytes):
+        path = scratch / f"{size}.jsonl"
+        _write_chats(path, size, rng)
+        measure(f"{size:g} MB", "prepare", path)
+    measure("a second start", "prepare", path)
+    measure("the template and tokenizer alone", "alone", path)
+
+
+def main(what: str = "500") -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SHARDTUNE_CACHE"] = scratch
-        rng = random.Random(0)
-        for size in (int(megabytes) / 10, int(megabytes)):
-            path = Path(scratch, f"{size}.jsonl")
-            _write_chats(path, size, rng)
-            measure(f"{size:g} MB", "prepare", path)
-        measure("a second start", "prepare", path)
-        measure("the template and tokenizer alone", "alone", path)
+        if what == "turns":
+            long_chats(Path(scratch), random.Random(0))
+        else:
+            large_files(Path(scratch), int(what), random.Random(0))
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ _ROLES = {
     "function_call": "call",
     "tool_call": "call",
 }
+_PLAIN_ROLES = ("system", "user", "assistant")
 _OPENS_A_LIST = re.compile(r"""\s*\[\s*\{\s*['"]""")
 _NAMES_A_ROLE = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(_ROLES)})['"]""", re.I)
 
@@ -77,11 +78,22 @@ def messages_in(value: Any, what: str, columns: dict[str, str]) -> list[Any] | N
     return None
 
 
+def _is_plain(raw: Any) -> bool:
+    """Most messages are only a role and a text, and have no field to account for."""
+    if not isinstance(raw, dict) or len(raw) != 2:
+        return False
+    return raw.get("role") in _PLAIN_ROLES and isinstance(raw.get("content"), str)
+
+
 def turns_of(value: Any, account: Account) -> Turns:
     written = list_of(value, "the list of messages")
     account.nulls_are_fill_ins |= turns_are_filled_in(written)
     turns = Turns([], [])
     for number, raw in enumerate(written, 1):
+        if not account.columns and _is_plain(raw):
+            role = raw["role"]
+            turns.messages.append(Message(role, raw["content"], trained=role == "assistant"))
+            continue
         what = f"message {number}"
         fields = fields_of(raw, what)
         _add_turn(turns, fields, what, account)
@@ -93,7 +105,7 @@ def _add_turn(turns: Turns, fields: Fields, what: str, account: Account) -> None
     role = _take_role(fields, what, account.columns)
     has_parts = "parts" in fields and not fields.has(*_CONTENTS)
     value = _take_content(fields, account.columns)
-    if not fields and isinstance(value, str) and role in ("system", "user", "assistant"):
+    if not fields and isinstance(value, str) and role in _PLAIN_ROLES:
         turns.messages.append(Message(role, value, trained=role == "assistant"))
         return
 

@@ -19,6 +19,7 @@ TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it into smaller o
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
 EMPTY: tuple[Any, ...] = (None, "", [])
 
+_CONTAINERS = (dict, list)
 _FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 _PYTHON_OPENING = re.compile(r"[\s\[{]*'")
 _BETWEEN_NUMPY_ITEMS = re.compile(r"\}\n +\{")
@@ -39,7 +40,7 @@ DECODER = json.JSONDecoder(strict=False, parse_float=_TypedNumber)
 def check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
+        containers = [item for item in level if isinstance(item, _CONTAINERS)]
         if not containers:
             return
         level = []

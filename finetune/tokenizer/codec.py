@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from finetune.tokenizer.conversation import Conversation, RecordError
-from finetune.tokenizer.turns import TurnSource, joined_turns, starts_with
+from finetune.tokenizer.turns import Turn, TurnSource, joined_turns, likely_enough, starts_with
 
 _MATCHES_NOTHING = "(?!)"
 
@@ -88,9 +88,8 @@ class Codec:
         """
         try:
             if isinstance(item, str):
-                self._check_texts([item], notes)
+                notes.update(self._text_notes([item]))
                 return [self._text_sample(item)]
-            self._check_texts(_texts_of(item), notes)
             if not self.template_names.issuperset(item.template_kwargs):
                 notes["unread_template_kwargs"] += 1
             return self._conversation_samples(item, notes, limit)
@@ -99,13 +98,15 @@ class Codec:
                 "the text holds half of a UTF-16 pair, such as a cut-off emoji. Remove it"
             ) from None
 
-    def _check_texts(self, texts: list[str], notes: Counter[str]) -> None:
+    def _text_notes(self, texts: list[str]) -> set[str]:
+        notes = set()
         joined = "\n".join(texts)
         require_encodable(joined)
         if self.special_text.search(joined):
-            notes["special_text"] += 1
+            notes.add("special_text")
         if any(self.loses_characters(text) for text in texts):
-            notes["lost_characters"] += 1
+            notes.add("lost_characters")
+        return notes
 
     @cached_property
     def _end_texts(self) -> tuple[str, ...]:
@@ -124,18 +125,35 @@ class Codec:
             tokens = [*tokens, self.eos]
         return TokenizedSample(tokens, [(1, len(tokens))])
 
+    def _trained_turns(
+        self, conversation: Conversation, limit: int | None
+    ) -> tuple[list[Turn], set[str]]:
+        """With their notes. What follows an answer to the user past the limit has no target."""
+        if limit and (start := likely_enough(conversation, limit)):
+            turns, notes = self._turns_of_all(start, limit)
+            if len(turns[-1].context) >= limit:
+                return turns, notes
+        return self._turns_of_all(conversation, limit)
+
+    def _turns_of_all(
+        self, conversation: Conversation, limit: int | None
+    ) -> tuple[list[Turn], set[str]]:
+        notes = self._text_notes(_texts_of(conversation))
+        return list(joined_turns(conversation, partial(self.turns, notes=notes), limit)), notes
+
     def _conversation_samples(
         self, conversation: Conversation, notes: Counter[str], limit: int | None
     ) -> list[TokenizedSample]:
         samples: list[TokenizedSample] = []
-        found: set[str] = set()
-        for turn in joined_turns(conversation, partial(self.turns, notes=found), limit):
+        turns, found = self._trained_turns(conversation, limit)
+        for turn in turns:
             if not samples or not starts_with(turn.context, samples[-1].tokens):
                 samples.append(TokenizedSample([]))
             sample = samples[-1]
             sample.tokens = turn.context + turn.answer
             sample.spans += turn.spans()
-        notes.update(found)
+        for note in found:
+            notes[note] += 1
         return samples
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
 _FEW_TURNS = 16  # up to here, writing out every turn's whole context costs no more
+_CHARACTERS_A_TOKEN = 8  # more than nearly any text has
 
 
 class Turn(NamedTuple):
@@ -32,6 +33,22 @@ class TurnSource(NamedTuple):
 
 def starts_with(tokens: list[int], prefix: list[int]) -> bool:
     return tokens[: len(prefix)] == prefix
+
+
+def likely_enough(conversation: Conversation, limit: int) -> Conversation | None:
+    """A long conversation's start, up to an answer to the user that is probably past the limit."""
+    messages = conversation.messages
+    if len(messages) <= 2 * _FEW_TURNS:
+        return None
+    characters = 0
+    for index in range(1, len(messages) // 2):
+        previous = messages[index - 1]
+        characters += len(previous.content)
+        is_past = characters > _CHARACTERS_A_TOKEN * limit
+        ends_a_turn = messages[index + 1].role != "assistant"
+        if is_past and previous.role == "user" and messages[index].trained and ends_a_turn:
+            return replace(conversation, messages=messages[: index + 1])
+    return None
 
 
 def turns_within(source: TurnSource, limit: int | None, first: int = 0) -> Iterator[Turn]:

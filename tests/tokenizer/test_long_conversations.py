@@ -90,6 +90,33 @@ def test_a_limit_loses_no_target_within_it(name):
             assert max(len(sample.tokens) for sample in limited) > limit
 
 
+@pytest.mark.parametrize("characters", [8, 0.1], ids=["guessed right", "guessed short"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", tiny.V3])
+def test_the_start_alone_gives_the_targets_of_the_whole(name, characters, monkeypatch):
+    monkeypatch.setattr(turns, "_CHARACTERS_A_TOKEN", characters)
+    codec = codec_of(name)
+    conversation = chat(40)
+    assert turns.likely_enough(conversation, 50 if characters > 1 else 200)
+    for limit in (50, 200):
+        limited = codec.samples(conversation, Counter(), limit)
+        assert kept(limited, limit) == kept(codec.samples(conversation, Counter()), limit)
+        assert max(len(sample.tokens) for sample in limited) > limit
+
+
+def test_messages_far_past_the_limit_are_not_converted(monkeypatch):
+    codec = codec_of("qwen2_5")
+    sizes = []
+    original = codec.turns
+
+    def counting(conversation, notes):
+        sizes.append(len(conversation.messages))
+        return original(conversation, notes)
+
+    monkeypatch.setattr(codec, "turns", counting)
+    codec.samples(chat(1000), Counter(), 100)
+    assert 0 < max(sizes) < 200
+
+
 @pytest.fixture
 def work(monkeypatch):
     """Counts the messages that are written out, which is steadier than a clock."""
