@@ -27,12 +27,14 @@ MASKS = {
     "sample_weight": True,
     "step_loss_mask": True,
     "train": True,
+    "train_on_turn": True,
     "trainable": True,
     "training": True,
     "masked": False,
 }
 # Trainers disagree on what `mask: 1` means, and the others choose characters within a turn.
 _UNREADABLE_MASKS = ("mask", "train_detail", "training_detail")
+_LIKE_A_MASK = re.compile(r"(^|_)(train|trainable|trained|learn|loss|mask|masked|weight)(_|$)")
 _CALLS = ("tool_calls", "toolcalls", "tool_call", "function_call", "function_calls")
 MEDIA = re.compile(
     r"(input_)?(image|img|picture|photo|audio|video)s?"
@@ -105,7 +107,8 @@ def _why_it_matters(scope: str, name: str, value: Any) -> str | None:
         if _defines_tools(value):
             return "defines tools, which are read only if data.columns.tools names it"
         return None
-    if name in _UNREADABLE_MASKS:
+    is_unknown_flag = name not in MASKS and as_flag(value) is not None
+    if name in _UNREADABLE_MASKS or (is_unknown_flag and _LIKE_A_MASK.search(name)):
         return "is a mask that can't be followed. Give whole turns a weight of 0 or 1"
     if scope != MESSAGE and name in MASKS and as_flag(value) != MASKS[name]:
         return "masks a part of a turn. Give whole turns a weight of 0 or 1"

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from finetune.config.data_schema import DataConfig
-from finetune.data.account import FUNCTION
+from finetune.data.account import FUNCTION, MEDIA
 from finetune.data.cache import TokenCache
 from finetune.data.encoding import PLACES_KEPT
 from finetune.data.sources import Source
@@ -57,7 +57,7 @@ _FILES_LISTED = 10
 _FIELDS_LISTED = 40
 _HELD_OUT_WORDS = {"test", "tests", "valid", "validation", "val", "dev", "eval", "evaluation"}
 _BOOKKEEPING = re.compile(
-    r"(.*_)?(id|uuid|idx|index|url|source|date|meta|metadata)|column_1|unnamed:_0"
+    r"(.*_)?(id|uuid|idx|index|url|source|date|meta|metadata|kwargs)|column_1|unnamed:_0"
 )
 _LIKE_A_PROMPT = ("question", "query", "input", "title")
 _PLAIN_IN_YAML = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z_][\w.]*", re.I)
@@ -124,7 +124,7 @@ def _stray_texts(entries: Entries) -> Iterator[str]:
 
 def _columns_line(forms: dict[str, str], columns: dict[str, str]) -> str | None:
     """A likely way to use one of the unused fields, each given with its records' form."""
-    names = [name for name in forms if "." not in name]
+    names = [name for name in forms if "." not in name and not MEDIA.fullmatch(clean_name(name))]
     name = next((name for name in names if not _BOOKKEEPING.fullmatch(clean_name(name))), None)
     if name is None:
         return None

@@ -10,7 +10,15 @@ from finetune.data.dialects import bedrock, gemini, glaive, hermes, sharegpt
 from finetune.data.masks import leave_out_if_unwanted, take_mask
 from finetune.data.messages import REASONING, TOOLS, Turns, messages_in, turns_of
 from finetune.data.tools import tools_of
-from finetune.data.values import Fields, clean_name, fields_of, flag_of, list_of, parse_cell
+from finetune.data.values import (
+    Fields,
+    as_flag,
+    clean_name,
+    fields_of,
+    flag_of,
+    list_of,
+    parse_cell,
+)
 from finetune.errors import brief
 from finetune.tokenizer.conversation import Conversation, Message, RecordError, checked
 
@@ -20,6 +28,7 @@ _TEXTS = ("text", "content")
 _MAYBE_TURNS = ("contents", "chat", *_TEXTS)
 _SYSTEMS = ("system", "system_prompt", "systeminstruction", "system_instruction")
 _KWARGS = "chat_template_kwargs"
+_THINKING = "enable_thinking"
 _SPELLINGS = {
     "messages": TURNS,
     "prompt": pairs.PROMPTS,
@@ -59,14 +68,13 @@ def read_record(raw: Any, account: Account, every_tool_turn: bool = True) -> Con
         return _plain_text(fields, account)
     leave_out_if_unwanted(fields, account)
     conversation = _conversation(turns, fields, account)
-    if _KWARGS in fields and _KWARGS not in account.ignored:
-        conversation.template_kwargs = _template_kwargs(fields.take(_KWARGS))
 
     only_last = "only_last" in fields and flag_of(fields.take("only_last") or 0, "only_last")
     if only_last or (conversation.tools and not every_tool_turn):
         for message in conversation.messages[:-1]:
             message.trained = False
     if fields:
+        conversation.template_kwargs = _take_template_kwargs(fields, account)
         _take_reasoning(conversation, fields, account)
         if take_mask(fields, RECORD, "the record", account) is False:
             for message in conversation.messages:
@@ -179,6 +187,17 @@ def _conversation(turns: Turns, fields: Fields, account: Account) -> Conversatio
         messages = hermes.with_tags_read(messages, bool(tools), account)
         messages = sharegpt.with_a_result_for_each_call(messages)
     return checked(messages, tools, is_pair=account.form == "pair")
+
+
+def _take_template_kwargs(fields: Fields, account: Account) -> dict[str, Any]:
+    kwargs = {}
+    if _KWARGS not in account.ignored:
+        kwargs = _template_kwargs(fields.take(_KWARGS))
+    thinks = as_flag(fields.get(_THINKING))  # a table gives it a column of its own
+    if thinks is not None and _THINKING not in account.ignored and _THINKING not in kwargs:
+        del fields[_THINKING]
+        kwargs[_THINKING] = thinks
+    return kwargs
 
 
 def _template_kwargs(value: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from datetime import date
 from functools import cached_property, lru_cache
@@ -14,11 +15,11 @@ from typing import Any, NamedTuple
 from finetune.errors import UserError
 from finetune.tokenizer import probes, thoughts
 from finetune.tokenizer.answers import Answer, AnswerFinder
-from finetune.tokenizer.codec import Codec, any_of, require_encodable
+from finetune.tokenizer.codec import Codec, TokenizedSample, any_of, require_encodable
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
 from finetune.tokenizer.omissions import OmissionCheck
 from finetune.tokenizer.tags import uncut_messages
-from finetune.tokenizer.template import Template
+from finetune.tokenizer.template import REMEDY, Template
 from finetune.tokenizer.template_kwargs import names_in, reserved_name_problem
 from finetune.tokenizer.turn_end import exchange_text, find_turn_end
 from finetune.tokenizer.turns import Turn, TurnSource, starts_with
@@ -38,6 +39,8 @@ class _Chat(NamedTuple):
 
 
 class HfCodec(Codec):
+    has_mistral_twin = False  # the model has Mistral's tokenizer too
+
     def __init__(
         self,
         tokenizer: Any,
@@ -113,6 +116,17 @@ class HfCodec(Codec):
         name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
         kwargs = conversation.template_kwargs
         return self._chat(name, json.dumps(kwargs, default=str) if kwargs else "{}")
+
+    def samples(
+        self, item: Conversation | str, notes: Counter[str], limit: int | None = None
+    ) -> list[TokenizedSample]:
+        try:
+            return super().samples(item, notes, limit)
+        except RecordError as error:
+            if self.has_mistral_twin and REMEDY in str(error):
+                advice = "Or set tokenizer: mistral, since Mistral's own format takes more"
+                raise type(error)(f"{error}. {advice}") from error
+            raise
 
     def _encode_piece(self, text: str) -> list[int]:
         require_encodable(text)

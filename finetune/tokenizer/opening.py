@@ -78,6 +78,8 @@ def open_codec(
         origin = "chat_template" if template else files.name
         opened = as_hf_tokenizer(files, tokenizer=tokenizer)
         codec = HfCodec(opened, template, today or date.today(), origin, template_kwargs)
+        if files.format == "hf" and not template:
+            codec.has_mistral_twin = mistral_tokenizer_file(files, tokenizer="mistral") is not None
         if template:
             for misfit in codec.misfits():
                 log.warning(f"chat_template {misfit}.")

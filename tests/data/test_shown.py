@@ -200,9 +200,26 @@ def test_template_kwargs_that_are_no_mapping_make_the_record_bad(show, tmp_path,
     assert "line 1: chat_template_kwargs " in show(path, status=1).out
 
 
+def test_a_column_may_switch_thinking(show, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion,Enable thinking\na,b,FALSE\nc,d,TRUE\n")
+    out, err = show(tmp_path / "a.csv", template="qwen3")
+    assert targets(out) == [f"b{END}", f"{NO_THOUGHT}d{END}"] and "not used" not in err
+
+
+def test_a_flag_that_looks_like_a_mask_is_followed_or_refused(show, tmp_path):
+    ask, answer = HELLO["messages"]
+    flags = ({"train_on_turn": False}, {"skip_loss": True}, {"train_split": "a"})
+    records = [{"messages": [ask, answer | flag]} for flag in flags]
+    out, err = show(tiny.write_jsonl(tmp_path / "a.jsonl", records), status=1)
+    assert len(targets(out)) == 1 and "line 2: messages.skip_loss is a mask" in out
+    assert "not used: messages.train_split" in err
+
+
 def test_the_tokenizer_key_is_used_and_keyed(show, zoo, tmp_path):
     both = shutil.copytree(zoo.hf("mistral", vocab_size=32768), tmp_path / "both")
     shutil.copy(tiny.mistral_file(tiny.V3), both / "tokenizer.model.v3")
     for choice, end in (("hf", END), ("mistral", "</s>")):
         (target,) = targets(show("bare_lists.jsonl", "--tokenizer", choice, model=both).out)
         assert target.endswith(end)
+    assert "Or set tokenizer: mistral" in show("bedrock_tools.jsonl", model=both, status=1).out
+    assert "tokenizer:" not in show("bedrock_tools.jsonl", model=zoo.hf(), status=1).out
