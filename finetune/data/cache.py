@@ -135,7 +135,7 @@ def _version_of(path: Path) -> _Version:
 def _key(codec: Codec, options: Options, versions: dict[Path, _Version]) -> str:
     """It covers the code, so that tokens which another release made are not reused."""
     contents = [(suffix_of(path), version.digest) for path, version in versions.items()]
-    inputs = (_own_code_digest(), codec.identity, options, contents)
+    inputs = (_own_code_digest(), codec.identity, codec.has_mistral_twin, options, contents)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
 

@@ -52,12 +52,13 @@ class AnswerFinder:
         """`message` is the one that `messages[index]` was written from."""
         history = messages[:index]
         context = self.template.render(history, tools, prompt=True)
-        turn = [messages[index]]
+        finished = self.template.render_finished(messages[: index + 1], tools)
         ending = context.rstrip()
-        if ending.endswith(thoughts.CLOSE) and thoughts.inline_thought(message):
-            # The prompt has closed the thought, and the answer must not open another.
-            turn = uncut_messages(self.template, [thoughts.without_thought(message)])
-        finished = self.template.render_finished(history + turn, tools)
+        is_closed = ending.endswith(thoughts.CLOSE) and finished.text.startswith(context)
+        if is_closed and thoughts.CLOSE in finished.text[len(context) :]:
+            # The prompt has closed the thought, and the answer must not hold another.
+            bare = uncut_messages(self.template, [thoughts.without_thought(message)])
+            finished = self.template.render_finished(history + bare, tools)
         is_thinking = ending.endswith(self.layout.thought_opening)
         if finished.text.startswith(context):
             answer = _answer(context, finished, self._past_header(context, finished.text))

@@ -53,6 +53,7 @@ class Codec:
     size: int
     stop_token: int  # ends an assistant's turn
     has_chat = True
+    has_mistral_twin = False  # the model has Mistral's tokenizer too, which a refusal suggests
     template_names: set[str]  # the template_kwargs that could have an effect
 
     def text(self, text: str) -> list[int]:

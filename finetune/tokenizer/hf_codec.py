@@ -39,8 +39,6 @@ class _Chat(NamedTuple):
 
 
 class HfCodec(Codec):
-    has_mistral_twin = False  # the model has Mistral's tokenizer too
-
     def __init__(
         self,
         tokenizer: Any,

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from tests.run.test_released import RELEASED
 from tests.support import tiny
 from tests.support.launch import ROOT, assert_same_tensors, execute, metric, run, weights
 
 pytestmark = pytest.mark.slow
 
+RELEASED = "769d528"
 CASES = ("long-text", "eval-fraction", "many-epochs")
 
 
