@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
-_FEW_TURNS = 16  # up to here, writing out every turn's whole context costs no more
-_CHARACTERS_A_TOKEN = 8  # more than nearly any text has
+FEW_TURNS = 16  # up to here, writing out every turn's whole context costs no more
+CHARACTERS_A_TOKEN = 8  # more than nearly any text has
 
 
 class Turn(NamedTuple):
@@ -38,13 +38,13 @@ def starts_with(tokens: list[int], prefix: list[int]) -> bool:
 def likely_enough(conversation: Conversation, limit: int) -> Conversation | None:
     """A long conversation's start, up to an answer to the user that is probably past the limit."""
     messages = conversation.messages
-    if len(messages) <= 2 * _FEW_TURNS:
+    if len(messages) <= 2 * FEW_TURNS:
         return None
     characters = 0
     for index in range(1, len(messages) // 2):
         previous = messages[index - 1]
         characters += len(previous.content)
-        is_past = characters > _CHARACTERS_A_TOKEN * limit
+        is_past = characters > CHARACTERS_A_TOKEN * limit
         ends_a_turn = messages[index + 1].role != "assistant"
         if is_past and previous.role == "user" and messages[index].trained and ends_a_turn:
             return replace(conversation, messages=messages[: index + 1])
@@ -78,7 +78,7 @@ def joined_turns(
     source = source_of(conversation)
     trained = [index for index, message in enumerate(source.messages) if message.trained]
     first = 0
-    if len(trained) > _FEW_TURNS:
+    if len(trained) > FEW_TURNS:
         roles = [message.role for message in source.messages]
         opening = source.messages[: roles.index("assistant")]
 

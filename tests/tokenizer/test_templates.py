@@ -112,6 +112,7 @@ def test_what_the_released_code_got_right_is_unchanged(tmp_path):
     assert {name for name, _ in changed} >= wrong
     # These had an answer inside an unclosed thought, or a second thought after an empty one.
     doubled = "deepseekv4_1_flash deepseekv4_1_flash_1017 laguna_v3 laguna_v4 qwen3_8 qwen3_8_v2"
+    doubled += " deepseekv3_v5 deepseekv3_v6"  # their _training copies only
     also_wrong = {(name, "inline-reasoning") for name in doubled.split()}
     also_wrong.add(("qwen3_thinking_2507", "two-answers"))
     assert {case for case in changed if case[0] not in wrong} == also_wrong
