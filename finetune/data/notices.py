@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from finetune.config.data_schema import DataConfig
-from finetune.data.account import FUNCTION
+from finetune.data.account import FUNCTION, MEDIA
 from finetune.data.cache import TokenCache
+from finetune.data.encoding import PLACES_KEPT
 from finetune.data.sources import Source
 from finetune.data.suffixes import MARKDOWN, suffix_of
 from finetune.data.values import clean_name
@@ -39,7 +40,16 @@ _NOTES = {
         "have text before a tool call, which mistral-common can't send to this model when serving"
     ),
     "reasoning_dropped": (
-        "have reasoning that this model's chat format leaves out (see chat_template)"
+        "have reasoning that this model's chat format leaves out. "
+        "To train it, write it in the answer as <think>...</think>, change chat_template, "
+        "or set enable_thinking in chat_template_kwargs"
+    ),
+    "unread_template_kwargs": (
+        "have chat_template_kwargs that this model's chat format doesn't read. "
+        "Check their spelling, or set chat_template"
+    ),
+    "lost_characters": (
+        "hold characters that this model's tokenizer drops or garbles. Replace or remove them"
     ),
 }
 _NAMES_LISTED = 5
@@ -47,7 +57,7 @@ _FILES_LISTED = 10
 _FIELDS_LISTED = 40
 _HELD_OUT_WORDS = {"test", "tests", "valid", "validation", "val", "dev", "eval", "evaluation"}
 _BOOKKEEPING = re.compile(
-    r"(.*_)?(id|uuid|idx|index|url|source|date|meta|metadata)|column_1|unnamed:_0"
+    r"(.*_)?(id|uuid|idx|index|url|source|date|meta|metadata|kwargs)|column_1|unnamed:_0"
 )
 _LIKE_A_PROMPT = ("question", "query", "input", "title")
 _PLAIN_IN_YAML = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z_][\w.]*", re.I)
@@ -70,6 +80,21 @@ def _yaml_list(values: Iterable[object]) -> str:
     return f"[{', '.join(_yaml(str(value)) for value in values)}]"
 
 
+def _first_places(entries: Entries, note: str) -> str:
+    """A sentence, unless the note has none: bad records are listed with their causes."""
+    places = [
+        (source.files[file], line)
+        for source, entry in entries
+        for file, line in entry.summary["places"].get(note, [])
+    ]
+    words = []
+    previous = None
+    for path, line in places[:PLACES_KEPT]:
+        words.append(f"line {line}" if path == previous else f"{path}, line {line}")
+        previous = path
+    return f" First in {', '.join(words)}." if words else ""
+
+
 def _notes(entries: Entries) -> Iterator[str]:
     for note, text in _NOTES.items():
         noted = {source.name: entry.summary["notes"] for source, entry in entries}
@@ -77,7 +102,8 @@ def _notes(entries: Entries) -> Iterator[str]:
         if noted:
             count = sum(notes[note] for notes in noted.values())
             records = sum(notes["records"] for notes in noted.values())
-            yield f"{listed(noted)}: {count:,} of {records:,} records {text}."
+            places = _first_places(entries, note)
+            yield f"{listed(noted)}: {count:,} of {records:,} records {text}.{places}"
 
 
 def _stray_texts(entries: Entries) -> Iterator[str]:
@@ -98,7 +124,7 @@ def _stray_texts(entries: Entries) -> Iterator[str]:
 
 def _columns_line(forms: dict[str, str], columns: dict[str, str]) -> str | None:
     """A likely way to use one of the unused fields, each given with its records' form."""
-    names = [name for name in forms if "." not in name]
+    names = [name for name in forms if "." not in name and not MEDIA.fullmatch(clean_name(name))]
     name = next((name for name in names if not _BOOKKEEPING.fullmatch(clean_name(name))), None)
     if name is None:
         return None

@@ -53,7 +53,13 @@ class AnswerFinder:
         history = messages[:index]
         context = self.template.render(history, tools, prompt=True)
         finished = self.template.render_finished(messages[: index + 1], tools)
-        is_thinking = context.rstrip().endswith(self.layout.thought_opening)
+        ending = context.rstrip()
+        is_closed = ending.endswith(thoughts.CLOSE) and finished.text.startswith(context)
+        if is_closed and thoughts.CLOSE in finished.text[len(context) :]:
+            # The prompt has closed the thought, and the answer must not hold another.
+            bare = uncut_messages(self.template, [thoughts.without_thought(message)])
+            finished = self.template.render_finished(history + bare, tools)
+        is_thinking = ending.endswith(self.layout.thought_opening)
         if finished.text.startswith(context):
             answer = _answer(context, finished, self._past_header(context, finished.text))
             if not is_thinking or self._closing_tag in answer.text:
