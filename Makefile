@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 XLA := .venv-xla
 LLAMA := .tools/llama
 BNB := .tools/bitsandbytes
+TRANSFORMERS4 := .tools/transformers4
 # Set NEURON_PYTHON to the interpreter that has AWS's packages and this project.
 NEURON_PYTHON ?= python
 # Compiling modules as they are first imported saves minutes over compiling every installed file.
@@ -33,6 +34,10 @@ $(LLAMA):
 $(BNB): | install
 	$(BIN)/$(INSTALL) --no-deps --target $@ bitsandbytes==0.51.0
 
+# The tests load exports in it, in a subprocess, beside the environment's torch.
+$(TRANSFORMERS4): | install
+	$(BIN)/$(INSTALL) --no-deps --target $@ transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.2
+
 demo: install
 	rm -rf runs/demo
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m finetune.train example_configs/quickstart.yaml --device cpu
@@ -46,10 +51,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint $(LLAMA) $(BNB)
+test: lint $(LLAMA) $(BNB) $(TRANSFORMERS4)
 	$(BIN)/pytest -n 2 --dist loadfile -q
 
-test-slow: install $(LLAMA) $(BNB)
+test-slow: install $(LLAMA) $(BNB) $(TRANSFORMERS4)
 	$(BIN)/pytest -n 2 --dist loadfile -q -m 'slow and not xla'
 
 # torch-xla needs libpython as a shared library.

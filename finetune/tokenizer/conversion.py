@@ -27,19 +27,20 @@ def from_meta_file(path: Path) -> Any:
 
 def from_mistral_file(path: Path) -> Any:
     """With the chat template of its version."""
-    if path.suffix == ".json":
-        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
-
-        tokenizer = convert_tekken_tokenizer(str(path))
-        tokenizer.add_bos_token = True  # the converter leaves it to the chat template
-        return tokenizer
-
     from mistral_common.integrations.chat_templates.chat_templates import (
         convert_tokenizer_to_chat_template,
     )
 
+    template = convert_tokenizer_to_chat_template(path)
+    if path.suffix == ".json":
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        # Given no template, it would take one that lies beside the file.
+        tokenizer = convert_tekken_tokenizer(str(path), chat_template=template)
+        tokenizer.add_bos_token = True  # the converter leaves it to the chat template
+        return tokenizer
     tokenizer = from_sentencepiece(path)
-    tokenizer.chat_template = convert_tokenizer_to_chat_template(path)
+    tokenizer.chat_template = template
     return tokenizer
 
 

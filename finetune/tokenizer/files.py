@@ -1,12 +1,13 @@
 """Decides which tokenizer is a model's own, and opens it."""
 
+import errno
 import shutil
 import tempfile
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
 
-from finetune.errors import UserError, brief, log
+from finetune.errors import UserError, brief, log, os_error_behind
 from finetune.files import read_json
 from finetune.hub import TOKENIZER_FILES, ModelFiles, matching
 from finetune.tokenizer.conversion import from_meta_file, from_mistral_file
@@ -21,6 +22,7 @@ _BUNDLED = {
     131072: "tekken_240718.json",
 }
 _HF_FILES = ("tokenizer.json", "tokenizer_config.json")
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _TEKKEN_FILES = ("tekken*.json",)
 _MISTRAL_FILES = (*_TEKKEN_FILES, "*.model.v[0-9]*")
 
@@ -100,7 +102,19 @@ def saved_template(files: ModelFiles) -> str | None:
     return path.read_text(encoding="utf-8")  # as transformers and servers read it
 
 
-def hf_tokenizer(folder: Path) -> Any:
+def has_vocabulary(folder: Path) -> bool:
+    return bool(matching(_names(folder), _VOCABULARY_FILES))
+
+
+def hf_tokenizer_files(folder: Path) -> list[Path]:
+    """Without Mistral's, which servers would prefer if one lay beside the others."""
+    names = _names(folder)
+    mistrals = matching(names, _MISTRAL_FILES)
+    return [folder / name for name in matching(names, TOKENIZER_FILES) if name not in mistrals]
+
+
+def hf_tokenizer(folder: Path, model_folder: Path | None = None) -> Any:
+    """The model's type has a say in the class. `model_folder` has its config, for an adapter."""
     names = _names(folder)
     if not matching(names, TOKENIZER_FILES):
         raise UserError(
@@ -109,20 +123,23 @@ def hf_tokenizer(folder: Path) -> Any:
         )
     try:
         if matching(names, _HF_FILES):
-            return _from_hf_files(folder, names)
+            return _from_hf_files(folder, names, (model_folder or folder) / "config.json")
         return from_meta_file(folder / "tokenizer.model")
     except Exception as error:
+        failure = os_error_behind(error)
+        if failure and failure.errno in (errno.ENOSPC, errno.EDQUOT):  # of the temporary folder
+            raise
         raise UserError(
             f"The tokenizer in {folder} can't be read ({brief(error)}). Get its files again."
         ) from error
 
 
-def _from_hf_files(folder: Path, names: list[str]) -> Any:
+def _from_hf_files(folder: Path, names: list[str], model_config: Path) -> Any:
     from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
     config = PreTrainedConfig()
-    if "config.json" in names:
-        model_type = read_json(folder / "config.json").get("model_type")
+    if model_config.exists():
+        model_type = read_json(model_config).get("model_type")
         if model_type in CONFIG_MAPPING:
             config = CONFIG_MAPPING[model_type]()
     # Seeing only its own files, transformers neither switches to mistral-common nor looks for
@@ -130,7 +147,7 @@ def _from_hf_files(folder: Path, names: list[str]) -> Any:
     with tempfile.TemporaryDirectory() as alone:
         for name in matching(names, TOKENIZER_FILES):
             if not name.startswith("tekken"):
-                Path(alone, name).symlink_to(folder / name)
+                Path(alone, name).symlink_to((folder / name).absolute())
         tokenizer = AutoTokenizer.from_pretrained(alone, config=config, trust_remote_code=False)
     # A model with vision keeps its template in a file of its own.
     if not tokenizer.chat_template and "chat_template.json" in names:
@@ -166,11 +183,13 @@ def copy_tokenizer(
     native = mistral_tokenizer_file(files, tokenizer=tokenizer)
     template = template or saved_template(files)
     if native is None:
-        names = _names(files.folder)
-        for name in matching(names, TOKENIZER_FILES):
-            # Servers would prefer a file of Mistral's that lay beside the others.
-            if for_mistral or name not in matching(names, _MISTRAL_FILES):
-                shutil.copyfile(files.folder / name, folder / name)
+        paths = hf_tokenizer_files(files.folder)
+        if for_mistral:
+            paths += [
+                files.folder / name for name in matching(_names(files.folder), _MISTRAL_FILES)
+            ]
+        for path in paths:
+            shutil.copyfile(path, folder / path.name)
     else:
         shutil.copyfile(native, folder / _usual_name(native))
     if template:

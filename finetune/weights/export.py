@@ -1,14 +1,17 @@
 """Writes a base model and what was trained on it, in any format."""
 
+import json
+import shlex
 from pathlib import Path
 
 import torch
 
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_space
-from finetune.tokenizer.files import copy_tokenizer, is_meta
+from finetune.tokenizer.files import is_meta
 from finetune.weights.base import BaseModel
-from finetune.weights.formats import hf, hf_config, mistral, peft
+from finetune.weights.formats import hf, hf_config, mistral, peft, peft_servers
+from finetune.weights.formats.hf_tokenizer import write_served
 from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
@@ -38,7 +41,7 @@ def _fill_as_mistral(
     if as_adapter:
         mistral.write_adapter(folder, base, result, base.dtype)
     else:
-        mistral.write_model(folder, base, merged(base, result), result.info.chat_template)
+        mistral.write_model(folder, base, merged(base, result), result.info)
 
 
 def _fill_as_hf(checkpoint: Path, base: BaseModel, result: Trained, as_adapter: bool) -> None:
@@ -46,7 +49,7 @@ def _fill_as_hf(checkpoint: Path, base: BaseModel, result: Trained, as_adapter: 
     folder.mkdir()
     if as_adapter:
         peft.write_adapter(folder, base, result, base.dtype)
-        copy_tokenizer(base.files, folder, result.info.chat_template)
+        write_served(folder, base.files, result.info)
     else:
         hf.write_model(folder, base, base.config, merged(base, result), result.info)
 
@@ -63,12 +66,13 @@ def export(
         _export_adapter(base, result, out, dtype)
         return
     info = result.info if result else AdapterInfo()
+    origin = result.origin if result else None
     if kind == "hf":
         config = hf_config.config_for(base) if isinstance(base, NativeModel) else base.config
         tensors = merged(base, result, dtype)
         require_space(out, total_bytes(tensors), "the model")
         with atomic(out, folder=True) as folder:
-            hf.write_model(folder, base, config, tensors, info)
+            hf.write_model(folder, base, config, tensors, info, origin)
         return
     if not isinstance(base, NativeModel):
         raise UserError(
@@ -78,14 +82,29 @@ def export(
     if kind == "gguf":
         from finetune.weights.formats.gguf_model import write_gguf  # needs an optional package
 
-        write_gguf(out, base, merged(base, result, torch.float32), info, gguf_type)
+        write_gguf(out, base, merged(base, result, torch.float32), info, gguf_type, origin)
+        _warn_of_thinking(info)
         return
     if is_meta(base.config):
         params_of(base.args)  # refuses Llama 3's RoPE scaling, which mistral-inference would ignore
     tensors = merged(base, result, dtype)
     require_space(out, total_bytes(tensors), "the model")
     with atomic(out, folder=True) as folder:
-        mistral.write_model(folder, base, tensors, info.chat_template)
+        mistral.write_model(folder, base, tensors, info)
+    if info.chat_template:
+        log.warning(
+            "mistral-inference writes chats in Mistral's own format, and this model was trained "
+            "with a chat template. Serve it from --format hf."
+        )
+
+
+def _warn_of_thinking(info: AdapterInfo) -> None:
+    if "enable_thinking" in info.chat_template_kwargs:
+        variable = json.dumps({"enable_thinking": info.chat_template_kwargs["enable_thinking"]})
+        log.warning(
+            "llama-server sets enable_thinking itself, over the template's default. "
+            f"Start it with --chat-template-kwargs {shlex.quote(variable)}."
+        )
 
 
 def _export_adapter(
@@ -95,8 +114,9 @@ def _export_adapter(
         raise UserError("--format peft writes an adapter, so it needs --checkpoint.")
     with atomic(out, folder=True) as folder:
         peft.write_adapter(folder, base, result, dtype or base.dtype)
-        if base.files.format == "hf":
-            copy_tokenizer(base.files, folder, result.info.chat_template)
+        served = write_served(folder, base.files, result.info, result.origin)
+    for warning in peft_servers.warnings_for(out, base, served):
+        log.warning(warning)
     if result.info.quantize:
         log.warning(
             f"This adapter was trained on {result.info.quantize} weights. "

@@ -1,5 +1,6 @@
 """Adds tokens to a model's tables and its tokenizer."""
 
+import shlex
 import shutil
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,13 @@ from torch import Tensor
 from finetune.errors import UserError, brief
 from finetune.files import atomic, require_space, write_json
 from finetune.hub import NOTES_FILE
-from finetune.tokenizer.files import V1_SIZE, V3_SIZE, bundled, hf_tokenizer, is_meta
+from finetune.tokenizer.files import V1_SIZE, V3_SIZE, as_hf_tokenizer, bundled, is_meta
 from finetune.weights.base import BaseModel
 from finetune.weights.formats import hf, mistral
+from finetune.weights.formats.chat_templates import by_name, write_templates
+from finetune.weights.formats.hf_tokenizer import write_tokenizer
 from finetune.weights.merge import AdapterInfo
+from finetune.weights.new_words import with_words
 from finetune.weights.tensors import Lazy, Tensors, total_bytes, write_safetensors
 
 # v3 puts its control tokens right after <unk>, <s> and </s>, and moves every other token up.
@@ -28,7 +32,6 @@ _STALE_FILES = (
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
-    "tekken.json",
 )
 
 
@@ -94,7 +97,7 @@ def extend_to_v3(base: BaseModel, out: Path) -> range:
     if not mistral.is_format_of(base) or is_meta(base.config):
         raise UserError(
             f"{name} is not in Mistral's format. Give your own tokens with --add_tokens, "
-            f"or first run: python -m utils.export --model {name} --format mistral --out DIR"
+            f"or first run: finetune export --model {shlex.quote(name)} --format mistral --out DIR"
         )
     if base.args.vocab_size != V1_SIZE:
         raise UserError(
@@ -111,14 +114,12 @@ def extend_to_v3(base: BaseModel, out: Path) -> range:
 
 
 def add_tokens(base: BaseModel, tokens: list[str], out: Path) -> range:
-    from tokenizers import AddedToken
-
     if base.files.format != "hf":
         raise UserError(
             "--add_tokens needs a Hugging Face model. First run: "
-            f"python -m utils.export --model {base.files.name} --format hf --out DIR"
+            f"finetune export --model {shlex.quote(base.files.name)} --format hf --out DIR"
         )
-    tokenizer = hf_tokenizer(base.files.folder)
+    tokenizer = as_hf_tokenizer(base.files)
     known = tokenizer.get_vocab()
     if present := [token for token in tokens if token in known]:
         raise UserError(
@@ -126,8 +127,11 @@ def add_tokens(base: BaseModel, tokens: list[str], out: Path) -> range:
             "Remove them from the file."
         )
     first = min(max(known.values()) + 1, base.backbone.vocab_size)
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens])
-    new = range(first, max(tokenizer.convert_tokens_to_ids(tokens)) + 1)
+    spec = with_words(tokenizer, tokens, base.files.folder)
+    last = max(token["id"] for token in spec["added_tokens"]) if spec["added_tokens"] else 0
+    if isinstance(spec["model"]["vocab"], dict):
+        last = max(last, *spec["model"]["vocab"].values())
+    new = range(first, last + 1)
     # Rows that only padded the table are used up first.
     tensors = _with_new_rows(base, new, resume_at=new.stop)
     require_space(out, total_bytes(tensors), "the extended model")
@@ -136,7 +140,8 @@ def add_tokens(base: BaseModel, tokens: list[str], out: Path) -> range:
         hf.write_model(folder, base, config, tensors, AdapterInfo())
         for stale in _STALE_FILES:
             (folder / stale).unlink(missing_ok=True)
-        tokenizer.save_pretrained(folder)
+        write_tokenizer(folder, tokenizer, spec)
+        write_templates(folder, by_name(tokenizer.chat_template))
         trainable = new
         earlier = base.new_tokens
         if earlier.stop == new.start:  # a second extension keeps the first one's rows trainable

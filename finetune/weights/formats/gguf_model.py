@@ -15,6 +15,7 @@ from finetune.files import atomic, require_space
 from finetune.weights.families import FAMILIES
 from finetune.weights.formats.gguf_vocabulary import add_vocabulary
 from finetune.weights.formats.hf_config import context_length
+from finetune.weights.formats.served import open_served
 from finetune.weights.layout import reorder_rope
 from finetune.weights.merge import AdapterInfo
 from finetune.weights.native import NativeModel
@@ -206,7 +207,12 @@ class _CheckedArray(np.ndarray):
 
 
 def write_gguf(
-    out: Path, base: NativeModel, tensors: Tensors, info: AdapterInfo, wanted: str
+    out: Path,
+    base: NativeModel,
+    tensors: Tensors,
+    info: AdapterInfo,
+    wanted: str,
+    origin: Path | None = None,
 ) -> None:
     architecture = FAMILIES[base.family].gguf
     if feature := _unsupported(architecture, base.args):
@@ -214,6 +220,7 @@ def write_gguf(
             f"GGUF export can't express this {base.family} model's {feature}. Use --format hf."
         )
     assert architecture
+    served = open_served(base.files, info, origin)
     tensors = _file_tensors(base.args, tensors, architecture)
     kinds = {}
     byte_shapes = {}
@@ -227,7 +234,7 @@ def write_gguf(
         writer.add_file_type(_file_type(wanted))
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_settings(writer, base, architecture)
-        add_vocabulary(writer, base, info)
+        add_vocabulary(writer, served, base.args.vocab_size)
         for name, shape in byte_shapes.items():
             writer.add_tensor_info(
                 name,

@@ -1,13 +1,15 @@
 """A model's tokenizer, as GGUF stores it."""
 
-import json
 import re
+from datetime import date
 from typing import Any
 
-from finetune.errors import UserError
-from finetune.tokenizer.files import as_hf_tokenizer
-from finetune.weights.merge import AdapterInfo
-from finetune.weights.native import NativeModel
+from finetune.errors import UserError, log
+from finetune.tokenizer.template import Template
+from finetune.tokenizer.turn_end import exchange_text
+from finetune.weights.formats.chat_templates import as_listed
+from finetune.weights.formats.hf_tokenizer import adds_bos, spec_of
+from finetune.weights.formats.served import Served
 
 # GGUF's types of token.
 _NORMAL = 1
@@ -25,22 +27,30 @@ _SPLITTERS = {
 }
 
 
-def add_vocabulary(writer: Any, base: NativeModel, info: AdapterInfo) -> None:
-    tokenizer = as_hf_tokenizer(base.files, info.chat_template)
-    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+def add_vocabulary(writer: Any, served: Served, rows: int) -> None:
+    tokenizer = served.tokenizer
+    templates = served.templates
+    chat = _sample_chat(served)
+    spec = spec_of(served)
     model = spec["model"]
     if model["type"] != "BPE":
         raise UserError(
             f"GGUF export needs a BPE tokenizer, and this one is {model['type']}. Use --format hf."
         )
-    tokens, kinds = _tokens_and_kinds(tokenizer, spec["added_tokens"], base.args.vocab_size)
+    tokens, kinds = _tokens_and_kinds(tokenizer, spec["added_tokens"], rows)
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     is_sentencepiece = model.get("byte_fallback")
     if is_sentencepiece:
         writer.add_tokenizer_model("llama")
         writer.add_tokenizer_pre("default")
         writer.add_token_scores(_scores(tokens, merges))
-        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
+        # llama.cpp puts a space at the start and after every control token, or nowhere.
+        before_text = _adds_space(tokenizer, "")
+        everywhere = _adds_space(tokenizer, tokenizer.eos_token or "") if chat else before_text
+        writer.add_add_space_prefix(everywhere)
+        starts_with_text = not chat.startswith((" ", *tokenizer.get_added_vocab()))
+        if before_text and not everywhere and starts_with_text:
+            templates = {name: "{{ ' ' }}" + source for name, source in templates.items()}
         _mark_as_sentencepiece(tokens, kinds, tokenizer.unk_token_id)
     else:
         writer.add_tokenizer_model("gpt2")
@@ -54,14 +64,45 @@ def add_vocabulary(writer: Any, base: NativeModel, info: AdapterInfo) -> None:
         (writer.add_eos_token_id, tokenizer.eos_token_id),
         (writer.add_unk_token_id, tokenizer.unk_token_id),
         (writer.add_pad_token_id, tokenizer.pad_token_id),
-        (writer.add_eot_token_id, info.stop_token),
+        *zip(
+            (writer.add_eot_token_id, writer.add_eom_token_id), _other_stops(served), strict=False
+        ),
     ]
     for add, index in special_ids:
         if index is not None and index < len(tokens):
             add(index)
-    writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.get_chat_template())
+    # llama-server adds BOS to a chat too, where training had only what the template writes.
+    chat_has_bos = not chat or chat.startswith(tokenizer.bos_token or "")
+    writer.add_add_bos_token(adds_bos(tokenizer) and chat_has_bos)
+    if templates:
+        writer.add_chat_template(as_listed(templates))
+
+
+def _sample_chat(served: Served) -> str:
+    """Empty for a model without a template."""
+    if "default" not in served.templates:
+        return ""
+    variables = served.tokenizer.special_tokens_map
+    return exchange_text(
+        Template(served.templates["default"], variables, date.today(), "the model")
+    )
+
+
+def _adds_space(tokenizer: Any, opening: str) -> bool:
+    return "".join(tokenizer.tokenize(f"{opening}a")).endswith("▁a")
+
+
+def _other_stops(served: Served) -> list[int]:
+    """Beside EOS, with the turn's end first. GGUF has a place for two."""
+    eos = served.tokenizer.eos_token_id
+    stops = dict.fromkeys([served.turn_end, *served.stop_tokens])
+    others = [token for token in stops if token is not None and token != eos]
+    if left_out := served.tokenizer.convert_ids_to_tokens(others[2:]):
+        log.warning(
+            f"GGUF has no place for more stop tokens: {' '.join(map(str, left_out))}. "
+            "llama.cpp stops at them only if it knows their names."
+        )
+    return others[:2]
 
 
 def _tokens_and_kinds(

@@ -4,6 +4,18 @@ from typing import Any
 
 from finetune.errors import UserError
 from finetune.weights.native import NativeModel
+from model.native.args import ModelArgs
+
+_TEKKEN_SIZE = 131072
+_SMALL_3_THETA = 1e8
+_CONTEXT_BY_DIM = {6144: 65536, 12288: 131072}  # Mixtral 8x22B and Mistral Large 2
+
+
+def _mistrals_context(args: ModelArgs) -> int:
+    is_small_3 = args.rope.theta == _SMALL_3_THETA and not any(args.windows)
+    if args.vocab_size == _TEKKEN_SIZE and not is_small_3:  # Nemo, and what followed it
+        return 131072
+    return _CONTEXT_BY_DIM.get(args.dim, 32768)
 
 
 def context_length(base: NativeModel) -> int:
@@ -12,7 +24,7 @@ def context_length(base: NativeModel) -> int:
         return stated
     # params.json usually states none. These are the lengths of the releases.
     if base.family != "llama":
-        return 32768
+        return _mistrals_context(base.args)
     if base.args.rope.kind == "llama3":  # Llama 3.1 and later
         return 131072
     if base.args.vocab_size > 32000:  # Llama 3

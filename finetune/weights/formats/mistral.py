@@ -7,8 +7,9 @@ import torch
 
 from finetune.errors import UserError, log
 from finetune.files import read_json, write_json
-from finetune.tokenizer.files import copy_tokenizer, mistral_tokenizer_file
+from finetune.tokenizer.files import copy_tokenizer, mistral_tokenizer_file, saved_template
 from finetune.weights.base import BaseModel
+from finetune.weights.formats.chat_templates import template_in, with_defaults, write_templates
 from finetune.weights.formats.metadata import as_metadata, read_info
 from finetune.weights.layout import reorder_rope
 from finetune.weights.merge import AdapterInfo, Trained
@@ -62,9 +63,18 @@ def file_tensors(base: NativeModel, tensors: Tensors) -> Tensors:
     return in_file
 
 
-def write_model(folder: Path, base: NativeModel, tensors: Tensors, template: str | None) -> None:
+def _write_tokenizer(folder: Path, base: NativeModel, info: AdapterInfo, for_mistral: bool) -> None:
+    copy_tokenizer(base.files, folder, for_mistral=for_mistral, tokenizer=info.tokenizer)
+    template = info.chat_template or saved_template(base.files)
+    if info.chat_template_kwargs:
+        template = template or template_in(folder)
+    if template:
+        write_templates(folder, {"default": with_defaults(template, info.chat_template_kwargs)})
+
+
+def write_model(folder: Path, base: NativeModel, tensors: Tensors, info: AdapterInfo) -> None:
     write_json(folder / "params.json", params_for(base))
-    copy_tokenizer(base.files, folder, template, for_mistral=True)
+    _write_tokenizer(folder, base, info, for_mistral=True)
     if base.files.format == "hf":
         _keep_one_tokenizer(folder)
     write_safetensors(folder / "consolidated.safetensors", file_tensors(base, tensors))
@@ -87,7 +97,7 @@ def write_adapter(folder: Path, base: NativeModel, trained: Trained, dtype: torc
     rank = trained.adapter(trained.adapted[0])["A"].shape[0]
     lora = {"enable": True, "rank": rank, "dropout": info.dropout, "scaling": info.scaling}
     write_json(folder / "params.json", params_for(base) | {"lora": lora})
-    copy_tokenizer(base.files, folder, info.chat_template)
+    _write_tokenizer(folder, base, info, for_mistral=False)
     in_file = {_their_name(name): lazy.to(dtype) for name, lazy in tensors.items()}
     write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(info))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,34 +11,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.errors import UserError, brief
+from finetune.errors import UserError
 from finetune.files import read_json, write_json
 from finetune.weights.base import BaseModel
-from finetune.weights.formats import peft_experts
+from finetune.weights.formats import peft_experts, peft_tables
+from finetune.weights.formats.chat_templates import template_in
 from finetune.weights.formats.metadata import as_metadata, read_info
-from finetune.weights.merge import AdapterInfo, Trained
+from finetune.weights.formats.peft_names import (
+    PREFIX,
+    SUFFIXES,
+    has_wrapped_twin,
+    layout_of,
+    modernised,
+)
+from finetune.weights.formats.peft_refusals import refuse_unclaimed, scaling_of
+from finetune.weights.formats.served import eos_in
+from finetune.weights.merge import AdapterInfo, Trained, merged_tensors
 from finetune.weights.quantized.schemes import refuse_quantized_tensors
 from finetune.weights.tensors import Lazy, Tensors, concatenated, open_tensors, write_safetensors
 from model.names import adapter_name, module_of, weight_name
 
 CONFIG_FILE = "adapter_config.json"
 ADAPTER_FILE = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
-_SUFFIXES = {"A": "lora_A.weight", "B": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
-_REFUSED_KEYS = (
-    "rank_pattern",
-    "alpha_pattern",
-    "layer_replication",
-    "alora_invocation_tokens",
-)
-_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
+ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin")
+_GATE_AND_UP = {"w1": "w3", "w3": "w1"}
+
+
+def is_expert(name: str) -> bool:
+    return ".experts." in name
 
 
 def _modules(base: BaseModel) -> dict[str, list[str]]:
     """PEFT's name for each module that can have an adapter, with ours that it stands for."""
     ours = [module_of(name) for name, shape in base.backbone.shapes.items() if len(shape) == 2]
     stacked = {projection for stack in base.stacks.values() for projection in stack}
-    return base.adapter_layout.groups([module for module in ours if module not in stacked])
+    return layout_of(base).groups([module for module in ours if module not in stacked])
 
 
 def _expert_wrappers(base: BaseModel, is_adapted: Callable[[str], bool]) -> dict[str, str]:
@@ -55,8 +63,10 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
         raise UserError(
             f"{trained.origin} trained every weight, so it has no adapter. Use --format hf."
         )
+    trained = _with_gate_and_up(base, _with_embedding_merged(base, trained))
     adapters = _their_adapters(base, trained)
-    whole = trained.replacements(base.tensors)
+    rows, token_indices = peft_tables.rows_to_peft(base, trained)
+    whole = {name: lazy for name, lazy in trained.tensors.items() if name in base.tensors}
     ties_tables = base.tied and base.embedding in whole
     if ties_tables:
         whole[base.head] = whole[base.embedding]
@@ -64,22 +74,65 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
     config = _config(base, trained, adapters, whole)
     if ties_tables:
         config["ensure_weight_tying"] = True
+    if token_indices:
+        config["trainable_token_indices"] = token_indices
     wrappers = _expert_wrappers(base, lambda module: bool(trained.adapter(module)))
     if wrappers:
-        # PEFT refuses dropout there, which only matters to further training.
-        config |= {"target_parameters": list(wrappers), "lora_dropout": 0.0}
+        config["target_parameters"] = list(wrappers)
+    if wrappers or any(is_expert(module) for module in adapters):
+        config["lora_dropout"] = (
+            0.0  # PEFT refuses it there, and only further training would use it
+        )
     for module, wrapper in wrappers.items():
         adapters[wrapper] = peft_experts.to_peft(trained.adapter(module))
+        own_rank = trained.adapter(module)["B"].shape[1]
+        if own_rank != config["r"]:
+            config["rank_pattern"][module] = own_rank
+            config["alpha_pattern"][module] = _alpha(config["lora_alpha"] / config["r"], own_rank)
     write_json(folder / CONFIG_FILE, config)
 
-    tensors = {}
+    layout = layout_of(base)
+    tensors = dict(rows)
     for module, adapter in adapters.items():
         for part, lazy in adapter.items():
-            tensors[f"{module}.{_SUFFIXES[part]}"] = lazy
+            tensors[f"{module}.{SUFFIXES[part]}"] = lazy
     for name, lazy in whole.items():
-        tensors[base.adapter_layout.name(name)] = lazy
-    in_file = {_PREFIX + name: lazy.to(dtype) for name, lazy in tensors.items()}
+        tensors[layout.name(name)] = lazy
+    in_file = {PREFIX + name: lazy.to(dtype) for name, lazy in tensors.items()}
     write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(trained.info))
+
+
+def _with_embedding_merged(base: BaseModel, trained: Trained) -> Trained:
+    """Another trainer's adapter on the embedding is written as the table that it makes."""
+    module = module_of(base.embedding)
+    parts = {adapter_name(module, part) for part in trained.adapter(module)}
+    if not parts:
+        return trained
+    whole = merged_tensors(base.tensors, (), trained, torch.float32)[base.embedding]
+    rest = {name: lazy for name, lazy in trained.tensors.items() if name not in parts}
+    if not replace(trained, tensors=rest).adapted:
+        raise UserError(f"{trained.origin} adapts only the embedding. Use --format hf.")
+    return replace(trained, tensors=rest | {base.embedding: whole})
+
+
+def _zeros_like(lazy: Lazy) -> Lazy:
+    return Lazy(lazy.shape, lazy.dtype, partial(torch.zeros, lazy.shape, dtype=lazy.dtype))
+
+
+def _with_gate_and_up(base: BaseModel, trained: Trained) -> Trained:
+    """PEFT fuses an expert's gate and up, and refuses one without the other, which gets zeros."""
+    adapted = trained.adapted
+    if base.backbone_name != "native" or not any(is_expert(module) for module in adapted):
+        return trained
+    tensors = dict(trained.tensors)
+    for module in adapted:
+        parent, _, kind = module.rpartition(".")
+        adapter = trained.adapter(module)
+        if kind in _GATE_AND_UP and "magnitude" not in adapter:
+            for part, lazy in adapter.items():
+                name = adapter_name(f"{parent}.{_GATE_AND_UP[kind]}", part)
+                tensors.setdefault(name, _zeros_like(lazy))
+    return replace(trained, tensors=tensors)
 
 
 def _their_adapters(base: BaseModel, trained: Trained) -> dict[str, Tensors]:
@@ -178,18 +231,19 @@ def _alpha(scaling: float, rank: int) -> float:
     return alpha
 
 
-def _target_modules(base: BaseModel, targets: list[str], modules: list[str]) -> list[str] | str:
-    if base.backbone_name == "transformers":
-        # A bare name could also match a tower's, or be taken by PEFT for that of fused experts.
+def _target_modules(base: BaseModel, targets: list[str], modules: list[str]) -> list[str]:
+    """A bare name could also match a tower's, or be taken by PEFT for that of fused experts.
+
+    A pattern would be shorter, but SGLang refuses one.
+    """
+    if base.backbone_name == "transformers" or base.wrapped or has_wrapped_twin(base):
         return modules
-    if base.wrapped:  # a bare q_proj would also match the vision tower's
-        return rf".*language_model.*\.({'|'.join(targets)})"
     return targets
 
 
 def _saved_module(base: BaseModel, ours: str) -> str:
     """PEFT matches a name's end. It knows tied tables by their last part, but a norm needs all."""
-    module, _, _ = base.adapter_layout.name(ours).rpartition(".")
+    module, _, _ = layout_of(base).name(ours).rpartition(".")
     if ours in (base.embedding, base.head):
         return module.split(".")[-1]
     return module
@@ -198,60 +252,59 @@ def _saved_module(base: BaseModel, ours: str) -> str:
 # Reading
 
 
+def _weights_file(folder: Path) -> Path:
+    paths = [folder / name for name in ADAPTER_FILES]
+    return next((path for path in paths if path.exists()), paths[0])
+
+
+def tensors_in(folder: Path) -> Tensors:
+    return open_tensors(_weights_file(folder))
+
+
 def info_of(folder: Path) -> AdapterInfo:
     config = read_json(folder / CONFIG_FILE)
-    open_tensors(folder / ADAPTER_FILE)  # raises if it is missing or damaged
-    if saved := read_info(folder / ADAPTER_FILE):
+    tensors_in(folder)  # raises if they are missing or damaged
+    if saved := read_info(_weights_file(folder)):
         return saved
-    refused = [key for key in _REFUSED_KEYS if config.get(key)]
-    if str(config.get("init_lora_weights")).startswith(_INITS_THAT_CHANGE_THE_BASE):
-        refused.append("init_lora_weights")
-    is_lora = config.get("peft_type") == "LORA" and config.get("r") and config.get("lora_alpha")
-    if refused or not is_lora:
-        raise UserError(
-            f"{folder / CONFIG_FILE}: only plain LoRA and DoRA are supported. "
-            f"Use PEFT for {refused or 'it'}."
-        )
-    divisor = config["r"]
-    if config.get("use_rslora"):
-        divisor = math.sqrt(divisor)
+    template = template_in(folder)
+    eos = eos_in(folder)
+    writes_eos = template and eos and "eos_token" in template
     return AdapterInfo(
         base=config.get("base_model_name_or_path"),
-        scaling=config["lora_alpha"] / divisor,
+        scaling=scaling_of(config, folder / CONFIG_FILE),
         dropout=config.get("lora_dropout", 0.0),
+        chat_template=template,
+        chat_template_kwargs={"eos_token": eos} if writes_eos else {},
     )
 
 
 def read_adapter(folder: Path, base: BaseModel) -> Trained:
-    in_file = open_tensors(folder / ADAPTER_FILE)
-    unclaimed = {name.removeprefix(_PREFIX): lazy for name, lazy in in_file.items()}
+    info = info_of(folder)
+    in_file = tensors_in(folder)
     refuse_quantized_tensors(in_file, str(folder))
-    layout = base.adapter_layout
-    tensors = _claim_adapters(base, unclaimed)
+    layout = layout_of(base)
+    theirs = {name: layout.name(name) for name in (*base.tensors, base.head)}
+    modules = {name.rpartition(".")[0] for name in theirs.values() if name.endswith(".weight")}
+    modules |= base.stacks.keys()
+    unclaimed = {modernised(key, modules): lazy for key, lazy in in_file.items()}
+
+    config = read_json(folder / CONFIG_FILE)
+    is_ours = info.fingerprint is not None
+    tensors = peft_tables.claim_tables(folder, base, config, unclaimed, is_ours)
+    tensors |= _claim_adapters(base, unclaimed)
     tensors |= _claim_experts(base, unclaimed, targeted_parameters(folder))
     for name in base.tensors.keys() - base.transposed:
-        if layout.name(name) in unclaimed:
-            tensors[name] = unclaimed.pop(layout.name(name))
-    if base.tied:
-        head = unclaimed.pop(layout.name(base.head), None)
-        if not _are_tied(tensors.get(base.embedding), head):
-            raise UserError(
-                f"{folder}: modules_to_save trained the embedding and the head apart, "
-                f"and {base.files.name} ties them. Merge this adapter with PEFT."
-            )
-    if unclaimed:
-        name = brief(next(iter(unclaimed)))
-        raise UserError(
-            f"{folder}: {name} does not fit {base.files.name}. Give the model it was trained on."
-        )
-    return Trained(tensors, info_of(folder), origin=folder)
+        if theirs[name] in unclaimed:
+            tensors[name] = unclaimed.pop(theirs[name])
+    refuse_unclaimed(folder, base, unclaimed)
+    return Trained(tensors, info, origin=folder)
 
 
 def _claim_adapters(base: BaseModel, unclaimed: Tensors) -> Tensors:
     """Takes the adapters out of `unclaimed`, and returns them under our names."""
     tensors = {}
     for theirs, ours in _modules(base).items():
-        for part, suffix in _SUFFIXES.items():
+        for part, suffix in SUFFIXES.items():
             lazy = unclaimed.pop(f"{theirs}.{suffix}", None)
             if lazy is None:
                 continue
@@ -268,23 +321,19 @@ def targeted_parameters(folder: Path) -> list[str]:
 
 
 def _claim_experts(base: BaseModel, unclaimed: Tensors, targets: list[str]) -> Tensors:
+    endings = set(targets)
+
     def is_adapted(module: str) -> bool:
-        return any(f".{module}".endswith(f".{target}") for target in targets)
+        parts = module.split(".")
+        return any(".".join(parts[start:]) in endings for start in range(len(parts)))
 
     tensors = {}
     for module, wrapper in _expert_wrappers(base, is_adapted).items():
-        a = unclaimed.pop(f"{wrapper}.{_SUFFIXES['A']}", None)
-        b = unclaimed.pop(f"{wrapper}.{_SUFFIXES['B']}", None)
+        a = unclaimed.pop(f"{wrapper}.{SUFFIXES['A']}", None)
+        b = unclaimed.pop(f"{wrapper}.{SUFFIXES['B']}", None)
         if a:
             tensors[adapter_name(module, "A")] = a
         if b:
             experts = base.backbone.expert_counts[module]
             tensors[adapter_name(module, "B")] = peft_experts.b_from_peft(b, experts)
     return tensors
-
-
-def _are_tied(embedding: Lazy | None, head: Lazy | None) -> bool:
-    """Whether an adapter saves neither table, or the same values for both."""
-    if embedding is None or head is None:
-        return embedding is None and head is None
-    return torch.equal(head.load(), embedding.load())

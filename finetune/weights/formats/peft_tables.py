@@ -1,0 +1,137 @@
+"""What a PEFT adapter does to the embedding and the head, in and out."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finetune.errors import UserError
+from finetune.weights.base import BaseModel
+from finetune.weights.formats.peft_names import SUFFIXES, layout_of
+from finetune.weights.merge import Trained
+from finetune.weights.tensors import Lazy, Tensors
+from model.names import adapter_name, module_of, table_of_rows
+
+_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it replaces the rows
+
+
+def rows_to_peft(base: BaseModel, trained: Trained) -> tuple[Tensors, dict[str, list[int]]]:
+    """The tensors and the trainable_token_indices, if only some of the tables' rows trained."""
+    layout = layout_of(base)
+    first = trained.info.first_new_row
+    tensors = {}
+    indices = {}
+    for name, rows in trained.tensors.items():
+        if table := table_of_rows(name):
+            module = module_of(layout.name(table))
+            tensors[f"{module}.{_ROWS}"] = rows
+            indices[module] = list(range(first, first + rows.shape[0]))
+    return tensors, indices
+
+
+def _transposed(lazy: Lazy) -> Lazy:
+    return lazy.map(torch.t, lazy.shape[::-1])
+
+
+def _are_equal(first: Lazy | None, second: Lazy | None) -> bool:
+    if first is None or second is None:
+        return first is None and second is None
+    return torch.equal(first.load(), second.load())
+
+
+def _with_rows(table: Lazy, rows: Lazy, indices: list[int]) -> Tensor:
+    whole = table.load().to(torch.float32, copy=True)
+    whole[indices] = rows.load().float()
+    return whole
+
+
+def _indices_of(module: str, config: dict[str, Any]) -> list[int]:
+    """A bare list is for the embedding. A mapping names each table by the end of its name."""
+    listed = config.get("trainable_token_indices") or []
+    if isinstance(listed, list):
+        return listed
+    last = module.split(".")[-1]
+    return next((own for name, own in listed.items() if name.split(".")[-1] == last), [])
+
+
+def _claim_table(module: str, unclaimed: Tensors) -> Tensors:
+    """By part: an adapter's, "whole" and "rows"."""
+    keys = SUFFIXES | {"whole": "weight", "rows": _ROWS}
+    parts = {}
+    for part, suffix in keys.items():
+        if f"{module}.{suffix}" in unclaimed:
+            parts[part] = unclaimed.pop(f"{module}.{suffix}")
+    # An embedding's adapter is that of the transposed table.
+    for part, suffix in (("B", "lora_embedding_A"), ("A", "lora_embedding_B")):
+        if f"{module}.{suffix}" in unclaimed:
+            parts[part] = _transposed(unclaimed.pop(f"{module}.{suffix}"))
+    return parts
+
+
+def _as_one_table(
+    folder: Path, base: BaseModel, config: dict[str, Any], embedding: Tensors, head: Tensors
+) -> Tensors:
+    """An adapter that treats tied tables apart makes a model that its config can't describe."""
+    causes = {"A": "target_modules", "B": "target_modules"}
+    if config.get("modules_to_save") or ("whole" in embedding and "whole" in head):
+        causes["whole"] = "modules_to_save"
+    if "rows" in head:
+        causes["rows"] = "trainable_token_indices"
+    for part, key in causes.items():
+        if not _are_equal(embedding.get(part), head.get(part)):
+            raise UserError(
+                f"{folder}: {key} trained the embedding and the head apart, "
+                f"and {base.files.name} ties them. Merge this adapter with PEFT."
+            )
+    return head | embedding
+
+
+def claim_tables(
+    folder: Path, base: BaseModel, config: dict[str, Any], unclaimed: Tensors, is_ours: bool
+) -> Tensors:
+    """Takes the tables' tensors out of `unclaimed`, and returns them under our names."""
+    layout = layout_of(base)
+    names = {table: module_of(layout.name(table)) for table in (base.embedding, base.head)}
+    found = {table: _claim_table(module, unclaimed) for table, module in names.items()}
+    if "magnitude" in found[base.embedding]:
+        raise UserError(
+            f"{folder}: DoRA on the embedding is not supported. Merge this adapter with PEFT."
+        )
+    if base.tied:
+        one = _as_one_table(folder, base, config, found[base.embedding], found[base.head])
+        found = {base.embedding: one}
+
+    tensors = {}
+    for table, parts in found.items():
+        _require_same_vocabulary(folder, base, parts)
+        whole = parts.pop("whole", None)
+        rows = parts.pop("rows", None)
+        if rows and is_ours:
+            tensors[f"{module_of(table)}.rows.weight"] = rows
+        elif rows:
+            indices = _indices_of(names[table], config)
+            before = whole or base.tensors[table]
+            fits = rows.shape == (len(indices), before.shape[1])
+            if not fits or not all(0 <= index < before.shape[0] for index in indices):
+                raise UserError(
+                    f"{folder}: trainable_token_indices does not fit {base.files.name}. "
+                    "Give the model it was trained on."
+                )
+            whole = Lazy(before.shape, torch.float32, partial(_with_rows, before, rows, indices))
+        if whole:
+            tensors[table] = whole
+        tensors |= {adapter_name(module_of(table), part): lazy for part, lazy in parts.items()}
+    return tensors
+
+
+def _require_same_vocabulary(folder: Path, base: BaseModel, parts: Tensors) -> None:
+    size = base.backbone.vocab_size
+    whole = parts.get("whole")
+    if whole and whole.shape[0] != size and whole.shape[1:] == (base.backbone.dim,):
+        raise UserError(
+            f"{folder} was trained with its tables resized to {whole.shape[0]:,} tokens, and "
+            f"{base.files.name} has {size:,}. Give a copy of the model that is resized alike, "
+            "or merge this adapter with PEFT."
+        )
