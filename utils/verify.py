@@ -59,10 +59,15 @@ def _verify(args: argparse.Namespace, store: "Store | None") -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         our_results = verify.run_ours(runtime, saved, samples, dtype, scratch)
+        base_results = []
+        if args.baseline and runtime.from_rank0(lambda: verify.differs_from_base(saved)):
+            base_results = verify.run_ours(runtime, saved, samples, dtype, scratch, tuned=False)
 
         def compare() -> bool:
             reference = load_reference(saved.base, saved.trained, args.baseline, dtype, scratch)
-            return _report(reference.to(their_place).eval(), samples, our_results, tolerance)
+            reference = reference.to(their_place).eval()
+            may_reroute = verify.may_reroute(saved, tolerance)
+            return _report(reference, samples, our_results, base_results, tolerance, may_reroute)
 
         passed = runtime.from_rank0(compare)
     runtime.close()
@@ -90,28 +95,46 @@ def _samples(args: argparse.Namespace, saved: "SavedModel") -> list["Sample"]:
 
 
 def _report(
-    reference: Any, samples: list["Sample"], our_results: list[Path], tolerance: float
+    reference: Any,
+    samples: list["Sample"],
+    our_results: list[Path],
+    base_results: list[Path],
+    tolerance: float,
+    may_reroute: bool,
 ) -> bool:
-    """Prints each sample's errors. Returns whether all are within the tolerance."""
-    from finetune.inference.verify import difference
+    """Prints each sample's errors. Returns whether they show that the two models are one."""
+    from finetune.inference.verify import difference, shows_the_training, their_logits
 
-    failures = 0
-    for count, (sample, ours) in enumerate(zip(samples, our_results, strict=True), 1):
-        error = difference(reference, sample, ours)
-        verdict = "ok"
-        if not error.within(tolerance):
-            verdict = "DIFFERENT"
-            failures += 1
+    rerouted_past = tolerance if may_reroute else None
+    errors = []
+    from_base = []
+    for index, sample in enumerate(samples):
+        theirs = their_logits(reference, sample)
+        error = difference(theirs, sample, our_results[index], rerouted_past)
+        errors.append(error)
+        if base_results:
+            from_base.append(difference(theirs, sample, base_results[index], rerouted_past))
+        verdict = "ok" if error.within(tolerance) else "DIFFERENT"
+        if error.rerouted:
+            verdict += f", without {error.rerouted} token(s) that may have gone to other experts"
         log.info(
-            f"batch {count:2}: {error.tokens:5} tokens  logit error largest {error.largest:.2e} "
-            f"mean {error.mean:.2e}  loss error {error.loss:.2e}  {verdict}"
+            f"batch {index + 1:2}: {error.tokens:5} tokens  "
+            f"logit error largest {error.largest:.2e} mean {error.mean:.2e}  "
+            f"loss error {error.loss:.2e}  {verdict}"
         )
     bound = f"{tolerance:g} of the logits' standard deviation"
-    if failures:
+    if failures := sum(not error.within(tolerance) for error in errors):
         log.info(f"FAILED: {failures} of {len(samples)} batches differ by more than {bound}.")
-    else:
-        log.info(f"Passed, within {bound}.")
-    return failures == 0
+        return False
+    if from_base and not shows_the_training(errors, from_base):
+        log.info(
+            f"Can't tell: --baseline is within {bound}, but it is about as near to the untrained "
+            "base, or nearer. Training changed these logits too little to show. Give the training "
+            "data as --data, or compare with a float32 export."
+        )
+        return False
+    log.info(f"Passed, within {bound}.")
+    return True
 
 
 if __name__ == "__main__":

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from finetune.errors import UserError, brief, log, need
+from finetune.hub import ModelFiles, locate
 from finetune.weights.base import BaseModel
 from finetune.weights.export import export
 from finetune.weights.formats import peft
+from finetune.weights.formats.peft_names import has_wrapped_twin
 from finetune.weights.merge import Trained
 from finetune.weights.native import NativeModel
-from finetune.weights.opening import open_base
+from finetune.weights.opening import open_base, open_files
 from finetune.weights.quantized.schemes import is_quantized
 
 
@@ -55,10 +57,25 @@ def load_reference(
     if baseline:
         return _whole_model(open_base(baseline), None, dtype, scratch)
     has_peft = importlib.util.find_spec("peft") is not None
-    if trained and trained.adapted and not trained.info.quantize and has_peft:
-        export(base, trained, "peft", scratch / "adapter", torch.float32)
+    if trained and has_peft and _runs_in_peft(base, trained):
+        (scratch / "adapter").mkdir()
+        peft.write_adapter(scratch / "adapter", base, trained, torch.float32)
         return _with_adapter(base, scratch / "adapter", dtype, scratch)
     return _whole_model(base, trained, dtype, scratch)
+
+
+def _runs_in_peft(base: BaseModel, trained: Trained) -> bool:
+    if not trained.adapted or trained.info.quantize:
+        return False
+    if has_wrapped_twin(base) and _twin_files(base).format != "hf":
+        return False
+    experts = filter(peft.is_expert, trained.adapted)
+    return not any("magnitude" in trained.adapter(module) for module in experts)
+
+
+def _twin_files(base: BaseModel) -> ModelFiles:
+    """Hugging Face's, if the folder has its weights beside Mistral's."""
+    return locate(str(base.files.folder), prefer_hf=True)
 
 
 def _whole_model(
@@ -76,6 +93,13 @@ def _whole_model(
 
 def _with_adapter(base: BaseModel, adapter: Path, dtype: torch.dtype, scratch: Path) -> Any:
     library = need("peft", "--baseline with an adapter", "peft")
+    if has_wrapped_twin(base):  # the adapter's keys are that model's
+        base = open_files(_twin_files(base))
+        if base.files.format != "hf":
+            raise UserError(
+                f"PEFT needs Hugging Face's weights for {adapter}, and {base.files.name} has only "
+                "Mistral's. Verify the hf export instead."
+            )
     model = _whole_model(base, None, dtype, scratch)
     try:
         return library.PeftModel.from_pretrained(model, adapter)

@@ -1,6 +1,7 @@
 """Runs our model and transformers' on the same samples, one model in memory at a time."""
 
 import gc
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from finetune.backends.runtime import Runtime
 from finetune.errors import UserError
@@ -23,6 +25,8 @@ from model.objective import Outputs
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _LARGEST_OVER_MEAN = 20
 _ROUNDED_WEIGHTS = 0.25  # of a dtype's tolerance, where only the weights have that dtype
+_REROUTED_SHARE = 0.1  # of a sample's tokens
+_CLEARLY_NEARER = 0.75  # a baseline's distance from the trained model, over that from its base
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Difference:
     mean: float
     loss: float
     spread: float  # the logits' standard deviation
+    rerouted: int = 0  # tokens that the errors leave out
 
     def within(self, tolerance: float) -> bool:
         allowed = tolerance * self.spread
@@ -51,13 +56,32 @@ def default_tolerance(saved: SavedModel, baseline: str | None, dtype: torch.dtyp
     return max(TOLERANCE[dtype], _ROUNDED_WEIGHTS * TOLERANCE.get(stored, 0))
 
 
+def may_reroute(saved: SavedModel, tolerance: float) -> bool:
+    """Rounding turns a near tie between experts the other way, which changes a token's logits."""
+    counts = saved.base.backbone.expert_counts
+    has_experts = any(count > 1 or peft.is_expert(module) for module, count in counts.items())
+    return has_experts and tolerance > TOLERANCE[torch.float32]
+
+
+def differs_from_base(saved: SavedModel) -> bool:
+    """A whole model that is given as a checkpoint is its own base."""
+    origin = saved.trained.origin if saved.trained else None
+    return origin is not None and origin.resolve() != saved.base.files.folder
+
+
 def run_ours(
-    runtime: Runtime, saved: SavedModel, samples: list[Sample], dtype: torch.dtype, scratch: Path
+    runtime: Runtime,
+    saved: SavedModel,
+    samples: list[Sample],
+    dtype: torch.dtype,
+    scratch: Path,
+    tuned: bool = True,
 ) -> list[Path]:
     """Every rank runs each sample. Rank 0 writes its logits and loss to a file in `scratch`."""
     longest = max(len(tokens) for tokens, _ in samples)
-    engine = load_engine(runtime, saved, dtype, merge=False, longest_pass=longest)
-    paths = [scratch / f"{number}.safetensors" for number in range(len(samples))]
+    engine = load_engine(runtime, saved, dtype, tuned=tuned, merge=False, longest_pass=longest)
+    side = "tuned" if tuned else "base"
+    paths = [scratch / f"{side}-{number}.safetensors" for number in range(len(samples))]
     for (tokens, is_target), path in zip(samples, paths, strict=True):
         targets = forest([(tokens, is_target)])
         every_token = forest([(tokens, np.ones_like(is_target))])
@@ -74,21 +98,42 @@ def run_ours(
 
 
 @torch.no_grad()
-def difference(reference: Any, sample: Sample, our_results: Path) -> Difference:
+def their_logits(reference: Any, sample: Sample) -> Tensor:
+    ids = torch.from_numpy(sample[0])
+    return reference(input_ids=ids[None, :-1].to(reference.device)).logits[0].float().cpu()
+
+
+def difference(
+    theirs: Tensor, sample: Sample, our_results: Path, rerouted_past: float | None = None
+) -> Difference:
+    """With `rerouted_past`, a tolerance, the few tokens that lie furthest past it are left out."""
     tokens, is_target = sample
-    ids = torch.from_numpy(tokens)
     ours = load_file(our_results)
-    theirs = reference(input_ids=ids[None, :-1].to(reference.device)).logits[0].float().cpu()
     if theirs.shape != ours["logits"].shape:
         raise UserError(
             f"--baseline has {theirs.shape[1]:,} tokens, and the model {ours['logits'].shape[1]:,}."
         )
-    their_loss = F.cross_entropy(theirs[is_target[1:]], ids[1:][is_target[1:]])
     errors = (theirs - ours["logits"]).abs()
+    spread = theirs.std(-1).mean().item()
+    kept = torch.ones(len(errors), dtype=torch.bool)
+    if rerouted_past is not None:
+        worst = errors.mean(-1).topk(min(math.ceil(_REROUTED_SHARE * len(kept)), len(kept) - 1))
+        kept[worst.indices[worst.values > rerouted_past * spread]] = False
+        # So that they add nothing to the loss's error either.
+        theirs = torch.where(kept[:, None], theirs, ours["logits"].float())
+    ids = torch.from_numpy(tokens)
+    their_loss = F.cross_entropy(theirs[is_target[1:]], ids[1:][is_target[1:]])
     return Difference(
         tokens=len(tokens),
-        largest=errors.max().item(),
-        mean=errors.mean().item(),
+        largest=errors[kept].max().item(),
+        mean=errors[kept].mean().item(),
         loss=(their_loss - ours["loss"]).abs().item(),
-        spread=theirs.std(-1).mean().item(),
+        spread=spread,
+        rerouted=int((~kept).sum()),
     )
+
+
+def shows_the_training(from_tuned: list[Difference], from_base: list[Difference]) -> bool:
+    """Whether a baseline is clearly nearer to the trained model than to its base."""
+    to_tuned = sum(error.mean for error in from_tuned)
+    return to_tuned < _CLEARLY_NEARER * sum(error.mean for error in from_base)

@@ -4,11 +4,13 @@ import re
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from finetune.hub import locate
-from tests.support import tiny
+from tests.support import stock, tiny
 from tests.support.launch import newest, run
+from tests.support.serving import exported, one_step
 from utils import export, verify
 
 
@@ -51,3 +53,31 @@ def test_verify_with_an_adapter_and_against_exports(zoo, tmp_path, kind):
         assert verify.main([*source, "--dtype", dtype]) == 0
     assert verify.main([*source, "--baseline", str(model)]) == 1
     assert kind != "hf" or verify.main([*source, "--baseline", str(newest(run_dir) / "peft")]) == 0
+
+
+def test_an_effect_below_the_tolerance_cannot_pass_for_the_untouched_base(zoo, tmp_path, capsys):
+    base = zoo.hf("llama", torch.bfloat16)
+    run_dir = one_step(zoo, tmp_path / "run", base, optim__lr=1e-4)
+    source = ["--checkpoint", str(run_dir), "--batches", "2", "--baseline"]
+    assert verify.main([*source, str(base)]) == 1
+    told = capsys.readouterr().out
+    assert "Can't tell" in told and "Passed" not in told
+    out = exported(tmp_path / "hf", "hf", "--checkpoint", run_dir, "--dtype", "float32")
+    assert verify.main([*source, str(out)]) == 0
+    assert verify.main(["--checkpoint", str(out), "--batches", "1", "--baseline", str(out)]) == 0
+
+
+@pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])
+def test_a_rounded_export_with_experts_passes_unless_one_is_wrong(zoo, tmp_path, capsys, family):
+    base = zoo.hf(family) if family in tiny.FAMILIES else stock.saved(zoo, family)
+    run_dir = one_step(zoo, tmp_path / "run", base)
+    out = exported(tmp_path / "hf", "hf", "--checkpoint", run_dir, "--dtype", "bfloat16")
+    arguments = ["--checkpoint", str(run_dir), "--batches", "5", "--baseline", str(out)]
+    assert verify.main(arguments) == 0
+    assert "may have gone to other experts" in capsys.readouterr().out
+
+    tensors = load_file(out / "model.safetensors")
+    name = max(name for name in tensors if ".experts." in name)
+    save_file(tensors | {name: -tensors[name]}, out / "model.safetensors")
+    assert verify.main(arguments) == 1
+    assert "FAILED" in capsys.readouterr().out
