@@ -1,12 +1,6 @@
 """GGUF files run in llama.cpp. `make test` installs it where micromamba is available."""
 
-import json
-import os
 import shutil
-import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager
 
 import gguf
 import pytest
@@ -18,64 +12,12 @@ from finetune.tokenizer.conversation import Message
 from finetune.tokenizer.opening import open_codec
 from finetune.weights.trained import open_model
 from tests.support import tiny
-from tests.support.launch import ROOT, free_port, run
+from tests.support.launch import run
+from tests.support.llama import llama_cpp, needs_llama_cpp
 from tests.support.reference import TOKENS, our_generator, their_logits
-from utils import export
 
-SERVER = shutil.which("llama-server", path=f"{ROOT}/.tools/llama/bin:{os.environ['PATH']}")
-pytestmark = pytest.mark.skipif(not SERVER and not os.environ.get("CI"), reason="needs llama.cpp")
+pytestmark = needs_llama_cpp
 TEXT = "Héllo  world, it's 12345!\n\n\tNew line ✓ 日本"
-
-
-@contextmanager
-def llama_cpp(out, *source):
-    export.main([*map(str, source), "--format", "gguf", "--out", str(out)])
-    port = free_port()
-    options = [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-c",
-        256,
-        "-np",
-        1,
-        "-t",
-        1,
-        "-ctk",
-        "f32",
-        "-ctv",
-        "f32",
-        "-fa",
-        "off",
-        "--no-warmup",
-        "--offline",
-    ]
-    with open(f"{out}.log", "w") as log:
-        server = subprocess.Popen([SERVER, "-m", out, *map(str, options)], stdout=log, stderr=log)
-
-    def ask(path, **body):
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/{path}",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
-        )
-        return json.loads(
-            urllib.request.urlopen(request, timeout=120).read().decode(errors="replace")
-        )
-
-    try:
-        for _ in range(1200):
-            assert server.poll() is None, out.with_suffix(".gguf.log").read_text()[-2000:]
-            try:
-                ask("tokenize", content="")
-                break
-            except OSError:
-                time.sleep(0.05)
-        yield ask
-    finally:
-        server.kill()
-        server.wait()
 
 
 def assert_same_distribution(ask, model, tokens, tolerance):
@@ -152,7 +94,9 @@ def test_mistrals_format_and_tokenizers(zoo, tmp_path, name, size):
     shutil.copy(tiny.mistral_file(name), folder)
     with llama_cpp(tmp_path / "m.gguf", "--model", folder, "--dtype", "f32") as ask:
         assert_same_distribution(ask, tiny.load_hf(twin), TOKENS + 1000, 5e-3)
-        assert ask("tokenize", content=TEXT, add_special=True)["tokens"] == open_codec(
+        # The file adds no space of its own, since a chat has none after its control tokens.
+        text = f" {TEXT}" if name == tiny.V3 else TEXT
+        assert ask("tokenize", content=text, add_special=True)["tokens"] == open_codec(
             open_model(str(folder), None)[0].files
         ).text(TEXT)
 

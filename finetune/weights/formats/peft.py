@@ -34,7 +34,7 @@ from model.names import adapter_name, module_of, weight_name
 CONFIG_FILE = "adapter_config.json"
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin")
-_GATE_AND_UP = {"w1": "w3", "w3": "w1"}
+_OF_AN_EXPERT = ("w1", "w2", "w3")
 
 
 def is_expert(name: str) -> bool:
@@ -63,10 +63,12 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
         raise UserError(
             f"{trained.origin} trained every weight, so it has no adapter. Use --format hf."
         )
-    trained = _with_gate_and_up(base, _with_embedding_merged(base, trained))
+    trained = _with_whole_experts(base, _with_embedding_merged(base, trained))
     adapters = _their_adapters(base, trained)
     rows, token_indices = peft_tables.rows_to_peft(base, trained)
     whole = {name: lazy for name, lazy in trained.tensors.items() if name in base.tensors}
+    # Another trainer's may have a trained bias under an adapter, which PEFT keeps in its wrapper.
+    wrapped = {name: whole.pop(name) for name in list(whole) if trained.adapter(_parent(name))}
     ties_tables = base.tied and base.embedding in whole
     if ties_tables:
         whole[base.head] = whole[base.embedding]
@@ -74,6 +76,8 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
     config = _config(base, trained, adapters, whole)
     if ties_tables:
         config["ensure_weight_tying"] = True
+    if any(name.endswith(".bias") for name in wrapped):
+        config["bias"] = "lora_only"
     if token_indices:
         config["trainable_token_indices"] = token_indices
     wrappers = _expert_wrappers(base, lambda module: bool(trained.adapter(module)))
@@ -98,8 +102,15 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
             tensors[f"{module}.{SUFFIXES[part]}"] = lazy
     for name, lazy in whole.items():
         tensors[layout.name(name)] = lazy
+    for name, lazy in wrapped.items():
+        module, _, kind = layout.name(name).rpartition(".")
+        tensors[f"{module}.base_layer.{kind}"] = lazy
     in_file = {PREFIX + name: lazy.to(dtype) for name, lazy in tensors.items()}
     write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(trained.info))
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _with_embedding_merged(base: BaseModel, trained: Trained) -> Trained:
@@ -115,12 +126,15 @@ def _with_embedding_merged(base: BaseModel, trained: Trained) -> Trained:
     return replace(trained, tensors=rest | {base.embedding: whole})
 
 
-def _zeros_like(lazy: Lazy) -> Lazy:
-    return Lazy(lazy.shape, lazy.dtype, partial(torch.zeros, lazy.shape, dtype=lazy.dtype))
+def _zeros(shape: tuple[int, ...]) -> Lazy:
+    return Lazy(shape, torch.float32, partial(torch.zeros, shape))
 
 
-def _with_gate_and_up(base: BaseModel, trained: Trained) -> Trained:
-    """PEFT fuses an expert's gate and up, and refuses one without the other, which gets zeros."""
+def _with_whole_experts(base: BaseModel, trained: Trained) -> Trained:
+    """Adds adapters of zeros, so that each of an expert's projections has one.
+
+    PEFT refuses a gate without its up, and silently skips both without their down.
+    """
     adapted = trained.adapted
     if base.backbone_name != "native" or not any(is_expert(module) for module in adapted):
         return trained
@@ -128,10 +142,13 @@ def _with_gate_and_up(base: BaseModel, trained: Trained) -> Trained:
     for module in adapted:
         parent, _, kind = module.rpartition(".")
         adapter = trained.adapter(module)
-        if kind in _GATE_AND_UP and "magnitude" not in adapter:
-            for part, lazy in adapter.items():
-                name = adapter_name(f"{parent}.{_GATE_AND_UP[kind]}", part)
-                tensors.setdefault(name, _zeros_like(lazy))
+        if kind not in _OF_AN_EXPERT or "magnitude" in adapter:
+            continue
+        rank = adapter["A"].shape[0]
+        for sibling in (f"{parent}.{other}" for other in _OF_AN_EXPERT):
+            rows, columns = base.backbone.shapes[weight_name(sibling)]
+            tensors.setdefault(adapter_name(sibling, "A"), _zeros((rank, columns)))
+            tensors.setdefault(adapter_name(sibling, "B"), _zeros((rows, rank)))
     return replace(trained, tensors=tensors)
 
 

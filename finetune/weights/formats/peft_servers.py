@@ -36,6 +36,8 @@ def warnings_for(adapter: Path, base: BaseModel, served: Served | None) -> list[
             cause = f"{_DORA_ON_EXPERTS} {cause}"
         warnings.append(f"{cause} {_MERGE}")
     whole = [key for key in ("modules_to_save", "trainable_token_indices") if config.get(key)]
+    if config["bias"] != "none":
+        whole.append("bias")
     if whole:
         warnings.append(
             f"This adapter holds trained embeddings or other whole tensors ({', '.join(whole)}). "

@@ -108,6 +108,9 @@ def claim_tables(
         _require_same_vocabulary(folder, base, parts)
         whole = parts.pop("whole", None)
         rows = parts.pop("rows", None)
+        is_only_a_copy = whole and parts and _are_equal(whole, base.tensors[table].to(whole.dtype))
+        if is_only_a_copy:  # PEFT saves a table beside its adapter
+            whole = None
         if rows and is_ours:
             tensors[f"{module_of(table)}.rows.weight"] = rows
         elif rows:
