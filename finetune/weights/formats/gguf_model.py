@@ -202,8 +202,8 @@ def _file_type(wanted: str) -> Any:
 class _CheckedArray(np.ndarray):
     """NumPy's own tofile hides why a write failed, and at a file's end that it did."""
 
-    def tofile(self, file: Any, *args: Any, **kwargs: Any) -> None:
-        file.write(self.data)
+    def tofile(self, fid: Any, sep: str = "", format: str = "") -> None:
+        fid.write(self.data)
 
 
 def write_gguf(
