@@ -146,7 +146,7 @@ def _with_whole_experts(base: BaseModel, trained: Trained) -> Trained:
             continue
         rank = adapter["A"].shape[0]
         for sibling in (f"{parent}.{other}" for other in _OF_AN_EXPERT):
-            rows, columns = base.backbone.shapes[weight_name(sibling)]
+            rows, columns = base.tensors[weight_name(sibling)].shape
             tensors.setdefault(adapter_name(sibling, "A"), _zeros((rank, columns)))
             tensors.setdefault(adapter_name(sibling, "B"), _zeros((rows, rank)))
     return replace(trained, tensors=tensors)
