@@ -238,7 +238,7 @@ def test_extension_to_v3(zoo, tmp_path, capsys, pth):
     settings = dict(data=data, no_eval=True, seq_len=512, max_steps=1)
     with pytest.raises(
         UserError,
-        match=f"python -m utils.extend_model_vocab --original_model_ckpt {old} "
+        match=f"finetune extend-model-vocab --original_model_ckpt {old} "
         f"--extended_model_ckpt {old}-extended",
     ):
         run(zoo.config(tmp_path / "run", old, **settings))
@@ -387,7 +387,7 @@ def test_a_v3_tokenizer_beside_a_v1_model_is_refused(zoo, tmp_path):
     shutil.copy(tiny.mistral_file(tiny.V3), model)
     with pytest.raises(
         UserError,
-        match="has 32,768 tokens, and the model 32,000. Run `python -m utils.extend_model",
+        match="has 32,768 tokens, and the model 32,000. Run `finetune extend-model",
     ):
         run(zoo.config(tmp_path / "run", model))
     run(zoo.config(tmp_path / "run", extend(model, tmp_path / "extended")))

@@ -226,6 +226,7 @@ def _config(
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.files.name,
+        "revision": base.files.commit,  # AutoPeftModel loads the base at this one
         "r": rank,
         "lora_alpha": _alpha(scaling, rank),
         "rank_pattern": other_ranks,
