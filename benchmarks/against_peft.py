@@ -83,13 +83,19 @@ def _second_gradient(run_dir: Path) -> dict[str, Lazy]:
     }
 
 
-def _gradient_error(model: Any, ours: dict[str, Tensor]) -> float:
+def _gradient_error(model: Any, ours_as_adapter: Path) -> float:
+    """PEFT reads our gradients as it would an adapter, and so puts each in its place."""
+    from peft import set_peft_model_state_dict
+
+    trained = {name: own for name, own in model.named_parameters() if own.requires_grad}
     theirs = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            theirs[name.replace(".default", "")] = gradient
-    assert theirs.keys() == ours.keys(), sorted(theirs.keys() ^ ours.keys())
+    for name, parameter in trained.items():
+        theirs[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parameter.data.fill_(torch.nan)
+    in_file = load_file(ours_as_adapter / peft_format.ADAPTER_FILE)
+    assert len(in_file) == len(trained)
+    set_peft_model_state_dict(model, in_file)
+    ours = {name: parameter.data for name, parameter in trained.items()}
     negligible = 1e-3 * torch.stack([gradient.norm() for gradient in theirs.values()]).median()
     errors = [
         (ours[name] - want).norm() / (want.norm() + negligible) for name, want in theirs.items()
@@ -121,9 +127,7 @@ def compare(config: Config, ranks: int) -> Errors:
     loss.backward()
     return Errors(
         loss=abs(loss.item() - our_loss),
-        gradient=_gradient_error(
-            adapted, load_file(run_dir / "gradient" / peft_format.ADAPTER_FILE)
-        ),
+        gradient=_gradient_error(adapted, run_dir / "gradient"),
         merged_loss=abs(merged_loss - our_loss),
         adapter_effect=abs(base_loss - our_loss),
     )

@@ -85,6 +85,11 @@ class BaseModel:
         return {}
 
     @property
+    def adapter_keys(self) -> dict[str, str]:
+        """PEFT renames an adapter's keys as it would the base's. These modules need another key."""
+        return {}
+
+    @property
     def transposed(self) -> set[str]:
         """The weights that PEFT's model holds as (in, out)."""
         return set()

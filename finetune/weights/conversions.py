@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import WeightConverter
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    apply_renamings,
     dot_natural_key,
     rename_source_key,
     revert_weight_conversion,
@@ -142,3 +143,21 @@ class Conversion:
         return revert_weight_conversion(
             self.model, {name: read(lazy) for name, lazy in tensors.items()}
         )
+
+
+def names_that_survive_renaming(model: Any, modules: list[str]) -> dict[str, str]:
+    """For each module whose own name the rules would spoil, the name that they turn into it."""
+    rules = [
+        rule
+        for rule in get_model_conversion_mapping(model, add_legacy=False)
+        if not isinstance(rule, WeightConverter)
+    ]
+    names = {}
+    for module in modules:
+        key = f"{module}.weight"
+        if apply_renamings(key, rules) == key:
+            continue
+        earlier = apply_renamings(key, [rule.reverse_transform() for rule in reversed(rules)])
+        if apply_renamings(earlier, rules) == key:
+            names[module] = earlier.removesuffix(".weight")
+    return names

@@ -15,7 +15,7 @@ from finetune.files import read_json, write_json
 from finetune.hub import Format, ModelFiles
 from finetune.weights.base import BaseModel, Shapes, Stored
 from finetune.weights.config_json import modernised
-from finetune.weights.conversions import Conversion
+from finetune.weights.conversions import Conversion, names_that_survive_renaming
 from finetune.weights.layout import FileLayout
 from finetune.weights.proofs import findings_for
 from finetune.weights.quantized import declared
@@ -129,6 +129,10 @@ class TransformersModel(BaseModel):
             for name, form in self.backbone.forms.items()
             if form.transposed and not form.experts
         }
+
+    @cached_property
+    def adapter_keys(self) -> dict[str, str]:
+        return names_that_survive_renaming(self._whole_model, self.backbone.kinds)
 
     @cached_property
     def _whole_model(self) -> Any:

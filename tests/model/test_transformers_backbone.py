@@ -15,7 +15,7 @@ from tests.support.launch import run_cases
 IN_CI = ["qwen3_5_moe", "gemma4", "gpt_oss", "nemotron_h", "deepseek_v3", "mistral3", "gpt2"]
 SLOW = [
     *["qwen3_5", "qwen3_vl", "gemma4-moe", "ministral3", "phi3", "glm4_moe", "lfm2", "olmo3"],
-    *["smollm3", "granite", "phi"],
+    *["smollm3", "granite", "phi", "laguna"],
 ]
 ALONE = ["jamba", "llama4"]
 SLOW_ALONE = ["deepseek_v4"]

@@ -171,6 +171,7 @@ def test_a_quantised_run_is_served_as_trained(zoo, tmp_path, kind, keys):
         ("gpt_oss", dict(lora__targets=["wq", "experts.down_proj"], lora__dropout=0.1)),
         slow("gemma4", dict(lora__train_embeddings=True)),
         slow("gpt2", dict(lora__train_embeddings=True, lora__dora=True)),
+        slow("laguna", {}),
         slow("phi", dict(lora__train_embeddings=True)),
         slow("qwen3_5_moe", dict(lora__targets=["gate_proj", "up_proj"])),
     ],

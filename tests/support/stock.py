@@ -174,6 +174,11 @@ MODELS = {
             eos_token_id=2,
         ),
     ),
+    # PEFT's renaming spoils the name of its shared experts.
+    "laguna": (
+        "LagunaForCausalLM",
+        dict(HEADS, **ROUTED, num_experts=4, shared_expert_intermediate_size=64),
+    ),
     "phi": ("PhiForCausalLM", DENSE),  # its head has a bias
     "jamba": (
         "JambaForCausalLM",

@@ -84,9 +84,8 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
     if wrappers:
         config["target_parameters"] = list(wrappers)
     if wrappers or any(is_expert(module) for module in adapters):
-        config["lora_dropout"] = (
-            0.0  # PEFT refuses it there, and only further training would use it
-        )
+        # PEFT refuses it there, and only further training would use it.
+        config["lora_dropout"] = 0.0
     for module, wrapper in wrappers.items():
         adapters[wrapper] = peft_experts.to_peft(trained.adapter(module))
         own_rank = trained.adapter(module)["B"].shape[1]
@@ -99,7 +98,7 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
     tensors = dict(rows)
     for module, adapter in adapters.items():
         for part, lazy in adapter.items():
-            tensors[f"{module}.{SUFFIXES[part]}"] = lazy
+            tensors[f"{base.adapter_keys.get(module, module)}.{SUFFIXES[part]}"] = lazy
     for name, lazy in whole.items():
         tensors[layout.name(name)] = lazy
     for name, lazy in wrapped.items():
@@ -324,6 +323,8 @@ def _claim_adapters(base: BaseModel, unclaimed: Tensors) -> Tensors:
     for theirs, ours in _modules(base).items():
         for part, suffix in SUFFIXES.items():
             lazy = unclaimed.pop(f"{theirs}.{suffix}", None)
+            if lazy is None and theirs in base.adapter_keys:
+                lazy = unclaimed.pop(f"{base.adapter_keys[theirs]}.{suffix}", None)
             if lazy is None:
                 continue
             # The modules of a joined projection share its A, and each has rows of the rest.
