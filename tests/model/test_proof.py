@@ -22,7 +22,7 @@ MLP_FORWARD = granite.GraniteMLP.forward
 
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path):
-    """A planted fault changes neither the config nor a version, which are what a proof is kept by."""
+    """A proof is kept by its config and versions, and a planted fault changes none of those."""
     monkeypatch.setenv("SHARDTUNE_CACHE", str(tmp_path / "cache"))
 
 
