@@ -90,14 +90,14 @@ def mistral_tokenizer_file(
     return bundled(size)
 
 
-def saved_template(files: ModelFiles) -> str | None:
+def saved_template(files: ModelFiles, tokenizer: TokenizerChoice) -> str | None:
     """The template that a model with only Mistral's tokenizer was tuned with.
 
-    It takes the place of mistral-common's format.
+    It takes the place of mistral-common's format, unless that was asked for.
     """
     path = files.folder / "chat_template.jinja"
     has_hf = any((files.folder / name).exists() for name in _HF_FILES)
-    if files.format != "mistral" or has_hf or not path.exists():
+    if tokenizer == "mistral" or files.format != "mistral" or has_hf or not path.exists():
         return None
     return path.read_text(encoding="utf-8")  # as transformers and servers read it
 
@@ -161,7 +161,7 @@ def as_hf_tokenizer(
     """The model's tokenizer as a transformers one, converted if it is Mistral's."""
     native = mistral_tokenizer_file(files, tokenizer=tokenizer)
     opened = from_mistral_file(native) if native else hf_tokenizer(files.folder)
-    opened.chat_template = template or saved_template(files) or opened.chat_template
+    opened.chat_template = template or saved_template(files, tokenizer) or opened.chat_template
     return opened
 
 
@@ -181,7 +181,7 @@ def copy_tokenizer(
 ) -> None:
     """Copies the tokenizer that training uses, and no other."""
     native = mistral_tokenizer_file(files, tokenizer=tokenizer)
-    template = template or saved_template(files)
+    template = template or saved_template(files, tokenizer)
     if native is None:
         paths = hf_tokenizer_files(files.folder)
         if for_mistral:

@@ -68,7 +68,7 @@ def open_codec(
         _require_mistral_format(files, native, template)
         wants_mistral = True
     else:
-        wants_mistral = tokenizer == "auto" and not (template or saved_template(files))
+        wants_mistral = tokenizer == "auto" and not (template or saved_template(files, tokenizer))
     codec: Codec
     if native and wants_mistral:
         from finetune.tokenizer.mistral_codec import MistralCodec

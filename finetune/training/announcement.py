@@ -14,6 +14,7 @@ from finetune.planning.advice import advice, model_warnings
 from finetune.planning.plan import Plan
 from finetune.weights.base import BaseModel
 from finetune.weights.formats.mistral import serving_warning
+from finetune.weights.formats.peft_servers import warning_before_training
 from model.blueprint import Blueprint
 
 _NAMED_TOKENS = 8
@@ -52,6 +53,8 @@ def announce(
     if lora and config.save_adapters and not config.no_ckpt:
         is_plain = not (lora.dora or blueprint.trained_rows or blueprint.quantize)
         if warning := serving_warning(base, lora.scaling, is_plain):
+            log.warning(warning)
+        if warning := warning_before_training(base, blueprint):
             log.warning(warning)
     for warning in data.skipped():
         log.warning(warning)

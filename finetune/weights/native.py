@@ -12,6 +12,7 @@ from finetune.hub import Format, ModelFiles, locate
 from finetune.weights.base import BaseModel, Stored
 from finetune.weights.config_json import modernised, read_hf_config
 from finetune.weights.families import WRAPPERS
+from finetune.weights.fused_experts import with_experts_apart
 from finetune.weights.layout import HfLayout, has_rotated_rows, reorder_rope
 from finetune.weights.params import read_params
 from finetune.weights.quantized import declared
@@ -94,6 +95,7 @@ class NativeModel(BaseModel):
         layout = self._hf_layout(language)
         if self.files.format == "mistral":
             return Stored(self._from_mistral(language), layout, vision)
+        language = with_experts_apart(language, layout)
         return Stored(self._from_hf(language, layout), layout, vision)
 
     def open_files(self) -> Tensors:

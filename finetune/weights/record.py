@@ -156,7 +156,7 @@ def _tokenizer_digests(files: ModelFiles, tokenizer: TokenizerChoice) -> dict[st
     """Of the files that training reads, where a folder has several tokenizers."""
     if native := mistral_tokenizer_file(files, tokenizer=tokenizer):
         digests = {_name_with_version(native): _content_digest(native)}
-        if saved_template(files):
+        if saved_template(files, tokenizer):
             digests["chat_template.jinja"] = _content_digest(files.folder / "chat_template.jinja")
         return digests
     digests = {}

@@ -133,7 +133,9 @@ def write_part(checkpoint: Path, number: int, tensors: dict[str, Tensor]) -> Non
 def _load(reader: _Reader, name: str, shape: tuple[int, ...], held: _Hold) -> Tensor:
     """`held` is here so that it lasts as long as any tensor may still be read."""
     wanted = {name: torch.empty(shape)}
-    dcp.load(wanted, storage_reader=reader, no_dist=True)
+    # To flatten, it would go through every name in the index for each tensor.
+    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+    dcp.load(wanted, storage_reader=reader, planner=planner, no_dist=True)
     return wanted[name]
 
 

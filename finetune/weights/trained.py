@@ -24,7 +24,7 @@ def find(path: Path) -> Path:
             f"{path} does not exist. Give a run folder, a checkpoint folder or an adapter."
         )
     if path.is_file():
-        return path.parent if path.name == peft.ADAPTER_FILE else path
+        return path.parent if path.name in peft.ADAPTER_FILES else path
     if (path / "run.json").exists():
         return _newest_whole_checkpoint(path)
     if by_step := state.checkpoints(path):  # a run of mistral-finetune's

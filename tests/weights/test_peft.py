@@ -95,6 +95,21 @@ def test_what_cannot_be_merged_is_named(zoo, tmp_path, family, keys, message):
         exported(tmp_path / "out", "hf", "--checkpoint", tmp_path / "adapter")
 
 
+def test_a_pickled_adapter_can_be_given_by_its_file(zoo, tmp_path):
+    want = trained_by_peft(zoo.hf(), tmp_path, save=dict(safe_serialization=False))
+    assert_logits(our_logits(None, tmp_path / "adapter_model.bin"), want)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3-moe-mixed"])
+def test_a_base_with_fused_experts_is_read(zoo, tmp_path, family):
+    base = tmp_path / "base"
+    tiny.random_model(family).save_pretrained(base, save_original_format=False)
+    tiny.tokenizer().save_pretrained(base)
+    assert any(name.endswith("gate_up_proj") for name in load_file(base / "model.safetensors"))
+    want = trained_by_peft(base, tmp_path / "adapter")
+    assert_merges(tmp_path / "adapter", want, tmp_path / "hf")
+
+
 def test_resized_tables_are_named(zoo, tmp_path):
     model = load_stock(zoo.hf())
     model.resize_token_embeddings(tiny.VOCAB + 2, mean_resizing=False)
@@ -120,7 +135,7 @@ def test_peft_loads_our_adapters_on_experts(zoo, tmp_path, family, keys):
 
 def test_dora_on_experts_is_warned_of_and_still_verified(zoo, tmp_path, capsys):
     run_dir = one_step(zoo, tmp_path / "run", zoo.hf("mixtral"), lora__dora=True)
-    capsys.readouterr()
+    assert "leave the experts out of lora.targets" in capsys.readouterr().err
     adapter = exported(tmp_path / "peft", "peft", "--checkpoint", run_dir)
     assert "PEFT can't load DoRA on experts" in capsys.readouterr().err
     with pytest.raises(ValueError, match="(?i)dora"):

@@ -65,7 +65,7 @@ def file_tensors(base: NativeModel, tensors: Tensors) -> Tensors:
 
 def _write_tokenizer(folder: Path, base: NativeModel, info: AdapterInfo, for_mistral: bool) -> None:
     copy_tokenizer(base.files, folder, for_mistral=for_mistral, tokenizer=info.tokenizer)
-    template = info.chat_template or saved_template(base.files)
+    template = info.chat_template or saved_template(base.files, info.tokenizer)
     if info.chat_template_kwargs:
         template = template or template_in(folder)
     if template:
