@@ -40,7 +40,7 @@ from finetune.parallel.mesh import local
 from finetune.planning.plan import Plan, Sizes
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.training.start_up import start_engine
-from finetune.weights.formats import peft
+from finetune.weights.formats import peft_writing
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.merge_files import merge_files
 from finetune.weights.native import NativeModel
@@ -168,7 +168,7 @@ def loading() -> None:
         shapes = _blueprint(TWO_GB).trainable
         adapters = {name: Lazy.of(torch.randn(size)) for name, size in shapes.items()}
         trained = Trained(adapters, AdapterInfo(scaling=1.0))
-        peft.write_adapter(Path(folder, "adapter"), base, trained, torch.bfloat16)
+        peft_writing.write_adapter(Path(folder, "adapter"), base, trained, torch.bfloat16)
         peak = reports(python("benchmarks.memory", "merge_alone", folder))[0]["peak"]
         print(f"merging: {peak / MIB:.0f} MiB = {peak / largest:.2f} tensors")
 

@@ -10,7 +10,7 @@ from finetune.errors import UserError, brief, log, need
 from finetune.hub import ModelFiles, locate
 from finetune.weights.base import BaseModel
 from finetune.weights.export import export
-from finetune.weights.formats import peft
+from finetune.weights.formats import peft, peft_writing
 from finetune.weights.formats.peft_names import has_wrapped_twin
 from finetune.weights.merge import Trained
 from finetune.weights.native import NativeModel
@@ -59,7 +59,7 @@ def load_reference(
     has_peft = importlib.util.find_spec("peft") is not None
     if trained and has_peft and _runs_in_peft(base, trained):
         (scratch / "adapter").mkdir()
-        peft.write_adapter(scratch / "adapter", base, trained, torch.float32)
+        peft_writing.write_adapter(scratch / "adapter", base, trained, torch.float32)
         return _with_adapter(base, scratch / "adapter", dtype, scratch)
     return _whole_model(base, trained, dtype, scratch)
 

@@ -10,7 +10,7 @@ from finetune.errors import UserError, log
 from finetune.files import atomic, require_space
 from finetune.tokenizer.files import is_meta
 from finetune.weights.base import BaseModel
-from finetune.weights.formats import hf, hf_config, mistral, peft, peft_servers
+from finetune.weights.formats import hf, hf_config, mistral, peft_servers, peft_writing
 from finetune.weights.formats.hf_tokenizer import write_served
 from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.native import NativeModel
@@ -48,7 +48,7 @@ def _fill_as_hf(checkpoint: Path, base: BaseModel, result: Trained, as_adapter: 
     folder = checkpoint / ("peft" if as_adapter else "hf")
     folder.mkdir()
     if as_adapter:
-        peft.write_adapter(folder, base, result, base.dtype)
+        peft_writing.write_adapter(folder, base, result, base.dtype)
         write_served(folder, base.files, result.info)
     else:
         hf.write_model(folder, base, base.config, merged(base, result), result.info)
@@ -113,7 +113,7 @@ def _export_adapter(
     if result is None:
         raise UserError("--format peft writes an adapter, so it needs --checkpoint.")
     with atomic(out, folder=True) as folder:
-        peft.write_adapter(folder, base, result, dtype or base.dtype)
+        peft_writing.write_adapter(folder, base, result, dtype or base.dtype)
         served = write_served(folder, base.files, result.info, result.origin)
     for warning in peft_servers.warnings_for(out, base, served):
         log.warning(warning)

@@ -1,205 +1,33 @@
-"""Finds the fastest way to run an architecture that is exact, on a shrunken random copy of it.
-
-Each way runs a small tree of samples, with adapters. Its logits and gradients must be those of
-stock transformers, with the adapters merged in, on each sample alone.
-"""
+"""Finds the fastest way to run an architecture that is exact, on a shrunken random copy of it."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from model.args import LoraArgs
-from model.backbone import BuildOptions, Network
-from model.batch import Batch, forest, unlabelled
-from model.blueprint import Blueprint
-from model.device import Device, KernelTraits
-from model.hf import reference, shrinking, stock
-from model.hf.backbone import HfBackbone
+from model.hf import shrinking, stock
 from model.hf.findings import Findings
-from model.kernels.attention import Attention, DenseAttention
-from model.kernels.cache import KeyValueCache
-from model.names import adapter_name, weight_name
-from model.objective import Outputs
+from model.hf.trial import Inexact, Trial
 
-# Rounding gives less than a tenth of these, and a leak a hundred times as much.
-_LOGIT_TOLERANCE = 1e-3  # of the logits' standard deviation
-_GRADIENT_TOLERANCE = 5e-3  # of each gradient's norm
-_LORA = LoraArgs(rank=2, scaling=1.5)
-_HOST = Device(torch.device("cpu"), KernelTraits())
-_PREFIX = 11  # tokens, more than a shrunken window
-_PADDING = 5
 _FEWEST_BLOCKS = 4
-_DECODED = 2  # tokens, one at a time
-
-
-class _Inexact(Exception):
-    pass
-
-
-def _samples() -> list[np.ndarray]:
-    """A tree that forks twice, once after a single token, and a sample apart from it."""
-    tokens = np.random.default_rng(0).permutation(np.arange(3, 100))
-    trunk, twig, first, second, third, apart = np.split(
-        tokens[:55], [_PREFIX, _PREFIX + 1, 24, 29, 36]
-    )
-    return [np.r_[trunk, twig, first], np.r_[trunk, twig, second], np.r_[trunk, third], apart]
-
-
-def _batch(samples: list[np.ndarray], share: bool) -> Batch:
-    return forest([(tokens, np.ones(len(tokens), bool)) for tokens in samples], share)
-
-
-@torch.no_grad()
-def _require_causal(model: Any, tokens: np.ndarray) -> None:
-    first = reference.logits_of(model, tokens)
-    second = reference.logits_of(model, np.r_[tokens[:_PREFIX], tokens[_PREFIX:] + 1])
-    if (first - second)[:_PREFIX].abs().max() > _LOGIT_TOLERANCE * first.std():
-        raise stock.Unsupported("its tokens see those that follow them")
-
-
-class _Trial:
-    """One random copy, and what stock transformers makes of it."""
-
-    def __init__(self, settings: stock.Settings, first_blocks: int | None, seed: int) -> None:
-        self.settings = settings
-        self.first_blocks = first_blocks
-        self.samples = _samples()
-        model = reference.random_model(settings, first_blocks, seed)
-        self.observed = reference.observe(model, self.samples[0])
-        _require_causal(model, self.samples[0])
-        are_apart = reference.blocks_are_apart(
-            model.requires_grad_(True), self.samples[0][:_PREFIX]
-        )
-        self.observed = replace(self.observed, blocks_are_apart=are_apart)
-        backbone = self.backbone = HfBackbone(settings, self.observed, first_blocks)
-        self.has_experts = bool(backbone.stacks())
-        self.weights = {}
-        stock_weights = model.state_dict(keep_vars=True)
-        for name in backbone.parameters:
-            form = backbone.form_of(name)
-            whole = form.to_ours(stock_weights[form.name]) if form else stock_weights[name]
-            self.weights[name] = whole.detach().clone()
-        self._run_stock(model, backbone)
-
-    def _run_stock(self, model: Any, backbone: HfBackbone) -> None:
-        adapters = {}
-        merged = {}
-        for module in sorted(backbone.adapted_kinds(_LORA)):
-            form = backbone.forms[weight_name(module)]
-            weight = self.weights[weight_name(module)]
-            experts = form.experts or 1
-            a = torch.randn(experts * _LORA.rank, weight.shape[1]) * weight.shape[1] ** -0.5
-            b = torch.randn(len(weight), _LORA.rank) * 0.1
-            adapters[adapter_name(module, "A")] = a.requires_grad_()
-            adapters[adapter_name(module, "B")] = b.requires_grad_()
-            update = b.unflatten(0, (experts, -1)) @ a.unflatten(0, (experts, -1))
-            merged[form.name] = form.to_stock(weight + _LORA.scaling * update.flatten(0, 1))
-        self.weights |= {name: factor.detach() for name, factor in adapters.items()}
-
-        model.requires_grad_(False)
-        for name, weight in merged.items():
-            owner, _, attribute = name.rpartition(".")
-            model.get_submodule(owner)._parameters[attribute] = weight.contiguous()
-        logits = [reference.logits_of(model, tokens[:-1]).float() for tokens in self.samples]
-        targets = torch.from_numpy(np.concatenate([tokens[1:] for tokens in self.samples]))
-        F.cross_entropy(torch.cat(logits), targets, reduction="sum").backward()
-        self.logits = [own.detach() for own in logits]
-        self.spread = torch.cat(self.logits).std()
-        self.gradients = {name: factor.grad for name, factor in adapters.items()}
-
-    @torch.no_grad()
-    def _network(self, findings: Findings, static_shapes: bool = False) -> Network:
-        blueprint = Blueprint(self.backbone.run_as(findings), torch.float32, _LORA)
-        network = blueprint.build(BuildOptions(static_shapes=static_shapes))
-        network.to_empty(device=_HOST.place).fill_buffers()
-        for name, tensor in network.state_dict().items():
-            tensor.copy_(self.weights[name])
-        return network.train()
-
-    def _require_logits(self, got: Tensor, want: Tensor) -> None:
-        if got.shape != want.shape:
-            raise _Inexact(f"{got.shape[1]} logits in place of {want.shape[1]}")
-        error = (got - want).abs().max() / self.spread
-        if not error <= _LOGIT_TOLERANCE:
-            raise _Inexact(f"logits differ by {error:.2g} standard deviations")
-
-    def _outputs(self, network: Network, batch: Batch, attention: Attention) -> Outputs:
-        return Outputs(network(batch, attention, None), network.head(), batch, _HOST.traits)
-
-    def train(self, findings: Findings, static_shapes: bool = False) -> None:
-        """Raises unless this way to train is exact."""
-        network = self._network(findings, static_shapes)
-        groups = [list(range(len(self.samples)))]
-        if findings.sharing == "samples":
-            groups = [[number] for number in groups[0]]
-        for group in groups:
-            share = findings.sharing == "trees" and not static_shapes
-            batch = _batch([self.samples[number] for number in group], share)
-            if findings.sharing != "samples":
-                batch = batch.padded(len(batch) + _PADDING)
-            outputs = self._outputs(network, batch, DenseAttention(batch, _HOST))
-            logits = outputs.logits().detach()
-            for place, number in enumerate(group):
-                self._require_logits(logits[batch.target_sample == place], self.logits[number])
-            (-outputs.summed_log_probs()).backward()
-        self._require_gradients(network)
-
-    def _require_gradients(self, network: Network) -> None:
-        norms = [want.norm() for want in self.gradients.values() if want is not None]
-        negligible = 1e-4 * torch.stack(norms).median()
-        for name, want in self.gradients.items():
-            parameter = network.get_parameter(name)
-            got = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            want = torch.zeros_like(parameter) if want is None else want
-            error = (got - want).norm() / (want.norm() + negligible)
-            if not error <= _GRADIENT_TOLERANCE:
-                raise _Inexact(f"the gradient of {name} differs by {error:.2g} of its norm")
-
-    @torch.no_grad()
-    def generate(self, findings: Findings) -> None:
-        """Raises unless two sequences in one cache get the logits that each has alone."""
-        network = self._network(findings)
-        numbers = (0, 3)
-        inputs = [torch.from_numpy(self.samples[number][:-1]) for number in numbers]
-        cache = KeyValueCache(sum(len(tokens) for tokens in inputs), _HOST)
-        done = [0, 0]
-        for left in range(_DECODED, -1, -1):
-            fresh = [
-                torch.arange(start, len(own) - left)
-                for start, own in zip(done, inputs, strict=True)
-            ]
-            done = [len(own) - left for own in inputs]
-            lengths = torch.tensor([len(positions) for positions in fresh])
-            tokens = torch.cat(
-                [own[positions] for own, positions in zip(inputs, fresh, strict=True)]
-            )
-            batch = unlabelled(tokens, torch.cat(fresh), rows=lengths.cumsum(0) - 1)
-            cache.admit(torch.arange(2).repeat_interleave(lengths), batch.positions)
-            want = torch.stack([self.logits[number][-1 - left] for number in numbers])
-            self._require_logits(self._outputs(network, batch, cache).logits(), want)
 
 
 def _described(error: Exception) -> str:
-    if isinstance(error, _Inexact | stock.Unsupported):
+    if isinstance(error, Inexact | stock.Unsupported):
         return str(error)
     if "_Mask" in str(error):
         return "its attention reads the mask"
     return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
 
 
-def _first_trial(settings: stock.Settings) -> _Trial:
+def _first_trial(settings: stock.Settings) -> Trial:
     """Blocks that only repeat earlier ones are left out, unless the model counts on them."""
     count = stock.blocks_for_every_kind(stock.language_model(settings, torch.float32))
     try:
-        return _Trial(settings, max(count, _FEWEST_BLOCKS), seed=0)
+        return Trial(settings, max(count, _FEWEST_BLOCKS), seed=0)
     except (IndexError, ValueError):
-        return _Trial(settings, None, seed=0)
+        return Trial(settings, None, seed=0)
 
 
 class _Examiner:
@@ -219,19 +47,19 @@ class _Examiner:
             f"no shrunken copy of it runs, so nothing can be proven ({failures[0]})"
         )
 
-    def fault(self, check: Callable[[_Trial], None]) -> str | None:
+    def fault(self, check: Callable[[Trial], None]) -> str | None:
         """Rounding can tip a router's choice, so a model with experts gets a second copy."""
         first = self.trials[0]
         try:
             check(first)
             return None
-        except _Inexact as error:
+        except Inexact as error:
             if not first.has_experts:
                 return _described(error)
         except Exception as error:  # the model's own code, given what it did not expect
             return _described(error)
         if len(self.trials) == 1:
-            self.trials.append(_Trial(first.settings, first.first_blocks, seed=1))
+            self.trials.append(Trial(first.settings, first.first_blocks, seed=1))
         try:
             check(self.trials[1])
         except Exception as error:
@@ -239,7 +67,7 @@ class _Examiner:
         return None
 
     def training_fault(self, findings: Findings, static_shapes: bool = False) -> str | None:
-        return self.fault(partial(_Trial.train, findings=findings, static_shapes=static_shapes))
+        return self.fault(partial(Trial.train, findings=findings, static_shapes=static_shapes))
 
 
 def prove(settings: stock.Settings) -> Findings:
@@ -259,7 +87,7 @@ def _prove(examiner: _Examiner) -> Findings:
             continue
         return replace(
             findings,
-            caches=not examiner.fault(partial(_Trial.generate, findings=findings)),
+            caches=not examiner.fault(partial(Trial.generate, findings=findings)),
             static_shapes=not examiner.training_fault(findings, static_shapes=True),
         )
 

@@ -168,6 +168,10 @@ def test_the_tokenizer_key_outranks_a_template_in_the_models_folder(zoo, tmp_pat
     (native / "chat_template.jinja").write_text(tiny.TEMPLATE)
     assert isinstance(open_codec(locate(str(native))), HfCodec)
     assert isinstance(open_codec(locate(str(native)), tokenizer="mistral"), MistralCodec)
+    for choice in ("auto", "mistral"):
+        (tmp_path / choice).mkdir()
+        copy_tokenizer(locate(str(native)), tmp_path / choice, tokenizer=choice)
+        assert (tmp_path / choice / "chat_template.jinja").exists() == (choice == "auto")
 
 
 def test_reasoning_is_given_as_a_part_to_a_template_that_reads_only_that():

@@ -1,272 +1,46 @@
-"""PEFT adapter folders, in and out."""
+"""Reads PEFT adapter folders."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from finetune.errors import UserError
-from finetune.files import read_json, write_json
+from finetune.files import read_json
 from finetune.weights.base import BaseModel
 from finetune.weights.formats import peft_experts, peft_tables
 from finetune.weights.formats.chat_templates import template_in
-from finetune.weights.formats.metadata import as_metadata, read_info
+from finetune.weights.formats.metadata import read_info
 from finetune.weights.formats.peft_names import (
-    PREFIX,
     SUFFIXES,
-    has_wrapped_twin,
     layout_of,
     modernised,
 )
 from finetune.weights.formats.peft_refusals import refuse_unclaimed, scaling_of
 from finetune.weights.formats.served import eos_in
-from finetune.weights.merge import AdapterInfo, Trained, merged_tensors
+from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.quantized.schemes import refuse_quantized_tensors
-from finetune.weights.tensors import Lazy, Tensors, concatenated, open_tensors, write_safetensors
-from model.names import adapter_name, module_of, weight_name
+from finetune.weights.tensors import Tensors, open_tensors
+from model.names import adapter_name, module_of
 
 CONFIG_FILE = "adapter_config.json"
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin")
-_OF_AN_EXPERT = ("w1", "w2", "w3")
 
 
 def is_expert(name: str) -> bool:
     return ".experts." in name
 
 
-def _modules(base: BaseModel) -> dict[str, list[str]]:
+def adaptable_modules(base: BaseModel) -> dict[str, list[str]]:
     """PEFT's name for each module that can have an adapter, with ours that it stands for."""
     ours = [module_of(name) for name, shape in base.backbone.shapes.items() if len(shape) == 2]
     stacked = {projection for stack in base.stacks.values() for projection in stack}
     return layout_of(base).groups([module for module in ours if module not in stacked])
 
 
-def _expert_wrappers(base: BaseModel, is_adapted: Callable[[str], bool]) -> dict[str, str]:
+def expert_wrappers(base: BaseModel, is_adapted: Callable[[str], bool]) -> dict[str, str]:
     wrappers: dict[str, str] = {}
     for module, stack in base.stacks.items():
         wrappers |= peft_experts.wrappers(module, list(filter(is_adapted, stack)))
     return wrappers
-
-
-# Writing
-
-
-def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.dtype) -> None:
-    if not trained.adapted:
-        raise UserError(
-            f"{trained.origin} trained every weight, so it has no adapter. Use --format hf."
-        )
-    trained = _with_whole_experts(base, _with_embedding_merged(base, trained))
-    adapters = _their_adapters(base, trained)
-    rows, token_indices = peft_tables.rows_to_peft(base, trained)
-    whole = {name: lazy for name, lazy in trained.tensors.items() if name in base.tensors}
-    # Another trainer's may have a trained bias under an adapter, which PEFT keeps in its wrapper.
-    wrapped = {name: whole.pop(name) for name in list(whole) if trained.adapter(_parent(name))}
-    ties_tables = base.tied and base.embedding in whole
-    if ties_tables:
-        whole[base.head] = whole[base.embedding]
-
-    config = _config(base, trained, adapters, whole)
-    if ties_tables:
-        config["ensure_weight_tying"] = True
-    if any(name.endswith(".bias") for name in wrapped):
-        config["bias"] = "lora_only"
-    if token_indices:
-        config["trainable_token_indices"] = token_indices
-    wrappers = _expert_wrappers(base, lambda module: bool(trained.adapter(module)))
-    if wrappers:
-        config["target_parameters"] = list(wrappers)
-    if wrappers or any(is_expert(module) for module in adapters):
-        # PEFT refuses it there, and only further training would use it.
-        config["lora_dropout"] = 0.0
-    for module, wrapper in wrappers.items():
-        adapters[wrapper] = peft_experts.to_peft(trained.adapter(module))
-        own_rank = trained.adapter(module)["B"].shape[1]
-        if own_rank != config["r"]:
-            config["rank_pattern"][module] = own_rank
-            config["alpha_pattern"][module] = _alpha(config["lora_alpha"] / config["r"], own_rank)
-    write_json(folder / CONFIG_FILE, config)
-
-    layout = layout_of(base)
-    tensors = dict(rows)
-    for module, adapter in adapters.items():
-        for part, lazy in adapter.items():
-            tensors[f"{base.adapter_keys.get(module, module)}.{SUFFIXES[part]}"] = lazy
-    for name, lazy in whole.items():
-        tensors[layout.name(name)] = lazy
-    for name, lazy in wrapped.items():
-        module, _, kind = layout.name(name).rpartition(".")
-        tensors[f"{module}.base_layer.{kind}"] = lazy
-    in_file = {PREFIX + name: lazy.to(dtype) for name, lazy in tensors.items()}
-    write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(trained.info))
-
-
-def _parent(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def _with_embedding_merged(base: BaseModel, trained: Trained) -> Trained:
-    """Another trainer's adapter on the embedding is written as the table that it makes."""
-    module = module_of(base.embedding)
-    parts = {adapter_name(module, part) for part in trained.adapter(module)}
-    if not parts:
-        return trained
-    whole = merged_tensors(base.tensors, (), trained, torch.float32)[base.embedding]
-    rest = {name: lazy for name, lazy in trained.tensors.items() if name not in parts}
-    if not replace(trained, tensors=rest).adapted:
-        raise UserError(f"{trained.origin} adapts only the embedding. Use --format hf.")
-    return replace(trained, tensors=rest | {base.embedding: whole})
-
-
-def _zeros(shape: tuple[int, ...]) -> Lazy:
-    return Lazy(shape, torch.float32, partial(torch.zeros, shape))
-
-
-def _with_whole_experts(base: BaseModel, trained: Trained) -> Trained:
-    """Adds adapters of zeros, so that each of an expert's projections has one.
-
-    PEFT refuses a gate without its up, and silently skips both without their down.
-    """
-    adapted = trained.adapted
-    if base.backbone_name != "native" or not any(is_expert(module) for module in adapted):
-        return trained
-    tensors = dict(trained.tensors)
-    for module in adapted:
-        parent, _, kind = module.rpartition(".")
-        adapter = trained.adapter(module)
-        if kind not in _OF_AN_EXPERT or "magnitude" in adapter:
-            continue
-        rank = adapter["A"].shape[0]
-        for sibling in (f"{parent}.{other}" for other in _OF_AN_EXPERT):
-            rows, columns = base.tensors[weight_name(sibling)].shape
-            tensors.setdefault(adapter_name(sibling, "A"), _zeros((rank, columns)))
-            tensors.setdefault(adapter_name(sibling, "B"), _zeros((rows, rank)))
-    return replace(trained, tensors=tensors)
-
-
-def _their_adapters(base: BaseModel, trained: Trained) -> dict[str, Tensors]:
-    """By PEFT's name for the module, and then by part."""
-    adapters = {}
-    for theirs, ours in _modules(base).items():
-        if not any(trained.adapter(module) for module in ours):
-            continue
-        if len(ours) == 1:
-            adapters[theirs] = trained.adapter(ours[0])
-        else:
-            adapters[theirs] = _joined_adapter(base, trained, ours)
-    return adapters
-
-
-def _joined_adapter(base: BaseModel, trained: Trained, modules: list[str]) -> Tensors:
-    """Adapters on q, k and v are one block-diagonal adapter on Falcon's joined projection."""
-    adapted = [module for module in modules if trained.adapter(module)]
-    a_parts = [trained.adapter(module)["A"] for module in adapted]
-    rank = a_parts[0].shape[0] * len(adapted)
-    dtype = a_parts[0].dtype
-
-    b_parts = {}
-    magnitudes = {}
-    for module in modules:
-        adapter = trained.adapter(module)
-        weight = base.tensors[weight_name(module)]
-        rows = weight.shape[0]
-        if adapter:
-            load_b = partial(_as_block, adapter["B"], adapted.index(module), len(adapted))
-        else:
-            load_b = partial(torch.zeros, (rows, rank), dtype=dtype)
-        b_parts[module] = Lazy((rows, rank), dtype, load_b)
-        # Under DoRA, a weight's own norms leave it as it is.
-        own_norms = Lazy((rows,), dtype, partial(_row_norms, weight))
-        magnitudes[module] = adapter.get("magnitude", own_norms)
-
-    joined = {
-        "A": concatenated(a_parts),
-        "B": base.adapter_layout.join(b_parts),
-    }
-    if "magnitude" in trained.adapter(adapted[0]):
-        joined["magnitude"] = base.adapter_layout.join(magnitudes)
-    return joined
-
-
-def _as_block(b: Lazy, index: int, count: int) -> Tensor:
-    """With zeros in the columns of the other adapters, of which there are `count` in all."""
-    rank = b.shape[1]
-    before = index * rank
-    after = (count - index - 1) * rank
-    return F.pad(b.load(), (before, after))
-
-
-def _row_norms(weight: Lazy) -> Tensor:
-    return weight.load().float().norm(dim=1)
-
-
-def _config(
-    base: BaseModel, trained: Trained, adapters: dict[str, Tensors], whole: Tensors
-) -> dict[str, Any]:
-    scaling = trained.info.scaling
-    assert scaling
-    rank = trained.adapter(trained.adapted[0])["B"].shape[1]
-    targets = set()
-    other_ranks = {}
-    for module, adapter in adapters.items():
-        target = module.split(".")[-1]
-        targets.add(target)
-        own_rank = adapter["A"].shape[0]
-        if own_rank != rank:
-            other_ranks[target] = own_rank
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.files.name,
-        "revision": base.files.commit,  # AutoPeftModel loads the base at this one
-        "r": rank,
-        "lora_alpha": _alpha(scaling, rank),
-        "rank_pattern": other_ranks,
-        "alpha_pattern": {target: _alpha(scaling, size) for target, size in other_ranks.items()},
-        "lora_dropout": trained.info.dropout,
-        "use_dora": any("magnitude" in adapter for adapter in adapters.values()),
-        "target_modules": _target_modules(base, sorted(targets), list(adapters)),
-        "fan_in_fan_out": any(weight_name(module) in base.transposed for module in adapters),
-        "modules_to_save": sorted({_saved_module(base, name) for name in whole}) or None,
-        "bias": "none",
-        "inference_mode": True,
-    }
-
-
-def _alpha(scaling: float, rank: int) -> float:
-    """A whole number, where only rounding keeps it from being one."""
-    alpha = scaling * rank
-    if math.isclose(alpha, round(alpha)):
-        return round(alpha)
-    return alpha
-
-
-def _target_modules(base: BaseModel, targets: list[str], modules: list[str]) -> list[str]:
-    """A bare name could also match a tower's, or be taken by PEFT for that of fused experts.
-
-    A pattern would be shorter, but SGLang refuses one.
-    """
-    if base.backbone_name == "transformers" or base.wrapped or has_wrapped_twin(base):
-        return modules
-    return targets
-
-
-def _saved_module(base: BaseModel, ours: str) -> str:
-    """PEFT matches a name's end. It knows tied tables by their last part, but a norm needs all."""
-    module, _, _ = layout_of(base).name(ours).rpartition(".")
-    if ours in (base.embedding, base.head):
-        return module.split(".")[-1]
-    return module
-
-
-# Reading
 
 
 def _weights_file(folder: Path) -> Path:
@@ -320,7 +94,7 @@ def read_adapter(folder: Path, base: BaseModel) -> Trained:
 def _claim_adapters(base: BaseModel, unclaimed: Tensors) -> Tensors:
     """Takes the adapters out of `unclaimed`, and returns them under our names."""
     tensors = {}
-    for theirs, ours in _modules(base).items():
+    for theirs, ours in adaptable_modules(base).items():
         for part, suffix in SUFFIXES.items():
             lazy = unclaimed.pop(f"{theirs}.{suffix}", None)
             if lazy is None and theirs in base.adapter_keys:
@@ -347,7 +121,7 @@ def _claim_experts(base: BaseModel, unclaimed: Tensors, targets: list[str]) -> T
         return any(".".join(parts[start:]) in endings for start in range(len(parts)))
 
     tensors = {}
-    for module, wrapper in _expert_wrappers(base, is_adapted).items():
+    for module, wrapper in expert_wrappers(base, is_adapted).items():
         a = unclaimed.pop(f"{wrapper}.{SUFFIXES['A']}", None)
         b = unclaimed.pop(f"{wrapper}.{SUFFIXES['B']}", None)
         if a:
