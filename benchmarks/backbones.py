@@ -11,7 +11,7 @@ from benchmarks.common import SMOLLM, train
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--checkpoint", nargs="+", default=["true", "false"])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

@@ -28,7 +28,7 @@ TREES = "Exact, with prefix trees"
 PACKS = "Exact, in packs"
 ALONE = "Exact, a sample at a time"
 REFUSED = "Refused at start-up"
-UNTRIED = "Not tried: no tiny model of it runs in transformers and PEFT"
+UNTRIED = "Not tried: the sweep can make no tiny model of it"
 WRONG = "WRONG"
 
 _LAYERS = 4

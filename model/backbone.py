@@ -110,6 +110,7 @@ class Backbone(ABC):
     packs_samples = True  # it is exact with several samples in a pass
     uses_our_attention = True  # without it, a pass is one sample and is never padded
     blocks_are_apart = True  # they pass each other nothing but their arguments and results
+    keeps_scores = False  # its attention keeps every head's scores for the backward pass
     caches = True  # it generates exactly with a KeyValueCache
     chunks_head = True  # or it forms the logits of all of a pass's targets at once
 
@@ -142,6 +143,10 @@ class Backbone(ABC):
     def scan_packages(self) -> dict[str, str]:
         """The modules with tuned kernels for its recurrent layers, each with its package."""
         return {}
+
+    def drop_wrong_kernels(self, place: torch.device, dtype: torch.dtype) -> list[str]:
+        """Checks those kernels on the device, and says what is wrong with each that it drops."""
+        return []
 
     @cached_property
     def kinds(self) -> list[str]:

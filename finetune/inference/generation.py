@@ -38,15 +38,15 @@ def generate(
     Prompts that are answered ride along, so that shapes never change.
     """
     backbone = engine.blueprint.backbone
+    longest = max(len(prompt) for prompt in prompts)
     if backbone.max_positions:
-        longest = max(len(prompt) for prompt in prompts)
         if longest > backbone.max_positions:
             raise UserError(
                 f"A prompt has {longest:,} tokens, and the model has positions for "
                 f"{backbone.max_positions:,}. Shorten it."
             )
         limit = min(limit, backbone.max_positions - longest + 1)
-    if not backbone.caches:
+    if not backbone.for_length(longest + limit - 1).caches:
         yield from _without_cache(engine, prompts, stop, limit, pick)
         return
     multiple = engine.sharding.token_ranks

@@ -11,6 +11,7 @@ from model.kernels.log_probs import is_streamed
 USABLE = 0.92  # of a device; the rest goes to fragmentation
 _FLOAT32 = 4  # bytes
 _TRAINED_COPIES = 4  # the weights, their gradients, and Adam's two moments
+_COPIES_OF_SCORES = 3  # of 16 bits: a softmax in float32, and its result
 _BLOCKS_IN_TRANSIT = 3  # FSDP holds the block at work, the next one, and a buffer for it
 
 
@@ -162,6 +163,8 @@ class Plan:
             if self.backend.memory.keeps_scores:
                 squares = attention.n_heads / (layout.tensor * layout.context)
             numbers += squares * self.tokens**2
+        elif attention and backbone.keeps_scores:
+            numbers += _COPIES_OF_SCORES * attention.n_heads * self.tokens**2
         return numbers * self.blueprint.dtype.itemsize
 
     @property

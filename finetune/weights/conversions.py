@@ -136,8 +136,22 @@ class Conversion:
                 continue
             reverted = _Products(partial(self._revert, own)).lazies()
             # Where the rules don't lead back, transformers reads its own names just as well.
-            in_file |= reverted if reverted.keys() == set(group.in_file) else own
+            if reverted.keys() == set(group.in_file):
+                in_file |= {key: self._turned_as_found(key, lazy) for key, lazy in reverted.items()}
+            else:
+                in_file |= own
         return in_file | left
+
+    def _turned_as_found(self, key: str, lazy: Lazy) -> Lazy:
+        """A rule that transposes only where the shape needs it does nothing in reverse."""
+        shape = self.found[key].shape
+        if (
+            len(shape) > 1
+            and lazy.shape != shape
+            and lazy.shape == (*shape[:-2], shape[-1], shape[-2])
+        ):
+            return lazy.map(lambda tensor: tensor.mT, shape)
+        return lazy
 
     def _revert(self, tensors: Tensors, read: Callable[[Lazy], Tensor]) -> dict[str, Tensor]:
         return revert_weight_conversion(

@@ -69,6 +69,9 @@ def _settings(files: ModelFiles, raw: dict[str, Any]) -> stock.Settings:
     settings = unquantized_config(config.to_dict())
     for key in _NOT_OF_THE_ARCHITECTURE:
         settings.pop(key, None)
+    if kind == "mistral3" and "tie_word_embeddings" not in raw:
+        # Mistral Small 3 has a head of its own, though its wrapper's default is to tie.
+        settings["tie_word_embeddings"] = False
     classes = [str(name) for name in raw.get("architectures") or [kind]]
     has_other_task = any(name.endswith(_OTHER_TASKS) for name in classes)
     if has_other_task or config.is_encoder_decoder or not stock.class_name(settings):

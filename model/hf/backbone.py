@@ -9,7 +9,7 @@ import torch
 
 from model.args import ALL_LINEAR, LoraArgs
 from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
-from model.hf import costs, scans, shrinking, stock, targets
+from model.hf import costs, scan_checks, scans, shrinking, stock, targets
 from model.hf.findings import FOREST, Findings, is_listed_expert
 from model.hf.layers import Form
 from model.hf.network import HfNetwork
@@ -41,6 +41,7 @@ class HfBackbone(Backbone):
         self.packs_samples = findings.sharing != "samples"
         self.uses_our_attention = findings.attention == FOREST
         self.blocks_are_apart = findings.blocks_are_apart
+        self.keeps_scores = findings.attention == "eager"
         self.caches = findings.caches
         self.chunks_head = findings.chunks_head
 
@@ -208,6 +209,12 @@ class HfBackbone(Backbone):
 
     def scan_packages(self) -> dict[str, str]:
         return scans.tuned_packages(self._network)
+
+    def drop_wrong_kernels(self, place: torch.device, dtype: torch.dtype) -> list[str]:
+        if not self.uses_our_attention:
+            return []  # they then run as they do for everyone
+        with stock.quietly():
+            return scan_checks.drop_wrong_scans(self._network, place, dtype)
 
     def stacks(self) -> dict[str, list[str]]:
         """Each module of fused experts, with its projections in transformers' order."""

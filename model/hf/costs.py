@@ -6,6 +6,7 @@ from torch import nn
 
 from model.args import LoraArgs
 from model.backbone import AttentionShape, BlockCost
+from model.hf.experts import takes_our_routing
 from model.hf.findings import is_listed_expert
 from model.hf.shrinking import CHOSEN_EXPERTS, EXPERT_COUNT
 from model.layers.linear import projections
@@ -63,7 +64,9 @@ def block_cost(
         out_features = linear.out_features // experts
         runs = 1.0  # for a token
         if experts > 1:
-            runs = experts if static_shapes else min(chosen, experts)
+            # A module that routes by itself may give every token to every expert.
+            is_ours = takes_our_routing(block.get_submodule(name.rpartition(".")[0]))
+            runs = min(chosen, experts) if is_ours and not static_shapes else experts
         elif is_listed_expert(name):
             runs = chosen / _setting(settings, EXPERT_COUNT)
         multiply_adds += runs * linear.in_features * out_features

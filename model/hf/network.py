@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from model.backbone import BuildOptions, Network
 from model.batch import Batch
-from model.hf import conversion, scans, stock
+from model.hf import conversion, scans, shrinking, stock
 from model.hf.attention import attending
 from model.hf.experts import StackedLinear
 from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
@@ -22,6 +22,8 @@ from model.layers.linear import projections
 from model.layers.table import Table
 from model.names import module_of, weight_name
 from model.parameters import stored_buffers
+
+_ORIGINAL_FREQUENCIES = "original_inv_freq"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class HfNetwork(Network):
         conversion.refuse_shared_weights(model)
         self.block_names = list(stock.blocks_of(model))
         self.after_head = AfterHead.of(model.config.get_text_config())
+        ropes = [name for name in self.derived_buffers if name.endswith(_ORIGINAL_FREQUENCIES)]
+        self.changing_ropes = ropes if shrinking.exact_length(settings) else []
         self.has_scans = self.is_ours and scans.follow_the_forest(model)
         self.loaded_dtypes = conversion.loaded_dtypes(model, dtype)
         self.forms = conversion.convert_blocks(model, findings, dtype, options.static_shapes)
@@ -118,6 +122,7 @@ class HfNetwork(Network):
     def forward(self, batch: Batch, attention: Attention, hidden: Tensor | None) -> Tensor:
         model, head = self.parts
         self._give_every_adapter_a_gradient()
+        self._forget_earlier_lengths()
         arguments: dict[str, Any] = {}
         if self.is_ours:
             # Padding may lie beyond a table of positions, or change a RoPE that reads the length.
@@ -146,6 +151,15 @@ class HfNetwork(Network):
                 for parameter in linear.lora.parameters():
                     if parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)
+
+    def _forget_earlier_lengths(self) -> None:
+        """A dynamic RoPE would keep the frequencies of the longest sample that it has seen."""
+        for name in self.changing_ropes:
+            owner, _, original = name.rpartition(".")
+            rope: Any = self.get_submodule(owner)
+            layer_type = original.removesuffix(_ORIGINAL_FREQUENCIES)
+            setattr(rope, f"{layer_type}inv_freq", getattr(rope, original).clone())
+            setattr(rope, f"{layer_type}max_seq_len_cached", rope.original_max_seq_len)
 
     def _recurrence(self, batch: Batch, attention: Attention) -> Recurrence | scans.Restarts:
         if isinstance(attention, KeyValueCache):

@@ -156,3 +156,12 @@ def blocks_are_apart(model: Any, tokens: np.ndarray) -> bool:
         if any(gradient is not None for gradient in reached):
             return False
     return True
+
+
+def reached_by_gradients(model: Any, tokens: np.ndarray) -> set[str]:
+    """The modules, by pattern. One that only feeds a choice, as an indexer does, can't learn."""
+    named = dict(model.named_parameters())
+    total = logits_of(model, tokens).sum()
+    gradients = torch.autograd.grad(total, list(named.values()), allow_unused=True)
+    pairs = zip(named, gradients, strict=True)
+    return {pattern(name.rpartition(".")[0]) for name, gradient in pairs if gradient is not None}

@@ -9,6 +9,7 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,7 @@ from model.kernels.recurrence import Recurrence
 
 KEYWORD = "shardtune_recurrence"
 _FORGET = -30.0  # a log-decay that leaves nothing of a state, and keeps running sums precise
+_DELTA_CHUNK = 64
 
 Function = Callable[..., Any]
 
@@ -33,6 +35,13 @@ class Restarts:
 
     def at_starts(self, like: Tensor) -> Tensor:
         return (self.positions == 0).view(1, -1, *[1] * (like.ndim - 2))
+
+
+def _chunk_for(scan: str, length: int, usual: int) -> dict[str, int]:
+    """A plain scan pads each stretch to whole chunks, and keeps a square for each."""
+    if length >= usual or has_tuned_kernel(scan):
+        return {}
+    return {"chunk_size": length}
 
 
 def _convolution(
@@ -84,7 +93,8 @@ def _delta_rule(
     def step(state: Tensor | None, *own: Tensor) -> tuple[Tensor, Tensor]:
         *qkv, own_g, own_beta = own
         carried = {"initial_state": state, "output_final_state": True}
-        return function(*qkv, g=own_g, beta=own_beta, **options | carried)
+        chunk = _chunk_for("torch_chunk_gated_delta_rule", own_g.shape[1], _DELTA_CHUNK)
+        return function(*qkv, g=own_g, beta=own_beta, **options | carried | chunk)
 
     return recurrence.follow(step, query, key, value, g, beta), None
 
@@ -115,12 +125,13 @@ def _mamba2(
     def step(state: Tensor | None, *own: Tensor) -> tuple[Tensor, Tensor]:
         own_x, own_dt, own_b, own_c = own
         carried = {"initial_states": state, "return_final_states": True}
-        return function(own_x, own_dt, a, own_b, own_c, **options | carried)
+        chunk = _chunk_for("mamba2_chunk_scan", own_x.shape[1], options["chunk_size"])
+        return function(own_x, own_dt, a, own_b, own_c, **options | carried | chunk)
 
     return recurrence.follow(step, x, dt, b, c)
 
 
-_FOLLOWERS: dict[str, Function] = {
+FOLLOWERS: dict[str, Function] = {
     "causal_conv1d_fn": _convolution,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
@@ -128,6 +139,7 @@ _FOLLOWERS: dict[str, Function] = {
 }
 # The module that has a scan's tuned kernel, and the package that installs it.
 _TUNED = {
+    "causal_conv1d_fn": ("causal_conv1d", "causal-conv1d"),
     "torch_chunk_gated_delta_rule": ("fla", "flash-linear-attention"),
     "chunk_kimi_delta_attention": ("fla", "flash-linear-attention"),
     "mamba2_chunk_scan": ("mamba_ssm", "mamba-ssm"),
@@ -135,34 +147,46 @@ _TUNED = {
 }
 
 
-def _wrapped(function: Function, follower: Function) -> Function:
+@functools.cache
+def has_tuned_kernel(name: str) -> bool:
+    module, _ = _TUNED[name]
+    return find_spec(module) is not None
+
+
+def wrap(module: ModuleType, name: str, function: Function) -> None:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         recurrence = kwargs.pop(KEYWORD, None)
         if recurrence is None:
             return function(*args, **kwargs)
-        return follower(function, recurrence, *args, **kwargs)
+        return FOLLOWERS[name](function, recurrence, *args, **kwargs)
 
     vars(wrapper)[KEYWORD] = True
-    return wrapper
+    setattr(module, name, wrapper)
 
 
 def _modeling_modules(model: nn.Module) -> set[ModuleType]:
     return {sys.modules[type(module).__module__] for module in model.modules()}
 
 
+def functions_of(model: nn.Module) -> list[tuple[ModuleType, str]]:
+    """Those that we can make follow the forest, each with the module that has it."""
+    modules = _modeling_modules(model)
+    return [(module, name) for module in modules for name in FOLLOWERS if name in vars(module)]
+
+
 def follow_the_forest(model: nn.Module) -> bool:
     """Returns whether the model has any such function, and so needs the keyword."""
-    found = False
-    for module in _modeling_modules(model):
-        for name in _FOLLOWERS.keys() & vars(module).keys():
-            found = True
-            function = getattr(module, name)
-            if KEYWORD not in vars(function):
-                setattr(module, name, _wrapped(function, _FOLLOWERS[name]))
-    return found
+    functions = functions_of(model)
+    for module, name in functions:
+        function = getattr(module, name)
+        if KEYWORD not in vars(function):
+            wrap(module, name, function)
+    return bool(functions)
 
 
 def tuned_packages(model: nn.Module) -> dict[str, str]:
+    """Of its scans. A convolution's plain form is fast enough."""
     names = {name for module in _modeling_modules(model) for name in vars(module)}
+    names.discard("causal_conv1d_fn")
     return dict(tuned for name, tuned in _TUNED.items() if name in names)

@@ -73,7 +73,9 @@ class Trial:
         are_apart = reference.blocks_are_apart(
             model.requires_grad_(True), self.samples[0][:_PREFIX]
         )
-        self.observed = replace(self.observed, blocks_are_apart=are_apart)
+        reached = reference.reached_by_gradients(model, self.samples[0])
+        linears = [name for name in self.observed.linears if name in reached]
+        self.observed = replace(self.observed, linears=linears, blocks_are_apart=are_apart)
         backbone = self.backbone = HfBackbone(settings, self.observed, first_blocks)
         self.has_experts = bool(backbone.stacks())
         self.weights = {}

@@ -170,3 +170,12 @@ def test_neither_a_models_code_nor_a_kernel_that_it_names_is_run(zoo, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
     assert open_base(str(tmp_path)).backbone.shares_prefixes
+
+
+def test_a_layer_that_no_gradient_reaches_is_not_adapted(monkeypatch):
+    def forward(self, x):
+        return self.down_proj((self.gate_proj(x) > 0) * self.up_proj(x))
+
+    monkeypatch.setattr(granite.GraniteMLP, "forward", forward)
+    linears = {name.rpartition(".")[2] for name in prove(settings()).linears}
+    assert "up_proj" in linears and "gate_proj" not in linears

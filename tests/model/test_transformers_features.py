@@ -1,18 +1,25 @@
 """The transformers backbone with each of the other features, and with each command."""
 
+import copy
+import inspect
 import json
-from functools import partial
+import shutil
+from functools import partial, wraps
 
+import numpy as np
 import pytest
 import torch
 import torch._dynamo.testing
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
 from benchmarks.against_peft import RUN_SETTINGS, compare, load_stock, mean_loss, samples_of_step
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.inference.generation import generate
+from model.hf import scans
 from tests.support import stock, tiny
 from tests.support.launch import (
     assert_same_run,
@@ -287,17 +294,86 @@ def test_a_quantised_checkpoint_trains_as_its_twin(zoo, tmp_path, kind, scheme):
     )
 
 
-def test_past_longropes_threshold_each_sample_runs_alone(zoo, tmp_path, capsys):
+def with_longrope(zoo):
     factors = dict(short_factor=[1.0] * 8, long_factor=[4.0] * 8)
     rope = dict(
         rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=24, **factors
     )
-    base = stock.saved(zoo, "phi3", rope_parameters=rope, original_max_position_embeddings=24)
+    return stock.saved(zoo, "phi3", rope_parameters=rope, original_max_position_embeddings=24)
+
+
+def test_past_longropes_threshold_each_sample_runs_alone(zoo, tmp_path, capsys):
+    base = with_longrope(zoo)
     config = zoo.config(tmp_path / "run", base, no_eval=True, batch_size=2) | RUN_SETTINGS
     run(config)
     assert "Each sample runs alone" in capsys.readouterr().err
     errors = compare(config_from(config), ranks=1)
     assert errors.loss < 1e-5 and errors.gradient < 5e-4
+
+
+def test_a_dynamic_rope_forgets_the_samples_before(zoo, tmp_path):
+    rope = dict(rope_type="dynamic", rope_theta=1e4, factor=8.0)
+    base = stock.saved(zoo, "granite", rope_parameters=rope, max_position_embeddings=12)
+    config = zoo.config(tmp_path / "run", base, no_eval=True, batch_size=2, max_steps=1)
+    model = load_stock(base)
+    samples = samples_of_step(1, config_from(config), ranks=1)
+    counts = [is_target.sum() for _, is_target in samples]
+    losses = [mean_loss(copy.deepcopy(model), [sample]).item() for sample in samples]
+    assert metric(run(config)) == pytest.approx([np.average(losses, weights=counts)], abs=1e-5)
+
+
+def test_an_answer_may_cross_longropes_threshold(zoo):
+    base = with_longrope(zoo)
+    prompt = list(range(40, 60))
+    *_, (answer,) = generate(our_generator(base, None, 12).engine, [prompt], stop=(), limit=12)
+    model = load_stock(base)
+    assert answer == [their_logits(model, prompt + answer[:n])[-1].argmax() for n in range(12)]
+
+
+def test_a_wrong_tuned_scan_is_dropped(zoo, tmp_path, capsys, monkeypatch):
+    config = zoo.config(tmp_path, stock.saved(zoo, "qwen3_5_moe"), no_eval=True, max_steps=1)
+    monkeypatch.setattr(scans, "has_tuned_kernel", lambda name: True)
+    for other in ("qwen3_5_moe", "nemotron_h"):
+        run(
+            config
+            | dict(model_id_or_path=str(stock.saved(zoo, other)), run_dir=str(tmp_path / other))
+        )
+    assert "failed its check" not in capsys.readouterr().err
+
+    name = "torch_chunk_gated_delta_rule"
+    plain = inspect.unwrap(getattr(modeling_qwen3_5_moe, name))
+
+    @wraps(plain)
+    def tuned(*args, **kwargs):
+        out, state = plain(*args, **kwargs)
+        return out, state.detach()
+
+    monkeypatch.setattr(modeling_qwen3_5_moe, name, plain)  # so that it is restored
+    scans.wrap(modeling_qwen3_5_moe, name, tuned)
+    run(config | dict(run_dir=str(tmp_path / "wrong")))
+    assert f"A tuned kernel failed its check ({name}: the relative" in capsys.readouterr().err
+    norms = [metric(tmp_path / folder, "grad_norm") for folder in ("wrong", "qwen3_5_moe")]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-6)
+
+
+def test_experts_are_exported_the_way_round_that_the_base_has_them(zoo, tmp_path):
+    base = shutil.copytree(stock.saved(zoo, "qwen3_vl_moe"), tmp_path / "base")
+    tensors = load_file(base / "model.safetensors")
+    in_memory = load_stock(base).state_dict()
+    for name in tensors:
+        if ".experts." in name:
+            tensors[name] = in_memory[name].mT.contiguous()
+    save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    export.main(["--model", str(base), "--format", "hf", "--out", str(tmp_path / "out")])
+    assert_same_tensors(load_file(tmp_path / "out/model.safetensors"), tensors, 0)
+
+
+def test_mistral3_has_a_head_of_its_own_unless_its_config_ties_it(zoo, tmp_path):
+    base = shutil.copytree(stock.saved(zoo, "mistral3"), tmp_path / "base")
+    config = json.loads((base / "config.json").read_text())
+    del config["tie_word_embeddings"]
+    (base / "config.json").write_text(json.dumps(config))
+    assert_logits(our_logits(base), their_logits(load_stock(stock.saved(zoo, "mistral3"))))
 
 
 # Commands

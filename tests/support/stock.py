@@ -87,6 +87,19 @@ MODELS = {
             vision_config=dict(QWEN_TOWER, deepstack_visual_indexes=[0]),
         ),
     ),
+    "qwen3_vl_moe": (
+        "Qwen3VLMoeForConditionalGeneration",
+        dict(
+            text_config=dict(
+                HEADS,
+                moe_intermediate_size=24,
+                num_experts=4,
+                num_experts_per_tok=2,
+                rope_parameters=dict(MROPE, mrope_section=[4, 2, 2]),
+            ),
+            vision_config=dict(QWEN_TOWER, deepstack_visual_indexes=[0]),
+        ),
+    ),
     "gemma4": (
         "Gemma4ForConditionalGeneration",
         dict(
