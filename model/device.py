@@ -27,3 +27,21 @@ class Device:
         if self.traits.pins_uploads:
             return tensor.pin_memory().to(self.place, non_blocking=True)
         return tensor.to(self.place)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Each device's allocator has its own words for it."""
+    signs = (
+        "can't allocate memory",
+        "Cannot allocate memory",
+        "out of memory",
+        "RESOURCE_EXHAUSTED",
+        "bad_alloc",
+    )
+    while error is not None:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return True
+        if any(sign in str(error) for sign in signs):
+            return True
+        error = error.__cause__
+    return False

@@ -83,21 +83,3 @@ def typical_capacity(backend: Backend, ranks: int) -> int:
     raise UserError(
         f"The memory of device: {backend.name} is not known here. Give --memory in GiB."
     )
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Each device's allocator has its own words for it."""
-    signs = (
-        "can't allocate memory",
-        "Cannot allocate memory",
-        "out of memory",
-        "RESOURCE_EXHAUSTED",
-        "bad_alloc",
-    )
-    while error is not None:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            return True
-        if any(sign in str(error) for sign in signs):
-            return True
-        error = error.__cause__
-    return False

@@ -17,6 +17,7 @@ def summarise(run_dir: Path, run_id: str) -> None:
         log.info(
             f"Computed {computed:,} of the logged steps' {tokens:,} tokens ({saved:.0%} saved)."
         )
+        _warn_of_skipped_steps(rows[-1])
     if rows := read_rows(run_dir, "eval"):
         log.info(f"Evaluation loss: {rows[0]['eval_loss']:.4f} -> {rows[-1]['eval_loss']:.4f}")
         _warn_if_worse_than_the_base(rows)
@@ -25,6 +26,17 @@ def summarise(run_dir: Path, run_id: str) -> None:
         _suggest_uses("Best", best, run_dir)
     elif manifests:
         _suggest_uses("Last", next(iter(manifests)), run_dir)
+
+
+def _warn_of_skipped_steps(last: Row) -> None:
+    if "updates" not in last:
+        return
+    skipped = last["step"] - int(last["updates"])
+    if skipped:
+        log.warning(
+            f"{skipped} of {last['step']} steps overflowed float16, and trained nothing. A few are "
+            "usual. If they are many, lower optim.lr, or use dtype: bfloat16 or float32."
+        )
 
 
 def _warn_if_worse_than_the_base(evaluations: list[Row]) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from finetune.backends.backend import GIB
-from finetune.backends.detection import is_out_of_memory
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.errors import UserError, log, warning_on_failure
@@ -35,6 +34,7 @@ from finetune.training.stepper import Stepper
 from finetune.training.steps import prefetched_steps
 from finetune.training.stopping import StopRequest
 from finetune.weights.base import BaseModel
+from model.device import is_out_of_memory
 from model.objective import Objective
 
 

@@ -101,6 +101,11 @@ class TransformersModel(BaseModel):
                 f"{files.config}: architecture {self.settings['model_type']} can't be trained "
                 f"here, since {error}. Use another model."
             ) from error
+        except MemoryError as error:
+            raise UserError(
+                f"This machine ran out of memory while checking a small copy of {files.name}. "
+                "Free some, and run the command again."
+            ) from error
         except (ValueError, TypeError, RuntimeError, ArithmeticError) as error:
             raise UserError(
                 f"transformers can't build a model from {files.config} ({brief(error)}). "

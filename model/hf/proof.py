@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from model.device import is_out_of_memory
 from model.hf import shrinking, stock
 from model.hf.findings import Findings
 from model.hf.trial import Inexact, Trial
@@ -13,7 +14,10 @@ from model.hf.trial import Inexact, Trial
 _FEWEST_BLOCKS = 4
 
 
-def _described(error: Exception) -> str:
+def _fault_in(error: Exception) -> str:
+    """A shortage of memory is this machine's, and must not be remembered as the model's fault."""
+    if is_out_of_memory(error):
+        raise MemoryError(str(error)) from error
     if isinstance(error, Inexact | stock.Unsupported):
         return str(error)
     if "_Mask" in str(error):
@@ -42,7 +46,8 @@ class _Examiner:
             except stock.Unsupported:
                 raise
             except Exception as error:  # whatever a model raises of sizes that don't suit it
-                failures.append(_described(error))
+                if self.is_shrunken:
+                    failures.append(_fault_in(error))
         raise stock.Unsupported(
             f"no shrunken copy of it runs, so nothing can be proven ({failures[0]})"
         )
@@ -55,15 +60,15 @@ class _Examiner:
             return None
         except Inexact as error:
             if not first.has_experts:
-                return _described(error)
+                return _fault_in(error)
         except Exception as error:  # the model's own code, given what it did not expect
-            return _described(error)
+            return _fault_in(error)
         if len(self.trials) == 1:
             self.trials.append(Trial(first.settings, first.first_blocks, seed=1))
         try:
             check(self.trials[1])
         except Exception as error:
-            return _described(error)
+            return _fault_in(error)
         return None
 
     def training_fault(self, findings: Findings, static_shapes: bool = False) -> str | None:

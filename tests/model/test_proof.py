@@ -126,6 +126,22 @@ def test_a_head_that_does_more_than_the_config_says_is_the_models_own(
     assert errors.loss < 1e-5 and errors.gradient < 5e-4
 
 
+@pytest.mark.parametrize("in_stock_copy", [True, False])
+def test_a_shortage_of_memory_is_not_kept_as_a_fault(zoo, monkeypatch, in_stock_copy):
+    base = str(stock.saved(zoo, "granite"))
+    shortages = [RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+
+    def run_out_once(mlp, x):
+        if shortages and (type(mlp.up_proj) is torch.nn.Linear) == in_stock_copy:
+            raise shortages.pop()
+        return x
+
+    plant(monkeypatch, run_out_once)
+    with pytest.raises(UserError, match="ran out of memory while checking a small copy"):
+        open_base(base)
+    assert open_base(base).backbone.findings.sharing == "trees"
+
+
 def test_a_proof_is_kept_for_its_config_and_version(zoo, tmp_path, monkeypatch):
     proven = []
     monkeypatch.setattr(proofs, "prove", lambda config: proven.append(config) or prove(config))

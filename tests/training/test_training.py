@@ -298,7 +298,7 @@ def test_sixteen_bit_arithmetic_follows_fp32(zoo, tmp_path, dtype):
     )
 
 
-def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(zoo, tmp_path, monkeypatch):
+def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(zoo, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("finetune.parallel.optimizer.FIRST_LOSS_SCALE", 2.0**24)
     run_dir = run(zoo.config(tmp_path / "run", dtype="float16", max_steps=12))
     skipped = metric(run_dir, "grad_norm").count(None)
@@ -307,6 +307,7 @@ def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(zoo, tmp_path, mon
         and metric(run_dir, "updates")[-1] == 12 - skipped
         and metric(run_dir, "loss_scale")[-1] == 2 ** (24 - skipped)
     )
+    assert f"{skipped} of 12 steps overflowed float16" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.slow), "mixtral"])
