@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -25,7 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.common import planned, python, report, reports, shape
+from benchmarks.common import LLAMA_8B, planned, python, report, reports, shape
 from finetune.backends.backend import GIB
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.cuda import CUDA
@@ -36,9 +35,9 @@ from finetune.training.objectives.supervised import Supervised
 from finetune.training.start_up import start_engine
 from model.batch import Batch
 from model.kernels.attention import Attend, ForestAttention, heads_first, tokens_first
-from model.native.experts import MixtureOfExperts
 
 MODELS = {
+    "Llama 3.1 8B": LLAMA_8B,
     "Llama 3.1 70B": shape(dim=8192, hidden=28672, layers=80, heads=64, kv_heads=8, vocab=128256),
     "Mixtral 8x22B": shape(
         dim=6144,
@@ -53,6 +52,7 @@ MODELS = {
 }
 # Every case takes the same number of packs a step as its model has ranks.
 CASES: list[tuple[str, int, dict[str, int]]] = [
+    ("Llama 3.1 8B", 8, {}),
     ("Llama 3.1 70B", 64, {}),
     ("Llama 3.1 70B", 64, {"replicate": 8}),
     ("Llama 3.1 70B", 64, {"tensor": 2, "pipeline": 4}),
@@ -159,11 +159,6 @@ class Ledger(TorchDispatchMode):
         return result
 
 
-def _evenly_routed(mixture: MixtureOfExperts, chosen: Tensor) -> list[int]:
-    parts = np.array_split(np.arange(chosen.numel()), len(mixture.experts))
-    return [len(part) for part in parts]
-
-
 def _agree_on_static_shapes(schedule: Any, stages: list[Any], *_: Any) -> None:
     """The stages' vote needs real values from the other ranks."""
     for stage in stages:
@@ -194,7 +189,7 @@ def trace(model: str, world: str, axes: str) -> None:
         "seq_len": 8192,
         "dtype": "bfloat16",
         "num_microbatches": microbatches,
-        "parallel": parallel | {"reshard": True},
+        "parallel": parallel,
     }
     config, plan = planned(MODELS[model], keys, runtime)
     ledger = Ledger()
@@ -209,7 +204,6 @@ def trace(model: str, world: str, axes: str) -> None:
     with mock.patch.object(Engine, "allocate"):  # it waits until tensors are fake
         engine = start_engine(config, plan, runtime)
     with (
-        mock.patch.object(MixtureOfExperts, "count_tokens", _evenly_routed),
         mock.patch.object(torch.UntypedStorage, "resize_", noted_resize),
         mock.patch.object(schedules._PipelineSchedule, "_warmup_p2p", _agree_on_static_shapes),
         FakeTensorMode(allow_non_fake_inputs=True),
@@ -219,12 +213,15 @@ def trace(model: str, world: str, axes: str) -> None:
         optimizer = Optimizer(engine, weight_decay=0.1, max_norm=1.0)
         passes = Passes([_full_batch(config.seq_len)] * microbatches, packs=[])
         resting = ledger.live
-        engine.train(passes, Supervised(), optimizer.loss_scale)
-        norm = optimizer.squared_norm().sqrt()
-        optimizer.step(norm, norm.isfinite(), lr=1e-4, beta1=0.9)
+        # Weights that stay gathered travel only in the first step.
+        for _ in range(2 if plan.keep_gathered else 1):
+            ledger.received.clear()
+            engine.train(passes, Supervised(), optimizer.loss_scale)
+            norm = optimizer.squared_norm().sqrt()
+            optimizer.step(norm, norm.isfinite(), lr=1e-4, beta1=0.9)
     sizes = {"at rest": resting, "peak": ledger.peak, "planned": plan.total, **ledger.received}
     figures = {name: round(size / GIB, 2) for name, size in sizes.items()}
-    report(layout=str(plan.layout), **figures)
+    report(layout=str(plan.layout), recomputed=plan.recomputed_blocks, **figures)
 
 
 def main() -> None:

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from model.args import ALL_LINEAR, LoraArgs
 from model.batch import Batch
+from model.device import KernelTraits
 from model.kernels.attention import Attention
 from model.kernels.log_probs import Head
+from model.layers.linear import Joiner
 from model.names import module_of
 from model.parameters import ParameterInfo, Role, describe
 from model.ranks import ALONE, RankGroup
@@ -25,6 +27,8 @@ class BuildOptions:
     static_shapes: bool = False  # no shape may depend on a value
     trims_last_block: bool = False  # the last block may skip the tokens that predict no target
     tensor_ranks: RankGroup = ALONE
+    joins: bool = False  # products with one input become one, and so do the experts'
+    traits: KernelTraits = KernelTraits()
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,9 @@ class Network(nn.Module, ABC):
         """Once the network is on its device. Loading fills only what the files hold."""
         for name, _ in self.named_buffers():
             raise NotImplementedError(f"nothing fills the buffer {name}")
+
+    def join(self, joiner: Joiner) -> None:
+        """Replaces some of its projections, which are quantised and adapted already, by fewer."""
 
     def compilable(self) -> list[nn.Module]:
         return list(self.blocks().values())

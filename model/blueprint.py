@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from model.args import LoraArgs
 from model.backbone import Backbone, BuildOptions, Network
-from model.layers.linear import Projection, projections
+from model.holding import Holding
+from model.layers.linear import Joiner, Projection, projections
 from model.layers.table import tables
-from model.parameters import ParameterInfo, Role, describe
+from model.parameters import ParameterInfo, Role, describe, stored_buffers
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,39 @@ class Blueprint:
 
     def build(self, options: BuildOptions) -> Network:
         """On the meta device."""
+        network, _ = self._build(options)
+        return network
+
+    def holding(self, options: BuildOptions) -> Holding:
+        """Of the network that these options build."""
+        _, parts = self._build(options)
+        return Holding(self.parameters, parts)
+
+    def _build(self, options: BuildOptions) -> tuple[Network, dict[str, list[str]]]:
+        """With the stored names in each of its parameters and buffers."""
         with torch.device("meta"):
             network = self.backbone.build(self.dtype, options)
-            if self.lora is None and self.saved_adapters is None:
-                return network
-            network.requires_grad_(False)
-            self._unfreeze_tables(network)
-            self._narrow_frozen_weights(network)
-            for name, linear in projections(network).items():
-                assert linear.projection
-                if self.quantize and linear.projection.quantizes:
-                    linear.store_quantized(self.quantize)
-                if lora := self._adapter_of(name, linear.projection):
-                    linear.add_adapter(lora, options.tensor_ranks)
-        return network
+            if self.lora is not None or self.saved_adapters is not None:
+                self._freeze_and_adapt(network, options)
+            stored_names = {parameter: name for name, parameter in network.named_parameters()}
+            joiner = Joiner(options.tensor_ranks.size, options.traits)
+            if options.joins:
+                network.join(joiner)
+        parts = {}
+        for name, parameter in network.named_parameters():
+            parts[name] = [stored_names[part] for part in joiner.parts.get(parameter, [parameter])]
+        return network, parts | {name: [name] for name in stored_buffers(network)}
+
+    def _freeze_and_adapt(self, network: Network, options: BuildOptions) -> None:
+        network.requires_grad_(False)
+        self._unfreeze_tables(network)
+        self._narrow_frozen_weights(network)
+        for name, linear in projections(network).items():
+            assert linear.projection
+            if self.quantize and linear.projection.quantizes:
+                linear.store_quantized(self.quantize, self.dtype, options.traits.multiplies_fp8)
+            if lora := self._adapter_of(name, linear.projection):
+                linear.add_adapter(lora, options.tensor_ranks)
 
     @cached_property
     def _adapted_kinds(self) -> set[str]:

@@ -16,6 +16,10 @@ class KernelTraits:
     chunk_logits: int = 2**27
     # A frozen head is quicker when it is read in stretches that stay in the processor's cache.
     streams_head: bool = False
+    multiplies_fp8: bool = False
+    fuses_gate: bool = False  # compiled blocks use our Triton kernel for the gated activation
+    # The bytes of shared memory that one block of a GPU's threads may have.
+    shared_memory: int | None = None
 
 
 @dataclass(frozen=True)

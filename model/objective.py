@@ -12,6 +12,7 @@ from model.device import KernelTraits
 from model.kernels import log_probs
 from model.kernels.log_probs import Head
 from model.layers.product import frozen_product
+from model.layers.quantize import Weight
 from model.ranks import ALONE, RankGroup
 
 
@@ -57,7 +58,7 @@ class Outputs:
         head = self.head
         if head is None:
             return self.hidden.float()
-        logits = head.share.join(frozen_product(self.hidden, head.weight, None).float())
+        logits = head.share.join(frozen_product(self.hidden, Weight(head.weight)).float())
         if head.softcap:
             return head.softcap * torch.tanh(logits / head.softcap)
         return logits

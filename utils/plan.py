@@ -56,6 +56,7 @@ def main(arguments: list[str] | None = None) -> int:
     for warning in model_warnings(plan):
         log.warning(warning)
     _show_memory(base, plan)
+    _show_longest_sample(plan, capacity)
     _show_steps(config, base.files, packs_per_step=layout.data * config.num_microbatches)
     if layout.world > 1 and (best := best_layout(config, plan, capacity)):
         log.info(
@@ -79,6 +80,20 @@ def _show_memory(base: "BaseModel", plan: "Plan") -> None:
     )
     for part, size in {**plan.parts, "total on each device": plan.total}.items():
         log.info(f"  {part:38}{size / _GIB:8.2f} GiB")
+    if plan.offload:
+        log.info(f"  {'and in host memory':38}{plan.offloaded_bytes / _GIB:8.2f} GiB")
+
+
+def _show_longest_sample(plan: "Plan", capacity: float) -> None:
+    from finetune.planning.advice import longest_sample
+
+    longest = longest_sample(plan, capacity, offload=False)
+    if not longest:
+        return
+    line = f"\nThe longest sample that fits has about {longest:,} tokens"
+    if plan.backend.offloads:
+        line += f", or {longest_sample(plan, capacity, offload=True):,} with offload_activations"
+    log.info(f"{line}.")
 
 
 def _show_steps(config: Config, files: "ModelFiles", packs_per_step: int) -> None:

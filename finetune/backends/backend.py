@@ -34,6 +34,7 @@ class Backend:
     axes: tuple[str, ...] = ("tensor", "pipeline", "context")
     quantizes: bool = True
     has_float16: bool = True
+    offloads: bool = False  # it has memory of its own, and copies to the host while it computes
     # Without FSDP and DTensor, parallel/xla.py shards the frozen weights, and only those.
     has_fsdp: bool = True
 

@@ -1,23 +1,38 @@
 """NVIDIA GPUs."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from finetune.backends.backend import Backend
+from finetune.backends.nvidia import require_kernels, require_usable_cards
 from finetune.backends.runtime import Runtime
 from finetune.errors import UserError
 from model.device import KernelTraits
+from model.kernels.efficient import EfficientAttention
 from model.kernels.flex import FlexAttention
 
 CUDA = Backend(
     name="cuda",
     attention=FlexAttention,
-    kernels=KernelTraits(pins_uploads=True),
+    kernels=KernelTraits(pins_uploads=True, chunk_logits=2**26),
     compiles=True,
     has_tuned_scans=True,
+    offloads=True,
 )
+_AMPERE = (8, 0)
+_ADA = (8, 9)
+
+
+def backend_for_card(capability: tuple[int, int], shared_memory: int) -> Backend:
+    """`shared_memory` is the most that one block of threads may ask for, in bytes."""
+    kernels = replace(CUDA.kernels, multiplies_fp8=capability >= _ADA, shared_memory=shared_memory)
+    if capability >= _AMPERE:
+        return replace(CUDA, kernels=replace(kernels, fuses_gate=True))
+    return replace(CUDA, kernels=kernels, attention=EfficientAttention, auto_dtype=torch.float16)
+
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets, by the first name that matches.
 _PEAK_TFLOPS = {
@@ -45,6 +60,7 @@ class CudaRuntime(Runtime):
         super().__init__(store)
 
     def start(self, store: dist.Store | None) -> torch.device:
+        require_usable_cards()
         count = torch.cuda.device_count()
         if self.local_world > count:
             raise UserError(
@@ -53,16 +69,15 @@ class CudaRuntime(Runtime):
             )
         index = self.local_rank if self.index is None else self.index
         torch.cuda.set_device(index)
+        card = torch.cuda.get_device_properties(index)
+        shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        self.backend = backend_for_card((card.major, card.minor), shared_memory)
+        require_kernels(index)
         self.join(store)
         return torch.device("cuda", index)
 
     def fastest_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
         return self.device.place, None
-
-    def dtype(self, wanted: str) -> torch.dtype:
-        if wanted == "auto" and not torch.cuda.is_bf16_supported(including_emulation=False):
-            return torch.float16
-        return super().dtype(wanted)
 
     def free_cache(self) -> None:
         torch.cuda.empty_cache()

@@ -7,6 +7,7 @@ from finetune.backends import host, neuron
 from finetune.backends.backend import Backend
 from finetune.backends.cpu import CPU, CpuRuntime
 from finetune.backends.cuda import CUDA, CudaRuntime
+from finetune.backends.nvidia import require_usable_cards
 from finetune.backends.plain import PlainRuntime
 from finetune.backends.runtime import Runtime
 from finetune.backends.xla import XlaRuntime
@@ -30,12 +31,15 @@ def detect(wanted: str) -> str:
 
 def start_runtime(wanted: str, store: dist.Store | None = None) -> Runtime:
     """For the config's `device`."""
+    if wanted == "auto":
+        require_usable_cards()
     return RUNTIMES[detect(wanted)](store)
 
 
 def usable_device(name: str) -> torch.device:
     """For a `--device` flag, which takes any of PyTorch's names."""
     if name == "auto":
+        require_usable_cards()
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         torch.empty(0, device=name)

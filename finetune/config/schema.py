@@ -204,12 +204,14 @@ class Config(Section):
     """The kind of device to train on."""
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
     """The precision of the arithmetic. Trained weights are always held in float32."""
-    quantize: Annotated[Literal["int8", "nf4"], AnyCase] | None = None
+    quantize: Annotated[Literal["int8", "nf4", "fp8"], AnyCase] | None = None
     """Hold the blocks' frozen weights in this format."""
     compile: Switch | Auto = "auto"
-    """Compile each block. With auto, only on CUDA without tensor or context parallelism."""
-    checkpoint: Switch | Annotated[Whole, Field(ge=0)] | Auto = True
+    """Compile each block. With auto, only on CUDA."""
+    checkpoint: Switch | Annotated[Whole, Field(ge=0)] | Auto = "auto"
     """Activation checkpointing in every block, in this many, or in as few as memory allows."""
+    offload_activations: Switch = False
+    """Keep the inputs of recomputed blocks in host memory, for long samples on a GPU."""
     share_prefixes: Switch = True
     """Compute a prefix that samples of a pack have in common once."""
     static_shapes: Switch = False
@@ -259,6 +261,10 @@ class Config(Section):
             )
         if self.quantize and not self.lora.enable:
             raise UserError("quantize freezes the weights, so it needs lora.enable: true.")
+        if self.offload_activations and not self.checkpoint:
+            raise UserError(
+                "offload_activations moves what checkpointing keeps, so it needs checkpoint: true."
+            )
         if not all(self.sample_prompts):
             raise UserError("sample_prompts holds an empty prompt. Remove it.")
 

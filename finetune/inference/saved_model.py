@@ -86,7 +86,7 @@ def load_engine(
 
     attention = runtime.backend.attention
     if longest_pass:
-        attention = choose_attention(runtime, blueprint.backbone, dtype)
+        attention = choose_attention(runtime, blueprint.backbone, dtype, longest_pass)
     settings = Settings(Layout(runtime.world), attention, pack_size=longest_pass or 1)
     engine = build_engine(blueprint, runtime, settings)
     load_base(engine, weights, seed=0)

@@ -1,8 +1,9 @@
 """This rank's part of the model. Training, evaluation, generation and verify all run through it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from torch import Tensor
 from finetune.backends.runtime import Runtime
 from finetune.data.packing import Pack
 from finetune.parallel import context, fsdp
-from finetune.parallel.parallelize import parallelize
+from finetune.parallel.parallelize import parallelize, unwrap
 from finetune.parallel.passes import Passes, cut, one_sample_each
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
@@ -50,25 +51,48 @@ class Engine:
         self.settings = settings
         self.layout = settings.layout
         self.sharding = sharding
+        self.options = self._build_options()
+        # Parameters go by the names that they are held under, and files by the stored ones.
+        self.holding = blueprint.holding(self.options)
         stages = self.layout.own_stages(blueprint.backbone.n_layers, sharding.pipeline_rank)
-        self.roots = [self._build_stage(layers) for layers in stages]
+        self.roots = [self._parallelize(self._build_stage(layers)) for layers in stages]
         self.allocate()
 
-    def _build_stage(self, layers: range) -> Root:
+    def _build_options(self) -> BuildOptions:
         settings = self.settings
         needs_steady_shapes = settings.fixed_length or settings.compile or self.layout.tensor > 1
-        options = BuildOptions(
-            layers=layers,
+        return BuildOptions(
             static_shapes=settings.static_shapes,
             trims_last_block=not needs_steady_shapes,
             tensor_ranks=self.sharding.tensor_ranks,
+            joins=not settings.static_shapes,
+            traits=self.runtime.device.traits,
         )
-        stage = Stage(
-            self.blueprint.build(options),
+
+    def _build_stage(self, layers: range) -> Stage:
+        return Stage(
+            self.blueprint.build(replace(self.options, layers=layers)),
             is_first=layers.start == 0,
             is_last=layers.stop == self.blueprint.backbone.n_layers,
         )
-        return parallelize(stage, settings, self.runtime, self.sharding)
+
+    def _parallelize(self, stage: Stage) -> Root:
+        return parallelize(
+            stage,
+            self.holding.infos,
+            self.settings,
+            self.runtime,
+            self.sharding,
+            self.blueprint.backbone.blocks_are_apart,
+        )
+
+    def recompute(self, blocks: int) -> None:
+        """Gives the first so many blocks activation checkpointing. Only on a single device."""
+        assert self.layout.world == 1
+        (root,) = self.roots
+        unwrap(root.stage)
+        self.settings = replace(self.settings, recomputed_blocks=blocks)
+        self.roots = [self._parallelize(root.stage)]
 
     def allocate(self) -> None:
         self.parameters: dict[str, Tensor] = {}
@@ -223,19 +247,39 @@ class Engine:
 
     # Parameters
 
+    def clear_gradients(self) -> None:
+        for parameter in self.trainable.values():
+            parameter.grad = None
+
+    def holds(self, name: str) -> bool:
+        """Whether a stored tensor is this rank's stages', and not only another's."""
+        return self.holding.places[name].held in self.parameters
+
     @torch.no_grad()
-    def put(self, name: str, whole: Tensor, into: Tensor | None = None) -> None:
-        """Copies this rank's part of `whole` to the parameter, or to a tensor laid out like it."""
+    def put(self, name: str, whole: Tensor, into: Mapping[str, Tensor] | None = None) -> None:
+        """Copies this rank's part of a stored tensor to the parameters, or to tensors like them."""
         if into is None:
-            into = self.parameters[name]
-        self.sharding.put(name, whole, into)
+            into = self.parameters
+        place = self.holding.places[name]
+        if place.rows is None:
+            self.sharding.put(place.held, whole, into[place.held])
+        else:
+            info = self.holding.infos[place.held]
+            self.sharding.put_rows(info, place.rows, whole, into[place.held])
+
+    def wholes(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """From tensors like the trained parameters, host copies by stored name, on rank 0.
+
+        Every rank must run through this.
+        """
+        for held in self.holding.trainable:
+            whole = self._whole(held, parts.get(held))
+            if whole is not None:
+                yield from self.holding.split(held, whole, self.layout.tensor)
 
     @torch.no_grad()
-    def whole(self, name: str, part: Tensor | None) -> Tensor | None:
-        """On rank 0, a host copy of a tensor that is laid out like parameter `name`.
-
-        Every rank must call this, with None if the parameter is another stage's.
-        """
+    def _whole(self, name: str, part: Tensor | None) -> Tensor | None:
+        """`part` is None if the parameter is another stage's."""
         if part is None:
             return None
         whole = self.sharding.gather(name, part)

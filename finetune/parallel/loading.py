@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finetune.parallel.engine import Engine
 from finetune.weights.tensors import Tensors
-from model.layers.quantize import dense, quantize
+from model.layers.quantize import Weight, dense, quantize
 from model.parameters import Role
 
 _QUANTIZE_NUMBERS = 2**21  # at a time
@@ -32,9 +32,9 @@ def stream(engine: Engine, tensors: Tensors | None, take: Callable[[str, Tensor]
 def load_base(engine: Engine, tensors: Tensors | None, seed: int) -> None:
     """Loads the base model, and starts each adapter and trained row from it."""
     made_from: dict[str, dict[Role, str]] = {}
-    for name in engine.parameters:
-        info = engine.blueprint.parameters[name]
-        made_from.setdefault(info.source, {})[info.role] = name
+    for name, info in engine.blueprint.parameters.items():
+        if engine.holds(name):
+            made_from.setdefault(info.source, {})[info.role] = name
 
     def take(name: str, whole: Tensor) -> None:
         if name in made_from:  # or it is another stage's
@@ -57,8 +57,8 @@ def _place(engine: Engine, name: str, whole: Tensor, names: dict[Role, str], see
             engine.put(names[role], blueprint.initial_adapter(names[role], seed))
     if Role.MAGNITUDE in names:
         # The norms of the weight as it is held, so that the first step starts from the base.
-        held = whole.to(blueprint.parameters[name].dtype)
-        engine.put(names[Role.MAGNITUDE], dense(held, scales, torch.float32).norm(dim=1))
+        held = Weight(whole.to(blueprint.parameters[name].dtype), scales, blueprint.quantize)
+        engine.put(names[Role.MAGNITUDE], dense(held, torch.float32).norm(dim=1))
     if Role.ROWS in names:
         rows = blueprint.trained_rows
         engine.put(names[Role.ROWS], whole[rows.start : rows.stop])
@@ -70,7 +70,8 @@ def _quantized(engine: Engine, weight: Tensor) -> tuple[Tensor, Tensor]:
     codes = []
     scales = []
     for chunk in weight.split(max(_QUANTIZE_NUMBERS // weight.shape[1], 1)):
-        own_codes, own_scales = quantize(kind, chunk.to(engine.runtime.device.place))
-        codes.append(own_codes)
-        scales.append(own_scales)
+        own = quantize(kind, chunk.to(engine.runtime.device.place))
+        assert own.scales is not None
+        codes.append(own.values)
+        scales.append(own.scales)
     return torch.cat(codes), torch.cat(scales)

@@ -1,5 +1,7 @@
 """Sharding on a device mesh, with DTensor and FSDP."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,8 +14,9 @@ from finetune.parallel.collectives import ProcessRanks
 from finetune.parallel.layout import Layout
 from finetune.parallel.sharding import Sharding
 from finetune.parallel.stage import Stage
-from finetune.parallel.views import Wrapping
+from finetune.parallel.views import Views, Wrapping
 from model.blueprint import Blueprint
+from model.parameters import ParameterInfo
 
 
 def local(values: Tensor) -> Tensor:
@@ -46,6 +49,7 @@ class MeshSharding(Sharding):
     def __init__(self, blueprint: Blueprint, runtime: Runtime, layout: Layout) -> None:
         self.blueprint = blueprint
         self.layout = layout
+        self.shard_rank = 0
         if layout.world == 1:
             return
         tensor_group, self.tensor_rank = divmod(runtime.rank, layout.tensor)
@@ -58,20 +62,37 @@ class MeshSharding(Sharding):
         self.mesh = _device_mesh(runtime, layout)
         fsdp_axes = ("replicate", "shard") if layout.replicate > 1 else ("shard",)
         self.fsdp_mesh = self.mesh[fsdp_axes]
+        self.shard_rank = self.mesh.get_local_rank("shard")
         if layout.tensor > 1:
             self.tensor_ranks = ProcessRanks(self.mesh.get_group("tensor"))
         if layout.context > 1:
             self.context_ranks = ProcessRanks(_context_group(layout))
 
-    def split(self, stage: Stage) -> list[Wrapping]:
+    def split(self, stage: Stage, infos: dict[str, ParameterInfo]) -> tuple[Views, list[Wrapping]]:
         if self.layout.tensor == 1:
-            return []
-        return tensor.split(stage, self.mesh["tensor"], self.blueprint.parameters)
+            return {}, []
+        return tensor.split(stage, self.mesh["tensor"], infos)
 
     def put(self, name: str, whole: Tensor, into: Tensor) -> None:
         if isinstance(into, DTensor):
             whole = distribute_tensor(whole, into.device_mesh, into.placements, src_data_rank=None)
         local(into).copy_(local(whole))
+
+    def put_rows(self, info: ParameterInfo, rows: slice, whole: Tensor, into: Tensor) -> None:
+        """A tensor rank holds its share of each part, in order. FSDP cuts that into stretches."""
+        first = rows.start
+        height = info.shape[0]
+        if info.split_axis is not None:
+            whole = whole.chunk(self.layout.tensor, info.split_axis)[self.tensor_rank]
+        if info.split_axis == 0:
+            first //= self.layout.tensor
+            height //= self.layout.tensor
+        own = local(into)
+        own_first = self.shard_rank * math.ceil(height / self.layout.shard)
+        start = max(first, own_first)
+        stop = min(first + len(whole), own_first + len(own))
+        if start < stop:
+            own[start - own_first : stop - own_first].copy_(whole[start - first : stop - first])
 
     def gather(self, name: str, part: Tensor) -> Tensor:
         if isinstance(part, DTensor):

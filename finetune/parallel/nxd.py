@@ -47,9 +47,9 @@ def _through_library(
     del layer.__dict__["weight"]
     if lora := linear.lora:
         # Crossing ranks between A and B moves few numbers, and leaves both with whole gradients.
-        dropped = F.dropout(x, lora.dropout, lora.training)
+        dropped = F.dropout(x, lora.args.dropout, lora.training)
         low = across_ranks(F.linear(dropped, lora.A.to(x.dtype)))
-        out = out + F.linear(low * lora.scaling, lora.B.to(x.dtype))
+        out = out + F.linear(low * lora.args.scaling, lora.B.to(x.dtype))
     if linear.bias is None:
         return out
     return out + linear.bias.to(out.dtype)

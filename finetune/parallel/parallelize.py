@@ -11,42 +11,62 @@ from torch import nn
 
 from finetune.backends.runtime import Runtime
 from finetune.parallel import fsdp
-from finetune.parallel.settings import LENGTH_BUCKETS, Settings
+from finetune.parallel.compiling import compiled, configure_compiler
+from finetune.parallel.offloading import Offloader
+from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
 from finetune.parallel.stage import Root, Stage
-from finetune.parallel.views import Views, viewing
+from finetune.parallel.views import Views, Wrapping, viewing
 from model.backbone import Network
-from model.parameters import describe
+from model.parameters import ParameterInfo
 
 
 def parallelize(
-    stage: Stage, settings: Settings, runtime: Runtime, sharding: Sharding | None
+    stage: Stage,
+    infos: dict[str, ParameterInfo],
+    settings: Settings,
+    runtime: Runtime,
+    sharding: Sharding | None,
+    blocks_are_apart: bool,
 ) -> Root:
-    """Each of the five steps wraps what those before it made."""
+    """Each of the six steps wraps what those before it made. `infos` is by held name."""
+    blocks = stage.network.blocks()
+    recomputed = [block for layer, block in blocks.items() if layer < settings.recomputed_blocks]
+
     # 1. Tensor parallelism. It splits the parameters, which FSDP then shards further.
+    views: Views = {}
     if sharding:
-        for module, wrapper in sharding.split(stage):
-            _set_forward(module, partial(wrapper, module.forward))
+        views, wrappings = sharding.split(stage, infos)
+        _wrap(wrappings)
 
     # 2. Compilation. Blocks share their compiled code.
+    in_graph: list[nn.Module] = []
     if settings.compile:
-        allow_every_length()
-        for module in stage.network.compilable():
-            _set_forward(module, torch.compile(module.forward, dynamic=False))
+        configure_compiler()
+        compilable = stage.network.compilable()
+        if blocks_are_apart:  # a recomputed graph can't leave anything for a later block
+            in_graph = [block for block in recomputed if block in compilable]
+        for module in compilable:
+            forward = compiled(module.forward, module in in_graph, settings.fixed_length)
+            _set_forward(module, forward)
 
-    # 3. Trained weights are held in float32, which some layers can't take.
-    if casts := _casts(stage.network):
-        for module, wrapper in viewing(
-            stage, casts, describe(stage.network, stage.network.blocks())
-        ):
-            _set_forward(module, partial(wrapper, module.forward))
+    # 3. Layers see this rank's parts of their parameters, and trained ones in the dtype they need.
+    for own_views in (_casts(stage.network), views):
+        if own_views:
+            _wrap(viewing(stage, own_views, infos))
 
-    # 4. Activation checkpointing. It runs the compiled block again, collectives and all.
-    for layer, block in stage.network.blocks().items():
-        if layer < settings.recomputed_blocks:
+    # 4. Activation checkpointing, where the graph doesn't do it. It repeats collectives too.
+    for block in recomputed:
+        if block not in in_graph:
             _set_forward(block, runtime.checkpointed(block.forward))
 
-    # 5. FSDP. Its hooks lie outside all the rest, so a block is gathered once for both its runs.
+    # 5. What checkpointing keeps may wait on the host.
+    if settings.offload:
+        offloader = Offloader(runtime.device)
+        for block in recomputed:
+            _set_forward(block, partial(offloader.run, block is recomputed[0], block.forward))
+
+    # 6. FSDP. Its hooks lie outside all the rest, so a block is gathered once for both its runs.
     root = Root(stage)
     if sharding and sharding.fsdp_mesh:
         # A pipeline's schedule gathers once a step.
@@ -66,9 +86,15 @@ def _casts(network: Network) -> Views:
     return casts
 
 
-def allow_every_length() -> None:
-    """Training and evaluation each compile every length bucket, for every kind of block."""
-    torch._dynamo.config.recompile_limit = 16 * LENGTH_BUCKETS
+def unwrap(stage: Stage) -> None:
+    """Undoes `parallelize` on a single device, so that it can be called again."""
+    for module in stage.modules():
+        vars(module).pop("forward", None)
+
+
+def _wrap(wrappings: list[Wrapping]) -> None:
+    for module, wrapper in wrappings:
+        _set_forward(module, partial(wrapper, module.forward))
 
 
 def _set_forward(module: nn.Module, forward: Callable[..., Any]) -> None:

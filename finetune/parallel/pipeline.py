@@ -1,5 +1,6 @@
 """Pipeline parallelism: each rank holds some stages, and PyTorch's schedules run them."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleIn
 from finetune.parallel.engine import Engine
 from finetune.parallel.mesh import MeshSharding, local
 from finetune.parallel.stage import Inputs, ReadOut
-from model.backbone import BuildOptions
 from model.batch import Batch
 
 
@@ -118,7 +118,8 @@ class PipelineEngine(Engine):
         holders: dict[str, list[int]] = {}
         stages = self.layout.stage_layers(self.blueprint.backbone.n_layers)
         for number, layers in enumerate(stages):
-            for name, _ in self.blueprint.build(BuildOptions(layers)).named_parameters():
+            network = self.blueprint.build(replace(self.options, layers=layers))
+            for name, _ in network.named_parameters():
                 holders.setdefault(name, []).append(number % self.layout.pipeline)
         return holders
 
@@ -146,13 +147,13 @@ class PipelineEngine(Engine):
         return super().norm_weight(name)
 
     @torch.no_grad()
-    def whole(self, name: str, part: Tensor | None) -> Tensor | None:
+    def _whole(self, name: str, part: Tensor | None) -> Tensor | None:
         ranks_per_stage = self.layout.world // self.layout.pipeline
         sender = self._holders[name][0] * ranks_per_stage
         if sender == 0:
-            return super().whole(name, part)
+            return super()._whole(name, part)
         if self.runtime.rank == 0:
-            received = torch.empty(self.blueprint.trainable[name])
+            received = torch.empty(self.holding.infos[name].shape)
             dist.recv(received, sender, self.runtime.host_group)
             return received
         if part is not None:

@@ -76,6 +76,8 @@ def _missing_on_device(config: Config, layout: Layout, backend: Backend) -> str 
         return f"dtype: float16 does not work on {device}. Use bfloat16."
     if config.compile is True and backend.static_shapes:
         return f"compile: true does not work on {device}, which compiles by itself. Remove it."
+    if config.offload_activations and not backend.offloads:
+        return f"offload_activations does not work on {device}. Remove it."
     if backend.has_fsdp:
         return None
     if not config.lora.enable:
@@ -161,8 +163,6 @@ def _feature_obstacle(
 ) -> str | None:
     if config.quantize == "nf4" and not suits_nf4(backbone, layout):
         return f"quantize: nf4 needs each rank's input widths to be multiples of {NF4_BLOCK}"
-    if config.compile is True and layout.tensor * layout.context > 1:
-        return "compile: true does not work with parallel.tensor or parallel.context"
     if config.lora.dora and layout.tensor > 1 and not backend.has_fsdp:
         return f"device: {backend.name} has no lora.dora under parallel.tensor"
     return None

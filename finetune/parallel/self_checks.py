@@ -10,13 +10,15 @@ from torch import Tensor
 
 from finetune.backends.runtime import Runtime
 from finetune.errors import brief, log
-from finetune.parallel.parallelize import allow_every_length, parallelize
+from finetune.parallel.compiling import configure_compiler
+from finetune.parallel.parallelize import parallelize
 from finetune.parallel.settings import Settings
 from finetune.parallel.stage import Inputs, Stage
 from model.backbone import AttentionShape, Backbone, BuildOptions, Network
 from model.batch import forest
 from model.blueprint import Blueprint
 from model.device import Device
+from model.holding import Holding
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
 from model.layers.norm import Norm
 from model.layers.quantize import quantize
@@ -25,19 +27,22 @@ from model.ranks import ALONE
 
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _TOKENS = 384  # in the attention check
+_MOST_CHECKED_TOKENS = 2048  # in the blocks' check
 _WINDOW = 100  # shorter than its samples
 
 
 def choose_attention(
-    runtime: Runtime, backbone: Backbone, dtype: torch.dtype
+    runtime: Runtime, backbone: Backbone, dtype: torch.dtype, longest_pass: int
 ) -> type[ForestAttention]:
-    """The device's own kernel, unless it is compiled and fails its check."""
+    """The device's own kernel, unless it can't take the run, or is compiled and fails its check."""
     if not backbone.uses_our_attention:
         return DenseAttention  # it needs no padding, and is never asked for a mask
     kernel = runtime.backend.attention
+    if not _suits(kernel, backbone, longest_pass):
+        return TiledAttention
     if not runtime.backend.compiles:
         return kernel
-    allow_every_length()
+    configure_compiler()
     problem = _problem(
         runtime, dtype, lambda: kernel_error(kernel, backbone, runtime.device, dtype)
     )
@@ -45,6 +50,14 @@ def choose_attention(
         return kernel
     log.warning(f"The fast attention kernel failed its check ({problem}). Using a slower one.")
     return TiledAttention
+
+
+def _suits(kernel: type[ForestAttention], backbone: Backbone, longest_pass: int) -> bool:
+    for layer in range(backbone.n_layers):
+        shape = backbone.attention_shape(layer)
+        if shape and (shape.softcap or shape.has_sinks) and not kernel.changes_scores:
+            return False
+    return longest_pass <= kernel.longest
 
 
 def compiles_correctly(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> bool:
@@ -124,8 +137,8 @@ def _attend_on_a_tree(
 def compiled_error(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> float:
     """The largest relative error of compiled blocks against eager ones, in output and gradients."""
     miniature = _miniature(blueprint)
-    # One of the lengths that training uses, so that its compilation serves again.
-    length = settings.padded_length(1)
+    # The graph serves every length, but its kernels are tuned for the first that it sees.
+    length = settings.padded_length(min(settings.pack_size, _MOST_CHECKED_TOKENS))
     want = _output_and_gradients(runtime, miniature, replace(settings, compile=False), length)
     got = _output_and_gradients(runtime, miniature, settings, length)
     errors = []
@@ -144,12 +157,17 @@ def _output_and_gradients(
     batch = forest([(tokens, tokens >= 0)])
     inputs = Inputs(batch.to(device), settings.attention(batch, device), device.traits, ALONE)
 
-    network = blueprint.build(BuildOptions(static_shapes=settings.static_shapes))
+    options = BuildOptions(
+        static_shapes=settings.static_shapes, joins=not settings.static_shapes, traits=device.traits
+    )
+    network = blueprint.build(options)
+    holding = blueprint.holding(options)
     stage = Stage(network, is_first=True, is_last=True)
-    root = parallelize(stage, settings, runtime, sharding=None)
+    apart = blueprint.backbone.blocks_are_apart
+    root = parallelize(stage, holding.infos, settings, runtime, None, apart)
     try:
         network.to_empty(device=device.place).fill_buffers()
-        _fill_at_random(network, blueprint, generator)
+        _fill_at_random(network, holding, blueprint, generator)
         hidden = root(inputs, lambda outputs: outputs.hidden, None)
         grad = torch.empty(hidden.shape, device=device.place)
         grad = grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype)
@@ -172,9 +190,14 @@ def _miniature(blueprint: Blueprint) -> Blueprint:
 
 
 @torch.no_grad()
-def _fill_at_random(network: Network, blueprint: Blueprint, generator: torch.Generator) -> None:
+def _fill_at_random(
+    network: Network, holding: Holding, blueprint: Blueprint, generator: torch.Generator
+) -> None:
     """No adapter is zero, as it is in a new run: that would hide half of the gradients."""
-    parameters = network.state_dict(keep_vars=True)
+    held = network.state_dict(keep_vars=True)
+    parameters = {}
+    for name, place in holding.places.items():
+        parameters[name] = held[place.held] if place.rows is None else held[place.held][place.rows]
     # Gains are near one. Larger ones sharpen attention until rounding alone would fail the check.
     centres = {norm.weight: norm.neutral for norm in network.modules() if isinstance(norm, Norm)}
     for name, info in blueprint.parameters.items():
@@ -186,7 +209,7 @@ def _fill_at_random(network: Network, blueprint: Blueprint, generator: torch.Gen
             shape = blueprint.backbone.parameters[info.source].shape
             weight = torch.empty(shape, device=parameter.device)
             weight.normal_(0, shape[1] ** -0.5, generator=generator)
-            codes, scales = quantize(blueprint.quantize, weight)
+            codes, scales, _ = quantize(blueprint.quantize, weight)
             parameters[info.source].copy_(codes)
             parameter.copy_(scales)
         elif not parameter.is_floating_point():

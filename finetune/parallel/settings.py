@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from finetune.parallel.layout import Layout
 from model.kernels.attention import ForestAttention
 
-LENGTH_BUCKETS = 8  # a compiled kernel sees at most this many lengths
+_COMPILED_MULTIPLE = 16  # of tokens
 
 
 def _round_up(number: int, multiple: int) -> int:
@@ -20,6 +20,7 @@ class Settings:
     pack_size: int  # the most tokens in a pass
     microbatches: int = 1
     recomputed_blocks: int = 0  # the first so many have activation checkpointing
+    offload: bool = False  # their inputs wait in host memory
     keep_gathered: bool = False
     static_shapes: bool = False
     share_prefixes: bool = True
@@ -30,11 +31,17 @@ class Settings:
         """Whether every pass is padded to a whole pack."""
         return self.static_shapes or self.layout.pipeline > 1
 
+    @property
+    def has_compiled_kernels(self) -> bool:
+        return self.compile or self.attention.multiple > 1
+
     def padded_length(self, length: int, token_ranks: int = 1) -> int:
         """`token_ranks` is how many ranks split the tokens between them."""
         multiple = math.lcm(token_ranks, self.attention.multiple)
         if self.fixed_length:
             return _round_up(self.pack_size, multiple)
-        if self.compile or self.attention.multiple > 1:
-            multiple = _round_up(math.ceil(self.pack_size / LENGTH_BUCKETS), multiple)
-        return _round_up(length, multiple)
+        if not self.has_compiled_kernels:
+            return _round_up(length, multiple)
+        multiple = math.lcm(multiple, _COMPILED_MULTIPLE)
+        # The compiler would make another graph for a size of one, be it in tokens or in blocks.
+        return max(_round_up(length, multiple), 2 * multiple)

@@ -7,8 +7,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from finetune.parallel.collectives import ProcessRanks
 from finetune.parallel.stage import Stage
-from finetune.parallel.views import Wrapping
+from finetune.parallel.views import Views, Wrapping
 from model.blueprint import Blueprint
+from model.parameters import ParameterInfo
 from model.ranks import ALONE, RankGroup
 
 
@@ -30,12 +31,16 @@ class Sharding(ABC):
     averaged_ranks = 1  # the backward pass divides gradients by this
 
     @abstractmethod
-    def split(self, stage: Stage) -> list[Wrapping]:
+    def split(self, stage: Stage, infos: dict[str, ParameterInfo]) -> tuple[Views, list[Wrapping]]:
         """Leaves this rank its part of each parameter, and says how to compute with the parts."""
 
     @abstractmethod
     def put(self, name: str, whole: Tensor, into: Tensor) -> None:
         """Copies this rank's part of `whole` to a tensor that is laid out like parameter `name`."""
+
+    def put_rows(self, info: ParameterInfo, rows: slice, whole: Tensor, into: Tensor) -> None:
+        """As `put`, where `whole` is only these rows of a joined parameter."""
+        raise NotImplementedError("with static shapes, nothing is joined")
 
     @abstractmethod
     def gather(self, name: str, part: Tensor) -> Tensor:

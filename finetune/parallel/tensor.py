@@ -13,13 +13,15 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard, distr
 
 from finetune.parallel.collectives import ProcessRanks
 from finetune.parallel.stage import Stage
-from finetune.parallel.views import Forward, Views, Wrapping, set_parameter, viewing
+from finetune.parallel.views import Forward, Views, Wrapping, set_parameter
 from model.layers.linear import Split
 from model.layers.table import Table, tables
 from model.parameters import ParameterInfo, Role
 
 
-def split(stage: Stage, mesh: DeviceMesh, infos: dict[str, ParameterInfo]) -> list[Wrapping]:
+def split(
+    stage: Stage, mesh: DeviceMesh, infos: dict[str, ParameterInfo]
+) -> tuple[Views, list[Wrapping]]:
     network = stage.network
     ranks = ProcessRanks(mesh.get_group())
     views: Views = {}
@@ -44,7 +46,7 @@ def split(stage: Stage, mesh: DeviceMesh, infos: dict[str, ParameterInfo]) -> li
         wrappings.append((table, partial(_embed, table, ranks)))
     if regions.final_norm is not None:
         wrappings.append((regions.final_norm, partial(_then_gather, ranks)))
-    return wrappings + viewing(stage, views, infos)
+    return views, wrappings
 
 
 def _rows_of_own_head(info: ParameterInfo, ranks: ProcessRanks) -> slice | None:

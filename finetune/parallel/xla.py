@@ -17,9 +17,9 @@ from finetune.parallel import nxd
 from finetune.parallel.layout import Layout
 from finetune.parallel.sharding import Sharding
 from finetune.parallel.stage import Stage
-from finetune.parallel.views import Views, Wrapping, set_parameter, viewing
+from finetune.parallel.views import Views, Wrapping, set_parameter
 from model.blueprint import Blueprint
-from model.parameters import Role
+from model.parameters import ParameterInfo, Role
 
 
 class XlaSharding(Sharding):
@@ -65,7 +65,7 @@ class XlaSharding(Sharding):
     def _gathered(self, rows: int, shard: Tensor) -> Tensor:
         return self.runtime.gather(shard, self.shard_groups)[:rows]
 
-    def split(self, stage: Stage) -> list[Wrapping]:
+    def split(self, stage: Stage, infos: dict[str, ParameterInfo]) -> tuple[Views, list[Wrapping]]:
         network = stage.network
         views: Views = {}
         for name, parameter in list(network.named_parameters()):
@@ -73,10 +73,9 @@ class XlaSharding(Sharding):
             set_parameter(network, name, nn.Parameter(own, parameter.requires_grad))
             if self._is_sharded(name):
                 views[name] = partial(self._gathered, len(self._tensor_part(name, parameter)))
-        wrappings = viewing(stage, views, self.blueprint.parameters)
-        if self.layout.tensor > 1:
-            wrappings += nxd.split(network, self.blueprint.dtype)
-        return wrappings
+        if self.layout.tensor == 1:
+            return views, []
+        return views, nxd.split(network, self.blueprint.dtype)
 
     def put(self, name: str, whole: Tensor, into: Tensor) -> None:
         # Cut and cast on the host, and replace the data: a copy on the device would be compiled.

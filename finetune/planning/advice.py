@@ -1,5 +1,6 @@
 """Settings with which a run that doesn't fit would."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
@@ -15,6 +16,9 @@ from model.blueprint import Blueprint
 _MAX_MICROBATCHES = 2**16
 _SHORTEST_ADVISED = 512  # tokens
 _ADAPTER_SHARE = 0.08  # of a device. A step holds them three times.
+_OFFLOADED_SHARE = 0.05  # of a device: for less, the copies aren't worth advising
+_LENGTH_STEP = 256  # tokens
+_MOST_STEPS = 2**16  # of that length
 _MOST_DOUBLINGS = 7  # of the number of devices
 
 
@@ -28,6 +32,21 @@ def advice(config: Config, plan: Plan, capacity: float) -> str:
     if not found:
         return "Use a shorter seq_len, or larger devices."
     return f"These should fit: {'; or '.join(found)}."
+
+
+def longest_sample(plan: Plan, capacity: float, offload: bool) -> int:
+    """In tokens: alone in its pass, and with every block recomputed. It is 0 if none fits."""
+    backbone = plan.blueprint.backbone
+    leanest = replace(
+        plan, recomputed_blocks=backbone.n_layers, keep_gathered=False, offload=offload
+    )
+
+    def is_too_long(tokens: int) -> bool:
+        return not replace(leanest, tokens=tokens).fits(capacity)
+
+    lengths = range(_LENGTH_STEP, _MOST_STEPS * _LENGTH_STEP, _LENGTH_STEP)
+    longest = _LENGTH_STEP * bisect_left(lengths, True, key=is_too_long)
+    return min(longest, backbone.max_positions or longest)
 
 
 def model_warnings(plan: Plan) -> list[str]:
@@ -64,12 +83,18 @@ def _adapter_bytes(blueprint: Blueprint) -> int:
     )
 
 
+def _gains_from_offloading(config: Config, plan: Plan, capacity: float) -> bool:
+    blocks = plan.blueprint.backbone.n_layers
+    offloading = replace(plan, tokens=config.pack_size, recomputed_blocks=blocks, offload=True)
+    return offloading.offloaded_bytes > _OFFLOADED_SHARE * capacity
+
+
 def _ever_leaner(
     config: Config, plan: Plan, capacity: float
 ) -> Iterator[tuple[dict[str, object], Config, Blueprint]]:
     """The harmless changes come first. Each keeps those before it."""
     blueprint = plan.blueprint
-    if config.checkpoint is not True:
+    if plan.recomputed_blocks < blueprint.backbone.n_layers:
         config = replace(config, checkpoint=True)
         yield {"checkpoint": "true"}, config, blueprint
     if config.parallel.reshard is False:
@@ -79,6 +104,13 @@ def _ever_leaner(
         microbatches = min(config.num_microbatches * config.batch_size, _MAX_MICROBATCHES)
         config = replace(config, batch_size=1, num_microbatches=microbatches)
         yield {"batch_size": 1, "num_microbatches": microbatches}, config, blueprint
+    if (
+        plan.backend.offloads
+        and not plan.offload
+        and _gains_from_offloading(config, plan, capacity)
+    ):
+        config = replace(config, offload_activations=True)
+        yield {"offload_activations": "true"}, config, blueprint
     if not blueprint.lora:
         config = replace(config, lora=replace(config.lora, enable=True))
         blueprint = replace(blueprint, lora=config.lora.args)

@@ -1,17 +1,21 @@
 """A run's plan, and its estimate of a rank's peak memory from the config alone."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from finetune.backends.backend import GIB, Backend
 from finetune.parallel.layout import Layout
+from model.backbone import BuildOptions
 from model.blueprint import Blueprint
 from model.kernels.log_probs import is_streamed
+from model.parameters import Role
 
 USABLE = 0.92  # of a device; the rest goes to fragmentation
 _FLOAT32 = 4  # bytes
 _TRAINED_COPIES = 4  # the weights, their gradients, and Adam's two moments
 _COPIES_OF_SCORES = 3  # of 16 bits: a softmax in float32, and its result
+_INPUTS_IN_TRANSIT = 2  # of offloaded blocks: the one at work, and the next
 _BLOCKS_IN_TRANSIT = 3  # FSDP holds the block at work, the next one, and a buffer for it
 
 
@@ -25,6 +29,7 @@ class Sizes:
     trained_table: int
     frozen_rest: int  # such as a final norm, or Gemma 4's embeddings for each layer
     trained_rest: int
+    widened: int  # the largest copy of a frozen weight that a product needs
 
     @staticmethod
     def of(blueprint: Blueprint) -> "Sizes":
@@ -51,8 +56,25 @@ class Sizes:
             else:
                 frozen_rest += info.nbytes
         return Sizes(
-            frozen_blocks, trained_blocks, frozen_table, trained_table, frozen_rest, trained_rest
+            frozen_blocks,
+            trained_blocks,
+            frozen_table,
+            trained_table,
+            frozen_rest,
+            trained_rest,
+            _widened_bytes(blueprint),
         )
+
+
+def _widened_bytes(blueprint: Blueprint) -> int:
+    """Joined and stacked weights are dequantised or cast as one."""
+    holding = blueprint.holding(BuildOptions(joins=True))
+    largest = 0
+    for held, info in holding.infos.items():
+        if info.role is Role.WEIGHT and not info.trains and info.dtype != blueprint.dtype:
+            parts = [blueprint.backbone.parameters[name] for name in holding.parts[held]]
+            largest = max(largest, sum(math.prod(part.shape) for part in parts))
+    return largest * blueprint.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -68,6 +90,7 @@ class Plan:
     static_shapes: bool
     recomputed_blocks: int
     keep_gathered: bool
+    offload: bool = False
 
     @cached_property
     def parts(self) -> dict[str, float]:
@@ -103,9 +126,10 @@ class Plan:
         trained_share = trained / layout.tensor + sizes.trained_rest
         optimizer_ranks = layout.shard if self.backend.has_fsdp else 1
 
-        one_block = max(self._kept_by_block(layer) for layer in layers)
+        one_block = max(self.kept_by_block(layer) for layer in layers)
         # A backward pass's temporaries, and with checkpointing the block's own activations too.
         at_work = one_block * (1.8 if self.recomputed_blocks else 0.8)
+        at_work += sizes.widened / layout.tensor
         if has_head:
             at_work = max(at_work, self._loss_at_work())
         libraries = self.backend.memory.libraries
@@ -148,7 +172,7 @@ class Plan:
             return gathered + 3 * trained  # whole weights, whole gradients, and the send buffer
         return gathered + 2 * (ends + block)  # whole gradients, and the send buffer
 
-    def _kept_by_block(self, layer: int) -> float:
+    def kept_by_block(self, layer: int) -> float:
         """What a block holds for its backward pass, without activation checkpointing."""
         layout = self.layout
         backbone = self.blueprint.backbone
@@ -172,15 +196,25 @@ class Plan:
         """Of one pass's hidden states, whole."""
         return self.tokens * self.blueprint.backbone.dim * self.blueprint.dtype.itemsize
 
+    @property
+    def offloaded_bytes(self) -> float:
+        """In host memory, for each rank."""
+        if not self.offload:
+            return 0
+        return (
+            self.recomputed_blocks * self.hidden_bytes / (self.layout.tensor * self.layout.context)
+        )
+
     def _kept_activations(self, layers: list[int], pipeline_rank: int) -> float:
         layout = self.layout
         block_input = self.hidden_bytes / (layout.tensor * layout.context)
-        one_pass = 0.0
+        inputs = sum(layer < self.recomputed_blocks for layer in layers)
+        if self.offload:
+            inputs = min(inputs, _INPUTS_IN_TRANSIT)
+        one_pass = inputs * block_input
         for layer in layers:
-            if layer < self.recomputed_blocks:
-                one_pass += block_input
-            else:
-                one_pass += self._kept_by_block(layer)
+            if layer >= self.recomputed_blocks:
+                one_pass += self.kept_by_block(layer)
         if layout.pipeline == 1:
             return one_pass
         # An early stage runs several passes forward before the first comes back.

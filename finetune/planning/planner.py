@@ -61,14 +61,15 @@ def make_plan(
         microbatches=config.num_microbatches,
         static_shapes=config.static_shapes or backend.static_shapes,
         recomputed_blocks=recomputed,
+        offload=config.offload_activations,
         keep_gathered=config.parallel.reshard is False and backend.has_fsdp,
     )
     # Without FSDP, it is checkpointing that frees a block's gathered weights.
     must_checkpoint = layout.shard > 1 and not backend.has_fsdp
-    if config.checkpoint == "auto" and not must_checkpoint:
+    if config.checkpoint == "auto" and not must_checkpoint and not plan.offload:
         plan = _with_least_checkpointing(plan, capacity)
     if config.parallel.reshard == "auto":
-        plan = _kept_gathered_if_that_pays(plan, capacity)
+        plan = _kept_gathered_if_that_fits(plan, capacity)
     return plan
 
 
@@ -80,10 +81,10 @@ def _with_least_checkpointing(plan: Plan, capacity: float) -> Plan:
     return plan
 
 
-def _kept_gathered_if_that_pays(plan: Plan, capacity: float) -> Plan:
+def _kept_gathered_if_that_fits(plan: Plan, capacity: float) -> Plan:
     layout = plan.layout
     gathers_each_pass = layout.shard > 1 and layout.pipeline == 1 and plan.backend.has_fsdp
-    if not gathers_each_pass or plan.microbatches == 1:
+    if not gathers_each_pass:
         return plan
     kept = replace(plan, keep_gathered=True)
     return kept if kept.fits(_ROOM_WITH_GATHERED_WEIGHTS * capacity) else plan

@@ -82,8 +82,8 @@ class Checkpointer:
         return saved
 
     def _restore_tensor(self, group: str, name: str, whole: Tensor) -> None:
-        if name in self.groups[group]:  # or it is another stage's
-            self.engine.put(name, whole, into=self.groups[group][name])
+        if self.engine.holds(name):
+            self.engine.put(name, whole, into=self.groups[group])
 
     def wants_to_save(self) -> bool:
         """Only rank 0 ever does, so the caller must tell the others."""
@@ -190,10 +190,8 @@ class Checkpointer:
     def _whole_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """Each with its group and name, on rank 0. The other ranks only send their parts."""
         for group, parts in self.groups.items():
-            for name in self.engine.blueprint.trainable:
-                whole = self.engine.whole(name, parts.get(name))
-                if whole is not None:
-                    yield group, name, whole
+            for name, whole in self.engine.wholes(parts):
+                yield group, name, whole
 
     def _parts(self, step: int) -> Iterator[dict[str, Tensor]]:
         part: dict[str, Tensor] = {}

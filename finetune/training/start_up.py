@@ -17,13 +17,14 @@ def start_engine(config: Config, plan: Plan, runtime: Runtime) -> Engine:
     blueprint = plan.blueprint
     attention: type[ForestAttention] = DenseAttention
     if not plan.static_shapes:
-        attention = choose_attention(runtime, blueprint.backbone, blueprint.dtype)
+        attention = choose_attention(runtime, blueprint.backbone, blueprint.dtype, config.pack_size)
     settings = Settings(
         layout=plan.layout,
         attention=attention,
         pack_size=config.pack_size,
         microbatches=config.num_microbatches,
         recomputed_blocks=plan.recomputed_blocks,
+        offload=plan.offload,
         keep_gathered=plan.keep_gathered,
         static_shapes=plan.static_shapes,
         share_prefixes=config.share_prefixes,
@@ -37,7 +38,6 @@ def start_engine(config: Config, plan: Plan, runtime: Runtime) -> Engine:
 def _wants_compiling(config: Config, plan: Plan, attention: type[ForestAttention]) -> bool:
     if config.compile != "auto":
         return config.compile
-    splits_tokens = plan.layout.tensor > 1 or plan.layout.context > 1
     fell_back = attention is TiledAttention  # which would cut every compiled block in two
     can_pad = plan.blueprint.backbone.uses_our_attention
-    return plan.backend.compiles and can_pad and not splits_tokens and not fell_back
+    return plan.backend.compiles and can_pad and not fell_back

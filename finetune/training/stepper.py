@@ -13,6 +13,7 @@ from finetune.inference.evaluation import Scores
 from finetune.parallel.engine import Engine
 from finetune.parallel.optimizer import Optimizer
 from finetune.parallel.passes import counts_of
+from finetune.training.out_of_memory import recomputing_until_it_fits
 from finetune.training.schedule import schedule
 from finetune.training.steps import Step
 from model.objective import Objective
@@ -91,11 +92,15 @@ class Stepper:
         self._sound = self.runtime.device.upload(torch.ones(1))  # 0 once a step has diverged
 
     def train(self, step: Step) -> PendingStep:
-        self._seed_dropout(step.number)
         normaliser = self.objective.normaliser(counts_of(step.packs))
         upload = self.runtime.device.upload
         scale = upload(torch.tensor([1 / normaliser]))[0] * self.optimizer.loss_scale
-        by_pass = self.engine.train(step.passes, self.objective, scale)
+
+        def run_passes() -> Tensor:
+            self._seed_dropout(step.number)
+            return self.engine.train(step.passes, self.objective, scale)
+
+        by_pass = recomputing_until_it_fits(self.config, self.engine, run_passes)
 
         own = Totals.join(by_pass, self.optimizer.squared_norm(), upload(self._own_work(step)))
         totals = Totals(self.runtime.sum_over_ranks(own), passes=len(by_pass))
@@ -143,7 +148,7 @@ class Stepper:
         return torch.zeros(2)
 
     def read(self, step: PendingStep) -> StepResult:
-        """Waits for the device. Nothing else in a step does, but for the routing of experts."""
+        """Waits for the device. Nothing else in a step does, but for unstacked experts."""
         totals = Totals(step.totals.flat.cpu().double(), step.totals.passes)
         computed_tokens, attended_pairs = totals.work.tolist()
         sound, loss_scale = step.standing.tolist()

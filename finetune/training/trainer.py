@@ -1,20 +1,18 @@
 """One run, from a checked config to its report."""
 
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from finetune.backends.backend import GIB
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
-from finetune.errors import UserError, log, warning_on_failure
+from finetune.errors import log, warning_on_failure
 from finetune.parallel.engine import Engine
 from finetune.parallel.loading import load_base
 from finetune.parallel.token_copies import copy_to_other_machines
-from finetune.planning.advice import advice
-from finetune.planning.plan import Plan
 from finetune.run.checkpoint import Checkpointer
 from finetune.run.folder import RunFolder
 from finetune.run.monitor import Monitor
@@ -28,13 +26,14 @@ from finetune.training.divergence import Diverged
 from finetune.training.evaluator import Evaluator
 from finetune.training.loop import Ending, Loop
 from finetune.training.objectives.supervised import Supervised
+from finetune.training.out_of_memory import advice_if_out_of_memory, recomputing_until_it_fits
 from finetune.training.preflight import Job, Preflight, RunFiles, Start
 from finetune.training.start_up import start_engine
 from finetune.training.stepper import Stepper
 from finetune.training.steps import prefetched_steps
 from finetune.training.stopping import StopRequest
+from finetune.training.warm_up import warm_up
 from finetune.weights.base import BaseModel
-from model.device import is_out_of_memory
 from model.objective import Objective
 
 
@@ -74,7 +73,7 @@ def train(
         runtime.barrier()  # that may have taken long
         ending = Ending(job.steps)
         if not start.finished:
-            with _advice_if_out_of_memory(config, job.plan, runtime):
+            with advice_if_out_of_memory(config, job.plan, runtime):
                 engine = _load_engine(config, runtime, job, files)
                 stepper = Stepper(config, engine, objective, job.steps)
                 checkpointer = Checkpointer(
@@ -122,13 +121,15 @@ def _run_steps(
         checkpointer.restore(start.resume)
         progress = start.resume.progress
     runtime.end_graph()
+    evaluator = Evaluator(job, engine, stepper.objective)
+    compile_graphs = partial(warm_up, engine, stepper.objective, config.evaluates)
+    recomputing_until_it_fits(config, engine, compile_graphs)
 
     with stop, ExitStack() as stack:
         monitor = None
         if files:
             monitor = Monitor(config, runtime, files.codec, files.folder, job.steps, progress)
             stack.enter_context(closing(monitor))
-        evaluator = Evaluator(job, engine, stepper.objective)
         loop = Loop(config, job.data, stepper, evaluator, checkpointer, monitor)
         try:
             ending = loop.run(progress, stop)
@@ -167,20 +168,6 @@ def _conclude(config: Config, folder: RunFolder, start: Start, ending: Ending) -
         report = write_report(run_dir)
         if not ending.stopped_by:
             log.info(f"Report: {report}")
-
-
-@contextmanager
-def _advice_if_out_of_memory(config: Config, plan: Plan, runtime: Runtime) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        # Since it did not fit, the device has less room than the estimate.
-        remedy = advice(config, plan, min(runtime.capacity(), plan.total))
-        raise UserError(
-            f"Out of memory, in a run estimated at {plan.total / GIB:.1f} GiB a rank. {remedy}"
-        ) from error
 
 
 def _trace_graphs(config: Config, engine: Engine, job: Job, objective: Objective) -> None:

@@ -214,8 +214,7 @@ def _merge(
     for expert, rows in _chunks(weight.shape, experts=len(parts["A"]) if parts else 1):
         chunk = source[rows]
         if quantized_as:  # the adapter learned to correct the quantised weight, not the original
-            codes, scales = quantize(quantized_as, chunk)
-            chunk = dense(codes, scales, torch.float32)
+            chunk = dense(quantize(quantized_as, chunk), torch.float32)
         if parts:
             assert scaling
             chunk = torch.addmm(chunk.float(), parts["B"][rows], parts["A"][expert], alpha=scaling)

@@ -7,11 +7,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from model.hf.experts import StackedLinear, fused_matrices, show_merged_matrices, takes_our_routing
+from model.hf.experts import fused_matrices, show_merged_matrices, takes_our_routing
 from model.hf.findings import FOREST, Findings, pattern
 from model.hf.layers import BatchedLinear, Form, HeadStandIn, TiedHead, UntiedHead, make_a_table
 from model.hf.stock import Unsupported, blocks_of, name_of
 from model.layers.linear import Projection
+from model.layers.stacked import StackedLinear
 from model.names import weight_name
 
 
@@ -72,12 +73,11 @@ def _convert_experts(
         stock_name = f"{name}.{attribute}"
         projection = Projection(stock_name, experts=experts)
         delattr(module, attribute)
-        setattr(
-            module, attribute, StackedLinear(in_features, out_features, projection, static_shapes)
-        )
+        setattr(module, attribute, StackedLinear(in_features, out_features, projection))
         forms[weight_name(stock_name)] = Form(stock_name, experts, transposed)
     if takes_our_routing(module):
         module.config._experts_implementation = FOREST
+        module.static_shapes = static_shapes
     else:
         show_merged_matrices(module, dtype)
     return forms

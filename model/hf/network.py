@@ -10,7 +10,7 @@ from model.backbone import BuildOptions, Network
 from model.batch import Batch
 from model.hf import conversion, scans, shrinking, stock
 from model.hf.attention import attending
-from model.hf.experts import StackedLinear
+from model.hf.experts import is_grouped
 from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
 from model.hf.leaner import make_leaner
 from model.kernels.attention import Attention, ForestAttention
@@ -19,6 +19,7 @@ from model.kernels.log_probs import Head
 from model.kernels.recurrence import CachedRecurrence, ForestRecurrence, Recurrence
 from model.layers.adapter import Adapter
 from model.layers.linear import projections
+from model.layers.stacked import StackedLinear
 from model.layers.table import Table
 from model.names import module_of, weight_name
 from model.parameters import stored_buffers
@@ -193,6 +194,11 @@ class HfNetwork(Network):
 
 
 def _has_fixed_shapes(module: nn.Module) -> bool:
-    """Routing and scans have none, so they stay eager."""
-    varying = (StackedLinear, nn.ModuleList, nn.Conv1d)
-    return not any(isinstance(inner, varying) for inner in module.modules())
+    """Plain routing and scans have none, so they stay eager."""
+    for inner in module.modules():
+        if isinstance(inner, nn.ModuleList | nn.Conv1d):
+            return False
+        has_stacks = any(isinstance(child, StackedLinear) for child in inner.children())
+        if has_stacks and not is_grouped(inner):
+            return False
+    return True

@@ -4,6 +4,7 @@ An Attention is made once a batch, from the batch on the host. Queries, keys and
 (tokens, heads, head_dim), with fewer key heads than query heads where they are grouped.
 """
 
+import math
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import Protocol
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from model.batch import Batch
 from model.device import Device
+from model.kernels.compiling import may_vary
 
 
 class Attend(Protocol):
@@ -89,6 +91,8 @@ def masked_attention(
             scores = softcap * torch.tanh(scores / softcap)
         out = softmax_with_sinks(scores.masked_fill(~visible, -torch.inf), sinks).to(v.dtype) @ v
     else:
+        if visible.is_floating_point():  # it is added to the scores
+            visible = visible.to(q.dtype)
         out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=is_grouped)
     return tokens_first(out)
 
@@ -97,6 +101,8 @@ class ForestAttention(ABC):
     """A kernel. It plans once for each window that the layers ask for."""
 
     multiple = 1  # the number of tokens must be a multiple of this
+    longest = math.inf  # pass, in tokens
+    changes_scores = True  # it takes a soft cap and sinks
 
     def __init__(self, batch: Batch, device: Device) -> None:
         self.end = batch.end
@@ -116,12 +122,14 @@ class ForestAttention(ABC):
 class DenseAttention(ForestAttention):
     """The reference, and the kernel for static shapes: one tokens x tokens mask."""
 
-    def plan(self, window: int | None) -> Attend:
+    def visible(self, window: int | None) -> Tensor:
         index = torch.arange(len(self.end), device=self.device.place)
         end = self.device.upload(self.end)
         positions = self.device.upload(self.positions)
-        visible = sees(index[:, None], index, end, positions, window)
-        return partial(masked_attention, visible, device=self.device)
+        return sees(index[:, None], index, end, positions, window)
+
+    def plan(self, window: int | None) -> Attend:
+        return partial(masked_attention, may_vary(self.visible(window), 0, 1), device=self.device)
 
 
 class TiledAttention(ForestAttention):

@@ -1,4 +1,4 @@
-"""What a hand-written autograd function must do to be compiled correctly."""
+"""What our kernels must do to be compiled correctly, and once."""
 
 import torch
 from torch import Tensor
@@ -14,3 +14,9 @@ def unaliased(output: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         return output.clone()
     return output
+
+
+def may_vary(tensor: Tensor, *axes: int) -> Tensor:
+    """Asks for a graph that takes this tensor with any size along these axes."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axes)
+    return tensor

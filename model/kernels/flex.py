@@ -1,6 +1,7 @@
 """The CUDA attention kernel: FlexAttention on the forest mask."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -9,18 +10,47 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from model.kernels.attention import Attend, ForestAttention, heads_first, sees, tokens_first
+from model.kernels.compiling import may_vary
 
 BLOCK = 128
+_HOPPER_SHARED_MEMORY = 227 * 1024
 
 
-@cache
-def _compiled_flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=False)
+def kernel_options(head_dim: int, itemsize: int, shared_memory: int | None) -> dict[str, Any]:
+    """PyTorch's own tiles, except where they would overflow a card's shared memory or registers."""
+    # Passes are padded to whole blocks, which a graph for every length can't know.
+    options: dict[str, Any] = {"IS_DIVISIBLE": True}
+    if shared_memory is None:
+        return options
+    row_bytes = head_dim * itemsize
+    is_roomy = shared_memory >= _HOPPER_SHARED_MEMORY
+    if row_bytes <= (512 if is_roomy else 256):
+        return options
+    tile = 32 if row_bytes <= (1024 if is_roomy else 512) else 16
+    for name in ("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2", "fwd_BLOCK_N"):
+        options[name] = tile
+    return options | {"fwd_BLOCK_M": 2 * tile, "num_stages": 2, "num_warps": 4}
 
 
+@dataclass(frozen=True)
 class _FlexAttend:
-    def __init__(self, block_mask: BlockMask) -> None:
-        self.block_mask = block_mask
+    """It holds the mask as tensors alone, so that a graph is not tied to one length."""
+
+    lists: dict[str, Any]  # of blocks, by BlockMask's names for them
+    end: Tensor
+    positions: Tensor
+    window: int | None
+    shared_memory: int | None
+
+    @property
+    def block_mask(self) -> BlockMask:
+        tokens = self.end.shape[0]
+        return BlockMask(
+            seq_lengths=(tokens, tokens),
+            BLOCK_SIZE=(BLOCK, BLOCK),
+            mask_mod=lambda _batch, _head, q, k: sees(q, k, self.end, self.positions, self.window),
+            **self.lists,
+        )
 
     def __call__(
         self,
@@ -31,27 +61,48 @@ class _FlexAttend:
         softcap: float | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        def capped(score: Tensor, *_: Tensor) -> Tensor:
-            assert softcap
-            return softcap * torch.tanh(score / softcap)
-
+        if torch.compiler.is_compiling():
+            return _attend(self, q, k, v, scale, softcap, sinks)
         # Uncompiled, FlexAttention would form the whole score matrix.
-        kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
-        run = partial(
-            kernel,
-            heads_first(q),
-            heads_first(k),
-            heads_first(v),
-            score_mod=capped if softcap else None,
-            block_mask=self.block_mask,
-            scale=scale,
-            enable_gqa=True,
-        )
-        if sinks is None:
-            return tokens_first(run())
-        out, aux = run(return_aux=AuxRequest(lse=True))
-        share_of_keys = torch.sigmoid(tokens_first(aux.lse) - sinks.float())
-        return (tokens_first(out) * share_of_keys[..., None]).to(q.dtype)
+        for x in (q, k, v):
+            may_vary(x, 0)
+        return _compiled_attend()(self, q, k, v, scale, softcap, sinks)
+
+
+def _attend(
+    plan: _FlexAttend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    def capped(score: Tensor, *_: Tensor) -> Tensor:
+        assert softcap
+        return softcap * torch.tanh(score / softcap)
+
+    run: Any = partial(
+        flex_attention,
+        heads_first(q),
+        heads_first(k),
+        heads_first(v),
+        score_mod=capped if softcap else None,
+        block_mask=plan.block_mask,
+        scale=scale,
+        enable_gqa=True,
+        kernel_options=kernel_options(q.shape[2], q.dtype.itemsize, plan.shared_memory),
+    )
+    if sinks is None:
+        return tokens_first(run())
+    out, aux = run(return_aux=AuxRequest(lse=True))
+    share_of_keys = torch.sigmoid(tokens_first(aux.lse) - sinks.float())
+    return (tokens_first(out) * share_of_keys[..., None]).to(q.dtype)
+
+
+@cache
+def _compiled_attend() -> Callable[..., Tensor]:
+    return torch.compile(_attend, dynamic=False)
 
 
 class FlexAttention(ForestAttention):
@@ -71,18 +122,22 @@ class FlexAttention(ForestAttention):
             touched &= lowest[:, None] - highest < window
             full &= highest[:, None] - lowest < window
 
-        end = self.device.upload(self.end)
-        positions = self.device.upload(self.positions)
-        block_mask = BlockMask.from_kv_blocks(
-            *self._listed(touched & ~full),
-            *self._listed(full),
-            BLOCK_SIZE=BLOCK,
-            mask_mod=lambda _batch, _head, q, k: sees(q, k, end, positions, window),
-        )
-        return _FlexAttend(block_mask)
+        in_part = touched & ~full
+        lists = {
+            **self._listed("kv", in_part),
+            **self._listed("full_kv", full),
+            **self._listed("q", in_part.T),
+            **self._listed("full_q", full.T),
+        }
+        end = may_vary(self.device.upload(self.end), 0)
+        positions = may_vary(self.device.upload(self.positions), 0)
+        return _FlexAttend(lists, end, positions, window, self.device.traits.shared_memory)
 
-    def _listed(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """For each query block, how many key blocks are marked, and which."""
+    def _listed(self, name: str, blocks: Tensor) -> dict[str, Tensor]:
+        """For each row, how many blocks are marked, and which."""
         counts = blocks.sum(1).int()
-        order = blocks.int().argsort(dim=1, descending=True, stable=True).int()
-        return self.device.upload(counts[None, None]), self.device.upload(order[None, None])
+        order = blocks.int().argsort(dim=1, descending=True, stable=True).int().contiguous()
+        return {
+            f"{name}_num_blocks": may_vary(self.device.upload(counts[None, None].clone()), 2),
+            f"{name}_indices": may_vary(self.device.upload(order[None, None].clone()), 2, 3),
+        }

@@ -63,34 +63,41 @@ def _chunks(
     hidden: Tensor, head: Head, tokens: Tensor, traits: KernelTraits, with_gradient: bool
 ) -> Iterator[_Chunk]:
     """`head.weight` has the dtype of `hidden` already."""
+    # The same on every share, as the collectives must be.
+    chunk_size = max(traits.chunk_logits // head.share.largest, _MIN_CHUNK)
+    for start in range(0, len(hidden), chunk_size):
+        rows = slice(start, start + chunk_size)
+        yield _Chunk(rows, *_chunk(hidden[rows], head, tokens[rows], with_gradient))
+
+
+def _chunk(
+    hidden: Tensor, head: Head, tokens: Tensor, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """A function of its own, so that its logits are freed before the next chunk's are formed."""
     share = head.share
     columns = (tokens - share.first).clamp(0, len(head.weight) - 1)[:, None]
     is_held = (columns[:, 0] + share.first == tokens).float()
-    # The same on every share, as the collectives must be.
-    chunk_size = max(traits.chunk_logits // share.largest, _MIN_CHUNK)
-    for start in range(0, len(hidden), chunk_size):
-        rows = slice(start, start + chunk_size)
-        logits = matmul(hidden[rows], head.weight).float()
-        if head.softcap:
-            logits = logits.div_(head.softcap).tanh_().mul_(head.softcap)
-        own_log_probs = logits.log_softmax(-1)
-        own_target = logits.gather(1, columns[rows])[:, 0]
-        own_log_sum = own_target - own_log_probs.gather(1, columns[rows])[:, 0]
+    logits = matmul(hidden, head.weight).float()
+    if head.softcap:
+        logits = logits.div_(head.softcap).tanh_().mul_(head.softcap)
+    own_log_probs = logits.log_softmax(-1)
+    own_target = logits.gather(1, columns)[:, 0]
+    own_log_sum = own_target - own_log_probs.gather(1, columns)[:, 0]
 
-        shares = share.ranks.stack(torch.stack([own_log_sum, own_target * is_held[rows]]))
-        log_sums, targets = shares.unbind(1)
-        peak = log_sums.amax(0)  # logsumexp itself has no Neuron kernel
-        log_sum = peak + (log_sums - peak).exp().sum(0).log()
+    shares = share.ranks.stack(torch.stack([own_log_sum, own_target * is_held]))
+    log_sums, targets = shares.unbind(1)
+    peak = log_sums.amax(0)  # logsumexp itself has no Neuron kernel
+    log_sum = peak + (log_sums - peak).exp().sum(0).log()
+    log_probs = targets.sum(0) - log_sum
+    if not with_gradient:
+        return log_probs, None
 
-        grad_logits = None
-        if with_gradient:
-            if share.ranks.size > 1:
-                own_log_probs += (own_log_sum - log_sum)[:, None]
-            grad_logits = own_log_probs.exp_().scatter_add_(1, columns[rows], -is_held[rows, None])
-            if head.softcap:
-                grad_logits *= 1 - logits.div_(head.softcap).square_()
-            grad_logits = grad_logits.to(hidden.dtype)
-        yield _Chunk(rows, targets.sum(0) - log_sum, grad_logits)
+    if share.ranks.size > 1:
+        own_log_probs += (own_log_sum - log_sum)[:, None]
+    grad_logits = own_log_probs.exp_().scatter_add_(1, columns, -is_held[:, None])
+    if head.softcap:
+        grad_logits *= 1 - logits.div_(head.softcap).square_()
+    return log_probs, grad_logits.to(hidden.dtype)
 
 
 def _head_gradient(grad_logits: Tensor, hidden: Tensor, target_weight: Tensor) -> Tensor:

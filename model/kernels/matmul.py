@@ -1,6 +1,7 @@
 """The matrix product that every large projection goes through."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,3 +34,51 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     if USE_ONEDNN and not torch.compiler.is_compiling() and _suits_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return x @ weight.T
+
+
+@torch.library.custom_op("shardtune::matmul_with_update", mutates_args=())
+def _onto_the_update(x: Tensor, weight: Tensor, low: Tensor, b: Tensor) -> Tensor:
+    """An operator of its own, since the compiler would add to a copy.
+
+    The update comes first, so that reading it back hides behind the large product's arithmetic.
+    """
+    return torch.mm(low, b.T).addmm_(x, weight.T)
+
+
+@_onto_the_update.register_fake
+def _(x: Tensor, weight: Tensor, low: Tensor, b: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
+def matmul_with_update(x: Tensor, weight: Tensor, low: Tensor, b: Tensor) -> Tensor:
+    """x @ weight.T + low @ b.T, added in place, outside autograd."""
+    if torch.compiler.is_compiling():
+        return _onto_the_update(x, weight, low, b)
+    return matmul(x, weight).addmm_(low, b.T)
+
+
+@torch.library.custom_op("shardtune::lone_linear", mutates_args=())
+def lone_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T, with gradients.
+
+    The compiler can't fold a sum into this product, which would copy the other term. The kernel
+    that reads both adds them instead.
+    """
+    return torch.mm(x, weight.T)
+
+
+@lone_linear.register_fake
+def _(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    x, weight = ctx.saved_tensors
+    return lone_linear(grad, weight.T), grad.T @ x
+
+
+lone_linear.register_autograd(_backward, setup_context=_keep_inputs)

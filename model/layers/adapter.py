@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from model.args import LoraArgs
 from model.layers.product import adapted_product, frozen_product
-from model.layers.quantize import dense
+from model.layers.quantize import Weight, dense
 from model.ranks import ALONE, RankGroup
 
 
@@ -25,45 +25,55 @@ class Adapter(nn.Module):
         experts: int = 1,
     ) -> None:
         super().__init__()
-        self.scaling = args.scaling
-        self.dropout = args.dropout
+        self.args = args
         self.input_ranks = input_ranks
+        self.experts = experts
         self.A = nn.Parameter(torch.empty(experts * args.rank, in_features))
         self.B = nn.Parameter(torch.empty(out_features, args.rank))
         self.magnitude = nn.Parameter(torch.empty(out_features)) if args.dora else None
 
-    def forward(self, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """A, and B with the scaling in it."""
+        return self.A.to(dtype), (self.B * self.args.scaling).to(dtype)
+
+    def forward(self, x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
         """The whole layer's output: the frozen weight's, and the update."""
-        return self.with_factors(x, weight, scales, self.A, self.B)
+        a, b = self.factors(x.dtype)
+        return self.with_factors(x, weight, a, b, in_fp8)
 
     def with_factors(
-        self, x: Tensor, weight: Tensor, scales: Tensor | None, a: Tensor, b: Tensor
+        self, x: Tensor, weight: Weight, a: Tensor, b: Tensor, in_fp8: bool = False
     ) -> Tensor:
-        if self.training and self.dropout:
-            return self._with_dropout(x, weight, scales, a, b)
-        out = adapted_product(x, weight, scales, a, b, self.scaling)
+        if self.training and self.args.dropout:
+            return self._with_dropout(x, weight, a, b, in_fp8)
+        out = adapted_product(x, weight, a, b, in_fp8)
         if self.magnitude is None:
             return out
-        return out * self._dora_gain(weight, scales).to(out.dtype)
+        return out * self.dora_gain(weight).to(out.dtype)
 
     def _with_dropout(
-        self, x: Tensor, weight: Tensor, scales: Tensor | None, a: Tensor, b: Tensor
+        self, x: Tensor, weight: Weight, a: Tensor, b: Tensor, in_fp8: bool
     ) -> Tensor:
-        dropped = F.dropout(x, self.dropout)
-        out = frozen_product(x, weight, scales)
-        low = F.linear(dropped, a.to(x.dtype)) * self.scaling
-        update = F.linear(low, b.to(x.dtype))
+        dropped = F.dropout(x, self.args.dropout)
+        out = frozen_product(x, weight, in_fp8)
+        update = F.linear(F.linear(dropped, a), b)
         if self.magnitude is None:
             return out + update
         # As in PEFT, all that DoRA changes sees the dropped input.
-        gain = self._dora_gain(weight, scales)
-        change = (gain - 1) * frozen_product(dropped, weight, scales) + gain * update
+        gain = self.dora_gain(weight)
+        change = (gain - 1) * frozen_product(dropped, weight, in_fp8) + gain * update
         return out + change.to(out.dtype)
 
-    def _dora_gain(self, weight: Tensor, scales: Tensor | None) -> Tensor:
+    def dora_gain(self, weight: Weight) -> Tensor:
+        """For each row of the weight."""
         assert self.magnitude is not None
+        each = (self.experts, -1)
         with torch.no_grad():  # DoRA treats the norm as a constant
-            matrix = dense(weight, scales, torch.float32)
-            squares = torch.addmm(matrix, self.B, self.A, alpha=self.scaling).square_().sum(1)
-            norm = self.input_ranks.sum(squares).sqrt()
+            adapted = torch.baddbmm(
+                dense(weight, torch.float32).unflatten(0, each),
+                self.B.unflatten(0, each),
+                self.A.unflatten(0, each),
+                alpha=self.args.scaling,
+            )
+            norm = self.input_ranks.sum(adapted.square_().sum(2).flatten()).sqrt()
         return self.magnitude / norm

@@ -1,5 +1,6 @@
 """A linear layer that can be frozen, quantised and adapted."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -8,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.args import LoraArgs
+from model.device import KernelTraits
 from model.layers.adapter import Adapter
 from model.layers.product import frozen_product
-from model.layers.quantize import empty_codes
+from model.layers.quantize import Weight, empty_codes
 from model.ranks import ALONE, RankGroup
 
 
@@ -47,10 +49,14 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
         self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
         self.scales: nn.Parameter | None = None
+        self.quantization: str | None = None
+        self.in_fp8 = False  # its device has FP8 products
         self.lora: Adapter | None = None
 
-    def store_quantized(self, kind: str) -> None:
-        codes, scales = empty_codes(kind, self.out_features, self.in_features)
+    def store_quantized(self, kind: str, dtype: torch.dtype, in_fp8: bool) -> None:
+        codes, scales = empty_codes(kind, self.out_features, self.in_features, dtype)
+        self.quantization = kind
+        self.in_fp8 = in_fp8
         self.weight = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Parameter(scales, requires_grad=False)
 
@@ -61,16 +67,59 @@ class Linear(nn.Module):
             self.in_features, self.out_features, args, input_ranks, self.projection.experts
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def take_weights(self, parts: Sequence["Linear"], joiner: "Joiner") -> None:
+        """Holds theirs, one below the other."""
+        self.quantization = parts[0].quantization
+        self.in_fp8 = parts[0].in_fp8
+        for name, _ in parts[0].named_parameters(recurse=False):
+            setattr(self, name, joiner.concatenated(parts, name))
+
+    @property
+    def held(self) -> Weight:
+        return Weight(self.weight, self.scales, self.quantization)
+
+    def product(self, x: Tensor) -> Tensor:
         if self.lora is not None:
-            out = self.lora(x, self.weight, self.scales)
-        elif self.weight.requires_grad:
-            out = F.linear(x, self.weight.to(x.dtype))
-        else:
-            out = frozen_product(x, self.weight, self.scales)
+            return self.lora(x, self.held, self.in_fp8)
+        if self.weight.requires_grad:
+            return F.linear(x, self.weight.to(x.dtype))
+        return frozen_product(x, self.held, self.in_fp8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.product(x)
         if self.bias is None:
             return out
         return out + self.bias.to(out.dtype)
+
+
+class Joiner:
+    """Makes one empty parameter of several, and remembers which they were."""
+
+    def __init__(self, tensor_ranks: int, traits: KernelTraits) -> None:
+        self.traits = traits
+        self.tensor_ranks = tensor_ranks
+        self.parts: dict[nn.Parameter, list[nn.Parameter]] = {}
+
+    def takes(self, linears: Sequence[Linear]) -> bool:
+        layouts = set()
+        for linear in linears:
+            assert linear.projection
+            if linear.lora and linear.lora.args.dropout:
+                return False  # each adapter drops inputs of its own
+            heads = linear.projection.heads
+            if heads is not None and heads < self.tensor_ranks:
+                return False  # every rank holds it whole, and only a share of the others
+            own = linear.named_parameters(recurse=False)
+            layouts.add(tuple((name, parameter.dtype) for name, parameter in own))
+        return len(layouts) == 1
+
+    def concatenated(self, owners: Sequence[nn.Module | None], name: str) -> nn.Parameter:
+        parts = [getattr(owner, name) for owner in owners]
+        first = parts[0]
+        empty = first.new_empty(sum(len(part) for part in parts), *first.shape[1:])
+        whole = nn.Parameter(empty, first.requires_grad)
+        self.parts[whole] = parts
+        return whole
 
 
 def projections(network: nn.Module) -> dict[str, Linear]:

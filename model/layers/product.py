@@ -6,72 +6,80 @@ import torch
 from torch import Tensor
 
 from model.kernels.compiling import unaliased
-from model.kernels.matmul import matmul
-from model.layers.quantize import dense
+from model.kernels.matmul import lone_linear, matmul, matmul_with_update
+from model.layers.fp8 import fp8_product, suits_fp8
+from model.layers.quantize import Weight, dense
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """x W^T. It keeps W only as it is stored, and x not at all."""
+    """x W^T. It keeps W only as it is held, and x not at all."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
-        ctx.save_for_backward(weight, scales)
-        return unaliased(matmul(x, dense(weight, scales, x.dtype)))
+    def forward(
+        ctx: Any, x: Tensor, values: Tensor, scales: Tensor | None, kind: str | None
+    ) -> Tensor:
+        ctx.kind = kind
+        ctx.save_for_backward(values, scales)
+        return unaliased(matmul(x, dense(Weight(values, scales, kind), x.dtype)))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, scales = ctx.saved_tensors
-        return matmul(grad, dense(weight, scales, grad.dtype).T), None, None
+        values, scales = ctx.saved_tensors
+        matrix = dense(Weight(values, scales, ctx.kind), grad.dtype)
+        return matmul(grad, matrix.T), None, None, None
 
 
 class _AdaptedProduct(torch.autograd.Function):
-    """x W^T + scaling * x A^T B^T. It keeps W only as it is stored."""
+    """x W^T + x A^T B^T. It keeps W only as it is held."""
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor,
-        scales: Tensor | None,
         a: Tensor,
         b: Tensor,
-        scaling: float,
+        values: Tensor,
+        scales: Tensor | None,
+        kind: str | None,
     ) -> Tensor:
-        matrix = dense(weight, scales, x.dtype)
-        low = matmul(x, a.to(x.dtype)) * scaling
+        matrix = dense(Weight(values, scales, kind), x.dtype)
+        low = matmul(x, a)
         # An fp32 copy of W can take the update without losing it. With more rows of x than
         # columns, that costs less than adding the update to every row of the output.
-        has_wide_copy = x.dtype == torch.float32 and weight.dtype != torch.float32
-        ctx.merges = has_wide_copy and x.shape[0] > x.shape[1]
-        ctx.scaling = scaling
-        ctx.save_for_backward(weight, scales, x, low, a, b)
+        has_wide_copy = x.dtype == torch.float32 and values.dtype != torch.float32
+        # A compiled graph serves every number of rows.
+        ctx.merges = has_wide_copy and not torch.compiler.is_compiling() and len(x) > x.shape[1]
+        ctx.kind = kind
+        ctx.save_for_backward(values, scales, x, low, a, b)
         if ctx.merges:
-            out = matmul(x, matrix.addmm_(b, a, alpha=scaling))
-        else:
-            out = matmul(x, matrix).addmm_(low, b.to(x.dtype).T)
-        return unaliased(out)
+            return matmul(x, matrix.addmm_(b, a))
+        return unaliased(matmul_with_update(x, matrix, low, b))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, scales, x, low, a, b = ctx.saved_tensors
-        grad_low = matmul(grad, b.to(grad.dtype).T) * ctx.scaling
+        values, scales, x, low, a, b = ctx.saved_tensors
+        grad_low = matmul(grad, b.T)
         grad_x = None
         if ctx.needs_input_grad[0]:
-            matrix = dense(weight, scales, grad.dtype)
+            matrix = dense(Weight(values, scales, ctx.kind), grad.dtype)
             if ctx.merges:
-                grad_x = matmul(grad, matrix.addmm_(b, a, alpha=ctx.scaling).T)
+                grad_x = matmul(grad, matrix.addmm_(b, a).T)
             else:
-                grad_x = matmul(grad, matrix.T).addmm_(grad_low, a.to(grad.dtype))
-        grad_a = matmul(grad_low.T, x.T).to(a.dtype)
-        grad_b = (grad.T @ low).to(b.dtype)
-        return grad_x, None, None, grad_a, grad_b, None
+                grad_x = matmul_with_update(grad, matrix.T, grad_low, a.T)
+        return grad_x, matmul(grad_low.T, x.T), grad.T @ low, None, None, None
 
 
-def frozen_product(x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
-    return _FrozenProduct.apply(x, weight, scales)
+def frozen_product(x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
+    """With `in_fp8`, the device has FP8 products."""
+    if in_fp8 and suits_fp8(x, weight):
+        return fp8_product(x, weight)
+    return _FrozenProduct.apply(x, weight.values, weight.scales, weight.kind)
 
 
 def adapted_product(
-    x: Tensor, weight: Tensor, scales: Tensor | None, a: Tensor, b: Tensor, scaling: float
+    x: Tensor, weight: Weight, a: Tensor, b: Tensor, in_fp8: bool = False
 ) -> Tensor:
-    return _AdaptedProduct.apply(x, weight, scales, a, b, scaling)
+    """`a` and `b` have the dtype of `x`, and `b` has the adapter's scaling in it."""
+    if in_fp8 and suits_fp8(x, weight):
+        return fp8_product(x, weight) + lone_linear(lone_linear(x, a), b)
+    return _AdaptedProduct.apply(x, a, b, weight.values, weight.scales, weight.kind)

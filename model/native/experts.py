@@ -3,9 +3,31 @@
 import torch
 from torch import Tensor, nn
 
-from model.layers.linear import Linear
+from model.kernels.routing import route
+from model.layers.gate import Activation, activate, gated
+from model.layers.linear import Joiner, Linear, projections
+from model.layers.stacked import StackedLinear, can_stack, stack
 from model.native.args import Experts, ModelArgs
 from model.native.feed_forward import FeedForward
+
+
+class _StackedExperts(nn.Module):
+    def __init__(self, stacks: dict[str, StackedLinear], activation: Activation) -> None:
+        super().__init__()
+        self.activation = activation
+        self.w1 = stacks["w1"]
+        self.w2 = stacks["w2"]
+        self.w3 = stacks.get("w3")
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        routing = route(chosen, self.w1.experts)
+        rows = routing.spread(x)
+        gate = self.w1.grouped(rows, routing)
+        if self.w3 is None:
+            hidden = activate(gate, self.activation)
+        else:
+            hidden = gated(gate, self.w3.grouped(rows, routing), self.activation)
+        return routing.combine(self.w2.grouped(hidden, routing), weights)
 
 
 class MixtureOfExperts(nn.Module):
@@ -14,10 +36,21 @@ class MixtureOfExperts(nn.Module):
         self.per_token = experts.per_token
         self.renormalize = experts.renormalize
         self.static_shapes = static_shapes
+        self.activation = args.activation
         self.gate = Linear(args.dim, experts.count)  # the router
         self.experts = nn.ModuleList(
             FeedForward(args, experts.hidden_dim) for _ in range(experts.count)
         )
+        self.stacked: _StackedExperts | None = None
+
+    def join(self, joiner: Joiner) -> None:
+        by_kind = {}
+        for kind in projections(self.experts[0]):
+            by_kind[kind] = [getattr(expert, kind) for expert in self.experts]
+        if all(can_stack(parts, joiner) for parts in by_kind.values()):
+            stacks = {kind: stack(parts, joiner) for kind, parts in by_kind.items()}
+            self.stacked = _StackedExperts(stacks, self.activation)
+            del self.experts
 
     def forward(self, x: Tensor) -> Tensor:
         probabilities = self.gate(x).float().softmax(-1)
@@ -26,6 +59,8 @@ class MixtureOfExperts(nn.Module):
         if self.renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
         weights = weights.to(x.dtype)
+        if self.stacked is not None:
+            return self.stacked(x, chosen, weights)
         if self.static_shapes:
             return self._run_every_expert(x, chosen, weights)
         return self._run_chosen_experts(x, chosen, weights)
@@ -38,15 +73,13 @@ class MixtureOfExperts(nn.Module):
         return out
 
     def _run_chosen_experts(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """The plain route, for experts that can't be stacked. It waits for the device."""
         out = torch.zeros_like(x)
-        slots_by_expert = chosen.flatten().argsort(stable=True).split(self.count_tokens(chosen))
+        counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
+        slots_by_expert = chosen.flatten().argsort(stable=True).split(counts)
         # An expert without tokens is called too: every rank must have a gradient for it.
         for expert, slots in zip(self.experts, slots_by_expert, strict=True):
             rows = slots // self.per_token
             answers = expert(x.index_select(0, rows))
             out.index_add_(0, rows, answers * weights.flatten()[slots, None])
         return out
-
-    def count_tokens(self, chosen: Tensor) -> list[int]:
-        """The one value that a step reads from the device."""
-        return chosen.flatten().bincount(minlength=len(self.experts)).tolist()

@@ -9,6 +9,7 @@ from model.backbone import BuildOptions, Network, TensorRegions
 from model.batch import Batch
 from model.kernels.attention import Attend, Attention
 from model.kernels.log_probs import Head
+from model.layers.linear import Joiner
 from model.layers.norm import Norm
 from model.layers.rope import Rotation, rotation
 from model.layers.table import Table
@@ -27,7 +28,7 @@ class Block(nn.Module):
         super().__init__()
         self.is_parallel = args.block in ("parallel", "parallel_one_norm")
         self.attention = SelfAttention(args)
-        self.feed_forward: nn.Module
+        self.feed_forward: FeedForward | MixtureOfExperts
         if experts := args.experts_of(layer):
             self.feed_forward = MixtureOfExperts(args, experts, static_shapes)
         else:
@@ -109,11 +110,17 @@ class Transformer(Network):
     def _typed_blocks(self) -> list[Block]:
         return [cast(Block, block) for block in self.layers.values()]
 
+    def join(self, joiner: Joiner) -> None:
+        for block in self._typed_blocks():
+            block.attention.join(joiner)
+            block.feed_forward.join(joiner)
+
     def compilable(self) -> list[nn.Module]:
         modules: list[nn.Module] = []
         for block in self._typed_blocks():
-            if isinstance(block.feed_forward, MixtureOfExperts):
-                modules.append(block.attention)  # routing has no fixed shape, so it stays eager
+            mixer = block.feed_forward
+            if isinstance(mixer, MixtureOfExperts) and mixer.stacked is None:
+                modules.append(block.attention)  # plain routing has no fixed shape
             else:
                 modules.append(block)
         return modules

@@ -13,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from finetune.backends.cpu import CpuRuntime
 from finetune.parallel.self_checks import choose_attention, kernel_error
-from finetune.parallel.settings import LENGTH_BUCKETS
 from model.args import LoraArgs
 from model.batch import forest
 from model.device import Device
@@ -23,7 +22,7 @@ from model.kernels.flex import BLOCK, FlexAttention
 from model.kernels.log_probs import Head, VocabularyShare
 from model.kernels.segments import SegmentAttention
 from model.layers.adapter import Adapter
-from model.layers.quantize import dense, quantize
+from model.layers.quantize import Weight, dense, quantize
 from model.native.backbone import NativeBackbone
 from tests.support.engines import (
     ARGS,
@@ -112,20 +111,10 @@ def test_the_block_mask_covers_exactly_what_is_visible(window, seed):
     assert torch.equal(partial | listed(mask.full_kv_num_blocks, mask.full_kv_indices), visible)
 
 
-def test_compiled_flex_attention_matches_forward():
-    batch = forest(random_samples(0, 6, 120), share=True).padded(512)
-    q, k, v = (torch.randn(512, heads, 16) for heads in (4, 2, 2))
-    got, want = (
-        mask(batch, CPU).attend(0, 40)(q, k, v, 0.3, 2.0)
-        for mask in (FlexAttention, DenseAttention)
-    )
-    torch.testing.assert_close(got, want, atol=1e-5, rtol=0)
-
-
 @pytest.mark.parametrize(
     "mask, trains", [(FlexAttention, False), (DenseAttention, True)]
 )  # FlexAttention has no CPU backward
-def test_blocks_compile_whole_and_a_bounded_number_of_times(monkeypatch, mask, trains):
+def test_blocks_compile_whole_and_once_for_every_length(monkeypatch, mask, trains):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(
@@ -133,21 +122,20 @@ def test_blocks_compile_whole_and_a_bounded_number_of_times(monkeypatch, mask, t
     )
     args = replace(ARGS, n_layers=4)
     engine, plain, lengths = (
-        engine_for(args, attention=mask, compile=True, recomputed_blocks=2),
+        engine_for(args, attention=mask, compile=True, recomputed_blocks=4),
         engine_for(args),
         set(),
     )
     for seed in range(12):
-        batch = forest(random_samples(seed, 6, 70), share=True)
+        batch = forest(random_samples(seed, 6, 70 + 20 * seed), share=True)
         lengths.add(len(batch))
         if trains:
             assert_same_tensors(loss_and_gradients(engine, batch), loss_and_gradients(plain, batch))
         else:
             torch.testing.assert_close(summed_loss(engine, batch), summed_loss(plain, batch))
-    buckets = {engine.padded_length(length) for length in lengths}
+    assert len({engine.padded_length(length) for length in lengths}) > 1
     # In training the first block compiles apart, since its input needs no gradient.
-    assert 0 < counter.frame_count <= len(buckets) * (1 + trains) < len(lengths)
-    assert len({engine.padded_length(length) for length in range(1, 1025)}) <= LENGTH_BUCKETS
+    assert counter.frame_count == 1 + trains
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
@@ -160,9 +148,9 @@ def test_a_failing_fast_kernel_is_replaced_with_a_warning(capsys, fault):
 
     runtime, backbone = CpuRuntime(), NativeBackbone(ARGS)
     runtime.backend = replace(runtime.backend, compiles=True)
-    assert choose_attention(runtime, backbone, torch.float32) is SegmentAttention
+    assert choose_attention(runtime, backbone, torch.float32, 512) is SegmentAttention
     runtime.backend = replace(runtime.backend, attention=Broken)
-    assert choose_attention(runtime, backbone, torch.float32) is TiledAttention
+    assert choose_attention(runtime, backbone, torch.float32, 512) is TiledAttention
     assert capsys.readouterr().err.count("failed its check") == 1
 
 
@@ -266,7 +254,7 @@ def test_an_adapter_matches_autograd_and_leaves_its_weight_alone(monkeypatch, on
         for t in (torch.empty(rows, 20).requires_grad_(), adapter.A, adapter.B)
     ]
     before, grad = weight.clone(), torch.randn(rows, 24) / rows
-    outs = adapter(x, weight, None), x @ before.float().T + 1.5 * x @ a.T @ b.T
+    outs = adapter(x, Weight(weight)), x @ before.float().T + 1.5 * x @ a.T @ b.T
     torch.testing.assert_close(
         *([out, *torch.autograd.grad(out, leaves, grad)] for out in outs), atol=2e-5, rtol=1e-5
     )
@@ -300,19 +288,19 @@ def test_nf4_matches_torchao_and_is_small():
     from torchao.quantization import to_nf4
 
     weight = torch.randn(48, 128).bfloat16()
-    codes, scales = quantize("nf4", weight)
+    held = quantize("nf4", weight)
     ours, theirs = (
-        dense(codes, scales, torch.float32),
+        dense(held, torch.float32),
         to_nf4(weight.float(), 64, 1).get_original_weight(),
     )
     torch.testing.assert_close(
         ours, theirs, atol=0, rtol=1 / 128
     )  # torchao rounds its scales to eight bits
     assert (ours - weight).norm() < 0.1 * weight.norm()
-    assert codes.nbytes + scales.nbytes < 0.3 * weight.nbytes
-    assert not dense(*quantize("nf4", torch.zeros(2, 64)), torch.float32).any()
+    assert held.values.nbytes + held.scales.nbytes < 0.3 * weight.nbytes
+    assert not dense(quantize("nf4", torch.zeros(2, 64)), torch.float32).any()
     assert (
-        dense(*quantize("int8", weight), torch.float32) - weight
+        dense(quantize("int8", weight), torch.float32) - weight
     ).abs().max() <= weight.abs().max() / 200
 
 

@@ -56,10 +56,9 @@ def engine_for(args, backend=CpuRuntime.backend, **settings):
     blueprint = Blueprint(NativeBackbone(args), torch.float32, LoraArgs(3, 1.5))
     engine = build_engine(blueprint, runtime, settings)
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in engine.parameters.items():
-        engine.put(
-            name, torch.randn(parameter.shape, generator=generator) * 0.2 + (parameter.ndim == 1)
-        )
+    for name, info in blueprint.parameters.items():
+        centre = len(info.shape) == 1
+        engine.put(name, torch.randn(info.shape, generator=generator) * 0.2 + centre)
     return engine
 
 
@@ -67,7 +66,8 @@ def loss_and_gradients(engine, batch):
     engine.roots[0].zero_grad()
     scale = 1 / batch.target_weight.sum()
     loss = engine.train(Passes([batch], [None]), Supervised(), scale)[:, 0] * scale
-    return {"loss": loss} | {name: parameter.grad for name, parameter in engine.trainable.items()}
+    own = {name: parameter.grad for name, parameter in engine.trainable.items()}
+    return {"loss": loss} | dict(engine.wholes(own))
 
 
 def summed_loss(engine, batch):

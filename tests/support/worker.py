@@ -61,10 +61,9 @@ def run_case(config, runtime):
 
         def record_then_update(*args):
             runtime.end_graph()
-            for name in engine.blueprint.trainable:
-                own = engine.trainable[name].grad if name in engine.trainable else None
-                whole = engine.whole(name, own)
-                grads[f"{step.number}/{name}"] = whole if whole is None else whole.contiguous()
+            own = {name: parameter.grad for name, parameter in engine.trainable.items()}
+            for name, whole in engine.wholes(own):
+                grads[f"{step.number}/{name}"] = whole.contiguous()
             update(*args)
 
         recording = mock.patch.object(

@@ -1,0 +1,57 @@
+"""What a run does when the plan was wrong."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from finetune.backends.backend import GIB
+from finetune.backends.runtime import Runtime
+from finetune.config.schema import Config
+from finetune.errors import UserError, log
+from finetune.parallel.engine import Engine
+from finetune.planning.advice import advice
+from finetune.planning.plan import Plan
+from model.device import is_out_of_memory
+
+T = TypeVar("T")
+
+
+def recomputing_until_it_fits(config: Config, engine: Engine, work: Callable[[], T]) -> T:
+    """`work` may leave gradients, and must change nothing else.
+
+    Among several ranks there is no second try: the others are inside a collective by then.
+    """
+    blocks = engine.blueprint.backbone.n_layers
+    may_retry = config.checkpoint == "auto" and engine.layout.world == 1
+    while True:
+        recomputed = engine.settings.recomputed_blocks
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or not may_retry or recomputed >= blocks:
+                raise
+        # Outside the handler, since its traceback holds the activations.
+        engine.clear_gradients()
+        gc.collect()
+        engine.runtime.free_cache()
+        more = math.ceil((recomputed + blocks) / 2)
+        log.warning(
+            f"Out of memory with {recomputed} of {blocks} blocks recomputed. Going on with {more}."
+        )
+        engine.recompute(more)
+
+
+@contextmanager
+def advice_if_out_of_memory(config: Config, plan: Plan, runtime: Runtime) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        # Since it did not fit, the device has less room than the estimate.
+        remedy = advice(config, plan, min(runtime.capacity(), plan.total))
+        raise UserError(
+            f"Out of memory, in a run estimated at {plan.total / GIB:.1f} GiB a rank. {remedy}"
+        ) from error

@@ -1,0 +1,29 @@
+"""Compiles every graph before the first step, so that no rank stalls the others in mid-run."""
+
+import torch
+
+from finetune.parallel.engine import Engine
+from finetune.parallel.passes import Passes
+from model.batch import forest
+from model.objective import Objective
+
+
+def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
+    """Runs passes of padding, and changes nothing.
+
+    One graph should serve both lengths. A part that it doesn't serve is compiled for any length
+    when it meets the second.
+    """
+    settings = engine.settings
+    if not settings.has_compiled_kernels:
+        return
+    lengths = {engine.padded_length(settings.pack_size), engine.padded_length(1)}
+    count = settings.microbatches if engine.layout.pipeline > 1 else 1
+    scale = engine.runtime.device.upload(torch.ones(1))[0]
+    for length in sorted(lengths, reverse=True):
+        passes = Passes([forest([]).padded(length)] * count, packs=[])
+        engine.train(passes, objective, scale)
+        engine.clear_gradients()
+        if evaluates:
+            engine.evaluate(passes, objective)
+            engine.release()

@@ -1,0 +1,85 @@
+"""The Triton kernels of fused_gate.py. Only a GPU imports this.
+
+`base` is (tokens, 2 x width): the gate's half, and then the other. `low` is (tokens, rank), and `b`
+is (2 x width, rank). All are contiguous. Triton gives annotations a meaning of its own, so only
+the constants have them.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _load(matrix, stride, rows, columns, mask):
+    return tl.load(matrix + rows[:, None] * stride + columns[None, :], mask, other=0.0)
+
+
+@triton.jit
+def _store(matrix, stride, rows, columns, mask, values):
+    pointers = matrix + rows[:, None] * stride + columns[None, :]
+    tl.store(pointers, values.to(matrix.dtype.element_ty), mask)
+
+
+@triton.jit
+def _openness(gate, IS_GELU: tl.constexpr):
+    """Both activations are x * sigmoid(u(x)). Returns that sigmoid, and the slope of u."""
+    if IS_GELU:
+        u = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+        slope = 1.5957691216057308 * (1 + 0.134145 * gate * gate)
+    else:
+        u = gate
+        slope = tl.full(gate.shape, 1.0, tl.float32)
+    return 1 / (1 + tl.exp(-u)), slope
+
+
+@triton.jit
+def forward(
+    base, low, b, out, tokens, width, rank,
+    IS_GELU: tl.constexpr, TILE: tl.constexpr, RANKS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    ranks = tl.arange(0, RANKS)
+    in_tile = (rows < tokens)[:, None] & (columns < width)[None, :]
+    in_b = (columns < width)[:, None] & (ranks < rank)[None, :]
+    own_low = _load(low, rank, rows, ranks, (rows < tokens)[:, None] & (ranks < rank)[None, :])
+    gate = tl.dot(own_low, tl.trans(_load(b, rank, columns, ranks, in_b)))
+    up = tl.dot(own_low, tl.trans(_load(b, rank, width + columns, ranks, in_b)))
+    gate += _load(base, 2 * width, rows, columns, in_tile).to(tl.float32)
+    up += _load(base, 2 * width, rows, width + columns, in_tile).to(tl.float32)
+    openness, _ = _openness(gate, IS_GELU)
+    _store(out, width, rows, columns, in_tile, gate * openness * up)
+
+
+@triton.jit
+def backward(
+    base, low, b, grad, grad_base, grad_low_parts, tokens, width, rank,
+    IS_GELU: tl.constexpr, TILE: tl.constexpr, RANKS: tl.constexpr, TILES: tl.constexpr,
+):  # fmt: skip
+    """A program takes TILES tiles of its rows, and writes their part of the gradient of `low`."""
+    rows = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    part = tl.program_id(1)
+    ranks = tl.arange(0, RANKS)
+    in_low = (rows < tokens)[:, None] & (ranks < rank)[None, :]
+    own_low = _load(low, rank, rows, ranks, in_low)
+    grad_low = tl.zeros((TILE, RANKS), tl.float32)
+    for tile in range(TILES):
+        columns = (part * TILES + tile) * TILE + tl.arange(0, TILE)
+        in_tile = (rows < tokens)[:, None] & (columns < width)[None, :]
+        in_b = (columns < width)[:, None] & (ranks < rank)[None, :]
+        gate_b = _load(b, rank, columns, ranks, in_b)
+        up_b = _load(b, rank, width + columns, ranks, in_b)
+        gate = tl.dot(own_low, tl.trans(gate_b))
+        up = tl.dot(own_low, tl.trans(up_b))
+        gate += _load(base, 2 * width, rows, columns, in_tile).to(tl.float32)
+        up += _load(base, 2 * width, rows, width + columns, in_tile).to(tl.float32)
+        own_grad = _load(grad, width, rows, columns, in_tile).to(tl.float32)
+
+        openness, slope = _openness(gate, IS_GELU)
+        grad_gate = own_grad * up * openness * (1 + gate * (1 - openness) * slope)
+        grad_up = own_grad * gate * openness
+        _store(grad_base, 2 * width, rows, columns, in_tile, grad_gate)
+        _store(grad_base, 2 * width, rows, width + columns, in_tile, grad_up)
+        grad_low += tl.dot(grad_gate.to(gate_b.dtype), gate_b)
+        grad_low += tl.dot(grad_up.to(up_b.dtype), up_b)
+    _store(grad_low_parts, rank, part.to(tl.int64) * tokens + rows, ranks, in_low, grad_low)

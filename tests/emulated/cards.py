@@ -1,0 +1,68 @@
+"""The cards, from NVIDIA's programming guide, and a runtime that makes a card's choices."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from finetune.backends.backend import GIB
+from finetune.backends.cuda import backend_for_card
+from finetune.backends.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Card:
+    """With the names of torch.cuda.get_device_properties."""
+
+    name: str
+    major: int
+    minor: int
+    multi_processor_count: int
+    shared_memory_per_block_optin: int
+    max_threads_per_multi_processor: int
+    total_memory: int
+    shared_memory_per_block = 48 * 1024
+    regs_per_multiprocessor = 2**16
+    max_threads_per_block = 1024
+    warp_size = 32
+    L2_cache_size = 4 * 2**20
+
+    @property
+    def capability(self):
+        return self.major, self.minor
+
+    @property
+    def gcnArchName(self):
+        return self.name
+
+    @property
+    def shared_memory_per_multiprocessor(self):
+        return self.shared_memory_per_block_optin + 1024
+
+
+CARDS = {
+    card.name: card
+    for card in (
+        Card("T4", 7, 5, 40, 64 * 1024, 1024, 15 * GIB),
+        Card("A100", 8, 0, 108, 163 * 1024, 2048, 80 * GIB),
+        Card("RTX 3090", 8, 6, 82, 99 * 1024, 1536, 24 * GIB),
+        Card("RTX 4090", 8, 9, 128, 99 * 1024, 1536, 24 * GIB),
+        Card("H100", 9, 0, 132, 227 * 1024, 2048, 80 * GIB),
+    )
+}
+
+
+class CardRuntime(Runtime):
+    """Its tensors are on the host."""
+
+    def __init__(self, card, store=None):
+        self.card = CARDS[card]
+        backend = backend_for_card(self.card.capability, self.card.shared_memory_per_block_optin)
+        self.backend = replace(backend, kernels=replace(backend.kernels, pins_uploads=False))
+        super().__init__(store)
+
+    def start(self, store):
+        self.join(store)
+        return torch.device("cpu")
+
+    def capacity(self):
+        return self.card.total_memory

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def emulation():
+    from tests.emulated.inductor import Emulation
+
+    return Emulation()

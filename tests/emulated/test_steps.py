@@ -1,0 +1,139 @@
+"""Whole training steps and runs, through a card's kernels."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from finetune.config.parsing import config_from
+from finetune.training.stepper import Stepper
+from finetune.training.trainer import train
+from finetune.weights.opening import open_base
+from model.batch import forest
+from model.blueprint import Blueprint
+from model.native.backbone import NativeBackbone
+from tests.emulated import steps
+from tests.emulated.cards import CardRuntime
+from tests.emulated.kernels import journal
+from tests.support import stock
+from tests.support.launch import execute, metric, run, torchrun
+
+pytestmark = pytest.mark.emulated
+BF16 = torch.bfloat16
+FP16 = torch.float16
+DORA = replace(steps.LORA, dora=True)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def error_of(emulation, blueprint, card="H100", **settings):
+    emulation.use(card)
+    engine = steps.engine_on(CardRuntime(card), blueprint, **settings)
+    got = steps.step(engine, [forest(steps.samples(), share=True)])
+    assert any("flex_attention_backward" in name for name, _ in journal.launches)
+    assert not steps.graph_breaks()
+    return steps.worst_error(got, steps.plain_step(blueprint))
+
+
+@pytest.mark.parametrize(
+    "model, dtype, lora, quantize",
+    [
+        ("llama", BF16, steps.LORA, "int8"),
+        slow("llama", BF16, steps.LORA, None),
+        slow("llama", FP16, steps.LORA, "fp8"),
+        slow("llama", FP16, None, None),
+        slow("gemma", FP16, DORA, "nf4"),
+        slow("gemma", BF16, steps.LORA, None),
+        slow("experts", BF16, steps.LORA, "nf4"),
+        slow("experts", FP16, DORA, None),
+        slow("experts", BF16, None, None),
+    ],
+)
+def test_a_step_matches_the_plain_path(emulation, model, dtype, lora, quantize):
+    blueprint = Blueprint(NativeBackbone(steps.MODELS[model]), dtype, lora, quantize=quantize)
+    error = error_of(emulation, blueprint, recomputed_blocks=1, offload=True)
+    assert error < steps.TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("card, multiplies", [("H100", True), slow("A100", False)])
+def test_an_fp8_step_is_near_the_plain_path(emulation, card, multiplies):
+    """Each FP8 product rounds its input to three bits of mantissa, which is an error of 3%."""
+    backbone = NativeBackbone(replace(steps.LLAMA, n_layers=1))
+    error = error_of(emulation, Blueprint(backbone, BF16, steps.LORA, quantize="fp8"), card)
+    assert any("scaled_mm" in source for source in journal.sources) == multiplies
+    assert error < (0.15 if multiplies else steps.TOLERANCE[BF16])
+
+
+@pytest.mark.slow
+def test_a_broken_backward_formula_is_seen(emulation, monkeypatch):
+    from model.layers import product
+
+    def forgets_the_update_in_backward(x, weight, low, b):
+        return x @ weight.T + low @ b.T if weight.is_contiguous() else x @ weight.T
+
+    monkeypatch.setattr(product, "matmul_with_update", forgets_the_update_in_backward)
+    blueprint = Blueprint(NativeBackbone(steps.LLAMA), FP16, steps.LORA)
+    assert error_of(emulation, blueprint) > 10 * steps.TOLERANCE[FP16]
+
+
+@pytest.mark.parametrize(
+    "kind, dtype, quantize",
+    [
+        ("gpt_oss", FP16, None),
+        slow("qwen3_vl", BF16, "int8"),
+        slow("phi3", BF16, "nf4"),
+        slow("olmo3", FP16, "fp8"),
+        slow("gemma4", FP16, None),
+    ],
+)
+def test_a_step_on_the_transformers_backbone_matches(emulation, zoo, kind, dtype, quantize):
+    base = open_base(str(stock.saved(zoo, kind)), "transformers")
+    blueprint = Blueprint(base.backbone, dtype, steps.LORA, quantize=quantize)
+    assert error_of(emulation, blueprint, recomputed_blocks=1) < steps.TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        ["tensor:llama:float16:"],
+        slow(["shard:experts:bfloat16:nf4", "pipeline:llama:bfloat16:int8"]),
+        slow(["context:gemma:float16:", "tensor:experts:float16:fp8"]),
+    ],
+)
+def test_two_ranks_match_one_on_the_plain_path(cases):
+    output = execute([*torchrun(2), "-m", "tests.emulated.steps", *cases]).stdout
+    results = json.loads(output.splitlines()[-1])
+    for case in cases:
+        error, graph_breaks, launches = results[case]
+        assert error < steps.TOLERANCE[getattr(torch, case.split(":")[2])], case
+        assert launches > 50 and not graph_breaks, case
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compile", ["auto", False])
+def test_a_run_compiles_nothing_after_it_starts(emulation, zoo, tmp_path, monkeypatch, compile):
+    keys = dict(model=zoo.hf("gemma2"), batch_size=5, max_steps=6, eval_freq=3, compile=compile)
+    plain = run(zoo.config(tmp_path / "plain", **keys | {"compile": False}))
+    emulation.use("H100")
+    stats = torch._dynamo.utils.counters["stats"]
+    graphs = []
+    lengths = set()
+    stock_train = Stepper.train
+
+    def observed(stepper, step):
+        assert stepper.engine.settings.compile == bool(compile)
+        graphs.append(stats["unique_graphs"])
+        lengths.update(stepper.engine.padded_length(len(batch)) for batch in step.passes.batches)
+        return stock_train(stepper, step)
+
+    monkeypatch.setattr(Stepper, "train", observed)
+    config = zoo.config(tmp_path / "card", dtype="float16", **keys)
+    train(config_from(config), CardRuntime("H100"))
+    assert len(lengths) > 1
+    assert 0 < graphs[0] == stats["unique_graphs"]
+    for key, kind in (("loss", "train"), ("eval_loss", "eval")):
+        got = metric(tmp_path / "card", key, kind)
+        assert got == pytest.approx(metric(plain, key, kind), rel=0.01)
