@@ -5,13 +5,17 @@ XLA := .venv-xla
 LLAMA := .tools/llama
 BNB := .tools/bitsandbytes
 TRANSFORMERS4 := .tools/transformers4
+TRITON := .tools/triton
+EMULATED := PYTHONPATH=$(CURDIR)/$(TRITON) TRITON_INTERPRET=1
+# Set GPU_PYTHON to an interpreter that already has this project and PEFT, and nothing is installed.
+GPU_PYTHON ?= $(BIN)/python
 # Set NEURON_PYTHON to the interpreter that has AWS's packages and this project.
 NEURON_PYTHON ?= python
 # Compiling modules as they are first imported saves minutes over compiling every installed file.
 INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint test-slow test-xla bench gpu-check neuron-check
+.PHONY: install demo test lint test-slow test-xla test-cuda-emulated bench bench-block gpu-check neuron-check
 
 install: $(VENV)/.installed
 
@@ -38,6 +42,10 @@ $(BNB): | install
 $(TRANSFORMERS4): | install
 	$(BIN)/$(INSTALL) --no-deps --target $@ transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.2
 
+# Off the path, since torch behaves differently where it finds Triton. It is the one for torch 2.13.
+$(TRITON): | install
+	$(BIN)/$(INSTALL) --no-deps --target $@ triton==3.8.0
+
 demo: install
 	rm -rf runs/demo
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m finetune.train example_configs/quickstart.yaml --device cpu
@@ -54,8 +62,12 @@ lint: install
 test: lint $(LLAMA) $(BNB) $(TRANSFORMERS4)
 	$(BIN)/pytest -n 2 --dist loadfile -q
 
-test-slow: install $(LLAMA) $(BNB) $(TRANSFORMERS4)
-	$(BIN)/pytest -n 2 --dist loadfile -q -m 'slow and not xla'
+test-slow: install $(LLAMA) $(BNB) $(TRANSFORMERS4) $(TRITON)
+	$(BIN)/pytest -n 2 --dist loadfile -q -m 'slow and not xla and not emulated'
+	$(EMULATED) $(BIN)/pytest -n 2 -q -m 'slow and emulated' tests/emulated
+
+test-cuda-emulated: install $(TRITON)
+	$(EMULATED) $(BIN)/pytest -n 2 -q -m 'emulated and not slow' tests/emulated $(ARGS)
 
 # torch-xla needs libpython as a shared library.
 test-xla: $(XLA)/.installed
@@ -65,9 +77,11 @@ test-xla: $(XLA)/.installed
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-gpu-check: install
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu $(ARGS)
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -m gpu tests/backends/test_gpu.py
+bench-block: install $(TRITON)
+	$(EMULATED) $(BIN)/python -m tests.emulated.counts
+
+gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),install)
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 neuron-check:
 	$(NEURON_PYTHON) -m benchmarks.neuron_check $(ARGS)

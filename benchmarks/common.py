@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,33 +13,41 @@ import numpy as np
 import torch
 import yaml
 from torch import Tensor
+from torch.distributed import Store
 
+from finetune.backends.detection import start_runtime
+from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import Runtime
 from finetune.config.parsing import config_from
 from finetune.config.schema import Config
+from finetune.errors import need
 from finetune.files import write_json
+from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.mesh import local
 from finetune.parallel.optimizer import Optimizer
 from finetune.parallel.passes import Passes
 from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.planning.plan import Plan
-from finetune.planning.planner import make_plan
+from finetune.planning.planner import blueprint_for, make_plan
 from finetune.run.metrics import Row, read_rows
 from finetune.training.objectives.supervised import Supervised
 from finetune.training.start_up import start_engine
 from finetune.weights.config_json import read_hf_config
 from finetune.weights.formats import hf
 from finetune.weights.layout import HfLayout
+from finetune.weights.opening import open_base
 from finetune.weights.tensors import Lazy
 from model.batch import Batch, forest
-from model.blueprint import Blueprint
+from model.layers.linear import Linear
+from model.layers.quantize import quantize
 from model.native.backbone import NativeBackbone
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIB = 2**20
 _MARK = "figures: "  # TRL prints dictionaries of its own
 _SPREAD = 0.02  # of random weights
+_RANDOM_ROWS = 256  # quantised at once
 
 
 def shape(
@@ -71,6 +81,19 @@ def python(*arguments: object, ranks: int = 1) -> str:
     if result.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr[-4000:]}")
     return result.stdout
+
+
+def on_each_rank(measure: Callable[[Runtime], None], device: str = "cpu") -> None:
+    """A rank that exits with its process group still open may abort."""
+
+    def run(store: Store | None) -> int:
+        runtime = start_runtime(device, store)
+        measure(runtime)
+        runtime.barrier()
+        runtime.close()
+        return 0
+
+    on_every_rank(run)
 
 
 def reports(output: str) -> list[dict[str, Any]]:
@@ -125,14 +148,35 @@ def write_random_model(folder: Path, config: dict[str, Any]) -> None:
 def planned(model: dict[str, Any], keys: dict[str, Any], runtime: Runtime) -> tuple[Config, Plan]:
     required = {"model_id_or_path": "random", "run_dir": "none", "data": {"data": "random"}}
     config = config_from(required | keys)
-    _, args = read_hf_config(model, Path("random"))
-    backbone = NativeBackbone(args)
+    if config.quantize == "nf4":
+        need("torchao", "quantize: nf4", "torchao")
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "config.json"), model)
+        base = open_base(folder, config.backbone)
+        blueprint = blueprint_for(config, base, runtime.dtype(config.dtype))
     layout = Layout.of(config, runtime.world)
-    refuse_what_cannot_run(config, layout, backbone, runtime.backend)
-    dtype = runtime.dtype(config.dtype)
-    blueprint = Blueprint(backbone, dtype, config.lora.args, quantize=config.quantize)
+    refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)
     plan = make_plan(config, blueprint, layout, runtime.backend, runtime.capacity())
     return config, plan
+
+
+@torch.no_grad()
+def _fill_codes(engine: Engine) -> None:
+    """With real ones, since a GPU multiplies zeros faster."""
+    for root in engine.roots:
+        for linear in root.modules():
+            if not isinstance(linear, Linear) or linear.quantization is None:
+                continue
+            assert linear.scales is not None
+            all_codes = local(linear.weight)
+            columns = all_codes.shape[1] * (2 if linear.quantization == "nf4" else 1)
+            stretches = all_codes.split(_RANDOM_ROWS), local(linear.scales).split(_RANDOM_ROWS)
+            for codes, scales in zip(*stretches, strict=True):
+                matrix = torch.randn(len(codes), columns, device=codes.device) * _SPREAD
+                weight = quantize(linear.quantization, matrix)
+                assert weight.scales is not None
+                codes.copy_(weight.values)
+                scales.copy_(weight.scales)
 
 
 class RandomRun:
@@ -145,8 +189,7 @@ class RandomRun:
             own = local(parameter).detach()
             if own.is_floating_point():
                 own.normal_(_mean_weight(own.ndim), _SPREAD)
-            else:
-                own.zero_()
+        _fill_codes(self.engine)
         self.optimizer = Optimizer(self.engine, weight_decay=0.1, max_norm=1.0)
 
     def batch(self) -> Batch:

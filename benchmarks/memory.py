@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed import Store
 
 from benchmarks import workloads
 from benchmarks.common import (
@@ -20,6 +19,7 @@ from benchmarks.common import (
     MIB,
     SMOLLM,
     RandomRun,
+    on_each_rank,
     planned,
     python,
     report,
@@ -30,7 +30,6 @@ from benchmarks.common import (
 )
 from finetune.backends.backend import GIB
 from finetune.backends.cpu import CPU, CpuRuntime
-from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import Runtime
 from finetune.config.parsing import load_config
 from finetune.parallel.engine import Engine
@@ -83,19 +82,6 @@ def private_peak(work: Callable[[], object]) -> int:
     return max(samples) - samples[0]
 
 
-def _on_each_rank(measure: Callable[[Runtime], None]) -> None:
-    """A rank that exits with its process group still open may abort."""
-
-    def run(store: Store | None) -> int:
-        runtime = CpuRuntime(store)
-        measure(runtime)
-        runtime.barrier()
-        runtime.close()
-        return 0
-
-    on_every_rank(run)
-
-
 def _blueprint(model: dict[str, Any]) -> Blueprint:
     _, run_plan = planned(model, {}, CpuRuntime())
     return run_plan.blueprint
@@ -106,7 +92,7 @@ def _own_bytes(engine: Engine) -> int:
 
 
 def load_rank(folder: str, backbone: str) -> None:
-    _on_each_rank(partial(_measure_loading, folder, backbone))
+    on_each_rank(partial(_measure_loading, folder, backbone))
 
 
 def _measure_loading(folder: str, backbone: str, runtime: Runtime) -> None:
@@ -174,7 +160,7 @@ def loading() -> None:
 
 
 def step_rank(model: str, keys: str) -> None:
-    _on_each_rank(partial(_measure_step, model, keys))
+    on_each_rank(partial(_measure_step, model, keys))
 
 
 def _measure_step(model: str, keys: str, runtime: Runtime) -> None:
@@ -207,7 +193,7 @@ def length(layers: str | None = None) -> None:
     if layers is not None:
         model["num_hidden_layers"] = int(layers)
     for tokens in (2048, 8192, 20480):
-        peak = _step(model, seq_len=tokens)["peak"]
+        peak = _step(model, seq_len=tokens, checkpoint=True)["peak"]
         print(
             f"{tokens:6} tokens: {peak:5.0f} MiB above the weights, "
             f"{peak * 1024 / tokens:.0f} KiB a token",
@@ -246,7 +232,7 @@ class _Case:
 def _plan_cases(dense: str, mixture: str) -> dict[str, _Case]:
     return {
         "SmolLM2, 2,048 tokens": _Case({"checkpoint": False}),
-        "SmolLM2, 4,096 tokens, recompute": _Case({"batch_size": 2}),
+        "SmolLM2, 4,096 tokens, recompute": _Case({"batch_size": 2, "checkpoint": True}),
         "SmolLM2, every weight, 512 tokens": _Case(
             {"seq_len": 512, "checkpoint": False, "lora": {"enable": False}}
         ),
@@ -254,7 +240,9 @@ def _plan_cases(dense: str, mixture: str) -> dict[str, _Case]:
         "SmolLM2, nf4, 1,536 tokens, 15 recomputed": _Case(
             {"seq_len": 1536, "quantize": "nf4", "checkpoint": 15}
         ),
-        "1B, int8, 256 tokens, recompute": _Case({"seq_len": 256, "quantize": "int8"}, model=dense),
+        "1B, int8, 256 tokens, recompute": _Case(
+            {"seq_len": 256, "quantize": "int8", "checkpoint": True}, model=dense
+        ),
         "4 experts, 2,048 tokens": _Case({"checkpoint": False}, model=mixture),
     }
 

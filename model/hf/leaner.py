@@ -1,6 +1,6 @@
-"""Leaner forms of two modules that most models copy from Llama. They keep less for backward.
+"""Leaner forms of modules that many models share. They keep less for backward, or compile whole.
 
-A module is taken for such a copy only if its forward has the very same code.
+A module is taken for a copy of Llama's only if its forward has the very same code.
 """
 
 from functools import cache
@@ -40,6 +40,18 @@ def _subclass(leaner: type, stock: type) -> type:
     return type(stock.__name__, (leaner, stock), {})
 
 
+def _switches_hub_kernels(stock: Any) -> bool:
+    """The `kernels` package wraps such a forward, where it is installed."""
+    code = getattr(stock.forward, "__code__", None)
+    return code is not None and "_kernel_funcs" in code.co_names
+
+
+@cache
+def _without_the_switch(stock: Any) -> type:
+    """It sets a global, which a recomputed graph may not do. We load no kernel from the hub."""
+    return type(stock.__name__, (stock,), {"forward": stock.forward.__wrapped__})
+
+
 def make_leaner(model: nn.Module) -> None:
     silu = (nn.SiLU, type(ACT2FN["silu"]))
     for module in model.modules():
@@ -48,3 +60,5 @@ def make_leaner(model: nn.Module) -> None:
             module.__class__ = _subclass(_Norm, stock)
         elif _has_forward_of(module, LlamaMLP) and type(module.act_fn) in silu:
             module.__class__ = _subclass(_FeedForward, stock)
+        elif _switches_hub_kernels(stock):
+            module.__class__ = _without_the_switch(stock)

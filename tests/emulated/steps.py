@@ -7,25 +7,20 @@ import json
 import sys
 from dataclasses import replace
 
-import numpy as np
 import torch
 
-from finetune.backends.cpu import CpuRuntime
+from benchmarks.gpu.fallbacks import graph_breaks
+from benchmarks.gpu.steps import fill, plain_step, samples, step, worst_error
 from finetune.backends.launch import on_every_rank
 from finetune.parallel.building import build_engine
 from finetune.parallel.layout import Layout
-from finetune.parallel.passes import Passes
 from finetune.parallel.settings import Settings
-from finetune.training.objectives.supervised import Supervised
 from model.args import LoraArgs
 from model.batch import forest
 from model.blueprint import Blueprint
-from model.kernels.attention import DenseAttention
-from model.layers.quantize import quantize
 from model.layers.rope import Rope
 from model.native.args import Experts, ModelArgs
 from model.native.backbone import NativeBackbone
-from model.parameters import Role
 from tests.emulated.cards import CardRuntime
 
 LLAMA = ModelArgs(64, 2, 16, 128, 4, 2, 1e-5, 50, Rope(1e4))
@@ -43,47 +38,6 @@ MODELS = {
     "experts": replace(LLAMA, experts=Experts(2, 2, 64)),
 }
 LORA = LoraArgs(4, 1.5)
-TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01}
-
-
-def samples(seed=0):
-    """A prefix that crosses a block of the mask, two branches, and a sample apart."""
-    random = np.random.default_rng(seed)
-    stem, first, second, apart = (random.integers(3, 50, size) for size in (135, 30, 35, 40))
-    return [(ids, ids >= 0) for ids in (np.r_[stem, first], np.r_[stem[:130], second], apart)]
-
-
-def fill(engine):
-    """With the same values in every dtype and layout."""
-    blueprint = engine.blueprint
-    generator = torch.Generator().manual_seed(0)
-    values = {}
-    for name, info in blueprint.parameters.items():
-        if info.role is Role.SCALES:
-            values[info.source], values[name], _ = quantize(blueprint.quantize, values[info.source])
-            continue
-        shape = blueprint.backbone.shapes.get(name, info.shape)
-        random = torch.randn(shape, generator=generator) * 0.1 + (len(shape) == 1)
-        values[name] = random.bfloat16().to(torch.float32 if info.trains else torch.bfloat16)
-    for name, whole in values.items():
-        if engine.holds(name):
-            engine.put(name, whole)
-
-
-def step(engine, batches):
-    """The loss and the gradients, on rank 0."""
-    engine.clear_gradients()
-    loss = engine.train(Passes(batches, []), Supervised(), torch.tensor(1.0))[:, 0].sum()
-    gradients = {name: parameter.grad for name, parameter in engine.trainable.items()}
-    return {"loss": engine.runtime.sum_over_ranks(loss)} | dict(engine.wholes(gradients))
-
-
-def plain_step(blueprint, seeds=(0,)):
-    """Nothing is joined, stacked, shared or compiled."""
-    settings = Settings(Layout(), DenseAttention, 384, static_shapes=True)
-    engine = build_engine(replace(blueprint, dtype=torch.float32), CpuRuntime(), settings)
-    fill(engine)
-    return step(engine, [forest(samples(seed)) for seed in seeds])
 
 
 def engine_on(runtime, blueprint, layout=None, **settings):
@@ -92,16 +46,6 @@ def engine_on(runtime, blueprint, layout=None, **settings):
     engine = build_engine(blueprint, runtime, Settings(layout or Layout(), attention, **settings))
     fill(engine)
     return engine
-
-
-def worst_error(got, want):
-    assert got.keys() == want.keys() and len(want) > 1
-    errors = [(got[name] - want[name]).norm() / want[name].norm() for name in want]
-    return torch.stack(errors).max().item()
-
-
-def graph_breaks():
-    return list(torch._dynamo.utils.counters["graph_break"])
 
 
 def on_ranks(store):

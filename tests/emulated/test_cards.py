@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.gpu.fallbacks import graph_breaks
+from benchmarks.gpu.steps import samples, step
 from finetune.parallel.self_checks import choose_attention, kernel_error
 from model.batch import forest
 from model.blueprint import Blueprint
@@ -79,8 +81,8 @@ def test_a_quantised_block_compiles(emulation, card, quantize):
     runtime.backend = replace(runtime.backend, attention=FlexAttention)
     backbone = NativeBackbone(replace(steps.LLAMA, n_layers=1))
     blueprint = Blueprint(backbone, runtime.dtype("auto"), steps.LORA, quantize=quantize)
-    steps.step(steps.engine_on(runtime, blueprint), [forest(steps.samples())])
-    assert not steps.graph_breaks()
+    step(steps.engine_on(runtime, blueprint), [forest(samples())])
+    assert not graph_breaks()
     others = [source for source in journal.sources if "triton_heuristics.template" not in source]
     assert len(others) > 10
     assert_fit(card, binaries.compiled(card, others))

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.gpu.fallbacks import graph_breaks
+from benchmarks.gpu.steps import TOLERANCE, plain_step, samples, step, worst_error
 from finetune.config.parsing import config_from
 from finetune.training.stepper import Stepper
 from finetune.training.trainer import train
@@ -32,10 +34,10 @@ def slow(*values):
 def error_of(emulation, blueprint, card="H100", **settings):
     emulation.use(card)
     engine = steps.engine_on(CardRuntime(card), blueprint, **settings)
-    got = steps.step(engine, [forest(steps.samples(), share=True)])
+    got = step(engine, [forest(samples(), share=True)])
     assert any("flex_attention_backward" in name for name, _ in journal.launches)
-    assert not steps.graph_breaks()
-    return steps.worst_error(got, steps.plain_step(blueprint))
+    assert not graph_breaks()
+    return worst_error(got, plain_step(blueprint))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,7 @@ def error_of(emulation, blueprint, card="H100", **settings):
 def test_a_step_matches_the_plain_path(emulation, model, dtype, lora, quantize):
     blueprint = Blueprint(NativeBackbone(steps.MODELS[model]), dtype, lora, quantize=quantize)
     error = error_of(emulation, blueprint, recomputed_blocks=1, offload=True)
-    assert error < steps.TOLERANCE[dtype]
+    assert error < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("card, multiplies", [("H100", True), slow("A100", False)])
@@ -64,7 +66,7 @@ def test_an_fp8_step_is_near_the_plain_path(emulation, card, multiplies):
     backbone = NativeBackbone(replace(steps.LLAMA, n_layers=1))
     error = error_of(emulation, Blueprint(backbone, BF16, steps.LORA, quantize="fp8"), card)
     assert any("scaled_mm" in source for source in journal.sources) == multiplies
-    assert error < (0.15 if multiplies else steps.TOLERANCE[BF16])
+    assert error < (0.15 if multiplies else TOLERANCE[BF16])
 
 
 @pytest.mark.slow
@@ -76,7 +78,7 @@ def test_a_broken_backward_formula_is_seen(emulation, monkeypatch):
 
     monkeypatch.setattr(product, "matmul_with_update", forgets_the_update_in_backward)
     blueprint = Blueprint(NativeBackbone(steps.LLAMA), FP16, steps.LORA)
-    assert error_of(emulation, blueprint) > 10 * steps.TOLERANCE[FP16]
+    assert error_of(emulation, blueprint) > 10 * TOLERANCE[FP16]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_a_broken_backward_formula_is_seen(emulation, monkeypatch):
 def test_a_step_on_the_transformers_backbone_matches(emulation, zoo, kind, dtype, quantize):
     base = open_base(str(stock.saved(zoo, kind)), "transformers")
     blueprint = Blueprint(base.backbone, dtype, steps.LORA, quantize=quantize)
-    assert error_of(emulation, blueprint, recomputed_blocks=1) < steps.TOLERANCE[dtype]
+    assert error_of(emulation, blueprint, recomputed_blocks=1) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +109,9 @@ def test_two_ranks_match_one_on_the_plain_path(cases):
     output = execute([*torchrun(2), "-m", "tests.emulated.steps", *cases]).stdout
     results = json.loads(output.splitlines()[-1])
     for case in cases:
-        error, graph_breaks, launches = results[case]
-        assert error < steps.TOLERANCE[getattr(torch, case.split(":")[2])], case
-        assert launches > 50 and not graph_breaks, case
+        error, breaks, launches = results[case]
+        assert error < TOLERANCE[getattr(torch, case.split(":")[2])], case
+        assert launches > 50 and not breaks, case
 
 
 @pytest.mark.slow

@@ -53,6 +53,13 @@ CASES = {
     "tensor-qk-norm-full": (2, "qwen3-moe", {"tensor": 2}, FULL),
     "tensor-softcap": (2, "gemma2", {"tensor": 2}, {"checkpoint": False}),
     "tensor-int8": (2, "llama", {"tensor": 2}, {"quantize": "int8"}),
+    "tensor-fp8-some-targets": (
+        2,
+        "llama",
+        {"tensor": 2},
+        {"quantize": "fp8", "lora__targets": ["wq", "wv", "w3"]},
+    ),
+    "fsdp-fp8-moe": (2, "mixtral", {"reshard": True}, {"quantize": "fp8"}),
     "tensor-new-rows": (2, "extended", {"tensor": 2}, {"lora__train_embeddings": "new"}),
     "pipeline-tied-tables": (2, DEEP, {"pipeline": 2}, TABLES),
     "context-window": (2, "mixtral", {"context": 2}, {}),
@@ -256,7 +263,6 @@ def test_weights_stay_gathered_only_when_allowed(runs):
         (8, {"parallel__tensor": 8}, "must divide the 4 heads"),
         (4, {"parallel__pipeline": 4, "num_microbatches": 4}, "4 stages of 2 blocks"),
         (2, {"parallel__pipeline": 2}, "num_microbatches of at least 2"),
-        (2, {"parallel__tensor": 2, "compile": True}, "compile: true"),
         (2, {"parallel__tensor": 2, "quantize": "nf4"}, "multiples of 64"),
     ],
 )

@@ -7,6 +7,9 @@ import shutil
 import pytest
 import torch
 
+from benchmarks.common import LLAMA_8B, planned
+from finetune.backends.cpu import CpuRuntime
+from finetune.backends.cuda import CUDA
 from finetune.config.parsing import config_from
 from finetune.planning.plan import Sizes
 from finetune.planning.planner import blueprint_for
@@ -86,3 +89,43 @@ def test_the_files_dtype_outweighs_the_configs(zoo, tmp_path):
     config = config_from(zoo.config(tmp_path / "run", model))
     blueprint = blueprint_for(config, open_base(str(model)), torch.float32)
     assert Sizes.of(blueprint).frozen_table == tiny.VOCAB * stated["hidden_size"] * 4
+
+
+@pytest.fixture
+def plan_8b(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    keys = {"model_id_or_path": str(tmp_path), "data": {"data": "none.jsonl"}}
+    path = str(config_file(keys | {"run_dir": str(tmp_path / "run")}))
+
+    def planned(*arguments):
+        status = plan.main([path, "--lora.rank", "16", *map(str, arguments)])
+        return status, capsys.readouterr().out
+
+    return planned
+
+
+def test_by_default_a_large_card_recomputes_nothing(plan_8b):
+    status, out = plan_8b("--memory", 80, "--seq_len", 4096)
+    assert status == 0 and "; 0 blocks recomputed" in out
+
+
+def test_the_longest_sample_fits_and_a_longer_one_does_not(plan_8b):
+    found = re.search(r"about (\S+) tokens, or (\S+) with offload", plan_8b("--memory", 24)[1])
+    plain, offloaded = (int(number.replace(",", "")) for number in found.groups())
+    assert offloaded > 1.3 * plain
+    for longest, offload in ((plain, "false"), (offloaded, "true")):
+        arguments = "--memory", 24, "--offload_activations", offload, "--seq_len"
+        assert plan_8b(*arguments, longest)[0] == 0
+        assert plan_8b(*arguments, longest + 256)[0] == 1
+    advice = plan_8b("--memory", 24, "--seq_len", offloaded)[1]
+    assert "These should fit: offload_activations: true (" in advice
+
+
+@pytest.mark.parametrize("gib, gathered", [(80, True), (16, False)])
+def test_frozen_weights_stay_gathered_where_they_fit(gib, gathered):
+    runtime = CpuRuntime()
+    runtime.backend = CUDA
+    runtime.world = 8
+    runtime.capacity = lambda: gib * 2**30
+    _, run_plan = planned(LLAMA_8B, {"seq_len": 4096}, runtime)
+    assert run_plan.keep_gathered == gathered and run_plan.fits(gib * 2**30)

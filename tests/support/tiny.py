@@ -333,6 +333,7 @@ class Zoo:
             "max_steps": None if "num_epochs" in changes else 3,
             "no_eval": False,
             "device": "cpu",
+            "checkpoint": True,  # as a large model needs, and `auto` never gives a tiny one
             "optim": {"lr": 3e-3},
             "lora": {"rank": 4, "scaling": None if "lora__alpha" in changes else 1.5},
         }

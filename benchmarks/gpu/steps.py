@@ -1,0 +1,86 @@
+"""One training step on fixed random weights, and the same step on the plain path."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.backends.cpu import CpuRuntime
+from finetune.parallel.building import build_engine
+from finetune.parallel.engine import Engine
+from finetune.parallel.layout import Layout
+from finetune.parallel.passes import Passes
+from finetune.parallel.settings import Settings
+from finetune.training.objectives.supervised import Supervised
+from model.batch import Batch, Sample, forest
+from model.blueprint import Blueprint
+from model.kernels.attention import DenseAttention
+from model.layers.quantize import quantize
+from model.parameters import Role
+
+PACK_SIZE = 384  # takes the samples, even unshared
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.01}
+# An FP8 product rounds its input to three bits of mantissa, which is an error of 3% in each.
+FP8_TOLERANCE = 0.2
+
+
+def samples(seed: int = 0) -> list[Sample]:
+    """A prefix that crosses a block of the mask, two branches, and a sample apart."""
+    random = np.random.default_rng(seed)
+    stem, first, second, apart = (random.integers(3, 50, size) for size in (135, 30, 35, 40))
+    return [(ids, ids >= 0) for ids in (np.r_[stem, first], np.r_[stem[:130], second], apart)]
+
+
+def fill(engine: Engine) -> None:
+    """With the same values in every dtype and layout."""
+    blueprint = engine.blueprint
+    generator = torch.Generator().manual_seed(0)
+    values: dict[str, Tensor] = {}
+    for name, info in blueprint.parameters.items():
+        if info.role is Role.SCALES:
+            assert blueprint.quantize
+            codes, scales, _ = quantize(blueprint.quantize, values[info.source])
+            assert scales is not None
+            values[info.source] = codes
+            values[name] = scales
+            continue
+        shape = blueprint.backbone.shapes.get(name, info.shape)
+        random = torch.randn(shape, generator=generator) * 0.1 + (len(shape) == 1)
+        values[name] = random.bfloat16().to(torch.float32 if info.trains else torch.bfloat16)
+    for name, whole in values.items():
+        if engine.holds(name):
+            engine.put(name, whole)
+
+
+def train(engine: Engine, batches: list[Batch]) -> Tensor:
+    """Leaves the gradients, and returns this rank's loss."""
+    engine.clear_gradients()
+    scale = engine.runtime.device.upload(torch.ones(1))[0]
+    return engine.train(Passes(batches, []), Supervised(), scale)[:, 0].sum()
+
+
+def step(engine: Engine, batches: list[Batch]) -> dict[str, Tensor]:
+    """The loss and the gradients, on rank 0's host."""
+    loss = engine.runtime.sum_over_ranks(train(engine, batches))
+    gradients = {}
+    for name, parameter in engine.trainable.items():
+        assert parameter.grad is not None
+        gradients[name] = parameter.grad
+    return {"loss": loss.cpu()} | dict(engine.wholes(gradients))
+
+
+def plain_step(blueprint: Blueprint, seeds: Sequence[int] = (0,)) -> dict[str, Tensor]:
+    """In float32 on the CPU. Nothing is joined, stacked, shared or compiled."""
+    settings = Settings(Layout(), DenseAttention, PACK_SIZE, static_shapes=True)
+    engine = build_engine(replace(blueprint, dtype=torch.float32), CpuRuntime(), settings)
+    fill(engine)
+    return step(engine, [forest(samples(seed)) for seed in seeds])
+
+
+def worst_error(got: dict[str, Tensor], want: dict[str, Tensor]) -> float:
+    """Of any one tensor, as a share of its norm."""
+    assert got.keys() == want.keys() and len(want) > 1
+    errors = [(got[name] - want[name]).norm() / want[name].norm() for name in want]
+    return torch.stack(errors).max().item()
