@@ -9,7 +9,6 @@ data:
 
 seq_len: 8192
 num_epochs: 2
-checkpoint: auto
 lora:
   rank: 64
 optim:

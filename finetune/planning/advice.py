@@ -16,7 +16,6 @@ from model.blueprint import Blueprint
 _MAX_MICROBATCHES = 2**16
 _SHORTEST_ADVISED = 512  # tokens
 _ADAPTER_SHARE = 0.08  # of a device. A step holds them three times.
-_OFFLOADED_SHARE = 0.05  # of a device: for less, the copies aren't worth advising
 _LENGTH_STEP = 256  # tokens
 _MOST_STEPS = 2**16  # of that length
 _MOST_DOUBLINGS = 7  # of the number of devices
@@ -72,8 +71,13 @@ def _leaner_settings(config: Config, plan: Plan, capacity: float) -> str | None:
         settings |= change
         sizes = plan.sizes if blueprint is plan.blueprint else None
         other = make_plan(leaner, blueprint, plan.layout, plan.backend, capacity, sizes)
-        if other.fits(capacity):
-            return _remedy(", ".join(f"{key}: {value}" for key, value in settings.items()), other)
+        if not other.fits(capacity):
+            continue
+        without_offloading = replace(other, offload=False)
+        if "offload_activations" in settings and without_offloading.fits(capacity):
+            del settings["offload_activations"]  # a later change has made it needless
+            other = without_offloading
+        return _remedy(", ".join(f"{key}: {value}" for key, value in settings.items()), other)
     return None
 
 
@@ -81,12 +85,6 @@ def _adapter_bytes(blueprint: Blueprint) -> int:
     return sum(
         info.nbytes for info in blueprint.parameters.values() if info.trains and info.projection
     )
-
-
-def _gains_from_offloading(config: Config, plan: Plan, capacity: float) -> bool:
-    blocks = plan.blueprint.backbone.n_layers
-    offloading = replace(plan, tokens=config.pack_size, recomputed_blocks=blocks, offload=True)
-    return offloading.offloaded_bytes > _OFFLOADED_SHARE * capacity
 
 
 def _ever_leaner(
@@ -104,11 +102,7 @@ def _ever_leaner(
         microbatches = min(config.num_microbatches * config.batch_size, _MAX_MICROBATCHES)
         config = replace(config, batch_size=1, num_microbatches=microbatches)
         yield {"batch_size": 1, "num_microbatches": microbatches}, config, blueprint
-    if (
-        plan.backend.offloads
-        and not plan.offload
-        and _gains_from_offloading(config, plan, capacity)
-    ):
+    if plan.backend.offloads and not plan.offload:
         config = replace(config, offload_activations=True)
         yield {"offload_activations": "true"}, config, blueprint
     if not blueprint.lora:

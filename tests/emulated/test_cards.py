@@ -53,7 +53,8 @@ def test_attention_fits_the_shared_memory(emulation, card, head_dim):
     ]
     out = attend(*qkv, 0.1, 50.0)
     torch.autograd.grad(out, qkv, torch.empty_like(out))
-    templates = [source for source in journal.sources if "triton_heuristics.template" in source]
+    templates = {source for source in journal.sources if "triton_heuristics.template" in source}
+    assert {"flex_attention_backward" in source for source in templates} == {False, True}
     kernels = binaries.compiled(card, templates)
     assert_fit(card, kernels)
     assert all(kernel["tensor_cores"] for kernel in kernels)

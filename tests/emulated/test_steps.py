@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.gpu import paths
 from benchmarks.gpu.fallbacks import graph_breaks
 from benchmarks.gpu.steps import TOLERANCE, plain_step, samples, step, worst_error
 from finetune.config.parsing import config_from
@@ -112,6 +113,16 @@ def test_two_ranks_match_one_on_the_plain_path(cases):
         error, breaks, launches = results[case]
         assert error < TOLERANCE[getattr(torch, case.split(":")[2])], case
         assert launches > 50 and not breaks, case
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", [title for title, case in paths.CASES.items() if case.ranks == 1])
+def test_a_card_passes_gpu_check(emulation, title):
+    """So the check's limits, and those of start-up, leave room for a card's rounding."""
+    emulation.use("H100")
+    figures = paths.check_step(CardRuntime("H100"), paths.CASES[title])
+    assert not figures["failure"], figures
+    assert figures["kernels"] == "FlexAttention, compiled"
 
 
 @pytest.mark.slow
