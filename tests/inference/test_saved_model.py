@@ -27,7 +27,8 @@ def test_a_quantised_run_stays_quantised_and_answers_as_its_export_does(quantise
     generator = our_generator(None, quantised, 12)
     held = generator.engine.parameters
     projections = generator.engine.blueprint.backbone.projections
-    assert {held[name].dtype for name in projections} == {torch.uint8}
+    places = generator.engine.holding.places
+    assert {held[places[name].held].dtype for name in projections} == {torch.uint8}
 
     export.main(["--checkpoint", str(quantised), "--format", "hf", "--out", str(tmp_path / "out")])
     merged = tiny.load_hf(tmp_path / "out")
@@ -76,7 +77,7 @@ def test_two_ranks_verify_and_each_holds_half(quantised, tmp_path):
         "load = verify.load_engine\n"
         "def weighed(*args, **options):\n"
         "    engine = load(*args, **options)\n"
-        "    held = engine.parameters['layers.0.feed_forward.w1.weight']\n"
+        "    held = engine.parameters['layers.0.feed_forward.w13.weight']\n"
         "    print(f'holds {len(held.to_local())} of {len(held)} rows as {held.dtype};')\n"
         "    return engine\n"
         "verify.load_engine = weighed\n"
@@ -84,7 +85,7 @@ def test_two_ranks_verify_and_each_holds_half(quantised, tmp_path):
     )
     command = [*torchrun(2), script, "--checkpoint", quantised, "--batches", "2"]
     out = execute(command, env={"PYTHONPATH": "."}).stdout
-    assert out.count("holds 64 of 128 rows as torch.uint8;") == 2
+    assert out.count("holds 128 of 256 rows as torch.uint8;") == 2
     assert len(re.findall(r"loss error \S+  ok", out)) == 2 and out.count("Passed") == 1
 
 

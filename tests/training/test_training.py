@@ -156,6 +156,7 @@ def test_full_fine_tuning_matches_transformers(zoo, tmp_path, family):
 @pytest.mark.parametrize("dora", [False, True])
 def test_dropout_matches_peft_under_the_same_mask(dora):
     from model.layers.adapter import Adapter
+    from model.layers.quantize import Weight
 
     base, x = torch.nn.Sequential(torch.nn.Linear(8, 6, bias=False)), torch.randn(5, 8)
     theirs = peft.get_peft_model(
@@ -175,7 +176,7 @@ def test_dropout_matches_peft_under_the_same_mask(dora):
     ):
         mine.data = other.data = other.data + 0.3
     outputs = []
-    for module, rest in ((ours, (base[0].weight, None)), (theirs, ())):
+    for module, rest in ((ours, (Weight(base[0].weight),)), (theirs, ())):
         torch.manual_seed(0)
         out = module(x, *rest)
         outputs.append(
