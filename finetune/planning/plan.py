@@ -94,9 +94,8 @@ class Plan:
 
     @cached_property
     def parts(self) -> dict[str, float]:
-        """Of the fullest rank, which is at either end of a pipeline, or second in it."""
-        last = self.layout.pipeline - 1
-        candidates = [self._parts_of(rank) for rank in {0, min(1, last), last}]
+        """Of the fullest rank. In a pipeline, that may be the first that recomputes nothing."""
+        candidates = [self._parts_of(rank) for rank in range(self.layout.pipeline)]
         return max(candidates, key=lambda parts: sum(parts.values()))
 
     @property

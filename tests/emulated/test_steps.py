@@ -93,7 +93,9 @@ def test_a_broken_backward_formula_is_seen(emulation, monkeypatch):
     ],
 )
 def test_a_step_on_the_transformers_backbone_matches(emulation, zoo, kind, dtype, quantize):
-    base = open_base(str(stock.saved(zoo, kind)), "transformers")
+    # Every expert is chosen, so that rounding can't change the routing.
+    changes = {"num_experts_per_tok": 4} if kind == "gpt_oss" else {}
+    base = open_base(str(stock.saved(zoo, kind, **changes)), "transformers")
     blueprint = Blueprint(base.backbone, dtype, steps.LORA, quantize=quantize)
     assert error_of(emulation, blueprint, recomputed_blocks=1) < TOLERANCE[dtype]
 

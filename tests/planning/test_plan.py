@@ -104,6 +104,16 @@ def plan_8b(tmp_path, capsys):
     return planned
 
 
+def test_a_pipeline_is_planned_for_its_first_stage_that_recomputes_nothing(plan_8b):
+    def kept(recomputed):
+        pipeline = "--devices", 4, "--parallel.pipeline", 4, "--num_microbatches", 4
+        out = plan_8b("--memory", 80, "--seq_len", 4096, *pipeline, "--checkpoint", recomputed)[1]
+        return float(re.search(r"kept activations +(\S+) GiB", out)[1])
+
+    # The first stage has four passes in flight, and the third two.
+    assert kept(16) == pytest.approx(kept(0) / 2, rel=0.05)
+
+
 def test_by_default_a_large_card_recomputes_nothing(plan_8b):
     status, out = plan_8b("--memory", 80, "--seq_len", 4096)
     assert status == 0 and "; 0 blocks recomputed" in out
