@@ -47,3 +47,17 @@ def test_no_test_imports_another_or_patches_a_private_name():
     patches_private = r"""(setattr|patch|patch\.object)\(\s*([\w.]+,\s*)?"([\w.]+\.)?_[A-Za-z]"""
     for path in (ROOT / "tests").rglob("*.py"):
         assert not re.search(f"{imports_a_test}|{patches_private}", path.read_text(), re.M), path
+
+
+def test_every_autograd_function_in_a_block_returns_through_unaliased():
+    """Or torch 2.11 compiles it to a wrong gradient, which no test on another version would see."""
+    never_compiled = ("log_probs.py", "segments.py", "subtrees.py")
+    results = {}
+    for path in SOURCE:
+        for node in ast.walk(ast.parse(path.read_text())):
+            bases = map(ast.unparse, getattr(node, "bases", []))
+            if "torch.autograd.Function" in bases and path.name not in never_compiled:
+                (forward,) = (own for own in node.body if getattr(own, "name", "") == "forward")
+                results[node.name] = ast.unparse(forward.body[-1])
+    assert len(results) > 5
+    assert [name for name, last in results.items() if "return unaliased(" not in last] == []

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from model.kernels.compiling import unaliased
 from model.ranks import RankGroup
 
 Collective = Callable[[Tensor, ProcessGroup], Tensor]
@@ -54,7 +55,7 @@ class _Paired(torch.autograd.Function):
     ) -> Tensor:
         ctx.group = group
         ctx.on_gradient = backward
-        return forward(x, group)
+        return unaliased(forward(x, group))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
