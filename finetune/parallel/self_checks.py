@@ -26,6 +26,8 @@ from model.parameters import Role
 from model.ranks import ALONE
 
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+# An FP8 product rounds its input to three bits, so the least difference may round another way.
+_FP8_TOLERANCE = 0.35
 _TOKENS = 384  # in the attention check
 _MOST_CHECKED_TOKENS = 2048  # in the blocks' check
 _WINDOW = 100  # shorter than its samples
@@ -44,7 +46,7 @@ def choose_attention(
         return kernel
     configure_compiler()
     problem = _problem(
-        runtime, dtype, lambda: kernel_error(kernel, backbone, runtime.device, dtype)
+        runtime, _TOLERANCE[dtype], lambda: kernel_error(kernel, backbone, runtime.device, dtype)
     )
     if problem is None:
         return kernel
@@ -61,22 +63,24 @@ def _suits(kernel: type[ForestAttention], backbone: Backbone, longest_pass: int)
 
 
 def compiles_correctly(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> bool:
-    problem = _problem(
-        runtime, blueprint.dtype, lambda: compiled_error(runtime, blueprint, settings)
-    )
+    tolerance = _TOLERANCE[blueprint.dtype]
+    multiplies_fp8 = runtime.device.traits.multiplies_fp8 and blueprint.dtype == torch.bfloat16
+    if blueprint.quantize == "fp8" and multiplies_fp8:
+        tolerance = _FP8_TOLERANCE
+    problem = _problem(runtime, tolerance, lambda: compiled_error(runtime, blueprint, settings))
     if problem is None:
         return True
     log.warning(f"Compiled blocks failed their check ({problem}). Training without compiling.")
     return False
 
 
-def _problem(runtime: Runtime, dtype: torch.dtype, measure: Callable[[], float]) -> str | None:
+def _problem(runtime: Runtime, tolerance: float, measure: Callable[[], float]) -> str | None:
     """Every rank has a problem if any has, since all must run the same kernels."""
     problem = None
     try:
         with torch.enable_grad():
             error = measure()
-        if math.isnan(error) or error >= _TOLERANCE[dtype]:
+        if math.isnan(error) or error >= tolerance:
             problem = f"the relative error is {error:.2g}"
     except Exception as failure:
         problem = brief(f"{type(failure).__name__}: {failure}")

@@ -89,7 +89,7 @@ def test_a_broken_backward_formula_is_seen(emulation, monkeypatch):
         slow("qwen3_vl", BF16, "int8"),
         slow("phi3", BF16, "nf4"),
         slow("olmo3", FP16, "fp8"),
-        slow("gemma4", FP16, None),
+        slow("gemma4", torch.float32, None),  # in float16, plain eager code is 5% off on it too
     ],
 )
 def test_a_step_on_the_transformers_backbone_matches(emulation, zoo, kind, dtype, quantize):
