@@ -4,6 +4,7 @@ XLA runs in subprocesses: a plain backward pass before it starts would break it.
 """
 
 import importlib.util
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -92,14 +93,19 @@ def test_ten_steps_match_the_cpu(root, on_xla, ranks, name):
 
 @cases(FAMILIES, [2])
 def test_each_rank_holds_half_of_the_frozen_matrices(root, on_xla, ranks, name):
-    whole = facts(root / f"cpu-{name}", 0)["frozen"]
+    def by_module(run_dir, rank):
+        """The CPU joins a module's matrices, and XLA holds them apart."""
+        sizes = Counter()
+        for held, size in facts(run_dir, rank)["frozen"].items():
+            if held.startswith("layers") and "norm" not in held:
+                sizes[tuple(held.split(".")[:3])] += size
+        return sizes
+
+    whole = by_module(root / f"cpu-{name}", 0)
+    assert len(whole) == 4
     for rank in range(ranks):
-        held = facts(on_xla(ranks, name), rank)["frozen"]
-        assert all(
-            2 * held[n] == size
-            for n, size in whole.items()
-            if n.startswith("layers") and "norm" not in n
-        )
+        half = by_module(on_xla(ranks, name), rank)
+        assert half + half == whole
 
 
 @cases([f"quiet-{family}" for family in FAMILIES])
