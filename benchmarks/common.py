@@ -202,7 +202,7 @@ class RandomRun:
         """Returns this rank's mean loss."""
         batches = [self.batch() for _ in range(self.config.num_microbatches)]
         scale = self.optimizer.loss_scale / self.config.pack_size
-        by_pass = self.engine.train(Passes(batches, packs=[]), Supervised(), scale)
+        by_pass = self.engine.train(Passes(batches), Supervised(), scale)
         norm = self.engine.runtime.sum_over_ranks(self.optimizer.squared_norm()).sqrt()
         self.optimizer.step(norm, norm.isfinite(), lr=1e-4, beta1=0.9)
         losses = by_pass[:, 0]

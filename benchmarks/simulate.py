@@ -211,7 +211,7 @@ def trace(model: str, world: str, axes: str) -> None:
     ):
         engine.allocate()
         optimizer = Optimizer(engine, weight_decay=0.1, max_norm=1.0)
-        passes = Passes([_full_batch(config.seq_len)] * microbatches, packs=[])
+        passes = Passes([_full_batch(config.seq_len)] * microbatches)
         resting = ledger.live
         # Weights that stay gathered travel only in the first step.
         for _ in range(2 if plan.keep_gathered else 1):

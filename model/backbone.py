@@ -114,6 +114,7 @@ class Backbone(ABC):
     # Every backbone can be sharded and replicated. It may add "tensor", "pipeline" and "context".
     axes: tuple[str, ...] = ()
     shares_prefixes = True  # it is exact on trees, and not only on packs
+    keeps_trunks = False  # and on a tree in several passes, which share only keys and values
     packs_samples = True  # it is exact with several samples in a pass
     uses_our_attention = True  # without it, a pass is one sample and is never padded
     blocks_are_apart = True  # they pass each other nothing but their arguments and results

@@ -1,7 +1,7 @@
 """The one form in which the model, the objective and the parallel code see data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 import torch
@@ -29,13 +29,36 @@ class Batch:
     target_weight: Tensor  # 1, or 0 for padding
     # For each sample: 1, or 0 for padding.
     sample_weight: Tensor
+    # The `end` of each ancestor that earlier passes computed, from the root down. On the host.
+    trunk_end: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
 
     def to(self, device: Device) -> "Batch":
-        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
-        return Batch(**{name: device.upload(tensor) for name, tensor in tensors.items()})
+        names = [entry.name for entry in fields(self) if entry.name != "trunk_end"]
+        return replace(self, **{name: device.upload(getattr(self, name)) for name in names})
+
+    def behind(self, depth: int) -> "Batch":
+        """Without its first tokens, which are a chain that earlier passes computed."""
+        is_own = self.target_index >= depth
+        return Batch(
+            tokens=self.tokens[depth:],
+            positions=self.positions[depth:],
+            end=self.end[depth:] - depth,
+            target_index=self.target_index[is_own] - depth,
+            target_token=self.target_token[is_own],
+            target_sample=self.target_sample[is_own],
+            target_weight=self.target_weight[is_own],
+            sample_weight=self.sample_weight,
+            trunk_end=self.end[:depth] - depth,
+        )
+
+    def with_blank_target(self, row: int) -> "Batch":
+        """Adds one that counts for nothing."""
+        more = self.with_padded_targets(len(self.target_index) + 1, len(self.sample_weight))
+        more.target_index[-1] = row
+        return more
 
     def padded(self, length: int) -> "Batch":
         """Appends a chain that no real token sees and that has no target."""
@@ -93,7 +116,7 @@ def _empty_batch() -> Batch:
     )
 
 
-def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     if len(differences):
@@ -105,8 +128,11 @@ def _joined(parts: list[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(parts).astype(np.int64))
 
 
-def forest(samples: Sequence[Sample], share: bool = False) -> Batch:
-    """Lays samples out one after another. With `share`, a common prefix is laid out once."""
+def forest(samples: Sequence[Sample], share: bool = False, stem: np.ndarray | None = None) -> Batch:
+    """Lays samples out one after another. With `share`, a common prefix is laid out once.
+
+    `stem` is a prefix of some of them, which is to come first.
+    """
     if not samples:
         return _empty_batch()
     inputs = [ids[:-1] for ids, _ in samples]  # the last token predicts nothing
@@ -114,6 +140,8 @@ def forest(samples: Sequence[Sample], share: bool = False) -> Batch:
     if share:
         # Sorted, each sample shares all that it can with the one before it.
         order.sort(key=lambda number: inputs[number].tobytes())
+    if stem is not None:
+        order.sort(key=lambda number: -common_prefix(inputs[number], stem))
 
     room = sum(len(ids) for ids in inputs)
     tokens = np.zeros(room, dtype=np.int64)
@@ -126,7 +154,7 @@ def forest(samples: Sequence[Sample], share: bool = False) -> Batch:
     target_sample = []
     for number in order:
         own = inputs[number]
-        shared = _common_prefix(tokens[path], own) if share else 0
+        shared = common_prefix(tokens[path], own) if share else 0
         end[path[shared:]] = size  # no later token sees the rest of the previous sample
         new = np.arange(size, size + len(own) - shared)
         tokens[new] = own[shared:]

@@ -83,6 +83,8 @@ class Counts:
 class Objective(ABC):
     name: str  # a run records it, and resumes under no other
     metric_names: tuple[str, ...] = ()  # the keys of Loss.metrics
+    # Its loss is a sum over targets, so a sample's may lie in several passes.
+    splits_samples = False
 
     @abstractmethod
     def loss(self, outputs: Outputs) -> Loss:

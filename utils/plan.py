@@ -55,9 +55,11 @@ def main(arguments: list[str] | None = None) -> int:
 
     for warning in model_warnings(plan):
         log.warning(warning)
+    plan, lines = _with_the_data(config, base.files, plan, capacity)
     _show_memory(base, plan)
     _show_longest_sample(plan, capacity)
-    _show_steps(config, base.files, packs_per_step=layout.data * config.num_microbatches)
+    for line in lines:
+        log.info(line)
     if layout.world > 1 and (best := best_layout(config, plan, capacity)):
         log.info(
             f"Recommended layout: {best.layout} "
@@ -96,13 +98,18 @@ def _show_longest_sample(plan: "Plan", capacity: float) -> None:
     log.info(f"{line}.")
 
 
-def _show_steps(config: Config, files: "ModelFiles", packs_per_step: int) -> None:
+def _with_the_data(
+    config: Config, files: "ModelFiles", plan: "Plan", capacity: float
+) -> tuple["Plan", list[str]]:
+    """The plan for the real passes, if the data is quick to read, and what to say of the steps."""
     from finetune.data.dataset import Dataset
     from finetune.data.sources import sources_of
-    from finetune.data.statistics import statistics
+    from finetune.data.statistics import statistics, step_size
+    from finetune.planning.workload import fit_to_data, remarks
     from finetune.tokenizer.opening import open_codec, read_template
 
-    log.info(f"\nA step takes up to {packs_per_step * config.pack_size:,} tokens.")
+    packs_per_step = plan.layout.data * config.num_microbatches
+    size = f"\nA step takes {step_size(config, packs_per_step)}."
     try:
         paths = [path for source in sources_of(config.data) for path in source.files]
         if sum(path.stat().st_size for path in paths) > _QUICK_DATA_BYTES:
@@ -119,11 +126,12 @@ def _show_steps(config: Config, files: "ModelFiles", packs_per_step: int) -> Non
         )
         stats = statistics(data, packs_per_step)
     except UserError as error:
-        log.info(f"Steps and epochs are not counted. {error}")
-        return
+        return plan, [size, f"Steps and epochs are not counted. {error}"]
     trained = [row for row in stats["sources"] if "epochs" in row]
     epochs = ", ".join(f"{row['epochs']:.3g} epochs of {row['source']}" for row in trained)
-    log.info(f"{stats['steps']:,} steps: {epochs}")
+    workload = fit_to_data(data, plan, capacity)
+    lines = [size, f"{stats['steps']:,} steps: {epochs}", workload.summary()]
+    return workload.plan, lines + remarks(data, plan, workload)
 
 
 if __name__ == "__main__":

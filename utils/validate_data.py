@@ -4,12 +4,20 @@ Exits 1 if a record is bad.
 """
 
 import argparse
+import math
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from finetune import command
 from finetune.config.parsing import load_config
 from finetune.errors import UserError, log
 from utils._arguments import number
+
+if TYPE_CHECKING:
+    from finetune.data.dataset import Dataset
+    from finetune.parallel.layout import Layout
+    from finetune.weights.base import BaseModel
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,6 +40,27 @@ def _parser() -> argparse.ArgumentParser:
         "--create_corrected", action="store_true", help="write the good records to FILE.corrected"
     )
     return parser
+
+
+def _count_computed_tokens(
+    data: "Dataset", base: "BaseModel", layout: "Layout", stats: dict[str, Any]
+) -> None:
+    """As a run on this machine's kind of device would cut its steps."""
+    from finetune.backends import detection
+    from finetune.planning.planner import blueprint_for, make_plan
+    from finetune.planning.workload import LONG_LOOK, fit_to_data, remarks
+
+    config = data.config
+    backend = detection.backend_to_plan_for(config.device, memory_is_given=False)
+    capacity = math.inf  # for a device that this machine lacks
+    with suppress(UserError):
+        capacity = detection.typical_capacity(backend, layout.world)
+    blueprint = blueprint_for(config, base, backend.dtype(config.dtype))
+    plan = make_plan(config, blueprint, layout, backend, capacity)
+    workload = fit_to_data(data, plan, capacity, budget=LONG_LOOK)
+    log.info(workload.summary())
+    stats["computed_tokens"] = workload.computed_tokens
+    stats["warnings"] += remarks(data, plan, workload)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -68,10 +97,12 @@ def main(arguments: list[str] | None = None) -> int:
     stats = statistics(data, packs_per_step=max(layout.data, 1) * config.num_microbatches)
     for line in data.skipped(limit=None) + refusals + summary_lines(stats):
         log.info(line)
-    log.info(
-        f"On {layout.world} device(s): "
-        f"{stats['steps']:,} steps of {stats['packs_per_step']} pack(s)."
-    )
+    size = f"{stats['packs_per_step']} pack(s)"
+    if config.records_per_step:
+        size = f"{config.records_per_step:,} record(s)"
+    log.info(f"On {layout.world} device(s): {stats['steps']:,} steps of {size}.")
+    if not refusals and layout.data:
+        _count_computed_tokens(data, base, layout, stats)
     for warning in stats["warnings"]:
         log.warning(warning)
     if args.save_reports:

@@ -99,7 +99,7 @@ def check_step(runtime: Runtime, case: Case) -> Figures:
         warm_up(engine, Supervised(), evaluates=False)
         graphs = graph_count()
         own_seeds = seeds[engine.sharding.data_rank :: plan.layout.data]
-        batches = [forest(steps.samples(seed), engine.shares_prefixes) for seed in own_seeds]
+        batches = [forest(steps.samples(seed), share=not plan.fixed_length) for seed in own_seeds]
         got = steps.step(engine, batches)
         waits = _count_waits(engine, batches)
     if runtime.backend.compiles and graph_count() > graphs:

@@ -58,7 +58,7 @@ def train(engine: Engine, batches: list[Batch]) -> Tensor:
     """Leaves the gradients, and returns this rank's loss."""
     engine.clear_gradients()
     scale = engine.runtime.device.upload(torch.ones(1))[0]
-    return engine.train(Passes(batches, []), Supervised(), scale)[:, 0].sum()
+    return engine.train(Passes(batches), Supervised(), scale)[:, 0].sum()
 
 
 def step(engine: Engine, batches: list[Batch]) -> dict[str, Tensor]:

@@ -18,11 +18,20 @@ class MemoryTraits:
 
 
 @dataclass(frozen=True)
+class FullSpeed:
+    """What a pass needs to run at full speed: enough rows, and enough work for each block."""
+
+    tokens: int = 2048
+    multiply_adds: float = 4e11
+
+
+@dataclass(frozen=True)
 class Backend:
     name: str
     attention: type[ForestAttention]
     kernels: KernelTraits = KernelTraits()
     memory: MemoryTraits = MemoryTraits()
+    full_speed: FullSpeed = FullSpeed()
     auto_dtype: torch.dtype = torch.bfloat16  # for `dtype: auto`, unless the device itself objects
 
     static_shapes: bool = False  # it compiles every step as a graph, by itself

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from finetune.backends import host
-from finetune.backends.backend import GIB, Backend, MemoryTraits
+from finetune.backends.backend import GIB, Backend, FullSpeed, MemoryTraits
 from finetune.backends.runtime import Runtime
 from model.device import KernelTraits
 from model.kernels.segments import SegmentAttention
@@ -14,6 +14,7 @@ CPU = Backend(
     attention=SegmentAttention,
     kernels=KernelTraits(masks_grouped_heads=True, chunk_logits=2**23, streams_head=True),
     memory=MemoryTraits(libraries=0.55 * GIB, heap_has_gaps=True, keeps_scores=False),
+    full_speed=FullSpeed(tokens=512, multiply_adds=0),
     auto_dtype=torch.float32,
 )
 

@@ -185,6 +185,8 @@ class Config(Section):
 
     seq_len: Annotated[Whole, Field(ge=2, le=2**24)] = 2048
     """The longest sample, in tokens."""
+    records_per_step: Annotated[Count, Field(le=2**20)] | None = None
+    """A step is this many records, over all ranks. Unset, it is a number of packs."""
     batch_size: Annotated[Count, Field(le=2**16)] = 1
     """A pack holds up to batch_size x seq_len tokens."""
     num_microbatches: Annotated[Count, Field(le=2**16)] = 1
@@ -213,7 +215,7 @@ class Config(Section):
     offload_activations: Switch = False
     """Keep the inputs of recomputed blocks in host memory, for long samples on a GPU."""
     share_prefixes: Switch = True
-    """Compute a prefix that samples of a pack have in common once."""
+    """Compute a prefix that samples of a step have in common once."""
     static_shapes: Switch = False
     """Pad every batch to one shape, as Neuron does."""
     parallel: ParallelConfig = field(default_factory=ParallelConfig)

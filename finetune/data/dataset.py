@@ -1,6 +1,7 @@
 """All of a run's data: tokenized, checked, and split into training and evaluation."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from finetune.config.schema import Config
-from finetune.data import holdout, packing
+from finetune.data import holdout, packing, record_steps
 from finetune.data.cache import TokenCache, tokenized
 from finetune.data.encoding import Options, Problem
 from finetune.data.packing import Pack, Part
@@ -206,9 +207,31 @@ class Dataset:
         return packs
 
     def steps(self, packs_per_step: int) -> int:
-        if self.config.num_epochs:
-            return math.ceil(self._pack_count / packs_per_step)
-        return self.config.max_steps or DEFAULT_STEPS
+        config = self.config
+        if not config.num_epochs:
+            return config.max_steps or DEFAULT_STEPS
+        if config.records_per_step:
+            records = sum(map(record_steps.count_records, self.train))
+            return config.num_epochs * math.ceil(records / config.records_per_step)
+        return math.ceil(self._pack_count / packs_per_step)
+
+    def step_packs(self, packs_per_step: int) -> Iterator[list[Pack]]:
+        """Those of each of the run's steps."""
+        if not self.train:
+            return
+        steps = self.steps(packs_per_step)
+        if self.config.records_per_step:
+            yield from itertools.islice(self.steps_of_records(self.config.records_per_step), steps)
+            return
+        stream = self.packs()
+        for _ in range(steps):
+            yield list(itertools.islice(stream, packs_per_step))
+
+    def steps_of_records(self, size: int) -> Iterator[list[Pack]]:
+        config = self.config
+        if config.num_epochs:
+            return record_steps.whole_epochs(self.train, size, config.seed, config.num_epochs)
+        return record_steps.weighted(self.train, size, config.seed)
 
     def _problems(self) -> Iterator[tuple[Path, int, str]]:
         for source, entry in self.sources:

@@ -46,7 +46,7 @@ class Part:
 
 
 class Pack(Part):
-    """As many of a part's samples as fit one pass: up to batch_size x seq_len tokens."""
+    """Samples of one step: up to batch_size x seq_len tokens, or a source's records in it."""
 
 
 def scramble(values: np.ndarray, *salts: int) -> np.ndarray:
@@ -99,18 +99,24 @@ def fill(lengths: list[int], size: int) -> Iterator[list[int]]:
         yield pack
 
 
-def _ordered_rows(part: Part, seed: int | None, *salts: int) -> np.ndarray:
+def units(part: Part) -> np.ndarray:
+    """For each sample, a number that those which must stay together have in common.
+
+    A conversation's samples share their prefix. A long text's pieces go apart: their numbers lie in
+    bits above any record's.
+    """
+    return part.column("record") + (part.column("piece").astype(np.int64) << 40)
+
+
+def ordered_rows(part: Part, seed: int | None, *salts: int) -> np.ndarray:
     rows = part.rows
     if seed is not None and part.source.shuffle:
-        # By record, so that the samples of one conversation stay together and share their prefix.
-        # A long text's pieces are shuffled apart: their numbers lie in bits above any record's.
-        units = part.column("record") + (part.column("piece").astype(np.int64) << 40)
-        rows = rows[scramble(units, seed, *salts).argsort(kind="stable")]
+        rows = rows[scramble(units(part), seed, *salts).argsort(kind="stable")]
     return rows
 
 
 def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> Iterator[Pack]:
-    rows = _ordered_rows(part, seed, *salts)
+    rows = ordered_rows(part, seed, *salts)
     for pack in fill(part.entry.index["length"][rows].tolist(), size):
         yield Pack(part.source, part.entry, rows[pack])
 
@@ -125,7 +131,7 @@ def count_packs(parts: list[Part], size: int, seed: int, epochs: int, orders: in
     for number, part in enumerate(parts):
         distinct = _orders_of(epochs, orders) if part.source.shuffle else 1
         for order in range(distinct):
-            lengths = part.entry.index["length"][_ordered_rows(part, seed, number, order)]
+            lengths = part.entry.index["length"][ordered_rows(part, seed, number, order)]
             repeats = len(range(order, epochs, distinct))
             count += repeats * sum(1 for _ in fill(lengths.tolist(), size))
     return count

@@ -10,6 +10,7 @@ from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.notices import listed, source_warnings
 from finetune.data.packing import Pack, Part, epoch_packs
+from finetune.data.record_steps import count_records
 from model.batch import forest
 
 _SAMPLED_PACKS = 200
@@ -61,8 +62,8 @@ def _tokens_per_pack(row: dict[str, Any], pack_size: int) -> float:
     return row["tokens"] / packs
 
 
-def _epochs(data: Dataset, rows: list[dict[str, Any]], total_packs: int) -> list[float]:
-    """How often each training source is gone through."""
+def _epochs(data: Dataset, rows: list[dict[str, Any]], taken: int) -> list[float]:
+    """How often each training source is gone through, in a run of so many packs or records."""
     config = data.config
     if not rows:
         return []
@@ -70,11 +71,12 @@ def _epochs(data: Dataset, rows: list[dict[str, Any]], total_packs: int) -> list
         return [config.num_epochs] * len(rows)
     total_weight = sum(part.source.weight for part in data.train)
     shares = [part.source.weight / total_weight for part in data.train]
-    packs_per_token = sum(
-        share / _tokens_per_pack(row, config.pack_size)
-        for row, share in zip(rows, shares, strict=True)
-    )
-    trained_tokens = total_packs / (packs_per_token or 1)
+    if config.records_per_step:
+        sizes = [part.tokens / count_records(part) for part in data.train]
+    else:
+        sizes = [_tokens_per_pack(row, config.pack_size) for row in rows]
+    taken_per_token = sum(share / size for share, size in zip(shares, sizes, strict=True))
+    trained_tokens = taken / (taken_per_token or 1)
     return [
         float(trained_tokens * share / row["tokens"])
         for row, share in zip(rows, shares, strict=True)
@@ -121,7 +123,9 @@ def _epoch_warnings(train_rows: list[dict[str, Any]]) -> Iterator[str]:
 def _run_warnings(config: Config, steps: int) -> Iterator[str]:
     if 0 < steps < _FEW_STEPS:
         remedy = "Raise max_steps"
-        if config.num_epochs:
+        if config.num_epochs and config.records_per_step:
+            remedy = "Lower records_per_step, or raise num_epochs"
+        elif config.num_epochs:
             remedy = "Lower seq_len, batch_size or num_microbatches"
         yield (f"The run has only {steps} steps, too few to learn much. {remedy} for more.")
     if config.data.has_eval and config.no_eval is None and not config.evaluates:
@@ -132,7 +136,7 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
     config = data.config
     steps = data.steps(packs_per_step)
     train_rows = [_part_row(part, config.pack_size, "train") for part in data.train]
-    epochs = _epochs(data, train_rows, total_packs=steps * packs_per_step)
+    epochs = _epochs(data, train_rows, steps * (config.records_per_step or packs_per_step))
     for row, source_epochs in zip(train_rows, epochs, strict=True):
         row["epochs"] = source_epochs
     eval_rows = [_part_row(part, config.pack_size, "eval") for part in data.evaluation]
@@ -146,17 +150,24 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
     return {
         "sources": train_rows + eval_rows,
         "steps": steps,
-        "packs_per_step": packs_per_step,
+        "records_per_step": config.records_per_step,
+        "packs_per_step": None if config.records_per_step else packs_per_step,
         "overlap": overlap,
         "warnings": warnings,
     }
+
+
+def step_size(config: Config, packs_per_step: int) -> str:
+    if config.records_per_step:
+        return f"{config.records_per_step:,} record(s)"
+    return f"up to {packs_per_step * config.pack_size:,} tokens"
 
 
 def summary_lines(stats: dict[str, Any]) -> list[str]:
     lines = []
     for role in ("train", "eval"):
         rows = [row for row in stats["sources"] if row["role"] == role]
-        lines += _source_lines(rows[:_SOURCES_LISTED])
+        lines += _source_lines(rows[:_SOURCES_LISTED], not stats.get("records_per_step"))
         if rest := rows[_SOURCES_LISTED:]:
             records, tokens = (sum(row[name] for row in rest) for name in ("records", "tokens"))
             lines.append(
@@ -166,7 +177,7 @@ def summary_lines(stats: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _source_lines(rows: list[dict[str, Any]]) -> list[str]:
+def _source_lines(rows: list[dict[str, Any]], has_packs: bool) -> list[str]:
     lines = []
     for row in rows:
         line = (
@@ -174,9 +185,10 @@ def _source_lines(rows: list[dict[str, Any]]) -> list[str]:
             f"{row['records']:,} records in {row['files']:,} file(s) "
             f"({row['duplicates']:,} duplicates), "
             f"{row['tokens']:,} tokens, {row['targets']:,} targets; "
-            f"lengths {row['shortest']:,} to {row['longest']:,}, median {row['median']:,}; "
-            f"packs {row['pack_fill']:.0%} full; sharing prefixes saves {row['shared']:.0%}"
+            f"lengths {row['shortest']:,} to {row['longest']:,}, median {row['median']:,}"
         )
+        if has_packs:
+            line += f"; packs {row['pack_fill']:.0%} full"
         if "epochs" in row:
             line += f"; {row['epochs']:.3g} epochs"
         lines.append(line)

@@ -6,8 +6,10 @@ import torch
 
 from finetune.data.packing import Pack
 from finetune.parallel.engine import Engine
-from finetune.parallel.passes import counts_of
+from finetune.parallel.passes import Cutter, counts_of
 from model.objective import Objective
+
+_PACKS_A_RANK = 128
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,17 @@ class Scores:
         return Scores(loss, dict(zip(objective.metric_names, metrics, strict=True)))
 
 
-def evaluate(engine: Engine, objective: Objective, packs: list[Pack]) -> Scores:
+def in_groups(packs: list[Pack], ranks: int) -> list[list[Pack]]:
+    """Each is one tree."""
+    size = _PACKS_A_RANK * ranks
+    return [packs[start : start + size] for start in range(0, len(packs), size)]
+
+
+def evaluate(engine: Engine, objective: Objective, packs: list[Pack], cutter: Cutter) -> Scores:
     runtime = engine.runtime
-    ranks = engine.layout.data
     sums = runtime.device.upload(torch.zeros(1 + len(objective.metric_names)))
-    # A pack for each rank at a time, which keeps a lazy device's graph small.
-    for start in range(0, len(packs), ranks):
-        passes = engine.cut(packs[start : start + ranks], passes_per_rank=1)
-        sums = sums + engine.evaluate(passes, objective)
+    for group in in_groups(packs, cutter.ranks):
+        sums = sums + engine.evaluate(cutter.passes(group, engine.sharding.data_rank), objective)
         runtime.end_graph()
     sums = runtime.sum_over_ranks(sums)
     runtime.end_graph()

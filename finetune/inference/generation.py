@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.errors import UserError
 from finetune.parallel.engine import Engine
-from model.batch import Batch, forest, unlabelled
+from model.batch import Batch, Sample, forest, unlabelled
 from model.kernels.cache import PADDING, KeyValueCache
 
 
@@ -54,19 +55,20 @@ def generate(
     cache = KeyValueCache(capacity, engine.runtime.device, engine.settings.static_shapes)
     answers: list[list[int]] = [[] for _ in prompts]
     unfinished = set(range(len(prompts)))
-    cached = [0] * len(prompts)  # how many tokens of each sequence
-    fresh = prompts
+    batch, owners = _admit_prompts(cache, prompts, backbone.keeps_trunks, multiple)
+    positions = torch.tensor([len(prompt) for prompt in prompts])
     for _ in range(limit):
-        batch, owners = _next_batch(fresh, cached, multiple)
-        cache.admit(owners, batch.positions)
         chosen = engine.next_tokens(batch, cache, pick)
         for number, token in enumerate(chosen):
-            cached[number] += len(fresh[number])
             if token in stop:
                 unfinished.discard(number)
             if number in unfinished:
                 answers[number].append(token)
-        fresh = [[token] for token in chosen]
+        padding = (0, -len(prompts) % multiple)
+        tokens = F.pad(torch.tensor(chosen), padding)
+        batch = unlabelled(tokens, F.pad(positions, padding), torch.arange(len(prompts)))
+        cache.admit(F.pad(owners, padding, value=PADDING), batch.positions)
+        positions = positions + 1
         yield answers
         if not unfinished:
             return
@@ -83,9 +85,8 @@ def _without_cache(
     answers: list[list[int]] = [[] for _ in prompts]
     for prompt, answer in zip(prompts, answers, strict=True):
         for _ in range(limit):
-            tokens = np.array([*prompt, *answer, 0])  # the last stands for the one to come
-            is_last = np.arange(len(tokens)) == len(tokens) - 1
-            (token,) = engine.next_tokens(forest([(tokens, is_last)]), None, pick)
+            batch = forest([_asking_what_follows(prompt + answer)])
+            (token,) = engine.next_tokens(batch, None, pick)
             if token in stop:
                 yield answers
                 break
@@ -93,20 +94,25 @@ def _without_cache(
             yield answers
 
 
-def _next_batch(fresh: list[list[int]], cached: list[int], multiple: int) -> tuple[Batch, Tensor]:
-    """Each sequence's fresh tokens, padded to a multiple; and which sequence each belongs to."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    owners: list[int] = []
-    last_rows = []
-    for number, own in enumerate(fresh):
-        tokens += own
-        positions += range(cached[number], cached[number] + len(own))
-        owners += [number] * len(own)
-        last_rows.append(len(tokens) - 1)
-    while len(tokens) % multiple:
-        tokens.append(0)
-        positions.append(0)
-        owners.append(PADDING)
-    batch = unlabelled(torch.tensor(tokens), torch.tensor(positions), torch.tensor(last_rows))
-    return batch, torch.tensor(owners)
+def _admit_prompts(
+    cache: KeyValueCache, prompts: list[list[int]], share: bool, multiple: int
+) -> tuple[Batch, Tensor]:
+    """Their pass, and each one's number in the cache. Those that share a token are neighbours."""
+    tree = forest([_asking_what_follows(prompt) for prompt in prompts], share)
+    ends = tree.target_index  # these ascend
+    first_owners = torch.searchsorted(ends, torch.arange(len(tree)))
+    last_owners = torch.searchsorted(ends, tree.end) - 1
+    padding = (0, -len(tree) % multiple)
+    owners = tree.target_sample.argsort()
+    batch = unlabelled(F.pad(tree.tokens, padding), F.pad(tree.positions, padding), ends[owners])
+    cache.admit(
+        F.pad(first_owners, padding, value=PADDING),
+        batch.positions,
+        F.pad(last_owners, padding, value=PADDING),
+    )
+    return batch, owners
+
+
+def _asking_what_follows(tokens: list[int]) -> Sample:
+    ids = np.array([*tokens, 0])  # the last stands for the one to come
+    return ids, np.arange(len(ids)) == len(tokens)

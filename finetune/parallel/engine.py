@@ -1,19 +1,16 @@
 """This rank's part of the model. Training, evaluation, generation and verify all run through it."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.backends.runtime import Runtime
-from finetune.data.packing import Pack
 from finetune.parallel import context, fsdp
 from finetune.parallel.parallelize import parallelize, unwrap
-from finetune.parallel.passes import Passes, cut, one_sample_each
+from finetune.parallel.passes import Passes, Trunk
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
 from finetune.parallel.stage import Inputs, ReadOut, Root, Stage
@@ -22,12 +19,13 @@ from model.batch import Batch
 from model.blueprint import Blueprint
 from model.kernels.attention import Attention
 from model.kernels.cache import KeyValueCache
+from model.kernels.trunk import TrunkAttention
 from model.objective import Objective, Outputs
 from model.parameters import stored_buffers
 from model.ranks import ALONE
 
 
-class _Scorer:
+class Scorer:
     """Reads each pass out as its loss, and keeps a row for it: the loss, and then the metrics."""
 
     def __init__(self, objective: Objective) -> None:
@@ -39,6 +37,10 @@ class _Scorer:
         metrics = [loss.metrics[name].float() for name in self.objective.metric_names]
         self.rows.append(torch.stack([loss.total, *metrics]).detach())
         return loss.total
+
+    def add_up(self) -> None:
+        if self.rows:
+            self.rows = [torch.stack(self.rows).sum(0)]
 
 
 class Engine:
@@ -105,65 +107,64 @@ class Engine:
 
     # Steps
 
-    @property
-    def packs_per_step(self) -> int:
-        return self.layout.data * self.settings.microbatches
-
-    def cut(self, packs: list[Pack], passes_per_rank: int | None = None) -> Passes:
-        """Takes all ranks' packs of a step. It works on the host alone, so it may run ahead."""
-        slots = passes_per_rank or self.settings.microbatches
-        if not self.blueprint.backbone.packs_samples:
-            packs = one_sample_each(packs)
-            slots = max(math.ceil(len(packs) / self.layout.data), 1)
-        return cut(
-            packs,
-            ranks=self.layout.data,
-            rank=self.sharding.data_rank,
-            slots=slots,
-            share_prefixes=self.shares_prefixes,
-        )
-
-    @property
-    def shares_prefixes(self) -> bool:
-        if self.settings.fixed_length:
-            return False  # what sharing saved would be padded again
-        return self.settings.share_prefixes and self.blueprint.backbone.shares_prefixes
-
     def train(self, passes: Passes, objective: Objective, scale: Tensor) -> Tensor:
         """Leaves the gradients of `scale` times the loss, summed over the passes of all ranks.
 
-        Returns a row for each of those passes, with its loss and then its metrics. Only this rank's
-        rows are filled in, so the sum over ranks has them all.
+        Returns a row for each of this rank's passes, with its loss and then its metrics. With a
+        graph for each pass, there is one row for all.
         """
         for root in self.roots:
             root.train()
-        scorer = _Scorer(objective)
-        self._forward_and_backward(passes.batches, scorer.score, scale)
+        scorer = Scorer(objective)
+        self._forward_and_backward(passes, scorer, scale)
         for parameter in self.trainable.values():
             if parameter.grad is None:  # the model has it, but no text reaches it
                 parameter.grad = torch.zeros_like(parameter)
         self.sharding.sum_gradients(list(self.trainable.values()))
-        own_passes = len(passes.batches)
-        before = own_passes * self.sharding.data_rank
-        after = own_passes * self.layout.data - own_passes - before
-        return F.pad(self._own_rows(scorer, own_passes), (0, 0, before, after))
+        return self._own_rows(scorer, len(passes.batches))
 
-    def _forward_and_backward(self, batches: list[Batch], score: ReadOut, scale: Tensor) -> None:
+    def _forward_and_backward(self, passes: Passes, scorer: Scorer, scale: Tensor) -> None:
         (root,) = self.roots
-        for number, batch in enumerate(batches, 1):
-            fsdp.before_pass(root, number == len(batches), self.settings.keep_gathered)
-            loss = root(self.inputs(batch), score, None)
-            # FSDP averages gradients over ranks, and we want their sum.
-            (loss * scale * self.sharding.averaged_ranks).backward()
+        losses = []  # of the passes that have yet to run backward
+        for number, (inputs, finished) in enumerate(self.in_turn(passes), 1):
+            losses.append(root(inputs, scorer.score, None))
+            for _ in range(finished):
+                is_last = number == len(passes.batches) and len(losses) == 1
+                fsdp.before_backward(root, is_last, self.settings.keep_gathered)
+                # FSDP averages gradients over ranks, and we want their sum.
+                (losses.pop() * scale * self.sharding.averaged_ranks).backward()
+            if self.settings.graph_a_pass:
+                scorer.add_up()
+                self.runtime.end_graph()
+
+    def in_turn(self, passes: Passes) -> Iterator[tuple[Inputs, int]]:
+        """Each pass, and how many it finishes: itself unless it is a trunk, and trunks above it."""
+        # A compiled run takes one route throughout, so that one graph serves it.
+        always = self.settings.keeps_trunks and self.settings.has_compiled_kernels
+        unfinished: list[tuple[TrunkAttention | None, int]] = []
+        for number, batch in enumerate(passes.batches):
+            trunk = passes.trunks.get(number, Trunk(tokens=0, last_branch=number))
+            batch = self._padded(batch)
+            kernel = self.settings.attention(batch, self.runtime.device)
+            linked = None
+            if always or trunk.tokens or kernel.depth:
+                parent = unfinished[-1][0] if unfinished else None
+                linked = TrunkAttention(kernel, parent, trunk.tokens)
+            unfinished.append((linked, trunk.last_branch))
+            finished = sum(last_branch == number for _, last_branch in unfinished)
+            yield self._inputs(batch, linked or kernel), finished
+            del unfinished[len(unfinished) - finished :]
 
     def evaluate(self, passes: Passes, objective: Objective) -> Tensor:
         """This rank's share of the summed loss and metrics, with no dropout and no gradients."""
-        scorer = _Scorer(objective)
-        for batch in passes.batches:
-            self.infer(self.inputs(batch), scorer.score)
-        return self._own_rows(scorer, len(passes.batches)).sum(0)
+        scorer = Scorer(objective)
+        for inputs, _ in self.in_turn(passes):
+            self.infer(inputs, scorer.score)
+            scorer.add_up()
+            self.runtime.end_graph()
+        return self._own_rows(scorer, 1)[0]
 
-    def _own_rows(self, scorer: _Scorer, passes: int) -> Tensor:
+    def _own_rows(self, scorer: Scorer, passes: int) -> Tensor:
         device = self.runtime.device
         if not scorer.rows:  # another stage has the head
             return torch.zeros(passes, 1 + len(scorer.objective.metric_names), device=device.place)
@@ -181,22 +182,25 @@ class Engine:
     def padded_length(self, length: int) -> int:
         return self.settings.padded_length(length, self.sharding.token_ranks)
 
+    def _padded(self, batch: Batch) -> Batch:
+        return batch.padded(self.padded_length(len(batch)))
+
     def inputs(self, batch: Batch, cache: KeyValueCache | None = None) -> Inputs:
         """From a batch on the host."""
+        if cache is not None:
+            return self._inputs(batch, cache)
+        batch = self._padded(batch)
+        return self._inputs(batch, self.settings.attention(batch, self.runtime.device))
+
+    def _inputs(self, batch: Batch, attention: Attention) -> Inputs:
         device = self.runtime.device
-        attention: Attention
-        if cache is None:
-            batch = batch.padded(self.padded_length(len(batch)))
-            attention = self.settings.attention(batch, device)
-        else:
-            attention = cache
+        is_cached = isinstance(attention, KeyValueCache)
         whole_length = len(batch)
         context_ranks = self.sharding.context_ranks
         if context_ranks:
-            batch = context.own_stretch(batch, context_ranks, keep_all_targets=cache is not None)
+            batch = context.own_stretch(batch, context_ranks, keep_all_targets=is_cached)
             attention = context.ContextAttention(attention, context_ranks)
-        if self.settings.static_shapes and cache is None:
-            # Without shared prefixes, no token has more than one target.
+        if self.settings.static_shapes and not is_cached:
             batch = batch.with_padded_targets(targets=len(batch), samples=whole_length)
         return Inputs(batch.to(device), attention, device.traits, context_ranks or ALONE)
 

@@ -34,7 +34,7 @@ def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool)
             module.set_force_sum_reduction_for_comms(True)
 
 
-def before_pass(root: Root, is_last: bool, keep_gathered: bool) -> None:
+def before_backward(root: Root, is_last: bool, keep_gathered: bool) -> None:
     """Adapters stay gathered and unreduced until a step's last pass."""
     if not isinstance(root, FSDPModule):
         return

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-from finetune.parallel.engine import Engine
+from finetune.parallel.engine import Engine, Scorer
 from finetune.parallel.mesh import MeshSharding, local
+from finetune.parallel.passes import Passes
 from finetune.parallel.stage import Inputs, ReadOut
 from model.batch import Batch
 
@@ -83,7 +84,13 @@ class PipelineEngine(Engine):
             return ScheduleInterleaved1F1B(list(self.stages), self.settings.microbatches, **options)
         return Schedule1F1B(self.stages[0], self.settings.microbatches, **options)
 
-    def _forward_and_backward(self, batches: list[Batch], score: ReadOut, scale: Tensor) -> None:
+    def _forward_and_backward(self, passes: Passes, scorer: Scorer, scale: Tensor) -> None:
+        count = self.settings.microbatches
+        for first in range(0, len(passes.batches), count):
+            self._run_schedule(passes.batches[first : first + count], scorer.score, scale)
+        self._sum_tied_gradients()
+
+    def _run_schedule(self, batches: list[Batch], score: ReadOut, scale: Tensor) -> None:
         passes = [self.inputs(batch) for batch in batches]
         for stage in self.stages:
             stage.passes = passes
@@ -95,7 +102,6 @@ class PipelineEngine(Engine):
             self.schedule.step(placeholders, target=scales, return_outputs=False)
         else:
             self.schedule.step(target=scales, return_outputs=False)
-        self._sum_tied_gradients()
 
     def _forward(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
         previous = (self.sharding.pipeline_rank - 1) % self.layout.pipeline

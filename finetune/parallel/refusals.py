@@ -151,6 +151,8 @@ def _pipeline_obstacle(config: Config, layout: Layout, backbone: Backbone) -> st
         )
     if layout.stage_count > backbone.n_layers:
         return f"parallel.pipeline makes {layout.stage_count} stages of {backbone.n_layers} blocks"
+    if config.records_per_step and config.num_microbatches == 1:
+        return None  # the plan chooses how many
     if config.num_microbatches < ranks:
         return f"parallel.pipeline: {ranks} needs num_microbatches of at least {ranks}"
     if layout.interleaved and config.num_microbatches % ranks:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.backends.runtime import Runtime
@@ -20,6 +21,7 @@ from model.blueprint import Blueprint
 from model.device import Device
 from model.holding import Holding
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
+from model.kernels.trunk import TrunkAttention
 from model.layers.norm import Norm
 from model.layers.quantize import quantize
 from model.parameters import Role
@@ -30,11 +32,16 @@ _TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _FP8_TOLERANCE = 0.35
 _TOKENS = 384  # in the attention check
 _MOST_CHECKED_TOKENS = 2048  # in the blocks' check
+_TRUNK = 135  # tokens, in that check
 _WINDOW = 100  # shorter than its samples
 
 
 def choose_attention(
-    runtime: Runtime, backbone: Backbone, dtype: torch.dtype, longest_pass: int
+    runtime: Runtime,
+    backbone: Backbone,
+    dtype: torch.dtype,
+    longest_pass: int,
+    keeps_trunks: bool = False,
 ) -> type[ForestAttention]:
     """The device's own kernel, unless it can't take the run, or is compiled and fails its check."""
     if not backbone.uses_our_attention:
@@ -46,7 +53,9 @@ def choose_attention(
         return kernel
     configure_compiler()
     problem = _problem(
-        runtime, _TOLERANCE[dtype], lambda: kernel_error(kernel, backbone, runtime.device, dtype)
+        runtime,
+        _TOLERANCE[dtype],
+        lambda: kernel_error(kernel, backbone, runtime.device, dtype, keeps_trunks),
     )
     if problem is None:
         return kernel
@@ -94,7 +103,11 @@ def _problem(runtime: Runtime, tolerance: float, measure: Callable[[], float]) -
 
 
 def kernel_error(
-    kernel: type[ForestAttention], backbone: Backbone, device: Device, dtype: torch.dtype
+    kernel: type[ForestAttention],
+    backbone: Backbone,
+    device: Device,
+    dtype: torch.dtype,
+    behind_a_trunk: bool = False,
 ) -> float:
     """The largest relative error against the dense kernel in fp32, in outputs and gradients."""
     shapes = set()
@@ -102,9 +115,10 @@ def kernel_error(
         if shape := backbone.attention_shape(layer):
             shapes.add(replace(shape, window=_WINDOW if shape.window else None))
     errors = [torch.zeros(())]
+    depth = _TRUNK if behind_a_trunk else 0
     for shape in shapes:
-        got = _attend_on_a_tree(kernel, shape, device, dtype, dtype)
-        want = _attend_on_a_tree(DenseAttention, shape, device, dtype, torch.float32)
+        got = _attend_on_a_tree(kernel, shape, depth, device, dtype, dtype)
+        want = _attend_on_a_tree(DenseAttention, shape, depth, device, dtype, torch.float32)
         for ours, plain in zip(got, want, strict=True):
             errors.append(((ours - plain).abs().max() / plain.abs().max()).cpu())
     return torch.stack(errors).max().item()
@@ -113,25 +127,30 @@ def kernel_error(
 def _attend_on_a_tree(
     kernel: type[ForestAttention],
     shape: AttentionShape,
+    depth: int,
     device: Device,
     rounded_to: torch.dtype,
     dtype: torch.dtype,
 ) -> list[Tensor]:
     """The output and the gradients, for two samples that share a prefix and one that doesn't."""
     samples = [np.r_[0:140, 1000:1060], np.r_[0:140, 2000:2060], np.r_[500:590]]
-    batch = forest([(ids, ids >= 0) for ids in samples], share=True).padded(_TOKENS)
+    batch = forest([(ids, ids >= 0) for ids in samples], share=True).behind(depth).padded(_TOKENS)
     generator = torch.Generator().manual_seed(0)
 
-    def random(heads: int) -> Tensor:
-        values = torch.randn(_TOKENS, heads, shape.head_dim, generator=generator)
+    def random(heads: int, tokens: int = _TOKENS) -> Tensor:
+        values = torch.randn(tokens, heads, shape.head_dim, generator=generator)
         return values.to(device.place, rounded_to).to(dtype)
 
     q = random(shape.n_heads).requires_grad_()
-    k = random(shape.n_kv_heads).requires_grad_()
-    v = random(shape.n_kv_heads).requires_grad_()
-    attend = kernel(batch, device).attend(0, shape.window)
+    k = random(shape.n_kv_heads, depth + _TOKENS).requires_grad_()
+    v = random(shape.n_kv_heads, depth + _TOKENS).requires_grad_()
+    attention = kernel(batch, device)
+    padding = (0, 0, 0, 0, attention.first_query - depth, 0)
+    attend = attention.attend(0, shape.window)
     sinks = random(shape.n_heads)[0, :, 0] + 3 if shape.has_sinks else None
-    out = attend(q, k, v, shape.head_dim**-0.5, shape.softcap, sinks)
+    out = attend(
+        q, F.pad(k, padding), F.pad(v, padding), shape.head_dim**-0.5, shape.softcap, sinks
+    )
     return [out, *torch.autograd.grad(out, (q, k, v), random(shape.n_heads))]
 
 
@@ -157,9 +176,7 @@ def _output_and_gradients(
     """On the host. Every call makes the same random network, and gives its memory back."""
     device = runtime.device
     generator = torch.Generator(device.place).manual_seed(0)
-    tokens = np.arange(length + 1) % blueprint.backbone.vocab_size
-    batch = forest([(tokens, tokens >= 0)])
-    inputs = Inputs(batch.to(device), settings.attention(batch, device), device.traits, ALONE)
+    passes = _passes(settings, length, blueprint.backbone.vocab_size, device)
 
     options = BuildOptions(
         static_shapes=settings.static_shapes, joins=not settings.static_shapes, traits=device.traits
@@ -172,16 +189,37 @@ def _output_and_gradients(
     try:
         network.to_empty(device=device.place).fill_buffers()
         _fill_at_random(network, holding, blueprint, generator)
-        hidden = root(inputs, lambda outputs: outputs.hidden, None)
-        grad = torch.empty(hidden.shape, device=device.place)
-        grad = grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype)
-        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        gradients = torch.autograd.grad(hidden, trained, grad, materialize_grads=True)
-        return [result.detach().float().cpu() for result in (hidden, *gradients)]
+        results = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in passes]
+        for hidden in reversed(results):
+            grad = torch.empty(hidden.shape, device=device.place)
+            hidden.backward(grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype))
+        for parameter in network.parameters():
+            if parameter.requires_grad:
+                results.append(
+                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                )
+        return [result.detach().float().cpu() for result in results]
     finally:
         # The compiler's caches may keep the parameters alive, and they are not sharded.
         for parameter in network.parameters():
+            parameter.grad = None
             parameter.untyped_storage().resize_(0)
+
+
+def _passes(settings: Settings, length: int, vocab_size: int, device: Device) -> list[Inputs]:
+    """Of one sample. If the run keeps trunks, a second pass goes on from half of the first."""
+    tokens = np.arange(2 * length) % vocab_size
+    kept = length // 2
+    passes = []
+    trunk = None
+    for depth in (0, kept) if settings.keeps_trunks else (0,):
+        ids = tokens[: depth + length + 1]
+        batch = forest([(ids, ids >= 0)]).behind(depth)
+        kernel = settings.attention(batch, device)
+        if settings.keeps_trunks:
+            trunk = TrunkAttention(kernel, trunk, kept - depth)
+        passes.append(Inputs(batch.to(device), trunk or kernel, device.traits, ALONE))
+    return passes
 
 
 def _miniature(blueprint: Blueprint) -> Blueprint:

@@ -23,7 +23,8 @@ class Settings:
     offload: bool = False  # their inputs wait in host memory
     keep_gathered: bool = False
     static_shapes: bool = False
-    share_prefixes: bool = True
+    graph_a_pass: bool = False  # a lazy device would compile each number of passes in a step anew
+    keeps_trunks: bool = False  # some passes attend to the keys of earlier ones
     compile: bool = False
 
     @property

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from finetune.backends.backend import GIB
 from finetune.config.schema import Config
 from finetune.parallel.refusals import suits_nf4
+from finetune.parallel.trees.cutting import Load
 from finetune.planning.layouts import best_layout
 from finetune.planning.plan import Plan
 from finetune.planning.planner import make_plan
@@ -37,7 +38,10 @@ def longest_sample(plan: Plan, capacity: float, offload: bool) -> int:
     """In tokens: alone in its pass, and with every block recomputed. It is 0 if none fits."""
     backbone = plan.blueprint.backbone
     leanest = replace(
-        plan, recomputed_blocks=backbone.n_layers, keep_gathered=False, offload=offload
+        plan.under(Load(1)),
+        recomputed_blocks=backbone.n_layers,
+        keep_gathered=False,
+        offload=offload,
     )
 
     def is_too_long(tokens: int) -> bool:
@@ -98,7 +102,10 @@ def _ever_leaner(
     if config.parallel.reshard is False:
         config = replace(config, parallel=replace(config.parallel, reshard=True))
         yield {"parallel.reshard": "true"}, config, blueprint
-    if config.batch_size > 1:
+    if config.batch_size > 1 and config.records_per_step:
+        config = replace(config, batch_size=1)
+        yield {"batch_size": 1}, config, blueprint
+    elif config.batch_size > 1:
         microbatches = min(config.num_microbatches * config.batch_size, _MAX_MICROBATCHES)
         config = replace(config, batch_size=1, num_microbatches=microbatches)
         yield {"batch_size": 1, "num_microbatches": microbatches}, config, blueprint

@@ -1,11 +1,12 @@
 """A run's plan, and its estimate of a rank's peak memory from the config alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from finetune.backends.backend import GIB, Backend
 from finetune.parallel.layout import Layout
+from finetune.parallel.trees.cutting import Load
 from model.backbone import BuildOptions
 from model.blueprint import Blueprint
 from model.kernels.log_probs import is_streamed
@@ -91,6 +92,19 @@ class Plan:
     recomputed_blocks: int
     keep_gathered: bool
     offload: bool = False
+    trunks: Load = Load()  # what is held beside a pass of `tokens`
+
+    @property
+    def fixed_length(self) -> bool:
+        """Whether every pass is padded to `tokens`."""
+        return self.static_shapes or self.layout.pipeline > 1
+
+    @property
+    def load(self) -> Load:
+        return replace(self.trunks, in_a_pass=self.tokens)
+
+    def under(self, load: Load) -> "Plan":
+        return replace(self, tokens=load.in_a_pass, trunks=load)
 
     @cached_property
     def parts(self) -> dict[str, float]:
@@ -135,7 +149,7 @@ class Plan:
         if self.backend.memory.heap_has_gaps:
             # Measured: glibc leaves gaps until buffers are large enough to be mapped one by one.
             libraries += min(4.5 * one_block, 0.7 * GIB)
-        return {
+        parts = {
             "libraries": libraries,
             "frozen weights": frozen_share / layout.shard,
             "trained weights, gradients and Adam": _TRAINED_COPIES
@@ -145,6 +159,18 @@ class Plan:
             "kept activations": self._kept_activations(layers, pipeline_rank),
             "one block or the loss at work": at_work,
         }
+        if self.trunks.kept_keys:
+            parts["trunks' keys and values"] = sum(map(self._trunk_bytes, layers))
+        return parts
+
+    def _trunk_bytes(self, layer: int) -> float:
+        shape = self.blueprint.backbone.attention_shape(layer)
+        if shape is None:
+            return 0
+        numbers = 2 * shape.n_kv_heads * shape.head_dim / (self.layout.tensor * self.layout.context)
+        itemsize = self.blueprint.dtype.itemsize
+        copies = self.trunks.copied_keys if layer >= self.recomputed_blocks else 0
+        return numbers * (self.trunks.kept_keys * (itemsize + _FLOAT32) + copies * itemsize)
 
     def _gathered(self, blocks: int, tables: int, trained: float) -> float:
         """FSDP's whole copies of weights, and gradients that it has yet to reduce."""
@@ -215,7 +241,7 @@ class Plan:
             if layer >= self.recomputed_blocks:
                 one_pass += self.kept_by_block(layer)
         if layout.pipeline == 1:
-            return one_pass
+            return one_pass * (1 + self.trunks.waiting / self.tokens)
         # An early stage runs several passes forward before the first comes back.
         in_flight = layout.pipeline - pipeline_rank
         if layout.interleaved:

@@ -15,6 +15,7 @@ from model.blueprint import Blueprint
 # Shares of a device. Running out costs far more than the little that a closer fit would gain.
 _ROOM_WITHOUT_CHECKPOINTING = 0.9
 _ROOM_WITH_GATHERED_WEIGHTS = 0.8
+_LONGEST_PASS = 16384  # that is chosen for its speed
 
 
 def blueprint_for(config: Config, base: BaseModel, dtype: torch.dtype) -> Blueprint:
@@ -48,24 +49,53 @@ def make_plan(
     capacity: float,
     sizes: Sizes | None = None,
 ) -> Plan:
-    """Settles `checkpoint: auto` and `parallel.reshard: auto`. `sizes` saves counting again."""
-    recomputed = blueprint.backbone.n_layers
-    if config.checkpoint is not True and config.checkpoint != "auto":
-        recomputed = min(int(config.checkpoint), recomputed)
+    """From the config alone. `sizes` saves counting again."""
+    microbatches = config.num_microbatches
+    if config.records_per_step and microbatches == 1:
+        microbatches = layout.pipeline
     plan = Plan(
         blueprint=blueprint,
         sizes=sizes or Sizes.of(blueprint),
         layout=layout,
         backend=backend,
         tokens=config.pack_size,
-        microbatches=config.num_microbatches,
+        microbatches=microbatches,
         static_shapes=config.static_shapes or backend.static_shapes,
-        recomputed_blocks=recomputed,
+        recomputed_blocks=0,
         offload=config.offload_activations,
-        keep_gathered=config.parallel.reshard is False and backend.has_fsdp,
+        keep_gathered=False,
     )
+    if config.records_per_step and not plan.fixed_length:
+        tokens = full_speed_tokens(plan)
+        while tokens > config.pack_size:
+            longer = settled(config, replace(plan, tokens=tokens), capacity)
+            if longer.fits(capacity):
+                return longer
+            tokens //= 2
+    return settled(config, plan, capacity)
+
+
+def full_speed_tokens(plan: Plan) -> int:
+    """The shortest pass that keeps its ranks busy."""
+    blueprint = plan.blueprint
+    backbone = blueprint.backbone
+    cost = backbone.block_cost(backbone.n_layers - 1, blueprint.lora, plan.static_shapes)
+    speed = plan.backend.full_speed
+    multiply_adds = cost.multiply_adds / plan.layout.tensor
+    tokens = min(max(speed.multiply_adds / multiply_adds, speed.tokens), _LONGEST_PASS)
+    return round(tokens) * plan.layout.context
+
+
+def settled(config: Config, plan: Plan, capacity: float) -> Plan:
+    """Settles `checkpoint` and `parallel.reshard`, for the plan's passes."""
+    backend = plan.backend
+    recomputed = plan.blueprint.backbone.n_layers
+    if config.checkpoint is not True and config.checkpoint != "auto":
+        recomputed = min(int(config.checkpoint), recomputed)
+    keep_gathered = config.parallel.reshard is False and backend.has_fsdp
+    plan = replace(plan, recomputed_blocks=recomputed, keep_gathered=keep_gathered)
     # Without FSDP, it is checkpointing that frees a block's gathered weights.
-    must_checkpoint = layout.shard > 1 and not backend.has_fsdp
+    must_checkpoint = plan.layout.shard > 1 and not backend.has_fsdp
     if config.checkpoint == "auto" and not must_checkpoint and not plan.offload:
         plan = _with_least_checkpointing(plan, capacity)
     if config.parallel.reshard == "auto":

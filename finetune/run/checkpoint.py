@@ -213,10 +213,11 @@ class Checkpointer:
             yield part
 
     def _manifest(self, progress: Progress) -> dict[str, Any]:
+        packs = progress.step * self.engine.layout.data * self.config.num_microbatches
         return {
             "run_id": self.run_id,
             "step": progress.step,
-            "packs": progress.step * self.engine.packs_per_step,
+            "packs": None if self.config.records_per_step else packs,
             "seed": self.config.seed,
             "eval_loss": progress.eval_loss,
             "evaluation_owed": progress.evaluation_owed,

@@ -41,14 +41,13 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
     """
     settings: dict[str, Any] = {
         "seq_len": config.seq_len,
-        "batch_size": config.batch_size,
+        "records_per_step": config.records_per_step,
         "seed": config.seed,
         "quantize": config.quantize,
         "tokenizer": config.tokenizer,
         "chat_template_kwargs": config.chat_template_kwargs,
         STEPS_KEY: steps,
         "num_epochs": config.num_epochs,
-        "packs per step (data-parallel ranks x num_microbatches)": packs_per_step,
         "max_norm": str(config.max_norm),  # JSON has no infinity
         "lora.enable": config.lora.enable,
         "optim.lr": config.optim.lr,
@@ -56,6 +55,9 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "optim.pct_start": config.optim.pct_start,
         "optim.schedule": config.optim.schedule,
     }
+    if not config.records_per_step:
+        settings["batch_size"] = config.batch_size
+        settings["packs per step (data-parallel ranks x num_microbatches)"] = packs_per_step
     if config.lora.enable:
         lora = config.lora.args
         settings |= {

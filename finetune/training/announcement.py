@@ -7,11 +7,12 @@ from torch import Tensor
 from finetune.backends.backend import GIB
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.data.statistics import summary_lines
+from finetune.data.statistics import step_size, summary_lines
 from finetune.errors import log
 from finetune.parallel.layout import Layout
 from finetune.planning.advice import advice, model_warnings
 from finetune.planning.plan import Plan
+from finetune.planning.workload import Workload
 from finetune.weights.base import BaseModel
 from finetune.weights.formats.mistral import serving_warning
 from finetune.weights.formats.peft_servers import warning_before_training
@@ -26,9 +27,10 @@ def announce(
     base: BaseModel,
     data: Dataset,
     stats: dict[str, Any],
-    plan: Plan,
+    workload: Workload,
     capacity: int,
 ) -> None:
+    plan = workload.plan
     blueprint = plan.blueprint
     trainable, total = base.counts(blueprint)
     share = trainable / total
@@ -40,8 +42,9 @@ def announce(
     ranks = f"{plan.layout.world} {plan.backend.name} rank(s)"
     if plan.layout != Layout(plan.layout.world):
         ranks += f" ({plan.layout})"
+    log.info(workload.summary())
     log.info(
-        f"{stats['steps']:,} steps of up to {stats['packs_per_step'] * config.pack_size:,} tokens "
+        f"{stats['steps']:,} steps of {step_size(config, stats['packs_per_step'])} "
         f"on {ranks} in {str(blueprint.dtype).removeprefix('torch.')}; "
         f"{_memory(plan)}"
     )

@@ -17,7 +17,7 @@ def diagnose_step(result: StepResult, newest: Path | None) -> str:
     """`newest` is the checkpoint that the same command would go on from."""
     what = "loss" if result.diverged_packs else "gradient"
     suspects = result.diverged_packs or result.packs
-    places = [place for pack in suspects for place in pack.places()]
+    places = list(dict.fromkeys(place for pack in suspects for place in pack.places()))
     named = "; ".join(places[:_NAMED_SAMPLES])
     if len(places) > _NAMED_SAMPLES:
         named += f"; and {len(places) - _NAMED_SAMPLES} more"

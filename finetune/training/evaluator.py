@@ -21,7 +21,8 @@ class Evaluator:
     def scores(self) -> Scores | None:
         if not self.packs:
             return None
-        scores = evaluate(self.engine, self.objective, self.packs)
+        cutter = self.job.workload.evaluation_cutter
+        scores = evaluate(self.engine, self.objective, self.packs, cutter)
         self.engine.release()
         return scores
 

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass
 
 from finetune.config.schema import Config
-from finetune.data.dataset import Dataset
 from finetune.errors import warning_on_failure
 from finetune.run.checkpoint import Checkpointer
 from finetune.run.metrics import Row
@@ -13,6 +12,7 @@ from finetune.run.monitor import Monitor, Work
 from finetune.run.progress import Progress
 from finetune.training.divergence import Diverged, diagnose_evaluation, diagnose_step
 from finetune.training.evaluator import Evaluator
+from finetune.training.preflight import Job
 from finetune.training.stepper import PendingStep, Stepper, StepResult
 from finetune.training.steps import prefetched_steps
 from finetune.training.stopping import StopRequest
@@ -33,7 +33,7 @@ def _is_due(step: int, every: int) -> bool:
 @dataclass
 class Loop:
     config: Config
-    data: Dataset
+    job: Job
     stepper: Stepper
     evaluator: Evaluator
     checkpointer: Checkpointer
@@ -50,7 +50,7 @@ class Loop:
         signal = 0
         unread: list[PendingStep] = []
         started = time.perf_counter()
-        for step in prefetched_steps(self.data, engine, progress.step, last):
+        for step in prefetched_steps(self.job, engine.sharding.data_rank, progress.step):
             unread.append(self.stepper.train(step))
 
             is_last = step.number == last

@@ -21,6 +21,7 @@ from finetune.parallel.layout import Layout
 from finetune.parallel.refusals import refuse_what_cannot_run, require_positions
 from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.workload import Workload, fit_to_data, remarks
 from finetune.run.checkpoint import Checkpoint, checkpoint_bytes
 from finetune.run.folder import RunFolder, settings_that_matter
 from finetune.run.trackers import require_clients
@@ -39,6 +40,7 @@ from finetune.weights.record import (
     tokenizer_changes,
 )
 from model.blueprint import Blueprint
+from model.objective import Objective
 
 _SPARE_TOKENS = 64  # a tokenizer may have a few that its model lacks, such as for images
 _SMALL_FILES_BYTES = 2**16
@@ -48,9 +50,8 @@ _SMALL_FILES_BYTES = 2**16
 class Job:
     """What every rank needs. The other ranks read neither the model nor the data files."""
 
-    plan: Plan
+    workload: Workload
     data: Dataset
-    steps: int
     packs_per_step: int
     stats: dict[str, Any]  # of the data, for the run folder
     adapter_info: AdapterInfo
@@ -58,6 +59,14 @@ class Job:
     prompts: list[list[int]]
     stop_tokens: set[int]
     answer_tokens: int
+
+    @property
+    def plan(self) -> Plan:
+        return self.workload.plan
+
+    @property
+    def steps(self) -> int:
+        return self.workload.steps
 
 
 @dataclass(frozen=True)
@@ -147,7 +156,7 @@ class Preflight:
     def files(self) -> RunFiles:
         return RunFiles(self.folder, self.base, self.codec)
 
-    def prepare_job(self) -> Job:
+    def prepare_job(self, objective: Objective) -> Job:
         """The quick checks come first, then the data, and the download of the weights last."""
         config = self.config
         runtime = self.runtime
@@ -175,16 +184,19 @@ class Preflight:
         capacity = runtime.capacity()
         # The user hears whether it fits before a long download, so this may rest on the config.
         estimate = make_plan(config, blueprint, layout, runtime.backend, capacity)
-        announce(config, base, data, stats, estimate, capacity)
+        workload = fit_to_data(data, estimate, capacity, objective.splits_samples)
+        stats["warnings"] += remarks(data, estimate, workload)
+        announce(config, base, data, stats, workload, capacity)
 
         base.check_weights()  # downloads a hub model's
         blueprint = blueprint_for(config, base, dtype)
         plan = make_plan(config, blueprint, layout, runtime.backend, capacity)
-        announce_correction(config, estimate, plan, capacity)
+        announced = workload.plan
+        workload = fit_to_data(data, plan, capacity, objective.splits_samples)
+        announce_correction(config, announced, workload.plan, capacity)
         return Job(
-            plan=plan,
+            workload=workload,
             data=data,
-            steps=data.steps(packs_per_step),
             packs_per_step=packs_per_step,
             stats=stats,
             adapter_info=self._adapter_info(blueprint, record),

@@ -12,22 +12,30 @@ from finetune.planning.plan import Plan
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
 
 
-def start_engine(config: Config, plan: Plan, runtime: Runtime) -> Engine:
+def start_engine(
+    config: Config, plan: Plan, runtime: Runtime, keeps_trunks: bool = False
+) -> Engine:
     """Its parameters are still empty."""
     blueprint = plan.blueprint
     attention: type[ForestAttention] = DenseAttention
     if not plan.static_shapes:
-        attention = choose_attention(runtime, blueprint.backbone, blueprint.dtype, config.pack_size)
+        most_keys = plan.tokens + plan.load.kept_keys
+        attention = choose_attention(
+            runtime, blueprint.backbone, blueprint.dtype, most_keys, keeps_trunks
+        )
     settings = Settings(
         layout=plan.layout,
         attention=attention,
-        pack_size=config.pack_size,
-        microbatches=config.num_microbatches,
+        pack_size=plan.tokens,
+        microbatches=plan.microbatches,
         recomputed_blocks=plan.recomputed_blocks,
         offload=plan.offload,
         keep_gathered=plan.keep_gathered,
         static_shapes=plan.static_shapes,
-        share_prefixes=config.share_prefixes,
+        graph_a_pass=bool(config.records_per_step)
+        and runtime.backend.static_shapes
+        and plan.layout.pipeline == 1,
+        keeps_trunks=keeps_trunks,
         compile=_wants_compiling(config, plan, attention),
     )
     if settings.compile and not compiles_correctly(runtime, blueprint, settings):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.config.schema import Config
@@ -59,7 +60,7 @@ class PendingStep:
     epoch: float
     lr: float
     packs: list[Pack]
-    packs_by_pass: list[Pack | None]
+    packs_by_pass: list[list[Pack]]
     totals: Totals
     standing: Tensor  # 1 unless this step or an earlier one diverged, and the step's loss scale
 
@@ -100,7 +101,13 @@ class Stepper:
             self._seed_dropout(step.number)
             return self.engine.train(step.passes, self.objective, scale)
 
-        by_pass = recomputing_until_it_fits(self.config, self.engine, run_passes)
+        own_rows = recomputing_until_it_fits(self.config, self.engine, run_passes)
+        packs_by_pass = [step.packs]
+        by_pass = own_rows
+        if not self.engine.settings.graph_a_pass:
+            packs_by_pass = step.passes.packs
+            after = len(packs_by_pass) - step.passes.first - len(own_rows)
+            by_pass = F.pad(own_rows, (0, 0, step.passes.first, after))
 
         own = Totals.join(by_pass, self.optimizer.squared_norm(), upload(self._own_work(step)))
         totals = Totals(self.runtime.sum_over_ranks(own), passes=len(by_pass))
@@ -120,7 +127,7 @@ class Stepper:
             epoch=step.epoch,
             lr=lr,
             packs=step.packs,
-            packs_by_pass=step.passes.packs,
+            packs_by_pass=packs_by_pass,
             totals=totals,
             standing=standing,
         )
@@ -154,9 +161,9 @@ class Stepper:
         sound, loss_scale = step.standing.tolist()
         targets = counts_of(step.packs).targets
         diverged = []
-        for pack, loss in zip(step.packs_by_pass, totals.losses.tolist(), strict=True):
-            if pack is not None and not math.isfinite(loss):
-                diverged.append(pack)
+        for packs, loss in zip(step.packs_by_pass, totals.losses.tolist(), strict=True):
+            if not math.isfinite(loss):
+                diverged += packs
         return StepResult(
             number=step.number,
             epoch=step.epoch,

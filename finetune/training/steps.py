@@ -1,14 +1,12 @@
 """The run's steps, each read and cut into passes while the one before it trains."""
 
-import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from finetune.data.dataset import Dataset
 from finetune.data.packing import Pack
-from finetune.parallel.engine import Engine
 from finetune.parallel.passes import Passes
+from finetune.training.preflight import Job
 
 
 @dataclass(frozen=True)
@@ -19,8 +17,8 @@ class Step:
     epoch: float  # how much of the data has been seen, this step included
 
 
-def prefetched_steps(data: Dataset, engine: Engine, done: int, last: int) -> Iterator[Step]:
-    steps = _steps(data, engine, done, last)
+def prefetched_steps(job: Job, data_rank: int, done: int) -> Iterator[Step]:
+    steps = _steps(job, data_rank, done)
     with ThreadPoolExecutor(1) as reader:
         upcoming = reader.submit(next, steps, None)
         while step := upcoming.result():
@@ -28,11 +26,11 @@ def prefetched_steps(data: Dataset, engine: Engine, done: int, last: int) -> Ite
             yield step
 
 
-def _steps(data: Dataset, engine: Engine, done: int, last: int) -> Iterator[Step]:
-    stream = data.packs()
-    epoch_tokens = sum(part.tokens for part in data.train)
-    seen = sum(pack.tokens for pack in itertools.islice(stream, done * engine.packs_per_step))
-    for number in range(done + 1, last + 1):
-        packs = list(itertools.islice(stream, engine.packs_per_step))
+def _steps(job: Job, data_rank: int, done: int) -> Iterator[Step]:
+    epoch_tokens = sum(part.tokens for part in job.data.train)
+    seen = 0
+    for number, packs in enumerate(job.data.step_packs(job.packs_per_step), 1):
         seen += sum(pack.tokens for pack in packs)
-        yield Step(number, packs, engine.cut(packs), epoch=seen / epoch_tokens)
+        if number > done:
+            passes = job.workload.cutter.passes(packs, data_rank)
+            yield Step(number, packs, passes, epoch=seen / epoch_tokens)

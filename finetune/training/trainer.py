@@ -60,7 +60,7 @@ def train(
     with tolerant_output(), ExitStack() as stack:
         if runtime.rank == 0:
             stack.enter_context(closing(preflight.folder))
-        job = runtime.from_rank0(preflight.prepare_job)
+        job = runtime.from_rank0(lambda: preflight.prepare_job(objective))
         files = preflight.files if runtime.rank == 0 else None
         if runtime.traces_only:
             _trace_graphs(config, _load_engine(config, runtime, job, files), job, objective)
@@ -99,7 +99,7 @@ def _open_writer(config: Config, job: Job, start: Start, files: RunFiles) -> Che
 def _load_engine(config: Config, runtime: Runtime, job: Job, files: RunFiles | None) -> Engine:
     for _, cache in job.data.sources:
         copy_to_other_machines(cache, runtime)
-    engine = start_engine(config, job.plan, runtime)
+    engine = start_engine(config, job.plan, runtime, job.workload.keeps_trunks)
     load_base(engine, files.base.tensors if files else None, config.seed)
     return engine
 
@@ -130,7 +130,7 @@ def _run_steps(
         if files:
             monitor = Monitor(config, runtime, files.codec, files.folder, job.steps, progress)
             stack.enter_context(closing(monitor))
-        loop = Loop(config, job.data, stepper, evaluator, checkpointer, monitor)
+        loop = Loop(config, job, stepper, evaluator, checkpointer, monitor)
         try:
             ending = loop.run(progress, stop)
         except Diverged:
@@ -178,6 +178,6 @@ def _trace_graphs(config: Config, engine: Engine, job: Job, objective: Objective
     evaluator = Evaluator(job, engine, objective)
     evaluator.scores()
     evaluator.answers()
-    for step in prefetched_steps(job.data, engine, done=0, last=job.steps):
+    for step in prefetched_steps(job, engine.sharding.data_rank, done=0):
         stepper.train(step)
     runtime.barrier()

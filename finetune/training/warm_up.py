@@ -1,9 +1,10 @@
 """Compiles every graph before the first step, so that no rank stalls the others in mid-run."""
 
+import numpy as np
 import torch
 
 from finetune.parallel.engine import Engine
-from finetune.parallel.passes import Passes
+from finetune.parallel.passes import Passes, Trunk
 from model.batch import forest
 from model.objective import Objective
 
@@ -21,7 +22,11 @@ def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
     count = settings.microbatches if engine.layout.pipeline > 1 else 1
     scale = engine.runtime.device.upload(torch.ones(1))[0]
     for length in sorted(lengths, reverse=True):
-        passes = Passes([forest([]).padded(length)] * count, packs=[])
+        passes = Passes([forest([]).padded(length)] * count)
+        if settings.keeps_trunks and length == min(lengths):
+            chain = np.zeros(length + 2, dtype=np.int64)
+            branch = forest([(chain, chain == 0)]).behind(1)
+            passes = Passes([*passes.batches, branch], {0: Trunk(tokens=1, last_branch=1)})
         engine.train(passes, objective, scale)
         engine.clear_gradients()
         if evaluates:

@@ -11,13 +11,14 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from model.hf.findings import FOREST
 from model.hf.stock import Unsupported
 from model.kernels.attention import Attend, Attention, tokens_first
 from model.kernels.cache import KeyValueCache
+from model.kernels.trunk import BehindTrunk
 
 _kernel_for: ContextVar[Callable[[int | None], Attend]] = ContextVar("kernel_for")
 
@@ -65,7 +66,7 @@ def _widened(x: Tensor, width: int) -> Tensor:
 
 
 def _attend(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -85,7 +86,10 @@ def _attend(
     width = max(query.shape[-1], value.shape[-1])
     q, k, v = (_widened(tokens_first(x), width).to(value.dtype) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    out = attention_mask.attend(q, k, v, scale, softcap, s_aux)
+    attend = attention_mask.attend
+    if isinstance(attend, BehindTrunk):  # layers share a mask, but not their keys
+        attend = BehindTrunk(attend.inner, attend.ticket, module.trunk_slot)
+    out = attend(q, k, v, scale, softcap, s_aux)
     return out[None, :, :, : value.shape[-1]].contiguous(), None
 
 

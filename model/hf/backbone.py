@@ -38,6 +38,7 @@ class HfBackbone(Backbone):
     def _take(self, findings: Findings) -> None:
         self.findings = findings
         self.shares_prefixes = findings.sharing == "trees"
+        self.keeps_trunks = self.shares_prefixes and findings.keeps_trunks
         self.packs_samples = findings.sharing != "samples"
         self.uses_our_attention = findings.attention == FOREST
         self.blocks_are_apart = findings.blocks_are_apart

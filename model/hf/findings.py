@@ -20,6 +20,7 @@ class Findings:
     blocks_are_apart: bool = True
     caches: bool = True
     static_shapes: bool = True
+    keeps_trunks: bool = False
 
 
 def pattern(name: str) -> str:

@@ -17,6 +17,7 @@ from model.kernels.attention import Attention, ForestAttention
 from model.kernels.cache import KeyValueCache
 from model.kernels.log_probs import Head
 from model.kernels.recurrence import CachedRecurrence, ForestRecurrence, Recurrence
+from model.kernels.trunk import slot
 from model.layers.adapter import Adapter
 from model.layers.linear import projections
 from model.layers.stacked import StackedLinear
@@ -75,9 +76,10 @@ class HfNetwork(Network):
         head = conversion.convert_tables(model, findings.chunks_head, dtype)
         self._hold_as_ours(model)
         make_leaner(model)
-        for module in model.modules():
+        for number, module in enumerate(model.modules()):
             if self.is_ours and hasattr(module, "config"):
                 module.config._attn_implementation = FOREST
+                module.trunk_slot = slot(number)
 
         self.parts = (model, head)  # in a tuple, so that neither becomes a second child
         self._modules = model._modules

@@ -90,8 +90,10 @@ def _prove(examiner: _Examiner) -> Findings:
         if fault := examiner.training_fault(findings):
             reason = f"in a {layout}, {fault}"
             continue
+        behind_a_trunk = partial(Trial.train_behind_a_trunk, findings=findings)
         return replace(
             findings,
+            keeps_trunks=sharing == "trees" and not examiner.fault(behind_a_trunk),
             caches=not examiner.fault(partial(Trial.generate, findings=findings)),
             static_shapes=not examiner.training_fault(findings, static_shapes=True),
         )

@@ -5,7 +5,7 @@ transformers, with the adapters merged in, on each sample alone.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,8 +20,10 @@ from model.device import Device, KernelTraits
 from model.hf import reference, stock
 from model.hf.backbone import HfBackbone
 from model.hf.findings import Findings
+from model.hf.network import HfNetwork
 from model.kernels.attention import Attention, DenseAttention
 from model.kernels.cache import KeyValueCache
+from model.kernels.trunk import TrunkAttention
 from model.names import adapter_name, weight_name
 from model.objective import Outputs
 
@@ -147,6 +149,30 @@ class Trial:
             for place, number in enumerate(group):
                 self._require_logits(logits[batch.target_sample == place], self.logits[number])
             (-outputs.summed_log_probs()).backward()
+        self._require_gradients(network)
+
+    def train_behind_a_trunk(self, findings: Findings) -> None:
+        """Raises unless passes are exact that share only the keys and values of their prefix."""
+        network = self._network(findings)
+        if cast(HfNetwork, network).has_scans:
+            raise Inexact("a scan's state stays in its pass")
+        *sharing, apart = self.samples
+        pieces = [(tokens[: _PREFIX + 1], np.ones(_PREFIX + 1, bool)) for tokens in sharing]
+        pieces.append((apart, np.ones(len(apart), bool)))
+        trunk = forest(pieces, share=True, stem=sharing[0][:_PREFIX])
+        kept = TrunkAttention(DenseAttention(trunk, _HOST), None, _PREFIX)
+        trunk_loss = -self._outputs(network, trunk, kept).summed_log_probs()
+
+        batch = _batch(sharing, share=True).behind(_PREFIX)
+        batch = batch.padded(len(batch) + _PADDING)
+        attention = TrunkAttention(DenseAttention(batch, _HOST), kept, 0)
+        outputs = self._outputs(network, batch, attention)
+        logits = outputs.logits().detach()
+        for number in range(len(sharing)):
+            want = self.logits[number][_PREFIX:]
+            self._require_logits(logits[batch.target_sample == number], want)
+        (-outputs.summed_log_probs()).backward()
+        trunk_loss.backward()
         self._require_gradients(network)
 
     def _require_gradients(self, network: Network) -> None:

@@ -98,15 +98,27 @@ def masked_attention(
 
 
 class ForestAttention(ABC):
-    """A kernel. It plans once for each window that the layers ask for."""
+    """A kernel. It plans once for each window that the layers ask for.
+
+    Behind a trunk, the keys are padding, the trunk's, and then the batch's own, as `end` and
+    `positions` are here. Only the batch's own tokens have queries.
+    """
 
     multiple = 1  # the number of tokens must be a multiple of this
     longest = math.inf  # pass, in tokens
     changes_scores = True  # it takes a soft cap and sinks
 
     def __init__(self, batch: Batch, device: Device) -> None:
+        self.depth = len(batch.trunk_end)
+        padding = -self.depth % self.multiple
+        self.first_query = padding + self.depth
         self.end = batch.end
         self.positions = batch.positions
+        if self.depth:
+            ends = torch.cat([batch.trunk_end, batch.end]) + self.first_query
+            self.end = F.pad(ends, (padding, 0))
+            positions = torch.cat([torch.arange(self.depth), batch.positions])
+            self.positions = F.pad(positions, (padding, 0))
         self.device = device
         self._plans: dict[int | None, Attend] = {}
 
@@ -126,7 +138,7 @@ class DenseAttention(ForestAttention):
         index = torch.arange(len(self.end), device=self.device.place)
         end = self.device.upload(self.end)
         positions = self.device.upload(self.positions)
-        return sees(index[:, None], index, end, positions, window)
+        return sees(index[self.first_query :, None], index, end, positions, window)
 
     def plan(self, window: int | None) -> Attend:
         return partial(masked_attention, may_vary(self.visible(window), 0, 1), device=self.device)
@@ -145,7 +157,7 @@ class TiledAttention(ForestAttention):
         return self.device.upload(reachable.nonzero()[:, 0])
 
     def plan(self, window: int | None) -> Attend:
-        starts = range(0, len(self.end), self.TILE)
+        starts = range(self.first_query, len(self.end), self.TILE)
         keys_of = {start: self._reachable_keys(start, window) for start in starts}
         end = self.device.upload(self.end)
         positions = self.device.upload(self.positions)

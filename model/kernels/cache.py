@@ -18,24 +18,28 @@ class KeyValueCache:
         self.device = device
         self.static_shapes = static_shapes
         self.owners = torch.full((capacity,), _UNUSED)
+        self.last_owners = self.owners.clone()  # a shared token is also the next sequences'
         self.positions = torch.zeros(capacity, dtype=torch.long)
         self.buffers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, by layer
         self.states: dict[tuple[int, int], Any] = {}  # of recurrent layers, by call and owner
         self.newest = slice(0, 0)  # the slots of the pass at hand
         self.masks: dict[int | None, Tensor] = {}  # of that pass, by window
 
-    def admit(self, owners: Tensor, positions: Tensor) -> None:
+    def admit(self, owners: Tensor, positions: Tensor, last_owners: Tensor | None = None) -> None:
         """Says which sequence each token of the next pass belongs to, and where it stands."""
         used = self.newest.stop
         self.newest = slice(used, used + len(owners))
         self.owners[self.newest] = owners
+        self.last_owners[self.newest] = owners if last_owners is None else last_owners
         self.positions[self.newest] = positions
         self.slots = self.device.upload(torch.arange(used, self.newest.stop))
         self.masks = {}
 
     def _mask(self, length: int, window: int | None) -> Tensor:
         distance = self.positions[self.newest, None] - self.positions[:length]
-        visible = (self.owners[self.newest, None] == self.owners[:length]) & (distance >= 0)
+        asking = self.owners[self.newest, None]
+        is_own = (self.owners[:length] <= asking) & (asking <= self.last_owners[:length])
+        visible = is_own & (distance >= 0)
         if window is not None:
             visible &= distance < window
         return self.device.upload(visible)

@@ -39,16 +39,18 @@ class _FlexAttend:
     lists: dict[str, Any]  # of blocks, by BlockMask's names for them
     end: Tensor
     positions: Tensor
+    first_query: Tensor  # among the keys
     window: int | None
     shared_memory: int | None
 
-    @property
-    def block_mask(self) -> BlockMask:
-        tokens = self.end.shape[0]
+    def block_mask(self, queries: int, keys: int) -> BlockMask:
+        def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return sees(query + self.first_query, key, self.end, self.positions, self.window)
+
         return BlockMask(
-            seq_lengths=(tokens, tokens),
+            seq_lengths=(queries, keys),
             BLOCK_SIZE=(BLOCK, BLOCK),
-            mask_mod=lambda _batch, _head, q, k: sees(q, k, self.end, self.positions, self.window),
+            mask_mod=is_visible,
             **self.lists,
         )
 
@@ -88,7 +90,7 @@ def _attend(
         heads_first(k),
         heads_first(v),
         score_mod=capped if softcap else None,
-        block_mask=plan.block_mask,
+        block_mask=plan.block_mask(q.shape[0], k.shape[0]),
         scale=scale,
         enable_gqa=True,
         kernel_options=kernel_options(q.shape[2], q.dtype.itemsize, plan.shared_memory),
@@ -122,6 +124,8 @@ class FlexAttention(ForestAttention):
             touched &= lowest[:, None] - highest < window
             full &= highest[:, None] - lowest < window
 
+        touched = touched[self.first_query // BLOCK :]
+        full = full[self.first_query // BLOCK :]
         in_part = touched & ~full
         lists = {
             **self._listed("kv", in_part),
@@ -131,7 +135,9 @@ class FlexAttention(ForestAttention):
         }
         end = may_vary(self.device.upload(self.end), 0)
         positions = may_vary(self.device.upload(self.positions), 0)
-        return _FlexAttend(lists, end, positions, window, self.device.traits.shared_memory)
+        first_query = self.device.upload(torch.tensor(self.first_query))
+        shared_memory = self.device.traits.shared_memory
+        return _FlexAttend(lists, end, positions, first_query, window, shared_memory)
 
     def _listed(self, name: str, blocks: Tensor) -> dict[str, Tensor]:
         """For each row, how many blocks are marked, and which."""

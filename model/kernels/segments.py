@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from model.kernels.attention import Attend, ForestAttention
-from model.kernels.subtrees import attend_by_subtree, stretches
+from model.kernels.subtrees import attend_by_subtree, stretches, unbranched
 
 _TILE = 96
 _LATER = torch.full((_TILE, _TILE), -torch.inf, device="cpu").triu(1)[:, None]
@@ -38,17 +38,16 @@ class _Segment:
         return x.index_select(0, self.path).float().transpose(0, 1).contiguous()
 
 
-def _segments(end: Tensor, positions: Tensor) -> list[_Segment]:
-    _, lengths = end.unique_consecutive(return_counts=True)
+def _segments(end: Tensor, positions: Tensor, first_query: int) -> list[_Segment]:
     depths = positions.numpy()
     segments = []
-    start = 0
     path = torch.zeros(0, dtype=torch.long)
-    for length in lengths.tolist():
-        depth = int(depths[start])
-        path = torch.cat([path[:depth], torch.arange(start, start + length)])
-        segments.append(_Segment(slice(start, start + length), path, depth))
-        start += length
+    for run in unbranched(end, first_query):
+        depth = int(depths[run.start])
+        path = torch.cat([path[:depth], torch.arange(run.start, run.stop)])
+        if run.start >= first_query:
+            rows = slice(run.start - first_query, run.stop - first_query)
+            segments.append(_Segment(rows, path, depth))
     return segments
 
 
@@ -154,8 +153,8 @@ class _TiledSegments(torch.autograd.Function):
 
 class SegmentAttention(ForestAttention):
     def plan(self, window: int | None) -> Attend:
-        segments = _segments(self.end, self.positions)
-        parts = stretches(self.end, self.positions)
+        segments = _segments(self.end, self.positions, self.first_query)
+        parts = stretches(self.end, self.positions, self.first_query)
         window_cuts = bool(window and self.positions.numpy().max() >= window)
 
         def attend(

@@ -5,6 +5,7 @@ subtree that follows it. That is the kernel's own causal rule. A token's results
 are merged by their log-sums.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,20 +24,27 @@ class Stretch:
     keys: slice
     queries: slice
     is_root: bool
+    is_causal: bool  # or it lies in the trunk, and its queries see all of it
 
 
-def stretches(end: Tensor, positions: Tensor) -> list[Stretch]:
-    # The tokens of an unbranched run have the same subtree after them, and so the same end.
-    ends, lengths = end.unique_consecutive(return_counts=True)
+def unbranched(end: Tensor, first_query: int) -> Iterator[slice]:
+    """Such tokens have the same subtree after them, and so the same end."""
+    stops = end.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+    start = 0
+    for stop in sorted({first_query, *stops} - {0}):
+        yield slice(start, stop)
+        start = stop
+
+
+def stretches(end: Tensor, positions: Tensor, first_query: int) -> list[Stretch]:
+    ends = end.numpy()
     depths = positions.numpy()
     found = []
-    start = 0
-    for subtree_end, length in zip(ends.tolist(), lengths.tolist(), strict=True):
-        stop = start + length
-        for first in range(start, stop, _MAX_KEYS):
-            keys = slice(first, min(first + _MAX_KEYS, stop))
-            found.append(Stretch(keys, slice(first, subtree_end), is_root=depths[first] == 0))
-        start = stop
+    for run in unbranched(end, first_query):
+        for first in range(run.start, run.stop, _MAX_KEYS):
+            keys = slice(first, min(first + _MAX_KEYS, run.stop))
+            queries = slice(max(first - first_query, 0), int(ends[first]) - first_query)
+            found.append(Stretch(keys, queries, depths[first] == 0, first >= first_query))
     return found
 
 
@@ -60,7 +68,8 @@ class _SubtreeAttention(torch.autograd.Function):
         for part in parts:
             rows = part.queries
             inputs = _for_kernel(q[rows], k[part.keys], v[part.keys])
-            own_out, own_log_sums = map(tokens_first, _flash(*inputs, is_causal=True, scale=scale))
+            results = _flash(*inputs, is_causal=part.is_causal, scale=scale)
+            own_out, own_log_sums = map(tokens_first, results)
             if part.is_root:
                 out[rows] = own_out
                 log_sums[rows] = own_log_sums
@@ -93,7 +102,7 @@ class _SubtreeAttention(torch.autograd.Function):
             keys = k[part.keys].repeat_interleave(copies, 1)
             values = v[part.keys].repeat_interleave(copies, 1)
             inputs = _for_kernel(grad[rows], q[rows], keys, values, out[rows], log_sums[rows])
-            grads = _flash_backward(*inputs, dropout_p=0.0, is_causal=True, scale=ctx.scale)
+            grads = _flash_backward(*inputs, 0.0, part.is_causal, scale=ctx.scale)
             own_grad_q, own_grad_k, own_grad_v = map(tokens_first, grads)
             grad_q[rows] += own_grad_q
             grad_k[part.keys] = own_grad_k.unflatten(1, (-1, copies)).sum(2)

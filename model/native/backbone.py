@@ -15,6 +15,7 @@ _MINIATURE_VOCABULARY = 256
 
 class NativeBackbone(Backbone):
     axes = ("tensor", "pipeline", "context")
+    keeps_trunks = True
 
     def __init__(self, args: ModelArgs) -> None:
         self.args = args

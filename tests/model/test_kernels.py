@@ -66,8 +66,10 @@ def test_changing_one_sample_leaves_its_neighbours_alone(share):
 
 @pytest.mark.parametrize("mask", [SegmentAttention, TiledAttention])
 @pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
-def test_kernels_match_the_dense_one(mask, variant):
-    assert kernel_error(mask, NativeBackbone(VARIANTS[variant]), CPU, torch.float32) < 1e-5
+@pytest.mark.parametrize("behind_a_trunk", [False, True])
+def test_kernels_match_the_dense_one(mask, variant, behind_a_trunk):
+    backbone = NativeBackbone(VARIANTS[variant])
+    assert kernel_error(mask, backbone, CPU, torch.float32, behind_a_trunk) < 1e-5
 
 
 @pytest.mark.parametrize("window", [None, 40, 300, 829, 830])
@@ -95,7 +97,8 @@ def test_both_cpu_routes_match_the_dense_kernel(monkeypatch, window, threads):
 def test_the_block_mask_covers_exactly_what_is_visible(window, seed):
     batch = forest(random_samples(seed, 10, 700), share=True)
     batch = batch.padded(-(-len(batch) // BLOCK) * BLOCK)
-    mask, size = FlexAttention(batch, CPU).attend(0, window).block_mask, len(batch)
+    size = len(batch)
+    mask = FlexAttention(batch, CPU).attend(0, window).block_mask(size, size)
     visible = DenseAttention(batch, CPU).attend(0, window).args[0]
 
     def listed(counts, indices):

@@ -35,36 +35,8 @@ from tests.support.launch import (
     train_command,
     weights,
 )
+from tests.support.processes import kill_tree, last_step, start, wait_for
 from utils import export
-
-
-def start(command, log, **options):
-    with open(log, "a") as file:
-        return subprocess.Popen(
-            command,
-            stdout=file,
-            stderr=file,
-            cwd=options.pop("cwd", ROOT),
-            start_new_session=True,
-            **options,
-        )
-
-
-def wait_for(condition, *processes):
-    deadline = time.monotonic() + 240
-    while not condition():
-        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
-        time.sleep(0.003)
-
-
-def last_step(run_dir):
-    return max(metric(run_dir, "step"), default=0)
-
-
-def kill_tree(process):
-    for member in [process, *psutil.Process(process.pid).children(recursive=True)]:
-        member.kill()
-    process.wait()
 
 
 def assert_identical(got, want):

@@ -65,10 +65,10 @@ def engine_for(args, backend=CpuRuntime.backend, **settings):
 def loss_and_gradients(engine, batch):
     engine.roots[0].zero_grad()
     scale = 1 / batch.target_weight.sum()
-    loss = engine.train(Passes([batch], [None]), Supervised(), scale)[:, 0] * scale
+    loss = engine.train(Passes([batch]), Supervised(), scale)[:, 0] * scale
     own = {name: parameter.grad for name, parameter in engine.trainable.items()}
     return {"loss": loss} | dict(engine.wholes(own))
 
 
 def summed_loss(engine, batch):
-    return engine.evaluate(Passes([batch], [None]), Supervised())[0]
+    return engine.evaluate(Passes([batch]), Supervised())[0]

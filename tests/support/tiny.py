@@ -167,6 +167,16 @@ def chats(count, seed=0):
     ]
 
 
+def branching_chats(count, seed=0):
+    """Each goes on from some part of an earlier one, in its prompt or in its answer."""
+    rng = random.Random(seed)
+    earlier = [sentence(rng, 30, 30).split() for _ in range(2)]
+    for _ in range(count):
+        stem = rng.choice(earlier)[: rng.randint(4, 40)]
+        earlier.append(stem + sentence(rng, 1, 14).split())
+    return [chat(" ".join(words[:12]), " ".join(words[12:]) or "stone") for words in earlier[2:]]
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)

@@ -14,6 +14,7 @@ from unittest import mock
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import _disable_current_modes
 
+from finetune.backends.backend import FullSpeed
 from finetune.backends.detection import start_runtime
 from finetune.backends.launch import on_every_rank
 from finetune.config.parsing import config_from
@@ -32,11 +33,17 @@ def padded_on_the_host(engine, *args):
         return type(engine).inputs(engine, *args)
 
 
+def each_padded_on_the_host(engine, passes):
+    with _disable_current_modes():
+        return list(type(engine).in_turn(engine, passes))
+
+
 def run_case(config, runtime):
     """A case is a config with any of these keys beside its own:
 
     stop_after: a step. copy_of: a run to resume. quiet: record no gradients.
     watch_shapes: record every operator. epsilon: Adam's. toys: names from toys.PARTS to train with.
+    pass_size: the tokens at which a pass runs at full speed.
     """
     config = dict(config)
     epsilon = config.pop("epsilon", optimizer.EPSILON)
@@ -46,6 +53,8 @@ def run_case(config, runtime):
     watch = config.pop("watch_shapes", False)
     parts = {name: toys.PARTS[name] for name in config.pop("toys", [])}
     runtime.backend = type(runtime).backend
+    if size := config.pop("pass_size", None):
+        runtime.backend = replace(runtime.backend, full_speed=FullSpeed(size, 0))
     if watch:
         runtime.backend = replace(runtime.backend, fused_optimizer=False)
     if source and runtime.rank == 0:
@@ -57,7 +66,9 @@ def run_case(config, runtime):
     def observed(stepper, step):
         engine = stepper.engine
         update = stepper.optimizer.step
-        engine.inputs = partial(padded_on_the_host, engine)
+        if watch:
+            engine.inputs = partial(padded_on_the_host, engine)
+            engine.in_turn = partial(each_padded_on_the_host, engine)
 
         def record_then_update(*args):
             runtime.end_graph()
@@ -72,6 +83,8 @@ def run_case(config, runtime):
         with recording, Operators() if watch else nullcontext() as operators:
             pending = train_step(stepper, step)
         facts.setdefault("operators", []).append(operators and operators.seen)
+        facts.setdefault("passes", []).append(len(step.passes.batches))
+        facts.setdefault("trunks", []).append(len(step.passes.trunks))
         frozen = {n: local(p).nbytes for n, p in engine.parameters.items() if not p.requires_grad}
         facts.update(frozen=frozen, keep_gathered=engine.settings.keep_gathered)
         if runtime.backend.name == "xla":

@@ -1,0 +1,71 @@
+"""Samples -> steps of so many records, fixed by the data and the seed alone.
+
+A checkpoint holds only a position in this sequence, so a change here needs a new format version.
+Each piece of a long text counts as a record.
+"""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from finetune.data.packing import Pack, Part, ordered_rows, units
+
+_Record = tuple[int, np.ndarray]  # the number of its part, and its samples' rows
+
+
+def count_records(part: Part) -> int:
+    return len(np.unique(units(part)))
+
+
+def _epoch(part: Part, seed: int, number: int, epoch: int) -> Iterator[np.ndarray]:
+    rows = ordered_rows(part, seed, number, epoch)
+    owners = units(Part(part.source, part.entry, rows))
+    bounds = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(rows)]
+    for start, stop in itertools.pairwise(bounds):
+        yield rows[start:stop]
+
+
+def _steps(parts: list[Part], records: Iterator[_Record], size: int) -> Iterator[list[Pack]]:
+    """Each has a pack for every source in it."""
+    while taken := list(itertools.islice(records, size)):
+        rows_by_part: dict[int, list[np.ndarray]] = {}
+        for number, rows in taken:
+            rows_by_part.setdefault(number, []).append(rows)
+        yield [
+            Pack(parts[number].source, parts[number].entry, np.concatenate(rows))
+            for number, rows in rows_by_part.items()
+        ]
+
+
+def whole_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[list[Pack]]:
+    """Each record once an epoch, with every source spread evenly. Its last step may be short."""
+    counts = [count_records(part) for part in parts]
+    times = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
+    turns = np.repeat(np.arange(len(parts)), counts)[times.argsort(kind="stable")].tolist()
+    for epoch in range(epochs):
+        streams = [_epoch(part, seed, number, epoch) for number, part in enumerate(parts)]
+        yield from _steps(parts, _in_turn(streams, turns), size)
+
+
+def _in_turn(streams: list[Iterator[np.ndarray]], turns: list[int]) -> Iterator[_Record]:
+    for number in turns:
+        yield number, next(streams[number])
+
+
+def weighted(parts: list[Part], size: int, seed: int) -> Iterator[list[Pack]]:
+    """Without end. Each record comes from the source furthest behind its share of tokens."""
+
+    def timed(number: int) -> Iterator[tuple[float, _Record]]:
+        part = parts[number]
+        lengths = part.entry.index["length"]
+        taken = 0
+        for epoch in itertools.count():
+            for rows in _epoch(part, seed, number, epoch):
+                tokens = int(lengths[rows].sum())
+                yield (taken + tokens / 2) / part.source.weight, (number, rows)
+                taken += tokens
+
+    merged = heapq.merge(*map(timed, range(len(parts))), key=lambda pair: pair[0])
+    return _steps(parts, (record for _, record in merged), size)

@@ -1,0 +1,177 @@
+"""Cuts one rank's part of a tree into passes."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+
+from finetune.parallel.trees.prefixes import SortedSamples, Subtree
+
+_OPEN_PASSES = 8  # that a sample may still join
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What one pass computes. A pass with branches runs backward only after them."""
+
+    samples: list[tuple[int, int]] = field(default_factory=list)  # each up to a length
+    tokens: int = 0
+    # Along this sample, the first `depth` tokens are earlier passes', and the next `trunk` are
+    # this one's, which it keeps for its branches.
+    along: int = 0
+    depth: int = 0
+    trunk: int = 0
+    branches: list["Cut"] = field(default_factory=list)
+
+
+def in_order(cuts: list[Cut]) -> Iterator[Cut]:
+    for cut in cuts:
+        yield cut
+        yield from in_order(cut.branches)
+
+
+@dataclass(frozen=True)
+class Load:
+    """The most tokens that a rank has at once."""
+
+    in_a_pass: int = 0
+    waiting: int = 0  # for their backward pass, beside the longest pass
+    kept_keys: int = 0  # with their values, and the gradients of both
+    copied_keys: int = 0  # each pass attends to a copy of those that it sees
+
+    def __or__(self, other: "Load") -> "Load":
+        in_a_pass = max(self.in_a_pass, other.in_a_pass)
+        at_once = max(self.in_a_pass + self.waiting, other.in_a_pass + other.waiting)
+        return Load(
+            in_a_pass,
+            at_once - in_a_pass,
+            max(self.kept_keys, other.kept_keys),
+            max(self.copied_keys, other.copied_keys),
+        )
+
+
+def load_of(cuts: list[Cut], held: Load | None = None) -> Load:
+    """`held` is that of the trunks above them."""
+    held = held or Load()
+    most = Load()
+    for cut in cuts:
+        own = Load(
+            cut.tokens,
+            held.waiting + held.in_a_pass,
+            held.kept_keys + cut.trunk,
+            held.copied_keys + cut.depth,
+        )
+        most |= own | load_of(cut.branches, own)
+    return most
+
+
+def keeping_trunks(subtrees: list[Subtree], size: int) -> list[Cut]:
+    """Every token once, in passes of about `size`. An unbranched stretch is never cut."""
+    cuts, groups = _large_and_small(subtrees, size, taken=0)
+    return cuts + [_whole(group) for group in groups if group]
+
+
+def _large_and_small(
+    subtrees: list[Subtree], size: int, taken: int
+) -> tuple[list[Cut], list[list[Subtree]]]:
+    """Passes for the large subtrees, and even groups of the others. The first has `taken` less."""
+    cuts = []
+    small = []
+    for subtree in sorted(subtrees, key=lambda subtree: -subtree.tokens):
+        if subtree.tokens <= size:
+            small.append(subtree)
+        elif subtree.branches:
+            cuts.append(_with_branches(subtree, size))
+        else:
+            cuts.append(_whole([subtree]))
+    taken = min(taken, size)
+    count = max(math.ceil((taken + sum(subtree.tokens for subtree in small)) / size), 1)
+    groups: list[list[Subtree]] = [[] for _ in range(count)]
+    loads = sorted((0 if number else taken, number) for number in range(count))
+    for subtree in small:
+        load, number = loads[0]
+        groups[number].append(subtree)
+        heapq.heapreplace(loads, (load + subtree.tokens, number))
+    return cuts, groups
+
+
+def _whole(subtrees: list[Subtree]) -> Cut:
+    """They all branch from one trunk, so the deepest sees all of it that any does."""
+    deepest = max(subtrees, key=lambda subtree: subtree.start)
+    return Cut(
+        samples=[sample for subtree in subtrees for sample in subtree.samples()],
+        tokens=sum(subtree.tokens for subtree in subtrees),
+        along=deepest.through,
+        depth=deepest.start,
+    )
+
+
+def _with_branches(root: Subtree, size: int) -> Cut:
+    """The trunk runs on past a fork as long as only one branch there needs a trunk of its own."""
+    samples = []
+    branches = []
+    last = root
+    while True:
+        samples += last.ending
+        large = [branch for branch in last.branches if branch.tokens > size and branch.branches]
+        if len(large) != 1:
+            branches += last.branches
+            break
+        branches += [branch for branch in last.branches if branch is not large[0]]
+        last = large[0]
+    trunk = last.stop - root.start
+    cuts, (beside, *groups) = _large_and_small(branches, size, taken=trunk)
+    for branch in branches:
+        if branch in beside:
+            samples += branch.samples()
+        else:  # for their targets in the trunk
+            samples += [(number, branch.start) for number, _ in branch.samples()]
+    return Cut(
+        samples,
+        tokens=trunk + sum(branch.tokens for branch in beside),
+        along=last.through,
+        depth=root.start,
+        trunk=trunk,
+        branches=cuts + [_whole(group) for group in groups if group],
+    )
+
+
+@dataclass
+class _Filling:
+    samples: list[tuple[int, int]] = field(default_factory=list)
+    tokens: int = 0
+    targets: int = 0
+    shared: int = 0  # by its last sample and the one at hand
+
+
+def repeating_trunks(samples: SortedSamples, room: int, most_targets: float) -> list[Cut]:
+    """Whole samples in each pass, up to `room` tokens. One that is longer is alone."""
+    passes: list[_Filling] = []
+    columns = samples.numbers, samples.lengths, samples.shared, samples.targets
+    for number, length, shared, targets in zip(*(own.tolist() for own in columns), strict=True):
+        fitting = []
+        for filling in passes[-_OPEN_PASSES:]:
+            filling.shared = min(filling.shared, shared)
+            has_room = filling.tokens + length - filling.shared <= room
+            if has_room and filling.targets + targets <= most_targets:
+                fitting.append(filling)
+        if not fitting:
+            passes.append(_Filling())
+        chosen = max(fitting or passes[-1:], key=lambda filling: filling.shared)
+        chosen.samples.append((number, length))
+        chosen.tokens += length - chosen.shared
+        chosen.targets += targets
+        chosen.shared = length
+    passes.sort(key=lambda filling: -filling.tokens)
+    return [Cut(filling.samples, filling.tokens) for filling in passes]
+
+
+def in_lockstep(by_rank: list[list[Cut]]) -> list[list[Cut]]:
+    """Adds empty passes until every rank runs forward and backward in the same order."""
+    padded: list[list[Cut]] = [[] for _ in by_rank]
+    for together in zip_longest(*by_rank, fillvalue=Cut()):
+        branches = in_lockstep([cut.branches for cut in together])
+        for own, cut, own_branches in zip(padded, together, branches, strict=True):
+            own.append(replace(cut, branches=own_branches))
+    return padded

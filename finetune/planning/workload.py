@@ -1,0 +1,226 @@
+"""Fits a plan to the passes that the data really makes, and says what they compute."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from finetune.config.schema import Config
+from finetune.data.dataset import Dataset
+from finetune.data.packing import Pack
+from finetune.data.record_steps import count_records
+from finetune.inference.evaluation import in_groups
+from finetune.parallel.passes import Cutter, computed_tokens, samples_of
+from finetune.parallel.trees.cutting import Load, load_of
+from finetune.planning.plan import Plan
+from finetune.planning.planner import full_speed_tokens, settled
+
+# How much of a run is looked through, in tokens. A sample costs as much time as this many more.
+QUICK_LOOK = 4 * 10**6
+LONG_LOOK = 2 * 10**8
+_TOKENS_A_SAMPLE = 200
+_GLANCE = 4 * 10**5
+_WORTH_A_TRUNK = 0.9  # of the tokens of an evaluation
+_WORTH_TELLING = 0.6  # of the tokens that are computed now
+_ADVISED_RECORDS = 8
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Of the steps that were looked through."""
+
+    steps: int = 0
+    tokens: int = 0
+    computed: int = 0
+    most_passes: int = 0  # on a rank in a step
+    load: Load = Load()
+
+    @property
+    def share(self) -> float:
+        return self.computed / max(self.tokens, 1)
+
+
+@dataclass(frozen=True)
+class Workload:
+    plan: Plan
+    cutter: Cutter
+    evaluation_cutter: Cutter
+    forecast: Forecast
+    steps: int
+
+    @property
+    def keeps_trunks(self) -> bool:
+        return self.cutter.keeps_trunks or self.evaluation_cutter.keeps_trunks
+
+    def _over_the_run(self, seen: int) -> int:
+        return seen * self.steps // max(self.forecast.steps, 1)
+
+    @property
+    def computed_tokens(self) -> int:
+        return self._over_the_run(self.forecast.computed)
+
+    def summary(self) -> str:
+        forecast = self.forecast
+        about = "" if self.forecast.steps == self.steps else "about "
+        return (
+            f"The run computes {about}{self.computed_tokens:,} of its "
+            f"{self._over_the_run(forecast.tokens):,} tokens ({forecast.share:.1%}), "
+            f"in passes of up to {self.plan.tokens:,}."
+        )
+
+
+def _look_through(steps: Iterable[list[Pack]], cutter: Cutter, budget: int) -> Forecast:
+    seen = Forecast()
+    for packs in steps:
+        samples = samples_of(packs)
+        by_rank = cutter.cuts(packs, samples)
+        tokens = sum(pack.tokens for pack in packs)
+        load = seen.load
+        for cuts in by_rank:
+            load |= load_of(cuts)
+        seen = Forecast(
+            steps=seen.steps + 1,
+            tokens=seen.tokens + tokens,
+            computed=seen.computed + sum(map(computed_tokens, by_rank)),
+            most_passes=max(seen.most_passes, *map(len, by_rank)),
+            load=load,
+        )
+        budget -= tokens + _TOKENS_A_SAMPLE * len(samples)
+        if budget <= 0:
+            break
+    return seen
+
+
+def _tree_cutter(config: Config, plan: Plan, splits_samples: bool) -> Cutter:
+    """As `records_per_step` and evaluation have it."""
+    backbone = plan.blueprint.backbone
+    size = min(full_speed_tokens(plan), plan.tokens)
+    if config.records_per_step and config.batch_size > 1:
+        size = config.pack_size
+    # Static shapes give each context rank room for one target a token, and a fork has more.
+    has_room_for_forks = not (plan.static_shapes and plan.layout.context > 1)
+    shares = config.share_prefixes and backbone.shares_prefixes and has_room_for_forks
+    return Cutter(
+        ranks=plan.layout.data,
+        size=plan.tokens if plan.fixed_length else size,
+        room=plan.tokens,
+        shares=shares,
+        keeps_trunks=shares and backbone.keeps_trunks and splits_samples and not plan.fixed_length,
+        one_sample_each=not backbone.packs_samples,
+        most_targets=plan.tokens if plan.static_shapes else math.inf,
+    )
+
+
+def _training_cutter(config: Config, plan: Plan, for_trees: Cutter) -> Cutter:
+    if config.records_per_step:
+        return for_trees
+    has_dropout = config.lora.enable and config.lora.dropout > 0
+    return replace(
+        for_trees,
+        packs_a_rank=config.num_microbatches,
+        keeps_packs=has_dropout or plan.fixed_length,
+        shares=for_trees.shares and not plan.fixed_length,  # what it saved would be padded again
+    )
+
+
+def _longest_sample(data: Dataset) -> int:
+    parts = data.train + data.evaluation
+    return max((int(part.column("length").max()) - 1 for part in parts), default=1)
+
+
+def _fitted_plan(
+    data: Dataset, plan: Plan, cutter: Cutter, forecast: Forecast, is_exact: bool, capacity: float
+) -> Plan:
+    config = data.config
+    if plan.layout.pipeline > 1 and config.records_per_step and config.num_microbatches == 1:
+        rounds = max(math.ceil(forecast.most_passes / plan.layout.pipeline), 1)
+        return settled(config, replace(plan, microbatches=rounds * plan.layout.pipeline), capacity)
+    if plan.fixed_length:
+        return plan
+    load = forecast.load | Load(_longest_sample(data))
+    if not is_exact:
+        is_cut_to_size = config.records_per_step and cutter.keeps_trunks
+        load |= Load(cutter.size if is_cut_to_size else plan.tokens)
+    return settled(config, plan.under(load), capacity)
+
+
+def _fits(plan: Plan, capacity: float, trains: bool, load: Load) -> bool:
+    if not trains:
+        load = Load(load.in_a_pass, kept_keys=load.kept_keys)
+    return load | plan.load == plan.load or plan.under(load).fits(capacity)
+
+
+def fit_to_data(
+    data: Dataset,
+    plan: Plan,
+    capacity: float,
+    splits_samples: bool = True,
+    budget: int = QUICK_LOOK,
+) -> Workload:
+    """`plan` is from the config alone, and has room for any pass that repeats its trunk."""
+    config = data.config
+    layout = plan.layout
+    packs_per_step = layout.data * config.num_microbatches
+    steps = data.steps(packs_per_step)
+    for_trees = _tree_cutter(config, plan, splits_samples)
+    cutter = _training_cutter(config, plan, for_trees)
+    while True:
+        forecast = _look_through(data.step_packs(packs_per_step), cutter, budget)
+        fitted = _fitted_plan(data, plan, cutter, forecast, forecast.steps == steps, capacity)
+        if fitted.fits(capacity) or not forecast.load.kept_keys:
+            break
+        cutter = replace(cutter, keeps_trunks=False)
+
+    # Frozen weights that stay gathered are all that ranks would exchange within a pass.
+    is_gathered = fitted.keep_gathered or layout.shard == 1
+    runs_apart = bool(fitted.blueprint.lora) and is_gathered and not fitted.fixed_length
+    may_need_trunks = forecast.load.kept_keys > 0 or (
+        bool(config.records_per_step) and forecast.steps < steps
+    )
+    cutter = replace(
+        cutter,
+        keeps_trunks=cutter.keeps_trunks and may_need_trunks,
+        room=fitted.tokens,
+        lockstep=not runs_apart,
+        multiple=fitted.microbatches if layout.pipeline > 1 else 1,
+        fits=partial(_fits, fitted, capacity, True),
+    )
+    for_evaluation = replace(
+        for_trees,
+        size=min(for_trees.size, fitted.tokens),
+        room=fitted.tokens,
+        lockstep=not runs_apart,
+        fits=partial(_fits, fitted, capacity, False),
+    )
+    if not cutter.keeps_trunks and not _gains_from_trunks(data, for_evaluation):
+        for_evaluation = replace(for_evaluation, keeps_trunks=False)
+    return Workload(fitted, cutter, for_evaluation, forecast, steps)
+
+
+def _gains_from_trunks(data: Dataset, cutter: Cutter) -> bool:
+    """A compiled block that keeps trunks copies its keys, so it does that only where it pays."""
+    groups = in_groups(data.eval_packs(), cutter.ranks)
+    keeping = _look_through(groups, cutter, _GLANCE)
+    repeating = _look_through(groups, replace(cutter, keeps_trunks=False), _GLANCE)
+    return keeping.computed < _WORTH_A_TRUNK * repeating.computed
+
+
+def remarks(data: Dataset, plan: Plan, workload: Workload) -> list[str]:
+    """`plan` is the one that `workload` was fitted from."""
+    config = data.config
+    if config.records_per_step:
+        if config.num_microbatches > 1 and plan.layout.pipeline == 1:
+            return ["num_microbatches has no effect beside records_per_step. Remove it."]
+        return []
+    if not data.train:
+        return []
+    first_step = next(data.step_packs(plan.layout.data * config.num_microbatches))
+    records = max(sum(map(count_records, first_step)), _ADVISED_RECORDS * plan.layout.data)
+    cutter = _tree_cutter(config, plan, splits_samples=True)
+    as_trees = _look_through(data.steps_of_records(records), cutter, _GLANCE)
+    if as_trees.share >= _WORTH_TELLING * workload.forecast.share:
+        return []
+    return [
+        f"These samples share long prefixes. With records_per_step: {records}, a run would compute "
+        f"{as_trees.share:.0%} of their tokens, and not {workload.forecast.share:.0%}."
+    ]
