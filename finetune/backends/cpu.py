@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from finetune.backends import host
 from finetune.backends.backend import GIB, Backend, FullSpeed, MemoryTraits
+from finetune.backends.cpu_kernels import start_kernels
 from finetune.backends.runtime import Runtime
 from model.device import KernelTraits
 from model.kernels.segments import SegmentAttention
@@ -24,5 +25,6 @@ class CpuRuntime(Runtime):
 
     def start(self, store: dist.Store | None) -> torch.device:
         host.keep_freed_memory()
+        start_kernels()
         self.join(store)
         return torch.device("cpu")

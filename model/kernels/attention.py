@@ -65,6 +65,21 @@ def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
     return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
 
 
+def add_sinks(out: Tensor, log_sums: Tensor, sinks: Tensor) -> Tensor:
+    """Outside autograd. Takes their share from `out`, and returns the log-sums with them."""
+    out *= torch.sigmoid(log_sums - sinks)[..., None]
+    return torch.logaddexp(log_sums, sinks.float())
+
+
+def sinks_gradient(
+    grad: Tensor, out: Tensor, log_sums: Tensor, sinks: Tensor | None
+) -> Tensor | None:
+    if sinks is None or not sinks.requires_grad:
+        return None
+    along_output = (grad.float() * out).sum(-1)
+    return -((sinks - log_sums).exp() * along_output).sum(0).to(sinks.dtype)
+
+
 def masked_attention(
     visible: Tensor,
     q: Tensor,

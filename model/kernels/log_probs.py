@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.device import KernelTraits
+from model.kernels.cpu import product as native
 from model.kernels.matmul import matmul
 from model.ranks import ALONE, RankGroup
 
@@ -202,7 +203,7 @@ class _StreamedLogProbs(torch.autograd.Function):
         weighted_rows = torch.zeros_like(hidden)
         stretch = min(max(chunk_logits // len(hidden), _MIN_CHUNK), _CACHED_ROWS)
         for stored in weight.split(stretch):
-            table = stored.float()
+            table = stored if native.takes(hidden, stored) else stored.float()
             logits = matmul(hidden, table)
             new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
             fade = (peak - new_peak).exp_()  # brings the earlier sums to the new peak

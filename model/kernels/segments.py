@@ -1,18 +1,22 @@
 """The CPU's attention kernel.
 
-With no window or soft cap, subtrees.py does the work. With one, each token is multiplied with its
-ancestors in cache-sized tiles. A segment is an unbranched stretch of tokens: along the path from
+It is cpu/attention.cpp where that has been compiled. Elsewhere subtrees.py does the work, unless
+there is a window or a soft cap. Then each token is multiplied with its ancestors in cache-sized
+tiles. A segment is an unbranched stretch of tokens: along the path from
 its root, attention is simply causal. The backward pass forms each tile's probabilities again.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from model.kernels.attention import Attend, ForestAttention
+from model.kernels.cpu import library
+from model.kernels.cpu.attention import NativeAttention
 from model.kernels.subtrees import attend_by_subtree, stretches, unbranched
 
 _TILE = 96
@@ -153,6 +157,8 @@ class _TiledSegments(torch.autograd.Function):
 
 class SegmentAttention(ForestAttention):
     def plan(self, window: int | None) -> Attend:
+        if library.is_loaded():
+            return torch.compiler.disable(partial(self._natively, window))
         segments = _segments(self.end, self.positions, self.first_query)
         parts = stretches(self.end, self.positions, self.first_query)
         window_cuts = bool(window and self.positions.numpy().max() >= window)
@@ -170,3 +176,16 @@ class SegmentAttention(ForestAttention):
             return attend_by_subtree(parts, q, k, v, scale, sinks)
 
         return torch.compiler.disable(attend)
+
+    def _natively(
+        self,
+        window: int | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        settings = window, scale, softcap
+        return NativeAttention.apply(q, k, v, sinks, self.end, self.positions, settings)

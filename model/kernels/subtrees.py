@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.kernels.attention import heads_first, tokens_first
+from model.kernels.attention import add_sinks, heads_first, sinks_gradient, tokens_first
 
 _MAX_KEYS = 512  # in a stretch: the kernel's own block
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -78,8 +78,7 @@ class _SubtreeAttention(torch.autograd.Function):
                 own_share = (own_log_sums - log_sums[rows]).exp_()
                 out[rows].lerp_(own_out, own_share[..., None])
         if sinks is not None:
-            out *= torch.sigmoid(log_sums - sinks)[..., None]
-            log_sums = torch.logaddexp(log_sums, sinks.float())
+            log_sums = add_sinks(out, log_sums, sinks)
         out = out.to(q.dtype)
         ctx.parts = parts
         ctx.scale = scale
@@ -107,10 +106,7 @@ class _SubtreeAttention(torch.autograd.Function):
             grad_q[rows] += own_grad_q
             grad_k[part.keys] = own_grad_k.unflatten(1, (-1, copies)).sum(2)
             grad_v[part.keys] = own_grad_v.unflatten(1, (-1, copies)).sum(2)
-        grad_sinks = None
-        if sinks is not None and sinks.requires_grad:
-            along_output = (grad.float() * out).sum(-1)
-            grad_sinks = -((sinks - log_sums).exp() * along_output).sum(0).to(sinks.dtype)
+        grad_sinks = sinks_gradient(grad, out, log_sums, sinks)
         return None, grad_q.to(q.dtype), grad_k, grad_v, None, grad_sinks
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.kernels.compiling import unaliased
+from model.kernels.cpu.rows import NativeGate, takes_gate
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 _GELU_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
@@ -44,3 +45,11 @@ class _Gate(torch.autograd.Function):
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """activation(gate) * up"""
     return _Gate.apply(gate, up, activation)
+
+
+def gated_halves(halves: Tensor, activation: Activation) -> Tensor:
+    """Of a gate and what it multiplies, side by side."""
+    if takes_gate(halves, activation):
+        return NativeGate.apply(halves, activation)
+    gate, up = halves.chunk(2, 1)
+    return gated(gate, up, activation)

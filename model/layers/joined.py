@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from model.kernels.fused_gate import ACTIVATIONS, LARGEST_RANK, fused_gate
 from model.kernels.matmul import lone_linear
 from model.layers.adapter import Adapter
-from model.layers.gate import Activation, gated
+from model.layers.gate import Activation, gated_halves
 from model.layers.linear import Joiner, Linear
 from model.layers.product import adapted_product, frozen_product
 
@@ -68,8 +68,7 @@ class JoinedLinear(Linear):
             a, b = self.factors(x.dtype)
             base = frozen_product(x, self.held, self.in_fp8)
             return fused_gate(base, lone_linear(x, a), b, activation)
-        gate, up = self(x).chunk(2, 1)
-        return gated(gate, up, activation)
+        return gated_halves(self(x), activation)
 
     def _dora_gains(self) -> Tensor | None:
         rows = sum(self.widths)

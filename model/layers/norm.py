@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.kernels.compiling import unaliased
+from model.kernels.cpu.rows import NativeRmsNorm, takes_norm
 
 NormKind = Literal["rms", "rms_plus_one", "layer"]
 
@@ -36,6 +37,8 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    if takes_norm(x, gain):
+        return NativeRmsNorm.apply(x, gain, eps)
     return _RmsNorm.apply(x, gain, eps)
 
 

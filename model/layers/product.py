@@ -6,9 +6,17 @@ import torch
 from torch import Tensor
 
 from model.kernels.compiling import unaliased
+from model.kernels.cpu import product as native
 from model.kernels.matmul import lone_linear, matmul, matmul_with_update
 from model.layers.fp8 import fp8_product, suits_fp8
 from model.layers.quantize import Weight, dense
+
+
+def _matrix(weight: Weight, x: Tensor) -> Tensor:
+    """To multiply x by. The CPU's own kernel widens a weight as it reads it."""
+    if weight.kind is None and native.takes(x, weight.values):
+        return weight.values
+    return dense(weight, x.dtype)
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -20,12 +28,12 @@ class _FrozenProduct(torch.autograd.Function):
     ) -> Tensor:
         ctx.kind = kind
         ctx.save_for_backward(values, scales)
-        return unaliased(matmul(x, dense(Weight(values, scales, kind), x.dtype)))
+        return unaliased(matmul(x, _matrix(Weight(values, scales, kind), x)))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, scales = ctx.saved_tensors
-        matrix = dense(Weight(values, scales, ctx.kind), grad.dtype)
+        matrix = _matrix(Weight(values, scales, ctx.kind), grad)
         return matmul(grad, matrix.T), None, None, None
 
 
@@ -42,11 +50,11 @@ class _AdaptedProduct(torch.autograd.Function):
         scales: Tensor | None,
         kind: str | None,
     ) -> Tensor:
-        matrix = dense(Weight(values, scales, kind), x.dtype)
+        matrix = _matrix(Weight(values, scales, kind), x)
         low = matmul(x, a)
         # An fp32 copy of W can take the update without losing it. With more rows of x than
         # columns, that costs less than adding the update to every row of the output.
-        has_wide_copy = x.dtype == torch.float32 and values.dtype != torch.float32
+        has_wide_copy = matrix.dtype == torch.float32 and values.dtype != torch.float32
         # A compiled graph serves every number of rows.
         ctx.merges = has_wide_copy and not torch.compiler.is_compiling() and len(x) > x.shape[1]
         ctx.kind = kind
@@ -61,12 +69,12 @@ class _AdaptedProduct(torch.autograd.Function):
         grad_low = matmul(grad, b.T)
         grad_x = None
         if ctx.needs_input_grad[0]:
-            matrix = dense(Weight(values, scales, ctx.kind), grad.dtype)
+            matrix = _matrix(Weight(values, scales, ctx.kind), grad)
             if ctx.merges:
                 grad_x = matmul(grad, matrix.addmm_(b, a).T)
             else:
                 grad_x = matmul_with_update(grad, matrix.T, grad_low, a.T)
-        return grad_x, matmul(grad_low.T, x.T), grad.T @ low, None, None, None
+        return grad_x, matmul(grad_low.T, x.T), matmul(grad.T, low.T), None, None, None
 
 
 def frozen_product(x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
