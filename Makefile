@@ -6,6 +6,7 @@ LLAMA := .tools/llama
 BNB := .tools/bitsandbytes
 TRANSFORMERS4 := .tools/transformers4
 TRITON := .tools/triton
+FACTORY := .tools/llama-factory
 EMULATED := PYTHONPATH=$(CURDIR)/$(TRITON) TRITON_INTERPRET=1
 # Set GPU_PYTHON to an interpreter that already has this project and PEFT, and nothing is installed.
 GPU_PYTHON ?= $(BIN)/python
@@ -46,6 +47,14 @@ $(TRANSFORMERS4): | install
 $(TRITON): | install
 	$(BIN)/$(INSTALL) --no-deps --target $@ triton==3.8.0
 
+# A peer in the benchmark, on our torch and its own transformers.
+$(FACTORY)/.installed: benchmarks/peers/llama_factory.txt
+	$(PYTHON) -m venv $(FACTORY)
+	$(FACTORY)/bin/$(INSTALL) torch==2.13.0
+	$(FACTORY)/bin/$(INSTALL) --requirement $<
+	$(FACTORY)/bin/$(INSTALL) --no-deps llamafactory==0.9.5
+	touch $@
+
 demo: install
 	rm -rf runs/demo
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m finetune.train example_configs/quickstart.yaml --device cpu
@@ -74,8 +83,8 @@ test-xla: $(XLA)/.installed
 	LD_LIBRARY_PATH="$$($(XLA)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
 		PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -m 'xla and not slow' tests/backends/test_xla.py $(ARGS)
 
-bench: install
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+bench: install $(FACTORY)/.installed
+	$(BIN)/python -m benchmarks.speed --llama-factory $(FACTORY)/bin/python $(ARGS)
 
 bench-block: install $(TRITON)
 	$(EMULATED) $(BIN)/python -m tests.emulated.counts

@@ -70,9 +70,9 @@ def shape(
 LLAMA_8B = shape(dim=4096, hidden=14336, layers=32, heads=32, kv_heads=8, vocab=128256)
 
 
-def python(*arguments: object, ranks: int = 1) -> str:
+def python(*arguments: object, ranks: int = 1, interpreter: str = sys.executable) -> str:
     """Runs a module in its own process, or under torchrun, and returns what it printed."""
-    command = [sys.executable]
+    command = [interpreter]
     if ranks > 1:
         command += ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command.append(f"--nproc-per-node={ranks}")

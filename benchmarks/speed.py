@@ -1,38 +1,41 @@
-"""shardtune against TRL with PEFT: one epoch of the same work, each in its own process."""
+"""shardtune against TRL and LLaMA-Factory: one epoch of the same samples, each in its own process."""
 
 import argparse
 import json
+import shutil
+import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks import workloads
 from benchmarks.common import SMOLLM, python, reports, train
+from benchmarks.peers.job import IGNORED
+from finetune.backends.backend import GIB
 from finetune.backends.detection import start_runtime
 from finetune.backends.runtime import Runtime
+from finetune.config.parsing import config_from
+from finetune.parallel.passes import samples_of
+from finetune.training.objectives.supervised import Supervised
+from finetune.training.preflight import Job, Preflight
 from finetune.weights.native import NativeModel
 from model.kernels.matmul import matmul
 from model.native.args import ModelArgs
 
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class StepSize:
-    our_batch_size: int
-    their_samples: int
-
-
-# About eight conversations, or one document, on both sides.
-STEP_SIZES = {
-    "chat": StepSize(our_batch_size=1, their_samples=8),
-    "prompted": StepSize(our_batch_size=5, their_samples=8),
-    "text": StepSize(our_batch_size=1, their_samples=1),
-}
+OURS = "shardtune"
+RECORDS_PER_STEP = {"chat": 8, "prompted": 8, "text": 1, "agent": 4}
+_PEERS = {"TRL": "trl_side", "LLaMA-Factory": "llama_factory_side"}
+_COLOURS = {OURS: "#2a72c8", "TRL": "#999999", "LLaMA-Factory": "#cccccc"}
+_PACK = 2048
+_MOST_TOKENS_A_BATCH = 3000  # of a peer's, which takes 5 GiB for each thousand
+_TRIAL_TOKENS = 2048
 _PRODUCT_ROUNDS = 8
 _PRODUCTS_A_ROUND = 4
 
@@ -55,64 +58,83 @@ def product_rate(runtime: Runtime, args: ModelArgs) -> float:
     return max(rates)
 
 
-def _ours(case: str, model: str, data: Path, run_dir: Path) -> Figures:
+def _config(case: str, model: str, folder: Path) -> dict[str, Any]:
     workload, _, recompute = case.partition("+")
-    rows = train(
-        run_dir,
-        model_id_or_path=model,
-        data={"data": str(data)},
-        batch_size=STEP_SIZES[workload].our_batch_size,
-        checkpoint=bool(recompute),
-        num_epochs=1,
-        no_ckpt=True,
-    )
+    config = {
+        "model_id_or_path": model,
+        "data": {"data": str(folder / f"{workload}.jsonl")},
+        "records_per_step": RECORDS_PER_STEP[workload],
+        "num_epochs": 1,
+        "no_ckpt": True,
+    }
+    if recompute:
+        config["checkpoint"] = True
+    if workload == "agent":
+        trl = find_spec("trl")
+        assert trl and trl.origin
+        config["chat_template"] = str(Path(trl.origin).parent / "chat_templates/qwen3.jinja")
+    return config
+
+
+def _ours(config: dict[str, Any], job: Job, run_dir: Path) -> Figures:
+    rows = train(run_dir, **config)
     targets = sum(row["target_tokens"] for row in rows)
     return {
         "seconds": sum(row["step_seconds"] for row in rows),
         "tokens": sum(row["tokens"] for row in rows),
+        "computed": sum(row["computed_tokens"] for row in rows),
         "loss": sum(row["loss"] * row["target_tokens"] for row in rows) / targets,
         "peak": rows[-1]["peak_allocated_mem"],
+        "planned": job.plan.total / GIB,
         "flops": sum(row["flops"] for row in rows),
     }
 
 
-def _theirs(case: str, model: str, data: Path, batch_sizes: list[int]) -> Figures:
-    """At the fastest of the batch sizes that divide a step."""
-    workload, _, recompute = case.partition("+")
-    samples = STEP_SIZES[workload].their_samples
-    runs = []
-    for size in batch_sizes:
-        if samples % size:
-            continue
-        settings = {
-            "per_device_train_batch_size": size,
-            "gradient_accumulation_steps": samples // size,
-            "gradient_checkpointing": bool(recompute),
-        }
-        output = python("benchmarks.trl_side", model, data, json.dumps(settings))
-        runs.append(reports(output)[-1])
-    return _fastest(runs)
+def _theirs(peer: str, interpreter: str, job: Job, scratch: Path) -> Figures:
+    """In the way that a short trial finds fastest."""
+    config = job.data.config
+    samples = []
+    for ids, is_target in samples_of([pack for step in job.data.step_packs(1) for pack in step]):
+        labels = np.where(is_target, ids.astype(np.int64), IGNORED)
+        samples.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
+    lengths = [len(sample["labels"]) for sample in samples]
+    in_a_step = round(len(samples) / job.steps)
+
+    ways = [{"batch_size": 1, "accumulation": in_a_step, "packing": False}]
+    for size in (2, 4, 8):
+        if in_a_step % size == 0 and size * max(lengths) <= _MOST_TOKENS_A_BATCH:
+            ways.append({"batch_size": size, "accumulation": in_a_step // size, "packing": False})
+    if peer == "TRL" and 2 * min(lengths) <= _PACK:  # LLaMA-Factory packs only as it tokenizes
+        packs = max(round(sum(lengths) / job.steps / _PACK), 1)
+        ways.append({"batch_size": 1, "accumulation": packs, "packing": True})
+
+    def run(way: dict[str, Any], count: int) -> Figures:
+        request = {"model": config.model_id_or_path, "recomputes": config.checkpoint is True}
+        path = scratch / "job.json"
+        path.write_text(json.dumps(request | way | {"samples": samples[:count]}))
+        output = python(f"benchmarks.peers.{_PEERS[peer]}", path, interpreter=interpreter)
+        return reports(output)[-1] | way
+
+    best = ways[0]
+    if len(ways) > 1:
+        count = 2 * max(_TRIAL_TOKENS * len(samples) // sum(lengths) // 2, 1)
+        best = min(ways, key=lambda way: run(way, count)["seconds"])
+    return run(best, len(samples))
 
 
-def _fastest(runs: list[Figures]) -> Figures:
-    return min(runs, key=lambda run: run["seconds"])
-
-
-def _print_case(case: str, runs_by_side: dict[str, list[Figures]], rate: float) -> None:
-    ours = _fastest(runs_by_side["shardtune"])
-    theirs = _fastest(runs_by_side["TRL"])
-    for side, runs in runs_by_side.items():
-        best = _fastest(runs)
-        slowest = max(run["seconds"] for run in runs)
-        print(
-            f"{case:15}{side:10}{best['seconds']:7.1f} s "
-            f"{ours['tokens'] / best['seconds']:7,.0f} tokens/s "
-            f"{best['peak']:5.2f} GiB  loss {best['loss']:.3f}  "
-            f"slowest {slowest:.1f} s"
-        )
-    speed_up = theirs["seconds"] / ours["seconds"]
-    share = ours["flops"] / ours["seconds"] / rate
-    print(f"{'':15}{speed_up:.2f} times as fast, at {share:.0%} of that rate", flush=True)
+def _print_case(case: str, sides: dict[str, Figures], rate: float) -> None:
+    ours = sides[OURS]
+    print(f"{case}: {ours['computed']:,} of {ours['tokens']:,} tokens computed")
+    for side, figures in sides.items():
+        line = f"  {side:15}{figures['seconds']:7.1f} s {figures['peak']:6.2f} GiB"
+        line += f"  loss {figures['loss']:.3f}  "
+        if side == OURS:
+            share = ours["flops"] / ours["seconds"] / rate
+            line += f"planned {ours['planned']:.2f} GiB; {share:.0%} of that rate"
+        else:
+            way = "packed" if figures["packing"] else f"batch size {figures['batch_size']}"
+            line += f"{way}; {figures['seconds'] / ours['seconds']:.2f} times our time"
+        print(line, flush=True)
 
 
 def draw(results: dict[str, dict[str, Figures]], path: Path) -> None:
@@ -121,40 +143,32 @@ def draw(results: dict[str, dict[str, Figures]], path: Path) -> None:
     plt.rcParams.update(
         {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     )
-    figure, plots = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained", sharey=True)
+    figure, plots = plt.subplots(1, 2, figsize=(9, 3.8), layout="constrained", sharey=True)
     titles = {"seconds": "Seconds an epoch", "peak": "Peak GiB"}
     for plot, (key, title) in zip(plots, titles.items(), strict=True):
-        for shift, side, colour in ((-0.2, "shardtune", "#2a72c8"), (0.2, "TRL", "#999999")):
+        for number, side in enumerate(next(iter(results.values()))):
             values = [sides[side][key] for sides in results.values()]
-            places = [row + shift for row in range(len(values))]
-            bars = plot.barh(places, values, height=0.38, label=side, color=colour)
+            places = [row + 0.28 * (number - 1) for row in range(len(values))]
+            bars = plot.barh(places, values, height=0.26, label=side, color=_COLOURS[side])
             plot.bar_label(bars, fmt="%.3g", padding=3)
         plot.set(title=title, yticks=range(len(results)), yticklabels=list(results), xmargin=0.12)
     plots[0].invert_yaxis()
     handles, labels = plots[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
     metadata = {"Date": None} if path.suffix == ".svg" else None
     figure.savefig(path, metadata=metadata)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, help="a folder with chat.jsonl, prompted.jsonl and text.jsonl"
-    )
-    parser.add_argument("--model", default=SMOLLM)
-    parser.add_argument("--only", nargs="+", default=[*STEP_SIZES, "text+recompute"])
-    parser.add_argument(
-        "--trl-batch-sizes", nargs="+", type=int, default=[1], help="TRL's fastest is reported"
-    )
-    parser.add_argument(
-        "--rounds",
-        type=int,
-        default=1,
-        help="the sides take turns, and each one's best is reported",
-    )
-    parser.add_argument("--plot", type=Path)
+    add = parser.add_argument
+    add("--data", type=Path, help="a folder with any of chat.jsonl, prompted.jsonl and so on")
+    add("--model", default=SMOLLM)
+    add("--only", nargs="+", default=list(RECORDS_PER_STEP), help="NAME+recompute works too")
+    add("--llama-factory", metavar="PYTHON", help="of its environment; without it, only TRL runs")
+    add("--plot", type=Path)
     args = parser.parse_args()
+    interpreters = {"TRL": sys.executable, "LLaMA-Factory": args.llama_factory}
     runtime = start_runtime("auto")
     rate = product_rate(runtime, NativeModel.open(args.model).args)
     print(f"A matrix product runs at {rate / 1e9:,.0f} GFLOP/s.", flush=True)
@@ -162,16 +176,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         workloads.write(scratch)
+        if args.data:
+            shutil.copytree(args.data, scratch, dirs_exist_ok=True)
         for case in args.only:
-            workload, _, _ = case.partition("+")
-            data = (args.data or scratch) / f"{workload}.jsonl"
-            our_runs = []
-            their_runs = []
-            for number in range(args.rounds):
-                our_runs.append(_ours(case, args.model, data, scratch / f"{case}-{number}"))
-                their_runs.append(_theirs(case, args.model, data, args.trl_batch_sizes))
-            _print_case(case, {"shardtune": our_runs, "TRL": their_runs}, rate)
-            results[case] = {"shardtune": _fastest(our_runs), "TRL": _fastest(their_runs)}
+            config = _config(case, args.model, scratch)
+            run_dir = scratch / case
+            preflight = Preflight(config_from(config | {"run_dir": str(run_dir)}), runtime, None)
+            job = preflight.prepare_job(Supervised())
+            sides = {OURS: _ours(config, job, run_dir)}
+            for peer, interpreter in interpreters.items():
+                if interpreter:
+                    sides[peer] = _theirs(peer, interpreter, job, scratch)
+            _print_case(case, sides, rate)
+            results[case] = sides
     if args.plot:
         draw(results, args.plot)
 

@@ -1,9 +1,11 @@
-"""Generated word problems as three workloads: short chats, chats behind one prompt, documents."""
+"""Four generated workloads: short chats, chats behind one prompt, documents, and agent traces."""
 
 import json
 import random
 from pathlib import Path
 from typing import Any
+
+from benchmarks.agent_traces import trace
 
 _PLACES = (
     "bakery",
@@ -70,6 +72,7 @@ def write(folder: Path) -> None:
         "chat": [conversation(rng) for _ in range(64)],
         "prompted": [conversation(rng, system) for _ in range(32)],
         "text": [{"text": worked(9)} for _ in range(8)],
+        "agent": [trace(rng) for _ in range(8)],
     }
     for name, records in workloads.items():
         lines = [json.dumps(record) + "\n" for record in records]

@@ -28,7 +28,14 @@ class _Problem(ctypes.Structure):
 def _problem(tensors: list[Tensor], window: int | None, scale: float, softcap: float | None) -> Any:
     end, _, q, k, v, *_ = tensors
     assert k.shape == v.shape == (len(end), k.shape[1], q.shape[2])
-    sizes = len(q), len(k), q.shape[1], k.shape[1], q.shape[2], min(window or _NO_WINDOW, _NO_WINDOW)
+    sizes = (
+        len(q),
+        len(k),
+        q.shape[1],
+        k.shape[1],
+        q.shape[2],
+        min(window or _NO_WINDOW, _NO_WINDOW),
+    )
     pointers = [tensor.data_ptr() for tensor in tensors]
     return ctypes.pointer(_Problem(*sizes, *pointers, scale, softcap or 0))
 

@@ -1,0 +1,64 @@
+"""What a peer is asked, and what it answers. It imports nothing of ours, as it may run elsewhere."""
+
+import json
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+
+IGNORED = -100
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    samples: list[dict[str, list[int]]]  # input_ids and labels
+    batch_size: int
+    accumulation: int
+    packing: bool
+    recomputes: bool
+
+    @staticmethod
+    def from_arguments() -> "Job":
+        return Job(**json.loads(Path(sys.argv[1]).read_text()))
+
+    def dataset(self) -> Any:
+        return datasets.Dataset.from_list(self.samples)
+
+    def training_arguments(self) -> dict[str, Any]:
+        return {
+            "num_train_epochs": 1,
+            "learning_rate": 1e-4,
+            "optim": "adamw_torch_fused",
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+            "use_cpu": not torch.cuda.is_available(),
+            "bf16": torch.cuda.is_available(),
+            "per_device_train_batch_size": self.batch_size,
+            "gradient_accumulation_steps": self.accumulation,
+        }
+
+
+def stopwatch() -> Any:
+    """A trainer's callback, which reports the training loop's time and the process's peak."""
+    from transformers import TrainerCallback
+
+    class Stopwatch(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            self.start = time.perf_counter()
+
+        def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+            seconds = time.perf_counter() - self.start
+            peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
+            if torch.cuda.is_available():
+                peak = torch.cuda.max_memory_allocated() / 2**30
+            loss = state.log_history[-1]["train_loss"]
+            print("figures:", json.dumps({"seconds": seconds, "loss": loss, "peak": peak}))
+
+    return Stopwatch()
