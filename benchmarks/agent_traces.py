@@ -4,7 +4,7 @@ import json
 import random
 from typing import Any
 
-_THINGS = ("order", "invoice", "shipment")
+_THINGS = ("order", "invoice", "shipment", "refund")
 _ACTIONS = {
     "find": "Looks up one {thing} by its number, and returns its status and its latest change.",
     "hold": "Stops all work on one {thing} until it is released, and tells the customer why.",
@@ -55,7 +55,7 @@ def _exchange(rng: random.Random, call_id: str) -> list[dict[str, Any]]:
 
 def trace(rng: random.Random) -> dict[str, Any]:
     messages = [{"role": "system", "content": "You help the customers of a hardware shop."}]
-    for number in range(2):
+    for number in range(3):
         messages += _exchange(rng, f"call_{number}")
     tools = [_tool(action, thing) for thing in _THINGS for action in _ACTIONS]
     return {"messages": messages, "tools": tools}

@@ -1,4 +1,4 @@
-"""shardtune against TRL and LLaMA-Factory: one epoch of the same samples, each in its own process."""
+"""shardtune against TRL and LLaMA-Factory: one epoch of the same samples, a process each."""
 
 import argparse
 import json
@@ -30,7 +30,7 @@ from model.native.args import ModelArgs
 Figures = dict[str, Any]
 
 OURS = "shardtune"
-RECORDS_PER_STEP = {"chat": 8, "prompted": 8, "text": 1, "agent": 4}
+RECORDS_PER_STEP = {"chat": 8, "prompted": 8, "text": 1, "agent": 8}
 _PEERS = {"TRL": "trl_side", "LLaMA-Factory": "llama_factory_side"}
 _COLOURS = {OURS: "#2a72c8", "TRL": "#999999", "LLaMA-Factory": "#cccccc"}
 _PACK = 2048

@@ -7,6 +7,7 @@ data:
   eval_fraction: 0.02
 
 seq_len: 4096
+records_per_step: 32
 num_epochs: 2
 optim:
   lr: 1e-4

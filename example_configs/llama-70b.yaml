@@ -7,6 +7,7 @@ data:
   eval_fraction: 0.02
 
 seq_len: 8192
+records_per_step: 512
 num_epochs: 2
 parallel:
   replicate: 8  # weights are gathered within a machine; only adapter gradients cross between them

@@ -7,6 +7,7 @@ data:
   eval_fraction: 0.02
 
 seq_len: 131072
+records_per_step: 4
 num_epochs: 1
 parallel:
   context: 8

@@ -8,6 +8,7 @@ data:
   eval_fraction: 0.02
 
 seq_len: 8192
+records_per_step: 32
 num_epochs: 2
 lora:
   rank: 64

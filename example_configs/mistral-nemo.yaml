@@ -7,7 +7,7 @@ data:
   eval_fraction: 0.02
 
 seq_len: 4096
-num_microbatches: 4
+records_per_step: 16
 num_epochs: 2
 quantize: nf4
 optim:

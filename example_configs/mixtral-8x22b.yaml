@@ -7,7 +7,7 @@ data:
   eval_fraction: 0.02
 
 seq_len: 8192
-num_microbatches: 32
+records_per_step: 2048
 num_epochs: 2
 parallel:
   pipeline: 8

@@ -7,6 +7,7 @@ data:
   eval_fraction: 0.02
 
 seq_len: 8192
+records_per_step: 64
 num_epochs: 2
 optim:
   lr: 6e-5

@@ -8,6 +8,7 @@ data:
   eval_instruct_data: example_configs/demo/eval.jsonl
 
 seq_len: 320
+records_per_step: 8
 num_epochs: 1
 checkpoint: false
 optim:

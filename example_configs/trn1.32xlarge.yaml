@@ -10,7 +10,7 @@ data:
 
 device: xla
 seq_len: 2048
-num_microbatches: 2
+records_per_step: 256
 num_epochs: 2
 log_freq: 10  # the host waits for the cores only at logged steps
 optim:

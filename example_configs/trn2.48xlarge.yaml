@@ -9,6 +9,7 @@ data:
 
 device: neuron
 seq_len: 4096
+records_per_step: 128
 num_epochs: 2
 log_freq: 10  # the host waits for the cores only at logged steps
 parallel:

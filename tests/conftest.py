@@ -38,6 +38,19 @@ def same_draws():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["compiled", "plain"])
+def either_cpu_kernels(request, monkeypatch):
+    """As with a C++ compiler, and as without."""
+    from finetune.backends.cpu_kernels import start_kernels
+    from model.kernels.cpu import library
+
+    start_kernels()
+    if request.param == "plain":
+        monkeypatch.setattr(library, "loaded", None)
+    elif library.loaded is None:
+        pytest.skip("this machine can't compile the kernels")
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     from tests.support.tiny import Zoo

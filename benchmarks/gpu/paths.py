@@ -18,10 +18,10 @@ from benchmarks.gpu.report import Figures
 from finetune.backends.runtime import Runtime
 from finetune.errors import UserError
 from finetune.parallel.engine import Engine
+from finetune.parallel.passes import Passes
 from finetune.training.objectives.supervised import Supervised
 from finetune.training.start_up import start_engine
 from finetune.training.warm_up import warm_up
-from model.batch import Batch, forest
 from model.kernels.grouped import grouped_matmul
 
 _LLAMA = shape(dim=64, hidden=128, layers=2, heads=4, kv_heads=2, vocab=320, head_dim=16)
@@ -43,6 +43,7 @@ class Case:
     model: dict[str, Any]
     keys: dict[str, Any]
     ranks: int = 1
+    keeps_trunks: bool = False
 
 
 CASES = {
@@ -55,9 +56,10 @@ CASES = {
     "nf4": Case(_LLAMA, {"quantize": "nf4"}),
     "fp8": Case(_LLAMA, {"quantize": "fp8"}),
     "Offloaded activations": Case(_LLAMA | {"num_hidden_layers": 4}, {"offload_activations": True}),
+    "A trunk between passes": Case(_GEMMA, {"checkpoint": 1}, keeps_trunks=True),
     "Stacked experts": Case(_MIXTRAL, {}),
     "transformers backbone, sinks, experts": Case(_GPT_OSS, {"checkpoint": 1}),
-    "FSDP": Case(_LLAMA, {"parallel": {"reshard": True}}, ranks=2),
+    "FSDP": Case(_LLAMA, {"parallel": {"reshard": True}}, ranks=2, keeps_trunks=True),
     "parallel.replicate": Case(_LLAMA, {"parallel": {"replicate": 2}}, ranks=2),
     "parallel.tensor": Case(_LLAMA, {"parallel": {"tensor": 2}}, ranks=2),
     "parallel.context": Case(_LLAMA, {"parallel": {"context": 2}}, ranks=2),
@@ -71,14 +73,14 @@ def _judged(error: float, limit: float, problems: list[str]) -> Figures:
     return {"error": error, "limit": limit, "failure": " ".join(problems)}
 
 
-def _count_waits(engine: Engine, batches: list[Batch]) -> int | None:
+def _count_waits(engine: Engine, passes: Passes) -> int | None:
     """Some are the card's own: PyTorch has grouped products only for Hopper and later."""
     if engine.runtime.device.place.type != "cuda":
         return None
     with warnings.catch_warnings(record=True) as caught:
         torch.cuda.set_sync_debug_mode("warn")
         warnings.simplefilter("always")
-        steps.train(engine, batches)
+        steps.train(engine, passes)
         torch.cuda.set_sync_debug_mode("default")
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
@@ -94,14 +96,16 @@ def check_step(runtime: Runtime, case: Case) -> Figures:
         return {"skipped": str(refusal)}
     seeds = range(plan.layout.data * config.num_microbatches)
     with noting_fallbacks(runtime) as problems:
-        engine = start_engine(config, plan, runtime)
+        engine = start_engine(config, plan, runtime, case.keeps_trunks)
         steps.fill(engine)
         warm_up(engine, Supervised(), evaluates=False)
         graphs = graph_count()
         own_seeds = seeds[engine.sharding.data_rank :: plan.layout.data]
-        batches = [forest(steps.samples(seed), share=not plan.fixed_length) for seed in own_seeds]
-        got = steps.step(engine, batches)
-        waits = _count_waits(engine, batches)
+        passes = steps.packed(own_seeds, share=not plan.fixed_length)
+        if case.keeps_trunks:
+            passes = steps.behind_trunks(own_seeds)
+        got = steps.step(engine, passes)
+        waits = _count_waits(engine, passes)
     if runtime.backend.compiles and graph_count() > graphs:
         problems.append("A graph was compiled after the warm-up.")
     if runtime.rank != 0:

@@ -11,16 +11,19 @@ from finetune.backends.cpu import CpuRuntime
 from finetune.parallel.building import build_engine
 from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
-from finetune.parallel.passes import Passes
+from finetune.parallel.passes import Passes, passes_of
 from finetune.parallel.settings import Settings
+from finetune.parallel.trees.cutting import in_order, keeping_trunks
+from finetune.parallel.trees.prefixes import SortedSamples, subtrees
 from finetune.training.objectives.supervised import Supervised
-from model.batch import Batch, Sample, forest
+from model.batch import Sample, forest
 from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention
 from model.layers.quantize import quantize
 from model.parameters import Role
 
 PACK_SIZE = 384  # takes the samples, even unshared
+_BRANCH_TOKENS = 100
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.01}
 # An FP8 product rounds its input to three bits of mantissa, which is an error of 3% in each.
 FP8_TOLERANCE = 0.2
@@ -54,16 +57,30 @@ def fill(engine: Engine) -> None:
             engine.put(name, whole)
 
 
-def train(engine: Engine, batches: list[Batch]) -> Tensor:
+def packed(seeds: Sequence[int] = (0,), share: bool = True) -> Passes:
+    """A pass for each seed's samples."""
+    return Passes([forest(samples(seed), share) for seed in seeds])
+
+
+def behind_trunks(seeds: Sequence[int] = (0,)) -> Passes:
+    """The same samples, with each prefix in a pass of its own."""
+    own = [sample for seed in seeds for sample in samples(seed)]
+    cuts = keeping_trunks(subtrees(SortedSamples.of(own, share=True)), _BRANCH_TOKENS)
+    passes = passes_of(list(in_order(cuts)), own, share=True)
+    assert len(passes.trunks) == len(seeds)
+    return passes
+
+
+def train(engine: Engine, passes: Passes) -> Tensor:
     """Leaves the gradients, and returns this rank's loss."""
     engine.clear_gradients()
     scale = engine.runtime.device.upload(torch.ones(1))[0]
-    return engine.train(Passes(batches), Supervised(), scale)[:, 0].sum()
+    return engine.train(passes, Supervised(), scale)[:, 0].sum()
 
 
-def step(engine: Engine, batches: list[Batch]) -> dict[str, Tensor]:
+def step(engine: Engine, passes: Passes) -> dict[str, Tensor]:
     """The loss and the gradients, on rank 0's host."""
-    loss = engine.runtime.sum_over_ranks(train(engine, batches))
+    loss = engine.runtime.sum_over_ranks(train(engine, passes))
     gradients = {}
     for name, parameter in engine.trainable.items():
         assert parameter.grad is not None
@@ -76,7 +93,7 @@ def plain_step(blueprint: Blueprint, seeds: Sequence[int] = (0,)) -> dict[str, T
     settings = Settings(Layout(), DenseAttention, PACK_SIZE, static_shapes=True)
     engine = build_engine(replace(blueprint, dtype=torch.float32), CpuRuntime(), settings)
     fill(engine)
-    return step(engine, [forest(samples(seed)) for seed in seeds])
+    return step(engine, packed(seeds, share=False))
 
 
 def worst_error(got: dict[str, Tensor], want: dict[str, Tensor]) -> float:

@@ -1,4 +1,4 @@
-"""What a peer is asked, and what it answers. It imports nothing of ours, as it may run elsewhere."""
+"""What a peer is asked and answers. It imports nothing of ours, since a peer may lack that."""
 
 import json
 import sys

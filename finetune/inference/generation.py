@@ -33,6 +33,7 @@ def generate(
     stop: Collection[int],
     limit: int,
     pick: Callable[[Tensor], Tensor] = likeliest,
+    share_prefixes: bool = True,
 ) -> Iterator[list[list[int]]]:
     """Yields the answers so far after each token. Every rank must call it, and alike.
 
@@ -55,7 +56,8 @@ def generate(
     cache = KeyValueCache(capacity, engine.runtime.device, engine.settings.static_shapes)
     answers: list[list[int]] = [[] for _ in prompts]
     unfinished = set(range(len(prompts)))
-    batch, owners = _admit_prompts(cache, prompts, backbone.keeps_trunks, multiple)
+    share = share_prefixes and backbone.keeps_trunks
+    batch, owners = _admit_prompts(cache, prompts, share, multiple)
     positions = torch.tensor([len(prompt) for prompt in prompts])
     for _ in range(limit):
         chosen = engine.next_tokens(batch, cache, pick)

@@ -23,6 +23,7 @@ _GLANCE = 4 * 10**5
 _WORTH_A_TRUNK = 0.9  # of the tokens of an evaluation
 _WORTH_TELLING = 0.6  # of the tokens that are computed now
 _ADVISED_RECORDS = 8
+_MOST_PASSES_A_STAGE = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Workload:
         return (
             f"The run computes {about}{self.computed_tokens:,} of its "
             f"{self._over_the_run(forecast.tokens):,} tokens ({forecast.share:.1%}), "
-            f"in passes of up to {self.plan.tokens:,}."
+            f"in passes of up to {forecast.load.in_a_pass:,}."
         )
 
 
@@ -128,13 +129,19 @@ def _longest_sample(data: Dataset) -> int:
     return max((int(part.column("length").max()) - 1 for part in parts), default=1)
 
 
+def _passes_in_a_round(passes: int, stages: int) -> int:
+    """A pipeline's schedule takes a fixed number. More leave it less idle, and hold memory."""
+    rounds = max(math.ceil(passes / (_MOST_PASSES_A_STAGE * stages)), 1)
+    return max(math.ceil(passes / (rounds * stages)), 1) * stages
+
+
 def _fitted_plan(
     data: Dataset, plan: Plan, cutter: Cutter, forecast: Forecast, is_exact: bool, capacity: float
 ) -> Plan:
     config = data.config
     if plan.layout.pipeline > 1 and config.records_per_step and config.num_microbatches == 1:
-        rounds = max(math.ceil(forecast.most_passes / plan.layout.pipeline), 1)
-        return settled(config, replace(plan, microbatches=rounds * plan.layout.pipeline), capacity)
+        microbatches = _passes_in_a_round(forecast.most_passes, plan.layout.pipeline)
+        return settled(config, replace(plan, microbatches=microbatches), capacity)
     if plan.fixed_length:
         return plan
     load = forecast.load | Load(_longest_sample(data))

@@ -30,6 +30,9 @@ class Evaluator:
         job = self.job
         if not job.prompts:
             return []
-        *_, answers = generate(self.engine, job.prompts, job.stop_tokens, job.answer_tokens)
+        share = job.data.config.share_prefixes
+        *_, answers = generate(
+            self.engine, job.prompts, job.stop_tokens, job.answer_tokens, share_prefixes=share
+        )
         self.engine.release()
         return answers

@@ -157,7 +157,7 @@ class _TiledSegments(torch.autograd.Function):
 
 class SegmentAttention(ForestAttention):
     def plan(self, window: int | None) -> Attend:
-        if library.is_loaded():
+        if library.loaded:
             return torch.compiler.disable(partial(self._natively, window))
         segments = _segments(self.end, self.positions, self.first_query)
         parts = stretches(self.end, self.positions, self.first_query)

@@ -10,13 +10,12 @@ from dataclasses import replace
 import torch
 
 from benchmarks.gpu.fallbacks import graph_breaks
-from benchmarks.gpu.steps import fill, plain_step, samples, step, worst_error
+from benchmarks.gpu.steps import fill, packed, plain_step, step, worst_error
 from finetune.backends.launch import on_every_rank
 from finetune.parallel.building import build_engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
 from model.args import LoraArgs
-from model.batch import forest
 from model.blueprint import Blueprint
 from model.layers.rope import Rope
 from model.native.args import Experts, ModelArgs
@@ -66,7 +65,7 @@ def on_ranks(store):
         engine = engine_on(
             runtime, blueprint, layout, microbatches=len(own_seeds), recomputed_blocks=2
         )
-        got = step(engine, [forest(samples(seed), share=True) for seed in own_seeds])
+        got = step(engine, packed(own_seeds))
         if runtime.rank == 0:
             error = worst_error(got, plain_step(blueprint, seeds))
             results[case] = [error, graph_breaks(), len(journal.launches)]

@@ -48,6 +48,15 @@ def test_the_small_tiles_of_a_wide_head_match_too(emulation):
     assert error_of(emulation, shape, card="RTX 3090") < TOLERANCE[torch.float16]
 
 
+@pytest.mark.slow
+def test_the_kernels_match_behind_a_trunk(emulation):
+    emulation.use("H100")
+    backbone = SimpleNamespace(n_layers=1, attention_shape=lambda _: replace(TREE, window=100))
+    device = CardRuntime("H100").device
+    error = kernel_error(FlexAttention, backbone, device, torch.float16, behind_a_trunk=True)
+    assert error < TOLERANCE[torch.float16]
+
+
 def test_a_broken_mask_rule_is_seen(emulation, monkeypatch):
     monkeypatch.setattr(flex, "sees", lambda query, key, *_: key <= query)
     assert error_of(emulation, TREE) > 10 * TOLERANCE[torch.float16]

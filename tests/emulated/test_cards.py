@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.gpu.fallbacks import graph_breaks
-from benchmarks.gpu.steps import samples, step
+from benchmarks.gpu.steps import packed, step
 from finetune.parallel.self_checks import choose_attention, kernel_error
 from model.batch import forest
 from model.blueprint import Blueprint
@@ -82,7 +82,7 @@ def test_a_quantised_block_compiles(emulation, card, quantize):
     runtime.backend = replace(runtime.backend, attention=FlexAttention)
     backbone = NativeBackbone(replace(steps.LLAMA, n_layers=1))
     blueprint = Blueprint(backbone, runtime.dtype("auto"), steps.LORA, quantize=quantize)
-    step(steps.engine_on(runtime, blueprint), [forest(samples())])
+    step(steps.engine_on(runtime, blueprint), packed(share=False))
     assert not graph_breaks()
     others = [source for source in journal.sources if "triton_heuristics.template" not in source]
     assert len(others) > 10

@@ -8,12 +8,11 @@ import torch
 
 from benchmarks.gpu import paths
 from benchmarks.gpu.fallbacks import graph_breaks
-from benchmarks.gpu.steps import TOLERANCE, plain_step, samples, step, worst_error
+from benchmarks.gpu.steps import TOLERANCE, behind_trunks, packed, plain_step, step, worst_error
 from finetune.config.parsing import config_from
 from finetune.training.stepper import Stepper
 from finetune.training.trainer import train
 from finetune.weights.opening import open_base
-from model.batch import forest
 from model.blueprint import Blueprint
 from model.native.backbone import NativeBackbone
 from tests.emulated import steps
@@ -35,7 +34,7 @@ def slow(*values):
 def error_of(emulation, blueprint, card="H100", **settings):
     emulation.use(card)
     engine = steps.engine_on(CardRuntime(card), blueprint, **settings)
-    got = step(engine, [forest(samples(), share=True)])
+    got = step(engine, behind_trunks() if engine.settings.keeps_trunks else packed())
     assert any("flex_attention_backward" in name for name, _ in journal.launches)
     assert not graph_breaks()
     return worst_error(got, plain_step(blueprint))
@@ -59,6 +58,13 @@ def test_a_step_matches_the_plain_path(emulation, model, dtype, lora, quantize):
     blueprint = Blueprint(NativeBackbone(steps.MODELS[model]), dtype, lora, quantize=quantize)
     error = error_of(emulation, blueprint, recomputed_blocks=1, offload=True)
     assert error < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("model", ["llama", slow("gemma")])
+def test_a_trunk_shared_between_passes_matches_the_plain_path(emulation, model):
+    blueprint = Blueprint(NativeBackbone(steps.MODELS[model]), FP16, steps.LORA)
+    assert error_of(emulation, blueprint, recomputed_blocks=1, keeps_trunks=True) < TOLERANCE[FP16]
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # one for each block
 
 
 @pytest.mark.parametrize("card, multiplies", [("H100", True), slow("A100", False)])
@@ -97,7 +103,9 @@ def test_a_step_on_the_transformers_backbone_matches(emulation, zoo, kind, dtype
     changes = {"num_experts_per_tok": 4} if kind == "gpt_oss" else {}
     base = open_base(str(stock.saved(zoo, kind, **changes)), "transformers")
     blueprint = Blueprint(base.backbone, dtype, steps.LORA, quantize=quantize)
-    assert error_of(emulation, blueprint, recomputed_blocks=1) < TOLERANCE[dtype]
+    keeps_trunks = kind in ("qwen3_vl", "olmo3")
+    error = error_of(emulation, blueprint, recomputed_blocks=1, keeps_trunks=keeps_trunks)
+    assert error < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from benchmarks.common import planned, shape
-from benchmarks.gpu.steps import fill, plain_step, samples, step, worst_error
+from benchmarks.gpu.steps import fill, packed, plain_step, step, worst_error
 from finetune.backends.cpu import CpuRuntime
 from finetune.training.start_up import start_engine
-from model.batch import forest
 from model.layers.joined import JoinedLinear
 from model.layers.stacked import StackedLinear
 from tests.support.launch import Operators
@@ -40,7 +39,7 @@ def modules_of(engine, kind):
 
 
 def error_of(engine):
-    got = step(engine, [forest(samples(), share=True)])
+    got = step(engine, packed())
     want = plain_step(engine.blueprint)
     idle = [name for name in want if not want[name].any()]
     assert len(idle) < len(want) / 2

@@ -40,7 +40,7 @@ SMALL_CHUNKS = replace(CPU.traits, chunk_logits=1)
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("seed", range(10))
-def test_sharing_prefixes_changes_no_gradient(variant, seed):
+def test_sharing_prefixes_changes_no_gradient(either_cpu_kernels, variant, seed):
     samples = random_samples(seed)
     plain = loss_and_gradients(engine_for(VARIANTS[variant], static_shapes=True), forest(samples))
     shared = forest(samples, share=True)
@@ -67,14 +67,14 @@ def test_changing_one_sample_leaves_its_neighbours_alone(share):
 @pytest.mark.parametrize("mask", [SegmentAttention, TiledAttention])
 @pytest.mark.parametrize("variant", ["dense", "window", "softcap"])
 @pytest.mark.parametrize("behind_a_trunk", [False, True])
-def test_kernels_match_the_dense_one(mask, variant, behind_a_trunk):
+def test_kernels_match_the_dense_one(either_cpu_kernels, mask, variant, behind_a_trunk):
     backbone = NativeBackbone(VARIANTS[variant])
     assert kernel_error(mask, backbone, CPU, torch.float32, behind_a_trunk) < 1e-5
 
 
 @pytest.mark.parametrize("window", [None, 40, 300, 829, 830])
 @pytest.mark.parametrize("threads", [2, 3])  # which do and don't divide the key heads
-def test_both_cpu_routes_match_the_dense_kernel(monkeypatch, window, threads):
+def test_both_cpu_routes_match_the_dense_kernel(either_cpu_kernels, monkeypatch, window, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     samples = [
         np.r_[0:130, 1000 * length : 1001 * length] for length in (2, 200, 701)

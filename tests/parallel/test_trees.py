@@ -65,7 +65,7 @@ def as_a_tree(engine, samples, size):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("seed", range(8))
-def test_a_kept_trunk_changes_no_gradient(variant, seed):
+def test_a_kept_trunk_changes_no_gradient(either_cpu_kernels, variant, seed):
     samples = random_samples(seed, count=14)
     kernel = [SegmentAttention, TiledAttention, SegmentAttention, DenseAttention][seed % 4]
     engine = engine_for(VARIANTS[variant], attention=kernel, recomputed_blocks=seed % 3)
@@ -75,7 +75,7 @@ def test_a_kept_trunk_changes_no_gradient(variant, seed):
 
 
 @pytest.mark.parametrize("window", [None, 40, 600])
-def test_a_trunk_of_many_tiles_changes_no_gradient(window):
+def test_a_trunk_of_many_tiles_changes_no_gradient(either_cpu_kernels, window):
     rng = np.random.default_rng(0)
     trunk, middle = rng.integers(0, 50, 700), rng.integers(0, 50, 130)
     stems = [trunk, trunk[:515], *[np.r_[trunk, middle]] * 3]

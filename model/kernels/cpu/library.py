@@ -7,21 +7,17 @@ import torch
 from torch import Tensor, nn
 
 SOURCES = Path(__file__).parent
-_library: ctypes.CDLL | None = None
+loaded: ctypes.CDLL | None = None
 
 
 def use(path: Path | None) -> None:
-    global _library
-    _library = None if path is None else ctypes.CDLL(str(path))
-
-
-def is_loaded() -> bool:
-    return _library is not None
+    global loaded
+    loaded = None if path is None else ctypes.CDLL(str(path))
 
 
 def can_read(tensor: Tensor) -> bool:
     """A tensor of any other type may have no memory of its own."""
-    if torch.compiler.is_compiling() or _library is None:
+    if torch.compiler.is_compiling() or loaded is None:
         return False
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.numel() > 0
 
@@ -42,4 +38,4 @@ def call(name: str, *arguments: object) -> None:
             converted.append(ctypes.c_double(argument))
         else:
             converted.append(argument)
-    getattr(_library, name)(torch.get_num_threads(), *converted)
+    getattr(loaded, name)(torch.get_num_threads(), *converted)

@@ -1,0 +1,109 @@
+"""The kernels in C++, against PyTorch's operators in float64."""
+
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from finetune.backends.cpu import CpuRuntime
+from finetune.backends.cpu_kernels import start_kernels
+from model.batch import forest
+from model.kernels.attention import DenseAttention, repeat_heads
+from model.kernels.cpu import library
+from model.kernels.cpu.product import products
+from model.kernels.cpu.rows import NativeGate, NativeRmsNorm, NativeRotation
+from model.kernels.segments import SegmentAttention
+from model.layers.gate import activate
+from model.layers.rope import Rope, rotate, rotation
+from tests.support.engines import random_samples
+
+
+@pytest.fixture(autouse=True, params=[1, 3])
+def threads(request, monkeypatch):
+    start_kernels()
+    if not shutil.which("g++") or "AVX" not in torch.backends.cpu.get_cpu_capability():
+        pytest.skip("this machine can't compile the kernels")
+    assert library.loaded
+    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
+
+
+def assert_matches(kernel, plain, *inputs):
+    inputs = [x.requires_grad_() for x in inputs]
+    outs = kernel(*inputs), plain(*(x.double() for x in inputs))
+    grad = torch.randn(outs[0].shape)
+    got, want = ([out, *torch.autograd.grad(out, inputs, grad)] for out in outs)
+    for ours, exact in zip(got, want, strict=True):
+        assert (ours - exact).abs().max() < 5e-6 * exact.abs().max()
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (17, 700, 15), (50, 33, 517), (131, 1300, 200)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_products_take_any_size_and_stride(sizes, dtype, transposed):
+    def random(rows, columns):
+        if transposed:
+            return torch.randn(columns, rows + 2).T[1:-1]
+        return torch.randn(rows, columns + 2)[:, 1:-1]
+
+    rows, depth, columns = sizes
+    terms = [(random(rows, n), random(columns, n).to(dtype)) for n in (depth, 5)]
+    want = sum(x.double() @ weight.double().T for x, weight in terms)
+    assert (products(*terms) - want).abs().max() < 2e-6 * want.abs().max()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("spread", [0.01, 2, 200])
+def test_the_gate(activation, spread):
+    def plain(halves):
+        gate, up = halves.chunk(2, 1)
+        return activate(gate, activation) * up
+
+    assert_matches(lambda x: NativeGate.apply(x, activation), plain, torch.randn(9, 96) * spread)
+
+
+def test_the_norm_and_the_rotation():
+    gain = torch.randn(22)
+    assert_matches(
+        lambda x: NativeRmsNorm.apply(x[:, 1:], gain, 1e-2),
+        lambda x: F.rms_norm(x[:, 1:], (22,), gain.double(), 1e-2),
+        torch.randn(7, 4, 22),
+    )
+    angles = rotation(Rope(1e2), 22, torch.arange(7) * 9, torch.float32)
+    assert_matches(
+        lambda x: NativeRotation.apply(x[:, 1:], *angles),
+        lambda x: rotate(x[:, 1:], angles),
+        torch.randn(7, 4, 22),
+    )
+
+
+@pytest.mark.parametrize("heads, key_heads, width", [(9, 3, 64), (2, 2, 24), (130, 1, 8)])
+@pytest.mark.parametrize("window, softcap", [(None, None), (1, 50.0), (130, 2.0)])
+def test_attention(heads, key_heads, width, window, softcap):
+    batch = forest(random_samples(heads, 9, 300 if heads < 100 else 60), share=True)
+    device = CpuRuntime().device
+    visible = DenseAttention(batch, device).visible(window)
+    attend = SegmentAttention(batch, device).attend(0, window)
+
+    def plain(q, k, v, sinks):
+        k, v = (repeat_heads(x, heads // key_heads) for x in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q, k) * 0.2
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        weights = scores.exp() * visible
+        weights = weights / (weights.sum(-1, keepdim=True) + sinks.exp()[:, None, None])
+        return torch.einsum("hqk,khd->qhd", weights, v)
+
+    inputs = [torch.randn(len(batch), count, width) for count in (heads, key_heads, key_heads)]
+    assert_matches(
+        lambda *x: attend(*x[:3], 0.2, softcap, x[3]), plain, *inputs, torch.randn(heads)
+    )
+
+
+def test_what_is_not_a_number_stays_so():
+    batch = forest(random_samples(0))
+    q, k, v = torch.randn(3, len(batch), 2, 16)
+    k[0] = torch.nan
+    attend = SegmentAttention(batch, CpuRuntime().device).attend(0, None)
+    assert attend(q, k, v, 1.0, None)[0].isnan().all()
+    assert NativeGate.apply(k.flatten(1), "silu")[0].isnan().all()
