@@ -46,7 +46,10 @@ def start_kernels() -> None:
     except (OSError, ArithmeticError, subprocess.CalledProcessError) as error:
         library.use(None)
         cause = getattr(error, "stderr", None) or error
-        log.warning(f"The fast CPU kernels can't be used ({brief(cause)}). Using slower ones.")
+        log.warning(
+            f"The fast CPU kernels can't be used ({brief(cause)}). Using slower ones. "
+            f"Set CXX to another compiler, or remove {cache_root() / 'kernels'}."
+        )
 
 
 def _compiled(command: list[str]) -> Path:

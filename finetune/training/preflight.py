@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -192,7 +192,10 @@ class Preflight:
         blueprint = blueprint_for(config, base, dtype)
         plan = make_plan(config, blueprint, layout, runtime.backend, capacity)
         announced = workload.plan
-        workload = fit_to_data(data, plan, capacity, objective.splits_samples)
+        if plan.sizes == estimate.sizes:
+            workload = replace(workload, plan=replace(announced, blueprint=blueprint))
+        else:
+            workload = fit_to_data(data, plan, capacity, objective.splits_samples)
         announce_correction(config, announced, workload.plan, capacity)
         return Job(
             workload=workload,

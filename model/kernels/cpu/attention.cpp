@@ -29,8 +29,8 @@ public:
     const Index columns = round_up(tokens * group, PANEL);
     const Index width = round_up(p.width, PANEL);
     const Index count = round_up(p.queries, tokens) / tokens;  // of tiles
-    Index used = 0;            // columns
-    std::vector<Index> chunk;  // its keys
+    Index used = 0;                                            // columns
+    std::vector<Index> chunk;                                  // its keys
     Buffer keys{CHUNK * width}, values{CHUNK * width}, scores{CHUNK * columns};
     Buffer queries{width * columns}, slopes{CHUNK * columns};
 
@@ -94,7 +94,9 @@ public:
             chunk.push_back(key);
         }
         if (chunk.empty()) return false;
-        multiply(chunk.size(), columns, p.width, {keys.data, width, 1}, queries.data, scores.data, false);
+        multiply(
+            chunk.size(), columns, p.width, {keys.data, width, 1}, queries.data, scores.data, false
+        );
         if (p.softcap) cap_scores();
         mask_scores();
         return true;
@@ -111,7 +113,8 @@ private:
             Floats x = load(scores.data + at) / softcap;
             Floats square = x * x;
             // Near zero the other form would cancel.
-            Floats series = x + x * square * (square * (2.0f / 15 - square * (17.0f / 315)) - 1.0f / 3);
+            Floats series =
+                x + x * square * (square * (2.0f / 15 - square * (17.0f / 315)) - 1.0f / 3);
             Floats tanh = square < 0.03f ? series : 1 - 2 / (exponential(2 * x) + 1);
             store(scores.data + at, tanh * softcap);
             store(slopes.data + at, 1 - tanh * tanh);
@@ -124,7 +127,8 @@ private:
             const int32_t too_late = p.positions[key] + p.window;
             for (Index column = 0; column < columns; column += LANES) {
                 Ints token = load<Ints>(&token_of[column]);
-                Ints sees = (token >= key) & (token < end) & (load<Ints>(&position_of[column]) < too_late);
+                Ints sees =
+                    (token >= key) & (token < end) & (load<Ints>(&position_of[column]) < too_late);
                 float* own = scores.data + row * columns + column;
                 store(own, sees ? load(own) : all(-INFINITY));
             }
@@ -191,12 +195,17 @@ extern "C" void attention_backward(
     {
         QueryTile tile(p);
         const Index columns = tile.columns, width = tile.width;
-        Buffer grad_columns(width * columns), grad_rows(columns * width), query_rows(columns * width);
-        Buffer grad_scores(CHUNK * columns), grad_queries(width * columns), grad_chunk(CHUNK * width);
+        Buffer grad_columns(width * columns), grad_rows(columns * width),
+            query_rows(columns * width);
+        Buffer grad_scores(CHUNK * columns), grad_queries(width * columns),
+            grad_chunk(CHUNK * width);
         Buffer log_sums(columns), along_output(columns);
 
         auto add_to_keys = [&](const float* weights, const float* rows, float* to) {
-            multiply(tile.chunk.size(), width, tile.used, {weights, columns, 1}, rows, grad_chunk.data, false);
+            multiply(
+                tile.chunk.size(), width, tile.used, {weights, columns, 1}, rows, grad_chunk.data,
+                false
+            );
             for (size_t row = 0; row < tile.chunk.size(); row++) {
                 float* own = to + tile.key_place(tile.chunk[row]);
                 for (Index at = 0; at < p.width; at++) own[at] += grad_chunk.data[row * width + at];
@@ -216,27 +225,39 @@ extern "C" void attention_backward(
                     const Index first = tile.place(column) * p.width;
                     float sum = 0;
 #pragma omp simd reduction(+ : sum)
-                    for (Index at = first; at < first + p.width; at++) sum += grad_out[at] * p.out[at];
+                    for (Index at = first; at < first + p.width; at++)
+                        sum += grad_out[at] * p.out[at];
                     along_output.data[column] = sum;
                     log_sums.data[column] = p.log_sums[tile.place(column)];
                 }
                 for (bool adds = false; tile.next_chunk(); adds = true) {
                     const Index rows = tile.chunk.size();
                     Matrix values{tile.values.data, width, 1};
-                    multiply(rows, columns, p.width, values, grad_columns.data, grad_scores.data, false);
+                    multiply(
+                        rows, columns, p.width, values, grad_columns.data, grad_scores.data, false
+                    );
                     for (Index row = 0; row < rows; row++) {
                         for (Index column = 0; column < columns; column += LANES) {
                             const Index at = row * columns + column;
-                            Floats share = exponential(load(tile.scores.data + at) - load(log_sums.data + column));
-                            Floats grad = share * (load(grad_scores.data + at) - load(along_output.data + column));
+                            Floats share = exponential(
+                                load(tile.scores.data + at) - load(log_sums.data + column)
+                            );
+                            Floats grad = share * (load(grad_scores.data + at) -
+                                                   load(along_output.data + column));
                             store(tile.scores.data + at, share);
-                            store(grad_scores.data + at, p.softcap ? grad * load(tile.slopes.data + at) : grad);
+                            store(
+                                grad_scores.data + at,
+                                p.softcap ? grad * load(tile.slopes.data + at) : grad
+                            );
                         }
                     }
                     add_to_keys(tile.scores.data, grad_rows.data, grad_v + copy);
                     add_to_keys(grad_scores.data, query_rows.data, grad_k + copy);
                     Matrix by_channel{tile.keys.data, 1, width};
-                    multiply(p.width, columns, rows, by_channel, grad_scores.data, grad_queries.data, adds);
+                    multiply(
+                        p.width, columns, rows, by_channel, grad_scores.data, grad_queries.data,
+                        adds
+                    );
                 }
                 for (Index column = 0; column < tile.used; column++) {
                     tile.put_column(grad_queries.data, column, p.scale, grad_q);

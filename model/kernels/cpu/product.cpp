@@ -57,7 +57,8 @@ void add_product(const Block& block, const Operand& x, const Operand& w, Index d
         for (Index column = 0; column < block.columns; column += PANEL) {
             Index count = std::min<Index>(PANEL, block.columns - column);
             auto run = w.is_bfloat16 ? pack<uint16_t> : pack<float>;
-            run(w, block.first_column + column, count, start, length, packed.data + column * length);
+            run(w, block.first_column + column, count, start, length,
+                packed.data + column * length);
         }
         for (Index row = 0; row < block.rows; row += ROWS) {
             Index rows = std::min<Index>(ROWS, block.rows - row);

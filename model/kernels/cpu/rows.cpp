@@ -25,7 +25,9 @@ extern "C" void gate_forward(
         const float* own = halves + 2 * row * width;
         for (Index at = 0; at < width; at += LANES) {
             Floats gate = load(own + at);
-            store(out + row * width + at, gate * Sigmoid(gate, is_gelu).value * load(own + width + at));
+            store(
+                out + row * width + at, gate * Sigmoid(gate, is_gelu).value * load(own + width + at)
+            );
         }
     }
 }

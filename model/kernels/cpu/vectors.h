@@ -38,7 +38,8 @@ inline Floats all(float value) { return value - Floats{}; }
 
 // To about one unit in the last place. Below e^-60 it is zero, since denormal products are slow.
 inline Floats exponential(Floats x) {
-    const float to_whole = 12582912;  // adding 1.5 x 2^23 rounds, and leaves the number in the low bits
+    const float to_whole =
+        12582912;  // adding 1.5 x 2^23 rounds, and leaves the number in the low bits
     Floats limited = x > 88.0f ? all(88) : x;
     Floats shifted = limited * 1.44269504f + to_whole;
     Floats twos = shifted - to_whole;
@@ -78,7 +79,8 @@ inline void tile(
         for (int row = 0; row < rows; row++) {
             Floats left = all(column[row * a.row_stride]);
 #pragma GCC unroll 4
-            for (int vector = 0; vector < VECTORS; vector++) sums[row][vector] += left * right[vector];
+            for (int vector = 0; vector < VECTORS; vector++)
+                sums[row][vector] += left * right[vector];
         }
     }
 #pragma GCC unroll 6
@@ -101,7 +103,8 @@ inline void multiply(
     for (Index column = 0; column < columns; column += PANEL) {
         for (Index row = 0; row < rows; row += ROWS) {
             Tile run = TILES[std::min<Index>(ROWS, rows - row)];
-            run(depth, a.from(row, 0), b + column, columns, c + row * columns + column, columns, adds);
+            run(depth, a.from(row, 0), b + column, columns, c + row * columns + column, columns,
+                adds);
         }
     }
 }

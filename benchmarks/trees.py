@@ -1,0 +1,45 @@
+"""How long one rank takes to cut a step into its passes, as steps grow."""
+
+import time
+
+import numpy as np
+
+from finetune.parallel.passes import Cutter, passes_of
+from finetune.parallel.trees.cutting import in_order
+
+_RANKS = 8
+_TRUNK = 4000
+_TURNS = 8
+_TURN = 150  # tokens
+
+
+def _conversations(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Behind one tool list, with a sample for each turn."""
+    random = np.random.default_rng(0)
+    samples = []
+    for _ in range(count):
+        history = np.arange(_TRUNK)
+        for _ in range(_TURNS):
+            ids = np.r_[history, random.integers(0, 10**5, _TURN)]
+            samples.append((ids, np.arange(len(ids)) >= len(history)))
+            history = np.r_[history, random.integers(0, 10**5, _TURN)]
+    return samples
+
+
+def main() -> None:
+    cutter = Cutter(_RANKS, size=2048, room=8192, keeps_trunks=True)
+    for records in (32, 320, 3200):
+        samples = _conversations(records)
+        start = time.perf_counter()
+        cuts = cutter.cuts([], samples)[0]
+        passes = passes_of(list(in_order(cuts)), samples, share=True)
+        milliseconds = 1000 * (time.perf_counter() - start)
+        tokens = sum(len(ids) for ids, _ in samples)
+        print(
+            f"{records:,} records, {tokens:,} tokens: {milliseconds:,.0f} ms "
+            f"for a rank's {passes.computed_tokens:,} computed tokens"
+        )
+
+
+if __name__ == "__main__":
+    main()
