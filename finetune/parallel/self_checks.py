@@ -32,7 +32,7 @@ _TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _FP8_TOLERANCE = 0.35
 _TOKENS = 384  # in the attention check
 _MOST_CHECKED_TOKENS = 2048  # in the blocks' check
-_TRUNK = 135  # tokens, in that check
+_TRUNK = 135  # tokens, in the attention check
 _WINDOW = 100  # shorter than its samples
 
 
