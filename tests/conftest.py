@@ -51,6 +51,13 @@ def either_cpu_kernels(request, monkeypatch):
         pytest.skip("this machine can't compile the kernels")
 
 
+@pytest.fixture
+def countable_products(monkeypatch):
+    """PyTorch's FLOP counter sees neither oneDNN's operator nor our own kernels."""
+    monkeypatch.setattr("model.kernels.matmul.USE_ONEDNN", False)
+    monkeypatch.setattr("model.kernels.cpu.library.can_read", lambda _: False)
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     from tests.support.tiny import Zoo

@@ -27,6 +27,10 @@ class Job:
     def from_arguments() -> "Job":
         return Job(**json.loads(Path(sys.argv[1]).read_text()))
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+
     def dataset(self) -> Any:
         return datasets.Dataset.from_list(self.samples)
 
@@ -39,7 +43,7 @@ class Job:
             "report_to": "none",
             "disable_tqdm": True,
             "use_cpu": not torch.cuda.is_available(),
-            "bf16": torch.cuda.is_available(),
+            "bf16": self.dtype == torch.bfloat16,
             "per_device_train_batch_size": self.batch_size,
             "gradient_accumulation_steps": self.accumulation,
         }

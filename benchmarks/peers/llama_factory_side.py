@@ -5,8 +5,18 @@ import tempfile
 from types import ModuleType
 
 import datasets
+import torch
 
 from benchmarks.peers.job import PROJECTIONS, Job, stopwatch
+
+
+def _saved_in(dtype: torch.dtype, model: str, folder: str) -> str:
+    """It computes in the dtype of the files, and most processors only emulate bfloat16."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    AutoModelForCausalLM.from_pretrained(model, dtype=dtype).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return folder
 
 
 def main() -> None:
@@ -20,7 +30,7 @@ def main() -> None:
         rows = job.dataset().map(lambda row: {"attention_mask": [1] * len(row["input_ids"])})
         datasets.DatasetDict(train=rows).save_to_disk(f"{scratch}/tokens")
         arguments = {
-            "model_name_or_path": job.model,
+            "model_name_or_path": _saved_in(job.dtype, job.model, f"{scratch}/model"),
             "stage": "sft",
             "do_train": True,
             "finetuning_type": "lora",

@@ -3,7 +3,6 @@
 import tempfile
 
 import peft
-import torch
 import trl
 
 from benchmarks.peers.job import PROJECTIONS, Job, stopwatch
@@ -12,14 +11,13 @@ from benchmarks.peers.job import PROJECTIONS, Job, stopwatch
 def main() -> None:
     job = Job.from_arguments()
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = job.training_arguments()
         config = trl.SFTConfig(
             scratch,
             max_length=2048,
             packing=job.packing,
             gradient_checkpointing=job.recomputes,
-            model_init_kwargs={"dtype": torch.bfloat16 if arguments["bf16"] else torch.float32},
-            **arguments,
+            model_init_kwargs={"dtype": job.dtype},
+            **job.training_arguments(),
         )
         trl.SFTTrainer(
             job.model,

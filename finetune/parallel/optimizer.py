@@ -20,6 +20,7 @@ class Optimizer:
     """Every decision is made on the device, so a step never waits for a value."""
 
     def __init__(self, engine: Engine, weight_decay: float, max_norm: float) -> None:
+        self.engine = engine
         self.parameters = engine.trainable
         self.device = engine.runtime.device
         self.fused = engine.runtime.backend.fused_optimizer
@@ -69,8 +70,7 @@ class Optimizer:
             self._fused_update(updates, divisor, finite, lr, beta1)
         else:
             self._plain_update(updates, divisor, finite, lr, beta1)
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        self.engine.clear_gradients()
 
         updates = torch.where(finite, updates + 1, updates)
         good_steps = torch.where(finite, good_steps + 1, torch.zeros_like(good_steps))

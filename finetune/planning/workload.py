@@ -98,9 +98,11 @@ def _tree_cutter(config: Config, plan: Plan, splits_samples: bool) -> Cutter:
     size = min(full_speed_tokens(plan), plan.tokens)
     if config.records_per_step and config.batch_size > 1:
         size = config.pack_size
-    # Static shapes give each context rank room for one target a token, and a fork has more.
-    has_room_for_forks = not (plan.static_shapes and plan.layout.context > 1)
-    shares = config.share_prefixes and backbone.shares_prefixes and has_room_for_forks
+    shares = config.share_prefixes and backbone.shares_prefixes
+    # With static shapes, a scan can restart but not fork. And a context rank has room for one
+    # target a token, where a fork has more.
+    if plan.static_shapes and (not backbone.keeps_trunks or plan.layout.context > 1):
+        shares = False
     return Cutter(
         ranks=plan.layout.data,
         size=plan.tokens if plan.fixed_length else size,

@@ -132,6 +132,25 @@ def test_runs_move_between_xla_and_the_cpu(zoo, root, on_xla, ranks, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_steps_of_records_match_the_cpu_with_any_number_of_passes(zoo, tmp_path, ranks):
+    keys = dict(
+        data__instruct_data=tiny.write_jsonl(tmp_path / "a.jsonl", tiny.branching_chats(40, 0)),
+        records_per_step=9,
+        num_microbatches=1,
+        max_steps=8,
+        epsilon=1e-3,
+    )
+    run_cases(1, [config(zoo, tmp_path / "cpu", "llama", 1, "cpu", **keys)])
+    cases = {"xla": {}, "quiet": {"quiet": True}}
+    configs = [config(zoo, tmp_path / n, "llama", 1, **keys | own) for n, own in cases.items()]
+    run_cases(ranks, configs, env=QUICK)
+    assert_same_run(tmp_path / "xla", tmp_path / "cpu", 2e-5)
+    seen = facts(tmp_path / "quiet", 0)
+    assert len(set(seen["passes"])) > 1 and len(set(seen["compiles"][1:])) == 1
+
+
+@pytest.mark.slow
 def test_smollm2_trains(zoo, tmp_path):
     cases = {
         device: zoo.config(

@@ -18,7 +18,7 @@ from finetune.data.records import parse_record
 from finetune.data.statistics import statistics
 from finetune.errors import UserError
 from finetune.hub import locate
-from finetune.parallel.passes import deal
+from finetune.parallel.passes import Cutter
 from finetune.tokenizer.opening import open_codec
 from model.batch import forest
 from tests.data.helpers import prepared
@@ -76,8 +76,11 @@ def test_an_epoch_loses_and_repeats_no_target(zoo, tmp_path, seed):
     )
     assert max(pack.tokens for pack in packs) <= data.config.pack_size
     for ranks, slots in ((1, 4), (3, 2), (4, 1)):
-        dealt = [index for rank in range(ranks) for index in deal(packs[:4], ranks, rank, slots)]
-        assert sorted(index for index in dealt if index is not None) == list(range(len(packs[:4])))
+        cutter = Cutter(ranks, size=64, room=data.config.pack_size, packs_a_rank=slots)
+        dealt = [batch for rank in range(ranks) for batch in cutter.passes(packs[:4], rank).batches]
+        assert sum(batch.target_weight.sum() for batch in dealt) == sum(
+            p.targets for p in packs[:4]
+        )
 
 
 @pytest.mark.parametrize("seq_len", [2, 3, 17, 64])

@@ -185,8 +185,7 @@ def test_log_probs_take_any_gradient_for_each_target(softcap, trains):
 
 
 @pytest.mark.parametrize("trains, products", [(False, 2), (True, 3)])
-def test_the_supervised_loss_forms_no_product_twice(monkeypatch, trains, products):
-    monkeypatch.setattr("model.kernels.matmul.USE_ONEDNN", False)  # the counter can't see it
+def test_the_supervised_loss_forms_no_product_twice(countable_products, trains, products):
     hidden, head = (
         torch.randn(150, 16, requires_grad=True),
         torch.randn(41, 16, requires_grad=trains),

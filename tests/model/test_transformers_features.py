@@ -417,7 +417,7 @@ def test_native_formats_are_refused_with_the_way_round(hybrid_run, tmp_path, kin
 )
 def test_generation_gives_the_tokens_of_transformers(zoo, kind):
     base = stock.saved(zoo, kind)
-    prompts = [list(range(40, 51)), [7, 9]]
+    prompts = [list(range(40, 51)), [7, 9], [*range(40, 47), 7], list(range(40, 44)), [7, 9]]
     *_, answers = generate(our_generator(base, None, 6).engine, prompts, stop=(), limit=6)
     model = load_stock(base)
     for prompt, answer in zip(prompts, answers, strict=True):

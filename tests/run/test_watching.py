@@ -188,13 +188,12 @@ def test_a_failing_tracker_stops_nothing_and_shows_no_password(zoo, tmp_path, ca
     ]
 
 
-def test_utilisation_is_logged_where_the_peak_is_known(zoo, tmp_path, monkeypatch):
+def test_utilisation_is_logged_where_the_peak_is_known(
+    zoo, tmp_path, monkeypatch, countable_products
+):
     from torch.utils.flop_counter import FlopCounterMode
 
     monkeypatch.setattr("finetune.backends.runtime.Runtime.peak_flops", lambda _: 1e9)
-    monkeypatch.setattr(
-        "model.kernels.matmul.USE_ONEDNN", False
-    )  # the counter doesn't know that operator
     with FlopCounterMode(display=False) as counter:
         run_dir = run(
             zoo.config(

@@ -33,6 +33,7 @@ FULL = {"lora__enable": False, "optim__lr": 3e-4}
 CASES = {
     "one": (1, "gemma2", 16, {}, {}),
     "one-static": (1, "llama", 16, {}, {"static_shapes": True}),
+    "one-static-hybrid": (1, "nemotron_h", 16, {}, {"static_shapes": True}),
     "apart": (2, "llama", 24, {}, {"checkpoint": False}),
     "reshard": (2, "gemma2", 9, {}, RESHARD),
     "reshard-kept": (2, "mixtral", 30, {}, RESHARD | {"checkpoint": False}),
@@ -53,7 +54,8 @@ CASES = {
     "four-compiled": (4, "gemma2", 20, {}, RESHARD | {"compile": True}),
     "four-static": (4, "llama", 20, {}, {"static_shapes": True, "parallel__context": 2}),
 }
-REPEATING = {"one-static", "pipeline", "hybrid", "three-hybrid", "four-rounds", "four-static"}
+UNSHARED = {"one-static-hybrid", "four-static"}
+REPEATING = {"one-static", "pipeline", "hybrid", "three-hybrid", "four-rounds", *UNSHARED}
 
 
 def config_of(zoo, run_dir, model="llama", seed=0, **keys):
@@ -102,7 +104,7 @@ def test_no_cut_or_deal_changes_the_result(zoo, launched, name):
     assert len(metric(got)) == 3  # the last has three records
     assert any(facts(got, 0)["trunks"]) == (name not in REPEATING)
     saves = sum(metric(got, "computed_tokens")) < 0.9 * sum(metric(want, "computed_tokens"))
-    assert saves == (name != "four-static")
+    assert saves == (name not in UNSHARED)
 
 
 def test_an_objective_of_whole_samples_gets_them(zoo, tmp_path):
@@ -124,6 +126,7 @@ def test_microbatches_share_unless_that_would_change_dropout(zoo, tmp_path, drop
     assert_same_run(tmp_path / "shared", tmp_path / "plain")
 
 
+@pytest.mark.slow
 def test_a_run_killed_on_three_ranks_resumes_on_two(zoo, tmp_path):
     keys = dict(num_epochs=12, ckpt_freq=2, optim__lr=3e-4)
     config = config_of(zoo, tmp_path / "run", **keys)
