@@ -1,15 +1,18 @@
 """Fetches files of one commit from the Hugging Face hub, or makes do with those in its cache."""
 
-import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 from finetune.errors import UserError, cause_of, explain, log
+from finetune.files import read_json, write_json
 from finetune.hub_errors import hub_message
 
+_DOWNLOADS_AT_ONCE = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # transformers fetches these too. Without one of them, the model would silently be another.
 _NEEDED_IF_LISTED = (
@@ -31,18 +34,24 @@ class Snapshot:
     failure: str | None = None  # why the listing holds only what is cached
 
 
+def matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
+    matches = []
+    for name in names:
+        is_top_level = "/" not in name
+        if is_top_level and any(fnmatch(name, pattern) for pattern in patterns):
+            matches.append(name)
+    return sorted(matches)
+
+
 def fetch_snapshot(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Snapshot:
     """Downloads the top-level files that match."""
-    from huggingface_hub import errors, is_offline_mode, list_repo_files, snapshot_download
+    from huggingface_hub import errors, is_offline_mode
 
     try:
+        snapshot = _listed(repo, revision)
         with _without_progress_bars():
-            downloaded = snapshot_download(
-                repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
-            )
-        folder = Path(downloaded)
-        listing = _cached_listing(repo, folder.name) or list_repo_files(repo, revision=folder.name)
-        return Snapshot(folder, listing)
+            _download(repo, snapshot.folder, matching(snapshot.listing, patterns))
+        return snapshot
     except Exception as error:
         failure = hub_message(repo, revision, error)
         cached = _cached_folder(repo, revision)
@@ -62,19 +71,46 @@ def fetch_snapshot(repo: str, revision: str | None, patterns: tuple[str, ...]) -
 
 def fetch_files(repo: str, folder: Path, names: tuple[str, ...]) -> None:
     """Into the folder of a snapshot. Any that the commit lacks stay missing."""
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
-
-    commit = folder.name
     try:
-        snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, names)))
-        for name in names:
-            if not (folder / name).exists():  # that call may hide a failure, and this one won't
-                with suppress(errors.RemoteEntryNotFoundError):
-                    hf_hub_download(repo, name, revision=commit)
+        _download(repo, folder, names, may_lack=True)
     except Exception as error:
         if _is_from_the_disk(error):
             raise
-        raise UserError(hub_message(repo, commit, error)) from error
+        raise UserError(hub_message(repo, folder.name, error)) from error
+
+
+def _listed(repo: str, revision: str | None) -> Snapshot:
+    """One answer gives the commit and its files. Some mirrors can list only a branch."""
+    from huggingface_hub import constants, model_info, resolve_revision
+
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    snapshots = cache / f"models--{repo.replace('/', '--')}" / "snapshots"
+    is_commit = revision and _COMMIT.fullmatch(revision)
+    if is_commit and (listing := _cached_listing(repo, snapshots / str(revision))):
+        return Snapshot(snapshots / str(revision), listing)
+    info = model_info(repo, revision=revision)
+    if not _COMMIT.fullmatch(info.sha or ""):
+        raise ValueError("its answer names no commit")
+    resolve_revision(repo, revision=revision)  # which notes the branch's commit, for offline use
+    folder = snapshots / str(info.sha)
+    listing = [file.rfilename for file in info.siblings or []]
+    with suppress(OSError):  # a shared cache may be read-only
+        write_json(_listing_file(folder), {"files": listing})
+    return Snapshot(folder, listing)
+
+
+def _download(repo: str, folder: Path, names: Sequence[str], may_lack: bool = False) -> None:
+    from huggingface_hub import errors, hf_hub_download
+
+    def fetch(name: str) -> None:
+        try:
+            hf_hub_download(repo, name, revision=folder.name)
+        except errors.RemoteEntryNotFoundError:
+            if not may_lack:
+                raise
+
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(fetch, [name for name in names if not (folder / name).exists()]))
 
 
 def _is_from_the_disk(error: Exception) -> bool:
@@ -85,12 +121,19 @@ def _names(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir() if path.is_file()]
 
 
-def _cached_listing(repo: str, commit: str) -> list[str]:
-    """Empty unless an earlier download kept it."""
+def _listing_file(folder: Path) -> Path:
+    """In the hub's cache, so that it is copied and removed with the files."""
+    return folder.parents[1] / "shardtune" / f"{folder.name}.json"
+
+
+def _cached_listing(repo: str, folder: Path) -> list[str]:
+    """Empty unless an earlier download kept it: ours, or another program's."""
     from huggingface_hub import errors, get_cached_repo_tree
 
+    if _listing_file(folder).exists():
+        return read_json(_listing_file(folder))["files"]
     try:
-        return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
+        return [file.path for file in get_cached_repo_tree(repo, revision=folder.name)]
     except errors.CachedRepoTreeNotFoundError:
         return []
 
@@ -110,7 +153,7 @@ def _cached_folder(repo: str, revision: str | None) -> Path | None:
 
 def _is_usable(repo: str, folder: Path) -> bool:
     """Another program fetches fewer files than we do, and a download may have been cut short."""
-    listing = _cached_listing(repo, folder.name)
+    listing = _cached_listing(repo, folder)
     missing = set(listing) - set(_names(folder))
     if "tokenizer.json" not in listing and any(map(_OTHER_TOKENIZERS.fullmatch, missing)):
         return False

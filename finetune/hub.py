@@ -2,11 +2,10 @@
 
 import re
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
 
-from finetune.downloads import Snapshot, fetch_files, fetch_snapshot
+from finetune.downloads import Snapshot, fetch_files, fetch_snapshot, matching
 from finetune.errors import UserError, brief
 from finetune.files import read_json
 
@@ -99,15 +98,6 @@ class ModelFiles:
                 f"{brief(', '.join(missing))}. Download or copy the model again."
             )
         return [self.folder / name for name in self.weights]
-
-
-def matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
-    matches = []
-    for name in names:
-        is_top_level = "/" not in name
-        if is_top_level and any(fnmatch(name, pattern) for pattern in patterns):
-            matches.append(name)
-    return sorted(matches)
 
 
 def _is_index(name: str) -> bool:

@@ -50,7 +50,7 @@ def test_a_folder_has_no_revision_but_may_have_the_sign_in_its_name(zoo, tmp_pat
     assert locate(str(shutil.copytree(zoo.hf(), tmp_path / "model@2"))).commit is None
 
 
-@pytest.mark.parametrize("only", ["", "/tree/", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("only", ["", "/api/", "tokenizer.json", "model.safetensors"])
 @pytest.mark.parametrize(
     "status, headers, message",
     [
@@ -67,6 +67,17 @@ def test_a_status_is_named_wherever_it_strikes(hub, status, headers, message, on
     for _ in range(2):  # the second try finds whatever the first has left in the cache
         with pytest.raises(UserError, match=message):
             locate(REPO).weight_files()
+
+
+def test_a_mirror_that_knows_no_commits_by_name_is_enough_also_to_resume(hub, capsys):
+    commit = hub.refs["main"]
+    hub.fail(404, only="/tree/")
+    assert locate(REPO).weight_files()[0].exists()
+    hub.fail(404, only="/api/")
+    assert locate(f"{REPO}@{commit}").weights == ("model.safetensors",)
+    assert not capsys.readouterr().err
+    hub.go_offline()
+    assert locate(REPO).commit == commit
 
 
 def test_weights_that_are_not_cached_are_not_called_missing(hub):

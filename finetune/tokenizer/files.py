@@ -7,9 +7,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
 
+from finetune.downloads import matching
 from finetune.errors import UserError, brief, log, os_error_behind
 from finetune.files import read_json
-from finetune.hub import TOKENIZER_FILES, ModelFiles, matching
+from finetune.hub import TOKENIZER_FILES, ModelFiles
 from finetune.tokenizer.conversion import from_meta_file, from_mistral_file
 
 TokenizerChoice = Literal["auto", "mistral", "hf"]

@@ -59,7 +59,8 @@ class Hub:
             ]
             return 200, {}, json.dumps(tree).encode()
         if api:
-            return 200, {}, json.dumps({"id": REPO, "sha": sha}).encode()
+            siblings = [{"rfilename": name} for name in files]
+            return 200, {}, json.dumps({"id": REPO, "sha": sha, "siblings": siblings}).encode()
         if download[2] not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": sha}, b""
         content = files[download[2]]
