@@ -82,4 +82,6 @@ def _small_block() -> list[Tensor]:
     attended = attention.attend(0, 90)(heads[:, :4], heads[:, 4:6], heads[:, 6:], 0.25, 3.0)
     out = gated_halves(attended.flatten(1), "silu")
     (grad,) = torch.autograd.grad(out.square().sum(), x)
-    return [out.detach(), grad, matmul(grad[:, 64:], weight)]
+    narrow = weight.bfloat16()  # which takes other routes
+    products = [matmul(grad[:, 64:], own) for own in (weight, narrow, narrow.T.contiguous().T)]
+    return [out.detach(), grad, *products]

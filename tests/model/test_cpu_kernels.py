@@ -37,19 +37,30 @@ def assert_matches(kernel, plain, *inputs):
         assert (ours - exact).abs().max() < 5e-6 * exact.abs().max()
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (17, 700, 15), (50, 33, 517), (131, 1300, 200)])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (17, 700, 15), (50, 33, 517), (131, 1300, 1100)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("transposed", ["", "weight", "x and weight"])
 def test_products_take_any_size_and_stride(sizes, dtype, transposed):
-    def random(rows, columns):
-        if transposed:
-            return torch.randn(columns, rows + 2).T[1:-1]
-        return torch.randn(rows, columns + 2)[:, 1:-1]
+    def random(name, rows, columns, dtype=torch.float32):
+        """Between numbers that would spoil the result if they were read."""
+        if name in transposed:
+            rows, columns = columns, rows
+        padded = F.pad(torch.randn(rows, columns), (1, 1, 0, 1), value=torch.nan).to(dtype)
+        return padded[:-1, 1:-1].T if name in transposed else padded[:-1, 1:-1]
 
     rows, depth, columns = sizes
-    terms = [(random(rows, n), random(columns, n).to(dtype)) for n in (depth, 5)]
+    terms = [(random("x", rows, n), random("weight", columns, n, dtype)) for n in (depth, 5)]
     want = sum(x.double() @ weight.double().T for x, weight in terms)
     assert (products(*terms) - want).abs().max() < 2e-6 * want.abs().max()
+
+
+def test_products_and_pytorchs_in_bfloat16_take_turns():
+    """Where there are tiles, both set their shapes."""
+    x, weight = torch.randn(40, 72), torch.randn(24, 72).bfloat16()
+    before = x.bfloat16() @ weight.T
+    ours = products((x, weight))
+    assert torch.equal(x.bfloat16() @ weight.T, before)
+    assert torch.equal(products((x, weight)), ours)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])

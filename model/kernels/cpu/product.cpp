@@ -1,17 +1,11 @@
 // x W^T in float32. W may be bfloat16: it is widened a block at a time, into the cache.
-#include "vectors.h"
+#include "amx.h"
+#include "operands.h"
 
 namespace {
 
 constexpr Index DEEPEST = 640;  // a tile's rows of x stay in the first cache,
 constexpr Index WIDEST = 128;   // and a block of W in the second
-
-struct Operand {
-    const void* data;
-    Index row_stride;
-    Index column_stride;
-    Index is_bfloat16;
-};
 
 inline float widened(float value) { return value; }
 
@@ -40,13 +34,6 @@ void pack(const Operand& w, Index first_row, Index count, Index start, Index dep
     }
 }
 
-struct Block {
-    float* out;
-    Index out_stride;
-    Index first_row, rows;
-    Index first_column, columns;
-};
-
 void add_product(const Block& block, const Operand& x, const Operand& w, Index depth, bool adds) {
     thread_local Buffer packed(DEEPEST * WIDEST);
     Matrix left{static_cast<const float*>(x.data), x.row_stride, x.column_stride};
@@ -65,8 +52,7 @@ void add_product(const Block& block, const Operand& x, const Operand& w, Index d
             Matrix a = left.from(block.first_row + row, start);
             for (Index column = 0; column < block.columns; column += PANEL) {
                 const float* b = packed.data + column * length;
-                float* c = block.out + (block.first_row + row) * block.out_stride;
-                c += block.first_column + column;
+                float* c = block.at(row, column);
                 Index count = block.columns - column;
                 if (count >= PANEL) {
                     TILES[rows](length, a, b, PANEL, c, block.out_stride, adds);
@@ -74,13 +60,20 @@ void add_product(const Block& block, const Operand& x, const Operand& w, Index d
                 }
                 float edge[ROWS * PANEL];
                 TILES[rows](length, a, b, PANEL, edge, PANEL, false);
-                for (Index own = 0; own < rows; own++, c += block.out_stride) {
-                    for (Index at = 0; at < count; at++) {
-                        c[at] = edge[own * PANEL + at] + (adds ? c[at] : 0);
-                    }
-                }
+                block.take_edge(c, edge, PANEL, rows, count, adds);
             }
         }
+    }
+}
+
+// `block` may be as wide as tiles take it.
+void add_term(const Block& block, const Operand& x, const Operand& w, Index depth, bool adds) {
+    if (amx::takes(x, w)) return amx::add_product(block, x, w, depth, adds);
+    for (Index column = 0; column < block.columns; column += WIDEST) {
+        Block part = block;
+        part.first_column += column;
+        part.columns = std::min(WIDEST, block.columns - column);
+        add_product(part, x, w, depth, adds);
     }
 }
 
@@ -93,7 +86,8 @@ extern "C" void products(
 ) {
     // Threads share the columns, so that each part of W is packed once. With few, also the rows.
     Index panels = round_up(columns, PANEL) / PANEL;
-    Index blocks = round_up(columns, WIDEST) / WIDEST;
+    Index widest = amx::takes(operands[0], operands[1]) ? amx::WIDEST : WIDEST;
+    Index blocks = round_up(columns, widest) / widest;
     Index row_parts = threads;
     if (blocks >= threads) {
         blocks = std::min(round_up(blocks, threads), panels);
@@ -110,7 +104,7 @@ extern "C" void products(
         if (own_rows <= 0) continue;
         Block block{out, columns, first_row, own_rows, first_column, last_column - first_column};
         for (Index term = 0; term < terms; term++) {
-            add_product(block, operands[2 * term], operands[2 * term + 1], depths[term], term > 0);
+            add_term(block, operands[2 * term], operands[2 * term + 1], depths[term], term > 0);
         }
     }
 }
