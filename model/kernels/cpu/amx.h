@@ -104,9 +104,24 @@ WITH_TILES inline void split(const float* x, Index stride, Index rows, Index dep
     }
 }
 
+// Brings rows into the cache a few lines at a time, while the tiles are busy.
+struct Prefetcher {
+    const float* row;
+    Index stride, rows, length, at = 0;
+
+    void next(int lines) {
+        for (; lines && rows > 0; lines--) {
+            __builtin_prefetch(row + at, 0, 2);
+            at += LANES;
+            if (at >= length) at = 0, row += stride, rows--;
+        }
+    }
+};
+
 // c = a b, or c += a b, for 32 x 32 of c.
 WITH_TILES inline void multiply(
-    Index depth, const float* a, const float* b, float* c, Index stride, bool adds
+    Index depth, const float* a, const float* b, float* c, Index stride, bool adds,
+    Prefetcher& next_x, Prefetcher next_c
 ) {
     asm volatile("" ::: "memory");  // the compiler doesn't know that tiles read memory
     float* lower = c + SIDE * stride;
@@ -122,8 +137,10 @@ WITH_TILES inline void multiply(
         _tile_zero(3);
     }
     for (Index step = 0; step < depth; step += STEPS, b += 2 * TILE) {
-        _tile_loadd(6, b, 64);
-        _tile_loadd(7, b + TILE, 64);
+        _tile_stream_loadd(6, b, 64);
+        _tile_stream_loadd(7, b + TILE, 64);
+        next_c.next(6);
+        next_x.next(8);
 #pragma GCC unroll 3
         for (int part = 0; part < PARTS; part++, a += 2 * TILE) {
             _tile_loadd(4, a, 64);
@@ -157,9 +174,12 @@ public:
     WITH_TILES ~TileShapes() { asm volatile("ldtilecfg %0" ::"m"(earlier)); }
 };
 
-WITH_TILES inline void add_product(
-    const Block& block, const Operand& x, const Operand& w, Index depth, bool adds
+// `finish` gets each few rows of the result while they are still in the cache.
+template <typename Finish>
+WITH_TILES void product(
+    const Block& block, const Operand& x, const Operand& w, Index depth, Finish finish
 ) {
+    bool adds = false;
     thread_local Buffer packed(DEEPEST * WIDEST / 2), parts(DEEPEST * PAIR * PARTS / 2);
     TileShapes shapes;
     Index stretches = round_up(depth, DEEPEST) / DEEPEST;
@@ -172,18 +192,24 @@ WITH_TILES inline void add_product(
             const float* a = static_cast<const float*>(x.data) + start;
             a += (block.first_row + row) * x.row_stride;
             split(a, x.row_stride, rows, length, parts.data);
+            Index later_rows = std::min(PAIR, block.rows - row - PAIR);
+            Prefetcher next_x{a + PAIR * x.row_stride, x.row_stride, later_rows, length};
             for (Index column = 0; column < block.columns; column += PAIR) {
                 const float* b = packed.data + column * round_up(length, STEPS) / 2;
                 float* c = block.at(row, column);
                 Index count = std::min(PAIR, block.columns - column);
+                bool is_last = column + PAIR >= block.columns;
+                const float* later = is_last ? block.at(row + PAIR, 0) : c + PAIR;
+                Prefetcher next_c{later, block.out_stride, is_last ? later_rows : rows, PAIR};
                 if (rows == PAIR && count == PAIR) {
-                    multiply(length, parts.data, b, c, block.out_stride, adds);
+                    multiply(length, parts.data, b, c, block.out_stride, adds, next_x, next_c);
                     continue;
                 }
                 alignas(64) float edge[PAIR * PAIR];
-                multiply(length, parts.data, b, edge, PAIR, false);
+                multiply(length, parts.data, b, edge, PAIR, false, next_x, next_c);
                 block.take_edge(c, edge, PAIR, rows, count, adds);
             }
+            if (start + length == depth) finish(row, rows);
         }
     }
 }
@@ -194,6 +220,7 @@ WITH_TILES inline void add_product(
 namespace amx {
 constexpr Index WIDEST = 0;
 inline bool takes(const Operand&, const Operand&) { return false; }
-inline void add_product(const Block&, const Operand&, const Operand&, Index, bool) {}
+template <typename Finish>
+void product(const Block&, const Operand&, const Operand&, Index, Finish) {}
 }  // namespace amx
 #endif

@@ -1,4 +1,6 @@
 // x W^T in float32. W may be bfloat16: it is widened a block at a time, into the cache.
+#include <optional>
+
 #include "amx.h"
 #include "operands.h"
 
@@ -26,55 +28,73 @@ void pack(const Operand& w, Index first_row, Index count, Index start, Index dep
         }
         return;
     }
-    for (Index step = 0; step < depth; step++) {
+    for (Index step = 0; step < depth; step++, panel += PANEL) {
         const Stored* line = from + step * w.column_stride;
-        for (int row = 0; row < PANEL; row++) {
-            panel[step * PANEL + row] = row < count ? widened(line[row * w.row_stride]) : 0;
-        }
+        if (count < PANEL) std::fill_n(panel, PANEL, 0.0f);
+        for (Index row = 0; row < count; row++) panel[row] = widened(line[row * w.row_stride]);
     }
 }
 
-void add_product(const Block& block, const Operand& x, const Operand& w, Index depth, bool adds) {
-    thread_local Buffer packed(DEEPEST * WIDEST);
-    Matrix left{static_cast<const float*>(x.data), x.row_stride, x.column_stride};
-    Index stretches = round_up(depth, DEEPEST) / DEEPEST;
-    Index longest = round_up(depth, stretches) / stretches;
-    for (Index start = 0; start < depth; start += longest, adds = true) {
-        Index length = std::min(longest, depth - start);
+// Some steps of the depth of one product, with its block of W packed.
+class Stretch {
+    const Block& block;
+    Matrix x;
+    Index length;
+    float* panels;
+
+public:
+    Stretch(const Block& block, const Operand& x, const Operand& w, Index start, Index length)
+        : block(block), length(length) {
+        thread_local Buffer packed(DEEPEST * WIDEST);
+        panels = packed.data;
+        Matrix whole{static_cast<const float*>(x.data), x.row_stride, x.column_stride};
+        this->x = whole.from(block.first_row, start);
+        auto run = w.is_bfloat16 ? pack<uint16_t> : pack<float>;
         for (Index column = 0; column < block.columns; column += PANEL) {
             Index count = std::min<Index>(PANEL, block.columns - column);
-            auto run = w.is_bfloat16 ? pack<uint16_t> : pack<float>;
-            run(w, block.first_column + column, count, start, length,
-                packed.data + column * length);
+            run(w, block.first_column + column, count, start, length, panels + column * length);
         }
-        for (Index row = 0; row < block.rows; row += ROWS) {
-            Index rows = std::min<Index>(ROWS, block.rows - row);
-            Matrix a = left.from(block.first_row + row, start);
+    }
+
+    void multiply(Index first_row, Index end_row, bool adds) const {
+        for (Index row = first_row; row < end_row; row += ROWS) {
+            Index rows = std::min<Index>(ROWS, end_row - row);
             for (Index column = 0; column < block.columns; column += PANEL) {
-                const float* b = packed.data + column * length;
+                const float* b = panels + column * length;
                 float* c = block.at(row, column);
                 Index count = block.columns - column;
                 if (count >= PANEL) {
-                    TILES[rows](length, a, b, PANEL, c, block.out_stride, adds);
+                    TILES[rows](length, x.from(row, 0), b, PANEL, c, block.out_stride, adds);
                     continue;
                 }
                 float edge[ROWS * PANEL];
-                TILES[rows](length, a, b, PANEL, edge, PANEL, false);
+                tiles_for(count)[rows](length, x.from(row, 0), b, PANEL, edge, PANEL, false);
                 block.take_edge(c, edge, PANEL, rows, count, adds);
             }
         }
     }
+};
+
+void add_product(const Block& block, const Operand& x, const Operand& w, Index depth, bool adds) {
+    Index stretches = round_up(depth, DEEPEST) / DEEPEST;
+    Index longest = round_up(depth, stretches) / stretches;
+    for (Index start = 0; start < depth; start += longest, adds = true) {
+        Stretch(block, x, w, start, std::min(longest, depth - start)).multiply(0, block.rows, adds);
+    }
 }
 
-// `block` may be as wide as tiles take it.
-void add_term(const Block& block, const Operand& x, const Operand& w, Index depth, bool adds) {
-    if (amx::takes(x, w)) return amx::add_product(block, x, w, depth, adds);
-    for (Index column = 0; column < block.columns; column += WIDEST) {
-        Block part = block;
-        part.first_column += column;
-        part.columns = std::min(WIDEST, block.columns - column);
-        add_product(part, x, w, depth, adds);
-    }
+// A frozen weight's product, and perhaps its adapter's, whose packed block must fit.
+bool suits_tiles(Index terms, const Operand* operands, const Index* depths) {
+    bool fits = terms == 1 || (terms == 2 && depths[1] * amx::WIDEST <= DEEPEST * WIDEST);
+    return fits && amx::takes(operands[0], operands[1]);
+}
+
+void on_tiles(const Block& block, Index terms, const Operand* operands, const Index* depths) {
+    std::optional<Stretch> update;
+    if (terms == 2) update.emplace(block, operands[2], operands[3], 0, depths[1]);
+    amx::product(block, operands[0], operands[1], depths[0], [&](Index row, Index rows) {
+        if (update) update->multiply(row, row + rows, true);
+    });
 }
 
 }  // namespace
@@ -86,7 +106,8 @@ extern "C" void products(
 ) {
     // Threads share the columns, so that each part of W is packed once. With few, also the rows.
     Index panels = round_up(columns, PANEL) / PANEL;
-    Index widest = amx::takes(operands[0], operands[1]) ? amx::WIDEST : WIDEST;
+    bool has_tiles = suits_tiles(terms, operands, depths);
+    Index widest = has_tiles ? amx::WIDEST : WIDEST;
     Index blocks = round_up(columns, widest) / widest;
     Index row_parts = threads;
     if (blocks >= threads) {
@@ -103,8 +124,12 @@ extern "C" void products(
         Index own_rows = std::min(part_rows, rows - first_row);
         if (own_rows <= 0) continue;
         Block block{out, columns, first_row, own_rows, first_column, last_column - first_column};
+        if (has_tiles) {
+            on_tiles(block, terms, operands, depths);
+            continue;
+        }
         for (Index term = 0; term < terms; term++) {
-            add_term(block, operands[2 * term], operands[2 * term + 1], depths[term], term > 0);
+            add_product(block, operands[2 * term], operands[2 * term + 1], depths[term], term > 0);
         }
     }
 }

@@ -64,7 +64,7 @@ struct Matrix {
 };
 
 // c = a b, or c += a b, for `rows` x PANEL of c. The rows of b and c are contiguous.
-template <int rows>
+template <int rows, int VECTORS = ::VECTORS>
 inline void tile(
     Index depth, Matrix a, const float* b, Index b_stride, float* c, Index c_stride, bool adds
 ) {
@@ -94,7 +94,17 @@ inline void tile(
 }
 
 using Tile = void (*)(Index, Matrix, const float*, Index, float*, Index, bool);
-constexpr Tile TILES[ROWS + 1] = {nullptr, tile<1>, tile<2>, tile<3>, tile<4>, tile<5>, tile<6>};
+template <int n>
+constexpr Tile TILES_OF[ROWS + 1] = {
+    nullptr, tile<1, n>, tile<2, n>, tile<3, n>, tile<4, n>, tile<5, n>, tile<6, n>
+};
+constexpr const Tile* TILES = TILES_OF<VECTORS>;
+
+// Those with enough vectors for so many columns. An adapter's product has only a few.
+inline const Tile* tiles_for(Index columns) {
+    if (columns <= LANES) return TILES_OF<1>;
+    return columns <= 2 * LANES ? TILES_OF<2> : TILES;
+}
 
 // For operands that lie in the cache. `columns` is a multiple of PANEL, and the stride of b and c.
 inline void multiply(
