@@ -1,13 +1,36 @@
 """Runs a command alone, or as one of torchrun's ranks. Alone, it does not import torch."""
 
 import os
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from finetune.errors import UserError, start_logging
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+SIGNAL_STATUS = 128  # plus the signal's number, as in a shell
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+
+
+@contextmanager
+def hearing_stop_signals(hear: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Only the main thread can hear any."""
+    earlier_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _STOP_SIGNALS:
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                earlier_handlers[number] = signal.signal(number, hear)
+    try:
+        yield
+    finally:
+        for number, handler in earlier_handlers.items():
+            signal.signal(number, handler)
 
 
 def under_torchrun() -> bool:

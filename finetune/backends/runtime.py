@@ -79,6 +79,13 @@ class Runtime(ABC):
             dist.broadcast_object_list(box, 0, self.host_group)
         return box[0]
 
+    def from_all_ranks(self, own: T) -> list[T]:
+        """Gives every rank each one's."""
+        gathered = [own] * self.world
+        if self.world > 1:
+            dist.all_gather_object(gathered, own, self.host_group)
+        return gathered
+
     def max_over_ranks(self, value: int) -> int:
         shared = torch.tensor(int(value))
         if self.world > 1:

@@ -17,10 +17,15 @@ from finetune.config.values import alternatives, describe
 from finetune.config.yaml_text import parse_yaml
 from finetune.errors import UserError, brief
 
-_USAGE = """finetune train CONFIG [--key value ...]
+Flags = Sequence[tuple[str, Any]]  # dotted keys with their values, in the order given
+
+_USAGE = """finetune train --model MODEL --data SOURCE [--devices N|all] [--key value ...]
+       finetune train CONFIG [--devices N|all] [--key value ...]
        torchrun --nproc-per-node N -m finetune.train CONFIG [--key value ...]"""
 _DESCRIPTION = """\
 Fine-tunes the model that the YAML file CONFIG describes. Running it again resumes.
+With --model and --data, it first writes a config that suits them into the run folder.
+--devices starts a rank on each of so many devices.
 Any key can be overridden, as in --optim.lr 1e-4. docs/reference.md says more."""
 _KINDS = dict(keys())
 # Goes before each value, or argparse would take one such as -1e3 for a flag.
@@ -47,13 +52,12 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 _COLLECT: dict[str, Any] = {"action": _Override, "nargs": "?", "default": argparse.SUPPRESS}
 
 
-def _value(key: str, marked: str | None) -> Any:
+def flag_value(key: str, text: str | None) -> Any:
     accepted = alternatives(_KINDS.get(key))
-    if marked is None:
+    if text is None:
         if key in _KINDS and bool not in accepted:
             raise UserError(f"--{key} needs a value.")
         return True
-    text = marked.removeprefix(_VALUE_MARK)
     is_list = text.startswith("[") and text.endswith("]")
     if str in accepted and text != "null" and not is_list:
         return text
@@ -97,8 +101,12 @@ def _unexpected(argument: str) -> UserError:
     return UserError(f"Unexpected argument {name}. Overrides are --optim.lr 1e-4.")
 
 
-def read_flags(arguments: Sequence[str]) -> list[tuple[str, Any]]:
-    """Each dotted key that the command line sets, with its value."""
+def read_flags(arguments: Sequence[str]) -> Flags:
+    return [(key, flag_value(key, text)) for key, text in flag_texts(arguments)]
+
+
+def flag_texts(arguments: Sequence[str]) -> list[tuple[str, str | None]]:
+    """Each dotted key that the command line sets, with what follows it."""
     if not arguments:
         return []
     words = []
@@ -123,4 +131,4 @@ def read_flags(arguments: Sequence[str]) -> list[tuple[str, Any]]:
     parsed, stray = parser.parse_known_args(words, argparse.Namespace(overrides=[]))
     if stray:
         raise _unexpected(stray[0].removeprefix(_VALUE_MARK))
-    return [(key, _value(key, marked)) for key, marked in parsed.overrides]
+    return [(key, marked and marked.removeprefix(_VALUE_MARK)) for key, marked in parsed.overrides]

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from finetune.config.flags import read_flags
+from finetune.config.flags import Flags, read_flags
 from finetune.config.messages import first_mistake
 from finetune.config.schema import Config, keys
 from finetune.config.secrets import quotable
@@ -36,19 +36,32 @@ def config_from(raw: Any) -> Config:
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    in_file = parse_yaml(_read(path), str(path), _TEXT_KEYS)
-    if in_file is None:
-        in_file = {}
+    in_file = read_keys(path)
     flags = read_flags(overrides) if isinstance(in_file, dict) else []
-    raw = copy.deepcopy(in_file)
+    return config_with(in_file, flags, str(path))
+
+
+def read_keys(path: Path) -> Any:
+    """Not yet validated."""
+    in_file = parse_yaml(_read(path), str(path), _TEXT_KEYS)
+    return {} if in_file is None else in_file
+
+
+def overridden(keys: Any, flags: Flags) -> Any:
+    raw = copy.deepcopy(keys)
     for key, value in flags:
-        _override(raw, key, value)
+        _override(raw, key, copy.deepcopy(value))
+    return raw
+
+
+def config_with(keys: Any, flags: Flags, origin: str) -> Config:
+    """A mistake is blamed on the flag that made it, or else on `origin`."""
     try:
-        return config_from(raw)
+        return config_from(overridden(keys, flags))
     except UserError as error:
         mistake = str(error)
-    culprit = str(path)
-    if flags and mistake != _mistake_in(in_file):
+    culprit = origin
+    if flags and mistake != _mistake_in(keys):
         culprit = _flag_named_in(mistake, [key for key, _ in flags]) or culprit
     raise UserError(f"{culprit}: {mistake}")
 

@@ -18,6 +18,7 @@ from finetune.config.values import (
     NumberOrInfinity,
     PathText,
     RunPath,
+    StepChoice,
     Switch,
     Text,
     Texts,
@@ -201,6 +202,10 @@ class Config(Section):
     """Seeds the adapters, the data order and dropout."""
     optim: OptimConfig = field(default_factory=OptimConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    init_from: PathText | None = None
+    """A checkpoint, an adapter or a run folder to start from, with a fresh optimizer."""
+    init_from_step: StepChoice = "last"
+    """Which checkpoint to start from, if init_from is a run folder."""
 
     device: Annotated[Literal["auto", "cpu", "cuda", "neuron", "xla"], AnyCase] = "auto"
     """The kind of device to train on."""
@@ -234,6 +239,8 @@ class Config(Section):
     """Skip evaluation. Unset, a run evaluates if it has data.eval_data or data.eval_fraction."""
     eval_freq: Whole = 0
     """Steps between evaluations. There is also one before the first step and after the last."""
+    early_stopping: Annotated[Whole, Field(ge=0)] = 0
+    """Stop after this many evaluations without a new best. With 0, never."""
     log_freq: Whole = 1
     """Steps between logged rows."""
     sample_prompts: Annotated[Texts, EmptyIsDefault] = field(default_factory=list)
@@ -267,6 +274,12 @@ class Config(Section):
             raise UserError(
                 "offload_activations moves what checkpointing keeps, so it needs checkpoint: true."
             )
+        if self.early_stopping and not (self.evaluates and self.eval_freq > 0):
+            raise UserError(
+                "early_stopping counts evaluations, so it needs eval_freq and evaluation data."
+            )
+        if self.init_from_step != "last" and not self.init_from:
+            raise UserError("init_from_step needs init_from.")
         if not all(self.sample_prompts):
             raise UserError("sample_prompts holds an empty prompt. Remove it.")
 

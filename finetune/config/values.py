@@ -101,6 +101,7 @@ Auto = Annotated[Literal["auto"], AnyCase]
 Switch = Annotated[bool, Strict(), BeforeValidator(as_switch)]
 Whole = Annotated[int, Strict(), BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1)]
+StepChoice = Annotated[Literal["best", "last"], AnyCase] | Count
 Number = Annotated[float, AllowInfNan(False), BeforeValidator(_number)]
 NumberOrInfinity = Annotated[float, BeforeValidator(_number)]
 Text = Annotated[str, Strict(), BeforeValidator(_text)]

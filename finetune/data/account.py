@@ -57,6 +57,7 @@ class Account:
     notes: set[str] = field(default_factory=set)
     form: str = ""  # "conversation", "pair", or the name of the field with a plain text
     nulls_are_fill_ins: bool = False
+    asks: bool = False  # the record is to be answered, so it needs no answer of its own
 
     def ignores(self, scope: str, name: str) -> bool:
         return name in self.ignored or scope + name in self.ignored

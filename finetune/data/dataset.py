@@ -30,6 +30,7 @@ DEFAULT_STEPS = 100
 # to a text's first piece alone, and shuffles every epoch anew. Its identity has no such key.
 _VERSION = 2
 _VERSION_KEY = "data version"
+EXTENDED_KEY = "extended after epochs"
 _EPOCH_ORDERS = 64
 
 
@@ -81,11 +82,20 @@ def _fingerprint(part: Part) -> str:
     return f"{len(part.rows)} samples {hashlib.sha256(content).hexdigest()[:12]}"
 
 
+def _earlier_epochs(config: Config, stored: Mapping[str, Any]) -> tuple[int, ...]:
+    if config.records_per_step or not config.num_epochs or not stored.get("num_epochs"):
+        return ()
+    earlier = (*stored.get(EXTENDED_KEY, ()), stored["num_epochs"])
+    return tuple(epochs for epochs in earlier if epochs < config.num_epochs)
+
+
 @dataclass
 class Dataset:
     config: Config
     sources: list[tuple[Source, TokenCache]]
     version: int = _VERSION
+    # An extended run of packs ended a step with each of these epochs, which may have been short.
+    earlier_epochs: tuple[int, ...] = ()
 
     @staticmethod
     def prepare(
@@ -112,7 +122,7 @@ class Dataset:
             if strict:
                 watch.see_all(entry.problems())
             sources.append((source, entry))
-        return Dataset(config, sources, version)
+        return Dataset(config, sources, version, _earlier_epochs(config, stored or {}))
 
     def check(self, files: ModelFiles, vocab_size: int) -> None:
         self._check_columns()
@@ -185,12 +195,14 @@ class Dataset:
         return None if self.version == 1 else _EPOCH_ORDERS
 
     @cached_property
-    def _pack_count(self) -> int:
+    def _pack_counts(self) -> list[int]:
+        """Of the run as it began, and of each extension."""
         config = self.config
-        epochs = config.num_epochs or 0
-        return packing.count_packs(
-            self.train, config.pack_size, config.seed, epochs, self._epoch_orders
-        )
+        totals = [
+            packing.count_packs(self.train, config.pack_size, config.seed, n, self._epoch_orders)
+            for n in (*self.earlier_epochs, config.num_epochs or 0)
+        ]
+        return np.diff([0, *totals]).tolist()
 
     def packs(self) -> Iterator[Pack]:
         config = self.config
@@ -213,7 +225,7 @@ class Dataset:
         if config.records_per_step:
             records = sum(map(record_steps.count_records, self.train))
             return config.num_epochs * math.ceil(records / config.records_per_step)
-        return math.ceil(self._pack_count / packs_per_step)
+        return sum(math.ceil(count / packs_per_step) for count in self._pack_counts)
 
     def step_packs(self, packs_per_step: int) -> Iterator[list[Pack]]:
         """Those of each of the run's steps."""
@@ -224,8 +236,9 @@ class Dataset:
             yield from itertools.islice(self.steps_of_records(self.config.records_per_step), steps)
             return
         stream = self.packs()
-        for _ in range(steps):
-            yield list(itertools.islice(stream, packs_per_step))
+        for count in self._pack_counts if self.config.num_epochs else [steps * packs_per_step]:
+            for taken in range(0, count, packs_per_step):
+                yield list(itertools.islice(stream, min(packs_per_step, count - taken)))
 
     def steps_of_records(self, size: int) -> Iterator[list[Pack]]:
         config = self.config
@@ -269,7 +282,9 @@ class Dataset:
         }
         if self.version > 1:
             identity[_VERSION_KEY] = self.version
+        if self.earlier_epochs:
+            identity[EXTENDED_KEY] = list(self.earlier_epochs)
         return identity
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Dataset, (self.config, self.sources, self.version)
+        return Dataset, (self.config, self.sources, self.version, self.earlier_epochs)

@@ -6,7 +6,7 @@ from typing import Any
 from finetune.data.account import Account
 from finetune.data.content import text_in
 from finetune.data.messages import Turns, messages_in, role_in, turns_of
-from finetune.data.values import Fields, list_of
+from finetune.data.values import Fields, json_text, list_of
 from finetune.tokenizer.conversation import Message, RecordError
 
 PROMPTS = ("prompt", "instruction")
@@ -15,6 +15,7 @@ INPUTS = ("input", "context")
 # These stand in, in this order, where a record has none of the above.
 OTHER_PROMPTS = ("question", "query", "input")
 OTHER_ANSWERS = ("answer",)
+_OF_A_MESSAGE = ("role", "from", "content", "text", "tool_calls")
 _PREFERENCES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -69,18 +70,27 @@ def _take_first(fields: Fields, usual: tuple[str, ...], others: tuple[str, ...])
     return value
 
 
+def _is_structured(answer: Any, account: Account) -> bool:
+    """An object that the model should write as JSON. Arrow would have added nulls to it."""
+    if not isinstance(answer, dict) or account.nulls_are_fill_ins:
+        return False
+    return answer.keys().isdisjoint(_OF_A_MESSAGE)
+
+
 def take_answer(fields: Fields, account: Account) -> list[Message]:
     answer = _take_first(fields, ANSWERS, OTHER_ANSWERS)
     turns = messages_in(answer, "the completion", account.columns)
     # A text that holds a whole conversation is what the model should write.
     if turns and (not isinstance(answer, str) or role_in(turns[0], account.columns) == "assistant"):
         return turns_of(turns, account).messages
+    if _is_structured(answer, account):
+        answer = json_text(answer, "the completion")
     text = text_in(answer, "the completion", account, is_context=False)
     return [Message("assistant", text, trained=True)]
 
 
 def take_pair(fields: Fields, account: Account) -> Turns:
-    if fields.keys().isdisjoint(ANSWERS + OTHER_ANSWERS):
+    if fields.keys().isdisjoint(ANSWERS + OTHER_ANSWERS) and not account.asks:
         raise RecordError(
             "there is a prompt but no completion. Fill it in, or name its field with data.columns"
         )
@@ -95,7 +105,8 @@ def take_pair(fields: Fields, account: Account) -> Turns:
         question = "\n\n".join(text for text in (prompt_text, input_text) if text.strip())
         turns = _history(fields.take("history"), account)
         turns.messages.append(Message("user", question))
-    turns.messages.extend(take_answer(fields, account))
+    if has_answer(fields) or not account.asks:
+        turns.messages.extend(take_answer(fields, account))
     return turns
 
 

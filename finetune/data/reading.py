@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from finetune.data.formats.arrow import read_arrow, read_parquet
 from finetune.data.formats.documents import read_document
+from finetune.data.formats.headers import NoHeader
 from finetune.data.formats.json_files import read_json
 from finetune.data.formats.rows import FileError, Raw, Remark, Rows
 from finetune.data.formats.tables import holds_table, looks_tabbed, read_table
@@ -21,6 +22,12 @@ from finetune.tokenizer.conversation import RecordError
 
 _ZIP = b"PK\x03\x04"
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+
+
+class UnknownColumns(UserError):
+    def __init__(self, message: str, names: list[str]) -> None:
+        super().__init__(message)
+        self.names = names
 
 
 def _holds_json(file: IO[str], columns: dict[str, str]) -> bool:
@@ -100,7 +107,10 @@ def read_file(path: Path, columns: dict[str, str], remark: Remark | None = None)
     try:
         yield from _reader(path, columns, remark or warn)
     except FileError as error:
-        raise UserError(f"{path}, line {error.line}: {error.cause}.") from None
+        message = f"{path}, line {error.line}: {error.cause}."
+        if isinstance(error, NoHeader) and error.names:
+            raise UnknownColumns(message, error.names) from None
+        raise UserError(message) from None
     except (DamagedFile, UnicodeError, csv.Error) as error:
         raise UserError(
             f"{path} is cut off or damaged ({brief(error)}). Copy it again, or save it as UTF-8."

@@ -23,6 +23,7 @@ from finetune.errors import brief
 from finetune.tokenizer.conversation import Conversation, Message, RecordError, checked
 
 TURNS = ("messages", "interactions", "conversations", "conversation")
+UNANSWERED = "?"  # stands in for the answer that is to be generated
 _TEXTS = ("text", "content")
 # These hold messages only sometimes.
 _MAYBE_TURNS = ("contents", "chat", *_TEXTS)
@@ -46,6 +47,8 @@ _REASONING_SETTINGS = ("on", "off", "true", "false", "yes", "no", "none", "low",
 def names_a_form(names: set[str], columns: dict[str, str]) -> bool:
     """Whether a table row with these tidy names is a header."""
     names = names | {ours for ours, theirs in columns.items() if clean_name(theirs) in names}
+    if "prompt" in columns and clean_name(columns["prompt"]) in names:
+        return True
     return bool(names & {*TURNS, *_TEXTS, "chat"}) or pairs.names_a_pair(names)
 
 
@@ -66,7 +69,8 @@ def read_record(raw: Any, account: Account, every_tool_turn: bool = True) -> Con
     turns = _take_turns(fields, account)
     if turns is None:
         return _plain_text(fields, account)
-    leave_out_if_unwanted(fields, account)
+    if not account.asks:
+        leave_out_if_unwanted(fields, account)
     conversation = _conversation(turns, fields, account)
 
     only_last = "only_last" in fields and flag_of(fields.take("only_last") or 0, "only_last")
@@ -186,6 +190,8 @@ def _conversation(turns: Turns, fields: Fields, account: Account) -> Conversatio
     if tools or any(message.role == "tool" for message in messages):
         messages = hermes.with_tags_read(messages, bool(tools), account)
         messages = sharegpt.with_a_result_for_each_call(messages)
+    if account.asks and messages and messages[-1].role != "assistant":
+        messages = [*messages, Message("assistant", UNANSWERED)]
     return checked(messages, tools, is_pair=account.form == "pair")
 
 
@@ -245,7 +251,7 @@ def _plain_text(fields: Fields, account: Account) -> str:
     if "role" in fields:
         raise RecordError("this is one message, not a conversation")
     if fields:
-        if take_mask(fields, RECORD, "the record", account) is False:
+        if take_mask(fields, RECORD, "the record", account) is False and not account.asks:
             account.notes.add("targetless")
             raise LeftOut("it is marked as not to be trained")
         _restore_columns(fields, account)

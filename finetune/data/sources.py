@@ -147,6 +147,15 @@ def _require_listed_once(sources: list[Source]) -> None:
             seen.add(use)
 
 
+def sources_in(flag: str, value: Sources) -> list[Source]:
+    """Of a command's flag, which takes what the config's keys take."""
+    sources = [_source(flag, name, weight, False) for name, weight in _entries(flag, value)]
+    if not sources:
+        raise UserError(f"{flag} is empty. Give a data file.")
+    _require_listed_once(sources)
+    return sources
+
+
 def sources_of(data: DataConfig, with_eval: bool = True) -> list[Source]:
     shuffle_by_key = {"instruct_data": data.instruct.shuffle, "data": data.shuffle}
     if with_eval:

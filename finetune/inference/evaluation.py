@@ -1,8 +1,9 @@
 """An objective's loss and metrics on held-out packs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from finetune.data.packing import Pack
 from finetune.parallel.engine import Engine
@@ -16,6 +17,7 @@ _PACKS_A_RANK = 128
 class Scores:
     loss: float
     metrics: dict[str, float]
+    by_source: dict[str, float] = field(default_factory=dict)  # the loss, if there are several
 
     @staticmethod
     def of(objective: Objective, packs: list[Pack], sums: list[float]) -> "Scores":
@@ -33,10 +35,23 @@ def in_groups(packs: list[Pack], ranks: int) -> list[list[Pack]]:
 
 def evaluate(engine: Engine, objective: Objective, packs: list[Pack], cutter: Cutter) -> Scores:
     runtime = engine.runtime
-    sums = runtime.device.upload(torch.zeros(1 + len(objective.metric_names)))
+    by_source: dict[str, list[Pack]] = {}
+    for pack in packs:
+        by_source.setdefault(pack.source.name, []).append(pack)
+    rows = [_own_sums(engine, objective, own, cutter) for own in by_source.values()]
+    sums = runtime.sum_over_ranks(torch.stack(rows))
+    runtime.end_graph()
+    sums = sums.cpu()
+    scores = Scores.of(objective, packs, sums.sum(0).tolist())
+    if len(by_source) > 1:
+        for (name, own), row in zip(by_source.items(), sums.tolist(), strict=True):
+            scores.by_source[name] = Scores.of(objective, own, row).loss
+    return scores
+
+
+def _own_sums(engine: Engine, objective: Objective, packs: list[Pack], cutter: Cutter) -> Tensor:
+    sums = engine.runtime.device.upload(torch.zeros(1 + len(objective.metric_names)))
     for group in in_groups(packs, cutter.ranks):
         sums = sums + engine.evaluate(cutter.passes(group, engine.sharding.data_rank), objective)
-        runtime.end_graph()
-    sums = runtime.sum_over_ranks(sums)
-    runtime.end_graph()
-    return Scores.of(objective, packs, sums.tolist())
+        engine.runtime.end_graph()
+    return sums

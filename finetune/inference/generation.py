@@ -1,19 +1,26 @@
 """Generates tokens with a key-value cache, for several prompts at once."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.errors import UserError
 from finetune.parallel.engine import Engine
-from model.batch import Batch, Sample, forest, unlabelled
-from model.kernels.cache import PADDING, KeyValueCache
+from model.backbone import Backbone
+from model.batch import Batch, Sample, forest
+from model.kernels.cache import AnswerCache, KeyValueCache, PromptCache
+
+# Takes a row of logits for each of some prompts, and their numbers. Gives a token for each.
+Pick = Callable[[Tensor, list[int]], Tensor]
+Answers = list[list[int]]
+
+_WORTH_DROPPING = 0.2  # of a cache's rows, since that copies the others
 
 
-def likeliest(logits: Tensor) -> Tensor:
+def likeliest(logits: Tensor, prompts: list[int] | None = None) -> Tensor:
     return logits.max(-1).indices
 
 
@@ -27,92 +34,130 @@ def sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Ge
     return order.gather(1, torch.multinomial(nucleus, 1, generator=generator))[:, 0]
 
 
+def length_problem(backbone: Backbone, tokens: int) -> str | None:
+    if not backbone.max_positions or tokens <= backbone.max_positions:
+        return None
+    return (
+        f"prompt has {tokens:,} tokens, and the model has positions for "
+        f"{backbone.max_positions:,}. Shorten it"
+    )
+
+
 def generate(
     engine: Engine,
     prompts: list[list[int]],
     stop: Collection[int],
     limit: int,
-    pick: Callable[[Tensor], Tensor] = likeliest,
+    pick: Pick = likeliest,
     share_prefixes: bool = True,
-) -> Iterator[list[list[int]]]:
-    """Yields the answers so far after each token. Every rank must call it, and alike.
-
-    Prompts that are answered ride along, so that shapes never change.
-    """
-    backbone = engine.blueprint.backbone
-    longest = max(len(prompt) for prompt in prompts)
-    if backbone.max_positions:
-        if longest > backbone.max_positions:
-            raise UserError(
-                f"A prompt has {longest:,} tokens, and the model has positions for "
-                f"{backbone.max_positions:,}. Shorten it."
-            )
-        limit = min(limit, backbone.max_positions - longest + 1)
-    if not backbone.for_length(longest + limit - 1).caches:
-        yield from _without_cache(engine, prompts, stop, limit, pick)
-        return
-    multiple = engine.sharding.token_ranks
-    capacity = sum(len(prompt) for prompt in prompts) + (limit + 1) * (len(prompts) + multiple)
-    cache = KeyValueCache(capacity, engine.runtime.device, engine.settings.static_shapes)
-    answers: list[list[int]] = [[] for _ in prompts]
-    unfinished = set(range(len(prompts)))
-    share = share_prefixes and backbone.keeps_trunks
-    batch, owners = _admit_prompts(cache, prompts, share, multiple)
-    positions = torch.tensor([len(prompt) for prompt in prompts])
-    for _ in range(limit):
-        chosen = engine.next_tokens(batch, cache, pick)
-        for number, token in enumerate(chosen):
-            if token in stop:
-                unfinished.discard(number)
-            if number in unfinished:
-                answers[number].append(token)
-        padding = (0, -len(prompts) % multiple)
-        tokens = F.pad(torch.tensor(chosen), padding)
-        batch = unlabelled(tokens, F.pad(positions, padding), torch.arange(len(prompts)))
-        cache.admit(F.pad(owners, padding, value=PADDING), batch.positions)
-        positions = positions + 1
-        yield answers
-        if not unfinished:
-            return
+) -> Iterator[Answers]:
+    """Yields the answers so far after each token. Every rank must call it, and alike."""
+    return _Decoder(engine, stop, limit, pick, share_prefixes).answer(prompts)
 
 
-def _without_cache(
-    engine: Engine,
-    prompts: list[list[int]],
-    stop: Collection[int],
-    limit: int,
-    pick: Callable[[Tensor], Tensor],
-) -> Iterator[list[list[int]]]:
-    """Each token takes a pass over all that came before it."""
-    answers: list[list[int]] = [[] for _ in prompts]
-    for prompt, answer in zip(prompts, answers, strict=True):
-        for _ in range(limit):
-            batch = forest([_asking_what_follows(prompt + answer)])
-            (token,) = engine.next_tokens(batch, None, pick)
-            if token in stop:
-                yield answers
-                break
-            answer.append(token)
+def generate_apart(
+    engine: Engine, prompts: list[list[int]], stop: Collection[int], limit: int, pick: Pick
+) -> Answers:
+    """Each rank answers a part of the prompts, and gets all the answers. For FSDP alone."""
+    runtime = engine.runtime
+    numbers = np.array_split(np.arange(len(prompts)), runtime.world)[runtime.rank].tolist()
+
+    def own_pick(logits: Tensor, own: list[int]) -> Tensor:
+        return pick(logits, [numbers[number] for number in own])
+
+    answers: Answers = []
+    if numbers:
+        decoder = _Decoder(engine, stop, limit, own_pick, apart=True)
+        *_, answers = decoder.answer([prompts[number] for number in numbers])
+    while runtime.max_over_ranks(False):  # another rank's pass needs this one's weights
+        engine.next_tokens(forest([_asking_what_follows([0])]), None, likeliest, apart=True)
+    return [answer for part in runtime.from_all_ranks(answers) for answer in part]
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    engine: Engine
+    stop: Collection[int]
+    limit: int
+    pick: Pick
+    share_prefixes: bool = True
+    apart: bool = False
+
+    def answer(self, prompts: list[list[int]]) -> Iterator[Answers]:
+        backbone = self.engine.blueprint.backbone
+        if problem := length_problem(backbone, max(map(len, prompts))):
+            raise UserError(f"A {problem}.")
+        limits = [self.limit] * len(prompts)
+        if positions := backbone.max_positions:
+            limits = [min(self.limit, positions - len(prompt) + 1) for prompt in prompts]
+        longest = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
+        if backbone.for_length(longest - 1).caches:
+            return self._with_cache(prompts, limits)
+        return self._without_cache(prompts, limits)
+
+    def _next_tokens(
+        self, batch: Batch, cache: KeyValueCache | None, prompts: list[int]
+    ) -> list[int]:
+        def pick(logits: Tensor) -> Tensor:
+            return self.pick(logits, prompts) if prompts else likeliest(logits)
+
+        if self.apart:
+            self.engine.runtime.max_over_ranks(True)
+        return self.engine.next_tokens(batch, cache, pick, self.apart)[: len(prompts)]
+
+    def _read(self, prompts: list[list[int]]) -> tuple[PromptCache, list[int]]:
+        """With the first token of each answer."""
+        engine = self.engine
+        multiple = engine.sharding.token_ranks
+        share = self.share_prefixes and engine.blueprint.backbone.keeps_trunks
+        tree = forest([_asking_what_follows(prompt) for prompt in prompts], share)
+        tree = tree.padded(len(tree) + -len(tree) % multiple)
+        cache = PromptCache(tree, engine.runtime.device)
+        size = engine.runtime.backend.full_speed.tokens * multiple
+        first_tokens: dict[int, int] = {}
+        for start in range(0, len(tree), size):
+            batch, ending = cache.admit(start, min(start + size, len(tree)))
+            first_tokens.update(zip(ending, self._next_tokens(batch, cache, ending), strict=True))
+        return cache, [first_tokens[number] for number in range(len(prompts))]
+
+    def _with_cache(self, prompts: list[list[int]], limits: list[int]) -> Iterator[Answers]:
+        engine = self.engine
+        static_shapes = engine.settings.static_shapes
+        read, tokens = self._read(prompts)
+        cache = AnswerCache(read, max(limits) - 1, static_shapes)
+        answers: Answers = [[] for _ in prompts]
+        rows = list(range(len(prompts)))  # finished ones ride along until they are dropped
+        unfinished = set(rows)
+        while True:
+            for number, token in zip(rows, tokens, strict=True):
+                if number in unfinished and token not in self.stop:
+                    answers[number].append(token)
+                if token in self.stop or len(answers[number]) == limits[number]:
+                    unfinished.discard(number)
             yield answers
+            if not unfinished:
+                return
+            if not static_shapes and len(unfinished) <= (1 - _WORTH_DROPPING) * len(rows):
+                kept = [row for row, number in enumerate(rows) if number in unfinished]
+                cache.keep(kept)
+                rows = [rows[row] for row in kept]
+                tokens = [tokens[row] for row in kept]
+            positions = engine.blueprint.backbone.max_positions
+            batch = cache.admit(tokens, engine.sharding.token_ranks, positions)
+            tokens = self._next_tokens(batch, cache, rows)
 
-
-def _admit_prompts(
-    cache: KeyValueCache, prompts: list[list[int]], share: bool, multiple: int
-) -> tuple[Batch, Tensor]:
-    """Their pass, and each one's number in the cache. Those that share a token are neighbours."""
-    tree = forest([_asking_what_follows(prompt) for prompt in prompts], share)
-    ends = tree.target_index  # these ascend
-    first_owners = torch.searchsorted(ends, torch.arange(len(tree)))
-    last_owners = torch.searchsorted(ends, tree.end) - 1
-    padding = (0, -len(tree) % multiple)
-    owners = tree.target_sample.argsort()
-    batch = unlabelled(F.pad(tree.tokens, padding), F.pad(tree.positions, padding), ends[owners])
-    cache.admit(
-        F.pad(first_owners, padding, value=PADDING),
-        batch.positions,
-        F.pad(last_owners, padding, value=PADDING),
-    )
-    return batch, owners
+    def _without_cache(self, prompts: list[list[int]], limits: list[int]) -> Iterator[Answers]:
+        """Each token takes a pass over all that came before it."""
+        answers: Answers = [[] for _ in prompts]
+        for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+            for _ in range(limits[number]):
+                batch = forest([_asking_what_follows(prompt + answer)])
+                (token,) = self._next_tokens(batch, None, [number])
+                if token in self.stop:
+                    yield answers
+                    break
+                answer.append(token)
+                yield answers
 
 
 def _asking_what_follows(tokens: list[int]) -> Sample:

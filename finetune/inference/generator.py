@@ -1,16 +1,20 @@
 """Answers conversations in text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.data.packing import scramble
 from finetune.errors import UserError, brief
 from finetune.files import read_json
 from finetune.hub import ModelFiles
-from finetune.inference.generation import generate, likeliest, sample
+from finetune.inference.generation import Answers, generate, generate_apart, likeliest, sample
 from finetune.inference.saved_model import SavedModel
+from finetune.inference.windows import windows
 from finetune.parallel.engine import Engine
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
@@ -55,18 +59,37 @@ class Generator:
         self.stop = self.runtime.from_rank0(lambda: stop_tokens(saved.base.files, saved.codec))
         self.vocab_size = self.runtime.from_rank0(lambda: saved.codec.size)
 
-    def _pick(self, logits: Tensor) -> Tensor:
+    def _pick(self, draws: list[torch.Generator], logits: Tensor, prompts: list[int]) -> Tensor:
+        """Each prompt has its own `draws`."""
         logits = logits[:, : self.vocab_size]  # rows past the tokenizer's only pad the table
-        if self.sampling.temperature == 0:
+        sampling = self.sampling
+        if sampling.temperature == 0:
             return likeliest(logits)
-        tokens = sample(logits, self.sampling.temperature, self.sampling.top_p, self.random)
-        return self.runtime.device.upload(tokens)
+        tokens = [
+            sample(row[None], sampling.temperature, sampling.top_p, draws[number])
+            for row, number in zip(logits.cpu(), prompts, strict=True)
+        ]
+        return self.runtime.device.upload(torch.cat(tokens))
 
     def tokens(self, prompt: list[int]) -> Iterator[list[int]]:
         """The answer so far, after each token."""
-        limit = self.sampling.max_tokens
-        for answers in generate(self.engine, [prompt], self.stop, limit, self._pick):
+        pick = partial(self._pick, [self.random])
+        for answers in generate(self.engine, [prompt], self.stop, self.sampling.max_tokens, pick):
             yield answers[0]
+
+    def answer_all(self, prompts: Sequence[np.ndarray], done: int = 0) -> Iterator[Answers]:
+        """Those after the first `done`, some at a time. Only rank 0 needs to have the prompts.
+
+        A sampled answer depends on the seed and on its prompt's number, not on its neighbours.
+        """
+        limit = self.sampling.max_tokens
+        left = prompts[done:]
+        groups = ([left[n].tolist() for n in group] for group in windows(self.engine, left, limit))
+        while group := self.runtime.from_rank0(lambda: next(groups, None)):
+            seeds = scramble(done + np.arange(len(group)), self.sampling.seed)
+            draws = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
+            yield generate_apart(self.engine, group, self.stop, limit, partial(self._pick, draws))
+            done += len(group)
 
     def stream(self, messages: list[Message]) -> Iterator[str]:
         """The answer, in pieces that each end on a whole character."""

@@ -10,7 +10,7 @@ from finetune.backends.runtime import Runtime
 from finetune.parallel.building import build_engine
 from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
-from finetune.parallel.loading import load_base, stream
+from finetune.parallel.loading import load_base, load_trained
 from finetune.parallel.self_checks import choose_attention
 from finetune.parallel.settings import Settings
 from finetune.tokenizer.codec import Codec
@@ -90,7 +90,7 @@ def load_engine(
     settings = Settings(Layout(runtime.world), attention, pack_size=longest_pass or 1)
     engine = build_engine(blueprint, runtime, settings)
     load_base(engine, weights, seed=0)
-    stream(engine, adapters, engine.put)
+    load_trained(engine, adapters)
     return engine
 
 

@@ -18,7 +18,7 @@ from model.backbone import BuildOptions
 from model.batch import Batch
 from model.blueprint import Blueprint
 from model.kernels.attention import Attention
-from model.kernels.cache import KeyValueCache
+from model.kernels.cache import KeyValueCache, PromptCache
 from model.kernels.trunk import TrunkAttention
 from model.objective import Objective, Outputs
 from model.parameters import stored_buffers
@@ -217,17 +217,27 @@ class Engine:
         return root(inputs, read_out, None)
 
     def next_tokens(
-        self, batch: Batch, cache: KeyValueCache | None, pick: Callable[[Tensor], Tensor]
+        self,
+        batch: Batch,
+        cache: KeyValueCache | None,
+        pick: Callable[[Tensor], Tensor],
+        apart: bool = False,
     ) -> list[int]:
-        """The token that `pick` takes from each target's logits, on every rank."""
+        """The token that `pick` takes from each target's logits, on every rank.
+
+        Every data rank has the same batch, unless they work `apart`.
+        """
         if cache is None and self.blueprint.backbone.uses_our_attention:
             # An empty cache attends as the pass itself would, and takes any length.
-            cache = KeyValueCache(len(batch), self.runtime.device)
-            cache.admit(torch.zeros_like(batch.positions), batch.positions)
+            cache = PromptCache(batch, self.runtime.device)
+            batch, _ = cache.admit(0, len(batch))
         inputs = self.inputs(batch, cache)
         with self._uncompiled():  # blocks would compile again for every length of the cache
             logits = self.infer(inputs, Outputs.logits)
-        # Every data rank has the same batch. Context ranks each weight their own targets.
+        if apart:
+            assert logits is not None
+            return pick(logits).tolist()
+        # Context ranks each weight their own targets.
         is_held = inputs.batch.target_weight
         tokens = torch.zeros_like(is_held)
         if logits is not None:

@@ -44,6 +44,17 @@ def load_base(engine: Engine, tensors: Tensors | None, seed: int) -> None:
     engine.runtime.end_graph()
 
 
+def load_trained(engine: Engine, tensors: Tensors | None) -> None:
+    """Over what `load_base` put there."""
+
+    def take(name: str, whole: Tensor) -> None:
+        if engine.holds(name):
+            engine.put(name, whole)
+
+    stream(engine, tensors, take)
+    engine.runtime.end_graph()
+
+
 def _place(engine: Engine, name: str, whole: Tensor, names: dict[Role, str], seed: int) -> None:
     """`names` has the parameters that are made from this tensor."""
     blueprint = engine.blueprint

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from finetune.data.dataset import EXTENDED_KEY
 from finetune.errors import UserError, log
 from finetune.weights.standing import STEPS_KEY
 
 # Raise it in a release that makes other tokens of some files. A run that lacks it has 1.
 READER = 2
+_LENGTH = (STEPS_KEY, "num_epochs", EXTENDED_KEY)
 _DATA = ("training data", "evaluation data")
 
 
@@ -37,6 +39,8 @@ def check(
     if "base" in saved:  # the record takes the digest's place, and knows a harmless edit
         stored.pop("model config", None)
     changes = _differences(stored, identity)
+    if newest_step and _is_longer(stored, identity):
+        changes = [change for change in changes if change.key not in _LENGTH]
     if not changes and not base_changes:
         return
     diverged_at = saved.get("diverged_at", 0)
@@ -48,11 +52,21 @@ def check(
         log.warning(f"Since step {diverged_at} diverged, the run goes on changed:{_list(changes)}")
         return
     remedy = "Undo that to resume it, or choose a new run_dir."
+    if newest_step and all(change.key in _LENGTH for change in refused) and not base_changes:
+        remedy += " To extend it, raise the key that it began with."
     reads_differently = any(change.key in _DATA for change in refused) and not base_changes
     if saved.get("reader", 1) < READER and reads_differently:
         remedy += _advice_for_an_earlier_reader(run_dir)
     listed = _list(refused) + "".join(f"\n  {change}" for change in base_changes)
     raise UserError(f"{run_dir} holds a different run:{listed}\n{remedy}")
+
+
+def _is_longer(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """max_steps and num_epochs order the data differently, so one can't extend the other."""
+    if STEPS_KEY not in new or bool(old["num_epochs"]) != bool(new["num_epochs"]):
+        return False
+    key = "num_epochs" if new["num_epochs"] else STEPS_KEY
+    return new[key] > old[key]
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:

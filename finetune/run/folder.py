@@ -43,6 +43,8 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "seq_len": config.seq_len,
         "records_per_step": config.records_per_step,
         "seed": config.seed,
+        "init_from": config.init_from,
+        "init_from_step": config.init_from_step,
         "quantize": config.quantize,
         "tokenizer": config.tokenizer,
         "chat_template_kwargs": config.chat_template_kwargs,
@@ -183,6 +185,7 @@ class RunFolder:
             "id": earlier["id"] if is_same_run else uuid.uuid4().hex[:16],
             "date": today.isoformat(),
             "reader": changes.READER,
+            "working_folder": str(Path.cwd()),  # where the config's paths start from
             **facts,
             "config": public_dict(config),
         }
@@ -256,9 +259,9 @@ class RunFolder:
         self.current()
         self._note(diverged_at=step)
 
-    def finish(self) -> None:
+    def finish(self, step: int) -> None:
         self.current()
-        self._note(finished=True)
+        self._note(finished=True, last_step=step)
 
     def close(self) -> None:
         if self._lock:

@@ -11,6 +11,7 @@ from finetune.files import write_text
 from finetune.run.progress import Progress
 
 FILES = {"train": "metrics.train.jsonl", "eval": "metrics.eval.jsonl", "samples": "samples.jsonl"}
+BY_SOURCE = "eval_loss_by_source"
 Row = dict[str, Any]
 
 
@@ -30,14 +31,22 @@ def read_rows(run_dir: Path, kind: str) -> list[Row]:
     return rows
 
 
+def _rows_until(run_dir: Path, kind: str, progress: Progress) -> list[Row]:
+    last_step = progress.step
+    if progress.evaluation_owed and kind != "train":
+        last_step -= 1
+    return [row for row in read_rows(run_dir, kind) if row["step"] <= last_step]
+
+
+def eval_losses(run_dir: Path, progress: Progress) -> list[float]:
+    return [row["eval_loss"] for row in _rows_until(run_dir, "eval", progress)]
+
+
 def rewind(run_dir: Path, progress: Progress) -> None:
     """Forgets the steps, and the evaluation, that will be run again."""
     for kind, name in FILES.items():
-        last_step = progress.step
-        if progress.evaluation_owed and kind != "train":
-            last_step -= 1
         if (run_dir / name).exists():
-            rows = [row for row in read_rows(run_dir, kind) if row["step"] <= last_step]
+            rows = _rows_until(run_dir, kind, progress)
             write_text(run_dir / name, "".join(json.dumps(row) + "\n" for row in rows))
 
 

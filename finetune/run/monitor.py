@@ -20,6 +20,7 @@ from finetune.run.progress import Progress
 from finetune.run.trackers import Outcome, Trackers
 from finetune.tokenizer.codec import Codec
 
+_SOURCES_SHOWN = 20
 _WINDOW = 20  # logged steps over which speed is measured
 
 
@@ -103,10 +104,14 @@ class Monitor:
         self, step: int, train_loss: float | None, scores: Scores, derived: dict[str, float]
     ) -> None:
         others = derived | {f"eval_{name}": value for name, value in scores.metrics.items()}
-        row = {"step": step, "train_loss": train_loss, "eval_loss": scores.loss, **others}
+        row: Row = {"step": step, "train_loss": train_loss, "eval_loss": scores.loss, **others}
+        if scores.by_source:
+            row[metrics.BY_SOURCE] = scores.by_source
         self._record("eval", row)
         shown = "".join(f", {name} {value:,.2f}" for name, value in others.items())
         log.info(f"step {step}: evaluation loss {scores.loss:.4f}{shown}")
+        for source, loss in list(scores.by_source.items())[:_SOURCES_SHOWN]:
+            log.info(f"  {loss:.4f} on {source}")
 
     def samples(self, step: int, answers: list[list[int]]) -> None:
         for prompt, tokens in zip(self.prompts, answers, strict=True):

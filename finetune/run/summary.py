@@ -2,13 +2,16 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 from finetune.errors import log
 from finetune.run.metrics import Row, read_rows
+from finetune.run.verdict import verdict_of
 from finetune.weights.standing import best_checkpoint, own_checkpoints
 
 
-def summarise(run_dir: Path, run_id: str) -> None:
+def summarise(run_dir: Path, run: dict[str, Any]) -> None:
+    """`run` is what run.json holds."""
     if rows := read_rows(run_dir, "train"):
         log.info(f"Training loss: {rows[0]['loss']:.4f} -> {rows[-1]['loss']:.4f}")
         tokens = sum(row["tokens"] for row in rows)
@@ -20,8 +23,13 @@ def summarise(run_dir: Path, run_id: str) -> None:
         _warn_of_skipped_steps(rows[-1])
     if rows := read_rows(run_dir, "eval"):
         log.info(f"Evaluation loss: {rows[0]['eval_loss']:.4f} -> {rows[-1]['eval_loss']:.4f}")
-        _warn_if_worse_than_the_base(rows)
-    manifests = own_checkpoints(run_dir, run_id)
+    verdict = verdict_of(run_dir, run)
+    log.info(f"Verdict: {verdict.text}")
+    for warning in verdict.warnings:
+        log.warning(warning)
+    for purpose, command in verdict.next_steps:
+        _suggest(purpose, command)
+    manifests = own_checkpoints(run_dir, run["id"])
     if best := best_checkpoint(manifests):
         _suggest_uses("Best", best, run_dir)
     elif manifests:
@@ -39,22 +47,13 @@ def _warn_of_skipped_steps(last: Row) -> None:
         )
 
 
-def _warn_if_worse_than_the_base(evaluations: list[Row]) -> None:
-    first, *later = evaluations
-    if first["step"] != 0 or not later:
-        return
-    best = min(row["eval_loss"] for row in later)
-    if best > first["eval_loss"]:
-        log.warning(
-            f"Even the best evaluation loss, {best:.4f}, is worse than the base model's "
-            f"{first['eval_loss']:.4f}. Lower optim.lr, or check that the evaluation data is like "
-            "the training data."
-        )
+def _suggest(purpose: str, command: str) -> None:
+    log.info(f"  {purpose + ':':11}{command}")
 
 
 def _suggest_uses(which: str, checkpoint: Path, run_dir: Path) -> None:
     path = shlex.quote(str(checkpoint))
     out = shlex.quote(str(run_dir / "merged"))
     log.info(f"{which} checkpoint: {checkpoint}")
-    log.info(f"  Try it:    finetune generate --checkpoint {path}")
-    log.info(f"  Export it: finetune export --checkpoint {path} --format hf --out {out}")
+    _suggest("Try it", f"finetune generate --checkpoint {path}")
+    _suggest("Export it", f"finetune export --checkpoint {path} --format hf --out {out}")

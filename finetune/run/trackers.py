@@ -6,6 +6,7 @@ Each works from its own thread, so none can stop or stall training.
 import json
 import os
 import queue
+import re
 import socket
 import threading
 import time
@@ -17,6 +18,7 @@ from typing import Any, Literal
 from finetune.config.schema import Config, keys
 from finetune.config.secrets import public_dict, without_credentials
 from finetune.errors import brief, log, need
+from finetune.run.metrics import BY_SOURCE
 
 # Each tracker is a generator: it sets itself up, is sent (kind, step, values),
 # and cleans up when closed.
@@ -27,6 +29,8 @@ _PATIENCE_SECONDS = 20
 _MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _MLFLOW_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _MLFLOW_LONGEST_VALUE = 6000
+_NOT_FOR_A_KEY = re.compile(r"[^\w-]+")
+_LONGEST_SOURCE = 200  # characters, in a key
 
 
 @dataclass
@@ -209,6 +213,9 @@ class Trackers:
 
     def log(self, kind: str, row: dict[str, Any]) -> None:
         values = {name: value for name, value in row.items() if isinstance(value, int | float)}
+        for source, loss in row.get(BY_SOURCE, {}).items():
+            name = _NOT_FOR_A_KEY.sub("_", source)[-_LONGEST_SOURCE:]
+            values[f"eval_loss.{name}"] = loss
         for waiting in list(self._queues.values()):
             waiting.put((kind, row["step"], values))
 

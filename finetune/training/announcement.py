@@ -13,6 +13,7 @@ from finetune.parallel.layout import Layout
 from finetune.planning.advice import advice, model_warnings
 from finetune.planning.plan import Plan
 from finetune.planning.workload import Workload
+from finetune.training.schedule import schedule
 from finetune.weights.base import BaseModel
 from finetune.weights.formats.mistral import serving_warning
 from finetune.weights.formats.peft_servers import warning_before_training
@@ -69,6 +70,18 @@ def announce_correction(config: Config, announced: Plan, plan: Plan, capacity: i
         return
     log.info(f"With the weights as they are stored: {_memory(plan)}")
     _warn_unless_it_fits(config, plan, capacity)
+
+
+def announce_extension(config: Config, done: int, old_steps: int, steps: int) -> None:
+    before, _ = schedule(config.optim, done, old_steps)
+    after, _ = schedule(config.optim, done + 1, steps)
+    change = f"stays at {after:.3g}"
+    if after != before:
+        change = f"was {before:.3g} at step {done:,}, and will be {after:.3g} at the next"
+    log.info(
+        f"Extending the run from {old_steps:,} to {steps:,} steps. It now follows the "
+        f"{config.optim.schedule} schedule of {steps:,} steps: the learning rate {change}."
+    )
 
 
 def _memory(plan: Plan) -> str:

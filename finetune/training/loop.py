@@ -15,7 +15,7 @@ from finetune.training.evaluator import Evaluator
 from finetune.training.preflight import Job
 from finetune.training.stepper import PendingStep, Stepper, StepResult
 from finetune.training.steps import prefetched_steps
-from finetune.training.stopping import StopRequest
+from finetune.training.stopping import StopRequest, has_stalled
 
 _MOST_UNREAD_STEPS = 100  # so that a run that diverges is stopped, however seldom it logs
 
@@ -38,6 +38,7 @@ class Loop:
     evaluator: Evaluator
     checkpointer: Checkpointer
     monitor: Monitor | None  # on rank 0 only
+    eval_losses: list[float]  # of the whole run
     train_loss: float | None = None  # of the latest step that was read
 
     def run(self, progress: Progress, stop: StopRequest) -> Ending:
@@ -46,6 +47,9 @@ class Loop:
         last = self.stepper.steps
         if progress.evaluation_owed:
             progress = self._evaluate(progress.step)
+        if has_stalled(config, self.eval_losses):
+            self.checkpointer.finish(progress)
+            return Ending(progress.step)
 
         signal = 0
         unread: list[PendingStep] = []
@@ -73,6 +77,10 @@ class Loop:
 
             self.checkpointer.raise_if_failed()
             if signal:
+                break
+            if evaluates and has_stalled(config, self.eval_losses):
+                if self.checkpointer.saved_step < step.number:
+                    self.checkpointer.save(progress)
                 break
         self.checkpointer.finish(progress)
         return Ending(progress.step, stopped_by=signal)
@@ -137,5 +145,7 @@ class Loop:
             with warning_on_failure(f"The sample answers of step {step} are left out."):
                 self.monitor.samples(step, answers)
         loss = scores.loss if scores else None
+        if loss is not None:
+            self.eval_losses.append(loss)
         self.checkpointer.evaluated(step, loss)
         return Progress(step, loss, evaluation_owed=False)

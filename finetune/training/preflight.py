@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.statistics import statistics
-from finetune.errors import log, need
+from finetune.errors import UserError, log, need
 from finetune.files import require_space
 from finetune.inference.generator import prompt_tokens, stop_tokens
 from finetune.parallel.layout import Layout
@@ -22,14 +22,16 @@ from finetune.parallel.refusals import refuse_what_cannot_run, require_positions
 from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.planning.workload import Workload, fit_to_data, remarks
+from finetune.run import metrics
 from finetune.run.checkpoint import Checkpoint, checkpoint_bytes
 from finetune.run.folder import RunFolder, settings_that_matter
 from finetune.run.trackers import require_clients
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
 from finetune.tokenizer.opening import open_codec, read_template
-from finetune.training.announcement import announce, announce_correction, warn_of_untrained_tokens
-from finetune.weights import opening, state
+from finetune.training.announcement import (announce, announce_correction, announce_extension, warn_of_untrained_tokens)
+from finetune.training.stopping import has_stalled
+from finetune.weights import opening, state, trained
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
 from finetune.weights.record import (
@@ -39,6 +41,9 @@ from finetune.weights.record import (
     record_of,
     tokenizer_changes,
 )
+from finetune.weights.standing import STEPS_KEY, checkpoint_at
+from finetune.weights.starting_point import starting_tensors
+from finetune.weights.tensors import Tensors
 from model.blueprint import Blueprint
 from model.objective import Objective
 
@@ -75,7 +80,8 @@ class Start:
 
     run_id: str
     resume: Checkpoint | None
-    finished: bool
+    finished: int | None = None  # at this step
+    eval_losses: list[float] = field(default_factory=list)  # so far
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,7 @@ class Preflight:
         self.config = config
         self.runtime = runtime
         self.open_base = open_base
+        self.starting_tensors: Tensors | None = None  # of init_from, unless the run resumes
 
     @cached_property
     def folder(self) -> RunFolder:
@@ -171,6 +178,8 @@ class Preflight:
             self.folder.check({}, self._base_changes())
         else:
             base.check_weights()  # local files take only moments
+        if not self.folder.has_results:
+            _ = self._init_place
         blueprint = blueprint_for(config, base, dtype)
         # Before the tokenizer is read, so that no later edit can pass for what was trained.
         record = record_of(base, config.model_id_or_path, config.tokenizer)
@@ -241,11 +250,22 @@ class Preflight:
         folder = self.folder
         identity = self._identity(job, objective)
         folder.check(identity, self._base_changes())
-        if self.config.no_ckpt and folder.saved.get("finished"):
-            return Start(folder.saved["id"], resume=None, finished=True)
+        old_steps = folder.saved.get("identity", {}).get(STEPS_KEY, job.steps)
+        if self.config.no_ckpt and folder.saved.get("finished") and old_steps == job.steps:
+            return Start(folder.saved["id"], None, finished=folder.saved.get("last_step", job.steps))
         resume = folder.newest_checkpoint()
-        if resume and resume.progress.step == job.steps:
-            return Start(folder.saved["id"], resume, finished=True)
+        losses = metrics.eval_losses(folder.path, resume.progress) if resume else []
+        if resume is None:
+            self.starting_tensors = self._starting_tensors(job.plan.blueprint)
+        else:
+            step = resume.progress.step
+            is_over = step == job.steps or has_stalled(self.config, losses)
+            if is_over and not resume.progress.evaluation_owed:
+                if old_steps < job.steps:
+                    log.warning("The run stopped early. To extend it, raise early_stopping too.")
+                return Start(folder.saved["id"], resume, finished=step)
+            if old_steps < job.steps:
+                announce_extension(self.config, step, old_steps, job.steps)
 
         warn_of_untrained_tokens(self.base, job.data, job.plan.blueprint)
         self._check_space(job)
@@ -256,11 +276,37 @@ class Preflight:
             "chat_template": self._template,
             "trainable": trainable,
             "total": total,
+            "ranks": self.runtime.world,
             "identity": identity,
             "data": job.stats,
         }
         folder.begin(self.config, config_file, self._today, facts)
-        return Start(folder.saved["id"], resume, finished=False)
+        return Start(folder.saved["id"], resume, eval_losses=losses)
+
+    @cached_property
+    def _init_place(self) -> Path | None:
+        if not self.config.init_from:
+            return None
+        step = self.config.init_from_step
+        place = trained.find(checkpoint_at(Path(self.config.init_from), step, "init_from_step"))
+        info = trained.recorded_info(place)
+        if info.backbone not in ("auto", self.base.backbone_name):
+            raise UserError(
+                f"init_from: {place} was trained on another backbone. "
+                f"Set backbone: {info.backbone}."
+            )
+        info.check_record(self.base, place)
+        if info.base_record and info.chat_template != self._template:
+            log.warning(f"init_from: {place} was trained with another chat_template.")
+        return place
+
+    def _starting_tensors(self, blueprint: Blueprint) -> Tensors | None:
+        if self._init_place is None:
+            return None
+        earlier = trained.read(self._init_place, self.base)
+        earlier.check_base(self.base)
+        log.info(f"Starting from {self._init_place}, with a fresh optimizer.")
+        return starting_tensors(self.base, earlier, blueprint, self.config.seed)
 
     def _identity(self, job: Job, objective: str) -> dict[str, Any]:
         """All that must be the same for a run to resume."""

@@ -1,15 +1,23 @@
-"""Requests that a run finish its step, save and end."""
+"""The reasons for a run to finish its step, save and end early."""
 
 import os
 import signal
 import time
+from contextlib import ExitStack
 from types import FrameType
-from typing import Any, Self
+from typing import Self
 
-from finetune.backends.launch import under_torchrun
+from finetune.backends.launch import hearing_stop_signals, under_torchrun
+from finetune.config.schema import Config
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _ECHO_SECONDS = 1.0  # a launcher may pass on a Ctrl-C that this process already heard
+
+
+def has_stalled(config: Config, eval_losses: list[float]) -> bool:
+    if not config.early_stopping or not eval_losses:
+        return False
+    since_best = len(eval_losses) - 1 - eval_losses.index(min(eval_losses))
+    return since_best >= config.early_stopping
 
 
 class StopRequest:
@@ -34,26 +42,22 @@ class StopRequest:
 
 
 class StopOnSignal(StopRequest):
-    """Hears SIGTERM, SIGUSR1, SIGHUP and Ctrl-C. Only the main thread can use it."""
+    """Hears SIGTERM, SIGUSR1, SIGHUP and Ctrl-C."""
 
     def __init__(self) -> None:
         super().__init__()
         self._first_heard = 0.0
-        self._earlier_handlers: dict[int, Any] = {}
+        self._handlers = ExitStack()
         self._launcher: int | None = None
 
     def __enter__(self) -> Self:
         if under_torchrun():
             self._launcher = os.getppid()
-        for number in _SIGNALS:
-            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-            if not under_nohup:
-                self._earlier_handlers[number] = signal.signal(number, self._hear)
+        self._handlers.enter_context(hearing_stop_signals(self._hear))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier_handlers.items():
-            signal.signal(number, handler)
+        self._handlers.close()
 
     def _hear(self, number: int, _: FrameType | None) -> None:
         if not self._signal:

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.errors import log, warning_on_failure
 from finetune.parallel.engine import Engine
-from finetune.parallel.loading import load_base
+from finetune.parallel.loading import load_base, load_trained
 from finetune.parallel.token_copies import copy_to_other_machines
 from finetune.run.checkpoint import Checkpointer
 from finetune.run.folder import RunFolder
@@ -67,21 +67,23 @@ def train(
             return Result(Path(config.run_dir), step=0, stopped_by=0)
 
         start = runtime.from_rank0(lambda: preflight.open_run(job, objective.name, config_file))
-        if start.resume and start.resume.progress.evaluation_owed:
-            start = replace(start, finished=False)  # even if that is all there is left to do
         writer = _open_writer(config, job, start, files) if files else None
         runtime.barrier()  # that may have taken long
-        ending = Ending(job.steps)
-        if not start.finished:
+        if start.finished is not None:
+            ending = Ending(start.finished)
+        else:
             with advice_if_out_of_memory(config, job.plan, runtime):
                 engine = _load_engine(config, runtime, job, files)
+                if config.init_from and not start.resume:
+                    load_trained(engine, preflight.starting_tensors)
+                    preflight.starting_tensors = None  # which lets its run prune it again
                 stepper = Stepper(config, engine, objective, job.steps)
                 checkpointer = Checkpointer(
                     config, engine, stepper.optimizer, writer, job.adapter_info, start.run_id
                 )
                 ending = _run_steps(config, stepper, checkpointer, job, start, files, stop)
         if files:
-            _conclude(config, files.folder, start, ending)
+            _conclude(config, files.folder, start, ending, job.steps)
         # torchrun would kill rank 0 if another rank left first with a signal's status.
         runtime.barrier()
         run_dir = runtime.from_rank0(lambda: preflight.folder.path)
@@ -130,7 +132,7 @@ def _run_steps(
         if files:
             monitor = Monitor(config, runtime, files.codec, files.folder, job.steps, progress)
             stack.enter_context(closing(monitor))
-        loop = Loop(config, job, stepper, evaluator, checkpointer, monitor)
+        loop = Loop(config, job, stepper, evaluator, checkpointer, monitor, start.eval_losses)
         try:
             ending = loop.run(progress, stop)
         except Diverged:
@@ -146,7 +148,7 @@ def _run_steps(
         return ending
 
 
-def _conclude(config: Config, folder: RunFolder, start: Start, ending: Ending) -> None:
+def _conclude(config: Config, folder: RunFolder, start: Start, ending: Ending, steps: int) -> None:
     run_dir = folder.current()
     if ending.stopped_by:
         name = signal.Signals(ending.stopped_by).name
@@ -157,13 +159,18 @@ def _conclude(config: Config, folder: RunFolder, start: Start, ending: Ending) -
             sequel += f", with --run_dir {run_dir}"
         log.info(f"Stopped by {name} after step {ending.step}. {sequel}.")
     else:
-        folder.finish()
+        folder.finish(ending.step)
         if start.finished:
             log.info(f"This run has already finished its {ending.step:,} steps.")
+        elif ending.step < steps:
+            log.info(
+                f"Stopped early at step {ending.step:,} of {steps:,}, after "
+                f"{config.early_stopping} evaluation(s) without a new best."
+            )
         else:
             log.info(f"Finished {ending.step:,} steps.")
         with warning_on_failure("There is no summary."):
-            summarise(run_dir, start.run_id)
+            summarise(run_dir, folder.saved)
     with warning_on_failure(f"There is no report. To try again: finetune report {run_dir}"):
         report = write_report(run_dir)
         if not ending.stopped_by:

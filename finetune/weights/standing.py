@@ -30,11 +30,33 @@ def best_checkpoint(manifests: Manifests) -> Path | None:
     return min(scored, key=lambda path: manifests[path]["eval_loss"], default=None)
 
 
+def checkpoint_at(path: Path, step: str | int, flag: str = "--step") -> Path:
+    """`step` is best, last or a number. Anything but last needs a run folder."""
+    if step == "last" or not path.exists():
+        return path
+    by_step = state.checkpoints(path)
+    if not by_step:
+        raise UserError(f"{flag} {step} needs a run folder with checkpoints, and {path} is none.")
+    kept = ", ".join(map(str, reversed(by_step)))
+    if isinstance(step, int):
+        if step not in by_step:
+            raise UserError(f"{flag}: {path} has no step {step}. It has {kept}.")
+        return by_step[step]
+    best = None
+    if (path / state.RUN_FILE).exists():
+        best = best_checkpoint(own_checkpoints(path, read_json(path / state.RUN_FILE)["id"]))
+    if best is None:
+        raise UserError(f"{flag}: no checkpoint in {path} was evaluated. Choose from {kept}.")
+    note(f"Using the run's best checkpoint: {best}")
+    return best
+
+
 def say_which(run_dir: Path, checkpoint: Path, manifest: dict[str, Any]) -> None:
     """For a user who gave the run folder, and so left the choice to us."""
     step = manifest["step"]
     note(f"Using step {step:,}, the run's newest checkpoint: {checkpoint}")
-    steps = read_json(run_dir / state.RUN_FILE).get("identity", {}).get(STEPS_KEY, step)
+    run = read_json(run_dir / state.RUN_FILE)
+    steps = run.get("last_step") or run.get("identity", {}).get(STEPS_KEY, step)
     if step < steps:
         log.warning(f"The run is unfinished: this is step {step:,} of {steps:,}.")
     manifests = own_checkpoints(run_dir, manifest["run_id"])
@@ -48,5 +70,5 @@ def say_which(run_dir: Path, checkpoint: Path, manifest: dict[str, Any]) -> None
     own = "was not evaluated" if loss is None else f"has an evaluation loss of {loss:.4f}"
     log.warning(
         f"Step {step:,} {own}. The best is step {manifests[best]['step']:,}, with "
-        f"{best_loss:.4f}. For that one, give {shlex.quote(str(best))}"
+        f"{best_loss:.4f}. For that one, add --step best, or give {shlex.quote(str(best))}"
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from model.args import LoraArgs
 from model.backbone import BuildOptions, Network
-from model.batch import Batch, forest, unlabelled
+from model.batch import Batch, forest
 from model.blueprint import Blueprint
 from model.device import Device, KernelTraits
 from model.hf import reference, stock
@@ -22,7 +22,7 @@ from model.hf.backbone import HfBackbone
 from model.hf.findings import Findings
 from model.hf.network import HfNetwork
 from model.kernels.attention import Attention, DenseAttention
-from model.kernels.cache import KeyValueCache
+from model.kernels.cache import AnswerCache, PromptCache
 from model.kernels.trunk import TrunkAttention
 from model.names import adapter_name, weight_name
 from model.objective import Outputs
@@ -191,20 +191,14 @@ class Trial:
         """Raises unless two sequences in one cache get the logits that each has alone."""
         network = self._network(findings)
         numbers = (0, 3)
-        inputs = [torch.from_numpy(self.samples[number][:-1]) for number in numbers]
-        cache = KeyValueCache(sum(len(tokens) for tokens in inputs), _HOST)
-        done = [0, 0]
-        for left in range(_DECODED, -1, -1):
-            fresh = [
-                torch.arange(start, len(own) - left)
-                for start, own in zip(done, inputs, strict=True)
-            ]
-            done = [len(own) - left for own in inputs]
-            lengths = torch.tensor([len(positions) for positions in fresh])
-            tokens = torch.cat(
-                [own[positions] for own, positions in zip(inputs, fresh, strict=True)]
-            )
-            batch = unlabelled(tokens, torch.cat(fresh), rows=lengths.cumsum(0) - 1)
-            cache.admit(torch.arange(2).repeat_interleave(lengths), batch.positions)
-            want = torch.stack([self.logits[number][-1 - left] for number in numbers])
+        prompts = [self.samples[number][:-_DECODED] for number in numbers]
+        tree = forest([(ids, np.arange(len(ids)) == len(ids) - 1) for ids in prompts])
+        read = PromptCache(tree, _HOST)
+        batch, _ = read.admit(0, len(tree))
+        want = torch.stack([self.logits[number][-1 - _DECODED] for number in numbers])
+        self._require_logits(self._outputs(network, batch, read).logits(), want)
+        cache = AnswerCache(read, _DECODED)
+        for left in range(_DECODED, 0, -1):
+            batch = cache.admit([int(self.samples[number][-1 - left]) for number in numbers])
+            want = torch.stack([self.logits[number][-left] for number in numbers])
             self._require_logits(self._outputs(network, batch, cache).logits(), want)

@@ -55,7 +55,7 @@ class CachedRecurrence:
     """For a pass of generation. Layers are told apart by the order in which they call."""
 
     def __init__(self, cache: KeyValueCache) -> None:
-        owners, lengths = cache.owners[cache.newest].unique_consecutive(return_counts=True)
+        owners, lengths = cache.owners.unique_consecutive(return_counts=True)
         self.owners: list[int] = owners.tolist()
         self.lengths: list[int] = lengths.tolist()
         self.states = cache.states

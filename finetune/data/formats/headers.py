@@ -1,5 +1,6 @@
 """Finds a table's header, and makes records of the rows below it."""
 
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -54,12 +55,25 @@ def find_header(readings: Sequence[list[list[str]]], columns: dict[str, str]) ->
     return single_column
 
 
-def no_header(first_row: str) -> FileError:
-    return FileError(
-        1,
-        f"no header names known columns (the first row is {brief(first_row, 80)}). "
-        "Use prompt and completion, messages or text, or name your columns with data.columns",
-    )
+class NoHeader(FileError):
+    def __init__(self, first_row: str, readings: Sequence[list[list[str]]]) -> None:
+        super().__init__(
+            1,
+            f"no header names known columns (the first row is {brief(first_row, 80)}). "
+            "Use prompt and completion, messages or text, or name your columns with data.columns",
+        )
+        self.names = [cell for cell in _likely_header(readings) if clean_name(cell)]
+
+
+def _likely_header(readings: Sequence[list[list[str]]]) -> list[str]:
+    """The first row that is as wide as most are, by the reading that makes those widest."""
+    headers = []
+    for rows in readings:
+        filled = [row for row in rows if width_of(row)]
+        if filled:
+            usual = statistics.mode(map(len, filled))
+            headers.append(next(row for row in filled if len(row) == usual))
+    return max(headers, key=len, default=[])
 
 
 class Columns:

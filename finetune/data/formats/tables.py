@@ -9,8 +9,8 @@ from finetune.data.formats.headers import (
     HEADER_ROWS,
     Columns,
     Header,
+    NoHeader,
     find_header,
-    no_header,
     width_of,
 )
 from finetune.data.formats.rows import (
@@ -92,9 +92,10 @@ def read_table(file: IO[str], suffix: str, columns: dict[str, str], remark: Rema
     head = list(itertools.islice(lines, HEADER_ROWS))
     if not any(line.strip() for line in head):
         return
-    header = find_header(_readings(head, suffix), columns)
+    readings = _readings(head, suffix)
+    header = find_header(readings, columns)
     if header is None:
-        raise no_header(head[0])
+        raise NoHeader(head[0], readings)
     separator = _SEPARATORS[suffix][header.reading]
     header_text = head[header.rows_above]
     separator_count = header_text.count(separator)

@@ -7,7 +7,7 @@ from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 
-from finetune.data.formats.headers import HEADER_ROWS, Columns, Header, find_header, no_header
+from finetune.data.formats.headers import HEADER_ROWS, Columns, Header, NoHeader, find_header
 from finetune.data.formats.rows import FileError, Remark, Rows
 from finetune.errors import brief, need
 from finetune.tokenizer.conversation import RecordError
@@ -63,7 +63,7 @@ def _choose_sheet(book: Any, columns: dict[str, str], remark: Remark) -> tuple[A
                 )
             return sheet, header
     for _, rows in filled:
-        raise no_header(", ".join(next(filter(any, rows))))
+        raise NoHeader(", ".join(next(filter(any, rows))), [rows])
     return None
 
 

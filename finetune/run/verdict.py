@@ -1,0 +1,118 @@
+"""Judges a run by its curves: whether it did any good, and what to do next."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from finetune.run.metrics import BY_SOURCE, Row, read_rows
+
+Kind = Literal["unknown", "worse", "overfitting", "improving", "better"]
+
+# A change of the evaluation loss counts if it is more than both.
+_NOTABLE_SHARE = 0.02
+_NOTABLE_NATS = 0.01
+_STILL_FALLING = 0.9  # the training loss of the last quarter, as a share of the third's
+_FEW_UPDATES = 50
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    text: str
+    warnings: list[str]
+    next_steps: list[tuple[str, str]]  # each with its command
+
+
+def _is_notably_above(higher: float, lower: float) -> bool:
+    return higher - lower > max(_NOTABLE_SHARE * lower, _NOTABLE_NATS)
+
+
+def _is_still_improving(evaluations: list[Row], train: list[Row]) -> bool:
+    """Over its last quarter. Without an evaluation there, the training loss must tell."""
+    last = evaluations[-1]
+    before = [row for row in evaluations[1:] if row["step"] <= 0.8 * last["step"]]
+    if before:
+        return _is_notably_above(before[-1]["eval_loss"], last["eval_loss"])
+    quarter = len(train) // 4
+    if last["step"] < _FEW_UPDATES or not quarter:
+        return last["step"] < _FEW_UPDATES
+    third = fmean(row["loss"] for row in train[-2 * quarter : -quarter])
+    fourth = fmean(row["loss"] for row in train[-quarter:])
+    return fourth < _STILL_FALLING * third and _is_notably_above(third, fourth)
+
+
+def _forgotten(first: Row, best: Row) -> list[str]:
+    warnings = []
+    for source, before in first.get(BY_SOURCE, {}).items():
+        after = best.get(BY_SOURCE, {}).get(source, before)
+        if _is_notably_above(after, before):
+            warnings.append(
+                f"{source} got worse: its loss went from {before:.4f} to {after:.4f}. "
+                "To keep it, train on some data like it, or lower optim.lr."
+            )
+    return warnings
+
+
+def _longer(run_dir: Path, run: dict[str, Any]) -> list[tuple[str, str]]:
+    config = run["config"]
+    if config["no_ckpt"]:
+        return []
+    length = f"--max_steps {2 * run['data']['steps']}"
+    if config["num_epochs"]:
+        length = f"--num_epochs {2 * config['num_epochs']}"
+    command = f"finetune train {shlex.quote(str(run_dir / 'args.yaml'))} {length}"
+    if run.get("ranks", 1) > 1:
+        command += f" --devices {run['ranks']}"
+    return [("Train on", command)]
+
+
+def verdict_of(run_dir: Path, run: dict[str, Any]) -> Verdict:
+    """`run` is what run.json holds."""
+    evaluations = read_rows(run_dir, "eval")
+    evaluate = f"finetune evaluate --checkpoint {shlex.quote(str(run_dir))}"
+    has_checkpoints = not run["config"]["no_ckpt"]
+    if len(evaluations) < 2 or evaluations[0]["step"] != 0:
+        text = "Nothing shows whether it got better: it was not evaluated before and after."
+        scoring = [("Score it", f"{evaluate} --data HELD_OUT")] if has_checkpoints else []
+        return Verdict("unknown", text, [], scoring)
+
+    first, *later = evaluations
+    last = later[-1]
+    best = min(later, key=lambda row: row["eval_loss"])
+    start = "the starting adapter" if run["config"].get("init_from") else "the base model"
+    if best["eval_loss"] >= first["eval_loss"]:
+        text = f"No better than {start}."
+        warning = (
+            f"Even the best evaluation loss, {best['eval_loss']:.4f}, is worse than {start}'s "
+            f"{first['eval_loss']:.4f}. Lower optim.lr, or check that the evaluation data is like "
+            "the training data."
+        )
+        if best["eval_loss"] == first["eval_loss"]:
+            return Verdict("worse", text, [], [])
+        return Verdict("worse", f"Worse than {start}.", [warning], [_lower_rates(run_dir, run)])
+
+    warnings = _forgotten(first, best)
+    if best is not last:
+        evaluate += " --step best"
+    scoring = [("Score it", evaluate)] if has_checkpoints else []
+    if _is_notably_above(last["eval_loss"], best["eval_loss"]):
+        text = (
+            f"Overfitting since step {best['step']:,}, which is better than {start}. The "
+            f"evaluation loss was {best['eval_loss']:.4f} there, and is {last['eval_loss']:.4f} now."
+        )
+        return Verdict("overfitting", text, warnings, scoring)
+    if _is_still_improving(evaluations, read_rows(run_dir, "train")):
+        text = f"Better than {start}, and still improving."
+        if last["step"] < _FEW_UPDATES:
+            text += f" {last['step']} updates are too few for most tasks."
+        return Verdict("improving", text, warnings, scoring + _longer(run_dir, run))
+    return Verdict("better", f"Better than {start}, and levelling off.", warnings, scoring)
+
+
+def _lower_rates(run_dir: Path, run: dict[str, Any]) -> tuple[str, str]:
+    rates = ",".join(f"{run['config']['optim']['lr'] / divisor:.1g}" for divisor in (10, 3))
+    config = shlex.quote(str(run_dir / "args.yaml"))
+    folder = shlex.quote(f"{run_dir}-sweep")
+    return "Try again", f"finetune sweep {config} --optim.lr {rates} --run_dir {folder}"
