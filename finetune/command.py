@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from finetune.errors import explain, start_logging
+from finetune.errors import explain, log, start_logging
 
 
 def _is_error(record: logging.LogRecord) -> bool:
@@ -20,6 +20,13 @@ def _quieten_libraries() -> None:
     logging.getLogger("torch.utils._pytree").addFilter(_is_error)
     # matplotlib reports a slow font cache, and a home folder that it can't write to.
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
+
+
+def prepare_logging() -> None:
+    """A program that has given our log a handler of its own keeps that."""
+    if not log.handlers:
+        start_logging()
+    _quieten_libraries()
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:

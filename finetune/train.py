@@ -1,20 +1,24 @@
-"""Trains: `torchrun --nproc-per-node N -m finetune.train CONFIG [--key value ...]`."""
+"""Trains: `finetune train --model MODEL --data SOURCE`, or from a config, also under torchrun."""
 
+import json
+import os
 import sys
+import time
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from finetune import command
-from finetune.backends.launch import on_every_rank
+from finetune.backends.launch import SIGNAL_STATUS, on_every_rank
 from finetune.config.flags import help_text
-from finetune.config.parsing import load_config
+from finetune.config.parsing import config_with, read_keys
+from finetune.config.request import Request, as_arguments, read_request
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_SIGNAL_STATUS = 128  # plus the signal's number, as in a shell
+_POLL_SECONDS = 0.2
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -30,13 +34,22 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _train(arguments: list[str], store: "Store | None") -> int:
-    if not arguments or arguments[0].startswith("--"):
-        raise UserError("Give the config first: finetune train CONFIG [--key value ...]")
-    config_file = Path(arguments[0])
-    config = load_config(config_file, arguments[1:])
+    request = read_request(arguments)
+    if not request.config_file and not (request.model and request.data):
+        raise UserError(
+            "Give the config first, or a model and data: finetune train CONFIG [--key value ...], "
+            "or finetune train --model MODEL --data SOURCE"
+        )
+    config_file, keys = _config_file(request, store)
+    config = config_with(keys, request.flags, str(config_file))
 
     # torch takes seconds to import, so a mistake in the config is reported first.
     from finetune.backends.detection import start_runtime
+    from finetune.backends.spawning import rank_count, run_ranks
+
+    if request.devices and (ranks := rank_count(request.devices, config.device)) > 1:
+        return run_ranks("finetune.train", [str(config_file), *as_arguments(request.flags)], ranks)
+
     from finetune.training.stopping import StopOnSignal
     from finetune.training.trainer import train
 
@@ -44,8 +57,29 @@ def _train(arguments: list[str], store: "Store | None") -> int:
     result = train(config, runtime, config_file=config_file, stop=StopOnSignal())
     runtime.close()
     if result.stopped_by:
-        return _SIGNAL_STATUS + result.stopped_by
+        return SIGNAL_STATUS + result.stopped_by
     return 0
+
+
+def _config_file(request: Request, store: "Store | None") -> tuple[Path, Any]:
+    """With its keys. Rank 0 writes one if there is none, and other machines may not see it."""
+    if request.config_file:
+        return request.config_file, read_keys(request.config_file)
+    if store is not None and os.environ["RANK"] != "0":
+        while not store.check(["config"]):  # tokenizing may outlast the store's patience
+            time.sleep(_POLL_SECONDS)
+        name, keys = json.loads(store.get("config"))
+        return Path(name), keys
+
+    from finetune.choosing.config_file import config_in_run_folder
+
+    assert request.model and request.data
+    ranks = 1 if store is None else int(os.environ["WORLD_SIZE"])
+    path = config_in_run_folder(request.model, request.data, request.flags, request.devices, ranks)
+    keys = read_keys(path)
+    if store is not None:
+        store.set("config", json.dumps([str(path), keys]))
+    return path, keys
 
 
 if __name__ == "__main__":

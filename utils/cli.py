@@ -8,13 +8,16 @@ from finetune.errors import UserError, nearest
 
 COMMANDS = {
     "train": "fine-tune a model, or resume a run",
+    "evaluate": "score checkpoints beside their base",
+    "init": "write a config that suits a model and its data",
+    "sweep": "train once for each combination of some settings",
     "validate-data": "check the data, and show what is trained",
     "plan": "estimate memory, steps and epochs",
-    "generate": "answer a prompt, or chat",
+    "generate": "answer a prompt or a file of them, or chat",
     "export": "write a PEFT adapter, or a merged model",
     "merge-lora": "merge an adapter into its base",
     "verify": "compare logits and loss with transformers",
-    "report": "write a run's report.html",
+    "report": "write a run's report.html, or compare runs",
     "extend-model-vocab": "add tokens to a model",
     "reformat-data": "rewrite a file in the messages form",
     "reformat-data-glaive": "the same, under mistral-finetune's name for Glaive data",

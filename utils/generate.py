@@ -1,4 +1,4 @@
-"""Answers a prompt, or chats, from a base model with or without a checkpoint."""
+"""Answers prompts or a file's records, or chats, from a base with or without a checkpoint."""
 
 import argparse
 import sys
@@ -11,7 +11,7 @@ from finetune import command
 from finetune.backends.launch import on_torchruns_ranks
 from finetune.errors import UserError, printable
 from finetune.tokenizer.conversation import Message
-from utils._arguments import DTYPES, number
+from utils._arguments import DTYPES, add_columns, add_step, number
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -25,6 +25,10 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", help="a folder or a hub id (default: the checkpoint's base)")
     add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
+    add_step(parser)
+    add("--input", metavar="SOURCE", help="records to answer, in any form that training reads")
+    add("--output", type=Path, metavar="FILE.jsonl", help="for those; the same command resumes it")
+    add_columns(parser)
     add("--prompt", action="append", help="may be repeated; without it, chats on standard input")
     add("--system", help="a system prompt")
     add("--compare", action="store_true", help="show the base model's answer too")
@@ -37,6 +41,15 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(arguments)
     if args.compare and not args.checkpoint:
         raise UserError("--compare needs --checkpoint.")
+    if bool(args.input) != bool(args.output):
+        raise UserError("--input and --output go together. Give both.")
+    if args.input and (args.prompt or args.compare):
+        raise UserError(
+            "--input takes the place of --prompt and --compare. "
+            "To compare answers to a file, use `finetune evaluate`."
+        )
+    if args.columns and not args.input:
+        raise UserError("--columns needs --input.")
     return args
 
 
@@ -46,9 +59,32 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _generate(args: argparse.Namespace, store: "Store | None") -> int:
     from finetune.backends.detection import start_on_device, usable_device
+    from finetune.inference.answer_file import FileJob, answer_file
+    from finetune.inference.generator import Generator, Sampling
+    from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
 
     runtime = start_on_device(usable_device(args.device), store)
-    generators = _load(args, runtime)
+    saved = SavedModel(args.model, args.checkpoint, args.step)
+    sampling = Sampling(args.max_tokens, args.temperature, args.top_p, args.seed)
+    if args.input:
+        job = FileJob(args.input, args.output, dict(args.columns), args.system)
+        answer_file(runtime, saved, job, sampling, args.dtype)
+    else:
+        dtype = usual_dtype(runtime, saved, args.dtype)
+        is_tuned = {"base:  ": False, "tuned: ": True} if args.compare else {"": True}
+        generators = {}
+        for label, tuned in is_tuned.items():
+            engine = load_engine(runtime, saved, dtype, tuned=tuned)
+            generators[label] = Generator(engine, saved, sampling)
+        _converse(args, runtime, generators)
+    runtime.close()
+    return 0
+
+
+def _converse(
+    args: argparse.Namespace, runtime: "Runtime", generators: dict[str, "Generator"]
+) -> None:
+    """`generators` are by the label that their answers get."""
     opening = [Message("system", args.system)] if args.system else []
     histories = dict.fromkeys(generators, opening)
     is_chat = not args.prompt
@@ -62,26 +98,6 @@ def _generate(args: argparse.Namespace, store: "Store | None") -> int:
             answer = _answer(generator, asked, label)
             if is_chat:  # a template may refuse an empty turn
                 histories[label] = [*asked, Message("assistant", answer or " ")]
-    runtime.close()
-    return 0
-
-
-def _load(args: argparse.Namespace, runtime: "Runtime") -> dict[str, "Generator"]:
-    """By the label that their answers get."""
-    from finetune.inference.generator import Generator, Sampling
-    from finetune.inference.saved_model import SavedModel, load_engine
-
-    saved = SavedModel(args.model, args.checkpoint)
-    dtype = runtime.backend.dtype(args.dtype or "auto")
-    if args.dtype is None and dtype.itemsize == 2:  # of the 16-bit kinds, the model's own is best
-        dtype = runtime.from_rank0(lambda: saved.base.dtype)
-    sampling = Sampling(args.max_tokens, args.temperature, args.top_p, args.seed)
-    is_tuned = {"base:  ": False, "tuned: ": True} if args.compare else {"": True}
-    generators = {}
-    for label, tuned in is_tuned.items():
-        engine = load_engine(runtime, saved, dtype, tuned=tuned)
-        generators[label] = Generator(engine, saved, sampling)
-    return generators
 
 
 def _typed_lines() -> Iterator[str]:

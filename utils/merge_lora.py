@@ -6,7 +6,7 @@ from pathlib import Path
 from finetune import command
 from finetune.errors import log
 from finetune.files import require_new
-from utils._arguments import number
+from utils._arguments import add_step, number
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -23,12 +23,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--scaling", type=number(float), help="default: the one that the checkpoint records"
     )
+    add_step(parser)
     args = parser.parse_args(arguments)
     require_new(args.dump_ckpt, "--dump_ckpt")
 
     from finetune.weights.merge_files import merge_files
+    from finetune.weights.standing import checkpoint_at
 
-    scaling = merge_files(args.initial_model_ckpt, args.lora_ckpt, args.dump_ckpt, args.scaling)
+    adapter = checkpoint_at(args.lora_ckpt, args.step)
+    scaling = merge_files(args.initial_model_ckpt, adapter, args.dump_ckpt, args.scaling)
     if scaling:
         log.info(f"Wrote {args.dump_ckpt}, with a scaling of {scaling:g}")
     else:

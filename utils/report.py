@@ -1,18 +1,21 @@
-"""Writes report.html for a run, finished or not."""
+"""Writes report.html for a run, finished or not, or a page that compares several."""
 
 import argparse
 from pathlib import Path
 
 from finetune import command
 from finetune.errors import log
-from finetune.run.report import write_report
+from finetune.run.comparison import report_on
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run_dir", type=Path)
+    parser.add_argument("run_dir", type=Path, nargs="+")
+    parser.add_argument(
+        "--out", type=Path, help="default: the run's report.html, or comparison.html for several"
+    )
     args = parser.parse_args(arguments)
-    path = write_report(args.run_dir)
+    path = report_on(args.run_dir, args.out)
     log.info(f"Wrote {path}")
 
 

@@ -73,17 +73,14 @@ def main(arguments: list[str] | None = None) -> int:
     from finetune.data.statistics import statistics, summary_lines
     from finetune.parallel.layout import Layout
     from finetune.parallel.refusals import refuse_what_the_model_lacks, require_positions
-    from finetune.tokenizer.opening import open_codec, read_template
+    from finetune.tokenizer.opening import codec_for
     from finetune.weights.opening import open_base
 
     layout = Layout.of(config, args.devices)
     base = open_base(config.model_id_or_path, config.backbone)
     refuse_what_the_model_lacks(config, base.backbone, config.static_shapes)
     files = base.files
-    template = read_template(config.chat_template) if config.chat_template else None
-    codec = open_codec(
-        files, template, template_kwargs=config.chat_template_kwargs, tokenizer=config.tokenizer
-    )
+    codec = codec_for(config, files)
     data = Dataset.prepare(config, codec, strict=False)
     if args.show:
         show_samples(data, codec, args.show)

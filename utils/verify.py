@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from finetune import command
 from finetune.backends.launch import on_torchruns_ranks
 from finetune.errors import UserError, log
-from utils._arguments import DTYPES, number
+from utils._arguments import DTYPES, add_columns, add_step, number
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -23,9 +23,10 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", help="a folder or a hub id (default: the checkpoint's base)")
     add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
+    add_step(parser)
     add("--baseline", help="what transformers loads instead: an export, or a copy of the model")
     add("--data", help="a data file (default: built-in text)")
-    add("--columns", nargs="*", default=[], metavar="FIELD=NAME", help="as data.columns")
+    add_columns(parser)
     add("--batches", type=number(int), default=10)
     add("--seq_len", type=number(int), default=2048)
     add("--dtype", choices=DTYPES, default="float32")
@@ -48,7 +49,7 @@ def _verify(args: argparse.Namespace, store: "Store | None") -> int:
     their_place = exact_device(args.baseline_device or args.device)
     runtime = start_on_device(usable_device(args.device), store)
     dtype = runtime.dtype(args.dtype)
-    saved = SavedModel(args.model, args.checkpoint)
+    saved = SavedModel(args.model, args.checkpoint, args.step)
     samples = runtime.from_rank0(lambda: _samples(args, saved))
     tolerance = args.tolerance
     if tolerance is None:
@@ -81,10 +82,7 @@ def _samples(args: argparse.Namespace, saved: "SavedModel") -> list["Sample"]:
     if args.data is None:
         samples = built_in_samples(saved.codec, args.batches, seq_len)
     else:
-        columns = {}
-        for pair in args.columns:
-            field, _, name = pair.partition("=")
-            columns[field] = name
+        columns = dict(args.columns)
         samples = first_samples(saved.codec, args.data, columns, args.batches, seq_len)
     if max(tokens.max() for tokens, _ in samples) >= saved.base.backbone.vocab_size:
         raise UserError(

@@ -78,6 +78,15 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
+def is_on_the_host(wanted: str) -> bool:
+    return RUNTIMES[detect(wanted)].backend is CPU
+
+
+def device_count(wanted: str) -> int | None:
+    """None where it is not known, or where any number of ranks may share the device."""
+    return gpu_count() if RUNTIMES[detect(wanted)].backend is CUDA else None
+
+
 def typical_capacity(backend: Backend, ranks: int) -> int:
     """A rank's memory on this machine, without starting the device."""
     if backend is CPU:

@@ -1,6 +1,7 @@
-"""The host's memory."""
+"""The host's memory and cores."""
 
 import ctypes
+import os
 import resource
 from pathlib import Path
 
@@ -8,6 +9,12 @@ import psutil
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def total_memory() -> int:

@@ -12,8 +12,9 @@ from finetune.data import pairs
 from finetune.data.account import Account
 from finetune.data.reading import UnknownColumns, decoded, read_file
 from finetune.data.records import TURNS, read_record
+from finetune.data.sources import Source
 from finetune.data.values import clean_name
-from finetune.errors import UserError, brief
+from finetune.errors import UserError, brief, log
 from finetune.tokenizer.conversation import Conversation, RecordError
 
 _LOOKED_AT = 200  # records
@@ -115,15 +116,39 @@ def find_columns(path: Path, flag: str, asks: bool = False) -> Mapping:
     raise _ambiguous(path, choices, (prompts or choices)[0], answers, flag)
 
 
+def columns_of(sources: list[Source], flag: str, asks: bool = False) -> dict[str, str]:
+    """As data.columns has them, which serves all sources at once."""
+    columns: dict[str, str] = {}
+    for source in sources:
+        mapping = find_columns(source.files[0], flag, asks)
+        if columns and mapping.columns and mapping.columns != columns:
+            raise UserError(
+                f"{source.name} names its columns otherwise than the sources before it. "
+                f"Rename them to {brief(' and '.join(columns.values()))}."
+            )
+        if mapping.by_order and not columns:
+            prompt, answer = (brief(name, 40) for name in mapping.columns.values())
+            other_way = _flags(flag, mapping.columns["completion"], mapping.columns["prompt"])
+            log.warning(
+                f"{source.name}: by their order, {prompt} is taken for the prompt and {answer} "
+                f"for the answer. For the other way round, add: {other_way}"
+            )
+        columns = mapping.columns or columns
+    return columns
+
+
+def _flags(flag: str, prompt: str, answer: str) -> str:
+    return " ".join(
+        flag.format(field=ours, name=shlex.quote(brief(theirs, 40)))
+        for ours, theirs in (("prompt", prompt), ("completion", answer))
+    )
+
+
 def _ambiguous(
     path: Path, choices: list[str], prompt: str, answers: list[str], flag: str
 ) -> UserError:
     answer = (answers or [name for name in choices if name != prompt])[-1]
-    example = [
-        flag.format(field=ours, name=shlex.quote(brief(theirs, 40)))
-        for ours, theirs in (("prompt", prompt), ("completion", answer))
-    ]
     return UserError(
         f"{path} has the columns {brief(', '.join(choices), 300)}, and it is not plain which is "
-        f"the prompt and which the answer. Choose, as in: {' '.join(example)}"
+        f"the prompt and which the answer. Choose, as in: {_flags(flag, prompt, answer)}"
     )

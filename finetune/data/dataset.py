@@ -48,7 +48,7 @@ def _why_no_targets(notes: dict[str, int]) -> str:
     return "every record is bad, or has weight 0. `finetune validate-data` shows which"
 
 
-def _context_length(files: ModelFiles) -> int | None:
+def context_length(files: ModelFiles) -> int | None:
     """The most tokens that the model was made for, if its config says."""
     config = read_json(files.config)
     config = config.get("text_config") or config
@@ -138,7 +138,7 @@ class Dataset:
                 "data.eval_fraction leaves nothing to train on. "
                 "Give more data, or evaluation files."
             )
-        self._warn_of_long_samples(_context_length(files))
+        self._warn_of_long_samples(context_length(files))
 
     def _warn_of_long_samples(self, context: int | None) -> None:
         if context is None:

@@ -33,6 +33,10 @@ _NOTES = {
         "have nulls in a call's arguments or result that look like Arrow's fill-ins, and are "
         "dropped. To keep them, write those as JSON text"
     ),
+    "answer_nulls": (
+        "have nulls in an answer that is an object, and are trained to write them. If Arrow or "
+        "Parquet filled those in, save the answers as JSON text"
+    ),
     "joined": "are joined without a chat template, since the model has none",
     "trimmed": "end with unanswered turns, which are trimmed",
     "special_text": "hold the text of a special token in their content",

@@ -6,6 +6,7 @@ from typing import Any
 from finetune.data.account import Account
 from finetune.data.content import text_in
 from finetune.data.messages import Turns, messages_in, role_in, turns_of
+from finetune.data.nulls import without_nulls
 from finetune.data.values import Fields, json_text, list_of
 from finetune.tokenizer.conversation import Message, RecordError
 
@@ -70,11 +71,9 @@ def _take_first(fields: Fields, usual: tuple[str, ...], others: tuple[str, ...])
     return value
 
 
-def _is_structured(answer: Any, account: Account) -> bool:
-    """An object that the model should write as JSON. Arrow would have added nulls to it."""
-    if not isinstance(answer, dict) or account.nulls_are_fill_ins:
-        return False
-    return answer.keys().isdisjoint(_OF_A_MESSAGE)
+def _is_structured(answer: Any) -> bool:
+    """An object that the model should write as JSON."""
+    return isinstance(answer, dict) and answer.keys().isdisjoint(_OF_A_MESSAGE)
 
 
 def take_answer(fields: Fields, account: Account) -> list[Message]:
@@ -83,7 +82,9 @@ def take_answer(fields: Fields, account: Account) -> list[Message]:
     # A text that holds a whole conversation is what the model should write.
     if turns and (not isinstance(answer, str) or role_in(turns[0], account.columns) == "assistant"):
         return turns_of(turns, account).messages
-    if _is_structured(answer, account):
+    if _is_structured(answer):
+        if without_nulls(answer) != answer:  # Arrow may have added them
+            account.notes.add("answer_nulls")
         answer = json_text(answer, "the completion")
     text = text_in(answer, "the completion", account, is_context=False)
     return [Message("assistant", text, trained=True)]

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
+from finetune.backends.host import usable_cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -18,9 +20,7 @@ _function: Callable[[Any], Any]  # set in each worker
 
 
 def worker_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-    return min(os.cpu_count() or 1, _MAX_WORKERS)
+    return min(usable_cores(), _MAX_WORKERS)
 
 
 def _start_worker(function: Callable[[Any], Any], parent: int) -> None:

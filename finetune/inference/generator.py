@@ -46,6 +46,12 @@ class Sampling:
     top_p: float = 1.0
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        if self.max_tokens < 1 or self.top_p <= 0 or self.temperature < 0 or self.seed < 0:
+            raise UserError(
+                "max_tokens and top_p should be above 0, and temperature and seed at least 0."
+            )
+
 
 class Generator:
     """Every rank makes the same calls. Only rank 0 has the tokenizer, and so only it gets text."""

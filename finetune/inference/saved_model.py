@@ -1,12 +1,14 @@
 """Loads a base model, and what was trained on it, into the engine that trains."""
 
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from finetune.backends.runtime import Runtime
+from finetune.errors import UserError, brief
 from finetune.parallel.building import build_engine
 from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
@@ -17,23 +19,40 @@ from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import open_codec
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo, Trained, merged
+from finetune.weights.standing import Run, run_of
 from finetune.weights.tensors import Tensors
 from finetune.weights.trained import open_model
 from model.args import LoraArgs
 from model.blueprint import Blueprint
 from model.names import adapter_name, weight_name
 
+_GATHERED_SHARE = 0.4  # of a device, beside its shard and a cache
+
 
 class SavedModel:
     """Its files are opened when they are first asked for, which only rank 0 does."""
 
-    def __init__(self, model: str | None, checkpoint: Path | None) -> None:
+    def __init__(
+        self, model: str | None, checkpoint: Path | None, step: str | int = "last"
+    ) -> None:
         self.model = model
         self.checkpoint = checkpoint
+        self.step = step
 
     @cached_property
     def _opened(self) -> tuple[BaseModel, Trained | None]:
-        return open_model(self.model, self.checkpoint)
+        return open_model(self.model, self.checkpoint, self.step)
+
+    def untrained(self) -> "SavedModel":
+        """The base as the run had it before its first step, which may be quantised."""
+        other = SavedModel(self.model, None)
+        other._opened = self.base, self.trained and replace(self.trained, tensors={})
+        return other
+
+    @cached_property
+    def run(self) -> Run | None:
+        origin = self.trained.origin if self.trained else None
+        return run_of(origin) if origin else None
 
     @property
     def base(self) -> BaseModel:
@@ -49,9 +68,19 @@ class SavedModel:
         return open_codec(
             self.base.files,
             info.chat_template,
+            date.fromisoformat(self.run.facts["date"]) if self.run else None,
             template_kwargs=info.chat_template_kwargs,
             tokenizer=info.tokenizer,
         )
+
+
+def usual_dtype(runtime: Runtime, saved: SavedModel, wanted: str | None) -> torch.dtype:
+    if wanted not in (None, "auto", "float32", "bfloat16", "float16"):
+        raise UserError(f"dtype should be float32, bfloat16 or float16, not {brief(wanted, 40)}.")
+    dtype = runtime.dtype(wanted or "auto")
+    if wanted is None and dtype.itemsize == 2:  # of the 16-bit kinds, the model's own is best
+        return runtime.from_rank0(lambda: saved.base.dtype)
+    return dtype
 
 
 @dataclass(frozen=True)
@@ -69,12 +98,14 @@ def load_engine(
     tuned: bool = True,
     merge: bool = True,
     longest_pass: int | None = None,
+    for_many: bool = False,
 ) -> Engine:
     """Shards the model over all ranks.
 
     Without `tuned`, it is the base alone. With `merge`, adapters are merged into their weights,
     which is quicker to run; those of a quantised run never are. `longest_pass` prepares for whole
-    samples of up to so many tokens, where generation needs only its cache.
+    samples of up to so many tokens, where generation needs only its cache. `for_many` spends
+    memory on speed: weights stay gathered if they fit, and passes may share trunks.
     """
     weights = None
     adapters = None
@@ -85,9 +116,21 @@ def load_engine(
     blueprint = runtime.from_rank0(lambda: contents.blueprint)
 
     attention = runtime.backend.attention
+    keeps_trunks = False
     if longest_pass:
-        attention = choose_attention(runtime, blueprint.backbone, dtype, longest_pass)
-    settings = Settings(Layout(runtime.world), attention, pack_size=longest_pass or 1)
+        if for_many:
+            blueprint = replace(blueprint, backbone=blueprint.backbone.for_length(longest_pass))
+            keeps_trunks = blueprint.backbone.keeps_trunks and blueprint.backbone.shares_prefixes
+        attention = choose_attention(runtime, blueprint.backbone, dtype, longest_pass, keeps_trunks)
+    size = sum(info.nbytes for info in blueprint.parameters.values())
+    fits = runtime.from_rank0(lambda: size <= _GATHERED_SHARE * runtime.capacity())
+    settings = Settings(
+        Layout(runtime.world),
+        attention,
+        pack_size=longest_pass or 1,
+        keep_gathered=for_many and fits and runtime.world > 1,
+        keeps_trunks=keeps_trunks,
+    )
     engine = build_engine(blueprint, runtime, settings)
     load_base(engine, weights, seed=0)
     load_trained(engine, adapters)

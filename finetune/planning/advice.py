@@ -85,10 +85,11 @@ def _leaner_settings(config: Config, plan: Plan, capacity: float) -> str | None:
     return None
 
 
-def _adapter_bytes(blueprint: Blueprint) -> int:
-    return sum(
-        info.nbytes for info in blueprint.parameters.values() if info.trains and info.projection
-    )
+def has_large_adapters(blueprint: Blueprint, capacity: float) -> bool:
+    """Every rank holds all the adapters, and many experts make them large."""
+    parameters = blueprint.parameters.values()
+    size = sum(info.nbytes for info in parameters if info.trains and info.projection)
+    return bool(blueprint.lora) and size > _ADAPTER_SHARE * capacity
 
 
 def _ever_leaner(
@@ -116,8 +117,7 @@ def _ever_leaner(
         config = replace(config, lora=replace(config.lora, enable=True))
         blueprint = replace(blueprint, lora=config.lora.args)
         yield {"lora.enable": "true"}, config, blueprint
-    # Every rank holds all the adapters, and many experts make them large.
-    while config.lora.rank > 1 and _adapter_bytes(blueprint) > _ADAPTER_SHARE * capacity:
+    while config.lora.rank > 1 and has_large_adapters(blueprint, capacity):
         lora = replace(config.lora, rank=config.lora.rank // 2)
         config = replace(config, lora=lora)
         blueprint = replace(blueprint, lora=lora.args)

@@ -85,14 +85,14 @@ def set_aside(checkpoint: Path, why: str) -> Path:
     )
 
 
-def _require_writable(path: Path) -> None:
+def require_writable(path: Path, key: str = "run_dir") -> None:
     try:
         candidates = [path, *path.resolve().parents]
         nearest_existing = next(folder for folder in candidates if os.path.lexists(folder))
         tempfile.TemporaryFile(dir=nearest_existing).close()
     except OSError as error:
         raise UserError(
-            f"run_dir: {path} can't be written ({error.strerror}). Choose another folder."
+            f"{key}: {path} can't be written ({error.strerror}). Choose another folder."
         ) from error
 
 
@@ -102,7 +102,7 @@ class RunFolder:
         self.path = path
         self.saved: dict[str, Any] = {}  # what run.json holds
         self._lock: IO[str] | None = None
-        _require_writable(path)
+        require_writable(path)
         if path.exists():
             self._claim()
 
@@ -176,7 +176,7 @@ class RunFolder:
             is_same_base = self.base_record in (None, facts["base"])
             self.check(facts["identity"], [] if is_same_base else ["the model is another"])
         if not config.no_ckpt:
-            _require_writable(self.path / "checkpoints")
+            require_writable(self.path / "checkpoints")
         self._remove_leftovers()
         earlier = self.saved
         is_same_run = self.has_results or earlier.get("identity") == facts["identity"]

@@ -1,16 +1,20 @@
 """The report's plots, drawn by matplotlib as SVG that can sit inside an HTML page."""
 
 import io
+import itertools
 import math
 import re
 from dataclasses import dataclass
 from html import escape
 from statistics import fmean
 
+from finetune.errors import printable
 from finetune.run.metrics import Row
 
 # These colours read on light and on dark. The page's style colours the text.
-_COLOURS = ("#2a72c8", "#d9641e")
+_COLOURS = ("#2a72c8", "#d9641e", "#2e9b5f", "#c4459b", "#8a63d2", "#a68a00", "#139bab", "#888888")
+_DASHES = ("solid", "dashed", "dotted")  # for each round of the colours
+_LOOKS = [(colour, dashes) for dashes in _DASHES for colour in _COLOURS]
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "report",  # the same run gives the same page
@@ -56,19 +60,21 @@ def curve(rows: list[Row], key: str, name: str = "") -> Curve:
     return Curve(name, steps, values)
 
 
-def plot(title: str, *curves: Curve) -> str:
-    """An HTML figure of one or two curves, or nothing if they have no points."""
-    shown = [line for line in curves if line.steps]
+def plot(title: str, *curves: Curve, from_zero: bool = True) -> str:
+    """An HTML figure of some curves, or nothing if they have no points."""
+    looks = zip(curves, itertools.cycle(_LOOKS))  # a curve keeps its own where another is empty
+    shown = [(line, *look) for line, look in looks if line.steps]
     if not shown:
         return ""
     caption = escape(title)
     if len(shown) > 1:
-        for line, colour in zip(shown, _COLOURS, strict=True):
-            caption += f'<span style="color: {colour}">{escape(line.name)}</span>'
-    return f"<figure><figcaption>{caption}</figcaption>{_inline(_draw(shown), title)}</figure>"
+        for line, colour, dashes in shown:
+            style = f"color: {colour}; border-bottom: 2px {dashes}"
+            caption += f' <span style="{style}">{escape(printable(line.name))}</span>'
+    return f"<figure><figcaption>{caption}</figcaption>{_inline(_draw(shown, from_zero), title)}</figure>"
 
 
-def _draw(curves: list[Curve]) -> str:
+def _draw(curves: list[tuple[Curve, str, str]], from_zero: bool) -> str:
     from matplotlib import style
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -77,16 +83,17 @@ def _draw(curves: list[Curve]) -> str:
     with style.context(["default", _STYLE]):  # "default" sets the user's matplotlibrc aside
         figure = Figure(figsize=_INCHES, layout="constrained")
         axes = figure.subplots()
-        for line, colour in zip(curves, _COLOURS, strict=False):
+        for line, colour, dashes in curves:
             marker = "o" if len(line.steps) <= _MAX_DOTS else None
-            axes.plot(line.steps, line.values, color=colour, marker=marker)
-        axes.update_datalim([(0, 0)])
+            axes.plot(line.steps, line.values, color=colour, linestyle=dashes, marker=marker)
+        axes.update_datalim([(0, 0)], updatey=from_zero)
         for axis in (axes.xaxis, axes.yaxis):
             is_steps = axis is axes.xaxis
             axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=is_steps))
             axis.set_major_formatter("{x:,g}")
         axes.set_xlim(left=0)
-        axes.set_ylim(bottom=0)
+        if from_zero:
+            axes.set_ylim(bottom=0)
         axes.set_xlabel("step")
         for artist in figure.findobj():  # a dot on the edge stays whole
             artist.set_clip_on(False)

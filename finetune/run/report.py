@@ -1,39 +1,19 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""A run's report.html."""
 
-from html import escape
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from finetune.errors import UserError, printable
+from finetune.errors import UserError, brief
 from finetune.files import read_json, write_text
-from finetune.run.metrics import Row, read_rows
+from finetune.run import scores
+from finetune.run.metrics import BY_SOURCE, Row, read_rows
+from finetune.run.page import page, table, text
 from finetune.run.plots import curve, plot
+from finetune.run.verdict import verdict_of
 
-_STYLE = """
-:root { color-scheme: light dark }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-h1, h3, p, td, pre { overflow-wrap: anywhere }
-h2 { margin-top: 2rem }
-.plots {
-  display: grid; gap: 1.5rem;
-  grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr))
-}
-figure { margin: 0 }
-figcaption { font-weight: 600 }
-figcaption span { font-weight: 400; margin-left: .8rem }
-svg text { fill: currentColor }
-.table { overflow-x: auto }
-table { border-collapse: collapse; width: 100% }
-th, td {
-  text-align: left; vertical-align: top; padding: .3rem .6rem; border-bottom: 1px solid #8884
-}
-td, pre { white-space: pre-wrap }
-td { min-width: 4rem }
-td.number { white-space: nowrap; min-width: 0 }
-pre { background: #8881; padding: 1rem }
-"""
+_SHOWN_CHARACTERS = 600
 _SOURCE_COLUMNS = (
     "source",
     "role",
@@ -48,35 +28,65 @@ _SOURCE_COLUMNS = (
 )
 
 
-def write_report(run_dir: Path) -> Path:
+def read_run(run_dir: Path) -> dict[str, Any]:
     if not (run_dir / "run.json").is_file():
         raise UserError(f"{run_dir} has no run.json. Give the run_dir of a run that has started.")
-    run = read_json(run_dir / "run.json")
+    return read_json(run_dir / "run.json")
+
+
+def write_report(run_dir: Path, out: Path | None = None) -> Path:
+    run = read_run(run_dir)
     train = read_rows(run_dir, "train")
     evaluations = read_rows(run_dir, "eval")
-    name = _text(run_dir.resolve().name)
     config = yaml.safe_dump(run["config"], sort_keys=False, allow_unicode=True)
-    page = f"""<!doctype html>
-<html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{name}</title><style>{_STYLE}</style>
-<h1>{name}</h1><p>{_text(run["model"])}<br>{_facts(run, train, evaluations)}</p>
-<div class="plots">{_plots(train, evaluations)}</div>
+    body = f"""<p>{text(run["model"])}<br>{_facts(run, train, evaluations)}</p>
+{_verdict(run_dir, run)}
+{_scores(scores.latest(run_dir))}
+<h2>Curves</h2><div class="plots">{_plots(train, evaluations)}</div>
 {_samples(read_rows(run_dir, "samples"))}
 {_data(run["data"])}
-<h2>Config</h2><pre>{_text(config)}</pre>
-</html>
-"""
-    path = run_dir / "report.html"
-    write_text(path, page)
+<h2>Config</h2><pre>{text(config)}</pre>"""
+    path = out or run_dir / "report.html"
+    write_text(path, page(run_dir.resolve().name, body))
     return path
+
+
+def _verdict(run_dir: Path, run: dict[str, Any]) -> str:
+    if not run.get("finished"):
+        return ""
+    verdict = verdict_of(run_dir, run)
+    lines = [f"<strong>{text(verdict.text)}</strong>", *map(text, verdict.warnings)]
+    lines += [f"{purpose}: <code>{text(command)}</code>" for purpose, command in verdict.next_steps]
+    kind = "verdict bad" if verdict.kind in ("worse", "overfitting") else "verdict"
+    return f'<div class="{kind}">{"".join(f"<p>{line}</p>" for line in lines)}</div>'
+
+
+def _scores(result: scores.Result | None) -> str:
+    if result is None:
+        return ""
+    remarks = "<br>".join(map(text, scores.remarks(result)))
+    section = f"<h2>Scores</h2>{table(*scores.table(result))}<p>{remarks}</p>"
+    base = result["models"][0]["name"]
+    rows = []
+    for example in result["examples"]:
+        answers = example["answers"]
+        texts = [example["prompt"], example["reference"], answers[base], answers[example["model"]]]
+        change = example["change"]
+        if len(result["models"]) > 2:
+            change += f": {example['model']}"
+        rows.append([change, *(brief(own, _SHOWN_CHARACTERS) for own in texts)])
+    if rows:
+        section += table(["", "Prompt", "Wanted", "Base", "Tuned"], rows)
+    return section
 
 
 def _facts(run: dict[str, Any], train: list[Row], evaluations: list[Row]) -> str:
     steps = run["data"]["steps"]
     if run.get("finished"):
+        last_step = run.get("last_step", steps)
         facts = f"Finished {steps:,} steps."
+        if last_step < steps:
+            facts = f"Stopped early, at step {last_step:,} of {steps:,}."
     else:
         reached = train[-1]["step"] if train else 0
         facts = f"At step {reached} of {steps:,} steps."
@@ -91,8 +101,15 @@ def _facts(run: dict[str, Any], train: list[Row], evaluations: list[Row]) -> str
 def _plots(train: list[Row], evaluations: list[Row]) -> str:
     training_loss = curve(train, "loss", name="training")
     evaluation_loss = curve(evaluations, "eval_loss", name="evaluation")
+    by_source = [row.get(BY_SOURCE, {}) for row in evaluations]
+    sources = []
+    for source in by_source[-1] if by_source else []:
+        pairs = zip(evaluations, by_source, strict=True)
+        rows = [{"step": row["step"], "loss": losses.get(source)} for row, losses in pairs]
+        sources.append(curve(rows, "loss", name=source))
     figures = [
         plot("Loss", training_loss, evaluation_loss),
+        plot("Evaluation loss by source", *sources),
         plot("Learning rate", curve(train, "lr")),
         plot("Tokens a second", curve(train, "wps")),
         plot("Gradient norm", curve(train, "grad_norm")),
@@ -105,11 +122,13 @@ def _samples(rows: list[Row]) -> str:
         return ""
     by_prompt: dict[str, list[list[Any]]] = {}
     for row in rows:
-        by_prompt.setdefault(row["prompt"], []).append([row["step"], row["answer"]])
+        answers = by_prompt.setdefault(row["prompt"], [])
+        if not answers or answers[-1][1] != row["answer"]:
+            answers.append([row["step"], row["answer"]])
     section = "<h2>Sample answers</h2>"
     for prompt, answers in by_prompt.items():
-        section += f"<h3>{_text(prompt)}</h3>"
-        section += _table(["Step", "Answer"], answers)
+        section += f"<h3>{text(prompt)}</h3>"
+        section += table(["From step", "Answer"], answers)
     return section
 
 
@@ -118,25 +137,5 @@ def _data(data: dict[str, Any]) -> str:
     rows = []
     for source in data["sources"]:
         rows.append([source.get(column, "") for column in _SOURCE_COLUMNS])
-    warnings = "".join(f"<li>{_text(warning)}</li>" for warning in data["warnings"])
-    return f"<h2>Data</h2>{_table(header, rows)}\n<ul>{warnings}</ul>"
-
-
-def _table(header: list[str], rows: list[list[Any]]) -> str:
-    lines = ["".join(f"<th>{_text(name)}</th>" for name in header)]
-    for row in rows:
-        lines.append("".join(_cell(value) for value in row))
-    content = "".join(f"<tr>{line}</tr>" for line in lines)
-    return f'<div class="table"><table>{content}</table></div>'
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, str):
-        return f"<td>{_text(value)}</td>"
-    if isinstance(value, int):
-        return f'<td class="number">{value:,}</td>'
-    return f'<td class="number">{value:.3g}</td>'
-
-
-def _text(value: object) -> str:
-    return escape(printable(str(value)))
+    warnings = "".join(f"<li>{text(warning)}</li>" for warning in data["warnings"])
+    return f"<h2>Data</h2>{table(header, rows)}\n<ul>{warnings}</ul>"

@@ -5,6 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from finetune.config.schema import Config
 from finetune.errors import UserError, log
 from finetune.hub import UNSTATED_SIZE, ModelFiles, locate_folder
 from finetune.text_files import DamagedFile, read_text
@@ -89,6 +90,13 @@ def open_codec(
     if warning:
         log.warning(warning)
     return codec
+
+
+def codec_for(config: Config, files: ModelFiles) -> Codec:
+    template = read_template(config.chat_template) if config.chat_template else None
+    return open_codec(
+        files, template, template_kwargs=config.chat_template_kwargs, tokenizer=config.tokenizer
+    )
 
 
 def _require_mistral_format(files: ModelFiles, native: Path | None, template: str | None) -> None:

@@ -29,7 +29,12 @@ from finetune.run.trackers import require_clients
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
 from finetune.tokenizer.opening import open_codec, read_template
-from finetune.training.announcement import (announce, announce_correction, announce_extension, warn_of_untrained_tokens)
+from finetune.training.announcement import (
+    announce,
+    announce_correction,
+    announce_extension,
+    warn_of_untrained_tokens,
+)
 from finetune.training.stopping import has_stalled
 from finetune.weights import opening, state, trained
 from finetune.weights.base import BaseModel
@@ -252,7 +257,9 @@ class Preflight:
         folder.check(identity, self._base_changes())
         old_steps = folder.saved.get("identity", {}).get(STEPS_KEY, job.steps)
         if self.config.no_ckpt and folder.saved.get("finished") and old_steps == job.steps:
-            return Start(folder.saved["id"], None, finished=folder.saved.get("last_step", job.steps))
+            return Start(
+                folder.saved["id"], None, finished=folder.saved.get("last_step", job.steps)
+            )
         resume = folder.newest_checkpoint()
         losses = metrics.eval_losses(folder.path, resume.progress) if resume else []
         if resume is None:

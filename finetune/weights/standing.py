@@ -1,6 +1,8 @@
 """Where a checkpoint stands in its run: at the end or not, and the best or not."""
 
+import os
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,25 @@ from finetune.weights import state
 
 STEPS_KEY = "steps (max_steps or num_epochs)"  # in a run's identity
 Manifests = dict[Path, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    facts: dict[str, Any]  # what run.json holds
+    step: int  # of the checkpoint that led here
+
+
+def run_of(checkpoint: Path) -> Run | None:
+    """None unless the checkpoint still lies in its run's folder."""
+    if not (checkpoint / state.MANIFEST).exists():
+        return None
+    folder = Path(os.path.normpath(checkpoint / os.pardir / os.pardir))
+    if not (folder / state.RUN_FILE).exists():
+        return None
+    facts = read_json(folder / state.RUN_FILE)
+    manifest = state.read_manifest(checkpoint, verify=False)
+    return Run(folder, facts, manifest["step"]) if facts["id"] == manifest["run_id"] else None
 
 
 def own_checkpoints(run_dir: Path, run_id: str) -> Manifests:

@@ -12,7 +12,7 @@ from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.native import NativeModel
 from finetune.weights.opening import open_base
 from finetune.weights.record import at_recorded_commit
-from finetune.weights.standing import say_which
+from finetune.weights.standing import checkpoint_at, say_which
 
 _CONFIG_FILES = (peft.CONFIG_FILE, "params.json", "config.json")
 
@@ -88,13 +88,17 @@ def read(place: Path, base: BaseModel) -> Trained:
     return Trained(whole.tensors, AdapterInfo(), origin=place)
 
 
-def open_model(model: str | None, checkpoint: Path | None) -> tuple[BaseModel, Trained | None]:
+def open_model(
+    model: str | None, checkpoint: Path | None, step: str | int = "last"
+) -> tuple[BaseModel, Trained | None]:
     """A base, and what was trained on it. Either one may be left out."""
     if checkpoint is None:
         if not model:
             raise UserError("Give --model or --checkpoint.")
+        if step != "last":
+            raise UserError("--step needs --checkpoint.")
         return open_base(model), None
-    place = find(checkpoint)
+    place = find(checkpoint_at(checkpoint, step))
     info = recorded_info(place)
     model = model or info.base
     if model is None:

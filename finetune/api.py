@@ -1,0 +1,334 @@
+"""The commands, for Python programs and notebooks. A mistake in their input raises UserError.
+
+Config keys are given as `seq_len=512`, `optim={"lr": 1e-3}` or `**{"optim.lr": 1e-3}`.
+"""
+
+import json
+import os
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from finetune import command
+from finetune.backends.backend import GIB
+from finetune.backends.detection import start_on_device, start_runtime, usable_device
+from finetune.backends.launch import under_torchrun
+from finetune.backends.spawning import rank_count, run_module
+from finetune.choosing.config_file import config_in_run_folder, write_config
+from finetune.config.flags import Flags
+from finetune.config.grid import grid
+from finetune.config.parsing import config_with, read_keys
+from finetune.config.request import as_arguments
+from finetune.config.schema import keys as config_keys
+from finetune.errors import UserError, brief
+from finetune.exporting import export_to
+from finetune.inference.answer_file import FileJob, answer_file
+from finetune.inference.generator import Generator, Sampling, prompt_tokens
+from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
+from finetune.planning.advice import advice
+from finetune.planning.estimate import estimate
+from finetune.run.comparison import Standing, report_on
+from finetune.run.verdict import verdict_of
+from finetune.scoring import evaluation
+from finetune.scoring.options import Options
+from finetune.sweeping import sweep as run_sweep
+from finetune.tokenizer.conversation import Message
+from finetune.training import trainer
+from finetune.training.stopping import StopOnSignal
+from finetune.weights.standing import best_checkpoint, own_checkpoints
+
+__all__ = [
+    "PlanResult",
+    "TrainResult",
+    "UserError",
+    "evaluate",
+    "export",
+    "generate",
+    "init",
+    "plan",
+    "report",
+    "sweep",
+    "train",
+]
+
+PathLike = str | os.PathLike[str]
+ConfigLike = PathLike | Mapping[str, Any]
+_SECTIONS = {key.rpartition(".")[0] for key, _ in config_keys()} - {""}
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run_dir: Path
+    checkpoint: Path | None  # the newest
+    best_checkpoint: Path | None  # by evaluation loss
+    metrics: dict[str, Any]  # the last training row and the last evaluation row, as one
+    verdict: str
+    history: dict[str, list[dict[str, Any]]] = field(repr=False)  # all rows: train and eval
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    fits: bool
+    gib: float  # on each device
+    parts: dict[str, float]  # of that
+    trainable_parameters: int
+    parameters: int
+    advice: str | None  # if it doesn't fit
+
+
+def _start() -> None:
+    if under_torchrun():
+        raise UserError("finetune.api runs in one process. Start it without torchrun: see devices.")
+    command.prepare_logging()
+
+
+def _plain(value: Any) -> Any:
+    """As YAML would give it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value
+
+
+def _flags(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A section's keys go one by one, so that its others stay."""
+    for name, value in keys.items():
+        key = f"{prefix}{name}"
+        if key in _SECTIONS and isinstance(value, Mapping):
+            yield from _flags(value, f"{key}.")
+        else:
+            yield key, _plain(value)
+
+
+def _opened(config: ConfigLike) -> tuple[Path | None, Any, str]:
+    """Its file, its keys, and what a message calls it."""
+    if isinstance(config, Mapping):
+        return None, _plain(config), "The config"
+    return Path(config), read_keys(Path(config)), os.fspath(config)
+
+
+def _for_another_process(file: Path | None, keys: Any) -> tuple[Path, Flags]:
+    """A dict goes as flags, since a file of it could hold a secret."""
+    return (file, []) if file else (Path(os.devnull), list(_flags(keys)))
+
+
+def _path(path: "PathLike | TrainResult") -> Path:
+    return path.run_dir if isinstance(path, TrainResult) else Path(path)
+
+
+def _text(path: PathLike | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def _require_step(step: str | int) -> None:
+    if step not in ("best", "last") and type(step) is not int:
+        raise UserError(f'step should be "best", "last" or a number, not {brief(step, 40)}.')
+
+
+def _result_of(run: Standing) -> TrainResult:
+    manifests = own_checkpoints(run.folder, run.run["id"])
+    last_rows = [rows[-1] for rows in (run.evaluations, run.train) if rows]
+    return TrainResult(
+        run.folder,
+        checkpoint=next(iter(manifests), None),
+        best_checkpoint=best_checkpoint(manifests),
+        metrics={name: value for row in last_rows for name, value in row.items()},
+        verdict=verdict_of(run.folder, run.run).text if run.run.get("finished") else run.outcome,
+        history={"train": run.train, "eval": run.evaluations},
+    )
+
+
+def _pass_on(stopped_by: int) -> None:
+    """The run has saved, and now the signal does what it would have: Ctrl-C raises."""
+    if stopped_by:
+        signal.raise_signal(stopped_by)
+
+
+def train(
+    config: ConfigLike | None = None, *, devices: int | str | None = None, **overrides: Any
+) -> TrainResult:
+    """From a config's path or dict, or from `model` and `data`. Calling it again resumes."""
+    _start()
+    if config is None:
+        model, data = overrides.pop("model", None), overrides.pop("data", None)
+        if not model or not isinstance(data, str | os.PathLike):
+            raise UserError('Give a config, or train(model="MODEL", data="SOURCE").')
+        given = list(_flags(overrides))
+        config = config_in_run_folder(os.fspath(model), os.fspath(data), given, devices)
+    flags = list(_flags(overrides))
+    file, keys, origin = _opened(config)
+    checked = config_with(keys, flags, origin)
+    run_dir = Path(checked.run_dir)
+    if devices is not None and (ranks := rank_count(devices, checked.device)) > 1:
+        file, as_flags = _for_another_process(file, keys)
+        arguments = as_arguments([*as_flags, *flags, ("devices", ranks)])
+        status, stopped_by = run_module("finetune.train", [str(file), *arguments])
+        if status and not stopped_by:
+            raise UserError(f"The run on {ranks} devices failed, as its standard error says.")
+    else:
+        runtime = start_runtime(checked.device)
+        result = trainer.train(checked, runtime, config_file=file, stop=StopOnSignal())
+        run_dir, stopped_by = result.run_dir, result.stopped_by
+    _pass_on(stopped_by)
+    return _result_of(Standing.of(run_dir.name, run_dir))
+
+
+def init(
+    model: PathLike,
+    data: PathLike,
+    out: PathLike = "config.yaml",
+    *,
+    devices: int | None = None,
+    memory: float | None = None,
+    **overrides: Any,
+) -> Path:
+    _start()
+    flags = list(_flags(overrides))
+    write_config(Path(out), os.fspath(model), os.fspath(data), flags, devices, memory)
+    return Path(out)
+
+
+def sweep(
+    config: ConfigLike,
+    values: Mapping[str, Sequence[Any]],
+    *,
+    devices: int | str | None = None,
+    **overrides: Any,
+) -> list[TrainResult]:
+    """`values` has a list for each dotted key. Gives the runs in the grid's order."""
+    _start()
+    file, keys, origin = _opened(config)
+    axes = [(key, [value]) for key, value in _flags(overrides)]
+    for key, own in _flags(values):
+        if not isinstance(own, list) or not own:
+            raise UserError(f"{key} needs a list of values to sweep.")
+        axes.append((key, own))
+    folder, points = grid(keys, axes, origin)
+    on_devices = None if devices is None else str(devices)
+    result = run_sweep(*_for_another_process(file, keys), folder, points, on_devices)
+    _pass_on(result.stopped_by)
+    return [_result_of(run) for run in result.runs]
+
+
+def evaluate(
+    checkpoint: PathLike | TrainResult | Sequence[PathLike | TrainResult] = (),
+    data: PathLike | None = None,
+    *,
+    model: PathLike | None = None,
+    step: str | int = "last",
+    columns: Mapping[str, str] | None = None,
+    seq_len: int | None = None,
+    answer_regex: str | None = None,
+    max_tokens: int | None = None,
+    loss_only: bool = False,
+    out: PathLike | None = None,
+    device: str = "auto",
+    dtype: str | None = None,
+) -> dict[str, Any]:
+    """Gives what `finetune evaluate` writes."""
+    _start()
+    _require_step(step)
+    if isinstance(checkpoint, str | os.PathLike | TrainResult):
+        checkpoint = [checkpoint]
+    options = Options(
+        model=_text(model),
+        checkpoints=[_path(path) for path in checkpoint],
+        step=step,
+        data=_text(data),
+        columns=dict(columns or {}),
+        seq_len=seq_len,
+        answer_regex=answer_regex,
+        max_tokens=max_tokens,
+        loss_only=loss_only,
+        out=None if out is None else Path(out),
+        dtype=dtype,
+    )
+    return evaluation.evaluate(start_on_device(usable_device(device)), options)
+
+
+def generate(
+    checkpoint: PathLike | TrainResult | None = None,
+    prompts: str | Sequence[str] = (),
+    *,
+    model: PathLike | None = None,
+    step: str | int = "last",
+    input: PathLike | None = None,
+    output: PathLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    system: str | None = None,
+    max_tokens: int = 256,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    device: str = "auto",
+    dtype: str | None = None,
+) -> list[str]:
+    """An answer for each of `prompts`, or for each record of `input`, which `output` gets too."""
+    _start()
+    _require_step(step)
+    if bool(prompts) == bool(input) or bool(input) != bool(output) or (columns and not input):
+        raise UserError("Give either prompts, or input and output. columns needs those.")
+    sampling = Sampling(max_tokens, temperature, top_p, seed)
+    runtime = start_on_device(usable_device(device))
+    saved = SavedModel(_text(model), None if checkpoint is None else _path(checkpoint), step)
+    if input and output:
+        job = FileJob(os.fspath(input), Path(output), dict(columns or {}), system)
+        answer_file(runtime, saved, job, sampling, dtype)
+        return [json.loads(row)["completion"] for row in job.output.read_bytes().splitlines()]
+    opening = [Message("system", system)] if system else []
+    tokens = []
+    for prompt in [prompts] if isinstance(prompts, str) else prompts:
+        tokens.append(np.array(prompt_tokens(saved.codec, [*opening, Message("user", prompt)])))
+    engine = load_engine(runtime, saved, usual_dtype(runtime, saved, dtype))
+    groups = Generator(engine, saved, sampling).answer_all(tokens)
+    return [saved.codec.decode(answer) for answers in groups for answer in answers]
+
+
+def export(
+    checkpoint: PathLike | TrainResult | None = None,
+    out: PathLike | None = None,
+    format: str = "hf",
+    *,
+    model: PathLike | None = None,
+    step: str | int = "last",
+    dtype: str | None = None,
+) -> Path:
+    _start()
+    _require_step(step)
+    if out is None:
+        raise UserError("Give out: a new folder, or for gguf a new file.")
+    place = None if checkpoint is None else _path(checkpoint)
+    export_to(Path(out), format, _text(model), place, step, dtype)
+    return Path(out)
+
+
+def plan(
+    config: ConfigLike, *, devices: int | None = None, memory: float | None = None, **overrides: Any
+) -> PlanResult:
+    """`memory` is a device's, in GiB."""
+    _start()
+    _, keys, origin = _opened(config)
+    checked = config_with(keys, list(_flags(overrides)), origin)
+    base, planned, capacity, _ = estimate(checked, devices, memory)
+    fits = planned.fits(capacity)
+    return PlanResult(
+        fits,
+        planned.total / GIB,
+        {part: size / GIB for part, size in planned.parts.items()},
+        *base.counts(planned.blueprint),
+        advice=None if fits else advice(checked, planned, capacity),
+    )
+
+
+def report(*runs: PathLike | TrainResult, out: PathLike | None = None) -> Path:
+    _start()
+    if not runs:
+        raise UserError("Give a run folder, or several to compare.")
+    return report_on([_path(run) for run in runs], None if out is None else Path(out))

@@ -1,0 +1,82 @@
+"""A config in the making: our choices, each with its reason, under those of the user."""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+import yaml
+
+from finetune.config.flags import Flags
+from finetune.config.parsing import config_with, overridden
+from finetune.config.schema import Config
+from finetune.config.secrets import without_credentials
+from finetune.errors import log
+
+_COMMENT_COLUMN = 28
+
+
+@dataclass
+class Draft:
+    given: Flags
+    chosen: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    def is_given(self, *keys: str) -> bool:
+        """Whether the user set any of them, a part of one, or its whole section."""
+        return any(
+            f"{flag}.".startswith(f"{key}.") or key.startswith(f"{flag}.")
+            for flag, _ in self.given
+            for key in keys
+        )
+
+    def choose(self, key: str, value: Any, reason: str = "") -> None:
+        if not self.is_given(key):
+            self.chosen[key] = value
+            self.reasons[key] = reason
+
+    def drop(self, key: str) -> None:
+        self.chosen.pop(key, None)
+
+    def copy(self) -> "Draft":
+        return copy.deepcopy(self)
+
+    @property
+    def config(self) -> Config:
+        return config_with(overridden({}, list(self.chosen.items())), self.given, "The settings")
+
+    def as_yaml(self) -> str:
+        keys = overridden({}, [*self.chosen.items(), *self.given])
+        if (keys.get("wandb") or {}).pop("key", None):
+            log.warning("wandb.key is a secret, so the config leaves it out. Set WANDB_API_KEY.")
+        if uri := (keys.get("mlflow") or {}).get("tracking_uri"):
+            keys["mlflow"]["tracking_uri"] = without_credentials(uri)
+        return "".join(f"{line}\n" for line in self._lines(Config, keys, prefix=""))
+
+    def _lines(self, section: Any, keys: dict[str, Any], prefix: str) -> Iterator[str]:
+        indent = "  " * prefix.count(".")
+        for entry in fields(section):
+            if entry.name not in keys:
+                continue
+            key = prefix + entry.name
+            value = keys[entry.name]
+            if is_dataclass(entry.type) and value:
+                yield f"{indent}{entry.name}:"
+                yield from self._lines(entry.type, value, f"{key}.")
+                continue
+            reason = "as you gave it" if self.is_given(key) else self.reasons[key]
+            is_long_list = isinstance(value, list) and len(value) > 1
+            line = f"{indent}{entry.name}:" + ("" if is_long_list else f" {_inline(value)}")
+            yield f"{line:{_COMMENT_COLUMN}}  # {reason}" if reason else line
+            if is_long_list:
+                yield from (f"{indent}  - {_inline(item)}" for item in value)
+
+
+def _inline(value: Any) -> str:
+    """On one line, whatever it holds."""
+    style = '"' if "\\" in repr(value) else None  # only that style escapes a line break
+    text = yaml.safe_dump(
+        [value], default_flow_style=True, default_style=style, allow_unicode=True, width=math.inf
+    )
+    return text.strip()[1:-1]

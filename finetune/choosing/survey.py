@@ -1,0 +1,97 @@
+"""Measures the data in one pass, and tokenizes only a few of its records."""
+
+import heapq
+import json
+import math
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from finetune.config.data_schema import DataConfig
+from finetune.data.items import read_items
+from finetune.data.problems import Causes
+from finetune.data.sources import Source
+from finetune.errors import UserError
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.conversation import Conversation, RecordError
+
+_TOKENIZED = 200  # of the first records, and as many of the longest conversations
+_CHARACTERS_OF_A_TEXT = 20_000  # that are tokenized
+# Without a tokenizer, these err on the long side.
+_TOKENS_A_CHARACTER = 1 / 3
+_TOKENS_A_TEMPLATE = 64
+
+
+@dataclass(frozen=True)
+class Survey:
+    conversations: int
+    longest_conversation: int  # in tokens
+    text_tokens: np.ndarray  # of each plain text, roughly
+    targets: int  # roughly
+
+    def records(self, seq_len: int) -> int:
+        """Each piece of a long text is one."""
+        return self.conversations + int(np.ceil(self.text_tokens / seq_len).sum())
+
+
+def _characters(conversation: Conversation, only_trained: bool = False) -> int:
+    count = 0 if only_trained else len(json.dumps(conversation.tools, default=str))
+    for message in conversation.messages:
+        if message.trained or not only_trained:
+            count += len(message.content) + len(message.reasoning)
+            count += sum(len(call.name) + len(str(call.arguments)) for call in message.calls)
+    return count
+
+
+def _length(conversation: Conversation, codec: Codec | None) -> int:
+    if codec:
+        with suppress(RecordError):  # tokenizing the whole file names it
+            return max((len(s.tokens) for s in codec.samples(conversation, Counter())), default=0)
+    return math.ceil(_characters(conversation) * _TOKENS_A_CHARACTER) + _TOKENS_A_TEMPLATE
+
+
+def _tokens_a_character(texts: list[str], codec: Codec | None) -> float:
+    text = "\n".join(texts).encode(errors="ignore").decode()
+    if codec is None or not text:
+        return _TOKENS_A_CHARACTER
+    return len(codec.text(text)) / len(text)
+
+
+def survey(sources: list[Source], config: DataConfig, codec: Codec | None) -> Survey:
+    longest: list[tuple[int, int, Conversation]] = []  # a heap
+    excerpts: list[str] = []
+    text_sizes = []
+    conversations = 0
+    trained_characters = 0
+    for source in sources:
+        faults = Causes()
+        before = conversations + len(text_sizes)
+        for item in read_items(source.files, config, faults):
+            content = item.content
+            if isinstance(content, str):
+                text_sizes.append(len(content))
+                excerpt = content[:_CHARACTERS_OF_A_TEXT]
+            else:
+                conversations += 1
+                trained_characters += _characters(content, only_trained=True)
+                push = heapq.heappush if len(longest) < _TOKENIZED else heapq.heappushpop
+                push(longest, (_characters(content), conversations, content))
+                excerpt = content.messages[-1].content[:_CHARACTERS_OF_A_TEXT]
+            if len(excerpts) < _TOKENIZED:
+                excerpts.append(excerpt)
+        is_empty = conversations + len(text_sizes) == before
+        if faults.messages() and (config.on_error == "stop" or is_empty):
+            remedy = "Mend these." if is_empty else "Mend these, or add --data.on_error skip."
+            raise UserError("\n".join([*faults.messages(), remedy]))
+        if is_empty:
+            raise UserError(f"{source.name} holds no records to train on. Check the file.")
+    rate = _tokens_a_character(excerpts, codec)
+    text_tokens = np.ceil(np.array(text_sizes) * rate)
+    return Survey(
+        conversations,
+        longest_conversation=max((_length(item, codec) for *_, item in longest), default=0),
+        text_tokens=text_tokens,
+        targets=round(trained_characters * rate + text_tokens.sum()),
+    )

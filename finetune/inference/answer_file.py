@@ -1,0 +1,157 @@
+"""Answers a source's records into a file, in order. A job that was stopped goes on."""
+
+import hashlib
+import json
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from finetune.backends.runtime import Runtime
+from finetune.data.items import Item, read_items
+from finetune.data.problems import Causes
+from finetune.data.sources import sources_in
+from finetune.errors import UserError, log
+from finetune.files import make_parents, try_lock, write_text
+from finetune.inference.generation import Answers, length_problem
+from finetune.inference.generator import Generator, Sampling
+from finetune.inference.new_data import reading_for
+from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
+from finetune.tokenizer.conversation import Message, RecordError
+from finetune.weights.base import fingerprint_rows
+
+_COMPARED_TENSORS = 8
+
+
+@dataclass(frozen=True)
+class FileJob:
+    source: str
+    output: Path
+    columns: dict[str, str]
+    system: str | None = None
+
+
+def answer_file(
+    runtime: Runtime, saved: SavedModel, job: FileJob, sampling: Sampling, dtype: str | None
+) -> None:
+    """Every rank calls it."""
+    rows = _Rows(saved, job, sampling)
+    with ExitStack() as stack:
+        done, count = runtime.from_rank0(lambda: rows.open(stack))
+        if done == count:
+            log.info(f"{job.output} already has all {count:,} rows.")
+            return
+        if done:
+            log.info(f"Going on after row {done:,} of {count:,}.")
+        engine = load_engine(runtime, saved, usual_dtype(runtime, saved, dtype), for_many=True)
+        prompts = rows.prompts if runtime.rank == 0 else []
+        cut_off = 0
+        for answers in Generator(engine, saved, sampling).answer_all(prompts, done):
+            if runtime.rank == 0:
+                rows.append(done, answers)
+            done += len(answers)
+            cut_off += sum(len(answer) == sampling.max_tokens for answer in answers)
+            log.info(f"Answered {done:,} of {count:,}")
+    if cut_off:
+        log.warning(f"{cut_off:,} answer(s) were cut off at --max_tokens {sampling.max_tokens}.")
+    log.info(f"Wrote {job.output}")
+
+
+class _Rows:
+    """Only rank 0 uses it."""
+
+    def __init__(self, saved: SavedModel, job: FileJob, sampling: Sampling) -> None:
+        self.saved = saved
+        self.job = job
+        self.sampling = sampling
+        self.fields: list[Any] = []
+        self.prompts: list[np.ndarray] = []
+
+    def open(self, stack: ExitStack) -> tuple[int, int]:
+        """How many rows the output has, and how many it needs."""
+        self._read()
+        output = self.job.output
+        marker = output.with_name(f".{output.name}.job")
+        is_ours = marker.exists() and marker.read_text() == self._identity
+        if output.exists() and not is_ours and (output.is_dir() or output.stat().st_size):
+            cause = "holds answers from another model, input or settings"
+            raise UserError(
+                f"--output: {output} {cause if marker.exists() else 'already exists'}. "
+                "Choose a new path, or remove it first."
+            )
+        make_parents(output)
+        self.file: IO[bytes] = stack.enter_context(output.open("a+b"))
+        if not try_lock(self.file.fileno()):
+            raise UserError(f"--output: another command is writing {output}. Wait for it.")
+        write_text(marker, self._identity)
+        self.file.seek(0)
+        sizes = [len(line) for line in self.file if line.endswith(b"\n")]
+        self.file.truncate(sum(sizes))  # a kill may have cut the last row off
+        return min(len(sizes), len(self.prompts)), len(self.prompts)
+
+    def _read(self) -> None:
+        sources = sources_in("--input", self.job.source)
+        config = reading_for(self.saved, sources, self.job.columns, asks=True)
+        faults = Causes()
+        for source in sources:
+            for item in read_items(source.files, config, faults, asks=True):
+                try:
+                    self.prompts.append(np.array(self._prompt(item), np.int32))
+                except (RecordError, UnicodeError) as error:
+                    faults.add(item.path, item.line, str(error))
+                self.fields.append(item.fields)
+        if faults.messages():
+            raise UserError("\n".join([*faults.messages(), "Mend these: each record gets a row."]))
+        if not self.prompts:
+            raise UserError(f"--input: {self.job.source} holds no records. Check the file.")
+
+    def _prompt(self, item: Item) -> list[int]:
+        codec = self.saved.codec
+        content = item.content
+        system = self.job.system
+        if isinstance(content, str):
+            if system:
+                raise RecordError("it is plain text, which has no place for --system")
+            tokens = codec.text(content)
+        else:
+            asked = content.messages[:-1]
+            if system and asked[0].role == "system":
+                raise RecordError("it has a system prompt of its own. Leave --system out")
+            if system:
+                asked = [Message("system", system), *asked]
+            tokens = codec.prompt(replace(content, messages=asked))
+        if problem := length_problem(self.saved.base.backbone, len(tokens)):
+            raise RecordError(f"its {problem}")
+        return tokens
+
+    @cached_property
+    def _identity(self) -> str:
+        digest = hashlib.sha256(repr((self.saved.base.fingerprint, self.sampling)).encode())
+        trained = self.saved.trained.tensors if self.saved.trained else {}
+        for name in sorted(trained)[-_COMPARED_TENSORS:]:
+            digest.update(fingerprint_rows(trained[name].load()).float().numpy().tobytes())
+        for prompt in self.prompts:
+            digest.update(prompt.tobytes() + b"\xff" * prompt.itemsize)
+        return digest.hexdigest()
+
+    def append(self, done: int, answers: Answers) -> None:
+        for fields, answer in zip(self.fields[done : done + len(answers)], answers, strict=True):
+            row = _with_completion(fields, self.saved.codec.decode(answer))
+            line = json.dumps(row, ensure_ascii=False, default=str) + "\n"
+            self.file.write(line.encode(errors="backslashreplace"))
+        self.file.flush()
+        os.fsync(self.file.fileno())
+
+
+def _with_completion(fields: Any, completion: str) -> dict[str, Any]:
+    row = dict(fields) if isinstance(fields, dict) else {"messages": fields}
+    if "completion" in row:
+        name = "reference"
+        while name in row:
+            name = f"original_{name}"
+        row[name] = row.pop("completion")
+    return row | {"completion": completion}

@@ -1,0 +1,66 @@
+"""A config's plan for some devices, with no weights downloaded and no device started."""
+
+from typing import NamedTuple
+
+from finetune.backends import detection
+from finetune.backends.backend import GIB
+from finetune.config.schema import Config
+from finetune.data.dataset import Dataset
+from finetune.data.sources import sources_of
+from finetune.data.statistics import statistics, step_size
+from finetune.errors import UserError, log
+from finetune.hub import ModelFiles
+from finetune.parallel.layout import Layout
+from finetune.parallel.refusals import refuse_what_cannot_run
+from finetune.planning.advice import model_warnings
+from finetune.planning.plan import Plan
+from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.workload import fit_to_data, remarks
+from finetune.tokenizer.opening import codec_for
+from finetune.weights.base import BaseModel
+from finetune.weights.opening import open_base
+
+_QUICK_DATA_BYTES = 20 * 10**6
+
+
+class Estimate(NamedTuple):
+    base: BaseModel
+    plan: Plan
+    capacity: float  # of a device
+    about_steps: list[str]
+
+
+def estimate(config: Config, devices: int | None, memory: float | None) -> Estimate:
+    """`memory` is in GiB. What is None is this machine's."""
+    backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(memory))
+    layout = Layout.of(config, devices or detection.gpu_count() or None)
+    capacity = memory * GIB if memory else detection.typical_capacity(backend, layout.world)
+    base = open_base(config.model_id_or_path, config.backbone)
+    refuse_what_cannot_run(config, layout, base.backbone, backend)
+    blueprint = blueprint_for(config, base, backend.dtype(config.dtype))
+    plan = make_plan(config, blueprint, layout, backend, capacity)
+    for warning in model_warnings(plan):
+        log.warning(warning)
+    plan, lines = _with_the_data(config, base.files, plan, capacity)
+    return Estimate(base, plan, capacity, lines)
+
+
+def _with_the_data(
+    config: Config, files: ModelFiles, plan: Plan, capacity: float
+) -> tuple[Plan, list[str]]:
+    """The plan for the real passes, if the data is quick to read, and what to say of the steps."""
+    packs_per_step = plan.layout.data * config.num_microbatches
+    size = f"\nA step takes {step_size(config, packs_per_step)}."
+    try:
+        paths = [path for source in sources_of(config.data) for path in source.files]
+        if sum(path.stat().st_size for path in paths) > _QUICK_DATA_BYTES:
+            raise UserError("The data is large; `finetune validate-data` counts them.")
+        data = Dataset.prepare(config, codec_for(config, files))
+        stats = statistics(data, packs_per_step)
+    except UserError as error:
+        return plan, [size, f"Steps and epochs are not counted. {error}"]
+    trained = [row for row in stats["sources"] if "epochs" in row]
+    epochs = ", ".join(f"{row['epochs']:.3g} epochs of {row['source']}" for row in trained)
+    workload = fit_to_data(data, plan, capacity)
+    lines = [size, f"{stats['steps']:,} steps: {epochs}", workload.summary()]
+    return workload.plan, lines + remarks(data, plan, workload)

@@ -1,0 +1,1 @@
+"""`evaluate`: scores checkpoints beside their base."""

@@ -1,0 +1,169 @@
+"""What the models are scored on: samples for the loss, and questions to answer. Rank 0 only."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, chdir, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from finetune.config.parsing import config_from
+from finetune.config.schema import Config
+from finetune.data.dataset import Dataset
+from finetune.data.items import Item, read_items
+from finetune.data.packing import Part
+from finetune.data.problems import Causes
+from finetune.data.sources import sources_in
+from finetune.errors import UserError, log, warning_on_failure
+from finetune.inference.generation import length_problem
+from finetune.inference.new_data import reading_for
+from finetune.inference.saved_model import SavedModel
+from finetune.parallel.refusals import require_positions
+from finetune.scoring.answers import Reference
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.conversation import Conversation, RecordError
+from finetune.weights.standing import Run
+
+_PLACES_NAMED = 3
+_DEFAULT_SEQ_LEN = 8192  # where no run says
+
+
+@dataclass(frozen=True)
+class Question:
+    """A trained turn of a conversation."""
+
+    source: str
+    path: Path
+    line: int
+    asked: str  # the message before it
+    prompt: np.ndarray
+    reference: Reference
+    reference_tokens: int
+
+
+@dataclass(frozen=True)
+class Exam:
+    parts: list[Part]
+    questions: list[Question]
+    also_trained: int  # records
+
+
+def _where_it_ran(run: Run) -> AbstractContextManager[object]:
+    """A config's paths start from there."""
+    folder = run.facts.get("working_folder")
+    return chdir(folder) if folder and os.path.isdir(folder) else nullcontext()
+
+
+def _data_of(run: Run, codec: Codec) -> Dataset:
+    identity = run.facts["identity"]
+    data = Dataset.prepare(config_from(run.facts["config"]), codec, stored=identity)
+    if any(data.identity()[key] != identity[key] for key in ("training data", "evaluation data")):
+        raise UserError(f"The data of {run.folder} has changed since it was trained.")
+    return data
+
+
+def held_out_exam(models: list[SavedModel], asks: bool) -> Exam:
+    saved = models[0]
+    run = saved.run
+    if run is None or not run.facts["identity"]["evaluation data"]:
+        cause = f"{run.folder} held no rows out" if run else "There is no run to take rows from"
+        raise UserError(f"{cause}. Give --data, with records that were not trained on.")
+    with _where_it_ran(run):
+        try:
+            data = _data_of(run, saved.codec)
+        except UserError as error:
+            raise UserError(f"{error}\nGive the held-out rows as --data.") from None
+        questions = _questions(data, data.evaluation, saved) if asks else []
+    return Exam(data.evaluation, questions, _count_also_trained(data.evaluation, models))
+
+
+def exam_from(
+    source: str, columns: dict[str, str], seq_len: int | None, models: list[SavedModel], asks: bool
+) -> Exam:
+    saved = models[0]
+    base = saved.base
+    reading = reading_for(saved, sources_in("--data", source), columns)
+    if saved.run and not seq_len:
+        seq_len = saved.run.facts["config"]["seq_len"]
+    seq_len = seq_len or min(_DEFAULT_SEQ_LEN, base.backbone.max_positions or _DEFAULT_SEQ_LEN)
+    config = Config(base.files.name, run_dir="unused", data=reading, seq_len=max(seq_len, 2))
+    data = Dataset.prepare(config, saved.codec)
+    data.check(base.files, base.backbone.vocab_size)
+    require_positions(data, base.backbone)
+    for warning in data.skipped():
+        log.warning(warning)
+    for part in data.train:
+        notes = part.entry.summary["notes"]
+        if count := notes.get("truncated", 0) + notes.get("skipped_long", 0):
+            log.warning(
+                f"{part.source.name}: {count:,} record(s) are longer than {seq_len:,} tokens, and "
+                "the loss leaves some or all of them out. Raise --seq_len."
+            )
+    questions = _questions(data, data.train, saved) if asks else []
+    return Exam(data.train, questions, _count_also_trained(data.train, models))
+
+
+def _questions(data: Dataset, parts: list[Part], saved: SavedModel) -> list[Question]:
+    questions = []
+    left_out = Causes()
+    for part in parts:
+        records = set(part.column("record").tolist())
+        for item in read_items(part.source.files, data.config.data, Causes()):
+            if item.record not in records or not isinstance(item.content, Conversation):
+                continue
+            try:
+                questions += _questions_in(item, item.content, part.source.name, saved)
+            except RecordError as error:
+                left_out.add(item.path, item.line, str(error))
+    for message in left_out.messages():
+        log.warning(f"{message} Such records get no answer.")
+    return questions
+
+
+def _questions_in(
+    item: Item, conversation: Conversation, source: str, saved: SavedModel
+) -> Iterator[Question]:
+    codec = saved.codec
+    turns = codec.turns(conversation, set())
+    listed = [tool["function"]["name"] for tool in conversation.tools]
+    # A model without a template has the answer alone for its turns.
+    messages = turns.messages if codec.has_chat else conversation.messages
+    offset = len(messages) - len(turns.messages)
+    for index, message in enumerate(turns.messages):
+        if not message.trained or message.role != "assistant":
+            continue
+        turn = turns.turn_at(index)
+        if problem := length_problem(saved.base.backbone, len(turn.context)):
+            raise RecordError(f"a {problem}")
+        called = [call.name for call in message.calls]
+        written = codec.decode(turn.answer[:-1])  # without the token that ends it
+        yield Question(
+            source,
+            item.path,
+            item.line,
+            asked=messages[offset + index - 1].content,
+            prompt=np.array(turn.context, np.int32),
+            reference=Reference(written, called, tools=sorted({*listed, *called})),
+            reference_tokens=len(turn.answer),
+        )
+
+
+def _count_also_trained(parts: list[Part], models: list[SavedModel]) -> int:
+    places: set[str] = set()
+    for run in {saved.run.folder: saved.run for saved in models if saved.run}.values():
+        unchecked = "So it is not known whether any of these rows were trained on."
+        with warning_on_failure(unchecked), _where_it_ran(run):
+            trained = _data_of(run, models[0].codec).train
+            digests = np.concatenate([part.column("digest") for part in trained])
+            own = []
+            for part in parts:
+                copies = part.rows[np.isin(part.column("digest"), digests)]
+                own += replace(part, rows=copies).places()
+            if own:
+                log.warning(
+                    f"{len(own):,} of these records were also trained on by {run.folder}, so its "
+                    f"scores flatter it. The first: {'; '.join(own[:_PLACES_NAMED])}."
+                )
+            places.update(own)
+    return len(places)

@@ -1,0 +1,98 @@
+"""Trains each point of a grid in a process of its own, so that no run's end is the sweep's."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune.backends.launch import SIGNAL_STATUS, under_torchrun
+from finetune.backends.spawning import run_module
+from finetune.config.flags import Flags
+from finetune.config.grid import Point
+from finetune.config.request import as_arguments
+from finetune.config.secrets import public_dict
+from finetune.errors import UserError, log, warning_on_failure
+from finetune.run.comparison import Standing, caveat, results, write_comparison
+from finetune.run.report import read_run
+from finetune.run.tables import show_table
+
+
+@dataclass(frozen=True)
+class Sweep:
+    runs: list[Standing]
+    best: Standing | None
+    stopped_by: int = 0  # a signal's number
+
+    @property
+    def status(self) -> int:
+        if self.stopped_by:
+            return SIGNAL_STATUS + self.stopped_by
+        return 0 if any(run.run.get("finished") for run in self.runs) else 1
+
+
+def _begun_at(run_dir: Path) -> int | None:
+    """Each launch that passes its checks writes run.json."""
+    path = run_dir / "run.json"
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
+def _has_diverged(point: Point) -> bool:
+    """With these settings, so that it would again."""
+    run_dir = Path(point.config.run_dir)
+    if not _begun_at(run_dir):
+        return False
+    run = read_run(run_dir)
+    is_as_before = run["config"] == public_dict(point.config)
+    return is_as_before and "diverged_at" in run and not run.get("finished")
+
+
+def sweep(
+    config_file: Path, keys: Flags, folder: Path, points: list[Point], devices: str | None
+) -> Sweep:
+    """`keys` go with the file, before each point's own."""
+    if under_torchrun():
+        raise UserError("A sweep starts torchrun itself. Run: finetune sweep CONFIG --devices N")
+    if not any(point.config.evaluates for point in points):
+        log.warning(
+            "These runs are not evaluated, so none can be called the best. "
+            "Add --data.eval_fraction 0.1."
+        )
+    on_devices = [("devices", devices)] if devices else []
+    stopped_by = 0
+    for number, point in enumerate(points, 1):
+        log.info(f"\nRun {number} of {len(points)}: {point.name}")
+        run_dir = Path(point.config.run_dir)
+        if _has_diverged(point):
+            log.info("It has diverged before, and is left as it is.")
+            continue
+        before = _begun_at(run_dir)
+        arguments = [str(config_file), *as_arguments([*keys, *point.flags, *on_devices])]
+        status, stopped_by = run_module("finetune.train", arguments)
+        if stopped_by:
+            log.info("The sweep is stopped. Run the same command to go on.")
+            break
+        if status and _begun_at(run_dir) == before:
+            raise UserError(f"{point.name} could not start, as said above. So the sweep stops.")
+    return _conclude(folder, points, stopped_by)
+
+
+def _conclude(folder: Path, points: list[Point], stopped_by: int) -> Sweep:
+    folders = {point.name: Path(point.config.run_dir) for point in points}
+    runs = [Standing.of(name, run_dir) for name, run_dir in folders.items() if _begun_at(run_dir)]
+    if not runs:
+        return Sweep([], None, stopped_by)
+    with warning_on_failure("There is no page that compares the runs."):
+        write_comparison(runs, folder / "sweep.html")
+        log.info(f"\nComparison: {folder / 'sweep.html'}\n")
+    show_table(*results(runs))
+    if warning := caveat(runs):
+        log.warning(warning)
+    finished = [
+        (row["eval_loss"], run) for run in runs if run.run.get("finished") and (row := run.best)
+    ]
+    if not finished:
+        return Sweep(runs, None, stopped_by)
+    _, best = min(finished, key=lambda pair: pair[0])
+    log.info(f"\nBest: {best.name}")
+    if not best.run["config"]["no_ckpt"]:
+        log.info(f"  finetune evaluate --checkpoint {shlex.quote(str(best.folder))} --step best")
+    return Sweep(runs, best, stopped_by)

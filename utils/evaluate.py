@@ -1,0 +1,70 @@
+"""Scores the base and each checkpoint side by side: loss, exact match, JSON and tool calls."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from finetune import command
+from finetune.backends.launch import on_torchruns_ranks
+from finetune.scoring.options import Options
+from utils._arguments import DTYPES, add_columns, add_step, number
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--checkpoint",
+        type=Path,
+        action="append",
+        default=[],
+        help="a run folder, a checkpoint or an adapter; may be repeated",
+    )
+    add_step(parser)
+    add("--model", help="a folder or a hub id (default: the checkpoint's base)")
+    add("--data", metavar="SOURCE", help="default: the rows that the first run held out")
+    add_columns(parser)
+    add("--seq_len", type=number(int), help="of samples for the loss (default: the run's)")
+    add("--answer_regex", metavar="R", help="compare only its last match, or that match's group")
+    add("--max_tokens", type=number(int), help="default: about twice the longest reference")
+    add("--loss_only", action="store_true", help="generate no answers")
+    add("--out", type=Path, metavar="FILE.json", help="default: a new one in RUN_DIR/evaluations")
+    add("--device", default="auto")
+    add("--dtype", choices=DTYPES, help="default: the run's")
+    return parser.parse_args(arguments)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    on_torchruns_ranks(partial(_evaluate, _parse(arguments)))
+
+
+def _evaluate(args: argparse.Namespace, store: "Store | None") -> int:
+    options = Options(
+        model=args.model,
+        checkpoints=args.checkpoint,
+        step=args.step,
+        data=args.data,
+        columns=dict(args.columns),
+        seq_len=args.seq_len,
+        answer_regex=args.answer_regex,
+        max_tokens=args.max_tokens,
+        loss_only=args.loss_only,
+        out=args.out,
+        dtype=args.dtype,
+    )
+
+    from finetune.backends.detection import start_on_device, usable_device
+    from finetune.scoring.evaluation import evaluate
+
+    runtime = start_on_device(usable_device(args.device), store)
+    evaluate(runtime, options)
+    runtime.close()
+    return 0
+
+
+if __name__ == "__main__":
+    command.run(main)
