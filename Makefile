@@ -57,10 +57,8 @@ $(FACTORY)/.installed: benchmarks/peers/llama_factory.txt
 
 demo: install
 	rm -rf runs/demo
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m finetune.train example_configs/quickstart.yaml --device cpu
-	$(BIN)/finetune merge-lora --initial_model_ckpt HuggingFaceTB/SmolLM2-135M-Instruct --lora_ckpt runs/demo --dump_ckpt runs/demo/merged
-	$(BIN)/finetune generate --checkpoint runs/demo --compare --max_tokens 32 \
-		--prompt 'I paid twice for order 3307. No rush.' --prompt 'Order 9142 is lost in the post. I need it today!'
+	$(BIN)/finetune train --model HuggingFaceTB/SmolLM2-135M-Instruct --data example_configs/demo/train.jsonl --run_dir runs/demo
+	$(BIN)/finetune evaluate --checkpoint runs/demo --data example_configs/demo/eval.jsonl
 
 lint: install
 	$(BIN)/ruff check .

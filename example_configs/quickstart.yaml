@@ -1,7 +1,7 @@
-# Teaches a small model to turn a support message into a JSON ticket. Runs on a laptop: `make demo`.
+# Teaches a small model to turn a support message into a JSON ticket. Runs on a laptop.
 # The data is model-written. Evaluation uses wordings that training never sees.
 model_id_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-run_dir: runs/demo
+run_dir: runs/quickstart
 
 data:
   instruct_data: example_configs/demo/train.jsonl

@@ -71,7 +71,8 @@ def plot(title: str, *curves: Curve, from_zero: bool = True) -> str:
         for line, colour, dashes in shown:
             style = f"color: {colour}; border-bottom: 2px {dashes}"
             caption += f' <span style="{style}">{escape(printable(line.name))}</span>'
-    return f"<figure><figcaption>{caption}</figcaption>{_inline(_draw(shown, from_zero), title)}</figure>"
+    picture = _inline(_draw(shown, from_zero), title)
+    return f"<figure><figcaption>{caption}</figcaption>{picture}</figure>"
 
 
 def _draw(curves: list[tuple[Curve, str, str]], from_zero: bool) -> str:

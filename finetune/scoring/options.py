@@ -32,7 +32,7 @@ class Options:
             raise UserError("Give --checkpoint, or --model for a base alone.")
         if self.loss_only and (self.answer_regex or self.max_tokens):
             raise UserError(
-                "--loss_only generates no answers. Leave it out, or --answer_regex and --max_tokens."
+                "--answer_regex and --max_tokens are for answers, and --loss_only generates none."
             )
         if self.data is None and (self.columns or self.seq_len):
             raise UserError("--columns and --seq_len need --data. A run's own rows keep its own.")

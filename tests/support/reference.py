@@ -48,3 +48,15 @@ def their_eval_loss(model, path, tokenizer):
         ).item()
         count += len(logits)
     return total / count
+
+
+def their_answer(model, tokenizer, messages, limit):
+    """Greedy."""
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    tokens = model.generate(inputs["input_ids"], max_new_tokens=limit, do_sample=False)
+    answer = tokens[0, inputs["input_ids"].shape[1] :].tolist()
+    if answer[-1] == tokenizer.eos_token_id:
+        answer.pop()
+    return tokenizer.decode([token for token in answer if token < len(tokenizer)])

@@ -1,0 +1,99 @@
+"""`generate --input`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from finetune import api
+from finetune.errors import UserError
+from finetune.inference.generator import prompt_tokens
+from finetune.tokenizer.conversation import Message
+from tests.support import tiny
+from tests.support.launch import execute, run, torchrun
+from tests.support.reference import our_generator, their_answer
+from utils import generate
+
+EXACT = dict(vocab_size=len(tiny.tokenizer()))
+
+
+def rows_of(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def answer(model, source, output, *flags):
+    files = ["--input", str(source), "--output", str(output)]
+    generate.main(["--model", str(model), *files, "--max_tokens", "6", *flags])
+    return rows_of(output)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3"])
+def test_rows_come_in_order_with_transformers_answers(zoo, tmp_path, family):
+    """More than are answered at once, with prompts that share some of their tokens or all."""
+    chats = [chat["messages"][:-1] for chat in tiny.branching_chats(45) + tiny.chats(45)]
+    records = [{"id": number, "messages": messages} for number, messages in enumerate(chats)]
+    source = tiny.write_jsonl(tmp_path / "in.jsonl", records)
+    rows = answer(zoo.hf(family, **EXACT), source, tmp_path / "out.jsonl")
+    assert [{"id": row["id"], "messages": row["messages"]} for row in rows] == records
+    model = tiny.load_hf(zoo.hf(family, **EXACT))
+    for row in rows[::4] + rows[-3:]:
+        assert row["completion"] == their_answer(model, tiny.tokenizer(), row["messages"], 6)
+
+
+def test_a_table_a_reference_and_a_system_prompt(zoo, tmp_path):
+    folder = zoo.hf(**EXACT)
+    (tmp_path / "a.csv").write_text("id,ticket\n7,slow river\n")
+    (row,) = answer(folder, tmp_path / "a.csv", tmp_path / "a.jsonl", "--system", "green")
+    messages = tiny.chat("slow river", "", system="green")["messages"][:-1]
+    want = their_answer(tiny.load_hf(folder), tiny.tokenizer(), messages, 6)
+    assert row == {"id": "7", "ticket": "slow river", "completion": want}
+    pair = {"system": "green", "prompt": "slow river", "completion": "lamp"}
+    (row,) = answer(folder, tiny.write_jsonl(tmp_path / "b.jsonl", [pair]), tmp_path / "c.jsonl")
+    assert row == pair | {"reference": "lamp", "completion": want}
+
+
+def test_a_cut_off_job_goes_on_to_the_same_file_and_no_other_is_touched(zoo, tmp_path, capsys):
+    output = tmp_path / "out.jsonl"
+    sampled = ["--temperature", "1", "--seed", "3"]
+    answer(zoo.hf(), zoo.eval, output, *sampled)
+    whole = output.read_bytes()
+    output.write_bytes(whole[: whole.index(b"\n", len(whole) // 2) + 9])
+    answer(zoo.hf(), zoo.eval, output, *sampled)
+    assert output.read_bytes() == whole and "Going on after row" in capsys.readouterr().out
+    for model, source, flags in (
+        (zoo.hf(), zoo.eval, []),
+        (zoo.hf("qwen3"), zoo.eval, sampled),
+        (zoo.hf(), zoo.train, sampled),
+    ):
+        with pytest.raises(UserError, match="holds answers from another"):
+            answer(model, source, output, *flags)
+    with pytest.raises(UserError, match="already exists"):
+        answer(zoo.hf(), output.rename(tmp_path / "in.jsonl"), tmp_path / "in.jsonl")
+    assert (tmp_path / "in.jsonl").read_bytes() == whole
+
+
+def test_a_bad_record_is_named_before_anything_is_written(zoo, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
+    with pytest.raises(UserError, match="a.jsonl, line 2"):
+        answer(zoo.hf(), tmp_path / "a.jsonl", tmp_path / "out.jsonl")
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    "backbone", ["native", pytest.param("transformers", marks=pytest.mark.slow)]
+)
+def test_a_quantised_run_on_two_ranks_answers_as_it_does_one_prompt_at_a_time(
+    zoo, tmp_path, backbone
+):
+    run_dir = run(zoo.config(tmp_path / "run", quantize="int8", backbone=backbone))
+    source = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": word} for word in tiny.WORDS[:5]])
+    flags = ["--checkpoint", run_dir, "--input", source, "--output", tmp_path / "b.jsonl"]
+    execute([*torchrun(2), "-m", "--", "utils.generate", *flags, "--max_tokens", 5])
+    generator = our_generator(None, run_dir, 5)
+    codec = generator.saved.codec
+    want = []
+    for word in tiny.WORDS[:5]:
+        *_, tokens = generator.tokens(prompt_tokens(codec, [Message("user", word)]))
+        want.append(codec.decode(tokens))
+    assert [row["completion"] for row in rows_of(tmp_path / "b.jsonl")] == want
+    assert api.generate(run_dir, tiny.WORDS[:5], max_tokens=5) == want
