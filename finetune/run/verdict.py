@@ -99,8 +99,8 @@ def verdict_of(run_dir: Path, run: dict[str, Any]) -> Verdict:
     scoring = [("Score it", evaluate)] if has_checkpoints else []
     if _is_notably_above(last["eval_loss"], best["eval_loss"]):
         text = (
-            f"Overfitting since step {best['step']:,}, which is better than {start}. The evaluation "
-            f"loss was {best['eval_loss']:.4f} there, and is {last['eval_loss']:.4f} now."
+            f"Overfitting since step {best['step']:,}, which is better than {start}. The "
+            f"evaluation loss was {best['eval_loss']:.4f} there, and {last['eval_loss']:.4f} now."
         )
         return Verdict("overfitting", text, warnings, scoring)
     if _is_still_improving(evaluations, read_rows(run_dir, "train")):
