@@ -58,6 +58,8 @@ def main() -> None:
         if only and name not in only:
             continue
         generator = Generator(engine, saved, Sampling(limit))
+        list(generator.tokens(prompts[0][:8]))  # both sides' first call is slow
+        _theirs(reference, [prompts[0][:8]], 4, generator.stop)
         start = time.perf_counter()
         groups = generator.answer_all([np.array(prompt) for prompt in prompts])
         ours = [answer for answers in groups for answer in answers]

@@ -62,7 +62,7 @@ def _tokens_a_character(texts: list[str], codec: Codec | None) -> float:
 def survey(sources: list[Source], config: DataConfig, codec: Codec | None) -> Survey:
     longest: list[tuple[int, int, Conversation]] = []  # a heap
     excerpts: list[str] = []
-    text_sizes = []
+    text_sizes: list[int] = []
     conversations = 0
     trained_characters = 0
     for source in sources:

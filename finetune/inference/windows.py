@@ -9,7 +9,7 @@ from model.batch import common_prefix
 
 _CACHE_SHARE = 0.2  # of a device
 # Of a pass at full speed. More rows gain little, and are more to lose when a job is stopped.
-_ROWS_A_TOKEN = 1 / 8
+_ROWS_A_TOKEN = 1 / 10
 
 
 def _bytes_a_token(engine: Engine) -> int:

@@ -83,7 +83,8 @@ class _Desk:
     def _tuned(self) -> list[SavedModel]:
         """On the first one's base, which each then checks that it was trained on."""
         options = self.options
-        first, *others = options.checkpoints or [None]
+        first = options.checkpoints[0] if options.checkpoints else None
+        others = options.checkpoints[1:]
         saved = SavedModel(options.model, first, options.step)
         model = options.model or saved.base.files.name
         return [saved, *(SavedModel(model, other, options.step) for other in others)]

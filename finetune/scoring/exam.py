@@ -105,7 +105,7 @@ def exam_from(
 
 
 def _questions(data: Dataset, parts: list[Part], saved: SavedModel) -> list[Question]:
-    questions = []
+    questions: list[Question] = []
     left_out = Causes()
     for part in parts:
         records = set(part.column("record").tolist())

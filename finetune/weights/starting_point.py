@@ -65,6 +65,7 @@ def _adapter(module: str, trained: Trained, blueprint: Blueprint, seed: int) -> 
     if has_magnitude != lora.dora:
         kind = "DoRA" if has_magnitude else "plain LoRA"
         raise _refusal(trained, f"is {kind}", f"Set lora.dora: {str(has_magnitude).lower()}")
+    rescaling = trained.info.scaling / lora.scaling
     rank = parts["B"].shape[1]
     if rank > lora.rank:
         highest = max(trained.adapter(other)["B"].shape[1] for other in trained.adapted)
@@ -79,7 +80,7 @@ def _adapter(module: str, trained: Trained, blueprint: Blueprint, seed: int) -> 
 
     def load_b() -> Tensor:
         widened = torch.zeros(blueprint.trainable[b])
-        widened[:, :rank] = parts["B"].load().float() * (trained.info.scaling / lora.scaling)
+        widened[:, :rank] = parts["B"].load().float() * rescaling
         return widened
 
     tensors = {

@@ -139,7 +139,7 @@ class AnswerCache(KeyValueCache):
         rows = torch.arange(len(tokens))
         return unlabelled(F.pad(torch.tensor(tokens), padding), F.pad(places, padding), rows)
 
-    def _hidden(self, columns: int, window: int | None) -> Tensor:
+    def _visible(self, columns: int, window: int | None) -> Tensor:
         """Of the shared keys, and then of each row's own."""
         own_distance = self.columns - 1 - torch.arange(columns)
         own = self.sees_own[:, :columns] & (own_distance >= 0)
@@ -147,14 +147,14 @@ class AnswerCache(KeyValueCache):
         if window is not None:
             own = own & (own_distance < window)
             shared = shared & (self.positions[:, None] - self.shared_positions < window)
-        return self.device.upload(~torch.cat([shared, own], 1)[:, None, None])
+        return self.device.upload(torch.cat([shared, own], 1)[:, None, None])
 
     def attend(self, layer: int, window: int | None) -> Attend:
         rows, columns = self.sees_own.shape
         if not self.static_shapes:
             columns = self.columns
         if window not in self.masks:
-            self.masks[window] = self._hidden(columns, window)
+            self.masks[window] = self._visible(columns, window)
 
         def attend(
             q: Tensor,
@@ -169,17 +169,24 @@ class AnswerCache(KeyValueCache):
             keys = keys.index_copy_(2, self.column, k[:rows, :, None])[:, :, :columns]
             values = values.index_copy_(2, self.column, v[:rows, :, None])[:, :, :columns]
 
+            grouped = q[:rows].unflatten(1, (k.shape[1], -1))
+            shared = shared_keys.shape[1]
+            is_plain = not (shared or softcap or sinks is not None)
+            if is_plain and len(q) == rows and not self.static_shapes:  # one kernel does it all
+                visible = self.masks[window]
+                out = F.scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
+                return out.flatten(1, 2)
+
             # In float32, since some models' scores are too large for 16 bits to tell apart.
-            grouped = (q[:rows].float() * scale).unflatten(1, (k.shape[1], -1))
+            grouped = grouped.float() * scale
             shared_scores = torch.einsum("rhgw,htw->rhgt", grouped, shared_keys.float())
             scores = torch.cat([shared_scores, grouped @ keys.float().mT], -1)
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
-            scores = scores.masked_fill(self.masks[window], -torch.inf)
+            scores = torch.where(self.masks[window], scores, -torch.inf)
             weights = softmax_with_sinks(scores.flatten(1, 2)[:, :, None], sinks)
             weights = weights.reshape(scores.shape).to(v.dtype)
 
-            shared = shared_keys.shape[1]
             out = torch.einsum("rhgt,htw->rhgw", weights[..., :shared], shared_values)
             out = (out + weights[..., shared:] @ values).flatten(1, 2)
             return F.pad(out, (0, 0, 0, 0, 0, len(q) - rows))

@@ -76,6 +76,15 @@ def test_columns_are_mapped_where_that_is_plain(zoo, capsys, header, columns):
     assert ("by their order" in capsys.readouterr().err) == ("english" in header)
 
 
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_other_separators_in_the_cells_do_not_hide_the_header(zoo, separator):
+    rows = [["request", "formatted"], *([f"a, {n}", "b | c | d; e; f"] for n in range(30))]
+    with open("a.csv", "w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows(rows)
+    config = written(zoo.hf(), "a.csv")
+    assert config.data.columns == {"prompt": "request", "completion": "formatted"}
+
+
 @pytest.mark.parametrize(
     "name, content, message",
     [
@@ -137,7 +146,7 @@ def test_long_texts_count_by_their_pieces(zoo):
 
 @pytest.mark.parametrize(
     "layers, devices, memory, quantize",
-    [(32, 1, 24, None), (48, 1, 24, "int8"), (110, 1, 24, "nf4"), (300, 8, 80, None)],
+    [(32, 1, 24, None), (64, 1, 24, "int8"), (110, 1, 24, "nf4"), (300, 8, 80, None)],
 )
 def test_it_fits_by_the_mildest_means(zoo, layers, devices, memory, quantize):
     sizes = dict(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)

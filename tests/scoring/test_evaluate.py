@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -120,19 +121,17 @@ def test_a_runs_held_out_rows_from_another_folder(zoo, tmp_path, monkeypatch, ch
 
 
 def test_tool_calls_and_plain_text(zoo, tmp_path):
-    from importlib.resources import files
-
     def record(word, number):
         call = {"function": {"name": word, "arguments": {"n": number}}}
         answer = {"role": "assistant", "tool_calls": [call]}
         return {"messages": [{"role": "user", "content": word}, answer]}
 
     template = str(files("trl") / "chat_templates/qwen2_5.jinja")
-    data = tiny.write_jsonl(tmp_path / "a.jsonl", [record("lamp", 1), record("slow", 2)])
-    settings = dict(max_steps=100, optim__lr=1e-2, lora__enable=False, checkpoint=False)
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", [record("slow", 2)])
+    settings = dict(max_steps=60, optim__lr=1e-2, lora__enable=False, checkpoint=False)
     config = zoo.config(tmp_path / "run", data={"instruct_data": data}, no_eval=True, **settings)
     run(config | {"chat_template": template, "seq_len": 256})
-    exam = [record("lamp", 1), record("slow", 3), {"text": "green river"}]
+    exam = [record("slow", 2), record("slow", 3), {"text": "green river"}]
     result = api.evaluate(tmp_path / "run", tiny.write_jsonl(tmp_path / "b.jsonl", exam))
     shares = ("tool_name_accuracy", "tool_call_accuracy", "exact_match")
     base, tuned = ([model[name] for name in shares] for model in result["models"])

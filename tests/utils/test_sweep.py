@@ -23,10 +23,10 @@ def test_a_sweep_survives_divergence_tokenizes_once_and_resumes(zoo, tmp_path, m
     alone = run(
         config | {"run_dir": str(tmp_path / "alone"), "max_steps": 4, "optim": {"lr": 1e-2}}
     )
-    best = tmp_path / "runs/optim.lr=0.01"
+    best = tmp_path / "runs/optim.lr=1e-2"
     assert metric(best) == pytest.approx(metric(alone), abs=1e-5)
     assert f"{metric(best, 'eval_loss', 'eval')[-1]:.4f}" in table
-    assert "diverged at step" in table and "Best: optim.lr=0.01" in table
+    assert "diverged at step" in table and "Best: optim.lr=1e-2" in table
     page = (tmp_path / "runs/sweep.html").read_text().partition("Settings that differ")[2]
     assert "optim.lr" in page and "max_steps" not in page
 

@@ -66,14 +66,15 @@ class NoHeader(FileError):
 
 
 def _likely_header(readings: Sequence[list[list[str]]]) -> list[str]:
-    """The first row that is as wide as most are, by the reading that makes those widest."""
+    """The first row that is as wide as most are. A mark that only the cells hold finds it later."""
     headers = []
     for rows in readings:
-        filled = [row for row in rows if width_of(row)]
-        if filled:
-            usual = statistics.mode(map(len, filled))
-            headers.append(next(row for row in filled if len(row) == usual))
-    return max(headers, key=len, default=[])
+        widths = [len(row) if width_of(row) else 0 for row in rows]
+        if any(widths):
+            usual = statistics.mode(filter(None, widths))
+            number = widths.index(usual)
+            headers.append((usual == 1, number, -usual, rows[number]))
+    return min(headers)[-1] if headers else []
 
 
 class Columns:
