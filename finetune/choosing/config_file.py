@@ -8,7 +8,7 @@ from finetune.backends.backend import GIB
 from finetune.backends.spawning import rank_count
 from finetune.choosing import rules
 from finetune.choosing.draft import Draft
-from finetune.choosing.fitting import Machine, fitted
+from finetune.choosing.fitting import Fitting, Machine
 from finetune.choosing.survey import survey
 from finetune.config.flags import Flags
 from finetune.config.parsing import load_config
@@ -103,8 +103,9 @@ def _text_of(draft: Draft, sources: list[Source], devices: int, memory: float | 
     rules.choose_held_out(draft, records)
     rules.choose_steps(draft, records, sources, devices)
     rules.choose_optimizer(draft, base)
-    rules.choose_adapters(draft, data, base)
-    draft, plan = fitted(draft, base, machine)
+    per_rank = rules.adapters_a_rank(draft.config, base)
+    rules.choose_adapters(draft, data, per_rank)
+    draft, plan = Fitting(base, machine, per_rank).fitted(draft)
     if codec:
         dataset = Dataset.prepare(draft.config, codec)  # which training then finds in the cache
         dataset.check(base.files, base.backbone.vocab_size)

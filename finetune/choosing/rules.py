@@ -7,6 +7,7 @@ import torch
 
 from finetune.choosing.draft import Draft
 from finetune.choosing.survey import Survey
+from finetune.config.schema import Config
 from finetune.data.dataset import context_length
 from finetune.data.sources import Source
 from finetune.errors import log
@@ -112,14 +113,20 @@ def choose_optimizer(draft: Draft, base: BaseModel) -> None:
     draft.choose("optim.schedule", "linear", "a short warm-up, and then down to zero")
 
 
-def choose_adapters(draft: Draft, data: Survey, base: BaseModel) -> None:
+def adapters_a_rank(config: Config, base: BaseModel) -> int:
+    """Their parameters at lora.rank 1."""
+    if not config.lora.enable:
+        return 0
+    at_rank_1 = replace(config, lora=replace(config.lora, rank=1, train_embeddings=False))
+    trainable, _ = blueprint_for(at_rank_1, base, torch.float32).counts()
+    return trainable
+
+
+def choose_adapters(draft: Draft, data: Survey, per_rank: int) -> None:
     if not draft.config.lora.enable:
         return
     if not draft.is_given("lora.scaling"):
         draft.choose("lora.alpha", _ALPHA, "fixed, so that optim.lr suits any rank")
-    config = draft.config
-    at_rank_1 = replace(config, lora=replace(config.lora, rank=1, train_embeddings=False))
-    per_rank, _ = blueprint_for(at_rank_1, base, torch.float32).counts()
     rank = next((rank for rank in _RANKS if rank * per_rank >= data.targets), _RANKS[-1])
     reason = f"{rank * per_rank:,} parameters, for about {data.targets:,} trained tokens"
     draft.choose("lora.rank", rank, reason)

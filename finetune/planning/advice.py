@@ -16,7 +16,7 @@ from model.blueprint import Blueprint
 
 _MAX_MICROBATCHES = 2**16
 _SHORTEST_ADVISED = 512  # tokens
-_ADAPTER_SHARE = 0.08  # of a device. A step holds them three times.
+ADAPTER_SHARE = 0.08  # of a device. A step holds them three times.
 _LENGTH_STEP = 256  # tokens
 _MOST_STEPS = 2**16  # of that length
 _MOST_DOUBLINGS = 7  # of the number of devices
@@ -85,11 +85,10 @@ def _leaner_settings(config: Config, plan: Plan, capacity: float) -> str | None:
     return None
 
 
-def has_large_adapters(blueprint: Blueprint, capacity: float) -> bool:
-    """Every rank holds all the adapters, and many experts make them large."""
-    parameters = blueprint.parameters.values()
-    size = sum(info.nbytes for info in parameters if info.trains and info.projection)
-    return bool(blueprint.lora) and size > _ADAPTER_SHARE * capacity
+def _adapter_bytes(blueprint: Blueprint) -> int:
+    return sum(
+        info.nbytes for info in blueprint.parameters.values() if info.trains and info.projection
+    )
 
 
 def _ever_leaner(
@@ -117,7 +116,8 @@ def _ever_leaner(
         config = replace(config, lora=replace(config.lora, enable=True))
         blueprint = replace(blueprint, lora=config.lora.args)
         yield {"lora.enable": "true"}, config, blueprint
-    while config.lora.rank > 1 and has_large_adapters(blueprint, capacity):
+    # Every rank holds all the adapters, and many experts make them large.
+    while config.lora.rank > 1 and _adapter_bytes(blueprint) > ADAPTER_SHARE * capacity:
         lora = replace(config.lora, rank=config.lora.rank // 2)
         config = replace(config, lora=lora)
         blueprint = replace(blueprint, lora=lora.args)

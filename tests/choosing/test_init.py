@@ -161,7 +161,7 @@ def test_it_fits_by_the_mildest_means(zoo, layers, devices, memory, quantize):
 def test_what_cannot_fit_is_told_what_it_would_take(zoo):
     sizes = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64)
     transformers.LlamaConfig(num_hidden_layers=80, **sizes).save_pretrained("large")
-    with pytest.raises(UserError, match=r"needs [\d.]+ GiB on each, even with .*nf4.* \d devices"):
+    with pytest.raises(UserError, match=r"devices of [\d.]+ GiB, even with .*nf4.* \d devices"):
         written("large", zoo.train, "--memory", "24")
     assert not Path("config.yaml").exists()
 
