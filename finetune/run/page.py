@@ -27,6 +27,7 @@ th, td {
 }
 td, pre { white-space: pre-wrap }
 td { min-width: 4rem }
+td:first-child { overflow-wrap: normal }
 td.number { white-space: nowrap; min-width: 0 }
 .verdict { border-left: 4px solid #2a72c8; padding: .1rem 1rem; background: #8881 }
 .verdict.bad { border-color: #d9641e }
