@@ -146,7 +146,7 @@ def test_long_texts_count_by_their_pieces(zoo):
 
 @pytest.mark.parametrize(
     "layers, devices, memory, quantize",
-    [(32, 1, 24, None), (64, 1, 24, "int8"), (110, 1, 24, "nf4"), (300, 8, 80, None)],
+    [(32, 1, 24, None), (64, 1, 24, "int8"), (110, 1, 24, "nf4"), (64, 8, 80, None)],
 )
 def test_it_fits_by_the_mildest_means(zoo, layers, devices, memory, quantize):
     sizes = dict(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)

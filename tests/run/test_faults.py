@@ -239,7 +239,7 @@ def test_a_different_run_is_refused_with_the_differences(zoo, tmp_path, stopped)
     other = zoo.config(
         tmp_path / "run",
         zoo.hf("llama3"),
-        max_steps=9,
+        max_steps=1,  # more would extend it
         optim__lr=0.5,
         num_microbatches=2,
         data__instruct_data=zoo.eval,

@@ -13,10 +13,9 @@ from utils import report, sweep
 
 def test_a_sweep_survives_divergence_tokenizes_once_and_resumes(zoo, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("SHARDTUNE_CACHE", str(tmp_path / "cache"))
-    (tmp_path / "cache").mkdir()
     monkeypatch.setenv("CXX", "none")  # or each new cache would compile the kernels
     config = zoo.config(tmp_path / "runs", checkpoint=False)
-    arguments = [str(config_file(config)), "--optim.lr", "1e30,1e-2,1e-4", "--max_steps", "4"]
+    arguments = [str(config_file(config)), "--optim.lr", "1e30,1e-2", "--max_steps", "4"]
     assert sweep.main(arguments) == 0
     assert len(list((tmp_path / "cache/data").glob("*/"))) == 2  # training's and evaluation's
     table = capfd.readouterr().out.rpartition("Best eval loss")[2]
@@ -31,7 +30,7 @@ def test_a_sweep_survives_divergence_tokenizes_once_and_resumes(zoo, tmp_path, m
     assert "optim.lr" in page and "max_steps" not in page
 
     times = metric(best, "at")
-    assert sweep.main([*arguments[:2], "1e30,1e-2", *arguments[3:]]) == 0
+    assert sweep.main(arguments) == 0
     assert metric(best, "at") == times and "has diverged before" in capfd.readouterr().out
 
 

@@ -370,9 +370,8 @@ def test_hub_failures_say_what_to_do(tmp_path, monkeypatch, answer, message):
 
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setattr(
-        "huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}"
-    )
+    for setting in ("constants.ENDPOINT", "hf_api.api.endpoint"):
+        monkeypatch.setattr(f"huggingface_hub.{setting}", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     if answer is None:
         server.shutdown()
