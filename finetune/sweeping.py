@@ -19,7 +19,6 @@ from finetune.run.tables import show_table
 @dataclass(frozen=True)
 class Sweep:
     runs: list[Standing]
-    best: Standing | None
     stopped_by: int = 0  # a signal's number
 
     @property
@@ -79,7 +78,7 @@ def _conclude(folder: Path, points: list[Point], stopped_by: int) -> Sweep:
     folders = {point.name: Path(point.config.run_dir) for point in points}
     runs = [Standing.of(name, run_dir) for name, run_dir in folders.items() if _begun_at(run_dir)]
     if not runs:
-        return Sweep([], None, stopped_by)
+        return Sweep([], stopped_by)
     with warning_on_failure("There is no page that compares the runs."):
         write_comparison(runs, folder / "sweep.html")
         log.info(f"\nComparison: {folder / 'sweep.html'}\n")
@@ -90,9 +89,9 @@ def _conclude(folder: Path, points: list[Point], stopped_by: int) -> Sweep:
         (row["eval_loss"], run) for run in runs if run.run.get("finished") and (row := run.best)
     ]
     if not finished:
-        return Sweep(runs, None, stopped_by)
+        return Sweep(runs, stopped_by)
     _, best = min(finished, key=lambda pair: pair[0])
     log.info(f"\nBest: {best.name}")
     if not best.run["config"]["no_ckpt"]:
         log.info(f"  finetune evaluate --checkpoint {shlex.quote(str(best.folder))} --step best")
-    return Sweep(runs, best, stopped_by)
+    return Sweep(runs, stopped_by)

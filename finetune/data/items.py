@@ -22,10 +22,6 @@ class Item:
     fields: Any  # as written
     content: Conversation | str
 
-    @property
-    def place(self) -> str:
-        return f"{self.path}, line {self.line}"
-
 
 def read_items(
     files: Iterable[Path], config: DataConfig, faults: Causes, asks: bool = False

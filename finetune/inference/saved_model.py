@@ -122,13 +122,15 @@ def load_engine(
             blueprint = replace(blueprint, backbone=blueprint.backbone.for_length(longest_pass))
             keeps_trunks = blueprint.backbone.keeps_trunks and blueprint.backbone.shares_prefixes
         attention = choose_attention(runtime, blueprint.backbone, dtype, longest_pass, keeps_trunks)
-    size = sum(info.nbytes for info in blueprint.parameters.values())
-    fits = runtime.from_rank0(lambda: size <= _GATHERED_SHARE * runtime.capacity())
+    keep_gathered = False
+    if for_many and runtime.world > 1:
+        size = sum(info.nbytes for info in blueprint.parameters.values())
+        keep_gathered = runtime.from_rank0(lambda: size <= _GATHERED_SHARE * runtime.capacity())
     settings = Settings(
         Layout(runtime.world),
         attention,
         pack_size=longest_pass or 1,
-        keep_gathered=for_many and fits and runtime.world > 1,
+        keep_gathered=keep_gathered,
         keeps_trunks=keeps_trunks,
     )
     engine = build_engine(blueprint, runtime, settings)

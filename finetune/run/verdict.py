@@ -82,15 +82,14 @@ def verdict_of(run_dir: Path, run: dict[str, Any]) -> Verdict:
     last = later[-1]
     best = min(later, key=lambda row: row["eval_loss"])
     start = "the starting adapter" if run["config"].get("init_from") else "the base model"
-    if best["eval_loss"] >= first["eval_loss"]:
-        text = f"No better than {start}."
+    if best["eval_loss"] == first["eval_loss"]:
+        return Verdict("worse", f"No better than {start}.", [], [])
+    if best["eval_loss"] > first["eval_loss"]:
         warning = (
             f"Even the best evaluation loss, {best['eval_loss']:.4f}, is worse than {start}'s "
             f"{first['eval_loss']:.4f}. Lower optim.lr, or check that the evaluation data is like "
             "the training data."
         )
-        if best["eval_loss"] == first["eval_loss"]:
-            return Verdict("worse", text, [], [])
         return Verdict("worse", f"Worse than {start}.", [warning], [_lower_rates(run_dir, run)])
 
     warnings = _forgotten(first, best)
