@@ -19,13 +19,13 @@ from finetune.backends.detection import start_runtime
 from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import Runtime
 from finetune.config.parsing import config_from
-from finetune.config.schema import Config
+from finetune.config.schema import Config, OptimConfig
 from finetune.errors import need
 from finetune.files import write_json
 from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.mesh import local
-from finetune.parallel.optimizer import Optimizer
+from finetune.parallel.optimizer import Optimizer, Rates
 from finetune.parallel.passes import Passes
 from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.planning.plan import Plan
@@ -190,7 +190,7 @@ class RandomRun:
             if own.is_floating_point():
                 own.normal_(_mean_weight(own.ndim), _SPREAD)
         _fill_codes(self.engine)
-        self.optimizer = Optimizer(self.engine, weight_decay=0.1, max_norm=1.0)
+        self.optimizer = Optimizer(self.engine, OptimConfig(), max_norm=1.0)
 
     def batch(self) -> Batch:
         vocab_size = self.engine.blueprint.backbone.vocab_size
@@ -204,6 +204,6 @@ class RandomRun:
         scale = self.optimizer.loss_scale / self.config.pack_size
         by_pass = self.engine.train(Passes(batches), Supervised(), scale)
         norm = self.engine.runtime.sum_over_ranks(self.optimizer.squared_norm()).sqrt()
-        self.optimizer.step(norm, norm.isfinite(), lr=1e-4, beta1=0.9)
+        self.optimizer.step(norm, norm.isfinite(), Rates(lr=1e-4, embedding_lr=1e-4, beta1=0.9))
         losses = by_pass[:, 0]
         return losses.sum() / len(batches) / self.config.pack_size

@@ -28,8 +28,9 @@ from benchmarks.common import LLAMA_8B, planned, python, report, reports, shape
 from finetune.backends.backend import GIB
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.cuda import CUDA
+from finetune.config.schema import OptimConfig
 from finetune.parallel.engine import Engine
-from finetune.parallel.optimizer import Optimizer
+from finetune.parallel.optimizer import Optimizer, Rates
 from finetune.parallel.passes import Passes
 from finetune.training.objectives.supervised import Supervised
 from finetune.training.start_up import start_engine
@@ -210,7 +211,7 @@ def trace(model: str, world: str, axes: str) -> None:
         ledger,
     ):
         engine.allocate()
-        optimizer = Optimizer(engine, weight_decay=0.1, max_norm=1.0)
+        optimizer = Optimizer(engine, OptimConfig(), max_norm=1.0)
         passes = Passes([_full_batch(config.seq_len)] * microbatches)
         resting = ledger.live
         # Weights that stay gathered travel only in the first step.
@@ -218,7 +219,7 @@ def trace(model: str, world: str, axes: str) -> None:
             ledger.received.clear()
             engine.train(passes, Supervised(), optimizer.loss_scale)
             norm = optimizer.squared_norm().sqrt()
-            optimizer.step(norm, norm.isfinite(), lr=1e-4, beta1=0.9)
+            optimizer.step(norm, norm.isfinite(), Rates(lr=1e-4, embedding_lr=1e-4, beta1=0.9))
     sizes = {"at rest": resting, "peak": ledger.peak, "planned": plan.total, **ledger.received}
     figures = {name: round(size / GIB, 2) for name, size in sizes.items()}
     report(layout=str(plan.layout), recomputed=plan.recomputed_blocks, **figures)

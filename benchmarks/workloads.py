@@ -1,4 +1,4 @@
-"""Four generated workloads: short chats, chats behind one prompt, documents, and agent traces."""
+"""Generated workloads: short chats, chats behind one prompt, documents, agent traces and pairs."""
 
 import json
 import random
@@ -61,17 +61,23 @@ def conversation(rng: random.Random, system: str = "") -> dict[str, Any]:
     return {"messages": messages}
 
 
+def worked(rng: random.Random, count: int) -> str:
+    return "\n\n".join("Question: {}\nAnswer: {}".format(*problem(rng)) for _ in range(count))
+
+
+def pair(rng: random.Random) -> dict[str, Any]:
+    """Behind a prompt of its own. The rejected answer is another problem's."""
+    *prompt, chosen = conversation(rng, worked(rng, 2))["messages"]
+    return {"prompt": prompt, "chosen": [chosen], "rejected": conversation(rng)["messages"][-1:]}
+
+
 def write(folder: Path) -> None:
     rng = random.Random(0)
-
-    def worked(count: int) -> str:
-        return "\n\n".join("Question: {}\nAnswer: {}".format(*problem(rng)) for _ in range(count))
-
-    system = f"Answer in the style of these examples.\n\n{worked(6)}"
+    system = f"Answer in the style of these examples.\n\n{worked(rng, 6)}"
     workloads = {
         "chat": [conversation(rng) for _ in range(64)],
         "prompted": [conversation(rng, system) for _ in range(32)],
-        "text": [{"text": worked(9)} for _ in range(8)],
+        "text": [{"text": worked(rng, 9)} for _ in range(8)],
         "agent": [trace(rng) for _ in range(8)],
     }
     for name, records in workloads.items():

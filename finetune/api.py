@@ -18,7 +18,7 @@ from finetune.backends.backend import GIB
 from finetune.backends.detection import start_on_device, start_runtime, usable_device
 from finetune.backends.launch import under_torchrun
 from finetune.backends.spawning import rank_count, run_module
-from finetune.choosing.config_file import config_in_run_folder, write_config
+from finetune.choosing.config_file import Task, config_in_run_folder, write_config
 from finetune.config.flags import Flags
 from finetune.config.grid import grid
 from finetune.config.parsing import config_with, read_keys
@@ -160,8 +160,8 @@ def train(
         model, data = overrides.pop("model", None), overrides.pop("data", None)
         if not model or not isinstance(data, str | os.PathLike):
             raise UserError('Give a config, or train(model="MODEL", data="SOURCE").')
-        given = list(_flags(overrides))
-        config = config_in_run_folder(os.fspath(model), os.fspath(data), given, devices)
+        task = Task(os.fspath(model), os.fspath(data), _text(overrides.pop("general_data", None)))
+        config = config_in_run_folder(task, list(_flags(overrides)), devices)
     flags = list(_flags(overrides))
     file, keys, origin = _opened(config)
     checked = config_with(keys, flags, origin)
@@ -185,13 +185,14 @@ def init(
     data: PathLike,
     out: PathLike = "config.yaml",
     *,
+    general_data: PathLike | None = None,
     devices: int | None = None,
     memory: float | None = None,
     **overrides: Any,
 ) -> Path:
     _start()
-    flags = list(_flags(overrides))
-    write_config(Path(out), os.fspath(model), os.fspath(data), flags, devices, memory)
+    task = Task(os.fspath(model), os.fspath(data), _text(general_data))
+    write_config(Path(out), task, list(_flags(overrides)), devices, memory)
     return Path(out)
 
 

@@ -71,11 +71,12 @@ def _config_file(request: Request, store: "Store | None") -> tuple[Path, Any]:
         name, keys = json.loads(store.get("config"))
         return Path(name), keys
 
-    from finetune.choosing.config_file import config_in_run_folder
+    from finetune.choosing.config_file import Task, config_in_run_folder
 
     assert request.model and request.data
     ranks = 1 if store is None else int(os.environ["WORLD_SIZE"])
-    path = config_in_run_folder(request.model, request.data, request.flags, request.devices, ranks)
+    task = Task(request.model, request.data, request.general_data)
+    path = config_in_run_folder(task, request.flags, request.devices, ranks)
     keys = read_keys(path)
     if store is not None:
         store.set("config", json.dumps([str(path), keys]))

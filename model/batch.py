@@ -29,6 +29,9 @@ class Batch:
     target_weight: Tensor  # 1, or 0 for padding
     # For each sample: 1, or 0 for padding.
     sample_weight: Tensor
+    # Of preference pairs, the samples are each pair's chosen side and then its rejected one, and
+    # this is the log-probability that the reference gave each.
+    sample_reference: Tensor | None = None
     # The `end` of each ancestor that earlier passes computed, from the root down. On the host.
     trunk_end: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
 
@@ -37,7 +40,9 @@ class Batch:
 
     def to(self, device: Device) -> "Batch":
         names = [entry.name for entry in fields(self) if entry.name != "trunk_end"]
-        return replace(self, **{name: device.upload(getattr(self, name)) for name in names})
+        tensors = {name: getattr(self, name) for name in names}
+        moved = {name: device.upload(own) for name, own in tensors.items() if own is not None}
+        return replace(self, **moved)
 
     def behind(self, depth: int) -> "Batch":
         """Without its first tokens, which are a chain that earlier passes computed."""
@@ -72,6 +77,7 @@ class Batch:
 
     def with_padded_targets(self, targets: int, samples: int) -> "Batch":
         """Gives the lists of targets and of samples fixed lengths."""
+        reference = self.sample_reference
         return replace(
             self,
             target_index=_padded(self.target_index, targets),
@@ -79,6 +85,7 @@ class Batch:
             target_sample=_padded(self.target_sample, targets),
             target_weight=_padded(self.target_weight, targets),
             sample_weight=_padded(self.sample_weight, samples),
+            sample_reference=None if reference is None else _padded(reference, samples),
         )
 
 

@@ -27,6 +27,7 @@ class Blueprint:
     stored_as: dict[str, torch.dtype] = field(default_factory=dict)
     # In place of `lora`, for a model that is only run: its adapters, if any, by module.
     saved_adapters: dict[str, LoraArgs] | None = None
+    teacher: "Blueprint | None" = None  # which runs beside it
 
     def build(self, options: BuildOptions) -> Network:
         """On the meta device."""
@@ -136,5 +137,9 @@ class Blueprint:
         per_target = backbone.vocab_size * backbone.dim
         # A product runs forward, and backward once for each factor that needs a gradient.
         weight_products = 2 if self.lora else 3
+        attention_products = 3
+        if self.saved_adapters is not None:
+            weight_products = attention_products = 1
         in_weights = weight_products * (tokens * per_token + targets * per_target)
-        return 2 * (in_weights + 3 * pairs * per_pair)
+        own = 2 * (in_weights + attention_products * pairs * per_pair)
+        return own + (self.teacher.flops(tokens, targets, pairs) if self.teacher else 0)

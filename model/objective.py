@@ -10,6 +10,7 @@ from torch import Tensor
 from model.batch import Batch
 from model.device import KernelTraits
 from model.kernels import log_probs
+from model.kernels.divergence import Prediction, weighted_divergence
 from model.kernels.log_probs import Head
 from model.layers.product import frozen_product
 from model.layers.quantize import Weight
@@ -29,6 +30,7 @@ class Outputs:
     batch: Batch
     traits: KernelTraits
     context_ranks: RankGroup = ALONE
+    teacher: Prediction | None = None  # for the same targets
 
     def log_probs(self) -> Tensor:
         """The log-probability of each target."""
@@ -53,12 +55,21 @@ class Outputs:
         )
         return self.context_ranks.sum(total)
 
+    def summed_divergence(self, temperature: float) -> Tensor:
+        """KL(teacher || this model), summed over all targets."""
+        assert self.teacher
+        student = Prediction(self.hidden, self.head and self.head.joined())
+        total = weighted_divergence(
+            student, self.teacher, self.batch.target_weight, temperature, self.traits
+        )
+        return self.context_ranks.sum(total)
+
     def logits(self) -> Tensor:
         """Whole distributions, (targets, vocabulary). They give the head no gradient."""
         head = self.head
         if head is None:
             return self.hidden.float()
-        logits = head.share.join(frozen_product(self.hidden, Weight(head.weight)).float())
+        logits = head.share.join(frozen_product(self.hidden, Weight(head.joined().weight)).float())
         if head.softcap:
             return head.softcap * torch.tanh(logits / head.softcap)
         return logits
@@ -78,6 +89,7 @@ class Counts:
 
     samples: int
     targets: int
+    pairs: int = 0
 
 
 class Objective(ABC):
@@ -85,6 +97,7 @@ class Objective(ABC):
     metric_names: tuple[str, ...] = ()  # the keys of Loss.metrics
     # Its loss is a sum over targets, so a sample's may lie in several passes.
     splits_samples = False
+    is_cross_entropy = False  # so it can be stated in bits per byte
 
     @abstractmethod
     def loss(self, outputs: Outputs) -> Loss:

@@ -51,7 +51,8 @@ def test_no_test_imports_another_or_patches_a_private_name():
 
 def test_every_autograd_function_in_a_block_returns_through_unaliased():
     """Or torch 2.11 compiles it to a wrong gradient, which no test on another version would see."""
-    never_compiled = ("log_probs.py", "segments.py", "subtrees.py", "attention.py", "rows.py")
+    in_the_loss = ("log_probs.py", "divergence.py")
+    never_compiled = (*in_the_loss, "segments.py", "subtrees.py", "attention.py", "rows.py")
     results = {}
     for path in SOURCE:
         for node in ast.walk(ast.parse(path.read_text())):

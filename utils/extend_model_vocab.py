@@ -1,52 +1,71 @@
-"""Extends a 32,000-token Mistral model to the v3 tokenizer, or adds your own tokens to a Hugging
-Face model.
-"""
+"""Gives a model more tokens: learned from a corpus, listed in a file, or those of Mistral's v3."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from finetune import command
 from finetune.errors import UserError, log
+from finetune.extending.token_file import read_tokens
 from finetune.files import require_new
-from finetune.text_files import DamagedFile, read_text
+from utils._arguments import add_columns, number
 
 
-def _read_tokens(path: Path) -> list[str]:
-    try:
-        text = read_text(path)
-    except (UnicodeError, DamagedFile) as error:
-        raise UserError(f"--add_tokens: {path} is not UTF-8. Save it as UTF-8.") from error
-    lines = [line.strip() for line in text.splitlines()]
-    tokens = list(dict.fromkeys(line for line in lines if line))
-    if not tokens:
-        raise UserError(f"--add_tokens: {path} is empty. Write one token a line.")
-    return tokens
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--original_model_ckpt", required=True, help="a model folder or a hub id")
+    add("--extended_model_ckpt", type=Path, required=True, help="a new folder")
+    add("--add_tokens", type=Path, metavar="FILE", help="your own tokens, one a line")
+    add("--from_data", metavar="SOURCE", help="a corpus to learn tokens from")
+    add("--new_tokens", type=number(int), metavar="N", help="how many to learn")
+    add("--all_scripts", action="store_true", help="also learn Latin words beside another script")
+    add_columns(parser)
+    add(
+        "--init",
+        choices=("pieces", "mean"),
+        help="what a new row starts from (default: pieces for learned tokens, else mean)",
+    )
+    return parser.parse_args(arguments)
+
+
+def _check(args: argparse.Namespace) -> None:
+    learns = args.from_data is not None
+    if learns and args.add_tokens:
+        raise UserError("Give --from_data or --add_tokens. For both, extend the model twice.")
+    if learns and not args.new_tokens:
+        raise UserError("--from_data needs --new_tokens N, such as 2000.")
+    if not learns and (args.new_tokens or args.columns or args.all_scripts):
+        raise UserError("--new_tokens, --columns and --all_scripts need --from_data.")
+    if args.init == "pieces" and not learns and not args.add_tokens:
+        raise UserError("--init pieces needs --from_data or --add_tokens.")
+    require_new(args.extended_model_ckpt, "--extended_model_ckpt")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--original_model_ckpt", required=True, help="a model folder or a hub id")
-    parser.add_argument("--extended_model_ckpt", type=Path, required=True, help="a new folder")
-    parser.add_argument(
-        "--add_tokens", type=Path, metavar="FILE", help="your own tokens, one a line"
-    )
-    args = parser.parse_args(arguments)
+    args = _parse(arguments)
+    _check(args)
     out = args.extended_model_ckpt
-    require_new(out, "--extended_model_ckpt")
-    tokens = _read_tokens(args.add_tokens) if args.add_tokens else None
+    tokens = read_tokens(args.add_tokens) if args.add_tokens else None
 
+    from finetune.data.sources import sources_in
+    from finetune.extending.extension import add_tokens, extend_to_v3, learn_tokens
     from finetune.weights.opening import open_base
-    from finetune.weights.vocabulary import add_tokens, extend_to_v3
 
+    sources = sources_in("--from_data", args.from_data) if args.from_data is not None else None
     base = open_base(args.original_model_ckpt)
-    if tokens:
-        new = add_tokens(base, tokens, out)
+    sequel = "Train them with lora.train_embeddings: new."
+    if sources:
+        init = args.init or "pieces"
+        columns = dict(args.columns)
+        new = learn_tokens(base, sources, columns, args.new_tokens, out, init, args.all_scripts)
+        train = ["finetune", "train", "--model", str(out), "--data", args.from_data]
+        sequel = f"To train them: {shlex.join(train)}"
+    elif tokens:
+        new = add_tokens(base, tokens, out, args.init or "mean")
     else:
         new = extend_to_v3(base, out)
-    log.info(
-        f"Wrote {out}, with new tokens {new.start} to {new.stop - 1}. "
-        "Train them with lora.train_embeddings: new."
-    )
+    log.info(f"Wrote {out}, with new tokens {new.start} to {new.stop - 1}. {sequel}")
 
 
 if __name__ == "__main__":

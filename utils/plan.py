@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     base, plan, capacity, lines = estimate(config, args.devices, args.memory)
     _show_memory(base, plan)
-    _show_longest_sample(plan, capacity)
+    _show_longest_sample(plan, capacity, config.objective.has_pairs)
     for line in lines:
         log.info(line)
     if plan.layout.world > 1 and (best := best_layout(config, plan, capacity)):
@@ -66,13 +66,14 @@ def _show_memory(base: "BaseModel", plan: "Plan") -> None:
         log.info(f"  {'and in host memory':38}{plan.offloaded_bytes / _GIB:8.2f} GiB")
 
 
-def _show_longest_sample(plan: "Plan", capacity: float) -> None:
+def _show_longest_sample(plan: "Plan", capacity: float, has_pairs: bool) -> None:
     from finetune.planning.advice import longest_sample
 
     longest = longest_sample(plan, capacity, offload=False)
     if not longest:
         return
-    line = f"\nThe longest sample that fits has about {longest:,} tokens"
+    what = "pair, with both its answers," if has_pairs else "sample"
+    line = f"\nThe longest {what} that fits has about {longest:,} tokens"
     if plan.backend.offloads:
         line += f", or {longest_sample(plan, capacity, offload=True):,} with offload_activations"
     log.info(f"{line}.")

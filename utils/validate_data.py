@@ -73,6 +73,7 @@ def main(arguments: list[str] | None = None) -> int:
     from finetune.data.statistics import statistics, summary_lines
     from finetune.parallel.layout import Layout
     from finetune.parallel.refusals import refuse_what_the_model_lacks, require_positions
+    from finetune.planning.teacher import Teacher
     from finetune.tokenizer.opening import codec_for
     from finetune.weights.opening import open_base
 
@@ -81,6 +82,8 @@ def main(arguments: list[str] | None = None) -> int:
     refuse_what_the_model_lacks(config, base.backbone, config.static_shapes)
     files = base.files
     codec = codec_for(config, files)
+    if config.objective.teacher:
+        Teacher.of(config).require_tokenizer_of(base, config)
     data = Dataset.prepare(config, codec, strict=False)
     if args.show:
         show_samples(data, codec, args.show)

@@ -17,7 +17,7 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 @dataclass(frozen=True)
 class Job:
     model: str
-    samples: list[dict[str, list[int]]]  # input_ids and labels
+    samples: list[dict[str, Any]]  # input_ids and labels, or preference pairs
     batch_size: int
     accumulation: int
     packing: bool

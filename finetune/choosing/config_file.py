@@ -1,6 +1,7 @@
 """From a model and data to a commented config on disk."""
 
 import shlex
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from finetune.backends import detection
@@ -15,15 +16,14 @@ from finetune.config.parsing import load_config
 from finetune.config.schema import Config
 from finetune.data.columns import columns_of
 from finetune.data.dataset import Dataset
-from finetune.data.items import read_items
-from finetune.data.problems import Causes
-from finetune.data.sources import Source, sources_in
+from finetune.data.items import conversations_in
+from finetune.data.sources import sources_in, sources_of
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_new
 from finetune.tokenizer.codec import Codec
-from finetune.tokenizer.conversation import Conversation
 from finetune.tokenizer.opening import codec_for
 from finetune.weights.base import BaseModel
+from finetune.weights.lineage import has_untrained_tokens
 from finetune.weights.opening import open_base
 from finetune.weights.state import RUN_FILE
 
@@ -32,26 +32,36 @@ _SAMPLE_PROMPTS = 3
 _LONGEST_SAMPLE_PROMPT = 600  # characters
 
 
-def _first_draft(model: str, data: str, flags: Flags) -> tuple[Draft, list[Source]]:
+@dataclass(frozen=True)
+class Task:
+    model: str
+    data: str
+    general_data: str | None = None  # to mix in
+
+
+def _first_draft(task: Task, flags: Flags) -> Draft:
     draft = Draft(flags)
     if draft.is_given("model_id_or_path", "data.instruct_data", "data.data"):
         raise UserError(
             "--model and --data take the place of --model_id_or_path, --data.instruct_data and "
             "--data.data. Leave those out."
         )
-    sources = sources_in("--data", data)
+    sources = sources_in("--data", task.data)
     first = sources[0]
+    rules.choose_objective(draft, sources)
     named = Path(first.name) if Path(first.name).exists() else first.files[0]
     stem = named.resolve().name.lstrip(".").partition(".")[0]
-    draft.choose("model_id_or_path", model)
+    draft.choose("model_id_or_path", task.model)
     draft.choose("run_dir", f"runs/{stem}")
-    draft.choose("data.instruct_data", data)
+    draft.choose("data.instruct_data", task.data)
     # These stand in until the data is measured, since the user's keys may need them.
     draft.choose("data.eval_fraction", 0.1)
     draft.choose("eval_freq", 1)
     if not draft.is_given("lora.scaling", "lora.enable"):
         draft.choose("lora.alpha", 1)
-    return draft, sources
+        if {"optim.embedding_lr", "optim.embedding_weight_decay"} & {key for key, _ in flags}:
+            draft.choose("lora.train_embeddings", "new", "which your optim keys are for")
+    return draft
 
 
 def _machine(config: Config, devices: int, memory: float | None) -> Machine:
@@ -75,11 +85,7 @@ def _held_out_prompts(data: Dataset) -> list[str]:
     """Only those that are whole without a system prompt, tools or earlier turns."""
     prompts: list[str] = []
     for part in data.evaluation:
-        records = set(part.column("record").tolist())
-        for item in read_items(part.source.files, data.config.data, Causes()):
-            content = item.content
-            if item.record not in records or not isinstance(content, Conversation):
-                continue
+        for _, content in conversations_in(part, data.config.data):
             first = content.messages[0]
             is_whole = first.role == "user" and not content.tools
             if is_whole and len(first.content) <= _LONGEST_SAMPLE_PROMPT:
@@ -89,20 +95,33 @@ def _held_out_prompts(data: Dataset) -> list[str]:
     return prompts
 
 
-def _text_of(draft: Draft, sources: list[Source], devices: int, memory: float | None) -> str:
+def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> str:
     config = draft.config
-    if not config.data.columns and (columns := columns_of(sources, _COLUMN_FLAG)):
+    sources = sources_in("--data", task.data)
+    general = sources_in("--general_data", task.general_data) if task.general_data else []
+    if not config.data.columns and (columns := columns_of(sources + general, _COLUMN_FLAG)):
         draft.choose("data.columns", columns, "your names for these fields")
     machine = _machine(config, devices, memory)
     base = open_base(config.model_id_or_path, config.backbone)
     codec = _codec_if_any(config, base)
-    data = survey(sources, draft.config.data, codec)
+    data = survey(sources, draft.config.data, codec, config.objective.has_pairs)
 
-    rules.choose_seq_len(draft, data, base)
-    records = data.records(draft.config.seq_len)
+    rules.choose_sources(draft, data, sources, general)
+    with_general = (
+        survey(general, draft.config.data, codec, config.objective.has_pairs) if general else data
+    )
+    longest = max(data.longest_conversation, with_general.longest_conversation)
+    rules.choose_seq_len(draft, replace(data, longest_conversation=longest), base)
+    records = rules.records_in_an_epoch(draft.config, data)
     rules.choose_held_out(draft, records)
-    rules.choose_steps(draft, records, sources, devices)
-    rules.choose_optimizer(draft, base)
+    rules.choose_steps(draft, records, devices, base)
+    rules.choose_optimizer(draft, base, has_general_data=bool(general))
+    if has_untrained_tokens(base) and not data.conversations and len(sources + general) == 1:
+        log.warning(
+            "On this text alone, the model will forget some of what it knew. To keep that, add "
+            "--general_data SOURCE, with text in its other languages."
+        )
+    rules.choose_rows(draft, base)
     per_rank = rules.adapters_a_rank(draft.config, base)
     rules.choose_adapters(draft, data, per_rank)
     draft, plan = Fitting(base, machine, per_rank).fitted(draft)
@@ -122,30 +141,30 @@ def _write(path: Path, text: str) -> None:
 
 
 def write_config(
-    path: Path, model: str, data: str, flags: Flags, devices: int | None, memory: float | None
+    path: Path, task: Task, flags: Flags, devices: int | None, memory: float | None
 ) -> None:
     require_new(path, "--out")
     if path.is_dir():
         raise UserError(f"--out: {path} is a folder. Name a file, such as {path / 'config.yaml'}.")
     devices = devices or detection.gpu_count() or 1
-    _write(path, _text_of(*_first_draft(model, data, flags), devices, memory))
+    _write(path, _text_of(_first_draft(task, flags), task, devices, memory))
     on_devices = f" --devices {devices}" if devices > 1 else ""
     log.info(f"To train: finetune train {shlex.quote(str(path))}{on_devices}")
 
 
 def config_in_run_folder(
-    model: str, data: str, flags: Flags, devices: str | int | None, ranks: int = 1
+    task: Task, flags: Flags, devices: str | int | None, ranks: int = 1
 ) -> Path:
     """The one that is there, so that the run resumes, or else a new one.
 
     `ranks` are those that torchrun has started already.
     """
-    draft, sources = _first_draft(model, data, flags)
+    draft = _first_draft(task, flags)
     wanted = draft.config
     run_dir = Path(wanted.run_dir)
     path = run_dir / "config.yaml"
     if path.exists():
-        _require_same_job(path, wanted)
+        _require_same_job(path, task)
         log.info(f"Using {path}, as it was written before.")
         return path
     if (run_dir / RUN_FILE).exists():
@@ -154,18 +173,23 @@ def config_in_run_folder(
         ranks = rank_count(devices, wanted.device)
     elif ranks == 1 and (count := detection.gpu_count()) > 1:
         log.info(f"This machine has {count} GPUs. To train on them all, add --devices all.")
-    _write(path, _text_of(draft, sources, ranks, memory=None))
+    _write(path, _text_of(draft, task, ranks, memory=None))
     return path
 
 
-def _require_same_job(path: Path, wanted: Config) -> None:
+def _require_same_job(path: Path, task: Task) -> None:
     earlier = load_config(path)
-    pairs = [
-        (earlier.model_id_or_path, wanted.model_id_or_path),
-        (earlier.data.instruct_data, wanted.data.instruct_data),
-    ]
-    for old, new in pairs:
-        if Path(str(old)).resolve() != Path(str(new)).resolve():
-            raise UserError(f"{path} is for {old}, and not for {new}. Add --run_dir DIR.")
+    if Path(earlier.model_id_or_path).resolve() != Path(task.model).expanduser().resolve():
+        raise UserError(
+            f"{path} is for {earlier.model_id_or_path}, and not for {task.model}. "
+            "Add --run_dir DIR."
+        )
+    old = sources_of(earlier.data, with_eval=False)
+    new = sources_in("--data", task.data)
+    if task.general_data:
+        new += sources_in("--general_data", task.general_data)
+    if [Path(own.name).resolve() for own in old] != [Path(own.name).resolve() for own in new]:
+        old_names, new_names = (", ".join(own.name for own in both) for both in (old, new))
+        raise UserError(f"{path} is for {old_names}, and not for {new_names}. Add --run_dir DIR.")
     if Path(earlier.run_dir).resolve() != path.parent.resolve():
         raise UserError(f"{path} has run_dir: {earlier.run_dir}. Mend that, or add --run_dir DIR.")

@@ -2,29 +2,38 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from finetune.choosing.draft import Draft
 from finetune.choosing.survey import Survey
-from finetune.config.schema import Config
+from finetune.config.schema import Config, OptimConfig
+from finetune.data.columns import holds_pairs
 from finetune.data.dataset import context_length
-from finetune.data.sources import Source
+from finetune.data.sources import Source, sources_of
 from finetune.errors import log
+from finetune.files import read_json
 from finetune.planning.planner import blueprint_for
 from finetune.weights.base import BaseModel
+from finetune.weights.lineage import has_untrained_tokens
+from finetune.weights.state import RUN_FILE
 
 _SPARE_LENGTH = 1.25  # for held-out rows, and for records that have more tokens to a character
 _LENGTH_MULTIPLE = 64
-_TEXT_PIECE = 2048
+_TEXT_PIECES = (2048, 1024, 512, 256)
+_GENERAL_SHARE = 0.2  # of the trained tokens
 
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 500
 _FEWEST_TO_HOLD_OUT_FROM = 20
 
 _ENOUGH_UPDATES = 100
+_UPDATES_FOR_NEW_TOKENS = 200  # as far as smaller steps give them, and not more epochs
 _STEP_SIZES = (4, 32)  # in records
 _MOST_EPOCHS = 10
+_MOST_EPOCHS_OF_PAIRS = 3
 _EVALUATIONS = 8
 
 _LORA_RATE = 5e-4  # at this width, and with this alpha
@@ -32,15 +41,68 @@ _WIDTH = 2000
 _ALPHA = 32
 _WIDTH_EXPONENT = 0.78
 _LORA_OVER_FULL = 10
+_ROW_RATE = 0.05  # of the size of a row's numbers
+_SUPERVISED_OVER_PREFERENCE = 10
+_SIMPO_BETA = 2.0
+_NEW_TOKENS_OVER_OLD = 2  # only beside general data, since more would be forgotten
 _RANKS = (16, 32, 64, 128)
+
+
+def choose_objective(draft: Draft, sources: list[Source]) -> None:
+    """Before there is a config, since the user's keys may be valid only with it."""
+    columns: dict[str, str] = {}
+    for key, value in draft.given:
+        if key == "data.columns" and isinstance(value, dict):
+            columns |= value
+        elif key.startswith("data.columns."):
+            columns[key.removeprefix("data.columns.")] = value
+    if draft.is_given("objective.teacher"):
+        draft.choose("objective.kind", "distill", "you gave a teacher")
+    elif holds_pairs(sources, columns):
+        draft.choose("objective.kind", "dpo", "the records have a chosen and a rejected answer")
+
+
+def choose_sources(
+    draft: Draft, data: Survey, sources: list[Source], general: list[Source]
+) -> None:
+    entries = draft.chosen["data.instruct_data"]
+    reason = ""
+    if general:
+        entries = _mixed(sources, data.tokens_by_source, general)
+        reason = "by shares of the tokens, with general text against forgetting"
+    if data.conversations:
+        draft.choose("data.instruct_data", entries, reason)
+    else:
+        draft.drop("data.instruct_data")
+        draft.choose("data.data", entries, reason)
+        draft.choose("data.shuffle", True, "so that every step has pieces from all over")
+
+
+def _mixed(sources: list[Source], tokens: list[int], general: list[Source]) -> list[dict[str, Any]]:
+    weights = [source.weight for source in sources]
+    if len(set(weights)) == 1:
+        weights = [float(count) for count in tokens]  # so that each is gone through once
+    shares = [(1 - _GENERAL_SHARE) * weight / sum(weights) for weight in weights]
+    # Epochs are counted in the heaviest source, which must not be a general one.
+    for_general = min(_GENERAL_SHARE, max(shares) / 2) / sum(source.weight for source in general)
+    shares += [for_general * source.weight for source in general]
+    pairs = zip([*sources, *general], shares, strict=True)
+    return [{"path": source.name, "weight": float(f"{share:.3g}")} for source, share in pairs]
+
+
+def _text_piece(data: Survey) -> int:
+    """Short pieces make more updates of a small corpus than repeating it would."""
+    enough = _ENOUGH_UPDATES * _STEP_SIZES[0]
+    return next((size for size in _TEXT_PIECES if data.records(size) >= enough), _TEXT_PIECES[-1])
 
 
 def choose_seq_len(draft: Draft, data: Survey, base: BaseModel) -> None:
     longest = data.longest_conversation
-    piece = min(_SPARE_LENGTH * data.text_tokens.max(initial=0), _TEXT_PIECE)
+    whole_text = _SPARE_LENGTH * data.text_tokens.max(initial=0)
+    piece = min(whole_text, _text_piece(data))
     reason = f"the longest sample has about {longest:,} tokens"
     if piece > _SPARE_LENGTH * longest:
-        reason = "longer texts are split" if piece == _TEXT_PIECE else "it holds the longest text"
+        reason = "longer texts are split" if piece < whole_text else "it holds the longest text"
     length = _LENGTH_MULTIPLE * math.ceil(max(_SPARE_LENGTH * longest, piece) / _LENGTH_MULTIPLE)
     context = base.backbone.max_positions or context_length(base.files)
     if context and length > context:
@@ -67,13 +129,26 @@ def choose_held_out(draft: Draft, records: int) -> None:
         draft.choose("data.eval_fraction", share, reason)
 
 
-def choose_steps(draft: Draft, records: int, sources: list[Source], devices: int) -> None:
+def records_in_an_epoch(config: Config, data: Survey) -> int:
+    """Held-out ones too. Weighted sources are counted in the heaviest."""
+    records = data.records(config.seq_len)
+    weights = [source.weight for source in sources_of(config.data, with_eval=False)]
+    if len(set(weights)) == 1:
+        return records
+    tokens = data.tokens_by_source[weights.index(max(weights))] * sum(weights) / max(weights)
+    return math.ceil(records * tokens / sum(data.tokens_by_source))
+
+
+def choose_steps(draft: Draft, records: int, devices: int, base: BaseModel) -> None:
     trained = max(round(records * (1 - draft.config.data.eval_fraction)), 1)
     smallest, largest = _STEP_SIZES
     size = smallest
-    while 2 * size <= min(trained / _ENOUGH_UPDATES, largest):
+    updates = _ENOUGH_UPDATES
+    if has_untrained_tokens(base):
+        updates = _UPDATES_FOR_NEW_TOKENS
+    while 2 * size <= min(trained / updates, largest):
         size *= 2
-    reason = f"small enough for {_ENOUGH_UPDATES} updates in few epochs"
+    reason = f"small enough for {updates} updates in few epochs"
     if size == largest:
         reason = "LoRA learns less from larger steps"
     if size < devices:
@@ -81,14 +156,11 @@ def choose_steps(draft: Draft, records: int, sources: list[Source], devices: int
         reason = "one for each device"
     draft.choose("records_per_step", size, reason)
 
+    most_epochs = _MOST_EPOCHS_OF_PAIRS if draft.config.objective.has_pairs else _MOST_EPOCHS
     in_an_epoch = math.ceil(trained / (draft.config.records_per_step or size))
-    epochs = min(math.ceil(_ENOUGH_UPDATES / in_an_epoch), _MOST_EPOCHS)
+    epochs = min(math.ceil(_ENOUGH_UPDATES / in_an_epoch), most_epochs)
     if not draft.is_given("max_steps", "num_epochs"):
-        if len({source.weight for source in sources}) > 1:
-            reason = f"about {epochs} epoch(s), which weighted sources can't be counted in"
-            draft.choose("max_steps", epochs * in_an_epoch, reason)
-        else:
-            draft.choose("num_epochs", epochs, f"about {epochs * in_an_epoch:,} updates")
+        draft.choose("num_epochs", epochs, f"about {epochs * in_an_epoch:,} updates")
 
     config = draft.config
     steps = config.max_steps or (config.num_epochs or epochs) * in_an_epoch
@@ -102,22 +174,49 @@ def choose_steps(draft: Draft, records: int, sources: list[Source], devices: int
         draft.choose("ckpt_freq", interval, "so that a stopped run loses little")
 
 
-def choose_optimizer(draft: Draft, base: BaseModel) -> None:
+def choose_optimizer(draft: Draft, base: BaseModel, has_general_data: bool) -> None:
     width = base.backbone.dim
     rate = _LORA_RATE * (_WIDTH / width) ** _WIDTH_EXPONENT
     reason = f"for LoRA on a model of width {width:,}"
     if not draft.config.lora.enable:
         rate /= _LORA_OVER_FULL
         reason = f"for every weight of a model of width {width:,}"
+    if has_untrained_tokens(base) and has_general_data:
+        rate *= _NEW_TOKENS_OVER_OLD
+        reason += ", and high, for its new tokens"
+    objective = draft.config.objective
+    if objective.has_pairs and not objective.supervised_weight:
+        rate /= _SUPERVISED_OVER_PREFERENCE
+        reason += ", and low, since only the pairs hold it back"
+    if objective.kind == "simpo":
+        draft.choose("objective.beta", _SIMPO_BETA, "its rewards are means over tokens, so small")
     draft.choose("optim.lr", float(f"{rate:.2g}"), reason)
     draft.choose("optim.schedule", "linear", "a short warm-up, and then down to zero")
+
+
+def choose_rows(draft: Draft, base: BaseModel) -> None:
+    """Of the embedding and the head."""
+    if base.new_tokens and draft.config.lora.enable:
+        reason = f"the rows of its {len(base.new_tokens):,} new tokens"
+        draft.choose("lora.train_embeddings", "new", reason)
+    lora = draft.config.lora
+    size = base.notes.get("row_size")
+    if lora.train_embeddings == "new" and size and has_untrained_tokens(base):
+        rate = float(f"{_ROW_RATE * size:.2g}")
+        draft.choose("optim.embedding_lr", rate, f"for rows whose numbers are about {size:.2g}")
+    elif lora.train_embeddings is True or (lora.train_embeddings and "made_from" in base.notes):
+        rate = float(f"{draft.config.optim.lr / _LORA_OVER_FULL:.2g}")
+        draft.choose("optim.embedding_lr", rate, "as for any weight that is trained whole")
+    if lora.train_embeddings or not lora.enable:
+        draft.choose("optim.embedding_weight_decay", 0, "or rare tokens' rows would fade")
 
 
 def adapters_a_rank(config: Config, base: BaseModel) -> int:
     """Their parameters at lora.rank 1."""
     if not config.lora.enable:
         return 0
-    at_rank_1 = replace(config, lora=replace(config.lora, rank=1, train_embeddings=False))
+    lora = replace(config.lora, rank=1, train_embeddings=False)
+    at_rank_1 = replace(config, lora=lora, optim=OptimConfig())
     trainable, _ = blueprint_for(at_rank_1, base, torch.float32).counts()
     return trainable
 
@@ -129,4 +228,18 @@ def choose_adapters(draft: Draft, data: Survey, per_rank: int) -> None:
         draft.choose("lora.alpha", _ALPHA, "fixed, so that optim.lr suits any rank")
     rank = next((rank for rank in _RANKS if rank * per_rank >= data.targets), _RANKS[-1])
     reason = f"{rank * per_rank:,} parameters, for about {data.targets:,} trained tokens"
+    if (earlier := _rank_of_the_start(draft.config)) > rank:
+        rank = earlier
+        reason = "as the adapter that it starts from"
     draft.choose("lora.rank", rank, reason)
+
+
+def _rank_of_the_start(config: Config) -> int:
+    """0 unless init_from is a run of ours, or one of its checkpoints."""
+    if not config.init_from:
+        return 0
+    start = Path(config.init_from)
+    for folder in (start, start.parent.parent):
+        if (folder / RUN_FILE).exists():
+            return read_json(folder / RUN_FILE).get("identity", {}).get("lora.rank", 0)
+    return 0

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from finetune.config.data_schema import DataConfig
-from finetune.data.items import read_items
+from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
 from finetune.data.sources import Source
 from finetune.errors import UserError
 from finetune.tokenizer.codec import Codec
-from finetune.tokenizer.conversation import Conversation, RecordError
+from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
 _TOKENIZED = 200  # of the first records, and as many of the longest conversations
 _CHARACTERS_OF_A_TEXT = 20_000  # that are tokenized
@@ -30,6 +30,7 @@ class Survey:
     longest_conversation: int  # in tokens
     text_tokens: np.ndarray  # of each plain text, roughly
     targets: int  # roughly
+    tokens_by_source: list[int]  # roughly
 
     def records(self, seq_len: int) -> int:
         """Each piece of a long text is one."""
@@ -59,25 +60,44 @@ def _tokens_a_character(texts: list[str], codec: Codec | None) -> float:
     return len(codec.text(text)) / len(text)
 
 
-def survey(sources: list[Source], config: DataConfig, codec: Codec | None) -> Survey:
+def _longer_side(item: Item) -> Conversation:
+    """A text of a pair is never split, so it is measured as an answer is."""
+    sides = []
+    for side in (item.content, item.rejected or ""):
+        if isinstance(side, str):
+            side = Conversation(
+                [Message("user", "."), Message("assistant", side, trained=True)], is_pair=True
+            )
+        sides.append(side)
+    return max(sides, key=_characters)
+
+
+def survey(
+    sources: list[Source], config: DataConfig, codec: Codec | None, has_pairs: bool
+) -> Survey:
     longest: list[tuple[int, int, Conversation]] = []  # a heap
     excerpts: list[str] = []
     text_sizes: list[int] = []
     conversations = 0
     trained_characters = 0
+    characters_by_source = []
     for source in sources:
         faults = Causes()
+        characters_by_source.append(0)
         before = conversations + len(text_sizes)
-        for item in read_items(source.files, config, faults):
-            content = item.content
+        for item in read_items(source.files, config, faults, has_pairs=has_pairs):
+            content = item.content if item.rejected is None else _longer_side(item)
             if isinstance(content, str):
                 text_sizes.append(len(content))
+                characters_by_source[-1] += len(content)
                 excerpt = content[:_CHARACTERS_OF_A_TEXT]
             else:
                 conversations += 1
                 trained_characters += _characters(content, only_trained=True)
                 push = heapq.heappush if len(longest) < _TOKENIZED else heapq.heappushpop
-                push(longest, (_characters(content), conversations, content))
+                size = _characters(content)
+                push(longest, (size, conversations, content))
+                characters_by_source[-1] += size
                 excerpt = content.messages[-1].content[:_CHARACTERS_OF_A_TEXT]
             if len(excerpts) < _TOKENIZED:
                 excerpts.append(excerpt)
@@ -94,4 +114,5 @@ def survey(sources: list[Source], config: DataConfig, codec: Codec | None) -> Su
         longest_conversation=max((_length(item, codec) for *_, item in longest), default=0),
         text_tokens=text_tokens,
         targets=round(trained_characters * rate + text_tokens.sum()),
+        tokens_by_source=[math.ceil(size * rate) for size in characters_by_source],
     )

@@ -24,6 +24,8 @@ COLUMNS = (
     "prompt",
     "input",
     "completion",
+    "chosen",
+    "rejected",
     "reasoning",
     "text",
     "role",

@@ -25,6 +25,7 @@ _USAGE = """finetune train --model MODEL --data SOURCE [--devices N|all] [--key 
 _DESCRIPTION = """\
 Fine-tunes the model that the YAML file CONFIG describes. Running it again resumes.
 With --model and --data, it first writes a config that suits them into the run folder.
+--general_data SOURCE is mixed into that data, against forgetting.
 --devices starts a rank on each of so many devices.
 Any key can be overridden, as in --optim.lr 1e-4. docs/reference.md says more."""
 _KINDS = dict(keys())

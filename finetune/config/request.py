@@ -16,6 +16,7 @@ class Request:
     config_file: Path | None
     model: str | None
     data: str | None
+    general_data: str | None
     devices: str | None
     texts: list[tuple[str, str | None]]  # the config's keys, each with what followed it
 
@@ -26,7 +27,7 @@ class Request:
 
 def read_request(arguments: Sequence[str]) -> Request:
     config_file = None
-    own_flags = ["devices", "model", "data"]
+    own_flags = ["devices", "model", "data", "general_data"]
     if arguments and not arguments[0].startswith("--"):
         config_file = Path(arguments[0])
         arguments = arguments[1:]
@@ -39,11 +40,18 @@ def read_request(arguments: Sequence[str]) -> Request:
         elif not text:
             raise UserError(f"--{key} needs a value.")
         elif key in own:
-            remedy = "Separate the files with commas." if key == "data" else "Keep one."
+            remedy = "Separate the files with commas." if key.endswith("data") else "Keep one."
             raise UserError(f"--{key} is given twice. {remedy}")
         else:
             own[key] = text
-    return Request(config_file, own.get("model"), own.get("data"), own.get("devices"), texts)
+    return Request(
+        config_file,
+        model=own.get("model"),
+        data=own.get("data"),
+        general_data=own.get("general_data"),
+        devices=own.get("devices"),
+        texts=texts,
+    )
 
 
 def as_arguments(flags: Flags) -> list[str]:

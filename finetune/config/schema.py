@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from finetune.config.data_schema import DataConfig
+from finetune.config.objective_schema import ObjectiveConfig
 from finetune.config.section import Section
 from finetune.config.values import (
     AnyCase,
@@ -45,6 +46,10 @@ class OptimConfig(Section):
     """The share of the steps that is warm-up."""
     schedule: Annotated[Literal["onecycle", "cosine", "linear", "constant"], AnyCase] = "onecycle"
     """The learning rate schedule."""
+    embedding_lr: Annotated[Number, Field(ge=0)] | None = None
+    """The peak learning rate of the embedding and the head, or their rows. Unset, optim.lr."""
+    embedding_weight_decay: Annotated[Number, Field(ge=0)] | None = None
+    """Their weight decay. Unset, optim.weight_decay."""
 
 
 @dataclass(frozen=True)
@@ -189,17 +194,18 @@ class Config(Section):
     records_per_step: Annotated[Count, Field(le=2**20)] | None = None
     """A step is this many records, over all ranks. Unset, it is a number of packs."""
     batch_size: Annotated[Count, Field(le=2**16)] = 1
-    """A pack holds up to batch_size x seq_len tokens."""
+    """A pack holds up to batch_size x seq_len tokens, or twice that of pairs."""
     num_microbatches: Annotated[Count, Field(le=2**16)] = 1
     """Packs that each data-parallel rank runs in a step (gradient accumulation)."""
     max_steps: Annotated[Count, Field(le=10**8)] | None = None
     """Optimizer steps. There are 100 unless this or num_epochs is set."""
     num_epochs: Annotated[Count, Field(le=10**4)] | None = None
-    """In place of max_steps, train each sample exactly this often."""
+    """In place of max_steps, train each sample, or the heaviest source's, this often."""
     max_norm: Annotated[NumberOrInfinity, Field(gt=0)] = 1.0
     """The gradient norm is clipped to this."""
     seed: Annotated[Whole, Field(ge=0, le=2**63 - 1)] = 0
     """Seeds the adapters, the data order and dropout."""
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     init_from: PathText | None = None
@@ -270,6 +276,10 @@ class Config(Section):
             )
         if self.quantize and not self.lora.enable:
             raise UserError("quantize freezes the weights, so it needs lora.enable: true.")
+        trains_tables = self.lora.train_embeddings or not self.lora.enable
+        for key in ("embedding_lr", "embedding_weight_decay"):
+            if getattr(self.optim, key) is not None and not trains_tables:
+                raise UserError(f"optim.{key} needs lora.train_embeddings: new, or true.")
         if self.offload_activations and not self.checkpoint:
             raise UserError(
                 "offload_activations moves what checkpointing keeps, so it needs checkpoint: true."
@@ -278,10 +288,21 @@ class Config(Section):
             raise UserError(
                 "early_stopping counts evaluations, so it needs eval_freq and evaluation data."
             )
+        self._check_columns()
         if self.init_from_step != "last" and not self.init_from:
             raise UserError("init_from_step needs init_from.")
         if not all(self.sample_prompts):
             raise UserError("sample_prompts holds an empty prompt. Remove it.")
+
+    def _check_columns(self) -> None:
+        kind = self.objective.kind
+        unread = ("completion", "text") if self.objective.has_pairs else ("chosen", "rejected")
+        for name in unread:
+            if name in self.data.columns:
+                raise UserError(
+                    f"data.columns.{name} is not read with objective.kind: {kind}. "
+                    "Only dpo, simpo and orpo read chosen and rejected answers, and no others."
+                )
 
     @property
     def evaluates(self) -> bool:
@@ -292,7 +313,8 @@ class Config(Section):
 
     @property
     def pack_size(self) -> int:
-        return self.batch_size * self.seq_len
+        answers = 2 if self.objective.has_pairs else 1
+        return self.batch_size * self.seq_len * answers
 
 
 def keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -58,6 +58,7 @@ class Account:
     form: str = ""  # "conversation", "pair", or the name of the field with a plain text
     nulls_are_fill_ins: bool = False
     asks: bool = False  # the record is to be answered, so it needs no answer of its own
+    every_tool_turn: bool = True  # or only the last turn of a conversation with tools is trained
 
     def ignores(self, scope: str, name: str) -> bool:
         return name in self.ignored or scope + name in self.ignored

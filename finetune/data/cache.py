@@ -16,12 +16,11 @@ import numpy as np
 from finetune.data.encoding import (
     INDEX,
     PLACES_KEPT,
-    TARGET_BIT,
-    Options,
     Problem,
     encode_files,
     unmarked,
 )
+from finetune.data.samples import TARGET_BIT, Options
 from finetune.data.suffixes import suffix_of
 from finetune.errors import UserError, log
 from finetune.files import atomic, cache_root, file_digest, read_json, remove, write_json

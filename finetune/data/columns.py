@@ -18,6 +18,7 @@ from finetune.errors import UserError, brief, log
 from finetune.tokenizer.conversation import Conversation, RecordError
 
 _LOOKED_AT = 200  # records
+_TEXT_LOOKED_AT = 1000  # characters of a text file that make one
 _TEXTS = {"text", "content"}
 _PROMPTS = {
     *_TEXTS,
@@ -46,7 +47,9 @@ class Mapping:
 
 def _first_records(path: Path, columns: dict[str, str]) -> list[Any]:
     records = []
-    for _, raw in itertools.islice(read_file(path, columns, lambda _: None), _LOOKED_AT):
+    for _, raw in itertools.islice(
+        read_file(path, columns, lambda _: None, _TEXT_LOOKED_AT), _LOOKED_AT
+    ):
         with suppress(RecordError):
             records.append(decoded(raw))
     return records
@@ -69,6 +72,16 @@ def has_columns(path: Path, columns: dict[str, str]) -> bool:
     _, names = _peek(path)
     wanted = [theirs for ours, theirs in columns.items() if ours not in ("role", "content")]
     return set(map(clean_name, wanted)) <= set(map(clean_name, names))
+
+
+def holds_pairs(sources: list[Source], columns: dict[str, str]) -> bool:
+    """Whether the first records have a chosen and a rejected answer, and no other is named."""
+    if columns.keys() & {"chosen", "rejected"}:
+        return True
+    if columns.keys() & {"completion", "text"} or columns.get("messages") in ("chosen", "rejected"):
+        return False
+    _, names = _peek(sources[0].files[0])
+    return any(set(map(clean_name, names)).issuperset(both) for both in pairs.PREFERENCES)
 
 
 def _is_conversation(record: Any) -> bool:

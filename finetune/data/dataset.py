@@ -14,9 +14,10 @@ import numpy as np
 from finetune.config.schema import Config
 from finetune.data import holdout, packing, record_steps
 from finetune.data.cache import TokenCache, tokenized
-from finetune.data.encoding import Options, Problem
+from finetune.data.encoding import Problem
 from finetune.data.packing import Pack, Part
 from finetune.data.problems import LISTED, Causes, Watch, describe
+from finetune.data.samples import Options
 from finetune.data.sources import Source, sources_of
 from finetune.errors import UserError, brief, log
 from finetune.files import read_json
@@ -114,6 +115,7 @@ class Dataset:
             every_tool_turn=data.instruct.dynamic_chunk_fn_call,
             ignore_fields=tuple(data.ignore_fields),
             bos_on_pieces=version > 1,
+            has_pairs=config.objective.has_pairs,
         )
         sources = []
         for source in sources_of(data, with_eval=config.evaluates or not strict):
@@ -128,11 +130,6 @@ class Dataset:
         self._check_columns()
         for source, entry in self.sources:
             _check_source(source, entry, files, vocab_size)
-        if self.config.num_epochs and len({part.source.weight for part in self.train}) > 1:
-            raise UserError(
-                "num_epochs trains each sample equally often, so sources can't be weighted. "
-                "Use max_steps."
-            )
         if not self.train:
             raise UserError(
                 "data.eval_fraction leaves nothing to train on. "
@@ -160,17 +157,24 @@ class Dataset:
                     "Check the name."
                 )
 
+    @property
+    def mixes_epochs(self) -> bool:
+        weights = {source.weight for source, _ in self.sources if not source.is_eval}
+        return bool(self.config.num_epochs) and len(weights) > 1
+
     @cached_property
     def _held_out(self) -> np.ndarray:
         config = self.config
         if not (config.data.eval_fraction and config.evaluates):
             return np.zeros(0, np.uint64)
-        indices = [entry.index for source, entry in self.sources if not source.is_eval]
-        digests = np.concatenate([index["digest"] for index in indices])
+        trained = [(source, entry.index) for source, entry in self.sources if not source.is_eval]
         fraction = config.data.eval_fraction
+        if self.mixes_epochs:
+            return holdout.as_mixed(trained, fraction, config.seed)
+        digests = np.concatenate([index["digest"] for _, index in trained])
         if self.version == 1:
             return holdout.single_samples(digests, fraction, config.seed)
-        origins = np.concatenate([index["origin"] for index in indices])
+        origins = np.concatenate([index["origin"] for _, index in trained])
         return holdout.whole_origins(digests, origins, fraction, config.seed)
 
     def _parts(self, for_eval: bool) -> list[Part]:
@@ -198,15 +202,22 @@ class Dataset:
     def _pack_counts(self) -> list[int]:
         """Of the run as it began, and of each extension."""
         config = self.config
-        totals = [
-            packing.count_packs(self.train, config.pack_size, config.seed, n, self._epoch_orders)
-            for n in (*self.earlier_epochs, config.num_epochs or 0)
-        ]
+        totals = map(self._count_packs, (*self.earlier_epochs, config.num_epochs or 0))
         return np.diff([0, *totals]).tolist()
+
+    def _count_packs(self, epochs: int) -> int:
+        size, seed = self.config.pack_size, self.config.seed
+        if self.mixes_epochs:
+            return sum(1 for _ in packing.weighted_epochs(self.train, size, seed, epochs))
+        return packing.count_packs(self.train, size, seed, epochs, self._epoch_orders)
+
+    @cached_property
+    def _mixed_steps(self) -> int:
+        return sum(1 for _ in self.steps_of_records(self.config.records_per_step or 1))
 
     def packs(self) -> Iterator[Pack]:
         config = self.config
-        if config.num_epochs:
+        if config.num_epochs and not self.mixes_epochs:
             return packing.whole_epochs(
                 self.train, config.pack_size, config.seed, config.num_epochs, self._epoch_orders
             )
@@ -222,6 +233,10 @@ class Dataset:
         config = self.config
         if not config.num_epochs:
             return config.max_steps or DEFAULT_STEPS
+        if not self.train:
+            return 0
+        if config.records_per_step and self.mixes_epochs:
+            return self._mixed_steps
         if config.records_per_step:
             records = sum(map(record_steps.count_records, self.train))
             return config.num_epochs * math.ceil(records / config.records_per_step)
@@ -243,7 +258,10 @@ class Dataset:
     def steps_of_records(self, size: int) -> Iterator[list[Pack]]:
         config = self.config
         if config.num_epochs:
-            return record_steps.whole_epochs(self.train, size, config.seed, config.num_epochs)
+            epochs = (
+                record_steps.weighted_epochs if self.mixes_epochs else record_steps.whole_epochs
+            )
+            return epochs(self.train, size, config.seed, config.num_epochs)
         return record_steps.weighted(self.train, size, config.seed)
 
     def _problems(self) -> Iterator[tuple[Path, int, str]]:

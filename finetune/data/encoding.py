@@ -1,6 +1,5 @@
 """Tokenizes a source's records, in chunks, on every core."""
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,15 +13,16 @@ import numpy as np
 
 from finetune.data.account import Account, LeftOut
 from finetune.data.formats.rows import Raw
+from finetune.data.preferences import read_preference
 from finetune.data.reading import decoded, read_file
 from finetune.data.records import read_record
+from finetune.data.samples import TARGET_BIT, Options, digest_of, encode_item, encode_pair
 from finetune.data.values import clean_name
 from finetune.data.workers import map_in_workers, worker_count
 from finetune.errors import UserError
-from finetune.tokenizer.codec import Codec, TokenizedSample, starts_with
-from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.conversation import RecordError, SetupError
 
-TARGET_BIT = np.uint32(1 << 31)
 INDEX = np.dtype(
     [
         ("length", "<i4"),
@@ -33,8 +33,10 @@ INDEX = np.dtype(
         ("record", "<i8"),
         ("digest", "<u8"),
         ("origin", "<u8"),
+        ("side", "<i8"),
     ]
 )
+CHOSEN, REJECTED = 1, 2  # a sample's side, which is 0 outside a preference pair
 CHUNK_CHARACTERS = 2**19
 PLACES_KEPT = 3  # for each note
 
@@ -52,21 +54,12 @@ class _IndexRow(NamedTuple):
     record: int  # counted through the whole source; one conversation may give several samples
     digest: int  # of the piece's tokens: it finds duplicates, and chooses what is held out
     origin: int  # shared by a text's pieces, and by conversations with the same first answer
+    side: int
 
 
 def unmarked(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Stored tokens as their ids, and which of them are targets."""
     return (stored & ~TARGET_BIT).astype(np.int64), stored >= TARGET_BIT
-
-
-@dataclass(frozen=True)
-class Options:
-    seq_len: int
-    too_long: str
-    columns: dict[str, str]
-    every_tool_turn: bool
-    ignore_fields: tuple[str, ...] = ()
-    bos_on_pieces: bool = True
 
 
 @dataclass(frozen=True)
@@ -88,62 +81,6 @@ class Encoded:
     places: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # file and line, by note
 
 
-def _split(tokens: list[int], limit: int, bos: list[int]) -> list[TokenizedSample]:
-    """The pieces overlap by a token, so that each token is a target once."""
-    if not starts_with(tokens, bos) or limit < len(bos) + 2:  # no room for a target after it
-        bos = []
-    samples = [TokenizedSample(tokens[:limit], [(1, limit)])]
-    room = limit - len(bos)
-    for start in range(limit - 1, len(tokens) - 1, room - 1):
-        piece = bos + tokens[start : start + room]
-        samples.append(TokenizedSample(piece, [(len(bos) + 1, len(piece))]))
-    return samples
-
-
-def _truncated(sample: TokenizedSample, limit: int) -> TokenizedSample:
-    spans = [(start, min(stop, limit)) for start, stop in sample.spans if start < limit]
-    return TokenizedSample(sample.tokens[:limit], spans)
-
-
-def _fit(
-    codec: Codec,
-    item: Conversation | str,
-    samples: list[TokenizedSample],
-    options: Options,
-    notes: Counter[str],
-) -> list[TokenizedSample]:
-    limit = options.seq_len
-    longest = max((len(sample.tokens) for sample in samples), default=0)
-    if longest <= limit:
-        return samples
-    if isinstance(item, str):
-        bos = codec.text("") if options.bos_on_pieces else []
-        return _split(samples[0].tokens, limit, bos)
-    if options.too_long == "stop":
-        raise SetupError(
-            f"it has {longest:,} tokens, and seq_len is {limit:,}. "
-            "Raise seq_len, or change data.too_long"
-        )
-    if options.too_long == "skip":
-        notes["skipped_long"] += 1
-        return []
-    notes["truncated"] += 1
-    return [_truncated(sample, limit) for sample in samples]
-
-
-def _has_targets(sample: TokenizedSample) -> bool:
-    return any(start < stop for start, stop in sample.spans)
-
-
-def _marked(sample: TokenizedSample) -> np.ndarray:
-    """The tokens up to the last target, with TARGET_BIT on each target."""
-    _, end = sample.spans[-1]
-    array = np.array(sample.tokens[:end], np.uint32)
-    for start, stop in sample.spans:
-        array[start:stop] |= TARGET_BIT
-    return array
-
-
 def _note_columns(fields: Any, columns: dict[str, str], notes: Counter[str]) -> None:
     """Counts the uses of each of data.columns, so that a misspelt one can be reported."""
     if not columns or not isinstance(fields, dict):
@@ -154,45 +91,39 @@ def _note_columns(fields: Any, columns: dict[str, str], notes: Counter[str]) -> 
             notes[f"column {ours}"] += 1
 
 
-def _encode_item(
-    codec: Codec, options: Options, item: Conversation | str, notes: Counter[str]
-) -> list[list[np.ndarray]]:
-    """The record's samples, grouped in the pieces that are shuffled whole."""
-    if not isinstance(item, str) and not any(message.trained for message in item.messages):
-        notes["targetless"] += 1
-        return []
-    # The message that stops a run gives the whole length.
-    whole = codec.samples(item, notes, None if options.too_long == "stop" else options.seq_len)
-    samples = _fit(codec, item, whole, options, notes)
-
-    if isinstance(item, str):
-        notes["texts"] += 1
-    else:
-        if item.trimmed:
-            notes["trimmed"] += 1
-    if whole and not samples:  # too long, and counted as that
-        return []
-    arrays = [_marked(sample) for sample in samples if _has_targets(sample)]
-    if not arrays:
-        notes["targetless"] += 1
-        return []
-    if isinstance(item, str):
-        return [[array] for array in arrays]
-    return [arrays]
-
-
-def _digest(arrays: list[np.ndarray]) -> int:
-    content = b"".join(array.tobytes() for array in arrays)
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
-
-
 def _origin(first_sample: np.ndarray) -> int:
     """The digest of all up to the end of the first trained stretch."""
     is_target = (first_sample >= TARGET_BIT).tobytes()
     last_target = is_target.find(b"\1\0")
     if last_target < 0:
-        return _digest([first_sample])
-    return _digest([first_sample[: last_target + 1]])
+        return digest_of([first_sample])
+    return digest_of([first_sample[: last_target + 1]])
+
+
+def _index_rows(groups: list[list[np.ndarray]], is_pair: bool, **place: int) -> list[_IndexRow]:
+    """`groups` are a record's pieces, or the two sides of a pair, which is one piece."""
+    if not groups:
+        return []
+    first = groups[0][0]
+    digests = [digest_of(samples) for samples in groups]
+    origin = _origin(first)
+    if is_pair:
+        digests = [digest_of([*groups[0], *groups[1]])] * 2
+        origin = digest_of([first[: (first >= TARGET_BIT).argmax()]])  # its prompt
+    rows = []
+    for number, samples in enumerate(groups):
+        for sample in samples:
+            row = _IndexRow(
+                length=len(sample),
+                targets=int(np.count_nonzero(sample >= TARGET_BIT)),
+                piece=0 if is_pair else number,
+                digest=digests[number],
+                origin=origin,
+                side=(CHOSEN, REJECTED)[number] if is_pair else 0,
+                **place,
+            )
+            rows.append(row)
+    return rows
 
 
 def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
@@ -207,12 +138,15 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
     for record, file, line, raw in chunk:
         notes["records"] += 1
         found.clear()
-        account = Account(options.columns, ignored)
+        account = Account(options.columns, ignored, every_tool_turn=options.every_tool_turn)
         try:
             fields = decoded(raw)
             _note_columns(fields, options.columns, notes)
-            item = read_record(fields, account, options.every_tool_turn)
-            pieces = _encode_item(codec, options, item, found)
+            if options.has_pairs:
+                pieces = encode_pair(codec, options, read_preference(fields, account), found)
+            else:
+                item = read_record(fields, account)
+                pieces = encode_item(codec, options, item, found)
         except LeftOut:
             pieces = []
         except RecordError as error:
@@ -225,22 +159,8 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
                 places.setdefault(note, []).append((file, line))
         for name in sorted(account.unused):
             unused[name, account.form] += 1
-        origin = _origin(pieces[0][0]) if pieces else 0
-        for piece, samples in enumerate(pieces):
-            digest = _digest(samples)
-            for sample in samples:
-                row = _IndexRow(
-                    length=len(sample),
-                    targets=int(np.count_nonzero(sample >= TARGET_BIT)),
-                    file=file,
-                    piece=piece,
-                    line=line,
-                    record=record,
-                    digest=digest,
-                    origin=origin,
-                )
-                rows.append(row)
-                arrays.append(sample)
+        rows += _index_rows(pieces, options.has_pairs, file=file, line=line, record=record)
+        arrays += [sample for samples in pieces for sample in samples]
     return Encoded(np.concatenate(arrays), np.array(rows, INDEX), notes, problems, unused, places)
 
 

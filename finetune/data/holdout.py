@@ -3,6 +3,7 @@
 import numpy as np
 
 from finetune.data.packing import scramble
+from finetune.data.sources import Source
 
 
 def _wanted(fraction: float, count: int) -> int:
@@ -37,3 +38,14 @@ def whole_origins(
     misses = np.abs(np.cumsum(sizes[order]) - wanted)
     chosen = candidates[order[: misses.argmin() + 1]]
     return digests[np.isin(groups, chosen)]
+
+
+def as_mixed(indices: list[tuple[Source, np.ndarray]], fraction: float, seed: int) -> np.ndarray:
+    """That share of what an epoch takes of each source, so that a vast one drowns no other."""
+    leader, leaders_index = max(indices, key=lambda pair: pair[0].weight)
+    tokens_a_weight = leaders_index["length"].sum() / leader.weight
+    held_out = []
+    for source, index in indices:
+        taken = min(tokens_a_weight * source.weight / max(index["length"].sum(), 1), 1)
+        held_out.append(whole_origins(index["digest"], index["origin"], fraction * taken, seed))
+    return np.concatenate(held_out)

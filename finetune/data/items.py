@@ -7,6 +7,8 @@ from typing import Any
 
 from finetune.config.data_schema import DataConfig
 from finetune.data.account import Account, LeftOut
+from finetune.data.packing import Part
+from finetune.data.preferences import read_preference
 from finetune.data.problems import Causes
 from finetune.data.reading import decoded, read_file
 from finetune.data.records import read_record
@@ -20,26 +22,53 @@ class Item:
     path: Path
     line: int
     fields: Any  # as written
-    content: Conversation | str
+    content: Conversation | str  # of a preference pair, its chosen side
+    rejected: Conversation | str | None = None
 
 
 def read_items(
-    files: Iterable[Path], config: DataConfig, faults: Causes, asks: bool = False
+    files: Iterable[Path],
+    config: DataConfig,
+    faults: Causes,
+    asks: bool = False,
+    warns: bool = False,
+    text_limit: int | None = None,
+    has_pairs: bool = False,
 ) -> Iterator[Item]:
-    """Bad records go to `faults`. With `asks`, a record needs no answer, and none is left out."""
+    """Bad records go to `faults`. With `asks`, a record needs no answer, and none is left out.
+
+    A caller whose files are not tokenized too sets `warns`, to tell of how they were read.
+    """
     ignored = frozenset(map(clean_name, config.ignore_fields))
     every_turn = config.instruct.dynamic_chunk_fn_call
-    rows = ((path, row) for path in files for row in read_file(path, config.columns, _unsaid))
+    remark = None if warns else _unsaid
+    rows = (
+        (path, row) for path in files for row in read_file(path, config.columns, remark, text_limit)
+    )
     for record, (path, (line, raw)) in enumerate(rows):
         try:
             fields = decoded(raw)
-            content = read_record(fields, Account(config.columns, ignored, asks=asks), every_turn)
+            account = Account(config.columns, ignored, asks=asks, every_tool_turn=every_turn)
+            if has_pairs:
+                pair = read_preference(fields, account)
+                sides = pair.conversations or pair.texts
+                assert sides
+                item = Item(record, path, line, fields, *sides)
+            else:
+                item = Item(record, path, line, fields, read_record(fields, account))
         except LeftOut:
             continue
         except RecordError as error:
             faults.add(path, line, str(error))
             continue
-        yield Item(record, path, line, fields, content)
+        yield item
+
+
+def conversations_in(part: Part, config: DataConfig) -> Iterator[tuple[Item, Conversation]]:
+    records = set(part.column("record").tolist())
+    for item in read_items(part.source.files, config, Causes(), has_pairs=part.has_pairs):
+        if item.record in records and isinstance(item.content, Conversation):
+            yield item, item.content
 
 
 def _unsaid(remark: str) -> None:

@@ -38,6 +38,10 @@ _NOTES = {
         "Parquet filled those in, save the answers as JSON text"
     ),
     "joined": "are joined without a chat template, since the model has none",
+    "promptless": (
+        "have no prompt, so what their two texts begin with stands for it, without a chat "
+        "template. If another field is the prompt, name it with data.columns"
+    ),
     "trimmed": "end with unanswered turns, which are trimmed",
     "special_text": "hold the text of a special token in their content",
     "text_before_call": (

@@ -37,6 +37,16 @@ class Part:
         """How many."""
         return int(self.column("targets").sum())
 
+    @property
+    def has_pairs(self) -> bool:
+        return bool(self.entry.index["side"][self.rows[:1]].any())
+
+    def records(self) -> list[range]:
+        """Where in `rows` each record's samples lie, or each piece's of a long text."""
+        owners = units(self)
+        bounds = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(owners)]
+        return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
     def samples(self) -> list[tuple[np.ndarray, np.ndarray]]:
         return [self.entry.sample(row) for row in self.rows]
 
@@ -117,8 +127,18 @@ def ordered_rows(part: Part, seed: int | None, *salts: int) -> np.ndarray:
 
 def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> Iterator[Pack]:
     rows = ordered_rows(part, seed, *salts)
-    for pack in fill(part.entry.index["length"][rows].tolist(), size):
+    for pack in _filled(Part(part.source, part.entry, rows), size):
         yield Pack(part.source, part.entry, rows[pack])
+
+
+def _filled(part: Part, size: int) -> Iterator[list[int]]:
+    """A preference pair goes into a pack whole."""
+    lengths = part.column("length")
+    if not part.has_pairs:
+        return fill(lengths.tolist(), size)
+    pairs = part.records()
+    totals = np.add.reduceat(lengths, [pair.start for pair in pairs]).tolist()
+    return ([index for pair in pack for index in pairs[pair]] for pack in fill(totals, size))
 
 
 def _orders_of(epochs: int, orders: int | None) -> int:
@@ -131,9 +151,9 @@ def count_packs(parts: list[Part], size: int, seed: int, epochs: int, orders: in
     for number, part in enumerate(parts):
         distinct = _orders_of(epochs, orders) if part.source.shuffle else 1
         for order in range(distinct):
-            lengths = part.entry.index["length"][ordered_rows(part, seed, number, order)]
+            ordered = Part(part.source, part.entry, ordered_rows(part, seed, number, order))
             repeats = len(range(order, epochs, distinct))
-            count += repeats * sum(1 for _ in fill(lengths.tolist(), size))
+            count += repeats * sum(1 for _ in _filled(ordered, size))
     return count
 
 
@@ -154,6 +174,23 @@ def whole_epochs(
         timed.sort(key=lambda pair: pair[0])
         for _, pack in timed:
             yield pack
+
+
+def leading(parts: list[Part]) -> int:
+    """The source that epochs are counted in, where weights differ: the first of the heaviest."""
+    return max(range(len(parts)), key=lambda number: parts[number].source.weight)
+
+
+def weighted_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[Pack]:
+    """The leading source's samples once an epoch, and the others' as their weights have it."""
+    leader = parts[leading(parts)]
+    rows_left = epochs * len(leader.rows)
+    for pack in weighted(parts, size, seed):
+        yield pack
+        if pack.source is leader.source:
+            rows_left -= len(pack.rows)
+        if not rows_left:
+            return
 
 
 def weighted(parts: list[Part], size: int, seed: int) -> Iterator[Pack]:

@@ -17,7 +17,7 @@ INPUTS = ("input", "context")
 OTHER_PROMPTS = ("question", "query", "input")
 OTHER_ANSWERS = ("answer",)
 _OF_A_MESSAGE = ("role", "from", "content", "text", "tool_calls")
-_PREFERENCES = (
+PREFERENCES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
     ("response_chosen", "response_rejected"),
@@ -27,7 +27,7 @@ _PREFERENCES = (
 
 def names_a_pair(names: Iterable[str]) -> bool:
     names = set(names)
-    if any(names.issuperset(both) for both in _PREFERENCES):
+    if any(names.issuperset(both) for both in PREFERENCES):
         return True
     has_prompt = not names.isdisjoint(PROMPTS + OTHER_PROMPTS)
     return has_prompt and not names.isdisjoint(ANSWERS + OTHER_ANSWERS)
@@ -47,7 +47,7 @@ def is_pair(fields: Fields) -> bool:
 
 def refuse_preferences(fields: Fields, columns: dict[str, str]) -> None:
     """For a record that has no other answer."""
-    for chosen, rejected in _PREFERENCES:
+    for chosen, rejected in PREFERENCES:
         if chosen not in fields or rejected not in fields:
             continue
         turns = messages_in(fields[chosen], chosen, columns)
@@ -59,6 +59,7 @@ def refuse_preferences(fields: Fields, columns: dict[str, str]) -> None:
             ours = "completion"
         raise RecordError(
             f"this is preference data, with {chosen} and {rejected} answers but no completion. "
+            "Set objective.kind: dpo. "
             f"To train on the better ones alone, set data.columns: {{{ours}: {chosen}}}"
         )
 

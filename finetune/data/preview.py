@@ -8,10 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from finetune.data.dataset import Dataset
+from finetune.data.encoding import CHOSEN, REJECTED
 from finetune.data.packing import Part
 from finetune.errors import printable
 from finetune.tokenizer.codec import Codec
 
+_SIDES = {0: "", CHOSEN: ", chosen", REJECTED: ", rejected"}
 _BOLD_GREEN = "\x1b[1;32m"
 _DIM = "\x1b[2m"
 _RESET = "\x1b[0m"
@@ -64,9 +66,11 @@ def show_samples(data: Dataset, codec: Codec, count: int) -> None:
     print("Trained tokens stand between ⟦ and ⟧.")
     print("Letters that only look like a control token stand between ‹ and ›.")
     for part in data.train + data.evaluation:
-        for row in part.rows[:count]:
+        shown = part.records()[:count][-1].stop if part.has_pairs else count
+        for row in part.rows[:shown]:
             sample = Part(part.source, part.entry, np.array([row]))
             place = printable(sample.places()[0])
+            place += _SIDES[sample.column("side")[0]]
             print(f"\n--- {place}: {sample.tokens} tokens, {sample.targets} trained")
             tokens, is_target = part.entry.sample(row)
             for text, trained in marked_text(codec, tokens, is_target):

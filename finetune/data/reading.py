@@ -61,11 +61,13 @@ def _read_table(path: Path, suffix: str, columns: dict[str, str], remark: Remark
         yield from read_table(file, suffix, columns, remark)
 
 
-def _read_text(path: Path, suffix: str, columns: dict[str, str], remark: Remark) -> Rows:
+def _read_text(
+    path: Path, suffix: str, columns: dict[str, str], remark: Remark, text_limit: int | None
+) -> Rows:
     # Bytes that are not UTF-8 spoil their own record, and not the whole file.
     with open_text(path, utf8_errors="surrogateescape") as file:
         if suffix in MARKDOWN:
-            yield from read_document(file)
+            yield from read_document(file, text_limit)
         elif suffix != ".txt" or _holds_json(file, columns):
             yield from read_json(file)
         elif holds_table(file, columns):
@@ -76,10 +78,10 @@ def _read_text(path: Path, suffix: str, columns: dict[str, str], remark: Remark)
                     "looks like a table, but is trained as one text, since no header names known "
                     "columns. Add a header, or name your columns with data.columns"
                 )
-            yield from read_document(file)
+            yield from read_document(file, text_limit)
 
 
-def _reader(path: Path, columns: dict[str, str], remark: Remark) -> Rows:
+def _reader(path: Path, columns: dict[str, str], remark: Remark, text_limit: int | None) -> Rows:
     suffix = suffix_of(path)
     with path.open("rb") as file:
         mark = file.read(4)
@@ -95,17 +97,19 @@ def _reader(path: Path, columns: dict[str, str], remark: Remark) -> Rows:
         return read_arrow(path)
     if suffix in TABLES:
         return _read_table(path, suffix, columns, remark)
-    return _read_text(path, suffix, columns, remark)
+    return _read_text(path, suffix, columns, remark, text_limit)
 
 
-def read_file(path: Path, columns: dict[str, str], remark: Remark | None = None) -> Rows:
+def read_file(
+    path: Path, columns: dict[str, str], remark: Remark | None = None, text_limit: int | None = None
+) -> Rows:
     """A fault that hides the rest of the file is a UserError: skipping would lose records."""
 
     def warn(text: str) -> None:
         log.warning(f"{path} {text}.")
 
     try:
-        yield from _reader(path, columns, remark or warn)
+        yield from _reader(path, columns, remark or warn, text_limit)
     except FileError as error:
         message = f"{path}, line {error.line}: {error.cause}."
         if isinstance(error, NoHeader) and error.names:

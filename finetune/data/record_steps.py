@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from finetune.data.packing import Pack, Part, ordered_rows, units
+from finetune.data.packing import Pack, Part, leading, ordered_rows, units
 
 _Record = tuple[int, np.ndarray]  # the number of its part, and its samples' rows
 
@@ -21,10 +21,8 @@ def count_records(part: Part) -> int:
 
 def _epoch(part: Part, seed: int, number: int, epoch: int) -> Iterator[np.ndarray]:
     rows = ordered_rows(part, seed, number, epoch)
-    owners = units(Part(part.source, part.entry, rows))
-    bounds = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(rows)]
-    for start, stop in itertools.pairwise(bounds):
-        yield rows[start:stop]
+    for record in Part(part.source, part.entry, rows).records():
+        yield rows[record.start : record.stop]
 
 
 def _steps(parts: list[Part], records: Iterator[_Record], size: int) -> Iterator[list[Pack]]:
@@ -55,7 +53,29 @@ def _in_turn(streams: list[Iterator[np.ndarray]], turns: list[int]) -> Iterator[
 
 
 def weighted(parts: list[Part], size: int, seed: int) -> Iterator[list[Pack]]:
-    """Without end. Each record comes from the source furthest behind its share of tokens."""
+    """Without end."""
+    return _steps(parts, _mixed(parts, seed), size)
+
+
+def weighted_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[list[Pack]]:
+    """The leading source's records once an epoch, and the others' as their weights have it."""
+    leader = leading(parts)
+    records = _mixed(parts, seed)
+
+    def epoch() -> Iterator[_Record]:
+        left = count_records(parts[leader])
+        while left:
+            number, rows = next(records)
+            if number == leader:
+                left -= 1
+            yield number, rows
+
+    for _ in range(epochs):
+        yield from _steps(parts, epoch(), size)
+
+
+def _mixed(parts: list[Part], seed: int) -> Iterator[_Record]:
+    """Each record comes from the source furthest behind its share of tokens."""
 
     def timed(number: int) -> Iterator[tuple[float, _Record]]:
         part = parts[number]
@@ -68,4 +88,4 @@ def weighted(parts: list[Part], size: int, seed: int) -> Iterator[list[Pack]]:
                 taken += tokens
 
     merged = heapq.merge(*map(timed, range(len(parts))), key=lambda pair: pair[0])
-    return _steps(parts, (record for _, record in merged), size)
+    return (record for _, record in merged)

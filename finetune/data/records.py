@@ -56,10 +56,10 @@ def parse_record(
     raw: Any, columns: dict[str, str], every_tool_turn: bool = True
 ) -> Conversation | str:
     """For a caller that reports no unused fields."""
-    return read_record(raw, Account(columns), every_tool_turn)
+    return read_record(raw, Account(columns, every_tool_turn=every_tool_turn))
 
 
-def read_record(raw: Any, account: Account, every_tool_turn: bool = True) -> Conversation | str:
+def read_record(raw: Any, account: Account) -> Conversation | str:
     if isinstance(raw, list) and messages_in(raw, "the record", account.columns):
         raw = {"messages": raw}
     fields = fields_of(raw, "the record")
@@ -74,7 +74,7 @@ def read_record(raw: Any, account: Account, every_tool_turn: bool = True) -> Con
     conversation = _conversation(turns, fields, account)
 
     only_last = "only_last" in fields and flag_of(fields.take("only_last") or 0, "only_last")
-    if only_last or (conversation.tools and not every_tool_turn):
+    if only_last or (conversation.tools and not account.every_tool_turn):
         for message in conversation.messages[:-1]:
             message.trained = False
     if fields:

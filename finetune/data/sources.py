@@ -25,6 +25,7 @@ class Source:
     shuffle: bool
     is_eval: bool
     left_out: tuple[Path, ...] = ()  # in its folders, and not read
+    key: str = ""  # or the flag, that names it
 
 
 class _WeightedPath(NamedTuple):
@@ -132,7 +133,7 @@ def _source(key: str, name: str, weight: Any, shuffle: bool) -> Source:
             f"{key}: {brief(name)} does not exist. Relative paths start from {Path.cwd()}."
         )
     is_eval = key in _EVAL_KEYS
-    return Source(name, tuple(files), weight, shuffle, is_eval, left_out=tuple(left_out))
+    return Source(name, tuple(files), weight, shuffle, is_eval, left_out=tuple(left_out), key=key)
 
 
 def _require_listed_once(sources: list[Source]) -> None:

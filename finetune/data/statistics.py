@@ -9,7 +9,7 @@ import numpy as np
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.notices import listed, source_warnings
-from finetune.data.packing import Pack, Part, epoch_packs
+from finetune.data.packing import Pack, Part, epoch_packs, leading
 from finetune.data.record_steps import count_records
 from model.batch import forest
 
@@ -17,6 +17,7 @@ _SAMPLED_PACKS = 200
 _PACKS_SAMPLED_FOR_SHARING = 20
 _MANY_EPOCHS = 20
 _FEW_EPOCHS = 0.05
+_NEARLY_ALL = 0.95
 _FEW_STEPS = 10
 _SOURCES_LISTED = 20
 
@@ -67,6 +68,10 @@ def _epochs(data: Dataset, rows: list[dict[str, Any]], taken: int) -> list[float
     config = data.config
     if not rows:
         return []
+    if config.num_epochs and data.mixes_epochs:
+        leader = data.train[leading(data.train)]
+        tokens_a_weight = config.num_epochs * leader.tokens / leader.source.weight
+        return [round(tokens_a_weight * part.source.weight / part.tokens, 9) for part in data.train]
     if config.num_epochs:
         return [config.num_epochs] * len(rows)
     total_weight = sum(part.source.weight for part in data.train)
@@ -106,18 +111,38 @@ def _overlap_warnings(copies: int, related: int) -> Iterator[str]:
         )
 
 
-def _epoch_warnings(train_rows: list[dict[str, Any]]) -> Iterator[str]:
+def _share_trained(rows: list[dict[str, Any]]) -> float:
+    return sum(row["epochs"] * row["tokens"] for row in rows) / sum(row["tokens"] for row in rows)
+
+
+def _epoch_warnings(data: Dataset, train_rows: list[dict[str, Any]]) -> Iterator[str]:
     if many := [row for row in train_rows if row["epochs"] > _MANY_EPOCHS]:
         names = listed(row["source"] for row in many)
         verb = "is trained" if len(many) == 1 else "are trained up to"
         most = max(row["epochs"] for row in many)
         yield f"{names} {verb} {most:,.0f} times over, which invites memorising."
-    if few := [row for row in train_rows if row["epochs"] < _FEW_EPOCHS]:
+    few = [row for row in train_rows if row["epochs"] < _FEW_EPOCHS]
+    if few and not data.mixes_epochs:  # which asks for only a part of the lighter sources
         names = listed(row["source"] for row in few)
-        share = sum(row["epochs"] * row["tokens"] for row in few) / sum(
-            row["tokens"] for row in few
+        remedy = "Set num_epochs to use it all"
+        is_weighted = len({part.source.weight for part in data.train}) > 1
+        if is_weighted and few != [train_rows[leading(data.train)]]:
+            remedy = "For more, raise max_steps or its weight"
+        yield f"Only {_share_trained(few):.1%} of {names} is trained on. {remedy}."
+
+
+def _order_warnings(data: Dataset, train_rows: list[dict[str, Any]]) -> Iterator[str]:
+    by_key: dict[str, list[dict[str, Any]]] = {}
+    for part, row in zip(data.train, train_rows, strict=True):
+        if row["epochs"] < _NEARLY_ALL and not part.source.shuffle:
+            key = "data.shuffle" if part.source.key == "data.data" else "data.instruct.shuffle"
+            by_key.setdefault(key, []).append(row)
+    for key, rows in by_key.items():
+        names = listed(row["source"] for row in rows)
+        yield (
+            f"Only the first {_share_trained(rows):.1%} of {names} is trained on, in file order, "
+            f"and the rest never. Set {key}: true."
         )
-        yield f"Only {share:.1%} of {names} is trained on. Set num_epochs to use it all."
 
 
 def _run_warnings(config: Config, steps: int) -> Iterator[str]:
@@ -144,7 +169,8 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
     warnings = [
         *source_warnings(data.sources, config.data),
         *_overlap_warnings(overlap, related=_overlap(data, "origin")),
-        *_epoch_warnings(train_rows),
+        *_epoch_warnings(data, train_rows),
+        *_order_warnings(data, train_rows),
         *_run_warnings(config, steps),
     ]
     return {

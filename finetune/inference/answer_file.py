@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from finetune.backends.runtime import Runtime
+from finetune.data.columns import holds_pairs
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
 from finetune.data.sources import sources_in
@@ -22,9 +23,6 @@ from finetune.inference.generator import Generator, Sampling
 from finetune.inference.new_data import reading_for
 from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
 from finetune.tokenizer.conversation import Message, RecordError
-from finetune.weights.base import fingerprint_rows
-
-_COMPARED_TENSORS = 8
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,11 @@ class _Rows:
         config = reading_for(self.saved, sources, self.job.columns, asks=True)
         faults = Causes()
         for source in sources:
-            for item in read_items(source.files, config, faults, asks=True):
+            has_pairs = holds_pairs([source], config.columns)
+            items = read_items(
+                source.files, config, faults, asks=True, warns=True, has_pairs=has_pairs
+            )
+            for item in items:
                 try:
                     self.prompts.append(np.array(self._prompt(item), np.int32))
                 except (RecordError, UnicodeError) as error:
@@ -116,6 +118,8 @@ class _Rows:
         if isinstance(content, str):
             if system:
                 raise RecordError("it is plain text, which has no place for --system")
+            if isinstance(item.rejected, str):
+                content = os.path.commonprefix([content, item.rejected]).rstrip(" ")
             tokens = codec.text(content)
         else:
             asked = content.messages[:-1]
@@ -130,10 +134,7 @@ class _Rows:
 
     @cached_property
     def _identity(self) -> str:
-        digest = hashlib.sha256(repr((self.saved.base.fingerprint, self.sampling)).encode())
-        trained = self.saved.trained.tensors if self.saved.trained else {}
-        for name in sorted(trained)[-_COMPARED_TENSORS:]:
-            digest.update(fingerprint_rows(trained[name].load()).float().numpy().tobytes())
+        digest = hashlib.sha256(repr((self.saved.fingerprint, self.sampling)).encode())
         for prompt in self.prompts:
             digest.update(prompt.tobytes() + b"\xff" * prompt.itemsize)
         return digest.hexdigest()

@@ -18,6 +18,8 @@ class Scores:
     loss: float
     metrics: dict[str, float]
     by_source: dict[str, float] = field(default_factory=dict)  # the loss, if there are several
+    bits_per_byte: float | None = None
+    bits_by_source: dict[str, float] = field(default_factory=dict)
 
     @staticmethod
     def of(objective: Objective, packs: list[Pack], sums: list[float]) -> "Scores":
@@ -25,6 +27,13 @@ class Scores:
         normaliser = objective.normaliser(counts_of(packs))
         loss, *metrics = (value / normaliser for value in sums)
         return Scores(loss, dict(zip(objective.metric_names, metrics, strict=True)))
+
+
+def by_source(packs: list[Pack]) -> dict[str, list[Pack]]:
+    sources: dict[str, list[Pack]] = {}
+    for pack in packs:
+        sources.setdefault(pack.source.name, []).append(pack)
+    return sources
 
 
 def in_groups(packs: list[Pack], ranks: int) -> list[list[Pack]]:
@@ -35,16 +44,14 @@ def in_groups(packs: list[Pack], ranks: int) -> list[list[Pack]]:
 
 def evaluate(engine: Engine, objective: Objective, packs: list[Pack], cutter: Cutter) -> Scores:
     runtime = engine.runtime
-    by_source: dict[str, list[Pack]] = {}
-    for pack in packs:
-        by_source.setdefault(pack.source.name, []).append(pack)
-    rows = [_own_sums(engine, objective, own, cutter) for own in by_source.values()]
+    sources = by_source(packs)
+    rows = [_own_sums(engine, objective, own, cutter) for own in sources.values()]
     sums = runtime.sum_over_ranks(torch.stack(rows))
     runtime.end_graph()
     sums = sums.cpu()
     scores = Scores.of(objective, packs, sums.sum(0).tolist())
-    if len(by_source) > 1:
-        for (name, own), row in zip(by_source.items(), sums.tolist(), strict=True):
+    if len(sources) > 1:
+        for (name, own), row in zip(sources.items(), sums.tolist(), strict=True):
             scores.by_source[name] = Scores.of(objective, own, row).loss
     return scores
 

@@ -9,6 +9,7 @@ from finetune.data.sources import Source
 from finetune.inference.saved_model import SavedModel
 
 _COLUMN_FLAG = "--columns {field}={name}"
+_OF_ANSWERS = ("completion", "reasoning", "chosen", "rejected")
 
 
 def reading_for(
@@ -18,7 +19,7 @@ def reading_for(
     config = config_from(saved.run.facts["config"]).data if saved.run else DataConfig()
     own = config.columns
     if asks:  # a file of prompts has no answers
-        own = {ours: name for ours, name in own.items() if ours not in ("completion", "reasoning")}
+        own = {ours: name for ours, name in own.items() if ours not in _OF_ANSWERS}
     if not columns and own and all(has_columns(source.files[0], own) for source in sources):
         columns = own
     return replace(

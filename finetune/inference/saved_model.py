@@ -1,5 +1,6 @@
 """Loads a base model, and what was trained on it, into the engine that trains."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -17,7 +18,7 @@ from finetune.parallel.self_checks import choose_attention
 from finetune.parallel.settings import Settings
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import open_codec
-from finetune.weights.base import BaseModel
+from finetune.weights.base import BaseModel, fingerprint_rows
 from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.standing import Run, run_of
 from finetune.weights.tensors import Tensors
@@ -26,6 +27,7 @@ from model.args import LoraArgs
 from model.blueprint import Blueprint
 from model.names import adapter_name, weight_name
 
+_COMPARED_TENSORS = 8
 _GATHERED_SHARE = 0.4  # of a device, beside its shard and a cache
 
 
@@ -43,11 +45,15 @@ class SavedModel:
     def _opened(self) -> tuple[BaseModel, Trained | None]:
         return open_model(self.model, self.checkpoint, self.step)
 
+    @staticmethod
+    def of(base: BaseModel, trained: Trained | None) -> "SavedModel":
+        saved = SavedModel(base.files.name, None)
+        saved._opened = base, trained
+        return saved
+
     def untrained(self) -> "SavedModel":
         """The base as the run had it before its first step, which may be quantised."""
-        other = SavedModel(self.model, None)
-        other._opened = self.base, self.trained and replace(self.trained, tensors={})
-        return other
+        return SavedModel.of(self.base, self.trained and replace(self.trained, tensors={}))
 
     @cached_property
     def run(self) -> Run | None:
@@ -61,6 +67,14 @@ class SavedModel:
     @property
     def trained(self) -> Trained | None:
         return self._opened[1]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.base.fingerprint.encode())
+        trained = self.trained.tensors if self.trained else {}
+        for name in sorted(trained)[-_COMPARED_TENSORS:]:
+            digest.update(fingerprint_rows(trained[name].load()).float().numpy().tobytes())
+        return digest.hexdigest()[:32]
 
     @cached_property
     def codec(self) -> Codec:
@@ -139,8 +153,25 @@ def load_engine(
     return engine
 
 
+def load_teacher(
+    runtime: Runtime, saved: SavedModel, planned: Blueprint, settings: Settings
+) -> Engine:
+    """As the plan has it: quantised or not, and with its weights as narrow as they are stored."""
+    contents = None
+    if runtime.rank == 0:
+        trained = saved.trained or Trained({}, AdapterInfo())
+        trained = replace(trained, info=replace(trained.info, quantize=planned.quantize))
+        contents = _contents(saved.base, trained, planned.dtype, merge=False, widen=False)
+    blueprint = runtime.from_rank0(lambda: contents and contents.blueprint)
+    assert blueprint
+    engine = build_engine(replace(blueprint, backbone=planned.backbone), runtime, settings)
+    load_base(engine, contents.weights if contents else None, seed=0)
+    load_trained(engine, contents.adapters if contents else None)
+    return engine
+
+
 def _contents(
-    base: BaseModel, trained: Trained | None, dtype: torch.dtype, merge: bool
+    base: BaseModel, trained: Trained | None, dtype: torch.dtype, merge: bool, widen: bool = True
 ) -> _Contents:
     backbone = base.backbone
     quantize = trained.info.quantize if trained else None
@@ -158,7 +189,7 @@ def _contents(
         rest = {name: lazy for name, lazy in trained.tensors.items() if name not in adapters}
         trained = replace(trained, tensors=rest)
 
-    weights = merged(base, trained, dtype)
+    weights = merged(base, trained, dtype if widen else None)
     if quantize:  # the engine quantises them as it did in training, from the stored values
         weights |= {name: base.tensors[name] for name in backbone.quantized_weights}
     blueprint = Blueprint(
@@ -166,8 +197,8 @@ def _contents(
         dtype,
         lora=None,
         quantize=quantize,
-        # Widening a weight for every token would cost more than its product.
-        stored_as=dict.fromkeys(weights, dtype),
+        # In generation, widening a weight for every token would cost more than its product.
+        stored_as={name: dtype if widen else lazy.dtype for name, lazy in weights.items()},
         saved_adapters=adapter_args,
     )
     return _Contents(blueprint, weights, adapters)

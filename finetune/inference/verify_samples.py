@@ -4,8 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from finetune.data.encoding import Options, encode_chunk, unmarked
+from finetune.data.encoding import encode_chunk, unmarked
 from finetune.data.reading import read_file
+from finetune.data.samples import Options
 from finetune.data.sources import expand
 from finetune.errors import UserError
 from finetune.tokenizer.codec import Codec

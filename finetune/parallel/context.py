@@ -13,8 +13,8 @@ from model.batch import Batch
 from model.kernels.attention import Attend, Attention, repeat_heads
 
 
-def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> Batch:
-    """Targets in other stretches are dropped, or kept with a weight of zero."""
+def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> tuple[Batch, Tensor]:
+    """With the targets that it has. Others are dropped, or kept with a weight of zero."""
     length = len(batch) // ranks.size
     own = slice(ranks.rank * length, (ranks.rank + 1) * length)
     index = batch.target_index - own.start
@@ -22,7 +22,7 @@ def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> Ba
     is_kept = torch.ones_like(is_held) if keep_all_targets else is_held.clone()
     if not is_kept.numpy().any():
         is_kept[0] = True  # the head needs a row, even one that counts for nothing
-    return Batch(
+    stretch = Batch(
         tokens=batch.tokens[own],
         positions=batch.positions[own],
         end=batch.end[own],
@@ -31,7 +31,9 @@ def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> Ba
         target_sample=batch.target_sample[is_kept],
         target_weight=(batch.target_weight * is_held)[is_kept],
         sample_weight=batch.sample_weight,
+        sample_reference=batch.sample_reference,
     )
+    return stretch, is_kept
 
 
 class ContextAttention:

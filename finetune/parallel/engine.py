@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.backends.runtime import Runtime
@@ -19,6 +20,7 @@ from model.batch import Batch
 from model.blueprint import Blueprint
 from model.kernels.attention import Attention
 from model.kernels.cache import KeyValueCache, PromptCache
+from model.kernels.divergence import Prediction
 from model.kernels.trunk import TrunkAttention
 from model.objective import Objective, Outputs
 from model.parameters import stored_buffers
@@ -59,6 +61,7 @@ class Engine:
         stages = self.layout.own_stages(blueprint.backbone.n_layers, sharding.pipeline_rank)
         self.roots = [self._parallelize(self._build_stage(layers)) for layers in stages]
         self.allocate()
+        self.teacher: Engine | None = None  # it runs each pass first, whole, on every rank
 
     def _build_options(self) -> BuildOptions:
         settings = self.settings
@@ -142,6 +145,7 @@ class Engine:
         # A compiled run takes one route throughout, so that one graph serves it.
         always = self.settings.keeps_trunks and self.settings.has_compiled_kernels
         unfinished: list[tuple[TrunkAttention | None, int]] = []
+        lessons = self._lessons(passes)
         for number, batch in enumerate(passes.batches):
             trunk = passes.trunks.get(number, Trunk(tokens=0, last_branch=number))
             batch = self._padded(batch)
@@ -152,8 +156,23 @@ class Engine:
                 linked = TrunkAttention(kernel, parent, trunk.tokens)
             unfinished.append((linked, trunk.last_branch))
             finished = sum(last_branch == number for _, last_branch in unfinished)
-            yield self._inputs(batch, linked or kernel), finished
+            yield self._inputs(batch, linked or kernel, next(lessons)), finished
             del unfinished[len(unfinished) - finished :]
+
+    def _lessons(self, passes: Passes) -> Iterator[Prediction | None]:
+        """What the teacher predicts for each pass. Its head stays gathered."""
+        if self.teacher is None:
+            yield from [None] * len(passes.batches)
+            return
+        predictions: list[Prediction] = []
+
+        def keep(outputs: Outputs) -> Tensor:
+            predictions.append(Prediction(outputs.hidden, outputs.head))
+            return outputs.hidden
+
+        for inputs, _ in self.teacher.in_turn(passes):
+            self.teacher.infer(inputs, keep)
+            yield predictions.pop()
 
     def evaluate(self, passes: Passes, objective: Objective) -> Tensor:
         """This rank's share of the summed loss and metrics, with no dropout and no gradients."""
@@ -192,17 +211,24 @@ class Engine:
         batch = self._padded(batch)
         return self._inputs(batch, self.settings.attention(batch, self.runtime.device))
 
-    def _inputs(self, batch: Batch, attention: Attention) -> Inputs:
+    def _inputs(
+        self, batch: Batch, attention: Attention, teacher: Prediction | None = None
+    ) -> Inputs:
         device = self.runtime.device
         is_cached = isinstance(attention, KeyValueCache)
         whole_length = len(batch)
         context_ranks = self.sharding.context_ranks
+        is_kept = torch.ones(len(batch.target_index), dtype=torch.bool)
         if context_ranks:
-            batch = context.own_stretch(batch, context_ranks, keep_all_targets=is_cached)
+            batch, is_kept = context.own_stretch(batch, context_ranks, keep_all_targets=is_cached)
             attention = context.ContextAttention(attention, context_ranks)
         if self.settings.static_shapes and not is_cached:
             batch = batch.with_padded_targets(targets=len(batch), samples=whole_length)
-        return Inputs(batch.to(device), attention, device.traits, context_ranks or ALONE)
+        if teacher:
+            rows = is_kept.nonzero()[:, 0]
+            rows = F.pad(rows, (0, len(batch.target_index) - len(rows)))
+            teacher = replace(teacher, hidden=teacher.hidden.index_select(0, device.upload(rows)))
+        return Inputs(batch.to(device), attention, device.traits, context_ranks or ALONE, teacher)
 
     @torch.no_grad()
     def infer(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
@@ -253,9 +279,9 @@ class Engine:
             return torch.compiler.set_stance("force_eager")
         return nullcontext()
 
-    def release(self) -> None:
+    def release(self, always: bool = False) -> None:
         """Frees the weights that passes without gradients left gathered."""
-        if not self.settings.keep_gathered:
+        if always or not self.settings.keep_gathered:
             for root in self.roots:
                 fsdp.release(root)
 

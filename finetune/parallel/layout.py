@@ -47,6 +47,11 @@ class Layout:
         return self.data * self.context // self.replicate
 
     @property
+    def for_a_teacher(self) -> "Layout":
+        """Sharded alone, which suits any backbone."""
+        return Layout(self.world, self.replicate)
+
+    @property
     def stages_per_rank(self) -> int:
         if self.interleaved and self.pipeline > 1:
             return _INTERLEAVED_STAGES

@@ -1,13 +1,16 @@
 """AdamW on this rank's shards, with clipping and loss scaling."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from finetune.config.schema import OptimConfig
 from finetune.parallel.engine import Engine
 from finetune.parallel.mesh import local
+from model.parameters import Role
 
 BETA2 = 0.95
 EPSILON = 1e-8
@@ -16,15 +19,23 @@ _GROWTH_INTERVAL = 200  # finite steps in a row, after which the loss scale doub
 _COUNTERS = ("updates", "loss_scale", "good_steps")
 
 
+class Rates(NamedTuple):
+    """Of one step."""
+
+    lr: float
+    embedding_lr: float
+    beta1: float
+
+
 class Optimizer:
     """Every decision is made on the device, so a step never waits for a value."""
 
-    def __init__(self, engine: Engine, weight_decay: float, max_norm: float) -> None:
+    def __init__(self, engine: Engine, config: OptimConfig, max_norm: float) -> None:
         self.engine = engine
         self.parameters = engine.trainable
         self.device = engine.runtime.device
         self.fused = engine.runtime.backend.fused_optimizer
-        self.weight_decay = weight_decay
+        self.config = config
         self.max_norm = max_norm
         self.scales_loss = engine.blueprint.dtype == torch.float16
         self.moments = {"exp_avg": self._zeros(), "exp_avg_sq": self._zeros()}
@@ -61,15 +72,15 @@ class Optimizer:
         return (squares * self.norm_weights).sum() / self.loss_scale.square()
 
     @torch.no_grad()
-    def step(self, norm: Tensor, finite: Tensor, lr: float, beta1: float) -> None:
+    def step(self, norm: Tensor, finite: Tensor, rates: Rates) -> None:
         """Changes no weight or moment unless `finite`."""
         updates, loss_scale, good_steps = self._counters.unbind()
         clipping = ((norm + 1e-6) / self.max_norm).clamp_min(1)
         divisor = loss_scale * clipping
         if self.fused:
-            self._fused_update(updates, divisor, finite, lr, beta1)
+            self._fused_update(updates, divisor, finite, rates)
         else:
-            self._plain_update(updates, divisor, finite, lr, beta1)
+            self._plain_update(updates, divisor, finite, rates)
         self.engine.clear_gradients()
 
         updates = torch.where(finite, updates + 1, updates)
@@ -81,16 +92,22 @@ class Optimizer:
             good_steps = torch.where(grows, torch.zeros_like(good_steps), good_steps)
         self._counters = torch.stack([updates, loss_scale, good_steps])
 
-    def _decay(self, name: str) -> float:
-        is_matrix = self.parameters[name].ndim > 1  # and not a norm or a bias
-        return self.weight_decay if is_matrix else 0.0
+    def _is_embedding(self, name: str) -> bool:
+        return self.engine.holding.infos[name].role in (Role.TABLE, Role.ROWS)
 
-    def _fused_update(
-        self, updates: Tensor, divisor: Tensor, finite: Tensor, lr: float, beta1: float
-    ) -> None:
+    def _decay(self, name: str) -> float:
+        if self._is_embedding(name) and self.config.embedding_weight_decay is not None:
+            return self.config.embedding_weight_decay
+        is_matrix = self.parameters[name].ndim > 1  # and not a norm or a bias
+        return self.config.weight_decay if is_matrix else 0.0
+
+    def _fused_update(self, updates: Tensor, divisor: Tensor, finite: Tensor, rates: Rates) -> None:
         grads = self._grads()
-        for decay in {self._decay(name) for name in grads}:
-            names = [name for name in grads if self._decay(name) == decay]
+        groups: dict[tuple[float, float], list[str]] = {}
+        for name in grads:
+            lr = rates.embedding_lr if self._is_embedding(name) else rates.lr
+            groups.setdefault((lr, self._decay(name)), []).append(name)
+        for (lr, decay), names in groups.items():
             adamw(
                 params=[local(self.parameters[name]) for name in names],
                 grads=[grads[name] for name in names],
@@ -103,19 +120,17 @@ class Optimizer:
                 found_inf=(~finite).float(),
                 amsgrad=False,
                 maximize=False,
-                beta1=beta1,
+                beta1=rates.beta1,
                 beta2=BETA2,
                 lr=lr,
                 weight_decay=decay,
                 eps=EPSILON,
             )
 
-    def _plain_update(
-        self, updates: Tensor, divisor: Tensor, finite: Tensor, lr: float, beta1: float
-    ) -> None:
+    def _plain_update(self, updates: Tensor, divisor: Tensor, finite: Tensor, rates: Rates) -> None:
         """For compilers. Changing numbers go in as tensors, or each step would be a new graph."""
-        numbers = self.device.upload(torch.tensor([lr, beta1, 1 - beta1]))
-        step_lr, step_beta1, one_minus_beta1 = numbers.unbind()
+        numbers = self.device.upload(torch.tensor([*rates, 1 - rates.beta1]))
+        lr, embedding_lr, step_beta1, one_minus_beta1 = numbers.unbind()
         bias_correction1 = 1 - step_beta1 ** (updates + 1)
         bias_correction2 = 1 - ((updates + 1) * math.log(BETA2)).exp()
         for name, scaled_grad in self._grads().items():
@@ -127,6 +142,7 @@ class Optimizer:
             new_exp_avg_sq = BETA2 * exp_avg_sq + (1 - BETA2) * grad.square()
             denominator = (new_exp_avg_sq / bias_correction2).sqrt() + EPSILON
             change = new_exp_avg / bias_correction1 / denominator
+            step_lr = embedding_lr if self._is_embedding(name) else lr
             new_weight = weight - step_lr * (change + self._decay(name) * weight)
             weight.copy_(torch.where(finite, new_weight, weight))
             exp_avg.copy_(torch.where(finite, new_exp_avg, exp_avg))

@@ -1,7 +1,7 @@
 """Cuts a step into passes, and deals them to the data-parallel ranks. All of it is host work."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -42,6 +42,9 @@ class Passes:
     # The work in this rank's batches. A token attends to its ancestors, and to itself.
     computed_tokens: int = 0
     attended_pairs: int = 0
+    # In each of this rank's batches: the samples' numbers in the step, and any pairs' digests.
+    samples: list[list[int]] = field(default_factory=list)
+    pairs: list[list[int]] = field(default_factory=list)
 
 
 def _always(load: Load) -> bool:
@@ -65,17 +68,19 @@ class Cutter:
 
     def cuts(self, packs: list[Pack], samples: list[Sample]) -> list[list[Cut]]:
         """For each rank. `samples` are those of `packs`."""
-        if self.packs_a_rank is None or self.one_sample_each:
-            hands = deal_tree(SortedSamples.of(samples, self.shares), self.ranks)
-            by_rank = [self._cut_tree(hand) for hand in hands]
-        else:
-            by_rank = [self._cut_packs(hand, samples) for hand in self._deal_packs(packs)]
+        by_rank = self._by_rank(packs, samples)
         for cuts in by_rank:
             count = max(math.ceil(len(cuts) / self.multiple), 1) * self.multiple
             cuts += [Cut()] * (count - len(cuts))
         if self.lockstep:
             return in_lockstep(by_rank)
         return by_rank
+
+    def _by_rank(self, packs: list[Pack], samples: list[Sample]) -> list[list[Cut]]:
+        if self.packs_a_rank is None or self.one_sample_each:
+            hands = deal_tree(SortedSamples.of(samples, self.shares), self.ranks)
+            return [self._cut_tree(hand) for hand in hands]
+        return [self._cut_packs(hand, samples) for hand in self._deal_packs(packs)]
 
     def _deal_packs(self, packs: list[Pack]) -> list[list[range]]:
         """Ranks may wait for each other at each pass, so like goes with like."""
@@ -96,11 +101,16 @@ class Cutter:
                 hand.append(numbers)
         return hands
 
-    def _cut_packs(self, hand: list[range], samples: list[Sample]) -> list[Cut]:
-        as_packs = []
+    def _as_packs(self, hand: Sequence[Sequence[int]], samples: list[Sample]) -> list[Cut]:
+        """A pass for each group of samples."""
+        cuts = []
         for numbers in hand:
             whole = [(number, len(samples[number][0]) - 1) for number in numbers]
-            as_packs.append(Cut(whole, self._sorted(list(numbers), samples).tokens))
+            cuts.append(Cut(whole, self._sorted(list(numbers), samples).tokens))
+        return cuts
+
+    def _cut_packs(self, hand: list[range], samples: list[Sample]) -> list[Cut]:
+        as_packs = self._as_packs(hand, samples)
         if self.keeps_packs or len(hand) == 1:
             return as_packs
         as_tree = self._cut_tree(self._sorted([n for numbers in hand for n in numbers], samples))
@@ -153,6 +163,7 @@ def passes_of(cuts: list[Cut], samples: list[Sample], share: bool) -> Passes:
         trunks,
         computed_tokens=sum(len(batch) for batch in real),
         attended_pairs=sum(int((batch.positions.numpy() + 1).sum()) for batch in real),
+        samples=[[number for number, _ in cut.samples] for cut in cuts],
     )
 
 
@@ -179,4 +190,5 @@ def samples_of(packs: list[Pack]) -> list[Sample]:
 def counts_of(packs: list[Pack]) -> Counts:
     samples = sum(len(pack.rows) for pack in packs)
     targets = sum(pack.targets for pack in packs)
-    return Counts(samples, targets)
+    pairs = sum(len(pack.records()) for pack in packs if pack.has_pairs)
+    return Counts(samples, targets, pairs)

@@ -91,7 +91,7 @@ class PipelineEngine(Engine):
         self._sum_tied_gradients()
 
     def _run_schedule(self, batches: list[Batch], score: ReadOut, scale: Tensor) -> None:
-        passes = [self.inputs(batch) for batch in batches]
+        passes = [inputs for inputs, _ in self.in_turn(Passes(batches))]
         for stage in self.stages:
             stage.passes = passes
             stage.score = score

@@ -14,6 +14,7 @@ from finetune.data.dataset import Dataset
 from finetune.errors import UserError, brief, nearest
 from finetune.parallel.layout import AXES, Layout
 from model.backbone import Backbone
+from model.blueprint import Blueprint
 from model.layers.quantize import NF4_BLOCK
 
 _LAYOUTS_SUGGESTED = 4
@@ -100,6 +101,11 @@ def refuse_what_the_model_lacks(config: Config, backbone: Backbone, static_shape
             raise UserError(f"lora.targets: {brief(name)} is unknown. {suggestion}")
     if obstacle := backbone.feature_obstacle(lora if config.lora.enable else None, static_shapes):
         raise UserError(obstacle)
+    if config.objective.has_pairs and not backbone.packs_samples:
+        raise UserError(
+            f"objective.kind: {config.objective.kind} needs both answers in one pass, and this "
+            "model is exact only a sample at a time. Use another model."
+        )
     if not backbone.adapted_kinds(lora):
         raise UserError(
             f"lora.targets names only {' '.join(lora.targets or ())}, which this model does not "
@@ -108,6 +114,23 @@ def refuse_what_the_model_lacks(config: Config, backbone: Backbone, static_shape
     if config.compile is True and not backbone.uses_our_attention:
         raise UserError(
             "compile: true does not work with this model, whose passes can't be padded. Remove it."
+        )
+
+
+def refuse_teacher(config: Config, teacher: Blueprint, backend: Backend) -> None:
+    backbone = teacher.backbone
+    static_shapes = config.static_shapes or backend.static_shapes
+    if obstacle := backbone.feature_obstacle(None, static_shapes):
+        raise UserError(f"objective.teacher: {obstacle}")
+    if teacher.quantize and not backend.quantizes:
+        raise UserError(
+            f"device: {backend.name} can't quantise the teacher. "
+            "Set objective.quantize_teacher: none."
+        )
+    if backbone.max_positions and config.seq_len > backbone.max_positions:
+        raise UserError(
+            f"objective.teacher has positions for {backbone.max_positions:,} tokens. "
+            f"Set seq_len: {backbone.max_positions}."
         )
 
 

@@ -10,6 +10,7 @@ from model.backbone import Network
 from model.batch import Batch
 from model.device import KernelTraits
 from model.kernels.attention import Attention
+from model.kernels.divergence import Prediction
 from model.objective import Outputs
 from model.ranks import RankGroup
 
@@ -25,6 +26,7 @@ class Inputs:
     attention: Attention
     traits: KernelTraits
     context_ranks: RankGroup
+    teacher: Prediction | None = None
 
 
 class Stage(nn.Module):
@@ -44,7 +46,9 @@ class Stage(nn.Module):
         if not self.is_last:
             return hidden
         head = self.network.head()
-        return read_out(Outputs(hidden, head, inputs.batch, inputs.traits, inputs.context_ranks))
+        return read_out(
+            Outputs(hidden, head, inputs.batch, inputs.traits, inputs.context_ranks, inputs.teacher)
+        )
 
 
 def _wholly_trained(module: nn.Module) -> list[nn.Module]:

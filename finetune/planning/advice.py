@@ -113,7 +113,8 @@ def _ever_leaner(
         config = replace(config, offload_activations=True)
         yield {"offload_activations": "true"}, config, blueprint
     if not blueprint.lora:
-        config = replace(config, lora=replace(config.lora, enable=True))
+        optim = replace(config.optim, embedding_lr=None, embedding_weight_decay=None)
+        config = replace(config, lora=replace(config.lora, enable=True), optim=optim)
         blueprint = replace(blueprint, lora=config.lora.args)
         yield {"lora.enable": "true"}, config, blueprint
     # Every rank holds all the adapters, and many experts make them large.
@@ -127,6 +128,10 @@ def _ever_leaner(
         config = replace(config, quantize="nf4")
         blueprint = replace(blueprint, quantize="nf4")
         yield {"quantize": "nf4"}, config, blueprint
+    teacher = blueprint.teacher
+    if teacher and teacher.quantize != "nf4" and takes_nf4:
+        blueprint = replace(blueprint, teacher=replace(teacher, quantize="nf4"))
+        yield {"objective.quantize_teacher": "nf4"}, config, blueprint
     while config.seq_len // 2 >= _SHORTEST_ADVISED:
         config = replace(config, seq_len=config.seq_len // 2)
         yield {"seq_len": config.seq_len}, config, blueprint

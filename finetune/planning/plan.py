@@ -31,6 +31,7 @@ class Sizes:
     frozen_rest: int  # such as a final norm, or Gemma 4's embeddings for each layer
     trained_rest: int
     widened: int  # the largest copy of a frozen weight that a product needs
+    teacher: "Sizes | None" = None
 
     @staticmethod
     def of(blueprint: Blueprint) -> "Sizes":
@@ -64,6 +65,7 @@ class Sizes:
             frozen_rest,
             trained_rest,
             _widened_bytes(blueprint),
+            Sizes.of(blueprint.teacher) if blueprint.teacher else None,
         )
 
 
@@ -161,7 +163,25 @@ class Plan:
         }
         if self.trunks.kept_keys:
             parts["trunks' keys and values"] = sum(map(self._trunk_bytes, layers))
+        if sizes.teacher:
+            parts["the teacher"] = self._teacher_bytes()
         return parts
+
+    def _teacher_bytes(self) -> float:
+        """Every rank runs it on whole passes, while the student's earlier ones may still wait."""
+        blueprint, sizes = self.blueprint.teacher, self.sizes.teacher
+        assert blueprint and sizes
+        backbone = blueprint.backbone
+        layout = self.layout.for_a_teacher
+        own = replace(self, blueprint=blueprint, sizes=sizes, layout=layout)
+        ends = len(backbone.tables) * sizes.frozen_table + sizes.frozen_rest
+        weights = (sum(sizes.frozen_blocks) + ends) / layout.shard
+        if layout.shard > 1:
+            weights += 2 * ends + _BLOCKS_IN_TRANSIT * max(sizes.frozen_blocks)
+        one_block = max(map(own.kept_by_block, range(backbone.n_layers))) + sizes.widened
+        waiting = own.hidden_bytes * (self.microbatches if self.layout.pipeline > 1 else 1)
+        keys = sum(map(own._trunk_bytes, range(backbone.n_layers)))
+        return weights + waiting + keys + max(one_block, own._loss_at_work())
 
     def _trunk_bytes(self, layer: int) -> float:
         shape = self.blueprint.backbone.attention_shape(layer)
@@ -263,12 +283,11 @@ class Plan:
 
         whole_head = backbone.vocab_size * backbone.dim
         own_head = whole_head / layout.tensor
-        if self.sizes.trained_table:
+        trains = not self.sizes.frozen_table
+        streamed = is_streamed(traits, dtype, trains, backbone.logit_softcap, layout.tensor)
+        if self.sizes.trained_table and not streamed:
             return at_work + 2 * _FLOAT32 * own_head  # its gradient, and a chunk's part of that
         is_narrow = self.sizes.frozen_table < whole_head * dtype.itemsize
-        streamed = is_streamed(
-            traits, dtype, trains=False, softcap=backbone.logit_softcap, ranks=layout.tensor
-        )
         if is_narrow and not streamed:
             return at_work + own_head * dtype.itemsize  # a copy in the arithmetic's dtype
         return at_work

@@ -6,9 +6,11 @@ import torch
 
 from finetune.backends.backend import Backend
 from finetune.config.schema import Config
-from finetune.errors import UserError
+from finetune.errors import UserError, without_warnings
 from finetune.parallel.layout import Layout
+from finetune.parallel.refusals import refuse_teacher
 from finetune.planning.plan import Plan, Sizes
+from finetune.planning.teacher import Teacher
 from finetune.weights.base import BaseModel
 from model.blueprint import Blueprint
 
@@ -30,6 +32,12 @@ def blueprint_for(config: Config, base: BaseModel, dtype: torch.dtype) -> Bluepr
                 f"and {base.files.name} is not one. Use true to train every row."
             )
     lora = config.lora.args if config.lora.enable else None
+    if lora and config.objective.has_reference:
+        lora = replace(lora, dropout=0.0)  # it would set the model apart from its reference
+    teacher = None
+    if config.objective.teacher:
+        with without_warnings():  # a run gives them once, as it opens the teacher
+            teacher = Teacher.of(config).blueprint(config.seq_len, dtype)
     backbone = base.backbone.for_length(config.seq_len)
     return Blueprint(
         backbone,
@@ -38,6 +46,7 @@ def blueprint_for(config: Config, base: BaseModel, dtype: torch.dtype) -> Bluepr
         trained_rows=rows,
         quantize=config.quantize,
         stored_as=base.expected_dtypes(),
+        teacher=teacher,
     )
 
 
@@ -50,6 +59,8 @@ def make_plan(
     sizes: Sizes | None = None,
 ) -> Plan:
     """From the config alone. `sizes` saves counting again."""
+    if blueprint.teacher:
+        refuse_teacher(config, blueprint.teacher, backend)
     microbatches = config.num_microbatches
     if config.records_per_step and microbatches == 1:
         microbatches = layout.pipeline

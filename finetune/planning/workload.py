@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.data.packing import Pack
+from finetune.data.packing import Pack, Part
 from finetune.data.record_steps import count_records
 from finetune.inference.evaluation import in_groups
+from finetune.parallel.pairs import PairCutter
 from finetune.parallel.passes import Cutter, computed_tokens, samples_of
 from finetune.parallel.trees.cutting import Load, load_of
 from finetune.planning.plan import Plan
@@ -94,22 +97,25 @@ def _look_through(steps: Iterable[list[Pack]], cutter: Cutter, budget: int) -> F
 
 def _tree_cutter(config: Config, plan: Plan, splits_samples: bool) -> Cutter:
     """As `records_per_step` and evaluation have it."""
-    backbone = plan.blueprint.backbone
+    backbones = [own.backbone for own in (plan.blueprint, plan.blueprint.teacher) if own]
+    has_trunks = all(backbone.keeps_trunks for backbone in backbones)
     size = min(full_speed_tokens(plan), plan.tokens)
     if config.records_per_step and config.batch_size > 1:
         size = config.pack_size
-    shares = config.share_prefixes and backbone.shares_prefixes
+    shares = config.share_prefixes and all(backbone.shares_prefixes for backbone in backbones)
     # With static shapes, a scan can restart but not fork. And a context rank has room for one
     # target a token, where a fork has more.
-    if plan.static_shapes and (not backbone.keeps_trunks or plan.layout.context > 1):
+    if plan.static_shapes and (not has_trunks or plan.layout.context > 1):
         shares = False
-    return Cutter(
+    has_pairs = config.objective.has_pairs
+    splits_samples = splits_samples and not has_pairs
+    return (PairCutter if has_pairs else Cutter)(
         ranks=plan.layout.data,
         size=plan.tokens if plan.fixed_length else size,
         room=plan.tokens,
         shares=shares,
-        keeps_trunks=shares and backbone.keeps_trunks and splits_samples and not plan.fixed_length,
-        one_sample_each=not backbone.packs_samples,
+        keeps_trunks=shares and has_trunks and splits_samples and not plan.fixed_length,
+        one_sample_each=not all(backbone.packs_samples for backbone in backbones),
         most_targets=plan.tokens if plan.static_shapes else math.inf,
     )
 
@@ -128,7 +134,15 @@ def _training_cutter(config: Config, plan: Plan, for_trees: Cutter) -> Cutter:
 
 def _longest_sample(data: Dataset) -> int:
     parts = data.train + data.evaluation
-    return max((int(part.column("length").max()) - 1 for part in parts), default=1)
+    return max(map(_longest_in, parts), default=1)
+
+
+def _longest_in(part: Part) -> int:
+    """Of what can't be cut: a sample, or a whole pair."""
+    lengths = part.column("length") - 1
+    if part.has_pairs:
+        lengths = np.add.reduceat(lengths, [pair.start for pair in part.records()])
+    return int(lengths.max())
 
 
 def _passes_in_a_round(passes: int, stages: int) -> int:
@@ -183,6 +197,8 @@ def fit_to_data(
     # Frozen weights that stay gathered are all that ranks would exchange within a pass.
     is_gathered = fitted.keep_gathered or layout.shard == 1
     runs_apart = bool(fitted.blueprint.lora) and is_gathered and not fitted.fixed_length
+    if fitted.blueprint.teacher and layout.world > 1:
+        runs_apart = False
     may_need_trunks = forecast.load.kept_keys > 0 or (
         bool(config.records_per_step) and forecast.steps < steps
     )

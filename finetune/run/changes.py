@@ -35,7 +35,7 @@ def check(
     base_changes: list[str],
 ) -> None:
     """`saved` is what run.json holds. A setting that it lacks counts as the one in `defaults`."""
-    stored = defaults | saved.get("identity", {})
+    stored = defaults | {"objective": "sft"} | saved.get("identity", {})
     if "base" in saved:  # the record takes the digest's place, and knows a harmless edit
         stored.pop("model config", None)
     changes = _differences(stored, identity)

@@ -74,6 +74,8 @@ def results(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
 
 def caveat(runs: list[Standing]) -> str | None:
     evaluated_on = {str(run.run["identity"]["evaluation data"]) for run in runs if run.best}
+    if len({run.run["identity"].get("objective", "sft") for run in runs}) > 1:
+        return "These runs have different objectives, so their losses don't compare."
     if len(evaluated_on) > 1:
         return "These runs were evaluated on different samples, so their losses may not compare."
     return None

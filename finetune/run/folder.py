@@ -30,8 +30,17 @@ from finetune.weights.record import BaseRecord
 from finetune.weights.standing import STEPS_KEY
 from finetune.weights.state import RUN_FILE
 
+REFERENCE_FILE = "reference.safetensors"
 _LOCK_FILE = ".lock"
-_OUTPUTS = ("checkpoints", *metrics.FILES.values(), "args.yaml", "report.html", "tb")
+_KEPT_ON_RESUMING = ("diverged_at", "original", "started_from")
+_OUTPUTS = (
+    "checkpoints",
+    *metrics.FILES.values(),
+    "args.yaml",
+    "report.html",
+    "tb",
+    REFERENCE_FILE,
+)
 
 
 def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dict[str, Any]:
@@ -52,8 +61,16 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "num_epochs": config.num_epochs,
         "max_norm": str(config.max_norm),  # JSON has no infinity
         "lora.enable": config.lora.enable,
+        "objective.beta": config.objective.beta,
+        "objective.margin": config.objective.margin,
+        "objective.label_smoothing": config.objective.label_smoothing,
+        "objective.sft_weight": config.objective.supervised_weight,
+        "objective.temperature": config.objective.temperature,
+        "objective.quantize_teacher": config.objective.quantize_teacher,
         "optim.lr": config.optim.lr,
         "optim.weight_decay": config.optim.weight_decay,
+        "optim.embedding_lr": config.optim.embedding_lr,
+        "optim.embedding_weight_decay": config.optim.embedding_weight_decay,
         "optim.pct_start": config.optim.pct_start,
         "optim.schedule": config.optim.schedule,
     }
@@ -189,8 +206,8 @@ class RunFolder:
             **facts,
             "config": public_dict(config),
         }
-        if self.has_results and "diverged_at" in earlier:
-            self.saved["diverged_at"] = earlier["diverged_at"]
+        if self.has_results:
+            self.saved |= {key: earlier[key] for key in _KEPT_ON_RESUMING if key in earlier}
         write_json(self.path / RUN_FILE, self.saved)
         args_file = self.path / "args.yaml"
         is_the_input = config_file is not None and config_file.resolve() == args_file.resolve()
@@ -243,13 +260,13 @@ class RunFolder:
                 f"{lost} was removed or replaced during this run, which now saves to {self.path}. "
                 f"To resume it, add --run_dir {self.path}"
             )
-            self._note(config=self.saved["config"] | {"run_dir": str(self.path)})
+            self.note(config=self.saved["config"] | {"run_dir": str(self.path)})
             with warning_on_failure("The config is in run.json too."):
                 self._write_args()
             return
         raise UserError(f"{lost} was removed during this run, and no other folder can be written.")
 
-    def _note(self, **facts: Any) -> None:
+    def note(self, **facts: Any) -> None:
         self.saved |= facts
         with warning_on_failure(f"{RUN_FILE} is not up to date."):
             write_json(self.path / RUN_FILE, self.saved)
@@ -257,11 +274,11 @@ class RunFolder:
     def note_divergence(self, step: int) -> None:
         """Lets the next launch change what it takes to get past that step."""
         self.current()
-        self._note(diverged_at=step)
+        self.note(diverged_at=step)
 
     def finish(self, step: int) -> None:
         self.current()
-        self._note(finished=True, last_step=step)
+        self.note(finished=True, last_step=step)
 
     def close(self) -> None:
         if self._lock:

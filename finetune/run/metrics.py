@@ -12,6 +12,7 @@ from finetune.run.progress import Progress
 
 FILES = {"train": "metrics.train.jsonl", "eval": "metrics.eval.jsonl", "samples": "samples.jsonl"}
 BY_SOURCE = "eval_loss_by_source"
+BITS_BY_SOURCE = "bits_per_byte_by_source"
 Row = dict[str, Any]
 
 

@@ -40,6 +40,10 @@ class Work:
         )
 
 
+def _bits(bits_per_byte: float | None) -> str:
+    return "" if bits_per_byte is None else f", {bits_per_byte:.4f} bits a byte"
+
+
 class Monitor:
     def __init__(
         self,
@@ -91,7 +95,8 @@ class Monitor:
         self._record("train", row)
 
         left = timedelta(seconds=round(row["eta_in_seconds"]))
-        status = f"loss {row['loss']:.4f}  {row['wps']:,.0f} tokens/s  {left} left"
+        accuracy = f"  accuracy {row['reward_accuracy']:.0%}" if "reward_accuracy" in row else ""
+        status = f"loss {row['loss']:.4f}{accuracy}  {row['wps']:,.0f} tokens/s  {left} left"
         if self.bar:
             self.bar.update(self.task, completed=row["step"], description=status)
         else:
@@ -105,13 +110,20 @@ class Monitor:
     ) -> None:
         others = derived | {f"eval_{name}": value for name, value in scores.metrics.items()}
         row: Row = {"step": step, "train_loss": train_loss, "eval_loss": scores.loss, **others}
+        row |= scores.metrics  # under the names that training rows have too
         if scores.by_source:
             row[metrics.BY_SOURCE] = scores.by_source
+        if scores.bits_per_byte is not None:
+            row["bits_per_byte"] = scores.bits_per_byte
+        if scores.bits_by_source:
+            row[metrics.BITS_BY_SOURCE] = scores.bits_by_source
         self._record("eval", row)
         shown = "".join(f", {name} {value:,.2f}" for name, value in others.items())
-        log.info(f"step {step}: evaluation loss {scores.loss:.4f}{shown}")
+        log.info(
+            f"step {step}: evaluation loss {scores.loss:.4f}{shown}{_bits(scores.bits_per_byte)}"
+        )
         for source, loss in list(scores.by_source.items())[:_SOURCES_SHOWN]:
-            log.info(f"  {loss:.4f} on {source}")
+            log.info(f"  {loss:.4f} on {source}{_bits(scores.bits_by_source.get(source))}")
 
     def samples(self, step: int, answers: list[list[int]]) -> None:
         for prompt, tokens in zip(self.prompts, answers, strict=True):

@@ -10,7 +10,7 @@ from finetune.files import read_json, write_text
 from finetune.run import scores
 from finetune.run.metrics import BY_SOURCE, Row, read_rows
 from finetune.run.page import page, table, text
-from finetune.run.plots import curve, plot
+from finetune.run.plots import Curve, curve, plot
 from finetune.run.verdict import verdict_of
 
 _SHOWN_CHARACTERS = 600
@@ -42,7 +42,7 @@ def write_report(run_dir: Path, out: Path | None = None) -> Path:
     body = f"""<p>{text(run["model"])}<br>{_facts(run, train, evaluations)}</p>
 {_verdict(run_dir, run)}
 {_scores(scores.latest(run_dir))}
-<h2>Curves</h2><div class="plots">{_plots(train, evaluations)}</div>
+<h2>Curves</h2><div class="plots">{_plots(train, evaluations, run.get("original", {}))}</div>
 {_samples(read_rows(run_dir, "samples"))}
 {_data(run["data"])}
 <h2>Config</h2><pre>{text(config)}</pre>"""
@@ -72,7 +72,7 @@ def _scores(result: scores.Result | None) -> str:
         answers = example["answers"]
         texts = [example["prompt"], example["reference"], answers[base], answers[example["model"]]]
         change = example["change"]
-        if len(result["models"]) > 2:
+        if scores.has_several_checkpoints(result):
             change += f": {example['model']}"
         rows.append([change, *(brief(own, _SHOWN_CHARACTERS) for own in texts)])
     if rows:
@@ -98,18 +98,46 @@ def _facts(run: dict[str, Any], train: list[Row], evaluations: list[Row]) -> str
     return facts
 
 
-def _plots(train: list[Row], evaluations: list[Row]) -> str:
+def _by_source(evaluations: list[Row], key: str) -> list[Curve]:
+    curves = []
+    for source in evaluations[-1].get(key, {}) if evaluations else []:
+        rows = [{"step": row["step"], key: row.get(key, {}).get(source)} for row in evaluations]
+        curves.append(curve(rows, key, name=source))
+    return curves
+
+
+def _bits(evaluations: list[Row], original: dict[str, Any]) -> list[Curve]:
+    """Only after an extension do they say more than the loss."""
+    if not original or not evaluations:
+        return []
+    level = [original | {"step": row["step"]} for row in (evaluations[0], evaluations[-1])]
+    return [
+        curve(evaluations, "bits_per_byte", name="this run"),
+        curve(level, "bits_per_byte", name="the original model"),
+    ]
+
+
+def _preference_plots(train: list[Row], evaluations: list[Row]) -> list[str]:
+    def both(key: str, prefix: str = "") -> list[Curve]:
+        roles = {"training": train, "evaluation": evaluations}
+        return [curve(rows, key, name=prefix + role) for role, rows in roles.items()]
+
+    sides = [*both("chosen_log_prob", "chosen, "), *both("rejected_log_prob", "rejected, ")]
+    return [
+        plot("Reward accuracy", *both("reward_accuracy")),
+        plot("Reward margin", *both("reward_margin"), from_zero=False),
+        plot("Log-probability of an answer", *sides, from_zero=False),
+    ]
+
+
+def _plots(train: list[Row], evaluations: list[Row], original: dict[str, Any]) -> str:
     training_loss = curve(train, "loss", name="training")
     evaluation_loss = curve(evaluations, "eval_loss", name="evaluation")
-    by_source = [row.get(BY_SOURCE, {}) for row in evaluations]
-    sources = []
-    for source in by_source[-1] if by_source else []:
-        pairs = zip(evaluations, by_source, strict=True)
-        rows = [{"step": row["step"], "loss": losses.get(source)} for row, losses in pairs]
-        sources.append(curve(rows, "loss", name=source))
     figures = [
         plot("Loss", training_loss, evaluation_loss),
-        plot("Evaluation loss by source", *sources),
+        plot("Evaluation loss by source", *_by_source(evaluations, BY_SOURCE)),
+        plot("Bits a byte", *_bits(evaluations, original), from_zero=False),
+        *_preference_plots(train, evaluations),
         plot("Learning rate", curve(train, "lr")),
         plot("Tokens a second", curve(train, "wps")),
         plot("Gradient norm", curve(train, "grad_norm")),

@@ -17,8 +17,12 @@ FIGURES = {
     "tool_call_accuracy": "Tool calls",
     "tool_name_accuracy": "Tool names",
     "bits_per_byte": "Bits a byte",
+    "reward_accuracy": "Reward accuracy",
+    "reward_margin": "Reward margin",
+    "chosen_log_prob": "Chosen log-probability",
+    "rejected_log_prob": "Rejected log-probability",
 }
-_NOT_SHARES = ("loss", "bits_per_byte")
+_NOT_SHARES = ("loss", "bits_per_byte", "reward_margin", "chosen_log_prob", "rejected_log_prob")
 _FOLDER = "evaluations"
 _SHOWN_CHARACTERS = 100
 
@@ -38,13 +42,39 @@ def latest(run_dir: Path) -> Result | None:
 
 
 def cell(figures: dict[str, Any], name: str) -> str:
-    if figures[name] is None:
+    if figures.get(name) is None:
         return ""
     value, bound = (".4f", ".3f") if name in _NOT_SHARES else (".1%", ".0%")
     text = format(figures[name], value)
     if interval := figures["intervals"].get(name):
         text += f" ({interval[0]:{bound}} to {interval[1]:{bound}})"
     return text
+
+
+def _title(model: dict[str, Any]) -> str:
+    return model["name"] if model["role"] == "checkpoint" else model["role"]
+
+
+def has_several_checkpoints(result: Result) -> bool:
+    return sum(model["role"] == "checkpoint" for model in result["models"]) > 1
+
+
+def _against_the_original(models: list[dict[str, Any]]) -> list[str]:
+    original = next((model for model in models if model["role"] == "original"), None)
+    if original is None:
+        return []
+    lines = [f"The original is {original['name']}, from before the vocabulary was extended."]
+    for model in [model for model in models if model["role"] == "checkpoint"] or models[:1]:
+        for source, figures in model["sources"].items():
+            bits = figures["bits_per_byte"]
+            to_beat = original["sources"][source]["bits_per_byte"]
+            if bits and to_beat:
+                word = "better" if bits < to_beat else "worse"
+                lines.append(
+                    f"{_title(model)} is {word} than the original on {source}: "
+                    f"{bits / to_beat - 1:+.1%} bits a byte."
+                )
+    return lines
 
 
 def table(result: Result) -> tuple[list[str], list[list[str]]]:
@@ -60,19 +90,19 @@ def table(result: Result) -> tuple[list[str], list[list[str]]]:
             cells = [cell(figures, name) for figures in group]
             if any(cells):
                 rows.append([heading + suffix, *cells])
-    return ["", "base", *(model["name"] for model in models[1:])], rows
+    return ["", *map(_title, models)], rows
 
 
 def remarks(result: Result) -> list[str]:
     lines = [f"On {result['records']:,} record(s), with 95% confidence intervals."]
     if result["also_trained"]:
         lines[0] += f" {result['also_trained']:,} of them were also trained on."
+    lines += _against_the_original(result["models"])
     if not result["questions"]:
         return lines
-    for number, model in enumerate(result["models"]):
-        name = model["name"] if number else "base"
+    for model in result["models"]:
         said = []
-        if number:
+        if model["role"] == "checkpoint":
             said.append(
                 f"of {result['questions']:,} answers, {model['better']:,} got better and "
                 f"{model['worse']:,} worse"
@@ -80,7 +110,7 @@ def remarks(result: Result) -> list[str]:
         if model["cut_off"]:
             said.append(f"{model['cut_off']:,} cut off at --max_tokens {result['max_tokens']}")
         if said:
-            lines.append(f"{name}: {'; '.join(said)}.")
+            lines.append(f"{_title(model)}: {'; '.join(said)}.")
     return lines
 
 
@@ -96,7 +126,7 @@ def show(result: Result) -> None:
         }
         for label, text in texts.items():
             log.info(f"  {label + ':':8}{brief(text, _SHOWN_CHARACTERS)}")
-        if len(result["models"]) > 2:
+        if has_several_checkpoints(result):
             log.info(f"  {'by:':8}{example['model']}")
     log.info("")
     show_table(*table(result))

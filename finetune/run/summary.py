@@ -23,6 +23,11 @@ def summarise(run_dir: Path, run: dict[str, Any]) -> None:
         _warn_of_skipped_steps(rows[-1])
     if rows := read_rows(run_dir, "eval"):
         log.info(f"Evaluation loss: {rows[0]['eval_loss']:.4f} -> {rows[-1]['eval_loss']:.4f}")
+        if "reward_accuracy" in rows[-1]:
+            log.info(
+                f"Held-out reward accuracy: {rows[-1]['reward_accuracy']:.1%}, "
+                f"with a margin of {rows[-1]['reward_margin']:.3f}"
+            )
     verdict = verdict_of(run_dir, run)
     log.info(f"Verdict: {verdict.text}")
     for warning in verdict.warnings:

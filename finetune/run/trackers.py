@@ -18,7 +18,7 @@ from typing import Any, Literal
 from finetune.config.schema import Config, keys
 from finetune.config.secrets import public_dict, without_credentials
 from finetune.errors import brief, log, need
-from finetune.run.metrics import BY_SOURCE
+from finetune.run.metrics import BITS_BY_SOURCE, BY_SOURCE
 
 # Each tracker is a generator: it sets itself up, is sent (kind, step, values),
 # and cleans up when closed.
@@ -213,9 +213,10 @@ class Trackers:
 
     def log(self, kind: str, row: dict[str, Any]) -> None:
         values = {name: value for name, value in row.items() if isinstance(value, int | float)}
-        for source, loss in row.get(BY_SOURCE, {}).items():
-            name = _NOT_FOR_A_KEY.sub("_", source)[-_LONGEST_SOURCE:]
-            values[f"eval_loss.{name}"] = loss
+        for figure, key in (("eval_loss", BY_SOURCE), ("bits_per_byte", BITS_BY_SOURCE)):
+            for source, value in row.get(key, {}).items():
+                name = _NOT_FOR_A_KEY.sub("_", source)[-_LONGEST_SOURCE:]
+                values[f"{figure}.{name}"] = value
         for waiting in list(self._queues.values()):
             waiting.put((kind, row["step"], values))
 

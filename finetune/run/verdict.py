@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from finetune.run.metrics import BY_SOURCE, Row, read_rows
+from finetune.run.metrics import BITS_BY_SOURCE, BY_SOURCE, Row, read_rows
 
 Kind = Literal["unknown", "worse", "overfitting", "improving", "better"]
 
@@ -15,6 +15,7 @@ _NOTABLE_SHARE = 0.02
 _NOTABLE_NATS = 0.01
 _STILL_FALLING = 0.9  # the training loss of the last quarter, as a share of the third's
 _FEW_UPDATES = 50
+_MUCH_LESS_LIKELY = 1.5  # times a log-probability
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,28 @@ def _is_still_improving(evaluations: list[Row], train: list[Row]) -> bool:
     return fourth < _STILL_FALLING * third and _is_notably_above(third, fourth)
 
 
-def _forgotten(first: Row, best: Row) -> list[str]:
+def _forgotten(earlier: dict[str, float], later: dict[str, float], figure: str) -> list[str]:
     warnings = []
-    for source, before in first.get(BY_SOURCE, {}).items():
-        after = best.get(BY_SOURCE, {}).get(source, before)
-        if _is_notably_above(after, before):
+    for source, before in earlier.items():
+        after = later.get(source, before)
+        if before and _is_notably_above(after, before):
             warnings.append(
-                f"{source} got worse: its loss went from {before:.4f} to {after:.4f}. "
+                f"{source} got worse: its {figure} went from {before:.4f} to {after:.4f}. "
                 "To keep it, train on some data like it, or lower optim.lr."
             )
     return warnings
+
+
+def _displaced(first: Row, best: Row) -> list[str]:
+    """A preference loss falls too if both answers get less likely, the rejected one faster."""
+    before, after = (row.get("chosen_log_prob", 0.0) for row in (first, best))
+    if after >= _MUCH_LESS_LIKELY * before:
+        return []
+    return [
+        f"The chosen answers got less likely too: their log-probability went from {before:.1f} to "
+        f"{after:.1f}. Read some answers. If they have drifted, set objective.sft_weight: 1, or "
+        "lower optim.lr."
+    ]
 
 
 def _longer(run_dir: Path, run: dict[str, Any]) -> list[tuple[str, str]]:
@@ -92,10 +105,25 @@ def verdict_of(run_dir: Path, run: dict[str, Any]) -> Verdict:
         )
         return Verdict("worse", f"Worse than {start}.", [warning], [_lower_rates(run_dir, run)])
 
-    warnings = _forgotten(first, best)
     if best is not last:
         evaluate += " --step best"
     scoring = [("Score it", evaluate)] if has_checkpoints else []
+    warnings = _forgotten(first.get(BY_SOURCE, {}), best.get(BY_SOURCE, {}), "loss")
+    warnings += _displaced(first, best)
+    # New tokens set a model back at first, so a falling loss says little.
+    original = run.get("original", {})
+    if (to_beat := original.get("bits_per_byte")) and (bits := best.get("bits_per_byte")):
+        start = f"the original model ({bits:.4f} bits a byte, against {to_beat:.4f})"
+        if bits >= to_beat:
+            remedy = "The new tokens have not paid off yet. Train on more text, or learn fewer."
+            longer = _longer(run_dir, run) if best is last else []
+            return Verdict("worse", f"Worse than {start}.", [remedy], scoring + longer)
+        warnings = _forgotten(original["by_source"], best.get(BITS_BY_SOURCE, {}), "bits a byte")
+    elif original:
+        warnings.append(
+            f"It may still be worse than {original['name']}, from before the vocabulary was "
+            "extended, which was not scored."
+        )
     if _is_notably_above(last["eval_loss"], best["eval_loss"]):
         text = (
             f"Overfitting since step {best['step']:,}, which is better than {start}. The "

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from finetune.config.objective_schema import ObjectiveConfig
 from finetune.config.parsing import config_from
 from finetune.config.schema import Config
+from finetune.data.columns import holds_pairs
 from finetune.data.dataset import Dataset
-from finetune.data.items import Item, read_items
+from finetune.data.items import Item, conversations_in
 from finetune.data.packing import Part
 from finetune.data.problems import Causes
 from finetune.data.sources import sources_in
@@ -47,6 +49,7 @@ class Exam:
     parts: list[Part]
     questions: list[Question]
     also_trained: int  # records
+    objective: ObjectiveConfig
 
 
 def _where_it_ran(run: Run) -> AbstractContextManager[object]:
@@ -75,7 +78,8 @@ def held_out_exam(models: list[SavedModel], asks: bool) -> Exam:
         except UserError as error:
             raise UserError(f"{error}\nGive the held-out rows as --data.") from None
         questions = _questions(data, data.evaluation, saved) if asks else []
-    return Exam(data.evaluation, questions, _count_also_trained(data.evaluation, models))
+    also_trained = _count_also_trained(data.evaluation, models)
+    return Exam(data.evaluation, questions, also_trained, data.config.objective)
 
 
 def exam_from(
@@ -83,11 +87,22 @@ def exam_from(
 ) -> Exam:
     saved = models[0]
     base = saved.base
-    reading = reading_for(saved, sources_in("--data", source), columns)
+    sources = sources_in("--data", source)
+    reading = reading_for(saved, sources, columns)
+    objective = ObjectiveConfig()
+    if holds_pairs(sources, reading.columns):
+        own = config_from(saved.run.facts["config"]).objective if saved.run else objective
+        objective = own if own.has_pairs else ObjectiveConfig("dpo")
     if saved.run and not seq_len:
         seq_len = saved.run.facts["config"]["seq_len"]
     seq_len = seq_len or min(_DEFAULT_SEQ_LEN, base.backbone.max_positions or _DEFAULT_SEQ_LEN)
-    config = Config(base.files.name, run_dir="unused", data=reading, seq_len=max(seq_len, 2))
+    config = Config(
+        base.files.name,
+        run_dir="unused",
+        data=reading,
+        objective=objective,
+        seq_len=max(seq_len, 2),
+    )
     data = Dataset.prepare(config, saved.codec)
     data.check(base.files, base.backbone.vocab_size)
     require_positions(data, base.backbone)
@@ -101,19 +116,18 @@ def exam_from(
                 "the loss leaves some or all of them out. Raise --seq_len."
             )
     questions = _questions(data, data.train, saved) if asks else []
-    return Exam(data.train, questions, _count_also_trained(data.train, models))
+    return Exam(data.train, questions, _count_also_trained(data.train, models), objective)
 
 
 def _questions(data: Dataset, parts: list[Part], saved: SavedModel) -> list[Question]:
+    if data.config.objective.has_pairs:  # a chosen answer is only the better one
+        return []
     questions: list[Question] = []
     left_out = Causes()
     for part in parts:
-        records = set(part.column("record").tolist())
-        for item in read_items(part.source.files, data.config.data, Causes()):
-            if item.record not in records or not isinstance(item.content, Conversation):
-                continue
+        for item, conversation in conversations_in(part, data.config.data):
             try:
-                questions += _questions_in(item, item.content, part.source.name, saved)
+                questions += _questions_in(item, conversation, part.source.name, saved)
             except RecordError as error:
                 left_out.add(item.path, item.line, str(error))
     for message in left_out.messages():

@@ -3,18 +3,19 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from finetune.data.packing import Part
 from finetune.run.scores import FIGURES
 from finetune.scoring import intervals
 from finetune.scoring.answers import Judge
 from finetune.scoring.exam import Exam
 from finetune.scoring.intervals import Estimate
+from finetune.scoring.preferences import pair_estimates
 
 Marks = dict[str, bool]
+Role = Literal["base", "original", "reference", "checkpoint"]
 _EXAMPLES = 3  # of each kind, for each checkpoint
 
 
@@ -23,8 +24,10 @@ class Attempt:
     """One model's."""
 
     name: str
+    role: Role
     checkpoint: str | None
     losses: np.ndarray  # of each sample
+    sizes: np.ndarray  # of its targets, in bytes
     answers: list[str]  # to each question
     marks: list[Marks]
     cut_off: int
@@ -40,11 +43,6 @@ class Figures:
     judge: Judge
     attempts: list[Attempt]  # the base's first
 
-    def _target_bytes(self, part: Part) -> list[int]:
-        codec = self.judge.codec
-        texts = (codec.decode(ids[is_target].tolist()) for ids, is_target in part.samples())
-        return [len(codec.special_text.sub("", text).encode()) for text in texts]
-
     @cached_property
     def _samples(self) -> dict[str, np.ndarray]:
         """Columns, with a row for each."""
@@ -55,20 +53,22 @@ class Figures:
                 [p.column("record") * len(parts) + n for n, p in enumerate(parts)]
             ),
             "targets": np.concatenate([part.column("targets") for part in parts]),
-            "bytes": np.concatenate([self._target_bytes(part) for part in parts]),
         }
 
     def _estimates(self, attempt: Attempt, source: str | None) -> dict[str, Estimate]:
         """Of one source, or of all."""
         samples = self._samples
         chosen = samples["source"] == source if source else np.ones(len(attempt.losses), bool)
+        if self.exam.objective.has_pairs:
+            return self._pair_estimates(attempt, source, chosen)
         _, records = np.unique(samples["record"][chosen], return_inverse=True)
         losses = np.bincount(records, attempt.losses[chosen])
-        sizes = np.bincount(records, samples["bytes"][chosen])
+        sizes = np.bincount(records, attempt.sizes[chosen])
         estimates = {}
         if np.isfinite(losses).all():
             targets = np.bincount(records, samples["targets"][chosen])
-            estimates["loss"] = intervals.ratio(losses, targets)
+            if attempt.role != "original":  # its tokens are others
+                estimates["loss"] = intervals.ratio(losses, targets)
             if sizes.any():
                 estimates["bits_per_byte"] = intervals.ratio(losses / math.log(2), sizes)
         by_share: dict[str, list[bool]] = {}
@@ -77,6 +77,18 @@ class Figures:
                 for name, mark in marks.items():
                     by_share.setdefault(name, []).append(mark)
         return estimates | {name: intervals.share(marks) for name, marks in by_share.items()}
+
+    def _pair_estimates(
+        self, attempt: Attempt, source: str | None, chosen: np.ndarray
+    ) -> dict[str, Estimate]:
+        base = self.attempts[0]
+        reference = next((own for own in self.attempts if own.role == "reference"), base)
+        if not np.isfinite([attempt.losses, reference.losses]).all():
+            return {}
+        parts = [part for part in self.exam.parts if source in (None, part.source.name)]
+        return pair_estimates(
+            self.exam.objective, parts, attempt.losses[chosen], reference.losses[chosen]
+        )
 
     def _figures(self, attempt: Attempt, source: str | None = None) -> dict[str, Any]:
         estimates = self._estimates(attempt, source)
@@ -93,6 +105,7 @@ class Figures:
         sources = [part.source.name for part in self.exam.parts]
         return {
             "name": attempt.name,
+            "role": attempt.role,
             "checkpoint": attempt.checkpoint,
             **self._figures(attempt),
             "better": len(self._changed(attempt, to_right=True)),
@@ -127,11 +140,12 @@ class Figures:
         ]
 
     def result(self) -> dict[str, Any]:
+        tuned = [attempt for attempt in self.attempts if attempt.role == "checkpoint"]
         return {
             "models": [self._model(attempt) for attempt in self.attempts],
             "records": len(np.unique(self._samples["record"])),
             "questions": len(self.exam.questions),
             "also_trained": self.exam.also_trained,
             "answer_regex": self.judge.regex.pattern if self.judge.regex else None,
-            "examples": [row for attempt in self.attempts[1:] for row in self._examples(attempt)],
+            "examples": [row for attempt in tuned for row in self._examples(attempt)],
         }

@@ -26,6 +26,14 @@ def share(marks: Sequence[bool]) -> Estimate:
     return Estimate(value, (low, high))
 
 
+def mean(values: np.ndarray) -> Estimate:
+    value = float(values.mean())
+    if len(values) < 2:
+        return Estimate(value, None)
+    reach = _Z * float(values.std(ddof=1)) / math.sqrt(len(values))
+    return Estimate(value, (value - reach, value + reach))
+
+
 def ratio(sums: np.ndarray, sizes: np.ndarray) -> Estimate:
     """Of two totals over records, by the delta method: a record's tokens are not independent."""
     count = len(sums)

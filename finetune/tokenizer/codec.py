@@ -48,6 +48,7 @@ def require_encodable(text: str) -> None:
 class Codec:
     identity: str  # changes whenever the tokens could
     special: dict[str, int]
+    special_ids: set[int]
     added: dict[str, int]  # those, and any others that were put in after the vocabulary was learned
     eos: int
     size: int
@@ -70,6 +71,11 @@ class Codec:
 
     def decode(self, tokens: list[int]) -> str:
         raise NotImplementedError
+
+    def byte_count(self, tokens: list[int]) -> int:
+        """Of their text in UTF-8, without special tokens."""
+        text = self.decode([token for token in tokens if token not in self.special_ids])
+        return len(text.replace("\ufffd", "?").encode())  # a byte of a character that was cut
 
     def loses_characters(self, text: str) -> bool:
         """Whether the tokens would decode to something else than the text."""

@@ -18,6 +18,7 @@ from finetune.tokenizer.answers import Answer, AnswerFinder
 from finetune.tokenizer.codec import Codec, TokenizedSample, any_of, require_encodable
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
 from finetune.tokenizer.omissions import OmissionCheck
+from finetune.tokenizer.spelling import is_byte_level
 from finetune.tokenizer.tags import uncut_messages
 from finetune.tokenizer.template import REMEDY, Template
 from finetune.tokenizer.template_kwargs import names_in, reserved_name_problem
@@ -159,6 +160,19 @@ class HfCodec(Codec):
 
     def decode(self, tokens: list[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=False)
+
+    @cached_property
+    def _byte_counts(self) -> dict[int, int]:
+        """For a byte-level vocabulary, which has a letter for each byte."""
+        counts = {token: len(written) for written, token in self.backend.get_vocab().items()}
+        for token, added in self.backend.get_added_tokens_decoder().items():
+            counts[token] = 0 if added.special else len(added.content.encode())
+        return counts
+
+    def byte_count(self, tokens: list[int]) -> int:
+        if is_byte_level(self.backend):
+            return sum(self._byte_counts[token] for token in tokens)
+        return super().byte_count(tokens)
 
     def loses_characters(self, text: str) -> bool:
         if self._kept_characters.issuperset(text):

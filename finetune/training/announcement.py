@@ -54,6 +54,11 @@ def announce(
         log.warning(warning)
     _warn_unless_it_fits(config, plan, capacity)
     lora = blueprint.lora
+    if lora and lora.dropout != config.lora.dropout:
+        log.warning(
+            f"lora.dropout is not applied under objective.kind: {config.objective.kind}, as in "
+            "TRL, since its noise would count as a difference from the reference."
+        )
     if lora and config.save_adapters and not config.no_ckpt:
         is_plain = not (lora.dora or blueprint.trained_rows or blueprint.quantize)
         if warning := serving_warning(base, lora.scaling, is_plain):

@@ -1,14 +1,22 @@
 """What a run shows of its model as it goes: the held-out loss, and answers to sample prompts."""
 
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+
+from finetune.inference.bits import bits_per_byte, target_bytes
 from finetune.inference.evaluation import Scores, evaluate
 from finetune.inference.generation import generate
 from finetune.parallel.engine import Engine
-from finetune.training.preflight import Job
+from finetune.tokenizer.codec import Codec
+from finetune.training.job import Job
 from model.objective import Objective
 
 
 class Evaluator:
-    def __init__(self, job: Job, engine: Engine, objective: Objective) -> None:
+    def __init__(self, job: Job, engine: Engine, objective: Objective, codec: Codec | None) -> None:
+        """Only the rank that reports needs `codec`."""
+        self.codec = codec
         self.job = job
         self.engine = engine
         self.objective = objective
@@ -24,7 +32,29 @@ class Evaluator:
         cutter = self.job.workload.evaluation_cutter
         scores = evaluate(self.engine, self.objective, self.packs, cutter)
         self.engine.release()
+        if self.codec and self.objective.is_cross_entropy:
+            return self._with_bits(scores)
         return scores
+
+    @cached_property
+    def _sizes(self) -> tuple[Counter[str], Counter[str]]:
+        """Each source's targets, and their bytes."""
+        assert self.codec
+        targets: Counter[str] = Counter()
+        sizes: Counter[str] = Counter()
+        for pack in self.packs:
+            targets[pack.source.name] += pack.targets
+            sizes[pack.source.name] += sum(target_bytes(self.codec, own) for own in pack.samples())
+        return targets, sizes
+
+    def _with_bits(self, scores: Scores) -> Scores:
+        targets, sizes = self._sizes
+        by_source = {}
+        for source, loss in scores.by_source.items():
+            if bits := bits_per_byte(loss * targets[source], sizes[source]):
+                by_source[source] = bits
+        overall = bits_per_byte(scores.loss * targets.total(), sizes.total())
+        return replace(scores, bits_per_byte=overall, bits_by_source=by_source)
 
     def answers(self) -> list[list[int]]:
         job = self.job

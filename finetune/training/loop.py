@@ -12,7 +12,7 @@ from finetune.run.monitor import Monitor, Work
 from finetune.run.progress import Progress
 from finetune.training.divergence import Diverged, diagnose_evaluation, diagnose_step
 from finetune.training.evaluator import Evaluator
-from finetune.training.preflight import Job
+from finetune.training.job import Job
 from finetune.training.stepper import PendingStep, Stepper, StepResult
 from finetune.training.steps import prefetched_steps
 from finetune.training.stopping import StopRequest, has_stalled
@@ -40,6 +40,7 @@ class Loop:
     monitor: Monitor | None  # on rank 0 only
     eval_losses: list[float]  # of the whole run
     train_loss: float | None = None  # of the latest step that was read
+    has_logged: bool = False
 
     def run(self, progress: Progress, stop: StopRequest) -> Ending:
         config = self.config
@@ -112,7 +113,12 @@ class Loop:
         )
         self.monitor.add_work(work)
         if logs:
-            self.monitor.train(self._row(results[-1], work))
+            row = self._row(results[-1], work)
+            if self.job.reference_seconds and not self.has_logged:
+                row["reference_seconds"] = self.job.reference_seconds
+                row["step_seconds"] += self.job.reference_seconds / work.steps
+            self.has_logged = True
+            self.monitor.train(row)
 
     def _row(self, result: StepResult, work: Work) -> Row:
         row = {

@@ -1,10 +1,9 @@
 """Everything that rank 0 checks and decides before the model is loaded."""
 
 import hashlib
-import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -15,16 +14,17 @@ from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.statistics import statistics
 from finetune.errors import UserError, log, need
-from finetune.files import require_space
 from finetune.inference.generator import prompt_tokens, stop_tokens
+from finetune.inference.saved_model import SavedModel
 from finetune.parallel.layout import Layout
 from finetune.parallel.refusals import refuse_what_cannot_run, require_positions
-from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
-from finetune.planning.workload import Workload, fit_to_data, remarks
+from finetune.planning.teacher import Teacher
+from finetune.planning.workload import fit_to_data, remarks
 from finetune.run import metrics
-from finetune.run.checkpoint import Checkpoint, checkpoint_bytes
+from finetune.run.checkpoint import checkpoint_bytes
 from finetune.run.folder import RunFolder, settings_that_matter
+from finetune.run.space import require_room_for_checkpoints
 from finetune.run.trackers import require_clients
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
@@ -35,8 +35,9 @@ from finetune.training.announcement import (
     announce_extension,
     warn_of_untrained_tokens,
 )
+from finetune.training.job import Job, RunFiles, Start
 from finetune.training.stopping import has_stalled
-from finetune.weights import opening, state, trained
+from finetune.weights import opening, trained
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
 from finetune.weights.record import (
@@ -53,49 +54,6 @@ from model.blueprint import Blueprint
 from model.objective import Objective
 
 _SPARE_TOKENS = 64  # a tokenizer may have a few that its model lacks, such as for images
-_SMALL_FILES_BYTES = 2**16
-
-
-@dataclass(frozen=True)
-class Job:
-    """What every rank needs. The other ranks read neither the model nor the data files."""
-
-    workload: Workload
-    data: Dataset
-    packs_per_step: int
-    stats: dict[str, Any]  # of the data, for the run folder
-    adapter_info: AdapterInfo
-    # For the sample answers:
-    prompts: list[list[int]]
-    stop_tokens: set[int]
-    answer_tokens: int
-
-    @property
-    def plan(self) -> Plan:
-        return self.workload.plan
-
-    @property
-    def steps(self) -> int:
-        return self.workload.steps
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where the run folder says that the job stands."""
-
-    run_id: str
-    resume: Checkpoint | None
-    finished: int | None = None  # at this step
-    eval_losses: list[float] = field(default_factory=list)  # so far
-
-
-@dataclass(frozen=True)
-class RunFiles:
-    """What only rank 0 has open."""
-
-    folder: RunFolder
-    base: BaseModel
-    codec: Codec
 
 
 def _described(template: str | None) -> str:
@@ -114,6 +72,7 @@ class Preflight:
         self.runtime = runtime
         self.open_base = open_base
         self.starting_tensors: Tensors | None = None  # of init_from, unless the run resumes
+        self._start_fingerprint: str | None = None
 
     @cached_property
     def folder(self) -> RunFolder:
@@ -164,6 +123,14 @@ class Preflight:
             tokenizer=self.config.tokenizer,
         )
 
+    @cached_property
+    def _teacher(self) -> Teacher | None:
+        return Teacher.of(self.config) if self.config.objective.teacher else None
+
+    @cached_property
+    def teacher(self) -> SavedModel | None:
+        return self._teacher.open() if self._teacher else None
+
     @property
     def files(self) -> RunFiles:
         return RunFiles(self.folder, self.base, self.codec)
@@ -185,6 +152,10 @@ class Preflight:
             base.check_weights()  # local files take only moments
         if not self.folder.has_results:
             _ = self._init_place
+        if self._teacher:
+            self._teacher.require_tokenizer_of(base, config)
+            if self._teacher.quantize == "nf4":
+                need("torchao", "A teacher in nf4", "torchao")
         blueprint = blueprint_for(config, base, dtype)
         # Before the tokenizer is read, so that no later edit can pass for what was trained.
         record = record_of(base, config.model_id_or_path, config.tokenizer)
@@ -203,6 +174,7 @@ class Preflight:
         announce(config, base, data, stats, workload, capacity)
 
         base.check_weights()  # downloads a hub model's
+        _ = self.teacher
         blueprint = blueprint_for(config, base, dtype)
         plan = make_plan(config, blueprint, layout, runtime.backend, capacity)
         announced = workload.plan
@@ -239,7 +211,7 @@ class Preflight:
             base=self.base.files.name,
             fingerprint=self.base.fingerprint,
             scaling=blueprint.lora.scaling if blueprint.lora else None,
-            dropout=self.config.lora.dropout,
+            dropout=blueprint.lora.dropout if blueprint.lora else self.config.lora.dropout,
             quantize=self.config.quantize,
             first_new_row=blueprint.trained_rows.start,
             chat_template=self._template,
@@ -264,6 +236,8 @@ class Preflight:
         losses = metrics.eval_losses(folder.path, resume.progress) if resume else []
         if resume is None:
             self.starting_tensors = self._starting_tensors(job.plan.blueprint)
+            if self._init_place:
+                log.info(f"Starting from {self._init_place}, with a fresh optimizer.")
         else:
             step = resume.progress.step
             is_over = step == job.steps or has_stalled(self.config, losses)
@@ -275,7 +249,8 @@ class Preflight:
                 announce_extension(self.config, step, old_steps, job.steps)
 
         warn_of_untrained_tokens(self.base, job.data, job.plan.blueprint)
-        self._check_space(job)
+        size = checkpoint_bytes(self.config, job.plan.blueprint, self.base)
+        require_room_for_checkpoints(self.config, folder.path, job.steps, size)
         trainable, total = self.base.counts(job.plan.blueprint)
         facts = {
             "model": self.base.files.name,
@@ -287,6 +262,9 @@ class Preflight:
             "identity": identity,
             "data": job.stats,
         }
+        if resume is None and self._init_place:
+            place = str(self._init_place.absolute())
+            facts["started_from"] = {"path": place, "fingerprint": self._start_fingerprint}
         folder.begin(self.config, config_file, self._today, facts)
         return Start(folder.saved["id"], resume, eval_losses=losses)
 
@@ -294,8 +272,12 @@ class Preflight:
     def _init_place(self) -> Path | None:
         if not self.config.init_from:
             return None
-        step = self.config.init_from_step
-        place = trained.find(checkpoint_at(Path(self.config.init_from), step, "init_from_step"))
+        if self.folder.has_results and "started_from" in self.folder.saved:
+            path = Path(self.folder.saved["started_from"]["path"])  # its run may have gone on
+        else:
+            step = self.config.init_from_step
+            path = checkpoint_at(Path(self.config.init_from), step, "init_from_step")
+        place = trained.find(path)
         info = trained.recorded_info(place)
         if info.backbone not in ("auto", self.base.backbone_name):
             raise UserError(
@@ -307,12 +289,25 @@ class Preflight:
             log.warning(f"init_from: {place} was trained with another chat_template.")
         return place
 
+    def reopen_start(self, blueprint: Blueprint) -> None:
+        """For a run that resumes, and needs the model that it began as."""
+        try:
+            self.starting_tensors = self._starting_tensors(blueprint)
+            began_as = self.folder.saved.get("started_from", {}).get("fingerprint")
+            if began_as != self._start_fingerprint:
+                raise UserError(f"{self._init_place} has changed.")
+        except UserError as error:
+            raise UserError(
+                f"The run has pairs that its reference has not scored, so it needs init_from as it "
+                f"was. {error}"
+            ) from None
+
     def _starting_tensors(self, blueprint: Blueprint) -> Tensors | None:
         if self._init_place is None:
             return None
         earlier = trained.read(self._init_place, self.base)
         earlier.check_base(self.base)
-        log.info(f"Starting from {self._init_place}, with a fresh optimizer.")
+        self._start_fingerprint = SavedModel.of(self.base, earlier).fingerprint
         return starting_tensors(self.base, earlier, blueprint, self.config.seed)
 
     def _identity(self, job: Job, objective: str) -> dict[str, Any]:
@@ -320,29 +315,10 @@ class Preflight:
         return {
             **settings_that_matter(self.config, job.steps, job.packs_per_step),
             "objective": objective,
+            **({"teacher's weights": self.teacher.fingerprint} if self.teacher else {}),
             **job.data.identity(),
             "chat_template": _described(self._template),
             "backbone": self.base.backbone_name,
             "model weights": self.base.fingerprint,
             "model config": self.base.architecture,
         }
-
-    def _check_space(self, job: Job) -> None:
-        count = self._checkpoints_to_come(job.steps)
-        size = count * checkpoint_bytes(self.config, job.plan.blueprint, self.base)
-        what = f"this run, with {count} checkpoint(s) to come,"
-        require_space(self.folder.path, size + _SMALL_FILES_BYTES, what)
-
-    def _checkpoints_to_come(self, steps: int) -> int:
-        """How many more will be on disk at once."""
-        config = self.config
-        if config.no_ckpt:
-            return 0
-        at_once = 1
-        if config.ckpt_freq > 0:
-            at_once = math.ceil(steps / config.ckpt_freq)
-        if config.num_ckpt_keep:
-            # Beside those kept there is the one being written, and perhaps the best.
-            beside = 2 if config.evaluates else 1
-            at_once = min(at_once, config.num_ckpt_keep + beside)
-        return max(at_once - len(state.checkpoints(self.folder.path)), 1)

@@ -1,8 +1,10 @@
 """The learning-rate schedules."""
 
 import math
+from dataclasses import replace
 
 from finetune.config.schema import OptimConfig
+from finetune.parallel.optimizer import Rates
 
 _BETA1 = 0.9
 # OneCycle's, which are PyTorch's defaults.
@@ -10,6 +12,14 @@ _BETA1_AT_THE_ENDS = 0.95
 _BETA1_AT_THE_PEAK = 0.85
 _PEAK_OVER_FIRST = 25
 _PEAK_OVER_LAST = 250_000
+
+
+def rates_at(config: OptimConfig, step: int, steps: int) -> Rates:
+    lr, beta1 = schedule(config, step, steps)
+    embedding_lr = lr
+    if config.embedding_lr is not None:
+        embedding_lr, _ = schedule(replace(config, lr=config.embedding_lr), step, steps)
+    return Rates(lr, embedding_lr, beta1)
 
 
 def schedule(config: OptimConfig, step: int, steps: int) -> tuple[float, float]:

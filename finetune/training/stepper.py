@@ -15,7 +15,7 @@ from finetune.parallel.engine import Engine
 from finetune.parallel.optimizer import Optimizer
 from finetune.parallel.passes import counts_of
 from finetune.training.out_of_memory import recomputing_until_it_fits
-from finetune.training.schedule import schedule
+from finetune.training.schedule import rates_at
 from finetune.training.steps import Step
 from model.objective import Objective
 
@@ -89,7 +89,7 @@ class Stepper:
         self.runtime = engine.runtime
         self.objective = objective
         self.steps = steps
-        self.optimizer = Optimizer(engine, config.optim.weight_decay, config.max_norm)
+        self.optimizer = Optimizer(engine, config.optim, config.max_norm)
         self._sound = self.runtime.device.upload(torch.ones(1))  # 0 once a step has diverged
 
     def train(self, step: Step) -> PendingStep:
@@ -119,13 +119,13 @@ class Stepper:
             can_go_on = finite | self._is_mere_overflow(totals)
         self._sound = self._sound * can_go_on.float()
         standing = torch.cat([self._sound, self.optimizer.loss_scale[None]])
-        lr, beta1 = schedule(self.config.optim, step.number, self.steps)
-        self.optimizer.step(totals.squared_norm.sqrt(), finite & (self._sound[0] > 0), lr, beta1)
+        rates = rates_at(self.config.optim, step.number, self.steps)
+        self.optimizer.step(totals.squared_norm.sqrt(), finite & (self._sound[0] > 0), rates)
         self.runtime.end_graph()
         return PendingStep(
             number=step.number,
             epoch=step.epoch,
-            lr=lr,
+            lr=rates.lr,
             packs=step.packs,
             packs_by_pass=packs_by_pass,
             totals=totals,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from finetune.data.packing import Pack
 from finetune.parallel.passes import Passes
-from finetune.training.preflight import Job
+from finetune.training.job import Job
 
 
 @dataclass(frozen=True)

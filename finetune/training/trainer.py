@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -22,13 +22,16 @@ from finetune.run.report import write_report
 from finetune.run.serving import ServingFiles, lacks_serving_files
 from finetune.run.summary import summarise
 from finetune.run.writer import CheckpointWriter
+from finetune.training import reference
+from finetune.training.baseline import score_original
 from finetune.training.divergence import Diverged
 from finetune.training.evaluator import Evaluator
+from finetune.training.job import Job, RunFiles, Start
 from finetune.training.loop import Ending, Loop
-from finetune.training.objectives.supervised import Supervised
+from finetune.training.objectives.choice import objective_for
 from finetune.training.out_of_memory import advice_if_out_of_memory, recomputing_until_it_fits
-from finetune.training.preflight import Job, Preflight, RunFiles, Start
-from finetune.training.start_up import start_engine
+from finetune.training.preflight import Preflight
+from finetune.training.start_up import start_engine, start_teacher
 from finetune.training.stepper import Stepper
 from finetune.training.steps import prefetched_steps
 from finetune.training.stopping import StopRequest
@@ -54,7 +57,7 @@ def train(
     stop: StopRequest | None = None,
 ) -> Result:
     """Every rank calls this. `open_base` gives the model, and with it the backbone."""
-    objective = objective or Supervised()
+    objective = objective or objective_for(config.objective)
     stop = stop or StopRequest()
     preflight = Preflight(config, runtime, open_base)
     with tolerant_output(), ExitStack() as stack:
@@ -63,7 +66,7 @@ def train(
         job = runtime.from_rank0(lambda: preflight.prepare_job(objective))
         files = preflight.files if runtime.rank == 0 else None
         if runtime.traces_only:
-            _trace_graphs(config, _load_engine(config, runtime, job, files), job, objective)
+            _trace_graphs(config, _load_engine(preflight, job), job, objective)
             return Result(Path(config.run_dir), step=0, stopped_by=0)
 
         start = runtime.from_rank0(lambda: preflight.open_run(job, objective.name, config_file))
@@ -73,10 +76,13 @@ def train(
             ending = Ending(start.finished)
         else:
             with advice_if_out_of_memory(config, job.plan, runtime):
-                engine = _load_engine(config, runtime, job, files)
-                if config.init_from and not start.resume:
-                    load_trained(engine, preflight.starting_tensors)
-                    preflight.starting_tensors = None  # which lets its run prune it again
+                if objective.is_cross_entropy:
+                    score_original(job, files, runtime)
+                engine = _load_engine(preflight, job)
+                if not start.resume:
+                    _load_starting_point(preflight, engine)
+                if config.objective.has_reference:
+                    job = _with_reference(preflight, engine, job, start)
                 stepper = Stepper(config, engine, objective, job.steps)
                 checkpointer = Checkpointer(
                     config, engine, stepper.optimizer, writer, job.adapter_info, start.run_id
@@ -98,12 +104,38 @@ def _open_writer(config: Config, job: Job, start: Start, files: RunFiles) -> Che
     return CheckpointWriter(config, files.folder, serving)
 
 
-def _load_engine(config: Config, runtime: Runtime, job: Job, files: RunFiles | None) -> Engine:
+def _load_engine(preflight: Preflight, job: Job) -> Engine:
+    config = preflight.config
+    runtime = preflight.runtime
+    is_first = runtime.rank == 0
     for _, cache in job.data.sources:
         copy_to_other_machines(cache, runtime)
     engine = start_engine(config, job.plan, runtime, job.workload.keeps_trunks)
-    load_base(engine, files.base.tensors if files else None, config.seed)
+    load_base(engine, preflight.base.tensors if is_first else None, config.seed)
+    if job.plan.blueprint.teacher:
+        engine.teacher = start_teacher(job.plan, engine, preflight.teacher if is_first else None)
     return engine
+
+
+def _load_starting_point(preflight: Preflight, engine: Engine) -> None:
+    if preflight.config.init_from:
+        load_trained(engine, preflight.starting_tensors)
+        preflight.starting_tensors = None  # which lets its run prune it again
+
+
+def _with_reference(preflight: Preflight, engine: Engine, job: Job, start: Start) -> Job:
+    """Before a checkpoint is restored, while the engine can still be the model as it began."""
+    runtime = engine.runtime
+    table = runtime.from_rank0(lambda: reference.read_reference(preflight.folder))
+    done = start.resume.progress.step if start.resume else 0
+    if groups := reference.unscored(job, table, done):
+        if start.resume:
+            runtime.from_rank0(lambda: preflight.reopen_start(job.plan.blueprint))
+            _load_starting_point(preflight, engine)
+        folder = preflight.folder if runtime.rank == 0 else None
+        seconds = reference.complete_reference(engine, table, groups, folder)
+        job = replace(job, reference_seconds=seconds)
+    return reference.with_reference(job, table)
 
 
 def _run_steps(
@@ -123,7 +155,7 @@ def _run_steps(
         checkpointer.restore(start.resume)
         progress = start.resume.progress
     runtime.end_graph()
-    evaluator = Evaluator(job, engine, stepper.objective)
+    evaluator = Evaluator(job, engine, stepper.objective, files.codec if files else None)
     compile_graphs = partial(warm_up, engine, stepper.objective, config.evaluates)
     recomputing_until_it_fits(config, engine, compile_graphs)
 
@@ -182,7 +214,10 @@ def _trace_graphs(config: Config, engine: Engine, job: Job, objective: Objective
     runtime = engine.runtime
     stepper = Stepper(config, engine, objective, job.steps)
     runtime.end_graph()
-    evaluator = Evaluator(job, engine, objective)
+    evaluator = Evaluator(job, engine, objective, codec=None)
+    if config.objective.has_reference:
+        for cutter, packs in reference.unscored(job, {}, done=0)[:1]:
+            reference.score(engine, cutter, packs)
     evaluator.scores()
     evaluator.answers()
     for step in prefetched_steps(job, engine.sharding.data_rank, done=0):

@@ -155,13 +155,16 @@ class BaseModel:
         first_projection = next(iter(self.backbone.projections))
         return tensors[first_projection].dtype
 
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        """Ours, if we made this model. lineage.py writes them."""
+        path = self.files.folder / NOTES_FILE
+        return read_json(path) if path.exists() else {}
+
     @property
     def new_tokens(self) -> range:
         """The ids that a vocabulary extension added."""
-        notes = self.files.folder / NOTES_FILE
-        if not notes.exists():
-            return range(0)
-        return range(*read_json(notes).get("new_tokens", [0]))
+        return range(*self.notes.get("new_tokens", [0]))
 
     @cached_property
     def fingerprint(self) -> str:

@@ -12,6 +12,7 @@ from finetune.tokenizer.files import is_meta
 from finetune.weights.base import BaseModel
 from finetune.weights.formats import hf, hf_config, mistral, peft_servers, peft_writing
 from finetune.weights.formats.hf_tokenizer import write_served
+from finetune.weights.lineage import write_notes
 from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
@@ -42,6 +43,7 @@ def _fill_as_mistral(
         mistral.write_adapter(folder, base, result, base.dtype)
     else:
         mistral.write_model(folder, base, merged(base, result), result.info)
+        write_notes(folder, base, "trained")
 
 
 def _fill_as_hf(checkpoint: Path, base: BaseModel, result: Trained, as_adapter: bool) -> None:
@@ -52,6 +54,7 @@ def _fill_as_hf(checkpoint: Path, base: BaseModel, result: Trained, as_adapter: 
         write_served(folder, base.files, result.info)
     else:
         hf.write_model(folder, base, base.config, merged(base, result), result.info)
+        write_notes(folder, base, "trained")
 
 
 def export(
@@ -73,6 +76,7 @@ def export(
         require_space(out, total_bytes(tensors), "the model")
         with atomic(out, folder=True) as folder:
             hf.write_model(folder, base, config, tensors, info, origin)
+            write_notes(folder, base, "trained" if result else None)
         return
     if not isinstance(base, NativeModel):
         raise UserError(
@@ -91,6 +95,7 @@ def export(
     require_space(out, total_bytes(tensors), "the model")
     with atomic(out, folder=True) as folder:
         mistral.write_model(folder, base, tensors, info)
+        write_notes(folder, base, "trained" if result else None)
     if info.chat_template:
         log.warning(
             "mistral-inference writes chats in Mistral's own format, and this model was trained "

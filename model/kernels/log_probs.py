@@ -50,6 +50,31 @@ class Head:
     weight: Tensor  # (own tokens, dim)
     share: VocabularyShare
     softcap: float | None = None
+    # Trained rows that stand in for the frozen weight's, from `first_row` on.
+    rows: Tensor | None = None
+    first_row: int = 0
+
+    def stretches(self) -> list[Tensor]:
+        if self.rows is None:
+            return [self.weight]
+        after = self.first_row + len(self.rows)
+        return [self.weight[: self.first_row], self.rows, self.weight[after:]]
+
+    def joined(self) -> "Head":
+        """With any trained rows in its weight, which is then a copy."""
+        if self.rows is None:
+            return self
+        return Head(torch.cat(self.stretches()), self.share, self.softcap)
+
+    def rows_of(self, tokens: Tensor) -> Tensor:
+        """Counted from this rank's first."""
+        # A tensor rank that has none of the trained rows must still take part in their gradient.
+        if self.rows is None or not len(self.rows):
+            return F.embedding(tokens, self.joined().weight)
+        frozen = F.embedding(tokens, self.weight)
+        places = (tokens - self.first_row).clamp(0, len(self.rows) - 1)
+        is_trained = (places + self.first_row == tokens)[..., None]
+        return torch.where(is_trained, F.embedding(places, self.rows), frozen)
 
 
 @dataclass(frozen=True)
@@ -60,12 +85,16 @@ class _Chunk:
     grad_logits: Tensor | None  # (rows, own tokens)
 
 
+def chunk_rows(traits: KernelTraits, columns: int) -> int:
+    return max(traits.chunk_logits // columns, _MIN_CHUNK)
+
+
 def _chunks(
     hidden: Tensor, head: Head, tokens: Tensor, traits: KernelTraits, with_gradient: bool
 ) -> Iterator[_Chunk]:
     """`head.weight` has the dtype of `hidden` already."""
     # The same on every share, as the collectives must be.
-    chunk_size = max(traits.chunk_logits // head.share.largest, _MIN_CHUNK)
+    chunk_size = chunk_rows(traits, head.share.largest)
     for start in range(0, len(hidden), chunk_size):
         rows = slice(start, start + chunk_size)
         yield _Chunk(rows, *_chunk(hidden[rows], head, tokens[rows], with_gradient))
@@ -101,7 +130,7 @@ def _chunk(
     return log_probs, grad_logits.to(hidden.dtype)
 
 
-def _head_gradient(grad_logits: Tensor, hidden: Tensor, target_weight: Tensor) -> Tensor:
+def head_gradient(grad_logits: Tensor, hidden: Tensor, target_weight: Tensor) -> Tensor:
     # This sum over rows could overflow fp16.
     dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
     return grad_logits.T.to(dtype) @ (hidden * -target_weight[:, None]).to(dtype)
@@ -147,7 +176,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight, dtype=torch.float32)
         for chunk in _chunks(hidden, cast, tokens, ctx.traits, with_gradient=True):
             assert chunk.grad_logits is not None
-            grad_weight += _head_gradient(chunk.grad_logits, hidden[chunk.rows], grad[chunk.rows])
+            grad_weight += head_gradient(chunk.grad_logits, hidden[chunk.rows], grad[chunk.rows])
         return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None
 
 
@@ -174,7 +203,7 @@ class _TrainedHeadSum(torch.autograd.Function):
             log_probs.append(chunk.log_probs)
             own_grad_rows = -matmul(chunk.grad_logits, cast.weight.T).float()
             grad_rows.append(own_grad_rows * own_target_weight[:, None])
-            grad_weight += _head_gradient(chunk.grad_logits, hidden[chunk.rows], own_target_weight)
+            grad_weight += head_gradient(chunk.grad_logits, hidden[chunk.rows], own_target_weight)
         ctx.hidden_dtype = hidden.dtype
         ctx.weight_dtype = weight.dtype
         ctx.save_for_backward(torch.cat(grad_rows), grad_weight)
@@ -196,13 +225,21 @@ class _StreamedLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, chunk_logits: int, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        rows: Tensor | None,
+        head: Head,
+        tokens: Tensor,
+        chunk_logits: int,
+        training: bool,
     ) -> Tensor:
         peak = hidden.new_full((len(hidden), 1), -torch.inf)
         total = torch.zeros_like(peak)
         weighted_rows = torch.zeros_like(hidden)
         stretch = min(max(chunk_logits // len(hidden), _MIN_CHUNK), _CACHED_ROWS)
-        for stored in weight.split(stretch):
+        for stored in (
+            own for part in head.stretches() if len(part) for own in part.split(stretch)
+        ):
             table = stored if native.takes(hidden, stored) else stored.float()
             logits = matmul(hidden, table)
             new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
@@ -212,14 +249,29 @@ class _StreamedLogProbs(torch.autograd.Function):
             total = total * fade + exp_logits.sum(1, keepdim=True)
             if training:
                 weighted_rows = matmul(exp_logits, table.T).addcmul_(weighted_rows, fade)
-        target_rows = weight.index_select(0, tokens).float()
-        ctx.save_for_backward(target_rows - weighted_rows / total)
+        target_rows = head.rows_of(tokens).float()
+        for_rows: tuple[Tensor, ...] = ()
+        if rows is not None:
+            for_rows = hidden, rows, tokens - head.first_row, peak + total.log()
+        ctx.stretch = stretch
+        ctx.save_for_backward(target_rows - weighted_rows / total, *for_rows)
         return (hidden * target_rows).sum(1) - peak[:, 0] - total[:, 0].log()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_rows,) = ctx.saved_tensors
-        return grad_rows * grad[:, None], None, None, None, None
+        grad_rows, *for_rows = ctx.saved_tensors
+        grad_trained = None
+        if for_rows:  # only the trained rows' logits are formed again
+            hidden, rows, places, log_sum = for_rows
+            scaled = hidden * grad[:, None]
+            by_stretch = [
+                -(hidden @ own.T).sub_(log_sum).exp_().T @ scaled for own in rows.split(ctx.stretch)
+            ]
+            is_trained = (places >= 0) & (places < len(rows))
+            grad_trained = torch.cat(by_stretch).index_add_(
+                0, places[is_trained], scaled[is_trained]
+            )
+        return grad_rows * grad[:, None], grad_trained, None, None, None, None
 
 
 def is_streamed(
@@ -230,18 +282,27 @@ def is_streamed(
     return is_plain and traits.streams_head and dtype == torch.float32
 
 
+def _streams(hidden: Tensor, head: Head, traits: KernelTraits) -> bool:
+    trains = head.weight.requires_grad
+    return is_streamed(traits, hidden.dtype, trains, head.softcap, head.share.ranks.size)
+
+
 def of_targets(hidden: Tensor, head: Head, tokens: Tensor, traits: KernelTraits) -> Tensor:
     """The log-probability of each of `tokens`, given its row of `hidden`."""
-    weight = head.weight
     training = torch.is_grad_enabled()
-    if is_streamed(traits, hidden.dtype, weight.requires_grad, head.softcap, head.share.ranks.size):
-        return _StreamedLogProbs.apply(hidden, weight, tokens, traits.chunk_logits, training)
-    return _ChunkedLogProbs.apply(hidden, weight, head, tokens, traits, training)
+    if _streams(hidden, head, traits):
+        return _StreamedLogProbs.apply(
+            hidden, head.rows, head, tokens, traits.chunk_logits, training
+        )
+    head = head.joined()
+    return _ChunkedLogProbs.apply(hidden, head.weight, head, tokens, traits, training)
 
 
 def weighted_sum(
     hidden: Tensor, head: Head, tokens: Tensor, target_weight: Tensor, traits: KernelTraits
 ) -> Tensor:
+    if not _streams(hidden, head, traits):
+        head = head.joined()
     if head.weight.requires_grad and torch.is_grad_enabled():
         return _TrainedHeadSum.apply(hidden, head.weight, head, tokens, target_weight, traits)
     return (of_targets(hidden, head, tokens, traits) * target_weight).sum()

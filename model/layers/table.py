@@ -1,7 +1,6 @@
 """One row a token: the embedding, the head, or both when they are tied."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.kernels.log_probs import Head, VocabularyShare
@@ -27,10 +26,10 @@ class Table(nn.Module):
     def train_rows(self, rows: range) -> None:
         self.rows = TrainedRows(rows, self.weight.shape[1])
 
-    def matrix(self) -> Tensor:
-        """This rank's rows, with the trained ones in their places."""
+    def as_head(self, softcap: float | None = None) -> Head:
+        """This rank's rows."""
         if self.rows is None:
-            return self.weight
+            return Head(self.weight, self.share, softcap)
         # Counted from this rank's first row, the trained rows may start or stop outside its share.
         start = self.rows.start - self.share.first
         stop = start + len(self.rows.weight)
@@ -38,13 +37,14 @@ class Table(nn.Module):
         own_stop = min(max(stop, 0), len(self.weight))
         skipped = max(own_start - start, 0)
         trained = self.rows.weight[skipped : skipped + own_stop - own_start]
-        return torch.cat([self.weight[:own_start], trained, self.weight[own_stop:]])
+        return Head(self.weight, self.share, softcap, trained, own_start)
+
+    def matrix(self) -> Tensor:
+        """With the trained rows in their places."""
+        return self.as_head().joined().weight
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.matrix())
-
-    def as_head(self, softcap: float | None = None) -> Head:
-        return Head(self.matrix(), self.share, softcap)
+        return self.as_head().rows_of(tokens)
 
 
 def tables(network: nn.Module) -> list[Table]:

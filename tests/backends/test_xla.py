@@ -20,6 +20,7 @@ from tests.support.launch import (
     run_cases,
     weights,
 )
+from tests.support.pairs import distill_config, pair_config
 from tests.support.reference import their_eval_loss
 from utils import export
 
@@ -219,3 +220,18 @@ def test_the_transformers_backbone_matches_the_cpu(zoo, tmp_path):
     run_cases(2, [case(kind, "xla", 2) for kind in kinds], env=QUICK)
     for kind in kinds:
         assert_same_run(tmp_path / f"{kind}-xla", tmp_path / f"{kind}-cpu", 2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_pairs_and_a_teacher_match_the_cpu(zoo, tmp_path, ranks):
+    makers = {"dpo": pair_config, "distill": distill_config}
+    for device, count, env in (("cpu", 1, None), ("xla", ranks, QUICK)):
+        configs = [
+            make(zoo, tmp_path / f"{name}-{device}", device=device, max_steps=5)
+            for name, make in makers.items()
+        ]
+        run_cases(count, configs, env=env)
+    for name in makers:
+        assert_same_run(tmp_path / f"{name}-xla", tmp_path / f"{name}-cpu")
+        assert not facts(tmp_path / f"{name}-xla", 0)["fallbacks"]

@@ -128,7 +128,7 @@ def test_the_users_keys_stay_and_the_others_follow_but_no_secret_is_written(zoo)
     assert "hush" not in Path("config.yaml").read_text()
     full = written(zoo.hf(), zoo.train, "--lora.enable", "false")
     assert full.optim.lr == pytest.approx(config.optim.lr / 10, rel=0.05)
-    assert written(zoo.hf(), f"{zoo.train}:3,{zoo.eval}").max_steps >= 100
+    assert written(zoo.hf(), f"{zoo.train}:3,{zoo.eval}").num_epochs == 6  # of 72 records
 
 
 def test_users_text_stays_text_in_the_config(zoo):

@@ -97,3 +97,9 @@ def test_a_quantised_run_on_two_ranks_answers_as_it_does_one_prompt_at_a_time(
         want.append(codec.decode(tokens))
     assert [row["completion"] for row in rows_of(tmp_path / "b.jsonl")] == want
     assert api.generate(run_dir, tiny.WORDS[:5], max_tokens=5) == want
+
+
+def test_how_the_input_was_read_is_told(zoo, tmp_path, capsys):
+    (tmp_path / "in.csv").write_bytes("prompt\ncafé lamp\n".encode("cp1252"))
+    api.generate(model=zoo.hf(), input=tmp_path / "in.csv", output=tmp_path / "out", max_tokens=1)
+    assert capsys.readouterr().err.count("read as Windows-1252") == 1

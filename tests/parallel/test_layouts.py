@@ -87,7 +87,7 @@ RESUMED = [name for name, (_, family, _, other) in CASES.items() if family == DE
 # `make test` runs these, and `make test-slow` the rest.
 QUICK = {
     *("fsdp-2", "replicate", "tensor", "pipeline", "interleaved", "context", "fsdp-kept-gathered"),
-    *("fsdp-moe", "fsdp-full", "fsdp-nf4", "tensor-fsdp", "four-stages"),
+    *("fsdp-moe", "fsdp-full", "fsdp-nf4"),
 }
 
 
@@ -108,7 +108,7 @@ class Runs:
         if family != "extended":
             return self.zoo.hf(family)
         if not (self.root / family).exists():
-            from finetune.weights.vocabulary import add_tokens
+            from finetune.extending.extension import add_tokens
 
             add_tokens(
                 NativeModel.open(str(self.zoo.hf())),
@@ -238,6 +238,7 @@ def test_ranks_hold_the_frozen_matrices_once_between_them(runs, name):
     assert sum(held) == whole and max(held) <= 1.25 * whole / ranks
 
 
+@pytest.mark.slow
 def test_only_the_end_stages_hold_the_tables(runs):
     held = [facts(runs.parallel("four-stages"), rank)["frozen"] for rank in range(4)]
     assert ["tok_embeddings.weight" in names for names in held] == [

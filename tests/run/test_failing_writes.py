@@ -94,13 +94,14 @@ def message_of(action, *arguments):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "served, keys",
     [
         ("peft", {}),
-        pytest.param("hf", {"save_adapters": False}, marks=pytest.mark.slow),
-        pytest.param("hf", {"lora__enable": False}, marks=pytest.mark.slow),
-        pytest.param("consolidated", {}, marks=pytest.mark.slow),
+        ("hf", {"save_adapters": False}),
+        ("hf", {"lora__enable": False}),
+        ("consolidated", {}),
     ],
 )
 def test_each_write_of_a_checkpoint(zoo, tmp_path, disk, capsys, served, keys):

@@ -406,17 +406,18 @@ def test_a_non_finite_step_is_named_and_never_saved(zoo, tmp_path, ranks):
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_non_finite_gradient_leaves_weights_and_moments_alone(fused):
-    from finetune.parallel.optimizer import Optimizer
+    from finetune.config.schema import OptimConfig
+    from finetune.parallel.optimizer import Optimizer, Rates
     from tests.support.engines import ARGS, engine_for
 
     engine = engine_for(ARGS, replace(CPU, fused_optimizer=fused))
     optimizer, before = (
-        Optimizer(engine, 0.1, 1.0),
+        Optimizer(engine, OptimConfig(), 1.0),
         {name: p.detach().clone() for name, p in engine.trainable.items()},
     )
     for parameter in engine.trainable.values():
         parameter.grad = torch.full_like(parameter, torch.nan)
-    optimizer.step(torch.tensor(torch.nan), torch.tensor(False), 0.1, 0.9)
+    optimizer.step(torch.tensor(torch.nan), torch.tensor(False), Rates(0.1, 0.1, 0.9))
     assert_same_tensors(engine.trainable, before, 0)
     assert (
         not any(moment.any() for moment in optimizer.moments["exp_avg"].values())

@@ -139,6 +139,7 @@ def test_tool_calls_and_plain_text(zoo, tmp_path):
     assert (result["records"], result["questions"]) == (3, 2)
 
 
+@pytest.mark.slow
 def test_three_ranks_score_and_answer_as_one_does(zoo, learned, tmp_path):
     """Long shared prompts make trunks, and the ranks' answers end at different times."""
     chats = [tiny.chat(word, "stone " * 90, system="river " * 400) for word in tiny.WORDS[:7]]

@@ -13,6 +13,7 @@ from tests.support.launch import config_file, execute, metric, run, torchrun
 from tests.support.processes import last_step, start, wait_for
 
 
+@pytest.mark.slow
 def test_a_signal_reaches_the_ranks_and_the_run_goes_on_to_the_same_result(zoo, tmp_path):
     settings = dict(max_steps=60, records_per_step=4, checkpoint=False)
     config = zoo.config(tmp_path / "run", **settings)

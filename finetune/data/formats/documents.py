@@ -7,21 +7,22 @@ from finetune.data.values import MAX_RECORD, TOO_LARGE
 from finetune.tokenizer.conversation import RecordError
 
 
-def _record_length(text: str) -> int:
+def _record_length(text: str, limit: int) -> int:
     """All that fits, up to a blank line or else a line's end. 0 if there is neither."""
-    if len(text) <= MAX_RECORD:
+    if len(text) <= limit:
         return len(text)
     if "\n\n" in text:
         return text.rfind("\n\n") + 1
     return text.rfind("\n") + 1
 
 
-def read_document(file: IO[str]) -> Rows:
-    """One record, or several if the text is past the limit."""
+def read_document(file: IO[str], text_limit: int | None = None) -> Rows:
+    """One record, or several if the text is past the limit. A `text_limit` may cut a line."""
+    limit = text_limit or MAX_RECORD
     line = 1
     rest = ""
-    while buffer := rest + file.read(MAX_RECORD + 1 - len(rest)):
-        length = _record_length(buffer)
+    while buffer := rest + file.read(limit + 1 - len(rest)):
+        length = _record_length(buffer, limit) or text_limit
         if not length:
             raise FileError(line, TOO_LARGE)
         text = buffer[:length]

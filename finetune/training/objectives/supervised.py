@@ -10,6 +10,7 @@ _LARGEST_EXPONENT = 700  # that a float can hold
 class Supervised(Objective):
     name = "sft"
     splits_samples = True
+    is_cross_entropy = True
 
     def loss(self, outputs: Outputs) -> Loss:
         return Loss(-outputs.summed_log_probs())

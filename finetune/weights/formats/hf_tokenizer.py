@@ -60,12 +60,22 @@ def write_served(
     return served
 
 
+def spec_from(backend: Any) -> Spec:
+    return json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+
+
+def backend_of(spec: Spec) -> Any:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str(json.dumps(spec))
+
+
 def spec_of(served: Served) -> Spec:
-    spec = json.loads(served.tokenizer.backend_tokenizer.to_str())
+    spec = spec_from(served.tokenizer.backend_tokenizer)
     for token in spec["added_tokens"]:
         if token["id"] in served.stop_tokens:  # or it would show at the end of every answer
             token["special"] = True
-    return spec | {"truncation": None, "padding": None}
+    return spec
 
 
 def adds_bos(tokenizer: Any) -> bool:

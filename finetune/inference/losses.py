@@ -1,5 +1,7 @@
 """Each sample's summed loss, over all ranks."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,13 +12,36 @@ from finetune.parallel.trees.cutting import in_order
 from model.batch import Sample
 from model.objective import Outputs
 
+_TREE_TOKENS = 2**22  # that are sent to the ranks and cut at once
+
+
+def losses_of(engine: Engine, samples: list[Sample]) -> np.ndarray:
+    """Every rank calls it, and only rank 0's samples count."""
+    groups = _in_groups(samples)
+    losses = []
+    while group := engine.runtime.from_rank0(lambda: next(groups, None)):
+        losses.append(_group_losses(engine, group))
+    return np.concatenate(losses)
+
+
+def _in_groups(samples: list[Sample]) -> Iterator[list[Sample]]:
+    group: list[Sample] = []
+    tokens = 0
+    for sample in samples:
+        if tokens > _TREE_TOKENS:
+            yield group
+            group = []
+            tokens = 0
+        group.append(sample)
+        tokens += len(sample[0])
+    yield group
+
 
 def _losses(outputs: Outputs) -> Tensor:
     return -outputs.sum_by_sample(outputs.log_probs())
 
 
-def sample_losses(engine: Engine, samples: list[Sample]) -> np.ndarray:
-    """Every rank calls it, with the same samples."""
+def _group_losses(engine: Engine, samples: list[Sample]) -> np.ndarray:
     runtime = engine.runtime
     backbone = engine.blueprint.backbone
     cutter = Cutter(

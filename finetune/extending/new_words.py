@@ -4,7 +4,6 @@ A byte-level decoder reads every token as bytes in its own alphabet, which has "
 An added word with such a letter would decode as broken UTF-8.
 """
 
-import json
 import re
 import tempfile
 from collections.abc import Callable
@@ -13,30 +12,21 @@ from typing import Any
 
 from finetune.errors import UserError, brief
 from finetune.tokenizer.files import hf_tokenizer
-from finetune.weights.formats.hf_tokenizer import Spec, write_tokenizer
+from finetune.tokenizer.spelling import in_byte_alphabet, is_byte_level
+from finetune.weights.formats.hf_tokenizer import Spec, backend_of, spec_from, write_tokenizer
 
 _CHAT_MARKER = re.compile(r"<[|｜].+[|｜]>|<(start|end)_of_\w+>")
-
-
-def _spec(backend: Any) -> Spec:
-    return json.loads(backend.to_str()) | {"truncation": None, "padding": None}
-
-
-def _backend(spec: Spec) -> Any:
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_str(json.dumps(spec))
 
 
 def _with_added_tokens(spec: Spec, words: list[str]) -> Spec:
     """A chat marker is special, which keeps it out of served text."""
     from tokenizers import AddedToken
 
-    backend = _backend(spec)
+    backend = backend_of(spec)
     for word in words:
         is_marker = _CHAT_MARKER.fullmatch(word) is not None
         backend.add_tokens([AddedToken(word, normalized=False, special=is_marker)])
-    return _spec(backend)
+    return spec_from(backend)
 
 
 def _garbled(backend: Any, words: list[str]) -> list[str]:
@@ -44,16 +34,9 @@ def _garbled(backend: Any, words: list[str]) -> list[str]:
     for word in words:
         tokens = backend.encode(word, add_special_tokens=False).ids
         decoded = backend.decode(tokens, skip_special_tokens=False)
-        if len(tokens) != 1 or decoded.strip() != word:
+        if len(tokens) != 1 or decoded.strip() != word.strip():
             garbled.append(word)
     return garbled
-
-
-def _in_byte_alphabet(word: str) -> str:
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    pieces = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(word)
-    return "".join(piece for piece, _ in pieces)
 
 
 def _respelled_when_decoded(spec: Spec, words: list[str], garbled: list[str]) -> Spec:
@@ -61,9 +44,7 @@ def _respelled_when_decoded(spec: Spec, words: list[str], garbled: list[str]) ->
     steps = []
     for word in garbled:
         whole_token = {"Regex": rf"\A{re.escape(word)}\z"}
-        steps.append(
-            {"type": "Replace", "pattern": whole_token, "content": _in_byte_alphabet(word)}
-        )
+        steps.append({"type": "Replace", "pattern": whole_token, "content": in_byte_alphabet(word)})
     decoder = spec["decoder"]
     steps += decoder.get("decoders", [decoder])
     return spec | {"decoder": {"type": "Sequence", "decoders": steps}}
@@ -80,9 +61,9 @@ def _joined_by_merges(spec: Spec, words: list[str], garbled: list[str]) -> Spec:
     # Added tokens are numbered after the vocabulary, so they would move as it grew.
     vocabulary |= {token["content"]: token["id"] for token in spec["added_tokens"]}
     next_id = max(vocabulary.values()) + 1
-    for text in [form for word in garbled for form in (word, f" {word}")]:
+    for text in [form for word in garbled for form in (word, f" {word.lstrip()}")]:
         # Tokenized anew, since the merges of earlier words may apply.
-        backend = _backend(spec)
+        backend = backend_of(spec)
         if len(backend.pre_tokenizer.pre_tokenize_str(text)) > 1:
             continue  # no merge reaches across that
         pieces = backend.encode(text, add_special_tokens=False).tokens
@@ -104,10 +85,10 @@ def _as_reopened(tokenizer: Any, spec: Spec, model_folder: Path) -> Any:
 
 def with_words(tokenizer: Any, words: list[str], model_folder: Path) -> Spec:
     """The content of the new tokenizer.json."""
-    before = _spec(tokenizer.backend_tokenizer)
+    before = spec_from(tokenizer.backend_tokenizer)
     spec = _with_added_tokens(before, words)
-    is_byte_level = "ByteLevel" in json.dumps(before["decoder"])
-    garbled = _garbled(_backend(spec), words) if is_byte_level else []
+    backend = backend_of(spec)
+    garbled = _garbled(backend, words) if is_byte_level(backend) else []
     if not garbled:
         return spec
     ways: list[Callable[[Spec, list[str], list[str]], Spec]]

@@ -1,0 +1,171 @@
+"""Reads records that have a chosen and a rejected answer, each side as any other record is read."""
+
+import re
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import Any
+
+from finetune.data import pairs
+from finetune.data.account import RECORD, Account
+from finetune.data.messages import messages_in, role_in
+from finetune.data.records import TURNS, read_record
+from finetune.data.values import EMPTY, Fields, clean_name, fields_of
+from finetune.errors import brief
+from finetune.tokenizer.conversation import Conversation, Message, RecordError
+
+_SIDES = ("chosen", "rejected")
+_HH_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_OPENAI_OPTIONS = ("parallel_tool_calls",)
+
+
+@dataclass(frozen=True)
+class Preference:
+    """Each is of the chosen side, and then the rejected. A transcript has both forms."""
+
+    conversations: tuple[Conversation, Conversation] | None = None
+    texts: tuple[str, str] | None = None  # that begin with the same prompt
+
+
+def side_names(fields: Fields, columns: dict[str, str]) -> tuple[str, str] | None:
+    """None unless the record has a field for either side."""
+    for usual in pairs.PREFERENCES:
+        chosen, rejected = (
+            clean_name(columns.get(side, name)) for side, name in zip(_SIDES, usual, strict=True)
+        )
+        if chosen in fields or rejected in fields:
+            return chosen, rejected
+    return None
+
+
+def _take_answers(fields: Fields, account: Account) -> list[Any]:
+    names = side_names(fields, account.columns)
+    if names is None:
+        found = brief(", ".join(map(str, fields.written)), 80)
+        raise RecordError(
+            f"there are no chosen and rejected answers among the fields ({found}). "
+            "Name them with data.columns, or set objective.kind: sft"
+        )
+    answers = [fields.pop(name, None) for name in names]
+    for name, answer in zip(names, answers, strict=True):
+        if answer in EMPTY or (isinstance(answer, str) and not answer.strip()):
+            raise RecordError(f"{brief(name, 40)} is missing or empty, and a pair needs both sides")
+    return answers
+
+
+def _set_aside(fields: Fields, names: list[str], account: Account) -> None:
+    """They are reported as unused, and not taken for a part of the conversation."""
+    unused = Fields({name: fields.pop(name) for name in names if name in fields})
+    unused.written = fields.written
+    account.name_unused(unused, RECORD)
+
+
+def _prompt_names(account: Account) -> list[str]:
+    own = [account.columns[ours] for ours in ("prompt", "messages") if ours in account.columns]
+    return [*map(clean_name, own), *pairs.PROMPTS, *pairs.OTHER_PROMPTS, *TURNS]
+
+
+def _whole_conversation(answer: Any, account: Account) -> list[Any] | None:
+    turns = messages_in(answer, "an answer", account.columns)
+    if turns and role_in(turns[0], account.columns) in ("system", "user"):
+        return turns
+    return None
+
+
+def _transcript(text: str) -> list[Any] | None:
+    """As in Anthropic's HH data."""
+    before, *parts = _HH_SPEAKER.split(text)
+    if before or parts[:1] != ["Human"]:
+        return None
+    said = zip(parts[::2], parts[1::2], strict=True)
+    return [{"role": speaker.lower(), "content": words.strip()} for speaker, words in said]
+
+
+def _read_sides(
+    fields: Fields, sides: list[dict[str, Any]], account: Account
+) -> list[Conversation]:
+    shared = {fields.spelling(name): value for name, value in fields.items()}
+    conversations = []
+    for name, side in zip(_SIDES, sides, strict=True):
+        try:
+            conversation = read_record(shared | side, account)
+        except RecordError as error:
+            raise type(error)(f"on its {name} side, {error}") from None
+        if isinstance(conversation, str):
+            raise RecordError("there is no prompt. Name its field with data.columns")
+        conversations.append(conversation)
+    return conversations
+
+
+def _trained_from_the_fork(chosen: Conversation, rejected: Conversation) -> None:
+    def said(message: Message) -> Message:
+        return replace(message, trained=False)
+
+    both = list(zip(chosen.messages, rejected.messages, strict=False))
+    fork = next((n for n, (ours, theirs) in enumerate(both) if said(ours) != said(theirs)), None)
+    if fork is None and len(chosen.messages) == len(rejected.messages):
+        raise RecordError("the chosen and the rejected answer are the same")
+    if fork is None:
+        raise RecordError("one side only goes on from the other, so they answer no prompt apart")
+    if any(message.role != "assistant" for message in both[fork]):
+        raise RecordError(
+            f"the two sides differ in message {fork + 1}, which is not an answer. "
+            "A pair needs the same prompt"
+        )
+    for messages in both[:fork]:
+        for message in messages:
+            message.trained = False
+
+
+def _without_a_prompt(fields: Fields, answers: list[Any], account: Account) -> Preference:
+    if not all(isinstance(answer, str) for answer in answers) or not commonprefix(answers).strip():
+        raise RecordError(
+            "there is no prompt, and the two sides don't begin alike. "
+            "Name the prompt's field with data.columns"
+        )
+    if answers[0] == answers[1]:
+        raise RecordError("the chosen and the rejected answer are the same")
+    texts = answers[0], answers[1]
+    transcripts = [_transcript(text) for text in texts]
+    if not all(transcripts):
+        if not set(map(clean_name, fields.written)).isdisjoint(_prompt_names(account)):
+            raise RecordError("the prompt is empty")
+        account.notes.add("promptless")
+        account.name_unused(fields, RECORD)
+        return Preference(texts=texts)
+    sides = [{"messages": turns} for turns in transcripts]
+    return replace(_of_conversations(fields, sides, account), texts=texts)
+
+
+def _of_conversations(fields: Fields, sides: list[dict[str, Any]], account: Account) -> Preference:
+    chosen, rejected = _read_sides(fields, sides, account)
+    _trained_from_the_fork(chosen, rejected)
+    return Preference(conversations=(chosen, rejected))
+
+
+def read_preference(raw: Any, account: Account) -> Preference:
+    fields = fields_of(raw, "the record")
+    answers = _take_answers(fields, account)
+    request = fields.get("input")
+    if isinstance(request, dict) and "messages" in request:  # OpenAI's
+        del fields["input"]
+        fields.update({name: request[name] for name in request if name not in _OPENAI_OPTIONS})
+    prompt_names = _prompt_names(account)
+    other_answers = [*pairs.ANSWERS, *pairs.OTHER_ANSWERS]
+    _set_aside(fields, [name for name in other_answers if name not in prompt_names], account)
+
+    conversations = [_whole_conversation(answer, account) for answer in answers]
+    if all(conversations):
+        # Published sets repeat the prompt and the chosen side in fields of their own.
+        repeated = [answers[0], *(turn.get("content") for turn in conversations[0] or [])]
+        for name in prompt_names:
+            if fields.get(name) in repeated:
+                fields.pop(name, None)
+        _set_aside(fields, prompt_names, account)
+        return _of_conversations(fields, [{"messages": own} for own in conversations], account)
+    if not fields.has(*prompt_names):
+        return _without_a_prompt(fields, answers, account)
+    prompt = fields.get("prompt")
+    if isinstance(prompt, str) and _transcript(prompt) and all(isinstance(a, str) for a in answers):
+        del fields["prompt"]
+        return _without_a_prompt(fields, [prompt + answer for answer in answers], account)
+    return _of_conversations(fields, [{"completion": answer} for answer in answers], account)

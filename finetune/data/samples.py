@@ -1,0 +1,150 @@
+"""One record's samples: tokenized, fitted to seq_len, and with their targets marked."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from os.path import commonprefix
+
+import numpy as np
+
+from finetune.data.preferences import Preference
+from finetune.tokenizer.codec import Codec, TokenizedSample, starts_with
+from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
+
+TARGET_BIT = np.uint32(1 << 31)
+
+
+@dataclass(frozen=True)
+class Options:
+    seq_len: int
+    too_long: str
+    columns: dict[str, str]
+    every_tool_turn: bool
+    ignore_fields: tuple[str, ...] = ()
+    bos_on_pieces: bool = True
+    has_pairs: bool = False
+
+
+def _split(tokens: list[int], limit: int, bos: list[int]) -> list[TokenizedSample]:
+    """The pieces overlap by a token, so that each token is a target once."""
+    if not starts_with(tokens, bos) or limit < len(bos) + 2:  # no room for a target after it
+        bos = []
+    samples = [TokenizedSample(tokens[:limit], [(1, limit)])]
+    room = limit - len(bos)
+    for start in range(limit - 1, len(tokens) - 1, room - 1):
+        piece = bos + tokens[start : start + room]
+        samples.append(TokenizedSample(piece, [(len(bos) + 1, len(piece))]))
+    return samples
+
+
+def _truncated(sample: TokenizedSample, limit: int) -> TokenizedSample:
+    spans = [(start, min(stop, limit)) for start, stop in sample.spans if start < limit]
+    return TokenizedSample(sample.tokens[:limit], spans)
+
+
+def _fit(
+    samples: list[TokenizedSample], options: Options, notes: Counter[str]
+) -> list[TokenizedSample]:
+    limit = options.seq_len
+    longest = max((len(sample.tokens) for sample in samples), default=0)
+    if longest <= limit:
+        return samples
+    if options.too_long == "stop":
+        raise SetupError(
+            f"it has {longest:,} tokens, and seq_len is {limit:,}. "
+            "Raise seq_len, or change data.too_long"
+        )
+    if options.too_long == "skip":
+        notes["skipped_long"] += 1
+        return []
+    notes["truncated"] += 1
+    return [_truncated(sample, limit) for sample in samples]
+
+
+def _has_targets(sample: TokenizedSample) -> bool:
+    return any(start < stop for start, stop in sample.spans)
+
+
+def _marked(sample: TokenizedSample) -> np.ndarray:
+    """The tokens up to the last target, with TARGET_BIT on each target."""
+    _, end = sample.spans[-1]
+    array = np.array(sample.tokens[:end], np.uint32)
+    for start, stop in sample.spans:
+        array[start:stop] |= TARGET_BIT
+    return array
+
+
+def encode_item(
+    codec: Codec, options: Options, item: Conversation | str, notes: Counter[str]
+) -> list[list[np.ndarray]]:
+    """The record's samples, grouped in the pieces that are shuffled whole."""
+    if not isinstance(item, str) and not any(message.trained for message in item.messages):
+        notes["targetless"] += 1
+        return []
+    # The message that stops a run gives the whole length.
+    whole = codec.samples(item, notes, None if options.too_long == "stop" else options.seq_len)
+    if isinstance(item, str):
+        notes["texts"] += 1
+        samples = whole
+        if len(whole[0].tokens) > options.seq_len:
+            bos = codec.text("") if options.bos_on_pieces else []
+            samples = _split(whole[0].tokens, options.seq_len, bos)
+    else:
+        samples = _fit(whole, options, notes)
+        if item.trimmed:
+            notes["trimmed"] += 1
+    if whole and not samples:  # too long, and counted as that
+        return []
+    arrays = [_marked(sample) for sample in samples if _has_targets(sample)]
+    if not arrays:
+        notes["targetless"] += 1
+        return []
+    if isinstance(item, str):
+        return [[array] for array in arrays]
+    return [arrays]
+
+
+def _forked_texts(
+    codec: Codec, texts: tuple[str, str], notes: Counter[str]
+) -> list[list[TokenizedSample]]:
+    """Each is trained from where their tokens differ."""
+    both = [codec.samples(text, notes)[0].tokens for text in texts]
+    fork = max(len(commonprefix(both)), 1)
+    return [[TokenizedSample(tokens, [(fork, len(tokens))])] for tokens in both]
+
+
+def encode_pair(
+    codec: Codec, options: Options, pair: Preference, notes: Counter[str]
+) -> list[list[np.ndarray]]:
+    """The samples of each side, or nothing if it is left out."""
+    if pair.texts and not (pair.conversations and codec.has_chat):
+        whole = _forked_texts(codec, pair.texts, notes)
+    else:
+        assert pair.conversations
+        whole = [codec.samples(side, notes) for side in pair.conversations]
+    if not any(whole):
+        notes["targetless"] += 1
+        return []
+    if not all(whole):
+        raise RecordError("one side has no answer that is trained, and a pair needs both")
+    fitted = [_fit(side, options, notes) for side in whole]
+    if not all(fitted):  # too long, and counted as that
+        return []
+    sides = [[_marked(sample) for sample in side if _has_targets(sample)] for side in fitted]
+    if not all(sides) or digest_of(sides[0]) == digest_of(sides[1]):
+        if fitted != whole:
+            raise RecordError(
+                f"cut to a seq_len of {options.seq_len:,}, its answers would not differ. Raise it"
+            )
+        raise RecordError("the two answers differ only in what this model's chat format leaves out")
+    if (tokens := sum(len(sample) for side in sides for sample in side)) > 2 * options.seq_len:
+        raise RecordError(
+            f"the template rewrites its answers' turns, so it needs {tokens:,} tokens in one pass, "
+            "and has twice seq_len. Raise that"
+        )
+    return sides
+
+
+def digest_of(arrays: list[np.ndarray]) -> int:
+    content = b"".join(array.tobytes() for array in arrays)
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")

@@ -1,0 +1,189 @@
+"""Writes a model with more tokens: listed ones, learned ones, or those of Mistral's v3."""
+
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any
+
+from finetune.data.sources import Source
+from finetune.errors import UserError, log
+from finetune.extending import mistral_files
+from finetune.extending.corpus import Corpus, read_corpus
+from finetune.extending.learning import Learner, require_bpe
+from finetune.extending.new_words import with_words
+from finetune.extending.rows import row_size, with_new_rows
+from finetune.extending.token_file import check_tokens
+from finetune.files import atomic, require_space, write_json
+from finetune.hub import NOTES_FILE
+from finetune.tokenizer.codec import any_of
+from finetune.tokenizer.files import (
+    V1_SIZE,
+    V3_SIZE,
+    as_hf_tokenizer,
+    bundled,
+    is_meta,
+    mistral_tokenizer_file,
+    saved_template,
+)
+from finetune.tokenizer.respelling import Respelling
+from finetune.weights.base import BaseModel
+from finetune.weights.formats import hf, mistral
+from finetune.weights.formats.chat_templates import by_name, write_templates
+from finetune.weights.formats.hf_tokenizer import Spec, backend_of, write_tokenizer
+from finetune.weights.lineage import write_notes
+from finetune.weights.merge import AdapterInfo
+from finetune.weights.tensors import Tensors, total_bytes, write_safetensors
+
+# v3 puts its control tokens right after <unk>, <s> and </s>, and moves every other token up.
+V3_CONTROL_TOKENS = range(3, 3 + V3_SIZE - V1_SIZE)
+# These would still describe the tokenizer as it was.
+_STALE_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+_EXAMPLES = 5
+
+
+def _export_command(base: BaseModel, kind: str) -> str:
+    return f"finetune export --model {shlex.quote(base.files.name)} --format {kind} --out DIR"
+
+
+def extend_to_v3(base: BaseModel, out: Path) -> range:
+    name = base.files.name
+    if not mistral.is_format_of(base) or is_meta(base.config):
+        raise UserError(
+            f"{name} is not in Mistral's format. Give your own tokens with --add_tokens or "
+            f"--from_data, or first run: {_export_command(base, 'mistral')}"
+        )
+    if base.args.vocab_size != V1_SIZE:
+        raise UserError(
+            f"{name} has {base.args.vocab_size:,} tokens. Only a 32,000-token model needs this."
+        )
+    new = V3_CONTROL_TOKENS
+    tensors = with_new_rows(base, new, resume_at=new.start, pieces={})
+    require_space(out, total_bytes(tensors), "the extended model")
+    with atomic(out, folder=True) as folder:
+        write_json(folder / "params.json", mistral.params_for(base) | {"vocab_size": V3_SIZE})
+        write_json(folder / NOTES_FILE, {"new_tokens": [new.start, new.stop]})
+        shutil.copyfile(bundled(V3_SIZE), folder / "tokenizer.model.v3")
+        write_safetensors(folder / "consolidated.safetensors", mistral.file_tensors(base, tensors))
+    return new
+
+
+def add_tokens(base: BaseModel, tokens: list[str], out: Path, init: str = "mean") -> range:
+    if base.files.format != "hf":
+        raise UserError(
+            f"--add_tokens needs a Hugging Face model. First run: {_export_command(base, 'hf')}"
+        )
+    tokenizer = as_hf_tokenizer(base.files)
+    check_tokens(tokens, tokenizer)
+    spec = with_words(tokenizer, tokens, base.files.folder)
+    new, tensors = _rows_for(base, tokenizer, spec, init)
+    require_space(out, total_bytes(tensors), "the extended model")
+    with atomic(out, folder=True) as folder:
+        _write_as_hf(folder, base, tensors, tokenizer, spec)
+        _write_notes(folder, base, new)
+    return new
+
+
+def learn_tokens(
+    base: BaseModel,
+    sources: list[Source],
+    columns: dict[str, str],
+    count: int,
+    out: Path,
+    init: str = "pieces",
+    all_scripts: bool = False,
+) -> range:
+    files = base.files
+    native = mistral_tokenizer_file(files, quiet=False) if files.format != "hf" else None
+    if files.format != "hf" and not native:
+        raise UserError(
+            "--from_data needs a Hugging Face model, or one with Mistral's own tokenizer. "
+            f"First run: {_export_command(base, 'hf')}"
+        )
+    tokenizer = as_hf_tokenizer(files)
+    require_bpe(tokenizer, files.name)
+    if native and len(tokenizer) != base.backbone.vocab_size:
+        raise UserError(
+            f"{native} has {len(tokenizer):,} tokens, and the model {base.backbone.vocab_size:,}. "
+            "Use the model's own file."
+        )
+    if not files.needs_download:
+        base.check_weights()
+    corpus = read_corpus(sources, columns, markers=any_of(tokenizer.get_added_vocab()))
+    learner = Learner(tokenizer.backend_tokenizer)
+    tokens = learner.learn(corpus.words, count, all_scripts)
+    spec = learner.spec_with(tokens)
+    new, tensors = _rows_for(base, tokenizer, spec, init)
+    require_space(out, total_bytes(tensors), "the extended model")
+    with atomic(out, folder=True) as folder:
+        if native:
+            mistral_files.write_with_tokens(native, folder, [token.written for token in tokens])
+            _write_as_mistral(folder, base, tensors, new.stop)
+        else:
+            _write_as_hf(folder, base, tensors, tokenizer, spec)
+            for stale in folder.glob("*.model"):  # converters would take it, without the merges
+                stale.unlink()
+        _write_notes(folder, base, new)
+    _show_savings(corpus, learner.backend, backend_of(spec))
+    return new
+
+
+def _rows_for(base: BaseModel, tokenizer: Any, spec: Spec, init: str) -> tuple[range, Tensors]:
+    backend = backend_of(spec)
+    first = max(tokenizer.get_vocab().values()) + 1
+    stop = max(backend.get_vocab().values()) + 1
+    pieces = {}
+    if init == "pieces":
+        respelling = Respelling(tokenizer.backend_tokenizer, backend)
+        pieces = {token: respelling.pieces(token) for token in range(first, stop)}
+    new = range(min(first, base.backbone.vocab_size), stop)
+    # Rows that only padded the table are used up first.
+    return new, with_new_rows(base, new, resume_at=new.stop, pieces=pieces)
+
+
+def _write_as_hf(
+    folder: Path, base: BaseModel, tensors: Tensors, tokenizer: Any, spec: Spec
+) -> None:
+    config, _ = base.with_vocabulary(tensors[base.embedding].shape[0])
+    hf.write_model(folder, base, config, tensors, AdapterInfo())
+    for stale in _STALE_FILES:
+        (folder / stale).unlink(missing_ok=True)
+    write_tokenizer(folder, tokenizer, spec)
+    write_templates(folder, by_name(tokenizer.chat_template))
+
+
+def _write_as_mistral(folder: Path, base: BaseModel, tensors: Tensors, size: int) -> None:
+    assert mistral.is_format_of(base)
+    write_json(folder / "params.json", mistral.params_for(base) | {"vocab_size": size})
+    write_safetensors(folder / "consolidated.safetensors", mistral.file_tensors(base, tensors))
+    if template := saved_template(base.files, "auto"):
+        write_templates(folder, {"default": template})
+
+
+def _write_notes(folder: Path, base: BaseModel, new: range) -> None:
+    earlier = base.new_tokens
+    if earlier.stop == new.start:  # a second extension keeps the first one's rows trainable
+        new = range(earlier.start, new.stop)
+    elif earlier:
+        log.warning(
+            f"Tokens {earlier.start} to {earlier.stop - 1} were new too. If they are still "
+            "untrained, set lora.train_embeddings: true."
+        )
+    write_notes(folder, base, "extended", new_tokens=[new.start, new.stop], row_size=row_size(base))
+
+
+def _show_savings(corpus: Corpus, old: Any, new: Any) -> None:
+    def length(backend: Any, text: str) -> int:
+        return len(backend.encode(text.encode(errors="replace").decode(), add_special_tokens=False))
+
+    passages = corpus.held_out or [corpus.opening]
+    before = sum(length(old, passage) for passage in passages)
+    after = sum(length(new, passage) for passage in passages)
+    what = "Held-out text" if corpus.held_out else "Nothing was held out. The corpus's opening"
+    log.info(f"{what} took {before:,} tokens, and takes {after:,}: {1 - after / before:.1%} fewer.")
+    shown = 0
+    for word, _ in corpus.words.most_common(10_000):
+        if len(word.strip()) > 3 and length(new, word) < length(old, word):
+            log.info(f"  {word.strip()}: {length(old, word)} -> {length(new, word)}")
+            shown += 1
+        if shown == _EXAMPLES:
+            break

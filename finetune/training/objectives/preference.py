@@ -1,0 +1,74 @@
+"""What the objectives over a chosen and a rejected answer have in common."""
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from finetune.config.objective_schema import ObjectiveConfig
+from model.objective import Counts, Loss, Objective, Outputs
+
+
+class Sides(NamedTuple):
+    """Each is (pairs, 2), with the chosen answer first."""
+
+    log_probs: Tensor  # summed over its targets
+    targets: Tensor
+    reference: Tensor  # its log_probs as the run began, where the objective has a reference
+
+    @property
+    def mean_log_probs(self) -> Tensor:
+        return self.log_probs / self.targets.clamp_min(1)
+
+
+def _by_pair(values: Tensor) -> Tensor:
+    return F.pad(values, (0, len(values) % 2)).view(-1, 2)  # padding may be of any length
+
+
+class Preference(Objective):
+    metric_names = ("reward_accuracy", "reward_margin", "chosen_log_prob", "rejected_log_prob")
+
+    def __init__(self, config: ObjectiveConfig) -> None:
+        self.config = config
+        self.name = config.kind
+
+    @abstractmethod
+    def rewards(self, sides: Sides) -> Tensor:
+        """(pairs, 2)"""
+
+    @abstractmethod
+    def pair_losses(self, sides: Sides, margins: Tensor) -> Tensor:
+        """`margins` is how far each chosen answer's reward is above the rejected one's."""
+
+    def figures(self, sides: Sides) -> dict[str, Tensor]:
+        """Each pair's loss and metrics."""
+        chosen, rejected = self.rewards(sides).unbind(1)
+        margins = chosen - rejected
+        supervised = -self.config.supervised_weight * sides.mean_log_probs[:, 0]
+        return {
+            "loss": self.pair_losses(sides, margins) + supervised,
+            "reward_accuracy": (margins > 0).to(margins.dtype),
+            "reward_margin": margins,
+            "chosen_log_prob": sides.log_probs[:, 0],
+            "rejected_log_prob": sides.log_probs[:, 1],
+        }
+
+    def loss(self, outputs: Outputs) -> Loss:
+        batch = outputs.batch
+        log_probs = outputs.log_probs()
+        reference = batch.sample_reference
+        if reference is None:
+            reference = torch.zeros_like(batch.sample_weight)
+        sides = Sides(
+            log_probs=_by_pair(outputs.sum_by_sample(log_probs)),
+            targets=_by_pair(outputs.sum_by_sample(torch.ones_like(log_probs))),
+            reference=_by_pair(reference),
+        )
+        is_real = _by_pair(batch.sample_weight)[:, 0]
+        sums = {name: (own * is_real).sum() for name, own in self.figures(sides).items()}
+        return Loss(sums.pop("loss"), sums)
+
+    def normaliser(self, counts: Counts) -> float:
+        return counts.pairs
