@@ -1,6 +1,7 @@
 """One epoch with TRL and PEFT."""
 
 import tempfile
+from typing import Any
 
 import peft
 import trl
@@ -8,24 +9,29 @@ import trl
 from benchmarks.peers.job import PROJECTIONS, Job, stopwatch
 
 
-def main() -> None:
-    job = Job.from_arguments()
+def train(job: Job, trainer: Any, config: Any, **settings: Any) -> None:
+    """`trainer` and `config` are two of TRL's classes."""
     with tempfile.TemporaryDirectory() as scratch:
-        config = trl.SFTConfig(
+        arguments = config(
             scratch,
             max_length=2048,
-            packing=job.packing,
             gradient_checkpointing=job.recomputes,
             model_init_kwargs={"dtype": job.dtype},
             **job.training_arguments(),
+            **settings,
         )
-        trl.SFTTrainer(
+        trainer(
             job.model,
-            config,
+            args=arguments,
             train_dataset=job.dataset(),
             peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules=PROJECTIONS),
             callbacks=[stopwatch()],
         ).train()
+
+
+def main() -> None:
+    job = Job.from_arguments()
+    train(job, trl.SFTTrainer, trl.SFTConfig, packing=job.packing)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from finetune.backends import detection
@@ -17,7 +18,7 @@ from finetune.config.schema import Config
 from finetune.data.columns import columns_of
 from finetune.data.dataset import Dataset
 from finetune.data.items import conversations_in
-from finetune.data.sources import sources_in, sources_of
+from finetune.data.sources import Source, sources_in, sources_of
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_new
 from finetune.tokenizer.codec import Codec
@@ -38,6 +39,14 @@ class Task:
     data: str
     general_data: str | None = None  # to mix in
 
+    @cached_property
+    def sources(self) -> list[Source]:
+        return sources_in("--data", self.data)
+
+    @cached_property
+    def general_sources(self) -> list[Source]:
+        return sources_in("--general_data", self.general_data) if self.general_data else []
+
 
 def _first_draft(task: Task, flags: Flags) -> Draft:
     draft = Draft(flags)
@@ -46,9 +55,8 @@ def _first_draft(task: Task, flags: Flags) -> Draft:
             "--model and --data take the place of --model_id_or_path, --data.instruct_data and "
             "--data.data. Leave those out."
         )
-    sources = sources_in("--data", task.data)
-    first = sources[0]
-    rules.choose_objective(draft, sources)
+    first = task.sources[0]
+    rules.choose_objective(draft, task.sources)
     named = Path(first.name) if Path(first.name).exists() else first.files[0]
     stem = named.resolve().name.lstrip(".").partition(".")[0]
     draft.choose("model_id_or_path", task.model)
@@ -97,8 +105,8 @@ def _held_out_prompts(data: Dataset) -> list[str]:
 
 def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> str:
     config = draft.config
-    sources = sources_in("--data", task.data)
-    general = sources_in("--general_data", task.general_data) if task.general_data else []
+    sources = task.sources
+    general = task.general_sources
     if not config.data.columns and (columns := columns_of(sources + general, _COLUMN_FLAG)):
         draft.choose("data.columns", columns, "your names for these fields")
     machine = _machine(config, devices, memory)
@@ -185,9 +193,7 @@ def _require_same_job(path: Path, task: Task) -> None:
             "Add --run_dir DIR."
         )
     old = sources_of(earlier.data, with_eval=False)
-    new = sources_in("--data", task.data)
-    if task.general_data:
-        new += sources_in("--general_data", task.general_data)
+    new = task.sources + task.general_sources
     if [Path(own.name).resolve() for own in old] != [Path(own.name).resolve() for own in new]:
         old_names, new_names = (", ".join(own.name for own in both) for both in (old, new))
         raise UserError(f"{path} is for {old_names}, and not for {new_names}. Add --run_dir DIR.")

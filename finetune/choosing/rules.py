@@ -12,7 +12,7 @@ from finetune.choosing.survey import Survey
 from finetune.config.schema import Config, OptimConfig
 from finetune.data.columns import holds_pairs
 from finetune.data.dataset import context_length
-from finetune.data.sources import Source, sources_of
+from finetune.data.sources import Source, sources_of, weights_differ
 from finetune.errors import log
 from finetune.files import read_json
 from finetune.planning.planner import blueprint_for
@@ -80,7 +80,7 @@ def choose_sources(
 
 def _mixed(sources: list[Source], tokens: list[int], general: list[Source]) -> list[dict[str, Any]]:
     weights = [source.weight for source in sources]
-    if len(set(weights)) == 1:
+    if not weights_differ(sources):
         weights = [float(count) for count in tokens]  # so that each is gone through once
     shares = [(1 - _GENERAL_SHARE) * weight / sum(weights) for weight in weights]
     # Epochs are counted in the heaviest source, which must not be a general one.
@@ -132,9 +132,10 @@ def choose_held_out(draft: Draft, records: int) -> None:
 def records_in_an_epoch(config: Config, data: Survey) -> int:
     """Held-out ones too. Weighted sources are counted in the heaviest."""
     records = data.records(config.seq_len)
-    weights = [source.weight for source in sources_of(config.data, with_eval=False)]
-    if len(set(weights)) == 1:
+    sources = sources_of(config.data, with_eval=False)
+    if not weights_differ(sources):
         return records
+    weights = [source.weight for source in sources]
     tokens = data.tokens_by_source[weights.index(max(weights))] * sum(weights) / max(weights)
     return math.ceil(records * tokens / sum(data.tokens_by_source))
 

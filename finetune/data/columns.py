@@ -17,6 +17,7 @@ from finetune.data.values import clean_name
 from finetune.errors import UserError, brief, log
 from finetune.tokenizer.conversation import Conversation, RecordError
 
+COLUMNS_FLAG = "--columns {field}={name}"  # of the commands that take no config
 _LOOKED_AT = 200  # records
 _TEXT_LOOKED_AT = 1000  # characters of a text file that make one
 _TEXTS = {"text", "content"}

@@ -18,7 +18,7 @@ from finetune.data.encoding import Problem
 from finetune.data.packing import Pack, Part
 from finetune.data.problems import LISTED, Causes, Watch, describe
 from finetune.data.samples import Options
-from finetune.data.sources import Source, sources_of
+from finetune.data.sources import Source, sources_of, weights_differ
 from finetune.errors import UserError, brief, log
 from finetune.files import read_json
 from finetune.hub import ModelFiles
@@ -159,8 +159,8 @@ class Dataset:
 
     @property
     def mixes_epochs(self) -> bool:
-        weights = {source.weight for source, _ in self.sources if not source.is_eval}
-        return bool(self.config.num_epochs) and len(weights) > 1
+        trained = (source for source, _ in self.sources if not source.is_eval)
+        return bool(self.config.num_epochs) and weights_differ(trained)
 
     @cached_property
     def _held_out(self) -> np.ndarray:

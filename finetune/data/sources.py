@@ -3,6 +3,7 @@
 import glob
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,10 @@ class Source:
     is_eval: bool
     left_out: tuple[Path, ...] = ()  # in its folders, and not read
     key: str = ""  # or the flag, that names it
+
+
+def weights_differ(sources: Iterable[Source]) -> bool:
+    return len({source.weight for source in sources}) > 1
 
 
 class _WeightedPath(NamedTuple):

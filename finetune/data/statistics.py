@@ -11,6 +11,7 @@ from finetune.data.dataset import Dataset
 from finetune.data.notices import listed, source_warnings
 from finetune.data.packing import Pack, Part, epoch_packs, leading
 from finetune.data.record_steps import count_records
+from finetune.data.sources import weights_differ
 from model.batch import forest
 
 _SAMPLED_PACKS = 200
@@ -125,7 +126,7 @@ def _epoch_warnings(data: Dataset, train_rows: list[dict[str, Any]]) -> Iterator
     if few and not data.mixes_epochs:  # which asks for only a part of the lighter sources
         names = listed(row["source"] for row in few)
         remedy = "Set num_epochs to use it all"
-        is_weighted = len({part.source.weight for part in data.train}) > 1
+        is_weighted = weights_differ(part.source for part in data.train)
         if is_weighted and few != [train_rows[leading(data.train)]]:
             remedy = "For more, raise max_steps or its weight"
         yield f"Only {_share_trained(few):.1%} of {names} is trained on. {remedy}."

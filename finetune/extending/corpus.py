@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from finetune.config.data_schema import DataConfig
-from finetune.data.columns import columns_of
+from finetune.data.columns import COLUMNS_FLAG, columns_of
 from finetune.data.items import read_items
 from finetune.data.problems import Causes
-from finetune.data.sources import Source
+from finetune.data.sources import Source, weights_differ
 from finetune.errors import UserError, log
 
-_COLUMN_FLAG = "--columns {field}={name}"
 READ_AT_ONCE = 2**20  # characters of a text file
 # About a paragraph, up to the end of a word if the script has spaces.
 _PASSAGE = re.compile(r".{1,1000}\S{0,100}", re.DOTALL)
@@ -57,7 +56,7 @@ class Corpus:
 
 
 def _texts(sources: list[Source], columns: dict[str, str]) -> Iterator[str]:
-    config = DataConfig(columns=columns or columns_of(sources, _COLUMN_FLAG))
+    config = DataConfig(columns=columns or columns_of(sources, COLUMNS_FLAG))
     faults = Causes()
     for source in sources:
         for item in read_items(source.files, config, faults, warns=True, text_limit=READ_AT_ONCE):
@@ -72,7 +71,7 @@ def _texts(sources: list[Source], columns: dict[str, str]) -> Iterator[str]:
 
 def read_corpus(sources: list[Source], columns: dict[str, str], markers: re.Pattern[str]) -> Corpus:
     """`markers` matches what is a token already, whatever lies around it."""
-    if len({source.weight for source in sources}) > 1:
+    if weights_differ(sources):
         raise UserError("--from_data counts every word once, so it takes no weights. Remove them.")
     corpus = Corpus()
     for text in _texts(sources, columns):

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from finetune.config.data_schema import DataConfig
 from finetune.config.parsing import config_from
-from finetune.data.columns import columns_of, has_columns
+from finetune.data.columns import COLUMNS_FLAG, columns_of, has_columns
 from finetune.data.sources import Source
 from finetune.inference.saved_model import SavedModel
 
-_COLUMN_FLAG = "--columns {field}={name}"
 _OF_ANSWERS = ("completion", "reasoning", "chosen", "rejected")
 
 
@@ -24,7 +23,7 @@ def reading_for(
         columns = own
     return replace(
         config,
-        columns=columns or columns_of(sources, _COLUMN_FLAG, asks),
+        columns=columns or columns_of(sources, COLUMNS_FLAG, asks),
         data="",
         instruct_data=[{"path": source.name} for source in sources],
         eval_data="",

@@ -38,6 +38,7 @@ class _Paper:
 
     samples: list[Sample] = field(default_factory=list)
     owners: list[int] = field(default_factory=list)  # the exam's sample that each is, or is part of
+    sizes: list[int] = field(default_factory=list)  # of each one's targets, in bytes
     prompts: list[np.ndarray] = field(default_factory=list)
     longest_pass: int = 0
     max_tokens: int = 0
@@ -203,16 +204,29 @@ class _Desk:
         return len(self.sitters)
 
     def paper(self, number: int) -> _Paper:
-        exam = self.exam
-        prompts = [question.prompt for question in exam.questions]
         if self._original and self.sitters[number].role == "original":
-            return self._respelled(self._original, prompts)
+            return self._respelled(self._original, self._usual_paper.prompts)
+        return self._usual_paper
+
+    @cached_property
+    def _usual_paper(self) -> _Paper:
+        exam = self.exam
         samples = [sample for part in exam.parts for sample in part.samples()]
         longest = max(len(ids) for ids, _ in samples)
         run = self._tuned[0].run
         if run and not self.options.seq_len:  # which decides how some models must run
             longest = run.facts["config"]["seq_len"]
-        return _Paper(samples, list(range(len(samples))), prompts, longest, self.max_tokens)
+        return _Paper(
+            samples,
+            owners=list(range(len(samples))),
+            sizes=self._sizes(samples),
+            prompts=[question.prompt for question in exam.questions],
+            longest_pass=longest,
+            max_tokens=self.max_tokens,
+        )
+
+    def _sizes(self, samples: list[Sample]) -> list[int]:
+        return [target_bytes(self.judge.codec, sample) for sample in samples]
 
     def _respelled(self, original: Original, prompts: list[np.ndarray]) -> _Paper:
         in_pieces = [pieces for part in self.exam.parts for pieces in original.samples(part)]
@@ -223,6 +237,7 @@ class _Desk:
         return _Paper(
             samples,
             owners=[number for number, pieces in enumerate(in_pieces) for _ in pieces],
+            sizes=self._sizes(samples),
             prompts=[
                 np.array(original.respelling.tokens(ids.tolist()), np.int32) for ids in prompts
             ],
@@ -238,13 +253,12 @@ class _Desk:
         trained = saved.trained
         if not np.isfinite(losses).all():
             log.warning(f"The loss of {name} is not finite. Try --dtype float32.")
-        sizes = [target_bytes(codec, sample) for sample in paper.samples]
         attempt = Attempt(
             name,
             role,
             checkpoint=str(trained.origin) if trained and role == "checkpoint" else None,
             losses=np.bincount(paper.owners, losses),
-            sizes=np.bincount(paper.owners, sizes),
+            sizes=np.bincount(paper.owners, paper.sizes),
             answers=texts,
             marks=[self.judge.marks(text, question.reference) for text, question in pairs],
             cut_off=sum(len(answer) == paper.max_tokens for answer in answers),

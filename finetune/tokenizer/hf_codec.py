@@ -162,16 +162,18 @@ class HfCodec(Codec):
         return self.backend.decode(tokens, skip_special_tokens=False)
 
     @cached_property
-    def _byte_counts(self) -> dict[int, int]:
-        """For a byte-level vocabulary, which has a letter for each byte."""
+    def _byte_counts(self) -> dict[int, int] | None:
+        """Only for a byte-level vocabulary, which has a letter for each byte."""
+        if not is_byte_level(self.backend):
+            return None
         counts = {token: len(written) for written, token in self.backend.get_vocab().items()}
         for token, added in self.backend.get_added_tokens_decoder().items():
             counts[token] = 0 if added.special else len(added.content.encode())
         return counts
 
     def byte_count(self, tokens: list[int]) -> int:
-        if is_byte_level(self.backend):
-            return sum(self._byte_counts[token] for token in tokens)
+        if counts := self._byte_counts:
+            return sum(counts[token] for token in tokens)
         return super().byte_count(tokens)
 
     def loses_characters(self, text: str) -> bool:

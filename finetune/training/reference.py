@@ -1,7 +1,7 @@
 """The reference: what the model, as the run began, made of each pair. It is computed once."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from torch import Tensor
 
-from finetune.data.packing import Pack
+from finetune.data.packing import Pack, Part
 from finetune.errors import log, warning_on_failure
 from finetune.files import atomic
 from finetune.inference.evaluation import by_source, in_groups
@@ -58,8 +58,8 @@ def _save(table: Table, folder: RunFolder) -> None:
         save_file(tensors, partial)
 
 
-def _digests(packs: list[Pack]) -> set[int]:
-    return {digest for pack in packs for digest in pack.column("digest").tolist()}
+def _digests(parts: Iterable[Part]) -> set[int]:
+    return {digest for part in parts for digest in part.column("digest").tolist()}
 
 
 def unscored(job: Job, table: Table, done: int) -> list[tuple[Cutter, list[Pack]]]:
@@ -68,7 +68,7 @@ def unscored(job: Job, table: Table, done: int) -> list[tuple[Cutter, list[Pack]
     They are cut as they will be later, so that they round alike and the first loss is ln 2.
     """
     workload = job.workload
-    wanted = _digests([Pack(part.source, part.entry, part.rows) for part in job.data.train])
+    wanted = _digests(job.data.train)
 
     def groups() -> Iterator[tuple[Cutter, list[Pack]]]:
         for packs in by_source(job.data.eval_packs()).values():

@@ -166,7 +166,7 @@ def exports(zoo, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def read_by_4(request, exports):
-    """One subprocess reads the exports of all the cases that this session selected."""
+    """One subprocess reads the exports of all the cases that were selected."""
     items = [item for item in request.session.items if "read_by_4" in item.fixturenames]
     cases = [item.callspec.params["case"] for item in items]
     return in_transformers4(exports.root, {case: exports.hf(case) for case in cases}, runs=cases)
