@@ -74,7 +74,15 @@ def test_the_api_twice_in_one_process_and_off_the_main_thread(zoo, tmp_path):
             api.train(config, **mistake)
 
 
-def test_ctrl_c_in_the_api_saves_and_then_raises(zoo, tmp_path):
+@pytest.fixture
+def as_in_a_terminal():
+    """A shell's background job starts with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_in_the_api_saves_and_then_raises(zoo, tmp_path, as_in_a_terminal):
     def interrupt():
         wait_for(lambda: last_step(tmp_path / "run") >= 1)
         signal.raise_signal(signal.SIGINT)
