@@ -149,7 +149,7 @@ def planned(model: dict[str, Any], keys: dict[str, Any], runtime: Runtime) -> tu
     required = {"model_id_or_path": "random", "run_dir": "none", "data": {"data": "random"}}
     config = config_from(required | keys)
     if config.quantize == "nf4":
-        need("torchao", "quantize: nf4", "torchao")
+        need("torchao", "quantize: nf4", "nf4")
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), model)
         base = open_base(folder, config.backbone)

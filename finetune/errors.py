@@ -27,6 +27,30 @@ _OS_REMEDIES = {
 class UserError(Exception):
     """Names the file, line or key at fault, and the remedy."""
 
+    kind = "invalid_input"  # what a script reads in place of the message
+
+
+class MissingFile(UserError):
+    """A data source, a model or a checkpoint is not where it was said to be."""
+
+    kind = "missing_file"
+
+
+class BadData(UserError):
+    """The data was found, and can't be trained on as it is."""
+
+    kind = "bad_data"
+
+
+class Unavailable(UserError):
+    """A hub or a store refused us, or could not be reached."""
+
+    kind = "unavailable"
+
+
+class MissingPackage(UserError):
+    kind = "missing_package"
+
 
 def explain(error: BaseException) -> str | None:
     """The message for a fault that the user can mend, or None for a defect of ours."""
@@ -84,16 +108,22 @@ def without_warnings() -> Iterator[None]:
         logging.disable(earlier)
 
 
-def need(module: str, feature: str, package: str) -> Any:
-    """Imports an optional dependency."""
+def install_command(extra: str) -> str:
+    return f"pip install 'shardtune[{extra}]'"
+
+
+def need(module: str, feature: str, extra: str) -> Any:
+    """Imports an optional dependency, which our `extra` installs."""
     try:
         return importlib.import_module(module)
     except Exception as error:  # one built for another torch fails in any way
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and f"{module}.".startswith(f"{missing}."):
-            raise UserError(f"{feature} needs {package}. Run: pip install {package}") from error
-        raise UserError(
-            f"{feature} needs {package}, which is installed but fails to import "
+            raise MissingPackage(
+                f"{feature} needs {missing}. Run: {install_command(extra)}"
+            ) from error
+        raise MissingPackage(
+            f"{feature} needs {module}, which is installed but fails to import "
             f"({type(error).__name__}: {brief(error)}). "
             "Install a version that suits the other packages here."
         ) from error

@@ -68,6 +68,8 @@ class DataConfig(Section):
     """Fields that are known to be unused, and so are not reported."""
     on_error: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
     """What to do about a faulty record. Both choices list its file, line and cause."""
+    max_bad_share: Annotated[Number, Field(ge=0, le=1)] = 1.0
+    """With on_error: skip, stop if more than this share of the records is faulty."""
     too_long: Annotated[Literal["truncate", "skip", "stop"], AnyCase] = "truncate"
     """What to do about a conversation longer than seq_len. Plain text is split."""
 

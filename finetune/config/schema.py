@@ -15,6 +15,7 @@ from finetune.config.values import (
     Auto,
     Count,
     EmptyIsDefault,
+    Labels,
     Number,
     NumberOrInfinity,
     PathText,
@@ -241,6 +242,12 @@ class Config(Section):
     """If false, each checkpoint holds the merged model."""
     num_ckpt_keep: Count | None = 3
     """The newest checkpoints to keep, beside the best one. With null, all are kept."""
+    keep_optimizer: Switch = True
+    """If false, a finished run drops its optimizer state. It exports, but can't be extended."""
+    mirror: PathText | None = None
+    """A URL or folder that run_dir is copied to as it grows. A new machine resumes from it."""
+    labels: Annotated[Labels, EmptyIsDefault] = field(default_factory=dict)
+    """Your own notes, kept in the run and its exports, as in --labels.team search."""
     no_eval: Switch | None = None
     """Skip evaluation. Unset, a run evaluates if it has data.eval_data or data.eval_fraction."""
     eval_freq: Whole = 0

@@ -88,6 +88,11 @@ def _variable(value: Any) -> Any:
     return as_switch(value)
 
 
+def _label(value: Any) -> Any:
+    """YAML reads 2026-01-31 as a date, which JSON has only as text."""
+    return json.loads(json.dumps(value, default=str))
+
+
 def _default_if_empty(value: Any) -> Any:
     if value is None:
         raise PydanticUseDefault
@@ -110,6 +115,7 @@ RunPath = Annotated[PathText, AfterValidator(_earlier_run_folder)]
 Verbatim = Annotated[str, Strict()]
 Texts = Annotated[list[Verbatim], Strict()]
 Variables = dict[Verbatim, Annotated[Any, BeforeValidator(_variable)]]
+Labels = dict[Verbatim, Annotated[Any, BeforeValidator(_label)]]
 
 
 def alternatives(kind: Any) -> list[Any]:

@@ -41,7 +41,7 @@ def _write_tekken(source: Path, out: Path, tokens: list[str]) -> None:
 
 
 def _write_sentencepiece(source: Path, out: Path, tokens: list[str]) -> None:
-    schema = need("sentencepiece.sentencepiece_model_pb2", f"Extending {source.name}", "protobuf")
+    schema = need("sentencepiece.sentencepiece_model_pb2", f"Extending {source.name}", "vocabulary")
     model = schema.ModelProto.FromString(source.read_bytes())
     lowest = min(piece.score for piece in model.pieces)
     step = max(4 * float(np.spacing(np.float32(abs(lowest)))), 1.0)  # scores are float32

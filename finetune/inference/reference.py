@@ -92,7 +92,7 @@ def _whole_model(
 
 
 def _with_adapter(base: BaseModel, adapter: Path, dtype: torch.dtype, scratch: Path) -> Any:
-    library = need("peft", "--baseline with an adapter", "peft")
+    library = need("peft", "--baseline with an adapter", "verify")
     if has_wrapped_twin(base):  # the adapter's keys are that model's
         base = open_files(_twin_files(base))
         if base.files.format != "hf":

@@ -175,7 +175,7 @@ def require_clients(config: Config) -> None:
         scheme, has_scheme, _ = config.mlflow.tracking_uri.partition("://")
         if has_scheme and scheme.startswith(_MLFLOW_DATABASES):
             for module in ("sqlalchemy", "alembic"):  # which mlflow-skinny leaves out
-                need(module, "A database as mlflow.tracking_uri", "sqlalchemy alembic")
+                need(module, "A database as mlflow.tracking_uri", "mlflow")
 
 
 class Trackers:

@@ -144,7 +144,7 @@ class Preflight:
         layout = Layout.of(config, runtime.world)
         refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)
         if config.quantize == "nf4":
-            need("torchao", "quantize: nf4", "torchao")
+            need("torchao", "quantize: nf4", "nf4")
         dtype = runtime.dtype(config.dtype)
         if base.files.needs_download:
             self.folder.check({}, self._base_changes())
@@ -155,7 +155,7 @@ class Preflight:
         if self._teacher:
             self._teacher.require_tokenizer_of(base, config)
             if self._teacher.quantize == "nf4":
-                need("torchao", "A teacher in nf4", "torchao")
+                need("torchao", "A teacher in nf4", "nf4")
         blueprint = blueprint_for(config, base, dtype)
         # Before the tokenizer is read, so that no later edit can pass for what was trained.
         record = record_of(base, config.model_id_or_path, config.tokenizer)

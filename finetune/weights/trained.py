@@ -104,7 +104,7 @@ def open_model(
     if model is None:
         raise UserError(f"{place} does not name its base. Give --model.")
     if info.quantize == "nf4":
-        need("torchao", f"{place} was trained on nf4 weights, so it", "torchao")
+        need("torchao", f"{place} was trained on nf4 weights, so it", "nf4")
     model = at_recorded_commit(model, info.base, info.base_record)
     base = open_base(model, info.backbone, info.base_format)
     if base.files.needs_download:

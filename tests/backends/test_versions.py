@@ -57,7 +57,7 @@ def test_what_an_old_torch_lacks_is_refused_by_version(zoo, monkeypatch, changes
     ],
 )
 def test_a_broken_package_is_not_called_missing(package, source, cause):
-    with pytest.raises(UserError, match="Run: pip install an-extra"):
+    with pytest.raises(UserError, match=r"Run: pip install .shardtune\[an-extra]"):
         need("an_extra.part", "This", "an-extra")
     package("an_extra", source)
     with pytest.raises(UserError, match=f"installed but fails to import.*{cause}"):

@@ -115,7 +115,7 @@ def test_mlflow_in_a_database(zoo, tmp_path):
 def test_a_database_without_its_packages_is_refused_before_training(zoo, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "alembic", None)
     tracker = {"tracking_uri": f"sqlite:///{tmp_path}/mlflow.db", "experiment_name": "e"}
-    with pytest.raises(UserError, match="pip install sqlalchemy alembic"):
+    with pytest.raises(UserError, match=r"pip install .shardtune\[mlflow]"):
         run(zoo.config(tmp_path / "run", mlflow=tracker))
 
 

@@ -15,7 +15,7 @@ _FILE_MARK = b"ARROW1"  # a stream, as datasets writes it, has none
 
 
 def read_parquet(path: Path) -> Rows:
-    parquet = need("pyarrow.parquet", f"{path}: Parquet", "pyarrow")
+    parquet = need("pyarrow.parquet", f"{path}: Parquet", "parquet")
 
     def batches() -> Iterator[Any]:
         with parquet.ParquetFile(path) as file:
@@ -25,7 +25,7 @@ def read_parquet(path: Path) -> Rows:
 
 
 def read_arrow(path: Path) -> Rows:
-    ipc = need("pyarrow.ipc", f"{path}: Arrow", "pyarrow")
+    ipc = need("pyarrow.ipc", f"{path}: Arrow", "parquet")
 
     def batches() -> Iterator[Any]:
         with path.open("rb") as file:

@@ -87,7 +87,7 @@ def _sheet_rows(sheet: Any, header: Header) -> Rows:
 
 
 def read_workbook(path: Path, columns: dict[str, str], remark: Remark) -> Rows:
-    openpyxl = need("openpyxl", f"{path}: Excel", "openpyxl")
+    openpyxl = need("openpyxl", f"{path}: Excel", "excel")
     line = 0
     # It goes by a file's name, if it is given one.
     with path.open("rb") as file:
