@@ -11,8 +11,8 @@ import yaml
 from finetune.config.flags import Flags
 from finetune.config.parsing import config_with, overridden
 from finetune.config.schema import Config
-from finetune.config.secrets import without_credentials
 from finetune.errors import log
+from finetune.stores import without_credentials
 
 _COMMENT_COLUMN = 28
 

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from finetune.config.schema import Config, keys
-from finetune.config.secrets import public_dict, without_credentials
+from finetune.config.secrets import public_dict
 from finetune.errors import brief, log, need
 from finetune.run.metrics import BITS_BY_SOURCE, BY_SOURCE
+from finetune.stores import without_credentials
 
 # Each tracker is a generator: it sets itself up, is sent (kind, step, values),
 # and cleans up when closed.

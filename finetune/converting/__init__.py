@@ -1,0 +1,1 @@
+"""Converts another trainer's config to one of ours."""

@@ -1,0 +1,67 @@
+"""Opens an fsspec URL, and words a store's refusal without the URL's secrets."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from finetune.errors import MissingFile, Unavailable, UserError, brief, need
+
+# By protocol: the module that fsspec needs for it, and our extra that installs that.
+_CLIENTS = {
+    "s3": ("s3fs", "s3"),
+    "s3a": ("s3fs", "s3"),
+    "gs": ("gcsfs", "gcs"),
+    "gcs": ("gcsfs", "gcs"),
+    "http": ("aiohttp", "http"),
+    "https": ("aiohttp", "http"),
+}
+# A password may hold a slash. An @ later in a path, as in hf://datasets/a/b@main, is no login.
+_LOGIN = re.compile(r"://([^\s/]*|[^\s/:]*:(?!\d+/|:)\S*)@")
+_QUERY = re.compile(r"(://\S*?)\?\S*=\S*")  # a ? with no = after it is a pattern's
+
+
+def without_credentials(text: str) -> str:
+    """Drops the login and the query from each URL in `text`."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("://", text))
+
+
+def require_clients(url: str, key: str) -> None:
+    """For each protocol of a chain such as zip://a.jsonl::s3://bucket/a.zip."""
+    import fsspec
+
+    for protocol in re.findall(r"(?:^|::)(\w+)://", url):
+        if protocol in _CLIENTS:
+            module, extra = _CLIENTS[protocol]
+            need(module, f"{key}: {protocol}://", extra)
+        try:
+            fsspec.get_filesystem_class(protocol)
+        except (ValueError, ImportError) as error:
+            raise UserError(f"{key}: {protocol}:// can't be opened. {brief(error)}") from error
+
+
+def open_store(url: str, key: str) -> tuple[Any, str]:
+    """The fsspec file system, and the path in it."""
+    import fsspec
+
+    require_clients(url, key)
+    with refusals_of(url, key):
+        return fsspec.core.url_to_fs(url)
+
+
+@contextmanager
+def refusals_of(url: str, key: str) -> Iterator[None]:
+    """Each client has exceptions of its own, so whatever one raises is taken to be the store's."""
+    name = f"{key}: {without_credentials(url)}"
+    try:
+        yield
+    except UserError:
+        raise
+    except FileNotFoundError:
+        raise MissingFile(f"{name} does not exist. Check the URL.") from None
+    except Exception as error:
+        cause = brief(without_credentials(f"{type(error).__name__}: {error}"))
+        raise Unavailable(
+            f"{name} did not answer as it should ({cause}). "
+            "Check the URL, your credentials and the network."
+        ) from None
