@@ -7,9 +7,10 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 log = logging.getLogger("shardtune")
 
@@ -50,6 +51,43 @@ class Unavailable(UserError):
 
 class MissingPackage(UserError):
     kind = "missing_package"
+
+
+class DifferentRun(UserError):
+    """The run folder, or its mirror, holds a run that this config can't go on with."""
+
+    kind = "different_run"
+
+
+class NonFinite(UserError):
+    kind = "diverged"
+
+
+class OutOfMemory(UserError):
+    kind = "out_of_memory"
+
+
+class Failure(NamedTuple):
+    """An error, as a script is told of it."""
+
+    kind: str
+    message: str
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        message = explain(error)
+        if message is None:
+            return Failure("internal", "".join(traceback.format_exception(error)))
+        if isinstance(error, UserError):
+            return Failure(error.kind, message)
+        if isinstance(error, FileNotFoundError):
+            return Failure(MissingFile.kind, message)
+        return Failure("disk", message)
+
+    @property
+    def is_a_defect(self) -> bool:
+        """Of ours. Its message is a traceback."""
+        return self.kind == "internal"
 
 
 def explain(error: BaseException) -> str | None:
@@ -157,6 +195,8 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, "is_on_the_bar"):  # it is for the log file
+            return
         message = printable(record.getMessage())
         # The streams are looked up each time: the progress bar replaces them while it is shown.
         if record.levelno >= logging.WARNING:

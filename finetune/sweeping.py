@@ -11,9 +11,11 @@ from finetune.config.grid import Point
 from finetune.config.request import as_arguments
 from finetune.config.secrets import public_dict
 from finetune.errors import UserError, log, warning_on_failure
+from finetune.files import read_json
 from finetune.run.comparison import Standing, caveat, results, write_comparison
 from finetune.run.report import read_run
 from finetune.run.tables import show_table
+from finetune.weights.state import RUN_FILE
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,17 @@ class Sweep:
         return 0 if any(run.run.get("finished") for run in self.runs) else 1
 
 
-def _begun_at(run_dir: Path) -> int | None:
-    """Each launch that passes its checks writes run.json."""
-    path = run_dir / "run.json"
-    return path.stat().st_mtime_ns if path.exists() else None
+def _latest_launch(run_dir: Path) -> tuple[str, int] | None:
+    """Of those that passed their checks."""
+    path = run_dir / RUN_FILE
+    run = read_json(path) if path.exists() else {}
+    return (run["id"], run.get("launch", 0)) if "id" in run else None
 
 
 def _has_diverged(point: Point) -> bool:
     """With these settings, so that it would again."""
     run_dir = Path(point.config.run_dir)
-    if not _begun_at(run_dir):
+    if not _latest_launch(run_dir):
         return False
     run = read_run(run_dir)
     is_as_before = run["config"] == public_dict(point.config)
@@ -63,20 +66,22 @@ def sweep(
         if _has_diverged(point):
             log.info("It has diverged before, and is left as it is.")
             continue
-        before = _begun_at(run_dir)
+        before = _latest_launch(run_dir)
         arguments = [str(config_file), *as_arguments([*keys, *point.flags, *on_devices])]
         status, stopped_by = run_module("finetune.train", arguments)
         if stopped_by:
             log.info("The sweep is stopped. Run the same command to go on.")
             break
-        if status and _begun_at(run_dir) == before:
+        if status and _latest_launch(run_dir) == before:
             raise UserError(f"{point.name} could not start, as said above. So the sweep stops.")
     return _conclude(folder, points, stopped_by)
 
 
 def _conclude(folder: Path, points: list[Point], stopped_by: int) -> Sweep:
     folders = {point.name: Path(point.config.run_dir) for point in points}
-    runs = [Standing.of(name, run_dir) for name, run_dir in folders.items() if _begun_at(run_dir)]
+    runs = [
+        Standing.of(name, run_dir) for name, run_dir in folders.items() if _latest_launch(run_dir)
+    ]
     if not runs:
         return Sweep([], stopped_by)
     with warning_on_failure("There is no page that compares the runs."):

@@ -4,6 +4,8 @@ import json
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +15,8 @@ from finetune.backends.launch import SIGNAL_STATUS, on_every_rank
 from finetune.config.flags import help_text
 from finetune.config.parsing import config_with, read_keys
 from finetune.config.request import Request, as_arguments, read_request
-from finetune.errors import UserError
+from finetune.errors import Failure, UserError
+from finetune.files import expand_path
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -47,18 +50,33 @@ def _train(arguments: list[str], store: "Store | None") -> int:
     from finetune.backends.detection import start_runtime
     from finetune.backends.spawning import rank_count, run_ranks
 
-    if request.devices and (ranks := rank_count(request.devices, config.device)) > 1:
-        return run_ranks("finetune.train", [str(config_file), *as_arguments(request.flags)], ranks)
+    with _failures_recorded(config.run_dir, store):
+        if request.devices and (ranks := rank_count(request.devices, config.device)) > 1:
+            their_arguments = [str(config_file), *as_arguments(request.flags)]
+            return run_ranks("finetune.train", their_arguments, ranks)
+        runtime = start_runtime(config.device, store)
 
     from finetune.training.stopping import StopOnSignal
     from finetune.training.trainer import train
 
-    runtime = start_runtime(config.device, store)
     result = train(config, runtime, config_file=config_file, stop=StopOnSignal())
     runtime.close()
     if result.stopped_by:
         return SIGNAL_STATUS + result.stopped_by
     return 0
+
+
+@contextmanager
+def _failures_recorded(run_dir: str | None, store: "Store | None") -> Iterator[None]:
+    """In run.json, for those that the trainer does not see."""
+    try:
+        yield
+    except Exception as error:
+        if run_dir and (store is None or os.environ["RANK"] == "0"):
+            from finetune.run.status import record_failure
+
+            record_failure(Path(run_dir), Failure.of(error))
+        raise
 
 
 def _config_file(request: Request, store: "Store | None") -> tuple[Path, Any]:
@@ -76,7 +94,9 @@ def _config_file(request: Request, store: "Store | None") -> tuple[Path, Any]:
     assert request.model and request.data
     ranks = 1 if store is None else int(os.environ["WORLD_SIZE"])
     task = Task(request.model, request.data, request.general_data)
-    path = config_in_run_folder(task, request.flags, request.devices, ranks)
+    run_dir = dict(request.texts).get("run_dir")
+    with _failures_recorded(run_dir and expand_path(run_dir, "--run_dir"), store):
+        path = config_in_run_folder(task, request.flags, request.devices, ranks)
     keys = read_keys(path)
     if store is not None:
         store.set("config", json.dumps([str(path), keys]))

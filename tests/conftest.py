@@ -6,6 +6,7 @@ import pytest
 os.environ.update(
     PJRT_DEVICE="CPU",
     TPU_SKIP_MDS_QUERY="1",
+    AWS_EC2_METADATA_DISABLED="true",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     MLFLOW_DISABLE_TELEMETRY="true",

@@ -8,13 +8,29 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from finetune.errors import UserError, start_logging
+from finetune.errors import Failure, start_logging
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
 SIGNAL_STATUS = 128  # plus the signal's number, as in a shell
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+_last_words: list[Callable[[Failure], None]] = []
+
+
+@contextmanager
+def before_abrupt_exit(record: Callable[[Failure], None]) -> Iterator[None]:
+    """Another rank's failure ends this one from a thread, with no exception to catch."""
+    _last_words.append(record)
+    try:
+        yield
+    finally:
+        _last_words.remove(record)
+
+
+def _say_last_words(failure: Failure) -> None:
+    for record in list(_last_words):
+        record(failure)
 
 
 @contextmanager
@@ -51,13 +67,13 @@ def on_every_rank(work: Callable[["Store | None"], int], interrupted: str = "Int
 
     from finetune.backends.peers import Peers
 
-    peers = Peers()
+    peers = Peers(before_leaving=_say_last_words)
     start_logging(speak=peers.rank == 0)
     try:
         status = work(peers.store)
     except KeyboardInterrupt:
-        peers.fail(UserError(interrupted))
+        peers.fail(Failure("interrupted", interrupted))
     except Exception as error:
-        peers.fail(error)
+        peers.fail(Failure.of(error))
     peers.close()
     return status

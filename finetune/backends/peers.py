@@ -1,23 +1,25 @@
 """How the ranks find each other, and how one rank's failure ends them all with one message."""
 
+import json
 import os
 import sys
 import threading
 import time
-import traceback
 import uuid
+from collections.abc import Callable
 from datetime import timedelta
 from typing import NoReturn
 
 import torch.distributed as dist
 
-from finetune.errors import explain
+from finetune.errors import Failure
 
 _POLL_SECONDS = 0.25
 
 
 class Peers:
-    def __init__(self) -> None:
+    def __init__(self, before_leaving: Callable[[Failure], None]) -> None:
+        self._before_leaving = before_leaving
         rendezvous = dist.rendezvous("env://", timeout=timedelta(minutes=30))
         launchers_store, self.rank, self.world = next(rendezvous)
         self.store = dist.PrefixStore(self._agree_on_attempt(launchers_store), launchers_store)
@@ -59,32 +61,30 @@ class Peers:
 
     def _leave(self) -> NoReturn:
         """Exits, after showing the first failure once on each machine."""
-        message = self._alarm.get("failure").decode()
+        kind, message, shown = json.loads(self._alarm.get("failure"))
         node = os.environ.get("GROUP_RANK", "0")
         is_first_here = self._alarm.add(f"telling/{node}", 1) == 1
         try:
             if is_first_here:
-                print(message, file=sys.stderr, flush=True)
+                print(shown, file=sys.stderr, flush=True)
                 self._alarm.set(f"told/{node}", "")
+            self._before_leaving(Failure(kind, message))
             self._alarm.wait([f"told/{node}"], timedelta(seconds=5))
             # The store may end with this launcher, before other machines have read it.
             time.sleep(2 * _POLL_SECONDS)
         finally:
             os._exit(1)
 
-    def fail(self, error: BaseException) -> NoReturn:
-        if explained := explain(error):
-            message = f"error: {explained}"
-        else:
-            message = "".join(traceback.format_exception(error))
+    def fail(self, failure: Failure) -> NoReturn:
+        shown = failure.message if failure.is_a_defect else f"error: {failure.message}"
         if self.rank != 0:
-            message = f"[rank {self.rank}] {message}"
+            shown = f"[rank {self.rank}] {shown}"
         with self._failing:
             try:
-                self._alarm.compare_set("failure", "", message)
+                self._alarm.compare_set("failure", "", json.dumps([*failure, shown]))
                 self._leave()
             except dist.DistError:
-                print(message, file=sys.stderr, flush=True)
+                print(shown, file=sys.stderr, flush=True)
                 os._exit(1)
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ import psutil
 
 from finetune.backends.host import usable_cores
 from finetune.backends.launch import SIGNAL_STATUS, hearing_stop_signals, under_torchrun
-from finetune.errors import UserError, brief
+from finetune.errors import OutOfMemory, UserError, brief
 
 _POLL_SECONDS = 0.1
 _PACKAGES = Path(__file__).parents[2]
@@ -95,7 +95,7 @@ def run_ranks(module: str, arguments: list[str], ranks: int) -> int:
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode == -signal.SIGKILL:
-            raise UserError(
+            raise OutOfMemory(
                 f"Rank {rank} was killed, perhaps for lack of memory. `finetune plan` says what "
                 "fits. Run the same command to go on from the last checkpoint."
             ) from None

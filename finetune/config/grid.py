@@ -16,7 +16,7 @@ from finetune.errors import UserError
 Axes = Sequence[tuple[str, list[Any]]]  # each key, with one value or more
 
 # A comma in these is part of the value.
-_NEVER_SWEPT = ("run_dir", "wandb", "wandb.key", "mlflow", "mlflow.tracking_uri")
+_NEVER_SWEPT = ("run_dir", "mirror", "wandb", "wandb.key", "mlflow", "mlflow.tracking_uri")
 _MOST_RUNS = 1000
 _LONGEST_VALUE = 40  # in a folder's name
 
@@ -81,6 +81,8 @@ def grid(keys: Any, axes: Axes, origin: str) -> tuple[Path, list[Point]]:
         if len(points) == _MOST_RUNS:
             raise UserError(f"That is over {_MOST_RUNS:,} runs. Give fewer values.")
         configs.append(config)
-        run_dir = str(Path(config.run_dir, name))
-        points.append(Point(name, [*flags, ("run_dir", run_dir)], replace(config, run_dir=run_dir)))
+        places: dict[str, Any] = {"run_dir": str(Path(config.run_dir, name))}
+        if config.mirror:
+            places["mirror"] = f"{config.mirror.rstrip('/')}/{name}"
+        points.append(Point(name, [*flags, *places.items()], replace(config, **places)))
     return Path(configs[0].run_dir), points

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.data.dataset import EXTENDED_KEY
-from finetune.errors import UserError, log
+from finetune.errors import DifferentRun, log
 from finetune.weights.standing import STEPS_KEY
 
 # Raise it in a release that makes other tokens of some files. A run that lacks it has 1.
@@ -52,13 +52,15 @@ def check(
         log.warning(f"Since step {diverged_at} diverged, the run goes on changed:{_list(changes)}")
         return
     remedy = "Undo that to resume it, or choose a new run_dir."
+    if saved.get("config", {}).get("mirror"):
+        remedy = "Undo that to resume it, or choose a new run_dir and a new mirror."
     if newest_step and all(change.key in _LENGTH for change in refused) and not base_changes:
         remedy += " To extend it, raise the key that it began with."
     reads_differently = any(change.key in _DATA for change in refused) and not base_changes
     if saved.get("reader", 1) < READER and reads_differently:
         remedy += _advice_for_an_earlier_reader(run_dir)
     listed = _list(refused) + "".join(f"\n  {change}" for change in base_changes)
-    raise UserError(f"{run_dir} holds a different run:{listed}\n{remedy}")
+    raise DifferentRun(f"{run_dir} holds a different run:{listed}\n{remedy}")
 
 
 def _is_longer(old: dict[str, Any], new: dict[str, Any]) -> bool:

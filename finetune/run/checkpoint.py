@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from finetune.config.schema import Config
-from finetune.errors import UserError, log
+from finetune.errors import NonFinite, UserError, log
 from finetune.parallel.engine import Engine
 from finetune.parallel.loading import stream
 from finetune.parallel.optimizer import Optimizer
@@ -199,10 +199,15 @@ class Checkpointer:
         for group, name, whole in self._whole_tensors():
             if not whole.isfinite().all():
                 self._note_divergence(step)
-                raise UserError(
+                raise NonFinite(
                     f"Step {step} made {name} non-finite, so it is not saved. "
                     "Lower optim.lr, and run the same command."
                 )
+            starts_moments = group != "weights" and next(iter(part), "").startswith("weights/")
+            if starts_moments:  # in parts of their own, which a finished run can drop
+                yield part
+                part = {}
+                part_bytes = 0
             part[f"{group}/{name}"] = whole
             part_bytes += whole.nbytes
             if part_bytes >= PART_BYTES:

@@ -12,7 +12,7 @@ from finetune.files import write_text
 from finetune.run import scores
 from finetune.run.metrics import Row, read_rows
 from finetune.run.page import is_our_page, page, table, text
-from finetune.run.plots import curve, plot
+from finetune.run.plots import curve, gallery, plot
 from finetune.run.report import read_run, write_report
 from finetune.run.tables import show_table
 from finetune.run.verdict import verdict_of
@@ -51,6 +51,8 @@ class Standing:
             return _OUTCOMES[verdict_of(self.folder, self.run).kind]
         if step := self.run.get("diverged_at"):
             return f"diverged at step {step:,}"
+        if self.run.get("status") == "failed":
+            return "failed"
         return "unfinished"
 
     def cells(self) -> list[str]:
@@ -122,7 +124,7 @@ def write_comparison(runs: list[Standing], path: Path) -> None:
     header, rows = differences(runs)
     body = f"""{table(*results(runs))}<p>{text(caveat(runs) or "")}</p>
 {_scores(runs)}
-<h2>Curves</h2><div class="plots">{"".join(plots)}</div>
+{gallery(plots)}
 <h2>Settings that differ</h2>{table(header, rows) if rows else "<p>None.</p>"}"""
     write_text(path, page(f"{len(runs)} runs", body))
 

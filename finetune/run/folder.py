@@ -1,8 +1,10 @@
 """Decides whether a run folder is new, ours to resume, or not ours to touch. Rank 0 only."""
 
 import os
+import shlex
 import tempfile
 import uuid
+from collections.abc import Callable
 from datetime import date
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +14,7 @@ import yaml
 from finetune.config.data_schema import DataConfig
 from finetune.config.schema import Config
 from finetune.config.secrets import public_dict
-from finetune.errors import UserError, log, warning_on_failure
+from finetune.errors import DifferentRun, UserError, log, warning_on_failure
 from finetune.files import (
     PARTIAL,
     cache_root,
@@ -25,15 +27,17 @@ from finetune.files import (
 )
 from finetune.run import changes, metrics
 from finetune.run.progress import Checkpoint
+from finetune.run.provenance import library_versions
 from finetune.weights import state
 from finetune.weights.record import BaseRecord
 from finetune.weights.standing import STEPS_KEY
 from finetune.weights.state import RUN_FILE
 
 REFERENCE_FILE = "reference.safetensors"
+LOG_FILE = "run.log"
 _LOCK_FILE = ".lock"
 _KEPT_ON_RESUMING = ("diverged_at", "original", "started_from")
-_OUTPUTS = (
+OUTPUTS = (
     "checkpoints",
     *metrics.FILES.values(),
     "args.yaml",
@@ -41,6 +45,9 @@ _OUTPUTS = (
     "tb",
     REFERENCE_FILE,
 )
+# Beside run.json and the checkpoints. Whatever else lies there is the user's, and may be secret.
+MIRRORED_FILES = (*metrics.FILES.values(), "args.yaml", "report.html", REFERENCE_FILE, LOG_FILE)
+MIRRORED_FOLDERS = ("tb", "evaluations")
 
 
 def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dict[str, Any]:
@@ -115,17 +122,27 @@ def require_writable(path: Path, key: str = "run_dir") -> None:
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        """Does not create the folder, so that a mistake found later leaves nothing behind."""
         self.path = path
         self.saved: dict[str, Any] = {}  # what run.json holds
+        self._status: dict[str, Any] = {}  # of this launch, which run.json holds too
         self._lock: IO[str] | None = None
+        self._fetch: Callable[[Path], None] | None = None
+        self._is_elsewhere = False  # `saved` is the mirror's, and its run is yet to be fetched
+        self._mirrored_step = 0
         require_writable(path)
         if path.exists():
             self._claim()
 
+    def create(self) -> None:
+        if not self.holds(self.path):
+            self.close()
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._claim()
+
     def _claim(self) -> None:
-        is_run = (self.path / RUN_FILE).exists()
-        taken = [name for name in _OUTPUTS if (self.path / name).exists()]
+        run_file = self.path / RUN_FILE
+        is_run = run_file.exists() and "format_version" in read_json(run_file)
+        taken = [name for name in (*OUTPUTS, RUN_FILE) if (self.path / name).exists()]
         if taken and not is_run:
             raise UserError(
                 f"run_dir: {self.path} holds {taken[0]}, but no run of ours. Choose another folder."
@@ -135,10 +152,47 @@ class RunFolder:
                 f"run_dir: a live run is using {self.path}. Stop it, or choose another folder."
             )
         if is_run:
-            self.saved = read_json(self.path / RUN_FILE)
-        version = self.saved.get("format_version", 0)
+            self._take_record(read_json(run_file))
+
+    def _take_record(self, run: dict[str, Any]) -> None:
+        version = run["format_version"]
         if version > state.FORMAT_VERSION:
             raise UserError(f"{self.path} has format version {version}. Upgrade shardtune.")
+        self.saved = run | self._status
+
+    def adopt(self, run: dict[str, Any], step: int, fetch: Callable[[Path], None]) -> None:
+        """Takes the mirror's run for the one here. It is fetched only if it may be resumed."""
+        is_further = not self.has_results or step > max(state.checkpoints(self.path), default=0)
+        launches = max(run.get("launch", 0), self.saved.get("launch", 0))
+        if is_further:
+            self._take_record(run)
+            self._is_elsewhere = True
+        self.saved["launch"] = launches
+        self._mirrored_step = step
+        self._fetch = fetch
+
+    def fetch_from_mirror(self) -> None:
+        if self._fetch:
+            self.note()  # which says whose checkpoints these are
+            self._fetch(self.path)
+            self._fetch = None
+            self._mirrored_step = 0
+            self._is_elsewhere = False
+
+    @property
+    def is_finished_here(self) -> bool:
+        return bool(self.saved.get("finished")) and not self._is_elsewhere
+
+    def set_status(self, **facts: Any) -> None:
+        """Leaves the rest of run.json as it is."""
+        self._status |= facts
+        self.saved |= facts
+        run_file = self.path / RUN_FILE
+        if not still_names(self.path / _LOCK_FILE, self._locked_file):
+            return
+        with warning_on_failure(f"{RUN_FILE} is not up to date."):
+            run = read_json(run_file) if run_file.exists() else {}
+            write_json(run_file, {"format_version": state.FORMAT_VERSION} | run | self._status)
 
     def _take_lock(self, folder: Path) -> bool:
         lock = (folder / _LOCK_FILE).open("a")
@@ -152,7 +206,10 @@ class RunFolder:
 
     @property
     def has_results(self) -> bool:
-        return bool(state.checkpoints(self.path) or self.saved.get("finished"))
+        return bool(self._newest_step() or self.saved.get("finished"))
+
+    def _newest_step(self) -> int:
+        return max([self._mirrored_step, *state.checkpoints(self.path)])
 
     @property
     def today(self) -> date:
@@ -169,7 +226,7 @@ class RunFolder:
     def check(self, identity: dict[str, Any], base_changes: list[str]) -> None:
         if not self.has_results:
             return
-        newest_step = max(state.checkpoints(self.path), default=0)
+        newest_step = self._newest_step()
         changes.check(
             self.path, self.saved, identity, _default_settings(), newest_step, base_changes
         )
@@ -186,20 +243,24 @@ class RunFolder:
     def begin(
         self, config: Config, config_file: Path | None, today: date, facts: dict[str, Any]
     ) -> None:
-        if self._lock is None:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._claim()
-            # Another run may have been here in the meantime.
+        if not self.holds(self.path):
+            self.create()
+            # It was removed, and another run may have been here in the meantime.
             is_same_base = self.base_record in (None, facts["base"])
             self.check(facts["identity"], [] if is_same_base else ["the model is another"])
         if not config.no_ckpt:
             require_writable(self.path / "checkpoints")
+        self._require_optimizer_state()
         self._remove_leftovers()
+        self._status |= {"status": "live", "result": None}
         earlier = self.saved
         is_same_run = self.has_results or earlier.get("identity") == facts["identity"]
         self.saved = {
             "format_version": state.FORMAT_VERSION,
             "id": earlier["id"] if is_same_run else uuid.uuid4().hex[:16],
+            **self._status,
+            "launch": earlier.get("launch", 0) + 1 if is_same_run else 1,
+            "versions": library_versions(),
             "date": today.isoformat(),
             "reader": changes.READER,
             "working_folder": str(Path.cwd()),  # where the config's paths start from
@@ -213,6 +274,14 @@ class RunFolder:
         is_the_input = config_file is not None and config_file.resolve() == args_file.resolve()
         if not is_the_input:
             self._write_args()
+
+    def _require_optimizer_state(self) -> None:
+        newest = next(iter(state.checkpoints(self.path).values()), None)
+        if newest and state.read_manifest(newest, verify=False)["optimizer"] is None:
+            raise DifferentRun(
+                f"{self.path} dropped its optimizer state when it finished, so it can't go on. "
+                f"Start a run in a new run_dir, with --init_from {shlex.quote(str(self.path))}"
+            )
 
     def _write_args(self) -> None:
         text = yaml.safe_dump(self.saved["config"], sort_keys=False, allow_unicode=True)
@@ -283,3 +352,4 @@ class RunFolder:
     def close(self) -> None:
         if self._lock:
             self._lock.close()
+            self._lock = None

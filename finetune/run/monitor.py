@@ -97,13 +97,15 @@ class Monitor:
         left = timedelta(seconds=round(row["eta_in_seconds"]))
         accuracy = f"  accuracy {row['reward_accuracy']:.0%}" if "reward_accuracy" in row else ""
         status = f"loss {row['loss']:.4f}{accuracy}  {row['wps']:,.0f} tokens/s  {left} left"
+        line = (
+            f"step {row['step']}/{self.steps}  {status}  lr {row['lr']:.2e}  "
+            f"{row['peak_allocated_mem']:.1f} GiB"
+        )
         if self.bar:
             self.bar.update(self.task, completed=row["step"], description=status)
+            log.info(line, extra={"is_on_the_bar": True})
         else:
-            log.info(
-                f"step {row['step']}/{self.steps}  {status}  lr {row['lr']:.2e}  "
-                f"{row['peak_allocated_mem']:.1f} GiB"
-            )
+            log.info(line)
 
     def evaluation(
         self, step: int, train_loss: float | None, scores: Scores, derived: dict[str, float]

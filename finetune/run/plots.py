@@ -6,9 +6,10 @@ import math
 import re
 from dataclasses import dataclass
 from html import escape
+from importlib.util import find_spec
 from statistics import fmean
 
-from finetune.errors import printable
+from finetune.errors import install_command, log, printable
 from finetune.run.metrics import Row
 
 # These colours read on light and on dark. The page's style colours the text.
@@ -64,7 +65,7 @@ def plot(title: str, *curves: Curve, from_zero: bool = True) -> str:
     """An HTML figure of some curves, or nothing if they have no points."""
     looks = zip(curves, itertools.cycle(_LOOKS))  # a curve keeps its own where another is empty
     shown = [(line, *look) for line, look in looks if line.steps]
-    if not shown:
+    if not shown or not find_spec("matplotlib"):
         return ""
     caption = escape(title)
     if len(shown) > 1:
@@ -73,6 +74,15 @@ def plot(title: str, *curves: Curve, from_zero: bool = True) -> str:
             caption += f' <span style="{style}">{escape(printable(line.name))}</span>'
     picture = _inline(_draw(shown, from_zero), title)
     return f"<figure><figcaption>{caption}</figcaption>{picture}</figure>"
+
+
+def gallery(figures: list[str]) -> str:
+    """The page's section of what `plot` gave."""
+    if find_spec("matplotlib"):
+        return f'<h2>Curves</h2><div class="plots">{"".join(figures)}</div>'
+    remedy = f"For curves, run: {install_command('plots')}, and then finetune report"
+    log.info(remedy)
+    return f"<h2>Curves</h2><p>{escape(remedy)}</p>"
 
 
 def _draw(curves: list[tuple[Curve, str, str]], from_zero: bool) -> str:

@@ -10,7 +10,7 @@ from finetune.files import read_json, write_text
 from finetune.run import scores
 from finetune.run.metrics import BY_SOURCE, Row, read_rows
 from finetune.run.page import page, table, text
-from finetune.run.plots import Curve, curve, plot
+from finetune.run.plots import Curve, curve, gallery, plot
 from finetune.run.verdict import verdict_of
 
 _SHOWN_CHARACTERS = 600
@@ -31,7 +31,10 @@ _SOURCE_COLUMNS = (
 def read_run(run_dir: Path) -> dict[str, Any]:
     if not (run_dir / "run.json").is_file():
         raise UserError(f"{run_dir} has no run.json. Give the run_dir of a run that has started.")
-    return read_json(run_dir / "run.json")
+    run = read_json(run_dir / "run.json")
+    if "id" not in run:
+        raise UserError(f"{run_dir} holds no run yet: its launch has not passed its checks.")
+    return run
 
 
 def write_report(run_dir: Path, out: Path | None = None) -> Path:
@@ -42,7 +45,7 @@ def write_report(run_dir: Path, out: Path | None = None) -> Path:
     body = f"""<p>{text(run["model"])}<br>{_facts(run, train, evaluations)}</p>
 {_verdict(run_dir, run)}
 {_scores(scores.latest(run_dir))}
-<h2>Curves</h2><div class="plots">{_plots(train, evaluations, run.get("original", {}))}</div>
+{_plots(train, evaluations, run.get("original", {}))}
 {_samples(read_rows(run_dir, "samples"))}
 {_data(run["data"])}
 <h2>Config</h2><pre>{text(config)}</pre>"""
@@ -142,7 +145,7 @@ def _plots(train: list[Row], evaluations: list[Row], original: dict[str, Any]) -
         plot("Tokens a second", curve(train, "wps")),
         plot("Gradient norm", curve(train, "grad_norm")),
     ]
-    return "".join(figures)
+    return gallery(figures)
 
 
 def _samples(rows: list[Row]) -> str:

@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from finetune.errors import cause_of, log
+from finetune.errors import cause_of, log, warning_on_failure
 from finetune.files import PARTIAL
 from finetune.weights import state
 from finetune.weights.standing import best_checkpoint, own_checkpoints
@@ -51,6 +51,17 @@ class Retention:
             except OSError as error:
                 self._spared.add(path)
                 log.warning(f"{cause_of(error)} The old checkpoint {path} could not be removed.")
+
+    def drop_optimizer_state(self) -> None:
+        for path, manifest in self.manifests.items():
+            if not path.exists() or _is_read_only(path):
+                continue
+            with warning_on_failure(f"{path} keeps its optimizer state."):
+                if not state.drop_optimizer(path, manifest):
+                    log.warning(
+                        f"{path} keeps its optimizer state: an earlier release saved it in one "
+                        "file with the weights. Export the adapter to keep only that."
+                    )
 
     def _remove(self, path: Path) -> None:
         if _was_added_to(path, self.manifests[path]):

@@ -12,12 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 from finetune.config.schema import Config, keys
 from finetune.config.secrets import public_dict
-from finetune.errors import brief, log, need
+from finetune.errors import brief, install_command, log, need
 from finetune.run.metrics import BITS_BY_SOURCE, BY_SOURCE
 from finetune.stores import without_credentials
 
@@ -182,7 +183,11 @@ def require_clients(config: Config) -> None:
 class Trackers:
     def __init__(self, config: Config, run_dir: Path, run_id: str, first_step: int) -> None:
         self._launch = _Launch(config, run_dir, run_id, first_step)
-        wanted: dict[str, Callable[[_Launch], Tracker]] = {"TensorBoard": _tensorboard}
+        wanted: dict[str, Callable[[_Launch], Tracker]] = {}
+        if find_spec("tensorboard"):
+            wanted["TensorBoard"] = _tensorboard
+        else:
+            log.info(f"To have these metrics in TensorBoard, run: {install_command('tensorboard')}")
         if config.wandb.project:
             wanted["Weights & Biases"] = _wandb
         if config.mlflow.tracking_uri:

@@ -70,7 +70,7 @@ def _displaced(first: Row, best: Row) -> list[str]:
 
 def _longer(run_dir: Path, run: dict[str, Any]) -> list[tuple[str, str]]:
     config = run["config"]
-    if config["no_ckpt"]:
+    if config["no_ckpt"] or not config.get("keep_optimizer", True):
         return []
     length = f"--max_steps {2 * run['data']['steps']}"
     if config["num_epochs"]:

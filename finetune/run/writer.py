@@ -19,6 +19,7 @@ from finetune.errors import UserError, log, warning_on_failure
 from finetune.files import atomic
 from finetune.run.folder import RunFolder, set_aside
 from finetune.run.progress import Checkpoint
+from finetune.run.provenance import provenance_of
 from finetune.run.retention import Retention
 from finetune.run.serving import ServingFiles
 from finetune.weights import state
@@ -28,7 +29,14 @@ _ADAPTER_PARTS_IN_MEMORY = 8  # past these, training waits for the disk
 
 
 class CheckpointWriter:
-    def __init__(self, config: Config, folder: RunFolder, serving: ServingFiles) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        serving: ServingFiles,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.on_change = on_change
         self.config = config
         self.folder = folder
         self.serving = serving
@@ -83,6 +91,7 @@ class CheckpointWriter:
         if path.exists():
             log.warning(f"{path} was in the way, and is now {set_aside(path, 'other')}")
         self._note_loss(manifest["eval_loss"])
+        manifest = manifest | {"provenance": provenance_of(self.folder.saved)}
         with ExitStack() as stack:
             partial_folder = stack.enter_context(atomic(path, folder=True))
             writes, adapters = self._write_parts(partial_folder, parts)
@@ -129,9 +138,11 @@ class CheckpointWriter:
     ) -> None:
         checkpoint = Checkpoint(path, commit())
         self._retention.manifests[path] = checkpoint.manifest
+        self.on_change()
         self.serving.add_to(checkpoint, adapters)
         if prune:
             self._prune()
+        self.on_change()
 
     def record_evaluation(self, step: int, loss: float | None) -> None:
         """In the checkpoint of that step, which was saved before it was evaluated."""
@@ -151,6 +162,14 @@ class CheckpointWriter:
         with warning_on_failure(f"{path} is saved, but without its evaluation loss."):
             state.write_manifest(path, manifest)
         self._prune()
+        self.on_change()
+
+    def tidy(self) -> None:
+        """For a finished run, when nothing is being written or uploaded."""
+        if self.config.mirror:
+            self._prune()  # an upload may have held an old one
+        if not self.config.keep_optimizer and self.folder.holds(self.run_dir):
+            self._retention.drop_optimizer_state()
 
     def _prune(self) -> None:
         if self.config.num_ckpt_keep and self.folder.holds(self.run_dir):

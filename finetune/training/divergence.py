@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from finetune.errors import UserError
+from finetune.errors import NonFinite
 from finetune.training.stepper import StepResult
 
 _NAMED_SAMPLES = 12
 _MAY_CHANGE = "Until the run is past that step, its data, optim.* and max_norm may change."
 
 
-class Diverged(UserError):
+class Diverged(NonFinite):
     """Every rank raises it, at the same step."""
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from finetune.backends.backend import GIB
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
-from finetune.errors import UserError, log
+from finetune.errors import OutOfMemory, log
 from finetune.parallel.engine import Engine
 from finetune.planning.advice import advice
 from finetune.planning.plan import Plan
@@ -52,6 +52,6 @@ def advice_if_out_of_memory(config: Config, plan: Plan, runtime: Runtime) -> Ite
             raise
         # Since it did not fit, the device has less room than the estimate.
         remedy = advice(config, plan, min(runtime.capacity(), plan.total))
-        raise UserError(
+        raise OutOfMemory(
             f"Out of memory, in a run estimated at {plan.total / GIB:.1f} GiB a rank. {remedy}"
         ) from error

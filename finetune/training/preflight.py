@@ -227,6 +227,7 @@ class Preflight:
         folder = self.folder
         identity = self._identity(job, objective)
         folder.check(identity, self._base_changes())
+        folder.fetch_from_mirror()
         old_steps = folder.saved.get("identity", {}).get(STEPS_KEY, job.steps)
         if self.config.no_ckpt and folder.saved.get("finished") and old_steps == job.steps:
             return Start(

@@ -1,20 +1,22 @@
 """One run, from a checked config to its report."""
 
 import signal
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from finetune.backends.launch import before_abrupt_exit
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
-from finetune.errors import log, warning_on_failure
+from finetune.errors import Failure, log, warning_on_failure
 from finetune.parallel.engine import Engine
 from finetune.parallel.loading import load_base, load_trained
 from finetune.parallel.token_copies import copy_to_other_machines
 from finetune.run.checkpoint import Checkpointer
 from finetune.run.folder import RunFolder
+from finetune.run.launch import Launch
 from finetune.run.monitor import Monitor
 from finetune.run.output import tolerant_output
 from finetune.run.progress import Progress
@@ -63,45 +65,94 @@ def train(
     with tolerant_output(), ExitStack() as stack:
         if runtime.rank == 0:
             stack.enter_context(closing(preflight.folder))
-        job = runtime.from_rank0(lambda: preflight.prepare_job(objective))
-        files = preflight.files if runtime.rank == 0 else None
         if runtime.traces_only:
+            job = runtime.from_rank0(lambda: preflight.prepare_job(objective))
             _trace_graphs(config, _load_engine(preflight, job), job, objective)
             return Result(Path(config.run_dir), step=0, stopped_by=0)
 
-        start = runtime.from_rank0(lambda: preflight.open_run(job, objective.name, config_file))
-        writer = _open_writer(config, job, start, files) if files else None
-        runtime.barrier()  # that may have taken long
-        if start.finished is not None:
-            ending = Ending(start.finished)
-        else:
-            with advice_if_out_of_memory(config, job.plan, runtime):
-                if objective.is_cross_entropy:
-                    score_original(job, files, runtime)
-                engine = _load_engine(preflight, job)
-                if not start.resume:
-                    _load_starting_point(preflight, engine)
-                if config.objective.has_reference:
-                    job = _with_reference(preflight, engine, job, start)
-                stepper = Stepper(config, engine, objective, job.steps)
-                checkpointer = Checkpointer(
-                    config, engine, stepper.optimizer, writer, job.adapter_info, start.run_id
-                )
-                ending = _run_steps(config, stepper, checkpointer, job, start, files, stop)
-        if files:
-            _conclude(config, files.folder, start, ending, job.steps)
+        launch = None
+        if runtime.rank == 0:
+            launch = stack.enter_context(closing(Launch(config, preflight.folder)))
+            stack.enter_context(before_abrupt_exit(launch.failed))
+        with _failures_recorded(launch, runtime):
+            ending = _train(preflight, launch, objective, config_file, stop)
         # torchrun would kill rank 0 if another rank left first with a signal's status.
         runtime.barrier()
         run_dir = runtime.from_rank0(lambda: preflight.folder.path)
     return Result(run_dir, ending.step, ending.stopped_by)
 
 
-def _open_writer(config: Config, job: Job, start: Start, files: RunFiles) -> CheckpointWriter:
+@contextmanager
+def _failures_recorded(launch: Launch | None, runtime: Runtime) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if launch:
+            launch.interrupted()
+        raise
+    except Exception as error:
+        if launch:
+            launch.failed(Failure.of(error))
+        if isinstance(error, Diverged):
+            runtime.barrier()  # the first rank to end would cut off the trackers and the mirror
+        raise
+
+
+def _train(
+    preflight: Preflight,
+    launch: Launch | None,
+    objective: Objective,
+    config_file: Path | None,
+    stop: StopRequest,
+) -> Ending:
+    config = preflight.config
+    runtime = preflight.runtime
+    if launch:
+        launch.look_at_mirror()
+    job = runtime.from_rank0(lambda: preflight.prepare_job(objective))
+    start = runtime.from_rank0(lambda: preflight.open_run(job, objective.name, config_file))
+    files = None
+    writer = None
+    if launch:
+        files = preflight.files
+        writer = _open_writer(config, job, start, files, launch)
+        launch.start_mirroring()
+    runtime.barrier()  # that may have taken long
+
+    if start.finished is not None:
+        ending = Ending(start.finished)
+    else:
+        with advice_if_out_of_memory(config, job.plan, runtime):
+            if objective.is_cross_entropy:
+                score_original(job, files, runtime)
+            engine = _load_engine(preflight, job)
+            if not start.resume:
+                _load_starting_point(preflight, engine)
+            if config.objective.has_reference:
+                job = _with_reference(preflight, engine, job, start)
+            stepper = Stepper(config, engine, objective, job.steps)
+            checkpointer = Checkpointer(
+                config, engine, stepper.optimizer, writer, job.adapter_info, start.run_id
+            )
+            ending = _run_steps(config, stepper, checkpointer, job, start, files, stop)
+
+    if launch and writer:
+        _conclude(config, launch.folder, start, ending, job.steps)
+        if not ending.stopped_by:
+            launch.wait_for_mirror()
+            writer.tidy()
+        launch.ended(ending.stopped_by)
+    return ending
+
+
+def _open_writer(
+    config: Config, job: Job, start: Start, files: RunFiles, launch: Launch
+) -> CheckpointWriter:
     """First completes the newest checkpoint, if the last launch saved only its state."""
     serving = ServingFiles(config, files.base, job.adapter_info)
     if start.resume and lacks_serving_files(start.resume.manifest) and not config.no_ckpt:
         serving.add_to(start.resume)
-    return CheckpointWriter(config, files.folder, serving)
+    return CheckpointWriter(config, files.folder, serving, launch.folder_changed)
 
 
 def _load_engine(preflight: Preflight, job: Job) -> Engine:
@@ -167,10 +218,6 @@ def _run_steps(
         loop = Loop(config, job, stepper, evaluator, checkpointer, monitor, start.eval_losses)
         try:
             ending = loop.run(progress, stop)
-        except Diverged:
-            stack.close()
-            runtime.barrier()  # the first rank to end would cut off the trackers' last words
-            raise
         except Exception:
             if checkpointer.writer:
                 checkpointer.writer.close()

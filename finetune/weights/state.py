@@ -8,6 +8,7 @@ import re
 import warnings
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -106,6 +107,18 @@ def hold(checkpoint: Path) -> None:
     _chosen[checkpoint] = held
 
 
+@contextmanager
+def holding(checkpoint: Path) -> Iterator[None]:
+    """Keeps a live run from pruning it meanwhile."""
+    held = _Hold(checkpoint)
+    try:
+        if held.too_late or not checkpoint.exists():
+            raise _pruned(checkpoint)
+        yield
+    finally:
+        del held  # a traceback would keep it
+
+
 def _pruned(checkpoint: Path) -> Gone:
     return Gone(
         f"{checkpoint} has just been removed, as a live run does with its old checkpoints. "
@@ -157,8 +170,37 @@ def read_tensors(checkpoint: Path, group: str) -> Tensors:
     return tensors
 
 
+def drop_optimizer(checkpoint: Path, manifest: dict[str, Any]) -> bool:
+    """Removes the parts that hold no weights. False if the moments share theirs with weights."""
+    parts = []
+    for part in sorted((checkpoint / "state").glob("part_*")):
+        names = _Reader(part).index.state_dict_metadata
+        if not any(name.startswith("weights/") for name in names):
+            parts.append(part)
+    if not parts:
+        return manifest["optimizer"] is None
+    dropped = tuple(f"state/{part.name}/" for part in parts)
+    files = {name: own for name, own in manifest["files"].items() if not name.startswith(dropped)}
+    manifest.update(files=files, optimizer=None)
+    write_manifest(checkpoint, manifest)  # first, so that it is whole at every moment
+    for part in parts:
+        discard(part)
+    return True
+
+
 def _seal(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    return manifest | {"checksum": _seal(manifest)}
+
+
+def unsealed(content: dict[str, Any]) -> dict[str, Any] | None:
+    """None if it has changed since it was sealed."""
+    manifest = dict(content)
+    checksum = manifest.pop("checksum", None)
+    return manifest if checksum == _seal(manifest) else None
 
 
 def digests(folder: Path) -> dict[str, str]:
@@ -172,7 +214,7 @@ def write_manifest(checkpoint: Path, content: dict[str, Any]) -> dict[str, Any]:
     manifest = {"format_version": FORMAT_VERSION, **content}
     if "files" not in manifest:
         manifest["files"] = digests(checkpoint)
-    write_json(checkpoint / MANIFEST, manifest | {"checksum": _seal(manifest)})
+    write_json(checkpoint / MANIFEST, sealed(manifest))
     return manifest
 
 
@@ -190,11 +232,10 @@ def read_manifest(checkpoint: Path, verify: bool = True) -> dict[str, Any]:
 
 def _sealed_manifest(checkpoint: Path) -> dict[str, Any]:
     try:
-        manifest = read_json(checkpoint / MANIFEST)
+        manifest = unsealed(read_json(checkpoint / MANIFEST))
     except (UserError, FileNotFoundError) as error:
         raise Damaged(f"{checkpoint} is damaged: {MANIFEST} is missing or unreadable.") from error
-    checksum = manifest.pop("checksum", None)
-    if checksum != _seal(manifest):
+    if manifest is None:
         raise Damaged(f"{checkpoint} is damaged: {MANIFEST} has changed since it was written.")
     version = manifest["format_version"]
     if version > FORMAT_VERSION:
@@ -220,6 +261,12 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"checkpoint_{step:06d}"
 
 
+def step_in(name: str) -> int | None:
+    """None unless it is a checkpoint's name."""
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
 def checkpoints(run_dir: Path) -> dict[int, Path]:
     """By step, newest first. They are those of one moment, even while a run rotates them."""
     folder = run_dir / "checkpoints"
@@ -227,9 +274,9 @@ def checkpoints(run_dir: Path) -> dict[int, Path]:
         return {}
     found = []
     for entry in list(os.scandir(folder)):
-        match = _NAME.fullmatch(entry.name)
-        if match and entry.is_dir():
-            found.append((int(match[1]), folder / entry.name))
+        step = step_in(entry.name)
+        if step is not None and entry.is_dir():
+            found.append((step, folder / entry.name))
     return dict(sorted(found, reverse=True))
 
 

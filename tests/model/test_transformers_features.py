@@ -22,6 +22,7 @@ from finetune.inference.generation import generate
 from model.hf import scans
 from tests.support import stock, tiny
 from tests.support.launch import (
+    assert_never_began,
     assert_same_run,
     assert_same_tensors,
     config_file,
@@ -128,7 +129,7 @@ def test_static_shapes_are_the_same_in_every_step(zoo, tmp_path, kind):
 def test_what_a_model_cannot_have_is_refused_by_name(zoo, tmp_path, keys, message):
     with pytest.raises(UserError, match=message):
         run(zoo.config(tmp_path / "run", stock.saved(zoo, "jamba"), **keys))
-    assert not (tmp_path / "run").exists()
+    assert_never_began(tmp_path / "run")
 
 
 def test_xla_refuses_blocks_that_share_keys_and_values(zoo, tmp_path):

@@ -19,7 +19,7 @@ from finetune.tokenizer.opening import open_codec
 from finetune.weights.formats import peft
 from finetune.weights.opening import open_base
 from tests.support import stock, tiny
-from tests.support.launch import gradients, metric, newest, run, run_cases
+from tests.support.launch import assert_never_began, gradients, metric, newest, run, run_cases
 from tests.support.pairs import distill_config, pair_config, pairs
 from tests.support.reference import their_logits
 from tests.support.serving import extended
@@ -196,4 +196,4 @@ def test_a_teacher_with_another_tokenizer_is_refused(zoo, tmp_path):
         run(distill_config(zoo, tmp_path / "run", teacher=teacher))
     with pytest.raises(UserError, match="objective.teacher: .*nowhere does not exist"):
         run(distill_config(zoo, tmp_path / "run", teacher=tmp_path / "nowhere"))
-    assert not (tmp_path / "run").exists()
+    assert_never_began(tmp_path / "run")

@@ -14,6 +14,7 @@ from finetune.weights.merge import merged
 from finetune.weights.native import NativeModel
 from finetune.weights.trained import open_model
 from tests.support.launch import (
+    assert_never_began,
     assert_same_run,
     assert_same_tensors,
     facts,
@@ -281,4 +282,4 @@ def test_an_impossible_layout_names_ones_that_work(zoo, world, changes, message)
 def test_an_impossible_layout_is_refused_before_anything_is_written(zoo, tmp_path):
     with pytest.raises(UserError, match="does not divide 1 ranks"):
         run(zoo.config(tmp_path / "run", parallel__tensor=2))
-    assert not (tmp_path / "run").exists()
+    assert_never_began(tmp_path / "run")

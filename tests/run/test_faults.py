@@ -24,6 +24,7 @@ from finetune.weights import state
 from tests.support import tiny
 from tests.support.launch import (
     ROOT,
+    assert_identical,
     assert_same_tensors,
     config_file,
     execute,
@@ -37,17 +38,6 @@ from tests.support.launch import (
 )
 from tests.support.processes import kill_tree, last_step, start, wait_for
 from utils import export
-
-
-def assert_identical(got, want):
-    assert_same_tensors(weights(got), weights(want), 0)
-    for key, kind in (
-        ("step", "train"),
-        ("loss", "train"),
-        ("step", "eval"),
-        ("eval_loss", "eval"),
-    ):
-        assert metric(got, key, kind) == metric(want, key, kind)
 
 
 def long_run(zoo, run_dir, steps=28, **changes):

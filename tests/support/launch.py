@@ -120,6 +120,16 @@ def metric(run_dir, key="loss", kind="train"):
     return [row[key] for row in read_rows(Path(run_dir), kind)]
 
 
+def run_file(run_dir):
+    return json.loads(Path(run_dir, "run.json").read_text())
+
+
+def assert_never_began(run_dir):
+    """The launch was refused, and has left only the record of that."""
+    assert sorted(os.listdir(run_dir)) == [".lock", "run.json", "run.log"]
+    assert run_file(run_dir)["status"] == "failed"
+
+
 def newest(run_dir):
     return next(iter(state.checkpoints(Path(run_dir)).values()))
 
@@ -144,6 +154,17 @@ def assert_same_tensors(got, want, tolerance=1e-5):
             rtol=tolerance,
             msg=lambda text, n=name: f"{n}: {text}",
         )
+
+
+def assert_identical(got, want):
+    assert_same_tensors(weights(got), weights(want), 0)
+    for key, kind in (
+        ("step", "train"),
+        ("loss", "train"),
+        ("step", "eval"),
+        ("eval_loss", "eval"),
+    ):
+        assert metric(got, key, kind) == metric(want, key, kind)
 
 
 def assert_same_run(got, want, tolerance=1e-5):

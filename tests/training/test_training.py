@@ -25,6 +25,7 @@ from model.blueprint import Blueprint
 from tests.support import tiny
 from tests.support.launch import (
     Operators,
+    assert_never_began,
     assert_same_run,
     assert_same_tensors,
     gradients,
@@ -475,7 +476,7 @@ def test_bad_input_leaves_nothing_behind(zoo, tmp_path, fault, message):
     config["data"]["data"] = str(tmp_path / "nowhere") if fault == "data path" else ""
     with pytest.raises(UserError, match=message):
         run(config)
-    assert not (tmp_path / "run").exists()
+    assert_never_began(tmp_path / "run")
 
 
 def test_skipped_records_are_listed(zoo, tmp_path, capsys):

@@ -1,0 +1,47 @@
+"""What made a checkpoint, as its manifest and its exports record it."""
+
+import platform
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+# Those that read the data, make the tokens, or do the arithmetic.
+_LIBRARIES = (
+    "shardtune",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "mistral-common",
+    "safetensors",
+    "huggingface_hub",
+    "numpy",
+    "datasets",
+    "torchao",
+    "triton",
+    "torch-xla",
+    "torch-neuronx",
+    "neuronx-cc",
+)
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def provenance_of(run: dict[str, Any]) -> dict[str, Any]:
+    """`run` is what run.json holds."""
+    return {
+        "versions": run["versions"],
+        "base": {
+            "name": run["model"],
+            "commit": run["base"]["commit"],
+            "fingerprint": run["identity"]["model weights"],
+        },
+        "data": run.get("data_files", []),
+        "config": run["config"],
+        "labels": run["config"]["labels"],
+    }

@@ -1,0 +1,119 @@
+"""Brings a run back from its mirror, where that has come further than the folder here."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import DifferentRun, MissingFile, Unavailable, UserError, log
+from finetune.files import PARTIAL, atomic
+from finetune.run import metrics
+from finetune.run.folder import MIRRORED_FILES, MIRRORED_FOLDERS, OUTPUTS, RunFolder, set_aside
+from finetune.run.remote import Manifest, RemoteRun
+from finetune.stores import refusals_of
+from finetune.weights import state
+from finetune.weights.standing import best_checkpoint
+
+_WAITS_BETWEEN_ATTEMPTS = (1, 4)  # seconds
+
+
+@dataclass(frozen=True)
+class Restorer:
+    remote: RemoteRun
+    run: dict[str, Any]  # what the mirror's run.json holds
+    manifests: dict[int, Manifest]  # of its whole checkpoints, newest first
+
+    def fetch_into(self, run_dir: Path) -> None:
+        """The newest checkpoint that is whole, the best, and the files beside them."""
+        with refusals_of(self.remote.name, "mirror"):
+            here = next(state.whole_checkpoints(run_dir, held=False), None)
+            reached = here[1]["step"] if here else 0
+            newer = [step for step in self.manifests if step > reached]
+            if not newer and (run_dir / metrics.FILES["train"]).exists():
+                return
+            # First, since a checkpoint that lay here without them would resume without them.
+            self._fetch_files(run_dir)
+            by_path = {state.checkpoint_path(run_dir, step): self.manifests[step] for step in newer}
+            best = best_checkpoint(by_path)
+            if best and by_path[best]["step"] != newer[0]:
+                self._fetch_checkpoint(by_path[best]["step"], run_dir)
+            for step in newer:
+                if self._fetch_checkpoint(step, run_dir):
+                    break
+
+    def _fetch_checkpoint(self, step: int, run_dir: Path) -> bool:
+        path = state.checkpoint_path(run_dir, step)
+        if path.exists():
+            try:
+                state.read_manifest(path)
+                return True
+            except state.Damaged:
+                set_aside(path, "damaged")
+        log.info(f"Fetching step {step:,} from {self.remote.name}")
+        if self.remote.download(step, self.manifests[step], run_dir):
+            return True
+        log.warning(f"Step {step:,} is damaged in {self.remote.name}. Passing over it.")
+        self.remote.remove_file(step, state.MANIFEST)  # or it would never be uploaded again
+        return False
+
+    def _fetch_files(self, run_dir: Path) -> None:
+        names = list(MIRRORED_FILES)
+        for folder in MIRRORED_FOLDERS:
+            names += [f"{folder}/{name}" for name in self.remote.names(folder)]
+        for name in names:
+            content = self.remote.read(name)
+            if content is None or name.endswith(PARTIAL):
+                continue
+            path = run_dir / name
+            if path.suffix == ".log" and path.exists():  # this launch has begun its own
+                earlier = set(content.splitlines())
+                lines = path.read_bytes().splitlines(keepends=True)
+                content += b"".join(line for line in lines if line.rstrip(b"\n") not in earlier)
+            with atomic(path) as partial:
+                partial.write_bytes(content)
+
+
+def open_mirror(url: str, folder: RunFolder) -> RemoteRun:
+    """If the mirror holds the run, `folder` takes it as its own, and fetches it when asked."""
+    remote = RemoteRun(url)
+    try:
+        restorer = _look_patiently(remote)
+    except (Unavailable, MissingFile) as error:
+        if not folder.has_results:  # to start anew could repeat hours of work
+            raise
+        log.warning(f"{error} The run goes on from {folder.path}, and tries it again later.")
+        return remote
+    if not restorer.manifests and not restorer.run.get("finished"):
+        return remote
+    if folder.has_results and folder.saved["id"] != restorer.run["id"]:
+        raise DifferentRun(
+            f"mirror: {remote.name} holds another run than {folder.path} does. "
+            "Choose another mirror, or a new run_dir to go on with that one."
+        )
+    folder.adopt(restorer.run, max(restorer.manifests, default=0), restorer.fetch_into)
+    return remote
+
+
+def _look_patiently(remote: RemoteRun) -> Restorer:
+    for seconds in _WAITS_BETWEEN_ATTEMPTS:
+        try:
+            return _look(remote)
+        except Unavailable:
+            time.sleep(seconds)
+    return _look(remote)
+
+
+def _look(remote: RemoteRun) -> Restorer:
+    with refusals_of(remote.name, "mirror"):
+        remote.require_writable()
+        run = remote.run()
+        taken = [name for name in remote.names() if name in OUTPUTS]
+        if taken and not run:
+            raise UserError(
+                f"mirror: {remote.name} holds {taken[0]}, but no run of ours. Choose another."
+            )
+        manifests = {}
+        for step, manifest in remote.checkpoints().items():
+            if manifest and manifest["run_id"] == run.get("id"):
+                manifests[step] = manifest
+    return Restorer(remote, run, manifests)

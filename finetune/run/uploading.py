@@ -1,0 +1,115 @@
+"""Makes a mirror the same as its run folder, in an order that is safe to cut short anywhere."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import DifferentRun
+from finetune.run.folder import MIRRORED_FILES, MIRRORED_FOLDERS
+from finetune.run.remote import Manifest, RemoteRun
+from finetune.weights import state
+from finetune.weights.standing import best_checkpoint, own_checkpoints
+from finetune.weights.state import MANIFEST, RUN_FILE
+
+
+class Uploader:
+    def __init__(self, remote: RemoteRun, keep: int | None) -> None:
+        self.remote = remote
+        self.keep = keep
+        self.last_progress = time.monotonic()
+        self._there: dict[int, Manifest | None] | None = None  # None until it is listed
+        self._stamps: dict[str, tuple[int, int]] = {}  # of the files beside the checkpoints
+
+    @property
+    def newest_step(self) -> int | None:
+        """Of the checkpoints that are known to be whole there."""
+        manifests = dict(self._there or {})  # another thread may ask
+        return max((step for step, manifest in manifests.items() if manifest), default=None)
+
+    def upload(self, run_dir: Path) -> None:
+        """Raises what the store does. Calling it again goes on where it left off."""
+        content = (run_dir / RUN_FILE).read_bytes()
+        run = json.loads(content)
+        run_there = self.remote.run()
+        if self._there is None:
+            self._there = self.remote.checkpoints()
+        self._require_ours(run, run_there)
+        # Read before the metrics are, so that those reach at least as far.
+        manifests = own_checkpoints(run_dir, run["id"])
+        # A checkpoint there needs its run's record, but no run has ended before its last is whole.
+        if run_there.get("launch") != run.get("launch") or run_there.get("id") != run["id"]:
+            unfinished = run | {"status": "live", "finished": False, "ended_at": None}
+            self.remote.write(RUN_FILE, json.dumps(unfinished, indent=2).encode())
+        self._upload_files(run_dir)
+        for path, manifest in manifests.items():
+            self._upload_checkpoint(path, manifest)
+        self._remove_old(run_dir, run["id"], {manifest["step"] for manifest in manifests.values()})
+        if run != run_there:
+            self.remote.write(RUN_FILE, content)
+
+    def _require_ours(self, run: dict[str, Any], run_there: dict[str, Any]) -> None:
+        if run_there.get("id", run["id"]) == run["id"]:
+            is_ours = run_there.get("launch", 0) <= run.get("launch", 0)
+        else:
+            self._there = self.remote.checkpoints()
+            is_ours = not any(self._there.values()) and not run_there.get("finished")
+        if not is_ours:
+            raise DifferentRun(f"Another launch has written to {self.remote.name}.")
+
+    def _upload_files(self, run_dir: Path) -> None:
+        names = list(MIRRORED_FILES)
+        for folder in MIRRORED_FOLDERS:
+            names += [f"{folder}/{path.name}" for path in (run_dir / folder).glob("[!.]*")]
+        for name in names:
+            path = run_dir / name
+            if not path.is_file():
+                continue
+            facts = path.stat()
+            stamp = (facts.st_size, facts.st_mtime_ns)
+            if self._stamps.get(name) != stamp:
+                self.remote.write(name, path.read_bytes())
+                self._stamps[name] = stamp
+                self.last_progress = time.monotonic()
+
+    def _upload_checkpoint(self, path: Path, manifest: Manifest) -> None:
+        assert self._there is not None
+        step = manifest["step"]
+        earlier = self._there.get(step)
+        if earlier != manifest:
+            with suppress(state.Gone), state.holding(path):
+                self._replace(path, manifest, earlier["files"] if earlier else {})
+
+    def _replace(self, path: Path, manifest: Manifest, files_there: dict[str, str]) -> None:
+        assert self._there is not None
+        step = manifest["step"]
+        files = manifest["files"]
+        changed = [name for name in files if files_there.get(name) != files[name]]
+        if any(map(state.is_state, changed)):
+            self._there[step] = None
+            self.remote.remove_file(step, MANIFEST)
+        for name in changed:
+            if state.is_state(name) or (path / name).exists():  # the others are the user's to move
+                self.remote.upload_file(step, path, name)
+                self.last_progress = time.monotonic()
+        self.remote.commit(step, manifest)
+        for name in files_there.keys() - files.keys():
+            self.remote.remove_file(step, name)
+        self._there[step] = manifest
+
+    def _remove_old(self, run_dir: Path, run_id: str, steps_here: set[int]) -> None:
+        """As the run prunes its own, but judged there: a new machine has fetched only some."""
+        assert self._there is not None
+        whole = {}
+        for step, manifest in sorted(self._there.items(), reverse=True):
+            path = state.checkpoint_path(run_dir, step)
+            has_diverged = any(path.parent.glob(f"{path.name}.diverged-*")) and not path.exists()
+            if manifest and manifest["run_id"] == run_id and not has_diverged:
+                whole[path] = manifest
+        kept = [*list(whole)[: self.keep], best_checkpoint(whole)]
+        for step in list(self._there):
+            if step not in steps_here and state.checkpoint_path(run_dir, step) not in kept:
+                self._there[step] = None
+                self.remote.remove(step)
+                del self._there[step]

@@ -1,0 +1,215 @@
+"""A run's copy in a bucket, or in another folder, and resuming from it."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from finetune.backends.cpu import CpuRuntime
+from finetune.config.grid import grid
+from finetune.config.parsing import config_from
+from finetune.errors import DifferentRun, MissingFile, Unavailable, UserError
+from finetune.training.stopping import StopRequest
+from finetune.training.trainer import train
+from finetune.weights import state
+from tests.support.launch import assert_identical, run, run_cases, run_file, train_command
+from tests.support.processes import kill_tree, start, wait_for
+from tests.support.s3 import serve_bucket
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    with serve_bucket(monkeypatch) as served:
+        yield served
+
+
+def mirrored(zoo, run_dir, mirror, **changes):
+    settings = dict(max_steps=8, ckpt_freq=2, eval_freq=4, lora__dropout=0.2)
+    return zoo.config(run_dir, mirror=mirror and str(mirror), **settings | changes)
+
+
+@pytest.fixture(scope="module")
+def unbroken(zoo, tmp_path_factory):
+    return run(mirrored(zoo, tmp_path_factory.mktemp("unbroken") / "run", None))
+
+
+def run_until(config, step, before_step):
+    stop = StopRequest()
+    before_step(step, stop.request)
+    assert train(config_from(config), CpuRuntime(), stop=stop).step == step
+
+
+def contents(folder):
+    skipped = ("run.log", ".lock")  # the log goes on to say that the run is mirrored
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name not in skipped]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_run_killed_during_an_upload_resumes_on_a_new_machine(
+    zoo, tmp_path, bucket, unbroken, ranks
+):
+    config = mirrored(zoo, tmp_path / "run", f"{bucket.url}/run")
+    if ranks > 1:
+        unbroken = tmp_path / "unbroken"
+        run_cases(ranks, [mirrored(zoo, unbroken, None, quiet=True)])
+    run_cases(ranks, [config | {"stop_after": 2, "quiet": True}])
+    is_uploading, killed = threading.Event(), threading.Event()
+
+    def hang_halfway(method, path):
+        if method == "PUT" and "state/part_001" in path and not killed.is_set():
+            is_uploading.set()
+            killed.wait()
+            return 400
+
+    bucket.intercept = hang_halfway
+    process = start(train_command(config, ranks if ranks > 1 else 0), tmp_path / "log")
+    try:
+        wait_for(is_uploading.is_set, process)
+        kill_tree(process)
+    finally:
+        killed.set()
+    there = bucket.files("run")
+    begun = {name.split("/")[1] for name in there if name.startswith("checkpoints/")}
+    whole = {name.split("/")[1] for name in there if name.endswith("manifest.json")}
+    assert whole == {"checkpoint_000002"} and len(begun) == 2
+    assert json.loads(bucket.store.cat(f"{bucket.name}/run/run.json"))["status"] == "live"
+
+    shutil.rmtree(tmp_path / "run")
+    run_cases(ranks, [config | {"quiet": True}])
+    assert "Fetching step 2 from" in (tmp_path / "run/run.log").read_text()
+    assert_identical(tmp_path / "run", unbroken)
+    assert json.loads(bucket.store.cat(f"{bucket.name}/run/run.json")) == run_file(tmp_path / "run")
+
+
+def test_a_mirror_is_a_run_folder_with_the_same_checkpoints(zoo, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/mine.yaml").write_text("wandb: {key: hush}")
+    config = mirrored(
+        zoo, tmp_path / "run", tmp_path / "far", num_ckpt_keep=2, keep_optimizer=False
+    )
+    run(config)
+    here = contents(tmp_path / "run")
+    del here["mine.yaml"]
+    assert contents(tmp_path / "far") == here
+    assert list(state.checkpoints(tmp_path / "far")) == [8, 6]
+    assert run_file(tmp_path / "far")["mirror"] == {"step": 8, "error": None}
+
+    shutil.rmtree(tmp_path / "run")
+    run(config)  # a finished run comes back, and what was not fetched stays
+    assert list(state.checkpoints(tmp_path / "run")) == [8]
+    assert list(state.checkpoints(tmp_path / "far")) == [8, 6]
+    assert run_file(tmp_path / "run")["result"]["step"] == 8
+
+
+def test_a_checkpoint_that_is_damaged_there_is_passed_over_and_replaced(
+    zoo, tmp_path, unbroken, before_step, capsys
+):
+    config = mirrored(zoo, tmp_path / "run", tmp_path / "far")
+    run_until(config, 6, before_step)
+    shutil.rmtree(tmp_path / "run")
+    damaged = state.checkpoint_path(tmp_path / "far", 6)
+    (damaged / "state/part_000/__0_0.distcp").write_bytes(b"cut short")
+    run(config)
+    assert "Step 6 is damaged" in capsys.readouterr().err
+    assert_identical(tmp_path / "run", unbroken)
+    state.read_manifest(damaged)
+
+
+def test_a_machine_that_is_behind_takes_up_what_another_has_done(
+    zoo, tmp_path, unbroken, before_step, capsys
+):
+    first, second = (mirrored(zoo, tmp_path / name, tmp_path / "far") for name in "ab")
+    run_until(first, 1, before_step)
+    run_until(second, 5, before_step)
+    capsys.readouterr()
+    run(first)
+    assert "checkpoint_000005" in capsys.readouterr().out
+    assert_identical(tmp_path / "a", unbroken)
+    log = (tmp_path / "far/run.log").read_text()
+    assert [log.count(f"step {step}/8") for step in (1, 5, 8)] == [1, 1, 1]
+
+
+def test_a_failing_store_is_reported_and_retried(zoo, tmp_path, bucket, before_step, capsys):
+    refused = threading.Event()
+
+    def refuse(method, path):
+        refused.set()
+        return 403
+
+    def mend():
+        assert refused.wait(60)
+        wait_for(lambda: "is not up to date" in (tmp_path / "run/run.log").read_text())
+        bucket.intercept = lambda method, path: None
+
+    before_step(1, lambda: setattr(bucket, "intercept", refuse))
+    before_step(5, mend)
+    run(mirrored(zoo, tmp_path / "run", f"{bucket.url}/run"))
+    said = capsys.readouterr()
+    assert said.err.count("is not up to date") == 1 and "works again" in said.out
+    assert "checkpoints/checkpoint_000008/state/manifest.json" in bucket.files("run")
+
+
+@pytest.mark.slow
+def test_a_store_that_stays_down_costs_only_a_warning(
+    zoo, tmp_path, bucket, unbroken, before_step, capsys
+):
+    config = mirrored(zoo, tmp_path / "run", f"{bucket.url}/run")
+    before_step(1, lambda: setattr(bucket, "intercept", lambda method, path: 403))
+    run_until(config, 3, before_step)
+    run(config)
+    assert "run the same command to try again" in capsys.readouterr().err
+    assert_identical(tmp_path / "run", unbroken)
+    standing = run_file(tmp_path / "run")
+    assert standing["status"] == "finished" and "AccessDenied" in standing["mirror"]["error"]
+    with pytest.raises(Unavailable):  # it may hold the run, so a new machine does not start anew
+        run(config | {"run_dir": str(tmp_path / "new")})
+
+    bucket.intercept = lambda method, path: None
+    run(config)
+    assert run_file(tmp_path / "run")["mirror"] == {"step": 8, "error": None}
+
+
+def test_a_mirror_that_is_not_this_runs_is_refused_and_left_alone(zoo, tmp_path, unbroken):
+    far = Path(shutil.copytree(unbroken, tmp_path / "far"))
+    before = contents(far)
+    with pytest.raises(DifferentRun, match="seed was 0"):
+        run(mirrored(zoo, tmp_path / "run", far, seed=1))
+    assert run_file(tmp_path / "run")["status"] == "failed"
+    run(mirrored(zoo, tmp_path / "run", None, seed=1, max_steps=1))  # nothing of it stayed here
+    with pytest.raises(DifferentRun, match="holds another run"):
+        run(mirrored(zoo, tmp_path / "run", far, seed=1, max_steps=1))
+    assert contents(far) == before
+    (far / "run.json").unlink()
+    with pytest.raises(UserError, match="but no run of ours"):
+        run(mirrored(zoo, tmp_path / "other", far))
+    with pytest.raises(UserError, match="lies in run_dir"):
+        run(mirrored(zoo, tmp_path / "other", tmp_path / "other/copy"))
+
+
+def test_a_bucket_that_does_not_exist_is_named_and_not_made(zoo, tmp_path, bucket):
+    with pytest.raises(MissingFile, match="mirror: s3://mistyped/run"):
+        run(mirrored(zoo, tmp_path / "run", "s3://mistyped/run"))
+    assert "mistyped" not in bucket.store.ls("", refresh=True)
+
+
+def test_a_later_launch_takes_the_mirror_over(zoo, tmp_path, before_step, capsys):
+    far = tmp_path / "far"
+
+    def launch_elsewhere():
+        wait_for((far / "run.log").exists)
+        (far / "run.json").write_text(json.dumps(run_file(tmp_path / "run") | {"launch": 2}))
+
+    before_step(1, launch_elsewhere)
+    run(mirrored(zoo, tmp_path / "run", far, ckpt_freq=0, eval_freq=0))
+    assert "mirrored no further" in capsys.readouterr().err and not state.checkpoints(far)
+
+
+def test_each_run_of_a_sweep_has_a_mirror_of_its_own(zoo, tmp_path):
+    _, points = grid(mirrored(zoo, tmp_path, "s3://bucket/runs/"), [("seed", [1, 2])], "config")
+    assert [dict(point.flags)["mirror"] for point in points] == [
+        "s3://bucket/runs/seed=1",
+        "s3://bucket/runs/seed=2",
+    ]
