@@ -2,9 +2,11 @@
 
 import shutil
 import sys
-import sysconfig
+import tomllib
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support import tiny
 from tests.support.launch import ROOT, config_file, execute, metric, torchrun
@@ -22,8 +24,36 @@ def test_every_command_has_help(name, monkeypatch, capsys):
     assert exit_.value.code == 0 and "usage:" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_import_nothing_heavy(flag):
+    program = "from utils.cli import main; main()"
+    imports = execute([sys.executable, "-X", "importtime", "-c", program, flag]).stderr
+    assert " finetune.command\n" in imports
+    assert not [name for name in ("torch", "numpy", "pydantic") if f" {name}\n" in imports]
+
+
+def lend_what_is_required(site_packages):
+    """Links to this environment's copy of each package that an install without extras brings."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = [Requirement(text) for text in [*project["dependencies"], "pip"]]
+    seen = set()
+    while wanted:
+        requirement = wanted.pop()
+        if str(requirement) in seen:
+            continue
+        seen.add(str(requirement))
+        package = metadata.distribution(requirement.name)
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (site_packages / top).exists():
+                (site_packages / top).symlink_to(package.locate_file(top))
+        for own in map(Requirement, package.requires or []):
+            extras = ["", *requirement.extras]
+            if not own.marker or any(own.marker.evaluate({"extra": name}) for name in extras):
+                wanted.append(own)
+
+
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_an_installed_copy_trains_and_merges_from_an_empty_folder(zoo, tmp_path, source):
+def test_an_install_without_extras_trains_and_exports_from_an_empty_folder(zoo, tmp_path, source):
     checkout, venv, work = tmp_path / "checkout", tmp_path / "venv", tmp_path / "work"
     for name in ("finetune", "model", "utils"):
         shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -39,10 +69,7 @@ def test_an_installed_copy_trains_and_merges_from_an_empty_folder(zoo, tmp_path,
     else:
         execute([sys.executable, "-m", "build", "--wheel"], cwd=checkout)
     execute([sys.executable, "-m", "venv", "--without-pip", venv])
-    # The dependencies are borrowed, but not their folder's .pth files, and so not the checkout.
-    (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(
-        sysconfig.get_path("purelib")
-    )
+    lend_what_is_required(next(venv.glob("lib/*/site-packages")))
     python, target = (
         venv / "bin/python",
         f"git+{checkout.as_uri()}" if source == "git" else next(checkout.glob("dist/*.whl")),
@@ -62,20 +89,13 @@ def test_an_installed_copy_trains_and_merges_from_an_empty_folder(zoo, tmp_path,
         if source == "wheel"
         else [venv / "bin/finetune", "train"]
     )
-    execute([*train, config], cwd=work)
+    said = execute([*train, config], cwd=work).stdout
+    assert "shardtune[plots]" in said and "shardtune[tensorboard]" in said
+    assert "Better than" in (tmp_path / "run/report.html").read_text()
     (work / "utils.py").write_text("raise SystemExit('a user file shadowed the package')")
-    execute(
-        [
-            venv / "bin/finetune",
-            "merge-lora",
-            "--initial_model_ckpt",
-            zoo.hf(),
-            "--lora_ckpt",
-            tmp_path / "run",
-            "--dump_ckpt",
-            "merged",
-        ],
-        cwd=work,
-    )
+    export = [venv / "bin/finetune", "export", "--checkpoint", tmp_path / "run", "--out", "merged"]
+    refused = execute([*export, "--format", "gguf"], cwd=work, check=False)
+    assert refused.returncode == 1 and "pip install 'shardtune[gguf]'" in refused.stderr
+    execute([*export, "--format", "hf"], cwd=work)
     loss = their_eval_loss(tiny.load_hf(work / "merged"), zoo.eval, tiny.tokenizer())
     assert loss == pytest.approx(metric(tmp_path / "run", "eval_loss", "eval")[-1], abs=1e-5)
