@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from finetune.errors import UserError, cause_of, explain, log
+from finetune.errors import cause_of, explain, log
 from finetune.files import read_json, write_json
-from finetune.hub_errors import hub_message
+from finetune.hub_errors import hub_error, hub_message
 
 _DOWNLOADS_AT_ONCE = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -61,7 +61,7 @@ def fetch_snapshot(repo: str, revision: str | None, patterns: tuple[str, ...]) -
         if cached is None or is_gone or not _is_usable(repo, cached):
             if _is_from_the_disk(error):
                 raise
-            raise UserError(failure) from error
+            raise hub_error(repo, revision, error) from error
         if _is_from_the_disk(error):
             failure = f"The Hugging Face cache can't take the rest of {repo}: {cause_of(error)}"
     if not is_offline_mode():
@@ -76,7 +76,7 @@ def fetch_files(repo: str, folder: Path, names: tuple[str, ...]) -> None:
     except Exception as error:
         if _is_from_the_disk(error):
             raise
-        raise UserError(hub_message(repo, folder.name, error)) from error
+        raise hub_error(repo, folder.name, error) from error
 
 
 def _listed(repo: str, revision: str | None) -> Snapshot:

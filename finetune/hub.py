@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from finetune.downloads import Snapshot, fetch_files, fetch_snapshot, matching
-from finetune.errors import UserError, brief
+from finetune.errors import MissingFile, Unavailable, UserError, brief
 from finetune.files import read_json
 
 Format = Literal["hf", "mistral"]
@@ -89,11 +89,13 @@ class ModelFiles:
         """Downloads them first, for a hub model."""
         if not self.weights:
             expected = " or ".join(name for name in _WEIGHTS[self.format] if not _is_index(name))
-            raise UserError(self.hub_failure or f"{self.name} has no weights. Expected {expected}.")
+            if self.hub_failure:
+                raise Unavailable(self.hub_failure)
+            raise MissingFile(f"{self.name} has no weights. Expected {expected}.")
         if self.needs_download:
             fetch_files(self.name, self.folder, self.weights)
         if missing := self.missing_weights():
-            raise UserError(
+            raise MissingFile(
                 f"{self.name} lacks {len(missing)} of its {len(self.weights)} weight file(s): "
                 f"{brief(', '.join(missing))}. Download or copy the model again."
             )
@@ -143,7 +145,7 @@ def choose_files(
         message = f"{name} has neither config.json nor params.json, so it is not a model."
         if "adapter_config.json" in listing:
             message += " It holds an adapter: give its base model here."
-        raise UserError(message)
+        raise MissingFile(message)
     for kind in formats:
         if weights := _weights_of(kind, folder, listing):
             return ModelFiles(name, folder, format=kind, weights=weights, on_hub=on_hub)
@@ -173,13 +175,13 @@ def _folder_or_snapshot(model: str) -> Path | Snapshot:
             f"Remove @{brief(revision)}."
         )
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./+-]*)?", model) or ".." in model:
-        raise UserError(
+        raise MissingFile(
             f"{brief(model)} does not exist. "
             "Give a model folder, or a Hugging Face id such as owner/name or owner/name@revision."
         )
     owner = Path(repo).parent
     if owner.is_dir():  # a mistyped path must not fetch a stranger's model
-        raise UserError(
+        raise MissingFile(
             f"{model} does not exist. It is read as a path, since {owner} is a folder here. "
             "For the Hugging Face id, rename that folder or work from another."
         )

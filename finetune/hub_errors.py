@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from finetune.errors import MissingFile, Unavailable, UserError
+
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -12,6 +14,63 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+def hub_error(repo: str, revision: str | None, error: Exception) -> UserError:
+    """With `hub_message`, and of the kind that says whether to look for a typing mistake."""
+    from huggingface_hub import errors
+
+    message = hub_message(repo, revision, error)
+    for cause in causes(error):
+        if isinstance(cause, errors.GatedRepoError):  # the library counts it as not found
+            break
+        if isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+            return MissingFile(message)
+    return Unavailable(message)
+
+
+def upload_error(repo: str, error: Exception) -> Unavailable:
+    """Like `hub_message`, it quotes nothing of the request."""
+    from huggingface_hub import errors
+
+    for cause in causes(error):
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return Unavailable(f"HF_HUB_OFFLINE is set, so nothing goes to {repo}. Unset it.")
+        if isinstance(cause, errors.HfHubHTTPError):
+            return Unavailable(_upload_by_status(repo, cause.response))
+    *_, first_cause = causes(error)
+    return Unavailable(
+        f"The Hugging Face hub could not be reached for {repo} ({type(first_cause).__name__}). "
+        "Check the network and HF_ENDPOINT."
+    )
+
+
+def _upload_by_status(repo: str, response: Any) -> str:
+    status = response.status_code
+    if status == 401:
+        return _by_status(repo, response)
+    if status in (403, 404):
+        return (
+            f"The Hugging Face hub does not let you write to {repo} (HTTP {status}). Check the "
+            "owner's name and storage quota, and that your token may write there: see "
+            "https://huggingface.co/settings/tokens."
+        )
+    if status == 429:
+        return (
+            f"The Hugging Face hub's rate limit stopped the upload to {repo} (HTTP 429). "
+            f"Try again in {_wait(response)}."
+        )
+    if status >= 500:
+        return f"The Hugging Face hub is unavailable (HTTP {status}). Try again later."
+    if response.url.path.endswith("/validate-yaml"):
+        return (
+            f"The Hugging Face hub rejects the model card for {repo} (HTTP {status}). "
+            "Check the header of README.md, whose licence is the base's."
+        )
+    return (
+        f"The Hugging Face hub answered the upload to {repo} with HTTP {status}. "
+        "Check HF_ENDPOINT and any proxy."
+    )
 
 
 def hub_message(repo: str, revision: str | None, error: Exception) -> str:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from finetune.errors import UserError
+from finetune.errors import MissingFile, Unavailable, UserError
 from finetune.hub import locate
 from finetune.weights.opening import open_base
 from tests.support import tiny
@@ -147,3 +147,16 @@ def test_an_index_without_its_shards_does_not_hide_the_other_format(zoo, sharded
     for name in ("config.json", INDEX):
         shutil.copy(sharded / name, both)
     assert locate(str(both), prefer_hf=True).weights == ("consolidated.safetensors",)
+
+
+def test_a_missing_model_and_a_refusing_hub_are_different_kinds(hub, tmp_path):
+    for model in ("owner/other", f"{REPO}@v9", str(tmp_path / "none"), str(tmp_path)):
+        with pytest.raises(MissingFile):
+            locate(model)
+    for status, headers in ((503, {}), (403, {"X-Error-Code": "GatedRepo"})):
+        hub.fail(status, headers)
+        with pytest.raises(Unavailable):
+            locate(REPO)
+    hub.fail(429, only="model.safetensors")
+    with pytest.raises(Unavailable):
+        locate(REPO).weight_files()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.errors import UserError, log, note
+from finetune.errors import MissingFile, UserError, log, note
 from finetune.files import read_json
 from finetune.weights import state
 
@@ -61,7 +61,7 @@ def checkpoint_at(path: Path, step: str | int, flag: str = "--step") -> Path:
     kept = ", ".join(map(str, reversed(by_step)))
     if isinstance(step, int):
         if step not in by_step:
-            raise UserError(f"{flag}: {path} has no step {step}. It has {kept}.")
+            raise MissingFile(f"{flag}: {path} has no step {step}. It has {kept}.")
         return by_step[step]
     best = None
     if (path / state.RUN_FILE).exists():

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from finetune.errors import UserError, brief
+from finetune.errors import MissingFile, UserError, brief
 
 _DTYPES = {
     "F64": torch.float64,
@@ -165,7 +165,7 @@ def _open_pickle(path: Path) -> Tensors:
 
 def open_tensors(path: Path) -> Tensors:
     if not path.is_file():
-        raise UserError(f"{path} does not exist. Check the path, or download it again.")
+        raise MissingFile(f"{path} does not exist. Check the path, or download it again.")
     if path.suffix == ".safetensors":
         return _open_safetensors(path)
     return _open_pickle(path)
