@@ -300,14 +300,18 @@ def export(
     model: PathLike | None = None,
     step: str | int = "last",
     dtype: str | None = None,
-) -> Path:
+    push: str | None = None,
+    public: bool = False,
+) -> Path | None:
+    """Gives `out`, which `push` can do without."""
     _start()
     _require_step(step)
-    if out is None:
+    if out is None and push is None:
         raise UserError("Give out: a new folder, or for gguf a new file.")
     place = None if checkpoint is None else _path(checkpoint)
-    export_to(Path(out), format, _text(model), place, step, dtype)
-    return Path(out)
+    path = None if out is None else Path(out)
+    export_to(path, format, _text(model), place, step, dtype, push, public)
+    return path
 
 
 def plan(

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a PEFT adapter or as a merged model.
+"""Writes a checkpoint as a PEFT adapter or as a merged model, and may upload it.
 
 With --model alone, converts a base model.
 """
@@ -21,16 +21,33 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--format", required=True, choices=FORMATS)
     parser.add_argument(
-        "--out", type=Path, required=True, help="a new folder, or for gguf a new file"
+        "--out", type=Path, help="a new folder, or for gguf a new file; optional with --push"
     )
     parser.add_argument(
         "--dtype",
         choices=GGUF_TYPES,
-        help="default: the base's, or f16 for gguf; q8_0 is for gguf",
+        help="default: the base's, or f16 for gguf and ollama; q8_0 is for those two",
+    )
+    parser.add_argument(
+        "--push", metavar="OWNER/NAME", help="upload it to this repository on the Hugging Face hub"
+    )
+    parser.add_argument(
+        "--public", action="store_true", help="with --push: for all to see (default: private)"
     )
     add_step(parser)
     args = parser.parse_args(arguments)
-    export_to(args.out, args.format, args.model, args.checkpoint, args.step, args.dtype)
+    if args.out is None and args.push is None:
+        parser.error("the following arguments are required: --out, or --push")
+    export_to(
+        args.out,
+        args.format,
+        args.model,
+        args.checkpoint,
+        args.step,
+        args.dtype,
+        push=args.push,
+        public=args.public,
+    )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from finetune.config.schema import Config
 from finetune.errors import UserError, cause_of, log, warning_on_failure
 from finetune.files import publish, scratch
 from finetune.run.progress import Checkpoint
-from finetune.weights import state
+from finetune.weights import provenance, state
 from finetune.weights.base import BaseModel
 from finetune.weights.export import write_in_base_format
 from finetune.weights.merge import AdapterInfo, Trained
@@ -53,8 +53,11 @@ class ServingFiles:
 
     def _write(self, checkpoint: Checkpoint, weights: Tensors) -> None:
         self._require_same_base()
+        trained = Trained(
+            weights, self.info, provenance=provenance.of_manifest(checkpoint.manifest)
+        )
         with scratch(checkpoint.path / "serving", folder=True) as staging:
-            write_in_base_format(staging, self.base, Trained(weights, self.info), self.as_adapter)
+            write_in_base_format(staging, self.base, trained, self.as_adapter)
             self._require_same_base()
             written = state.digests(staging)
             for folder in list(staging.iterdir()):

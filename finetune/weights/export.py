@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,17 +10,20 @@ import torch
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_space
 from finetune.tokenizer.files import is_meta
+from finetune.weights import provenance
 from finetune.weights.base import BaseModel
-from finetune.weights.formats import hf, hf_config, mistral, peft_servers, peft_writing
+from finetune.weights.formats import hf, hf_config, mistral, ollama, peft_servers, peft_writing
 from finetune.weights.formats.hf_tokenizer import write_served
-from finetune.weights.lineage import write_notes
-from finetune.weights.merge import AdapterInfo, Trained, merged
+from finetune.weights.formats.served import open_served
+from finetune.weights.lineage import write_notes, write_provenance
+from finetune.weights.merge import AdapterInfo, Provenance, Trained, merged
 from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
 from finetune.weights.tensors import total_bytes
 
 _WITHOUT_NATIVE = {
     "gguf": "Export with --format hf, and give that folder to llama.cpp's convert_hf_to_gguf.py.",
+    "ollama": "Export with --format hf, and name that folder after FROM in a Modelfile.",
     "mistral": "Export with --format hf.",
 }
 
@@ -43,7 +47,7 @@ def _fill_as_mistral(
         mistral.write_adapter(folder, base, result, base.dtype)
     else:
         mistral.write_model(folder, base, merged(base, result), result.info)
-        write_notes(folder, base, "trained")
+        write_notes(folder, base, "trained", result.provenance)
 
 
 def _fill_as_hf(checkpoint: Path, base: BaseModel, result: Trained, as_adapter: bool) -> None:
@@ -52,9 +56,23 @@ def _fill_as_hf(checkpoint: Path, base: BaseModel, result: Trained, as_adapter: 
     if as_adapter:
         peft_writing.write_adapter(folder, base, result, base.dtype)
         write_served(folder, base.files, result.info)
+        write_provenance(folder, result.provenance)
     else:
-        hf.write_model(folder, base, base.config, merged(base, result), result.info)
-        write_notes(folder, base, "trained")
+        tensors = merged(base, result)
+        hf.write_model(
+            folder, base, base.config, tensors, result.info, provenance=result.provenance
+        )
+        write_notes(folder, base, "trained", result.provenance)
+
+
+def require_exportable(base: BaseModel, result: Trained | None, kind: str) -> None:
+    if kind == "peft" and result is None:
+        raise UserError("--format peft writes an adapter, so it needs --checkpoint.")
+    if kind in _WITHOUT_NATIVE and not isinstance(base, NativeModel):
+        raise UserError(
+            f"--format {kind} is for the native backbone, and {base.files.name} runs on "
+            f"transformers'. {_WITHOUT_NATIVE[kind]}"
+        )
 
 
 def export(
@@ -64,43 +82,96 @@ def export(
     out: Path,
     dtype: torch.dtype | None = None,
     gguf_type: str = "f16",
+    title: str | None = None,
+    made_by: Provenance | None = None,
 ) -> None:
+    """`title` and `made_by` take the place of the base's name in GGUF, and of the provenance."""
+    require_exportable(base, result, kind)
+    if made_by is None:
+        made_by = provenance.of_export(base, result)
     if kind == "peft":
-        _export_adapter(base, result, out, dtype)
-        return
+        assert result
+        _export_adapter(base, replace(result, provenance=made_by), out, dtype)
+    elif kind == "hf":
+        _export_hf(base, result, out, dtype, made_by)
+    elif kind == "mistral":
+        assert isinstance(base, NativeModel)
+        _export_mistral(base, result, out, dtype, made_by)
+    else:
+        assert isinstance(base, NativeModel)
+        title = title or Path(base.files.name).name
+        _export_gguf(base, result, kind, out, gguf_type, title, made_by)
+
+
+def _export_hf(
+    base: BaseModel,
+    result: Trained | None,
+    out: Path,
+    dtype: torch.dtype | None,
+    made_by: Provenance | None,
+) -> None:
     info = result.info if result else AdapterInfo()
     origin = result.origin if result else None
-    if kind == "hf":
-        config = hf_config.config_for(base) if isinstance(base, NativeModel) else base.config
-        tensors = merged(base, result, dtype)
-        require_space(out, total_bytes(tensors), "the model")
-        with atomic(out, folder=True) as folder:
-            hf.write_model(folder, base, config, tensors, info, origin)
-            write_notes(folder, base, "trained" if result else None)
-        return
-    if not isinstance(base, NativeModel):
-        raise UserError(
-            f"--format {kind} is for the native backbone, and {base.files.name} runs on "
-            f"transformers'. {_WITHOUT_NATIVE[kind]}"
-        )
-    if kind == "gguf":
-        from finetune.weights.formats.gguf_model import write_gguf  # needs an optional package
+    config = hf_config.config_for(base) if isinstance(base, NativeModel) else base.config
+    tensors = merged(base, result, dtype)
+    require_space(out, total_bytes(tensors), "the model")
+    with atomic(out, folder=True) as folder:
+        hf.write_model(folder, base, config, tensors, info, origin, made_by)
+        write_notes(folder, base, "trained" if result else None, made_by)
 
-        write_gguf(out, base, merged(base, result, torch.float32), info, gguf_type, origin)
-        _warn_of_thinking(info)
-        return
+
+def _export_mistral(
+    base: NativeModel,
+    result: Trained | None,
+    out: Path,
+    dtype: torch.dtype | None,
+    made_by: Provenance | None,
+) -> None:
+    info = result.info if result else AdapterInfo()
     if is_meta(base.config):
         params_of(base.args)  # refuses Llama 3's RoPE scaling, which mistral-inference would ignore
     tensors = merged(base, result, dtype)
     require_space(out, total_bytes(tensors), "the model")
     with atomic(out, folder=True) as folder:
         mistral.write_model(folder, base, tensors, info)
-        write_notes(folder, base, "trained" if result else None)
+        write_notes(folder, base, "trained" if result else None, made_by)
     if info.chat_template:
         log.warning(
             "mistral-inference writes chats in Mistral's own format, and this model was trained "
             "with a chat template. Serve it from --format hf."
         )
+
+
+def _export_gguf(
+    base: NativeModel,
+    result: Trained | None,
+    kind: str,
+    out: Path,
+    gguf_type: str,
+    title: str,
+    made_by: Provenance | None,
+) -> None:
+    """As a file, or for Ollama in a folder with its Modelfile."""
+    from finetune.weights.formats import gguf_model  # needs an optional package
+
+    gguf_model.architecture_of(base)  # which refuses what llama.cpp can't run
+    info = result.info if result else AdapterInfo()
+    served = open_served(base.files, info, result.origin if result else None)
+    metadata = provenance.as_metadata(made_by)
+
+    def write(path: Path) -> None:
+        tensors = merged(base, result, torch.float32)
+        gguf_model.write_gguf(path, base, tensors, served, gguf_type, title, metadata)
+
+    if kind == "gguf":
+        write(out)
+        _warn_of_thinking(info)
+        return
+    modelfile = ollama.modelfile(base, served, info, made_by)
+    with atomic(out, folder=True) as folder:
+        write(folder / ollama.GGUF_FILE)
+        (folder / ollama.MODELFILE).write_text(modelfile, encoding="utf-8")
+        write_provenance(folder, made_by)
 
 
 def _warn_of_thinking(info: AdapterInfo) -> None:
@@ -112,14 +183,11 @@ def _warn_of_thinking(info: AdapterInfo) -> None:
         )
 
 
-def _export_adapter(
-    base: BaseModel, result: Trained | None, out: Path, dtype: torch.dtype | None
-) -> None:
-    if result is None:
-        raise UserError("--format peft writes an adapter, so it needs --checkpoint.")
+def _export_adapter(base: BaseModel, result: Trained, out: Path, dtype: torch.dtype | None) -> None:
     with atomic(out, folder=True) as folder:
         peft_writing.write_adapter(folder, base, result, dtype or base.dtype)
         served = write_served(folder, base.files, result.info, result.origin)
+        write_provenance(folder, result.provenance)
     for warning in peft_servers.warnings_for(out, base, served):
         log.warning(warning)
     if result.info.quantize:

@@ -3,30 +3,46 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from finetune.errors import UserError
+from finetune.errors import MissingFile, UserError
 from finetune.files import write_json
 from finetune.hub import NOTES_FILE
 from finetune.weights.base import BaseModel
+from finetune.weights.merge import Provenance
 
 Stage = dict[str, Any]  # how, and the model that went in: its name, commit and fingerprint
 
 
 def write_notes(
-    folder: Path, base: BaseModel, how: Literal["extended", "trained"] | None, **facts: Any
+    folder: Path,
+    base: BaseModel,
+    how: Literal["extended", "trained"] | None,
+    provenance: Provenance | None = None,
+    **facts: Any,
 ) -> None:
     """For a model that is made from `base`. One that is only converted has no `how`."""
     notes = base.notes | facts
     if how:
         files = base.files
-        stage = {
+        stage: Stage = {
             "how": how,
             "model": files.name,
             "commit": files.commit,
             "fingerprint": base.fingerprint,
         }
+        earlier = notes.pop("provenance", None)  # it is the base's, and so no longer this model's
+        if earlier and earlier != provenance:
+            stage["provenance"] = earlier
         notes["made_from"] = [*notes.get("made_from", []), stage]
+    if provenance:
+        notes["provenance"] = provenance
     if notes:
         write_json(folder / NOTES_FILE, notes)
+
+
+def write_provenance(folder: Path, provenance: Provenance | None) -> None:
+    """Beside an adapter or a GGUF file, for people. The file has it too, as it may travel alone."""
+    if provenance:
+        write_json(folder / NOTES_FILE, {"provenance": provenance})
 
 
 def before_extension(base: BaseModel) -> Stage | None:
@@ -46,6 +62,8 @@ def has_untrained_tokens(base: BaseModel) -> bool:
 
 
 def name_of(stage: Stage) -> str:
+    if stage["model"] is None:  # an upload leaves it out
+        raise MissingFile("This model was made from a folder on another machine.")
     return f"{stage['model']}@{stage['commit']}" if stage["commit"] else stage["model"]
 
 

@@ -25,6 +25,8 @@ from model.names import (
     weight_name,
 )
 
+Provenance = dict[str, Any]  # see provenance.py
+
 _CHUNK = 2**18  # numbers in fp32 at a time
 
 
@@ -68,6 +70,7 @@ class AdapterInfo:
         if not changes:
             return
         trained_on = f"{self.base}@{self.base_commit}" if self.base_commit else self.base
+        trained_on = trained_on or "a model"
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(
             f"{origin} was trained on {trained_on}, and {base.files.name} now differs from "
@@ -82,6 +85,7 @@ class Trained:
     tensors: Tensors  # named as in model/names.py
     info: AdapterInfo
     origin: Path | None = None
+    provenance: Provenance | None = None
 
     @property
     def adapted(self) -> list[str]:
@@ -106,8 +110,9 @@ class Trained:
     def check_base(self, base: BaseModel, tokenizer: bool = True) -> None:
         """Without `tokenizer`, only what decides the merged weights must be the same."""
         if self.info.fingerprint not in (None, base.fingerprint):
+            trained_on = self.info.base or "another model"  # an upload names no folder
             raise UserError(
-                f"{self.origin} was trained on {self.info.base}, and {base.files.name} has other "
+                f"{self.origin} was trained on {trained_on}, and {base.files.name} has other "
                 "weights. Give the model it was trained on."
             )
         self.info.check_record(base, self.origin, tokenizer)

@@ -6,10 +6,10 @@ from pathlib import Path
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_space
 from finetune.hub import Format, ModelFiles, locate
-from finetune.weights import trained
+from finetune.weights import provenance, state, trained
 from finetune.weights.export import export
 from finetune.weights.formats import hf, mistral
-from finetune.weights.merge import Trained, merged, merged_tensors
+from finetune.weights.merge import Provenance, Trained, merged, merged_tensors
 from finetune.weights.opening import open_files
 from finetune.weights.quantized.schemes import refuse_quantized_tensors
 from finetune.weights.record import at_recorded_commit
@@ -33,12 +33,13 @@ def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> 
     result = _with_scaling(trained.read(place, base), scaling)
     is_folder = out.suffix != ".safetensors"
     result.check_base(base, tokenizer=is_folder)
+    made_by = provenance.of_export(base, result)
     if is_folder:
         export(base, result, base.files.format, out)
     elif mistral.is_format_of(base):
-        _write_file(out, mistral.file_tensors(base, merged(base, result)))
+        _write_file(out, mistral.file_tensors(base, merged(base, result)), made_by)
     else:
-        _write_file(out, hf.file_tensors(base, merged(base, result)))
+        _write_file(out, hf.file_tensors(base, merged(base, result)), made_by)
     return result.info.scaling
 
 
@@ -56,7 +57,11 @@ def _merge_bare_files(model: str, place: Path, out: Path, scaling: float | None)
     weights = open_tensors(Path(model))
     refuse_quantized_tensors(weights, model)
     result.check_shapes(weights, model)
-    _write_file(out, merged_tensors(weights, mistral.projection_weights(weights), result))
+    made_by = result.provenance
+    if (place / state.MANIFEST).exists():  # which may have been evaluated since
+        made_by = provenance.of_checkpoint(place)
+    tensors = merged_tensors(weights, mistral.projection_weights(weights), result)
+    _write_file(out, tensors, made_by)
     return result.info.scaling
 
 
@@ -82,7 +87,7 @@ def _with_scaling(result: Trained, scaling: float | None) -> Trained:
     return replace(result, info=replace(result.info, scaling=scaling))
 
 
-def _write_file(out: Path, tensors: Tensors) -> None:
+def _write_file(out: Path, tensors: Tensors, made_by: Provenance | None) -> None:
     require_space(out, total_bytes(tensors), "the model")
     with atomic(out, new=True) as file:
-        write_safetensors(file, tensors)
+        write_safetensors(file, tensors, provenance.as_metadata(made_by))

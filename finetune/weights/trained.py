@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from finetune.errors import UserError, need, note
+from finetune.errors import MissingFile, UserError, need, note
 from finetune.files import read_json
-from finetune.weights import state
+from finetune.weights import provenance, state
 from finetune.weights.base import BaseModel
 from finetune.weights.formats import mistral, peft
 from finetune.weights.merge import AdapterInfo, Trained
@@ -20,7 +20,7 @@ _CONFIG_FILES = (peft.CONFIG_FILE, "params.json", "config.json")
 def find(path: Path) -> Path:
     """A checkpoint with its state, a PEFT folder, a Mistral adapter file, or a model's folder."""
     if not path.exists():
-        raise UserError(
+        raise MissingFile(
             f"{path} does not exist. Give a run folder, a checkpoint folder or an adapter."
         )
     if path.is_file():
@@ -39,7 +39,7 @@ def find(path: Path) -> Path:
             return folder / mistral.ADAPTER_FILE
         if any((folder / name).exists() for name in _CONFIG_FILES):
             return folder
-    raise UserError(
+    raise MissingFile(
         f"{path} holds no checkpoint. Give a run folder, a checkpoint folder or an adapter."
     )
 
@@ -48,7 +48,7 @@ def _newest_whole_checkpoint(run_dir: Path) -> Path:
     for checkpoint, manifest in state.whole_checkpoints(run_dir):
         say_which(run_dir, checkpoint, manifest)
         return checkpoint
-    raise UserError(f"{run_dir} has no whole checkpoint yet. Train until one is saved.")
+    raise MissingFile(f"{run_dir} has no whole checkpoint yet. Train until one is saved.")
 
 
 def _info_in_manifest(checkpoint: Path) -> AdapterInfo:
@@ -81,11 +81,12 @@ def read(place: Path, base: BaseModel) -> Trained:
         return mistral.read_adapter(place, base.args.head_dim)
     if (place / state.MANIFEST).exists():
         info = _info_in_manifest(place)
-        return Trained(state.read_tensors(place, "weights"), info, origin=place)
+        made_by = provenance.of_checkpoint(place)
+        return Trained(state.read_tensors(place, "weights"), info, place, made_by)
     if (place / peft.CONFIG_FILE).exists():
         return peft.read_adapter(place, base)
     whole = open_base(str(place), base.backbone_name)
-    return Trained(whole.tensors, AdapterInfo(), origin=place)
+    return Trained(whole.tensors, AdapterInfo(), place, provenance.in_folder(place))
 
 
 def open_model(

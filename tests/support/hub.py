@@ -1,4 +1,7 @@
-"""A stand-in for the Hugging Face hub, on loopback, with one repository."""
+"""A stand-in for the Hugging Face hub, on loopback, with one repository to download.
+
+After `accept_uploads`, it also takes new ones.
+"""
 
 import hashlib
 import json
@@ -7,6 +10,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from tests.support.hub_uploads import TOKEN, Uploads
 
 REPO = "owner/model"
 
@@ -19,6 +24,8 @@ class Hub:
         self.refs = {}
         self.requests = []
         self.failure = None
+        self.endpoint = None
+        self.uploads = None
 
     def commit(self, folder, ref="main"):
         sha = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
@@ -37,10 +44,26 @@ class Hub:
     def use_cache(self, name):
         self.monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(self.root / name))
 
-    def answer(self, path):
+    def accept_uploads(self):
+        """Logs the client in, and gives what keeps the new repositories."""
+        self.uploads = Uploads(self.endpoint)
+        self.monkeypatch.setenv("HF_ENDPOINT", self.endpoint)
+        self.monkeypatch.setenv("HF_TOKEN", TOKEN)
+        settings = {
+            "HF_TOKEN_PATH": str(self.root / "no-token"),
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
+            "HF_HUB_DISABLE_XET": True,  # so large files go by Git LFS, which is plain HTTP
+        }
+        for name, value in settings.items():
+            self.monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        return self.uploads
+
+    def answer(self, path, method="GET", headers=None, body=b""):
         self.requests.append(path)
         if self.failure and self.failure[2] in path:
             return *self.failure[:2], b""
+        if self.uploads and not re.match(rf"(/api/models)?/{REPO}(/|$)", path):
+            return self.uploads.answer(method, path, headers or {}, body)
         api = re.fullmatch(rf"/api/models/{REPO}(?:/(revision|tree)/([^/]+))?", path)
         download = re.fullmatch(rf"/{REPO}/resolve/([^/]+)/(.+)", path)
         if not api and not download and f"/{REPO}/" in path:
@@ -78,15 +101,17 @@ def serving(monkeypatch, root):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, headers, body = hub.answer(urlsplit(self.path).path)
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            path = urlsplit(self.path).path
+            status, headers, body = hub.answer(path, self.command, self.headers, sent)
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(body)
 
-        do_HEAD = do_GET
+        do_HEAD = do_POST = do_PUT = do_GET
 
         def log_message(self, *arguments):
             pass
@@ -94,6 +119,7 @@ def serving(monkeypatch, root):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
+    hub.endpoint = endpoint
     settings = {
         "constants.ENDPOINT": endpoint,
         "constants.HUGGINGFACE_CO_URL_TEMPLATE": endpoint

@@ -15,9 +15,8 @@ from finetune.files import atomic, require_space
 from finetune.weights.families import FAMILIES
 from finetune.weights.formats.gguf_vocabulary import add_vocabulary
 from finetune.weights.formats.hf_config import context_length
-from finetune.weights.formats.served import open_served
+from finetune.weights.formats.served import Served
 from finetune.weights.layout import reorder_rope
-from finetune.weights.merge import AdapterInfo
 from finetune.weights.native import NativeModel
 from finetune.weights.tensors import Lazy, Tensors
 from model.layers.rope import Rope, frequencies
@@ -206,21 +205,26 @@ class _CheckedArray(np.ndarray):
         fid.write(self.data)
 
 
-def write_gguf(
-    out: Path,
-    base: NativeModel,
-    tensors: Tensors,
-    info: AdapterInfo,
-    wanted: str,
-    origin: Path | None = None,
-) -> None:
+def architecture_of(base: NativeModel) -> str:
     architecture = FAMILIES[base.family].gguf
     if feature := _unsupported(architecture, base.args):
         raise UserError(
             f"GGUF export can't express this {base.family} model's {feature}. Use --format hf."
         )
     assert architecture
-    served = open_served(base.files, info, origin)
+    return architecture
+
+
+def write_gguf(
+    out: Path,
+    base: NativeModel,
+    tensors: Tensors,
+    served: Served,
+    wanted: str,
+    title: str,
+    metadata: dict[str, str],
+) -> None:
+    architecture = architecture_of(base)
     tensors = _file_tensors(base.args, tensors, architecture)
     kinds = {}
     byte_shapes = {}
@@ -230,7 +234,9 @@ def write_gguf(
     require_space(out, sum(math.prod(shape) for shape in byte_shapes.values()), "the GGUF file")
     with atomic(out, new=True) as path:
         writer = gguf.GGUFWriter(path, architecture)
-        writer.add_name(Path(base.files.name).name)
+        writer.add_name(title)
+        for key, text in metadata.items():
+            writer.add_string(key, text)
         writer.add_file_type(_file_type(wanted))
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_settings(writer, base, architecture)

@@ -30,7 +30,6 @@ _SPLITTERS = {
 def add_vocabulary(writer: Any, served: Served, rows: int) -> None:
     tokenizer = served.tokenizer
     templates = served.templates
-    chat = _sample_chat(served)
     spec = spec_of(served)
     model = spec["model"]
     if model["type"] != "BPE":
@@ -44,12 +43,8 @@ def add_vocabulary(writer: Any, served: Served, rows: int) -> None:
         writer.add_tokenizer_model("llama")
         writer.add_tokenizer_pre("default")
         writer.add_token_scores(_scores(tokens, merges))
-        # llama.cpp puts a space at the start and after every control token, or nowhere.
-        before_text = _adds_space(tokenizer, "")
-        everywhere = _adds_space(tokenizer, tokenizer.eos_token or "") if chat else before_text
-        writer.add_add_space_prefix(everywhere)
-        starts_with_text = not chat.startswith((" ", *tokenizer.get_added_vocab()))
-        if before_text and not everywhere and starts_with_text:
+        writer.add_add_space_prefix(_runtime_adds_spaces(served))
+        if template_needs_space(served):
             templates = {name: "{{ ' ' }}" + source for name, source in templates.items()}
         _mark_as_sentencepiece(tokens, kinds, tokenizer.unk_token_id)
     else:
@@ -71,11 +66,31 @@ def add_vocabulary(writer: Any, served: Served, rows: int) -> None:
     for add, index in special_ids:
         if index is not None and index < len(tokens):
             add(index)
-    # llama-server adds BOS to a chat too, where training had only what the template writes.
-    chat_has_bos = not chat or chat.startswith(tokenizer.bos_token or "")
-    writer.add_add_bos_token(adds_bos(tokenizer) and chat_has_bos)
+    writer.add_add_bos_token(runtime_adds_bos(served))
     if templates:
         writer.add_chat_template(as_listed(templates))
+
+
+def runtime_adds_bos(served: Served) -> bool:
+    """Servers add BOS to a chat too, where training had only what the template writes."""
+    chat = _sample_chat(served)
+    chat_has_bos = not chat or chat.startswith(served.tokenizer.bos_token or "")
+    return adds_bos(served.tokenizer) and chat_has_bos
+
+
+def _runtime_adds_spaces(served: Served) -> bool:
+    """llama.cpp puts a space at the start and after every control token, or nowhere."""
+    tokenizer = served.tokenizer
+    if _sample_chat(served):
+        return _adds_space(tokenizer, tokenizer.eos_token or "")
+    return _adds_space(tokenizer, "")
+
+
+def template_needs_space(served: Served) -> bool:
+    """At its start, where SentencePiece put one in training and the runtime will not."""
+    tokenizer = served.tokenizer
+    starts_with_text = not _sample_chat(served).startswith((" ", *tokenizer.get_added_vocab()))
+    return _adds_space(tokenizer, "") and not _runtime_adds_spaces(served) and starts_with_text
 
 
 def _sample_chat(served: Served) -> str:

@@ -10,7 +10,7 @@ from finetune.weights.formats.config_readers import for_every_reader
 from finetune.weights.formats.hf_tokenizer import write_served
 from finetune.weights.formats.model_card import model_card
 from finetune.weights.formats.served import listed_stop_tokens as listed_stop_tokens
-from finetune.weights.merge import AdapterInfo
+from finetune.weights.merge import AdapterInfo, Provenance
 from finetune.weights.quantized.schemes import unquantized_config
 from finetune.weights.tensors import Tensors, total_bytes, write_safetensors
 
@@ -24,6 +24,7 @@ def write_model(
     tensors: Tensors,
     info: AdapterInfo,
     origin: Path | None = None,
+    provenance: Provenance | None = None,
 ) -> None:
     """`config` is the model's, in Hugging Face's terms. `origin` is that of what was trained."""
     files = base.files
@@ -38,7 +39,7 @@ def write_model(
         config["bos_token_id"] = served.tokenizer.bos_token_id
     stop_tokens = served.stop_tokens if served else []
     write_json(folder / "config.json", for_every_reader(config, stop_tokens))
-    (folder / "README.md").write_text(model_card(files), encoding="utf-8")
+    (folder / "README.md").write_text(model_card(files, provenance), encoding="utf-8")
     write_weights(folder, file_tensors(base, tensors))
 
 

@@ -8,6 +8,7 @@ import torch
 from finetune.errors import UserError, log
 from finetune.files import read_json, write_json
 from finetune.tokenizer.files import copy_tokenizer, mistral_tokenizer_file, saved_template
+from finetune.weights import provenance
 from finetune.weights.base import BaseModel
 from finetune.weights.formats.chat_templates import template_in, with_defaults, write_templates
 from finetune.weights.formats.metadata import as_metadata, read_info
@@ -99,7 +100,7 @@ def write_adapter(folder: Path, base: NativeModel, trained: Trained, dtype: torc
     write_json(folder / "params.json", params_for(base) | {"lora": lora})
     _write_tokenizer(folder, base, info, for_mistral=False)
     in_file = {_their_name(name): lazy.to(dtype) for name, lazy in tensors.items()}
-    write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(info))
+    write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(trained))
 
 
 def serving_warning(base: BaseModel, scaling: float, plain_lora: bool) -> str | None:
@@ -150,7 +151,7 @@ def read_adapter(path: Path, head_dim: int | None) -> Trained:
         info = AdapterInfo(scaling=lora.get("scaling"), dropout=lora.get("dropout", 0.0))
     if head_dim:
         tensors = reorder_rope(tensors, head_dim, interleave=False)
-    return Trained(tensors, info, origin=path)
+    return Trained(tensors, info, origin=path, provenance=provenance.in_file(path))
 
 
 def projection_weights(tensors: Tensors) -> set[str]:

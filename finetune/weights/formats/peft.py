@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from finetune.files import read_json
+from finetune.weights import provenance
 from finetune.weights.base import BaseModel
 from finetune.weights.formats import peft_experts, peft_tables
 from finetune.weights.formats.chat_templates import template_in
@@ -88,7 +89,8 @@ def read_adapter(folder: Path, base: BaseModel) -> Trained:
         if theirs[name] in unclaimed:
             tensors[name] = unclaimed.pop(theirs[name])
     refuse_unclaimed(folder, base, unclaimed)
-    return Trained(tensors, info, origin=folder)
+    made_by = provenance.in_file(_weights_file(folder)) or provenance.in_folder(folder)
+    return Trained(tensors, info, origin=folder, provenance=made_by)
 
 
 def _claim_adapters(base: BaseModel, unclaimed: Tensors) -> Tensors:

@@ -82,7 +82,7 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
         module, _, kind = layout.name(name).rpartition(".")
         tensors[f"{module}.base_layer.{kind}"] = lazy
     in_file = {PREFIX + name: lazy.to(dtype) for name, lazy in tensors.items()}
-    write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(trained.info))
+    write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(trained))
 
 
 def _parent(name: str) -> str:

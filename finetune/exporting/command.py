@@ -1,0 +1,79 @@
+"""The export command's work. Its arguments are checked before torch is imported."""
+
+import shlex
+from pathlib import Path
+
+from finetune.errors import UserError, brief, log, nearest, need
+from finetune.exporting.repository import Repository
+from finetune.files import require_new
+
+FORMATS = ("peft", "hf", "mistral", "gguf", "ollama")
+_AS_GGUF = ("gguf", "ollama")
+# Each spelling that --dtype takes, with GGUF's.
+GGUF_TYPES = {
+    "f16": "f16",
+    "bf16": "bf16",
+    "q8_0": "q8_0",
+    "f32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+}
+
+
+def export_to(
+    out: Path | None,
+    format: str,
+    model: str | None,
+    checkpoint: Path | None,
+    step: str | int,
+    dtype: str | None,
+    push: str | None = None,
+    public: bool = False,
+) -> None:
+    """It needs `out`, `push` or both."""
+    _check_arguments(out, format, dtype)
+    if format in _AS_GGUF:
+        need("gguf", f"--format {format}", "gguf")
+    repository = None
+    if push is not None:
+        repository = Repository(push, public, format)
+        repository.check()
+    elif public:
+        raise UserError("--public needs --push OWNER/NAME.")
+
+    import torch
+
+    from finetune.exporting.pushing import push_export
+    from finetune.weights.export import export
+    from finetune.weights.trained import open_model
+
+    base, trained = open_model(model, checkpoint, step)
+    gguf_type = GGUF_TYPES[dtype or "f16"]
+    dtypes = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+    own_dtype = dtypes.get(gguf_type) if dtype else None  # PyTorch has no q8_0
+    if repository:
+        push_export(repository, base, trained, out, own_dtype, gguf_type)
+        return
+    assert out
+    export(base, trained, format, out, dtype=own_dtype, gguf_type=gguf_type)
+    log.info(f"Wrote {out}")
+    if format == "ollama":
+        log.info(f"To serve it: ollama create NAME -f {shlex.quote(str(out / 'Modelfile'))}")
+
+
+def _check_arguments(out: Path | None, format: str, dtype: str | None) -> None:
+    if format not in FORMATS:
+        raise UserError(f"--format {brief(format)} is unknown. {nearest(format, FORMATS)}")
+    if dtype and dtype not in GGUF_TYPES:
+        raise UserError(f"--dtype {brief(dtype)} is unknown. {nearest(dtype, GGUF_TYPES)}")
+    if out:
+        require_new(out, "--out")
+    if dtype == "q8_0" and format not in _AS_GGUF:
+        raise UserError("--dtype q8_0 needs --format gguf or ollama.")
+    if out and format == "gguf" and out.is_dir():
+        raise UserError(f"--out: {out} is a folder. Name a file, such as {out / 'model.gguf'}.")
+    if out and format == "ollama" and out.suffix == ".gguf":
+        raise UserError(
+            f"--out: --format ollama writes a folder. Name one, such as {out.with_suffix('')}."
+        )

@@ -1,0 +1,129 @@
+"""Writes an export that others may see, with its model card, and uploads it."""
+
+import math
+import shlex
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from finetune.errors import Unavailable, UserError, log
+from finetune.exporting import privacy
+from finetune.exporting.repository import Repository
+from finetune.files import cache_root, remove, write_text
+from finetune.run.metrics import read_rows
+from finetune.weights import provenance
+from finetune.weights.base import BaseModel
+from finetune.weights.export import export, require_exportable
+from finetune.weights.formats.model_card import Scores, licence_of, model_card
+from finetune.weights.lineage import write_provenance
+from finetune.weights.merge import Provenance, Trained
+from finetune.weights.shareable import shareable
+from finetune.weights.standing import run_of
+
+_SCORES = ("eval_loss", "perplexity", "bits_per_byte", "reward_accuracy", "reward_margin")
+
+
+def push_export(
+    repository: Repository,
+    base: BaseModel,
+    trained: Trained | None,
+    out: Path | None,
+    dtype: torch.dtype | None,
+    gguf_type: str,
+) -> None:
+    """`out` gets the same bytes as the hub. Without it, they lie in the cache until they're up."""
+    kind = repository.format
+    require_exportable(base, trained, kind)
+    made_by = provenance.of_export(base, trained) or {}
+    shared = shareable(made_by)
+    base_name, commit = privacy.hub_base(base, made_by)
+    if base_name and base_name.lower() == repository.name.lower():
+        raise UserError(f"--push: {repository.name} is the base model. Choose another name.")
+    _warn_of_omissions(base, base_name, made_by, shared)
+    title = repository.name.partition("/")[2]
+    card = model_card(base.files, shared, kind, title, _scores(trained))
+    paths = privacy.local_paths(base, trained, made_by)
+    if trained:
+        trained = replace(trained, info=privacy.shareable_info(trained.info, base_name))
+    repository.create()
+
+    folder = out if out and kind != "gguf" else _new_folder_in_cache()
+    try:
+        if kind == "gguf":
+            file = folder / f"{title}-{gguf_type}.gguf"
+            export(base, trained, kind, out or file, dtype, gguf_type, title, shared)
+            if out:
+                file.symlink_to(out.resolve())
+            write_provenance(folder, shared)
+        else:
+            export(base, trained, kind, folder, dtype, gguf_type, title, shared)
+        privacy.remove_paths(folder, base_name, commit)
+        write_text(folder / "README.md", card)
+        privacy.require_absent(folder, repository.token, paths)
+    except BaseException:
+        if folder != out:
+            remove(folder)
+        raise
+    if out:
+        log.info(f"Wrote {out}")
+    _upload(repository, folder, shared)
+    if folder != out:
+        remove(folder)
+
+
+def _new_folder_in_cache() -> Path:
+    """Not in the system's temporary folder, which is often too small for a model."""
+    parent = cache_root() / "uploads"
+    parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(dir=parent))
+
+
+def _upload(repository: Repository, folder: Path, shared: Provenance) -> None:
+    message = f"Upload a {repository.format} export from shardtune"
+    if "step" in shared:
+        message += f", of step {shared['step']}"
+    kept = (
+        f"The export is kept. To upload it: hf upload {repository.name} "
+        f"{shlex.quote(str(folder))} ."
+    )
+    if not repository.public:
+        kept += " --private"
+    try:
+        address = repository.upload(folder, message)
+    except Unavailable as error:
+        raise Unavailable(f"{error} {kept}") from None
+    except UserError as error:
+        raise UserError(f"{error} The export is kept in {folder}.") from None
+    except KeyboardInterrupt:
+        log.warning(kept)
+        raise
+    log.info(f"Pushed to {address}, which is {'public' if repository.public else 'private'}")
+
+
+def _warn_of_omissions(
+    base: BaseModel, base_name: str | None, made_by: Provenance, shared: Provenance
+) -> None:
+    if base_name is None:
+        log.warning(
+            "The base is a folder here, so the upload can't name it, and an adapter's users must "
+            "load it themselves. If it is on the hub, add --model OWNER/NAME."
+        )
+    if not licence_of(base.files):
+        log.warning("The base's README.md states no licence, so the model card has none.")
+    left_out = len(made_by.get("labels", {})) - len(shared.get("labels", {}))
+    if left_out:
+        log.warning(f"{left_out} label(s) hold a path, a login or a token, and are not uploaded.")
+
+
+def _scores(trained: Trained | None) -> Scores:
+    """Empty unless the checkpoint still lies in its run's folder."""
+    run = run_of(trained.origin) if trained and trained.origin else None
+    if run is None:
+        return Scores()
+    by_step = {}
+    for row in read_rows(run.folder, "eval"):
+        numbers = {name: row[name] for name in _SCORES if isinstance(row.get(name), int | float)}
+        by_step[row["step"]] = {name: own for name, own in numbers.items() if math.isfinite(own)}
+    return Scores(before=by_step.get(0, {}), after=by_step.get(run.step, {}))
