@@ -31,6 +31,7 @@ from finetune.errors import UserError
 from model.args import LoraArgs
 from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 
+UNSUPPORTED_KEY = "unsupported"
 _DEFAULT_SCALING = 2.0
 _NEVER_SAVED = {"to_dict": False}
 
@@ -51,6 +52,28 @@ class OptimConfig(Section):
     """The peak learning rate of the embedding and the head, or their rows. Unset, optim.lr."""
     embedding_weight_decay: Annotated[Number, Field(ge=0)] | None = None
     """Their weight decay. Unset, optim.weight_decay."""
+    beta1: Annotated[Number, Field(ge=0, le=0.9999)] | None = None
+    """AdamW's beta1. Unset, it is 0.9, or with onecycle it moves between 0.95 and 0.85."""
+    beta2: Annotated[Number, Field(gt=0, le=0.99999)] = 0.95
+    """AdamW's beta2."""
+    epsilon: Annotated[Number, Field(gt=0)] | None = None
+    """AdamW's epsilon. Unset, 1e-8."""
+    warmup_steps: Annotated[Number, Field(ge=0)] | None = None
+    """In place of optim.pct_start, a warm-up from 0 over these steps, or below 1 this share."""
+    min_lr_ratio: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    """The share of the peak that the cosine or linear schedule decays to."""
+
+    def __post_init__(self) -> None:
+        if self.min_lr_ratio and self.schedule not in ("cosine", "linear"):
+            raise UserError("optim.min_lr_ratio needs optim.schedule: cosine or linear.")
+        if self.warmup_steps is None:
+            return
+        if self.schedule == "onecycle":
+            raise UserError("optim.warmup_steps needs optim.schedule: cosine, linear or constant.")
+        if self.pct_start != OptimConfig.pct_start:
+            raise UserError("optim.warmup_steps and optim.pct_start are both set. Keep one.")
+        if self.warmup_steps > 1 and self.warmup_steps % 1:
+            raise UserError("optim.warmup_steps should be a whole number, or a share below 1.")
 
 
 @dataclass(frozen=True)
@@ -264,6 +287,20 @@ class Config(Section):
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
     world_size: Whole | None = field(default=None, metadata=_NEVER_SAVED)
     """Accepted and ignored, since torchrun decides."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, entries: Any) -> Any:
+        """`init --from` lists there what it could not convert, so that no run starts unaware."""
+        if not isinstance(entries, dict):
+            return entries
+        if entries.get(UNSUPPORTED_KEY):
+            raise UserError(
+                f"`{UNSUPPORTED_KEY}` lists settings of the original config that shardtune can't "
+                "follow, so this run would learn something else. To go on without them, "
+                "delete that list."
+            )
+        return {key: value for key, value in entries.items() if key != UNSUPPORTED_KEY}
 
     def __post_init__(self) -> None:
         if not self.model_id_or_path:

@@ -12,7 +12,6 @@ from finetune.parallel.engine import Engine
 from finetune.parallel.mesh import local
 from model.parameters import Role
 
-BETA2 = 0.95
 EPSILON = 1e-8
 FIRST_LOSS_SCALE = 2.0**14
 _GROWTH_INTERVAL = 200  # finite steps in a row, after which the loss scale doubles
@@ -36,6 +35,7 @@ class Optimizer:
         self.device = engine.runtime.device
         self.fused = engine.runtime.backend.fused_optimizer
         self.config = config
+        self.epsilon = config.epsilon or EPSILON
         self.max_norm = max_norm
         self.scales_loss = engine.blueprint.dtype == torch.float16
         self.moments = {"exp_avg": self._zeros(), "exp_avg_sq": self._zeros()}
@@ -121,26 +121,27 @@ class Optimizer:
                 amsgrad=False,
                 maximize=False,
                 beta1=rates.beta1,
-                beta2=BETA2,
+                beta2=self.config.beta2,
                 lr=lr,
                 weight_decay=decay,
-                eps=EPSILON,
+                eps=self.epsilon,
             )
 
     def _plain_update(self, updates: Tensor, divisor: Tensor, finite: Tensor, rates: Rates) -> None:
         """For compilers. Changing numbers go in as tensors, or each step would be a new graph."""
         numbers = self.device.upload(torch.tensor([*rates, 1 - rates.beta1]))
         lr, embedding_lr, step_beta1, one_minus_beta1 = numbers.unbind()
+        beta2 = self.config.beta2
         bias_correction1 = 1 - step_beta1 ** (updates + 1)
-        bias_correction2 = 1 - ((updates + 1) * math.log(BETA2)).exp()
+        bias_correction2 = 1 - ((updates + 1) * math.log(beta2)).exp()
         for name, scaled_grad in self._grads().items():
             weight = local(self.parameters[name])
             exp_avg = local(self.moments["exp_avg"][name])
             exp_avg_sq = local(self.moments["exp_avg_sq"][name])
             grad = scaled_grad / divisor
             new_exp_avg = step_beta1 * exp_avg + one_minus_beta1 * grad
-            new_exp_avg_sq = BETA2 * exp_avg_sq + (1 - BETA2) * grad.square()
-            denominator = (new_exp_avg_sq / bias_correction2).sqrt() + EPSILON
+            new_exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad.square()
+            denominator = (new_exp_avg_sq / bias_correction2).sqrt() + self.epsilon
             change = new_exp_avg / bias_correction1 / denominator
             step_lr = embedding_lr if self._is_embedding(name) else lr
             new_weight = weight - step_lr * (change + self._decay(name) * weight)

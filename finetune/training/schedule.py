@@ -25,17 +25,32 @@ def rates_at(config: OptimConfig, step: int, steps: int) -> Rates:
 def schedule(config: OptimConfig, step: int, steps: int) -> tuple[float, float]:
     """The learning rate and beta1 of a step, counted from 1."""
     if config.schedule == "onecycle":
-        return _one_cycle(config, step, steps)
+        lr, beta1 = _one_cycle(config, step, steps)
+    else:
+        lr = _warm_up_and_decay(config, step, steps)
+        beta1 = _BETA1
+    if config.beta1 is not None:
+        beta1 = config.beta1
+    return lr, beta1
+
+
+def _warm_up_and_decay(config: OptimConfig, step: int, steps: int) -> float:
     done = step - 1
-    warm_up = min(math.ceil(config.pct_start * steps), steps - 1)
-    if done < warm_up:
-        return config.lr * step / (warm_up + 1), _BETA1
+    if config.warmup_steps is None:
+        warm_up = min(math.ceil(config.pct_start * steps), steps - 1)
+        if done < warm_up:
+            return config.lr * step / (warm_up + 1)
+    else:  # as in transformers, whose first step has no rate, and whose warm-up may outlast the run
+        warm_up = int(config.warmup_steps) or math.ceil(config.warmup_steps * steps)
+        if done < warm_up:
+            return config.lr * done / warm_up
     progress = (done - warm_up) / (steps - warm_up)
+    floor = config.lr * config.min_lr_ratio
     if config.schedule == "cosine":
-        return _cosine(config.lr, 0, progress), _BETA1
+        return _cosine(config.lr, floor, progress)
     if config.schedule == "linear":
-        return config.lr * (1 - progress), _BETA1
-    return config.lr, _BETA1
+        return floor + (config.lr - floor) * (1 - progress)
+    return config.lr
 
 
 def _one_cycle(config: OptimConfig, step: int, steps: int) -> tuple[float, float]:
