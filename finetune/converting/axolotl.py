@@ -1,0 +1,257 @@
+"""An Axolotl config."""
+
+from dataclasses import replace
+
+from finetune.converting import adapters, axolotl_data, hf_trainer, leftovers, steps
+from finetune.converting.conversion import Conversion
+from finetune.converting.leftovers import Known
+from finetune.converting.original import Keys, Setting, shown
+from finetune.errors import UserError
+from model.args import ALL_LINEAR
+
+_HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "swanlab", "expert_parallel")
+_DTYPES = {
+    "bf16": "bfloat16",
+    "bfloat16": "bfloat16",
+    "fp16": "float16",
+    "float16": "float16",
+    "float32": "float32",
+}
+_WARM_UP_SHARE = 0.03
+_LONGEST_DEFAULT_WARM_UP = 100
+
+_OWN = Known(
+    harmless={
+        leftovers.SPEED: """
+            flash_attention flash_attn_* flash_optimum xformers_attention sdp_attention
+            flex_attention flex_attn_* eager_attention sdpa_varlen fused_attn_kernel
+            gemma4_hybrid_attn_impl lora_*_kernel cut_cross_entropy chunked_cross_entropy*
+            use_kernels use_*_kernels use_scattermoe use_sonicmoe experts_implementation
+            tiled_mlp* llama4_linearized_experts pad_to_sequence_len batch_flattening
+            sample_packing_* multipack_real_batches dataset_prepared_path dataset_processes
+            dataset_keep_in_memory skip_prepare_dataset gc_steps gc_collect_steps layer_offloading
+            selective_checkpointing experimental_skip_move_to_device torchdistx_path lora_on_cpu
+            qlora_sharded_model_loading gpu_memory_limit max_memory embeddings_skip_upcast
+            bnb_config_kwargs.bnb_4bit_use_double_quant bnb_config_kwargs.bnb_4bit_quant_storage
+            special_tokens.pad_token dpo_use_liger_kernel dpo_padding_free torch_dtype
+            quantize_moe_experts""",
+        leftovers.LAYOUT: """
+            device device_map world_size use_ray ray_run_name resources_per_worker
+            expert_parallel_* ring_attn_func heads_k_stride deepcompile""",
+        leftovers.LOGGING: """
+            wandb_* use_wandb use_tensorboard use_mlflow mlflow_* hf_mlflow_* comet_* use_comet
+            use_otel_metrics otel_* profiler_* include_tkps strict gradio_*""",
+        leftovers.SAVING: """
+            save_first_step auto_resume_from_checkpoints push_dataset_to_hub dynamic_checkpoint""",
+        leftovers.EVALUATING: """
+            eval_batch_size eval_sample_packing eval_table_size eval_max_new_tokens
+            eval_causal_lm_metrics do_causal_lm_eval do_bench_eval bench_* eval_sequence_len
+            generate_samples generation_* num_generation_samples""",
+        leftovers.LOADING: """
+            model_type tokenizer_type tokenizer_use_fast tokenizer_legacy is_*_derived_model
+            lora_fan_in_fan_out *datasets.trust_remote_code *datasets.ds_type
+            *datasets.template_thinking_key model_quantization_config_kwargs.dequantize""",
+        "the chat template shows how a turn ends": "eot_tokens",
+        "only the language model is ever trained": "freeze_mm_modules",
+        "a run stops only when its loss is not finite": "loss_watchdog_*",
+    },
+    lacking={
+        leftovers.PROMPTS: "train_on_inputs",
+        leftovers.IMAGES: "processor_type processor_kwargs image_size image_resize_algorithm",
+        leftovers.NEW_TOKENS: """
+            tokens special_tokens.additional_special_tokens added_tokens_overrides
+            resize_token_embeddings_to_32x fix_untrained_tokens""",
+        leftovers.ADAPTERS: """
+            peft peft_layers_* peft_layer_replication peft_trainable_token_indices relora*
+            jagged_restart_* lora_rank_pattern lora_alpha_pattern lora_exclude_modules
+            unfrozen_parameters lisa_*""",
+        leftovers.OPTIMIZERS: """
+            lr_groups lr_quadratic_warmup cosine_constant_lr_ratio embedding_lr_scale""",
+        leftovers.OBJECTIVES: """
+            trl vllm ebft kto_* rl_beta reward_model process_reward_model dpo_use_weighting
+            dpo_loss_weights dpo_label_smoothing use_eaft model_config.output_router_logits""",
+        leftovers.SELECTION: """
+            dataset_exact_deduplication min_sample_len default_system_message pretraining_dataset
+            *datasets.drop_system_message *datasets.shards* *datasets.input_transform
+            *datasets.split_thinking *datasets.message_field_training*""",
+        "training does not simulate or read this quantisation": "gptq* qat fp8 nvfp4_* dsv4_fp4_*",
+    },
+    usual={
+        "peft_init_lora_weights": (True,),
+        "dpo_loss_type": ("sigmoid", ["sigmoid"]),
+        "shuffle_merged_datasets": (True,),
+        "model_quantization_config": ("Mxfp4Config",),
+        "bnb_config_kwargs.bnb_4bit_quant_type": ("nf4",),
+        "datasets.roles_to_train": (["assistant"], ["gpt"], ["gpt", "assistant"]),
+        "datasets.train_on_eos": ("turn",),
+        "datasets.train_on_eot": ("turn",),
+    },
+)
+KNOWN = [_OWN, hf_trainer.KNOWN]
+
+
+def convert(conversion: Conversion, keys: Keys) -> None:
+    hf_trainer.put_model(conversion, keys.text("base_model"), keys.text("revision_of_model"))
+    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "./model-out"))
+    _put_objective(conversion, keys)
+    axolotl_data.put_datasets(conversion, keys)
+    axolotl_data.put_template(conversion, keys)
+    _put_steps(conversion, keys)
+    _put_adapters(conversion, keys)
+    _put_optimizer(conversion, keys)
+    hf_trainer.put_precision(conversion, _DTYPES, keys)
+    hf_trainer.put_recomputation(conversion, keys)
+    _put_intervals(conversion, keys)
+    _put_trackers(conversion, keys)
+    _check_plugins(conversion, keys.names("plugins"))
+    hf_trainer.put_the_rest(conversion, keys)
+
+
+def _put_objective(conversion: Conversion, keys: Keys) -> None:
+    method = keys.text("rl")
+    if not method.value:
+        return
+    if method.value not in ("dpo", "orpo", "simpo"):
+        conversion.unsupported(method, f"shardtune has no {shown(method.value)} objective")
+        return
+    conversion.copy("objective.kind", method)
+    beta = keys.number(keys.spelling("rl_beta", "dpo_beta", "orpo_alpha"), 0.1)
+    conversion.copy("objective.beta", beta)
+    if method.value == "simpo":
+        conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))
+        conversion.copy("objective.sft_weight", keys.number("cpo_alpha", 1.0))
+
+
+def _put_steps(conversion: Conversion, keys: Keys) -> None:
+    conversion.copy("seq_len", keys.count("sequence_len", 512))
+    excess = keys.text("excess_length_strategy", "drop")
+    too_long = {"drop": "skip", "raise": "stop"}.get(excess.value, excess.value)
+    conversion.put("data.too_long", too_long, excess)
+
+    on_a_device = keys.count("micro_batch_size")
+    accumulation = keys.count("gradient_accumulation_steps")
+    both = keys.count("batch_size")
+    if both.is_given and not accumulation.is_given:
+        accumulation = replace(both, value=max(both.value // on_a_device.value, 1))
+    conversion.no_effect(both, "gradient_accumulation_steps takes its place")
+    context = keys.count(keys.spelling("context_parallel_size", "sequence_parallel_degree"))
+    axes = {"tensor": keys.count("tensor_parallel_size"), "context": context}
+    replicas = [keys.whole("dp_shard_size"), keys.whole("dp_replicate_size")]
+    if keys.switch("use_ray").value and not keys.has("dp_shard_size", "dp_replicate_size"):
+        replicas = [keys.whole("ray_num_workers")]
+    conversion.no_effect(keys.raw("ray_num_workers"), leftovers.LAYOUT)
+    ranks = steps.data_ranks(conversion, axes, replicas)
+    steps.put_batch(conversion, on_a_device, accumulation, ranks, keys.switch("sample_packing"))
+    steps.put_length(conversion, keys.number("num_epochs", 1), keys.whole("max_steps"))
+
+
+def _put_adapters(conversion: Conversion, keys: Keys) -> None:
+    kind = keys.text("adapter")
+    conversion.put("lora.enable", bool(kind.value), kind)
+    if kind.value not in ("", "lora", "qlora"):
+        conversion.unsupported(kind, leftovers.ADAPTERS)
+    adapters.put_bitsandbytes(conversion, keys)
+    if not conversion.value("lora.enable"):
+        adapters.ignore_adapter_keys(conversion, keys)
+        return
+    adapters.put_start(conversion, keys.text("lora_model_dir"))
+    for ours, theirs in (("lora.rank", "lora_r"), ("lora.alpha", "lora_alpha")):
+        conversion.copy_if_given(ours, keys.number(theirs))
+        if not keys.has(theirs):
+            conversion.unsupported(keys.raw(theirs), "it is missing, and has no default", ours)
+    adapters.put_dropout(conversion, keys.number("lora_dropout", 0))
+    adapters.put_variants(conversion, keys.switch("peft_use_rslora"), keys.switch("peft_use_dora"))
+    adapters.put_whole_modules(conversion, keys.names("lora_modules_to_save"))
+
+    modules = adapters.module_names(conversion, keys, "lora_target_modules")
+    experts = keys.names("lora_target_parameters")
+    every_layer = keys.switch("lora_target_linear")
+    names = modules.value + experts.value
+    if every_layer.value:
+        names.append(ALL_LINEAR)
+    if not names and not modules.is_given:
+        conversion.unsupported(modules, "no module is named", unless="lora.targets")
+    for setting in (experts, every_layer):
+        conversion.used(setting)
+    adapters.put_targets(conversion, names, modules, experts, every_layer)
+
+
+def _put_optimizer(conversion: Conversion, keys: Keys) -> None:
+    if not keys.has("learning_rate") and not conversion.draft.is_given("optim.lr"):
+        raise UserError("learning_rate is missing, and has no default. Add it, or give --optim.lr.")
+    hf_trainer.put_optimizer(conversion, keys, "optimizer", default_lr=0)
+    if conversion.value("lora.train_embeddings") or not conversion.value("lora.enable"):
+        conversion.copy_if_given("optim.embedding_lr", keys.number("embedding_lr"))
+    conversion.no_effect(keys.raw("embedding_lr"), "the embedding is not trained")
+    schedule = keys.text("lr_scheduler", "cosine")
+    hf_trainer.put_schedule(conversion, keys, schedule)
+    floor = keys.number("cosine_min_lr_ratio")
+    if floor.is_given and schedule.value == "cosine":
+        hf_trainer.put_floor(conversion, floor.value, floor)
+    if schedule.value == "constant":
+        hf_trainer.put_trainer_warm_up(conversion, keys, schedule)
+    else:
+        _put_warm_up(conversion, keys)
+
+
+def _put_warm_up(conversion: Conversion, keys: Keys) -> None:
+    origin = keys.number("warmup_steps")
+    share = keys.number("warmup_ratio", _WARM_UP_SHARE)
+    length = origin.value
+    total = steps.total_steps(conversion)
+    if origin.is_given:
+        conversion.no_effect(share, "warmup_steps takes its place")
+    elif total:
+        origin = share
+        length = int(share.value * total)
+        if not share.is_given:
+            length = min(length, _LONGEST_DEFAULT_WARM_UP)
+    else:
+        origin = share
+        length = share.value
+        if not share.is_given:
+            conversion.differs(share, "Axolotl's default also ends after 100 steps at most")
+    if length == 1:
+        length = 2  # as Axolotl makes it
+    hf_trainer.put_warm_up(conversion, length, origin)
+
+
+def _put_intervals(conversion: Conversion, keys: Keys) -> None:
+    if keys.has("logging_steps"):
+        logging = keys.number("logging_steps")
+        steps.put_interval(conversion, "log_freq", logging.value, logging)
+    in_an_epoch = steps.steps_in_an_epoch(conversion)
+    for key, action in (("eval_freq", "eval"), ("ckpt_freq", "save")):
+        times = keys.number(f"{action}s_per_epoch")
+        interval = keys.number(f"{action}_steps")
+        strategy = hf_trainer.strategy(keys, f"{action}_strategy", "epoch")
+        if times.value > 0:
+            apart = max(round(in_an_epoch / times.value), 1) if in_an_epoch else None
+            steps.put_interval(conversion, key, apart, times, interval, strategy)
+        elif interval.value:
+            steps.put_interval(conversion, key, interval.value, interval, strategy)
+        else:
+            hf_trainer.put_interval(conversion, key, strategy, interval)
+        conversion.no_effect(times, "turned off")
+    steps.put_early_stopping(conversion, keys, "early_stopping_patience")
+
+
+def _put_trackers(conversion: Conversion, keys: Keys) -> None:
+    project = keys.text("wandb_project")
+    mode = keys.text("wandb_mode")
+    if project.value and mode.value != "disabled":
+        conversion.copy("wandb.project", project)
+        conversion.copy_if_given("wandb.run_name", keys.text("wandb_name"))
+        if mode.value == "offline":
+            conversion.put("wandb.offline", True, mode)
+    if keys.has("mlflow_tracking_uri") and keys.has("mlflow_experiment_name"):
+        conversion.copy("mlflow.tracking_uri", keys.text("mlflow_tracking_uri"))
+        conversion.copy("mlflow.experiment_name", keys.text("mlflow_experiment_name"))
+
+
+def _check_plugins(conversion: Conversion, plugins: Setting[list[str]]) -> None:
+    conversion.no_effect(plugins, leftovers.SPEED)
+    harmless = tuple(f"axolotl.integrations.{name}." for name in _HARMLESS_PLUGINS)
+    for plugin in plugins.value:
+        if not plugin.startswith(harmless):
+            conversion.unsupported(plugins, f"{shown(plugin)} is not run")

@@ -1,0 +1,127 @@
+"""From another trainer's config file to a commented one of ours."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from finetune.choosing.draft import Draft
+from finetune.config.flags import Flags
+from finetune.config.parsing import config_with, overridden, read_keys
+from finetune.converting import account, axolotl, llama_factory, torchtune, trl
+from finetune.converting.conversion import Conversion, Note, Outcome
+from finetune.converting.interpolation import Interpolation
+from finetune.converting.leftovers import Known, account_for_the_rest
+from finetune.converting.original import Keys, shown
+from finetune.converting.torchtune_data import COMPONENT
+from finetune.errors import MissingFile, UserError, log
+from finetune.files import atomic, require_new
+
+
+class _Trainer(NamedTuple):
+    name: str
+    convert: Callable[[Conversion, Keys], None]
+    known: list[Known]
+
+
+_AXOLOTL = _Trainer("Axolotl", axolotl.convert, axolotl.KNOWN)
+_LLAMA_FACTORY = _Trainer("LLaMA-Factory", llama_factory.convert, llama_factory.KNOWN)
+_TORCHTUNE = _Trainer("torchtune", torchtune.convert, torchtune.KNOWN)
+_TRL = _Trainer("TRL", trl.convert, trl.KNOWN)
+
+
+@dataclass(frozen=True)
+class Converted:
+    """The original's keys that need a look, each with its reason."""
+
+    path: Path
+    unsupported: dict[str, str]
+    differences: dict[str, str]
+
+
+def _trainer_of(values: Any) -> _Trainer:
+    keys = Keys(values if isinstance(values, dict) else {})
+    model = keys.raw("model").value
+    if isinstance(model, dict) and COMPONENT in model:
+        return _TORCHTUNE
+    if keys.has("base_model"):
+        return _AXOLOTL
+    if keys.has("model_id_or_path"):
+        raise UserError("it needs no conversion. Give it to `finetune train`.")
+    is_factorys = keys.has("stage", "finetuning_type", "template", "cutoff_len", "dataset")
+    if is_factorys and keys.has("model_name_or_path"):
+        return _LLAMA_FACTORY
+    if not is_factorys and keys.has("model_name_or_path", "dataset_name", "use_peft"):
+        return _TRL
+    raise UserError(
+        "this is no training config of Axolotl (which has base_model), torchtune "
+        "(model._component_), TRL or LLaMA-Factory (model_name_or_path). Give one of those."
+    )
+
+
+def _converted(values: Any, flags: Flags, devices: int | None) -> Conversion:
+    trainer = _trainer_of(values)
+    conversion = Conversion(trainer.name, Draft(flags), devices)
+    references = Interpolation(values)
+    if trainer is _TORCHTUNE:
+        values = references.filled(values)
+    trainer.convert(conversion, Keys(values))
+    for path in sorted(references.referred_to - conversion.notes.keys()):
+        if len(path) == 1:
+            conversion.note(path, Note(Outcome.NO_EFFECT, "only filled in where it is referred to"))
+    account_for_the_rest(conversion, values, trainer.known)
+    for path, note in list(conversion.notes.items()):
+        calls_a_resolver = any(own[: len(path)] == path for own in references.unresolved)
+        if calls_a_resolver and note.outcome != Outcome.NO_EFFECT:
+            reason = "its ${...} resolver is not run, so write the value out"
+            conversion.note(path, Note(Outcome.UNSUPPORTED, reason))
+    return conversion
+
+
+def convert(original: Path, out: Path, flags: Flags, devices: int | None) -> Converted:
+    """`devices` are those that the original ran on, which its effective batch depends on."""
+    require_new(out, "--out")
+    if out.is_dir():
+        raise UserError(f"--out: {out} is a folder. Name a file, such as {out / 'config.yaml'}.")
+    if not original.is_file():
+        raise MissingFile(
+            f"--from: {original} is not a file. Give the other trainer's YAML config."
+        )
+    values = read_keys(original)
+    try:
+        conversion = _converted(values, flags, devices)
+    except UserError as error:
+        raise UserError(f"{original}: {error}") from None
+    draft = conversion.draft
+    config_with(overridden({}, list(draft.chosen.items())), flags, f"{original}, once converted")
+
+    text = account.heading(conversion, shown(original.name))
+    text += draft.as_yaml() + account.footing(conversion)
+    with atomic(out, new=True) as partial:
+        partial.write_text(text, encoding="utf-8")
+    log.info(f"Wrote {out}:\n\n{text}")
+    result = Converted(
+        out,
+        unsupported=account.reasons(conversion, Outcome.UNSUPPORTED),
+        differences=account.reasons(conversion, Outcome.DIFFERS),
+    )
+    _say_what_is_next(result, conversion, devices_are_given=devices is not None)
+    return result
+
+
+def _say_what_is_next(result: Converted, conversion: Conversion, devices_are_given: bool) -> None:
+    if not devices_are_given:
+        log.info(
+            f"The batch is the original's on --devices {conversion.devices}. "
+            "If it ran on more, convert it again with that number."
+        )
+    for keys, reason in account.grouped(result.differences).items():
+        log.warning(f"Differs: {keys}: {reason}.")
+    for keys, reason in account.grouped(result.unsupported).items():
+        log.warning(f"UNSUPPORTED: {keys}: {reason}.")
+    if result.unsupported:
+        log.warning(f"{result.path} won't train until you delete the list at its top.")
+        return
+    on_devices = f" --devices {conversion.devices}" if conversion.devices != 1 else ""
+    log.info(f"To train: finetune train {shlex.quote(str(result.path))}{on_devices}")
