@@ -22,7 +22,7 @@ _PATTERN_WORDS = {
 def short_name(torchtunes: str) -> str:
     if torchtunes == "output_proj":
         return OUTPUT
-    return " ".join(TARGET_NAMES.get(torchtunes, (torchtunes,)))
+    return TARGET_NAMES.get(torchtunes, (torchtunes,))[0]
 
 
 def put_dropout(conversion: Conversion, dropout: Setting[float]) -> None:
@@ -41,6 +41,8 @@ def put_targets(conversion: Conversion, names: list[str], *origins: Setting[Any]
         names = [ALL_LINEAR]
     if names:
         conversion.put("lora.targets", " ".join(names), *origins)
+    if set(names) - TARGET_NAMES.keys() and not conversion.draft.is_given("lora.targets"):
+        conversion.put("backbone", "transformers", reason="whose modules the targets name")
 
 
 def module_names(conversion: Conversion, keys: Keys, name: str) -> Setting[list[str]]:

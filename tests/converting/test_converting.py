@@ -161,6 +161,8 @@ def axolotl_data(**entry):
             | {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-5}},
             {"optim.schedule": "cosine", "optim.min_lr_ratio": 0.5},
         ),
+        (TRL | {"lora_target_modules": ["self_attn.q_proj"]}, {"backbone": "transformers"}),
+        (TRL | {"lora_target_modules": ["q_proj"]}, {"backbone": "auto"}),
         (TRL | {"use_peft": False, "lora_r": 4}, {"lora.enable": False}),
         (TRL | {"model_revision": "v2"}, {"model_id_or_path": "owner/model@v2"}),
         (
