@@ -8,6 +8,7 @@ from finetune import command
 from finetune.errors import UserError, log
 from finetune.extending.token_file import read_tokens
 from finetune.files import require_new
+from finetune.stores import without_credentials
 from utils._arguments import add_columns, number
 
 
@@ -59,7 +60,8 @@ def main(arguments: list[str] | None = None) -> None:
         init = args.init or "pieces"
         columns = dict(args.columns)
         new = learn_tokens(base, sources, columns, args.new_tokens, out, init, args.all_scripts)
-        train = ["finetune", "train", "--model", str(out), "--data", args.from_data]
+        data = without_credentials(args.from_data)
+        train = ["finetune", "train", "--model", str(out), "--data", data]
         sequel = f"To train them: {shlex.join(train)}"
     elif tokens:
         new = add_tokens(base, tokens, out, args.init or "mean")

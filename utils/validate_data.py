@@ -4,14 +4,16 @@ Exits 1 if a record is bad.
 """
 
 import argparse
+import json
 import math
-from contextlib import suppress
+import sys
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune import command
 from finetune.config.parsing import load_config
-from finetune.errors import UserError, log
+from finetune.errors import BadData, MissingFile, UserError, explain, log
 from utils._arguments import number
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         type=number(int),
         help="ranks to count steps for (default: the fewest possible)",
     )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     parser.add_argument("--save_reports", action="store_true", help="write the two files below")
     parser.add_argument("--error_report_txt", type=Path, default=Path("data_errors.txt"))
     parser.add_argument("--train_stats_json", type=Path, default=Path("train_stats.json"))
@@ -65,11 +68,35 @@ def _count_computed_tokens(
 
 def main(arguments: list[str] | None = None) -> int:
     args, overrides = _parser().parse_known_args(arguments)
+    if not args.json:
+        return 0 if _validate(args, overrides)["ok"] else 1
+    try:
+        with redirect_stdout(sys.stderr):
+            result = _validate(args, overrides)
+    except (UserError, OSError) as error:
+        if explain(error):
+            print(json.dumps({"ok": False, "error": _described(error)}, indent=2))
+        raise
+    print(json.dumps(result, indent=2))
+    return 0 if result["ok"] else 1
+
+
+def _described(error: Exception) -> dict[str, str | None]:
+    kind = UserError.kind
+    if isinstance(error, UserError):
+        kind = error.kind
+    elif isinstance(error, FileNotFoundError):
+        kind = MissingFile.kind
+    return {"kind": kind, "message": explain(error)}
+
+
+def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     config = load_config(args.train_yaml, overrides)
 
     from finetune.data import reports
     from finetune.data.dataset import Dataset
     from finetune.data.preview import show_samples
+    from finetune.data.provenance import data_files, skipped_records
     from finetune.data.statistics import statistics, summary_lines
     from finetune.parallel.layout import Layout
     from finetune.parallel.refusals import refuse_what_the_model_lacks, require_positions
@@ -87,15 +114,18 @@ def main(arguments: list[str] | None = None) -> int:
     data = Dataset.prepare(config, codec, strict=False)
     if args.show:
         show_samples(data, codec, args.show)
-    refusals = []
+    failure: UserError | None = None
     try:
         data.check(files, base.backbone.vocab_size)
         require_positions(data, base.backbone)
     except UserError as error:
-        refusals.append(str(error))
+        failure = error
+    refusals = [str(failure)] if failure else []
     errors = data.bad_records() + refusals
     stats = statistics(data, packs_per_step=max(layout.data, 1) * config.num_microbatches)
-    for line in data.skipped(limit=None) + refusals + summary_lines(stats):
+    # A refusal may repeat some of the causes.
+    faults = data.skipped(limit=None) + (str(failure).splitlines() if failure else [])
+    for line in [*dict.fromkeys(faults), *summary_lines(stats)]:
         log.info(line)
     size = f"{stats['packs_per_step']} pack(s)"
     if config.records_per_step:
@@ -116,11 +146,20 @@ def main(arguments: list[str] | None = None) -> int:
         )
     if args.create_corrected:
         reports.write_corrected(data)
-    if errors:
-        log.info(f"{len(errors):,} error(s).")
-        return 1
-    log.info("No errors.")
-    return 0
+    log.info(f"{len(errors):,} error(s)." if errors else "No errors.")
+    if errors and not failure:
+        failure = BadData("\n".join(data.skipped()))
+    return {
+        "ok": not errors,
+        "error": _described(failure) if failure else None,
+        "bad_records": [
+            {"file": str(file), "line": line, "cause": cause}
+            for file, line, cause in data.problems()
+        ],
+        "skipped_records": skipped_records(data.sources),
+        "data_files": data_files(data.sources),
+        **stats,
+    }
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
     add_step(parser)
     add("--baseline", help="what transformers loads instead: an export, or a copy of the model")
-    add("--data", help="a data file (default: built-in text)")
+    add("--data", metavar="SOURCE", help="default: built-in text")
     add_columns(parser)
     add("--batches", type=number(int), default=10)
     add("--seq_len", type=number(int), default=2048)

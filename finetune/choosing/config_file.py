@@ -13,14 +13,26 @@ from finetune.choosing.draft import Draft
 from finetune.choosing.fitting import Fitting, Machine
 from finetune.choosing.survey import survey
 from finetune.config.flags import Flags
-from finetune.config.parsing import load_config
+from finetune.config.parsing import config_with, load_config
 from finetune.config.schema import Config
 from finetune.data.columns import columns_of
 from finetune.data.dataset import Dataset
+from finetune.data.folders import Listing
+from finetune.data.hub_names import DatasetName
 from finetune.data.items import conversations_in
-from finetune.data.sources import Source, sources_in, sources_of
+from finetune.data.remote_files import folder_of
+from finetune.data.sources import (
+    Entry,
+    Source,
+    entries_of,
+    entries_of_flag,
+    fetched_sources,
+    records_of_remote,
+)
+from finetune.data.urls import lend_credentials
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_new
+from finetune.stores import without_credentials
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import codec_for
 from finetune.weights.base import BaseModel
@@ -29,6 +41,7 @@ from finetune.weights.opening import open_base
 from finetune.weights.state import RUN_FILE
 
 _COLUMN_FLAG = "--data.columns.{field} {name}"
+_MAX_BAD_SHARE = 0.1
 _SAMPLE_PROMPTS = 3
 _LONGEST_SAMPLE_PROMPT = 600  # characters
 
@@ -40,28 +53,52 @@ class Task:
     general_data: str | None = None  # to mix in
 
     @cached_property
+    def entries(self) -> list[Entry]:
+        return entries_of_flag("--data", self.data)
+
+    @cached_property
+    def general_entries(self) -> list[Entry]:
+        return entries_of_flag("--general_data", self.general_data) if self.general_data else []
+
+    @cached_property
     def sources(self) -> list[Source]:
-        return sources_in("--data", self.data)
+        return fetched_sources(self.entries)
 
     @cached_property
     def general_sources(self) -> list[Source]:
-        return sources_in("--general_data", self.general_data) if self.general_data else []
+        return fetched_sources(self.general_entries)
 
 
-def _first_draft(task: Task, flags: Flags) -> Draft:
-    draft = Draft(flags)
-    if draft.is_given("model_id_or_path", "data.instruct_data", "data.data"):
+def _usual_run_dir(task: Task) -> str:
+    """It needs nothing fetched, so that a run is found again without the network."""
+    first = task.entries[0]
+    if isinstance(first.place, Listing):
+        named = Path(first.name) if Path(first.name).exists() else first.place.files[0]
+        name = named.resolve().name
+    elif isinstance(first.place, DatasetName):
+        name = Path(first.place.dataset).name
+    else:
+        name = Path(folder_of(without_credentials(first.place))).name
+    return f"runs/{name.lstrip('.').partition('.')[0]}"
+
+
+def _refuse_other_model_or_data(flags: Flags) -> None:
+    if Draft(flags).is_given("model_id_or_path", "data.instruct_data", "data.data"):
         raise UserError(
             "--model and --data take the place of --model_id_or_path, --data.instruct_data and "
             "--data.data. Leave those out."
         )
-    first = task.sources[0]
+
+
+def _first_draft(task: Task, flags: Flags) -> Draft:
+    _refuse_other_model_or_data(flags)
+    draft = Draft(flags)
+    _ = task.general_entries  # a slip there is told before anything is fetched
     rules.choose_objective(draft, task.sources)
-    named = Path(first.name) if Path(first.name).exists() else first.files[0]
-    stem = named.resolve().name.lstrip(".").partition(".")[0]
     draft.choose("model_id_or_path", task.model)
-    draft.choose("run_dir", f"runs/{stem}")
+    draft.choose("run_dir", _usual_run_dir(task))
     draft.choose("data.instruct_data", task.data)
+    draft.choose("data.max_bad_share", _MAX_BAD_SHARE, "stop if more would be skipped")
     # These stand in until the data is measured, since the user's keys may need them.
     draft.choose("data.eval_fraction", 0.1)
     draft.choose("eval_freq", 1)
@@ -134,7 +171,9 @@ def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> st
     rules.choose_adapters(draft, data, per_rank)
     draft, plan = Fitting(base, machine, per_rank).fitted(draft)
     if codec:
-        dataset = Dataset.prepare(draft.config, codec)  # which training then finds in the cache
+        # Training then finds it in the cache.
+        recorded = records_of_remote(sources + general)
+        dataset = Dataset.prepare(draft.config, codec, recorded=recorded)
         dataset.check(base.files, base.backbone.vocab_size)
         if data.conversations and (prompts := _held_out_prompts(dataset)):
             draft.choose("sample_prompts", prompts, "held-out rows, answered at each evaluation")
@@ -160,6 +199,24 @@ def write_config(
     log.info(f"To train: finetune train {shlex.quote(str(path))}{on_devices}")
 
 
+def _run_dir(task: Task, flags: Flags) -> Path:
+    _refuse_other_model_or_data(flags)
+    keys = {
+        "model_id_or_path": task.model,
+        "run_dir": _usual_run_dir(task),
+        "data": {"data": task.data},
+    }
+    given = [(key, value) for key, value in flags if key == "run_dir"]
+    return Path(config_with(keys, given, "The settings").run_dir)
+
+
+def _lend_credentials(task: Task) -> None:
+    entries = task.entries + task.general_entries
+    urls = [entry.place for entry in entries if isinstance(entry.place, str)]
+    if signed := [url for url in urls if without_credentials(url) != url]:
+        lend_credentials(signed)
+
+
 def config_in_run_folder(
     task: Task, flags: Flags, devices: str | int | None, ranks: int = 1
 ) -> Path:
@@ -167,18 +224,18 @@ def config_in_run_folder(
 
     `ranks` are those that torchrun has started already.
     """
-    draft = _first_draft(task, flags)
-    wanted = draft.config
-    run_dir = Path(wanted.run_dir)
+    run_dir = _run_dir(task, flags)
     path = run_dir / "config.yaml"
+    _lend_credentials(task)
     if path.exists():
         _require_same_job(path, task)
         log.info(f"Using {path}, as it was written before.")
         return path
     if (run_dir / RUN_FILE).exists():
         raise UserError(f"{run_dir} holds a run that has a config of its own. Add --run_dir DIR.")
+    draft = _first_draft(task, flags)
     if devices:
-        ranks = rank_count(devices, wanted.device)
+        ranks = rank_count(devices, draft.config.device)
     elif ranks == 1 and (count := detection.gpu_count()) > 1:
         log.info(f"This machine has {count} GPUs. To train on them all, add --devices all.")
     _write(path, _text_of(draft, task, ranks, memory=None))
@@ -192,8 +249,8 @@ def _require_same_job(path: Path, task: Task) -> None:
             f"{path} is for {earlier.model_id_or_path}, and not for {task.model}. "
             "Add --run_dir DIR."
         )
-    old = sources_of(earlier.data, with_eval=False)
-    new = task.sources + task.general_sources
+    old = entries_of(earlier.data, with_eval=False)
+    new = task.entries + task.general_entries
     if [Path(own.name).resolve() for own in old] != [Path(own.name).resolve() for own in new]:
         old_names, new_names = (", ".join(own.name for own in both) for both in (old, new))
         raise UserError(f"{path} is for {old_names}, and not for {new_names}. Add --run_dir DIR.")

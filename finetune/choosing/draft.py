@@ -11,6 +11,8 @@ import yaml
 from finetune.config.flags import Flags
 from finetune.config.parsing import config_with, overridden
 from finetune.config.schema import Config
+from finetune.config.secrets import public_values
+from finetune.data.urls import SIGNED_URLS
 from finetune.errors import log
 from finetune.stores import without_credentials
 
@@ -52,6 +54,12 @@ class Draft:
             log.warning("wandb.key is a secret, so the config leaves it out. Set WANDB_API_KEY.")
         if uri := (keys.get("mlflow") or {}).get("tracking_uri"):
             keys["mlflow"]["tracking_uri"] = without_credentials(uri)
+        if (public := public_values(keys["data"])) != keys["data"]:
+            keys["data"] = public
+            log.warning(
+                "A URL's login or query may be a secret, so the config leaves it out. "
+                f"To train from the config, set {SIGNED_URLS} to the whole URL."
+            )
         return "".join(f"{line}\n" for line in self._lines(Config, keys, prefix=""))
 
     def _lines(self, section: Any, keys: dict[str, Any], prefix: str) -> Iterator[str]:

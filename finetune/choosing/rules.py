@@ -12,7 +12,7 @@ from finetune.choosing.survey import Survey
 from finetune.config.schema import Config, OptimConfig
 from finetune.data.columns import holds_pairs
 from finetune.data.dataset import context_length
-from finetune.data.sources import Source, sources_of, weights_differ
+from finetune.data.sources import Source, entries_of, weights_differ
 from finetune.errors import log
 from finetune.files import read_json
 from finetune.planning.planner import blueprint_for
@@ -132,7 +132,7 @@ def choose_held_out(draft: Draft, records: int) -> None:
 def records_in_an_epoch(config: Config, data: Survey) -> int:
     """Held-out ones too. Weighted sources are counted in the heaviest."""
     records = data.records(config.seq_len)
-    sources = sources_of(config.data, with_eval=False)
+    sources = entries_of(config.data, with_eval=False)
     if not weights_differ(sources):
         return records
     weights = [source.weight for source in sources]

@@ -13,7 +13,7 @@ from finetune.config.data_schema import DataConfig
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
 from finetune.data.sources import Source
-from finetune.errors import UserError
+from finetune.errors import BadData
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
@@ -104,9 +104,9 @@ def survey(
         is_empty = conversations + len(text_sizes) == before
         if faults.messages() and (config.on_error == "stop" or is_empty):
             remedy = "Mend these." if is_empty else "Mend these, or add --data.on_error skip."
-            raise UserError("\n".join([*faults.messages(), remedy]))
+            raise BadData("\n".join([*faults.messages(), remedy]))
         if is_empty:
-            raise UserError(f"{source.name} holds no records to train on. Check the file.")
+            raise BadData(f"{source.name} holds no records to train on. Check the file.")
     rate = _tokens_a_character(excerpts, codec)
     text_tokens = np.ceil(np.array(text_sizes) * rate)
     return Survey(

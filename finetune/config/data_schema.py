@@ -69,7 +69,7 @@ class DataConfig(Section):
     on_error: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
     """What to do about a faulty record. Both choices list its file, line and cause."""
     max_bad_share: Annotated[Number, Field(ge=0, le=1)] = 1.0
-    """With on_error: skip, stop if more than this share of the records is faulty."""
+    """Stop if more than this share of a source's records is skipped, as bad or as too long."""
     too_long: Annotated[Literal["truncate", "skip", "stop"], AnyCase] = "truncate"
     """What to do about a conversation longer than seq_len. Plain text is split."""
 

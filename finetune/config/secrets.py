@@ -9,6 +9,10 @@ from finetune.config.schema import Config
 from finetune.stores import without_credentials
 
 _STARTS_WITH_URL = re.compile(r"([^\s,]*,\s*)*[\w+:]+://")
+_SOURCE_KEYS = ("data", "instruct_data", "eval_data", "eval_instruct_data")
+_WEIGHT = re.compile(r":\s*[\d.]+(e-?\d+)?\s*$")
+_IN_A_QUERY = re.compile(r"://.*\?.*=")
+_IN_A_LOGIN = re.compile(r"://[^/]*:[^/]*$")
 
 
 def public_dict(config: Config) -> dict[str, Any]:
@@ -19,12 +23,43 @@ def public_dict(config: Config) -> dict[str, Any]:
 def public_values(keys: Any) -> Any:
     """With no login or signature left in any key that is a URL, or a list of them."""
     if isinstance(keys, dict):
-        return {name: public_values(value) for name, value in keys.items()}
+        return {name: _public_value(name, value) for name, value in keys.items()}
     if isinstance(keys, list):
         return [public_values(value) for value in keys]
     if isinstance(keys, str) and _STARTS_WITH_URL.match(keys):
         return without_credentials(keys)
     return keys
+
+
+def _public_value(name: Any, value: Any) -> Any:
+    """A query runs to the end of its URL, so sources are taken apart first, and keep weights."""
+    if name in _SOURCE_KEYS and isinstance(value, str):
+        return ",".join(map(_public_source, comma_parts(value)))
+    if name in _SOURCE_KEYS and isinstance(value, list):
+        return [
+            _public_source(own) if isinstance(own, str) else public_values(own) for own in value
+        ]
+    return public_values(value)
+
+
+def _public_source(text: str) -> str:
+    end = weight.start() if (weight := _WEIGHT.search(text)) else len(text)
+    return without_credentials(text[:end]) + text[end:]
+
+
+def comma_parts(text: str) -> list[str]:
+    """Splits a string of sources at its commas, except those within a URL's login or query."""
+    first, *others = text.split(",")
+    parts = [first]
+    for number, part in enumerate(others):
+        rest = ",".join(others[number:]).partition("://")[0]
+        is_in_query = _IN_A_QUERY.search(parts[-1]) and "=" in rest
+        is_in_login = _IN_A_LOGIN.search(parts[-1]) and "@" in rest.partition("/")[0]
+        if (is_in_query and not _WEIGHT.search(parts[-1])) or is_in_login:
+            parts[-1] += f",{part}"
+        else:
+            parts.append(part)
+    return parts
 
 
 def quotable(text: str) -> str:

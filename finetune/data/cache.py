@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from finetune.data.copies import Copy, DataFile
 from finetune.data.encoding import (
     INDEX,
     PLACES_KEPT,
@@ -20,9 +21,10 @@ from finetune.data.encoding import (
     encode_files,
     unmarked,
 )
+from finetune.data.reading import unreadable
 from finetune.data.samples import TARGET_BIT, Options
 from finetune.data.suffixes import suffix_of
-from finetune.errors import UserError, log
+from finetune.errors import BadData, MissingFile, UserError, log
 from finetune.files import atomic, cache_root, file_digest, read_json, remove, write_json
 from finetune.tokenizer.codec import Codec
 
@@ -127,13 +129,21 @@ class _Version(NamedTuple):
     digest: str
 
 
-def _version_of(path: Path) -> _Version:
-    return _Version(path.stat().st_mtime_ns, file_digest(path))
+def _version_of(file: DataFile) -> _Version:
+    if isinstance(file, Copy):  # hashed when it was fetched, and never edited
+        return _Version(0, file.sha256)
+    try:
+        return _Version(file.stat().st_mtime_ns, file_digest(file))
+    except OSError as error:
+        raise unreadable(error) from None
 
 
-def _key(codec: Codec, options: Options, versions: dict[Path, _Version]) -> str:
+def _key(codec: Codec, options: Options, versions: dict[DataFile, _Version]) -> str:
     """It covers the code, so that tokens which another release made are not reused."""
-    contents = [(suffix_of(path), version.digest) for path, version in versions.items()]
+    contents = []
+    for file, version in versions.items():
+        rows = file.rows if isinstance(file, Copy) else None
+        contents.append((suffix_of(file), version.digest, rows))
     inputs = (_own_code_digest(), codec.identity, codec.has_mistral_twin, options, contents)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
@@ -142,9 +152,10 @@ def _write_entry(
     folder: Path,
     codec: Codec,
     options: Options,
-    files: tuple[Path, ...],
+    versions: dict[DataFile, _Version],
     on_problems: Callable[[list[Problem]], None],
 ) -> None:
+    files = tuple(versions)
     notes: Counter[str] = Counter()
     unused: Counter[tuple[str, str]] = Counter()
     places: dict[str, list[tuple[int, int]]] = {}
@@ -174,6 +185,7 @@ def _write_entry(
         "places": places,
         "unused": [(name, form, count) for (name, form), count in unused.items()],
         "remarks": remarks,
+        "digests": [version.digest for version in versions.values()],
         "largest_token": int(np.flatnonzero(is_used).max(initial=0)),
         "special_used": {text: token for text, token in codec.added.items() if is_used[token]},
         "sizes": {name: (folder / name).stat().st_size for name in _FILES},
@@ -185,26 +197,27 @@ def _write_entry(
 def tokenized(
     codec: Codec,
     options: Options,
-    files: tuple[Path, ...],
+    files: tuple[DataFile, ...],
     on_problems: Callable[[list[Problem]], None],
 ) -> TokenCache:
     """`on_problems` hears of bad records as they are found, and may raise to stop early."""
     for path in files:
-        if not path.is_file():
-            raise UserError(f"{path} is not a regular file. Save the data to one first.")
+        if not Path(path).is_file():
+            kind = BadData if Path(path).exists() else MissingFile  # as a broken link is
+            raise kind(f"{path} is not a regular file. Save the data to one first.")
     versions = {path: _version_of(path) for path in files}
     entry = TokenCache(_key(codec, options, versions))
 
     def write(folder: Path) -> None:
-        size = sum(path.stat().st_size for path in files)
+        size = sum(Path(path).stat().st_size for path in files)
         if size > _ANNOUNCED_BYTES:
             log.info(
                 f"Tokenizing {size / 1e6:,.0f} MB. The result is kept in {entry.folder.parent}."
             )
-        _write_entry(folder, codec, options, files, on_problems)
+        _write_entry(folder, codec, options, versions, on_problems)
         for path, version in versions.items():
             if _version_of(path) != version:
-                raise UserError(
+                raise BadData(
                     f"{path} changed while it was being tokenized. "
                     "Run the same command again once it is written."
                 )

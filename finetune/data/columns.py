@@ -5,16 +5,16 @@ import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from finetune.data import pairs
 from finetune.data.account import Account
+from finetune.data.copies import DataFile
 from finetune.data.reading import UnknownColumns, decoded, read_file
 from finetune.data.records import TURNS, read_record
 from finetune.data.sources import Source
 from finetune.data.values import clean_name
-from finetune.errors import UserError, brief, log
+from finetune.errors import BadData, brief, log
 from finetune.tokenizer.conversation import Conversation, RecordError
 
 COLUMNS_FLAG = "--columns {field}={name}"  # of the commands that take no config
@@ -46,7 +46,7 @@ class Mapping:
     by_order: bool = False  # nothing but their order tells the prompt from the answer
 
 
-def _first_records(path: Path, columns: dict[str, str]) -> list[Any]:
+def _first_records(path: DataFile, columns: dict[str, str]) -> list[Any]:
     records = []
     for _, raw in itertools.islice(
         read_file(path, columns, lambda _: None, _TEXT_LOOKED_AT), _LOOKED_AT
@@ -56,7 +56,7 @@ def _first_records(path: Path, columns: dict[str, str]) -> list[Any]:
     return records
 
 
-def _peek(path: Path) -> tuple[list[Any], list[str]]:
+def _peek(path: DataFile) -> tuple[list[Any], list[str]]:
     """The first records, and the names of the fields that hold something in any of them."""
     try:
         records = _first_records(path, {})
@@ -69,7 +69,7 @@ def _peek(path: Path) -> tuple[list[Any], list[str]]:
     return records, list(dict.fromkeys(names))
 
 
-def has_columns(path: Path, columns: dict[str, str]) -> bool:
+def has_columns(path: DataFile, columns: dict[str, str]) -> bool:
     _, names = _peek(path)
     wanted = [theirs for ours, theirs in columns.items() if ours not in ("role", "content")]
     return set(map(clean_name, wanted)) <= set(map(clean_name, names))
@@ -97,7 +97,7 @@ def _among(names: Iterable[str], known: set[str]) -> list[str]:
     return [name for name in names if clean_name(name).rpartition("_")[2] in known]
 
 
-def find_columns(path: Path, flag: str, asks: bool = False) -> Mapping:
+def find_columns(path: DataFile, flag: str, asks: bool = False) -> Mapping:
     """With `asks`, a prompt is enough. `flag` is how a user gives a field and a name."""
     records, names = _peek(path)
     tidy = set(map(clean_name, names))
@@ -136,7 +136,7 @@ def columns_of(sources: list[Source], flag: str, asks: bool = False) -> dict[str
     for source in sources:
         mapping = find_columns(source.files[0], flag, asks)
         if columns and mapping.columns and mapping.columns != columns:
-            raise UserError(
+            raise BadData(
                 f"{source.name} names its columns otherwise than the sources before it. "
                 f"Rename them to {brief(' and '.join(columns.values()))}."
             )
@@ -159,10 +159,10 @@ def _flags(flag: str, prompt: str, answer: str) -> str:
 
 
 def _ambiguous(
-    path: Path, choices: list[str], prompt: str, answers: list[str], flag: str
-) -> UserError:
+    path: DataFile, choices: list[str], prompt: str, answers: list[str], flag: str
+) -> BadData:
     answer = (answers or [name for name in choices if name != prompt])[-1]
-    return UserError(
+    return BadData(
         f"{path} has the columns {brief(', '.join(choices), 300)}, and it is not plain which is "
         f"the prompt and which the answer. Choose, as in: {_flags(flag, prompt, answer)}"
     )

@@ -3,10 +3,9 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,14 @@ import numpy as np
 from finetune.config.schema import Config
 from finetune.data import holdout, packing, record_steps
 from finetune.data.cache import TokenCache, tokenized
+from finetune.data.copies import DataFile
 from finetune.data.encoding import Problem
 from finetune.data.packing import Pack, Part
 from finetune.data.problems import LISTED, Causes, Watch, describe
+from finetune.data.provenance import skipped_records
 from finetune.data.samples import Options
-from finetune.data.sources import Source, sources_of, weights_differ
-from finetune.errors import UserError, brief, log
+from finetune.data.sources import Record, Source, sources_of, weights_differ
+from finetune.errors import BadData, UserError, brief, log
 from finetune.files import read_json
 from finetune.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
@@ -67,7 +68,7 @@ def context_length(files: ModelFiles) -> int | None:
 def _check_source(source: Source, entry: TokenCache, files: ModelFiles, vocab_size: int) -> None:
     if not len(entry.index):
         cause = _why_no_targets(entry.summary["notes"])
-        raise UserError(f"{source.name} has no target tokens: {cause}.")
+        raise BadData(f"{source.name} has no target tokens: {cause}.")
     largest = entry.summary["largest_token"]
     if largest >= vocab_size:
         advice = "Use the model's own tokenizer"
@@ -76,6 +77,28 @@ def _check_source(source: Source, entry: TokenCache, files: ModelFiles, vocab_si
         raise UserError(
             f"{source.name} needs token {largest}, and the model has only {vocab_size:,}. {advice}."
         )
+
+
+def _check_skipped(source: Source, entry: TokenCache, max_share: float) -> None:
+    """By source, or a large one would hide that a small one is all but lost."""
+    counts = skipped_records([(source, entry)])
+    skipped = counts["bad"] + counts["too_long"]
+    if skipped / counts["of"] <= max_share:
+        return
+    causes = Causes()
+    for problem in entry.problems():
+        causes.add(source.files[problem.file], problem.line, problem.cause)
+    remedies = []
+    if counts["bad"]:
+        remedies.append(f"mend the {counts['bad']:,} bad one(s)")
+    if counts["too_long"]:
+        remedies.append(f"raise seq_len for the {counts['too_long']:,} long one(s)")
+    verdict = (
+        f"{source.name}: {skipped:,} of {counts['of']:,} records ({skipped / counts['of']:.1%}) "
+        f"would be skipped, and data.max_bad_share is {max_share:g}. "
+        f"Raise that, or {' and '.join(remedies)}."
+    )
+    raise BadData("\n".join([verdict, *causes.messages()]))
 
 
 def _fingerprint(part: Part) -> str:
@@ -100,12 +123,29 @@ class Dataset:
 
     @staticmethod
     def prepare(
-        config: Config, codec: Codec, strict: bool = True, stored: Mapping[str, Any] | None = None
+        config: Config,
+        codec: Codec,
+        strict: bool = True,
+        stored: Mapping[str, Any] | None = None,
+        recorded: Sequence[Record] = (),
     ) -> "Dataset":
         """`strict` stops at bad records, and leaves out unused evaluation data.
 
         `stored` is the identity of the run to go on with, whose split, pieces and order are kept.
+        `recorded` is its data_files, whose revisions are.
         """
+        sources = sources_of(config.data, config.evaluates or not strict, recorded)
+        return Dataset.of(sources, config, codec, strict, stored)
+
+    @staticmethod
+    def of(
+        sources: list[Source],
+        config: Config,
+        codec: Codec,
+        strict: bool = True,
+        stored: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """For sources that are fetched already. They take the place of the config's."""
         version = stored.get(_VERSION_KEY, 1) if stored else _VERSION
         data = config.data
         options = Options(
@@ -117,21 +157,22 @@ class Dataset:
             bos_on_pieces=version > 1,
             has_pairs=config.objective.has_pairs,
         )
-        sources = []
-        for source in sources_of(data, with_eval=config.evaluates or not strict):
+        entries = []
+        for source in sources:
             watch = Watch(source, stops=data.on_error == "stop")
             entry = tokenized(codec, options, source.files, watch.see_chunk if strict else _ignore)
             if strict:
                 watch.see_all(entry.problems())
-            sources.append((source, entry))
-        return Dataset(config, sources, version, _earlier_epochs(config, stored or {}))
+            entries.append((source, entry))
+        return Dataset(config, entries, version, _earlier_epochs(config, stored or {}))
 
     def check(self, files: ModelFiles, vocab_size: int) -> None:
         self._check_columns()
         for source, entry in self.sources:
             _check_source(source, entry, files, vocab_size)
+            _check_skipped(source, entry, self.config.data.max_bad_share)
         if not self.train:
-            raise UserError(
+            raise BadData(
                 "data.eval_fraction leaves nothing to train on. "
                 "Give more data, or evaluation files."
             )
@@ -152,7 +193,7 @@ class Dataset:
             if ours in ("role", "content"):  # these name a message's fields, not a record's
                 continue
             if not any(f"column {ours}" in entry.summary["notes"] for _, entry in self.sources):
-                raise UserError(
+                raise BadData(
                     f"data.columns.{ours}: no record has a field named {brief(theirs, 60)}. "
                     "Check the name."
                 )
@@ -264,19 +305,19 @@ class Dataset:
             return epochs(self.train, size, config.seed, config.num_epochs)
         return record_steps.weighted(self.train, size, config.seed)
 
-    def _problems(self) -> Iterator[tuple[Path, int, str]]:
+    def problems(self) -> Iterator[tuple[DataFile, int, str]]:
         for source, entry in self.sources:
             for problem in entry.problems():
                 yield source.files[problem.file], problem.line, problem.cause
 
     def bad_records(self) -> list[str]:
         """A line for each."""
-        return [describe(*problem) for problem in self._problems()]
+        return [describe(*problem) for problem in self.problems()]
 
     def skipped(self, limit: int | None = LISTED) -> list[str]:
         """A line for each cause."""
         causes = Causes()
-        for problem in self._problems():
+        for problem in self.problems():
             causes.add(*problem)
         return causes.messages(limit)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from finetune.data.account import Account, LeftOut
+from finetune.data.copies import DataFile
 from finetune.data.formats.rows import Raw
 from finetune.data.preferences import read_preference
 from finetune.data.reading import decoded, read_file
@@ -165,7 +165,7 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
 
 
 def _chunks(
-    files: tuple[Path, ...], columns: dict[str, str], remark: Callable[[int, str], None]
+    files: tuple[DataFile, ...], columns: dict[str, str], remark: Callable[[int, str], None]
 ) -> Iterator[Chunk]:
     """At least one, which may be empty."""
     chunk: Chunk = []
@@ -184,7 +184,7 @@ def _chunks(
 
 
 def encode_files(
-    codec: Codec, options: Options, files: tuple[Path, ...], remark: Callable[[int, str], None]
+    codec: Codec, options: Options, files: tuple[DataFile, ...], remark: Callable[[int, str], None]
 ) -> Iterator[Encoded]:
     """`remark` takes a file's number, and a warning about it."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads don't survive a fork

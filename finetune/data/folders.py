@@ -1,6 +1,7 @@
 """Which of a folder's files are data."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,29 +34,21 @@ def _is_data(name: str, siblings: set[str]) -> bool:
     return not name.startswith(".") and suffix_of(Path(name)) in SUFFIXES
 
 
-def list_folder(folder: Path) -> Listing:
+def _is_passed_over(folder: str) -> bool:
+    return folder.startswith((".", "__MACOSX"))
+
+
+def _sorted_out(names_by_folder: dict[Path, set[str]], unreadable: list[Path]) -> Listing:
     files = []
-    left_out = []
-    visited = set()
-
-    def unreadable(error: OSError) -> None:
-        left_out.append(Path(error.filename))
-
-    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in visited:  # a loop of links, or a second link to one folder
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        siblings = set(names)
+    left_out = list(unreadable)
+    for folder, names in names_by_folder.items():
         for name in names:
-            if _is_bookkeeping(name, siblings):
+            if _is_bookkeeping(name, names):
                 continue
-            if _is_data(name, siblings):
-                files.append(Path(parent, name))
+            if _is_data(name, names):
+                files.append(folder / name)
             else:
-                left_out.append(Path(parent, name))
+                left_out.append(folder / name)
 
     # Beside other data, Markdown describes it.
     markdown = {path for path in files if suffix_of(path) in MARKDOWN}
@@ -63,3 +56,31 @@ def list_folder(folder: Path) -> Listing:
         files = [path for path in files if path not in markdown]
         left_out += markdown
     return Listing(sorted(files), sorted(left_out))
+
+
+def list_folder(folder: Path) -> Listing:
+    names_by_folder = {}
+    unreadable = []
+    visited = set()
+
+    def on_error(error: OSError) -> None:
+        unreadable.append(Path(error.filename))
+
+    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in visited:  # a loop of links, or a second link to one folder
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not _is_passed_over(name))
+        names_by_folder[Path(parent)] = set(names)
+    return _sorted_out(names_by_folder, unreadable)
+
+
+def list_names(paths: Iterable[Path]) -> Listing:
+    """Of a folder in a bucket or an archive, from the paths of all files within it."""
+    names_by_folder: dict[Path, set[str]] = {}
+    for path in paths:
+        if not any(map(_is_passed_over, path.parent.parts)):
+            names_by_folder.setdefault(path.parent, set()).add(path.name)
+    return _sorted_out(names_by_folder, [])

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from finetune.config.data_schema import DataConfig
 from finetune.data.account import Account, LeftOut
+from finetune.data.copies import DataFile
 from finetune.data.packing import Part
 from finetune.data.preferences import read_preference
 from finetune.data.problems import Causes
@@ -19,7 +19,7 @@ from finetune.tokenizer.conversation import Conversation, RecordError
 @dataclass(frozen=True)
 class Item:
     record: int  # counted through the source, as the token cache counts
-    path: Path
+    path: DataFile
     line: int
     fields: Any  # as written
     content: Conversation | str  # of a preference pair, its chosen side
@@ -27,7 +27,7 @@ class Item:
 
 
 def read_items(
-    files: Iterable[Path],
+    files: Iterable[DataFile],
     config: DataConfig,
     faults: Causes,
     asks: bool = False,

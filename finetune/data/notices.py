@@ -1,15 +1,14 @@
 """Warnings about what the sources hold: one for each cause, however many sources have it."""
 
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 from finetune.config.data_schema import DataConfig
 from finetune.data.account import FUNCTION, MEDIA
 from finetune.data.cache import TokenCache
+from finetune.data.copies import DataFile
 from finetune.data.encoding import PLACES_KEPT
 from finetune.data.sources import Source
 from finetune.data.suffixes import MARKDOWN, suffix_of
@@ -187,7 +186,7 @@ def _unused_fields(entries: Entries, config: DataConfig) -> Iterator[str]:
 
 
 def _remarks(entries: Entries) -> Iterator[str]:
-    by_cause: dict[str, list[tuple[Path, str]]] = {}
+    by_cause: dict[str, list[tuple[DataFile, str]]] = {}
     for source, entry in entries:
         for file, text in entry.summary["remarks"]:
             advice = text.rpartition(". ")[2]  # the same for every remark of a kind
@@ -198,8 +197,8 @@ def _remarks(entries: Entries) -> Iterator[str]:
 
 
 def _left_out_files(sources: list[Source]) -> Iterator[str]:
-    read = {path for source in sources for path in source.files}
-    paths = [path for source in sources for path in source.left_out if path not in read]
+    read = {str(path) for source in sources for path in source.files}
+    paths = [path for source in sources for path in source.left_out if str(path) not in read]
     if not paths:
         return
     message = f"{len(paths):,} file(s) are left out of the data: {listed(paths, _FILES_LISTED)}."
@@ -208,12 +207,12 @@ def _left_out_files(sources: list[Source]) -> Iterator[str]:
     yield message
 
 
-def _is_held_out(path: Path, root: str) -> bool:
-    words = re.findall("[a-z]+", os.path.relpath(path, root).lower())
+def _is_held_out(name: str) -> bool:
+    words = re.findall("[a-z]+", name.lower())
     return not _HELD_OUT_WORDS.isdisjoint(words) and "train" not in words
 
 
-def _paths_line(paths: Sequence[Path | str]) -> str:
+def _paths_line(paths: Sequence[DataFile | str]) -> str:
     if len(paths) > _FIELDS_LISTED:
         return _yaml_list([*paths[:_NAMES_LISTED], "..."])
     return _yaml_list(paths)
@@ -222,15 +221,15 @@ def _paths_line(paths: Sequence[Path | str]) -> str:
 def _other_splits(sources: list[Source]) -> Iterator[str]:
     """A published data set often keeps its test and validation files beside the training ones."""
     held_out = []
-    kept: list[Path | str] = []
+    kept: list[DataFile | str] = []
     for source in sources:
         if source.is_eval:
             continue
-        root = os.path.commonpath([os.path.abspath(path.parent) for path in source.files])
-        found = [path for path in source.files if _is_held_out(path, root)]
-        if 0 < len(found) < len(source.files):
+        named = zip(source.files, source.file_names(), strict=True)
+        found = [path for path, name in named if _is_held_out(name)]
+        if 0 < len(found) < len(source.files) and not source.dataset:
             held_out += found
-            kept += sorted(set(source.files) - set(found))
+            kept += sorted(set(source.files) - set(found), key=str)
         else:
             kept.append(source.name)
     if held_out:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from finetune.data.copies import DataFile
 from finetune.data.encoding import Problem
 from finetune.data.sources import Source
-from finetune.errors import UserError
+from finetune.errors import BadData
 
 LISTED = 10
 _PLACES_LISTED = 5
@@ -20,7 +20,7 @@ _PARTICULARS = re.compile(
 )
 
 
-def describe(path: Path, line: int, cause: str) -> str:
+def describe(path: DataFile, line: int, cause: str) -> str:
     return f"{path}, line {line}: {cause}."
 
 
@@ -28,7 +28,7 @@ def describe(path: Path, line: int, cause: str) -> str:
 class _Cause:
     text: str
     count: int = 0
-    places: list[tuple[Path, int]] = field(default_factory=list)  # the first few
+    places: list[tuple[DataFile, int]] = field(default_factory=list)  # the first few
 
     def message(self) -> str:
         (path, line), *others = self.places
@@ -48,7 +48,7 @@ class Causes:
     def __init__(self) -> None:
         self._causes: dict[str, _Cause] = {}
 
-    def add(self, path: Path, line: int, text: str) -> None:
+    def add(self, path: DataFile, line: int, text: str) -> None:
         cause = self._causes.setdefault(_PARTICULARS.sub("", text), _Cause(text))
         cause.count += 1
         if len(cause.places) < _PLACES_LISTED:
@@ -76,7 +76,7 @@ class Watch:
         for problem in problems:
             path = self.source.files[problem.file]
             if problem.fatal:
-                raise UserError(describe(path, problem.line, problem.cause))
+                raise BadData(describe(path, problem.line, problem.cause))
             if self.stops:
                 self.causes.add(path, problem.line, problem.cause)
 
@@ -85,7 +85,7 @@ class Watch:
             "Mend these, or set data.on_error: skip. "
             "`finetune validate-data --save_reports` lists every bad record."
         )
-        raise UserError("\n".join([*self.causes.messages(), *more, advice]))
+        raise BadData("\n".join([*self.causes.messages(), *more, advice]))
 
     def see_chunk(self, problems: Iterable[Problem]) -> None:
         self._add(problems)

@@ -5,6 +5,7 @@ import itertools
 from pathlib import Path
 from typing import IO, Any
 
+from finetune.data.copies import Copy, DataFile
 from finetune.data.formats.arrow import read_arrow, read_parquet
 from finetune.data.formats.documents import read_document
 from finetune.data.formats.headers import NoHeader
@@ -16,7 +17,7 @@ from finetune.data.messages import messages_in
 from finetune.data.records import names_a_form
 from finetune.data.suffixes import ARROW, MARKDOWN, TABLES, suffix_of
 from finetune.data.values import clean_name, parse_json
-from finetune.errors import UserError, brief, log
+from finetune.errors import BadData, MissingFile, brief, explain, log
 from finetune.text_files import WINDOWS_1252, DamagedFile, open_text, windows_1252_word
 from finetune.tokenizer.conversation import RecordError
 
@@ -24,7 +25,7 @@ _ZIP = b"PK\x03\x04"
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 
 
-class UnknownColumns(UserError):
+class UnknownColumns(BadData):
     def __init__(self, message: str, names: list[str]) -> None:
         super().__init__(message)
         self.names = names
@@ -81,44 +82,74 @@ def _read_text(
             yield from read_document(file, text_limit)
 
 
-def _reader(path: Path, columns: dict[str, str], remark: Remark, text_limit: int | None) -> Rows:
+def _reader(
+    named: DataFile, columns: dict[str, str], remark: Remark, text_limit: int | None
+) -> Rows:
+    path = Path(named)
     suffix = suffix_of(path)
     with path.open("rb") as file:
         mark = file.read(4)
     if mark == _OLD_OFFICE:
-        raise UserError(
-            f"{path} is an old or password-protected Office file. Save it as .xlsx or CSV."
+        raise BadData(
+            f"{named} is an old or password-protected Office file. Save it as .xlsx or CSV."
         )
     if mark == _ZIP or suffix == ".xlsx":
-        return read_workbook(path, columns, remark)
+        return read_workbook(named, columns, remark)
     if suffix == ".parquet":
-        return read_parquet(path)
+        return read_parquet(named)
     if suffix in ARROW:
-        return read_arrow(path)
+        return read_arrow(named)
     if suffix in TABLES:
         return _read_table(path, suffix, columns, remark)
     return _read_text(path, suffix, columns, remark, text_limit)
 
 
+def unreadable(error: OSError) -> Exception:
+    message = explain(error)
+    if message is None:
+        return error
+    return MissingFile(message) if isinstance(error, FileNotFoundError) else BadData(message)
+
+
 def read_file(
-    path: Path, columns: dict[str, str], remark: Remark | None = None, text_limit: int | None = None
+    path: DataFile,
+    columns: dict[str, str],
+    remark: Remark | None = None,
+    text_limit: int | None = None,
 ) -> Rows:
-    """A fault that hides the rest of the file is a UserError: skipping would lose records."""
+    """A fault that hides the rest of the file is BadData: skipping would lose records."""
 
     def warn(text: str) -> None:
         log.warning(f"{path} {text}.")
 
     try:
-        yield from _reader(path, columns, remark or warn, text_limit)
+        rows = _reader(path, columns, remark or warn, text_limit)
+        if isinstance(path, Copy) and path.rows:
+            rows = itertools.islice(rows, path.rows.start, path.rows.stop)
+        yield from rows
+    except OSError as error:
+        raise unreadable(error) from None
     except FileError as error:
         message = f"{path}, line {error.line}: {error.cause}."
         if isinstance(error, NoHeader) and error.names:
             raise UnknownColumns(message, error.names) from None
-        raise UserError(message) from None
+        raise BadData(message) from None
     except (DamagedFile, UnicodeError, csv.Error) as error:
-        raise UserError(
+        raise BadData(
             f"{path} is cut off or damaged ({brief(error)}). Copy it again, or save it as UTF-8."
         ) from error
+
+
+def count_records(path: DataFile) -> int:
+    """Bad ones too, whatever a table's columns are called."""
+
+    def count(columns: dict[str, str]) -> int:
+        return sum(1 for _ in read_file(path, columns, lambda _: None))
+
+    try:
+        return count({})
+    except UnknownColumns as error:
+        return count({"prompt": error.names[0]})
 
 
 def decoded(raw: Raw) -> Any:

@@ -11,7 +11,7 @@ from finetune.data.problems import Causes
 from finetune.data.reading import decoded, read_file
 from finetune.data.records import as_record, read_record
 from finetune.data.suffixes import uncompressed_name
-from finetune.errors import UserError, log
+from finetune.errors import BadData, MissingFile, log
 from finetune.files import atomic, require_new
 from finetune.tokenizer.conversation import RecordError
 
@@ -43,7 +43,7 @@ def _convert(path: Path, out: Path) -> tuple[int, int]:
 def reformat(path: Path) -> None:
     """Rewrites JSON Lines in place, as mistral-finetune does. Others get a .jsonl beside them."""
     if not path.is_file():
-        raise UserError(f"{path} is not a file. Give one data file.")
+        raise MissingFile(f"{path} is not a file. Give one data file.")
     in_place = path.suffix.lower() == ".jsonl"
     if in_place:
         out = path
@@ -56,7 +56,7 @@ def reformat(path: Path) -> None:
     with atomic(out) as partial:
         written, left_out = _convert(path, partial)
         if not written:
-            raise UserError(f"{path} has no record that can be converted. It is unchanged.")
+            raise BadData(f"{path} has no record that can be converted. It is unchanged.")
         shutil.copymode(path, partial)
         if in_place:
             with atomic(original) as copy:

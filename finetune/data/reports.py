@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from finetune.data.copies import Copy, DataFile
 from finetune.data.dataset import Dataset
 from finetune.data.formats.rows import Raw
 from finetune.data.reading import read_file
@@ -19,7 +20,7 @@ _STRING_OR_LINE_BREAK = re.compile(r'"(?:[^"\\]|\\.)*+"|\s*\n\s*', re.S)
 def _require_not_input(path: Path, data: Dataset, *others: Path) -> None:
     inputs = list(others)
     for source, _ in data.sources:
-        inputs.extend(source.files)
+        inputs.extend(map(Path, source.files))
     if path.exists() and any(path.samefile(other) for other in inputs):
         raise UserError(
             f"{path} is one of the inputs, so it is not overwritten. Choose another name."
@@ -72,7 +73,7 @@ def _on_one_line(raw: Raw) -> str:
 
 
 def _good_records(
-    path: Path, columns: dict[str, str], numbers: Iterator[int], bad_records: set[int]
+    path: DataFile, columns: dict[str, str], numbers: Iterator[int], bad_records: set[int]
 ) -> Iterator[Raw]:
     for _, raw in read_file(path, columns, _already_said):
         if next(numbers) not in bad_records:
@@ -101,7 +102,9 @@ def write_corrected(data: Dataset) -> None:
                 for _ in read_file(path, columns, _already_said):
                     next(numbers)
                 continue
-            out = path.with_name(f"{path.name}.corrected")
+            # A remote file's goes to the working folder.
+            beside = Path(Path(path.name).name) if isinstance(path, Copy) else path
+            out = beside.with_name(f"{beside.name}.corrected")
             _require_not_input(out, data)
             _write_records(out, _good_records(path, columns, numbers, bad_records))
             log.info(f"Wrote {out}")

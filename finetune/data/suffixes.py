@@ -1,5 +1,6 @@
 """The kinds of data file, by name."""
 
+from os import PathLike
 from pathlib import Path
 
 TABLES = (".csv", ".tsv")
@@ -15,5 +16,5 @@ def uncompressed_name(path: Path) -> str:
     return path.name
 
 
-def suffix_of(path: Path) -> str:
-    return Path(uncompressed_name(path)).suffix.lower()
+def suffix_of(path: str | PathLike[str]) -> str:
+    return Path(uncompressed_name(Path(path))).suffix.lower()

@@ -10,7 +10,7 @@ from finetune.data.columns import COLUMNS_FLAG, columns_of
 from finetune.data.items import read_items
 from finetune.data.problems import Causes
 from finetune.data.sources import Source, weights_differ
-from finetune.errors import UserError, log
+from finetune.errors import BadData, UserError, log
 
 READ_AT_ONCE = 2**20  # characters of a text file
 # About a paragraph, up to the end of a word if the script has spaces.
@@ -78,5 +78,5 @@ def read_corpus(sources: list[Source], columns: dict[str, str], markers: re.Patt
         corpus.add(markers.sub("\n", text))
     if not corpus.words:
         names = ", ".join(source.name for source in sources)
-        raise UserError(f"--from_data: {names} holds no text. Check the file.")
+        raise BadData(f"--from_data: {names} holds no text. Check the file.")
     return corpus

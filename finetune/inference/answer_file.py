@@ -16,7 +16,7 @@ from finetune.data.columns import holds_pairs
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
 from finetune.data.sources import sources_in
-from finetune.errors import UserError, log
+from finetune.errors import BadData, UserError, log
 from finetune.files import make_parents, try_lock, write_text
 from finetune.inference.generation import Answers, length_problem
 from finetune.inference.generator import Generator, Sampling
@@ -107,9 +107,10 @@ class _Rows:
                     faults.add(item.path, item.line, str(error))
                 self.fields.append(item.fields)
         if faults.messages():
-            raise UserError("\n".join([*faults.messages(), "Mend these: each record gets a row."]))
+            raise BadData("\n".join([*faults.messages(), "Mend these: each record gets a row."]))
         if not self.prompts:
-            raise UserError(f"--input: {self.job.source} holds no records. Check the file.")
+            names = ", ".join(source.name for source in sources)
+            raise BadData(f"--input: {names} holds no records. Check the file.")
 
     def _prompt(self, item: Item) -> list[int]:
         codec = self.saved.codec

@@ -29,4 +29,5 @@ def reading_for(
         eval_data="",
         eval_instruct_data="",
         eval_fraction=0.0,
+        max_bad_share=1.0,  # these commands have no flag to raise it with
     )

@@ -7,8 +7,9 @@ import numpy as np
 from finetune.data.encoding import encode_chunk, unmarked
 from finetune.data.reading import read_file
 from finetune.data.samples import Options
-from finetune.data.sources import expand
-from finetune.errors import UserError
+from finetune.data.sources import sources_in
+from finetune.errors import BadData
+from finetune.stores import without_credentials
 from finetune.tokenizer.codec import Codec
 from model.batch import Sample
 
@@ -39,11 +40,11 @@ def first_samples(
 ) -> list[Sample]:
     options = Options(seq_len=seq_len, too_long="truncate", columns=columns, every_tool_turn=True)
     samples: list[Sample] = []
-    for path in expand(source):
+    for path in [file for own in sources_in("--data", source) for file in own.files]:
         for line, raw in read_file(path, columns):
             encoded = encode_chunk(codec, options, [(0, 0, line, raw)])
             if encoded.problems:
-                raise UserError(f"{path}, line {line}: {encoded.problems[0].cause}.")
+                raise BadData(f"{path}, line {line}: {encoded.problems[0].cause}.")
             start = 0
             for length in encoded.index["length"]:
                 samples.append(unmarked(encoded.tokens[start : start + length]))
@@ -51,7 +52,6 @@ def first_samples(
             if len(samples) >= count:
                 return samples[:count]
     if not samples:
-        raise UserError(
-            f"--data: {source} does not exist, or has no targets within --seq_len {seq_len}."
-        )
+        name = without_credentials(source)
+        raise BadData(f"--data: {name} has no targets within --seq_len {seq_len}.")
     return samples

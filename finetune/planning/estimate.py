@@ -1,10 +1,12 @@
 """A config's plan for some devices, with no weights downloaded and no device started."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from finetune.backends import detection
 from finetune.backends.backend import GIB
 from finetune.config.schema import Config
+from finetune.data.copies import require_within
 from finetune.data.dataset import Dataset
 from finetune.data.sources import sources_of
 from finetune.data.statistics import statistics, step_size
@@ -52,10 +54,10 @@ def _with_the_data(
     packs_per_step = plan.layout.data * config.num_microbatches
     size = f"\nA step takes {step_size(config, packs_per_step)}."
     try:
-        paths = [path for source in sources_of(config.data) for path in source.files]
-        if sum(path.stat().st_size for path in paths) > _QUICK_DATA_BYTES:
-            raise UserError("The data is large; `finetune validate-data` counts them.")
-        data = Dataset.prepare(config, codec_for(config, files))
+        sources = sources_of(config.data, config.evaluates, max_bytes=_QUICK_DATA_BYTES)
+        paths = [Path(file) for source in sources for file in source.files]
+        require_within(sum(path.stat().st_size for path in paths), _QUICK_DATA_BYTES)
+        data = Dataset.of(sources, config, codec_for(config, files))
         stats = statistics(data, packs_per_step)
     except UserError as error:
         return plan, [size, f"Steps and epochs are not counted. {error}"]

@@ -12,12 +12,13 @@ from finetune.config.objective_schema import ObjectiveConfig
 from finetune.config.parsing import config_from
 from finetune.config.schema import Config
 from finetune.data.columns import holds_pairs
+from finetune.data.copies import DataFile
 from finetune.data.dataset import Dataset
 from finetune.data.items import Item, conversations_in
 from finetune.data.packing import Part
 from finetune.data.problems import Causes
 from finetune.data.sources import sources_in
-from finetune.errors import UserError, log, warning_on_failure
+from finetune.errors import BadData, UserError, log, warning_on_failure
 from finetune.inference.generation import length_problem
 from finetune.inference.new_data import reading_for
 from finetune.inference.saved_model import SavedModel
@@ -36,7 +37,7 @@ class Question:
     """A trained turn of a conversation."""
 
     source: str
-    path: Path
+    path: DataFile
     line: int
     asked: str  # the message before it
     prompt: np.ndarray
@@ -60,9 +61,10 @@ def _where_it_ran(run: Run) -> AbstractContextManager[object]:
 
 def _data_of(run: Run, codec: Codec) -> Dataset:
     identity = run.facts["identity"]
-    data = Dataset.prepare(config_from(run.facts["config"]), codec, stored=identity)
+    config = config_from(run.facts["config"])
+    data = Dataset.prepare(config, codec, stored=identity, recorded=run.facts.get("data_files", ()))
     if any(data.identity()[key] != identity[key] for key in ("training data", "evaluation data")):
-        raise UserError(f"The data of {run.folder} has changed since it was trained.")
+        raise BadData(f"The data of {run.folder} has changed since it was trained.")
     return data
 
 
@@ -76,9 +78,10 @@ def held_out_exam(models: list[SavedModel], asks: bool) -> Exam:
         try:
             data = _data_of(run, saved.codec)
         except UserError as error:
-            raise UserError(f"{error}\nGive the held-out rows as --data.") from None
+            error.args = (f"{error}\nGive the held-out rows as --data.",)  # and keeps its kind
+            raise
         questions = _questions(data, data.evaluation, saved) if asks else []
-    also_trained = _count_also_trained(data.evaluation, models)
+    also_trained = _count_also_trained(data.evaluation, models, {run.folder: data})
     return Exam(data.evaluation, questions, also_trained, data.config.objective)
 
 
@@ -103,7 +106,7 @@ def exam_from(
         objective=objective,
         seq_len=max(seq_len, 2),
     )
-    data = Dataset.prepare(config, saved.codec)
+    data = Dataset.of(sources, config, saved.codec)
     data.check(base.files, base.backbone.vocab_size)
     require_positions(data, base.backbone)
     for warning in data.skipped():
@@ -116,7 +119,7 @@ def exam_from(
                 "the loss leaves some or all of them out. Raise --seq_len."
             )
     questions = _questions(data, data.train, saved) if asks else []
-    return Exam(data.train, questions, _count_also_trained(data.train, models), objective)
+    return Exam(data.train, questions, _count_also_trained(data.train, models, {}), objective)
 
 
 def _questions(data: Dataset, parts: list[Part], saved: SavedModel) -> list[Question]:
@@ -163,12 +166,15 @@ def _questions_in(
         )
 
 
-def _count_also_trained(parts: list[Part], models: list[SavedModel]) -> int:
+def _count_also_trained(
+    parts: list[Part], models: list[SavedModel], prepared: dict[Path, Dataset]
+) -> int:
+    """`prepared` has the data of some runs already, by their folders."""
     places: set[str] = set()
     for run in {saved.run.folder: saved.run for saved in models if saved.run}.values():
         unchecked = "So it is not known whether any of these rows were trained on."
         with warning_on_failure(unchecked), _where_it_ran(run):
-            trained = _data_of(run, models[0].codec).train
+            trained = (prepared.get(run.folder) or _data_of(run, models[0].codec)).train
             digests = np.concatenate([part.column("digest") for part in trained])
             own = []
             for part in parts:

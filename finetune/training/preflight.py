@@ -12,6 +12,7 @@ from typing import Any
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
+from finetune.data.provenance import data_files, skipped_records
 from finetune.data.statistics import statistics
 from finetune.errors import UserError, log, need
 from finetune.inference.generator import prompt_tokens, stop_tokens
@@ -200,8 +201,13 @@ class Preflight:
             log.warning(
                 f"The tokenizer has {self.codec.size:,} tokens, and the model {vocab_size:,}."
             )
-        stored = self.folder.saved.get("identity") if self.folder.has_results else None
-        data = Dataset.prepare(self.config, self.codec, stored=stored)
+        saved = self.folder.saved if self.folder.has_results else {}
+        data = Dataset.prepare(
+            self.config,
+            self.codec,
+            stored=saved.get("identity"),
+            recorded=saved.get("data_files", ()),
+        )
         data.check(self.base.files, vocab_size)
         require_positions(data, self.base.backbone)
         return data
@@ -261,6 +267,8 @@ class Preflight:
             "ranks": self.runtime.world,
             "identity": identity,
             "data": job.stats,
+            "data_files": data_files(job.data.sources),
+            "skipped_records": skipped_records(job.data.sources),
         }
         if resume is None and self._init_place:
             place = str(self._init_place.absolute())

@@ -1,5 +1,8 @@
 """Short ways to read and prepare data."""
 
+import json
+from pathlib import Path
+
 from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
 from finetune.data.reading import decoded, read_file
@@ -37,3 +40,18 @@ def without_ids(record):
 
 def share_gpt(*turns):
     return [{"from": role, "value": value} for role, value in turns]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def tokens_of(zoo, source, **changes):
+    data = prepared(zoo, data={"instruct_data": source}, **changes)
+    samples = [sample for part in data.train for sample in part.samples()]
+    return [(tokens.tolist(), targets.tolist()) for tokens, targets in samples]
+
+
+def local_tokens(zoo, rows):
+    Path("local.jsonl").write_bytes(jsonl(rows))
+    return tokens_of(zoo, "local.jsonl")

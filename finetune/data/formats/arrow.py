@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from finetune.data.copies import DataFile
 from finetune.data.formats.rows import FileError, Rows
 from finetune.data.nulls import without_nulls
 from finetune.data.values import MAX_RECORD, TOO_LARGE, check_depth
@@ -14,21 +15,21 @@ _BATCH_ROWS = 256
 _FILE_MARK = b"ARROW1"  # a stream, as datasets writes it, has none
 
 
-def read_parquet(path: Path) -> Rows:
+def read_parquet(path: DataFile) -> Rows:
     parquet = need("pyarrow.parquet", f"{path}: Parquet", "parquet")
 
     def batches() -> Iterator[Any]:
-        with parquet.ParquetFile(path) as file:
+        with parquet.ParquetFile(Path(path)) as file:
             yield from file.iter_batches(_BATCH_ROWS)
 
     return _rows(batches(), "Parquet")
 
 
-def read_arrow(path: Path) -> Rows:
+def read_arrow(path: DataFile) -> Rows:
     ipc = need("pyarrow.ipc", f"{path}: Arrow", "parquet")
 
     def batches() -> Iterator[Any]:
-        with path.open("rb") as file:
+        with Path(path).open("rb") as file:
             if file.peek(len(_FILE_MARK)).startswith(_FILE_MARK):
                 reader = ipc.open_file(file)
                 stored = map(reader.get_batch, range(reader.num_record_batches))

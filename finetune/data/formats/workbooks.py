@@ -7,6 +7,7 @@ from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 
+from finetune.data.copies import DataFile
 from finetune.data.formats.headers import HEADER_ROWS, Columns, Header, NoHeader, find_header
 from finetune.data.formats.rows import FileError, Remark, Rows
 from finetune.errors import brief, need
@@ -86,11 +87,11 @@ def _sheet_rows(sheet: Any, header: Header) -> Rows:
         yield line, record
 
 
-def read_workbook(path: Path, columns: dict[str, str], remark: Remark) -> Rows:
+def read_workbook(path: DataFile, columns: dict[str, str], remark: Remark) -> Rows:
     openpyxl = need("openpyxl", f"{path}: Excel", "excel")
     line = 0
     # It goes by a file's name, if it is given one.
-    with path.open("rb") as file:
+    with Path(path).open("rb") as file:
         try:
             with warnings.catch_warnings(action="ignore"):  # of styles and extensions
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)

@@ -1,0 +1,231 @@
+"""Fetches the files at an fsspec URL, unless their copies are known to be the right ones."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from finetune.data.copies import (
+    Copy,
+    Fetched,
+    copies_folder,
+    keep_copy,
+    kept_copy,
+    note_path,
+    require_within,
+)
+from finetune.data.remote_files import (
+    RemoteFile,
+    RemoteListing,
+    file_now,
+    folder_of,
+    list_store,
+    list_url,
+)
+from finetune.errors import BadData, MissingFile, Unavailable, UserError, brief, explain, note
+from finetune.files import expand_path, require_space, write_text
+from finetune.stores import refusals_of, require_clients, without_credentials
+
+SIGNED_URLS = "SHARDTUNE_SIGNED_URLS"
+_URL = re.compile(r"(\w+::)*\w+://")
+_IN_ARCHIVE = re.compile(r"(?P<kind>zip|tar)://(?P<inside>.*?)::(?P<archive>.+)")
+_BUCKET_WITH_LOGIN = re.compile(r"(s3a?|gs|gcs|hf)://[^/@]*(:(?!:)[^@]*)?@")
+
+
+def is_url(text: str) -> bool:
+    return bool(_URL.match(text))
+
+
+def check_url(url: str, key: str) -> None:
+    """All that needs no network."""
+    if _BUCKET_WITH_LOGIN.search(url) and without_credentials(url) != url:
+        raise UserError(
+            f"{key}: {without_credentials(url)} takes no login in its URL. "
+            "Give it as that store's own tools take it, such as in AWS_ACCESS_KEY_ID or HF_TOKEN."
+        )
+    require_clients(url, key)
+
+
+def lend_credentials(urls: list[str]) -> None:
+    """To this process and the ranks that it starts, whose config has the URLs without them."""
+    earlier = os.environ.get(SIGNED_URLS, "").splitlines()
+    os.environ[SIGNED_URLS] = "\n".join(dict.fromkeys([*urls, *earlier]))
+
+
+def _with_credentials(url: str) -> str:
+    for signed in os.environ.get(SIGNED_URLS, "").splitlines():
+        if without_credentials(signed.strip()) == url:
+            return signed.strip()
+    return url
+
+
+def fetch_url(url: str, key: str, earlier: dict[str, Any] | None, max_bytes: int | None) -> Fetched:
+    """`earlier` is what a run recorded of it."""
+    download = _Download(_with_credentials(url), key, earlier, max_bytes)
+    return download.as_recorded() or download.fetched()
+
+
+@dataclass
+class _Download:
+    url: str
+    key: str
+    earlier: dict[str, Any] | None
+    max_bytes: int | None
+
+    def _label(self, name: str, is_one_file: bool = False) -> str:
+        """The file's own URL."""
+        url = without_credentials(self.url)
+        if is_one_file:
+            return url
+        if parts := _IN_ARCHIVE.fullmatch(url):
+            folder = folder_of(parts["inside"]).rstrip("/")
+            return f"{parts['kind']}://{f'{folder}/{name}'.lstrip('/')}::{parts['archive']}"
+        return f"{folder_of(url).rstrip('/')}/{name}"
+
+    def as_recorded(self) -> Fetched | None:
+        if self.earlier is None:
+            return None
+        copies = []
+        for file in self.earlier["files"]:
+            copy = kept_copy(file["sha256"], file["url"], file["name"])
+            if copy is None:
+                return None
+            copies.append(copy)
+        return Fetched(tuple(copies), self.earlier["revision"])
+
+    def fetched(self) -> Fetched:
+        if parts := _IN_ARCHIVE.fullmatch(self.url):
+            return self._from_archive(**parts.groupdict())
+        commit = self.earlier["revision"] if self.earlier else None
+        with refusals_of(self.url, self.key):
+            listing = list_url(os.path.expandvars(self.url), self.key, commit)
+        copies = self._copies(listing)
+        etag = listing.files[0].version if listing.is_one_file else None
+        left_out = tuple(map(self._label, listing.left_out))
+        return Fetched(copies, listing.commit or etag, left_out)
+
+    def _archive(self, archive: str) -> tuple[Path, str | None]:
+        """All of it, with its revision: not every server can send a part."""
+        if not is_url(archive):
+            path = Path(expand_path(archive, self.key))
+            if not path.is_file():
+                raise MissingFile(
+                    f"{self.key}: {archive} does not exist. Relative paths start from {Path.cwd()}."
+                )
+            return path, None
+        earlier = self.earlier and {"revision": self.earlier["revision"], "files": []}
+        outer = replace(self, url=archive, earlier=earlier).fetched()
+        if len(outer.files) != 1:
+            raise UserError(f"{self.key}: {without_credentials(archive)} should be one archive.")
+        return outer.files[0].path, outer.revision
+
+    def _from_archive(self, kind: str, inside: str, archive: str) -> Fetched:
+        import fsspec
+
+        path, revision = self._archive(archive)
+        with path.open("rb") as file, _faults_of_archive(self.url, self.key):
+            store = fsspec.filesystem(kind, fo=file, skip_instance_cache=True)
+            listing = list_store(store, inside.lstrip("/"))
+            members = self._wanted(listing)
+            require_within(sum(member.size or 0 for member in members), self.max_bytes)
+            copies = []
+            for member in members:
+                label = self._label(member.name, listing.is_one_file)
+                unpack = partial(store.get_file, member.path)
+                copies.append(keep_copy(unpack, label, member.name))
+        return Fetched(tuple(copies), revision, tuple(map(self._label, listing.left_out)))
+
+    def _wanted(self, listing: RemoteListing) -> list[RemoteFile]:
+        """A run goes on without the files that have come since it began."""
+        recorded = {file["name"] for file in self.earlier["files"]} if self.earlier else set()
+        return [file for file in listing.files if file.name in recorded] or listing.files
+
+    def _copies(self, listing: RemoteListing) -> tuple[Copy, ...]:
+        files = self._wanted(listing)
+        require_within(sum(file.size or 0 for file in files), self.max_bytes)
+        copies = {}
+        for file in files:
+            # Without a version, nothing shows that a copy is still right.
+            if file.version and self._note(file).exists():
+                label = self._label(file.name, listing.is_one_file)
+                if copy := kept_copy(self._note(file).read_text(), label, file.name):
+                    copies[file] = copy
+        if lacking := [file for file in files if file not in copies]:
+            copies |= self._downloaded(listing, lacking)
+        return tuple(copies[file] for file in files)
+
+    def _note(self, file: RemoteFile) -> Path:
+        return note_path(os.path.expandvars(self.url), file.name, file.version, file.size)
+
+    def _downloaded(
+        self, listing: RemoteListing, files: list[RemoteFile]
+    ) -> dict[RemoteFile, Copy]:
+        name = without_credentials(self.url)
+        size = sum(file.size or 0 for file in files)
+        require_space(copies_folder(), size, f"the copy of {name}")
+        note(f"Fetching {name}" + (f" ({size / 1e6:,.1f} MB)." if size else "."))
+        copies = {}
+        with _progress_bar(size) as advance:
+            for file in files:
+                label = self._label(file.name, listing.is_one_file)
+                write = partial(self._write, listing.store, file, label, advance)
+                copies[file] = keep_copy(write, label, file.name)
+                if file.version:
+                    write_text(self._note(file), copies[file].sha256)
+        return copies
+
+    def _write(
+        self, store: Any, file: RemoteFile, label: str, advance: Callable[[int], None], path: Path
+    ) -> None:
+        from fsspec.callbacks import Callback
+
+        shown = 0
+
+        def show(_size: int | None, done: int) -> None:
+            nonlocal shown
+            advance(done - shown)
+            shown = done
+
+        with refusals_of(label, self.key):
+            store.get_file(file.path, str(path), callback=Callback(hooks={"bar": show}))
+            has_changed = file.version and file_now(store, file.path, file.name) != file
+        if has_changed or file.size not in (None, path.stat().st_size):
+            raise Unavailable(
+                f"{self.key}: {label} was cut short, or changed while it was being fetched. "
+                "Run the same command again."
+            )
+
+
+@contextmanager
+def _progress_bar(size: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes how many more bytes have come."""
+    from rich import console, progress
+
+    terminal = console.Console(stderr=True)
+    with progress.Progress(
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=terminal,
+        transient=True,
+        disable=not terminal.is_terminal,
+    ) as bar:
+        yield partial(bar.advance, bar.add_task("", total=size or None))
+
+
+@contextmanager
+def _faults_of_archive(url: str, key: str) -> Iterator[None]:
+    name = f"{key}: {without_credentials(url)}"
+    try:
+        yield
+    except FileNotFoundError:
+        raise MissingFile(f"{name} does not exist in its archive. Check the name.") from None
+    except Exception as error:  # each kind of archive and of compression has its own
+        if explain(error):
+            raise
+        raise BadData(f"{name} can't be unpacked ({brief(error)}). Check the archive.") from None
