@@ -220,11 +220,10 @@ def test_a_run_keeps_its_revision(zoo, hub, machine, source):
     assert api.evaluate("run", loss_only=True, out="scores.json")["models"]
 
 
-def test_init_and_plan_take_a_data_set(zoo, hub, monkeypatch):
-    hub.commit(SHARDS)
+def test_init_and_plan_take_a_data_set(zoo, hub):
+    hub.commit(SHARDS | {"data/test-00000-of-00001.jsonl": b"\n" * 21_000_000})
     config = load_config(api.init(zoo.hf(), f"{DATASET}:train[:22]", device="cpu"))
     assert config.data.instruct_data == f"{DATASET}:train[:22]"
     assert config.run_dir == "runs/rows"
-    monkeypatch.setattr("finetune.planning.estimate._QUICK_DATA_BYTES", 100)
     assert api.plan("config.yaml", data={"instruct_data": f"{DATASET}:test"}).fits
     assert hub.downloads("test-00000") == 0
