@@ -10,7 +10,7 @@ from finetune.backends.backend import GIB
 from finetune.backends.spawning import rank_count
 from finetune.choosing import rules
 from finetune.choosing.draft import Draft
-from finetune.choosing.fitting import Fitting, Machine
+from finetune.choosing.fitting import Fitting
 from finetune.choosing.survey import survey
 from finetune.config.flags import Flags
 from finetune.config.parsing import config_with, load_config
@@ -32,6 +32,7 @@ from finetune.data.sources import (
 from finetune.data.urls import lend_credentials
 from finetune.errors import UserError, log
 from finetune.files import atomic, require_new
+from finetune.planning.machine import Machine
 from finetune.stores import without_credentials
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import codec_for
@@ -109,12 +110,6 @@ def _first_draft(task: Task, flags: Flags) -> Draft:
     return draft
 
 
-def _machine(config: Config, devices: int, memory: float | None) -> Machine:
-    backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(memory))
-    capacity = memory * GIB if memory else detection.typical_capacity(backend, devices)
-    return Machine(backend, devices, capacity)
-
-
 def _codec_if_any(config: Config, base: BaseModel) -> Codec | None:
     """A folder may hold only a model's config."""
     try:
@@ -146,7 +141,7 @@ def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> st
     general = task.general_sources
     if not config.data.columns and (columns := columns_of(sources + general, _COLUMN_FLAG)):
         draft.choose("data.columns", columns, "your names for these fields")
-    machine = _machine(config, devices, memory)
+    machine = Machine.of(config, devices, memory)
     base = open_base(config.model_id_or_path, config.backbone)
     codec = _codec_if_any(config, base)
     data = survey(sources, draft.config.data, codec, config.objective.has_pairs)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from finetune.backends.backend import GIB, Backend
+from finetune.backends.backend import GIB
 from finetune.choosing.draft import Draft
 from finetune.config.schema import Config
 from finetune.errors import UserError
@@ -11,22 +11,13 @@ from finetune.parallel.layout import Layout
 from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.planning.advice import ADAPTER_SHARE, advice
 from finetune.planning.layouts import best_layout
+from finetune.planning.machine import Machine
 from finetune.planning.plan import USABLE, Plan
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.weights.base import BaseModel
 
 _TO_FIT = "or it would not fit"
 _FEWEST_BYTES = {None: 2, "int8": 1, "fp8": 1, "nf4": 0.5}  # for a weight
-
-
-@dataclass(frozen=True)
-class Machine:
-    backend: Backend
-    devices: int
-    capacity: float  # of each
-
-    def __str__(self) -> str:
-        return f"{self.devices} x {self.backend.name} of {self.capacity / GIB:.3g} GiB"
 
 
 @dataclass

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from finetune.backends import detection
-from finetune.backends.backend import GIB
 from finetune.config.schema import Config
 from finetune.data.copies import require_within
 from finetune.data.dataset import Dataset
@@ -15,6 +14,7 @@ from finetune.hub import ModelFiles
 from finetune.parallel.layout import Layout
 from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.planning.advice import model_warnings
+from finetune.planning.machine import Machine
 from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.planning.workload import fit_to_data, remarks
@@ -34,9 +34,10 @@ class Estimate(NamedTuple):
 
 def estimate(config: Config, devices: int | None, memory: float | None) -> Estimate:
     """`memory` is in GiB. What is None is this machine's."""
-    backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(memory))
     layout = Layout.of(config, devices or detection.gpu_count() or None)
-    capacity = memory * GIB if memory else detection.typical_capacity(backend, layout.world)
+    machine = Machine.of(config, layout.world, memory)
+    backend = machine.backend
+    capacity = machine.capacity
     base = open_base(config.model_id_or_path, config.backbone)
     refuse_what_cannot_run(config, layout, base.backbone, backend)
     blueprint = blueprint_for(config, base, backend.dtype(config.dtype))

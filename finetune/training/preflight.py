@@ -36,9 +36,10 @@ from finetune.training.announcement import (
     announce_extension,
     warn_of_untrained_tokens,
 )
+from finetune.training.init_from import InitFrom
 from finetune.training.job import Job, RunFiles, Start
 from finetune.training.stopping import has_stalled
-from finetune.weights import opening, trained
+from finetune.weights import opening
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
 from finetune.weights.record import (
@@ -48,8 +49,7 @@ from finetune.weights.record import (
     record_of,
     tokenizer_changes,
 )
-from finetune.weights.standing import STEPS_KEY, checkpoint_at
-from finetune.weights.starting_point import starting_tensors
+from finetune.weights.standing import STEPS_KEY
 from finetune.weights.tensors import Tensors
 from model.blueprint import Blueprint
 from model.objective import Objective
@@ -73,7 +73,6 @@ class Preflight:
         self.runtime = runtime
         self.open_base = open_base
         self.starting_tensors: Tensors | None = None  # of init_from, unless the run resumes
-        self._start_fingerprint: str | None = None
 
     @cached_property
     def folder(self) -> RunFolder:
@@ -152,7 +151,7 @@ class Preflight:
         else:
             base.check_weights()  # local files take only moments
         if not self.folder.has_results:
-            _ = self._init_place
+            _ = self._init_from
         if self._teacher:
             self._teacher.require_tokenizer_of(base, config)
             if self._teacher.quantize == "nf4":
@@ -241,9 +240,9 @@ class Preflight:
         resume = folder.newest_checkpoint()
         losses = metrics.eval_losses(folder.path, resume.progress) if resume else []
         if resume is None:
-            self.starting_tensors = self._starting_tensors(job.plan.blueprint)
-            if self._init_place:
-                log.info(f"Starting from {self._init_place}, with a fresh optimizer.")
+            if self._init_from:
+                self.starting_tensors = self._init_from.read(job.plan.blueprint, self.config.seed)
+                log.info(f"Starting from {self._init_from.place}, with a fresh optimizer.")
         else:
             step = resume.progress.step
             is_over = step == job.steps or has_stalled(self.config, losses)
@@ -270,53 +269,25 @@ class Preflight:
             "data_files": data_files(job.data.sources),
             "skipped_records": skipped_records(job.data.sources),
         }
-        if resume is None and self._init_place:
-            place = str(self._init_place.absolute())
-            facts["started_from"] = {"path": place, "fingerprint": self._start_fingerprint}
+        if resume is None and self._init_from:
+            facts["started_from"] = self._init_from.record()
         folder.begin(self.config, config_file, self._today, facts)
         return Start(folder.saved["id"], resume, eval_losses=losses)
 
     @cached_property
-    def _init_place(self) -> Path | None:
-        if not self.config.init_from:
-            return None
-        if self.folder.has_results and "started_from" in self.folder.saved:
-            path = Path(self.folder.saved["started_from"]["path"])  # its run may have gone on
-        else:
-            step = self.config.init_from_step
-            path = checkpoint_at(Path(self.config.init_from), step, "init_from_step")
-        place = trained.find(path)
-        info = trained.recorded_info(place)
-        if info.backbone not in ("auto", self.base.backbone_name):
-            raise UserError(
-                f"init_from: {place} was trained on another backbone. "
-                f"Set backbone: {info.backbone}."
-            )
-        info.check_record(self.base, place)
-        if info.base_record and info.chat_template != self._template:
-            log.warning(f"init_from: {place} was trained with another chat_template.")
-        return place
+    def _init_from(self) -> InitFrom | None:
+        return InitFrom.find(self.config, self.folder, self.base, self._template)
 
     def reopen_start(self, blueprint: Blueprint) -> None:
         """For a run that resumes, and needs the model that it began as."""
         try:
-            self.starting_tensors = self._starting_tensors(blueprint)
-            began_as = self.folder.saved.get("started_from", {}).get("fingerprint")
-            if began_as != self._start_fingerprint:
-                raise UserError(f"{self._init_place} has changed.")
+            if start := self._init_from:
+                self.starting_tensors = start.read_again(blueprint, self.config.seed, self.folder)
         except UserError as error:
             raise UserError(
                 f"The run has pairs that its reference has not scored, so it needs init_from as it "
                 f"was. {error}"
             ) from None
-
-    def _starting_tensors(self, blueprint: Blueprint) -> Tensors | None:
-        if self._init_place is None:
-            return None
-        earlier = trained.read(self._init_place, self.base)
-        earlier.check_base(self.base)
-        self._start_fingerprint = SavedModel.of(self.base, earlier).fingerprint
-        return starting_tensors(self.base, earlier, blueprint, self.config.seed)
 
     def _identity(self, job: Job, objective: str) -> dict[str, Any]:
         """All that must be the same for a run to resume."""
