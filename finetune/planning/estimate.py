@@ -1,10 +1,11 @@
 """A config's plan for some devices, with no weights downloaded and no device started."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from finetune.backends import detection
-from finetune.backends.backend import GIB
 from finetune.config.schema import Config
+from finetune.data.copies import require_within
 from finetune.data.dataset import Dataset
 from finetune.data.sources import sources_of
 from finetune.data.statistics import statistics, step_size
@@ -13,6 +14,7 @@ from finetune.hub import ModelFiles
 from finetune.parallel.layout import Layout
 from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.planning.advice import model_warnings
+from finetune.planning.machine import Machine
 from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.planning.workload import fit_to_data, remarks
@@ -32,9 +34,10 @@ class Estimate(NamedTuple):
 
 def estimate(config: Config, devices: int | None, memory: float | None) -> Estimate:
     """`memory` is in GiB. What is None is this machine's."""
-    backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(memory))
     layout = Layout.of(config, devices or detection.gpu_count() or None)
-    capacity = memory * GIB if memory else detection.typical_capacity(backend, layout.world)
+    machine = Machine.of(config, layout.world, memory)
+    backend = machine.backend
+    capacity = machine.capacity
     base = open_base(config.model_id_or_path, config.backbone)
     refuse_what_cannot_run(config, layout, base.backbone, backend)
     blueprint = blueprint_for(config, base, backend.dtype(config.dtype))
@@ -52,10 +55,10 @@ def _with_the_data(
     packs_per_step = plan.layout.data * config.num_microbatches
     size = f"\nA step takes {step_size(config, packs_per_step)}."
     try:
-        paths = [path for source in sources_of(config.data) for path in source.files]
-        if sum(path.stat().st_size for path in paths) > _QUICK_DATA_BYTES:
-            raise UserError("The data is large; `finetune validate-data` counts them.")
-        data = Dataset.prepare(config, codec_for(config, files))
+        sources = sources_of(config.data, config.evaluates, max_bytes=_QUICK_DATA_BYTES)
+        paths = [Path(file) for source in sources for file in source.files]
+        require_within(sum(path.stat().st_size for path in paths), _QUICK_DATA_BYTES)
+        data = Dataset.of(sources, config, codec_for(config, files))
         stats = statistics(data, packs_per_step)
     except UserError as error:
         return plan, [size, f"Steps and epochs are not counted. {error}"]
