@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 XLA := .venv-xla
 LLAMA := .tools/llama
+OLLAMA := .tools/ollama
 BNB := .tools/bitsandbytes
 TRANSFORMERS4 := .tools/transformers4
 TRITON := .tools/triton
@@ -34,6 +35,9 @@ $(XLA)/.installed: pyproject.toml constraints.txt
 # Without micromamba, the GGUF tests use a llama-server on PATH, or are skipped.
 $(LLAMA):
 	if command -v micromamba; then micromamba create --yes --quiet --prefix ./$@ --channel conda-forge 'llama.cpp=*=cpu*'; fi
+
+$(OLLAMA):
+	if command -v micromamba; then micromamba create --yes --quiet --prefix ./$@ --channel conda-forge 'ollama=0.24.0=cpu*'; fi
 
 # Off the path, since PEFT would import it, and its import fetches a kernel from the hub.
 $(BNB): | install
@@ -69,7 +73,7 @@ lint: install
 test: lint $(LLAMA) $(BNB) $(TRANSFORMERS4)
 	$(BIN)/pytest -n 2 --dist loadfile -q
 
-test-slow: install $(LLAMA) $(BNB) $(TRANSFORMERS4) $(TRITON)
+test-slow: install $(LLAMA) $(OLLAMA) $(BNB) $(TRANSFORMERS4) $(TRITON)
 	$(BIN)/pytest -n 2 --dist loadfile -q -m 'slow and not xla and not emulated'
 	$(EMULATED) $(BIN)/pytest -n 2 -q -m 'slow and emulated' tests/emulated
 

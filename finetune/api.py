@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from finetune import command
-from finetune.backends.backend import GIB
 from finetune.backends.detection import start_on_device, start_runtime, usable_device
 from finetune.backends.launch import under_torchrun
 from finetune.backends.spawning import rank_count, run_module
@@ -24,13 +23,13 @@ from finetune.config.grid import grid
 from finetune.config.parsing import config_with, read_keys
 from finetune.config.request import as_arguments
 from finetune.config.schema import keys as config_keys
+from finetune.converting import config_file as converting
 from finetune.errors import UserError, brief
 from finetune.exporting import export_to
 from finetune.inference.answer_file import FileJob, answer_file
 from finetune.inference.generator import Generator, Sampling, prompt_tokens
 from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
-from finetune.planning.advice import advice
-from finetune.planning.estimate import estimate
+from finetune.planning.estimate import PlanResult, estimate
 from finetune.run.comparison import Standing, report_on
 from finetune.run.verdict import verdict_of
 from finetune.scoring import evaluation
@@ -45,6 +44,7 @@ __all__ = [
     "PlanResult",
     "TrainResult",
     "UserError",
+    "convert",
     "evaluate",
     "export",
     "generate",
@@ -68,16 +68,6 @@ class TrainResult:
     metrics: dict[str, Any]  # the last training row and the last evaluation row, as one
     verdict: str
     history: dict[str, list[dict[str, Any]]] = field(repr=False)  # all rows: train and eval
-
-
-@dataclass(frozen=True)
-class PlanResult:
-    fits: bool
-    gib: float  # on each device
-    parts: dict[str, float]  # of that
-    trainable_parameters: int
-    parameters: int
-    advice: str | None  # if it doesn't fit
 
 
 def _start() -> None:
@@ -194,6 +184,18 @@ def init(
     task = Task(os.fspath(model), os.fspath(data), _text(general_data))
     write_config(Path(out), task, list(_flags(overrides)), devices, memory)
     return Path(out)
+
+
+def convert(
+    original: PathLike,
+    out: PathLike = "config.yaml",
+    *,
+    devices: int | None = None,
+    **overrides: Any,
+) -> converting.Converted:
+    """As `init --from`. `devices` are those that the original ran on."""
+    _start()
+    return converting.convert(Path(original), Path(out), list(_flags(overrides)), devices)
 
 
 def sweep(
@@ -321,15 +323,7 @@ def plan(
     _start()
     _, keys, origin = _opened(config)
     checked = config_with(keys, list(_flags(overrides)), origin)
-    base, planned, capacity, _ = estimate(checked, devices, memory)
-    fits = planned.fits(capacity)
-    return PlanResult(
-        fits,
-        planned.total / GIB,
-        {part: size / GIB for part, size in planned.parts.items()},
-        *base.counts(planned.blueprint),
-        advice=None if fits else advice(checked, planned, capacity),
-    )
+    return estimate(checked, devices, memory).result(checked)
 
 
 def report(*runs: PathLike | TrainResult, out: PathLike | None = None) -> Path:

@@ -1,12 +1,14 @@
 """Runs a command, and shows a user's mistake as one message."""
 
+import json
 import logging
 import os
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from contextlib import redirect_stdout
+from typing import Any, NoReturn
 
-from finetune.errors import explain, log, start_logging
+from finetune.errors import Failure, explain, log, start_logging
 
 
 def _is_error(record: logging.LogRecord) -> bool:
@@ -27,6 +29,18 @@ def prepare_logging() -> None:
     if not log.handlers:
         start_logging()
     _quieten_libraries()
+
+
+def print_as_json(work: Callable[[], dict[str, Any]]) -> int:
+    """Leaves standard output to the one object that `work` gives, whose `ok` is the exit status."""
+    try:
+        with redirect_stdout(sys.stderr):
+            result = work()
+    except Exception as error:
+        print(json.dumps({"ok": False, "error": Failure.of(error)._asdict()}, indent=2))
+        raise
+    print(json.dumps(result, indent=2))
+    return 0 if result["ok"] else 1
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:

@@ -1,8 +1,9 @@
 """Estimates memory on each device, and says whether a run fits. Downloads no weights."""
 
 import argparse
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from finetune import command
 from finetune.config.parsing import load_config
@@ -24,32 +25,51 @@ def _parse(arguments: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
     add("config", type=Path)
     add("--devices", type=number(int), help="ranks (default: this machine's GPUs, or the fewest)")
     add("--memory", type=number(float), metavar="GIB", help="of a device (default: this machine's)")
+    add("--json", action="store_true", help="print the result as one JSON object")
     return parser.parse_known_args(arguments)
 
 
 def main(arguments: list[str] | None = None) -> int:
     args, overrides = _parse(arguments)
+    if args.json:
+        return command.print_as_json(lambda: _plan(args, overrides))
+    return 0 if _plan(args, overrides)["ok"] else 1
+
+
+def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     config = load_config(args.config, overrides)
 
-    from finetune.planning.advice import advice
     from finetune.planning.estimate import estimate
     from finetune.planning.layouts import best_layout
 
-    base, plan, capacity, lines = estimate(config, args.devices, args.memory)
-    _show_memory(base, plan)
+    found = estimate(config, args.devices, args.memory)
+    plan = found.plan
+    capacity = found.capacity
+    _show_memory(found.base, plan)
     _show_longest_sample(plan, capacity, config.objective.has_pairs)
-    for line in lines:
+    for line in found.about_steps:
         log.info(line)
-    if plan.layout.world > 1 and (best := best_layout(config, plan, capacity)):
+    best = best_layout(config, plan, capacity) if plan.layout.world > 1 else None
+    if best:
         log.info(
             f"Recommended layout: {best.layout} "
             f"({best.total / _GIB:.1f} GiB, {best.layout.data} data-parallel ranks)"
         )
-    if plan.fits(capacity):
+    result = found.result(config)
+    if result.fits:
         log.info(f"It fits in {capacity / _GIB:.3g} GiB.")
-        return 0
-    log.info(f"It does not fit in {capacity / _GIB:.3g} GiB. {advice(config, plan, capacity)}")
-    return 1
+    else:
+        log.info(f"It does not fit in {capacity / _GIB:.3g} GiB. {result.advice}")
+    return {
+        "ok": result.fits,
+        "error": None,
+        **asdict(result),
+        "devices": plan.layout.world,
+        "device_gib": capacity / _GIB,
+        "recomputed_blocks": plan.recomputed_blocks,
+        "steps": found.steps,
+        "recommended_layout": str(best.layout) if best else None,
+    }
 
 
 def _show_memory(base: "BaseModel", plan: "Plan") -> None:

@@ -4,16 +4,14 @@ Exits 1 if a record is bad.
 """
 
 import argparse
-import json
 import math
-import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune import command
 from finetune.config.parsing import load_config
-from finetune.errors import BadData, MissingFile, UserError, explain, log
+from finetune.errors import BadData, Failure, UserError, log
 from utils._arguments import number
 
 if TYPE_CHECKING:
@@ -68,26 +66,9 @@ def _count_computed_tokens(
 
 def main(arguments: list[str] | None = None) -> int:
     args, overrides = _parser().parse_known_args(arguments)
-    if not args.json:
-        return 0 if _validate(args, overrides)["ok"] else 1
-    try:
-        with redirect_stdout(sys.stderr):
-            result = _validate(args, overrides)
-    except (UserError, OSError) as error:
-        if explain(error):
-            print(json.dumps({"ok": False, "error": _described(error)}, indent=2))
-        raise
-    print(json.dumps(result, indent=2))
-    return 0 if result["ok"] else 1
-
-
-def _described(error: Exception) -> dict[str, str | None]:
-    kind = UserError.kind
-    if isinstance(error, UserError):
-        kind = error.kind
-    elif isinstance(error, FileNotFoundError):
-        kind = MissingFile.kind
-    return {"kind": kind, "message": explain(error)}
+    if args.json:
+        return command.print_as_json(lambda: _validate(args, overrides))
+    return 0 if _validate(args, overrides)["ok"] else 1
 
 
 def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
@@ -151,7 +132,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
         failure = BadData("\n".join(data.skipped()))
     return {
         "ok": not errors,
-        "error": _described(failure) if failure else None,
+        "error": Failure.of(failure)._asdict() if failure else None,
         "bad_records": [
             {"file": str(file), "line": line, "cause": cause}
             for file, line, cause in data.problems()

@@ -31,7 +31,7 @@ from finetune.data.sources import (
 )
 from finetune.data.urls import lend_credentials
 from finetune.errors import UserError, log
-from finetune.files import atomic, require_new
+from finetune.files import atomic, read_json, require_new
 from finetune.planning.machine import Machine
 from finetune.stores import without_credentials
 from finetune.tokenizer.codec import Codec
@@ -226,7 +226,7 @@ def config_in_run_folder(
         _require_same_job(path, task)
         log.info(f"Using {path}, as it was written before.")
         return path
-    if (run_dir / RUN_FILE).exists():
+    if (run_dir / RUN_FILE).exists() and "id" in read_json(run_dir / RUN_FILE):
         raise UserError(f"{run_dir} holds a run that has a config of its own. Add --run_dir DIR.")
     draft = _first_draft(task, flags)
     if devices:

@@ -14,7 +14,7 @@ from finetune.config.schema import Config, keys
 from finetune.config.secrets import quotable
 from finetune.config.values import alternatives
 from finetune.config.yaml_text import parse_yaml
-from finetune.errors import UserError, brief
+from finetune.errors import MissingFile, UserError, brief
 
 _MAX_BYTES = 2**20
 _VALIDATOR = TypeAdapter(Config)
@@ -91,7 +91,7 @@ def _flag_named_in(mistake: str, flags: list[str]) -> str | None:
 
 def _read(path: Path) -> bytes:
     if path.is_dir() or not path.exists():
-        raise UserError(
+        raise MissingFile(
             f"{path} is not a file. Give a YAML config; example_configs/ has some to start from."
         )
     with path.open("rb") as file:

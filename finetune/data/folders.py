@@ -11,6 +11,8 @@ from finetune.data.suffixes import MARKDOWN, SUFFIXES, suffix_of
 _DATASETS_NOTES = ("dataset_info.json", "state.json")
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 _SYSTEM_PREFIXES = ("._", "~$")  # macOS's attributes, and Office's locks
+_RUN_FILES = ("run.json", "run.log")
+_RUN_LOCK = ".lock"
 
 
 class Listing(NamedTuple):
@@ -32,6 +34,11 @@ def _is_data(name: str, siblings: set[str]) -> bool:
     if name.startswith("cache-") and siblings.issuperset(_DATASETS_NOTES):
         return False  # the result of a map or a filter, which repeats the data
     return not name.startswith(".") and suffix_of(Path(name)) in SUFFIXES
+
+
+def is_a_runs_output(path: Path) -> bool:
+    """A run_dir may lie among the data, or be its folder, and is made before the data is read."""
+    return path.name in _RUN_FILES and (path.parent / _RUN_LOCK).exists()
 
 
 def _is_passed_over(folder: str) -> bool:
@@ -73,7 +80,8 @@ def list_folder(folder: Path) -> Listing:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not _is_passed_over(name))
-        names_by_folder[Path(parent)] = set(names)
+        here = Path(parent)
+        names_by_folder[here] = {name for name in names if not is_a_runs_output(here / name)}
     return _sorted_out(names_by_folder, unreadable)
 
 

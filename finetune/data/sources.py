@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from finetune.config.data_schema import DataConfig, Sources
 from finetune.config.secrets import comma_parts
 from finetune.data.copies import Copy, DataFile
-from finetune.data.folders import Listing, list_folder
+from finetune.data.folders import Listing, is_a_runs_output, list_folder
 from finetune.data.hub_data import check_dataset, fetch_dataset
 from finetune.data.hub_names import DatasetName, dataset_in_entry, dataset_in_text, prefix_advice
 from finetune.data.suffixes import COMPRESSIONS, SUFFIXES
@@ -69,7 +69,8 @@ class _WeightedPath(NamedTuple):
 def _matches(name: str) -> list[str]:
     if os.path.exists(name):
         return [name]
-    return sorted(glob.glob(name, recursive=True))
+    matches = glob.glob(name, recursive=True)
+    return sorted(match for match in matches if not is_a_runs_output(Path(match)))
 
 
 def _listing(name: str) -> Listing:

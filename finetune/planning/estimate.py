@@ -1,19 +1,20 @@
 """A config's plan for some devices, with no weights downloaded and no device started."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from finetune.backends import detection
+from finetune.backends.backend import GIB
 from finetune.config.schema import Config
 from finetune.data.copies import require_within
 from finetune.data.dataset import Dataset
 from finetune.data.sources import sources_of
 from finetune.data.statistics import statistics, step_size
 from finetune.errors import UserError, log
-from finetune.hub import ModelFiles
 from finetune.parallel.layout import Layout
 from finetune.parallel.refusals import refuse_what_cannot_run
-from finetune.planning.advice import model_warnings
+from finetune.planning.advice import advice, model_warnings
 from finetune.planning.machine import Machine
 from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
@@ -25,11 +26,35 @@ from finetune.weights.opening import open_base
 _QUICK_DATA_BYTES = 20 * 10**6
 
 
+@dataclass(frozen=True)
+class PlanResult:
+    fits: bool
+    gib: float  # on each device
+    parts: dict[str, float]  # of that
+    trainable_parameters: int
+    parameters: int
+    advice: str | None  # if it doesn't fit
+
+
 class Estimate(NamedTuple):
     base: BaseModel
     plan: Plan
     capacity: float  # of a device
+    steps: int | None  # None unless the data was read
     about_steps: list[str]
+
+    def result(self, config: Config) -> PlanResult:
+        plan = self.plan
+        fits = plan.fits(self.capacity)
+        trainable, total = self.base.counts(plan.blueprint)
+        return PlanResult(
+            fits=fits,
+            gib=plan.total / GIB,
+            parts={part: size / GIB for part, size in plan.parts.items()},
+            trainable_parameters=trainable,
+            parameters=total,
+            advice=None if fits else advice(config, plan, self.capacity),
+        )
 
 
 def estimate(config: Config, devices: int | None, memory: float | None) -> Estimate:
@@ -44,13 +69,10 @@ def estimate(config: Config, devices: int | None, memory: float | None) -> Estim
     plan = make_plan(config, blueprint, layout, backend, capacity)
     for warning in model_warnings(plan):
         log.warning(warning)
-    plan, lines = _with_the_data(config, base.files, plan, capacity)
-    return Estimate(base, plan, capacity, lines)
+    return _with_the_data(config, base, plan, capacity)
 
 
-def _with_the_data(
-    config: Config, files: ModelFiles, plan: Plan, capacity: float
-) -> tuple[Plan, list[str]]:
+def _with_the_data(config: Config, base: BaseModel, plan: Plan, capacity: float) -> Estimate:
     """The plan for the real passes, if the data is quick to read, and what to say of the steps."""
     packs_per_step = plan.layout.data * config.num_microbatches
     size = f"\nA step takes {step_size(config, packs_per_step)}."
@@ -58,12 +80,14 @@ def _with_the_data(
         sources = sources_of(config.data, config.evaluates, max_bytes=_QUICK_DATA_BYTES)
         paths = [Path(file) for source in sources for file in source.files]
         require_within(sum(path.stat().st_size for path in paths), _QUICK_DATA_BYTES)
-        data = Dataset.of(sources, config, codec_for(config, files))
+        data = Dataset.of(sources, config, codec_for(config, base.files))
         stats = statistics(data, packs_per_step)
     except UserError as error:
-        return plan, [size, f"Steps and epochs are not counted. {error}"]
+        lines = [size, f"Steps and epochs are not counted. {error}"]
+        return Estimate(base, plan, capacity, steps=None, about_steps=lines)
     trained = [row for row in stats["sources"] if "epochs" in row]
     epochs = ", ".join(f"{row['epochs']:.3g} epochs of {row['source']}" for row in trained)
     workload = fit_to_data(data, plan, capacity)
     lines = [size, f"{stats['steps']:,} steps: {epochs}", workload.summary()]
-    return workload.plan, lines + remarks(data, plan, workload)
+    lines += remarks(data, plan, workload)
+    return Estimate(base, workload.plan, capacity, steps=stats["steps"], about_steps=lines)

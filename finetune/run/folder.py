@@ -80,6 +80,11 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "optim.embedding_weight_decay": config.optim.embedding_weight_decay,
         "optim.pct_start": config.optim.pct_start,
         "optim.schedule": config.optim.schedule,
+        "optim.beta1": config.optim.beta1,
+        "optim.beta2": config.optim.beta2,
+        "optim.epsilon": config.optim.epsilon,
+        "optim.warmup_steps": config.optim.warmup_steps,
+        "optim.min_lr_ratio": config.optim.min_lr_ratio,
     }
     if not config.records_per_step:
         settings["batch_size"] = config.batch_size

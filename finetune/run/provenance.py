@@ -34,6 +34,8 @@ def library_versions() -> dict[str, str]:
 
 def provenance_of(run: dict[str, Any]) -> dict[str, Any]:
     """`run` is what run.json holds."""
+    config = dict(run["config"])
+    del config["sample_prompts"]  # they may be rows of the data, and an adapter is passed around
     return {
         "versions": run["versions"],
         "base": {
@@ -41,7 +43,7 @@ def provenance_of(run: dict[str, Any]) -> dict[str, Any]:
             "commit": run["base"]["commit"],
             "fingerprint": run["identity"]["model weights"],
         },
-        "data": run.get("data_files", []),
-        "config": run["config"],
-        "labels": run["config"]["labels"],
+        "data": run["data_files"],
+        "config": config,
+        "labels": config["labels"],
     }

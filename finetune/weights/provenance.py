@@ -8,10 +8,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from finetune.config.secrets import public_values
 from finetune.errors import log
 from finetune.files import read_json
 from finetune.hub import NOTES_FILE
-from finetune.stores import without_credentials
 from finetune.weights import state
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import Provenance, Trained
@@ -41,18 +41,9 @@ def of_checkpoint(checkpoint: Path) -> Provenance:
     if "config" not in provenance:
         run = run_of(checkpoint)
         if run and "config" in run.facts:
-            provenance["config"] = _without_logins(run.facts["config"])
+            provenance["config"] = public_values(run.facts["config"])
+            provenance["config"].pop("sample_prompts", None)
     return provenance
-
-
-def _without_logins(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_logins(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_logins(item) for item in value]
-    if isinstance(value, str):
-        return without_credentials(value)
-    return value
 
 
 def as_metadata(provenance: Provenance | None) -> dict[str, str]:

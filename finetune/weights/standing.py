@@ -86,7 +86,7 @@ def say_which(run_dir: Path, checkpoint: Path, manifest: dict[str, Any]) -> None
         return
     best_loss = manifests[best]["eval_loss"]
     loss = manifest["eval_loss"]
-    if loss is not None and loss <= best_loss:
+    if loss is not None and round(loss, 4) <= round(best_loss, 4):  # as the warning shows them
         return
     own = "was not evaluated" if loss is None else f"has an evaluation loss of {loss:.4f}"
     log.warning(

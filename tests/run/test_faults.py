@@ -33,6 +33,7 @@ from tests.support.launch import (
     newest,
     run,
     run_cases,
+    run_file,
     train_command,
     weights,
 )
@@ -225,7 +226,17 @@ def test_a_checkpoint_index_that_would_run_code_is_refused(tmp_path, stopped):
 
 
 def test_a_different_run_is_refused_with_the_differences(zoo, tmp_path, stopped):
-    before = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    def contents():
+        """But for the record of the latest launch."""
+        run_dir = tmp_path / "run"
+        files = {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
+        del files[run_dir / "run.log"]
+        files[run_dir / "run.json"] = record = run_file(run_dir)
+        for key in ("status", "error", "signal", "started_at", "ended_at"):
+            del record[key]
+        return files
+
+    before = contents()
     other = zoo.config(
         tmp_path / "run",
         zoo.hf("llama3"),
@@ -245,9 +256,7 @@ def test_a_different_run_is_refused_with_the_differences(zoo, tmp_path, stopped)
         "model config",
     ):
         assert difference in str(refusal.value)
-    assert before == {
-        path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()
-    }
+    assert contents() == before
     moved = shutil.copytree(zoo.hf(), tmp_path / "moved")
     run(stopped | {"model_id_or_path": str(moved), "log_freq": 2, "checkpoint": False})
 

@@ -280,7 +280,7 @@ def test_pruning_reads_no_manifest_again(zoo, tmp_path, monkeypatch):
     monkeypatch.setattr(state, "read_manifest", counted)
     run(zoo.config(tmp_path / "run", max_steps=8, ckpt_freq=1, num_ckpt_keep=6, no_eval=True))
     assert steps_saved(tmp_path / "run") == [3, 4, 5, 6, 7, 8]
-    assert len(reads) == 6  # for the summary
+    assert len(reads) == 2 * 6  # at the end: for the summary, and for the result in run.json
 
 
 # Readers beside a live run

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import signal
 import sys
 from datetime import UTC, datetime
@@ -19,6 +20,7 @@ from finetune.training.stepper import Stepper
 from finetune.weights import state
 from tests.support.launch import (
     assert_same_tensors,
+    config_file,
     execute,
     metric,
     newest,
@@ -27,6 +29,7 @@ from tests.support.launch import (
     train_command,
 )
 from tests.support.processes import last_step, start, wait_for
+from utils import plan
 
 
 def ending(run_dir):
@@ -181,3 +184,28 @@ def test_a_checkpoint_and_its_exports_say_what_made_them(zoo, tmp_path):
     exported = api.export(tmp_path / "run", tmp_path / "out", "peft")
     everything = b"".join(path.read_bytes() for path in exported.iterdir())
     assert digests[0].encode() in everything and b"search" in everything
+
+
+@pytest.mark.parametrize("pattern", ["", "/**/*.json*"])
+def test_a_run_folder_among_the_data_is_not_read_as_data(zoo, tmp_path, pattern):
+    shutil.copy(zoo.train, tmp_path)
+    run(zoo.config(tmp_path / "run", data__instruct_data=f"{tmp_path}{pattern}", max_steps=1))
+    read = run_file(tmp_path / "run")["data_files"][0]["files"]
+    assert [file["name"] for file in read] == [Path(zoo.train).name]
+
+
+def test_plan_prints_one_json_object(zoo, tmp_path, capsys):
+    config = zoo.config(tmp_path / "run", num_epochs=2)
+    arguments = [str(config_file(config)), "--json"]
+    assert plan.main(arguments) == 0
+    fitting = json.loads(capsys.readouterr().out)
+    assert plan.main([*arguments, "--memory", "0.001"]) == 1
+    too_large = json.loads(capsys.readouterr().out)
+    assert fitting["fits"] and not too_large["fits"] and too_large["advice"]
+    assert fitting["gib"] == pytest.approx(sum(fitting["parts"].values()))
+    with pytest.raises(UserError):
+        plan.main([*arguments, "--model_id_or_path", str(tmp_path / "none")])
+    assert json.loads(capsys.readouterr().out)["error"]["kind"] == "missing_file"
+    done = run_file(run(config))
+    assert fitting["steps"] == done["result"]["step"]
+    assert fitting["trainable_parameters"] == done["trainable"]
