@@ -9,9 +9,10 @@ from typing import Any
 from finetune.converting.conversion import Conversion
 from finetune.converting.original import Keys, Setting, shown, wrong
 from finetune.data import pairs
+from finetune.data.folders import Listing
 from finetune.data.reading import decoded, read_file
 from finetune.data.records import TURNS
-from finetune.data.sources import expand, sources_in
+from finetune.data.sources import entries_in, expand
 from finetune.data.suffixes import COMPRESSIONS, SUFFIXES
 from finetune.errors import UserError
 from finetune.tokenizer.conversation import RecordError
@@ -184,15 +185,18 @@ def check_roles(conversion: Conversion, role: str, theirs: Setting[Any], names: 
 
 def _local_files(sources: Any) -> list[Path]:
     """None of them, unless all are here. The converter fetches nothing."""
-    entries = [sources] if isinstance(sources, str) else sources
-    if not isinstance(entries, list):
-        return []
-    if not all(isinstance(entry, str) and "://" not in entry for entry in entries):
+    if not isinstance(sources, str | list):
         return []
     try:
-        return [file for source in sources_in(TRAINING, sources) for file in source.files]
+        places = [entry.place for entry in entries_in(TRAINING, sources)]
     except UserError:
         return []
+    files = []
+    for place in places:
+        if not isinstance(place, Listing):
+            return []
+        files += place.files
+    return files
 
 
 def count_records(sources: Any) -> int | None:

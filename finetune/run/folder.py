@@ -7,11 +7,10 @@ import uuid
 from collections.abc import Callable
 from datetime import date
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import yaml
 
-from finetune.config.data_schema import DataConfig
 from finetune.config.schema import Config
 from finetune.config.secrets import public_dict
 from finetune.errors import DifferentRun, UserError, log, warning_on_failure
@@ -28,9 +27,9 @@ from finetune.files import (
 from finetune.run import changes, metrics
 from finetune.run.progress import Checkpoint
 from finetune.run.provenance import library_versions
+from finetune.run.settings import default_settings
 from finetune.weights import state
 from finetune.weights.record import BaseRecord
-from finetune.weights.standing import STEPS_KEY
 from finetune.weights.state import RUN_FILE
 
 REFERENCE_FILE = "reference.safetensors"
@@ -48,63 +47,6 @@ OUTPUTS = (
 # Beside run.json and the checkpoints. Whatever else lies there is the user's, and may be secret.
 MIRRORED_FILES = (*metrics.FILES.values(), "args.yaml", "report.html", REFERENCE_FILE, LOG_FILE)
 MIRRORED_FOLDERS = ("tb", "evaluations")
-
-
-def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dict[str, Any]:
-    """Those that change what is learned. Layout, precision, logging and saving may change.
-
-    List a new key even where it has its default, which is what earlier runs are taken to have.
-    """
-    settings: dict[str, Any] = {
-        "seq_len": config.seq_len,
-        "records_per_step": config.records_per_step,
-        "seed": config.seed,
-        "init_from": config.init_from,
-        "init_from_step": config.init_from_step,
-        "quantize": config.quantize,
-        "tokenizer": config.tokenizer,
-        "chat_template_kwargs": config.chat_template_kwargs,
-        STEPS_KEY: steps,
-        "num_epochs": config.num_epochs,
-        "max_norm": str(config.max_norm),  # JSON has no infinity
-        "lora.enable": config.lora.enable,
-        "objective.beta": config.objective.beta,
-        "objective.margin": config.objective.margin,
-        "objective.label_smoothing": config.objective.label_smoothing,
-        "objective.sft_weight": config.objective.supervised_weight,
-        "objective.temperature": config.objective.temperature,
-        "objective.quantize_teacher": config.objective.quantize_teacher,
-        "optim.lr": config.optim.lr,
-        "optim.weight_decay": config.optim.weight_decay,
-        "optim.embedding_lr": config.optim.embedding_lr,
-        "optim.embedding_weight_decay": config.optim.embedding_weight_decay,
-        "optim.pct_start": config.optim.pct_start,
-        "optim.schedule": config.optim.schedule,
-        "optim.beta1": config.optim.beta1,
-        "optim.beta2": config.optim.beta2,
-        "optim.epsilon": config.optim.epsilon,
-        "optim.warmup_steps": config.optim.warmup_steps,
-        "optim.min_lr_ratio": config.optim.min_lr_ratio,
-    }
-    if not config.records_per_step:
-        settings["batch_size"] = config.batch_size
-        settings["packs per step (data-parallel ranks x num_microbatches)"] = packs_per_step
-    if config.lora.enable:
-        lora = config.lora.args
-        settings |= {
-            "lora.rank": lora.rank,
-            "lora.scaling": lora.scaling,
-            "lora.dropout": lora.dropout,
-            "lora.dora": lora.dora,
-            "lora.targets": list(config.lora.projections),
-            "lora.train_embeddings": config.lora.train_embeddings,
-        }
-    return settings
-
-
-def _default_settings() -> dict[str, Any]:
-    config = Config(model_id_or_path="any", run_dir="any", data=DataConfig(data="any"))
-    return settings_that_matter(config, steps=1, packs_per_step=1)
 
 
 def set_aside(checkpoint: Path, why: str) -> Path:
@@ -125,15 +67,21 @@ def require_writable(path: Path, key: str = "run_dir") -> None:
         ) from error
 
 
+class _Unfetched(NamedTuple):
+    """What the mirror has of the run."""
+
+    step: int
+    is_further: bool  # than the folder, and so `saved` is the mirror's
+    fetch_into: Callable[[Path], None]
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.saved: dict[str, Any] = {}  # what run.json holds
         self._status: dict[str, Any] = {}  # of this launch, which run.json holds too
         self._lock: IO[str] | None = None
-        self._fetch: Callable[[Path], None] | None = None
-        self._is_elsewhere = False  # `saved` is the mirror's, and its run is yet to be fetched
-        self._mirrored_step = 0
+        self._unfetched: _Unfetched | None = None
         require_writable(path)
         if path.exists():
             self._claim()
@@ -171,22 +119,20 @@ class RunFolder:
         launches = max(run.get("launch", 0), self.saved.get("launch", 0))
         if is_further:
             self._take_record(run)
-            self._is_elsewhere = True
         self.saved["launch"] = launches
-        self._mirrored_step = step
-        self._fetch = fetch
+        self._unfetched = _Unfetched(step, is_further, fetch)
 
     def fetch_from_mirror(self) -> None:
-        if self._fetch:
+        if self._unfetched:
             self.note()  # which says whose checkpoints these are
-            self._fetch(self.path)
-            self._fetch = None
-            self._mirrored_step = 0
-            self._is_elsewhere = False
+            self._unfetched.fetch_into(self.path)
+            self._unfetched = None
 
     @property
     def is_finished_here(self) -> bool:
-        return bool(self.saved.get("finished")) and not self._is_elsewhere
+        if self._unfetched and self._unfetched.is_further:
+            return False
+        return bool(self.saved.get("finished"))
 
     def set_status(self, **facts: Any) -> None:
         """Leaves the rest of run.json as it is."""
@@ -214,7 +160,8 @@ class RunFolder:
         return bool(self._newest_step() or self.saved.get("finished"))
 
     def _newest_step(self) -> int:
-        return max([self._mirrored_step, *state.checkpoints(self.path)])
+        in_mirror = self._unfetched.step if self._unfetched else 0
+        return max([in_mirror, *state.checkpoints(self.path)])
 
     @property
     def today(self) -> date:
@@ -233,7 +180,7 @@ class RunFolder:
             return
         newest_step = self._newest_step()
         changes.check(
-            self.path, self.saved, identity, _default_settings(), newest_step, base_changes
+            self.path, self.saved, identity, default_settings(), newest_step, base_changes
         )
 
     def newest_checkpoint(self) -> Checkpoint | None:

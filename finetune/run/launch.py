@@ -43,6 +43,7 @@ class Launch:
 
     def wait_for_mirror(self) -> None:
         if self._mirror:
+            log.info(f"Waiting for the mirror {self._mirror.uploader.remote.name}")
             self._mirror.catch_up()
 
     def ended(self, stopped_by: int) -> None:

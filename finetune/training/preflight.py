@@ -24,7 +24,8 @@ from finetune.planning.teacher import Teacher
 from finetune.planning.workload import fit_to_data, remarks
 from finetune.run import metrics
 from finetune.run.checkpoint import checkpoint_bytes
-from finetune.run.folder import RunFolder, settings_that_matter
+from finetune.run.folder import RunFolder
+from finetune.run.settings import settings_that_matter
 from finetune.run.space import require_room_for_checkpoints
 from finetune.run.trackers import require_clients
 from finetune.tokenizer.codec import Codec

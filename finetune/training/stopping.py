@@ -21,7 +21,7 @@ def has_stalled(config: Config, eval_losses: list[float]) -> bool:
 
 
 class StopRequest:
-    """The run enters it while there are steps to save, and asks it after each."""
+    """The run enters it while there is work to save, and asks it after each step."""
 
     def __init__(self) -> None:
         self._signal = 0

@@ -76,8 +76,6 @@ def train(
             stack.enter_context(before_abrupt_exit(launch.failed))
         with _failures_recorded(launch, runtime):
             ending = _train(preflight, launch, objective, config_file, stop)
-        # torchrun would kill rank 0 if another rank left first with a signal's status.
-        runtime.barrier()
         run_dir = runtime.from_rank0(lambda: preflight.folder.path)
     return Result(run_dir, ending.step, ending.stopped_by)
 
@@ -136,12 +134,15 @@ def _train(
             )
             ending = _run_steps(config, stepper, checkpointer, job, start, files, stop)
 
-    if launch and writer:
-        _conclude(config, launch.folder, start, ending, job.steps)
-        if not ending.stopped_by:
-            launch.wait_for_mirror()
-            writer.tidy()
-        launch.ended(ending.stopped_by)
+    with stop:  # a scheduler's next signal must not cut the last upload short
+        if launch and writer:
+            _conclude(config, launch.folder, start, ending, job.steps)
+            if not ending.stopped_by:
+                launch.wait_for_mirror()
+                writer.tidy()
+            launch.ended(ending.stopped_by)
+        # torchrun would kill rank 0 if another rank left first with a signal's status.
+        runtime.barrier()
     return ending
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from finetune import api
 from finetune.config.parsing import load_config
 from finetune.errors import UserError
 from tests.support import tiny
@@ -69,9 +70,13 @@ def folder(tmp_path, monkeypatch):
     Path("data/dataset_info.json").write_text(json.dumps(index))
 
 
-def convert(original, *flags):
+def write_original(original):
     Path("theirs.yaml").write_text(yaml.safe_dump(original))
-    return init.main(["--from", "theirs.yaml", *map(str, flags)])
+    return "theirs.yaml"
+
+
+def convert(original, *flags):
+    return init.main(["--from", write_original(original), *map(str, flags)])
 
 
 def converted(original, *flags):
@@ -374,3 +379,9 @@ def test_a_converted_config_trains_on_the_originals_columns(zoo):
     }
     converted(TORCHTUNE | {"dataset": dataset, "batch_size": 6}, "--model", zoo.hf())
     assert metric(run(yaml.safe_load(OUT.read_text())), "lr") == [1e-3] * 4
+
+
+def test_a_data_set_that_a_flag_names_is_not_fetched(monkeypatch):
+    monkeypatch.setattr("finetune.data.sources.fetch_dataset", lambda *_: pytest.fail("fetched"))
+    converted = api.convert(write_original(TRL), data={"instruct_data": "owner/rows"})
+    assert load_config(converted.path).data.instruct_data == "owner/rows"

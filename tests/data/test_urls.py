@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import io
-import uuid
 import zipfile
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from finetune.inference.verify_samples import first_samples
 from finetune.scoring import exam
 from tests.data.helpers import jsonl, local_tokens, prepared, tokens_of, warnings_of
 from tests.support.launch import run
+from tests.support.s3 import serve_bucket
 from tests.support.tiny import chats
 
 ROWS = chats(24)
@@ -33,43 +33,20 @@ FOLDER = {
 }
 
 
-@pytest.fixture(scope="module")
-def s3_endpoint():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
-
-
 @pytest.fixture
-def bucket(s3_endpoint, machine, monkeypatch):
+def bucket(machine, monkeypatch):
     """A function that stores a file, and gives its URL."""
     import boto3
-    import s3fs
 
-    settings = {
-        "AWS_ENDPOINT_URL": s3_endpoint,
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "MOTO_S3_DEFAULT_MAX_KEYS": "2",  # so that listings have pages
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
-    client = boto3.client("s3", endpoint_url=s3_endpoint)
-    name = uuid.uuid4().hex
-    client.create_bucket(Bucket=name)
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")  # so that listings have pages
+    with serve_bucket(monkeypatch) as served:
+        client = boto3.client("s3")
 
-    def put(key, content):
-        client.put_object(Bucket=name, Key=key, Body=content)
-        return f"s3://{name}/{key}"
+        def put(key, content):
+            client.put_object(Bucket=served.name, Key=key, Body=content)
+            return f"{served.url}/{key}"
 
-    yield put
-    s3fs.S3FileSystem.clear_instance_cache()
+        yield put
 
 
 def zipped(files):

@@ -1,7 +1,9 @@
 """A run's copy in a bucket, or in another folder, and resuming from it."""
 
 import json
+import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from finetune.backends.cpu import CpuRuntime
 from finetune.config.grid import grid
 from finetune.config.parsing import config_from
 from finetune.errors import DifferentRun, MissingFile, Unavailable, UserError
-from finetune.training.stopping import StopRequest
+from finetune.training.stopping import StopOnSignal, StopRequest
 from finetune.training.trainer import train
 from finetune.weights import state
 from tests.support.launch import assert_identical, run, run_cases, run_file, train_command
@@ -213,3 +215,18 @@ def test_each_run_of_a_sweep_has_a_mirror_of_its_own(zoo, tmp_path):
         "s3://bucket/runs/seed=1",
         "s3://bucket/runs/seed=2",
     ]
+
+
+def test_a_signal_does_not_cut_the_last_upload_short(zoo, tmp_path, bucket):
+    signalled = threading.Event()
+
+    def signal_during_the_last_upload(method, path):
+        if "report.html" in path and not signalled.is_set():
+            signalled.set()
+            os.kill(os.getpid(), signal.SIGINT)
+
+    bucket.intercept = signal_during_the_last_upload
+    config = mirrored(zoo, tmp_path / "run", f"{bucket.url}/run", max_steps=1)
+    train(config_from(config), CpuRuntime(), stop=StopOnSignal())
+    there = json.loads(bucket.store.cat(f"{bucket.name}/run/run.json"))
+    assert signalled.is_set() and there["status"] == "finished"
