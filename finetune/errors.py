@@ -67,6 +67,12 @@ class OutOfMemory(UserError):
     kind = "out_of_memory"
 
 
+class DiskError(UserError):
+    """There is no room, or no permission."""
+
+    kind = "disk"
+
+
 class Failure(NamedTuple):
     """An error, as a script is told of it."""
 
@@ -82,7 +88,7 @@ class Failure(NamedTuple):
             return Failure(error.kind, message)
         if isinstance(error, FileNotFoundError):
             return Failure(MissingFile.kind, message)
-        return Failure("disk", message)
+        return Failure(DiskError.kind, message)
 
     @property
     def is_a_defect(self) -> bool:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from finetune.errors import UserError, os_error_behind
+from finetune.errors import DiskError, UserError, os_error_behind
 
 PARTIAL = ".partial"
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
@@ -229,7 +229,7 @@ def require_space(path: Path, size: int, what: str) -> None:
         existing = existing.parent
     free = shutil.disk_usage(existing).free
     if free < size:
-        raise UserError(
+        raise DiskError(
             f"{path}: {what} needs {size / 2**20:,.1f} MiB, "
             f"and the disk has {free / 2**20:,.1f} MiB free. "
             "Free some space or choose another path."

@@ -1,5 +1,7 @@
 """Opens an fsspec URL, and words a store's refusal without the URL's secrets."""
 
+import errno
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,16 +19,30 @@ _CLIENTS = {
     "https": ("aiohttp", "http"),
 }
 # A password may hold a slash. An @ later in a path, as in hf://datasets/a/b@main, is no login.
-_LOGIN = re.compile(r"://([^\s/]*|[^\s/:]*:(?!\d+/|:)\S*)@")
+_LOGIN = re.compile(r"://([^\s/?]*|[^\s/:?]*:(?!\d+[/?]|:)\S*?(@[^\s/?]*)?)@")
 _QUERY = re.compile(r"(://\S*?)\?\S*=\S*")  # a ? with no = after it is a pattern's
+_WHOLE_URLS_QUERY = re.compile(r"^([\w+:]+://[^?]*)\?.*=.*", re.DOTALL)  # it may hold spaces
+_BUCKET_WITH_LOGIN = re.compile(r"(s3a?|gs|gcs|hf)://[^/@]*(:(?!:)[^@]*)?@")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def without_credentials(text: str) -> str:
-    """Drops the login and the query from each URL in `text`."""
-    return _QUERY.sub(r"\1", _LOGIN.sub("://", text))
+    """Drops the login and the query from `text` if it is a URL, or else from each URL in it."""
+    without_login = _LOGIN.sub("://", text)
+    return _QUERY.sub(r"\1", _WHOLE_URLS_QUERY.sub(r"\1", without_login))
 
 
-def require_clients(url: str, key: str) -> None:
+def check_url(url: str, key: str) -> None:
+    """All that needs no network."""
+    if _BUCKET_WITH_LOGIN.search(url) and without_credentials(url) != url:
+        raise UserError(
+            f"{key}: {without_credentials(url)} takes no login in its URL. "
+            "Give it as that store's own tools take it, such as in AWS_ACCESS_KEY_ID or HF_TOKEN."
+        )
+    _require_clients(url, key)
+
+
+def _require_clients(url: str, key: str) -> None:
     """For each protocol of a chain such as zip://a.jsonl::s3://bucket/a.zip."""
     import fsspec
 
@@ -44,7 +60,8 @@ def open_store(url: str, key: str) -> tuple[Any, str]:
     """The fsspec file system, and the path in it."""
     import fsspec
 
-    require_clients(url, key)
+    url = os.path.expandvars(url)
+    check_url(url, key)
     with refusals_of(url, key):
         return fsspec.core.url_to_fs(url)
 
@@ -60,6 +77,8 @@ def refusals_of(url: str, key: str) -> Iterator[None]:
     except FileNotFoundError:
         raise MissingFile(f"{name} does not exist. Check the URL.") from None
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            raise
         cause = brief(without_credentials(f"{type(error).__name__}: {error}"))
         raise Unavailable(
             f"{name} did not answer as it should ({cause}). "

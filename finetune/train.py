@@ -50,7 +50,7 @@ def _train(arguments: list[str], store: "Store | None") -> int:
     from finetune.backends.detection import start_runtime
     from finetune.backends.spawning import rank_count, run_ranks
 
-    with _failures_recorded(config.run_dir, store):
+    with _failures_noted_in(config.run_dir, store):
         if request.devices and (ranks := rank_count(request.devices, config.device)) > 1:
             their_arguments = [str(config_file), *as_arguments(request.flags)]
             return run_ranks("finetune.train", their_arguments, ranks)
@@ -67,7 +67,7 @@ def _train(arguments: list[str], store: "Store | None") -> int:
 
 
 @contextmanager
-def _failures_recorded(run_dir: str | None, store: "Store | None") -> Iterator[None]:
+def _failures_noted_in(run_dir: str | None, store: "Store | None") -> Iterator[None]:
     """In run.json, for those that the trainer does not see."""
     try:
         yield
@@ -95,7 +95,7 @@ def _config_file(request: Request, store: "Store | None") -> tuple[Path, Any]:
     ranks = 1 if store is None else int(os.environ["WORLD_SIZE"])
     task = Task(request.model, request.data, request.general_data)
     run_dir = dict(request.texts).get("run_dir")
-    with _failures_recorded(run_dir and expand_path(run_dir, "--run_dir"), store):
+    with _failures_noted_in(run_dir and expand_path(run_dir, "--run_dir"), store):
         path = config_in_run_folder(task, request.flags, request.devices, ranks)
     keys = read_keys(path)
     if store is not None:

@@ -49,6 +49,29 @@ def hearing_stop_signals(hear: Callable[[int, FrameType | None], None]) -> Itera
             signal.signal(number, handler)
 
 
+@contextmanager
+def before_fatal_signal(record: Callable[[int], None]) -> Iterator[None]:
+    """For a stop signal that nothing else hears. It then ends the process as it would have."""
+    own_process = os.getpid()
+
+    def hear(number: int, _: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() == own_process:  # and not a worker that was forked from it
+            record(number)
+        signal.raise_signal(number)
+
+    fatal = []
+    if threading.current_thread() is threading.main_thread():
+        fatal = [number for number in _STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, hear)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 

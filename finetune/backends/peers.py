@@ -68,12 +68,22 @@ class Peers:
             if is_first_here:
                 print(shown, file=sys.stderr, flush=True)
                 self._alarm.set(f"told/{node}", "")
-            self._before_leaving(Failure(kind, message))
+            self._let_rank0_finish(Failure(kind, message))
             self._alarm.wait([f"told/{node}"], timedelta(seconds=5))
             # The store may end with this launcher, before other machines have read it.
             time.sleep(2 * _POLL_SECONDS)
         finally:
             os._exit(1)
+
+    def _let_rank0_finish(self, failure: Failure) -> None:
+        """It may have a checkpoint to upload, and torchrun ends it once any rank has left."""
+        if self.rank == 0:
+            self._alarm.set("finishing", "")
+            self._before_leaving(failure)
+            self._alarm.set("finished", "")
+        else:
+            self._alarm.wait(["finishing"], timedelta(seconds=5))
+            self._alarm.wait(["finished"], timedelta(hours=1))
 
     def fail(self, failure: Failure) -> NoReturn:
         shown = failure.message if failure.is_a_defect else f"error: {failure.message}"

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import yaml
+
 from finetune.backends import detection
 from finetune.backends.backend import GIB
 from finetune.backends.spawning import rank_count
@@ -17,23 +19,19 @@ from finetune.config.parsing import config_with, load_config
 from finetune.config.schema import Config
 from finetune.data.columns import columns_of
 from finetune.data.dataset import Dataset
+from finetune.data.entries import Entry, entries_of, entries_of_flag
 from finetune.data.folders import Listing
 from finetune.data.hub_names import DatasetName
 from finetune.data.items import conversations_in
+from finetune.data.provenance import records_of_remote
 from finetune.data.remote_files import folder_of
-from finetune.data.sources import (
-    Entry,
-    Source,
-    entries_of,
-    entries_of_flag,
-    fetched_sources,
-    records_of_remote,
-)
+from finetune.data.sources import Source, fetched_sources
 from finetune.data.urls import lend_credentials
 from finetune.errors import UserError, log
-from finetune.files import atomic, read_json, require_new
+from finetune.files import atomic, expand_path, read_json, require_new, write_text
 from finetune.planning.machine import Machine
-from finetune.stores import without_credentials
+from finetune.run.remote import RemoteRun
+from finetune.stores import refusals_of, without_credentials
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import codec_for
 from finetune.weights.base import BaseModel
@@ -223,11 +221,18 @@ def config_in_run_folder(
     path = run_dir / "config.yaml"
     _lend_credentials(task)
     if path.exists():
-        _require_same_job(path, task)
+        earlier = load_config(path)
+        _require_same_job(earlier, str(path), task)
+        if Path(earlier.run_dir).resolve() != path.parent.resolve():
+            raise UserError(
+                f"{path} has run_dir: {earlier.run_dir}. Mend that, or add --run_dir DIR."
+            )
         log.info(f"Using {path}, as it was written before.")
         return path
     if (run_dir / RUN_FILE).exists() and "id" in read_json(run_dir / RUN_FILE):
         raise UserError(f"{run_dir} holds a run that has a config of its own. Add --run_dir DIR.")
+    if _fetch_from_mirror(path, task, flags):
+        return path
     draft = _first_draft(task, flags)
     if devices:
         ranks = rank_count(devices, draft.config.device)
@@ -237,17 +242,31 @@ def config_in_run_folder(
     return path
 
 
-def _require_same_job(path: Path, task: Task) -> None:
-    earlier = load_config(path)
+def _fetch_from_mirror(path: Path, task: Task, flags: Flags) -> bool:
+    """The config of a run that began on another machine, where the choices may have differed."""
+    url = dict(flags).get("mirror")
+    if not url:
+        return False
+    remote = RemoteRun(expand_path(url, "--mirror") if "://" not in url else url)
+    with refusals_of(remote.name, "mirror"):
+        run = remote.run()
+        if not remote.whole_checkpoints(run.get("id")):
+            return False
+    keys = run["config"] | {"run_dir": str(path.parent)}
+    _require_same_job(config_with(keys, [], remote.name), remote.name, task)
+    write_text(path, yaml.safe_dump(keys, sort_keys=False, allow_unicode=True))
+    log.info(f"Using the config of the run in {remote.name}")
+    return True
+
+
+def _require_same_job(earlier: Config, origin: str, task: Task) -> None:
     if Path(earlier.model_id_or_path).resolve() != Path(task.model).expanduser().resolve():
         raise UserError(
-            f"{path} is for {earlier.model_id_or_path}, and not for {task.model}. "
+            f"{origin} is for {earlier.model_id_or_path}, and not for {task.model}. "
             "Add --run_dir DIR."
         )
     old = entries_of(earlier.data, with_eval=False)
     new = task.entries + task.general_entries
     if [Path(own.name).resolve() for own in old] != [Path(own.name).resolve() for own in new]:
         old_names, new_names = (", ".join(own.name for own in both) for both in (old, new))
-        raise UserError(f"{path} is for {old_names}, and not for {new_names}. Add --run_dir DIR.")
-    if Path(earlier.run_dir).resolve() != path.parent.resolve():
-        raise UserError(f"{path} has run_dir: {earlier.run_dir}. Mend that, or add --run_dir DIR.")
+        raise UserError(f"{origin} is for {old_names}, and not for {new_names}. Add --run_dir DIR.")

@@ -14,7 +14,6 @@ from finetune.config.schema import Config
 from finetune.config.secrets import public_values
 from finetune.data.urls import SIGNED_URLS
 from finetune.errors import log
-from finetune.stores import without_credentials
 
 _COMMENT_COLUMN = 28
 
@@ -52,14 +51,19 @@ class Draft:
         keys = overridden({}, [*self.chosen.items(), *self.given])
         if (keys.get("wandb") or {}).pop("key", None):
             log.warning("wandb.key is a secret, so the config leaves it out. Set WANDB_API_KEY.")
-        if uri := (keys.get("mlflow") or {}).get("tracking_uri"):
-            keys["mlflow"]["tracking_uri"] = without_credentials(uri)
         if (public := public_values(keys["data"])) != keys["data"]:
             keys["data"] = public
             log.warning(
                 "A URL's login or query may be a secret, so the config leaves it out. "
                 f"To train from the config, set {SIGNED_URLS} to the whole URL."
             )
+        for name, value in keys.items():
+            if name != "data" and (public := public_values(value)) != value:
+                keys[name] = public
+                log.warning(
+                    f"{name} has a URL whose login or query may be a secret, so the config leaves "
+                    "that out. Give the whole URL as a flag when you train."
+                )
         return "".join(f"{line}\n" for line in self._lines(Config, keys, prefix=""))
 
     def _lines(self, section: Any, keys: dict[str, Any], prefix: str) -> Iterator[str]:

@@ -10,9 +10,10 @@ import torch
 from finetune.choosing.draft import Draft
 from finetune.choosing.survey import Survey
 from finetune.config.schema import Config, OptimConfig
+from finetune.data.checks import context_length
 from finetune.data.columns import holds_pairs
-from finetune.data.dataset import context_length
-from finetune.data.sources import Source, entries_of, weights_differ
+from finetune.data.entries import entries_of
+from finetune.data.sources import Source, weights_differ
 from finetune.errors import log
 from finetune.files import read_json
 from finetune.planning.planner import blueprint_for

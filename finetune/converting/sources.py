@@ -9,10 +9,10 @@ from typing import Any
 from finetune.converting.conversion import Conversion
 from finetune.converting.original import Keys, Setting, shown, wrong
 from finetune.data import pairs
+from finetune.data.entries import entries_in, expand
 from finetune.data.folders import Listing
 from finetune.data.reading import decoded, read_file
 from finetune.data.records import TURNS
-from finetune.data.sources import entries_in, expand
 from finetune.data.suffixes import COMPRESSIONS, SUFFIXES
 from finetune.errors import UserError
 from finetune.tokenizer.conversation import RecordError

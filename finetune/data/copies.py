@@ -34,6 +34,7 @@ class Fetched:
     files: tuple[Copy, ...]
     revision: str | None  # a commit, or a single file's ETag
     left_out: tuple[str, ...] = ()
+    query_sha256: str | None = None  # of its URL
 
 
 class TooLarge(UserError):

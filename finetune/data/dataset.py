@@ -11,21 +11,17 @@ from typing import Any
 import numpy as np
 
 from finetune.config.schema import Config
-from finetune.data import holdout, packing, record_steps
+from finetune.data import checks, holdout, packing, record_steps
 from finetune.data.cache import TokenCache, tokenized
 from finetune.data.copies import DataFile
 from finetune.data.encoding import Problem
 from finetune.data.packing import Pack, Part
 from finetune.data.problems import LISTED, Causes, Watch, describe
-from finetune.data.provenance import skipped_records
 from finetune.data.samples import Options
 from finetune.data.sources import Record, Source, sources_of, weights_differ
-from finetune.errors import BadData, UserError, brief, log
-from finetune.files import read_json
+from finetune.errors import BadData
 from finetune.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
-from finetune.tokenizer.files import V1_SIZE
-from finetune.tokenizer.opening import extension_advice
 
 DEFAULT_STEPS = 100
 # A run keeps the rules that it began with. Version 1 holds out each sample by itself, gives BOS
@@ -38,67 +34,6 @@ _EPOCH_ORDERS = 64
 
 def _ignore(problems: Iterable[Problem]) -> None:
     pass
-
-
-def _why_no_targets(notes: dict[str, int]) -> str:
-    if notes.get("truncated") or notes.get("skipped_long"):
-        return "the answers don't fit in seq_len. Raise it"
-    if not notes.get("records"):
-        return "it holds no records. Check the file"
-    if notes.get("unwanted") == notes["records"]:
-        return "every label is false. If that means something else, add it to data.ignore_fields"
-    return "every record is bad, or has weight 0. `finetune validate-data` shows which"
-
-
-def context_length(files: ModelFiles) -> int | None:
-    """The most tokens that the model was made for, if its config says."""
-    config = read_json(files.config)
-    config = config.get("text_config") or config
-    stated = config.get("max_position_embeddings") or config.get("max_seq_len")
-    if not isinstance(stated, int):
-        return None
-    rope = config.get("rope_parameters") or config.get("rope_scaling")
-    if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "yarn":
-        # It is often added to a config that still states the length without it.
-        original = rope.get("original_max_position_embeddings") or stated
-        return max(stated, int(original * (rope.get("factor") or 1)))
-    return stated
-
-
-def _check_source(source: Source, entry: TokenCache, files: ModelFiles, vocab_size: int) -> None:
-    if not len(entry.index):
-        cause = _why_no_targets(entry.summary["notes"])
-        raise BadData(f"{source.name} has no target tokens: {cause}.")
-    largest = entry.summary["largest_token"]
-    if largest >= vocab_size:
-        advice = "Use the model's own tokenizer"
-        if vocab_size == V1_SIZE:
-            advice = extension_advice(files)
-        raise UserError(
-            f"{source.name} needs token {largest}, and the model has only {vocab_size:,}. {advice}."
-        )
-
-
-def _check_skipped(source: Source, entry: TokenCache, max_share: float) -> None:
-    """By source, or a large one would hide that a small one is all but lost."""
-    counts = skipped_records([(source, entry)])
-    skipped = counts["bad"] + counts["too_long"]
-    if skipped / counts["of"] <= max_share:
-        return
-    causes = Causes()
-    for problem in entry.problems():
-        causes.add(source.files[problem.file], problem.line, problem.cause)
-    remedies = []
-    if counts["bad"]:
-        remedies.append(f"mend the {counts['bad']:,} bad one(s)")
-    if counts["too_long"]:
-        remedies.append(f"raise seq_len for the {counts['too_long']:,} long one(s)")
-    verdict = (
-        f"{source.name}: {skipped:,} of {counts['of']:,} records ({skipped / counts['of']:.1%}) "
-        f"would be skipped, and data.max_bad_share is {max_share:g}. "
-        f"Raise that, or {' and '.join(remedies)}."
-    )
-    raise BadData("\n".join([verdict, *causes.messages()]))
 
 
 def _fingerprint(part: Part) -> str:
@@ -167,36 +102,16 @@ class Dataset:
         return Dataset(config, entries, version, _earlier_epochs(config, stored or {}))
 
     def check(self, files: ModelFiles, vocab_size: int) -> None:
-        self._check_columns()
+        checks.check_columns(self.config.data.columns, self.sources)
         for source, entry in self.sources:
-            _check_source(source, entry, files, vocab_size)
-            _check_skipped(source, entry, self.config.data.max_bad_share)
+            checks.check_source(source, entry, files, vocab_size)
+            checks.check_skipped(source, entry, self.config.data.max_bad_share)
         if not self.train:
             raise BadData(
                 "data.eval_fraction leaves nothing to train on. "
                 "Give more data, or evaluation files."
             )
-        self._warn_of_long_samples(context_length(files))
-
-    def _warn_of_long_samples(self, context: int | None) -> None:
-        if context is None:
-            return
-        lengths = np.concatenate([entry.index["length"] for _, entry in self.sources])
-        if count := np.count_nonzero(lengths > context):
-            log.warning(
-                f"{count:,} sample(s) are longer than the model's context of {context:,} tokens "
-                f"(up to {lengths.max():,}). It was not made for that: lower seq_len to {context}."
-            )
-
-    def _check_columns(self) -> None:
-        for ours, theirs in self.config.data.columns.items():
-            if ours in ("role", "content"):  # these name a message's fields, not a record's
-                continue
-            if not any(f"column {ours}" in entry.summary["notes"] for _, entry in self.sources):
-                raise BadData(
-                    f"data.columns.{ours}: no record has a field named {brief(theirs, 60)}. "
-                    "Check the name."
-                )
+        checks.warn_of_long_samples(self.sources, checks.context_length(files))
 
     @property
     def mixes_epochs(self) -> bool:

@@ -52,13 +52,6 @@ def names_a_form(names: set[str], columns: dict[str, str]) -> bool:
     return bool(names & {*TURNS, *_TEXTS, "chat"}) or pairs.names_a_pair(names)
 
 
-def parse_record(
-    raw: Any, columns: dict[str, str], every_tool_turn: bool = True
-) -> Conversation | str:
-    """For a caller that reports no unused fields."""
-    return read_record(raw, Account(columns, every_tool_turn=every_tool_turn))
-
-
 def read_record(raw: Any, account: Account) -> Conversation | str:
     if isinstance(raw, list) and messages_in(raw, "the record", account.columns):
         raw = {"messages": raw}

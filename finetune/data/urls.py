@@ -1,5 +1,6 @@
 """Fetches the files at an fsspec URL, unless their copies are known to be the right ones."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -28,45 +29,56 @@ from finetune.data.remote_files import (
 )
 from finetune.errors import BadData, MissingFile, Unavailable, UserError, brief, explain, note
 from finetune.files import expand_path, require_space, write_text
-from finetune.stores import refusals_of, require_clients, without_credentials
+from finetune.stores import refusals_of, without_credentials
 
 SIGNED_URLS = "SHARDTUNE_SIGNED_URLS"
 _URL = re.compile(r"(\w+::)*\w+://")
 _IN_ARCHIVE = re.compile(r"(?P<kind>zip|tar)://(?P<inside>.*?)::(?P<archive>.+)")
-_BUCKET_WITH_LOGIN = re.compile(r"(s3a?|gs|gcs|hf)://[^/@]*(:(?!:)[^@]*)?@")
 
 
 def is_url(text: str) -> bool:
     return bool(_URL.match(text))
 
 
-def check_url(url: str, key: str) -> None:
-    """All that needs no network."""
-    if _BUCKET_WITH_LOGIN.search(url) and without_credentials(url) != url:
-        raise UserError(
-            f"{key}: {without_credentials(url)} takes no login in its URL. "
-            "Give it as that store's own tools take it, such as in AWS_ACCESS_KEY_ID or HF_TOKEN."
-        )
-    require_clients(url, key)
-
-
 def lend_credentials(urls: list[str]) -> None:
     """To this process and the ranks that it starts, whose config has the URLs without them."""
-    earlier = os.environ.get(SIGNED_URLS, "").splitlines()
-    os.environ[SIGNED_URLS] = "\n".join(dict.fromkeys([*urls, *earlier]))
+    names = set(map(without_credentials, urls))
+    others = [url for url in _signed_urls() if without_credentials(url) not in names]
+    os.environ[SIGNED_URLS] = "\n".join([*urls, *others])
 
 
-def _with_credentials(url: str) -> str:
-    for signed in os.environ.get(SIGNED_URLS, "").splitlines():
-        if without_credentials(signed.strip()) == url:
-            return signed.strip()
-    return url
+def _signed_urls() -> list[str]:
+    return [line.strip() for line in os.environ.get(SIGNED_URLS, "").splitlines()]
+
+
+def _with_credentials(url: str, key: str) -> str:
+    matches = {signed for signed in _signed_urls() if without_credentials(signed) == url}
+    if len(matches) > 1:
+        raise UserError(
+            f"{key}: several URLs are {url} but for their login or query, which a written config "
+            "leaves out. Write the whole URLs into the config yourself."
+        )
+    return matches.pop() if matches else url
+
+
+def _query_digest(url: str) -> str | None:
+    """A query may choose the file, or only sign for it. So it is compared, and never stored."""
+    query = url.rpartition("?")[2]
+    if "?" not in url or "=" not in query:
+        return None
+    return hashlib.sha256(query.encode()).hexdigest()
 
 
 def fetch_url(url: str, key: str, earlier: dict[str, Any] | None, max_bytes: int | None) -> Fetched:
     """`earlier` is what a run recorded of it."""
-    download = _Download(_with_credentials(url), key, earlier, max_bytes)
-    return download.as_recorded() or download.fetched()
+    url = _with_credentials(url, key)
+    query = _query_digest(url)
+    if earlier and query is None:
+        query = earlier.get("query_sha256")
+    if earlier and query != earlier.get("query_sha256"):
+        earlier = None  # the tokens will tell whether it is still the run's data
+    download = _Download(url, key, earlier, max_bytes)
+    return replace(download.as_recorded() or download.fetched(), query_sha256=query)
 
 
 @dataclass
@@ -83,7 +95,8 @@ class _Download:
             return url
         if parts := _IN_ARCHIVE.fullmatch(url):
             folder = folder_of(parts["inside"]).rstrip("/")
-            return f"{parts['kind']}://{f'{folder}/{name}'.lstrip('/')}::{parts['archive']}"
+            inside = f"{folder}/{name}".lstrip("/")
+            return f"{parts['kind']}://{inside}::{parts['archive']}"
         return f"{folder_of(url).rstrip('/')}/{name}"
 
     def as_recorded(self) -> Fetched | None:
@@ -117,7 +130,9 @@ class _Download:
                     f"{self.key}: {archive} does not exist. Relative paths start from {Path.cwd()}."
                 )
             return path, None
-        earlier = self.earlier and {"revision": self.earlier["revision"], "files": []}
+        earlier = None
+        if self.earlier:
+            earlier = {"revision": self.earlier["revision"], "files": []}
         outer = replace(self, url=archive, earlier=earlier).fetched()
         if len(outer.files) != 1:
             raise UserError(f"{self.key}: {without_credentials(archive)} should be one archive.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from finetune.data.dataset import context_length
+from finetune.data.checks import context_length
 from finetune.data.packing import Part
 from finetune.inference.saved_model import SavedModel
 from finetune.tokenizer.files import as_hf_tokenizer

@@ -44,9 +44,8 @@ def check(
     if not changes and not base_changes:
         return
     diverged_at = saved.get("diverged_at", 0)
-    is_stuck = newest_step < diverged_at and not saved.get("finished")
     refused = changes
-    if is_stuck:
+    if is_stuck(saved, newest_step):
         refused = [change for change in changes if not _is_remedy(change, identity, newest_step)]
     if not refused and not base_changes:
         log.warning(f"Since step {diverged_at} diverged, the run goes on changed:{_list(changes)}")
@@ -61,6 +60,10 @@ def check(
         remedy += _advice_for_an_earlier_reader(run_dir)
     listed = _list(refused) + "".join(f"\n  {change}" for change in base_changes)
     raise DifferentRun(f"{run_dir} holds a different run:{listed}\n{remedy}")
+
+
+def is_stuck(saved: dict[str, Any], newest_step: int) -> bool:
+    return newest_step < saved.get("diverged_at", 0) and not saved.get("finished")
 
 
 def _is_longer(old: dict[str, Any], new: dict[str, Any]) -> bool:

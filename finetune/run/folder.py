@@ -13,7 +13,7 @@ import yaml
 
 from finetune.config.schema import Config
 from finetune.config.secrets import public_dict
-from finetune.errors import DifferentRun, UserError, log, warning_on_failure
+from finetune.errors import DifferentRun, DiskError, UserError, log, warning_on_failure
 from finetune.files import (
     PARTIAL,
     cache_root,
@@ -46,7 +46,7 @@ OUTPUTS = (
 )
 # Beside run.json and the checkpoints. Whatever else lies there is the user's, and may be secret.
 MIRRORED_FILES = (*metrics.FILES.values(), "args.yaml", "report.html", REFERENCE_FILE, LOG_FILE)
-MIRRORED_FOLDERS = ("tb", "evaluations")
+MIRRORED_FOLDERS = {"tb": "events.out.tfevents.*", "evaluations": "[!.]*.json"}
 
 
 def set_aside(checkpoint: Path, why: str) -> Path:
@@ -62,7 +62,7 @@ def require_writable(path: Path, key: str = "run_dir") -> None:
         nearest_existing = next(folder for folder in candidates if os.path.lexists(folder))
         tempfile.TemporaryFile(dir=nearest_existing).close()
     except OSError as error:
-        raise UserError(
+        raise DiskError(
             f"{key}: {path} can't be written ({error.strerror}). Choose another folder."
         ) from error
 
@@ -124,9 +124,11 @@ class RunFolder:
 
     def fetch_from_mirror(self) -> None:
         if self._unfetched:
-            self.note()  # which says whose checkpoints these are
+            # First whose checkpoints these are, and only once they are here that they are all.
+            write_json(self.path / RUN_FILE, self.saved | {"finished": self.is_finished_here})
             self._unfetched.fetch_into(self.path)
             self._unfetched = None
+            self.note()
 
     @property
     def is_finished_here(self) -> bool:
@@ -158,6 +160,11 @@ class RunFolder:
     @property
     def has_results(self) -> bool:
         return bool(self._newest_step() or self.saved.get("finished"))
+
+    @property
+    def is_stuck(self) -> bool:
+        """At a step that diverged, and so its data and its optimizer's settings may change."""
+        return changes.is_stuck(self.saved, self._newest_step())
 
     def _newest_step(self) -> int:
         in_mirror = self._unfetched.step if self._unfetched else 0

@@ -1,6 +1,6 @@
 """One launch of a run, on rank 0: its status, its log and its mirror, however it ends."""
 
-import signal
+import threading
 from pathlib import Path
 
 from finetune.config.schema import Config
@@ -21,6 +21,7 @@ class Launch:
         self._remote: RemoteRun | None = None
         self._mirror: Mirror | None = None
         self._has_failed = False
+        self._failing = threading.Lock()
 
     def look_at_mirror(self) -> None:
         """Before anything asks the folder which run it holds."""
@@ -56,14 +57,15 @@ class Launch:
 
     def failed(self, failure: Failure) -> None:
         """The first failure counts. It may come from the thread that watches the other ranks."""
-        if not self._has_failed:
-            self._has_failed = True
-            self.status.failed(failure)
-            self._finish_mirroring()
+        with self._failing:
+            if not self._has_failed:
+                self._has_failed = True
+                self.status.failed(failure)
+                self._finish_mirroring()
 
-    def interrupted(self) -> None:
-        """The user wants out at once, so the mirror is not waited for."""
-        self.status.stopped(signal.SIGINT)
+    def interrupted(self, number: int) -> None:
+        """By a signal that ends it at once, so the mirror is not waited for."""
+        self.status.stopped(number)
 
     def _finish_mirroring(self) -> None:
         mirror = self._mirror

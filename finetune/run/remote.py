@@ -24,6 +24,7 @@ class RemoteRun:
 
     def __init__(self, url: str) -> None:
         self.name = without_credentials(url)
+        self.run_at_start: dict[str, Any] | None = None  # if the store answered then
         self._store, self._root = open_store(url, "mirror")
 
     def _path(self, name: str) -> str:
@@ -77,6 +78,13 @@ class RemoteRun:
         """By step, newest first. One that was cut short has no manifest."""
         steps = [step for step in map(state.step_in, self.names("checkpoints")) if step is not None]
         return {step: self._manifest(step) for step in sorted(steps, reverse=True)}
+
+    def whole_checkpoints(self, run_id: str | None) -> dict[int, Manifest]:
+        manifests = {}
+        for step, manifest in self.checkpoints().items():
+            if manifest and manifest["run_id"] == run_id:
+                manifests[step] = manifest
+        return manifests
 
     def _manifest(self, step: int) -> Manifest | None:
         content = self.read(f"{_checkpoint_name(step)}/{MANIFEST}")

@@ -12,6 +12,7 @@ from finetune.run.metrics import BY_SOURCE, Row, read_rows
 from finetune.run.page import page, table, text
 from finetune.run.plots import Curve, curve, gallery, plot
 from finetune.run.verdict import verdict_of
+from finetune.weights.state import RUN_FILE
 
 _SHOWN_CHARACTERS = 600
 _SOURCE_COLUMNS = (
@@ -29,9 +30,9 @@ _SOURCE_COLUMNS = (
 
 
 def read_run(run_dir: Path) -> dict[str, Any]:
-    if not (run_dir / "run.json").is_file():
+    if not (run_dir / RUN_FILE).is_file():
         raise UserError(f"{run_dir} has no run.json. Give the run_dir of a run that has started.")
-    run = read_json(run_dir / "run.json")
+    run = read_json(run_dir / RUN_FILE)
     if "id" not in run:
         raise UserError(f"{run_dir} holds no run yet: its launch has not passed its checks.")
     return run

@@ -1,5 +1,6 @@
 """Brings a run back from its mirror, where that has come further than the folder here."""
 
+import fnmatch
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,45 +22,56 @@ _WAITS_BETWEEN_ATTEMPTS = (1, 4)  # seconds
 class Restorer:
     remote: RemoteRun
     run: dict[str, Any]  # what the mirror's run.json holds
-    manifests: dict[int, Manifest]  # of its whole checkpoints, newest first
+    newest_step: int  # of its whole checkpoints, when it was first looked at
 
     def fetch_into(self, run_dir: Path) -> None:
         """The newest checkpoint that is whole, the best, and the files beside them."""
         with refusals_of(self.remote.name, "mirror"):
             here = next(state.whole_checkpoints(run_dir, held=False), None)
             reached = here[1]["step"] if here else 0
-            newer = [step for step in self.manifests if step > reached]
-            if not newer and (run_dir / metrics.FILES["train"]).exists():
-                return
-            # First, since a checkpoint that lay here without them would resume without them.
-            self._fetch_files(run_dir)
-            by_path = {state.checkpoint_path(run_dir, step): self.manifests[step] for step in newer}
-            best = best_checkpoint(by_path)
-            if best and by_path[best]["step"] != newer[0]:
-                self._fetch_checkpoint(by_path[best]["step"], run_dir)
-            for step in newer:
-                if self._fetch_checkpoint(step, run_dir):
-                    break
+            if not (run_dir / metrics.FILES["train"]).exists():
+                self._fetch_files(run_dir)
+            # Listed anew each time: a launch that is still live prunes them, and adds newer ones.
+            while newer := self._newer_than(reached, run_dir):
+                # First, since a checkpoint that lay here without them would resume without them.
+                self._fetch_files(run_dir)
+                newest = next(iter(newer))
+                best = best_checkpoint(newer)
+                if best and best != newest:
+                    self._fetch_checkpoint(best, newer[best], run_dir)
+                if self._fetch_checkpoint(newest, newer[newest], run_dir):
+                    return
 
-    def _fetch_checkpoint(self, step: int, run_dir: Path) -> bool:
-        path = state.checkpoint_path(run_dir, step)
+    def _newer_than(self, reached: int, run_dir: Path) -> dict[Path, Manifest]:
+        """By the paths that they would have here."""
+        newer = {}
+        for step, manifest in self.remote.whole_checkpoints(self.run["id"]).items():
+            if step > reached:
+                newer[state.checkpoint_path(run_dir, step)] = manifest
+        return newer
+
+    def _fetch_checkpoint(self, path: Path, manifest: Manifest, run_dir: Path) -> bool:
         if path.exists():
             try:
                 state.read_manifest(path)
                 return True
             except state.Damaged:
                 set_aside(path, "damaged")
+        step = manifest["step"]
         log.info(f"Fetching step {step:,} from {self.remote.name}")
-        if self.remote.download(step, self.manifests[step], run_dir):
+        if self.remote.download(step, manifest, run_dir):
             return True
-        log.warning(f"Step {step:,} is damaged in {self.remote.name}. Passing over it.")
-        self.remote.remove_file(step, state.MANIFEST)  # or it would never be uploaded again
+        is_still_there = self.remote.checkpoints().get(step) == manifest
+        if is_still_there:
+            log.warning(f"Step {step:,} is damaged in {self.remote.name}. Passing over it.")
+            self.remote.remove_file(step, state.MANIFEST)  # so that it can be uploaded again
         return False
 
     def _fetch_files(self, run_dir: Path) -> None:
         names = list(MIRRORED_FILES)
-        for folder in MIRRORED_FOLDERS:
-            names += [f"{folder}/{name}" for name in self.remote.names(folder)]
+        for folder, pattern in MIRRORED_FOLDERS.items():
+            ours = fnmatch.filter(self.remote.names(folder), pattern)
+            names += [f"{folder}/{name}" for name in ours]
         for name in names:
             content = self.remote.read(name)
             if content is None or name.endswith(PARTIAL):
@@ -83,14 +95,15 @@ def open_mirror(url: str, folder: RunFolder) -> RemoteRun:
             raise
         log.warning(f"{error} The run goes on from {folder.path}, and tries it again later.")
         return remote
-    if not restorer.manifests and not restorer.run.get("finished"):
+    remote.run_at_start = restorer.run
+    if not restorer.newest_step and not restorer.run.get("finished"):
         return remote
     if folder.has_results and folder.saved["id"] != restorer.run["id"]:
         raise DifferentRun(
             f"mirror: {remote.name} holds another run than {folder.path} does. "
             "Choose another mirror, or a new run_dir to go on with that one."
         )
-    folder.adopt(restorer.run, max(restorer.manifests, default=0), restorer.fetch_into)
+    folder.adopt(restorer.run, restorer.newest_step, restorer.fetch_into)
     return remote
 
 
@@ -112,8 +125,4 @@ def _look(remote: RemoteRun) -> Restorer:
             raise UserError(
                 f"mirror: {remote.name} holds {taken[0]}, but no run of ours. Choose another."
             )
-        manifests = {}
-        for step, manifest in remote.checkpoints().items():
-            if manifest and manifest["run_id"] == run.get("id"):
-                manifests[step] = manifest
-    return Restorer(remote, run, manifests)
+        return Restorer(remote, run, max(remote.whole_checkpoints(run.get("id")), default=0))

@@ -14,6 +14,10 @@ from finetune.weights.standing import best_checkpoint, own_checkpoints
 from finetune.weights.state import MANIFEST, RUN_FILE
 
 
+def _launch_of(run: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(run.get(key) for key in ("id", "launch", "host", "pid", "started_at"))
+
+
 class Uploader:
     def __init__(self, remote: RemoteRun, keep: int | None) -> None:
         self.remote = remote
@@ -35,9 +39,10 @@ class Uploader:
         run_there = self.remote.run()
         if self._there is None:
             self._there = self.remote.checkpoints()
-        self._require_ours(run, run_there)
         # Read before the metrics are, so that those reach at least as far.
         manifests = own_checkpoints(run_dir, run["id"])
+        if not self._may_write(run, run_there, max(state.checkpoints(run_dir), default=0)):
+            raise DifferentRun(f"Another launch has written to {self.remote.name}.")
         # A checkpoint there needs its run's record, but no run has ended before its last is whole.
         if run_there.get("launch") != run.get("launch") or run_there.get("id") != run["id"]:
             unfinished = run | {"status": "live", "finished": False, "ended_at": None}
@@ -49,29 +54,34 @@ class Uploader:
         if run != run_there:
             self.remote.write(RUN_FILE, content)
 
-    def _require_ours(self, run: dict[str, Any], run_there: dict[str, Any]) -> None:
-        if run_there.get("id", run["id"]) == run["id"]:
-            is_ours = run_there.get("launch", 0) <= run.get("launch", 0)
-        else:
-            self._there = self.remote.checkpoints()
-            is_ours = not any(self._there.values()) and not run_there.get("finished")
-        if not is_ours:
-            raise DifferentRun(f"Another launch has written to {self.remote.name}.")
+    def _may_write(self, run: dict[str, Any], run_there: dict[str, Any], step_here: int) -> bool:
+        """A launch takes the mirror over from the one that it found there, or that is behind it."""
+        expected = [_launch_of(run), _launch_of(self.remote.run_at_start or {})]
+        if not run_there or _launch_of(run_there) in expected:
+            return True
+        self._there = self.remote.checkpoints()
+        step_there = self.newest_step or 0
+        if run_there.get("id") != run["id"]:
+            return not step_there and not run_there.get("finished")
+        return run_there.get("launch", 0) < run.get("launch", 0) and step_there <= step_here
 
     def _upload_files(self, run_dir: Path) -> None:
         names = list(MIRRORED_FILES)
-        for folder in MIRRORED_FOLDERS:
-            names += [f"{folder}/{path.name}" for path in (run_dir / folder).glob("[!.]*")]
+        for folder, pattern in MIRRORED_FOLDERS.items():
+            names += [f"{folder}/{path.name}" for path in (run_dir / folder).glob(pattern)]
         for name in names:
             path = run_dir / name
-            if not path.is_file():
+            try:
+                facts = path.stat()
+                stamp = (facts.st_size, facts.st_mtime_ns)
+                if self._stamps.get(name) == stamp:
+                    continue
+                content = path.read_bytes()
+            except OSError:  # most are not in every run, and none may hold up a checkpoint
                 continue
-            facts = path.stat()
-            stamp = (facts.st_size, facts.st_mtime_ns)
-            if self._stamps.get(name) != stamp:
-                self.remote.write(name, path.read_bytes())
-                self._stamps[name] = stamp
-                self.last_progress = time.monotonic()
+            self.remote.write(name, content)
+            self._stamps[name] = stamp
+            self.last_progress = time.monotonic()
 
     def _upload_checkpoint(self, path: Path, manifest: Manifest) -> None:
         assert self._there is not None
@@ -107,7 +117,10 @@ class Uploader:
             has_diverged = any(path.parent.glob(f"{path.name}.diverged-*")) and not path.exists()
             if manifest and manifest["run_id"] == run_id and not has_diverged:
                 whole[path] = manifest
-        kept = [*list(whole)[: self.keep], best_checkpoint(whole)]
+        newest = list(whole)
+        if self.keep:
+            newest = newest[: self.keep]
+        kept = [*newest, best_checkpoint(whole)]
         for step in list(self._there):
             if step not in steps_here and state.checkpoint_path(run_dir, step) not in kept:
                 self._there[step] = None

@@ -206,7 +206,8 @@ class Preflight:
             self.config,
             self.codec,
             stored=saved.get("identity"),
-            recorded=saved.get("data_files", ()),
+            # After a divergence, the user may have mended the data where it lies.
+            recorded=() if self.folder.is_stuck else saved.get("data_files", ()),
         )
         data.check(self.base.files, vocab_size)
         require_positions(data, self.base.backbone)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from finetune.backends.launch import before_abrupt_exit
+from finetune.backends.launch import before_abrupt_exit, before_fatal_signal
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.errors import Failure, log, warning_on_failure
@@ -74,6 +74,7 @@ def train(
         if runtime.rank == 0:
             launch = stack.enter_context(closing(Launch(config, preflight.folder)))
             stack.enter_context(before_abrupt_exit(launch.failed))
+            stack.enter_context(before_fatal_signal(launch.interrupted))
         with _failures_recorded(launch, runtime):
             ending = _train(preflight, launch, objective, config_file, stop)
         run_dir = runtime.from_rank0(lambda: preflight.folder.path)
@@ -86,7 +87,7 @@ def _failures_recorded(launch: Launch | None, runtime: Runtime) -> Iterator[None
         yield
     except KeyboardInterrupt:
         if launch:
-            launch.interrupted()
+            launch.interrupted(signal.SIGINT)
         raise
     except Exception as error:
         if launch:

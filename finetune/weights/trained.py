@@ -25,7 +25,7 @@ def find(path: Path) -> Path:
         )
     if path.is_file():
         return path.parent if path.name in peft.ADAPTER_FILES else path
-    if (path / "run.json").exists():
+    if (path / state.RUN_FILE).exists():
         return _newest_whole_checkpoint(path)
     if by_step := state.checkpoints(path):  # a run of mistral-finetune's
         note(f"Using step {max(by_step):,}, the newest checkpoint in {path}")

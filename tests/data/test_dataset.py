@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from finetune.data import cache, encoding, packing
-from finetune.data.records import parse_record
 from finetune.data.statistics import statistics
 from finetune.errors import UserError
 from finetune.hub import locate
@@ -25,7 +24,7 @@ from tests.data.helpers import prepared
 from tests.support import tiny
 from tests.support.conversations import TOOL_CHAT, TOOLS, hf_codec, mistral_codec, turns
 from tests.support.launch import ROOT, config_file
-from tests.support.records import ANSWER, ASK, CALL, FUNCTION, damaged
+from tests.support.records import ANSWER, ASK, CALL, FUNCTION, damaged, parse_record
 from utils import reformat_data, reformat_data_glaive, validate_data
 
 

@@ -10,12 +10,12 @@ import yaml
 
 from finetune.data import encoding
 from finetune.data.account import Account
-from finetune.data.records import as_record, parse_record, read_record
+from finetune.data.records import as_record, read_record
 from finetune.tokenizer.conversation import RecordError
 from tests.data.helpers import prepared, records, share_gpt, warnings_of, without_ids
 from tests.support import tiny
 from tests.support.conversations import hf_codec, said
-from tests.support.records import ANSWER, ASK, FUNCTION, TOOL, damaged
+from tests.support.records import ANSWER, ASK, FUNCTION, TOOL, damaged, parse_record
 from utils import reformat_data
 
 SCHEMA = FUNCTION["parameters"]

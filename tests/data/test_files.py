@@ -13,12 +13,12 @@ import pytest
 
 from finetune.config.data_schema import DataConfig
 from finetune.data.reading import read_file
-from finetune.data.records import as_record, parse_record
+from finetune.data.records import as_record
 from finetune.data.sources import sources_of
 from finetune.errors import UserError
 from finetune.tokenizer.conversation import RecordError
 from tests.data.helpers import records, share_gpt, without_ids
-from tests.support.records import ANSWER, ASK, CALL, FUNCTION, TOOL
+from tests.support.records import ANSWER, ASK, CALL, FUNCTION, TOOL, parse_record
 from tests.support.tiny import chat
 
 PAIRS = [

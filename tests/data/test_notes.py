@@ -6,11 +6,12 @@ import pytest
 
 from finetune.data import encoding
 from finetune.data.notices import _NOTES
-from finetune.data.records import as_record, parse_record
+from finetune.data.records import as_record
 from finetune.tokenizer.template import Template
 from tests.data.helpers import prepared, warnings_of
 from tests.support import tiny
 from tests.support.launch import ROOT
+from tests.support.records import parse_record
 
 TALLIES = {"records", "texts", "column {ours}"}  # other messages are made of these
 

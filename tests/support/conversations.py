@@ -13,11 +13,11 @@ from mistral_common.integrations.chat_templates.chat_templates import (
 )
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from finetune.data.records import parse_record
 from finetune.tokenizer.conversion import from_sentencepiece
 from finetune.tokenizer.hf_codec import HfCodec
 from finetune.tokenizer.mistral_codec import MistralCodec
 from tests.support import tiny
+from tests.support.records import parse_record
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
 LLAMA = [

@@ -2,6 +2,9 @@
 
 import copy
 
+from finetune.data.account import Account
+from finetune.data.records import read_record
+
 FUNCTION = {"name": "add", "description": "Adds", "parameters": {"type": "object"}}
 TOOL = {"type": "function", "function": FUNCTION}
 ASK = {"role": "user", "content": "1+2?"}
@@ -47,3 +50,7 @@ def damaged(value, rng):
                 node[key] = copy.deepcopy(rng.choice(JUNK))
                 break
     return value
+
+
+def parse_record(raw, columns, every_tool_turn=True):
+    return read_record(raw, Account(columns, every_tool_turn=every_tool_turn))

@@ -9,7 +9,6 @@ import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from finetune.data.records import parse_record
 from finetune.errors import UserError
 from finetune.tokenizer.conversation import RecordError, SetupError
 from finetune.tokenizer.conversion import from_sentencepiece
@@ -28,6 +27,7 @@ from tests.support.conversations import (
     said,
     turns,
 )
+from tests.support.records import parse_record
 
 MISTRAL = [
     tiny.V1,
