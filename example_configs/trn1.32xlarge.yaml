@@ -1,6 +1,6 @@
 # torchrun --nproc-per-node 32 -m finetune.train example_configs/trn1.32xlarge.yaml
-# Never run on Trainium. It needs Neuron SDK 2.28: AWS ended training on torch-xla with 2.30.
-# The weights are sharded over the cores. Before adding parallel.tensor, read docs/neuron.md.
+# The weights are sharded over the cores. Read docs/hardware.md first, and docs/neuron.md for
+# the SDK that it needs and the limits of parallel.tensor.
 model_id_or_path: meta-llama/Llama-3.1-8B-Instruct
 run_dir: runs/trn1.32xlarge
 

@@ -1,5 +1,5 @@
 # torchrun --nproc-per-node 64 -m finetune.train example_configs/trn2.48xlarge.yaml
-# Never run on Trainium. AWS's native stack needs Python 3.12 or later.
+# On AWS's native stack. Read docs/hardware.md first, and docs/neuron.md for the set-up.
 model_id_or_path: meta-llama/Llama-3.1-8B-Instruct
 run_dir: runs/trn2.48xlarge
 
