@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune.errors import MissingFile, Unavailable, UserError
 
-_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -87,7 +87,7 @@ def hub_message(repo: str, revision: str | None, error: Exception) -> str:
         if isinstance(cause, errors.GatedRepoError):
             return (
                 f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
-                f"then {_LOG_IN}."
+                f"then {LOG_IN}."
             )
         if isinstance(cause, errors.RevisionNotFoundError):
             return (
@@ -99,7 +99,7 @@ def hub_message(repo: str, revision: str | None, error: Exception) -> str:
         if isinstance(cause, errors.RepositoryNotFoundError):
             return (
                 f"{repo} is neither a folder nor a model on the Hugging Face hub. "
-                f"Check the spelling; for a private model, {_LOG_IN}."
+                f"Check the spelling; for a private model, {LOG_IN}."
             )
         if isinstance(cause, errors.HfHubHTTPError):
             return _by_status(repo, cause.response)
@@ -120,7 +120,7 @@ def _by_status(repo: str, response: Any) -> str:
     if status == 401:
         return (
             f"The Hugging Face hub rejects your token for {repo} (HTTP 401). "
-            f"It may have expired: make a new one, then {_LOG_IN}."
+            f"It may have expired: make a new one, then {LOG_IN}."
         )
     if status == 403:
         return (
@@ -131,7 +131,7 @@ def _by_status(repo: str, response: Any) -> str:
     if status == 429:
         return (
             f"The Hugging Face hub's rate limit stopped the download of {repo} (HTTP 429). "
-            f"Try again in {_wait(response)}. For a higher limit, {_LOG_IN}."
+            f"Try again in {_wait(response)}. For a higher limit, {LOG_IN}."
         )
     if status >= 500:
         return (

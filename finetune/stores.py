@@ -21,7 +21,7 @@ _CLIENTS = {
 # A password may hold a slash. An @ later in a path, as in hf://datasets/a/b@main, is no login.
 _LOGIN = re.compile(r"://([^\s/?]*|[^\s/:?]*:(?!\d+[/?]|:)\S*?(@[^\s/?]*)?)@")
 _QUERY = re.compile(r"(://\S*?)\?\S*=\S*")  # a ? with no = after it is a pattern's
-_WHOLE_URLS_QUERY = re.compile(r"^([\w+:]+://[^?]*)\?.*=.*", re.DOTALL)  # it may hold spaces
+_WHOLE_URLS_QUERY = re.compile(r"^([\w+:]+://[^?\n]*)\?[^\s=]*=.*")  # it may hold spaces
 _BUCKET_WITH_LOGIN = re.compile(r"(s3a?|gs|gcs|hf)://[^/@]*(:(?!:)[^@]*)?@")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -17,7 +17,11 @@ def main(arguments: list[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("--model", help="a folder or a hub id")
-    add("--data", metavar="SOURCE", help="a file, a folder, or several with commas")
+    add(
+        "--data",
+        metavar="SOURCE",
+        help="a file, a folder, a URL or a hub data set, or several with commas",
+    )
     add(
         "--from",
         dest="original",

@@ -68,6 +68,7 @@ def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
         "device_gib": capacity / _GIB,
         "recomputed_blocks": plan.recomputed_blocks,
         "steps": found.steps,
+        "data_error": found.data_error._asdict() if found.data_error else None,
         "recommended_layout": str(best.layout) if best else None,
     }
 

@@ -77,7 +77,8 @@ def _usual_run_dir(task: Task) -> str:
     elif isinstance(first.place, DatasetName):
         name = Path(first.place.dataset).name
     else:
-        name = Path(folder_of(without_credentials(first.place))).name
+        outermost = without_credentials(first.place).rpartition("::")[2]  # an archive, if any
+        name = Path(folder_of(outermost)).name
     return f"runs/{name.lstrip('.').partition('.')[0]}"
 
 

@@ -5,9 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from finetune.errors import MissingFile, Unavailable, UserError, explain
-from finetune.hub_errors import causes, hub_message
-
-_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+from finetune.hub_errors import LOG_IN, causes, hub_message
 
 
 @contextmanager
@@ -33,7 +31,7 @@ def _refusal(dataset: str, revision: str | None, key: str, error: Exception) -> 
         if isinstance(cause, errors.GatedRepoError):
             return Unavailable(
                 f"{key}: {dataset} is gated. Accept its terms at "
-                f"https://huggingface.co/datasets/{dataset}, then {_LOG_IN}."
+                f"https://huggingface.co/datasets/{dataset}, then {LOG_IN}."
             )
         if isinstance(cause, errors.RevisionNotFoundError):
             return MissingFile(
@@ -43,7 +41,7 @@ def _refusal(dataset: str, revision: str | None, key: str, error: Exception) -> 
         if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
             return MissingFile(
                 f"{key}: {dataset} does not exist, as a path from {Path.cwd()} or as a data set "
-                f"on the Hugging Face hub. Check the spelling; for a private one, {_LOG_IN}."
+                f"on the Hugging Face hub. Check the spelling; for a private one, {LOG_IN}."
             )
         if isinstance(cause, errors.HfHubHTTPError):
             return Unavailable(f"{key}: {hub_message(dataset, revision, cause)}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from finetune.errors import UserError, brief, log, need
+from finetune.errors import UserError, brief, install_command, log, need
 from finetune.hub import ModelFiles, locate
 from finetune.weights.base import BaseModel
 from finetune.weights.export import export
@@ -56,11 +56,12 @@ def load_reference(
         )
     if baseline:
         return _whole_model(open_base(baseline), None, dtype, scratch)
-    has_peft = importlib.util.find_spec("peft") is not None
-    if trained and has_peft and _runs_in_peft(base, trained):
-        (scratch / "adapter").mkdir()
-        peft_writing.write_adapter(scratch / "adapter", base, trained, torch.float32)
-        return _with_adapter(base, scratch / "adapter", dtype, scratch)
+    if trained and _runs_in_peft(base, trained):
+        if importlib.util.find_spec("peft"):
+            (scratch / "adapter").mkdir()
+            peft_writing.write_adapter(scratch / "adapter", base, trained, torch.float32)
+            return _with_adapter(base, scratch / "adapter", dtype, scratch)
+        log.info(f"To check the adapter against PEFT, run: {install_command('verify')}")
     return _whole_model(base, trained, dtype, scratch)
 
 

@@ -78,6 +78,10 @@ class Layout:
     def own_stages(self, n_layers: int, pipeline_rank: int) -> list[range]:
         return self.stage_layers(n_layers)[pipeline_rank :: self.pipeline]
 
+    def pads_passes(self, static_shapes: bool) -> bool:
+        """A pipeline's stages must know the shape of what they receive."""
+        return static_shapes or self.pipeline > 1
+
     def __str__(self) -> str:
         keys = [f"parallel.{axis}: {size}" for axis, size in self.sizes.items() if size > 1]
         return ", ".join(keys) or "FSDP alone (no parallel keys)"

@@ -30,7 +30,7 @@ class Settings:
     @property
     def fixed_length(self) -> bool:
         """Whether every pass is padded to a whole pack."""
-        return self.static_shapes or self.layout.pipeline > 1
+        return self.layout.pads_passes(self.static_shapes)
 
     @property
     def has_compiled_kernels(self) -> bool:

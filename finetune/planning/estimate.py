@@ -7,11 +7,11 @@ from typing import NamedTuple
 from finetune.backends import detection
 from finetune.backends.backend import GIB
 from finetune.config.schema import Config
-from finetune.data.copies import require_within
+from finetune.data.copies import TooLarge, require_within
 from finetune.data.dataset import Dataset
 from finetune.data.sources import sources_of
 from finetune.data.statistics import statistics, step_size
-from finetune.errors import UserError, log
+from finetune.errors import Failure, UserError, log
 from finetune.parallel.layout import Layout
 from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.planning.advice import advice, model_warnings
@@ -42,6 +42,7 @@ class Estimate(NamedTuple):
     capacity: float  # of a device
     steps: int | None  # None unless the data was read
     about_steps: list[str]
+    data_error: Failure | None = None  # why it was not, unless it is only large
 
     def result(self, config: Config) -> PlanResult:
         plan = self.plan
@@ -84,7 +85,8 @@ def _with_the_data(config: Config, base: BaseModel, plan: Plan, capacity: float)
         stats = statistics(data, packs_per_step)
     except UserError as error:
         lines = [size, f"Steps and epochs are not counted. {error}"]
-        return Estimate(base, plan, capacity, steps=None, about_steps=lines)
+        failure = None if isinstance(error, TooLarge) else Failure.of(error)
+        return Estimate(base, plan, capacity, steps=None, about_steps=lines, data_error=failure)
     trained = [row for row in stats["sources"] if "epochs" in row]
     epochs = ", ".join(f"{row['epochs']:.3g} epochs of {row['source']}" for row in trained)
     workload = fit_to_data(data, plan, capacity)

@@ -99,7 +99,7 @@ class Plan:
     @property
     def fixed_length(self) -> bool:
         """Whether every pass is padded to `tokens`."""
-        return self.static_shapes or self.layout.pipeline > 1
+        return self.layout.pads_passes(self.static_shapes)
 
     @property
     def load(self) -> Load:

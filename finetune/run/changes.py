@@ -51,7 +51,9 @@ def check(
         log.warning(f"Since step {diverged_at} diverged, the run goes on changed:{_list(changes)}")
         return
     remedy = "Undo that to resume it, or choose a new run_dir."
+    holder = str(run_dir)
     if saved.get("config", {}).get("mirror"):
+        holder += ", or its mirror,"
         remedy = "Undo that to resume it, or choose a new run_dir and a new mirror."
     if newest_step and all(change.key in _LENGTH for change in refused) and not base_changes:
         remedy += " To extend it, raise the key that it began with."
@@ -59,7 +61,7 @@ def check(
     if saved.get("reader", 1) < READER and reads_differently:
         remedy += _advice_for_an_earlier_reader(run_dir)
     listed = _list(refused) + "".join(f"\n  {change}" for change in base_changes)
-    raise DifferentRun(f"{run_dir} holds a different run:{listed}\n{remedy}")
+    raise DifferentRun(f"{holder} holds a different run:{listed}\n{remedy}")
 
 
 def is_stuck(saved: dict[str, Any], newest_step: int) -> bool:

@@ -209,7 +209,6 @@ class RunFolder:
             self.check(facts["identity"], [] if is_same_base else ["the model is another"])
         if not config.no_ckpt:
             require_writable(self.path / "checkpoints")
-        self._require_optimizer_state()
         self._remove_leftovers()
         self._status |= {"status": "live", "result": None}
         earlier = self.saved
@@ -234,9 +233,8 @@ class RunFolder:
         if not is_the_input:
             self._write_args()
 
-    def _require_optimizer_state(self) -> None:
-        newest = next(iter(state.checkpoints(self.path).values()), None)
-        if newest and state.read_manifest(newest, verify=False)["optimizer"] is None:
+    def require_optimizer_state(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.manifest["optimizer"] is None:
             raise DifferentRun(
                 f"{self.path} dropped its optimizer state when it finished, so it can't go on. "
                 f"Start a run in a new run_dir, with --init_from {shlex.quote(str(self.path))}"

@@ -1,5 +1,6 @@
 """One launch of a run, on rank 0: its status, its log and its mirror, however it ends."""
 
+import os
 import threading
 from pathlib import Path
 
@@ -31,6 +32,8 @@ class Launch:
         path = url.removeprefix("file://")
         if "://" not in path and Path(path).resolve().is_relative_to(self.folder.path.resolve()):
             raise UserError(f"mirror: {url} lies in run_dir. Choose a place that outlives it.")
+        if os.path.isfile(path):
+            raise UserError(f"mirror: {url} is a file. Give a folder or a URL.")
         self._remote = open_mirror(url, self.folder)
 
     def start_mirroring(self) -> None:

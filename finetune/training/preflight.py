@@ -253,6 +253,7 @@ class Preflight:
                 if old_steps < job.steps:
                     log.warning("The run stopped early. To extend it, raise early_stopping too.")
                 return Start(folder.saved["id"], resume, finished=step)
+            folder.require_optimizer_state(resume)
             if old_steps < job.steps:
                 announce_extension(self.config, step, old_steps, job.steps)
 

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import re
 import zipfile
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from finetune import api
 from finetune.config.secrets import public_values
 from finetune.data.sources import sources_in
-from finetune.errors import BadData, MissingFile, Unavailable, UserError
+from finetune.errors import BadData, DifferentRun, MissingFile, Unavailable, UserError
 from finetune.files import read_json
 from finetune.inference.verify_samples import first_samples
 from finetune.scoring import exam
@@ -168,6 +169,9 @@ def test_a_bad_record_is_named_by_its_url(zoo, web):
             "my file.csv, https://u:p,q@h/a?r=1,2&s=x,s3://b/c:2",
             "my file.csv, https://h/a,s3://b/c:2",
         ),
+        ("https://h/my file?a=attachment; f=x&s=x", "https://h/my file"),
+        ("https://h?mail=a@b.org&s=x", "https://h"),
+        ("https://u:p/q@r@h/a@b", "https://h/a@b"),
         (["https://h/a?s=x,y:0.5"], ["https://h/a:0.5"]),
         ([{"path": "zip://a::https://u:p@h/z?s=x"}], [{"path": "zip://a::https://h/z"}]),
         ("a=1/b.jsonl:2,o/n@v1#c:train[:5]", "a=1/b.jsonl:2,o/n@v1#c:train[:5]"),
@@ -204,3 +208,24 @@ def test_every_command_takes_a_signed_url_and_no_file_holds_it(zoo, web, capsys,
     for path in Path().rglob("*"):
         assert "SECRET" not in str(path)
         assert path.is_dir() or b"SECRET" not in path.read_bytes(), path
+
+
+def test_a_query_that_chooses_other_rows_is_another_run(zoo, web):
+    web.answer = lambda path, query: (200, {}, jsonl(OTHERS if "2" in str(query) else ROWS))
+    keys = {"model": zoo.hf(), "device": "cpu", "max_steps": 1, "sample_prompts": []}
+    url = f"{web.url}/rows.jsonl"
+    api.train(data=f"{url}?id=1&sig=old", **keys)
+    api.train(data=f"{url}?id=1&sig=new", **keys)
+    with pytest.raises(DifferentRun, match="training data"):
+        api.train(data=f"{url}?id=2&sig=new", **keys)
+    with pytest.raises(UserError, match="Write the whole URLs into the config"):
+        api.train(data=f"{url}?id=1", general_data=f"{url}?id=2", run_dir="both", **keys)
+
+
+def test_an_archives_path_alone_is_told_how_to_be_read(zoo, machine):
+    Path("rows.zip").write_bytes(zipped({"a.jsonl": jsonl(ROWS)}))
+    with pytest.raises(BadData, match="give it as") as refusal:
+        tokens_of(zoo, "rows.zip")
+    url = re.search(r"zip://\S*zip", str(refusal.value))[0]
+    assert tokens_of(zoo, url) == local_tokens(zoo, ROWS)
+    assert "runs/rows" in api.init(zoo.hf(), url, device="cpu").read_text()

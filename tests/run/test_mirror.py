@@ -1,22 +1,37 @@
 """A run's copy in a bucket, or in another folder, and resuming from it."""
 
+import errno
 import json
 import os
 import shutil
 import signal
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from finetune import api
 from finetune.backends.cpu import CpuRuntime
 from finetune.config.grid import grid
 from finetune.config.parsing import config_from
 from finetune.errors import DifferentRun, MissingFile, Unavailable, UserError
+from finetune.run.remote import RemoteRun
 from finetune.training.stopping import StopOnSignal, StopRequest
 from finetune.training.trainer import train
 from finetune.weights import state
-from tests.support.launch import assert_identical, run, run_cases, run_file, train_command
+from finetune.weights.opening import open_base
+from tests.support.launch import (
+    assert_identical,
+    assert_same_tensors,
+    execute,
+    newest,
+    run,
+    run_cases,
+    run_file,
+    train_command,
+    weights,
+)
 from tests.support.processes import kill_tree, start, wait_for
 from tests.support.s3 import serve_bucket
 
@@ -165,7 +180,7 @@ def test_a_store_that_stays_down_costs_only_a_warning(
     assert "run the same command to try again" in capsys.readouterr().err
     assert_identical(tmp_path / "run", unbroken)
     standing = run_file(tmp_path / "run")
-    assert standing["status"] == "finished" and "AccessDenied" in standing["mirror"]["error"]
+    assert standing["status"] == "finished" and "PermissionError" in standing["mirror"]["error"]
     with pytest.raises(Unavailable):  # it may hold the run, so a new machine does not start anew
         run(config | {"run_dir": str(tmp_path / "new")})
 
@@ -230,3 +245,83 @@ def test_a_signal_does_not_cut_the_last_upload_short(zoo, tmp_path, bucket):
     train(config_from(config), CpuRuntime(), stop=StopOnSignal())
     there = json.loads(bucket.store.cat(f"{bucket.name}/run/run.json"))
     assert signalled.is_set() and there["status"] == "finished"
+
+
+def test_what_is_fetched_is_what_the_mirror_holds_by_then(zoo, tmp_path, unbroken, before_step):
+    """Tokenizing and the weights' download lie between the first look and the fetching."""
+    first, second = (
+        mirrored(zoo, tmp_path / name, tmp_path / "far", num_ckpt_keep=1, no_eval=True)
+        for name in "ab"
+    )
+    run_until(first, 2, before_step)
+
+    def open_slowly(model):
+        run_until(first, 6, before_step)
+        return open_base(model)
+
+    train(config_from(second), CpuRuntime(), open_base=open_slowly)
+    assert "Fetching step 6" in (tmp_path / "b/run.log").read_text()
+    assert_same_tensors(weights(tmp_path / "b"), weights(unbroken), 0)
+
+
+def test_a_launch_that_did_not_see_the_mirror_spoils_no_later_work(zoo, tmp_path, before_step):
+    far = tmp_path / "far"
+    first, second = (mirrored(zoo, tmp_path / name, far) for name in "ab")
+    run_until(first, 2, before_step)
+    run(second)
+    before = contents(far)
+    with mock.patch.object(RemoteRun, "require_writable", side_effect=FileNotFoundError):
+        run_until(first, 4, before_step)
+    assert (
+        contents(far) == before and "Another launch" in run_file(tmp_path / "a")["mirror"]["error"]
+    )
+
+
+def test_a_fetch_that_fails_leaves_no_finished_run(zoo, tmp_path):
+    run(mirrored(zoo, tmp_path / "a", tmp_path / "far", max_steps=1))
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch.object(RemoteRun, "download", side_effect=full), pytest.raises(OSError):
+        run(mirrored(zoo, tmp_path / "b", tmp_path / "far", max_steps=1))
+    left = run_file(tmp_path / "b")
+    assert (left["finished"], left["status"], left["error"]["kind"]) == (False, "failed", "disk")
+
+
+def test_a_new_machine_takes_the_chosen_settings_from_the_mirror(zoo, tmp_path):
+    keys = {"model": zoo.hf(), "data": zoo.train, "mirror": tmp_path / "far", "device": "cpu"}
+    api.train(run_dir=tmp_path / "a", max_steps=1, lora={"rank": 3}, sample_prompts=[], **keys)
+    again = api.train(run_dir=tmp_path / "b", **keys)
+    assert_same_tensors(weights(again.run_dir), weights(tmp_path / "a"), 0)
+
+
+def test_a_mirrors_login_reaches_no_file(zoo, tmp_path, capsys):
+    with pytest.raises(UserError, match="takes no login"):
+        run(mirrored(zoo, tmp_path / "run", "s3://me:hush@bucket/run"))
+    api.init(zoo.hf(), zoo.train, tmp_path / "c.yaml", mirror="sftp://me:hush@127.0.0.1/runs")
+    assert "hush" not in "".join(capsys.readouterr())
+    assert not any(b"hush" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+_FAILING_RANK = """
+import os, time
+from finetune import command, train
+from finetune.run.remote import RemoteRun
+from finetune.training.stepper import Stepper
+step, upload = Stepper.train, RemoteRun.upload_file
+RemoteRun.upload_file = lambda *arguments: time.sleep(0.5) or upload(*arguments)
+if os.environ["RANK"] == "1":
+    Stepper.train = lambda self, own: 1 / 0 if own.number == 6 else step(self, own)
+command.run(train.main)
+"""
+
+
+@pytest.mark.slow
+def test_another_ranks_failure_is_recorded_and_waits_for_the_upload(zoo, tmp_path):
+    (tmp_path / "failing.py").write_text(_FAILING_RANK)
+    config = mirrored(zoo, tmp_path / "run", tmp_path / "far")
+    *launcher, _, _, path = train_command(config, 2)
+    assert execute([*launcher, tmp_path / "failing.py", path], check=False).returncode == 1
+    there = run_file(tmp_path / "far")
+    assert there["status"] == "failed" and there["error"]["kind"] == "internal"
+    assert "ZeroDivisionError" in there["error"]["message"]
+    assert list(state.checkpoints(tmp_path / "far")) == list(state.checkpoints(tmp_path / "run"))
+    assert state.read_manifest(newest(tmp_path / "far"))["step"] >= 2

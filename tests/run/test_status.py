@@ -82,23 +82,20 @@ def test_a_script_tells_the_endings_apart(zoo, tmp_path, flags):
     assert ending(tmp_path / "e") == ("finished", None, None)
 
 
-_FAILING_RANK = """
-import os
+_SIGNALLED_EARLY = """
+import os, signal
 from finetune import command, train
-from finetune.training.stepper import Stepper
-if os.environ["RANK"] == "1":
-    Stepper.train = lambda *_: 1 / 0
+from finetune.training.preflight import Preflight
+Preflight.prepare_job = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 command.run(train.main)
 """
 
 
 @pytest.mark.slow
-def test_another_ranks_failure_is_recorded(zoo, tmp_path):
-    (tmp_path / "failing.py").write_text(_FAILING_RANK)
-    *launcher, _, _, config = train_command(zoo.config(tmp_path / "run"), 2)
-    assert execute([*launcher, tmp_path / "failing.py", config], check=False).returncode == 1
-    assert ending(tmp_path / "run") == ("failed", "internal", None)
-    assert "ZeroDivisionError" in run_file(tmp_path / "run")["error"]["message"]
+def test_a_signal_before_the_first_step_is_recorded(zoo, tmp_path):
+    command = [sys.executable, "-c", _SIGNALLED_EARLY, config_file(zoo.config(tmp_path / "run"))]
+    assert execute(command, check=False).returncode == -signal.SIGTERM
+    assert ending(tmp_path / "run") == ("stopped", None, "SIGTERM")
 
 
 def test_a_run_is_live_then_stopped_then_finished(zoo, tmp_path, before_step, monkeypatch):
@@ -206,6 +203,8 @@ def test_plan_prints_one_json_object(zoo, tmp_path, capsys):
     with pytest.raises(UserError):
         plan.main([*arguments, "--model_id_or_path", str(tmp_path / "none")])
     assert json.loads(capsys.readouterr().out)["error"]["kind"] == "missing_file"
+    assert plan.main([*arguments, "--data.instruct_data", str(tmp_path / "none.jsonl")]) == 0
+    assert json.loads(capsys.readouterr().out)["data_error"]["kind"] == "missing_file"
     done = run_file(run(config))
     assert fitting["steps"] == done["result"]["step"]
     assert fitting["trainable_parameters"] == done["trainable"]

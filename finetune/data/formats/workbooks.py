@@ -88,6 +88,8 @@ def _sheet_rows(sheet: Any, header: Header) -> Rows:
 
 
 def read_workbook(path: DataFile, columns: dict[str, str], remark: Remark) -> Rows:
+    if str(path).lower().endswith(".zip"):
+        raise FileError(1, f"it is a zip archive. Unpack it, or give it as zip://::{path}")
     openpyxl = need("openpyxl", f"{path}: Excel", "excel")
     line = 0
     # It goes by a file's name, if it is given one.

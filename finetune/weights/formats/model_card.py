@@ -136,11 +136,14 @@ def _model_index(title: str, scores: Scores) -> list[dict[str, Any]]:
 
 
 def _sections(record: Provenance, scores: Scores) -> Iterator[str]:
+    columns = {"After": scores.after}
+    if scores.before:
+        columns = {"Before training": scores.before} | columns
     score_rows = []
-    for name, value in scores.after.items():
-        before = f"{scores.before[name]:.4f}" if name in scores.before else ""
-        score_rows.append((name, before, f"{value:.4f}"))
-    yield from _table("Scores on held-out data", ("Score", "Before training", "After"), score_rows)
+    for name in scores.after:
+        cells = [f"{own[name]:.4f}" if name in own else "" for own in columns.values()]
+        score_rows.append((name, *cells))
+    yield from _table("Scores on held-out data", ("Score", *columns), score_rows)
     yield from _table("Settings", ("Key", "Value"), _setting_rows(record.get("config", {})))
 
     file_rows = []
