@@ -12,7 +12,7 @@ from finetune.config.parsing import load_config
 from finetune.errors import BadData, MissingFile
 from finetune.files import read_json, write_json
 from tests.data.helpers import jsonl
-from tests.support.launch import run
+from tests.support.launch import assert_never_began, run
 from tests.support.tiny import chat, chats
 from utils import validate_data
 
@@ -31,7 +31,7 @@ def test_a_run_stops_past_max_bad_share_and_records_what_it_skips(zoo):
     skipping = {"on_error": "skip", "too_long": "skip"}
     with pytest.raises(BadData, match=r"a.jsonl: 3 of 10 records \(30.0%\) would be skipped"):
         run(config_for(zoo, content, max_bad_share=0.29, **skipping))
-    assert not Path("run").exists()
+    assert_never_began("run")
     config = config_for(zoo, content, max_bad_share=0.3, **skipping)
     facts = read_json(run(config) / "run.json")
     assert facts["skipped_records"] == {"bad": 2, "too_long": 1, "of": 10}

@@ -98,7 +98,9 @@ def test_the_first_releases_checkpoint_gives_what_is_known(tmp_path):
     got = provenance_in(out)
     assert (got["step"], got["eval_loss"]) == (manifest["step"], manifest["eval_loss"])
     assert got["base"]["fingerprint"] == manifest["recipe"]["fingerprint"]
-    assert got["config"] == json.loads((old / "run.json").read_text())["config"]
+    config = json.loads((old / "run.json").read_text())["config"]
+    del config["sample_prompts"]
+    assert got["config"] == config
     assert "versions" not in got and "data" not in got
 
 
