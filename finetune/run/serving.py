@@ -53,9 +53,9 @@ class ServingFiles:
 
     def _write(self, checkpoint: Checkpoint, weights: Tensors) -> None:
         self._require_same_base()
-        trained = Trained(
-            weights, self.info, provenance=provenance.of_manifest(checkpoint.manifest)
-        )
+        # The loss may come before or after they are written, and they are the same either way.
+        made_by = provenance.of_manifest(checkpoint.manifest) | {"eval_loss": None}
+        trained = Trained(weights, self.info, provenance=made_by)
         with scratch(checkpoint.path / "serving", folder=True) as staging:
             write_in_base_format(staging, self.base, trained, self.as_adapter)
             self._require_same_base()

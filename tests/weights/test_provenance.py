@@ -13,8 +13,8 @@ from finetune.run.progress import Checkpoint
 from finetune.run.serving import ServingFiles
 from finetune.weights import state
 from finetune.weights.trained import open_model
-from tests.support.launch import ROOT, newest
-from tests.support.provenance import provenance_in, recorded_run
+from tests.support.launch import ROOT, newest, run
+from tests.support.provenance import provenance_in
 from tests.support.serving import exported
 from utils import merge_lora
 
@@ -36,7 +36,7 @@ def recorded(run_dir):
 @pytest.fixture(scope="module")
 def run_dir(zoo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("provenance") / "run"
-    return recorded_run(zoo.config(folder, labels=LABELS, max_steps=2))
+    return run(zoo.config(folder, labels=LABELS, max_steps=2))
 
 
 @pytest.mark.parametrize("through_adapter", [False, True])
@@ -73,18 +73,17 @@ def test_a_checkpoints_serving_files_record_it(
     ServingFiles(config, base, trained.info).add_to(Checkpoint(path, state.read_manifest(path)))
     (folder,) = (folder for folder in path.iterdir() if folder.name != "state")
     is_one_file = in_mistrals_format and save_adapters
-    assert provenance_in(folder / "lora.safetensors" if is_one_file else folder) == recorded(
-        run_dir
-    )
+    want = recorded(run_dir) | {"eval_loss": None}
+    assert provenance_in(folder / "lora.safetensors" if is_one_file else folder) == want
     if is_one_file:
         bare = shutil.copy(model / "consolidated.safetensors", tmp_path)
         merged = merge(bare, folder / "lora.safetensors", tmp_path / "m.safetensors")
-        assert provenance_in(merged) == recorded(run_dir)
+        assert provenance_in(merged) == want
 
 
 def test_a_model_trained_again_keeps_the_first_runs_in_its_lineage(zoo, run_dir, tmp_path):
     first = exported(tmp_path / "first", "hf", "--checkpoint", run_dir)
-    again = recorded_run(zoo.config(tmp_path / "run", first, max_steps=1, labels={"round": 3}))
+    again = run(zoo.config(tmp_path / "run", first, max_steps=1, labels={"round": 3}))
     second = exported(tmp_path / "second", "hf", "--checkpoint", again)
     notes = json.loads((second / "shardtune.json").read_text())
     assert notes["provenance"]["labels"] == {"round": 3}

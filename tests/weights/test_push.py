@@ -18,8 +18,8 @@ from finetune.weights.opening import open_base
 from tests.support import tiny
 from tests.support.hub import REPO, serving
 from tests.support.hub_uploads import TOKEN, Repo
-from tests.support.launch import newest
-from tests.support.provenance import provenance_in, recorded_run
+from tests.support.launch import newest, run
+from tests.support.provenance import provenance_in
 from tests.support.reference import assert_logits, our_logits, their_logits
 from tests.support.serving import exported, extended
 from utils import export
@@ -66,7 +66,7 @@ def local_run(zoo, tmp_path_factory):
         sample_max_tokens=1,
         labels={"note": MARKUP, "from": f"see {root}/a", "key": [TOKEN]},
     )
-    return recorded_run(config)
+    return run(config)
 
 
 def test_a_pushed_adapter_loads_in_peft_and_its_card_parses(hub, zoo, tmp_path):
@@ -75,7 +75,7 @@ def test_a_pushed_adapter_loads_in_peft_and_its_card_parses(hub, zoo, tmp_path):
         "---\nlicense: other\nlicense_name: river\nlicense_link: LICENSE\n---\nA model."
     )
     commit = hub.commit(base)
-    run_dir = recorded_run(zoo.config(tmp_path / "run", REPO, optim__lr=2e-2))
+    run_dir = run(zoo.config(tmp_path / "run", REPO, optim__lr=2e-2))
     assert api.export(run_dir, format="peft", push=NAME) is None
     repo = hub.uploads.repos[NAME]
     assert (repo.private, repo.commits) == (True, 1)
