@@ -80,7 +80,11 @@ def test_an_fp8_step_is_near_the_plain_path(emulation, card, multiplies):
 def test_a_broken_backward_formula_is_seen(emulation, monkeypatch):
     from model.layers import product
 
+    right = product.matmul_with_update
+
     def forgets_the_update_in_backward(x, weight, low, b):
+        if not torch.compiler.is_compiling():  # the plain path, which is the reference
+            return right(x, weight, low, b)
         return x @ weight.T + low @ b.T if weight.is_contiguous() else x @ weight.T
 
     monkeypatch.setattr(product, "matmul_with_update", forgets_the_update_in_backward)
