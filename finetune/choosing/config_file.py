@@ -17,6 +17,7 @@ from finetune.choosing.survey import survey
 from finetune.config.flags import Flags
 from finetune.config.parsing import config_with, load_config
 from finetune.config.schema import Config
+from finetune.config.writing import require_new_config, write_new_config
 from finetune.data.columns import columns_of
 from finetune.data.dataset import Dataset
 from finetune.data.entries import Entry, entries_of, entries_of_flag
@@ -28,7 +29,7 @@ from finetune.data.remote_files import folder_of
 from finetune.data.sources import Source, fetched_sources
 from finetune.data.urls import lend_credentials
 from finetune.errors import UserError, log
-from finetune.files import atomic, expand_path, read_json, require_new, write_text
+from finetune.files import expand_path, read_json, write_text
 from finetune.planning.machine import Machine
 from finetune.run.remote import RemoteRun
 from finetune.stores import refusals_of, without_credentials
@@ -175,20 +176,12 @@ def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> st
     return heading + draft.as_yaml()
 
 
-def _write(path: Path, text: str) -> None:
-    with atomic(path, new=True) as partial:
-        partial.write_text(text, encoding="utf-8")
-    log.info(f"Wrote {path}:\n\n{text}")
-
-
 def write_config(
     path: Path, task: Task, flags: Flags, devices: int | None, memory: float | None
 ) -> None:
-    require_new(path, "--out")
-    if path.is_dir():
-        raise UserError(f"--out: {path} is a folder. Name a file, such as {path / 'config.yaml'}.")
+    require_new_config(path)
     devices = devices or detection.gpu_count() or 1
-    _write(path, _text_of(_first_draft(task, flags), task, devices, memory))
+    write_new_config(path, _text_of(_first_draft(task, flags), task, devices, memory))
     on_devices = f" --devices {devices}" if devices > 1 else ""
     log.info(f"To train: finetune train {shlex.quote(str(path))}{on_devices}")
 
@@ -239,7 +232,7 @@ def config_in_run_folder(
         ranks = rank_count(devices, draft.config.device)
     elif ranks == 1 and (count := detection.gpu_count()) > 1:
         log.info(f"This machine has {count} GPUs. To train on them all, add --devices all.")
-    _write(path, _text_of(draft, task, ranks, memory=None))
+    write_new_config(path, _text_of(draft, task, ranks, memory=None))
     return path
 
 

@@ -368,3 +368,12 @@ def keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from keys(entry.type, f"{prefix}{entry.name}.")
         else:
             yield prefix + entry.name, entry.type
+
+
+def dotted(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A saved config's values, by their dotted keys."""
+    for name, value in section.items():
+        if isinstance(value, dict):
+            yield from dotted(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

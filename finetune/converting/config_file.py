@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from finetune.choosing.draft import Draft
 from finetune.config.flags import Flags
 from finetune.config.parsing import config_with, overridden, read_keys
+from finetune.config.writing import require_new_config, write_new_config
 from finetune.converting import account, axolotl, llama_factory, torchtune, trl
 from finetune.converting.conversion import Conversion, Note, Outcome
 from finetune.converting.interpolation import Interpolation
@@ -16,7 +17,6 @@ from finetune.converting.leftovers import Known, account_for_the_rest
 from finetune.converting.original import Keys, shown
 from finetune.converting.torchtune_data import COMPONENT
 from finetune.errors import MissingFile, UserError, log
-from finetune.files import atomic, require_new
 
 
 class _Trainer(NamedTuple):
@@ -81,9 +81,7 @@ def _converted(values: Any, flags: Flags, devices: int | None) -> Conversion:
 
 def convert(original: Path, out: Path, flags: Flags, devices: int | None) -> Converted:
     """`devices` are those that the original ran on, which its effective batch depends on."""
-    require_new(out, "--out")
-    if out.is_dir():
-        raise UserError(f"--out: {out} is a folder. Name a file, such as {out / 'config.yaml'}.")
+    require_new_config(out)
     if not original.is_file():
         raise MissingFile(
             f"--from: {original} is not a file. Give the other trainer's YAML config."
@@ -98,9 +96,7 @@ def convert(original: Path, out: Path, flags: Flags, devices: int | None) -> Con
 
     text = account.heading(conversion, shown(original.name))
     text += draft.as_yaml() + account.footing(conversion)
-    with atomic(out, new=True) as partial:
-        partial.write_text(text, encoding="utf-8")
-    log.info(f"Wrote {out}:\n\n{text}")
+    write_new_config(out, text)
     result = Converted(
         out,
         unsupported=account.reasons(conversion, Outcome.UNSUPPORTED),

@@ -2,11 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from finetune.config.schema import dotted
 from finetune.errors import UserError, brief, log
 from finetune.files import write_text
 from finetune.run import scores
@@ -83,16 +83,8 @@ def caveat(runs: list[Standing]) -> str | None:
     return None
 
 
-def _flat(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in keys.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
-
-
 def differences(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
-    configs = [dict(_flat(run.run["config"])) for run in runs]
+    configs = [dict(dotted(run.run["config"])) for run in runs]
     rows = []
     for key in dict.fromkeys(key for config in configs for key in config):
         values = [json.dumps(config.get(key), ensure_ascii=False) for config in configs]

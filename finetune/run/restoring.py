@@ -29,8 +29,6 @@ class Restorer:
         with refusals_of(self.remote.name, "mirror"):
             here = next(state.whole_checkpoints(run_dir, held=False), None)
             reached = here[1]["step"] if here else 0
-            if not (run_dir / metrics.FILES["train"]).exists():
-                self._fetch_files(run_dir)
             # Listed anew each time: a launch that is still live prunes them, and adds newer ones.
             while newer := self._newer_than(reached, run_dir):
                 # First, since a checkpoint that lay here without them would resume without them.
@@ -41,6 +39,8 @@ class Restorer:
                     self._fetch_checkpoint(best, newer[best], run_dir)
                 if self._fetch_checkpoint(newest, newer[newest], run_dir):
                     return
+            if not (run_dir / metrics.FILES["train"]).exists():  # as for a run with no_ckpt
+                self._fetch_files(run_dir)
 
     def _newer_than(self, reached: int, run_dir: Path) -> dict[Path, Manifest]:
         """By the paths that they would have here."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from finetune.config.schema import dotted
 from finetune.errors import printable
 from finetune.hub import ModelFiles
 from finetune.weights.merge import Provenance
@@ -160,16 +161,8 @@ def _sections(record: Provenance, scores: Scores) -> Iterator[str]:
     yield from _table("Made with", ("What", "Value"), known)
 
 
-def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in config.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
-        elif value is not None:
-            yield prefix + name, value
-
-
 def _setting_rows(config: dict[str, Any]) -> list[tuple[str, Any]]:
-    settings = dict(_flattened(config))
+    settings = {key: value for key, value in dotted(config) if value is not None}
     shown: tuple[str, ...] = _SETTINGS
     if settings.get("objective.kind", "sft") != "sft":
         shown += ("objective.",)
