@@ -18,8 +18,9 @@ from torch.distributed import Store
 from finetune.backends.detection import start_runtime
 from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import Runtime
+from finetune.config.optim_schema import OptimConfig
 from finetune.config.parsing import config_from
-from finetune.config.schema import Config, OptimConfig
+from finetune.config.schema import Config
 from finetune.errors import need
 from finetune.files import write_json
 from finetune.parallel.engine import Engine

@@ -28,7 +28,7 @@ from benchmarks.common import LLAMA_8B, planned, python, report, reports, shape
 from finetune.backends.backend import GIB
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.cuda import CUDA
-from finetune.config.schema import OptimConfig
+from finetune.config.optim_schema import OptimConfig
 from finetune.parallel.engine import Engine
 from finetune.parallel.optimizer import Optimizer, Rates
 from finetune.parallel.passes import Passes

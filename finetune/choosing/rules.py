@@ -9,7 +9,8 @@ import torch
 
 from finetune.choosing.draft import Draft
 from finetune.choosing.survey import Survey
-from finetune.config.schema import Config, OptimConfig
+from finetune.config.optim_schema import OptimConfig
+from finetune.config.schema import Config
 from finetune.data.checks import context_length
 from finetune.data.columns import holds_pairs
 from finetune.data.entries import entries_of

@@ -1,6 +1,5 @@
-"""Every config key, with its type, bounds and default. A key's docstring is its --help."""
+"""The config's keys, each with its type, bounds and default. A key's docstring is its --help."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal
@@ -8,8 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from finetune.config.data_schema import DataConfig
+from finetune.config.lora_schema import LoraConfig
 from finetune.config.objective_schema import ObjectiveConfig
-from finetune.config.section import Section
+from finetune.config.optim_schema import OptimConfig
+from finetune.config.section import NEVER_SAVED, Section
+from finetune.config.tracker_schema import MlflowConfig, WandbConfig
 from finetune.config.values import (
     AnyCase,
     Auto,
@@ -22,131 +24,13 @@ from finetune.config.values import (
     RunPath,
     StepChoice,
     Switch,
-    Text,
     Texts,
     Variables,
     Whole,
 )
 from finetune.errors import UserError
-from model.args import LoraArgs
-from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 
 UNSUPPORTED_KEY = "unsupported"
-_DEFAULT_SCALING = 2.0
-_NEVER_SAVED = {"to_dict": False}
-
-
-@dataclass(frozen=True)
-class OptimConfig(Section):
-    """AdamW and its schedule."""
-
-    lr: Annotated[Number, Field(ge=0)] = 1e-4
-    """The peak learning rate."""
-    weight_decay: Annotated[Number, Field(ge=0)] = 0.1
-    """Weight decay. It is not applied to norms and biases."""
-    pct_start: Annotated[Number, Field(ge=0, le=1)] = 0.05
-    """The share of the steps that is warm-up."""
-    schedule: Annotated[Literal["onecycle", "cosine", "linear", "constant"], AnyCase] = "onecycle"
-    """The learning rate schedule."""
-    embedding_lr: Annotated[Number, Field(ge=0)] | None = None
-    """The peak learning rate of the embedding and the head, or their rows. Unset, optim.lr."""
-    embedding_weight_decay: Annotated[Number, Field(ge=0)] | None = None
-    """Their weight decay. Unset, optim.weight_decay."""
-    beta1: Annotated[Number, Field(ge=0, le=0.9999)] | None = None
-    """AdamW's beta1. Unset, it is 0.9, or with onecycle it moves between 0.95 and 0.85."""
-    beta2: Annotated[Number, Field(gt=0, le=0.99999)] = 0.95
-    """AdamW's beta2."""
-    epsilon: Annotated[Number, Field(gt=0)] | None = None
-    """AdamW's epsilon. Unset, 1e-8."""
-    warmup_steps: Annotated[Number, Field(ge=0)] | None = None
-    """In place of optim.pct_start, a warm-up from 0 over these steps, or below 1 this share."""
-    min_lr_ratio: Annotated[Number, Field(ge=0, le=1)] = 0.0
-    """The share of the peak that the cosine or linear schedule decays to."""
-
-    def __post_init__(self) -> None:
-        if self.min_lr_ratio and self.schedule not in ("cosine", "linear"):
-            raise UserError("optim.min_lr_ratio needs optim.schedule: cosine or linear.")
-        if self.warmup_steps is None:
-            return
-        if self.schedule == "onecycle":
-            raise UserError("optim.warmup_steps needs optim.schedule: cosine, linear or constant.")
-        if self.pct_start != OptimConfig.pct_start:
-            raise UserError("optim.warmup_steps and optim.pct_start are both set. Keep one.")
-        if self.warmup_steps > 1 and self.warmup_steps % 1:
-            raise UserError("optim.warmup_steps should be a whole number, or a share below 1.")
-
-
-@dataclass(frozen=True)
-class LoraConfig(Section):
-    """The adapters."""
-
-    enable: Switch = True
-    """Train adapters. If false, every weight is trained."""
-    rank: Annotated[Count, Field(le=2**14)] = 16
-    """The rank of each adapter."""
-    scaling: Annotated[Number, Field(gt=0)] | None = None
-    """Multiplies the adapter's output. It is 2 unless this or lora.alpha is set."""
-    alpha: Annotated[Number, Field(gt=0)] | None = None
-    """In place of lora.scaling, which becomes alpha / rank."""
-    dropout: Annotated[Number, Field(ge=0, le=0.99)] = 0.0
-    """Dropout on the adapter's input."""
-    targets: Texts | Text | None = None
-    """The linear layers to adapt, by the model's own names or Mistral's. Unset, all of them."""
-    rslora: Switch = False
-    """Make the scaling alpha / sqrt(rank). Needs lora.alpha."""
-    dora: Switch = False
-    """Also train a magnitude for each output row (DoRA)."""
-    train_embeddings: Switch | Annotated[Literal["new"], AnyCase] = False
-    """Also train the embedding and the head, or with new only the rows of added tokens."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_empty(cls, entries: Any) -> Any:
-        """A bare `lora:` could mean the default adapters, or none."""
-        if entries is None:
-            raise UserError("lora is empty. Remove it for the defaults, or set lora.enable: false.")
-        return entries
-
-    def __post_init__(self) -> None:
-        if self.scaling and self.alpha:
-            raise UserError("lora.scaling and lora.alpha say the same thing. Keep one.")
-        if self.rslora and not self.alpha:
-            raise UserError("lora.rslora divides lora.alpha by sqrt(rank). Set lora.alpha.")
-        if self.targets is not None and not self._target_names():
-            raise UserError(f"lora.targets is empty. Choose from {' '.join(PROJECTIONS)}.")
-        if self.dora and not self.enable:
-            raise UserError("lora.dora needs lora.enable: true.")
-        if self.train_embeddings and not self.enable:
-            raise UserError("lora.train_embeddings needs lora.enable: true.")
-
-    def _target_names(self) -> tuple[str, ...]:
-        if isinstance(self.targets, str):
-            return tuple(self.targets.replace(",", " ").split())
-        return tuple(self.targets or ())
-
-    def _effective_scaling(self) -> float:
-        if not self.alpha:
-            return self.scaling or _DEFAULT_SCALING
-        if self.rslora:
-            return self.alpha / math.sqrt(self.rank)
-        return self.alpha / self.rank
-
-    @property
-    def projections(self) -> tuple[str, ...]:
-        """The targets as a run records them: each of the native projections has one spelling."""
-        names = self._target_names() or PROJECTIONS
-        native = resolve_targets(name for name in names if name in TARGET_NAMES)
-        return (*native, *sorted(set(names) - TARGET_NAMES.keys()))
-
-    @property
-    def args(self) -> LoraArgs:
-        return LoraArgs(
-            rank=self.rank,
-            scaling=self._effective_scaling(),
-            dropout=self.dropout,
-            dora=self.dora,
-            targets=self._target_names() or None,
-        )
 
 
 @dataclass(frozen=True)
@@ -165,34 +49,6 @@ class ParallelConfig(Section):
     """The order of a pipeline's passes. With interleaved, each rank holds two stages."""
     reshard: Switch | Auto = "auto"
     """Free gathered weights between passes. With auto, several microbatches keep what fits."""
-
-
-@dataclass(frozen=True)
-class WandbConfig(Section):
-    """Weights & Biases. Needs the wandb extra."""
-
-    project: Text | None = None
-    """The project to log to. Setting it turns the tracker on."""
-    run_name: Text | None = None
-    """The run's name there. Unset, it is the name of run_dir."""
-    offline: Switch = False
-    """Log to run_dir only, and send nothing."""
-    key: Text | None = field(default=None, repr=False, metadata=_NEVER_SAVED)
-    """The API key. It is never saved or logged."""
-
-
-@dataclass(frozen=True)
-class MlflowConfig(Section):
-    """MLflow. Needs the mlflow extra."""
-
-    tracking_uri: PathText | None = None
-    """The server or folder to log to. Setting it turns the tracker on."""
-    experiment_name: Text | None = None
-    """The experiment that holds the run. Required with mlflow.tracking_uri."""
-
-    def __post_init__(self) -> None:
-        if self.tracking_uri and not self.experiment_name:
-            raise UserError("mlflow.tracking_uri needs mlflow.experiment_name.")
 
 
 @dataclass(frozen=True)
@@ -285,7 +141,7 @@ class Config(Section):
     """The longest answer to one of sample_prompts, in tokens."""
     wandb: WandbConfig = field(default_factory=WandbConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
-    world_size: Whole | None = field(default=None, metadata=_NEVER_SAVED)
+    world_size: Whole | None = field(default=None, metadata=NEVER_SAVED)
     """Accepted and ignored, since torchrun decides."""
 
     @model_validator(mode="before")

@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import ConfigDict, model_validator
 
+NEVER_SAVED = {"to_dict": False}  # a field's metadata
+
 
 class Section:
     __pydantic_config__ = ConfigDict(extra="forbid", hide_input_in_errors=True)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from finetune.config.schema import PROJECTIONS, TARGET_NAMES
+from finetune.config.lora_schema import PROJECTIONS, TARGET_NAMES
 from finetune.converting.conversion import Conversion
 from finetune.converting.original import Keys, Setting, wrong
 from model.args import ALL_LINEAR

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from finetune.config.schema import OptimConfig
+from finetune.config.optim_schema import OptimConfig
 from finetune.parallel.engine import Engine
 from finetune.parallel.mesh import local
 from model.parameters import Role

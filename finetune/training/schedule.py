@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from finetune.config.schema import OptimConfig
+from finetune.config.optim_schema import OptimConfig
 from finetune.parallel.optimizer import Rates
 
 _BETA1 = 0.9

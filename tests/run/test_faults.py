@@ -405,7 +405,7 @@ def test_a_non_finite_step_is_named_and_never_saved(zoo, tmp_path, ranks):
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_non_finite_gradient_leaves_weights_and_moments_alone(fused):
-    from finetune.config.schema import OptimConfig
+    from finetune.config.optim_schema import OptimConfig
     from finetune.parallel.optimizer import Optimizer, Rates
     from tests.support.engines import ARGS, engine_for
 

@@ -7,8 +7,8 @@ import torch
 from transformers import get_scheduler
 
 from finetune.backends.cpu import CpuRuntime
+from finetune.config.optim_schema import OptimConfig
 from finetune.config.parsing import config_from
-from finetune.config.schema import OptimConfig
 from finetune.errors import UserError
 from finetune.parallel.mesh import local
 from finetune.parallel.optimizer import Optimizer

@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from finetune.config.optim_schema import OptimConfig
 from finetune.config.parsing import config_from
-from finetune.config.schema import OptimConfig
 from finetune.data.dataset import Dataset
 from finetune.errors import UserError
 from finetune.hub import locate
