@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable
 from datetime import date
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -19,12 +19,11 @@ from finetune.files import (
     cache_root,
     read_json,
     remove,
-    still_names,
-    try_lock,
     write_json,
     write_text,
 )
 from finetune.run import changes, metrics
+from finetune.run.lock import FolderLock
 from finetune.run.progress import Checkpoint
 from finetune.run.provenance import library_versions
 from finetune.run.settings import default_settings
@@ -34,7 +33,6 @@ from finetune.weights.state import RUN_FILE
 
 REFERENCE_FILE = "reference.safetensors"
 LOG_FILE = "run.log"
-_LOCK_FILE = ".lock"
 _KEPT_ON_RESUMING = ("diverged_at", "original", "started_from")
 OUTPUTS = (
     "checkpoints",
@@ -80,7 +78,7 @@ class RunFolder:
         self.path = path
         self.saved: dict[str, Any] = {}  # what run.json holds
         self._status: dict[str, Any] = {}  # of this launch, which run.json holds too
-        self._lock: IO[str] | None = None
+        self._lock = FolderLock()
         self._unfetched: _Unfetched | None = None
         require_writable(path)
         if path.exists():
@@ -100,7 +98,7 @@ class RunFolder:
             raise UserError(
                 f"run_dir: {self.path} holds {taken[0]}, but no run of ours. Choose another folder."
             )
-        if not self._take_lock(self.path):
+        if not self._lock.take(self.path):
             raise UserError(
                 f"run_dir: a live run is using {self.path}. Stop it, or choose another folder."
             )
@@ -141,21 +139,11 @@ class RunFolder:
         self._status |= facts
         self.saved |= facts
         run_file = self.path / RUN_FILE
-        if not still_names(self.path / _LOCK_FILE, self._locked_file):
+        if not self._lock.is_on(self.path):
             return
         with warning_on_failure(f"{RUN_FILE} is not up to date."):
             run = read_json(run_file) if run_file.exists() else {}
             write_json(run_file, {"format_version": state.FORMAT_VERSION} | run | self._status)
-
-    def _take_lock(self, folder: Path) -> bool:
-        lock = (folder / _LOCK_FILE).open("a")
-        if not try_lock(lock.fileno()):
-            lock.close()
-            return False
-        self.close()
-        self._lock = lock
-        self._locked_file = os.fstat(lock.fileno())
-        return True
 
     @property
     def has_results(self) -> bool:
@@ -253,9 +241,7 @@ class RunFolder:
 
     def holds(self, path: Path) -> bool:
         """Whether `path` is still the folder that this run locked. From any thread."""
-        if path != self.path or self._lock is None:
-            return False
-        return still_names(path / _LOCK_FILE, self._locked_file) and (path / RUN_FILE).exists()
+        return path == self.path and self._lock.is_on(path) and (path / RUN_FILE).exists()
 
     def current(self) -> Path:
         """Where to write now. A folder that was removed, emptied or replaced is left alone."""
@@ -267,7 +253,7 @@ class RunFolder:
         """If only the lock's file was removed, as cleaners of scratch disks do."""
         try:
             is_ours = read_json(self.path / RUN_FILE).get("id") == self.saved["id"]
-            return is_ours and self._take_lock(self.path)
+            return is_ours and self._lock.take(self.path)
         except (OSError, UserError):
             return False
 
@@ -278,7 +264,7 @@ class RunFolder:
             try:
                 (parent / name).mkdir()
                 write_json(parent / name / RUN_FILE, self.saved)
-                self._take_lock(parent / name)
+                self._lock.take(parent / name)
             except OSError:
                 continue
             self.path = parent / name
@@ -307,6 +293,4 @@ class RunFolder:
         self.note(finished=True, last_step=step)
 
     def close(self) -> None:
-        if self._lock:
-            self._lock.close()
-            self._lock = None
+        self._lock.release()
