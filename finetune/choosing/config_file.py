@@ -31,7 +31,7 @@ from finetune.data.urls import lend_credentials
 from finetune.errors import UserError, log
 from finetune.files import expand_path, read_json, write_text
 from finetune.planning.machine import Machine
-from finetune.run.remote import RemoteRun
+from finetune.run.remote import RemoteRun, check_place
 from finetune.stores import refusals_of, without_credentials
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import codec_for
@@ -241,7 +241,10 @@ def _fetch_from_mirror(path: Path, task: Task, flags: Flags) -> bool:
     url = dict(flags).get("mirror")
     if not url:
         return False
-    remote = RemoteRun(expand_path(url, "--mirror") if "://" not in url else url)
+    if "://" not in url:
+        url = expand_path(url, "--mirror")
+    check_place(url, path.parent)
+    remote = RemoteRun(url)
     with refusals_of(remote.name, "mirror"):
         run = remote.run()
         if not remote.whole_checkpoints(run.get("id")):

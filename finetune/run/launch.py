@@ -1,11 +1,9 @@
 """One launch of a run, on rank 0: its status, its log and its mirror, however it ends."""
 
-import os
 import threading
-from pathlib import Path
 
 from finetune.config.schema import Config
-from finetune.errors import Failure, UserError, log
+from finetune.errors import Failure, log
 from finetune.run.folder import RunFolder
 from finetune.run.mirror import Mirror
 from finetune.run.remote import RemoteRun
@@ -26,15 +24,8 @@ class Launch:
 
     def look_at_mirror(self) -> None:
         """Before anything asks the folder which run it holds."""
-        url = self.config.mirror
-        if not url:
-            return
-        path = url.removeprefix("file://")
-        if "://" not in path and Path(path).resolve().is_relative_to(self.folder.path.resolve()):
-            raise UserError(f"mirror: {url} lies in run_dir. Choose a place that outlives it.")
-        if os.path.isfile(path):
-            raise UserError(f"mirror: {url} is a file. Give a folder or a URL.")
-        self._remote = open_mirror(url, self.folder)
+        if self.config.mirror:
+            self._remote = open_mirror(self.config.mirror, self.folder)
 
     def start_mirroring(self) -> None:
         """Once the folder is known to hold this config's run."""

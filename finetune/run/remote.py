@@ -1,6 +1,7 @@
 """A run folder's copy in a store. A checkpoint's manifest goes there last, and leaves first."""
 
 import json
+import os
 import uuid
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,16 @@ Manifest = dict[str, Any]
 
 def _checkpoint_name(step: int) -> str:
     return str(state.checkpoint_path(Path(), step))
+
+
+def check_place(url: str, run_dir: Path) -> None:
+    path = url.removeprefix("file://")
+    if "://" in path:
+        return
+    if Path(path).resolve().is_relative_to(run_dir.resolve()):
+        raise UserError(f"mirror: {url} lies in run_dir. Choose a place that outlives it.")
+    if os.path.isfile(path):
+        raise UserError(f"mirror: {url} is a file. Give a folder or a URL.")
 
 
 class RemoteRun:

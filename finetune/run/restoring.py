@@ -10,7 +10,7 @@ from finetune.errors import DifferentRun, MissingFile, Unavailable, UserError, l
 from finetune.files import PARTIAL, atomic
 from finetune.run import metrics
 from finetune.run.folder import MIRRORED_FILES, MIRRORED_FOLDERS, OUTPUTS, RunFolder, set_aside
-from finetune.run.remote import Manifest, RemoteRun
+from finetune.run.remote import Manifest, RemoteRun, check_place
 from finetune.stores import refusals_of
 from finetune.weights import state
 from finetune.weights.standing import best_checkpoint
@@ -87,6 +87,7 @@ class Restorer:
 
 def open_mirror(url: str, folder: RunFolder) -> RemoteRun:
     """If the mirror holds the run, `folder` takes it as its own, and fetches it when asked."""
+    check_place(url, folder.path)
     remote = RemoteRun(url)
     try:
         restorer = _look_patiently(remote)

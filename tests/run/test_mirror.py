@@ -293,6 +293,16 @@ def test_a_new_machine_takes_the_chosen_settings_from_the_mirror(zoo, tmp_path):
     assert_same_tensors(weights(again.run_dir), weights(tmp_path / "a"), 0)
 
 
+@pytest.mark.parametrize(("mirror", "cause"), [("run/far", "lies in"), ("notes.txt", "is a file")])
+def test_no_config_is_chosen_for_a_mirror_in_the_wrong_place(zoo, tmp_path, mirror, cause):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match=cause):
+        api.train(
+            model=zoo.hf(), data=zoo.train, run_dir=tmp_path / "run", mirror=tmp_path / mirror
+        )
+    assert not (tmp_path / "run/config.yaml").exists()
+
+
 def test_a_mirrors_login_reaches_no_file(zoo, tmp_path, capsys):
     with pytest.raises(UserError, match="takes no login"):
         run(mirrored(zoo, tmp_path / "run", "s3://me:hush@bucket/run"))
