@@ -153,7 +153,8 @@ def _run_warnings(config: Config, steps: int) -> Iterator[str]:
             remedy = "Lower records_per_step, or raise num_epochs"
         elif config.num_epochs:
             remedy = "Lower seq_len, batch_size or num_microbatches"
-        yield (f"The run has only {steps} steps, too few to learn much. {remedy} for more.")
+        length = "1 step" if steps == 1 else f"{steps} steps"
+        yield f"The run has only {length}, too few to learn much. {remedy} for more."
     if config.data.has_eval and config.no_eval is None and not config.evaluates:
         yield "data.eval_instruct_data is set, but evaluation is off. Set no_eval: false."
 
