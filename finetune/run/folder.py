@@ -206,6 +206,7 @@ class RunFolder:
             "id": earlier["id"] if is_same_run else uuid.uuid4().hex[:16],
             **self._status,
             "launch": earlier.get("launch", 0) + 1 if is_same_run else 1,
+            "launch_id": uuid.uuid4().hex[:16],  # two machines may count to the same launch
             "versions": library_versions(),
             "date": today.isoformat(),
             "reader": changes.READER,

@@ -15,7 +15,7 @@ from finetune.weights.state import MANIFEST, RUN_FILE
 
 
 def _launch_of(run: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(run.get(key) for key in ("id", "launch", "host", "pid", "started_at"))
+    return tuple(run.get(key) for key in ("id", "launch", "launch_id"))
 
 
 class Uploader:

@@ -264,7 +264,11 @@ def test_what_is_fetched_is_what_the_mirror_holds_by_then(zoo, tmp_path, unbroke
     assert_same_tensors(weights(tmp_path / "b"), weights(unbroken), 0)
 
 
-def test_a_launch_that_did_not_see_the_mirror_spoils_no_later_work(zoo, tmp_path, before_step):
+def test_a_launch_that_did_not_see_the_mirror_spoils_no_later_work(
+    zoo, tmp_path, before_step, monkeypatch
+):
+    # Containers can share a host name and a pid, and start in the same second.
+    monkeypatch.setattr("finetune.run.status._now", lambda: "2026-01-01T00:00:00+00:00")
     far = tmp_path / "far"
     first, second = (mirrored(zoo, tmp_path / name, far) for name in "ab")
     run_until(first, 2, before_step)
