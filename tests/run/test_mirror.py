@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+from datetime import UTC, datetime
 from pathlib import Path
 from unittest import mock
 
@@ -268,7 +269,8 @@ def test_a_launch_that_did_not_see_the_mirror_spoils_no_later_work(
     zoo, tmp_path, before_step, monkeypatch
 ):
     # Containers can share a host name and a pid, and start in the same second.
-    monkeypatch.setattr("finetune.run.status._now", lambda: "2026-01-01T00:00:00+00:00")
+    stopped_clock = mock.Mock(now=mock.Mock(return_value=datetime.now(UTC)))
+    monkeypatch.setattr("finetune.run.status.datetime", stopped_clock)
     far = tmp_path / "far"
     first, second = (mirrored(zoo, tmp_path / name, far) for name in "ab")
     run_until(first, 2, before_step)
