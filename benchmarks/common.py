@@ -23,6 +23,7 @@ from finetune.config.parsing import config_from
 from finetune.config.schema import Config
 from finetune.errors import need
 from finetune.files import write_json
+from finetune.objectives.supervised import Supervised
 from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.mesh import local
@@ -32,7 +33,6 @@ from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.run.metrics import Row, read_rows
-from finetune.training.objectives.supervised import Supervised
 from finetune.training.start_up import start_engine
 from finetune.weights.config_json import read_hf_config
 from finetune.weights.formats import hf

@@ -29,10 +29,10 @@ from finetune.backends.backend import GIB
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.cuda import CUDA
 from finetune.config.optim_schema import OptimConfig
+from finetune.objectives.supervised import Supervised
 from finetune.parallel.engine import Engine
 from finetune.parallel.optimizer import Optimizer, Rates
 from finetune.parallel.passes import Passes
-from finetune.training.objectives.supervised import Supervised
 from finetune.training.start_up import start_engine
 from model.batch import Batch
 from model.kernels.attention import Attend, ForestAttention, heads_first, tokens_first

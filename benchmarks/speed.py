@@ -20,9 +20,9 @@ from finetune.backends.backend import GIB
 from finetune.backends.detection import start_runtime
 from finetune.backends.runtime import Runtime
 from finetune.config.parsing import config_from
+from finetune.objectives.supervised import Supervised
 from finetune.parallel.passes import samples_of
 from finetune.training.job import Job
-from finetune.training.objectives.supervised import Supervised
 from finetune.training.preflight import Preflight
 from finetune.weights.native import NativeModel
 from model.kernels.matmul import matmul

@@ -7,7 +7,7 @@ A source may also be a list of dicts, a DataFrame or a `datasets.Dataset`.
 import json
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,7 @@ __all__ = [
 
 PathLike = str | os.PathLike[str]
 SourceLike = Any  # a PathLike, a list of dicts, a DataFrame or a datasets.Dataset
+MetricLike = str | Callable[..., Any]
 ConfigLike = PathLike | Mapping[str, Any]
 _SECTIONS = {key.rpartition(".")[0] for key, _ in config_keys()} - {""}
 _SOURCE_KEYS = ("data.data", "data.instruct_data", "data.eval_data", "data.eval_instruct_data")
@@ -76,7 +77,7 @@ _SOURCE_KEYS = ("data.data", "data.instruct_data", "data.eval_data", "data.eval_
 class TrainResult:
     run_dir: Path
     checkpoint: Path | None  # the newest
-    best_checkpoint: Path | None  # by evaluation loss
+    best_checkpoint: Path | None  # the last, unless an earlier one is shown to be better
     metrics: dict[str, Any]  # the last training row and the last evaluation row, as one
     verdict: str
     history: dict[str, list[dict[str, Any]]] = field(repr=False)  # all rows: train and eval
@@ -92,7 +93,7 @@ def _plain(value: Any, key: str = "") -> Any:
     """Returns the value of a dotted key as YAML would give it."""
     if key in _SOURCE_KEYS and holds_records(value):
         return [saved_as_a_file(value, key)]
-    if key == "data.map" and callable(value):
+    if key in ("data.map", "metrics") and callable(value):
         return name_of(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -166,8 +167,8 @@ def _text(path: PathLike | None) -> str | None:
     return None if path is None else os.fspath(path)
 
 
-def _require_step(step: str | int) -> None:
-    if step not in ("best", "last") and type(step) is not int:
+def _require_step(step: str | int | None) -> None:
+    if step not in (None, "best", "last") and type(step) is not int:
         raise UserError(f'step should be "best", "last" or a number, not {brief(step, 40)}.')
 
 
@@ -177,7 +178,7 @@ def _result_of(run: Standing) -> TrainResult:
     return TrainResult(
         run.folder,
         checkpoint=next(iter(manifests), None),
-        best_checkpoint=best_checkpoint(manifests),
+        best_checkpoint=best_checkpoint(run.folder, run.run["id"]),
         metrics={name: value for row in last_rows for name, value in row.items()},
         verdict=verdict_of(run.folder, run.run).text if run.run.get("finished") else run.outcome,
         history={"train": run.train, "eval": run.evaluations},
@@ -274,10 +275,12 @@ def evaluate(
     data: SourceLike | None = None,
     *,
     model: PathLike | None = None,
-    step: str | int = "last",
+    step: str | int | None = None,
     columns: Mapping[str, str] | None = None,
     seq_len: int | None = None,
     answer_regex: str | None = None,
+    metric: MetricLike | Sequence[MetricLike] = (),
+    no_base: bool = False,
     max_tokens: int | None = None,
     loss_only: bool = False,
     out: PathLike | None = None,
@@ -290,6 +293,7 @@ def evaluate(
     _require_step(step)
     if isinstance(checkpoint, str | os.PathLike | TrainResult):
         checkpoint = [checkpoint]
+    metrics = [metric] if isinstance(metric, str) or callable(metric) else metric
     options = Options(
         model=_text(model),
         checkpoints=[_path(path) for path in checkpoint],
@@ -298,6 +302,8 @@ def evaluate(
         reading=_reading(columns, reading),
         seq_len=seq_len,
         answer_regex=answer_regex,
+        metrics=[name_of(own) if callable(own) else own for own in metrics],
+        no_base=no_base,
         max_tokens=max_tokens,
         loss_only=loss_only,
         out=None if out is None else Path(out),
@@ -312,7 +318,7 @@ def generate(
     prompts: str | Sequence[str] = (),
     *,
     model: PathLike | None = None,
-    step: str | int = "last",
+    step: str | int | None = None,
     input: SourceLike | None = None,
     output: PathLike | None = None,
     columns: Mapping[str, str] | None = None,
@@ -356,7 +362,7 @@ def export(
     format: str = "hf",
     *,
     model: PathLike | None = None,
-    step: str | int = "last",
+    step: str | int | None = None,
     dtype: str | None = None,
     push: str | None = None,
     public: bool = False,

@@ -58,6 +58,15 @@ def private_folder(folder: Path) -> Path:
     return folder
 
 
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    """Returns the whole rows, if any. A kill may have cut one off, or a run may be writing it."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict)]
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

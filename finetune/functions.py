@@ -38,6 +38,16 @@ def name_of(function: Callable[..., Any]) -> str:
     return name
 
 
+def is_function(name: str) -> bool:
+    """Tells a function from a built-in name, where a key takes either."""
+    return ":" in name
+
+
+def short_name(name: str) -> str:
+    """Returns the function's own name, without its file or module."""
+    return name.rpartition(":")[2].partition("-")[0].strip("<>")
+
+
 def _digest_of_callable(function: Callable[..., Any]) -> str:
     code = getattr(function, "__code__", None)
     if code is None:
@@ -93,7 +103,7 @@ def load_function(name: str, key: str) -> Callable[..., Any]:
     return names[attribute]
 
 
-def _digest(name: str, key: str) -> str:
+def function_digest(name: str, key: str) -> str:
     """Returns the digest of the function's file, or "" if it has none."""
     place, _ = _parts(name, key)
     if place == _IN_THIS_PROCESS:  # its name holds one
@@ -118,7 +128,7 @@ def remember(run_dir: Path, name: str, key: str) -> None:
     """Notes that the user's own config named this function for the run in `run_dir`."""
     name = from_folder(name, Path.cwd(), key)
     with warning_on_failure(f"Later commands will need --{key} again."):
-        write_text(_note(run_dir, name), _digest(name, key))
+        write_text(_note(run_dir, name), function_digest(name, key))
 
 
 def require_own(run_dir: Path, name: str, key: str) -> None:
@@ -127,10 +137,10 @@ def require_own(run_dir: Path, name: str, key: str) -> None:
     flag = f"--{key} {shlex.quote(name)}"
     if not note.exists():
         raise UserError(
-            f"{run_dir} reads its data with the function {name}, and a run folder alone never "
+            f"{run_dir} was trained with the function {name}, and a run folder alone never "
             f"makes code run. If you trust that function, add: {flag}"
         )
-    if note.read_text() != _digest(name, key):
+    if note.read_text() != function_digest(name, key):
         raise UserError(
             f"{key}: the file of {name} has been edited or removed since {run_dir} was trained "
             f"with it. Undo that, or use it as it is now with: {flag}"

@@ -13,7 +13,7 @@ from finetune.config.request import as_arguments
 from finetune.config.secrets import public_dict
 from finetune.errors import UserError, log, warning_on_failure
 from finetune.files import read_json
-from finetune.run.comparison import Standing, caveat, results, write_comparison
+from finetune.run.comparison import Standing, caveat, ranking, results, write_comparison
 from finetune.run.report import read_run
 from finetune.run.tables import show_table
 from finetune.weights.state import RUN_FILE
@@ -91,13 +91,9 @@ def _conclude(folder: Path, points: list[Point], stopped_by: int) -> Sweep:
     show_table(*results(runs))
     if warning := caveat(runs):
         log.warning(warning)
-    finished = [
-        (row["eval_loss"], run) for run in runs if run.run.get("finished") and (row := run.best)
-    ]
-    if not finished:
-        return Sweep(runs, stopped_by)
-    _, best = min(finished, key=lambda pair: pair[0])
-    log.info(f"\nBest: {best.name}")
-    if not best.run["config"]["no_ckpt"]:
-        log.info(f"  finetune evaluate --checkpoint {shlex.quote(str(best.folder))} --step best")
+    leader, sentence = ranking(runs)
+    if sentence:
+        log.info(f"\n{sentence}")
+    if leader and not leader.run["config"]["no_ckpt"]:
+        log.info(f"  finetune evaluate --checkpoint {shlex.quote(str(leader.folder))}")
     return Sweep(runs, stopped_by)

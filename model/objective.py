@@ -10,7 +10,7 @@ from torch import Tensor
 from model.batch import Batch
 from model.device import KernelTraits
 from model.kernels import log_probs
-from model.kernels.divergence import Prediction, weighted_divergence
+from model.kernels.divergence import Prediction, divergences, weighted_divergence
 from model.kernels.log_probs import Head
 from model.layers.product import frozen_product
 from model.layers.quantize import Weight
@@ -64,6 +64,12 @@ class Outputs:
         )
         return self.context_ranks.sum(total)
 
+    def divergences(self, temperature: float) -> Tensor:
+        """KL(teacher || this model) at each target, without gradients."""
+        assert self.teacher
+        student = Prediction(self.hidden, self.head)
+        return divergences(student, self.teacher, temperature, self.traits)
+
     def logits(self) -> Tensor:
         """Whole distributions, (targets, vocabulary). They give the head no gradient."""
         head = self.head
@@ -82,6 +88,7 @@ class Loss:
 
     total: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)
+    by_sample: Tensor | None = None  # each sample's part of the total, for paired tests
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,10 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, outputs: Outputs) -> Loss:
         """Samples with a `sample_weight` of 0 are padding, and must add nothing."""
+
+    def evaluation_loss(self, outputs: Outputs) -> Loss:
+        """Returns `loss` without gradients, and with `by_sample` if the objective can give it."""
+        return self.loss(outputs)
 
     @abstractmethod
     def normaliser(self, counts: Counts) -> float:

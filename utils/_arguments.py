@@ -23,9 +23,8 @@ def add_step(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--step",
         type=step,
-        default="last",
         metavar="best|last|N",
-        help="which of a run folder's checkpoints (default: last)",
+        help="of a run folder (default: the last, unless an earlier one is shown to be better)",
     )
 
 

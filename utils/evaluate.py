@@ -1,4 +1,4 @@
-"""Scores the base and each checkpoint side by side: loss, exact match, JSON and tool calls."""
+"""Scores the base and each checkpoint side by side, and tests which is better."""
 
 import argparse
 from functools import partial
@@ -30,7 +30,16 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add_reading_flags(parser)
     add("--seq_len", type=number(int), help="of samples for the loss (default: the longest)")
     add("--answer_regex", metavar="R", help="compare only its last match, or that match's group")
-    add("--max_tokens", type=number(int), help="default: about twice the longest reference")
+    add(
+        "--metric",
+        action="append",
+        default=[],
+        metavar="NAME|FUNCTION",
+        help="exact_match, exact_match_ignore_case, f1, rouge_l, chrf, valid_json, "
+        "tool_call_accuracy, or file.py:name; may be repeated, and the first decides",
+    )
+    add("--no_base", action="store_true", help="score neither the base nor the baselines")
+    add("--max_tokens", type=number(int), help="default: about twice each row's reference")
     add("--loss_only", action="store_true", help="generate no answers")
     add("--out", type=Path, metavar="FILE.json", help="default: a new one in RUN_DIR/evaluations")
     add("--device", default="auto")
@@ -51,6 +60,8 @@ def _evaluate(args: argparse.Namespace, store: "Store | None") -> int:
         reading=args.reading,
         seq_len=args.seq_len,
         answer_regex=args.answer_regex,
+        metrics=args.metric,
+        no_base=args.no_base,
         max_tokens=args.max_tokens,
         loss_only=args.loss_only,
         out=args.out,

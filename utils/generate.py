@@ -27,7 +27,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", help="a folder or a hub id (default: the checkpoint's base)")
-    add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
+    add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder")
     add_step(parser)
     add("--input", metavar="SOURCE", help="records to answer, in any form that training reads")
     add("--output", type=Path, metavar="FILE.jsonl", help="for those; the same command resumes it")

@@ -17,9 +17,9 @@ from benchmarks.gpu.fallbacks import graph_count, noting_fallbacks
 from benchmarks.gpu.report import Figures
 from finetune.backends.runtime import Runtime
 from finetune.errors import UserError
+from finetune.objectives.supervised import Supervised
 from finetune.parallel.engine import Engine
 from finetune.parallel.passes import Passes
-from finetune.training.objectives.supervised import Supervised
 from finetune.training.start_up import start_engine
 from finetune.training.warm_up import warm_up
 from model.kernels.grouped import grouped_matmul

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from finetune.backends.cpu import CpuRuntime
+from finetune.objectives.supervised import Supervised
 from finetune.parallel.building import build_engine
 from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
@@ -15,7 +16,6 @@ from finetune.parallel.passes import Passes, passes_of
 from finetune.parallel.settings import Settings
 from finetune.parallel.trees.cutting import in_order, keeping_trunks
 from finetune.parallel.trees.prefixes import SortedSamples, subtrees
-from finetune.training.objectives.supervised import Supervised
 from model.batch import Sample, forest
 from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention

@@ -23,6 +23,8 @@ class FullSpeed:
 
     tokens: int = 2048
     multiply_adds: float = 4e11
+    # A step of decoding, however few its rows, takes about this share of such a training pass.
+    decode_share: float = 0.2
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from finetune.data.sources import Source, fetched_sources, sources_of
 from finetune.data.urls import lend_credentials
 from finetune.errors import UserError, log
 from finetune.files import expand_path, read_json, write_text
-from finetune.functions import from_folder, require_own
+from finetune.functions import from_folder, is_function, require_own
 from finetune.planning.machine import Machine
 from finetune.run.remote import RemoteRun, check_place
 from finetune.stores import refusals_of, without_credentials
@@ -268,6 +268,9 @@ def _require_own_function(earlier: Config, flags: Flags) -> None:
     if earlier.data.map and MAP_KEY not in dict(flags):
         name = from_folder(earlier.data.map, Path.cwd(), MAP_KEY)
         require_own(Path(earlier.run_dir), name, MAP_KEY)
+    for name in earlier.metrics if "metrics" not in dict(flags) else ():
+        if is_function(name):
+            require_own(Path(earlier.run_dir), from_folder(name, Path.cwd(), "metrics"), "metrics")
 
 
 def _require_same_job(earlier: Config, origin: str, task: Task) -> None:

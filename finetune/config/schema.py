@@ -20,6 +20,7 @@ from finetune.config.values import (
     Labels,
     Number,
     NumberOrInfinity,
+    OneOrMore,
     PathText,
     RunPath,
     StepChoice,
@@ -97,8 +98,8 @@ class Config(Section):
     lora: LoraConfig = field(default_factory=LoraConfig)
     init_from: PathText | None = None
     """A checkpoint, an adapter or a run folder to start from, with a fresh optimizer."""
-    init_from_step: StepChoice = "last"
-    """Which checkpoint to start from, if init_from is a run folder."""
+    init_from_step: StepChoice | None = None
+    """Which checkpoint of a run folder. Unset, the last, unless an earlier one is better."""
 
     device: Annotated[Literal["auto", "cpu", "cuda", "neuron", "xla"], AnyCase] = "auto"
     """The kind of device to train on."""
@@ -138,6 +139,8 @@ class Config(Section):
     """Skip evaluation. Unset, a run evaluates if it has evaluation data."""
     eval_freq: Whole = 0
     """Steps between evaluations. There is also one before the first step and after the last."""
+    metrics: Annotated[Texts, EmptyIsDefault, OneOrMore] = field(default_factory=list)
+    """Built-in names or file.py:name, scored at each evaluation. The first picks the best step."""
     early_stopping: Annotated[Whole, Field(ge=0)] = 0
     """Stop after this many evaluations without a new best. With 0, never."""
     log_freq: Whole = 1
@@ -211,8 +214,13 @@ class Config(Section):
             raise UserError(
                 "early_stopping counts evaluations, so it needs eval_freq and evaluation data."
             )
+        if self.metrics and self.objective.has_pairs:
+            raise UserError(
+                f"metrics does not go with objective.kind: {self.objective.kind}, whose records "
+                "have no one right answer. Remove it."
+            )
         self._check_columns()
-        if self.init_from_step != "last" and not self.init_from:
+        if self.init_from_step not in (None, "last") and not self.init_from:
             raise UserError("init_from_step needs init_from.")
         if not all(self.sample_prompts):
             raise UserError("sample_prompts holds an empty prompt. Remove it.")

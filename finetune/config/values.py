@@ -99,7 +99,12 @@ def _default_if_empty(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 AnyCase = BeforeValidator(_lower_case)
+OneOrMore = BeforeValidator(_listed)
 EmptyIsDefault = BeforeValidator(_default_if_empty)
 
 Auto = Annotated[Literal["auto"], AnyCase]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from finetune.data.account import LeftOut, Unwanted
+from finetune.data.classes import label_digest
 from finetune.data.copies import DataFile
 from finetune.data.formats.rows import Raw
 from finetune.data.mapping import Content, RecordMapping
@@ -28,7 +29,7 @@ from finetune.data.samples import (
 from finetune.data.workers import map_in_workers, worker_count
 from finetune.errors import UserError
 from finetune.tokenizer.codec import Codec
-from finetune.tokenizer.conversation import RecordError, SetupError
+from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
 
 INDEX = np.dtype(
     [
@@ -42,6 +43,7 @@ INDEX = np.dtype(
         ("origin", "<u8"),
         ("prompt", "<u8"),
         ("side", "<i8"),
+        ("label", "<u8"),
     ]
 )
 CHOSEN, REJECTED = 1, 2  # a sample's side, which is 0 outside a preference pair
@@ -64,6 +66,7 @@ class _IndexRow(NamedTuple):
     origin: int  # shared by a text's pieces, and by conversations with the same first answer
     prompt: int  # the digest of all before a conversation's first answer, and 0 for a text
     side: int
+    label: int  # the digest of a record's one short answer, which may be a class. Otherwise 0.
 
 
 def unmarked(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -134,6 +137,7 @@ def _index_rows(
                 digest=digests[number],
                 origin=origin,
                 prompt=0 if isinstance(content, str) else prompt,
+                label=label_digest(content) if isinstance(content, Conversation) else 0,
                 side=(CHOSEN, REJECTED)[number] if is_pair else 0,
                 **place,
             )

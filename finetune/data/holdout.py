@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from finetune.data.classes import are_classes
 from finetune.data.packing import scramble
 from finetune.data.sources import Source
 
@@ -28,13 +29,30 @@ def _by_origin(digests: np.ndarray, origins: np.ndarray, wanted: int) -> np.ndar
     return np.where(_sizes(origins) > min(2 * wanted, len(digests) // 2), digests, origins)
 
 
+def _places_within(labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Returns how far through its class each element lies, from 0 to 1, in the order of `keys`."""
+    order = np.lexsort((keys, labels))
+    ranks = np.empty(len(labels))
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return (ranks + 0.5) / _sizes(labels)
+
+
 def _in_first_groups(
-    groups: np.ndarray, wanted: int, seed: int, large_ones_last: bool
+    groups: np.ndarray,
+    wanted: int,
+    seed: int,
+    large_ones_last: bool,
+    labels: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Returns which samples are in the groups that come nearest to `wanted`, in a random order."""
-    candidates, sizes = np.unique(groups, return_counts=True)
+    """Returns which samples are in the groups that come nearest to `wanted`, in a random order.
+
+    With `labels`, the order is stratified: any start of it has each class in its proportion.
+    """
+    candidates, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
+    keys = scramble(candidates, seed)
+    places = np.zeros(len(keys)) if labels is None else _places_within(labels[firsts], keys)
     lateness = np.where(large_ones_last & (sizes > 2 * wanted), sizes, 0)
-    order = np.lexsort((scramble(candidates, seed), lateness))
+    order = np.lexsort((keys, places, lateness))
     misses = np.abs(np.cumsum(sizes[order]) - wanted)
     return np.isin(groups, candidates[order[: misses.argmin() + 1]])
 
@@ -63,7 +81,8 @@ def whole_prompts(index: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     wanted = _wanted(fraction, len(digests))
     is_own_group = (prompts != 0) & (_sizes(prompts) <= len(digests) // 2)
     groups = np.where(is_own_group, prompts, _by_origin(digests, origins, wanted))
-    return digests[_in_first_groups(groups, wanted, seed, large_ones_last=True)]
+    labels = index["label"][first_rows] if are_classes(index["label"]) else None
+    return digests[_in_first_groups(groups, wanted, seed, large_ones_last=True, labels=labels)]
 
 
 def held_out(index: np.ndarray, fraction: float, seed: int, version: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A source's records as conversations and texts, for the commands that need more than tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,15 +32,19 @@ def read_items(
     lost: LostFields | None = None,
     warns: bool = False,
     text_limit: int | None = None,
+    only: Container[int] | None = None,
 ) -> Iterator[Item]:
     """Reads a settled source. Bad records go to `faults`, and unused text to `lost`.
 
     A caller whose files are not tokenized too sets `warns`, to tell of how they were read.
+    With `only`, other records than those numbers are passed over.
     """
     mapping = source.mapping
     remark = None if warns else say_nothing
     rows = ((path, row) for path in source.files for row in mapping.rows(path, remark, text_limit))
     for record, (path, (line, raw)) in enumerate(rows):
+        if only is not None and record not in only:
+            continue
         account = mapping.new_account()
         try:
             fields = decoded(raw)
@@ -63,6 +67,6 @@ def read_items(
 
 def conversations_in(part: Part) -> Iterator[tuple[Item, Conversation]]:
     records = set(part.column("record").tolist())
-    for item in read_items(part.source, Causes()):
-        if item.record in records and isinstance(item.content, Conversation):
+    for item in read_items(part.source, Causes(), only=records):
+        if isinstance(item.content, Conversation):
             yield item, item.content

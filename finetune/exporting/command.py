@@ -26,7 +26,7 @@ def export_to(
     format: str,
     model: str | None,
     checkpoint: Path | None,
-    step: str | int,
+    step: str | int | None,
     dtype: str | None,
     push: str | None = None,
     public: bool = False,

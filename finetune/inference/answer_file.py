@@ -20,6 +20,7 @@ from finetune.errors import BadData, UserError, log
 from finetune.files import make_parents, try_lock, write_text
 from finetune.inference.generation import Answers, length_problem
 from finetune.inference.generator import Generator, Sampling
+from finetune.inference.labels import Label, label_probabilities, labels_of, longest_branch
 from finetune.inference.new_data import new_sources
 from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
 from finetune.tokenizer.conversation import Message, RecordError
@@ -45,12 +46,16 @@ def answer_file(
             return
         if done:
             log.info(f"Going on after row {done:,} of {count:,}.")
-        engine = load_engine(runtime, saved, usual_dtype(runtime, saved, dtype), for_many=True)
         prompts = rows.prompts if runtime.rank == 0 else []
+        labels = rows.labels if runtime.rank == 0 else []
+        longest = runtime.from_rank0(lambda: longest_branch(prompts, labels))
+        own_dtype = usual_dtype(runtime, saved, dtype)
+        engine = load_engine(runtime, saved, own_dtype, longest_pass=longest, for_many=True)
         cut_off = 0
         for answers in Generator(engine, saved, sampling).answer_all(prompts, done):
+            probabilities = label_probabilities(engine, prompts[done : done + len(answers)], labels)
             if runtime.rank == 0:
-                rows.append(done, answers)
+                rows.append(done, answers, probabilities)
             done += len(answers)
             cut_off += sum(len(answer) == sampling.max_tokens for answer in answers)
             log.info(f"Answered {done:,} of {count:,}")
@@ -149,20 +154,36 @@ class _Rows:
             digest.update(prompt.tobytes() + b"\xff" * prompt.itemsize)
         return digest.hexdigest()
 
-    def append(self, done: int, answers: Answers) -> None:
-        for fields, answer in zip(self.fields[done : done + len(answers)], answers, strict=True):
-            row = _with_completion(fields, self.saved.codec.decode(answer))
+    @cached_property
+    def labels(self) -> list[Label]:
+        """The run's classes, if it trained a classifier."""
+        labels = labels_of(self.saved.run)
+        longest = longest_branch(self.prompts, labels)
+        if problem := length_problem(self.saved.base.backbone, longest - 1):
+            raise BadData(f"--input: with its longest label, a {problem}.")
+        return labels
+
+    def append(self, done: int, answers: Answers, probabilities: np.ndarray) -> None:
+        """`probabilities` are those of a classifier's labels, for each answer."""
+        for number, answer in enumerate(answers):
+            ours: dict[str, Any] = {"completion": self.saved.codec.decode(answer)}
+            if self.labels:
+                ours["predicted_label"] = self.labels[probabilities[number].argmax()].text
+                ours["confidence"] = float(probabilities[number].max())
+            row = _with_ours(self.fields[done + number], ours)
             line = json.dumps(row, ensure_ascii=False, default=str) + "\n"
             self.file.write(line.encode(errors="backslashreplace"))
         self.file.flush()
         os.fsync(self.file.fileno())
 
 
-def _with_completion(fields: Any, completion: str) -> dict[str, Any]:
+def _with_ours(fields: Any, ours: dict[str, Any]) -> dict[str, Any]:
+    """Returns the record with our fields added. Its own of the same names are renamed."""
     row = dict(fields) if isinstance(fields, dict) else {"messages": fields}
-    if "completion" in row:
-        name = "reference"
-        while name in row:
-            name = f"original_{name}"
-        row[name] = row.pop("completion")
-    return row | {"completion": completion}
+    for key in ours:
+        if key in row:
+            name = "reference" if key == "completion" else key
+            while name in row:
+                name = f"original_{name}"
+            row[name] = row.pop(key)
+    return row | ours

@@ -1,7 +1,11 @@
 """An objective's loss and metrics on held-out packs."""
 
+import itertools
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +24,8 @@ class Scores:
     by_source: dict[str, float] = field(default_factory=dict)  # the loss, if there are several
     bits_per_byte: float | None = None
     bits_by_source: dict[str, float] = field(default_factory=dict)
+    # The summed loss by source, and by row of its token cache, if the objective gives it.
+    by_row: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(objective: Objective, packs: list[Pack], sums: list[float]) -> "Scores":
@@ -43,9 +49,12 @@ def in_groups(packs: list[Pack], ranks: int) -> list[list[Pack]]:
 
 
 def evaluate(engine: Engine, objective: Objective, packs: list[Pack], cutter: Cutter) -> Scores:
+    """Every rank calls it, and gets the same result."""
     runtime = engine.runtime
     sources = by_source(packs)
-    rows = [_own_sums(engine, objective, own, cutter) for own in sources.values()]
+    rows, losses = zip(
+        *(_own_sums(engine, objective, own, cutter) for own in sources.values()), strict=True
+    )
     sums = runtime.sum_over_ranks(torch.stack(rows))
     runtime.end_graph()
     sums = sums.cpu()
@@ -53,12 +62,31 @@ def evaluate(engine: Engine, objective: Objective, packs: list[Pack], cutter: Cu
     if len(sources) > 1:
         for (name, own), row in zip(sources.items(), sums.tolist(), strict=True):
             scores.by_source[name] = Scores.of(objective, own, row).loss
+    for of_a_rank in runtime.from_all_ranks(losses):
+        for name, own_losses in zip(sources, of_a_rank, strict=True):
+            scores.by_row.setdefault(name, Counter()).update(own_losses)
     return scores
 
 
-def _own_sums(engine: Engine, objective: Objective, packs: list[Pack], cutter: Cutter) -> Tensor:
+def _own_sums(
+    engine: Engine, objective: Objective, packs: list[Pack], cutter: Cutter
+) -> tuple[Tensor, dict[int, float]]:
+    """Returns this rank's sums for one source, and its losses by row of the token cache."""
     sums = engine.runtime.device.upload(torch.zeros(1 + len(objective.metric_names)))
+    by_row: dict[int, float] = defaultdict(float)
     for group in in_groups(packs, cutter.ranks):
-        sums = sums + engine.evaluate(cutter.passes(group, engine.sharding.data_rank), objective)
+        passes = cutter.passes(group, engine.sharding.data_rank)
+        own_sums, by_sample = engine.evaluate(passes, objective)
+        sums = sums + own_sums
         engine.runtime.end_graph()
-    return sums
+        rows = np.concatenate([pack.rows for pack in group])
+        index = group[0].entry.index
+        for numbers, losses in zip(passes.samples, by_sample, strict=False):
+            own_rows = rows[numbers].tolist()
+            if group[0].has_pairs:  # a pair's loss goes to its first row
+                pairs = itertools.groupby(own_rows, index["record"].__getitem__)
+                own_rows = [next(members) for _, members in pairs]
+            values = [] if losses is None else losses.cpu().tolist()
+            for row, loss in zip(own_rows, values, strict=False):  # padding follows
+                by_row[row] += loss
+    return sums, by_row

@@ -47,16 +47,20 @@ def generate(
     engine: Engine,
     prompts: list[list[int]],
     stop: Collection[int],
-    limit: int,
+    limit: int | list[int],
     pick: Pick = likeliest,
     share_prefixes: bool = True,
 ) -> Iterator[Answers]:
-    """Yields the answers so far after each token. Every rank must call it, and alike."""
-    return _Decoder(engine, stop, limit, pick, share_prefixes).answer(prompts)
+    """Yields the answers so far after each token. Every rank must call it, and alike.
+
+    `limit` is the most tokens of any answer, or of each.
+    """
+    limits = [limit] * len(prompts) if isinstance(limit, int) else limit
+    return _Decoder(engine, stop, pick, share_prefixes).answer(prompts, limits)
 
 
 def generate_apart(
-    engine: Engine, prompts: list[list[int]], stop: Collection[int], limit: int, pick: Pick
+    engine: Engine, prompts: list[list[int]], stop: Collection[int], limits: list[int], pick: Pick
 ) -> Answers:
     """Each rank answers a part of the prompts, and gets all the answers. For FSDP alone."""
     runtime = engine.runtime
@@ -67,8 +71,8 @@ def generate_apart(
 
     answers: Answers = []
     if numbers:
-        decoder = _Decoder(engine, stop, limit, own_pick, apart=True)
-        *_, answers = decoder.answer([prompts[number] for number in numbers])
+        decoder = _Decoder(engine, stop, own_pick, apart=True)
+        *_, answers = decoder.answer([prompts[n] for n in numbers], [limits[n] for n in numbers])
     while runtime.max_over_ranks(False):  # another rank's pass needs this one's weights
         engine.next_tokens(forest([_asking_what_follows([0])]), None, likeliest, apart=True)
     return [answer for part in runtime.from_all_ranks(answers) for answer in part]
@@ -78,18 +82,17 @@ def generate_apart(
 class _Decoder:
     engine: Engine
     stop: Collection[int]
-    limit: int
     pick: Pick
     share_prefixes: bool = True
     apart: bool = False
 
-    def answer(self, prompts: list[list[int]]) -> Iterator[Answers]:
+    def answer(self, prompts: list[list[int]], limits: list[int]) -> Iterator[Answers]:
         backbone = self.engine.blueprint.backbone
         if problem := length_problem(backbone, max(map(len, prompts))):
             raise UserError(f"A {problem}.")
-        limits = [self.limit] * len(prompts)
         if positions := backbone.max_positions:
-            limits = [min(self.limit, positions - len(prompt) + 1) for prompt in prompts]
+            rooms = [positions - len(prompt) + 1 for prompt in prompts]
+            limits = list(map(min, limits, rooms))
         longest = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
         if backbone.for_length(longest - 1).caches:
             return self._with_cache(prompts, limits)

@@ -87,20 +87,27 @@ class Generator:
         for answers in generate(self.engine, [prompt], self.stop, self.sampling.max_tokens, pick):
             yield answers[0]
 
-    def answer_all(self, prompts: Sequence[np.ndarray], done: int = 0) -> Iterator[Answers]:
+    def answer_all(
+        self, prompts: Sequence[np.ndarray], done: int = 0, limits: Sequence[int] = ()
+    ) -> Iterator[Answers]:
         """Those after the first `done`, some at a time. Only rank 0 needs to have the prompts.
 
         A sampled answer depends on the seed and on its prompt's number, not on its neighbours.
+        `limits` gives each prompt a max_tokens of its own.
         """
-        limit = self.sampling.max_tokens
         left = prompts[done:]
-        ranges = windows(self.engine, left, limit, state_bytes(self.engine))
-        groups = ([left[number].tolist() for number in numbers] for numbers in ranges)
+        limits = limits[done:] or [self.sampling.max_tokens] * len(left)
+        groups = (
+            ([left[n].tolist() for n in numbers], [limits[n] for n in numbers])
+            for numbers in windows(self.engine, left, limits, state_bytes(self.engine))
+        )
         while group := self.runtime.from_rank0(lambda: next(groups, None)):
-            seeds = scramble(done + np.arange(len(group)), self.sampling.seed)
+            own_prompts, own_limits = group
+            seeds = scramble(done + np.arange(len(own_prompts)), self.sampling.seed)
             draws = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
-            yield generate_apart(self.engine, group, self.stop, limit, partial(self._pick, draws))
-            done += len(group)
+            pick = partial(self._pick, draws)
+            yield generate_apart(self.engine, own_prompts, self.stop, own_limits, pick)
+            done += len(own_prompts)
 
     def stream(self, messages: list[Message]) -> Iterator[str]:
         """The answer, in pieces that each end on a whole character."""

@@ -47,7 +47,7 @@ class SavedModel:
         self,
         model: str | None,
         checkpoint: Path | None,
-        step: str | int = "last",
+        step: str | int | None = None,
         quantize: str | None = None,
     ) -> None:
         if quantize not in (None, "int8", "nf4", "fp8"):

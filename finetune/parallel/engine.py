@@ -22,7 +22,7 @@ from model.kernels.attention import Attention
 from model.kernels.cache import KeyValueCache, PromptCache
 from model.kernels.divergence import Prediction
 from model.kernels.trunk import TrunkAttention
-from model.objective import Objective, Outputs
+from model.objective import Loss, Objective, Outputs
 from model.parameters import stored_buffers
 from model.ranks import ALONE
 
@@ -33,9 +33,17 @@ class Scorer:
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
         self.rows: list[Tensor] = []
+        self.by_sample: list[Tensor | None] = []  # for each pass of an evaluation
 
     def score(self, outputs: Outputs) -> Tensor:
-        loss = self.objective.loss(outputs)
+        return self._keep(self.objective.loss(outputs))
+
+    def evaluate(self, outputs: Outputs) -> Tensor:
+        loss = self.objective.evaluation_loss(outputs)
+        self.by_sample.append(loss.by_sample)
+        return self._keep(loss)
+
+    def _keep(self, loss: Loss) -> Tensor:
         metrics = [loss.metrics[name].float() for name in self.objective.metric_names]
         self.rows.append(torch.stack([loss.total, *metrics]).detach())
         return loss.total
@@ -174,14 +182,18 @@ class Engine:
             self.teacher.infer(inputs, keep)
             yield predictions.pop()
 
-    def evaluate(self, passes: Passes, objective: Objective) -> Tensor:
-        """This rank's share of the summed loss and metrics, with no dropout and no gradients."""
+    def evaluate(self, passes: Passes, objective: Objective) -> tuple[Tensor, list[Tensor | None]]:
+        """Runs the passes with no dropout and no gradients.
+
+        Returns this rank's share of the summed loss and metrics, and for each pass that it
+        reports, the loss by sample.
+        """
         scorer = Scorer(objective)
         for inputs, _ in self.in_turn(passes):
-            self.infer(inputs, scorer.score)
+            self.infer(inputs, scorer.evaluate)
             scorer.add_up()
             self.runtime.end_graph()
-        return self._own_rows(scorer, 1)[0]
+        return self._own_rows(scorer, 1)[0], scorer.by_sample if self.reports_passes else []
 
     def _own_rows(self, scorer: Scorer, passes: int) -> Tensor:
         device = self.runtime.device

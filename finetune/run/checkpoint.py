@@ -135,18 +135,19 @@ class Checkpointer:
         self.saved_step = progress.step
         self._timed_from = time.monotonic()
 
-    def evaluated(self, step: int, loss: float | None) -> None:
-        """Notes the loss in that step's checkpoint. A new best gets one if it has none."""
+    def evaluated(self, progress: Progress) -> None:
+        """Notes the figures in that step's checkpoint. A leading step gets one if it has none."""
+        step = progress.step
         if step == 0 or self.config.no_ckpt:
             return
         if step == self.saved_step:
             if self.writer:
-                self.writer.record_evaluation(step, loss)
+                self.writer.record_evaluation(progress)
             return
-        is_best = self.writer is not None and loss is not None and loss < self.writer.best_loss
-        saves = is_best and self._has_room_to_spare(f"the checkpoint of step {step}, a new best,")
+        leads = self.writer is not None and self.writer.would_lead(progress)
+        saves = leads and self._has_room_to_spare(f"the checkpoint of step {step}, a new best,")
         if self.engine.runtime.max_over_ranks(saves):
-            self.save(Progress(step, loss, evaluation_owed=False))
+            self.save(progress)
 
     def finish(self, progress: Progress) -> None:
         """Returns once `progress`, which was saved last, is on disk."""
@@ -225,6 +226,7 @@ class Checkpointer:
             "packs": None if self.config.records_per_step else packs,
             "seed": self.config.seed,
             "eval_loss": progress.eval_loss,
+            "eval_score": progress.eval_score,
             "evaluation_owed": progress.evaluation_owed,
             "optimizer": self.optimizer.counters(),
             "recipe": asdict(self.info),

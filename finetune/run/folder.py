@@ -14,6 +14,7 @@ import yaml
 from finetune.config.schema import Config
 from finetune.config.secrets import public_dict
 from finetune.errors import DifferentRun, DiskError, UserError, log, warning_on_failure
+from finetune.evidence.history import EVALUATE_FOLDER
 from finetune.files import (
     PARTIAL,
     cache_root,
@@ -29,11 +30,12 @@ from finetune.run.provenance import library_versions
 from finetune.run.settings import default_settings
 from finetune.weights import state
 from finetune.weights.record import BaseRecord
+from finetune.weights.standing import best_of_run
 from finetune.weights.state import RUN_FILE
 
 REFERENCE_FILE = "reference.safetensors"
 LOG_FILE = "run.log"
-FINAL_STEPS = "final_steps"  # at which earlier launches finished. Their checkpoints are kept.
+FINAL_STEPS = "final_steps"  # the last and best of earlier launches that finished, which are kept
 _KEPT_ON_RESUMING = ("diverged_at", "original", "started_from", FINAL_STEPS)
 OUTPUTS = (
     "checkpoints",
@@ -45,7 +47,11 @@ OUTPUTS = (
 )
 # Beside run.json and the checkpoints. Whatever else lies there is the user's, and may be secret.
 MIRRORED_FILES = (*metrics.FILES.values(), "args.yaml", "report.html", REFERENCE_FILE, LOG_FILE)
-MIRRORED_FOLDERS = {"tb": "events.out.tfevents.*", "evaluations": "[!.]*.json"}
+MIRRORED_FOLDERS = {
+    "tb": "events.out.tfevents.*",
+    "evaluations": "[!.]*.json",
+    EVALUATE_FOLDER: "[!.]*.jsonl",
+}
 
 
 def set_aside(checkpoint: Path, why: str) -> Path:
@@ -219,6 +225,8 @@ class RunFolder:
             self.saved |= {key: earlier[key] for key in _KEPT_ON_RESUMING if key in earlier}
         if self.has_results and earlier.get("finished"):  # other runs may have started from its end
             steps = {*earlier.get(FINAL_STEPS, []), earlier.get("last_step", self._newest_step())}
+            if best := best_of_run(self.path, earlier["id"]):
+                steps.add(best.step)
             self.saved[FINAL_STEPS] = sorted(steps)
         write_json(self.path / RUN_FILE, self.saved)
         args_file = self.path / "args.yaml"

@@ -7,29 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import log
-from finetune.files import write_text
+from finetune.evidence.history import TRAINING_FILE
+from finetune.files import read_json_lines, write_text
 from finetune.run.progress import Progress
 
-FILES = {"train": "metrics.train.jsonl", "eval": "metrics.eval.jsonl", "samples": "samples.jsonl"}
+FILES = {
+    "train": "metrics.train.jsonl",
+    "eval": "metrics.eval.jsonl",
+    "records": TRAINING_FILE,
+    "samples": "samples.jsonl",
+}
 BY_SOURCE = "eval_loss_by_source"
 BITS_BY_SOURCE = "bits_per_byte_by_source"
 Row = dict[str, Any]
 
 
 def read_rows(run_dir: Path, kind: str) -> list[Row]:
-    """A kill may have cut the last line off, and a live run may be writing it."""
-    path = run_dir / FILES[kind]
-    if not path.exists():
-        return []
-    rows = []
-    for line in path.read_bytes().splitlines():
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and "step" in row:
-            rows.append(row)
-    return rows
+    return [row for row in read_json_lines(run_dir / FILES[kind]) if "step" in row]
 
 
 def _rows_until(run_dir: Path, kind: str, progress: Progress) -> list[Row]:
@@ -39,8 +33,9 @@ def _rows_until(run_dir: Path, kind: str, progress: Progress) -> list[Row]:
     return [row for row in read_rows(run_dir, kind) if row["step"] <= last_step]
 
 
-def eval_losses(run_dir: Path, progress: Progress) -> list[float]:
-    return [row["eval_loss"] for row in _rows_until(run_dir, "eval", progress)]
+def evaluations_until(run_dir: Path, progress: Progress) -> list[Progress]:
+    rows = _rows_until(run_dir, "eval", progress)
+    return [Progress(row["step"], row["eval_loss"], False, row.get("score")) for row in rows]
 
 
 def rewind(run_dir: Path, progress: Progress) -> None:

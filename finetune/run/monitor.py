@@ -12,6 +12,8 @@ from finetune.backends.backend import GIB
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.errors import log, warning_on_failure
+from finetune.evidence.paired import Measurement
+from finetune.evidence.wording import in_a_sentence, number
 from finetune.inference.evaluation import Scores
 from finetune.run import metrics
 from finetune.run.folder import RunFolder
@@ -109,8 +111,14 @@ class Monitor:
             log.info(line)
 
     def evaluation(
-        self, step: int, train_loss: float | None, scores: Scores, derived: dict[str, float]
+        self,
+        step: int,
+        train_loss: float | None,
+        scores: Scores,
+        derived: dict[str, float],
+        task: Row,
     ) -> None:
+        """`task` has the metrics of the answers, as the row is to have them."""
         others = derived | {f"eval_{name}": value for name, value in scores.metrics.items()}
         row: Row = {"step": step, "train_loss": train_loss, "eval_loss": scores.loss, **others}
         row |= scores.metrics  # under the names that training rows have too
@@ -120,13 +128,20 @@ class Monitor:
             row["bits_per_byte"] = scores.bits_per_byte
         if scores.bits_by_source:
             row[metrics.BITS_BY_SOURCE] = scores.bits_by_source
-        self._record("eval", row)
+        self._record("eval", task | row)
         shown = "".join(f", {name} {value:,.2f}" for name, value in others.items())
+        for name in (key.removeprefix("eval_") for key in task if key.startswith("eval_")):
+            shown += f", {in_a_sentence(name)} {number(name, task[f'eval_{name}'])}"
         log.info(
             f"step {step}: evaluation loss {scores.loss:.4f}{shown}{_bits(scores.bits_per_byte)}"
         )
         for source, loss in list(scores.by_source.items())[:_SOURCES_SHOWN]:
             log.info(f"  {loss:.4f} on {source}{_bits(scores.bits_by_source.get(source))}")
+
+    def measurements(self, measurements: list[Measurement]) -> None:
+        for measurement in measurements:
+            row = {"run": self.folder.saved["id"], **measurement.as_row()}
+            self.rows.append(self.folder.current(), "records", row)
 
     def samples(self, step: int, answers: list[list[int]]) -> None:
         for prompt, tokens in zip(self.prompts, answers, strict=True):

@@ -31,6 +31,22 @@ td:first-child { overflow-wrap: normal }
 td.number { white-space: nowrap; min-width: 0 }
 .verdict { border-left: 4px solid #2a72c8; padding: .1rem 1rem; background: #8881 }
 .verdict.bad { border-color: #d9641e }
+.verdict.unsure { border-color: #888 }
+.bars {
+  display: grid; grid-template-columns: fit-content(35%) 1fr auto; gap: .4rem .8rem;
+  align-items: center; margin-top: .4rem; overflow-wrap: anywhere
+}
+.track { position: relative; height: 1.2rem; background: #8881 }
+.bar { position: absolute; height: 100%; background: #8887 }
+.bar.tuned { background: #2a72c8aa }
+.interval {
+  position: absolute; top: 25%; height: 50%; box-sizing: border-box; border-inline: 1px solid;
+  background: linear-gradient(currentColor, currentColor) center / 100% 1px no-repeat
+}
+.matrix { width: auto }
+.matrix th { font-weight: 400; text-align: right; border: 0; padding: .15rem .4rem }
+.matrix tr:first-child th + th { font-weight: 600; text-align: center }
+.matrix td { min-width: 1.7rem; padding: .15rem; text-align: center; border: 1px solid #8883 }
 code { overflow-wrap: anywhere }
 pre { background: #8881; padding: 1rem }
 """

@@ -5,16 +5,17 @@ from typing import Any
 
 import yaml
 
-from finetune.errors import UserError, brief
+from finetune.errors import UserError
+from finetune.evidence.wording import HEADINGS, is_percentage
 from finetune.files import read_json, write_text
 from finetune.run import scores
 from finetune.run.metrics import BY_SOURCE, Row, read_rows
 from finetune.run.page import page, table, text
 from finetune.run.plots import Curve, curve, gallery, plot
+from finetune.run.score_section import score_section
 from finetune.run.verdict import verdict_of
 from finetune.weights.state import RUN_FILE
 
-_SHOWN_CHARACTERS = 600
 _SOURCE_COLUMNS = (
     "source",
     "role",
@@ -45,7 +46,7 @@ def write_report(run_dir: Path, out: Path | None = None) -> Path:
     config = yaml.safe_dump(run["config"], sort_keys=False, allow_unicode=True)
     body = f"""<p>{text(run["model"])}<br>{_facts(run, train, evaluations)}</p>
 {_verdict(run_dir, run)}
-{_scores(scores.latest(run_dir))}
+{score_section(scores.latest(run_dir))}
 {_plots(train, evaluations, run.get("original", {}))}
 {_samples(read_rows(run_dir, "samples"))}
 {_data(run["data"])}
@@ -61,27 +62,9 @@ def _verdict(run_dir: Path, run: dict[str, Any]) -> str:
     verdict = verdict_of(run_dir, run)
     lines = [f"<strong>{text(verdict.text)}</strong>", *map(text, verdict.warnings)]
     lines += [f"{purpose}: <code>{text(command)}</code>" for purpose, command in verdict.next_steps]
-    kind = "verdict bad" if verdict.kind in ("worse", "overfitting") else "verdict"
+    looks = {"worse": " bad", "overfitting": " bad", "close": " unsure", "unknown": " unsure"}
+    kind = "verdict" + looks.get(verdict.kind, "")
     return f'<div class="{kind}">{"".join(f"<p>{line}</p>" for line in lines)}</div>'
-
-
-def _scores(result: scores.Result | None) -> str:
-    if result is None:
-        return ""
-    remarks = "<br>".join(map(text, scores.remarks(result)))
-    section = f"<h2>Scores</h2>{table(*scores.table(result))}<p>{remarks}</p>"
-    base = result["models"][0]["name"]
-    rows = []
-    for example in result["examples"]:
-        answers = example["answers"]
-        texts = [example["prompt"], example["reference"], answers[base], answers[example["model"]]]
-        change = example["change"]
-        if scores.has_several_checkpoints(result):
-            change += f": {example['model']}"
-        rows.append([change, *(brief(own, _SHOWN_CHARACTERS) for own in texts)])
-    if rows:
-        section += table(["", "Prompt", "Wanted", "Base", "Tuned"], rows)
-    return section
 
 
 def _facts(run: dict[str, Any], train: list[Row], evaluations: list[Row]) -> str:
@@ -137,7 +120,10 @@ def _preference_plots(train: list[Row], evaluations: list[Row]) -> list[str]:
 def _plots(train: list[Row], evaluations: list[Row], original: dict[str, Any]) -> str:
     training_loss = curve(train, "loss", name="training")
     evaluation_loss = curve(evaluations, "eval_loss", name="evaluation")
+    metric = next((row["metric"] for row in evaluations if "metric" in row), "")
+    scored = curve(evaluations, "score")
     figures = [
+        plot(f"{HEADINGS.get(metric, metric)}, held out", scored, from_zero=is_percentage(metric)),
         plot("Loss", training_loss, evaluation_loss),
         plot("Evaluation loss by source", *_by_source(evaluations, BY_SOURCE)),
         plot("Bits a byte", *_bits(evaluations, original), from_zero=False),

@@ -13,7 +13,7 @@ from finetune.run.folder import MIRRORED_FILES, MIRRORED_FOLDERS, OUTPUTS, RunFo
 from finetune.run.remote import Manifest, RemoteRun, check_place
 from finetune.stores import refusals_of
 from finetune.weights import state
-from finetune.weights.standing import best_checkpoint
+from finetune.weights.standing import leading_checkpoints
 
 _WAITS_BETWEEN_ATTEMPTS = (1, 4)  # seconds
 
@@ -25,7 +25,7 @@ class Restorer:
     newest_step: int  # of its whole checkpoints, when it was first looked at
 
     def fetch_into(self, run_dir: Path) -> None:
-        """The newest checkpoint that is whole, the best, and the files beside them."""
+        """The newest checkpoint that is whole, the leading ones, and the files beside them."""
         with refusals_of(self.remote.name, "mirror"):
             here = next(state.whole_checkpoints(run_dir, held=False), None)
             reached = here[1]["step"] if here else 0
@@ -34,9 +34,9 @@ class Restorer:
                 # First, since a checkpoint that lay here without them would resume without them.
                 self._fetch_files(run_dir)
                 newest = next(iter(newer))
-                best = best_checkpoint(newer)
-                if best and best != newest:
-                    self._fetch_checkpoint(best, newer[best], run_dir)
+                for leading in leading_checkpoints(newer):
+                    if leading != newest:
+                        self._fetch_checkpoint(leading, newer[leading], run_dir)
                 if self._fetch_checkpoint(newest, newer[newest], run_dir):
                     return
             if not (run_dir / metrics.FILES["train"]).exists():  # as for a run with no_ckpt

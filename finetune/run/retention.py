@@ -8,7 +8,7 @@ from typing import Any
 from finetune.errors import cause_of, log, warning_on_failure
 from finetune.files import PARTIAL
 from finetune.weights import state
-from finetune.weights.standing import best_checkpoint, own_checkpoints
+from finetune.weights.standing import leading_checkpoints, own_checkpoints
 
 
 def _was_added_to(checkpoint: Path, manifest: dict[str, Any]) -> bool:
@@ -38,13 +38,13 @@ class Retention:
         self._spared: set[Path] = set()  # the user has been told of these
 
     def prune(self, keep: int, final_steps: list[int]) -> None:
-        """Keeps the newest, the best, the final ones, and any read-only, added to or being read."""
+        """Keeps the newest, leading and final ones, and any read-only, added to or in use."""
         present = [path for path in self.manifests if path.exists()]
         present.sort(key=lambda path: self.manifests[path]["step"], reverse=True)
         self.manifests = {path: self.manifests[path] for path in present}
-        best = best_checkpoint(self.manifests)
+        leading = leading_checkpoints(self.manifests)
         for path in present[keep:]:
-            if path == best or path in self._spared or self.manifests[path]["step"] in final_steps:
+            if path in (*leading, *self._spared) or self.manifests[path]["step"] in final_steps:
                 continue
             try:
                 self._remove(path)

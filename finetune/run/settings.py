@@ -17,7 +17,7 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "records_per_step": config.records_per_step,
         "seed": config.seed,
         "init_from": config.init_from,
-        "init_from_step": config.init_from_step,
+        "init_from_step": config.init_from_step or "last",
         "quantize": config.quantize,
         "tokenizer": config.tokenizer,
         "chat_template_kwargs": config.chat_template_kwargs,

@@ -24,7 +24,7 @@ def _checkpoints_to_come(config: Config, run_dir: Path, steps: int) -> int:
     if config.ckpt_freq > 0:
         at_once = math.ceil(steps / config.ckpt_freq)
     if config.num_ckpt_keep:
-        # Beside those kept there is the one being written, and perhaps the best.
-        beside = 2 if config.evaluates else 1
+        # Beside those kept there is the one being written, and perhaps two leading ones.
+        beside = 3 if config.evaluates else 1
         at_once = min(at_once, config.num_ckpt_keep + beside)
     return max(at_once - len(state.checkpoints(run_dir)), 1)

@@ -77,13 +77,14 @@ def _result(run_dir: Path, run: dict[str, Any]) -> dict[str, Any]:
     """The latest figures, and the checkpoints by their paths from the run folder."""
     manifests = own_checkpoints(run_dir, run.get("id", ""))
     names = {path: str(path.relative_to(run_dir)) for path in manifests}
-    best = best_checkpoint(manifests)
+    best = best_checkpoint(run_dir, run.get("id", ""))
     train = read_rows(run_dir, "train")
     evaluations = read_rows(run_dir, "eval")
     return {
         "step": train[-1]["step"] if train else 0,
         "loss": train[-1]["loss"] if train else None,
         "eval_loss": evaluations[-1]["eval_loss"] if evaluations else None,
+        "score": evaluations[-1].get("score") if evaluations else None,
         "best_eval_loss": manifests[best]["eval_loss"] if best else None,
         "checkpoint": next(iter(names.values()), None),
         "best_checkpoint": names[best] if best else None,

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import log
+from finetune.evidence.wording import in_a_sentence, number
 from finetune.run.metrics import Row, read_rows
 from finetune.run.verdict import verdict_of
-from finetune.weights.standing import best_checkpoint, own_checkpoints
+from finetune.weights.standing import best_of_run
 
 
 def summarise(run_dir: Path, run: dict[str, Any]) -> None:
@@ -23,6 +24,10 @@ def summarise(run_dir: Path, run: dict[str, Any]) -> None:
         _warn_of_skipped_steps(rows[-1])
     if rows := read_rows(run_dir, "eval"):
         log.info(f"Evaluation loss: {rows[0]['eval_loss']:.4f} -> {rows[-1]['eval_loss']:.4f}")
+        if scored := [row for row in rows if "score" in row]:
+            name = scored[-1]["metric"]
+            before, after = (number(name, row["score"]) for row in (scored[0], scored[-1]))
+            log.info(f"Held-out {in_a_sentence(name)}: {before} -> {after}")
         if "reward_accuracy" in rows[-1]:
             log.info(
                 f"Held-out reward accuracy: {rows[-1]['reward_accuracy']:.1%}, "
@@ -34,11 +39,8 @@ def summarise(run_dir: Path, run: dict[str, Any]) -> None:
         log.warning(warning)
     for purpose, command in verdict.next_steps:
         _suggest(purpose, command)
-    manifests = own_checkpoints(run_dir, run["id"])
-    if best := best_checkpoint(manifests):
-        _suggest_uses("Best", best, run_dir)
-    elif manifests:
-        _suggest_uses("Last", next(iter(manifests)), run_dir)
+    if best := best_of_run(run_dir, run["id"]):
+        _suggest_uses("Best" if best.evidence else "Last", best.checkpoint, run_dir)
 
 
 def _warn_of_skipped_steps(last: Row) -> None:

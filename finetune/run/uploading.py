@@ -10,7 +10,7 @@ from finetune.errors import DifferentRun
 from finetune.run.folder import FINAL_STEPS, MIRRORED_FILES, MIRRORED_FOLDERS
 from finetune.run.remote import Manifest, RemoteRun
 from finetune.weights import state
-from finetune.weights.standing import best_checkpoint, own_checkpoints
+from finetune.weights.standing import leading_checkpoints, own_checkpoints
 from finetune.weights.state import MANIFEST, RUN_FILE
 
 
@@ -121,7 +121,7 @@ class Uploader:
         newest = list(whole)
         if self.keep:
             newest = newest[: self.keep]
-        kept = [*newest, best_checkpoint(whole)]
+        kept = [*newest, *leading_checkpoints(whole)]
         for step in list(self._there):
             if step not in kept_steps and state.checkpoint_path(run_dir, step) not in kept:
                 self._there[step] = None

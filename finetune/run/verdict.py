@@ -1,19 +1,19 @@
-"""Judges a run by its curves: whether it did any good, and what to do next."""
+"""Judges a run by paired tests on held-out records: whether it did any good, and what to do."""
 
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal
 
-from finetune.run.metrics import BITS_BY_SOURCE, BY_SOURCE, Row, read_rows
+from finetune.evidence import wording
+from finetune.evidence.history import History, Series
+from finetune.evidence.paired import BITS, LOSS, Comparison, Measurement, compare
+from finetune.run.metrics import Row, read_rows
+from finetune.weights.standing import own_checkpoints
 
-Kind = Literal["unknown", "worse", "overfitting", "improving", "better"]
+Kind = Literal["unknown", "worse", "close", "overfitting", "improving", "better"]
+NextStep = tuple[str, str]  # its purpose, and its command
 
-# A change of the evaluation loss counts if it is more than both.
-_NOTABLE_SHARE = 0.02
-_NOTABLE_NATS = 0.01
-_STILL_FALLING = 0.9  # the training loss of the last quarter, as a share of the third's
 _FEW_UPDATES = 50
 _MUCH_LESS_LIKELY = 1.5  # times a log-probability
 
@@ -23,123 +23,190 @@ class Verdict:
     kind: Kind
     text: str
     warnings: list[str]
-    next_steps: list[tuple[str, str]]  # each with its command
+    next_steps: list[NextStep]
 
 
-def _is_notably_above(higher: float, lower: float) -> bool:
-    return higher - lower > max(_NOTABLE_SHARE * lower, _NOTABLE_NATS)
-
-
-def _is_still_improving(evaluations: list[Row], train: list[Row]) -> bool:
-    """Over its last quarter. Without an evaluation there, the training loss must tell."""
-    last = evaluations[-1]
-    before = [row for row in evaluations[1:] if row["step"] <= 0.8 * last["step"]]
-    if before:
-        return _is_notably_above(before[-1]["eval_loss"], last["eval_loss"])
-    quarter = len(train) // 4
-    if last["step"] < _FEW_UPDATES or not quarter:
-        return last["step"] < _FEW_UPDATES
-    third = fmean(row["loss"] for row in train[-2 * quarter : -quarter])
-    fourth = fmean(row["loss"] for row in train[-quarter:])
-    return fourth < _STILL_FALLING * third and _is_notably_above(third, fourth)
-
-
-def _forgotten(earlier: dict[str, float], later: dict[str, float], figure: str) -> list[str]:
-    warnings = []
-    for source, before in earlier.items():
-        after = later.get(source, before)
-        if before and _is_notably_above(after, before):
-            warnings.append(
-                f"{source} got worse: its {figure} went from {before:.4f} to {after:.4f}. "
-                "To keep it, train on some data like it, or lower optim.lr."
-            )
-    return warnings
-
-
-def _displaced(first: Row, best: Row) -> list[str]:
-    """A preference loss falls too if both answers get less likely, the rejected one faster."""
-    before, after = (row.get("chosen_log_prob", 0.0) for row in (first, best))
-    if after >= _MUCH_LESS_LIKELY * before:
-        return []
-    return [
-        f"The chosen answers got less likely too: their log-probability went from {before:.1f} to "
-        f"{after:.1f}. Read some answers. If they have drifted, set objective.sft_weight: 1, or "
-        "lower optim.lr."
-    ]
-
-
-def _longer(run_dir: Path, run: dict[str, Any]) -> list[tuple[str, str]]:
-    config = run["config"]
-    if config["no_ckpt"] or not config.get("keep_optimizer", True):
-        return []
-    length = f"--max_steps {2 * run['data']['steps']}"
-    if config["num_epochs"]:
-        length = f"--num_epochs {2 * config['num_epochs']}"
-    command = f"finetune train {shlex.quote(str(run_dir / 'args.yaml'))} {length}"
-    if run.get("ranks", 1) > 1:
-        command += f" --devices {run['ranks']}"
-    return [("Train on", command)]
+def recommended_step(run_dir: Path, run: dict[str, Any], history: History) -> int:
+    """Returns the last evaluated step, unless one that was kept is shown to be better."""
+    kept = [manifest["step"] for manifest in own_checkpoints(run_dir, run["id"]).values()]
+    evidence = history.earlier_and_better(kept or None)
+    return evidence.ours.step if evidence else history.last_step
 
 
 def verdict_of(run_dir: Path, run: dict[str, Any]) -> Verdict:
     """`run` is what run.json holds."""
-    evaluations = read_rows(run_dir, "eval")
-    evaluate = f"finetune evaluate --checkpoint {shlex.quote(str(run_dir))}"
-    has_checkpoints = not run["config"]["no_ckpt"]
-    if len(evaluations) < 2 or evaluations[0]["step"] != 0:
-        text = "Nothing shows whether it got better: it was not evaluated before and after."
-        scoring = [("Score it", f"{evaluate} --data HELD_OUT")] if has_checkpoints else []
-        return Verdict("unknown", text, [], scoring)
+    return _Judgement(run_dir, run).verdict()
 
-    first, *later = evaluations
-    last = later[-1]
-    best = min(later, key=lambda row: row["eval_loss"])
-    start = "the starting adapter" if run["config"].get("init_from") else "the base model"
-    if best["eval_loss"] == first["eval_loss"]:
-        return Verdict("worse", f"No better than {start}.", [], [])
-    if best["eval_loss"] > first["eval_loss"]:
-        warning = (
-            f"Even the best evaluation loss, {best['eval_loss']:.4f}, is worse than {start}'s "
-            f"{first['eval_loss']:.4f}. Lower optim.lr, or check that the evaluation data is like "
-            "the training data."
+
+class _Judgement:
+    def __init__(self, run_dir: Path, run: dict[str, Any]) -> None:
+        self.run_dir = run_dir
+        self.run = run
+        self.config = run["config"]
+        self.history = History.of(run_dir, run["id"])
+        self.evaluations = read_rows(run_dir, "eval")
+        self.step = recommended_step(run_dir, run, self.history)
+        self.start = "the starting adapter" if self.config.get("init_from") else "the base model"
+        if quantize := self.config.get("quantize"):
+            self.start += f" in {quantize}"
+
+    def verdict(self) -> Verdict:
+        deciding = self.history.deciding(0, self.step) if self.step else []
+        if not deciding:
+            return self._unknown()
+        series = deciding[0]
+        comparison, text = self._against_the_strongest(series)
+        warnings = self._forgotten() + self._displaced()
+        if original := self._against_the_original():
+            # New tokens set a model back at first, so a falling loss says little.
+            comparison, text = original, wording.sentence(original, "the original model")
+            if original.outcome == "worse":
+                remedy = "The new tokens have not paid off yet. Train on more text, or learn fewer."
+                return Verdict("worse", text, [remedy], self._scoring() + self._longer())
+        elif name := self.run.get("original", {}).get("name"):
+            warnings.append(
+                f"It may still be worse than {name}, from before the vocabulary was extended, "
+                "which was not scored."
+            )
+
+        overfitting = self._overfitting()
+        if comparison.outcome == "worse":
+            return self._worse(comparison, text, warnings)
+        if overfitting:
+            return Verdict("overfitting", f"{overfitting} {text}", warnings, self._scoring())
+        if comparison.outcome != "better":
+            text += self._by_the_loss(series)
+            return Verdict("close", text, warnings, self._scoring(on_more_rows=True))
+        if self.step < _FEW_UPDATES:
+            text += f" {self.step} updates are too few for most tasks."
+        elif self._is_still_improving(series):
+            text += " It is still improving."
+        else:
+            return Verdict("better", text, warnings, self._scoring())
+        return Verdict("improving", text, warnings, self._scoring() + self._longer())
+
+    def _unknown(self) -> Verdict:
+        cause = "it was not evaluated before and after"
+        if len(self.evaluations) > 1:
+            cause = "it has no figures for single held-out records that were not trained on"
+        text = f"Nothing shows whether it got better: {cause}."
+        return Verdict("unknown", text, self._displaced(), self._scoring(on_more_rows=True))
+
+    def _worse(self, comparison: Comparison, text: str, warnings: list[str]) -> Verdict:
+        if comparison.theirs.baseline:
+            remedy = "Use that, or try more data, more epochs or a larger model."
+            return Verdict("worse", text, [remedy, *warnings], self._longer())
+        remedy = "Lower optim.lr, or check that the evaluation data is like the training data."
+        rates = ",".join(f"{self.config['optim']['lr'] / divisor:.1g}" for divisor in (10, 3))
+        folder = shlex.quote(f"{self.run_dir}-sweep")
+        sweep = f"finetune sweep {self._config_file} --optim.lr {rates} --run_dir {folder}"
+        return Verdict("worse", text, [remedy], [("Try again", sweep)])
+
+    def _against_the_strongest(self, series: Series) -> tuple[Comparison, str]:
+        """Compares with the run's start, and first with any baseline that is stronger."""
+        ours, start = series.steps[self.step], series.steps[0]
+        against_start = compare(ours, start)
+        text = wording.sentence(against_start, self.start)
+        strongest = max([start, *series.baselines], key=lambda own: own.merit)
+        if strongest.baseline is None:
+            return against_start, text
+        comparison = compare(ours, strongest)
+        sentences = [wording.sentence(comparison, strongest.baseline)]
+        if against_start.outcome == "better":
+            value = wording.number(start.figure, start.value)
+            sentences.append(f"Better than {self.start}, which has {value}.")
+        return comparison, " ".join(sentences)
+
+    def _by_the_loss(self, series: Series) -> str:
+        """Returns what the loss shows, where a score shows nothing."""
+        losses = [own for own in self.history.having(0, self.step) if own.last.figure == LOSS]
+        if series.last.is_loss or not losses:
+            return ""
+        comparison = compare(losses[0].steps[self.step], losses[0].steps[0])
+        if comparison.outcome not in ("better", "worse"):
+            return ""
+        change = "fell" if comparison.outcome == "better" else "rose"
+        return (
+            f" Its loss {change} from {comparison.theirs.value:.4f} to {comparison.ours.value:.4f}."
         )
-        return Verdict("worse", f"Worse than {start}.", [warning], [_lower_rates(run_dir, run)])
 
-    if best is not last:
-        evaluate += " --step best"
-    scoring = [("Score it", evaluate)] if has_checkpoints else []
-    warnings = _forgotten(first.get(BY_SOURCE, {}), best.get(BY_SOURCE, {}), "loss")
-    warnings += _displaced(first, best)
-    # New tokens set a model back at first, so a falling loss says little.
-    original = run.get("original", {})
-    if (to_beat := original.get("bits_per_byte")) and (bits := best.get("bits_per_byte")):
-        start = f"the original model ({bits:.4f} bits a byte, against {to_beat:.4f})"
-        if bits >= to_beat:
-            remedy = "The new tokens have not paid off yet. Train on more text, or learn fewer."
-            longer = _longer(run_dir, run) if best is last else []
-            return Verdict("worse", f"Worse than {start}.", [remedy], scoring + longer)
-        warnings = _forgotten(original["by_source"], best.get(BITS_BY_SOURCE, {}), "bits a byte")
-    elif original:
-        warnings.append(
-            f"It may still be worse than {original['name']}, from before the vocabulary was "
-            "extended, which was not scored."
-        )
-    if _is_notably_above(last["eval_loss"], best["eval_loss"]):
-        text = (
-            f"Overfitting since step {best['step']:,}, which is better than {start}. The "
-            f"evaluation loss was {best['eval_loss']:.4f} there, and {last['eval_loss']:.4f} now."
-        )
-        return Verdict("overfitting", text, warnings, scoring)
-    if _is_still_improving(evaluations, read_rows(run_dir, "train")):
-        text = f"Better than {start}, and still improving."
-        if last["step"] < _FEW_UPDATES:
-            text += f" {last['step']} updates are too few for most tasks."
-        return Verdict("improving", text, warnings, scoring + _longer(run_dir, run))
-    return Verdict("better", f"Better than {start}, and levelling off.", warnings, scoring)
+    def _overfitting(self) -> str:
+        evidence = self.history.earlier_and_better([self.step]) or self.history.earlier_and_better()
+        if evidence is None:
+            return ""
+        step = evidence.ours.step
+        figures = wording.figures_of(evidence)
+        text = f"Overfitting since step {step:,}, which beats the last step: {figures}."
+        if step != self.step:
+            return f"{text} It was not kept, so the rest is of step {self.step:,}."
+        return text
 
+    def _is_still_improving(self, series: Series) -> bool:
+        """Says whether the last step is better than the one a fifth or more before it."""
+        for own in [series, *self.history.deciding(0, self.step)]:
+            if before := [step for step in own.steps if 0 < step <= 0.8 * self.step]:
+                return compare(own.steps[self.step], own.steps[max(before)]).outcome == "better"
+        return False
 
-def _lower_rates(run_dir: Path, run: dict[str, Any]) -> tuple[str, str]:
-    rates = ",".join(f"{run['config']['optim']['lr'] / divisor:.1g}" for divisor in (10, 3))
-    config = shlex.quote(str(run_dir / "args.yaml"))
-    folder = shlex.quote(f"{run_dir}-sweep")
-    return "Try again", f"finetune sweep {config} --optim.lr {rates} --run_dir {folder}"
+    def _original_in(self, series: Series) -> Measurement | None:
+        is_it = series.last.figure == BITS and self.step in series.steps
+        return series.baselines[0] if is_it and series.baselines else None
+
+    def _against_the_original(self) -> Comparison | None:
+        for series in self.history.having(self.step):
+            if original := self._original_in(series):
+                return compare(series.steps[self.step], original)
+        return None
+
+    def _forgotten(self) -> list[str]:
+        """Names each evaluation source that is shown to have got worse."""
+        all_series = self.history.by_source(BITS) or self.history.by_source(LOSS)
+        warnings = []
+        for series in all_series:
+            before = self._original_in(series) or series.steps.get(0)
+            if before is None or self.step not in series.steps:
+                continue
+            after = series.steps[self.step]
+            if compare(after, before).outcome == "worse":
+                warnings.append(
+                    f"{after.source} got worse: its {wording.in_a_sentence(after.figure)} went "
+                    f"from {before.value:.4f} to {after.value:.4f}. "
+                    "To keep it, train on some data like it, or lower optim.lr."
+                )
+        return warnings
+
+    def _displaced(self) -> list[str]:
+        """A preference loss falls too if both answers get less likely, the rejected one faster."""
+        by_step: dict[int, Row] = {row["step"]: row for row in self.evaluations}
+        last = self.step or max(by_step, default=0)
+        before, after = (by_step.get(step, {}).get("chosen_log_prob", 0.0) for step in (0, last))
+        if after >= _MUCH_LESS_LIKELY * before:
+            return []
+        return [
+            f"The chosen answers got less likely too: their log-probability went from {before:.1f} "
+            f"to {after:.1f}. Read some answers. If they have drifted, set "
+            "objective.sft_weight: 1, or lower optim.lr."
+        ]
+
+    @property
+    def _config_file(self) -> str:
+        return shlex.quote(str(self.run_dir / "args.yaml"))
+
+    def _scoring(self, on_more_rows: bool = False) -> list[NextStep]:
+        if self.config["no_ckpt"]:
+            return []
+        command = f"finetune evaluate --checkpoint {shlex.quote(str(self.run_dir))}"
+        return [("Score it", f"{command} --data HELD_OUT" if on_more_rows else command)]
+
+    def _longer(self) -> list[NextStep]:
+        config = self.config
+        is_kept = not config["no_ckpt"] and config.get("keep_optimizer", True)
+        if not is_kept or self.step != self.history.last_step:
+            return []
+        length = f"--max_steps {2 * self.run['data']['steps']}"
+        if config["num_epochs"]:
+            length = f"--num_epochs {2 * config['num_epochs']}"
+        command = f"finetune train {self._config_file} {length}"
+        if self.run.get("ranks", 1) > 1:
+            command += f" --devices {self.run['ranks']}"
+        return [("Train on", command)]

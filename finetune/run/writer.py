@@ -3,11 +3,11 @@
 state/ is committed first. The files for serving and pruning follow, and can only warn.
 """
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from finetune.config.schema import Config
 from finetune.errors import UserError, log, warning_on_failure
 from finetune.files import atomic
 from finetune.run.folder import FINAL_STEPS, RunFolder, set_aside
-from finetune.run.progress import Checkpoint
+from finetune.run.progress import Checkpoint, Progress
 from finetune.run.provenance import provenance_of
 from finetune.run.retention import Retention
 from finetune.run.serving import ServingFiles
@@ -48,8 +48,8 @@ class CheckpointWriter:
     def _settle_in(self, run_dir: Path) -> None:
         self.run_dir = run_dir
         self._retention = Retention(run_dir, self.folder.saved["id"])
-        losses = [manifest["eval_loss"] for manifest in self._retention.manifests.values()]
-        self.best_loss = min((loss for loss in losses if loss is not None), default=math.inf)
+        # Kept apart from the manifests, which only the writing thread may touch.
+        self._evaluated = [Checkpoint(*own).progress for own in self._retention.manifests.items()]
 
     def has_lost_work(self) -> bool:
         """The run's folder, or the checkpoint being written, was removed. Saving mends that."""
@@ -90,7 +90,7 @@ class CheckpointWriter:
         path = state.checkpoint_path(self.run_dir, manifest["step"])
         if path.exists():
             log.warning(f"{path} was in the way, and is now {set_aside(path, 'other')}")
-        self._note_loss(manifest["eval_loss"])
+        self._evaluated.append(Checkpoint(path, manifest).progress)
         manifest = manifest | {"provenance": provenance_of(self.folder.saved)}
         with ExitStack() as stack:
             partial_folder = stack.enter_context(atomic(path, folder=True))
@@ -144,21 +144,25 @@ class CheckpointWriter:
             self._prune()
         self.on_change()
 
-    def record_evaluation(self, step: int, loss: float | None) -> None:
+    def would_lead(self, progress: Progress) -> bool:
+        """Says whether this step has a higher score, or a lower loss, than any that was saved."""
+        if progress.eval_loss is None:
+            return False
+        others = [own for own in self._evaluated if own.eval_loss is not None]
+        has_lowest_loss = all(progress.eval_loss < (own.eval_loss or 0) for own in others)
+        return has_lowest_loss or all(progress.merit > own.merit for own in others)
+
+    def record_evaluation(self, progress: Progress) -> None:
         """In the checkpoint of that step, which was saved before it was evaluated."""
-        self._note_loss(loss)
-        self._submit(partial(self._record_evaluation, step, loss))
+        self._evaluated.append(progress)
+        self._submit(partial(self._record_evaluation, progress))
 
-    def _note_loss(self, loss: float | None) -> None:
-        if loss is not None:
-            self.best_loss = min(self.best_loss, loss)
-
-    def _record_evaluation(self, step: int, loss: float | None) -> None:
-        path = state.checkpoint_path(self.run_dir, step)
+    def _record_evaluation(self, progress: Progress) -> None:
+        path = state.checkpoint_path(self.run_dir, progress.step)
         manifest = self._retention.manifests.get(path)
         if manifest is None or not path.exists() or not self.folder.holds(self.run_dir):
             return
-        manifest.update(eval_loss=loss, evaluation_owed=False)
+        manifest.update(asdict(progress))
         with warning_on_failure(f"{path} is saved, but without its evaluation loss."):
             state.write_manifest(path, manifest)
         self._prune()

@@ -1,1 +1,1 @@
-"""`evaluate`: scores checkpoints beside their base."""
+"""Scores models on held-out records, for `evaluate` and during training."""

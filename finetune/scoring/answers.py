@@ -1,11 +1,11 @@
-"""Judges an answer against its reference."""
+"""Reads what a model wrote: its visible text, its JSON and its tool calls."""
 
 import json
 import re
 from dataclasses import dataclass
 
 from finetune.errors import UserError, brief
-from finetune.scoring.calls import calls_in_text
+from finetune.scoring.calls import DECODER, calls_in_text
 from finetune.tokenizer.codec import Codec
 
 # What ends the reasoning, for Qwen and most others, Mistral, gpt-oss and Gemma.
@@ -37,59 +37,55 @@ def compile_answer_regex(pattern: str | None) -> re.Pattern[str] | None:
     return regex
 
 
-def _is_json(text: str) -> bool:
-    """An object or a list. Python's reader would also take NaN."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
-
+def as_json(text: str) -> str | None:
+    """Returns an object or a list in one spelling for each value, or None if `text` is neither."""
     try:
-        return isinstance(json.loads(text, parse_constant=refuse), dict | list)
+        value = DECODER.decode(text)
+        if isinstance(value, dict | list):
+            return json.dumps(value, sort_keys=True, ensure_ascii=False, allow_nan=False)
     except (ValueError, RecursionError):
-        return False
+        pass
+    return None
 
 
 @dataclass(frozen=True)
-class Judge:
+class Reader:
     codec: Codec
-    regex: re.Pattern[str] | None
+    regex: re.Pattern[str] | None = None
 
     def plain(self, written: str) -> str:
-        """What a user would be shown: no reasoning, no special tokens, no space at the ends."""
+        """Returns what a user is shown: no reasoning, no special tokens, no space at the ends."""
         return self.codec.special_text.sub("", _THOUGHT_ENDS.split(written)[-1]).strip()
 
+    def with_reasoning(self, written: str) -> str:
+        """Returns the text without special tokens, except the tags around its reasoning."""
+        return self.codec.special_text.sub(
+            lambda match: match[0] if match[0] in ("<think>", "</think>") else "", written
+        )
+
     def extracted(self, text: str) -> str | None:
-        """The regex's last match."""
+        """Returns the regex's last match."""
         matches = self.regex.findall(text) if self.regex else [text]
         return next((match.strip() for match in reversed(matches) if match), None)
 
-    def marks(self, written: str, reference: Reference) -> dict[str, bool]:
-        """By the name of each share that applies to this reference."""
-        if reference.called:
-            return self._call_marks(written, reference)
-        answer = self.plain(written)
+    def texts(self, written: str, reference: Reference) -> tuple[str, str]:
+        """Returns what is compared of an answer, and of its reference."""
         wanted = self.plain(reference.written)
         # A reference may be the bare value that the regex looks for in an answer.
-        marks = {"exact_match": self.extracted(answer) == (self.extracted(wanted) or wanted)}
-        if _is_json(wanted):
-            marks["valid_json"] = _is_json(answer)
-        return marks
+        return self.extracted(self.plain(written)) or "", self.extracted(wanted) or wanted
 
-    def _call_marks(self, written: str, reference: Reference) -> dict[str, bool]:
+    def same_calls(self, written: str, reference: Reference) -> tuple[bool, bool]:
+        """Says whether an answer makes the reference's calls, and whether it names its tools."""
         text = _THOUGHT_ENDS.split(written)[-1]
         wanted_text = _THOUGHT_ENDS.split(reference.written)[-1]
         calls = calls_in_text(text, reference.tools)
         wanted = calls_in_text(wanted_text, reference.tools)
         names = sorted(reference.called)
         if [name for name, _ in wanted] == names:
-            named = [name for name, _ in calls]
-            return {"tool_call_accuracy": calls == wanted, "tool_name_accuracy": named == names}
+            return calls == wanted, [name for name, _ in calls] == names
         # The template writes calls in a form that we can't take apart.
-        return {
-            "tool_call_accuracy": self.plain(text) == self.plain(wanted_text),
-            "tool_name_accuracy": _mentioned(text, reference.tools)
-            == _mentioned(wanted_text, reference.tools),
-        }
+        same_names = _mentioned(text, reference.tools) == _mentioned(wanted_text, reference.tools)
+        return self.plain(text) == self.plain(wanted_text), same_names
 
 
 def _mentioned(text: str, tools: list[str]) -> list[str]:

@@ -1,8 +1,11 @@
-"""Finds the tool calls in what a model wrote."""
+"""Finds the tool calls in what a model wrote, in the notation of any family."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 # A name, and its arguments in a form that ignores their order and spacing.
@@ -17,6 +20,15 @@ _TAGGED = (
         r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
     ),
 )
+# Gemma's has bare keys, and a token for the quotation mark.
+_GEMMA_CALL = re.compile(r"call:([\w.-]+)(\{.*?\})(?:<tool_call\|>|<end_function_call>)", re.DOTALL)
+_GEMMA_QUOTE = re.compile(r'<\|"\|>|<escape>')
+_GEMMA_KEY = re.compile(r"([^\s{}\[\],:]+)\s*:")
+# LFM2's, Olmo's and Llama's are written as in Python, one after another.
+_FIRST_PYTHON_CALL = re.compile(r"(?:^|[\[>])\s*(?=[\w.-]+\()")
+_PYTHON_CALL = re.compile(r"[\s,]*([\w.-]+)\(")
+_CONSTANTS = {"true": True, "false": False, "null": None}
+_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def _whole_if_it_is(text: str) -> int | float:
@@ -24,12 +36,13 @@ def _whole_if_it_is(text: str) -> int | float:
     return int(number) if number.is_integer() else number
 
 
-_DECODER = json.JSONDecoder(parse_float=_whole_if_it_is)
+DECODER = json.JSONDecoder(parse_float=_whole_if_it_is)
 
 
 def calls_in_text(text: str, tools: list[str]) -> list[Call]:
     """Sorted, since parallel calls have no order."""
-    found = list(_tagged_calls(text)) or list(_json_calls(text, tools))
+    found = list(_tagged_calls(text)) or list(_gemma_calls(text)) or list(_python_calls(text))
+    found = found or list(_json_calls(text, tools))
     return sorted((name, json.dumps(arguments, sort_keys=True)) for name, arguments in found)
 
 
@@ -37,14 +50,56 @@ def _tagged_calls(text: str) -> Iterator[tuple[str, Any]]:
     for call, argument in _TAGGED:
         for name, body in re.findall(call, text, re.DOTALL):
             pairs = re.findall(argument, body, re.DOTALL)
-            yield name, {key: _decoded(value.strip()) for key, value in pairs}
+            yield name, {key: _value_of(value.strip()) for key, value in pairs}
 
 
-def _decoded(value: Any) -> Any:
-    try:
-        return _DECODER.decode(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
+
+
+def _literal(node: ast.expr) -> Any:
+    """Returns a literal of Python's or JSON's as JSON would give it. It runs no code."""
+    return DECODER.decode(json.dumps(ast.literal_eval(_JsonConstants().visit(node))))
+
+
+def _parsed(text: str) -> ast.expr:
+    with warnings.catch_warnings(action="ignore"):  # of escapes that Python doesn't know
+        return ast.parse(text, mode="eval").body
+
+
+def _value_of(text: str) -> Any:
+    """Returns the value that JSON or Python would write so, or else the text itself."""
+    with suppress(*_UNREADABLE):
+        return DECODER.decode(text)
+    if text in ("True", "False", "None") or text.startswith(("[", "{")):
+        with suppress(*_UNREADABLE):
+            return _literal(_parsed(text))
+    return text
+
+
+def _gemma_calls(text: str) -> Iterator[tuple[str, Any]]:
+    for name, body in _GEMMA_CALL.findall(text):
+        pieces = _GEMMA_QUOTE.split(body)
+        pieces[::2] = [_GEMMA_KEY.sub(r'"\1":', piece) for piece in pieces[::2]]
+        pieces[1::2] = [json.dumps(piece, ensure_ascii=False) for piece in pieces[1::2]]
+        yield name, _value_of("".join(pieces))
+
+
+def _python_calls(text: str) -> Iterator[tuple[str, Any]]:
+    first = _FIRST_PYTHON_CALL.search(text.partition("{")[0])  # JSON may quote such a call
+    position = first.end() if first else len(text)
+    while opening := _PYTHON_CALL.match(text, position):
+        rest = text[opening.end() :]
+        for closing in re.finditer(r"\)", rest):
+            with suppress(*_UNREADABLE):
+                call = _parsed(f"call({rest[: closing.end()]}")
+                if isinstance(call, ast.Call) and not call.args:
+                    yield opening[1], {str(own.arg): _literal(own.value) for own in call.keywords}
+                    position = opening.end() + closing.end()
+                    break
+        else:
+            return
 
 
 def _json_calls(text: str, tools: list[str]) -> Iterator[tuple[str, Any]]:
@@ -53,14 +108,14 @@ def _json_calls(text: str, tools: list[str]) -> Iterator[tuple[str, Any]]:
     since = 0
     while (start := text.find("{", position)) >= 0:
         try:
-            value, position = _DECODER.raw_decode(text, start)
+            value, position = DECODER.raw_decode(text, start)
         except (ValueError, RecursionError):
             position = start + 1
             continue
         words = re.findall(r"[\w.-]+", text[since:start].replace("functions.", ""))
         since = position
-        arguments = value.get("arguments", value.get("parameters"))
+        arguments = value.get("arguments", value.get("parameters", value.get("args")))
         if isinstance(value.get("name"), str) and arguments is not None:
-            yield value["name"], _decoded(arguments)
+            yield value["name"], _value_of(arguments) if isinstance(arguments, str) else arguments
         elif named := [word for word in words if word in tools]:
             yield named[-1], value

@@ -1,9 +1,9 @@
-"""Runs the base and each checkpoint over one exam, one model in memory at a time."""
+"""Runs the base and each checkpoint over one eval set, with one model in memory at a time."""
 
 import gc
 import json
-from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,97 +11,115 @@ import numpy as np
 import torch
 
 from finetune.backends.runtime import Runtime
-from finetune.errors import UserError, log, warning_on_failure
+from finetune.errors import MissingPackage, UserError, log, note, warning_on_failure
+from finetune.evidence.history import EVALUATE_FOLDER
 from finetune.files import atomic, require_space
-from finetune.inference.bits import target_bytes
+from finetune.functions import from_folder, is_function, require_own
 from finetune.inference.generation import Answers
 from finetune.inference.generator import Generator, Sampling
+from finetune.inference.labels import Label, label_probabilities, labels_of
 from finetune.inference.losses import losses_of
-from finetune.inference.original import NOT_COMPARED, Original
 from finetune.inference.saved_model import (
     SavedModel,
     advice_if_out_of_memory,
     load_engine,
     usual_dtype,
 )
+from finetune.parallel.engine import Engine
 from finetune.run import scores
 from finetune.run.folder import require_writable
 from finetune.run.report import write_report
-from finetune.scoring.answers import Judge, compile_answer_regex
-from finetune.scoring.exam import Exam, exam_from, held_out_exam
-from finetune.scoring.figures import Attempt, Figures, Role
+from finetune.scoring import baselines
+from finetune.scoring.answers import Reader, compile_answer_regex
+from finetune.scoring.candidates import Candidate, Candidates, Work, checkpoint_names
+from finetune.scoring.classifier import labels_in
+from finetune.scoring.eval_set import open_eval_set
+from finetune.scoring.figures import Figures, Predictions
+from finetune.scoring.metrics import (
+    ALWAYS,
+    Answer,
+    Metric,
+    applies,
+    open_metrics,
+    usual_metric,
+)
 from finetune.scoring.options import Options, answers_beside
-from finetune.weights import lineage
-from model.batch import Sample
-
-_SPARE_TOKENS = 16  # beside twice the longest reference
+from finetune.scoring.trained_rows import where_it_ran
+from finetune.weights.standing import Run, best_of_run
 
 
-@dataclass(frozen=True)
-class _Paper:
-    """The exam, in one model's tokens."""
-
-    samples: list[Sample] = field(default_factory=list)
-    owners: list[int] = field(default_factory=list)  # the exam's sample that each is, or is part of
-    sizes: list[int] = field(default_factory=list)  # of each one's targets, in bytes
-    prompts: list[np.ndarray] = field(default_factory=list)
-    longest_pass: int = 0
-    max_tokens: int = 0
-
-
-class _Sitter(NamedTuple):
-    name: str
-    role: Role
-    saved: SavedModel
+class _Outputs(NamedTuple):
+    losses: np.ndarray | None
+    answers: Answers
+    probabilities: np.ndarray  # (questions, labels)
 
 
 def evaluate(runtime: Runtime, options: Options) -> dict[str, Any]:
     """Every rank calls it, and gets what is written."""
-    desk = _Desk(options)
-    count = runtime.from_rank0(desk.prepare)
+    evaluation = _Evaluation(options)
     is_first = runtime.rank == 0
-    models = [own.saved for own in desk.sitters] if is_first else [SavedModel(None, None)] * count
-    wanted_dtype = runtime.from_rank0(lambda: desk.dtype)
-    dtype = usual_dtype(runtime, models[0], wanted_dtype)
-    for number, saved in enumerate(models):
-        paper = _Paper()
-        if is_first:
-            log.info(f"Scoring {desk.sitters[number].name}")
-            paper = desk.paper(number)
+    wanted_dtype = runtime.from_rank0(evaluation.prepare)
+    nothing = SavedModel(None, None)
+    dtype = usual_dtype(runtime, evaluation.tuned[0] if is_first else nothing, wanted_dtype)
+    groups = evaluation.groups(dtype, runtime.capacity() * runtime.world) if is_first else []
+    shapes = runtime.from_rank0(lambda: [(len(own), evaluation.longest(own)) for own in groups])
+    for number, (count, longest) in enumerate(shapes):
+        group = groups[number] if is_first else [Candidate("", "base", nothing, Work())] * count
         with advice_if_out_of_memory("Give --loss_only, a lower --max_tokens or --dtype bfloat16"):
-            losses, answers = _sit(runtime, paper, saved, dtype)
+            # Merged in 16 bits, an adapter would be rounded otherwise than it was in training.
+            merge = dtype == torch.float32
+            engine = load_engine(
+                runtime, group[0].saved, dtype, merge=merge, longest_pass=longest, for_many=True
+            )
+            for candidate in group:
+                log.info(f"Scoring {candidate.name}")
+                outputs = _run(engine, candidate)
+                if is_first:
+                    evaluation.add(candidate, outputs)
+        del engine
         gc.collect()  # an engine's modules refer to each other
         runtime.free_cache()
-        if is_first:
-            desk.mark(number, paper, losses, answers)
-    return runtime.from_rank0(desk.conclude)
+    return runtime.from_rank0(evaluation.conclude)
 
 
-def _sit(
-    runtime: Runtime, paper: _Paper, saved: SavedModel, dtype: torch.dtype
-) -> tuple[np.ndarray, Answers]:
-    longest, max_tokens = runtime.from_rank0(lambda: (paper.longest_pass, paper.max_tokens))
-    # Merged in 16 bits, an adapter would be rounded otherwise than it was in training.
-    merge = dtype == torch.float32
-    engine = load_engine(runtime, saved, dtype, merge=merge, longest_pass=longest, for_many=True)
-    losses = losses_of(engine, paper.samples)
+def _run(engine: Engine, candidate: Candidate) -> _Outputs:
+    work = candidate.work
+    losses = None
+    if engine.runtime.from_rank0(lambda: bool(work.samples)):
+        losses = losses_of(engine, work.samples)
     answers: Answers = []
-    for more in Generator(engine, saved, Sampling(max_tokens)).answer_all(paper.prompts):
+    prompts = work.prompts if work.limits else []
+    generator = Generator(engine, candidate.saved, Sampling(max_tokens=1))
+    for more in generator.answer_all(prompts, limits=work.limits):
         answers += more
-        if len(answers) < len(paper.prompts):
-            log.info(f"  answered {len(answers):,} of {len(paper.prompts):,}")
-    return losses, answers
+        if len(answers) < len(prompts):
+            log.info(f"  answered {len(answers):,} of {len(prompts):,}")
+    return _Outputs(losses, answers, label_probabilities(engine, work.prompts, work.labels))
 
 
-class _Desk:
-    """Rank 0's side: it opens the files, marks the answers and writes the result."""
+def _metrics_of(run: Run) -> list[Metric]:
+    """Returns the run's own metrics, without any function that only its folder names."""
+    names = []
+    for name in run.facts["config"].get("metrics", []):
+        with warning_on_failure("Without that, it is left out."):
+            if is_function(name):
+                name = from_folder(name, run.facts["working_folder"], "metric")
+                require_own(run.folder, name, "metric")
+            open_metrics([name], "metric")
+            names.append(name)
+    return open_metrics(names, "metric")
+
+
+class _Evaluation:
+    """Rank 0's side: it opens the files, scores the answers and writes the result."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.attempts: list[Attempt] = []
+        self.predictions: list[Predictions] = []
+        self.runs: dict[str, Run] = {}  # of the checkpoints, by their names
 
     @cached_property
-    def _tuned(self) -> list[SavedModel]:
+    def tuned(self) -> list[SavedModel]:
         """On the first one's base, which each then checks that it was trained on."""
         options = self.options
         first = options.checkpoints[0] if options.checkpoints else None
@@ -110,183 +128,184 @@ class _Desk:
         model = options.model or saved.base.files.name
         return [saved, *(SavedModel(model, other, options.step) for other in others)]
 
-    @cached_property
-    def _original(self) -> Original | None:
-        first = self._tuned[0]
-        stage = lineage.before_extension(first.base)
-        if stage and not self.exam.objective.has_pairs:
-            with warning_on_failure(NOT_COMPARED):
-                quantize = first.trained.info.quantize if first.trained else None
-                return Original(stage, first.base, quantize)
-        return None
-
-    @cached_property
-    def _checkpoint_names(self) -> list[str]:
-        names: list[str] = []
-        for path, saved in zip(self.options.checkpoints, self._tuned, strict=False):
-            name = f"{saved.run.folder} step {saved.run.step}" if saved.run else str(path)
-            if name in (*names, self._tuned[0].base.files.name):
-                raise UserError(f"{name} is given twice, or is the base itself. Leave it out.")
-            names.append(name)
-        return names
-
-    def _reference(self) -> tuple[str, SavedModel] | None:
-        """Where it is not the base: the adapter that the first run started from."""
-        first = self._tuned[0]
-        facts = first.run.facts if first.run else {}
-        is_its_objective = facts.get("identity", {}).get("objective") == self.exam.objective.kind
-        if not (self.exam.objective.has_reference and is_its_objective and "started_from" in facts):
-            return None
-        place = facts["started_from"]["path"]
-        try:
-            saved = SavedModel(first.base.files.name, Path(place))
-            if saved.fingerprint != facts["started_from"]["fingerprint"]:
-                raise UserError(f"{place} has changed.")
-        except UserError as error:
-            raise UserError(
-                f"The rewards need the run's reference, its init_from. {error}"
-            ) from None
-        start = saved.trained
-        assert start and first.trained
-        info = replace(start.info, quantize=first.trained.info.quantize)
-        return place, SavedModel.of(first.base, replace(start, info=info))
-
-    @cached_property
-    def sitters(self) -> list[_Sitter]:
-        first = self._tuned[0]
-        sitters = [_Sitter(first.base.files.name, "base", first.untrained())]
-        if self._original:
-            sitters.append(_Sitter(self._original.name, "original", self._original.saved))
-        if reference := self._reference():
-            sitters.append(_Sitter(reference[0], "reference", reference[1]))
-        tuned = zip(self._checkpoint_names, self._tuned, strict=False)
-        return sitters + [_Sitter(name, "checkpoint", saved) for name, saved in tuned]
-
-    @property
-    def dtype(self) -> str | None:
-        run = self._tuned[0].run
-        return self.options.dtype or (run.facts["config"]["dtype"] if run else None)
-
-    @cached_property
-    def exam(self) -> Exam:
-        options = self.options
-        asks = not options.loss_only
-        if options.data is None:
-            return held_out_exam(self._tuned, options.reading, asks)
-        return exam_from(options.data, options.reading, options.seq_len, self._tuned, asks)
-
-    @cached_property
-    def judge(self) -> Judge:
-        return Judge(self._tuned[0].codec, compile_answer_regex(self.options.answer_regex))
-
-    @cached_property
-    def max_tokens(self) -> int:
-        longest = max((question.reference_tokens for question in self.exam.questions), default=0)
-        return self.options.max_tokens or 2 * longest + _SPARE_TOKENS
-
     def _out(self) -> Path:
-        run = self._tuned[0].run
+        run = self.tuned[0].run
         return self.options.out or scores.next_path(run.folder if run else Path())
 
-    def prepare(self) -> int:
-        """How many models there are."""
-        names = self._checkpoint_names
-        for saved, name in zip(self._tuned[1:], names[1:], strict=True):
-            if saved.codec.identity != self.judge.codec.identity:
-                raise UserError(
-                    f"{name} has another tokenizer or chat template than {names[0]}, so "
-                    "their losses can't be compared. Evaluate each by itself."
-                )
+    def prepare(self) -> str | None:
+        """Makes every check that needs no weights. Returns the dtype to score in, if any is set."""
+        options = self.options
+        given = [
+            from_folder(name, Path.cwd(), "--metric") if is_function(name) else name
+            for name in options.metrics
+        ]
+        chosen = open_metrics(given, "--metric")
+        checkpoint_names(options, self.tuned)
         require_writable(self._out().parent, "--out")
-        exam = self.exam
-        references = [self.judge.plain(question.reference.written) for question in exam.questions]
-        if self.judge.regex and not any(map(self.judge.extracted, references)):
+        first = self.tuned[0]
+        self.eval_set = open_eval_set(options, self.tuned)
+        self.reader = Reader(first.codec, compile_answer_regex(options.answer_regex))
+        self.labels = self._labels()
+        questions = self.eval_set.questions
+        for metric in chosen:
+            if not any(applies(metric, self.reader, question) for question in questions):
+                raise UserError(
+                    f"--metric {metric.name} applies to none of these records. It scores answers, "
+                    "and not plain text or preference pairs. Leave it out, or give other data."
+                )
+        if first.run and questions and not chosen:
+            chosen = _metrics_of(first.run)
+        self._settle_metrics(chosen)
+
+        references = [self.reader.plain(question.reference.written) for question in questions]
+        if self.reader.regex and not any(map(self.reader.extracted, references)):
             log.warning(
                 "--answer_regex matches no reference, so what it finds in an answer must equal "
                 "the whole reference."
             )
-        size = sum(map(len, references)) * (1 + len(self.sitters))
+        size = sum(map(len, references)) * (4 + len(self.tuned))
         require_space(self._out(), size, "the answers")
-        return len(self.sitters)
+        return options.dtype or (first.run.facts["config"]["dtype"] if first.run else None)
 
-    def paper(self, number: int) -> _Paper:
-        if self._original and self.sitters[number].role == "original":
-            return self._respelled(self._original, self._usual_paper.prompts)
-        return self._usual_paper
+    def _labels(self) -> list[Label]:
+        """Returns the classes that the run was trained on, or else the eval set's own."""
+        eval_set = self.eval_set
+        first = self.tuned[0]
+        if not eval_set.questions or self.reader.regex or not eval_set.column("label").all():
+            return []
+        if labels := labels_of(first.run):
+            return labels
+        with where_it_ran(first.run if eval_set.training else None):
+            return labels_in(eval_set.training or eval_set.parts, self.reader, first.base.backbone)
 
-    @cached_property
-    def _usual_paper(self) -> _Paper:
-        exam = self.exam
-        samples = [sample for part in exam.parts for sample in part.samples()]
-        longest = max(len(ids) for ids, _ in samples)
-        run = self._tuned[0].run
-        if run and not self.options.seq_len:  # which decides how some models must run
-            longest = max(longest, run.facts["config"]["seq_len"])
-        return _Paper(
-            samples,
-            owners=list(range(len(samples))),
-            sizes=self._sizes(samples),
-            prompts=[question.prompt for question in exam.questions],
-            longest_pass=longest,
-            max_tokens=self.max_tokens,
+    def _settle_metrics(self, chosen: list[Metric]) -> None:
+        contents = {question.record: question.item.content for question in self.eval_set.questions}
+        usual = usual_metric(own for own in contents.values() if not isinstance(own, str))
+        if self.reader.regex:
+            usual = "exact_match"
+        self.metric = chosen[0].name if chosen else usual
+        others = [*ALWAYS] if self.labels else [*ALWAYS, "f1"]
+        others = [name for name in others if name not in [metric.name for metric in chosen]]
+        self.metrics = chosen + open_metrics(others, "--metric") if contents else []
+
+    def groups(self, dtype: torch.dtype, memory: float) -> list[list[Candidate]]:
+        """Returns the candidates, in groups that share an engine."""
+        has_score = bool(self.metric and self.eval_set.questions)
+        candidates = Candidates(self.options, self.tuned, self.eval_set, self.labels, has_score)
+        self.max_tokens = max(candidates.work.limits, default=0)
+        self.dtype = dtype
+        in_order = candidates.in_order(dtype, memory)
+        return [list(group) for _, group in groupby(in_order, lambda own: id(own.saved))]
+
+    def longest(self, group: list[Candidate]) -> int:
+        longest = max(candidate.work.longest_pass for candidate in group)
+        run = self.tuned[0].run
+        if run and not self.options.seq_len and group[0].role != "original":
+            return max(longest, run.facts["config"]["seq_len"])  # it decides how some models run
+        return longest
+
+    def _scores(self, answers: list[Answer]) -> dict[str, np.ndarray]:
+        questions = self.eval_set.questions
+        return {own.name: own.scores(self.reader, questions, answers) for own in self.metrics}
+
+    def _label_answers(self, texts: list[str]) -> list[Answer]:
+        tokens = {label.text: label.tokens[:-1] for label in self.labels}
+        return [Answer(text, tokens.get(text, [])) for text in texts]
+
+    def add(self, candidate: Candidate, outputs: _Outputs) -> None:
+        work = candidate.work
+        losses, tokens, probabilities = outputs
+        if losses is not None and not np.isfinite(losses).all():
+            log.warning(f"The loss of {candidate.name} is not finite. Try --dtype float32.")
+        labels = [work.labels[row.argmax()].text for row in probabilities]
+        # The first model's tokenizer has every token of the original too.
+        answers = [Answer(self.reader.codec.decode(own), own) for own in tokens]
+        answers = answers or self._label_answers(labels)
+        trained = candidate.saved.trained
+        is_checkpoint = candidate.role == "checkpoint"
+        if is_checkpoint and candidate.saved.run:
+            self.runs[candidate.name] = candidate.saved.run
+        predictions = Predictions(
+            candidate.name,
+            candidate.role,
+            checkpoint=str(trained.origin) if trained and is_checkpoint else None,
+            quantize=candidate.quantize,
+            losses=None if losses is None else np.bincount(work.owners, losses),
+            sizes=None if losses is None else np.bincount(work.owners, work.sizes),
+            answers=[answer.written for answer in answers],
+            scores=self._scores(answers),
+            cut_off=sum(len(own) == most for own, most in zip(tokens, work.limits, strict=True)),
+            labels=labels,
+            confidences=probabilities.max(1) if labels else None,
         )
+        self.predictions.append(predictions)
 
-    def _sizes(self, samples: list[Sample]) -> list[int]:
-        return [target_bytes(self.judge.codec, sample) for sample in samples]
-
-    def _respelled(self, original: Original, prompts: list[np.ndarray]) -> _Paper:
-        in_pieces = [pieces for part in self.exam.parts for pieces in original.samples(part)]
-        samples = [piece for pieces in in_pieces for piece in pieces]
-        longest = max(len(ids) for ids, _ in samples)
-        references = [question.reference.written for question in self.exam.questions]
-        needed = max((len(original.saved.codec.text(text)) for text in references), default=0)
-        return _Paper(
-            samples,
-            owners=[number for number, pieces in enumerate(in_pieces) for _ in pieces],
-            sizes=self._sizes(samples),
-            prompts=[
-                np.array(original.respelling.tokens(ids.tolist()), np.int32) for ids in prompts
-            ],
-            longest_pass=longest,
-            max_tokens=self.options.max_tokens or 2 * needed + _SPARE_TOKENS,
-        )
-
-    def mark(self, number: int, paper: _Paper, losses: np.ndarray, answers: Answers) -> None:
-        name, role, saved = self.sitters[number]
-        codec = self.judge.codec  # which has every token of the original too
-        texts = [codec.decode(answer) for answer in answers]
-        pairs = zip(texts, self.exam.questions, strict=True)
-        trained = saved.trained
-        if not np.isfinite(losses).all():
-            log.warning(f"The loss of {name} is not finite. Try --dtype float32.")
-        attempt = Attempt(
-            name,
-            role,
-            checkpoint=str(trained.origin) if trained and role == "checkpoint" else None,
-            losses=np.bincount(paper.owners, losses),
-            sizes=np.bincount(paper.owners, paper.sizes),
-            answers=texts,
-            marks=[self.judge.marks(text, question.reference) for text, question in pairs],
-            cut_off=sum(len(answer) == paper.max_tokens for answer in answers),
-        )
-        self.attempts.append(attempt)
+    def _simple_classifiers(self) -> list[Predictions]:
+        if not self.labels or self.options.no_base or not self.options.checkpoints:
+            return []
+        questions = self.eval_set.questions
+        by_name = {baselines.COMMONEST: [baselines.commonest(self.labels).text] * len(questions)}
+        if training := self.eval_set.training:
+            try:
+                with where_it_ran(self.tuned[0].run):
+                    by_name[baselines.TF_IDF] = baselines.tf_idf_answers(training, questions)
+            except MissingPackage as error:
+                note(str(error))
+        predictions = []
+        for name, texts in by_name.items():
+            own = self._scores(self._label_answers(texts))
+            predictions.append(
+                Predictions(name, "baseline", answers=texts, scores=own, labels=texts)
+            )
+        return predictions
 
     def conclude(self) -> dict[str, Any]:
-        figures = Figures(self.exam, self.judge, self.attempts)
+        options = self.options
+        settings = (options.answer_regex, options.max_tokens, str(self.dtype))
+        figures = Figures(
+            self.eval_set,
+            self.reader,
+            models=[own for own in self.predictions if own.role != "baseline"],
+            baselines=[own for own in self.predictions if own.role == "baseline"]
+            + self._simple_classifiers(),
+            labels=self.labels,
+            metric=self.metric,
+            settings={"loss": str(self.dtype)}
+            | {metric.name: (*settings, metric.digest) for metric in self.metrics},
+        )
         out = self._out()
         result = figures.result() | {"max_tokens": self.max_tokens, "answers": None}
         scores.show(result)
-        if self.exam.questions:
-            rows = map(figures.answer_row, range(len(self.exam.questions)))
+        if self.eval_set.questions:
+            rows = map(figures.answer_row, range(len(self.eval_set.questions)))
             _write(answers_beside(out), [json.dumps(row, ensure_ascii=False) for row in rows])
             result["answers"] = str(answers_beside(out))
             log.info(f"Every answer: {answers_beside(out)}")
         _write(out, [json.dumps(result, indent=2, ensure_ascii=False)])
         log.info(f"Scores: {out}")
-        if (run := self._tuned[0].run) and not self.options.out:
-            with warning_on_failure("The run's report does not show these scores."):
+        if (run := self.tuned[0].run) and not options.out:
+            with warning_on_failure("The run's verdict and report do not have these scores."):
+                self._add_to_history(run, figures, out.stem)
                 log.info(f"Report: {write_report(run.folder)}")
         return result
+
+    def _add_to_history(self, run: Run, figures: Figures, name: str) -> None:
+        """Keeps the figures by record, so that the run's verdict and best step go by them too."""
+        start = "reference" if "started_from" in run.facts else "base"
+        measurements = []
+        for own in (*figures.models, *figures.baselines):
+            if own.name in self.runs and self.runs[own.name].facts["id"] == run.facts["id"]:
+                measurements += figures.for_a_run(own, self.runs[own.name].step)
+            elif own.role == start:
+                measurements += figures.for_a_run(own, step=0)
+            elif own.role in ("base", "baseline"):
+                measurements += figures.for_a_run(own, step=None)
+        before = best_of_run(run.folder, run.facts["id"])
+        rows = [json.dumps({"run": run.facts["id"], **own.as_row()}) for own in measurements]
+        _write(run.folder / EVALUATE_FOLDER / f"{int(name):06}.jsonl", rows)
+        best = best_of_run(run.folder, run.facts["id"])
+        if best and before and best.checkpoint != before.checkpoint:
+            log.info(f"{run.folder} now stands for {best.description}.")
 
 
 def _write(path: Path, lines: list[str]) -> None:

@@ -18,11 +18,13 @@ def answers_beside(out: Path) -> Path:
 class Options:
     model: str | None = None
     checkpoints: list[Path] = field(default_factory=list)
-    step: str | int = "last"
+    step: str | int | None = None
     data: str | None = None
     reading: Sequence[tuple[str, Any]] = ()  # dotted keys under `data`, with their values
     seq_len: int | None = None
     answer_regex: str | None = None
+    metrics: Sequence[str] = ()
+    no_base: bool = False
     max_tokens: int | None = None
     loss_only: bool = False
     out: Path | None = None
@@ -32,9 +34,12 @@ class Options:
         compile_answer_regex(self.answer_regex)
         if not self.model and not self.checkpoints:
             raise UserError("Give --checkpoint, or --model for a base alone.")
-        if self.loss_only and (self.answer_regex or self.max_tokens):
+        if self.no_base and not self.checkpoints:
+            raise UserError("--no_base leaves nothing to score. Give --checkpoint.")
+        if self.loss_only and (self.answer_regex or self.max_tokens or self.metrics):
             raise UserError(
-                "--answer_regex and --max_tokens are for answers, and --loss_only generates none."
+                "--metric, --answer_regex and --max_tokens are for answers, and --loss_only "
+                "generates none."
             )
         if self.data is None and (self.seq_len or dict(self.reading).keys() - {"data.map"}):
             raise UserError(

@@ -6,10 +6,8 @@ import torch
 from finetune.config.objective_schema import ObjectiveConfig
 from finetune.data.encoding import REJECTED
 from finetune.data.packing import Part
-from finetune.scoring import intervals
-from finetune.scoring.intervals import Estimate
-from finetune.training.objectives.choice import PREFERENCES
-from finetune.training.objectives.preference import Sides
+from finetune.objectives.choice import PREFERENCES
+from finetune.objectives.preference import Sides
 
 
 def _by_side(parts: list[Part], values: np.ndarray) -> torch.Tensor:
@@ -20,16 +18,14 @@ def _by_side(parts: list[Part], values: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.bincount(2 * pairs + is_rejected, values)).view(-1, 2)
 
 
-def pair_estimates(
+def pair_figures(
     config: ObjectiveConfig, parts: list[Part], losses: np.ndarray, reference_losses: np.ndarray
-) -> dict[str, Estimate]:
-    """The losses are those of the parts' samples."""
+) -> dict[str, np.ndarray]:
+    """Returns each figure of each pair, from the losses of the parts' samples."""
     sides = Sides(
         log_probs=_by_side(parts, -losses),
         targets=_by_side(parts, np.concatenate([part.column("targets") for part in parts])),
         reference=_by_side(parts, -reference_losses),
     )
     figures = PREFERENCES[config.kind](config).figures(sides)
-    accuracy = intervals.share(figures.pop("reward_accuracy").bool().tolist())
-    means = {name: intervals.mean(values.numpy()) for name, values in figures.items()}
-    return means | {"reward_accuracy": accuracy}
+    return {name: values.numpy() for name, values in figures.items()}

@@ -1,19 +1,20 @@
 """Scores the model from before a vocabulary extension, which is the one that a run must beat."""
 
 import gc
-from typing import Any
+import math
+from dataclasses import replace
 
 import numpy as np
 
 from finetune.backends.runtime import Runtime
 from finetune.errors import log, warning_on_failure
+from finetune.evidence.paired import BITS
 from finetune.inference.bits import bits_per_byte, target_bytes
 from finetune.inference.losses import losses_of
 from finetune.inference.original import NOT_COMPARED, Original
 from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.training.job import Job, RunFiles
 from finetune.weights import lineage
-from model.batch import Sample
 
 
 def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> Original | None:
@@ -28,19 +29,12 @@ def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> Original | No
     return None
 
 
-def _held_out_samples(job: Job, original: Original) -> dict[str, list[Sample]]:
-    by_source: dict[str, list[Sample]] = {}
-    for part in job.data.evaluation:
-        own = by_source.setdefault(part.source.name, [])
-        own += [piece for pieces in original.samples(part) for piece in pieces]
-    return by_source
-
-
 def score_original(job: Job, files: RunFiles | None, runtime: Runtime) -> None:
     """Every rank calls it, before the run's own model is loaded. run.json gets the result."""
     original = _open_original(job, files, runtime) if files else None
-    by_source = _held_out_samples(job, original) if original else {}
-    samples = [sample for own in by_source.values() for sample in own]
+    parts = job.data.evaluation
+    in_pieces = [pieces for part in parts for pieces in original.samples(part)] if original else []
+    samples = [piece for pieces in in_pieces for piece in pieces]
     longest = runtime.from_rank0(lambda: max((len(ids) for ids, _ in samples), default=0))
     if not longest:
         return
@@ -51,24 +45,25 @@ def score_original(job: Job, files: RunFiles | None, runtime: Runtime) -> None:
     del engine
     gc.collect()  # an engine's modules refer to each other
     runtime.free_cache()
-    if original and files:
-        figures = _figures(original, by_source, losses)
-        files.folder.note(original=figures)
-        if bits := figures["bits_per_byte"]:
-            log.info(
-                f"To beat: {original.name}, from before the extension, at {bits:.4f} bits a byte"
-            )
+    if not (original and files):
+        return
 
-
-def _figures(
-    original: Original, by_source: dict[str, list[Sample]], losses: np.ndarray
-) -> dict[str, Any]:
-    codec = original.saved.codec
-    sizes = [sum(target_bytes(codec, sample) for sample in own) for own in by_source.values()]
-    stops = np.cumsum([len(own) for own in by_source.values()])
-    sums = [float(own.sum()) for own in np.split(losses, stops[:-1])]
-    return {
-        "name": original.name,
-        "bits_per_byte": bits_per_byte(sum(sums), sum(sizes)),
-        "by_source": dict(zip(by_source, map(bits_per_byte, sums, sizes), strict=True)),
+    owners = [number for number, pieces in enumerate(in_pieces) for _ in pieces]
+    stops = np.cumsum([len(part.rows) for part in parts])
+    sizes = [target_bytes(original.saved.codec, sample) for sample in samples]
+    sums_by_part, sizes_by_part = (
+        np.split(np.bincount(owners, values, stops[-1]), stops[:-1]) for values in (losses, sizes)
+    )
+    bits = bits_per_byte(float(losses.sum()), sum(sizes))
+    by_source = {
+        part.source.name: bits_per_byte(float(sums.sum()), int(own.sum()))
+        for part, sums, own in zip(parts, sums_by_part, sizes_by_part, strict=True)
     }
+    files.folder.note(
+        original={"name": original.name, "bits_per_byte": bits, "by_source": by_source}
+    )
+    if bits:
+        log.info(f"To beat: {original.name}, from before the extension, at {bits:.4f} bits a byte")
+        in_bits = [sums / math.log(2) for sums in sums_by_part]
+        measurements = files.held_out.measurements(BITS, in_bits, sizes_by_part)
+        files.held_out.original = [replace(own, baseline=original.name) for own in measurements]

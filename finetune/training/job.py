@@ -7,8 +7,10 @@ from finetune.data.dataset import Dataset
 from finetune.planning.plan import Plan
 from finetune.planning.workload import Workload
 from finetune.run.folder import RunFolder
-from finetune.run.progress import Checkpoint
+from finetune.run.progress import Checkpoint, Progress
 from finetune.tokenizer.codec import Codec
+from finetune.training.held_out import HeldOut
+from finetune.training.score_budget import ScorePlan
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
 
@@ -27,6 +29,7 @@ class Job:
     prompt_texts: list[str]
     stop_tokens: set[int]
     answer_tokens: int
+    scoring: ScorePlan
     reference_seconds: float = 0.0  # spent before the first step, which counts them
 
     @property
@@ -45,7 +48,7 @@ class Start:
     run_id: str
     resume: Checkpoint | None
     finished: int | None = None  # at this step
-    eval_losses: list[float] = field(default_factory=list)  # so far
+    evaluations: list[Progress] = field(default_factory=list)  # so far
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,4 @@ class RunFiles:
     folder: RunFolder
     base: BaseModel
     codec: Codec
+    held_out: HeldOut

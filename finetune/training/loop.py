@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from finetune.config.schema import Config
 from finetune.errors import warning_on_failure
+from finetune.inference.evaluation import Scores
+from finetune.inference.generation import Answers
 from finetune.run.checkpoint import Checkpointer
 from finetune.run.metrics import Row
 from finetune.run.monitor import Monitor, Work
@@ -38,7 +40,7 @@ class Loop:
     evaluator: Evaluator
     checkpointer: Checkpointer
     monitor: Monitor | None  # on rank 0 only
-    eval_losses: list[float]  # of the whole run
+    evaluations: list[Progress]  # of the whole run
     train_loss: float | None = None  # of the latest step that was read
     has_logged: bool = False
 
@@ -48,7 +50,7 @@ class Loop:
         last = self.stepper.steps
         if progress.evaluation_owed:
             progress = self._evaluate(progress.step)
-        if has_stalled(config, self.eval_losses):
+        if has_stalled(config, self.evaluations):
             self.checkpointer.finish(progress)
             return Ending(progress.step)
 
@@ -79,7 +81,7 @@ class Loop:
             self.checkpointer.raise_if_failed()
             if signal:
                 break
-            if evaluates and has_stalled(config, self.eval_losses):
+            if evaluates and has_stalled(config, self.evaluations):
                 if self.checkpointer.saved_step < step.number:
                     self.checkpointer.save(progress)
                 break
@@ -143,15 +145,34 @@ class Loop:
         if scores and not math.isfinite(scores.loss):
             newest = self.checkpointer.evaluation_diverged(step)
             raise Diverged(diagnose_evaluation(step, newest))
-        if scores and self.monitor:
-            derived = self.stepper.objective.derived_metrics(scores.loss)
-            self.monitor.evaluation(step, self.train_loss, scores, derived)
-        answers = self.evaluator.answers()
+        started = time.perf_counter()
+        samples, answers = self.evaluator.answers(step)
+        score = None
+        if scores:
+            runtime = self.stepper.runtime
+            score = runtime.from_rank0(lambda: self._report(step, scores, answers, started))
         if self.monitor:
             with warning_on_failure(f"The sample answers of step {step} are left out."):
-                self.monitor.samples(step, answers)
-        loss = scores.loss if scores else None
-        if loss is not None:
-            self.eval_losses.append(loss)
-        self.checkpointer.evaluated(step, loss)
-        return Progress(step, loss, evaluation_owed=False)
+                self.monitor.samples(step, samples)
+        progress = Progress(step, scores.loss if scores else None, False, score)
+        if scores:
+            self.evaluations.append(progress)
+        self.checkpointer.evaluated(progress)
+        return progress
+
+    def _report(self, step: int, scores: Scores, answers: Answers, started: float) -> float | None:
+        """Scores the answers, which were begun at `started`. Returns the first metric's value."""
+        held_out = self.evaluator.held_out
+        assert held_out and self.monitor
+        metrics = held_out.scores(step, answers) if answers else []
+        deciding = [own for own in metrics if own.figure == held_out.metrics[0].name]
+        figures = self.stepper.objective.derived_metrics(scores.loss)
+        task: Row = {f"eval_{own.figure}": own.value for own in metrics}
+        if deciding:
+            task |= {"metric": deciding[0].figure, "score": deciding[0].value}
+        if answers:
+            task["score_seconds"] = time.perf_counter() - started
+        baselines = held_out.baselines() if step == 0 else []
+        self.monitor.measurements([*held_out.losses(step, scores.by_row), *deciding, *baselines])
+        self.monitor.evaluation(step, self.train_loss, scores, figures, task)
+        return task.get("score")

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,7 @@ from finetune.data.map_function import KEY as MAP_KEY
 from finetune.data.provenance import data_files, skipped_records
 from finetune.data.statistics import statistics
 from finetune.errors import BadData, UserError, log, need
-from finetune.functions import remember
+from finetune.functions import is_function, remember
 from finetune.inference.generator import stop_tokens
 from finetune.inference.saved_model import SavedModel
 from finetune.parallel.layout import Layout
@@ -32,16 +32,22 @@ from finetune.run.folder import RunFolder
 from finetune.run.settings import settings_that_matter
 from finetune.run.space import require_room_for_checkpoints
 from finetune.run.trackers import require_clients
+from finetune.scoring.answers import Reader
+from finetune.scoring.classifier import labels_in
+from finetune.scoring.metrics import Metric, open_metrics
+from finetune.scoring.trained_rows import trained_before
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import open_codec, read_template
 from finetune.training.announcement import announce, announce_correction, announce_extension
 from finetune.training.evaluator import sample_prompts
+from finetune.training.held_out import HeldOut
 from finetune.training.init_from import InitFrom
 from finetune.training.job import Job, RunFiles, Start
 from finetune.training.stopping import has_stalled
 from finetune.training.token_rows import ROWS_KEY, rows_to_begin, rows_to_resume
 from finetune.weights import opening
 from finetune.weights.base import BaseModel
+from finetune.weights.lineage import before_extension
 from finetune.weights.merge import AdapterInfo
 from finetune.weights.record import (
     BaseRecord,
@@ -136,7 +142,7 @@ class Preflight:
 
     @property
     def files(self) -> RunFiles:
-        return RunFiles(self.folder, self.base, self.codec)
+        return RunFiles(self.folder, self.base, self.codec, self._held_out)
 
     def prepare_job(self, objective: Objective) -> Job:
         """The quick checks come first, then the data, and the download of the weights last."""
@@ -145,6 +151,7 @@ class Preflight:
         config = self.config
         runtime = self.runtime
         require_clients(config)
+        metrics_given = open_metrics(config.metrics, "metrics")
         base = self.base
         layout = Layout.of(config, runtime.world)
         refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)
@@ -182,6 +189,8 @@ class Preflight:
         workload = fit_to_data(data, estimate, capacity, objective.splits_samples)
         stats["warnings"] += remarks(data, estimate, workload)
         announce(config, base, data, stats, workload, capacity)
+        self._held_out = self._open_held_out(data, metrics_given)
+        scoring = self._held_out.plan_scoring(workload, objective.is_cross_entropy)
 
         base.check_weights()  # downloads a hub model's
         _ = self.teacher
@@ -205,7 +214,24 @@ class Preflight:
             prompt_texts=[text for text, _ in prompts],
             stop_tokens=stop_tokens(base.files, self.codec),
             answer_tokens=config.sample_max_tokens,
+            scoring=scoring,
         )
+
+    def _open_held_out(self, data: Dataset, metrics_given: list[Metric]) -> HeldOut:
+        earlier = []
+        if data.evaluation and self.config.init_from:
+            start = self.folder.saved.get("started_from", {}).get("path")
+            if not self.folder.has_results and self._init_from:
+                start = self._init_from.place.absolute()
+            earlier = trained_before(start and Path(start), self.base.files, self.codec)
+        reader = Reader(self.codec)
+        labels = labels_in(data.train, reader, self.base.backbone)
+        if labels:
+            log.info(f"The answers are {len(labels)} classes, so this is a classifier.")
+        is_extended = before_extension(self.base) is not None
+        held_out = HeldOut(data, reader, earlier, labels, metrics_given, is_extended)
+        held_out.tell_of_trained_rows()
+        return held_out
 
     def _prepare_data(self, layout: Layout) -> Dataset:
         vocab_size = self.base.backbone.vocab_size
@@ -263,20 +289,22 @@ class Preflight:
         folder.fetch_from_mirror()
         if self.config.data.map:
             remember(folder.path, self.config.data.map, MAP_KEY)
+        for name in filter(is_function, self.config.metrics):
+            remember(folder.path, name, "metrics")
         old_steps = folder.saved.get("identity", {}).get(STEPS_KEY, job.steps)
         if self.config.no_ckpt and folder.saved.get("finished") and old_steps == job.steps:
             return Start(
                 folder.saved["id"], None, finished=folder.saved.get("last_step", job.steps)
             )
         resume = folder.newest_checkpoint()
-        losses = metrics.eval_losses(folder.path, resume.progress) if resume else []
+        evaluations = metrics.evaluations_until(folder.path, resume.progress) if resume else []
         if resume is None:
             if self._init_from:
                 self.starting_tensors = self._init_from.read(job.plan.blueprint, self.config.seed)
                 log.info(f"Starting from {self._init_from.place}, with a fresh optimizer.")
         else:
             step = resume.progress.step
-            is_over = step == job.steps or has_stalled(self.config, losses)
+            is_over = step == job.steps or has_stalled(self.config, evaluations)
             if is_over and not resume.progress.evaluation_owed:
                 if old_steps < job.steps:
                     log.warning("The run stopped early. To extend it, raise early_stopping too.")
@@ -300,10 +328,12 @@ class Preflight:
             "data_files": data_files(job.data.sources),
             "skipped_records": skipped_records(job.data.sources),
         }
+        if labels := self._held_out.labels:
+            facts["classes"] = [asdict(label) for label in labels]
         if resume is None and self._init_from:
             facts["started_from"] = self._init_from.record()
         folder.begin(self.config, config_file, self._today, facts)
-        return Start(folder.saved["id"], resume, eval_losses=losses)
+        return Start(folder.saved["id"], resume, evaluations=evaluations)
 
     @cached_property
     def _init_from(self) -> InitFrom | None:

@@ -4,20 +4,25 @@ import os
 import signal
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from types import FrameType
 from typing import Self
 
 from finetune.backends.launch import hearing_stop_signals, under_torchrun
 from finetune.config.schema import Config
+from finetune.run.progress import Progress
 
 _ECHO_SECONDS = 1.0  # a launcher may pass on a Ctrl-C that this process already heard
 
 
-def has_stalled(config: Config, eval_losses: list[float]) -> bool:
-    if not config.early_stopping or not eval_losses:
+def has_stalled(config: Config, evaluations: list[Progress]) -> bool:
+    """Goes by the score, unless the latest evaluation has none. The loss breaks ties."""
+    if not config.early_stopping or not evaluations:
         return False
-    since_best = len(eval_losses) - 1 - eval_losses.index(min(eval_losses))
-    return since_best >= config.early_stopping
+    if evaluations[-1].eval_score is None:
+        evaluations = [replace(own, eval_score=None) for own in evaluations]
+    merits = [own.merit for own in evaluations]
+    return len(merits) - 1 - merits.index(max(merits)) >= config.early_stopping
 
 
 class StopRequest:

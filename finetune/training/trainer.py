@@ -11,6 +11,7 @@ from finetune.backends.launch import before_abrupt_exit, before_fatal_signal
 from finetune.backends.runtime import Runtime
 from finetune.config.schema import Config
 from finetune.errors import Failure, log, warning_on_failure
+from finetune.objectives.choice import objective_for
 from finetune.parallel.engine import Engine
 from finetune.parallel.loading import load_base, load_trained
 from finetune.parallel.token_copies import copy_to_other_machines
@@ -30,7 +31,6 @@ from finetune.training.divergence import Diverged
 from finetune.training.evaluator import Evaluator
 from finetune.training.job import Job, RunFiles, Start
 from finetune.training.loop import Ending, Loop
-from finetune.training.objectives.choice import objective_for
 from finetune.training.out_of_memory import advice_if_out_of_memory, recomputing_until_it_fits
 from finetune.training.preflight import Preflight
 from finetune.training.start_up import start_engine, start_teacher
@@ -215,7 +215,7 @@ def _run_steps(
         checkpointer.restore(start.resume)
         progress = start.resume.progress
     runtime.end_graph()
-    evaluator = Evaluator(job, engine, stepper.objective, files.codec if files else None)
+    evaluator = Evaluator(job, engine, stepper.objective, files.held_out if files else None)
     compile_graphs = partial(warm_up, engine, stepper.objective, config.evaluates)
     recomputing_until_it_fits(config, engine, compile_graphs)
 
@@ -226,7 +226,7 @@ def _run_steps(
                 config, runtime, files.codec, files.folder, job.steps, progress, job.prompt_texts
             )
             stack.enter_context(closing(monitor))
-        loop = Loop(config, job, stepper, evaluator, checkpointer, monitor, start.eval_losses)
+        loop = Loop(config, job, stepper, evaluator, checkpointer, monitor, start.evaluations)
         try:
             ending = loop.run(progress, stop)
         except Exception:
@@ -272,12 +272,12 @@ def _trace_graphs(config: Config, engine: Engine, job: Job, objective: Objective
     runtime = engine.runtime
     stepper = Stepper(config, engine, objective, job.steps)
     runtime.end_graph()
-    evaluator = Evaluator(job, engine, objective, codec=None)
+    evaluator = Evaluator(job, engine, objective, held_out=None)
     if config.objective.has_reference:
         for cutter, packs in reference.unscored(job, {}, done=0)[:1]:
             reference.score(engine, cutter, packs)
     evaluator.scores()
-    evaluator.answers()
+    evaluator.answers(step=0)
     for step in prefetched_steps(job, engine.sharding.data_rank, done=0):
         stepper.train(step)
     runtime.barrier()

@@ -91,13 +91,13 @@ def read(place: Path, base: BaseModel) -> Trained:
 
 
 def open_model(
-    model: str | None, checkpoint: Path | None, step: str | int = "last"
+    model: str | None, checkpoint: Path | None, step: str | int | None = None
 ) -> tuple[BaseModel, Trained | None]:
     """A base, and what was trained on it. Either one may be left out."""
     if checkpoint is None:
         if not model:
             raise UserError("Give --model or --checkpoint.")
-        if step != "last":
+        if step not in (None, "last"):
             raise UserError("--step needs --checkpoint.")
         return open_base(model), None
     place = find(checkpoint_at(checkpoint, step))

@@ -75,9 +75,33 @@ def _chunk(
     del logits
     theirs = _log_softmax(teacher.of(rows).div_(temperature), ranks)
     wanted = theirs.exp()
-    divergences = theirs.sub_(ours).mul_(wanted).sum(1)
+    by_row = theirs.sub_(ours).mul_(wanted).sum(1)
     grad_logits = ours.exp_().sub_(wanted).div_(temperature)
-    return divergences, grad_logits if slope is None else grad_logits.mul_(slope)
+    return by_row, grad_logits if slope is None else grad_logits.mul_(slope)
+
+
+def _shared_columns(student: Prediction, teacher: Prediction) -> tuple[_Logits, _Logits]:
+    """The tables may be padded to different sizes. Both have every token of the tokenizer."""
+    head = student.head
+    first = head.share.first if head else 0
+    held = len(head.weight) if head else student.hidden.shape[1]
+    width = min(held, teacher.vocab_size - first)
+    return _Logits(student, slice(width)), _Logits(teacher, slice(first, first + width))
+
+
+def divergences(
+    student: Prediction, teacher: Prediction, temperature: float, traits: KernelTraits
+) -> Tensor:
+    """Returns each target's divergence, (targets,), without gradients."""
+    head = student.head
+    ranks = head.share.ranks if head else ALONE
+    logits = _shared_columns(student, teacher)
+    size = chunk_rows(traits, head.share.largest if head else student.hidden.shape[1])
+    parts = [
+        _chunk(*logits, slice(start, start + size), temperature, ranks)[0]
+        for start in range(0, len(student.hidden), size)
+    ]
+    return ranks.stack(torch.cat(parts)).sum(0)
 
 
 class _Divergence(torch.autograd.Function):
@@ -94,27 +118,23 @@ class _Divergence(torch.autograd.Function):
     ) -> Tensor:
         head = predictions[0].head
         ranks = head.share.ranks if head else ALONE
-        first = head.share.first if head else 0
         held = len(head.weight) if head else hidden.shape[1]
-        # The tables may be padded to different sizes. Both have every token of the tokenizer.
-        width = min(held, predictions[1].vocab_size - first)
-        student = _Logits(predictions[0], slice(width))
-        teacher = _Logits(predictions[1], slice(first, first + width))
+        student, teacher = _shared_columns(*predictions)
         grad_weight = None
         if training and weight is not None and weight.requires_grad:
             grad_weight = torch.zeros_like(weight, dtype=torch.float32)
 
-        divergences = []
+        parts = []
         grad_rows = []
         size = chunk_rows(traits, head.share.largest if head else held)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             own, grad_logits = _chunk(student, teacher, rows, temperature, ranks)
-            divergences.append(own)
+            parts.append(own)
             if not training:
                 continue
             if student.table is None:
-                grad_rows.append(F.pad(grad_logits, (0, held - width)))
+                grad_rows.append(F.pad(grad_logits, (0, held - grad_logits.shape[1])))
                 continue
             grad_logits = grad_logits.to(hidden.dtype)
             grad_rows.append(matmul(grad_logits, student.table.T).float())
@@ -125,7 +145,7 @@ class _Divergence(torch.autograd.Function):
         if training:
             ctx.dtypes = hidden.dtype, weight.dtype if weight is not None else None
             ctx.save_for_backward(torch.cat(grad_rows) * target_weight[:, None], grad_weight)
-        return ranks.stack((torch.cat(divergences) * target_weight).sum()).sum()
+        return ranks.stack((torch.cat(parts) * target_weight).sum()).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

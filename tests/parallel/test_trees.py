@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.gpu.steps import fill
 from finetune.backends.cpu import CpuRuntime
+from finetune.objectives.supervised import Supervised
 from finetune.parallel.building import build_engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.passes import Passes, computed_tokens, passes_of
@@ -23,7 +24,6 @@ from finetune.parallel.trees.cutting import (
 )
 from finetune.parallel.trees.dealing import deal_tree
 from finetune.parallel.trees.prefixes import SortedSamples, subtrees
-from finetune.training.objectives.supervised import Supervised
 from finetune.weights.opening import open_base
 from model.args import LoraArgs
 from model.batch import forest
@@ -49,7 +49,7 @@ def results(engine, passes, samples):
     scale = torch.tensor(1 / sum(is_target[1:].sum() for _, is_target in samples)).float()
     loss = engine.train(passes, Supervised(), scale)[:, 0].sum() * scale
     gradients = dict(engine.wholes({name: p.grad for name, p in engine.trainable.items()}))
-    evaluated = engine.evaluate(passes, Supervised())[0] * scale
+    evaluated = engine.evaluate(passes, Supervised())[0][0] * scale
     return {"loss": loss, "evaluated": evaluated} | gradients
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from finetune.backends.cpu import CpuRuntime
+from finetune.objectives.supervised import Supervised
 from finetune.parallel.building import build_engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.passes import Passes
 from finetune.parallel.settings import Settings
-from finetune.training.objectives.supervised import Supervised
 from model.args import LoraArgs
 from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention
@@ -71,4 +71,4 @@ def loss_and_gradients(engine, batch):
 
 
 def summed_loss(engine, batch):
-    return engine.evaluate(Passes([batch]), Supervised())[0]
+    return engine.evaluate(Passes([batch]), Supervised())[0][0]

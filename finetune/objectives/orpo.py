@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.training.objectives.preference import Preference, Sides
+from finetune.objectives.preference import Preference, Sides
 
 _NEAREST_TO_CERTAIN = -1e-7  # a log-probability of 0, as padding has, would have infinite odds
 

@@ -15,6 +15,10 @@ class Supervised(Objective):
     def loss(self, outputs: Outputs) -> Loss:
         return Loss(-outputs.summed_log_probs())
 
+    def evaluation_loss(self, outputs: Outputs) -> Loss:
+        losses = -outputs.sum_by_sample(outputs.log_probs())
+        return Loss(losses.sum(), by_sample=losses)
+
     def normaliser(self, counts: Counts) -> float:
         return counts.targets
 

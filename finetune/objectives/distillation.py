@@ -13,5 +13,9 @@ class Distillation(Objective):
     def loss(self, outputs: Outputs) -> Loss:
         return Loss(outputs.summed_divergence(self.temperature))
 
+    def evaluation_loss(self, outputs: Outputs) -> Loss:
+        losses = outputs.sum_by_sample(outputs.divergences(self.temperature))
+        return Loss(losses.sum(), by_sample=losses)
+
     def normaliser(self, counts: Counts) -> float:
         return counts.targets

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.training.objectives.preference import Preference, Sides
+from finetune.objectives.preference import Preference, Sides
 
 
 class Dpo(Preference):

@@ -56,6 +56,7 @@ class Preference(Objective):
         }
 
     def loss(self, outputs: Outputs) -> Loss:
+        """Its `by_sample` has a value for each pair, and not for each side."""
         batch = outputs.batch
         log_probs = outputs.log_probs()
         reference = batch.sample_reference
@@ -67,8 +68,9 @@ class Preference(Objective):
             reference=_by_pair(reference),
         )
         is_real = _by_pair(batch.sample_weight)[:, 0]
-        sums = {name: (own * is_real).sum() for name, own in self.figures(sides).items()}
-        return Loss(sums.pop("loss"), sums)
+        figures = {name: own * is_real for name, own in self.figures(sides).items()}
+        sums = {name: own.sum() for name, own in figures.items()}
+        return Loss(sums.pop("loss"), sums, by_sample=figures["loss"])
 
     def normaliser(self, counts: Counts) -> float:
         return counts.pairs

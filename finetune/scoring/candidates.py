@@ -1,0 +1,208 @@
+"""Which models and baselines `evaluate` scores, and what each is asked. Rank 0 only."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from finetune.data.checks import context_length
+from finetune.errors import UserError, note, warning_on_failure
+from finetune.inference.bits import target_bytes
+from finetune.inference.labels import Label, longest_branch
+from finetune.inference.original import NOT_COMPARED, Original
+from finetune.inference.saved_model import SavedModel
+from finetune.scoring import baselines
+from finetune.scoring.eval_set import EvalSet
+from finetune.scoring.figures import Role
+from finetune.scoring.options import Options
+from finetune.scoring.questions import token_limits
+from finetune.scoring.trained_rows import where_it_ran
+from finetune.tokenizer.conversation import RecordError
+from finetune.weights import lineage
+from model.batch import Sample
+
+UNQUANTISED = "the base, not quantised"
+_WEIGHTS_SHARE = 0.7  # of the devices' memory, beside a cache
+
+
+@dataclass(frozen=True)
+class Work:
+    """The eval set in one model's tokens. The other ranks have an empty one."""
+
+    samples: list[Sample] = field(default_factory=list)  # for the loss
+    owners: list[int] = field(default_factory=list)  # the eval set's sample that each is part of
+    sizes: list[int] = field(default_factory=list)  # of each one's targets, in bytes
+    prompts: list[np.ndarray] = field(default_factory=list)
+    limits: list[int] = field(default_factory=list)  # empty if the prompts get no free answer
+    labels: list[Label] = field(default_factory=list)
+
+    @property
+    def longest_pass(self) -> int:
+        longest = max((len(ids) for ids, _ in self.samples), default=0)
+        return max(longest, longest_branch(self.prompts, self.labels))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    role: Role
+    saved: SavedModel
+    work: Work
+
+    @property
+    def quantize(self) -> str | None:
+        return self.saved.trained.info.quantize if self.saved.trained else None
+
+
+def checkpoint_names(options: Options, tuned: list[SavedModel]) -> list[str]:
+    names: list[str] = []
+    for path, saved in zip(options.checkpoints, tuned, strict=False):
+        name = f"{saved.run.folder} step {saved.run.step}" if saved.run else str(path)
+        if name in (*names, tuned[0].base.files.name):
+            raise UserError(f"{name} is given twice, or is the base itself. Leave it out.")
+        if saved.codec.identity != tuned[0].codec.identity:
+            raise UserError(
+                f"{name} has another tokenizer or chat template than {names[0]}, so "
+                "their losses can't be compared. Evaluate each by itself."
+            )
+        names.append(name)
+    return names
+
+
+@dataclass
+class Candidates:
+    options: Options
+    tuned: list[SavedModel]
+    eval_set: EvalSet
+    labels: list[Label]
+    has_score: bool
+
+    def in_order(self, dtype: torch.dtype, memory: float) -> list[Candidate]:
+        """Those that share their weights follow each other. `memory` is that of all the ranks."""
+        names = checkpoint_names(self.options, self.tuned)
+        pairs = zip(names, self.tuned, strict=False)
+        tuned = [Candidate(name, "checkpoint", saved, self.work) for name, saved in pairs]
+        reference = self._reference()
+        if not self.options.no_base:
+            return [*self._bases(dtype, memory), *self._original(), *reference, *tuned]
+        if self.eval_set.objective.has_reference and not reference:  # the rewards need it
+            reference = [replace(self._base(), role="reference")]
+        return [*reference, *tuned]
+
+    def _limits(self, lengths: list[int]) -> list[int]:
+        given = self.options.max_tokens
+        return [given] * len(lengths) if given else token_limits(lengths)
+
+    def _sizes(self, samples: list[Sample]) -> list[int]:
+        return [target_bytes(self.tuned[0].codec, sample) for sample in samples]
+
+    @cached_property
+    def work(self) -> Work:
+        questions = self.eval_set.questions
+        samples = [sample for part in self.eval_set.parts for sample in part.samples()]
+        return Work(
+            samples,
+            owners=list(range(len(samples))),
+            sizes=self._sizes(samples),
+            prompts=[question.prompt for question in questions],
+            limits=self._limits([len(question.reference_tokens) for question in questions]),
+            labels=self.labels,
+        )
+
+    def _base(self) -> Candidate:
+        first = self.tuned[0]
+        base = Candidate(first.base.files.name, "base", first.untrained(), self.work)
+        return replace(base, name=f"{base.name} ({base.quantize})") if base.quantize else base
+
+    def _bases(self, dtype: torch.dtype, memory: float) -> list[Candidate]:
+        bases = [self._base()]
+        if bases[0].quantize:
+            base = self.tuned[0].base
+            size = sum(math.prod(lazy.shape) for lazy in base.tensors.values()) * dtype.itemsize
+            if size <= _WEIGHTS_SHARE * memory:
+                plain = SavedModel.of(base, None)
+                bases.append(Candidate(UNQUANTISED, "baseline", plain, self.work))
+            else:
+                note("The base is scored only as quantised. Whole, it needs more devices.")
+        if self.has_score and self.options.checkpoints:
+            try:
+                bases += self._prompted(bases[-1])
+            except RecordError as error:
+                note(f"The base is scored without a prompt for the task, since {error}.")
+        return bases
+
+    def _prompted(self, base: Candidate) -> list[Candidate]:
+        """Returns the base with the labels in its prompts, or else a few training rows."""
+        questions = self.eval_set.questions
+        codec = self.tuned[0].codec
+        with where_it_ran(self.tuned[0].run):
+            shots = [] if self.labels else baselines.shots_from(self.eval_set.training)
+        if self.labels:
+            name = baselines.TOLD_THE_LABELS
+            prompts = baselines.prompts_with_labels(questions, self.labels, codec)
+            work = Work(prompts=prompts, labels=self.labels)
+        elif shots:
+            name = f"the base, shown {len(shots)} training rows"
+            prompts = baselines.prompts_with_shots(questions, shots, codec)
+            work = Work(prompts=prompts, limits=self.work.limits)
+        else:
+            return []
+        model = self.tuned[0].base
+        context = model.backbone.max_positions or context_length(model.files) or math.inf
+        if max(work.longest_pass, *map(len, prompts)) > context:
+            raise RecordError("that would not fit in its context")
+        if base.quantize:
+            name += f" ({base.quantize})"
+        return [Candidate(name, "baseline", base.saved, work)]
+
+    def _original(self) -> list[Candidate]:
+        first = self.tuned[0]
+        stage = lineage.before_extension(first.base)
+        if stage and not self.eval_set.objective.has_pairs:
+            with warning_on_failure(NOT_COMPARED):
+                quantize = first.trained.info.quantize if first.trained else None
+                original = Original(stage, first.base, quantize)
+                work = self._respelled(original)
+                return [Candidate(original.name, "original", original.saved, work)]
+        return []
+
+    def _respelled(self, original: Original) -> Work:
+        in_pieces = [pieces for part in self.eval_set.parts for pieces in original.samples(part)]
+        samples = [piece for pieces in in_pieces for piece in pieces]
+        references = [question.reference.written for question in self.eval_set.questions]
+        return Work(
+            samples,
+            owners=[number for number, pieces in enumerate(in_pieces) for _ in pieces],
+            sizes=self._sizes(samples),
+            prompts=[
+                np.array(original.respelling.tokens(ids.tolist()), np.int32)
+                for ids in self.work.prompts
+            ],
+            limits=self._limits([len(original.saved.codec.text(text)) for text in references]),
+        )
+
+    def _reference(self) -> list[Candidate]:
+        """Returns the adapter that the first run started from, where its rewards need that."""
+        first = self.tuned[0]
+        facts = first.run.facts if first.run else {}
+        objective = self.eval_set.objective
+        is_its_objective = facts.get("identity", {}).get("objective") == objective.kind
+        if not (objective.has_reference and is_its_objective and "started_from" in facts):
+            return []
+        place = facts["started_from"]["path"]
+        try:
+            saved = SavedModel(first.base.files.name, Path(place))
+            if saved.fingerprint != facts["started_from"]["fingerprint"]:
+                raise UserError(f"{place} has changed.")
+        except UserError as error:
+            raise UserError(
+                f"The rewards need the run's reference, its init_from. {error}"
+            ) from None
+        start = saved.trained
+        assert start and first.trained
+        info = replace(start.info, quantize=first.trained.info.quantize)
+        reference = SavedModel.of(first.base, replace(start, info=info))
+        return [Candidate(place, "reference", reference, self.work)]
