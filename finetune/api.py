@@ -178,7 +178,7 @@ def _result_of(run: Standing) -> TrainResult:
     return TrainResult(
         run.folder,
         checkpoint=next(iter(manifests), None),
-        best_checkpoint=best_checkpoint(run.folder, run.run["id"]),
+        best_checkpoint=best_checkpoint(run.folder, run.run["id"], manifests),
         metrics={name: value for row in last_rows for name, value in row.items()},
         verdict=verdict_of(run.folder, run.run).text if run.run.get("finished") else run.outcome,
         history={"train": run.train, "eval": run.evaluations},

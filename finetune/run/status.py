@@ -77,7 +77,7 @@ def _result(run_dir: Path, run: dict[str, Any]) -> dict[str, Any]:
     """The latest figures, and the checkpoints by their paths from the run folder."""
     manifests = own_checkpoints(run_dir, run.get("id", ""))
     names = {path: str(path.relative_to(run_dir)) for path in manifests}
-    best = best_checkpoint(run_dir, run.get("id", ""))
+    best = best_checkpoint(run_dir, run.get("id", ""), manifests)
     train = read_rows(run_dir, "train")
     evaluations = read_rows(run_dir, "eval")
     return {

@@ -27,7 +27,9 @@ class Verdict:
 
 
 def recommended_step(run_dir: Path, run: dict[str, Any], history: History) -> int:
-    """Returns the last evaluated step, unless one that was kept is shown to be better."""
+    """Returns the last evaluated step, or 0, unless one that was kept is shown to be better."""
+    if not history.last_step:
+        return 0
     kept = [manifest["step"] for manifest in own_checkpoints(run_dir, run["id"]).values()]
     evidence = history.earlier_and_better(kept or None)
     return evidence.ours.step if evidence else history.last_step

@@ -14,7 +14,10 @@ Call = tuple[str, str]
 # Qwen3.5's, MiniMax's and GLM's: a call, and then each argument in it.
 _TAGGED = (
     (r"<function=([^>]+)>(.*?)</function>", r"<parameter=([^>]+)>(.*?)</parameter>"),
-    (r'invoke name="([^"]+)">(.*?)</\S*invoke>', r'parameter name="([^"]+)"[^>]*>(.*?)</\S*param'),
+    (
+        r'invoke name="([^"]+)">(.*?)</[^>]*invoke>',
+        r'parameter name="([^"]+)"[^>]*>(.*?)</[^>]*param',
+    ),
     (
         r"<tool_call>\s*([\w.-]+)\s*(<arg_key>.*?|)</tool_call>",
         r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
@@ -27,6 +30,8 @@ _GEMMA_KEY = re.compile(r"([^\s{}\[\],:]+)\s*:")
 # LFM2's, Olmo's and Llama's are written as in Python, one after another.
 _FIRST_PYTHON_CALL = re.compile(r"(?:^|[\[>])\s*(?=[\w.-]+\()")
 _PYTHON_CALL = re.compile(r"[\s,]*([\w.-]+)\(")
+# A string, or else an argument's name, which may be one that Python forbids, such as "from".
+_PYTHON_KEY = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|([\w.-]+)\s*=""")
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
@@ -86,6 +91,10 @@ def _gemma_calls(text: str) -> Iterator[tuple[str, Any]]:
         yield name, _value_of("".join(pieces))
 
 
+def _as_key(match: re.Match[str]) -> str:
+    return match[1] or f'"{match[2]}":'
+
+
 def _python_calls(text: str) -> Iterator[tuple[str, Any]]:
     first = _FIRST_PYTHON_CALL.search(text.partition("{")[0])  # JSON may quote such a call
     position = first.end() if first else len(text)
@@ -93,11 +102,10 @@ def _python_calls(text: str) -> Iterator[tuple[str, Any]]:
         rest = text[opening.end() :]
         for closing in re.finditer(r"\)", rest):
             with suppress(*_UNREADABLE):
-                call = _parsed(f"call({rest[: closing.end()]}")
-                if isinstance(call, ast.Call) and not call.args:
-                    yield opening[1], {str(own.arg): _literal(own.value) for own in call.keywords}
-                    position = opening.end() + closing.end()
-                    break
+                body = _PYTHON_KEY.sub(_as_key, rest[: closing.start()])
+                yield opening[1], _literal(_parsed("{" + body + "}"))
+                position = opening.end() + closing.end()
+                break
         else:
             return
 

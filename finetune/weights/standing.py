@@ -86,13 +86,12 @@ def best_of_run(run_dir: Path, run_id: str) -> Best | None:
     return Best(by_step[step], step, evidence)
 
 
-def best_checkpoint(run_dir: Path, run_id: str) -> Path | None:
+def best_checkpoint(run_dir: Path, run_id: str, manifests: Manifests) -> Path | None:
     """Returns what `--step best` stands for, or None if no checkpoint was evaluated."""
-    best = best_of_run(run_dir, run_id)
-    if best and History.of(run_dir, run_id).last_step:
+    if History.of(run_dir, run_id).last_step and (best := best_of_run(run_dir, run_id)):
         return best.checkpoint
     # Release 0.1 kept no figures by record, so the lowest loss is all that there is to go by.
-    return next(iter(leading_checkpoints(own_checkpoints(run_dir, run_id))), None)
+    return next(iter(leading_checkpoints(manifests)), None)
 
 
 def checkpoint_at(path: Path, step: str | int | None, flag: str = "--step") -> Path:
@@ -116,7 +115,7 @@ def checkpoint_at(path: Path, step: str | int | None, flag: str = "--step") -> P
         if step not in by_step:
             raise MissingFile(f"{flag}: {path} has no step {step}. It has {kept}.")
         return by_step[step]
-    checkpoint = best_checkpoint(path, run_id)
+    checkpoint = best_checkpoint(path, run_id, own_checkpoints(path, run_id))
     if checkpoint is None:
         raise UserError(f"{flag}: no checkpoint in {path} was evaluated. Choose from {kept}.")
     note(f"Using the run's best checkpoint: {checkpoint}")

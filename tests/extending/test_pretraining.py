@@ -80,11 +80,11 @@ def test_bits_per_byte_are_transformers_for_each_model_and_source(zoo, extended,
     assert [*metric(folder, "bits_per_byte", "eval"), original["bits_per_byte"]] == pytest.approx(
         [overall[0], overall[2], overall[1]], rel=1e-5
     )
-    assert "than the original on" in (folder / "report.html").read_text()
+    assert "the original on" in (folder / "report.html").read_text()
 
 
 def test_a_falling_loss_does_not_pass_for_beating_the_original(zoo, data, tmp_path, capsys):
-    data["eval_data"].pop()
+    data["eval_data"] = documents(tmp_path / "more.jsonl", [prose(20, seed) for seed in range(12)])
     settings = dict(data=data, seq_len=256, checkpoint=False)
     whole = dict(max_steps=40, optim__lr=1e-2, lora__enable=False, lora__scaling=None)
     fluent = api.export(run(zoo.config(tmp_path / "a", **settings, **whole)), tmp_path / "fluent")

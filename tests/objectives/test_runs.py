@@ -211,7 +211,7 @@ def test_the_verdict_tells_when_the_chosen_answers_fade(tmp_path, after, warns):
         {"step": 9, "eval_loss": 0.01, "chosen_log_prob": after},
     ]
     tiny.write_jsonl(tmp_path / "metrics.eval.jsonl", rows)
-    verdict = verdict_of(tmp_path, {"config": {"no_ckpt": True}})
+    verdict = verdict_of(tmp_path, {"id": "a", "config": {"no_ckpt": True}})
     assert any("less likely" in text for text in verdict.warnings) == warns
 
 

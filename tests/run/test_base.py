@@ -231,16 +231,7 @@ def test_a_run_folder_says_which_step_it_gives(zoo, tmp_path, capsys):
     assert "unfinished: this is step 1 of 3" in said(tmp_path / "run")
     paths = state.checkpoints(run(config))
 
-    def set_losses(*losses):
-        for step, loss in enumerate(losses, 1):
-            manifest = state.read_manifest(paths[step])
-            state.write_manifest(paths[step], manifest | {"eval_loss": loss})
-
-    set_losses(3.0, 2.0, 1.0)
     assert said(tmp_path / "run") == f"Using step 3, the run's newest checkpoint: {paths[3]}\n"
-    set_losses(3.0, 1.0, 2.0)
-    advice = f"best is step 2, with 1.0000. For that one, add --step best, or give {paths[2]}"
-    assert advice in said(tmp_path / "run")
     assert said(paths[3]) == ""
 
 

@@ -146,28 +146,32 @@ def test_a_new_best_is_saved_and_named(zoo, tmp_path, capsys):
     one_row = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(1))  # soon memorised
     optim = {"lr": 0.01, "schedule": "constant"}
     keys = {"max_steps": 20, "eval_freq": 1, "num_ckpt_keep": 1, "optim": optim}
-    run_dir = run(zoo.config(tmp_path / "run", data__instruct_data=one_row, **keys))
+    held_out = tiny.write_jsonl(tmp_path / "b.jsonl", tiny.chats(150, seed=1))
+    data = {"instruct_data": one_row, "eval_instruct_data": held_out}
+    run_dir = run(zoo.config(tmp_path / "run", data=data, **keys))
     losses = metric(run_dir, "eval_loss", "eval")
     best = losses.index(min(losses))
     assert 0 < best < 20 and steps_saved(run_dir) == [best, 20]
-    out, err = capsys.readouterr()
+    out = capsys.readouterr().out
     path = state.checkpoint_path(run_dir, best)
-    assert f"Best checkpoint: {path}" in out and "worse than the base" not in err
+    assert f"Best checkpoint: {path}" in out and "Worse than" not in out
     assert f"finetune generate --checkpoint {path}" in out and "python -m" not in out
 
 
 def test_worse_than_the_base_is_said(zoo, tmp_path, capsys):
+    unlike = [tiny.chat(word, "^" * 40) for word in tiny.WORDS]
     data = {
         "instruct_data": tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.chat("q", "~" * 40)]),
-        "eval_instruct_data": tiny.write_jsonl(tmp_path / "b.jsonl", [tiny.chat("q", "^" * 40)]),
+        "eval_instruct_data": tiny.write_jsonl(tmp_path / "b.jsonl", unlike),
     }
     config = zoo.config(tmp_path / "run", data=data, optim__lr=0.1, lora__train_embeddings=True)
     losses = metric(run(config), "eval_loss", "eval")
-    assert f"{losses[1]:.4f}, is worse than the base model's" in capsys.readouterr().err
+    verdict = f"Worse than the base model: loss {losses[1]:.4f} against {losses[0]:.4f}"
+    assert verdict in capsys.readouterr().out
 
 
 def test_the_last_step_is_saved_before_it_is_evaluated(zoo, tmp_path, monkeypatch, before_step):
-    def out_of_memory(_):
+    def out_of_memory(*_):
         raise MemoryError
 
     config = zoo.config(tmp_path / "run")

@@ -117,6 +117,7 @@ def test_a_run_is_live_then_stopped_then_finished(zoo, tmp_path, before_step, mo
         "step": 4,
         "loss": metric(run_dir)[-1],
         "eval_loss": metric(run_dir, "eval_loss", "eval")[-1],
+        "score": None,
         "best_eval_loss": min(metric(run_dir, "eval_loss", "eval")[1:]),
         "checkpoint": "checkpoints/checkpoint_000004",
         "best_checkpoint": "checkpoints/checkpoint_000004",

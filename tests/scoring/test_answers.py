@@ -1,15 +1,18 @@
-"""How answers are judged, and the intervals around the scores."""
+"""How answers are judged."""
 
+import json
 from importlib.resources import files
 
-import numpy as np
 import pytest
+import sacrebleu
+from rouge_score.rouge_scorer import RougeScorer
 
 from finetune.errors import UserError
 from finetune.hub import locate
-from finetune.scoring import intervals
-from finetune.scoring.answers import Judge, Reference, compile_answer_regex
+from finetune.scoring.answers import Reader, Reference, compile_answer_regex
 from finetune.scoring.calls import calls_in_text
+from finetune.scoring.figures import differing_parts
+from finetune.scoring.metrics import ALWAYS, built_in_score
 from finetune.tokenizer.opening import open_codec
 from tests.support import tiny
 
@@ -21,8 +24,14 @@ def codec(zoo):
     return open_codec(locate(str(zoo.hf())))
 
 
+def marks(codec, answer, reference, regex=None, names=ALWAYS):
+    reader = Reader(codec, compile_answer_regex(regex))
+    scores = {name: built_in_score(name, reader, answer, reference) for name in names}
+    return {name: score for name, score in scores.items() if score is not None}
+
+
 @pytest.mark.parametrize(
-    "answer, reference, regex, marks",
+    "answer, reference, regex, wanted",
     [
         (" spam\n", "spam", None, {"exact_match": True}),
         ("Spam", "spam", None, {"exact_match": False}),
@@ -31,14 +40,15 @@ def codec(zoo):
         ("#### 3 or #### 42", "6 x 7\n#### 42", r"#### (\d+)", {"exact_match": True}),
         ("so #### 42", "42", r"#### (\d+)", {"exact_match": True}),
         ("42", "#### 42", r"#### (\d+)", {"exact_match": False}),
-        ('{"a":1}', '{"a": 1}', None, {"exact_match": False, "valid_json": True}),
+        ('{"b":2,"a":1.0}', '{"a": 1, "b": 2}', None, {"exact_match": True, "valid_json": True}),
+        ('{"a": true}', '{"a": 1}', None, {"exact_match": False, "valid_json": True}),
+        ("[2, 1]", "[1, 2]", None, {"exact_match": False, "valid_json": True}),
         ('{"a": NaN}', '{"a": 1}', None, {"exact_match": False, "valid_json": False}),
         ("7", "[7]", None, {"exact_match": False, "valid_json": False}),
     ],
 )
-def test_text_answers(codec, answer, reference, regex, marks):
-    judge = Judge(codec, compile_answer_regex(regex))
-    assert judge.marks(answer, Reference(reference, [], [])) == marks
+def test_text_answers(codec, answer, reference, regex, wanted):
+    assert marks(codec, answer, Reference(reference, [], []), regex) == wanted
 
 
 @pytest.mark.parametrize("regex, message", [("(a", "not a regular"), ("(a)(b)", "2 groups")])
@@ -58,22 +68,38 @@ def written_call(template, name, arguments):
     return text.partition("Well?")[2]
 
 
-@pytest.mark.parametrize(
-    "template", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gptoss", "glm4moe", "gemma4"]
-)
+FAMILIES = "qwen2_5 qwen3_5_think qwen3_coder_v2 llama3_1 gptoss glm4moe gemma4 inkling lfm2_2_5"
+FAMILIES += " olmo3_instruct deepseekv4_1_flash mistral_large_4 muse_glimmer"
+
+
+@pytest.mark.parametrize("template", FAMILIES.split())
 def test_calls_are_judged_by_name_and_arguments(codec, template):
-    def marks(name, **arguments):
-        given = written_call(template, name, arguments)
-        found = Judge(codec, None).marks(given, reference)
+    def judged(name, **arguments):
+        found = marks(codec, written_call(template, name, arguments), reference)
         return found["tool_name_accuracy"], found["tool_call_accuracy"]
 
     wanted = written_call(template, "get_weather", {"city": "Oslo", "days": 3})
     reference = Reference(wanted, ["get_weather"], TOOLS)
-    assert marks("get_weather", days=3, city="Oslo") == (True, True)
-    assert marks("get_weather", city="Oslo", days=4) == (True, False)
-    assert marks("get_weather", city="Oslo") == (True, False)
-    assert marks("get_time", city="Oslo", days=3) == (False, False)
-    assert not any(Judge(codec, None).marks("It rains.", reference).values())
+    assert judged("get_weather", days=3.0, city="Oslo") == (True, True)
+    assert judged("get_weather", city="Oslo", days=4) == (True, False)
+    assert judged("get_weather", city="Oslo") == (True, False)
+    assert judged("get_time", city="Oslo", days=3) == (False, False)
+    assert not any(marks(codec, "It rains.", reference).values())
+
+
+@pytest.mark.parametrize("template", FAMILIES.split())
+def test_each_notation_gives_back_the_values_that_were_written(template):
+    arguments = {"at": "a, b: (c)", "on": True, "no": None, "all": [1, "x", False], "in": {"k": 2}}
+    found = calls_in_text(written_call(template, "get_time", arguments), TOOLS)
+    assert [(name, json.loads(text)) for name, text in found] == [("get_time", arguments)]
+
+
+def test_true_is_true_in_either_spelling_and_is_not_one():
+    def call(value):
+        text = f"<function=get_time><parameter=on>\n{value}\n</parameter></function>"
+        return calls_in_text(text, TOOLS)
+
+    assert call("True") == call("true") != call("1")
 
 
 def test_mistrals_two_forms_and_parallel_calls_in_any_order():
@@ -84,18 +110,48 @@ def test_mistrals_two_forms_and_parallel_calls_in_any_order():
     assert calls_in_text(older, TOOLS) == calls_in_text(newer, TOOLS) == want
 
 
-def test_a_shares_interval_is_wilsons():
-    """The cases are Newcombe's (1998)."""
-    for right, count, bounds in ((81, 263, (0.2553, 0.3662)), (0, 20, (0, 0.1611))):
-        marks = [True] * right + [False] * (count - right)
-        assert intervals.share(marks).interval == pytest.approx(bounds, abs=1e-4)
+def test_text_metrics_are_those_of_their_libraries(codec):
+    pairs = [
+        ("The cat sat on the mat, twice.", "A cat sat on a mat!"),
+        ("SELECT name FROM t WHERE x = '3'", "select Name from t_1 where y = 3"),
+        ("", "nothing"),
+        ("one two", "one two"),
+    ]
+    rouge = RougeScorer(["rougeL", "rouge1"])
+    for answer, wanted in pairs:
+        ours = marks(codec, answer, Reference(wanted, [], []), names=("rouge_l", "f1", "chrf"))
+        theirs = rouge.score(wanted, answer)
+        assert ours == pytest.approx(
+            {
+                "rouge_l": theirs["rougeL"].fmeasure,
+                "f1": theirs["rouge1"].fmeasure,
+                "chrf": sacrebleu.corpus_chrf([answer], [[wanted]]).score / 100,
+            }
+        )
 
 
-def test_the_losss_interval_covers_the_truth_19_times_in_20():
-    rng = np.random.default_rng(0)
-    covered = 0
-    for _ in range(2000):
-        sizes = rng.integers(1, 200, 150)
-        low, high = intervals.ratio(sizes * rng.gamma(4, 0.5, 150), sizes).interval
-        covered += low < 2 < high
-    assert covered / 2000 == pytest.approx(0.95, abs=0.02)
+@pytest.mark.parametrize(
+    "answer, wanted, share",
+    [
+        ("Привет, мир", "привет друг", 0.5),
+        ("我爱你们", "我爱他们", 0.75),
+        ("मेरा नाम", "मेरा घर", 0.5),
+    ],
+)
+def test_words_of_any_script_count(codec, answer, wanted, share):
+    found = marks(codec, answer, Reference(wanted, [], []), names=("rouge_l", "f1"))
+    assert found == {"rouge_l": share, "f1": share}
+
+
+def test_case_can_be_ignored(codec):
+    names = ("exact_match", "exact_match_ignore_case")
+    found = marks(codec, "STRASSE", Reference("Straße", [], []), names=names)
+    assert list(found.values()) == [False, True]
+
+
+def test_the_part_of_a_prompt_that_differs():
+    prompts = [
+        f"You sort mail.\nBe brief.\nText: {text} Answer now" for text in ("a b", "c", "a d")
+    ]
+    assert differing_parts(prompts) == ["a b", "c", "a d"]
+    assert differing_parts(["the same", "the same"]) == ["the same", "the same"]

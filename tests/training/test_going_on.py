@@ -1,4 +1,4 @@
-"""Extending a run, starting from an adapter, stopping early, and the verdict."""
+"""Extending a run, starting from an adapter, and stopping early."""
 
 import json
 
@@ -7,7 +7,6 @@ from peft import LoraConfig, get_peft_model
 
 from finetune import api
 from finetune.errors import UserError
-from finetune.run.verdict import verdict_of
 from tests.support import tiny
 from tests.support.launch import assert_same_tensors, metric, newest, run, weights
 from tests.support.reference import their_eval_loss
@@ -83,7 +82,8 @@ def test_it_starts_from_pefts_adapter_and_refuses_one_that_it_cannot_hold(zoo, t
 
 def test_overfitting_stops_early_and_best_is_found_by_every_command(zoo, tmp_path, capsys):
     few = tiny.write_jsonl(tmp_path / "few.jsonl", tiny.chats(4))
-    data = {"instruct_data": few, "eval_instruct_data": zoo.eval}
+    held_out = tiny.write_jsonl(tmp_path / "held_out.jsonl", tiny.chats(100, seed=1))
+    data = {"instruct_data": few, "eval_instruct_data": held_out}
     settings = dict(max_steps=300, eval_freq=5, early_stopping=3, optim__lr=2e-2, **CONSTANT)
     config = zoo.config(tmp_path / "run", data=data, checkpoint=False, **settings)
     result = api.train(config)
@@ -92,21 +92,24 @@ def test_overfitting_stops_early_and_best_is_found_by_every_command(zoo, tmp_pat
     assert 0 < best == result.metrics["step"] - 15
     assert result.best_checkpoint.name == f"checkpoint_{best:06}" != result.checkpoint.name
     said = capsys.readouterr().out
-    assert f"Overfitting since step {best}," in said and "--step best" in said
+    assert f"Overfitting since step {best}," in said
     assert "Stopped early" in (result.run_dir / "report.html").read_text()
     assert api.train(config) == result
 
-    exported = api.export(result, tmp_path / "hf", step="best")
+    exported = api.export(result, tmp_path / "hf")
+    assert f"Using step {best}, which is better than step {best + 15}" in capsys.readouterr().err
     arguments = ["--initial_model_ckpt", str(zoo.hf()), "--lora_ckpt", str(result.run_dir)]
-    merge_lora.main([*arguments, "--dump_ckpt", str(tmp_path / "merged"), "--step", "best"])
-    second = run(zoo.config(tmp_path / "b", init_from=config["run_dir"], init_from_step="best"))
+    merge_lora.main([*arguments, "--dump_ckpt", str(tmp_path / "merged")])
+    second = run(zoo.config(tmp_path / "b", data=data, init_from=config["run_dir"]))
     found = [
-        their_eval_loss(tiny.load_hf(exported), zoo.eval, tiny.tokenizer()),
-        their_eval_loss(tiny.load_hf(tmp_path / "merged"), zoo.eval, tiny.tokenizer()),
-        api.evaluate(result, step="best", loss_only=True)["models"][1]["loss"],
+        their_eval_loss(tiny.load_hf(exported), held_out, tiny.tokenizer()),
+        their_eval_loss(tiny.load_hf(tmp_path / "merged"), held_out, tiny.tokenizer()),
         metric(second, "eval_loss", "eval")[0],
     ]
-    assert found == pytest.approx([min(losses)] * 4, abs=1e-4)
+    assert found == pytest.approx([min(losses)] * 3, abs=1e-4)
+    for step, wanted in ((None, best), ("best", best), ("last", best + 15)):
+        model = api.evaluate(result, step=step, loss_only=True)["models"][1]
+        assert model["checkpoint"].endswith(f"checkpoint_{wanted:06}")
 
 
 def test_each_evaluation_source_gets_its_own_loss(zoo, tmp_path):
@@ -116,27 +119,3 @@ def test_each_evaluation_source_gets_its_own_loss(zoo, tmp_path):
     want = {path: their_eval_loss(model, path, tiny.tokenizer()) for path in (zoo.eval, other)}
     assert metric(run_dir, "eval_loss_by_source", "eval")[0] == pytest.approx(want, abs=1e-5)
     assert "Evaluation loss by source" in (run_dir / "report.html").read_text()
-
-
-@pytest.mark.parametrize(
-    "losses, kind, command",
-    [
-        ([2, 1.5, 1.2, 1.0, 0.9], "improving", "--max_steps 200"),
-        ([2, 1.1, 1.0, 1.0, 1.001], "better", "evaluate"),
-        ([2, 0.01, 0.004, 0.003, 0.005], "better", "evaluate"),
-        ([2, 1.0, 0.9, 1.0, 1.2], "overfitting", "--step best"),
-        ([2, 2.1, 2.5, 2.2, 2.1], "worse", "sweep"),
-        ([], "unknown", "--data"),
-    ],
-)
-def test_the_verdict(tmp_path, losses, kind, command):
-    rows = [
-        {"step": 25 * n, "eval_loss": loss, "eval_loss_by_source": {"old": 1 + n / 4, "new": loss}}
-        for n, loss in enumerate(losses)
-    ]
-    tiny.write_jsonl(tmp_path / "metrics.eval.jsonl", rows)
-    config = {"no_ckpt": False, "num_epochs": None, "optim": {"lr": 1e-3}}
-    verdict = verdict_of(tmp_path, {"config": config, "data": {"steps": 100}})
-    assert verdict.kind == kind and command in verdict.next_steps[-1][1]
-    forgotten = [warning for warning in verdict.warnings if "got worse" in warning]
-    assert [warning[:3] for warning in forgotten] == ["old"] * (kind not in ("worse", "unknown"))

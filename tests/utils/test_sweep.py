@@ -18,14 +18,14 @@ def test_a_sweep_survives_divergence_tokenizes_once_and_resumes(zoo, tmp_path, m
     arguments = [str(config_file(config)), "--optim.lr", "1e30,1e-2", "--max_steps", "4"]
     assert sweep.main(arguments) == 0
     assert len(list((tmp_path / "cache/data").glob("*/"))) == 2  # training's and evaluation's
-    table = capfd.readouterr().out.rpartition("Best eval loss")[2]
+    table = capfd.readouterr().out.rpartition("Eval loss")[2]
     alone = run(
         config | {"run_dir": str(tmp_path / "alone"), "max_steps": 4, "optim": {"lr": 1e-2}}
     )
     best = tmp_path / "runs/optim.lr=1e-2"
     assert metric(best) == pytest.approx(metric(alone), abs=1e-5)
     assert f"{metric(best, 'eval_loss', 'eval')[-1]:.4f}" in table
-    assert "diverged at step" in table and "Best: optim.lr=1e-2" in table
+    assert "diverged at step" in table and "Only optim.lr=1e-2 finished" in table
     page = (tmp_path / "runs/sweep.html").read_text().partition("Settings that differ")[2]
     assert "optim.lr" in page and "max_steps" not in page
 
