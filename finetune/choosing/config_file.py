@@ -160,7 +160,8 @@ def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> st
             draft.choose("seq_len", *longer)
     records = rules.records_in_an_epoch(draft.config, data)
     rules.choose_held_out(draft, records)
-    rules.choose_steps(draft, records, devices, base)
+    tokenized = Dataset.of(all_sources, draft.config, codec) if codec else None
+    rules.choose_steps(draft, records, tokenized, devices, base)
     rules.choose_optimizer(draft, base, has_general_data=bool(general))
     if has_untrained_tokens(base) and not data.conversations and len(sources + general) == 1:
         log.warning(

@@ -53,13 +53,14 @@ def data_with_defaults(
             choose("optim.embedding_lr", *rule)
 
     data = Dataset.of(sources, config, codec, strict)
+    repeats = rules.repeats_for(data)
     if "records_per_step" in config.left_out:
         records = sum(map(count_records, data.train))
-        choose("records_per_step", *rules.step_size_for(records, data_ranks, base))
+        choose("records_per_step", *rules.step_size_for(records, repeats, data_ranks, base))
     if not config.max_steps and not config.num_epochs:
         one_epoch = replace(data, config=with_values(config, {"num_epochs": 1}))
         in_an_epoch = one_epoch.steps(data_ranks * config.num_microbatches)
-        choose("num_epochs", *rules.epochs_for(config, max(in_an_epoch, 1)))
+        choose("num_epochs", *rules.epochs_for(config, max(in_an_epoch, 1), repeats))
     if reasons:
         log.info(f"For keys that the config leaves out: {'; '.join(reasons.values())}")
     return replace(data, config=replace(config, left_out=frozenset()))

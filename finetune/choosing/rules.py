@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from finetune.choosing.draft import Draft
@@ -12,9 +13,11 @@ from finetune.choosing.survey import Survey
 from finetune.config.optim_schema import OptimConfig
 from finetune.config.schema import Config, with_values
 from finetune.data.checks import context_length, longest_sample
+from finetune.data.classes import are_classes
 from finetune.data.columns import holds_pairs
 from finetune.data.dataset import Dataset
 from finetune.data.entries import Entry, entries_of
+from finetune.data.record_steps import count_records
 from finetune.data.sources import Source, weights_differ
 from finetune.errors import log
 from finetune.files import read_json
@@ -39,6 +42,12 @@ _FEWEST_TO_HOLD_OUT_FROM = 20
 _ENOUGH_UPDATES = 100
 _UPDATES_FOR_NEW_TOKENS = 200  # as far as smaller steps give them, and not more epochs
 _STEP_SIZES = (4, 32)  # in records
+# Short answers teach little at a time, so they are repeated until either of these is trained.
+_ENOUGH_TARGETS = 16_000
+_ENOUGH_RECORDS = 2_100
+_UPDATES_OVER_REPEATS = 250  # that larger steps must leave of those epochs
+_REPEATS_FOR_DROPOUT = 4
+_CLASSIFIER_DROPOUT = 0.4
 _MOST_EPOCHS = 10
 _MOST_EPOCHS_OF_PAIRS = 3
 _EVALUATIONS = 8
@@ -170,14 +179,24 @@ def records_in_an_epoch(config: Config, data: Survey) -> int:
     return math.ceil(records * tokens / sum(data.tokens_by_source))
 
 
-def step_size_for(trained: int, devices: int, base: BaseModel) -> Rule[int]:
+def repeats_for(data: Dataset | None) -> int:
+    """Returns how many epochs the data's answers need, if they are supervised, and few or short."""
+    if data is None or data.config.objective.kind != "sft" or not data.train:
+        return 1
+    records = sum(map(count_records, data.train))
+    targets = sum(part.targets for part in data.train)
+    return min(math.ceil(min(_ENOUGH_TARGETS / targets, _ENOUGH_RECORDS / records)), _MOST_EPOCHS)
+
+
+def step_size_for(trained: int, repeats: int, devices: int, base: BaseModel) -> Rule[int]:
     """Returns records_per_step, where an epoch has `trained` records."""
     smallest, largest = _STEP_SIZES
     size = smallest
     updates = _ENOUGH_UPDATES
     if has_untrained_tokens(base):
         updates = _UPDATES_FOR_NEW_TOKENS
-    while 2 * size <= min(trained / updates, largest):
+    fitting = max(trained / updates, trained * repeats / _UPDATES_OVER_REPEATS)
+    while 2 * size <= min(fitting, largest):
         size *= 2
     reason = f"small enough for {updates} updates in few epochs"
     if size == largest:
@@ -188,24 +207,38 @@ def step_size_for(trained: int, devices: int, base: BaseModel) -> Rule[int]:
     return size, reason
 
 
-def epochs_for(config: Config, steps_in_an_epoch: int) -> Rule[int]:
+def epochs_for(config: Config, steps_in_an_epoch: int, repeats: int) -> Rule[int]:
     most_epochs = _MOST_EPOCHS_OF_PAIRS if config.objective.has_pairs else _MOST_EPOCHS
     epochs = min(math.ceil(_ENOUGH_UPDATES / steps_in_an_epoch), most_epochs)
+    if repeats > epochs:
+        return repeats, f"about {repeats * steps_in_an_epoch:,} updates, as the answers are short"
     return epochs, f"about {epochs * steps_in_an_epoch:,} updates"
 
 
-def choose_steps(draft: Draft, records: int, devices: int, base: BaseModel) -> None:
+def _is_a_classifiers(data: Dataset) -> bool:
+    return any(data.train) and are_classes(np.concatenate([p.column("label") for p in data.train]))
+
+
+def choose_steps(
+    draft: Draft, records: int, data: Dataset | None, devices: int, base: BaseModel
+) -> None:
+    """`data` is None for a model that has no tokenizer yet."""
+    repeats = repeats_for(data)
     trained = max(round(records * (1 - draft.config.data.eval_fraction)), 1)
-    size, reason = step_size_for(trained, devices, base)
+    size, reason = step_size_for(trained, repeats, devices, base)
     draft.choose("records_per_step", size, reason)
 
     in_an_epoch = math.ceil(trained / (draft.config.records_per_step or size))
-    epochs, reason = epochs_for(draft.config, in_an_epoch)
+    epochs, reason = epochs_for(draft.config, in_an_epoch, repeats)
     if not draft.is_given("max_steps", "num_epochs"):
         draft.choose("num_epochs", epochs, reason)
 
     config = draft.config
     steps = config.max_steps or (config.num_epochs or epochs) * in_an_epoch
+    is_repeated = steps >= _REPEATS_FOR_DROPOUT * in_an_epoch
+    if data and is_repeated and config.lora.enable and _is_a_classifiers(data):
+        reason = "or a classifier learns its few rows by heart"
+        draft.choose("lora.dropout", _CLASSIFIER_DROPOUT, reason)
     interval = math.ceil(steps / _EVALUATIONS)
     if config.evaluates:
         draft.choose("eval_freq", interval, "often enough to see overfitting begin")

@@ -100,7 +100,7 @@ def _default_if_empty(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [own.strip() for own in value.split(",")] if isinstance(value, str) else value
 
 
 AnyCase = BeforeValidator(_lower_case)

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from finetune.data.account import LeftOut
@@ -67,6 +68,6 @@ def read_items(
 
 def conversations_in(part: Part) -> Iterator[tuple[Item, Conversation]]:
     records = set(part.column("record").tolist())
-    for item in read_items(part.source, Causes(), only=records):
+    for item in islice(read_items(part.source, Causes(), only=records), len(records)):
         if isinstance(item.content, Conversation):
             yield item, item.content

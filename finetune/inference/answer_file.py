@@ -20,7 +20,13 @@ from finetune.errors import BadData, UserError, log
 from finetune.files import make_parents, try_lock, write_text
 from finetune.inference.generation import Answers, length_problem
 from finetune.inference.generator import Generator, Sampling
-from finetune.inference.labels import Label, label_probabilities, labels_of, longest_branch
+from finetune.inference.labels import (
+    Label,
+    label_probabilities,
+    labels_of,
+    longest_branch,
+    require_room,
+)
 from finetune.inference.new_data import new_sources
 from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
 from finetune.tokenizer.conversation import Message, RecordError
@@ -158,9 +164,7 @@ class _Rows:
     def labels(self) -> list[Label]:
         """The run's classes, if it trained a classifier."""
         labels = labels_of(self.saved.run)
-        longest = longest_branch(self.prompts, labels)
-        if problem := length_problem(self.saved.base.backbone, longest - 1):
-            raise BadData(f"--input: with its longest label, a {problem}.")
+        require_room(self.saved.base.backbone, self.prompts, labels)
         return labels
 
     def append(self, done: int, answers: Answers, probabilities: np.ndarray) -> None:

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from finetune.errors import BadData
+from finetune.inference.generation import length_problem
 from finetune.inference.losses import losses_of
 from finetune.parallel.engine import Engine
 from finetune.weights.standing import Run
+from model.backbone import Backbone
 
 _TOKENS_AT_ONCE = 2**22  # of the samples that are made together
 
@@ -30,6 +33,13 @@ def longest_branch(prompts: Sequence[np.ndarray], labels: Sequence[Label]) -> in
     if not prompts or not labels:
         return 0
     return max(map(len, prompts)) + max(len(label.tokens) for label in labels)
+
+
+def require_room(
+    backbone: Backbone, prompts: Sequence[np.ndarray], labels: Sequence[Label]
+) -> None:
+    if problem := length_problem(backbone, longest_branch(prompts, labels) - 1):
+        raise BadData(f"With the longest label after it, a {problem}.")
 
 
 def label_probabilities(

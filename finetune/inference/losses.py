@@ -44,9 +44,10 @@ def _losses(outputs: Outputs) -> Tensor:
 def _group_losses(engine: Engine, samples: list[Sample]) -> np.ndarray:
     runtime = engine.runtime
     backbone = engine.blueprint.backbone
+    size = runtime.backend.full_speed.tokens
     cutter = Cutter(
         ranks=runtime.world,
-        size=min(runtime.backend.full_speed.tokens, engine.settings.pack_size),
+        size=size if engine.settings.keeps_trunks else min(size, engine.settings.pack_size),
         room=engine.settings.pack_size,
         shares=backbone.shares_prefixes,
         keeps_trunks=engine.settings.keeps_trunks,

@@ -24,6 +24,7 @@ from finetune.tokenizer.conversation import RecordError
 from finetune.weights import lineage
 from model.batch import Sample
 
+STARTING_ADAPTER = "the starting adapter"
 UNQUANTISED = "the base, not quantised"
 _WEIGHTS_SHARE = 0.7  # of the devices' memory, beside a cache
 
@@ -87,7 +88,8 @@ class Candidates:
         tuned = [Candidate(name, "checkpoint", saved, self.work) for name, saved in pairs]
         reference = self._reference()
         if not self.options.no_base:
-            return [*self._bases(dtype, memory), *self._original(), *reference, *tuned]
+            start = reference or self._starting_adapter()
+            return [*self._bases(dtype, memory), *self._original(), *start, *tuned]
         if self.eval_set.objective.has_reference and not reference:  # the rewards need it
             reference = [replace(self._base(), role="reference")]
         return [*reference, *tuned]
@@ -184,25 +186,37 @@ class Candidates:
             limits=self._limits([len(original.saved.codec.text(text)) for text in references]),
         )
 
-    def _reference(self) -> list[Candidate]:
-        """Returns the adapter that the first run started from, where its rewards need that."""
+    def _start(self) -> SavedModel:
+        """Returns the adapter that the first run started from, quantised as the run was."""
         first = self.tuned[0]
-        facts = first.run.facts if first.run else {}
+        assert first.run and first.trained
+        recorded = first.run.facts["started_from"]
+        saved = SavedModel(first.base.files.name, Path(recorded["path"]))
+        if saved.fingerprint != recorded["fingerprint"]:
+            raise UserError(f"{recorded['path']} has changed.")
+        start = saved.trained
+        assert start
+        info = replace(start.info, quantize=first.trained.info.quantize)
+        return SavedModel.of(first.base, replace(start, info=info))
+
+    def _starting_adapter(self) -> list[Candidate]:
+        run = self.tuned[0].run
+        if run and "started_from" in run.facts:
+            with warning_on_failure("So the adapter that the run started from is not scored."):
+                return [Candidate(STARTING_ADAPTER, "baseline", self._start(), self.work)]
+        return []
+
+    def _reference(self) -> list[Candidate]:
+        """Returns the starting adapter, where the run's rewards are measured against it."""
+        run = self.tuned[0].run
+        facts = run.facts if run else {}
         objective = self.eval_set.objective
         is_its_objective = facts.get("identity", {}).get("objective") == objective.kind
         if not (objective.has_reference and is_its_objective and "started_from" in facts):
             return []
-        place = facts["started_from"]["path"]
         try:
-            saved = SavedModel(first.base.files.name, Path(place))
-            if saved.fingerprint != facts["started_from"]["fingerprint"]:
-                raise UserError(f"{place} has changed.")
+            return [Candidate(facts["started_from"]["path"], "reference", self._start(), self.work)]
         except UserError as error:
             raise UserError(
                 f"The rewards need the run's reference, its init_from. {error}"
             ) from None
-        start = saved.trained
-        assert start and first.trained
-        info = replace(start.info, quantize=first.trained.info.quantize)
-        reference = SavedModel.of(first.base, replace(start, info=info))
-        return [Candidate(place, "reference", reference, self.work)]

@@ -17,7 +17,7 @@ from finetune.files import atomic, require_space
 from finetune.functions import from_folder, is_function, require_own
 from finetune.inference.generation import Answers
 from finetune.inference.generator import Generator, Sampling
-from finetune.inference.labels import Label, label_probabilities, labels_of
+from finetune.inference.labels import Label, label_probabilities, labels_of, require_room
 from finetune.inference.losses import losses_of
 from finetune.inference.saved_model import (
     SavedModel,
@@ -31,7 +31,13 @@ from finetune.run.folder import require_writable
 from finetune.run.report import write_report
 from finetune.scoring import baselines
 from finetune.scoring.answers import Reader, compile_answer_regex
-from finetune.scoring.candidates import Candidate, Candidates, Work, checkpoint_names
+from finetune.scoring.candidates import (
+    STARTING_ADAPTER,
+    Candidate,
+    Candidates,
+    Work,
+    checkpoint_names,
+)
 from finetune.scoring.classifier import labels_in
 from finetune.scoring.eval_set import open_eval_set
 from finetune.scoring.figures import Figures, Predictions
@@ -147,6 +153,7 @@ class _Evaluation:
         self.reader = Reader(first.codec, compile_answer_regex(options.answer_regex))
         self.labels = self._labels()
         questions = self.eval_set.questions
+        require_room(first.base.backbone, [own.prompt for own in questions], self.labels)
         for metric in chosen:
             if not any(applies(metric, self.reader, question) for question in questions):
                 raise UserError(
@@ -296,7 +303,7 @@ class _Evaluation:
         for own in (*figures.models, *figures.baselines):
             if own.name in self.runs and self.runs[own.name].facts["id"] == run.facts["id"]:
                 measurements += figures.for_a_run(own, self.runs[own.name].step)
-            elif own.role == start:
+            elif own.role == start or own.name == STARTING_ADAPTER:
                 measurements += figures.for_a_run(own, step=0)
             elif own.role in ("base", "baseline"):
                 measurements += figures.for_a_run(own, step=None)

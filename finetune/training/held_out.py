@@ -83,7 +83,8 @@ class HeldOut:
         found = []
         for part, own_keys in zip(self._parts, keys, strict=True):
             key_of = dict(zip(part.column("record").tolist(), own_keys.tolist(), strict=True))
-            chosen = replace(part, rows=part.rows[np.isin(own_keys, wanted)])
+            is_chosen = np.isin(own_keys, wanted) & (part.column("prompt") != 0)
+            chosen = replace(part, rows=part.rows[is_chosen])
             found += [(key_of[item.record], item) for item, _ in conversations_in(chosen)]
         return [item for _, item in sorted(found, key=lambda pair: pair[0])][:MOST_GROUPS]
 

@@ -212,6 +212,8 @@ def test_rows_that_an_earlier_stage_trained_on_stay_out_too(zoo, learned, tmp_pa
     assert f"on {fresh} held-out record(s)" in second.verdict
     result = api.evaluate(second, loss_only=True)
     assert (result["models"][1]["rows"], result["also_trained"]) == (fresh, 12 - fresh)
+    (start,) = result["baselines"]
+    assert f"against {start['loss']:.4f}, on {fresh}" in second.verdict
 
 
 def test_a_file_that_was_all_trained_on_has_no_headline(learned, tmp_path, capsys):
