@@ -240,7 +240,7 @@ def test_the_api_takes_records_in_memory_and_a_callable(zoo):
     for number, table in enumerate(tables):
         run = api.train(data=table, **keys | {"run_dir": f"run{number}", "data.map": convert})
         assert run.metrics["loss"] == wanted
-    assert api.evaluate(run, tables[1], loss_only=True)["models"][1]["loss"] > 0
+    assert api.evaluate(run, tables[1], loss_only=True)["models"][1]["trained"]["loss"] > 0
     config = zoo.config("dict", data={"instruct_data": tables[2], "map": convert}, no_eval=None)
     assert api.train(config, max_steps=1).checkpoint
     with pytest.raises(UserError, match="has the splits train"):

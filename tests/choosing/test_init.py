@@ -54,7 +54,8 @@ def test_every_choice_has_a_reason_and_holds_for_the_run(zoo):
         for row in rows
     ]
     assert max(lengths) <= config.seq_len < 2 * max(lengths) + 64
-    assert (config.records_per_step, config.num_epochs, config.eval_freq) == (4, 3, 17)
+    assert (config.records_per_step, config.num_epochs, config.eval_freq) == (4, 10, 57)
+    assert config.lora.dropout == 0
     assert (config.held_out_samples, config.sample_prompts) == (3, [])
     assert not any(prompt in line for prompt, _ in rows for line in lines)
 
@@ -134,7 +135,27 @@ def test_the_users_keys_stay_and_the_others_follow_but_no_secret_is_written(zoo)
     assert "hush" not in Path("config.yaml").read_text()
     full = written(zoo.hf(), zoo.train, "--lora.enable", "false")
     assert full.optim.lr == pytest.approx(config.optim.lr / 10, rel=0.05)
-    assert written(zoo.hf(), f"{zoo.train}:3,{zoo.eval}").num_epochs == 6  # of 72 records
+    essays = tiny.write_jsonl(
+        Path("essays.jsonl"), [tiny.chat(str(n), "lamp " * 300) for n in range(60)]
+    )
+    short = tiny.write_jsonl(Path("short.jsonl"), tiny.chats(7))
+    assert written(zoo.hf(), f"{essays}:3,{short}").num_epochs == 5  # of 80 records
+
+
+@pytest.mark.parametrize(
+    "rows, words, flags, wanted",
+    [
+        (300, 1, [], (8, 8, 0.4)),
+        (300, 1, ["--num_epochs", "2"], (8, 2, 0)),
+        (300, 1, ["--lora.dropout", "0"], (8, 8, 0)),
+        (3000, 1, [], (16, 1, 0)),
+        (300, 100, [], (4, 2, 0)),
+    ],
+)
+def test_short_answers_are_repeated_and_a_classifier_gets_dropout(zoo, rows, words, flags, wanted):
+    chats = [tiny.chat(str(n), f"{tiny.WORDS[n % 5]} " * words) for n in range(rows)]
+    config = written(zoo.hf(), tiny.write_jsonl(Path("a.jsonl"), chats), *flags)
+    assert (config.records_per_step, config.num_epochs, config.lora.dropout) == wanted
 
 
 def test_users_text_stays_text_in_the_config(zoo):
