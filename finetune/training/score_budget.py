@@ -56,6 +56,7 @@ class ScoreBudget:
         ranks = plan.layout.data * plan.layout.pipeline
         self.run_cost = max(workload.computed_tokens / ranks, 1)
         self.step_cost = full_speed_tokens(plan) * plan.backend.full_speed.decode_share
+        self.sample_tokens = config.sample_max_tokens if config.held_out_samples else 0
         self.is_asked_for = bool(config.metrics or config.early_stopping)
         between = range(0, workload.steps, config.eval_freq) if config.eval_freq > 0 else [0]
         self.evaluations = [*between, workload.steps]
@@ -65,22 +66,26 @@ class ScoreBudget:
         tokens = 0.0
         decode_steps = 0  # of the groups that are full
         longest = 0
+        total_length = 0
         count = 0
         previous = np.zeros(0, np.int32)
         for questions in by_record:
             for question in questions:
                 prompt, length = question.prompt, len(question.reference_tokens)
                 shared = common_prefix(previous, prompt) if self.backbone.keeps_trunks else 0
-                tokens += len(prompt) - shared + _OVERRUN * length
+                tokens += len(prompt) - shared + length
                 if not self.backbone.caches:  # each token takes a pass over the whole prompt
                     tokens += _OVERRUN * length * (len(prompt) + self.step_cost / _FORWARD)
                 previous = prompt
                 longest = max(longest, length)
+                total_length += length
                 count += 1
                 if count % rows_at_once(self.backend) == 0:
                     decode_steps += longest
                     longest = 0
-            decoding = _OVERRUN * (decode_steps + longest) * self.step_cost
+            # The sample answers take their steps in any case, and the questions share them.
+            shared_steps = min(total_length / count, self.sample_tokens)
+            decoding = _OVERRUN * (decode_steps + longest - shared_steps) * self.step_cost
             yield questions, _FORWARD * tokens + decoding
 
     def spent_on(self, by_record: Iterator[list[Question]]) -> tuple[list[Question], ScorePlan]:
@@ -106,7 +111,7 @@ class ScoreBudget:
             times = min(max(int(allowed / wanted_cost), 2), times)
             if times * costs[fewest - 1] > allowed:
                 return [], ScorePlan()
-        count = max(sum(times * cost <= allowed for cost in costs), fewest)
+        count = max([n for n, cost in enumerate(costs, 1) if times * cost <= allowed] + [fewest])
         places = np.linspace(0, len(self.evaluations) - 1, times).round().astype(int)
         questions = [question for own in records[:count] for question in own]
         plan = ScorePlan(
