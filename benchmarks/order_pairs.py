@@ -6,8 +6,42 @@ import json
 import random
 from pathlib import Path
 
-from benchmarks.tasks import extraction
-
+_PLANTS = [
+    "basil",
+    "fern",
+    "ivy",
+    "lavender",
+    "mint",
+    "orchid",
+    "rosemary",
+    "sage",
+    "thyme",
+    "tulip",
+    "cactus",
+    "bamboo",
+]
+_TOWNS = [
+    "Bergen",
+    "Cork",
+    "Graz",
+    "Leeds",
+    "Lyon",
+    "Malmo",
+    "Nantes",
+    "Porto",
+    "Quito",
+    "Turin",
+    "Utrecht",
+    "Zadar",
+]
+_ORDERS = (
+    "Please send {count} pots of {plant} to our shop in {town}.",
+    "We are out of {plant} in {town} and need {count} more{rush}.",
+    "{town} branch here. Can you ship {plant}{rush}? {count} should do.",
+    "Order for {count} x {plant}, delivery address in {town}{rush}.",
+    "Could we get {plant} delivered to {town}{rush}? Make it {count}.",
+    "Our {town} customers keep asking for {plant}, so put us down for {count}.",
+)
 _OPENINGS = ("Thank you.", "Noted.", "Of course.", "Very well.")
 _REPLIES = (
     "{count} pots of {plant} will go to {town}.",
@@ -18,24 +52,30 @@ _PROMISES = ("It is free of charge.", "It arrives within the hour.", "We guarant
 _ENDINGS = ("An invoice follows.", "We will confirm the date.", "Call us with any changes.")
 
 
+def _order(rng: random.Random) -> dict[str, str]:
+    order = {"plant": rng.choice(_PLANTS), "count": rng.randint(2, 400), "town": rng.choice(_TOWNS)}
+    rush = rng.choice(("", " by tomorrow", " when you can"))
+    return {"message": rng.choice(_ORDERS).format(**order, rush=rush), "json": json.dumps(order)}
+
+
 def _reply(rng: random.Random, order: dict[str, object], endings: tuple[str, ...]) -> str:
     return f" {rng.choice(_OPENINGS)} {rng.choice(_REPLIES).format(**order)} {rng.choice(endings)}"
 
 
 def example(rng: random.Random) -> dict[str, str]:
     """Half of these promise too much."""
-    row = extraction(rng)
+    row = _order(rng)
     reply = _reply(rng, json.loads(row["json"]), _ENDINGS + _PROMISES)
     return {"prompt": row["message"], "completion": reply}
 
 
 def pair(rng: random.Random) -> dict[str, str]:
     """The rejected reply promises too much, or in a third of the pairs gets the order wrong."""
-    row = extraction(rng)
+    row = _order(rng)
     order = json.loads(row["json"])
     rejected = _reply(rng, order, _PROMISES)
     if rng.random() < 1 / 3:
-        rejected = _reply(rng, json.loads(extraction(rng)["json"]), _ENDINGS)
+        rejected = _reply(rng, json.loads(_order(rng)["json"]), _ENDINGS)
     return {"prompt": row["message"], "chosen": _reply(rng, order, _ENDINGS), "rejected": rejected}
 
 
