@@ -134,7 +134,8 @@ def remarks(result: Result) -> list[str]:
     rows = models[0].get("rows", result["records"])
     lines = [f"On {rows:,} record(s), with 95% confidence intervals."]
     if result["also_trained"]:
-        lines[0] += f" {result['also_trained']:,} that were trained on stand apart."
+        place = "stand apart" if models[0].get("trained") else "are among them"  # as in 0.1
+        lines[0] += f" {result['also_trained']:,} that were trained on {place}."
     if not rows:
         lines = ["Every record was trained on, so nothing shows whether it does well on new ones."]
     if result.get("skipped"):
