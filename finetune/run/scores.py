@@ -157,8 +157,9 @@ def remarks(result: Result) -> list[str]:
 
 def example_texts(result: Result, example: dict[str, Any]) -> dict[str, str]:
     texts = {"prompt": example.get("shown") or example["prompt"], "wanted": example["reference"]}
-    if result["models"][0]["role"] == "base":
-        texts["base"] = example["answers"][result["models"][0]["name"]]
+    base = result["models"][0]
+    if base["role"] == "base" and "classes" not in base:  # it was not told a classifier's labels
+        texts["base"] = example["answers"][base["name"]]
     return texts | {"tuned": example["answers"][example["model"]]}
 
 

@@ -77,7 +77,8 @@ class _Judgement:
         if overfitting:
             return Verdict("overfitting", f"{overfitting} {text}", warnings, self._scoring())
         if comparison.outcome != "better":
-            text += self._by_the_loss(series)
+            if not comparison.theirs.baseline:
+                text += self._by_the_loss(series)
             return Verdict("close", text, warnings, self._scoring(on_more_rows=True))
         if self.step < _FEW_UPDATES:
             text += f" {self.step} updates are too few for most tasks."

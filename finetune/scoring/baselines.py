@@ -15,6 +15,7 @@ from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message
 
 TOLD_THE_LABELS = "the base, told the labels"
+LIKELIEST = "the base's likeliest label"
 COMMONEST = "the commonest class"
 TF_IDF = "TF-IDF"
 SHOTS = 3

@@ -251,7 +251,10 @@ class _Evaluation:
         if not self.labels or self.options.no_base or not self.options.checkpoints:
             return []
         questions = self.eval_set.questions
-        by_name = {baselines.COMMONEST: [baselines.commonest(self.labels).text] * len(questions)}
+        by_name = {
+            baselines.LIKELIEST: self.predictions[0].labels,
+            baselines.COMMONEST: [baselines.commonest(self.labels).text] * len(questions),
+        }
         if training := self.eval_set.training:
             try:
                 with where_it_ran(self.tuned[0].run):

@@ -125,7 +125,8 @@ def test_free_answers_coverage_and_baselines(scored):
         right = np.mean([row["predicted_label"][name] == row["reference"] for row in kept])
         assert [entry["coverage"], entry["accuracy"]] == pytest.approx([len(kept) / 60, right])
 
-    _, commonest, tf_idf = result["baselines"]
+    _, likeliest, commonest, tf_idf = result["baselines"]
+    assert likeliest["exact_match"] == base["metrics"]["label_accuracy"]
     assert commonest["exact_match"] == np.mean([row["reference"] == "slow" for row in rows])
     assert tf_idf["exact_match"] > 0.7
     outcomes = {row["against"]: row["outcome"] for row in result["comparisons"]}
@@ -161,7 +162,7 @@ def test_without_scikit_learn_the_other_baselines_are_scored(
 ):
     monkeypatch.setitem(sys.modules, "sklearn", None)
     result = api.evaluate(trained, out=tmp_path / "a.json")
-    assert len(result["baselines"]) == 2 and "shardtune[metrics]" in capsys.readouterr().err
+    assert len(result["baselines"]) == 3 and "shardtune[metrics]" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
