@@ -11,11 +11,12 @@ import pytest
 
 from finetune import api
 from finetune.config.secrets import public_values
+from finetune.data.dataset import Dataset
 from finetune.data.sources import sources_in
 from finetune.errors import BadData, DifferentRun, MissingFile, Unavailable, UserError
 from finetune.files import read_json
+from finetune.inference.saved_model import SavedModel
 from finetune.inference.verify_samples import first_samples
-from finetune.scoring import exam
 from tests.data.helpers import jsonl, local_tokens, prepared, tokens_of, warnings_of
 from tests.support.launch import run
 from tests.support.s3 import serve_bucket
@@ -193,16 +194,14 @@ def test_every_command_takes_a_signed_url_and_no_file_holds_it(zoo, web, capsys,
     assert web.authorization
     assert len(api.generate("runs/a", input=url, output="out.jsonl", max_tokens=1)) == len(ROWS)
     assert api.evaluate("runs/a", url, max_tokens=1)["models"]
-    assert len(first_samples(exam.SavedModel(None, Path("runs/a")), url, [], 2, 96)) == 2
+    assert len(first_samples(SavedModel(None, Path("runs/a")), url, [], 2, 96)) == 2
     assert web.downloads("a.jsonl") == 1
 
     web.fail(503)
     api.train(model=zoo.hf(), data=url, **keys | {"max_steps": 2})
     calls = []
-    prepare = exam.Dataset.prepare
-    monkeypatch.setattr(
-        exam.Dataset, "prepare", lambda *a, **k: calls.append(a) or prepare(*a, **k)
-    )
+    prepare = Dataset.prepare
+    monkeypatch.setattr(Dataset, "prepare", lambda *a, **k: calls.append(a) or prepare(*a, **k))
     api.evaluate("runs/a", loss_only=True)
     assert len(calls) == 1
 

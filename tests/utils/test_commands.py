@@ -91,7 +91,9 @@ def test_an_install_without_extras_trains_and_exports_from_an_empty_folder(zoo, 
     )
     said = execute([*train, config], cwd=work).stdout
     assert "shardtune[plots]" in said and "shardtune[tensorboard]" in said
-    assert "Better than" in (tmp_path / "run/report.html").read_text()
+    before, after = metric(tmp_path / "run", "eval_loss", "eval")
+    verdict = f"the base model: loss {after:.4f} against {before:.4f}"
+    assert verdict in (tmp_path / "run/report.html").read_text()
     (work / "utils.py").write_text("raise SystemExit('a user file shadowed the package')")
     export = [venv / "bin/finetune", "export", "--checkpoint", tmp_path / "run", "--out", "merged"]
     refused = execute([*export, "--format", "gguf"], cwd=work, check=False)
