@@ -152,7 +152,7 @@ def test_tool_calls_and_plain_text(zoo, tmp_path):
 def test_three_ranks_score_and_answer_as_one_does(zoo, learned, tmp_path):
     """Long shared prompts make trunks, and the ranks' answers end at different times."""
     chats = [tiny.chat(word, "stone " * 90, system="river " * 400) for word in tiny.WORDS[:7]]
-    data = tiny.write_jsonl(tmp_path / "a.jsonl", chats + [tiny.chat("lamp", "quick")])
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", chats + [tiny.chat("a lamp", "quick")])
     alone = api.evaluate(learned, data, seq_len=900, max_tokens=6, out=tmp_path / "1.json")
     want = their_eval_loss(tiny.load_hf(zoo.hf(**EXACT)), data, tiny.tokenizer())
     assert alone["models"][0]["loss"] == pytest.approx(want, abs=1e-5)

@@ -210,3 +210,21 @@ def test_any_layout_gives_the_same_figures_by_record(zoo, tmp_path):
         found = by_record(tmp_path / name)
         for figure in ("loss", "chrf"):
             assert found[figure][1].sums == pytest.approx(wanted[figure][1].sums, abs=1e-3), name
+
+
+@pytest.mark.parametrize("kind", ["dpo", "distill"])
+def test_the_losses_by_record_add_up_under_other_objectives(zoo, tmp_path, kind):
+    changes = {"objective": {"kind": kind, "teacher": str(zoo.hf("qwen3"))}}
+    if kind == "dpo":
+        pairs = [
+            {"prompt": f"lamp {n}", "chosen": "stone " * n, "rejected": "a"} for n in range(1, 15)
+        ]
+        data = {
+            "instruct_data": tiny.write_jsonl(tmp_path / "a.jsonl", pairs),
+            "eval_fraction": 0.5,
+        }
+        changes = {"objective": {"kind": kind}, "data": data}
+    run_dir = run(zoo.config(tmp_path / "run", **changes))
+    last = by_record(run_dir)["loss"][3]
+    assert last.records == 7 == len(set(last.sums))
+    assert last.value == pytest.approx(metric(run_dir, "eval_loss", "eval")[-1], rel=1e-5)
