@@ -25,8 +25,11 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument(
         "--dtype",
+        type=str.lower,
         choices=GGUF_TYPES,
-        help="default: the base's, or f16 for gguf and ollama; q8_0 is for those two",
+        metavar="TYPE",
+        help="bfloat16, float16 or float32 (default: the base's). For gguf and ollama also q8_0, "
+        "q4_k_m and llama.cpp's other types (default: f16)",
     )
     parser.add_argument(
         "--push", metavar="OWNER/NAME", help="upload it to this repository on the Hugging Face hub"

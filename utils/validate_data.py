@@ -92,7 +92,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     files = base.files
     codec = codec_for(config, files)
     if config.objective.teacher:
-        Teacher.of(config).require_tokenizer_of(base, config)
+        Teacher.of(config).tokens_shared_with(base, config)
     data = data_with_defaults(config, base, codec, max(layout.data, 1), strict=False)
     config = data.config
     if args.show:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from finetune import command
 from finetune.backends.launch import on_torchruns_ranks
-from finetune.errors import UserError, log
+from finetune.errors import UserError, log, warning_on_failure
 from utils._arguments import DTYPES, add_reading_flags, add_step, number
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
     add_step(parser)
     add("--baseline", help="what transformers loads instead: an export, or a copy of the model")
-    add("--data", metavar="SOURCE", help="default: built-in text")
+    add("--data", metavar="SOURCE", help="default: the run's held-out rows, or built-in text")
     add_reading_flags(parser)
     add("--batches", type=number(int), default=10)
     add("--seq_len", type=number(int), default=2048)
@@ -43,7 +43,7 @@ def main(arguments: list[str] | None = None) -> int:
 def _verify(args: argparse.Namespace, store: "Store | None") -> int:
     from finetune.backends.detection import exact_device, start_on_device, usable_device
     from finetune.inference import verify
-    from finetune.inference.reference import load_reference
+    from finetune.inference.reference import adapter_in_checkpoint, load_reference
     from finetune.inference.saved_model import SavedModel
 
     their_place = exact_device(args.baseline_device or args.device)
@@ -51,24 +51,35 @@ def _verify(args: argparse.Namespace, store: "Store | None") -> int:
     dtype = runtime.dtype(args.dtype)
     saved = SavedModel(args.model, args.checkpoint, args.step)
     samples = runtime.from_rank0(lambda: _samples(args, saved))
+    baseline = args.baseline or runtime.from_rank0(
+        lambda: adapter_in_checkpoint(saved.base, saved.trained)
+    )
+    if baseline:
+        log.info(f"The baseline is {baseline}.")
     tolerance = args.tolerance
     if tolerance is None:
-        tolerance = runtime.from_rank0(
-            lambda: verify.default_tolerance(saved, args.baseline, dtype)
-        )
+        tolerance = runtime.from_rank0(lambda: verify.default_tolerance(saved, baseline, dtype))
 
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         our_results = verify.run_ours(runtime, saved, samples, dtype, scratch)
-        base_results = []
-        if args.baseline and runtime.from_rank0(lambda: verify.differs_from_base(saved)):
-            base_results = verify.run_ours(runtime, saved, samples, dtype, scratch, tuned=False)
 
         def compare() -> bool:
-            reference = load_reference(saved.base, saved.trained, args.baseline, dtype, scratch)
+            reference = load_reference(saved.base, saved.trained, baseline, dtype, scratch)
             reference = reference.to(their_place).eval()
             may_reroute = verify.may_reroute(saved, tolerance)
-            return _report(reference, samples, our_results, base_results, tolerance, may_reroute)
+            if not _logits_agree(reference, samples, our_results, tolerance, may_reroute):
+                return False
+            del reference
+            if kept := baseline and verify.training_kept_by(baseline, saved):
+                log.info(
+                    f"The baseline has {kept.share:.1%} of what training added to the weights."
+                )
+                if not kept.is_all:
+                    log.info("FAILED: it should have all of it. Export this checkpoint again.")
+                    return False
+            log.info(f"Passed, within {tolerance:g} of the logits' standard deviation.")
+            return True
 
         passed = runtime.from_rank0(compare)
     runtime.close()
@@ -80,7 +91,8 @@ def _samples(args: argparse.Namespace, saved: "SavedModel") -> list["Sample"]:
 
     seq_len = max(args.seq_len, 2)
     if args.data is None:
-        samples = built_in_samples(saved.codec, args.batches, seq_len)
+        samples = _held_out_samples(args, saved, seq_len)
+        samples = samples or built_in_samples(saved.codec, args.batches, seq_len)
     else:
         samples = first_samples(saved, args.data, args.reading, args.batches, seq_len)
     if max(tokens.max() for tokens, _ in samples) >= saved.base.backbone.vocab_size:
@@ -91,26 +103,44 @@ def _samples(args: argparse.Namespace, saved: "SavedModel") -> list["Sample"]:
     return samples
 
 
-def _report(
+def _held_out_samples(
+    args: argparse.Namespace, saved: "SavedModel", seq_len: int
+) -> list["Sample"]:
+    """Returns some from all through the run's held-out rows, on which its training shows best."""
+    from finetune.data.map_function import KEY
+    from finetune.scoring import trained_rows
+
+    run = saved.run
+    if run is None or not run.facts["identity"]["evaluation data"]:
+        return []
+    samples = []
+    with warning_on_failure("So built-in text is used."), trained_rows.where_it_ran(run):
+        parts = trained_rows.data_of(run, saved.codec, dict(args.reading).get(KEY)).evaluation
+        rows = [(part.entry, row) for part in parts for row in part.rows]
+        for entry, row in rows[:: max(len(rows) // args.batches, 1)][: args.batches]:
+            tokens, is_target = entry.sample(row)
+            if is_target[:seq_len].any():
+                samples.append((tokens[:seq_len], is_target[:seq_len]))
+        log.info(f"On {len(samples)} of the {len(rows):,} samples that {run.folder} held out.")
+    return samples
+
+
+def _logits_agree(
     reference: Any,
     samples: list["Sample"],
     our_results: list[Path],
-    base_results: list[Path],
     tolerance: float,
     may_reroute: bool,
 ) -> bool:
-    """Prints each sample's errors. Returns whether they show that the two models are one."""
-    from finetune.inference.verify import difference, shows_the_training, their_logits
+    """Prints each sample's errors. Returns whether all are within the tolerance."""
+    from finetune.inference.verify import difference, their_logits
 
     rerouted_past = tolerance if may_reroute else None
     errors = []
-    from_base = []
     for index, sample in enumerate(samples):
         theirs = their_logits(reference, sample)
         error = difference(theirs, sample, our_results[index], rerouted_past)
         errors.append(error)
-        if base_results:
-            from_base.append(difference(theirs, sample, base_results[index], rerouted_past))
         verdict = "ok" if error.within(tolerance) else "DIFFERENT"
         if error.rerouted:
             verdict += f", without {error.rerouted} token(s) that may have gone to other experts"
@@ -123,14 +153,6 @@ def _report(
     if failures := sum(not error.within(tolerance) for error in errors):
         log.info(f"FAILED: {failures} of {len(samples)} batches differ by more than {bound}.")
         return False
-    if from_base and not shows_the_training(errors, from_base):
-        log.info(
-            f"Can't tell: --baseline is within {bound}, but it is about as near to the untrained "
-            "base, or nearer. Training changed these logits too little to show. Give the training "
-            "data as --data, or compare with a float32 export."
-        )
-        return False
-    log.info(f"Passed, within {bound}.")
     return True
 
 

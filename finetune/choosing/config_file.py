@@ -10,7 +10,7 @@ import yaml
 from finetune.backends import detection
 from finetune.backends.backend import GIB
 from finetune.backends.spawning import rank_count
-from finetune.choosing import rules
+from finetune.choosing import rules, start
 from finetune.choosing.draft import Draft
 from finetune.choosing.fitting import Fitting
 from finetune.choosing.survey import survey
@@ -133,6 +133,10 @@ def _choose_columns(draft: Draft, sources: list[Source]) -> None:
 
 
 def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> str:
+    inherited = start.settings_of_the_start(draft.config)
+    least_rank = inherited.pop("lora.rank", 0)
+    for key, value in inherited.items():
+        draft.choose(key, value, start.REASON)
     config = draft.config
     has_pairs = config.objective.has_pairs
     own_sources, general = task.sources(draft.given)
@@ -170,7 +174,7 @@ def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> st
         )
     rules.choose_rows(draft, base)
     per_rank = rules.adapters_a_rank(draft.config, base)
-    rules.choose_adapters(draft, data, per_rank)
+    rules.choose_adapters(draft, data, per_rank, least_rank)
     draft, plan = Fitting(base, machine, per_rank).fitted(draft)
     if codec:
         # Training then finds it in the cache.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from finetune.choosing import rules
+from finetune.choosing import rules, start
 from finetune.choosing.survey import survey
 from finetune.config.schema import Config, with_values
 from finetune.data.dataset import Dataset
@@ -14,6 +14,21 @@ from finetune.data.sources import Source, sources_of
 from finetune.errors import log
 from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel
+
+
+def with_settings_of_the_start(config: Config) -> Config:
+    """Returns a new run's config with what its init_from needs, for the keys that it leaves out."""
+    needed = start.settings_of_the_start(config)
+    if needed.get("lora.rank", 0) <= config.lora.rank:
+        needed.pop("lora.rank", None)
+    unset = set(config.left_out)
+    if config.lora.train_embeddings is None:
+        unset.add("lora.train_embeddings")
+    values = {key: value for key, value in needed.items() if key in unset}
+    if values:
+        listed = "; ".join(f"{key}: {value}" for key, value in values.items())
+        log.info(f"For keys that the config leaves out: {listed} ({start.REASON})")
+    return with_values(config, values)
 
 
 def data_with_defaults(

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from finetune.choosing import start
 from finetune.choosing.draft import Draft
 from finetune.choosing.survey import Survey
 from finetune.config.optim_schema import OptimConfig
@@ -20,12 +20,10 @@ from finetune.data.entries import Entry, entries_of
 from finetune.data.record_steps import count_records
 from finetune.data.sources import Source, weights_differ
 from finetune.errors import log
-from finetune.files import read_json
 from finetune.planning.planner import blueprint_for
 from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel
 from finetune.weights.lineage import has_untrained_tokens
-from finetune.weights.state import RUN_FILE
 
 Value = TypeVar("Value")
 Rule = tuple[Value, str]  # a key's value, and the reason for it
@@ -309,25 +307,15 @@ def adapters_a_rank(config: Config, base: BaseModel) -> int:
     return trainable
 
 
-def choose_adapters(draft: Draft, data: Survey, per_rank: int) -> None:
+def choose_adapters(draft: Draft, data: Survey, per_rank: int, least_rank: int) -> None:
+    """`least_rank` is that of the adapter that the run starts from, or 0."""
     if not draft.config.lora.enable:
         return
     if not draft.is_given("lora.scaling"):
         draft.choose("lora.alpha", _ALPHA, "fixed, so that optim.lr suits any rank")
     rank = next((rank for rank in _RANKS if rank * per_rank >= data.targets), _RANKS[-1])
     reason = f"{rank * per_rank:,} parameters, for about {data.targets:,} trained tokens"
-    if (earlier := _rank_of_the_start(draft.config)) > rank:
-        rank = earlier
-        reason = "as the adapter that it starts from"
+    if least_rank > rank:
+        rank = least_rank
+        reason = start.REASON
     draft.choose("lora.rank", rank, reason)
-
-
-def _rank_of_the_start(config: Config) -> int:
-    """0 unless init_from is a run of ours, or one of its checkpoints."""
-    if not config.init_from:
-        return 0
-    start = Path(config.init_from)
-    for folder in (start, start.parent.parent):
-        if (folder / RUN_FILE).exists():
-            return read_json(folder / RUN_FILE).get("identity", {}).get("lora.rank", 0)
-    return 0

@@ -40,7 +40,10 @@ def with_recorded_values(config: Config, run: dict[str, Any]) -> Config:
     values = {key: attrgetter(key)(recorded) for key in config.left_out}
     if not config.max_steps and not config.num_epochs:
         values |= {"max_steps": recorded.max_steps, "num_epochs": recorded.num_epochs}
-    trains_rows = config.lora.train_embeddings and config.optim.embedding_lr is None
+    trains_tables = config.lora.train_embeddings
+    if config.init_from and trains_tables is None and recorded.lora.train_embeddings is True:
+        trains_tables = values["lora.train_embeddings"] = True  # as its start had them
+    trains_rows = trains_tables and config.optim.embedding_lr is None
     if trains_rows and "optim.lr" in config.left_out:
         values["optim.embedding_lr"] = recorded.optim.embedding_lr
     if not config.data.eval_instruct_data and _evaluates_its_own_folders(run):

@@ -37,6 +37,8 @@ UNSUPPORTED_KEY = "unsupported"
 CHOSEN_BY_RULE = ("seq_len", "records_per_step", "optim.lr")
 # Where it leaves these out, a run that resumes takes the values that it recorded.
 KEPT_BY_A_RUN = (*CHOSEN_BY_RULE, "data.shuffle", "data.too_long", "data.encoding")
+# A run with init_from takes these from that adapter where it leaves them out, and then keeps them.
+TAKEN_FROM_THE_START = ("backbone", "lora.rank", "lora.dora")
 _SIZES_OF_A_STEP = {"records_per_step", "seq_len", "batch_size", "num_microbatches"}
 _NOT_A_KEY = NEVER_SAVED | {"cmd": False}  # a field's metadata
 
@@ -156,7 +158,7 @@ class Config(Section):
     world_size: Whole | None = field(default=None, metadata=NEVER_SAVED)
     """Accepted and ignored, since torchrun decides."""
     left_out: frozenset[str] = field(default=frozenset(), compare=False, metadata=_NOT_A_KEY)
-    """Those of KEPT_BY_A_RUN that the user did not set, and that are still to be filled in."""
+    """The keys that the user did not set, and that are still to be filled in."""
 
     @model_validator(mode="before")
     @classmethod
@@ -168,7 +170,8 @@ class Config(Section):
         given = {key for key, _ in dotted(entries)}
         if given & _SIZES_OF_A_STEP:  # each of them keeps its meaning for a step of packs
             given.add("records_per_step")
-        return entries | {"left_out": frozenset(KEPT_BY_A_RUN) - given}
+        fillable = KEPT_BY_A_RUN + (TAKEN_FROM_THE_START if entries.get("init_from") else ())
+        return entries | {"left_out": frozenset(fillable) - given}
 
     @model_validator(mode="before")
     @classmethod

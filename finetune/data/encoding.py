@@ -44,6 +44,7 @@ INDEX = np.dtype(
         ("prompt", "<u8"),
         ("side", "<i8"),
         ("label", "<u8"),
+        ("system", "<u8"),
     ]
 )
 CHOSEN, REJECTED = 1, 2  # a sample's side, which is 0 outside a preference pair
@@ -67,6 +68,7 @@ class _IndexRow(NamedTuple):
     prompt: int  # the digest of all before a conversation's first answer, and 0 for a text
     side: int
     label: int  # the digest of a record's one short answer, which may be a class. Otherwise 0.
+    system: int  # the digest of a conversation's system prompt, and 0 without one
 
 
 def unmarked(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -112,6 +114,14 @@ def _origin(first_sample: np.ndarray) -> int:
     return digest_of([first_sample[: last_target + 1]])
 
 
+def _system_digest(content: Content) -> int:
+    if isinstance(content, Preference):
+        content = content.conversations[0] if content.conversations else ""
+    if isinstance(content, str) or not content.system_prompt:
+        return 0
+    return digest_of([np.frombuffer(content.system_prompt.encode(errors="replace"), np.uint8)])
+
+
 def _index_rows(
     groups: list[list[np.ndarray]], content: Content, first: np.ndarray, **place: int
 ) -> list[_IndexRow]:
@@ -127,6 +137,7 @@ def _index_rows(
     if is_pair:
         digests = [digest_of([*groups[0], *groups[1]])] * 2
         origin = prompt
+    system = _system_digest(content)
     rows = []
     for number, samples in enumerate(groups):
         for sample in samples:
@@ -138,6 +149,7 @@ def _index_rows(
                 origin=origin,
                 prompt=0 if isinstance(content, str) else prompt,
                 label=label_digest(content) if isinstance(content, Conversation) else 0,
+                system=system,
                 side=(CHOSEN, REJECTED)[number] if is_pair else 0,
                 **place,
             )

@@ -1,9 +1,11 @@
 """A source's records as conversations and texts, for the commands that need more than tokens."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from finetune.data.account import LeftOut
 from finetune.data.copies import DataFile
@@ -71,3 +73,14 @@ def conversations_in(part: Part) -> Iterator[tuple[Item, Conversation]]:
     for item in islice(read_items(part.source, Causes(), only=records), len(records)):
         if isinstance(item.content, Conversation):
             yield item, item.content
+
+
+def constant_system_prompt(parts: list[Part]) -> str | None:
+    """Returns the system prompt that every conversation has, if there is one. Texts don't count."""
+    chats = [replace(part, rows=part.rows[part.column("prompt") != 0]) for part in parts]
+    digests = {digest for part in chats for digest in np.unique(part.column("system")).tolist()}
+    if len(digests) != 1 or 0 in digests:
+        return None
+    part = next(part for part in chats if len(part.rows))
+    _, conversation = next(conversations_in(replace(part, rows=part.rows[:1])))
+    return conversation.system_prompt

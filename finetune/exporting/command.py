@@ -1,6 +1,6 @@
 """The export command's work. Its arguments are checked before torch is imported."""
 
-import shlex
+import shutil
 from pathlib import Path
 
 from finetune.errors import UserError, brief, log, nearest, need
@@ -9,6 +9,10 @@ from finetune.files import require_new
 
 FORMATS = ("peft", "hf", "mistral", "gguf", "ollama")
 _AS_GGUF = ("gguf", "ollama")
+_QUANTIZED_BY_LLAMA_CPP = (
+    *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_0", "q4_1", "q4_k_s", "q4_k_m"),
+    *("q5_0", "q5_1", "q5_k_s", "q5_k_m", "q6_k", "iq4_nl", "iq4_xs"),
+)
 # Each spelling that --dtype takes, with GGUF's.
 GGUF_TYPES = {
     "f16": "f16",
@@ -18,6 +22,7 @@ GGUF_TYPES = {
     "float16": "f16",
     "bfloat16": "bf16",
     "float32": "f32",
+    **{name: name for name in _QUANTIZED_BY_LLAMA_CPP},
 }
 
 
@@ -32,6 +37,7 @@ def export_to(
     public: bool = False,
 ) -> None:
     """It needs `out`, `push` or both."""
+    dtype = dtype and dtype.lower()
     _check_arguments(out, format, dtype)
     if format in _AS_GGUF:
         need("gguf", f"--format {format}", "gguf")
@@ -44,6 +50,7 @@ def export_to(
 
     import torch
 
+    from finetune.exporting.advice import how_to_use
     from finetune.exporting.pushing import push_export
     from finetune.weights import privacy, provenance
     from finetune.weights.export import export
@@ -53,10 +60,15 @@ def export_to(
     base, trained = open_model(model, checkpoint, step)
     gguf_type = GGUF_TYPES[dtype or "f16"]
     dtypes = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
-    own_dtype = dtypes.get(gguf_type) if dtype else None  # PyTorch has no q8_0
+    own_dtype = dtypes.get(gguf_type) if dtype else None  # PyTorch has no quantised type
     made_by = provenance.of_export(base, trained) or {}
     if left_out := len(made_by.get("labels", {})) - len(shareable(made_by).get("labels", {})):
         log.warning(f"{left_out} label(s) hold a path, a login or a token, and are not exported.")
+    if trained and trained.info.system_prompt and format != "mistral":
+        log.info(
+            "Every trained conversation had this system prompt, so the export holds it as its "
+            f"default: {brief(trained.info.system_prompt)!r}"
+        )
     if repository:
         push_export(repository, base, trained, out, own_dtype, gguf_type)
         return
@@ -68,8 +80,7 @@ def export_to(
             f"{left[0]} holds {left[1]}, from the text of the chat template, its variables or one "
             "of the base's files. Take it out before you share the export."
         )
-    if format == "ollama":
-        log.info(f"To serve it: ollama create NAME -f {shlex.quote(str(out / 'Modelfile'))}")
+    log.info("\n".join(how_to_use(format, out, out, base, trained)))
 
 
 def _check_arguments(out: Path | None, format: str, dtype: str | None) -> None:
@@ -79,8 +90,14 @@ def _check_arguments(out: Path | None, format: str, dtype: str | None) -> None:
         raise UserError(f"--dtype {brief(dtype)} is unknown. {nearest(dtype, GGUF_TYPES)}")
     if out:
         require_new(out, "--out")
-    if dtype == "q8_0" and format not in _AS_GGUF:
-        raise UserError("--dtype q8_0 needs --format gguf or ollama.")
+    if dtype in ("q8_0", *_QUANTIZED_BY_LLAMA_CPP) and format not in _AS_GGUF:
+        raise UserError(f"--dtype {dtype} needs --format gguf or ollama.")
+    if dtype in _QUANTIZED_BY_LLAMA_CPP and not shutil.which("llama-quantize"):
+        raise UserError(
+            f"--dtype {dtype} needs llama.cpp's llama-quantize, which is not on PATH. Get it with "
+            "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`, or from "
+            "https://github.com/ggml-org/llama.cpp/releases. --dtype q8_0 needs nothing."
+        )
     if out and format == "gguf" and out.is_dir():
         raise UserError(f"--out: {out} is a folder. Name a file, such as {out / 'model.gguf'}.")
     if out and format == "ollama" and out.suffix == ".gguf":

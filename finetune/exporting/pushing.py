@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from finetune.errors import Unavailable, UserError, log
+from finetune.exporting.advice import how_to_use
 from finetune.exporting.repository import Repository
 from finetune.files import cache_root, remove, write_text
 from finetune.run.metrics import read_rows
@@ -68,6 +69,10 @@ def push_export(
     if out:
         log.info(f"Wrote {out}")
     _upload(repository, folder, shared)
+    if out is None:
+        log.info(f"To get it: hf download {repository.name} --local-dir {title}")
+    place = out or (Path(title, file.name) if kind == "gguf" else Path(title))
+    log.info("\n".join(how_to_use(kind, folder, place, base, trained)))
     if folder != out:
         remove(folder)
 

@@ -11,7 +11,7 @@ from finetune.extending import mistral_files
 from finetune.extending.corpus import Corpus, read_corpus
 from finetune.extending.learning import Learner, require_bpe
 from finetune.extending.new_words import with_words
-from finetune.extending.rows import with_new_rows
+from finetune.extending.rows import draft_tables, with_new_rows
 from finetune.extending.token_file import check_tokens
 from finetune.files import require_space, write_json
 from finetune.hub import NOTES_FILE
@@ -153,7 +153,7 @@ def _write_as_hf(
     folder: Path, base: BaseModel, tensors: Tensors, tokenizer: Any, spec: Spec
 ) -> None:
     config, _ = base.with_vocabulary(tensors[base.embedding].shape[0])
-    hf.write_model(folder, base, config, tensors, AdapterInfo())
+    hf.write_model(folder, base, config, tensors, AdapterInfo(), towers=draft_tables(base, tensors))
     for stale in _STALE_FILES:
         (folder / stale).unlink(missing_ok=True)
     write_tokenizer(folder, tokenizer, spec)

@@ -78,3 +78,17 @@ def with_new_rows(base: BaseModel, new: range, resume_at: int, pieces: Pieces) -
             load = partial(_with_copied_rows, lazy, shapes[name][0], pieces)
             tensors[name] = Lazy(shapes[name], lazy.dtype, load)
     return tensors
+
+
+def draft_tables(base: BaseModel, extended: Tensors) -> Tensors:
+    """Returns the tables of the files' draft layers, with a row for each token of `extended`.
+
+    transformers passes over those layers, but a server that speculates with them needs their size.
+    """
+    size = extended[base.embedding].shape[0]
+    tables = {}
+    for name, lazy in base.stored.vision.items():
+        if lazy.shape == base.tensors[base.embedding].shape and size > lazy.shape[0]:
+            load = partial(_with_copied_rows, lazy, size, {})
+            tables[name] = Lazy((size, *lazy.shape[1:]), lazy.dtype, load)
+    return tables

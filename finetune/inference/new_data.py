@@ -12,7 +12,7 @@ from finetune.data import pairs
 from finetune.data.column_names import PROMPTS
 from finetune.data.columns import has_column, holds_pairs
 from finetune.data.map_function import KEY as MAP_KEY
-from finetune.data.mapping import RecordMapping, constant_text
+from finetune.data.mapping import RecordMapping
 from finetune.data.settling import settled_sources
 from finetune.data.sources import Source, sources_in
 from finetune.data.values import clean_name
@@ -46,7 +46,7 @@ def opening_messages(saved: SavedModel, system: str | None) -> list[Message]:
     if reading.prompt:
         note(f"A typed prompt is sent as it is. The run made its own as: {reading.prompt!r}")
     if system is None:
-        system = constant_text(reading.system)
+        system = saved.trained.info.system_prompt if saved.trained else None
     return [Message("system", system)] if system else []
 
 

@@ -13,31 +13,13 @@ from finetune.weights.export import export
 from finetune.weights.formats import peft, peft_writing
 from finetune.weights.formats.peft_names import has_wrapped_twin
 from finetune.weights.merge import Trained
-from finetune.weights.native import NativeModel
 from finetune.weights.opening import open_base, open_files
 from finetune.weights.quantized.schemes import is_quantized
+from finetune.weights.stock_model import load_in_transformers
 
 
 def is_adapter(baseline: str) -> bool:
     return Path(baseline, peft.CONFIG_FILE).exists()
-
-
-def load_in_transformers(base: BaseModel, dtype: torch.dtype) -> Any:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    base.files.weight_files()
-    config = None  # transformers reads it
-    if isinstance(base, NativeModel):  # which also knows Falcon's older names
-        config = transformers.AutoConfig.for_model(**base.config)
-    # Eager attention is the one that honours soft-capping.
-    return getattr(transformers, base.stock_class).from_pretrained(
-        base.files.folder,
-        config=config,
-        dtype=dtype,
-        attn_implementation="eager",
-        experts_implementation="eager",
-    )
 
 
 def load_reference(
@@ -58,6 +40,8 @@ def load_reference(
         return _whole_model(open_base(baseline), None, dtype, scratch)
     if trained and _runs_in_peft(base, trained):
         if importlib.util.find_spec("peft"):
+            if trained.origin and is_adapter(str(trained.origin)):
+                return _with_adapter(base, trained.origin, dtype, scratch)
             (scratch / "adapter").mkdir()
             peft_writing.write_adapter(scratch / "adapter", base, trained, torch.float32)
             return _with_adapter(base, scratch / "adapter", dtype, scratch)
@@ -66,12 +50,20 @@ def load_reference(
 
 
 def _runs_in_peft(base: BaseModel, trained: Trained) -> bool:
-    if not trained.adapted or trained.info.quantize:
+    is_pefts = trained.origin is not None and is_adapter(str(trained.origin))
+    if not (trained.adapted or is_pefts) or trained.info.quantize:
         return False
     if has_wrapped_twin(base) and _twin_files(base).format != "hf":
         return False
-    experts = filter(peft.is_expert, trained.adapted)
-    return not any("magnitude" in trained.adapter(module) for module in experts)
+    return not peft_writing.has_dora_on_experts(trained.tensors)
+
+
+def adapter_in_checkpoint(base: BaseModel, trained: Trained | None) -> str | None:
+    """Returns the checkpoint's own PEFT folder, which users will serve, if PEFT can check it."""
+    if not (trained and trained.origin and importlib.util.find_spec("peft")):
+        return None
+    folder = str(trained.origin / "peft")
+    return folder if is_adapter(folder) and _runs_in_peft(base, trained) else None
 
 
 def _twin_files(base: BaseModel) -> ModelFiles:
@@ -101,7 +93,9 @@ def _with_adapter(base: BaseModel, adapter: Path, dtype: torch.dtype, scratch: P
                 f"PEFT needs Hugging Face's weights for {adapter}, and {base.files.name} has only "
                 "Mistral's. Verify the hf export instead."
             )
-    model = _whole_model(base, None, dtype, scratch)
+    model = _whole_model(base.with_tables({}), None, dtype, scratch)
+    if "vocab_size" in base.table_changes:
+        model.resize_token_embeddings(base.backbone.vocab_size, mean_resizing=False)
     try:
         return library.PeftModel.from_pretrained(model, adapter)
     except (RuntimeError, ValueError) as error:

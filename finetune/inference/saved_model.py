@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -20,11 +20,11 @@ from finetune.parallel.refusals import suits_nf4
 from finetune.parallel.self_checks import choose_attention
 from finetune.parallel.settings import Settings
 from finetune.tokenizer.codec import Codec
-from finetune.tokenizer.opening import open_codec
 from finetune.weights.base import BaseModel, fingerprint_rows
+from finetune.weights.formats.served import codec_of
 from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.standing import Run, run_of
-from finetune.weights.tensors import Lazy, Tensors
+from finetune.weights.tensors import Tensors, zeros
 from finetune.weights.trained import open_model
 from model.args import LoraArgs
 from model.blueprint import Blueprint
@@ -102,15 +102,8 @@ class SavedModel:
 
     @cached_property
     def codec(self) -> Codec:
-        info = self.trained.info if self.trained else AdapterInfo()
-        return open_codec(
-            self.base.files,
-            info.chat_template,
-            date.fromisoformat(self.run.facts["date"]) if self.run else None,
-            template_kwargs=info.chat_template_kwargs,
-            tokenizer=info.tokenizer,
-            has_begun=self.run is not None,
-        )
+        today = date.fromisoformat(self.run.facts["date"]) if self.run else None
+        return codec_of(self.base, self.trained, today, has_begun=self.run is not None)
 
 
 def _quantized(trained: Trained | None, kind: str | None) -> Trained:
@@ -200,10 +193,6 @@ def load_engine(
     return engine
 
 
-def _zeros(shape: tuple[int, ...]) -> Lazy:
-    return Lazy(shape, torch.float32, partial(torch.zeros, shape))
-
-
 def switch_to(engine: Engine, saved: SavedModel, tuned: bool) -> None:
     """Makes an engine the tuned model or its base, by loading only what differs between them.
 
@@ -223,7 +212,7 @@ def switch_to(engine: Engine, saved: SavedModel, tuned: bool) -> None:
             base = _contents(saved.base, saved.untrained().trained, dtype, merge=False).weights
             weights = {name: base[name] for name in [*weights, *with_dora]}
             factors = [adapter_name(module, "B") for module in modules]
-            adapters = {name: _zeros(adapters[name].shape) for name in factors}
+            adapters = {name: zeros(adapters[name].shape) for name in factors}
     engine.release(always=True)
     load_base(engine, weights, seed=0)
     load_trained(engine, adapters)

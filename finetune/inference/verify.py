@@ -17,8 +17,10 @@ from finetune.errors import UserError
 from finetune.inference.reference import is_adapter
 from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.weights.formats import peft
+from finetune.weights.merge import merged
 from finetune.weights.opening import open_base
 from model.batch import Sample, forest
+from model.names import weight_name
 from model.objective import Outputs
 
 # The mean logit error allowed, as a share of the logits' standard deviation.
@@ -26,7 +28,9 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _LARGEST_OVER_MEAN = 20
 _ROUNDED_WEIGHTS = 0.25  # of a dtype's tolerance, where only the weights have that dtype
 _REROUTED_SHARE = 0.1  # of a sample's tokens
-_CLEARLY_NEARER = 0.75  # a baseline's distance from the trained model, over that from its base
+_COMPARED_WEIGHTS = 32
+_MOST_LOST = 0.02  # of training's change, beyond so many standard errors:
+_STANDARD_ERRORS = 4
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,7 @@ def default_tolerance(saved: SavedModel, baseline: str | None, dtype: torch.dtyp
     if not saved.trained or not baseline or baseline.endswith(".gguf"):
         return TOLERANCE[dtype]
     if is_adapter(baseline):
-        tensors = peft.read_adapter(Path(baseline), saved.base).tensors
-        stored = next(iter(tensors.values())).dtype
+        stored = next(iter(peft.tensors_in(Path(baseline)).values())).dtype
     else:
         stored = open_base(baseline).dtype
     return max(TOLERANCE[dtype], _ROUNDED_WEIGHTS * TOLERANCE.get(stored, 0))
@@ -63,7 +66,7 @@ def may_reroute(saved: SavedModel, tolerance: float) -> bool:
     return has_experts and tolerance > TOLERANCE[torch.float32]
 
 
-def differs_from_base(saved: SavedModel) -> bool:
+def _differs_from_base(saved: SavedModel) -> bool:
     """A whole model that is given as a checkpoint is its own base."""
     origin = saved.trained.origin if saved.trained else None
     return origin is not None and origin.resolve() != saved.base.files.folder
@@ -75,13 +78,11 @@ def run_ours(
     samples: list[Sample],
     dtype: torch.dtype,
     scratch: Path,
-    tuned: bool = True,
 ) -> list[Path]:
     """Every rank runs each sample. Rank 0 writes its logits and loss to a file in `scratch`."""
     longest = max(len(tokens) for tokens, _ in samples)
-    engine = load_engine(runtime, saved, dtype, tuned=tuned, merge=False, longest_pass=longest)
-    side = "tuned" if tuned else "base"
-    paths = [scratch / f"{side}-{number}.safetensors" for number in range(len(samples))]
+    engine = load_engine(runtime, saved, dtype, merge=False, longest_pass=longest)
+    paths = [scratch / f"{number}.safetensors" for number in range(len(samples))]
     for (tokens, is_target), path in zip(samples, paths, strict=True):
         targets = forest([(tokens, is_target)])
         every_token = forest([(tokens, np.ones_like(is_target))])
@@ -133,7 +134,41 @@ def difference(
     )
 
 
-def shows_the_training(from_tuned: list[Difference], from_base: list[Difference]) -> bool:
-    """Whether a baseline is clearly nearer to the trained model than to its base."""
-    to_tuned = sum(error.mean for error in from_tuned)
-    return to_tuned < _CLEARLY_NEARER * sum(error.mean for error in from_base)
+@dataclass(frozen=True)
+class Kept:
+    """How much of what training changed in the weights a baseline has."""
+
+    share: float
+    error: float  # the share's standard error, from the rounding of each weight
+
+    @property
+    def is_all(self) -> bool:
+        return abs(self.share - 1) <= _MOST_LOST + _STANDARD_ERRORS * self.error
+
+
+def training_kept_by(baseline: str, saved: SavedModel) -> Kept | None:
+    """Projects the baseline's change from the base onto training's, in some of the weights.
+
+    An update may be smaller than what rounding does to the logits, but it shows in their sum.
+    Returns None if nothing was trained.
+    """
+    base, trained = saved.base, saved.trained
+    if trained is None or not _differs_from_base(saved):
+        return None
+    if is_adapter(baseline):
+        theirs = merged(base, peft.read_adapter(Path(baseline), base), torch.float32)
+    else:
+        theirs = open_base(baseline, base.backbone_name).tensors
+    before = merged(base, saved.untrained().trained, torch.float32)
+    ours = merged(base, trained, torch.float32)
+    changed = sorted({*trained.replacements(base.tensors), *map(weight_name, trained.adapted)})
+    shared = [name for name in changed if name in theirs and theirs[name].shape == ours[name].shape]
+    whole = missed = variance = 0.0
+    for name in shared[:: max(len(shared) // _COMPARED_WEIGHTS, 1)]:
+        exact = ours[name].load()
+        update = exact - before[name].load()
+        terms = (exact - theirs[name].load()) * update
+        whole += update.square().sum().item()
+        missed += terms.sum().item()
+        variance += terms.square().sum().item()
+    return Kept(1 - missed / whole, math.sqrt(variance) / whole) if whole else None

@@ -70,6 +70,7 @@ class Engine:
         self.roots = [self._parallelize(self._build_stage(layers)) for layers in stages]
         self.allocate()
         self.teacher: Engine | None = None  # it runs each pass first, whole, on every rank
+        self.shared_tokens: int | None = None  # where its teacher's tokenizer has more
 
     def _build_options(self) -> BuildOptions:
         settings = self.settings
@@ -175,7 +176,7 @@ class Engine:
         predictions: list[Prediction] = []
 
         def keep(outputs: Outputs) -> Tensor:
-            predictions.append(Prediction(outputs.hidden, outputs.head))
+            predictions.append(Prediction(outputs.hidden, outputs.head, self.shared_tokens))
             return outputs.hidden
 
         for inputs, _ in self.teacher.in_turn(passes):

@@ -40,6 +40,8 @@ class Teacher:
                 model = at_recorded_commit(info.base, info.base, info.base_record)
                 checkpoint = None if info.base == str(place) else place
             base = open_base(model, info.backbone, info.base_format)
+            if checkpoint:
+                base = trained.fitting_base(checkpoint, base)
         except UserError as error:
             raise UserError(f"objective.teacher: {error}") from None
         wanted = config.objective.quantize_teacher
@@ -70,11 +72,17 @@ class Teacher:
         result.check_base(self.base)
         return SavedModel.of(self.base, result)
 
-    def require_tokenizer_of(self, student: BaseModel, config: Config) -> None:
+    def tokens_shared_with(self, student: BaseModel, config: Config) -> int | None:
+        """Returns how many tokens the student has, if the teacher has more after those.
+
+        It refuses a teacher that lacks one of the student's, or numbers it otherwise.
+        """
         with without_warnings():  # opening the student's has given them
             ours = as_hf_tokenizer(student.files, tokenizer=config.tokenizer).get_vocab()
             theirs = as_hf_tokenizer(self.base.files, tokenizer=self.info.tokenizer).get_vocab()
-        differing = ours.items() ^ theirs.items()
+        count = max(ours.values()) + 1
+        shared = {token: index for token, index in theirs.items() if index < count}
+        differing = ours.items() ^ shared.items()
         if differing:
             first = min(token for _, token in differing)
             raise UserError(
@@ -83,3 +91,4 @@ class Teacher:
                 f"from id {first:,} on. Choose a teacher of the same family, or train on its "
                 "answers from `finetune generate --input`."
             )
+        return count if len(theirs) > len(shared) else None

@@ -50,7 +50,10 @@ class Checkpointer:
         writer: CheckpointWriter | None,
         info: AdapterInfo,
         run_id: str,
+        frozen: Tensors,
     ) -> None:
+        """`frozen` is what rank 0 keeps of init_from. It is saved among the weights."""
+        self.frozen = frozen
         self.config = config
         self.engine = engine
         self.optimizer = optimizer
@@ -74,6 +77,7 @@ class Checkpointer:
 
     def _read_group(self, path: Path, group: str) -> Tensors:
         saved = state.read_tensors(path, group)
+        saved = {name: lazy for name, lazy in saved.items() if name not in self.frozen}
         shapes = {name: lazy.shape for name, lazy in saved.items()}
         if shapes != self.engine.blueprint.trainable:
             raise UserError(
@@ -190,6 +194,8 @@ class Checkpointer:
 
     def _whole_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """Each with its group and name, on rank 0. The other ranks only send their parts."""
+        for name, lazy in self.frozen.items():
+            yield "weights", name, lazy.load()
         for group, parts in self.groups.items():
             for name, whole in self.engine.wholes(parts):
                 yield group, name, whole

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 import yaml
@@ -83,6 +84,12 @@ class Conversation:
     # A run that release 0.1 began goes on with the tokens that it had: reasoning that has no
     # place is dropped, and the text of a control token is that token.
     is_of_an_earlier_run: bool = field(default=False, compare=False, repr=False)
+
+    @property
+    def system_prompt(self) -> str:
+        """The text of the system messages that open it, which is empty if there are none."""
+        opening = takewhile(lambda message: message.role == "system", self.messages)
+        return "\n\n".join(message.content for message in opening)
 
     def as_typed(self) -> "Conversation":
         """With its tags as text again, for a template that can't write calls."""

@@ -75,7 +75,7 @@ class HfCodec(Codec):
     def __init__(
         self,
         tokenizer: Any,
-        template: str | None,
+        template: str | dict[str, str] | None,
         today: date,
         origin: str,
         template_kwargs: dict[str, Any] | None = None,

@@ -55,21 +55,25 @@ def read_template(name: str) -> str:
 
 def open_codec(
     files: ModelFiles,
-    template: str | None = None,
+    template: str | dict[str, str] | None = None,
     today: date | None = None,
     template_kwargs: dict[str, Any] | None = None,
     tokenizer: TokenizerChoice = "auto",
     has_begun: bool = False,
+    adapter: Path | None = None,
 ) -> Codec:
     """A conversation's own template_kwargs override those given here.
 
     A run that `has_begun` on a Mistral folder without a tokenizer keeps the one that it had.
+    `adapter` is the folder of one whose own tokenizer takes the place of the model's.
     """
     template_kwargs = template_kwargs or {}
     problem = reserved_name_problem(template_kwargs)
     if problem:
         raise UserError(f"{problem}.")
-    native = mistral_tokenizer_file(files, quiet=has_begun, tokenizer=tokenizer)
+    native = None
+    if adapter is None:
+        native = mistral_tokenizer_file(files, quiet=has_begun, tokenizer=tokenizer)
     if tokenizer == "mistral":  # which outranks a template in the model's folder
         _require_mistral_format(files, native, template)
         wants_mistral = True
@@ -82,7 +86,10 @@ def open_codec(
         codec = MistralCodec(native, extension_advice(files))
     else:
         origin = "chat_template" if template else files.name
-        opened = as_hf_tokenizer(files, tokenizer=tokenizer)
+        if adapter:
+            opened = hf_tokenizer(adapter, model_folder=files.folder)
+        else:
+            opened = as_hf_tokenizer(files, tokenizer=tokenizer)
         notes = files.folder / NOTES_FILE
         new_tokens = range(*(read_json(notes) if notes.exists() else {}).get("new_tokens", [0]))
         today = today or date.today()
@@ -107,7 +114,7 @@ def codec_for(config: Config, files: ModelFiles) -> Codec:
     )
 
 
-def _require_mistral_format(files: ModelFiles, native: Path | None, template: str | None) -> None:
+def _require_mistral_format(files: ModelFiles, native: Path | None, template: object) -> None:
     if native is None:
         raise UserError(
             f"tokenizer is mistral, but {files.name} has no tekken.json or tokenizer.model.vN. "

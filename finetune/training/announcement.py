@@ -14,7 +14,7 @@ from finetune.planning.workload import Workload
 from finetune.training.schedule import schedule
 from finetune.weights.base import BaseModel
 from finetune.weights.formats.mistral import serving_warning
-from finetune.weights.formats.peft_servers import warning_before_training
+from finetune.weights.formats.peft_servers import obstacle
 
 
 def announce(
@@ -57,7 +57,7 @@ def announce(
         is_plain = not (lora.dora or blueprint.trained_rows or blueprint.quantize)
         if warning := serving_warning(base, is_plain):
             log.warning(warning)
-        if warning := warning_before_training(base, blueprint):
+        if base.files.format == "hf" and (warning := obstacle(base, blueprint.trainable)):
             log.warning(warning)
     for warning in data.skipped():
         log.warning(warning)

@@ -7,8 +7,7 @@ from itertools import islice, takewhile
 import numpy as np
 
 from finetune.data.dataset import Dataset
-from finetune.data.items import conversations_in
-from finetune.data.mapping import constant_text
+from finetune.data.items import constant_system_prompt, conversations_in
 from finetune.inference.bits import bits_per_byte
 from finetune.inference.evaluation import Scores, evaluate
 from finetune.inference.generation import Answers, generate
@@ -29,7 +28,7 @@ _CACHE_SHARE = 1 / 3  # of the memory that is free between steps
 def sample_prompts(data: Dataset, codec: Codec) -> list[tuple[str, list[int]]]:
     """Returns the text and the tokens of each prompt that is answered at every evaluation."""
     config = data.config
-    system = constant_text(config.data.system)
+    system = constant_system_prompt(data.train) if config.sample_prompts else None
     opening = [Message("system", system)] if system else []
     prompts = [
         (text, prompt_tokens(codec, [*opening, Message("user", text)]))

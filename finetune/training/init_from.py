@@ -4,18 +4,35 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from finetune.choosing.start import place_of_the_start
 from finetune.config.schema import Config
-from finetune.errors import UserError, log
+from finetune.errors import UserError, brief, log, without_warnings
 from finetune.inference.saved_model import SavedModel
 from finetune.run.folder import RunFolder
+from finetune.tokenizer.files import as_hf_tokenizer, hf_tokenizer
 from finetune.weights import trained
 from finetune.weights.base import BaseModel
+from finetune.weights.formats import peft
+from finetune.weights.formats.served import has_own_tokenizer
 from finetune.weights.merge import Trained
-from finetune.weights.standing import checkpoint_at
-from finetune.weights.starting_point import starting_tensors
-from finetune.weights.tensors import Tensors
+from finetune.weights.starting_point import StartingPoint, starting_point
 from model.blueprint import Blueprint
 from model.rows import Rows
+
+
+def _require_same_tokens(adapter: Path, base: BaseModel, config: Config) -> None:
+    """A run reads its data with the model's tokenizer, which lacks any that an adapter added."""
+    if not has_own_tokenizer(adapter):
+        return
+    with without_warnings():
+        theirs = hf_tokenizer(adapter, model_folder=base.files.folder).get_vocab()
+        ours = as_hf_tokenizer(base.files, tokenizer=config.tokenizer).get_vocab()
+    if added := sorted(theirs.items() - ours.items()):
+        raise UserError(
+            f"init_from: {adapter} has tokens that {base.files.name} lacks, such as "
+            f"{brief(added[0][0])}. Merge it with `finetune export --format hf`, and give that as "
+            "model_id_or_path."
+        )
 
 
 @dataclass
@@ -31,10 +48,10 @@ class InitFrom:
         if not config.init_from:
             return None
         if folder.has_results and "started_from" in folder.saved:
-            path = Path(folder.saved["started_from"]["path"])  # its run may have gone on
+            # Its run may have gone on.
+            place = trained.find(Path(folder.saved["started_from"]["path"]))
         else:
-            path = checkpoint_at(Path(config.init_from), config.init_from_step, "init_from_step")
-        place = trained.find(path)
+            place = place_of_the_start(config)
         info = trained.recorded_info(place)
         if info.backbone not in ("auto", base.backbone_name):
             raise UserError(
@@ -42,6 +59,8 @@ class InitFrom:
                 f"Set backbone: {info.backbone}."
             )
         info.check_record(base, place)
+        if not info.fingerprint and (place / peft.CONFIG_FILE).exists():
+            _require_same_tokens(place, base, config)
         if info.base_record and info.chat_template and not template and not folder.has_results:
             files = sorted(
                 (place.parent if place.is_file() else place).glob("**/chat_template.jinja")
@@ -64,17 +83,17 @@ class InitFrom:
     def rows(self) -> Rows:
         return self._earlier().rows
 
-    def read(self, blueprint: Blueprint, seed: int) -> Tensors:
+    def read(self, blueprint: Blueprint, seed: int) -> StartingPoint:
         earlier = self._earlier()
         self.fingerprint = SavedModel.of(self.base, earlier).fingerprint
-        return starting_tensors(self.base, earlier, blueprint, seed)
+        return starting_point(self.base, earlier, blueprint, seed)
 
-    def read_again(self, blueprint: Blueprint, seed: int, folder: RunFolder) -> Tensors:
+    def read_again(self, blueprint: Blueprint, seed: int, folder: RunFolder) -> StartingPoint:
         """Only if it is still what the run in `folder` began with."""
-        tensors = self.read(blueprint, seed)
+        start = self.read(blueprint, seed)
         if folder.saved.get("started_from", {}).get("fingerprint") != self.fingerprint:
             raise UserError(f"{self.place} has changed.")
-        return tensors
+        return start
 
     def record(self) -> dict[str, str | None]:
         """As run.json has it, under started_from."""

@@ -9,11 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from finetune.backends.runtime import Runtime
-from finetune.choosing.defaults import data_with_defaults
+from finetune.choosing.defaults import data_with_defaults, with_settings_of_the_start
+from finetune.choosing.start import place_of_the_start
 from finetune.config.recorded import with_recorded_values
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
+from finetune.data.items import constant_system_prompt
 from finetune.data.map_function import KEY as MAP_KEY
 from finetune.data.provenance import data_files, skipped_records
 from finetune.data.statistics import statistics
@@ -45,10 +49,10 @@ from finetune.training.init_from import InitFrom
 from finetune.training.job import Job, RunFiles, Start
 from finetune.training.stopping import has_stalled
 from finetune.training.token_rows import ROWS_KEY, rows_to_begin, rows_to_resume
-from finetune.weights import opening
+from finetune.weights import opening, state, trained
 from finetune.weights.base import BaseModel
 from finetune.weights.lineage import before_extension
-from finetune.weights.merge import AdapterInfo
+from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.record import (
     BaseRecord,
     at_recorded_commit,
@@ -57,7 +61,7 @@ from finetune.weights.record import (
     tokenizer_changes,
 )
 from finetune.weights.standing import STEPS_KEY
-from finetune.weights.tensors import Tensors
+from finetune.weights.tensors import Lazy, Tensors
 from model.blueprint import Blueprint
 from model.objective import Objective
 from model.rows import Rows
@@ -81,6 +85,7 @@ class Preflight:
         self.runtime = runtime
         self.open_base = open_base
         self.starting_tensors: Tensors | None = None  # of init_from, unless the run resumes
+        self.frozen: Tensors = {}  # what the run keeps of init_from, and does not train
 
     @cached_property
     def folder(self) -> RunFolder:
@@ -94,7 +99,18 @@ class Preflight:
         model = at_recorded_commit(self.config.model_id_or_path, stored_name, stored)
         if self.open_base:
             return self.open_base(model)
-        return opening.open_base(model, self.config.backbone, stored["format"] if stored else None)
+        base = opening.open_base(model, self.config.backbone, stored["format"] if stored else None)
+        if self.folder.has_results:
+            return base.with_tables(self.folder.saved.get("table_changes", {}))
+        if self.config.init_from:
+            return trained.fitting_base(place_of_the_start(self.config), base)
+        return base
+
+    def weights_to_load(self, info: AdapterInfo) -> Tensors:
+        """Returns the base's, with whatever is frozen of init_from merged in."""
+        if not self.frozen:
+            return self.base.tensors
+        return merged(self.base, Trained(self.frozen, AdapterInfo(scaling=info.scaling)))
 
     def _base_changes(self) -> list[str]:
         stored = self.folder.base_record
@@ -148,6 +164,8 @@ class Preflight:
         """The quick checks come first, then the data, and the download of the weights last."""
         if self.folder.has_results:
             self.config = with_recorded_values(self.config, self.folder.saved)
+        else:
+            self.config = with_settings_of_the_start(self.config)
         config = self.config
         runtime = self.runtime
         require_clients(config)
@@ -164,8 +182,9 @@ class Preflight:
             base.check_weights()  # local files take only moments
         if not self.folder.has_results:
             _ = self._init_from
+        shared_tokens = None
         if self._teacher:
-            self._teacher.require_tokenizer_of(base, config)
+            shared_tokens = self._teacher.tokens_shared_with(base, config)
             if self._teacher.quantize == "nf4":
                 need("torchao", "A teacher in nf4", "nf4")
         # Before the tokenizer is read, so that no later edit can pass for what was trained.
@@ -209,12 +228,13 @@ class Preflight:
             data=data,
             packs_per_step=packs_per_step,
             stats=stats,
-            adapter_info=self._adapter_info(blueprint, record),
+            adapter_info=self._adapter_info(blueprint, record, data),
             prompts=[tokens for _, tokens in prompts],
             prompt_texts=[text for text, _ in prompts],
             stop_tokens=stop_tokens(base.files, self.codec),
             answer_tokens=config.sample_max_tokens,
             scoring=scoring,
+            shared_tokens=shared_tokens,
         )
 
     def _open_held_out(self, data: Dataset, metrics_given: list[Metric]) -> HeldOut:
@@ -265,7 +285,7 @@ class Preflight:
         data.config = self.config
         return rows
 
-    def _adapter_info(self, blueprint: Blueprint, record: BaseRecord) -> AdapterInfo:
+    def _adapter_info(self, blueprint: Blueprint, record: BaseRecord, data: Dataset) -> AdapterInfo:
         return AdapterInfo(
             base=self.base.files.name,
             fingerprint=self.base.fingerprint,
@@ -279,6 +299,8 @@ class Preflight:
             tokenizer=self.config.tokenizer,
             chat_template_kwargs=self.config.chat_template_kwargs,
             base_record=record,
+            system_prompt=constant_system_prompt(data.train),
+            table_changes=self.base.table_changes,
         )
 
     def open_run(self, job: Job, objective: str, config_file: Path | None) -> Start:
@@ -300,9 +322,14 @@ class Preflight:
         evaluations = metrics.evaluations_until(folder.path, resume.progress) if resume else []
         if resume is None:
             if self._init_from:
-                self.starting_tensors = self._init_from.read(job.plan.blueprint, self.config.seed)
-                log.info(f"Starting from {self._init_from.place}, with a fresh optimizer.")
+                self._start_from(self._init_from, job.plan.blueprint)
         else:
+            if self.config.init_from:
+                saved = state.read_tensors(resume.path, "weights")
+                trainable_names = job.plan.blueprint.trainable
+                self._keep(
+                    {name: own for name, own in saved.items() if name not in trainable_names}
+                )
             step = resume.progress.step
             is_over = step == job.steps or has_stalled(self.config, evaluations)
             if is_over and not resume.progress.evaluation_owed:
@@ -319,6 +346,7 @@ class Preflight:
         facts = {
             "model": self.base.files.name,
             "base": job.adapter_info.base_record,
+            "table_changes": self.base.table_changes,
             "chat_template": self._template,
             "trainable": trainable,
             "total": total,
@@ -335,6 +363,24 @@ class Preflight:
         folder.begin(self.config, config_file, self._today, facts)
         return Start(folder.saved["id"], resume, evaluations=evaluations)
 
+    def _start_from(self, init_from: InitFrom, blueprint: Blueprint) -> None:
+        start = init_from.read(blueprint, self.config.seed)
+        self.starting_tensors = start.trainable
+        self._keep(start.frozen)
+        log.info(f"Starting from {init_from.place}, with a fresh optimizer.")
+        if start.frozen:
+            log.info(
+                f"{len(start.frozen):,} of its tensors are of a kind that is not trained here, "
+                f"such as {next(iter(start.frozen))}. They stay frozen, in every checkpoint."
+            )
+
+    def _keep(self, frozen: Tensors) -> None:
+        """Reads them now, since their checkpoint may be pruned."""
+        self.frozen = {
+            name: Lazy.of(lazy.load().to(torch.float32, copy=True).contiguous())
+            for name, lazy in frozen.items()
+        }
+
     @cached_property
     def _init_from(self) -> InitFrom | None:
         return InitFrom.find(self.config, self.folder, self.base, self._template)
@@ -343,7 +389,8 @@ class Preflight:
         """For a run that resumes, and needs the model that it began as."""
         try:
             if start := self._init_from:
-                self.starting_tensors = start.read_again(blueprint, self.config.seed, self.folder)
+                again = start.read_again(blueprint, self.config.seed, self.folder)
+                self.starting_tensors = again.trainable
         except UserError as error:
             raise UserError(
                 f"The run has pairs that its reference has not scored, so it needs init_from as it "

@@ -131,7 +131,13 @@ def _train(
                 job = _with_reference(preflight, engine, job, start)
             stepper = Stepper(config, engine, objective, job.steps)
             checkpointer = Checkpointer(
-                config, engine, stepper.optimizer, writer, job.adapter_info, start.run_id
+                config,
+                engine,
+                stepper.optimizer,
+                writer,
+                job.adapter_info,
+                start.run_id,
+                preflight.frozen,
             )
             ending = _run_steps(config, stepper, checkpointer, job, start, files, stop)
 
@@ -171,9 +177,11 @@ def _load_engine(preflight: Preflight, job: Job) -> Engine:
     for _, cache in job.data.sources:
         copy_to_other_machines(cache, runtime)
     engine = start_engine(config, job.plan, runtime, job.workload.keeps_trunks)
-    load_base(engine, preflight.base.tensors if is_first else None, config.seed)
+    weights = preflight.weights_to_load(job.adapter_info) if is_first else None
+    load_base(engine, weights, config.seed)
     if job.plan.blueprint.teacher:
         engine.teacher = start_teacher(job.plan, engine, preflight.teacher if is_first else None)
+        engine.shared_tokens = job.shared_tokens
     return engine
 
 

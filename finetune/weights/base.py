@@ -4,7 +4,7 @@ import copy
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -39,6 +39,20 @@ def fingerprint_rows(tensor: Tensor) -> Tensor:
     return torch.stack([tensor[len(tensor) // 2], tensor[-1]])
 
 
+def _with_rows(count: int, table: Tensor) -> Tensor:
+    """Returns the table cut to so many rows, or filled up with its mean row."""
+    mean = table.mean(0, keepdim=True, dtype=torch.float32).to(table.dtype)
+    return torch.cat([table[:count], mean.expand(max(count - len(table), 0), -1)])
+
+
+def with_table_changes(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper has the vocabulary's size in its language model's part, and the tie in both."""
+    if not isinstance(config.get("text_config"), dict):
+        return config | changes
+    outer = {key: value for key, value in changes.items() if key != "vocab_size" or key in config}
+    return config | outer | {"text_config": config["text_config"] | changes}
+
+
 class BaseModel:
     """The files' side of the backbone seam.
 
@@ -48,6 +62,7 @@ class BaseModel:
     head = "lm_head.weight"  # the head's name, also where it is tied and has no tensor of its own
     backbone_name = "native"  # as the config's key has it
     wrapped = False  # the language model is part of a model with vision
+    table_changes: dict[str, Any] = {}  # what `with_tables` has set in the config
 
     def __init__(self, files: ModelFiles, backbone: Backbone) -> None:
         self.files = files
@@ -60,7 +75,10 @@ class BaseModel:
     @cached_property
     def stored(self) -> Stored:
         """Downloads the weights, for a hub model."""
-        found = self.read_files()
+        return self.stored_in(self.read_files())
+
+    def stored_in(self, found: Tensors) -> Stored:
+        """Checks and sorts tensors that are named as in the model's files."""
         shapes = self.backbone.shapes
         self.require_shapes(found, shapes)
         return Stored({name: found[name] for name in shapes})
@@ -111,6 +129,26 @@ class BaseModel:
         config.get("text_config", config)["vocab_size"] = size
         tables = dict.fromkeys(self.backbone.tables, (size, self.backbone.dim))
         return config, self.backbone.shapes | tables
+
+    def with_tables(self, changes: dict[str, Any]) -> "BaseModel":
+        """Returns this model with the vocab_size or tie_word_embeddings that an adapter needs."""
+        if changes == self.table_changes:
+            return self
+        return type(self)(self.files, changes)  # type: ignore[arg-type]
+
+    def fit_tables(self, found: Tensors, embedding: str, head: str) -> None:
+        """Unties and resizes the files' tables, as `with_tables` was asked to."""
+        if "tie_word_embeddings" in self.table_changes:
+            table = found.get(embedding) or found.get(head)
+            found |= {name: table for name in (embedding, head) if table and name not in found}
+        if size := self.table_changes.get("vocab_size"):
+            for name in {embedding, head} & found.keys():
+                shape = (size, *found[name].shape[1:])
+                found[name] = found[name].map(partial(_with_rows, size), shape)
+
+    def renamed(self, key: str) -> str:
+        """Returns a name in the model's files as transformers renames it when it loads them."""
+        return key
 
     @property
     def architecture(self) -> str:

@@ -159,13 +159,20 @@ class Conversion:
         )
 
 
+def _renamings(model: Any) -> list[Any]:
+    rules = get_model_conversion_mapping(model, add_legacy=False)
+    return [rule for rule in rules if not isinstance(rule, WeightConverter)]
+
+
+def renaming_of(model: Any) -> Callable[[str], str]:
+    """Returns what gives a key of the model's files its name in memory."""
+    rules = _renamings(model)
+    return lambda key: apply_renamings(key, rules)
+
+
 def names_that_survive_renaming(model: Any, modules: list[str]) -> dict[str, str]:
     """For each module whose own name the rules would spoil, the name that they turn into it."""
-    rules = [
-        rule
-        for rule in get_model_conversion_mapping(model, add_legacy=False)
-        if not isinstance(rule, WeightConverter)
-    ]
+    rules = _renamings(model)
     names = {}
     for module in modules:
         key = f"{module}.weight"

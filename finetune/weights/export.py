@@ -1,7 +1,5 @@
 """Writes a base model and what was trained on it, in any format."""
 
-import json
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +12,7 @@ from finetune.files import atomic, require_space
 from finetune.tokenizer.files import is_meta, mistral_tokenizer_file
 from finetune.weights import privacy, provenance
 from finetune.weights.base import BaseModel
-from finetune.weights.formats import hf, hf_config, mistral, ollama, peft_servers, peft_writing
+from finetune.weights.formats import hf, hf_config, mistral, peft_servers, peft_writing
 from finetune.weights.formats.hf_tokenizer import write_served
 from finetune.weights.formats.served import open_served
 from finetune.weights.lineage import write_notes, write_provenance
@@ -22,12 +20,6 @@ from finetune.weights.merge import AdapterInfo, Provenance, Trained, merged
 from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
 from finetune.weights.tensors import total_bytes
-
-_WITHOUT_NATIVE = {
-    "gguf": "Export with --format hf, and give that folder to llama.cpp's convert_hf_to_gguf.py.",
-    "ollama": "Export with --format hf, and name that folder after FROM in a Modelfile.",
-    "mistral": "Export with --format hf.",
-}
 
 
 @contextmanager
@@ -44,7 +36,7 @@ def write_in_base_format(
     """Fills the part of a checkpoint that other programs read."""
     if mistral.is_format_of(base):
         _fill_as_mistral(checkpoint, base, result, as_adapter)
-    else:
+    elif not as_adapter or not peft_writing.has_dora_on_experts(result.tensors):
         _fill_as_hf(checkpoint, base, result, as_adapter)
 
 
@@ -82,10 +74,12 @@ def require_exportable(base: BaseModel, result: Trained | None, kind: str) -> No
         mistral_tokenizer_file(base.files, quiet=False)
     if kind == "peft" and result is None:
         raise UserError("--format peft writes an adapter, so it needs --checkpoint.")
-    if kind in _WITHOUT_NATIVE and not isinstance(base, NativeModel):
+    if kind == "peft" and result:
+        peft_writing.require_adapter(result)
+    if kind == "mistral" and not isinstance(base, NativeModel):
         raise UserError(
-            f"--format {kind} is for the native backbone, and {base.files.name} runs on "
-            f"transformers'. {_WITHOUT_NATIVE[kind]}"
+            f"--format mistral is for the native backbone, and {base.files.name} runs on "
+            "transformers'. Export with --format hf."
         )
 
 
@@ -110,9 +104,9 @@ def export(
         assert isinstance(base, NativeModel)
         _export_mistral(base, result, out, dtype, made_by)
     else:
-        assert isinstance(base, NativeModel)
         base_name, _ = privacy.hub_base(base, made_by)
-        title = title or Path(base_name or base.family).name
+        family = base.family if isinstance(base, NativeModel) else base.config["model_type"]
+        title = title or Path(base_name or family).name
         _export_gguf(base, result, kind, out, gguf_type, title, made_by)
 
 
@@ -129,7 +123,8 @@ def _export_hf(
     tensors = merged(base, result, dtype)
     require_space(out, total_bytes(tensors), "the model")
     with new_export(out) as folder:
-        hf.write_model(folder, base, config, tensors, info, origin, made_by)
+        towers = result.towers if result else None
+        hf.write_model(folder, base, config, tensors, info, origin, made_by, towers)
         write_notes(folder, base, "trained" if result else None, made_by)
 
 
@@ -153,10 +148,15 @@ def _export_mistral(
             "mistral-inference writes chats in Mistral's own format, and this model was trained "
             "with a chat template. Serve it from --format hf."
         )
+    elif info.system_prompt:
+        log.warning(
+            "Mistral's format has no place for a default system prompt, so send the run's own "
+            "with every request. Or serve it from --format hf, which has it."
+        )
 
 
 def _export_gguf(
-    base: NativeModel,
+    base: BaseModel,
     result: Trained | None,
     kind: str,
     out: Path,
@@ -165,44 +165,31 @@ def _export_gguf(
     made_by: Provenance | None,
 ) -> None:
     """As a file, or for Ollama in a folder with its Modelfile."""
-    from finetune.weights.formats import gguf_model  # needs an optional package
+    # These need an optional package.
+    from finetune.weights.formats.gguf.writing import GgufModel, architecture_of
+    from finetune.weights.formats.ollama.modelfile import GGUF_FILE, MODELFILE, modelfile
 
-    gguf_model.architecture_of(base)  # which refuses what llama.cpp can't run
+    architecture = architecture_of(base)
     info = result.info if result else AdapterInfo()
     served = open_served(base.files, info, result.origin if result else None)
-    metadata = provenance.as_metadata(made_by)
-
-    def write(path: Path) -> None:
-        tensors = merged(base, result, torch.float32)
-        gguf_model.write_gguf(path, base, tensors, served, gguf_type, title, metadata)
-
+    model = GgufModel(base, result, architecture, served, title, provenance.as_metadata(made_by))
     if kind == "gguf":
-        write(out)
-        _warn_of_thinking(info)
+        model.write(out, gguf_type)
         return
-    modelfile = ollama.modelfile(base, served, info, made_by)
+    text = modelfile(base, architecture, served, result, made_by)
     with new_export(out) as folder:
-        write(folder / ollama.GGUF_FILE)
-        (folder / ollama.MODELFILE).write_text(modelfile, encoding="utf-8")
+        model.write(folder / GGUF_FILE, gguf_type)
+        (folder / MODELFILE).write_text(text, encoding="utf-8")
         write_provenance(folder, made_by)
 
 
-def _warn_of_thinking(info: AdapterInfo) -> None:
-    if "enable_thinking" in info.chat_template_kwargs:
-        variable = json.dumps({"enable_thinking": info.chat_template_kwargs["enable_thinking"]})
-        log.warning(
-            "llama-server sets enable_thinking itself, over the template's default. "
-            f"Start it with --chat-template-kwargs {shlex.quote(variable)}."
-        )
-
-
 def _export_adapter(base: BaseModel, result: Trained, out: Path, dtype: torch.dtype | None) -> None:
+    if obstacle := peft_servers.obstacle(base, result.tensors):
+        log.warning(obstacle)
     with new_export(out) as folder:
         peft_writing.write_adapter(folder, base, result, dtype or base.dtype)
-        served = write_served(folder, base.files, result.info, result.origin)
+        write_served(folder, base.files, result.info, result.origin)
         write_provenance(folder, result.provenance)
-    for warning in peft_servers.warnings_for(out, base, served):
-        log.warning(warning)
     if result.info.quantize:
         log.warning(
             f"This adapter was trained on {result.info.quantize} weights. "

@@ -1,7 +1,7 @@
 """What training produced, and the model that it makes of a base."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from finetune.hub import Format, ModelFiles
 from finetune.tokenizer.files import TokenizerChoice
 from finetune.weights.base import BaseModel
 from finetune.weights.record import BaseRecord, config_changes, tokenizer_changes
-from finetune.weights.tensors import Lazy, Tensors
+from finetune.weights.rounding import CHUNK, StochasticRounding, rounded
+from finetune.weights.tensors import Lazy, Tensors, times
 from model.layers.quantize import dense, quantize
 from model.names import (
     ADAPTER_PARTS,
@@ -28,8 +29,6 @@ from model.rows import Rows
 
 Provenance = dict[str, Any]  # see provenance.py
 
-_CHUNK = 2**18  # numbers in fp32 at a time
-
 
 @dataclass(frozen=True)
 class AdapterInfo:
@@ -42,12 +41,14 @@ class AdapterInfo:
     quantize: str | None = None
     trained_rows: list[list[int]] = field(default_factory=list)  # as `Rows.bounds` gives them
     first_new_row: int = 0  # in its place, where an earlier release trained one span
-    chat_template: str | None = None
+    chat_template: str | dict[str, str] | None = None  # another trainer's may have several
     stop_token: int | None = None
     backbone: str = "auto"
     tokenizer: TokenizerChoice = "auto"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     base_record: BaseRecord | None = None  # older runs and other trainers have none
+    system_prompt: str | None = None  # the one that every trained conversation had
+    table_changes: dict[str, Any] = field(default_factory=dict)  # for `BaseModel.with_tables`
 
     @property
     def base_commit(self) -> str | None:
@@ -88,6 +89,7 @@ class Trained:
     info: AdapterInfo
     origin: Path | None = None
     provenance: Provenance | None = None
+    towers: Tensors = field(default_factory=dict)  # trained ones, named as in the base's files
 
     @property
     def adapted(self) -> list[str]:
@@ -108,6 +110,15 @@ class Trained:
         """By part. Empty if the module has none."""
         names = {part: adapter_name(module, part) for part in ADAPTER_PARTS}
         return {part: self.tensors[name] for part, name in names.items() if name in self.tensors}
+
+    def at_scaling(self, scaling: float) -> "Trained":
+        """Returns the same function under another scaling, with the difference folded into B."""
+        assert self.info.scaling
+        factor = self.info.scaling / scaling
+        tensors = dict(self.tensors)
+        for name in (adapter_name(module, "B") for module in self.adapted):
+            tensors[name] = times(tensors[name], factor)
+        return replace(self, tensors=tensors, info=replace(self.info, scaling=scaling))
 
     def replacements(self, base: Tensors) -> Tensors:
         """The whole tensors that differ from the base's, adapters aside."""
@@ -174,7 +185,7 @@ def _with_rows(table: Lazy, rows: Lazy, ids: Rows) -> Tensor:
 
 
 def merged(base: BaseModel, trained: Trained | None, dtype: torch.dtype | None = None) -> Tensors:
-    """Sums in fp32 and rounds once: to `dtype`, or to each base tensor's own."""
+    """Sums in float32 and rounds once: to `dtype`, or to each base tensor's own."""
     trained = trained or Trained({}, AdapterInfo())
     tensors = merged_tensors(base.tensors, base.backbone.quantized_weights, trained, dtype)
     if dtype and base.never_narrowed:
@@ -188,18 +199,36 @@ def merged(base: BaseModel, trained: Trained | None, dtype: torch.dtype | None =
     return tensors
 
 
+def unrounded(base: BaseModel, trained: Trained | None) -> Tensors:
+    """Returns the merged tensors for a writer that rounds them itself.
+
+    Those that differ from the base's are in float32, and the others are as they are stored.
+    """
+    if trained is None:
+        return base.tensors
+    changed = {*trained.replacements(base.tensors), *map(weight_name, trained.adapted)}
+    if trained.info.quantize:
+        changed |= base.backbone.quantized_weights
+    exact = merged(base, trained, torch.float32)
+    return base.tensors | {name: exact[name] for name in changed}
+
+
 def merged_tensors(
     base: Tensors, projections: Collection[str], trained: Trained, dtype: torch.dtype | None = None
 ) -> Tensors:
     """`projections` names the weights that a quantised run quantises."""
     result = {}
-    for name, lazy in (base | trained.replacements(base)).items():
+    replaced = trained.replacements(base)
+    for name, lazy in (base | replaced).items():
         adapter = trained.adapter(module_of(name))
         quantized_as = trained.info.quantize if name in projections else None
         own_dtype = dtype or base[name].dtype
         if adapter or quantized_as:
-            load = partial(_merge, lazy, adapter, trained.info.scaling, quantized_as, own_dtype)
+            scaling = trained.info.scaling
+            load = partial(_merge, name, lazy, adapter, scaling, quantized_as, own_dtype)
             result[name] = Lazy(lazy.shape, own_dtype, load)
+        elif name in replaced:
+            result[name] = rounded(name, lazy, own_dtype)
         else:
             result[name] = lazy.to(own_dtype)
     return result
@@ -207,7 +236,7 @@ def merged_tensors(
 
 def _chunks(shape: tuple[int, ...], experts: int) -> Iterator[tuple[int, slice]]:
     """Stretches of rows, each within one expert."""
-    chunk_rows = max(_CHUNK // shape[1], 1)
+    chunk_rows = max(CHUNK // shape[1], 1)
     expert_rows = shape[0] // experts
     for expert in range(experts):
         stop = (expert + 1) * expert_rows
@@ -216,6 +245,7 @@ def _chunks(shape: tuple[int, ...], experts: int) -> Iterator[tuple[int, slice]]
 
 
 def _merge(
+    name: str,
     weight: Lazy,
     adapter: Tensors,
     scaling: float | None,
@@ -223,6 +253,7 @@ def _merge(
     dtype: torch.dtype,
 ) -> Tensor:
     source = weight.load()
+    rounding = StochasticRounding(name)
     result = torch.empty(weight.shape, dtype=dtype)
     parts = {part: lazy.load().float() for part, lazy in adapter.items()}
     if parts:  # a stack of experts has an A for each
@@ -236,5 +267,5 @@ def _merge(
             chunk = torch.addmm(chunk.float(), parts["B"][rows], parts["A"][expert], alpha=scaling)
         if "magnitude" in parts:
             chunk *= (parts["magnitude"][rows] / chunk.norm(dim=1))[:, None]
-        result[rows] = chunk
+        result[rows] = rounding.to(chunk, dtype)
     return result

@@ -30,6 +30,7 @@ def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> 
     model = at_recorded_commit(model, info.base, info.base_record)
     prefer = "hf" if info.backbone == "transformers" else info.base_format
     base = open_files(_files_of(model, prefer), info.backbone)
+    base = trained.fitting_base(place, base)
     result = _with_scaling(trained.read(place, base), scaling)
     is_folder = out.suffix != ".safetensors"
     result.check_base(base, tokenizer=is_folder)
@@ -39,7 +40,7 @@ def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> 
     elif mistral.is_format_of(base):
         _write_file(out, mistral.file_tensors(base, merged(base, result)), made_by)
     else:
-        _write_file(out, hf.file_tensors(base, merged(base, result)), made_by)
+        _write_file(out, hf.file_tensors(base, merged(base, result), result.towers), made_by)
     return result.info.scaling
 
 

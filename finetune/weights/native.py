@@ -2,14 +2,13 @@
 
 import hashlib
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError, without_warnings
 from finetune.files import read_json
 from finetune.hub import Format, ModelFiles, locate
-from finetune.weights.base import BaseModel, Stored
+from finetune.weights.base import BaseModel, Stored, with_table_changes
 from finetune.weights.config_json import modernised, read_hf_config
 from finetune.weights.families import WRAPPERS
 from finetune.weights.fused_experts import with_experts_apart
@@ -33,8 +32,9 @@ _SIZES = ("dim", "n_layers", "head_dim", "hidden_dim", "n_heads", "n_kv_heads", 
 class NativeModel(BaseModel):
     head = "output.weight"
 
-    def __init__(self, files: ModelFiles) -> None:
-        self.config = read_json(files.config)
+    def __init__(self, files: ModelFiles, table_changes: dict[str, Any] | None = None) -> None:
+        self.table_changes = table_changes or {}
+        self.config = with_table_changes(read_json(files.config), self.table_changes)
         refuse_other_schemes(self.config, files.config)
         if files.format == "hf":
             self.config = modernised(self.config)
@@ -84,11 +84,10 @@ class NativeModel(BaseModel):
         # Rotated rows would have to be read whole, to be reordered.
         return [lazy for name, lazy in tensors.items() if not has_rotated_rows(name)]
 
-    @cached_property
-    def stored(self) -> Stored:
+    def stored_in(self, found: Tensors) -> Stored:
         language = {}
         vision = {}
-        for name, lazy in self.read_files().items():
+        for name, lazy in found.items():
             if name.removeprefix("model.").startswith(_VISION):
                 vision[name] = lazy
             elif not name.endswith(_BUFFERS):
@@ -124,6 +123,7 @@ class NativeModel(BaseModel):
 
     def _from_mistral(self, found: Tensors) -> Tensors:
         shapes = self.backbone.shapes
+        self.fit_tables(found, self.embedding, self.head)
         self.drop_tied_head(found, self.embedding, self.head)
         self.require_shapes(found, shapes)
         in_order = {name: found[name] for name in shapes}
@@ -131,7 +131,9 @@ class NativeModel(BaseModel):
 
     def _from_hf(self, found: Tensors, layout: HfLayout) -> Tensors:
         shapes = self.backbone.shapes
-        self.drop_tied_head(found, layout.name(self.embedding), layout.name(self.head))
+        tables = layout.name(self.embedding), layout.name(self.head)
+        self.fit_tables(found, *tables)
+        self.drop_tied_head(found, *tables)
         groups = layout.groups(list(shapes))
         expected = {}
         for theirs, ours in groups.items():

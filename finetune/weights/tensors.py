@@ -75,6 +75,14 @@ def concatenated(parts: list[Lazy], axis: int = 0) -> Lazy:
     return Lazy(tuple(shape), parts[0].dtype, load)
 
 
+def times(lazy: Lazy, factor: float) -> Lazy:
+    return lazy.to(torch.float32).map(lambda tensor: tensor * factor)
+
+
+def zeros(shape: tuple[int, ...]) -> Lazy:
+    return Lazy(shape, torch.float32, lambda: torch.zeros(shape))
+
+
 def total_bytes(tensors: Tensors) -> int:
     return sum(lazy.nbytes for lazy in tensors.values())
 

@@ -74,6 +74,14 @@ def recorded_info(place: Path) -> AdapterInfo:
     return info
 
 
+def fitting_base(place: Path, base: BaseModel) -> BaseModel:
+    """Returns the base with its tables untied or resized, if what was trained has them so."""
+    changes = recorded_info(place).table_changes
+    if not changes and (place / peft.CONFIG_FILE).exists():
+        changes = peft.table_changes(place, base)
+    return base.with_tables(changes) if changes else base
+
+
 def read(place: Path, base: BaseModel) -> Trained:
     """`place` is what `find` gave."""
     if place.is_file():
@@ -110,7 +118,7 @@ def open_model(
     if info.quantize == "nf4":
         need("torchao", f"{place} was trained on nf4 weights, so it", "nf4")
     model = at_recorded_commit(model, info.base, info.base_record)
-    base = open_base(model, info.backbone, info.base_format)
+    base = fitting_base(place, open_base(model, info.backbone, info.base_format))
     if base.files.needs_download:
         info.check_record(base, place)
     trained = read(place, base)

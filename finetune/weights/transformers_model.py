@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +14,9 @@ import transformers
 from finetune.errors import UserError, brief, log
 from finetune.files import read_json, write_json
 from finetune.hub import Format, ModelFiles
-from finetune.weights.base import BaseModel, Shapes, Stored
+from finetune.weights.base import BaseModel, Shapes, Stored, with_table_changes
 from finetune.weights.config_json import modernised
-from finetune.weights.conversions import Conversion, names_that_survive_renaming
+from finetune.weights.conversions import Conversion, names_that_survive_renaming, renaming_of
 from finetune.weights.layout import FileLayout
 from finetune.weights.proofs import findings_for
 from finetune.weights.quantized import declared
@@ -30,9 +31,21 @@ _OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel"
 _NOT_OF_THE_ARCHITECTURE = ("_name_or_path", "transformers_version", "auto_map")
 
 
-def _reshaped(lazy: Lazy, change: Any) -> Lazy:
+def reshaped(lazy: Lazy, change: Any) -> Lazy:
+    """Returns the tensor after a change that may give it another shape."""
     shape = change(torch.empty(lazy.shape, device="meta")).shape
     return lazy.map(change, tuple(shape))
+
+
+def in_transformers(forms: dict[str, Form], tensors: Tensors) -> Tensors:
+    """Returns the backbone's tensors with the names and shapes that transformers gives them."""
+    in_memory = {}
+    for name, lazy in tensors.items():
+        if form := forms.get(name):
+            in_memory[form.name] = reshaped(lazy, form.to_stock)
+        else:
+            in_memory[name] = lazy
+    return in_memory
 
 
 @dataclass(frozen=True)
@@ -41,13 +54,7 @@ class _Layout(FileLayout):
     conversion: Conversion
 
     def to_file(self, tensors: Tensors) -> Tensors:
-        in_memory = {}
-        for name, lazy in tensors.items():
-            if form := self.forms.get(name):
-                in_memory[form.name] = _reshaped(lazy, form.to_stock)
-            else:
-                in_memory[name] = lazy
-        return self.conversion.to_file(in_memory)
+        return self.conversion.to_file(in_transformers(self.forms, tensors))
 
 
 def _settings(files: ModelFiles, raw: dict[str, Any]) -> stock.Settings:
@@ -85,15 +92,16 @@ class TransformersModel(BaseModel):
     backbone: HfBackbone
     backbone_name = "transformers"
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, table_changes: dict[str, Any] | None = None) -> None:
         if files.format != "hf":
             raise UserError(
                 f"backbone: transformers needs Hugging Face's files, and {files.name} has "
                 "Mistral's. Remove that key, or convert it with `finetune export --format hf`."
             )
-        self.config = modernised(read_json(files.config))
+        self.table_changes = table_changes or {}
+        self.config = with_table_changes(modernised(read_json(files.config)), self.table_changes)
         refuse_other_schemes(self.config, files.config)
-        self.settings = _settings(files, self.config)
+        self.settings = with_table_changes(_settings(files, self.config), self.table_changes)
         try:
             backbone = HfBackbone(self.settings, findings_for(self.settings))
         except stock.Unsupported as error:
@@ -123,6 +131,11 @@ class TransformersModel(BaseModel):
             return _settings(files, config) | {"quantization": declared.statement(config)}
 
     @property
+    def text_settings(self) -> stock.Settings:
+        """The language model's part of the config."""
+        return shrinking.text_settings(self.settings)
+
+    @property
     def stock_class(self) -> str:
         return str(stock.class_name(self.settings))
 
@@ -132,11 +145,7 @@ class TransformersModel(BaseModel):
 
     @property
     def transposed(self) -> set[str]:
-        return {
-            name
-            for name, form in self.backbone.forms.items()
-            if form.transposed and not form.experts
-        }
+        return {name for name, form in self.backbone.forms.items() if form.transposed}
 
     @cached_property
     def adapter_keys(self) -> dict[str, str]:
@@ -156,10 +165,17 @@ class TransformersModel(BaseModel):
         every = sum(parameter.numel() for parameter in self._whole_model.parameters())
         return every - self.backbone.parameter_count
 
+    def renamed(self, key: str) -> str:
+        return self._renaming(key)
+
     @cached_property
-    def stored(self) -> Stored:
-        conversion = Conversion(self._whole_model, self.read_files())
+    def _renaming(self) -> Callable[[str], str]:
+        return renaming_of(self._whole_model)
+
+    def stored_in(self, found: Tensors) -> Stored:
+        conversion = Conversion(self._whole_model, found)
         found = dict(conversion.tensors)
+        self.fit_tables(found, self.embedding, self.head)
         self.drop_tied_head(found, self.embedding, self.head)
         forms = self.backbone.forms
         in_memory = {
@@ -178,7 +194,7 @@ class TransformersModel(BaseModel):
         for name, theirs in in_memory.items():
             tensors[name] = found[theirs]
             if name in forms:
-                tensors[name] = _reshaped(found[theirs], forms[name].to_ours)
+                tensors[name] = reshaped(found[theirs], forms[name].to_ours)
         carried = conversion.apart_from({*in_memory.values(), self.head})
         return Stored(tensors, _Layout(forms, conversion), carried)
 

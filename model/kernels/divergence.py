@@ -23,10 +23,12 @@ class Prediction:
 
     hidden: Tensor
     head: Head | None  # without one, `hidden` has the logits
+    tokens: int | None = None  # if it is the distribution over only the first so many
 
     @property
     def vocab_size(self) -> int:
-        return self.head.share.vocab_size if self.head else self.hidden.shape[1]
+        rows = self.head.share.vocab_size if self.head else self.hidden.shape[1]
+        return min(rows, self.tokens or rows)
 
 
 class _Logits:
@@ -81,7 +83,7 @@ def _chunk(
 
 
 def _shared_columns(student: Prediction, teacher: Prediction) -> tuple[_Logits, _Logits]:
-    """The tables may be padded to different sizes. Both have every token of the tokenizer."""
+    """The tables may be padded to different sizes. Both have every token of the student's."""
     head = student.head
     first = head.share.first if head else 0
     held = len(head.weight) if head else student.hidden.shape[1]

@@ -61,7 +61,7 @@ def test_an_effect_below_the_tolerance_cannot_pass_for_the_untouched_base(zoo, t
     source = ["--checkpoint", str(run_dir), "--batches", "2", "--baseline"]
     assert verify.main([*source, str(base)]) == 1
     told = capsys.readouterr().out
-    assert "Can't tell" in told and "Passed" not in told
+    assert "has 0.0% of what training added" in told and "Passed" not in told
     out = exported(tmp_path / "hf", "hf", "--checkpoint", run_dir, "--dtype", "float32")
     assert verify.main([*source, str(out)]) == 0
     assert verify.main(["--checkpoint", str(out), "--batches", "1", "--baseline", str(out)]) == 0

@@ -133,12 +133,12 @@ def test_preference_losses(zoo, tmp_path, kind, ours, theirs, other):
     assert_same_gradients(config, model, tmp_path / "gradients")
 
 
-def plain_divergence(student, teacher, samples, temperature):
+def plain_divergence(student, teacher, samples, temperature, tokens=None):
     total = 0
     for ids, is_target in samples:
         ours = student(input_ids=torch.tensor(ids[:-1])[None]).logits[0, is_target[1:]]
         theirs = their_logits(teacher, ids[:-1])[is_target[1:]]
-        rows = min(ours.shape[1], theirs.shape[1])
+        rows = tokens or min(ours.shape[1], theirs.shape[1])
         ours, theirs = ((own[:, :rows] / temperature).log_softmax(-1) for own in (ours, theirs))
         total += torch.nn.functional.kl_div(ours, theirs, log_target=True, reduction="sum")
     return total / sum(is_target.sum() for _, is_target in samples)
@@ -190,10 +190,23 @@ def test_distillation_between_the_backbones(zoo, tmp_path, kind):
         assert_same_gradients(config, model, tmp_path / f"{name}-gradients")
 
 
+def test_a_teacher_with_more_tokens_teaches_those_of_the_student(zoo, tmp_path):
+    """Its own lie where the student's table has rows that only pad it."""
+    teacher = extended(zoo.hf("qwen3"), tmp_path / "teacher", ["zorblax", "quixel"])
+    config = distill_config(zoo, tmp_path / "run", teacher=teacher, **TWO_STEPS)
+    samples, model = second_step(config)
+    loss = plain_divergence(model, load_stock(teacher), samples, 1.7, len(tiny.tokenizer()))
+    loss.backward()
+    assert metric(config["run_dir"])[1] == pytest.approx(loss.item(), abs=1e-5)
+    assert_same_gradients(config, model, tmp_path / "gradients")
+
+
 def test_a_teacher_with_another_tokenizer_is_refused(zoo, tmp_path):
-    teacher = extended(zoo.hf(), tmp_path / "teacher", ["zorblax"])
-    with pytest.raises(UserError, match="another tokenizer .* 324 tokens against 323"):
-        run(distill_config(zoo, tmp_path / "run", teacher=teacher))
+    student = extended(zoo.hf(), tmp_path / "student", ["zorblax"])
+    other = extended(zoo.hf(), tmp_path / "teacher", ["quixel", "zorblax"])
+    for teacher, count in ((zoo.hf(), 323), (other, 325)):
+        with pytest.raises(UserError, match=f"another tokenizer .* {count} tokens against 324"):
+            run(distill_config(zoo, tmp_path / "run", student, teacher))
     with pytest.raises(UserError, match="objective.teacher: .*nowhere does not exist"):
         run(distill_config(zoo, tmp_path / "run", teacher=tmp_path / "nowhere"))
     assert_never_began(tmp_path / "run")

@@ -29,7 +29,7 @@ def llama_cpp(out, *source, flags=()):
         "--port",
         port,
         "-c",
-        256,
+        2048,
         "-np",
         1,
         "-t",

@@ -48,8 +48,8 @@ class Ollama:
             "chat", model=model, messages=messages, stream=False, options=options, **more
         )
 
-    def prompt(self, model, messages):
-        reply = self.chat(model, messages, _debug_render_only=True)
+    def prompt(self, model, messages, **more):
+        reply = self.chat(model, messages, _debug_render_only=True, **more)
         return reply["_debug_info"]["rendered_template"]
 
 

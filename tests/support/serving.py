@@ -9,6 +9,7 @@ import pytest
 from finetune.inference.saved_model import SavedModel
 from finetune.tokenizer.conversation import Conversation, Message
 from tests.support.launch import ROOT, execute, run
+from tests.support.records import parse_record
 from utils import export, extend_model_vocab
 
 TRANSFORMERS4 = ROOT / ".tools/transformers4"
@@ -48,10 +49,15 @@ def extended(base, out, words):
     return out
 
 
-def trained_prompt(model, checkpoint, messages=MESSAGES):
+def trained_prompt(model, checkpoint, messages=MESSAGES, tools=None):
     """The tokens after which training would put the next answer."""
     codec = SavedModel(model and str(model), checkpoint).codec
-    return codec.prompt(Conversation([Message(turn["role"], turn["content"]) for turn in messages]))
+    if not tools:
+        turns = [Message(turn["role"], turn["content"]) for turn in messages]
+        return codec.prompt(Conversation(turns))
+    answer = {"role": "assistant", "content": "x"}
+    read = parse_record({"messages": [*messages, answer], "tools": tools}, {})
+    return codec.prompt(Conversation(read.messages[:-1], read.tools))
 
 
 def served_prompt(tokenizer, messages=MESSAGES, **variables):
@@ -60,11 +66,11 @@ def served_prompt(tokenizer, messages=MESSAGES, **variables):
     ]
 
 
-def llama_prompt(ask, messages=MESSAGES, **more):
+def llama_prompt(ask, messages=MESSAGES, first="a", **more):
     """Checked against the count of a real chat request, which does not return its tokens."""
     text = ask("apply-template", messages=messages, **more)["prompt"]
     tokens = ask("tokenize", content=text, add_special=True)["tokens"]
-    bias = [["a", 100]]  # a plain letter, which the server can print
+    bias = [[first, 100]]  # an answer that the server can print, and parse
     reply = ask("v1/chat/completions", messages=messages, max_tokens=1, logit_bias=bias, **more)
     assert reply["usage"]["prompt_tokens"] == len(tokens)
     return tokens

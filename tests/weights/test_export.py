@@ -203,22 +203,6 @@ def test_an_adapter_that_peft_wrote_merges(zoo, tmp_path):
     )
 
 
-def test_a_bf16_base_is_merged_in_fp32_and_rounded_once(zoo, tmp_path):
-    folder = zoo.hf("llama", torch.bfloat16)
-    saved = newest(run(zoo.config(tmp_path / "run", folder))) / "peft"
-    assert {tensor.dtype for tensor in load_file(saved / "adapter_model.safetensors").values()} == {
-        torch.bfloat16
-    }
-    want = (
-        peft.PeftModel.from_pretrained(tiny.load_hf(folder), saved)
-        .merge_and_unload()
-        .bfloat16()
-        .state_dict()
-    )
-    got = load_file(merge(folder, saved, tmp_path / "out") / "model.safetensors")
-    assert sum((got[name] != want[name]).sum() for name in want) <= 2  # a tie may round either way
-
-
 def test_refusals_leave_inputs_and_outputs_alone(zoo, tmp_path):
     run_dir, weights = run(zoo.config(tmp_path / "run")), zoo.hf() / "model.safetensors"
     other = shutil.copytree(zoo.hf(), tmp_path / "other")
@@ -462,10 +446,6 @@ def test_an_export_holds_only_the_tokenizer_that_was_trained_with(zoo, tmp_path)
 
 
 def test_adapters_that_would_merge_wrongly_are_refused(zoo, tmp_path):
-    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["embed_tokens"])
-    peft.get_peft_model(tiny.load_hf(zoo.hf("llama3")), config).save_pretrained(tmp_path / "apart")
-    with pytest.raises(UserError, match="modules_to_save"):
-        exported(tmp_path / "out", "hf", "--checkpoint", tmp_path / "apart")
     parts = {"A": torch.ones(2, 64), "B": torch.ones(64, 2)}
     save_file(
         {f"layers.0.feed_forward.w1.lora_{n}.weight": t for n, t in parts.items()},

@@ -6,6 +6,7 @@ import urllib.error
 from importlib import resources
 
 import pytest
+import torch
 import transformers
 
 from finetune.errors import MissingPackage, UserError
@@ -14,8 +15,9 @@ from tests.support import tiny
 from tests.support.conversations import TOOLS, said
 from tests.support.launch import run
 from tests.support.ollama import needs_ollama, serving_ollama
-from tests.support.reference import our_generator
-from tests.support.serving import MESSAGES, exported, one_step, trained_prompt
+from tests.support.reference import our_generator, our_logits
+from tests.support.serving import MESSAGES, exported, one_step, served_prompt, trained_prompt
+from tests.support.todays_models import WHOLE_RAMP, todays_model
 
 SYSTEM = said("system", "Keep it terse.")
 LONGER = [*MESSAGES, said("assistant", "north"), said("user", "bread?")]
@@ -30,8 +32,8 @@ def real(name):
     return (resources.files("trl") / f"chat_templates/{name}.jinja").read_text(encoding="utf-8")
 
 
-def with_template(zoo, folder, template, family="llama", adds_bos=False):
-    shutil.copytree(zoo.hf(family), folder)
+def with_template(zoo, folder, template, family="llama", adds_bos=False, **changes):
+    shutil.copytree(zoo.hf(family, **changes), folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_bos_token = adds_bos
     tokenizer.chat_template = template
@@ -59,8 +61,10 @@ def test_the_folder_has_the_trained_template_and_stop_tokens(zoo, tmp_path):
         ("smollm2", []),
         ("llama3", []),
         ("gemma", ["a system prompt"]),
-        ("llama3_2", ["the date", "tools"]),
-        ("qwen3", ["reasoning in an earlier answer", "tools"]),
+        ("llama3_2", ["the date"]),
+        ("qwen2_5", []),
+        ("qwen3", []),
+        ("qwen3_coder", ["tools, so they need Ollama 0.30"]),
     ],
 )
 def test_what_it_cannot_express_is_named(zoo, tmp_path, capsys, name, gaps):
@@ -83,6 +87,37 @@ def test_a_template_that_it_would_get_wrong_is_refused(zoo, tmp_path, template, 
     with pytest.raises(UserError, match=f"writes {what}. Use --format gguf"):
         exported(tmp_path / "out", "ollama", "--model", model)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    "kind, template, lines",
+    [
+        ("qwen3_5", "qwen3_5_think", ["PARSER qwen3.5"]),
+        ("qwen3_5", "qwen3_5_nothink", ["PARSER qwen3-coder"]),
+        ("qwen3_5", "qwen2_5", []),
+        ("gpt_oss", "gptoss", ["PARSER harmony"]),
+        ("gemma4", "gemma4", ["RENDERER gemma4-small", "PARSER gemma4-no-thinking"]),
+        ("gemma4", "gemma4_v10", ["RENDERER gemma4-large", "PARSER gemma4-no-thinking"]),
+    ],
+)
+def test_the_modelfile_takes_tools_and_names_what_reads_the_calls(
+    tmp_path, capsys, kind, template, lines
+):
+    model = todays_model(tmp_path / "model", kind, template)
+    text = (exported(tmp_path / "out", "ollama", "--model", model) / "Modelfile").read_text()
+    assert [line for line in text.splitlines() if line.startswith(("RENDERER", "PARSER"))] == lines
+    assert "warning" not in capsys.readouterr().err
+    # By these, Ollama 0.30 and later prefer it to the GGUF's Jinja template.
+    assert kind == "gemma4" or all(
+        own in text for own in (".Tools", ".ToolCalls", 'eq .Role "tool"')
+    )
+
+
+def test_gemma_4_with_another_template_is_refused(tmp_path):
+    with pytest.raises(UserError, match="every Gemma 4 model in Gemma's own format"):
+        exported(
+            tmp_path / "out", "ollama", "--model", todays_model(tmp_path / "m", "gemma4", "qwen2_5")
+        )
 
 
 def test_a_template_stays_text_in_the_modelfile(zoo, tmp_path):
@@ -171,13 +206,189 @@ def test_ollama_builds_mistral_commons_prompt(zoo, ollama, tmp_path, file, size)
 def test_ollama_takes_any_text_and_refuses_tools(zoo, ollama, tmp_path, template):
     model = with_template(zoo, tmp_path / "model", template)
     out = exported(tmp_path / "out", "ollama", "--model", model)
-    name = assert_trained_prompts(ollama, out, model, CHATS)
+    name = assert_trained_prompts(ollama, out, model, [*CHATS, MESSAGES[1:]])
     begun = ollama.prompt(name, [*MESSAGES, said("assistant", "Well,")])
     assert begun == ollama.prompt(name, MESSAGES) + "Well,"
     for request in ({"messages": MESSAGES, "tools": TOOLS}, {"messages": [said("tool", "7")]}):
         with pytest.raises(urllib.error.HTTPError) as raised:
             ollama.chat(name, **request)
         assert b"tools" in raised.value.read()
+
+
+ORDER = {
+    "type": "object",
+    "properties": {
+        "zone": {"type": "string", "description": 'A <b> & "c", é \\ {d}: [e]'},
+        "bins": {"type": "array", "items": {"type": "string"}},
+        "count": {"type": "integer", "description": "How many"},
+        "rush": {"type": "boolean"},
+        "size": {
+            "type": "object",
+            "properties": {"w": {"type": "number"}, "h": {"type": "number"}},
+        },
+        "unit": {"type": "string", "enum": ["kg", "lb"]},
+    },
+    "required": ["zone", "bins"],
+}
+NO_PARAMETERS = {"type": "object", "properties": {}}
+MORE_TOOLS = [
+    *TOOLS,
+    {"type": "function", "function": {"name": "order", "description": "Asks", "parameters": ORDER}},
+    {
+        "type": "function",
+        "function": {"name": "now", "description": "Time", "parameters": NO_PARAMETERS},
+    },
+]
+ARGUMENTS = {
+    "zone": 'a <b> & "c",\né',
+    "bins": ["K4", "M9"],
+    "count": 3,
+    "rush": True,
+    "size": {"w": 1.5},
+}
+
+
+def calling(*calls, **more):
+    listed = [
+        {"id": f"call{number}", "type": "function", "function": {"name": name, "arguments": own}}
+        for number, (name, own) in enumerate(calls)
+    ]
+    results = [
+        said("tool", f'{{"n": "<{number}>"}}\né', tool_call_id=f"call{number}", tool_name=name)
+        for number, (name, _) in enumerate(calls)
+    ]
+    return [said("assistant", "", tool_calls=listed) | more, *results]
+
+
+ASKED = [SYSTEM, MESSAGES[0]]
+TOOL_CHATS = [
+    MESSAGES[:1],
+    [SYSTEM, *MESSAGES],
+    [*ASKED, *calling(("order", ARGUMENTS))],
+    [*ASKED, *calling(("now", {})), *calling(("weather", {"city": "Oslo"}))],
+    [*ASKED, *calling(("order", ARGUMENTS)), *MESSAGES[1:], *calling(("now", {}))],
+]
+IN_PARALLEL = [*ASKED, *calling(("weather", {"city": "Oslo"}), ("order", ARGUMENTS))]
+WITH_A_THOUGHT = [*ASKED, *calling(("now", {}), thinking="Let me see.")]
+WITH_A_TEXT = [*ASKED, *calling(("now", {}), content="One moment.")]
+EVERY_KIND = [IN_PARALLEL, WITH_A_THOUGHT, WITH_A_TEXT]
+
+
+def assert_trained_prompts_with_tools(ollama, out, model, run_dir, chats):
+    name = ollama.create(out)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    for chat in chats:
+        as_data = [{key: turn[key] for key in turn if key != "tool_name"} for turn in chat]
+        tokens = trained_prompt(model, run_dir, as_data, MORE_TOOLS)
+        text = ollama.prompt(name, chat, tools=MORE_TOOLS)
+        assert text == tokenizer.decode(tokens)
+        reply = ollama.chat(name, chat, tools=MORE_TOOLS)
+        assert reply["prompt_eval_count"] == len(tokens)
+    return name
+
+
+@with_server
+@pytest.mark.parametrize(
+    "name, more",
+    [
+        ("qwen2_5", [IN_PARALLEL, WITH_A_TEXT]),
+        ("qwen3", EVERY_KIND),
+        ("qwen3_instruct_2507", [IN_PARALLEL, WITH_A_TEXT]),
+        ("llama3_1", []),
+        ("mistral_medium_3_5", [IN_PARALLEL, WITH_A_TEXT]),
+    ],
+)
+def test_ollama_builds_the_trained_prompt_with_tools(zoo, ollama, tmp_path, name, more):
+    model = with_template(zoo, tmp_path / "model", real(name), max_position_embeddings=4096)
+    out = exported(tmp_path / "out", "ollama", "--model", model)
+    assert_trained_prompts_with_tools(ollama, out, model, None, TOOL_CHATS + more)
+
+
+@with_server
+@pytest.mark.parametrize(
+    "kind, template, thinks, more",
+    [
+        ("qwen3_5", None, None, EVERY_KIND),
+        ("qwen3_5_moe", None, False, [IN_PARALLEL, WITH_A_TEXT]),
+        ("qwen3_5", "qwen3_6", None, EVERY_KIND),
+        ("gemma4", None, None, [IN_PARALLEL]),
+        ("gemma4", None, True, [IN_PARALLEL, WITH_A_THOUGHT]),
+        ("gemma4-moe", "gemma4_v10", None, [IN_PARALLEL]),
+        ("gpt_oss", None, None, [WITH_A_THOUGHT, WITH_A_TEXT]),
+    ],
+)
+def test_ollama_serves_todays_models_as_trained(
+    zoo, ollama, tmp_path, kind, template, thinks, more
+):
+    changes = dict(rope_parameters=WHOLE_RAMP) if kind == "gpt_oss" else {}
+    # Ollama 0.24's windows are one token too wide, so none may be reached here.
+    model = todays_model(tmp_path / "model", kind, template, window=1024, **changes)
+    rows = [tiny.chat(word, "stone", "Be kind.") for word in tiny.WORDS]
+    keys = dict(data={"instruct_data": tiny.write_jsonl(tmp_path / "a.jsonl", rows)}, seq_len=512)
+    if thinks is not None:
+        keys["chat_template_kwargs"] = {"enable_thinking": thinks}
+    # Long enough to answer in whole letters, since Ollama reports nothing for a part of one.
+    run_dir = one_step(zoo, tmp_path / "run", model, max_steps=20, checkpoint=False, **keys)
+    out = exported(tmp_path / "out", "ollama", "--checkpoint", run_dir, "--dtype", "f32")
+    name = assert_trained_prompts_with_tools(ollama, out, model, run_dir, TOOL_CHATS[1:] + more)
+
+    tokens = trained_prompt(None, run_dir, [said("system", "Be kind."), *MESSAGES])
+    text = transformers.AutoTokenizer.from_pretrained(model).decode(tokens)
+    assert ollama.prompt(name, MESSAGES) == text
+    options = {"num_predict": 1, "num_thread": 1}
+    reply = ollama.ask(
+        "generate",
+        model=name,
+        prompt=text,
+        raw=True,
+        stream=False,
+        options=options,
+        logprobs=True,
+        top_logprobs=10,
+    )
+    got = torch.tensor([own["logprob"] for own in reply["logprobs"][0]["top_logprobs"]])
+    want = our_logits(None, run_dir, tokens)[-1].log_softmax(-1).topk(10).values
+    torch.testing.assert_close(got, want, atol=0.02, rtol=0)
+
+
+@with_server
+@pytest.mark.parametrize("kind", ["qwen2_5", "qwen3", "qwen3_5", "gemma4", "gpt_oss"])
+def test_ollama_reads_the_call_that_was_learned(zoo, ollama, tmp_path, kind):
+    folder = tmp_path / "model"
+    if kind == "gemma4":  # a cap that lets it grow sure
+        model = todays_model(folder, "gemma4-moe", window=1024, final_logit_softcapping=30.0)
+    elif kind == "gpt_oss":
+        model = todays_model(folder, kind, window=1024, rope_parameters=WHOLE_RAMP)
+    elif kind == "qwen3_5":
+        model = todays_model(folder, kind)
+    else:
+        model = with_template(zoo, folder, real(kind), "qwen3", max_position_embeddings=4096)
+    question = [said("user", "river")]
+    thought = {"thinking": "north"} if kind in ("qwen3", "qwen3_5", "gpt_oss") else {}
+    answer, _ = calling(("weather", {"city": "Oslo"}), **thought)
+    rows = [{"messages": [*question, answer], "tools": TOOLS}]
+    data = {"instruct_data": tiny.write_jsonl(tmp_path / "a.jsonl", rows)}
+    keys = dict(seq_len=2048, max_steps=150, optim__lr=1e-2, checkpoint=False, lora__rank=16)
+    run_dir = one_step(zoo, tmp_path / "run", model, data=data, lora__train_embeddings=True, **keys)
+    name = ollama.create(exported(tmp_path / "out", "ollama", "--checkpoint", run_dir))
+    reply = ollama.chat(name, question, 200, tools=TOOLS)
+    (call,) = reply["message"].get("tool_calls") or [reply]
+    assert (call["function"]["name"], call["function"]["arguments"]) == (
+        "weather",
+        {"city": "Oslo"},
+    )
+    assert reply["message"].get("thinking", "").strip() == thought.get("thinking", "")
+    assert (reply["message"]["content"], reply["done_reason"]) == ("", "stop")
+
+
+@with_server
+def test_a_request_can_turn_thinking_off(zoo, ollama, tmp_path):
+    model = todays_model(tmp_path / "model", "qwen3_5")
+    name = ollama.create(exported(tmp_path / "out", "ollama", "--model", model))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    for think in (True, False):
+        want = served_prompt(tokenizer, tools=TOOLS, enable_thinking=think)
+        assert ollama.prompt(name, MESSAGES, tools=TOOLS, think=think) == tokenizer.decode(want)
 
 
 def assert_our_answer(ollama, name, run_dir, question, max_tokens):

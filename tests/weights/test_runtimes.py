@@ -234,7 +234,7 @@ def test_llama_server_needs_the_flag_that_export_names_for_thinking(zoo, tmp_pat
     run_dir = one_step(zoo, tmp_path / "run", **keys)
     flags = ["--chat-template-kwargs", '{"enable_thinking": false}']
     with llama_cpp(tmp_path / "m.gguf", "--checkpoint", run_dir, flags=flags) as ask:
-        assert f"{flags[0]} '{flags[1]}'" in capsys.readouterr().err
+        assert f"{flags[0]} '{flags[1]}'" in capsys.readouterr().out
         assert llama_prompt(ask) == trained_prompt(None, run_dir)
         thinking = llama_prompt(ask, chat_template_kwargs={"enable_thinking": True})
         assert len(thinking) < len(trained_prompt(None, run_dir))

@@ -2,12 +2,14 @@
 
 import errno
 import resource
+import shlex
 import shutil
 import tempfile
 
 import gguf
 import peft
 import pytest
+import torch
 import transformers
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
@@ -16,11 +18,24 @@ from benchmarks.against_peft import load_stock
 from finetune.errors import UserError, explain
 from finetune.files import read_json, write_json
 from finetune.hub import locate
+from finetune.inference.new_data import opening_messages
+from finetune.inference.saved_model import SavedModel
+from finetune.tokenizer.conversation import Message
 from finetune.weights.formats.model_card import model_card
 from tests.support import stock, tiny
+from tests.support.conversations import TOOLS, said, template_text
 from tests.support.launch import newest
+from tests.support.llama import llama_cpp, needs_llama_cpp
 from tests.support.reference import assert_logits, our_logits, their_logits
-from tests.support.serving import exported, extended, one_step, served_prompt, trained_prompt
+from tests.support.serving import (
+    MESSAGES,
+    exported,
+    extended,
+    llama_prompt,
+    one_step,
+    served_prompt,
+    trained_prompt,
+)
 from utils import extend_model_vocab, verify
 
 NEW_TEMPLATE = tiny.TEMPLATE.replace("{{ m.role }}\n", "{{ m.role }}\n\n").replace(
@@ -50,7 +65,7 @@ def test_a_runs_template_replaces_every_older_one(zoo, tmp_path, capsys, backbon
         for name in ("tokenizer_config.json", "chat_template.json"):
             assert read_json(folder / name)["chat_template"] == NEW_TEMPLATE
         assert not [path for path in folder.glob("*.json") if "stale" in path.read_text()]
-    assert f"--chat-template {tmp_path}/peft/chat_template.jinja" in capsys.readouterr().err
+    assert f"--chat-template {tmp_path}/peft/chat_template.jinja" in capsys.readouterr().out
 
 
 def test_a_template_for_tools_is_kept_beside_the_default(zoo, tmp_path):
@@ -63,6 +78,94 @@ def test_a_template_for_tools_is_kept_beside_the_default(zoo, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == templates
     file = exported(tmp_path / "m.gguf", "gguf", "--model", base)
     assert gguf_field(file, "tokenizer.chat_template.tool_use") == NEW_TEMPLATE
+
+
+def test_an_adapters_own_template_for_tools_is_kept(zoo, tmp_path):
+    peft.get_peft_model(load_stock(zoo.hf()), peft.LoraConfig()).save_pretrained(tmp_path / "peft")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(zoo.hf())
+    templates = {"default": tiny.TEMPLATE, "tool_use": template_text("qwen2_5")}
+    tokenizer.chat_template = templates
+    tokenizer.save_pretrained(tmp_path / "peft")
+    assert (tmp_path / "peft/additional_chat_templates/tool_use.jinja").exists()
+    out = exported(tmp_path / "hf", "hf", "--checkpoint", tmp_path / "peft")
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == templates
+    with_tools = served_prompt(tokenizer, tools=TOOLS)
+    assert trained_prompt(None, tmp_path / "peft", tools=TOOLS) == with_tools
+
+
+SYSTEM = 'Say "north" %} {{ x }}.\n\nBe brief, é.'
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("source", ["records", "key"])
+def test_a_constant_system_prompt_is_every_exports_default(zoo, tmp_path, capsys, source):
+    system = SYSTEM if source == "records" else "Be brief."
+    rows = [
+        tiny.chat(word, "stone", system if source == "records" else None) for word in tiny.WORDS
+    ]
+    data = {"instruct_data": tiny.write_jsonl(tmp_path / "a.jsonl", rows)}
+    if source == "key":
+        data["system"] = system
+    run_dir = one_step(zoo, tmp_path / "run", data=data)
+    usual = trained_prompt(None, run_dir, [said("system", system), *MESSAGES])
+    own = [said("system", "Be long."), *MESSAGES]
+
+    folders = [exported(tmp_path / kind, kind, "--checkpoint", run_dir) for kind in ("hf", "peft")]
+    assert "the export holds it as its default" in capsys.readouterr().out
+    folders += [
+        newest(run_dir) / "peft",
+        exported(tmp_path / "again", "peft", "--checkpoint", folders[1]),
+    ]
+    for folder in folders:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        assert tokenizer.chat_template.count("set messages") == 1
+        assert served_prompt(tokenizer) == usual
+        assert served_prompt(tokenizer, own) == trained_prompt(None, run_dir, own)
+    with llama_cpp(tmp_path / "m.gguf", "--checkpoint", run_dir) as ask:
+        assert llama_prompt(ask) == usual
+        assert llama_prompt(ask, own) == trained_prompt(None, run_dir, own)
+    modelfile = exported(tmp_path / "ollama", "ollama", "--checkpoint", run_dir) / "Modelfile"
+    assert f'SYSTEM """{system}"""' in modelfile.read_text()
+    assert opening_messages(SavedModel(None, folders[1]), None) == [Message("system", system)]
+
+
+@pytest.mark.parametrize("systems", [["Be brief.", "Be long."], ["Be brief.", None]], ids=str)
+def test_a_system_prompt_that_varies_stays_on_this_machine(zoo, tmp_path, systems):
+    rows = [tiny.chat(word, "stone", systems[word == "music"]) for word in tiny.WORDS]
+    data = {"instruct_data": tiny.write_jsonl(tmp_path / "a.jsonl", rows)}
+    out = exported(
+        tmp_path / "out", "peft", "--checkpoint", one_step(zoo, tmp_path / "run", data=data)
+    )
+    assert not [path for path in out.iterdir() if b"Be brief" in path.read_bytes()]
+
+
+@pytest.mark.parametrize("kind", ["peft", "hf"])
+def test_an_export_ends_with_a_line_that_loads_it_and_one_that_serves_it(
+    zoo, tmp_path, capsys, kind
+):
+    base = stock.saved(zoo, "qwen3_5")
+    run_dir = one_step(zoo, tmp_path / "run", base, lora__rank=20)
+    out = exported(tmp_path / "my export", kind, "--checkpoint", run_dir)
+    loading, serving = capsys.readouterr().out.splitlines()[-2:]
+    assert "Qwen3_5ForConditionalGeneration" in loading
+    model = eval(loading.removeprefix("To load it: "), {"peft": peft, "transformers": transformers})
+    assert_logits(their_logits(model), our_logits(None, run_dir))
+    flags = [str(base), "--enable-lora", "--max-lora-rank", "32", "--lora-modules", f"tuned={out}"]
+    wanted = ["vllm", "serve", *(flags if kind == "peft" else [str(out)])]
+    assert shlex.split(serving.removeprefix("To serve it: ")) == wanted
+
+
+def test_a_draft_layers_tables_grow_with_the_vocabulary(zoo, tmp_path):
+    base = shutil.copytree(stock.saved(zoo, "glm4_moe"), tmp_path / "base")
+    names = [f"model.layers.2.{table}.weight" for table in ("embed_tokens", "shared_head.head")]
+    drafts = {name: torch.randn(tiny.VOCAB, 64) for name in names}
+    save_file(load_file(base / "model.safetensors") | drafts, base / "model.safetensors")
+    out = extended(base, tmp_path / "out", [f"<|shelf{number}|>" for number in range(30)])
+    size = read_json(out / "config.json")["vocab_size"]
+    grown = load_file(out / "model.safetensors")
+    for name in names:
+        assert len(grown[name]) == size > tiny.VOCAB
+        assert torch.equal(grown[name][: tiny.VOCAB], drafts[name])
 
 
 def test_a_processors_tokens_keep_their_names(zoo, tmp_path):
@@ -158,7 +261,7 @@ def test_a_new_stop_token_is_hidden_stops_the_adapter_and_costs_its_rows(
     assert_logits(their_logits(with_adapter, tokens), tuned)
     assert_logits(our_logits(None, adapter, tokens), tuned)
     exported(tmp_path / "peft", "peft", "--checkpoint", run_dir)
-    assert "(trainable_token_indices). vLLM refuses it" in capsys.readouterr().err
+    assert "trained embeddings or other whole tensors. vLLM refuses it" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from finetune.files import read_json, write_json
+from finetune.tokenizer.conversation import Message
 from finetune.tokenizer.files import TEMPLATES_FOLDER
-from finetune.tokenizer.template import by_name
+from finetune.tokenizer.template import Template, by_name
 from finetune.tokenizer.template_kwargs import names_in
 
 Templates = dict[str, str]  # by name: "default", and perhaps others such as "tool_use"
@@ -28,8 +30,8 @@ def _literal(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def with_defaults(template: str, variables: dict[str, Any]) -> str:
-    """The template takes these values where a request gives none."""
+def with_defaults(template: str, variables: dict[str, Any], system: str | None = None) -> str:
+    """Returns a template that defaults to these values, and to this system prompt."""
     read = names_in([template])
     lines = []
     for name, value in variables.items():
@@ -37,6 +39,14 @@ def with_defaults(template: str, variables: dict[str, Any]) -> str:
             assignment = f"{{% set {name} = {_literal(value)} %}}"
             # Chat templates are rendered with trim_blocks, which drops this line's end.
             lines.append(f"{{% if {name} is not defined %}}{assignment}{{% endif %}}\n")
+    if system:
+        # In the form that this template reads, which may be a list of parts.
+        first = Template(template, {}, date.today(), "the model").messages(
+            [Message("system", system)]
+        )
+        has_none = 'messages and messages[0]["role"] not in ["system", "developer"]'
+        assignment = f"{{% set messages = {_literal(first)} + messages %}}"
+        lines.append(f"{{% if {has_none} %}}{assignment}{{% endif %}}\n")
     opening = "".join(lines)
     return opening + template.removeprefix(opening)
 
@@ -67,14 +77,17 @@ def write_templates(folder: Path, templates: Templates) -> None:
             write_json(folder / name, content | {"chat_template": templates["default"]})
 
 
-def template_in(folder: Path) -> str | None:
-    """The default one, looked for in transformers' order."""
+def templates_in(folder: Path) -> Templates:
+    """Returns a folder's templates, which are looked for in transformers' order."""
+    paths = {path.stem: path for path in sorted((folder / TEMPLATES_FOLDER).glob("*.jinja"))}
     if (folder / TEMPLATE_FILE).exists():
-        return (folder / TEMPLATE_FILE).read_text(encoding="utf-8")
+        paths = {"default": folder / TEMPLATE_FILE} | paths
+    if paths:
+        return {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
     for name in ("tokenizer_config.json", "chat_template.json"):
         listed = read_json(folder / name).get("chat_template") if (folder / name).exists() else None
         if isinstance(listed, list):
             listed = {entry["name"]: entry["template"] for entry in listed}
         if templates := by_name(listed):
-            return templates.get("default")
-    return None
+            return templates
+    return {}

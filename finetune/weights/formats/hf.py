@@ -12,6 +12,7 @@ from finetune.weights.formats.model_card import model_card
 from finetune.weights.formats.served import listed_stop_tokens as listed_stop_tokens
 from finetune.weights.merge import AdapterInfo, Provenance
 from finetune.weights.quantized.schemes import unquantized_config
+from finetune.weights.rounding import rounded
 from finetune.weights.tensors import Tensors, total_bytes, write_safetensors
 
 SHARD_BYTES = 5 * 10**9
@@ -25,8 +26,12 @@ def write_model(
     info: AdapterInfo,
     origin: Path | None = None,
     provenance: Provenance | None = None,
+    towers: Tensors | None = None,
 ) -> None:
-    """`config` is the model's, in Hugging Face's terms. `origin` is that of what was trained."""
+    """`config` is the model's, in Hugging Face's terms. `origin` is that of what was trained.
+
+    `towers` take the place of those tensors of the base's files that the backbone does not have.
+    """
     files = base.files
     dtype = str(base.dtype_of(tensors)).removeprefix("torch.")
     config = unquantized_config(config) | {"dtype": dtype, "torch_dtype": dtype}
@@ -40,13 +45,15 @@ def write_model(
     stop_tokens = served.stop_tokens if served else []
     write_json(folder / "config.json", for_every_reader(config, stop_tokens))
     (folder / "README.md").write_text(model_card(files, provenance), encoding="utf-8")
-    write_weights(folder, file_tensors(base, tensors))
+    write_weights(folder, file_tensors(base, tensors, towers))
 
 
-def file_tensors(base: BaseModel, tensors: Tensors) -> Tensors:
+def file_tensors(base: BaseModel, tensors: Tensors, towers: Tensors | None = None) -> Tensors:
     in_file = base.stored.layout.to_file(tensors)
     if base.files.format == "hf":  # another format has other names for the vision tower
         in_file |= base.stored.vision
+        for name, lazy in (towers or {}).items():
+            in_file[name] = rounded(name, lazy, in_file[name].dtype)
     return in_file
 
 

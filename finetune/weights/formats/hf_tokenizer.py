@@ -13,7 +13,7 @@ from finetune.errors import UserError, log
 from finetune.files import read_json, write_json
 from finetune.hub import ModelFiles
 from finetune.tokenizer.files import copy_tokenizer, hf_tokenizer_files
-from finetune.weights.formats.chat_templates import write_templates
+from finetune.weights.formats.chat_templates import by_name, write_templates
 from finetune.weights.formats.served import GENERATION_FILE, Served, open_served
 from finetune.weights.merge import AdapterInfo
 
@@ -45,7 +45,8 @@ def write_served(
         if info.fingerprint:  # a run of ours had it open, so something has been lost since
             raise
         log.warning(f"{error} The export has only the tokenizer files that the model has.")
-        copy_tokenizer(files, folder, info.chat_template)
+        copy_tokenizer(files, folder)
+        write_templates(folder, by_name(info.chat_template))
         if (files.folder / GENERATION_FILE).exists():
             shutil.copyfile(files.folder / GENERATION_FILE, folder / GENERATION_FILE)
         return None

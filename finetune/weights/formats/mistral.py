@@ -1,7 +1,5 @@
 """Mistral's format: models out, and adapters in and out."""
 
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -10,16 +8,18 @@ import torch
 from finetune.errors import UserError, log
 from finetune.files import read_json, write_json
 from finetune.tokenizer.files import copy_tokenizer, mistral_tokenizer_file, saved_template
+from finetune.tokenizer.template import by_name
 from finetune.weights import provenance
 from finetune.weights.base import BaseModel
-from finetune.weights.formats.chat_templates import template_in, with_defaults, write_templates
+from finetune.weights.formats.chat_templates import templates_in, with_defaults, write_templates
 from finetune.weights.formats.metadata import as_metadata, read_info
 from finetune.weights.layout import reorder_rope
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
 from finetune.weights.quantized.schemes import refuse_quantized_tensors, unquantized_config
-from finetune.weights.tensors import Lazy, Tensors, open_tensors, read_metadata, write_safetensors
+from finetune.weights.rounding import rounded
+from finetune.weights.tensors import Tensors, open_tensors, read_metadata, write_safetensors
 from model.names import adapter_name, parse_adapter_name
 from model.native.projections import PROJECTIONS
 
@@ -70,11 +70,13 @@ def file_tensors(base: NativeModel, tensors: Tensors) -> Tensors:
 
 def _write_tokenizer(folder: Path, base: NativeModel, info: AdapterInfo, for_mistral: bool) -> None:
     copy_tokenizer(base.files, folder, for_mistral=for_mistral, tokenizer=info.tokenizer)
-    template = info.chat_template or saved_template(base.files, info.tokenizer)
-    if info.chat_template_kwargs:
-        template = template or template_in(folder)
-    if template:
-        write_templates(folder, {"default": with_defaults(template, info.chat_template_kwargs)})
+    templates = by_name(info.chat_template or saved_template(base.files, info.tokenizer))
+    if info.chat_template_kwargs or info.system_prompt:
+        templates = templates or templates_in(folder)
+    defaults = info.chat_template_kwargs, info.system_prompt
+    write_templates(
+        folder, {name: with_defaults(own, *defaults) for name, own in templates.items()}
+    )
 
 
 def write_model(folder: Path, base: NativeModel, tensors: Tensors, info: AdapterInfo) -> None:
@@ -94,28 +96,12 @@ def _keep_one_tokenizer(folder: Path) -> None:
         )
 
 
-def _times(lazy: Lazy, factor: float) -> torch.Tensor:
-    return lazy.load().float() * factor
-
-
-def _at_scaling(trained: Trained, scaling: float) -> Trained:
-    """Returns the same function under another scaling, with the difference folded into B."""
-    assert trained.info.scaling
-    factor = trained.info.scaling / scaling
-    tensors = dict(trained.tensors)
-    for module in trained.adapted:
-        b = trained.adapter(module)["B"]
-        tensors[adapter_name(module, "B")] = Lazy(
-            b.shape, torch.float32, partial(_times, b, factor)
-        )
-    return replace(trained, tensors=tensors, info=replace(trained.info, scaling=scaling))
-
-
 def write_adapter(folder: Path, base: NativeModel, trained: Trained, dtype: torch.dtype) -> None:
     metadata = {_TRAINED_SCALING_KEY: str(trained.info.scaling)}
-    trained = _at_scaling(trained, _THEIR_SCALING)
+    trained = trained.at_scaling(_THEIR_SCALING)
     tensors = {name: lazy for name, lazy in trained.tensors.items() if parse_adapter_name(name)}
-    tensors |= trained.replacements(base.tensors)
+    for name, whole in trained.replacements(base.tensors).items():
+        tensors[name] = rounded(name, whole, dtype)
     tensors = reorder_rope(tensors, base.args.head_dim, interleave=True)
     info = trained.info
     rank = trained.adapter(trained.adapted[0])["A"].shape[0]
@@ -170,7 +156,7 @@ def read_adapter(path: Path, head_dim: int | None) -> Trained:
         tensors = reorder_rope(tensors, head_dim, interleave=False)
     trained = Trained(tensors, info, origin=path, provenance=provenance.in_file(path))
     if scaling := read_metadata(path).get(_TRAINED_SCALING_KEY):
-        return _at_scaling(trained, float(scaling))  # so that merge-lora's --scaling is the run's
+        return trained.at_scaling(float(scaling))  # so that merge-lora's --scaling is the run's
     return trained
 
 

@@ -1,29 +1,35 @@
 """Reads PEFT adapter folders."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from finetune.files import read_json
+from finetune.errors import UserError, brief
 from finetune.weights import provenance
 from finetune.weights.base import BaseModel
 from finetune.weights.formats import peft_experts, peft_tables
-from finetune.weights.formats.chat_templates import template_in
+from finetune.weights.formats.chat_templates import templates_in
 from finetune.weights.formats.metadata import read_info
-from finetune.weights.formats.peft_names import (
-    SUFFIXES,
-    layout_of,
-    modernised,
+from finetune.weights.formats.peft_config import CONFIG_FILE as CONFIG_FILE
+from finetune.weights.formats.peft_config import (
+    beyond_plain_lora,
+    rank_of,
+    read_config,
+    scaling_of,
 )
-from finetune.weights.formats.peft_refusals import refuse_unclaimed, scaling_of
+from finetune.weights.formats.peft_merging import merged_by_peft
+from finetune.weights.formats.peft_names import SUFFIXES, layout_of, modernised
 from finetune.weights.formats.served import eos_in
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.quantized.schemes import refuse_quantized_tensors
-from finetune.weights.tensors import Tensors, open_tensors
+from finetune.weights.tensors import Tensors, open_tensors, times
 from model.names import adapter_name, module_of
 
-CONFIG_FILE = "adapter_config.json"
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin")
+_TOWERS = ("vision", "visual", "audio", "multi_modal_projector")
 
 
 def is_expert(name: str) -> bool:
@@ -54,49 +60,159 @@ def tensors_in(folder: Path) -> Tensors:
 
 
 def info_of(folder: Path) -> AdapterInfo:
-    config = read_json(folder / CONFIG_FILE)
+    """PEFT follows the config, so that also outranks what our own file says of the scaling."""
+    config = read_config(folder)
     tensors_in(folder)  # raises if they are missing or damaged
+    scaling = None if beyond_plain_lora(config) else scaling_of(config)
     if saved := read_info(_weights_file(folder)):
-        return saved
-    template = template_in(folder)
+        is_as_saved = scaling and saved.scaling and math.isclose(scaling, saved.scaling)
+        return saved if is_as_saved else replace(saved, scaling=scaling)
+    templates = templates_in(folder)
     eos = eos_in(folder)
-    writes_eos = template and eos and "eos_token" in template
+    writes_eos = eos and any("eos_token" in template for template in templates.values())
     return AdapterInfo(
         base=config.get("base_model_name_or_path"),
-        scaling=scaling_of(config, folder / CONFIG_FILE),
+        scaling=scaling,
         dropout=config.get("lora_dropout", 0.0),
-        chat_template=template,
+        chat_template=templates if len(templates) > 1 else templates.get("default"),
         chat_template_kwargs={"eos_token": eos} if writes_eos else {},
     )
 
 
-def read_adapter(folder: Path, base: BaseModel) -> Trained:
-    info = info_of(folder)
-    in_file = tensors_in(folder)
-    refuse_quantized_tensors(in_file, str(folder))
+def _renamed_tensors(folder: Path, base: BaseModel) -> Tensors:
+    """Returns the file's tensors, under the names that they would have on this model."""
     layout = layout_of(base)
-    theirs = {name: layout.name(name) for name in (*base.tensors, base.head)}
-    modules = {name.rpartition(".")[0] for name in theirs.values() if name.endswith(".weight")}
+    theirs = (layout.name(name) for name in (*base.backbone.shapes, base.head))
+    modules = {name.rpartition(".")[0] for name in theirs if name.endswith(".weight")}
     modules |= base.stacks.keys()
-    unclaimed = {modernised(key, modules): lazy for key, lazy in in_file.items()}
+    return {
+        modernised(key, modules, base): lazy
+        for key, lazy in tensors_in(folder).items()
+        if ".original_module." not in key  # PEFT saves it beside the trained one, and never uses it
+    }
 
-    config = read_json(folder / CONFIG_FILE)
-    is_ours = info.fingerprint is not None
+
+def table_changes(folder: Path, base: BaseModel) -> dict[str, Any]:
+    """Returns what `base.with_tables` must change for the adapter. It reads none of the base."""
+    return peft_tables.changes_for(base, read_config(folder), _renamed_tensors(folder, base))
+
+
+def saves_a_table(folder: Path, base: BaseModel) -> bool:
+    return peft_tables.is_in_modules_to_save(base, read_config(folder))
+
+
+def highest_rank(folder: Path, base: BaseModel) -> int:
+    config = read_config(folder)
+    rank = max([rank_of(config), *(config.get("rank_pattern") or {}).values()])
+    joins_gate_and_up = any(
+        peft_experts.adapts_gates_apart(stack, tensors_in(folder)) for stack in base.stacks.values()
+    )
+    return 2 * rank if joins_gate_and_up else rank
+
+
+def read_adapter(folder: Path, base: BaseModel) -> Trained:
+    """`base` must have the tables that `table_changes` asks for."""
+    config = read_config(folder)
+    info = replace(info_of(folder), table_changes=base.table_changes)
+    made_by = provenance.in_file(_weights_file(folder)) or provenance.in_folder(folder)
+    refuse_quantized_tensors(tensors_in(folder), str(folder))
+    feature = beyond_plain_lora(config)
+    if feature is None:
+        unclaimed = _renamed_tensors(folder, base)
+        if info.fingerprint is not None:
+            unclaimed = _still_configured(config, unclaimed)
+        tensors = _claim_all(folder, base, config, unclaimed, is_ours=info.fingerprint is not None)
+        feature = _feature_of_the_rest(folder, base, unclaimed)
+        if feature is None:
+            return _at_one_scaling(Trained(tensors, info, folder, made_by), base, config)
+    tensors, towers = merged_by_peft(folder, base, feature)
+    return Trained(tensors, replace(info, scaling=None), folder, made_by, towers)
+
+
+def _still_configured(config: dict[str, Any], tensors: Tensors) -> Tensors:
+    """Leaves out what an edit of our own config has turned off, as PEFT does."""
+    if not config.get("use_dora"):
+        tensors = {key: own for key, own in tensors.items() if SUFFIXES["magnitude"] not in key}
+    targets = config.get("target_modules")
+    if not isinstance(targets, list):
+        return tensors
+    endings = tuple(f".{target}" for target in targets)
+
+    def is_targeted(key: str) -> bool:
+        module, is_of_an_adapter, _ = key.partition(".lora_")
+        return not is_of_an_adapter or is_expert(f"{module}.") or f".{module}".endswith(endings)
+
+    return {key: lazy for key, lazy in tensors.items() if is_targeted(key)}
+
+
+def _claim_all(
+    folder: Path, base: BaseModel, config: dict[str, Any], unclaimed: Tensors, is_ours: bool
+) -> Tensors:
     tensors = peft_tables.claim_tables(folder, base, config, unclaimed, is_ours)
     tensors |= _claim_adapters(base, unclaimed)
-    tensors |= _claim_experts(base, unclaimed, targeted_parameters(folder))
+    tensors |= _claim_experts(base, unclaimed, config, is_old=_is_from_an_old_peft(folder, config))
+    layout = layout_of(base)
     for name in base.tensors.keys() - base.transposed:
-        if theirs[name] in unclaimed:
-            tensors[name] = unclaimed.pop(theirs[name])
-    refuse_unclaimed(folder, base, unclaimed)
-    made_by = provenance.in_file(_weights_file(folder)) or provenance.in_folder(folder)
-    return Trained(tensors, info, origin=folder, provenance=made_by)
+        if layout.name(name) in unclaimed:
+            tensors[name] = unclaimed.pop(layout.name(name))
+    return tensors
+
+
+def _feature_of_the_rest(folder: Path, base: BaseModel, unclaimed: Tensors) -> str | None:
+    """Says why the tensors that are left need PEFT. Returns None if they change nothing."""
+    layout = layout_of(base)
+    modules = {layout.name(name).rpartition(".")[0] for name in (*base.tensors, base.head)}
+    feature = None
+    for key in sorted(unclaimed):
+        if _is_idle(key, unclaimed):
+            continue
+        if any(word in key for word in _TOWERS):
+            feature = "a trained vision or audio tower"
+        elif key.partition(".lora_")[0] in modules or key.rpartition(".")[0] in modules:
+            feature = f"a tensor of its own kind ({brief(key)})"
+        else:
+            raise UserError(
+                f"{folder}: {brief(key)} does not fit {base.files.name}. "
+                "Give the model it was trained on."
+            )
+    return feature
+
+
+def _is_idle(key: str, tensors: Tensors) -> bool:
+    """An adapter that never had a gradient, as on a tower that saw no image, has a B of zeros."""
+    module, is_of_an_adapter, part = key.partition(".lora_")
+    first_zero = tensors.get(f"{module}.lora_B.weight") or tensors.get(f"{module}.lora_embedding_A")
+    has_bias = part == "B.bias"
+    return bool(is_of_an_adapter and first_zero and not has_bias and not first_zero.load().any())
+
+
+def _at_one_scaling(trained: Trained, base: BaseModel, config: dict[str, Any]) -> Trained:
+    """Folds into B what rank_pattern and alpha_pattern make of a module's scaling."""
+    layout = layout_of(base)
+    tensors = dict(trained.tensors)
+    for module in trained.adapted:
+        theirs = module_of(layout.name(f"{module}.weight"))
+        b = trained.adapter(module).get("B")
+        if b is None:
+            continue  # `check_base` names it
+        is_alone = not is_expert(f"{module}.")
+        if is_alone and b.shape[1] != rank_of(config, theirs):
+            raise UserError(
+                f"{trained.origin}: {brief(theirs)} has rank {b.shape[1]}, and {CONFIG_FILE} "
+                f"says {rank_of(config, theirs)}. Put the rank back there."
+            )
+        factor = scaling_of(config, theirs) / scaling_of(config)
+        if not math.isclose(factor, 1):
+            tensors[adapter_name(module, "B")] = times(b, factor)
+    return replace(trained, tensors=tensors)
 
 
 def _claim_adapters(base: BaseModel, unclaimed: Tensors) -> Tensors:
     """Takes the adapters out of `unclaimed`, and returns them under our names."""
     tensors = {}
     for theirs, ours in adaptable_modules(base).items():
+        if module_of(base.embedding) in ours:
+            continue  # `claim_tables` has taken what it can
         for part, suffix in SUFFIXES.items():
             lazy = unclaimed.pop(f"{theirs}.{suffix}", None)
             if lazy is None and theirs in base.adapter_keys:
@@ -112,23 +228,39 @@ def _claim_adapters(base: BaseModel, unclaimed: Tensors) -> Tensors:
 
 
 def targeted_parameters(folder: Path) -> list[str]:
-    return read_json(folder / CONFIG_FILE).get("target_parameters") or []
+    return read_config(folder).get("target_parameters") or []
 
 
-def _claim_experts(base: BaseModel, unclaimed: Tensors, targets: list[str]) -> Tensors:
-    endings = set(targets)
+def _is_from_an_old_peft(folder: Path, config: dict[str, Any]) -> bool:
+    """PEFT has recorded its version since 0.18. Our own files record none."""
+    if read_info(_weights_file(folder)):
+        return False
+    return str(config.get("peft_version", "0.18.")).startswith("0.18.")
+
+
+def _claim_experts(
+    base: BaseModel, unclaimed: Tensors, config: dict[str, Any], is_old: bool
+) -> Tensors:
+    endings = set(config.get("target_parameters") or [])
 
     def is_adapted(module: str) -> bool:
         parts = module.split(".")
         return any(".".join(parts[start:]) in endings for start in range(len(parts)))
 
-    tensors = {}
+    adapters = {}
     for module, wrapper in expert_wrappers(base, is_adapted).items():
         a = unclaimed.pop(f"{wrapper}.{SUFFIXES['A']}", None)
         b = unclaimed.pop(f"{wrapper}.{SUFFIXES['B']}", None)
-        if a:
-            tensors[adapter_name(module, "A")] = a
-        if b:
-            experts = base.backbone.expert_counts[module]
-            tensors[adapter_name(module, "B")] = peft_experts.b_from_peft(b, experts)
-    return tensors
+        if a and b:
+            adapters[module] = peft_experts.from_peft(base, module, a, b, is_old)
+        elif lone := a or b:
+            adapters[module] = {"A" if a else "B": lone}  # `check_base` names it
+    for stack in base.stacks.values():
+        for module in stack:
+            if joined := peft_experts.claim_each_expert(base, module, unclaimed, config):
+                adapters[module] = joined
+    return {
+        adapter_name(module, part): lazy
+        for module, adapter in adapters.items()
+        for part, lazy in adapter.items()
+    }

@@ -29,15 +29,15 @@ def layout_of(base: BaseModel) -> FileLayout:
     return layout
 
 
-def modernised(key: str, modules: set[str]) -> str:
+def modernised(key: str, modules: set[str], base: BaseModel) -> str:
     """An adapter's key, as it would be on this model. `modules` has PEFT's names for its own."""
     key = key.removeprefix(PREFIX)
     # PEFT sometimes saves a layer's own tensors, from inside its wrapper.
     for kind in ("weight", "bias"):
-        for wrapper in (".token_adapter.base_layer", ".base_layer"):
+        for wrapper in (".token_adapter.base_layer", ".base_layer", ".modules_to_save"):
             if key.endswith(f"{wrapper}.{kind}"):
                 key = key.removesuffix(f"{wrapper}.{kind}") + f".{kind}"
-    candidates = [key, key.removeprefix("language_model.")]
+    candidates = [key, key.removeprefix("language_model."), base.renamed(key)]
     for old in filter(key.startswith, _LANGUAGE_PREFIXES):
         candidates += [new + key.removeprefix(old) for new in _LANGUAGE_PREFIXES]
     for candidate in candidates:

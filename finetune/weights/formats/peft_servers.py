@@ -1,56 +1,51 @@
-"""What PEFT, vLLM and SGLang can't load of an adapter."""
+"""What vLLM and SGLang can't load of an adapter, and what vLLM needs to load the rest."""
 
-import shlex
+import json
+from collections.abc import Collection
 from pathlib import Path
 
-from finetune.files import read_json
 from finetune.weights.base import BaseModel
-from finetune.weights.formats import peft
-from finetune.weights.formats.served import Served
-from model.blueprint import Blueprint
+from finetune.weights.formats.peft import is_expert
+from finetune.weights.formats.peft_config import rank_of, read_config
+from finetune.weights.formats.peft_writing import DORA_ON_EXPERTS, has_dora_on_experts
 from model.names import parse_adapter_name
 
-_MERGE = "Serve the merged model, from --format hf."
-_DORA_ON_EXPERTS = "PEFT can't load DoRA on experts, which transformers 5 holds fused."
+_MERGE = "Serve the merged model, from `finetune export --format hf`."
+_VLLMS_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# vLLM takes PEFT's fused experts as they are for these types, and with two flags for others.
+_TAKE_FUSED_EXPERTS = ("gpt_oss", "qwen3_5_moe", "qwen3_vl_moe", "gemma4", "gemma4_text")
 
 
-def warning_before_training(base: BaseModel, blueprint: Blueprint) -> str | None:
-    """Why PEFT would not load the peft/ folders of this run, if it would not."""
-    for name in blueprint.trainable:
-        module, part = parse_adapter_name(name) or ("", "")
-        if part == "magnitude" and peft.is_expert(module) and base.files.format == "hf":
-            return (
-                f"{_DORA_ON_EXPERTS} For an adapter that it loads, turn lora.dora off, or leave "
-                "the experts out of lora.targets. A merged export is not affected."
-            )
+def obstacle(base: BaseModel, trained: Collection[str]) -> str | None:
+    """Says why servers can't load an adapter, if they can't. `trained` names its tensors."""
+    parts = [parse_adapter_name(name) for name in trained]
+    modules = {module for module, _ in filter(None, parts)}
+    if has_dora_on_experts(trained):
+        return f"{DORA_ON_EXPERTS} So this run has no adapter that others load. {_MERGE}"
+    if any(part == "magnitude" for _, part in filter(None, parts)):
+        return f"vLLM and SGLang refuse DoRA. {_MERGE}"
+    if None in parts or base.table_changes:
+        return (
+            "The adapter holds trained embeddings or other whole tensors. vLLM refuses it, and "
+            f"SGLang leaves them out. {_MERGE}"
+        )
+    adapted_stacks = [stack for stack in base.stacks.values() if modules.intersection(stack)]
+    if any(not stack[0].endswith("gate_up_proj") for stack in adapted_stacks):
+        return (
+            "vLLM loads an adapter on fused experts only if they have a gate projection, and these "
+            f"have none. Leave the experts out of lora.targets. Or: {_MERGE}"
+        )
     return None
 
 
-def warnings_for(adapter: Path, base: BaseModel, served: Served | None) -> list[str]:
-    """`adapter` is a folder that we wrote."""
-    config = read_json(adapter / peft.CONFIG_FILE)
-    warnings = []
-    if config["use_dora"]:
-        cause = "vLLM and SGLang refuse DoRA."
-        if any(peft.is_expert(key) for key in peft.tensors_in(adapter)):
-            cause = f"{_DORA_ON_EXPERTS} {cause}"
-        warnings.append(f"{cause} {_MERGE}")
-    whole = [key for key in ("modules_to_save", "trainable_token_indices") if config.get(key)]
-    if config["bias"] != "none":
-        whole.append("bias")
-    if whole:
-        warnings.append(
-            f"This adapter holds trained embeddings or other whole tensors ({', '.join(whole)}). "
-            f"vLLM refuses it, and SGLang leaves them out. {_MERGE}"
-        )
-    targeted = set(config.get("target_parameters", []))
-    if any(0 < len(targeted & set(stack)) < len(stack) for stack in base.stacks.values()):
-        warnings.append(f"vLLM needs adapters on all of an expert's projections, or none. {_MERGE}")
-    if served and served.has_own_template:
-        template = shlex.quote(str(adapter / "chat_template.jinja"))
-        warnings.append(
-            "vLLM and SGLang take the chat template and the stop tokens from the base model. "
-            f"Start them with --chat-template {template}, and send "
-            f"stop_token_ids {served.stop_tokens}."
-        )
-    return warnings
+def vllm_flags(base: BaseModel, files: Path, adapter: Path) -> list[str]:
+    """Returns what follows `vllm serve BASE`. We wrote `files`, which is served from `adapter`."""
+    config = read_config(files)
+    rank = max([rank_of(config), *config["rank_pattern"].values()])
+    limit = next((limit for limit in _VLLMS_RANKS if limit >= rank), rank)
+    flags = ["--enable-lora", "--max-lora-rank", str(limit)]
+    is_on_fused_experts = any(is_expert(name) for name in config.get("target_parameters", []))
+    if is_on_fused_experts and base.config.get("model_type") not in _TAKE_FUSED_EXPERTS:
+        module = json.dumps({"name": "tuned", "path": str(adapter), "is_3d_lora_weight": True})
+        return [*flags, "--enable-mixed-moe-lora-format", "--lora-modules", module]
+    return [*flags, "--lora-modules", f"tuned={adapter}"]

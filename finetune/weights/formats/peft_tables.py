@@ -69,42 +69,49 @@ def _claim_table(module: str, unclaimed: Tensors) -> Tensors:
     return parts
 
 
-def _as_one_table(
-    folder: Path, base: BaseModel, config: dict[str, Any], embedding: Tensors, head: Tensors
-) -> Tensors:
-    """An adapter that treats tied tables apart makes a model that its config can't describe."""
-    causes = {"A": "target_modules", "B": "target_modules"}
-    if config.get("modules_to_save") or ("whole" in embedding and "whole" in head):
-        causes["whole"] = "modules_to_save"
+def _module_names(base: BaseModel) -> dict[str, str]:
+    """Returns PEFT's name for the module of each table."""
+    layout = layout_of(base)
+    return {table: module_of(layout.name(table)) for table in (base.embedding, base.head)}
+
+
+def is_in_modules_to_save(base: BaseModel, config: dict[str, Any]) -> bool:
+    """Says whether PEFT trained the whole of either table."""
+    endings = tuple(config.get("modules_to_save") or ())
+    return any(module.endswith(endings) for module in _module_names(base).values())
+
+
+def changes_for(base: BaseModel, config: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
+    """Returns the config keys that describe the tables of the adapted model, where they differ."""
+    embedding, head = (_claim_table(own, dict(tensors)) for own in _module_names(base).values())
+    changes: dict[str, Any] = {}
+    whole = embedding.get("whole") or head.get("whole")
+    size, width = base.backbone.vocab_size, base.backbone.dim
+    if whole and whole.shape[1:] == (width,) and whole.shape[0] != size:
+        changes["vocab_size"] = whole.shape[0]
+    compared = ["A", "B"]
+    if is_in_modules_to_save(base, config) or ("whole" in embedding and "whole" in head):
+        compared.append("whole")
     if "rows" in head:
-        causes["rows"] = "trainable_token_indices"
-    for part, key in causes.items():
-        if not _are_equal(embedding.get(part), head.get(part)):
-            raise UserError(
-                f"{folder}: {key} trained the embedding and the head apart, "
-                f"and {base.files.name} ties them. Merge this adapter with PEFT."
-            )
-    return head | embedding
+        compared.append("rows")
+    if base.tied and not all(_are_equal(embedding.get(own), head.get(own)) for own in compared):
+        changes["tie_word_embeddings"] = False
+    return changes
 
 
 def claim_tables(
     folder: Path, base: BaseModel, config: dict[str, Any], unclaimed: Tensors, is_ours: bool
 ) -> Tensors:
     """Takes the tables' tensors out of `unclaimed`, and returns them under our names."""
-    layout = layout_of(base)
-    names = {table: module_of(layout.name(table)) for table in (base.embedding, base.head)}
+    names = _module_names(base)
     found = {table: _claim_table(module, unclaimed) for table, module in names.items()}
-    if "magnitude" in found[base.embedding]:
-        raise UserError(
-            f"{folder}: DoRA on the embedding is not supported. Merge this adapter with PEFT."
-        )
+    if magnitude := found[base.embedding].pop("magnitude", None):  # of columns, and not of rows
+        unclaimed[f"{names[base.embedding]}.{SUFFIXES['magnitude']}"] = magnitude
     if base.tied:
-        one = _as_one_table(folder, base, config, found[base.embedding], found[base.head])
-        found = {base.embedding: one}
+        found = {base.embedding: found[base.head] | found[base.embedding]}
 
     tensors = {}
     for table, parts in found.items():
-        _require_same_vocabulary(folder, base, parts)
         whole = parts.pop("whole", None)
         rows = parts.pop("rows", None)
         is_only_a_copy = whole and parts and _are_equal(whole, base.tensors[table].to(whole.dtype))
@@ -126,14 +133,3 @@ def claim_tables(
             tensors[table] = whole
         tensors |= {adapter_name(module_of(table), part): lazy for part, lazy in parts.items()}
     return tensors
-
-
-def _require_same_vocabulary(folder: Path, base: BaseModel, parts: Tensors) -> None:
-    size = base.backbone.vocab_size
-    whole = parts.get("whole")
-    if whole and whole.shape[0] != size and whole.shape[1:] == (base.backbone.dim,):
-        raise UserError(
-            f"{folder} was trained with its tables resized to {whole.shape[0]:,} tokens, and "
-            f"{base.files.name} has {size:,}. Give a copy of the model that is resized alike, "
-            "or merge this adapter with PEFT."
-        )

@@ -1,6 +1,7 @@
 """Writes PEFT adapter folders."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,23 +31,40 @@ from finetune.weights.formats.peft_names import (
 )
 from finetune.weights.merge import Trained, merged_tensors
 from finetune.weights.privacy import hub_base
-from finetune.weights.tensors import Lazy, Tensors, concatenated, write_safetensors
+from finetune.weights.rounding import rounded
+from finetune.weights.tensors import Lazy, Tensors, concatenated, write_safetensors, zeros
 from model.names import adapter_name, module_of, weight_name
 
+DORA_ON_EXPERTS = "PEFT can't load DoRA on experts, which transformers holds fused."
 _OF_AN_EXPERT = ("w1", "w2", "w3")
+# vLLM computes each of these pairs as one projection.
+_JOINED_BY_SERVERS = (("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a"))
+
+
+def require_adapter(trained: Trained) -> None:
+    if not trained.adapted:
+        raise UserError(f"{trained.origin} has no LoRA adapter to write. Use --format hf.")
+    if has_dora_on_experts(trained.tensors):
+        raise UserError(f"{DORA_ON_EXPERTS} Use --format hf.")
+
+
+def has_dora_on_experts(names: Iterable[str]) -> bool:
+    return any(is_expert(name) and name.endswith(adapter_name("", "magnitude")) for name in names)
 
 
 def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.dtype) -> None:
-    if not trained.adapted:
-        raise UserError(
-            f"{trained.origin} trained every weight, so it has no adapter. Use --format hf."
-        )
-    trained = _with_whole_experts(base, _with_embedding_merged(base, trained))
+    require_adapter(trained)
+    trained = _with_whole_groups(base, _with_embedding_merged(base, trained))
     adapters = _their_adapters(base, trained)
     rows, token_indices = peft_tables.rows_to_peft(base, trained)
     whole = {name: lazy for name, lazy in trained.tensors.items() if name in base.tensors}
     # Another trainer's may have a trained bias under an adapter, which PEFT keeps in its wrapper.
     wrapped = {name: whole.pop(name) for name in list(whole) if trained.adapter(_parent(name))}
+    # These began as the base's, so the nearest value in `dtype` would undo their training.
+    whole, wrapped, rows = (
+        {name: rounded(name, lazy, dtype) for name, lazy in own.items()}
+        for own in (whole, wrapped, rows)
+    )
     ties_tables = base.tied and base.embedding in whole
     if ties_tables:
         whole[base.head] = whole[base.embedding]
@@ -103,29 +121,36 @@ def _with_embedding_merged(base: BaseModel, trained: Trained) -> Trained:
     return replace(trained, tensors=rest | {base.embedding: whole})
 
 
-def _zeros(shape: tuple[int, ...]) -> Lazy:
-    return Lazy(shape, torch.float32, partial(torch.zeros, shape))
+def _group_of(base: BaseModel, module: str) -> list[str]:
+    """Returns the modules that some program loads only if all of them have an adapter."""
+    parent, _, kind = module.rpartition(".")
+    if parent in base.stacks:
+        return base.stacks[parent]
+    groups: tuple[tuple[str, ...], ...] = _JOINED_BY_SERVERS
+    if base.backbone_name == "native" and is_expert(module):
+        groups = (_OF_AN_EXPERT,)
+    return [f"{parent}.{own}" for group in groups if kind in group for own in group]
 
 
-def _with_whole_experts(base: BaseModel, trained: Trained) -> Trained:
-    """Adds adapters of zeros, so that each of an expert's projections has one.
+def _with_whole_groups(base: BaseModel, trained: Trained) -> Trained:
+    """Adds adapters of zeros, which change nothing.
 
-    PEFT refuses a gate without its up, and silently skips both without their down.
+    PEFT refuses an expert's gate without its up, and silently skips both without their down. vLLM
+    fails on a part of a fused projection.
     """
-    adapted = trained.adapted
-    if base.backbone_name != "native" or not any(is_expert(module) for module in adapted):
-        return trained
     tensors = dict(trained.tensors)
-    for module in adapted:
-        parent, _, kind = module.rpartition(".")
+    for module in trained.adapted:
         adapter = trained.adapter(module)
-        if kind not in _OF_AN_EXPERT or "magnitude" in adapter:
-            continue
-        rank = adapter["A"].shape[0]
-        for sibling in (f"{parent}.{other}" for other in _OF_AN_EXPERT):
-            rows, columns = base.tensors[weight_name(sibling)].shape
-            tensors.setdefault(adapter_name(sibling, "A"), _zeros((rank, columns)))
-            tensors.setdefault(adapter_name(sibling, "B"), _zeros((rows, rank)))
+        rank = adapter["B"].shape[1]
+        for sibling in _group_of(base, module):
+            weight = base.tensors[weight_name(sibling)]
+            rows, columns = weight.shape
+            experts = base.backbone.expert_counts.get(sibling, 1)
+            tensors.setdefault(adapter_name(sibling, "A"), zeros((experts * rank, columns)))
+            tensors.setdefault(adapter_name(sibling, "B"), zeros((rows, rank)))
+            if "magnitude" in adapter:  # a weight's own norms leave it as it is
+                norms = Lazy((rows,), torch.float32, partial(_row_norms, weight))
+                tensors.setdefault(adapter_name(sibling, "magnitude"), norms)
     return replace(trained, tensors=tensors)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from finetune.files import read_json
 from finetune.hub import ModelFiles
+from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.files import (
     as_hf_tokenizer,
     has_vocabulary,
@@ -14,8 +15,11 @@ from finetune.tokenizer.files import (
     mistral_tokenizer_file,
 )
 from finetune.tokenizer.hf_codec import HfCodec
+from finetune.tokenizer.opening import open_codec
+from finetune.weights.base import BaseModel
 from finetune.weights.formats.chat_templates import Templates, by_name, with_defaults
-from finetune.weights.merge import AdapterInfo
+from finetune.weights.formats.peft_config import CONFIG_FILE
+from finetune.weights.merge import AdapterInfo, Trained
 
 GENERATION_FILE = "generation_config.json"
 
@@ -25,7 +29,7 @@ class Served:
     tokenizer: Any  # transformers', as training opened it
     source: Path | None  # the folder of its files, or None if it was converted from Mistral's
     templates: Templates  # which default to the trained variables
-    has_own_template: bool  # one that the base's own files would not give
+    system_prompt: str | None  # the run's constant one, to which the templates default too
     turn_end: int | None
     generation: dict[str, Any]  # the generation config, with every stop token
 
@@ -52,19 +56,43 @@ def eos_in(folder: Path) -> str | None:
     return None
 
 
+def has_own_tokenizer(adapter: Path) -> bool:
+    return (
+        adapter.is_dir()
+        and has_vocabulary(adapter)
+        and (adapter / "tokenizer_config.json").exists()
+    )
+
+
+def codec_of(
+    base: BaseModel, trained: Trained | None, today: date | None, has_begun: bool = False
+) -> Codec:
+    """Opens the codec that a model was trained with. Another trainer's may have added tokens."""
+    info = trained.info if trained else AdapterInfo()
+    origin = trained.origin if trained and not info.fingerprint else None
+    is_an_adapter = origin is not None and (origin / CONFIG_FILE).exists()
+    return open_codec(
+        base.files,
+        info.chat_template,
+        today,
+        template_kwargs=info.chat_template_kwargs,
+        tokenizer=info.tokenizer,
+        has_begun=has_begun,
+        adapter=origin if origin and is_an_adapter and has_own_tokenizer(origin) else None,
+    )
+
+
 def open_served(files: ModelFiles, info: AdapterInfo, origin: Path | None = None) -> Served:
     """`origin` is where the trained tensors lie. An adapter's own tokenizer files come first."""
     own = origin if origin and origin.is_dir() else None
     source: Path | None
-    if own and has_vocabulary(own) and (own / "tokenizer_config.json").exists():
+    if own and has_own_tokenizer(own):
         source = own
         tokenizer = hf_tokenizer(own, model_folder=files.folder)
-        from_base = {}
     else:
         is_converted = mistral_tokenizer_file(files, tokenizer=info.tokenizer) is not None
         source = None if is_converted else files.folder
         tokenizer = as_hf_tokenizer(files, tokenizer=info.tokenizer)
-        from_base = by_name(tokenizer.chat_template)
         eos = eos_in(own) if own else None
         if eos and eos in tokenizer.get_vocab():
             tokenizer.eos_token = eos
@@ -75,15 +103,14 @@ def open_served(files: ModelFiles, info: AdapterInfo, origin: Path | None = None
         name: value for name, value in info.chat_template_kwargs.items() if name not in named_tokens
     }
     templates = {
-        name: with_defaults(template, variables)
+        name: with_defaults(template, variables, info.system_prompt)
         for name, template in by_name(info.chat_template or tokenizer.chat_template).items()
     }
-    has_own_template = bool(info.chat_template or variables) and templates != from_base
     turn_end = info.stop_token
     if turn_end is None and info.chat_template:  # another trainer's, which records none
         turn_end = HfCodec(tokenizer, info.chat_template, date.today(), str(origin)).stop_token
     generation = _generation_config(files, own, tokenizer, turn_end)
-    return Served(tokenizer, source, templates, has_own_template, turn_end, generation)
+    return Served(tokenizer, source, templates, info.system_prompt, turn_end, generation)
 
 
 def _generation_config(

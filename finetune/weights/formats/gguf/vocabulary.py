@@ -24,10 +24,14 @@ _SPLITTERS = {
     "tekken": r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}|",
     "llama-bpe": r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|",
     "qwen2": r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|",
+    "qwen35": r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|",
+    "gpt-4o": r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|",
 }
+# Servers find Gemma 4's reasoning and calls by these, so they must show in what it generates.
+_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
 
 
-def add_vocabulary(writer: Any, served: Served, rows: int) -> None:
+def add_vocabulary(writer: Any, served: Served, rows: int, architecture: str) -> None:
     tokenizer = served.tokenizer
     templates = served.templates
     spec = spec_of(served)
@@ -39,7 +43,13 @@ def add_vocabulary(writer: Any, served: Served, rows: int) -> None:
     tokens, kinds = _tokens_and_kinds(tokenizer, spec["added_tokens"], rows)
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     is_sentencepiece = model.get("byte_fallback")
-    if is_sentencepiece:
+    if is_sentencepiece and architecture == "gemma4":
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_scores(_scores(tokens, merges))
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+        writer.add_add_space_prefix(False)
+        _mark_as_sentencepiece(tokens, kinds, tokenizer.unk_token_id)
+    elif is_sentencepiece:
         writer.add_tokenizer_model("llama")
         writer.add_tokenizer_pre("default")
         writer.add_token_scores(_scores(tokens, merges))
@@ -127,7 +137,8 @@ def _tokens_and_kinds(
     pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
     kind_of = dict.fromkeys(pieces, _NORMAL)
     for token in added_tokens:
-        kind_of[token["id"]] = _CONTROL if token["special"] else _USER_DEFINED
+        is_hidden = token["special"] and token["content"] not in _SHOWN
+        kind_of[token["id"]] = _CONTROL if is_hidden else _USER_DEFINED
     tokens = [pieces.get(index, f"[PAD{index}]") for index in range(rows)]
     kinds = [kind_of.get(index, _UNUSED) for index in range(rows)]
     return tokens, kinds

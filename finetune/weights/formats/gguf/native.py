@@ -1,28 +1,24 @@
-"""Writes GGUF for llama.cpp, a tensor at a time."""
+"""Describes the families of the native backbone to llama.cpp."""
 
 import math
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
+import gguf
 import torch
 from torch import Tensor
 
-from finetune.errors import UserError, log, need
-from finetune.files import atomic, require_space
+from finetune.errors import log
+from finetune.weights.base import BaseModel
 from finetune.weights.families import FAMILIES
-from finetune.weights.formats.gguf_vocabulary import add_vocabulary
+from finetune.weights.formats.gguf.architecture import Architecture, cannot_express
 from finetune.weights.formats.hf_config import context_length
-from finetune.weights.formats.served import Served
 from finetune.weights.layout import reorder_rope
 from finetune.weights.native import NativeModel
 from finetune.weights.tensors import Lazy, Tensors
 from model.layers.rope import Rope, frequencies
 from model.native.args import ModelArgs
-
-gguf = need("gguf", "--format gguf", "gguf")
 
 _NAMES = {
     "tok_embeddings": "token_embd",
@@ -43,7 +39,6 @@ _NAMES = {
     "w3": "ffn_up",
     "gate": "ffn_gate_inp",
 }
-_Q8_BLOCK = 32  # numbers in a row that share a scale
 
 
 @dataclass(frozen=True)
@@ -105,10 +100,8 @@ def _unsupported_in_gemma(fixed: _Gemma, args: ModelArgs) -> str | None:
     return None
 
 
-def _add_settings(writer: Any, base: NativeModel, architecture: str) -> None:
-    args = base.args
+def _add_settings(writer: Any, args: ModelArgs, architecture: str, length: int) -> None:
     rope = args.rope
-    length = context_length(base)
     window = min(filter(None, args.windows), default=length)
     if architecture in _GEMMAS:
         writer.add_sliding_window(window)
@@ -155,7 +148,8 @@ def _stacked_experts(tensors: Tensors, first: str, count: int) -> Lazy:
     """`first` names a tensor of expert 0. GGUF holds all the experts' as one."""
     names = [first.replace(".experts.0.", f".experts.{number}.") for number in range(count)]
     parts = [tensors[name] for name in names]
-    return Lazy((count, *parts[0].shape), parts[0].dtype, partial(_stacked, parts))
+    dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
+    return Lazy((count, *parts[0].shape), dtype, partial(_stacked, parts))
 
 
 def _file_tensors(args: ModelArgs, tensors: Tensors, architecture: str) -> Tensors:
@@ -173,7 +167,8 @@ def _file_tensors(args: ModelArgs, tensors: Tensors, architecture: str) -> Tenso
                 stacked = _stacked_experts(tensors, name, args.experts.count)
                 in_file[f"{theirs}_exps.{kind}"] = stacked
         elif args.norm == "rms_plus_one" and module.endswith("norm"):
-            in_file[f"{theirs}.{kind}"] = lazy.map(lambda gain: gain + 1)  # llama.cpp adds none
+            # llama.cpp does not add the 1.
+            in_file[f"{theirs}.{kind}"] = lazy.to(torch.float32).map(lambda gain: gain + 1)
         else:
             in_file[f"{theirs}.{kind}"] = lazy
     if args.rope.kind == "llama3":
@@ -183,76 +178,22 @@ def _file_tensors(args: ModelArgs, tensors: Tensors, architecture: str) -> Tenso
     return in_file
 
 
-def _tensor_type(name: str, lazy: Lazy, wanted: str) -> Any:
-    is_router = _NAMES["gate"] in name
-    if len(lazy.shape) == 1 or is_router:
-        return gguf.GGMLQuantizationType.F32
-    if wanted == "q8_0" and lazy.shape[-1] % _Q8_BLOCK:
-        return gguf.GGMLQuantizationType.F16
-    return gguf.GGMLQuantizationType[wanted.upper()]
+class NativeArchitecture(Architecture):
+    def __init__(self, base: NativeModel, held_by: BaseModel | None = None) -> None:
+        """`held_by` is the same model on the transformers backbone, if it was trained there."""
+        name = FAMILIES[base.family].gguf
+        if feature := _unsupported(name, base.args):
+            raise cannot_express(base.family, feature)
+        assert name
+        self.name = name
+        self.base = base
+        self.held_by = held_by
+        self.context_length = context_length(base)
 
+    def add_settings(self, writer: Any) -> None:
+        _add_settings(writer, self.base.args, self.name, self.context_length)
 
-def _file_type(wanted: str) -> Any:
-    if wanted == "f32":
-        return gguf.LlamaFileType.ALL_F32
-    return gguf.LlamaFileType[f"MOSTLY_{wanted.upper()}"]
-
-
-class _CheckedArray(np.ndarray):
-    """NumPy's own tofile hides why a write failed, and at a file's end that it did."""
-
-    def tofile(self, fid: Any, sep: str = "", format: str = "") -> None:
-        fid.write(self.data)
-
-
-def architecture_of(base: NativeModel) -> str:
-    architecture = FAMILIES[base.family].gguf
-    if feature := _unsupported(architecture, base.args):
-        raise UserError(
-            f"GGUF export can't express this {base.family} model's {feature}. Use --format hf."
-        )
-    assert architecture
-    return architecture
-
-
-def write_gguf(
-    out: Path,
-    base: NativeModel,
-    tensors: Tensors,
-    served: Served,
-    wanted: str,
-    title: str,
-    metadata: dict[str, str],
-) -> None:
-    architecture = architecture_of(base)
-    tensors = _file_tensors(base.args, tensors, architecture)
-    kinds = {}
-    byte_shapes = {}
-    for name, lazy in tensors.items():
-        kinds[name] = _tensor_type(name, lazy, wanted)
-        byte_shapes[name] = gguf.quant_shape_to_byte_shape(lazy.shape, kinds[name])
-    require_space(out, sum(math.prod(shape) for shape in byte_shapes.values()), "the GGUF file")
-    with atomic(out, new=True) as path:
-        writer = gguf.GGUFWriter(path, architecture)
-        writer.add_name(title)
-        for key, text in metadata.items():
-            writer.add_string(key, text)
-        writer.add_file_type(_file_type(wanted))
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _add_settings(writer, base, architecture)
-        add_vocabulary(writer, served, base.args.vocab_size)
-        for name, shape in byte_shapes.items():
-            writer.add_tensor_info(
-                name,
-                tensor_shape=shape,
-                tensor_dtype=np.dtype(np.uint8),
-                tensor_nbytes=math.prod(shape),
-                raw_dtype=kinds[name],
-            )
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for name, lazy in tensors.items():
-            array = gguf.quantize(lazy.load().contiguous().numpy(), kinds[name])
-            writer.write_tensor_data(array.view(_CheckedArray))
-        writer.close()
+    def file_tensors(self, tensors: Tensors) -> Tensors:
+        if self.held_by:
+            tensors = self.base.stored_in(self.held_by.stored.layout.to_file(tensors)).tensors
+        return _file_tensors(self.base.args, tensors, self.name)

@@ -1,0 +1,1 @@
+"""GGUF files for llama.cpp. These modules need the optional gguf package."""
