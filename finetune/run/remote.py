@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import uuid
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -15,15 +16,32 @@ from finetune.weights.state import MANIFEST, RUN_FILE
 
 Manifest = dict[str, Any]
 
+# The protocols that can hold a mirror. In a bucket an object appears whole, and there are no
+# folders. The others would pass the probe and fail later: hf:// limits its commits, sftp:// and
+# ftp:// never reconnect, a cache hides another machine's writes, and memory:// ends with the run.
+_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oci", "oss", "tos")
+_LOCAL = ("file", "local")
+_FOLDERS = (*_LOCAL, "hdfs")
+
 
 def _checkpoint_name(step: int) -> str:
     return str(state.checkpoint_path(Path(), step))
 
 
 def check_place(url: str, run_dir: Path) -> None:
-    path = url.removeprefix("file://")
-    if "://" in path:
+    """Refuses a mirror that could not keep the run. It makes no request."""
+    from fsspec.core import strip_protocol
+    from fsspec.utils import get_protocol
+
+    protocol = get_protocol(os.path.expandvars(url))
+    if protocol not in (*_BUCKETS, *_FOLDERS):
+        raise UserError(
+            f"mirror: {without_credentials(url)} can't hold a mirror. Give a folder, which may be "
+            "a mounted one, or a bucket such as s3://, gs:// or az://."
+        )
+    if protocol not in _LOCAL:
         return
+    path = strip_protocol(os.path.expandvars(url))
     if Path(path).resolve().is_relative_to(run_dir.resolve()):
         raise UserError(f"mirror: {url} lies in run_dir. Choose a place that outlives it.")
     if os.path.isfile(path):
@@ -34,6 +52,9 @@ class RemoteRun:
     """Its methods raise whatever the store's client does."""
 
     def __init__(self, url: str) -> None:
+        from fsspec.utils import get_protocol
+
+        self._is_bucket = get_protocol(os.path.expandvars(url)) in _BUCKETS
         self.name = without_credentials(url)
         self.run_at_start: dict[str, Any] | None = None  # if the store answered then
         self._store, self._root = open_store(url, "mirror")
@@ -43,16 +64,27 @@ class RemoteRun:
 
     def _path_to_write(self, name: str) -> str:
         path = self._path(name)
-        has_folders = self._store.root_marker == "/"  # in a bucket, this would make the bucket
-        if has_folders:
+        if not self._is_bucket:  # there, this would make the bucket
             self._store.makedirs(str(PurePosixPath(path).parent), exist_ok=True)
         return path
 
-    def require_writable(self) -> None:
-        """A bucket that doesn't exist reads as an empty one, so only writing tells."""
-        path = self._path_to_write(f".{uuid.uuid4().hex[:8]}{PARTIAL}")
-        self._store.pipe_file(path, b"")
-        self._store.rm_file(path)
+    def probe(self) -> None:
+        """Makes each call that mirroring and resuming make, on a folder that it then removes."""
+        folder = f".{uuid.uuid4().hex[:8]}{PARTIAL}"
+        name = f"{folder}/probe"
+        with tempfile.TemporaryDirectory() as scratch:
+            local = Path(scratch, "probe")
+            local.write_bytes(b"uploaded")
+            self._upload(local, name)
+            try:
+                self.write(name, b"replaced")
+                self._store.get_file(self._path(name), str(local))
+                is_listed = self.names(folder) == ["probe"]
+                is_kept = self.read(name) == local.read_bytes() == b"replaced"
+            finally:
+                self._remove_folder(folder)
+        if not is_listed or not is_kept:
+            raise OSError("a file that was written there does not read back")
 
     def names(self, folder: str = "") -> list[str]:
         self._store.invalidate_cache()
@@ -69,7 +101,10 @@ class RemoteRun:
             return None
 
     def write(self, name: str, content: bytes) -> None:
-        """Under another name first, since a disk would show it half written."""
+        """Writes a file, which no reader ever sees half written."""
+        if self._is_bucket:  # where a rename would be a copy and a bulk delete
+            self._store.pipe_file(self._path(name), content)
+            return
         partial = self._path_to_write(f"{name}{PARTIAL}")
         self._store.pipe_file(partial, content)
         self._store.mv(partial, self._path(name))
@@ -104,10 +139,13 @@ class RemoteRun:
         return None
 
     def upload_file(self, step: int, checkpoint: Path, name: str) -> None:
-        path = self._path_to_write(f"{_checkpoint_name(step)}/{name}")
-        self._store.put_file(str(checkpoint / name), path)
+        self._upload(checkpoint / name, f"{_checkpoint_name(step)}/{name}")
+
+    def _upload(self, local: Path, name: str) -> None:
+        path = self._path_to_write(name)
+        self._store.put_file(str(local), path)
         self._store.invalidate_cache()
-        if self._store.size(path) != (checkpoint / name).stat().st_size:
+        if self._store.size(path) != local.stat().st_size:
             raise OSError(f"{name} arrived cut short")
 
     def commit(self, step: int, manifest: Manifest) -> None:
@@ -120,9 +158,18 @@ class RemoteRun:
 
     def remove(self, step: int) -> None:
         self.remove_file(step, MANIFEST)
+        self._remove_folder(_checkpoint_name(step))
+
+    def _remove_folder(self, name: str) -> None:
         self._store.invalidate_cache()
-        with suppress(FileNotFoundError):
-            self._store.rm(self._path(_checkpoint_name(step)), recursive=True)
+        if not self._is_bucket:
+            with suppress(FileNotFoundError):
+                self._store.rm(self._path(name), recursive=True)
+            return
+        # One at a time, since some S3 servers refuse a bulk delete.
+        for path in self._store.find(self._path(name)):
+            with suppress(FileNotFoundError):
+                self._store.rm_file(path)
 
     def download(self, step: int, manifest: Manifest, run_dir: Path) -> bool:
         """False, with nothing written, if its state is not what the manifest says."""

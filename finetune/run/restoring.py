@@ -119,7 +119,7 @@ def _look_patiently(remote: RemoteRun) -> Restorer:
 
 def _look(remote: RemoteRun) -> Restorer:
     with refusals_of(remote.name, "mirror"):
-        remote.require_writable()
+        remote.probe()
         run = remote.run()
         taken = [name for name in remote.names() if name in OUTPUTS]
         if taken and not run:

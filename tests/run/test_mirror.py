@@ -213,6 +213,85 @@ def test_a_bucket_that_does_not_exist_is_named_and_not_made(zoo, tmp_path, bucke
     assert "mistyped" not in bucket.store.ls("", refresh=True)
 
 
+def test_a_server_without_bulk_deletes_is_written_pruned_and_resumed_from(
+    zoo, tmp_path, bucket, unbroken, before_step
+):
+    bucket.takes_bulk_deletes = False
+    config = mirrored(zoo, tmp_path / "run", f"{bucket.url}/run", num_ckpt_keep=1, no_eval=True)
+    run_until(config | {"ckpt_freq": 0}, 3, before_step)
+    shutil.rmtree(tmp_path / "run")
+    run(config | {"ckpt_freq": 0})
+    assert "Fetching step 3 from" in (tmp_path / "run/run.log").read_text()
+    assert_same_tensors(weights(tmp_path / "run"), weights(unbroken), 0)
+    assert run_file(tmp_path / "run")["mirror"] == {"step": 8, "error": None}
+    assert list(state.checkpoints(tmp_path / "run")) == [8]
+    assert bucket.files("run") == sorted([*contents(tmp_path / "run"), "run.log"])
+
+
+@pytest.mark.parametrize("refused", ["listing", "reading", "replacing", "removing"])
+def test_the_probe_finds_each_call_that_a_store_refuses(bucket, refused):
+    written = set()
+
+    def refuse(method, path):
+        is_bucket = path.strip("/") == bucket.name
+        calls = {
+            "listing": method == "GET" and is_bucket,
+            "reading": method == "GET" and not is_bucket,
+            "replacing": method == "PUT" and path in written,
+            "removing": method == "DELETE",
+        }
+        if method == "PUT":
+            written.add(path)
+        return 403 if calls[refused] else None
+
+    remote = RemoteRun(f"{bucket.url}/run")
+    remote.probe()
+    assert bucket.files("run") == []
+    bucket.intercept = refuse
+    with pytest.raises(PermissionError):
+        remote.probe()
+
+
+def test_a_folder_never_shows_a_file_half_written(tmp_path):
+    def fill_the_disk(path, content):
+        Path(path).write_bytes(content[:3])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    remote = RemoteRun(str(tmp_path))
+    remote.write("run.json", b"whole")
+    pipe_file = "fsspec.implementations.local.LocalFileSystem.pipe_file"
+    with mock.patch(pipe_file, side_effect=fill_the_disk), pytest.raises(OSError):
+        remote.write("run.json", b"another")
+    assert remote.read("run.json") == b"whole"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "hf://owner/model/run",
+        "sftp://me:hush@127.0.0.1:1/run",
+        "ftp://127.0.0.1:1/run",
+        "http://127.0.0.1:1/run",
+        "memory://run",
+        "zip://run::far.zip",
+        "simplecache::file://far",
+        "simplecache::far",
+    ],
+)
+def test_a_store_that_cannot_keep_a_mirror_is_refused_before_any_request(
+    zoo, tmp_path, monkeypatch, url
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("finetune.run.remote.open_store", None)
+    for launch in (
+        lambda: run(mirrored(zoo, tmp_path / "run", url)),
+        lambda: api.train(model=zoo.hf(), data=zoo.train, run_dir=tmp_path / "new", mirror=url),
+    ):
+        with pytest.raises(UserError, match="can't hold a mirror. Give a folder") as refusal:
+            launch()
+        assert "hush" not in str(refusal.value)
+
+
 def test_a_later_launch_takes_the_mirror_over(zoo, tmp_path, before_step, capsys):
     far = tmp_path / "far"
 
@@ -276,7 +355,7 @@ def test_a_launch_that_did_not_see_the_mirror_spoils_no_later_work(
     run_until(first, 2, before_step)
     run(second)
     before = contents(far)
-    with mock.patch.object(RemoteRun, "require_writable", side_effect=FileNotFoundError):
+    with mock.patch.object(RemoteRun, "probe", side_effect=FileNotFoundError):
         run_until(first, 4, before_step)
     assert (
         contents(far) == before and "Another launch" in run_file(tmp_path / "a")["mirror"]["error"]

@@ -15,10 +15,13 @@ class Bucket:
         self.url = f"s3://{self.name}"
         # It is given each request's method and path, and may return a status to answer with.
         self.intercept = lambda method, path: None
+        self.takes_bulk_deletes = True  # older MinIO servers refuse those that botocore now sends
         self._moto = DomainDispatcherApplication(create_backend_app)
 
     def __call__(self, environ, start_response):
         status = self.intercept(environ["REQUEST_METHOD"], environ["PATH_INFO"])
+        if environ["QUERY_STRING"] == "delete" and not self.takes_bulk_deletes:
+            status = 400
         if not status:
             return self._moto(environ, start_response)
         environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
