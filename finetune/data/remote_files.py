@@ -3,6 +3,7 @@
 import glob
 import posixpath
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,9 @@ _SILENT_SECONDS = 60
 class RemoteFile:
     path: str  # in its file system
     name: str  # within its source
-    size: int | None
+    size: int | None  # as it is stored
     version: str | None
+    encoding: str | None = None  # Google's storage unpacks such an object as it is fetched
 
 
 @dataclass
@@ -36,7 +38,8 @@ class RemoteListing:
 
 def _described(path: str, name: str, info: dict[str, Any]) -> RemoteFile:
     versions = [str(info[key]).replace('"', "") for key in _VERSION_KEYS if info.get(key)]
-    return RemoteFile(path, name, info.get("size"), versions[0] if versions else None)
+    version = versions[0] if versions else None
+    return RemoteFile(path, name, info.get("size"), version, info.get("contentEncoding"))
 
 
 def file_now(store: Any, path: str, name: str) -> RemoteFile:
@@ -51,14 +54,27 @@ def file_now(store: Any, path: str, name: str) -> RemoteFile:
         raise
 
 
+async def _send_as_signed(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+    """Escapes only what no URL may hold. Encoded anew, a URL would no longer fit its signature."""
+    from yarl import URL
+
+    escaped = quote(str(request.url), safe=_IN_A_URL, errors="surrogateescape")
+    request.url = URL(escaped, encoded=True)
+    return await send(request)
+
+
 def _on_the_web(url: str) -> RemoteListing:
     import aiohttp
     import fsspec
 
     # By default aiohttp ends any download after five minutes, and ignores proxies.
     timeout = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-    client = {"timeout": timeout, "trust_env": True}
-    # Encoded anew, a signed URL would no longer fit its signature.
+    client = {
+        "timeout": timeout,
+        "trust_env": True,
+        "requote_redirect_url": False,
+        "middlewares": (_send_as_signed,),
+    }
     store = fsspec.filesystem("http", encoded=True, client_kwargs=client)
     name = unquote(posixpath.basename(urlsplit(without_credentials(url)).path)) or "data"
     file = file_now(store, quote(url, safe=_IN_A_URL), name)

@@ -189,7 +189,9 @@ class _Download:
                 label = self._label(file.name, listing.is_one_file)
                 write = partial(self._write, listing.store, file, label, advance)
                 copies[file] = keep_copy(write, label, file.name)
-                if file.version:
+                # A server may answer a HEAD without looking at the file, and so with any version.
+                is_as_listed = _has_listed_size(file, copies[file].path)
+                if file.version and is_as_listed:
                     write_text(self._note(file), copies[file].sha256)
         return copies
 
@@ -205,14 +207,28 @@ class _Download:
             advance(done - shown)
             shown = done
 
+        callback = Callback(hooks={"bar": show})
+        # With headers, gcsfs makes one request. Ranges of an encoded object can't be unpacked.
+        options = {"headers": {"Accept-Encoding": file.encoding}} if file.encoding else {}
         with refusals_of(label, self.key):
-            store.get_file(file.path, str(path), callback=Callback(hooks={"bar": show}))
-            has_changed = file.version and file_now(store, file.path, file.name) != file
-        if has_changed or file.size not in (None, path.stat().st_size):
+            store.get_file(file.path, str(path), callback=callback, **options)
+            is_as_listed = _has_listed_size(file, path)
+            has_changed = False
+            if file.version or not is_as_listed:
+                has_changed = file_now(store, file.path, file.name) != file
+        # The length that came with the download counts for more than the listing's.
+        size = path.stat().st_size
+        is_cut_short = not is_as_listed and size < (file.size or 0) and size != callback.size
+        if has_changed or is_cut_short:
             raise Unavailable(
                 f"{self.key}: {label} was cut short, or changed while it was being fetched. "
                 "Run the same command again."
             )
+
+
+def _has_listed_size(file: RemoteFile, copy: Path) -> bool:
+    """Returns True also where the listing does not give the size of the content."""
+    return bool(file.encoding) or file.size in (None, copy.stat().st_size)
 
 
 @contextmanager

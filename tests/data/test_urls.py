@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from finetune import api
 from finetune.config.secrets import public_values
@@ -140,7 +141,9 @@ def test_a_bucket_takes_no_login(machine):
         sources_in("--data", "s3://key:SEC/RET@bucket/a.jsonl")
 
 
-def test_a_cut_download_and_a_damaged_copy_are_never_read(zoo, web):
+@pytest.mark.parametrize("states_lengths", [True, False])
+def test_a_cut_download_and_a_damaged_copy_are_never_read(zoo, web, states_lengths):
+    web.states_lengths = states_lengths
     web.files["/a.jsonl"] = jsonl(ROWS)
     web.cut_short = "a.jsonl"
     with pytest.raises(Unavailable):
@@ -149,6 +152,67 @@ def test_a_cut_download_and_a_damaged_copy_are_never_read(zoo, web):
     (source,) = sources_in("--data", f"{web.url}/a.jsonl")
     Path(source.files[0]).write_bytes(jsonl(OTHERS))
     assert tokens_of(zoo, f"{web.url}/a.jsonl") == local_tokens(zoo, ROWS)
+
+
+@pytest.mark.parametrize(
+    ("location", "sent"),
+    [
+        ("/a%7E.jsonl?key=a%2Fb%3Ac&sig=x%2By%3D", "/a%7E.jsonl?key=a%2Fb%3Ac&sig=x%2By%3D"),
+        ("/my rows.jsonl?name=a b", "/my%20rows.jsonl?name=a%20b"),
+    ],
+)
+def test_a_redirect_is_followed_as_it_was_signed(zoo, web, location, sent):
+    def answer(path, query):
+        method, address = web.requests[-1]
+        if path == "/latest.jsonl":
+            return 302, {"Location": web.url + location}, b""
+        # A signature covers the method too.
+        return (200, {}, jsonl(ROWS)) if (method, address) == ("GET", sent) else (403, {}, b"")
+
+    web.answer = answer
+    assert tokens_of(zoo, f"{web.url}/latest.jsonl") == local_tokens(zoo, ROWS)
+
+
+@pytest.mark.parametrize(("length", "states_lengths"), [(0, True), (0, False), (10**6, True)])
+def test_a_head_that_does_not_describe_the_file_stops_no_download_and_keeps_no_copy(
+    zoo, web, length, states_lengths
+):
+    web.head_headers = {"Content-Length": length, "ETag": '"always the same"'}
+    web.states_lengths = states_lengths
+    for rows in (ROWS, ROWS[::-1]):
+        web.files["/a.jsonl"] = jsonl(rows)
+        assert tokens_of(zoo, f"{web.url}/a.jsonl") == local_tokens(zoo, rows)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_a_web_server_may_send_a_file_gzip_encoded(zoo, web, name):
+    web.answer = lambda path, query: (200, {"Content-Encoding": "gzip"}, gzip.compress(jsonl(ROWS)))
+    assert tokens_of(zoo, f"{web.url}/{name}") == local_tokens(zoo, ROWS)
+
+
+class Transcoding(MemoryFileSystem):
+    """A mock of gcsfs on gzip-encoded objects, which it lists as stored and delivers unpacked."""
+
+    def info(self, path):
+        info = super().info(path)
+        return info | {"etag": str(hash(self.cat_file(path))), "contentEncoding": "gzip"}
+
+    def get_file(self, path, target, callback, headers=None):
+        if headers is None:
+            raise OSError("gcsfs asks for a large object in ranges, which can't be unpacked")
+        Path(target).write_bytes(gzip.decompress(self.cat_file(path)))
+
+
+@pytest.mark.parametrize("content", [jsonl(ROWS), b'{"text": "a"}\n'], ids=["longer", "shorter"])
+def test_a_gzip_encoded_object_is_fetched_once(machine, monkeypatch, capsys, content):
+    monkeypatch.setattr(Transcoding, "store", {})
+    store = Transcoding()
+    store.pipe_file("/a.jsonl", gzip.compress(content))
+    monkeypatch.setattr("finetune.data.remote_files.open_store", lambda *_: (store, "/a.jsonl"))
+    for _ in range(2):
+        (source,) = sources_in("--data", "memory://a.jsonl")
+        assert Path(source.files[0]).read_bytes() == content
+    assert capsys.readouterr().err.count("Fetching") == 1
 
 
 def test_a_file_without_a_version_is_fetched_again(zoo, web):

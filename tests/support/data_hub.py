@@ -28,6 +28,8 @@ class Server:
         self.failure = None
         self.cut_short = None  # a part of the addresses whose answers end early
         self.has_etags = True
+        self.head_headers = {}  # which replace the usual ones in the answer to a HEAD
+        self.states_lengths = True  # in the answer to a GET
 
     def fail(self, status, headers=None, only=""):
         """From now on, for the addresses that hold `only`."""
@@ -119,7 +121,11 @@ def serving(served):
             else:
                 status, headers, body = served.answer(address.path, parse_qs(address.query or form))
             self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
+            if self.command == "HEAD":
+                headers = headers | {"Content-Length": len(body)} | served.head_headers
+            elif served.states_lengths:
+                headers = headers | {"Content-Length": len(body)}
+            for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()
             if served.cut_short and served.cut_short in self.path:
