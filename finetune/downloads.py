@@ -9,8 +9,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from finetune.errors import cause_of, explain, log
-from finetune.files import read_json, write_json
-from finetune.hub_errors import hub_error, hub_message
+from finetune.files import read_json, require_space, write_json
+from finetune.hub_errors import hub_error, hub_message, naming_a_full_cache
 
 _DOWNLOADS_AT_ONCE = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -72,11 +72,28 @@ def fetch_snapshot(repo: str, revision: str | None, patterns: tuple[str, ...]) -
 def fetch_files(repo: str, folder: Path, names: tuple[str, ...]) -> None:
     """Into the folder of a snapshot. Any that the commit lacks stay missing."""
     try:
+        _require_room(repo, folder, names)
         _download(repo, folder, names, may_lack=True)
     except Exception as error:
         if _is_from_the_disk(error):
             raise
         raise hub_error(repo, folder.name, error) from error
+
+
+def _require_room(repo: str, folder: Path, names: tuple[str, ...]) -> None:
+    """Refuses a download that would fill the disk, before any of it is fetched."""
+    from huggingface_hub import errors, hf_hub_download
+
+    def size_of(name: str) -> int:
+        try:
+            file = hf_hub_download(repo, name, revision=folder.name, dry_run=True)
+        except errors.RemoteEntryNotFoundError:
+            return 0
+        return file.file_size if file.will_download else 0
+
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        size = sum(pool.map(size_of, [name for name in names if not (folder / name).exists()]))
+    require_space(folder, size, f"the download of {repo}")
 
 
 def _listed(repo: str, revision: str | None) -> Snapshot:
@@ -109,7 +126,7 @@ def _download(repo: str, folder: Path, names: Sequence[str], may_lack: bool = Fa
             if not may_lack:
                 raise
 
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+    with naming_a_full_cache(), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
         list(pool.map(fetch, [name for name in names if not (folder / name).exists()]))
 
 

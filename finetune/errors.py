@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 log = logging.getLogger("shardtune")
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _OS_REMEDIES = {
     errno.ENOSPC: "Free some space, then run the same command again.",

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from finetune.errors import MissingFile, Unavailable, UserError
+from finetune.errors import NO_ROOM, DiskError, MissingFile, Unavailable, UserError, os_error_behind
 
 LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
@@ -14,6 +15,23 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+@contextmanager
+def naming_a_full_cache() -> Iterator[None]:
+    """Raises DiskError for a download without room, which hf_xet reports as a RuntimeError."""
+    from huggingface_hub import constants
+
+    try:
+        yield
+    except Exception as error:
+        failure = os_error_behind(error)
+        if failure is None or failure.errno not in NO_ROOM:
+            raise
+        raise DiskError(
+            f"{constants.HF_HUB_CACHE}: {failure.strerror}. Make room for the download, or set "
+            "HF_HUB_CACHE to a folder on another disk, then run the same command again."
+        ) from None
 
 
 def hub_error(repo: str, revision: str | None, error: Exception) -> UserError:

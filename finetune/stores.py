@@ -1,13 +1,20 @@
 """Opens an fsspec URL, and words a store's refusal without the URL's secrets."""
 
-import errno
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from finetune.errors import MissingFile, Unavailable, UserError, brief, need
+from finetune.errors import (
+    NO_ROOM,
+    MissingFile,
+    Unavailable,
+    UserError,
+    brief,
+    need,
+    os_error_behind,
+)
 
 # By protocol: the module that fsspec needs for it, and our extra that installs that.
 _CLIENTS = {
@@ -23,7 +30,6 @@ _LOGIN = re.compile(r"://([^\s/?]*|[^\s/:?]*:(?!\d+[/?]|:)\S*?(@[^\s/?]*)?)@")
 _QUERY = re.compile(r"(://\S*?)\?\S*=\S*")  # a ? with no = after it is a pattern's
 _WHOLE_URLS_QUERY = re.compile(r"^([\w+:]+://[^?\n]*)\?[^\s=]*=.*")  # it may hold spaces
 _BUCKET_WITH_LOGIN = re.compile(r"(s3a?|gs|gcs|hf)://[^/@]*(:(?!:)[^@]*)?@")
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def without_credentials(text: str) -> str:
@@ -77,8 +83,9 @@ def refusals_of(url: str, key: str) -> Iterator[None]:
     except FileNotFoundError:
         raise MissingFile(f"{name} does not exist. Check the URL.") from None
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
-            raise
+        failure = os_error_behind(error)
+        if failure and failure.errno in NO_ROOM:
+            raise failure from None
         cause = brief(without_credentials(f"{type(error).__name__}: {error}"))
         raise Unavailable(
             f"{name} did not answer as it should ({cause}). "

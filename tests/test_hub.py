@@ -2,16 +2,17 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import file_download, hf_hub_download, snapshot_download
 
-from finetune.errors import MissingFile, Unavailable, UserError
+from finetune.errors import DiskError, MissingFile, Unavailable, UserError
 from finetune.hub import locate
 from finetune.weights.opening import open_base
 from tests.support import tiny
-from tests.support.hub import REPO, serving
+from tests.support.hub import REPO, XET_WITHOUT_ROOM, serving
 
 INDEX = "model.safetensors.index.json"
 
@@ -160,3 +161,32 @@ def test_a_missing_model_and_a_refusing_hub_are_different_kinds(hub, tmp_path):
     hub.fail(429, only="model.safetensors")
     with pytest.raises(Unavailable):
         locate(REPO).weight_files()
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_disk_that_fills_under_xet_is_named(hub, tmp_path, monkeypatch, name):
+    download = file_download.http_get
+
+    def failing(url, *arguments, **options):
+        if url.endswith(name):
+            raise RuntimeError(XET_WITHOUT_ROOM)
+        download(url, *arguments, **options)
+
+    monkeypatch.setattr(file_download, "http_get", failing)
+    with pytest.raises(DiskError, match=f"{tmp_path}/hub-cache: No space left.*HF_HUB_CACHE"):
+        locate(REPO).weight_files()
+
+
+def test_weights_that_will_not_fit_are_refused_before_the_first_is_fetched(
+    hub, sharded, monkeypatch
+):
+    hub.commit(sharded)
+    files = locate(REPO)
+    first, *others = sorted(sharded.glob("*.safetensors"))
+    usage = mock.Mock(free=sum(path.stat().st_size for path in others))
+    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
+    with pytest.raises(DiskError, match=f"the download of {REPO} needs"):
+        files.weight_files()
+    assert not list(files.folder.glob("*.safetensors"))
+    hf_hub_download(REPO, first.name)  # what is here already needs no room
+    assert len(files.weight_files()) == 1 + len(others)

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from finetune.errors import MissingFile, Unavailable, UserError, explain
-from finetune.hub_errors import LOG_IN, causes, hub_message
+from finetune.hub_errors import LOG_IN, causes, hub_message, naming_a_full_cache
 
 
 @contextmanager
 def hub_refusals(dataset: str, revision: str | None, key: str) -> Iterator[None]:
     try:
-        yield
+        with naming_a_full_cache():
+            yield
     except Exception as error:
         if explain(error):  # ours, or the disk's
             raise

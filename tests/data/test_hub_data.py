@@ -5,16 +5,18 @@ import io
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from finetune import api
 from finetune.config.parsing import load_config
 from finetune.data.sources import sources_in
-from finetune.errors import BadData, MissingFile, MissingPackage, Unavailable, UserError
+from finetune.errors import BadData, DiskError, MissingFile, MissingPackage, Unavailable, UserError
 from finetune.files import read_json
 from tests.data.helpers import jsonl, local_tokens, tokens_of
 from tests.support.data_hub import DATASET
+from tests.support.hub import XET_WITHOUT_ROOM
 from tests.support.launch import run
 from tests.support.tiny import chats
 
@@ -227,3 +229,11 @@ def test_init_and_plan_take_a_data_set(zoo, hub):
     assert config.run_dir == "runs/rows"
     assert api.plan("config.yaml", data={"instruct_data": f"{DATASET}:test"}).fits
     assert hub.downloads("test-00000") == 0
+
+
+def test_a_disk_that_fills_under_xet_is_named(hub, monkeypatch):
+    hub.commit(SHARDS)
+    failing = mock.Mock(side_effect=RuntimeError(XET_WITHOUT_ROOM))
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", failing)
+    with pytest.raises(DiskError, match="caches/hub: No space left on device"):
+        sources_in("--data", DATASET)

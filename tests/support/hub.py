@@ -14,6 +14,10 @@ from urllib.parse import unquote, urlsplit
 from tests.support.hub_uploads import TOKEN, Uploads
 
 REPO = "owner/model"
+# The text of the RuntimeError with which hf_xet reports a full disk.
+XET_WITHOUT_ROOM = (
+    "Task error: File reconstruction error: IO Error: No space left on device (os error 28)"
+)
 
 
 class Hub:
