@@ -4,22 +4,23 @@ import hashlib
 import json
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
+import torch
 
 from finetune.backends.runtime import Runtime
 from finetune.config.flags import Flags
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
 from finetune.data.settling import LostFields
-from finetune.errors import BadData, UserError, log
-from finetune.files import make_parents, try_lock, write_text
+from finetune.errors import BadData, log
 from finetune.inference.generation import Answers, length_problem
-from finetune.inference.generator import Generator, Sampling
+from finetune.inference.generator import Generator, Sampling, stop_tokens
+from finetune.inference.journal import open_output
 from finetune.inference.labels import (
     Label,
     label_probabilities,
@@ -30,6 +31,7 @@ from finetune.inference.labels import (
 from finetune.inference.new_data import new_sources
 from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
 from finetune.tokenizer.conversation import Message, RecordError
+from finetune.weights.merge import AdapterInfo
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,9 @@ def answer_file(
 ) -> None:
     """Every rank calls it."""
     rows = _Rows(saved, job, sampling)
+    own_dtype = usual_dtype(runtime, saved, dtype)
     with ExitStack() as stack:
-        done, count = runtime.from_rank0(lambda: rows.open(stack))
+        done, count = runtime.from_rank0(lambda: rows.open(stack, own_dtype))
         if done == count:
             log.info(f"{job.output} already has all {count:,} rows.")
             return
@@ -55,7 +58,6 @@ def answer_file(
         prompts = rows.prompts if runtime.rank == 0 else []
         labels = rows.labels if runtime.rank == 0 else []
         longest = runtime.from_rank0(lambda: longest_branch(prompts, labels))
-        own_dtype = usual_dtype(runtime, saved, dtype)
         engine = load_engine(runtime, saved, own_dtype, longest_pass=longest, for_many=True)
         cut_off = 0
         for answers in Generator(engine, saved, sampling).answer_all(prompts, done):
@@ -80,27 +82,11 @@ class _Rows:
         self.fields: list[Any] = []
         self.prompts: list[np.ndarray] = []
 
-    def open(self, stack: ExitStack) -> tuple[int, int]:
-        """How many rows the output has, and how many it needs."""
+    def open(self, stack: ExitStack, dtype: torch.dtype) -> tuple[int, int]:
+        """Returns how many rows the output has, and how many it needs."""
         self._read()
-        output = self.job.output
-        marker = output.with_name(f".{output.name}.job")
-        is_ours = marker.exists() and marker.read_text() == self._identity
-        if output.exists() and not is_ours and (output.is_dir() or output.stat().st_size):
-            cause = "holds answers from another model, input or settings"
-            raise UserError(
-                f"--output: {output} {cause if marker.exists() else 'already exists'}. "
-                "Choose a new path, or remove it first."
-            )
-        make_parents(output)
-        self.file: IO[bytes] = stack.enter_context(output.open("a+b"))
-        if not try_lock(self.file.fileno()):
-            raise UserError(f"--output: another command is writing {output}. Wait for it.")
-        write_text(marker, self._identity)
-        self.file.seek(0)
-        sizes = [len(line) for line in self.file if line.endswith(b"\n")]
-        self.file.truncate(sum(sizes))  # a kill may have cut the last row off
-        return min(len(sizes), len(self.prompts)), len(self.prompts)
+        self.output = stack.enter_context(open_output(self.job.output, self._identity(dtype)))
+        return self.output.resumed_rows, len(self.prompts)
 
     def _read(self) -> None:
         flags = self.job.reading
@@ -153,12 +139,27 @@ class _Rows:
             raise RecordError(f"its {problem}")
         return tokens
 
-    @cached_property
-    def _identity(self) -> str:
-        digest = hashlib.sha256(repr((self.saved.fingerprint, self.sampling)).encode())
-        for prompt in self.prompts:
-            digest.update(prompt.tobytes() + b"\xff" * prompt.itemsize)
-        return digest.hexdigest()
+    def _identity(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Returns all that decides the rows, by the names that a refusal gives."""
+        saved = self.saved
+        info = saved.trained.info if saved.trained else AdapterInfo()
+        model = (
+            saved.fingerprint,
+            saved.base.architecture,
+            info.scaling,
+            info.quantize,
+            sorted(stop_tokens(saved.base.files, saved.codec)),
+            self.labels,
+        )
+        records = hashlib.sha256()
+        for fields, prompt in zip(self.fields, self.prompts, strict=True):
+            records.update(json.dumps([fields, prompt.tolist()], default=str).encode())
+        return {
+            "the model": hashlib.sha256(repr(model).encode()).hexdigest(),
+            "the input": records.hexdigest(),
+            "--dtype": str(dtype),
+            **{f"--{name}": value for name, value in asdict(self.sampling).items()},
+        }
 
     @cached_property
     def labels(self) -> list[Label]:
@@ -169,16 +170,16 @@ class _Rows:
 
     def append(self, done: int, answers: Answers, probabilities: np.ndarray) -> None:
         """`probabilities` are those of a classifier's labels, for each answer."""
+        lines = []
         for number, answer in enumerate(answers):
             ours: dict[str, Any] = {"completion": self.saved.codec.decode(answer)}
             if self.labels:
                 ours["predicted_label"] = self.labels[probabilities[number].argmax()].text
                 ours["confidence"] = float(probabilities[number].max())
             row = _with_ours(self.fields[done + number], ours)
-            line = json.dumps(row, ensure_ascii=False, default=str) + "\n"
-            self.file.write(line.encode(errors="backslashreplace"))
-        self.file.flush()
-        os.fsync(self.file.fileno())
+            line = json.dumps(row, ensure_ascii=False, default=str)
+            lines.append(line.encode(errors="backslashreplace"))
+        self.output.append(lines)
 
 
 def _with_ours(fields: Any, ours: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`generate --input`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,64 @@ def test_a_cut_off_job_goes_on_to_the_same_file_and_no_other_is_touched(zoo, tmp
     with pytest.raises(UserError, match="already exists"):
         answer(zoo.hf(), output.rename(tmp_path / "in.jsonl"), tmp_path / "in.jsonl")
     assert (tmp_path / "in.jsonl").read_bytes() == whole
+
+
+@pytest.fixture
+def job(zoo, tmp_path):
+    """Returns the records, their file, and an output with a row for each."""
+    words = enumerate(tiny.WORDS[:4])
+    records = [{"id": number, "prompt": word, "completion": "lamp"} for number, word in words]
+    source = Path(tiny.write_jsonl(tmp_path / "in.jsonl", records))
+    answer(zoo.hf(), source, tmp_path / "out.jsonl")
+    return records, source, tmp_path / "out.jsonl"
+
+
+def test_a_job_does_not_go_on_with_other_fields_or_arithmetic(zoo, tmp_path, job):
+    records, source, output = job
+    begun = output.read_bytes().splitlines(keepends=True)[0]
+    output.write_bytes(begun)
+    for edit in ({"id": 9}, {"completion": "stone"}):
+        tiny.write_jsonl(source, [records[0] | edit, *records[1:]])
+        with pytest.raises(UserError, match="What differs: the input\\."):
+            answer(zoo.hf(), source, output)
+    tiny.write_jsonl(source, records)
+    with pytest.raises(UserError, match="What differs: --dtype\\."):
+        answer(zoo.hf(), source, output, "--dtype", "bfloat16")
+    for name, edit in (
+        ("config.json", {"rms_norm_eps": 0.5}),
+        ("generation_config.json", {"eos_token_id": [5, 6]}),
+    ):
+        path = shutil.copytree(zoo.hf(), tmp_path / name) / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | edit))
+        with pytest.raises(UserError, match="What differs: the model\\."):
+            answer(path.parent, source, output)
+    assert output.read_bytes() == begun
+    assert len(answer(zoo.hf(), source, output, "--dtype", "float32")) == len(records)
+
+
+def test_an_edited_output_is_refused_and_kept_and_a_shortened_one_is_completed(zoo, job):
+    _, source, output = job
+    whole = output.read_bytes()
+    a, b, c, d = whole.splitlines(keepends=True)
+    corrected = b.replace(b'"lamp"', b'"LAMP"')
+    for edited, line in (
+        (a + c, 2),
+        (a + b + b, 3),
+        (b + a, 1),
+        (a + b"\n" + b, 2),
+        (a + corrected + c + d, 2),
+        (a + corrected.rstrip(), 2),
+        (whole + d, 5),
+        (whole + b"my note", 5),
+    ):
+        output.write_bytes(edited)
+        with pytest.raises(UserError, match=f"out.jsonl, line {line} is not the row"):
+            answer(zoo.hf(), source, output)
+        assert output.read_bytes() == edited
+    for shortened in (a, a + b.rstrip(), a + b + c[:9], b""):
+        output.write_bytes(shortened)
+        answer(zoo.hf(), source, output)
+        assert output.read_bytes() == whole
 
 
 def test_a_bad_record_is_named_before_anything_is_written(zoo, tmp_path):
