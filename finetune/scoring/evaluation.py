@@ -49,7 +49,8 @@ from finetune.scoring.metrics import (
     open_metrics,
     usual_metric,
 )
-from finetune.scoring.options import Options, answers_beside
+from finetune.scoring.options import Options
+from finetune.scoring.result_files import answers_beside, write_results
 from finetune.scoring.trained_rows import where_it_ran
 from finetune.weights.standing import Run, best_of_run
 
@@ -286,12 +287,12 @@ class _Evaluation:
         out = self._out()
         result = figures.result() | {"max_tokens": self.max_tokens, "answers": None}
         scores.show(result)
-        if self.eval_set.questions:
-            rows = map(figures.answer_row, range(len(self.eval_set.questions)))
-            _write(answers_beside(out), [json.dumps(row, ensure_ascii=False) for row in rows])
+        answers = list(map(figures.answer_row, range(len(self.eval_set.questions))))
+        if answers:
             result["answers"] = str(answers_beside(out))
+        write_results(out, result, answers)
+        if answers:
             log.info(f"Every answer: {answers_beside(out)}")
-        _write(out, [json.dumps(result, indent=2, ensure_ascii=False)])
         log.info(f"Scores: {out}")
         if (run := self.tuned[0].run) and not options.out:
             with warning_on_failure("The run's verdict and report do not have these scores."):
@@ -312,13 +313,8 @@ class _Evaluation:
                 measurements += figures.for_a_run(own, step=None)
         before = best_of_run(run.folder, run.facts["id"])
         rows = [json.dumps({"run": run.facts["id"], **own.as_row()}) for own in measurements]
-        _write(run.folder / EVALUATE_FOLDER / f"{int(name):06}.jsonl", rows)
+        with atomic(run.folder / EVALUATE_FOLDER / f"{int(name):06}.jsonl", new=True) as partial:
+            partial.write_text("".join(f"{row}\n" for row in rows))
         best = best_of_run(run.folder, run.facts["id"])
         if best and before and best.checkpoint != before.checkpoint:
             log.info(f"{run.folder} now stands for {best.description}.")
-
-
-def _write(path: Path, lines: list[str]) -> None:
-    with atomic(path, new=True) as partial:
-        text = "".join(f"{line}\n" for line in lines)
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -6,12 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError
-from finetune.files import require_new
 from finetune.scoring.answers import compile_answer_regex
-
-
-def answers_beside(out: Path) -> Path:
-    return out.with_name(f"{out.stem}.answers.jsonl")
+from finetune.scoring.result_files import require_new_results
 
 
 @dataclass(frozen=True)
@@ -49,5 +45,4 @@ class Options:
         if self.out:
             if self.out.is_dir():
                 raise UserError(f"--out: {self.out} is a folder. Name a new .json file.")
-            require_new(self.out, "--out")
-            require_new(answers_beside(self.out), "--out")
+            require_new_results(self.out)

@@ -11,6 +11,7 @@ from peft import PeftModel
 
 from finetune import api
 from finetune.errors import UserError
+from finetune.files import publish
 from tests.support import tiny
 from tests.support.launch import execute, metric, newest, run, torchrun
 from tests.support.reference import their_answer, their_eval_loss
@@ -187,6 +188,39 @@ def test_mistakes_come_before_the_weights(learned, tmp_path, monkeypatch, flags,
     Path("wide.csv").write_text("a,b,c\n1,2,3\n")
     with pytest.raises(UserError, match=message):
         evaluate.main(["--checkpoint", str(learned), *flags])
+
+
+def test_the_same_command_runs_after_a_kill_between_its_two_files(zoo, tmp_path, monkeypatch):
+    folder = tmp_path / "out"
+    out, answers = folder / "a.json", folder / "a.answers.jsonl"
+    killed = tmp_path / "killed"
+    command = ["--model", str(zoo.hf()), "--data", zoo.eval, "--max_tokens", "2", "--out", str(out)]
+
+    def publishing(partial, path, new=False):
+        if path == out and not killed.exists():  # a kill would leave the folder as it is now
+            shutil.copytree(folder, killed)
+        publish(partial, path, new)
+
+    def as_after_the_kill():
+        shutil.rmtree(folder)
+        shutil.copytree(killed, folder)
+        assert answers.exists() and not out.exists()
+
+    monkeypatch.setattr("finetune.files.publish", publishing)
+    evaluate.main(command)
+    whole = {path: path.read_bytes() for path in (out, answers)}
+    as_after_the_kill()
+    evaluate.main(command)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == whole
+
+    out.unlink()  # the answers of a command that finished are the user's, and so are edited ones
+    with pytest.raises(UserError, match="a.answers.jsonl already exists"):
+        evaluate.main(command)
+    as_after_the_kill()
+    answers.write_text("mine")
+    with pytest.raises(UserError, match="a.answers.jsonl already exists"):
+        evaluate.main(command)
+    assert answers.read_text() == "mine"
 
 
 def test_a_base_alone_and_an_adapter_without_its_run(zoo, learned, tmp_path, monkeypatch):
