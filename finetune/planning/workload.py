@@ -38,6 +38,7 @@ class Forecast:
     computed: int = 0
     most_passes: int = 0  # on a rank in a step
     load: Load = Load()
+    first_step: int = 0  # its computed tokens
 
     @property
     def share(self) -> float:
@@ -88,6 +89,7 @@ def _look_through(steps: Iterable[list[Pack]], cutter: Cutter, budget: int) -> F
             computed=seen.computed + sum(map(computed_tokens, by_rank)),
             most_passes=max(seen.most_passes, *map(len, by_rank)),
             load=load,
+            first_step=seen.first_step or sum(map(computed_tokens, by_rank)),
         )
         budget -= tokens + _TOKENS_A_SAMPLE * len(samples)
         if budget <= 0:

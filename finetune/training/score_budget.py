@@ -60,6 +60,12 @@ class ScoreBudget:
         self.is_asked_for = bool(config.metrics or config.early_stopping)
         between = range(0, workload.steps, config.eval_freq) if config.eval_freq > 0 else [0]
         self.evaluations = [*between, workload.steps]
+        self.allowed = _SHARE_OF_THE_RUN * self.run_cost
+        if config.early_stopping:
+            # It compares the scores from before and after an extension, so they need the same
+            # records. What each evaluation may cost then must not depend on the run's length.
+            interval_cost = config.eval_freq * workload.forecast.first_step / ranks
+            self.allowed = _SHARE_OF_THE_RUN * interval_cost * len(self.evaluations)
 
     def _costs(self, by_record: Iterator[list[Question]]) -> Iterator[tuple[list[Question], float]]:
         """Yields each record's questions, with the cost of answering all so far once."""
@@ -94,7 +100,7 @@ class ScoreBudget:
         Where not all is affordable, fewer evaluations are scored, and then fewer records. With
         `metrics` or `early_stopping`, every evaluation is, on twenty records at the least.
         """
-        allowed = _SHARE_OF_THE_RUN * self.run_cost
+        allowed = self.allowed
         records: list[list[Question]] = []
         costs: list[float] = []
         for questions, cost in self._costs(by_record):

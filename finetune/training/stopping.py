@@ -16,8 +16,15 @@ _ECHO_SECONDS = 1.0  # a launcher may pass on a Ctrl-C that this process already
 
 
 def has_stalled(config: Config, evaluations: list[Progress]) -> bool:
-    """Goes by the score, unless the latest evaluation has none. The loss breaks ties."""
-    if not config.early_stopping or not evaluations:
+    """Says whether `early_stopping` evaluations have passed since the best one.
+
+    It goes by the score, unless the latest evaluation has none, and the loss breaks ties. Only
+    multiples of `eval_freq` count: a run that was extended also evaluated its earlier last step.
+    """
+    if not config.early_stopping:
+        return False
+    evaluations = [own for own in evaluations if own.step % config.eval_freq == 0]
+    if not evaluations:
         return False
     if evaluations[-1].eval_score is None:
         evaluations = [replace(own, eval_score=None) for own in evaluations]

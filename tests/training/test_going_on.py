@@ -6,7 +6,11 @@ import pytest
 from peft import LoraConfig, get_peft_model
 
 from finetune import api
+from finetune.backends.cpu import CpuRuntime
+from finetune.config.parsing import config_from
 from finetune.errors import UserError
+from finetune.objectives.choice import objective_for
+from finetune.training.preflight import Preflight
 from tests.support import tiny
 from tests.support.launch import assert_same_tensors, metric, newest, run, weights
 from tests.support.reference import their_eval_loss
@@ -110,6 +114,34 @@ def test_overfitting_stops_early_and_best_is_found_by_every_command(zoo, tmp_pat
     for step, wanted in ((None, best), ("best", best), ("last", best + 15)):
         model = api.evaluate(result, step=step, loss_only=True)["models"][1]
         assert model["checkpoint"].endswith(f"checkpoint_{wanted:06}")
+
+
+@pytest.mark.parametrize("lengths", [(3,), (5,), (1, 3, 4)], ids=str)
+def test_an_extended_run_stops_early_where_an_unbroken_one_does(zoo, tmp_path, lengths):
+    """Step 2 has the best score but for step 1, which only a run that ends there evaluates."""
+
+    def stops_at(run_dir, max_steps):
+        def score(completions, **columns):
+            trained = metric(run_dir, "step") if (run_dir / "metrics.train.jsonl").exists() else []
+            return [{1: 2.0, 2: 1.0}.get(len(trained), 0.0)] * len(completions)
+
+        keys = dict(max_steps=max_steps, eval_freq=2, early_stopping=2, **CONSTANT)
+        return api.train(zoo.config(run_dir, **keys), metrics=[score]).metrics["step"]
+
+    assert [stops_at(tmp_path / "extended", steps) for steps in lengths] == list(lengths)
+    assert stops_at(tmp_path / "extended", 20) == stops_at(tmp_path / "unbroken", 20) == 6
+
+
+def test_a_run_that_may_stop_early_scores_the_same_records_whatever_its_length(zoo, tmp_path):
+    rows = [{"prompt": f"lamp {number}", "completion": "stone"} for number in range(400)]
+    held_out = tiny.write_jsonl(tmp_path / "held_out.jsonl", rows)
+    keys = dict(eval_freq=50, early_stopping=2, data__eval_instruct_data=held_out)
+    prompts = []
+    for steps in (60, 200):
+        config = config_from(zoo.config(tmp_path / "run", max_steps=steps, **keys))
+        preflight = Preflight(config, CpuRuntime(), None)
+        prompts.append(preflight.prepare_job(objective_for(config.objective)).scoring.prompts)
+    assert prompts[0] == prompts[1] and 20 < len(prompts[0]) < len(rows)
 
 
 def test_each_evaluation_source_gets_its_own_loss(zoo, tmp_path):
