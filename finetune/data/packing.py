@@ -44,7 +44,10 @@ class Part:
     def records(self) -> list[range]:
         """Where in `rows` each record's samples lie, or each piece's of a long text."""
         owners = units(self)
-        bounds = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(owners)]
+        sides = self.column("side")
+        # In a step that spans two epochs, a preference pair may follow itself.
+        begins = (owners[1:] != owners[:-1]) | (sides[1:] < sides[:-1])
+        bounds = [0, *(np.flatnonzero(begins) + 1).tolist(), len(owners)]
         return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
     def samples(self) -> list[tuple[np.ndarray, np.ndarray]]:

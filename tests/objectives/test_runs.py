@@ -204,6 +204,17 @@ def test_new_pairs_of_an_extended_run_meet_the_model_as_it_began(zoo, supervised
         run(pair_config(zoo, tmp_path / "orphaned", max_steps=3, **settings))
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_pair_that_is_twice_in_a_step_counts_as_two(zoo, tmp_path, count):
+    """That happens where a step spans two epochs. Twice the same pairs have the same mean loss."""
+    data = {"instruct_data": tiny.write_jsonl(tmp_path / "pairs.jsonl", pairs(count))}
+    settings = dict(data=data, max_steps=2, optim__lr=2e-2, no_eval=True, no_ckpt=True)
+    once = run(pair_config(zoo, tmp_path / "once", records_per_step=count, **settings))
+    twice = run(pair_config(zoo, tmp_path / "twice", records_per_step=2 * count, **settings))
+    for name in ("loss", "grad_norm", "chosen_log_prob"):
+        assert metric(twice, name) == pytest.approx(metric(once, name), rel=1e-4)
+
+
 @pytest.mark.parametrize("after, warns", [(-5.0, False), (-15.8, True)])
 def test_the_verdict_tells_when_the_chosen_answers_fade(tmp_path, after, warns):
     rows = [

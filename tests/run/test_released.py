@@ -100,7 +100,8 @@ OF_BOTH = {
 OF_THE_SECOND = {
     "from-data": from_data,
     "read-loosely": read_loosely,
-    "dpo": lambda zoo, run_dir: pair_config(zoo, run_dir, max_steps=6),
+    # Step 6 holds one pair twice, whose log-probabilities that commit adds up.
+    "dpo": lambda zoo, run_dir: pair_config(zoo, run_dir, max_steps=5),
     "distill": lambda zoo, run_dir: distill_config(zoo, run_dir, max_steps=6),
     "hybrid": lambda zoo, run_dir: zoo.config(run_dir, stock.saved(zoo, "qwen3_5"), max_steps=6),
 }
