@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from finetune.errors import brief, log
-from finetune.files import cache_root
+from finetune.files import cache_root, file_digest, publish
 from model.batch import forest
 from model.device import Device, KernelTraits
 from model.kernels.cpu import library
@@ -53,18 +53,26 @@ def start_kernels() -> None:
 
 
 def _compiled(command: list[str]) -> Path:
+    """Returns the library, which is named by its SHA-256: loading a cut one kills the process."""
     digest = hashlib.sha256(repr([command, platform.libc_ver()]).encode())
     sources = sorted(library.SOURCES.glob("*.cpp"))
     for source in [*sources, *sorted(library.SOURCES.glob("*.h"))]:
         digest.update(source.read_bytes())
-    path = cache_root() / "kernels" / f"{digest.hexdigest()[:32]}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # other ranks do the same
-            built = Path(scratch, path.name)
-            arguments = [*command, *map(str, sources), "-o", str(built)]
-            subprocess.run(arguments, check=True, capture_output=True, text=True)
-            built.replace(path)
+    folder = cache_root() / "kernels" / digest.hexdigest()[:32]
+    damaged = []
+    for path in folder.glob("*.so"):
+        if file_digest(path) == path.stem:
+            return path
+        damaged.append(path)
+    if damaged:
+        log.warning(f"{damaged[0]} is damaged, so the CPU's kernels are compiled again.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # other ranks do the same
+        built = Path(scratch, "kernels.so")
+        arguments = [*command, *map(str, sources), "-o", str(built)]
+        subprocess.run(arguments, check=True, capture_output=True, text=True)
+        path = folder / f"{file_digest(built)}.so"
+        publish(built, path)
     return path
 
 

@@ -1,5 +1,6 @@
 """The reference: what the model, as the run began, made of each pair. It is computed once."""
 
+import hashlib
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -31,6 +32,15 @@ def _owner(folder: RunFolder) -> str:
     return folder.saved["id"] + folder.saved.get("started_from", {}).get("fingerprint", "")
 
 
+def _checksum(tensors: dict[str, np.ndarray]) -> np.ndarray:
+    """Returns the SHA-256 of the table and its owner, as bytes."""
+    digest = hashlib.sha256()
+    for name in ("run", "digests", "log_probs"):
+        digest.update(f"{tensors[name].dtype}{tensors[name].shape}".encode())
+        digest.update(tensors[name].tobytes())
+    return np.frombuffer(digest.digest(), np.uint8)
+
+
 def read_reference(folder: RunFolder) -> Table:
     """Empty unless this run saved it."""
     path = folder.path / REFERENCE_FILE
@@ -38,6 +48,9 @@ def read_reference(folder: RunFolder) -> Table:
         return {}
     try:
         saved = load_file(path)
+        # The run folder's format lets a file have none.
+        if "checksum" in saved and not np.array_equal(saved["checksum"], _checksum(saved)):
+            raise ValueError("its checksum differs")
         if saved["run"].tobytes().decode() != _owner(folder):
             return {}
         sides = map(tuple, saved["log_probs"].tolist())
@@ -55,7 +68,7 @@ def _save(table: Table, folder: RunFolder) -> None:
         "log_probs": np.array(list(table.values()), np.float32),
     }
     with warning_on_failure("A resume will compute the reference again."), atomic(path) as partial:
-        save_file(tensors, partial)
+        save_file(tensors | {"checksum": _checksum(tensors)}, partial)
 
 
 def _digests(parts: Iterable[Part]) -> set[int]:

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from finetune import api
 from finetune.config.parsing import load_config
@@ -202,6 +203,29 @@ def test_new_pairs_of_an_extended_run_meet_the_model_as_it_began(zoo, supervised
     run(zoo.config(first, optim__lr=1e-2))  # another adapter, under the same path
     with pytest.raises(UserError, match="needs init_from as it was.*has changed"):
         run(pair_config(zoo, tmp_path / "orphaned", max_steps=3, **settings))
+
+
+def test_a_reference_with_one_changed_bit_is_computed_again(zoo, tmp_path, scored, capsys):
+    optim = {"lr": 3e-3, "schedule": "constant", "pct_start": 0}
+    settings = dict(optim=optim, checkpoint=False, no_eval=True)
+    whole = run(pair_config(zoo, tmp_path / "whole", max_steps=6, **settings))
+    damaged = run(pair_config(zoo, tmp_path / "damaged", max_steps=5, **settings))
+    released = shutil.copytree(damaged, tmp_path / "released")
+    tensors = load_file(damaged / "reference.safetensors")
+    assert len(tensors["digests"]) == 14  # all of them, so only damage calls for more
+
+    without_checksum = {name: tensors[name] for name in ("run", "digests", "log_probs")}
+    save_file(without_checksum, released / "reference.safetensors")
+    scored.clear()
+    run(pair_config(zoo, released, max_steps=6, **settings))
+    assert not scored and metric(released) == pytest.approx(metric(whole), abs=1e-6)
+
+    content = bytearray((damaged / "reference.safetensors").read_bytes())
+    content[content.index(tensors["log_probs"].tobytes()) + 2] ^= 0x40
+    (damaged / "reference.safetensors").write_bytes(content)
+    run(pair_config(zoo, damaged, max_steps=6, **settings))
+    assert "reference.safetensors is damaged" in capsys.readouterr().err
+    assert scored and metric(damaged) == pytest.approx(metric(whole), abs=1e-6)
 
 
 @pytest.mark.parametrize("count", [1, 3])
