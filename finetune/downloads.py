@@ -89,7 +89,9 @@ def _require_room(repo: str, folder: Path, names: tuple[str, ...]) -> None:
             file = hf_hub_download(repo, name, revision=folder.name, dry_run=True)
         except errors.RemoteEntryNotFoundError:
             return 0
-        return file.file_size if file.will_download else 0
+        if not file.will_download:
+            return 0
+        return file.file_size or 0
 
     with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
         size = sum(pool.map(size_of, [name for name in names if not (folder / name).exists()]))

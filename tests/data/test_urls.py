@@ -6,6 +6,7 @@ import io
 import re
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
@@ -19,6 +20,7 @@ from finetune.files import read_json
 from finetune.inference.saved_model import SavedModel
 from finetune.inference.verify_samples import first_samples
 from tests.data.helpers import jsonl, local_tokens, prepared, tokens_of, warnings_of
+from tests.support.hub import XET_WITHOUT_ROOM
 from tests.support.launch import run
 from tests.support.s3 import serve_bucket
 from tests.support.tiny import chats
@@ -213,6 +215,15 @@ def test_a_gzip_encoded_object_is_fetched_once(machine, monkeypatch, capsys, con
         (source,) = sources_in("--data", "memory://a.jsonl")
         assert Path(source.files[0]).read_bytes() == content
     assert capsys.readouterr().err.count("Fetching") == 1
+
+
+def test_a_full_disk_that_a_stores_client_hides_is_named(machine, monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    MemoryFileSystem().pipe_file("/a.jsonl", jsonl(ROWS))
+    failing = mock.Mock(side_effect=RuntimeError(XET_WITHOUT_ROOM))
+    monkeypatch.setattr(MemoryFileSystem, "get_file", failing)
+    with pytest.raises(OSError, match="No space left on device.*sources"):
+        sources_in("--data", "memory://a.jsonl")
 
 
 def test_a_file_without_a_version_is_fetched_again(zoo, web):

@@ -252,6 +252,12 @@ def test_the_probe_finds_each_call_that_a_store_refuses(bucket, refused):
         remote.probe()
 
 
+def test_the_probe_finds_a_store_that_ignores_an_overwrite(tmp_path):
+    with mock.patch.object(RemoteRun, "write"), pytest.raises(OSError, match="does not read back"):
+        RemoteRun(str(tmp_path)).probe()
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_folder_never_shows_a_file_half_written(tmp_path):
     def fill_the_disk(path, content):
         Path(path).write_bytes(content[:3])
