@@ -1,6 +1,7 @@
 """A step's tree, cut and dealt in any way, against each of its samples run alone."""
 
 import functools
+import sys
 import time
 from dataclasses import replace
 
@@ -178,6 +179,28 @@ def test_a_long_conversation_holds_its_path_and_one_turn():
     samples = behind([history[:stop] for stop in range(1000, 5000, 100)], count=1, length=700)
     load = load_of(cut(samples, 512))
     assert load.in_a_pass + load.waiting <= 4900 + 700 and load.copied_keys <= 4900
+
+
+def nested_forks(depth):
+    """At each token of a stem, a branch leaves that forks again, and so needs its own trunk."""
+    tokens = [np.r_[[0] * stop, 1, leaf, 4] for stop in range(1, depth + 1) for leaf in (2, 3)]
+    return [(ids, np.arange(len(ids)) == len(ids) - 1) for ids in tokens]
+
+
+def test_forks_nested_deeper_than_pythons_stack_are_cut():
+    samples = nested_forks(sys.getrecursionlimit() + 100)
+    cuts, empty = in_lockstep([cut(samples, size=1), []])
+    assert load_of(cuts).kept_keys > sys.getrecursionlimit()
+    assert computed_tokens(cuts) == SortedSamples.of(samples, share=True).tokens
+    assert len(list(in_order(empty))) == len(list(in_order(cuts)))
+
+
+@pytest.mark.slow
+def test_600_nested_forks_change_no_gradient():
+    samples = nested_forks(600)
+    engine = engine_for(replace(ARGS, n_layers=1))
+    want = results(engine, Passes([forest(samples, share=True)]), samples)
+    assert_same_tensors(as_a_tree(engine, samples, size=1), want)
 
 
 def test_building_a_tree_takes_time_in_proportion_to_its_tokens():

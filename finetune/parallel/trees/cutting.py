@@ -1,4 +1,7 @@
-"""Cuts one rank's part of a tree into passes."""
+"""Cuts one rank's part of a tree into passes.
+
+Forks may be nested thousands deep, so no function here is recursive.
+"""
 
 import heapq
 import math
@@ -26,9 +29,12 @@ class Cut:
 
 
 def in_order(cuts: list[Cut]) -> Iterator[Cut]:
-    for cut in cuts:
+    """Yields each pass, and then the passes that branch from it."""
+    unseen = cuts[::-1]
+    while unseen:
+        cut = unseen.pop()
         yield cut
-        yield from in_order(cut.branches)
+        unseen += reversed(cut.branches)
 
 
 @dataclass(frozen=True)
@@ -51,40 +57,47 @@ class Load:
         )
 
 
-def load_of(cuts: list[Cut], held: Load | None = None) -> Load:
-    """`held` is that of the trunks above them."""
-    held = held or Load()
+def load_of(cuts: list[Cut]) -> Load:
     most = Load()
-    for cut in cuts:
+    unseen = [(cut, Load()) for cut in cuts]  # each with the load of the trunks above it
+    while unseen:
+        cut, held = unseen.pop()
         own = Load(
             cut.tokens,
             held.waiting + held.in_a_pass,
             held.kept_keys + cut.trunk,
             held.copied_keys + cut.depth,
         )
-        most |= own | load_of(cut.branches, own)
+        most |= own
+        unseen += [(branch, own) for branch in cut.branches]
     return most
 
 
 def keeping_trunks(subtrees: list[Subtree], size: int) -> list[Cut]:
     """Every token once, in passes of about `size`. An unbranched stretch is never cut."""
-    cuts, groups = _large_and_small(subtrees, size, taken=0)
-    return cuts + [_whole(group) for group in groups if group]
+    cuts: list[Cut] = []
+    # Each entry is a list of passes to fill, with the subtrees that it is to cover.
+    unfilled = [(cuts, *_large_and_small(subtrees, size, taken=0))]
+    while unfilled:
+        siblings, large, groups = unfilled.pop()
+        for subtree in large:
+            if subtree.branches:
+                trunk, large_below, groups_below = _trunk_pass(subtree, size)
+                siblings.append(trunk)
+                unfilled.append((trunk.branches, large_below, groups_below))
+            else:
+                siblings.append(_whole([subtree]))
+        siblings += [_whole(group) for group in groups if group]
+    return cuts
 
 
 def _large_and_small(
     subtrees: list[Subtree], size: int, taken: int
-) -> tuple[list[Cut], list[list[Subtree]]]:
-    """Passes for the large subtrees, and even groups of the others. The first has `taken` less."""
-    cuts = []
-    small = []
-    for subtree in sorted(subtrees, key=lambda subtree: -subtree.tokens):
-        if subtree.tokens <= size:
-            small.append(subtree)
-        elif subtree.branches:
-            cuts.append(_with_branches(subtree, size))
-        else:
-            cuts.append(_whole([subtree]))
+) -> tuple[list[Subtree], list[list[Subtree]]]:
+    """Returns the large subtrees, and even groups of the others. The first has `taken` less."""
+    largest_first = sorted(subtrees, key=lambda subtree: -subtree.tokens)
+    large = [subtree for subtree in largest_first if subtree.tokens > size]
+    small = largest_first[len(large) :]
     taken = min(taken, size)
     count = max(math.ceil((taken + sum(subtree.tokens for subtree in small)) / size), 1)
     groups: list[list[Subtree]] = [[] for _ in range(count)]
@@ -93,7 +106,7 @@ def _large_and_small(
         load, number = loads[0]
         groups[number].append(subtree)
         heapq.heapreplace(loads, (load + subtree.tokens, number))
-    return cuts, groups
+    return large, groups
 
 
 def _whole(subtrees: list[Subtree]) -> Cut:
@@ -107,8 +120,11 @@ def _whole(subtrees: list[Subtree]) -> Cut:
     )
 
 
-def _with_branches(root: Subtree, size: int) -> Cut:
-    """The trunk runs on past a fork as long as only one branch there needs a trunk of its own."""
+def _trunk_pass(root: Subtree, size: int) -> tuple[Cut, list[Subtree], list[list[Subtree]]]:
+    """Returns a trunk's pass, and the large subtrees and the groups that are left to branch off.
+
+    The trunk runs on past a fork as long as only one branch there needs a trunk of its own.
+    """
     samples = []
     branches = []
     last = root
@@ -121,20 +137,20 @@ def _with_branches(root: Subtree, size: int) -> Cut:
         branches += [branch for branch in last.branches if branch is not large[0]]
         last = large[0]
     trunk = last.stop - root.start
-    cuts, (beside, *groups) = _large_and_small(branches, size, taken=trunk)
+    large, (beside, *groups) = _large_and_small(branches, size, taken=trunk)
     for branch in branches:
         if branch in beside:
             samples += branch.samples()
         else:  # for their targets in the trunk
             samples += [(number, branch.start) for number, _ in branch.samples()]
-    return Cut(
+    cut = Cut(
         samples,
         tokens=trunk + sum(branch.tokens for branch in beside),
         along=last.through,
         depth=root.start,
         trunk=trunk,
-        branches=cuts + [_whole(group) for group in groups if group],
     )
+    return cut, large, groups
 
 
 @dataclass
@@ -170,8 +186,12 @@ def repeating_trunks(samples: SortedSamples, room: int, most_targets: float) -> 
 def in_lockstep(by_rank: list[list[Cut]]) -> list[list[Cut]]:
     """Adds empty passes until every rank runs forward and backward in the same order."""
     padded: list[list[Cut]] = [[] for _ in by_rank]
-    for together in zip_longest(*by_rank, fillvalue=Cut()):
-        branches = in_lockstep([cut.branches for cut in together])
-        for own, cut, own_branches in zip(padded, together, branches, strict=True):
-            own.append(replace(cut, branches=own_branches))
+    unfilled = [(padded, by_rank)]  # for each rank, a list to fill and the passes that go in it
+    while unfilled:
+        siblings, originals = unfilled.pop()
+        for together in zip_longest(*originals, fillvalue=Cut()):
+            copies = [replace(cut, branches=[]) for cut in together]
+            for own, copy in zip(siblings, copies, strict=True):
+                own.append(copy)
+            unfilled.append(([cut.branches for cut in copies], [cut.branches for cut in together]))
     return padded
