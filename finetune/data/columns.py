@@ -16,13 +16,14 @@ from finetune.data.preferences import is_preference
 from finetune.data.reading import decoded, say_nothing
 from finetune.data.records import TURNS
 from finetune.data.sources import Source
-from finetune.data.values import clean_name
+from finetune.data.values import MAX_RECORD, clean_name
 from finetune.errors import BadData, brief
 from finetune.tokenizer.conversation import Conversation, RecordError
 
 Records = list[tuple[int, Any]]  # decoded, each with its line
 
 _LOOKED_AT = 200  # records
+_CHARACTERS_LOOKED_AT = 4 * MAX_RECORD  # of those together, since they are held in memory
 _TEXT_LOOKED_AT = 1000  # characters of a text file that make one
 # An address, a URL or a code such as T-1042: a column of these is named for what it points to.
 _A_REFERENCE = re.compile(r"\S+@\S+|\w+://\S+|[\w#./-]*\d[\w./-]*", re.ASCII)
@@ -30,9 +31,13 @@ _A_REFERENCE = re.compile(r"\S+@\S+|\w+://\S+|[\w#./-]*\d[\w./-]*", re.ASCII)
 
 def first_records(path: DataFile, mapping: RecordMapping) -> Records:
     records = []
+    size = 0
     for line, raw in itertools.islice(mapping.rows(path, say_nothing, _TEXT_LOOKED_AT), _LOOKED_AT):
         with suppress(RecordError):
             records.append((line, decoded(raw)))
+        size += len(str(raw))
+        if size > _CHARACTERS_LOOKED_AT:
+            break
     return records
 
 

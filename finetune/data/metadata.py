@@ -13,7 +13,7 @@ from finetune.data.mapping import Content
 from finetune.data.pairs import ANSWERS
 from finetune.data.preferences import Preference
 from finetune.data.records import TURNS
-from finetune.data.values import as_flag, clean_name
+from finetune.data.values import MAX_COLUMNS, as_flag, clean_name
 from finetune.tokenizer.conversation import Message
 
 # A field counts by the last word of its name, so that order_id and created_at are among these.
@@ -90,7 +90,7 @@ def _is_tag(value: Any) -> bool:
     return is_short and not text.endswith(_SENTENCE_ENDS)
 
 
-@lru_cache(1024)
+@lru_cache(2 * MAX_COLUMNS)
 def own_name(name: str) -> str:
     """Returns a field's own name in snake case, without that of the turn or the part it is in."""
     own = name.rpartition(".")[2] if name.startswith((MESSAGE, "tools.", "system.")) else name
@@ -164,7 +164,7 @@ def _is_repeated(name: str, value: Any, content: Content) -> bool:
 
 def lost_fields(account: Account, content: Content) -> list[str]:
     """Returns the record's unused fields that are neither metadata nor a copy of what is used."""
-    lost = []
+    lost: dict[str, None] = {}
     for name, value in account.unused_values:
         if is_metadata(name, value, isinstance(content, str)):
             continue
@@ -173,5 +173,5 @@ def lost_fields(account: Account, content: Content) -> list[str]:
         if account.asks and (is_an_answer or judges_the_answer(name, value)):
             continue
         if name not in lost and not _is_repeated(name, value, content):
-            lost.append(name)
-    return lost
+            lost[name] = None
+    return list(lost)

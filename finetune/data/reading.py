@@ -60,7 +60,7 @@ def is_a_document(path: DataFile, options: FileOptions) -> bool:
     if suffix_of(path) != ".txt":
         return suffix_of(path) in MARKDOWN
     with (
-        suppress(OSError, UnicodeError, DamagedFile, csv.Error),
+        suppress(OSError, UnicodeError, DamagedFile, FileError, csv.Error),
         open_text(Path(path), options.encoding) as file,
     ):
         return not _holds_json(file, options.columns) and not holds_table(file, options.columns)
@@ -114,7 +114,7 @@ def _wrong_encoding(path: DataFile, encoding: str) -> BadData:
     excerpt = b""
     has_other_letters = False
     with (
-        suppress(UnicodeError, DamagedFile),
+        suppress(UnicodeError, DamagedFile, FileError),
         open_text(Path(path), encoding, "surrogateescape") as file,
     ):
         encoding = file.encoding  # type: ignore[attr-defined]

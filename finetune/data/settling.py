@@ -235,7 +235,8 @@ def settled_sources(sources: list[Source], has_pairs: bool = False) -> list[Sour
 
 def _ways_to_use(lost: list[str], mapping: RecordMapping, records: Records) -> Iterator[Choice]:
     columns = values_by_column(records)
-    own = [name for name in columns if name.strip() in lost]  # and not those of a turn
+    names = set(lost)
+    own = [name for name in columns if name.strip() in names]  # and not those of a turn
     keeping = {}  # by column
     for name in own if not mapping.asks and "keep" not in mapping.columns else ():
         if None not in map(as_approval, columns[name]):

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import lru_cache
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -18,6 +19,7 @@ from finetune.tokenizer.conversation import RecordError
 
 MAX_RECORD = 16 * 2**20
 MAX_DEPTH = 64
+MAX_COLUMNS = 2000  # that a table names: each is looked at in every record
 TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it into smaller ones"
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
 EMPTY: tuple[Any, ...] = (None, "", [])
@@ -25,6 +27,9 @@ EMPTY: tuple[Any, ...] = (None, "", [])
 _CONTAINERS = (dict, list)
 _FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 _PYTHON_OPENING = re.compile(r"[\s\[{]*'")
+# Python's parser takes most of a kilobyte for each value, where JSON's takes a few bytes.
+_MAX_PYTHON_VALUES = 200_000
+_PYTHON_VALUE = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|[\w.]+|[^\s,:\])}]""")
 _BETWEEN_NUMPY_ITEMS = re.compile(r"\}\n +\{")
 
 
@@ -75,6 +80,10 @@ def parse_cell(text: str, what: str) -> Any:
     """JSON, or the Python notation in which pandas saves lists. Only literals are read."""
     if not _PYTHON_OPENING.match(text):
         return parse_json(text, what)
+    if any(islice(_PYTHON_VALUE.finditer(text), _MAX_PYTHON_VALUES, None)):
+        raise RecordError(
+            f"{what} has over {_MAX_PYTHON_VALUES:,} values in Python's notation. Save it as JSON"
+        )
     with_commas = _BETWEEN_NUMPY_ITEMS.sub("}, {", text.strip())
     try:
         with warnings.catch_warnings(action="ignore"):  # of unknown escapes
@@ -86,7 +95,7 @@ def parse_cell(text: str, what: str) -> Any:
     return parse_json(as_json, what)
 
 
-@lru_cache(1024, typed=True)
+@lru_cache(2 * MAX_COLUMNS, typed=True)
 def clean_name(name: Any) -> str:
     return str(name).strip("\ufeff\xa0\u200b \t\r\n").lower().replace(" ", "_").replace("-", "_")
 
@@ -94,7 +103,7 @@ def clean_name(name: Any) -> str:
 class Fields(dict[str, Any]):
     """An object's fields under tidy names. Readers take out those that they use."""
 
-    __slots__ = ("written",)
+    __slots__ = ("_spellings", "written")
     written: dict[Any, Any]  # the object itself
 
     def take(self, *names: str) -> Any:
@@ -121,10 +130,10 @@ class Fields(dict[str, Any]):
         return any(self.get(name) not in EMPTY for name in names)
 
     def spelling(self, tidy: str) -> str:
-        for name in self.written:
-            if clean_name(name) == tidy:
-                return str(name).strip()
-        return tidy
+        """Returns a field's name as it was first written."""
+        if not hasattr(self, "_spellings"):
+            self._spellings = {clean_name(name): name for name in reversed(self.written)}
+        return str(self._spellings.get(tidy, tidy)).strip()
 
 
 def fields_of(value: Any, what: str) -> Fields:

@@ -2,7 +2,7 @@
 
 from typing import IO
 
-from finetune.data.formats.rows import FileError, Rows
+from finetune.data.formats.rows import FileError, Gap, Rows
 from finetune.data.values import MAX_RECORD, TOO_LARGE
 
 
@@ -20,12 +20,16 @@ def read_document(file: IO[str], text_limit: int | None = None) -> Rows:
     limit = text_limit or MAX_RECORD
     line = 1
     rest = ""
+    blank = Gap()
     while buffer := rest + file.read(limit + 1 - len(rest)):
         length = _record_length(buffer, limit) or text_limit
         if not length:
             raise FileError(line, TOO_LARGE)
         text = buffer[:length]
         rest = buffer[length:]
+        line_ends = text.count("\n")
         if text.strip():
             yield line, {"text": text}
-        line += text.count("\n")
+        else:
+            blank.add(line, line_ends, len(text))
+        line += line_ends

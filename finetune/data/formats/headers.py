@@ -1,19 +1,21 @@
 """Finds a table's header, and makes records of the rows below it."""
 
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from finetune.data.column_names import names_a_prompt_and_an_answer
 from finetune.data.formats.rows import FileError, FileOptions
 from finetune.data.records import names_a_form
-from finetune.data.values import clean_name
+from finetune.data.values import MAX_COLUMNS, clean_name
 from finetune.errors import brief
 
 HEADER_ROWS = 30  # it is among the first so many
 TOO_MANY_BLANK_ROWS = f"its first {HEADER_ROWS} rows are empty. Remove them"
 TITLE_ROWS = 2  # so many above a header may be as wide as a record
-_LONGEST_NAME = 100
+SHEET_COLUMNS = 2**14  # Excel's limit. A table that it saves may be padded to so many.
+_PADDING_OF_A_NAME = 100  # characters
 # Column names that are also likely values of a cell.
 _COMMON_WORDS = {"text", "content", "chat"}
 
@@ -34,6 +36,11 @@ class Header(NamedTuple):
 
 def width_of(cells: list[str]) -> int:
     return len([cell for cell in cells if clean_name(cell)])
+
+
+def spells(cell: str, tidy_name: str) -> bool:
+    """Whether a cell holds that name. A long text is not tidied only to see that it differs."""
+    return len(cell) < len(tidy_name) + _PADDING_OF_A_NAME and clean_name(cell) == tidy_name
 
 
 def find_header(readings: Sequence[list[list[str]]], columns: dict[str, str]) -> Header | None:
@@ -110,8 +117,11 @@ def header_of(readings: Sequence[list[list[str]]], options: FileOptions) -> Head
 class Columns:
     def __init__(self, header: Header) -> None:
         self.tidy = header.names
-        for name in self.tidy:
-            if name and self.tidy.count(name) > 1:
+        if width_of(header.cells) > MAX_COLUMNS or len(header.cells) > SHEET_COLUMNS:
+            cause = f"the table has over {MAX_COLUMNS:,} columns. Keep those that you train on"
+            raise FileError(max(header.rows_above, 0) + 1, cause)
+        for name, count in Counter(self.tidy).items():
+            if name and count > 1:
                 cause = f"two columns are named {brief(name, 40)}. Rename one"
                 raise FileError(header.rows_above + 1, cause)
         self.names = []
@@ -122,10 +132,12 @@ class Columns:
         """It is blank, or repeats the header, as happens where files were joined."""
         if not "".join(row).strip():
             return True
-        return len(row[0]) < _LONGEST_NAME and list(map(clean_name, row)) == self.tidy
+        return len(row) == len(self.tidy) and all(map(spells, row, self.tidy))
 
     def overflows(self, row: list[str]) -> bool:
         return any(cell.strip() for cell in row[len(self.names) :])
 
     def record(self, row: list[str]) -> dict[str, str]:
-        return dict(zip(self.names, row, strict=False))
+        """Leaves out the empty cells of unnamed columns, which a spreadsheet adds in thousands."""
+        cells = zip(self.names, self.tidy, row, strict=False)
+        return {name: cell for name, is_named, cell in cells if is_named or cell}

@@ -4,7 +4,7 @@ import json
 import re
 from typing import IO
 
-from finetune.data.formats.rows import FileError, Rows, bounded_lines
+from finetune.data.formats.rows import FileError, Gap, Rows, bounded_lines
 from finetune.data.messages import role_in
 from finetune.data.records import TURNS
 from finetune.data.values import DECODER, MAX_RECORD, TOO_DEEP, TOO_LARGE, clean_name
@@ -79,11 +79,15 @@ def _values(file: IO[str], unpack_arrays: bool = True) -> Rows:
     line = 1
     in_array = False
     file_ended = False
+    blank = Gap()
     while True:
-        gap = _BETWEEN_VALUES.match(buffer, start)
-        assert gap
-        line += gap[0].count("\n")
-        start = gap.end()
+        between = _BETWEEN_VALUES.match(buffer, start)
+        assert between
+        line_ends = between[0].count("\n")
+        if between.end() == len(buffer):
+            blank.add(line, line_ends, len(between[0]))
+        line += line_ends
+        start = between.end()
 
         bracket = "]" if in_array else "["
         if unpack_arrays and buffer.startswith(bracket, start):

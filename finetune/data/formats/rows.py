@@ -1,10 +1,11 @@
 """What every reader yields, and the checks that they share."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from finetune.data.values import MAX_RECORD
+from finetune.data.values import MAX_RECORD, TOO_LARGE
 from finetune.tokenizer.conversation import RecordError
 
 # JSON text still to parse, a record, or the reason why there is none.
@@ -13,6 +14,12 @@ Rows = Iterator[tuple[int, Raw]]  # each with its line
 # Takes a warning about the file: what follows its name in a sentence, and then the remedy.
 Remark = Callable[[str], None]
 
+MAX_GAP = 16 * MAX_RECORD
+_MAX_GAP_LINES = 2**20  # a spreadsheet may save all of its empty rows, and it has so many
+_TOO_MUCH_BLANK = (
+    f"from here on, over {_MAX_GAP_LINES:,} lines or {MAX_GAP >> 20} MiB are blank. Remove them"
+)
+_BLANK_LINE = re.compile(r'[\s,;|"\ufeff\x1a]*')  # with a table's empty cells
 _SKIPPED_AT_ONCE = 2**20
 
 
@@ -36,11 +43,41 @@ class FileError(Exception):
         self.cause = cause
 
 
+class Gap:
+    """Bounds how much a reader passes over between two records.
+
+    A small compressed file can hold gigabytes of blank lines, or of records that are too large.
+    """
+
+    def __init__(self, cause: str = _TOO_MUCH_BLANK) -> None:
+        self._cause = cause
+        self._first_line = 0
+        self._next_line = 0
+        self._characters = 0
+
+    def add(self, line: int, line_ends: int, characters: int) -> None:
+        """Counts text that starts on `line`. A new gap begins unless the last one ended there."""
+        if line != self._next_line:
+            self._first_line = line
+            self._characters = 0
+        self._next_line = line + line_ends
+        self._characters += characters
+        if self._next_line - self._first_line > _MAX_GAP_LINES or self._characters > MAX_GAP:
+            raise FileError(self._first_line, self._cause)
+
+
 def bounded_lines(file: IO[str]) -> Iterator[str]:
     """A line past the limit comes out cut just past it, and is never held whole."""
+    blank = Gap()
+    too_large = Gap(TOO_LARGE)
+    number = 0
     while line := file.readline(MAX_RECORD + 2):
-        if len(line) > MAX_RECORD:
-            rest = line
-            while rest and not rest.endswith("\n"):
-                rest = file.readline(_SKIPPED_AT_ONCE)
+        number += 1
+        if _BLANK_LINE.fullmatch(line):
+            blank.add(number, 1, len(line))
         yield line
+        if len(line) > MAX_RECORD:
+            while line and not line.endswith("\n"):
+                too_large.add(number, 0, len(line))
+                line = file.readline(_SKIPPED_AT_ONCE)
+            too_large.add(number, 1, len(line))

@@ -7,6 +7,7 @@ from typing import IO
 
 from finetune.data.formats.headers import (
     HEADER_ROWS,
+    SHEET_COLUMNS,
     TITLE_ROWS,
     TOO_MANY_BLANK_ROWS,
     Columns,
@@ -20,26 +21,33 @@ from finetune.data.values import MAX_RECORD, TOO_LARGE
 from finetune.tokenizer.conversation import RecordError
 
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": "\t,;|"}  # the likeliest first
-_HEADER_CHARACTERS = 65536
+_HEADER_CHARACTERS = 65536  # of a cell, as far as the search for the header looks
+_ANY_CELL_SIZE = 2**31 - 1
 _QUOTING_ADVICE = "Put such a cell in double quotes, and double those inside it"
 
 
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """Lifts csv's limit on a cell only while it parses, since the whole process shares that."""
+    limit = csv.field_size_limit(_ANY_CELL_SIZE)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(limit)
+
+
 def _cells_in(line: str, separator: str) -> list[str]:
-    reader = csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True)
-    return next(reader, [])
+    return _next_row(csv.reader([line], delimiter=separator, skipinitialspace=True)) or []
 
 
 def _readings(lines: list[str], suffix: str) -> list[list[list[str]]]:
     """Returns the row that starts on each line, for each separator. None starts inside a cell."""
-    csv.field_size_limit(MAX_RECORD)
-    lines = [line[:_HEADER_CHARACTERS] for line in lines]
     starts = []
     for separator in _SEPARATORS[suffix]:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         rows = {}
         start = 0
-        for row in reader:
-            rows[start] = row
+        while (row := _next_row(reader)) is not None:
+            rows[start] = [cell[:_HEADER_CHARACTERS] for cell in row[: SHEET_COLUMNS + 1]]
             start = reader.line_num
         starts.append(rows)
     begins_a_row = [all(number in rows for rows in starts) for number in range(len(lines))]
@@ -49,9 +57,21 @@ def _readings(lines: list[str], suffix: str) -> list[list[list[str]]]:
     ]
 
 
+def _head(lines: Iterator[str]) -> list[str]:
+    """Takes the lines among which the header stands, and fewer once they fill a record."""
+    head = []
+    size = 0
+    for line in itertools.islice(lines, HEADER_ROWS):
+        head.append(line)
+        size += len(line)
+        if size > MAX_RECORD:
+            break
+    return head
+
+
 def _first_lines(file: IO[str]) -> list[str]:
     """Those that are not blank. The file is left at its start."""
-    lines = [line for line in itertools.islice(bounded_lines(file), HEADER_ROWS) if line.strip()]
+    lines = [line for line in _head(bounded_lines(file)) if line.strip()]
     file.seek(0)
     return lines
 
@@ -90,17 +110,34 @@ def _are_whole_rows(lines: list[str], separator: str, width: int, is_spaced: boo
     return not is_prose
 
 
-def _noted(lines: Iterator[str], seen: list[str]) -> Iterator[str]:
-    for line in lines:
-        seen.append(line)
-        yield line
+class _RowLines:
+    """Feeds the csv reader, and keeps the lines of its current row, which may not be too large."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines = lines
+        self.start_row(1)
+
+    def start_row(self, line: int) -> None:
+        self._line = line
+        self._size = 0
+        self.seen: list[str] = []
+
+    def __iter__(self) -> Iterator[str]:
+        for text in self._lines:
+            self.seen.append(text)
+            self._size += len(text)
+            if self._size > MAX_RECORD + 1:
+                raise FileError(self._line, TOO_LARGE)
+            yield text
 
 
 def read_table(file: IO[str], suffix: str, options: FileOptions, remark: Remark) -> Rows:
     lines = bounded_lines(file)
-    head = list(itertools.islice(lines, HEADER_ROWS))
+    head = _head(lines)
+    if head and len(head[-1]) > MAX_RECORD + 1:
+        raise FileError(len(head), TOO_LARGE)
     if not any(line.strip() for line in head):
-        if len(head) == HEADER_ROWS:
+        if next(lines, None):
             raise FileError(1, TOO_MANY_BLANK_ROWS)
         return
     header = header_of(_readings(head, suffix), options)
@@ -118,29 +155,25 @@ def _rows(
     body: Iterator[str], header: Header, separator: str, is_spaced: bool, remark: Remark
 ) -> Rows:
     table = Columns(header)
-    row_lines: list[str] = []
-    reader = csv.reader(
-        _noted(body, row_lines), delimiter=separator, strict=True, skipinitialspace=is_spaced
-    )
+    row_lines = _RowLines(body)
+    reader = csv.reader(row_lines, delimiter=separator, strict=True, skipinitialspace=is_spaced)
     doubtful = []
     while True:
         line = header.rows_above + reader.line_num + 2
-        row_lines.clear()
+        row_lines.start_row(line)
         try:
-            row = next(reader)
-        except StopIteration:
-            break
+            row = _next_row(reader)
         except csv.Error as error:
-            if "limit" in str(error):
-                raise FileError(line, TOO_LARGE) from None
             raise FileError(line, f"the quoting is broken ({error}). {_QUOTING_ADVICE}") from None
+        if row is None:
+            break
         if table.holds_no_record(row):
             continue
-        swallows_rows = _are_whole_rows(row_lines, separator, len(table.names), is_spaced)
+        swallows_rows = _are_whole_rows(row_lines.seen, separator, len(table.names), is_spaced)
         if swallows_rows and separator == "\t":  # which is often written with no quoting at all
             cause = (
-                f"a cell starts with a quote that swallows the next {len(row_lines) - 1} row(s). "
-                f"{_QUOTING_ADVICE}, or save the file as CSV"
+                f"a cell starts with a quote that swallows the next {len(row_lines.seen) - 1} "
+                f"row(s). {_QUOTING_ADVICE}, or save the file as CSV"
             )
             yield line, RecordError(cause)
         elif table.overflows(row):

@@ -1,34 +1,80 @@
 """Excel's .xlsx files. A row's number in its sheet stands for its line."""
 
-import itertools
 import re
 import warnings
+import zipfile
+from collections.abc import Iterator
 from datetime import datetime, time
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from finetune.data.copies import DataFile
 from finetune.data.folders import is_ignored, mentions_a_held_out_split
 from finetune.data.formats.headers import (
     HEADER_ROWS,
+    SHEET_COLUMNS,
     TOO_MANY_BLANK_ROWS,
     Columns,
     Header,
     find_header,
     header_of,
+    spells,
     width_of,
 )
 from finetune.data.formats.rows import FileError, FileOptions, Rows
 from finetune.data.suggestions import flags_line
+from finetune.data.values import MAX_RECORD, TOO_LARGE
 from finetune.errors import BadData, brief, need
 from finetune.tokenizer.conversation import RecordError
 
+_MAX_ROWS = 2**20  # Excel's own limit
 _LINES_OF_A_NOTE = 10
+# The tags around a sheet's row, and around a text in the table that the sheets share.
+_RECORD_TAG = re.compile(rb'<(/?)(?:\w+:)?(?:row|si|sheetData)\b(?: r="(\d+)")?')
 _NUMBER_FORMAT = re.compile(r"(?P<groups>#,##)?(?P<digits>0+)(\.(?P<places>0+))?(?P<percent>%)?")
 
 
-class _OtherSheets(Exception):
-    pass
+class _Refusal(Exception):
+    """A fault of the workbook that lies in no single row."""
+
+
+class _BoundedPart:
+    """Unpacks one of a workbook's XML files, and stops inside a row that is too large."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._is_in_record = False
+        self._row = b""
+        self._size = 0
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = self._stream.read(size)
+        if tags := _RECORD_TAG.findall(chunk):
+            closes, self._row = tags[-1]
+            self._is_in_record = not closes
+            self._size = 0
+        elif self._is_in_record:
+            self._size += len(chunk)
+        if self._size > MAX_RECORD and self._row:
+            raise FileError(int(self._row), TOO_LARGE)
+        if self._size > MAX_RECORD:
+            raise _Refusal(f"in one of its rows, {TOO_LARGE}.")
+        return chunk
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def __enter__(self) -> "_BoundedPart":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _BoundedArchive(zipfile.ZipFile):
+    def open(self, *arguments: Any, **keywords: Any) -> Any:
+        return _BoundedPart(super().open(*arguments, **keywords))
 
 
 def _number_text(value: float, number_format: str | None) -> str:
@@ -45,8 +91,6 @@ def _number_text(value: float, number_format: str | None) -> str:
 
 def _cell_text(cell: Any) -> str:
     value = cell.value
-    if value is None:
-        return ""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
@@ -57,10 +101,50 @@ def _cell_text(cell: Any) -> str:
     return str(value).replace("_x000D_", "\r").replace("\r\n", "\n")
 
 
+def _filled_rows(sheet: Any) -> Iterator[tuple[int, dict[int, Any], int]]:
+    """Yields each row's number, its filled cells by column from 0, and its width with any others.
+
+    openpyxl's iter_rows makes up every empty row and cell, and one formatted cell at the far
+    right gives a row 16,384 of them. So this takes the stored cells from its parser.
+    """
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book = sheet.parent
+    with sheet._get_source() as source:
+        parser = WorkSheetParser(
+            source,
+            sheet._shared_strings,
+            data_only=True,
+            epoch=book.epoch,
+            date_formats=book._date_formats,
+            timedelta_formats=book._timedelta_formats,
+        )
+        for line, stored in parser.parse():
+            filled = [cell for cell in stored if cell["value"] not in (None, "")]
+            if not filled:
+                continue
+            width = max(cell["column"] for cell in stored)
+            if line > _MAX_ROWS or width > SHEET_COLUMNS:
+                raise FileError(
+                    line,
+                    f"a sheet may have {_MAX_ROWS:,} rows and {SHEET_COLUMNS:,} columns, as in "
+                    "Excel. Save the table as CSV",
+                )
+            if sum(len(str(cell["value"])) for cell in filled) > MAX_RECORD:
+                raise FileError(line, TOO_LARGE)  # many of its cells may share one stored text
+            yield line, {cell["column"] - 1: ReadOnlyCell(sheet, **cell) for cell in filled}, width
+
+
 def _first_rows(sheet: Any) -> list[list[str]]:
-    sheet.reset_dimensions()  # some programs state a size that is too small
-    rows = itertools.islice(sheet.iter_rows(), HEADER_ROWS)
-    return [[_cell_text(cell) for cell in row] for row in rows]
+    """Returns the rows among which the header stands, up to the last column that any fills."""
+    first = list(takewhile(lambda row: row[0] <= HEADER_ROWS, _filled_rows(sheet)))
+    widest = max((max(cells) + 1 for _, cells, _ in first), default=0)
+    rows: list[list[str]] = [[] for _ in range(HEADER_ROWS)]
+    for line, cells, width in first:
+        columns = range(min(width, widest))
+        rows[line - 1] = [_cell_text(cells[index]) if index in cells else "" for index in columns]
+    return rows
 
 
 def _is_a_note(rows: list[list[str]]) -> bool:
@@ -79,10 +163,15 @@ def _sheets_to_read(book: Any, options: FileOptions) -> list[tuple[Any, Header]]
         if is_ignored(sheet.title, options.ignore_files):
             continue
         rows = _first_rows(sheet)
+        may_be_lost = sheet.sheet_state == "visible" and not options.is_of_an_earlier_run
         if any(map(any, rows)):
             filled.append((sheet, rows))
-        elif not options.is_of_an_earlier_run and any(map(any, sheet.iter_rows(values_only=True))):
-            raise _OtherSheets(f"its sheet {sheet.title} can't be read: {TOO_MANY_BLANK_ROWS}.")
+        elif may_be_lost and any(_filled_rows(sheet)):
+            flags = flags_line({"ignore_files": [*options.ignore_files, sheet.title]})
+            raise _Refusal(
+                f"its sheet {sheet.title} can't be read: {TOO_MANY_BLANK_ROWS}. "
+                f"To leave it out, add:\n    {flags}"
+            )
     visible = [(sheet, rows) for sheet, rows in filled if sheet.sheet_state == "visible"]
     known = [own for own in visible + filled if find_header([own[1]], options.columns)]
     tables = [own for own in visible if own in known or not _is_a_note(own[1])]
@@ -109,7 +198,7 @@ def _sheets_to_read(book: Any, options: FileOptions) -> list[tuple[Any, Header]]
             others.append(sheet.title)
     if others:
         flags = flags_line({"ignore_files": [*options.ignore_files, *others]})
-        raise _OtherSheets(
+        raise _Refusal(
             f"its sheet {first.title} is read, and {brief(', '.join(others))} would be left out, "
             "for other columns or a name that means held-out data. To use such a sheet, save it "
             f"as a file of its own. To leave it out, add:\n    {flags}"
@@ -119,38 +208,43 @@ def _sheets_to_read(book: Any, options: FileOptions) -> list[tuple[Any, Header]]
 
 def _sheet_rows(sheet: Any, header: Header) -> Rows:
     table = Columns(header)
-    first = header.rows_above + 2
-    for line, cells in enumerate(sheet.iter_rows(min_row=first), first):
-        row = [_cell_text(cell) for cell in cells]
-        if table.holds_no_record(row):
+    named = {index: name for index, name in enumerate(table.tidy) if name}
+    for line, cells, _ in _filled_rows(sheet):
+        texts = {index: _cell_text(cell) for index, cell in cells.items()}
+        if line <= header.rows_above + 1 or not "".join(texts.values()).strip():
             continue
-        errors = [cell.value for cell in cells if cell.data_type == "e"]
+        if len(texts) == len(named) and all(
+            index in named and spells(text, named[index]) for index, text in texts.items()
+        ):
+            continue  # it repeats the header, as happens where tables were joined
+        errors = [cell.value for cell in cells.values() if cell.data_type == "e"]
         if errors:
             yield line, RecordError(f"a cell shows the error {errors[0]}. Mend its formula")
             continue
-        # A row ends at its last filled cell, which may lie beyond the header's.
-        row += [""] * (len(table.names) - len(row))
-        record = table.record(row)
-        for index in range(len(table.names), len(row)):
-            record[f"column_{index + 1}"] = row[index]
+        record = {}
+        for index in sorted(named.keys() | texts.keys()):
+            name = table.names[index] if index in named else f"column_{index + 1}"
+            record[name] = texts.get(index, "")
         yield line, record
 
 
 def read_workbook(path: DataFile, options: FileOptions) -> Rows:
     if str(path).lower().endswith(".zip"):
         raise FileError(1, f"it is a zip archive. Unpack it, or give it as zip://::{path}")
-    openpyxl = need("openpyxl", f"{path}: Excel", "excel")
+    excel = need("openpyxl.reader.excel", f"{path}: Excel", "excel")
     line = 0
     # It goes by a file's name, if it is given one.
     with Path(path).open("rb") as file:
         try:
             with warnings.catch_warnings(action="ignore"):  # of styles and extensions
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-                chosen = _sheets_to_read(book, options)
+                reader = excel.ExcelReader(file, read_only=True, data_only=True, keep_links=False)
+                reader.archive = _BoundedArchive(file)
+                reader.read()
+                chosen = _sheets_to_read(reader.wb, options)
             for sheet, header in chosen:
                 for line, raw in _sheet_rows(sheet, header):
                     yield line, raw
-        except _OtherSheets as error:
+        except _Refusal as error:
             raise BadData(f"{path}: {error}") from None
         except FileError:
             raise
