@@ -31,6 +31,7 @@ from finetune.estimate import PlanResult, estimate
 from finetune.exporting import export_to
 from finetune.functions import name_of
 from finetune.inference.answer_file import FileJob, answer_file
+from finetune.inference.context import Context
 from finetune.inference.generator import Generator, Sampling, prompt_tokens
 from finetune.inference.new_data import opening_messages
 from finetune.inference.saved_model import (
@@ -348,9 +349,12 @@ def generate(
         answer_file(runtime, saved, job, sampling, dtype)
         return [json.loads(row)["completion"] for row in job.output.read_bytes().splitlines()]
     opening = opening_messages(saved, system)
+    context = Context.of_saved(saved)
+    context.require_room_for(max_tokens, "max_tokens")
     tokens = []
     for prompt in [prompts] if isinstance(prompts, str) else prompts:
-        tokens.append(np.array(prompt_tokens(saved.codec, [*opening, Message("user", prompt)])))
+        messages = [*opening, Message("user", prompt)]
+        tokens.append(np.array(prompt_tokens(saved.codec, messages, context)))
     engine = load_engine(runtime, saved, usual_dtype(runtime, saved, dtype))
     groups = Generator(engine, saved, sampling).answer_all(tokens)
     return [saved.codec.decode(answer) for answers in groups for answer in answers]

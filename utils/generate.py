@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from finetune.backends.runtime import Runtime
     from finetune.inference.generator import Generator
+    from finetune.inference.saved_model import SavedModel
 
 _BASE = "base:  "
 _TUNED = "tuned: "
@@ -85,25 +86,40 @@ def _generate(args: argparse.Namespace, store: "Store | None") -> int:
             job = FileJob(args.input, args.output, args.reading, args.system)
             answer_file(runtime, saved, job, sampling, args.dtype)
         else:
+            opening = runtime.from_rank0(lambda: _checked_opening(args, saved))
             dtype = usual_dtype(runtime, saved, args.dtype)
             engine = load_engine(runtime, saved, dtype, merge=not args.compare)
             labels = (_BASE, _TUNED) if args.compare else ("",)
             # They share the engine, and each has its own random numbers.
             generators = {label: Generator(engine, saved, sampling) for label in labels}
-            _converse(args, runtime, generators)
+            _converse(args, runtime, generators, opening)
     runtime.close()
     return 0
 
 
+def _checked_opening(args: argparse.Namespace, saved: "SavedModel") -> list[Message]:
+    """Returns the messages before each prompt, once it is sure that the prompts can be answered."""
+    from finetune.inference.context import Context
+    from finetune.inference.generator import prompt_tokens
+    from finetune.inference.new_data import opening_messages
+
+    context = Context.of_saved(saved)
+    context.require_room_for(args.max_tokens)
+    opening = opening_messages(saved, args.system)
+    for prompt in args.prompt or ():
+        prompt_tokens(saved.codec, [*opening, Message("user", prompt)], context)
+    return opening
+
+
 def _converse(
-    args: argparse.Namespace, runtime: "Runtime", generators: dict[str, "Generator"]
+    args: argparse.Namespace,
+    runtime: "Runtime",
+    generators: dict[str, "Generator"],
+    opening: list[Message],
 ) -> None:
     """`generators` are by the label that their answers get."""
-    from finetune.inference.new_data import opening_messages
     from finetune.inference.saved_model import switch_to
 
-    saved = next(iter(generators.values())).saved
-    opening = runtime.from_rank0(lambda: opening_messages(saved, args.system))
     histories = dict.fromkeys(generators, opening)
     is_chat = not args.prompt
     prompts = _typed_lines() if is_chat else iter(args.prompt)

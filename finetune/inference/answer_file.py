@@ -18,7 +18,8 @@ from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
 from finetune.data.settling import LostFields
 from finetune.errors import BadData, log
-from finetune.inference.generation import Answers, length_problem
+from finetune.inference.context import Context
+from finetune.inference.generation import Answers
 from finetune.inference.generator import Generator, Sampling, stop_tokens
 from finetune.inference.journal import open_output
 from finetune.inference.labels import (
@@ -84,6 +85,8 @@ class _Rows:
 
     def open(self, stack: ExitStack, dtype: torch.dtype) -> tuple[int, int]:
         """Returns how many rows the output has, and how many it needs."""
+        self.context = Context.of_saved(self.saved)
+        self.context.require_room_for(self.sampling.max_tokens)
         self._read()
         self.output = stack.enter_context(open_output(self.job.output, self._identity(dtype)))
         return self.output.resumed_rows, len(self.prompts)
@@ -127,17 +130,15 @@ class _Rows:
                 raise RecordError("it is plain text, which has no place for --system")
             if isinstance(item.rejected, str):
                 content = os.path.commonprefix([content, item.rejected]).rstrip(" ")
-            tokens = codec.text(content)
-        else:
-            asked = content.messages[:-1]
-            if system and asked[0].role == "system":
-                raise RecordError("it has a system prompt of its own. Leave --system out")
-            if system:
-                asked = [Message("system", system), *asked]
-            tokens = codec.prompt(replace(content, messages=asked))
-        if problem := length_problem(self.saved.base.backbone, len(tokens)):
-            raise RecordError(f"its {problem}")
-        return tokens
+            return self.context.prompt(codec, content)
+        asked = content.messages[:-1]
+        if system and asked[0].role == "system":
+            raise RecordError("it has a system prompt of its own. Leave --system out")
+        if not system and asked[0].role != "system" and self.saved.trained:
+            system = self.saved.trained.info.system_prompt  # as an export's template does
+        if system:
+            asked = [Message("system", system), *asked]
+        return self.context.prompt(codec, replace(content, messages=asked))
 
     def _identity(self, dtype: torch.dtype) -> dict[str, Any]:
         """Returns all that decides the rows, by the names that a refusal gives."""

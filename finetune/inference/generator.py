@@ -12,6 +12,7 @@ from finetune.data.packing import scramble
 from finetune.errors import NonFinite, UserError, brief
 from finetune.files import read_json
 from finetune.hub import ModelFiles
+from finetune.inference.context import Context
 from finetune.inference.generation import Answers, generate, generate_apart, likeliest, sample
 from finetune.inference.saved_model import SavedModel
 from finetune.inference.windows import state_bytes, windows
@@ -31,9 +32,11 @@ def stop_tokens(files: ModelFiles, codec: Codec) -> set[int]:
     return tokens
 
 
-def prompt_tokens(codec: Codec, messages: list[Message]) -> list[int]:
+def prompt_tokens(
+    codec: Codec, messages: list[Message], context: Context | None = None
+) -> list[int]:
     try:
-        return codec.prompt(Conversation(messages))
+        return (context or Context()).prompt(codec, Conversation(messages))
     except (RecordError, UnicodeError) as error:
         prompt = brief(messages[-1].content, 40)
         raise UserError(f"The prompt {prompt!r} can't be used: {error}.") from error
@@ -111,12 +114,15 @@ class Generator:
 
     def stream(self, messages: list[Message]) -> Iterator[str]:
         """The answer, in pieces that each end on a whole character."""
-        prompt = self.runtime.from_rank0(lambda: prompt_tokens(self.saved.codec, messages))
+        saved = self.saved
+        prompt = self.runtime.from_rank0(
+            lambda: prompt_tokens(saved.codec, messages, Context.of_saved(saved))
+        )
         shown = ""
         text = ""
         for answer in self.tokens(prompt):
             if self.runtime.rank == 0:
-                text = self.saved.codec.decode(answer)
+                text = saved.codec.decode(answer)
             if not text.endswith(_UNFINISHED_CHARACTER):
                 yield text[len(shown) :]
                 shown = text

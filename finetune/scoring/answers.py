@@ -4,12 +4,19 @@ import json
 import re
 from dataclasses import dataclass
 
+import regex
+from regex import Pattern
+
 from finetune.errors import UserError, brief
 from finetune.scoring.calls import DECODER, calls_in_text
 from finetune.tokenizer.codec import Codec
 
 # What ends the reasoning, for Qwen and most others, Mistral, gpt-oss and Gemma.
 _THOUGHT_ENDS = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
+_HUGE_REPEAT = re.compile(r"\{[1-9]\d{4,}[,}]")  # compiling writes out each required repeat
+_REGEX_SECONDS = 2  # for one text
+# A model may write such a text, and a pattern that backtracks without bound never gets through it.
+_HARD_TEXT = "".join(f"{words}!\n" for words in ("a word " * 100, "a" * 2000, "1" * 2000))
 
 
 @dataclass(frozen=True)
@@ -19,22 +26,37 @@ class Reference:
     tools: list[str]  # those of all that it could call
 
 
-def compile_answer_regex(pattern: str | None) -> re.Pattern[str] | None:
+def compile_answer_regex(pattern: str | None) -> Pattern[str] | None:
+    """Uses the regex package, since a search with re can't be given a timeout."""
     if pattern is None:
         return None
+    if _HUGE_REPEAT.search(pattern):
+        raise UserError("--answer_regex asks for 10,000 repeats or more. Write + in their place.")
     try:
-        regex = re.compile(pattern, re.MULTILINE)
-    except (re.error, OverflowError) as error:
+        compiled = regex.compile(pattern, regex.MULTILINE)
+    except (regex.error, OverflowError, RecursionError) as error:
         raise UserError(
             f"--answer_regex {brief(pattern, 60)} is not a regular expression ({error}). "
             r"Write one as Python takes it, such as '#### (\d+)'."
         ) from None
-    if regex.groups > 1:
+    if compiled.groups > 1:
         raise UserError(
-            f"--answer_regex has {regex.groups} groups. Keep one around the answer, "
+            f"--answer_regex has {compiled.groups} groups. Keep one around the answer, "
             "and write the others as (?:...)."
         )
-    return regex
+    _matches(compiled, _HARD_TEXT)
+    return compiled
+
+
+def _matches(compiled: Pattern[str], text: str) -> list[str]:
+    try:
+        return compiled.findall(text, timeout=_REGEX_SECONDS)
+    except TimeoutError:
+        raise UserError(
+            f"--answer_regex {brief(compiled.pattern, 60)} takes over {_REGEX_SECONDS} s on a "
+            f"text of {len(text):,} characters. Write it without a repeat inside a repeat, "
+            r"such as [\w ]+ for (?:\w+ ?)+."
+        ) from None
 
 
 def as_json(text: str) -> str | None:
@@ -51,7 +73,7 @@ def as_json(text: str) -> str | None:
 @dataclass(frozen=True)
 class Reader:
     codec: Codec
-    regex: re.Pattern[str] | None = None
+    regex: Pattern[str] | None = None
 
     def plain(self, written: str) -> str:
         """Returns what a user is shown: no reasoning, no special tokens, no space at the ends."""
@@ -65,7 +87,7 @@ class Reader:
 
     def extracted(self, text: str) -> str | None:
         """Returns the regex's last match."""
-        matches = self.regex.findall(text) if self.regex else [text]
+        matches = _matches(self.regex, text) if self.regex else [text]
         return next((match.strip() for match in reversed(matches) if match), None)
 
     def texts(self, written: str, reference: Reference) -> tuple[str, str]:

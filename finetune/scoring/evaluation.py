@@ -15,6 +15,7 @@ from finetune.errors import MissingPackage, UserError, log, note, warning_on_fai
 from finetune.evidence.history import EVALUATE_FOLDER
 from finetune.files import atomic, require_space
 from finetune.functions import from_folder, is_function, require_own
+from finetune.inference.context import Context
 from finetune.inference.generation import Answers
 from finetune.inference.generator import Generator, Sampling
 from finetune.inference.labels import Label, label_probabilities, labels_of, require_room
@@ -150,6 +151,7 @@ class _Evaluation:
         checkpoint_names(options, self.tuned)
         require_writable(self._out().parent, "--out")
         first = self.tuned[0]
+        Context.of_saved(first).require_room_for(options.max_tokens)
         self.eval_set = open_eval_set(options, self.tuned)
         self.reader = Reader(first.codec, compile_answer_regex(options.answer_regex))
         self.labels = self._labels()

@@ -28,6 +28,8 @@ class Options:
 
     def __post_init__(self) -> None:
         compile_answer_regex(self.answer_regex)
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise UserError("--max_tokens should be above 0.")
         if not self.model and not self.checkpoints:
             raise UserError("Give --checkpoint, or --model for a base alone.")
         if self.no_base and not self.checkpoints:

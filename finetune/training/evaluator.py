@@ -9,6 +9,7 @@ import numpy as np
 from finetune.data.dataset import Dataset
 from finetune.data.items import constant_system_prompt, conversations_in
 from finetune.inference.bits import bits_per_byte
+from finetune.inference.context import Context
 from finetune.inference.evaluation import Scores, evaluate
 from finetune.inference.generation import Answers, generate
 from finetune.inference.generator import prompt_tokens
@@ -19,19 +20,22 @@ from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
 from finetune.training.held_out import HeldOut
 from finetune.training.job import Job
+from finetune.weights.base import BaseModel
 from model.objective import Objective
 
 _LONGEST_HELD_OUT_PROMPT = 600  # characters of its last turn
 _CACHE_SHARE = 1 / 3  # of the memory that is free between steps
 
 
-def sample_prompts(data: Dataset, codec: Codec) -> list[tuple[str, list[int]]]:
+def sample_prompts(data: Dataset, codec: Codec, base: BaseModel) -> list[tuple[str, list[int]]]:
     """Returns the text and the tokens of each prompt that is answered at every evaluation."""
     config = data.config
+    context = Context.of(base, config.seq_len)
+    context.require_room_for(config.sample_max_tokens, "sample_max_tokens")
     system = constant_system_prompt(data.train) if config.sample_prompts else None
     opening = [Message("system", system)] if system else []
     prompts = [
-        (text, prompt_tokens(codec, [*opening, Message("user", text)]))
+        (text, prompt_tokens(codec, [*opening, Message("user", text)], context))
         for text in config.sample_prompts
     ]
     return prompts + list(islice(_held_out_prompts(data, codec), config.held_out_samples))

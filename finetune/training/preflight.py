@@ -199,7 +199,7 @@ class Preflight:
         refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)  # at its seq_len
         rows = None if base.files.needs_download else self._settle_rows(data)
         blueprint = blueprint_for(config, base, dtype, rows)
-        prompts = sample_prompts(data, self.codec)
+        prompts = sample_prompts(data, self.codec, base)
         packs_per_step = layout.data * config.num_microbatches
         stats = statistics(data, packs_per_step)
         capacity = runtime.capacity()

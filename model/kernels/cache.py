@@ -12,6 +12,7 @@ from model.device import Device
 from model.kernels.attention import Attend, masked_attention, sees, softmax_with_sinks
 
 _PADDING = -1  # the owner of tokens that only fill a batch
+_FIRST_ROOM = 256  # for an answer's tokens
 
 
 class KeyValueCache(ABC):
@@ -85,16 +86,21 @@ class AnswerCache(KeyValueCache):
     so that no prompt is scored against another's.
     """
 
-    def __init__(self, prompts: PromptCache, room: int, static_shapes: bool = False) -> None:
-        """It empties `prompts`. `room` is for so many passes."""
+    def __init__(self, prompts: PromptCache, passes: int, static_shapes: bool = False) -> None:
+        """It empties `prompts`, and serves at most `passes` passes.
+
+        Unless shapes are static it grows with the answers, so a high limit costs no memory.
+        """
         super().__init__(prompts.device, prompts.states)
         self.static_shapes = static_shapes
+        room = passes if static_shapes else min(passes, _FIRST_ROOM)
         tree = prompts.tree
         ends = tree.target_index[tree.target_sample.argsort()]
         on_path = (torch.arange(len(tree)) <= ends[:, None]) & (ends[:, None] < tree.end)
         is_shared = on_path.sum(0) > 1
         own_lengths = (on_path & ~is_shared).sum(1)
         self.columns = int(own_lengths.max())  # that are in use
+        self.most_columns = self.columns + passes
         back = torch.arange(self.columns - 1, -1, -1)
 
         self.shared_positions = tree.positions[is_shared]
@@ -129,8 +135,16 @@ class AnswerCache(KeyValueCache):
         for layer, both in self.own.items():
             self.own[layer] = [x.index_select(0, index) for x in both]
 
+    def _grow(self) -> None:
+        room = min(self.columns, self.most_columns - self.columns)
+        self.sees_own = F.pad(self.sees_own, (0, room), value=True)
+        for layer, both in self.own.items():
+            self.own[layer] = [F.pad(x, (0, 0, 0, room)) for x in both]
+
     def admit(self, tokens: list[int], multiple: int = 1, positions: int | None = None) -> Batch:
         """The pass over a token for each row. The model has only so many `positions`."""
+        if self.columns == self.sees_own.shape[1]:
+            self._grow()
         self.positions = self.positions + 1
         self.column = self.device.upload(torch.tensor([self.columns]))
         self.columns += 1

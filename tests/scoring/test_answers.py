@@ -39,6 +39,7 @@ def marks(codec, answer, reference, regex=None, names=ALWAYS):
         ("", "spam", None, {"exact_match": False}),
         ("#### 3 or #### 42", "6 x 7\n#### 42", r"#### (\d+)", {"exact_match": True}),
         ("so #### 42", "42", r"#### (\d+)", {"exact_match": True}),
+        (r"\boxed{42}", "42", r"\\boxed{(.*?)}\s*$", {"exact_match": True}),
         ("42", "#### 42", r"#### (\d+)", {"exact_match": False}),
         ('{"b":2,"a":1.0}', '{"a": 1, "b": 2}', None, {"exact_match": True, "valid_json": True}),
         ('{"a": true}', '{"a": 1}', None, {"exact_match": False, "valid_json": True}),
@@ -51,10 +52,25 @@ def test_text_answers(codec, answer, reference, regex, wanted):
     assert marks(codec, answer, Reference(reference, [], []), regex) == wanted
 
 
-@pytest.mark.parametrize("regex, message", [("(a", "not a regular"), ("(a)(b)", "2 groups")])
+@pytest.mark.parametrize(
+    "regex, message",
+    [
+        ("(a", "not a regular"),
+        ("(a)(b)", "2 groups"),
+        (r"((?:\w+\s?)+)$", "takes over 2 s"),
+        ("a{100000}", "10,000 repeats"),
+    ],
+)
 def test_a_bad_regex_is_named(regex, message):
     with pytest.raises(UserError, match=message):
         compile_answer_regex(regex)
+
+
+def test_a_regex_that_is_slow_on_one_answer_is_stopped(codec, monkeypatch):
+    reader = Reader(codec, compile_answer_regex("((?:z|zz)+)$"))
+    monkeypatch.setattr("finetune.scoring.answers._REGEX_SECONDS", 0.2)
+    with pytest.raises(UserError, match="on a text of 81 characters"):
+        reader.extracted("z" * 80 + "!")
 
 
 def written_call(template, name, arguments):

@@ -172,6 +172,7 @@ def test_three_ranks_score_and_answer_as_one_does(zoo, learned, tmp_path):
         (["--data", "wide.csv"], "(?s)don't settle which.*--data.columns.prompt a"),
         (["--data", "wide.csv", "--columns", "promt=a"], "Did you mean prompt"),
         (["--answer_regex", "[0-9"], "not a regular expression"),
+        (["--max_tokens", "1000000000"], "is 1,000,000,000, and the model's context has 512"),
         (["--out", "wide.csv"], "already exists"),
         (["--step", "7"], "has no step 7. It has 40, 80"),
         (["--seq_len", "9"], "need --data"),
