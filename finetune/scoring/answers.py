@@ -14,7 +14,7 @@ from finetune.tokenizer.codec import Codec
 # What ends the reasoning, for Qwen and most others, Mistral, gpt-oss and Gemma.
 _THOUGHT_ENDS = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
 _HUGE_REPEAT = re.compile(r"\{[1-9]\d{4,}[,}]")  # compiling writes out each required repeat
-_REGEX_SECONDS = 2  # for one text
+REGEX_SECONDS = 2  # for one text
 # A model may write such a text, and a pattern that backtracks without bound never gets through it.
 _HARD_TEXT = "".join(f"{words}!\n" for words in ("a word " * 100, "a" * 2000, "1" * 2000))
 
@@ -50,10 +50,10 @@ def compile_answer_regex(pattern: str | None) -> Pattern[str] | None:
 
 def _matches(compiled: Pattern[str], text: str) -> list[str]:
     try:
-        return compiled.findall(text, timeout=_REGEX_SECONDS)
+        return compiled.findall(text, timeout=REGEX_SECONDS)
     except TimeoutError:
         raise UserError(
-            f"--answer_regex {brief(compiled.pattern, 60)} takes over {_REGEX_SECONDS} s on a "
+            f"--answer_regex {brief(compiled.pattern, 60)} takes over {REGEX_SECONDS} s on a "
             f"text of {len(text):,} characters. Write it without a repeat inside a repeat, "
             r"such as [\w ]+ for (?:\w+ ?)+."
         ) from None

@@ -12,7 +12,7 @@ from model.device import Device
 from model.kernels.attention import Attend, masked_attention, sees, softmax_with_sinks
 
 _PADDING = -1  # the owner of tokens that only fill a batch
-_FIRST_ROOM = 256  # for an answer's tokens
+FIRST_ROOM = 256  # for an answer's tokens
 
 
 class KeyValueCache(ABC):
@@ -93,7 +93,7 @@ class AnswerCache(KeyValueCache):
         """
         super().__init__(prompts.device, prompts.states)
         self.static_shapes = static_shapes
-        room = passes if static_shapes else min(passes, _FIRST_ROOM)
+        room = passes if static_shapes else min(passes, FIRST_ROOM)
         tree = prompts.tree
         ends = tree.target_index[tree.target_sample.argsort()]
         on_path = (torch.arange(len(tree)) <= ends[:, None]) & (ends[:, None] < tree.end)

@@ -124,7 +124,7 @@ def test_a_gibibyte_of_blank_lines_is_refused(tmp_path, name, start, blank):
 
 
 def test_blank_lines_count_only_up_to_the_next_record(tmp_path, monkeypatch):
-    monkeypatch.setattr("finetune.data.formats.rows._MAX_GAP_LINES", 5)
+    monkeypatch.setattr("finetune.data.formats.rows.MAX_GAP_LINES", 5)
     path = tmp_path / "a.jsonl"
     path.write_text((json.dumps(PAIR) + "\n" * 6) * 3)
     assert rows(path) == [(1, PAIR), (7, PAIR), (13, PAIR)]
@@ -192,11 +192,11 @@ def test_a_parquet_row_group_is_refused_by_its_stated_size(tmp_path):
         (pa.map_(pa.string(), pa.string()), lambda text: [("a", text)]),
         (pa.list_(pa.int64()), lambda text: [1] * (len(text) // 2)),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, pa.DataType) else "",
 )
 def test_an_arrow_row_is_measured_whatever_its_type(tmp_path, monkeypatch, kind, wrap):
     monkeypatch.setattr("finetune.data.formats.arrow.MAX_RECORD", 100)
-    monkeypatch.setattr("finetune.data.formats.arrow._BATCH_ROWS", 3)
+    monkeypatch.setattr("finetune.data.formats.arrow.BATCH_ROWS", 3)
     values = [wrap("a" * 70), None, wrap("a" * 110), wrap("a" * 70), wrap("a" * 110), None]
     feather.write_feather(pa.table({"value": pa.array(values, kind)}), tmp_path / "a.arrow")
     assert [line for line, raw in rows(tmp_path / "a.arrow") if isinstance(raw, str)] == [3, 5]

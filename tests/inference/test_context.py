@@ -74,7 +74,7 @@ def test_a_longer_seq_len_extends_the_context_unless_positions_are_a_table(zoo):
 
 
 def test_the_cache_grows_with_an_answer_and_not_with_its_limit(zoo, monkeypatch):
-    monkeypatch.setattr("model.kernels.cache._FIRST_ROOM", 2)
+    monkeypatch.setattr("model.kernels.cache.FIRST_ROOM", 2)
     generator = our_generator(zoo.hf(), None, 10**12)
     generator.stop = set()
     prompt = [5, 6, 7]

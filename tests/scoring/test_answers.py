@@ -68,7 +68,7 @@ def test_a_bad_regex_is_named(regex, message):
 
 def test_a_regex_that_is_slow_on_one_answer_is_stopped(codec, monkeypatch):
     reader = Reader(codec, compile_answer_regex("((?:z|zz)+)$"))
-    monkeypatch.setattr("finetune.scoring.answers._REGEX_SECONDS", 0.2)
+    monkeypatch.setattr("finetune.scoring.answers.REGEX_SECONDS", 0.2)
     with pytest.raises(UserError, match="on a text of 81 characters"):
         reader.extracted("z" * 80 + "!")
 

@@ -13,7 +13,7 @@ from finetune.data.values import MAX_DEPTH, MAX_RECORD, TOO_LARGE, check_depth
 from finetune.errors import brief, need
 from finetune.tokenizer.conversation import RecordError
 
-_BATCH_ROWS = 256
+BATCH_ROWS = 256
 _BATCH_BYTES = 4 * MAX_RECORD  # that the values of a Parquet dictionary may expand to
 _BYTES_A_CHARACTER = 4  # at most
 _SIZE_OF_A_VALUE = 2  # beside its text, as a digit and a comma take in JSON
@@ -61,11 +61,11 @@ def _rows_at_once(with_dictionaries: Any, number: int) -> int:
     """
     group = with_dictionaries.metadata.row_group(number)
     values_a_row = max(chunk.num_values for chunk in _chunks_of(group)) / group.num_rows
-    if group.total_byte_size * values_a_row * _BATCH_ROWS <= MAX_GAP:
-        return _BATCH_ROWS
+    if group.total_byte_size * values_a_row * BATCH_ROWS <= MAX_GAP:
+        return BATCH_ROWS
     first_row = next(with_dictionaries.iter_batches(1, [number]))
     longest = sum(map(_longest_in_dictionaries, first_row.columns))
-    return int(np.clip(_BATCH_BYTES / (1 + longest * values_a_row), 1, _BATCH_ROWS))
+    return int(np.clip(_BATCH_BYTES / (1 + longest * values_a_row), 1, BATCH_ROWS))
 
 
 def _longest_in_dictionaries(array: Any) -> int:
@@ -134,9 +134,9 @@ def _sizes(array: Any) -> np.ndarray:
 def _sized_rows(batch: Any) -> Iterator[tuple[int, dict[str, Any] | None]]:
     """Yields each row's size, and the row unless it is too large."""
     all_sizes = sum(map(_sizes, batch.columns), np.zeros(len(batch), np.int64))
-    for start in range(0, len(batch), _BATCH_ROWS):
-        part = _with_short_floats(batch.slice(start, _BATCH_ROWS))
-        sizes = all_sizes[start : start + _BATCH_ROWS].tolist()
+    for start in range(0, len(batch), BATCH_ROWS):
+        part = _with_short_floats(batch.slice(start, BATCH_ROWS))
+        sizes = all_sizes[start : start + BATCH_ROWS].tolist()
         if sum(sizes) <= MAX_RECORD:
             yield from zip(sizes, part.to_pylist(), strict=True)
             continue

@@ -15,9 +15,9 @@ Rows = Iterator[tuple[int, Raw]]  # each with its line
 Remark = Callable[[str], None]
 
 MAX_GAP = 16 * MAX_RECORD
-_MAX_GAP_LINES = 2**20  # a spreadsheet may save all of its empty rows, and it has so many
+MAX_GAP_LINES = 2**20  # a spreadsheet may save all of its empty rows, and it has so many
 _TOO_MUCH_BLANK = (
-    f"from here on, over {_MAX_GAP_LINES:,} lines or {MAX_GAP >> 20} MiB are blank. Remove them"
+    f"from here on, over {MAX_GAP_LINES:,} lines or {MAX_GAP >> 20} MiB are blank. Remove them"
 )
 _BLANK_LINE = re.compile(r'[\s,;|"\ufeff\x1a]*')  # with a table's empty cells
 _SKIPPED_AT_ONCE = 2**20
@@ -62,7 +62,7 @@ class Gap:
             self._characters = 0
         self._next_line = line + line_ends
         self._characters += characters
-        if self._next_line - self._first_line > _MAX_GAP_LINES or self._characters > MAX_GAP:
+        if self._next_line - self._first_line > MAX_GAP_LINES or self._characters > MAX_GAP:
             raise FileError(self._first_line, self._cause)
 
 

@@ -39,17 +39,26 @@ def _cells_in(line: str, separator: str) -> list[str]:
     return _next_row(csv.reader([line], delimiter=separator, skipinitialspace=True)) or []
 
 
+def _rows_by_line(lines: list[str], separator: str) -> dict[int, list[str]]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = {}
+    start = 0
+    while (row := _next_row(reader)) is not None:
+        rows[start] = [cell[:_HEADER_CHARACTERS] for cell in row[: SHEET_COLUMNS + 1]]
+        start = reader.line_num
+    return rows
+
+
 def _readings(lines: list[str], suffix: str) -> list[list[list[str]]]:
     """Returns the row that starts on each line, for each separator. None starts inside a cell."""
     starts = []
+    unsplit = None  # all the separators that no line has give these same rows
     for separator in _SEPARATORS[suffix]:
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        rows = {}
-        start = 0
-        while (row := _next_row(reader)) is not None:
-            rows[start] = [cell[:_HEADER_CHARACTERS] for cell in row[: SHEET_COLUMNS + 1]]
-            start = reader.line_num
-        starts.append(rows)
+        if any(separator in line for line in lines):
+            starts.append(_rows_by_line(lines, separator))
+        else:
+            unsplit = unsplit or _rows_by_line(lines, separator)
+            starts.append(unsplit)
     begins_a_row = [all(number in rows for rows in starts) for number in range(len(lines))]
     return [
         [rows[number] if begins else [] for number, begins in enumerate(begins_a_row)]
