@@ -32,6 +32,8 @@ class Batch:
     # Of preference pairs, the samples are each pair's chosen side and then its rejected one, and
     # this is the log-probability that the reference gave each.
     sample_reference: Tensor | None = None
+    # For each target, where a pair's prompt is trained too: 1 if it is of the prompt, and else 0.
+    target_in_prompt: Tensor | None = None
     # The `end` of each ancestor that earlier passes computed, from the root down. On the host.
     trunk_end: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
 
@@ -78,6 +80,7 @@ class Batch:
     def with_padded_targets(self, targets: int, samples: int) -> "Batch":
         """Gives the lists of targets and of samples fixed lengths."""
         reference = self.sample_reference
+        in_prompt = self.target_in_prompt
         return replace(
             self,
             target_index=_padded(self.target_index, targets),
@@ -86,6 +89,7 @@ class Batch:
             target_weight=_padded(self.target_weight, targets),
             sample_weight=_padded(self.sample_weight, samples),
             sample_reference=None if reference is None else _padded(reference, samples),
+            target_in_prompt=None if in_prompt is None else _padded(in_prompt, targets),
         )
 
 

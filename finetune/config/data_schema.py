@@ -43,6 +43,7 @@ READING_KEYS = (
     "ignore_files",
     "encoding",
     "header",
+    "split_lines",
     "on_error",
 )
 
@@ -94,8 +95,10 @@ class DataConfig(Section):
     """The encoding of text files that have no byte-order mark, such as cp1252."""
     header: Switch = True
     """If false, a table's first row is a record, and its columns are column_1, column_2..."""
-    train_on_prompts: Switch = False
-    """Make every token of a conversation a target, and not only those of its answers."""
+    split_lines: Switch = False
+    """Make a record of each line of a .txt or .md document, and not one of the whole file."""
+    train_on_prompts: Switch | Annotated[Literal["messages"], AnyCase] = False
+    """Train a conversation's prompts too. With messages, not where a prompt has a completion."""
     on_error: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
     """What to do about a faulty record. Both choices list its file, line and cause."""
     max_bad_share: Annotated[Number, Field(ge=0, le=1)] = 1.0

@@ -231,7 +231,8 @@ class Config(Section):
     def _check_columns(self) -> None:
         kind = self.objective.kind
         unread = ("completion", "text") if self.objective.has_pairs else ("chosen", "rejected")
-        if self.objective.has_pairs and (self.data.completion or self.data.train_on_prompts):
+        trains_prompts = self.data.train_on_prompts and kind != "orpo"
+        if self.objective.has_pairs and (self.data.completion or trains_prompts):
             key = "completion" if self.data.completion else "train_on_prompts"
             raise UserError(
                 f"data.{key} does not go with objective.kind: {kind}, which compares a chosen "

@@ -134,7 +134,8 @@ def with_found_columns(mapping: RecordMapping, records: Records) -> RecordMappin
     present = set(map(clean_name, values_by_column(records)))
     templates = dict(mapping.templates)
     for keys in (("prompt", "completion"), ("system",)):
-        columns = [name for key in keys if key in templates for name in mapping.parsed[key].columns]
+        parsed = [mapping.parsed[key] for key in keys if key in templates]
+        columns = [name for own in parsed for name in own.required_columns or own.columns]
         if columns and present.isdisjoint(map(clean_name, columns)):
             templates = {key: text for key, text in templates.items() if key not in keys}
     mapping = replace(mapping, templates=templates, found_columns={})
@@ -167,7 +168,7 @@ def require_named_columns(sources: list[Source], mapping: RecordMapping) -> None
         if ours not in ("role", "content")  # these name a message's fields, not a record's
     ]
     for key, template in mapping.parsed.items():
-        named += [(f"data.{key}", name) for name in template.columns]
+        named += [(f"data.{key}", name) for name in template.required_columns]
     missing = _missing_from(sources, [name for _, name in named])
     for key, name in named:
         if clean_name(name) not in missing:

@@ -196,7 +196,7 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
         for name in lost_fields(account, content):
             lost.setdefault(name, Lost(file, line)).count += 1
         first = pieces[0][0]
-        if options.train_on_prompts and not isinstance(content, str):
+        if options.trains_prompts_of(content):
             pieces = [with_prompts_trained(samples) for samples in pieces]
         rows += _index_rows(pieces, content, first, file=file, line=line, record=record)
         arrays += [sample for samples in pieces for sample in samples]

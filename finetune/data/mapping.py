@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from finetune.config.data_schema import TEMPLATES, DataConfig
 from finetune.data import pairs
@@ -15,6 +15,7 @@ from finetune.data.map_function import MappedFile
 from finetune.data.preferences import Preference, read_preference
 from finetune.data.reading import read_file
 from finetune.data.records import read_record
+from finetune.data.suffixes import DOCUMENTS, suffix_of
 from finetune.data.values import Fields, as_flag, clean_name, fields_of, json_text, text_of
 from finetune.errors import brief
 from finetune.tokenizer.conversation import Conversation, RecordError
@@ -44,51 +45,96 @@ def as_approval(value: Any) -> bool | None:
     return _APPROVAL_WORDS.get(clean_name(str(value))) if flag is None else flag
 
 
+class _Piece(NamedTuple):
+    """A template's text, and the column that follows it, if any."""
+
+    text: str
+    column: str | None
+    conditions: dict[str, bool]  # by the column of each section around it: is that to be filled?
+
+
 @dataclass(frozen=True)
 class Template:
-    """Text with {column} in it."""
+    """Text with {column} in it.
 
-    texts: tuple[str, ...]  # before, between and after the columns
-    columns: tuple[str, ...]
+    As in Mustache, a section {#column}...{/column} is written only where that column is filled,
+    and {^column}...{/column} only where it is empty or missing.
+    """
+
+    pieces: tuple[_Piece, ...]
 
     @staticmethod
     def parse(template: str) -> "Template":
-        texts = [""]
-        columns = []
+        pieces = []
+        conditions: dict[str, bool] = {}
+        text = ""
         end = 0
         open_braces = 0
         for match in _IN_A_TEMPLATE.finditer(template):
-            texts[-1] += template[end : match.start()]
+            text += template[end : match.start()]
             end = match.end()
             if match[1]:
-                columns.append(match[1])
-                texts.append("")
+                mark, name = match[1][0], match[1][1:]
+                if mark in "#^" and f"{{/{name}}}" in template[end:]:
+                    pieces.append(_Piece(text, None, conditions))
+                    conditions = conditions | {name: mark == "#"}
+                elif mark == "/" and name in conditions:
+                    pieces.append(_Piece(text, None, conditions))
+                    conditions = {own: conditions[own] for own in conditions if own != name}
+                else:
+                    pieces.append(_Piece(text, match[1], conditions))
+                text = ""
             elif match[0] == "{{":
                 open_braces += 1
-                texts[-1] += "{"
+                text += "{"
             elif open_braces:
                 open_braces -= 1
-                texts[-1] += "}"
+                text += "}"
             else:  # the end of nested JSON
-                texts[-1] += "}}"
-        texts[-1] += template[end:]
-        return Template(tuple(texts), tuple(columns))
+                text += "}}"
+        return Template((*pieces, _Piece(text + template[end:], None, conditions)))
+
+    @cached_property
+    def columns(self) -> list[str]:
+        names = [name for piece in self.pieces for name in (*piece.conditions, piece.column)]
+        return [name for name in dict.fromkeys(names) if name]
+
+    @cached_property
+    def required_columns(self) -> list[str]:
+        """The data may lack a column that has a section. It must have these."""
+        optional = {name for piece in self.pieces for name in piece.conditions}
+        return [name for name in self.columns if name not in optional]
 
     def filled(self, fields: Fields, key: str) -> str:
-        values = []
+        values = {}
         for column in self.columns:
             value = fields.get(clean_name(column))
             write = json_text if isinstance(value, dict | list) else text_of
-            values.append(write(value, brief(column, 60)))
-        if values and not "".join(values).strip() and key != "system":
+            values[column] = write(value, brief(column, 60))
+        if values and not "".join(values.values()).strip() and key != "system":
             raise RecordError(f"every column of data.{key} is empty")
-        return "".join(text + value for text, value in zip(self.texts, [*values, ""], strict=True))
+        text = ""
+        for piece in self.pieces:
+            if all(bool(values[name]) == wanted for name, wanted in piece.conditions.items()):
+                text += piece.text + (values[piece.column] if piece.column else "")
+        return text
 
 
 def constant_text(template: str | None) -> str | None:
     """Returns the template's text if it names no column."""
     parsed = Template.parse(template or "")
-    return None if parsed.columns else parsed.texts[0] or None
+    return None if parsed.columns else parsed.pieces[0].text or None
+
+
+def _lines_of(rows: Rows) -> Rows:
+    """Yields a record for each line of a document that is not blank."""
+    for first_line, raw in rows:
+        if not isinstance(raw, dict) or raw.keys() != {"text"}:  # the file holds records
+            yield first_line, raw
+            continue
+        for number, line in enumerate(raw["text"].split("\n"), first_line):
+            if line.strip():
+                yield number, {"text": line}
 
 
 @dataclass(frozen=True)
@@ -100,6 +146,7 @@ class RecordMapping:
     ignore_files: tuple[str, ...] = ()
     encoding: str = "utf-8"
     header: bool = True
+    split_lines: bool = False
     every_tool_turn: bool = True
     has_pairs: bool = False
     asks: bool = False  # the records are to be answered, so they need no answer of their own
@@ -115,6 +162,7 @@ class RecordMapping:
             ignore_files=tuple(data.ignore_files),
             encoding=data.encoding,
             header=data.header,
+            split_lines=data.split_lines,
             every_tool_turn=data.instruct.dynamic_chunk_fn_call,
             **others,
         )
@@ -156,6 +204,8 @@ class RecordMapping:
     def rows(self, path: DataFile, remark: Remark | None, text_limit: int | None = None) -> Rows:
         if path in self.mapped:
             return self.mapped[path].rows()
+        if self.split_lines and suffix_of(path) in DOCUMENTS:
+            return _lines_of(read_file(path, self.file_options, remark))
         return read_file(path, self.file_options, remark, text_limit)
 
     def new_account(self) -> Account:

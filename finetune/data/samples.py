@@ -4,10 +4,11 @@ import hashlib
 from collections import Counter
 from dataclasses import dataclass
 from os.path import commonprefix
+from typing import Literal
 
 import numpy as np
 
-from finetune.data.mapping import RecordMapping
+from finetune.data.mapping import Content, RecordMapping
 from finetune.data.preferences import Preference
 from finetune.tokenizer.codec import Codec, TokenizedSample, starts_with
 from finetune.tokenizer.conversation import Conversation, RecordError
@@ -21,7 +22,15 @@ class Options:
     too_long: str
     mapping: RecordMapping
     bos_on_pieces: bool = True
-    train_on_prompts: bool = False
+    train_on_prompts: bool | Literal["messages"] = False
+
+    def trains_prompts_of(self, content: Content) -> bool:
+        """A preference pair's samples mark only the answers, which its loss compares."""
+        if not isinstance(content, Conversation):
+            return False
+        if self.train_on_prompts == "messages":
+            return not content.is_pair
+        return bool(self.train_on_prompts)
 
 
 def _split(tokens: list[int], limit: int, bos: list[int]) -> list[TokenizedSample]:

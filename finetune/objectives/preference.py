@@ -17,10 +17,18 @@ class Sides(NamedTuple):
     log_probs: Tensor  # summed over its targets
     targets: Tensor
     reference: Tensor  # its log_probs as the run began, where the objective has a reference
+    prompt_log_probs: Tensor | float = 0.0  # (pairs,), summed, where the prompt is trained too
+    prompt_targets: Tensor | float = 0.0
 
     @property
     def mean_log_probs(self) -> Tensor:
         return self.log_probs / self.targets.clamp_min(1)
+
+    @property
+    def cross_entropy(self) -> Tensor:
+        """The mean over the chosen side's targets and those of its prompt, (pairs,)."""
+        targets = self.targets[:, 0] + self.prompt_targets
+        return -(self.log_probs[:, 0] + self.prompt_log_probs) / targets.clamp_min(1)
 
 
 def _by_pair(values: Tensor) -> Tensor:
@@ -46,7 +54,7 @@ class Preference(Objective):
         """Each pair's loss and metrics."""
         chosen, rejected = self.rewards(sides).unbind(1)
         margins = chosen - rejected
-        supervised = -self.config.supervised_weight * sides.mean_log_probs[:, 0]
+        supervised = self.config.supervised_weight * sides.cross_entropy
         return {
             "loss": self.pair_losses(sides, margins) + supervised,
             "reward_accuracy": (margins > 0).to(margins.dtype),
@@ -62,11 +70,18 @@ class Preference(Objective):
         reference = batch.sample_reference
         if reference is None:
             reference = torch.zeros_like(batch.sample_weight)
+        in_prompt = batch.target_in_prompt
+        in_answer = torch.ones_like(log_probs) if in_prompt is None else 1 - in_prompt
         sides = Sides(
-            log_probs=_by_pair(outputs.sum_by_sample(log_probs)),
-            targets=_by_pair(outputs.sum_by_sample(torch.ones_like(log_probs))),
+            log_probs=_by_pair(outputs.sum_by_sample(log_probs * in_answer)),
+            targets=_by_pair(outputs.sum_by_sample(in_answer)),
             reference=_by_pair(reference),
         )
+        if in_prompt is not None:
+            sides = sides._replace(
+                prompt_log_probs=_by_pair(outputs.sum_by_sample(log_probs * in_prompt))[:, 0],
+                prompt_targets=_by_pair(outputs.sum_by_sample(in_prompt))[:, 0],
+            )
         is_real = _by_pair(batch.sample_weight)[:, 0]
         figures = {name: own * is_real for name, own in self.figures(sides).items()}
         sums = {name: own.sum() for name, own in figures.items()}

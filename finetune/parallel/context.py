@@ -22,6 +22,7 @@ def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> tu
     is_kept = torch.ones_like(is_held) if keep_all_targets else is_held.clone()
     if not is_kept.numpy().any():
         is_kept[0] = True  # the head needs a row, even one that counts for nothing
+    in_prompt = batch.target_in_prompt
     stretch = Batch(
         tokens=batch.tokens[own],
         positions=batch.positions[own],
@@ -32,6 +33,7 @@ def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> tu
         target_weight=(batch.target_weight * is_held)[is_kept],
         sample_weight=batch.sample_weight,
         sample_reference=batch.sample_reference,
+        target_in_prompt=None if in_prompt is None else in_prompt[is_kept],
     )
     return stretch, is_kept
 

@@ -135,7 +135,9 @@ class Cutter:
         return repeating_trunks(samples, room, self.most_targets)
 
     def passes(self, packs: list[Pack], rank: int) -> Passes:
-        samples = samples_of(packs)
+        return self._passes(packs, samples_of(packs), rank)
+
+    def _passes(self, packs: list[Pack], samples: list[Sample], rank: int) -> Passes:
         by_rank = [list(in_order(cuts)) for cuts in self.cuts(packs, samples)]
         own = passes_of(by_rank[rank], samples, self.shares)
         owners = np.repeat(np.arange(len(packs)), [len(pack.rows) for pack in packs])

@@ -111,7 +111,8 @@ def _tree_cutter(config: Config, plan: Plan, splits_samples: bool) -> Cutter:
         shares = False
     has_pairs = config.objective.has_pairs
     splits_samples = splits_samples and not has_pairs
-    return (PairCutter if has_pairs else Cutter)(
+    pair_cutter = partial(PairCutter, trains_prompts=bool(config.data.train_on_prompts))
+    return (pair_cutter if has_pairs else Cutter)(
         ranks=plan.layout.data,
         size=plan.tokens if plan.fixed_length else size,
         room=plan.tokens,

@@ -38,6 +38,9 @@ def turns(record, **templates):
         ('{{"a": {age}}} and {{age}}', '{"a": 7} and {age}'),
         ("Put it in \\boxed{}: {note}", "Put it in \\boxed{}: {age} stays"),
         ("{age.__class__}{age}", "7"),
+        ("{age}{#note}: {note}{/note}{#missing}!{/missing}", "7: {age} stays"),
+        ("{^missing}no {#age}{age}{/age}{/missing}{^age}?{/age}.", "no 7."),
+        ("{#age}{age} {{#note}}", "7 {#note}"),
     ],
 )
 def test_a_template_fills_in_columns_and_nothing_else(template, text):
@@ -115,6 +118,24 @@ def test_a_function_makes_none_one_or_many_and_is_never_stale(zoo, tmp_path):
         assert samples(data) == samples(plain)
     assert data.train[0].column("line").tolist() == [3, 4, 4]
     assert skipped_records(data.sources)["left_out"] == 1
+
+
+def test_a_column_with_a_section_may_be_missing_and_others_may_not(zoo, tmp_path):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"ask": "green", "output": "lamp"}])
+    plain = prepared(zoo, data={"data": path, "prompt": "{ask}"})
+    optional = prepared(zoo, data={"data": path, "prompt": "{ask}{#hint} {hint}{/hint}"})
+    assert samples(optional) == samples(plain)
+    with pytest.raises(UserError, match="no record has a field named tip"):
+        prepared(zoo, data={"data": path, "prompt": "{ask}{#hint} {tip}{/hint}"})
+
+
+def test_split_lines_makes_a_record_of_each_line(zoo, tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"green lamp\r\n\r\n slow river\r\nstone")
+    rows = [{"text": text} for text in ("green lamp", " slow river", "stone")]
+    as_records = prepared(zoo, data={"data": tiny.write_jsonl(tmp_path / "a.jsonl", rows)})
+    as_lines = prepared(zoo, data={"data": str(tmp_path / "a.txt"), "split_lines": True})
+    assert samples(as_lines) == samples(as_records)
+    assert as_lines.train[0].column("line").tolist() == [1, 3, 4]
 
 
 def test_train_on_prompts_makes_every_token_a_target_once(zoo, tmp_path):

@@ -69,7 +69,7 @@ def trainer_of(kind, model, folder, base, **settings):
     return orpo.ORPOTrainer(model, args=orpo.ORPOConfig(folder, **common, **settings), **shared)
 
 
-def their_figures(trainer, model, chosen, rejected):
+def their_figures(trainer, model, chosen, rejected, trains_prompts):
     """Of one pair: its loss, its margin, and whether that is above 0."""
     if isinstance(trainer, trl.DPOTrainer):
         example = {
@@ -87,7 +87,7 @@ def their_figures(trainer, model, chosen, rejected):
         batch[f"{side}_attention_mask"] = torch.ones_like(ids)
         batch[f"{side}_labels"] = ids.masked_fill(torch.tensor(~is_target), -100)
     loss, seen = trainer.get_batch_loss_metrics(model, batch)
-    if isinstance(trainer, orpo.ORPOTrainer):  # its supervised term has the prompt too
+    if isinstance(trainer, orpo.ORPOTrainer) and not trains_prompts:  # as its own term does
         chosen_mean, rejected_mean, _, _, with_prompt = trainer.concatenated_forward(model, batch)
         loss = loss - with_prompt - chosen_mean[0]
     return loss, seen["rewards/margins"], seen["rewards/accuracies"]
@@ -112,6 +112,8 @@ def their_figures(trainer, model, chosen, rejected):
         ),
         ("orpo", {}, {}, {}),
         ("orpo", dict(beta=0.6), dict(beta=0.6), dict(static_shapes=True, seq_len=47)),
+        ("orpo", {}, {}, dict(data__train_on_prompts=True)),
+        ("orpo", {}, {}, dict(data__train_on_prompts=True, static_shapes=True, seq_len=47)),
     ],
 )
 def test_preference_losses(zoo, tmp_path, kind, ours, theirs, other):
@@ -120,8 +122,9 @@ def test_preference_losses(zoo, tmp_path, kind, ours, theirs, other):
     samples, model = second_step(config)
     trainer = trainer_of(kind, model, tmp_path / "trl", zoo.hf(), **theirs)
     both = zip(samples[::2], samples[1::2], strict=True)
+    trains_prompts = "data__train_on_prompts" in other
     losses, margins, right = zip(
-        *(their_figures(trainer, model, *own) for own in both), strict=True
+        *(their_figures(trainer, model, *own, trains_prompts) for own in both), strict=True
     )
     loss = torch.stack(losses).mean()
     loss.backward()
