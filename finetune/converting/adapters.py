@@ -1,6 +1,8 @@
 """PEFT's ways to say what is adapted, as ours."""
 
+import json
 import re
+from pathlib import Path
 from typing import Any
 
 from finetune.config.lora_schema import PROJECTIONS, TARGET_NAMES
@@ -9,6 +11,7 @@ from finetune.converting.original import Keys, Setting, wrong
 from model.args import ALL_LINEAR
 
 QUERY, KEY, VALUE, OUTPUT, GATE, DOWN, UP = PROJECTIONS
+_ADAPTER_CONFIG = "adapter_config.json"
 _TABLES = {"embed_tokens", "lm_head"}
 # Where transformers keeps a language model's blocks.
 _BLOCKS = ("model", "model.language_model", "language_model.model", "model.text_model")
@@ -26,7 +29,7 @@ def short_name(torchtunes: str) -> str:
 
 
 def put_dropout(conversion: Conversion, dropout: Setting[float]) -> None:
-    if conversion.value("objective.kind") in ("dpo", "simpo", "orpo"):
+    if conversion.has_pairs:
         conversion.no_effect(dropout, f"{conversion.trainer} turns dropout off for preferences")
     else:
         conversion.copy("lora.dropout", dropout)
@@ -88,13 +91,31 @@ def put_variants(conversion: Conversion, rslora: Setting[bool], dora: Setting[bo
     conversion.copy_if_given("lora.dora", dora)
 
 
-def put_start(conversion: Conversion, adapter: Setting[str]) -> None:
-    if not adapter.value:
-        return
+def put_start(conversion: Conversion, adapter: Setting[str], replaced: list[Setting[Any]]) -> None:
+    """PEFT trains on from an adapter as its own config says, whatever the `replaced` keys say."""
     conversion.copy("init_from", adapter)
+    for setting in replaced:
+        conversion.no_effect(setting, f"the adapter in {adapter.name} has its own")
     if conversion.value("objective.kind") == "dpo":
         reason = "DPO's reference would be this adapter, where the original's may be the base"
         conversion.unsupported(adapter, reason, unless="init_from")
+    try:
+        saved = json.loads(Path(str(conversion.value("init_from")), _ADAPTER_CONFIG).read_bytes())
+    except (OSError, ValueError):
+        saved = None
+    if not isinstance(saved, dict):
+        reason = f"its {_ADAPTER_CONFIG} is not here; convert in the folder that you trained from"
+        conversion.unsupported(adapter, reason, unless="init_from")
+        return
+    own = Keys(saved, (_ADAPTER_CONFIG,))
+    conversion.copy("lora.rank", own.count("r", 8))
+    conversion.copy("lora.alpha", own.number("lora_alpha", 8))
+    put_dropout(conversion, own.number("lora_dropout", 0))
+    put_variants(conversion, own.switch("use_rslora"), own.switch("use_dora"))
+    put_whole_modules(conversion, own.names("modules_to_save"))
+    modules = module_names(conversion, own, "target_modules")
+    experts = own.names("target_parameters")
+    put_targets(conversion, modules.value + experts.value, modules, experts)
 
 
 def put_quantization(conversion: Conversion, bits: int, origin: Setting[Any]) -> None:

@@ -1,8 +1,9 @@
 """An Axolotl config."""
 
+import math
 from dataclasses import replace
 
-from finetune.converting import adapters, axolotl_data, hf_trainer, leftovers, steps
+from finetune.converting import adapters, axolotl_data, best_step, hf_trainer, leftovers, steps
 from finetune.converting.conversion import Conversion
 from finetune.converting.leftovers import Known
 from finetune.converting.original import Keys, Setting, shown
@@ -17,6 +18,10 @@ _DTYPES = {
     "float16": "float16",
     "float32": "float32",
 }
+_ADAPTER_KEYS = """
+    lora_r lora_alpha lora_dropout peft_use_rslora peft_use_dora lora_modules_to_save
+    lora_target_modules lora_target_parameters lora_target_linear"""
+_GENERATION_METRICS = "sacrebleu,comet,ter,chrf,perplexity"
 _WARM_UP_SHARE = 0.03
 _LONGEST_DEFAULT_WARM_UP = 100
 
@@ -45,7 +50,7 @@ _OWN = Known(
             save_first_step auto_resume_from_checkpoints push_dataset_to_hub dynamic_checkpoint""",
         leftovers.EVALUATING: """
             eval_batch_size eval_sample_packing eval_table_size eval_max_new_tokens
-            eval_causal_lm_metrics do_causal_lm_eval do_bench_eval bench_* eval_sequence_len
+            do_bench_eval bench_* eval_sequence_len
             generate_samples generation_* num_generation_samples""",
         leftovers.LOADING: """
             model_type tokenizer_type tokenizer_use_fast tokenizer_legacy is_*_derived_model
@@ -56,7 +61,6 @@ _OWN = Known(
         "a run stops only when its loss is not finite": "loss_watchdog_*",
     },
     lacking={
-        leftovers.PROMPTS: "train_on_inputs",
         leftovers.IMAGES: "processor_type processor_kwargs image_size image_resize_algorithm",
         leftovers.NEW_TOKENS: """
             tokens special_tokens.additional_special_tokens added_tokens_overrides
@@ -102,6 +106,7 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     hf_trainer.put_precision(conversion, _DTYPES, keys)
     hf_trainer.put_recomputation(conversion, keys)
     _put_intervals(conversion, keys)
+    _put_metrics(conversion, keys)
     _put_trackers(conversion, keys)
     _check_plugins(conversion, keys.names("plugins"))
     hf_trainer.put_the_rest(conversion, keys)
@@ -120,6 +125,7 @@ def _put_objective(conversion: Conversion, keys: Keys) -> None:
     if method.value == "simpo":
         conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))
         conversion.copy("objective.sft_weight", keys.number("cpo_alpha", 1.0))
+    hf_trainer.put_supervised_term(conversion, keys.count("micro_batch_size"))
 
 
 def _put_steps(conversion: Conversion, keys: Keys) -> None:
@@ -142,6 +148,9 @@ def _put_steps(conversion: Conversion, keys: Keys) -> None:
     conversion.no_effect(keys.raw("ray_num_workers"), leftovers.LAYOUT)
     ranks = steps.data_ranks(conversion, axes, replicas)
     steps.put_batch(conversion, on_a_device, accumulation, ranks, keys.switch("sample_packing"))
+    if ranks > 1 and not conversion.has_pairs:
+        reason = "the loss is the mean over all devices' targets, and not of each device's own mean"
+        conversion.differs(keys.raw("average_tokens_across_devices"), reason)
     steps.put_length(conversion, keys.number("num_epochs", 1), keys.whole("max_steps"))
 
 
@@ -154,7 +163,10 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
     if not conversion.value("lora.enable"):
         adapters.ignore_adapter_keys(conversion, keys)
         return
-    adapters.put_start(conversion, keys.text("lora_model_dir"))
+    start = keys.text("lora_model_dir")
+    if start.value:
+        adapters.put_start(conversion, start, [keys.raw(name) for name in _ADAPTER_KEYS.split()])
+        return
     for ours, theirs in (("lora.rank", "lora_r"), ("lora.alpha", "lora_alpha")):
         conversion.copy_if_given(ours, keys.number(theirs))
         if not keys.has(theirs):
@@ -194,11 +206,27 @@ def _put_optimizer(conversion: Conversion, keys: Keys) -> None:
         _put_warm_up(conversion, keys)
 
 
+def _steps_for_warm_up(conversion: Conversion, keys: Keys) -> int | None:
+    """Returns the steps of which Axolotl's warm-up is a share, or else max_steps.
+
+    They are those of num_epochs, even in a run that goes on to a larger max_steps.
+    """
+    size = conversion.value("records_per_step")
+    if not conversion.records or not isinstance(size, int) or size < 1:
+        return steps.total_steps(conversion)
+    if conversion.draft.is_given("max_steps", "num_epochs"):
+        return steps.total_steps(conversion)
+    epochs = keys.number("num_epochs", 1).value
+    total = math.ceil(conversion.records * epochs / size)
+    most = keys.whole("max_steps").value
+    return min(total, most) if most > 0 and not conversion.has_pairs else total
+
+
 def _put_warm_up(conversion: Conversion, keys: Keys) -> None:
     origin = keys.number("warmup_steps")
     share = keys.number("warmup_ratio", _WARM_UP_SHARE)
     length = origin.value
-    total = steps.total_steps(conversion)
+    total = _steps_for_warm_up(conversion, keys)
     if origin.is_given:
         conversion.no_effect(share, "warmup_steps takes its place")
     elif total:
@@ -206,6 +234,9 @@ def _put_warm_up(conversion: Conversion, keys: Keys) -> None:
         length = int(share.value * total)
         if not share.is_given:
             length = min(length, _LONGEST_DEFAULT_WARM_UP)
+        if not steps.steps_in_an_epoch(conversion):
+            reason = "the warm-up is a share of max_steps; Axolotl's is shorter if num_epochs is"
+            conversion.differs(share, reason)
     else:
         origin = share
         length = share.value
@@ -234,6 +265,14 @@ def _put_intervals(conversion: Conversion, keys: Keys) -> None:
             hf_trainer.put_interval(conversion, key, strategy, interval)
         conversion.no_effect(times, "turned off")
     steps.put_early_stopping(conversion, keys, "early_stopping_patience")
+
+
+def _put_metrics(conversion: Conversion, keys: Keys) -> None:
+    generates = keys.switch("do_causal_lm_eval")
+    names = keys.names("eval_causal_lm_metrics", _GENERATION_METRICS)
+    conversion.used(generates)
+    conversion.no_effect(names, "do_causal_lm_eval is off")
+    best_step.put_metrics(conversion, keys, names if generates.value else None)
 
 
 def _put_trackers(conversion: Conversion, keys: Keys) -> None:

@@ -1,6 +1,6 @@
 """The datasets and the chat template of an Axolotl config."""
 
-from finetune.converting import leftovers, sources
+from finetune.converting import leftovers, readings, sources, wording
 from finetune.converting.conversion import Conversion
 from finetune.converting.original import Keys, shown
 from finetune.converting.sources import EVALUATION, TRAINING, Dataset
@@ -14,20 +14,24 @@ _FIELDS = {
     "message_field_content": "content",
 }
 _PAIR_FIELDS = {"field_chosen": "chosen", "field_rejected": "rejected"}
-_CUSTOM_FIELDS = {
-    "field_system": "system",
-    "field_instruction": "prompt",
-    "field_prompt": "prompt",
-    "field_input": "input",
-    "field_output": "completion",
-}
-_REWORDED = "the prompt is written by the model's chat template, and not in this type's own words"
+_IN_A_CHAT = "the prompt has the same words, but is a user's turn if the model has a chat template"
 
 
 def put_datasets(conversion: Conversion, keys: Keys) -> None:
-    training = [_dataset(conversion, entry, TRAINING) for entry in keys.sections("datasets")]
-    held_out = [_dataset(conversion, entry, EVALUATION) for entry in keys.sections("test_datasets")]
-    sources.put_data(conversion, keys.raw("datasets"), training, held_out)
+    on_inputs = keys.switch("train_on_inputs")
+    conversion.no_effect(on_inputs, "it applies only to supervised tuning on conversations")
+    datasets = []
+    for name, key in (("datasets", TRAINING), ("test_datasets", EVALUATION)):
+        for entry in keys.sections(name):
+            dataset = _dataset(conversion, entry, key)
+            datasets.append(dataset)
+            if conversion.has_pairs:
+                continue
+            dataset.train_on_prompts = on_inputs
+            if on_inputs.value and entry.raw("type").value in _CHATS:
+                conversion.differs(on_inputs, "the turns' headers are trained too")
+    sources.put_data(conversion, keys.raw("datasets"), datasets)
+    readings.put_readings(conversion, datasets)
     sources.put_held_out_share(conversion, keys.number("val_set_size"))
     in_order = keys.switch("curriculum_sampling")
     if in_order.is_given:
@@ -36,11 +40,10 @@ def put_datasets(conversion: Conversion, keys: Keys) -> None:
 
 def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
     path = entry.required_text("path")
-    split = entry.text("split", "train")
-    dataset = sources.locate(conversion, path, split, entry.text("name"), entry, key)
-    fields = dict(_FIELDS)
-    if conversion.value("objective.kind") in ("dpo", "orpo", "simpo"):
-        fields |= _PAIR_FIELDS
+    split = entry.text("split", "train" if key == TRAINING else "test")
+    place = Keys(entry.values | {"data_dir": None}, entry.path)  # which Axolotl does not have
+    dataset = sources.locate(conversion, path, split, entry.text("name"), place, key)
+    fields = _FIELDS | (_PAIR_FIELDS if conversion.has_pairs else {})
     _name_columns(conversion, dataset, entry, fields)
     in_a_message = entry.section("message_property_mappings")
     _name_columns(conversion, dataset, in_a_message, {"role": "role", "content": "content"})
@@ -49,16 +52,15 @@ def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
         sources.check_roles(conversion, role, roles.raw(role), roles.names(role).value)
     _check_template_name(conversion, entry)
 
-    kind = entry.raw("type")
-    if isinstance(kind.value, dict):
-        custom = entry.section("type")
-        _name_columns(conversion, dataset, custom, fields | _CUSTOM_FIELDS)
-        for name in custom.values:
-            if str(name).endswith("format"):
-                reason = "no text is added around the fields; put it in the data"
-                conversion.unsupported(custom.raw(name), reason)
+    if not isinstance(entry.raw("type").value, dict):
+        _read_named_type(conversion, dataset, entry)
+        return dataset
+    if conversion.has_pairs:
+        _read_custom_pairs(conversion, dataset, entry.section("type"))
     else:
-        _check_type(conversion, dataset, entry)
+        _read_custom_type(conversion, dataset, entry.section("type"))
+    # The note is the path's, since one for the whole type would hide any unknown key in it.
+    conversion.differs(path, _IN_A_CHAT)
     return dataset
 
 
@@ -66,23 +68,71 @@ def _name_columns(
     conversion: Conversion, dataset: Dataset, keys: Keys, fields: dict[str, str]
 ) -> None:
     for theirs, ours in fields.items():
-        dataset.name_column(conversion, ours, keys.text(theirs))
+        readings.name_column(conversion, dataset, ours, keys.text(theirs))
 
 
-def _check_type(conversion: Conversion, dataset: Dataset, entry: Keys) -> None:
+def _read_named_type(conversion: Conversion, dataset: Dataset, entry: Keys) -> None:
     kind = entry.text("type")
     conversion.used(kind)
-    is_preference = conversion.value("objective.kind") == "orpo"
-    if kind.value in _CHATS or (is_preference and kind.value == "chat_template.argilla"):
-        return
-    if kind.value == "completion":
-        dataset.name_column(conversion, "text", entry.text("field"))
+    is_orpo = conversion.value("objective.kind") == "orpo"
+    if kind.value in _CHATS or (is_orpo and kind.value == "chat_template.argilla"):
+        usual = {"messages", "tools", "system", "chat_template_kwargs"}
+        if conversion.has_pairs:
+            usual = {"messages", "chosen", "rejected", *(("prompt", "system") if is_orpo else ())}
+        dataset.other_fields |= usual - dataset.columns.keys()
+    elif kind.value == "completion":
+        readings.name_column(conversion, dataset, "text", entry.text("field", "text"))
     elif kind.value.partition(":")[0] == "alpaca":
-        conversion.differs(kind, _REWORDED)
+        dataset.templates["prompt"] = wording.alpaca("instruction", "input")
+        dataset.columns["completion"] = "output"
+        has_the_usual_style = kind.value in ("alpaca", "alpaca:instruct")
+        other_style = "the prompt is in Alpaca's usual words, and in any chat template of the model"
+        conversion.differs(kind, _IN_A_CHAT if has_the_usual_style else other_style)
     elif kind.value:
         conversion.unsupported(kind, f"{shown(kind.value)} is not known; {leftovers.SELECTION}")
     else:
         conversion.unsupported(kind, "without it the data is tokens, and shardtune reads text")
+
+
+def _custom_columns(conversion: Conversion, custom: Keys, *fields: str) -> dict[str, str]:
+    """Returns the column for each field of a format, which has the field's name unless given."""
+    settings = {field: custom.text(f"field_{field}", field) for field in fields}
+    conversion.used(*settings.values())
+    return {field: setting.value for field, setting in settings.items()}
+
+
+def _read_custom_type(conversion: Conversion, dataset: Dataset, custom: Keys) -> None:
+    """The prompt is the system prompt in its format, and then one of two other formats."""
+    columns = _custom_columns(conversion, custom, "instruction", "input")
+    system = _custom_columns(conversion, custom, "system")
+    system_format = custom.text("system_format", "{system}")
+    usual_system = custom.text("system_prompt")
+    with_input = custom.text("format", "{instruction} {input} ")
+    without_input = custom.text("no_input_format", "{instruction} ")
+    conversion.used(system_format, usual_system, with_input, without_input)
+
+    prompt = wording.where_filled(system["system"], wording.from_format(system_format, system))
+    if usual_system.value:
+        text = system_format.value.format(system=usual_system.value)
+        prompt += wording.where_empty(system["system"], wording.constant(text))
+    prompt += wording.where_filled(columns["input"], wording.from_format(with_input, columns))
+    instruction = {"instruction": columns["instruction"]}
+    prompt += wording.where_empty(columns["input"], wording.from_format(without_input, instruction))
+    dataset.templates["prompt"] = prompt
+    readings.name_column(conversion, dataset, "completion", custom.text("field_output", "output"))
+
+
+def _read_custom_pairs(conversion: Conversion, dataset: Dataset, custom: Keys) -> None:
+    columns = _custom_columns(conversion, custom, "prompt", "system")
+    prompt_format = custom.text("prompt_format", "{prompt}")
+    conversion.used(prompt_format)
+    dataset.templates["prompt"] = wording.from_format(prompt_format, columns)
+    for side in ("chosen", "rejected"):
+        readings.name_column(conversion, dataset, side, custom.text(f"field_{side}", side))
+        side_format = custom.text(f"{side}_format", wording.column(side))
+        conversion.used(side_format)
+        if side_format.value != wording.column(side):
+            conversion.unsupported(side_format, "no text is added to an answer; put it in the data")
 
 
 def put_template(conversion: Conversion, keys: Keys) -> None:

@@ -49,6 +49,12 @@ def _trainer_of(values: Any) -> _Trainer:
         return _AXOLOTL
     if keys.has("model_id_or_path"):
         raise UserError("it needs no conversion. Give it to `finetune train`.")
+    if isinstance(model, str) and keys.has("train_dataset", "peft_config", "model_class"):
+        raise UserError(
+            "this is LLaMA-Factory's v1 layout, which is not converted. Give a config in its "
+            "usual layout (with model_name_or_path), or start from `finetune init --model MODEL "
+            "--data FILE` and copy the rank, the rate and the batch."
+        )
     is_factorys = keys.has("stage", "finetuning_type", "template", "cutoff_len", "dataset")
     if is_factorys and keys.has("model_name_or_path"):
         return _LLAMA_FACTORY
@@ -60,9 +66,9 @@ def _trainer_of(values: Any) -> _Trainer:
     )
 
 
-def _converted(values: Any, flags: Flags, devices: int | None) -> Conversion:
+def _converted(file: Path, values: Any, flags: Flags, devices: int | None) -> Conversion:
     trainer = _trainer_of(values)
-    conversion = Conversion(trainer.name, Draft(flags), devices)
+    conversion = Conversion(trainer.name, file, Draft(flags), devices)
     references = Interpolation(values)
     if trainer is _TORCHTUNE:
         values = references.filled(values)
@@ -88,7 +94,7 @@ def convert(original: Path, out: Path, flags: Flags, devices: int | None) -> Con
         )
     values = read_keys(original)
     try:
-        conversion = _converted(values, flags, devices)
+        conversion = _converted(original, values, flags, devices)
     except UserError as error:
         raise UserError(f"{original}: {error}") from None
     draft = conversion.draft

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.choosing.draft import Draft
@@ -27,6 +28,7 @@ class Note(NamedTuple):
 @dataclass
 class Conversion:
     trainer: str
+    file: Path  # the original
     draft: Draft
     devices: int | None  # that the original ran on. If not given, its batch settles them.
     records: int | None = None  # in an epoch, where the files are here to be counted
@@ -38,6 +40,11 @@ class Conversion:
         for name in key.split("."):
             found = found.get(name) if isinstance(found, dict) else None
         return found
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the objective compares a chosen and a rejected answer."""
+        return str(self.value("objective.kind")).lower() in ("dpo", "simpo", "orpo")
 
     def copy(self, key: str, setting: Setting[Any]) -> None:
         self.put(key, setting.value, setting)

@@ -45,8 +45,6 @@ KNOWN = Known(
             push_to_hub hub_* save_only_model save_on_each_node save_safetensors
             overwrite_output_dir enable_jit_checkpoint ignore_data_skip
             restore_callback_states_from_checkpoint""",
-        "the best checkpoint is the one of lowest loss; take it with --step best": """
-            load_best_model_at_end metric_for_best_model greater_is_better""",
         leftovers.EVALUATING: """
             do_eval per_device_eval_batch_size eval_accumulation_steps eval_on_start eval_delay
             eval_do_concat_batches eval_use_gather_object prediction_loss_only bf16_full_eval
@@ -146,6 +144,17 @@ def put_trainer_warm_up(conversion: Conversion, keys: Keys, schedule: Setting[st
     else:
         # 1 would be read as one step.
         put_warm_up(conversion, min(share.value, math.nextafter(1, 0)), share, length)
+
+
+def put_supervised_term(conversion: Conversion, on_a_device: Setting[int]) -> None:
+    """Follows TRL's preference trainers, which Axolotl runs too, in their cross-entropy."""
+    is_orpo = str(conversion.value("objective.kind")).lower() == "orpo"
+    if is_orpo:
+        reason = "the original's supervised term covers the prompt"
+        conversion.put("data.train_on_prompts", True, reason=reason)
+    if (is_orpo or conversion.value("objective.sft_weight")) and on_a_device.value > 1:
+        reason = "the supervised term is a mean over pairs, and not over a microbatch's tokens"
+        conversion.differs(on_a_device, reason)
 
 
 def put_precision(conversion: Conversion, names: dict[str, str], keys: Keys) -> None:

@@ -2,13 +2,23 @@
 
 from dataclasses import replace
 
-from finetune.converting import adapters, hf_trainer, leftovers, llama_factory_data, steps
+from finetune.converting import (
+    adapters,
+    best_step,
+    hf_trainer,
+    leftovers,
+    llama_factory_data,
+    steps,
+)
 from finetune.converting.conversion import Conversion
 from finetune.converting.leftovers import Known
-from finetune.converting.original import Keys, shown
+from finetune.converting.original import Keys, Setting, shown
 from model.args import ALL_LINEAR
 
 _KINDS_BY_LOSS = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}
+_ADAPTER_KEYS = """
+    lora_rank lora_alpha lora_dropout lora_target use_rslora use_dora additional_target"""
+_GENERATION_METRICS = ["rouge-l", "rouge-1", "rouge-2", "bleu-4"]
 
 _OWN = Known(
     harmless={
@@ -23,14 +33,12 @@ _OWN = Known(
         leftovers.LOGGING: """
             plot_loss print_param_status include_effective_tokens_per_second
             enable_torch_profiler profiler_* profile_modules""",
-        leftovers.EVALUATING: """
-            compute_accuracy predict_with_generate eval_num_beams eval_on_each_dataset""",
+        leftovers.EVALUATING: "compute_accuracy eval_num_beams eval_on_each_dataset",
         leftovers.LOADING: "use_fast_tokenizer",
         "no images, audio or video are read": """
             image_* video_* audio_* media_dir crop_to_patches use_audio_in_video""",
     },
     lacking={
-        leftovers.PROMPTS: "train_on_prompt",
         leftovers.NEW_TOKENS: """
             resize_vocab add_tokens add_special_tokens new_special_tokens* split_special_tokens""",
         leftovers.ADAPTERS: "pissa_* oft_* use_llama_pro create_new_adapter freeze_language_model",
@@ -77,6 +85,10 @@ def convert(conversion: Conversion, keys: Keys) -> None:
         conversion.put("checkpoint", not keeps.value, keeps)
     hf_trainer.put_intervals(conversion, keys, default_logging=500)
     steps.put_early_stopping(conversion, keys, "early_stopping_steps")
+    generates = keys.switch("predict_with_generate")
+    conversion.no_effect(generates, "turned off")
+    logged = Setting(generates.path, _GENERATION_METRICS, is_given=True)
+    best_step.put_metrics(conversion, keys, logged if generates.value else None)
     hf_trainer.put_the_rest(conversion, keys)
 
 
@@ -146,8 +158,9 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
     start = keys.text("adapter_name_or_path")
     if "," in start.value:
         conversion.unsupported(start, "a run starts from one adapter", unless="init_from")
-    else:
-        adapters.put_start(conversion, start)
+    elif start.value:
+        adapters.put_start(conversion, start, [keys.raw(name) for name in _ADAPTER_KEYS.split()])
+        return
     rank = keys.count("lora_rank", 8)
     conversion.copy("lora.rank", rank)
     conversion.copy("lora.alpha", keys.number("lora_alpha", 2 * rank.value))

@@ -5,23 +5,21 @@ import os
 from pathlib import Path
 from typing import Any
 
-from finetune.converting import leftovers, sources
+from finetune.converting import leftovers, readings, sources, wording
 from finetune.converting.conversion import Conversion
 from finetune.converting.original import Keys, Setting, shown
 from finetune.converting.sources import EVALUATION, TRAINING, Dataset
 from finetune.errors import UserError
 
 _INDEX = "dataset_info.json"
-_COLUMNS = {
-    "prompt": "prompt",
+# An entry with no `columns` reads these. One that has them reads only those that it names.
+_USUAL_COLUMNS = {
+    "prompt": "instruction",
     "query": "input",
-    "response": "completion",
-    "messages": "messages",
-    "system": "system",
-    "tools": "tools",
-    "chosen": "chosen",
-    "rejected": "rejected",
+    "response": "output",
+    "messages": "conversations",
 }
+_MEDIA = ("images", "videos", "audios")
 _ROLE_TAGS = {
     "user_tag": "user",
     "assistant_tag": "assistant",
@@ -37,7 +35,12 @@ def put_datasets(conversion: Conversion, keys: Keys) -> None:
     conversion.used(keys.raw("dataset_dir"))
     for key, datasets in ((TRAINING, training), (EVALUATION, held_out)):
         _limit(conversion, keys.count("max_samples"), datasets, key)
-    sources.put_data(conversion, keys.raw("dataset"), training, held_out)
+    on_prompts = keys.switch("train_on_prompt")
+    conversion.no_effect(on_prompts, "it applies only to supervised tuning on conversations")
+    for dataset in training + held_out:
+        dataset.train_on_prompts = None if conversion.has_pairs else on_prompts
+    sources.put_data(conversion, keys.raw("dataset"), training + held_out)
+    readings.put_readings(conversion, training + held_out)
     sources.put_held_out_share(conversion, keys.number("val_size"))
 
 
@@ -61,7 +64,7 @@ def _datasets(
             conversion.unsupported(names, f"{shown(name)} is not in {_INDEX}", unless=key)
             continue
         entry = Keys(index[name], (_INDEX, name))
-        dataset = Dataset(names, _sources(conversion, entry, folder, key))
+        dataset = Dataset(names, _sources(conversion, entry, folder, key), key)
         _name_columns(conversion, dataset, entry, is_text=keys.text("stage").value == "pt")
         datasets.append(dataset)
     return datasets
@@ -96,22 +99,58 @@ def _sources(conversion: Conversion, entry: Keys, folder: str, key: str) -> list
 
 def _name_columns(conversion: Conversion, dataset: Dataset, entry: Keys, is_text: bool) -> None:
     columns = entry.section("columns")
+    defaults = {} if entry.has("columns") else _USUAL_COLUMNS
+
+    def named(theirs: str) -> Setting[str]:
+        return columns.text(theirs, defaults.get(theirs, ""))
+
     if is_text:
-        dataset.name_column(conversion, "text", columns.text("prompt", "instruction"))
+        readings.name_column(conversion, dataset, "text", named("prompt"))
         return
-    for theirs in columns.values:
-        column = columns.text(theirs)
-        if theirs in _COLUMNS:
-            dataset.name_column(conversion, _COLUMNS[theirs], column)
-        elif theirs in ("images", "videos", "audios"):
-            conversion.unsupported(column, leftovers.IMAGES, unless=TRAINING)
-        elif column.value not in ("", theirs):
-            conversion.unsupported(column, f"rename that field to {shown(theirs)} in the data")
+    ours_by_theirs = {"system": "system", "tools": "tools"}
+    if conversion.has_pairs:
+        ours_by_theirs |= {"chosen": "chosen", "rejected": "rejected"}
+    formatting = entry.text("formatting", "alpaca")
+    if formatting.value == "alpaca":
+        _read_alpaca_prompt(conversion, dataset, named("prompt"), named("query"), named("history"))
+        if not conversion.has_pairs:
+            ours_by_theirs["response"] = "completion"
+    else:
+        ours_by_theirs["messages"] = "messages"
+    if formatting.value == "openai":
+        conversion.differs(formatting, "no line about detailed thinking joins the system prompt")
+    for theirs, ours in ours_by_theirs.items():
+        readings.name_column(conversion, dataset, ours, named(theirs))
+    for theirs in _MEDIA:
+        if named(theirs).value:
+            conversion.unsupported(named(theirs), leftovers.IMAGES, unless=TRAINING)
     tags = entry.section("tags")
-    dataset.name_column(conversion, "role", tags.text("role_tag"))
-    dataset.name_column(conversion, "content", tags.text("content_tag"))
+    readings.name_column(conversion, dataset, "role", tags.text("role_tag"))
+    readings.name_column(conversion, dataset, "content", tags.text("content_tag"))
     for tag, role in _ROLE_TAGS.items():
         sources.check_roles(conversion, role, tags.raw(tag), tags.names(tag).value)
+
+
+def _read_alpaca_prompt(
+    conversion: Conversion,
+    dataset: Dataset,
+    prompt: Setting[str],
+    query: Setting[str],
+    history: Setting[str],
+) -> None:
+    """The user's turn is the prompt and the query, with a line break if there are both."""
+    if prompt.value and query.value:
+        conversion.used(prompt, query)
+        line_break = wording.where_filled(prompt.value, wording.where_filled(query.value, "\n"))
+        template = wording.column(prompt.value) + line_break + wording.column(query.value)
+        dataset.templates["prompt"] = template
+    else:
+        readings.name_column(conversion, dataset, "prompt", prompt if prompt.value else query)
+    conversion.used(history)
+    if history.value == "history":
+        dataset.other_fields.add("history")
+    elif history.value:
+        conversion.unsupported(history, "rename that field to history in the data")
 
 
 def _limit(conversion: Conversion, most: Setting[int], datasets: list[Dataset], key: str) -> None:
@@ -122,11 +161,12 @@ def _limit(conversion: Conversion, most: Setting[int], datasets: list[Dataset], 
     listed = [source for dataset in datasets for source in dataset.sources]
     if conversion.draft.is_given(key):
         listed = [conversion.value(key)]
+    is_text = any("text" in dataset.columns for dataset in datasets)
     for source in listed:
         if isinstance(source, dict) and "[" not in source["split"]:
             source["split"] += f"[:{most.value}]"
             conversion.used(most)
             continue
-        count = sources.count_records(source)
+        count = sources.count_records(source, splits_lines=is_text)
         if count is None or count > most.value:
             conversion.unsupported(most, "a file is read whole, so cut it to that many records")

@@ -1,4 +1,4 @@
-"""Where the original's data is, as our sources, and what its fields are called."""
+"""Where the original's data is, as our sources, and what can be seen of it from here."""
 
 import os
 import re
@@ -8,14 +8,14 @@ from typing import Any
 
 from finetune.converting.conversion import Conversion
 from finetune.converting.original import Keys, Setting, shown, wrong
-from finetune.data import pairs
+from finetune.data.columns import Records, first_records
 from finetune.data.entries import entries_in, expand
 from finetune.data.folders import Listing
-from finetune.data.reading import decoded, read_file, say_nothing
-from finetune.data.records import TURNS
-from finetune.data.suffixes import COMPRESSIONS, SUFFIXES
+from finetune.data.mapping import RecordMapping, Template
+from finetune.data.reading import say_nothing
+from finetune.data.suffixes import COMPRESSIONS, DOCUMENTS, SUFFIXES, suffix_of
+from finetune.data.values import clean_name
 from finetune.errors import UserError
-from finetune.tokenizer.conversation import RecordError
 
 TRAINING = "data.instruct_data"  # which takes plain text too
 EVALUATION = "data.eval_instruct_data"
@@ -28,16 +28,7 @@ _SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev"},
     "test": {"test", "testing", "eval", "evaluation"},
 }
-_READ_ANYWAY = {
-    "messages": TURNS,
-    "prompt": pairs.PROMPTS,
-    "input": pairs.INPUTS,
-    "completion": pairs.ANSWERS,
-    "text": ("content",),
-    "role": ("from",),
-    "content": ("value",),
-    "reasoning": ("reasoning_content", "thinking"),
-}
+_OF_A_MESSAGE = ("role", "content")
 _COUNTED_BYTES = 200 * 10**6
 _TEXT_PIECE = 10**6  # characters of a text file that make a record
 _UNCOUNTED_SHARE = 0.01
@@ -45,16 +36,31 @@ _UNCOUNTED_SHARE = 0.01
 
 @dataclass
 class Dataset:
-    """One of the original's."""
+    """One of the original's, and how the original reads its records."""
 
     origin: Setting[Any]
     sources: list[Any]
+    key: str = TRAINING  # of ours, which lists the sources
     columns: dict[str, str] = field(default_factory=dict)  # theirs, by our name for the field
+    templates: dict[str, str] = field(default_factory=dict)  # of ours, by prompt and system
+    other_fields: set[str] = field(default_factory=set)  # which it reads where a record has them
+    train_on_prompts: Setting[Any] | None = None  # with our value
 
-    def name_column(self, conversion: Conversion, ours: str, theirs: Setting[str]) -> None:
-        conversion.used(theirs)
-        if theirs.value and theirs.value not in (ours, *_READ_ANYWAY.get(ours, ())):
-            self.columns[ours] = theirs.value
+    @property
+    def required_fields(self) -> set[str]:
+        """The tidy names of the fields that the data must have."""
+        names = [name for ours, name in self.columns.items() if ours not in _OF_A_MESSAGE]
+        for template in self.templates.values():
+            names += Template.parse(template).required_columns
+        return set(map(clean_name, names))
+
+    @property
+    def fields_read(self) -> set[str]:
+        """The tidy names of all the fields that the original reads."""
+        names = list(self.other_fields)
+        for template in self.templates.values():
+            names += Template.parse(template).columns
+        return self.required_fields | set(map(clean_name, names))
 
 
 def locate(
@@ -65,28 +71,34 @@ def locate(
     entry: Keys | None = None,
     key: str = TRAINING,
 ) -> Dataset:
-    """As `datasets.load_dataset` would. `entry` may have its data_files and revision."""
+    """As `datasets.load_dataset` would. `entry` may have its data_dir, data_files and revision."""
     entry = entry or Keys({})
     revision = entry.text("revision")
-    files = _data_files(conversion, entry, split)
-    conversion.used(path, split)
-    if _is_on_the_hub(path.value) and not files:
+    folder = entry.text("data_dir")
+    split_name = split.value.partition("[")[0]
+    files = [os.path.join(folder.value, name) for name in _data_files(conversion, entry, split)]
+    conversion.used(path, split, folder)
+    if _is_on_the_hub(path.value) and not files and not folder.value:
         conversion.used(config, revision)
         source = {"dataset": path.value, "config": config.value, "split": split.value}
         source["revision"] = revision.value
-        return Dataset(path, [{name: value for name, value in source.items() if value}])
+        return Dataset(path, [{name: value for name, value in source.items() if value}], key)
 
     if _is_on_the_hub(path.value):
         conversion.used(revision)
+        if not files and split_name == "train":  # a run leaves out a folder's test files too
+            files = [folder.value]
         at = f"@{revision.value}" if revision.value else ""
         files = [f"hf://datasets/{path.value}{at}/{name}" for name in files]
     elif not files:
-        files = _files_of_split(path.value, split.value.partition("[")[0])
+        root = "" if path.value in _FILE_READERS else path.value
+        place = os.path.join(root, folder.value) if folder.value else root
+        files = _files_of_split(place, split_name) if place else []
     if not files:
         conversion.unsupported(split, "no file of this split was found", unless=key)
     elif re.search(r"[\[+]", split.value):
         conversion.unsupported(split, "a file is read whole, so save that part of it", unless=key)
-    return Dataset(path, files)
+    return Dataset(path, files, key)
 
 
 def _is_on_the_hub(path: str) -> bool:
@@ -112,9 +124,8 @@ def _data_files(conversion: Conversion, entry: Keys, split: Setting[str]) -> lis
 
 
 def _files_of_split(path: str, split: str) -> list[str]:
-    if path in _FILE_READERS:
-        return []
-    if not os.path.isdir(path):
+    is_one_saved_split = os.path.isfile(os.path.join(path, "state.json"))  # by save_to_disk
+    if not os.path.isdir(path) or is_one_saved_split:
         return [path]
     if os.path.isdir(os.path.join(path, split)):
         return [os.path.join(path, split)]
@@ -128,33 +139,38 @@ def _files_of_split(path: str, split: str) -> list[str]:
     return [file for file, own in words.items() if own & _SPLIT_WORDS.get(split, {split})]
 
 
-def put_data(
-    conversion: Conversion, origin: Setting[Any], training: list[Dataset], held_out: list[Dataset]
-) -> None:
+def put_data(conversion: Conversion, origin: Setting[Any], datasets: list[Dataset]) -> None:
     """`origin` is the key that should name the training data."""
+    training = [dataset for dataset in datasets if dataset.key == TRAINING]
     if not any(dataset.sources for dataset in training):
         conversion.put(TRAINING, "YOUR_DATA", reason="to be filled in")
         if not training and origin.path not in conversion.notes:
             conversion.unsupported(origin, "no training data is named", unless=TRAINING)
-    for key, datasets in ((TRAINING, training), (EVALUATION, held_out)):
-        if sources := [source for dataset in datasets for source in dataset.sources]:
-            conversion.put(key, sources, *(dataset.origin for dataset in datasets))
+    for key in (TRAINING, EVALUATION):
+        listed = [dataset for dataset in datasets if dataset.key == key]
+        if sources := [source for dataset in listed for source in dataset.sources]:
+            conversion.put(key, sources, *(dataset.origin for dataset in listed))
     if conversion.value(EVALUATION):
         conversion.put("no_eval", False, reason="there is evaluation data")
-    _put_columns(conversion, training + held_out)
-    conversion.records = count_records(conversion.value(TRAINING))
+    for dataset in datasets:
+        if "text" in dataset.columns and _has_documents(_sources_of(conversion, dataset)):
+            conversion.put("data.split_lines", True, reason="the original has a record a line")
+            conversion.differs(dataset.origin, "a blank line is no record here")
+    splits_lines = conversion.value("data.split_lines") is True
+    conversion.records = count_records(conversion.value(TRAINING), splits_lines)
 
 
-def _put_columns(conversion: Conversion, datasets: list[Dataset]) -> None:
-    if not datasets:
-        return
-    first, *others = datasets
-    if first.columns:
-        conversion.put("data.columns", first.columns, reason="the original's names for the fields")
-    for dataset in others:
-        if dataset.columns != first.columns:
-            reason = f"its fields are not named as in {first.origin.name}, and one naming holds"
-            conversion.unsupported(dataset.origin, reason, unless="data.columns")
+def _sources_of(conversion: Conversion, dataset: Dataset) -> Any:
+    """Returns the dataset's sources, or those of the flag that takes their place."""
+    if conversion.draft.is_given(dataset.key):
+        return conversion.value(dataset.key)
+    return dataset.sources
+
+
+def _has_documents(sources: Any) -> bool:
+    named = sources if isinstance(sources, list) else [sources]
+    names = [name.partition("?")[0] for name in named if isinstance(name, str)]
+    return any(suffix_of(file) in DOCUMENTS for file in _local_files(sources) or names)
 
 
 def put_held_out_share(conversion: Conversion, size: Setting[float]) -> None:
@@ -199,23 +215,21 @@ def _local_files(sources: Any) -> list[Path]:
     return files
 
 
-def count_records(sources: Any) -> int | None:
+def count_records(sources: Any, splits_lines: bool = False) -> int | None:
     files = _local_files(sources)
     if not files or sum(file.stat().st_size for file in files) > _COUNTED_BYTES:
         return None
+    mapping = RecordMapping({"text": "text"}, split_lines=True) if splits_lines else RecordMapping()
     try:
-        return sum(1 for file in files for _ in read_file(file, None, say_nothing, _TEXT_PIECE))
+        return sum(1 for file in files for _ in mapping.rows(file, say_nothing, _TEXT_PIECE))
     except UserError:  # which training will report
         return None
 
 
-def first_record(sources: Any) -> dict[str, Any]:
-    """Empty if it can't be read here."""
+def sample_of(conversion: Conversion, dataset: Dataset) -> Records:
+    """Returns the dataset's first records, or none if they can't be read here."""
+    files = _local_files(_sources_of(conversion, dataset))
     try:
-        for file in _local_files(sources):
-            for _, raw in read_file(file, None, say_nothing, _TEXT_PIECE):
-                record = decoded(raw)
-                return record if isinstance(record, dict) else {}
-    except (UserError, RecordError):
-        pass
-    return {}
+        return first_records(files[0], RecordMapping(dataset.columns)) if files else []
+    except UserError:  # which training will report
+        return []

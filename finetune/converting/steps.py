@@ -53,14 +53,20 @@ def put_batch(
 def put_length_limit(conversion: Conversion, limit: Setting[int]) -> None:
     conversion.copy("seq_len", limit)
     conversion.put("data.too_long", "truncate", reason="the original cuts longer samples")
+    if conversion.value("data.columns.text"):
+        conversion.differs(limit, "a longer text is split, and all of its pieces are trained")
 
 
 def put_unlimited_length(conversion: Conversion, limit: Setting[Any]) -> None:
     if conversion.draft.is_given("seq_len"):
         return
+    if not conversion.value("data.columns.text") and conversion.value("records_per_step"):
+        conversion.no_effect(limit, "an unset seq_len holds the longest conversation")
+        conversion.put("data.too_long", "stop", reason="the original has no limit")
+        return
     conversion.put("seq_len", _WITHOUT_A_LIMIT, reason="the original has no limit")
     conversion.put("data.too_long", "stop", reason="so that nothing is cut")
-    conversion.differs(limit, "there is a limit here; raise seq_len if a conversation is longer")
+    conversion.differs(limit, "there is a limit here; raise seq_len if a record is longer")
 
 
 def steps_in_an_epoch(conversion: Conversion) -> int | None:
@@ -100,12 +106,16 @@ def put_length(conversion: Conversion, epochs: Setting[float], steps: Setting[in
         conversion.unsupported(epochs, "epochs are whole here", unless="max_steps")
 
 
+def evaluates(conversion: Conversion) -> bool:
+    has_data = conversion.value(EVALUATION) or conversion.value("data.eval_fraction")
+    return bool(has_data) and conversion.value("no_eval") is not True
+
+
 def put_interval(
     conversion: Conversion, key: str, steps: float | None, *origins: Setting[Any]
 ) -> None:
     """`steps` below 1 is a share of the run, and None is unknown."""
-    evaluates = conversion.value(EVALUATION) or conversion.value("data.eval_fraction")
-    if key == "eval_freq" and not evaluates:
+    if key == "eval_freq" and not evaluates(conversion):
         for origin in origins:
             conversion.no_effect(origin, "there is no evaluation data")
         return

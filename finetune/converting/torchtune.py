@@ -38,7 +38,7 @@ _OWN = Known(
         leftovers.IMAGES: """
             *.image_size tokenizer.max_num_tiles model.*_trainable *collate_fn *.image_dir""",
         leftovers.NEW_TOKENS: "tokenizer.special_tokens_path",
-        leftovers.SELECTION: "tokenizer.prompt_template *.new_system_prompt *.filter_fn",
+        leftovers.SELECTION: "tokenizer.prompt_template *.filter_fn",
         leftovers.OBJECTIVES: "loss.label_smoothing",
         leftovers.OPTIMIZERS: "optimizer.amsgrad optimizer.maximize",
         "the head takes no adapter; lora.train_embeddings trains it": "model.apply_lora_to_output",
@@ -101,11 +101,6 @@ def _put_objective(conversion: Conversion, loss: Keys) -> None:
 
 
 def _put_steps(conversion: Conversion, keys: Keys) -> None:
-    limit = keys.section("tokenizer").count("max_seq_len")
-    if limit.is_given:
-        steps.put_length_limit(conversion, limit)
-    else:
-        steps.put_unlimited_length(conversion, limit)
     axes = {
         "tensor": keys.count("tensor_parallel_dim"),
         "context": keys.count("context_parallel_dim"),
@@ -118,6 +113,11 @@ def _put_steps(conversion: Conversion, keys: Keys) -> None:
         steps.data_ranks(conversion, axes, replicas),
         torchtune_data.packing(conversion, keys),
     )
+    limit = keys.section("tokenizer").count("max_seq_len")
+    if limit.is_given:
+        steps.put_length_limit(conversion, limit)
+    else:
+        steps.put_unlimited_length(conversion, limit)
     conversion.copy_if_given("data.instruct.shuffle", keys.switch("shuffle"))
 
     epochs = keys.count("epochs")

@@ -3,23 +3,21 @@
 import json
 from pathlib import Path
 
-from finetune.converting import adapters, hf_trainer, leftovers, steps, trl_data
+from finetune.converting import adapters, best_step, hf_trainer, leftovers, steps, trl_data
 from finetune.converting.conversion import Conversion
 from finetune.converting.leftovers import Known
 from finetune.converting.original import Keys, Setting, shown
-from finetune.converting.sources import TRAINING, first_record
+from finetune.converting.trl_objective import put_objective
 
-_KINDS_BY_LOSS = {
-    "nll": "sft",
-    "chunked_nll": "sft",
-    "sigmoid": "dpo",
-    "robust": "dpo",
-    "simpo": "simpo",
-}
 # The model types in which PEFT adapts the queries and the values, unless it is told otherwise.
 _ADAPTED_ALIKE = {
     *("llama", "llama4", "mistral", "mixtral", "qwen2", "qwen3", "stablelm", "opt"),
     *("gemma", "gemma2", "gemma3_text", "gemma4", "gptj", "gpt_neo"),
+}
+# Mixtures of experts for which PEFT has no default, so that it adapts only the named parameters.
+_WITHOUT_A_DEFAULT = {
+    *("gpt_oss", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("deepseek_v2", "deepseek_v3", "glm4_moe", "olmoe", "granitemoe", "llama4_text"),
 }
 
 _OWN = Known(
@@ -33,7 +31,7 @@ _OWN = Known(
         leftovers.LOADING: "model_init_kwargs.trust_remote_code",
         "`seed` orders the data too": "shuffle_dataset dataset_mixture.seed",
         "environment variables are not copied": "env",
-        "fields that are not used are reported, and left out": "*datasets.columns",
+        "your flag names other data": "*datasets.columns",
     },
     lacking={
         leftovers.OBJECTIVES: """
@@ -58,10 +56,10 @@ KNOWN = [_OWN, hf_trainer.KNOWN]
 def convert(conversion: Conversion, keys: Keys) -> None:
     hf_trainer.put_model(conversion, keys.text("model_name_or_path"), keys.text("model_revision"))
     hf_trainer.put_run_dir(conversion, keys.text("output_dir", "trainer_output"))
-    trl_data.put_datasets(conversion, keys)
-    is_supervised = _put_objective(conversion, keys) == "sft"
-    if is_supervised:
-        trl_data.check_what_is_trained(conversion, keys)
+    datasets = trl_data.datasets_of(conversion, keys)
+    fields = trl_data.fields_of(conversion, keys, datasets[0]) if datasets else set()
+    is_supervised = put_objective(conversion, keys, fields) == "sft"
+    trl_data.put_datasets(conversion, keys, datasets)
     _put_template(conversion, keys)
     _put_steps(conversion, keys)
     _put_adapters(conversion, keys)
@@ -72,46 +70,8 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     hf_trainer.put_trainer_warm_up(conversion, keys, schedule)
     hf_trainer.put_recomputation(conversion, keys)
     hf_trainer.put_intervals(conversion, keys, default_logging=10)
+    best_step.put_metrics(conversion, keys, logged=None)
     hf_trainer.put_the_rest(conversion, keys)
-
-
-def _put_objective(conversion: Conversion, keys: Keys) -> str:
-    """The file does not name its trainer, so its keys or its data must tell."""
-    losses = keys.names("loss_type")
-    loss = "+".join(losses.value)
-    if loss in _KINDS_BY_LOSS:
-        conversion.put("objective.kind", _KINDS_BY_LOSS[loss], losses)
-    elif loss:
-        conversion.put("objective.kind", "dpo" if keys.has("beta") else "sft", losses)
-        conversion.unsupported(losses, f"shardtune has no {shown(loss)} loss")
-    elif keys.has("beta", "max_prompt_length") or _holds_pairs(conversion):
-        conversion.put("objective.kind", "dpo", reason="a guess")
-        reason = "without it, the file does not say whether it is for dpo or orpo"
-        conversion.unsupported(losses, reason, unless="objective.kind")
-    else:
-        conversion.put("objective.kind", "sft", reason="nothing in the original is for preferences")
-
-    kind = str(conversion.value("objective.kind")).lower()
-    if kind in ("dpo", "simpo", "orpo"):
-        conversion.copy("objective.beta", keys.number("beta", 0.1))
-    if kind == "simpo":
-        conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))
-        conversion.copy("objective.sft_weight", keys.number("cpo_alpha", 1.0))
-    if kind == "dpo":
-        conversion.copy_if_given("objective.sft_weight", keys.number("rpo_alpha"))
-    smoothing = keys.number("label_smoothing")
-    if kind == "simpo" or (kind == "dpo" and loss == "robust"):
-        conversion.copy_if_given("objective.label_smoothing", smoothing)
-    elif smoothing.value:
-        conversion.unsupported(smoothing, "DPO is smoothed only as with loss_type: robust")
-    else:
-        conversion.no_effect(smoothing, "turned off")
-    return kind
-
-
-def _holds_pairs(conversion: Conversion) -> bool:
-    record = first_record(conversion.value(TRAINING))
-    return "rejected" in record and "messages" not in record
 
 
 def _put_template(conversion: Conversion, keys: Keys) -> None:
@@ -122,11 +82,6 @@ def _put_template(conversion: Conversion, keys: Keys) -> None:
 
 
 def _put_steps(conversion: Conversion, keys: Keys) -> None:
-    limit = keys.count(keys.spelling("max_length", "max_seq_length"), 1024)
-    if "max_length" in keys.values and not limit.is_given:
-        steps.put_unlimited_length(conversion, limit)
-    else:
-        steps.put_length_limit(conversion, limit)
     if keys.has("max_prompt_length"):
         conversion.differs(keys.raw("max_prompt_length"), "only a sample's end is cut, at seq_len")
     conversion.no_effect(keys.raw("packing_strategy"), "samples are always packed whole")
@@ -137,6 +92,11 @@ def _put_steps(conversion: Conversion, keys: Keys) -> None:
         steps.data_ranks(conversion, axes={}, replicas=[]),
         keys.switch("packing"),
     )
+    limit = keys.count(keys.spelling("max_length", "max_seq_length"), 1024)
+    if "max_length" in keys.values and not limit.is_given:
+        steps.put_unlimited_length(conversion, limit)
+    else:
+        steps.put_length_limit(conversion, limit)
     steps.put_length(conversion, keys.number("num_train_epochs", 3), keys.whole("max_steps", -1))
 
 
@@ -154,19 +114,28 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
     adapters.put_whole_modules(conversion, keys.names("lora_modules_to_save"))
     modules = adapters.module_names(conversion, keys, "lora_target_modules")
     experts = keys.names("lora_target_parameters")
-    if modules.is_given or experts.is_given:
+    if modules.is_given:
         adapters.put_targets(conversion, modules.value + experts.value, modules, experts)
     else:
-        _put_default_targets(conversion, modules)
+        _put_default_targets(conversion, modules, experts)
 
 
-def _put_default_targets(conversion: Conversion, modules: Setting[list[str]]) -> None:
+def _put_default_targets(
+    conversion: Conversion, modules: Setting[list[str]], experts: Setting[list[str]]
+) -> None:
+    """PEFT adapts its default modules for the model's type, beside any named parameters."""
+    model_type = _model_type(str(conversion.value("model_id_or_path")))
+    if experts.value and model_type in _WITHOUT_A_DEFAULT:
+        adapters.put_targets(conversion, experts.value, experts)
+        return
+    names = [adapters.QUERY, adapters.VALUE, *experts.value]
+    adapters.put_targets(conversion, names, modules, experts)
     if conversion.draft.is_given("lora.targets"):
         return
-    adapters.put_targets(conversion, [adapters.QUERY, adapters.VALUE], modules)
-    model_type = _model_type(str(conversion.value("model_id_or_path")))
     if model_type is None:
         reason = "PEFT's default is taken to be the queries and values, as in Llama, Qwen and Gemma"
+        if experts.value:
+            reason += ". For gpt-oss and Qwen's mixtures it has none, so remove wq and wv"
         conversion.differs(modules, reason)
     elif model_type not in _ADAPTED_ALIKE:
         reason = f"PEFT's default for {shown(model_type)} is not known here"
@@ -174,9 +143,15 @@ def _put_default_targets(conversion: Conversion, modules: Setting[list[str]]) ->
 
 
 def _model_type(model: str) -> str | None:
-    """Only of a folder, since the converter fetches nothing."""
+    """Reads it from a folder or from the hub's cache, since the converter fetches nothing."""
+    from huggingface_hub import try_to_load_from_cache
+
+    path = Path(model, "config.json")
     try:
-        return str(json.loads(Path(model, "config.json").read_bytes())["model_type"])
+        if not path.exists():
+            name, _, revision = model.partition("@")
+            path = Path(str(try_to_load_from_cache(name, path.name, revision=revision or None)))
+        return str(json.loads(path.read_bytes())["model_type"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -2,21 +2,29 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
-from finetune.converting import hf_trainer, leftovers, sources
+from finetune.converting import hf_trainer, readings, sources
 from finetune.converting.conversion import Conversion
 from finetune.converting.original import Keys, Setting
 from finetune.converting.sources import EVALUATION, TRAINING, Dataset
-from finetune.data.records import TURNS
+
+_TURNS = {"messages", "conversations"}
+_FOR_THE_TEMPLATE = {"tools", "chat_template_kwargs"}
 
 
-def put_datasets(conversion: Conversion, keys: Keys) -> None:
+def _mixture(keys: Keys) -> Keys:
+    return keys.section("dataset_mixture") if keys.has("dataset_mixture") else keys
+
+
+def datasets_of(conversion: Conversion, keys: Keys) -> list[Dataset]:
+    """Returns those that are trained on, and then those that are held out."""
     evaluates = hf_trainer.evaluation_strategy(keys).value != "no"
     training_split = keys.text("dataset_train_split", "train")
     test_split = keys.text("dataset_test_split", "test")
     name = keys.text("dataset_name")
     config = keys.text("dataset_config")
-    mixture = keys.section("dataset_mixture") if keys.has("dataset_mixture") else keys
+    mixture = _mixture(keys)
     training = []
     held_out = []
     if mixture.has("datasets"):
@@ -30,10 +38,7 @@ def put_datasets(conversion: Conversion, keys: Keys) -> None:
             held_out = [sources.locate(conversion, name, test_split, config, key=EVALUATION)]
     for setting in (name, config, training_split, test_split):
         conversion.no_effect(setting, "TRL does not read it either, beside the other keys")
-    for dataset in training + held_out:
-        dataset.name_column(conversion, "text", keys.text("dataset_text_field"))
-    sources.put_data(conversion, name, training, held_out)
-    sources.put_held_out_share(conversion, mixture.number("test_split_size"))
+    return training + held_out
 
 
 def _entry(conversion: Conversion, entry: Keys) -> Dataset:
@@ -58,7 +63,9 @@ def _mixer(conversion: Conversion, keys: Keys, purpose: str) -> list[Dataset]:
             if purpose == "train":
                 split = _part(conversion, split, share)
             path = Setting(share.path, str(name), is_given=True)
-            datasets.append(sources.locate(conversion, path, split, Keys({}).text("config")))
+            key = TRAINING if purpose == "train" else EVALUATION
+            config = Keys({}).text("config")
+            datasets.append(sources.locate(conversion, path, split, config, key=key))
     return datasets
 
 
@@ -75,37 +82,72 @@ def _part(conversion: Conversion, split: Setting[str], share: Setting[float]) ->
     return replace(split, value=f"{split.value}[:{percent}%]")
 
 
-def check_what_is_trained(conversion: Conversion, keys: Keys) -> None:
-    """TRL decides by the first record's form."""
+def _first_record(conversion: Conversion, dataset: Dataset) -> dict[str, Any]:
+    """Returns the record by which TRL decides the dataset's form, if it can be read here."""
+    records = [record for _, record in sources.sample_of(conversion, dataset)]
+    return records[0] if records and isinstance(records[0], dict) else {}
+
+
+def _selected_columns(conversion: Conversion, keys: Keys, dataset: Dataset) -> set[str]:
+    """Returns the only columns that a mixture keeps of the dataset, if it lists them."""
+    for entry in _mixture(keys).sections("datasets"):
+        if entry.path == dataset.origin.path[:-1] and not conversion.draft.is_given(dataset.key):
+            conversion.used(entry.names("columns"))
+            return set(entry.names("columns").value)
+    return set()
+
+
+def fields_of(conversion: Conversion, keys: Keys, dataset: Dataset) -> set[str]:
+    """Returns the fields that TRL's trainer gets. It is empty where they are not known."""
+    return _selected_columns(conversion, keys, dataset) or set(_first_record(conversion, dataset))
+
+
+def put_datasets(conversion: Conversion, keys: Keys, datasets: list[Dataset]) -> None:
+    for dataset in datasets:
+        fields = fields_of(conversion, keys, dataset)
+        if conversion.has_pairs:
+            dataset.other_fields = {"prompt", "chosen", "rejected", *_FOR_THE_TEMPLATE}
+        else:
+            _read_supervised(conversion, keys, dataset, fields)
+        if selected := _selected_columns(conversion, keys, dataset):
+            dataset.other_fields &= selected
+        answer = "chosen" if conversion.has_pairs else "completion"
+        is_a_list = isinstance(_first_record(conversion, dataset).get(answer), list)
+        if answer in dataset.other_fields and not is_a_list:
+            reason = "a prompt and an answer that are text go through any chat template here"
+            conversion.differs(dataset.origin, reason)
+    sources.put_data(conversion, keys.raw("dataset_name"), datasets)
+    readings.put_readings(conversion, datasets)
+    sources.put_held_out_share(conversion, _mixture(keys).number("test_split_size"))
+
+
+def _read_supervised(
+    conversion: Conversion, keys: Keys, dataset: Dataset, fields: set[str]
+) -> None:
+    """TRL takes a prompt with its completion, or else messages, or else plain text."""
     answers_only = keys.switch("assistant_only_loss")
     completion_only = keys.switch("completion_only_loss", default=True)
-    for setting in (answers_only, completion_only):
-        conversion.no_effect(setting, "the records' form decides what is trained")
-    record = sources.first_record(conversion.value(TRAINING))
-    fields = set(record) or _named_fields(keys)
+    text = keys.text("dataset_text_field", "text")
+    for setting in (answers_only, completion_only, text):
+        conversion.no_effect(setting, "it is not for records of this form")
+
     if {"prompt", "completion"} <= fields:
-        if not completion_only.value and not answers_only.value:
-            conversion.unsupported(completion_only, leftovers.PROMPTS)
-        elif isinstance(record.get("prompt"), str):
-            reason = "a prompt and a completion that are text go through any chat template here"
-            conversion.differs(completion_only, reason)
-    elif answers_only.value:
-        conversion.used(answers_only)
-    elif fields & set(TURNS):
-        conversion.unsupported(answers_only, f"without it, {leftovers.PROMPTS}")
-    elif fields:
-        conversion.differs(keys.raw("max_length"), "a longer text is split, where TRL cuts it off")
-    elif not (completion_only.is_given and completion_only.value):
-        reason = (
-            f"without it, {leftovers.PROMPTS}. The data could not be seen: if it is plain text, "
-            "or prompts and completions, this does not apply"
-        )
-        conversion.unsupported(answers_only, reason)
+        dataset.columns = {"prompt": "prompt", "completion": "completion"}
+        dataset.other_fields = {"completion", *_FOR_THE_TEMPLATE}
+    elif fields & _TURNS:
+        dataset.other_fields = _TURNS | _FOR_THE_TEMPLATE
+    elif fields or (text.is_given and text.value not in _TURNS and not answers_only.value):
+        readings.name_column(conversion, dataset, "text", text)
+        return
+    else:
+        dataset.other_fields = {"prompt", "completion", "text", *_TURNS, *_FOR_THE_TEMPLATE}
+        reason = "if the data is plain text, a longer one is split, and all its pieces are trained"
+        conversion.differs(keys.raw(keys.spelling("max_length", "max_seq_length")), reason)
 
-
-def _named_fields(keys: Keys) -> set[str]:
-    entries = keys.sections("datasets") + keys.section("dataset_mixture").sections("datasets")
-    fields = {name for entry in entries for name in entry.names("columns").value}
-    if keys.has("dataset_text_field"):
-        fields.add(keys.text("dataset_text_field").value)
-    return fields
+    if answers_only.value:
+        dataset.train_on_prompts = replace(answers_only, value=False)
+    elif not completion_only.value:
+        dataset.train_on_prompts = replace(completion_only, value=True)
+    else:
+        conversion.used(completion_only)
+        dataset.train_on_prompts = Setting(answers_only.path, "messages", answers_only.is_given)

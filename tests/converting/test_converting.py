@@ -9,93 +9,39 @@ import pytest
 import yaml
 
 from finetune import api
+from finetune.config.lora_schema import LoraConfig
 from finetune.config.parsing import load_config
+from finetune.converting.trl import _WITHOUT_A_DEFAULT
 from finetune.errors import UserError
+from tests.converting.originals import (
+    AXOLOTL,
+    FACTORY,
+    OUT,
+    TORCHTUNE,
+    TRL,
+    axolotl_data,
+    changed,
+    convert,
+    converted,
+    write_original,
+)
 from tests.support import tiny
-from tests.support.launch import metric, run
-from utils import init, plan
+from tests.support.launch import metric, newest, run
+from tests.support.pairs import pairs
+from utils import plan
 
-OUT = Path("config.yaml")
-AXOLOTL = {
-    "base_model": "owner/model",
-    "datasets": [{"path": "chats.jsonl", "type": "chat_template"}],
-    "adapter": "lora",
-    "lora_r": 4,
-    "lora_alpha": 12,
-    "lora_target_linear": True,
-    "learning_rate": "2e-4",
-    "micro_batch_size": 2,
-    "gradient_accumulation_steps": 3,
-}
-TRL = {
-    "model_name_or_path": "owner/model",
-    "dataset_name": "chats.jsonl",
-    "use_peft": True,
-    "assistant_only_loss": True,
-}
-FACTORY = {"model_name_or_path": "owner/model", "stage": "sft", "dataset": "chats"}
-TORCHTUNE = {
-    "output_dir": "tuned",
-    "model": {
-        "_component_": "torchtune.models.llama3.lora_llama3_8b",
-        "lora_attn_modules": ["q_proj", "output_proj"],
-    },
-    "checkpointer": {"checkpoint_dir": "owner/model", "output_dir": "${output_dir}"},
-    "dataset": {
-        "_component_": "torchtune.datasets.chat_dataset",
-        "source": "json",
-        "data_files": "chats.jsonl",
-        "conversation_column": "messages",
-    },
-    "optimizer": {"_component_": "torch.optim.AdamW"},
-    "batch_size": 5,
-    "epochs": 2,
-}
+pytestmark = pytest.mark.usefixtures("originals_folder")
+
 ALL = pytest.mark.parametrize(
     "original", [AXOLOTL, TRL, FACTORY, TORCHTUNE], ids=["axolotl", "trl", "factory", "torchtune"]
 )
 EVERY_LAYER = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tiny.write_jsonl(Path("chats.jsonl"), tiny.chats(40))
-    index = {
-        "chats": {"file_name": "../chats.jsonl", "formatting": "sharegpt"},
-        "remote": {"hf_hub_url": "owner/set", "subset": "en", "columns": {"prompt": "problem"}},
-        "pictures": {"file_name": "../chats.jsonl", "columns": {"images": "images"}},
-    }
-    Path("data").mkdir()
-    Path("data/dataset_info.json").write_text(json.dumps(index))
-
-
-def write_original(original):
-    Path("theirs.yaml").write_text(yaml.safe_dump(original))
-    return "theirs.yaml"
-
-
-def convert(original, *flags):
-    return init.main(["--from", write_original(original), *map(str, flags)])
-
-
-def converted(original, *flags):
-    assert convert(original, *flags) == 0, OUT.read_text()
-    return load_config(OUT)
-
-
 def value_of(config, key):
     for name in key.split("."):
         config = getattr(config, name)
     return config
-
-
-def changed(original, section, **keys):
-    return original | {section: original[section] | keys}
-
-
-def axolotl_data(**entry):
-    return AXOLOTL | {"datasets": [{"path": "owner/set", "type": "chat_template"} | entry]}
 
 
 @pytest.mark.parametrize(
@@ -118,8 +64,7 @@ def axolotl_data(**entry):
             | {"optim.weight_decay": 0.01, "optim.beta2": 0.999, "lora.projections": ("wq", "wo")}
             | {"lora.rank": 8, "lora.alpha": 16, "data.too_long": "stop", "run_dir": "tuned"},
         ),
-        (AXOLOTL | {"max_steps": 90, "warmup_ratio": 0.05}, {"optim.warmup_steps": 4}),
-        (AXOLOTL | {"max_steps": 9000}, {"optim.warmup_steps": 100, "num_epochs": None}),
+        (AXOLOTL | {"max_steps": 9000, "num_epochs": 900}, {"optim.warmup_steps": 100}),
         (AXOLOTL | {"warmup_steps": 1}, {"optim.warmup_steps": 2}),
         (AXOLOTL | {"max_grad_norm": 0}, {"max_norm": math.inf}),
         (
@@ -246,7 +191,6 @@ def test_the_effective_batch_counts_the_devices(original, records):
 @pytest.mark.parametrize(
     "original, key",
     [
-        (AXOLOTL | {"train_on_inputs": True}, "train_on_inputs"),
         (AXOLOTL | {"optimizer": "lion_8bit"}, "optimizer"),
         (AXOLOTL | {"shuffle_merged_datasets": False}, "shuffle_merged_datasets"),
         (AXOLOTL | {"plugins": ["my.Plugin"]}, "plugins"),
@@ -256,9 +200,8 @@ def test_the_effective_batch_counts_the_devices(original, records):
         (axolotl_data(roles_to_train=["user"]), "datasets[0].roles_to_train"),
         (axolotl_data(roles={"user": ["asker"]}), "datasets[0].roles.user"),
         (axolotl_data(path="chats.jsonl", split="train[:9]"), "datasets[0].split"),
+        (axolotl_data(type={"new_option": 1}), "datasets[0].type.new_option"),
         (axolotl_data(new_option=False), "datasets[0].new_option"),
-        (TRL | {"assistant_only_loss": None}, "assistant_only_loss"),
-        (TRL | {"assistant_only_loss": None, "dataset_name": "a/b"}, "assistant_only_loss"),
         (TRL | {"lr_scheduler_type": "polynomial"}, "lr_scheduler_type"),
         (TRL | {"assistant_only_loss": None, "beta": 0.2}, "loss_type"),
         (TRL | {"dataset_name": "a/b", "num_train_epochs": 0.5}, "num_train_epochs"),
@@ -266,9 +209,9 @@ def test_the_effective_batch_counts_the_devices(original, records):
         (FACTORY | {"stage": "kto"}, "stage"),
         (FACTORY | {"max_samples": 39}, "max_samples"),
         (FACTORY | {"dataset_dir": "elsewhere"}, "dataset"),
-        (FACTORY | {"dataset": "chats,remote"}, "dataset"),
+        (FACTORY | {"dataset": "remote,alpaca"}, "dataset"),
+        (FACTORY | {"adapter_name_or_path": "elsewhere"}, "adapter_name_or_path"),
         (FACTORY | {"dataset": "pictures"}, "dataset_info.json.pictures.columns.images"),
-        (TORCHTUNE | {"dataset": {"_component_": "a.alpaca_dataset"}}, "dataset.train_on_input"),
         (TORCHTUNE | {"output_dir": "${eval:'open(1)'}"}, "output_dir"),
         (changed(TORCHTUNE, "model", _component_="os.lora_system"), "model._component_"),
         (changed(TORCHTUNE, "optimizer", momentum=0.9), "optimizer.momentum"),
@@ -346,6 +289,8 @@ def test_a_keys_name_stays_in_its_comment():
     [
         (["a"], [], "theirs.yaml: this is no training config"),
         ({"model_id_or_path": "m"}, [], "needs no conversion"),
+        ({"model": "a/b", "peft_config": {"name": "lora"}}, [], "LLaMA-Factory's v1 layout"),
+        (axolotl_data(type={"format": "{0.x}"}), [], r"type.format should be text with no fields"),
         (AXOLOTL | {"micro_batch_size": "two"}, [], "micro_batch_size should be a number"),
         (AXOLOTL | {"datasets": [{}]}, [], r"datasets\[0\].path is missing"),
         (AXOLOTL | {"tensor_parallel_size": 2}, ["--devices", 3], "multiple of tensor_parallel"),
@@ -385,3 +330,159 @@ def test_a_data_set_that_a_flag_names_is_not_fetched(monkeypatch):
     monkeypatch.setattr("finetune.data.sources.fetch_dataset", lambda *_: pytest.fail("fetched"))
     converted = api.convert(write_original(TRL), data={"instruct_data": "owner/rows"})
     assert load_config(converted.path).data.instruct_data == "owner/rows"
+
+
+@pytest.mark.parametrize(
+    "more, warm_up",
+    [
+        ({"max_steps": 900, "num_epochs": 6}, 20),  # 40 records x 6 epochs / 6 are 40 steps
+        ({"max_steps": 10, "num_epochs": 6}, 5),
+        ({"max_steps": 10, "num_epochs": 6, "rl": "dpo"}, 20),
+        ({"num_epochs": 12}, 40),  # and not half of 12 epochs of 7 steps
+    ],
+)
+def test_axolotls_warm_up_is_a_share_of_its_epochs_steps(more, warm_up):
+    assert converted(AXOLOTL | {"warmup_ratio": 0.5} | more).optim.warmup_steps == warm_up
+
+
+@pytest.mark.parametrize(
+    "original, devices, key, is_listed",
+    [
+        (axolotl_data() | {"max_steps": 90}, 1, "warmup_ratio", True),
+        (AXOLOTL | {"max_steps": 90}, 1, "warmup_ratio", False),
+        (AXOLOTL, 2, "average_tokens_across_devices", True),
+        (AXOLOTL, 1, "average_tokens_across_devices", False),
+        (axolotl_data(type={"field_instruction": "ask"}), 1, "datasets[0].path", True),
+        (AXOLOTL | {"rl": "orpo"}, 1, "micro_batch_size", True),
+        (AXOLOTL | {"rl": "orpo", "micro_batch_size": 1}, 1, "micro_batch_size", False),
+        (TORCHTUNE, 1, "tokenizer._component_", True),
+    ],
+)
+def test_a_difference_is_listed_where_it_applies(original, devices, key, is_listed):
+    result = api.convert(write_original(original), devices=devices)
+    assert (key in result.differences, result.unsupported) == (is_listed, {})
+
+
+@pytest.mark.parametrize(
+    "entry, sources",
+    [
+        ({"path": "owner/set"}, [{"dataset": "owner/set", "split": "test"}]),
+        ({"path": "owner/set", "split": "dev"}, [{"dataset": "owner/set", "split": "dev"}]),
+        ({"path": "splits"}, ["splits/test.jsonl"]),
+        ({"path": "chats.jsonl"}, ["chats.jsonl"]),
+    ],
+)
+def test_axolotl_evaluates_on_the_test_split_or_on_one_file(entry, sources):
+    Path("splits").mkdir()
+    for name in ("train", "test"):
+        tiny.write_jsonl(Path(f"splits/{name}.jsonl"), tiny.chats(2))
+    config = converted(AXOLOTL | {"test_datasets": [entry | {"type": "chat_template"}]})
+    assert config.data.eval_instruct_data == sources
+
+
+ON_THE_HUB = {"model_name_or_path": "owner/model", "dataset_name": "owner/set"}
+
+
+@pytest.mark.parametrize(
+    "file, more, kind",
+    [
+        ("theirs.yaml", {}, None),
+        ("sft_then_dpo.yaml", {"output_dir": "sft"}, None),
+        ("kto.yaml", {"beta": 0.2, "output_dir": "dpo"}, None),
+        ("sft.yaml", {"beta": 0.2}, None),
+        ("theirs.yaml", {"dataset_name": "pairs.jsonl"}, None),
+        ("theirs.yaml", {"dataset_name": "chats.jsonl", "output_dir": "dpo"}, "sft"),
+        ("dpo.yaml", {"packing": False}, "sft"),
+        ("theirs.yaml", {"precompute_ref_log_probs": True}, "dpo"),
+        ("dpo/lora.yaml", {"output_dir": "from-sft"}, "dpo"),
+        ("theirs.yaml", {"beta": 0.2, "output_dir": "runs/orpo_2/"}, "orpo"),
+    ],
+)
+def test_trls_trainer_is_shown_by_keys_data_or_a_name_or_else_asked_for(file, more, kind):
+    tiny.write_jsonl(Path("pairs.jsonl"), pairs(2))
+    Path("dpo").mkdir()
+    Path(file).write_text(yaml.safe_dump(ON_THE_HUB | more))
+    result = api.convert(file)
+    assert list(result.unsupported) == ([] if kind else ["loss_type"])
+    if kind:
+        config = load_config(result.path)
+        assert (config.objective.kind, config.optim.lr) == (kind, 2e-5 if kind == "sft" else 1e-6)
+
+
+def test_a_flag_names_trls_trainer_and_brings_its_defaults():
+    assert converted(ON_THE_HUB, "--objective.kind", "dpo").optim.lr == 1e-6
+
+
+@pytest.mark.parametrize(
+    "original, flags, covers_the_prompt",
+    [
+        (ON_THE_HUB, ["--objective.kind", "orpo"], True),
+        (AXOLOTL | {"rl": "orpo"}, [], True),
+        (FACTORY | {"stage": "dpo", "pref_loss": "orpo", "train_on_prompt": True}, [], False),
+    ],
+)
+def test_orpos_supervised_term_covers_the_prompt_as_it_did(original, flags, covers_the_prompt):
+    assert converted(original, *flags).data.train_on_prompts is covers_the_prompt
+
+
+def test_named_parameters_are_adapted_beside_pefts_default_modules():
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
+
+    Path("model").mkdir()
+    original = TRL | {"model_name_or_path": "model", "lora_target_parameters": ["experts.down"]}
+    for model_type in ("mixtral", "llama4", *_WITHOUT_A_DEFAULT):
+        Path("model/config.json").write_text(json.dumps({"model_type": model_type}))
+        OUT.unlink(missing_ok=True)
+        theirs = LoraConfig(targets=[*defaults.get(model_type, []), "experts.down"])
+        assert converted(original).lora.projections == theirs.projections
+
+
+@pytest.mark.parametrize(
+    "original, key", [(FACTORY, "adapter_name_or_path"), (AXOLOTL, "lora_model_dir")]
+)
+def test_a_starting_adapter_keeps_its_own_shape(original, key, zoo):
+    import peft
+
+    theirs = peft.LoraConfig(
+        r=3, lora_alpha=5, lora_dropout=0.2, use_rslora=True, target_modules=["k_proj", "up_proj"]
+    )
+    peft.get_peft_model(tiny.load_hf(zoo.hf()), theirs).save_pretrained("adapter")
+    converted(original | {key: "adapter"}, "--model", zoo.hf(), "--max_steps", 1)
+    trained = run(yaml.safe_load(OUT.read_text()))
+    ours = peft.LoraConfig.from_pretrained(newest(trained) / "peft")
+    assert (ours.r, ours.lora_dropout) == (3, 0.2)
+    assert {name.rpartition(".")[2] for name in ours.target_modules} == {"k_proj", "up_proj"}
+    assert load_config(OUT).lora.args.scaling == pytest.approx(5 / math.sqrt(3))
+
+
+EVALUATED = FACTORY | {"val_size": 0.1, "eval_strategy": "steps", "eval_steps": 2}
+STOPS_EARLY = EVALUATED | {"early_stopping_steps": 2}
+GENERATING = {"predict_with_generate": True}
+BEST = "metric_for_best_model"
+
+
+@pytest.mark.parametrize(
+    "original, metrics, differences, unsupported",
+    [
+        (EVALUATED, [], [], []),
+        (EVALUATED | GENERATING, ["rouge_l", "f1"], ["predict_with_generate"], []),
+        (EVALUATED | GENERATING | {BEST: "eval_rouge-1"}, ["f1", "rouge_l"], [BEST], []),
+        (FACTORY | GENERATING | {BEST: "eval_rouge-1"}, [], [], []),
+        (EVALUATED | {BEST: "rouge-l", "greater_is_better": False}, [], [BEST], []),
+        (EVALUATED | {"load_best_model_at_end": True}, [], ["load_best_model_at_end", BEST], []),
+        (STOPS_EARLY, [], [BEST], []),
+        (STOPS_EARLY | {BEST: "eval_accuracy"}, [], [], [BEST]),
+        (
+            AXOLOTL | {"val_set_size": 0.1, "do_causal_lm_eval": True},
+            ["chrf"],
+            ["eval_causal_lm_metrics"],
+            [],
+        ),
+    ],
+)
+def test_the_metric_for_the_best_step_is_kept_or_listed(
+    original, metrics, differences, unsupported
+):
+    result = api.convert(write_original(original))
+    assert yaml.safe_load(OUT.read_text()).get("metrics", []) == metrics
+    assert (set(result.differences), list(result.unsupported)) == (set(differences), unsupported)
