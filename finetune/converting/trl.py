@@ -135,7 +135,7 @@ def _put_default_targets(
     if model_type is None:
         reason = "PEFT's default is taken to be the queries and values, as in Llama, Qwen and Gemma"
         if experts.value:
-            reason += ". For gpt-oss and Qwen's mixtures it has none, so remove wq and wv"
+            reason += ". For gpt-oss and Qwen's mixtures it has none, so remove those two"
         conversion.differs(modules, reason)
     elif model_type not in _ADAPTED_ALIKE:
         reason = f"PEFT's default for {shown(model_type)} is not known here"
