@@ -7,6 +7,7 @@ OLLAMA := .tools/ollama
 BNB := .tools/bitsandbytes
 TRANSFORMERS4 := .tools/transformers4
 TRITON := .tools/triton
+NEWEST_TORCH := .tools/newest-torch
 FACTORY := .tools/llama-factory
 EMULATED := PYTHONPATH=$(CURDIR)/$(TRITON) TRITON_INTERPRET=1
 # Set GPU_PYTHON to an interpreter that already has this project and PEFT, and nothing is installed.
@@ -17,7 +18,7 @@ NEURON_PYTHON ?= python
 INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint test-slow test-xla test-cuda-emulated bench bench-block gpu-check neuron-check
+.PHONY: install demo test lint test-slow test-newest-torch test-xla test-cuda-emulated bench bench-block gpu-check neuron-check
 
 install: $(VENV)/.installed
 
@@ -51,6 +52,10 @@ $(TRANSFORMERS4): | install
 $(TRITON): | install
 	$(BIN)/$(INSTALL) --no-deps --target $@ triton==3.8.0
 
+# Whatever pip finds newest, also past our bound. Remove the folder to look for a newer one.
+$(NEWEST_TORCH): | install
+	$(BIN)/$(INSTALL) --target $@ torch
+
 # A peer in the benchmark, on our torch and its own transformers.
 $(FACTORY)/.installed: benchmarks/peers/llama_factory.txt
 	$(PYTHON) -m venv $(FACTORY)
@@ -73,9 +78,15 @@ lint: install
 test: lint $(LLAMA) $(BNB) $(TRANSFORMERS4)
 	$(BIN)/pytest -n 2 --dist loadfile -q
 
-test-slow: install $(LLAMA) $(OLLAMA) $(BNB) $(TRANSFORMERS4) $(TRITON)
+test-slow: test-newest-torch $(LLAMA) $(OLLAMA) $(BNB) $(TRANSFORMERS4) $(TRITON)
 	$(BIN)/pytest -n 2 --dist loadfile -q -m 'slow and not xla and not emulated'
 	$(EMULATED) $(BIN)/pytest -n 2 -q -m 'slow and emulated' tests/emulated
+
+test-newest-torch: $(NEWEST_TORCH) $(LLAMA)
+	PYTHONPATH=$(CURDIR)/$(NEWEST_TORCH) $(BIN)/python -c 'import torch; print("On torch", torch.__version__)'
+	PYTHONPATH=$(CURDIR)/$(NEWEST_TORCH) $(BIN)/pytest -n 2 --dist loadfile -q \
+		tests/training/test_training.py tests/training/test_going_on.py tests/parallel/test_layouts.py \
+		tests/weights/test_export.py tests/weights/test_rounding.py tests/weights/test_gguf.py
 
 test-cuda-emulated: install $(TRITON)
 	$(EMULATED) $(BIN)/pytest -n 2 -q -m 'emulated and not slow' tests/emulated $(ARGS)

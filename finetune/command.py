@@ -1,5 +1,7 @@
 """Runs a command, and shows a user's mistake as one message."""
 
+import atexit
+import gc
 import json
 import logging
 import os
@@ -9,6 +11,8 @@ from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
 from finetune.errors import Failure, explain, log, start_logging
+
+_COLLECTIONS_BEFORE_A_FULL_ONE = 1000
 
 
 def _is_error(record: logging.LogRecord) -> bool:
@@ -43,7 +47,18 @@ def print_as_json(work: Callable[[], dict[str, Any]]) -> int:
     return 0 if result["ok"] else 1
 
 
+def _collect_garbage_less_often() -> None:
+    """Each full collection walks all that torch and transformers hold, and one more ends Python.
+
+    By default, they took over a third of a short command's time.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, _COLLECTIONS_BEFORE_A_FULL_ONE)
+    atexit.register(gc.freeze)
+
+
 def run(main: Callable[[], int | None]) -> NoReturn:
+    _collect_garbage_less_often()
     start_logging()
     _quieten_libraries()
     # A notebook names its own backend here. Where that is missing, matplotlib can't be imported.

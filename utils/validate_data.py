@@ -74,6 +74,16 @@ def main(arguments: list[str] | None = None) -> int:
 def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     config = load_config(args.train_yaml, overrides)
 
+    from finetune.data.columns import first_records
+    from finetune.data.sources import sources_of
+    from finetune.hub import locate
+
+    # A wrong name, or a file that can't be read, is told before torch takes seconds to import.
+    locate(config.model_id_or_path)
+    sources = sources_of(config.data, with_eval=True)
+    for source in sources:
+        first_records(source.files[0], source.mapping)
+
     from finetune.choosing.defaults import data_with_defaults
     from finetune.data import reports
     from finetune.data.checks import check_all_is_used
@@ -93,7 +103,9 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     codec = codec_for(config, files)
     if config.objective.teacher:
         Teacher.of(config).tokens_shared_with(base, config)
-    data = data_with_defaults(config, base, codec, max(layout.data, 1), strict=False)
+    data = data_with_defaults(
+        config, base, codec, max(layout.data, 1), strict=False, sources=sources
+    )
     config = data.config
     if args.show:
         show_samples(data, codec, args.show)

@@ -29,6 +29,8 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "objective.margin": config.objective.margin,
         "objective.label_smoothing": config.objective.label_smoothing,
         "objective.sft_weight": config.objective.supervised_weight,
+        # A pair's tokens don't show it, as a conversation's do.
+        "data.train_on_prompts": config.objective.has_pairs and bool(config.data.train_on_prompts),
         "objective.temperature": config.objective.temperature,
         "objective.quantize_teacher": config.objective.quantize_teacher,
         "optim.lr": config.optim.lr,

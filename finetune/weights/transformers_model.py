@@ -64,7 +64,7 @@ def _settings(files: ModelFiles, raw: dict[str, Any]) -> stock.Settings:
         raise UserError(
             f"{files.config}: architecture {brief(kind)} is not in transformers "
             f"{transformers.__version__}, and a model's own code is never run. "
-            "Run `pip install --upgrade transformers`, or use another model."
+            "Use another model, or a newer shardtune, which takes a newer transformers."
         )
     try:
         with stock.quietly():

@@ -1,8 +1,12 @@
 """Libraries that are too old, missing or broken."""
 
 import sys
+import tomllib
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from finetune.backends import neuron
 from finetune.backends.cpu import CPU
@@ -11,6 +15,7 @@ from finetune.errors import UserError, need
 from finetune.parallel.layout import Layout
 from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.weights.opening import open_base
+from tests.support.launch import ROOT
 
 
 @pytest.fixture
@@ -73,3 +78,17 @@ def test_neuronx_distributed_imports_beside_transformers_5(package):
     assert "transformers.utils.fx" not in sys.modules
     with pytest.raises(UserError, match="cannot import name 'gone'.*Remove parallel.tensor"):
         neuron.import_distributed("broken")
+
+
+def test_each_dependency_is_bounded_by_the_release_that_is_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    # torch-xla has an environment of its own, and gcsfs is mocked. The others are for our own use.
+    for_users = extras.keys() - {"xla", "gcs", "bench", "dev"}
+    for text in [*project["dependencies"], *(own for name in for_users for own in extras[name])]:
+        requirement = Requirement(text)
+        bounds = {own.operator: Version(own.version).release for own in requirement.specifier}
+        tested = Version(metadata.version(requirement.name))
+        assert bounds.keys() == {">=", "<"} and tested in requirement.specifier, text
+        if requirement.name != "torch":  # whose ends make test-xla and make test-slow run
+            assert bounds[">="][:2] == tested.release[:2], text
