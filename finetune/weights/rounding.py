@@ -14,7 +14,7 @@ from torch import Tensor
 
 from finetune.weights.tensors import Lazy
 
-CHUNK = 2**18  # numbers in float32 at a time
+CHUNK = 2**17  # numbers in float32 at a time
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32's mantissa
 
 

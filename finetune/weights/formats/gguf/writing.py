@@ -3,7 +3,6 @@
 import math
 import shutil
 import subprocess
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -108,7 +107,8 @@ class GgufModel:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, lazy in tensors.items():
-            encoded = _encoded(lazy, kinds[name], self._rounding(name, lazy, kinds[name]))
+            is_trained = self.trained is not None and lazy.dtype == torch.float32
+            encoded = _encoded(lazy, kinds[name], StochasticRounding(name) if is_trained else None)
             writer.write_tensor_data(encoded.view(_CheckedArray))
             del encoded  # before the next one is made
         writer.close()
@@ -125,16 +125,6 @@ class GgufModel:
             return Kind.F16
         return Kind[wanted.upper()]
 
-    def _rounding(self, name: str, lazy: Lazy, kind: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Returns what brings a chunk to float32 values that `kind` holds as they are.
-
-        Q8_0 needs none: its grid is not the base's, so the nearest value is right on average.
-        """
-        if self.trained is None or lazy.dtype != torch.float32 or kind not in _SIXTEEN_BITS:
-            return torch.Tensor.float
-        rounding = StochasticRounding(name)
-        return lambda chunk: rounding.to(chunk, _SIXTEEN_BITS[kind]).float()
-
 
 class _CheckedArray(np.ndarray):
     """NumPy's own tofile hides why a write failed, and at a file's end that it did."""
@@ -143,14 +133,23 @@ class _CheckedArray(np.ndarray):
         fid.write(self.data)
 
 
-def _encoded(lazy: Lazy, kind: Any, rounding: Callable[[torch.Tensor], torch.Tensor]) -> np.ndarray:
-    """Returns the tensor's bytes, by row. Only a few rows are in float32 at a time."""
+def _encoded(lazy: Lazy, kind: Any, rounding: StochasticRounding | None) -> np.ndarray:
+    """Returns the tensor's bytes, by row. Only a few rows are widened at a time.
+
+    Q8_0 takes the nearest value. Its grid is not the base's, so that is right on average already,
+    and stochastic rounding would double its noise.
+    """
     rows = lazy.load().reshape(-1, lazy.shape[-1])
     encoded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
     step = max(CHUNK // rows.shape[1], 1)
     for start in range(0, len(rows), step):
-        chunk = rounding(rows[start : start + step]).contiguous()
-        encoded[start : start + step] = gguf.quantize(chunk.numpy(), kind).view(np.uint8)
+        chunk = rows[start : start + step].contiguous()
+        if dtype := _SIXTEEN_BITS.get(kind):
+            narrow = rounding.to(chunk, dtype) if rounding else chunk.to(dtype)
+            numbers = narrow.view(torch.int16).numpy()
+        else:
+            numbers = gguf.quantize(chunk.float().numpy(), kind)
+        encoded[start : start + step] = numbers.view(np.uint8)
     return encoded
 
 

@@ -1,0 +1,64 @@
+"""What a merge in bfloat16 keeps of a run's training, on the run's held-out rows, in transformers.
+
+The change is that of the answers' summed log-probability. For pairs, the rejected ones count
+against it.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.data.encoding import REJECTED
+from finetune.data.packing import Part
+from finetune.inference.saved_model import SavedModel
+from finetune.scoring.trained_rows import data_of, where_it_ran
+from finetune.weights.formats.hf import file_tensors
+from finetune.weights.merge import merged
+from finetune.weights.stock_model import load_in_transformers
+from finetune.weights.tensors import Tensors
+
+
+@torch.no_grad()
+def _log_probs(model: Any, tensors: Tensors, parts: list[Part]) -> tuple[float, Tensor]:
+    """Returns the signed sum over the targets, and each target's whole distribution."""
+    model.load_state_dict({name: lazy.load() for name, lazy in tensors.items()}, strict=False)
+    total = 0.0
+    rows = []
+    for part in parts:
+        signs = np.where(part.column("side") == REJECTED, -1, 1)
+        for (tokens, is_target), sign in zip(part.samples(), signs, strict=True):
+            logits = model(torch.from_numpy(tokens[None, :-1])).logits[0]
+            rows.append(logits[is_target[1:]].log_softmax(-1))
+            targets = torch.from_numpy(tokens[is_target])
+            total += sign * rows[-1].gather(1, targets[:, None]).sum().item()
+    return total, torch.cat(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run_dir", type=Path)
+    saved = SavedModel(None, parser.parse_args().run_dir, "last")
+    assert saved.run
+    with where_it_ran(saved.run):
+        parts = data_of(saved.run, saved.codec, None).evaluation
+    base = saved.base
+    model = load_in_transformers(base, torch.float32)
+    exact = merged(base, saved.trained, torch.float32)
+    before, _ = _log_probs(model, file_tensors(base, base.tensors), parts)
+    after, wanted = _log_probs(model, file_tensors(base, exact), parts)
+    merges = {
+        "nearest": {name: lazy.to(torch.bfloat16) for name, lazy in exact.items()},
+        "stochastic": merged(base, saved.trained, torch.bfloat16),
+    }
+    for name, tensors in merges.items():
+        total, got = _log_probs(model, file_tensors(base, tensors), parts)
+        divergence = (wanted.exp() * (wanted - got)).sum(-1).mean()
+        print(f"{name}: keeps {(total - before) / (after - before):.1%}, KL {divergence:.5f}")
+
+
+if __name__ == "__main__":
+    main()
