@@ -112,6 +112,14 @@ MODELS = {
             vision_config=GEMMA4_TOWER,
         ),
     ),
+    "gemma4-unified": (
+        "Gemma4UnifiedForConditionalGeneration",
+        dict(
+            text_config={key: value for key, value in GEMMA4.items() if "per_layer" not in key}
+            | dict(attention_k_eq_v=True, num_global_key_value_heads=1),
+            vision_config=dict(patch_size=2, mm_embed_dim=8, mm_posemb_size=4, output_proj_dims=8),
+        ),
+    ),
     "gemma4-moe": (
         "Gemma4ForCausalLM",
         dict(

@@ -103,6 +103,7 @@ TODAYS = {
     "qwen3_5_moe": {},
     "gemma4": {},
     "gemma4-moe": {},
+    "gemma4-unified": {},
     "gpt_oss": dict(rope_parameters=WHOLE_RAMP),
 }
 
