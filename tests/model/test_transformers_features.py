@@ -406,11 +406,10 @@ def test_verify_passes_and_the_export_keeps_the_processor(hybrid_run):
 @pytest.mark.parametrize(
     "kind, message", [("gguf", "convert_hf_to_gguf.py"), ("mistral", "--format hf")]
 )
-def test_native_formats_are_refused_with_the_way_round(hybrid_run, tmp_path, kind, message):
+def test_native_formats_are_refused_with_the_way_round(zoo, tmp_path, kind, message):
+    base = stock.saved(zoo, "nemotron_h")
     with pytest.raises(UserError, match=message):
-        export.main(
-            ["--checkpoint", str(hybrid_run), "--format", kind, "--out", str(tmp_path / "out")]
-        )
+        export.main(["--model", str(base), "--format", kind, "--out", str(tmp_path / "out")])
 
 
 @pytest.mark.parametrize(
