@@ -39,7 +39,7 @@ def put_objective(conversion: Conversion, keys: Keys, fields: set[str]) -> str:
         _put_inferred_kind(conversion, keys, fields)
 
     kind = str(conversion.value("objective.kind")).lower()
-    if kind in ("dpo", "simpo", "orpo"):
+    if conversion.has_pairs:
         conversion.copy("objective.beta", keys.number("beta", 0.1))
     if kind == "simpo":
         conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))

@@ -20,7 +20,6 @@ from finetune.weights.formats import peft
 from finetune.weights.merge import merged
 from finetune.weights.opening import open_base
 from model.batch import Sample, forest
-from model.names import weight_name
 from model.objective import Outputs
 
 # The mean logit error allowed, as a share of the logits' standard deviation.
@@ -161,7 +160,7 @@ def training_kept_by(baseline: str, saved: SavedModel) -> Kept | None:
         theirs = open_base(baseline, base.backbone_name).tensors
     before = merged(base, saved.untrained().trained, torch.float32)
     ours = merged(base, trained, torch.float32)
-    changed = sorted({*trained.replacements(base.tensors), *map(weight_name, trained.adapted)})
+    changed = sorted(trained.changed_weights(base.tensors))
     shared = [name for name in changed if name in theirs and theirs[name].shape == ours[name].shape]
     whole = missed = variance = 0.0
     for name in shared[:: max(len(shared) // _COMPARED_WEIGHTS, 1)]:

@@ -72,8 +72,7 @@ class PairCutter(Cutter):
         digests = np.concatenate([pack.column("digest") for pack in packs]).tolist()
         is_rejected = np.concatenate([pack.column("side") == REJECTED for pack in packs]).tolist()
         # By position, since a step that spans two epochs may hold the same pair twice.
-        pairs = [pair for pack in packs for pair in pack.records()]
-        owners = [number for number, pair in enumerate(pairs) for _ in pair]
+        owners = [number for number, pair in enumerate(_pairs_in(packs)) for _ in pair]
         batches = []
         pairs_by_batch = []
         for batch, numbers in zip(passes.batches, passes.samples, strict=True):

@@ -120,6 +120,10 @@ class Trained:
             tensors[name] = times(tensors[name], factor)
         return replace(self, tensors=tensors, info=replace(self.info, scaling=scaling))
 
+    def changed_weights(self, base: Tensors) -> set[str]:
+        """Returns the names of the base's tensors that were trained, whole or by an adapter."""
+        return {*self.replacements(base), *map(weight_name, self.adapted)}
+
     def replacements(self, base: Tensors) -> Tensors:
         """The whole tensors that differ from the base's, adapters aside."""
         whole = {name: lazy for name, lazy in self.tensors.items() if name in base}
@@ -206,7 +210,7 @@ def unrounded(base: BaseModel, trained: Trained | None) -> Tensors:
     """
     if trained is None:
         return base.tensors
-    changed = {*trained.replacements(base.tensors), *map(weight_name, trained.adapted)}
+    changed = trained.changed_weights(base.tensors)
     if trained.info.quantize:
         changed |= base.backbone.quantized_weights
     exact = merged(base, trained, torch.float32)

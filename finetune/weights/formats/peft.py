@@ -15,6 +15,7 @@ from finetune.weights.formats.metadata import read_info
 from finetune.weights.formats.peft_config import CONFIG_FILE as CONFIG_FILE
 from finetune.weights.formats.peft_config import (
     beyond_plain_lora,
+    highest_rank_of,
     rank_of,
     read_config,
     scaling_of,
@@ -102,8 +103,7 @@ def saves_a_table(folder: Path, base: BaseModel) -> bool:
 
 
 def highest_rank(folder: Path, base: BaseModel) -> int:
-    config = read_config(folder)
-    rank = max([rank_of(config), *(config.get("rank_pattern") or {}).values()])
+    rank = highest_rank_of(read_config(folder))
     joins_gate_and_up = any(
         peft_experts.adapts_gates_apart(stack, tensors_in(folder)) for stack in base.stacks.values()
     )

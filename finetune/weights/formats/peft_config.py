@@ -79,6 +79,10 @@ def rank_of(config: dict[str, Any], module: str = "") -> int:
     return _setting(config, "r", "rank_pattern", module)
 
 
+def highest_rank_of(config: dict[str, Any]) -> int:
+    return max([rank_of(config), *(config.get("rank_pattern") or {}).values()])
+
+
 def scaling_of(config: dict[str, Any], module: str = "") -> float:
     rank = rank_of(config, module)
     alpha = _setting(config, "lora_alpha", "alpha_pattern", module)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from finetune.weights.base import BaseModel
 from finetune.weights.formats.peft import is_expert
-from finetune.weights.formats.peft_config import rank_of, read_config
+from finetune.weights.formats.peft_config import highest_rank_of, read_config
 from finetune.weights.formats.peft_writing import DORA_ON_EXPERTS, has_dora_on_experts
 from model.names import parse_adapter_name
 
@@ -41,7 +41,7 @@ def obstacle(base: BaseModel, trained: Collection[str]) -> str | None:
 def vllm_flags(base: BaseModel, files: Path, adapter: Path) -> list[str]:
     """Returns what follows `vllm serve BASE`. We wrote `files`, which is served from `adapter`."""
     config = read_config(files)
-    rank = max([rank_of(config), *config["rank_pattern"].values()])
+    rank = highest_rank_of(config)
     limit = next((limit for limit in _VLLMS_RANKS if limit >= rank), rank)
     flags = ["--enable-lora", "--max-lora-rank", str(limit)]
     is_on_fused_experts = any(is_expert(name) for name in config.get("target_parameters", []))
