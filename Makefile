@@ -85,8 +85,8 @@ test-slow: test-newest-torch $(LLAMA) $(OLLAMA) $(BNB) $(TRANSFORMERS4) $(TRITON
 test-newest-torch: $(NEWEST_TORCH) $(LLAMA)
 	PYTHONPATH=$(CURDIR)/$(NEWEST_TORCH) $(BIN)/python -c 'import torch; print("On torch", torch.__version__)'
 	PYTHONPATH=$(CURDIR)/$(NEWEST_TORCH) $(BIN)/pytest -n 2 --dist loadfile -q \
-		tests/training/test_training.py tests/training/test_going_on.py tests/parallel/test_layouts.py \
-		tests/weights/test_export.py tests/weights/test_rounding.py tests/weights/test_gguf.py
+		tests/training/test_training.py tests/training/test_resuming.py tests/parallel/test_layouts.py \
+		tests/export/test_export.py tests/export/test_rounding.py tests/export/test_gguf.py
 
 test-cuda-emulated: install $(TRITON)
 	$(EMULATED) $(BIN)/pytest -n 2 -q -m 'emulated and not slow' tests/emulated $(ARGS)

@@ -16,16 +16,16 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
+from finetune.checkpoint import format
+from finetune.checkpoint.history import read_rows
+from finetune.checkpoint.locating import open_model
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.hub import locate
-from finetune.run.metrics import read_rows
+from finetune.export.export import export
+from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
-from finetune.weights import state
-from finetune.weights.export import export
-from finetune.weights.formats import peft as peft_format
+from finetune.weights import peft as peft_format
 from finetune.weights.tensors import Lazy
-from finetune.weights.trained import open_model
 from model.batch import Sample
 
 RUN_SETTINGS = {
@@ -75,8 +75,8 @@ def samples_of_step(step: int, config: Config, ranks: int) -> list[Sample]:
 
 
 def _second_gradient(run_dir: Path) -> dict[str, Lazy]:
-    first = state.read_tensors(state.checkpoint_path(run_dir, 1), "exp_avg")
-    second = state.read_tensors(state.checkpoint_path(run_dir, 2), "exp_avg")
+    first = format.read_tensors(format.checkpoint_path(run_dir, 1), "exp_avg")
+    second = format.read_tensors(format.checkpoint_path(run_dir, 2), "exp_avg")
     return {
         name: Lazy.of((second[name].load() - _BETA1 * first[name].load()) / (1 - _BETA1))
         for name in first
@@ -107,7 +107,7 @@ def compare(config: Config, ranks: int) -> Errors:
     from peft import PeftModel
 
     run_dir = Path(config.run_dir)
-    checkpoint = state.checkpoint_path(run_dir, 1)
+    checkpoint = format.checkpoint_path(run_dir, 1)
     base, trained = open_model(None, checkpoint)
     assert trained
     export(base, trained, "hf", run_dir / "merged")

@@ -18,25 +18,25 @@ from torch.distributed import Store
 from finetune.backends.detection import start_runtime
 from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import Runtime
-from finetune.config.optim_schema import OptimConfig
+from finetune.batching.scheduler import Passes
+from finetune.checkpoint.history import Row, read_rows
 from finetune.config.parsing import config_from
 from finetune.config.schema import Config
+from finetune.config.sections import OptimConfig
+from finetune.engine.engine import Engine
+from finetune.engine.optimizer import Optimizer, Rates
+from finetune.engine.validation import refuse_what_cannot_run
 from finetune.errors import need
-from finetune.files import write_json
-from finetune.objectives.supervised import Supervised
-from finetune.parallel.engine import Engine
+from finetune.export import hf
+from finetune.io.files import write_json
+from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
 from finetune.parallel.mesh import local
-from finetune.parallel.optimizer import Optimizer, Rates
-from finetune.parallel.passes import Passes
-from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
-from finetune.run.metrics import Row, read_rows
-from finetune.training.start_up import start_engine
+from finetune.training.trainer import start_engine
 from finetune.weights.config_json import read_hf_config
-from finetune.weights.formats import hf
-from finetune.weights.layout import HfLayout
+from finetune.weights.families import HfLayout
 from finetune.weights.opening import open_base
 from finetune.weights.tensors import Lazy
 from model.batch import Batch, forest

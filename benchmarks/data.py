@@ -18,13 +18,13 @@ import psutil
 
 from benchmarks.common import SMOLLM, python, report, reports
 from benchmarks.workloads import conversation
-from finetune.backends.backend import GIB
+from finetune.backends.runtime import GIB
 from finetune.config.parsing import config_from
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.data.statistics import statistics
-from finetune.data.workers import worker_count
-from finetune.hub import locate
+from finetune.data.diagnostics import statistics
+from finetune.data.encoding import worker_count
+from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
 
 _LINES_A_CALL = 500

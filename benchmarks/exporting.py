@@ -10,15 +10,15 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import SMOLLM
-from finetune.hub import locate
+from finetune.checkpoint import format
+from finetune.checkpoint.locating import open_model
+from finetune.export.export import export
+from finetune.io.hub import locate
 from finetune.tokenizer.files import copy_tokenizer
-from finetune.weights import state
-from finetune.weights.export import export
 from finetune.weights.merge import AdapterInfo
 from finetune.weights.opening import open_base
-from finetune.weights.trained import open_model
-from model.args import LoraArgs
 from model.blueprint import Blueprint
+from model.lora import LoraArgs
 
 _LAYERS = 8
 
@@ -42,9 +42,9 @@ def _write_model(folder: Path, experts: int) -> None:
 def _write_checkpoint(folder: Path, model: Path, backbone: str) -> None:
     base = open_base(str(model), backbone)
     shapes = Blueprint(base.backbone, torch.float32, LoraArgs(rank=2, scaling=2.0)).trainable
-    state.write_part(folder, 0, {f"weights/{name}": torch.randn(shapes[name]) for name in shapes})
+    format.write_part(folder, 0, {f"weights/{name}": torch.randn(shapes[name]) for name in shapes})
     info = AdapterInfo(str(model), base.fingerprint, scaling=2.0, backbone=backbone)
-    state.write_manifest(folder, {"recipe": asdict(info)})
+    format.write_manifest(folder, {"recipe": asdict(info)})
 
 
 def _cpu_seconds(work: Callable[[Path], object], scratch: Path) -> float:

@@ -15,7 +15,7 @@ from finetune.inference.generator import Generator, Sampling, prompt_tokens
 from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
-from finetune.weights.stock_model import load_in_transformers
+from finetune.weights.opening import load_in_transformers
 
 _PROMPTS = 64
 _SHARED_TOKENS = 1000

@@ -28,20 +28,19 @@ from benchmarks.common import (
     train,
     write_random_model,
 )
-from finetune.backends.backend import GIB
 from finetune.backends.cpu import CPU, CpuRuntime
-from finetune.backends.runtime import Runtime
+from finetune.backends.runtime import GIB, Runtime
 from finetune.config.parsing import load_config
-from finetune.parallel.engine import Engine
+from finetune.engine.engine import Engine
+from finetune.engine.loading import load_base
+from finetune.export import peft_adapter
+from finetune.export.merge_lora import merge_files
 from finetune.parallel.layout import Layout
-from finetune.parallel.loading import load_base
 from finetune.parallel.mesh import local
 from finetune.planning.plan import Plan, Sizes
 from finetune.planning.planner import blueprint_for, make_plan
-from finetune.training.start_up import start_engine
-from finetune.weights.formats import peft_writing
+from finetune.training.trainer import start_engine
 from finetune.weights.merge import AdapterInfo, Trained
-from finetune.weights.merge_files import merge_files
 from finetune.weights.native import NativeModel
 from finetune.weights.opening import open_base
 from finetune.weights.tensors import Lazy
@@ -154,7 +153,7 @@ def loading() -> None:
         shapes = _blueprint(TWO_GB).trainable
         adapters = {name: Lazy.of(torch.randn(size)) for name, size in shapes.items()}
         trained = Trained(adapters, AdapterInfo(scaling=1.0))
-        peft_writing.write_adapter(Path(folder, "adapter"), base, trained, torch.bfloat16)
+        peft_adapter.write_adapter(Path(folder, "adapter"), base, trained, torch.bfloat16)
         peak = reports(python("benchmarks.memory", "merge_alone", folder))[0]["peak"]
         print(f"merging: {peak / MIB:.0f} MiB = {peak / largest:.2f} tensors")
 

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from finetune.data.encoding import REJECTED
 from finetune.data.packing import Part
+from finetune.evaluation.trained_rows import data_of, where_it_ran
+from finetune.export.hf import file_tensors
 from finetune.inference.saved_model import SavedModel
-from finetune.scoring.trained_rows import data_of, where_it_ran
-from finetune.weights.formats.hf import file_tensors
 from finetune.weights.merge import merged
-from finetune.weights.stock_model import load_in_transformers
+from finetune.weights.opening import load_in_transformers
 from finetune.weights.tensors import Tensors
 
 

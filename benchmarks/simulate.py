@@ -25,15 +25,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.common import LLAMA_8B, planned, python, report, reports, shape
-from finetune.backends.backend import GIB
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.cuda import CUDA
-from finetune.config.optim_schema import OptimConfig
-from finetune.objectives.supervised import Supervised
-from finetune.parallel.engine import Engine
-from finetune.parallel.optimizer import Optimizer, Rates
-from finetune.parallel.passes import Passes
-from finetune.training.start_up import start_engine
+from finetune.backends.runtime import GIB
+from finetune.batching.scheduler import Passes
+from finetune.config.sections import OptimConfig
+from finetune.engine.engine import Engine
+from finetune.engine.optimizer import Optimizer, Rates
+from finetune.objectives.sft import Supervised
+from finetune.training.trainer import start_engine
 from model.batch import Batch
 from model.kernels.attention import Attend, ForestAttention, heads_first, tokens_first
 

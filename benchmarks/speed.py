@@ -16,12 +16,11 @@ import torch
 from benchmarks import workloads
 from benchmarks.common import SMOLLM, python, reports, train
 from benchmarks.peers.job import IGNORED
-from finetune.backends.backend import GIB
 from finetune.backends.detection import start_runtime
-from finetune.backends.runtime import Runtime
+from finetune.backends.runtime import GIB, Runtime
+from finetune.batching.scheduler import samples_of
 from finetune.config.parsing import config_from
-from finetune.objectives.supervised import Supervised
-from finetune.parallel.passes import samples_of
+from finetune.objectives.sft import Supervised
 from finetune.training.job import Job
 from finetune.training.preflight import Preflight
 from finetune.weights.native import NativeModel

@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
-from finetune.parallel.passes import Cutter, passes_of
-from finetune.parallel.trees.cutting import in_order
+from finetune.batching.prefix_tree import in_order
+from finetune.batching.scheduler import Cutter, passes_of
 
 _RANKS = 8
 _TRUNK = 4000

@@ -15,24 +15,23 @@ from typing import Any
 import numpy as np
 
 from finetune import command
+from finetune.autoconfig.importers import convert as converting
+from finetune.autoconfig.init import Task, config_in_run_folder, write_config
 from finetune.backends.detection import start_on_device, start_runtime, usable_device
 from finetune.backends.launch import under_torchrun
 from finetune.backends.spawning import rank_count, run_module
-from finetune.choosing.config_file import Task, config_in_run_folder, write_config
+from finetune.checkpoint.locating import best_checkpoint, own_checkpoints
 from finetune.config.flags import Flags, reading_flags
-from finetune.config.grid import grid
 from finetune.config.parsing import config_with, read_keys
-from finetune.config.request import as_arguments
+from finetune.config.request import as_arguments, grid
 from finetune.config.schema import keys as config_keys
-from finetune.converting import config_file as converting
-from finetune.data.in_memory import holds_records, saved_as_a_file
+from finetune.data.sources.entries import holds_records, saved_as_a_file
 from finetune.errors import UserError, brief
-from finetune.estimate import PlanResult, estimate
-from finetune.exporting import export_to
-from finetune.functions import name_of
+from finetune.evaluation import evaluator
+from finetune.evaluation.options import Options
+from finetune.export import export_to
 from finetune.inference.answer_file import FileJob, answer_file
-from finetune.inference.context import Context
-from finetune.inference.generator import Generator, Sampling, prompt_tokens
+from finetune.inference.generator import Context, Generator, Sampling, prompt_tokens
 from finetune.inference.new_data import opening_messages
 from finetune.inference.saved_model import (
     TO_GENERATE_IN_LESS,
@@ -41,15 +40,14 @@ from finetune.inference.saved_model import (
     load_engine,
     usual_dtype,
 )
-from finetune.run.comparison import Standing, report_on
-from finetune.run.verdict import verdict_of
-from finetune.scoring import evaluation
-from finetune.scoring.options import Options
-from finetune.sweeping import sweep as run_sweep
+from finetune.io.user_functions import name_of
+from finetune.plan import PlanResult, estimate
+from finetune.report.comparison import Standing, report_on
+from finetune.report.verdict import verdict_of
+from finetune.sweep import sweep as run_sweep
 from finetune.tokenizer.conversation import Message
 from finetune.training import trainer
 from finetune.training.stopping import StopOnSignal
-from finetune.weights.standing import best_checkpoint, own_checkpoints
 
 __all__ = [
     "PlanResult",
@@ -310,7 +308,7 @@ def evaluate(
         out=None if out is None else Path(out),
         dtype=dtype,
     )
-    return evaluation.evaluate(start_on_device(usable_device(device)), options)
+    return evaluator.evaluate(start_on_device(usable_device(device)), options)
 
 
 @advice_if_out_of_memory(TO_GENERATE_IN_LESS)

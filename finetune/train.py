@@ -16,7 +16,7 @@ from finetune.config.flags import help_text
 from finetune.config.parsing import config_with, read_keys
 from finetune.config.request import Request, as_arguments, read_request
 from finetune.errors import Failure, UserError
-from finetune.files import expand_path
+from finetune.io.files import expand_path
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -73,7 +73,7 @@ def _failures_noted_in(run_dir: str | None, store: "Store | None") -> Iterator[N
         yield
     except Exception as error:
         if run_dir and (store is None or os.environ["RANK"] == "0"):
-            from finetune.run.status import record_failure
+            from finetune.run.launch import record_failure
 
             record_failure(Path(run_dir), Failure.of(error))
         raise
@@ -89,7 +89,7 @@ def _config_file(request: Request, store: "Store | None") -> tuple[Path, Any]:
         name, keys = json.loads(store.get("config"))
         return Path(name), keys
 
-    from finetune.choosing.config_file import Task, config_in_run_folder
+    from finetune.autoconfig.init import Task, config_in_run_folder
 
     assert request.model and request.data
     ranks = 1 if store is None else int(os.environ["WORLD_SIZE"])

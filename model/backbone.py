@@ -8,13 +8,12 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from model.args import ALL_LINEAR, LoraArgs
 from model.batch import Batch
 from model.device import KernelTraits
 from model.kernels.attention import Attention
 from model.kernels.log_probs import Head
 from model.layers.linear import Joiner
-from model.names import module_of
+from model.lora import ALL_LINEAR, LoraArgs, module_of
 from model.parameters import ParameterInfo, Role, describe
 from model.ranks import ALONE, RankGroup
 

@@ -42,13 +42,13 @@ def same_draws():
 @pytest.fixture(params=["compiled", "plain"])
 def either_cpu_kernels(request, monkeypatch):
     """As with a C++ compiler, and as without."""
-    from finetune.backends.cpu_kernels import start_kernels
-    from model.kernels.cpu import library
+    from finetune.backends.cpu import start_kernels
+    from model.kernels.cpu import operators
 
     start_kernels()
     if request.param == "plain":
-        monkeypatch.setattr(library, "loaded", None)
-    elif library.loaded is None:
+        monkeypatch.setattr(operators, "loaded", None)
+    elif operators.loaded is None:
         pytest.skip("this machine can't compile the kernels")
 
 
@@ -56,7 +56,7 @@ def either_cpu_kernels(request, monkeypatch):
 def countable_products(monkeypatch):
     """PyTorch's FLOP counter sees neither oneDNN's operator nor our own kernels."""
     monkeypatch.setattr("model.kernels.matmul.USE_ONEDNN", False)
-    monkeypatch.setattr("model.kernels.cpu.library.can_read", lambda _: False)
+    monkeypatch.setattr("model.kernels.cpu.operators.can_read", lambda _: False)
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,10 @@ def replaces_a_forward(text):
 @pytest.mark.parametrize(
     "breaks_rule, allowed",
     [
-        (names_a_projection, ("model/native/", "model/hf/", "finetune/weights/")),
+        (
+            names_a_projection,
+            ("model/native/", "model/hf/", "finetune/weights/", "finetune/export/"),
+        ),
         (compares_a_device_name, ("finetune/backends/",)),
         (replaces_a_forward, ("finetune/parallel/parallelize.py",)),
     ],
@@ -52,7 +55,7 @@ def test_no_test_imports_another_or_patches_a_private_name():
 def test_every_autograd_function_in_a_block_returns_through_unaliased():
     """Or torch 2.11 compiles it to a wrong gradient, which no test on another version would see."""
     in_the_loss = ("log_probs.py", "divergence.py")
-    never_compiled = (*in_the_loss, "segments.py", "subtrees.py", "attention.py", "rows.py")
+    never_compiled = (*in_the_loss, "segments.py", "operators.py")
     results = {}
     for path in SOURCE:
         for node in ast.walk(ast.parse(path.read_text())):

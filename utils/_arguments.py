@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from finetune.config.data_schema import COLUMNS, READING_KEYS
+from finetune.config.sections import COLUMNS, READING_KEYS
 
 Number = TypeVar("Number", int, float)
 DTYPES = ("float32", "bfloat16", "float16")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from finetune import command
 from finetune.backends.launch import on_torchruns_ranks
-from finetune.scoring.options import Options
+from finetune.evaluation.options import Options
 from utils._arguments import DTYPES, add_reading_flags, add_step, number
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _evaluate(args: argparse.Namespace, store: "Store | None") -> int:
     )
 
     from finetune.backends.detection import start_on_device, usable_device
-    from finetune.scoring.evaluation import evaluate
+    from finetune.evaluation.evaluator import evaluate
 
     runtime = start_on_device(usable_device(args.device), store)
     evaluate(runtime, options)

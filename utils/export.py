@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from finetune import command
-from finetune.exporting import FORMATS, GGUF_TYPES, export_to
+from finetune.export import FORMATS, GGUF_TYPES, export_to
 from utils._arguments import add_step
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from finetune import command
 from finetune.errors import UserError, log
-from finetune.extending.token_file import read_tokens
-from finetune.files import require_new
-from finetune.stores import without_credentials
+from finetune.io.files import require_new
+from finetune.io.stores import without_credentials
+from finetune.vocab.token_file import read_tokens
 from utils._arguments import add_reading_flags, number
 
 
@@ -53,8 +53,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     from finetune.config.parsing import data_config_with
     from finetune.config.request import as_arguments
-    from finetune.data.sources import sources_in
-    from finetune.extending.extension import add_tokens, extend_to_v3, learn_tokens
+    from finetune.data.sources.source import sources_in
+    from finetune.vocab.extension import add_tokens, extend_to_v3, learn_tokens
     from finetune.weights.opening import open_base
 
     sources = None

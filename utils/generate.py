@@ -99,8 +99,7 @@ def _generate(args: argparse.Namespace, store: "Store | None") -> int:
 
 def _checked_opening(args: argparse.Namespace, saved: "SavedModel") -> list[Message]:
     """Returns the messages before each prompt, once it is sure that the prompts can be answered."""
-    from finetune.inference.context import Context
-    from finetune.inference.generator import prompt_tokens
+    from finetune.inference.generator import Context, prompt_tokens
     from finetune.inference.new_data import opening_messages
 
     context = Context.of_saved(saved)

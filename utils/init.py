@@ -41,7 +41,7 @@ def main(arguments: list[str] | None = None) -> int:
     if args.model is None or args.data is None:
         parser.error("--model and --data are required, unless --from names a config to convert")
 
-    from finetune.choosing.config_file import Task, write_config
+    from finetune.autoconfig.init import Task, write_config
 
     write_config(
         args.out, Task(args.model, args.data, args.general_data), flags, args.devices, args.memory
@@ -58,7 +58,7 @@ def _convert(args: argparse.Namespace, flags: Flags) -> int:
     replacements = {"model_id_or_path": args.model, "data.instruct_data": args.data}
     given = [(key, value) for key, value in replacements.items() if value is not None]
 
-    from finetune.converting.config_file import convert
+    from finetune.autoconfig.importers.convert import convert
 
     if convert(args.original, args.out, [*given, *flags], args.devices).unsupported:
         return _SOME_IS_UNSUPPORTED

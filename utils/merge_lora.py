@@ -5,7 +5,7 @@ from pathlib import Path
 
 from finetune import command
 from finetune.errors import log
-from finetune.files import require_new
+from finetune.io.files import require_new
 from utils._arguments import add_step, number
 
 
@@ -27,8 +27,8 @@ def main(arguments: list[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     require_new(args.dump_ckpt, "--dump_ckpt")
 
-    from finetune.weights.merge_files import merge_files
-    from finetune.weights.standing import checkpoint_at
+    from finetune.checkpoint.locating import checkpoint_at
+    from finetune.export.merge_lora import merge_files
 
     adapter = checkpoint_at(args.lora_ckpt, args.step)
     scaling = merge_files(args.initial_model_ckpt, adapter, args.dump_ckpt, args.scaling)

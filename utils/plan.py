@@ -39,8 +39,8 @@ def main(arguments: list[str] | None = None) -> int:
 def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     config = load_config(args.config, overrides)
 
-    from finetune.estimate import estimate
-    from finetune.planning.layouts import best_layout
+    from finetune.plan import estimate
+    from finetune.planning.advice import best_layout
 
     found = estimate(config, args.devices, args.memory)
     config = found.config

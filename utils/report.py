@@ -5,7 +5,7 @@ from pathlib import Path
 
 from finetune import command
 from finetune.errors import log
-from finetune.run.comparison import report_on
+from finetune.report.comparison import report_on
 
 
 def main(arguments: list[str] | None = None) -> None:

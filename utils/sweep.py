@@ -5,8 +5,8 @@ from pathlib import Path
 
 from finetune import command
 from finetune.config.flags import flag_texts
-from finetune.config.grid import grid, read_axes
 from finetune.config.parsing import read_keys
+from finetune.config.request import grid, read_axes
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -22,7 +22,7 @@ def main(arguments: list[str] | None = None) -> int:
     axes = read_axes(flag_texts(overrides))
     folder, points = grid(read_keys(args.config), axes, str(args.config))
 
-    from finetune.sweeping import sweep
+    from finetune.sweep import sweep
 
     return sweep(args.config, [], folder, points, args.devices).status
 

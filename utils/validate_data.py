@@ -75,8 +75,8 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     config = load_config(args.train_yaml, overrides)
 
     from finetune.data.columns import first_records
-    from finetune.data.sources import sources_of
-    from finetune.hub import locate
+    from finetune.data.sources.source import sources_of
+    from finetune.io.hub import locate
 
     # A wrong name, or a file that can't be read, is told before torch takes seconds to import.
     locate(config.model_id_or_path)
@@ -84,15 +84,14 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     for source in sources:
         first_records(source.files[0], source.mapping)
 
-    from finetune.choosing.defaults import data_with_defaults
-    from finetune.data import reports
-    from finetune.data.checks import check_all_is_used
-    from finetune.data.preview import show_samples
-    from finetune.data.provenance import data_files, skipped_records
-    from finetune.data.statistics import statistics, summary_lines
+    from finetune.autoconfig.defaults import data_with_defaults
+    from finetune.data import inspection
+    from finetune.data.checks import check_all_is_used, data_files, skipped_records
+    from finetune.data.diagnostics import statistics, summary_lines
+    from finetune.data.inspection import show_samples
+    from finetune.engine.validation import refuse_what_the_model_lacks, require_positions
     from finetune.parallel.layout import Layout
-    from finetune.parallel.refusals import refuse_what_the_model_lacks, require_positions
-    from finetune.planning.teacher import Teacher
+    from finetune.planning.planner import Teacher
     from finetune.tokenizer.opening import codec_for
     from finetune.weights.opening import open_base
 
@@ -133,7 +132,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     for warning in stats["warnings"]:
         log.warning(warning)
     if args.save_reports:
-        reports.save_reports(
+        inspection.save_reports(
             data,
             stats,
             errors,
@@ -142,7 +141,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
             config_file=args.train_yaml,
         )
     if args.create_corrected:
-        reports.write_corrected(data)
+        inspection.write_corrected(data)
     log.info(f"{len(errors):,} error(s)." if errors else "No errors.")
     if errors and not failure:
         failure = BadData("\n".join(data.skipped()))

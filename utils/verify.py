@@ -43,8 +43,8 @@ def main(arguments: list[str] | None = None) -> int:
 def _verify(args: argparse.Namespace, store: "Store | None") -> int:
     from finetune.backends.detection import exact_device, start_on_device, usable_device
     from finetune.inference import verify
-    from finetune.inference.reference import adapter_in_checkpoint, load_reference
     from finetune.inference.saved_model import SavedModel
+    from finetune.inference.verify import adapter_in_checkpoint, load_reference
 
     their_place = exact_device(args.baseline_device or args.device)
     runtime = start_on_device(usable_device(args.device), store)
@@ -87,7 +87,7 @@ def _verify(args: argparse.Namespace, store: "Store | None") -> int:
 
 
 def _samples(args: argparse.Namespace, saved: "SavedModel") -> list["Sample"]:
-    from finetune.inference.verify_samples import built_in_samples, first_samples
+    from finetune.inference.verify import built_in_samples, first_samples
 
     seq_len = max(args.seq_len, 2)
     if args.data is None:
@@ -107,8 +107,8 @@ def _held_out_samples(
     args: argparse.Namespace, saved: "SavedModel", seq_len: int
 ) -> list["Sample"]:
     """Returns some from all through the run's held-out rows, on which its training shows best."""
-    from finetune.data.map_function import KEY
-    from finetune.scoring import trained_rows
+    from finetune.data.sources.mapping import KEY
+    from finetune.evaluation import trained_rows
 
     run = saved.run
     if run is None or not run.facts["identity"]["evaluation data"]:

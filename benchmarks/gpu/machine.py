@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.common import report
 from finetune import command
-from finetune.backends.backend import GIB
 from finetune.backends.detection import gpu_count, start_runtime
+from finetune.backends.runtime import GIB
 
 _PACKAGES = ("shardtune", "triton", "transformers", "peft", "torchao")
 

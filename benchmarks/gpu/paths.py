@@ -16,13 +16,12 @@ from benchmarks.gpu import steps
 from benchmarks.gpu.fallbacks import graph_count, noting_fallbacks
 from benchmarks.gpu.report import Figures
 from finetune.backends.runtime import Runtime
+from finetune.batching.scheduler import Passes
+from finetune.engine.engine import Engine
 from finetune.errors import UserError
-from finetune.objectives.supervised import Supervised
-from finetune.parallel.engine import Engine
-from finetune.parallel.passes import Passes
-from finetune.training.start_up import start_engine
-from finetune.training.warm_up import warm_up
-from model.kernels.grouped import grouped_matmul
+from finetune.objectives.sft import Supervised
+from finetune.training.trainer import start_engine, warm_up
+from model.kernels.experts import grouped_matmul
 
 _LLAMA = shape(dim=64, hidden=128, layers=2, heads=4, kv_heads=2, vocab=320, head_dim=16)
 _GEMMA = _LLAMA | {

@@ -14,9 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.common import report
 from benchmarks.gpu.report import Figures
 from benchmarks.gpu.speed import WARM_UP_STEPS, timed
-from finetune.backends.backend import GIB
 from finetune.backends.detection import start_runtime
-from finetune.backends.runtime import Runtime
+from finetune.backends.runtime import GIB, Runtime
 
 
 def _measure(

@@ -13,8 +13,7 @@ from torch.profiler import profile
 from benchmarks.common import RandomRun, on_each_rank, planned, report
 from benchmarks.gpu.fallbacks import noting_fallbacks
 from benchmarks.gpu.report import Figures
-from finetune.backends.backend import GIB
-from finetune.backends.runtime import Runtime
+from finetune.backends.runtime import GIB, Runtime
 from finetune.errors import UserError
 
 WARM_UP_STEPS = 2

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from finetune.backends.cpu import CpuRuntime
-from finetune.objectives.supervised import Supervised
-from finetune.parallel.building import build_engine
-from finetune.parallel.engine import Engine
+from finetune.batching.prefix_tree import SortedSamples, in_order, keeping_trunks, subtrees
+from finetune.batching.scheduler import Passes, passes_of
+from finetune.engine.engine import Engine
+from finetune.engine.loading import build_engine
+from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
-from finetune.parallel.passes import Passes, passes_of
 from finetune.parallel.settings import Settings
-from finetune.parallel.trees.cutting import in_order, keeping_trunks
-from finetune.parallel.trees.prefixes import SortedSamples, subtrees
 from model.batch import Sample, forest
 from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention

@@ -1,14 +1,102 @@
-"""The CPU."""
+"""The CPU. Its kernels are compiled once for this processor, and checked against PyTorch."""
 
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from finetune.backends import host
-from finetune.backends.backend import GIB, Backend, FullSpeed, MemoryTraits
-from finetune.backends.cpu_kernels import start_kernels
-from finetune.backends.runtime import Runtime
-from model.device import KernelTraits
+from finetune.backends.runtime import GIB, Backend, FullSpeed, MemoryTraits, Runtime
+from finetune.errors import brief, log
+from finetune.io.files import cache_root, file_digest, publish
+from model.batch import forest
+from model.device import Device, KernelTraits
+from model.kernels.cpu import operators
+from model.kernels.matmul import matmul
 from model.kernels.segments import SegmentAttention
+from model.layers.gate import gated_halves
+from model.layers.norm import rms_norm
+from model.layers.rope import Rope, rotate, rotation
+
+# PyTorch's names for the instruction sets, with the compiler's.
+_INSTRUCTIONS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mavx512dq", "-mfma"]}
+_FLAGS = ["-O3", "-std=c++17", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+_TOLERANCE = 1e-4
+
+
+@cache
+def start_kernels() -> None:
+    """Only on Linux, where they share PyTorch's threads."""
+    instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
+    compiler = shutil.which(os.environ.get("CXX", "g++"))
+    if not instructions or not compiler or platform.system() != "Linux":
+        return
+    try:
+        want = _small_block()
+        operators.use(_compiled([compiler, *_FLAGS, *instructions]))
+        for got, plain in zip(_small_block(), want, strict=True):
+            if not (got - plain).norm() <= _TOLERANCE * plain.norm():
+                raise ArithmeticError("they differ from PyTorch's")
+    except (OSError, ArithmeticError, subprocess.CalledProcessError) as error:
+        operators.use(None)
+        cause = getattr(error, "stderr", None) or error
+        log.warning(
+            f"The fast CPU kernels can't be used ({brief(cause)}). Using slower ones. "
+            f"Set CXX to another compiler, or remove {cache_root() / 'kernels'}."
+        )
+
+
+def _compiled(command: list[str]) -> Path:
+    """Returns the library, which is named by its SHA-256: loading a cut one kills the process."""
+    digest = hashlib.sha256(repr([command, platform.libc_ver()]).encode())
+    sources = sorted(operators.SOURCES.glob("*.cpp"))
+    for source in [*sources, *sorted(operators.SOURCES.glob("*.h"))]:
+        digest.update(source.read_bytes())
+    folder = cache_root() / "kernels" / digest.hexdigest()[:32]
+    damaged = []
+    for path in folder.glob("*.so"):
+        if file_digest(path) == path.stem:
+            return path
+        damaged.append(path)
+    if damaged:
+        log.warning(f"{damaged[0]} is damaged, so the CPU's kernels are compiled again.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # other ranks do the same
+        built = Path(scratch, "kernels.so")
+        arguments = [*command, *map(str, sources), "-o", str(built)]
+        subprocess.run(arguments, check=True, capture_output=True, text=True)
+        path = folder / f"{file_digest(built)}.so"
+        publish(built, path)
+    return path
+
+
+@torch.enable_grad()
+def _small_block() -> list[Tensor]:
+    """A result that every kernel has a part in, and its gradient."""
+    generator = torch.Generator().manual_seed(0)
+    samples = [np.r_[0:70, 100:150], np.r_[0:70, 200:223], np.r_[300:311]]
+    batch = forest([(ids, ids >= 0) for ids in samples], share=True)
+    x = torch.randn(len(batch), 128, generator=generator).requires_grad_()
+    weight = torch.randn(37, 64, generator=generator)
+    heads = rms_norm(x, torch.linspace(0.5, 1.5, 128), 1e-5).unflatten(1, (8, 16))
+    heads = rotate(heads, rotation(Rope(1e4), 16, batch.positions, torch.float32))
+    attention = SegmentAttention(batch, Device(torch.device("cpu"), KernelTraits()))
+    attended = attention.attend(0, 90)(heads[:, :4], heads[:, 4:6], heads[:, 6:], 0.25, 3.0)
+    out = gated_halves(attended.flatten(1), "silu")
+    (grad,) = torch.autograd.grad(out.square().sum(), x)
+    narrow = weight.bfloat16()  # which takes other routes
+    products = [matmul(grad[:, 64:], own) for own in (weight, narrow, narrow.T.contiguous().T)]
+    return [out.detach(), grad, *products]
+
 
 CPU = Backend(
     name="cpu",

@@ -4,14 +4,23 @@ import torch
 import torch.distributed as dist
 
 from finetune.backends import host, neuron
-from finetune.backends.backend import Backend
 from finetune.backends.cpu import CPU, CpuRuntime
-from finetune.backends.cuda import CUDA, CudaRuntime
-from finetune.backends.nvidia import require_usable_cards
-from finetune.backends.plain import PlainRuntime
-from finetune.backends.runtime import Runtime
+from finetune.backends.cuda import CUDA, CudaRuntime, require_usable_cards
+from finetune.backends.runtime import Backend, Runtime
 from finetune.backends.xla import XlaRuntime
 from finetune.errors import UserError, brief
+from model.kernels.attention import TiledAttention
+
+
+class PlainRuntime(Runtime):
+    def __init__(self, place: torch.device) -> None:
+        self.backend = Backend(name=place.type, attention=TiledAttention)
+        self.place = place
+        super().__init__()
+
+    def start(self, store: dist.Store | None) -> torch.device:
+        return self.place
+
 
 RUNTIMES: dict[str, type[Runtime]] = {
     "cpu": CpuRuntime,

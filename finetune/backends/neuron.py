@@ -9,10 +9,9 @@ from types import ModuleType
 import torch
 import torch.distributed as dist
 
-from finetune.backends.backend import Backend
-from finetune.backends.runtime import Runtime
+from finetune.backends.runtime import Backend, Runtime
 from finetune.errors import UserError, brief
-from finetune.files import cache_root
+from finetune.io.files import cache_root
 from model.kernels.attention import DenseAttention
 
 NEURON = Backend(

@@ -1,8 +1,9 @@
-"""A started device, and the ranks that work with it. Each backend has a subclass."""
+"""The backend seam: what a kind of device is like, as data, and a started device with its ranks."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -13,9 +14,57 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from finetune.backends import host
-from finetune.backends.backend import Backend
-from model.device import Device
+from model.device import Device, KernelTraits
+from model.kernels.attention import ForestAttention
 from model.layers import quantize
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class MemoryTraits:
+    libraries: float = 1.0 * GIB  # what an idle process holds
+    heap_has_gaps: bool = False  # freed buffers leave holes that still count
+    keeps_scores: bool = True  # dense attention keeps every head's scores, beside the mask
+
+
+@dataclass(frozen=True)
+class FullSpeed:
+    """What a pass needs to run at full speed: enough rows, and enough work for each block."""
+
+    tokens: int = 2048
+    multiply_adds: float = 4e11
+    # A step of decoding, however few its rows, takes about this share of such a training pass.
+    decode_share: float = 0.2
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    attention: type[ForestAttention]
+    kernels: KernelTraits = KernelTraits()
+    memory: MemoryTraits = MemoryTraits()
+    full_speed: FullSpeed = FullSpeed()
+    auto_dtype: torch.dtype = torch.bfloat16  # for `dtype: auto`, unless the device itself objects
+
+    static_shapes: bool = False  # it compiles every step as a graph, by itself
+    compiles: bool = False  # its attention is made by torch.compile, and blocks gain from that too
+    fused_optimizer: bool = True
+    has_tuned_scans: bool = False  # packages have kernels for recurrent layers on it
+
+    # What it can run. A config that asks for anything else is refused at start-up.
+    axes: tuple[str, ...] = ("tensor", "pipeline", "context")
+    quantizes: bool = True
+    has_float16: bool = True
+    offloads: bool = False  # it has memory of its own, and copies to the host while it computes
+    # Without FSDP and DTensor, parallel/xla.py shards the frozen weights, and only those.
+    has_fsdp: bool = True
+
+    def dtype(self, wanted: str) -> torch.dtype:
+        if wanted == "auto":
+            return self.auto_dtype
+        return getattr(torch, wanted)
+
 
 T = TypeVar("T")
 

@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from finetune.backends import neuron
-from finetune.backends.backend import GIB
-from finetune.backends.runtime import TIMEOUT, Runtime
+from finetune.backends.runtime import GIB, TIMEOUT, Runtime
 from finetune.errors import UserError
 
 XLA = replace(neuron.NEURON, name="xla", axes=("tensor",), has_fsdp=False)

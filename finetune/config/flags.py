@@ -12,9 +12,9 @@ from typing import Any
 from simple_parsing import ArgumentGenerationMode, ArgumentParser, NestedMode
 from simple_parsing.wrappers import FieldWrapper
 
-from finetune.config.data_schema import READING_KEYS, TEMPLATES
 from finetune.config.schema import CHOSEN_BY_RULE, Config, keys
 from finetune.config.secrets import quotable
+from finetune.config.sections import READING_KEYS, TEMPLATES
 from finetune.config.values import alternatives, describe
 from finetune.config.yaml_text import parse_yaml
 from finetune.errors import UserError, brief

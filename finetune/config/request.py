@@ -1,10 +1,16 @@
-"""What the train command is asked for: a config or a model and data, devices, and overrides."""
+"""What `train` and `sweep` are asked for: a config or a model and data, devices, and overrides."""
 
+import hashlib
+import itertools
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from finetune.config.flags import Flags, flag_text, flag_texts, flag_value
+from finetune.config.flags import TEMPLATE_KEYS, Flags, flag_text, flag_texts, flag_value
+from finetune.config.parsing import config_with
+from finetune.config.schema import Config
 from finetune.errors import UserError
 
 _ALIASES = {"step": "init_from_step"}
@@ -56,3 +62,79 @@ def read_request(arguments: Sequence[str]) -> Request:
 def as_arguments(flags: Flags) -> list[str]:
     """What `read_flags` reads as these."""
     return [f"--{key}={flag_text(key, value)}" for key, value in flags]
+
+
+Axes = Sequence[tuple[str, list[Any]]]  # each key, with one value or more
+
+# A comma in these is part of the value.
+_NEVER_SWEPT = ("run_dir", "mirror", "wandb", "wandb.key", "mlflow", "mlflow.tracking_uri")
+_MOST_RUNS = 1000
+_LONGEST_VALUE = 40  # in a folder's name
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    flags: Flags
+    config: Config
+
+
+def _split(text: str) -> list[str]:
+    """At the commas outside brackets."""
+    values = [""]
+    depth = 0
+    for character in text:
+        depth += (character in "[{") - (character in "]}")
+        if character == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += character
+    return [value.strip() for value in values]
+
+
+def read_axes(texts: Sequence[tuple[str, str | None]]) -> Axes:
+    axes = []
+    for key, text in texts:
+        is_one_value = key in _NEVER_SWEPT or key in TEMPLATE_KEYS
+        values = [text] if text is None or is_one_value else _split(text)
+        if "" in values and len(values) > 1:
+            raise UserError(f"--{key} has an empty value. Separate values by single commas.")
+        axes.append((key, [flag_value(key, value) for value in values]))
+    return axes
+
+
+def _in_a_name(value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    safe = re.sub(r"[^\w.+-]+", "_", text).strip("_")[-_LONGEST_VALUE:]
+    if safe == text:
+        return safe
+    return f"{safe}-{hashlib.sha256(ascii(text).encode()).hexdigest()[:6]}"
+
+
+def grid(keys: Any, axes: Axes, origin: str) -> tuple[Path, list[Point]]:
+    """With the folder that holds their runs."""
+    swept = [key for key, values in axes if len(values) > 1]
+    if not swept:
+        raise UserError("Nothing to sweep. Give a key several values: --optim.lr 1e-4,3e-4,1e-3")
+    names = [key for key, _ in axes]
+    for key in swept:
+        if key in _NEVER_SWEPT or names.count(key) > 1:
+            raise UserError(f"--{key} is given twice, or can't be swept. Give it once.")
+    combinations = itertools.product(*(values for _, values in axes))
+    points: list[Point] = []
+    configs: list[Config] = []
+    for values in combinations:
+        flags = list(zip(names, values, strict=True))
+        config = config_with(keys, flags, origin)
+        name = "_".join(f"{key}={_in_a_name(value)}" for key, value in flags if key in swept)
+        if config in configs:
+            twin = points[configs.index(config)].name
+            raise UserError(f"{name} is the same run as {twin}. Give each value once.")
+        if len(points) == _MOST_RUNS:
+            raise UserError(f"That is over {_MOST_RUNS:,} runs. Give fewer values.")
+        configs.append(config)
+        places: dict[str, Any] = {"run_dir": str(Path(config.run_dir, name))}
+        if config.mirror:
+            places["mirror"] = f"{config.mirror.rstrip('/')}/{name}"
+        points.append(Point(name, [*flags, *places.items()], replace(config, **places)))
+    return Path(configs[0].run_dir), points

@@ -6,12 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from finetune.config.data_schema import DataConfig
-from finetune.config.lora_schema import LoraConfig
-from finetune.config.objective_schema import ObjectiveConfig
-from finetune.config.optim_schema import OptimConfig
-from finetune.config.section import NEVER_SAVED, Section
-from finetune.config.tracker_schema import MlflowConfig, WandbConfig
+from finetune.config.sections import (
+    NEVER_SAVED,
+    DataConfig,
+    LoraConfig,
+    MlflowConfig,
+    ObjectiveConfig,
+    OptimConfig,
+    Section,
+    WandbConfig,
+)
 from finetune.config.values import (
     AnyCase,
     Auto,
@@ -33,7 +37,7 @@ from finetune.errors import UserError
 
 UNSUPPORTED_KEY = "unsupported"
 # Where a config leaves these out, a rule chooses them from the model and the data. Until
-# choosing/defaults.py has done so, they hold the placeholders below.
+# autoconfig/defaults.py has done so, they hold the placeholders below.
 CHOSEN_BY_RULE = ("seq_len", "records_per_step", "optim.lr")
 # Where it leaves these out, a run that resumes takes the values that it recorded.
 KEPT_BY_A_RUN = (*CHOSEN_BY_RULE, "data.shuffle", "data.too_long", "data.encoding")

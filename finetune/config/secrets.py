@@ -6,7 +6,7 @@ from typing import Any
 from simple_parsing.helpers.serialization import to_dict
 
 from finetune.config.schema import Config
-from finetune.stores import without_credentials
+from finetune.io.stores import without_credentials
 
 _STARTS_WITH_URL = re.compile(r"([^\s,]*,\s*)*[\w+:]+://")
 _SOURCE_KEYS = ("data", "instruct_data", "eval_data", "eval_instruct_data")

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import AfterValidator, AllowInfNan, BeforeValidator, Field, Strict, ValidationInfo
 from pydantic_core import PydanticCustomError, PydanticUseDefault
 
-from finetune.files import expand_path
+from finetune.io.files import expand_path
 
 _NUL_OR_SURROGATE = re.compile("[\0\ud800-\udfff]")
 _DESCRIPTIONS = {

@@ -24,16 +24,16 @@ from finetune.data.encoding import (
     encode_files,
     unmarked,
 )
-from finetune.data.reading import unreadable
+from finetune.data.formats.reading import unreadable
+from finetune.data.formats.rows import suffix_of
 from finetune.data.samples import TARGET_BIT, Options
-from finetune.data.suffixes import suffix_of
 from finetune.errors import BadData, UserError, log
-from finetune.files import atomic, file_digest, read_json, remove, write_json
+from finetune.io.files import atomic, file_digest, read_json, remove, write_json
 from finetune.tokenizer.codec import Codec
 
 _FILES = ("tokens.bin", "index.bin", "problems.jsonl")
 _PACKAGE = Path(__file__).parents[1]
-_TOKENIZING_CODE = ("data/**/*.py", "tokenizer/**/*.py", "text_files.py")
+_TOKENIZING_CODE = ("data/**/*.py", "tokenizer/**/*.py", "io/files.py")
 _ANNOUNCED_BYTES = 2**24
 _CHECKED_AT_ONCE = 2**20
 _OPEN_MAPS = 64  # each holds a file open, and a process may have only so many

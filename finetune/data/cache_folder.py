@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from finetune.errors import UserError, brief
-from finetune.files import cache_root, discard, private_folder, try_lock
+from finetune.io.files import cache_root, discard, private_folder, try_lock
 
 LIMIT_VARIABLE = "SHARDTUNE_CACHE_GB"
 _USUAL_LIMIT = 20

@@ -1,20 +1,71 @@
 """Whether tokenized sources can be trained on, with this model and this config."""
 
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from finetune.data.cache import TokenCache
-from finetune.data.disguised import disguised_fields
-from finetune.data.metadata import split_fields
+from finetune.data.column_roles import LostFields
+from finetune.data.copies import Copy
 from finetune.data.problems import Causes
-from finetune.data.provenance import Entries, skipped_records
-from finetune.data.settling import LostFields
-from finetune.data.sources import Source
+from finetune.data.sources.source import Record, Source
 from finetune.data.suggestions import flags_line, listed
+from finetune.data.unused_fields import disguised_fields, split_fields
 from finetune.errors import BadData, UserError, log
-from finetune.files import read_json
-from finetune.hub import ModelFiles
+from finetune.io.files import read_json
+from finetune.io.hub import ModelFiles
 from finetune.tokenizer.files import V1_SIZE
 from finetune.tokenizer.opening import extension_advice
+
+Entries = list[tuple[Source, TokenCache]]
+
+
+def _record_of(source: Source, digests: Sequence[str]) -> Record:
+    files = []
+    for file, name, digest in zip(source.files, source.file_names(), digests, strict=True):
+        described: dict[str, Any] = {"name": name, "sha256": digest}
+        if isinstance(file, Copy) and file.rows:
+            described["rows"] = [file.rows.start, file.rows.stop]
+        if isinstance(file, Copy) and not source.dataset:
+            described["url"] = file.label
+        files.append(described)
+    return {
+        "key": source.key,
+        "source": source.name,
+        "remote": isinstance(source.files[0], Copy),
+        "dataset": source.dataset,
+        "revision": source.revision,
+        "query_sha256": source.query_sha256,
+        "files": files,
+    }
+
+
+def records_of_remote(sources: list[Source]) -> list[Record]:
+    """For `sources_of`, so that what a command has fetched is not asked for again."""
+    records = []
+    for source in sources:
+        if digests := [file.sha256 for file in source.files if isinstance(file, Copy)]:
+            records.append(_record_of(source, digests))
+    return records
+
+
+def data_files(entries: Entries) -> list[dict[str, Any]]:
+    return [_record_of(source, entry.summary["digests"]) for source, entry in entries]
+
+
+def skipped_records(entries: Entries) -> dict[str, int]:
+    notes: Counter[str] = Counter()
+    for _, entry in entries:
+        notes.update(entry.summary["notes"])
+    return {
+        "bad": notes["bad"],
+        "too_long": notes["skipped_long"],
+        "left_out": notes["unwanted"] + notes["targetless"],
+        "cut": notes["truncated"],
+        "of": notes["records"],
+    }
 
 
 def _why_no_targets(notes: dict[str, int]) -> str:

@@ -7,15 +7,20 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from finetune.data import pairs
-from finetune.data.column_names import PROMPTS, TEXTS, named_among, named_as_answers
 from finetune.data.copies import DataFile
-from finetune.data.mapping import RecordMapping
-from finetune.data.metadata import is_text
-from finetune.data.preferences import is_preference
-from finetune.data.reading import decoded, say_nothing
-from finetune.data.records import TURNS
-from finetune.data.sources import Source
+from finetune.data.formats.reading import decoded, say_nothing
+from finetune.data.records import prompt_completion
+from finetune.data.records.forms import TURNS
+from finetune.data.records.preferences import is_preference
+from finetune.data.records.prompt_completion import (
+    PROMPT_NAMES,
+    TEXTS,
+    named_among,
+    named_as_answers,
+)
+from finetune.data.sources.mapping import RecordMapping
+from finetune.data.sources.source import Source
+from finetune.data.unused_fields import is_text
 from finetune.data.values import MAX_RECORD, clean_name
 from finetune.errors import BadData, brief
 from finetune.tokenizer.conversation import Conversation, RecordError
@@ -84,7 +89,9 @@ def has_a_form(mapping: RecordMapping, records: Records) -> bool:
     filled -= mapping.ignored
     filled |= {ours for ours, name in mapping.all_columns.items() if clean_name(name) in filled}
     filled |= mapping.templates.keys()
-    if pairs.names_a_pair(filled) or not filled.isdisjoint({*TURNS, "chat", "contents"}):
+    if prompt_completion.names_a_pair(filled) or not filled.isdisjoint(
+        {*TURNS, "chat", "contents"}
+    ):
         return True
     for _, record in records:
         with suppress(RecordError):
@@ -107,9 +114,13 @@ def _found_columns(mapping: RecordMapping, records: Records) -> dict[str, str]:
     free = [name for name in values if values[name] and clean_name(name) not in taken]
     worded = [name for name in free if holds_words(values[name])]
     # A column with one of our own names is a prompt whatever it holds.
-    usual = [name for name in free if clean_name(name) in pairs.PROMPTS + pairs.OTHER_PROMPTS]
+    usual = [
+        name
+        for name in free
+        if clean_name(name) in prompt_completion.PROMPTS + prompt_completion.OTHER_PROMPTS
+    ]
     candidates = {
-        "prompt": usual or named_among(worded, PROMPTS),
+        "prompt": usual or named_among(worded, PROMPT_NAMES),
         "completion": named_as_answers(free),
     }
     if "target" in map(clean_name, free) and not candidates["prompt"]:

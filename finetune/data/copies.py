@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune.errors import UserError
-from finetune.files import cache_root, file_digest, private_folder, publish, scratch
+from finetune.io.files import cache_root, file_digest, private_folder, publish, scratch
 
 
 @dataclass(frozen=True)

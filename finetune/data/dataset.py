@@ -13,15 +13,15 @@ import numpy as np
 from finetune.config.schema import Config
 from finetune.data import checks, holdout, packing, record_steps
 from finetune.data.cache import TokenCache, tokenized
+from finetune.data.column_roles import settled_sources
 from finetune.data.copies import DataFile
 from finetune.data.encoding import Encoded
 from finetune.data.packing import Pack, Part
 from finetune.data.problems import LISTED, Causes, Watch, describe
 from finetune.data.samples import Options
-from finetune.data.settling import settled_sources
-from finetune.data.sources import DATA_VERSION, Record, Source, sources_of, weights_differ
+from finetune.data.sources.source import DATA_VERSION, Record, Source, sources_of, weights_differ
 from finetune.errors import BadData
-from finetune.hub import ModelFiles
+from finetune.io.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
 
 _VERSION_KEY = "data version"

@@ -1,35 +1,88 @@
 """Tokenizes a source's records, in chunks, on every core."""
 
+import multiprocessing
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator
+import signal
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from finetune.data.account import LeftOut, Unwanted
-from finetune.data.classes import label_digest
+from finetune.backends.host import usable_cores
 from finetune.data.copies import DataFile
+from finetune.data.fields import LeftOut, Unwanted
+from finetune.data.formats.reading import decoded
 from finetune.data.formats.rows import Raw
-from finetune.data.mapping import Content, RecordMapping
-from finetune.data.metadata import is_of_a_held_out_split, lost_fields
-from finetune.data.preferences import Preference
-from finetune.data.reading import decoded
+from finetune.data.records.preferences import Preference
 from finetune.data.samples import (
     TARGET_BIT,
     Options,
     digest_of,
     encode_item,
     encode_pair,
+    label_digest,
     with_prompts_trained,
 )
-from finetune.data.workers import map_in_workers, worker_count
+from finetune.data.sources.mapping import Content, RecordMapping
+from finetune.data.unused_fields import is_of_a_held_out_split, lost_fields
 from finetune.errors import UserError
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MAX_WORKERS = 32
+_PARENT_CHECK_SECONDS = 0.5
+
+_function: Callable[[Any], Any]  # set in each worker
+
+
+def worker_count() -> int:
+    return min(usable_cores(), _MAX_WORKERS)
+
+
+def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
+    global _function
+    _function = function
+
+    def exit_if_orphaned(*_: object) -> None:
+        # A worker that outlived a killed parent would hold its locks for ever.
+        if os.getppid() != parent:
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGALRM, exit_if_orphaned)
+    signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
+
+
+def _work(item: Any) -> Any:
+    return _function(item)
+
+
+def map_in_workers(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Result]:
+    """In order, and reading only a little ahead. `function` is inherited, never pickled."""
+    with ProcessPoolExecutor(
+        max_workers=workers,
+        mp_context=multiprocessing.get_context("fork"),
+        initializer=_start_worker,
+        initargs=(function, os.getpid()),
+    ) as pool:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(_work, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
 
 INDEX = np.dtype(
     [

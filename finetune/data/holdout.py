@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from finetune.data.classes import are_classes
 from finetune.data.packing import scramble
-from finetune.data.sources import Source
+from finetune.data.samples import are_classes
+from finetune.data.sources.source import Source
 
 
 def _wanted(fraction: float, count: int) -> int:

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.account import LeftOut
+from finetune.data.column_roles import LostFields
 from finetune.data.copies import DataFile
-from finetune.data.metadata import lost_fields
+from finetune.data.fields import LeftOut
+from finetune.data.formats.reading import decoded, say_nothing
 from finetune.data.packing import Part
-from finetune.data.preferences import Preference
 from finetune.data.problems import Causes
-from finetune.data.reading import decoded, say_nothing
-from finetune.data.settling import LostFields
-from finetune.data.sources import Source
+from finetune.data.records.preferences import Preference
+from finetune.data.sources.source import Source
+from finetune.data.unused_fields import lost_fields
 from finetune.tokenizer.conversation import Conversation, RecordError
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from finetune.data.cache import TokenCache
-from finetune.data.sources import Source
+from finetune.data.sources.source import Source
 
 _LOOKAHEAD = 256
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from finetune.data.column_roles import LostFields
 from finetune.data.copies import DataFile
 from finetune.data.encoding import Encoded, Problem
-from finetune.data.settling import LostFields
-from finetune.data.sources import Source
+from finetune.data.sources.source import Source
 from finetune.errors import BadData
 
 LISTED = 10

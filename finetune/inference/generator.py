@@ -8,18 +8,144 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.backends.runtime import Backend
+from finetune.data.checks import context_length
 from finetune.data.packing import scramble
+from finetune.engine.engine import Engine
 from finetune.errors import NonFinite, UserError, brief
-from finetune.files import read_json
-from finetune.hub import ModelFiles
-from finetune.inference.context import Context
-from finetune.inference.generation import Answers, generate, generate_apart, likeliest, sample
+from finetune.export.hf import listed_stop_tokens
+from finetune.inference.sampler import Answers, generate, generate_apart, likeliest, sample
 from finetune.inference.saved_model import SavedModel
-from finetune.inference.windows import state_bytes, windows
-from finetune.parallel.engine import Engine
+from finetune.io.files import read_json
+from finetune.io.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
-from finetune.weights.formats.hf import listed_stop_tokens
+from finetune.weights.base import BaseModel
+from model.batch import common_prefix, forest
+from model.kernels.cache import PromptCache
+
+_ALWAYS_ALLOWED = 256  # generate's default max_tokens, which must suit any model
+_UNSTATED_CONTEXT = 2**18
+_CHARACTERS_A_TOKEN = 16  # several times what prose has
+
+
+@dataclass(frozen=True)
+class Context:
+    tokens: int = _UNSTATED_CONTEXT
+
+    @staticmethod
+    def of(base: BaseModel, seq_len: int) -> "Context":
+        """A run's `seq_len` may extend the context, unless the model has a table of positions."""
+        stated = context_length(base.files) or _UNSTATED_CONTEXT
+        return Context(base.backbone.max_positions or max(stated, seq_len))
+
+    @staticmethod
+    def of_saved(saved: SavedModel) -> "Context":
+        return Context.of(saved.base, saved.run.facts["config"]["seq_len"] if saved.run else 0)
+
+    def require_room_for(self, max_tokens: int | None, key: str = "--max_tokens") -> None:
+        """`key` is where the user gave the limit."""
+        if max_tokens is not None and max_tokens > max(self.tokens, _ALWAYS_ALLOWED):
+            raise UserError(
+                f"{key} is {max_tokens:,}, and the model's context has {self.tokens:,} tokens. "
+                "Give no more than that."
+            )
+
+    def prompt(self, codec: Codec, asked: Conversation | str) -> list[int]:
+        """Returns the prompt's tokens, or raises RecordError if they don't fit."""
+        # A huge text takes minutes and gigabytes to tokenize, so its start is tried first.
+        enough = _CHARACTERS_A_TOKEN * self.tokens
+        texts = [asked] if isinstance(asked, str) else [own.content for own in asked.messages]
+        for text in texts:
+            if len(text) > enough and len(codec.text(text[:enough])) > 2 * self.tokens:
+                raise self._too_long(f"over {2 * self.tokens:,}")
+        tokens = codec.text(asked) if isinstance(asked, str) else codec.prompt(asked)
+        if len(tokens) > self.tokens:
+            raise self._too_long(f"{len(tokens):,}")
+        return tokens
+
+    def _too_long(self, count: str) -> RecordError:
+        return RecordError(
+            f"the prompt has {count} tokens, and the model's context has {self.tokens:,}. "
+            "Shorten it"
+        )
+
+
+_CACHE_SHARE = 1 / 3  # of the memory that the weights leave
+_PROBE_TOKENS = 32  # more than a convolution reaches back
+# Of a pass at full speed. More rows gain little, and are more to lose when a job is stopped.
+_ROWS_A_TOKEN = 1 / 10
+
+
+def rows_at_once(backend: Backend) -> int:
+    return round(_ROWS_A_TOKEN * backend.full_speed.tokens)
+
+
+def _bytes_a_token(engine: Engine) -> int:
+    blueprint = engine.blueprint
+    shapes = map(blueprint.backbone.attention_shape, range(blueprint.backbone.n_layers))
+    numbers = sum(2 * shape.n_kv_heads * shape.head_dim for shape in shapes if shape)
+    return numbers * blueprint.dtype.itemsize
+
+
+def state_bytes(engine: Engine) -> int:
+    """Measures the recurrent state that one row keeps, with a short pass on every rank."""
+    backbone = engine.blueprint.backbone
+    if backbone.keeps_trunks or not backbone.caches:
+        return 0
+    tree = forest([(np.zeros(_PROBE_TOKENS, int), np.arange(_PROBE_TOKENS) == _PROBE_TOKENS - 1)])
+    cache = PromptCache(tree, engine.runtime.device)
+    batch, _ = cache.admit(0, len(tree))
+    engine.next_tokens(batch, cache, likeliest)
+    return sum(state.nbytes for state in cache.states.values())
+
+
+def _cache_budget(engine: Engine) -> float:
+    runtime = engine.runtime
+    weights = sum(info.nbytes for info in engine.blueprint.parameters.values())
+    held = weights / runtime.world + (weights if engine.settings.keep_gathered else 0)
+    return _CACHE_SHARE * (runtime.capacity() - runtime.backend.memory.libraries - held)
+
+
+def windows(
+    engine: Engine,
+    prompts: Sequence[np.ndarray],
+    limits: Sequence[int],
+    row_state: int,
+    budget: float | None = None,
+) -> Iterator[range]:
+    """Yields the groups in order. Each has a part for every rank, whose cache fits.
+
+    `row_state` is what `state_bytes` measured. With a `budget`, which is in bytes, every rank
+    holds the whole group, as it does during training.
+    """
+    runtime = engine.runtime
+    most_rows = rows_at_once(runtime.backend)
+    ranks = 1 if budget else runtime.world
+    budget = budget or _cache_budget(engine)
+    bytes_a_token = _bytes_a_token(engine)
+    shares = engine.blueprint.backbone.keeps_trunks
+    start = 0
+    longest = 0
+    limit = 0
+    shared = 0
+    for number, prompt in enumerate(prompts):
+        longest = max(longest, len(prompt))
+        limit = max(limit, limits[number])
+        shared = min(shared, common_prefix(prompts[start], prompt))
+        rows = (number - start) // ranks + 1
+        tokens = shared + rows * (longest - shared + limit)
+        is_full = rows > most_rows or tokens * bytes_a_token + rows * row_state > budget
+        if is_full and rows > 1:
+            yield range(start, number)
+            start = number
+        if number == start:
+            longest = len(prompt)
+            limit = limits[number]
+            shared = len(prompt) if shares else 0
+    if start < len(prompts):
+        yield range(start, len(prompts))
+
 
 _UNFINISHED_CHARACTER = "\ufffd"
 

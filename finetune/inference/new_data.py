@@ -4,23 +4,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from finetune.config.data_schema import TEMPLATES, DataConfig
+from finetune.checkpoint.locating import Run
 from finetune.config.flags import Flags
-from finetune.config.parsing import data_config_with
-from finetune.config.recorded import config_of_run
-from finetune.data import pairs
-from finetune.data.column_names import PROMPTS
+from finetune.config.parsing import config_of_run, data_config_with
+from finetune.config.sections import TEMPLATES, DataConfig
+from finetune.data.column_roles import settled_sources
 from finetune.data.columns import has_column, holds_pairs
-from finetune.data.map_function import KEY as MAP_KEY
-from finetune.data.mapping import RecordMapping
-from finetune.data.settling import settled_sources
-from finetune.data.sources import Source, sources_in
+from finetune.data.records import prompt_completion
+from finetune.data.records.prompt_completion import PROMPT_NAMES
+from finetune.data.sources.mapping import KEY as MAP_KEY
+from finetune.data.sources.mapping import RecordMapping
+from finetune.data.sources.source import Source, sources_in
 from finetune.data.values import clean_name
 from finetune.errors import note
-from finetune.functions import from_folder, require_own
 from finetune.inference.saved_model import SavedModel
+from finetune.io.user_functions import from_folder, require_own
 from finetune.tokenizer.conversation import Message
-from finetune.weights.standing import Run
 
 _OF_ANSWERS = ("completion", "reasoning", "chosen", "rejected")
 _OF_A_MESSAGE = ("role", "content")
@@ -99,7 +98,7 @@ def _without_answers(mapping: RecordMapping, run: DataConfig) -> RecordMapping:
     of_the_prompt = [name for ours, name in mapping.columns.items() if ours not in _OF_ANSWERS]
     of_the_prompt += mapping.template_columns
     if "prompt" not in mapping.templates:
-        of_the_prompt += [*PROMPTS, *pairs.INPUTS]
+        of_the_prompt += [*PROMPT_NAMES, *prompt_completion.INPUTS]
     needed = set(map(clean_name, of_the_prompt))
     answers = [name for name in answers if clean_name(name) not in needed]
     return replace(mapping, ignore_fields=(*mapping.ignore_fields, *answers))

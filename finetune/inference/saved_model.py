@@ -11,26 +11,23 @@ from pathlib import Path
 import torch
 
 from finetune.backends.runtime import Runtime
+from finetune.checkpoint.locating import Run, open_model, run_of
+from finetune.engine.engine import Engine
+from finetune.engine.loading import build_engine, load_base, load_trained
+from finetune.engine.self_checks import choose_attention
+from finetune.engine.validation import suits_nf4
 from finetune.errors import OutOfMemory, UserError, brief, need
-from finetune.parallel.building import build_engine
-from finetune.parallel.engine import Engine
 from finetune.parallel.layout import Layout
-from finetune.parallel.loading import load_base, load_trained
-from finetune.parallel.refusals import suits_nf4
-from finetune.parallel.self_checks import choose_attention
 from finetune.parallel.settings import Settings
 from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel, fingerprint_rows
-from finetune.weights.formats.served import codec_of
 from finetune.weights.merge import AdapterInfo, Trained, merged
-from finetune.weights.standing import Run, run_of
+from finetune.weights.served import codec_of
 from finetune.weights.tensors import Tensors, zeros
-from finetune.weights.trained import open_model
-from model.args import LoraArgs
 from model.blueprint import Blueprint
 from model.device import is_out_of_memory
 from model.layers.quantize import NF4_BLOCK
-from model.names import adapter_name, weight_name
+from model.lora import LoraArgs, adapter_name, weight_name
 
 TO_GENERATE_IN_LESS = "Give --quantize int8 or nf4, or a lower --max_tokens"
 _COMPARED_TENSORS = 8

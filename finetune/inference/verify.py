@@ -1,7 +1,9 @@
 """Runs our model and transformers' on the same samples, one model in memory at a time."""
 
 import gc
+import importlib.util
 import math
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,158 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from finetune.backends.runtime import Runtime
-from finetune.errors import UserError
-from finetune.inference.reference import is_adapter
+from finetune.config.flags import Flags
+from finetune.data.encoding import encode_chunk, unmarked
+from finetune.data.samples import Options
+from finetune.errors import BadData, UserError, brief, install_command, log, need
+from finetune.export import peft_adapter
+from finetune.export.export import export
+from finetune.inference.new_data import new_sources
 from finetune.inference.saved_model import SavedModel, load_engine
-from finetune.weights.formats import peft
-from finetune.weights.merge import merged
-from finetune.weights.opening import open_base
+from finetune.io.hub import ModelFiles, locate
+from finetune.io.stores import without_credentials
+from finetune.tokenizer.codec import Codec
+from finetune.weights import peft
+from finetune.weights.base import BaseModel
+from finetune.weights.merge import Trained, merged
+from finetune.weights.opening import load_in_transformers, open_base, open_files
+from finetune.weights.peft_layout import has_wrapped_twin
+from finetune.weights.quantized.schemes import is_quantized
 from model.batch import Sample, forest
 from model.objective import Outputs
+
+
+def is_adapter(baseline: str) -> bool:
+    return Path(baseline, peft.CONFIG_FILE).exists()
+
+
+def load_reference(
+    base: BaseModel,
+    trained: Trained | None,
+    baseline: str | None,
+    dtype: torch.dtype,
+    scratch: Path,
+) -> Any:
+    """`baseline`, or else the base with what was trained. Files go in `scratch`."""
+    if baseline and is_adapter(baseline):
+        return _with_adapter(base, Path(baseline), dtype, scratch)
+    if baseline and baseline.endswith(".gguf"):
+        raise UserError(
+            "--baseline: transformers can't check a GGUF file. Verify the hf export instead."
+        )
+    if baseline:
+        return _whole_model(open_base(baseline), None, dtype, scratch)
+    if trained and _runs_in_peft(base, trained):
+        if importlib.util.find_spec("peft"):
+            if trained.origin and is_adapter(str(trained.origin)):
+                return _with_adapter(base, trained.origin, dtype, scratch)
+            (scratch / "adapter").mkdir()
+            peft_adapter.write_adapter(scratch / "adapter", base, trained, torch.float32)
+            return _with_adapter(base, scratch / "adapter", dtype, scratch)
+        log.info(f"To check the adapter against PEFT, run: {install_command('verify')}")
+    return _whole_model(base, trained, dtype, scratch)
+
+
+def _runs_in_peft(base: BaseModel, trained: Trained) -> bool:
+    is_pefts = trained.origin is not None and is_adapter(str(trained.origin))
+    if not (trained.adapted or is_pefts) or trained.info.quantize:
+        return False
+    if has_wrapped_twin(base) and _twin_files(base).format != "hf":
+        return False
+    return not peft_adapter.has_dora_on_experts(trained.tensors)
+
+
+def adapter_in_checkpoint(base: BaseModel, trained: Trained | None) -> str | None:
+    """Returns the checkpoint's own PEFT folder, which users will serve, if PEFT can check it."""
+    if not (trained and trained.origin and importlib.util.find_spec("peft")):
+        return None
+    folder = str(trained.origin / "peft")
+    return folder if is_adapter(folder) and _runs_in_peft(base, trained) else None
+
+
+def _twin_files(base: BaseModel) -> ModelFiles:
+    """Hugging Face's, if the folder has its weights beside Mistral's."""
+    return locate(str(base.files.folder), prefer_hf=True)
+
+
+def _whole_model(
+    base: BaseModel, trained: Trained | None, dtype: torch.dtype, scratch: Path
+) -> Any:
+    if trained or base.files.format != "hf" or is_quantized(base.config):
+        log.info(
+            "transformers reads a converted copy, so this checks the arithmetic and not the "
+            "conversion."
+        )
+        export(base, trained, "hf", scratch / "model", dtype if trained else None)
+        base = open_base(str(scratch / "model"))
+    return load_in_transformers(base, dtype)
+
+
+def _with_adapter(base: BaseModel, adapter: Path, dtype: torch.dtype, scratch: Path) -> Any:
+    library = need("peft", "--baseline with an adapter", "verify")
+    if has_wrapped_twin(base):  # the adapter's keys are that model's
+        base = open_files(_twin_files(base))
+        if base.files.format != "hf":
+            raise UserError(
+                f"PEFT needs Hugging Face's weights for {adapter}, and {base.files.name} has only "
+                "Mistral's. Verify the hf export instead."
+            )
+    model = _whole_model(base.with_tables({}), None, dtype, scratch)
+    if "vocab_size" in base.table_changes:
+        model.resize_token_embeddings(base.backbone.vocab_size, mean_resizing=False)
+    try:
+        return library.PeftModel.from_pretrained(model, adapter)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"PEFT can't load {adapter} on {base.files.name}: {brief(error)}"
+        ) from error
+
+
+_SENTENCES = (
+    "A river carries sand from the hills to the sea, where it settles and slowly becomes stone.",
+    "def mean(values):\n    return sum(values) / len(values)\n",
+    "Le train de nuit part à vingt-deux heures et arrive le lendemain matin.",
+    "If 12 boxes hold 30 pencils each, then together they hold 360 pencils.",
+    '{"city": "Lisbon", "days": 3, "sunny": true}',
+    "Bread rises because yeast turns sugar into gas, which the dough traps.",
+    "The meeting moved to Thursday, so please send your notes by Wednesday noon.",
+)
+
+
+def built_in_samples(codec: Codec, count: int, seq_len: int) -> list[Sample]:
+    """Each is a sentence longer than the one before."""
+    samples = []
+    for first in range(count):
+        numbers = range(first, 2 * first + 2)
+        text = " ".join(_SENTENCES[number % len(_SENTENCES)] for number in numbers)
+        tokens = np.array(codec.samples(text, Counter())[0].tokens[:seq_len])
+        samples.append((tokens, np.arange(len(tokens)) > 0))
+    return samples
+
+
+def first_samples(
+    saved: SavedModel, source: str, flags: Flags, count: int, seq_len: int
+) -> list[Sample]:
+    _, sources = new_sources(saved, "--data", source, flags)
+    samples: list[Sample] = []
+    codec = saved.codec
+    for mapping, path in [(own.mapping, file) for own in sources for file in own.files]:
+        options = Options(seq_len, "truncate", mapping)
+        for line, raw in mapping.rows(path, None):
+            encoded = encode_chunk(codec, options, [(0, 0, line, raw)])
+            if encoded.problems:
+                raise BadData(f"{path}, line {line}: {encoded.problems[0].cause}.")
+            start = 0
+            for length in encoded.index["length"]:
+                samples.append(unmarked(encoded.tokens[start : start + length]))
+                start += length
+            if len(samples) >= count:
+                return samples[:count]
+    if not samples:
+        name = without_credentials(source)
+        raise BadData(f"--data: {name} has no targets within --seq_len {seq_len}.")
+    return samples
+
 
 # The mean logit error allowed, as a share of the logits' standard deviation.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}

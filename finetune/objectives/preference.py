@@ -1,4 +1,4 @@
-"""What the objectives over a chosen and a rejected answer have in common."""
+"""DPO, ORPO and SimPO: the objectives over a chosen and a rejected answer."""
 
 from abc import abstractmethod
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.config.objective_schema import ObjectiveConfig
+from finetune.config.sections import ObjectiveConfig
 from model.objective import Counts, Loss, Objective, Outputs
 
 
@@ -89,3 +89,36 @@ class Preference(Objective):
 
     def normaliser(self, counts: Counts) -> float:
         return counts.pairs
+
+
+class Dpo(Preference):
+    def rewards(self, sides: Sides) -> Tensor:
+        return self.config.beta * (sides.log_probs - sides.reference)
+
+    def pair_losses(self, sides: Sides, margins: Tensor) -> Tensor:
+        flipped = self.config.label_smoothing
+        losses = -(1 - flipped) * F.logsigmoid(margins) + flipped * F.logsigmoid(-margins)
+        return losses / (1 - 2 * flipped)
+
+
+_NEAREST_TO_CERTAIN = -1e-7  # a log-probability of 0, as padding has, would have infinite odds
+
+
+class Orpo(Preference):
+    def rewards(self, sides: Sides) -> Tensor:
+        return self.config.beta * sides.mean_log_probs
+
+    def pair_losses(self, sides: Sides, margins: Tensor) -> Tensor:
+        log_probs = sides.mean_log_probs.clamp_max(_NEAREST_TO_CERTAIN)
+        log_odds = log_probs - (-torch.expm1(log_probs)).log()
+        return -self.config.beta * F.logsigmoid(log_odds[:, 0] - log_odds[:, 1])
+
+
+class Simpo(Preference):
+    def rewards(self, sides: Sides) -> Tensor:
+        return self.config.beta * sides.mean_log_probs
+
+    def pair_losses(self, sides: Sides, margins: Tensor) -> Tensor:
+        flipped = self.config.label_smoothing
+        excess = margins - self.config.margin
+        return -(1 - flipped) * F.logsigmoid(excess) - flipped * F.logsigmoid(-excess)

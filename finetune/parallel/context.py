@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from finetune.parallel.collectives import ProcessRanks
+from finetune.parallel.sharding import ProcessRanks
 from model.batch import Batch
 from model.kernels.attention import Attend, Attention, repeat_heads
 

@@ -1,4 +1,8 @@
-"""The one place where a network is changed from outside."""
+"""The one place where a network is changed from outside.
+
+Copies run on a stream of their own. An input leaves while its block runs forward, and comes back
+while the block after it runs backward.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,18 +11,139 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from finetune.backends.runtime import Runtime
-from finetune.parallel import fsdp
-from finetune.parallel.compiling import compiled, configure_compiler
-from finetune.parallel.offloading import Offloader
+from finetune.parallel import mesh
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
-from finetune.parallel.stage import Root, Stage
-from finetune.parallel.views import Views, Wrapping, viewing
+from finetune.parallel.stage import Root, Stage, Views, Wrapping, viewing
 from model.backbone import Network
+from model.device import Device
+from model.kernels.compiling import may_vary
 from model.parameters import ParameterInfo
+
+Forward = Callable[..., Any]
+
+# Each kind of block has a graph for evaluation, and for training with and without recomputation.
+_MOST_GRAPHS = 128
+
+
+def configure_compiler() -> None:
+    import torch._functorch.config  # slow to import, so only for a run that compiles
+
+    torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+    # Merging equal expressions would keep the forward pass's dequantised weights for backward.
+    torch._functorch.config.cse = False
+
+
+def _recomputed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def _mark_tokens(arguments: Any) -> None:
+    """The first tensor is the hidden states. Tensor ranks have fewer of those than of the rest."""
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    tokens = tensors[0].shape[:-1].numel()
+    for tensor in tensors:
+        long_axes = [axis for axis, size in enumerate(tensor.shape) if size >= tokens]
+        may_vary(tensor, *long_axes[:1])
+
+
+def compiled(forward: Forward, recomputes: bool, fixed_length: bool) -> Forward:
+    """Recomputing inside the graph skips what backward doesn't need, such as the last product."""
+    dynamic = False if fixed_length else None
+    plain = torch.compile(forward, dynamic=dynamic)
+    in_training = plain
+    if recomputes:
+        in_training = partial(torch.compile(_recomputed, dynamic=dynamic), forward)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not fixed_length:
+            _mark_tokens((args, kwargs))
+        if torch.is_grad_enabled():
+            return in_training(*args, **kwargs)
+        return plain(*args, **kwargs)
+
+    return run
+
+
+class _Parked:
+    """One tensor on its way to the host and back. Only the main stream allocates and frees."""
+
+    def __init__(self, tensor: Tensor, offloader: "Offloader") -> None:
+        self.offloader = offloader
+        self.earlier = offloader.latest
+        pinned = offloader.device.traits.pins_uploads
+        self.on_host = torch.empty_like(tensor, device="cpu", pin_memory=pinned)
+        self.on_device: Tensor | None = tensor.detach()
+        self.copied = offloader.copy(self.on_host, self.on_device)
+
+    def free(self) -> None:
+        self.offloader.wait_for(self.copied)
+        self.on_device = None
+
+    def fetch(self) -> Tensor:
+        if self.on_device is None:
+            self.on_device = torch.empty_like(self.on_host, device=self.offloader.device.place)
+            self.copied = self.offloader.copy(self.on_device, self.on_host)
+        return self.on_device
+
+    def take(self) -> Tensor:
+        tensor = self.fetch()
+        self.offloader.wait_for(self.copied)
+        if self.earlier is not None:
+            self.earlier.fetch()
+        if self.offloader.latest is self:
+            self.offloader.latest = None
+        return tensor
+
+
+class Offloader:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.streams: Any = torch.get_device_module(device.place)
+        self.side = self.streams.Stream()
+        self.latest: _Parked | None = None
+
+    def copy(self, target: Tensor, source: Tensor) -> Any:
+        """After all that is queued on the main stream. Returns the event of its end."""
+        self.side.wait_stream(self.streams.current_stream())
+        with self.streams.stream(self.side):
+            target.copy_(source, non_blocking=True)
+        return self.side.record_event()
+
+    def wait_for(self, event: Any) -> None:
+        self.streams.current_stream().wait_event(event)
+
+    def run(self, is_first: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A block's forward pass. `is_first` is for the stage's first, which begins a new pass."""
+        hidden = args[0].data_ptr()
+        if is_first:
+            self._free_latest()
+            self.latest = None
+
+        def pack(tensor: Tensor) -> Tensor | _Parked:
+            if tensor.data_ptr() != hidden:
+                return tensor.detach()
+            self._free_latest()
+            self.latest = _Parked(tensor, self)
+            return self.latest
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
+            return forward(*args, **kwargs)
+
+    def _free_latest(self) -> None:
+        if self.latest is not None:
+            self.latest.free()
+
+
+def _unpack(kept: Tensor | _Parked) -> Tensor:
+    if isinstance(kept, _Parked):
+        return kept.take()
+    return kept
 
 
 def parallelize(
@@ -71,7 +196,7 @@ def parallelize(
     if sharding and sharding.fsdp_mesh:
         # A pipeline's schedule gathers once a step.
         keep_gathered = settings.keep_gathered or settings.layout.pipeline > 1
-        fsdp.shard(root, sharding.fsdp_mesh, sharding.blueprint.dtype, keep_gathered)
+        mesh.shard(root, sharding.fsdp_mesh, sharding.blueprint.dtype, keep_gathered)
     return root
 
 

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard, distribute_tensor
 
-from finetune.parallel.collectives import ProcessRanks
-from finetune.parallel.stage import Stage
-from finetune.parallel.views import Forward, Views, Wrapping, set_parameter
+from finetune.parallel.sharding import ProcessRanks
+from finetune.parallel.stage import Forward, Stage, Views, Wrapping, set_parameter
 from model.layers.linear import Split
 from model.layers.table import Table, tables
 from model.parameters import ParameterInfo, Role

@@ -4,13 +4,33 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from finetune.backends.backend import GIB, Backend
+from finetune.backends import detection
+from finetune.backends.runtime import GIB, Backend
+from finetune.batching.prefix_tree import Load
+from finetune.config.schema import Config
 from finetune.parallel.layout import Layout
-from finetune.parallel.trees.cutting import Load
 from model.backbone import BuildOptions
 from model.blueprint import Blueprint
 from model.kernels.log_probs import is_streamed
 from model.parameters import Role
+
+
+@dataclass(frozen=True)
+class Machine:
+    backend: Backend
+    devices: int
+    capacity: float  # of each
+
+    @staticmethod
+    def of(config: Config, devices: int, memory: float | None) -> "Machine":
+        """`memory` is a device's, in GiB. Without it, the devices are like this machine's."""
+        backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(memory))
+        capacity = memory * GIB if memory else detection.typical_capacity(backend, devices)
+        return Machine(backend, devices, capacity)
+
+    def __str__(self) -> str:
+        return f"{self.devices} x {self.backend.name} of {self.capacity / GIB:.3g} GiB"
+
 
 USABLE = 0.92  # of a device; the rest goes to fragmentation
 _FLOAT32 = 4  # bytes

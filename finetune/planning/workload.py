@@ -7,14 +7,13 @@ from functools import partial
 
 import numpy as np
 
+from finetune.batching.prefix_tree import Load, load_of
+from finetune.batching.scheduler import Cutter, PairCutter, computed_tokens, samples_of
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.packing import Pack, Part
 from finetune.data.record_steps import count_records
-from finetune.inference.evaluation import in_groups
-from finetune.parallel.pairs import PairCutter
-from finetune.parallel.passes import Cutter, computed_tokens, samples_of
-from finetune.parallel.trees.cutting import Load, load_of
+from finetune.inference.losses import in_groups
 from finetune.planning.plan import Plan
 from finetune.planning.planner import full_speed_tokens, settled
 

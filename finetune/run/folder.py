@@ -7,31 +7,62 @@ import uuid
 from collections.abc import Callable
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import yaml
 
+from finetune.checkpoint import format, history
+from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.history import EVALUATE_FOLDER, Checkpoint
+from finetune.checkpoint.locating import best_of_run
+from finetune.checkpoint.provenance import library_versions
 from finetune.config.schema import Config
 from finetune.config.secrets import public_dict
 from finetune.errors import DifferentRun, DiskError, UserError, log, warning_on_failure
-from finetune.evidence.history import EVALUATE_FOLDER
-from finetune.files import (
+from finetune.io.files import (
     PARTIAL,
     cache_root,
     read_json,
     remove,
+    still_names,
+    try_lock,
     write_json,
     write_text,
 )
-from finetune.run import changes, metrics
-from finetune.run.lock import FolderLock
-from finetune.run.progress import Checkpoint
-from finetune.run.provenance import library_versions
-from finetune.run.settings import default_settings
-from finetune.weights import state
+from finetune.run import changes
+from finetune.run.changes import default_settings
 from finetune.weights.record import BaseRecord
-from finetune.weights.standing import best_of_run
-from finetune.weights.state import RUN_FILE
+
+_LOCK_FILE = ".lock"
+
+
+class FolderLock:
+    def __init__(self) -> None:
+        self._file: IO[str] | None = None
+        self._identity: os.stat_result | None = None
+
+    def take(self, folder: Path) -> bool:
+        """In place of the one that it holds. False if a live process has it."""
+        file = (folder / _LOCK_FILE).open("a")
+        if not try_lock(file.fileno()):
+            file.close()
+            return False
+        self.release()
+        self._file = file
+        self._identity = os.fstat(file.fileno())
+        return True
+
+    def is_on(self, folder: Path) -> bool:
+        """False once its file was removed or replaced. From any thread."""
+        identity = self._identity
+        return identity is not None and still_names(folder / _LOCK_FILE, identity)
+
+    def release(self) -> None:
+        self._identity = None
+        if self._file:
+            self._file.close()
+            self._file = None
+
 
 REFERENCE_FILE = "reference.safetensors"
 LOG_FILE = "run.log"
@@ -39,14 +70,14 @@ FINAL_STEPS = "final_steps"  # the last and best of earlier launches that finish
 _KEPT_ON_RESUMING = ("diverged_at", "original", "started_from", FINAL_STEPS)
 OUTPUTS = (
     "checkpoints",
-    *metrics.FILES.values(),
+    *history.FILES.values(),
     "args.yaml",
     "report.html",
     "tb",
     REFERENCE_FILE,
 )
 # Beside run.json and the checkpoints. Whatever else lies there is the user's, and may be secret.
-MIRRORED_FILES = (*metrics.FILES.values(), "args.yaml", "report.html", REFERENCE_FILE, LOG_FILE)
+MIRRORED_FILES = (*history.FILES.values(), "args.yaml", "report.html", REFERENCE_FILE, LOG_FILE)
 MIRRORED_FOLDERS = {
     "tb": "events.out.tfevents.*",
     "evaluations": "[!.]*.json",
@@ -114,13 +145,13 @@ class RunFolder:
 
     def _take_record(self, run: dict[str, Any]) -> None:
         version = run["format_version"]
-        if version > state.FORMAT_VERSION:
+        if version > format.FORMAT_VERSION:
             raise UserError(f"{self.path} has format version {version}. Upgrade shardtune.")
         self.saved = run | self._status
 
     def adopt(self, run: dict[str, Any], step: int, fetch: Callable[[Path], None]) -> None:
         """Takes the mirror's run for the one here. It is fetched only if it may be resumed."""
-        is_further = not self.has_results or step > max(state.checkpoints(self.path), default=0)
+        is_further = not self.has_results or step > max(format.checkpoints(self.path), default=0)
         launches = max(run.get("launch", 0), self.saved.get("launch", 0))
         if is_further:
             self._take_record(run)
@@ -150,7 +181,7 @@ class RunFolder:
             return
         with warning_on_failure(f"{RUN_FILE} is not up to date."):
             run = read_json(run_file) if run_file.exists() else {}
-            write_json(run_file, {"format_version": state.FORMAT_VERSION} | run | self._status)
+            write_json(run_file, {"format_version": format.FORMAT_VERSION} | run | self._status)
 
     @property
     def has_results(self) -> bool:
@@ -163,7 +194,7 @@ class RunFolder:
 
     def _newest_step(self) -> int:
         in_mirror = self._unfetched.step if self._unfetched else 0
-        return max([in_mirror, *state.checkpoints(self.path)])
+        return max([in_mirror, *format.checkpoints(self.path)])
 
     @property
     def today(self) -> date:
@@ -187,9 +218,9 @@ class RunFolder:
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """Sets damaged newer ones aside, since their steps will be saved again."""
-        found = next(state.whole_checkpoints(self.path, held=False), None)
+        found = next(format.whole_checkpoints(self.path, held=False), None)
         newest = Checkpoint(*found) if found else None
-        for step, path in state.checkpoints(self.path).items():
+        for step, path in format.checkpoints(self.path).items():
             if newest is None or step > newest.progress.step:
                 set_aside(path, "damaged")
         return newest
@@ -209,7 +240,7 @@ class RunFolder:
         earlier = self.saved
         is_same_run = self.has_results or earlier.get("identity") == facts["identity"]
         self.saved = {
-            "format_version": state.FORMAT_VERSION,
+            "format_version": format.FORMAT_VERSION,
             "id": earlier["id"] if is_same_run else uuid.uuid4().hex[:16],
             **self._status,
             "launch": earlier.get("launch", 0) + 1 if is_same_run else 1,

@@ -1,15 +1,171 @@
 """One launch of a run, on rank 0: its status, its log and its mirror, however it ends."""
 
+import logging
+import os
+import signal
+import socket
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TextIO
 
+from finetune.checkpoint.history import read_rows
+from finetune.checkpoint.locating import best_checkpoint, own_checkpoints
 from finetune.config.schema import Config
-from finetune.errors import Failure, log
-from finetune.run.folder import RunFolder
-from finetune.run.mirror import Mirror
-from finetune.run.remote import RemoteRun
-from finetune.run.restoring import open_mirror
-from finetune.run.status import Status
-from finetune.run.uploading import Uploader
+from finetune.errors import Failure, UserError, log, printable
+from finetune.io.stores import without_credentials
+from finetune.run.folder import LOG_FILE, RunFolder
+from finetune.run.mirror.remote import RemoteRun
+from finetune.run.mirror.restoring import open_mirror
+from finetune.run.mirror.uploading import Mirror, Uploader
+
+_FAILURES = (OSError, ValueError)  # a closed stream raises ValueError
+
+
+class _Tolerant:
+    """A stream that drops what it can't write."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(*_FAILURES):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(*_FAILURES):
+            self._stream.flush()
+
+    def isatty(self) -> bool:
+        return not self._stream.closed and self._stream.isatty()
+
+
+def _silence_if_broken(stream: TextIO) -> None:
+    """Or Python would fail to flush it at exit, and change the exit status."""
+    try:
+        stream.flush()
+    except _FAILURES:
+        with suppress(*_FAILURES), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextmanager
+def tolerant_output() -> Iterator[None]:
+    """It replaces the streams, so that it covers the progress bar and libraries too."""
+    with open(os.devnull, "w") as nowhere:
+        # Python has None for a stream that was closed before it started.
+        out = sys.stdout or nowhere
+        err = sys.stderr or nowhere
+        try:
+            with redirect_stdout(_Tolerant(out)), redirect_stderr(_Tolerant(err)):
+                yield
+        finally:
+            _silence_if_broken(out)
+            _silence_if_broken(err)
+
+
+class LogFile(logging.Handler):
+    """It opens the file for each message, and so follows a run that has moved."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__()
+        self.folder = folder
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.write(record.levelname, record.getMessage())
+
+    def write(self, level: str, message: str) -> None:
+        run_dir = self.folder.path
+        if not self.folder.holds(run_dir):
+            return
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        lines = [f"{time} {level:7} {line}\n" for line in printable(message).splitlines() if line]
+        # The terminal has had the message, and a full disk is reported by what needs the room.
+        with suppress(OSError), (run_dir / LOG_FILE).open("a", encoding="utf-8") as file:
+            file.writelines(lines)
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Status:
+    """From the start of a launch to its end. In between, the log goes to the folder too."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        folder.create()
+        self._log_file = LogFile(folder)
+        log.addHandler(self._log_file)
+        folder.set_status(
+            status="finished" if folder.is_finished_here else "live",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            started_at=_now(),
+            ended_at=None,
+            signal=None,
+            error=None,
+        )
+
+    def close(self) -> None:
+        log.removeHandler(self._log_file)
+
+    def stopped(self, number: int) -> None:
+        self._end("stopped", signal=signal.Signals(number).name)
+
+    def failed(self, failure: Failure) -> None:
+        if failure.kind == "interrupted":  # another rank's Ctrl-C
+            self.stopped(signal.SIGINT)
+            return
+        message = without_credentials(failure.message)
+        self._log_file.write("ERROR", message)
+        self._end("failed", error={"kind": failure.kind, "message": message})
+
+    def finished(self) -> None:
+        self._end("finished")
+
+    def _end(self, status: str, **facts: Any) -> None:
+        if self.folder.is_finished_here:  # a launch that is refused takes nothing from it
+            status = "finished"
+        with suppress(OSError):  # it must not hide the error that led here
+            facts["result"] = _result(self.folder.path, self.folder.saved)
+        self.folder.set_status(status=status, ended_at=_now(), **facts)
+
+
+def record_failure(run_dir: Path, failure: Failure) -> None:
+    """For one that no run saw. A folder that is not ours to write, or in use, is left alone."""
+    with suppress(UserError, OSError):
+        folder = RunFolder(run_dir)
+        status = Status(folder)
+        status.failed(failure)
+        status.close()
+        folder.close()
+
+
+def _result(run_dir: Path, run: dict[str, Any]) -> dict[str, Any]:
+    """The latest figures, and the checkpoints by their paths from the run folder."""
+    manifests = own_checkpoints(run_dir, run.get("id", ""))
+    names = {path: str(path.relative_to(run_dir)) for path in manifests}
+    best = best_checkpoint(run_dir, run.get("id", ""), manifests)
+    train = read_rows(run_dir, "train")
+    evaluations = read_rows(run_dir, "eval")
+    return {
+        "step": train[-1]["step"] if train else 0,
+        "loss": train[-1]["loss"] if train else None,
+        "eval_loss": evaluations[-1]["eval_loss"] if evaluations else None,
+        "score": evaluations[-1].get("score") if evaluations else None,
+        "best_eval_loss": manifests[best]["eval_loss"] if best else None,
+        "checkpoint": next(iter(names.values()), None),
+        "best_checkpoint": names[best] if best else None,
+        "checkpoints": list(names.values()),
+    }
 
 
 class Launch:

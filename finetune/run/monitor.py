@@ -8,18 +8,15 @@ from datetime import timedelta
 import rich.progress
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 
-from finetune.backends.backend import GIB
-from finetune.backends.runtime import Runtime
+from finetune.backends.runtime import GIB, Runtime
+from finetune.checkpoint import history
+from finetune.checkpoint.history import Progress, Row
 from finetune.config.schema import Config
 from finetune.errors import log, warning_on_failure
-from finetune.evidence.paired import Measurement
-from finetune.evidence.wording import in_a_sentence, number
-from finetune.inference.evaluation import Scores
-from finetune.run import metrics
+from finetune.inference.losses import Scores
 from finetune.run.folder import RunFolder
-from finetune.run.metrics import Row
-from finetune.run.progress import Progress
 from finetune.run.trackers import Outcome, Trackers
+from finetune.significance import Measurement, in_a_sentence, number
 from finetune.tokenizer.codec import Codec
 
 _SOURCES_SHOWN = 20
@@ -66,8 +63,8 @@ class Monitor:
         done = progress.step
         first_step = done + 1 if done else 0  # a new run evaluates at step 0
         with warning_on_failure("The metrics may hold some steps twice."):
-            metrics.rewind(folder.current(), progress)
-        self.rows = metrics.RowWriter()
+            history.rewind(folder.current(), progress)
+        self.rows = history.RowWriter()
         self.trackers = Trackers(config, folder.path, folder.saved["id"], first_step)
         self.recent: deque[Work] = deque(maxlen=_WINDOW)
         self.all_work = Work()
@@ -123,11 +120,11 @@ class Monitor:
         row: Row = {"step": step, "train_loss": train_loss, "eval_loss": scores.loss, **others}
         row |= scores.metrics  # under the names that training rows have too
         if scores.by_source:
-            row[metrics.BY_SOURCE] = scores.by_source
+            row[history.BY_SOURCE] = scores.by_source
         if scores.bits_per_byte is not None:
             row["bits_per_byte"] = scores.bits_per_byte
         if scores.bits_by_source:
-            row[metrics.BITS_BY_SOURCE] = scores.bits_by_source
+            row[history.BITS_BY_SOURCE] = scores.bits_by_source
         self._record("eval", task | row)
         shown = "".join(f", {name} {value:,.2f}" for name, value in others.items())
         for name in (key.removeprefix("eval_") for key in task if key.startswith("eval_")):

@@ -17,14 +17,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.history import BITS_BY_SOURCE, BY_SOURCE, Row
+from finetune.checkpoint.provenance import provenance_of
 from finetune.config.schema import Config
 from finetune.errors import brief, install_command, log, need
-from finetune.files import read_json
-from finetune.run.metrics import BITS_BY_SOURCE, BY_SOURCE, Row
-from finetune.run.provenance import provenance_of
-from finetune.stores import without_credentials
-from finetune.weights.shareable import shareable
-from finetune.weights.state import RUN_FILE
+from finetune.io.files import read_json
+from finetune.io.stores import without_credentials
+from finetune.weights.provenance import shareable
 
 # Each tracker is a generator: it sets itself up, is sent (kind, step, row),
 # and cleans up when closed.

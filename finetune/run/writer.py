@@ -3,6 +3,9 @@
 state/ is committed first. The files for serving and pruning follow, and can only warn.
 """
 
+import os
+import shlex
+import stat
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,16 +17,157 @@ from typing import Any
 
 from torch import Tensor
 
+from finetune.checkpoint import format
+from finetune.checkpoint.history import Checkpoint, Progress
+from finetune.checkpoint.locating import leading_checkpoints, own_checkpoints
+from finetune.checkpoint.provenance import provenance_in, provenance_of
 from finetune.config.schema import Config
-from finetune.errors import UserError, log, warning_on_failure
-from finetune.files import atomic
+from finetune.errors import UserError, cause_of, log, warning_on_failure
+from finetune.export.export import write_in_base_format
+from finetune.io.files import PARTIAL, atomic, publish, scratch
 from finetune.run.folder import FINAL_STEPS, RunFolder, set_aside
-from finetune.run.progress import Checkpoint, Progress
-from finetune.run.provenance import provenance_of
-from finetune.run.retention import Retention
-from finetune.run.serving import ServingFiles
-from finetune.weights import state
+from finetune.weights.base import BaseModel
+from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.tensors import Lazy, Tensors
+
+
+def saves_adapter(config: Config) -> bool:
+    return config.lora.enable and config.save_adapters
+
+
+def lacks_serving_files(manifest: dict[str, Any]) -> bool:
+    """They were never written. Those that the user has moved away are still listed."""
+    return all(format.is_state(name) for name in manifest["files"])
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    facts = path.stat()
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
+
+
+class ServingFiles:
+    """Rank 0 makes it before the weights are loaded, to know them from any that come later."""
+
+    def __init__(self, config: Config, base: BaseModel, info: AdapterInfo) -> None:
+        self.base = base
+        self.info = info
+        self.as_adapter = saves_adapter(config)
+        self._stamps = {}
+        if not self.as_adapter or config.lora.train_embeddings:  # or they are not read again
+            self._stamps = {path: _stamp(path) for path in base.files.weight_files()}
+
+    def add_to(self, checkpoint: Checkpoint, weights: Tensors | None = None) -> None:
+        """Lists them in its manifest too. A failure is only a warning.
+
+        Without `weights`, they are read from the checkpoint.
+        """
+        try:
+            self._write(checkpoint, weights or format.read_tensors(checkpoint.path, "weights"))
+        except Exception as error:
+            if checkpoint.path.exists():
+                self._warn(checkpoint.path, error)
+
+    def _write(self, checkpoint: Checkpoint, weights: Tensors) -> None:
+        self._require_same_base()
+        # The loss may come before or after they are written, and they are the same either way.
+        made_by = provenance_in(checkpoint.manifest) | {"eval_loss": None}
+        trained = Trained(weights, self.info, provenance=made_by)
+        with scratch(checkpoint.path / "serving", folder=True) as staging:
+            write_in_base_format(staging, self.base, trained, self.as_adapter)
+            self._require_same_base()
+            written = format.digests(staging)
+            for folder in list(staging.iterdir()):
+                place = checkpoint.path / folder.name
+                if not place.exists():
+                    publish(folder, place)
+                elif format.digests(place) != format.digests(folder):
+                    return  # the user has exported there, and pruning must not take it for ours
+        checkpoint.manifest["files"] |= written
+        with warning_on_failure(f"The manifest of {checkpoint.path} lists only its state."):
+            format.write_manifest(checkpoint.path, checkpoint.manifest)
+
+    def _require_same_base(self) -> None:
+        if changes := self.info.tokenizer_changes(self.base.files):
+            raise UserError(
+                f"{self.base.files.name} was edited during this run ({'; '.join(changes)})."
+            )
+        for path, stamp in self._stamps.items():
+            if _stamp(path) != stamp:
+                raise UserError(
+                    f"{path} has changed since this run loaded it, so it is not merged in."
+                )
+
+    def _warn(self, checkpoint: Path, error: Exception) -> None:
+        kind = "peft" if self.as_adapter else self.base.files.format
+        log.warning(
+            f"{cause_of(error)} {checkpoint} is saved, and resumes, but has no files for serving. "
+            "With the base that it was trained on, this writes them: finetune export "
+            f"--checkpoint {shlex.quote(str(checkpoint))} --model BASE --format {kind} --out DIR"
+        )
+
+
+def _was_added_to(checkpoint: Path, manifest: dict[str, Any]) -> bool:
+    written = {*manifest["files"], format.MANIFEST}
+    for path in checkpoint.rglob("*"):
+        name = path.relative_to(checkpoint)
+        is_leftover = any(part.endswith(PARTIAL) for part in name.parts)
+        if path.is_file() and not is_leftover and str(name) not in written:
+            return True
+    return False
+
+
+def _is_read_only(checkpoint: Path) -> bool:
+    """Even in part, since removing the rest would leave it damaged."""
+    for path in (checkpoint, *checkpoint.rglob("*")):
+        # The mode counts for root too: it says that the user wants this kept.
+        if not path.stat().st_mode & stat.S_IWUSR or not os.access(path, os.W_OK):
+            return True
+    return False
+
+
+class Retention:
+    """Reads the manifests once. After that, the run tells it of each one that it writes."""
+
+    def __init__(self, run_dir: Path, run_id: str) -> None:
+        self.manifests = own_checkpoints(run_dir, run_id)
+        self._spared: set[Path] = set()  # the user has been told of these
+
+    def prune(self, keep: int, final_steps: list[int]) -> None:
+        """Keeps the newest, leading and final ones, and any read-only, added to or in use."""
+        present = [path for path in self.manifests if path.exists()]
+        present.sort(key=lambda path: self.manifests[path]["step"], reverse=True)
+        self.manifests = {path: self.manifests[path] for path in present}
+        leading = leading_checkpoints(self.manifests)
+        for path in present[keep:]:
+            if path in (*leading, *self._spared) or self.manifests[path]["step"] in final_steps:
+                continue
+            try:
+                self._remove(path)
+            except OSError as error:
+                self._spared.add(path)
+                log.warning(f"{cause_of(error)} The old checkpoint {path} could not be removed.")
+
+    def drop_optimizer_state(self) -> None:
+        for path, manifest in self.manifests.items():
+            if not path.exists() or _is_read_only(path):
+                continue
+            with warning_on_failure(f"{path} keeps its optimizer state."):
+                if not format.drop_optimizer(path, manifest):
+                    log.warning(
+                        f"{path} keeps its optimizer state: an earlier release saved it in one "
+                        "file with the weights. Export the adapter to keep only that."
+                    )
+
+    def _remove(self, path: Path) -> None:
+        if _was_added_to(path, self.manifests[path]):
+            self._spared.add(path)
+            log.info(f"Keeping {path}, since files were added to it.")
+        elif _is_read_only(path):
+            self._spared.add(path)
+            log.warning(f"Keeping {path}, since it is read-only.")
+        else:
+            format.remove_unless_held(path)
+
 
 _ADAPTER_PARTS_IN_MEMORY = 8  # past these, training waits for the disk
 
@@ -87,7 +231,7 @@ class CheckpointWriter:
         self._write_vanished = False
         if self.folder.current() != self.run_dir:
             self._settle_in(self.folder.path)
-        path = state.checkpoint_path(self.run_dir, manifest["step"])
+        path = format.checkpoint_path(self.run_dir, manifest["step"])
         if path.exists():
             log.warning(f"{path} was in the way, and is now {set_aside(path, 'other')}")
         self._evaluated.append(Checkpoint(path, manifest).progress)
@@ -115,7 +259,7 @@ class CheckpointWriter:
                 earlier, _ = wait(writes[:-in_memory])
                 if any(write.exception() for write in earlier):
                     continue  # the commit will raise it, and the other ranks are still sending
-                writes.append(self._thread.submit(state.write_part, folder, number, part))
+                writes.append(self._thread.submit(format.write_part, folder, number, part))
         except Exception:
             wait(writes)  # before their folder is removed
             raise
@@ -131,7 +275,7 @@ class CheckpointWriter:
         with renaming:
             for write in writes:
                 write.result()
-            return state.write_manifest(folder, manifest)
+            return format.write_manifest(folder, manifest)
 
     def _finish(
         self, commit: Callable[[], dict[str, Any]], path: Path, adapters: Tensors, prune: bool
@@ -158,13 +302,13 @@ class CheckpointWriter:
         self._submit(partial(self._record_evaluation, progress))
 
     def _record_evaluation(self, progress: Progress) -> None:
-        path = state.checkpoint_path(self.run_dir, progress.step)
+        path = format.checkpoint_path(self.run_dir, progress.step)
         manifest = self._retention.manifests.get(path)
         if manifest is None or not path.exists() or not self.folder.holds(self.run_dir):
             return
         manifest.update(asdict(progress))
         with warning_on_failure(f"{path} is saved, but without its evaluation loss."):
-            state.write_manifest(path, manifest)
+            format.write_manifest(path, manifest)
         self._prune()
         self.on_change()
 

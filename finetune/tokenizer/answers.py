@@ -1,14 +1,131 @@
 """Finds the text that a model has to generate after its template's generation prompt."""
 
 import re
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
-from finetune.tokenizer import thoughts
+from finetune.tokenizer import conversation, probes
 from finetune.tokenizer.conversation import Message, RecordError
-from finetune.tokenizer.layout import Layout, layout_of
-from finetune.tokenizer.tags import known_tag, tag_error, uncut_messages
 from finetune.tokenizer.template import REMEDY, Dicts, Rendering, Span, Template
+
+_UNFINISHED_TAG = re.compile(r"(?:<[^<>]*|\[[^\[\]]*)\Z")
+_LAST_TAG_ONWARD = re.compile(r"[<\[][^<\[]*\Z")
+
+
+class Layout(NamedTuple):
+    """After a question, a prompt is `shared + prefill`, and a turn `shared + preamble + text`."""
+
+    prompt: str  # `shared + prefill`
+    header: str  # the part of `shared` that the generation prompt adds
+    prefill: str
+    preamble: str
+    thought_opening: str
+    thought_closing: str  # all that stands between a thought and the answer
+
+
+def _after_question(template: Template, answers: list[Message], prompt: bool) -> str:
+    """Only what follows the question, since a template may move what precedes it."""
+    messages = template.messages([Message("user", probes.QUESTION), *answers])
+    _, _, after = template.try_render(messages, [], prompt).rpartition(probes.QUESTION)
+    return after
+
+
+def _shared_start(first: str, second: str) -> str:
+    """In whole tags: <think> and </think> share nothing."""
+    shared = commonprefix([first, second])
+    if shared in (first, second):
+        return shared
+    return _UNFINISHED_TAG.sub("", shared)
+
+
+def _thought_tags(template: Template, before_answer: str) -> tuple[str, str]:
+    """The template's own, or the usual ones if it writes no thought in a finished turn."""
+    answer = Message("assistant", probes.ANSWER, reasoning=probes.THOUGHT)
+    before, _, after = _after_question(template, [answer], prompt=False).partition(probes.THOUGHT)
+    closing, has_answer, _ = after.partition(probes.ANSWER)
+    opening = _LAST_TAG_ONWARD.search(before.rstrip())
+    if has_answer and opening and not before_answer.rstrip().endswith(opening[0]):
+        return opening[0], closing
+    return conversation.OPEN, f"\n{conversation.CLOSE}\n\n"
+
+
+def layout_of(template: Template) -> Layout:
+    unprompted = _after_question(template, [], prompt=False)
+    prompt = _after_question(template, [], prompt=True)
+    finished = _after_question(template, [Message("assistant", probes.ANSWER)], prompt=False)
+    before_answer, _, _ = finished.partition(probes.ANSWER)
+    shared = _shared_start(prompt, before_answer)
+    thought_opening, thought_closing = _thought_tags(template, before_answer)
+    return Layout(
+        prompt=prompt,
+        header=shared.removeprefix(_shared_start(shared, unprompted)),
+        prefill=prompt.removeprefix(shared),
+        preamble=before_answer.removeprefix(shared),
+        thought_opening=thought_opening,
+        thought_closing=thought_closing,
+    )
+
+
+_TAG = re.compile(r"<[^<>\s]{1,40}>")
+
+
+def known_tag(template: Template, message: Message) -> str | None:
+    """The last tag in the answer proper that the template could be looking for."""
+    tags = _TAG.findall(conversation.with_thought_apart(message).content)
+    return next((tag for tag in reversed(tags) if tag in template.source), None)
+
+
+def tag_error(tag: str) -> RecordError:
+    return RecordError(
+        f"the chat template takes the {tag} in an answer for its own, and would change the "
+        "answer. Reword it, put any reasoning in reasoning_content, or set chat_template"
+    )
+
+
+def uncut_messages(template: Template, messages: list[Message]) -> Dicts:
+    written = template.messages(messages)
+    for index, message in enumerate(messages):
+        if message.role == "assistant":
+            written[index] = _uncut(template, message, written[index])
+    return written
+
+
+@lru_cache(64)
+def _adds_a_second_thought(template: Template) -> bool:
+    """Some read reasoning only from its field, and write an empty thought before any text."""
+
+    def turn(answer: Message) -> str:
+        messages = template.messages([Message("user", probes.QUESTION), answer])
+        _, _, text = template.try_render(messages, [], prompt=False).rpartition(probes.QUESTION)
+        return text
+
+    inline = Message(
+        "assistant", f"{conversation.OPEN}{probes.THOUGHT}{conversation.CLOSE}{probes.ANSWER}"
+    )
+    reads_field = probes.THOUGHT in turn(conversation.with_thought_apart(inline))
+    return reads_field and turn(inline).count(conversation.CLOSE) > 1
+
+
+def _uncut(template: Template, message: Message, written: dict[str, Any]) -> dict[str, Any]:
+    apart = conversation.with_thought_apart(message)
+    if apart is not message and _adds_a_second_thought(template):
+        (written,) = template.messages([apart])
+    tag = known_tag(template, message)
+    if tag is None:
+        return written
+    # Given the reasoning in its own field, even an empty one, most don't search the text.
+    (with_field,) = template.messages([apart])
+    with_field.setdefault("reasoning_content", "")
+    question = template.messages([Message("user", probes.QUESTION)])
+    for candidate in (written, with_field):
+        text = template.try_render([*question, candidate], [], prompt=False)
+        if not text or apart.content.strip() in text:  # a refusal is reported with its turn
+            return candidate
+    if message.trained:
+        raise tag_error(tag)
+    return written  # as a server would show it
+
 
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template writes
 _ENDING = 8  # characters by which the end of a prompt is recognised
@@ -54,10 +171,10 @@ class AnswerFinder:
         context = self.template.render(history, tools, prompt=True)
         finished = self.template.render_finished(messages[: index + 1], tools)
         ending = context.rstrip()
-        is_closed = ending.endswith(thoughts.CLOSE) and finished.text.startswith(context)
-        if is_closed and thoughts.CLOSE in finished.text[len(context) :]:
+        is_closed = ending.endswith(conversation.CLOSE) and finished.text.startswith(context)
+        if is_closed and conversation.CLOSE in finished.text[len(context) :]:
             # The prompt has closed the thought, and the answer must not hold another.
-            bare = uncut_messages(self.template, [thoughts.without_thought(message)])
+            bare = uncut_messages(self.template, [conversation.without_thought(message)])
             finished = self.template.render_finished(history + bare, tools)
         is_thinking = ending.endswith(self.layout.thought_opening)
         if finished.text.startswith(context):
@@ -85,7 +202,7 @@ class AnswerFinder:
             return _answer(context, finished, start)
 
         # The prompt has opened the thought, or has closed it already.
-        bare = uncut_messages(self.template, [thoughts.without_thought(message)])
+        bare = uncut_messages(self.template, [conversation.without_thought(message)])
         finished = self.template.render_finished(history + bare, tools)
         if not finished.text.startswith(other[:start]):
             raise self._mismatch(message)
@@ -146,8 +263,8 @@ class AnswerFinder:
     ) -> Answer:
         """The rest of the thought that the prompt has opened, and then the turn."""
         closing = self.layout.thought_closing
-        inline = thoughts.inline_thought(message)
-        reasoning = thoughts.with_thought_apart(message).reasoning.strip()
+        inline = conversation.inline_thought(message)
+        reasoning = conversation.with_thought_apart(message).reasoning.strip()
         if not inline and message.content.lstrip().startswith(self.layout.thought_opening):
             raise RecordError(
                 f"an answer starts with {self.layout.thought_opening}, which the chat template "
@@ -158,7 +275,7 @@ class AnswerFinder:
                 return _answer(context, finished, start)  # it closes the empty thought itself
             if finished.text.startswith(preamble, start):
                 start += len(preamble)
-        if inline and self._closing_tag == thoughts.CLOSE:
+        if inline and self._closing_tag == conversation.CLOSE:
             lead = inline.text + inline.closing
             if context[-1].isspace():
                 lead = lead.lstrip()

@@ -14,32 +14,39 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from finetune.errors import UserError
-from finetune.tokenizer import probes, thoughts
-from finetune.tokenizer.answers import Answer, AnswerFinder
+from finetune.tokenizer import probes
+from finetune.tokenizer.answers import Answer, AnswerFinder, uncut_messages
 from finetune.tokenizer.codec import (
     INSTRUCTION,
     Codec,
     TokenizedSample,
+    Turn,
+    TurnSource,
     any_of,
     require_encodable,
+    starts_with,
     text_of,
 )
 from finetune.tokenizer.conversation import (
+    OPEN,
     Conversation,
     Message,
     RecordError,
     SetupError,
     no_place_for_reasoning,
+    with_thought_apart,
 )
-from finetune.tokenizer.fitting import Fitting
-from finetune.tokenizer.letters import MARK, Letters
-from finetune.tokenizer.omissions import OmissionCheck
-from finetune.tokenizer.spelling import is_byte_level
-from finetune.tokenizer.tags import uncut_messages
-from finetune.tokenizer.template import REMEDY, Template, by_name
-from finetune.tokenizer.template_kwargs import names_in, reserved_name_problem
-from finetune.tokenizer.turn_end import exchange_text, find_turn_end
-from finetune.tokenizer.turns import Turn, TurnSource, starts_with
+from finetune.tokenizer.omissions import Fitting, OmissionCheck
+from finetune.tokenizer.template import (
+    REMEDY,
+    Template,
+    by_name,
+    exchange_text,
+    find_turn_end,
+    names_in,
+    reserved_name_problem,
+)
+from finetune.tokenizer.vocabulary import MARK, Letters, is_byte_level
 
 _REMEMBERED_CHARACTERS = 2**15
 _TEMPLATE_NAMES = ("default", "tool_use")
@@ -293,7 +300,7 @@ class HfCodec(Codec):
         if not self.has_chat:
             return ""
         layout = self._chat("default", "{}").finder.layout
-        header = layout.header.partition(thoughts.OPEN)[0]
+        header = layout.header.partition(OPEN)[0]
         return header if header.strip() else layout.prompt.removesuffix(layout.prefill)
 
     def keeps_think_tags(self, conversation: Conversation) -> bool:
@@ -410,7 +417,7 @@ class HfCodec(Codec):
             message = written.messages[index]
             keeps_field = chat.omissions.check_turn(shape[: index + 1], bool(written.tools))
             answer = chat.finder.find(messages, written.tools, index, message)
-            thought = thoughts.with_thought_apart(message).reasoning.strip()
+            thought = with_thought_apart(message).reasoning.strip()
             is_written = keeps_field if message.reasoning else thought in answer.text
             if not thought or is_written or conversation.is_of_an_earlier_run:
                 return self._turn(answer)

@@ -17,8 +17,8 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_common.tokens.tokenizers.sentencepiece import SentencePieceTokenizer
 
 from finetune.errors import UserError, brief
-from finetune.files import file_digest
-from finetune.tokenizer.codec import Codec
+from finetune.io.files import file_digest
+from finetune.tokenizer.codec import Codec, Turn, TurnSource
 from finetune.tokenizer.conversation import (
     Conversation,
     Message,
@@ -26,7 +26,6 @@ from finetune.tokenizer.conversation import (
     SetupError,
     no_place_for_reasoning,
 )
-from finetune.tokenizer.turns import Turn, TurnSource
 
 
 class MistralCodec(Codec):

@@ -7,9 +7,8 @@ from typing import Any
 
 from finetune.config.schema import Config
 from finetune.errors import UserError, log
-from finetune.files import read_json
-from finetune.hub import NOTES_FILE, UNSTATED_SIZE, ModelFiles, locate_folder
-from finetune.text_files import DamagedFile, read_text
+from finetune.io.files import DamagedFile, read_json, read_text
+from finetune.io.hub import NOTES_FILE, UNSTATED_SIZE, ModelFiles, locate_folder
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.files import (
     V1_SIZE,
@@ -21,7 +20,7 @@ from finetune.tokenizer.files import (
     saved_template,
 )
 from finetune.tokenizer.hf_codec import HfCodec
-from finetune.tokenizer.template_kwargs import reserved_name_problem, unread_warning
+from finetune.tokenizer.template import reserved_name_problem, unread_warning
 
 
 def extension_advice(files: ModelFiles) -> str:

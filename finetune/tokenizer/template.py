@@ -1,14 +1,15 @@
-"""Renders a Hugging Face chat template, with messages in the form that it reads."""
+"""Renders a Hugging Face chat template, with messages and variables in the form that it reads."""
 
 import copy
 import itertools
 import re
+from collections.abc import Callable, Collection, Iterable
 from datetime import date, datetime, time
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from finetune.errors import UserError, brief
-from finetune.tokenizer import probes, thoughts
+from finetune.tokenizer import conversation, probes
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
 REMEDY = "Set chat_template to a template that supports it"
@@ -127,12 +128,14 @@ class Template:
     @cached_property
     def channel(self) -> tuple[str, str] | None:
         """What stands before and after the model's thought, if the template knows those tags."""
-        return next((tags for tags in thoughts.CHANNELS if tags[1].strip() in self.source), None)
+        return next(
+            (tags for tags in conversation.CHANNELS if tags[1].strip() in self.source), None
+        )
 
     @cached_property
     def has_own_thought_tags(self) -> bool:
         """Whether the model thinks between other tags than <think> and </think>."""
-        if thoughts.CLOSE in self.source:
+        if conversation.CLOSE in self.source:
             return False
         answer = Message("assistant", probes.ANSWER, reasoning=probes.THOUGHT)
         messages = self.messages([Message("user", probes.QUESTION), answer])
@@ -198,3 +201,66 @@ def _thinking_parts(reasoning: str, text: str) -> Dicts:
 def _refusal(error: Exception) -> RecordError:
     cause = probes.without_markers(brief(error))
     return RecordError(f"the chat template refuses it ({cause}). {REMEDY}, or mend it")
+
+
+_RESERVED = ("messages", "tools", "add_generation_prompt", "strftime_now")
+
+
+def reserved_name_problem(kwargs: dict[str, Any]) -> str | None:
+    for name in _RESERVED:
+        if name in kwargs:
+            return f"chat_template_kwargs can't set {name}, which is set for each turn. Remove it"
+    return None
+
+
+def names_in(sources: Iterable[str]) -> set[str]:
+    """Every name that the templates could read."""
+    return {name for source in sources for name in re.findall(r"\w+", source)}
+
+
+def unread_warning(kwargs: dict[str, Any], readable: set[str]) -> str | None:
+    unread = [str(name) for name in kwargs if name not in readable]
+    if not unread:
+        return None
+    return (
+        f"chat_template_kwargs sets {brief(', '.join(unread))}, which this model's chat format "
+        "doesn't read. Check the spelling, or remove it."
+    )
+
+
+_EXCHANGE = [Message("user", probes.QUESTION), Message("assistant", probes.ANSWER)]
+
+
+def exchange_text(template: Template) -> str:
+    """A question and an answer as the template writes them, or nothing if it can't."""
+    return template.try_render(template.messages(_EXCHANGE), [], prompt=False)
+
+
+def _after_answer(template: Template, messages: list[Message], prompt: bool) -> str:
+    text = template.try_render(template.messages(messages), [], prompt)
+    _, _, after = text.partition(probes.ANSWER)
+    return after
+
+
+def find_turn_end(
+    template: Template, encode: Callable[[str], list[int]], markers: Collection[int], eos: int
+) -> int | None:
+    """The last of the markers that stand together after an answer, and close it.
+
+    Those that end the whole text, or open the next turn, don't count.
+    """
+    ending = _after_answer(template, _EXCHANGE, prompt=False)
+    tokens = encode(ending)
+    position = next((index for index, token in enumerate(tokens) if token in markers), None)
+    if position is None:
+        return None
+    if ending == _after_answer(template, _EXCHANGE, prompt=True):
+        return tokens[position]  # what follows may be a generation prompt that is always written
+    going_on = [*_EXCHANGE, Message("user", probes.QUESTION)]
+    before_question = encode(_after_answer(template, going_on, prompt=True))
+    while tokens[position] != eos and position + 1 < len(tokens):
+        closes_every_turn = tokens[: position + 2] == before_question[: position + 2]
+        if tokens[position + 1] not in markers or not closes_every_turn:
+            break
+        position += 1
+    return tokens[position]

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from finetune.backends.backend import GIB
+from finetune.backends.runtime import GIB
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.data.statistics import step_size, summary_lines
+from finetune.data.diagnostics import step_size, summary_lines
 from finetune.errors import log
+from finetune.export.peft_adapter import obstacle
 from finetune.parallel.layout import Layout
 from finetune.planning.advice import advice, model_warnings
 from finetune.planning.plan import Plan
 from finetune.planning.workload import Workload
 from finetune.training.schedule import schedule
 from finetune.weights.base import BaseModel
-from finetune.weights.formats.mistral import serving_warning
-from finetune.weights.formats.peft_servers import obstacle
+from finetune.weights.mistral import serving_warning
 
 
 def announce(

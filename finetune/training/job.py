@@ -1,16 +1,24 @@
-"""What the checks before a run hand to it."""
+"""What the checks before a run hand to it, and how the other machines get its tokens."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.backends.runtime import Runtime
+from finetune.checkpoint.history import Checkpoint, Progress
+from finetune.data.cache import TokenCache
 from finetune.data.dataset import Dataset
+from finetune.io.files import remove, write_json
 from finetune.planning.plan import Plan
 from finetune.planning.workload import Workload
 from finetune.run.folder import RunFolder
-from finetune.run.progress import Checkpoint, Progress
 from finetune.tokenizer.codec import Codec
-from finetune.training.held_out import HeldOut
-from finetune.training.score_budget import ScorePlan
+from finetune.training.validation import HeldOut, ScorePlan
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
 
@@ -60,3 +68,43 @@ class RunFiles:
     base: BaseModel
     codec: Codec
     held_out: HeldOut
+
+
+_SEND_BYTES = 2**25
+
+
+def copy_to_other_machines(cache: TokenCache, runtime: Runtime) -> None:
+    receives = runtime.local_rank == 0 and not cache.is_whole()
+    if not runtime.max_over_ranks(receives):
+        return
+    summary = runtime.from_rank0(lambda: cache.summary)
+    # Machines may share a cache with each other, so each receives into a folder of its own.
+    inbox = cache.folder.with_name(f".{cache.key}.from-rank-{runtime.rank}")
+    if receives:
+        remove(inbox)
+        inbox.mkdir(0o700, parents=True)
+        write_json(inbox / "summary.json", summary)
+    for name, size in summary["sizes"].items():
+        for piece in _broadcast_file(runtime, cache.folder / name, size):
+            if receives:
+                with (inbox / name).open("ab") as file:
+                    file.write(piece.cpu().numpy().data)
+    if receives:
+        cache.fill(lambda folder: _move_files(inbox, folder))
+        remove(inbox)
+    runtime.barrier()
+
+
+def _broadcast_file(runtime: Runtime, path: Path, size: int) -> Iterator[Tensor]:
+    """Rank 0's file in pieces. An empty file is one empty piece."""
+    for start in range(0, max(size, 1), _SEND_BYTES):
+        count = min(_SEND_BYTES, size - start)
+        piece = None
+        if runtime.rank == 0:
+            piece = torch.from_numpy(np.fromfile(path, np.uint8, count, offset=start))
+        yield runtime.broadcast(piece, (count,), torch.uint8)
+
+
+def _move_files(source: Path, target: Path) -> None:
+    for path in source.iterdir():
+        path.rename(target / path.name)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from finetune.backends.backend import GIB
-from finetune.backends.runtime import Runtime
+from finetune.backends.runtime import GIB, Runtime
 from finetune.config.schema import Config
+from finetune.engine.engine import Engine
 from finetune.errors import OutOfMemory, log
-from finetune.parallel.engine import Engine
 from finetune.planning.advice import advice
 from finetune.planning.plan import Plan
 from model.device import is_out_of_memory

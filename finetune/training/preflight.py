@@ -11,45 +11,44 @@ from typing import Any
 
 import torch
 
+from finetune.autoconfig.defaults import data_with_defaults, with_settings_of_the_start
+from finetune.autoconfig.init_from import place_of_the_start
 from finetune.backends.runtime import Runtime
-from finetune.choosing.defaults import data_with_defaults, with_settings_of_the_start
-from finetune.choosing.start import place_of_the_start
-from finetune.config.recorded import with_recorded_values
+from finetune.checkpoint import format, history, locating
+from finetune.checkpoint.locating import STEPS_KEY
+from finetune.config.parsing import with_recorded_values
 from finetune.config.schema import Config
+from finetune.data.checks import data_files, skipped_records
 from finetune.data.dataset import Dataset
+from finetune.data.diagnostics import statistics
 from finetune.data.items import constant_system_prompt
-from finetune.data.map_function import KEY as MAP_KEY
-from finetune.data.provenance import data_files, skipped_records
-from finetune.data.statistics import statistics
+from finetune.data.sources.mapping import KEY as MAP_KEY
+from finetune.engine.validation import refuse_what_cannot_run, require_positions
 from finetune.errors import BadData, UserError, log, need
-from finetune.functions import is_function, remember
+from finetune.evaluation.answers import Reader
+from finetune.evaluation.classifier import labels_in
+from finetune.evaluation.metrics import Metric, open_metrics
+from finetune.evaluation.trained_rows import trained_before
 from finetune.inference.generator import stop_tokens
 from finetune.inference.saved_model import SavedModel
+from finetune.io.user_functions import is_function, remember
 from finetune.parallel.layout import Layout
-from finetune.parallel.refusals import refuse_what_cannot_run, require_positions
-from finetune.planning.planner import blueprint_for, make_plan
-from finetune.planning.teacher import Teacher
+from finetune.planning.planner import Teacher, blueprint_for, make_plan
 from finetune.planning.workload import fit_to_data, remarks
-from finetune.run import metrics
-from finetune.run.checkpoint import checkpoint_bytes
+from finetune.run.changes import settings_that_matter
 from finetune.run.folder import RunFolder
-from finetune.run.settings import settings_that_matter
-from finetune.run.space import require_room_for_checkpoints
+from finetune.run.saving import checkpoint_bytes, require_room_for_checkpoints
 from finetune.run.trackers import require_clients
-from finetune.scoring.answers import Reader
-from finetune.scoring.classifier import labels_in
-from finetune.scoring.metrics import Metric, open_metrics
-from finetune.scoring.trained_rows import trained_before
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import open_codec, read_template
 from finetune.training.announcement import announce, announce_correction, announce_extension
 from finetune.training.evaluator import sample_prompts
-from finetune.training.held_out import HeldOut
 from finetune.training.init_from import InitFrom
 from finetune.training.job import Job, RunFiles, Start
 from finetune.training.stopping import has_stalled
 from finetune.training.token_rows import ROWS_KEY, rows_to_begin, rows_to_resume
-from finetune.weights import opening, state, trained
+from finetune.training.validation import HeldOut
+from finetune.weights import opening
 from finetune.weights.base import BaseModel
 from finetune.weights.lineage import before_extension
 from finetune.weights.merge import AdapterInfo, Trained, merged
@@ -60,7 +59,6 @@ from finetune.weights.record import (
     record_of,
     tokenizer_changes,
 )
-from finetune.weights.standing import STEPS_KEY
 from finetune.weights.tensors import Lazy, Tensors
 from model.blueprint import Blueprint
 from model.objective import Objective
@@ -103,7 +101,7 @@ class Preflight:
         if self.folder.has_results:
             return base.with_tables(self.folder.saved.get("table_changes", {}))
         if self.config.init_from:
-            return trained.fitting_base(place_of_the_start(self.config), base)
+            return locating.fitting_base(place_of_the_start(self.config), base)
         return base
 
     def weights_to_load(self, info: AdapterInfo) -> Tensors:
@@ -319,13 +317,13 @@ class Preflight:
                 folder.saved["id"], None, finished=folder.saved.get("last_step", job.steps)
             )
         resume = folder.newest_checkpoint()
-        evaluations = metrics.evaluations_until(folder.path, resume.progress) if resume else []
+        evaluations = history.evaluations_until(folder.path, resume.progress) if resume else []
         if resume is None:
             if self._init_from:
                 self._start_from(self._init_from, job.plan.blueprint)
         else:
             if self.config.init_from:
-                saved = state.read_tensors(resume.path, "weights")
+                saved = format.read_tensors(resume.path, "weights")
                 trainable_names = job.plan.blueprint.trainable
                 self._keep(
                     {name: own for name, own in saved.items() if name not in trainable_names}

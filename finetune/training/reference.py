@@ -10,13 +10,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from torch import Tensor
 
+from finetune.batching.scheduler import Cutter, PairCutter
 from finetune.data.packing import Pack, Part
+from finetune.engine.engine import Engine
 from finetune.errors import log, warning_on_failure
-from finetune.files import atomic
-from finetune.inference.evaluation import by_source, in_groups
-from finetune.parallel.engine import Engine
-from finetune.parallel.pairs import PairCutter
-from finetune.parallel.passes import Cutter
+from finetune.inference.losses import by_source, in_groups
+from finetune.io.files import atomic
 from finetune.run.folder import REFERENCE_FILE, RunFolder
 from finetune.training.job import Job
 from model.objective import Outputs

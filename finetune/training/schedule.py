@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from finetune.config.optim_schema import OptimConfig
-from finetune.parallel.optimizer import Rates
+from finetune.config.sections import OptimConfig
+from finetune.engine.optimizer import Rates
 
 _BETA1 = 0.9
 # OneCycle's, which are PyTorch's defaults.

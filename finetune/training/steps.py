@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from finetune.batching.scheduler import Passes
 from finetune.data.packing import Pack
-from finetune.parallel.passes import Passes
 from finetune.training.job import Job
 
 

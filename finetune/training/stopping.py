@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Self
 
 from finetune.backends.launch import hearing_stop_signals, under_torchrun
+from finetune.checkpoint.history import Progress
 from finetune.config.schema import Config
-from finetune.run.progress import Progress
 
 _ECHO_SECONDS = 1.0  # a launcher may pass on a Ctrl-C that this process already heard
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from finetune.choosing.rules import LORA_OVER_FULL, ROW_RATE
+from finetune.autoconfig.rules import LORA_OVER_FULL, ROW_RATE
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.errors import UserError, log

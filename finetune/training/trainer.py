@@ -7,39 +7,125 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from finetune.backends.launch import before_abrupt_exit, before_fatal_signal
 from finetune.backends.runtime import Runtime
+from finetune.batching.scheduler import Passes, Trunk
+from finetune.checkpoint.history import Progress
 from finetune.config.schema import Config
+from finetune.engine.engine import Engine
+from finetune.engine.loading import build_engine, load_base, load_trained
+from finetune.engine.self_checks import choose_attention, compiles_correctly
 from finetune.errors import Failure, log, warning_on_failure
+from finetune.inference.saved_model import SavedModel, load_teacher
 from finetune.objectives.choice import objective_for
-from finetune.parallel.engine import Engine
-from finetune.parallel.loading import load_base, load_trained
-from finetune.parallel.token_copies import copy_to_other_machines
-from finetune.run.checkpoint import Checkpointer
+from finetune.parallel.settings import Settings
+from finetune.planning.plan import Plan
+from finetune.report.run_report import write_report
+from finetune.report.verdict import summarise
 from finetune.run.folder import RunFolder
-from finetune.run.launch import Launch
+from finetune.run.launch import Launch, tolerant_output
 from finetune.run.monitor import Monitor
-from finetune.run.output import tolerant_output
-from finetune.run.progress import Progress
-from finetune.run.report import write_report
-from finetune.run.serving import ServingFiles, lacks_serving_files
-from finetune.run.summary import summarise
-from finetune.run.writer import CheckpointWriter
+from finetune.run.saving import Checkpointer
+from finetune.run.writer import CheckpointWriter, ServingFiles, lacks_serving_files
 from finetune.training import reference
-from finetune.training.baseline import score_original
-from finetune.training.divergence import Diverged
-from finetune.training.evaluator import Evaluator
-from finetune.training.job import Job, RunFiles, Start
-from finetune.training.loop import Ending, Loop
+from finetune.training.evaluator import Evaluator, score_original
+from finetune.training.job import Job, RunFiles, Start, copy_to_other_machines
+from finetune.training.loop import Diverged, Ending, Loop, Stepper
 from finetune.training.out_of_memory import advice_if_out_of_memory, recomputing_until_it_fits
 from finetune.training.preflight import Preflight
-from finetune.training.start_up import start_engine, start_teacher
-from finetune.training.stepper import Stepper
 from finetune.training.steps import prefetched_steps
 from finetune.training.stopping import StopRequest
-from finetune.training.warm_up import warm_up
 from finetune.weights.base import BaseModel
+from model.batch import forest
+from model.blueprint import Blueprint
+from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
 from model.objective import Objective
+
+
+def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
+    """Runs passes of padding, and changes nothing.
+
+    One graph should serve both lengths. A part that it doesn't serve is compiled for any length
+    when it meets the second.
+    """
+    settings = engine.settings
+    if not settings.has_compiled_kernels:
+        return
+    lengths = {engine.padded_length(settings.pack_size), engine.padded_length(1)}
+    count = settings.microbatches if engine.layout.pipeline > 1 else 1
+    scale = engine.runtime.device.upload(torch.ones(1))[0]
+    for length in sorted(lengths, reverse=True):
+        passes = Passes([forest([]).padded(length)] * count)
+        if settings.keeps_trunks and length == min(lengths):
+            chain = np.zeros(length + 2, dtype=np.int64)
+            branch = forest([(chain, chain == 0)]).behind(1)
+            passes = Passes([*passes.batches, branch], {0: Trunk(tokens=1, last_branch=1)})
+        engine.train(passes, objective, scale)
+        engine.clear_gradients()
+        if evaluates:
+            engine.evaluate(passes, objective)
+            engine.release()
+
+
+def start_engine(
+    config: Config, plan: Plan, runtime: Runtime, keeps_trunks: bool = False
+) -> Engine:
+    """Its parameters are still empty."""
+    blueprint = plan.blueprint
+    attention = _attention(blueprint, plan, runtime, keeps_trunks)
+    settings = Settings(
+        layout=plan.layout,
+        attention=attention,
+        pack_size=plan.tokens,
+        microbatches=plan.microbatches,
+        recomputed_blocks=plan.recomputed_blocks,
+        offload=plan.offload,
+        keep_gathered=plan.keep_gathered,
+        static_shapes=plan.static_shapes,
+        graph_a_pass=bool(config.records_per_step)
+        and runtime.backend.static_shapes
+        and plan.layout.pipeline == 1,
+        keeps_trunks=keeps_trunks,
+        compile=_wants_compiling(config, plan, attention),
+    )
+    if settings.compile and not compiles_correctly(runtime, blueprint, settings):
+        settings = replace(settings, compile=False)
+    return build_engine(blueprint, runtime, settings)
+
+
+def start_teacher(plan: Plan, student: Engine, saved: SavedModel | None) -> Engine:
+    """Only rank 0 has `saved`."""
+    blueprint = plan.blueprint.teacher
+    assert blueprint
+    keeps_trunks = student.settings.keeps_trunks
+    settings = Settings(
+        layout=plan.layout.for_a_teacher,
+        attention=_attention(blueprint, plan, student.runtime, keeps_trunks),
+        pack_size=plan.tokens,
+        static_shapes=plan.static_shapes,
+        keeps_trunks=keeps_trunks,
+    )
+    return load_teacher(student.runtime, saved or SavedModel(None, None), blueprint, settings)
+
+
+def _attention(
+    blueprint: Blueprint, plan: Plan, runtime: Runtime, keeps_trunks: bool
+) -> type[ForestAttention]:
+    if plan.static_shapes:
+        return DenseAttention
+    most_keys = plan.tokens + plan.load.kept_keys
+    return choose_attention(runtime, blueprint.backbone, blueprint.dtype, most_keys, keeps_trunks)
+
+
+def _wants_compiling(config: Config, plan: Plan, attention: type[ForestAttention]) -> bool:
+    if config.compile != "auto":
+        return config.compile
+    fell_back = attention is TiledAttention  # which would cut every compiled block in two
+    can_pad = plan.blueprint.backbone.uses_our_attention
+    return plan.backend.compiles and can_pad and not fell_back
 
 
 @dataclass(frozen=True)

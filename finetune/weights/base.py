@@ -1,24 +1,49 @@
-"""A base model on disk: its backbone at once, and its tensors, checked, when they are needed."""
+"""A base model on disk: its backbone at once, and its tensors, checked, when they are needed.
+
+The user's cache has a note for each export, under a digest of what the export does record.
+"""
 
 import copy
 import hashlib
+import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from finetune.errors import UserError, brief
-from finetune.files import file_digest, read_json
-from finetune.hub import NOTES_FILE, Format, ModelFiles
-from finetune.weights import local_bases
-from finetune.weights.layout import FileLayout
+from finetune.io.files import cache_root, file_digest, read_json, write_text
+from finetune.io.hub import NOTES_FILE, Format, ModelFiles
+from finetune.weights.families import FileLayout
 from finetune.weights.quantized.schemes import dequantized
 from finetune.weights.tensors import Lazy, Tensors, open_tensors
 from model.backbone import Backbone
 from model.blueprint import Blueprint
+
+
+def _note_of(recorded: dict[str, Any]) -> Path:
+    digest = hashlib.sha256(json.dumps(recorded, sort_keys=True).encode()).hexdigest()
+    return cache_root() / "bases" / digest[:32]
+
+
+def remember(recorded: dict[str, Any], folders: list[str | None]) -> None:
+    note = _note_of(recorded)
+    with suppress(OSError):  # without the note, a command asks for --model
+        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_text(note, json.dumps(folders))
+
+
+def recall(recorded: dict[str, Any]) -> list[str | None]:
+    """Returns no folders for an export from another machine."""
+    try:
+        return json.loads(_note_of(recorded).read_bytes())
+    except (OSError, ValueError):
+        return []
+
 
 Shapes = dict[str, tuple[int, ...]]
 _NAMED_PROBLEMS = 3
@@ -200,7 +225,7 @@ class BaseModel:
         path = self.files.folder / NOTES_FILE
         notes = read_json(path) if path.exists() else {}
         if stages := notes.get("made_from"):
-            for stage, model in zip(stages, local_bases.recall(notes), strict=False):
+            for stage, model in zip(stages, recall(notes), strict=False):
                 stage["model"] = model
         return notes
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from finetune.errors import UserError
-from finetune.hub import Format, ModelFiles
+from finetune.io.hub import Format, ModelFiles
 from finetune.tokenizer.files import TokenizerChoice
 from finetune.weights.base import BaseModel
 from finetune.weights.record import BaseRecord, config_changes, tokenizer_changes
 from finetune.weights.rounding import CHUNK, StochasticRounding, rounded
 from finetune.weights.tensors import Lazy, Tensors, times
 from model.layers.quantize import dense, quantize
-from model.names import (
+from model.lora import (
     ADAPTER_PARTS,
     adapter_name,
     module_of,
@@ -85,7 +85,7 @@ class AdapterInfo:
 class Trained:
     """Adapters, trained rows of a table, and tensors that replace the base's."""
 
-    tensors: Tensors  # named as in model/names.py
+    tensors: Tensors  # named as in model/lora.py
     info: AdapterInfo
     origin: Path | None = None
     provenance: Provenance | None = None

@@ -2,17 +2,18 @@
 
 import hashlib
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from finetune.errors import UserError, without_warnings
-from finetune.files import read_json
-from finetune.hub import Format, ModelFiles, locate
+from finetune.io.files import read_json
+from finetune.io.hub import Format, ModelFiles, locate
 from finetune.weights.base import BaseModel, Stored, with_table_changes
 from finetune.weights.config_json import modernised, read_hf_config
-from finetune.weights.families import WRAPPERS
-from finetune.weights.fused_experts import with_experts_apart
-from finetune.weights.layout import HfLayout, has_rotated_rows, reorder_rope
+from finetune.weights.families import WRAPPERS, HfLayout, has_rotated_rows, reorder_rope
 from finetune.weights.params import read_params, require_known_keys
 from finetune.weights.quantized import declared
 from finetune.weights.quantized.schemes import (
@@ -23,6 +24,43 @@ from finetune.weights.quantized.schemes import (
 from finetune.weights.tensors import Lazy, Tensors, concatenated, open_tensors
 from model.native.args import ModelArgs
 from model.native.backbone import NativeBackbone
+
+
+def _part(expert: int, rows: slice, stack: Tensor) -> Tensor:
+    return stack[expert, rows]
+
+
+def with_experts_apart(found: Tensors, layout: HfLayout) -> Tensors:
+    """Under the names that the family's own files have. Other tensors are left as they are."""
+    args = layout.args
+    tensors = dict(found)
+    for layer in range(args.n_layers):
+        experts = args.experts_of(layer)
+        if not experts:
+            continue
+        ours = f"layers.{layer}.feed_forward"
+        fused = layout.name(f"layers.{layer}") + ".mlp"
+        gate_up = found.get(f"{fused}.experts.gate_up_proj")
+        down = found.get(f"{fused}.experts.down_proj")
+        width = experts.hidden_dim
+        if not gate_up or gate_up.shape != (experts.count, 2 * width, args.dim):
+            continue
+        if not down or down.shape != (experts.count, args.dim, width):
+            continue
+        del tensors[f"{fused}.experts.gate_up_proj"], tensors[f"{fused}.experts.down_proj"]
+        if router := tensors.pop(f"{fused}.gate.weight", None):
+            tensors[layout.name(f"{ours}.gate.weight")] = router
+        parts: dict[str, tuple[Lazy, slice, tuple[int, int]]] = {
+            "w1": (gate_up, slice(None, width), (width, args.dim)),
+            "w3": (gate_up, slice(width, None), (width, args.dim)),
+            "w2": (down, slice(None), (args.dim, width)),
+        }
+        for expert in range(experts.count):
+            for kind, (stack, rows, shape) in parts.items():
+                name = layout.name(f"{ours}.experts.{expert}.{kind}.weight")
+                tensors[name] = stack.map(partial(_part, expert, rows), shape)
+    return tensors
+
 
 _BUFFERS = ("rotary_emb.inv_freq", "rope.freqs")
 _VISION = ("vision_", "multi_modal_projector.", "patch_merger.", "pre_mm_projector_norm.")

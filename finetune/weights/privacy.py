@@ -1,17 +1,18 @@
-"""Takes this machine's paths out of an export's files, and looks for any that are left."""
+"""Keeps this machine's paths out of an export's files, and out of an adapter's metadata."""
 
 import json
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from finetune.files import read_json, write_json
-from finetune.hub import NOTES_FILE
-from finetune.weights import local_bases
-from finetune.weights.base import BaseModel
+from finetune.io.files import read_json, write_json
+from finetune.io.hub import NOTES_FILE
+from finetune.weights import provenance
+from finetune.weights.base import BaseModel, recall, remember
 from finetune.weights.merge import AdapterInfo, Provenance, Trained
-from finetune.weights.shareable import shareable
+from finetune.weights.provenance import shareable
+from finetune.weights.tensors import read_metadata
 
 # Where transformers notes the folder that it loaded from.
 _NAME_KEYS = ("_name_or_path", "name_or_path")
@@ -73,7 +74,7 @@ def remove_paths(folder: Path) -> None:
         if not stage["commit"]:
             stage["model"] = None
     if any(models):
-        local_bases.remember(notes, models)
+        remember(notes, models)
     write_json(folder / NOTES_FILE, notes)
 
 
@@ -109,3 +110,29 @@ def left_in(
             if os.fsencode(text) in start or json.dumps(text)[1:-1].encode() in start:
                 return file.name, what
     return None
+
+
+_KEY = "shardtune"
+
+
+def as_metadata(base: BaseModel, trained: Trained) -> dict[str, str]:
+    """It names the base only if that is on the hub."""
+    base_name, _ = hub_base(base, trained.provenance)
+    info = shareable_info(trained.info, base_name)
+    metadata = {_KEY: json.dumps(asdict(info))} | provenance.as_metadata(trained.provenance)
+    if base_name is None:
+        remember(metadata, [base.files.name])
+    return metadata
+
+
+def read_info(path: Path) -> AdapterInfo | None:
+    """None for a file that another trainer wrote."""
+    metadata = read_metadata(path)
+    if not metadata.get(_KEY):
+        return None
+    info = AdapterInfo(**json.loads(metadata[_KEY]))
+    ours = {key: metadata[key] for key in (_KEY, provenance.KEY) if key in metadata}
+    for folder in recall(ours):
+        if folder and Path(folder).is_dir():
+            return replace(info, base=folder)
+    return info

@@ -1,48 +1,28 @@
-"""What made a trained model: versions, base, data checksums, config, labels, step and loss.
+"""What made a trained model, and the part of that record which may leave this machine.
 
 A run records it in each checkpoint's manifest, and every export carries its shareable part on. A
 part that is not known is left out.
+
+Every export and every tracker gets only this.
 """
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 
-from finetune.errors import log
-from finetune.files import read_json
-from finetune.hub import NOTES_FILE
-from finetune.weights import state
+import pydantic
+
+from finetune.errors import UserError, brief, log
+from finetune.io.files import read_json
+from finetune.io.hub import NOTES_FILE
+from finetune.io.stores import without_credentials
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import Provenance, Trained
-from finetune.weights.shareable import shareable
-from finetune.weights.standing import run_of
 from finetune.weights.tensors import read_metadata
 
 KEY = "shardtune.provenance"  # in the metadata of safetensors and GGUF files
-
-
-def of_manifest(manifest: dict[str, Any]) -> Provenance:
-    recorded = manifest.get("provenance") or {"base": _base_in(manifest["recipe"])}
-    return recorded | {"step": manifest["step"], "eval_loss": manifest["eval_loss"]}
-
-
-def _base_in(recipe: dict[str, Any]) -> dict[str, Any]:
-    record = recipe.get("base_record") or {}
-    return {
-        "name": recipe["base"],
-        "commit": record.get("commit"),
-        "fingerprint": recipe["fingerprint"],
-    }
-
-
-def of_checkpoint(checkpoint: Path) -> Provenance:
-    """The first release kept the config only in the run's folder."""
-    provenance = of_manifest(state.read_manifest(checkpoint, verify=False))
-    if "config" not in provenance:
-        run = run_of(checkpoint)
-        if run and "config" in run.facts:
-            provenance["config"] = run.facts["config"]
-    return provenance
 
 
 def as_metadata(provenance: Provenance | None) -> dict[str, str]:
@@ -82,3 +62,102 @@ def of_export(base: BaseModel, trained: Trained | None) -> Provenance | None:
         return trained.provenance
     files = base.files
     return {"base": {"name": files.name, "commit": files.commit, "fingerprint": base.fingerprint}}
+
+
+# The config's other text is paths, addresses and prompts. So a new key of text stays at home.
+_CHOICES = (
+    "backbone",
+    "tokenizer",
+    "device",
+    "dtype",
+    "quantize",
+    "compile",
+    "checkpoint",
+    "data.on_error",
+    "data.too_long",
+    "lora.targets",
+    "lora.train_embeddings",
+    "objective.kind",
+    "objective.quantize_teacher",
+    "optim.schedule",
+    "parallel.pipeline_schedule",
+    "parallel.reshard",
+)
+_SECTIONS = ("data", "data.instruct", "lora", "objective", "optim", "parallel")
+_PATH = re.compile(r"""(?:^|[\s=:,;("'\[`])(?:~|\.\.?|file://)?/[\w.~-]""")
+_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{16,}")
+
+
+class _Base(pydantic.BaseModel):
+    name: str | None = None
+    commit: str | None = None
+    fingerprint: str | None = None
+
+
+class _File(pydantic.BaseModel):
+    name: str | None = None
+    sha256: str | None = None
+
+
+class _Source(pydantic.BaseModel):
+    key: str = ""
+    dataset: str | None = None
+    revision: str | None = None
+    files: list[_File] = []
+
+
+class _Record(pydantic.BaseModel):
+    """Any field that is not named here is dropped."""
+
+    versions: dict[str, str | None] = {}
+    base: _Base = _Base()
+    data: list[_Source] = []
+    config: dict[str, Any] = {}
+    labels: dict[str, Any] = {}
+    step: int | None = None
+    eval_loss: float | None = None
+
+
+def shareable(provenance: Provenance) -> Provenance:
+    try:
+        record = _Record.model_validate(provenance)
+    except pydantic.ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(
+            f"provenance.{brief(key)} is not as shardtune writes it. Mend it in the model's "
+            f"{NOTES_FILE}, or export from the checkpoint."
+        ) from None
+    if not record.base.commit:  # only a folder has none
+        record.base.name = None
+    for source in record.data:
+        if not source.dataset:
+            for file in source.files:
+                file.name = None
+    record.config = _settings(record.config)
+    record.labels = {
+        name: value for name, value in record.labels.items() if not _is_private([name, value])
+    }
+    return record.model_dump(exclude_defaults=True)
+
+
+def _settings(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    kept = {}
+    for name, value in section.items():
+        key = prefix + name
+        if key in _SECTIONS and isinstance(value, dict):
+            kept[name] = _settings(value, f"{key}.")
+        elif isinstance(value, bool | int | float) or key in _CHOICES:
+            kept[name] = value
+    return kept
+
+
+def _is_private(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _is_private(list(value.items()))
+    if isinstance(value, list | tuple):
+        return any(map(_is_private, value))
+    if not isinstance(value, str):
+        return False
+    if _PATH.search(value) or _TOKEN.search(value) or without_credentials(value) != value:
+        return True
+    return "/" in value and os.path.exists(value)

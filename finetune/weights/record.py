@@ -5,10 +5,9 @@ import json
 from pathlib import Path
 from typing import Any, TypedDict
 
-from finetune.downloads import matching
 from finetune.errors import UserError, brief
-from finetune.files import file_digest, read_json
-from finetune.hub import Format, ModelFiles, split_revision
+from finetune.io.files import file_digest, read_json
+from finetune.io.hub import Format, ModelFiles, matching, split_revision
 from finetune.tokenizer.files import TokenizerChoice, mistral_tokenizer_file, saved_template
 from finetune.weights.base import BaseModel
 

@@ -1,9 +1,12 @@
 """A model that runs on transformers' own modules, in Hugging Face's files."""
 
 import copy
+import hashlib
+import json
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,21 +14,42 @@ from typing import Any
 import torch
 import transformers
 
+import model
 from finetune.errors import UserError, brief, log
-from finetune.files import read_json, write_json
-from finetune.hub import Format, ModelFiles
+from finetune.io.files import cache_root, read_json, write_json
+from finetune.io.hub import Format, ModelFiles
 from finetune.weights.base import BaseModel, Shapes, Stored, with_table_changes
 from finetune.weights.config_json import modernised
 from finetune.weights.conversions import Conversion, names_that_survive_renaming, renaming_of
-from finetune.weights.layout import FileLayout
-from finetune.weights.proofs import findings_for
+from finetune.weights.families import FileLayout
 from finetune.weights.quantized import declared
 from finetune.weights.quantized.schemes import refuse_other_schemes, unquantized_config
 from finetune.weights.tensors import Lazy, Tensors
 from model.hf import shrinking, stock
 from model.hf.backbone import HfBackbone
-from model.hf.conversion import loaded_dtypes
-from model.hf.layers import Form
+from model.hf.findings import Findings
+from model.hf.layers import Form, loaded_dtypes
+from model.hf.proof import prove
+from model.hf.stock import Settings
+
+
+def _key(settings: Settings) -> str:
+    facts = [settings, transformers.__version__, torch.__version__]
+    digest = hashlib.sha256(json.dumps(facts, default=str).encode())
+    for source in sorted(Path(model.__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def findings_for(settings: Settings) -> Findings:
+    path = cache_root() / "proofs" / f"{_key(settings)}.json"
+    with suppress(OSError, UserError, TypeError):  # not there, or damaged
+        return Findings(**read_json(path))
+    findings = prove(settings)
+    with suppress(OSError):  # the next command will only have to wait again
+        write_json(path, asdict(findings))
+    return findings
+
 
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel", "Retrieval")
 _NOT_OF_THE_ARCHITECTURE = ("_name_or_path", "transformers_version", "auto_map")

@@ -1,20 +1,167 @@
 """A transformers model behind the backbone seam."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
-from model.args import ALL_LINEAR, LoraArgs
 from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
-from model.hf import costs, scan_checks, scans, shrinking, stock, targets
+from model.hf import scans, shrinking, stock
+from model.hf.experts import takes_our_routing
 from model.hf.findings import FOREST, Findings, is_listed_expert
 from model.hf.layers import Form
 from model.hf.network import HfNetwork
-from model.names import module_of, weight_name
+from model.hf.shrinking import CHOSEN_EXPERTS, EXPERT_COUNT
+from model.layers.linear import projections
+from model.lora import ALL_LINEAR, LoraArgs, module_of, weight_name
 from model.parameters import ParameterInfo, describe
+
+_QUERY = ("wq", "q_proj")
+_KEY = ("wk", "k_proj")
+_VALUE = ("wv", "v_proj")
+_OUTPUT = ("wo", "o_proj")
+_GATE = ("w1", "gate_proj")
+_DOWN = ("w2", "down_proj")
+_UP = ("w3", "up_proj")
+_ROLES = (_QUERY, _KEY, _VALUE, _OUTPUT, _GATE, _DOWN, _UP)
+COMMON_NAMES = tuple(name for role in _ROLES for name in role)
+
+# By the end of a module's name, what it does. One that does several things takes all their names.
+_MEANINGS = {
+    **{name: (role,) for role in _ROLES for name in role},
+    **dict.fromkeys(("qkv_proj", "query_key_value", "c_attn", "Wqkv"), (_QUERY, _KEY, _VALUE)),
+    **dict.fromkeys(("q_a_proj", "q_b_proj"), (_QUERY,)),
+    **dict.fromkeys(("kv_a_proj_with_mqa", "kv_b_proj"), (_KEY, _VALUE)),
+    **dict.fromkeys(("self_attn.out_proj", "attn.out_proj", "attn.c_proj", "dense"), (_OUTPUT,)),
+    "gate_up_proj": (_GATE, _UP),
+    **dict.fromkeys(("c_fc", "fc1", "dense_h_to_4h"), (_GATE,)),
+    **dict.fromkeys(("mlp.c_proj", "fc2", "dense_4h_to_h"), (_DOWN,)),
+}
+# PEFT loads no adapter for this module of these types.
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_MAMBA_OUTPUT = "out_proj"
+_LLAMA_LIKE = re.compile(r".*\.layers\.(\d+)\.(self_attn|mlp)\.(\w+_proj)(\.lora\..*)")
+
+
+def ends_with(module: str, name: str) -> bool:
+    """As PEFT matches."""
+    return module == name or module.endswith(f".{name}")
+
+
+def _roles(module: str) -> tuple[tuple[str, str], ...]:
+    for name, roles in _MEANINGS.items():
+        if ends_with(module, name):
+            return roles
+    return ()
+
+
+def is_chosen(module: str, names: Collection[str]) -> bool:
+    if ALL_LINEAR in names or any(ends_with(module, name) for name in names):
+        return True
+    roles = _roles(module)
+    return bool(roles) and all(set(role) & set(names) for role in roles)
+
+
+def has_effect(name: str, chosen: Collection[str]) -> bool:
+    for module in chosen:
+        if ends_with(module, name) or any(name in role for role in _roles(module)):
+            return True
+    return name == ALL_LINEAR
+
+
+def peft_refuses(module: str, model_type: str) -> bool:
+    return model_type in _MAMBA_TYPES and ends_with(module, _MAMBA_OUTPUT)
+
+
+def native_name(adapter: str) -> str:
+    """What the native backbone calls this parameter, where the layers are named as Llama's."""
+    match = _LLAMA_LIKE.fullmatch(adapter)
+    if not match:
+        return adapter
+    layer, section, own, part = match.groups()
+    short = {theirs: ours for ours, theirs in _ROLES}.get(own, own)
+    section = "attention" if section == "self_attn" else "feed_forward"
+    return f"layers.{layer}.{section}.{short}{part}"
+
+
+_FLOAT32_IN_16_BITS = (
+    2  # stock norms and scans keep float32, and a cost counts arithmetic's numbers
+)
+_EXPERT_COPIES = 1.5  # measured: fused gates and the weighting of their outputs keep more
+_SCAN_COPIES = 12  # of a scan's input, as its plain PyTorch form keeps them
+
+
+def _first(names: tuple[str, ...], *owners: Any) -> Any:
+    for owner in owners:
+        for name in names:
+            value = getattr(owner, name, None)
+            if isinstance(value, int | float) and value:
+                return value
+    return None
+
+
+def _setting(settings: dict[str, Any], rule: Any) -> int:
+    values = [value for key, value in settings.items() if rule.search(key)]
+    return max([value for value in values if isinstance(value, int)], default=1)
+
+
+def attention_shape(block: nn.Module, config: Any, dim: int) -> AttentionShape | None:
+    for module in block.modules():
+        name = type(module).__name__
+        if not name.endswith(("Attention", "MLA")) or name.endswith(
+            ("DeltaAttention", "LinearAttention")
+        ):
+            continue
+        heads = _first(("num_heads", "num_attention_heads"), module, config) or 1
+        return AttentionShape(
+            n_heads=heads,
+            n_kv_heads=max(heads // (_first(("num_key_value_groups",), module) or 1), 1),
+            head_dim=_first(("qk_head_dim", "head_dim"), module) or dim // heads,
+            window=_first(("sliding_window",), module),
+            softcap=_first(("attn_logit_softcapping",), module),
+            has_sinks=hasattr(module, "sinks"),
+        )
+    return None
+
+
+def block_cost(
+    block: nn.Module, settings: dict[str, Any], lora: LoraArgs | None, static_shapes: bool
+) -> BlockCost:
+    """`settings` are the language model's."""
+    chosen = _setting(settings, CHOSEN_EXPERTS)
+    multiply_adds = 0.0
+    kept = 0.0
+    for name, linear in projections(block).items():
+        assert linear.projection
+        experts = linear.projection.experts
+        out_features = linear.out_features // experts
+        runs = 1.0  # for a token
+        if experts > 1:
+            # A module that routes by itself may give every token to every expert.
+            is_ours = takes_our_routing(block.get_submodule(name.rpartition(".")[0]))
+            runs = min(chosen, experts) if is_ours and not static_shapes else experts
+        elif is_listed_expert(name):
+            runs = chosen / _setting(settings, EXPERT_COUNT)
+        multiply_adds += runs * linear.in_features * out_features
+        # Its input, and about its output again in whatever follows.
+        copies = _EXPERT_COPIES if experts > 1 else 1
+        kept += copies * runs * (linear.in_features + out_features)
+        if lora and lora.dropout:
+            kept += runs * 2 * linear.in_features
+        if lora and lora.dora:
+            kept += runs * out_features
+    for module in block.children():
+        if "Norm" in type(module).__name__:
+            kept += _FLOAT32_IN_16_BITS * sum(own.numel() for own in module.parameters())
+    for module in block.modules():
+        if isinstance(module, nn.Conv1d):
+            kept += _FLOAT32_IN_16_BITS * _SCAN_COPIES * module.in_channels
+    return BlockCost(round(multiply_adds), kept_split=kept)
+
 
 _MINIATURE_VOCABULARY = 256
 _MINIATURE_BLOCKS = 8
@@ -87,8 +234,7 @@ class HfBackbone(Backbone):
         model, _ = self._network.parts
         config = model.config.get_text_config()
         return [
-            costs.attention_shape(block, config, self.dim)
-            for block in self._network.blocks().values()
+            attention_shape(block, config, self.dim) for block in self._network.blocks().values()
         ]
 
     def attention_shape(self, layer: int) -> AttentionShape | None:
@@ -96,7 +242,7 @@ class HfBackbone(Backbone):
 
     def block_cost(self, layer: int, lora: LoraArgs | None, static_shapes: bool) -> BlockCost:
         block = self._network.get_submodule(self._network.block_names[layer])
-        return costs.block_cost(block, shrinking.text_settings(self.settings), lora, static_shapes)
+        return block_cost(block, shrinking.text_settings(self.settings), lora, static_shapes)
 
     def miniature(self) -> "HfBackbone":
         """Blocks keep their real widths, and their places, which tell a model their kinds."""
@@ -126,11 +272,11 @@ class HfBackbone(Backbone):
         return list(dict.fromkeys([*own, ALL_LINEAR]))
 
     def knows_target(self, name: str) -> bool:
-        is_common = name in (*targets.COMMON_NAMES, ALL_LINEAR)
-        return is_common or any(targets.ends_with(kind, name) for kind in self.kinds)
+        is_common = name in (*COMMON_NAMES, ALL_LINEAR)
+        return is_common or any(ends_with(kind, name) for kind in self.kinds)
 
     def _peft_obstacle(self, kind: str, lora: LoraArgs) -> str | None:
-        if targets.peft_refuses(kind, self.settings["model_type"]):
+        if peft_refuses(kind, self.settings["model_type"]):
             return "PEFT loads no adapter for it in this type of model"
         if lora.dora and self.forms[weight_name(kind)].experts:
             return "PEFT has no DoRA for fused experts"
@@ -138,12 +284,12 @@ class HfBackbone(Backbone):
 
     def adapted_kinds(self, lora: LoraArgs) -> set[str]:
         names = lora.targets or (ALL_LINEAR,)
-        chosen = [kind for kind in self.kinds if targets.is_chosen(kind, names)]
+        chosen = [kind for kind in self.kinds if is_chosen(kind, names)]
         return {kind for kind in chosen if not self._peft_obstacle(kind, lora)}
 
     def seed_name(self, adapter: str) -> str:
         """So that a model which both backbones run gives the same losses on either."""
-        return targets.native_name(adapter)
+        return native_name(adapter)
 
     # What it refuses, and what it has to say
 
@@ -162,7 +308,7 @@ class HfBackbone(Backbone):
                 )
             return None
         for name in lora.targets or ():
-            named = [kind for kind in self.kinds if targets.ends_with(kind, name)]
+            named = [kind for kind in self.kinds if ends_with(kind, name)]
             obstacles = [self._peft_obstacle(kind, lora) for kind in named]
             if obstacles and all(obstacles):
                 return f"lora.targets names {name}, but {obstacles[0]}. Remove it."
@@ -198,7 +344,7 @@ class HfBackbone(Backbone):
     def _remarks_on_targets(self, lora: LoraArgs) -> list[str]:
         remarks = []
         adapted = self.adapted_kinds(lora)
-        if idle := [name for name in lora.targets or () if not targets.has_effect(name, adapted)]:
+        if idle := [name for name in lora.targets or () if not has_effect(name, adapted)]:
             remarks.append(
                 f"lora.targets: {' '.join(idle)} adapts nothing here. "
                 f"This model has {' '.join(self.target_names)}."
@@ -215,7 +361,7 @@ class HfBackbone(Backbone):
         if not self.uses_our_attention:
             return []  # they then run as they do for everyone
         with stock.quietly():
-            return scan_checks.drop_wrong_scans(self._network, place, dtype)
+            return scans.drop_wrong_scans(self._network, place, dtype)
 
     def stacks(self) -> dict[str, list[str]]:
         """Each module of fused experts, with its projections in transformers' order."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
 from model.hf.findings import FOREST
-from model.kernels.routing import route
+from model.kernels.experts import route
 from model.layers.stacked import StackedLinear
 
 

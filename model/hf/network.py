@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from model.backbone import BuildOptions, Network
 from model.batch import Batch
-from model.hf import conversion, scans, shrinking, stock
+from model.hf import layers, scans, shrinking, stock
 from model.hf.attention import attending
 from model.hf.experts import is_grouped
 from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
-from model.hf.leaner import make_leaner
+from model.hf.layers import make_leaner
 from model.kernels.attention import Attention, ForestAttention
 from model.kernels.cache import KeyValueCache
 from model.kernels.log_probs import Head
@@ -22,7 +22,7 @@ from model.layers.adapter import Adapter
 from model.layers.linear import projections
 from model.layers.stacked import StackedLinear
 from model.layers.table import Table
-from model.names import module_of, weight_name
+from model.lora import module_of, weight_name
 from model.parameters import stored_buffers
 
 _ORIGINAL_FREQUENCIES = "original_inv_freq"
@@ -65,15 +65,15 @@ class HfNetwork(Network):
         model = stock.language_model(settings, dtype, attention, first_blocks)
         self.derived_buffers = stock.derived_buffers(model)
         self.blocks_for_every_kind = stock.blocks_for_every_kind(model)
-        conversion.refuse_shared_weights(model)
+        layers.refuse_shared_weights(model)
         self.block_names = list(stock.blocks_of(model))
         self.after_head = AfterHead.of(model.config.get_text_config())
         ropes = [name for name in self.derived_buffers if name.endswith(_ORIGINAL_FREQUENCIES)]
         self.changing_ropes = ropes if shrinking.exact_length(settings) else []
         self.has_scans = self.is_ours and scans.follow_the_forest(model)
-        self.loaded_dtypes = conversion.loaded_dtypes(model, dtype)
-        self.forms = conversion.convert_blocks(model, findings, dtype, options.static_shapes)
-        head = conversion.convert_tables(model, findings.chunks_head, dtype)
+        self.loaded_dtypes = layers.loaded_dtypes(model, dtype)
+        self.forms = layers.convert_blocks(model, findings, dtype, options.static_shapes)
+        head = layers.convert_tables(model, findings.chunks_head, dtype)
         self._hold_as_ours(model)
         make_leaner(model)
         for number, module in enumerate(model.modules()):

@@ -1,15 +1,209 @@
-"""Finds the fastest way to run an architecture that is exact, on a shrunken random copy of it."""
+"""Finds the fastest way to run an architecture that is exact, on a shrunken random copy of it.
+
+Ours runs a small tree of samples, with adapters. Its logits and gradients must be those of stock
+transformers, with the adapters merged in, on each sample alone.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any, cast
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from model.device import is_out_of_memory
-from model.hf import shrinking, stock
+from model.backbone import BuildOptions, Network
+from model.batch import Batch, forest
+from model.blueprint import Blueprint
+from model.device import Device, KernelTraits, is_out_of_memory
+from model.hf import reference, shrinking, stock
+from model.hf.backbone import HfBackbone
 from model.hf.findings import Findings
-from model.hf.trial import Inexact, Trial
+from model.hf.network import HfNetwork
+from model.kernels.attention import Attention, DenseAttention
+from model.kernels.cache import AnswerCache, PromptCache
+from model.kernels.trunk import TrunkAttention
+from model.lora import LoraArgs, adapter_name, weight_name
+from model.objective import Outputs
+
+# Rounding gives less than a tenth of these, and a leak a hundred times as much.
+_LOGIT_TOLERANCE = 1e-3  # of the logits' standard deviation
+_GRADIENT_TOLERANCE = 5e-3  # of each gradient's norm
+_LORA = LoraArgs(rank=2, scaling=1.5)
+_HOST = Device(torch.device("cpu"), KernelTraits())
+_PREFIX = 11  # tokens, more than a shrunken window
+_PADDING = 5
+_DECODED = 2  # tokens, one at a time
+
+
+class Inexact(Exception):
+    pass
+
+
+def _samples() -> list[np.ndarray]:
+    """A tree that forks twice, once after a single token, and a sample apart from it."""
+    tokens = np.random.default_rng(0).permutation(np.arange(3, 100))
+    trunk, twig, first, second, third, apart = np.split(
+        tokens[:55], [_PREFIX, _PREFIX + 1, 24, 29, 36]
+    )
+    return [np.r_[trunk, twig, first], np.r_[trunk, twig, second], np.r_[trunk, third], apart]
+
+
+def _batch(samples: list[np.ndarray], share: bool) -> Batch:
+    return forest([(tokens, np.ones(len(tokens), bool)) for tokens in samples], share)
+
+
+@torch.no_grad()
+def _require_causal(model: Any, tokens: np.ndarray) -> None:
+    first = reference.logits_of(model, tokens)
+    second = reference.logits_of(model, np.r_[tokens[:_PREFIX], tokens[_PREFIX:] + 1])
+    if (first - second)[:_PREFIX].abs().max() > _LOGIT_TOLERANCE * first.std():
+        raise stock.Unsupported("its tokens see those that follow them")
+
+
+class Trial:
+    """One random copy, and what stock transformers makes of it."""
+
+    def __init__(self, settings: stock.Settings, first_blocks: int | None, seed: int) -> None:
+        self.settings = settings
+        self.first_blocks = first_blocks
+        self.samples = _samples()
+        model = reference.random_model(settings, first_blocks, seed)
+        self.observed = reference.observe(model, self.samples[0])
+        _require_causal(model, self.samples[0])
+        are_apart = reference.blocks_are_apart(
+            model.requires_grad_(True), self.samples[0][:_PREFIX]
+        )
+        reached = reference.reached_by_gradients(model, self.samples[0])
+        linears = [name for name in self.observed.linears if name in reached]
+        self.observed = replace(self.observed, linears=linears, blocks_are_apart=are_apart)
+        backbone = self.backbone = HfBackbone(settings, self.observed, first_blocks)
+        self.has_experts = bool(backbone.stacks())
+        self.weights = {}
+        stock_weights = model.state_dict(keep_vars=True)
+        for name in backbone.parameters:
+            form = backbone.form_of(name)
+            whole = form.to_ours(stock_weights[form.name]) if form else stock_weights[name]
+            self.weights[name] = whole.detach().clone()
+        self._run_stock(model, backbone)
+
+    def _run_stock(self, model: Any, backbone: HfBackbone) -> None:
+        adapters = {}
+        merged = {}
+        for module in sorted(backbone.adapted_kinds(_LORA)):
+            form = backbone.forms[weight_name(module)]
+            weight = self.weights[weight_name(module)]
+            experts = form.experts or 1
+            a = torch.randn(experts * _LORA.rank, weight.shape[1]) * weight.shape[1] ** -0.5
+            b = torch.randn(len(weight), _LORA.rank) * 0.1
+            adapters[adapter_name(module, "A")] = a.requires_grad_()
+            adapters[adapter_name(module, "B")] = b.requires_grad_()
+            update = b.unflatten(0, (experts, -1)) @ a.unflatten(0, (experts, -1))
+            merged[form.name] = form.to_stock(weight + _LORA.scaling * update.flatten(0, 1))
+        self.weights |= {name: factor.detach() for name, factor in adapters.items()}
+
+        model.requires_grad_(False)
+        for name, weight in merged.items():
+            owner, _, attribute = name.rpartition(".")
+            model.get_submodule(owner)._parameters[attribute] = weight.contiguous()
+        logits = [reference.logits_of(model, tokens[:-1]).float() for tokens in self.samples]
+        targets = torch.from_numpy(np.concatenate([tokens[1:] for tokens in self.samples]))
+        F.cross_entropy(torch.cat(logits), targets, reduction="sum").backward()
+        self.logits = [own.detach() for own in logits]
+        self.spread = torch.cat(self.logits).std()
+        self.gradients = {name: factor.grad for name, factor in adapters.items()}
+
+    @torch.no_grad()
+    def _network(self, findings: Findings, static_shapes: bool = False) -> Network:
+        blueprint = Blueprint(self.backbone.run_as(findings), torch.float32, _LORA)
+        network = blueprint.build(BuildOptions(static_shapes=static_shapes))
+        network.to_empty(device=_HOST.place).fill_buffers()
+        for name, tensor in network.state_dict().items():
+            tensor.copy_(self.weights[name])
+        return network.train()
+
+    def _require_logits(self, got: Tensor, want: Tensor) -> None:
+        if got.shape != want.shape:
+            raise Inexact(f"{got.shape[1]} logits in place of {want.shape[1]}")
+        error = (got - want).abs().max() / self.spread
+        if not error <= _LOGIT_TOLERANCE:
+            raise Inexact(f"logits differ by {error:.2g} standard deviations")
+
+    def _outputs(self, network: Network, batch: Batch, attention: Attention) -> Outputs:
+        return Outputs(network(batch, attention, None), network.head(), batch, _HOST.traits)
+
+    def train(self, findings: Findings, static_shapes: bool = False) -> None:
+        """Raises unless this way to train is exact."""
+        network = self._network(findings, static_shapes)
+        groups = [list(range(len(self.samples)))]
+        if findings.sharing == "samples":
+            groups = [[number] for number in groups[0]]
+        for group in groups:
+            share = findings.sharing == "trees" and not static_shapes
+            batch = _batch([self.samples[number] for number in group], share)
+            if findings.sharing != "samples":
+                batch = batch.padded(len(batch) + _PADDING)
+            outputs = self._outputs(network, batch, DenseAttention(batch, _HOST))
+            logits = outputs.logits().detach()
+            for place, number in enumerate(group):
+                self._require_logits(logits[batch.target_sample == place], self.logits[number])
+            (-outputs.summed_log_probs()).backward()
+        self._require_gradients(network)
+
+    def train_behind_a_trunk(self, findings: Findings) -> None:
+        """Raises unless passes are exact that share only the keys and values of their prefix."""
+        network = self._network(findings)
+        if cast(HfNetwork, network).has_scans:
+            raise Inexact("a scan's state stays in its pass")
+        *sharing, apart = self.samples
+        pieces = [(tokens[: _PREFIX + 1], np.ones(_PREFIX + 1, bool)) for tokens in sharing]
+        pieces.append((apart, np.ones(len(apart), bool)))
+        trunk = forest(pieces, share=True, stem=sharing[0][:_PREFIX])
+        kept = TrunkAttention(DenseAttention(trunk, _HOST), None, _PREFIX)
+        trunk_loss = -self._outputs(network, trunk, kept).summed_log_probs()
+
+        batch = _batch(sharing, share=True).behind(_PREFIX)
+        batch = batch.padded(len(batch) + _PADDING)
+        attention = TrunkAttention(DenseAttention(batch, _HOST), kept, 0)
+        outputs = self._outputs(network, batch, attention)
+        logits = outputs.logits().detach()
+        for number in range(len(sharing)):
+            want = self.logits[number][_PREFIX:]
+            self._require_logits(logits[batch.target_sample == number], want)
+        (-outputs.summed_log_probs()).backward()
+        trunk_loss.backward()
+        self._require_gradients(network)
+
+    def _require_gradients(self, network: Network) -> None:
+        norms = [want.norm() for want in self.gradients.values() if want is not None]
+        negligible = 1e-4 * torch.stack(norms).median()
+        for name, want in self.gradients.items():
+            parameter = network.get_parameter(name)
+            got = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            want = torch.zeros_like(parameter) if want is None else want
+            error = (got - want).norm() / (want.norm() + negligible)
+            if not error <= _GRADIENT_TOLERANCE:
+                raise Inexact(f"the gradient of {name} differs by {error:.2g} of its norm")
+
+    @torch.no_grad()
+    def generate(self, findings: Findings) -> None:
+        """Raises unless two sequences in one cache get the logits that each has alone."""
+        network = self._network(findings)
+        numbers = (0, 3)
+        prompts = [self.samples[number][:-_DECODED] for number in numbers]
+        tree = forest([(ids, np.arange(len(ids)) == len(ids) - 1) for ids in prompts])
+        read = PromptCache(tree, _HOST)
+        batch, _ = read.admit(0, len(tree))
+        want = torch.stack([self.logits[number][-1 - _DECODED] for number in numbers])
+        self._require_logits(self._outputs(network, batch, read).logits(), want)
+        cache = AnswerCache(read, _DECODED)
+        for left in range(_DECODED, 0, -1):
+            batch = cache.admit([int(self.samples[number][-1 - left]) for number in numbers])
+            want = torch.stack([self.logits[number][-left] for number in numbers])
+            self._require_logits(self._outputs(network, batch, cache).logits(), want)
+
 
 _FEWEST_BLOCKS = 4
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.device import KernelTraits
-from model.kernels.cpu import product as native
+from model.kernels.cpu import operators as native
 from model.kernels.log_probs import Head, chunk_rows, head_gradient
 from model.kernels.matmul import matmul
 from model.ranks import ALONE, RankGroup
@@ -43,7 +43,7 @@ class _Logits:
             self.softcap = head.softcap
             whole = head.weight if head.rows is None else head.matrix(self.hidden.dtype)
             self.table = whole[columns]
-            if not native.takes(self.hidden, self.table):
+            if not native.can_multiply(self.hidden, self.table):
                 self.table = self.table.to(self.hidden.dtype)
 
     def of(self, rows: slice) -> Tensor:

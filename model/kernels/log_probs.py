@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.device import KernelTraits
-from model.kernels.cpu import product as native
+from model.kernels.cpu import operators as native
 from model.kernels.matmul import matmul
 from model.ranks import ALONE, RankGroup
 from model.rows import Rows
@@ -263,7 +263,7 @@ class _StreamedLogProbs(torch.autograd.Function):
         for stored in (
             own for part in head.stretches() if len(part) for own in part.split(stretch)
         ):
-            table = stored if native.takes(hidden, stored) else stored.float()
+            table = stored if native.can_multiply(hidden, stored) else stored.float()
             logits = matmul(hidden, table)
             new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
             fade = (peak - new_peak).exp_()  # brings the earlier sums to the new peak

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.kernels.cpu import product as native
+from model.kernels.cpu import operators as native
 
 # Below this many rows, setting a oneDNN kernel up costs more than it saves.
 _MIN_ROWS = 16
@@ -33,7 +33,7 @@ def _suits_onednn(x: Tensor) -> bool:
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, outside autograd."""
-    if native.takes(x, weight):
+    if native.can_multiply(x, weight):
         return native.products((x, weight))
     weight = weight.to(x.dtype)
     if USE_ONEDNN and not torch.compiler.is_compiling() and _suits_onednn(x):
@@ -59,7 +59,7 @@ def matmul_with_update(x: Tensor, weight: Tensor, low: Tensor, b: Tensor) -> Ten
     """x @ weight.T + low @ b.T, added in place, outside autograd."""
     if torch.compiler.is_compiling():
         return _onto_the_update(x, weight, low, b)
-    if native.takes(x, weight) and native.takes(low, b):
+    if native.can_multiply(x, weight) and native.can_multiply(low, b):
         return native.products((x, weight), (low, b))
     return matmul(x, weight).addmm_(low, b.T)
 

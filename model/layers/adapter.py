@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.args import LoraArgs
 from model.layers.product import adapted_product, frozen_product
 from model.layers.quantize import Weight, dense
+from model.lora import LoraArgs
 from model.ranks import ALONE, RankGroup
 
 

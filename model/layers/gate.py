@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.kernels.compiling import unaliased
-from model.kernels.cpu.rows import NativeGate, takes_gate
+from model.kernels.cpu.operators import NativeGate, takes_gate
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 _GELU_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}

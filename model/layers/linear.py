@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.args import LoraArgs
 from model.device import KernelTraits
 from model.layers.adapter import Adapter
 from model.layers.product import frozen_product
 from model.layers.quantize import Weight, empty_codes
+from model.lora import LoraArgs
 from model.ranks import ALONE, RankGroup
 
 

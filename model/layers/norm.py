@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.kernels.compiling import unaliased
-from model.kernels.cpu.rows import NativeRmsNorm, takes_norm
+from model.kernels.cpu.operators import NativeRmsNorm, takes_norm
 
 NormKind = Literal["rms", "rms_plus_one", "layer"]
 

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from model.kernels.cpu import library
-from model.kernels.cpu.rows import NativeRotation
+from model.kernels.cpu import operators
+from model.kernels.cpu.operators import NativeRotation
 
 Rotation = tuple[Tensor, Tensor]  # cosines, and sines with their signs
 
@@ -71,7 +71,7 @@ def rotation(rope: Rope, head_dim: int, positions: Tensor, dtype: torch.dtype) -
 
 def rotate(x: Tensor, by: Rotation) -> Tensor:
     cos, signed_sin = by
-    if library.takes(x, cos):
+    if operators.can_take(x, cos):
         return NativeRotation.apply(x, cos, signed_sin)
     partners = x.roll(x.shape[-1] // 2, -1)
     return torch.addcmul(x * cos, partners, signed_sin)

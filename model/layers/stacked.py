@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.kernels.compiling import unaliased
-from model.kernels.grouped import grouped_matmul
-from model.kernels.routing import Routing
+from model.kernels.experts import Routing, grouped_matmul
 from model.layers.adapter import Adapter
 from model.layers.linear import Joiner, Linear, Projection
 from model.layers.product import frozen_product

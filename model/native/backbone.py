@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from model.args import LoraArgs
 from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
+from model.lora import LoraArgs
 from model.native.args import ModelArgs
 from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 from model.native.transformer import Transformer

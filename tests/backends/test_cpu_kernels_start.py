@@ -2,7 +2,7 @@
 
 import pytest
 
-from finetune.backends.cpu_kernels import _compiled
+from finetune.backends.cpu import _compiled
 from tests.support.launch import execute, metric, run, train_command
 
 

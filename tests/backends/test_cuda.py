@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from finetune.backends import cuda
-from finetune.backends.backend import GIB
 from finetune.backends.cpu import CpuRuntime
+from finetune.backends.runtime import GIB
 from finetune.parallel import mesh
 from finetune.parallel.layout import Layout
 

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from finetune.backends import nvidia
+from finetune.backends import cuda
 from finetune.backends.detection import start_runtime, usable_device
 from finetune.errors import UserError
 
@@ -18,7 +18,7 @@ def with_an_old_driver():
 @pytest.fixture(autouse=True)
 def a_card(tmp_path, monkeypatch):
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(nvidia, "DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(cuda, "DEVICE_FILES", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)

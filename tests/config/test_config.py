@@ -8,7 +8,7 @@ import yaml
 from finetune.config.parsing import config_from, load_config
 from finetune.config.schema import keys
 from finetune.config.secrets import public_dict
-from finetune.data.sources import sources_of
+from finetune.data.sources.source import sources_of
 from finetune.errors import UserError
 from tests.support.launch import ROOT, execute
 from tests.support.records import damaged

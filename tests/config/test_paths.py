@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from finetune.config.parsing import load_config
-from finetune.data.sources import sources_of
+from finetune.data.sources.source import sources_of
 from finetune.errors import UserError
-from finetune.files import cache_root
+from finetune.io.files import cache_root
 
 PATH_KEYS = ["run_dir", "model_id_or_path", "chat_template", "mlflow.tracking_uri"]
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
+from finetune.data.diagnostics import statistics
+from finetune.data.formats.reading import decoded, read_file
 from finetune.data.formats.rows import FileOptions
-from finetune.data.reading import decoded, read_file
-from finetune.data.records import as_record
-from finetune.data.statistics import statistics
-from finetune.hub import locate
+from finetune.data.records.forms import as_record
+from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
 from tests.support.records import parse_record
 

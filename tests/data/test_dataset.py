@@ -13,12 +13,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from finetune.batching.scheduler import Cutter
 from finetune.data import cache, encoding, packing
-from finetune.data.mapping import RecordMapping
-from finetune.data.statistics import statistics
+from finetune.data.diagnostics import statistics
+from finetune.data.sources.mapping import RecordMapping
 from finetune.errors import UserError
-from finetune.hub import locate
-from finetune.parallel.passes import Cutter
+from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
 from model.batch import forest
 from tests.data.helpers import prepared

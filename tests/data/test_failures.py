@@ -10,7 +10,7 @@ import pytest
 from finetune import api
 from finetune.config.parsing import load_config
 from finetune.errors import BadData, MissingFile
-from finetune.files import read_json, write_json
+from finetune.io.files import read_json, write_json
 from tests.data.helpers import jsonl
 from tests.support.launch import assert_never_began, run
 from tests.support.tiny import chat, chats

@@ -9,11 +9,11 @@ import pytest
 from finetune.config.flags import read_flags
 from finetune.config.parsing import overridden
 from finetune.data import encoding
-from finetune.data.account import Account
-from finetune.data.mapping import RecordMapping
-from finetune.data.provenance import skipped_records
-from finetune.data.records import as_record, read_record
-from finetune.data.statistics import statistics
+from finetune.data.checks import skipped_records
+from finetune.data.diagnostics import statistics
+from finetune.data.fields import Account
+from finetune.data.records.forms import as_record, read_record
+from finetune.data.sources.mapping import RecordMapping
 from finetune.errors import BadData
 from finetune.tokenizer.conversation import RecordError
 from tests.data.helpers import offered, prepared, records, share_gpt, warnings_of, without_ids

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from finetune.config.data_schema import DataConfig
-from finetune.data.reading import read_file
-from finetune.data.records import as_record
-from finetune.data.sources import sources_of
+from finetune.config.sections import DataConfig
+from finetune.data.formats.reading import read_file
+from finetune.data.records.forms import as_record
+from finetune.data.sources.source import sources_of
 from finetune.errors import UserError
 from finetune.tokenizer.conversation import RecordError
 from tests.data.helpers import records, share_gpt, without_ids
@@ -384,7 +384,7 @@ def test_no_damage_to_a_file_causes_a_traceback(tmp_path, name):
 
 
 def test_a_text_file_past_the_limit_is_cut_at_blank_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr("finetune.data.formats.documents.MAX_RECORD", 20)
+    monkeypatch.setattr("finetune.data.formats.reading.MAX_RECORD", 20)
     (tmp_path / "a.txt").write_text("One.\nTwo.\n\nThree.\nFour.\n\nFive and six.")
     texts = [record["text"] for record in records(tmp_path / "a.txt")]
     assert texts == ["One.\nTwo.\n", "\nThree.\nFour.\n", "\nFive and six."]

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 from xopen import xopen
 
-from finetune.data.entries import expand
-from finetune.data.reading import read_file
+from finetune.data.formats.reading import read_file
+from finetune.data.sources.entries import expand
 from finetune.errors import BadData, UserError
 from finetune.tokenizer.conversation import RecordError
 from tests.data.helpers import offered, prepared, records

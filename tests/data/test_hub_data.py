@@ -11,9 +11,9 @@ import pytest
 
 from finetune import api
 from finetune.config.parsing import load_config
-from finetune.data.sources import sources_in
+from finetune.data.sources.source import sources_in
 from finetune.errors import BadData, DiskError, MissingFile, MissingPackage, Unavailable, UserError
-from finetune.files import read_json
+from finetune.io.files import read_json
 from tests.data.helpers import jsonl, local_tokens, tokens_of
 from tests.support.data_hub import DATASET
 from tests.support.hub import XET_WITHOUT_ROOM

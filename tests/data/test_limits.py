@@ -14,9 +14,9 @@ import pyarrow.parquet as parquet
 import pytest
 
 from finetune.data.columns import first_records
-from finetune.data.mapping import RecordMapping
-from finetune.data.metadata import lost_fields
-from finetune.data.reading import decoded, read_file
+from finetune.data.formats.reading import decoded, read_file
+from finetune.data.sources.mapping import RecordMapping
+from finetune.data.unused_fields import lost_fields
 from finetune.data.values import MAX_RECORD
 from finetune.errors import BadData
 from finetune.tokenizer.conversation import RecordError

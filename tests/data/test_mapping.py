@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from finetune.config.flags import flag_text, flag_value
-from finetune.data.mapping import RecordMapping
-from finetune.data.provenance import skipped_records
-from finetune.data.records import as_record
+from finetune.data.checks import skipped_records
+from finetune.data.records.forms import as_record
+from finetune.data.sources.mapping import RecordMapping
 from finetune.errors import UserError
-from finetune.hub import locate
+from finetune.io.hub import locate
 from tests.data.helpers import prepared
 from tests.support import tiny
 from tests.support.launch import ROOT

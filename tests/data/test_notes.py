@@ -5,8 +5,8 @@ import re
 import pytest
 
 from finetune.data import encoding
-from finetune.data.notices import _NOTES
-from finetune.data.records import as_record
+from finetune.data.diagnostics import _NOTES
+from finetune.data.records.forms import as_record
 from finetune.tokenizer.template import Template
 from tests.data.helpers import prepared, warnings_of
 from tests.support import tiny

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from finetune.data import cache, encoding, packing
-from finetune.data.statistics import statistics, summary_lines
+from finetune.data.diagnostics import statistics, summary_lines
 from finetune.errors import UserError
-from finetune.hub import locate
+from finetune.io.hub import locate
 from tests.data.helpers import prepared, warnings_of
 from tests.support import tiny
 from tests.support.conversations import mistral_codec

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from finetune.choosing.defaults import data_with_defaults
+from finetune.autoconfig.defaults import data_with_defaults
 from finetune.config.flags import read_flags
 from finetune.config.parsing import config_with
-from finetune.data.provenance import skipped_records
+from finetune.data.checks import skipped_records
 from finetune.errors import BadData
 from finetune.tokenizer.opening import open_codec
 from finetune.weights.opening import open_base

@@ -14,11 +14,11 @@ from fsspec.implementations.memory import MemoryFileSystem
 from finetune import api
 from finetune.config.secrets import public_values
 from finetune.data.dataset import Dataset
-from finetune.data.sources import sources_in
+from finetune.data.sources.source import sources_in
 from finetune.errors import BadData, DifferentRun, MissingFile, Unavailable, UserError
-from finetune.files import read_json
 from finetune.inference.saved_model import SavedModel
-from finetune.inference.verify_samples import first_samples
+from finetune.inference.verify import first_samples
+from finetune.io.files import read_json
 from tests.data.helpers import jsonl, local_tokens, prepared, tokens_of, warnings_of
 from tests.support.hub import XET_WITHOUT_ROOM
 from tests.support.launch import run
@@ -210,7 +210,7 @@ def test_a_gzip_encoded_object_is_fetched_once(machine, monkeypatch, capsys, con
     monkeypatch.setattr(Transcoding, "store", {})
     store = Transcoding()
     store.pipe_file("/a.jsonl", gzip.compress(content))
-    monkeypatch.setattr("finetune.data.remote_files.open_store", lambda *_: (store, "/a.jsonl"))
+    monkeypatch.setattr("finetune.data.sources.urls.open_store", lambda *_: (store, "/a.jsonl"))
     for _ in range(2):
         (source,) = sources_in("--data", "memory://a.jsonl")
         assert Path(source.files[0]).read_bytes() == content

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from finetune.backends.backend import GIB
 from finetune.backends.cuda import backend_for_card
-from finetune.backends.runtime import Runtime
+from finetune.backends.runtime import GIB, Runtime
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.common import LLAMA_8B, planned
-from finetune.parallel.building import build_engine
+from finetune.engine.loading import build_engine
 from finetune.parallel.settings import Settings
 from model.batch import forest
 from model.layers.rope import rotation

@@ -12,12 +12,12 @@ import torch
 from benchmarks.gpu.fallbacks import graph_breaks
 from benchmarks.gpu.steps import fill, packed, plain_step, step, worst_error
 from finetune.backends.launch import on_every_rank
-from finetune.parallel.building import build_engine
+from finetune.engine.loading import build_engine
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
-from model.args import LoraArgs
 from model.blueprint import Blueprint
 from model.layers.rope import Rope
+from model.lora import LoraArgs
 from model.native.args import Experts, ModelArgs
 from model.native.backbone import NativeBackbone
 from tests.emulated.cards import CardRuntime

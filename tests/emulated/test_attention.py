@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from finetune.parallel.self_checks import kernel_error
+from finetune.engine.self_checks import kernel_error
 from model.backbone import AttentionShape
-from model.kernels import flex
-from model.kernels.flex import FlexAttention
+from model.kernels import cuda_attention
+from model.kernels.cuda_attention import FlexAttention
 from tests.emulated.cards import CardRuntime
 
 pytestmark = pytest.mark.emulated
@@ -58,5 +58,5 @@ def test_the_kernels_match_behind_a_trunk(emulation):
 
 
 def test_a_broken_mask_rule_is_seen(emulation, monkeypatch):
-    monkeypatch.setattr(flex, "sees", lambda query, key, *_: key <= query)
+    monkeypatch.setattr(cuda_attention, "sees", lambda query, key, *_: key <= query)
     assert error_of(emulation, TREE) > 10 * TOLERANCE[torch.float16]

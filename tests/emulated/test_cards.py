@@ -8,12 +8,11 @@ import torch.nn.functional as F
 
 from benchmarks.gpu.fallbacks import graph_breaks
 from benchmarks.gpu.steps import packed, step
-from finetune.parallel.self_checks import choose_attention, kernel_error
+from finetune.engine.self_checks import choose_attention, kernel_error
 from model.batch import forest
 from model.blueprint import Blueprint
 from model.kernels.attention import TiledAttention
-from model.kernels.efficient import EfficientAttention
-from model.kernels.flex import FlexAttention
+from model.kernels.cuda_attention import EfficientAttention, FlexAttention
 from model.kernels.fused_gate import LARGEST_RANK
 from model.native.backbone import NativeBackbone
 from tests.emulated import binaries, steps

@@ -10,7 +10,7 @@ from benchmarks.gpu import paths
 from benchmarks.gpu.fallbacks import graph_breaks
 from benchmarks.gpu.steps import TOLERANCE, behind_trunks, packed, plain_step, step, worst_error
 from finetune.config.parsing import config_from
-from finetune.training.stepper import Stepper
+from finetune.training.loop import Stepper
 from finetune.training.trainer import train
 from finetune.weights.opening import open_base
 from model.blueprint import Blueprint

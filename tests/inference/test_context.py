@@ -5,7 +5,7 @@ import torch
 
 from finetune import api
 from finetune.errors import UserError
-from finetune.inference.context import Context
+from finetune.inference.generator import Context
 from finetune.inference.saved_model import SavedModel
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from tests.support import stock, tiny

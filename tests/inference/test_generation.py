@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from finetune.inference.generation import sample
+from finetune.inference.sampler import sample
 from tests.support import tiny
 from tests.support.launch import metric, run
 from tests.support.reference import their_eval_loss

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from finetune.hub import locate
+from finetune.io.hub import locate
 from tests.support import stock, tiny
 from tests.support.launch import newest, run
 from tests.support.serving import exported, one_step

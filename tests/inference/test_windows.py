@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from finetune.backends.cpu import CpuRuntime
-from finetune.inference.generation import generate
-from finetune.inference.generator import Generator, Sampling
+from finetune.inference.generator import Generator, Sampling, state_bytes
+from finetune.inference.sampler import generate
 from finetune.inference.saved_model import SavedModel, load_engine
-from finetune.inference.windows import state_bytes
 from tests.support import stock, tiny
 
 

@@ -6,13 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from finetune.backends.cpu import CpuRuntime
-from finetune.backends.cpu_kernels import start_kernels
+from finetune.backends.cpu import CpuRuntime, start_kernels
 from model.batch import forest
 from model.kernels.attention import DenseAttention, repeat_heads
-from model.kernels.cpu import library
-from model.kernels.cpu.product import products
-from model.kernels.cpu.rows import NativeGate, NativeRmsNorm, NativeRotation
+from model.kernels.cpu import operators
+from model.kernels.cpu.operators import NativeGate, NativeRmsNorm, NativeRotation, products
 from model.kernels.segments import SegmentAttention
 from model.layers.gate import activate
 from model.layers.rope import Rope, rotate, rotation
@@ -24,7 +22,7 @@ def threads(request, monkeypatch):
     start_kernels()
     if not shutil.which("g++") or "AVX" not in torch.backends.cpu.get_cpu_capability():
         pytest.skip("this machine can't compile the kernels")
-    assert library.loaded
+    assert operators.loaded
     monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
 
 

@@ -6,7 +6,7 @@ import torch
 from benchmarks.common import planned, shape
 from benchmarks.gpu.steps import fill, packed, plain_step, step, worst_error
 from finetune.backends.cpu import CpuRuntime
-from finetune.training.start_up import start_engine
+from finetune.training.trainer import start_engine
 from model.layers.joined import JoinedLinear
 from model.layers.stacked import StackedLinear
 from tests.support.launch import Operators

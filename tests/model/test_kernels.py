@@ -12,18 +12,18 @@ from torch.nn.attention.flex_attention import create_mask
 from torch.utils.flop_counter import FlopCounterMode
 
 from finetune.backends.cpu import CpuRuntime
-from finetune.parallel.self_checks import choose_attention, kernel_error
-from model.args import LoraArgs
+from finetune.engine.self_checks import choose_attention, kernel_error
 from model.batch import forest
 from model.device import Device
 from model.kernels import log_probs
 from model.kernels.attention import DenseAttention, TiledAttention
-from model.kernels.flex import BLOCK, FlexAttention
+from model.kernels.cuda_attention import BLOCK, FlexAttention
 from model.kernels.log_probs import Head, VocabularyShare
 from model.kernels.segments import SegmentAttention
 from model.layers.adapter import Adapter
 from model.layers.quantize import Weight, dense, quantize
 from model.layers.table import Table
+from model.lora import LoraArgs
 from model.native.backbone import NativeBackbone
 from model.rows import Rows
 from tests.support.engines import (

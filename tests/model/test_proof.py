@@ -10,7 +10,7 @@ from transformers.models.granite import modeling_granite as granite
 from benchmarks.against_peft import RUN_SETTINGS, compare
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
-from finetune.weights import proofs
+from finetune.weights import transformers_model
 from finetune.weights.opening import open_base
 from model.hf.proof import prove
 from model.hf.stock import Unsupported
@@ -144,7 +144,9 @@ def test_a_shortage_of_memory_is_not_kept_as_a_fault(zoo, monkeypatch, in_stock_
 
 def test_a_proof_is_kept_for_its_config_and_version(zoo, tmp_path, monkeypatch):
     proven = []
-    monkeypatch.setattr(proofs, "prove", lambda config: proven.append(config) or prove(config))
+    monkeypatch.setattr(
+        transformers_model, "prove", lambda config: proven.append(config) or prove(config)
+    )
     base = str(stock.saved(zoo, "granite"))
     first = open_base(base).backbone.findings
     assert open_base(base).backbone.findings == first and len(proven) == 1
@@ -152,7 +154,7 @@ def test_a_proof_is_kept_for_its_config_and_version(zoo, tmp_path, monkeypatch):
     kept.write_text("{")
     assert open_base(base).backbone.findings == first and len(proven) == 2
     open_base(str(stock.saved(zoo, "granite", residual_multiplier=0.3)))
-    monkeypatch.setattr(proofs.transformers, "__version__", "5.99.0")
+    monkeypatch.setattr(transformers_model.transformers, "__version__", "5.99.0")
     open_base(base)
     assert len(proven) == 4
 

@@ -10,13 +10,13 @@ import trl
 from peft import PeftModel
 
 from benchmarks.against_peft import load_stock
+from finetune.batching.scheduler import samples_of
 from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
 from finetune.errors import UserError
-from finetune.hub import locate
-from finetune.parallel.passes import samples_of
+from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
-from finetune.weights.formats import peft
+from finetune.weights import peft
 from finetune.weights.opening import open_base
 from tests.support import stock, tiny
 from tests.support.launch import assert_never_began, gradients, metric, newest, run, run_cases

@@ -7,15 +7,15 @@ from importlib.resources import files
 import pytest
 
 from finetune.config.parsing import config_from
-from finetune.data.account import Account
 from finetune.data.dataset import Dataset
+from finetune.data.diagnostics import statistics
 from finetune.data.encoding import CHOSEN, REJECTED
-from finetune.data.preferences import is_preference
-from finetune.data.preview import show_samples
-from finetune.data.records import read_record
-from finetune.data.statistics import statistics
+from finetune.data.fields import Account
+from finetune.data.inspection import show_samples
+from finetune.data.records.forms import read_record
+from finetune.data.records.preferences import is_preference
 from finetune.errors import UserError
-from finetune.hub import locate
+from finetune.io.hub import locate
 from finetune.tokenizer.conversation import RecordError
 from finetune.tokenizer.opening import codec_for
 from tests.data.helpers import prepared, share_gpt, warnings_of

@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from finetune import api
+from finetune.checkpoint.history import read_rows
 from finetune.config.parsing import load_config
 from finetune.errors import UserError
-from finetune.run.metrics import read_rows
-from finetune.run.verdict import verdict_of
+from finetune.report.verdict import verdict_of
 from finetune.training import reference
 from tests.support import stock, tiny
 from tests.support.launch import (

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from finetune.backends.cpu import CPU
+from finetune.checkpoint.locating import open_model
 from finetune.config.parsing import config_from
+from finetune.engine.validation import refuse_what_cannot_run
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
-from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.weights.merge import merged
 from finetune.weights.native import NativeModel
-from finetune.weights.trained import open_model
 from tests.support.launch import (
     assert_never_began,
     assert_same_run,
@@ -109,7 +109,7 @@ class Runs:
         if family != "extended":
             return self.zoo.hf(family)
         if not (self.root / family).exists():
-            from finetune.extending.extension import add_tokens
+            from finetune.vocab.extension import add_tokens
 
             add_tokens(
                 NativeModel.open(str(self.zoo.hf())),

@@ -1,6 +1,6 @@
 import pytest
 
-from finetune.training.stepper import Stepper
+from finetune.training.loop import Stepper
 
 
 @pytest.fixture

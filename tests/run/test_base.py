@@ -6,10 +6,10 @@ import shutil
 import pytest
 import torch
 
+from finetune.checkpoint import format
+from finetune.checkpoint.locating import find, open_model
 from finetune.errors import UserError
-from finetune.weights import state
-from finetune.weights.merge_files import merge_files
-from finetune.weights.trained import find, open_model
+from finetune.export.merge_lora import merge_files
 from tests.support import tiny
 from tests.support.hub import REPO, serving
 from tests.support.launch import assert_same_tensors, metric, newest, run, run_cases, weights
@@ -229,7 +229,7 @@ def test_a_run_folder_says_which_step_it_gives(zoo, tmp_path, capsys):
         return captured.err
 
     assert "unfinished: this is step 1 of 3" in said(tmp_path / "run")
-    paths = state.checkpoints(run(config))
+    paths = format.checkpoints(run(config))
 
     assert said(tmp_path / "run") == f"Using step 3, the run's newest checkpoint: {paths[3]}\n"
     assert said(paths[3]) == ""

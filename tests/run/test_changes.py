@@ -12,19 +12,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from finetune.checkpoint import format
 from finetune.errors import UserError
 from finetune.training.evaluator import Evaluator
-from finetune.weights import state
 from tests.support import tiny
-from tests.support.launch import (
-    ROOT,
-    assert_same_tensors,
-    metric,
-    newest,
-    run,
-    run_cases,
-    weights,
-)
+from tests.support.launch import ROOT, assert_same_tensors, metric, newest, run, run_cases, weights
 from utils import export
 
 
@@ -53,10 +45,10 @@ def diverge(config):
 def test_the_last_good_step_is_saved_though_the_host_hears_late(tmp_path, poisoned, dtype):
     config = poisoned[0] | {"dtype": dtype}
     step, message = diverge(config)
-    assert step > 2 and f"saved in {state.checkpoint_path(tmp_path / 'run', step - 1)}" in message
+    assert step > 2 and f"saved in {format.checkpoint_path(tmp_path / 'run', step - 1)}" in message
     run_cases(1, [config | {"run_dir": str(tmp_path / "good"), "stop_after": step - 1}])
     assert_same_tensors(weights(tmp_path / "run"), weights(tmp_path / "good"), 0)
-    got, want = (state.read_manifest(newest(tmp_path / name)) for name in ("run", "good"))
+    got, want = (format.read_manifest(newest(tmp_path / name)) for name in ("run", "good"))
     for counter in ("updates", "loss_scale"):
         assert got["optimizer"][counter] == want["optimizer"][counter]
 
@@ -90,7 +82,7 @@ def test_weights_whose_evaluation_diverges_are_set_aside(zoo, tmp_path, monkeypa
     ):
         before_step(3, lambda: patch.setattr(Evaluator, "scores", not_finite))
         run(config)
-    assert list(state.checkpoints(tmp_path / "run")) == [2]
+    assert list(format.checkpoints(tmp_path / "run")) == [2]
     assert metric(run(config | {"optim": {"lr": 1e-3}}), "step") == [1, 2, 3, 4]
 
 

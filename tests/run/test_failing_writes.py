@@ -12,9 +12,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from finetune.checkpoint import format
 from finetune.errors import UserError, explain
-from finetune.files import atomic, write_text
-from finetune.weights import state
+from finetune.io.files import atomic, write_text
 from tests.support.launch import ROOT, assert_same_tensors, metric, newest, run, run_cases, weights
 from utils import export, merge_lora
 
@@ -129,11 +129,11 @@ def test_each_write_of_a_checkpoint(zoo, tmp_path, disk, capsys, served, keys):
         is_the_probe = number <= 2 and not message  # tempfile tries another way
         assert "No space left on device" in told or is_the_probe, disk.failed
         assert not list(run_dir.rglob("*.partial")), disk.failed
-        for checkpoint in state.checkpoints(run_dir).values():
-            state.read_manifest(checkpoint)
+        for checkpoint in format.checkpoints(run_dir).values():
+            format.read_manifest(checkpoint)
         if "serving" in disk.failed:
-            assert not message and 2 in state.checkpoints(run_dir), disk.failed
-        last = state.checkpoint_path(run_dir, 2)
+            assert not message and 2 in format.checkpoints(run_dir), disk.failed
+        last = format.checkpoint_path(run_dir, 2)
         if (last / served).exists():
             assert contents(last / served) == want_served, disk.failed
         endings.add((last.exists(), (last / served).exists()))
@@ -232,7 +232,7 @@ def test_a_folder_that_is_removed_and_made_again_is_not_published(tmp_path):
 
 def test_what_a_killed_writer_left_is_removed_by_the_next(tmp_path):
     code = (
-        "import os, pathlib, signal, sys\nfrom finetune.files import atomic\n"
+        "import os, pathlib, signal, sys\nfrom finetune.io.files import atomic\n"
         "with atomic(pathlib.Path(sys.argv[1])):\n    os.kill(os.getpid(), signal.SIGKILL)"
     )
     killed = subprocess.run([sys.executable, "-c", code, tmp_path / "out"], cwd=ROOT)

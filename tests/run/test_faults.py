@@ -19,8 +19,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from finetune.backends.cpu import CPU
+from finetune.checkpoint import format
 from finetune.errors import UserError
-from finetune.weights import state
 from tests.support import tiny
 from tests.support.launch import (
     ROOT,
@@ -84,8 +84,8 @@ def test_sigkill_at_random_moments_changes_no_bit(zoo, tmp_path, unbroken, kills
             wait_for(lambda: any(run_dir.glob("checkpoints/.*.partial/state")), process)
         kill_tree(process)
         interrupted_saves += any(run_dir.glob("checkpoints/.*.partial"))
-        for checkpoint in state.checkpoints(run_dir).values():
-            state.read_manifest(checkpoint)
+        for checkpoint in format.checkpoints(run_dir).values():
+            format.read_manifest(checkpoint)
     execute(command)
     assert_identical(run_dir, unbroken)
     assert interrupted_saves and not any(run_dir.glob("checkpoints/.*"))
@@ -181,7 +181,7 @@ def test_signals_save_and_exit_and_a_live_run_is_not_shared(zoo, tmp_path):
         assert process.wait(60) == (
             1 if ranks else 128 + number
         )  # torchrun has its own status for a signal
-        assert state.read_manifest(newest(run_dir))["step"] == last_step(run_dir)
+        assert format.read_manifest(newest(run_dir))["step"] == last_step(run_dir)
         assert (
             f"Stopped by {number.name} after step {last_step(run_dir)}"
             in (tmp_path / "log").read_text()
@@ -287,7 +287,7 @@ def test_retention_keeps_the_best_and_whatever_is_not_ours(zoo, tmp_path):
     best = losses.index(min(losses)) + 1
     assert 1 < best < 20
     assert (
-        sorted(state.checkpoints(tmp_path / "run")) == [0, 1, best, 20]
+        sorted(format.checkpoints(tmp_path / "run")) == [0, 1, best, 20]
         and (tmp_path / "run/checkpoints/mine").exists()
     )
 
@@ -335,7 +335,7 @@ def test_a_full_or_read_only_disk_is_found_before_training(zoo, small_disk):
 def test_a_disk_that_fills_during_training_loses_nothing(zoo, tmp_path, small_disk):
     config = zoo.config(small_disk / "run", max_steps=150, ckpt_freq=10, num_ckpt_keep=1)
     process = start(train_command(config), tmp_path / "log")
-    wait_for(lambda: state.checkpoints(small_disk / "run"), process)
+    wait_for(lambda: format.checkpoints(small_disk / "run"), process)
     with open(small_disk / "filler", "wb", buffering=0) as filler:
         filler.write(bytes(shutil.disk_usage(small_disk).free - 30_000))
     assert process.wait(120) == 1
@@ -399,14 +399,14 @@ def test_a_non_finite_step_is_named_and_never_saved(zoo, tmp_path, ranks):
     result = execute(train_command(config, ranks), check=False)
     assert result.returncode and result.stderr.count("non-finite loss") == 1
     assert "a.jsonl, line 30" in result.stderr and result.stderr.count("a.jsonl, line") < 6
-    assert f"Step {state.read_manifest(newest(tmp_path / 'run'))['step'] + 1} has" in result.stderr
+    assert f"Step {format.read_manifest(newest(tmp_path / 'run'))['step'] + 1} has" in result.stderr
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run").values())
 
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_non_finite_gradient_leaves_weights_and_moments_alone(fused):
-    from finetune.config.optim_schema import OptimConfig
-    from finetune.parallel.optimizer import Optimizer, Rates
+    from finetune.config.sections import OptimConfig
+    from finetune.engine.optimizer import Optimizer, Rates
     from tests.support.engines import ARGS, engine_for
 
     engine = engine_for(ARGS, replace(CPU, fused_optimizer=fused))
@@ -439,14 +439,14 @@ def test_running_out_of_memory_gives_the_plans_advice(zoo, tmp_path):
 
 
 def test_training_does_not_wait_for_the_write(zoo, tmp_path, monkeypatch):
-    write = state.write_part
+    write = format.write_part
 
     def slow_disk(*args):
         wait_for(lambda: last_step(tmp_path / "run") == 5)
         write(*args)
 
-    monkeypatch.setattr(state, "write_part", slow_disk)
-    monkeypatch.setattr("finetune.run.checkpoint.PART_BYTES", 30_000)
+    monkeypatch.setattr(format, "write_part", slow_disk)
+    monkeypatch.setattr("finetune.run.saving.PART_BYTES", 30_000)
     config = zoo.config(tmp_path / "run", max_steps=5, ckpt_freq=3)
     run(config)
     assert len(list(newest(tmp_path / "run").glob("state/part_*"))) > 2

@@ -14,13 +14,13 @@ import pytest
 
 from finetune import api
 from finetune.backends.cpu import CpuRuntime
-from finetune.config.grid import grid
+from finetune.checkpoint import format
 from finetune.config.parsing import config_from
+from finetune.config.request import grid
 from finetune.errors import DifferentRun, MissingFile, Unavailable, UserError
-from finetune.run.remote import RemoteRun
+from finetune.run.mirror.remote import RemoteRun
 from finetune.training.stopping import StopOnSignal, StopRequest
 from finetune.training.trainer import train
-from finetune.weights import state
 from finetune.weights.opening import open_base
 from tests.support.launch import (
     assert_identical,
@@ -112,13 +112,13 @@ def test_a_mirror_is_a_run_folder_with_the_same_checkpoints(zoo, tmp_path):
     here = contents(tmp_path / "run")
     del here["mine.yaml"]
     assert contents(tmp_path / "far") == here
-    assert list(state.checkpoints(tmp_path / "far")) == [8, 6]
+    assert list(format.checkpoints(tmp_path / "far")) == [8, 6]
     assert run_file(tmp_path / "far")["mirror"] == {"step": 8, "error": None}
 
     shutil.rmtree(tmp_path / "run")
     run(config)  # a finished run comes back, and what was not fetched stays
-    assert list(state.checkpoints(tmp_path / "run")) == [8]
-    assert list(state.checkpoints(tmp_path / "far")) == [8, 6]
+    assert list(format.checkpoints(tmp_path / "run")) == [8]
+    assert list(format.checkpoints(tmp_path / "far")) == [8, 6]
     assert run_file(tmp_path / "run")["result"]["step"] == 8
 
 
@@ -128,12 +128,12 @@ def test_a_checkpoint_that_is_damaged_there_is_passed_over_and_replaced(
     config = mirrored(zoo, tmp_path / "run", tmp_path / "far")
     run_until(config, 6, before_step)
     shutil.rmtree(tmp_path / "run")
-    damaged = state.checkpoint_path(tmp_path / "far", 6)
+    damaged = format.checkpoint_path(tmp_path / "far", 6)
     (damaged / "state/part_000/__0_0.distcp").write_bytes(b"cut short")
     run(config)
     assert "Step 6 is damaged" in capsys.readouterr().err
     assert_identical(tmp_path / "run", unbroken)
-    state.read_manifest(damaged)
+    format.read_manifest(damaged)
 
 
 def test_a_machine_that_is_behind_takes_up_what_another_has_done(
@@ -224,7 +224,7 @@ def test_a_server_without_bulk_deletes_is_written_pruned_and_resumed_from(
     assert "Fetching step 3 from" in (tmp_path / "run/run.log").read_text()
     assert_same_tensors(weights(tmp_path / "run"), weights(unbroken), 0)
     assert run_file(tmp_path / "run")["mirror"] == {"step": 8, "error": None}
-    assert list(state.checkpoints(tmp_path / "run")) == [8]
+    assert list(format.checkpoints(tmp_path / "run")) == [8]
     assert bucket.files("run") == sorted([*contents(tmp_path / "run"), "run.log"])
 
 
@@ -288,7 +288,7 @@ def test_a_store_that_cannot_keep_a_mirror_is_refused_before_any_request(
     zoo, tmp_path, monkeypatch, url
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("finetune.run.remote.open_store", None)
+    monkeypatch.setattr("finetune.run.mirror.remote.open_store", None)
     for launch in (
         lambda: run(mirrored(zoo, tmp_path / "run", url)),
         lambda: api.train(model=zoo.hf(), data=zoo.train, run_dir=tmp_path / "new", mirror=url),
@@ -307,7 +307,7 @@ def test_a_later_launch_takes_the_mirror_over(zoo, tmp_path, before_step, capsys
 
     before_step(1, launch_elsewhere)
     run(mirrored(zoo, tmp_path / "run", far, ckpt_freq=0, eval_freq=0))
-    assert "mirrored no further" in capsys.readouterr().err and not state.checkpoints(far)
+    assert "mirrored no further" in capsys.readouterr().err and not format.checkpoints(far)
 
 
 def test_each_run_of_a_sweep_has_a_mirror_of_its_own(zoo, tmp_path):
@@ -355,7 +355,7 @@ def test_a_launch_that_did_not_see_the_mirror_spoils_no_later_work(
 ):
     # Containers can share a host name and a pid, and start in the same second.
     stopped_clock = mock.Mock(now=mock.Mock(return_value=datetime.now(UTC)))
-    monkeypatch.setattr("finetune.run.status.datetime", stopped_clock)
+    monkeypatch.setattr("finetune.run.launch.datetime", stopped_clock)
     far = tmp_path / "far"
     first, second = (mirrored(zoo, tmp_path / name, far) for name in "ab")
     run_until(first, 2, before_step)
@@ -405,8 +405,8 @@ def test_a_mirrors_login_reaches_no_file(zoo, tmp_path, capsys):
 _FAILING_RANK = """
 import os, time
 from finetune import command, train
-from finetune.run.remote import RemoteRun
-from finetune.training.stepper import Stepper
+from finetune.run.mirror.remote import RemoteRun
+from finetune.training.loop import Stepper
 step, upload = Stepper.train, RemoteRun.upload_file
 RemoteRun.upload_file = lambda *arguments: time.sleep(0.5) or upload(*arguments)
 if os.environ["RANK"] == "1":
@@ -424,15 +424,15 @@ def test_another_ranks_failure_is_recorded_and_waits_for_the_upload(zoo, tmp_pat
     there = run_file(tmp_path / "far")
     assert there["status"] == "failed" and there["error"]["kind"] == "internal"
     assert "ZeroDivisionError" in there["error"]["message"]
-    assert list(state.checkpoints(tmp_path / "far")) == list(state.checkpoints(tmp_path / "run"))
-    assert state.read_manifest(newest(tmp_path / "far"))["step"] >= 2
+    assert list(format.checkpoints(tmp_path / "far")) == list(format.checkpoints(tmp_path / "run"))
+    assert format.read_manifest(newest(tmp_path / "far"))["step"] >= 2
 
 
 def test_extending_a_finished_run_keeps_its_final_checkpoint_here_and_there(zoo, tmp_path):
     def steps_after(machine, max_steps):
         settings = dict(max_steps=max_steps, ckpt_freq=1, num_ckpt_keep=1, no_eval=True)
         run_dir = run(zoo.config(tmp_path / machine, mirror=str(tmp_path / "mirror"), **settings))
-        return [sorted(state.checkpoints(folder)) for folder in (run_dir, tmp_path / "mirror")]
+        return [sorted(format.checkpoints(folder)) for folder in (run_dir, tmp_path / "mirror")]
 
     assert steps_after("first", 2) == [[2], [2]]
     assert steps_after("first", 4) == [[2, 4], [2, 4]]

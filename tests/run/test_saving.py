@@ -14,13 +14,13 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from finetune.backends.cpu import CpuRuntime
+from finetune.checkpoint import format, locating
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
-from finetune.run import serving
+from finetune.run import writer
 from finetune.training.evaluator import Evaluator
 from finetune.training.stopping import StopRequest
 from finetune.training.trainer import train
-from finetune.weights import state, trained
 from tests.support import tiny
 from tests.support.launch import (
     ROOT,
@@ -36,7 +36,7 @@ from utils import export
 
 
 def steps_saved(run_dir):
-    return sorted(state.checkpoints(Path(run_dir)))
+    return sorted(format.checkpoints(Path(run_dir)))
 
 
 def files_in(folder):
@@ -153,7 +153,7 @@ def test_a_new_best_is_saved_and_named(zoo, tmp_path, capsys):
     best = losses.index(min(losses))
     assert 0 < best < 20 and steps_saved(run_dir) == [best, 20]
     out = capsys.readouterr().out
-    path = state.checkpoint_path(run_dir, best)
+    path = format.checkpoint_path(run_dir, best)
     assert f"Best checkpoint: {path}" in out and "Worse than" not in out
     assert f"finetune generate --checkpoint {path}" in out and "python -m" not in out
 
@@ -180,7 +180,7 @@ def test_the_last_step_is_saved_before_it_is_evaluated(zoo, tmp_path, monkeypatc
         run(config)
     assert steps_saved(tmp_path / "run") == [3]
     assert metric(run(config), "step", "eval") == [0, 3]
-    loss = state.read_manifest(newest(tmp_path / "run"))["eval_loss"]
+    loss = format.read_manifest(newest(tmp_path / "run"))["eval_loss"]
     assert loss == metric(tmp_path / "run", "eval_loss", "eval")[-1]
 
 
@@ -209,7 +209,7 @@ def test_an_overwritten_base_is_not_merged_in(
 ):
     model = shutil.copytree(zoo.hf(), tmp_path / "model")
     other = {name: t + 1 for name, t in load_file(model / "model.safetensors").items()}
-    write = serving.write_in_base_format
+    write = writer.write_in_base_format
 
     def overwrite():
         save_file(other, model / "model.safetensors", {"format": "pt"})
@@ -219,12 +219,12 @@ def test_an_overwritten_base_is_not_merged_in(
         write(*arguments)
 
     if during_the_merge:
-        monkeypatch.setattr(serving, "write_in_base_format", overwrite_then_write)
+        monkeypatch.setattr(writer, "write_in_base_format", overwrite_then_write)
     else:
         before_step(2, overwrite)
     checkpoint = newest(run(zoo.config(tmp_path / "run", model, save_adapters=False)))
     assert "model.safetensors has changed since this run loaded it" in capsys.readouterr().err
-    assert os.listdir(checkpoint) == ["state"] and state.read_manifest(checkpoint)["step"] == 3
+    assert os.listdir(checkpoint) == ["state"] and format.read_manifest(checkpoint)["step"] == 3
 
 
 # What the user does to checkpoints
@@ -241,7 +241,7 @@ def test_serving_files_are_the_users_to_edit_or_move(tmp_path, stopped, capsys):
 
 
 def test_a_read_only_checkpoint_is_kept_whole_with_one_warning(tmp_path, stopped, capsys):
-    old = state.checkpoint_path(tmp_path / "run", 1)
+    old = format.checkpoint_path(tmp_path / "run", 1)
     before = files_in(old)
     (old / "peft").chmod(0o555)
     assert steps_saved(run(stopped)) == [1, 5, 6] and files_in(old) == before
@@ -259,7 +259,7 @@ def test_an_unwritable_checkpoints_folder_is_found_before_training(zoo, tmp_path
 
 def test_another_runs_checkpoint_is_refused(zoo, tmp_path, stopped):
     other = run(stopped | {"run_dir": str(tmp_path / "other")})
-    shutil.copytree(newest(other), state.checkpoint_path(tmp_path / "run", 6))
+    shutil.copytree(newest(other), format.checkpoint_path(tmp_path / "run", 6))
     its_id = json.loads((other / "run.json").read_text())["id"]
     refusal = f"checkpoint_000006 was saved by run {its_id}.*Move it out"
     with pytest.raises(UserError, match=refusal):
@@ -270,18 +270,18 @@ def test_another_runs_checkpoint_is_refused(zoo, tmp_path, stopped):
 
 def test_a_folder_in_a_checkpoints_way_is_set_aside(zoo, tmp_path, before_step):
     before_step(2, lambda: (tmp_path / "run/checkpoints/checkpoint_000003/x").mkdir(parents=True))
-    assert state.read_manifest(newest(run(zoo.config(tmp_path / "run"))))["step"] == 3
+    assert format.read_manifest(newest(run(zoo.config(tmp_path / "run"))))["step"] == 3
     assert list(tmp_path.glob("run/checkpoints/checkpoint_000003.other-*/x"))
 
 
 def test_pruning_reads_no_manifest_again(zoo, tmp_path, monkeypatch):
-    read, reads = state.read_manifest, []
+    read, reads = format.read_manifest, []
 
     def counted(path, verify=True):
         reads.append(path)
         return read(path, verify)
 
-    monkeypatch.setattr(state, "read_manifest", counted)
+    monkeypatch.setattr(format, "read_manifest", counted)
     run(zoo.config(tmp_path / "run", max_steps=8, ckpt_freq=1, num_ckpt_keep=6, no_eval=True))
     assert steps_saved(tmp_path / "run") == [3, 4, 5, 6, 7, 8]
     assert len(reads) == 2 * 6  # at the end: for the summary, and for the result in run.json
@@ -293,35 +293,35 @@ def test_pruning_reads_no_manifest_again(zoo, tmp_path, monkeypatch):
 def test_a_checkpoint_is_not_pruned_from_under_its_reader(zoo, tmp_path, before_step):
     run_dir = tmp_path / "run"
     config = zoo.config(run_dir, max_steps=8, ckpt_freq=1, num_ckpt_keep=1, no_eval=True)
-    place = state.checkpoint_path(run_dir, 1)
+    place = format.checkpoint_path(run_dir, 1)
     want, tensors = {}, {}
 
     def choose():
         wait_until(place.exists)
         want.update(weights(run_dir))
-        assert trained.find(run_dir) == place
+        assert locating.find(run_dir) == place
 
     before_step(2, choose)
-    before_step(4, lambda: tensors.update(state.read_tensors(place, "weights")))
+    before_step(4, lambda: tensors.update(format.read_tensors(place, "weights")))
     run_cases(1, [config | {"stop_after": 6}])
     assert steps_saved(run_dir) == [1, 6]
     assert_same_tensors({name: lazy.load() for name, lazy in tensors.items()}, want, 0)
     tensors.clear()
     assert steps_saved(run(config)) == [8]
     with pytest.raises(UserError, match="has just been removed.*Give the run folder"):
-        state.read_tensors(place, "weights")
+        format.read_tensors(place, "weights")
 
 
 def test_a_reader_that_comes_too_late_takes_the_newer_checkpoint(tmp_path, stopped, monkeypatch):
-    hold = state.hold
+    hold = format.hold
 
     def rotate_first(path):
-        monkeypatch.setattr(state, "hold", hold)
+        monkeypatch.setattr(format, "hold", hold)
         run(stopped)
         hold(path)
 
-    monkeypatch.setattr(state, "hold", rotate_first)
-    assert trained.find(tmp_path / "run").name == "checkpoint_000006"
+    monkeypatch.setattr(format, "hold", rotate_first)
+    assert locating.find(tmp_path / "run").name == "checkpoint_000006"
 
 
 # A live run's folder
@@ -348,15 +348,15 @@ def test_a_run_whose_folder_is_taken_leaves_it_alone(zoo, tmp_path, before_step,
 
 
 def test_a_folder_that_is_removed_during_the_last_write(zoo, tmp_path, monkeypatch, before_step):
-    write = state.write_part
+    write = format.write_part
 
     def remove_first(*arguments):
-        monkeypatch.setattr(state, "write_part", write)
+        monkeypatch.setattr(format, "write_part", write)
         wait_until(lambda: any(tmp_path.glob("run/tb/*")))
         shutil.rmtree(tmp_path / "run")
         write(*arguments)
 
-    monkeypatch.setattr(state, "write_part", remove_first)
+    monkeypatch.setattr(format, "write_part", remove_first)
     stop = StopRequest()
     before_step(2, stop.request)
     config = config_from(zoo.config(tmp_path / "run"))

@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import load_file
 
 from finetune import api
+from finetune.checkpoint import format
 from finetune.errors import DifferentRun, UserError
-from finetune.training.stepper import Stepper
-from finetune.weights import state
+from finetune.training.loop import Stepper
 from tests.support.launch import (
     assert_same_tensors,
     config_file,
@@ -153,7 +153,7 @@ def test_a_run_without_its_optimizer_state_exports_the_same(zoo, tmp_path):
     whole = size()
     run(config | {"keep_optimizer": False})
     assert size() == pytest.approx(whole / 3, rel=0.01)
-    assert not state.read_tensors(newest(run_dir), "exp_avg")
+    assert not format.read_tensors(newest(run_dir), "exp_avg")
     api.export(run_dir, tmp_path / "after", "peft")
     adapters = [
         load_file(tmp_path / own / "adapter_model.safetensors") for own in ("before", "after")
@@ -169,7 +169,7 @@ def test_a_run_without_its_optimizer_state_exports_the_same(zoo, tmp_path):
 def test_a_checkpoint_and_its_exports_say_what_made_them(zoo, tmp_path):
     labels = {"team": "search", "ticket": 7}
     config = zoo.config(tmp_path / "run", labels=labels, wandb__key="hush-hush")
-    made = state.read_manifest(newest(run(config)))["provenance"]
+    made = format.read_manifest(newest(run(config)))["provenance"]
     assert made["labels"] == labels and made["config"]["optim"]["lr"] == config["optim"]["lr"]
     assert made["versions"]["torch"] == torch.__version__
     assert made["versions"]["transformers"] == metadata.version("transformers")

@@ -13,7 +13,7 @@ from mistral_common.integrations.chat_templates.chat_templates import (
 )
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from finetune.tokenizer.conversion import from_sentencepiece
+from finetune.tokenizer.files import from_sentencepiece
 from finetune.tokenizer.hf_codec import HfCodec
 from finetune.tokenizer.mistral_codec import MistralCodec
 from tests.support import tiny

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 
 from finetune.backends.cpu import CpuRuntime
-from finetune.objectives.supervised import Supervised
-from finetune.parallel.building import build_engine
+from finetune.batching.scheduler import Passes
+from finetune.engine.loading import build_engine
+from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
-from finetune.parallel.passes import Passes
 from finetune.parallel.settings import Settings
-from model.args import LoraArgs
 from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention
 from model.layers.rope import Rope
+from model.lora import LoraArgs
 from model.native.args import Experts, ModelArgs
 from model.native.backbone import NativeBackbone
 

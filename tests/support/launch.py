@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from finetune.backends.cpu import CpuRuntime
+from finetune.checkpoint import format
+from finetune.checkpoint.history import read_rows
 from finetune.config.parsing import config_from
-from finetune.run.metrics import read_rows
 from finetune.training.trainer import train
-from finetune.weights import state
 
 ROOT = Path(__file__).parents[2]
 
@@ -131,12 +131,12 @@ def assert_never_began(run_dir):
 
 
 def newest(run_dir):
-    return next(iter(state.checkpoints(Path(run_dir)).values()))
+    return next(iter(format.checkpoints(Path(run_dir)).values()))
 
 
 def weights(run_dir):
     return {
-        name: lazy.load() for name, lazy in state.read_tensors(newest(run_dir), "weights").items()
+        name: lazy.load() for name, lazy in format.read_tensors(newest(run_dir), "weights").items()
     }
 
 

@@ -2,8 +2,8 @@
 
 import copy
 
-from finetune.data.account import Account
-from finetune.data.records import read_record
+from finetune.data.fields import Account
+from finetune.data.records.forms import read_record
 
 FUNCTION = {"name": "add", "description": "Adds", "parameters": {"type": "object"}}
 TOOL = {"type": "function", "function": FUNCTION}

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from finetune.hub import locate
+from finetune.io.hub import locate
 from finetune.weights.base import BaseModel
 from model.backbone import AttentionShape, Backbone, BlockCost, Network
 from model.layers.linear import Linear, Projection

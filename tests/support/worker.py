@@ -14,14 +14,14 @@ from unittest import mock
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import _disable_current_modes
 
-from finetune.backends.backend import FullSpeed
 from finetune.backends.detection import start_runtime
 from finetune.backends.launch import on_every_rank
+from finetune.backends.runtime import FullSpeed
 from finetune.config.parsing import config_from
+from finetune.engine import optimizer
 from finetune.errors import start_logging
-from finetune.parallel import optimizer
 from finetune.parallel.mesh import local
-from finetune.training.stepper import Stepper
+from finetune.training.loop import Stepper
 from finetune.training.stopping import StopOnSignal
 from finetune.training.trainer import train
 from tests.support import toys

@@ -10,10 +10,9 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from finetune.errors import UserError
-from finetune.hub import locate
+from finetune.io.hub import locate
 from finetune.tokenizer.conversation import Conversation, Message, RecordError, SetupError
-from finetune.tokenizer.conversion import from_mistral_file
-from finetune.tokenizer.files import copy_tokenizer
+from finetune.tokenizer.files import copy_tokenizer, from_mistral_file
 from finetune.tokenizer.hf_codec import HfCodec
 from finetune.tokenizer.mistral_codec import MistralCodec
 from finetune.tokenizer.opening import open_codec

@@ -7,12 +7,12 @@ from collections import Counter
 import pytest
 import transformers
 
-from finetune.data.account import Account
-from finetune.data.records import read_record
-from finetune.hub import locate
+from finetune.data.fields import Account
+from finetune.data.records.forms import read_record
+from finetune.export.hf_tokenizer import write_served
+from finetune.io.hub import locate
 from finetune.tokenizer.conversation import RecordError
 from finetune.tokenizer.opening import open_codec
-from finetune.weights.formats.hf_tokenizer import write_served
 from finetune.weights.merge import AdapterInfo
 from tests.support import tiny
 from tests.support.conversations import (

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from finetune.hub import NOTES_FILE, locate
+from finetune.io.hub import NOTES_FILE, locate
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.tokenizer.hf_codec import HfCodec
 from finetune.tokenizer.opening import open_codec

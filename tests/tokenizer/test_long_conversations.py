@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from finetune.tokenizer import turns
+from finetune.tokenizer.codec import likely_enough
 from finetune.tokenizer.conversation import Call, Conversation, Message, RecordError
 from finetune.tokenizer.mistral_codec import MistralCodec
 from finetune.tokenizer.template import Template
@@ -63,7 +63,7 @@ def test_joined_turns_are_those_made_one_by_one(name, monkeypatch):
     codec = codec_of(name)
     conversations = [chat(22), agent(9, questions=2), agent(9, questions=2, reasoning="Hm.")]
     joined = [outcome(codec, conversation) for conversation in conversations]
-    monkeypatch.setattr(turns, "FEW_TURNS", 1000)
+    monkeypatch.setattr("finetune.tokenizer.codec.FEW_TURNS", 1000)
     assert joined == [outcome(codec, conversation) for conversation in conversations]
 
 
@@ -94,10 +94,10 @@ def test_a_limit_loses_no_target_within_it(name):
 @pytest.mark.parametrize("characters", [8, 0.1], ids=["guessed right", "guessed short"])
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", tiny.V3])
 def test_the_start_alone_gives_the_targets_of_the_whole(name, characters, monkeypatch):
-    monkeypatch.setattr(turns, "CHARACTERS_A_TOKEN", characters)
+    monkeypatch.setattr("finetune.tokenizer.codec.CHARACTERS_A_TOKEN", characters)
     codec = codec_of(name)
     conversation = chat(40)
-    assert turns.likely_enough(conversation, 50 if characters > 1 else 200)
+    assert likely_enough(conversation, 50 if characters > 1 else 200)
     for limit in (50, 200):
         limited = codec.samples(conversation, Counter(), limit)
         assert kept(limited, limit) == kept(codec.samples(conversation, Counter()), limit)

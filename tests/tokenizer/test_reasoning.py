@@ -7,8 +7,8 @@ from functools import cache
 
 import pytest
 
-from finetune.data.account import Account
-from finetune.data.records import read_record
+from finetune.data.fields import Account
+from finetune.data.records.forms import read_record
 from finetune.tokenizer.conversation import RecordError, SetupError
 from tests.support import tiny
 from tests.support.conversations import (

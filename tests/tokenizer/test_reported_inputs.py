@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from finetune.data.account import Account
-from finetune.data.preferences import is_preference, read_preference
-from finetune.data.records import read_record
+from finetune.data.fields import Account
+from finetune.data.records.forms import read_record
+from finetune.data.records.preferences import is_preference, read_preference
 from tests.support.conversations import byte_codec, template_text
 from tests.support.launch import ROOT
 

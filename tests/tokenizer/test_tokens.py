@@ -11,7 +11,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from finetune.errors import UserError
 from finetune.tokenizer.conversation import RecordError, SetupError
-from finetune.tokenizer.conversion import from_sentencepiece
+from finetune.tokenizer.files import from_sentencepiece
 from finetune.tokenizer.hf_codec import HfCodec
 from finetune.tokenizer.opening import read_template
 from tests.support import tiny

@@ -7,11 +7,11 @@ import torch
 from transformers import get_scheduler
 
 from finetune.backends.cpu import CpuRuntime
-from finetune.config.optim_schema import OptimConfig
 from finetune.config.parsing import config_from
+from finetune.config.sections import OptimConfig
+from finetune.engine.optimizer import Optimizer
 from finetune.errors import UserError
 from finetune.parallel.mesh import local
-from finetune.parallel.optimizer import Optimizer
 from finetune.training.schedule import rates_at, schedule
 from tests.support.engines import ARGS, engine_for
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from finetune.engine.engine import Engine
 from finetune.errors import UserError
-from finetune.parallel.engine import Engine
 from tests.support.launch import assert_same_run, run, run_cases
 
 DEEP = "llama-tied-deep"  # of five blocks

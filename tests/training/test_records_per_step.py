@@ -9,7 +9,7 @@ import pytest
 from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
 from finetune.errors import UserError
-from finetune.hub import locate
+from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
 from tests.support import stock, tiny
 from tests.support.launch import (

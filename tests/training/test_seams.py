@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from finetune.backends.cpu import CpuRuntime
 from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
+from finetune.engine.validation import refuse_what_cannot_run
 from finetune.errors import UserError
-from finetune.hub import locate
+from finetune.io.hub import locate
 from finetune.parallel.layout import Layout
-from finetune.parallel.refusals import refuse_what_cannot_run
 from finetune.tokenizer.opening import open_codec
 from finetune.training.stopping import StopRequest
 from finetune.training.trainer import train

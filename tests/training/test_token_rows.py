@@ -11,7 +11,6 @@ from finetune import api
 from finetune.errors import UserError
 from finetune.weights.opening import open_base
 from finetune.weights.untrained import untrained_among
-from tests.extending.texts import extend
 from tests.support import stock, tiny
 from tests.support.launch import (
     assert_identical,
@@ -26,6 +25,7 @@ from tests.support.launch import (
 from tests.support.pairs import distill_config, pair_config
 from tests.support.reference import assert_logits, our_logits, their_eval_loss, their_logits
 from tests.support.untrained import END, START, edited, never_seen
+from tests.vocab.texts import extend
 
 MARK = len(tiny.tokenizer())  # `with_a_mark` adds it, in a spare row far from END
 EVERY_TOKEN = [*range(MARK + 1), END, MARK]

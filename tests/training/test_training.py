@@ -11,17 +11,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from finetune.config.optim_schema import OptimConfig
 from finetune.config.parsing import config_from
+from finetune.config.sections import OptimConfig
 from finetune.data.dataset import Dataset
 from finetune.errors import UserError
-from finetune.hub import locate
+from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
+from finetune.training.loop import Stepper
 from finetune.training.schedule import schedule
-from finetune.training.stepper import Stepper
 from finetune.weights.native import NativeModel
-from model.args import LoraArgs
 from model.blueprint import Blueprint
+from model.lora import LoraArgs
 from tests.support import tiny
 from tests.support.launch import (
     Operators,
@@ -301,7 +301,7 @@ def test_sixteen_bit_arithmetic_follows_fp32(zoo, tmp_path, dtype):
 
 
 def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(zoo, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("finetune.parallel.optimizer.FIRST_LOSS_SCALE", 2.0**24)
+    monkeypatch.setattr("finetune.engine.optimizer.FIRST_LOSS_SCALE", 2.0**24)
     run_dir = run(zoo.config(tmp_path / "run", dtype="float16", max_steps=12))
     skipped = metric(run_dir, "grad_norm").count(None)
     assert (

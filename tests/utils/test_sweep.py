@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.config.grid import grid, read_axes
+from finetune.config.request import grid, read_axes
 from finetune.errors import UserError
 from tests.support.launch import config_file, metric, run
 from utils import report, sweep

@@ -144,7 +144,7 @@ def test_sharded_hugging_face_files_in_and_out(zoo, tmp_path, monkeypatch):
     model = tiny.random_model("llama")
     model.save_pretrained(tmp_path / "in", max_shard_size="100KB")
     tiny.tokenizer().save_pretrained(tmp_path / "in")
-    monkeypatch.setattr("finetune.weights.formats.hf.SHARD_BYTES", 150_000)
+    monkeypatch.setattr("finetune.export.hf.SHARD_BYTES", 150_000)
     export.main(["--model", str(tmp_path / "in"), "--format", "hf", "--out", str(tmp_path / "out")])
     assert all(
         len(list((tmp_path / side).glob("model-*.safetensors"))) > 2 for side in ("in", "out")

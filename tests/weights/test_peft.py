@@ -12,7 +12,7 @@ from benchmarks.against_peft import load_stock
 from finetune import api
 from finetune.config.parsing import load_config
 from finetune.errors import UserError
-from finetune.files import read_json, write_json
+from finetune.io.files import read_json, write_json
 from tests.support import stock, tiny
 from tests.support.launch import metric, newest, run
 from tests.support.reference import TOKENS, assert_logits, our_logits, their_eval_loss, their_logits

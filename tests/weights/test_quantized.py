@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from finetune.errors import UserError
-from finetune.files import read_json
+from finetune.io.files import read_json
 from finetune.weights.native import NativeModel
 from finetune.weights.quantized import blocks, bnb
 from finetune.weights.quantized.schemes import (

@@ -1,6 +1,8 @@
-"""ShareGPT, which gives a turn's calls rows of their own, and may give their results one row."""
+"""Reads ShareGPT's rows of calls and results, and LLaMA-Factory's content parts."""
 
-from finetune.data.values import json_text, parse_cell, text_of
+from finetune.data.dialects.content import Content, calls_in
+from finetune.data.fields import Account
+from finetune.data.values import Fields, json_text, list_of, parse_cell, text_of
 from finetune.tokenizer.conversation import Message, RecordError
 
 
@@ -41,3 +43,16 @@ def with_a_result_for_each_call(messages: list[Message]) -> list[Message]:
         else:
             split.append(message)
     return split
+
+
+def _tool_call(part: Fields, content: Content, account: Account) -> None:
+    if not part.has("value"):
+        raise RecordError(f"{content.what} has a tool_call part without a value")
+    content.calls += calls_in(part.take("value"), account)
+
+
+def _tools(part: Fields, content: Content, account: Account) -> None:
+    content.tools += list_of(part.take("value"), "tools")
+
+
+PART_TYPES = {"tool_call": _tool_call, "tools": _tools}

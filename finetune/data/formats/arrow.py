@@ -8,8 +8,7 @@ import numpy as np
 
 from finetune.data.copies import DataFile
 from finetune.data.formats.rows import MAX_GAP, FileError, Gap, Rows
-from finetune.data.nulls import without_nulls
-from finetune.data.values import MAX_DEPTH, MAX_RECORD, TOO_LARGE, check_depth
+from finetune.data.values import MAX_DEPTH, MAX_RECORD, TOO_LARGE, check_depth, without_nulls
 from finetune.errors import brief, need
 from finetune.tokenizer.conversation import RecordError
 

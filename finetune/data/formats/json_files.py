@@ -5,8 +5,8 @@ import re
 from typing import IO
 
 from finetune.data.formats.rows import FileError, Gap, Rows, bounded_lines
-from finetune.data.messages import role_in
-from finetune.data.records import TURNS
+from finetune.data.records.forms import TURNS
+from finetune.data.records.messages import role_in
 from finetune.data.values import DECODER, MAX_RECORD, TOO_DEEP, TOO_LARGE, clean_name
 from finetune.tokenizer.conversation import RecordError
 

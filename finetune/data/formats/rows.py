@@ -1,12 +1,32 @@
-"""What every reader yields, and the checks that they share."""
+"""The kinds of data file, what every reader yields, and the checks that the readers share."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
 from typing import IO, Any
 
 from finetune.data.values import MAX_RECORD, TOO_LARGE
 from finetune.tokenizer.conversation import RecordError
+
+TABLES = (".csv", ".tsv")
+ARROW = (".arrow", ".feather")
+MARKDOWN = (".md", ".markdown")
+DOCUMENTS = (".txt", *MARKDOWN)
+SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLES, ".xlsx", ".parquet", *ARROW, *DOCUMENTS)
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+
+
+def uncompressed_name(path: Path) -> str:
+    if path.suffix.lower() in COMPRESSIONS:
+        return path.stem
+    return path.name
+
+
+def suffix_of(path: str | PathLike[str]) -> str:
+    return Path(uncompressed_name(Path(path))).suffix.lower()
+
 
 # JSON text still to parse, a record, or the reason why there is none.
 Raw = str | dict[str, Any] | RecordError

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from finetune.data.copies import DataFile
-from finetune.data.folders import is_ignored, mentions_a_held_out_split
-from finetune.data.formats.headers import (
+from finetune.data.formats.folders import is_ignored, mentions_a_held_out_split
+from finetune.data.formats.rows import FileError, FileOptions, Rows
+from finetune.data.formats.tables import (
     HEADER_ROWS,
     SHEET_COLUMNS,
     TOO_MANY_BLANK_ROWS,
@@ -22,7 +23,6 @@ from finetune.data.formats.headers import (
     spells,
     width_of,
 )
-from finetune.data.formats.rows import FileError, FileOptions, Rows
 from finetune.data.suggestions import flags_line
 from finetune.data.values import MAX_RECORD, TOO_LARGE
 from finetune.errors import BadData, brief, need

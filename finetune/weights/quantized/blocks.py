@@ -1,7 +1,49 @@
 """Decodes matrices of FP8 or FP4 codes with a scale for each block, a few rows at a time."""
 
+import re
+
 import torch
 from torch import Tensor
+
+from finetune.errors import brief
+from finetune.weights.tensors import Lazy, Tensors
+
+# Models keep integer buffers too, so integers are codes only under these names.
+_CODES = re.compile(r"(weight|weight_packed|_proj|_blocks|_scales|\.W_q|\.codes|\._?q?data)$")
+_SCALES = re.compile(
+    r"(_scale_inv|\.weight_scale|\.qscale_weight|\.weight_g_idx|\.SCB"
+    r"|\.weight\.(nested_)?(absmax|quant_map)|\.quant_state\.bitsandbytes__\w+)$"
+)
+
+
+class Fault(Exception):
+    """Its text is a clause that names the tensor."""
+
+
+def described(lazy: Lazy) -> str:
+    return f"{str(lazy.dtype).removeprefix('torch.')} {list(lazy.shape)}"
+
+
+def take(tensors: Tensors, name: str) -> Lazy:
+    if name not in tensors:
+        raise Fault(f"{brief(name)} is missing")
+    return tensors.pop(name)
+
+
+def check_nothing_left(tensors: Tensors) -> None:
+    for name, lazy in tensors.items():
+        if _holds_codes(name, lazy.dtype):
+            raise Fault(f"{brief(name)} holds codes ({described(lazy)}) that nothing decodes")
+    for name in tensors:
+        if _SCALES.search(name):
+            raise Fault(f"{brief(name)} belongs to no weight that was decoded")
+
+
+def _holds_codes(name: str, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point:
+        return dtype.itemsize == 1
+    return dtype == torch.int8 or bool(_CODES.search(name))
+
 
 CHUNK = 2**18  # numbers that are held in float32 at a time
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from finetune.errors import brief
-from finetune.weights.quantized.blocks import CHUNK, looked_up
+from finetune.weights.quantized.blocks import CHUNK, Fault, described, looked_up, take
 from finetune.weights.quantized.declared import Bnb4Bit
-from finetune.weights.quantized.faults import Fault, described, take
 from finetune.weights.tensors import Lazy, Tensors
 
 _STATE = ".quant_state.bitsandbytes__"

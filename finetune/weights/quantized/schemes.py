@@ -1,15 +1,54 @@
 """A quantised checkpoint, presented as the unquantised model's."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 from finetune.errors import UserError
-from finetune.weights.quantized import bnb, declared, fp8, mxfp4
-from finetune.weights.quantized.faults import Fault, check_nothing_left
-from finetune.weights.quantized.original import advice
+from finetune.weights.quantized import bnb, declared, floats
+from finetune.weights.quantized.blocks import Fault, check_nothing_left
 from finetune.weights.tensors import Tensors
+
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_SOUNDS_QUANTIZED = re.compile(r"awq|gptq|gguf|mlx|bnb|exl\d|(fp|int)[48]|\d-?bit|w\da\d", re.I)
+_FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)
+
+
+def advice(config: dict[str, Any], folder: Path) -> str:
+    saving = "with `quantize: nf4` or `int8` to save memory."
+    claims = (("model card", _cards_base(folder)), ("config", config.get("_name_or_path")))
+    for source, name in claims:
+        if _is_another_model(name, folder):
+            return f"Use the unquantised model, which its {source} gives as {name}, {saving}"
+    return f"Use the unquantised model that it was made from, {saving}"
+
+
+def _is_another_model(name: object, folder: Path) -> bool:
+    """_name_or_path is as often the quantised model's own name, or a path on its maker's disk."""
+    if not isinstance(name, str) or not _HUB_ID.fullmatch(name):
+        return False
+    in_hub_cache = "models--" + name.replace("/", "--")
+    is_this_one = name.endswith(f"/{folder.name}") or in_hub_cache in folder.parts
+    return not is_this_one and not _SOUNDS_QUANTIZED.search(name)
+
+
+def _cards_base(folder: Path) -> object:
+    try:
+        text = (folder / "README.md").read_text(encoding="utf-8-sig")
+        front_matter = _FRONT_MATTER.match(text)
+        card = yaml.safe_load(front_matter[1]) if front_matter else None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
+        return None
+    if not isinstance(card, dict) or card.get("base_model_relation", "quantized") != "quantized":
+        return None
+    base = card.get("base_model")
+    if isinstance(base, list) and len(base) == 1:
+        return base[0]
+    return base
+
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _KEYS = (*declared.KEYS, "expert_dtype", "_pre_quantization_dtype")
@@ -42,9 +81,9 @@ def dequantized(found: Tensors, config: dict[str, Any], name: str) -> Tensors:
     dtype = _dtype(config)
     try:
         if isinstance(scheme, declared.Fp8):
-            tensors = fp8.dequantized(found, scheme, dtype)
+            tensors = floats.dequantized_fp8(found, scheme, dtype)
         elif isinstance(scheme, declared.Mxfp4):
-            tensors = mxfp4.dequantized(found, dtype)
+            tensors = floats.dequantized_mxfp4(found, dtype)
         else:
             tensors = bnb.dequantized(found, scheme, dtype)
         check_nothing_left(tensors)

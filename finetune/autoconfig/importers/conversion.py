@@ -1,0 +1,307 @@
+"""Another trainer's config, the one that we make of it, and what became of each key."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from enum import IntEnum
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from finetune.autoconfig.draft import Draft
+from finetune.config.parsing import overridden
+from finetune.config.secrets import public_values, quotable
+from finetune.config.values import as_switch
+from finetune.errors import UserError, brief, printable
+
+T = TypeVar("T")
+KeyPath = tuple[Any, ...]  # names, and positions in lists
+
+_PLAIN_NAME = re.compile(r"([a-z0-9]{0,15}_)*[a-z0-9]{0,15}")
+
+
+def shown(text: object) -> str:
+    """A user's word, on one line and without anything that could be a secret."""
+    text = str(text)
+    if _PLAIN_NAME.fullmatch(text):
+        return text
+    return printable(brief(quotable(text), 80))
+
+
+def name_of(path: KeyPath) -> str:
+    parts = [f"[{part}]" if type(part) is int else f".{shown(part)}" for part in path]
+    return "".join(parts).removeprefix(".")
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    path: KeyPath
+    value: T
+    is_given: bool  # or else the value is the trainer's default
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """A mapping in the file. Reading a key does not account for it: `Conversion` does."""
+
+    values: dict[Any, Any]
+    path: KeyPath = ()
+
+    def has(self, *names: str) -> bool:
+        return any(self.values.get(name) is not None for name in names)
+
+    def spelling(self, *names: str) -> str:
+        """Of a key that was renamed: the first name that the file uses."""
+        return next((name for name in names if self.has(name)), names[0])
+
+    def raw(self, name: str, default: Any = None) -> Setting[Any]:
+        if self.has(name):
+            return Setting((*self.path, name), self.values[name], is_given=True)
+        return Setting((*self.path, name), default, is_given=False)
+
+    def text(self, name: str, default: str = "") -> Setting[str]:
+        found = self.raw(name, default)
+        if type(found.value) not in (str, int):
+            raise wrong(found, "text")
+        return Setting(found.path, str(found.value), found.is_given)
+
+    def required_text(self, name: str) -> Setting[str]:
+        found = self.text(name)
+        if not found.value:
+            raise UserError(f"{found.name} is missing. Add it.")
+        return found
+
+    def number(self, name: str, default: float = 0) -> Setting[float]:
+        found = self.raw(name, default)
+        return Setting(found.path, number_in(found, found.value), found.is_given)
+
+    def whole(self, name: str, default: int = 0) -> Setting[int]:
+        found = self.number(name, default)
+        if found.value % 1:
+            raise wrong(found, "a whole number")
+        return Setting(found.path, int(found.value), found.is_given)
+
+    def count(self, name: str, default: int = 1) -> Setting[int]:
+        found = self.whole(name, default)
+        if found.value < 1:
+            raise wrong(found, "at least 1")
+        return found
+
+    def switch(self, name: str, default: bool = False) -> Setting[bool]:
+        found = self.raw(name, default)
+        value = as_switch(found.value)
+        if not isinstance(value, bool):
+            raise wrong(found, "true or false")
+        return Setting(found.path, value, found.is_given)
+
+    def names(self, name: str, default: str = "") -> Setting[list[str]]:
+        """A list, or text with commas."""
+        found = self.raw(name, default)
+        items = found.value.split(",") if isinstance(found.value, str) else found.value
+        if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+            raise wrong(found, "a list of names")
+        return Setting(found.path, [item.strip() for item in items if item.strip()], found.is_given)
+
+    def section(self, name: str) -> "Keys":
+        found = self.raw(name, {})
+        if not isinstance(found.value, dict):
+            raise wrong(found, "`key: value` lines")
+        return Keys(found.value, found.path)
+
+    def sections(self, name: str) -> list["Keys"]:
+        """Of a list of mappings, or of one."""
+        found = self.raw(name, [])
+        if isinstance(found.value, dict):
+            return [Keys(found.value, found.path)]
+        is_list = isinstance(found.value, list)
+        if not is_list or not all(isinstance(item, dict) for item in found.value):
+            raise wrong(found, "a list of entries with `key: value` lines")
+        return [Keys(item, (*found.path, at)) for at, item in enumerate(found.value)]
+
+
+def number_in(setting: Setting[Any], value: Any) -> float:
+    """YAML reads 1e-4 as text. A whole number stays one, so that it is written as it was."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not math.isfinite(number):
+        raise wrong(setting, "a number")
+    return value if isinstance(value, int) else number
+
+
+def wrong(setting: Setting[Any], expected: str) -> UserError:
+    """Without the value, which may be a secret."""
+    return UserError(f"{setting.name} should be {expected}. Mend it there.")
+
+
+class Outcome(IntEnum):
+    """Of two for one key, the later one here is reported."""
+
+    NO_EFFECT = 0
+    CONVERTED = 1
+    DIFFERS = 2  # the same targets and objective, reached in a slightly different way
+    UNSUPPORTED = 3  # something else would be learned
+
+
+class Note(NamedTuple):
+    outcome: Outcome
+    reason: str = ""
+
+
+@dataclass
+class Conversion:
+    trainer: str
+    file: Path  # the original
+    draft: Draft
+    devices: int | None  # that the original ran on. If not given, its batch settles them.
+    records: int | None = None  # in an epoch, where the files are here to be counted
+    notes: dict[KeyPath, Note] = field(default_factory=dict)
+
+    def value(self, key: str) -> Any:
+        """Ours so far, with the user's flags. It is not yet validated."""
+        found = overridden({}, [*self.draft.chosen.items(), *self.draft.given])
+        for name in key.split("."):
+            found = found.get(name) if isinstance(found, dict) else None
+        return found
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the objective compares a chosen and a rejected answer."""
+        return str(self.value("objective.kind")).lower() in ("dpo", "simpo", "orpo")
+
+    def copy(self, key: str, setting: Setting[Any]) -> None:
+        self.put(key, setting.value, setting)
+
+    def copy_if_given(self, key: str, setting: Setting[Any]) -> None:
+        if setting.is_given:
+            self.copy(key, setting)
+
+    def put(self, key: str, value: Any, *origins: Setting[Any], reason: str = "") -> None:
+        # A flag for one part of a mapping, as --data.columns.prompt is, leaves the other parts.
+        if any(f"{key}.".startswith(f"{flag}.") for flag, _ in self.draft.given):
+            for origin in origins:
+                self.no_effect(origin, f"your --{key} takes its place")
+            return
+        given = [origin for origin in origins if origin.is_given]
+        names = ", ".join(dict.fromkeys(origin.name for origin in given))
+        self.draft.chosen[key] = public_values(value)
+        self.draft.reasons[key] = reason or names or f"{self.trainer}'s default"
+        self.used(*given)
+        if given and public_values(value) != value:
+            self.differs(given[0], "a URL's login or query is left out, since it may be a secret")
+
+    def used(self, *settings: Setting[Any]) -> None:
+        for setting in settings:
+            if setting.is_given:
+                self.note(setting.path, Note(Outcome.CONVERTED))
+
+    def no_effect(self, setting: Setting[Any], reason: str) -> None:
+        if setting.is_given:
+            self.note(setting.path, Note(Outcome.NO_EFFECT, reason))
+
+    def differs(self, setting: Setting[Any], reason: str) -> None:
+        """Also for a key that is left out, whose default differs."""
+        self.note(setting.path, Note(Outcome.DIFFERS, reason))
+
+    def unsupported(self, setting: Setting[Any], reason: str, unless: str = "") -> None:
+        """`unless` is the key of ours with which the user can settle it."""
+        if unless and self.draft.is_given(unless):
+            self.no_effect(setting, f"your --{unless} takes its place")
+            return
+        if unless:
+            reason += f". Set {unless}"
+        self.note(setting.path, Note(Outcome.UNSUPPORTED, reason))
+
+    def note(self, path: KeyPath, note: Note) -> None:
+        earlier = self.notes.get(path)
+        if earlier is None or earlier.outcome < note.outcome:
+            self.notes[path] = note
+            return
+        is_another_warning = earlier.outcome == note.outcome and note.outcome >= Outcome.DIFFERS
+        if is_another_warning and note.reason not in earlier.reason:
+            self.notes[path] = Note(note.outcome, f"{earlier.reason}; {note.reason}")
+
+
+# Reasons that the trainers' tables share.
+SPEED = "shardtune chooses its own kernels, loading and use of memory"
+LAYOUT = "shardtune shards by itself; see the parallel keys"
+LOGGING = "only for logs; see the wandb and mlflow keys"
+SAVING = "only for saving or uploading; see the ckpt keys and `finetune export`"
+EVALUATING = "only for how evaluation is run"
+LOADING = "the model's own files say how it is loaded, and none of its code is run"
+SECRET = "secrets are never copied; set HF_TOKEN or WANDB_API_KEY"
+IMAGES = "images, audio and video are not trained on"
+NEW_TOKENS = "tokens are not added in a run; use `finetune extend-model-vocab` first"
+ADAPTERS = "shardtune has plain LoRA, rsLoRA and DoRA, of one rank, on a plain start"
+OPTIMIZERS = "shardtune has only AdamW, with one rate for all adapters"
+OBJECTIVES = "shardtune does not have this loss"
+SELECTION = "shardtune trains on the records as they are; prepare them in the data"
+
+_SECRETS = "*hub_token *auth_token hf_token token *.token *api_key *_secret *password *webhook_url"
+
+
+@dataclass(frozen=True)
+class Known:
+    """Patterns of dotted keys without list positions, separated by spaces, under their reason."""
+
+    harmless: dict[str, str]  # whatever their value
+    lacking: dict[str, str]  # unless they are false, zero or empty
+    usual: dict[str, tuple[Any, ...]]  # by key, the values that ask for what shardtune does anyway
+
+
+def account_for_the_rest(conversion: Conversion, values: Any, tables: list[Known]) -> None:
+    for name, value in values.items():
+        _account(conversion, (name,), value, tables)
+
+
+def _account(conversion: Conversion, path: KeyPath, value: Any, tables: list[Known]) -> None:
+    if path in conversion.notes:
+        return
+    note = _known(path, as_switch(value), tables)
+    parts = _parts(value)
+    if note is None and parts:
+        for name, part in parts:
+            _account(conversion, (*path, name), part, tables)
+        return
+    unknown = Note(Outcome.UNSUPPORTED, "not known to the converter, so it may change the result")
+    conversion.note(path, note or unknown)
+
+
+def _parts(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        return list(enumerate(value))
+    return []
+
+
+def _matches(key: str, patterns: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns.split())
+
+
+def _known(path: KeyPath, value: Any, tables: list[Known]) -> Note | None:
+    key = ".".join(part for part in path if isinstance(part, str))
+    if value in (None, "", [], {}):
+        return Note(Outcome.NO_EFFECT, "empty")
+    if _matches(key, _SECRETS):
+        return Note(Outcome.NO_EFFECT, SECRET)
+    for table in tables:
+        if value in table.usual.get(key, ()):
+            return Note(Outcome.NO_EFFECT, "shardtune does so anyway")
+        if key in table.usual:
+            usual = " or ".join(str(own).lower() for own in table.usual[key])
+            return Note(Outcome.UNSUPPORTED, f"only {usual} is supported")
+        for reason, patterns in table.lacking.items():
+            if _matches(key, patterns) and value:
+                return Note(Outcome.UNSUPPORTED, reason)
+            if _matches(key, patterns):
+                return Note(Outcome.NO_EFFECT, "turned off")
+        for reason, patterns in table.harmless.items():
+            if _matches(key, patterns):
+                return Note(Outcome.NO_EFFECT, reason)
+    return None

@@ -1,0 +1,427 @@
+"""Imports a config for `trl sft` or `trl dpo`, or a recipe of the alignment handbook."""
+
+import json
+import math
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from finetune.autoconfig.importers import adapters, hf_trainer, steps
+from finetune.autoconfig.importers.conversion import (
+    EVALUATING,
+    LAYOUT,
+    LOADING,
+    OBJECTIVES,
+    SELECTION,
+    SPEED,
+    Conversion,
+    Keys,
+    Known,
+    Setting,
+    shown,
+)
+from finetune.autoconfig.importers.datasets import (
+    EVALUATION,
+    TRAINING,
+    Dataset,
+    locate,
+    name_column,
+    put_data,
+    put_held_out_share,
+    put_readings,
+    sample_of,
+)
+from finetune.data.records.prompt_completion import TURNS
+
+_KINDS_BY_LOSS = {
+    "nll": "sft",
+    "chunked_nll": "sft",
+    "sigmoid": "dpo",
+    "robust": "dpo",
+    "simpo": "simpo",
+}
+# TRL refuses a key that its trainer does not have. So each of these leaves only some trainers.
+_TRAINERS_BY_KEYS = {
+    """packing packing_strategy eval_packing assistant_only_loss completion_only_loss eos_token
+    dataset_text_field dataset_kwargs shuffle_dataset max_seq_length""": {"sft"},
+    """precompute_ref_log_probs precompute_ref_batch_size sync_ref_model f_divergence_type
+    use_weighting loss_weights ld_alpha rpo_alpha""": {"dpo"},
+    "beta max_prompt_length": {"dpo", "orpo"},
+}
+_OTHER_TRAINERS = {"cpo", "simpo", "kto", "grpo", "rloo", "ppo", "reward"}
+
+
+def put_objective(conversion: Conversion, keys: Keys, fields: set[str]) -> str:
+    """Returns objective.kind. `fields` are those of the training data, if they are known."""
+    losses = keys.names("loss_type")
+    loss = "+".join(losses.value)
+    if loss in _KINDS_BY_LOSS:
+        conversion.put("objective.kind", _KINDS_BY_LOSS[loss], losses)
+    elif loss:
+        conversion.put("objective.kind", "dpo" if keys.has("beta") else "sft", losses)
+        conversion.unsupported(losses, f"shardtune has no {shown(loss)} loss")
+    elif not conversion.draft.is_given("objective.kind"):
+        _put_inferred_kind(conversion, keys, fields)
+
+    kind = str(conversion.value("objective.kind")).lower()
+    if conversion.has_pairs:
+        conversion.copy("objective.beta", keys.number("beta", 0.1))
+    if kind == "simpo":
+        conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))
+        conversion.copy("objective.sft_weight", keys.number("cpo_alpha", 1.0))
+    if kind == "dpo":
+        conversion.copy_if_given("objective.sft_weight", keys.number("rpo_alpha"))
+    hf_trainer.put_supervised_term(conversion, keys.count("per_device_train_batch_size", 8))
+    smoothing = keys.number("label_smoothing")
+    if kind == "simpo" or (kind == "dpo" and loss == "robust"):
+        conversion.copy_if_given("objective.label_smoothing", smoothing)
+    elif smoothing.value:
+        conversion.unsupported(smoothing, "DPO is smoothed only as with loss_type: robust")
+    else:
+        conversion.no_effect(smoothing, "turned off")
+    return kind
+
+
+def _put_inferred_kind(conversion: Conversion, keys: Keys, fields: set[str]) -> None:
+    """The keys and the data rule trainers out. If several remain, a name may pick one of them."""
+    possible = {"sft", "dpo", "orpo"}
+    for names, trainers in _TRAINERS_BY_KEYS.items():
+        if keys.has(*names.split()) and possible & trainers:
+            possible &= trainers
+    if fields and len(possible) > 1:
+        if "rejected" not in fields and "sft" in possible:
+            possible = {"sft"}
+        elif fields.isdisjoint((*TURNS, "text", "completion")):
+            possible -= {"sft"}
+    if len(possible) == 1:
+        conversion.put("objective.kind", min(possible), reason="as its keys or its data show")
+        return
+
+    origin = keys.raw("loss_type")
+    file = conversion.file
+    names_by_place = {
+        "the file's name": file.stem,
+        "its folder's name": file.parent.name,
+        "output_dir": os.path.basename(keys.text("output_dir").value.rstrip("/")),
+    }
+    for place, name in names_by_place.items():
+        named = set(re.split("[^a-z]+", name.lower())) & {"sft", "dpo", "orpo", *_OTHER_TRAINERS}
+        if len(named) == 1 and named <= possible:
+            (kind,) = named
+            conversion.put("objective.kind", kind, reason=f"as {place} says")
+            reason = f"only {place} says that it is for {kind}"
+            conversion.differs(origin, f"{reason}. If not, convert it with --objective.kind")
+            return
+        if named:
+            break
+    conversion.put("objective.kind", "sft" if "sft" in possible else "dpo", reason="a guess")
+    conversion.unsupported(
+        origin,
+        f"nothing says whether the file is for {' or '.join(sorted(possible))}, and the defaults "
+        "depend on it. Convert it again with --objective.kind",
+    )
+
+
+_TURNS = {"messages", "conversations"}
+_FOR_THE_TEMPLATE = {"tools", "chat_template_kwargs"}
+
+
+def _mixture(keys: Keys) -> Keys:
+    return keys.section("dataset_mixture") if keys.has("dataset_mixture") else keys
+
+
+def datasets_of(conversion: Conversion, keys: Keys) -> list[Dataset]:
+    """Returns those that are trained on, and then those that are held out."""
+    evaluates = hf_trainer.evaluation_strategy(keys).value != "no"
+    training_split = keys.text("dataset_train_split", "train")
+    test_split = keys.text("dataset_test_split", "test")
+    name = keys.text("dataset_name")
+    config = keys.text("dataset_config")
+    mixture = _mixture(keys)
+    training = []
+    held_out = []
+    if mixture.has("datasets"):
+        training = [_entry(conversion, entry) for entry in mixture.sections("datasets")]
+    elif keys.has("dataset_mixer"):
+        training = _mixer(conversion, keys, "train")
+        held_out = _mixer(conversion, keys, "test")
+    elif name.value:
+        training = [locate(conversion, name, training_split, config)]
+        if evaluates:
+            held_out = [locate(conversion, name, test_split, config, key=EVALUATION)]
+    for setting in (name, config, training_split, test_split):
+        conversion.no_effect(setting, "TRL does not read it either, beside the other keys")
+    return training + held_out
+
+
+def _entry(conversion: Conversion, entry: Keys) -> Dataset:
+    """The handbook has `id` and `config` for TRL's `path` and `name`."""
+    path = entry.required_text(entry.spelling("path", "id"))
+    config = entry.text(entry.spelling("name", "config"))
+    split = _part(conversion, entry.text("split", "train"), entry.number("weight", 1))
+    return locate(conversion, path, split, config, entry)
+
+
+def _mixer(conversion: Conversion, keys: Keys, purpose: str) -> list[Dataset]:
+    """The handbook's earlier form: a share for each dataset, and the splits of them all."""
+    shares = keys.section("dataset_mixer")
+    splits = keys.names("dataset_splits", "train,test")
+    datasets = []
+    for name in shares.values:
+        share = shares.number(name, 1)
+        for own in splits.value:
+            if purpose not in own:
+                continue
+            split = Setting(splits.path, own, splits.is_given)
+            if purpose == "train":
+                split = _part(conversion, split, share)
+            path = Setting(share.path, str(name), is_given=True)
+            key = TRAINING if purpose == "train" else EVALUATION
+            config = Keys({}).text("config")
+            datasets.append(locate(conversion, path, split, config, key=key))
+    return datasets
+
+
+def _part(conversion: Conversion, split: Setting[str], share: Setting[float]) -> Setting[str]:
+    """The handbook's weight is the share of a dataset that is kept, and not one of the mix."""
+    conversion.used(share)
+    if share.value == 1:
+        return split
+    percent = round(100 * share.value)
+    if "[" in split.value or not 0 < percent < 100 or not math.isclose(percent, 100 * share.value):
+        conversion.unsupported(share, "only whole percents of a split can be kept", unless=TRAINING)
+        return split
+    conversion.differs(share, "the first records are kept, and not a random choice")
+    return replace(split, value=f"{split.value}[:{percent}%]")
+
+
+def _first_record(conversion: Conversion, dataset: Dataset) -> dict[str, Any]:
+    """Returns the record by which TRL decides the dataset's form, if it can be read here."""
+    records = [record for _, record in sample_of(conversion, dataset)]
+    return records[0] if records and isinstance(records[0], dict) else {}
+
+
+def _selected_columns(conversion: Conversion, keys: Keys, dataset: Dataset) -> set[str]:
+    """Returns the only columns that a mixture keeps of the dataset, if it lists them."""
+    for entry in _mixture(keys).sections("datasets"):
+        if entry.path == dataset.origin.path[:-1] and not conversion.draft.is_given(dataset.key):
+            conversion.used(entry.names("columns"))
+            return set(entry.names("columns").value)
+    return set()
+
+
+def fields_of(conversion: Conversion, keys: Keys, dataset: Dataset) -> set[str]:
+    """Returns the fields that TRL's trainer gets. It is empty where they are not known."""
+    return _selected_columns(conversion, keys, dataset) or set(_first_record(conversion, dataset))
+
+
+def put_datasets(conversion: Conversion, keys: Keys, datasets: list[Dataset]) -> None:
+    for dataset in datasets:
+        fields = fields_of(conversion, keys, dataset)
+        if conversion.has_pairs:
+            dataset.other_fields = {"prompt", "chosen", "rejected", *_FOR_THE_TEMPLATE}
+        else:
+            _read_supervised(conversion, keys, dataset, fields)
+        if selected := _selected_columns(conversion, keys, dataset):
+            dataset.other_fields &= selected
+        answer = "chosen" if conversion.has_pairs else "completion"
+        is_a_list = isinstance(_first_record(conversion, dataset).get(answer), list)
+        if answer in dataset.other_fields and not is_a_list:
+            reason = "a prompt and an answer that are text go through any chat template here"
+            conversion.differs(dataset.origin, reason)
+    put_data(conversion, keys.raw("dataset_name"), datasets)
+    put_readings(conversion, datasets)
+    put_held_out_share(conversion, _mixture(keys).number("test_split_size"))
+
+
+def _read_supervised(
+    conversion: Conversion, keys: Keys, dataset: Dataset, fields: set[str]
+) -> None:
+    """TRL takes a prompt with its completion, or else messages, or else plain text."""
+    answers_only = keys.switch("assistant_only_loss")
+    completion_only = keys.switch("completion_only_loss", default=True)
+    text = keys.text("dataset_text_field", "text")
+    for setting in (answers_only, completion_only, text):
+        conversion.no_effect(setting, "it is not for records of this form")
+
+    if {"prompt", "completion"} <= fields:
+        dataset.columns = {"prompt": "prompt", "completion": "completion"}
+        dataset.other_fields = {"completion", *_FOR_THE_TEMPLATE}
+    elif fields & _TURNS:
+        dataset.other_fields = _TURNS | _FOR_THE_TEMPLATE
+    elif fields or (text.is_given and text.value not in _TURNS and not answers_only.value):
+        name_column(conversion, dataset, "text", text)
+        return
+    else:
+        dataset.other_fields = {"prompt", "completion", "text", *_TURNS, *_FOR_THE_TEMPLATE}
+        reason = "if the data is plain text, a longer one is split, and all its pieces are trained"
+        conversion.differs(keys.raw(keys.spelling("max_length", "max_seq_length")), reason)
+
+    if answers_only.value:
+        dataset.train_on_prompts = replace(answers_only, value=False)
+    elif not completion_only.value:
+        dataset.train_on_prompts = replace(completion_only, value=True)
+    else:
+        conversion.used(completion_only)
+        dataset.train_on_prompts = Setting(answers_only.path, "messages", answers_only.is_given)
+
+
+# The model types in which PEFT adapts the queries and the values, unless it is told otherwise.
+_ADAPTED_ALIKE = {
+    *("llama", "llama4", "mistral", "mixtral", "qwen2", "qwen3", "stablelm", "opt"),
+    *("gemma", "gemma2", "gemma3_text", "gemma4", "gptj", "gpt_neo"),
+}
+# Mixtures of experts for which PEFT has no default, so that it adapts only the named parameters.
+_WITHOUT_A_DEFAULT = {
+    *("gpt_oss", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("deepseek_v2", "deepseek_v3", "glm4_moe", "olmoe", "granitemoe", "llama4_text"),
+}
+
+_OWN = Known(
+    harmless={
+        SPEED: """
+            padding_free pad_token dataset_streaming streaming use_bnb_nested_quant
+            bnb_4bit_quant_storage use_flash_attention_2 preprocessing_num_workers
+            model_init_kwargs.attn_implementation model_init_kwargs.use_cache""",
+        LAYOUT: "ignore_bias_buffers model_init_kwargs.device_map",
+        EVALUATING: "eval_packing",
+        LOADING: "model_init_kwargs.trust_remote_code",
+        "`seed` orders the data too": "shuffle_dataset dataset_mixture.seed",
+        "environment variables are not copied": "env",
+        "your flag names other data": "*datasets.columns",
+    },
+    lacking={
+        OBJECTIVES: """
+            ld_alpha use_weighting sync_ref_model loss_weights reference_free reward_funcs
+            num_generations desirable_weight undesirable_weight teacher_model_name_or_path""",
+        SELECTION: """
+            datasets.fraction dataset_kwargs.skip_prepare_dataset max_completion_length
+            dataset_kwargs.add_special_tokens dataset_kwargs.append_concat_token""",
+    },
+    usual={
+        "truncation_mode": ("keep_start",),
+        "lora_task_type": ("CAUSAL_LM",),
+        "bnb_4bit_quant_type": ("nf4",),
+        "f_divergence_type": ("reverse_kl",),
+        "disable_dropout": (True,),
+        "accelerator_config.split_batches": (False,),
+    },
+)
+KNOWN = [_OWN, hf_trainer.KNOWN]
+
+
+def convert(conversion: Conversion, keys: Keys) -> None:
+    hf_trainer.put_model(conversion, keys.text("model_name_or_path"), keys.text("model_revision"))
+    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "trainer_output"))
+    datasets = datasets_of(conversion, keys)
+    fields = fields_of(conversion, keys, datasets[0]) if datasets else set()
+    is_supervised = put_objective(conversion, keys, fields) == "sft"
+    put_datasets(conversion, keys, datasets)
+    _put_template(conversion, keys)
+    _put_steps(conversion, keys)
+    _put_adapters(conversion, keys)
+    _put_precision(conversion, keys)
+    hf_trainer.put_optimizer(conversion, keys, "optim", 2e-5 if is_supervised else 1e-6)
+    schedule = keys.text("lr_scheduler_type", "linear")
+    hf_trainer.put_schedule(conversion, keys, schedule)
+    hf_trainer.put_trainer_warm_up(conversion, keys, schedule)
+    hf_trainer.put_recomputation(conversion, keys)
+    hf_trainer.put_intervals(conversion, keys, default_logging=10)
+    hf_trainer.put_metrics(conversion, keys, logged=None)
+    hf_trainer.put_the_rest(conversion, keys)
+
+
+def _put_template(conversion: Conversion, keys: Keys) -> None:
+    template = keys.text(keys.spelling("chat_template_path", "chat_template"))
+    conversion.copy_if_given("chat_template", template)
+    if keys.has("eos_token"):
+        conversion.differs(keys.raw("eos_token"), "a turn ends as the chat template ends it")
+
+
+def _put_steps(conversion: Conversion, keys: Keys) -> None:
+    if keys.has("max_prompt_length"):
+        conversion.differs(keys.raw("max_prompt_length"), "only a sample's end is cut, at seq_len")
+    conversion.no_effect(keys.raw("packing_strategy"), "samples are always packed whole")
+    steps.put_batch(
+        conversion,
+        keys.count("per_device_train_batch_size", 8),
+        keys.count("gradient_accumulation_steps"),
+        steps.data_ranks(conversion, axes={}, replicas=[]),
+        keys.switch("packing"),
+    )
+    limit = keys.count(keys.spelling("max_length", "max_seq_length"), 1024)
+    if "max_length" in keys.values and not limit.is_given:
+        steps.put_unlimited_length(conversion, limit)
+    else:
+        steps.put_length_limit(conversion, limit)
+    steps.put_length(conversion, keys.number("num_train_epochs", 3), keys.whole("max_steps", -1))
+
+
+def _put_adapters(conversion: Conversion, keys: Keys) -> None:
+    uses_peft = keys.switch("use_peft")
+    conversion.copy("lora.enable", uses_peft)
+    adapters.put_bitsandbytes(conversion, keys)
+    if not conversion.value("lora.enable"):
+        adapters.ignore_adapter_keys(conversion, keys)
+        return
+    conversion.copy("lora.rank", keys.count("lora_r", 16))
+    conversion.copy("lora.alpha", keys.number("lora_alpha", 32))
+    adapters.put_dropout(conversion, keys.number("lora_dropout", 0.05))
+    adapters.put_variants(conversion, keys.switch("use_rslora"), keys.switch("use_dora"))
+    adapters.put_whole_modules(conversion, keys.names("lora_modules_to_save"))
+    modules = adapters.module_names(conversion, keys, "lora_target_modules")
+    experts = keys.names("lora_target_parameters")
+    if modules.is_given:
+        adapters.put_targets(conversion, modules.value + experts.value, modules, experts)
+    else:
+        _put_default_targets(conversion, modules, experts)
+
+
+def _put_default_targets(
+    conversion: Conversion, modules: Setting[list[str]], experts: Setting[list[str]]
+) -> None:
+    """PEFT adapts its default modules for the model's type, beside any named parameters."""
+    model_type = _model_type(str(conversion.value("model_id_or_path")))
+    if experts.value and model_type in _WITHOUT_A_DEFAULT:
+        adapters.put_targets(conversion, experts.value, experts)
+        return
+    names = [adapters.QUERY, adapters.VALUE, *experts.value]
+    adapters.put_targets(conversion, names, modules, experts)
+    if conversion.draft.is_given("lora.targets"):
+        return
+    if model_type is None:
+        reason = "PEFT's default is taken to be the queries and values, as in Llama, Qwen and Gemma"
+        if experts.value:
+            reason += ". For gpt-oss and Qwen's mixtures it has none, so remove those two"
+        conversion.differs(modules, reason)
+    elif model_type not in _ADAPTED_ALIKE:
+        reason = f"PEFT's default for {shown(model_type)} is not known here"
+        conversion.unsupported(modules, reason, unless="lora.targets")
+
+
+def _model_type(model: str) -> str | None:
+    """Reads it from a folder or from the hub's cache, since the converter fetches nothing."""
+    from huggingface_hub import try_to_load_from_cache
+
+    path = Path(model, "config.json")
+    try:
+        if not path.exists():
+            name, _, revision = model.partition("@")
+            path = Path(str(try_to_load_from_cache(name, path.name, revision=revision or None)))
+        return str(json.loads(path.read_bytes())["model_type"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _put_precision(conversion: Conversion, keys: Keys) -> None:
+    hf_trainer.put_precision(conversion, {"bf16": "bfloat16", "fp16": "float16"}, keys)
+    loading = keys.section("model_init_kwargs")
+    holder = loading if loading.has("dtype", "torch_dtype") else keys
+    stored = holder.text(holder.spelling("dtype", "torch_dtype"), "float32")
+    mixed = keys.switch("bf16", default=True)
+    if mixed.value or keys.switch("fp16").value:
+        conversion.no_effect(stored, "frozen weights stay as they are stored")
+    else:
+        conversion.put("dtype", stored.value, mixed, stored)

@@ -1,0 +1,397 @@
+"""From a model and data to a commented config on disk."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import yaml
+
+from finetune.autoconfig import init_from, rules
+from finetune.autoconfig.draft import Draft, require_new_config, write_new_config
+from finetune.autoconfig.rules import survey
+from finetune.backends import detection
+from finetune.backends.runtime import GIB
+from finetune.backends.spawning import rank_count
+from finetune.checkpoint.format import RUN_FILE
+from finetune.config.flags import Flags, reading_flags
+from finetune.config.parsing import config_with, data_config_with, load_config
+from finetune.config.schema import Config
+from finetune.data.checks import records_of_remote
+from finetune.data.column_roles import settled_sources
+from finetune.data.dataset import Dataset
+from finetune.data.formats.folders import Listing
+from finetune.data.sources.entries import Entry, entries_of, entries_of_flag
+from finetune.data.sources.hub import DatasetName
+from finetune.data.sources.mapping import KEY as MAP_KEY
+from finetune.data.sources.source import Source, fetched_sources, sources_of
+from finetune.data.sources.urls import folder_of, lend_credentials
+from finetune.engine.validation import refuse_what_cannot_run
+from finetune.errors import UserError, log
+from finetune.io.files import expand_path, read_json, write_text
+from finetune.io.stores import refusals_of, without_credentials
+from finetune.io.user_functions import from_folder, is_function, require_own
+from finetune.parallel.layout import Layout
+from finetune.planning.advice import ADAPTER_SHARE, advice, best_layout
+from finetune.planning.plan import USABLE, Machine, Plan
+from finetune.planning.planner import blueprint_for, make_plan
+from finetune.run.mirror.remote import RemoteRun, check_place
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.opening import codec_for
+from finetune.weights.base import BaseModel
+from finetune.weights.lineage import has_untrained_tokens
+from finetune.weights.opening import open_base
+
+_TO_FIT = "or it would not fit"
+_FEWEST_BYTES = {None: 2, "int8": 1, "fp8": 1, "nf4": 0.5}  # for a weight
+
+
+@dataclass
+class Fitting:
+    base: BaseModel
+    machine: Machine
+    adapters_a_rank: int  # parameters, at lora.rank 1
+    # By rank and quantisation. A model with thousands of experts takes many seconds to count.
+    _counted: dict[tuple[int, str | None], Plan] = field(default_factory=dict)
+
+    def fitted(self, draft: Draft) -> tuple[Draft, Plan]:
+        capacity = self.machine.capacity
+        drafts = list(self._ever_leaner(draft))
+        for leaner in drafts:
+            if leaner is not drafts[-1] and self._is_hopeless(leaner.config):
+                continue
+            draft, plan = self._with_layout(leaner)
+            if plan.fits(capacity):
+                return self._without_needless_offloading(draft, plan)
+        tried = [key for key in draft.chosen if draft.reasons[key] == _TO_FIT]
+        changes = ", ".join(f"{key}: {draft.chosen[key]}".lower() for key in tried)
+        raise UserError(
+            f"{self.base.files.name} does not fit {self.machine}. It needs devices of "
+            f"{plan.total / USABLE / GIB:,.1f} GiB{changes and f', even with {changes}'}. "
+            f"{advice(draft.config, plan, capacity)}"
+        )
+
+    def _layout(self, config: Config) -> Layout:
+        layout = Layout.of(config, self.machine.devices)
+        refuse_what_cannot_run(config, layout, self.base.backbone, self.machine.backend)
+        return layout
+
+    def _plan(self, config: Config) -> Plan:
+        backend = self.machine.backend
+        key = config.lora.rank, config.quantize
+        if earlier := self._counted.get(key):
+            blueprint, sizes = earlier.blueprint, earlier.sizes
+        else:
+            blueprint, sizes = blueprint_for(config, self.base, backend.dtype(config.dtype)), None
+        layout = self._layout(config)
+        plan = make_plan(config, blueprint, layout, backend, self.machine.capacity, sizes)
+        self._counted[key] = plan
+        return plan
+
+    def _is_hopeless(self, config: Config) -> bool:
+        """By the weights alone."""
+        size = self.base.backbone.parameter_count * _FEWEST_BYTES[config.quantize]
+        return size > USABLE * self.machine.capacity * self.machine.devices
+
+    def _rank_within(self, share: float, rank: int) -> int:
+        """Every device holds all the adapters, in float32, and many experts make them large."""
+        while rank > 1 and 4 * rank * self.adapters_a_rank > share * self.machine.capacity:
+            rank //= 2
+        return rank
+
+    def _ever_leaner(self, draft: Draft) -> Iterator[Draft]:
+        """Each keeps the changes before it. What the user has set stays."""
+        self._layout(draft.config)
+        yield draft
+        rank = draft.config.lora.rank
+        changes = [
+            ("offload_activations", self.machine.backend.offloads),
+            ("lora.rank", self._rank_within(ADAPTER_SHARE, rank)),
+            ("quantize", "int8"),
+            ("quantize", "nf4"),
+            ("lora.rank", self._rank_within(ADAPTER_SHARE / 4, rank)),
+        ]
+        for key, value in changes:
+            leaner = draft.copy()
+            leaner.choose(key, value, _TO_FIT)
+            try:
+                self._layout(leaner.config)
+            except UserError:  # it doesn't go with this model, this device or the user's keys
+                continue
+            if leaner.config != draft.config:
+                draft = leaner
+                yield draft
+
+    def _with_layout(self, draft: Draft) -> tuple[Draft, Plan]:
+        capacity = self.machine.capacity
+        plan = self._plan(draft.config)
+        if plan.fits(capacity) or self.machine.devices == 1 or draft.is_given("parallel"):
+            return draft, plan
+        best = best_layout(draft.config, plan, capacity)
+        if best is None:
+            return draft, plan
+        draft = draft.copy()
+        for axis, size in best.layout.sizes.items():
+            if size > 1:
+                draft.choose(f"parallel.{axis}", size, _TO_FIT)
+        return draft, best
+
+    def _without_needless_offloading(self, draft: Draft, plan: Plan) -> tuple[Draft, Plan]:
+        """A later change may have made room."""
+        other = draft.copy()
+        other.drop("offload_activations")
+        other_plan = self._plan(other.config)
+        if other_plan.fits(self.machine.capacity):
+            return other, other_plan
+        return draft, plan
+
+
+_MAX_BAD_SHARE = 0.1
+_HELD_OUT_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    model: str
+    data: str
+    general_data: str | None = None  # to mix in
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return entries_of_flag("--data", self.data)
+
+    @cached_property
+    def general_entries(self) -> list[Entry]:
+        return entries_of_flag("--general_data", self.general_data) if self.general_data else []
+
+    @cached_property
+    def _fetched(self) -> list[list[Source]]:
+        return []
+
+    def sources(self, flags: Flags) -> list[list[Source]]:
+        """Returns its own sources and the general ones, which are fetched and mapped only once."""
+        if not self._fetched:
+            reading = data_config_with({}, reading_flags(flags))
+            for entries in (self.entries, self.general_entries):
+                self._fetched.append(fetched_sources(entries, reading))
+        return self._fetched
+
+
+def _usual_run_dir(task: Task) -> str:
+    """It needs nothing fetched, so that a run is found again without the network."""
+    first = task.entries[0]
+    if isinstance(first.place, Listing):
+        named = Path(first.name) if Path(first.name).exists() else first.place.files[0]
+        name = named.resolve().name
+    elif isinstance(first.place, DatasetName):
+        name = Path(first.place.dataset).name
+    else:
+        outermost = without_credentials(first.place).rpartition("::")[2]  # an archive, if any
+        name = Path(folder_of(outermost)).name
+    stem = name.lstrip(".").partition(".")[0]
+    return f"runs/{stem.replace('$', '_')}"  # in a path, $NAME would be a variable
+
+
+def _refuse_other_model_or_data(flags: Flags) -> None:
+    if Draft(flags).is_given("model_id_or_path", "data.instruct_data", "data.data"):
+        raise UserError(
+            "--model and --data take the place of --model_id_or_path, --data.instruct_data and "
+            "--data.data. Leave those out."
+        )
+
+
+def _first_draft(task: Task, flags: Flags) -> Draft:
+    _refuse_other_model_or_data(flags)
+    draft = Draft(flags)
+    _ = task.general_entries  # a slip there is told before anything is fetched
+    rules.choose_objective(draft, task.sources(flags)[0])
+    draft.choose("model_id_or_path", task.model)
+    draft.choose("run_dir", _usual_run_dir(task))
+    draft.choose("data.instruct_data", task.data)
+    draft.choose("data.max_bad_share", _MAX_BAD_SHARE, "stop if more would be skipped")
+    # These stand in until the data is measured, since the user's keys may need them.
+    draft.choose("data.eval_fraction", 0.1)
+    draft.choose("eval_freq", 1)
+    if not draft.is_given("lora.scaling", "lora.enable"):
+        draft.choose("lora.alpha", 1)
+        if {"optim.embedding_lr", "optim.embedding_weight_decay"} & {key for key, _ in flags}:
+            draft.choose("lora.train_embeddings", "new", "which your optim keys are for")
+    return draft
+
+
+def _codec_if_any(config: Config, base: BaseModel) -> Codec | None:
+    """A folder may hold only a model's config."""
+    try:
+        return codec_for(config, base.files)
+    except UserError as error:
+        if config.chat_template or config.chat_template_kwargs or config.tokenizer != "auto":
+            raise
+        log.warning(f"Lengths are estimated from characters. {error}")
+        return None
+
+
+def _choose_columns(draft: Draft, sources: list[Source]) -> None:
+    """Writes down the columns that their names settle, where all sources agree on them."""
+    found = sources[0].mapping.found_columns
+    if found and all(source.mapping.found_columns == found for source in sources):
+        draft.choose("data.columns", found, "your names for these fields")
+
+
+def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> str:
+    inherited = init_from.settings_of_the_start(draft.config)
+    least_rank = inherited.pop("lora.rank", 0)
+    for key, value in inherited.items():
+        draft.choose(key, value, init_from.REASON)
+    config = draft.config
+    has_pairs = config.objective.has_pairs
+    own_sources, general = task.sources(draft.given)
+    settled = settled_sources(own_sources + general, has_pairs)
+    sources, general = settled[: len(own_sources)], settled[len(own_sources) :]
+    _choose_columns(draft, settled)
+    if folders := rules.folders_to_evaluate(config, task.entries, sources):
+        draft.choose("data.eval_instruct_data", folders, "its test and validation files")
+    machine = Machine.of(config, devices, memory)
+    base = open_base(config.model_id_or_path, config.backbone)
+    codec = _codec_if_any(config, base)
+    data = survey(sources, codec, config.data.on_error)
+
+    rules.choose_sources(draft, data, sources, general)
+    with_general = survey(general, codec, config.data.on_error) if general else data
+    longest = max(data.longest_conversation, with_general.longest_conversation)
+    draft.choose("seq_len", *rules.seq_len_for(replace(data, longest_conversation=longest), base))
+    all_sources = []
+    if codec:
+        all_sources = sources_of(draft.config.data, not config.no_eval, records_of_remote(settled))
+        is_chosen = not draft.is_given("seq_len")
+        if is_chosen and (
+            longer := rules.seq_len_for_the_longest(draft.config, all_sources, base, codec)
+        ):
+            draft.choose("seq_len", *longer)
+    records = rules.records_in_an_epoch(draft.config, data)
+    rules.choose_held_out(draft, records)
+    tokenized = Dataset.of(all_sources, draft.config, codec) if codec else None
+    rules.choose_steps(draft, records, tokenized, devices, base)
+    rules.choose_optimizer(draft, base, has_general_data=bool(general))
+    if has_untrained_tokens(base) and not data.conversations and len(sources + general) == 1:
+        log.warning(
+            "On this text alone, the model will forget some of what it knew. To keep that, add "
+            "--general_data SOURCE, with text in its other languages."
+        )
+    rules.choose_rows(draft, base)
+    per_rank = rules.adapters_a_rank(draft.config, base)
+    rules.choose_adapters(draft, data, per_rank, least_rank)
+    draft, plan = Fitting(base, machine, per_rank).fitted(draft)
+    if codec:
+        # Training then finds it in the cache.
+        Dataset.of(all_sources, draft.config, codec).check(base.files, base.backbone.vocab_size)
+        if data.conversations and draft.config.evaluates and not draft.is_given("sample_prompts"):
+            draft.choose("held_out_samples", _HELD_OUT_SAMPLES, "answered at each evaluation")
+    heading = f"# For {machine}, where it takes about {plan.total / GIB:.1f} GiB of each.\n"
+    return heading + draft.as_yaml()
+
+
+def write_config(
+    path: Path, task: Task, flags: Flags, devices: int | None, memory: float | None
+) -> None:
+    require_new_config(path)
+    devices = devices or detection.gpu_count() or 1
+    write_new_config(path, _text_of(_first_draft(task, flags), task, devices, memory))
+    on_devices = f" --devices {devices}" if devices > 1 else ""
+    log.info(f"To train: finetune train {shlex.quote(str(path))}{on_devices}")
+
+
+def _run_dir(task: Task, flags: Flags) -> Path:
+    _refuse_other_model_or_data(flags)
+    keys = {
+        "model_id_or_path": task.model,
+        "run_dir": _usual_run_dir(task),
+        "data": {"data": task.data},
+    }
+    given = [(key, value) for key, value in flags if key == "run_dir"]
+    return Path(config_with(keys, given, "The settings").run_dir)
+
+
+def _lend_credentials(task: Task) -> None:
+    entries = task.entries + task.general_entries
+    urls = [entry.place for entry in entries if isinstance(entry.place, str)]
+    if signed := [url for url in urls if without_credentials(url) != url]:
+        lend_credentials(signed)
+
+
+def config_in_run_folder(
+    task: Task, flags: Flags, devices: str | int | None, ranks: int = 1
+) -> Path:
+    """The one that is there, so that the run resumes, or else a new one.
+
+    `ranks` are those that torchrun has started already.
+    """
+    run_dir = _run_dir(task, flags)
+    path = run_dir / "config.yaml"
+    _lend_credentials(task)
+    if path.exists():
+        earlier = load_config(path)
+        _require_same_job(earlier, str(path), task)
+        if Path(earlier.run_dir).resolve() != path.parent.resolve():
+            raise UserError(
+                f"{path} has run_dir: {earlier.run_dir}. Mend that, or add --run_dir DIR."
+            )
+        _require_own_function(earlier, flags)
+        log.info(f"Using {path}, as it was written before.")
+        return path
+    if (run_dir / RUN_FILE).exists() and "id" in read_json(run_dir / RUN_FILE):
+        raise UserError(f"{run_dir} holds a run that has a config of its own. Add --run_dir DIR.")
+    if _fetch_from_mirror(path, task, flags):
+        return path
+    draft = _first_draft(task, flags)
+    if devices:
+        ranks = rank_count(devices, draft.config.device)
+    elif ranks == 1 and (count := detection.gpu_count()) > 1:
+        log.info(f"This machine has {count} GPUs. To train on them all, add --devices all.")
+    write_new_config(path, _text_of(draft, task, ranks, memory=None))
+    return path
+
+
+def _fetch_from_mirror(path: Path, task: Task, flags: Flags) -> bool:
+    """The config of a run that began on another machine, where the choices may have differed."""
+    url = dict(flags).get("mirror")
+    if not url:
+        return False
+    if "://" not in url:
+        url = expand_path(url, "--mirror")
+    check_place(url, path.parent)
+    remote = RemoteRun(url)
+    with refusals_of(remote.name, "mirror"):
+        run = remote.run()
+        if not remote.whole_checkpoints(run.get("id")):
+            return False
+    keys = run["config"] | {"run_dir": str(path.parent)}
+    earlier = config_with(keys, [], remote.name)
+    _require_same_job(earlier, remote.name, task)
+    _require_own_function(earlier, flags)
+    write_text(path, yaml.safe_dump(keys, sort_keys=False, allow_unicode=True))
+    log.info(f"Using the config of the run in {remote.name}")
+    return True
+
+
+def _require_own_function(earlier: Config, flags: Flags) -> None:
+    """The user did not name this config, so it may be anyone's."""
+    if earlier.data.map and MAP_KEY not in dict(flags):
+        name = from_folder(earlier.data.map, Path.cwd(), MAP_KEY)
+        require_own(Path(earlier.run_dir), name, MAP_KEY)
+    for name in earlier.metrics if "metrics" not in dict(flags) else ():
+        if is_function(name):
+            require_own(Path(earlier.run_dir), from_folder(name, Path.cwd(), "metrics"), "metrics")
+
+
+def _require_same_job(earlier: Config, origin: str, task: Task) -> None:
+    if Path(earlier.model_id_or_path).resolve() != Path(task.model).expanduser().resolve():
+        raise UserError(
+            f"{origin} is for {earlier.model_id_or_path}, and not for {task.model}. "
+            "Add --run_dir DIR."
+        )
+    old = entries_of(earlier.data, with_eval=False)
+    new = task.entries + task.general_entries
+    if [Path(own.name).resolve() for own in old] != [Path(own.name).resolve() for own in new]:
+        old_names, new_names = (", ".join(own.name for own in both) for both in (old, new))
+        raise UserError(f"{origin} is for {old_names}, and not for {new_names}. Add --run_dir DIR.")

@@ -1,0 +1,433 @@
+"""The rules for a run's length, steps and learning rate. docs/first-run.md gives their sources."""
+
+import heapq
+import json
+import math
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from finetune.autoconfig import init_from
+from finetune.autoconfig.draft import Draft
+from finetune.config.schema import Config, with_values
+from finetune.config.sections import OptimConfig
+from finetune.data.checks import context_length, longest_sample
+from finetune.data.column_roles import LostFields
+from finetune.data.columns import holds_pairs
+from finetune.data.dataset import Dataset
+from finetune.data.items import Item, read_items
+from finetune.data.problems import Causes
+from finetune.data.record_steps import count_records
+from finetune.data.samples import are_classes
+from finetune.data.sources.entries import Entry, entries_of
+from finetune.data.sources.source import Source, weights_differ
+from finetune.errors import BadData, log
+from finetune.planning.planner import blueprint_for
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.conversation import Conversation, Message, RecordError
+from finetune.weights.base import BaseModel
+from finetune.weights.lineage import has_untrained_tokens
+
+_TOKENIZED = 200  # of the first records, and as many of the longest conversations
+_CHARACTERS_OF_A_TEXT = 20_000  # that are tokenized
+# Without a tokenizer, these err on the long side.
+_TOKENS_A_CHARACTER = 1 / 3
+_TOKENS_A_TEMPLATE = 64
+
+
+@dataclass(frozen=True)
+class Survey:
+    conversations: int
+    longest_conversation: int  # in tokens
+    text_tokens: np.ndarray  # of each plain text, roughly
+    targets: int  # roughly
+    tokens_by_source: list[int]  # roughly
+
+    def records(self, seq_len: int) -> int:
+        """Each piece of a long text is one."""
+        return self.conversations + int(np.ceil(self.text_tokens / seq_len).sum())
+
+
+def _characters(conversation: Conversation, only_trained: bool = False) -> int:
+    count = 0 if only_trained else len(json.dumps(conversation.tools, default=str))
+    for message in conversation.messages:
+        if message.trained or not only_trained:
+            count += len(message.content) + len(message.reasoning)
+            count += sum(len(call.name) + len(str(call.arguments)) for call in message.calls)
+    return count
+
+
+def _length(conversation: Conversation, codec: Codec | None) -> int:
+    if codec:
+        with suppress(RecordError):  # tokenizing the whole file names it
+            return max((len(s.tokens) for s in codec.samples(conversation, Counter())), default=0)
+    return math.ceil(_characters(conversation) * _TOKENS_A_CHARACTER) + _TOKENS_A_TEMPLATE
+
+
+def _tokens_a_character(texts: list[str], codec: Codec | None) -> float:
+    text = "\n".join(texts).encode(errors="ignore").decode()
+    if codec is None or not text:
+        return _TOKENS_A_CHARACTER
+    return len(codec.text(text)) / len(text)
+
+
+def _longer_side(item: Item) -> Conversation:
+    """A text of a pair is never split, so it is measured as an answer is."""
+    sides = []
+    for side in (item.content, item.rejected or ""):
+        if isinstance(side, str):
+            side = Conversation(
+                [Message("user", "."), Message("assistant", side, trained=True)], is_pair=True
+            )
+        sides.append(side)
+    return max(sides, key=_characters)
+
+
+def survey(sources: list[Source], codec: Codec | None, on_error: str | None = None) -> Survey:
+    """Measures settled sources. Without `on_error`, their faults are left to tokenizing."""
+    lost = LostFields()
+    longest: list[tuple[int, int, Conversation]] = []  # a heap
+    excerpts: list[str] = []
+    text_sizes: list[int] = []
+    conversations = 0
+    trained_characters = 0
+    characters_by_source = []
+    for source in sources:
+        faults = Causes()
+        characters_by_source.append(0)
+        before = conversations + len(text_sizes)
+        for item in read_items(source, faults, lost):
+            content = item.content if item.rejected is None else _longer_side(item)
+            if isinstance(content, str):
+                text_sizes.append(len(content))
+                characters_by_source[-1] += len(content)
+                excerpt = content[:_CHARACTERS_OF_A_TEXT]
+            else:
+                conversations += 1
+                trained_characters += _characters(content, only_trained=True)
+                push = heapq.heappush if len(longest) < _TOKENIZED else heapq.heappushpop
+                size = _characters(content)
+                push(longest, (size, conversations, content))
+                characters_by_source[-1] += size
+                excerpt = content.messages[-1].content[:_CHARACTERS_OF_A_TEXT]
+            if len(excerpts) < _TOKENIZED:
+                excerpts.append(excerpt)
+        if on_error is None:
+            continue
+        is_empty = conversations + len(text_sizes) == before
+        if faults.messages() and (on_error == "stop" or is_empty):
+            remedy = "Mend these." if is_empty else "Mend these, or add --data.on_error skip."
+            raise BadData("\n".join([*faults.messages(), remedy]))
+        if is_empty:
+            raise BadData(f"{source.name} holds no records to train on. Check the file.")
+    if on_error:
+        lost.require_none()
+    rate = _tokens_a_character(excerpts, codec)
+    text_tokens = np.ceil(np.array(text_sizes) * rate)
+    return Survey(
+        conversations,
+        longest_conversation=max((_length(item, codec) for *_, item in longest), default=0),
+        text_tokens=text_tokens,
+        targets=round(trained_characters * rate + text_tokens.sum()),
+        tokens_by_source=[math.ceil(size * rate) for size in characters_by_source],
+    )
+
+
+Value = TypeVar("Value")
+Rule = tuple[Value, str]  # a key's value, and the reason for it
+
+_SPARE_LENGTH = 1.25  # for held-out rows, and for records that have more tokens to a character
+_LENGTH_MULTIPLE = 64
+_TEXT_PIECES = (2048, 1024, 512, 256)
+_GENERAL_SHARE = 0.2  # of the trained tokens
+
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 500
+_FEWEST_TO_HOLD_OUT_FROM = 20
+
+_ENOUGH_UPDATES = 100
+_UPDATES_FOR_NEW_TOKENS = 200  # as far as smaller steps give them, and not more epochs
+_STEP_SIZES = (4, 32)  # in records
+# Short answers teach little at a time, so they are repeated until either of these is trained.
+_ENOUGH_TARGETS = 16_000
+_ENOUGH_RECORDS = 2_100
+_UPDATES_OVER_REPEATS = 250  # that larger steps must leave of those epochs
+_REPEATS_FOR_DROPOUT = 4
+_CLASSIFIER_DROPOUT = 0.4
+_MOST_EPOCHS = 10
+_MOST_EPOCHS_OF_PAIRS = 3
+_EVALUATIONS = 8
+
+_LORA_RATE = 5e-4  # at this width, and with this alpha
+_WIDTH = 2000
+_ALPHA = 32
+_WIDTH_EXPONENT = 0.78
+LORA_OVER_FULL = 10
+ROW_RATE = 0.05  # of the size of a row's numbers
+_SUPERVISED_OVER_PREFERENCE = 10
+_SIMPO_BETA = 2.0
+_NEW_TOKENS_OVER_OLD = 2  # only beside general data, since more would be forgotten
+_RANKS = (16, 32, 64, 128)
+
+
+def choose_objective(draft: Draft, sources: list[Source]) -> None:
+    """Before there is a config, since the user's keys may be valid only with it."""
+    if draft.is_given("objective.teacher"):
+        draft.choose("objective.kind", "distill", "you gave a teacher")
+    elif holds_pairs(sources):
+        draft.choose("objective.kind", "dpo", "the records have a chosen and a rejected answer")
+
+
+def choose_sources(
+    draft: Draft, data: Survey, sources: list[Source], general: list[Source]
+) -> None:
+    entries = draft.chosen["data.instruct_data"]
+    reason = ""
+    if general:
+        entries = _mixed(sources, data.tokens_by_source, general)
+        reason = "by shares of the tokens, with general text against forgetting"
+    if data.conversations:
+        draft.choose("data.instruct_data", entries, reason)
+    else:
+        draft.drop("data.instruct_data")
+        draft.choose("data.data", entries, reason)
+
+
+def _mixed(sources: list[Source], tokens: list[int], general: list[Source]) -> list[dict[str, Any]]:
+    weights = [source.weight for source in sources]
+    if not weights_differ(sources):
+        weights = [float(count) for count in tokens]  # so that each is gone through once
+    shares = [(1 - _GENERAL_SHARE) * weight / sum(weights) for weight in weights]
+    # Epochs are counted in the heaviest source, which must not be a general one.
+    for_general = min(_GENERAL_SHARE, max(shares) / 2) / sum(source.weight for source in general)
+    shares += [for_general * source.weight for source in general]
+    pairs = zip([*sources, *general], shares, strict=True)
+    return [{"path": source.name, "weight": float(f"{share:.3g}")} for source, share in pairs]
+
+
+def _text_piece(data: Survey) -> int:
+    """Short pieces make more updates of a small corpus than repeating it would."""
+    enough = _ENOUGH_UPDATES * _STEP_SIZES[0]
+    return next((size for size in _TEXT_PIECES if data.records(size) >= enough), _TEXT_PIECES[-1])
+
+
+def _context(base: BaseModel) -> int | None:
+    return base.backbone.max_positions or context_length(base.files)
+
+
+def _length_within(tokens: float, base: BaseModel, reason: str) -> Rule[int]:
+    length = _LENGTH_MULTIPLE * max(math.ceil(tokens / _LENGTH_MULTIPLE), 1)
+    context = _context(base)
+    if context and length > context:
+        return context, "the model's whole context"
+    return length, reason
+
+
+def seq_len_for(data: Survey, base: BaseModel) -> Rule[int]:
+    longest = data.longest_conversation
+    whole_text = _SPARE_LENGTH * data.text_tokens.max(initial=0)
+    piece = min(whole_text, _text_piece(data))
+    reason = f"the longest sample has about {longest:,} tokens"
+    if piece > _SPARE_LENGTH * longest:
+        reason = "longer texts are split" if piece < whole_text else "it holds the longest text"
+    return _length_within(max(_SPARE_LENGTH * longest, piece), base, reason)
+
+
+def seq_len_for_the_longest(
+    config: Config, sources: list[Source], base: BaseModel, codec: Codec, strict: bool = True
+) -> Rule[int] | None:
+    """Tokenizes all the data, and returns a longer seq_len if the survey missed a longer sample."""
+    whole = with_values(config, {"data.too_long": "stop"})
+    longest = longest_sample(Dataset.of(sources, whole, codec, strict).sources)
+    if longest <= config.seq_len:
+        return None
+    return _length_within(longest, base, f"the longest sample has {longest:,} tokens")
+
+
+def folders_to_evaluate(
+    config: Config, entries: list[Entry], sources: list[Source]
+) -> list[dict[str, str]]:
+    """Returns data.eval_instruct_data for the training folders that have test files."""
+    if config.no_eval or config.data.eval_instruct_data or config.data.eval_data:
+        return []
+    names = {source.name for source in sources if source.has_held_out_files}
+    return [
+        {"path": entry.place if isinstance(entry.place, str) else entry.name}
+        for entry in entries
+        if entry.name in names
+    ]
+
+
+def choose_held_out(draft: Draft, records: int) -> None:
+    config = draft.config
+    if config.data.eval_instruct_data or config.data.eval_data or config.no_eval:
+        draft.drop("data.eval_fraction")
+    elif records < _FEWEST_TO_HOLD_OUT_FROM and not draft.is_given("data.eval_fraction"):
+        draft.drop("data.eval_fraction")
+        log.warning(
+            f"{records} record(s) are too few to hold any out, so nothing will show whether the "
+            "model learns. Give more data, or --data.eval_data FILE."
+        )
+    else:
+        share = float(f"{min(_HELD_OUT_SHARE, _MOST_HELD_OUT / records):.1g}")
+        reason = f"about {share * records:,.0f} of {records:,} records are held out, to judge by"
+        draft.choose("data.eval_fraction", share, reason)
+
+
+def records_in_an_epoch(config: Config, data: Survey) -> int:
+    """Held-out ones too. Weighted sources are counted in the heaviest."""
+    records = data.records(config.seq_len)
+    sources = entries_of(config.data, with_eval=False)
+    if not weights_differ(sources):
+        return records
+    weights = [source.weight for source in sources]
+    tokens = data.tokens_by_source[weights.index(max(weights))] * sum(weights) / max(weights)
+    return math.ceil(records * tokens / sum(data.tokens_by_source))
+
+
+def repeats_for(data: Dataset | None) -> int:
+    """Returns how many epochs the data's answers need, if they are supervised, and few or short."""
+    if data is None or data.config.objective.kind != "sft" or not data.train:
+        return 1
+    records = sum(map(count_records, data.train))
+    targets = sum(part.targets for part in data.train)
+    return min(math.ceil(min(_ENOUGH_TARGETS / targets, _ENOUGH_RECORDS / records)), _MOST_EPOCHS)
+
+
+def step_size_for(trained: int, repeats: int, devices: int, base: BaseModel) -> Rule[int]:
+    """Returns records_per_step, where an epoch has `trained` records."""
+    smallest, largest = _STEP_SIZES
+    size = smallest
+    updates = _ENOUGH_UPDATES
+    if has_untrained_tokens(base):
+        updates = _UPDATES_FOR_NEW_TOKENS
+    fitting = max(trained / updates, trained * repeats / _UPDATES_OVER_REPEATS)
+    while 2 * size <= min(fitting, largest):
+        size *= 2
+    reason = f"small enough for {updates} updates in few epochs"
+    if size == largest:
+        reason = "LoRA learns less from larger steps"
+    if size < devices:
+        size = devices
+        reason = "one for each device"
+    return size, reason
+
+
+def epochs_for(config: Config, steps_in_an_epoch: int, repeats: int) -> Rule[int]:
+    most_epochs = _MOST_EPOCHS_OF_PAIRS if config.objective.has_pairs else _MOST_EPOCHS
+    epochs = min(math.ceil(_ENOUGH_UPDATES / steps_in_an_epoch), most_epochs)
+    if repeats > epochs:
+        return repeats, f"about {repeats * steps_in_an_epoch:,} updates, as the answers are short"
+    return epochs, f"about {epochs * steps_in_an_epoch:,} updates"
+
+
+def _is_a_classifiers(data: Dataset) -> bool:
+    return any(data.train) and are_classes(np.concatenate([p.column("label") for p in data.train]))
+
+
+def choose_steps(
+    draft: Draft, records: int, data: Dataset | None, devices: int, base: BaseModel
+) -> None:
+    """`data` is None for a model that has no tokenizer yet."""
+    repeats = repeats_for(data)
+    trained = max(round(records * (1 - draft.config.data.eval_fraction)), 1)
+    size, reason = step_size_for(trained, repeats, devices, base)
+    draft.choose("records_per_step", size, reason)
+
+    in_an_epoch = math.ceil(trained / (draft.config.records_per_step or size))
+    epochs, reason = epochs_for(draft.config, in_an_epoch, repeats)
+    if not draft.is_given("max_steps", "num_epochs"):
+        draft.choose("num_epochs", epochs, reason)
+
+    config = draft.config
+    steps = config.max_steps or (config.num_epochs or epochs) * in_an_epoch
+    is_repeated = steps >= _REPEATS_FOR_DROPOUT * in_an_epoch
+    if data and is_repeated and config.lora.enable and _is_a_classifiers(data):
+        reason = "or a classifier learns its few rows by heart"
+        draft.choose("lora.dropout", _CLASSIFIER_DROPOUT, reason)
+    interval = math.ceil(steps / _EVALUATIONS)
+    if config.evaluates:
+        draft.choose("eval_freq", interval, "often enough to see overfitting begin")
+        reason = "with each evaluation, so that the best step is kept"
+        draft.choose("ckpt_freq", draft.config.eval_freq, reason)
+    else:
+        draft.drop("eval_freq")
+        draft.choose("ckpt_freq", interval, "so that a stopped run loses little")
+
+
+def learning_rate_for(config: Config, base: BaseModel, has_general_data: bool) -> Rule[float]:
+    width = base.backbone.dim
+    rate = _LORA_RATE * (_WIDTH / width) ** _WIDTH_EXPONENT
+    reason = f"for LoRA on a model of width {width:,}"
+    if not config.lora.enable:
+        rate /= LORA_OVER_FULL
+        reason = f"for every weight of a model of width {width:,}"
+    if has_untrained_tokens(base) and has_general_data:
+        rate *= _NEW_TOKENS_OVER_OLD
+        reason += ", and high, for its new tokens"
+    objective = config.objective
+    if objective.has_pairs and not objective.supervised_weight:
+        rate /= _SUPERVISED_OVER_PREFERENCE
+        reason += ", and low, since only the pairs hold it back"
+    return float(f"{rate:.2g}"), reason
+
+
+def choose_optimizer(draft: Draft, base: BaseModel, has_general_data: bool) -> None:
+    if draft.config.objective.kind == "dpo":
+        draft.choose("objective.sft_weight", 1, "or the chosen answers grow less likely too")
+    if draft.config.objective.kind == "simpo":
+        draft.choose("objective.beta", _SIMPO_BETA, "its rewards are means over tokens, so small")
+    draft.choose("optim.lr", *learning_rate_for(draft.config, base, has_general_data))
+    draft.choose("optim.schedule", "linear", "a short warm-up, and then down to zero")
+
+
+def embedding_rate_for(config: Config, base: BaseModel) -> Rule[float] | None:
+    """Returns optim.embedding_lr, where lora.train_embeddings says which rows train."""
+    setting = config.lora.train_embeddings
+    size = base.notes.get("row_size")
+    if setting == "new" and size and has_untrained_tokens(base):
+        return float(f"{ROW_RATE * size:.2g}"), f"for rows whose numbers are about {size:.2g}"
+    if setting is True or (setting and "made_from" in base.notes):
+        rate = float(f"{config.optim.lr / LORA_OVER_FULL:.2g}")
+        return rate, "as for any weight that is trained whole"
+    return None
+
+
+def choose_rows(draft: Draft, base: BaseModel) -> None:
+    """Of the embedding and the head."""
+    if has_untrained_tokens(base) and draft.config.lora.enable:
+        reason = f"the rows of its {len(base.new_tokens):,} new tokens"
+        draft.choose("lora.train_embeddings", "new", reason)
+    if rule := embedding_rate_for(draft.config, base):
+        draft.choose("optim.embedding_lr", *rule)
+    lora = draft.config.lora
+    if lora.train_embeddings or not lora.enable:
+        draft.choose("optim.embedding_weight_decay", 0, "or rare tokens' rows would fade")
+
+
+def adapters_a_rank(config: Config, base: BaseModel) -> int:
+    """Their parameters at lora.rank 1."""
+    if not config.lora.enable:
+        return 0
+    lora = replace(config.lora, rank=1, train_embeddings=False)
+    at_rank_1 = replace(config, lora=lora, optim=OptimConfig())
+    trainable, _ = blueprint_for(at_rank_1, base, torch.float32).counts()
+    return trainable
+
+
+def choose_adapters(draft: Draft, data: Survey, per_rank: int, least_rank: int) -> None:
+    """`least_rank` is that of the adapter that the run starts from, or 0."""
+    if not draft.config.lora.enable:
+        return
+    if not draft.is_given("lora.scaling"):
+        draft.choose("lora.alpha", _ALPHA, "fixed, so that optim.lr suits any rank")
+    rank = next((rank for rank in _RANKS if rank * per_rank >= data.targets), _RANKS[-1])
+    reason = f"{rank * per_rank:,} parameters, for about {data.targets:,} trained tokens"
+    if least_rank > rank:
+        rank = least_rank
+        reason = init_from.REASON
+    draft.choose("lora.rank", rank, reason)

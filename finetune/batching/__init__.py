@@ -1,0 +1,1 @@
+"""From a step's samples to each rank's micro-batches, by way of their prefix tree."""

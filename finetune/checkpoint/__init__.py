@@ -1,0 +1,1 @@
+"""The checkpoint format, and how a run's checkpoints are found and compared."""

@@ -1,0 +1,312 @@
+"""A checkpoint's state/ folder: a manifest, and fp32 tensors in torch.distributed.checkpoint."""
+
+import hashlib
+import json
+import os
+import pickle
+import re
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from finetune.errors import UserError, log, os_error_behind
+from finetune.io.files import discard, file_digest, make_parents, read_json, try_lock, write_json
+from finetune.weights.tensors import Lazy, Tensors
+
+FORMAT_VERSION = 1
+MANIFEST = "state/manifest.json"
+RUN_FILE = "run.json"
+_LOCKED_FILE = "state/part_000/.metadata"  # every checkpoint has it, and it is never replaced
+_NAME = re.compile(r"checkpoint_(\d{6,})")
+# By module, all that a part's pickled index may refer to.
+_ALLOWED = {
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata",
+        "TensorStorageMetadata",
+        "TensorProperties",
+        "ChunkStorageMetadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "_MEM_FORMAT_ENCODING",
+    ),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size", "float32"),
+    "pathlib": ("PosixPath",),
+    "pathlib._local": ("PosixPath",),
+}
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+
+
+class Damaged(UserError):
+    pass
+
+
+class Gone(UserError):
+    pass
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        if name == "PosixPath":  # its module differs between versions of Python
+            return Path
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    """PyTorch's own reader would unpickle anything that it finds in the index."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        try:
+            with (folder / ".metadata").open("rb") as file:
+                self.index: Metadata = _Unpickler(file).load()
+        except pickle.UnpicklingError as error:
+            raise Damaged(f"{folder} is not a checkpoint of ours: {error}.") from error
+        items = self.index.state_dict_metadata.values()
+        if not all(isinstance(item, TensorStorageMetadata) for item in items):
+            raise Damaged(f"{folder} is not a checkpoint of ours: it holds more than tensors.")
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self.index
+
+
+class _Hold:
+    """For as long as it exists, no run prunes the checkpoint."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.too_late = False  # a run is removing it at this moment
+        try:
+            descriptor = os.open(checkpoint / _LOCKED_FILE, os.O_RDONLY)
+        except OSError:
+            return  # reading it will say what is wrong
+        weakref.finalize(self, os.close, descriptor)
+        self.too_late = not try_lock(descriptor, shared=True)
+
+
+_chosen: dict[Path, _Hold] = {}  # checkpoints whose tensors are yet to be opened
+
+
+def hold(checkpoint: Path) -> None:
+    """Keeps a live run from pruning it, from now until the tensors read from it are let go."""
+    held = _Hold(checkpoint)
+    if held.too_late:
+        raise _pruned(checkpoint)
+    _chosen[checkpoint] = held
+
+
+@contextmanager
+def holding(checkpoint: Path) -> Iterator[None]:
+    """Keeps a live run from pruning it meanwhile."""
+    held = _Hold(checkpoint)
+    try:
+        if held.too_late or not checkpoint.exists():
+            raise _pruned(checkpoint)
+        yield
+    finally:
+        del held  # a traceback would keep it
+
+
+def _pruned(checkpoint: Path) -> Gone:
+    return Gone(
+        f"{checkpoint} has just been removed, as a live run does with its old checkpoints. "
+        "Give the run folder, for its newest."
+    )
+
+
+def remove_unless_held(checkpoint: Path) -> None:
+    with (checkpoint / _LOCKED_FILE).open("r+b") as file:  # NFS locks only what may be written
+        if try_lock(file.fileno()):
+            discard(checkpoint)
+
+
+def write_part(checkpoint: Path, number: int, tensors: dict[str, Tensor]) -> None:
+    folder = checkpoint / "state" / f"part_{number:03d}"
+    make_parents(folder)
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    try:
+        dcp.save(tensors, storage_writer=writer, no_dist=True)
+    except dcp.CheckpointException as error:
+        failure, _ = error.failures[0]
+        raise os_error_behind(failure) or failure from None
+
+
+def _load(reader: _Reader, name: str, shape: tuple[int, ...], held: _Hold) -> Tensor:
+    """`held` is here so that it lasts as long as any tensor may still be read."""
+    wanted = {name: torch.empty(shape)}
+    # To flatten, it would go through every name in the index for each tensor.
+    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+    dcp.load(wanted, storage_reader=reader, planner=planner, no_dist=True)
+    return wanted[name]
+
+
+def read_tensors(checkpoint: Path, group: str) -> Tensors:
+    """The tensors saved as `group`/name. They take over an earlier `hold`."""
+    held = _Hold(checkpoint)
+    _chosen.pop(checkpoint, None)
+    if held.too_late or not checkpoint.exists():
+        raise _pruned(checkpoint)
+    prefix = f"{group}/"
+    tensors = {}
+    for part in sorted((checkpoint / "state").glob("part_*")):
+        reader = _Reader(part)
+        for name, item in reader.index.state_dict_metadata.items():
+            if name.startswith(prefix) and isinstance(item, TensorStorageMetadata):
+                shape = tuple(item.size)
+                load = partial(_load, reader, name, shape, held)
+                tensors[name.removeprefix(prefix)] = Lazy(shape, torch.float32, load)
+    return tensors
+
+
+def drop_optimizer(checkpoint: Path, manifest: dict[str, Any]) -> bool:
+    """Removes the parts that hold no weights. False if the moments share theirs with weights."""
+    parts = []
+    for part in sorted((checkpoint / "state").glob("part_*")):
+        names = _Reader(part).index.state_dict_metadata
+        if not any(name.startswith("weights/") for name in names):
+            parts.append(part)
+    if not parts:
+        return manifest["optimizer"] is None
+    dropped = tuple(f"state/{part.name}/" for part in parts)
+    files = {name: own for name, own in manifest["files"].items() if not name.startswith(dropped)}
+    manifest.update(files=files, optimizer=None)
+    write_manifest(checkpoint, manifest)  # first, so that it is whole at every moment
+    for part in parts:
+        discard(part)
+    return True
+
+
+def _seal(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    return manifest | {"checksum": _seal(manifest)}
+
+
+def unsealed(content: dict[str, Any]) -> dict[str, Any] | None:
+    """None if it has changed since it was sealed."""
+    manifest = dict(content)
+    checksum = manifest.pop("checksum", None)
+    return manifest if checksum == _seal(manifest) else None
+
+
+def digests(folder: Path) -> dict[str, str]:
+    """Of every file under it, by its path from there."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): file_digest(path) for path in paths}
+
+
+def write_manifest(checkpoint: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """Returns it as `read_manifest` would. Unless `content` lists the files, it lists all."""
+    manifest = {"format_version": FORMAT_VERSION, **content}
+    if "files" not in manifest:
+        manifest["files"] = digests(checkpoint)
+    write_json(checkpoint / MANIFEST, sealed(manifest))
+    return manifest
+
+
+def read_manifest(checkpoint: Path, verify: bool = True) -> dict[str, Any]:
+    try:
+        manifest = _sealed_manifest(checkpoint)
+        if verify:
+            _check_state(checkpoint, manifest["files"])
+    except (Damaged, FileNotFoundError):
+        if checkpoint.exists():
+            raise
+        raise _pruned(checkpoint) from None
+    return manifest
+
+
+def _sealed_manifest(checkpoint: Path) -> dict[str, Any]:
+    try:
+        manifest = unsealed(read_json(checkpoint / MANIFEST))
+    except (UserError, FileNotFoundError) as error:
+        raise Damaged(f"{checkpoint} is damaged: {MANIFEST} is missing or unreadable.") from error
+    if manifest is None:
+        raise Damaged(f"{checkpoint} is damaged: {MANIFEST} has changed since it was written.")
+    version = manifest["format_version"]
+    if version > FORMAT_VERSION:
+        raise UserError(f"{checkpoint} has format version {version}. Upgrade shardtune to open it.")
+    return manifest
+
+
+def is_state(name: str) -> bool:
+    """Of a manifest's files. The others are for serving, and the user's to edit or move."""
+    return name.startswith("state/")
+
+
+def _check_state(checkpoint: Path, files: dict[str, str]) -> None:
+    for name in filter(is_state, files):
+        path = checkpoint / name
+        if not path.is_file() or file_digest(path) != files[name]:
+            raise Damaged(
+                f"{checkpoint} is damaged: {name} is missing or has changed since it was written."
+            )
+
+
+def checkpoint_path(run_dir: Path, step: int) -> Path:
+    return run_dir / "checkpoints" / f"checkpoint_{step:06d}"
+
+
+def step_in(name: str) -> int | None:
+    """None unless it is a checkpoint's name."""
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def checkpoints(run_dir: Path) -> dict[int, Path]:
+    """By step, newest first. They are those of one moment, even while a run rotates them."""
+    folder = run_dir / "checkpoints"
+    if not folder.is_dir():
+        return {}
+    found = []
+    for entry in list(os.scandir(folder)):
+        step = step_in(entry.name)
+        if step is not None and entry.is_dir():
+            found.append((step, folder / entry.name))
+    return dict(sorted(found, reverse=True))
+
+
+def whole_checkpoints(run_dir: Path, held: bool = True) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Newest first. With `held`, each is under `hold` unless the caller goes on to the next."""
+    tried: set[Path] = set()
+    # Listed anew each time: if a live run has pruned one, it has saved a newer one.
+    while untried := [path for path in checkpoints(run_dir).values() if path not in tried]:
+        path = untried[0]
+        tried.add(path)
+        try:
+            if held:
+                hold(path)
+            manifest = read_manifest(path)
+        except Gone:
+            pass
+        except Damaged as error:
+            log.warning(f"{error} Passing over it.")
+        else:
+            _require_own(run_dir, path, manifest["run_id"])
+            yield path, manifest
+        _chosen.pop(path, None)
+
+
+def _require_own(run_dir: Path, checkpoint: Path, its_run: str) -> None:
+    if not (run_dir / RUN_FILE).exists():
+        return
+    this_run = read_json(run_dir / RUN_FILE).get("id")
+    if its_run != this_run:
+        raise UserError(
+            f"{checkpoint} was saved by run {its_run}, and {run_dir} holds run {this_run}. "
+            "Move it out of the run folder."
+        )

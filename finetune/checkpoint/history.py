@@ -1,0 +1,199 @@
+"""What a run folder records of its steps: the metrics files, and the figures by held-out record."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import log
+from finetune.io.files import read_json_lines, write_text
+from finetune.significance import LOSS, Comparison, Measurement, compare
+
+TRAINING_FILE = "metrics.records.jsonl"
+EVALUATE_FOLDER = "evaluations/records"
+
+FILES = {
+    "train": "metrics.train.jsonl",
+    "eval": "metrics.eval.jsonl",
+    "records": TRAINING_FILE,
+    "samples": "samples.jsonl",
+}
+BY_SOURCE = "eval_loss_by_source"
+BITS_BY_SOURCE = "bits_per_byte_by_source"
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    eval_loss: float | None
+    evaluation_owed: bool  # this step's evaluation is due, and has not been made
+    eval_score: float | None = None  # by the run's first metric
+
+    @property
+    def merit(self) -> tuple[float, float]:
+        """Orders evaluated steps by their score, and those with the same one by their loss."""
+        score = -math.inf if self.eval_score is None else self.eval_score
+        return score, -math.inf if self.eval_loss is None else -self.eval_loss
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @property
+    def progress(self) -> Progress:
+        manifest = self.manifest
+        owed = manifest["evaluation_owed"]
+        return Progress(manifest["step"], manifest["eval_loss"], owed, manifest.get("eval_score"))
+
+
+def read_rows(run_dir: Path, kind: str) -> list[Row]:
+    return [row for row in read_json_lines(run_dir / FILES[kind]) if "step" in row]
+
+
+def _rows_until(run_dir: Path, kind: str, progress: Progress) -> list[Row]:
+    last_step = progress.step
+    if progress.evaluation_owed and kind != "train":
+        last_step -= 1
+    return [row for row in read_rows(run_dir, kind) if row["step"] <= last_step]
+
+
+def evaluations_until(run_dir: Path, progress: Progress) -> list[Progress]:
+    rows = _rows_until(run_dir, "eval", progress)
+    return [Progress(row["step"], row["eval_loss"], False, row.get("score")) for row in rows]
+
+
+def rewind(run_dir: Path, progress: Progress) -> None:
+    """Forgets the steps, and the evaluation, that will be run again."""
+    for kind, name in FILES.items():
+        if (run_dir / name).exists():
+            rows = _rows_until(run_dir, kind, progress)
+            write_text(run_dir / name, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+class RowWriter:
+    """Rows that can't be written wait in memory, and go out with the next ones."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, list[str]] = {kind: [] for kind in FILES}
+        self._has_warned = False
+
+    def append(self, run_dir: Path, kind: str, row: Row) -> None:
+        now = datetime.now(UTC).replace(tzinfo=None).isoformat()
+        self._waiting[kind].append(json.dumps(row | {"at": now}) + "\n")
+        self.flush(run_dir)
+
+    def flush(self, run_dir: Path) -> None:
+        for kind, lines in self._waiting.items():
+            if not lines:
+                continue
+            path = run_dir / FILES[kind]
+            try:
+                _append_whole(path, lines)
+                lines.clear()
+            except OSError as error:
+                if not self._has_warned:
+                    log.warning(
+                        f"{path}: {error.strerror}. Training goes on, "
+                        "and the rows are written once they can be."
+                    )
+                self._has_warned = True
+
+
+def _append_whole(path: Path, lines: list[str]) -> None:
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a") as file:
+            file.writelines(lines)
+    except OSError:
+        if path.is_file():
+            os.truncate(path, size)
+        raise
+
+
+@dataclass
+class Series:
+    """One figure on one set of records."""
+
+    steps: dict[int, Measurement]  # step 0 is the model that the run began as
+    baselines: list[Measurement]
+
+    @property
+    def last(self) -> Measurement:
+        return self.steps[max(self.steps)]
+
+    @property
+    def is_telling_score(self) -> bool:
+        """A score that stays at zero, as exact match does on essays, says less than the loss."""
+        return not self.last.is_loss and any(own.sums.any() for own in self.steps.values())
+
+    def against(self, step: int, later: int) -> Comparison:
+        """Compares a step with a later one, allowing for its being picked among all before that."""
+        candidates = sum(0 < own < later for own in self.steps)
+        return compare(self.steps[step], self.steps[later], max(candidates, 1))
+
+
+@dataclass(frozen=True)
+class History:
+    series: list[Series]
+
+    @staticmethod
+    def of(run_dir: Path, run_id: str) -> "History":
+        paths = [run_dir / TRAINING_FILE, *sorted((run_dir / EVALUATE_FOLDER).glob("*.jsonl"))]
+        found: dict[tuple[str, str, str | None], Series] = {}
+        for row in (row for path in paths for row in read_json_lines(path)):
+            if row.get("run") != run_id:
+                continue
+            measurement = Measurement.from_row(row)
+            key = measurement.figure, measurement.eval_set, measurement.source
+            series = found.setdefault(key, Series({}, []))
+            if measurement.baseline:
+                series.baselines.append(measurement)
+            else:
+                series.steps[measurement.step] = measurement
+        return History([series for series in found.values() if series.steps])
+
+    @property
+    def last_step(self) -> int:
+        return max((max(series.steps) for series in self.series), default=0)
+
+    def having(self, *steps: int) -> list[Series]:
+        """Returns the series over all sources that have these steps, the largest first."""
+        found = [own for own in self.series if own.steps.keys() >= set(steps)]
+        found = [own for own in found if own.last.source is None]
+        return sorted(found, key=lambda own: (own.last.records, len(own.baselines)), reverse=True)
+
+    def deciding(self, *steps: int) -> list[Series]:
+        """Returns those of them that are scores, or if there are none the losses."""
+        found = self.having(*steps)
+        scores = [own for own in found if own.is_telling_score]
+        return scores or [own for own in found if own.last.figure == LOSS]
+
+    def by_source(self, figure: str) -> list[Series]:
+        return [own for own in self.series if own.last.source and own.last.figure == figure]
+
+    def earlier_and_better(self, kept: list[int] | None = None) -> Comparison | None:
+        """Returns the evidence for the best earlier step, if any is shown to beat the last one.
+
+        Some set of records must show it better, and none worse. `kept` are the steps to choose
+        from, if not all.
+        """
+        last = self.last_step
+        all_series = self.deciding(last)
+        for series in all_series:
+            earlier = [own for own in series.steps.values() if 0 < own.step < last]
+            for own in sorted(earlier, key=lambda own: (own.merit, own.step), reverse=True):
+                if kept is not None and own.step not in kept:
+                    continue
+                evidence = series.against(own.step, last)
+                others = (
+                    other.against(own.step, last) for other in all_series if own.step in other.steps
+                )
+                if evidence.outcome == "better" and all(c.outcome != "worse" for c in others):
+                    return evidence
+        return None

@@ -1,0 +1,63 @@
+"""What made a checkpoint, as its manifest and its exports record it."""
+
+import platform
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+# Those that read the data, make the tokens, or do the arithmetic.
+_LIBRARIES = (
+    "shardtune",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "mistral-common",
+    "safetensors",
+    "huggingface_hub",
+    "numpy",
+    "datasets",
+    "torchao",
+    "triton",
+    "torch-xla",
+    "torch-neuronx",
+    "neuronx-cc",
+)
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def provenance_of(run: dict[str, Any]) -> dict[str, Any]:
+    """`run` is what run.json holds."""
+    config = dict(run["config"])
+    del config["sample_prompts"]  # they may be rows of the data, and an adapter is passed around
+    return {
+        "versions": run["versions"],
+        "base": {
+            "name": run["model"],
+            "commit": run["base"]["commit"],
+            "fingerprint": run["identity"]["model weights"],
+        },
+        "data": run["data_files"],
+        "config": config,
+        "labels": config["labels"],
+    }
+
+
+def provenance_in(manifest: dict[str, Any]) -> dict[str, Any]:
+    recorded = manifest.get("provenance") or {"base": _base_in(manifest["recipe"])}
+    return recorded | {"step": manifest["step"], "eval_loss": manifest["eval_loss"]}
+
+
+def _base_in(recipe: dict[str, Any]) -> dict[str, Any]:
+    record = recipe.get("base_record") or {}
+    return {
+        "name": recipe["base"],
+        "commit": record.get("commit"),
+        "fingerprint": recipe["fingerprint"],
+    }

@@ -1,0 +1,342 @@
+"""The keys under `data`, `lora`, `objective`, `optim`, `wandb` and `mlflow`."""
+
+import io
+import math
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, Strict, model_validator
+
+from finetune.config.values import (
+    AnyCase,
+    Count,
+    EmptyIsDefault,
+    Number,
+    PathText,
+    Switch,
+    Text,
+    Texts,
+    Verbatim,
+)
+from finetune.errors import UserError, brief, nearest
+from model.lora import LoraArgs
+from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
+
+NEVER_SAVED = {"to_dict": False}  # a field's metadata
+
+
+class Section:
+    __pydantic_config__ = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_empty(cls, entries: Any) -> Any:
+        if entries is None:
+            return {}
+        return entries
+
+
+COLUMNS = (
+    "messages",
+    "tools",
+    "system",
+    "prompt",
+    "input",
+    "completion",
+    "chosen",
+    "rejected",
+    "reasoning",
+    "text",
+    "role",
+    "content",
+    "keep",
+)
+TEMPLATES = ("system", "prompt", "completion")
+# The keys that say how records are read. Commands without a config take them as flags.
+READING_KEYS = (
+    *TEMPLATES,
+    "columns",
+    "map",
+    "ignore_fields",
+    "ignore_files",
+    "encoding",
+    "header",
+    "split_lines",
+    "on_error",
+)
+
+Sources = Annotated[Text | Annotated[list[Any], Strict()], EmptyIsDefault]
+
+
+@dataclass(frozen=True)
+class InstructConfig(Section):
+    """How conversations are trained."""
+
+    shuffle: Switch = True
+    """Shuffle data.instruct_data in each epoch."""
+    dynamic_chunk_fn_call: Switch = True
+    """If false, only the last turn of a conversation that lists tools is trained."""
+
+
+@dataclass(frozen=True)
+class DataConfig(Section):
+    """What to train and evaluate on."""
+
+    data: Sources = ""
+    """Training sources, usually plain text. This or data.instruct_data is required."""
+    shuffle: Switch = True
+    """Shuffle data.data in each epoch."""
+    instruct_data: Sources = ""
+    """Training sources, usually conversations."""
+    eval_instruct_data: Sources = ""
+    """Evaluation sources, usually conversations."""
+    eval_data: Sources = ""
+    """Plain-text evaluation sources."""
+    eval_fraction: Annotated[Number, Field(ge=0, le=0.9)] = 0.0
+    """The share of training samples to hold out for evaluation, up to 0.9."""
+    instruct: InstructConfig = field(default_factory=InstructConfig)
+    columns: Annotated[dict[Verbatim, Verbatim], EmptyIsDefault] = field(default_factory=dict)
+    """Your names for the records' fields, as in --data.columns.prompt question."""
+    prompt: Text | None = None
+    """Makes each record's prompt from text with {column} in it, or from constant text."""
+    completion: Text | None = None
+    """Makes each record's answer in the same way."""
+    system: Text | None = None
+    """Makes each conversation's system prompt in the same way."""
+    map: Text | None = None
+    """A function, as file.py:name or module:name, from a record to a record, a list or None."""
+    ignore_fields: Annotated[Texts, EmptyIsDefault] = field(default_factory=list)
+    """Fields to leave out. Any other text that would go unused stops the run."""
+    ignore_files: Annotated[Texts, EmptyIsDefault] = field(default_factory=list)
+    """Files of a folder, or sheets of a workbook, to leave out: names, or patterns with *."""
+    encoding: Text = "utf-8"
+    """The encoding of text files that have no byte-order mark, such as cp1252."""
+    header: Switch = True
+    """If false, a table's first row is a record, and its columns are column_1, column_2..."""
+    split_lines: Switch = False
+    """Make a record of each line of a .txt or .md document, and not one of the whole file."""
+    train_on_prompts: Switch | Annotated[Literal["messages"], AnyCase] = False
+    """Train a conversation's prompts too. With messages, not where a prompt has a completion."""
+    on_error: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
+    """What to do about a faulty record. Both choices list its file, line and cause."""
+    max_bad_share: Annotated[Number, Field(ge=0, le=1)] = 1.0
+    """Stop if more than this share of a source's records is skipped, as bad or as too long."""
+    too_long: Annotated[Literal["truncate", "skip", "stop"], AnyCase] = "stop"
+    """What to do about a conversation longer than seq_len. Plain text is split."""
+
+    def __post_init__(self) -> None:
+        for name in self.columns:
+            if name not in COLUMNS:
+                suggestion = nearest(name, COLUMNS)
+                raise UserError(f"data.columns.{brief(name)} is not a field. {suggestion}")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError:
+            raise UserError(
+                f"data.encoding: {brief(self.encoding, 40)} is not a text encoding. "
+                "Give one of Python's names, such as cp1252, cp1250, shift_jis or utf-16-le."
+            ) from None
+
+    @property
+    def has_eval(self) -> bool:
+        return bool(self.eval_instruct_data or self.eval_data or self.eval_fraction)
+
+
+_DEFAULT_SCALING = 2.0
+
+
+@dataclass(frozen=True)
+class LoraConfig(Section):
+    """The adapters."""
+
+    enable: Switch = True
+    """Train adapters. If false, every weight is trained."""
+    rank: Annotated[Count, Field(le=2**14)] = 16
+    """The rank of each adapter."""
+    scaling: Annotated[Number, Field(gt=0)] | None = None
+    """Multiplies the adapter's output. It is 2 unless this or lora.alpha is set."""
+    alpha: Annotated[Number, Field(gt=0)] | None = None
+    """In place of lora.scaling, which becomes alpha / rank."""
+    dropout: Annotated[Number, Field(ge=0, le=0.99)] = 0.0
+    """Dropout on the adapter's input."""
+    targets: Texts | Text | None = None
+    """The linear layers to adapt, by the model's own names or Mistral's. Unset, all of them."""
+    rslora: Switch = False
+    """Make the scaling alpha / sqrt(rank). Needs lora.alpha."""
+    dora: Switch = False
+    """Also train a magnitude for each output row (DoRA)."""
+    train_embeddings: Switch | Annotated[Literal["new"], AnyCase] | None = None
+    """Train the embedding and the head. With new or unset, only added or untrained tokens' rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_empty(cls, entries: Any) -> Any:
+        """A bare `lora:` could mean the default adapters, or none."""
+        if entries is None:
+            raise UserError("lora is empty. Remove it for the defaults, or set lora.enable: false.")
+        return entries
+
+    def __post_init__(self) -> None:
+        if self.scaling and self.alpha:
+            raise UserError("lora.scaling and lora.alpha say the same thing. Keep one.")
+        if self.rslora and not self.alpha:
+            raise UserError("lora.rslora divides lora.alpha by sqrt(rank). Set lora.alpha.")
+        if self.targets is not None and not self._target_names():
+            raise UserError(f"lora.targets is empty. Choose from {' '.join(PROJECTIONS)}.")
+        if self.dora and not self.enable:
+            raise UserError("lora.dora needs lora.enable: true.")
+        if self.train_embeddings and not self.enable:
+            raise UserError("lora.train_embeddings needs lora.enable: true.")
+
+    def _target_names(self) -> tuple[str, ...]:
+        if isinstance(self.targets, str):
+            return tuple(self.targets.replace(",", " ").split())
+        return tuple(self.targets or ())
+
+    def _effective_scaling(self) -> float:
+        if not self.alpha:
+            return self.scaling or _DEFAULT_SCALING
+        if self.rslora:
+            return self.alpha / math.sqrt(self.rank)
+        return self.alpha / self.rank
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """The targets as a run records them: each of the native projections has one spelling."""
+        names = self._target_names() or PROJECTIONS
+        native = resolve_targets(name for name in names if name in TARGET_NAMES)
+        return (*native, *sorted(set(names) - TARGET_NAMES.keys()))
+
+    @property
+    def args(self) -> LoraArgs:
+        return LoraArgs(
+            rank=self.rank,
+            scaling=self._effective_scaling(),
+            dropout=self.dropout,
+            dora=self.dora,
+            targets=self._target_names() or None,
+        )
+
+
+_KEYS_OF = {
+    "sft": (),
+    "dpo": ("beta", "label_smoothing", "sft_weight"),
+    "simpo": ("beta", "margin", "label_smoothing", "sft_weight"),
+    "orpo": ("beta", "sft_weight"),
+    "distill": ("teacher", "temperature", "quantize_teacher"),
+}
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig(Section):
+    """What training minimises."""
+
+    kind: Annotated[Literal["sft", "dpo", "simpo", "orpo", "distill"], AnyCase] = "sft"
+    """Cross-entropy, a loss over chosen and rejected answers, or the divergence from a teacher."""
+    beta: Annotated[Number, Field(gt=0)] = 0.1
+    """Scales the rewards. For orpo, it is the weight of the odds ratio."""
+    margin: Annotated[Number, Field(ge=0)] = 0.5
+    """For simpo, how far the chosen answer's reward should be above the rejected one's."""
+    label_smoothing: Annotated[Number, Field(ge=0, le=0.49)] = 0.0
+    """For dpo and simpo, the share of the pairs that may be the wrong way round."""
+    sft_weight: Annotated[Number, Field(ge=0)] | None = None
+    """Adds the chosen answer's mean cross-entropy, with this weight. Unset, 0, or 1 for orpo."""
+    teacher: PathText | None = None
+    """For distill, a model or a checkpoint with the same tokenizer."""
+    temperature: Annotated[Number, Field(gt=0)] = 1.0
+    """For distill, divides the logits of both models."""
+    quantize_teacher: Annotated[Literal["auto", "none", "int8", "nf4", "fp8"], AnyCase] = "auto"
+    """How the teacher's weights are held. With auto, as it was trained, or as quantize says."""
+
+    def __post_init__(self) -> None:
+        for key in fields(self)[1:]:
+            if getattr(self, key.name) != key.default and key.name not in _KEYS_OF[self.kind]:
+                kinds = " or ".join(kind for kind, own in _KEYS_OF.items() if key.name in own)
+                raise UserError(
+                    f"objective.{key.name} has no effect with objective.kind: {self.kind}. "
+                    f"Remove it, or choose {kinds}."
+                )
+        if self.kind == "distill" and not self.teacher:
+            raise UserError("objective.kind: distill needs objective.teacher.")
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.kind in ("dpo", "simpo", "orpo")
+
+    @property
+    def has_reference(self) -> bool:
+        return self.kind == "dpo"
+
+    @property
+    def supervised_weight(self) -> float:
+        if self.sft_weight is None:
+            return 1.0 if self.kind == "orpo" else 0.0
+        return self.sft_weight
+
+
+@dataclass(frozen=True)
+class OptimConfig(Section):
+    """AdamW and its schedule."""
+
+    lr: Annotated[Number, Field(ge=0)] = 1e-4
+    """The peak learning rate. Unset, it follows from the model's width and the objective."""
+    weight_decay: Annotated[Number, Field(ge=0)] = 0.1
+    """Weight decay. It is not applied to norms and biases."""
+    pct_start: Annotated[Number, Field(ge=0, le=1)] = 0.05
+    """The share of the steps that is warm-up."""
+    schedule: Annotated[Literal["onecycle", "cosine", "linear", "constant"], AnyCase] = "onecycle"
+    """The learning rate schedule."""
+    embedding_lr: Annotated[Number, Field(ge=0)] | None = None
+    """The peak learning rate of the embedding and the head, or their rows. Unset, optim.lr."""
+    embedding_weight_decay: Annotated[Number, Field(ge=0)] | None = None
+    """Their weight decay. Unset, optim.weight_decay."""
+    beta1: Annotated[Number, Field(ge=0, le=0.9999)] | None = None
+    """AdamW's beta1. Unset, it is 0.9, or with onecycle it moves between 0.95 and 0.85."""
+    beta2: Annotated[Number, Field(gt=0, le=0.99999)] = 0.95
+    """AdamW's beta2."""
+    epsilon: Annotated[Number, Field(gt=0)] | None = None
+    """AdamW's epsilon. Unset, 1e-8."""
+    warmup_steps: Annotated[Number, Field(ge=0)] | None = None
+    """In place of optim.pct_start, a warm-up from 0 over these steps, or below 1 this share."""
+    min_lr_ratio: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    """The share of the peak that the cosine or linear schedule decays to."""
+
+    def __post_init__(self) -> None:
+        if self.min_lr_ratio and self.schedule not in ("cosine", "linear"):
+            raise UserError("optim.min_lr_ratio needs optim.schedule: cosine or linear.")
+        if self.warmup_steps is None:
+            return
+        if self.schedule == "onecycle":
+            raise UserError("optim.warmup_steps needs optim.schedule: cosine, linear or constant.")
+        if self.pct_start != OptimConfig.pct_start:
+            raise UserError("optim.warmup_steps and optim.pct_start are both set. Keep one.")
+        if self.warmup_steps > 1 and self.warmup_steps % 1:
+            raise UserError("optim.warmup_steps should be a whole number, or a share below 1.")
+
+
+@dataclass(frozen=True)
+class WandbConfig(Section):
+    """Weights & Biases. Needs the wandb extra."""
+
+    project: Text | None = None
+    """The project to log to. Setting it turns the tracker on."""
+    run_name: Text | None = None
+    """The run's name there. Unset, it is the run's id."""
+    offline: Switch = False
+    """Log to run_dir only, and send nothing."""
+    key: Text | None = field(default=None, repr=False, metadata=NEVER_SAVED)
+    """The API key. It is never saved or logged."""
+
+
+@dataclass(frozen=True)
+class MlflowConfig(Section):
+    """MLflow. Needs the mlflow extra."""
+
+    tracking_uri: PathText | None = None
+    """The server or folder to log to. Setting it turns the tracker on."""
+    experiment_name: Text | None = None
+    """The experiment that holds the run. Required with mlflow.tracking_uri."""
+
+    def __post_init__(self) -> None:
+        if self.tracking_uri and not self.experiment_name:
+            raise UserError("mlflow.tracking_uri needs mlflow.experiment_name.")

@@ -1,0 +1,140 @@
+"""Reads calls that are written in the text: Glaive's, Hermes's tags, and xLAM's bare JSON."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from finetune.data.dialects.content import calls_in
+from finetune.data.fields import Account
+from finetune.data.values import Fields, list_of, parse_cell
+from finetune.tokenizer.conversation import Message, RecordError, thought_and_answer
+
+_SPEAKER = re.compile(r"(?:^|\n\s*)(USER|ASSISTANT|FUNCTION RESPONSE): ?")
+_BETWEEN_FUNCTIONS = re.compile(r"\}\s*\n\s*\{")
+
+
+def turns_in(chat: str) -> list[dict[str, str]]:
+    preamble, *parts = _SPEAKER.split(chat.strip())
+    if preamble:
+        raise RecordError("chat should start with USER:, as in Glaive's data")
+    turns = []
+    for role, text in zip(parts[::2], parts[1::2], strict=True):
+        said, marker, call = text.replace("<|endoftext|>", "").partition("<functioncall>")
+        if said.strip() or not marker:
+            turns.append({"role": role, "content": said.strip()})
+        if marker:
+            turns.append({"role": "function_call", "content": call.strip()})
+    return turns
+
+
+def text_before_functions(text: str) -> str:
+    return text.partition("{")[0].rstrip(" -\n")
+
+
+def split_functions(text: str) -> tuple[str, list[Any]]:
+    """The functions are JSON objects, one after another, at the end of some text."""
+    start = text.find("{")
+    if start < 0:
+        return text.strip(), []
+    array = "[" + _BETWEEN_FUNCTIONS.sub("},{", text[start:]) + "]"
+    return text_before_functions(text), list_of(array, "the list of functions")
+
+
+_CALL = "<tool_call>"
+
+
+def _tagged(text: str, tag: str) -> list[str]:
+    """What each tag holds. Nothing, unless the text is only such tags."""
+    *pieces, after = text.split(f"</{tag}>")
+    held = []
+    for piece in pieces:
+        before, opening, inner = piece.partition(f"<{tag}>")
+        if before.strip() or not opening:
+            return []
+        held.append(inner.strip())
+    return [] if after.strip() else held
+
+
+def _is_result(message: Message) -> bool:
+    if message.role == "user":
+        return bool(_tagged(message.content, "tool_response"))
+    return message.role == "tool"
+
+
+def _makes_calls(message: Message, following: Message | None, has_tools: bool) -> bool:
+    """Without tools or a tool's turn, the tags are only text, which the model is to write."""
+    if message.role != "assistant" or message.calls or _CALL not in message.content:
+        return False
+    if following is None:
+        return has_tools
+    return following.role == "tool" or (has_tools and _is_result(following))
+
+
+def _read_calls(message: Message, account: Account) -> None:
+    typed = replace(message, calls=[])
+    said, opening, rest = message.content.partition(_CALL)
+    for text in _tagged(opening + rest, "tool_call"):
+        message.calls += calls_in(text, account)
+    if message.calls:
+        message.content = said.strip()
+        message.typed = typed
+
+
+def with_tags_read(messages: list[Message], has_tools: bool, account: Account) -> list[Message]:
+    read = []
+    follows_calls = False
+    for index, message in enumerate(messages):
+        if follows_calls and _is_result(message):
+            for text in _tagged(message.content, "tool_response") or [message.content]:
+                read.append(replace(message, role="tool", content=text, typed=message))
+            continue
+        following = messages[index + 1] if index + 1 < len(messages) else None
+        follows_calls = False
+        if _makes_calls(message, following, has_tools):
+            _read_calls(message, account)
+            follows_calls = bool(message.calls)
+        read.append(message)
+    return read
+
+
+XLAM_FIELDS = ("answers", "tools")
+_ARGUMENTS = {"arguments", "parameters", "args"}
+_CALL_FIELDS = {"name", "id", "call_id", "type", *_ARGUMENTS}
+
+
+def names_called(value: Any) -> list[str]:
+    """The functions' names, if the value is a call or a list of calls, or the text of either."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        try:
+            value = parse_cell(value, "a call")
+        except RecordError:
+            return []
+    names = []
+    for call in value if isinstance(value, list) else [value]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            return []
+        if _ARGUMENTS.isdisjoint(function) or not _CALL_FIELDS.issuperset(function):
+            return []
+        names.append(function["name"])
+    return names
+
+
+def respell_answers(record: Fields) -> None:
+    """xLAM's `answers` are the calls that answer its `query`."""
+    if "answer" not in record and record.has("tools") and names_called(record.get("answers")):
+        record["answer"] = record.pop("answers")
+
+
+def read_calls(messages: list[Message], tools: list[dict[str, Any]], account: Account) -> None:
+    """Such JSON is a call if a tool's turn follows, or if it comes last and names a listed tool."""
+    listed = {tool["function"]["name"] for tool in tools}
+    for message, following in zip(messages, [*messages[1:], None], strict=False):
+        if message.role != "assistant" or message.calls or (following and following.role != "tool"):
+            continue
+        _, text = thought_and_answer(message.content)
+        names = names_called(text)
+        if names and (following or not listed.isdisjoint(names)):
+            message.typed = replace(message, calls=[])
+            message.calls = calls_in(text, account)
+            message.content = message.content.removesuffix(text).strip()

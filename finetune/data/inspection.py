@@ -1,0 +1,178 @@
+"""What `validate-data` shows on request: samples' loss masks, and mistral-finetune's files."""
+
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from finetune.data.copies import Copy, DataFile
+from finetune.data.dataset import Dataset
+from finetune.data.encoding import CHOSEN, REJECTED
+from finetune.data.formats.reading import say_nothing
+from finetune.data.formats.rows import Raw
+from finetune.data.packing import Part
+from finetune.data.sources.mapping import RecordMapping
+from finetune.errors import UserError, log, printable
+from finetune.io.files import atomic, file_digest, write_json, write_text
+from finetune.tokenizer.codec import Codec
+
+_SIDES = {0: "", CHOSEN: ", chosen", REJECTED: ", rejected"}
+_BOLD_GREEN = "\x1b[1;32m"
+_DIM = "\x1b[2m"
+_RESET = "\x1b[0m"
+# Other models' control tokens, which a borrowed template or formatted text may bring.
+_WELL_KNOWN_CONTROLS = r"<[|｜][^\s<>]+[|｜]>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>"
+
+
+def _decoded(codec: Codec, tokens: np.ndarray, start: int, stop: int) -> str:
+    """With the token before them, since a decoder may drop a leading space."""
+    previous = max(start - 1, 0)
+    before = codec.decode(tokens[previous:start].tolist())
+    joined = codec.decode(tokens[previous:stop].tolist())
+    if joined.startswith(before):
+        return joined.removeprefix(before)
+    return codec.decode(tokens[start:stop].tolist())
+
+
+def _runs(flags: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    changes = np.flatnonzero(np.diff(flags[start:stop])) + start + 1
+    return itertools.pairwise([start, *changes.tolist(), stop])
+
+
+def marked_text(codec: Codec, tokens: np.ndarray, is_target: np.ndarray) -> list[tuple[str, bool]]:
+    """A sample's text in stretches, each with whether it is trained."""
+    is_control = np.isin(tokens, list(codec.added.values()))
+    look_alike = re.compile(f"{codec.special_text.pattern}|{_WELL_KNOWN_CONTROLS}")
+    stretches = []
+    for start, stop in _runs(is_target, 0, len(tokens)):
+        text = ""
+        for first, last in _runs(is_control, start, stop):
+            piece = _decoded(codec, tokens, first, last)
+            text += piece if is_control[first] else look_alike.sub(r"‹\g<0>›", piece)
+        stretches.append((text, bool(is_target[start])))
+    return stretches
+
+
+def _styled(text: str, trained: bool) -> str:
+    text = printable(text)
+    style = _DIM
+    if trained:
+        text = f"⟦{text}⟧"
+        style = _BOLD_GREEN
+    if sys.stdout.isatty():
+        return f"{style}{text}{_RESET}"
+    return text
+
+
+def show_samples(data: Dataset, codec: Codec, count: int) -> None:
+    """The first `count` of each source."""
+    print("Trained tokens stand between ⟦ and ⟧.")
+    print("Letters that only look like a control token stand between ‹ and ›.")
+    for part in data.train + data.evaluation:
+        shown = part.records()[:count][-1].stop if part.has_pairs else count
+        for row in part.rows[:shown]:
+            sample = Part(part.source, part.entry, np.array([row]))
+            place = printable(sample.places()[0])
+            place += _SIDES[sample.column("side")[0]]
+            print(f"\n--- {place}: {sample.tokens} tokens, {sample.targets} trained")
+            tokens, is_target = part.entry.sample(row)
+            for text, trained in marked_text(codec, tokens, is_target):
+                print(_styled(text, trained), end="")
+            print()
+    print()
+
+
+_STRING_OR_LINE_BREAK = re.compile(r'"(?:[^"\\]|\\.)*+"|\s*\n\s*', re.S)
+
+
+def _require_not_input(path: Path, data: Dataset, *others: Path) -> None:
+    inputs = list(others)
+    for source, _ in data.sources:
+        inputs.extend(map(Path, source.files))
+    if path.exists() and any(path.samefile(other) for other in inputs):
+        raise UserError(
+            f"{path} is one of the inputs, so it is not overwritten. Choose another name."
+        )
+
+
+def save_reports(
+    data: Dataset,
+    stats: dict[str, Any],
+    errors: list[str],
+    errors_path: Path,
+    stats_path: Path,
+    config_file: Path,
+) -> None:
+    for path in (errors_path, stats_path):
+        _require_not_input(path, data, config_file)
+    rows = [row for row in stats["sources"] if row["role"] == "train"]
+    tokens = {row["source"]: row["tokens"] for row in rows}
+    trained = {row["source"]: round(row["tokens"] * row["epochs"]) for row in rows}
+    expected = {
+        "eta": None,  # mistral-finetune assumes a speed for this
+        "data_tokens": sum(tokens.values()),
+        "train_tokens": sum(trained.values()),
+        "epochs": sum(trained.values()) / max(sum(tokens.values()), 1),
+        "max_steps": stats["steps"],
+        "data_tokens_per_dataset": tokens,
+        "train_tokens_per_dataset": trained,
+        "epochs_per_dataset": {row["source"]: row["epochs"] for row in rows},
+    }
+    write_text(errors_path, "".join(f"{error}\n" for error in errors))
+    write_json(stats_path, {"expected": expected, **stats})
+    log.info(f"Wrote {errors_path} and {stats_path}")
+
+
+def _on_one_line(raw: Raw) -> str:
+    """JSON text stays as it is typed, numbers and all."""
+    if not isinstance(raw, str):
+        return json.dumps(raw, ensure_ascii=False, default=str)
+
+    def mended(match: re.Match[str]) -> str:
+        if match[0].startswith('"'):
+            return match[0].replace("\n", "\\n").replace("\t", "\\t")
+        return " "
+
+    return _STRING_OR_LINE_BREAK.sub(mended, raw)
+
+
+def _good_records(
+    path: DataFile, mapping: RecordMapping, numbers: Iterator[int], bad_records: set[int]
+) -> Iterator[Raw]:
+    for _, raw in mapping.rows(path, say_nothing):
+        if next(numbers) not in bad_records and not isinstance(raw, Exception):
+            yield raw
+
+
+def _write_records(out: Path, records: Iterable[Raw]) -> None:
+    with atomic(out) as partial:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            for raw in records:
+                file.write(_on_one_line(raw) + "\n")
+        # An earlier file may hold the user's own mending.
+        if out.exists() and file_digest(out) != file_digest(partial):
+            raise UserError(f"{out} exists, with other content. Move it away first.")
+
+
+def write_corrected(data: Dataset) -> None:
+    """For each file with a bad record, the others as JSON Lines."""
+    for source, entry in data.sources:
+        bad_records = {problem.record for problem in entry.problems()}
+        bad_files = {problem.file for problem in entry.problems()}
+        numbers = itertools.count()  # records are numbered through the whole source
+        for file_number, path in enumerate(source.files):
+            if file_number not in bad_files:
+                for _ in source.mapping.rows(path, say_nothing):
+                    next(numbers)
+                continue
+            # A remote file's goes to the working folder.
+            beside = Path(Path(path.name).name) if isinstance(path, Copy) else path
+            out = beside.with_name(f"{beside.name}.corrected")
+            _require_not_input(out, data)
+            _write_records(out, _good_records(path, source.mapping, numbers, bad_records))
+            log.info(f"Wrote {out}")

@@ -1,0 +1,1 @@
+"""The forms of record: messages, prompt and completion, preference pairs, and text."""

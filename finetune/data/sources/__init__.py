@@ -1,0 +1,1 @@
+"""Where data comes from: local files, URLs, the hub and memory."""

@@ -1,0 +1,250 @@
+"""The config's data keys -> what each source names: files here, a URL or a data set."""
+
+import glob
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from finetune.config.secrets import comma_parts
+from finetune.config.sections import DataConfig, Sources
+from finetune.data.copies import copies_folder
+from finetune.data.formats.folders import Listing, is_a_runs_output, list_folder
+from finetune.data.formats.rows import COMPRESSIONS, SUFFIXES
+from finetune.data.sources.hub import (
+    DatasetName,
+    check_dataset,
+    dataset_in_entry,
+    dataset_in_text,
+    prefix_advice,
+)
+from finetune.data.sources.urls import is_url
+from finetune.data.values import as_json, without_nulls
+from finetune.errors import BadData, MissingFile, UserError, brief
+from finetune.io.files import expand_path, file_digest, publish, scratch
+from finetune.io.stores import check_url, without_credentials
+
+_KEYS_OF_A_SOURCE = {"path", "dataset", "config", "split", "revision", "weight"}
+
+
+def _is_of(value: Any, package: str) -> bool:
+    """Asks without importing the package."""
+    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+
+
+def _names_a_source(item: Any) -> bool:
+    if not isinstance(item, Mapping):
+        return not isinstance(item, list)  # which is a conversation
+    return item.keys() <= _KEYS_OF_A_SOURCE and bool(item.keys() & {"path", "dataset"})
+
+
+def holds_records(value: Any) -> bool:
+    """Whether it is a list of dicts, a DataFrame or a `datasets.Dataset`, and not their name."""
+    if isinstance(value, list | tuple):
+        return not all(map(_names_a_source, value))
+    return _is_of(value, "pandas") or _is_of(value, "datasets")
+
+
+def _records(table: Any, key: str) -> Iterable[Any]:
+    if _is_of(table, "pandas"):
+        if not hasattr(table, "columns"):
+            raise UserError(f"{key} is a single column. Give a DataFrame, such as its to_frame().")
+        return _rows_of_frame(table)
+    if _is_of(table, "datasets"):
+        if isinstance(table, Mapping):
+            splits = ", ".join(map(str, table))
+            raise UserError(f"{key} has the splits {splits}. Give one, as in dataset['train'].")
+        return map(without_nulls, table.with_format(None))  # Arrow has filled those in
+    return table
+
+
+def _rows_of_frame(frame: Any) -> Iterator[dict[str, Any]]:
+    if frame.columns.has_duplicates:
+        raise BadData("Two of the DataFrame's columns have the same name. Rename one.")
+    # A named index is a column too.
+    if levels := [name for name in frame.index.names if name and name not in frame.columns]:
+        frame = frame.reset_index(levels)
+    for row in frame.astype(object).where(frame.notna(), None).to_dict("records"):
+        yield {str(name): value for name, value in row.items()}
+
+
+def saved_as_a_file(table: Any, key: str) -> str:
+    """Returns the path of a private file that is named for its content, so a run finds it again."""
+    with scratch(copies_folder() / "records") as partial:
+        partial.chmod(0o600)
+        with partial.open("w") as file:
+            for number, record in enumerate(_records(table, key), 1):
+                try:
+                    file.write(as_json(record) + "\n")
+                except (TypeError, ValueError) as error:
+                    raise BadData(f"{key}, record {number}: {error}. Make it text.") from None
+        path = copies_folder() / f"records-{file_digest(partial)[:12]}.jsonl"
+        publish(partial, path)
+    return str(path.absolute())
+
+
+_MAX_COMMA_PARTS = 16  # in one path
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A source as the user named it. Nothing is fetched yet."""
+
+    key: str
+    name: str  # without credentials
+    weight: float
+    place: Listing | DatasetName | str  # local files, a data set or a URL
+
+
+class _WeightedPath(NamedTuple):
+    path: str | DatasetName
+    weight: Any = 1.0  # as the user wrote it
+
+
+def _matches(name: str) -> list[str]:
+    if os.path.exists(name):
+        return [name]
+    matches = glob.glob(name, recursive=True)
+    return sorted(match for match in matches if not is_a_runs_output(Path(match)))
+
+
+def _listing(name: str) -> Listing:
+    name = os.path.expanduser(name)
+    paths = _matches(name) or _matches(os.path.expandvars(name))
+    files = []
+    left_out = []
+    for path in paths:
+        if os.path.isdir(path):
+            folder = list_folder(Path(path))
+            files += folder.files
+            left_out += folder.left_out
+        else:
+            files.append(Path(path))
+    return Listing(list(dict.fromkeys(files)), list(dict.fromkeys(left_out)))
+
+
+def expand(name: str) -> list[Path]:
+    return _listing(name).files
+
+
+def _with_weight(text: str) -> tuple[str, float]:
+    path, _, weight = text.rpartition(":")
+    if not path or os.path.exists(text):
+        return text, 1.0
+    try:
+        return path.strip(), float(weight)
+    except ValueError:
+        return text, 1.0
+
+
+def _parts_in_first_path(parts: list[str]) -> int:
+    """The most that together name something that exists, or else one."""
+    for count in range(min(len(parts), _MAX_COMMA_PARTS), 0, -1):
+        path, _ = _with_weight(",".join(parts[:count]).strip())
+        if path and expand(path):
+            return count
+    return 1
+
+
+def _split(text: str) -> list[_WeightedPath]:
+    """At commas, except where the text on both sides together names something that exists."""
+    parts = comma_parts(text)
+    entries = []
+    while parts:
+        count = _parts_in_first_path(parts)
+        entry = _WeightedPath(*_with_weight(",".join(parts[:count]).strip()))
+        if entry.path:
+            entries.append(entry)
+        parts = parts[count:]
+    return entries
+
+
+def _is_path_with_weight(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return isinstance(item.get("path"), str) and item.keys() <= {"path", "weight"}
+
+
+def _weighted_paths(key: str, value: Sources) -> list[_WeightedPath]:
+    if isinstance(value, str):
+        return _split(value)
+    entries = []
+    for item in value:
+        if isinstance(item, str):
+            entries.append(_WeightedPath(*_with_weight(item)))
+        elif _is_path_with_weight(item):
+            entries.append(_WeightedPath(**item))
+        elif isinstance(item, dict) and "dataset" in item:
+            entries.append(_WeightedPath(dataset_in_entry(item, key), item.get("weight", 1.0)))
+        else:
+            raise UserError(
+                f"{key}: each entry should be a path, or `path:` with an optional `weight:`, "
+                "or `dataset:` with any of `config:`, `split:`, `revision:` and `weight:`."
+            )
+    return entries
+
+
+def no_data_file(key: str, name: str, left_out: Sequence[object]) -> MissingFile:
+    others = f", only others such as {left_out[0]}" if left_out else ""
+    return MissingFile(
+        f"{key}: {name} holds no data file ({' '.join(SUFFIXES)}, "
+        f"or a text one with {' '.join(COMPRESSIONS)}){others}."
+    )
+
+
+def _place_of(key: str, name: str) -> Listing | DatasetName | str:
+    """What exists here comes first, so that a local path never changes its meaning."""
+    if "\0" not in name:
+        listing = _listing(name)
+        if listing.files:
+            return listing
+        if is_url(name):
+            return name
+        name = expand_path(name, key)  # an unset variable is the truer cause
+        if listing.left_out or os.path.isdir(name):
+            raise no_data_file(key, name, listing.left_out)
+        if is_url(name):
+            return name
+        if dataset := dataset_in_text(name, key):
+            return dataset
+    raise MissingFile(
+        f"{key}: {brief(without_credentials(name))} does not exist. "
+        f"Relative paths start from {Path.cwd()}.{prefix_advice(name)}"
+    )
+
+
+def _entry(key: str, path: str | DatasetName, weight: Any) -> Entry:
+    name = without_credentials(str(path))
+    try:
+        weight = float(weight)
+    except (TypeError, ValueError, OverflowError):
+        weight = math.nan
+    if not 0 < weight < math.inf:
+        raise UserError(f"{key}: the weight of {name} should be a number above 0.")
+    place = path if isinstance(path, DatasetName) else _place_of(key, path)
+    if isinstance(place, DatasetName):
+        check_dataset(place, key)
+    elif isinstance(place, str):
+        check_url(place, key)
+    return Entry(key, name, weight, place)
+
+
+def entries_in(key: str, value: Sources) -> list[Entry]:
+    return [_entry(key, path, weight) for path, weight in _weighted_paths(key, value)]
+
+
+def entries_of(data: DataConfig, with_eval: bool = True) -> list[Entry]:
+    keys = ["instruct_data", "data"]
+    if with_eval:
+        keys += ["eval_instruct_data", "eval_data"]
+    return [entry for key in keys for entry in entries_in(f"data.{key}", getattr(data, key))]
+
+
+def entries_of_flag(flag: str, value: Sources) -> list[Entry]:
+    """A command's flag takes what the config's keys take."""
+    entries = entries_in(flag, value)
+    if not entries:
+        raise UserError(f"{flag} is empty. Give a data file.")
+    return entries

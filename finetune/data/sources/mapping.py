@@ -1,0 +1,369 @@
+"""How one source's records are read: its columns, its templates, and what is left out.
+
+The function runs again for each command, and the result is stored under its own digest. So the
+tokens are never stale, even if the function depends on other files.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from finetune.config.sections import TEMPLATES, DataConfig
+from finetune.data import cache_folder
+from finetune.data.copies import DataFile
+from finetune.data.fields import RECORD, Account, Unwanted
+from finetune.data.formats.reading import decoded, read_file
+from finetune.data.formats.rows import DOCUMENTS, FileOptions, Raw, Remark, Rows, suffix_of
+from finetune.data.records import prompt_completion
+from finetune.data.records.forms import read_record
+from finetune.data.records.messages import role_in
+from finetune.data.records.preferences import Preference, read_preference
+from finetune.data.values import Fields, as_flag, as_json, clean_name, fields_of, json_text, text_of
+from finetune.errors import BadData, brief
+from finetune.io.files import file_digest, publish, scratch
+from finetune.tokenizer.conversation import Conversation, RecordError
+
+KEY = "data.map"
+# Each line of a stored file is a line number, one of these, and a text.
+_RECORD, _BAD, _LEFT_OUT, _ORIGINAL = "record", "bad", "left out", "original"
+
+
+@dataclass(frozen=True)
+class MappedFile:
+    digest: str
+
+    @property
+    def path(self) -> Path:
+        return cache_folder.folder() / f"mapped-{self.digest}"
+
+    def _lines(self) -> Iterator[list[Any]]:
+        with self.path.open() as lines:
+            yield from map(json.loads, lines)
+
+    def rows(self) -> Rows:
+        """Yields the function's records, each with the line of the one that it was made from."""
+        for line, kind, text in self._lines():
+            if kind == _RECORD:
+                yield line, text
+            elif kind != _ORIGINAL:
+                yield line, (RecordError if kind == _BAD else Unwanted)(text)
+
+    def originals(self) -> Iterator[Any]:
+        """Yields, for each of `rows`, the record that the function got, if those were kept."""
+        original = None
+        for _, kind, text in self._lines():
+            if kind == _ORIGINAL:
+                original = decoded(text)
+            else:
+                yield original
+
+
+def _results(function: Callable[[Any], Any], record: Any) -> list[str]:
+    """Returns the JSON text of each record that the function makes of this one."""
+    result = function(copy.deepcopy(record))
+    if isinstance(result, Iterator | tuple):
+        result = list(result)
+    if not isinstance(result, list) or (result and role_in(result[0], {})):
+        result = [result]  # a list of messages is one record
+    for own in result:
+        if not isinstance(own, Mapping | list | None):
+            raise TypeError(f"it returned a {type(own).__name__}, and not a dict, a list or None")
+    return [as_json(own) for own in result if own is not None]
+
+
+def _stored_lines(
+    function: Callable[[Any], Any], raw: Raw, keeps_originals: bool
+) -> Iterator[tuple[str, str]]:
+    try:
+        record = decoded(raw)
+    except RecordError as error:
+        yield _BAD, str(error)
+        return
+    if keeps_originals:
+        yield _ORIGINAL, raw if isinstance(raw, str) else as_json(record)
+    results = _results(function, record)
+    for text in results:
+        yield _RECORD, text
+    if not results:
+        yield _LEFT_OUT, f"{KEY} leaves it out"
+
+
+def map_file(
+    function: Callable[[Any], Any], name: str, path: DataFile, rows: Rows, keeps_originals: bool
+) -> MappedFile:
+    """`name` is the function's, and `rows` are those of the file at `path`."""
+    with scratch(cache_folder.create() / "mapped") as partial:
+        partial.chmod(0o600)
+        with partial.open("w") as file:
+            for line, raw in rows:
+                try:
+                    stored = list(_stored_lines(function, raw, keeps_originals))
+                except (Exception, SystemExit) as error:
+                    raise BadData(
+                        f"{path}, line {line}: {KEY} ({name}) failed on this record "
+                        f"({type(error).__name__}: {brief(error)}). Mend the function, or have "
+                        "it return None to leave such a record out."
+                    ) from error
+                file.writelines(json.dumps([line, *own]) + "\n" for own in stored)
+        mapped = MappedFile(file_digest(partial))
+        cache_folder.hold(mapped.path.name)
+        publish(partial, mapped.path)
+    cache_folder.prune()
+    return mapped
+
+
+Content = Conversation | str | Preference
+
+# A doubled brace, or a column's name in braces. JSON and an empty pair of braces are only text.
+_IN_A_TEMPLATE = re.compile(r"""\{\{|\{([^{}\s"'][^{}\n]*)\}|\}\}""")
+_USUAL_NAMES = {
+    "prompt": prompt_completion.PROMPTS + prompt_completion.OTHER_PROMPTS,
+    "completion": prompt_completion.ANSWERS + prompt_completion.OTHER_ANSWERS,
+}
+_OF_AN_ANSWER = ("completion", "messages", "text")
+_APPROVAL = {
+    True: "up thumbs_up thumbsup 👍 good positive like liked accepted approved correct helpful y",
+    False: "down thumbs_down thumbsdown 👎 bad negative dislike disliked rejected incorrect "
+    "unhelpful n",
+}
+_APPROVAL_WORDS = {word: flag for flag, words in _APPROVAL.items() for word in words.split()}
+
+
+def as_approval(value: Any) -> bool | None:
+    """Reads a value of data.columns.keep. Returns None if it is neither true nor false."""
+    if str(value).strip() in ("-1", "-1.0"):
+        return False
+    flag = as_flag(value)
+    return _APPROVAL_WORDS.get(clean_name(str(value))) if flag is None else flag
+
+
+class _Piece(NamedTuple):
+    """A template's text, and the column that follows it, if any."""
+
+    text: str
+    column: str | None
+    conditions: dict[str, bool]  # by the column of each section around it: is that to be filled?
+
+
+@dataclass(frozen=True)
+class Template:
+    """Text with {column} in it.
+
+    As in Mustache, a section {#column}...{/column} is written only where that column is filled,
+    and {^column}...{/column} only where it is empty or missing.
+    """
+
+    pieces: tuple[_Piece, ...]
+
+    @staticmethod
+    def parse(template: str) -> "Template":
+        pieces = []
+        conditions: dict[str, bool] = {}
+        text = ""
+        end = 0
+        open_braces = 0
+        for match in _IN_A_TEMPLATE.finditer(template):
+            text += template[end : match.start()]
+            end = match.end()
+            if match[1]:
+                mark, name = match[1][0], match[1][1:]
+                if mark in "#^" and f"{{/{name}}}" in template[end:]:
+                    pieces.append(_Piece(text, None, conditions))
+                    conditions = conditions | {name: mark == "#"}
+                elif mark == "/" and name in conditions:
+                    pieces.append(_Piece(text, None, conditions))
+                    conditions = {own: conditions[own] for own in conditions if own != name}
+                else:
+                    pieces.append(_Piece(text, match[1], conditions))
+                text = ""
+            elif match[0] == "{{":
+                open_braces += 1
+                text += "{"
+            elif open_braces:
+                open_braces -= 1
+                text += "}"
+            else:  # the end of nested JSON
+                text += "}}"
+        return Template((*pieces, _Piece(text + template[end:], None, conditions)))
+
+    @cached_property
+    def columns(self) -> list[str]:
+        names = [name for piece in self.pieces for name in (*piece.conditions, piece.column)]
+        return [name for name in dict.fromkeys(names) if name]
+
+    @cached_property
+    def required_columns(self) -> list[str]:
+        """The data may lack a column that has a section. It must have these."""
+        optional = {name for piece in self.pieces for name in piece.conditions}
+        return [name for name in self.columns if name not in optional]
+
+    def filled(self, fields: Fields, key: str) -> str:
+        values = {}
+        for column in self.columns:
+            value = fields.get(clean_name(column))
+            write = json_text if isinstance(value, dict | list) else text_of
+            values[column] = write(value, brief(column, 60))
+        if values and not "".join(values.values()).strip() and key != "system":
+            raise RecordError(f"every column of data.{key} is empty")
+        text = ""
+        for piece in self.pieces:
+            if all(bool(values[name]) == wanted for name, wanted in piece.conditions.items()):
+                text += piece.text + (values[piece.column] if piece.column else "")
+        return text
+
+
+def constant_text(template: str | None) -> str | None:
+    """Returns the template's text if it names no column."""
+    parsed = Template.parse(template or "")
+    return None if parsed.columns else parsed.pieces[0].text or None
+
+
+def _lines_of(rows: Rows) -> Rows:
+    """Yields a record for each line of a document that is not blank."""
+    for first_line, raw in rows:
+        if not isinstance(raw, dict) or raw.keys() != {"text"}:  # the file holds records
+            yield first_line, raw
+            continue
+        for number, line in enumerate(raw["text"].split("\n"), first_line):
+            if line.strip():
+                yield number, {"text": line}
+
+
+@dataclass(frozen=True)
+class RecordMapping:
+    columns: dict[str, str] = field(default_factory=dict)  # as the user gave them
+    found_columns: dict[str, str] = field(default_factory=dict)  # by their names
+    templates: dict[str, str] = field(default_factory=dict)  # by system, prompt and completion
+    ignore_fields: tuple[str, ...] = ()
+    ignore_files: tuple[str, ...] = ()
+    encoding: str = "utf-8"
+    header: bool = True
+    split_lines: bool = False
+    every_tool_turn: bool = True
+    has_pairs: bool = False
+    asks: bool = False  # the records are to be answered, so they need no answer of their own
+    is_of_an_earlier_run: bool = False  # which began with data version 1 or 2
+    mapped: dict[DataFile, MappedFile] = field(default_factory=dict, repr=False)  # by data.map
+
+    @staticmethod
+    def of(data: DataConfig, **others: Any) -> "RecordMapping":
+        return RecordMapping(
+            columns=data.columns,
+            templates={key: getattr(data, key) for key in TEMPLATES if getattr(data, key)},
+            ignore_fields=tuple(data.ignore_fields),
+            ignore_files=tuple(data.ignore_files),
+            encoding=data.encoding,
+            header=data.header,
+            split_lines=data.split_lines,
+            every_tool_turn=data.instruct.dynamic_chunk_fn_call,
+            **others,
+        )
+
+    @cached_property
+    def parsed(self) -> dict[str, Template]:
+        return {key: Template.parse(text) for key, text in self.templates.items()}
+
+    @cached_property
+    def all_columns(self) -> dict[str, str]:
+        """A template takes the place of the column for its field."""
+        named = self.found_columns | self.columns
+        return {ours: name for ours, name in named.items() if ours not in self.templates}
+
+    @cached_property
+    def template_columns(self) -> list[str]:
+        return [column for template in self.parsed.values() for column in template.columns]
+
+    @cached_property
+    def ignored(self) -> frozenset[str]:
+        """Whoever names a chosen answer as the only one has left the rejected one out."""
+        named = {clean_name(self.columns[ours]) for ours in self.columns if ours in _OF_AN_ANSWER}
+        others = [
+            rejected
+            for chosen, rejected in prompt_completion.PREFERENCES
+            if chosen in named and not self.has_pairs
+        ]
+        return frozenset([*map(clean_name, self.ignore_fields), *others])
+
+    @cached_property
+    def file_options(self) -> FileOptions:
+        columns = self.all_columns
+        if self.template_columns:  # a header is known by its prompt's column
+            columns = {"prompt": self.template_columns[-1]} | columns
+        return FileOptions(
+            columns, self.encoding, self.header, self.ignore_files, self.is_of_an_earlier_run
+        )
+
+    def rows(self, path: DataFile, remark: Remark | None, text_limit: int | None = None) -> Rows:
+        if path in self.mapped:
+            return self.mapped[path].rows()
+        if self.split_lines and suffix_of(path) in DOCUMENTS:
+            return _lines_of(read_file(path, self.file_options, remark))
+        return read_file(path, self.file_options, remark, text_limit)
+
+    def new_account(self) -> Account:
+        columns = {ours: name for ours, name in self.all_columns.items() if ours != "keep"}
+        return Account(
+            columns | {key: f"data.{key}" for key in self.templates},
+            self.ignored,
+            asks=self.asks,
+            every_tool_turn=self.every_tool_turn,
+            is_of_an_earlier_run=self.is_of_an_earlier_run,
+        )
+
+    def read(self, record: Any, account: Account) -> Content:
+        """Returns what a decoded record holds. `account` learns which fields were not used."""
+        if self.templates or self.ignored or "keep" in self.columns:
+            record = self._shaped(
+                {"messages": record} if isinstance(record, list) else record, account
+            )
+        if self.has_pairs:
+            return read_preference(record, account)
+        return read_record(record, account)
+
+    def _shaped(self, record: Any, account: Account) -> dict[str, Any]:
+        """Returns the record with its templates' texts in place of the columns that they took."""
+        fields = fields_of(record, "the record")
+        if "keep" in self.columns and not self.asks:
+            self._require_kept(fields)
+        made = {f"data.{key}": own.filled(fields, key) for key, own in self.parsed.items()}
+        taken = set(self._taken_columns())
+        if "prompt" in self.templates:  # which is the whole prompt, so no input is appended
+            inputs = {
+                *prompt_completion.INPUTS,
+                clean_name(self.columns.get("input", "input")),
+            } - taken
+            set_aside = Fields({name: fields[name] for name in inputs if name in fields})
+            set_aside.written = record
+            account.name_unused(set_aside, RECORD)
+            taken |= inputs
+        return {
+            name: value for name, value in record.items() if clean_name(name) not in taken
+        } | made
+
+    def _taken_columns(self) -> Iterator[str]:
+        """Yields the columns that are dealt with, unless they also have a field to fill."""
+        named = {clean_name(name) for ours, name in self.all_columns.items() if ours != "keep"}
+        yield from self.ignored - named
+        for key, names in _USUAL_NAMES.items():
+            if key not in self.templates and key not in self.all_columns:
+                named.update(names)
+        for column in (*self.template_columns, self.columns.get("keep", "")):
+            if column and clean_name(column) not in named:
+                yield clean_name(column)
+
+    def _require_kept(self, fields: Fields) -> None:
+        name = self.columns["keep"]
+        value = fields.get(clean_name(name), "")
+        is_kept = as_approval(value)
+        if is_kept is False:
+            raise Unwanted(f"its {name} is false")
+        if is_kept is None and str(value).strip():
+            raise RecordError(
+                f"{brief(name, 60)} is neither true nor false, as data.columns.keep needs. "
+                "Choose the records with data.map"
+            )

@@ -1,0 +1,1 @@
+"""One rank's part of the model on its device: loading it, running it, and updating it."""

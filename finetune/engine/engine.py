@@ -1,0 +1,345 @@
+"""This rank's part of the model. Training, evaluation, generation and verify all run through it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from finetune.backends.runtime import Runtime
+from finetune.batching.scheduler import Passes, Trunk
+from finetune.parallel import context, mesh
+from finetune.parallel.parallelize import parallelize, unwrap
+from finetune.parallel.settings import Settings
+from finetune.parallel.sharding import Sharding
+from finetune.parallel.stage import Inputs, ReadOut, Root, Stage
+from model.backbone import BuildOptions
+from model.batch import Batch
+from model.blueprint import Blueprint
+from model.kernels.attention import Attention
+from model.kernels.cache import KeyValueCache, PromptCache
+from model.kernels.divergence import Prediction
+from model.kernels.trunk import TrunkAttention
+from model.objective import Loss, Objective, Outputs
+from model.parameters import stored_buffers
+from model.ranks import ALONE
+
+
+class Scorer:
+    """Reads each pass out as its loss, and keeps a row for it: the loss, and then the metrics."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.rows: list[Tensor] = []
+        self.by_sample: list[Tensor | None] = []  # for each pass of an evaluation
+
+    def score(self, outputs: Outputs) -> Tensor:
+        return self._keep(self.objective.loss(outputs))
+
+    def evaluate(self, outputs: Outputs) -> Tensor:
+        loss = self.objective.evaluation_loss(outputs)
+        self.by_sample.append(loss.by_sample)
+        return self._keep(loss)
+
+    def _keep(self, loss: Loss) -> Tensor:
+        metrics = [loss.metrics[name].float() for name in self.objective.metric_names]
+        self.rows.append(torch.stack([loss.total, *metrics]).detach())
+        return loss.total
+
+    def add_up(self) -> None:
+        if self.rows:
+            self.rows = [torch.stack(self.rows).sum(0)]
+
+
+class Engine:
+    def __init__(
+        self, blueprint: Blueprint, runtime: Runtime, settings: Settings, sharding: Sharding
+    ) -> None:
+        """The parameters are empty until loading.py fills them."""
+        self.blueprint = blueprint
+        self.runtime = runtime
+        self.settings = settings
+        self.layout = settings.layout
+        self.sharding = sharding
+        self.options = self._build_options()
+        # Parameters go by the names that they are held under, and files by the stored ones.
+        self.holding = blueprint.holding(self.options)
+        stages = self.layout.own_stages(blueprint.backbone.n_layers, sharding.pipeline_rank)
+        self.roots = [self._parallelize(self._build_stage(layers)) for layers in stages]
+        self.allocate()
+        self.teacher: Engine | None = None  # it runs each pass first, whole, on every rank
+        self.shared_tokens: int | None = None  # where its teacher's tokenizer has more
+
+    def _build_options(self) -> BuildOptions:
+        settings = self.settings
+        needs_steady_shapes = settings.fixed_length or settings.compile or self.layout.tensor > 1
+        return BuildOptions(
+            static_shapes=settings.static_shapes,
+            trims_last_block=not needs_steady_shapes,
+            tensor_ranks=self.sharding.tensor_ranks,
+            joins=not settings.static_shapes,
+            traits=self.runtime.device.traits,
+        )
+
+    def _build_stage(self, layers: range) -> Stage:
+        return Stage(
+            self.blueprint.build(replace(self.options, layers=layers)),
+            is_first=layers.start == 0,
+            is_last=layers.stop == self.blueprint.backbone.n_layers,
+        )
+
+    def _parallelize(self, stage: Stage) -> Root:
+        return parallelize(
+            stage,
+            self.holding.infos,
+            self.settings,
+            self.runtime,
+            self.sharding,
+            self.blueprint.backbone.blocks_are_apart,
+        )
+
+    def recompute(self, blocks: int) -> None:
+        """Gives the first so many blocks activation checkpointing. Only on a single device."""
+        assert self.layout.world == 1
+        (root,) = self.roots
+        unwrap(root.stage)
+        self.settings = replace(self.settings, recomputed_blocks=blocks)
+        self.roots = [self._parallelize(root.stage)]
+
+    def allocate(self) -> None:
+        self.parameters: dict[str, Tensor] = {}
+        for root in self.roots:
+            root.to_empty(device=self.runtime.device.place)
+            root.stage.network.fill_buffers()
+            self.parameters |= dict(root.stage.network.named_parameters())
+            self.parameters |= stored_buffers(root.stage.network)
+        self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
+
+    # Steps
+
+    def train(self, passes: Passes, objective: Objective, scale: Tensor) -> Tensor:
+        """Leaves the gradients of `scale` times the loss, summed over the passes of all ranks.
+
+        Returns a row for each of this rank's passes, with its loss and then its metrics. With a
+        graph for each pass, there is one row for all.
+        """
+        for root in self.roots:
+            root.train()
+        scorer = Scorer(objective)
+        self._forward_and_backward(passes, scorer, scale)
+        for parameter in self.trainable.values():
+            if parameter.grad is None:  # the model has it, but no text reaches it
+                parameter.grad = torch.zeros_like(parameter)
+        self.sharding.sum_gradients(list(self.trainable.values()))
+        return self._own_rows(scorer, len(passes.batches))
+
+    def _forward_and_backward(self, passes: Passes, scorer: Scorer, scale: Tensor) -> None:
+        (root,) = self.roots
+        losses = []  # of the passes that have yet to run backward
+        for number, (inputs, finished) in enumerate(self.in_turn(passes), 1):
+            losses.append(root(inputs, scorer.score, None))
+            for _ in range(finished):
+                is_last = number == len(passes.batches) and len(losses) == 1
+                mesh.before_backward(root, is_last, self.settings.keep_gathered)
+                # FSDP averages gradients over ranks, and we want their sum.
+                (losses.pop() * scale * self.sharding.averaged_ranks).backward()
+            if self.settings.graph_a_pass:
+                scorer.add_up()
+                self.runtime.end_graph()
+
+    def in_turn(self, passes: Passes) -> Iterator[tuple[Inputs, int]]:
+        """Each pass, and how many it finishes: itself unless it is a trunk, and trunks above it."""
+        # A compiled run takes one route throughout, so that one graph serves it.
+        always = self.settings.keeps_trunks and self.settings.has_compiled_kernels
+        unfinished: list[tuple[TrunkAttention | None, int]] = []
+        lessons = self._lessons(passes)
+        for number, batch in enumerate(passes.batches):
+            trunk = passes.trunks.get(number, Trunk(tokens=0, last_branch=number))
+            batch = self._padded(batch)
+            kernel = self.settings.attention(batch, self.runtime.device)
+            linked = None
+            if always or trunk.tokens or kernel.depth:
+                parent = unfinished[-1][0] if unfinished else None
+                linked = TrunkAttention(kernel, parent, trunk.tokens)
+            unfinished.append((linked, trunk.last_branch))
+            finished = sum(last_branch == number for _, last_branch in unfinished)
+            yield self._inputs(batch, linked or kernel, next(lessons)), finished
+            del unfinished[len(unfinished) - finished :]
+
+    def _lessons(self, passes: Passes) -> Iterator[Prediction | None]:
+        """What the teacher predicts for each pass. Its head stays gathered."""
+        if self.teacher is None:
+            yield from [None] * len(passes.batches)
+            return
+        predictions: list[Prediction] = []
+
+        def keep(outputs: Outputs) -> Tensor:
+            predictions.append(Prediction(outputs.hidden, outputs.head, self.shared_tokens))
+            return outputs.hidden
+
+        for inputs, _ in self.teacher.in_turn(passes):
+            self.teacher.infer(inputs, keep)
+            yield predictions.pop()
+
+    def evaluate(self, passes: Passes, objective: Objective) -> tuple[Tensor, list[Tensor | None]]:
+        """Runs the passes with no dropout and no gradients.
+
+        Returns this rank's share of the summed loss and metrics, and for each pass that it
+        reports, the loss by sample.
+        """
+        scorer = Scorer(objective)
+        for inputs, _ in self.in_turn(passes):
+            self.infer(inputs, scorer.evaluate)
+            scorer.add_up()
+            self.runtime.end_graph()
+        return self._own_rows(scorer, 1)[0], scorer.by_sample if self.reports_passes else []
+
+    def _own_rows(self, scorer: Scorer, passes: int) -> Tensor:
+        device = self.runtime.device
+        if not scorer.rows:  # another stage has the head
+            return torch.zeros(passes, 1 + len(scorer.objective.metric_names), device=device.place)
+        # Multiplied by a tensor, so that a lazy device traces the same graph on every rank.
+        return torch.stack(scorer.rows) * device.upload(torch.tensor([float(self.reports_passes)]))
+
+    @property
+    def reports_passes(self) -> bool:
+        """Of the pipeline, tensor and context ranks that run the same passes, one counts them."""
+        holds_head = self.roots[-1].stage.is_last
+        return holds_head and self.sharding.tensor_rank == 0 and self.sharding.context_rank == 0
+
+    # Single passes
+
+    def padded_length(self, length: int) -> int:
+        return self.settings.padded_length(length, self.sharding.token_ranks)
+
+    def _padded(self, batch: Batch) -> Batch:
+        return batch.padded(self.padded_length(len(batch)))
+
+    def inputs(self, batch: Batch, cache: KeyValueCache | None = None) -> Inputs:
+        """From a batch on the host."""
+        if cache is not None:
+            return self._inputs(batch, cache)
+        batch = self._padded(batch)
+        return self._inputs(batch, self.settings.attention(batch, self.runtime.device))
+
+    def _inputs(
+        self, batch: Batch, attention: Attention, teacher: Prediction | None = None
+    ) -> Inputs:
+        device = self.runtime.device
+        is_cached = isinstance(attention, KeyValueCache)
+        whole_length = len(batch)
+        context_ranks = self.sharding.context_ranks
+        is_kept = torch.ones(len(batch.target_index), dtype=torch.bool)
+        if context_ranks:
+            batch, is_kept = context.own_stretch(batch, context_ranks, keep_all_targets=is_cached)
+            attention = context.ContextAttention(attention, context_ranks)
+        if self.settings.static_shapes and not is_cached:
+            batch = batch.with_padded_targets(targets=len(batch), samples=whole_length)
+        if teacher:
+            rows = is_kept.nonzero()[:, 0]
+            rows = F.pad(rows, (0, len(batch.target_index) - len(rows)))
+            teacher = replace(teacher, hidden=teacher.hidden.index_select(0, device.upload(rows)))
+        return Inputs(batch.to(device), attention, device.traits, context_ranks or ALONE, teacher)
+
+    @torch.no_grad()
+    def infer(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
+        """What `read_out` makes of the pass, or None on a rank that doesn't hold the head."""
+        for root in self.roots:
+            if root.training:
+                root.eval()
+        return self._forward(inputs, read_out)
+
+    def _forward(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
+        (root,) = self.roots
+        return root(inputs, read_out, None)
+
+    def next_tokens(
+        self,
+        batch: Batch,
+        cache: KeyValueCache | None,
+        pick: Callable[[Tensor], Tensor],
+        apart: bool = False,
+    ) -> list[int]:
+        """The token that `pick` takes from each target's logits, on every rank.
+
+        Every data rank has the same batch, unless they work `apart`.
+        """
+        if cache is None and self.blueprint.backbone.uses_our_attention:
+            # An empty cache attends as the pass itself would, and takes any length.
+            cache = PromptCache(batch, self.runtime.device)
+            batch, _ = cache.admit(0, len(batch))
+        inputs = self.inputs(batch, cache)
+        with self._uncompiled():  # blocks would compile again for every length of the cache
+            logits = self.infer(inputs, Outputs.logits)
+        if apart:
+            assert logits is not None
+            return pick(logits).tolist()
+        # Context ranks each weight their own targets.
+        is_held = inputs.batch.target_weight
+        tokens = torch.zeros_like(is_held)
+        if logits is not None:
+            speaks = self.sharding.data_rank == 0 and self.sharding.tensor_rank == 0
+            # Multiplied, not skipped, so that a lazy device still runs the pass's collectives.
+            tokens = is_held * pick(logits) * int(speaks)
+        tokens = self.runtime.sum_over_ranks(tokens)
+        self.runtime.end_graph()
+        return [int(token) for token in tokens.tolist()]
+
+    def _uncompiled(self) -> AbstractContextManager[object]:
+        if self.settings.compile:
+            return torch.compiler.set_stance("force_eager")
+        return nullcontext()
+
+    def release(self, always: bool = False) -> None:
+        """Frees the weights that passes without gradients left gathered."""
+        if always or not self.settings.keep_gathered:
+            for root in self.roots:
+                mesh.release(root)
+
+    # Parameters
+
+    def clear_gradients(self) -> None:
+        for parameter in self.trainable.values():
+            parameter.grad = None
+
+    def holds(self, name: str) -> bool:
+        """Whether a stored tensor is this rank's stages', and not only another's."""
+        return self.holding.places[name].held in self.parameters
+
+    @torch.no_grad()
+    def put(self, name: str, whole: Tensor, into: Mapping[str, Tensor] | None = None) -> None:
+        """Copies this rank's part of a stored tensor to the parameters, or to tensors like them."""
+        if into is None:
+            into = self.parameters
+        place = self.holding.places[name]
+        if place.rows is None:
+            self.sharding.put(place.held, whole, into[place.held])
+        else:
+            info = self.holding.infos[place.held]
+            self.sharding.put_rows(info, place.rows, whole, into[place.held])
+
+    def wholes(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """From tensors like the trained parameters, host copies by stored name, on rank 0.
+
+        Every rank must run through this.
+        """
+        for held in self.holding.trainable:
+            whole = self._whole(held, parts.get(held))
+            if whole is not None:
+                yield from self.holding.split(held, whole, self.layout.tensor)
+
+    @torch.no_grad()
+    def _whole(self, name: str, part: Tensor | None) -> Tensor | None:
+        """`part` is None if the parameter is another stage's."""
+        if part is None:
+            return None
+        whole = self.sharding.gather(name, part)
+        if self.runtime.rank != 0:
+            return None
+        return whole.to("cpu", copy=True)
+
+    def norm_weight(self, name: str) -> float:
+        """The share of this parameter's local squares that belongs in a sum over all ranks."""
+        return 1 / self.sharding.copies(name, self.trainable[name])

@@ -1,0 +1,113 @@
+"""Builds a rank's engine and loads it. Rank 0 reads a tensor at a time, and each keeps its part."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from finetune.backends.runtime import Runtime
+from finetune.backends.xla import XlaRuntime
+from finetune.engine.engine import Engine
+from finetune.errors import brief, log
+from finetune.parallel.mesh import MeshSharding
+from finetune.parallel.settings import Settings
+from finetune.parallel.sharding import Sharding
+from finetune.parallel.xla import XlaSharding
+from finetune.weights.tensors import Tensors
+from finetune.weights.untrained import starting_rows
+from model.blueprint import Blueprint
+from model.layers.quantize import Weight, dense, quantize
+from model.parameters import Role
+
+
+def build_engine(blueprint: Blueprint, runtime: Runtime, settings: Settings) -> Engine:
+    for problem in blueprint.backbone.drop_wrong_kernels(runtime.device.place, blueprint.dtype):
+        log.warning(f"A tuned kernel failed its check ({brief(problem)}). Using a slower one.")
+    sharding: Sharding
+    if runtime.backend.has_fsdp:
+        sharding = MeshSharding(blueprint, runtime, settings.layout)
+    else:
+        sharding = XlaSharding(blueprint, cast(XlaRuntime, runtime), settings.layout)
+    if settings.layout.pipeline > 1:
+        from finetune.engine.pipeline import PipelineEngine  # PyTorch's part is slow to import
+
+        return PipelineEngine(blueprint, runtime, settings, sharding)
+    return Engine(blueprint, runtime, settings, sharding)
+
+
+_QUANTIZE_NUMBERS = 2**21  # at a time
+
+
+def stream(engine: Engine, tensors: Tensors | None, take: Callable[[str, Tensor], None]) -> None:
+    """Calls take(name, whole tensor) on every rank. Only rank 0 has `tensors`."""
+    runtime = engine.runtime
+
+    def headers() -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        assert tensors is not None
+        return {name: (lazy.shape, lazy.dtype) for name, lazy in tensors.items()}
+
+    def read(name: str) -> Tensor | None:
+        return None if tensors is None else tensors[name].load()
+
+    for name, (shape, dtype) in runtime.from_rank0(headers).items():
+        # Nothing here keeps a name for the tensor, so it is freed before the next one is read.
+        take(name, runtime.broadcast(read(name), shape, dtype))
+
+
+def load_base(engine: Engine, tensors: Tensors | None, seed: int) -> None:
+    """Loads the base model, and starts each adapter and trained row from it."""
+    made_from: dict[str, dict[Role, str]] = {}
+    for name, info in engine.blueprint.parameters.items():
+        if engine.holds(name):
+            made_from.setdefault(info.source, {})[info.role] = name
+
+    def take(name: str, whole: Tensor) -> None:
+        if name in made_from:  # or it is another stage's
+            _place(engine, name, whole, made_from[name], seed)
+
+    stream(engine, tensors, take)
+    engine.runtime.end_graph()
+
+
+def load_trained(engine: Engine, tensors: Tensors | None) -> None:
+    """Over what `load_base` put there."""
+
+    def take(name: str, whole: Tensor) -> None:
+        if engine.holds(name):
+            engine.put(name, whole)
+
+    stream(engine, tensors, take)
+    engine.runtime.end_graph()
+
+
+def _place(engine: Engine, name: str, whole: Tensor, names: dict[Role, str], seed: int) -> None:
+    """`names` has the parameters that are made from this tensor."""
+    blueprint = engine.blueprint
+    scales = None
+    if Role.SCALES in names:
+        whole, scales = _quantized(engine, whole)
+        engine.put(names[Role.SCALES], scales)
+    engine.put(name, whole)
+    for role in (Role.LORA_A, Role.LORA_B):
+        if role in names:
+            engine.put(names[role], blueprint.initial_adapter(names[role], seed))
+    if Role.MAGNITUDE in names:
+        # The norms of the weight as it is held, so that the first step starts from the base.
+        held = Weight(whole.to(blueprint.parameters[name].dtype), scales, blueprint.quantize)
+        engine.put(names[Role.MAGNITUDE], dense(held, torch.float32).norm(dim=1))
+    if Role.ROWS in names:
+        engine.put(names[Role.ROWS], starting_rows(blueprint.trained_rows, whole))
+
+
+def _quantized(engine: Engine, weight: Tensor) -> tuple[Tensor, Tensor]:
+    kind = engine.blueprint.quantize
+    assert kind
+    codes = []
+    scales = []
+    for chunk in weight.split(max(_QUANTIZE_NUMBERS // weight.shape[1], 1)):
+        own = quantize(kind, chunk.to(engine.runtime.device.place))
+        assert own.scales is not None
+        codes.append(own.values)
+        scales.append(own.scales)
+    return torch.cat(codes), torch.cat(scales)

@@ -1,0 +1,169 @@
+"""Pipeline parallelism: each rank holds some stages, and PyTorch's schedules run them."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+
+from finetune.batching.scheduler import Passes
+from finetune.engine.engine import Engine, Scorer
+from finetune.parallel.mesh import MeshSharding, local
+from finetune.parallel.stage import Inputs, ReadOut
+from model.batch import Batch
+
+
+class _ScheduledStage(PipelineStage):
+    """Only hidden states travel: every rank has the step's passes already."""
+
+    passes: list[Inputs]
+    score: ReadOut
+
+    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        self.current = self.passes[fwd_chunk_id]
+        return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
+
+    def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Tensor:
+        hidden = None if self.is_first else args[0]
+        return self.submod(self.current, self.score, hidden)
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        """Backward needs the output's graph but not its values, so the send takes those away."""
+        operations = super().get_fwd_send_ops(fwd_chunk_id)
+        for operation in operations:
+            output = operation.tensor
+            operation.tensor = output.detach().clone()
+            output.untyped_storage().resize_(0)
+        return operations
+
+
+def _scaled(loss: Tensor, scale: Tensor) -> Tensor:
+    return loss * scale[0]
+
+
+class PipelineEngine(Engine):
+    sharding: MeshSharding
+
+    @cached_property
+    def group(self) -> dist.ProcessGroup:
+        return self.sharding.mesh.get_group("pipeline")
+
+    def _empty_hidden(self, tokens: int, place: torch.device | str) -> Tensor:
+        blueprint = self.blueprint
+        return torch.empty(tokens, blueprint.backbone.dim, dtype=blueprint.dtype, device=place)
+
+    @cached_property
+    def stages(self) -> list[_ScheduledStage]:
+        # Examples of what stages take and give, so that none has to be run to find out.
+        tokens = self.padded_length(0) // self.sharding.token_ranks
+        hidden = self._empty_hidden(tokens, "meta").requires_grad_()
+        placeholder = torch.empty(1, device="meta")
+        loss = torch.empty((), device="meta", requires_grad=True)
+        stages = []
+        for number, root in enumerate(self.roots):
+            stage = _ScheduledStage(
+                root,
+                stage_index=self.sharding.pipeline_rank + number * self.layout.pipeline,
+                num_stages=self.layout.stage_count,
+                device=self.runtime.device.place,
+                input_args=placeholder if root.stage.is_first else hidden,
+                output_args=loss if root.stage.is_last else hidden,
+                group=self.group,
+            )
+            stages.append(stage)
+        return stages
+
+    @cached_property
+    def schedule(self) -> Any:
+        # The scale normalises the loss already, so the schedule must not divide by microbatches.
+        options: dict[str, Any] = {"loss_fn": _scaled, "scale_grads": False}
+        if self.layout.interleaved:
+            return ScheduleInterleaved1F1B(list(self.stages), self.settings.microbatches, **options)
+        return Schedule1F1B(self.stages[0], self.settings.microbatches, **options)
+
+    def _forward_and_backward(self, passes: Passes, scorer: Scorer, scale: Tensor) -> None:
+        count = self.settings.microbatches
+        for first in range(0, len(passes.batches), count):
+            self._run_schedule(passes.batches[first : first + count], scorer.score, scale)
+        self._sum_tied_gradients()
+
+    def _run_schedule(self, batches: list[Batch], score: ReadOut, scale: Tensor) -> None:
+        passes = [inputs for inputs, _ in self.in_turn(Passes(batches))]
+        for stage in self.stages:
+            stage.passes = passes
+            stage.score = score
+        # The schedule cuts its input and its target into a piece for each pass.
+        placeholders = torch.zeros(len(batches), device=self.runtime.device.place)
+        scales = placeholders + scale * self.sharding.averaged_ranks
+        if self.stages[0].is_first:
+            self.schedule.step(placeholders, target=scales, return_outputs=False)
+        else:
+            self.schedule.step(target=scales, return_outputs=False)
+
+    def _forward(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
+        previous = (self.sharding.pipeline_rank - 1) % self.layout.pipeline
+        following = (self.sharding.pipeline_rank + 1) % self.layout.pipeline
+        for root in self.roots:
+            hidden = None
+            if not root.stage.is_first:
+                tokens = len(inputs.batch) // self.layout.tensor
+                hidden = self._empty_hidden(tokens, self.runtime.device.place)
+                dist.recv(hidden, group=self.group, group_src=previous)
+            out = root(inputs, read_out, hidden)
+            if root.stage.is_last:
+                return out
+            dist.send(out, group=self.group, group_dst=following)
+        return None
+
+    @cached_property
+    def _holders(self) -> dict[str, list[int]]:
+        """The pipeline ranks that hold each parameter. Both ends hold a tied table."""
+        holders: dict[str, list[int]] = {}
+        stages = self.layout.stage_layers(self.blueprint.backbone.n_layers)
+        for number, layers in enumerate(stages):
+            network = self.blueprint.build(replace(self.options, layers=layers))
+            for name, _ in network.named_parameters():
+                holders.setdefault(name, []).append(number % self.layout.pipeline)
+        return holders
+
+    def _sum_tied_gradients(self) -> None:
+        for name, parameter in self.trainable.items():
+            if len(self._holders[name]) == 1:
+                continue
+            if parameter.grad is None or local(parameter).numel() == 0:
+                continue
+            own = local(parameter.grad)
+            theirs = torch.empty_like(own)
+            first, last = self._holders[name]
+            # One after the other: NCCL may need every rank of the group in a batched exchange.
+            if self.sharding.pipeline_rank == first:
+                dist.send(own, group=self.group, group_dst=last)
+                dist.recv(theirs, group=self.group, group_src=last)
+            else:
+                dist.recv(theirs, group=self.group, group_src=first)
+                dist.send(own, group=self.group, group_dst=first)
+            own += theirs
+
+    def norm_weight(self, name: str) -> float:
+        if self.sharding.pipeline_rank != self._holders[name][0]:
+            return 0.0  # a tied table counts once
+        return super().norm_weight(name)
+
+    @torch.no_grad()
+    def _whole(self, name: str, part: Tensor | None) -> Tensor | None:
+        ranks_per_stage = self.layout.world // self.layout.pipeline
+        sender = self._holders[name][0] * ranks_per_stage
+        if sender == 0:
+            return super()._whole(name, part)
+        if self.runtime.rank == 0:
+            received = torch.empty(self.holding.infos[name].shape)
+            dist.recv(received, sender, self.runtime.host_group)
+            return received
+        if part is not None:
+            whole = self.sharding.gather(name, part)
+            if self.runtime.rank == sender:
+                dist.send(whole.cpu().contiguous(), 0, self.runtime.host_group)
+        return None

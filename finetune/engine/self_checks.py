@@ -1,0 +1,267 @@
+"""What a compiler made is compared with plain PyTorch at start-up, and dropped if it differs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from finetune.backends.runtime import Runtime
+from finetune.errors import brief, log
+from finetune.parallel.parallelize import configure_compiler, parallelize
+from finetune.parallel.settings import Settings
+from finetune.parallel.stage import Inputs, Stage
+from model.backbone import AttentionShape, Backbone, BuildOptions, Network
+from model.batch import forest
+from model.blueprint import Blueprint, Holding
+from model.device import Device
+from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
+from model.kernels.trunk import TrunkAttention
+from model.layers.norm import Norm
+from model.layers.quantize import quantize
+from model.parameters import Role
+from model.ranks import ALONE
+from model.rows import Rows
+
+_TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+# An FP8 product rounds its input to three bits, so the least difference may round another way.
+_FP8_TOLERANCE = 0.35
+_TOKENS = 384  # in the attention check
+_MOST_CHECKED_TOKENS = 2048  # in the blocks' check
+_TRUNK = 135  # tokens, in the attention check
+_WINDOW = 100  # shorter than its samples
+
+
+def choose_attention(
+    runtime: Runtime,
+    backbone: Backbone,
+    dtype: torch.dtype,
+    longest_pass: int,
+    keeps_trunks: bool = False,
+) -> type[ForestAttention]:
+    """The device's own kernel, unless it can't take the run, or is compiled and fails its check."""
+    if not backbone.uses_our_attention:
+        return DenseAttention  # it needs no padding, and is never asked for a mask
+    kernel = runtime.backend.attention
+    if not _suits(kernel, backbone, longest_pass):
+        return TiledAttention
+    if not runtime.backend.compiles:
+        return kernel
+    configure_compiler()
+    problem = _problem(
+        runtime,
+        _TOLERANCE[dtype],
+        lambda: kernel_error(kernel, backbone, runtime.device, dtype, keeps_trunks),
+    )
+    if problem is None:
+        return kernel
+    log.warning(f"The fast attention kernel failed its check ({problem}). Using a slower one.")
+    return TiledAttention
+
+
+def _suits(kernel: type[ForestAttention], backbone: Backbone, longest_pass: int) -> bool:
+    for layer in range(backbone.n_layers):
+        shape = backbone.attention_shape(layer)
+        if shape and (shape.softcap or shape.has_sinks) and not kernel.changes_scores:
+            return False
+    return longest_pass <= kernel.longest
+
+
+def compiles_correctly(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> bool:
+    tolerance = _TOLERANCE[blueprint.dtype]
+    multiplies_fp8 = runtime.device.traits.multiplies_fp8 and blueprint.dtype == torch.bfloat16
+    if blueprint.quantize == "fp8" and multiplies_fp8:
+        tolerance = _FP8_TOLERANCE
+    problem = _problem(runtime, tolerance, lambda: compiled_error(runtime, blueprint, settings))
+    if problem is None:
+        return True
+    log.warning(f"Compiled blocks failed their check ({problem}). Training without compiling.")
+    return False
+
+
+def _problem(runtime: Runtime, tolerance: float, measure: Callable[[], float]) -> str | None:
+    """Every rank has a problem if any has, since all must run the same kernels."""
+    problem = None
+    try:
+        with torch.enable_grad():
+            error = measure()
+        if math.isnan(error) or error >= tolerance:
+            problem = f"the relative error is {error:.2g}"
+    except Exception as failure:
+        problem = brief(f"{type(failure).__name__}: {failure}")
+    runtime.free_cache()
+    if runtime.max_over_ranks(problem is not None):
+        return problem or "on another rank"
+    return None
+
+
+# Attention
+
+
+def kernel_error(
+    kernel: type[ForestAttention],
+    backbone: Backbone,
+    device: Device,
+    dtype: torch.dtype,
+    behind_a_trunk: bool = False,
+) -> float:
+    """The largest relative error against the dense kernel in fp32, in outputs and gradients."""
+    shapes = set()
+    for layer in range(backbone.n_layers):
+        if shape := backbone.attention_shape(layer):
+            shapes.add(replace(shape, window=_WINDOW if shape.window else None))
+    errors = [torch.zeros(())]
+    depth = _TRUNK if behind_a_trunk else 0
+    for shape in shapes:
+        got = _attend_on_a_tree(kernel, shape, depth, device, dtype, dtype)
+        want = _attend_on_a_tree(DenseAttention, shape, depth, device, dtype, torch.float32)
+        for ours, plain in zip(got, want, strict=True):
+            errors.append(((ours - plain).abs().max() / plain.abs().max()).cpu())
+    return torch.stack(errors).max().item()
+
+
+def _attend_on_a_tree(
+    kernel: type[ForestAttention],
+    shape: AttentionShape,
+    depth: int,
+    device: Device,
+    rounded_to: torch.dtype,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """The output and the gradients, for two samples that share a prefix and one that doesn't."""
+    samples = [np.r_[0:140, 1000:1060], np.r_[0:140, 2000:2060], np.r_[500:590]]
+    batch = forest([(ids, ids >= 0) for ids in samples], share=True).behind(depth).padded(_TOKENS)
+    generator = torch.Generator().manual_seed(0)
+
+    def random(heads: int, tokens: int = _TOKENS) -> Tensor:
+        values = torch.randn(tokens, heads, shape.head_dim, generator=generator)
+        return values.to(device.place, rounded_to).to(dtype)
+
+    q = random(shape.n_heads).requires_grad_()
+    k = random(shape.n_kv_heads, depth + _TOKENS).requires_grad_()
+    v = random(shape.n_kv_heads, depth + _TOKENS).requires_grad_()
+    attention = kernel(batch, device)
+    padding = (0, 0, 0, 0, attention.first_query - depth, 0)
+    attend = attention.attend(0, shape.window)
+    sinks = random(shape.n_heads)[0, :, 0] + 3 if shape.has_sinks else None
+    out = attend(
+        q, F.pad(k, padding), F.pad(v, padding), shape.head_dim**-0.5, shape.softcap, sinks
+    )
+    return [out, *torch.autograd.grad(out, (q, k, v), random(shape.n_heads))]
+
+
+# Blocks
+
+
+def compiled_error(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> float:
+    """The largest relative error of compiled blocks against eager ones, in output and gradients."""
+    miniature = _miniature(blueprint)
+    # The graph serves every length, but its kernels are tuned for the first that it sees.
+    length = settings.padded_length(min(settings.pack_size, _MOST_CHECKED_TOKENS))
+    want = _output_and_gradients(runtime, miniature, replace(settings, compile=False), length)
+    got = _output_and_gradients(runtime, miniature, settings, length)
+    errors = []
+    for compiled, eager in zip(got, want, strict=True):
+        errors.append((compiled - eager).norm() / eager.norm().clamp_min(1e-20))
+    return torch.stack(errors).max().item()
+
+
+def _output_and_gradients(
+    runtime: Runtime, blueprint: Blueprint, settings: Settings, length: int
+) -> list[Tensor]:
+    """On the host. Every call makes the same random network, and gives its memory back."""
+    device = runtime.device
+    generator = torch.Generator(device.place).manual_seed(0)
+    passes = _passes(settings, length, blueprint.backbone.vocab_size, device)
+
+    options = BuildOptions(
+        static_shapes=settings.static_shapes, joins=not settings.static_shapes, traits=device.traits
+    )
+    network = blueprint.build(options)
+    holding = blueprint.holding(options)
+    stage = Stage(network, is_first=True, is_last=True)
+    apart = blueprint.backbone.blocks_are_apart
+    root = parallelize(stage, holding.infos, settings, runtime, None, apart)
+    try:
+        network.to_empty(device=device.place).fill_buffers()
+        _fill_at_random(network, holding, blueprint, generator)
+        results = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in passes]
+        for hidden in reversed(results):
+            grad = torch.empty(hidden.shape, device=device.place)
+            hidden.backward(grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype))
+        for parameter in network.parameters():
+            if parameter.requires_grad:
+                results.append(
+                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                )
+        return [result.detach().float().cpu() for result in results]
+    finally:
+        # The compiler's caches may keep the parameters alive, and they are not sharded.
+        for parameter in network.parameters():
+            parameter.grad = None
+            parameter.untyped_storage().resize_(0)
+
+
+def _passes(settings: Settings, length: int, vocab_size: int, device: Device) -> list[Inputs]:
+    """Of one sample. If the run keeps trunks, a second pass goes on from half of the first."""
+    tokens = np.arange(2 * length) % vocab_size
+    kept = length // 2
+    passes = []
+    trunk = None
+    for depth in (0, kept) if settings.keeps_trunks else (0,):
+        ids = tokens[: depth + length + 1]
+        batch = forest([(ids, ids >= 0)]).behind(depth)
+        kernel = settings.attention(batch, device)
+        if settings.keeps_trunks:
+            trunk = TrunkAttention(kernel, trunk, kept - depth)
+        passes.append(Inputs(batch.to(device), trunk or kernel, device.traits, ALONE))
+    return passes
+
+
+def _miniature(blueprint: Blueprint) -> Blueprint:
+    lora = blueprint.lora
+    if lora and lora.dropout:
+        # Compiled code draws other masks. This takes dropout's route, and drops nothing.
+        lora = replace(lora, dropout=1e-9)
+    backbone = blueprint.backbone.miniature()
+    return replace(blueprint, backbone=backbone, lora=lora, trained_rows=Rows())
+
+
+@torch.no_grad()
+def _fill_at_random(
+    network: Network, holding: Holding, blueprint: Blueprint, generator: torch.Generator
+) -> None:
+    """No adapter is zero, as it is in a new run: that would hide half of the gradients."""
+    held = network.state_dict(keep_vars=True)
+    parameters = {}
+    for name, place in holding.places.items():
+        parameters[name] = held[place.held] if place.rows is None else held[place.held][place.rows]
+    # Gains are near one. Larger ones sharpen attention until rounding alone would fail the check.
+    centres = {norm.weight: norm.neutral for norm in network.modules() if isinstance(norm, Norm)}
+    for name, info in blueprint.parameters.items():
+        parameter = parameters[name]
+        if info.role is Role.BUFFER:
+            parameter.fill_(1)
+        elif info.role is Role.SCALES:
+            assert blueprint.quantize
+            shape = blueprint.backbone.parameters[info.source].shape
+            weight = torch.empty(shape, device=parameter.device)
+            weight.normal_(0, shape[1] ** -0.5, generator=generator)
+            codes, scales, _ = quantize(blueprint.quantize, weight)
+            parameters[info.source].copy_(codes)
+            parameter.copy_(scales)
+        elif not parameter.is_floating_point():
+            continue  # codes are made with their scales
+        elif info.role is Role.MAGNITUDE:
+            parameter.normal_(1, 0.1, generator=generator)
+        elif parameter.ndim <= 1:
+            parameter.normal_(centres.get(parameter, 0), 0.1, generator=generator)
+        elif info.role is Role.LORA_B:
+            assert blueprint.lora
+            spread = 0.3 * blueprint.lora.rank**-0.5 / blueprint.lora.scaling
+            parameter.normal_(0, spread, generator=generator)
+        else:
+            parameter.normal_(0, parameter.shape[-1] ** -0.5, generator=generator)

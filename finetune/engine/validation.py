@@ -1,0 +1,205 @@
+"""Which configs and layouts a backbone and a backend can run, and why not the others."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch.torch_version import TorchVersion
+
+from finetune.backends.runtime import Backend
+from finetune.config.schema import Config
+from finetune.data.dataset import Dataset
+from finetune.errors import UserError, brief, nearest
+from finetune.parallel.layout import AXES, Layout
+from model.backbone import Backbone
+from model.blueprint import Blueprint
+from model.layers.quantize import NF4_BLOCK
+
+_LAYOUTS_SUGGESTED = 4
+# Before it, a pipeline's ranks abort, and torchao does not import.
+_FULL_TORCH = "2.10"
+
+
+def refuse_what_cannot_run(
+    config: Config, layout: Layout, backbone: Backbone, backend: Backend
+) -> None:
+    if refusal := _missing_on_device(config, layout, backend):
+        raise UserError(refusal)
+    if not backend.has_fsdp and not backbone.blocks_are_apart:
+        raise UserError(
+            f"device: {backend.name} can't train this model, whose blocks share tensors that its "
+            "activation checkpointing would give no gradient. Use device: neuron."
+        )
+    if config.quantize == "nf4" and _has_old_torch():
+        raise UserError(
+            f"quantize: nf4 needs torch {_FULL_TORCH} or later, for torchao, and this is "
+            f"{torch.__version__}. Upgrade torch, or set quantize: int8."
+        )
+    refuse_what_the_model_lacks(config, backbone, config.static_shapes or backend.static_shapes)
+    obstacle = _layout_obstacle(config, layout, backbone, backend)
+    if obstacle is None:
+        return
+
+    def distance(other: Layout) -> int:
+        return sum(abs(other.sizes[axis] - layout.sizes[axis]) for axis in AXES)
+
+    message = f"This can't run: {obstacle}."
+    if working := sorted(working_layouts(config, layout, backbone, backend), key=distance):
+        nearest = "; ".join(str(other) for other in working[:_LAYOUTS_SUGGESTED])
+        message += f" On {layout.world} rank(s), these would work: {nearest}."
+    raise UserError(message)
+
+
+def working_layouts(
+    config: Config, layout: Layout, backbone: Backbone, backend: Backend
+) -> Iterator[Layout]:
+    """Of as many ranks as `layout` has."""
+    divisors = [size for size in range(1, layout.world + 1) if layout.world % size == 0]
+    for replicate, tensor, pipeline, context in itertools.product(divisors, repeat=len(AXES)):
+        other = replace(
+            layout, replicate=replicate, tensor=tensor, pipeline=pipeline, context=context
+        )
+        if _layout_obstacle(config, other, backbone, backend) is None:
+            yield other
+
+
+def _has_old_torch() -> bool:
+    return TorchVersion(torch.__version__) < f"{_FULL_TORCH}.0.dev0"
+
+
+def _missing_on_device(config: Config, layout: Layout, backend: Backend) -> str | None:
+    device = f"device: {backend.name}"
+    if config.quantize and not backend.quantizes:
+        return f"quantize does not work on {device}. Remove it."
+    if config.dtype == "float16" and not backend.has_float16:
+        return f"dtype: float16 does not work on {device}. Use bfloat16."
+    if config.compile is True and backend.static_shapes:
+        return f"compile: true does not work on {device}, which compiles by itself. Remove it."
+    if config.offload_activations and not backend.offloads:
+        return f"offload_activations does not work on {device}. Remove it."
+    if backend.has_fsdp:
+        return None
+    if not config.lora.enable:
+        return f"lora.enable: false does not work on {device}. Use LoRA, or device: neuron."
+    checkpoints_every_block = config.checkpoint is True or config.checkpoint == "auto"
+    if layout.shard > 1 and not checkpoints_every_block:
+        return (
+            f"{device} frees gathered weights by recomputing every block, "
+            "so it needs checkpoint: true."
+        )
+    return None
+
+
+def refuse_what_the_model_lacks(config: Config, backbone: Backbone, static_shapes: bool) -> None:
+    backbone = backbone.for_length(config.seq_len)
+    lora = config.lora.args
+    for name in lora.targets or ():
+        if not backbone.knows_target(name):
+            suggestion = nearest(name, backbone.target_names)
+            raise UserError(f"lora.targets: {brief(name)} is unknown. {suggestion}")
+    if obstacle := backbone.feature_obstacle(lora if config.lora.enable else None, static_shapes):
+        raise UserError(obstacle)
+    if config.objective.has_pairs and not backbone.packs_samples:
+        raise UserError(
+            f"objective.kind: {config.objective.kind} needs both answers in one pass, and this "
+            "model is exact only a sample at a time. Use another model."
+        )
+    if not backbone.adapted_kinds(lora):
+        raise UserError(
+            f"lora.targets names only {' '.join(lora.targets or ())}, which this model does not "
+            f"have. Choose from {' '.join(backbone.kinds)}."
+        )
+    if config.compile is True and not backbone.uses_our_attention:
+        raise UserError(
+            "compile: true does not work with this model, whose passes can't be padded. Remove it."
+        )
+
+
+def refuse_teacher(config: Config, teacher: Blueprint, backend: Backend) -> None:
+    backbone = teacher.backbone
+    static_shapes = config.static_shapes or backend.static_shapes
+    if obstacle := backbone.feature_obstacle(None, static_shapes):
+        raise UserError(f"objective.teacher: {obstacle}")
+    if teacher.quantize and not backend.quantizes:
+        raise UserError(
+            f"device: {backend.name} can't quantise the teacher. "
+            "Set objective.quantize_teacher: none."
+        )
+    is_set = "seq_len" not in config.left_out
+    if is_set and backbone.max_positions and config.seq_len > backbone.max_positions:
+        raise UserError(
+            f"objective.teacher has positions for {backbone.max_positions:,} tokens. "
+            f"Set seq_len: {backbone.max_positions}."
+        )
+
+
+def require_positions(data: Dataset, backbone: Backbone) -> None:
+    limit = backbone.max_positions
+    if limit is None:
+        return
+    longest = max(int(entry.index["length"].max(initial=0)) for _, entry in data.sources)
+    if longest - 1 > limit:  # a sample's last token is only predicted
+        raise UserError(
+            f"This model has positions for {limit:,} tokens, and the longest sample has "
+            f"{longest:,}. Set seq_len: {limit}."
+        )
+
+
+def _layout_obstacle(
+    config: Config, layout: Layout, backbone: Backbone, backend: Backend
+) -> str | None:
+    product = math.prod(layout.sizes.values())
+    if layout.world % product:
+        return (
+            f"the parallel keys multiply to {product}, which does not divide {layout.world} ranks"
+        )
+    for axis in ("tensor", "pipeline", "context"):
+        if layout.sizes[axis] > 1 and axis not in backend.axes:
+            return f"device: {backend.name} has no parallel.{axis}"
+        if layout.sizes[axis] > 1 and axis not in backbone.axes:
+            return f"this model has no parallel.{axis}"
+    return (
+        backbone.split_obstacle(layout.tensor, layout.context, copies_key_heads=backend.has_fsdp)
+        or _pipeline_obstacle(config, layout, backbone)
+        or _feature_obstacle(config, layout, backbone, backend)
+    )
+
+
+def _pipeline_obstacle(config: Config, layout: Layout, backbone: Backbone) -> str | None:
+    ranks = layout.pipeline
+    if ranks > 1 and _has_old_torch():
+        return (
+            f"parallel.pipeline needs torch {_FULL_TORCH} or later, and this is {torch.__version__}"
+        )
+    if layout.stage_count > backbone.n_layers:
+        return f"parallel.pipeline makes {layout.stage_count} stages of {backbone.n_layers} blocks"
+    if config.records_per_step and config.num_microbatches == 1:
+        return None  # the plan chooses how many
+    if config.num_microbatches < ranks:
+        return f"parallel.pipeline: {ranks} needs num_microbatches of at least {ranks}"
+    if layout.interleaved and config.num_microbatches % ranks:
+        return f"interleaved stages need num_microbatches to be a multiple of {ranks}"
+    return None
+
+
+def _feature_obstacle(
+    config: Config, layout: Layout, backbone: Backbone, backend: Backend
+) -> str | None:
+    if config.quantize == "nf4" and not suits_nf4(backbone, layout):
+        return f"quantize: nf4 needs each rank's input widths to be multiples of {NF4_BLOCK}"
+    if config.lora.dora and layout.tensor > 1 and not backend.has_fsdp:
+        return f"device: {backend.name} has no lora.dora under parallel.tensor"
+    return None
+
+
+def suits_nf4(backbone: Backbone, layout: Layout) -> bool:
+    for name in backbone.quantized_weights:
+        weight = backbone.parameters[name]
+        width = weight.shape[1]
+        if weight.split_axis == 1:
+            width //= layout.tensor
+        if width % NF4_BLOCK:
+            return False
+    return True

@@ -1,0 +1,314 @@
+"""Which models and baselines `evaluate` scores, and what each is asked. Rank 0 only."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from finetune.data.checks import context_length
+from finetune.data.items import conversations_in
+from finetune.data.packing import Part, scramble
+from finetune.errors import UserError, need, note, warning_on_failure
+from finetune.evaluation.eval_set import EvalSet, Question, text_since_last_answer, token_limits
+from finetune.evaluation.figures import Role
+from finetune.evaluation.options import Options
+from finetune.evaluation.trained_rows import where_it_ran
+from finetune.inference.bits_per_byte import NOT_COMPARED, Original, target_bytes
+from finetune.inference.losses import Label, longest_branch
+from finetune.inference.saved_model import SavedModel
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.conversation import Conversation, Message, RecordError
+from finetune.weights import lineage
+from model.batch import Sample
+
+TOLD_THE_LABELS = "the base, told the labels"
+LIKELIEST = "the base's likeliest label"
+COMMONEST = "the commonest class"
+TF_IDF = "TF-IDF"
+SHOTS = 3
+_MOST_EXAMPLES = 20_000  # for TF-IDF
+_CHOSEN_AMONG = 20  # examples, of which the shorter ones are shown
+
+
+class Example(NamedTuple):
+    prompt: Conversation
+    answer: Message
+
+
+def _examples(parts: Sequence[Part], most: int) -> list[Example]:
+    """Returns up to so many training records that have one answer, drawn at random."""
+    keys = [scramble(part.column("digest"), 0) for part in parts]
+    largest = np.sort(np.concatenate(keys))[:most][-1]
+    examples = []
+    for part, own_keys in zip(parts, keys, strict=True):
+        for _, conversation in conversations_in(replace(part, rows=part.rows[own_keys <= largest])):
+            *asked, answer = conversation.messages
+            if answer.trained and not answer.calls and not any(own.trained for own in asked):
+                examples.append(Example(replace(conversation, messages=asked), answer))
+    return examples
+
+
+def commonest(labels: Sequence[Label]) -> Label:
+    return max(labels, key=lambda label: label.records)
+
+
+def tf_idf_answers(training: Sequence[Part], questions: Sequence[Question]) -> list[str]:
+    """Returns the labels that logistic regression gives, on n-grams of words and of characters."""
+    need("sklearn", "The TF-IDF baseline", "metrics")
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline, make_union
+
+    features = make_union(
+        TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]", sublinear_tf=True),
+        TfidfVectorizer(
+            analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=100_000
+        ),
+    )
+    model = make_pipeline(features, LogisticRegression(C=10, max_iter=1000))
+    examples = _examples(training, _MOST_EXAMPLES)
+    texts = [text_since_last_answer(example.prompt) for example in examples]
+    model.fit(texts, [example.answer.content.strip() for example in examples])
+    return model.predict([question.text for question in questions]).tolist()
+
+
+def _with_opening(question: Question, text: str) -> Conversation:
+    """Returns the question's conversation with `text` before its last message."""
+    *earlier, last = question.conversation.messages
+    opened = replace(last, content=text + last.content, typed=None)
+    return replace(question.conversation, messages=[*earlier, opened])
+
+
+def prompts_with_labels(
+    questions: Sequence[Question], labels: Sequence[Label], codec: Codec
+) -> list[np.ndarray]:
+    listed = "\n".join(label.text for label in labels)
+    opening = f"Classify the text. Answer with exactly one of these labels:\n{listed}\n\nText: "
+    return [np.array(codec.prompt(_with_opening(own, opening)), np.int32) for own in questions]
+
+
+def shots_from(training: Sequence[Part]) -> list[Example]:
+    """Returns a few training records of ordinary length, with a prompt and an answer each."""
+    examples = _examples(training, _CHOSEN_AMONG) if training else []
+    examples = [own for own in examples if own.prompt.messages[-1].role == "user"]
+    examples.sort(key=lambda own: len(own.prompt.messages[-1].content + own.answer.content))
+    start = max(len(examples) // 2 - SHOTS, 0)
+    return examples[start : start + SHOTS]
+
+
+def prompts_with_shots(
+    questions: Sequence[Question], shots: Sequence[Example], codec: Codec
+) -> list[np.ndarray]:
+    """Puts the examples before each question's own turns, and after its system prompt."""
+    turns = [message for shot in shots for message in (shot.prompt.messages[-1], shot.answer)]
+    prompts = []
+    for question in questions:
+        messages = question.conversation.messages
+        start = int(messages[0].role == "system")
+        shown = [*messages[:start], *turns, *messages[start:]]
+        prompt = codec.prompt(replace(question.conversation, messages=shown, is_pair=False))
+        prompts.append(np.array(prompt, np.int32))
+    return prompts
+
+
+STARTING_ADAPTER = "the starting adapter"
+UNQUANTISED = "the base, not quantised"
+_WEIGHTS_SHARE = 0.7  # of the devices' memory, beside a cache
+
+
+@dataclass(frozen=True)
+class Work:
+    """The eval set in one model's tokens. The other ranks have an empty one."""
+
+    samples: list[Sample] = field(default_factory=list)  # for the loss
+    owners: list[int] = field(default_factory=list)  # the eval set's sample that each is part of
+    sizes: list[int] = field(default_factory=list)  # of each one's targets, in bytes
+    prompts: list[np.ndarray] = field(default_factory=list)
+    limits: list[int] = field(default_factory=list)  # empty if the prompts get no free answer
+    labels: list[Label] = field(default_factory=list)
+
+    @property
+    def longest_pass(self) -> int:
+        longest = max((len(ids) for ids, _ in self.samples), default=0)
+        return max(longest, longest_branch(self.prompts, self.labels))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    role: Role
+    saved: SavedModel
+    work: Work
+
+    @property
+    def quantize(self) -> str | None:
+        return self.saved.trained.info.quantize if self.saved.trained else None
+
+
+def checkpoint_names(options: Options, tuned: list[SavedModel]) -> list[str]:
+    names: list[str] = []
+    for path, saved in zip(options.checkpoints, tuned, strict=False):
+        name = f"{saved.run.folder} step {saved.run.step}" if saved.run else str(path)
+        if name in (*names, tuned[0].base.files.name):
+            raise UserError(f"{name} is given twice, or is the base itself. Leave it out.")
+        if saved.codec.identity != tuned[0].codec.identity:
+            raise UserError(
+                f"{name} has another tokenizer or chat template than {names[0]}, so "
+                "their losses can't be compared. Evaluate each by itself."
+            )
+        names.append(name)
+    return names
+
+
+@dataclass
+class Candidates:
+    options: Options
+    tuned: list[SavedModel]
+    eval_set: EvalSet
+    labels: list[Label]
+    has_score: bool
+
+    def in_order(self, dtype: torch.dtype, memory: float) -> list[Candidate]:
+        """Those that share their weights follow each other. `memory` is that of all the ranks."""
+        names = checkpoint_names(self.options, self.tuned)
+        pairs = zip(names, self.tuned, strict=False)
+        tuned = [Candidate(name, "checkpoint", saved, self.work) for name, saved in pairs]
+        reference = self._reference()
+        if not self.options.no_base:
+            start = reference or self._starting_adapter()
+            return [*self._bases(dtype, memory), *self._original(), *start, *tuned]
+        if self.eval_set.objective.has_reference and not reference:  # the rewards need it
+            reference = [replace(self._base(), role="reference")]
+        return [*reference, *tuned]
+
+    def _limits(self, lengths: list[int]) -> list[int]:
+        given = self.options.max_tokens
+        return [given] * len(lengths) if given else token_limits(lengths)
+
+    def _sizes(self, samples: list[Sample]) -> list[int]:
+        return [target_bytes(self.tuned[0].codec, sample) for sample in samples]
+
+    @cached_property
+    def work(self) -> Work:
+        questions = self.eval_set.questions
+        samples = [sample for part in self.eval_set.parts for sample in part.samples()]
+        return Work(
+            samples,
+            owners=list(range(len(samples))),
+            sizes=self._sizes(samples),
+            prompts=[question.prompt for question in questions],
+            limits=self._limits([len(question.reference_tokens) for question in questions]),
+            labels=self.labels,
+        )
+
+    def _base(self) -> Candidate:
+        first = self.tuned[0]
+        base = Candidate(first.base.files.name, "base", first.untrained(), self.work)
+        return replace(base, name=f"{base.name} ({base.quantize})") if base.quantize else base
+
+    def _bases(self, dtype: torch.dtype, memory: float) -> list[Candidate]:
+        bases = [self._base()]
+        if bases[0].quantize:
+            base = self.tuned[0].base
+            size = sum(math.prod(lazy.shape) for lazy in base.tensors.values()) * dtype.itemsize
+            if size <= _WEIGHTS_SHARE * memory:
+                plain = SavedModel.of(base, None)
+                bases.append(Candidate(UNQUANTISED, "baseline", plain, self.work))
+            else:
+                note("The base is scored only as quantised. Whole, it needs more devices.")
+        if self.has_score and self.options.checkpoints:
+            try:
+                bases += self._prompted(bases[-1])
+            except RecordError as error:
+                note(f"The base is scored without a prompt for the task, since {error}.")
+        return bases
+
+    def _prompted(self, base: Candidate) -> list[Candidate]:
+        """Returns the base with the labels in its prompts, or else a few training rows."""
+        questions = self.eval_set.questions
+        codec = self.tuned[0].codec
+        with where_it_ran(self.tuned[0].run):
+            shots = [] if self.labels else shots_from(self.eval_set.training)
+        if self.labels:
+            name = TOLD_THE_LABELS
+            prompts = prompts_with_labels(questions, self.labels, codec)
+            work = Work(prompts=prompts, labels=self.labels)
+        elif shots:
+            name = f"the base, shown {len(shots)} training rows"
+            prompts = prompts_with_shots(questions, shots, codec)
+            work = Work(prompts=prompts, limits=self.work.limits)
+        else:
+            return []
+        model = self.tuned[0].base
+        context = model.backbone.max_positions or context_length(model.files) or math.inf
+        if max(work.longest_pass, *map(len, prompts)) > context:
+            raise RecordError("that would not fit in its context")
+        if base.quantize:
+            name += f" ({base.quantize})"
+        return [Candidate(name, "baseline", base.saved, work)]
+
+    def _original(self) -> list[Candidate]:
+        first = self.tuned[0]
+        stage = lineage.before_extension(first.base)
+        if stage and not self.eval_set.objective.has_pairs:
+            with warning_on_failure(NOT_COMPARED):
+                quantize = first.trained.info.quantize if first.trained else None
+                original = Original(stage, first.base, quantize)
+                work = self._respelled(original)
+                return [Candidate(original.name, "original", original.saved, work)]
+        return []
+
+    def _respelled(self, original: Original) -> Work:
+        in_pieces = [pieces for part in self.eval_set.parts for pieces in original.samples(part)]
+        samples = [piece for pieces in in_pieces for piece in pieces]
+        references = [question.reference.written for question in self.eval_set.questions]
+        return Work(
+            samples,
+            owners=[number for number, pieces in enumerate(in_pieces) for _ in pieces],
+            sizes=self._sizes(samples),
+            prompts=[
+                np.array(original.respelling.tokens(ids.tolist()), np.int32)
+                for ids in self.work.prompts
+            ],
+            limits=self._limits([len(original.saved.codec.text(text)) for text in references]),
+        )
+
+    def _start(self) -> SavedModel:
+        """Returns the adapter that the first run started from, quantised as the run was."""
+        first = self.tuned[0]
+        assert first.run and first.trained
+        recorded = first.run.facts["started_from"]
+        saved = SavedModel(first.base.files.name, Path(recorded["path"]))
+        if saved.fingerprint != recorded["fingerprint"]:
+            raise UserError(f"{recorded['path']} has changed.")
+        start = saved.trained
+        assert start
+        info = replace(start.info, quantize=first.trained.info.quantize)
+        return SavedModel.of(first.base, replace(start, info=info))
+
+    def _starting_adapter(self) -> list[Candidate]:
+        run = self.tuned[0].run
+        if run and "started_from" in run.facts:
+            with warning_on_failure("So the adapter that the run started from is not scored."):
+                return [Candidate(STARTING_ADAPTER, "baseline", self._start(), self.work)]
+        return []
+
+    def _reference(self) -> list[Candidate]:
+        """Returns the starting adapter, where the run's rewards are measured against it."""
+        run = self.tuned[0].run
+        facts = run.facts if run else {}
+        objective = self.eval_set.objective
+        is_its_objective = facts.get("identity", {}).get("objective") == objective.kind
+        if not (objective.has_reference and is_its_objective and "started_from" in facts):
+            return []
+        try:
+            return [Candidate(facts["started_from"]["path"], "reference", self._start(), self.work)]
+        except UserError as error:
+            raise UserError(
+                f"The rewards need the run's reference, its init_from. {error}"
+            ) from None

@@ -1,0 +1,265 @@
+"""What `evaluate` scores: samples for the loss, and questions to answer. Rank 0 only."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import median_low
+
+import numpy as np
+
+from finetune.config.parsing import config_of_run
+from finetune.config.schema import Config
+from finetune.config.sections import ObjectiveConfig
+from finetune.data.checks import context_length, longest_sample, too_long_samples
+from finetune.data.dataset import Dataset
+from finetune.data.diagnostics import source_warnings
+from finetune.data.items import Item, conversations_in
+from finetune.data.packing import Part, units
+from finetune.data.problems import Causes
+from finetune.data.sources.mapping import KEY as MAP_KEY
+from finetune.engine.validation import require_positions
+from finetune.errors import BadData, UserError, log, warning_on_failure
+from finetune.evaluation import trained_rows
+from finetune.evaluation.answers import Reference
+from finetune.evaluation.options import Options
+from finetune.inference.new_data import new_sources, recorded_function
+from finetune.inference.sampler import length_problem
+from finetune.inference.saved_model import SavedModel
+from finetune.io.user_functions import from_folder
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.conversation import Conversation, RecordError
+from model.backbone import Backbone
+
+_SPARE_TOKENS = 16  # beside twice the reference
+_ENOUGH_DOCUMENTS = 10
+
+
+@dataclass(frozen=True)
+class Question:
+    record: int  # as `record_numbers` gives it
+    item: Item
+    conversation: Conversation  # up to the answer
+    prompt: np.ndarray
+    reference: Reference
+    reference_tokens: list[int]  # with the token that ends them
+
+    @property
+    def asked(self) -> str:
+        """The message before the answer."""
+        return self.conversation.messages[-1].content
+
+    @property
+    def text(self) -> str:
+        return text_since_last_answer(self.conversation)
+
+
+def text_since_last_answer(conversation: Conversation) -> str:
+    texts: list[str] = []
+    for message in conversation.messages:
+        texts = [] if message.role == "assistant" else [*texts, message.content]
+    return "\n".join(texts)
+
+
+def record_numbers(parts: Sequence[Part]) -> list[np.ndarray]:
+    """Returns, for the samples of each part, a number that only those of one record share.
+
+    A few long texts are too few to test over, so then each of their pieces counts as a record.
+    """
+    numbers = [part.column("record") for part in parts]
+    if sum(len(np.unique(own)) for own in numbers) < _ENOUGH_DOCUMENTS:
+        numbers = [units(part) for part in parts]
+    return [own * len(parts) + number for number, own in enumerate(numbers)]
+
+
+def questions_in(record: int, item: Item, codec: Codec, backbone: Backbone) -> Iterator[Question]:
+    """Yields one for each trained turn, asked after the reference's own earlier turns."""
+    conversation = item.content
+    assert isinstance(conversation, Conversation)
+    turns = codec.turns(conversation, set())
+    listed = [tool["function"]["name"] for tool in conversation.tools]
+    # A model without a template has the answer alone for its turns.
+    messages = turns.messages if codec.has_chat else conversation.messages
+    offset = len(messages) - len(turns.messages)
+    for index, message in enumerate(turns.messages):
+        if not message.trained or message.role != "assistant":
+            continue
+        turn = turns.turn_at(index)
+        if problem := length_problem(backbone, len(turn.context)):
+            raise RecordError(f"a {problem}")
+        called = [call.name for call in message.calls]
+        written = codec.decode(turn.answer[:-1])  # without the token that ends it
+        yield Question(
+            record,
+            item,
+            replace(conversation, messages=messages[: offset + index]),
+            prompt=np.array(turn.context, np.int32),
+            reference=Reference(written, called, tools=sorted({*listed, *called})),
+            reference_tokens=turn.answer,
+        )
+
+
+def token_limits(lengths: Sequence[int]) -> list[int]:
+    """Returns each answer's max_tokens, from the lengths of the references.
+
+    A right answer may be longer than a short reference, so none gets less than a typical one.
+    """
+    typical = median_low(lengths) if lengths else 0
+    return [2 * max(length, typical) + _SPARE_TOKENS for length in lengths]
+
+
+_PLACES_NAMED = 3
+_DEFAULT_SEQ_LEN = 8192  # where no run says
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    parts: list[Part]
+    objective: ObjectiveConfig
+    questions: list[Question]
+    was_trained: np.ndarray  # for each sample
+    training: list[Part]  # the first run's, if they can still be read
+    skipped: int  # bad records, which data.on_error: skip leaves out
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([part.column(name) for part in self.parts])
+
+    @cached_property
+    def records(self) -> np.ndarray:
+        """The record of each sample."""
+        return np.concatenate(record_numbers(self.parts))
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        """The source of each sample."""
+        names = [part.source.name for part in self.parts]
+        return np.repeat(names, [len(part.rows) for part in self.parts])
+
+    def asks(self, samples: np.ndarray) -> np.ndarray:
+        """Says of each question whether its record is among the chosen samples."""
+        return np.isin([question.record for question in self.questions], self.records[samples])
+
+    def digest(self, samples: np.ndarray, *settings: object) -> str:
+        content = self.column("digest")[samples].tobytes() + repr(settings).encode()
+        return hashlib.sha256(content).hexdigest()[:16]
+
+
+def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
+    saved = models[0]
+    function = dict(options.reading).get(MAP_KEY)
+    function = function and from_folder(function, Path.cwd(), MAP_KEY)
+    training: dict[Path, list[Part]] = {}
+    if options.data is None:
+        data = _own_data(saved, function)
+        assert saved.run
+        parts = data.evaluation
+        training[saved.run.folder] = data.train
+    else:
+        data = _new_data(options, saved)
+        parts = data.train
+
+    earlier: list[Part] = []
+    for run in {own.run.folder: own.run for own in models if own.run}.values():
+        start = trained_rows.start_of(run)
+        earlier += trained_rows.trained_before(start, saved.base.files, saved.codec)
+        if run.folder not in training:
+            with warning_on_failure(trained_rows.UNCHECKED), trained_rows.where_it_ran(run):
+                own_function = function if function == recorded_function(run) else None
+                training[run.folder] = trained_rows.data_of(run, saved.codec, own_function).train
+    trained = earlier + [part for own in training.values() for part in own]
+
+    asks = not options.loss_only and not data.config.objective.has_pairs
+    with trained_rows.where_it_ran(None if options.data else saved.run):
+        questions = _questions(parts, saved) if asks else []
+    return EvalSet(
+        parts,
+        data.config.objective,
+        questions,
+        was_trained=_trained_samples(parts, trained),
+        training=training.get(saved.run.folder, []) if saved.run else [],
+        skipped=sum(1 for _ in data.problems()) if options.data else 0,
+    )
+
+
+def _own_data(saved: SavedModel, function: str | None) -> Dataset:
+    run = saved.run
+    if run is None or not run.facts["identity"]["evaluation data"]:
+        cause = f"{run.folder} held no rows out" if run else "There is no run to take rows from"
+        raise UserError(f"{cause}. Give --data, with records that were not trained on.")
+    with trained_rows.where_it_ran(run):
+        try:
+            data = trained_rows.data_of(run, saved.codec, function)
+        except UserError as error:
+            error.args = (f"{error}\nGive the held-out rows as --data.",)  # and keeps its kind
+            raise
+    return data
+
+
+def _new_data(options: Options, saved: SavedModel) -> Dataset:
+    assert options.data
+    base = saved.base
+    seq_len = options.seq_len
+    reading, sources = new_sources(saved, "--data", options.data, options.reading)
+    run_config = config_of_run(saved.run.facts) if saved.run else None
+    objective = ObjectiveConfig()
+    if sources[0].mapping.has_pairs:
+        own = run_config.objective if run_config else objective
+        objective = own if own.has_pairs else ObjectiveConfig("dpo")
+        reading = replace(reading, train_on_prompts=False)
+    context = base.backbone.max_positions or context_length(base.files)
+    usual = run_config.seq_len if run_config else min(_DEFAULT_SEQ_LEN, context or _DEFAULT_SEQ_LEN)
+    config = Config(
+        base.files.name,
+        run_dir="unused",
+        data=replace(reading, too_long="stop", max_bad_share=1.0),
+        objective=objective,
+        seq_len=max(seq_len or usual, 2),
+    )
+    # Texts are split at that length. Conversations stay whole, however long they are.
+    data = Dataset.of(sources, config, saved.codec)
+    limit = seq_len or max(context or math.inf, usual)
+    if too_long := too_long_samples(data.sources, limit):
+        remedy = "Raise --seq_len." if seq_len else "That is the model's context: shorten them."
+        raise BadData(f"{too_long} {remedy}")
+    longest = max(config.seq_len, longest_sample(data.sources))
+    data = replace(data, config=replace(config, seq_len=longest))
+    data.check(base.files, base.backbone.vocab_size)
+    require_positions(data, base.backbone)
+    for warning in [*data.skipped(), *source_warnings(data.sources)]:
+        log.warning(warning)
+    return data
+
+
+def _questions(parts: list[Part], saved: SavedModel) -> list[Question]:
+    questions: list[Question] = []
+    faults = Causes()
+    for part, numbers in zip(parts, record_numbers(parts), strict=True):
+        number_of = dict(zip(part.column("record").tolist(), numbers.tolist(), strict=True))
+        for item, _ in conversations_in(part):
+            try:
+                questions += questions_in(
+                    number_of[item.record], item, saved.codec, saved.base.backbone
+                )
+            except RecordError as error:
+                faults.add(item.path, item.line, str(error))
+    if faults.messages():
+        remedy = "Mend these, since every record is scored, or add --loss_only."
+        raise BadData("\n".join([*faults.messages(), remedy]))
+    return questions
+
+
+def _trained_samples(parts: list[Part], trained: list[Part]) -> np.ndarray:
+    """Says of each sample whether any of its record was trained on, and warns of those."""
+    flags = []
+    places = []
+    for part, records in zip(parts, record_numbers(parts), strict=True):
+        flags.append(np.isin(records, records[trained_rows.were_trained(part, trained)]))
+        places += replace(part, rows=part.rows[flags[-1]]).places()
+    if places:
+        log.warning(
+            f"{len(places):,} of these records were also trained on, so they are scored apart. "
+            f"The first: {'; '.join(places[:_PLACES_NAMED])}."
+        )
+    return np.concatenate(flags)

@@ -1,0 +1,316 @@
+"""Runs the base and each checkpoint over one eval set, with one model in memory at a time."""
+
+import gc
+import json
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from finetune.backends.runtime import Runtime
+from finetune.checkpoint.history import EVALUATE_FOLDER
+from finetune.checkpoint.locating import Run, best_of_run
+from finetune.engine.engine import Engine
+from finetune.errors import MissingPackage, UserError, log, note, warning_on_failure
+from finetune.evaluation.answers import Reader, compile_answer_regex
+from finetune.evaluation.candidates import (
+    COMMONEST,
+    LIKELIEST,
+    STARTING_ADAPTER,
+    TF_IDF,
+    Candidate,
+    Candidates,
+    Work,
+    checkpoint_names,
+    commonest,
+    tf_idf_answers,
+)
+from finetune.evaluation.classifier import labels_in
+from finetune.evaluation.eval_set import open_eval_set
+from finetune.evaluation.figures import Figures, Predictions
+from finetune.evaluation.metrics import ALWAYS, Answer, Metric, applies, open_metrics, usual_metric
+from finetune.evaluation.options import Options, answers_beside, write_results
+from finetune.evaluation.trained_rows import where_it_ran
+from finetune.inference.generator import Context, Generator, Sampling
+from finetune.inference.losses import Label, label_probabilities, labels_of, losses_of, require_room
+from finetune.inference.sampler import Answers
+from finetune.inference.saved_model import (
+    SavedModel,
+    advice_if_out_of_memory,
+    load_engine,
+    usual_dtype,
+)
+from finetune.io.files import atomic, require_space
+from finetune.io.user_functions import from_folder, is_function, require_own
+from finetune.report import scores
+from finetune.report.run_report import write_report
+from finetune.run.folder import require_writable
+
+
+class _Outputs(NamedTuple):
+    losses: np.ndarray | None
+    answers: Answers
+    probabilities: np.ndarray  # (questions, labels)
+
+
+def evaluate(runtime: Runtime, options: Options) -> dict[str, Any]:
+    """Every rank calls it, and gets what is written."""
+    evaluation = _Evaluation(options)
+    is_first = runtime.rank == 0
+    wanted_dtype = runtime.from_rank0(evaluation.prepare)
+    nothing = SavedModel(None, None)
+    dtype = usual_dtype(runtime, evaluation.tuned[0] if is_first else nothing, wanted_dtype)
+    groups = evaluation.groups(dtype, runtime.capacity() * runtime.world) if is_first else []
+    shapes = runtime.from_rank0(lambda: [(len(own), evaluation.longest(own)) for own in groups])
+    for number, (count, longest) in enumerate(shapes):
+        group = groups[number] if is_first else [Candidate("", "base", nothing, Work())] * count
+        with advice_if_out_of_memory("Give --loss_only, a lower --max_tokens or --dtype bfloat16"):
+            # Merged in 16 bits, an adapter would be rounded otherwise than it was in training.
+            merge = dtype == torch.float32
+            engine = load_engine(
+                runtime, group[0].saved, dtype, merge=merge, longest_pass=longest, for_many=True
+            )
+            for candidate in group:
+                log.info(f"Scoring {candidate.name}")
+                outputs = _run(engine, candidate)
+                if is_first:
+                    evaluation.add(candidate, outputs)
+        del engine
+        gc.collect()  # an engine's modules refer to each other
+        runtime.free_cache()
+    return runtime.from_rank0(evaluation.conclude)
+
+
+def _run(engine: Engine, candidate: Candidate) -> _Outputs:
+    work = candidate.work
+    losses = None
+    if engine.runtime.from_rank0(lambda: bool(work.samples)):
+        losses = losses_of(engine, work.samples)
+    answers: Answers = []
+    prompts = work.prompts if work.limits else []
+    generator = Generator(engine, candidate.saved, Sampling(max_tokens=1))
+    for more in generator.answer_all(prompts, limits=work.limits):
+        answers += more
+        if len(answers) < len(prompts):
+            log.info(f"  answered {len(answers):,} of {len(prompts):,}")
+    return _Outputs(losses, answers, label_probabilities(engine, work.prompts, work.labels))
+
+
+def _metrics_of(run: Run) -> list[Metric]:
+    """Returns the run's own metrics, without any function that only its folder names."""
+    names = []
+    for name in run.facts["config"].get("metrics", []):
+        with warning_on_failure("Without that, it is left out."):
+            if is_function(name):
+                name = from_folder(name, run.facts["working_folder"], "metric")
+                require_own(run.folder, name, "metric")
+            open_metrics([name], "metric")
+            names.append(name)
+    return open_metrics(names, "metric")
+
+
+class _Evaluation:
+    """Rank 0's side: it opens the files, scores the answers and writes the result."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.predictions: list[Predictions] = []
+        self.runs: dict[str, Run] = {}  # of the checkpoints, by their names
+
+    @cached_property
+    def tuned(self) -> list[SavedModel]:
+        """On the first one's base, which each then checks that it was trained on."""
+        options = self.options
+        first = options.checkpoints[0] if options.checkpoints else None
+        others = options.checkpoints[1:]
+        saved = SavedModel(options.model, first, options.step)
+        model = options.model or saved.base.files.name
+        return [saved, *(SavedModel(model, other, options.step) for other in others)]
+
+    def _out(self) -> Path:
+        run = self.tuned[0].run
+        return self.options.out or scores.next_path(run.folder if run else Path())
+
+    def prepare(self) -> str | None:
+        """Makes every check that needs no weights. Returns the dtype to score in, if any is set."""
+        options = self.options
+        given = [
+            from_folder(name, Path.cwd(), "--metric") if is_function(name) else name
+            for name in options.metrics
+        ]
+        chosen = open_metrics(given, "--metric")
+        checkpoint_names(options, self.tuned)
+        require_writable(self._out().parent, "--out")
+        first = self.tuned[0]
+        Context.of_saved(first).require_room_for(options.max_tokens)
+        self.eval_set = open_eval_set(options, self.tuned)
+        self.reader = Reader(first.codec, compile_answer_regex(options.answer_regex))
+        self.labels = self._labels()
+        questions = self.eval_set.questions
+        require_room(first.base.backbone, [own.prompt for own in questions], self.labels)
+        for metric in chosen:
+            if not any(applies(metric, self.reader, question) for question in questions):
+                raise UserError(
+                    f"--metric {metric.name} applies to none of these records. It scores answers, "
+                    "and not plain text or preference pairs. Leave it out, or give other data."
+                )
+        if first.run and questions and not chosen:
+            chosen = _metrics_of(first.run)
+        self._settle_metrics(chosen)
+
+        references = [self.reader.plain(question.reference.written) for question in questions]
+        if self.reader.regex and not any(map(self.reader.extracted, references)):
+            log.warning(
+                "--answer_regex matches no reference, so what it finds in an answer must equal "
+                "the whole reference."
+            )
+        size = sum(map(len, references)) * (4 + len(self.tuned))
+        require_space(self._out(), size, "the answers")
+        return options.dtype or (first.run.facts["config"]["dtype"] if first.run else None)
+
+    def _labels(self) -> list[Label]:
+        """Returns the classes that the run was trained on, or else the eval set's own."""
+        eval_set = self.eval_set
+        first = self.tuned[0]
+        if not eval_set.questions or self.reader.regex or not eval_set.column("label").all():
+            return []
+        if labels := labels_of(first.run):
+            return labels
+        with where_it_ran(first.run if eval_set.training else None):
+            return labels_in(eval_set.training or eval_set.parts, self.reader, first.base.backbone)
+
+    def _settle_metrics(self, chosen: list[Metric]) -> None:
+        contents = {question.record: question.item.content for question in self.eval_set.questions}
+        usual = usual_metric(own for own in contents.values() if not isinstance(own, str))
+        if self.reader.regex:
+            usual = "exact_match"
+        self.metric = chosen[0].name if chosen else usual
+        others = [*ALWAYS] if self.labels else [*ALWAYS, "f1"]
+        others = [name for name in others if name not in [metric.name for metric in chosen]]
+        self.metrics = chosen + open_metrics(others, "--metric") if contents else []
+
+    def groups(self, dtype: torch.dtype, memory: float) -> list[list[Candidate]]:
+        """Returns the candidates, in groups that share an engine."""
+        has_score = bool(self.metric and self.eval_set.questions)
+        candidates = Candidates(self.options, self.tuned, self.eval_set, self.labels, has_score)
+        self.max_tokens = max(candidates.work.limits, default=0)
+        self.dtype = dtype
+        in_order = candidates.in_order(dtype, memory)
+        return [list(group) for _, group in groupby(in_order, lambda own: id(own.saved))]
+
+    def longest(self, group: list[Candidate]) -> int:
+        longest = max(candidate.work.longest_pass for candidate in group)
+        run = self.tuned[0].run
+        if run and not self.options.seq_len and group[0].role != "original":
+            return max(longest, run.facts["config"]["seq_len"])  # it decides how some models run
+        return longest
+
+    def _scores(self, answers: list[Answer]) -> dict[str, np.ndarray]:
+        questions = self.eval_set.questions
+        return {own.name: own.scores(self.reader, questions, answers) for own in self.metrics}
+
+    def _label_answers(self, texts: list[str]) -> list[Answer]:
+        tokens = {label.text: label.tokens[:-1] for label in self.labels}
+        return [Answer(text, tokens.get(text, [])) for text in texts]
+
+    def add(self, candidate: Candidate, outputs: _Outputs) -> None:
+        work = candidate.work
+        losses, tokens, probabilities = outputs
+        if losses is not None and not np.isfinite(losses).all():
+            log.warning(f"The loss of {candidate.name} is not finite. Try --dtype float32.")
+        labels = [work.labels[row.argmax()].text for row in probabilities]
+        # The first model's tokenizer has every token of the original too.
+        answers = [Answer(self.reader.codec.decode(own), own) for own in tokens]
+        answers = answers or self._label_answers(labels)
+        trained = candidate.saved.trained
+        is_checkpoint = candidate.role == "checkpoint"
+        if is_checkpoint and candidate.saved.run:
+            self.runs[candidate.name] = candidate.saved.run
+        predictions = Predictions(
+            candidate.name,
+            candidate.role,
+            checkpoint=str(trained.origin) if trained and is_checkpoint else None,
+            quantize=candidate.quantize,
+            losses=None if losses is None else np.bincount(work.owners, losses),
+            sizes=None if losses is None else np.bincount(work.owners, work.sizes),
+            answers=[answer.written for answer in answers],
+            scores=self._scores(answers),
+            cut_off=sum(len(own) == most for own, most in zip(tokens, work.limits, strict=True)),
+            labels=labels,
+            confidences=probabilities.max(1) if labels else None,
+        )
+        self.predictions.append(predictions)
+
+    def _simple_classifiers(self) -> list[Predictions]:
+        if not self.labels or self.options.no_base or not self.options.checkpoints:
+            return []
+        questions = self.eval_set.questions
+        by_name = {
+            LIKELIEST: self.predictions[0].labels,
+            COMMONEST: [commonest(self.labels).text] * len(questions),
+        }
+        if training := self.eval_set.training:
+            try:
+                with where_it_ran(self.tuned[0].run):
+                    by_name[TF_IDF] = tf_idf_answers(training, questions)
+            except MissingPackage as error:
+                note(str(error))
+        predictions = []
+        for name, texts in by_name.items():
+            own = self._scores(self._label_answers(texts))
+            predictions.append(
+                Predictions(name, "baseline", answers=texts, scores=own, labels=texts)
+            )
+        return predictions
+
+    def conclude(self) -> dict[str, Any]:
+        options = self.options
+        settings = (options.answer_regex, options.max_tokens, str(self.dtype))
+        figures = Figures(
+            self.eval_set,
+            self.reader,
+            models=[own for own in self.predictions if own.role != "baseline"],
+            baselines=[own for own in self.predictions if own.role == "baseline"]
+            + self._simple_classifiers(),
+            labels=self.labels,
+            metric=self.metric,
+            settings={"loss": str(self.dtype)}
+            | {metric.name: (*settings, metric.digest) for metric in self.metrics},
+        )
+        out = self._out()
+        result = figures.result() | {"max_tokens": self.max_tokens, "answers": None}
+        scores.show(result)
+        answers = list(map(figures.answer_row, range(len(self.eval_set.questions))))
+        if answers:
+            result["answers"] = str(answers_beside(out))
+        write_results(out, result, answers)
+        if answers:
+            log.info(f"Every answer: {answers_beside(out)}")
+        log.info(f"Scores: {out}")
+        if (run := self.tuned[0].run) and not options.out:
+            with warning_on_failure("The run's verdict and report do not have these scores."):
+                self._add_to_history(run, figures, out.stem)
+                log.info(f"Report: {write_report(run.folder)}")
+        return result
+
+    def _add_to_history(self, run: Run, figures: Figures, name: str) -> None:
+        """Keeps the figures by record, so that the run's verdict and best step go by them too."""
+        start = "reference" if "started_from" in run.facts else "base"
+        measurements = []
+        for own in (*figures.models, *figures.baselines):
+            if own.name in self.runs and self.runs[own.name].facts["id"] == run.facts["id"]:
+                measurements += figures.for_a_run(own, self.runs[own.name].step)
+            elif own.role == start or own.name == STARTING_ADAPTER:
+                measurements += figures.for_a_run(own, step=0)
+            elif own.role in ("base", "baseline"):
+                measurements += figures.for_a_run(own, step=None)
+        before = best_of_run(run.folder, run.facts["id"])
+        rows = [json.dumps({"run": run.facts["id"], **own.as_row()}) for own in measurements]
+        with atomic(run.folder / EVALUATE_FOLDER / f"{int(name):06}.jsonl", new=True) as partial:
+            partial.write_text("".join(f"{row}\n" for row in rows))
+        best = best_of_run(run.folder, run.facts["id"])
+        if best and before and best.checkpoint != before.checkpoint:
+            log.info(f"{run.folder} now stands for {best.description}.")

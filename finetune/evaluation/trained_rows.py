@@ -1,0 +1,97 @@
+"""Opens the data that a run trained on, and finds the held-out records that were among it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, chdir, nullcontext
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+
+from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.locating import Run
+from finetune.config.parsing import config_of_run
+from finetune.config.schema import with_values
+from finetune.data.dataset import Dataset
+from finetune.data.packing import Part
+from finetune.errors import BadData, warning_on_failure
+from finetune.inference.new_data import function_of
+from finetune.io.files import read_json
+from finetune.io.hub import ModelFiles
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.opening import open_codec
+
+UNCHECKED = "So it is not known whether any of the held-out rows were trained on there."
+# A prompt with more answers than this, such as "Write a poem", gives none of them away.
+_MOST_ANSWERS_A_PROMPT = 16
+
+
+def where_it_ran(run: Run | None) -> AbstractContextManager[object]:
+    """Changes to the folder that the paths of a run's config start from."""
+    folder = run.facts.get("working_folder") if run else None
+    return chdir(folder) if folder and os.path.isdir(folder) else nullcontext()
+
+
+def data_of(run: Run, codec: Codec, function: str | None) -> Dataset:
+    """Returns the run's data as it was trained. `function` is the data.map that the user gave."""
+    identity = run.facts["identity"]
+    config = config_of_run(run.facts)
+    config = with_values(config, {"data.map": function_of(run, function)})
+    data = Dataset.prepare(config, codec, stored=identity, recorded=run.facts.get("data_files", ()))
+    if any(data.identity()[key] != identity[key] for key in ("training data", "evaluation data")):
+        raise BadData(f"The data of {run.folder} has changed since it was trained.")
+    return data
+
+
+def _runs_behind(start: Path | None) -> Iterator[Run]:
+    """Yields the run whose checkpoint `start` is, and then the one that it started from."""
+    seen = set()
+    while start and start not in seen:
+        seen.add(start)
+        within = [own.parent for own in start.parents[:3] if own.name == "checkpoints"]
+        if not within or not (within[0] / RUN_FILE).exists():
+            return
+        run = Run(within[0], read_json(within[0] / RUN_FILE), step=0)
+        yield run
+        start = start_of(run)
+
+
+def start_of(run: Run) -> Path | None:
+    return Path(run.facts["started_from"]["path"]) if "started_from" in run.facts else None
+
+
+def trained_before(start: Path | None, files: ModelFiles, codec: Codec) -> list[Part]:
+    """Returns what the adapter at `start` was trained on, in the tokens of `codec`."""
+    parts: list[Part] = []
+    for run in _runs_behind(start):
+        with warning_on_failure(UNCHECKED), where_it_ran(run):
+            config = config_of_run(run.facts)
+            own_codec = open_codec(
+                files,
+                run.facts.get("chat_template"),
+                date.fromisoformat(run.facts["date"]),
+                template_kwargs=config.chat_template_kwargs,
+                tokenizer=config.tokenizer,
+                has_begun=True,
+            )
+            data = data_of(run, own_codec, function=None)
+            sources = [part.source for part in data.train]
+            anew = Dataset.of(sources, data.config, codec, False, run.facts["identity"])
+            for part, (_, entry) in zip(data.train, anew.sources, strict=True):
+                rows = np.flatnonzero(np.isin(entry.index["record"], part.column("record")))
+                parts.append(replace(part, entry=entry, rows=rows))
+    return parts
+
+
+def were_trained(part: Part, trained: Sequence[Part]) -> np.ndarray:
+    """Says of each sample whether it is in `trained`, or has one answer to a prompt that is."""
+    if not trained:
+        return np.zeros(len(part.rows), bool)
+    index = np.concatenate([own.entry.index[own.rows] for own in trained])
+    digests, firsts = np.unique(index["digest"], return_index=True)
+    prompts, answers = np.unique(index["prompt"][firsts], return_counts=True)
+    telling = prompts[(prompts != 0) & (answers <= _MOST_ANSWERS_A_PROMPT)]
+    own = part.entry.index[part.rows]
+    has_one_answer = (own["origin"] == own["digest"]) | (own["label"] != 0) | (own["side"] != 0)
+    return np.isin(own["digest"], digests) | (has_one_answer & np.isin(own["prompt"], telling))

@@ -1,1 +1,0 @@
-"""What held-out records show: confidence intervals, paired tests, and a run's best step."""

@@ -1,5 +1,0 @@
-"""The export command: its arguments, and the upload to the Hugging Face hub."""
-
-from finetune.exporting.command import FORMATS, GGUF_TYPES, export_to
-
-__all__ = ["FORMATS", "GGUF_TYPES", "export_to"]

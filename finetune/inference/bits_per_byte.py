@@ -1,0 +1,64 @@
+"""Compares a model with the one from before its vocabulary was extended, in bits per byte."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from finetune.data.checks import context_length
+from finetune.data.packing import Part
+from finetune.inference.saved_model import SavedModel
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.files import as_hf_tokenizer
+from finetune.weights import lineage
+from finetune.weights.base import BaseModel
+from finetune.weights.lineage import Respelling
+from finetune.weights.merge import AdapterInfo, Trained
+from finetune.weights.opening import open_base
+from model.batch import Sample
+
+
+def target_bytes(codec: Codec, sample: Sample) -> int:
+    ids, is_target = sample
+    # SentencePiece decodes no space at the start, though one that follows text is real.
+    first = int(is_target.argmax())
+    before = [token for token in ids[first - 1 : first].tolist() if token not in codec.special_ids]
+    return codec.byte_count(before + ids[is_target].tolist()) - codec.byte_count(before)
+
+
+def bits_per_byte(summed_loss: float, size: int) -> float | None:
+    if not size or not math.isfinite(summed_loss):
+        return None
+    return summed_loss / math.log(2) / size
+
+
+NOT_COMPARED = "So the model from before the vocabulary was extended is not scored."
+
+
+class Original:
+    """Only rank 0 has one."""
+
+    def __init__(self, stage: lineage.Stage, extended: BaseModel, quantize: str | None) -> None:
+        base = open_base(lineage.name_of(stage), extended.backbone_name, extended.files.format)
+        lineage.require_unchanged(stage, base)
+        self.name = base.files.name
+        self.saved = SavedModel.of(base, Trained({}, AdapterInfo(quantize=quantize)))
+        old, new = (as_hf_tokenizer(own.files).backend_tokenizer for own in (base, extended))
+        self.respelling = Respelling(old, new)
+        self._context = base.backbone.max_positions or context_length(base.files)
+
+    def samples(self, part: Part) -> list[list[Sample]]:
+        """For each of the part's, in the old tokens. One that is now too long becomes several."""
+        notes = part.entry.summary["notes"]
+        is_text = notes.get("texts", 0) == notes["records"] - notes.get("bad", 0)
+        respelled = (self.respelling.sample(sample, is_text) for sample in part.samples())
+        return [list(self._within_context(sample)) for sample in respelled]
+
+    def _within_context(self, sample: Sample) -> Iterator[Sample]:
+        ids, is_target = sample
+        room = self._context or len(ids)
+        for start in range(0, len(ids) - 1, room - 1):
+            own_targets = is_target[start : start + room].copy()
+            own_targets[0] = False
+            if own_targets.any():
+                yield np.array(ids[start : start + room]), own_targets

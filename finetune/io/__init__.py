@@ -1,0 +1,1 @@
+"""Files, stores and the hub, and the user's own Python functions."""

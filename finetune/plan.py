@@ -1,0 +1,111 @@
+"""A config's plan for some devices, with no weights downloaded and no device started."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from finetune.autoconfig.defaults import data_with_defaults
+from finetune.backends import detection
+from finetune.backends.runtime import GIB
+from finetune.config.schema import Config
+from finetune.data.checks import check_lengths, context_length
+from finetune.data.copies import TooLarge, require_within
+from finetune.data.dataset import Dataset
+from finetune.data.diagnostics import statistics, step_size
+from finetune.data.sources.source import sources_of
+from finetune.engine.validation import refuse_what_cannot_run
+from finetune.errors import Failure, UserError, log
+from finetune.parallel.layout import Layout
+from finetune.planning.advice import advice, model_warnings
+from finetune.planning.plan import Machine, Plan
+from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.workload import fit_to_data, remarks
+from finetune.tokenizer.opening import codec_for
+from finetune.weights.base import BaseModel
+from finetune.weights.opening import open_base
+
+_QUICK_DATA_BYTES = 20 * 10**6
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    fits: bool
+    gib: float  # on each device
+    parts: dict[str, float]  # of that
+    trainable_parameters: int
+    parameters: int
+    advice: str | None  # if it doesn't fit
+
+
+class Estimate(NamedTuple):
+    config: Config  # with the keys that it left out, if the data was read
+    base: BaseModel
+    plan: Plan
+    capacity: float  # of a device
+    steps: int | None  # None unless the data was read
+    about_steps: list[str]
+    data_error: Failure | None = None  # why it was not, unless it is only large
+
+    def result(self) -> PlanResult:
+        plan = self.plan
+        fits = plan.fits(self.capacity)
+        trainable, total = self.base.counts(plan.blueprint)
+        return PlanResult(
+            fits=fits,
+            gib=plan.total / GIB,
+            parts={part: size / GIB for part, size in plan.parts.items()},
+            trainable_parameters=trainable,
+            parameters=total,
+            advice=None if fits else advice(self.config, plan, self.capacity),
+        )
+
+
+def estimate(config: Config, devices: int | None, memory: float | None) -> Estimate:
+    """`memory` is in GiB. What is None is this machine's."""
+    layout = Layout.of(config, devices or detection.gpu_count() or None)
+    machine = Machine.of(config, layout.world, memory)
+    base = open_base(config.model_id_or_path, config.backbone)
+    refuse_what_cannot_run(config, layout, base.backbone, machine.backend)
+    try:
+        data = _data_if_quick(config, base, layout)
+    except UserError as error:
+        plan = _plan(config, base, layout, machine)
+        lines = [_size_of_a_step(config, layout), f"Steps and epochs are not counted. {error}"]
+        if "seq_len" in config.left_out:
+            lines.append(
+                f"This is for a seq_len of {config.seq_len:,}. A run takes the data's own."
+            )
+        failure = None if isinstance(error, TooLarge) else Failure.of(error)
+        return Estimate(config, base, plan, machine.capacity, None, lines, failure)
+
+    config = data.config
+    plan = _plan(config, base, layout, machine)
+    stats = statistics(data, layout.data * config.num_microbatches)
+    trained = [row for row in stats["sources"] if "epochs" in row]
+    epochs = ", ".join(f"{row['epochs']:.3g} epochs of {row['source']}" for row in trained)
+    workload = fit_to_data(data, plan, machine.capacity)
+    lines = [_size_of_a_step(config, layout), f"{stats['steps']:,} steps: {epochs}"]
+    lines += [workload.summary(), *remarks(data, plan, workload)]
+    return Estimate(config, base, workload.plan, machine.capacity, stats["steps"], lines)
+
+
+def _data_if_quick(config: Config, base: BaseModel, layout: Layout) -> Dataset:
+    sources = sources_of(config.data, not config.no_eval, max_bytes=_QUICK_DATA_BYTES)
+    paths = [Path(file) for source in sources for file in source.files]
+    require_within(sum(path.stat().st_size for path in paths), _QUICK_DATA_BYTES)
+    codec = codec_for(config, base.files)
+    data = data_with_defaults(config, base, codec, layout.data, sources=sources)
+    check_lengths(data.sources, data.config.seq_len, context_length(base.files))
+    return data
+
+
+def _plan(config: Config, base: BaseModel, layout: Layout, machine: Machine) -> Plan:
+    blueprint = blueprint_for(config, base, machine.backend.dtype(config.dtype))
+    plan = make_plan(config, blueprint, layout, machine.backend, machine.capacity)
+    for warning in model_warnings(plan):
+        log.warning(warning)
+    return plan
+
+
+def _size_of_a_step(config: Config, layout: Layout) -> str:
+    return f"\nA step takes {step_size(config, layout.data * config.num_microbatches)}."

@@ -1,0 +1,1 @@
+"""What a run found: its verdict, its scores, and their HTML pages."""

@@ -1,0 +1,195 @@
+"""Several runs side by side: their results, their curves, and the settings that differ."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from finetune.checkpoint.history import History, Row, read_rows
+from finetune.config.schema import dotted
+from finetune.errors import UserError, brief, log
+from finetune.io.files import write_text
+from finetune.report import scores
+from finetune.report.page import curve, gallery, is_our_page, page, plot, table, text
+from finetune.report.run_report import read_run, write_report
+from finetune.report.scores import show_table
+from finetune.report.verdict import recommended_step, verdict_of
+from finetune.significance import HEADINGS, LOSS, Measurement, compare, number, sentence
+
+_HEADER = ["Run", "Step", "Score", "Eval loss", "Training loss", "Outcome"]
+_OUTCOMES = {
+    "unknown": "finished",
+    "worse": "worse",
+    "close": "too close to call",
+    "overfitting": "overfitting",
+    "improving": "better, and may improve",
+    "better": "better",
+}
+
+
+@dataclass(frozen=True)
+class Standing:
+    name: str
+    folder: Path
+    run: dict[str, Any]  # what run.json holds
+    train: list[Row]
+    evaluations: list[Row]
+
+    @staticmethod
+    def of(name: str, folder: Path) -> "Standing":
+        run = read_run(folder)
+        return Standing(name, folder, run, read_rows(folder, "train"), read_rows(folder, "eval"))
+
+    @cached_property
+    def history(self) -> History:
+        return History.of(self.folder, self.run["id"])
+
+    @cached_property
+    def best(self) -> Row | None:
+        """The evaluation of the step that the run folder stands for."""
+        step = recommended_step(self.folder, self.run, self.history)
+        trained = [row for row in self.evaluations if row["step"] > 0]
+        return next(
+            (row for row in trained if row["step"] == step), trained[-1] if trained else None
+        )
+
+    @property
+    def outcome(self) -> str:
+        if self.run.get("finished"):
+            return _OUTCOMES[verdict_of(self.folder, self.run).kind]
+        if step := self.run.get("diverged_at"):
+            return f"diverged at step {step:,}"
+        if self.run.get("status") == "failed":
+            return "failed"
+        return "unfinished"
+
+    def cells(self) -> list[str]:
+        evaluated = ["", "", ""]
+        if best := self.best:
+            score = number(best["metric"], best["score"]) if "score" in best else ""
+            evaluated = [f"{best['step']:,}", score, f"{best['eval_loss']:.4f}"]
+        loss = f"{self.train[-1]['loss']:.4f}" if self.train else ""
+        return [self.name, *evaluated, loss, self.outcome]
+
+
+def standings(run_dirs: list[Path]) -> list[Standing]:
+    """Each is named by what its path does not share with the others'."""
+    common = os.path.commonpath([run_dir.resolve().parent for run_dir in run_dirs])
+    return [Standing.of(str(folder.resolve().relative_to(common)), folder) for folder in run_dirs]
+
+
+def results(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
+    return _HEADER, [run.cells() for run in runs]
+
+
+def caveat(runs: list[Standing]) -> str | None:
+    evaluated_on = {str(run.run["identity"]["evaluation data"]) for run in runs if run.best}
+    if len({run.run["identity"].get("objective", "sft") for run in runs}) > 1:
+        return "These runs have different objectives, so their losses don't compare."
+    if len(evaluated_on) > 1:
+        return "These runs were evaluated on different samples, so their losses may not compare."
+    return None
+
+
+def _shared_measurements(runs: list[Standing]) -> list[Measurement] | None:
+    """Returns each run's best step by one figure on one set of records: a score, or the loss."""
+    steps = [run.best["step"] if run.best else 0 for run in runs]
+    by_run = [
+        {(own.last.figure, own.last.eval_set): own for own in run.history.having(step)}
+        for run, step in zip(runs, steps, strict=True)
+    ]
+    shared = [key for key in by_run[0] if all(key in own for own in by_run)]
+    keys = [key for key in shared if any(own[key].is_telling_score for own in by_run)]
+    keys += [key for key in shared if key[0] == LOSS and not caveat(runs)]
+    if not keys:
+        return None
+    found = [own[keys[0]].steps[step] for own, step in zip(by_run, steps, strict=True)]
+    count = min(len(measurement.sums) for measurement in found)
+    return [measurement.first(count) for measurement in found]
+
+
+def ranking(runs: list[Standing]) -> tuple[Standing | None, str]:
+    """Returns the finished run that leads, if any, and a sentence that says how sure that is."""
+    runs = [run for run in runs if run.run.get("finished") and run.best]
+    if len(runs) < 2:
+        return (runs[0], f"Only {runs[0].name} finished and was evaluated.") if runs else (None, "")
+    measurements = _shared_measurements(runs)
+    if measurements is None:
+        return None, "None is called the best, since they share no figure on the same records."
+    pairs = zip(runs, measurements, strict=True)
+    # Of equal scores, the one with the lower loss leads.
+    (leader, ours), *others = sorted(
+        pairs, key=lambda pair: (-pair[1].merit, pair[0].best and pair[0].best["eval_loss"])
+    )
+    tests = [(run, compare(ours, theirs, candidates=len(others))) for run, theirs in others]
+    close = [(run, test) for run, test in tests if test.outcome != "better"]
+    if not close:
+        run, test = tests[0]
+        return leader, f"Best: {leader.name}. {sentence(test, run.name)}"
+    text = f"{leader.name} leads. {sentence(close[0][1], close[0][0].name)}"
+    if len(close) > 1:
+        text += f" Nor is it shown to beat {', '.join(run.name for run, _ in close[1:])}."
+    return leader, text
+
+
+def differences(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
+    configs = [dict(dotted(run.run["config"])) for run in runs]
+    rows = []
+    for key in dict.fromkeys(key for config in configs for key in config):
+        values = [json.dumps(config.get(key), ensure_ascii=False) for config in configs]
+        if len(set(values)) > 1 and key != "run_dir":
+            rows.append([key, *(brief(value.strip('"'), 80) for value in values)])
+    return ["Setting", *(run.name for run in runs)], rows
+
+
+def _scores(runs: list[Standing]) -> str:
+    """Of the last checkpoint in each one's latest evaluation."""
+    latest = {run.name: result for run in runs if (result := scores.latest(run.folder))}
+    rows = []
+    models = [result["models"][-1] for result in latest.values()]
+    for name in scores.figure_names(models):
+        rows.append([HEADINGS.get(name, name), *(scores.cell(model, name) for model in models)])
+    return f"<h2>Scores</h2>{table(['', *latest], rows)}" if rows else ""
+
+
+def write_comparison(runs: list[Standing], path: Path) -> None:
+    trained = [[row for row in run.evaluations if row["step"] > 0] for run in runs]
+    held_out = [curve(rows, "eval_loss", run.name) for run, rows in zip(runs, trained, strict=True)]
+    plots = [
+        plot(
+            "Score", *(curve(run.evaluations, "score", run.name) for run in runs), from_zero=False
+        ),
+        plot("Evaluation loss", *held_out, from_zero=False),
+        plot("Training loss", *(curve(run.train, "loss", run.name) for run in runs)),
+        plot("Learning rate", *(curve(run.train, "lr", run.name) for run in runs)),
+        plot("Gradient norm", *(curve(run.train, "grad_norm", run.name) for run in runs)),
+    ]
+    header, rows = differences(runs)
+    body = f"""{table(*results(runs))}<p>{text(ranking(runs)[1])} {text(caveat(runs) or "")}</p>
+{_scores(runs)}
+{gallery(plots)}
+<h2>Settings that differ</h2>{table(header, rows) if rows else "<p>None.</p>"}"""
+    write_text(path, page(f"{len(runs)} runs", body))
+
+
+def report_on(run_dirs: list[Path], out: Path | None) -> Path:
+    """One run's report, or a comparison of several."""
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out: {out} should end in .html.")
+    run_dirs = list({run_dir.resolve(): run_dir for run_dir in run_dirs}.values())
+    if len(run_dirs) > 1:
+        out = out or Path("comparison.html")
+    if out and out.exists() and not is_our_page(out):
+        raise UserError(f"--out: {out} already exists, and is no report. Choose a new path.")
+    if len(run_dirs) == 1:
+        return write_report(run_dirs[0], out)
+    assert out
+    runs = standings(run_dirs)
+    show_table(*results(runs))
+    if warning := caveat(runs):
+        log.warning(warning)
+    log.info(ranking(runs)[1])
+    write_comparison(runs, out)
+    return out

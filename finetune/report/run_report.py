@@ -1,0 +1,242 @@
+"""A run's report.html."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.history import BY_SOURCE, Row, read_rows
+from finetune.errors import UserError, brief
+from finetune.io.files import read_json, write_text
+from finetune.report import scores
+from finetune.report.page import Curve, curve, gallery, page, plot, table, text
+from finetune.report.verdict import verdict_of
+from finetune.significance import HEADINGS, is_percentage
+
+_SHOWN_CHARACTERS = 600
+_LARGEST_MATRIX = 30  # classes
+
+
+def score_section(result: scores.Result | None) -> str:
+    if result is None:
+        return ""
+    claims = "".join(f"<li>{text(claim)}</li>" for claim in scores.claims(result))
+    remarks = "<br>".join(map(text, scores.remarks(result)))
+    return f"""<h2>Scores</h2>{_bars(result)}<ul>{claims}</ul>
+{table(*scores.table(result))}<p>{remarks}</p>
+{_classes(result["models"][-1])}
+{_examples(result)}"""
+
+
+def _bars(result: scores.Result) -> str:
+    """Draws the deciding score of every model and baseline, each with its interval."""
+    name = result.get("metric")
+    if not name or not is_percentage(name):
+        header, rows = scores.baseline_table(result)
+        return table(header, rows) if rows else ""
+    everyone = [*result["models"], *result["baselines"]]
+    everyone.sort(key=lambda own: own["role"] == "checkpoint")
+    lines = []
+    for model in everyone:
+        value = scores.value_of(model, name)
+        if value is None:
+            continue
+        low, high = model["intervals"][name]
+        kind = "bar tuned" if model["role"] == "checkpoint" else "bar"
+        lines.append(
+            f"<span>{text(scores.title(model))}</span>"
+            f'<span class="track"><span class="{kind}" style="width: {value:.1%}"></span>'
+            f'<span class="interval" style="left: {low:.1%}; width: {high - low:.1%}"></span>'
+            f'</span><span class="value">{scores.cell(model, name)}</span>'
+        )
+    bars = f'<div class="bars">{"".join(lines)}</div>'
+    return f"<figure><figcaption>{HEADINGS[name]}</figcaption>{bars}</figure>" if lines else ""
+
+
+def _classes(model: dict[str, Any]) -> str:
+    if "classes" not in model:
+        return ""
+    section = f"<h2>Classes</h2><p>By the likeliest label of {text(scores.title(model))}.</p>"
+    section += _matrix(model)
+    for header, rows in (scores.confusion_table(model), scores.class_table(model)):
+        section += f"<p></p>{table(header, rows)}" if rows else ""
+    return f"{section}<h2>Choosing a threshold</h2>{table(*scores.coverage_table(model))}"
+
+
+def _matrix(model: dict[str, Any]) -> str:
+    """Draws the confusion matrix. Of many classes, it has the weakest."""
+    classes = model["classes"]
+    names = sorted(sorted(classes, key=lambda name: classes[name]["f1"])[:_LARGEST_MATRIX])
+    numbers = "".join(f"<th>{number}</th>" for number in range(1, len(names) + 1))
+    lines = [f"<tr><th>Wanted, and across: predicted</th>{numbers}</tr>"]
+    for number, wanted in enumerate(names, 1):
+        cells = []
+        for given in names:
+            count = model["confusion"].get(wanted, {}).get(given, 0)
+            colour = "42 114 200" if given == wanted else "217 100 30"
+            strength = 0.15 + 0.6 * count / classes[wanted]["rows"] if count else 0
+            style = f"background: rgb({colour} / {strength:.0%})"
+            cells.append(f'<td style="{style}" title="{text(given)}">{count or ""}</td>')
+        lines.append(f"<tr><th>{text(wanted)} <b>{number}</b></th>{''.join(cells)}</tr>")
+    matrix = f'<div class="table"><table class="matrix">{"".join(lines)}</table></div>'
+    if len(names) < len(classes):
+        matrix += f"<p>These are the {len(names)} weakest of {len(classes)} classes.</p>"
+    return matrix
+
+
+def _examples(result: scores.Result) -> str:
+    """Lists the failures first."""
+    rows = []
+    header: list[str] = []
+    for example in sorted(result["examples"], key=lambda own: own["change"] == "better"):
+        texts = scores.example_texts(result, example)
+        header = ["", *map(str.capitalize, texts)]
+        change = example["change"]
+        if scores.has_several_checkpoints(result):
+            change += f": {example['model']}"
+        rows.append([change, *(brief(own, _SHOWN_CHARACTERS) for own in texts.values())])
+    return f"<h2>Answers</h2>{table(header, rows)}" if rows else ""
+
+
+_SOURCE_COLUMNS = (
+    "source",
+    "role",
+    "records",
+    "tokens",
+    "targets",
+    "median",
+    "longest",
+    "duplicates",
+    "pack_fill",
+    "epochs",
+)
+
+
+def read_run(run_dir: Path) -> dict[str, Any]:
+    if not (run_dir / RUN_FILE).is_file():
+        raise UserError(f"{run_dir} has no run.json. Give the run_dir of a run that has started.")
+    run = read_json(run_dir / RUN_FILE)
+    if "id" not in run:
+        raise UserError(f"{run_dir} holds no run yet: its launch has not passed its checks.")
+    return run
+
+
+def write_report(run_dir: Path, out: Path | None = None) -> Path:
+    run = read_run(run_dir)
+    train = read_rows(run_dir, "train")
+    evaluations = read_rows(run_dir, "eval")
+    config = yaml.safe_dump(run["config"], sort_keys=False, allow_unicode=True)
+    body = f"""<p>{text(run["model"])}<br>{_facts(run, train, evaluations)}</p>
+{_verdict(run_dir, run)}
+{score_section(scores.latest(run_dir))}
+{_plots(train, evaluations, run.get("original", {}))}
+{_samples(read_rows(run_dir, "samples"))}
+{_data(run["data"])}
+<h2>Config</h2><pre>{text(config)}</pre>"""
+    path = out or run_dir / "report.html"
+    write_text(path, page(run_dir.resolve().name, body))
+    return path
+
+
+def _verdict(run_dir: Path, run: dict[str, Any]) -> str:
+    if not run.get("finished"):
+        return ""
+    verdict = verdict_of(run_dir, run)
+    lines = [f"<strong>{text(verdict.text)}</strong>", *map(text, verdict.warnings)]
+    lines += [f"{purpose}: <code>{text(command)}</code>" for purpose, command in verdict.next_steps]
+    looks = {"worse": " bad", "overfitting": " bad", "close": " unsure", "unknown": " unsure"}
+    kind = "verdict" + looks.get(verdict.kind, "")
+    return f'<div class="{kind}">{"".join(f"<p>{line}</p>" for line in lines)}</div>'
+
+
+def _facts(run: dict[str, Any], train: list[Row], evaluations: list[Row]) -> str:
+    steps = run["data"]["steps"]
+    if run.get("finished"):
+        last_step = run.get("last_step", steps)
+        facts = f"Finished {steps:,} steps."
+        if last_step < steps:
+            facts = f"Stopped early, at step {last_step:,} of {steps:,}."
+    else:
+        reached = train[-1]["step"] if train else 0
+        facts = f"At step {reached} of {steps:,} steps."
+    facts += f" {run['trainable']:,} of {run['total']:,} parameters train."
+    if evaluations:
+        first = evaluations[0]["eval_loss"]
+        last = evaluations[-1]["eval_loss"]
+        facts += f" Evaluation loss {first:.4f} → {last:.4f}."
+    return facts
+
+
+def _by_source(evaluations: list[Row], key: str) -> list[Curve]:
+    curves = []
+    for source in evaluations[-1].get(key, {}) if evaluations else []:
+        rows = [{"step": row["step"], key: row.get(key, {}).get(source)} for row in evaluations]
+        curves.append(curve(rows, key, name=source))
+    return curves
+
+
+def _bits(evaluations: list[Row], original: dict[str, Any]) -> list[Curve]:
+    """Only after an extension do they say more than the loss."""
+    if not original or not evaluations:
+        return []
+    level = [original | {"step": row["step"]} for row in (evaluations[0], evaluations[-1])]
+    return [
+        curve(evaluations, "bits_per_byte", name="this run"),
+        curve(level, "bits_per_byte", name="the original model"),
+    ]
+
+
+def _preference_plots(train: list[Row], evaluations: list[Row]) -> list[str]:
+    def both(key: str, prefix: str = "") -> list[Curve]:
+        roles = {"training": train, "evaluation": evaluations}
+        return [curve(rows, key, name=prefix + role) for role, rows in roles.items()]
+
+    sides = [*both("chosen_log_prob", "chosen, "), *both("rejected_log_prob", "rejected, ")]
+    return [
+        plot("Reward accuracy", *both("reward_accuracy")),
+        plot("Reward margin", *both("reward_margin"), from_zero=False),
+        plot("Log-probability of an answer", *sides, from_zero=False),
+    ]
+
+
+def _plots(train: list[Row], evaluations: list[Row], original: dict[str, Any]) -> str:
+    training_loss = curve(train, "loss", name="training")
+    evaluation_loss = curve(evaluations, "eval_loss", name="evaluation")
+    metric = next((row["metric"] for row in evaluations if "metric" in row), "")
+    scored = curve(evaluations, "score")
+    figures = [
+        plot(f"{HEADINGS.get(metric, metric)}, held out", scored, from_zero=is_percentage(metric)),
+        plot("Loss", training_loss, evaluation_loss),
+        plot("Evaluation loss by source", *_by_source(evaluations, BY_SOURCE)),
+        plot("Bits a byte", *_bits(evaluations, original), from_zero=False),
+        *_preference_plots(train, evaluations),
+        plot("Learning rate", curve(train, "lr")),
+        plot("Tokens a second", curve(train, "wps")),
+        plot("Gradient norm", curve(train, "grad_norm")),
+    ]
+    return gallery(figures)
+
+
+def _samples(rows: list[Row]) -> str:
+    if not rows:
+        return ""
+    by_prompt: dict[str, list[list[Any]]] = {}
+    for row in rows:
+        answers = by_prompt.setdefault(row["prompt"], [])
+        if not answers or answers[-1][1] != row["answer"]:
+            answers.append([row["step"], row["answer"]])
+    section = "<h2>Sample answers</h2>"
+    for prompt, answers in by_prompt.items():
+        section += f"<h3>{text(prompt)}</h3>"
+        section += table(["From step", "Answer"], answers)
+    return section
+
+
+def _data(data: dict[str, Any]) -> str:
+    header = [column.replace("_", " ").capitalize() for column in _SOURCE_COLUMNS]
+    rows = []
+    for source in data["sources"]:
+        rows.append([source.get(column, "") for column in _SOURCE_COLUMNS])
+    warnings = "".join(f"<li>{text(warning)}</li>" for warning in data["warnings"])
+    return f"<h2>Data</h2>{table(header, rows)}\n<ul>{warnings}</ul>"

@@ -1,0 +1,279 @@
+"""Judges a run by paired tests on held-out records, and words what a finished run prints."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from finetune import significance
+from finetune.checkpoint.history import History, Row, Series, read_rows
+from finetune.checkpoint.locating import best_of_run, own_checkpoints
+from finetune.errors import log
+from finetune.significance import (
+    BITS,
+    LOSS,
+    Comparison,
+    Measurement,
+    compare,
+    in_a_sentence,
+    number,
+)
+
+Kind = Literal["unknown", "worse", "close", "overfitting", "improving", "better"]
+NextStep = tuple[str, str]  # its purpose, and its command
+
+_FEW_UPDATES = 50
+_MUCH_LESS_LIKELY = 1.5  # times a log-probability
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    text: str
+    warnings: list[str]
+    next_steps: list[NextStep]
+
+
+def recommended_step(run_dir: Path, run: dict[str, Any], history: History) -> int:
+    """Returns the last evaluated step, or 0, unless one that was kept is shown to be better."""
+    if not history.last_step:
+        return 0
+    kept = [manifest["step"] for manifest in own_checkpoints(run_dir, run["id"]).values()]
+    evidence = history.earlier_and_better(kept or None)
+    return evidence.ours.step if evidence else history.last_step
+
+
+def verdict_of(run_dir: Path, run: dict[str, Any]) -> Verdict:
+    """`run` is what run.json holds."""
+    return _Judgement(run_dir, run).verdict()
+
+
+class _Judgement:
+    def __init__(self, run_dir: Path, run: dict[str, Any]) -> None:
+        self.run_dir = run_dir
+        self.run = run
+        self.config = run["config"]
+        self.history = History.of(run_dir, run["id"])
+        self.evaluations = read_rows(run_dir, "eval")
+        self.step = recommended_step(run_dir, run, self.history)
+        self.start = "the starting adapter" if self.config.get("init_from") else "the base model"
+        if quantize := self.config.get("quantize"):
+            self.start += f" in {quantize}"
+
+    def verdict(self) -> Verdict:
+        deciding = self.history.deciding(0, self.step) if self.step else []
+        if not deciding:
+            return self._unknown()
+        series = deciding[0]
+        comparison, text = self._against_the_strongest(series)
+        warnings = self._forgotten() + self._displaced()
+        if original := self._against_the_original():
+            # New tokens set a model back at first, so a falling loss says little.
+            comparison, text = original, significance.sentence(original, "the original model")
+            if original.outcome == "worse":
+                remedy = "The new tokens have not paid off yet. Train on more text, or learn fewer."
+                return Verdict("worse", text, [remedy], self._scoring() + self._longer())
+        elif name := self.run.get("original", {}).get("name"):
+            warnings.append(
+                f"It may still be worse than {name}, from before the vocabulary was extended, "
+                "which was not scored."
+            )
+
+        overfitting = self._overfitting()
+        if comparison.outcome == "worse":
+            return self._worse(comparison, text, warnings)
+        if overfitting:
+            return Verdict("overfitting", f"{overfitting} {text}", warnings, self._scoring())
+        if comparison.outcome != "better":
+            if not comparison.theirs.baseline:
+                text += self._by_the_loss(series)
+            return Verdict("close", text, warnings, self._scoring(on_more_rows=True))
+        if self.step < _FEW_UPDATES:
+            text += f" {self.step} updates are too few for most tasks."
+        elif self._is_still_improving(series):
+            text += " It is still improving."
+        else:
+            return Verdict("better", text, warnings, self._scoring())
+        return Verdict("improving", text, warnings, self._scoring() + self._longer())
+
+    def _unknown(self) -> Verdict:
+        cause = "it was not evaluated before and after"
+        if len(self.evaluations) > 1:
+            cause = "it has no figures for single held-out records that were not trained on"
+        text = f"Nothing shows whether it got better: {cause}."
+        return Verdict("unknown", text, self._displaced(), self._scoring(on_more_rows=True))
+
+    def _worse(self, comparison: Comparison, text: str, warnings: list[str]) -> Verdict:
+        if comparison.theirs.baseline:
+            remedy = "Use that, or try more data, more epochs or a larger model."
+            return Verdict("worse", text, [remedy, *warnings], self._longer())
+        remedy = "Lower optim.lr, or check that the evaluation data is like the training data."
+        rates = ",".join(f"{self.config['optim']['lr'] / divisor:.1g}" for divisor in (10, 3))
+        folder = shlex.quote(f"{self.run_dir}-sweep")
+        sweep = f"finetune sweep {self._config_file} --optim.lr {rates} --run_dir {folder}"
+        return Verdict("worse", text, [remedy], [("Try again", sweep)])
+
+    def _against_the_strongest(self, series: Series) -> tuple[Comparison, str]:
+        """Compares with the run's start, and first with any baseline that is stronger."""
+        ours, start = series.steps[self.step], series.steps[0]
+        against_start = compare(ours, start)
+        text = significance.sentence(against_start, self.start)
+        strongest = max([start, *series.baselines], key=lambda own: own.merit)
+        if strongest.baseline is None:
+            return against_start, text
+        comparison = compare(ours, strongest)
+        sentences = [significance.sentence(comparison, strongest.baseline)]
+        if against_start.outcome == "better":
+            value = significance.number(start.figure, start.value)
+            sentences.append(f"Better than {self.start}, which has {value}.")
+        return comparison, " ".join(sentences)
+
+    def _by_the_loss(self, series: Series) -> str:
+        """Returns what the loss shows, where a score shows nothing."""
+        losses = [own for own in self.history.having(0, self.step) if own.last.figure == LOSS]
+        if series.last.is_loss or not losses:
+            return ""
+        comparison = compare(losses[0].steps[self.step], losses[0].steps[0])
+        if comparison.outcome not in ("better", "worse"):
+            return ""
+        change = "fell" if comparison.outcome == "better" else "rose"
+        return (
+            f" Its loss {change} from {comparison.theirs.value:.4f} to {comparison.ours.value:.4f}."
+        )
+
+    def _overfitting(self) -> str:
+        evidence = self.history.earlier_and_better([self.step]) or self.history.earlier_and_better()
+        if evidence is None:
+            return ""
+        step = evidence.ours.step
+        figures = significance.figures_of(evidence)
+        text = f"Overfitting since step {step:,}, which beats the last step: {figures}."
+        if step != self.step:
+            return f"{text} It was not kept, so the rest is of step {self.step:,}."
+        return text
+
+    def _is_still_improving(self, series: Series) -> bool:
+        """Says whether the last step is better than the one a fifth or more before it."""
+        for own in [series, *self.history.deciding(0, self.step)]:
+            if before := [step for step in own.steps if 0 < step <= 0.8 * self.step]:
+                return compare(own.steps[self.step], own.steps[max(before)]).outcome == "better"
+        return False
+
+    def _original_in(self, series: Series) -> Measurement | None:
+        is_it = series.last.figure == BITS and self.step in series.steps
+        return series.baselines[0] if is_it and series.baselines else None
+
+    def _against_the_original(self) -> Comparison | None:
+        for series in self.history.having(self.step):
+            if original := self._original_in(series):
+                return compare(series.steps[self.step], original)
+        return None
+
+    def _forgotten(self) -> list[str]:
+        """Names each evaluation source that is shown to have got worse."""
+        all_series = self.history.by_source(BITS) or self.history.by_source(LOSS)
+        warnings = []
+        for series in all_series:
+            before = self._original_in(series) or series.steps.get(0)
+            if before is None or self.step not in series.steps:
+                continue
+            after = series.steps[self.step]
+            if compare(after, before).outcome == "worse":
+                warnings.append(
+                    f"{after.source} got worse: its {significance.in_a_sentence(after.figure)} "
+                    "went "
+                    f"from {before.value:.4f} to {after.value:.4f}. "
+                    "To keep it, train on some data like it, or lower optim.lr."
+                )
+        return warnings
+
+    def _displaced(self) -> list[str]:
+        """A preference loss falls too if both answers get less likely, the rejected one faster."""
+        by_step: dict[int, Row] = {row["step"]: row for row in self.evaluations}
+        last = self.step or max(by_step, default=0)
+        before, after = (by_step.get(step, {}).get("chosen_log_prob", 0.0) for step in (0, last))
+        if after >= _MUCH_LESS_LIKELY * before:
+            return []
+        return [
+            f"The chosen answers got less likely too: their log-probability went from {before:.1f} "
+            f"to {after:.1f}. Read some answers. If they have drifted, set "
+            "objective.sft_weight: 1, or lower optim.lr."
+        ]
+
+    @property
+    def _config_file(self) -> str:
+        return shlex.quote(str(self.run_dir / "args.yaml"))
+
+    def _scoring(self, on_more_rows: bool = False) -> list[NextStep]:
+        if self.config["no_ckpt"]:
+            return []
+        command = f"finetune evaluate --checkpoint {shlex.quote(str(self.run_dir))}"
+        return [("Score it", f"{command} --data HELD_OUT" if on_more_rows else command)]
+
+    def _longer(self) -> list[NextStep]:
+        config = self.config
+        is_kept = not config["no_ckpt"] and config.get("keep_optimizer", True)
+        if not is_kept or self.step != self.history.last_step:
+            return []
+        length = f"--max_steps {2 * self.run['data']['steps']}"
+        if config["num_epochs"]:
+            length = f"--num_epochs {2 * config['num_epochs']}"
+        command = f"finetune train {self._config_file} {length}"
+        if self.run.get("ranks", 1) > 1:
+            command += f" --devices {self.run['ranks']}"
+        return [("Train on", command)]
+
+
+def summarise(run_dir: Path, run: dict[str, Any]) -> None:
+    """`run` is what run.json holds."""
+    if rows := read_rows(run_dir, "train"):
+        log.info(f"Training loss: {rows[0]['loss']:.4f} -> {rows[-1]['loss']:.4f}")
+        tokens = sum(row["tokens"] for row in rows)
+        computed = sum(row["computed_tokens"] for row in rows)
+        saved = max(1 - computed / tokens, 0)
+        log.info(
+            f"Computed {computed:,} of the logged steps' {tokens:,} tokens ({saved:.0%} saved)."
+        )
+        _warn_of_skipped_steps(rows[-1])
+    if rows := read_rows(run_dir, "eval"):
+        log.info(f"Evaluation loss: {rows[0]['eval_loss']:.4f} -> {rows[-1]['eval_loss']:.4f}")
+        if scored := [row for row in rows if "score" in row]:
+            name = scored[-1]["metric"]
+            before, after = (number(name, row["score"]) for row in (scored[0], scored[-1]))
+            log.info(f"Held-out {in_a_sentence(name)}: {before} -> {after}")
+        if "reward_accuracy" in rows[-1]:
+            log.info(
+                f"Held-out reward accuracy: {rows[-1]['reward_accuracy']:.1%}, "
+                f"with a margin of {rows[-1]['reward_margin']:.3f}"
+            )
+    verdict = verdict_of(run_dir, run)
+    log.info(f"Verdict: {verdict.text}")
+    for warning in verdict.warnings:
+        log.warning(warning)
+    for purpose, command in verdict.next_steps:
+        _suggest(purpose, command)
+    if best := best_of_run(run_dir, run["id"]):
+        _suggest_uses("Best" if best.evidence else "Last", best.checkpoint, run_dir)
+
+
+def _warn_of_skipped_steps(last: Row) -> None:
+    if "updates" not in last:
+        return
+    skipped = last["step"] - int(last["updates"])
+    if skipped:
+        log.warning(
+            f"{skipped} of {last['step']} steps overflowed float16, and trained nothing. A few are "
+            "usual. If they are many, lower optim.lr, or use dtype: bfloat16 or float32."
+        )
+
+
+def _suggest(purpose: str, command: str) -> None:
+    log.info(f"  {purpose + ':':11}{command}")
+
+
+def _suggest_uses(which: str, checkpoint: Path, run_dir: Path) -> None:
+    path = shlex.quote(str(checkpoint))
+    out = shlex.quote(str(run_dir / "merged"))
+    log.info(f"{which} checkpoint: {checkpoint}")
+    _suggest("Try it", f"finetune generate --checkpoint {path}")
+    _suggest("Export it", f"finetune export --checkpoint {path} --format hf --out {out}")

@@ -1,0 +1,98 @@
+"""Trains each point of a grid in a process of its own, so that no run's end is the sweep's."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune.backends.launch import SIGNAL_STATUS, under_torchrun
+from finetune.backends.spawning import run_module
+from finetune.checkpoint.format import RUN_FILE
+from finetune.config.flags import Flags
+from finetune.config.parsing import with_recorded_values
+from finetune.config.request import Point, as_arguments
+from finetune.config.secrets import public_dict
+from finetune.errors import UserError, log, warning_on_failure
+from finetune.io.files import read_json
+from finetune.report.comparison import Standing, caveat, ranking, results, write_comparison
+from finetune.report.run_report import read_run
+from finetune.report.scores import show_table
+
+
+@dataclass(frozen=True)
+class Sweep:
+    runs: list[Standing]
+    stopped_by: int = 0  # a signal's number
+
+    @property
+    def status(self) -> int:
+        if self.stopped_by:
+            return SIGNAL_STATUS + self.stopped_by
+        return 0 if any(run.run.get("finished") for run in self.runs) else 1
+
+
+def _latest_launch(run_dir: Path) -> tuple[str, int] | None:
+    """Of those that passed their checks."""
+    path = run_dir / RUN_FILE
+    run = read_json(path) if path.exists() else {}
+    return (run["id"], run.get("launch", 0)) if "id" in run else None
+
+
+def _has_diverged(point: Point) -> bool:
+    """With these settings, so that it would again."""
+    run_dir = Path(point.config.run_dir)
+    if not _latest_launch(run_dir):
+        return False
+    run = read_run(run_dir)
+    is_as_before = run["config"] == public_dict(with_recorded_values(point.config, run))
+    return is_as_before and "diverged_at" in run and not run.get("finished")
+
+
+def sweep(
+    config_file: Path, keys: Flags, folder: Path, points: list[Point], devices: str | None
+) -> Sweep:
+    """`keys` go with the file, before each point's own."""
+    if under_torchrun():
+        raise UserError("A sweep starts torchrun itself. Run: finetune sweep CONFIG --devices N")
+    if not any(point.config.evaluates for point in points):
+        log.warning(
+            "These runs are not evaluated, so none can be called the best. "
+            "Add --data.eval_fraction 0.1."
+        )
+    on_devices = [("devices", devices)] if devices else []
+    stopped_by = 0
+    for number, point in enumerate(points, 1):
+        log.info(f"\nRun {number} of {len(points)}: {point.name}")
+        run_dir = Path(point.config.run_dir)
+        if _has_diverged(point):
+            log.info("It has diverged before, and is left as it is.")
+            continue
+        before = _latest_launch(run_dir)
+        arguments = [str(config_file), *as_arguments([*keys, *point.flags, *on_devices])]
+        status, stopped_by = run_module("finetune.train", arguments)
+        if stopped_by:
+            log.info("The sweep is stopped. Run the same command to go on.")
+            break
+        if status and _latest_launch(run_dir) == before:
+            raise UserError(f"{point.name} could not start, as said above. So the sweep stops.")
+    return _conclude(folder, points, stopped_by)
+
+
+def _conclude(folder: Path, points: list[Point], stopped_by: int) -> Sweep:
+    folders = {point.name: Path(point.config.run_dir) for point in points}
+    runs = [
+        Standing.of(name, run_dir) for name, run_dir in folders.items() if _latest_launch(run_dir)
+    ]
+    if not runs:
+        return Sweep([], stopped_by)
+    with warning_on_failure("There is no page that compares the runs."):
+        write_comparison(runs, folder / "sweep.html")
+        log.info(f"\nComparison: {folder / 'sweep.html'}\n")
+    show_table(*results(runs))
+    if warning := caveat(runs):
+        log.warning(warning)
+    leader, sentence = ranking(runs)
+    if sentence:
+        log.info(f"\n{sentence}")
+    if leader and not leader.run["config"]["no_ckpt"]:
+        log.info(f"  finetune evaluate --checkpoint {shlex.quote(str(leader.folder))}")
+    return Sweep(runs, stopped_by)

@@ -1,1 +1,0 @@
-"""A file for each format that models and adapters are written in."""

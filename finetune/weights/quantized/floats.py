@@ -1,0 +1,146 @@
+"""Decodes FP8 weights with a scale by tensor, row or block, and FP4 experts such as gpt-oss's."""
+
+import math
+import re
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from finetune.errors import brief
+from finetune.weights.quantized.blocks import Fault, decode_into, described, take
+from finetune.weights.quantized.declared import MICROSCALED, Block, Fp8
+from finetune.weights.tensors import Lazy, Tensors
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+# What serves to quantise activations or the KV cache, and zero points, which are zero in FP8.
+_UNUSED = re.compile(
+    r"([._]activation_scale|\.qscale_act|\.input_scale_ub"
+    r"|\.(input|output|q|k|v|kv|prob)_scale|\.(weight|input|output|q|k|v)_zero_point)$"
+)
+
+
+def dequantized_fp8(found: Tensors, scheme: Fp8, dtype: torch.dtype) -> Tensors:
+    tensors = {name: lazy for name, lazy in found.items() if not _UNUSED.search(name)}
+    for name, codes in list(tensors.items()):
+        is_fp4 = scheme.fp4_experts and codes.dtype == torch.int8
+        if codes.dtype not in _FP8 and not is_fp4:
+            continue
+        if len(codes.shape) not in (2, 3) or 0 in codes.shape:
+            raise Fault(f"{brief(name)} is {described(codes)}, which is not a matrix")
+        scales = _take_scales(tensors, name)
+        shape = codes.shape
+        if is_fp4:
+            shape = (*shape[:-1], 2 * shape[-1])
+            block = _fitting_block(name, shape, scales, (MICROSCALED,))
+        else:
+            block = _fp8_block(name, shape, scales, scheme)
+        tensors[name] = Lazy(shape, dtype, partial(_load_fp8, codes, scales, shape, block, dtype))
+    return tensors
+
+
+def _take_scales(tensors: Tensors, name: str) -> Lazy:
+    """Under every name, `scale_inv` too, they are what the codes are multiplied by."""
+    names = [f"{name}_scale_inv", f"{name}_scale"]
+    if name.endswith(".weight"):
+        module = name.removesuffix(".weight")
+        names += [f"{module}.scale", f"{module}.qscale_weight"]  # DeepSeek's and Mistral's
+    present = [candidate for candidate in names if candidate in tensors]
+    if not present:
+        raise Fault(f"the scale of {brief(name)} is missing")
+    if len(present) > 1:
+        raise Fault(f"{brief(name)} has more than one scale")
+    scales = tensors.pop(present[0])
+    is_number = scales.dtype.is_floating_point and scales.dtype not in _FP8
+    if not is_number and scales.dtype != torch.uint8:
+        raise Fault(f"{brief(present[0])} is {described(scales)}, which is not a scale")
+    return scales
+
+
+def _fp8_block(name: str, shape: tuple[int, ...], scales: Lazy, scheme: Fp8) -> tuple[int, int]:
+    *experts, rows, columns = shape
+    # Whatever the config says, one number can mean only one thing.
+    if math.prod(scales.shape) == 1 or scales.shape == tuple(experts):
+        return rows, columns
+    if experts and scheme.experts_by_column:
+        if scales.shape not in ((*experts, 1, columns), (*experts, columns, 1)):
+            raise _misfit(name, shape, scales, (*experts, 1, columns))
+        return rows, 1
+    blocks = scheme.blocks
+    if name.endswith("gate_up_proj") and rows % 2 == 0:
+        # The gate and the up projection keep a scale each, where one block would span both.
+        spanning = [width for height, width in blocks if height is None or height >= rows]
+        blocks += tuple((rows // 2, width) for width in spanning)
+    return _fitting_block(name, shape, scales, blocks)
+
+
+def _fitting_block(
+    name: str, shape: tuple[int, ...], scales: Lazy, blocks: tuple[Block, ...]
+) -> tuple[int, int]:
+    """The size comes from the config: the scales' shape can't tell it, if blocks are cut short."""
+    sized = [(rows or shape[-2], columns or shape[-1]) for rows, columns in blocks]
+    for block in sized:
+        grid = _grid(shape, block)
+        if scales.shape == grid or (*scales.shape, 1) == grid:
+            return block
+    raise _misfit(name, shape, scales, _grid(shape, sized[0]))
+
+
+def _grid(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    *experts, rows, columns = shape
+    return (*experts, math.ceil(rows / block[0]), math.ceil(columns / block[1]))
+
+
+def _misfit(name: str, shape: tuple[int, ...], scales: Lazy, grid: tuple[int, ...]) -> Fault:
+    return Fault(
+        f"{brief(name)} is {list(shape)}, and its scale is {list(scales.shape)}, not {list(grid)}"
+    )
+
+
+def _load_fp8(
+    codes: Lazy, scales: Lazy, shape: tuple[int, ...], block: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    grid = _grid(shape, block)
+    factors = scales.load()
+    if factors.numel() == 1:
+        factors = factors.reshape(()).expand(grid)
+    out = torch.empty(shape, dtype=dtype)
+    decode_into(out, codes.load(), factors.reshape(grid), block)
+    return out
+
+
+_BLOCK = 32
+
+
+def dequantized_mxfp4(found: Tensors, dtype: torch.dtype) -> Tensors:
+    tensors = dict(found)
+    for blocks_name in found:
+        if not blocks_name.endswith("_blocks"):
+            continue
+        name = blocks_name.removesuffix("_blocks")
+        if name in tensors:
+            raise Fault(f"{brief(name)} is there both quantised and not")
+        blocks = tensors.pop(blocks_name)
+        scales = take(tensors, f"{name}_scales")
+        _check(name, blocks, scales)
+        experts, outputs, groups = scales.shape
+        shape = (experts, groups * _BLOCK, outputs)
+        tensors[name] = Lazy(shape, dtype, partial(_load_mxfp4, blocks, scales, shape, dtype))
+    return tensors
+
+
+def _check(name: str, blocks: Lazy, scales: Lazy) -> None:
+    are_bytes = blocks.dtype == torch.uint8 and scales.dtype in (torch.uint8, torch.float8_e8m0fnu)
+    fit = len(scales.shape) == 3 and blocks.shape == (*scales.shape, _BLOCK // 2)
+    if not are_bytes or not fit or 0 in blocks.shape:
+        raise Fault(
+            f"the blocks of {brief(name)}, {described(blocks)}, "
+            f"don't fit its scales, {described(scales)}"
+        )
+
+
+def _load_mxfp4(blocks: Lazy, scales: Lazy, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    out = torch.empty(shape, dtype=dtype)
+    # The codes have a row for each output, and the unquantised model a row for each input.
+    decode_into(out.transpose(1, 2), blocks.load().flatten(2), scales.load(), (1, _BLOCK))
+    return out

@@ -1,0 +1,217 @@
+"""Calls the compiled C++ kernels, once a runtime has loaded them."""
+
+import ctypes
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from model.kernels.attention import add_sinks, sinks_gradient
+
+SOURCES = Path(__file__).parent
+loaded: ctypes.CDLL | None = None
+
+
+def use(path: Path | None) -> None:
+    global loaded
+    loaded = None if path is None else ctypes.CDLL(str(path))
+
+
+def can_read(tensor: Tensor) -> bool:
+    """A tensor of any other type may have no memory of its own."""
+    if torch.compiler.is_compiling() or loaded is None:
+        return False
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.numel() > 0
+
+
+def can_take(*tensors: Tensor) -> bool:
+    return all(can_read(tensor) and tensor.dtype == torch.float32 for tensor in tensors)
+
+
+def call(name: str, *arguments: object) -> None:
+    """Tensors go as pointers to their first element, and numbers in 64 bits."""
+    converted: list[object] = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            converted.append(ctypes.c_void_p(argument.data_ptr()))
+        elif isinstance(argument, int):
+            converted.append(ctypes.c_int64(argument))
+        elif isinstance(argument, float):
+            converted.append(ctypes.c_double(argument))
+        else:
+            converted.append(argument)
+    getattr(loaded, name)(torch.get_num_threads(), *converted)
+
+
+_MIN_ROWS = 16  # with fewer, packing the weight costs more than the product
+
+
+def can_multiply(x: Tensor, weight: Tensor) -> bool:
+    if not can_take(x) or not can_read(weight):
+        return False
+    return weight.dtype in (torch.float32, torch.bfloat16) and len(x) >= _MIN_ROWS
+
+
+def products(*terms: tuple[Tensor, Tensor]) -> Tensor:
+    """The sum of each x @ weight.T."""
+    rows, columns = len(terms[0][0]), len(terms[0][1])
+    operands = []
+    depths = []
+    for x, weight in terms:
+        assert x.shape == (rows, weight.shape[1]) and len(weight) == columns
+        depths.append(x.shape[1])
+        for matrix in (x, weight):
+            operands += [matrix.data_ptr(), *matrix.stride(), matrix.dtype == torch.bfloat16]
+    out = terms[0][0].new_empty(rows, columns)
+    arrays = [(ctypes.c_int64 * len(numbers))(*numbers) for numbers in (operands, depths)]
+    call("products", out, rows, columns, len(terms), *arrays)
+    return out
+
+
+_WIDEST_VECTOR = 16
+
+
+def takes_gate(halves: Tensor, activation: str) -> bool:
+    is_known = activation in ("silu", "gelu_tanh")
+    return can_take(halves) and is_known and halves.shape[1] % (2 * _WIDEST_VECTOR) == 0
+
+
+class NativeGate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, halves: Tensor, activation: str) -> Tensor:
+        halves = halves.contiguous()
+        out = halves.new_empty(len(halves), halves.shape[1] // 2)
+        ctx.settings = *out.shape, activation == "gelu_tanh"
+        ctx.save_for_backward(halves)
+        call("gate_forward", *ctx.settings, halves, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (halves,) = ctx.saved_tensors
+        grad_halves = torch.empty_like(halves)
+        call("gate_backward", *ctx.settings, halves, grad.contiguous(), grad_halves)
+        return grad_halves, None
+
+
+def takes_norm(x: Tensor, gain: Tensor) -> bool:
+    return can_take(x, gain) and not gain.requires_grad and gain.shape == x.shape[-1:]
+
+
+class NativeRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        x = x.contiguous()
+        gain = gain.contiguous()
+        out = torch.empty_like(x)
+        inverse_rms = x.new_empty(x.shape[:-1].numel())
+        sizes = len(inverse_rms), len(gain)
+        call("norm_forward", *sizes, float(eps), x, gain, out, inverse_rms)
+        ctx.save_for_backward(x, gain, inverse_rms)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        x, gain, inverse_rms = ctx.saved_tensors
+        grad_x = torch.empty_like(x)
+        sizes = len(inverse_rms), len(gain)
+        call("norm_backward", *sizes, x, gain, inverse_rms, grad.contiguous(), grad_x)
+        return grad_x, None, None
+
+
+def _rotated(x: Tensor, cos: Tensor, signed_sin: Tensor, direction: float) -> Tensor:
+    tokens, heads, width = x.shape
+    assert cos.shape == signed_sin.shape == (tokens, 1, width)
+    if x.stride()[1:] != (width, 1):
+        x = x.contiguous()
+    out = x.new_empty(x.shape)
+    angles = cos.contiguous(), signed_sin.contiguous()
+    call("rotate", tokens, heads, width, x.stride(0), direction, x, *angles, out)
+    return out
+
+
+class NativeRotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, signed_sin)
+        return _rotated(x, cos, signed_sin, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, signed_sin = ctx.saved_tensors
+        return _rotated(grad, cos, signed_sin, -1.0), None, None
+
+
+_NO_WINDOW = 2**30
+_MOST_PARTS = 16  # each has a copy of the keys' gradients
+_SIZES = "queries", "keys", "heads", "key_heads", "width", "window"
+_TENSORS = "end", "positions", "q", "k", "v", "out", "log_sums"
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in _SIZES),
+        *((name, ctypes.c_void_p) for name in _TENSORS),
+        ("scale", ctypes.c_double),
+        ("softcap", ctypes.c_double),
+    ]
+
+
+def _problem(tensors: list[Tensor], window: int | None, scale: float, softcap: float | None) -> Any:
+    end, _, q, k, v, *_ = tensors
+    assert k.shape == v.shape == (len(end), k.shape[1], q.shape[2])
+    sizes = (
+        len(q),
+        len(k),
+        q.shape[1],
+        k.shape[1],
+        q.shape[2],
+        min(window or _NO_WINDOW, _NO_WINDOW),
+    )
+    pointers = [tensor.data_ptr() for tensor in tensors]
+    return ctypes.pointer(_Problem(*sizes, *pointers, scale, softcap or 0))
+
+
+def _wide(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.float().contiguous() for tensor in tensors]
+
+
+class NativeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        end: Tensor,
+        positions: Tensor,
+        settings: tuple[int | None, float, float | None],  # the window, the scale, the soft cap
+    ) -> Tensor:
+        ctx.forest = [end.contiguous(), positions.contiguous()]
+        ctx.settings = settings
+        out = torch.empty(q.shape)
+        log_sums = torch.empty(q.shape[:2])
+        tensors = [*ctx.forest, *_wide(q, k, v), out, log_sums]
+        call("attention_forward", _problem(tensors, *settings))
+        if sinks is not None:
+            log_sums = add_sinks(out, log_sums, sinks)
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, out, log_sums, sinks)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, log_sums, sinks = ctx.saved_tensors
+        threads = torch.get_num_threads()
+        parts = min(threads // math.gcd(threads, k.shape[1]), _MOST_PARTS)
+        grad_q = torch.empty(q.shape)
+        grad_k, grad_v = torch.zeros(2, parts, *k.shape)
+        tensors = [*ctx.forest, *_wide(q, k, v, out, log_sums)]
+        problem = _problem(tensors, *ctx.settings)
+        call("attention_backward", problem, parts, *_wide(grad), grad_q, grad_k, grad_v)
+        grad_sinks = sinks_gradient(grad, out, log_sums, sinks)
+        grads = grad_q.to(q.dtype), grad_k.sum(0).to(k.dtype), grad_v.sum(0).to(v.dtype)
+        return *grads, grad_sinks, None, None, None

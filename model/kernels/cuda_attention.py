@@ -1,0 +1,172 @@
+"""Attention on NVIDIA GPUs: FlexAttention on the forest mask, or a plainer kernel before Ampere.
+
+PyTorch's memory-efficient kernel does. It needs the mask whole, but keeps no scores.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from model.kernels.attention import (
+    Attend,
+    DenseAttention,
+    ForestAttention,
+    heads_first,
+    masked_attention,
+    sees,
+    tokens_first,
+)
+from model.kernels.compiling import may_vary
+
+BLOCK = 128
+_HOPPER_SHARED_MEMORY = 227 * 1024
+
+
+def kernel_options(head_dim: int, itemsize: int, shared_memory: int | None) -> dict[str, Any]:
+    """PyTorch's own tiles, except where they would overflow a card's shared memory or registers."""
+    # Passes are padded to whole blocks, which a graph for every length can't know.
+    options: dict[str, Any] = {"IS_DIVISIBLE": True}
+    if shared_memory is None:
+        return options
+    row_bytes = head_dim * itemsize
+    is_roomy = shared_memory >= _HOPPER_SHARED_MEMORY
+    if row_bytes <= (512 if is_roomy else 256):
+        return options
+    tile = 32 if row_bytes <= (1024 if is_roomy else 512) else 16
+    for name in ("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2", "fwd_BLOCK_N"):
+        options[name] = tile
+    return options | {"fwd_BLOCK_M": 2 * tile, "num_stages": 2, "num_warps": 4}
+
+
+@dataclass(frozen=True)
+class _FlexAttend:
+    """It holds the mask as tensors alone, so that a graph is not tied to one length."""
+
+    lists: dict[str, Any]  # of blocks, by BlockMask's names for them
+    end: Tensor
+    positions: Tensor
+    first_query: Tensor  # among the keys
+    window: int | None
+    shared_memory: int | None
+
+    def block_mask(self, queries: int, keys: int) -> BlockMask:
+        def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return sees(query + self.first_query, key, self.end, self.positions, self.window)
+
+        return BlockMask(
+            seq_lengths=(queries, keys),
+            BLOCK_SIZE=(BLOCK, BLOCK),
+            mask_mod=is_visible,
+            **self.lists,
+        )
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if torch.compiler.is_compiling():
+            return _attend(self, q, k, v, scale, softcap, sinks)
+        # Uncompiled, FlexAttention would form the whole score matrix.
+        for x in (q, k, v):
+            may_vary(x, 0)
+        return _compiled_attend()(self, q, k, v, scale, softcap, sinks)
+
+
+def _attend(
+    plan: _FlexAttend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    def capped(score: Tensor, *_: Tensor) -> Tensor:
+        assert softcap
+        return softcap * torch.tanh(score / softcap)
+
+    run: Any = partial(
+        flex_attention,
+        heads_first(q),
+        heads_first(k),
+        heads_first(v),
+        score_mod=capped if softcap else None,
+        block_mask=plan.block_mask(q.shape[0], k.shape[0]),
+        scale=scale,
+        enable_gqa=True,
+        kernel_options=kernel_options(q.shape[2], q.dtype.itemsize, plan.shared_memory),
+    )
+    if sinks is None:
+        return tokens_first(run())
+    out, aux = run(return_aux=AuxRequest(lse=True))
+    share_of_keys = torch.sigmoid(tokens_first(aux.lse) - sinks.float())
+    return (tokens_first(out) * share_of_keys[..., None]).to(q.dtype)
+
+
+@cache
+def _compiled_attend() -> Callable[..., Tensor]:
+    return torch.compile(_attend, dynamic=False)
+
+
+class FlexAttention(ForestAttention):
+    """Blocks are classed from their extremes, so that no square mask is formed."""
+
+    multiple = BLOCK
+
+    def plan(self, window: int | None) -> Attend:
+        # For each pair of a query block and a key block: does any query see any key, or all all?
+        first_end, last_end = self.end.view(-1, BLOCK).aminmax(dim=1)
+        key = torch.arange(len(first_end))
+        query = key[:, None]
+        touched = (key <= query) & (last_end > query * BLOCK)
+        full = (key < query) & (first_end >= (query + 1) * BLOCK)
+        if window is not None:
+            lowest, highest = self.positions.view(-1, BLOCK).aminmax(dim=1)
+            touched &= lowest[:, None] - highest < window
+            full &= highest[:, None] - lowest < window
+
+        touched = touched[self.first_query // BLOCK :]
+        full = full[self.first_query // BLOCK :]
+        in_part = touched & ~full
+        lists = {
+            **self._listed("kv", in_part),
+            **self._listed("full_kv", full),
+            **self._listed("q", in_part.T),
+            **self._listed("full_q", full.T),
+        }
+        end = may_vary(self.device.upload(self.end), 0)
+        positions = may_vary(self.device.upload(self.positions), 0)
+        first_query = self.device.upload(torch.tensor(self.first_query))
+        shared_memory = self.device.traits.shared_memory
+        return _FlexAttend(lists, end, positions, first_query, window, shared_memory)
+
+    def _listed(self, name: str, blocks: Tensor) -> dict[str, Tensor]:
+        """For each row, how many blocks are marked, and which."""
+        counts = blocks.sum(1).int()
+        order = blocks.int().argsort(dim=1, descending=True, stable=True).int().contiguous()
+        return {
+            f"{name}_num_blocks": may_vary(self.device.upload(counts[None, None].clone()), 2),
+            f"{name}_indices": may_vary(self.device.upload(order[None, None].clone()), 2, 3),
+        }
+
+
+class EfficientAttention(DenseAttention):
+    multiple = 64  # the kernel would copy a mask whose rows are not aligned
+    longest = 8192  # where the mask is 128 MiB
+    changes_scores = False
+
+    def plan(self, window: int | None) -> Attend:
+        # Added to the scores. Of a boolean mask, each layer would make and keep this for itself.
+        visible = self.visible(window)
+        bias = torch.zeros_like(visible, dtype=torch.float16).masked_fill_(~visible, -torch.inf)
+        return partial(masked_attention, may_vary(bias, 0, 1), device=self.device)

@@ -1,0 +1,108 @@
+"""Sends tokens to their experts and back, and multiplies each expert's rows by its matrix.
+
+`ends` is on the device, and has the row at which each expert's stretch ends. These are operators of
+our own, because the compiler takes PyTorch's only in bfloat16.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model.kernels.compiling import unaliased
+
+
+class _Spread(torch.autograd.Function):
+    """Sums each token's gradient in a fixed order, where autograd would use atomic adds."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return unaliased(x.index_select(0, tokens))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,) = ctx.saved_tensors
+        return grad[rows].sum(1), None, None
+
+
+class Routing(NamedTuple):
+    """A row is one token at one of its experts. Rows are sorted by expert."""
+
+    experts: Tensor  # of each row
+    tokens: Tensor  # of each row
+    rows: Tensor  # (tokens, experts for each)
+    ends: Tensor  # of each expert's rows
+
+    def spread(self, x: Tensor) -> Tensor:
+        """(tokens, dim) -> (rows, dim)"""
+        return _Spread.apply(x, self.tokens, self.rows)
+
+    def combine(self, answers: Tensor, weights: Tensor) -> Tensor:
+        """(rows, dim) and (tokens, experts for each) -> (tokens, dim)"""
+        by_token = answers.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+        return (by_token * weights[:, :, None]).sum(1)
+
+
+def route(chosen: Tensor, count: int) -> Routing:
+    """`chosen` is (tokens, experts for each), of `count` experts."""
+    experts, slots = chosen.flatten().sort(stable=True)
+    numbers = torch.arange(slots.shape[0], device=chosen.device)
+    rows = torch.empty_like(slots).scatter(0, slots, numbers).view(chosen.shape)
+    every = torch.arange(count, device=chosen.device)
+    ends = torch.searchsorted(experts, every, right=True, out_int32=True)
+    return Routing(experts, slots // chosen.shape[1], rows, ends)
+
+
+_ALIGNMENT = 16  # bytes, of every row that PyTorch's kernels take
+
+
+def _aligned(x: Tensor, axes: int) -> Tensor:
+    """With zeros after each of its last `axes` axes, where they are needed."""
+    multiple = _ALIGNMENT // x.itemsize
+    padding = []
+    for size in reversed(x.shape[-axes:]):
+        padding += [0, -size % multiple]
+    if not any(padding):
+        return x
+    return F.pad(x, padding)
+
+
+@torch.library.custom_op("shardtune::grouped_matmul", mutates_args=())
+def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """(rows, in) and (experts, out, in) -> (rows, out)"""
+    out = torch._grouped_mm(_aligned(x.contiguous(), 1), _aligned(matrices, 2).mT, ends)
+    return out[:, : matrices.shape[1]].contiguous()
+
+
+@grouped_matmul.register_fake
+def _(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], matrices.shape[1])
+
+
+@torch.library.custom_op("shardtune::grouped_outer", mutates_args=())
+def _grouped_outer(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    """(rows, out) and (rows, in) -> (experts, out, in)"""
+    # In this layout, a stretch may have any number of rows.
+    out = torch._grouped_mm(_aligned(grad.contiguous(), 1).T, _aligned(x.contiguous(), 1), ends)
+    out = out[:, : grad.shape[1], : x.shape[1]].contiguous()
+    is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # a kernel need not write its matrix
+    return out.masked_fill_(is_idle[:, None, None], 0)
+
+
+@_grouped_outer.register_fake
+def _(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    return x.new_empty(ends.shape[0], grad.shape[1], x.shape[1])
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, matrices, ends = ctx.saved_tensors
+    return grouped_matmul(grad, matrices.mT, ends), _grouped_outer(grad, x, ends), None
+
+
+grouped_matmul.register_autograd(_backward, setup_context=_keep_inputs)
