@@ -92,7 +92,7 @@ class Network(nn.Module, ABC):
         for name, _ in self.named_buffers():
             raise NotImplementedError(f"nothing fills the buffer {name}")
 
-    def join(self, joiner: Joiner) -> None:
+    def join(self, fuser: Joiner) -> None:
         """Replaces some of its projections, which are quantised and adapted already, by fewer."""
 
     def compilable(self) -> list[nn.Module]:

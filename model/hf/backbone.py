@@ -11,11 +11,11 @@ from torch import nn
 
 from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
 from model.hf import scans, shrinking, stock
-from model.hf.experts import takes_our_routing
 from model.hf.findings import FOREST, Findings, is_listed_expert
 from model.hf.layers import Form
 from model.hf.network import HfNetwork
 from model.hf.shrinking import CHOSEN_EXPERTS, EXPERT_COUNT
+from model.layers.experts import Experts
 from model.layers.linear import projections
 from model.lora import ALL_LINEAR, LoraArgs, module_of, weight_name
 from model.parameters import ParameterInfo, describe
@@ -142,7 +142,7 @@ def block_cost(
         runs = 1.0  # for a token
         if experts > 1:
             # A module that routes by itself may give every token to every expert.
-            is_ours = takes_our_routing(block.get_submodule(name.rpartition(".")[0]))
+            is_ours = isinstance(block.get_submodule(name.rpartition(".")[0]), Experts)
             runs = min(chosen, experts) if is_ours and not static_shapes else experts
         elif is_listed_expert(name):
             runs = chosen / _setting(settings, EXPERT_COUNT)

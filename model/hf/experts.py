@@ -1,6 +1,5 @@
 """Routed experts whose matrices transformers fuses into one parameter."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,25 +7,47 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
 from model.hf.findings import FOREST
-from model.kernels.experts import route
-from model.layers.stacked import StackedLinear
+from model.layers.experts import Dispatcher, Experts, stacks_of
 
 
 def fused_matrices(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Of a module of experts, and otherwise none."""
+    """Returns the 3D parameters of a module of experts, and nothing for any other module."""
     if "Experts" not in type(module).__name__ and not takes_our_routing(module):
         return {}
-    return {name: own for name, own in module.named_parameters(recurse=False) if own.ndim == 3}
+    return {name: each for name, each in module.named_parameters(recurse=False) if each.ndim == 3}
 
 
 def takes_our_routing(module: nn.Module) -> bool:
-    """Whether it looks its forward up in transformers' registry."""
+    """Returns whether the module looks its forward up in transformers' registry."""
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
+class HfExperts(Experts):
+    """A second base class for such a module. The registry then leads to `Experts.forward`."""
+
+    def run_experts(self: Any, rows: Tensor, dispatcher: Dispatcher) -> Tensor:
+        def project(name: str, x: Tensor) -> Tensor:
+            stack = getattr(self, name)
+            out = stack.grouped(x, dispatcher) if self.is_grouped else stack.looped(x, dispatcher)
+            if not self.has_bias:
+                return out
+            return out + getattr(self, f"{name}_bias").index_select(0, dispatcher.experts)
+
+        up, down = stacks_of(self)
+        hidden = project(up, rows)
+        hidden = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
+        out = project(down, hidden)
+        if self.has_post_expert_norm:
+            out = self._apply_post_expert_norm(out, dispatcher.experts)
+        return out
+
+
+ExpertsInterface.register(FOREST, Experts.forward)
+
+
 def show_merged_matrices(module: nn.Module, dtype: torch.dtype) -> None:
-    """Any other module computes with its parameters itself, so it is shown what they stand for."""
-    stacks = _stacks(module)
+    """Lets a module that routes by itself read each stack as a tensor, with its adapter merged."""
+    stacks = stacks_of(module)
 
     def show(*_: Any) -> None:
         # Python looks in __dict__ before nn.Module looks among its children.
@@ -38,72 +59,3 @@ def show_merged_matrices(module: nn.Module, dtype: torch.dtype) -> None:
 
     module.register_forward_pre_hook(show)
     module.register_forward_hook(hide, always_call=True)
-
-
-def _stacks(module: nn.Module) -> dict[str, StackedLinear]:
-    return {name: own for name, own in module.named_children() if isinstance(own, StackedLinear)}
-
-
-def is_grouped(module: Any) -> bool:
-    """Whether a module of experts takes grouped products, and so has fixed shapes."""
-    if not takes_our_routing(module) or module.static_shapes:
-        return False
-    return not any(stack.lora and stack.lora.args.dropout for stack in _stacks(module).values())
-
-
-def _answers(
-    module: Any, x: Tensor, experts: Tensor, product: Callable[[StackedLinear, Tensor], Tensor]
-) -> Tensor:
-    """Of each row of `x`, by its own one of `experts`."""
-
-    def project(name: str, rows: Tensor) -> Tensor:
-        out = product(getattr(module, name), rows)
-        if not module.has_bias:
-            return out
-        return out + getattr(module, f"{name}_bias").index_select(0, experts)
-
-    up, down = _stacks(module)
-    hidden = project(up, x)
-    hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
-    out = project(down, hidden)
-    if module.has_post_expert_norm:
-        out = module._apply_post_expert_norm(out, experts)
-    return out
-
-
-def _route(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """`chosen` and `weights` are (tokens, experts for each)."""
-    count = next(iter(_stacks(module).values())).experts
-    if not is_grouped(module):
-        return _route_plainly(module, x, chosen, weights, count)
-    routing = route(chosen, count)
-    out = _answers(
-        module, routing.spread(x), routing.experts, lambda stack, rows: stack.grouped(rows, routing)
-    )
-    return routing.combine(out, weights).to(x.dtype)
-
-
-def _route_plainly(module: Any, x: Tensor, chosen: Tensor, weights: Tensor, count: int) -> Tensor:
-    if module.static_shapes:
-        # Every expert takes every token: the one fixed-shape routing that drops none.
-        every = torch.arange(count, device=x.device)
-        weights = (weights[:, :, None] * (chosen[:, :, None] == every)).sum(1).T.flatten()
-        slots = torch.arange(count * len(x), device=x.device)
-        tokens = slots % len(x)
-        experts = slots // len(x)
-        counts = [len(x)] * count
-    else:
-        experts, slots = chosen.flatten().sort(stable=True)
-        tokens = slots // chosen.shape[1]
-        weights = weights.flatten()[slots]
-        counts = experts.bincount(minlength=count).tolist()
-    out = _answers(
-        module,
-        x.index_select(0, tokens),
-        experts,
-        lambda stack, rows: stack.by_expert(rows, counts),
-    )
-    return torch.zeros_like(x).index_add(0, tokens, (out * weights[:, None]).to(x.dtype))
-
-
-ExpertsInterface.register(FOREST, _route)

@@ -15,14 +15,14 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from model.hf.experts import fused_matrices, show_merged_matrices, takes_our_routing
+from model.hf.experts import HfExperts, fused_matrices, show_merged_matrices, takes_our_routing
 from model.hf.findings import FOREST, Findings, pattern
 from model.hf.stock import Unsupported, blocks_of, name_of
 from model.kernels.log_probs import VocabularyShare
+from model.layers.experts import StackedLinear
 from model.layers.gate import gated
 from model.layers.linear import Linear, Projection
 from model.layers.norm import rms_norm
-from model.layers.stacked import StackedLinear
 from model.layers.table import Table
 from model.lora import weight_name
 
@@ -46,6 +46,12 @@ class Form:
         return tensor.mT if self.transposed else tensor
 
 
+@cache
+def _subclass(name: str, *bases: type) -> type:
+    """Returns the same class for the same bases, so that blocks share their compiled code."""
+    return type(name, bases, {})
+
+
 class BatchedLinear(Linear):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
@@ -60,11 +66,11 @@ class _Embedding(Table, nn.Embedding):  # type: ignore[misc]
 
 def make_a_table(embedding: Any, dtype: torch.dtype) -> None:
     """In place. A subclass keeps its own forward, such as Gemma's scaling, around our lookup."""
-    kind = type(embedding)
+    kind: type = type(embedding)
     if kind is nn.Embedding:
         embedding.__class__ = _Embedding
     else:
-        embedding.__class__ = type(kind.__name__, (kind, _Embedding), {})
+        embedding.__class__ = _subclass(kind.__name__, kind, _Embedding)
     embedding.rows = None
     embedding.share = VocabularyShare(len(embedding.weight))
     embedding.arithmetic = dtype
@@ -138,12 +144,6 @@ class _FeedForward:
         return self.down_proj(gated(self.gate_proj(x), self.up_proj(x), "silu"))
 
 
-@cache
-def _subclass(leaner: type, stock: type) -> type:
-    """One for each, so that blocks share their compiled code."""
-    return type(stock.__name__, (leaner, stock), {})
-
-
 def _switches_hub_kernels(stock: Any) -> bool:
     """The `kernels` package wraps such a forward, where it is installed."""
     code = getattr(stock.forward, "__code__", None)
@@ -161,9 +161,9 @@ def make_leaner(model: nn.Module) -> None:
     for module in model.modules():
         stock: type = type(module)
         if _has_forward_of(module, LlamaRMSNorm):
-            module.__class__ = _subclass(_Norm, stock)
+            module.__class__ = _subclass(stock.__name__, _Norm, stock)
         elif _has_forward_of(module, LlamaMLP) and type(module.act_fn) in silu:
-            module.__class__ = _subclass(_FeedForward, stock)
+            module.__class__ = _subclass(stock.__name__, _FeedForward, stock)
         elif _switches_hub_kernels(stock):
             module.__class__ = _without_the_switch(stock)
 
@@ -229,7 +229,9 @@ def _convert_experts(
         forms[weight_name(stock_name)] = Form(stock_name, experts, transposed)
     if takes_our_routing(module):
         module.config._experts_implementation = FOREST
-        module.static_shapes = static_shapes
+        stock: type = type(module)
+        module.__class__ = _subclass(stock.__name__, stock, HfExperts)
+        module.set_routing(experts, static_shapes)
     else:
         show_merged_matrices(module, dtype)
     return forms

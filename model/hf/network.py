@@ -10,7 +10,6 @@ from model.backbone import BuildOptions, Network
 from model.batch import Batch
 from model.hf import layers, scans, shrinking, stock
 from model.hf.attention import attending
-from model.hf.experts import is_grouped
 from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
 from model.hf.layers import make_leaner
 from model.kernels.attention import Attention, ForestAttention
@@ -19,8 +18,8 @@ from model.kernels.log_probs import Head
 from model.kernels.recurrence import CachedRecurrence, ForestRecurrence, Recurrence
 from model.kernels.trunk import slot
 from model.layers.adapter import Adapter
+from model.layers.experts import Experts, stacks_of
 from model.layers.linear import projections
-from model.layers.stacked import StackedLinear
 from model.layers.table import Table
 from model.lora import module_of, weight_name
 from model.parameters import stored_buffers
@@ -200,7 +199,6 @@ def _has_fixed_shapes(module: nn.Module) -> bool:
     for inner in module.modules():
         if isinstance(inner, nn.ModuleList | nn.Conv1d):
             return False
-        has_stacks = any(isinstance(child, StackedLinear) for child in inner.children())
-        if has_stacks and not is_grouped(inner):
+        if stacks_of(inner) and not (isinstance(inner, Experts) and inner.is_grouped):
             return False
     return True

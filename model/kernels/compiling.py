@@ -1,5 +1,7 @@
 """What our kernels must do to be compiled correctly, and once."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,3 +22,8 @@ def may_vary(tensor: Tensor, *axes: int) -> Tensor:
     """Asks for a graph that takes this tensor with any size along these axes."""
     torch._dynamo.maybe_mark_dynamic(tensor, axes)
     return tensor
+
+
+def save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    """Serves as `setup_context` for a custom operator whose backward needs all of its inputs."""
+    ctx.save_for_backward(*inputs)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from model.kernels.compiling import save_inputs
 from model.kernels.cpu import operators as native
 
 # Below this many rows, setting a oneDNN kernel up costs more than it saves.
@@ -79,13 +80,9 @@ def _(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
-def _keep_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     x, weight = ctx.saved_tensors
     return lone_linear(grad, weight.T), grad.T @ x
 
 
-lone_linear.register_autograd(_backward, setup_context=_keep_inputs)
+lone_linear.register_autograd(_backward, setup_context=save_inputs)

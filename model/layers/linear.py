@@ -67,26 +67,26 @@ class Linear(nn.Module):
             self.in_features, self.out_features, args, input_ranks, self.projection.experts
         )
 
-    def take_weights(self, parts: Sequence["Linear"], joiner: "Joiner") -> None:
+    def take_weights(self, parts: Sequence["Linear"], fuser: "Joiner") -> None:
         """Holds theirs, one below the other."""
         self.quantization = parts[0].quantization
         self.in_fp8 = parts[0].in_fp8
         for name, _ in parts[0].named_parameters(recurse=False):
-            setattr(self, name, joiner.concatenated(parts, name))
+            setattr(self, name, fuser.concatenated(parts, name))
 
     @property
-    def held(self) -> Weight:
+    def packed_weight(self) -> Weight:
         return Weight(self.weight, self.scales, self.quantization)
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         if self.lora is not None:
-            return self.lora(x, self.held, self.in_fp8)
+            return self.lora(x, self.packed_weight, self.in_fp8)
         if self.weight.requires_grad:
             return F.linear(x, self.weight.to(x.dtype))
-        return frozen_product(x, self.held, self.in_fp8)
+        return frozen_product(x, self.packed_weight, self.in_fp8)
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.product(x)
+        out = self.matmul(x)
         if self.bias is None:
             return out
         return out + self.bias.to(out.dtype)
@@ -100,7 +100,7 @@ class Joiner:
         self.tensor_ranks = tensor_ranks
         self.parts: dict[nn.Parameter, list[nn.Parameter]] = {}
 
-    def takes(self, linears: Sequence[Linear]) -> bool:
+    def can_fuse(self, linears: Sequence[Linear]) -> bool:
         layouts = set()
         for linear in linears:
             assert linear.projection

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from model.kernels.compiling import unaliased
 from model.kernels.cpu import operators as native
+from model.kernels.experts import grouped_matmul
 from model.kernels.matmul import lone_linear, matmul, matmul_with_update
 from model.layers.quantize import E4M3_LARGEST, Weight, dense
 
 _ALIGNMENT = 16  # of the weight's two widths
 
 
-def suits_fp8(x: Tensor, weight: Weight) -> bool:
+def _suits_fp8(x: Tensor, weight: Weight) -> bool:
     """The product with a scale for each row gives only bfloat16."""
     rows, columns = weight.values.shape
     is_aligned = rows % _ALIGNMENT == 0 and columns % _ALIGNMENT == 0
@@ -38,7 +39,7 @@ def _matmul(x: Tensor, codes: Tensor, code_scales: Tensor, fast_sums: bool) -> T
     )
 
 
-class _Fp8Product(torch.autograd.Function):
+class _Fp8Matmul(torch.autograd.Function):
     """As in Transformer Engine and torchao, only the forward pass sums in reduced precision."""
 
     @staticmethod
@@ -54,10 +55,6 @@ class _Fp8Product(torch.autograd.Function):
         return _matmul(grad.float() * scales.T, codes.T, ones, fast_sums=False), None, None
 
 
-def fp8_product(x: Tensor, weight: Weight) -> Tensor:
-    return _Fp8Product.apply(x, weight.values, weight.scales)
-
-
 def _matrix(weight: Weight, x: Tensor) -> Tensor:
     """To multiply x by. The CPU's own kernel widens a weight as it reads it."""
     if weight.kind is None and native.can_multiply(x, weight.values):
@@ -65,7 +62,7 @@ def _matrix(weight: Weight, x: Tensor) -> Tensor:
     return dense(weight, x.dtype)
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _FrozenMatmul(torch.autograd.Function):
     """x W^T. It keeps W only as it is held, and x not at all."""
 
     @staticmethod
@@ -83,7 +80,7 @@ class _FrozenProduct(torch.autograd.Function):
         return matmul(grad, matrix.T), None, None, None
 
 
-class _AdaptedProduct(torch.autograd.Function):
+class _LoraMatmul(torch.autograd.Function):
     """x W^T + x A^T B^T. It keeps W only as it is held."""
 
     @staticmethod
@@ -123,17 +120,39 @@ class _AdaptedProduct(torch.autograd.Function):
         return grad_x, matmul(grad_low.T, x.T), matmul(grad.T, low.T), None, None, None
 
 
+class _FrozenGroupedMatmul(torch.autograd.Function):
+    """Saves the experts' weights only in their packed form, and x not at all."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, ends: Tensor, values: Tensor, scales: Tensor | None, kind: str | None
+    ) -> Tensor:
+        ctx.kind = kind
+        ctx.save_for_backward(ends, values, scales)
+        matrices = dense(Weight(values, scales, kind), x.dtype).unflatten(0, (len(ends), -1))
+        return unaliased(grouped_matmul(x, matrices, ends))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ends, values, scales = ctx.saved_tensors
+        matrices = dense(Weight(values, scales, ctx.kind), grad.dtype).unflatten(0, (len(ends), -1))
+        return grouped_matmul(grad, matrices.mT, ends), None, None, None, None
+
+
 def frozen_product(x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
     """With `in_fp8`, the device has FP8 products."""
-    if in_fp8 and suits_fp8(x, weight):
-        return fp8_product(x, weight)
-    return _FrozenProduct.apply(x, weight.values, weight.scales, weight.kind)
+    if in_fp8 and _suits_fp8(x, weight):
+        return _Fp8Matmul.apply(x, weight.values, weight.scales)
+    return _FrozenMatmul.apply(x, weight.values, weight.scales, weight.kind)
 
 
-def adapted_product(
-    x: Tensor, weight: Weight, a: Tensor, b: Tensor, in_fp8: bool = False
-) -> Tensor:
+def lora_matmul(x: Tensor, weight: Weight, a: Tensor, b: Tensor, in_fp8: bool = False) -> Tensor:
     """`a` and `b` have the dtype of `x`, and `b` has the adapter's scaling in it."""
-    if in_fp8 and suits_fp8(x, weight):
-        return fp8_product(x, weight) + lone_linear(lone_linear(x, a), b)
-    return _AdaptedProduct.apply(x, a, b, weight.values, weight.scales, weight.kind)
+    if in_fp8 and _suits_fp8(x, weight):
+        return frozen_product(x, weight, in_fp8) + lone_linear(lone_linear(x, a), b)
+    return _LoraMatmul.apply(x, a, b, weight.values, weight.scales, weight.kind)
+
+
+def frozen_grouped_matmul(x: Tensor, weight: Weight, ends: Tensor) -> Tensor:
+    """Multiplies each expert's rows of `x` by its part of a frozen (experts x out, in) weight."""
+    return _FrozenGroupedMatmul.apply(x, ends, weight.values, weight.scales, weight.kind)

@@ -9,7 +9,7 @@ from model.backbone import BuildOptions, Network, TensorRegions
 from model.batch import Batch
 from model.kernels.attention import Attend, Attention
 from model.kernels.log_probs import Head
-from model.layers.joined import JoinedLinear
+from model.layers.fused import FusedLinear
 from model.layers.linear import Joiner, Linear, Projection, Split
 from model.layers.norm import Norm
 from model.layers.rope import Rotation, rotate, rotation
@@ -32,17 +32,17 @@ class SelfAttention(nn.Module):
         self.wk = Linear(dim, kv_dim, args.qkv_bias, Projection("wk", Split.COLUMN, kv_heads))
         self.wv = Linear(dim, kv_dim, args.qkv_bias, Projection("wv", Split.COLUMN, kv_heads))
         self.wo = Linear(q_dim, dim, args.out_bias, Projection("wo", Split.ROW))
-        self.wqkv: JoinedLinear | None = None
+        self.wqkv: FusedLinear | None = None
         self.q_norm: Norm | None = None
         self.k_norm: Norm | None = None
         if args.qk_norm:
             self.q_norm = Norm(args.head_dim, args.norm, args.norm_eps)
             self.k_norm = Norm(args.head_dim, args.norm, args.norm_eps)
 
-    def join(self, joiner: Joiner) -> None:
+    def fuse(self, fuser: Joiner) -> None:
         parts = [self.wq, self.wk, self.wv]
-        if joiner.takes(parts):
-            self.wqkv = JoinedLinear(parts, joiner)
+        if fuser.can_fuse(parts):
+            self.wqkv = FusedLinear(parts, fuser)
             del self.wq, self.wk, self.wv
 
     def forward(self, x: Tensor, rope: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
@@ -76,8 +76,8 @@ class Block(nn.Module):
         self.is_parallel = args.block in ("parallel", "parallel_one_norm")
         self.attention = SelfAttention(args)
         self.feed_forward: FeedForward | MixtureOfExperts
-        if experts := args.experts_of(layer):
-            self.feed_forward = MixtureOfExperts(args, experts, static_shapes)
+        if args.experts_of(layer):
+            self.feed_forward = MixtureOfExperts(args, static_shapes)
         else:
             self.feed_forward = FeedForward(args, args.hidden_dim)
         self.attention_norm = _norm(args)
@@ -157,17 +157,17 @@ class Transformer(Network):
     def _typed_blocks(self) -> list[Block]:
         return [cast(Block, block) for block in self.layers.values()]
 
-    def join(self, joiner: Joiner) -> None:
+    def join(self, fuser: Joiner) -> None:
         for block in self._typed_blocks():
-            block.attention.join(joiner)
-            block.feed_forward.join(joiner)
+            block.attention.fuse(fuser)
+            block.feed_forward.fuse(fuser)
 
     def compilable(self) -> list[nn.Module]:
         modules: list[nn.Module] = []
         for block in self._typed_blocks():
             mixer = block.feed_forward
             if isinstance(mixer, MixtureOfExperts) and mixer.stacked is None:
-                modules.append(block.attention)  # plain routing has no fixed shape
+                modules.append(block.attention)  # a loop over experts is not compiled
             else:
                 modules.append(block)
         return modules

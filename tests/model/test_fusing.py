@@ -7,8 +7,8 @@ from benchmarks.common import planned, shape
 from benchmarks.gpu.steps import fill, packed, plain_step, step, worst_error
 from finetune.backends.cpu import CpuRuntime
 from finetune.training.trainer import start_engine
-from model.layers.joined import JoinedLinear
-from model.layers.stacked import StackedLinear
+from model.layers.experts import StackedLinear
+from model.layers.fused import FusedLinear
 from tests.support.launch import Operators
 
 LLAMA = shape(dim=64, hidden=128, layers=1, heads=4, kv_heads=2, vocab=50)
@@ -61,7 +61,7 @@ def error_of(engine):
 )
 def test_joining_changes_no_gradient_and_no_name(model, keys):
     engine = engine_of(model, **keys)
-    assert len(modules_of(engine, JoinedLinear)) == 2
+    assert len(modules_of(engine, FusedLinear)) == 2
     assert error_of(engine) < 1e-4
 
 
@@ -81,7 +81,7 @@ def test_stacked_dora_matches_too():
 
 def test_dropout_keeps_the_plain_route():
     engine = engine_of(MIXTRAL, lora={"dropout": 1e-9})
-    assert not modules_of(engine, StackedLinear | JoinedLinear)
+    assert not modules_of(engine, StackedLinear | FusedLinear)
     assert error_of(engine) < 1e-4
 
 

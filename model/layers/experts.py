@@ -1,0 +1,219 @@
+"""The mixture-of-experts layer of both backbones: its dispatchers, and its stacked projections.
+
+A row is one token at one expert.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model.kernels.compiling import unaliased
+from model.kernels.experts import grouped_matmul
+from model.layers.adapter import Adapter, Update
+from model.layers.linear import Joiner, Linear, Projection
+from model.layers.product import frozen_grouped_matmul, frozen_product
+from model.layers.quantize import dense
+
+
+class Dispatcher(ABC):
+    """Takes the tokens of one forward call to their experts, and brings the outputs back."""
+
+    experts: Tensor  # (rows,): each row's expert, in rising order
+    ends: Tensor  # (experts,): where each expert's rows end. Only grouped matmuls need it.
+
+    @abstractmethod
+    def dispatch(self, x: Tensor) -> Tensor:
+        """Turns (tokens, dim) into (rows, dim), or into a view that `split` takes."""
+
+    @abstractmethod
+    def split(self, rows: Tensor) -> Sequence[Tensor]:
+        """Returns each expert's rows, for a loop over the experts."""
+
+    @abstractmethod
+    def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        """Sums (rows, dim) into (tokens, dim), by the router's (tokens, top_k) weights."""
+
+
+class _Gather(torch.autograd.Function):
+    """Sums each token's gradient in a fixed order, where autograd would use atomic adds."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return unaliased(x.index_select(0, tokens))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,) = ctx.saved_tensors
+        return grad[rows].sum(1), None, None
+
+
+class SortedDispatcher(Dispatcher):
+    """Gives each expert the tokens that chose it. Only `split` waits for the device."""
+
+    def __init__(self, chosen: Tensor, count: int) -> None:
+        self.experts, slots = chosen.flatten().sort(stable=True)
+        numbers = torch.arange(slots.shape[0], device=chosen.device)
+        self.rows = torch.empty_like(slots).scatter(0, slots, numbers).view(chosen.shape)
+        every = torch.arange(count, device=chosen.device)
+        self.ends = torch.searchsorted(self.experts, every, right=True, out_int32=True)
+        self.tokens = slots // chosen.shape[1]
+        self.counts: list[int] | None = None
+
+    def dispatch(self, x: Tensor) -> Tensor:
+        return _Gather.apply(x, self.tokens, self.rows)
+
+    def split(self, rows: Tensor) -> Sequence[Tensor]:
+        if self.counts is None:
+            self.counts = self.experts.bincount(minlength=len(self.ends)).tolist()
+        return rows.split(self.counts)
+
+    def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        by_token = outputs.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+        return (by_token * weights[:, :, None]).sum(1)
+
+
+class DenseDispatcher(Dispatcher):
+    """Gives every expert every token: the one routing with static shapes that drops none."""
+
+    def __init__(self, chosen: Tensor, count: int) -> None:
+        every = torch.arange(count, device=chosen.device)
+        self.shape = (count, len(chosen))
+        self.experts = every[:, None].expand(self.shape).flatten()
+        self.is_chosen = chosen == every[:, None, None]  # (experts, tokens, top_k)
+
+    def dispatch(self, x: Tensor) -> Tensor:
+        return x.expand(*self.shape, -1)
+
+    def split(self, rows: Tensor) -> Sequence[Tensor]:
+        return rows.reshape(*self.shape, -1).unbind()
+
+    def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        by_expert = (weights * self.is_chosen).sum(2, keepdim=True)
+        return (outputs.unflatten(0, self.shape) * by_expert).sum(0)
+
+
+class StackedLinear(Linear):
+    """One projection of every expert. The matrices lie one below the other, and shard as one."""
+
+    def __init__(self, in_features: int, out_features: int, projection: Projection) -> None:
+        super().__init__(in_features, projection.experts * out_features, projection=projection)
+        self.experts = projection.experts
+
+    def _by_expert(self, stacked: Tensor) -> Tensor:
+        return stacked.unflatten(0, (self.experts, -1))
+
+    def _update(self, dtype: torch.dtype) -> Update | None:
+        update = None if self.lora is None else self.lora.update(self.packed_weight, dtype)
+        return None if update is None else update.by_expert(self.experts)
+
+    def grouped(self, x: Tensor, dispatcher: Dispatcher) -> Tensor:
+        """Turns (rows, in) into (rows, out) with grouped matmuls, which take no dropout."""
+        out = self._base_matmul(x, dispatcher)
+        update = self._update(x.dtype)
+        if update is not None:
+            low = grouped_matmul(x, update.a, dispatcher.ends)
+            out = out + grouped_matmul(low, update.b, dispatcher.ends)
+            if update.gain is not None:
+                out = out * update.gain.index_select(0, dispatcher.experts).to(out.dtype)
+        if self.bias is None:
+            return out
+        return out + self._by_expert(self.bias).index_select(0, dispatcher.experts).to(out.dtype)
+
+    def _base_matmul(self, x: Tensor, dispatcher: Dispatcher) -> Tensor:
+        ends = dispatcher.ends
+        if self.weight.requires_grad:
+            return grouped_matmul(x, self._by_expert(self.weight.to(x.dtype)), ends)
+        weight = self.packed_weight
+        needs_cast = weight.values.dtype != x.dtype
+        if needs_cast and not torch.compiler.is_compiling() and len(x) < self.experts:
+            # With as few rows as in generation, only each row's own matrix is cast.
+            rows = self._by_expert(torch.arange(len(weight.values), device=x.device))
+            weight = weight.rows(rows[dispatcher.experts].flatten())
+            ends = torch.arange(1, len(x) + 1, device=x.device, dtype=ends.dtype)
+        return frozen_grouped_matmul(x, weight, ends)
+
+    def looped(self, x: Tensor, dispatcher: Dispatcher) -> Tensor:
+        """Turns (rows, in) into (rows, out), one expert at a time. It adds no bias."""
+        if self.weight.requires_grad:
+            matrices = self._by_expert(self.weight.to(x.dtype)).unbind()
+        update = self._update(x.dtype)
+        updates = [] if update is None else update.unbind()
+        height = len(self.weight) // self.experts
+        outputs = []
+        for expert, rows in enumerate(dispatcher.split(x)):
+            if not len(rows):
+                continue
+            weight = self.packed_weight.rows(slice(expert * height, (expert + 1) * height))
+            if updates:
+                outputs.append(updates[expert].linear(rows, weight))
+            elif self.weight.requires_grad:
+                outputs.append(F.linear(rows, matrices[expert]))
+            else:
+                outputs.append(frozen_product(rows, weight))
+        return torch.cat(outputs)
+
+    def merged(self, dtype: torch.dtype) -> Tensor:
+        """Returns the matrices as (experts, out, in), with a LoRA update added."""
+        matrices = self._by_expert(dense(self.packed_weight, dtype))
+        update = self._update(dtype)
+        return matrices if update is None else torch.baddbmm(matrices, update.b, update.a)
+
+
+class Experts(nn.Module):
+    """A block's routed experts. A subclass holds the weights, and says what an expert computes."""
+
+    expert_count: int
+    dispatcher_type: type[SortedDispatcher | DenseDispatcher]
+
+    def set_routing(self, count: int, static_shapes: bool) -> None:
+        self.expert_count = count
+        self.dispatcher_type = DenseDispatcher if static_shapes else SortedDispatcher
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether the experts run as grouped matmuls, and so can be compiled."""
+        stacks = stacks_of(self).values()
+        drops = any(stack.lora and stack.lora.args.dropout for stack in stacks)
+        return len(stacks) > 0 and not drops and self.dispatcher_type is not DenseDispatcher
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Takes (tokens, dim), and the router's experts and weights, each (tokens, top_k)."""
+        dispatcher = self.dispatcher_type(chosen, self.expert_count)
+        outputs = self.run_experts(dispatcher.dispatch(x), dispatcher)
+        return dispatcher.combine(outputs, weights).to(x.dtype)
+
+    def run_experts(self, rows: Tensor, dispatcher: Dispatcher) -> Tensor:
+        """Returns each row's output from its own expert, as (rows, dim)."""
+        raise NotImplementedError
+
+
+def stacks_of(module: nn.Module) -> dict[str, StackedLinear]:
+    return {name: each for name, each in module.named_children() if isinstance(each, StackedLinear)}
+
+
+def can_stack(parts: Sequence[Linear], fuser: Joiner) -> bool:
+    adapters = {part.lora.args if part.lora else None for part in parts}
+    return fuser.can_fuse(parts) and len(adapters) == 1
+
+
+def stack(parts: Sequence[Linear], fuser: Joiner) -> StackedLinear:
+    """Returns one layer in place of the same projection of each expert."""
+    first = parts[0]
+    assert first.projection
+    projection = replace(first.projection, experts=len(parts))
+    stacked = StackedLinear(first.in_features, first.out_features, projection)
+    stacked.take_weights(parts, fuser)
+    if first.lora is None:
+        return stacked
+    stacked.lora = Adapter(
+        first.in_features, stacked.out_features, first.lora.args, first.lora.input_ranks, len(parts)
+    )
+    for name, _ in first.lora.named_parameters():
+        setattr(stacked.lora, name, fuser.concatenated([part.lora for part in parts], name))
+    return stacked
