@@ -1,4 +1,4 @@
-"""Reads the user's text files, and writes files so that they are either whole or absent."""
+"""Reads the user's text files, and writes files atomically, so that none is ever half written."""
 
 import codecs
 import errno
@@ -21,10 +21,18 @@ from finetune.errors import DiskError, UserError, os_error_behind
 
 PARTIAL = ".partial"
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+# UTF-32's mark begins with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
 
 
 def expand_path(path: str, origin: str) -> str:
-    """With ~ and $NAME replaced, unless it exists as typed. A message names `origin`."""
+    """Expands ~ and $NAME, unless the path exists as typed. An error names `origin`."""
     if path.startswith("~/") or not os.path.exists(path):
         path = os.path.expanduser(path)
     if os.path.exists(path):
@@ -50,7 +58,7 @@ def cache_root() -> Path:
 
 
 def private_folder(folder: Path) -> Path:
-    """Makes a folder of the cache, if need be, that only its owner can enter."""
+    """Creates and returns a cache folder that only its owner can enter."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if folder.stat().st_mode & 0o077:
@@ -62,8 +70,60 @@ def private_folder(folder: Path) -> Path:
     return folder
 
 
+class DamagedFile(Exception):
+    """A compressed file can't be decompressed to its end."""
+
+
+class _Decompressed(io.RawIOBase):
+    """Raises DamagedFile, where each of xopen's back ends has an exception type of its own."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self.stream.seekable()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self.stream.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self.stream.readinto(buffer)
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno:
+                raise  # the disk's fault, not the content's
+            raise DamagedFile(str(error)) from error
+
+
+@contextmanager
+def open_text(path: Path, encoding: str = "utf-8", errors: str = "strict") -> Iterator[IO[str]]:
+    """Streams the text, in the encoding of its byte-order mark or else in `encoding`.
+
+    Reading it may raise UnicodeError or DamagedFile.
+    """
+    with (
+        path.open("rb") as named,
+        # xopen trusts a name over the content, so it gets a file without one.
+        open(named.fileno(), "rb", closefd=False) as nameless,
+        # It gets no threads, because the process forks while files are open.
+        xopen(nameless, "rb", threads=0) as stream,
+    ):
+        binary = io.BufferedReader(_Decompressed(stream))
+        start = binary.peek(4)
+        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+        yield io.TextIOWrapper(binary, next(marked, encoding), errors)
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()
+
+
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """Returns the whole rows, if any. A kill may have cut one off, or a run may be writing it."""
+    """Returns the complete rows. A kill may have cut one off, or a run may be writing it."""
     rows = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(ValueError):
@@ -76,10 +136,10 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise UserError(
-            f"{path} is not valid JSON ({error}). Mend it or get the file again."
+            f"{path} is not valid JSON ({error}). Fix it or get the file again."
         ) from error
     if not isinstance(content, dict):
-        raise UserError(f"{path} should hold a JSON object. Mend it or get the file again.")
+        raise UserError(f"{path} should hold a JSON object. Fix it or get the file again.")
     return content
 
 
@@ -97,6 +157,10 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def file_names(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.is_file()]
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
@@ -105,17 +169,17 @@ def remove(path: Path) -> None:
 
 
 def try_lock(descriptor: int, shared: bool = False) -> bool:
-    """False if someone else's lock is in the way. Closing the descriptor lets go."""
+    """Locks until the descriptor is closed. Returns False if another lock is in the way."""
     kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except OSError as error:
-        return error.errno not in (errno.EAGAIN, errno.EACCES)  # any other: there are no locks here
+        return error.errno not in (errno.EAGAIN, errno.EACCES)  # or else the disk has no locks
     return True
 
 
 def still_names(path: Path, opened: os.stat_result) -> bool:
-    """Whether `path` is what is held open, and not something that has taken its place."""
+    """Returns whether `path` is still the open file, and has not been replaced."""
     try:
         return os.path.samestat(path.stat(), opened)
     except OSError:
@@ -141,12 +205,12 @@ def _partial_name(path: Path) -> Path:
 
 
 def discard(path: Path) -> None:
-    """Renames it first, so that it is never half there under its own name."""
+    """Removes `path`, renaming it first so that it is never half there under its name."""
     remove(path.rename(_partial_name(path)))
 
 
 def _remove_abandoned(path: Path) -> None:
-    """Removes what killed writers of `path` left. A live one holds a lock on its own."""
+    """Removes what killed writers of `path` left behind. A live writer holds a lock."""
     pattern = re.compile(rf"\.{re.escape(path.name)}(\.[0-9a-f]{{8}})?{re.escape(PARTIAL)}")
     with suppress(OSError):
         for name in filter(pattern.fullmatch, os.listdir(path.parent)):
@@ -158,7 +222,7 @@ def _remove_abandoned(path: Path) -> None:
 
 
 def make_parents(path: Path) -> None:
-    """A partial folder that was removed is not made again: it would lack its earlier files."""
+    """Creates the parents, but not a removed partial folder, which would lack its files."""
     for parent in path.parents:
         is_partial = parent.name.startswith(".") and parent.name.endswith(PARTIAL)
         if is_partial and not parent.exists():
@@ -201,7 +265,7 @@ def _rename_to_new(partial: Path, path: Path) -> None:
 
 
 def publish(partial: Path, path: Path, new: bool = False) -> None:
-    """Gives `partial` the name `path`, once all of it is on disk."""
+    """Syncs `partial` to disk, and then renames it to `path`."""
     is_folder = partial.is_dir()
     if is_folder:
         for written in partial.rglob("*"):
@@ -239,7 +303,7 @@ def atomic(path: Path, folder: bool = False, new: bool = False) -> Iterator[Path
 
 
 def require_new(path: Path, flag: str) -> None:
-    """An output never replaces anything, so it can't replace an input."""
+    """Refuses an output path that is in use, so that no output can replace an input."""
     is_empty_folder = path.is_dir() and not any(path.iterdir())
     if path.exists() and not is_empty_folder:
         raise UserError(f"{flag}: {path} already exists. Choose a new path, or remove it first.")
@@ -260,65 +324,3 @@ def require_space(path: Path, size: int, what: str) -> None:
             f"and the disk has {free / 2**20:,.1f} MiB free. "
             "Free some space or choose another path."
         )
-
-
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
-
-class DamagedFile(Exception):
-    """A compressed file can't be unpacked to its end."""
-
-
-class _Unpacked(io.RawIOBase):
-    """Raises DamagedFile, where each of xopen's back ends has an exception type of its own."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return self.stream.seekable()
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self.stream.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return self.stream.readinto(buffer)
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno:
-                raise  # the disk's fault, not the content's
-            raise DamagedFile(str(error)) from error
-
-
-@contextmanager
-def open_text(path: Path, encoding: str = "utf-8", errors: str = "strict") -> Iterator[IO[str]]:
-    """Streams the text, in the encoding of its byte-order mark or else in `encoding`.
-
-    Reading it may raise UnicodeError or DamagedFile.
-    """
-    with (
-        path.open("rb") as named,
-        # xopen trusts a name over the content, so it gets a file without one.
-        open(named.fileno(), "rb", closefd=False) as nameless,
-        # It gets no threads, because the process forks while files are open.
-        xopen(nameless, "rb", threads=0) as stream,
-    ):
-        binary = io.BufferedReader(_Unpacked(stream))
-        start = binary.peek(4)
-        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
-        yield io.TextIOWrapper(binary, next(marked, encoding), errors)
-
-
-def read_text(path: Path) -> str:
-    with open_text(path) as file:
-        return file.read()

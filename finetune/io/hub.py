@@ -1,201 +1,19 @@
-"""Finds a model's files: in a folder, or on the Hugging Face hub."""
+"""Finds a model's files, in a folder or on the Hugging Face hub.
+
+It does not use `snapshot_download`, which lists files by commit: some mirrors list only branches.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
 
 from finetune.errors import MissingFile, Unavailable, UserError, brief, cause_of, explain, log
-from finetune.io.files import read_json, require_space, write_json
-from finetune.io.hub_errors import hub_error, hub_message, naming_a_full_cache
-
-_DOWNLOADS_AT_ONCE = 8
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-# transformers fetches these too. Without one of them, the model would silently be another.
-_NEEDED_IF_LISTED = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
-_OTHER_TOKENIZERS = re.compile(r"tekken\.json|tokenizer\.model(\.v\w+)?|vocab\.json|merges\.txt")
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    folder: Path  # it is named after its commit
-    listing: list[str]
-    failure: str | None = None  # why the listing holds only what is cached
-
-
-def matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
-    matches = []
-    for name in names:
-        at_its_depth = [pattern for pattern in patterns if pattern.count("/") == name.count("/")]
-        if any(fnmatch(name, pattern) for pattern in at_its_depth):
-            matches.append(name)
-    return sorted(matches)
-
-
-def fetch_snapshot(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Snapshot:
-    """Downloads the files that match. A * in a pattern stays within one folder."""
-    from huggingface_hub import errors, is_offline_mode
-
-    try:
-        snapshot = _listed(repo, revision)
-        with _without_progress_bars():
-            _download(repo, snapshot.folder, matching(snapshot.listing, patterns))
-        return snapshot
-    except Exception as error:
-        failure = hub_message(repo, revision, error)
-        cached = _cached_folder(repo, revision)
-        # A commit stays what it was, even once the hub has dropped it. A branch does not.
-        is_commit = _COMMIT.fullmatch(revision or "")
-        is_gone = isinstance(error, errors.RevisionNotFoundError) and not is_commit
-        if cached is None or is_gone or not _is_usable(repo, cached):
-            if _is_from_the_disk(error):
-                raise
-            raise hub_error(repo, revision, error) from error
-        if _is_from_the_disk(error):
-            failure = f"The Hugging Face cache can't take the rest of {repo}: {cause_of(error)}"
-    if not is_offline_mode():
-        log.warning(f"{failure} Going on with commit {cached.name[:12]}, from the cache.")
-    return Snapshot(cached, _names(cached), failure)
-
-
-def fetch_files(repo: str, folder: Path, names: tuple[str, ...]) -> None:
-    """Into the folder of a snapshot. Any that the commit lacks stay missing."""
-    try:
-        _require_room(repo, folder, names)
-        _download(repo, folder, names, may_lack=True)
-    except Exception as error:
-        if _is_from_the_disk(error):
-            raise
-        raise hub_error(repo, folder.name, error) from error
-
-
-def _require_room(repo: str, folder: Path, names: tuple[str, ...]) -> None:
-    """Refuses a download that would fill the disk, before any of it is fetched."""
-    from huggingface_hub import errors, hf_hub_download
-
-    def size_of(name: str) -> int:
-        try:
-            file = hf_hub_download(repo, name, revision=folder.name, dry_run=True)
-        except errors.RemoteEntryNotFoundError:
-            return 0
-        if not file.will_download:
-            return 0
-        return file.file_size or 0
-
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-        size = sum(pool.map(size_of, [name for name in names if not (folder / name).exists()]))
-    require_space(folder, size, f"the download of {repo}")
-
-
-def _listed(repo: str, revision: str | None) -> Snapshot:
-    """One answer gives the commit and its files. Some mirrors can list only a branch."""
-    from huggingface_hub import constants, model_info, resolve_revision
-
-    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    snapshots = cache / f"models--{repo.replace('/', '--')}" / "snapshots"
-    is_commit = revision and _COMMIT.fullmatch(revision)
-    if is_commit and (listing := _cached_listing(repo, snapshots / str(revision))):
-        return Snapshot(snapshots / str(revision), listing)
-    info = model_info(repo, revision=revision)
-    if not _COMMIT.fullmatch(info.sha or ""):
-        raise ValueError("its answer names no commit")
-    resolve_revision(repo, revision=revision)  # which notes the branch's commit, for offline use
-    folder = snapshots / str(info.sha)
-    listing = [file.rfilename for file in info.siblings or []]
-    with suppress(OSError):  # a shared cache may be read-only
-        write_json(_listing_file(folder), {"files": listing})
-    return Snapshot(folder, listing)
-
-
-def _download(repo: str, folder: Path, names: Sequence[str], may_lack: bool = False) -> None:
-    from huggingface_hub import errors, hf_hub_download
-
-    def fetch(name: str) -> None:
-        try:
-            hf_hub_download(repo, name, revision=folder.name)
-        except errors.RemoteEntryNotFoundError:
-            if not may_lack:
-                raise
-
-    with naming_a_full_cache(), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-        list(pool.map(fetch, [name for name in names if not (folder / name).exists()]))
-
-
-def _is_from_the_disk(error: Exception) -> bool:
-    return explain(error) is not None
-
-
-def _names(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir() if path.is_file()]
-
-
-def _listing_file(folder: Path) -> Path:
-    """In the hub's cache, so that it is copied and removed with the files."""
-    return folder.parents[1] / "shardtune" / f"{folder.name}.json"
-
-
-def _cached_listing(repo: str, folder: Path) -> list[str]:
-    """Empty unless an earlier download kept it: ours, or another program's."""
-    from huggingface_hub import errors, get_cached_repo_tree
-
-    if _listing_file(folder).exists():
-        return read_json(_listing_file(folder))["files"]
-    try:
-        return [file.path for file in get_cached_repo_tree(repo, revision=folder.name)]
-    except errors.CachedRepoTreeNotFoundError:
-        return []
-
-
-def _cached_folder(repo: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in ("config.json", "params.json", "tokenizer_config.json"):
-        try:
-            found = try_to_load_from_cache(repo, name, revision=revision)
-        except ValueError:  # the hub allows no such id
-            return None
-        if isinstance(found, str):
-            return Path(found).parent
-    return None
-
-
-def _is_usable(repo: str, folder: Path) -> bool:
-    """Another program fetches fewer files than we do, and a download may have been cut short."""
-    listing = _cached_listing(repo, folder)
-    missing = set(listing) - set(_names(folder))
-    if "tokenizer.json" not in listing and any(map(_OTHER_TOKENIZERS.fullmatch, missing)):
-        return False
-    return missing.isdisjoint(_NEEDED_IF_LISTED)
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    from huggingface_hub.utils import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    was_quiet = are_progress_bars_disabled()
-    disable_progress_bars()
-    try:
-        yield
-    finally:
-        if not was_quiet:
-            enable_progress_bars()
-
+from finetune.io.files import file_names, read_json, require_space, write_json
+from finetune.io.hub_errors import hub_message, naming_a_full_cache
 
 Format = Literal["hf", "mistral"]
 
@@ -221,7 +39,7 @@ _SMALL_FILES = (
     "README.md",
     NOTES_FILE,
 )
-# In the order of preference, which is that of transformers.
+# These are in transformers' order of preference.
 _WEIGHTS = {
     "hf": (
         "model.safetensors",
@@ -239,7 +57,28 @@ _WEIGHTS = {
         "consolidated.[0-9][0-9].pth",
     ),
 }
+_INDEX = ".index.json"
 _CONFIGS = {"hf": "config.json", "mistral": "params.json"}
+_DOWNLOADS_AT_ONCE = 8
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+# transformers fetches these too. Without one of them, the model would silently be another.
+_NEEDED_IF_LISTED = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_OTHER_TOKENIZERS = re.compile(r"tekken\.json|tokenizer\.model(\.v\w+)?|vocab\.json|merges\.txt")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path  # it is named after its commit
+    listing: list[str]
+    failure: str | None = None  # why the listing holds only what is cached
 
 
 @dataclass(frozen=True)
@@ -268,21 +107,18 @@ class ModelFiles:
 
     def vocab_size(self) -> int:
         config = read_json(self.config)
-        text_config = config.get("text_config") or config
-        size = text_config.get("vocab_size")
-        if isinstance(size, int) and size > 0:
-            return size
-        return UNSTATED_SIZE
+        size = (config.get("text_config") or config).get("vocab_size")
+        return size if isinstance(size, int) and size > 0 else UNSTATED_SIZE
 
     def weight_files(self) -> list[Path]:
-        """Downloads them first, for a hub model."""
+        """Returns the paths of the weights, after downloading any that a hub model lacks."""
         if not self.weights:
-            expected = " or ".join(name for name in _WEIGHTS[self.format] if not _is_index(name))
+            expected = " or ".join(name for name in _WEIGHTS[self.format] if _INDEX not in name)
             if self.hub_failure:
                 raise Unavailable(self.hub_failure)
             raise MissingFile(f"{self.name} has no weights. Expected {expected}.")
         if self.needs_download:
-            fetch_files(self.name, self.folder, self.weights)
+            _fetch_weights(self.name, self.folder, self.missing_weights())
         if missing := self.missing_weights():
             raise MissingFile(
                 f"{self.name} lacks {len(missing)} of its {len(self.weights)} weight file(s): "
@@ -291,8 +127,14 @@ class ModelFiles:
         return [self.folder / name for name in self.weights]
 
 
-def _is_index(name: str) -> bool:
-    return name.endswith(".index.json")
+def matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
+    """Returns the sorted names that match any pattern. A * stays within one folder."""
+    matches = []
+    for name in names:
+        at_its_depth = [pattern for pattern in patterns if pattern.count("/") == name.count("/")]
+        if any(fnmatch(name, pattern) for pattern in at_its_depth):
+            matches.append(name)
+    return sorted(matches)
 
 
 def _shards_in(index: Path) -> list[str]:
@@ -311,7 +153,7 @@ def _shards_in(index: Path) -> list[str]:
 def _weights_of(kind: Format, folder: Path, listing: list[str]) -> tuple[str, ...]:
     for pattern in _WEIGHTS[kind]:
         names = matching(listing, (pattern,))
-        if names and _is_index(pattern):
+        if names and pattern.endswith(_INDEX):
             if not (folder / pattern).exists():
                 continue
             names = _shards_in(folder / pattern)
@@ -325,8 +167,8 @@ def _weights_of(kind: Format, folder: Path, listing: list[str]) -> tuple[str, ..
 def choose_files(
     name: str, folder: Path, listing: list[str], on_hub: bool, prefer: Format | None = None
 ) -> ModelFiles:
-    # Many of Mistral's repositories hold both formats.
-    # A folder that does was made for mistral-finetune.
+    """Chooses the model's format and weight files from the names in `listing`."""
+    # Many of Mistral's repositories hold both formats. Such a folder was made for mistral-finetune.
     prefer = prefer or ("hf" if on_hub else "mistral")
     order: list[Format] = ["hf", "mistral"] if prefer == "hf" else ["mistral", "hf"]
     formats = [kind for kind in order if _CONFIGS[kind] in listing]
@@ -342,7 +184,7 @@ def choose_files(
 
 
 def split_revision(model: str) -> tuple[str, str | None]:
-    """Of a hub id, which may end in @revision."""
+    """Splits a hub id from the @revision that it may end in."""
     repo, _, revision = model.partition("@")
     return repo, revision or None
 
@@ -374,11 +216,11 @@ def _folder_or_snapshot(model: str) -> Path | Snapshot:
             f"{model} does not exist. It is read as a path, since {owner} is a folder here. "
             "For the Hugging Face id, rename that folder or work from another."
         )
-    return fetch_snapshot(repo, revision, _SMALL_FILES)
+    return _fetch_small_files(repo, revision)
 
 
 def locate_folder(model: str) -> tuple[Path, bool]:
-    """The folder with a model's small files, and whether they came from the hub."""
+    """Returns the folder with a model's small files, and whether they came from the hub."""
     found = _folder_or_snapshot(model)
     if isinstance(found, Snapshot):
         return found.folder, True
@@ -386,7 +228,7 @@ def locate_folder(model: str) -> tuple[Path, bool]:
 
 
 def locate(model: str, prefer_hf: bool = False, prefer: Format | None = None) -> ModelFiles:
-    """Downloads no weights. A preference counts where the model has both formats."""
+    """Finds a model's files, but downloads no weights. `prefer` decides between two formats."""
     if prefer_hf:
         prefer = "hf"
     found = _folder_or_snapshot(model)
@@ -396,3 +238,131 @@ def locate(model: str, prefer_hf: bool = False, prefer: Format | None = None) ->
         return replace(files, hub_failure=found.failure)
     listing = [path.name for path in found.iterdir()]
     return choose_files(str(found), found, listing, on_hub=False, prefer=prefer)
+
+
+def _fetch_small_files(repo: str, revision: str | None) -> Snapshot:
+    """Downloads all that a model needs but its weights, or falls back on a cached snapshot."""
+    from huggingface_hub import errors, is_offline_mode
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        snapshot = _list_files(repo, revision)
+        with disable_progress_bars():
+            _download(repo, snapshot.folder, matching(snapshot.listing, _SMALL_FILES))
+        return snapshot
+    except Exception as error:
+        is_from_the_disk = explain(error) is not None
+        cached = _cached_folder(repo, revision)
+        # A commit stays what it was, even once the hub has dropped it. A branch does not.
+        is_commit = _COMMIT.fullmatch(revision or "")
+        is_gone = isinstance(error, errors.RevisionNotFoundError) and not is_commit
+        if cached is None or is_gone or not _is_usable(repo, cached):
+            if is_from_the_disk:
+                raise
+            raise hub_message(repo, revision, error) from error
+        failure = str(hub_message(repo, revision, error))
+        if is_from_the_disk:
+            failure = f"The Hugging Face cache can't take the rest of {repo}: {cause_of(error)}"
+    if not is_offline_mode():
+        log.warning(f"{failure} Using commit {cached.name[:12]}, from the cache.")
+    return Snapshot(cached, file_names(cached), failure)
+
+
+def _fetch_weights(repo: str, folder: Path, names: list[str]) -> None:
+    """Downloads them into a snapshot's folder. Any that the commit lacks stay missing."""
+    try:
+        _require_room(repo, folder, names)
+        _download(repo, folder, names, may_lack=True)
+    except Exception as error:
+        if explain(error) is not None:  # the disk is at fault
+            raise
+        raise hub_message(repo, folder.name, error) from error
+
+
+def _require_room(repo: str, folder: Path, names: list[str]) -> None:
+    """Refuses a download that would fill the disk, before any of it is fetched."""
+    from huggingface_hub import errors, hf_hub_download
+
+    def size_of(name: str) -> int:
+        try:
+            file = hf_hub_download(repo, name, revision=folder.name, dry_run=True)
+        except errors.RemoteEntryNotFoundError:
+            return 0
+        return (file.file_size or 0) if file.will_download else 0
+
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        size = sum(pool.map(size_of, names))
+    require_space(folder, size, f"the download of {repo}")
+
+
+def _list_files(repo: str, revision: str | None) -> Snapshot:
+    """Returns the revision's snapshot folder and file names, and caches the names."""
+    from huggingface_hub import constants, model_info, resolve_revision
+
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    snapshots = cache / f"models--{repo.replace('/', '--')}" / "snapshots"
+    commit = _COMMIT.fullmatch(revision or "")
+    if commit and (listing := _cached_listing(repo, snapshots / commit[0])):
+        return Snapshot(snapshots / commit[0], listing)
+    info = model_info(repo, revision=revision)
+    if not _COMMIT.fullmatch(info.sha or ""):
+        raise ValueError("its answer names no commit")
+    resolve_revision(repo, revision=revision)  # caches the branch's commit, for offline use
+    folder = snapshots / str(info.sha)
+    listing = [file.rfilename for file in info.siblings or []]
+    with suppress(OSError):  # a shared cache may be read-only
+        write_json(_listing_file(folder), {"files": listing})
+    return Snapshot(folder, listing)
+
+
+def _download(repo: str, folder: Path, names: list[str], may_lack: bool = False) -> None:
+    from huggingface_hub import errors, hf_hub_download
+
+    def fetch(name: str) -> None:
+        try:
+            hf_hub_download(repo, name, revision=folder.name)
+        except errors.RemoteEntryNotFoundError:
+            if not may_lack:
+                raise
+
+    with naming_a_full_cache(), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(fetch, [name for name in names if not (folder / name).exists()]))
+
+
+def _listing_file(folder: Path) -> Path:
+    """Returns a path in the hub's cache, so that it is copied and removed with the snapshot."""
+    return folder.parents[1] / "shardtune" / f"{folder.name}.json"
+
+
+def _cached_listing(repo: str, folder: Path) -> list[str]:
+    """Returns the file names that any program's earlier download cached, or else none."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    if _listing_file(folder).exists():
+        return read_json(_listing_file(folder))["files"]
+    try:
+        return [file.path for file in get_cached_repo_tree(repo, revision=folder.name)]
+    except errors.CachedRepoTreeNotFoundError:
+        return []
+
+
+def _cached_folder(repo: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in ("config.json", "params.json", "tokenizer_config.json"):
+        try:
+            found = try_to_load_from_cache(repo, name, revision=revision)
+        except ValueError:  # the hub allows no such id
+            return None
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
+
+
+def _is_usable(repo: str, folder: Path) -> bool:
+    """Returns whether it has the config and tokenizer, which a partial download may lack."""
+    listing = _cached_listing(repo, folder)
+    missing = set(listing) - set(file_names(folder))
+    if "tokenizer.json" not in listing and any(map(_OTHER_TOKENIZERS.fullmatch, missing)):
+        return False
+    return missing.isdisjoint(_NEEDED_IF_LISTED)

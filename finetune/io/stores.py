@@ -1,4 +1,4 @@
-"""Opens an fsspec URL, and words a store's refusal without the URL's secrets."""
+"""Opens fsspec URLs, and reports a store's errors without the secrets in its URL."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from finetune.errors import (
     os_error_behind,
 )
 
-# By protocol: the module that fsspec needs for it, and our extra that installs that.
+# The module that fsspec needs for each protocol, and our extra that installs it.
 _CLIENTS = {
     "s3": ("s3fs", "s3"),
     "s3a": ("s3fs", "s3"),
@@ -39,19 +39,15 @@ def without_credentials(text: str) -> str:
 
 
 def check_url(url: str, key: str) -> None:
-    """All that needs no network."""
+    """Refuses a login in a bucket's URL, or a protocol without a client. It needs no network."""
+    import fsspec
+
     if _BUCKET_WITH_LOGIN.search(url) and without_credentials(url) != url:
         raise UserError(
             f"{key}: {without_credentials(url)} takes no login in its URL. "
             "Give it as that store's own tools take it, such as in AWS_ACCESS_KEY_ID or HF_TOKEN."
         )
-    _require_clients(url, key)
-
-
-def _require_clients(url: str, key: str) -> None:
-    """For each protocol of a chain such as zip://a.jsonl::s3://bucket/a.zip."""
-    import fsspec
-
+    # A chain such as zip://a.jsonl::s3://bucket/a.zip has several protocols.
     for protocol in re.findall(r"(?:^|::)(\w+)://", url):
         if protocol in _CLIENTS:
             module, extra = _CLIENTS[protocol]
@@ -63,7 +59,7 @@ def _require_clients(url: str, key: str) -> None:
 
 
 def open_store(url: str, key: str) -> tuple[Any, str]:
-    """The fsspec file system, and the path in it."""
+    """Returns the URL's fsspec file system, and the path within it."""
     import fsspec
 
     url = os.path.expandvars(url)
@@ -74,7 +70,7 @@ def open_store(url: str, key: str) -> tuple[Any, str]:
 
 @contextmanager
 def refusals_of(url: str, key: str) -> Iterator[None]:
-    """Each client has exceptions of its own, so whatever one raises is taken to be the store's."""
+    """Reports any exception as the store's, since each client has its own exception types."""
     name = f"{key}: {without_credentials(url)}"
     try:
         yield

@@ -1,7 +1,7 @@
 """The user's own Python functions, named as file.py:name or module:name.
 
 One runs only if the user's config or flags name it. A run folder names one too, but anyone may
-have written that. So a note in the user's cache says which functions their own runs were given.
+have written that. So a file in the user's cache says which functions their own runs were given.
 """
 
 import hashlib
@@ -20,31 +20,31 @@ from finetune.errors import MissingFile, UserError, brief, warning_on_failure
 from finetune.io.files import cache_root, expand_path, file_digest, write_text
 
 _IN_THIS_PROCESS = "<python>"
-_callables: dict[str, Callable[..., Any]] = {}  # that finetune.api was given, by their names
+_callables: dict[str, Callable[..., Any]] = {}  # those given to finetune.api, by name
 
 
 def name_of(function: Callable[..., Any]) -> str:
     """Returns a name for a config, under which this process finds the function again."""
-    own_name = getattr(function, "__name__", type(function).__name__)
+    symbol = getattr(function, "__name__", type(function).__name__)
     module = sys.modules.get(getattr(function, "__module__", ""))
     file = getattr(module, "__file__", None)
-    if module and file and module.__name__ != "__main__" and vars(module).get(own_name) is function:
-        name = f"{module.__name__}:{own_name}"
+    if module and file and module.__name__ != "__main__" and vars(module).get(symbol) is function:
+        name = f"{module.__name__}:{symbol}"
         if "." not in module.__name__:  # another process may not have its folder on the path
-            name = f"{file}:{own_name}"
+            name = f"{file}:{symbol}"
     else:
-        name = f"{_IN_THIS_PROCESS}:{own_name}-{_digest_of_callable(function)[:12]}"
+        name = f"{_IN_THIS_PROCESS}:{symbol}-{_digest_of_callable(function)[:12]}"
     _callables[name] = function
     return name
 
 
 def is_function(name: str) -> bool:
-    """Tells a function from a built-in name, where a key takes either."""
+    """Returns whether `name` is a user's function, for a key that also takes built-in names."""
     return ":" in name
 
 
 def short_name(name: str) -> str:
-    """Returns the function's own name, without its file or module."""
+    """Returns the function's bare name, without its file or module."""
     return name.rpartition(":")[2].partition("-")[0].strip("<>")
 
 
@@ -57,7 +57,7 @@ def _digest_of_callable(function: Callable[..., Any]) -> str:
     return hashlib.sha256(marshal.dumps(code, 2) + values).hexdigest()
 
 
-def _parts(name: str, key: str) -> tuple[str, str]:
+def _split_name(name: str, key: str) -> tuple[str, str]:
     """Returns the file or the module, and the name within it."""
     place, _, attribute = name.rpartition(":")
     if not place or not attribute:
@@ -69,17 +69,17 @@ def _parts(name: str, key: str) -> tuple[str, str]:
 
 def from_folder(name: str, folder: str | Path, key: str) -> str:
     """Returns the name with an absolute path, where a relative one starts from `folder`."""
-    place, attribute = _parts(name, key)
+    place, attribute = _split_name(name, key)
     if place.endswith(".py"):
         place = os.path.abspath(Path(folder, place))
     return f"{place}:{attribute}"
 
 
 def load_function(name: str, key: str) -> Callable[..., Any]:
-    """Runs the function's file or module. `key` is the config's key, for messages."""
+    """Runs the function's file or module, and returns the function. Errors name `key`."""
     if name in _callables:
         return _callables[name]
-    place, attribute = _parts(name, key)
+    place, attribute = _split_name(name, key)
     if place == _IN_THIS_PROCESS:
         raise UserError(
             f"{key} is a function that only its own Python process has. Define it at the top of "
@@ -96,7 +96,7 @@ def load_function(name: str, key: str) -> Callable[..., Any]:
         names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
     except (Exception, SystemExit) as error:
         raise UserError(
-            f"{key}: {place} fails to load ({type(error).__name__}: {brief(error)}). Mend it."
+            f"{key}: {place} fails to load ({type(error).__name__}: {brief(error)}). Fix it."
         ) from error
     if not callable(names.get(attribute)):
         raise UserError(f"{key}: {place} has no function {brief(attribute, 60)}. Check the name.")
@@ -105,8 +105,8 @@ def load_function(name: str, key: str) -> Callable[..., Any]:
 
 def function_digest(name: str, key: str) -> str:
     """Returns the digest of the function's file, or "" if it has none."""
-    place, _ = _parts(name, key)
-    if place == _IN_THIS_PROCESS:  # its name holds one
+    place, _ = _split_name(name, key)
+    if where == _IN_THIS_PROCESS:  # its name holds a digest already
         return ""
     if not place.endswith(".py"):
         if os.getcwd() not in sys.path:
@@ -119,28 +119,28 @@ def function_digest(name: str, key: str) -> str:
     return file_digest(Path(place)) if os.path.isfile(place) else ""
 
 
-def _note(run_dir: Path, name: str) -> Path:
+def _trust_file(run_dir: Path, name: str) -> Path:
     about = repr((str(run_dir.resolve()), name)).encode()
     return cache_root() / "functions" / hashlib.sha256(about).hexdigest()
 
 
 def remember(run_dir: Path, name: str, key: str) -> None:
-    """Notes that the user's own config named this function for the run in `run_dir`."""
+    """Records that the user's config named this function for the run in `run_dir`."""
     name = from_folder(name, Path.cwd(), key)
     with warning_on_failure(f"Later commands will need --{key} again."):
-        write_text(_note(run_dir, name), function_digest(name, key))
+        write_text(_trust_file(run_dir, name), function_digest(name, key))
 
 
 def require_own(run_dir: Path, name: str, key: str) -> None:
     """Refuses a function that a run folder names, unless the user gave it to that run as it is."""
-    note = _note(run_dir, name)
+    trusted = _trust_file(run_dir, name)
     flag = f"--{key} {shlex.quote(name)}"
-    if not note.exists():
+    if not trusted.exists():
         raise UserError(
             f"{run_dir} was trained with the function {name}, and a run folder alone never "
             f"makes code run. If you trust that function, add: {flag}"
         )
-    if note.read_text() != function_digest(name, key):
+    if trusted.read_text() != function_digest(name, key):
         raise UserError(
             f"{key}: the file of {name} has been edited or removed since {run_dir} was trained "
             f"with it. Undo that, or use it as it is now with: {flag}"

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder and on a stand-in for the hub."""
+"""Finding a model's files, in a folder and on a mock of the hub."""
 
 import json
 import shutil
