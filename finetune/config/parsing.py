@@ -12,22 +12,33 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from finetune.config.flags import Flags, read_flags
-from finetune.config.schema import Config, keys, with_values
+from finetune.config.flags import KEY_TYPES, Flags, read_flags
+from finetune.config.schema import Config, with_values
 from finetune.config.secrets import quotable
 from finetune.config.sections import COLUMNS, DataConfig
 from finetune.config.values import alternatives, describe
 from finetune.config.yaml_text import parse_yaml
 from finetune.errors import MissingFile, UserError, brief
 
-_KINDS = dict(keys())
+_MAX_BYTES = 2**20
+_VALIDATOR = TypeAdapter(Config)
+_TEXT_KEYS = {key for key, kind in KEY_TYPES.items() if str in alternatives(kind)}
+_TEXT_KEYS |= {f"data.columns.{name}" for name in COLUMNS}
+# An override also replaces the file's other way of saying the same thing.
+_REPLACES = {
+    "max_steps": "num_epochs",
+    "num_epochs": "max_steps",
+    "lora.scaling": "alpha",
+    "lora.alpha": "scaling",
+}
+_STEPS_OF_RELEASE_0_1 = 100  # where a config had no length
+
 _MAY_HOLD_A_SECRET = ("wandb", "wandb.key", "mlflow.tracking_uri")
-_SPACE_ADVICE = "Put a space after the colon."
 _ONLY_ADAMW = (
     "shardtune has one optimizer, AdamW, which optim.lr, optim.beta1, optim.beta2, optim.epsilon "
     "and optim.weight_decay set. With LoRA its state is small: to save memory, set quantize."
 )
-_STEP_SIZE = (
+_GLOBAL_BATCH_SIZE = (
     "Set records_per_step, the batch size over all devices. shardtune splits it into "
     "micro-batches by itself."
 )
@@ -40,7 +51,7 @@ _INSTEAD = {
     r".*scheduler.*|lr_schedule": "Set optim.schedule: onecycle, cosine, linear or constant.",
     r".*warmup_ratio": "Set optim.pct_start.",
     r"(num_train_)?epochs": "Set num_epochs.",
-    r"(per_device_.*|micro_|global_|train_)batch_size|grad(ient)?_accum.*": _STEP_SIZE,
+    r"(per_device_.*|micro_|global_|train_)batch_size|grad(ient)?_accum.*": _GLOBAL_BATCH_SIZE,
     r"max_(seq_)?len(gth)?|sequence_len|cutoff_len": "Set seq_len.",
     r"max_grad_norm|grad(ient)?_clip.*": "Set max_norm.",
     r"(gradient|activation)_checkpointing": "Set checkpoint: true, false or auto.",
@@ -57,7 +68,7 @@ _INSTEAD = {
     r".*(loftq|pissa|loraplus|lora_plus|init_lora_weights|rank_pattern|neftune).*": "shardtune "
     "does not have it. Its adapters are LoRA, lora.rslora and lora.dora.",
 }
-_CLOSE_SPELLING = 0.75  # by difflib's ratio
+_CLOSE_MATCH = 0.75  # by difflib's ratio
 _BOUNDS = {
     "greater_than_equal": "at least {ge}",
     "less_than_equal": "at most {le}",
@@ -66,104 +77,20 @@ _BOUNDS = {
 }
 
 
-def first_mistake(error: ValidationError) -> str:
-    findings = error.errors()
-    first = findings[0]
-    path = _path(first)
-    if first["type"] in ("unexpected_keyword_argument", "invalid_key"):
-        return f"{path} is not a config key. {_suggestion(first)}"
-    if path not in _KINDS:
-        message = f"{path or 'The config'} should hold `key: value` lines{_instead_of(first)}."
-        if isinstance(first["input"], str) and ":" in first["input"]:
-            message += f" {_SPACE_ADVICE}"
-        elif path == "optim":
-            message += f" {_ONLY_ADAMW}"
-        return message
-    is_collection = alternatives(_KINDS[path])[0] in (list, dict)
-    if is_collection and first["type"] in ("string_type", "string_unicode"):
-        return f"{path} should hold only text{_instead_of(first)}. Put each entry in quotes."
-    if first["type"] == "not_json":
-        return f"{path} should hold only values that JSON can write."
-    # A key that accepts several types has a finding for each. A broken bound says the most.
-    for finding in findings:
-        if _path(finding) == path and finding["type"] in _BOUNDS:
-            rule = _BOUNDS[finding["type"]].format(**finding.get("ctx", {}))
-            return f"{path} should be {rule}{_instead_of(finding)}."
-    return f"{path} should be {describe(_KINDS[path])}{_instead_of(first)}."
-
-
-def _path(finding: ErrorDetails) -> str:
-    """The dotted key, without the union member or list index that pydantic adds to it."""
-    names = []
-    for name in finding["loc"]:
-        names.append(brief(quotable(str(name)), 60))
-        if ".".join(names) in _KINDS:
-            break
-    return ".".join(names)
-
-
-def _instead_of(finding: ErrorDetails) -> str:
-    if _path(finding) in _MAY_HOLD_A_SECRET:
-        return ""
-    value = finding["input"]
-    if isinstance(value, list | tuple | dict | set):  # it may be long, or hold a secret
-        return f", not a {type(value).__name__}"
-    if isinstance(value, str):
-        value = quotable(value)
-    return f", not {brief(repr(value), 60)}"
-
-
-def _suggestion(finding: ErrorDetails) -> str:
-    path = _path(finding)
-    if path in _KINDS:
-        return "In a file, write it as nested keys."
-    if ":" in path:
-        return "A file needs a space after the colon, and a flag a space in place of it."
-    for pattern, instead in _INSTEAD.items():
-        if re.fullmatch(pattern, path.lower()):
-            return instead
-    for key in _KINDS:
-        if key.split(".")[-1] == path.split(".")[-1]:
-            return f"Did you mean {key}?"
-    prefix = "".join(f"{section}." for section in finding["loc"][:-1])
-    siblings = []
-    for key in _KINDS:
-        if key.startswith(prefix):
-            siblings.append(prefix + key.removeprefix(prefix).split(".")[0])
-    names = list(dict.fromkeys(sibling.removeprefix(prefix) for sibling in siblings))
-    typed = path.removeprefix(prefix).lower().strip()
-    if close := difflib.get_close_matches(typed, names, n=1, cutoff=_CLOSE_SPELLING):
-        return f"Did you mean {prefix}{close[0]}?"
-    return f"The keys {f'under {prefix[:-1]}' if prefix else 'at the top'} are: {', '.join(names)}."
-
-
-_MAX_BYTES = 2**20
-_VALIDATOR = TypeAdapter(Config)
-_TEXT_KEYS = {key for key, kind in keys() if str in alternatives(kind)}
-_TEXT_KEYS |= {f"data.columns.{name}" for name in COLUMNS}
-# An override also replaces the file's other way of saying the same thing.
-_REPLACES = {
-    "max_steps": "num_epochs",
-    "num_epochs": "max_steps",
-    "lora.scaling": "alpha",
-    "lora.alpha": "scaling",
-}
-
-
 def config_from(raw: Any) -> Config:
     try:
         return _VALIDATOR.validate_python(raw)
     except ValidationError as error:
-        raise UserError(first_mistake(error)) from None
+        raise UserError(_first_mistake(error)) from None
 
 
 def data_config_with(keys: dict[str, Any], flags: Flags) -> DataConfig:
     """Returns the `data` section that these keys and `data.` flags make, for other commands."""
-    whole = {"model_id_or_path": "any", "run_dir": "any", "data": keys | {"instruct_data": "any"}}
-    data = overridden(whole, flags)["data"]
+    raw = {"model_id_or_path": "any", "run_dir": "any", "data": keys | {"instruct_data": "any"}}
+    data = overridden(raw, flags)["data"]
     if isinstance(data.get("columns"), dict) and data["columns"].keys() & {"chosen", "rejected"}:
-        whole["objective"] = {"kind": "dpo"}
-    return config_with(whole, flags, "The settings").data
+        raw["objective"] = {"kind": "dpo"}
+    return config_with(raw, flags, "The settings").data
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
@@ -173,20 +100,39 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def read_keys(path: Path) -> Any:
-    """Not yet validated."""
-    in_file = parse_yaml(_read(path), str(path), _TEXT_KEYS)
+    """Returns what a config file holds, without validating it."""
+    if path.is_dir() or not path.exists():
+        raise MissingFile(
+            f"{path} is not a file. Give a YAML config; example_configs/ has some to start from."
+        )
+    with path.open("rb") as file:
+        content = file.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise UserError(
+            f"{path} is over 1 MiB, which is too large for a config. Is it a data file?"
+        )
+    in_file = parse_yaml(content, str(path), _TEXT_KEYS)
     return {} if in_file is None else in_file
 
 
 def overridden(keys: Any, flags: Flags) -> Any:
+    """Returns a copy of a config's keys with the flags applied in order."""
     raw = copy.deepcopy(keys)
     for key, value in flags:
-        _override(raw, key, copy.deepcopy(value))
+        *sections, name = key.split(".")
+        entries = raw
+        for section in sections:
+            if not isinstance(entries.get(section), dict):
+                entries[section] = {}
+            entries = entries[section]
+        entries[name] = copy.deepcopy(value)
+        if key in _REPLACES and value is not None:
+            entries.pop(_REPLACES[key], None)
     return raw
 
 
 def config_with(keys: Any, flags: Flags, origin: str) -> Config:
-    """A mistake is blamed on the flag that made it, or else on `origin`."""
+    """Validates the keys with the flags applied. An error names its flag, or else `origin`."""
     try:
         return config_from(overridden(keys, flags))
     except UserError as error:
@@ -206,47 +152,14 @@ def _mistake_in(raw: Any) -> str | None:
 
 
 def _flag_named_in(mistake: str, flags: list[str]) -> str | None:
-    """The last one that sets a key which the mistake names, or a part of it, or its section."""
+    """Returns the last flag that sets a key in the message, a part of it, or its section."""
     named = re.findall(r"\w+(?:\.\w+)*", mistake.partition(". ")[0])
     for key in reversed(flags):
         key = brief(quotable(key), 60)
-        if mistake.startswith(key):
-            return f"--{key}"
-        if any(
-            name == key or name.startswith(f"{key}.") or key.startswith(f"{name}.")
-            for name in named
-        ):
+        related = (f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in named)
+        if mistake.startswith(key) or any(related):
             return f"--{key}"
     return None
-
-
-def _read(path: Path) -> bytes:
-    if path.is_dir() or not path.exists():
-        raise MissingFile(
-            f"{path} is not a file. Give a YAML config; example_configs/ has some to start from."
-        )
-    with path.open("rb") as file:
-        content = file.read(_MAX_BYTES + 1)
-    if len(content) > _MAX_BYTES:
-        raise UserError(
-            f"{path} is over 1 MiB, which is too large for a config. Is it a data file?"
-        )
-    return content
-
-
-def _override(raw: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    entries = raw
-    for section in sections:
-        if not isinstance(entries.get(section), dict):
-            entries[section] = {}
-        entries = entries[section]
-    entries[name] = value
-    if key in _REPLACES and value is not None:
-        entries.pop(_REPLACES[key], None)
-
-
-_STEPS_OF_RELEASE_0_1 = 100  # where a config had no length
 
 
 def config_of_run(run: dict[str, Any]) -> Config:
@@ -266,23 +179,23 @@ def config_of_run(run: dict[str, Any]) -> Config:
 
 
 def _evaluates_its_own_folders(run: dict[str, Any]) -> bool:
-    """Whether its evaluation sources are the test files of its training sources."""
-    sources = run.get("data_files", [])
-    evaluated = {own["source"] for own in sources if own["key"] == "data.eval_instruct_data"}
-    trained = {own["source"] for own in sources if not own["key"].startswith("data.eval_")}
+    """Returns whether the run's validation set is the test files of its training sources."""
+    files = run.get("data_files", [])
+    evaluated = {file["source"] for file in files if file["key"] == "data.eval_instruct_data"}
+    trained = {file["source"] for file in files if not file["key"].startswith("data.eval_")}
     return bool(evaluated) and evaluated <= trained
 
 
 def with_recorded_values(config: Config, run: dict[str, Any]) -> Config:
-    """Returns the config with the run's own value for each key that it leaves out."""
+    """Returns the config with the run's recorded value for each key that it leaves out."""
     recorded = config_of_run(run)
     values = {key: attrgetter(key)(recorded) for key in config.left_out}
     if not config.max_steps and not config.num_epochs:
         values |= {"max_steps": recorded.max_steps, "num_epochs": recorded.num_epochs}
-    trains_tables = config.lora.train_embeddings
-    if config.init_from and trains_tables is None and recorded.lora.train_embeddings is True:
-        trains_tables = values["lora.train_embeddings"] = True  # as its start had them
-    trains_rows = trains_tables and config.optim.embedding_lr is None
+    trains_embeddings = config.lora.train_embeddings
+    if config.init_from and trains_embeddings is None and recorded.lora.train_embeddings is True:
+        trains_embeddings = values["lora.train_embeddings"] = True  # as init_from had it
+    trains_rows = trains_embeddings and config.optim.embedding_lr is None
     if trains_rows and "optim.lr" in config.left_out:
         values["optim.embedding_lr"] = recorded.optim.embedding_lr
     if not config.data.eval_instruct_data and _evaluates_its_own_folders(run):
@@ -290,3 +203,72 @@ def with_recorded_values(config: Config, run: dict[str, Any]) -> Config:
     if config.no_eval is None and recorded.no_eval:
         values["no_eval"] = True
     return replace(with_values(config, values), left_out=frozenset())
+
+
+def _first_mistake(error: ValidationError) -> str:
+    """Returns the message for pydantic's first error."""
+    details = error.errors()
+    first = details[0]
+    path = _path(first)
+    if first["type"] in ("unexpected_keyword_argument", "invalid_key"):
+        return f"{path} is not a config key. {_suggestion(first)}"
+    if path not in KEY_TYPES:
+        message = f"{path or 'The config'} should hold `key: value` lines{_instead_of(first)}."
+        if isinstance(first["input"], str) and ":" in first["input"]:
+            message += " Put a space after the colon."
+        elif path == "optim":
+            message += f" {_ONLY_ADAMW}"
+        return message
+    is_collection = alternatives(KEY_TYPES[path])[0] in (list, dict)
+    if is_collection and first["type"] in ("string_type", "string_unicode"):
+        return f"{path} should hold only text{_instead_of(first)}. Put each entry in quotes."
+    if first["type"] == "not_json":
+        return f"{path} should hold only values that JSON can write."
+    # A key that accepts several types has an error for each. A broken bound says the most.
+    for detail in details:
+        if _path(detail) == path and detail["type"] in _BOUNDS:
+            rule = _BOUNDS[detail["type"]].format(**detail.get("ctx", {}))
+            return f"{path} should be {rule}{_instead_of(detail)}."
+    return f"{path} should be {describe(KEY_TYPES[path])}{_instead_of(first)}."
+
+
+def _path(detail: ErrorDetails) -> str:
+    """Returns the dotted key, without the union member or list index that pydantic adds."""
+    names = []
+    for name in detail["loc"]:
+        names.append(brief(quotable(str(name)), 60))
+        if ".".join(names) in KEY_TYPES:
+            break
+    return ".".join(names)
+
+
+def _instead_of(detail: ErrorDetails) -> str:
+    if _path(detail) in _MAY_HOLD_A_SECRET:
+        return ""
+    value = detail["input"]
+    if isinstance(value, list | tuple | dict | set):  # it may be long, or hold a secret
+        return f", not a {type(value).__name__}"
+    if isinstance(value, str):
+        value = quotable(value)
+    return f", not {brief(repr(value), 60)}"
+
+
+def _suggestion(detail: ErrorDetails) -> str:
+    path = _path(detail)
+    if path in KEY_TYPES:
+        return "In a file, write it as nested keys."
+    if ":" in path:
+        return "A file needs a space after the colon, and a flag a space in place of it."
+    for pattern, instead in _INSTEAD.items():
+        if re.fullmatch(pattern, path.lower()):
+            return instead
+    for key in KEY_TYPES:
+        if key.split(".")[-1] == path.split(".")[-1]:
+            return f"Did you mean {key}?"
+    prefix = "".join(f"{section}." for section in detail["loc"][:-1])
+    within = [key.removeprefix(prefix) for key in KEY_TYPES if key.startswith(prefix)]
+    names = list(dict.fromkeys(key.split(".")[0] for key in within))
+    typed = path.removeprefix(prefix).lower().strip()
+    if close := difflib.get_close_matches(typed, names, n=1, cutoff=_CLOSE_MATCH):
+        return f"Did you mean {prefix}{close[0]}?"
+    return f"The keys {f'under {prefix[:-1]}' if prefix else 'at the top'} are: {', '.join(names)}."

@@ -1,4 +1,4 @@
-"""What `train` and `sweep` are asked for: a config or a model and data, devices, and overrides."""
+"""Reads the command line of `train` and `sweep`, and expands a sweep's grid into configs."""
 
 import hashlib
 import itertools
@@ -14,16 +14,22 @@ from finetune.config.schema import Config
 from finetune.errors import UserError
 
 _ALIASES = {"step": "init_from_step"}
+# In these keys, a comma is part of the value.
+_NEVER_SWEPT = ("run_dir", "mirror", "wandb", "wandb.key", "mlflow", "mlflow.tracking_uri")
+_MAX_RUNS = 1000
+_LONGEST_VALUE = 40  # in a folder's name
+
+Axes = Sequence[tuple[str, list[Any]]]  # each key, with one value or more
 
 
 @dataclass(frozen=True)
 class Request:
     config_file: Path | None
-    model: str | None
-    data: str | None
-    general_data: str | None
-    devices: str | None
-    texts: list[tuple[str, str | None]]  # the config's keys, each with what followed it
+    texts: list[tuple[str, str | None]]  # the config's keys, each with the text of its value
+    model: str | None = None
+    data: str | None = None
+    general_data: str | None = None
+    devices: str | None = None
 
     @property
     def flags(self) -> Flags:
@@ -32,55 +38,42 @@ class Request:
 
 def read_request(arguments: Sequence[str]) -> Request:
     config_file = None
-    own_flags = ["devices", "model", "data", "general_data"]
+    option_names = ["devices", "model", "data", "general_data"]
     if arguments and not arguments[0].startswith("--"):
         config_file = Path(arguments[0])
         arguments = arguments[1:]
-        own_flags = ["devices"]  # --data is then the config's section
-    own = {}
+        option_names = ["devices"]  # --data is then the config's section
+    options = {}
     texts = []
     for key, text in flag_texts(arguments):
-        if key not in own_flags:
+        if key not in option_names:
             texts.append((_ALIASES.get(key, key), text))
         elif not text:
             raise UserError(f"--{key} needs a value.")
-        elif key in own:
+        elif key in options:
             remedy = "Separate the files with commas." if key.endswith("data") else "Keep one."
             raise UserError(f"--{key} is given twice. {remedy}")
         else:
-            own[key] = text
-    return Request(
-        config_file,
-        model=own.get("model"),
-        data=own.get("data"),
-        general_data=own.get("general_data"),
-        devices=own.get("devices"),
-        texts=texts,
-    )
+            options[key] = text
+    return Request(config_file, texts, **options)
 
 
 def as_arguments(flags: Flags) -> list[str]:
-    """What `read_flags` reads as these."""
+    """Returns the arguments that `read_flags` reads as these flags."""
     return [f"--{key}={flag_text(key, value)}" for key, value in flags]
-
-
-Axes = Sequence[tuple[str, list[Any]]]  # each key, with one value or more
-
-# A comma in these is part of the value.
-_NEVER_SWEPT = ("run_dir", "mirror", "wandb", "wandb.key", "mlflow", "mlflow.tracking_uri")
-_MOST_RUNS = 1000
-_LONGEST_VALUE = 40  # in a folder's name
 
 
 @dataclass(frozen=True)
 class Point:
+    """One run of a sweep."""
+
     name: str
     flags: Flags
     config: Config
 
 
-def _split(text: str) -> list[str]:
-    """At the commas outside brackets."""
+def _split_values(text: str) -> list[str]:
+    """Splits the text at the commas that are outside brackets."""
     values = [""]
     depth = 0
     for character in text:
@@ -93,10 +86,11 @@ def _split(text: str) -> list[str]:
 
 
 def read_axes(texts: Sequence[tuple[str, str | None]]) -> Axes:
+    """Returns each key with its comma-separated values."""
     axes = []
     for key, text in texts:
         is_one_value = key in _NEVER_SWEPT or key in TEMPLATE_KEYS
-        values = [text] if text is None or is_one_value else _split(text)
+        values = [text] if text is None or is_one_value else _split_values(text)
         if "" in values and len(values) > 1:
             raise UserError(f"--{key} has an empty value. Separate values by single commas.")
         axes.append((key, [flag_value(key, value) for value in values]))
@@ -112,7 +106,7 @@ def _in_a_name(value: Any) -> str:
 
 
 def grid(keys: Any, axes: Axes, origin: str) -> tuple[Path, list[Point]]:
-    """With the folder that holds their runs."""
+    """Returns the sweep's folder, and a run for each combination of the axes' values."""
     swept = [key for key, values in axes if len(values) > 1]
     if not swept:
         raise UserError("Nothing to sweep. Give a key several values: --optim.lr 1e-4,3e-4,1e-3")
@@ -120,18 +114,17 @@ def grid(keys: Any, axes: Axes, origin: str) -> tuple[Path, list[Point]]:
     for key in swept:
         if key in _NEVER_SWEPT or names.count(key) > 1:
             raise UserError(f"--{key} is given twice, or can't be swept. Give it once.")
-    combinations = itertools.product(*(values for _, values in axes))
     points: list[Point] = []
     configs: list[Config] = []
-    for values in combinations:
+    for values in itertools.product(*(values for _, values in axes)):
         flags = list(zip(names, values, strict=True))
         config = config_with(keys, flags, origin)
         name = "_".join(f"{key}={_in_a_name(value)}" for key, value in flags if key in swept)
         if config in configs:
             twin = points[configs.index(config)].name
             raise UserError(f"{name} is the same run as {twin}. Give each value once.")
-        if len(points) == _MOST_RUNS:
-            raise UserError(f"That is over {_MOST_RUNS:,} runs. Give fewer values.")
+        if len(points) == _MAX_RUNS:
+            raise UserError(f"That is over {_MAX_RUNS:,} runs. Give fewer values.")
         configs.append(config)
         places: dict[str, Any] = {"run_dir": str(Path(config.run_dir, name))}
         if config.mirror:

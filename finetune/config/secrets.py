@@ -29,7 +29,7 @@ _IN_A_LOGIN = re.compile(r"://[^/]*:[^/]*$")
 
 
 def public_dict(config: Config) -> dict[str, Any]:
-    """The config without its secrets, to be saved or shown."""
+    """Returns the config without its secrets, to be saved or shown."""
     return public_values(to_dict(config))
 
 
@@ -48,12 +48,12 @@ def public_values(keys: Any) -> Any:
 
 
 def _public_value(name: Any, value: Any) -> Any:
-    """A query runs to the end of its URL, so sources are taken apart first, and keep weights."""
+    """Drops one key's secrets. Sources are split first, since a query would swallow the rest."""
     if name in _SOURCE_KEYS and isinstance(value, str):
         return ",".join(map(_public_source, comma_parts(value)))
     if name in _SOURCE_KEYS and isinstance(value, list):
         return [
-            _public_source(own) if isinstance(own, str) else public_values(own) for own in value
+            _public_source(item) if isinstance(item, str) else public_values(item) for item in value
         ]
     return public_values(value) if name in (*_URL_KEYS, *_SECTIONS) else value
 
@@ -79,6 +79,6 @@ def comma_parts(text: str) -> list[str]:
 
 
 def quotable(text: str) -> str:
-    """Of text that was mistyped, as `key:SECRET` is, only what can't be a secret."""
+    """Returns mistyped text, such as `key:SECRET`, without what could be a secret."""
     before_value = re.sub(r"(?s)([:=]).+", r"\1...", text)
     return re.sub(r"\w{32,}", "...", before_value)

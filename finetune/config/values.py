@@ -1,10 +1,9 @@
-"""The types of the config's values: how each may be spelled, for pydantic to validate.
+"""The types of the config's values: how each may be written, for pydantic to validate.
 
 They are strict, because pydantic would otherwise take `true` for 1 and 1 for `true`.
 """
 
 import json
-import os
 import re
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -27,20 +26,18 @@ _DESCRIPTIONS = {
 
 
 def _lower_case(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.strip().lower()
-    return value
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def as_switch(value: Any) -> Any:
-    """A quoted "false" is false too. As text, a template would take it for true."""
+    """Reads a quoted "true" or "false" as a boolean. A template would take "false" for true."""
     if isinstance(value, str):
         return {"true": True, "false": False}.get(_lower_case(value), value)
     return value
 
 
 def _number(value: Any) -> float:
-    """YAML reads 1e-4 as text."""
+    """Converts text too, since YAML reads 1e-4 as text."""
     if isinstance(value, bool):
         raise ValueError("not a number")
     try:
@@ -49,7 +46,7 @@ def _number(value: Any) -> float:
         raise ValueError("not a number") from error
 
 
-def _whole(value: Any) -> Any:
+def _integer(value: Any) -> Any:
     number = _number(value)
     if isinstance(value, int) or not number.is_integer():
         return value
@@ -65,22 +62,14 @@ def _text(value: Any) -> Any:
 
 
 def _path(text: str, info: ValidationInfo) -> str:
-    """Some keys take Jinja text or a URL in place of a path, and there a $ is only a $."""
+    """Expands ~ and $NAME, except in the Jinja text or URL that some keys also take."""
     if "{%" in text or "://" in text:
         return text
     return expand_path(text, str(info.field_name))
 
 
-def _earlier_run_folder(path: str) -> str:
-    """An earlier release read 2026_01_31 as a number, and its runs must still be found."""
-    number = path.replace("_", "")
-    if number.isdigit() and not os.path.exists(path) and os.path.exists(f"{number}/run.json"):
-        return number
-    return path
-
-
 def _variable(value: Any) -> Any:
-    """A run stores it as JSON."""
+    """Refuses a template variable that run.json could not store."""
     try:
         json.dumps(value)
     except TypeError:
@@ -89,7 +78,7 @@ def _variable(value: Any) -> Any:
 
 
 def _label(value: Any) -> Any:
-    """YAML reads 2026-01-31 as a date, which JSON has only as text."""
+    """Converts what JSON has no type for, such as a date, to text."""
     return json.loads(json.dumps(value, default=str))
 
 
@@ -100,7 +89,7 @@ def _default_if_empty(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [own.strip() for own in value.split(",")] if isinstance(value, str) else value
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
 AnyCase = BeforeValidator(_lower_case)
@@ -109,14 +98,14 @@ EmptyIsDefault = BeforeValidator(_default_if_empty)
 
 Auto = Annotated[Literal["auto"], AnyCase]
 Switch = Annotated[bool, Strict(), BeforeValidator(as_switch)]
-Whole = Annotated[int, Strict(), BeforeValidator(_whole)]
+Whole = Annotated[int, Strict(), BeforeValidator(_integer)]
 Count = Annotated[Whole, Field(ge=1)]
 StepChoice = Annotated[Literal["best", "last"], AnyCase] | Count
 Number = Annotated[float, AllowInfNan(False), BeforeValidator(_number)]
 NumberOrInfinity = Annotated[float, BeforeValidator(_number)]
 Text = Annotated[str, Strict(), BeforeValidator(_text)]
 PathText = Annotated[Text, AfterValidator(_path)]
-RunPath = Annotated[PathText, AfterValidator(_earlier_run_folder)]
+RunPath = PathText
 Verbatim = Annotated[str, Strict()]
 Texts = Annotated[list[Verbatim], Strict()]
 Variables = dict[Verbatim, Annotated[Any, BeforeValidator(_variable)]]
@@ -124,7 +113,7 @@ Labels = dict[Verbatim, Annotated[Any, BeforeValidator(_label)]]
 
 
 def alternatives(kind: Any) -> list[Any]:
-    """The plain types that a key accepts, without their validators."""
+    """Returns the plain types that a key accepts, without their validators."""
     origin = get_origin(kind)
     if origin is Annotated:
         return alternatives(get_args(kind)[0])
@@ -136,7 +125,7 @@ def alternatives(kind: Any) -> list[Any]:
 
 
 def describe(kind: Any) -> str:
-    """What a key accepts, in words."""
+    """Returns what a key accepts, in words."""
     words: list[str] = []
     for plain in alternatives(kind):
         if get_origin(plain) is Literal:

@@ -37,7 +37,7 @@ class _Loader(yaml.SafeLoader):
         self._repeated = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Aliases of aliases can make a few lines too large ever to be saved."""
+        """Limits what aliases repeat, since nested ones can make a few lines too big to save."""
         event = self.peek_event()
         node = super().compose_node(parent, index)
         assert node is not None
@@ -74,23 +74,19 @@ def _refuse_repeats(mapping: yaml.MappingNode) -> None:
 
 
 def _integer(loader: Any, node: Any) -> int | str:
-    """010 and 1:30 stay text: YAML would read them in bases eight and sixty."""
+    """Keeps 010 and 1:30 as text, where YAML would read them in bases eight and sixty."""
     if re.match(r"0\d|.*:", node.value):
         return node.value
     return loader.construct_yaml_int(node)
 
 
-def _date(loader: Any, node: Any) -> str:
-    """A date stays text, as in `run_dir: 2026-01-31`."""
-    return node.value
-
-
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _date)
+# A date stays text, as in `run_dir: 2026-01-31`.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def _keep_as_typed(node: yaml.Node, text_keys: Collection[str], prefix: str = "") -> None:
-    """`run_dir: 2026_01_31` and `run_name: 1.10` are not numbers."""
+    """Retags the numbers under `text_keys` as text, as in `run_name: 1.10`."""
     if not isinstance(node, yaml.MappingNode):
         return
     for position, (name, value) in enumerate(node.value):
@@ -100,19 +96,15 @@ def _keep_as_typed(node: yaml.Node, text_keys: Collection[str], prefix: str = ""
         _keep_as_typed(value, text_keys, f"{key}.")
 
 
-def _load(text: str | bytes, text_keys: Collection[str]) -> Any:
-    loader = _Loader(text)
-    root = loader.get_single_node()
-    if root is None:
-        return None
-    _keep_as_typed(root, text_keys)
-    return loader.construct_document(root)
-
-
 def parse_yaml(text: str | bytes, origin: str, text_keys: Collection[str] = ()) -> Any:
-    """`origin` is the file or flag that a message names. `text_keys` are dotted."""
+    """Parses YAML, keeping the dotted `text_keys` as text. An error names `origin`."""
     try:
-        return _load(text, text_keys)
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _keep_as_typed(root, text_keys)
+        return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         # The error's own text would quote the line, which may hold a secret.
         place = origin
@@ -124,6 +116,6 @@ def parse_yaml(text: str | bytes, origin: str, text_keys: Collection[str] = ()) 
                 "Write out the values that you need."
             ) from None
         problem = _ALIAS_OR_TAG.sub(r"\1", str(error.problem))
-        raise UserError(f"{place}: {problem}. Mend the YAML (indent with spaces).") from None
+        raise UserError(f"{place}: {problem}. Fix the YAML (indent with spaces).") from None
     except _UNREADABLE as error:
         raise UserError(f"{origin} is not readable YAML. Save it as UTF-8 text.") from error

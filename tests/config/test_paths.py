@@ -65,10 +65,3 @@ def test_a_name_that_looks_like_a_number_stays_as_typed(name):
     config = load(run_dir=name)
     assert (config.run_dir, config.data.data) == (name, "2025_12")
     assert (config.mlflow.experiment_name, config.max_steps) == ("1.10", 1000)
-
-
-def test_a_run_that_the_release_put_under_the_number_is_found():
-    Path("20260131").mkdir()
-    assert load(run_dir="2026_01_31").run_dir == "2026_01_31"
-    Path("20260131/run.json").write_text("{}")
-    assert load(run_dir="2026_01_31").run_dir == "20260131"
