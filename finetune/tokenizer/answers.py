@@ -1,82 +1,81 @@
 """Finds the text that a model has to generate after its template's generation prompt."""
 
 import re
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from finetune.tokenizer import conversation, probes
-from finetune.tokenizer.conversation import Message, RecordError
+from finetune.tokenizer.conversation import CLOSE, OPEN, Message, RecordError, with_reasoning_apart
 from finetune.tokenizer.template import REMEDY, Dicts, Rendering, Span, Template
 
 _UNFINISHED_TAG = re.compile(r"(?:<[^<>]*|\[[^\[\]]*)\Z")
 _LAST_TAG_ONWARD = re.compile(r"[<\[][^<\[]*\Z")
+_TAG = re.compile(r"<[^<>\s]{1,40}>")
+_PLACEHOLDER = "\ue000"  # a private-use character, which no template writes
+_ENDING = 8  # characters by which the end of a prompt is recognised
+_CLOSING_TAG = re.compile(r"(?:</[^<>]+>|<[^<>|]+\|>|\[/[^\[\]]+\])\Z")
+_LONGEST_TAG = 64
 
 
-class Layout(NamedTuple):
+class TurnLayout(NamedTuple):
     """After a question, a prompt is `shared + prefill`, and a turn `shared + preamble + text`."""
 
     prompt: str  # `shared + prefill`
     header: str  # the part of `shared` that the generation prompt adds
     prefill: str
     preamble: str
-    thought_opening: str
-    thought_closing: str  # all that stands between a thought and the answer
+    reasoning_opening: str
+    reasoning_closing: str  # all that stands between the reasoning and the answer
 
 
-def _after_question(template: Template, answers: list[Message], prompt: bool) -> str:
-    """Only what follows the question, since a template may move what precedes it."""
-    messages = template.messages([Message("user", probes.QUESTION), *answers])
-    _, _, after = template.try_render(messages, [], prompt).rpartition(probes.QUESTION)
-    return after
+def _after_question(template: Template, *answers: Message, prompt: bool = False) -> str:
+    """Returns what is rendered after a question, since a template may move what precedes it."""
+    return template.probe([probes.ASKED, *answers], [], prompt).rpartition(probes.QUESTION)[2]
 
 
 def _shared_start(first: str, second: str) -> str:
-    """In whole tags: <think> and </think> share nothing."""
+    """Returns the common prefix in whole tags, so that <think> and </think> share nothing."""
     shared = commonprefix([first, second])
     if shared in (first, second):
         return shared
     return _UNFINISHED_TAG.sub("", shared)
 
 
-def _thought_tags(template: Template, before_answer: str) -> tuple[str, str]:
-    """The template's own, or the usual ones if it writes no thought in a finished turn."""
-    answer = Message("assistant", probes.ANSWER, reasoning=probes.THOUGHT)
-    before, _, after = _after_question(template, [answer], prompt=False).partition(probes.THOUGHT)
+def _reasoning_tags(template: Template, before_answer: str) -> tuple[str, str]:
+    """Returns the template's tags, or <think>'s if it writes no reasoning in a finished turn."""
+    before, _, after = _after_question(template, probes.REASONED).partition(probes.REASONING)
     closing, has_answer, _ = after.partition(probes.ANSWER)
     opening = _LAST_TAG_ONWARD.search(before.rstrip())
     if has_answer and opening and not before_answer.rstrip().endswith(opening[0]):
         return opening[0], closing
-    return conversation.OPEN, f"\n{conversation.CLOSE}\n\n"
+    return OPEN, f"\n{CLOSE}\n\n"
 
 
-def layout_of(template: Template) -> Layout:
-    unprompted = _after_question(template, [], prompt=False)
-    prompt = _after_question(template, [], prompt=True)
-    finished = _after_question(template, [Message("assistant", probes.ANSWER)], prompt=False)
-    before_answer, _, _ = finished.partition(probes.ANSWER)
+def _layout_of(template: Template) -> TurnLayout:
+    unprompted = _after_question(template)
+    prompt = _after_question(template, prompt=True)
+    before_answer, _, _ = _after_question(template, probes.ANSWERED).partition(probes.ANSWER)
     shared = _shared_start(prompt, before_answer)
-    thought_opening, thought_closing = _thought_tags(template, before_answer)
-    return Layout(
+    reasoning_opening, reasoning_closing = _reasoning_tags(template, before_answer)
+    return TurnLayout(
         prompt=prompt,
         header=shared.removeprefix(_shared_start(shared, unprompted)),
         prefill=prompt.removeprefix(shared),
         preamble=before_answer.removeprefix(shared),
-        thought_opening=thought_opening,
-        thought_closing=thought_closing,
+        reasoning_opening=reasoning_opening,
+        reasoning_closing=reasoning_closing,
     )
 
 
-_TAG = re.compile(r"<[^<>\s]{1,40}>")
-
-
-def known_tag(template: Template, message: Message) -> str | None:
-    """The last tag in the answer proper that the template could be looking for."""
-    tags = _TAG.findall(conversation.with_thought_apart(message).content)
+def _known_tag(template: Template, message: Message) -> str | None:
+    """Returns the last tag outside the reasoning that the template could be looking for."""
+    tags = _TAG.findall(with_reasoning_apart(message).content)
     return next((tag for tag in reversed(tags) if tag in template.source), None)
 
 
-def tag_error(tag: str) -> RecordError:
+def _tag_error(tag: str) -> RecordError:
     return RecordError(
         f"the chat template takes the {tag} in an answer for its own, and would change the "
         "answer. Reword it, put any reasoning in reasoning_content, or set chat_template"
@@ -84,6 +83,7 @@ def tag_error(tag: str) -> RecordError:
 
 
 def uncut_messages(template: Template, messages: list[Message]) -> Dicts:
+    """Converts messages so that the template does not cut an answer at a tag within it."""
     written = template.messages(messages)
     for index, message in enumerate(messages):
         if message.role == "assistant":
@@ -92,45 +92,31 @@ def uncut_messages(template: Template, messages: list[Message]) -> Dicts:
 
 
 @lru_cache(64)
-def _adds_a_second_thought(template: Template) -> bool:
-    """Some read reasoning only from its field, and write an empty thought before any text."""
-
-    def turn(answer: Message) -> str:
-        messages = template.messages([Message("user", probes.QUESTION), answer])
-        _, _, text = template.try_render(messages, [], prompt=False).rpartition(probes.QUESTION)
-        return text
-
-    inline = Message(
-        "assistant", f"{conversation.OPEN}{probes.THOUGHT}{conversation.CLOSE}{probes.ANSWER}"
-    )
-    reads_field = probes.THOUGHT in turn(conversation.with_thought_apart(inline))
-    return reads_field and turn(inline).count(conversation.CLOSE) > 1
+def _adds_empty_reasoning(template: Template) -> bool:
+    """Returns whether it reads only the field, and so writes empty tags before inline ones."""
+    inline = Message("assistant", f"{OPEN}{probes.REASONING}{CLOSE}{probes.ANSWER}")
+    reads_field = probes.REASONING in _after_question(template, with_reasoning_apart(inline))
+    return reads_field and _after_question(template, inline).count(CLOSE) > 1
 
 
 def _uncut(template: Template, message: Message, written: dict[str, Any]) -> dict[str, Any]:
-    apart = conversation.with_thought_apart(message)
-    if apart is not message and _adds_a_second_thought(template):
+    apart = with_reasoning_apart(message)
+    if apart is not message and _adds_empty_reasoning(template):
         (written,) = template.messages([apart])
-    tag = known_tag(template, message)
+    tag = _known_tag(template, message)
     if tag is None:
         return written
     # Given the reasoning in its own field, even an empty one, most don't search the text.
     (with_field,) = template.messages([apart])
     with_field.setdefault("reasoning_content", "")
-    question = template.messages([Message("user", probes.QUESTION)])
+    question = template.messages([probes.ASKED])
     for candidate in (written, with_field):
         text = template.try_render([*question, candidate], [], prompt=False)
         if not text or apart.content.strip() in text:  # a refusal is reported with its turn
             return candidate
     if message.trained:
-        raise tag_error(tag)
+        raise _tag_error(tag)
     return written  # as a server would show it
-
-
-_PLACEHOLDER = "\ue000"  # a private-use character, which no template writes
-_ENDING = 8  # characters by which the end of a prompt is recognised
-_CLOSING_TAG = re.compile(r"(?:</[^<>]+>|<[^<>|]+\|>|\[/[^\[\]]+\])\Z")
-_LONGEST_TAG = 64
 
 
 class Answer(NamedTuple):
@@ -144,7 +130,7 @@ def _end_alike(first: str, second: str) -> bool:
 
 
 def _answer(context: str, finished: Rendering, start: int, lead: str = "") -> Answer:
-    """`lead`, and then the finished conversation from `start` on."""
+    """Returns the answer that is `lead`, and then the finished conversation from `start` on."""
     shift = len(lead) - start
     unmarked = []
     position = start
@@ -162,28 +148,26 @@ class AnswerFinder:
         self.template = template
 
     @cached_property
-    def layout(self) -> Layout:
-        return layout_of(self.template)
+    def layout(self) -> TurnLayout:
+        return _layout_of(self.template)
 
     def find(self, messages: Dicts, tools: Dicts, index: int, message: Message) -> Answer:
-        """`message` is the one that `messages[index]` was written from."""
+        """Returns the context and text of `messages[index]`, which was converted from `message`."""
         history = messages[:index]
         context = self.template.render(history, tools, prompt=True)
         finished = self.template.render_finished(messages[: index + 1], tools)
         ending = context.rstrip()
-        is_closed = ending.endswith(conversation.CLOSE) and finished.text.startswith(context)
-        if is_closed and conversation.CLOSE in finished.text[len(context) :]:
-            # The prompt has closed the thought, and the answer must not hold another.
-            bare = uncut_messages(self.template, [conversation.without_thought(message)])
-            finished = self.template.render_finished(history + bare, tools)
-        is_thinking = ending.endswith(self.layout.thought_opening)
+        is_closed = ending.endswith(CLOSE) and finished.text.startswith(context)
+        if is_closed and CLOSE in finished.text[len(context) :]:
+            # The prompt has closed the reasoning, so the answer must not hold any.
+            finished = self._render_without_reasoning(history, tools, message)
+        is_thinking = ending.endswith(self.layout.reasoning_opening)
         if finished.text.startswith(context):
             answer = _answer(context, finished, self._past_header(context, finished.text))
             if not is_thinking or self._closing_tag in answer.text:
                 return answer
 
-        # The turn is not simply the prompt's sequel. Another one that says something else shows
-        # where its text starts.
+        # The turn does not simply continue the prompt. A placeholder shows where its text starts.
         placeholder = self.template.messages([Message("assistant", _PLACEHOLDER)])
         other = self.template.render(history + placeholder, tools, prompt=False)
         before_text, found, _ = other.rpartition(_PLACEHOLDER)
@@ -201,37 +185,37 @@ class AnswerFinder:
         if not is_thinking and not is_prefilled and finished.text.startswith(other[:start]):
             return _answer(context, finished, start)
 
-        # The prompt has opened the thought, or has closed it already.
-        bare = uncut_messages(self.template, [conversation.without_thought(message)])
-        finished = self.template.render_finished(history + bare, tools)
+        # The prompt has opened the reasoning, or has closed it already.
+        finished = self._render_without_reasoning(history, tools, message)
         if not finished.text.startswith(other[:start]):
             raise self._mismatch(message)
         if is_thinking:
-            return self._with_thought(context, finished, start, before_text[start:], message)
+            return self._with_reasoning(context, finished, start, before_text[start:], message)
         return _answer(context, finished, start)
 
-    def with_lost_thought(self, answer: Answer, thought: str) -> Answer | None:
-        """Writes a thought that the template leaves out, as the model generates it.
-
-        Returns None if the model has no channel for it, or is asked not to think.
-        """
+    def with_dropped_reasoning(self, answer: Answer, reasoning: str) -> Answer | None:
+        """Restores reasoning that the template drops. Returns None if thinking is off or absent."""
         if self.template.channel is None or self.template.switch_that_is_off:
             return None
         opening, closing = self.template.channel
         if answer.context.rstrip().endswith(closing.strip()):
             return None
         empty = rf"\A(?:{re.escape(opening.strip())})?\s*{re.escape(closing.strip())}\s*"
-        text = opening + thought + closing + re.sub(empty, "", answer.text.lstrip())
+        text = opening + reasoning + closing + re.sub(empty, "", answer.text.lstrip())
         shift = len(text) - len(answer.text)
         unmarked = [(start + shift, stop + shift) for start, stop in answer.unmarked]
         return Answer(answer.context, text, unmarked)
 
+    def _render_without_reasoning(self, history: Dicts, tools: Dicts, answer: Message) -> Rendering:
+        bare = replace(with_reasoning_apart(answer), reasoning="")
+        return self.template.render_finished(history + uncut_messages(self.template, [bare]), tools)
+
     @property
     def _closing_tag(self) -> str:
-        return self.layout.thought_closing.strip()
+        return self.layout.reasoning_closing.strip()
 
     def _past_header(self, context: str, finished: str) -> int:
-        """After a tool's result, a prompt may lack the role header that a finished turn has."""
+        """Returns where the answer starts: after a tool's result, a prompt may lack the header."""
         header = self.layout.header
         if finished.startswith(header, len(context)) and not context.endswith(self.layout.prompt):
             return len(context) + len(header)
@@ -242,7 +226,7 @@ class AnswerFinder:
         return ending.endswith(self._closing_tag) or _CLOSING_TAG.search(ending) is not None
 
     def _turn_start(self, context: str, before_text: str, is_thinking: bool) -> int | None:
-        """Where a finished turn takes over from the prompt, unless that can't be told."""
+        """Returns where a finished turn takes over from the prompt, or None if that is unclear."""
         layout = self.layout
         if _end_alike(context, before_text):
             header_end = len(before_text.rstrip())
@@ -258,24 +242,24 @@ class AnswerFinder:
             return None
         return len(before_text) - len(layout.preamble)
 
-    def _with_thought(
+    def _with_reasoning(
         self, context: str, finished: Rendering, start: int, preamble: str, message: Message
     ) -> Answer:
-        """The rest of the thought that the prompt has opened, and then the turn."""
-        closing = self.layout.thought_closing
-        inline = conversation.inline_thought(message)
-        reasoning = conversation.with_thought_apart(message).reasoning.strip()
-        if not inline and message.content.lstrip().startswith(self.layout.thought_opening):
+        """Returns the rest of the reasoning that the prompt has opened, and then the turn."""
+        closing = self.layout.reasoning_closing
+        inline = conversation.inline_reasoning(message)
+        reasoning = with_reasoning_apart(message).reasoning.strip()
+        if not inline and message.content.lstrip().startswith(self.layout.reasoning_opening):
             raise RecordError(
-                f"an answer starts with {self.layout.thought_opening}, which the chat template "
-                "writes already. Close that thought, or move it to reasoning_content"
+                f"an answer starts with {self.layout.reasoning_opening}, which the chat template "
+                "writes already. Close that tag, or move it to reasoning_content"
             )
         if self._closing_tag in preamble:
             if not reasoning:
-                return _answer(context, finished, start)  # it closes the empty thought itself
+                return _answer(context, finished, start)  # it closes the empty reasoning itself
             if finished.text.startswith(preamble, start):
                 start += len(preamble)
-        if inline and self._closing_tag == conversation.CLOSE:
+        if inline and self._closing_tag == CLOSE:
             lead = inline.text + inline.closing
             if context[-1].isspace():
                 lead = lead.lstrip()
@@ -284,9 +268,9 @@ class AnswerFinder:
         return _answer(context, finished, start, lead)
 
     def _mismatch(self, message: Message) -> RecordError:
-        tag = known_tag(self.template, message)
+        tag = _known_tag(self.template, message)
         if tag:
-            return tag_error(tag)
+            return _tag_error(tag)
         return RecordError(
             "the chat template starts an answer one way at inference, and another way in a "
             f"finished conversation. {REMEDY}"

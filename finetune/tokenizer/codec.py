@@ -1,4 +1,4 @@
-"""Conversations and texts -> tokens and targets. The rule is the same for every tokenizer."""
+"""Turns conversations and texts into tokens and a loss mask, by one rule for every tokenizer."""
 
 import json
 import re
@@ -15,11 +15,20 @@ from finetune.tokenizer.conversation import (
     RecordError,
     SetupError,
     ignoring,
-    with_one_thought,
+    with_reasoning_in_field,
 )
 
-FEW_TURNS = 16  # up to here, writing out every turn's whole context costs no more
+FEW_TURNS = 16  # up to this many, chaining turns saves no work
 CHARACTERS_A_TOKEN = 8  # more than nearly any text has
+_MATCHES_NOTHING = "(?!)"
+_END_OF_TEXT = re.compile("end_?of_?text")
+INSTRUCTION = "[INST]"  # it opens a turn of Llama 2 and Mistral v1, which have no token for it
+
+
+@dataclass(slots=True)
+class TokenizedSample:
+    tokens: list[int]
+    spans: list[tuple[int, int]] = field(default_factory=list)  # the loss mask, as ranges
 
 
 class Turn(NamedTuple):
@@ -28,7 +37,7 @@ class Turn(NamedTuple):
     untrained: Sequence[tuple[int, int]] = ()  # stretches of the answer that are only context
 
     def spans(self) -> Iterator[tuple[int, int]]:
-        """The targets, as positions in the context and the answer together."""
+        """Yields the ranges of the targets, as positions in the context and answer together."""
         offset = len(self.context)
         position = max(offset, 1)  # nothing predicts a sample's first token
         for start, stop in self.untrained:
@@ -47,8 +56,8 @@ def starts_with(tokens: list[int], prefix: list[int]) -> bool:
     return tokens[: len(prefix)] == prefix
 
 
-def likely_enough(conversation: Conversation, limit: int) -> Conversation | None:
-    """A long conversation's start, up to an answer to the user that is probably past the limit."""
+def head_past_limit(conversation: Conversation, limit: int) -> Conversation | None:
+    """Returns a long conversation's start, up to an answer that is probably past the limit."""
     messages = conversation.messages
     if len(messages) <= 2 * FEW_TURNS:
         return None
@@ -63,8 +72,8 @@ def likely_enough(conversation: Conversation, limit: int) -> Conversation | None
     return None
 
 
-def turns_within(source: TurnSource, limit: int | None, first: int = 0) -> Iterator[Turn]:
-    """The trained turns, without most of those that have no target in the first `limit` tokens.
+def _turns_within(source: TurnSource, limit: int | None, first: int = 0) -> Iterator[Turn]:
+    """Yields the trained turns, except most that have no target in the first `limit` tokens.
 
     A context can shrink: templates drop old reasoning and calls. But it only grows while tool
     results come in, and from one user message's answer to the next's.
@@ -83,10 +92,10 @@ def turns_within(source: TurnSource, limit: int | None, first: int = 0) -> Itera
         previous_role = message.role
 
 
-def joined_turns(
+def _chained_turns(
     conversation: Conversation, source_of: Callable[[Conversation], TurnSource], limit: int | None
 ) -> Iterator[Turn]:
-    """As `turns_within`, but the turns of a long conversation may come joined as one."""
+    """Yields the trained turns. Those of a long conversation may come chained into one."""
     source = source_of(conversation)
     trained = [index for index, message in enumerate(source.messages) if message.trained]
     first = 0
@@ -99,13 +108,13 @@ def joined_turns(
             short = source_of(replace(conversation, messages=messages))
             return short.turn_at(len(opening)), short.turn_at(len(messages) - 1)
 
-        joined, last = _chain(source.turn_at(trained[0]), trained, without_middle, limit)
-        # The template may count turns, or look further back, so the whole has the last word.
-        whole = source.turn_at(last)
-        if joined.context + joined.answer == whole.context + whole.answer:
-            yield joined
+        chain, last = _chain(source.turn_at(trained[0]), trained, without_middle, limit)
+        # The template may count turns, or look further back, so check against a full rendering.
+        full = source.turn_at(last)
+        if chain.context + chain.answer == full.context + full.answer:
+            yield chain
             first = last + 1
-    yield from turns_within(source, limit, first)
+    yield from _turns_within(source, limit, first)
 
 
 def _chain(
@@ -114,7 +123,7 @@ def _chain(
     without_middle: Callable[[int, int], tuple[Turn, Turn]],
     limit: int | None,
 ) -> tuple[Turn, int]:
-    """Joins turns for as long as each only adds to the one before. Also gives the last's index."""
+    """Chains turns while each only extends the one before. Also returns the last one's index."""
     answer = list(first.answer)
     untrained = list(first.untrained)
     last = trained[0]
@@ -137,17 +146,6 @@ def _chain(
     return Turn(first.context, answer, untrained), last
 
 
-_MATCHES_NOTHING = "(?!)"
-_END_OF_TEXT = re.compile("end_?of_?text")
-INSTRUCTION = "[INST]"  # it opens a turn of Llama 2 and Mistral v1, which have no token for it
-
-
-@dataclass(slots=True)
-class TokenizedSample:
-    tokens: list[int]
-    spans: list[tuple[int, int]] = field(default_factory=list)  # the trained tokens
-
-
 def _trie_pattern(texts: list[str]) -> str:
     tails_by_first: dict[str, list[str]] = {}
     for text in texts:
@@ -163,7 +161,7 @@ def _trie_pattern(texts: list[str]) -> str:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `texts`. As a trie, thousands of them cost no more than a few."""
+    """Returns a pattern for the longest of `texts`. As a trie, it is fast for thousands."""
     pattern = _trie_pattern(sorted(text for text in texts if text))
     return re.compile(pattern or _MATCHES_NOTHING)
 
@@ -175,10 +173,12 @@ def require_encodable(text: str) -> None:
 
 
 class Codec:
+    """A model's tokenizer and chat format. A subclass encodes turns, and this makes samples."""
+
     identity: str  # changes whenever the tokens could
     special: dict[str, int]
     special_ids: set[int]
-    added: dict[str, int]  # those, and any others that were put in after the vocabulary was learned
+    added: dict[str, int]  # the special tokens, and any others added to the learned vocabulary
     eos: int
     size: int
     stop_token: int  # ends an assistant's turn
@@ -188,37 +188,37 @@ class Codec:
     template_names: set[str]  # the template_kwargs that could have an effect
 
     def text(self, text: str) -> list[int]:
-        """With the BOS that the model expects, and without EOS."""
+        """Encodes plain text, with the BOS that the model expects and without EOS."""
         raise NotImplementedError
 
     def is_formatted(self, text: str) -> bool:
-        """Whether a plain text means its control tokens, and does not only mention them."""
+        """Returns whether a text's control tokens are meant as such, and not only mentioned."""
         raise NotImplementedError
 
     def continuation(self, prompt: str, text: str) -> list[int]:
-        """The tokens of formatted text that follows a formatted prompt."""
+        """Encodes formatted text that follows a formatted prompt."""
         raise NotImplementedError
 
     def keeps_think_tags(self, conversation: Conversation) -> bool:
-        """False if the model thinks between other tags than <think> and </think>."""
+        """Returns False if the model reasons between other tags than <think> and </think>."""
         raise NotImplementedError
 
     def chat_prompt(self, conversation: Conversation) -> list[int]:
-        """As `prompt`, for a conversation that the chat format has yet to write."""
+        """Implements `prompt` for a conversation that is not in the chat format yet."""
         raise NotImplementedError
 
     def chat_turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
-        """As `turns`, for a conversation that the chat format has yet to write."""
+        """Implements `turns` for a conversation that is not in the chat format yet."""
         raise NotImplementedError
 
     def prompt(self, conversation: Conversation) -> list[int]:
-        """What the model is given at inference, to answer this conversation."""
+        """Returns the tokens that the model is given at inference, to answer the conversation."""
         if self._has_formatted_prompt(conversation):
             return self.text(conversation.messages[0].content)
         return self.chat_prompt(self._with_plain_answers(conversation))
 
     def turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
-        """Makes any of its turns, and adds to `notes` what the user should hear of them."""
+        """Returns a source of the conversation's turns, and adds any warnings to `notes`."""
         if self._has_formatted_prompt(conversation):
             turn = self._formatted_turn(*conversation.messages)
             return TurnSource(conversation.messages, lambda _: turn)
@@ -227,7 +227,7 @@ class Codec:
         return self.chat_turns(conversation, notes)
 
     def _has_formatted_prompt(self, conversation: Conversation) -> bool:
-        """Whether it is a pair whose prompt has been through the chat format already."""
+        """Returns whether it is a prompt-completion record already in the chat format."""
         roles = [message.role for message in conversation.messages[:2]]
         if not conversation.is_pair or "user" not in roles:
             return False
@@ -258,10 +258,10 @@ class Codec:
         return Turn(self.text(prompt), tokens)
 
     def _with_plain_answers(self, conversation: Conversation) -> Conversation:
-        """An answer's text may be as some model generated it, with a thought and an end token."""
+        """Takes the reasoning and the end token out of answers that were pasted as generated."""
         keeps_think_tags = self.keeps_think_tags(conversation)
         messages = [
-            self.without_end_token(with_one_thought(message, keeps_think_tags))
+            self.without_end_token(with_reasoning_in_field(message, keeps_think_tags))
             if message.role == "assistant" and ("<" in message.content or "[" in message.content)
             else message
             for message in conversation.messages
@@ -269,7 +269,7 @@ class Codec:
         return replace(conversation, messages=messages)
 
     def without_end_token(self, answer: Message) -> Message:
-        """mistral-common reads no token in a message, so there the answer stays as it is."""
+        """Strips a typed end token. By default it stays, since mistral-common reads it as text."""
         return answer
 
     def _note_control_text(self, text: str, notes: set[str]) -> None:
@@ -282,18 +282,19 @@ class Codec:
                 )
 
     def has_letters_for(self, control: str) -> bool:
+        """Returns whether a control token's text can be encoded as ordinary text."""
         return True
 
     def decode(self, tokens: list[int]) -> str:
         raise NotImplementedError
 
     def byte_count(self, tokens: list[int]) -> int:
-        """Of their text in UTF-8, without special tokens."""
+        """Returns the length of the tokens' text in UTF-8, without special tokens."""
         text = self.decode([token for token in tokens if token not in self.special_ids])
         return len(text.replace("\ufffd", "?").encode())  # a byte of a character that was cut
 
     def lost_characters(self, text: str) -> set[str]:
-        """Those whose tokens would decode to something else."""
+        """Returns the characters of `text` whose tokens would decode to something else."""
         return set()
 
     @cached_property
@@ -304,10 +305,10 @@ class Codec:
     def samples(
         self, item: Conversation | str, notes: Counter[str], limit: int | None = None
     ) -> list[TokenizedSample]:
-        """One sample, and one more each time that the template rewrites an earlier turn.
+        """Returns one sample, and one more each time that the template rewrites an earlier turn.
 
-        With a `limit`, a conversation's samples are complete only that far. If any was cut
-        short, one is still longer than the limit.
+        With a `limit`, a conversation's samples are complete only that far. If any was cut short,
+        one is still longer than the limit.
         """
         try:
             if isinstance(item, str):
@@ -322,9 +323,9 @@ class Codec:
             ) from None
 
     def _require_text_to_be_read(self, conversation: Conversation) -> None:
-        """A variable that is one word is a switch. Any other holds text, which would be lost."""
+        """Refuses an unread template variable that holds text. One word is only a switch."""
         for name, value in conversation.template_kwargs.items():
-            is_text = len(value.split()) > 1 if isinstance(value, str) else False
+            is_text = isinstance(value, str) and len(value.split()) > 1
             is_listed = isinstance(value, list | dict) and bool(value)
             if (is_text or is_listed) and name not in self.template_names:
                 flag = ignoring(conversation.ignored, "chat_template_kwargs")
@@ -353,7 +354,7 @@ class Codec:
         )
 
     def _text_sample(self, text: str, notes: Counter[str]) -> TokenizedSample:
-        """Text that a template has written ends with its own end token, and often a new line."""
+        """Encodes a text with one end token, which formatted text may have already."""
         self._require_every_character(text)
         if not self.is_formatted(text):
             found: set[str] = set()
@@ -372,19 +373,19 @@ class Codec:
     def _trained_turns(
         self, conversation: Conversation, limit: int | None
     ) -> tuple[list[Turn], set[str]]:
-        """With their notes. What follows an answer to the user past the limit has no target."""
-        if limit and (start := likely_enough(conversation, limit)):
-            turns, notes = self._turns_of_all(start, limit)
+        """Returns the turns and their notes, skipping the messages that lie past the limit."""
+        if limit and (head := head_past_limit(conversation, limit)):
+            turns, notes = self._encode_turns(head, limit)
             if len(turns[-1].context) >= limit:
                 return turns, notes
-        return self._turns_of_all(conversation, limit)
+        return self._encode_turns(conversation, limit)
 
-    def _turns_of_all(
+    def _encode_turns(
         self, conversation: Conversation, limit: int | None
     ) -> tuple[list[Turn], set[str]]:
         self._require_every_character(text_of(conversation))
         notes: set[str] = set()
-        return list(joined_turns(conversation, partial(self.turns, notes=notes), limit)), notes
+        return list(_chained_turns(conversation, partial(self.turns, notes=notes), limit)), notes
 
     def _conversation_samples(
         self, conversation: Conversation, notes: Counter[str], limit: int | None
@@ -397,13 +398,12 @@ class Codec:
             sample = samples[-1]
             sample.tokens = turn.context + turn.answer
             sample.spans += turn.spans()
-        for note in found:
-            notes[note] += 1
+        notes.update(found)
         return samples
 
 
 def text_of(conversation: Conversation) -> str:
-    """All that the record gives a chat format to write."""
+    """Returns all the text that the conversation gives a chat format to write."""
     tools = conversation.tools
     texts = [json.dumps(tools, ensure_ascii=False, default=str)] if tools else []
     for message in conversation.messages:

@@ -1,4 +1,4 @@
-"""What every kind of record becomes, and how an answer's reasoning is told from its text."""
+"""The conversation that every chat record becomes, and the parsing of an answer's reasoning."""
 
 import hashlib
 import json
@@ -14,6 +14,24 @@ import yaml
 
 from finetune.errors import brief
 
+OPEN = "<think>"
+CLOSE = "</think>"
+# The text before and after reasoning, for models whose template may not write any.
+CHANNELS = (("<|channel>thought\n", "\n<channel|>"), (f"{OPEN}\n", f"\n{CLOSE}\n\n"))
+# This finds a mere mention of the closing tag, as in `split("</think>")` or "the </think> tag".
+_MENTION = re.compile(rf"""[ "'`(]{CLOSE}(?!\n)""")
+_HARMONY_HEADER = r"\s*(?:<\|start\|>assistant)?<\|channel\|>{}<\|message\|>"
+# These match reasoning and its answer, as Gemma 4, Mistral's models and gpt-oss generate them.
+_NOTATIONS = (
+    re.compile(r"\s*<\|channel>thought(.*?)<channel\|>\s*(.*)", re.S),
+    re.compile(r"\s*\[THINK\](.*?)\[/THINK\]\s*(.*)", re.S),
+    re.compile(
+        rf"(?:{_HARMONY_HEADER.format('analysis')}(.*?)<\|end\|>)?"
+        rf"{_HARMONY_HEADER.format('final')}(.*?)(?:<\|(?:return|end)\|>\s*)?",
+        re.S,
+    ),
+)
+
 
 class RecordError(Exception):
     """One record can't be used. The reader adds the file and the line."""
@@ -24,7 +42,7 @@ class SetupError(RecordError):
 
 
 def ignoring(ignored: Iterable[str], *more: str) -> str:
-    """The flag that ignores more fields. It replaces the setting, so it repeats the others."""
+    """Returns the flag that ignores more fields. It replaces the setting, so it lists them all."""
     names = list(dict.fromkeys([*sorted(ignored), *more]))
     listed = yaml.safe_dump(names, default_flow_style=True, width=sys.maxsize, allow_unicode=True)
     return f"--data.ignore_fields {shlex.quote(listed.strip())}"
@@ -40,11 +58,8 @@ class Call:
         arguments: dict[str, Any] | str = self.arguments
         if text_arguments:
             arguments = json.dumps(self.arguments, ensure_ascii=False)
-        return {
-            "id": self.id,
-            "type": "function",
-            "function": {"name": self.name, "arguments": arguments},
-        }
+        function = {"name": self.name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 @dataclass(slots=True)
@@ -77,11 +92,10 @@ class Conversation:
     is_pair: bool = False
     trimmed: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
-    # For a message that tells how to train without a part of it: data.ignore_fields as it is, and
-    # the name that leaves all reasoning out.
+    # Errors suggest a flag from these: data.ignore_fields, and the name that ignores reasoning.
     ignored: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     reasoning_field: str = field(default="reasoning", compare=False, repr=False)
-    # A run that release 0.1 began goes on with the tokens that it had: reasoning that has no
+    # A run that release 0.1 began resumes with the tokens that it had: reasoning that has no
     # place is dropped, and the text of a control token is that token.
     is_of_an_earlier_run: bool = field(default=False, compare=False, repr=False)
 
@@ -92,7 +106,7 @@ class Conversation:
         return "\n\n".join(message.content for message in opening)
 
     def as_typed(self) -> "Conversation":
-        """With its tags as text again, for a template that can't write calls."""
+        """Returns it with its tags as text again, for a template that can't write tool calls."""
         messages = []
         previous = None
         for message in self.messages:
@@ -117,7 +131,7 @@ class Conversation:
 
 
 def no_place_for_reasoning(conversation: Conversation, switch: str | None = None) -> SetupError:
-    """`switch` is the template's variable that would turn thinking on."""
+    """Returns the error for untrainable reasoning. Template variable `switch` would allow it."""
     if switch is None:
         cause = "this model's chat format has no place for it"
         remedy = "choose a model that thinks, or write it in the answer's text"
@@ -141,7 +155,7 @@ def _short_id(call_id: str) -> str:
 
 
 def _call_answered_by(result: Message, waiting: list[Call]) -> Call | None:
-    """The call with the result's id or name, or else the first that no id rules out."""
+    """Returns the call with the result's id or name, or else the first that no id rules out."""
     if result.call_id:
         named = [call for call in waiting if call.id == result.call_id]
         possible = [call for call in waiting if not call.id]
@@ -182,7 +196,7 @@ def _linked_results(calls: list[Call], results: list[Message], first: int) -> li
 
 
 def _linked(messages: list[Message]) -> list[Message]:
-    """Every call gets an id. The last message is an answer, whose calls need no results."""
+    """Links results to calls, and gives each call an id. The last answer's need no results."""
     linked: list[Message] = []
     results: list[Message] = []
     for message in messages:
@@ -207,6 +221,7 @@ def _new_id(number: int, call: Call) -> str:
 def checked(
     messages: list[Message], tools: list[dict[str, Any]], is_pair: bool = False
 ) -> Conversation:
+    """Validates the messages, and returns a conversation that ends with the last answer."""
     answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
     if not answers:
         raise RecordError("there is no assistant message to train on")
@@ -221,72 +236,48 @@ def checked(
     return Conversation(kept, tools, is_pair, trimmed=len(kept) < len(messages))
 
 
-OPEN = "<think>"
-CLOSE = "</think>"
-# What stands before and after a thought, in models whose template may not write one.
-CHANNELS = (("<|channel>thought\n", "\n<channel|>"), (f"{OPEN}\n", f"\n{CLOSE}\n\n"))
-# With no opening tag, as in `split("</think>")` or "the </think> tag".
-_MENTION = re.compile(rf"""[ "'`(]{CLOSE}(?!\n)""")
-_HARMONY_HEADER = r"\s*(?:<\|start\|>assistant)?<\|channel\|>{}<\|message\|>"
-# A thought and its answer, as Gemma 4, Mistral's models and gpt-oss generate them.
-_NOTATIONS = (
-    re.compile(r"\s*<\|channel>thought(.*?)<channel\|>\s*(.*)", re.S),
-    re.compile(r"\s*\[THINK\](.*?)\[/THINK\]\s*(.*)", re.S),
-    re.compile(
-        rf"(?:{_HARMONY_HEADER.format('analysis')}(.*?)<\|end\|>)?"
-        rf"{_HARMONY_HEADER.format('final')}(.*?)(?:<\|(?:return|end)\|>\s*)?",
-        re.S,
-    ),
-)
-
-
-class InlineThought(NamedTuple):
+class InlineReasoning(NamedTuple):
     text: str
     closing: str  # the tag, and the white space after it
     answer: str
 
 
-def inline_thought(message: Message) -> InlineThought | None:
-    """The thought that the text starts with. It lacks its opening tag if a prompt wrote that."""
-    thought, tag, rest = message.content.partition(CLOSE)
+def inline_reasoning(message: Message) -> InlineReasoning | None:
+    """Returns the reasoning that the text starts with, whose opening tag a prompt may have had."""
+    reasoning, tag, rest = message.content.partition(CLOSE)
     if message.reasoning or not tag:
         return None
-    if thought.lstrip().startswith(OPEN):
-        thought = thought.lstrip().removeprefix(OPEN)
-    elif OPEN in thought or _MENTION.match(thought[-1:] + tag + rest[:1]):
+    if reasoning.lstrip().startswith(OPEN):
+        reasoning = reasoning.lstrip().removeprefix(OPEN)
+    elif OPEN in reasoning or _MENTION.match(reasoning[-1:] + tag + rest[:1]):
         return None
     answer = rest.lstrip()
-    return InlineThought(thought, tag + rest.removesuffix(answer), answer)
+    return InlineReasoning(reasoning, tag + rest.removesuffix(answer), answer)
 
 
-def with_thought_apart(message: Message) -> Message:
-    thought = inline_thought(message)
-    if thought is None:
+def with_reasoning_apart(message: Message) -> Message:
+    """Moves reasoning in <think> tags from the message's text to its field."""
+    inline = inline_reasoning(message)
+    if inline is None:
         return message
-    return replace(message, content=thought.answer, reasoning=thought.text.strip())
-
-
-def without_thought(message: Message) -> Message:
-    return replace(with_thought_apart(message), reasoning="")
+    return replace(message, content=inline.answer, reasoning=inline.text.strip())
 
 
 def thought_and_answer(text: str) -> tuple[str, str]:
-    """Splits an answer's text in any model's notation. The thought is empty if it has none."""
+    """Splits an answer's text, in any model's notation, into its reasoning or "", and the rest."""
     for notation in _NOTATIONS:
         if found := notation.fullmatch(text):
             return (found[1] or "").strip(), found[2]
-    apart = with_thought_apart(Message("assistant", text))
+    apart = with_reasoning_apart(Message("assistant", text))
     return apart.reasoning, apart.content
 
 
-def with_one_thought(message: Message, keeps_think_tags: bool) -> Message:
-    """Moves a thought from the text to its field, from where a chat format can place it.
+def with_reasoning_in_field(message: Message, keeps_think_tags: bool) -> Message:
+    """Moves an answer's reasoning from its text to its field, where a chat format reads it.
 
-    With `keeps_think_tags`, a thought between <think> and </think> stays where it is.
+    With `keeps_think_tags`, reasoning between <think> and </think> stays where it is.
     """
-    if message.role != "assistant":
-        return message
-    thought, answer = thought_and_answer(message.content)
+    reasoning, answer = thought_and_answer(message.content)
     if answer == message.content:
         return message
     if not any(notation.fullmatch(message.content) for notation in _NOTATIONS):
@@ -294,6 +285,6 @@ def with_one_thought(message: Message, keeps_think_tags: bool) -> Message:
         stays = not is_opened if message.reasoning else keeps_think_tags
         if stays:
             return message
-    if thought and message.reasoning and thought != message.reasoning.strip():
-        raise RecordError("an answer has one thought in its text and another in a field. Keep one")
-    return replace(message, content=answer, reasoning=message.reasoning or thought)
+    if reasoning and message.reasoning and reasoning != message.reasoning.strip():
+        raise RecordError("an answer's text and its field hold different reasoning. Keep one")
+    return replace(message, content=answer, reasoning=message.reasoning or reasoning)

@@ -1,4 +1,4 @@
-"""Decides which tokenizer is a model's own, and opens it."""
+"""Finds a model's tokenizer files, and opens, converts or copies them."""
 
 import base64
 import errno
@@ -11,9 +11,23 @@ from pathlib import Path
 from typing import Any, Literal
 
 from finetune.errors import UserError, brief, os_error_behind
-from finetune.io.files import read_json
+from finetune.io.files import file_names, read_json
 from finetune.io.hub import TOKENIZER_FILES, ModelFiles, matching
 
+TokenizerChoice = Literal["auto", "mistral", "hf"]
+
+V1_SIZE = 32000
+V3_SIZE = 32768
+TEMPLATES_FOLDER = "additional_chat_templates"  # those beside the default one, such as tool_use
+_BUNDLED = {
+    V1_SIZE: "tokenizer.model.v1",
+    V3_SIZE: "mistral_instruct_tokenizer_240323.model.v3",
+    131072: "tekken_240718.json",
+}
+_HF_FILES = ("tokenizer.json", "tokenizer_config.json")
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_TEKKEN_FILES = ("tekken*.json",)
+_MISTRAL_FILES = (*_TEKKEN_FILES, "*.model.v[0-9]*")
 _LLAMA3_SPECIAL_COUNT = 256
 _LLAMA3_SPECIAL = {
     0: "begin_of_text",
@@ -27,15 +41,188 @@ _LLAMA3_SPECIAL = {
 }
 
 
-def from_meta_file(path: Path) -> Any:
-    """Meta ships a bare file: tiktoken ranks for Llama 3, SentencePiece for Llama 2."""
+def bundled(vocab_size: int) -> Path:
+    return Path(str(resources.files("mistral_common") / "data" / _BUNDLED[vocab_size]))
+
+
+def is_meta(params: dict[str, Any]) -> bool:
+    """Returns whether a params.json is Meta's, which derives the sizes that Mistral's states."""
+    return "multiple_of" in params and "hidden_dim" not in params
+
+
+def mistral_tokenizer_file(
+    files: ModelFiles, quiet: bool = True, tokenizer: TokenizerChoice = "auto"
+) -> Path | None:
+    """Returns Mistral's tokenizer file, or None if the model's is Hugging Face's or Meta's.
+
+    A folder without any is refused unless `quiet`. Released runs took mistral-common's file of the
+    same size there, and their exports still need it.
+    """
+    names = file_names(files.folder)
+    versioned = matching(names, _TEKKEN_FILES) or matching(names, _MISTRAL_FILES)
+    has_hf = bool(matching(names, _HF_FILES))
+    if has_hf and tokenizer == "hf":
+        return None
+    if tokenizer == "mistral":
+        has_hf = False
+    if files.format == "hf":
+        return files.folder / versioned[-1] if versioned and not has_hf else None
+    params = read_json(files.config)
+    size = params.get("vocab_size")
+    if is_meta(params):
+        return None
+    if len(versioned) > 1:
+        raise UserError(
+            f"{files.folder} holds several tokenizers ({', '.join(versioned)}). "
+            "Keep the model's own."
+        )
+    if versioned:
+        return files.folder / versioned[0]
+    if size == V1_SIZE and "tokenizer.model" in names:
+        return files.folder / "tokenizer.model"
+    if has_hf:
+        return None
+    if "tokenizer.model" in names:
+        raise UserError(
+            f"{files.folder / 'tokenizer.model'} has no version in its name, "
+            f"and a {size}-token model is not v1. "
+            "Rename it after the model's version, such as tokenizer.model.v3."
+        )
+    if size not in _BUNDLED:
+        raise UserError(
+            f"{files.folder} has no tokenizer. "
+            "Copy the model's tokenizer.model.vN or tekken.json there."
+        )
+    if not quiet:
+        guess = bundled(size)
+        copy = shlex.join(["cp", str(guess), str(files.folder / _usual_name(guess))])
+        raise UserError(
+            f"{files.folder} has no tokenizer, and its size does not tell which version it needs. "
+            "Copy the model's tokenizer.model.vN or tekken.json there. "
+            f"If it is mistral-common's {guess.name}, run: {copy}"
+        )
+    return bundled(size)
+
+
+def saved_template(files: ModelFiles, tokenizer: TokenizerChoice) -> str | None:
+    """Returns the template that a model with only Mistral's tokenizer was tuned with.
+
+    It takes the place of mistral-common's format, unless that was asked for.
+    """
+    path = files.folder / "chat_template.jinja"
+    has_hf = any((files.folder / name).exists() for name in _HF_FILES)
+    if tokenizer == "mistral" or files.format != "mistral" or has_hf or not path.exists():
+        return None
+    return path.read_text(encoding="utf-8")  # as transformers and servers read it
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return bool(matching(file_names(folder), _VOCABULARY_FILES))
+
+
+def hf_tokenizer_files(folder: Path) -> list[Path]:
+    """Returns the tokenizer's files without Mistral's, which servers would prefer to them."""
+    names = file_names(folder)
+    excluded = matching(names, _MISTRAL_FILES)
+    return [folder / name for name in matching(names, TOKENIZER_FILES) if name not in excluded]
+
+
+def hf_tokenizer(folder: Path, model_folder: Path | None = None) -> Any:
+    """Opens the folder's tokenizer. An adapter's `model_folder` has the config for its class."""
+    names = file_names(folder)
+    if not matching(names, TOKENIZER_FILES):
+        raise UserError(
+            f"{folder} has no tokenizer. "
+            "Copy the model's tokenizer.json and tokenizer_config.json there."
+        )
+    try:
+        if matching(names, _HF_FILES):
+            return _from_hf_files(folder, names, (model_folder or folder) / "config.json")
+        return _from_meta_file(folder / "tokenizer.model")
+    except Exception as error:
+        failure = os_error_behind(error)
+        if failure and failure.errno in (errno.ENOSPC, errno.EDQUOT):  # of the temporary folder
+            raise
+        raise UserError(
+            f"The tokenizer in {folder} can't be read ({brief(error)}). Get its files again."
+        ) from error
+
+
+def _from_hf_files(folder: Path, names: list[str], model_config: Path) -> Any:
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+
+    config = PreTrainedConfig()
+    if model_config.exists():
+        model_type = read_json(model_config).get("model_type")
+        if model_type in CONFIG_MAPPING:
+            config = CONFIG_MAPPING[model_type]()
+    # Seeing only its own files, transformers neither switches to mistral-common nor looks for
+    # remote code.
+    with tempfile.TemporaryDirectory() as alone:
+        for name in matching(names, TOKENIZER_FILES):
+            if not name.startswith("tekken"):
+                Path(alone, name).symlink_to((folder / name).absolute())
+        if (folder / TEMPLATES_FOLDER).is_dir():
+            Path(alone, TEMPLATES_FOLDER).symlink_to((folder / TEMPLATES_FOLDER).absolute())
+        tokenizer = AutoTokenizer.from_pretrained(alone, config=config, trust_remote_code=False)
+    # A model with vision keeps its template in a file of its own.
+    if not tokenizer.chat_template and "chat_template.json" in names:
+        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def as_hf_tokenizer(
+    files: ModelFiles, template: str | None = None, tokenizer: TokenizerChoice = "auto"
+) -> Any:
+    """Returns the model's tokenizer as a transformers one, converted if it is Mistral's."""
+    native = mistral_tokenizer_file(files, tokenizer=tokenizer)
+    opened = from_mistral_file(native) if native else hf_tokenizer(files.folder)
+    opened.chat_template = template or saved_template(files, tokenizer) or opened.chat_template
+    return opened
+
+
+def _usual_name(native: Path) -> str:
+    if native.suffix == ".json":
+        return "tekken.json"
+    _, _, version = native.name.rpartition(".model")
+    return f"tokenizer.model{version}"
+
+
+def copy_tokenizer(
+    files: ModelFiles,
+    folder: Path,
+    template: str | None = None,
+    for_mistral: bool = False,
+    tokenizer: TokenizerChoice = "auto",
+) -> None:
+    """Copies the tokenizer that training uses, and no other."""
+    native = mistral_tokenizer_file(files, tokenizer=tokenizer)
+    template = template or saved_template(files, tokenizer)
+    if native is None:
+        paths = hf_tokenizer_files(files.folder)
+        if for_mistral:
+            names = matching(file_names(files.folder), _MISTRAL_FILES)
+            paths += [files.folder / name for name in names]
+        for path in paths:
+            shutil.copyfile(path, folder / path.name)
+        for path in [] if template else (files.folder / TEMPLATES_FOLDER).glob("*.jinja"):
+            (folder / TEMPLATES_FOLDER).mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / TEMPLATES_FOLDER / path.name)
+    else:
+        shutil.copyfile(native, folder / _usual_name(native))
+    if template:
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+
+def _from_meta_file(path: Path) -> Any:
+    """Converts Meta's bare file: tiktoken ranks for Llama 3, or SentencePiece for Llama 2."""
     if re.match(rb"\S+ 0\r?\n", path.read_bytes()):
         return _from_tiktoken(path)
     return from_sentencepiece(path)
 
 
 def from_mistral_file(path: Path) -> Any:
-    """With the chat template of its version."""
+    """Converts Mistral's file to a transformers tokenizer, with its version's chat template."""
     from mistral_common.integrations.chat_templates.chat_templates import (
         convert_tokenizer_to_chat_template,
     )
@@ -81,7 +268,7 @@ def _from_tiktoken(path: Path) -> Any:
 
 
 def _merges(model: Any, vocab: dict[str, int]) -> list[tuple[str, str]]:
-    """Every way to make a piece of two others, in SentencePiece's order of preference."""
+    """Returns every way to make a piece of two others, in SentencePiece's order of preference."""
 
     def priority(merge: tuple[str, str]) -> tuple[float, int]:
         left, right = merge
@@ -90,8 +277,7 @@ def _merges(model: Any, vocab: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
     for piece in vocab:
         for cut in range(1, len(piece)):
-            left = piece[:cut]
-            right = piece[cut:]
+            left, right = piece[:cut], piece[cut:]
             if left in vocab and right in vocab:
                 merges.append((left, right))
     return sorted(merges, key=priority)
@@ -126,199 +312,3 @@ def from_sentencepiece(path: Path) -> Any:
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
     )
-
-
-TokenizerChoice = Literal["auto", "mistral", "hf"]
-
-V1_SIZE = 32000
-V3_SIZE = 32768
-TEMPLATES_FOLDER = "additional_chat_templates"  # those beside the default one, such as tool_use
-_BUNDLED = {
-    V1_SIZE: "tokenizer.model.v1",
-    V3_SIZE: "mistral_instruct_tokenizer_240323.model.v3",
-    131072: "tekken_240718.json",
-}
-_HF_FILES = ("tokenizer.json", "tokenizer_config.json")
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-_TEKKEN_FILES = ("tekken*.json",)
-_MISTRAL_FILES = (*_TEKKEN_FILES, "*.model.v[0-9]*")
-
-
-def bundled(vocab_size: int) -> Path:
-    return Path(str(resources.files("mistral_common") / "data" / _BUNDLED[vocab_size]))
-
-
-def is_meta(params: dict[str, Any]) -> bool:
-    """Whether a params.json is Meta's, which derives the sizes that Mistral's states."""
-    return "multiple_of" in params and "hidden_dim" not in params
-
-
-def _names(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir() if path.is_file()]
-
-
-def mistral_tokenizer_file(
-    files: ModelFiles, quiet: bool = True, tokenizer: TokenizerChoice = "auto"
-) -> Path | None:
-    """Mistral's own file, or None where the tokenizer is read from Hugging Face's or Meta's.
-
-    A folder without any is refused unless `quiet`. Earlier runs took mistral-common's file of the
-    same size there, and their exports still need it.
-    """
-    names = _names(files.folder)
-    versioned = matching(names, _TEKKEN_FILES) or matching(names, _MISTRAL_FILES)
-    has_hf = bool(matching(names, _HF_FILES))
-    if has_hf and tokenizer == "hf":
-        return None
-    if tokenizer == "mistral":
-        has_hf = False
-    if files.format == "hf":
-        if versioned and not has_hf:
-            return files.folder / versioned[-1]
-        return None
-    params = read_json(files.config)
-    size = params.get("vocab_size")
-    if is_meta(params):
-        return None
-    if len(versioned) > 1:
-        raise UserError(
-            f"{files.folder} holds several tokenizers ({', '.join(versioned)}). "
-            "Keep the model's own."
-        )
-    if versioned:
-        return files.folder / versioned[0]
-    if size == V1_SIZE and "tokenizer.model" in names:
-        return files.folder / "tokenizer.model"
-    if has_hf:
-        return None
-    if "tokenizer.model" in names:
-        raise UserError(
-            f"{files.folder / 'tokenizer.model'} has no version in its name, "
-            f"and a {size}-token model is not v1. "
-            "Rename it after the model's version, such as tokenizer.model.v3."
-        )
-    if size not in _BUNDLED:
-        raise UserError(
-            f"{files.folder} has no tokenizer. "
-            "Copy the model's tokenizer.model.vN or tekken.json there."
-        )
-    if not quiet:
-        likeliest = bundled(size)
-        copy = shlex.join(["cp", str(likeliest), str(files.folder / _usual_name(likeliest))])
-        raise UserError(
-            f"{files.folder} has no tokenizer, and its size does not tell which version it needs. "
-            "Copy the model's tokenizer.model.vN or tekken.json there. "
-            f"If it is mistral-common's {likeliest.name}, run: {copy}"
-        )
-    return bundled(size)
-
-
-def saved_template(files: ModelFiles, tokenizer: TokenizerChoice) -> str | None:
-    """The template that a model with only Mistral's tokenizer was tuned with.
-
-    It takes the place of mistral-common's format, unless that was asked for.
-    """
-    path = files.folder / "chat_template.jinja"
-    has_hf = any((files.folder / name).exists() for name in _HF_FILES)
-    if tokenizer == "mistral" or files.format != "mistral" or has_hf or not path.exists():
-        return None
-    return path.read_text(encoding="utf-8")  # as transformers and servers read it
-
-
-def has_vocabulary(folder: Path) -> bool:
-    return bool(matching(_names(folder), _VOCABULARY_FILES))
-
-
-def hf_tokenizer_files(folder: Path) -> list[Path]:
-    """Without Mistral's, which servers would prefer if one lay beside the others."""
-    names = _names(folder)
-    mistrals = matching(names, _MISTRAL_FILES)
-    return [folder / name for name in matching(names, TOKENIZER_FILES) if name not in mistrals]
-
-
-def hf_tokenizer(folder: Path, model_folder: Path | None = None) -> Any:
-    """The model's type has a say in the class. `model_folder` has its config, for an adapter."""
-    names = _names(folder)
-    if not matching(names, TOKENIZER_FILES):
-        raise UserError(
-            f"{folder} has no tokenizer. "
-            "Copy the model's tokenizer.json and tokenizer_config.json there."
-        )
-    try:
-        if matching(names, _HF_FILES):
-            return _from_hf_files(folder, names, (model_folder or folder) / "config.json")
-        return from_meta_file(folder / "tokenizer.model")
-    except Exception as error:
-        failure = os_error_behind(error)
-        if failure and failure.errno in (errno.ENOSPC, errno.EDQUOT):  # of the temporary folder
-            raise
-        raise UserError(
-            f"The tokenizer in {folder} can't be read ({brief(error)}). Get its files again."
-        ) from error
-
-
-def _from_hf_files(folder: Path, names: list[str], model_config: Path) -> Any:
-    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
-
-    config = PreTrainedConfig()
-    if model_config.exists():
-        model_type = read_json(model_config).get("model_type")
-        if model_type in CONFIG_MAPPING:
-            config = CONFIG_MAPPING[model_type]()
-    # Seeing only its own files, transformers neither switches to mistral-common nor looks for
-    # remote code.
-    with tempfile.TemporaryDirectory() as alone:
-        for name in matching(names, TOKENIZER_FILES):
-            if not name.startswith("tekken"):
-                Path(alone, name).symlink_to((folder / name).absolute())
-        if (folder / TEMPLATES_FOLDER).is_dir():
-            Path(alone, TEMPLATES_FOLDER).symlink_to((folder / TEMPLATES_FOLDER).absolute())
-        tokenizer = AutoTokenizer.from_pretrained(alone, config=config, trust_remote_code=False)
-    # A model with vision keeps its template in a file of its own.
-    if not tokenizer.chat_template and "chat_template.json" in names:
-        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
-    return tokenizer
-
-
-def as_hf_tokenizer(
-    files: ModelFiles, template: str | None = None, tokenizer: TokenizerChoice = "auto"
-) -> Any:
-    """The model's tokenizer as a transformers one, converted if it is Mistral's."""
-    native = mistral_tokenizer_file(files, tokenizer=tokenizer)
-    opened = from_mistral_file(native) if native else hf_tokenizer(files.folder)
-    opened.chat_template = template or saved_template(files, tokenizer) or opened.chat_template
-    return opened
-
-
-def _usual_name(native: Path) -> str:
-    if native.suffix == ".json":
-        return "tekken.json"
-    _, _, version = native.name.rpartition(".model")
-    return f"tokenizer.model{version}"
-
-
-def copy_tokenizer(
-    files: ModelFiles,
-    folder: Path,
-    template: str | None = None,
-    for_mistral: bool = False,
-    tokenizer: TokenizerChoice = "auto",
-) -> None:
-    """Copies the tokenizer that training uses, and no other."""
-    native = mistral_tokenizer_file(files, tokenizer=tokenizer)
-    template = template or saved_template(files, tokenizer)
-    if native is None:
-        paths = hf_tokenizer_files(files.folder)
-        if for_mistral:
-            paths += [
-                files.folder / name for name in matching(_names(files.folder), _MISTRAL_FILES)
-            ]
-        for path in paths:
-            shutil.copyfile(path, folder / path.name)
-        for path in [] if template else (files.folder / TEMPLATES_FOLDER).glob("*.jinja"):
-            (folder / TEMPLATES_FOLDER).mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / TEMPLATES_FOLDER / path.name)
-    else:
-        shutil.copyfile(native, folder / _usual_name(native))
-    if template:
-        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -34,9 +34,9 @@ from finetune.tokenizer.conversation import (
     RecordError,
     SetupError,
     no_place_for_reasoning,
-    with_thought_apart,
+    with_reasoning_apart,
 )
-from finetune.tokenizer.omissions import Fitting, OmissionCheck
+from finetune.tokenizer.omissions import OmissionCheck, Rewriter
 from finetune.tokenizer.template import (
     REMEDY,
     Template,
@@ -48,10 +48,10 @@ from finetune.tokenizer.template import (
 )
 from finetune.tokenizer.vocabulary import MARK, Letters, is_byte_level
 
-_REMEMBERED_CHARACTERS = 2**15
+_MAX_CACHED_CHARACTERS = 2**15
 _TEMPLATE_NAMES = ("default", "tool_use")
 _MARKER = re.compile(r"<[|｜][\w▁]+[|｜]>|<(?:start|end)_of_turn>")
-# Data writes these on purpose: around a thought, or around calls that no template writes for it.
+# Data writes these on purpose: around reasoning, or around calls that no template writes for it.
 _NOTATION = re.compile(r"</?(?:think|tools|tool_call|tool_response)>|<\|tool_call\|>")
 # Mistral's servers add this to a call after the model has written it.
 _CALL_ID = re.compile(r"\[CALL_ID\][^\[]*(?=\[ARGS\])")
@@ -63,11 +63,11 @@ class _Chat(NamedTuple):
     template: Template
     finder: AnswerFinder
     omissions: OmissionCheck
-    fitting: Fitting
+    rewriter: Rewriter
 
 
 def _leaves_bos_to_its_template(tokenizer: Any, today: date) -> bool:
-    """Gemma 4's tokenizer adds none, and its model needs one. SmolLM2's BOS opens every turn."""
+    """Returns whether the template writes BOS once, as Gemma 4's does. SmolLM2's repeats it."""
     source = by_name(tokenizer.chat_template).get("default")
     if not source or not tokenizer.bos_token:
         return False
@@ -88,7 +88,7 @@ class HfCodec(Codec):
         template_kwargs: dict[str, Any] | None = None,
         new_tokens: range = range(0),
     ) -> None:
-        """`new_tokens` are those that the user added to the vocabulary, to write them in data."""
+        """Wraps a fast tokenizer. `new_tokens` are those that the user added, to write in data."""
         if tokenizer.eos_token_id is None or not hasattr(tokenizer, "backend_tokenizer"):
             raise UserError(
                 f"{origin} needs a tokenizer.json, and an eos_token in its tokenizer_config.json."
@@ -112,7 +112,7 @@ class HfCodec(Codec):
             if not (token.lstrip or token.normalized or token.single_word)
         }
         self._new_tokens = new_tokens
-        self._remembered = lru_cache(512)(self._encode_piece)
+        self._encode_cached = lru_cache(512)(self._encode_piece)
         self._kept_characters: set[str] = set()
         self._lost_characters: set[str] = set()
 
@@ -149,14 +149,13 @@ class HfCodec(Codec):
         variables = self._variables | json.loads(serialised_kwargs)
         template = Template(self._sources[name], variables, self._today, self._origin)
         finder = AnswerFinder(template)
-        return _Chat(template, finder, OmissionCheck(finder), Fitting(template))
+        return _Chat(template, finder, OmissionCheck(finder), Rewriter(template))
 
     def _chat_for(self, conversation: Conversation) -> _Chat:
-        problem = reserved_name_problem(conversation.template_kwargs)
-        if problem:
+        kwargs = conversation.template_kwargs
+        if problem := reserved_name_problem(kwargs):
             raise RecordError(problem)
         name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
-        kwargs = conversation.template_kwargs
         return self._chat(name, json.dumps(kwargs, default=str) if kwargs else "{}")
 
     def samples(
@@ -176,7 +175,7 @@ class HfCodec(Codec):
         return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _pieces(self, text: str) -> list[str]:
-        """Cuts where the tokenizer does, so that text which comes again needs no tokenizing."""
+        """Splits where the tokenizer does, so that repeated pieces are encoded from the cache."""
         cuts = [0]
         for match in self._added_text.finditer(text):
             if match[0] in self._cut_before:
@@ -190,8 +189,8 @@ class HfCodec(Codec):
     def _encode_pieces(self, pieces: list[str]) -> list[int]:
         tokens: list[int] = []
         for piece in pieces:
-            if len(piece) < _REMEMBERED_CHARACTERS:
-                tokens += self._remembered(piece)
+            if len(piece) < _MAX_CACHED_CHARACTERS:
+                tokens += self._encode_cached(piece)
             else:
                 tokens += self._encode_piece(piece)
         return tokens
@@ -239,7 +238,7 @@ class HfCodec(Codec):
 
     @cached_property
     def _byte_counts(self) -> dict[int, int] | None:
-        """Only for a byte-level vocabulary, which has a letter for each byte."""
+        """Each token's length in bytes, or None unless the vocabulary is byte-level."""
         if not is_byte_level(self.backend):
             return None
         counts = {token: len(written) for written, token in self.backend.get_vocab().items()}
@@ -269,14 +268,14 @@ class HfCodec(Codec):
         return self._continuation("".join(self._pieces(prompt)[-1:]), text)
 
     def _continuation(self, last_piece: str, answer: str) -> list[int]:
-        """The answer's tokens, given that those of the context's last piece are fixed already."""
-        # Joined to the context, unless a token would straddle the boundary. The other two anchors
-        # keep SentencePiece from adding a space.
+        """Returns the answer's tokens, given that those of the context's last piece are fixed."""
+        # It is encoded with the context, unless a token would straddle the boundary. The other two
+        # anchors keep SentencePiece from adding a space.
         for anchor in (last_piece, "\n", "0"):
             anchor_tokens = self._encode_pieces([anchor])
-            joined = self.encode(anchor + answer)
-            if starts_with(joined, anchor_tokens):
-                return joined[len(anchor_tokens) :]
+            tokens = self.encode(anchor + answer)
+            if starts_with(tokens, anchor_tokens):
+                return tokens[len(anchor_tokens) :]
         return self.encode(answer)
 
     @cached_property
@@ -285,7 +284,7 @@ class HfCodec(Codec):
 
     @cached_property
     def _turn_end(self) -> int | None:
-        """A special token, or else an added one."""
+        """The special token, or else the added one, with which the template ends a turn."""
         if not self.has_chat:
             return None
         template = self._chat("default", "{}").template
@@ -304,10 +303,12 @@ class HfCodec(Codec):
         return header if header.strip() else layout.prompt.removesuffix(layout.prefill)
 
     def keeps_think_tags(self, conversation: Conversation) -> bool:
-        return not (self.has_chat and self._chat_for(conversation).template.has_own_thought_tags)
+        return not (
+            self.has_chat and self._chat_for(conversation).template.has_other_reasoning_tags
+        )
 
-    def misfits(self) -> Iterator[str]:
-        """Where a template that was written for another model doesn't suit this tokenizer."""
+    def mismatches(self) -> Iterator[str]:
+        """Yields each way in which another model's template doesn't suit this tokenizer."""
         if self._exchange and not starts_with(self.encode(self._exchange), self.bos):
             yield (
                 f"does not start with {self.decode(self.bos)}, as this model expects. "
@@ -325,7 +326,7 @@ class HfCodec(Codec):
         return self.eos if self._turn_end is None else self._turn_end
 
     def _answer(self, last_piece: str, text: str) -> list[int]:
-        """Up to and including the one token that ends the turn."""
+        """Returns the answer's tokens, up to and including the one that ends the turn."""
         if self._turn_end is None:
             return [*self._continuation(last_piece, text.rstrip()), self.eos]
         tokens = self._continuation(last_piece, text)
@@ -358,10 +359,10 @@ class HfCodec(Codec):
         return Turn(self._encode_pieces(pieces), tokens, untrained)
 
     def without_end_token(self, answer: Message) -> Message:
-        """Data for trainers that add no end token has one, which the template would double."""
+        """Strips an end token that was typed for another trainer, and would be doubled here."""
         text = answer.content
         end = ""
-        while found := [own for own in self.end_texts if text.rstrip().endswith(own)]:
+        while found := [token for token in self.end_texts if text.rstrip().endswith(token)]:
             end = found[0]
             text = text.rstrip().removesuffix(end)
         if not end or self.special_text.search(text):  # as in HTML's <s>9</s>
@@ -382,12 +383,12 @@ class HfCodec(Codec):
         if not self.has_chat:
             return self.text("\n\n".join(message.content for message in conversation.messages))
         chat = self._chat_for(conversation)
-        conversation = self._as_letters(chat.fitting.fitted(conversation))
+        conversation = self._as_letters(chat.rewriter.rewritten(conversation))
         messages = chat.template.messages(conversation.messages)
         return self.encode(chat.template.render(messages, conversation.tools, prompt=True))
 
-    def _joined_turn(self, conversation: Conversation) -> Turn:
-        """A prompt and its completion, for a model without a chat template."""
+    def _plain_turn(self, conversation: Conversation) -> Turn:
+        """Encodes a prompt-completion record for a model without a chat template."""
         *asked, answer = conversation.messages
         has_history = any(message.role == "assistant" for message in asked)
         if not conversation.is_pair or conversation.tools or has_history:
@@ -404,12 +405,12 @@ class HfCodec(Codec):
 
     def chat_turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
         if not self.has_chat:
-            turn = self._joined_turn(conversation)
+            turn = self._plain_turn(conversation)
             notes.add("joined")
             return TurnSource(conversation.messages[-1:], lambda _: turn)
         chat = self._chat_for(conversation)
-        fitted = chat.fitting.fitted(conversation)
-        written = self._as_letters(fitted)
+        rewritten = chat.rewriter.rewritten(conversation)
+        written = self._as_letters(rewritten)
         messages = uncut_messages(chat.template, written.messages)
         shape = probes.shape_of(written)
 
@@ -417,12 +418,12 @@ class HfCodec(Codec):
             message = written.messages[index]
             keeps_field = chat.omissions.check_turn(shape[: index + 1], bool(written.tools))
             answer = chat.finder.find(messages, written.tools, index, message)
-            thought = with_thought_apart(message).reasoning.strip()
-            is_written = keeps_field if message.reasoning else thought in answer.text
-            if not thought or is_written or conversation.is_of_an_earlier_run:
+            reasoning = with_reasoning_apart(message).reasoning.strip()
+            is_written = keeps_field if message.reasoning else reasoning in answer.text
+            if not reasoning or is_written or conversation.is_of_an_earlier_run:
                 return self._turn(answer)
-            if restored := chat.finder.with_lost_thought(answer, thought):
+            if restored := chat.finder.with_dropped_reasoning(answer, reasoning):
                 return self._turn(restored)
             raise no_place_for_reasoning(conversation, chat.template.switch_that_is_off)
 
-        return TurnSource(fitted.messages, turn_at)
+        return TurnSource(rewritten.messages, turn_at)

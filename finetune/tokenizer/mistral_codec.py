@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +56,8 @@ class MistralCodec(Codec):
 
         # Each turn's context repeats the earlier turns.
         self._encode = self.raw.encode
-        remembered = lru_cache(256)(self._encode)
-        self.raw.encode = lambda text, bos, eos: list(remembered(text, bos, eos))
+        cached = lru_cache(256)(self._encode)
+        self.raw.encode = lambda text, bos, eos: list(cached(text, bos, eos))
         # The library decodes every result, only to show it.
         self.instruct.decode = lambda *_, **__: ""
         if self.version < 7:
@@ -64,7 +65,7 @@ class MistralCodec(Codec):
         self._tools = lru_cache(64)(self._checked_tools)
 
     def _allow_text_before_calls(self) -> None:
-        """The library refuses such turns before v7, but data has them. Write them as v7 does."""
+        """Writes such turns as v7 does. The library refuses them before v7, but data has them."""
         self.validator._allow_tool_call_and_content = True
         self.normalizer._allow_tool_call_and_content = True
         encode = self.instruct.encode_assistant_message
@@ -83,7 +84,7 @@ class MistralCodec(Codec):
         self.instruct.encode_assistant_message = encode_both
 
     def is_formatted(self, text: str) -> bool:
-        """Text that starts with a control token means them all. In other text, <s> is HTML."""
+        """Returns whether it starts with a control token. In other text, <s> is HTML."""
         return self.special_text.match(text.lstrip()) is not None
 
     def text(self, text: str) -> list[int]:
@@ -107,17 +108,13 @@ class MistralCodec(Codec):
         return self._encode(text, bos=False, eos=False)
 
     def decode(self, tokens: list[int]) -> str:
-        """Run by run: the library drops SentencePiece's control tokens, or gives raw pieces."""
+        """Decodes between special tokens, since the library drops them or gives raw pieces."""
         parts = []
-        run: list[int] = []
-        for token in tokens:
-            if token in self.special_ids:
-                parts.append(self.raw.decode(run))
-                parts.append(self.raw.id_to_piece(token))
-                run = []
+        for is_special, run in groupby(tokens, self.special_ids.__contains__):
+            if is_special:
+                parts += [self.raw.id_to_piece(token) for token in run]
             else:
-                run.append(token)
-        parts.append(self.raw.decode(run))
+                parts.append(self.raw.decode(list(run)))
         return "".join(parts)
 
     def _checked_tools(self, serialised: str) -> list[Any]:
@@ -169,7 +166,7 @@ class MistralCodec(Codec):
         return self._context([self._message(message) for message in conversation.messages], [])
 
     def chat_turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
-        turns = _joined_answers(conversation.with_nine_character_ids().messages)
+        turns = _merged_answers(conversation.with_nine_character_ids().messages)
         if self.version == 1 and (conversation.tools or any(message.calls for message in turns)):
             raise SetupError(f"Mistral's v1 tokenizer has no tokens for tools. {self.advice}")
         trains_reasoning = any(message.reasoning.strip() and message.trained for message in turns)
@@ -178,13 +175,13 @@ class MistralCodec(Codec):
             raise no_place_for_reasoning(conversation)
         if self.version < 7 and any(message.content and message.calls for message in turns):
             notes.add("text_before_call")
-        with self._explained():
+        with self._as_record_error():
             tools = self._tools(json.dumps(conversation.tools)) if conversation.tools else []
             converted = [self._message(message) for message in turns]
             self.validator.validate_messages(converted)
 
         def turn_at(index: int) -> Turn:
-            with self._explained():
+            with self._as_record_error():
                 target = converted[index]
                 if turns[index].calls:
                     target = self._message(turns[index], as_target=True)
@@ -194,7 +191,7 @@ class MistralCodec(Codec):
         return TurnSource(turns, turn_at)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_record_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -203,20 +200,20 @@ class MistralCodec(Codec):
             ) from error
 
 
-def _joined_answers(turns: list[Message]) -> list[Message]:
-    """mistral-common makes one turn of assistant messages that follow each other."""
-    joined: list[Message] = []
+def _merged_answers(turns: list[Message]) -> list[Message]:
+    """Merges consecutive assistant messages into one turn, as mistral-common does."""
+    merged: list[Message] = []
     for message in turns:
-        follows_answer = bool(joined) and joined[-1].role == "assistant"
+        follows_answer = bool(merged) and merged[-1].role == "assistant"
         if message.role != "assistant" or not follows_answer:
-            joined.append(message)
+            merged.append(message)
             continue
-        previous = joined[-1]
+        previous = merged[-1]
         if message.trained != previous.trained:
             raise RecordError(
                 "two assistant messages in a row are one turn to Mistral, so give them one weight"
             )
         content = "\n\n".join(text for text in (previous.content, message.content) if text)
         reasoning = previous.reasoning + message.reasoning
-        joined[-1] = replace(message, content=content, reasoning=reasoning)
-    return joined
+        merged[-1] = replace(message, content=content, reasoning=reasoning)
+    return merged

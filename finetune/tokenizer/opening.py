@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import Config
-from finetune.errors import UserError, log
+from finetune.errors import UserError, brief, log
 from finetune.io.files import DamagedFile, read_json, read_text
 from finetune.io.hub import NOTES_FILE, UNSTATED_SIZE, ModelFiles, locate_folder
 from finetune.tokenizer.codec import Codec
@@ -20,7 +20,7 @@ from finetune.tokenizer.files import (
     saved_template,
 )
 from finetune.tokenizer.hf_codec import HfCodec
-from finetune.tokenizer.template import reserved_name_problem, unread_warning
+from finetune.tokenizer.template import reserved_name_problem
 
 
 def extension_advice(files: ModelFiles) -> str:
@@ -35,7 +35,7 @@ def extension_advice(files: ModelFiles) -> str:
 
 
 def read_template(name: str) -> str:
-    """From a Jinja file, or from another model."""
+    """Returns the chat template that `name` stands for: Jinja text, a file or a model."""
     if "{%" in name:
         return name
     try:
@@ -61,14 +61,13 @@ def open_codec(
     has_begun: bool = False,
     adapter: Path | None = None,
 ) -> Codec:
-    """A conversation's own template_kwargs override those given here.
+    """Opens the model's codec. A conversation's template_kwargs override those given here.
 
     A run that `has_begun` on a Mistral folder without a tokenizer keeps the one that it had.
-    `adapter` is the folder of one whose own tokenizer takes the place of the model's.
+    `adapter` is the folder of an adapter whose tokenizer takes the place of the model's.
     """
     template_kwargs = template_kwargs or {}
-    problem = reserved_name_problem(template_kwargs)
-    if problem:
+    if problem := reserved_name_problem(template_kwargs):
         raise UserError(f"{problem}.")
     native = None
     if adapter is None:
@@ -96,13 +95,15 @@ def open_codec(
         if files.format == "hf" and not template:
             codec.has_mistral_twin = mistral_tokenizer_file(files, tokenizer="mistral") is not None
         if template:
-            for misfit in codec.misfits():
-                log.warning(f"chat_template {misfit}.")
+            for mismatch in codec.mismatches():
+                log.warning(f"chat_template {mismatch}.")
     if native:
         _require_same_size(files, native, codec)
-    warning = unread_warning(template_kwargs, codec.template_names)
-    if warning:
-        log.warning(warning)
+    if unread := [str(name) for name in template_kwargs if name not in codec.template_names]:
+        log.warning(
+            f"chat_template_kwargs sets {brief(', '.join(unread))}, which this model's chat format "
+            "doesn't read. Check the spelling, or remove it."
+        )
     return codec
 
 
@@ -127,7 +128,7 @@ def _require_mistral_format(files: ModelFiles, native: Path | None, template: ob
 
 
 def _require_same_size(files: ModelFiles, native: Path, codec: Codec) -> None:
-    """Mistral's versions number the same words differently, so a mismatch shifts every token."""
+    """Refuses another version's file, which would shift the id of every token."""
     size = files.vocab_size()
     if size in (codec.size, UNSTATED_SIZE):
         return

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from finetune.tokenizer.conversation import Call, Conversation, Message
 
-_MARKER = re.compile(r"probe_(?:\d+_)*(?:text|why|call|tool|in|out)")
+MARKER = re.compile(r"probe_(?:\d+_)*(?:text|why|call|tool|in|out)")
 QUESTION = "probe_in"
-THOUGHT = "probe_why"
+REASONING = "probe_why"
 ANSWER = "probe_out"
 TOOL_NAME = "probe_tool"
 CALL_NAME = "probe_call"
@@ -19,6 +19,16 @@ _SCHEMA = {
 }
 FUNCTION: dict[str, Any] = {"name": TOOL_NAME, "description": "x", "parameters": _SCHEMA}
 TOOL: dict[str, Any] = {"type": "function", "function": FUNCTION}
+
+ASKED = Message("user", QUESTION)
+ANSWERED = Message("assistant", ANSWER)
+REASONED = Message("assistant", ANSWER, reasoning=REASONING)
+CALL = Call(CALL_NAME, ARGUMENTS, id="call_with_a_long_id")
+TOOL_EXCHANGE = [
+    Message("user", "x"),
+    Message("assistant", calls=[CALL]),
+    Message("tool", "x", call_id=CALL.id, name=CALL.name),
+]
 
 
 class MessageShape(NamedTuple):
@@ -34,12 +44,6 @@ class MessageShape(NamedTuple):
 Shape = tuple[MessageShape, ...]
 
 
-def tool_exchange() -> Conversation:
-    call = Call(CALL_NAME, ARGUMENTS, id="call_with_a_long_id")
-    result = Message("tool", "x", call_id=call.id, name=call.name)
-    return Conversation([Message("user", "x"), Message("assistant", calls=[call]), result])
-
-
 def shape_of(conversation: Conversation) -> Shape:
     return tuple(
         MessageShape(
@@ -53,8 +57,8 @@ def shape_of(conversation: Conversation) -> Shape:
     )
 
 
-def stand_ins(shape: Shape) -> list[Message]:
-    """Messages of this shape, with a marker of its own in every place."""
+def placeholders(shape: Shape) -> list[Message]:
+    """Returns messages of this shape, with a distinct marker in every field."""
     messages = []
     waiting: list[Call] = []
     for index, entry in enumerate(shape):
@@ -75,22 +79,17 @@ def stand_ins(shape: Shape) -> list[Message]:
     return messages
 
 
-def markers(stand_in: Message, number: int) -> dict[str, str]:
-    """Each marker that must be rendered, with what the user would call its place."""
-    if stand_in.role == "system":
-        places = {stand_in.content: "the system prompt"}
+def markers(placeholder: Message, number: int) -> dict[str, str]:
+    """Returns each marker that must be rendered, with a name for its place in the record."""
+    if placeholder.role == "system":
+        places = {placeholder.content: "the system prompt"}
     else:
-        places = {stand_in.content: f"the text of message {number} ({stand_in.role})"}
-    for call in stand_in.calls:
+        places = {placeholder.content: f"the text of message {number} ({placeholder.role})"}
+    for call in placeholder.calls:
         places[call.name] = f"a call in message {number}"
     return places
 
 
 def missing(places: dict[str, str], text: str) -> list[str]:
-    found = set(_MARKER.findall(text))
+    found = set(MARKER.findall(text))
     return [place for marker, place in places.items() if marker and marker not in found]
-
-
-def without_markers(text: str) -> str:
-    """A template's error may quote the message that it refuses."""
-    return _MARKER.sub("...", text)

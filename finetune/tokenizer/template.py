@@ -9,13 +9,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from finetune.errors import UserError, brief
-from finetune.tokenizer import conversation, probes
-from finetune.tokenizer.conversation import Conversation, Message, RecordError
+from finetune.tokenizer import probes
+from finetune.tokenizer.conversation import CHANNELS, CLOSE, Conversation, Message, RecordError
 
 REMEDY = "Set chat_template to a template that supports it"
 _GENERATION_TAG = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_RESERVED = ("messages", "tools", "add_generation_prompt", "strftime_now")
 
 Dicts = list[dict[str, Any]]
 Span = tuple[int, int]
@@ -35,7 +36,7 @@ class Rendering(NamedTuple):
 
 
 def by_name(template: str | dict[str, str] | None) -> dict[str, str]:
-    """A tokenizer has one template, or several with names such as "default" and "tool_use"."""
+    """Returns a tokenizer's one or more templates by name, such as "default" and "tool_use"."""
     if isinstance(template, str):
         return {"default": template} if template else {}
     return dict(template or {})
@@ -49,7 +50,7 @@ class Template:
             self.compiled = _compile_jinja_template(source)  # sandboxed
         except Exception as error:
             raise UserError(
-                f"The chat template of {origin} is broken ({brief(error)}). Mend it."
+                f"The chat template of {origin} is broken ({brief(error)}). Fix it."
             ) from error
         # Jinja copies them for every rendering, which is slow from the ChainMap that it makes.
         self.compiled.globals = dict(self.compiled.globals)
@@ -76,6 +77,7 @@ class Template:
             raise _refusal(error) from error
 
     def render_finished(self, messages: Dicts, tools: Dicts) -> Rendering:
+        """Renders without a generation prompt, and notes what {% generation %} marks."""
         if not self.has_marks:
             return Rendering(self.render(messages, tools, prompt=False), [])
         blocks = []
@@ -97,15 +99,19 @@ class Template:
         return Rendering("".join(blocks), marks)
 
     def try_render(self, messages: Dicts, tools: Dicts, prompt: bool) -> str:
-        """For made-up messages, whose refusal would mean nothing to the user."""
+        """Renders made-up messages. A refusal would mean nothing to the user, so it returns ""."""
         try:
             return self.render(messages, tools, prompt)
         except RecordError:
             return ""
 
+    def probe(self, messages: list[Message], tools: Dicts, prompt: bool = False) -> str:
+        """Converts and renders made-up messages. Returns "" if the template refuses them."""
+        return self.try_render(self.messages(messages), tools, prompt)
+
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some templates of models with vision read content only as a list of parts."""
+        """Whether it reads content only as a list of parts, as some vision models' do."""
         as_text = {"role": "user", "content": probes.QUESTION}
         as_parts = {"role": "user", "content": _parts(probes.QUESTION)}
         if probes.QUESTION in self.try_render([as_text], [], prompt=True):
@@ -114,37 +120,33 @@ class Template:
 
     @cached_property
     def _needs_thinking_part(self) -> bool:
-        """Mistral's templates read reasoning from a part of the content, and not from a field."""
-        question = self.messages([Message("user", probes.QUESTION)])
-        (answer,) = self.messages([Message("assistant", probes.ANSWER)])
-        as_field = answer | dict.fromkeys(_REASONING_FIELDS, probes.THOUGHT)
-        if probes.THOUGHT in self.try_render([*question, as_field], [], prompt=False):
+        """Whether it reads reasoning from a content part, as Mistral's do, and not a field."""
+        question, answer = self.messages([probes.ASKED, probes.ANSWERED])
+        as_field = answer | dict.fromkeys(_REASONING_FIELDS, probes.REASONING)
+        if probes.REASONING in self.try_render([question, as_field], [], prompt=False):
             return False
-        as_part = answer | {"content": _thinking_parts(probes.THOUGHT, probes.ANSWER)}
-        text = self.try_render([*question, as_part], [], prompt=False)
-        writes_the_list = any(f"{quote}{probes.THOUGHT}{quote}" in text for quote in "'\"")
-        return probes.THOUGHT in text and probes.ANSWER in text and not writes_the_list
+        as_part = answer | {"content": _thinking_parts(probes.REASONING, probes.ANSWER)}
+        text = self.try_render([question, as_part], [], prompt=False)
+        writes_the_list = any(f"{quote}{probes.REASONING}{quote}" in text for quote in "'\"")
+        return probes.REASONING in text and probes.ANSWER in text and not writes_the_list
 
     @cached_property
     def channel(self) -> tuple[str, str] | None:
-        """What stands before and after the model's thought, if the template knows those tags."""
-        return next(
-            (tags for tags in conversation.CHANNELS if tags[1].strip() in self.source), None
-        )
+        """The text before and after the model's reasoning, if the template knows those tags."""
+        return next((tags for tags in CHANNELS if tags[1].strip() in self.source), None)
 
     @cached_property
-    def has_own_thought_tags(self) -> bool:
+    def has_other_reasoning_tags(self) -> bool:
         """Whether the model thinks between other tags than <think> and </think>."""
-        if conversation.CLOSE in self.source:
+        if CLOSE in self.source:
             return False
-        answer = Message("assistant", probes.ANSWER, reasoning=probes.THOUGHT)
-        messages = self.messages([Message("user", probes.QUESTION), answer])
-        return bool(self.channel) or probes.THOUGHT in self.try_render(messages, [], prompt=False)
+        text = self.probe([probes.ASKED, probes.REASONED], [])
+        return bool(self.channel) or probes.REASONING in text
 
     @cached_property
     def switch_that_is_off(self) -> str | None:
         """The variable that would turn thinking on, as a change in the prompt shows."""
-        question = self.messages([Message("user", probes.QUESTION)])
+        question = self.messages([probes.ASKED])
         prompt = self.try_render(question, [], prompt=True)
         for name in _THINKING_SWITCHES:
             switched = copy.copy(self)
@@ -155,15 +157,14 @@ class Template:
 
     @cached_property
     def writes_calls(self) -> bool:
-        messages = self.messages(probes.tool_exchange().messages)
-        return probes.CALL_NAME in self.try_render(messages, [probes.TOOL], prompt=True)
+        return probes.CALL_NAME in self.probe(probes.TOOL_EXCHANGE, [probes.TOOL], prompt=True)
 
     @cached_property
     def _dialect(self) -> Dialect:
-        """Found by trying, from the plainest on."""
+        """The plainest dialect in which the template writes a made-up tool call correctly."""
         for flags in sorted(itertools.product((False, True), repeat=3), key=sum):
             dialect = Dialect(*flags)
-            messages = self.messages(probes.tool_exchange().messages, dialect)
+            messages = self.messages(probes.TOOL_EXCHANGE, dialect)
             text = self.try_render(messages, [probes.TOOL], prompt=True)
             writes_python_dict = str(probes.ARGUMENTS) in text
             if probes.CALL_NAME in text and not writes_python_dict:
@@ -171,6 +172,7 @@ class Template:
         return Dialect()
 
     def messages(self, messages: list[Message], dialect: Dialect | None = None) -> Dicts:
+        """Converts messages to the dicts that this template reads."""
         if dialect is None:
             has_calls = any(message.calls for message in messages)
             dialect = self._dialect if has_calls else Dialect()
@@ -199,11 +201,8 @@ def _thinking_parts(reasoning: str, text: str) -> Dicts:
 
 
 def _refusal(error: Exception) -> RecordError:
-    cause = probes.without_markers(brief(error))
-    return RecordError(f"the chat template refuses it ({cause}). {REMEDY}, or mend it")
-
-
-_RESERVED = ("messages", "tools", "add_generation_prompt", "strftime_now")
+    cause = probes.MARKER.sub("...", brief(error))  # it may quote a made-up message
+    return RecordError(f"the chat template refuses it ({cause}). {REMEDY}, or fix it")
 
 
 def reserved_name_problem(kwargs: dict[str, Any]) -> str | None:
@@ -214,50 +213,35 @@ def reserved_name_problem(kwargs: dict[str, Any]) -> str | None:
 
 
 def names_in(sources: Iterable[str]) -> set[str]:
-    """Every name that the templates could read."""
+    """Returns every name that the templates could read."""
     return {name for source in sources for name in re.findall(r"\w+", source)}
 
 
-def unread_warning(kwargs: dict[str, Any], readable: set[str]) -> str | None:
-    unread = [str(name) for name in kwargs if name not in readable]
-    if not unread:
-        return None
-    return (
-        f"chat_template_kwargs sets {brief(', '.join(unread))}, which this model's chat format "
-        "doesn't read. Check the spelling, or remove it."
-    )
-
-
-_EXCHANGE = [Message("user", probes.QUESTION), Message("assistant", probes.ANSWER)]
-
-
 def exchange_text(template: Template) -> str:
-    """A question and an answer as the template writes them, or nothing if it can't."""
-    return template.try_render(template.messages(_EXCHANGE), [], prompt=False)
-
-
-def _after_answer(template: Template, messages: list[Message], prompt: bool) -> str:
-    text = template.try_render(template.messages(messages), [], prompt)
-    _, _, after = text.partition(probes.ANSWER)
-    return after
+    """Returns a question and an answer as the template writes them, or "" if it can't."""
+    return template.probe([probes.ASKED, probes.ANSWERED], [])
 
 
 def find_turn_end(
     template: Template, encode: Callable[[str], list[int]], markers: Collection[int], eos: int
 ) -> int | None:
-    """The last of the markers that stand together after an answer, and close it.
+    """Returns the token that ends a turn: the last of the `markers` that follow an answer.
 
     Those that end the whole text, or open the next turn, don't count.
     """
-    ending = _after_answer(template, _EXCHANGE, prompt=False)
+
+    def after_answer(*later: Message, prompt: bool) -> str:
+        text = template.probe([probes.ASKED, probes.ANSWERED, *later], [], prompt)
+        return text.partition(probes.ANSWER)[2]
+
+    ending = after_answer(prompt=False)
     tokens = encode(ending)
     position = next((index for index, token in enumerate(tokens) if token in markers), None)
     if position is None:
         return None
-    if ending == _after_answer(template, _EXCHANGE, prompt=True):
+    if ending == after_answer(prompt=True):
         return tokens[position]  # what follows may be a generation prompt that is always written
-    going_on = [*_EXCHANGE, Message("user", probes.QUESTION)]
-    before_question = encode(_after_answer(template, going_on, prompt=True))
+    before_question = encode(after_answer(probes.ASKED, prompt=True))
     while tokens[position] != eos and position + 1 < len(tokens):
         closes_every_turn = tokens[: position + 2] == before_question[: position + 2]
         if tokens[position + 1] not in markers or not closes_every_turn:

@@ -9,10 +9,13 @@ from typing import Any
 from finetune.tokenizer.conversation import Call, Conversation
 
 SPACE_MARK = "▁"  # SentencePiece's
+# Inside a token's text, it hides the token from the template and the tokenizer. It is made of
+# letters and digits, which no filter of a template escapes.
+MARK = "q7zx0k4vj9w2hq5"
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """GPT-2's: a byte that prints stands for itself, and the others follow from U+0100."""
+    """Returns GPT-2's alphabet: a printable byte is itself, and the others follow from U+0100."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(0x100) if byte not in printable]
     alphabet = {chr(byte): byte for byte in printable}
@@ -33,25 +36,22 @@ def in_byte_alphabet(text: str) -> str:
 
 
 def bytes_of(token: str) -> bytes | None:
-    """None if it is not written in the byte alphabet."""
+    """Returns the token's bytes, or None if it is not written in the byte alphabet."""
     if not all(letter in _BYTE_OF for letter in token):
         return None
     return bytes(_BYTE_OF[letter] for letter in token)
 
 
 def text_of(token: str, byte_level: bool) -> str:
-    """A part of a character becomes U+FFFD."""
+    """Returns the text that a token stands for. A part of a character becomes U+FFFD."""
     if not byte_level:
         return token.replace(SPACE_MARK, " ")
     return (bytes_of(token) or token.encode()).decode(errors="replace")
 
 
-# Inside a token's text, it hides the token from the template and the tokenizer. It is made of
-# letters and digits, which no filter of a template escapes.
-MARK = "q7zx0k4vj9w2hq5"
-
-
 class Letters:
+    """Marks control tokens' text in a record, so that it is encoded as ordinary text."""
+
     def __init__(self, backend: Any, controls: re.Pattern[str]) -> None:
         self._backend = backend
         self._controls = controls
@@ -69,7 +69,7 @@ class Letters:
         return Tokenizer.from_str(json.dumps(spec))
 
     def marked(self, value: Any) -> Any:
-        """A text, or a JSON value, with a mark inside each control token's text."""
+        """Returns a text or a JSON value with a mark inside each control token's text."""
         if isinstance(value, str):
             return self._controls.sub(lambda found: found[0][0] + MARK + found[0][1:], value)
         if isinstance(value, list):

@@ -27,7 +27,7 @@ from finetune.tokenizer.files import (
 )
 from finetune.tokenizer.vocabulary import bytes_of
 from finetune.vocab.learning import Corpus, Learner, read_corpus, require_bpe
-from finetune.vocab.new_tokens import draft_tables, with_new_rows, with_words
+from finetune.vocab.new_tokens import draft_embeddings, with_new_rows, with_words
 from finetune.vocab.token_file import check_tokens
 from finetune.weights import mistral
 from finetune.weights.base import BaseModel
@@ -36,48 +36,6 @@ from finetune.weights.merge import AdapterInfo
 from finetune.weights.served import by_name, write_templates
 from finetune.weights.tensors import Tensors, total_bytes, write_safetensors
 from finetune.weights.untrained import row_size
-
-
-def write_with_tokens(source: Path, folder: Path, tokens: list[str]) -> None:
-    if source.suffix == ".json":
-        _write_tekken(source, folder / "tekken.json", tokens)
-    else:
-        version = source.name.rpartition(".model")[2] or ".v1"
-        _write_sentencepiece(source, folder / f"tokenizer.model{version}", tokens)
-
-
-def _write_tekken(source: Path, out: Path, tokens: list[str]) -> None:
-    content = read_json(source)
-    config = content["config"]
-    # The file lists more tokens than its model has.
-    entries = content["vocab"][
-        : config["default_vocab_size"] - config["default_num_special_tokens"]
-    ]
-    for token in tokens:
-        raw = bytes_of(token) or b""
-        text = raw.decode(errors="replace")
-        entries.append(
-            {
-                "rank": len(entries),
-                "token_bytes": base64.b64encode(raw).decode(),
-                "token_str": text if text.encode() == raw else None,
-            }
-        )
-    config["default_vocab_size"] += len(tokens)
-    config["num_vocab_tokens"] = len(entries)
-    write_json(out, content | {"vocab": entries})
-
-
-def _write_sentencepiece(source: Path, out: Path, tokens: list[str]) -> None:
-    schema = need("sentencepiece.sentencepiece_model_pb2", f"Extending {source.name}", "vocabulary")
-    model = schema.ModelProto.FromString(source.read_bytes())
-    lowest = min(piece.score for piece in model.pieces)
-    step = max(4 * float(np.spacing(np.float32(abs(lowest)))), 1.0)  # scores are float32
-    for number, token in enumerate(tokens, 1):
-        model.pieces.add(piece=token, score=lowest - number * step)
-    model.trainer_spec.vocab_size = len(model.pieces)
-    out.write_bytes(model.SerializeToString())
-
 
 # v3 puts its control tokens right after <unk>, <s> and </s>, and moves every other token up.
 V3_CONTROL_TOKENS = range(3, 3 + V3_SIZE - V1_SIZE)
@@ -91,6 +49,7 @@ def _export_command(base: BaseModel, kind: str) -> str:
 
 
 def extend_to_v3(base: BaseModel, out: Path) -> range:
+    """Writes a Mistral v1 model with v3's control tokens, and returns their ids."""
     name = base.files.name
     if not mistral.is_format_of(base) or is_meta(base.config):
         raise UserError(
@@ -113,6 +72,7 @@ def extend_to_v3(base: BaseModel, out: Path) -> range:
 
 
 def add_tokens(base: BaseModel, tokens: list[str], out: Path, init: str = "mean") -> range:
+    """Writes the model with these added tokens, and returns the ids of its new rows."""
     if base.files.format != "hf":
         raise UserError(
             f"--add_tokens needs a Hugging Face model. First run: {_export_command(base, 'hf')}"
@@ -136,6 +96,7 @@ def learn_tokens(
     init: str = "pieces",
     all_scripts: bool = False,
 ) -> range:
+    """Writes the model with `count` tokens learned from a corpus, and returns the new ids."""
     files = base.files
     native = mistral_tokenizer_file(files, quiet=False) if files.format != "hf" else None
     if files.format != "hf" and not native:
@@ -160,7 +121,7 @@ def learn_tokens(
     require_space(out, total_bytes(tensors), "the extended model")
     with new_export(out) as folder:
         if native:
-            write_with_tokens(native, folder, [token.written for token in tokens])
+            _write_mistral_tokenizer(native, folder, [token.written for token in tokens])
             _write_as_mistral(folder, base, tensors, new.stop)
         else:
             _write_as_hf(folder, base, tensors, tokenizer, spec)
@@ -188,7 +149,7 @@ def _rows_for(base: BaseModel, tokenizer: Any, spec: Spec, init: str) -> tuple[r
             "untrained, and a run trains only the newest range of tokens. Train this model and "
             "export it, and then extend that export."
         )
-    # Rows that only padded the table are used up first.
+    # Rows that only padded the embedding are used up first.
     return new, with_new_rows(base, new, resume_at=new.stop, pieces=pieces)
 
 
@@ -196,7 +157,9 @@ def _write_as_hf(
     folder: Path, base: BaseModel, tensors: Tensors, tokenizer: Any, spec: Spec
 ) -> None:
     config, _ = base.with_vocabulary(tensors[base.embedding].shape[0])
-    hf.write_model(folder, base, config, tensors, AdapterInfo(), towers=draft_tables(base, tensors))
+    hf.write_model(
+        folder, base, config, tensors, AdapterInfo(), towers=draft_embeddings(base, tensors)
+    )
     for stale in _STALE_FILES:
         (folder / stale).unlink(missing_ok=True)
     write_tokenizer(folder, tokenizer, spec)
@@ -209,6 +172,46 @@ def _write_as_mistral(folder: Path, base: BaseModel, tensors: Tensors, size: int
     write_safetensors(folder / "consolidated.safetensors", mistral.file_tensors(base, tensors))
     if template := saved_template(base.files, "auto"):
         write_templates(folder, {"default": template})
+
+
+def _write_mistral_tokenizer(source: Path, folder: Path, tokens: list[str]) -> None:
+    if source.suffix == ".json":
+        _write_tekken(source, folder / "tekken.json", tokens)
+    else:
+        version = source.name.rpartition(".model")[2] or ".v1"
+        _write_sentencepiece(source, folder / f"tokenizer.model{version}", tokens)
+
+
+def _write_tekken(source: Path, out: Path, tokens: list[str]) -> None:
+    content = read_json(source)
+    config = content["config"]
+    # The file lists more tokens than its model has.
+    in_use = config["default_vocab_size"] - config["default_num_special_tokens"]
+    entries = content["vocab"][:in_use]
+    for token in tokens:
+        raw = bytes_of(token) or b""
+        text = raw.decode(errors="replace")
+        entries.append(
+            {
+                "rank": len(entries),
+                "token_bytes": base64.b64encode(raw).decode(),
+                "token_str": text if text.encode() == raw else None,
+            }
+        )
+    config["default_vocab_size"] += len(tokens)
+    config["num_vocab_tokens"] = len(entries)
+    write_json(out, content | {"vocab": entries})
+
+
+def _write_sentencepiece(source: Path, out: Path, tokens: list[str]) -> None:
+    schema = need("sentencepiece.sentencepiece_model_pb2", f"Extending {source.name}", "vocabulary")
+    model = schema.ModelProto.FromString(source.read_bytes())
+    lowest = min(piece.score for piece in model.pieces)
+    step = max(4 * float(np.spacing(np.float32(abs(lowest)))), 1.0)  # scores are float32
+    for number, token in enumerate(tokens, 1):
+        model.pieces.add(piece=token, score=lowest - number * step)
+    model.trainer_spec.vocab_size = len(model.pieces)
+    out.write_bytes(model.SerializeToString())
 
 
 def _write_notes(folder: Path, base: BaseModel, new: range) -> None:

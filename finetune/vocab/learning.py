@@ -26,12 +26,21 @@ _PASSAGE = re.compile(r".{1,1000}\S{0,100}", re.DOTALL)
 _WORD = re.compile(r" ?[^\s\ud800-\udfff]{1,200}")
 _FIRST_STRIDE = 20  # one passage in so many is held out
 MOST_HELD_OUT = 1000
-_MOST_CHARACTERS = 2**24  # in the distinct words. Past it, the rarer half is forgotten.
+_MAX_CHARACTERS = 2**24  # in the distinct words. Past it, the rarer half is forgotten.
 _PASSAGES_BETWEEN_CHECKS = 4096
+
+_MIN_USES = 2  # a pair that was seen once is an accident
+_NONE = -1
+_ANCHOR = "\n"  # a word after it gets none of the space that starts a text
+_OTHER_SCRIPT_SHARE = 0.1  # of a corpus's words, from which on English keeps its tokens
+_MAX_PIECES = 2**23  # in the distinct words. The rarest beyond that are left out.
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 @dataclass
 class Corpus:
+    """The word counts of a corpus, and the passages that are held out from them."""
+
     words: Counter[str] = field(default_factory=Counter)  # each with any space before it
     held_out: list[str] = field(default_factory=list)
     opening: str = ""  # to judge by, if nothing is held out
@@ -50,7 +59,7 @@ class Corpus:
                 self._forget_rare_words()
 
     def _hold_out(self, passage: str) -> None:
-        """Evenly over a corpus whose size is not known."""
+        """Holds out a passage, and thins those held so that they span the corpus evenly."""
         self.held_out.append(passage)
         if len(self.held_out) == MOST_HELD_OUT:
             for returned in self.held_out[::2]:
@@ -59,7 +68,7 @@ class Corpus:
             self._stride *= 2
 
     def _forget_rare_words(self) -> None:
-        if sum(map(len, self.words)) > _MOST_CHARACTERS:
+        if sum(map(len, self.words)) > _MAX_CHARACTERS:
             self.words = Counter(dict(self.words.most_common(len(self.words) // 2)))
 
 
@@ -73,11 +82,11 @@ def _texts(sources: list[Source]) -> Iterator[str]:
             for message in item.content.messages:
                 yield from (message.reasoning, message.content)
     if faults.messages():
-        raise BadData("\n".join([*faults.messages(), "Mend these records, or remove them."]))
+        raise BadData("\n".join([*faults.messages(), "Fix these records, or remove them."]))
 
 
 def read_corpus(sources: list[Source], markers: re.Pattern[str]) -> Corpus:
-    """`markers` matches what is a token already, whatever lies around it."""
+    """Counts the sources' words, without what `markers` matches, which is a token already."""
     if weights_differ(sources):
         raise UserError("--from_data counts every word once, so it takes no weights. Remove them.")
     corpus = Corpus()
@@ -87,10 +96,6 @@ def read_corpus(sources: list[Source], markers: re.Pattern[str]) -> Corpus:
         names = ", ".join(source.name for source in sources)
         raise BadData(f"--from_data: {names} holds no text. Check the file.")
     return corpus
-
-
-_FEWEST_USES = 2  # a pair that was seen once is an accident
-_NONE = -1
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,7 @@ class _Words:
         self.preceding[stops - np.array(lengths, np.int64)] = _NONE
 
     def pairs_at(self, places: np.ndarray) -> Iterator[tuple[int, int, int, np.ndarray]]:
-        """Each frequent pair that starts at any of them: its uses, its two pieces, and where."""
+        """Yields the uses, the two pieces and the places of each frequent pair in `places`."""
         places = places[self.following[places] != _NONE]
         if not len(places):
             return
@@ -134,9 +139,9 @@ class _Words:
         places = places[order]
         keys, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
         uses = np.add.reduceat(self.count[places], starts)
-        columns = (column[uses >= _FEWEST_USES].tolist() for column in (uses, keys, starts, sizes))
-        for own_uses, key, start, size in zip(*columns, strict=True):
-            yield own_uses, key >> 32, key & 0xFFFFFFFF, places[start : start + size]
+        columns = (column[uses >= _MIN_USES].tolist() for column in (uses, keys, starts, sizes))
+        for pair_uses, key, start, size in zip(*columns, strict=True):
+            yield pair_uses, key >> 32, key & 0xFFFFFFFF, places[start : start + size]
 
     def still_at(self, left: int, right: int, places: np.ndarray) -> np.ndarray:
         following = self.following[places]
@@ -144,14 +149,14 @@ class _Words:
         return places[is_there & (following != _NONE)]
 
     def without_overlaps(self, places: np.ndarray) -> np.ndarray:
-        """In a run such as "aaaa", every other pair is joined, from the left."""
+        """Keeps every other pair of a run such as "aaaa", from the left."""
         index = np.arange(len(places))
         opens_run = self.preceding[places] != np.roll(places, 1)
         run_start = np.maximum.accumulate(np.where(opens_run, index, 0))
         return places[(index - run_start) % 2 == 0]
 
-    def join(self, places: np.ndarray, text: str) -> np.ndarray:
-        """Gives the places where a pair with the new piece may start."""
+    def merge(self, places: np.ndarray, text: str) -> np.ndarray:
+        """Merges the pairs at `places`. Returns where a pair with the new piece may start."""
         absorbed = self.following[places]
         after = self.following[absorbed]
         self.piece[places] = len(self.texts)
@@ -166,35 +171,29 @@ class _Words:
 def learn_merges(
     words: Iterable[tuple[list[str], int]], may_add: Callable[[str], bool]
 ) -> Iterator[Merge]:
-    """The most used pair first. `words` has each one's pieces, and how often it was seen."""
+    """Yields BPE merges, the most used first. `words` has each word's pieces and its count."""
     state = _Words(words)
     heap: list[tuple[int, int, int, np.ndarray]] = []
 
     def consider(places: np.ndarray) -> None:
-        for uses, left, right, own_places in state.pairs_at(places):
-            heapq.heappush(heap, (-uses, left, right, own_places))
+        for uses, left, right, pair_places in state.pairs_at(places):
+            heapq.heappush(heap, (-uses, left, right, pair_places))
 
     consider(np.arange(len(state.piece), dtype=np.int32))
-    # A pair's uses only fall, so it is counted again when it reaches the top, and not at each join.
+    # A pair's uses only fall, so it is recounted when it reaches the top, and not at each merge.
     while heap:
         negated_uses, left, right, places = heapq.heappop(heap)
         places = state.still_at(left, right, places)
-        joinable = state.without_overlaps(places) if left == right else places
-        uses = int(state.count[joinable].sum())
+        mergeable = state.without_overlaps(places) if left == right else places
+        uses = int(state.count[mergeable].sum())
         text = state.texts[left] + state.texts[right]
-        if uses < _FEWEST_USES or not may_add(text):
+        if uses < _MIN_USES or not may_add(text):
             continue
         if uses < -negated_uses:
             heapq.heappush(heap, (-uses, left, right, places))
             continue
-        consider(state.join(joinable, text))
+        consider(state.merge(mergeable, text))
         yield Merge(state.texts[left], state.texts[right], uses)
-
-
-_ANCHOR = "\n"  # a word after it gets none of the space that starts a text
-_OTHER_SCRIPT_SHARE = 0.1  # of a corpus's words, from which on English keeps its tokens
-_MOST_PIECES = 2**23  # in the distinct words. The rarest beyond that are left out.
-_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 @dataclass(frozen=True)
@@ -206,7 +205,7 @@ class NewToken:
 
 @cache
 def _kind(character: str) -> str:
-    """L for a letter or a mark on one, N for a digit, and S for the rest."""
+    """Returns L for a letter or a mark on one, N for a digit, and S for the rest."""
     category = unicodedata.category(character)[0]
     return {"L": "L", "M": "L", "N": "N"}.get(category, "S")
 
@@ -231,21 +230,23 @@ def require_bpe(tokenizer: Any, name: str) -> None:
             return
         kind = "word-marking BPE"
     raise UserError(
-        f"--from_data goes on with a byte-level or SentencePiece BPE, and {name} has a {kind} "
+        f"--from_data extends a byte-level or SentencePiece BPE, and {name} has a {kind} "
         "tokenizer. List the new tokens in a file, and give that as --add_tokens."
     )
 
 
 class Learner:
+    """Continues a tokenizer's BPE training on the words of a corpus."""
+
     def __init__(self, backend: Any) -> None:
         self.spec = spec_from(backend)
         self.backend = backend_of(self.spec)
         self.known = self.backend.get_vocab()
         self.is_byte_level = is_byte_level(backend)
-        self._anchor = "".join(self._stretches(_ANCHOR))
+        self._anchor = "".join(self._pre_tokenize(_ANCHOR))
 
-    def _stretches(self, text: str) -> list[str]:
-        """No token reaches from one into the next."""
+    def _pre_tokenize(self, text: str) -> list[str]:
+        """Normalises the text, and splits it into stretches that no token reaches across."""
         if self.backend.normalizer:
             text = self.backend.normalizer.normalize_str(text)
         if not self.backend.pre_tokenizer:
@@ -253,7 +254,7 @@ class Learner:
         return [stretch for stretch, _ in self.backend.pre_tokenizer.pre_tokenize_str(text)]
 
     def _parts(self, word: str) -> list[str]:
-        stretches = self._stretches(_ANCHOR + word)
+        stretches = self._pre_tokenize(_ANCHOR + word)
         if self.is_byte_level:
             stretches[0] = stretches[0].removeprefix(self._anchor)
             return [stretch for stretch in stretches if stretch]
@@ -269,7 +270,7 @@ class Learner:
         return parts
 
     def _pieces(self, part: str) -> list[str]:
-        """A character that SentencePiece lacks is a piece, though it takes several tokens."""
+        """Tokenizes a part. A character that SentencePiece lacks counts as one piece."""
         if self.is_byte_level:
             return [token.value for token in self.backend.model.tokenize(part)]
         pieces: list[str] = []
@@ -281,7 +282,7 @@ class Learner:
         return pieces
 
     def _in_pieces(self, parts: Counter[str]) -> Iterator[tuple[list[str], int]]:
-        room = _MOST_PIECES
+        room = _MAX_PIECES
         for part, count in parts.most_common():
             pieces = self._pieces(part)
             if len(pieces) > 1:
@@ -291,7 +292,7 @@ class Learner:
                 return
 
     def _characters(self, parts: Counter[str]) -> list[NewToken]:
-        """Each saves at least what any merge of it does, and so comes first."""
+        """Returns tokens for unknown characters. Each saves at least what any merge of it does."""
         uses: Counter[str] = Counter()
         if not self.is_byte_level:
             for part, count in parts.items():
@@ -340,7 +341,7 @@ class Learner:
         return tokens
 
     def spec_with(self, tokens: list[NewToken]) -> Spec:
-        """Their ids follow all others, and their merges rank after all others."""
+        """Returns tokenizer.json's content, with these ids and merges after all others."""
         model = self.spec["model"]
         # With the added tokens, which are numbered after the vocabulary and would move as it grew.
         vocabulary = dict(sorted(self.known.items(), key=lambda entry: entry[1]))

@@ -6,7 +6,6 @@ An added word with such a letter would decode as broken UTF-8.
 
 import re
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,10 +21,16 @@ from finetune.weights.base import BaseModel
 from finetune.weights.tensors import Lazy, Tensors
 
 _CHAT_MARKER = re.compile(r"<[|｜].+[|｜]>|<(start|end)_of_\w+>")
+# How far new rows lie from the mean row, as a share of the old rows' spread.
+_HEAD_NOISE = 0.05
+_EMBEDDING_NOISE = 1.0  # input rows must differ enough for frozen ones to be told apart
+_CHUNK_ROWS = 4096  # in fp64 at a time
+
+Pieces = dict[int, list[int]]  # the old tokens that a new one replaces
 
 
 def _with_added_tokens(spec: Spec, words: list[str]) -> Spec:
-    """A chat marker is special, which keeps it out of served text."""
+    """Adds the words as tokens. A chat marker is special, which keeps it out of served text."""
     from tokenizers import AddedToken
 
     backend = backend_of(spec)
@@ -45,7 +50,7 @@ def _garbled(backend: Any, words: list[str]) -> list[str]:
     return garbled
 
 
-def _respelled_when_decoded(spec: Spec, words: list[str], garbled: list[str]) -> Spec:
+def _with_decoder_steps(spec: Spec, words: list[str], garbled: list[str]) -> Spec:
     spec = _with_added_tokens(spec, words)
     steps = []
     for word in garbled:
@@ -56,8 +61,8 @@ def _respelled_when_decoded(spec: Spec, words: list[str], garbled: list[str]) ->
     return spec | {"decoder": {"type": "Sequence", "decoders": steps}}
 
 
-def _joined_by_merges(spec: Spec, words: list[str], garbled: list[str]) -> Spec:
-    """For the types whose tokenizer transformers rebuilds from only its vocabulary and merges.
+def _with_merges(spec: Spec, words: list[str], garbled: list[str]) -> Spec:
+    """Adds garbled words as merges, for types that transformers rebuilds from merges alone.
 
     Each step from a word's pieces to the word is a token too. So is the word after a space.
     """
@@ -83,25 +88,20 @@ def _joined_by_merges(spec: Spec, words: list[str], garbled: list[str]) -> Spec:
     return spec
 
 
-def _as_reopened(tokenizer: Any, spec: Spec, model_folder: Path) -> Any:
-    with tempfile.TemporaryDirectory() as name:
-        write_tokenizer(Path(name), tokenizer, spec)
-        return hf_tokenizer(Path(name), model_folder).backend_tokenizer
-
-
 def with_words(tokenizer: Any, words: list[str], model_folder: Path) -> Spec:
-    """The content of the new tokenizer.json."""
+    """Returns the content of a tokenizer.json in which each word is one token."""
     before = spec_from(tokenizer.backend_tokenizer)
     spec = _with_added_tokens(before, words)
     backend = backend_of(spec)
     garbled = _garbled(backend, words) if is_byte_level(backend) else []
     if not garbled:
         return spec
-    ways: list[Callable[[Spec, list[str], list[str]], Spec]]
-    ways = [_respelled_when_decoded, _joined_by_merges]
-    for way in ways:
-        spec = way(before, words, garbled)
-        still_garbled = _garbled(_as_reopened(tokenizer, spec, model_folder), words)
+    for add_words in (_with_decoder_steps, _with_merges):
+        spec = add_words(before, words, garbled)
+        with tempfile.TemporaryDirectory() as folder:  # transformers may rebuild it as it loads
+            write_tokenizer(Path(folder), tokenizer, spec)
+            reopened = hf_tokenizer(Path(folder), model_folder).backend_tokenizer
+        still_garbled = _garbled(reopened, words)
         if not still_garbled:
             return spec
     raise UserError(
@@ -111,16 +111,8 @@ def with_words(tokenizer: Any, words: list[str], model_folder: Path) -> Spec:
     )
 
 
-Pieces = dict[int, list[int]]  # the old tokens that a new one replaces
-
-# How far new rows lie from the mean row, as a share of the old rows' spread.
-_HEAD_NOISE = 0.05
-_EMBEDDING_NOISE = 1.0  # input rows must differ enough for frozen ones to be told apart
-_CHUNK_ROWS = 4096  # in fp64 at a time
-
-
 def _mean_and_spread(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each column."""
+    """Returns the mean and the standard deviation of each column of [rows, dim]."""
     chunks = rows.split(_CHUNK_ROWS)
     sums = [chunk.double().sum(0) for chunk in chunks]
     mean = torch.stack(sums).sum(0) / len(rows)
@@ -129,21 +121,21 @@ def _mean_and_spread(rows: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variance.sqrt()
 
 
-def _start_from_pieces(table: Tensor, pieces: Pieces) -> Tensor:
-    """In place. In a head, a token's logit is then the mean of its pieces'."""
-    for token, own in pieces.items():
-        table[token] = table[own].float().mean(0)
-    return table
+def _start_from_pieces(weight: Tensor, pieces: Pieces) -> Tensor:
+    """Sets new rows to their pieces' mean, in place. In a head, so is the token's logit."""
+    for token, parts in pieces.items():
+        weight[token] = weight[parts].float().mean(0)
+    return weight
 
 
 def _extended(
-    table: Lazy, new: range, resume_at: int, pieces: Pieces, noise: float, seed: int
+    weight: Lazy, new: range, resume_at: int, pieces: Pieces, noise: float, seed: int
 ) -> Tensor:
-    """Rows without pieces lie around the mean row, so their tokens are never likely."""
-    old = table.load()
+    """Inserts rows into [vocab, dim]. Those without pieces lie near the mean, so are unlikely."""
+    old = weight.load()
     before = old[: new.start]
     after = old[resume_at:]
-    # Unless the new rows push them up, those that follow only pad the table.
+    # Unless the new rows push them up, those that follow only pad the embedding.
     is_insertion = resume_at == new.start
     mean, spread = _mean_and_spread(old if is_insertion else before)
     generator = torch.Generator().manual_seed(seed)
@@ -152,30 +144,30 @@ def _extended(
     return _start_from_pieces(torch.cat([before, new_rows.to(old.dtype), after]), pieces)
 
 
-def _with_copied_rows(table: Lazy, rows: int, pieces: Pieces) -> Tensor:
-    """For what is not an embedding, such as a head's bias or a token's fixed experts."""
-    old = table.load()
+def _with_copied_rows(weight: Lazy, rows: int, pieces: Pieces) -> Tensor:
+    """Extends a tensor that is no embedding, such as a head's bias or a token's fixed experts."""
+    old = weight.load()
     shape = (rows - len(old), *old.shape[1:])
     if old.is_floating_point():
         typical = old.float().mean(0, keepdim=True).to(old.dtype)
         return _start_from_pieces(torch.cat([old, typical.expand(shape)]), pieces)
     extended = torch.cat([old, old[-1:].expand(shape)])
-    for token, own in pieces.items():
-        extended[token] = old[own[-1]]
+    for token, parts in pieces.items():
+        extended[token] = old[parts[-1]]
     return extended
 
 
 def with_new_rows(base: BaseModel, new: range, resume_at: int, pieces: Pieces) -> Tensors:
-    """The old rows from `resume_at` on follow the new ones."""
+    """Returns the model's tensors with rows for `new`, then the old rows from `resume_at` on."""
     tensors = dict(base.tensors)
     rows_after = max(base.backbone.vocab_size - resume_at, 0)
     _, shapes = base.with_vocabulary(new.stop + rows_after)
     for seed, name in enumerate(base.backbone.tables):
-        table = tensors[name]
+        weight = tensors[name]
         serves_as_head = base.tied or name == base.head
         noise = _HEAD_NOISE if serves_as_head else _EMBEDDING_NOISE
-        load = partial(_extended, table, new, resume_at, pieces, noise=noise, seed=seed)
-        tensors[name] = Lazy(shapes[name], table.dtype, load)
+        load = partial(_extended, weight, new, resume_at, pieces, noise=noise, seed=seed)
+        tensors[name] = Lazy(shapes[name], weight.dtype, load)
     for name, lazy in tensors.items():
         if lazy.shape != shapes[name]:
             load = partial(_with_copied_rows, lazy, shapes[name][0], pieces)
@@ -183,15 +175,15 @@ def with_new_rows(base: BaseModel, new: range, resume_at: int, pieces: Pieces) -
     return tensors
 
 
-def draft_tables(base: BaseModel, extended: Tensors) -> Tensors:
-    """Returns the tables of the files' draft layers, with a row for each token of `extended`.
+def draft_embeddings(base: BaseModel, extended: Tensors) -> Tensors:
+    """Returns the draft layers' embeddings and heads, with a row for each token of `extended`.
 
-    transformers passes over those layers, but a server that speculates with them needs their size.
+    transformers ignores those layers, but a server's speculative decoding needs their size.
     """
     size = extended[base.embedding].shape[0]
-    tables = {}
+    embeddings = {}
     for name, lazy in base.stored.vision.items():
         if lazy.shape == base.tensors[base.embedding].shape and size > lazy.shape[0]:
             load = partial(_with_copied_rows, lazy, size, {})
-            tables[name] = Lazy((size, *lazy.shape[1:]), lazy.dtype, load)
-    return tables
+            embeddings[name] = Lazy((size, *lazy.shape[1:]), lazy.dtype, load)
+    return embeddings

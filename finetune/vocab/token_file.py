@@ -14,7 +14,7 @@ _WORDPIECE_ENDING = re.compile(r"##[^\W\dA-Z_]+")
 
 
 def read_tokens(path: Path) -> list[str]:
-    """Spaces before a token are part of it. Those after it can't be seen, so they are not."""
+    """Reads a token from each line. Leading spaces are kept, and trailing ones are not."""
     try:
         text = read_text(path)
     except (UnicodeError, DamagedFile) as error:
@@ -35,8 +35,8 @@ def _quoted(token: str) -> str:
     return repr(token[:40])
 
 
-def _meant(token: str) -> str | None:
-    """The text that it stands for, if it is copied from a tokenizer's vocabulary."""
+def _decoded_entry(token: str) -> str | None:
+    """Returns the text that the token stands for, if it was copied from a vocabulary file."""
     if token.startswith(SPACE_MARK) and token.strip(SPACE_MARK):
         return text_of(token, byte_level=False)
     if bytes_of(token) is None:
@@ -46,8 +46,8 @@ def _meant(token: str) -> str | None:
     return text if text != token and (is_whole or text.startswith(" ")) else None
 
 
-def _refuse_vocabulary_spellings(tokens: list[str]) -> None:
-    meanings = {token: text for token in tokens if (text := _meant(token))}
+def _refuse_vocabulary_entries(tokens: list[str]) -> None:
+    meanings = {token: text for token in tokens if (text := _decoded_entry(token))}
     if meanings:
         listed = _listed([f"{_quoted(token)} for {_quoted(t)}" for token, t in meanings.items()])
         raise UserError(
@@ -77,7 +77,7 @@ def _is_unlike_text(token: str) -> bool:
 
 
 def _word_cut_by(token: str, words: str) -> str | None:
-    """`words` has one on each line."""
+    """Returns the first word that the token would split. `words` has one on each line."""
     start = words.find(token)
     while start >= 0:
         stop = start + len(token)
@@ -89,7 +89,7 @@ def _word_cut_by(token: str, words: str) -> str | None:
 
 
 def _warn_of_cut_words(tokens: list[str], tokenizer: Any) -> None:
-    """The vocabulary's own words are the ordinary ones, and the commonest come first."""
+    """Warns of tokens that would split the vocabulary's words, naming the commonest of those."""
     backend = tokenizer.backend_tokenizer
     byte_level = is_byte_level(backend)
     vocabulary = backend.get_vocab(with_added_tokens=False)
@@ -107,7 +107,7 @@ def _warn_of_cut_words(tokens: list[str], tokenizer: Any) -> None:
 
 
 def check_tokens(tokens: list[str], tokenizer: Any) -> None:
-    _refuse_vocabulary_spellings(tokens)
+    _refuse_vocabulary_entries(tokens)
     _refuse_known(tokens, tokenizer)
     if odd := [_quoted(token) for token in tokens if _is_unlike_text(token)]:
         log.warning(

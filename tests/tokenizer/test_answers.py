@@ -1,4 +1,4 @@
-"""Thoughts, generation marks, template variables, and text that a template has written."""
+"""Reasoning, generation marks, template variables, and text that a template has written."""
 
 import json
 import shutil
@@ -79,7 +79,7 @@ def test_the_target_goes_on_from_the_prompts_thought(name, answer, target):
     [
         ("deepseek_r1_distill", "Cut at `</think>` first.", "takes the </think> in an answer"),
         ("gemma4", "<|channel>thought\nHm.<channel|>No.", "thinking is off"),
-        ("deepseek_r1_distill", "<think>\nIt never ends", "Close that thought"),
+        ("deepseek_r1_distill", "<think>\nIt never ends", "Close that tag"),
     ],
 )
 def test_an_answer_that_cannot_be_trained_whole_is_a_bad_record(name, answer, cause):

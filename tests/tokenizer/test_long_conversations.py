@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from finetune.tokenizer.codec import likely_enough
+from finetune.tokenizer.codec import head_past_limit
 from finetune.tokenizer.conversation import Call, Conversation, Message, RecordError
 from finetune.tokenizer.mistral_codec import MistralCodec
 from finetune.tokenizer.template import Template
@@ -59,12 +59,12 @@ REST = [pytest.param(name, marks=pytest.mark.slow) for name in trl_templates() i
 
 
 @pytest.mark.parametrize("name", FEW + REST)
-def test_joined_turns_are_those_made_one_by_one(name, monkeypatch):
+def test_chained_turns_are_those_made_one_by_one(name, monkeypatch):
     codec = codec_of(name)
     conversations = [chat(22), agent(9, questions=2), agent(9, questions=2, reasoning="Hm.")]
-    joined = [outcome(codec, conversation) for conversation in conversations]
+    chained = [outcome(codec, conversation) for conversation in conversations]
     monkeypatch.setattr("finetune.tokenizer.codec.FEW_TURNS", 1000)
-    assert joined == [outcome(codec, conversation) for conversation in conversations]
+    assert chained == [outcome(codec, conversation) for conversation in conversations]
 
 
 def kept(samples, limit):
@@ -97,7 +97,7 @@ def test_the_start_alone_gives_the_targets_of_the_whole(name, characters, monkey
     monkeypatch.setattr("finetune.tokenizer.codec.CHARACTERS_A_TOKEN", characters)
     codec = codec_of(name)
     conversation = chat(40)
-    assert likely_enough(conversation, 50 if characters > 1 else 200)
+    assert head_past_limit(conversation, 50 if characters > 1 else 200)
     for limit in (50, 200):
         limited = codec.samples(conversation, Counter(), limit)
         assert kept(limited, limit) == kept(codec.samples(conversation, Counter()), limit)

@@ -124,5 +124,5 @@ def test_ignoring_reasoning_leaves_out_every_spelling_and_reports_none():
 
 def test_two_thoughts_for_one_answer_make_a_bad_record():
     record = {"messages": [ASK, said("assistant", IN_TEXT["think"], reasoning="No.")]}
-    with pytest.raises(RecordError, match="one thought in its text and another"):
+    with pytest.raises(RecordError, match="text and its field hold different reasoning"):
         text_of(codec_of("gptoss"), record)

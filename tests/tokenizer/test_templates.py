@@ -75,7 +75,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerFast
 from finetune.data.conversation import RecordError
 from finetune.data.hf_codec import HfCodec
-from finetune.data.records.forms import parse_record
+from finetune.data.records import parse_record
 
 root = Path(sys.argv[1])
 results = []
