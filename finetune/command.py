@@ -15,28 +15,24 @@ from finetune.errors import Failure, explain, log, start_logging
 _COLLECTIONS_BEFORE_A_FULL_ONE = 1000
 
 
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
-
-
 def _quieten_libraries() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # torchao reports each GPU kernel that it can't load.
     logging.getLogger("torchao").setLevel(logging.ERROR)
-    logging.getLogger("torch.utils._pytree").addFilter(_is_error)
+    logging.getLogger("torch.utils._pytree").addFilter(lambda line: line.levelno >= logging.ERROR)
     # matplotlib reports a slow font cache, and a home folder that it can't write to.
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
 
 
 def prepare_logging() -> None:
-    """A program that has given our log a handler of its own keeps that."""
+    """Starts logging for the Python API, unless the caller has given our log a handler."""
     if not log.handlers:
         start_logging()
     _quieten_libraries()
 
 
 def print_as_json(work: Callable[[], dict[str, Any]]) -> int:
-    """Leaves standard output to the one object that `work` gives, whose `ok` is the exit status."""
+    """Prints only `work`'s result on standard output. Returns the exit status for its `ok`."""
     try:
         with redirect_stdout(sys.stderr):
             result = work()
@@ -48,9 +44,9 @@ def print_as_json(work: Callable[[], dict[str, Any]]) -> int:
 
 
 def _collect_garbage_less_often() -> None:
-    """Each full collection walks all that torch and transformers hold, and one more ends Python.
+    """Makes full garbage collections rare, and skips the one at exit.
 
-    By default, they took over a third of a short command's time.
+    Each walks all that torch and transformers hold, which costs over a third of a short command.
     """
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, _COLLECTIONS_BEFORE_A_FULL_ONE)
@@ -58,6 +54,7 @@ def _collect_garbage_less_often() -> None:
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:
+    """Runs a command's `main`, and exits with its status."""
     _collect_garbage_less_often()
     start_logging()
     _quieten_libraries()

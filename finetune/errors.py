@@ -1,4 +1,4 @@
-"""A user's mistake is one exception type, shown as one message."""
+"""The errors that a user can fix, each shown as one message, and the log."""
 
 import difflib
 import errno
@@ -27,7 +27,7 @@ _OS_REMEDIES = {
 
 
 class UserError(Exception):
-    """Names the file, line or key at fault, and the remedy."""
+    """An error whose message names the file, line or key at fault, and the remedy."""
 
     kind = "invalid_input"  # what a script reads in place of the message
 
@@ -55,7 +55,7 @@ class MissingPackage(UserError):
 
 
 class DifferentRun(UserError):
-    """The run folder, or its mirror, holds a run that this config can't go on with."""
+    """The run folder, or its mirror, holds a run that this config can't resume."""
 
     kind = "different_run"
 
@@ -69,13 +69,13 @@ class OutOfMemory(UserError):
 
 
 class DiskError(UserError):
-    """There is no room, or no permission."""
+    """The disk is full, or permission was denied."""
 
     kind = "disk"
 
 
 class Failure(NamedTuple):
-    """An error, as a script is told of it."""
+    """An error in the form that JSON output and a run's status report it."""
 
     kind: str
     message: str
@@ -92,13 +92,13 @@ class Failure(NamedTuple):
         return Failure(DiskError.kind, message)
 
     @property
-    def is_a_defect(self) -> bool:
-        """Of ours. Its message is a traceback."""
+    def is_a_bug(self) -> bool:
+        """Whether it is a bug in shardtune, in which case its message is a traceback."""
         return self.kind == "internal"
 
 
 def explain(error: BaseException) -> str | None:
-    """The message for a fault that the user can mend, or None for a defect of ours."""
+    """Returns the message for an error that the user can fix, or None for a bug of ours."""
     if isinstance(error, UserError):
         return printable(str(error))
     if not isinstance(error, OSError) or not error.errno:
@@ -112,7 +112,7 @@ def explain(error: BaseException) -> str | None:
 
 
 def os_error_behind(error: BaseException | None) -> OSError | None:
-    """torch.save and the libraries written in Rust hide a full disk behind errors of their own."""
+    """Returns the OSError, such as a full disk, that torch.save or a Rust library wrapped."""
     while error is not None:
         if isinstance(error, OSError) and error.errno:
             return error
@@ -124,7 +124,7 @@ def os_error_behind(error: BaseException | None) -> OSError | None:
 
 
 def cause_of(error: Exception) -> str:
-    """For a warning, which has a remedy of its own. It ends in a full stop."""
+    """Returns the cause as a sentence, for a warning that adds a remedy of its own."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
@@ -135,7 +135,7 @@ def cause_of(error: Exception) -> str:
 
 @contextmanager
 def warning_on_failure(consequence: str) -> Iterator[None]:
-    """For work that is worth less than the run which it would otherwise end."""
+    """Turns an exception into a warning, for work that is not worth ending a run for."""
     try:
         yield
     except Exception as error:
@@ -175,7 +175,7 @@ def need(module: str, feature: str, extra: str) -> Any:
 
 
 def note(message: str) -> None:
-    """For what is no warning, yet must stay out of output that may be piped."""
+    """Logs a message that is no warning to standard error, to keep it out of piped output."""
     log.info(message, extra={"is_note": True})
 
 
@@ -185,6 +185,7 @@ def printable(text: str) -> str:
 
 
 def brief(value: object, limit: int = 200) -> str:
+    """Returns the value as one line of text, truncated to `limit` characters."""
     text = " ".join(str(value)[: 4 * limit].split())
     if len(text) > limit:
         return text[:limit] + "..."
@@ -192,7 +193,7 @@ def brief(value: object, limit: int = 200) -> str:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known name, or lists them all."""
+    """Returns a sentence that suggests the closest known name, or lists them all."""
     known = list(known)
     matches = difflib.get_close_matches(word.lower().strip(), known, n=1, cutoff=0.5)
     if matches:
@@ -202,7 +203,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if hasattr(record, "is_on_the_bar"):  # it is for the log file
+        if hasattr(record, "is_on_the_bar"):  # the progress bar shows it already
             return
         message = printable(record.getMessage())
         # The streams are looked up each time: the progress bar replaces them while it is shown.

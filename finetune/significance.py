@@ -12,7 +12,48 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 Z = 1.959964
-_DOUBT = 0.2  # in records. Simulations of eight to thirty records chose it.
+_PRIOR_RECORDS = 0.2  # chosen by simulations of eight to thirty records
+
+LOSS = "loss"
+BITS = "bits_per_byte"
+MOST_GROUPS = 1000  # more records are added up in this many groups, before they are saved
+
+_SIGNIFICANCE = 0.05
+_MAX_ENUMERATED = 16  # records that differ
+_Z_FOR_POWER = Z + 0.8416  # a test then finds the difference four times in five
+# A rate too low to learn anything still lowers the loss of every record slightly.
+_MIN_RELATIVE_GAIN = 0.01
+_MIN_GAIN_IN_NATS = 0.005
+
+Outcome = Literal["better", "worse", "close", "same"]
+
+HEADINGS = {
+    "loss": "Loss",
+    "exact_match": "Exact match",
+    "exact_match_ignore_case": "Exact match, any case",
+    "f1": "Word F1",
+    "rouge_l": "ROUGE-L",
+    "chrf": "chrF",
+    "valid_json": "Valid JSON",
+    "tool_call_accuracy": "Tool calls",
+    "tool_name_accuracy": "Tool names",
+    "label_accuracy": "Likeliest label",
+    "macro_f1": "Macro F1",
+    "bits_per_byte": "Bits a byte",
+    "reward_accuracy": "Reward accuracy",
+    "reward_margin": "Reward margin",
+    "chosen_log_prob": "Chosen log-probability",
+    "rejected_log_prob": "Rejected log-probability",
+}
+_NOT_SHARES = ("loss", "bits_per_byte", "reward_margin", "chosen_log_prob", "rejected_log_prob")
+_IN_A_SENTENCE = {
+    "exact_match": "exact match",
+    "f1": "word F1",
+    "rouge_l": "ROUGE-L",
+    "chrf": "chrF",
+    "tool_call_accuracy": "tool call accuracy",
+    "bits_per_byte": "bits a byte",
+}
 
 
 class Estimate(NamedTuple):
@@ -48,13 +89,13 @@ def jackknife_error(without_each: np.ndarray) -> float:
     return math.sqrt((len(without_each) - 1) * float(without_each.var()))
 
 
-def _error(sums: np.ndarray, sizes: np.ndarray) -> float:
+def _standard_error(sums: np.ndarray, sizes: np.ndarray) -> float:
     if len(sums) < 2:
         return 0.0
     return jackknife_error((sums.sum() - sums) / (sizes.sum() - sizes))
 
 
-def _equal_records(sizes: np.ndarray) -> float:
+def _effective_sample_size(sizes: np.ndarray) -> float:
     """Returns how many records of equal size would say as much as these (Kish)."""
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
@@ -64,8 +105,9 @@ def mean(sums: np.ndarray, sizes: np.ndarray) -> Estimate:
     value = float(sums.sum() / sizes.sum())
     if len(sums) < 2:
         return Estimate(value, None)
-    reach = t_quantile(max(int(_equal_records(sizes)) - 1, 1)) * _error(sums, sizes)
-    return Estimate(value, (value - reach, value + reach))
+    degrees = max(int(_effective_sample_size(sizes)) - 1, 1)
+    half_width = t_quantile(degrees) * _standard_error(sums, sizes)
+    return Estimate(value, (value - half_width, value + half_width))
 
 
 def positive_mean(sums: np.ndarray, sizes: np.ndarray) -> Estimate:
@@ -80,14 +122,14 @@ def positive_mean(sums: np.ndarray, sizes: np.ndarray) -> Estimate:
 def share(sums: np.ndarray, sizes: np.ndarray) -> Estimate:
     """Returns the mean of scores from 0 to 1, with Wilson's interval."""
     value = float(sums.sum() / sizes.sum())
-    count = effective_count(value, _error(sums, sizes), len(sums))
-    if (sums % 1 == 0).all():  # rights and wrongs say no more than independent ones would
+    count = effective_count(value, _standard_error(sums, sizes), len(sums))
+    if (sums % 1 == 0).all():  # binary scores count for no more than independent ones would
         count = min(count, float(sizes.sum()))
-    fewest = _equal_records(sizes)  # as if each record were all right or all wrong
-    # Only records with the rarer outcome show how far a record's answers go together.
+    fewest = _effective_sample_size(sizes)  # as if each record were all right or all wrong
+    # Only records with the rarer outcome show how correlated a record's answers are.
     showing = np.count_nonzero(sizes - sums if value > 0.5 else sums)
-    doubt = _DOUBT / (_DOUBT + showing)
-    return wilson(value, 1 / ((1 - doubt) / max(count, fewest) + doubt / fewest))
+    prior = _PRIOR_RECORDS / (_PRIOR_RECORDS + showing)
+    return wilson(value, 1 / ((1 - prior) / max(count, fewest) + prior / fewest))
 
 
 def effective_count(value: float, error: float, records: int) -> float:
@@ -98,26 +140,13 @@ def effective_count(value: float, error: float, records: int) -> float:
 
 
 def wilson(value: float, count: float) -> Estimate:
+    """Returns Wilson's score interval for a proportion of `count` independent answers."""
     centre = value + Z**2 / (2 * count)
-    reach = Z * math.sqrt(value * (1 - value) / count + Z**2 / (4 * count**2))
+    half_width = Z * math.sqrt(value * (1 - value) / count + Z**2 / (4 * count**2))
     scale = 1 + Z**2 / count
-    low = 0.0 if value == 0 else (centre - reach) / scale
-    high = 1.0 if value == 1 else (centre + reach) / scale
+    low = 0.0 if value == 0 else (centre - half_width) / scale
+    high = 1.0 if value == 1 else (centre + half_width) / scale
     return Estimate(value, (low, high))
-
-
-LOSS = "loss"
-BITS = "bits_per_byte"
-MOST_GROUPS = 1000  # more records are added up in this many groups, before they are saved
-
-_SIGNIFICANCE = 0.05
-_MOST_ENUMERATED = 16  # records that differ
-_Z_FOR_POWER = Z + 0.8416  # a test then finds the difference four times in five
-# A rate too low to learn anything still lowers the loss of every record, by a trifle.
-_REAL_SHARE_OF_A_LOSS = 0.01
-_REAL_NATS = 0.005
-
-Outcome = Literal["better", "worse", "close", "same"]
 
 
 @dataclass(frozen=True)
@@ -163,7 +192,7 @@ class Measurement:
 
     @property
     def merit(self) -> float:
-        """The value, turned so that higher is better."""
+        """The value, negated for a loss so that higher is always better."""
         return -self.value if self.is_loss else self.value
 
     @property
@@ -187,7 +216,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Comparison:
-    """How `ours` stands against `theirs`. With "same", they differ too little to matter."""
+    """The result of a paired test. With "same", the two differ too little to matter."""
 
     ours: Measurement
     theirs: Measurement
@@ -205,12 +234,12 @@ def compare(ours: Measurement, theirs: Measurement, candidates: int = 1) -> Comp
     # A user's metric may give None for other answers of the one than of the other.
     sizes = np.minimum(ours.sizes, theirs.sizes)
     both = sizes > 0
-    means = [own.sums[both] / own.sizes[both] for own in (ours, theirs)]
-    gains = (means[0] - means[1]) * sizes[both] * (-1 if ours.is_loss else 1)
     if not both.any():
         return Comparison(ours, theirs, "close")
+    means = [side.sums[both] / side.sizes[both] for side in (ours, theirs)]
+    gains = (means[0] - means[1]) * sizes[both] * (-1 if ours.is_loss else 1)
     gain = gains.sum() / sizes.sum()
-    smallest = max(_REAL_SHARE_OF_A_LOSS * theirs.value, _REAL_NATS) if ours.is_loss else 0.0
+    smallest = max(_MIN_RELATIVE_GAIN * theirs.value, _MIN_GAIN_IN_NATS) if ours.is_loss else 0.0
     if not gains.any() or abs(gain) < smallest:
         return Comparison(ours, theirs, "same")
     if _p_value(gains, ours.is_loss) <= _SIGNIFICANCE / candidates:
@@ -219,9 +248,9 @@ def compare(ours: Measurement, theirs: Measurement, candidates: int = 1) -> Comp
 
 
 def _p_value(gains: np.ndarray, is_loss: bool) -> float:
-    """A paired t-test. Where few scores differ, the exact test over all their possible signs."""
+    """Returns a paired t-test's p-value, or an exact sign-flip test's if few scores differ."""
     differing = gains[gains != 0]
-    if not is_loss and len(differing) <= _MOST_ENUMERATED:
+    if not is_loss and len(differing) <= _MAX_ENUMERATED:
         totals = np.zeros(1)
         for gain in differing:
             totals = np.concatenate([totals + gain, totals - gain])
@@ -240,42 +269,12 @@ def _records_needed(gains: np.ndarray, records: int) -> int | None:
     return int(float(f"{max(needed, 2 * records):.2g}"))
 
 
-HEADINGS = {
-    "loss": "Loss",
-    "exact_match": "Exact match",
-    "exact_match_ignore_case": "Exact match, any case",
-    "f1": "Word F1",
-    "rouge_l": "ROUGE-L",
-    "chrf": "chrF",
-    "valid_json": "Valid JSON",
-    "tool_call_accuracy": "Tool calls",
-    "tool_name_accuracy": "Tool names",
-    "label_accuracy": "Likeliest label",
-    "macro_f1": "Macro F1",
-    "bits_per_byte": "Bits a byte",
-    "reward_accuracy": "Reward accuracy",
-    "reward_margin": "Reward margin",
-    "chosen_log_prob": "Chosen log-probability",
-    "rejected_log_prob": "Rejected log-probability",
-}
-_NOT_SHARES = ("loss", "bits_per_byte", "reward_margin", "chosen_log_prob", "rejected_log_prob")
-_IN_A_SENTENCE = {
-    "loss": "loss",
-    "exact_match": "exact match",
-    "f1": "word F1",
-    "rouge_l": "ROUGE-L",
-    "chrf": "chrF",
-    "tool_call_accuracy": "tool call accuracy",
-    "bits_per_byte": "bits a byte",
-}
-
-
 def in_a_sentence(figure: str) -> str:
     return _IN_A_SENTENCE.get(figure, figure)
 
 
 def is_percentage(figure: str) -> bool:
-    """A user's metric may have any scale, so it is never one."""
+    """Returns whether it is shown as a percentage. A user's metric may have any scale."""
     return figure in HEADINGS and figure not in _NOT_SHARES
 
 

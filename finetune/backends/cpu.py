@@ -27,15 +27,24 @@ from model.layers.gate import gated_halves
 from model.layers.norm import rms_norm
 from model.layers.rope import Rope, rotate, rotation
 
-# PyTorch's names for the instruction sets, with the compiler's.
+# The compiler's flags for each instruction set that PyTorch reports.
 _INSTRUCTIONS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mavx512dq", "-mfma"]}
 _FLAGS = ["-O3", "-std=c++17", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 _TOLERANCE = 1e-4
 
+CPU = Backend(
+    name="cpu",
+    attention=SegmentAttention,
+    kernels=KernelTraits(masks_grouped_heads=True, chunk_logits=2**23, streams_head=True),
+    memory=MemoryTraits(libraries=0.55 * GIB, heap_has_gaps=True, keeps_scores=False),
+    full_speed=FullSpeed(tokens=640, multiply_adds=0, decode_share=0.03),
+    auto_dtype=torch.float32,
+)
+
 
 @cache
 def start_kernels() -> None:
-    """Only on Linux, where they share PyTorch's threads."""
+    """Compiles and checks the kernels, only on Linux, where they share PyTorch's threads."""
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     if not instructions or not compiler or platform.system() != "Linux":
@@ -56,7 +65,7 @@ def start_kernels() -> None:
 
 
 def _compiled(command: list[str]) -> Path:
-    """Returns the library, which is named by its SHA-256: loading a cut one kills the process."""
+    """Returns the library, named by its SHA-256: loading a truncated one kills the process."""
     digest = hashlib.sha256(repr([command, platform.libc_ver()]).encode())
     sources = sorted(operators.SOURCES.glob("*.cpp"))
     for source in [*sources, *sorted(operators.SOURCES.glob("*.h"))]:
@@ -81,7 +90,7 @@ def _compiled(command: list[str]) -> Path:
 
 @torch.enable_grad()
 def _small_block() -> list[Tensor]:
-    """A result that every kernel has a part in, and its gradient."""
+    """Runs a small block that uses every kernel, and returns its outputs and gradient."""
     generator = torch.Generator().manual_seed(0)
     samples = [np.r_[0:70, 100:150], np.r_[0:70, 200:223], np.r_[300:311]]
     batch = forest([(ids, ids >= 0) for ids in samples], share=True)
@@ -93,19 +102,9 @@ def _small_block() -> list[Tensor]:
     attended = attention.attend(0, 90)(heads[:, :4], heads[:, 4:6], heads[:, 6:], 0.25, 3.0)
     out = gated_halves(attended.flatten(1), "silu")
     (grad,) = torch.autograd.grad(out.square().sum(), x)
-    narrow = weight.bfloat16()  # which takes other routes
-    products = [matmul(grad[:, 64:], own) for own in (weight, narrow, narrow.T.contiguous().T)]
-    return [out.detach(), grad, *products]
-
-
-CPU = Backend(
-    name="cpu",
-    attention=SegmentAttention,
-    kernels=KernelTraits(masks_grouped_heads=True, chunk_logits=2**23, streams_head=True),
-    memory=MemoryTraits(libraries=0.55 * GIB, heap_has_gaps=True, keeps_scores=False),
-    full_speed=FullSpeed(tokens=640, multiply_adds=0, decode_share=0.03),
-    auto_dtype=torch.float32,
-)
+    narrow = weight.bfloat16()  # other kernels multiply this, in each of its two layouts
+    matmuls = [matmul(grad[:, 64:], right) for right in (weight, narrow, narrow.T.contiguous().T)]
+    return [out.detach(), grad, *matmuls]
 
 
 class CpuRuntime(Runtime):

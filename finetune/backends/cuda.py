@@ -17,17 +17,36 @@ from model.kernels.cuda_attention import EfficientAttention, FlexAttention
 
 DEVICE_FILES = Path("/dev")
 _OR_THE_CPU = "To run on the CPU, set the device to cpu."
+_AMPERE = (8, 0)
+_ADA = (8, 9)
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets, by the first name that matches.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+}
+
+CUDA = Backend(
+    name="cuda",
+    attention=FlexAttention,
+    kernels=KernelTraits(pins_uploads=True, chunk_logits=2**26),
+    compiles=True,
+    has_tuned_scans=True,
+    offloads=True,
+)
 
 
-def _has_visible_card() -> bool:
-    """The driver makes a file for each card. A container has only those that it was given."""
+def require_usable_gpus() -> None:
+    """Refuses a machine with an NVIDIA GPU that torch can't use. One without a GPU passes."""
+    # The driver makes a file for each GPU. A container has only those that it was given.
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not is_hidden and any(DEVICE_FILES.glob("nvidia[0-9]*"))
-
-
-def require_usable_cards() -> None:
-    """Does nothing on a machine that has none."""
-    if not _has_visible_card():
+    if is_hidden or not any(DEVICE_FILES.glob("nvidia[0-9]*")):
         return
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -42,36 +61,24 @@ def require_usable_cards() -> None:
             "driver, or install a build for the CUDA version that nvidia-smi shows"
         )
     raise UserError(
-        f"This machine has an NVIDIA card, and torch {torch.__version__} {cause}. {_OR_THE_CPU}"
+        f"This machine has an NVIDIA GPU, and torch {torch.__version__} {cause}. {_OR_THE_CPU}"
     )
 
 
 def require_kernels(index: int) -> None:
-    """A build leaves out cards that are too old or too new for it, and still lists them."""
+    """Refuses a GPU that is too old or too new for this torch build, which still lists it."""
     try:
         torch.ones(1, device=torch.device("cuda", index)).item()
     except RuntimeError as error:
         raise UserError(
             f"torch {torch.__version__} can't run on {torch.cuda.get_device_name(index)} "
-            f"({brief(error, 100)}). Check that the card is free, and that this build has it: "
+            f"({brief(error, 100)}). Check that the GPU is free, and that this build has it: "
             f"it has {' '.join(torch.cuda.get_arch_list())}. {_OR_THE_CPU}"
         ) from error
 
 
-CUDA = Backend(
-    name="cuda",
-    attention=FlexAttention,
-    kernels=KernelTraits(pins_uploads=True, chunk_logits=2**26),
-    compiles=True,
-    has_tuned_scans=True,
-    offloads=True,
-)
-_AMPERE = (8, 0)
-_ADA = (8, 9)
-
-
 def backend_for_card(capability: tuple[int, int], shared_memory: int) -> Backend:
-    """`shared_memory` is the most that one block of threads may ask for, in bytes."""
+    """Returns the backend for a GPU that allows a thread block `shared_memory` bytes."""
     # Our FP8 codes are e4m3fn, and an MI300 multiplies only e4m3fnuz.
     multiplies_fp8 = capability >= _ADA and not torch.version.hip
     kernels = replace(CUDA.kernels, multiplies_fp8=multiplies_fp8, shared_memory=shared_memory)
@@ -80,22 +87,8 @@ def backend_for_card(capability: tuple[int, int], shared_memory: int) -> Backend
     return replace(CUDA, kernels=kernels, attention=EfficientAttention, auto_dtype=torch.float16)
 
 
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets, by the first name that matches.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H100": 989,
-    "H200 NVL": 835,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "RTX 4090": 165,
-}
-
-
 def _use_expandable_segments() -> None:
-    """Passes of many lengths fragment fixed segments. The user's own allocator settings win."""
+    """Keeps micro-batches of many lengths from fragmenting memory. The user's settings win."""
     if torch.version.hip or {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
         return
     # It is too late for the variables, and the call's newer name is not in torch 2.9.
@@ -111,12 +104,12 @@ class CudaRuntime(Runtime):
     timeout = timedelta(minutes=30)
 
     def __init__(self, store: dist.Store | None = None, index: int | None = None) -> None:
-        """Without `index`, each rank takes the GPU of its local rank."""
+        """Starts the GPU of this `index`, or else that of the local rank."""
         self.index = index
         super().__init__(store)
 
     def start(self, store: dist.Store | None) -> torch.device:
-        require_usable_cards()
+        require_usable_gpus()
         count = torch.cuda.device_count()
         if self.local_world > count:
             raise UserError(
@@ -128,24 +121,24 @@ class CudaRuntime(Runtime):
         # cuDNN's attention plans again for each key length, and has given wrong results.
         torch.backends.cuda.enable_cudnn_sdp(False)
         torch.cuda.set_device(index)
-        card = torch.cuda.get_device_properties(index)
+        gpu = torch.cuda.get_device_properties(index)
         # ROCm has no larger amount to opt in to.
-        shared_memory = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
-        self.backend = backend_for_card((card.major, card.minor), shared_memory)
+        shared_memory = getattr(gpu, "shared_memory_per_block_optin", gpu.shared_memory_per_block)
+        self.backend = backend_for_card((gpu.major, gpu.minor), shared_memory)
         require_kernels(index)
         self.join(store)
         self._capacity = min(self.from_all_ranks(self._available(index)))
         return torch.device("cuda", index)
 
     def _available(self, index: int) -> int:
-        """Returns the card's memory, less what other programs hold."""
+        """Returns the GPU's memory, less what other programs hold."""
         gc.collect()  # an earlier run in this process may have left its engine
         self.free_cache()
         free, total = torch.cuda.mem_get_info(index)
         # A plan counts this process's own CUDA context among its libraries.
         return min(total, free + int(self.backend.memory.libraries))
 
-    def fastest_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
+    def broadcast_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
         return self.device.place, None
 
     def free_cache(self) -> None:
@@ -158,10 +151,10 @@ class CudaRuntime(Runtime):
         return self._capacity
 
     def peak_flops(self) -> float | None:
-        card = torch.cuda.get_device_name(self.device.place) + " "
-        if "Laptop" in card:
+        gpu = torch.cuda.get_device_name(self.device.place) + " "
+        if "Laptop" in gpu:
             return None
         for name, tflops in _PEAK_TFLOPS.items():
-            if f"{name} " in card or f"{name}-" in card:
+            if f"{name} " in gpu or f"{name}-" in gpu:
                 return tflops * 1e12
         return None

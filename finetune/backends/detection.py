@@ -1,26 +1,15 @@
-"""From a device's name to its backend, or to a started runtime."""
+"""Finds the backend for a device's name, and starts its runtime."""
 
 import torch
 import torch.distributed as dist
 
 from finetune.backends import host, neuron
 from finetune.backends.cpu import CPU, CpuRuntime
-from finetune.backends.cuda import CUDA, CudaRuntime, require_usable_cards
+from finetune.backends.cuda import CUDA, CudaRuntime, require_usable_gpus
 from finetune.backends.runtime import Backend, Runtime
 from finetune.backends.xla import XlaRuntime
 from finetune.errors import UserError, brief
 from model.kernels.attention import TiledAttention
-
-
-class PlainRuntime(Runtime):
-    def __init__(self, place: torch.device) -> None:
-        self.backend = Backend(name=place.type, attention=TiledAttention)
-        self.place = place
-        super().__init__()
-
-    def start(self, store: dist.Store | None) -> torch.device:
-        return self.place
-
 
 RUNTIMES: dict[str, type[Runtime]] = {
     "cpu": CpuRuntime,
@@ -28,6 +17,18 @@ RUNTIMES: dict[str, type[Runtime]] = {
     "neuron": neuron.NeuronRuntime,
     "xla": XlaRuntime,
 }
+
+
+class PlainRuntime(Runtime):
+    """A single process on any other device that PyTorch has, such as mps."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.backend = Backend(name=place.type, attention=TiledAttention)
+        self.place = place
+        super().__init__()
+
+    def start(self, store: dist.Store | None) -> torch.device:
+        return self.place
 
 
 def detect(wanted: str) -> str:
@@ -39,16 +40,16 @@ def detect(wanted: str) -> str:
 
 
 def start_runtime(wanted: str, store: dist.Store | None = None) -> Runtime:
-    """For the config's `device`."""
+    """Starts the runtime for the config's `device`."""
     if wanted == "auto":
-        require_usable_cards()
+        require_usable_gpus()
     return RUNTIMES[detect(wanted)](store)
 
 
 def usable_device(name: str) -> torch.device:
-    """For a `--device` flag, which takes any of PyTorch's names."""
+    """Returns the device for a `--device` flag, which takes any of PyTorch's names."""
     if name == "auto":
-        require_usable_cards()
+        require_usable_gpus()
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         torch.empty(0, device=name)
@@ -60,7 +61,7 @@ def usable_device(name: str) -> torch.device:
 
 
 def exact_device(name: str) -> torch.device:
-    """With the index that it has before a runtime changes the current device."""
+    """Returns the device with the index that it has before a runtime changes the current one."""
     return torch.empty(0, device=usable_device(name)).device
 
 
@@ -87,17 +88,8 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
-def is_on_the_host(wanted: str) -> bool:
-    return RUNTIMES[detect(wanted)].backend is CPU
-
-
-def device_count(wanted: str) -> int | None:
-    """None where it is not known, or where any number of ranks may share the device."""
-    return gpu_count() if RUNTIMES[detect(wanted)].backend is CUDA else None
-
-
 def typical_capacity(backend: Backend, ranks: int) -> int:
-    """A rank's memory on this machine, without starting the device."""
+    """Returns a rank's memory on this machine in bytes, without starting the device."""
     if backend is CPU:
         return host.total_memory() // ranks
     if backend is CUDA and torch.cuda.is_available():

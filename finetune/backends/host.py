@@ -18,18 +18,15 @@ def usable_cores() -> int:
 
 
 def total_memory() -> int:
-    """The machine's, or less if a container limits it."""
+    """Returns the machine's memory in bytes, or a container's limit if that is lower."""
     total = psutil.virtual_memory().total
     limit_file = Path("/sys/fs/cgroup/memory.max")
-    if limit_file.exists():
-        limit = limit_file.read_text().strip()
-        if limit.isdigit():
-            return min(total, int(limit))
-    return total
+    limit = limit_file.read_text().strip() if limit_file.exists() else "max"
+    return min(total, int(limit)) if limit.isdigit() else total
 
 
 def process_memory() -> tuple[int, int]:
-    """Resident bytes now, and at most so far."""
+    """Returns this process's resident bytes now, and their peak so far."""
     now = psutil.Process().memory_info().rss
     status = Path("/proc/self/status")
     if status.exists():  # unlike getrusage, this does not inherit the parent's peak

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -13,63 +13,61 @@ from finetune.errors import Failure, start_logging
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+Handler = Callable[[int, FrameType | None], None]
+
 SIGNAL_STATUS = 128  # plus the signal's number, as in a shell
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-_last_words: list[Callable[[Failure], None]] = []
+_failure_hooks: list[Callable[[Failure], None]] = []
 
 
 @contextmanager
 def before_abrupt_exit(record: Callable[[Failure], None]) -> Iterator[None]:
-    """Another rank's failure ends this one from a thread, with no exception to catch."""
-    _last_words.append(record)
+    """Calls `record` if another rank's failure ends this one, which raises no exception here."""
+    _failure_hooks.append(record)
     try:
         yield
     finally:
-        _last_words.remove(record)
+        _failure_hooks.remove(record)
 
 
-def _say_last_words(failure: Failure) -> None:
-    for record in list(_last_words):
+def _run_failure_hooks(failure: Failure) -> None:
+    for record in list(_failure_hooks):
         record(failure)
 
 
 @contextmanager
-def hearing_stop_signals(hear: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Only the main thread can hear any."""
+def _handling(numbers: list[signal.Signals], handler: Handler) -> Iterator[None]:
+    """Handles these signals within the block, if this is the main thread. No other one can."""
     earlier_handlers = {}
     if threading.current_thread() is threading.main_thread():
-        for number in _STOP_SIGNALS:
-            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-            if not under_nohup:
-                earlier_handlers[number] = signal.signal(number, hear)
+        earlier_handlers = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in earlier_handlers.items():
-            signal.signal(number, handler)
+        for number, earlier in earlier_handlers.items():
+            signal.signal(number, earlier)
 
 
-@contextmanager
-def before_fatal_signal(record: Callable[[int], None]) -> Iterator[None]:
-    """For a stop signal that nothing else hears. It then ends the process as it would have."""
-    own_process = os.getpid()
+def hearing_stop_signals(handler: Handler) -> AbstractContextManager[None]:
+    """Handles the stop signals within a `with` block, except SIGHUP under nohup."""
+    numbers = list(_STOP_SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        numbers.remove(signal.SIGHUP)
+    return _handling(numbers, handler)
 
-    def hear(number: int, _: FrameType | None) -> None:
+
+def before_fatal_signal(record: Callable[[int], None]) -> AbstractContextManager[None]:
+    """Calls `record` on a stop signal that has no other handler, before it ends the process."""
+    pid = os.getpid()
+
+    def handler(number: int, _: FrameType | None) -> None:
         signal.signal(number, signal.SIG_DFL)
-        if os.getpid() == own_process:  # and not a worker that was forked from it
+        if os.getpid() == pid:  # and not a forked worker
             record(number)
         signal.raise_signal(number)
 
-    fatal = []
-    if threading.current_thread() is threading.main_thread():
-        fatal = [number for number in _STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, hear)
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
+    fatal = [number for number in _STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    return _handling(fatal, handler)
 
 
 def under_torchrun() -> bool:
@@ -77,20 +75,20 @@ def under_torchrun() -> bool:
 
 
 def on_torchruns_ranks(work: Callable[["Store | None"], int]) -> int:
-    """For a command that also runs alone in a job's shell, where RANK may be set for training."""
+    """Runs `work` on every rank only under torchrun: a job's shell may set RANK for training."""
     if under_torchrun():
         return on_every_rank(work)
     return work(None)
 
 
 def on_every_rank(work: Callable[["Store | None"], int], interrupted: str = "Interrupted.") -> int:
-    """`work` gets the store where the ranks meet, if there are several, and gives the status."""
+    """Runs `work` with the ranks' store, or None if alone, and returns its exit status."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         return work(None)
 
     from finetune.backends.peers import Peers
 
-    peers = Peers(before_leaving=_say_last_words)
+    peers = Peers(before_exit=_run_failure_hooks)
     start_logging(speak=peers.rank == 0)
     try:
         status = work(peers.store)

@@ -1,4 +1,4 @@
-"""AWS Neuron: which of its two stacks is installed, and the native one. xla.py has the other."""
+"""AWS Neuron: detects which of its two stacks is installed, and runs the native one."""
 
 import os
 import sys
@@ -42,7 +42,7 @@ _FIRST_REAL = {
     "neuronx-distributed": (0, 2),
 }
 _FIRST_NATIVE = (2, 10)
-# The counts that the collectives allow: these, or a multiple of the last.
+# The collectives allow these world sizes, or a multiple of the last.
 _WORKERS = {"trn1": (1, 2, 8, 32), "trn2": (1, 4, 16, 64)}
 _TRACER_MODULE = "transformers.utils.fx"
 _INSTANCE_FILE = Path("/sys/devices/virtual/dmi/id/product_name")
@@ -75,7 +75,7 @@ def instance_family() -> str:
 
 
 def detect() -> str | None:
-    """The stack for this machine's cores. If it is missing, starting it says how to install it."""
+    """Returns the stack that suits this machine's Neuron cores, even if it is not installed."""
     if not has_cores():
         return None
     if stack := installed_stack():
@@ -110,10 +110,10 @@ def require_packages(stack: str, *packages: str) -> None:
 
 
 def import_distributed(module: str) -> ModuleType:
-    """A module of neuronx-distributed.
+    """Imports a module of neuronx-distributed.
 
     Its pipeline tracer, which we never use, subclasses one that transformers 5 has dropped. A
-    placeholder stands in for that while the package is imported.
+    placeholder replaces that while the package is imported.
     """
     lacks_tracer = not util.find_spec(_TRACER_MODULE)
     if lacks_tracer:
@@ -135,11 +135,11 @@ def import_distributed(module: str) -> ModuleType:
 def check_worker_count(family: str, world: int) -> None:
     if family not in _WORKERS:
         return
-    *small, whole_machine = _WORKERS[family]
-    if world not in small and world % whole_machine:
+    *small, per_machine = _WORKERS[family]
+    if world not in small and world % per_machine:
         raise UserError(
             f"{world} workers can't communicate on {family}. Start {', '.join(map(str, small))} "
-            f"or a multiple of {whole_machine} (torchrun --nproc-per-node)."
+            f"or a multiple of {per_machine} (torchrun --nproc-per-node)."
         )
 
 

@@ -1,4 +1,4 @@
-"""The backend seam: what a kind of device is like, as data, and a started device with its ranks."""
+"""The backend seam: a `Backend` describes a kind of device, and a `Runtime` is a started one."""
 
 import os
 from abc import ABC, abstractmethod
@@ -19,22 +19,27 @@ from model.kernels.attention import ForestAttention
 from model.layers import quantize
 
 GIB = 2**30
+# Long enough for rank 0 to download, tokenize or save while the others wait. A failure doesn't
+# wait for it.
+TIMEOUT = timedelta(hours=6)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class MemoryTraits:
-    libraries: float = 1.0 * GIB  # what an idle process holds
+    libraries: float = 1.0 * GIB  # bytes that an idle process holds
     heap_has_gaps: bool = False  # freed buffers leave holes that still count
     keeps_scores: bool = True  # dense attention keeps every head's scores, beside the mask
 
 
 @dataclass(frozen=True)
 class FullSpeed:
-    """What a pass needs to run at full speed: enough rows, and enough work for each block."""
+    """The tokens, and the work in each block, that a micro-batch needs to run at full speed."""
 
     tokens: int = 2048
     multiply_adds: float = 4e11
-    # A step of decoding, however few its rows, takes about this share of such a training pass.
+    # A step of decoding, however few its rows, takes about this share of such a micro-batch.
     decode_share: float = 0.2
 
 
@@ -52,7 +57,7 @@ class Backend:
     fused_optimizer: bool = True
     has_tuned_scans: bool = False  # packages have kernels for recurrent layers on it
 
-    # What it can run. A config that asks for anything else is refused at start-up.
+    # These say what it can run. A config that asks for anything else is refused at start-up.
     axes: tuple[str, ...] = ("tensor", "pipeline", "context")
     quantizes: bool = True
     has_float16: bool = True
@@ -61,16 +66,7 @@ class Backend:
     has_fsdp: bool = True
 
     def dtype(self, wanted: str) -> torch.dtype:
-        if wanted == "auto":
-            return self.auto_dtype
-        return getattr(torch, wanted)
-
-
-T = TypeVar("T")
-
-# Long enough for rank 0 to download, tokenize or save while the others wait. A failure doesn't
-# wait for it.
-TIMEOUT = timedelta(hours=6)
+        return self.auto_dtype if wanted == "auto" else getattr(torch, wanted)
 
 
 class Runtime(ABC):
@@ -80,7 +76,7 @@ class Runtime(ABC):
     traces_only = False  # the device records graphs, and every value that it gives is a dummy
 
     def __init__(self, store: dist.Store | None = None) -> None:
-        """`store` is where the ranks meet. Without one, this process works alone."""
+        """Starts the device. `store` is the ranks' rendezvous, or None for a single process."""
         self.rank = 0
         self.world = 1
         self.local_rank = 0
@@ -101,6 +97,7 @@ class Runtime(ABC):
         """Prepares the device, and calls `join` when the device's library wants it called."""
 
     def join(self, store: dist.Store | None) -> None:
+        """Initialises the process groups, if there are several ranks. A collective."""
         if store is None:
             return
         dist.init_process_group(
@@ -117,10 +114,8 @@ class Runtime(ABC):
         if self.host_group is not None:
             dist.destroy_process_group()
 
-    # Between ranks
-
     def from_rank0(self, produce: Callable[[], T]) -> T:
-        """Runs `produce` on rank 0 alone, and gives every rank its result."""
+        """Runs `produce` on rank 0 alone, and returns its result on every rank. A collective."""
         box: list[Any] = [None]
         if self.rank == 0:
             box[0] = produce()
@@ -128,14 +123,15 @@ class Runtime(ABC):
             dist.broadcast_object_list(box, 0, self.host_group)
         return box[0]
 
-    def from_all_ranks(self, own: T) -> list[T]:
-        """Gives every rank each one's."""
-        gathered = [own] * self.world
+    def from_all_ranks(self, local: T) -> list[T]:
+        """Returns every rank's object, in rank order. A collective."""
+        gathered = [local] * self.world
         if self.world > 1:
-            dist.all_gather_object(gathered, own, self.host_group)
+            dist.all_gather_object(gathered, local, self.host_group)
         return gathered
 
     def max_over_ranks(self, value: int) -> int:
+        """Returns the largest of the ranks' values. A collective on the host."""
         shared = torch.tensor(int(value))
         if self.world > 1:
             dist.all_reduce(shared, dist.ReduceOp.MAX, self.host_group)
@@ -145,6 +141,7 @@ class Runtime(ABC):
         self.max_over_ranks(0)
 
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        """Sums a device tensor over all ranks, and returns the sum. A collective."""
         if self.world > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -152,11 +149,11 @@ class Runtime(ABC):
     def broadcast(
         self, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
     ) -> Tensor:
-        """Rank 0's host tensor, on every rank, wherever it travels fastest."""
+        """Sends rank 0's host tensor to every rank, by `broadcast_route`. A collective."""
         if self.world == 1:
             assert tensor is not None
             return tensor
-        place, group = self.fastest_route()
+        place, group = self.broadcast_route()
         if tensor is None:
             tensor = torch.empty(shape, dtype=dtype, device=place)
         else:
@@ -164,10 +161,8 @@ class Runtime(ABC):
         dist.broadcast(tensor, 0, group)
         return tensor
 
-    def fastest_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
+    def broadcast_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
         return torch.device("cpu"), self.host_group
-
-    # On the device
 
     def dtype(self, wanted: str) -> torch.dtype:
         return self.backend.dtype(wanted)
@@ -176,20 +171,21 @@ class Runtime(ABC):
         torch.manual_seed(seed)
 
     def checkpointed(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """`forward` with activation checkpointing."""
+        """Returns `forward` with gradient (activation) checkpointing."""
         return partial(checkpoint, forward, use_reentrant=False)
 
     def end_graph(self) -> None:  # noqa: B027
-        """Where a lazy device runs what it has traced."""
+        """Makes a lazy device run what it has traced so far."""
 
     def free_cache(self) -> None:  # noqa: B027
-        """Gives back the memory that the device's allocator keeps for later."""
+        """Releases the memory that the device's allocator has cached."""
 
     def memory(self) -> tuple[int, int]:
-        """Bytes in use now, and at most so far."""
+        """Returns the bytes in use now, and their peak so far."""
         return host.process_memory()
 
     def capacity(self) -> int:
+        """Returns the bytes that one rank may use."""
         return host.total_memory() // self.local_world
 
     def peak_flops(self) -> float | None:

@@ -1,4 +1,4 @@
-"""Starts other processes of ours, and passes on the signals that ask them to stop."""
+"""Starts shardtune's subprocesses and ranks, and forwards stop signals to them."""
 
 import logging
 import os
@@ -21,14 +21,15 @@ _PACKAGES = Path(__file__).parents[2]
 
 
 def rank_count(devices: str | int, device: str) -> int:
-    """Of `--devices`, for the config's `device`."""
-    from finetune.backends.detection import device_count, is_on_the_host
+    """Returns the number of ranks that `--devices` asks for, on the config's `device`."""
+    from finetune.backends.detection import detect, gpu_count
 
     if under_torchrun():
         raise UserError("--devices starts torchrun itself. Under torchrun, leave it out.")
-    present = device_count(device)
+    kind = detect(device)
+    present = gpu_count() if kind == "cuda" else None  # any number of ranks may share a CPU
     if devices == "all":
-        if present is None and not is_on_the_host(device):
+        if present is None and kind != "cpu":
             raise UserError("--devices all can't count these devices. Give their number.")
         return present or 1
     if not str(devices).isdecimal() or int(devices) < 1:
@@ -40,28 +41,28 @@ def rank_count(devices: str | int, device: str) -> int:
     return int(devices)
 
 
-def _finding_our_packages() -> dict[str, str]:
-    """`python -m` would let a folder of the user's, such as model or utils, stand in for ours."""
+def _import_environment() -> dict[str, str]:
+    """Returns variables that keep a user's `model` or `utils` folder from shadowing ours."""
     paths = [os.environ.get("PYTHONPATH"), str(_PACKAGES)]
     return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-def _status(code: int) -> int:
+def _exit_status(code: int) -> int:
     return SIGNAL_STATUS - code if code < 0 else code
 
 
 def run_module(module: str, arguments: list[str]) -> tuple[int, int]:
-    """In a process of its own. Gives its status, and the first stop signal that was heard."""
-    heard: list[int] = []
+    """Runs a module in a subprocess. Returns its status, and the first stop signal or 0."""
+    received: list[int] = []
     command = [sys.executable, "-m", module, *arguments]
-    with subprocess.Popen(command, env=os.environ | _finding_our_packages()) as process:
+    with subprocess.Popen(command, env=os.environ | _import_environment()) as process:
 
-        def pass_on(number: int, _: object) -> None:
-            heard.append(number)
+        def forward(number: int, _: object) -> None:
+            received.append(number)
             process.send_signal(number)
 
-        with hearing_stop_signals(pass_on):
-            return _status(process.wait()), next(iter(heard), 0)
+        with hearing_stop_signals(forward):
+            return _exit_status(process.wait()), next(iter(received), 0)
 
 
 @contextmanager
@@ -77,7 +78,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 def run_ranks(module: str, arguments: list[str], ranks: int) -> int:
-    """Under torchrun, on this machine. Gives the status of the first rank that fails, or 0."""
+    """Runs a module under torchrun on this machine. Returns the first failure's status, or 0."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -90,29 +91,32 @@ def run_ranks(module: str, arguments: list[str], ranks: int) -> int:
     parsed.training_script_args = arguments  # or it would take those that look like its own
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(usable_cores() // ranks, 1))
     try:
-        with _environment(_finding_our_packages() | {"OMP_NUM_THREADS": threads}):
-            _passing_signals_on(lambda: torchrun.run(parsed), ranks)
+        with _environment(_import_environment() | {"OMP_NUM_THREADS": threads}):
+            _run_forwarding_signals(lambda: torchrun.run(parsed), ranks)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode == -signal.SIGKILL:
             raise OutOfMemory(
                 f"Rank {rank} was killed, perhaps for lack of memory. `finetune plan` says what "
-                "fits. Run the same command to go on from the last checkpoint."
+                "fits. Run the same command to resume from the last checkpoint."
             ) from None
-        return _status(failure.exitcode)
+        return _exit_status(failure.exitcode)
     return 0
 
 
-def _passing_signals_on(launch: Callable[[], None], ranks: int) -> None:
-    """In the main thread, torchrun would hear them, and kill ranks that need over 30 s to save."""
-    heard: list[int] = []
+def _run_forwarding_signals(launch: Callable[[], None], ranks: int) -> None:
+    """Runs torchrun in a thread, or on a signal it would kill ranks that need 30 s to save."""
+    queue: list[int] = []
     others = set(psutil.Process().children())
-    with hearing_stop_signals(lambda number, _: heard.append(number)), ThreadPoolExecutor() as pool:
+    with (
+        hearing_stop_signals(lambda number, _: queue.append(number)),
+        ThreadPoolExecutor() as pool,
+    ):
         launcher = pool.submit(launch)
         while wait([launcher], _POLL_SECONDS).not_done:
-            children = set(psutil.Process().children()) - others if heard else set()
+            children = set(psutil.Process().children()) - others if queue else set()
             if len(children) >= ranks:
-                number = heard.pop(0)
+                number = queue.pop(0)
                 for child in children:
                     with suppress(psutil.NoSuchProcess):
                         child.send_signal(number)

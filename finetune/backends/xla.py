@@ -1,4 +1,4 @@
-"""torch-xla: AWS Neuron's older stack, or with PJRT_DEVICE=CPU a stand-in for it."""
+"""torch-xla: AWS Neuron's older stack, which PJRT_DEVICE=CPU emulates on a CPU."""
 
 import os
 import shlex
@@ -23,7 +23,7 @@ Groups = list[list[int]]  # of ranks
 
 
 class XlaRuntime(Runtime):
-    """On Neuron cores, collectives are part of the graph. On a CPU, gloo carries them."""
+    """The torch-xla runtime. Collectives are in the graph on Neuron, and use gloo on a CPU."""
 
     backend = XLA
 
@@ -68,7 +68,7 @@ class XlaRuntime(Runtime):
             )
 
     def tensor_parallel_groups(self, size: int) -> tuple[Groups, Groups]:
-        """The tensor and the data groups. Only neuronx-distributed's follow the chips' links."""
+        """Returns the tensor- and data-parallel groups, which follow the links between chips."""
         is_trn2 = neuron.instance_family() == "trn2"
         cores_per_rank = int(os.environ.get("NEURON_LOGICAL_NC_CONFIG", 2 if is_trn2 else 1))
         if is_trn2 and self.world >= 64 and size * cores_per_rank == 16:
@@ -96,7 +96,7 @@ class XlaRuntime(Runtime):
         return self.xm.all_reduce("sum", tensor, groups=groups, pin_layout=False)
 
     def gather(self, tensor: Tensor, groups: Groups) -> Tensor:
-        """The tensors of this rank's group, joined along the first axis."""
+        """Concatenates the tensors of this rank's group along the first axis. A collective."""
         if len(groups[0]) == 1:
             return tensor
         if self.on_cpu:
@@ -131,8 +131,8 @@ class XlaRuntime(Runtime):
             (x, *rest), structure = tree_flatten((args, kwargs))
 
             def flat_forward(_: object, *leaves: Any) -> Tensor:
-                own_args, own_kwargs = tree_unflatten(leaves, structure)
-                return forward(*own_args, **own_kwargs)
+                block_args, block_kwargs = tree_unflatten(leaves, structure)
+                return forward(*block_args, **block_kwargs)
 
             # It reaches the adapters only through an input that needs a gradient.
             if not x.requires_grad:

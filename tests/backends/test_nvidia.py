@@ -1,4 +1,4 @@
-"""A machine with an NVIDIA card that PyTorch can't use."""
+"""A machine with an NVIDIA GPU that PyTorch can't use."""
 
 import warnings
 
@@ -28,7 +28,7 @@ def a_card(tmp_path, monkeypatch):
     "start, name", [(start_runtime, "auto"), (start_runtime, "cuda"), (usable_device, "auto")]
 )
 def test_a_cpu_build_is_named(start, name):
-    with pytest.raises(UserError, match="has an NVIDIA card.*built without CUDA"):
+    with pytest.raises(UserError, match="has an NVIDIA GPU.*built without CUDA"):
         start(name)
 
 
