@@ -106,7 +106,7 @@ def load_function(name: str, key: str) -> Callable[..., Any]:
 def function_digest(name: str, key: str) -> str:
     """Returns the digest of the function's file, or "" if it has none."""
     place, _ = _split_name(name, key)
-    if where == _IN_THIS_PROCESS:  # its name holds a digest already
+    if place == _IN_THIS_PROCESS:  # its name holds a digest already
         return ""
     if not place.endswith(".py"):
         if os.getcwd() not in sys.path:
