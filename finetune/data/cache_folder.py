@@ -17,7 +17,7 @@ from finetune.errors import UserError, brief
 from finetune.io.files import cache_root, discard, private_folder, try_lock
 
 LIMIT_VARIABLE = "SHARDTUNE_CACHE_GB"
-_USUAL_LIMIT = 20
+_DEFAULT_LIMIT_GB = 20
 _IN_USE = ".in-use-"
 
 
@@ -30,15 +30,15 @@ def create() -> Path:
 
 
 @cache
-def _own_list(parent: Path, process: int) -> IO[str]:
+def _in_use_file(parent: Path, process: int) -> IO[str]:
     """Returns this process's list of entries, which stays open and locked until it ends."""
-    with _lock_of_lists(parent):
+    with _prune_lock(parent):
         file = (parent / f"{_IN_USE}{uuid.uuid4().hex}").open("w")
         try_lock(file.fileno())
     return file
 
 
-def _lock_of_lists(parent: Path) -> IO[str]:
+def _prune_lock(parent: Path) -> IO[str]:
     """Returns a locked file, so that no entry is taken into use while another process prunes."""
     lock = (parent / ".prune.lock").open("w")
     fcntl.flock(lock, fcntl.LOCK_EX)
@@ -48,14 +48,14 @@ def _lock_of_lists(parent: Path) -> IO[str]:
 def hold(name: str) -> None:
     """Keeps an entry, which need not exist yet, from being pruned while this process lives."""
     with suppress(OSError, UserError):  # a cache that can't be written is not pruned either
-        own = _own_list(create(), os.getpid())
-        with _lock_of_lists(folder()):
-            print(name, file=own, flush=True)
+        in_use = _in_use_file(create(), os.getpid())
+        with _prune_lock(folder()):
+            print(name, file=in_use, flush=True)
         os.utime(folder() / name)
 
 
 def _limit_in_bytes() -> float:
-    text = os.environ.get(LIMIT_VARIABLE) or _USUAL_LIMIT
+    text = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT_GB
     with suppress(ValueError):
         if 0 <= float(text) <= math.inf:
             return float(text) * 1e9
@@ -63,7 +63,7 @@ def _limit_in_bytes() -> float:
 
 
 def _entries_in_use() -> set[str]:
-    """Returns their names, and removes the lists of processes that have ended."""
+    """Returns the names of the entries in use, and removes the lists of ended processes."""
     names = set()
     for path in folder().glob(f"{_IN_USE}*"):
         with path.open() as file:
@@ -80,8 +80,9 @@ def _size(entry: Path) -> int:
 
 
 def prune() -> None:
+    """Removes the least recently used entries that are not in use, until the folder fits."""
     limit = _limit_in_bytes()
-    with suppress(OSError), _lock_of_lists(folder()):
+    with suppress(OSError), _prune_lock(folder()):
         in_use = _entries_in_use()
         entries = [path for path in folder().iterdir() if "." not in path.name]
         entries.sort(key=lambda entry: entry.stat().st_mtime_ns)

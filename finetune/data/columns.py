@@ -9,12 +9,13 @@ from typing import Any
 
 from finetune.data.copies import DataFile
 from finetune.data.formats.reading import decoded, say_nothing
-from finetune.data.records import prompt_completion
-from finetune.data.records.forms import TURNS
 from finetune.data.records.preferences import is_preference
 from finetune.data.records.prompt_completion import (
+    ALL_PROMPTS,
     PROMPT_NAMES,
     TEXTS,
+    TURNS,
+    has_standard_names,
     named_among,
     named_as_answers,
 )
@@ -27,9 +28,9 @@ from finetune.tokenizer.conversation import Conversation, RecordError
 
 Records = list[tuple[int, Any]]  # decoded, each with its line
 
-_LOOKED_AT = 200  # records
-_CHARACTERS_LOOKED_AT = 4 * MAX_RECORD  # of those together, since they are held in memory
-_TEXT_LOOKED_AT = 1000  # characters of a text file that make one
+_SAMPLE_RECORDS = 200
+_SAMPLE_CHARACTERS = 4 * MAX_RECORD  # of all those records, since they are held in memory
+_SAMPLE_TEXT_LIMIT = 1000  # characters of a text file that make one record
 # An address, a URL or a code such as T-1042: a column of these is named for what it points to.
 _A_REFERENCE = re.compile(r"\S+@\S+|\w+://\S+|[\w#./-]*\d[\w./-]*", re.ASCII)
 
@@ -37,29 +38,30 @@ _A_REFERENCE = re.compile(r"\S+@\S+|\w+://\S+|[\w#./-]*\d[\w./-]*", re.ASCII)
 def first_records(path: DataFile, mapping: RecordMapping) -> Records:
     records = []
     size = 0
-    for line, raw in itertools.islice(mapping.rows(path, say_nothing, _TEXT_LOOKED_AT), _LOOKED_AT):
+    rows = mapping.rows(path, say_nothing, _SAMPLE_TEXT_LIMIT)
+    for line, raw in itertools.islice(rows, _SAMPLE_RECORDS):
         with suppress(RecordError):
             records.append((line, decoded(raw)))
         size += len(str(raw))
-        if size > _CHARACTERS_LOOKED_AT:
+        if size > _SAMPLE_CHARACTERS:
             break
     return records
 
 
 def values_by_column(records: Records) -> dict[str, list[Any]]:
-    """Returns each column's values that are not blank, under the column's first spelling."""
-    spellings: dict[str, str] = {}
+    """Returns each column's values that are not blank, under its name as it was first written."""
+    written_names: dict[str, str] = {}
     columns: dict[str, list[Any]] = {}
     for _, record in records:
         for name, value in record.items() if isinstance(record, dict) else ():
-            values = columns.setdefault(spellings.setdefault(clean_name(name), str(name)), [])
+            values = columns.setdefault(written_names.setdefault(clean_name(name), str(name)), [])
             if value is not None and str(value).strip():
                 values.append(value)
     return columns
 
 
 def holds_pairs(sources: list[Source]) -> bool:
-    """Whether the first records have a chosen and a rejected answer, and no other is named."""
+    """Whether the first records are preference pairs, and the user names no single answer."""
     mapping = sources[0].mapping
     columns = mapping.columns
     if columns.keys() & {"chosen", "rejected"}:
@@ -69,18 +71,17 @@ def holds_pairs(sources: list[Source]) -> bool:
     if "messages" in columns and clean_name(columns["messages"]).startswith(("chosen", "rejected")):
         return False
     for _, record in first_records(sources[0].files[0], mapping):
-        if isinstance(record, dict):
-            kept = {
-                name: record[name] for name in record if clean_name(name) not in mapping.ignored
-            }
-            if is_preference(kept, columns):
-                return True
+        if not isinstance(record, dict):
+            continue
+        kept = {name: record[name] for name in record if clean_name(name) not in mapping.ignored}
+        if is_preference(kept, columns):
+            return True
     return False
 
 
 def holds_words(values: list[Any]) -> bool:
     """Whether a column has more than numbers, dates, addresses and codes."""
-    return any(is_text(own) and not _A_REFERENCE.fullmatch(str(own).strip()) for own in values)
+    return any(is_text(item) and not _A_REFERENCE.fullmatch(str(item).strip()) for item in values)
 
 
 def has_a_form(mapping: RecordMapping, records: Records) -> bool:
@@ -89,14 +90,13 @@ def has_a_form(mapping: RecordMapping, records: Records) -> bool:
     filled -= mapping.ignored
     filled |= {ours for ours, name in mapping.all_columns.items() if clean_name(name) in filled}
     filled |= mapping.templates.keys()
-    if prompt_completion.names_a_pair(filled) or not filled.isdisjoint(
-        {*TURNS, "chat", "contents"}
-    ):
+    if has_standard_names(filled) or not filled.isdisjoint({*TURNS, "chat", "contents"}):
         return True
     for _, record in records:
         with suppress(RecordError):
-            is_pair = is_preference(record, mapping.columns)
-            if is_pair or isinstance(mapping.read(record, mapping.new_account()), Conversation):
+            if is_preference(record, mapping.columns):
+                return True
+            if isinstance(mapping.read(record, mapping.new_account()), Conversation):
                 return True
     return False
 
@@ -113,12 +113,8 @@ def _found_columns(mapping: RecordMapping, records: Records) -> dict[str, str]:
     taken |= set(map(clean_name, mapping.template_columns if "prompt" in given else ()))
     free = [name for name in values if values[name] and clean_name(name) not in taken]
     worded = [name for name in free if holds_words(values[name])]
-    # A column with one of our own names is a prompt whatever it holds.
-    usual = [
-        name
-        for name in free
-        if clean_name(name) in prompt_completion.PROMPTS + prompt_completion.OTHER_PROMPTS
-    ]
+    # A column with one of the standard names is a prompt whatever it holds.
+    usual = [name for name in free if clean_name(name) in ALL_PROMPTS]
     candidates = {
         "prompt": usual or named_among(worded, PROMPT_NAMES),
         "completion": named_as_answers(free),
@@ -146,7 +142,7 @@ def with_found_columns(mapping: RecordMapping, records: Records) -> RecordMappin
     templates = dict(mapping.templates)
     for keys in (("prompt", "completion"), ("system",)):
         parsed = [mapping.parsed[key] for key in keys if key in templates]
-        columns = [name for own in parsed for name in own.required_columns or own.columns]
+        columns = [name for item in parsed for name in item.required_columns or item.columns]
         if columns and present.isdisjoint(map(clean_name, columns)):
             templates = {key: text for key, text in templates.items() if key not in keys}
     mapping = replace(mapping, templates=templates, found_columns={})
@@ -154,7 +150,7 @@ def with_found_columns(mapping: RecordMapping, records: Records) -> RecordMappin
 
 
 def _missing_from(sources: list[Source], names: Iterable[str]) -> set[str]:
-    """Returns those that no record has. It reads only as far as it must."""
+    """Returns the names that no record has. It reads only until it has found them all."""
     missing = set(map(clean_name, names))
     for source in sources:
         for path in source.files if missing else ():

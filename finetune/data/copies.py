@@ -11,7 +11,7 @@ from finetune.io.files import cache_root, file_digest, private_folder, publish, 
 
 @dataclass(frozen=True)
 class Copy:
-    """As text it is its label, and as a path it is the copy."""
+    """A local copy of a remote file. `str` gives its label, and `os.fspath` the copy's path."""
 
     path: Path
     label: str
@@ -31,6 +31,8 @@ DataFile = Path | Copy
 
 @dataclass(frozen=True)
 class Fetched:
+    """The local copies of one remote source."""
+
     files: tuple[Copy, ...]
     revision: str | None  # a commit, or a single file's ETag
     left_out: tuple[str, ...] = ()
@@ -38,7 +40,7 @@ class Fetched:
 
 
 class TooLarge(UserError):
-    """For a command that would rather do without the data than wait for it."""
+    """The data is over `max_bytes`, which a command sets if it would rather not wait for it."""
 
 
 def require_within(size: int, max_bytes: int | None) -> None:
@@ -50,13 +52,13 @@ def copies_folder() -> Path:
     return private_folder(cache_root() / "sources")
 
 
-def note_path(*about: object) -> Path:
-    """Where to note which copies something has. Its name shows no part of a URL."""
+def index_path(*about: object) -> Path:
+    """Returns the file that records which copies a source has. Its name hides any URL."""
     return copies_folder() / "notes" / hashlib.sha256(repr(about).encode()).hexdigest()
 
 
-def _place(sha256: str, name: str) -> Path:
-    """It keeps its suffixes, by which it is read."""
+def _copy_path(sha256: str, name: str) -> Path:
+    """Returns the path of a copy, which keeps the suffixes that choose its reader."""
     return copies_folder() / sha256 / f"data{''.join(Path(name).suffixes[-2:])}"
 
 
@@ -64,17 +66,18 @@ def is_intact(path: Path, sha256: str) -> bool:
     return path.is_file() and file_digest(path) == sha256
 
 
-def kept_copy(sha256: str, label: str, name: str) -> Copy | None:
-    path = _place(sha256, name)
+def find_copy(sha256: str, label: str, name: str) -> Copy | None:
+    """Returns the stored copy with this digest, or None if it is missing or damaged."""
+    path = _copy_path(sha256, name)
     return Copy(path, label, name, sha256) if is_intact(path, sha256) else None
 
 
-def keep_copy(write: Callable[[Path], None], label: str, name: str) -> Copy:
-    """By its content, so a newer version never replaces the one that a run began with."""
+def store_copy(write: Callable[[Path], None], label: str, name: str) -> Copy:
+    """Stores what `write` writes under its digest, so that no newer version replaces a run's."""
     with scratch(copies_folder() / "download") as partial:
         write(partial)
         sha256 = file_digest(partial)
-        path = _place(sha256, name)
+        path = _copy_path(sha256, name)
         path.parent.mkdir(exist_ok=True)
         publish(partial, path)
     return Copy(path, label, name, sha256)

@@ -1,6 +1,7 @@
-"""Accounts for a record's fields: each is used, or is named, or makes the record bad."""
+"""Tracks a record's fields: each is used, or is reported as unused, or makes the record bad."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ from finetune.data.values import Fields, as_flag, clean_name
 from finetune.errors import brief
 from finetune.tokenizer.conversation import RecordError
 
-# Where a field lies, as data.ignore_fields and the reports write it, whatever the dialect.
+# The scopes: prefixes that say where a field lies, in data.ignore_fields and in the reports.
 RECORD = ""
 MESSAGE = "messages."
 PART = "messages.content."
@@ -17,7 +18,7 @@ SYSTEM = "system."
 TOOL = "tools."
 FUNCTION = "tools.function."
 
-# Flags, with the value that means "train this".
+# The loss-mask flags, each with the value that means "train this".
 MASKS = {
     "weight": True,
     "loss": True,
@@ -44,7 +45,7 @@ MEDIA = re.compile(
 
 
 class LeftOut(RecordError):
-    """The record is sound, and says that it should not be trained."""
+    """The record is valid, but is marked as not to be trained."""
 
 
 class Unwanted(LeftOut):
@@ -53,43 +54,48 @@ class Unwanted(LeftOut):
 
 @dataclass(slots=True)
 class Account:
-    """What reading one record needs to know, and what it has found."""
+    """The options for reading one record, and the unused fields and notes that reading finds."""
 
     columns: dict[str, str] = field(default_factory=dict)
-    ignored: frozenset[str] = frozenset()  # data.ignore_fields, under tidy names
+    ignored: frozenset[str] = frozenset()  # data.ignore_fields, under clean names
     unused: set[str] = field(default_factory=set)
     unused_values: list[tuple[str, Any]] = field(default_factory=list)  # each with its name
     notes: set[str] = field(default_factory=set)
-    form: str = ""  # "conversation", "pair", or the name of the field with a plain text
-    nulls_are_fill_ins: bool = False
-    asks: bool = False  # the record is to be answered, so it needs no answer of its own
-    every_tool_turn: bool = True  # or only the last turn of a conversation with tools is trained
-    is_of_an_earlier_run: bool = False  # which began with data version 1 or 2
+    nulls_are_padding: bool = False  # a table gave the record its neighbours' fields, as nulls
+    asks: bool = False  # the record is a prompt to generate from, so it needs no answer
+    every_tool_turn: bool = True  # if not, a conversation with tools trains only its last turn
+    is_of_an_earlier_run: bool = False  # the run began with data version 1 or 2
 
     def ignores(self, scope: str, name: str) -> bool:
-        if name == "data.system":  # which is left over only beside plain text
+        if name == "data.system":  # This template is left over only beside plain text.
             return True
         return name in self.ignored or scope + name in self.ignored
 
-    def name_unused(self, fields: Fields, scope: str) -> None:
+    def note_unused(self, fields: Fields, scope: str) -> None:
         for name, value in fields.items():
             if not _is_blank(value) and not self.ignores(scope, name):
-                self.unused.add(scope + fields.spelling(name))
-                self.unused_values.append((scope + fields.spelling(name), value))
+                self.unused.add(scope + fields.as_written(name))
+                self.unused_values.append((scope + fields.as_written(name), value))
 
-    def close(self, fields: Fields, scope: str) -> None:
-        """Takes the fields that the reader has left."""
+    def set_aside(self, fields: Fields, names: Iterable[str]) -> None:
+        """Removes these fields from a record, and notes them as unused."""
+        removed = Fields({name: fields.pop(name) for name in names if name in fields})
+        removed.written = fields.written
+        self.note_unused(removed, RECORD)
+
+    def check_unused(self, fields: Fields, scope: str) -> None:
+        """Notes the fields that a reader has left. One that changes what is trained is an error."""
         if not fields:
             return
         for name, value in fields.items():
             if _is_blank(value) or self.ignores(scope, name):
                 continue
             if reason := _why_it_matters(scope, name, value):
-                path = brief(scope + fields.spelling(name), 60)
+                path = brief(scope + fields.as_written(name), 60)
                 raise RecordError(
                     f"{path} {reason}. To train without it, add {path} to data.ignore_fields"
                 )
-        self.name_unused(fields, scope)
+        self.note_unused(fields, scope)
 
 
 def _is_blank(value: Any) -> bool:
@@ -109,7 +115,7 @@ def _defines_tools(value: Any) -> bool:
 
 
 def _why_it_matters(scope: str, name: str, value: Any) -> str | None:
-    """Why leaving this field out would train the wrong thing, if it would."""
+    """Returns why leaving this field out would train the wrong thing, or None if it would not."""
     if MEDIA.fullmatch(name) and as_flag(value) is not False:
         return "holds images, audio or video, and only text can be trained"
     if name in _CALLS and isinstance(value, list | dict):

@@ -1,4 +1,4 @@
-"""Bad records as messages: one for each cause, with a count."""
+"""Reports bad records, with one message and a count for each cause."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ LISTED = 10
 _PLACES_LISTED = 5
 # A run that must stop reads this much further, for a count, and not a huge file to its end.
 _CHUNKS_READ_PAST_A_FAULT = 32
-# What differs between records that have the same fault: numbers, ids, names and details.
+# This matches what differs between records with the same fault: numbers, ids, names and details.
 _PARTICULARS = re.compile(
     r"\d[\d,]*|\([^()]{12,}\)|(?<=with id )\S+|(?<=call to )\S+|(?<=text of )\S+"
     r"|(?<=arguments of )\S+|(?<=has the role )[^.]+"
@@ -46,6 +46,8 @@ class _Cause:
 
 
 class Causes:
+    """Groups bad records by the cause of their fault."""
+
     def __init__(self) -> None:
         self._causes: dict[str, _Cause] = {}
 
@@ -85,7 +87,7 @@ class Watch:
 
     def _stop(self, *more: str) -> None:
         advice = (
-            "Mend these, or set data.on_error: skip. "
+            "Fix these, or set data.on_error: skip. "
             "`finetune validate-data --save_reports` lists every bad record."
         )
         if self.source.is_eval:  # such as a contest's test file, which has no answers
@@ -93,9 +95,10 @@ class Watch:
         raise BadData("\n".join([*self.causes.messages(), *more, advice]))
 
     def see_chunk(self, chunk: Encoded) -> None:
+        """Takes a chunk as it is tokenized, and stops the run some chunks after the first fault."""
         self._add(chunk.problems)
-        for name, own in chunk.lost.items() if self.is_new_run else ():
-            self.lost.add(name, self.source, self.source.files[own.file], own.line, own.count)
+        for name, lost in chunk.lost.items() if self.is_new_run else ():
+            self.lost.add(name, self.source, self.source.files[lost.file], lost.line, lost.count)
         if self.causes.messages() or self.lost.counts:
             self.chunks_since_fault += 1
         if self.chunks_since_fault > _CHUNKS_READ_PAST_A_FAULT:
@@ -103,6 +106,7 @@ class Watch:
             self._stop(f"The rest of {self.source.name} was not read, and may hold more.")
 
     def see_all(self, problems: Iterable[Problem]) -> None:
+        """Takes all of the source's problems, and stops the run if they call for that."""
         self.causes = Causes()
         self._add(problems)
         if self.causes.messages():

@@ -18,26 +18,25 @@ from finetune.tokenizer.conversation import RecordError
 
 
 def _convert(path: Path, out: Path) -> tuple[int, int]:
-    """Returns how many records were written, and how many left out."""
+    """Writes the converted records, and returns how many were written and how many left out."""
     written = 0
     left_out = 0
     causes = Causes()
     unused: Counter[str] = Counter()
     with out.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for line, raw in read_file(path):
-            account = Account()
+            state = Account()
             try:
-                content = read_record(decoded(raw), account)
+                content = read_record(decoded(raw), state)
                 record = as_record(content)
-                # These stay, or training could not know that it would do without them.
-                lost = lost_fields(account, content)
-                kept = {name: value for name, value in account.unused_values if name in lost}
-                kept = {name: kept[name] for name in kept if "." not in name and name not in record}
-                record |= kept
-                account.unused -= kept.keys()
+                # Unused content stays in the record, so that training can still report it.
+                kept = {name for name in lost_fields(state, content) if "." not in name}
+                kept -= record.keys()
+                record |= {name: value for name, value in state.unused_values if name in kept}
+                state.unused -= kept
                 file.write(json.dumps(record, ensure_ascii=False) + "\n")
                 written += 1
-                unused.update(name for name in account.unused if not name.startswith(FUNCTION))
+                unused.update(name for name in state.unused if not name.startswith(FUNCTION))
             except (RecordError, UnicodeError, TypeError) as error:
                 causes.add(path, line, str(error))
                 left_out += 1

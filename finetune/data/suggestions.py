@@ -1,4 +1,4 @@
-"""Words a stop that offers choices: a sample record, and flags that can be pasted."""
+"""Builds the error for ambiguous data: a sample record, and flags that can be pasted."""
 
 import json
 import re
@@ -22,6 +22,7 @@ class Choice(NamedTuple):
 
 
 def listed(names: Iterable[object], limit: int = _NAMES_LISTED) -> str:
+    """Returns the distinct names as comma-separated text, with a count of those past the limit."""
     unique = list(dict.fromkeys(map(str, names)))
     if len(unique) <= limit:
         return ", ".join(unique)
@@ -48,7 +49,7 @@ def flags_line(keys: dict[str, Any]) -> str:
 def stop_with_choices(
     problem: str, sample: Any, choices: Iterable[Choice], first_shown: Iterable[str] = ()
 ) -> BadData:
-    """`first_shown` are fields of the sample that are shown however many it has."""
+    """Returns the error. It shows only some fields of `sample`, and prefers `first_shown`."""
     fields = sample if isinstance(sample, dict) else {"messages": sample}
     shown = list(dict.fromkeys([*(name for name in first_shown if name in fields), *fields]))
     lines = [problem]

@@ -1,7 +1,8 @@
 """Tells the unused fields that only describe a record from those whose content would be lost.
 
-They are a classifier's labels beside what would be plain text, thumbs under a name such as
-`rating`, and values that the answers quote though no prompt has them.
+Most are judged by their name and value. Some look like metadata in any one record, and show only
+over many: a classifier's labels beside plain text, thumbs up or down under a name such as `rating`,
+and values that the answers quote though no prompt has them.
 """
 
 import itertools
@@ -20,9 +21,8 @@ from finetune.data.fields import MESSAGE, Account
 from finetune.data.formats.folders import names_a_held_out_split
 from finetune.data.formats.reading import decoded, say_nothing
 from finetune.data.formats.rows import DOCUMENTS, suffix_of
-from finetune.data.records.forms import TURNS
 from finetune.data.records.preferences import Preference
-from finetune.data.records.prompt_completion import ANSWERS, named_as_answers
+from finetune.data.records.prompt_completion import ANSWERS, TURNS, named_as_answers
 from finetune.data.sources.mapping import Content, as_approval
 from finetune.data.sources.source import Source
 from finetune.data.values import MAX_COLUMNS, as_flag, clean_name
@@ -33,10 +33,10 @@ _IDENTIFIERS = {
     *("id", "ids", "uuid", "uid", "guid", "idx", "hash", "sha", "sha1", "sha256", "md5", "hexsha"),
     *("url", "uri", "filename", "date", "datetime", "timestamp"),
 }
-_WHOLE_NAMES_OF_NOTES = {"meta", "metadata", "original_question"}
-# These pass only if they hold one word, as a function's signature or a task's wording does not.
+_METADATA_NAMES = {"meta", "metadata", "original_question"}
+# These are metadata only as one word, which a function's signature or a task's wording is not.
 _CODES = {"signature", "task", "no", "number", "ref"}
-# These pass only if they hold a few words, since `source` or `file` may as well hold the task.
+# These are metadata only as a few words, since `source` or `file` may as well hold the task.
 _TAGS = {
     *("index", "link", "path", "file", "time", "at", "on", "created", "updated", "modified"),
     *("source", "origin", "dataset", "subset", "split", "dump", "version", "format", "ext"),
@@ -44,7 +44,7 @@ _TAGS = {
     *("level", "lang", "language", "locale", "license", "licenses", "licence", "author"),
     *("annotator", "model", "generator", "score", "scores"),
 }
-_WHOLE_NAMES_OF_TAGS = {
+_TAG_NAMES = {
     *("file_name", "model_name", "repo_name", "dataset_name", "pile_set_name", "finish_reason"),
     *("stop_reason", "tool_choice", "reasoning_effort"),
 }
@@ -75,6 +75,25 @@ _CHARACTERS_OF_A_TAG = 60
 _SENTENCE_ENDS = tuple(".?!。？！")
 _LONGEST_NUMBER = 200  # characters
 
+_SAMPLE_FILES = 50
+_SAMPLE_RECORDS = 200  # of each file
+_RECORDS_OF_A_SORTED_FILE = 20_000  # read in search of a sorted file's second class
+_FEWEST_RECORDS = 4
+# A record with one of these is a document of a corpus, which has all kinds of tags.
+_OF_A_CORPUS = re.compile(r"(.*_)?(url|uri|path|file_?name|dump|meta|metadata)")
+_NAMES_OF_CLASSES = re.compile(
+    r"(.*_)?(category|subcategory|topic|domain|type|difficulty|level|lang|language)"
+    r"|(.*_)?(label|class|category|intent|topic)_(id|idx|index)"
+)
+# Under any other name, a whole number, true or false may be a class.
+_NAMES_OF_NO_CLASS = re.compile(
+    r"(.*_)?(u?u?id|idx|index|no|number|count|len|length|size|tokens|words|chars|page|chunk|part"
+    r"|chapter|section|paragraph|line|year|month|day|time|version|score|weight|source)|n(um)?_.*"
+)
+_NAMES_OF_THUMBS = re.compile(r"(.*_)?(rating|reward)")
+_WHOLE_NUMBER = re.compile(r"-?\d+(\.0)?")
+_CODE_OR_AMOUNT = re.compile(r"(?=.*\d)\S{3,40}")
+
 
 def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | list):
@@ -103,43 +122,44 @@ def _is_tag(value: Any) -> bool:
 
 
 @lru_cache(2 * MAX_COLUMNS)
-def own_name(name: str) -> str:
-    """Returns a field's own name in snake case, without that of the turn or the part it is in."""
-    own = name.rpartition(".")[2] if name.startswith((MESSAGE, "tools.", "system.")) else name
-    return clean_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", own))
+def _base_name(name: str) -> str:
+    """Returns a field's name in snake case, without the scope that it is in."""
+    base = name.rpartition(".")[2] if name.startswith((MESSAGE, "tools.", "system.")) else name
+    return clean_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", base))
 
 
 def judges_the_answer(name: str, value: Any) -> bool:
     """Whether the field is an answer or a label, or says whether the answer is wanted."""
-    is_verdict = _VERDICTS.fullmatch(own_name(name)) and as_flag(value) is not None
-    return bool(is_verdict or _OF_THE_ANSWER.fullmatch(own_name(name)))
+    is_verdict = _VERDICTS.fullmatch(_base_name(name)) and as_flag(value) is not None
+    return bool(is_verdict or _OF_THE_ANSWER.fullmatch(_base_name(name)))
 
 
 def is_metadata(name: str, value: Any, beside_plain_text: bool = False) -> bool:
-    """Whether the field can go unused without a word from the user. docs/data.md has the rule."""
-    own = own_name(name)
-    last_word = own.rpartition("_")[2]
-    if last_word in _IDENTIFIERS or own in _WHOLE_NAMES_OF_NOTES:
+    """Whether the field may go unused without the user's consent. docs/data.md has the rule."""
+    base = _base_name(name)
+    last_word = base.rpartition("_")[2]
+    if last_word in _IDENTIFIERS or base in _METADATA_NAMES:
         return True
-    if beside_plain_text and own == "title":
+    if beside_plain_text and base == "title":
         return True
-    if _OF_THE_QUESTION.fullmatch(own) or judges_the_answer(name, value):
+    if _OF_THE_QUESTION.fullmatch(base) or judges_the_answer(name, value):
         return False
     texts = [leaf for leaf in _leaves(value) if is_text(leaf)]
-    if last_word in _CODES and own != "no":
+    if last_word in _CODES and base != "no":
         return all(len(str(text).split()) == 1 for text in texts)
-    is_named_so = last_word in _TAGS or own in _WHOLE_NAMES_OF_TAGS
-    if is_named_so or (own in _OF_A_TURN and own != clean_name(name)):
+    is_named_so = last_word in _TAGS or base in _TAG_NAMES
+    if is_named_so or (base in _OF_A_TURN and base != clean_name(name)):
         return all(map(_is_tag, texts))
     return not texts
 
 
 def split_fields(names: Iterable[str]) -> list[str]:
-    return [name for name in names if own_name(name).rpartition("_")[2] in ("split", "subset")]
+    """Returns the names of the fields that may say which split a record belongs to."""
+    return [name for name in names if _base_name(name).rpartition("_")[2] in ("split", "subset")]
 
 
-def is_of_a_held_out_split(account: Account) -> bool:
-    values = dict(account.unused_values)
+def is_of_a_held_out_split(state: Account) -> bool:
+    values = dict(state.unused_values)
     return any(names_a_held_out_split(str(values[name])) for name in split_fields(values))
 
 
@@ -154,18 +174,18 @@ def _turns(content: Content) -> list[Message]:
 
 
 def _is_repeated(name: str, value: Any, content: Content) -> bool:
-    """Whether the record's turns say the same, as published data sets often have it.
+    """Whether the record's turns repeat the field, as they often do in published datasets.
 
-    Only a field that is named as an answer may be found in one. If the answer quotes any other,
-    the model needs that in its prompt, or it learns to make it up.
+    Only a field that is named as an answer may be repeated by an answer. If the answer quotes any
+    other field, the model needs that field in its prompt, or it learns to make it up.
     """
-    own = own_name(name)
+    base = _base_name(name)
     turns = _turns(content)
-    if own == "text" and isinstance(value, str) and len(turns) > 1:  # Alpaca's formatted copy
+    if base == "text" and isinstance(value, str) and len(turns) > 1:  # Alpaca's formatted copy
         pieces = [piece.strip() for turn in turns for piece in turn.content.split("\n\n")]
         if all(piece in value for piece in pieces):
             return True
-    if own.rpartition("_")[2] not in _COPIES_OF_ANSWERS:
+    if base.rpartition("_")[2] not in _COPIES_OF_ANSWERS:
         if judges_the_answer(name, value):
             return False
         turns = [turn for turn in turns if turn.role != "assistant"]
@@ -174,39 +194,19 @@ def _is_repeated(name: str, value: Any, content: Content) -> bool:
     return all(leaf in said or (len(leaves) > 1 and leaf in _ROLES) for leaf in leaves)
 
 
-def lost_fields(account: Account, content: Content) -> list[str]:
+def lost_fields(state: Account, content: Content) -> list[str]:
     """Returns the record's unused fields that are neither metadata nor a copy of what is used."""
     lost: dict[str, None] = {}
-    for name, value in account.unused_values:
+    for name, value in state.unused_values:
         if is_metadata(name, value, isinstance(content, str)):
             continue
         # A record that is to be answered keeps its label and its earlier answers in the output.
-        is_an_answer = own_name(name).rpartition("_")[2] in (*ANSWERS, "reference")
-        if account.asks and (is_an_answer or judges_the_answer(name, value)):
+        is_an_answer = _base_name(name).rpartition("_")[2] in (*ANSWERS, "reference")
+        if state.asks and (is_an_answer or judges_the_answer(name, value)):
             continue
         if name not in lost and not _is_repeated(name, value, content):
             lost[name] = None
     return list(lost)
-
-
-_FILES_LOOKED_AT = 50
-_RECORDS_LOOKED_AT = 200  # of each file
-_RECORDS_OF_A_SORTED_FILE = 20_000  # within which its second class is looked for
-_FEWEST_RECORDS = 4
-# A record with one of these is a document of a corpus, which has all kinds of tags.
-_OF_A_CORPUS = re.compile(r"(.*_)?(url|uri|path|file_?name|dump|meta|metadata)")
-_NAMES_OF_CLASSES = re.compile(
-    r"(.*_)?(category|subcategory|topic|domain|type|difficulty|level|lang|language)"
-    r"|(.*_)?(label|class|category|intent|topic)_(id|idx|index)"
-)
-# Under any other name, a whole number, true or false may be a class.
-_NAMES_OF_NO_CLASS = re.compile(
-    r"(.*_)?(u?u?id|idx|index|no|number|count|len|length|size|tokens|words|chars|page|chunk|part"
-    r"|chapter|section|paragraph|line|year|month|day|time|version|score|weight|source)|n(um)?_.*"
-)
-_NAMES_OF_THUMBS = re.compile(r"(.*_)?(rating|reward)")
-_WHOLE_NUMBER = re.compile(r"-?\d+(\.0)?")
-_CODE_OR_AMOUNT = re.compile(r"(?=.*\d)\S{3,40}")
 
 
 def _may_be_a_class(name: str, value: str) -> bool:
@@ -225,10 +225,12 @@ def _only_the_answers_quote(value: str, conversation: Conversation) -> bool:
 @dataclass
 class _Column:
     values: list[str] = field(default_factory=list)
-    classes: int = 0  # how many of its values may be one
-    quoted: int = 0
+    classes: int = 0  # how many of the values may be a class label
+    quoted: int = 0  # how many of the values only the answers quote
 
-    def is_content(self, name: str) -> bool:
+    def is_content(self, full_name: str) -> bool:
+        """Whether the values are class labels, quoted only by the answers, or thumbs."""
+        name = _base_name(full_name)
         distinct = set(self.values)
         if len(self.values) < _FEWEST_RECORDS or len(distinct) < 2:
             return False
@@ -244,23 +246,23 @@ class _Column:
 
 
 class Tally:
-    """The values of the fields that some records leave unused."""
+    """Collects the values of unused fields over many records, to find those that are content."""
 
     def __init__(self) -> None:
         self._columns: dict[str, _Column] = defaultdict(_Column)
 
-    def add(self, account: Account, content: Content) -> None:
-        if account.asks:
+    def add(self, state: Account, content: Content) -> None:
+        if state.asks:
             return
-        names = [own_name(name) for name, _ in account.unused_values]
+        names = [_base_name(name) for name, _ in state.unused_values]
         is_loose_text = isinstance(content, str) and not any(map(_OF_A_CORPUS.fullmatch, names))
-        for own, (name, value) in zip(names, account.unused_values, strict=True):
+        for base, (name, value) in zip(names, state.unused_values, strict=True):
             if isinstance(value, dict | list):
                 continue
             text = str(value).strip()
             column = self._columns[name]
             column.values.append(text)
-            column.classes += is_loose_text and _may_be_a_class(own, text)
+            column.classes += is_loose_text and _may_be_a_class(base, text)
             if isinstance(content, Conversation) and _CODE_OR_AMOUNT.fullmatch(text):
                 column.quoted += _only_the_answers_quote(text, content)
 
@@ -268,30 +270,30 @@ class Tally:
     def has_a_single_class(self) -> bool:
         """Whether a column may be a label that the file is sorted by."""
         columns = self._columns.values()
-        return any(own.classes and own.values[0] == own.values[-1] for own in columns)
+        return any(item.classes and item.values[0] == item.values[-1] for item in columns)
 
     def content(self) -> list[str]:
-        return [name for name, own in self._columns.items() if own.is_content(own_name(name))]
+        return [name for name, column in self._columns.items() if column.is_content(name)]
 
 
-def _records_to_look_at(source: Source, tally: Tally) -> Iterator[tuple[DataFile, int, Any]]:
+def _sample_records(source: Source, tally: Tally) -> Iterator[tuple[DataFile, int, Any]]:
     files = [path for path in source.files if suffix_of(path) not in DOCUMENTS] or source.files[:1]
-    for path in files[:_FILES_LOOKED_AT]:
+    for path in files[:_SAMPLE_FILES]:
         rows = itertools.islice(source.mapping.rows(path, say_nothing), _RECORDS_OF_A_SORTED_FILE)
         for count, (line, raw) in enumerate(rows):
-            if count >= _RECORDS_LOOKED_AT and not (path == files[0] and tally.has_a_single_class):
+            if count >= _SAMPLE_RECORDS and not (path == files[0] and tally.has_a_single_class):
                 break
             yield path, line, raw
 
 
 def disguised_fields(source: Source) -> dict[str, tuple[DataFile, int]]:
-    """Returns each such field of a settled source, with the first record that has it."""
+    """Returns the unused fields that only look like metadata, each with its first record."""
     tally = Tally()
     places: dict[str, tuple[DataFile, int]] = {}
-    for path, line, raw in _records_to_look_at(source, tally):
-        account = source.mapping.new_account()
+    for path, line, raw in _sample_records(source, tally):
+        state = source.mapping.new_account()
         with suppress(RecordError):
-            tally.add(account, source.mapping.read(decoded(raw), account))
-            for name in account.unused:
+            tally.add(state, source.mapping.read(decoded(raw), state))
+            for name in state.unused:
                 places.setdefault(name, (path, line))
     return {name: places[name] for name in tally.content()}

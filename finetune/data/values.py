@@ -17,7 +17,33 @@ from uuid import UUID
 from finetune.errors import brief
 from finetune.tokenizer.conversation import RecordError
 
-_NULL_IN_A_SCHEMA = ("default", "const", "example", "examples")
+MAX_RECORD = 16 * 2**20
+MAX_DEPTH = 64
+MAX_COLUMNS = 2000  # named columns of a table, each of which is looked at in every record
+TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it into smaller ones"
+TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
+EMPTY: tuple[Any, ...] = (None, "", [])
+
+_NULL_IN_A_SCHEMA = ("default", "const", "example", "examples")  # These keywords may be null.
+_CONTAINERS = (dict, list)
+_FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
+_PYTHON_OPENING = re.compile(r"[\s\[{]*'")
+# Python's parser takes most of a kilobyte for each value, where JSON's takes a few bytes.
+_MAX_PYTHON_VALUES = 200_000
+_PYTHON_VALUE = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|[\w.]+|[^\s,:\])}]""")
+_BETWEEN_NUMPY_ITEMS = re.compile(r"\}\n +\{")
+
+
+class _WrittenNumber(float):
+    """A float that remembers how it was written: as an answer, 3.10 is not 3.1."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+DECODER = json.JSONDecoder(strict=False, parse_float=_WrittenNumber)
 
 
 def without_nulls(value: Any) -> Any:
@@ -40,44 +66,16 @@ def _has_null(value: Any, allowed: tuple[str, ...] = ()) -> bool:
     return False
 
 
-def turns_are_filled_in(turns: list[Any]) -> bool:
-    """Then even the opening turn has the fields of a call, and all turns have the same ones."""
+def turns_are_null_padded(turns: list[Any]) -> bool:
+    """Whether a table padded the turns: all have the same fields, and the first has nulls."""
     if not turns or not isinstance(turns[0], dict) or not _has_null(turns[0]):
         return False
     return all(isinstance(turn, dict) and turn.keys() == turns[0].keys() for turn in turns)
 
 
-def schema_is_filled_in(schema: Any) -> bool:
-    """Then it has a null where JSON Schema allows none."""
+def schema_is_null_padded(schema: Any) -> bool:
+    """Whether a table padded the schema, so that it has a null where JSON Schema allows none."""
     return _has_null(schema, _NULL_IN_A_SCHEMA)
-
-
-MAX_RECORD = 16 * 2**20
-MAX_DEPTH = 64
-MAX_COLUMNS = 2000  # that a table names: each is looked at in every record
-TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it into smaller ones"
-TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
-EMPTY: tuple[Any, ...] = (None, "", [])
-
-_CONTAINERS = (dict, list)
-_FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
-_PYTHON_OPENING = re.compile(r"[\s\[{]*'")
-# Python's parser takes most of a kilobyte for each value, where JSON's takes a few bytes.
-_MAX_PYTHON_VALUES = 200_000
-_PYTHON_VALUE = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|[\w.]+|[^\s,:\])}]""")
-_BETWEEN_NUMPY_ITEMS = re.compile(r"\}\n +\{")
-
-
-class _TypedNumber(float):
-    """Remembers how it was written: as an answer, 3.10 is not 3.1."""
-
-    __slots__ = ("text",)
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
-DECODER = json.JSONDecoder(strict=False, parse_float=_TypedNumber)
 
 
 def check_depth(value: Any) -> None:
@@ -88,10 +86,7 @@ def check_depth(value: Any) -> None:
             return
         level = []
         for container in containers:
-            if isinstance(container, dict):
-                level.extend(container.values())
-            else:
-                level.extend(container)
+            level.extend(container.values() if isinstance(container, dict) else container)
     raise RecordError(TOO_DEEP)
 
 
@@ -112,7 +107,7 @@ def parse_json(text: str, what: str) -> Any:
 
 
 def parse_cell(text: str, what: str) -> Any:
-    """JSON, or the Python notation in which pandas saves lists. Only literals are read."""
+    """Parses JSON, or the Python literals in which pandas saves lists."""
     if not _PYTHON_OPENING.match(text):
         return parse_json(text, what)
     if any(islice(_PYTHON_VALUE.finditer(text), _MAX_PYTHON_VALUES, None)):
@@ -121,7 +116,7 @@ def parse_cell(text: str, what: str) -> Any:
         )
     with_commas = _BETWEEN_NUMPY_ITEMS.sub("}, {", text.strip())
     try:
-        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+        with warnings.catch_warnings(action="ignore"):  # Unknown escapes cause warnings.
             as_json = json.dumps(ast.literal_eval(with_commas), ensure_ascii=False)
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, OverflowError):
         raise RecordError(
@@ -132,17 +127,18 @@ def parse_cell(text: str, what: str) -> Any:
 
 @lru_cache(2 * MAX_COLUMNS, typed=True)
 def clean_name(name: Any) -> str:
+    """Returns a field's clean name: stripped, in lower case, with `_` for spaces and hyphens."""
     return str(name).strip("\ufeff\xa0\u200b \t\r\n").lower().replace(" ", "_").replace("-", "_")
 
 
 class Fields(dict[str, Any]):
-    """An object's fields under tidy names. Readers take out those that they use."""
+    """An object's fields under their clean names. Readers remove those that they use."""
 
-    __slots__ = ("_spellings", "written")
+    __slots__ = ("_written_names", "written")
     written: dict[Any, Any]  # the object itself
 
     def take(self, *names: str) -> Any:
-        """The value of a field that has several spellings, or None if it is empty."""
+        """Removes a field that has several aliases, and returns its value, or None if empty."""
         found = None
         found_as = ""
         for name in names:
@@ -161,18 +157,18 @@ class Fields(dict[str, Any]):
         return found
 
     def has(self, *names: str) -> bool:
-        """Whether any of them holds something."""
+        """Whether any of these fields is present and not empty."""
         return any(self.get(name) not in EMPTY for name in names)
 
-    def spelling(self, tidy: str) -> str:
+    def as_written(self, clean: str) -> str:
         """Returns a field's name as it was first written."""
-        if not hasattr(self, "_spellings"):
-            self._spellings = {clean_name(name): name for name in reversed(self.written)}
-        return str(self._spellings.get(tidy, tidy)).strip()
+        if not hasattr(self, "_written_names"):
+            self._written_names = {clean_name(name): name for name in reversed(self.written)}
+        return str(self._written_names.get(clean, clean)).strip()
 
 
 def fields_of(value: Any, what: str) -> Fields:
-    """Without the nulls that tables put in unused fields."""
+    """Returns an object's fields, without the nulls that tables put in unused columns."""
     if not isinstance(value, dict):
         raise RecordError(f"{what} should be an object, not {_kind_of(value)}")
     fields = Fields()
@@ -181,10 +177,10 @@ def fields_of(value: Any, what: str) -> Fields:
         is_null = item is None or (isinstance(item, float) and math.isnan(item))
         if is_null:
             continue
-        tidy = clean_name(name)
-        if tidy in fields:
-            raise RecordError(f"{what} has {brief(tidy, 40)} twice, spelled in two ways. Keep one")
-        fields[tidy] = item
+        clean = clean_name(name)
+        if clean in fields:
+            raise RecordError(f"{what} has {brief(clean, 40)} twice, spelled in two ways. Keep one")
+        fields[clean] = item
     return fields
 
 
@@ -193,11 +189,12 @@ def _kind_of(value: Any) -> str:
 
 
 def text_of(value: Any, what: str) -> str:
+    """Returns a scalar as text. `what` names the value in an error, here and in every reader."""
     if isinstance(value, str):
         return value
     if value is None:
         return ""
-    if isinstance(value, _TypedNumber):
+    if isinstance(value, _WrittenNumber):
         return value.text
     if isinstance(value, int | float):
         return json.dumps(value)
@@ -229,7 +226,7 @@ def as_json(record: Any) -> str:
 
 
 def list_of(value: Any, what: str) -> list[Any]:
-    """A list, which a table may hold as text."""
+    """Returns a value as a list, parsing it if a table holds it as text."""
     if isinstance(value, str):
         if not value.strip():
             return []
@@ -244,7 +241,7 @@ def list_of(value: Any, what: str) -> list[Any]:
 
 
 def as_flag(value: Any) -> bool | None:
-    """None if it is neither true nor false."""
+    """Returns a value as a bool, or None if it is neither true nor false."""
     if not isinstance(value, str | int | float):
         return None
     word = str(value).strip().lower()
@@ -255,10 +252,3 @@ def as_flag(value: Any) -> bool | None:
     except ValueError:
         return None
     return bool(number) if number in (0, 1) else None
-
-
-def flag_of(value: Any, what: str) -> bool:
-    flag = as_flag(value)
-    if flag is None:
-        raise RecordError(f"{what} should be 0 or 1")
-    return flag

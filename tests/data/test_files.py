@@ -109,7 +109,7 @@ def test_a_short_legacy_text_is_refused_and_not_taken_for_utf16(tmp_path, text, 
 def test_a_damaged_line_in_utf8_is_named_and_no_code_page_is_offered(tmp_path):
     line = '{"text": "café"}\n'
     (tmp_path / "a.jsonl").write_bytes(line.encode() + line.encode("cp1252"))
-    with pytest.raises(UserError, match="line 2: the bytes are not UTF-8. Mend") as stop:
+    with pytest.raises(UserError, match="line 2: the bytes are not UTF-8. Fix") as stop:
         records(tmp_path / "a.jsonl")
     assert "cp1252" not in str(stop.value)
 

@@ -13,7 +13,7 @@ import pytest
 from xopen import xopen
 
 from finetune.data.formats.reading import read_file
-from finetune.data.sources.entries import expand
+from finetune.data.sources.entries import local_files
 from finetune.errors import BadData, UserError
 from finetune.tokenizer.conversation import RecordError
 from tests.data.helpers import offered, prepared, records
@@ -37,7 +37,7 @@ def test_compressed_files_are_found_and_read(tmp_path, suffix):
     for name, text in (("a.jsonl", LINES), ("b.csv", TABLE)):
         with xopen(tmp_path / (name + suffix), "wt", threads=0) as file:
             file.write(text)
-    assert [records(path) for path in expand(str(tmp_path))] == [CHATS, CHATS]
+    assert [records(path) for path in local_files(str(tmp_path)).files] == [CHATS, CHATS]
     whole = (tmp_path / f"a.jsonl{suffix}").read_bytes()
     with pytest.raises(UserError, match="cut off"):
         records(saved(tmp_path / f"c.jsonl{suffix}", whole[:-20]))
@@ -181,7 +181,7 @@ def test_a_folder_that_datasets_saved(zoo, tmp_path):
     split = datasets.Dataset.from_list(CHATS)
     datasets.DatasetDict(train=split, test=split).save_to_disk(tmp_path / "set")
     datasets.load_from_disk(tmp_path / "set/train").map(lambda row: {"extra": 1})
-    (path,) = expand(str(tmp_path / "set/train"))
+    (path,) = local_files(str(tmp_path / "set/train")).files
     assert records(path) == CHATS
     folder = str(tmp_path / "set")
     data = prepared(zoo, data={"data": folder, "eval_data": folder})

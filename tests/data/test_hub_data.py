@@ -1,4 +1,4 @@
-"""Data sets on a stand-in for the hub."""
+"""Data sets on a mock hub."""
 
 import hashlib
 import io

@@ -1,17 +1,18 @@
-"""PEFT's ways to say what is adapted, as ours."""
+"""Converts PEFT's settings: the LoRA targets and variants, a starting adapter, and QLoRA."""
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from finetune.autoconfig.importers.conversion import Conversion, Keys, Setting, wrong
+from finetune.autoconfig.importers.conversion import Conversion, Keys, Setting, invalid
 from finetune.config.sections import PROJECTIONS, TARGET_NAMES
 from model.lora import ALL_LINEAR
 
 QUERY, KEY, VALUE, OUTPUT, GATE, DOWN, UP = PROJECTIONS
 _ADAPTER_CONFIG = "adapter_config.json"
-_TABLES = {"embed_tokens", "lm_head"}
+_EMBEDDINGS = {"embed_tokens", "lm_head"}
 # Where transformers keeps a language model's blocks.
 _BLOCKS = ("model", "model.language_model", "language_model.model", "model.text_model")
 # A pattern with any other word may choose modules that we can't list without the model.
@@ -21,24 +22,30 @@ _PATTERN_WORDS = {
 }
 
 
-def short_name(torchtunes: str) -> str:
-    if torchtunes == "output_proj":
-        return OUTPUT
-    return TARGET_NAMES.get(torchtunes, (torchtunes,))[0]
-
-
-def put_dropout(conversion: Conversion, dropout: Setting[float]) -> None:
-    if conversion.has_pairs:
+def put_options(
+    conversion: Conversion, keys: Keys, saved_key: str, prefix: str = "", default_dropout: float = 0
+) -> None:
+    """Converts dropout, rsLoRA and DoRA, and PEFT's modules_to_save, which is `saved_key` here."""
+    dropout = keys.number("lora_dropout", default_dropout)
+    if conversion.is_preference_objective:
         conversion.no_effect(dropout, f"{conversion.trainer} turns dropout off for preferences")
     else:
         conversion.copy("lora.dropout", dropout)
+    conversion.copy_if_given("lora.rslora", keys.switch(f"{prefix}use_rslora"))
+    conversion.copy_if_given("lora.dora", keys.switch(f"{prefix}use_dora"))
+    modules = keys.names(saved_key)
+    if set(modules.value) == _EMBEDDINGS:
+        conversion.put("lora.train_embeddings", True, modules)
+    elif modules.value:
+        reason = "only embed_tokens and lm_head can be fully trained, and only together"
+        conversion.unsupported(modules, reason, unless="lora.train_embeddings")
 
 
 def put_targets(conversion: Conversion, names: list[str], *origins: Setting[Any]) -> None:
-    if _TABLES & set(names):
+    if _EMBEDDINGS & set(names):
         reason = "the embedding and the head take no adapter; lora.train_embeddings trains them"
         conversion.unsupported(origins[0], reason, unless="lora.targets")
-    names = [name for name in dict.fromkeys(names) if name not in _TABLES]
+    names = [name for name in dict.fromkeys(names) if name not in _EMBEDDINGS]
     if ALL_LINEAR in names:
         names = [ALL_LINEAR]
     if names:
@@ -48,7 +55,7 @@ def put_targets(conversion: Conversion, names: list[str], *origins: Setting[Any]
 
 
 def module_names(conversion: Conversion, keys: Keys, name: str) -> Setting[list[str]]:
-    """PEFT takes a list for the ends of names, and text for a regular expression."""
+    """Reads PEFT's target_modules: a list of name suffixes, or else a regular expression."""
     found = keys.raw(name)
     if not isinstance(found.value, str) or re.fullmatch(r"[\w-]*", found.value):
         return keys.names(name)
@@ -66,7 +73,7 @@ def _matched_by(pattern: Setting[str]) -> list[str]:
     try:
         compiled = re.compile(pattern.value)
     except re.error:
-        raise wrong(pattern, "a list of names or a regular expression") from None
+        raise invalid(pattern, "a list of names or a regular expression") from None
     names = []
     for name, (projection, *_) in TARGET_NAMES.items():
         owner = "mlp" if projection in (GATE, DOWN, UP) else "self_attn"
@@ -76,22 +83,10 @@ def _matched_by(pattern: Setting[str]) -> list[str]:
     return names
 
 
-def put_whole_modules(conversion: Conversion, modules: Setting[list[str]]) -> None:
-    """PEFT's modules_to_save."""
-    if set(modules.value) == _TABLES:
-        conversion.put("lora.train_embeddings", True, modules)
-    elif modules.value:
-        reason = "only embed_tokens and lm_head can be trained whole, and only together"
-        conversion.unsupported(modules, reason, unless="lora.train_embeddings")
-
-
-def put_variants(conversion: Conversion, rslora: Setting[bool], dora: Setting[bool]) -> None:
-    conversion.copy_if_given("lora.rslora", rslora)
-    conversion.copy_if_given("lora.dora", dora)
-
-
-def put_start(conversion: Conversion, adapter: Setting[str], replaced: list[Setting[Any]]) -> None:
-    """PEFT trains on from an adapter as its own config says, whatever the `replaced` keys say."""
+def put_initial_adapter(
+    conversion: Conversion, adapter: Setting[str], replaced: Iterable[Setting]
+) -> None:
+    """Sets init_from. As in PEFT, the adapter's config overrides the `replaced` keys."""
     conversion.copy("init_from", adapter)
     for setting in replaced:
         conversion.no_effect(setting, f"the adapter in {adapter.name} has its own")
@@ -106,18 +101,17 @@ def put_start(conversion: Conversion, adapter: Setting[str], replaced: list[Sett
         reason = f"its {_ADAPTER_CONFIG} is not here; convert in the folder that you trained from"
         conversion.unsupported(adapter, reason, unless="init_from")
         return
-    own = Keys(saved, (_ADAPTER_CONFIG,))
-    conversion.copy("lora.rank", own.count("r", 8))
-    conversion.copy("lora.alpha", own.number("lora_alpha", 8))
-    put_dropout(conversion, own.number("lora_dropout", 0))
-    put_variants(conversion, own.switch("use_rslora"), own.switch("use_dora"))
-    put_whole_modules(conversion, own.names("modules_to_save"))
-    modules = module_names(conversion, own, "target_modules")
-    experts = own.names("target_parameters")
+    keys = Keys(saved, (_ADAPTER_CONFIG,))
+    conversion.copy("lora.rank", keys.count("r", 8))
+    conversion.copy("lora.alpha", keys.number("lora_alpha", 8))
+    put_options(conversion, keys, "modules_to_save")
+    modules = module_names(conversion, keys, "target_modules")
+    experts = keys.names("target_parameters")
     put_targets(conversion, modules.value + experts.value, modules, experts)
 
 
 def put_quantization(conversion: Conversion, bits: int, origin: Setting[Any]) -> None:
+    """Converts QLoRA's quantisation of the base weights."""
     if not conversion.value("lora.enable"):
         conversion.unsupported(origin, "quantised weights are frozen, so they need adapters")
     elif bits == 4:

@@ -4,25 +4,7 @@ import math
 from dataclasses import replace
 
 from finetune.autoconfig.importers import adapters, hf_trainer, steps
-from finetune.autoconfig.importers.conversion import (
-    ADAPTERS,
-    EVALUATING,
-    IMAGES,
-    LAYOUT,
-    LOADING,
-    LOGGING,
-    NEW_TOKENS,
-    OBJECTIVES,
-    OPTIMIZERS,
-    SAVING,
-    SELECTION,
-    SPEED,
-    Conversion,
-    Keys,
-    Known,
-    Setting,
-    shown,
-)
+from finetune.autoconfig.importers.conversion import Conversion, Keys, Known, Reason, Setting, shown
 from finetune.autoconfig.importers.datasets import (
     EVALUATION,
     TRAINING,
@@ -36,14 +18,13 @@ from finetune.autoconfig.importers.datasets import (
     name_column,
     put_data,
     put_held_out_share,
-    put_readings,
     where_empty,
     where_filled,
 )
 from finetune.errors import UserError
 from model.lora import ALL_LINEAR
 
-_CHATS = ("chat_template", "chat_template.default", "chat_template.argilla_chat")
+_CHAT_TYPES = ("chat_template", "chat_template.default", "chat_template.argilla_chat")
 _FIELDS = {
     "field_messages": "messages",
     "field_tools": "tools",
@@ -51,11 +32,127 @@ _FIELDS = {
     "message_field_role": "role",
     "message_field_content": "content",
 }
-_PAIR_FIELDS = {"field_chosen": "chosen", "field_rejected": "rejected"}
+_PREFERENCE_FIELDS = {"field_chosen": "chosen", "field_rejected": "rejected"}
 _IN_A_CHAT = "the prompt has the same words, but is a user's turn if the model has a chat template"
 
+_HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "swanlab", "expert_parallel")
+_DTYPES = {
+    "bf16": "bfloat16",
+    "bfloat16": "bfloat16",
+    "fp16": "float16",
+    "float16": "float16",
+    "float32": "float32",
+}
+_ADAPTER_KEYS = """
+    lora_r lora_alpha lora_dropout peft_use_rslora peft_use_dora lora_modules_to_save
+    lora_target_modules lora_target_parameters lora_target_linear"""
+_GENERATION_METRICS = "sacrebleu,comet,ter,chrf,perplexity"
+_WARM_UP_SHARE = 0.03
+_LONGEST_DEFAULT_WARM_UP = 100
 
-def put_datasets(conversion: Conversion, keys: Keys) -> None:
+KNOWN = Known(
+    harmless={
+        Reason.SPEED: """
+            flash_attention flash_attn_* flash_optimum xformers_attention sdp_attention
+            flex_attention flex_attn_* eager_attention sdpa_varlen fused_attn_kernel
+            gemma4_hybrid_attn_impl lora_*_kernel cut_cross_entropy chunked_cross_entropy*
+            use_kernels use_*_kernels use_scattermoe use_sonicmoe experts_implementation
+            tiled_mlp* llama4_linearized_experts pad_to_sequence_len batch_flattening
+            sample_packing_* multipack_real_batches dataset_prepared_path dataset_processes
+            dataset_keep_in_memory skip_prepare_dataset gc_steps gc_collect_steps layer_offloading
+            selective_checkpointing experimental_skip_move_to_device torchdistx_path lora_on_cpu
+            qlora_sharded_model_loading gpu_memory_limit max_memory embeddings_skip_upcast
+            bnb_config_kwargs.bnb_4bit_use_double_quant bnb_config_kwargs.bnb_4bit_quant_storage
+            special_tokens.pad_token dpo_use_liger_kernel dpo_padding_free torch_dtype
+            quantize_moe_experts""",
+        Reason.LAYOUT: """
+            device device_map world_size use_ray ray_run_name resources_per_worker
+            expert_parallel_* ring_attn_func heads_k_stride deepcompile""",
+        Reason.LOGGING: """
+            wandb_* use_wandb use_tensorboard use_mlflow mlflow_* hf_mlflow_* comet_* use_comet
+            use_otel_metrics otel_* profiler_* include_tkps strict gradio_*""",
+        Reason.SAVING: """
+            save_first_step auto_resume_from_checkpoints push_dataset_to_hub dynamic_checkpoint""",
+        Reason.EVALUATING: """
+            eval_batch_size eval_sample_packing eval_table_size eval_max_new_tokens
+            do_bench_eval bench_* eval_sequence_len
+            generate_samples generation_* num_generation_samples""",
+        Reason.LOADING: """
+            model_type tokenizer_type tokenizer_use_fast tokenizer_legacy is_*_derived_model
+            lora_fan_in_fan_out *datasets.trust_remote_code *datasets.ds_type
+            *datasets.template_thinking_key model_quantization_config_kwargs.dequantize""",
+        "the chat template shows how a turn ends": "eot_tokens",
+        "only the language model is ever trained": "freeze_mm_modules",
+        "a run stops only when its loss is not finite": "loss_watchdog_*",
+    },
+    unsupported={
+        Reason.IMAGES: "processor_type processor_kwargs image_size image_resize_algorithm",
+        Reason.NEW_TOKENS: """
+            tokens special_tokens.additional_special_tokens added_tokens_overrides
+            resize_token_embeddings_to_32x fix_untrained_tokens""",
+        Reason.ADAPTERS: """
+            peft peft_layers_* peft_layer_replication peft_trainable_token_indices relora*
+            jagged_restart_* lora_rank_pattern lora_alpha_pattern lora_exclude_modules
+            unfrozen_parameters lisa_*""",
+        Reason.OPTIMIZERS: """
+            lr_groups lr_quadratic_warmup cosine_constant_lr_ratio embedding_lr_scale""",
+        Reason.OBJECTIVES: """
+            trl vllm ebft kto_* rl_beta reward_model process_reward_model dpo_use_weighting
+            dpo_loss_weights dpo_label_smoothing use_eaft model_config.output_router_logits""",
+        Reason.SELECTION: """
+            dataset_exact_deduplication min_sample_len default_system_message pretraining_dataset
+            *datasets.drop_system_message *datasets.shards* *datasets.input_transform
+            *datasets.split_thinking *datasets.message_field_training*""",
+        "training does not simulate or read this quantisation": "gptq* qat fp8 nvfp4_* dsv4_fp4_*",
+    },
+    supported_values={
+        "peft_init_lora_weights": (True,),
+        "dpo_loss_type": ("sigmoid", ["sigmoid"]),
+        "shuffle_merged_datasets": (True,),
+        "model_quantization_config": ("Mxfp4Config",),
+        "bnb_config_kwargs.bnb_4bit_quant_type": ("nf4",),
+        "datasets.roles_to_train": (["assistant"], ["gpt"], ["gpt", "assistant"]),
+        "datasets.train_on_eos": ("turn",),
+        "datasets.train_on_eot": ("turn",),
+    },
+)
+
+
+def convert(conversion: Conversion, keys: Keys) -> None:
+    hf_trainer.put_model(conversion, keys.text("base_model"), keys.text("revision_of_model"))
+    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "./model-out"))
+    _put_objective(conversion, keys)
+    _put_datasets(conversion, keys)
+    _put_template(conversion, keys)
+    _put_steps(conversion, keys)
+    _put_adapters(conversion, keys)
+    _put_optimizer(conversion, keys)
+    hf_trainer.put_precision(conversion, _DTYPES, keys)
+    hf_trainer.put_gradient_checkpointing(conversion, keys)
+    _put_intervals(conversion, keys)
+    _put_metrics(conversion, keys)
+    _put_trackers(conversion, keys)
+    _check_plugins(conversion, keys.names("plugins"))
+    hf_trainer.put_remaining_keys(conversion, keys)
+
+
+def _put_objective(conversion: Conversion, keys: Keys) -> None:
+    method = keys.text("rl")
+    if not method.value:
+        return
+    if method.value not in ("dpo", "orpo", "simpo"):
+        conversion.unsupported(method, f"shardtune has no {shown(method.value)} objective")
+        return
+    conversion.copy("objective.kind", method)
+    beta = keys.number(keys.first_given("rl_beta", "dpo_beta", "orpo_alpha"), 0.1)
+    conversion.copy("objective.beta", beta)
+    if method.value == "simpo":
+        conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))
+        conversion.copy("objective.sft_weight", keys.number("cpo_alpha", 1.0))
+    hf_trainer.put_supervised_term(conversion, keys.count("micro_batch_size"))
+
+
+def _put_datasets(conversion: Conversion, keys: Keys) -> None:
     on_inputs = keys.switch("train_on_inputs")
     conversion.no_effect(on_inputs, "it applies only to supervised tuning on conversations")
     datasets = []
@@ -63,13 +160,12 @@ def put_datasets(conversion: Conversion, keys: Keys) -> None:
         for entry in keys.sections(name):
             dataset = _dataset(conversion, entry, key)
             datasets.append(dataset)
-            if conversion.has_pairs:
+            if conversion.is_preference_objective:
                 continue
             dataset.train_on_prompts = on_inputs
-            if on_inputs.value and entry.raw("type").value in _CHATS:
+            if on_inputs.value and entry.raw("type").value in _CHAT_TYPES:
                 conversion.differs(on_inputs, "the turns' headers are trained too")
     put_data(conversion, keys.raw("datasets"), datasets)
-    put_readings(conversion, datasets)
     put_held_out_share(conversion, keys.number("val_set_size"))
     in_order = keys.switch("curriculum_sampling")
     if in_order.is_given:
@@ -79,12 +175,14 @@ def put_datasets(conversion: Conversion, keys: Keys) -> None:
 def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
     path = entry.required_text("path")
     split = entry.text("split", "train" if key == TRAINING else "test")
-    place = Keys(entry.values | {"data_dir": None}, entry.path)  # which Axolotl does not have
+    place = Keys(entry.values | {"data_dir": None}, entry.path)  # Axolotl has no data_dir.
     dataset = locate(conversion, path, split, entry.text("name"), place, key)
-    fields = _FIELDS | (_PAIR_FIELDS if conversion.has_pairs else {})
-    _name_columns(conversion, dataset, entry, fields)
+    fields = _FIELDS | (_PREFERENCE_FIELDS if conversion.is_preference_objective else {})
+    for theirs, ours in fields.items():
+        name_column(conversion, dataset, ours, entry.text(theirs))
     in_a_message = entry.section("message_property_mappings")
-    _name_columns(conversion, dataset, in_a_message, {"role": "role", "content": "content"})
+    for name in ("role", "content"):
+        name_column(conversion, dataset, name, in_a_message.text(name))
     roles = entry.section("roles")
     for role in ("system", "user", "assistant", "tool"):
         check_roles(conversion, role, roles.raw(role), roles.names(role).value)
@@ -93,8 +191,8 @@ def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
     if not isinstance(entry.raw("type").value, dict):
         _read_named_type(conversion, dataset, entry)
         return dataset
-    if conversion.has_pairs:
-        _read_custom_pairs(conversion, dataset, entry.section("type"))
+    if conversion.is_preference_objective:
+        _read_custom_preferences(conversion, dataset, entry.section("type"))
     else:
         _read_custom_type(conversion, dataset, entry.section("type"))
     # The note is the path's, since one for the whole type would hide any unknown key in it.
@@ -102,20 +200,13 @@ def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
     return dataset
 
 
-def _name_columns(
-    conversion: Conversion, dataset: Dataset, keys: Keys, fields: dict[str, str]
-) -> None:
-    for theirs, ours in fields.items():
-        name_column(conversion, dataset, ours, keys.text(theirs))
-
-
 def _read_named_type(conversion: Conversion, dataset: Dataset, entry: Keys) -> None:
     kind = entry.text("type")
     conversion.used(kind)
     is_orpo = conversion.value("objective.kind") == "orpo"
-    if kind.value in _CHATS or (is_orpo and kind.value == "chat_template.argilla"):
+    if kind.value in _CHAT_TYPES or (is_orpo and kind.value == "chat_template.argilla"):
         usual = {"messages", "tools", "system", "chat_template_kwargs"}
-        if conversion.has_pairs:
+        if conversion.is_preference_objective:
             usual = {"messages", "chosen", "rejected", *(("prompt", "system") if is_orpo else ())}
         dataset.other_fields |= usual - dataset.columns.keys()
     elif kind.value == "completion":
@@ -127,7 +218,7 @@ def _read_named_type(conversion: Conversion, dataset: Dataset, entry: Keys) -> N
         other_style = "the prompt is in Alpaca's usual words, and in any chat template of the model"
         conversion.differs(kind, _IN_A_CHAT if has_the_usual_style else other_style)
     elif kind.value:
-        conversion.unsupported(kind, f"{shown(kind.value)} is not known; {SELECTION}")
+        conversion.unsupported(kind, f"{shown(kind.value)} is not known; {Reason.SELECTION}")
     else:
         conversion.unsupported(kind, "without it the data is tokens, and shardtune reads text")
 
@@ -140,7 +231,7 @@ def _custom_columns(conversion: Conversion, custom: Keys, *fields: str) -> dict[
 
 
 def _read_custom_type(conversion: Conversion, dataset: Dataset, custom: Keys) -> None:
-    """The prompt is the system prompt in its format, and then one of two other formats."""
+    """Builds the prompt's template: the system prompt, then the format with or without input."""
     columns = _custom_columns(conversion, custom, "instruction", "input")
     system = _custom_columns(conversion, custom, "system")
     system_format = custom.text("system_format", "{system}")
@@ -160,7 +251,7 @@ def _read_custom_type(conversion: Conversion, dataset: Dataset, custom: Keys) ->
     name_column(conversion, dataset, "completion", custom.text("field_output", "output"))
 
 
-def _read_custom_pairs(conversion: Conversion, dataset: Dataset, custom: Keys) -> None:
+def _read_custom_preferences(conversion: Conversion, dataset: Dataset, custom: Keys) -> None:
     columns = _custom_columns(conversion, custom, "prompt", "system")
     prompt_format = custom.text("prompt_format", "{prompt}")
     conversion.used(prompt_format)
@@ -173,7 +264,7 @@ def _read_custom_pairs(conversion: Conversion, dataset: Dataset, custom: Keys) -
             conversion.unsupported(side_format, "no text is added to an answer; put it in the data")
 
 
-def put_template(conversion: Conversion, keys: Keys) -> None:
+def _put_template(conversion: Conversion, keys: Keys) -> None:
     conversion.copy_if_given("chat_template", keys.text("chat_template_jinja"))
     conversion.copy_if_given("chat_template_kwargs", keys.raw("chat_template_kwargs"))
     _check_template_name(conversion, keys)
@@ -195,170 +286,50 @@ def _check_template_name(conversion: Conversion, keys: Keys) -> None:
         conversion.differs(name, f"{reason}, set chat_template")
 
 
-_HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "swanlab", "expert_parallel")
-_DTYPES = {
-    "bf16": "bfloat16",
-    "bfloat16": "bfloat16",
-    "fp16": "float16",
-    "float16": "float16",
-    "float32": "float32",
-}
-_ADAPTER_KEYS = """
-    lora_r lora_alpha lora_dropout peft_use_rslora peft_use_dora lora_modules_to_save
-    lora_target_modules lora_target_parameters lora_target_linear"""
-_GENERATION_METRICS = "sacrebleu,comet,ter,chrf,perplexity"
-_WARM_UP_SHARE = 0.03
-_LONGEST_DEFAULT_WARM_UP = 100
-
-_OWN = Known(
-    harmless={
-        SPEED: """
-            flash_attention flash_attn_* flash_optimum xformers_attention sdp_attention
-            flex_attention flex_attn_* eager_attention sdpa_varlen fused_attn_kernel
-            gemma4_hybrid_attn_impl lora_*_kernel cut_cross_entropy chunked_cross_entropy*
-            use_kernels use_*_kernels use_scattermoe use_sonicmoe experts_implementation
-            tiled_mlp* llama4_linearized_experts pad_to_sequence_len batch_flattening
-            sample_packing_* multipack_real_batches dataset_prepared_path dataset_processes
-            dataset_keep_in_memory skip_prepare_dataset gc_steps gc_collect_steps layer_offloading
-            selective_checkpointing experimental_skip_move_to_device torchdistx_path lora_on_cpu
-            qlora_sharded_model_loading gpu_memory_limit max_memory embeddings_skip_upcast
-            bnb_config_kwargs.bnb_4bit_use_double_quant bnb_config_kwargs.bnb_4bit_quant_storage
-            special_tokens.pad_token dpo_use_liger_kernel dpo_padding_free torch_dtype
-            quantize_moe_experts""",
-        LAYOUT: """
-            device device_map world_size use_ray ray_run_name resources_per_worker
-            expert_parallel_* ring_attn_func heads_k_stride deepcompile""",
-        LOGGING: """
-            wandb_* use_wandb use_tensorboard use_mlflow mlflow_* hf_mlflow_* comet_* use_comet
-            use_otel_metrics otel_* profiler_* include_tkps strict gradio_*""",
-        SAVING: """
-            save_first_step auto_resume_from_checkpoints push_dataset_to_hub dynamic_checkpoint""",
-        EVALUATING: """
-            eval_batch_size eval_sample_packing eval_table_size eval_max_new_tokens
-            do_bench_eval bench_* eval_sequence_len
-            generate_samples generation_* num_generation_samples""",
-        LOADING: """
-            model_type tokenizer_type tokenizer_use_fast tokenizer_legacy is_*_derived_model
-            lora_fan_in_fan_out *datasets.trust_remote_code *datasets.ds_type
-            *datasets.template_thinking_key model_quantization_config_kwargs.dequantize""",
-        "the chat template shows how a turn ends": "eot_tokens",
-        "only the language model is ever trained": "freeze_mm_modules",
-        "a run stops only when its loss is not finite": "loss_watchdog_*",
-    },
-    lacking={
-        IMAGES: "processor_type processor_kwargs image_size image_resize_algorithm",
-        NEW_TOKENS: """
-            tokens special_tokens.additional_special_tokens added_tokens_overrides
-            resize_token_embeddings_to_32x fix_untrained_tokens""",
-        ADAPTERS: """
-            peft peft_layers_* peft_layer_replication peft_trainable_token_indices relora*
-            jagged_restart_* lora_rank_pattern lora_alpha_pattern lora_exclude_modules
-            unfrozen_parameters lisa_*""",
-        OPTIMIZERS: """
-            lr_groups lr_quadratic_warmup cosine_constant_lr_ratio embedding_lr_scale""",
-        OBJECTIVES: """
-            trl vllm ebft kto_* rl_beta reward_model process_reward_model dpo_use_weighting
-            dpo_loss_weights dpo_label_smoothing use_eaft model_config.output_router_logits""",
-        SELECTION: """
-            dataset_exact_deduplication min_sample_len default_system_message pretraining_dataset
-            *datasets.drop_system_message *datasets.shards* *datasets.input_transform
-            *datasets.split_thinking *datasets.message_field_training*""",
-        "training does not simulate or read this quantisation": "gptq* qat fp8 nvfp4_* dsv4_fp4_*",
-    },
-    usual={
-        "peft_init_lora_weights": (True,),
-        "dpo_loss_type": ("sigmoid", ["sigmoid"]),
-        "shuffle_merged_datasets": (True,),
-        "model_quantization_config": ("Mxfp4Config",),
-        "bnb_config_kwargs.bnb_4bit_quant_type": ("nf4",),
-        "datasets.roles_to_train": (["assistant"], ["gpt"], ["gpt", "assistant"]),
-        "datasets.train_on_eos": ("turn",),
-        "datasets.train_on_eot": ("turn",),
-    },
-)
-KNOWN = [_OWN, hf_trainer.KNOWN]
-
-
-def convert(conversion: Conversion, keys: Keys) -> None:
-    hf_trainer.put_model(conversion, keys.text("base_model"), keys.text("revision_of_model"))
-    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "./model-out"))
-    _put_objective(conversion, keys)
-    put_datasets(conversion, keys)
-    put_template(conversion, keys)
-    _put_steps(conversion, keys)
-    _put_adapters(conversion, keys)
-    _put_optimizer(conversion, keys)
-    hf_trainer.put_precision(conversion, _DTYPES, keys)
-    hf_trainer.put_recomputation(conversion, keys)
-    _put_intervals(conversion, keys)
-    _put_metrics(conversion, keys)
-    _put_trackers(conversion, keys)
-    _check_plugins(conversion, keys.names("plugins"))
-    hf_trainer.put_the_rest(conversion, keys)
-
-
-def _put_objective(conversion: Conversion, keys: Keys) -> None:
-    method = keys.text("rl")
-    if not method.value:
-        return
-    if method.value not in ("dpo", "orpo", "simpo"):
-        conversion.unsupported(method, f"shardtune has no {shown(method.value)} objective")
-        return
-    conversion.copy("objective.kind", method)
-    beta = keys.number(keys.spelling("rl_beta", "dpo_beta", "orpo_alpha"), 0.1)
-    conversion.copy("objective.beta", beta)
-    if method.value == "simpo":
-        conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))
-        conversion.copy("objective.sft_weight", keys.number("cpo_alpha", 1.0))
-    hf_trainer.put_supervised_term(conversion, keys.count("micro_batch_size"))
-
-
 def _put_steps(conversion: Conversion, keys: Keys) -> None:
     conversion.copy("seq_len", keys.count("sequence_len", 512))
     excess = keys.text("excess_length_strategy", "drop")
     too_long = {"drop": "skip", "raise": "stop"}.get(excess.value, excess.value)
     conversion.put("data.too_long", too_long, excess)
 
-    on_a_device = keys.count("micro_batch_size")
+    per_device = keys.count("micro_batch_size")
     accumulation = keys.count("gradient_accumulation_steps")
-    both = keys.count("batch_size")
-    if both.is_given and not accumulation.is_given:
-        accumulation = replace(both, value=max(both.value // on_a_device.value, 1))
-    conversion.no_effect(both, "gradient_accumulation_steps takes its place")
-    context = keys.count(keys.spelling("context_parallel_size", "sequence_parallel_degree"))
+    batch_size = keys.count("batch_size")
+    if batch_size.is_given and not accumulation.is_given:
+        accumulation = replace(batch_size, value=max(batch_size.value // per_device.value, 1))
+    conversion.no_effect(batch_size, "gradient_accumulation_steps takes its place")
+    context = keys.count(keys.first_given("context_parallel_size", "sequence_parallel_degree"))
     axes = {"tensor": keys.count("tensor_parallel_size"), "context": context}
-    replicas = [keys.whole("dp_shard_size"), keys.whole("dp_replicate_size")]
+    replicas = [keys.integer("dp_shard_size"), keys.integer("dp_replicate_size")]
     if keys.switch("use_ray").value and not keys.has("dp_shard_size", "dp_replicate_size"):
-        replicas = [keys.whole("ray_num_workers")]
-    conversion.no_effect(keys.raw("ray_num_workers"), LAYOUT)
+        replicas = [keys.integer("ray_num_workers")]
+    conversion.no_effect(keys.raw("ray_num_workers"), Reason.LAYOUT)
     ranks = steps.data_ranks(conversion, axes, replicas)
-    steps.put_batch(conversion, on_a_device, accumulation, ranks, keys.switch("sample_packing"))
-    if ranks > 1 and not conversion.has_pairs:
+    steps.put_batch(conversion, per_device, accumulation, ranks, keys.switch("sample_packing"))
+    if ranks > 1 and not conversion.is_preference_objective:
         reason = "the loss is the mean over all devices' targets, and not of each device's own mean"
         conversion.differs(keys.raw("average_tokens_across_devices"), reason)
-    steps.put_length(conversion, keys.number("num_epochs", 1), keys.whole("max_steps"))
+    steps.put_length(conversion, keys.number("num_epochs", 1), keys.integer("max_steps"))
 
 
 def _put_adapters(conversion: Conversion, keys: Keys) -> None:
     kind = keys.text("adapter")
     conversion.put("lora.enable", bool(kind.value), kind)
     if kind.value not in ("", "lora", "qlora"):
-        conversion.unsupported(kind, ADAPTERS)
+        conversion.unsupported(kind, Reason.ADAPTERS)
     adapters.put_bitsandbytes(conversion, keys)
     if not conversion.value("lora.enable"):
         adapters.ignore_adapter_keys(conversion, keys)
         return
     start = keys.text("lora_model_dir")
     if start.value:
-        adapters.put_start(conversion, start, [keys.raw(name) for name in _ADAPTER_KEYS.split()])
+        adapters.put_initial_adapter(conversion, start, map(keys.raw, _ADAPTER_KEYS.split()))
         return
     for ours, theirs in (("lora.rank", "lora_r"), ("lora.alpha", "lora_alpha")):
         conversion.copy_if_given(ours, keys.number(theirs))
         if not keys.has(theirs):
             conversion.unsupported(keys.raw(theirs), "it is missing, and has no default", ours)
-    adapters.put_dropout(conversion, keys.number("lora_dropout", 0))
-    adapters.put_variants(conversion, keys.switch("peft_use_rslora"), keys.switch("peft_use_dora"))
-    adapters.put_whole_modules(conversion, keys.names("lora_modules_to_save"))
+    adapters.put_options(conversion, keys, "lora_modules_to_save", prefix="peft_")
 
     modules = adapters.module_names(conversion, keys, "lora_target_modules")
     experts = keys.names("lora_target_parameters")
@@ -368,8 +339,7 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
         names.append(ALL_LINEAR)
     if not names and not modules.is_given:
         conversion.unsupported(modules, "no module is named", unless="lora.targets")
-    for setting in (experts, every_layer):
-        conversion.used(setting)
+    conversion.used(experts, every_layer)
     adapters.put_targets(conversion, names, modules, experts, every_layer)
 
 
@@ -384,7 +354,7 @@ def _put_optimizer(conversion: Conversion, keys: Keys) -> None:
     hf_trainer.put_schedule(conversion, keys, schedule)
     floor = keys.number("cosine_min_lr_ratio")
     if floor.is_given and schedule.value == "cosine":
-        hf_trainer.put_floor(conversion, floor.value, floor)
+        hf_trainer.put_min_lr_ratio(conversion, floor.value, floor)
     if schedule.value == "constant":
         hf_trainer.put_trainer_warm_up(conversion, keys, schedule)
     else:
@@ -392,30 +362,28 @@ def _put_optimizer(conversion: Conversion, keys: Keys) -> None:
 
 
 def _steps_for_warm_up(conversion: Conversion, keys: Keys) -> int | None:
-    """Returns the steps of which Axolotl's warm-up is a share, or else max_steps.
+    """Returns the number of steps of which Axolotl's warm-up is a share, if it is known.
 
-    They are those of num_epochs, even in a run that goes on to a larger max_steps.
+    They are the steps of num_epochs, even in a run that continues to a larger max_steps.
     """
     size = conversion.value("records_per_step")
-    if not conversion.records or not isinstance(size, int) or size < 1:
-        return steps.total_steps(conversion)
-    if conversion.draft.is_given("max_steps", "num_epochs"):
+    has_length_flag = conversion.draft.is_given("max_steps", "num_epochs")
+    if has_length_flag or not conversion.records or not isinstance(size, int) or size < 1:
         return steps.total_steps(conversion)
     epochs = keys.number("num_epochs", 1).value
     total = math.ceil(conversion.records * epochs / size)
-    most = keys.whole("max_steps").value
-    return min(total, most) if most > 0 and not conversion.has_pairs else total
+    most = keys.integer("max_steps").value
+    return min(total, most) if most > 0 and not conversion.is_preference_objective else total
 
 
 def _put_warm_up(conversion: Conversion, keys: Keys) -> None:
-    origin = keys.number("warmup_steps")
+    count = keys.number("warmup_steps")
     share = keys.number("warmup_ratio", _WARM_UP_SHARE)
-    length = origin.value
     total = _steps_for_warm_up(conversion, keys)
-    if origin.is_given:
+    if count.is_given:
+        length = count.value
         conversion.no_effect(share, "warmup_steps takes its place")
     elif total:
-        origin = share
         length = int(share.value * total)
         if not share.is_given:
             length = min(length, _LONGEST_DEFAULT_WARM_UP)
@@ -423,13 +391,12 @@ def _put_warm_up(conversion: Conversion, keys: Keys) -> None:
             reason = "the warm-up is a share of max_steps; Axolotl's is shorter if num_epochs is"
             conversion.differs(share, reason)
     else:
-        origin = share
         length = share.value
         if not share.is_given:
             conversion.differs(share, "Axolotl's default also ends after 100 steps at most")
     if length == 1:
         length = 2  # as Axolotl makes it
-    hf_trainer.put_warm_up(conversion, length, origin)
+    hf_trainer.put_warm_up(conversion, length, count if count.is_given else share)
 
 
 def _put_intervals(conversion: Conversion, keys: Keys) -> None:
@@ -474,7 +441,7 @@ def _put_trackers(conversion: Conversion, keys: Keys) -> None:
 
 
 def _check_plugins(conversion: Conversion, plugins: Setting[list[str]]) -> None:
-    conversion.no_effect(plugins, SPEED)
+    conversion.no_effect(plugins, Reason.SPEED)
     harmless = tuple(f"axolotl.integrations.{name}." for name in _HARMLESS_PLUGINS)
     for plugin in plugins.value:
         if not plugin.startswith(harmless):

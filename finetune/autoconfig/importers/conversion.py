@@ -1,7 +1,8 @@
-"""Another trainer's config, the one that we make of it, and what became of each key."""
+"""Reads another trainer's config, and records what became of each of its keys in ours."""
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from fnmatch import fnmatchcase
@@ -18,35 +19,39 @@ T = TypeVar("T")
 KeyPath = tuple[Any, ...]  # names, and positions in lists
 
 _PLAIN_NAME = re.compile(r"([a-z0-9]{0,15}_)*[a-z0-9]{0,15}")
+_SECRETS = "*hub_token *auth_token hf_token token *.token *api_key *_secret *password *webhook_url"
 
 
 def shown(text: object) -> str:
-    """A user's word, on one line and without anything that could be a secret."""
+    """Returns a user's text on one line, and without anything that could be a secret."""
     text = str(text)
     if _PLAIN_NAME.fullmatch(text):
         return text
     return printable(brief(quotable(text), 80))
 
 
-def name_of(path: KeyPath) -> str:
+def key_name(path: KeyPath) -> str:
+    """Returns a key's dotted name, such as `datasets[0].path`."""
     parts = [f"[{part}]" if type(part) is int else f".{shown(part)}" for part in path]
     return "".join(parts).removeprefix(".")
 
 
 @dataclass(frozen=True)
 class Setting(Generic[T]):
+    """A key of the original config, with its value."""
+
     path: KeyPath
     value: T
-    is_given: bool  # or else the value is the trainer's default
+    is_given: bool  # False if the value is the trainer's default
 
     @property
     def name(self) -> str:
-        return name_of(self.path)
+        return key_name(self.path)
 
 
 @dataclass(frozen=True)
 class Keys:
-    """A mapping in the file. Reading a key does not account for it: `Conversion` does."""
+    """A mapping in the original config. Reading a key does not mark it as converted."""
 
     values: dict[Any, Any]
     path: KeyPath = ()
@@ -54,8 +59,8 @@ class Keys:
     def has(self, *names: str) -> bool:
         return any(self.values.get(name) is not None for name in names)
 
-    def spelling(self, *names: str) -> str:
-        """Of a key that was renamed: the first name that the file uses."""
+    def first_given(self, *names: str) -> str:
+        """Returns the first of a renamed key's names that the file sets, or else the first name."""
         return next((name for name in names if self.has(name)), names[0])
 
     def raw(self, name: str, default: Any = None) -> Setting[Any]:
@@ -66,7 +71,7 @@ class Keys:
     def text(self, name: str, default: str = "") -> Setting[str]:
         found = self.raw(name, default)
         if type(found.value) not in (str, int):
-            raise wrong(found, "text")
+            raise invalid(found, "text")
         return Setting(found.path, str(found.value), found.is_given)
 
     def required_text(self, name: str) -> Setting[str]:
@@ -79,68 +84,68 @@ class Keys:
         found = self.raw(name, default)
         return Setting(found.path, number_in(found, found.value), found.is_given)
 
-    def whole(self, name: str, default: int = 0) -> Setting[int]:
+    def integer(self, name: str, default: int = 0) -> Setting[int]:
         found = self.number(name, default)
         if found.value % 1:
-            raise wrong(found, "a whole number")
+            raise invalid(found, "a whole number")
         return Setting(found.path, int(found.value), found.is_given)
 
     def count(self, name: str, default: int = 1) -> Setting[int]:
-        found = self.whole(name, default)
+        found = self.integer(name, default)
         if found.value < 1:
-            raise wrong(found, "at least 1")
+            raise invalid(found, "at least 1")
         return found
 
     def switch(self, name: str, default: bool = False) -> Setting[bool]:
         found = self.raw(name, default)
         value = as_switch(found.value)
         if not isinstance(value, bool):
-            raise wrong(found, "true or false")
+            raise invalid(found, "true or false")
         return Setting(found.path, value, found.is_given)
 
     def names(self, name: str, default: str = "") -> Setting[list[str]]:
-        """A list, or text with commas."""
+        """Reads a list of names, which may also be written as comma-separated text."""
         found = self.raw(name, default)
         items = found.value.split(",") if isinstance(found.value, str) else found.value
         if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
-            raise wrong(found, "a list of names")
+            raise invalid(found, "a list of names")
         return Setting(found.path, [item.strip() for item in items if item.strip()], found.is_given)
 
     def section(self, name: str) -> "Keys":
         found = self.raw(name, {})
         if not isinstance(found.value, dict):
-            raise wrong(found, "`key: value` lines")
+            raise invalid(found, "`key: value` lines")
         return Keys(found.value, found.path)
 
     def sections(self, name: str) -> list["Keys"]:
-        """Of a list of mappings, or of one."""
+        """Reads a list of mappings. A single mapping counts as a list of one."""
         found = self.raw(name, [])
         if isinstance(found.value, dict):
             return [Keys(found.value, found.path)]
         is_list = isinstance(found.value, list)
         if not is_list or not all(isinstance(item, dict) for item in found.value):
-            raise wrong(found, "a list of entries with `key: value` lines")
+            raise invalid(found, "a list of entries with `key: value` lines")
         return [Keys(item, (*found.path, at)) for at, item in enumerate(found.value)]
 
 
 def number_in(setting: Setting[Any], value: Any) -> float:
-    """YAML reads 1e-4 as text. A whole number stays one, so that it is written as it was."""
+    """Converts a value to a number, since YAML reads 1e-4 as text. An int stays an int."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if isinstance(value, bool) or not math.isfinite(number):
-        raise wrong(setting, "a number")
+        raise invalid(setting, "a number")
     return value if isinstance(value, int) else number
 
 
-def wrong(setting: Setting[Any], expected: str) -> UserError:
-    """Without the value, which may be a secret."""
-    return UserError(f"{setting.name} should be {expected}. Mend it there.")
+def invalid(setting: Setting[Any], expected: str) -> UserError:
+    """Returns the error for a bad value. It does not quote the value, which may be a secret."""
+    return UserError(f"{setting.name} should be {expected}. Fix it there.")
 
 
 class Outcome(IntEnum):
-    """Of two for one key, the later one here is reported."""
+    """What became of a key. If a key has several outcomes, the highest is reported."""
 
     NO_EFFECT = 0
     CONVERTED = 1
@@ -155,23 +160,25 @@ class Note(NamedTuple):
 
 @dataclass
 class Conversion:
+    """Our config as far as it is converted, with the outcome of each key of the original."""
+
     trainer: str
     file: Path  # the original
     draft: Draft
-    devices: int | None  # that the original ran on. If not given, its batch settles them.
-    records: int | None = None  # in an epoch, where the files are here to be counted
+    devices: int | None  # that the original ran on; None until its parallel keys are read
+    records: int | None = None  # in an epoch; None unless the files are local and can be counted
     notes: dict[KeyPath, Note] = field(default_factory=dict)
 
     def value(self, key: str) -> Any:
-        """Ours so far, with the user's flags. It is not yet validated."""
+        """Returns the value of one of our keys so far, after the user's flags and unvalidated."""
         found = overridden({}, [*self.draft.chosen.items(), *self.draft.given])
         for name in key.split("."):
             found = found.get(name) if isinstance(found, dict) else None
         return found
 
     @property
-    def has_pairs(self) -> bool:
-        """Whether the objective compares a chosen and a rejected answer."""
+    def is_preference_objective(self) -> bool:
+        """Whether the objective is a preference loss, over a chosen and a rejected answer."""
         return str(self.value("objective.kind")).lower() in ("dpo", "simpo", "orpo")
 
     def copy(self, key: str, setting: Setting[Any]) -> None:
@@ -182,6 +189,7 @@ class Conversion:
             self.copy(key, setting)
 
     def put(self, key: str, value: Any, *origins: Setting[Any], reason: str = "") -> None:
+        """Sets one of our keys from the original's `origins`, unless a flag of the user's does."""
         # A flag for one part of a mapping, as --data.columns.prompt is, leaves the other parts.
         if any(f"{key}.".startswith(f"{flag}.") for flag, _ in self.draft.given):
             for origin in origins:
@@ -205,11 +213,11 @@ class Conversion:
             self.note(setting.path, Note(Outcome.NO_EFFECT, reason))
 
     def differs(self, setting: Setting[Any], reason: str) -> None:
-        """Also for a key that is left out, whose default differs."""
+        """Notes that a key, or its default if it is not given, works a little differently here."""
         self.note(setting.path, Note(Outcome.DIFFERS, reason))
 
     def unsupported(self, setting: Setting[Any], reason: str, unless: str = "") -> None:
-        """`unless` is the key of ours with which the user can settle it."""
+        """Notes a key that can't be converted, unless a flag sets our key `unless` instead."""
         if unless and self.draft.is_given(unless):
             self.no_effect(setting, f"your --{unless} takes its place")
             return
@@ -218,6 +226,7 @@ class Conversion:
         self.note(setting.path, Note(Outcome.UNSUPPORTED, reason))
 
     def note(self, path: KeyPath, note: Note) -> None:
+        """Records a key's outcome. A higher one replaces a lower, and equal warnings add up."""
         earlier = self.notes.get(path)
         if earlier is None or earlier.outcome < note.outcome:
             self.notes[path] = note
@@ -227,76 +236,72 @@ class Conversion:
             self.notes[path] = Note(note.outcome, f"{earlier.reason}; {note.reason}")
 
 
-# Reasons that the trainers' tables share.
-SPEED = "shardtune chooses its own kernels, loading and use of memory"
-LAYOUT = "shardtune shards by itself; see the parallel keys"
-LOGGING = "only for logs; see the wandb and mlflow keys"
-SAVING = "only for saving or uploading; see the ckpt keys and `finetune export`"
-EVALUATING = "only for how evaluation is run"
-LOADING = "the model's own files say how it is loaded, and none of its code is run"
-SECRET = "secrets are never copied; set HF_TOKEN or WANDB_API_KEY"
-IMAGES = "images, audio and video are not trained on"
-NEW_TOKENS = "tokens are not added in a run; use `finetune extend-model-vocab` first"
-ADAPTERS = "shardtune has plain LoRA, rsLoRA and DoRA, of one rank, on a plain start"
-OPTIMIZERS = "shardtune has only AdamW, with one rate for all adapters"
-OBJECTIVES = "shardtune does not have this loss"
-SELECTION = "shardtune trains on the records as they are; prepare them in the data"
+class Reason:
+    """The explanations that several trainers' `Known` tables share."""
 
-_SECRETS = "*hub_token *auth_token hf_token token *.token *api_key *_secret *password *webhook_url"
+    SPEED = "shardtune chooses its own kernels, loading and use of memory"
+    LAYOUT = "shardtune shards by itself; see the parallel keys"
+    LOGGING = "only for logs; see the wandb and mlflow keys"
+    SAVING = "only for saving or uploading; see the ckpt keys and `finetune export`"
+    EVALUATING = "only for how evaluation is run"
+    LOADING = "the model's own files say how it is loaded, and none of its code is run"
+    SECRET = "secrets are never copied; set HF_TOKEN or WANDB_API_KEY"
+    IMAGES = "images, audio and video are not trained on"
+    NEW_TOKENS = "tokens are not added in a run; use `finetune extend-model-vocab` first"
+    ADAPTERS = "shardtune has plain LoRA, rsLoRA and DoRA, of one rank, on a plain start"
+    OPTIMIZERS = "shardtune has only AdamW, with one rate for all adapters"
+    OBJECTIVES = "shardtune does not have this loss"
+    SELECTION = "shardtune trains on the records as they are; prepare them in the data"
 
 
 @dataclass(frozen=True)
 class Known:
-    """Patterns of dotted keys without list positions, separated by spaces, under their reason."""
+    """The keys of a trainer that its importer does not read, and what becomes of them.
 
-    harmless: dict[str, str]  # whatever their value
-    lacking: dict[str, str]  # unless they are false, zero or empty
-    usual: dict[str, tuple[Any, ...]]  # by key, the values that ask for what shardtune does anyway
+    The first two map a reason to glob patterns of dotted keys, which have no list positions.
+    """
 
-
-def account_for_the_rest(conversion: Conversion, values: Any, tables: list[Known]) -> None:
-    for name, value in values.items():
-        _account(conversion, (name,), value, tables)
+    harmless: dict[str, str]  # These have no effect, whatever their value.
+    unsupported: dict[str, str]  # These are refused, unless they are false, zero or empty.
+    supported_values: dict[str, tuple[Any, ...]]  # Any other value of such a key is refused.
 
 
-def _account(conversion: Conversion, path: KeyPath, value: Any, tables: list[Known]) -> None:
-    if path in conversion.notes:
-        return
-    note = _known(path, as_switch(value), tables)
-    parts = _parts(value)
-    if note is None and parts:
-        for name, part in parts:
-            _account(conversion, (*path, name), part, tables)
-        return
-    unknown = Note(Outcome.UNSUPPORTED, "not known to the converter, so it may change the result")
-    conversion.note(path, note or unknown)
-
-
-def _parts(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        return list(value.items())
-    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        return list(enumerate(value))
-    return []
+def note_unread_keys(
+    conversion: Conversion, entries: Iterable[tuple[Any, Any]], tables: list[Known], parent: KeyPath
+) -> None:
+    """Gives an outcome to each key under `parent` that has none. An unknown key is unsupported."""
+    for name, value in entries:
+        path = (*parent, name)
+        if path in conversion.notes:
+            continue
+        if note := _note_from_tables(path, as_switch(value), tables):
+            conversion.note(path, note)
+        elif isinstance(value, dict):
+            note_unread_keys(conversion, value.items(), tables, path)
+        elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            note_unread_keys(conversion, enumerate(value), tables, path)
+        else:
+            reason = "not known to the converter, so it may change the result"
+            conversion.note(path, Note(Outcome.UNSUPPORTED, reason))
 
 
 def _matches(key: str, patterns: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns.split())
 
 
-def _known(path: KeyPath, value: Any, tables: list[Known]) -> Note | None:
+def _note_from_tables(path: KeyPath, value: Any, tables: list[Known]) -> Note | None:
     key = ".".join(part for part in path if isinstance(part, str))
     if value in (None, "", [], {}):
         return Note(Outcome.NO_EFFECT, "empty")
     if _matches(key, _SECRETS):
-        return Note(Outcome.NO_EFFECT, SECRET)
+        return Note(Outcome.NO_EFFECT, Reason.SECRET)
     for table in tables:
-        if value in table.usual.get(key, ()):
+        if value in table.supported_values.get(key, ()):
             return Note(Outcome.NO_EFFECT, "shardtune does so anyway")
-        if key in table.usual:
-            usual = " or ".join(str(own).lower() for own in table.usual[key])
-            return Note(Outcome.UNSUPPORTED, f"only {usual} is supported")
-        for reason, patterns in table.lacking.items():
+        if key in table.supported_values:
+            listed = " or ".join(str(item).lower() for item in table.supported_values[key])
+            return Note(Outcome.UNSUPPORTED, f"only {listed} is supported")
+        for reason, patterns in table.unsupported.items():
             if _matches(key, patterns) and value:
                 return Note(Outcome.UNSUPPORTED, reason)
             if _matches(key, patterns):

@@ -1,29 +1,28 @@
-"""Where another trainer's data is, and how it reads the records, as our data keys.
+"""Converts where another trainer's data is, and how it reads the records, to our data keys.
 
-Left alone, shardtune finds a record's form by its fields' names. The other trainers read only the
-fields that they are told of, so those are named, and the rest are ignored.
+By default, shardtune finds a record's form by its fields' names. The other trainers read only the
+fields that they are told of, so the converted config names those and ignores the rest.
 """
 
-import dataclasses
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from finetune.autoconfig.importers.conversion import Conversion, Keys, Setting, shown, wrong
+from finetune.autoconfig.importers.conversion import Conversion, Keys, Setting, invalid, shown
 from finetune.data.columns import Records, first_records, values_by_column
 from finetune.data.formats.folders import Listing
 from finetune.data.formats.reading import say_nothing
 from finetune.data.formats.rows import COMPRESSIONS, DOCUMENTS, SUFFIXES, suffix_of
 from finetune.data.records import prompt_completion
-from finetune.data.sources.entries import entries_in, expand
+from finetune.data.sources.entries import entries_in, local_files
 from finetune.data.sources.mapping import RecordMapping, Template
 from finetune.data.values import clean_name
 from finetune.errors import UserError
 
-TRAINING = "data.instruct_data"  # which takes plain text too
+TRAINING = "data.instruct_data"  # This key takes plain text too.
 EVALUATION = "data.eval_instruct_data"
 
 _FILE_READERS = ("json", "csv", "parquet", "arrow", "text")  # `datasets` takes them for a path
@@ -34,41 +33,50 @@ _SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev"},
     "test": {"test", "testing", "eval", "evaluation"},
 }
-_OF_A_MESSAGE = ("role", "content")
-_COUNTED_BYTES = 200 * 10**6
+_MESSAGE_FIELDS = ("role", "content")
+_MAX_COUNTED_BYTES = 200 * 10**6
 _TEXT_PIECE = 10**6  # characters of a text file that make a record
-_UNCOUNTED_SHARE = 0.01
+_FALLBACK_EVAL_FRACTION = 0.01
+
+# Names under which a field is found with no setting.
+_USUAL_NAMES = {
+    "messages": prompt_completion.TURNS,
+    "prompt": prompt_completion.PROMPTS,
+    "completion": prompt_completion.ANSWERS,
+    "tools": ("tools",),
+    "role": ("role", "from"),
+    "content": ("content", "value"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+}
+_MAY_BE_MISSING = ("tools", "role", "content", "reasoning")  # data.columns would demand them
+# In data that can't be read here, these fields would be trained unnoticed. Others stop the run.
+_OPTIONAL_FIELDS = ("input", "context", "history", "system", "system_prompt", "tools")
+_PROMPT_COMPLETION_FIELDS = ("instruction", "question", "query", "output", "response", "answer")
 
 
 @dataclass
 class Dataset:
-    """One of the original's, and how the original reads its records."""
+    """A dataset of the original config, and how the original reads its records."""
 
     origin: Setting[Any]
     sources: list[Any]
-    key: str = TRAINING  # of ours, which lists the sources
-    columns: dict[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # theirs, by our name for the field
-    templates: dict[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # of ours, by prompt and system
-    other_fields: set[str] = dataclasses.field(
-        default_factory=set
-    )  # which it reads where a record has them
-    train_on_prompts: Setting[Any] | None = None  # with our value
+    key: str = TRAINING  # our key that lists the sources
+    columns: dict[str, str] = field(default_factory=dict)  # their column for each of our fields
+    templates: dict[str, str] = field(default_factory=dict)  # for data.prompt and data.system
+    other_fields: set[str] = field(default_factory=set)  # read only where a record has them
+    train_on_prompts: Setting[Any] | None = None  # their key, with our value
 
     @property
     def required_fields(self) -> set[str]:
-        """The tidy names of the fields that the data must have."""
-        names = [name for ours, name in self.columns.items() if ours not in _OF_A_MESSAGE]
+        """The clean names of the fields that the data must have."""
+        names = [name for ours, name in self.columns.items() if ours not in _MESSAGE_FIELDS]
         for template in self.templates.values():
             names += Template.parse(template).required_columns
         return set(map(clean_name, names))
 
     @property
     def fields_read(self) -> set[str]:
-        """The tidy names of all the fields that the original reads."""
+        """The clean names of all the fields that the original reads."""
         names = list(self.other_fields)
         for template in self.templates.values():
             names += Template.parse(template).columns
@@ -83,7 +91,7 @@ def locate(
     entry: Keys | None = None,
     key: str = TRAINING,
 ) -> Dataset:
-    """As `datasets.load_dataset` would. `entry` may have its data_dir, data_files and revision."""
+    """Finds a dataset as `load_dataset` does. `entry` may have data_dir, data_files, revision."""
     entry = entry or Keys({})
     revision = entry.text("revision")
     folder = entry.text("data_dir")
@@ -130,7 +138,7 @@ def _data_files(conversion: Conversion, entry: Keys, split: Setting[str]) -> lis
             raise UserError(f"{found.name} is missing. Add it, or choose another {split.name}.")
     files = [found.value] if isinstance(found.value, str) else found.value
     if not isinstance(files, list) or not all(isinstance(name, str) for name in files):
-        raise wrong(found, "a file or a list of files")
+        raise invalid(found, "a file or a list of files")
     conversion.used(found)
     return files
 
@@ -143,16 +151,16 @@ def _files_of_split(path: str, split: str) -> list[str]:
         return [os.path.join(path, split)]
     words = {
         str(file): set(re.split(r"[-._ /0-9]+", os.path.relpath(file, path)))
-        for file in expand(path)
+        for file in local_files(path).files
     }
-    has_splits = any(own & known for own in words.values() for known in _SPLIT_WORDS.values())
+    has_splits = any(found & known for found in words.values() for known in _SPLIT_WORDS.values())
     if split == "train" and not has_splits:
         return [path]
-    return [file for file, own in words.items() if own & _SPLIT_WORDS.get(split, {split})]
+    return [file for file, found in words.items() if found & _SPLIT_WORDS.get(split, {split})]
 
 
 def put_data(conversion: Conversion, origin: Setting[Any], datasets: list[Dataset]) -> None:
-    """`origin` is the key that should name the training data."""
+    """Sets the sources and how they are read. `origin` is the key that should name the data."""
     training = [dataset for dataset in datasets if dataset.key == TRAINING]
     if not any(dataset.sources for dataset in training):
         conversion.put(TRAINING, "YOUR_DATA", reason="to be filled in")
@@ -170,6 +178,7 @@ def put_data(conversion: Conversion, origin: Setting[Any], datasets: list[Datase
             conversion.differs(dataset.origin, "a blank line is no record here")
     splits_lines = conversion.value("data.split_lines") is True
     conversion.records = count_records(conversion.value(TRAINING), splits_lines)
+    _put_record_mapping(conversion, datasets)
 
 
 def _sources_of(conversion: Conversion, dataset: Dataset) -> Any:
@@ -182,11 +191,11 @@ def _sources_of(conversion: Conversion, dataset: Dataset) -> Any:
 def _has_documents(sources: Any) -> bool:
     named = sources if isinstance(sources, list) else [sources]
     names = [name.partition("?")[0] for name in named if isinstance(name, str)]
-    return any(suffix_of(file) in DOCUMENTS for file in _local_files(sources) or names)
+    return any(suffix_of(file) in DOCUMENTS for file in _files_if_local(sources) or names)
 
 
 def put_held_out_share(conversion: Conversion, size: Setting[float]) -> None:
-    """`size` is a share, or from 1 a number of records."""
+    """Sets the size of the validation set. `size` is a share if below 1, and else a count."""
     if not size.value:
         conversion.no_effect(size, "turned off")
         return
@@ -194,7 +203,7 @@ def put_held_out_share(conversion: Conversion, size: Setting[float]) -> None:
     if share >= 1 and conversion.records:
         share = round(size.value / conversion.records, 6)
     elif share >= 1:
-        share = _UNCOUNTED_SHARE
+        share = _FALLBACK_EVAL_FRACTION
         conversion.differs(size, "a share is held out, not a number; check data.eval_fraction")
     conversion.put("data.eval_fraction", share, size)
     if conversion.records:
@@ -202,7 +211,7 @@ def put_held_out_share(conversion: Conversion, size: Setting[float]) -> None:
 
 
 def check_roles(conversion: Conversion, role: str, theirs: Setting[Any], names: list[str]) -> None:
-    """`names` are what the data calls the role."""
+    """Refuses any of `names`, which the data calls `role`, that our readers don't know."""
     usual = {"user": "human", "assistant": "gpt", "tool": "observation"}
     if others := set(names) - {role, usual.get(role)}:
         conversion.unsupported(
@@ -211,8 +220,8 @@ def check_roles(conversion: Conversion, role: str, theirs: Setting[Any], names: 
     conversion.no_effect(theirs, "shardtune reads these roles anyway")
 
 
-def _local_files(sources: Any) -> list[Path]:
-    """None of them, unless all are here. The converter fetches nothing."""
+def _files_if_local(sources: Any) -> list[Path]:
+    """Returns the sources' files, or none unless all are local: the converter fetches nothing."""
     if not isinstance(sources, str | list):
         return []
     try:
@@ -228,22 +237,23 @@ def _local_files(sources: Any) -> list[Path]:
 
 
 def count_records(sources: Any, splits_lines: bool = False) -> int | None:
-    files = _local_files(sources)
-    if not files or sum(file.stat().st_size for file in files) > _COUNTED_BYTES:
+    """Returns the number of records, or None if the files are remote, large or unreadable."""
+    files = _files_if_local(sources)
+    if not files or sum(file.stat().st_size for file in files) > _MAX_COUNTED_BYTES:
         return None
     mapping = RecordMapping({"text": "text"}, split_lines=True) if splits_lines else RecordMapping()
     try:
         return sum(1 for file in files for _ in mapping.rows(file, say_nothing, _TEXT_PIECE))
-    except UserError:  # which training will report
+    except UserError:  # Training will report it.
         return None
 
 
 def sample_of(conversion: Conversion, dataset: Dataset) -> Records:
     """Returns the dataset's first records, or none if they can't be read here."""
-    files = _local_files(_sources_of(conversion, dataset))
+    files = _files_if_local(_sources_of(conversion, dataset))
     try:
         return first_records(files[0], RecordMapping(dataset.columns)) if files else []
-    except UserError:  # which training will report
+    except UserError:  # Training will report it.
         return []
 
 
@@ -262,7 +272,7 @@ def where_empty(name: str, template: str) -> str:
 
 
 def constant(text: str) -> str:
-    """Returns the template that writes this text. Only a brace that was opened closes doubled."""
+    """Returns the template that writes this text, doubling each `{` and the `}` that closes it."""
     template = ""
     open_braces = 0
     for character in text:
@@ -279,20 +289,20 @@ def constant(text: str) -> str:
 def from_format(python_format: Setting[str], columns: dict[str, str]) -> str:
     """Returns the template for a Python format string. `columns` has each field's column."""
     fields = ", ".join(map(column, columns))
-    mistake = wrong(python_format, f"text with no fields but {fields}, and other braces doubled")
+    mistake = invalid(python_format, f"text with no fields but {fields}, and other braces doubled")
     try:
         parts = list(Formatter().parse(python_format.value))
     except ValueError:
         raise mistake from None
     marked = ""  # with a NUL for each field, so that braces are paired across the whole text
     names = []
-    for text, field, specification, conversion in parts:
-        if "\0" in text or specification or conversion or field not in (*columns, None):
+    for text, field_name, specification, conversion in parts:
+        if "\0" in text or specification or conversion or field_name not in (*columns, None):
             raise mistake
         marked += text
-        if field is not None:
+        if field_name is not None:
             marked += "\0"
-            names.append(columns[field])
+            names.append(columns[field_name])
     first, *texts = constant(marked).split("\0")
     return first + "".join(column(name) + text for name, text in zip(names, texts, strict=True))
 
@@ -309,22 +319,6 @@ def alpaca(instruction: str, context: str) -> str:
     )
 
 
-# Names under which a field is found with no setting.
-_USUAL_NAMES = {
-    "messages": prompt_completion.TURNS,
-    "prompt": prompt_completion.PROMPTS,
-    "completion": prompt_completion.ANSWERS,
-    "tools": ("tools",),
-    "role": ("role", "from"),
-    "content": ("content", "value"),
-    "reasoning": ("reasoning", "reasoning_content", "thinking"),
-}
-_MAY_BE_MISSING = ("tools", "role", "content", "reasoning")  # data.columns would demand them
-# In data that can't be seen, these would be trained in silence. Other fields stop the run.
-_BESIDE_A_FORM = ("input", "context", "history", "system", "system_prompt", "tools")
-_OF_A_PAIR = ("instruction", "question", "query", "output", "response", "answer")
-
-
 def name_column(conversion: Conversion, dataset: Dataset, ours: str, theirs: Setting[str]) -> None:
     """Notes that the original takes our field `ours` from this column, if it names one."""
     conversion.used(theirs)
@@ -336,12 +330,12 @@ def name_column(conversion: Conversion, dataset: Dataset, ours: str, theirs: Set
         dataset.columns[ours] = theirs.value
 
 
-def put_readings(conversion: Conversion, datasets: list[Dataset]) -> None:
-    """One reading holds for all of a run's sources, so a dataset that needs another is named."""
+def _put_record_mapping(conversion: Conversion, datasets: list[Dataset]) -> None:
+    """Sets the columns, templates and ignored fields, which hold for all of a run's sources."""
     _put_train_on_prompts(conversion, datasets)
-    fields_of_each = [list(values_by_column(sample_of(conversion, own))) for own in datasets]
     described = []
-    for dataset, fields in zip(datasets, fields_of_each, strict=True):
+    for dataset in datasets:
+        fields = list(values_by_column(sample_of(conversion, dataset)))
         if _is_read_by_flags(conversion, dataset, fields):
             reason = "your flags give other records, which are read by their own fields' names"
             conversion.differs(dataset.origin, reason)
@@ -368,7 +362,7 @@ def _conflict(conversion: Conversion, dataset: Dataset, what: str, key: str) -> 
 
 def _put_train_on_prompts(conversion: Conversion, datasets: list[Dataset]) -> None:
     conversations = [dataset for dataset in datasets if "text" not in dataset.columns]
-    settings = [own.train_on_prompts for own in conversations if own.train_on_prompts]
+    settings = [data.train_on_prompts for data in conversations if data.train_on_prompts]
     if not settings:
         return
     if len({setting.value for setting in settings}) > 1:
@@ -379,9 +373,9 @@ def _put_train_on_prompts(conversion: Conversion, datasets: list[Dataset]) -> No
 
 
 def _put_columns(conversion: Conversion, datasets: list[Dataset]) -> None:
-    """A column's name applies to the records that have it, so most datasets can share a list."""
+    """Sets data.columns. A name applies only to records that have it, so datasets can share it."""
     columns: dict[str, Any] = {}
-    for ours in dict.fromkeys(field for dataset in datasets for field in dataset.columns):
+    for ours in dict.fromkeys(name for dataset in datasets for name in dataset.columns):
         naming = [dataset for dataset in datasets if ours in dataset.columns]
         names = list(dict.fromkeys(dataset.columns[ours] for dataset in naming))
         if len(names) > 1:
@@ -396,14 +390,14 @@ def _put_columns(conversion: Conversion, datasets: list[Dataset]) -> None:
 
 def _put_templates(conversion: Conversion, datasets: list[Dataset]) -> None:
     conversations = [dataset for dataset in datasets if "text" not in dataset.columns]
-    prompted = [own for own in datasets if "prompt" in own.columns or "prompt" in own.templates]
+    prompted = [data for data in datasets if "prompt" in data.columns or "prompt" in data.templates]
     for ours, affected in (("prompt", prompted), ("system", conversations)):
         templates = [dataset.templates.get(ours) for dataset in affected]
         if not any(templates) or conversion.draft.is_given(f"data.columns.{ours}"):
             continue
         if len(set(templates)) > 1:
             _conflict(conversion, affected[-1], f"the {ours}'s wording", f"data.{ours}")
-        template = next(own for own in templates if own)
+        template = next(filter(None, templates))
         conversion.put(f"data.{ours}", template, reason="as the original words it")
 
 
@@ -413,8 +407,8 @@ def _put_ignored_fields(conversion: Conversion, described: list[tuple[Dataset, l
     read_by_any = {name for dataset, _ in described for name in dataset.fields_read}
     ignored = []
     for dataset, fields in described:
-        possible = fields or [*_BESIDE_A_FORM, *(() if dataset.required_fields else _OF_A_PAIR)]
-        unread = [name for name in possible if clean_name(name) not in dataset.fields_read]
+        guessed = _OPTIONAL_FIELDS + (() if dataset.required_fields else _PROMPT_COMPLETION_FIELDS)
+        unread = [name for name in fields or guessed if clean_name(name) not in dataset.fields_read]
         ignored += [name for name in unread if clean_name(name) not in read_by_any]
         shared = [shown(name) for name in unread if clean_name(name) in read_by_any]
         if shared and fields:
@@ -423,7 +417,7 @@ def _put_ignored_fields(conversion: Conversion, described: list[tuple[Dataset, l
             reason = f"a field named {' or '.join(shared)} is read in every dataset that has it"
             conversion.differs(dataset.origin, reason)
         if "reasoning" in map(clean_name, unread):
-            reason = "ignoring its field named reasoning also drops any thought in the answers"
+            reason = "ignoring its field named reasoning also drops any reasoning in the answers"
             conversion.differs(dataset.origin, reason)
     if ignored:
         reason = "the original does not read these"

@@ -7,24 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.autoconfig.importers import adapters, hf_trainer, steps
-from finetune.autoconfig.importers.conversion import (
-    ADAPTERS,
-    EVALUATING,
-    IMAGES,
-    LAYOUT,
-    LOADING,
-    LOGGING,
-    NEW_TOKENS,
-    OBJECTIVES,
-    OPTIMIZERS,
-    SELECTION,
-    SPEED,
-    Conversion,
-    Keys,
-    Known,
-    Setting,
-    shown,
-)
+from finetune.autoconfig.importers.conversion import Conversion, Keys, Known, Reason, Setting, shown
 from finetune.autoconfig.importers.datasets import (
     EVALUATION,
     TRAINING,
@@ -36,7 +19,6 @@ from finetune.autoconfig.importers.datasets import (
     name_column,
     put_data,
     put_held_out_share,
-    put_readings,
     where_filled,
 )
 from finetune.errors import UserError
@@ -59,19 +41,115 @@ _ROLE_TAGS = {
     "function_tag": "function_call",
 }
 
+_KINDS_BY_LOSS = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}
+_ADAPTER_KEYS = """
+    lora_rank lora_alpha lora_dropout lora_target use_rslora use_dora additional_target"""
+_GENERATION_METRICS = ["rouge-l", "rouge-1", "rouge-2", "bleu-4"]
 
-def put_datasets(conversion: Conversion, keys: Keys) -> None:
+KNOWN = Known(
+    harmless={
+        Reason.SPEED: """
+            flash_attn use_unsloth use_unsloth_gc enable_liger_kernel use_v1_kernels use_kv_cache
+            use_reentrant_gc upcast_layernorm upcast_lmhead_output double_quantization cache_dir
+            overwrite_cache preprocessing_* offload_folder quantization_device_map buffer_size
+            data_shared_file_system streaming use_kt kt_config kt_cpu_activation""",
+        Reason.LAYOUT: """
+            ray_init_kwargs ray_run_name ray_storage_path resources_per_worker placement_strategy
+            master_addr master_port""",
+        Reason.LOGGING: """
+            plot_loss print_param_status include_effective_tokens_per_second
+            enable_torch_profiler profiler_* profile_modules""",
+        Reason.EVALUATING: "compute_accuracy eval_num_beams eval_on_each_dataset",
+        Reason.LOADING: "use_fast_tokenizer",
+        "no images, audio or video are read": """
+            image_* video_* audio_* media_dir crop_to_patches use_audio_in_video""",
+    },
+    unsupported={
+        Reason.NEW_TOKENS: """
+            resize_vocab add_tokens add_special_tokens new_special_tokens* split_special_tokens""",
+        Reason.ADAPTERS: "pissa_* oft_* use_llama_pro create_new_adapter freeze_language_model",
+        Reason.OPTIMIZERS: """
+            use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini use_muon""",
+        Reason.OBJECTIVES: """
+            use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight ld_alpha kto_* ppo_* ref_model*
+            reward_model* moe_aux_loss_coef dpo_label_smoothing pref_*""",
+        Reason.SELECTION: """
+            mask_history default_system tool_format interleave_probs tokenized_path
+            preserve_thinking""",
+        "the model is trained as its own files describe it": """
+            rope_scaling shift_attn mixture_of_depths train_from_scratch""",
+    },
+    supported_values={
+        "mix_strategy": ("concat",),
+        "quantization_method": ("bnb", "bitsandbytes"),
+        "quantization_type": ("nf4",),
+        "freeze_vision_tower": (True,),
+        "freeze_multi_modal_projector": (True,),
+        "ignore_pad_token_for_loss": (True,),
+    },
+)
+
+
+def convert(conversion: Conversion, keys: Keys) -> None:
+    hf_trainer.put_model(conversion, keys.text("model_name_or_path"), keys.text("model_revision"))
+    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "trainer_output"))
+    _put_objective(conversion, keys)
+    _put_datasets(conversion, keys)
+    _put_template(conversion, keys)
+    _put_steps(conversion, keys)
+    _put_adapters(conversion, keys)
+    hf_trainer.put_optimizer(conversion, keys, "optim", default_lr=5e-5)
+    schedule = keys.text("lr_scheduler_type", "linear")
+    hf_trainer.put_schedule(conversion, keys, schedule)
+    hf_trainer.put_trainer_warm_up(conversion, keys, schedule)
+    dtypes = {"bf16": "bfloat16", "pure_bf16": "bfloat16", "fp16": "float16"}
+    hf_trainer.put_precision(conversion, dtypes, keys)
+    hf_trainer.put_gradient_checkpointing(conversion, keys)
+    disabled = keys.switch("disable_gradient_checkpointing")
+    if disabled.is_given:
+        conversion.put("checkpoint", not disabled.value, disabled)
+    hf_trainer.put_intervals(conversion, keys, default_logging=500)
+    steps.put_early_stopping(conversion, keys, "early_stopping_steps")
+    generates = keys.switch("predict_with_generate")
+    conversion.no_effect(generates, "turned off")
+    logged = Setting(generates.path, _GENERATION_METRICS, is_given=True)
+    hf_trainer.put_metrics(conversion, keys, logged if generates.value else None)
+    hf_trainer.put_remaining_keys(conversion, keys)
+
+
+def _put_objective(conversion: Conversion, keys: Keys) -> None:
+    stage = keys.text("stage", "sft")
+    if stage.value in ("sft", "pt"):
+        conversion.put("objective.kind", "sft", stage)
+        return
+    if stage.value != "dpo":
+        conversion.unsupported(stage, f"shardtune has no {shown(stage.value)} objective")
+        return
+    loss = keys.text("pref_loss", "sigmoid")
+    if loss.value not in _KINDS_BY_LOSS:
+        conversion.unsupported(loss, f"shardtune has no {shown(loss.value)} loss")
+    kind = _KINDS_BY_LOSS.get(loss.value, "dpo")
+    conversion.put("objective.kind", kind, stage, loss)
+    conversion.copy("objective.beta", keys.number("pref_beta", 0.1))
+    if kind == "simpo":
+        conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))
+    supervised = keys.number("pref_ftx")
+    if kind == "orpo":  # it is added to ORPO's own term
+        supervised = replace(supervised, value=1 + supervised.value)
+    conversion.copy_if_given("objective.sft_weight", supervised)
+
+
+def _put_datasets(conversion: Conversion, keys: Keys) -> None:
     training = _datasets(conversion, keys, keys.names("dataset"), TRAINING)
     held_out = _datasets(conversion, keys, keys.names("eval_dataset"), EVALUATION)
     conversion.used(keys.raw("dataset_dir"))
     for key, datasets in ((TRAINING, training), (EVALUATION, held_out)):
-        _limit(conversion, keys.count("max_samples"), datasets, key)
+        _put_max_samples(conversion, keys.count("max_samples"), datasets, key)
     on_prompts = keys.switch("train_on_prompt")
     conversion.no_effect(on_prompts, "it applies only to supervised tuning on conversations")
     for dataset in training + held_out:
-        dataset.train_on_prompts = None if conversion.has_pairs else on_prompts
+        dataset.train_on_prompts = None if conversion.is_preference_objective else on_prompts
     put_data(conversion, keys.raw("dataset"), training + held_out)
-    put_readings(conversion, training + held_out)
     put_held_out_share(conversion, keys.number("val_size"))
 
 
@@ -107,7 +185,7 @@ def _read_index(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError):
         index = None
     if not isinstance(index, dict):
-        raise UserError(f"{path} is not a JSON object. Mend it, or correct dataset_dir.")
+        raise UserError(f"{path} is not a JSON object. Fix it, or correct dataset_dir.")
     return index
 
 
@@ -139,12 +217,12 @@ def _name_columns(conversion: Conversion, dataset: Dataset, entry: Keys, is_text
         name_column(conversion, dataset, "text", named("prompt"))
         return
     ours_by_theirs = {"system": "system", "tools": "tools"}
-    if conversion.has_pairs:
+    if conversion.is_preference_objective:
         ours_by_theirs |= {"chosen": "chosen", "rejected": "rejected"}
     formatting = entry.text("formatting", "alpaca")
     if formatting.value == "alpaca":
         _read_alpaca_prompt(conversion, dataset, named("prompt"), named("query"), named("history"))
-        if not conversion.has_pairs:
+        if not conversion.is_preference_objective:
             ours_by_theirs["response"] = "completion"
     else:
         ours_by_theirs["messages"] = "messages"
@@ -154,7 +232,7 @@ def _name_columns(conversion: Conversion, dataset: Dataset, entry: Keys, is_text
         name_column(conversion, dataset, ours, named(theirs))
     for theirs in _MEDIA:
         if named(theirs).value:
-            conversion.unsupported(named(theirs), IMAGES, unless=TRAINING)
+            conversion.unsupported(named(theirs), Reason.IMAGES, unless=TRAINING)
     tags = entry.section("tags")
     name_column(conversion, dataset, "role", tags.text("role_tag"))
     name_column(conversion, dataset, "content", tags.text("content_tag"))
@@ -169,7 +247,7 @@ def _read_alpaca_prompt(
     query: Setting[str],
     history: Setting[str],
 ) -> None:
-    """The user's turn is the prompt and the query, with a line break if there are both."""
+    """Builds the user's turn from the prompt and the query, with a line break if there are both."""
     if prompt.value and query.value:
         conversion.used(prompt, query)
         line_break = where_filled(prompt.value, where_filled(query.value, "\n"))
@@ -184,122 +262,25 @@ def _read_alpaca_prompt(
         conversion.unsupported(history, "rename that field to history in the data")
 
 
-def _limit(conversion: Conversion, most: Setting[int], datasets: list[Dataset], key: str) -> None:
-    """To the first records of each dataset."""
-    if not most.is_given:
+def _put_max_samples(
+    conversion: Conversion, limit: Setting[int], datasets: list[Dataset], key: str
+) -> None:
+    """Limits each hub dataset to its first records. A file with more records is unsupported."""
+    if not limit.is_given:
         return
-    conversion.no_effect(most, "no source has more records")
+    conversion.no_effect(limit, "no source has more records")
     listed = [source for dataset in datasets for source in dataset.sources]
     if conversion.draft.is_given(key):
         listed = [conversion.value(key)]
     is_text = any("text" in dataset.columns for dataset in datasets)
     for source in listed:
         if isinstance(source, dict) and "[" not in source["split"]:
-            source["split"] += f"[:{most.value}]"
-            conversion.used(most)
+            source["split"] += f"[:{limit.value}]"
+            conversion.used(limit)
             continue
         count = count_records(source, splits_lines=is_text)
-        if count is None or count > most.value:
-            conversion.unsupported(most, "a file is read whole, so cut it to that many records")
-
-
-_KINDS_BY_LOSS = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}
-_ADAPTER_KEYS = """
-    lora_rank lora_alpha lora_dropout lora_target use_rslora use_dora additional_target"""
-_GENERATION_METRICS = ["rouge-l", "rouge-1", "rouge-2", "bleu-4"]
-
-_OWN = Known(
-    harmless={
-        SPEED: """
-            flash_attn use_unsloth use_unsloth_gc enable_liger_kernel use_v1_kernels use_kv_cache
-            use_reentrant_gc upcast_layernorm upcast_lmhead_output double_quantization cache_dir
-            overwrite_cache preprocessing_* offload_folder quantization_device_map buffer_size
-            data_shared_file_system streaming use_kt kt_config kt_cpu_activation""",
-        LAYOUT: """
-            ray_init_kwargs ray_run_name ray_storage_path resources_per_worker placement_strategy
-            master_addr master_port""",
-        LOGGING: """
-            plot_loss print_param_status include_effective_tokens_per_second
-            enable_torch_profiler profiler_* profile_modules""",
-        EVALUATING: "compute_accuracy eval_num_beams eval_on_each_dataset",
-        LOADING: "use_fast_tokenizer",
-        "no images, audio or video are read": """
-            image_* video_* audio_* media_dir crop_to_patches use_audio_in_video""",
-    },
-    lacking={
-        NEW_TOKENS: """
-            resize_vocab add_tokens add_special_tokens new_special_tokens* split_special_tokens""",
-        ADAPTERS: "pissa_* oft_* use_llama_pro create_new_adapter freeze_language_model",
-        OPTIMIZERS: """
-            use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini use_muon""",
-        OBJECTIVES: """
-            use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight ld_alpha kto_* ppo_* ref_model*
-            reward_model* moe_aux_loss_coef dpo_label_smoothing pref_*""",
-        SELECTION: """
-            mask_history default_system tool_format interleave_probs tokenized_path
-            preserve_thinking""",
-        "the model is trained as its own files describe it": """
-            rope_scaling shift_attn mixture_of_depths train_from_scratch""",
-    },
-    usual={
-        "mix_strategy": ("concat",),
-        "quantization_method": ("bnb", "bitsandbytes"),
-        "quantization_type": ("nf4",),
-        "freeze_vision_tower": (True,),
-        "freeze_multi_modal_projector": (True,),
-        "ignore_pad_token_for_loss": (True,),
-    },
-)
-KNOWN = [_OWN, hf_trainer.KNOWN]
-
-
-def convert(conversion: Conversion, keys: Keys) -> None:
-    hf_trainer.put_model(conversion, keys.text("model_name_or_path"), keys.text("model_revision"))
-    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "trainer_output"))
-    _put_objective(conversion, keys)
-    put_datasets(conversion, keys)
-    _put_template(conversion, keys)
-    _put_steps(conversion, keys)
-    _put_adapters(conversion, keys)
-    hf_trainer.put_optimizer(conversion, keys, "optim", default_lr=5e-5)
-    schedule = keys.text("lr_scheduler_type", "linear")
-    hf_trainer.put_schedule(conversion, keys, schedule)
-    hf_trainer.put_trainer_warm_up(conversion, keys, schedule)
-    dtypes = {"bf16": "bfloat16", "pure_bf16": "bfloat16", "fp16": "float16"}
-    hf_trainer.put_precision(conversion, dtypes, keys)
-    hf_trainer.put_recomputation(conversion, keys)
-    keeps = keys.switch("disable_gradient_checkpointing")
-    if keeps.is_given:
-        conversion.put("checkpoint", not keeps.value, keeps)
-    hf_trainer.put_intervals(conversion, keys, default_logging=500)
-    steps.put_early_stopping(conversion, keys, "early_stopping_steps")
-    generates = keys.switch("predict_with_generate")
-    conversion.no_effect(generates, "turned off")
-    logged = Setting(generates.path, _GENERATION_METRICS, is_given=True)
-    hf_trainer.put_metrics(conversion, keys, logged if generates.value else None)
-    hf_trainer.put_the_rest(conversion, keys)
-
-
-def _put_objective(conversion: Conversion, keys: Keys) -> None:
-    stage = keys.text("stage", "sft")
-    if stage.value in ("sft", "pt"):
-        conversion.put("objective.kind", "sft", stage)
-        return
-    if stage.value != "dpo":
-        conversion.unsupported(stage, f"shardtune has no {shown(stage.value)} objective")
-        return
-    loss = keys.text("pref_loss", "sigmoid")
-    if loss.value not in _KINDS_BY_LOSS:
-        conversion.unsupported(loss, f"shardtune has no {shown(loss.value)} loss")
-    kind = _KINDS_BY_LOSS.get(loss.value, "dpo")
-    conversion.put("objective.kind", kind, stage, loss)
-    conversion.copy("objective.beta", keys.number("pref_beta", 0.1))
-    if kind == "simpo":
-        conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))
-    supervised = keys.number("pref_ftx")
-    if kind == "orpo":  # it is added to ORPO's own term
-        supervised = replace(supervised, value=1 + supervised.value)
-    conversion.copy_if_given("objective.sft_weight", supervised)
+        if count is None or count > limit.value:
+            conversion.unsupported(limit, "a file is read whole, so cut it to that many records")
 
 
 def _put_template(conversion: Conversion, keys: Keys) -> None:
@@ -319,14 +300,11 @@ def _put_steps(conversion: Conversion, keys: Keys) -> None:
     packing = keys.switch("packing", default=keys.text("stage").value == "pt")
     neat = keys.switch("neat_packing")
     conversion.used(packing, neat)
-    steps.put_batch(
-        conversion,
-        keys.count("per_device_train_batch_size", 8),
-        keys.count("gradient_accumulation_steps"),
-        steps.data_ranks(conversion, axes={}, replicas=[keys.whole("ray_num_workers")]),
-        neat if neat.value else packing,
-    )
-    steps.put_length(conversion, keys.number("num_train_epochs", 3), keys.whole("max_steps", -1))
+    per_device = keys.count("per_device_train_batch_size", 8)
+    accumulation = keys.count("gradient_accumulation_steps")
+    ranks = steps.data_ranks(conversion, axes={}, replicas=[keys.integer("ray_num_workers")])
+    steps.put_batch(conversion, per_device, accumulation, ranks, neat if neat.value else packing)
+    steps.put_length(conversion, keys.number("num_train_epochs", 3), keys.integer("max_steps", -1))
     in_order = keys.switch("disable_shuffling")
     if in_order.is_given:
         conversion.put("data.instruct.shuffle", not in_order.value, in_order)
@@ -337,7 +315,7 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
     conversion.put("lora.enable", kind.value != "full", kind)
     if kind.value not in ("lora", "full"):
         conversion.unsupported(kind, "only lora and full are supported")
-    bits = keys.whole("quantization_bit")
+    bits = keys.integer("quantization_bit")
     if bits.is_given:
         adapters.put_quantization(conversion, bits.value, bits)
     if not conversion.value("lora.enable"):
@@ -347,14 +325,12 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
     if "," in start.value:
         conversion.unsupported(start, "a run starts from one adapter", unless="init_from")
     elif start.value:
-        adapters.put_start(conversion, start, [keys.raw(name) for name in _ADAPTER_KEYS.split()])
+        adapters.put_initial_adapter(conversion, start, map(keys.raw, _ADAPTER_KEYS.split()))
         return
     rank = keys.count("lora_rank", 8)
     conversion.copy("lora.rank", rank)
     conversion.copy("lora.alpha", keys.number("lora_alpha", 2 * rank.value))
-    adapters.put_dropout(conversion, keys.number("lora_dropout", 0))
-    adapters.put_variants(conversion, keys.switch("use_rslora"), keys.switch("use_dora"))
-    adapters.put_whole_modules(conversion, keys.names("additional_target"))
+    adapters.put_options(conversion, keys, "additional_target")
     targets = keys.names("lora_target", "all")
     names = [ALL_LINEAR] if targets.value == ["all"] else targets.value
     adapters.put_targets(conversion, names, targets)

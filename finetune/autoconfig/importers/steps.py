@@ -1,4 +1,4 @@
-"""The size of a step, the length of the run, and what happens every so many steps."""
+"""Converts the batch size, the sequence length, the length of the run and its intervals."""
 
 import math
 from typing import Any
@@ -7,13 +7,13 @@ from finetune.autoconfig.importers.conversion import Conversion, Keys, Setting
 from finetune.autoconfig.importers.datasets import EVALUATION
 from finetune.errors import UserError
 
-_WITHOUT_A_LIMIT = 4096  # tokens
+_FALLBACK_SEQ_LEN = 4096  # tokens
 
 
 def data_ranks(
     conversion: Conversion, axes: dict[str, Setting[int]], replicas: list[Setting[int]]
 ) -> int:
-    """The devices that each take their own records. `axes` are ours that split the others."""
+    """Converts the model-parallel `axes`, and returns the number of data-parallel ranks."""
     split = math.prod(size.value for size in axes.values())
     if conversion.devices is None:
         conversion.devices = split * math.prod(max(size.value, 1) for size in replicas)
@@ -28,13 +28,14 @@ def data_ranks(
 
 def put_batch(
     conversion: Conversion,
-    on_a_device: Setting[int],
+    per_device: Setting[int],
     accumulation: Setting[int],
     ranks: int,
     packing: Setting[bool],
 ) -> None:
+    """Sets the global batch size from the micro-batch size, gradient accumulation and ranks."""
     if packing.value:
-        conversion.copy("batch_size", on_a_device)
+        conversion.copy("batch_size", per_device)
         conversion.copy("num_microbatches", accumulation)
         conversion.differs(
             packing,
@@ -42,11 +43,11 @@ def put_batch(
             " Samples are packed whole and apart, so the number of steps may differ",
         )
         return
-    records = on_a_device.value * accumulation.value * ranks
-    reason = f"{on_a_device.value} on a device x {accumulation.value} accumulated x {ranks} devices"
+    records = per_device.value * accumulation.value * ranks
+    reason = f"{per_device.value} on a device x {accumulation.value} accumulated x {ranks} devices"
     if ranks == 1:
         reason = reason.removesuffix("s")
-    conversion.put("records_per_step", records, on_a_device, accumulation, packing, reason=reason)
+    conversion.put("records_per_step", records, per_device, accumulation, packing, reason=reason)
 
 
 def put_length_limit(conversion: Conversion, limit: Setting[int]) -> None:
@@ -57,13 +58,14 @@ def put_length_limit(conversion: Conversion, limit: Setting[int]) -> None:
 
 
 def put_unlimited_length(conversion: Conversion, limit: Setting[Any]) -> None:
+    """Converts a config with no length limit, so that no sample is cut here either."""
     if conversion.draft.is_given("seq_len"):
         return
     if not conversion.value("data.columns.text") and conversion.value("records_per_step"):
         conversion.no_effect(limit, "an unset seq_len holds the longest conversation")
         conversion.put("data.too_long", "stop", reason="the original has no limit")
         return
-    conversion.put("seq_len", _WITHOUT_A_LIMIT, reason="the original has no limit")
+    conversion.put("seq_len", _FALLBACK_SEQ_LEN, reason="the original has no limit")
     conversion.put("data.too_long", "stop", reason="so that nothing is cut")
     conversion.differs(limit, "there is a limit here; raise seq_len if a record is longer")
 
@@ -87,6 +89,7 @@ def total_steps(conversion: Conversion) -> int | None:
 
 
 def put_length(conversion: Conversion, epochs: Setting[float], steps: Setting[int]) -> None:
+    """Sets the length of the run, as max_steps or as num_epochs."""
     if conversion.draft.is_given("max_steps", "num_epochs"):
         conversion.no_effect(epochs, "your flag sets the length")
         conversion.no_effect(steps, "your flag sets the length")
@@ -113,7 +116,7 @@ def evaluates(conversion: Conversion) -> bool:
 def put_interval(
     conversion: Conversion, key: str, steps: float | None, *origins: Setting[Any]
 ) -> None:
-    """`steps` below 1 is a share of the run, and None is unknown."""
+    """Sets `key` to `steps`, which is a share of the run if below 1, and None if unknown."""
     if key == "eval_freq" and not evaluates(conversion):
         for origin in origins:
             conversion.no_effect(origin, "there is no evaluation data")
@@ -129,7 +132,7 @@ def put_interval(
 
 
 def put_early_stopping(conversion: Conversion, keys: Keys, name: str) -> None:
-    patience = keys.whole(name)
+    patience = keys.integer(name)
     if not patience.value:
         conversion.no_effect(patience, "turned off")
     elif conversion.value("eval_freq"):

@@ -7,26 +7,16 @@ from typing import Any, NamedTuple
 
 from finetune.autoconfig.importers import adapters, hf_trainer, steps
 from finetune.autoconfig.importers.conversion import (
-    EVALUATING,
-    IMAGES,
-    LAYOUT,
-    LOADING,
-    LOGGING,
-    NEW_TOKENS,
-    OBJECTIVES,
-    OPTIMIZERS,
-    SAVING,
-    SELECTION,
-    SPEED,
     Conversion,
     KeyPath,
     Keys,
     Known,
+    Reason,
     Setting,
-    name_of,
+    invalid,
+    key_name,
     number_in,
     shown,
-    wrong,
 )
 from finetune.autoconfig.importers.datasets import (
     EVALUATION,
@@ -37,74 +27,84 @@ from finetune.autoconfig.importers.datasets import (
     locate,
     name_column,
     put_data,
-    put_readings,
 )
+from finetune.config.sections import TARGET_NAMES
 from finetune.errors import UserError
 
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _SECRET = re.compile(r"(^|[_.])(token|key|secret|password)$")
-_DEEPEST = 8
-_LONGEST = 2**16  # characters
-
-
-class Interpolation:
-    def __init__(self, values: dict[Any, Any]) -> None:
-        self._values = values
-        self.referred_to: set[KeyPath] = set()
-        self.unresolved: list[KeyPath] = []  # keys that call a resolver
-
-    def filled(self, value: Any, path: KeyPath = (), depth: int = 0) -> Any:
-        if isinstance(value, dict):
-            return {name: self.filled(own, (*path, name), depth) for name, own in value.items()}
-        if isinstance(value, list):
-            return [self.filled(own, (*path, at), depth) for at, own in enumerate(value)]
-        if not isinstance(value, str):
-            return value
-        if whole := _REFERENCE.fullmatch(value):
-            return self._look_up(whole[1], path, depth)
-        if "${" in _REFERENCE.sub("", _VARIABLE.sub("", value)):
-            self.unresolved.append(path)
-        found = {name: self._look_up(name, path, depth) for name in _REFERENCE.findall(value)}
-        text = _REFERENCE.sub(lambda match: str(found[match[1]]), value)
-        if found and len(text) > _LONGEST:
-            raise UserError(f"{name_of(path)} grows too long. Write its value out.")
-        return _VARIABLE.sub(r"${\1}", text)  # as our paths name a variable, which the run reads
-
-    def _look_up(self, name: str, path: KeyPath, depth: int) -> Any:
-        if _SECRET.search(name):
-            return "SECRET"
-        if depth > _DEEPEST:
-            raise UserError(f"{name_of(path)} refers to itself. Write its value out.")
-        found: Any = self._values
-        for part in name.split("."):
-            if not isinstance(found, dict) or part not in found:
-                raise UserError(
-                    f"{name_of(path)} refers to {shown(name)}, which is not set. Add it."
-                )
-            found = found[part]
-        self.referred_to.add(tuple(name.split(".")))
-        return self.filled(found, path, depth + 1)
-
+_MAX_DEPTH = 8
+_MAX_LENGTH = 2**16  # characters
 
 COMPONENT = "_component_"
 
+_ALPACA = {"output": ("completion", "output")}
+_INSTRUCT = {"input": ("prompt", "input"), "output": ("completion", "output")}
+_PREFERENCES = {"chosen": ("chosen", "chosen"), "rejected": ("rejected", "rejected")}
+_STACK_EXCHANGE = {
+    "prompt": ("prompt", "question"),
+    "chosen": ("chosen", "response_j"),
+    "rejected": ("rejected", "response_k"),
+}
+
+_CROSS_ENTROPIES = ("LinearCrossEntropyLoss", "CEWithChunkedOutputLoss", "CrossEntropyLoss")
+_QUANTISED_ADAMW = ("AdamW8bit", "PagedAdamW8bit", "AdamW4bit")
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+KNOWN = Known(
+    harmless={
+        Reason.SPEED: """
+            compile enable_activation_offloading activation_offloading_use_streams low_cpu_ram
+            optimizer_in_bwd optimizer.fused optimizer.foreach loss.num_output_chunks ac_mode
+            ac_option cudnn_deterministic_mode dataloader.num_workers dataloader.pin_memory
+            dataloader.prefetch_factor dataloader.parallel_method *.split_across_pack""",
+        Reason.LAYOUT: """
+            fsdp fsdp_* custom_sharded_layers tensor_parallel_plan
+            context_parallel_rotate_method""",
+        "shardtune finds the devices by itself": "device",
+        Reason.LOGGING: "metric_logger.* log_level log_peak_memory_stats profiler",
+        Reason.SAVING: """
+            save_adapter_weights_only save_last_epoch_only enable_async_checkpointing
+            checkpointer.output_dir checkpointer.safe_serialization checkpointer.recipe_checkpoint
+            checkpointer.keep_last_n_checkpoints""",
+        Reason.EVALUATING: "batch_size_val dataset_val.packed",
+        Reason.LOADING: """
+            checkpointer.checkpoint_files checkpointer.model_type tokenizer._component_
+            tokenizer.path tokenizer.merges_file tokenizer.merges_path tokenizer.vocab_path
+            *.trust_remote_code""",
+    },
+    unsupported={
+        Reason.IMAGES: """
+            *.image_size tokenizer.max_num_tiles model.*_trainable *collate_fn *.image_dir""",
+        Reason.NEW_TOKENS: "tokenizer.special_tokens_path",
+        Reason.SELECTION: "tokenizer.prompt_template *.filter_fn",
+        Reason.OBJECTIVES: "loss.label_smoothing",
+        Reason.OPTIMIZERS: "optimizer.amsgrad optimizer.maximize",
+        "the head takes no adapter; lora.train_embeddings trains it": "model.apply_lora_to_output",
+        "distillation has no share of cross-entropy here; see objective.teacher": "kd_* teacher_*",
+        "training does not simulate quantisation": "quantizer",
+        "another trainer's run can't be resumed; see init_from": """
+            resume_from_checkpoint checkpointer.adapter_checkpoint""",
+    },
+    supported_values={
+        "lr_scheduler.num_cycles": (0.5,),
+        "tokenizer.truncation_type": ("right",),
+        "dataset.add_eos": (True,),
+        "loss.ignore_index": (-100,),
+    },
+)
+
 
 class _Builder(NamedTuple):
+    """One of torchtune's dataset builders, with its defaults."""
+
     columns: dict[str, tuple[str, str]]  # our field and its usual column, by column_map's key
     source: str = ""
     data_dir: str = ""
     is_alpaca: bool = False
 
 
-_ALPACA = {"output": ("completion", "output")}
-_INSTRUCT = {"input": ("prompt", "input"), "output": ("completion", "output")}
-_PAIRS = {"chosen": ("chosen", "chosen"), "rejected": ("rejected", "rejected")}
-_STACK_EXCHANGE = {
-    "prompt": ("prompt", "question"),
-    "chosen": ("chosen", "response_j"),
-    "rejected": ("rejected", "response_k"),
-}
 _BUILDERS = {
     "alpaca_dataset": _Builder(_ALPACA, "tatsu-lab/alpaca", is_alpaca=True),
     "alpaca_cleaned_dataset": _Builder(_ALPACA, "yahma/alpaca-cleaned", is_alpaca=True),
@@ -114,49 +114,129 @@ _BUILDERS = {
         {"conversations": ("messages", "conversations")}, "Open-Orca/SlimOrca-Dedup"
     ),
     "text_completion_dataset": _Builder({}),
-    "preference_dataset": _Builder(_PAIRS),
-    "hh_rlhf_helpful_dataset": _Builder(_PAIRS, "RLHFlow/HH-RLHF-Helpful-standard"),
+    "preference_dataset": _Builder(_PREFERENCES),
+    "hh_rlhf_helpful_dataset": _Builder(_PREFERENCES, "RLHFlow/HH-RLHF-Helpful-standard"),
     "stack_exchange_paired_dataset": _Builder(
         _STACK_EXCHANGE, "lvwerra/stack-exchange-paired", data_dir="data/rl"
     ),
 }
 
 
-def component(keys: Keys) -> Setting[str]:
-    """The last part of its dotted name."""
+class Interpolation:
+    """Fills in OmegaConf's `${key}` references, and remembers which keys they name."""
+
+    def __init__(self, values: dict[Any, Any]) -> None:
+        self._values = values
+        self.referred_to: set[KeyPath] = set()
+        self.unresolved: list[KeyPath] = []  # keys that call a resolver
+
+    def filled(self, value: Any, path: KeyPath = (), depth: int = 0) -> Any:
+        if isinstance(value, dict):
+            return {name: self.filled(item, (*path, name), depth) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.filled(item, (*path, at), depth) for at, item in enumerate(value)]
+        if not isinstance(value, str):
+            return value
+        if entire_entry := _REFERENCE.fullmatch(value):
+            return self._look_up(entire_entry[1], path, depth)
+        if "${" in _REFERENCE.sub("", _VARIABLE.sub("", value)):
+            self.unresolved.append(path)
+        found = {name: self._look_up(name, path, depth) for name in _REFERENCE.findall(value)}
+        text = _REFERENCE.sub(lambda match: str(found[match[1]]), value)
+        if found and len(text) > _MAX_LENGTH:
+            raise UserError(f"{key_name(path)} grows too long. Write its value out.")
+        return _VARIABLE.sub(r"${\1}", text)  # A run expands ${NAME} in its paths.
+
+    def _look_up(self, name: str, path: KeyPath, depth: int) -> Any:
+        if _SECRET.search(name):
+            return "SECRET"
+        if depth > _MAX_DEPTH:
+            raise UserError(f"{key_name(path)} refers to itself. Write its value out.")
+        found: Any = self._values
+        for part in name.split("."):
+            if not isinstance(found, dict) or part not in found:
+                raise UserError(
+                    f"{key_name(path)} refers to {shown(name)}, which is not set. Add it."
+                )
+            found = found[part]
+        self.referred_to.add(tuple(name.split(".")))
+        return self.filled(found, path, depth + 1)
+
+
+def _component(keys: Keys) -> Setting[str]:
+    """Returns the last part of the dotted name in `_component_`."""
     found = keys.text(COMPONENT)
     return replace(found, value=found.value.rpartition(".")[2])
 
 
-def put_datasets(conversion: Conversion, keys: Keys) -> None:
+def convert(conversion: Conversion, keys: Keys) -> None:
+    _put_model(conversion, keys.section("checkpointer"))
+    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "runs/torchtune"))
+    _put_objective(conversion, keys.section("loss"))
+    _put_datasets(conversion, keys)
+    _put_steps(conversion, keys)
+    _put_adapters(conversion, keys.section("model"))
+    _put_optimizer(conversion, keys.section("optimizer"))
+    _put_schedule(conversion, keys.section("lr_scheduler"))
+    conversion.copy("max_norm", keys.raw("clip_grad_norm", math.inf))
+    conversion.copy_if_given("seed", keys.integer("seed"))
+    dtype = keys.text("dtype")
+    if dtype.value in _DTYPES:
+        conversion.put("dtype", _DTYPES[dtype.value], dtype)
+    conversion.copy_if_given("checkpoint", keys.switch("enable_activation_checkpointing"))
+    _put_intervals(conversion, keys)
+    logger = keys.section("metric_logger")
+    if _component(logger).value == "WandBLogger":
+        conversion.copy("wandb.project", logger.text("project", "torchtune"))
+        conversion.copy_if_given("wandb.run_name", logger.text("name"))
+
+
+def _put_model(conversion: Conversion, checkpointer: Keys) -> None:
+    hf_trainer.put_model(conversion, checkpointer.text("checkpoint_dir"), Keys({}).text("revision"))
+    reader = _component(checkpointer)
+    conversion.used(reader)
+    if reader.is_given and reader.value != "FullModelHFCheckpointer":
+        reason = "the weights must be in Hugging Face's format"
+        conversion.unsupported(reader, reason, unless="model_id_or_path")
+
+
+def _put_objective(conversion: Conversion, loss: Keys) -> None:
+    kind = _component(loss)
+    if kind.value == "DPOLoss":
+        conversion.put("objective.kind", "dpo", kind)
+        conversion.copy("objective.beta", loss.number("beta", 0.1))
+    elif kind.value in _CROSS_ENTROPIES or not kind.is_given:
+        conversion.put("objective.kind", "sft", kind)
+    else:
+        conversion.unsupported(kind, f"shardtune has no {shown(kind.value)}")
+
+
+def _put_datasets(conversion: Conversion, keys: Keys) -> None:
     datasets = [_dataset(conversion, entry, TRAINING) for entry in keys.sections("dataset")]
     if keys.has("run_val_every_n_steps"):
-        datasets += [_dataset(conversion, own, EVALUATION) for own in keys.sections("dataset_val")]
+        datasets += [
+            _dataset(conversion, entry, EVALUATION) for entry in keys.sections("dataset_val")
+        ]
     else:
         conversion.no_effect(keys.raw("dataset_val"), "run_val_every_n_steps is not set")
     put_data(conversion, keys.raw("dataset"), datasets)
-    put_readings(conversion, datasets)
     has_turns = any("text" not in dataset.columns for dataset in datasets)
     if has_turns and not conversion.value("chat_template"):
         conversion.differs(
-            component(keys.section("tokenizer")),
+            _component(keys.section("tokenizer")),
             "turns are written by the model's chat template, with any default system prompt, or "
             "joined plainly if it has none. For torchtune's own format, set chat_template",
         )
 
 
-def packing(conversion: Conversion, keys: Keys) -> Setting[bool]:
-    switches = [entry.switch("packed") for entry in keys.sections("dataset")]
-    conversion.used(*switches)
-    return next((own for own in switches if own.value), Keys({}).switch("packed"))
-
-
 def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
-    kind = component(entry)
+    kind = _component(entry)
     builder = _BUILDERS.get(kind.value)
     if builder is None:
-        whole = Setting(entry.path, None, is_given=True)
-        conversion.unsupported(whole, f"{shown(kind.value)} is not known, and is not run", key)
+        entire_entry = Setting(entry.path, None, is_given=True)
+        conversion.unsupported(
+            entire_entry, f"{shown(kind.value)} is not known, and is not run", key
+        )
         return Dataset(kind, [], key)
     conversion.used(kind)
     source = entry.text("source", builder.source)
@@ -196,7 +276,7 @@ def _read_turns(conversion: Conversion, dataset: Dataset, entry: Keys, builder: 
 
     on_input = entry.switch("train_on_input", default=builder.is_alpaca)
     conversion.used(on_input)
-    if not conversion.has_pairs:
+    if not conversion.is_preference_objective:
         dataset.train_on_prompts = on_input
         if on_input.value and (system.value or "messages" in dataset.columns):
             conversion.differs(on_input, "a system prompt is trained too")
@@ -204,111 +284,22 @@ def _read_turns(conversion: Conversion, dataset: Dataset, entry: Keys, builder: 
         conversion.unsupported(on_input, "DPO compares only the answers here")
 
 
-_CROSS_ENTROPIES = ("LinearCrossEntropyLoss", "CEWithChunkedOutputLoss", "CrossEntropyLoss")
-_QUANTISED_ADAMW = ("AdamW8bit", "PagedAdamW8bit", "AdamW4bit")
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-
-_OWN = Known(
-    harmless={
-        SPEED: """
-            compile enable_activation_offloading activation_offloading_use_streams low_cpu_ram
-            optimizer_in_bwd optimizer.fused optimizer.foreach loss.num_output_chunks ac_mode
-            ac_option cudnn_deterministic_mode dataloader.num_workers dataloader.pin_memory
-            dataloader.prefetch_factor dataloader.parallel_method *.split_across_pack""",
-        LAYOUT: """
-            fsdp fsdp_* custom_sharded_layers tensor_parallel_plan
-            context_parallel_rotate_method""",
-        "shardtune finds the devices by itself": "device",
-        LOGGING: "metric_logger.* log_level log_peak_memory_stats profiler",
-        SAVING: """
-            save_adapter_weights_only save_last_epoch_only enable_async_checkpointing
-            checkpointer.output_dir checkpointer.safe_serialization checkpointer.recipe_checkpoint
-            checkpointer.keep_last_n_checkpoints""",
-        EVALUATING: "batch_size_val dataset_val.packed",
-        LOADING: """
-            checkpointer.checkpoint_files checkpointer.model_type tokenizer._component_
-            tokenizer.path tokenizer.merges_file tokenizer.merges_path tokenizer.vocab_path
-            *.trust_remote_code""",
-    },
-    lacking={
-        IMAGES: """
-            *.image_size tokenizer.max_num_tiles model.*_trainable *collate_fn *.image_dir""",
-        NEW_TOKENS: "tokenizer.special_tokens_path",
-        SELECTION: "tokenizer.prompt_template *.filter_fn",
-        OBJECTIVES: "loss.label_smoothing",
-        OPTIMIZERS: "optimizer.amsgrad optimizer.maximize",
-        "the head takes no adapter; lora.train_embeddings trains it": "model.apply_lora_to_output",
-        "distillation has no share of cross-entropy here; see objective.teacher": "kd_* teacher_*",
-        "training does not simulate quantisation": "quantizer",
-        "another trainer's run can't be resumed; see init_from": """
-            resume_from_checkpoint checkpointer.adapter_checkpoint""",
-    },
-    usual={
-        "lr_scheduler.num_cycles": (0.5,),
-        "tokenizer.truncation_type": ("right",),
-        "dataset.add_eos": (True,),
-        "loss.ignore_index": (-100,),
-    },
-)
-KNOWN = [_OWN]
-
-
-def convert(conversion: Conversion, keys: Keys) -> None:
-    _put_model(conversion, keys.section("checkpointer"))
-    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "runs/torchtune"))
-    _put_objective(conversion, keys.section("loss"))
-    put_datasets(conversion, keys)
-    _put_steps(conversion, keys)
-    _put_adapters(conversion, keys.section("model"))
-    _put_optimizer(conversion, keys.section("optimizer"))
-    _put_schedule(conversion, keys.section("lr_scheduler"))
-    clipping = keys.raw("clip_grad_norm", math.inf)
-    conversion.copy("max_norm", clipping)
-    conversion.copy_if_given("seed", keys.whole("seed"))
-    dtype = keys.text("dtype")
-    if dtype.value in _DTYPES:
-        conversion.put("dtype", _DTYPES[dtype.value], dtype)
-    conversion.copy_if_given("checkpoint", keys.switch("enable_activation_checkpointing"))
-    _put_intervals(conversion, keys)
-    logger = keys.section("metric_logger")
-    if component(logger).value == "WandBLogger":
-        conversion.copy("wandb.project", logger.text("project", "torchtune"))
-        conversion.copy_if_given("wandb.run_name", logger.text("name"))
-
-
-def _put_model(conversion: Conversion, checkpointer: Keys) -> None:
-    hf_trainer.put_model(conversion, checkpointer.text("checkpoint_dir"), Keys({}).text("revision"))
-    reader = component(checkpointer)
-    conversion.used(reader)
-    if reader.is_given and reader.value != "FullModelHFCheckpointer":
-        reason = "the weights must be in Hugging Face's format"
-        conversion.unsupported(reader, reason, unless="model_id_or_path")
-
-
-def _put_objective(conversion: Conversion, loss: Keys) -> None:
-    kind = component(loss)
-    if kind.value == "DPOLoss":
-        conversion.put("objective.kind", "dpo", kind)
-        conversion.copy("objective.beta", loss.number("beta", 0.1))
-    elif kind.value in _CROSS_ENTROPIES or not kind.is_given:
-        conversion.put("objective.kind", "sft", kind)
-    else:
-        conversion.unsupported(kind, f"shardtune has no {shown(kind.value)}")
-
-
 def _put_steps(conversion: Conversion, keys: Keys) -> None:
     axes = {
         "tensor": keys.count("tensor_parallel_dim"),
         "context": keys.count("context_parallel_dim"),
     }
-    replicas = [keys.whole("data_parallel_shard_dim"), keys.whole("data_parallel_replicate_dim")]
-    steps.put_batch(
-        conversion,
-        keys.count("batch_size"),
-        keys.count("gradient_accumulation_steps"),
-        steps.data_ranks(conversion, axes, replicas),
-        packing(conversion, keys),
-    )
+    replicas = [
+        keys.integer("data_parallel_shard_dim"),
+        keys.integer("data_parallel_replicate_dim"),
+    ]
+    per_device = keys.count("batch_size")
+    accumulation = keys.count("gradient_accumulation_steps")
+    ranks = steps.data_ranks(conversion, axes, replicas)
+    packed = [entry.switch("packed") for entry in keys.sections("dataset")]
+    conversion.used(*packed)
+    packing = next((switch for switch in packed if switch.value), Keys({}).switch("packed"))
+    steps.put_batch(conversion, per_device, accumulation, ranks, packing)
     limit = keys.section("tokenizer").count("max_seq_len")
     if limit.is_given:
         steps.put_length_limit(conversion, limit)
@@ -337,7 +328,7 @@ def _put_steps(conversion: Conversion, keys: Keys) -> None:
 
 
 def _put_adapters(conversion: Conversion, model: Keys) -> None:
-    builder = component(model)
+    builder = _component(model)
     is_adapted = builder.value.startswith(("lora_", "qlora_"))
     conversion.put("lora.enable", is_adapted, builder)
     if not model.text(COMPONENT).value.startswith("torchtune.models."):
@@ -358,7 +349,8 @@ def _put_adapters(conversion: Conversion, model: Keys) -> None:
 
     attention = model.names("lora_attn_modules")
     in_mlp = model.switch("apply_lora_to_mlp")
-    names = [adapters.short_name(name) for name in attention.value]
+    our_names = TARGET_NAMES | {"output_proj": (adapters.OUTPUT,)}
+    names = [our_names.get(name, (name,))[0] for name in attention.value]
     if in_mlp.value:
         names += [adapters.GATE, adapters.DOWN, adapters.UP]
     if not names:
@@ -367,10 +359,10 @@ def _put_adapters(conversion: Conversion, model: Keys) -> None:
 
 
 def _put_optimizer(conversion: Conversion, optimizer: Keys) -> None:
-    kind = component(optimizer)
+    kind = _component(optimizer)
     conversion.used(kind)
     if kind.value in _QUANTISED_ADAMW:
-        conversion.differs(kind, hf_trainer.FULL_MOMENTS)
+        conversion.differs(kind, hf_trainer.FLOAT32_MOMENTS)
     elif kind.value not in ("AdamW", "PagedAdamW", "PagedAdamW32bit"):
         conversion.unsupported(kind, "shardtune has only AdamW")
     conversion.copy("optim.lr", optimizer.number("lr", 1e-3))
@@ -378,17 +370,17 @@ def _put_optimizer(conversion: Conversion, optimizer: Keys) -> None:
     conversion.copy("optim.epsilon", optimizer.number("eps", 1e-8))
     betas = optimizer.raw("betas", [0.9, 0.999])
     if not isinstance(betas.value, list) or len(betas.value) != 2:
-        raise wrong(betas, "a list of two numbers")
+        raise invalid(betas, "a list of two numbers")
     conversion.put("optim.beta1", number_in(betas, betas.value[0]), betas)
     conversion.put("optim.beta2", number_in(betas, betas.value[1]), betas)
 
 
 def _put_schedule(conversion: Conversion, scheduler: Keys) -> None:
-    kind = component(scheduler)
+    kind = _component(scheduler)
     conversion.put("optim.schedule", "cosine" if kind.is_given else "constant", kind)
     if kind.is_given and kind.value != "get_cosine_schedule_with_warmup":
         conversion.unsupported(kind, "there is no such schedule", unless="optim.schedule")
-    warm_up = scheduler.whole("num_warmup_steps")
+    warm_up = scheduler.integer("num_warmup_steps")
     hf_trainer.put_warm_up(conversion, warm_up.value, warm_up)
 
 

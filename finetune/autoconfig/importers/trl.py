@@ -9,19 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.autoconfig.importers import adapters, hf_trainer, steps
-from finetune.autoconfig.importers.conversion import (
-    EVALUATING,
-    LAYOUT,
-    LOADING,
-    OBJECTIVES,
-    SELECTION,
-    SPEED,
-    Conversion,
-    Keys,
-    Known,
-    Setting,
-    shown,
-)
+from finetune.autoconfig.importers.conversion import Conversion, Keys, Known, Reason, Setting, shown
 from finetune.autoconfig.importers.datasets import (
     EVALUATION,
     TRAINING,
@@ -30,7 +18,6 @@ from finetune.autoconfig.importers.datasets import (
     name_column,
     put_data,
     put_held_out_share,
-    put_readings,
     sample_of,
 )
 from finetune.data.records.prompt_completion import TURNS
@@ -52,9 +39,75 @@ _TRAINERS_BY_KEYS = {
 }
 _OTHER_TRAINERS = {"cpo", "simpo", "kto", "grpo", "rloo", "ppo", "reward"}
 
+_TURNS = {"messages", "conversations"}
+_TEMPLATE_FIELDS = {"tools", "chat_template_kwargs"}
 
-def put_objective(conversion: Conversion, keys: Keys, fields: set[str]) -> str:
-    """Returns objective.kind. `fields` are those of the training data, if they are known."""
+# The model types in which PEFT adapts the queries and the values, unless it is told otherwise.
+_QUERY_VALUE_MODELS = {
+    *("llama", "llama4", "mistral", "mixtral", "qwen2", "qwen3", "stablelm", "opt"),
+    *("gemma", "gemma2", "gemma3_text", "gemma4", "gptj", "gpt_neo"),
+}
+# Mixtures of experts for which PEFT has no default, so that it adapts only the named parameters.
+_WITHOUT_A_DEFAULT = {
+    *("gpt_oss", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("deepseek_v2", "deepseek_v3", "glm4_moe", "olmoe", "granitemoe", "llama4_text"),
+}
+
+KNOWN = Known(
+    harmless={
+        Reason.SPEED: """
+            padding_free pad_token dataset_streaming streaming use_bnb_nested_quant
+            bnb_4bit_quant_storage use_flash_attention_2 preprocessing_num_workers
+            model_init_kwargs.attn_implementation model_init_kwargs.use_cache""",
+        Reason.LAYOUT: "ignore_bias_buffers model_init_kwargs.device_map",
+        Reason.EVALUATING: "eval_packing",
+        Reason.LOADING: "model_init_kwargs.trust_remote_code",
+        "`seed` orders the data too": "shuffle_dataset dataset_mixture.seed",
+        "environment variables are not copied": "env",
+        "your flag names other data": "*datasets.columns",
+    },
+    unsupported={
+        Reason.OBJECTIVES: """
+            ld_alpha use_weighting sync_ref_model loss_weights reference_free reward_funcs
+            num_generations desirable_weight undesirable_weight teacher_model_name_or_path""",
+        Reason.SELECTION: """
+            datasets.fraction dataset_kwargs.skip_prepare_dataset max_completion_length
+            dataset_kwargs.add_special_tokens dataset_kwargs.append_concat_token""",
+    },
+    supported_values={
+        "truncation_mode": ("keep_start",),
+        "lora_task_type": ("CAUSAL_LM",),
+        "bnb_4bit_quant_type": ("nf4",),
+        "f_divergence_type": ("reverse_kl",),
+        "disable_dropout": (True,),
+        "accelerator_config.split_batches": (False,),
+    },
+)
+
+
+def convert(conversion: Conversion, keys: Keys) -> None:
+    hf_trainer.put_model(conversion, keys.text("model_name_or_path"), keys.text("model_revision"))
+    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "trainer_output"))
+    datasets = _datasets_of(conversion, keys)
+    fields = _fields_of(conversion, keys, datasets[0]) if datasets else set()
+    is_supervised = _put_objective(conversion, keys, fields) == "sft"
+    _put_datasets(conversion, keys, datasets)
+    _put_template(conversion, keys)
+    _put_steps(conversion, keys)
+    _put_adapters(conversion, keys)
+    _put_precision(conversion, keys)
+    hf_trainer.put_optimizer(conversion, keys, "optim", 2e-5 if is_supervised else 1e-6)
+    schedule = keys.text("lr_scheduler_type", "linear")
+    hf_trainer.put_schedule(conversion, keys, schedule)
+    hf_trainer.put_trainer_warm_up(conversion, keys, schedule)
+    hf_trainer.put_gradient_checkpointing(conversion, keys)
+    hf_trainer.put_intervals(conversion, keys, default_logging=10)
+    hf_trainer.put_metrics(conversion, keys, logged=None)
+    hf_trainer.put_remaining_keys(conversion, keys)
+
+
+def _put_objective(conversion: Conversion, keys: Keys, fields: set[str]) -> str:
+    """Sets the objective and returns its kind. `fields` are the training data's, if known."""
     losses = keys.names("loss_type")
     loss = "+".join(losses.value)
     if loss in _KINDS_BY_LOSS:
@@ -66,7 +119,7 @@ def put_objective(conversion: Conversion, keys: Keys, fields: set[str]) -> str:
         _put_inferred_kind(conversion, keys, fields)
 
     kind = str(conversion.value("objective.kind")).lower()
-    if conversion.has_pairs:
+    if conversion.is_preference_objective:
         conversion.copy("objective.beta", keys.number("beta", 0.1))
     if kind == "simpo":
         conversion.copy("objective.margin", keys.number("simpo_gamma", 0.5))
@@ -85,7 +138,7 @@ def put_objective(conversion: Conversion, keys: Keys, fields: set[str]) -> str:
 
 
 def _put_inferred_kind(conversion: Conversion, keys: Keys, fields: set[str]) -> None:
-    """The keys and the data rule trainers out. If several remain, a name may pick one of them."""
+    """Infers the trainer from the keys and the data, or else from a file's or folder's name."""
     possible = {"sft", "dpo", "orpo"}
     for names, trainers in _TRAINERS_BY_KEYS.items():
         if keys.has(*names.split()) and possible & trainers:
@@ -124,16 +177,12 @@ def _put_inferred_kind(conversion: Conversion, keys: Keys, fields: set[str]) -> 
     )
 
 
-_TURNS = {"messages", "conversations"}
-_FOR_THE_TEMPLATE = {"tools", "chat_template_kwargs"}
-
-
 def _mixture(keys: Keys) -> Keys:
     return keys.section("dataset_mixture") if keys.has("dataset_mixture") else keys
 
 
-def datasets_of(conversion: Conversion, keys: Keys) -> list[Dataset]:
-    """Returns those that are trained on, and then those that are held out."""
+def _datasets_of(conversion: Conversion, keys: Keys) -> list[Dataset]:
+    """Returns the training datasets, and then the validation datasets."""
     evaluates = hf_trainer.evaluation_strategy(keys).value != "no"
     training_split = keys.text("dataset_train_split", "train")
     test_split = keys.text("dataset_test_split", "test")
@@ -157,26 +206,26 @@ def datasets_of(conversion: Conversion, keys: Keys) -> list[Dataset]:
 
 
 def _entry(conversion: Conversion, entry: Keys) -> Dataset:
-    """The handbook has `id` and `config` for TRL's `path` and `name`."""
-    path = entry.required_text(entry.spelling("path", "id"))
-    config = entry.text(entry.spelling("name", "config"))
-    split = _part(conversion, entry.text("split", "train"), entry.number("weight", 1))
+    """Reads an entry of a mixture. The handbook has `id` and `config` for `path` and `name`."""
+    path = entry.required_text(entry.first_given("path", "id"))
+    config = entry.text(entry.first_given("name", "config"))
+    split = _sliced_split(conversion, entry.text("split", "train"), entry.number("weight", 1))
     return locate(conversion, path, split, config, entry)
 
 
 def _mixer(conversion: Conversion, keys: Keys, purpose: str) -> list[Dataset]:
-    """The handbook's earlier form: a share for each dataset, and the splits of them all."""
+    """Reads the handbook's `dataset_mixer`: a share for each dataset, and splits for them all."""
     shares = keys.section("dataset_mixer")
     splits = keys.names("dataset_splits", "train,test")
     datasets = []
     for name in shares.values:
         share = shares.number(name, 1)
-        for own in splits.value:
-            if purpose not in own:
+        for split_name in splits.value:
+            if purpose not in split_name:
                 continue
-            split = Setting(splits.path, own, splits.is_given)
+            split = Setting(splits.path, split_name, splits.is_given)
             if purpose == "train":
-                split = _part(conversion, split, share)
+                split = _sliced_split(conversion, split, share)
             path = Setting(share.path, str(name), is_given=True)
             key = TRAINING if purpose == "train" else EVALUATION
             config = Keys({}).text("config")
@@ -184,8 +233,10 @@ def _mixer(conversion: Conversion, keys: Keys, purpose: str) -> list[Dataset]:
     return datasets
 
 
-def _part(conversion: Conversion, split: Setting[str], share: Setting[float]) -> Setting[str]:
-    """The handbook's weight is the share of a dataset that is kept, and not one of the mix."""
+def _sliced_split(
+    conversion: Conversion, split: Setting[str], share: Setting[float]
+) -> Setting[str]:
+    """Slices a split by the handbook's weight, which is the share of the dataset that is kept."""
     conversion.used(share)
     if share.value == 1:
         return split
@@ -212,34 +263,33 @@ def _selected_columns(conversion: Conversion, keys: Keys, dataset: Dataset) -> s
     return set()
 
 
-def fields_of(conversion: Conversion, keys: Keys, dataset: Dataset) -> set[str]:
+def _fields_of(conversion: Conversion, keys: Keys, dataset: Dataset) -> set[str]:
     """Returns the fields that TRL's trainer gets. It is empty where they are not known."""
     return _selected_columns(conversion, keys, dataset) or set(_first_record(conversion, dataset))
 
 
-def put_datasets(conversion: Conversion, keys: Keys, datasets: list[Dataset]) -> None:
+def _put_datasets(conversion: Conversion, keys: Keys, datasets: list[Dataset]) -> None:
     for dataset in datasets:
-        fields = fields_of(conversion, keys, dataset)
-        if conversion.has_pairs:
-            dataset.other_fields = {"prompt", "chosen", "rejected", *_FOR_THE_TEMPLATE}
+        fields = _fields_of(conversion, keys, dataset)
+        if conversion.is_preference_objective:
+            dataset.other_fields = {"prompt", "chosen", "rejected", *_TEMPLATE_FIELDS}
         else:
             _read_supervised(conversion, keys, dataset, fields)
         if selected := _selected_columns(conversion, keys, dataset):
             dataset.other_fields &= selected
-        answer = "chosen" if conversion.has_pairs else "completion"
+        answer = "chosen" if conversion.is_preference_objective else "completion"
         is_a_list = isinstance(_first_record(conversion, dataset).get(answer), list)
         if answer in dataset.other_fields and not is_a_list:
             reason = "a prompt and an answer that are text go through any chat template here"
             conversion.differs(dataset.origin, reason)
     put_data(conversion, keys.raw("dataset_name"), datasets)
-    put_readings(conversion, datasets)
     put_held_out_share(conversion, _mixture(keys).number("test_split_size"))
 
 
 def _read_supervised(
     conversion: Conversion, keys: Keys, dataset: Dataset, fields: set[str]
 ) -> None:
-    """TRL takes a prompt with its completion, or else messages, or else plain text."""
+    """Chooses the fields as SFTTrainer does: prompt and completion, else messages, else text."""
     answers_only = keys.switch("assistant_only_loss")
     completion_only = keys.switch("completion_only_loss", default=True)
     text = keys.text("dataset_text_field", "text")
@@ -248,16 +298,16 @@ def _read_supervised(
 
     if {"prompt", "completion"} <= fields:
         dataset.columns = {"prompt": "prompt", "completion": "completion"}
-        dataset.other_fields = {"completion", *_FOR_THE_TEMPLATE}
+        dataset.other_fields = {"completion", *_TEMPLATE_FIELDS}
     elif fields & _TURNS:
-        dataset.other_fields = _TURNS | _FOR_THE_TEMPLATE
+        dataset.other_fields = _TURNS | _TEMPLATE_FIELDS
     elif fields or (text.is_given and text.value not in _TURNS and not answers_only.value):
         name_column(conversion, dataset, "text", text)
         return
     else:
-        dataset.other_fields = {"prompt", "completion", "text", *_TURNS, *_FOR_THE_TEMPLATE}
+        dataset.other_fields = {"prompt", "completion", "text", *_TURNS, *_TEMPLATE_FIELDS}
         reason = "if the data is plain text, a longer one is split, and all its pieces are trained"
-        conversion.differs(keys.raw(keys.spelling("max_length", "max_seq_length")), reason)
+        conversion.differs(keys.raw(keys.first_given("max_length", "max_seq_length")), reason)
 
     if answers_only.value:
         dataset.train_on_prompts = replace(answers_only, value=False)
@@ -268,73 +318,8 @@ def _read_supervised(
         dataset.train_on_prompts = Setting(answers_only.path, "messages", answers_only.is_given)
 
 
-# The model types in which PEFT adapts the queries and the values, unless it is told otherwise.
-_ADAPTED_ALIKE = {
-    *("llama", "llama4", "mistral", "mixtral", "qwen2", "qwen3", "stablelm", "opt"),
-    *("gemma", "gemma2", "gemma3_text", "gemma4", "gptj", "gpt_neo"),
-}
-# Mixtures of experts for which PEFT has no default, so that it adapts only the named parameters.
-_WITHOUT_A_DEFAULT = {
-    *("gpt_oss", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"),
-    *("deepseek_v2", "deepseek_v3", "glm4_moe", "olmoe", "granitemoe", "llama4_text"),
-}
-
-_OWN = Known(
-    harmless={
-        SPEED: """
-            padding_free pad_token dataset_streaming streaming use_bnb_nested_quant
-            bnb_4bit_quant_storage use_flash_attention_2 preprocessing_num_workers
-            model_init_kwargs.attn_implementation model_init_kwargs.use_cache""",
-        LAYOUT: "ignore_bias_buffers model_init_kwargs.device_map",
-        EVALUATING: "eval_packing",
-        LOADING: "model_init_kwargs.trust_remote_code",
-        "`seed` orders the data too": "shuffle_dataset dataset_mixture.seed",
-        "environment variables are not copied": "env",
-        "your flag names other data": "*datasets.columns",
-    },
-    lacking={
-        OBJECTIVES: """
-            ld_alpha use_weighting sync_ref_model loss_weights reference_free reward_funcs
-            num_generations desirable_weight undesirable_weight teacher_model_name_or_path""",
-        SELECTION: """
-            datasets.fraction dataset_kwargs.skip_prepare_dataset max_completion_length
-            dataset_kwargs.add_special_tokens dataset_kwargs.append_concat_token""",
-    },
-    usual={
-        "truncation_mode": ("keep_start",),
-        "lora_task_type": ("CAUSAL_LM",),
-        "bnb_4bit_quant_type": ("nf4",),
-        "f_divergence_type": ("reverse_kl",),
-        "disable_dropout": (True,),
-        "accelerator_config.split_batches": (False,),
-    },
-)
-KNOWN = [_OWN, hf_trainer.KNOWN]
-
-
-def convert(conversion: Conversion, keys: Keys) -> None:
-    hf_trainer.put_model(conversion, keys.text("model_name_or_path"), keys.text("model_revision"))
-    hf_trainer.put_run_dir(conversion, keys.text("output_dir", "trainer_output"))
-    datasets = datasets_of(conversion, keys)
-    fields = fields_of(conversion, keys, datasets[0]) if datasets else set()
-    is_supervised = put_objective(conversion, keys, fields) == "sft"
-    put_datasets(conversion, keys, datasets)
-    _put_template(conversion, keys)
-    _put_steps(conversion, keys)
-    _put_adapters(conversion, keys)
-    _put_precision(conversion, keys)
-    hf_trainer.put_optimizer(conversion, keys, "optim", 2e-5 if is_supervised else 1e-6)
-    schedule = keys.text("lr_scheduler_type", "linear")
-    hf_trainer.put_schedule(conversion, keys, schedule)
-    hf_trainer.put_trainer_warm_up(conversion, keys, schedule)
-    hf_trainer.put_recomputation(conversion, keys)
-    hf_trainer.put_intervals(conversion, keys, default_logging=10)
-    hf_trainer.put_metrics(conversion, keys, logged=None)
-    hf_trainer.put_the_rest(conversion, keys)
-
-
 def _put_template(conversion: Conversion, keys: Keys) -> None:
-    template = keys.text(keys.spelling("chat_template_path", "chat_template"))
+    template = keys.text(keys.first_given("chat_template_path", "chat_template"))
     conversion.copy_if_given("chat_template", template)
     if keys.has("eos_token"):
         conversion.differs(keys.raw("eos_token"), "a turn ends as the chat template ends it")
@@ -344,19 +329,16 @@ def _put_steps(conversion: Conversion, keys: Keys) -> None:
     if keys.has("max_prompt_length"):
         conversion.differs(keys.raw("max_prompt_length"), "only a sample's end is cut, at seq_len")
     conversion.no_effect(keys.raw("packing_strategy"), "samples are always packed whole")
-    steps.put_batch(
-        conversion,
-        keys.count("per_device_train_batch_size", 8),
-        keys.count("gradient_accumulation_steps"),
-        steps.data_ranks(conversion, axes={}, replicas=[]),
-        keys.switch("packing"),
-    )
-    limit = keys.count(keys.spelling("max_length", "max_seq_length"), 1024)
+    per_device = keys.count("per_device_train_batch_size", 8)
+    accumulation = keys.count("gradient_accumulation_steps")
+    ranks = steps.data_ranks(conversion, axes={}, replicas=[])
+    steps.put_batch(conversion, per_device, accumulation, ranks, keys.switch("packing"))
+    limit = keys.count(keys.first_given("max_length", "max_seq_length"), 1024)
     if "max_length" in keys.values and not limit.is_given:
         steps.put_unlimited_length(conversion, limit)
     else:
         steps.put_length_limit(conversion, limit)
-    steps.put_length(conversion, keys.number("num_train_epochs", 3), keys.whole("max_steps", -1))
+    steps.put_length(conversion, keys.number("num_train_epochs", 3), keys.integer("max_steps", -1))
 
 
 def _put_adapters(conversion: Conversion, keys: Keys) -> None:
@@ -368,9 +350,7 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
         return
     conversion.copy("lora.rank", keys.count("lora_r", 16))
     conversion.copy("lora.alpha", keys.number("lora_alpha", 32))
-    adapters.put_dropout(conversion, keys.number("lora_dropout", 0.05))
-    adapters.put_variants(conversion, keys.switch("use_rslora"), keys.switch("use_dora"))
-    adapters.put_whole_modules(conversion, keys.names("lora_modules_to_save"))
+    adapters.put_options(conversion, keys, "lora_modules_to_save", default_dropout=0.05)
     modules = adapters.module_names(conversion, keys, "lora_target_modules")
     experts = keys.names("lora_target_parameters")
     if modules.is_given:
@@ -382,7 +362,7 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
 def _put_default_targets(
     conversion: Conversion, modules: Setting[list[str]], experts: Setting[list[str]]
 ) -> None:
-    """PEFT adapts its default modules for the model's type, beside any named parameters."""
+    """Sets PEFT's default targets for the model's type, beside any named parameters."""
     model_type = _model_type(str(conversion.value("model_id_or_path")))
     if experts.value and model_type in _WITHOUT_A_DEFAULT:
         adapters.put_targets(conversion, experts.value, experts)
@@ -396,13 +376,13 @@ def _put_default_targets(
         if experts.value:
             reason += ". For gpt-oss and Qwen's mixtures it has none, so remove those two"
         conversion.differs(modules, reason)
-    elif model_type not in _ADAPTED_ALIKE:
+    elif model_type not in _QUERY_VALUE_MODELS:
         reason = f"PEFT's default for {shown(model_type)} is not known here"
         conversion.unsupported(modules, reason, unless="lora.targets")
 
 
 def _model_type(model: str) -> str | None:
-    """Reads it from a folder or from the hub's cache, since the converter fetches nothing."""
+    """Reads model_type from a folder or the hub's cache, since the converter fetches nothing."""
     from huggingface_hub import try_to_load_from_cache
 
     path = Path(model, "config.json")
@@ -419,7 +399,7 @@ def _put_precision(conversion: Conversion, keys: Keys) -> None:
     hf_trainer.put_precision(conversion, {"bf16": "bfloat16", "fp16": "float16"}, keys)
     loading = keys.section("model_init_kwargs")
     holder = loading if loading.has("dtype", "torch_dtype") else keys
-    stored = holder.text(holder.spelling("dtype", "torch_dtype"), "float32")
+    stored = holder.text(holder.first_given("dtype", "torch_dtype"), "float32")
     mixed = keys.switch("bf16", default=True)
     if mixed.value or keys.switch("fp16").value:
         conversion.no_effect(stored, "frozen weights stay as they are stored")

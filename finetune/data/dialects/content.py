@@ -21,12 +21,18 @@ from finetune.tokenizer.conversation import Call, Message, RecordError
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_OTHER_CALL_FIELDS = {"id", "call_id", "type", "index"}
+_QUOTED_ARGUMENTS = re.compile(r"""(\{[^']*"arguments":\s*)'(.*)'\s*\}""", re.S)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TIMES_ENCODED = 2  # an exporter may encode what was JSON text already
+
 
 @dataclass(slots=True)
-class Content:
-    """Filled in by the reader of each part."""
+class TurnContent:
+    """The content of one turn, which the reader of each part adds to."""
 
-    what: str  # the turn, for messages
+    what: str  # what error messages call the turn
     text: str = ""
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
@@ -63,14 +69,14 @@ def take_text(part: Fields, what: str) -> str:
 
 
 def drop_masks(part: Fields) -> None:
-    """For a part that is never trained, a flag that says so has been followed."""
+    """Removes the flags that mask a part, for a part that is never trained anyway."""
     for name in part.keys() & MASKS:
         if as_flag(part[name]) is (not MASKS[name]):
             del part[name]
 
 
-def text_in(value: Any, what: str, account: Account, is_context: bool = True) -> str:
-    """A text, or a list of text parts."""
+def text_in(value: Any, what: str, state: Account, is_context: bool = True) -> str:
+    """Returns a text, or the text parts of a list as one. Context is text that is not trained."""
     if not isinstance(value, list):
         return text_of(value, what)
     texts = []
@@ -78,7 +84,7 @@ def text_in(value: Any, what: str, account: Account, is_context: bool = True) ->
         texts.append(take_text(part, what))
         if is_context:
             drop_masks(part)
-        account.close(part, PART)
+        state.check_unused(part, PART)
     return "".join(texts)
 
 
@@ -89,51 +95,44 @@ def _is_text_part(value: Any) -> bool:
 
 
 def _is_media_part(value: Any) -> bool:
-    """A tool may also return a plain list of files, each with a type."""
+    """Whether it holds media, and does not only describe a file that has such a type."""
     if not isinstance(value, dict) or not MEDIA.fullmatch(str(value.get("type"))):
         return False
     return not value.keys().isdisjoint({value["type"], "source", "data", "image_url"})
 
 
-def result_text(value: Any, what: str, account: Account) -> str:
-    """What a tool returned: text, or any other value as JSON."""
+def result_text(value: Any, what: str, state: Account) -> str:
+    """Returns a tool's result as text, writing any other value as JSON."""
     if isinstance(value, list):
         if value and all(map(_is_text_part, value)):
-            return text_in(value, what, account)
+            return text_in(value, what, state)
         for item in filter(_is_media_part, value):
             raise _refuse_part(item["type"], what)
     elif not isinstance(value, dict):
         return text_of(value, what)
-    return json_text(without_fill_ins(value, account), what)
+    return json_text(without_null_padding(value, state), what)
 
 
-def without_fill_ins(value: Any, account: Account) -> Any:
-    if not account.nulls_are_fill_ins:
+def without_null_padding(value: Any, state: Account) -> Any:
+    if not state.nulls_are_padding:
         return value
     cleaned = without_nulls(value)
     if cleaned != value:
-        account.notes.add("null_fill_ins")
+        state.notes.add("null_fill_ins")
     return cleaned
 
 
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
-_OTHER_CALL_FIELDS = {"id", "call_id", "type", "index"}
-_QUOTED_ARGUMENTS = re.compile(r"""(\{[^']*"arguments":\s*)'(.*)'\s*\}""", re.S)
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_TIMES_ENCODED = 2  # an exporter may encode what was JSON text already
-
-
-def _take_arguments(function: Fields, name: str, account: Account) -> dict[str, Any]:
+def _take_arguments(function: Fields, name: str, state: Account) -> dict[str, Any]:
     keys = [key for key in _ARGUMENTS if key in function]
     if not keys:
         unknown = function.keys() - _OTHER_CALL_FIELDS
-        if unknown := {key for key in unknown if not account.ignores(CALL, key)}:
+        if unknown := {key for key in unknown if not state.ignores(CALL, key)}:
             raise RecordError(
                 f"the call to {brief(name, 60)} has {brief(min(unknown), 40)}, "
                 "but no arguments. Rename it"
             )
         return {}
-    arguments = without_fill_ins(function.pop(keys[0]), account)
+    arguments = without_null_padding(function.pop(keys[0]), state)
     for _ in range(_TIMES_ENCODED):
         if isinstance(arguments, str):
             if not arguments.strip():
@@ -144,37 +143,37 @@ def _take_arguments(function: Fields, name: str, account: Account) -> dict[str, 
     return arguments
 
 
-def take_call(function: Fields, call_id: Any, account: Account) -> Call:
-    """Takes its name and its arguments."""
+def take_call(function: Fields, call_id: Any, state: Account) -> Call:
+    """Takes a call's name and arguments from its function's fields."""
     name = function.pop("name", None)
     if not isinstance(name, str) or not name.strip():
         raise RecordError("a tool call has no name")
     if _SURROGATE.search(name + str(call_id)):  # ids are hashed from these, before any tokenizing
         raise RecordError("a tool call's name or id holds half of a UTF-16 pair. Remove it")
-    arguments = _take_arguments(function, name, account)
+    arguments = _take_arguments(function, name, state)
     id_text = text_of(call_id, "a call's id")
     return Call(name.strip(), arguments, "" if id_text == "null" else id_text)
 
 
-def call_of(value: Any, account: Account) -> Call:
+def call_of(value: Any, state: Account) -> Call:
     fields = fields_of(value, "a tool call")
     fields.pop("type", None)
     fields.pop("index", None)  # its place in the list
     call_id = fields.pop("id", None)
-    call_id = fields.pop("call_id", call_id)  # which results name, where a call has both
+    call_id = fields.pop("call_id", call_id)  # Results name call_id, if a call has both.
     if "function" in fields:  # OpenAI nests the function, and others don't
         function = fields_of(fields.pop("function"), "a call's function")
-        call = take_call(function, call_id, account)
-        account.close(function, CALL)
+        call = take_call(function, call_id, state)
+        state.check_unused(function, CALL)
     else:
-        call = take_call(fields, call_id, account)
-    account.close(fields, CALL)
+        call = take_call(fields, call_id, state)
+    state.check_unused(fields, CALL)
     return call
 
 
-def calls_in(value: Any, account: Account) -> list[Call]:
-    """ShareGPT and Glaive write calls as text. Glaive puts the arguments in single quotes."""
+def calls_in(value: Any, state: Account) -> list[Call]:
+    """Reads calls, which ShareGPT and Glaive write as text, Glaive with single-quoted arguments."""
     if isinstance(value, str) and (quoted := _QUOTED_ARGUMENTS.fullmatch(value.strip())):
         opening, arguments = quoted.groups()
         value = opening + arguments.replace("\\'", "'") + "}"
-    return [call_of(call, account) for call in list_of(value, "the function call")]
+    return [call_of(call, state) for call in list_of(value, "the function call")]

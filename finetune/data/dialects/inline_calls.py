@@ -9,12 +9,19 @@ from finetune.data.fields import Account
 from finetune.data.values import Fields, list_of, parse_cell
 from finetune.tokenizer.conversation import Message, RecordError, thought_and_answer
 
-_SPEAKER = re.compile(r"(?:^|\n\s*)(USER|ASSISTANT|FUNCTION RESPONSE): ?")
+_GLAIVE_SPEAKER = re.compile(r"(?:^|\n\s*)(USER|ASSISTANT|FUNCTION RESPONSE): ?")
 _BETWEEN_FUNCTIONS = re.compile(r"\}\s*\n\s*\{")
 
+_HERMES_CALL = "<tool_call>"
 
-def turns_in(chat: str) -> list[dict[str, str]]:
-    preamble, *parts = _SPEAKER.split(chat.strip())
+XLAM_FIELDS = ("answers", "tools")
+_ARGUMENTS = {"arguments", "parameters", "args"}
+_CALL_FIELDS = {"name", "id", "call_id", "type", *_ARGUMENTS}
+
+
+def glaive_turns(chat: str) -> list[dict[str, str]]:
+    """Splits the text of Glaive's `chat` field into messages."""
+    preamble, *parts = _GLAIVE_SPEAKER.split(chat.strip())
     if preamble:
         raise RecordError("chat should start with USER:, as in Glaive's data")
     turns = []
@@ -27,24 +34,21 @@ def turns_in(chat: str) -> list[dict[str, str]]:
     return turns
 
 
-def text_before_functions(text: str) -> str:
+def text_before_glaive_functions(text: str) -> str:
     return text.partition("{")[0].rstrip(" -\n")
 
 
-def split_functions(text: str) -> tuple[str, list[Any]]:
-    """The functions are JSON objects, one after another, at the end of some text."""
+def split_glaive_functions(text: str) -> tuple[str, list[Any]]:
+    """Returns a text's opening, and the functions that follow it as a run of JSON objects."""
     start = text.find("{")
     if start < 0:
         return text.strip(), []
     array = "[" + _BETWEEN_FUNCTIONS.sub("},{", text[start:]) + "]"
-    return text_before_functions(text), list_of(array, "the list of functions")
-
-
-_CALL = "<tool_call>"
+    return text_before_glaive_functions(text), list_of(array, "the list of functions")
 
 
 def _tagged(text: str, tag: str) -> list[str]:
-    """What each tag holds. Nothing, unless the text is only such tags."""
+    """Returns what each such tag holds, or nothing unless the text consists of such tags."""
     *pieces, after = text.split(f"</{tag}>")
     held = []
     for piece in pieces:
@@ -55,55 +59,51 @@ def _tagged(text: str, tag: str) -> list[str]:
     return [] if after.strip() else held
 
 
-def _is_result(message: Message) -> bool:
+def _is_hermes_result(message: Message) -> bool:
     if message.role == "user":
         return bool(_tagged(message.content, "tool_response"))
     return message.role == "tool"
 
 
-def _makes_calls(message: Message, following: Message | None, has_tools: bool) -> bool:
-    """Without tools or a tool's turn, the tags are only text, which the model is to write."""
-    if message.role != "assistant" or message.calls or _CALL not in message.content:
+def _makes_hermes_calls(message: Message, following: Message | None, has_tools: bool) -> bool:
+    """Whether the tags are calls. Without tools or a tool's turn, they are only text to train."""
+    if message.role != "assistant" or message.calls or _HERMES_CALL not in message.content:
         return False
     if following is None:
         return has_tools
-    return following.role == "tool" or (has_tools and _is_result(following))
+    return following.role == "tool" or (has_tools and _is_hermes_result(following))
 
 
-def _read_calls(message: Message, account: Account) -> None:
+def _read_hermes_calls(message: Message, state: Account) -> None:
     typed = replace(message, calls=[])
-    said, opening, rest = message.content.partition(_CALL)
+    said, opening, rest = message.content.partition(_HERMES_CALL)
     for text in _tagged(opening + rest, "tool_call"):
-        message.calls += calls_in(text, account)
+        message.calls += calls_in(text, state)
     if message.calls:
         message.content = said.strip()
         message.typed = typed
 
 
-def with_tags_read(messages: list[Message], has_tools: bool, account: Account) -> list[Message]:
+def read_hermes_tags(messages: list[Message], has_tools: bool, state: Account) -> list[Message]:
+    """Returns the messages with <tool_call> and <tool_response> tags read as calls and results."""
     read = []
     follows_calls = False
     for index, message in enumerate(messages):
-        if follows_calls and _is_result(message):
+        if follows_calls and _is_hermes_result(message):
             for text in _tagged(message.content, "tool_response") or [message.content]:
                 read.append(replace(message, role="tool", content=text, typed=message))
             continue
         following = messages[index + 1] if index + 1 < len(messages) else None
         follows_calls = False
-        if _makes_calls(message, following, has_tools):
-            _read_calls(message, account)
+        if _makes_hermes_calls(message, following, has_tools):
+            _read_hermes_calls(message, state)
             follows_calls = bool(message.calls)
         read.append(message)
     return read
 
 
-XLAM_FIELDS = ("answers", "tools")
-_ARGUMENTS = {"arguments", "parameters", "args"}
-_CALL_FIELDS = {"name", "id", "call_id", "type", *_ARGUMENTS}
-
-
 def names_called(value: Any) -> list[str]:
-    """The functions' names, if the value is a call or a list of calls, or the text of either."""
+    """Returns the functions' names, if the value is a call, a list of calls, or such text."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         try:
             value = parse_cell(value, "a call")
@@ -120,14 +120,14 @@ def names_called(value: Any) -> list[str]:
     return names
 
 
-def respell_answers(record: Fields) -> None:
-    """xLAM's `answers` are the calls that answer its `query`."""
+def normalize_xlam_answers(record: Fields) -> None:
+    """Renames xLAM's `answers`, which are the calls that answer its `query`, to `answer`."""
     if "answer" not in record and record.has("tools") and names_called(record.get("answers")):
         record["answer"] = record.pop("answers")
 
 
-def read_calls(messages: list[Message], tools: list[dict[str, Any]], account: Account) -> None:
-    """Such JSON is a call if a tool's turn follows, or if it comes last and names a listed tool."""
+def read_xlam_calls(messages: list[Message], tools: list[dict[str, Any]], state: Account) -> None:
+    """Reads bare JSON as calls if a tool's turn follows, or if it is last and names a tool."""
     listed = {tool["function"]["name"] for tool in tools}
     for message, following in zip(messages, [*messages[1:], None], strict=False):
         if message.role != "assistant" or message.calls or (following and following.role != "tool"):
@@ -136,5 +136,5 @@ def read_calls(messages: list[Message], tools: list[dict[str, Any]], account: Ac
         names = names_called(text)
         if names and (following or not listed.isdisjoint(names)):
             message.typed = replace(message, calls=[])
-            message.calls = calls_in(text, account)
+            message.calls = calls_in(text, state)
             message.content = message.content.removesuffix(text).strip()

@@ -6,36 +6,43 @@ from finetune.data.dialects.content import text_in
 from finetune.data.fields import Account
 from finetune.data.values import Fields, clean_name, list_of
 
-_ROLES = {"function_call": "call", "function_call_output": "tool", "reasoning": "assistant"}
-_MARKS = ("call_id", "summary", "encrypted_content")  # a part of a message's content has none
+_RESPONSES_ROLES = {
+    "function_call": "call",
+    "function_call_output": "tool",
+    "reasoning": "assistant",
+}
+_RESPONSES_FIELDS = ("call_id", "summary", "encrypted_content")  # no content part has these
+
+_HARMONY_CHANNELS = ("analysis", "commentary", "final")
+_HARMONY_NAMESPACE = "functions."
 
 
-def role_of(item: dict[str, Any]) -> str | None:
-    """The role of an item that is no message, and so states none."""
-    if item.get("role") or all(item.get(name) is None for name in _MARKS):
+def responses_role(item: dict[str, Any]) -> str | None:
+    """Returns the role of an item that states none because it is not a message, or else None."""
+    if item.get("role") or all(item.get(name) is None for name in _RESPONSES_FIELDS):
         return None
-    return _ROLES.get(str(item.get("type")))
+    return _RESPONSES_ROLES.get(str(item.get("type")))
 
 
-def respell_request(record: Fields) -> None:
-    """Beside a list of items, `instructions` is the system prompt."""
+def normalize_responses_request(record: Fields) -> None:
+    """Renames `instructions` to `system`, if the record has a list of items."""
     has_items = any(isinstance(record.get(name), list) for name in ("input", "output"))
     if has_items and "instructions" in record and "system" not in record:
         record["system"] = record.pop("instructions")
 
 
-def _thought(item: Fields, account: Account) -> str:
-    """The reasoning itself where the item has it, and otherwise its summary."""
-    item.pop("encrypted_content", None)  # which only OpenAI's servers can read
+def _responses_reasoning(item: Fields, state: Account) -> str:
+    """Takes a reasoning item's text where it has one, and otherwise its summary."""
+    item.pop("encrypted_content", None)  # Only OpenAI's servers can read it.
     summary = item.take("summary")
     parts = item.take("content") or summary
     listed = [parts] if isinstance(parts, str) else list_of(parts, "a reasoning item's text")
-    return "\n\n".join(text_in([part], "a reasoning item", account, False) for part in listed)
+    return "\n\n".join(text_in([part], "a reasoning item", state, False) for part in listed)
 
 
-def respell(item: Fields, account: Account) -> bool:
-    """Makes a usual message of an item. Returns False for one that says nothing."""
-    role = role_of(item)
+def normalize_responses_item(item: Fields, state: Account) -> bool:
+    """Rewrites an item in place as a standard message. Returns False if it has no content."""
+    role = responses_role(item)
     if role is None and item.get("type") != "message":
         return True
     for name in ("type", "id", "status"):
@@ -46,33 +53,29 @@ def respell(item: Fields, account: Account) -> bool:
     elif role == "tool":
         item.update(role="tool", content=item.pop("output", ""))
     elif role == "assistant":
-        if not (thought := _thought(item, account)):
+        if not (reasoning := _responses_reasoning(item, state)):
             return False
-        item.update(role="assistant", reasoning=thought)
+        item.update(role="assistant", reasoning=reasoning)
     return True
 
 
-_CHANNELS = ("analysis", "commentary", "final")
-_NAMESPACE = "functions."
-
-
-def take_channel(
-    fields: Fields, role: str, value: Any, what: str, account: Account
+def take_harmony_channel(
+    fields: Fields, role: str, value: Any, what: str, state: Account
 ) -> tuple[str, Any]:
-    """The role and the content that the message has in the usual spelling."""
+    """Takes a message's channel, and returns its role and its content in the standard form."""
     channel = clean_name(str(fields.get("channel")))
-    if channel not in _CHANNELS:
+    if channel not in _HARMONY_CHANNELS:
         return role, value
     del fields["channel"]
     recipient = str(fields.take("recipient", "to") or "all")
     if role == "tool" and isinstance(fields.get("name"), str):
-        fields["name"] = fields["name"].removeprefix(_NAMESPACE)
+        fields["name"] = fields["name"].removeprefix(_HARMONY_NAMESPACE)
     if role != "assistant":
         return role, value
     if recipient not in ("all", "user"):
         fields.pop("content_type", None)
-        arguments = value if isinstance(value, dict) else text_in(value, what, account, False)
-        return "call", {"name": recipient.removeprefix(_NAMESPACE), "arguments": arguments}
+        arguments = value if isinstance(value, dict) else text_in(value, what, state, False)
+        return "call", {"name": recipient.removeprefix(_HARMONY_NAMESPACE), "arguments": arguments}
     if channel == "analysis":
         return role, [{"type": "thinking", "thinking": value}]
     return role, value

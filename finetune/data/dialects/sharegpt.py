@@ -1,12 +1,13 @@
 """Reads ShareGPT's rows of calls and results, and LLaMA-Factory's content parts."""
 
-from finetune.data.dialects.content import Content, calls_in
+from finetune.data.dialects.content import TurnContent, calls_in
 from finetune.data.fields import Account
 from finetune.data.values import Fields, json_text, list_of, parse_cell, text_of
 from finetune.tokenizer.conversation import Message, RecordError
 
 
 def add_call_row(messages: list[Message], row: Message) -> None:
+    """Adds a function_call row to the assistant's turn before it, or else as a new turn."""
     if not messages or messages[-1].role != "assistant":
         row.role = "assistant"
         messages.append(row)
@@ -18,7 +19,7 @@ def add_call_row(messages: list[Message], row: Message) -> None:
     turn.reasoning += row.reasoning
 
 
-def _results_in(observation: Message, count: int) -> list[Message]:
+def _split_observation(observation: Message, count: int) -> list[Message]:
     try:
         values = parse_cell(observation.content, "")
     except RecordError:
@@ -32,27 +33,28 @@ def _results_in(observation: Message, count: int) -> list[Message]:
     return results
 
 
-def with_a_result_for_each_call(messages: list[Message]) -> list[Message]:
+def split_observations(messages: list[Message]) -> list[Message]:
+    """Splits each observation that answers several calls into one result for each call."""
     split = messages[:1]
     for index in range(1, len(messages)):
         message = messages[index]
         count = len(messages[index - 1].calls)
         has_more_results = index + 1 < len(messages) and messages[index + 1].role == "tool"
         if message.role == "tool" and count > 1 and not (message.call_id or has_more_results):
-            split += _results_in(message, count)
+            split += _split_observation(message, count)
         else:
             split.append(message)
     return split
 
 
-def _tool_call(part: Fields, content: Content, account: Account) -> None:
+def _llama_factory_tool_call(part: Fields, content: TurnContent, state: Account) -> None:
     if not part.has("value"):
         raise RecordError(f"{content.what} has a tool_call part without a value")
-    content.calls += calls_in(part.take("value"), account)
+    content.calls += calls_in(part.take("value"), state)
 
 
-def _tools(part: Fields, content: Content, account: Account) -> None:
+def _llama_factory_tools(part: Fields, content: TurnContent, state: Account) -> None:
     content.tools += list_of(part.take("value"), "tools")
 
 
-PART_TYPES = {"tool_call": _tool_call, "tools": _tools}
+LLAMA_FACTORY_PART_TYPES = {"tool_call": _llama_factory_tool_call, "tools": _llama_factory_tools}

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files. A row's number stands for its line."""
+"""Reads Parquet and Arrow files. A row's number stands for its line."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,10 +13,10 @@ from finetune.errors import brief, need
 from finetune.tokenizer.conversation import RecordError
 
 BATCH_ROWS = 256
-_BATCH_BYTES = 4 * MAX_RECORD  # that the values of a Parquet dictionary may expand to
+_BATCH_BYTES = 4 * MAX_RECORD  # the most that a Parquet dictionary's values may expand to
 _BYTES_A_CHARACTER = 4  # at most
 _SIZE_OF_A_VALUE = 2  # beside its text, as a digit and a comma take in JSON
-_FILE_MARK = b"ARROW1"  # a stream, as datasets writes it, has none
+_FILE_MARK = b"ARROW1"  # A stream, as datasets writes it, has no such mark.
 
 
 def read_parquet(path: DataFile) -> Rows:
@@ -39,13 +39,23 @@ def read_parquet(path: DataFile) -> Rows:
     return _rows(batches(), "Parquet")
 
 
-def _chunks_of(group: Any) -> list[Any]:
-    return [group.column(index) for index in range(group.num_columns)]
+def read_arrow(path: DataFile) -> Rows:
+    ipc = need("pyarrow.ipc", f"{path}: Arrow", "parquet")
+
+    def batches() -> Iterator[Any]:
+        with Path(path).open("rb") as file:
+            if file.peek(len(_FILE_MARK)).startswith(_FILE_MARK):
+                reader = ipc.open_file(file)
+                yield from map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                yield from ipc.open_stream(file)
+
+    return _rows(batches(), "Arrow")
 
 
 def _require_small_rows(group: Any, first_line: int) -> None:
     """Refuses a row group, before it is unpacked, if its stated sizes are far past the limit."""
-    chunks = _chunks_of(group)
+    chunks = [group.column(index) for index in range(group.num_columns)]
     characters = sum(chunk.total_uncompressed_size for chunk in chunks) // _BYTES_A_CHARACTER
     values = sum(chunk.num_values for chunk in chunks)
     size = max(characters, values * _SIZE_OF_A_VALUE)
@@ -59,7 +69,8 @@ def _rows_at_once(with_dictionaries: Any, number: int) -> int:
     A column stores a repeated value once, in its dictionary, and reading copies it to each row.
     """
     group = with_dictionaries.metadata.row_group(number)
-    values_a_row = max(chunk.num_values for chunk in _chunks_of(group)) / group.num_rows
+    chunks = map(group.column, range(group.num_columns))
+    values_a_row = max(chunk.num_values for chunk in chunks) / group.num_rows
     if group.total_byte_size * values_a_row * BATCH_ROWS <= MAX_GAP:
         return BATCH_ROWS
     first_row = next(with_dictionaries.iter_batches(1, [number]))
@@ -79,22 +90,8 @@ def _longest_in_dictionaries(array: Any) -> int:
     return 0
 
 
-def read_arrow(path: DataFile) -> Rows:
-    ipc = need("pyarrow.ipc", f"{path}: Arrow", "parquet")
-
-    def batches() -> Iterator[Any]:
-        with Path(path).open("rb") as file:
-            if file.peek(len(_FILE_MARK)).startswith(_FILE_MARK):
-                reader = ipc.open_file(file)
-                yield from map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                yield from ipc.open_stream(file)
-
-    return _rows(batches(), "Arrow")
-
-
 def _with_short_floats(batch: Any) -> Any:
-    """Widened as it is, a float32's 19.9 would read 19.899999618530273."""
+    """Widens float32 columns through text, so that 19.9 does not read 19.899999618530273."""
     for index, column in enumerate(batch.schema):
         if column.type == "float32":
             widened = batch.column(index).cast("string").cast("float64")
@@ -121,7 +118,7 @@ def _sizes(array: Any) -> np.ndarray:
         running = np.append(0, _sizes(array.flatten()).cumsum())
         return np.diff(running[counts.cumsum()], prepend=0) + _SIZE_OF_A_VALUE
     if isinstance(array, pa.StringViewArray | pa.BinaryViewArray):
-        lengths = np.frombuffer(array.buffers()[1], np.int32)[::4]  # each view begins with its own
+        lengths = np.frombuffer(array.buffers()[1], np.int32)[::4]  # a view begins with its length
         return lengths[array.offset : array.offset + len(array)].astype(np.int64)
     if isinstance(array, pa.StringArray | pa.LargeStringArray):
         return pc.utf8_length(array).fill_null(0).to_numpy().astype(np.int64) + _SIZE_OF_A_VALUE

@@ -1,4 +1,4 @@
-"""Which of a folder's files are data."""
+"""Sorts a folder's files into data and the rest, and finds its held-out splits by their names."""
 
 import fnmatch
 import os
@@ -54,7 +54,7 @@ def describes_the_data(name: str) -> bool:
 
 
 def is_ignored(name: str, patterns: Iterable[str]) -> bool:
-    """Whether data.ignore_files names it, by its whole path or by the end of that."""
+    """Whether data.ignore_files matches the path, or its last parts."""
     return any(
         f"/{name}".endswith(f"/{pattern}") or fnmatch.fnmatchcase(f"/{name}", f"*/{pattern}")
         for pattern in patterns
@@ -69,7 +69,7 @@ def _words(name: str) -> list[str]:
 
 
 def names_a_held_out_split(name: str) -> bool:
-    """Whether it says nothing but that, as `test` and `Validation set 2` do."""
+    """Whether the name says only that the data is held out, as `test` and `Validation set 2` do."""
     words = _words(name)
     return len(words) == 1 and words[0] in _HELD_OUT_WORDS
 
@@ -85,7 +85,7 @@ def _parts(name: str) -> list[str]:
 
 
 def names_training(name: str) -> bool:
-    """The nearest part that names a split decides, as in train_test_split/test.csv."""
+    """Whether the nearest part that names a split says training: train_test/test.csv does not."""
     for part in _parts(name):
         if not {"train", "training"}.isdisjoint(_words(part)):
             return True
@@ -127,15 +127,15 @@ def splits_among(names: list[str]) -> Splits:
 
 
 def is_a_runs_output(path: Path) -> bool:
-    """A run_dir may lie among the data, or be its folder, and is made before the data is read."""
+    """Whether a run wrote it. A run_dir may lie among the data, and is made before that is read."""
     return path.name in _RUN_FILES and (path.parent / _RUN_LOCK).exists()
 
 
-def _is_passed_over(folder: str) -> bool:
+def _is_skipped_folder(folder: str) -> bool:
     return folder.startswith((".", "__MACOSX"))
 
 
-def _sorted_out(names_by_folder: dict[Path, set[str]], unreadable: list[Path]) -> Listing:
+def _listing(names_by_folder: dict[Path, set[str]], unreadable: list[Path]) -> Listing:
     files = []
     left_out = list(unreadable)
     for folder, names in names_by_folder.items():
@@ -169,16 +169,16 @@ def list_folder(folder: Path) -> Listing:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not _is_passed_over(name))
+        folders[:] = sorted(name for name in folders if not _is_skipped_folder(name))
         here = Path(parent)
         names_by_folder[here] = {name for name in names if not is_a_runs_output(here / name)}
-    return _sorted_out(names_by_folder, unreadable)
+    return _listing(names_by_folder, unreadable)
 
 
 def list_names(paths: Iterable[Path]) -> Listing:
-    """Of a folder in a bucket or an archive, from the paths of all files within it."""
+    """Lists a folder in a bucket or an archive, given the paths of all files within it."""
     names_by_folder: dict[Path, set[str]] = {}
     for path in paths:
-        if not any(map(_is_passed_over, path.parent.parts)):
+        if not any(map(_is_skipped_folder, path.parent.parts)):
             names_by_folder.setdefault(path.parent, set()).add(path.name)
-    return _sorted_out(names_by_folder, [])
+    return _listing(names_by_folder, [])

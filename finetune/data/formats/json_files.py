@@ -1,12 +1,12 @@
-"""JSON Lines, pretty-printed objects and arrays, told apart by their content."""
+"""Reads JSON Lines, pretty-printed objects and arrays, which it tells apart by their content."""
 
 import json
 import re
 from typing import IO
 
 from finetune.data.formats.rows import FileError, Gap, Rows, bounded_lines
-from finetune.data.records.forms import TURNS
 from finetune.data.records.messages import role_in
+from finetune.data.records.prompt_completion import TURNS
 from finetune.data.values import DECODER, MAX_RECORD, TOO_DEEP, TOO_LARGE, clean_name
 from finetune.tokenizer.conversation import RecordError
 
@@ -21,7 +21,9 @@ _BEFORE_FIRST_OBJECT = re.compile(r"\s*\[\s*(?=\{)")
 def read_json(file: IO[str]) -> Rows:
     opening = file.read(4 * BLOCK)
     file.seek(0)
-    first, second = _first_two_lines(opening)
+    lines = opening.split("\n", _OPENING_LINES)[:_OPENING_LINES]
+    filled = [line.rstrip()[:BLOCK] for line in lines if line.strip()]
+    first, second, *_ = [*filled, "", ""]
     if _opens_a_list_of_messages(opening):  # then a list is a record, and not a list of them
         if first.rstrip(",").endswith("]"):
             return _json_lines(file)
@@ -30,14 +32,6 @@ def read_json(file: IO[str]) -> Rows:
     if is_array or _object_spans_lines(first, second):
         return _values(file)
     return _json_lines(file)
-
-
-def _first_two_lines(opening: str) -> tuple[str, str]:
-    """Blank lines don't count, and a missing line is empty."""
-    lines = opening.split("\n", _OPENING_LINES)[:_OPENING_LINES]
-    lines = [line.rstrip()[:BLOCK] for line in lines if line.strip()]
-    lines += ["", ""]
-    return lines[0], lines[1]
 
 
 def _opens_a_list_of_messages(opening: str) -> bool:
@@ -73,7 +67,7 @@ def _json_lines(file: IO[str]) -> Rows:
 
 
 def _values(file: IO[str], unpack_arrays: bool = True) -> Rows:
-    """Objects that span lines, alone or in arrays. No broken one can be read past."""
+    """Yields objects that span lines, alone or in arrays. A broken one ends the file."""
     buffer = ""
     start = 0
     line = 1
@@ -112,19 +106,15 @@ def _values(file: IO[str], unpack_arrays: bool = True) -> Rows:
                 continue
             if not unparsed and not in_array:
                 return
+            line += buffer.count("\n", start, failed_at)
             if needs_more:
-                cause = TOO_LARGE
-            elif unparsed:
-                cause = _broken(getattr(error, "msg", "a number is too long"))
-            else:
-                cause = _broken("the array never ends")
-            raise FileError(line + buffer.count("\n", start, failed_at), cause) from None
+                raise FileError(line, TOO_LARGE) from None
+            detail = getattr(error, "msg", "a number is too long")
+            if not unparsed:
+                detail = "the array never ends"
+            raise FileError(line, f"the JSON is broken or cut off ({detail}). Fix it") from None
 
         text = buffer[start:stop]
         yield line, RecordError(TOO_LARGE) if len(text) > MAX_RECORD else text
         line += text.count("\n")
         start = stop
-
-
-def _broken(detail: str) -> str:
-    return f"the JSON is broken or cut off ({detail}). Mend it"

@@ -17,6 +17,20 @@ DOCUMENTS = (".txt", *MARKDOWN)
 SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLES, ".xlsx", ".parquet", *ARROW, *DOCUMENTS)
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
+# A row is JSON text still to be parsed, a record, or the reason why it is bad.
+Raw = str | dict[str, Any] | RecordError
+Rows = Iterator[tuple[int, Raw]]  # each with its line
+# A callback for a warning about a file. The text follows the file's name, and ends with a remedy.
+Remark = Callable[[str], None]
+
+MAX_GAP = 16 * MAX_RECORD
+MAX_GAP_LINES = 2**20  # a spreadsheet may save all of its empty rows, and it has this many
+_TOO_MUCH_BLANK = (
+    f"from here on, over {MAX_GAP_LINES:,} lines or {MAX_GAP >> 20} MiB are blank. Remove them"
+)
+_BLANK_LINE = re.compile(r'[\s,;|"\ufeff\x1a]*')  # with a table's empty cells
+_SKIPPED_AT_ONCE = 2**20
+
 
 def uncompressed_name(path: Path) -> str:
     if path.suffix.lower() in COMPRESSIONS:
@@ -28,30 +42,15 @@ def suffix_of(path: str | PathLike[str]) -> str:
     return Path(uncompressed_name(Path(path))).suffix.lower()
 
 
-# JSON text still to parse, a record, or the reason why there is none.
-Raw = str | dict[str, Any] | RecordError
-Rows = Iterator[tuple[int, Raw]]  # each with its line
-# Takes a warning about the file: what follows its name in a sentence, and then the remedy.
-Remark = Callable[[str], None]
-
-MAX_GAP = 16 * MAX_RECORD
-MAX_GAP_LINES = 2**20  # a spreadsheet may save all of its empty rows, and it has so many
-_TOO_MUCH_BLANK = (
-    f"from here on, over {MAX_GAP_LINES:,} lines or {MAX_GAP >> 20} MiB are blank. Remove them"
-)
-_BLANK_LINE = re.compile(r'[\s,;|"\ufeff\x1a]*')  # with a table's empty cells
-_SKIPPED_AT_ONCE = 2**20
-
-
 @dataclass(frozen=True)
 class FileOptions:
-    """What the user has said that bears on reading a file."""
+    """The config's data keys that affect how a file is read."""
 
     columns: dict[str, str] = field(default_factory=dict)  # a table's header names these
     encoding: str = "utf-8"
     header: bool = True
     ignore_files: tuple[str, ...] = ()  # and sheets
-    is_of_an_earlier_run: bool = False  # which reads one sheet, and nothing above a header
+    is_of_an_earlier_run: bool = False  # reads one sheet, and drops rows above a header
 
 
 class FileError(Exception):
@@ -87,7 +86,7 @@ class Gap:
 
 
 def bounded_lines(file: IO[str]) -> Iterator[str]:
-    """A line past the limit comes out cut just past it, and is never held whole."""
+    """Yields the lines. One over MAX_RECORD is cut just past that, and is never held in full."""
     blank = Gap()
     too_large = Gap(TOO_LARGE)
     number = 0

@@ -1,4 +1,7 @@
-"""CSV and TSV, with any usual separator, and perhaps a title above the header."""
+"""Reads CSV and TSV with any usual separator, and finds the header of any table.
+
+A "reading" is the first rows of a table, split into cells by one of the possible separators.
+"""
 
 import csv
 import itertools
@@ -9,23 +12,28 @@ from typing import IO, NamedTuple
 
 from finetune.data.formats.rows import FileError, FileOptions, Remark, Rows, bounded_lines
 from finetune.data.records.forms import names_a_form
-from finetune.data.records.prompt_completion import names_a_prompt_and_an_answer
+from finetune.data.records.prompt_completion import has_likely_names
 from finetune.data.values import MAX_COLUMNS, MAX_RECORD, TOO_LARGE, clean_name
 from finetune.errors import brief
 from finetune.tokenizer.conversation import RecordError
 
-HEADER_ROWS = 30  # it is among the first so many
+HEADER_ROWS = 30  # The header is among this many first rows.
 TOO_MANY_BLANK_ROWS = f"its first {HEADER_ROWS} rows are empty. Remove them"
-TITLE_ROWS = 2  # so many above a header may be as wide as a record
+TITLE_ROWS = 2  # This many rows above a header may be as wide as a record.
 SHEET_COLUMNS = 2**14  # Excel's limit. A table that it saves may be padded to so many.
 _PADDING_OF_A_NAME = 100  # characters
 # Column names that are also likely values of a cell.
 _COMMON_WORDS = {"text", "content", "chat"}
 
+_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": "\t,;|"}  # the most usual first
+_HEADER_CHARACTERS = 65536  # of a cell, as far as the search for the header looks
+_ANY_CELL_SIZE = 2**31 - 1
+_QUOTING_ADVICE = "Put such a cell in double quotes, and double those inside it"
+
 
 class Header(NamedTuple):
     rows_above: int  # -1 in a table that has no header
-    reading: int  # which of the ways to cut the rows into cells
+    reading: int  # the index of the reading in which it was found
     cells: list[str]
 
     @property
@@ -33,21 +41,22 @@ class Header(NamedTuple):
         return [clean_name(cell) for cell in self.cells]
 
     def is_plain(self, columns: dict[str, str]) -> bool:
-        """Whether it names a form even without the words that any row may hold."""
+        """Whether it names a form of record, even without the words that any row may hold."""
         return names_a_form(set(self.names) - _COMMON_WORDS, columns)
 
 
 def width_of(cells: list[str]) -> int:
+    """Returns the number of cells that are not blank."""
     return len([cell for cell in cells if clean_name(cell)])
 
 
-def spells(cell: str, tidy_name: str) -> bool:
-    """Whether a cell holds that name. A long text is not tidied only to see that it differs."""
-    return len(cell) < len(tidy_name) + _PADDING_OF_A_NAME and clean_name(cell) == tidy_name
+def holds_name(cell: str, name: str) -> bool:
+    """Whether a cell holds that clean name. A long cell is ruled out without cleaning it."""
+    return len(cell) < len(name) + _PADDING_OF_A_NAME and clean_name(cell) == name
 
 
 def find_header(readings: Sequence[list[list[str]]], columns: dict[str, str]) -> Header | None:
-    """Each reading is the first rows, cut into cells in another way."""
+    """Returns the first row that names a known form of record, or None if no row does."""
     single_column = None  # one known word on a line is a title, if a wider header follows
     for index in range(len(readings[0])):
         candidates = [Header(index, number, rows[index]) for number, rows in enumerate(readings)]
@@ -93,7 +102,7 @@ def _row_of_likely_names(readings: Sequence[list[list[str]]]) -> Header | None:
         for number, row in filled[: TITLE_ROWS + 1]:
             # Further down, a record may have a few words that only end like such names.
             names = [cell for cell in row if number == filled[0][0] or len(cell.split()) == 1]
-            if names_a_prompt_and_an_answer(names):
+            if has_likely_names(names):
                 return Header(number, reading, row)
     return None
 
@@ -118,12 +127,14 @@ def header_of(readings: Sequence[list[list[str]]], options: FileOptions) -> Head
 
 
 class Columns:
+    """A table's column names, checked, by which its rows become records."""
+
     def __init__(self, header: Header) -> None:
-        self.tidy = header.names
+        self.clean_names = header.names
         if width_of(header.cells) > MAX_COLUMNS or len(header.cells) > SHEET_COLUMNS:
             cause = f"the table has over {MAX_COLUMNS:,} columns. Keep those that you train on"
             raise FileError(max(header.rows_above, 0) + 1, cause)
-        for name, count in Counter(self.tidy).items():
+        for name, count in Counter(self.clean_names).items():
             if name and count > 1:
                 cause = f"two columns are named {brief(name, 40)}. Rename one"
                 raise FileError(header.rows_above + 1, cause)
@@ -132,37 +143,24 @@ class Columns:
             self.names.append(cell.strip() if clean_name(cell) else f"column_{number}")
 
     def holds_no_record(self, row: list[str]) -> bool:
-        """It is blank, or repeats the header, as happens where files were joined."""
+        """Whether the row is blank, or repeats the header, as where files were concatenated."""
         if not "".join(row).strip():
             return True
-        return len(row) == len(self.tidy) and all(map(spells, row, self.tidy))
-
-    def overflows(self, row: list[str]) -> bool:
-        return any(cell.strip() for cell in row[len(self.names) :])
+        return len(row) == len(self.clean_names) and all(map(holds_name, row, self.clean_names))
 
     def record(self, row: list[str]) -> dict[str, str]:
-        """Leaves out the empty cells of unnamed columns, which a spreadsheet adds in thousands."""
-        cells = zip(self.names, self.tidy, row, strict=False)
+        """Returns a row's record, without the empty unnamed cells that pad a spreadsheet."""
+        cells = zip(self.names, self.clean_names, row, strict=False)
         return {name: cell for name, is_named, cell in cells if is_named or cell}
 
 
-_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": "\t,;|"}  # the likeliest first
-_HEADER_CHARACTERS = 65536  # of a cell, as far as the search for the header looks
-_ANY_CELL_SIZE = 2**31 - 1
-_QUOTING_ADVICE = "Put such a cell in double quotes, and double those inside it"
-
-
 def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
-    """Lifts csv's limit on a cell only while it parses, since the whole process shares that."""
+    """Returns the next row. csv's process-wide limit on a cell is lifted only while it parses."""
     limit = csv.field_size_limit(_ANY_CELL_SIZE)
     try:
         return next(reader, None)
     finally:
         csv.field_size_limit(limit)
-
-
-def _cells_in(line: str, separator: str) -> list[str]:
-    return _next_row(csv.reader([line], delimiter=separator, skipinitialspace=True)) or []
 
 
 def _rows_by_line(lines: list[str], separator: str) -> dict[int, list[str]]:
@@ -193,7 +191,7 @@ def _readings(lines: list[str], suffix: str) -> list[list[list[str]]]:
 
 
 def _head(lines: Iterator[str]) -> list[str]:
-    """Takes the lines among which the header stands, and fewer once they fill a record."""
+    """Takes the lines that may hold the header, and fewer once they fill a record."""
     head = []
     size = 0
     for line in itertools.islice(lines, HEADER_ROWS):
@@ -205,7 +203,7 @@ def _head(lines: Iterator[str]) -> list[str]:
 
 
 def _first_lines(file: IO[str]) -> list[str]:
-    """Those that are not blank. The file is left at its start."""
+    """Returns the first lines that are not blank, and leaves the file at its start."""
     lines = [line for line in _head(bounded_lines(file)) if line.strip()]
     file.seek(0)
     return lines
@@ -220,7 +218,8 @@ def holds_table(file: IO[str], columns: dict[str, str]) -> bool:
         return False
     separator = _SEPARATORS[".txt"][header.reading]
     below = lines[header.rows_above + 1]
-    fits = len(_cells_in(below, separator)) == len(header.cells) or below.count('"') % 2 == 1
+    cells = _next_row(csv.reader([below], delimiter=separator, skipinitialspace=True)) or []
+    fits = len(cells) == len(header.cells) or below.count('"') % 2 == 1
     has_one_word_names = all(len(cell.split()) < 2 for cell in header.cells)
     is_tight = f"{separator} " not in lines[header.rows_above]
     return fits and (header.is_plain(columns) or (has_one_word_names and is_tight))
@@ -233,7 +232,7 @@ def looks_tabbed(file: IO[str]) -> bool:
     return len(lines) > 1 and len(counts) == 1 and counts != {0}
 
 
-def _are_whole_rows(lines: list[str], separator: str, width: int, is_spaced: bool) -> bool:
+def _look_like_rows(lines: list[str], separator: str, width: int, is_spaced: bool) -> bool:
     """Whether the lines of one row would each make a row, were it not for a quote."""
     lines = [line for line in lines if line.strip()]
     if len(lines) < 2 or width < 2:
@@ -304,14 +303,14 @@ def _rows(
             break
         if table.holds_no_record(row):
             continue
-        swallows_rows = _are_whole_rows(row_lines.seen, separator, len(table.names), is_spaced)
+        swallows_rows = _look_like_rows(row_lines.seen, separator, len(table.names), is_spaced)
         if swallows_rows and separator == "\t":  # which is often written with no quoting at all
             cause = (
                 f"a cell starts with a quote that swallows the next {len(row_lines.seen) - 1} "
                 f"row(s). {_QUOTING_ADVICE}, or save the file as CSV"
             )
             yield line, RecordError(cause)
-        elif table.overflows(row):
+        elif any(cell.strip() for cell in row[len(table.names) :]):
             cause = f"the row has more cells than the header. Quote cells that hold {separator!r}"
             yield line, RecordError(cause)
         else:

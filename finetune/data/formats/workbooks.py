@@ -1,5 +1,6 @@
-"""Excel's .xlsx files. A row's number in its sheet stands for its line."""
+"""Reads Excel's .xlsx files. A row's number in its sheet stands for its line."""
 
+import io
 import re
 import warnings
 import zipfile
@@ -20,7 +21,7 @@ from finetune.data.formats.tables import (
     Header,
     find_header,
     header_of,
-    spells,
+    holds_name,
     width_of,
 )
 from finetune.data.suggestions import flags_line
@@ -35,11 +36,11 @@ _RECORD_TAG = re.compile(rb'<(/?)(?:\w+:)?(?:row|si|sheetData)\b(?: r="(\d+)")?'
 _NUMBER_FORMAT = re.compile(r"(?P<groups>#,##)?(?P<digits>0+)(\.(?P<places>0+))?(?P<percent>%)?")
 
 
-class _Refusal(Exception):
+class _WorkbookError(Exception):
     """A fault of the workbook that lies in no single row."""
 
 
-class _BoundedPart:
+class _BoundedPart(io.BufferedIOBase):
     """Unpacks one of a workbook's XML files, and stops inside a row that is too large."""
 
     def __init__(self, stream: IO[bytes]) -> None:
@@ -48,8 +49,8 @@ class _BoundedPart:
         self._row = b""
         self._size = 0
 
-    def read(self, size: int = -1) -> bytes:
-        chunk = self._stream.read(size)
+    def read(self, size: int | None = -1) -> bytes:
+        chunk = self._stream.read(-1 if size is None else size)
         if tags := _RECORD_TAG.findall(chunk):
             closes, self._row = tags[-1]
             self._is_in_record = not closes
@@ -59,17 +60,11 @@ class _BoundedPart:
         if self._size > MAX_RECORD and self._row:
             raise FileError(int(self._row), TOO_LARGE)
         if self._size > MAX_RECORD:
-            raise _Refusal(f"in one of its rows, {TOO_LARGE}.")
+            raise _WorkbookError(f"in one of its rows, {TOO_LARGE}.")
         return chunk
 
     def close(self) -> None:
         self._stream.close()
-
-    def __enter__(self) -> "_BoundedPart":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class _BoundedArchive(zipfile.ZipFile):
@@ -78,7 +73,7 @@ class _BoundedArchive(zipfile.ZipFile):
 
 
 def _number_text(value: float, number_format: str | None) -> str:
-    """As the sheet shows it, for the plain formats. Excel keeps 15 digits."""
+    """Returns a number as the sheet shows it, for the plain formats. Excel keeps 15 digits."""
     match = _NUMBER_FORMAT.fullmatch(number_format or "")
     if not match:
         return str(value) if isinstance(value, int) else f"{value:.15g}"
@@ -137,7 +132,7 @@ def _filled_rows(sheet: Any) -> Iterator[tuple[int, dict[int, Any], int]]:
 
 
 def _first_rows(sheet: Any) -> list[list[str]]:
-    """Returns the rows among which the header stands, up to the last column that any fills."""
+    """Returns the rows that may hold the header, up to the last column that any fills."""
     first = list(takewhile(lambda row: row[0] <= HEADER_ROWS, _filled_rows(sheet)))
     widest = max((max(cells) + 1 for _, cells, _ in first), default=0)
     rows: list[list[str]] = [[] for _ in range(HEADER_ROWS)]
@@ -168,13 +163,13 @@ def _sheets_to_read(book: Any, options: FileOptions) -> list[tuple[Any, Header]]
             filled.append((sheet, rows))
         elif may_be_lost and any(_filled_rows(sheet)):
             flags = flags_line({"ignore_files": [*options.ignore_files, sheet.title]})
-            raise _Refusal(
+            raise _WorkbookError(
                 f"its sheet {sheet.title} can't be read: {TOO_MANY_BLANK_ROWS}. "
                 f"To leave it out, add:\n    {flags}"
             )
     visible = [(sheet, rows) for sheet, rows in filled if sheet.sheet_state == "visible"]
-    known = [own for own in visible + filled if find_header([own[1]], options.columns)]
-    tables = [own for own in visible if own in known or not _is_a_note(own[1])]
+    known = [item for item in visible + filled if find_header([item[1]], options.columns)]
+    tables = [item for item in visible if item in known or not _is_a_note(item[1])]
     if not filled:
         return []
     candidates = known + tables + filled
@@ -182,7 +177,7 @@ def _sheets_to_read(book: Any, options: FileOptions) -> list[tuple[Any, Header]]
         sheet, rows = candidates[0]
         return [(sheet, header_of([rows], options))]
     first, first_rows = next(
-        (own for own in candidates if not mentions_a_held_out_split(own[0].title)), candidates[0]
+        (item for item in candidates if not mentions_a_held_out_split(item[0].title)), candidates[0]
     )
     header = header_of([first_rows], options)
     chosen = [(first, header)]
@@ -190,15 +185,15 @@ def _sheets_to_read(book: Any, options: FileOptions) -> list[tuple[Any, Header]]
     for sheet, rows in tables:
         if sheet is first:
             continue
-        own = header_of([rows], options)
-        is_alike = set(own.names) - {""} == set(header.names) - {""}
+        its_header = header_of([rows], options)
+        is_alike = set(its_header.names) - {""} == set(header.names) - {""}
         if is_alike and not mentions_a_held_out_split(sheet.title):
-            chosen.append((sheet, own))
+            chosen.append((sheet, its_header))
         else:
             others.append(sheet.title)
     if others:
         flags = flags_line({"ignore_files": [*options.ignore_files, *others]})
-        raise _Refusal(
+        raise _WorkbookError(
             f"its sheet {first.title} is read, and {brief(', '.join(others))} would be left out, "
             "for other columns or a name that means held-out data. To use such a sheet, save it "
             f"as a file of its own. To leave it out, add:\n    {flags}"
@@ -208,18 +203,18 @@ def _sheets_to_read(book: Any, options: FileOptions) -> list[tuple[Any, Header]]
 
 def _sheet_rows(sheet: Any, header: Header) -> Rows:
     table = Columns(header)
-    named = {index: name for index, name in enumerate(table.tidy) if name}
+    named = {index: name for index, name in enumerate(table.clean_names) if name}
     for line, cells, _ in _filled_rows(sheet):
         texts = {index: _cell_text(cell) for index, cell in cells.items()}
         if line <= header.rows_above + 1 or not "".join(texts.values()).strip():
             continue
         if len(texts) == len(named) and all(
-            index in named and spells(text, named[index]) for index, text in texts.items()
+            index in named and holds_name(text, named[index]) for index, text in texts.items()
         ):
-            continue  # it repeats the header, as happens where tables were joined
+            continue  # it repeats the header, as happens where tables were concatenated
         errors = [cell.value for cell in cells.values() if cell.data_type == "e"]
         if errors:
-            yield line, RecordError(f"a cell shows the error {errors[0]}. Mend its formula")
+            yield line, RecordError(f"a cell shows the error {errors[0]}. Fix its formula")
             continue
         record = {}
         for index in sorted(named.keys() | texts.keys()):
@@ -233,10 +228,10 @@ def read_workbook(path: DataFile, options: FileOptions) -> Rows:
         raise FileError(1, f"it is a zip archive. Unpack it, or give it as zip://::{path}")
     excel = need("openpyxl.reader.excel", f"{path}: Excel", "excel")
     line = 0
-    # It goes by a file's name, if it is given one.
+    # openpyxl gets an open file, since it would judge a path by its suffix.
     with Path(path).open("rb") as file:
         try:
-            with warnings.catch_warnings(action="ignore"):  # of styles and extensions
+            with warnings.catch_warnings(action="ignore"):  # about styles and extensions
                 reader = excel.ExcelReader(file, read_only=True, data_only=True, keep_links=False)
                 reader.archive = _BoundedArchive(file)
                 reader.read()
@@ -244,7 +239,7 @@ def read_workbook(path: DataFile, options: FileOptions) -> Rows:
             for sheet, header in chosen:
                 for line, raw in _sheet_rows(sheet, header):
                     yield line, raw
-        except _Refusal as error:
+        except _WorkbookError as error:
             raise BadData(f"{path}: {error}") from None
         except FileError:
             raise

@@ -6,27 +6,19 @@ from typing import Any
 from finetune.config.values import as_switch
 from finetune.data.dialects import anthropic, google, inline_calls, openai, sharegpt
 from finetune.data.dialects.content import text_in
-from finetune.data.fields import MESSAGE, RECORD, Account, LeftOut
+from finetune.data.fields import MESSAGE, RECORD, Account, LeftOut, Unwanted
 from finetune.data.records import prompt_completion
 from finetune.data.records.messages import (
     REASONING,
     TOOLS,
     Turns,
-    leave_out_if_unwanted,
     messages_in,
     take_mask,
     tools_of,
     turns_of,
 )
-from finetune.data.values import (
-    Fields,
-    as_flag,
-    clean_name,
-    fields_of,
-    flag_of,
-    list_of,
-    parse_cell,
-)
+from finetune.data.records.prompt_completion import ALL_ANSWERS, ANSWERS, INPUTS, PROMPTS, TURNS
+from finetune.data.values import Fields, as_flag, clean_name, fields_of, list_of, parse_cell
 from finetune.errors import brief
 from finetune.tokenizer.conversation import (
     CLOSE,
@@ -37,65 +29,234 @@ from finetune.tokenizer.conversation import (
     thought_and_answer,
 )
 
-_ALL = "reasoning"
-_ALL_IN_MESSAGES = MESSAGE + _ALL
-# In a record's reasoning field, these are a setting and not a thought.
-_SETTINGS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
+_GENERIC_REASONING = "reasoning"
+_MESSAGE_REASONING = MESSAGE + _GENERIC_REASONING
+# In a record's reasoning field, these are a setting and not reasoning text.
+_REASONING_SETTINGS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
+
+_PLACEHOLDER_ANSWER = "?"  # for the answer that is to be generated
+_TEXTS = ("text", "content")
+# These hold messages only sometimes.
+_MAYBE_TURNS = ("contents", "chat", *_TEXTS, "input")
+_SYSTEMS = ("system", "system_prompt", "systeminstruction", "system_instruction")
+_KWARGS = "chat_template_kwargs"
+_THINKING = "enable_thinking"
+_ALIASES = {
+    "messages": TURNS,
+    "prompt": PROMPTS,
+    "completion": ANSWERS,
+    "text": _TEXTS,
+    "input": INPUTS,
+    "tools": TOOLS,
+    "system": _SYSTEMS,
+    "reasoning": REASONING,
+}
 
 
-def _is_thought(value: Any) -> bool:
-    return isinstance(value, str) and value.strip().lower() not in ("", *_SETTINGS)
+def names_a_form(names: set[str], columns: dict[str, str]) -> bool:
+    """Whether a table row with these clean names is a header."""
+    names = names | {ours for ours, theirs in columns.items() if clean_name(theirs) in names}
+    if "prompt" in columns and clean_name(columns["prompt"]) in names:
+        return True
+    return bool(names & {*TURNS, *_TEXTS, "chat"}) or prompt_completion.has_standard_names(names)
 
 
-def _thinks(message: Message) -> bool:
+def read_record(raw: Any, state: Account) -> Conversation | str:
+    """Returns a decoded record's conversation, or its plain text. Raises RecordError if bad."""
+    if isinstance(raw, list) and messages_in(raw, "the record", state.columns):
+        raw = {"messages": raw}
+    fields = fields_of(raw, "the record")
+    prompt_completion.refuse_preferences(fields, state)
+    if state.columns:
+        _rename_columns(fields, state)
+
+    openai.normalize_responses_request(fields)
+    inline_calls.normalize_xlam_answers(fields)
+    turns = _take_turns(fields, state)
+    if turns is None:
+        return _plain_text(fields, state)
+    if state.is_of_an_earlier_run and not state.asks:  # A false label then left a record out.
+        for name in ("label", "kto_tag"):
+            if name not in state.ignored and as_flag(fields.get(name)) is False:
+                raise Unwanted(f"its {name} is false")
+    conversation = _conversation(turns, fields, state)
+
+    only_last = "only_last" in fields and as_flag(fields.take("only_last") or 0)
+    if only_last is None:
+        raise RecordError("only_last should be 0 or 1")
+    if only_last or (conversation.tools and not state.every_tool_turn):
+        for message in conversation.messages[:-1]:
+            message.trained = False
+    if fields:
+        conversation.template_kwargs = _take_template_kwargs(fields, state)
+        if take_mask(fields, RECORD, "the record", state) is False:
+            for message in conversation.messages:
+                message.trained = False
+        _restore_columns(fields, state)
+        state.check_unused(fields, RECORD)
+    return conversation
+
+
+def _rename_columns(fields: Fields, state: Account) -> None:
+    """Gives our names to the fields in data.columns, and sets aside those that they outrank."""
+    renamed = {}
+    used = set()
+    outranked: set[str] = set()
+    for ours, theirs in state.columns.items():
+        name = clean_name(theirs)
+        if ours in _ALIASES and name in fields:
+            renamed[ours] = fields[name]
+            used.add(name)
+            outranked.update(_ALIASES[ours])
+    if "messages" not in renamed:
+        if "prompt" in renamed:
+            outranked.update(TURNS)
+        elif "text" in renamed:
+            outranked.update(TURNS, PROMPTS, ALL_ANSWERS)
+    for name in used:
+        del fields[name]
+    state.set_aside(fields, outranked)
+    fields.update(renamed)
+
+
+def _restore_columns(fields: Fields, state: Account) -> None:
+    """Undoes `_rename_columns`, so that an unused field is reported under the user's name."""
+    for ours, theirs in state.columns.items():
+        if ours in fields and clean_name(theirs) in map(clean_name, fields.written):
+            fields[clean_name(theirs)] = fields.pop(ours)
+
+
+def _take_turns(fields: Fields, state: Account) -> Turns | None:
+    """Takes the record's turns in whichever form it has them, or returns None if it has none."""
+    if (written := fields.take(*TURNS)) is not None:
+        turns = turns_of(written, state)
+        is_unanswered = fields and turns.messages and turns.messages[-1].role != "assistant"
+        if is_unanswered and fields.has(*ANSWERS) and state.ignored.isdisjoint(ANSWERS):
+            turns.messages.extend(prompt_completion.take_answer(fields, state))
+        return turns
+    chat = fields.get("chat")
+    if isinstance(chat, str) and chat and not messages_in(chat, "chat", state.columns):
+        return _glaive_turns(fields, state)
+    if prompt_completion.is_prompt_completion(fields):
+        return prompt_completion.take_turns(fields, state)
+    if "text" in state.columns and "text" in fields:  # whatever it looks like
+        return None
+    for name in _MAYBE_TURNS:
+        if written := messages_in(fields.get(name), name, state.columns):
+            del fields[name]
+            return turns_of(written, state)
+    return None
+
+
+def _glaive_turns(fields: Fields, state: Account) -> Turns:
+    turns = turns_of(inline_calls.glaive_turns(fields.pop("chat")), state)
+    system = _take_system_prompt(fields, state).removeprefix("SYSTEM:").strip()
+    fields["system"], functions = inline_calls.split_glaive_functions(system)
+    turns.tools.extend(functions)
+    return turns
+
+
+def _take_system_prompt(fields: Fields, state: Account) -> str:
+    value = fields.take(*_SYSTEMS)
+    if isinstance(value, dict):
+        return google.gemini_system_text(value, state)
+    return text_in(value, "the system prompt", state)
+
+
+def _take_tools(turns: Turns, fields: Fields, state: Account) -> list[Any]:
+    """Takes the tools from the first place that has any. Others are left, to be reported."""
+    if isinstance(fields.get("function_description"), str):
+        _, functions = inline_calls.split_glaive_functions(fields.pop("function_description"))
+        if functions:
+            if _starts_with_system(turns.messages):  # It repeats the functions.
+                first = turns.messages[0]
+                first.content = inline_calls.text_before_glaive_functions(first.content)
+            return functions
+    names = [name for name in TOOLS if name not in state.ignored]
+    listed = list_of(fields.take(*names), "tools") or anthropic.take_bedrock_tools(fields, state)
+    return listed + [tool for tool in turns.tools if tool not in listed]
+
+
+def _conversation(turns: Turns, fields: Fields, state: Account) -> Conversation:
+    messages = turns.messages
+    tools = []
+    if fields or turns.tools:
+        tools = tools_of(_take_tools(turns, fields, state), state)
+        if system := _take_system_prompt(fields, state):
+            if not _starts_with_system(messages):
+                messages.insert(0, Message("system", system))
+            elif messages[0].content != system:
+                raise RecordError(
+                    "there is a system prompt both as a field and as a message. Keep one"
+                )
+    if state.asks and messages and messages[-1].role != "assistant":
+        messages = [*messages, Message("assistant", _PLACEHOLDER_ANSWER)]
+    reasoning_field = _reasoning_field(messages, fields)
+    messages = _read_reasoning(messages, fields, state)
+    if tools or any(message.role == "tool" for message in messages):
+        inline_calls.read_xlam_calls(messages, tools, state)
+        messages = inline_calls.read_hermes_tags(messages, bool(tools), state)
+        messages = sharegpt.split_observations(messages)
+    conversation = checked(messages, tools, is_pair=turns.is_prompt_completion)
+    conversation.ignored = state.ignored
+    conversation.reasoning_field = reasoning_field
+    conversation.is_of_an_earlier_run = state.is_of_an_earlier_run
+    return conversation
+
+
+def _is_reasoning_text(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() not in ("", *_REASONING_SETTINGS)
+
+
+def _has_reasoning(message: Message) -> bool:
     if message.reasoning or CLOSE in message.content:
         return True
-    thought, _ = thought_and_answer(message.content)
-    return bool(thought)
+    return bool(thought_and_answer(message.content)[0])
 
 
-def name_of_all(messages: list[Message], fields: Fields) -> str:
-    """The name in data.ignore_fields that leaves out this record's reasoning, in every spelling.
+def _reasoning_field(messages: list[Message], fields: Fields) -> str:
+    """Returns the name in data.ignore_fields that drops all of this record's reasoning.
 
     It is `reasoning`, unless the record has a field of that name which is something else.
     """
-    if not fields.has(_ALL):
-        return _ALL
+    if not fields.has(_GENERIC_REASONING):
+        return _GENERIC_REASONING
     answers = [message for message in messages if message.role == "assistant"]
-    if _is_thought(fields[_ALL]) and not any(map(_thinks, answers)):
-        return _ALL
-    return _ALL_IN_MESSAGES
+    if _is_reasoning_text(fields[_GENERIC_REASONING]) and not any(map(_has_reasoning, answers)):
+        return _GENERIC_REASONING
+    return _MESSAGE_REASONING
 
 
-def _with_thought_rows_joined(messages: list[Message]) -> list[Message]:
-    """Some dialects give a thought a message of its own, before its answer."""
-    joined = messages[:1]
+def _merge_reasoning_rows(messages: list[Message]) -> list[Message]:
+    """Merges each message that holds only reasoning, as some dialects have, with its answer."""
+    merged = messages[:1]
     for message in messages[1:]:
-        row = joined[-1]
-        is_thought_row = row.reasoning and not (row.content.strip() or row.calls)
-        if not is_thought_row or message.role != "assistant":
-            joined.append(message)
+        row = merged[-1]
+        is_reasoning_row = row.reasoning and not (row.content.strip() or row.calls)
+        if not is_reasoning_row or message.role != "assistant":
+            merged.append(message)
             continue
         if row.trained != message.trained:
-            raise RecordError("a thought and its answer are one turn, so give them one weight")
+            raise RecordError("reasoning and its answer are one turn, so give them one weight")
         reasoning = "\n\n".join(text for text in (row.reasoning, message.reasoning) if text)
-        joined[-1] = replace(message, reasoning=reasoning)
-    return joined
+        merged[-1] = replace(message, reasoning=reasoning)
+    return merged
 
 
-def with_reasoning_read(messages: list[Message], fields: Fields, account: Account) -> list[Message]:
-    """A record's own reasoning leads to its last answer, unless that has some already."""
-    is_ignored = not account.ignored.isdisjoint((name_of_all(messages, fields), _ALL_IN_MESSAGES))
-    messages = _with_thought_rows_joined(messages)
+def _read_reasoning(messages: list[Message], fields: Fields, state: Account) -> list[Message]:
+    """Gives the record's reasoning field to its last answer, and drops any ignored reasoning."""
+    names = (_reasoning_field(messages, fields), _MESSAGE_REASONING)
+    is_ignored = not state.ignored.isdisjoint(names)
+    messages = _merge_reasoning_rows(messages)
     answers = [message for message in messages if message.role == "assistant"]
     for name in REASONING if answers else ():
-        if name in account.ignored or not _is_thought(fields.get(name)):
+        if name in state.ignored or not _is_reasoning_text(fields.get(name)):
             continue
         last = answers[-1]
-        own = last.reasoning or thought_and_answer(last.content)[0]
-        if is_ignored or fields[name].strip() == own.strip():
+        existing = last.reasoning or thought_and_answer(last.content)[0]
+        if is_ignored or fields[name].strip() == existing.strip():
             del fields[name]
-        elif not _thinks(last):
+        elif not _has_reasoning(last):
             last.reasoning = fields.pop(name)
     for answer in answers:
         if is_ignored:
@@ -106,230 +267,45 @@ def with_reasoning_read(messages: list[Message], fields: Fields, account: Accoun
     return messages
 
 
-TURNS = prompt_completion.TURNS
-UNANSWERED = "?"  # stands in for the answer that is to be generated
-_TEXTS = ("text", "content")
-# These hold messages only sometimes.
-_MAYBE_TURNS = ("contents", "chat", *_TEXTS, "input")
-_SYSTEMS = ("system", "system_prompt", "systeminstruction", "system_instruction")
-_KWARGS = "chat_template_kwargs"
-_THINKING = "enable_thinking"
-_SPELLINGS = {
-    "messages": TURNS,
-    "prompt": prompt_completion.PROMPTS,
-    "completion": prompt_completion.ANSWERS,
-    "text": _TEXTS,
-    "input": prompt_completion.INPUTS,
-    "tools": TOOLS,
-    "system": _SYSTEMS,
-    "reasoning": REASONING,
-}
-
-
-def names_a_form(names: set[str], columns: dict[str, str]) -> bool:
-    """Whether a table row with these tidy names is a header."""
-    names = names | {ours for ours, theirs in columns.items() if clean_name(theirs) in names}
-    if "prompt" in columns and clean_name(columns["prompt"]) in names:
-        return True
-    return bool(names & {*TURNS, *_TEXTS, "chat"}) or prompt_completion.names_a_pair(names)
-
-
-def read_record(raw: Any, account: Account) -> Conversation | str:
-    if isinstance(raw, list) and messages_in(raw, "the record", account.columns):
-        raw = {"messages": raw}
-    fields = fields_of(raw, "the record")
-    prompt_completion.refuse_preferences(fields, account)
-    if account.columns:
-        _rename_columns(fields, account)
-
-    openai.respell_request(fields)
-    inline_calls.respell_answers(fields)
-    turns = _take_turns(fields, account)
-    if turns is None:
-        return _plain_text(fields, account)
-    if not account.asks:
-        leave_out_if_unwanted(fields, account)
-    conversation = _conversation(turns, fields, account)
-
-    only_last = "only_last" in fields and flag_of(fields.take("only_last") or 0, "only_last")
-    if only_last or (conversation.tools and not account.every_tool_turn):
-        for message in conversation.messages[:-1]:
-            message.trained = False
-    if fields:
-        conversation.template_kwargs = _take_template_kwargs(fields, account)
-        if take_mask(fields, RECORD, "the record", account) is False:
-            for message in conversation.messages:
-                message.trained = False
-        _restore_columns(fields, account)
-        account.close(fields, RECORD)
-    return conversation
-
-
-def _rename_columns(fields: Fields, account: Account) -> None:
-    """A field that data.columns names outranks those that would be found without it."""
-    renamed = {}
-    used = set()
-    outranked: set[str] = set()
-    for ours, theirs in account.columns.items():
-        name = clean_name(theirs)
-        if ours in _SPELLINGS and name in fields:
-            renamed[ours] = fields[name]
-            used.add(name)
-            outranked.update(_SPELLINGS[ours])
-    if "messages" not in renamed:
-        if "prompt" in renamed:
-            outranked.update(TURNS)
-        elif "text" in renamed:
-            outranked.update(
-                TURNS,
-                prompt_completion.PROMPTS,
-                prompt_completion.ANSWERS,
-                prompt_completion.OTHER_ANSWERS,
-            )
-    for name in used:
-        del fields[name]
-    set_aside = Fields({name: fields.pop(name) for name in outranked if name in fields})
-    set_aside.written = fields.written
-    account.name_unused(set_aside, RECORD)
-    fields.update(renamed)
-
-
-def _restore_columns(fields: Fields, account: Account) -> None:
-    """So that one which this form has no use for is reported under the user's name."""
-    for ours, theirs in account.columns.items():
-        if ours in fields and clean_name(theirs) in map(clean_name, fields.written):
-            fields[clean_name(theirs)] = fields.pop(ours)
-
-
-def _take_turns(fields: Fields, account: Account) -> Turns | None:
-    """None if the record is no conversation."""
-    account.form = "conversation"
-    if (written := fields.take(*TURNS)) is not None:
-        return _with_answer(turns_of(written, account), fields, account)
-    chat = fields.get("chat")
-    if isinstance(chat, str) and chat and not messages_in(chat, "chat", account.columns):
-        return _glaive_turns(fields, account)
-    if prompt_completion.is_pair(fields):
-        account.form = "pair"
-        return prompt_completion.take_pair(fields, account)
-    if "text" in account.columns and "text" in fields:  # whatever it looks like
-        return None
-    for name in _MAYBE_TURNS:
-        if written := messages_in(fields.get(name), name, account.columns):
-            del fields[name]
-            return turns_of(written, account)
-    return None
-
-
-def _with_answer(turns: Turns, fields: Fields, account: Account) -> Turns:
-    """The answer to the last turn may be a field of its own."""
-    is_open = fields and turns.messages and turns.messages[-1].role != "assistant"
-    if (
-        is_open
-        and fields.has(*prompt_completion.ANSWERS)
-        and account.ignored.isdisjoint(prompt_completion.ANSWERS)
-    ):
-        turns.messages.extend(prompt_completion.take_answer(fields, account))
-    return turns
-
-
-def _glaive_turns(fields: Fields, account: Account) -> Turns:
-    turns = turns_of(inline_calls.turns_in(fields.pop("chat")), account)
-    system = _take_system_prompt(fields, account).removeprefix("SYSTEM:").strip()
-    fields["system"], functions = inline_calls.split_functions(system)
-    turns.tools.extend(functions)
-    return turns
-
-
-def _take_system_prompt(fields: Fields, account: Account) -> str:
-    value = fields.take(*_SYSTEMS)
-    if isinstance(value, dict):
-        return google.system_text(value, account)
-    return text_in(value, "the system prompt", account)
-
-
-def _take_tools(turns: Turns, fields: Fields, account: Account) -> list[Any]:
-    """From the first place that has any. Those in another field are left, to be reported."""
-    if isinstance(fields.get("function_description"), str):
-        _, functions = inline_calls.split_functions(fields.pop("function_description"))
-        if functions:
-            if _starts_with_system(turns.messages):  # which repeats them
-                first = turns.messages[0]
-                first.content = inline_calls.text_before_functions(first.content)
-            return functions
-    names = [name for name in TOOLS if name not in account.ignored]
-    listed = list_of(fields.take(*names), "tools") or anthropic.take_tools(fields, account)
-    return listed + [tool for tool in turns.tools if tool not in listed]
-
-
-def _conversation(turns: Turns, fields: Fields, account: Account) -> Conversation:
-    messages = turns.messages
-    tools = []
-    if fields or turns.tools:
-        tools = tools_of(_take_tools(turns, fields, account), account)
-        if system := _take_system_prompt(fields, account):
-            _add_system_prompt(messages, system)
-    if account.asks and messages and messages[-1].role != "assistant":
-        messages = [*messages, Message("assistant", UNANSWERED)]
-    reasoning_field = name_of_all(messages, fields)
-    messages = with_reasoning_read(messages, fields, account)
-    if tools or any(message.role == "tool" for message in messages):
-        inline_calls.read_calls(messages, tools, account)
-        messages = inline_calls.with_tags_read(messages, bool(tools), account)
-        messages = sharegpt.with_a_result_for_each_call(messages)
-    conversation = checked(messages, tools, is_pair=account.form == "pair")
-    conversation.ignored = account.ignored
-    conversation.reasoning_field = reasoning_field
-    conversation.is_of_an_earlier_run = account.is_of_an_earlier_run
-    return conversation
-
-
-def _take_template_kwargs(fields: Fields, account: Account) -> dict[str, Any]:
-    kwargs = {}
-    if _KWARGS not in account.ignored:
-        kwargs = _template_kwargs(fields.take(_KWARGS))
-    thinks = as_flag(fields.get(_THINKING))  # a table gives it a column of its own
-    if thinks is not None and _THINKING not in account.ignored and _THINKING not in kwargs:
+def _take_template_kwargs(fields: Fields, state: Account) -> dict[str, Any]:
+    value = None if _KWARGS in state.ignored else fields.take(_KWARGS)
+    if isinstance(value, str):
+        value = parse_cell(value, _KWARGS) if value.strip() else None
+    if not isinstance(value, dict | None):
+        raise RecordError(f'{_KWARGS} should be an object, such as {{"enable_thinking": false}}')
+    # A table gives each record its neighbours' names, as nulls. They must not override the run's.
+    given = value or {}
+    kwargs = {str(name): as_switch(item) for name, item in given.items() if item is not None}
+    thinks = as_flag(fields.get(_THINKING))  # A table gives this one a separate column.
+    if thinks is not None and _THINKING not in state.ignored and _THINKING not in kwargs:
         del fields[_THINKING]
         kwargs[_THINKING] = thinks
     return kwargs
 
 
-def _template_kwargs(value: Any) -> dict[str, Any]:
-    if isinstance(value, str):
-        value = parse_cell(value, _KWARGS) if value.strip() else None
-    if value is None:
-        return {}
-    if not isinstance(value, dict):
-        raise RecordError(f'{_KWARGS} should be an object, such as {{"enable_thinking": false}}')
-    # A table gives each record its neighbours' names, as nulls. They must not override the run's.
-    return {str(name): as_switch(item) for name, item in value.items() if item is not None}
-
-
-def _plain_text(fields: Fields, account: Account) -> str:
+def _plain_text(fields: Fields, state: Account) -> str:
     if fields.keys().isdisjoint(_TEXTS):
-        if prompt_completion.names_a_pair(map(clean_name, fields.written)):
+        if prompt_completion.has_standard_names(map(clean_name, fields.written)):
             raise RecordError("the prompt or the completion is empty")
         for name in fields.written:
-            if clean_name(name) in (*TURNS, clean_name(account.columns.get("messages", "chat"))):
+            if clean_name(name) in (*TURNS, clean_name(state.columns.get("messages", "chat"))):
                 raise RecordError(f"{brief(name, 40)} is empty")
         names = ", ".join(str(name) for name in fields.written)
         raise RecordError(
             f"no form is recognised in the fields ({brief(names, 80)}). "
             "Give messages, prompt and completion, or text, or name your fields with data.columns"
         )
-    account.form = "text" if fields.has("text") else "content"
-    text = text_in(fields.take(*_TEXTS), "text", account, is_context=False)
+    text = text_in(fields.take(*_TEXTS), "text", state, is_context=False)
     if not text.strip():
         raise RecordError("the text is empty")
     if "role" in fields:
         raise RecordError("this is one message, not a conversation")
     if fields:
-        if take_mask(fields, RECORD, "the record", account) is False and not account.asks:
-            account.notes.add("targetless")
+        if take_mask(fields, RECORD, "the record", state) is False and not state.asks:
+            state.notes.add("targetless")
             raise LeftOut("it is marked as not to be trained")
-        _restore_columns(fields, account)
-        account.name_unused(fields, RECORD)
+        _restore_columns(fields, state)
+        state.note_unused(fields, RECORD)
     return text
 
 
@@ -337,15 +313,8 @@ def _starts_with_system(messages: list[Message]) -> bool:
     return bool(messages) and messages[0].role == "system"
 
 
-def _add_system_prompt(messages: list[Message], system: str) -> None:
-    if not _starts_with_system(messages):
-        messages.insert(0, Message("system", system))
-    elif messages[0].content != system:
-        raise RecordError("there is a system prompt both as a field and as a message. Keep one")
-
-
 def as_record(item: Conversation | str) -> dict[str, Any]:
-    """The `messages` form, as mistral-finetune and OpenAI read it."""
+    """Returns the record in the `messages` form, as mistral-finetune and OpenAI read it."""
     if isinstance(item, str):
         return {"text": item}
     messages = []

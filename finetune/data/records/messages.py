@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from finetune.data.dialects import anthropic, google, openai, sharegpt
 from finetune.data.dialects.content import (
-    Content,
+    TurnContent,
     call_of,
     calls_in,
     drop_masks,
@@ -15,7 +15,7 @@ from finetune.data.dialects.content import (
     text_in,
     type_of,
 )
-from finetune.data.fields import FUNCTION, MASKS, MESSAGE, PART, RECORD, TOOL, Account, Unwanted
+from finetune.data.fields import FUNCTION, MASKS, MESSAGE, PART, RECORD, TOOL, Account
 from finetune.data.values import (
     EMPTY,
     Fields,
@@ -24,16 +24,16 @@ from finetune.data.values import (
     fields_of,
     list_of,
     parse_json,
-    schema_is_filled_in,
+    schema_is_null_padded,
     text_of,
-    turns_are_filled_in,
+    turns_are_null_padded,
     without_nulls,
 )
 from finetune.errors import brief
 from finetune.tokenizer.conversation import Message, RecordError, ignoring
 
 _SCHEMAS = ("input_schema", "inputschema", "parametersjsonschema", "parameters_json_schema")
-_USUAL_FIELDS = ("name", "description", "parameters", "strict")
+_FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
 _JSON_TYPES = {
     "str": "string",
     "int": "integer",
@@ -45,189 +45,26 @@ _JSON_TYPES = {
     "dict": "object",
 }
 
+# On a record, these loss-mask flags may as well be a score or the name of a split.
+_AMBIGUOUS_MASKS = ("loss", "train", "training", "masked")
 
-def _openai_functions(tool: Fields, account: Account) -> list[Fields]:
-    tool.pop("type", None)
-    return [fields_of(tool.pop("function"), "a tool's function")]
-
-
-# The field in which a dialect nests its functions, and what takes them out.
-_WRAPPERS = {"function": _openai_functions, **anthropic.TOOLS, **google.TOOLS}
-
-
-def _functions_in(value: Any, account: Account) -> list[Fields]:
-    tool = fields_of(value, "a tool")
-    for name, take_functions in _WRAPPERS.items():
-        if name in tool:
-            functions = take_functions(tool, account)
-            account.close(tool, TOOL)
-            return functions
-    return [tool]
-
-
-def _lists_parameters(value: Any) -> bool:
-    """xLAM's tools map each parameter's name to its description, with no schema around them."""
-    if not value or "properties" in value:
-        return False
-    return all(isinstance(item, dict) and "type" in item for item in value.values())
-
-
-def _schema_of(parameters: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Templates look for JSON Schema's `properties`, and most write no parameter without them."""
-    properties = {}
-    required = []
-    for name, written in parameters.items():
-        spec = dict(written)
-        words = re.findall(r"\w+", str(spec["type"]).lower())
-        if spec.pop("required", "optional" not in words and "default" not in spec):
-            required.append(name)
-        kinds = [_JSON_TYPES.get(word, word) for word in words if word != "optional"]
-        if isinstance(spec["type"], str) and kinds and kinds[0] in _JSON_TYPES.values():
-            spec["type"] = kinds[0]
-            if kinds[0] == "array" and kinds[1:] and kinds[1] in _JSON_TYPES.values():
-                spec.setdefault("items", {"type": kinds[1]})
-        properties[name] = spec
-    return {"type": "object", "properties": properties, "required": required}
-
-
-def _definition(fields: Fields, account: Account) -> dict[str, Any]:
-    function = {}
-    for key, item in fields.items():
-        if key in _SCHEMAS:
-            function["parameters"] = item
-        elif key != "type":
-            function[key] = item
-    if not isinstance(function.get("name"), str):
-        raise RecordError("a tool has no name")
-    for key in function:
-        if key not in _USUAL_FIELDS and not account.ignores(FUNCTION, key):
-            account.unused.add(FUNCTION + fields.spelling(key))
-
-    parameters = function.get("parameters", {})
-    if isinstance(parameters, str):
-        function["parameters"] = parse_json(parameters, "a tool's parameters")
-    elif account.nulls_are_fill_ins or schema_is_filled_in(parameters):
-        function = without_nulls(function)
-    if not isinstance(function.get("parameters", {}), dict):
-        raise RecordError(f"the parameters of {brief(function['name'], 60)} should be an object")
-    if _lists_parameters(function.get("parameters")):
-        function["parameters"] = _schema_of(function["parameters"])
-    return {"type": "function", "function": function}
-
-
-def tools_of(values: list[Any], account: Account) -> list[dict[str, Any]]:
-    tools = []
-    for value in values:
-        for function in _functions_in(value, account):
-            tools.append(_definition(function, account))
-    return tools
-
-
-_LABELS = ("label", "kto_tag")
-# On a record, these may as well be a score or the name of a split.
-_COMMON_WORDS = ("loss", "train", "training", "masked")
-
-
-def take_mask(fields: Fields, scope: str, what: str, account: Account) -> bool | None:
-    """Whether its flags say to train it. None if it has none."""
-    verdicts = set()
-    for name in [name for name in fields if name in MASKS]:
-        if fields[name] in EMPTY or scope + name in account.ignored:
-            continue
-        flag = as_flag(fields[name])
-        if flag is not None:
-            verdicts.add(flag == MASKS[name])
-            del fields[name]
-        elif scope != RECORD or name not in _COMMON_WORDS:
-            raise RecordError(
-                f"{what}'s {name} should be 0 or 1. "
-                f"To train without it, add {scope}{name} to data.ignore_fields"
-            )
-    has_label = scope == MESSAGE and isinstance(fields.get("label"), bool)
-    if has_label and f"{MESSAGE}label" not in account.ignored:
-        verdicts.add(fields.pop("label"))
-    if not verdicts:
-        return None
-    return all(verdicts)
-
-
-def leave_out_if_unwanted(fields: Fields, account: Account) -> None:
-    """Keeps the records that a run of an earlier data version began with."""
-    if not account.is_of_an_earlier_run:
-        return
-    for name in _LABELS:
-        if name not in account.ignored and as_flag(fields.get(name)) is False:
-            raise Unwanted(f"its {name} is false")
-
-
-_BY_TYPE = anthropic.PART_TYPES | sharegpt.PART_TYPES
-_BY_FIELD = anthropic.PART_FIELDS | google.PART_FIELDS
+_READERS_BY_TYPE = anthropic.PART_TYPES | sharegpt.LLAMA_FACTORY_PART_TYPES
+_READERS_BY_FIELD = anthropic.BEDROCK_PART_FIELDS | google.GEMINI_PART_FIELDS
 _RESULT_FIELDS = {"toolresult", "functionresponse", "function_response"}
-
-
-def holds_results(value: Any) -> bool:
-    """Whether a tool's turn holds parts that are results, and not a result that is a list."""
-    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
-        return False
-    names = set(map(clean_name, value[0]))
-    return value[0].get("type") == "tool_result" or not names.isdisjoint(_RESULT_FIELDS)
-
-
-def _read_part(part: Fields, content: Content, account: Account) -> None:
-    if read_typed := _BY_TYPE.get(type_of(part)):
-        del part["type"]
-        read_typed(part, content, account)
-        return
-    names = [name for name in part if name in _BY_FIELD]
-    for name in names:
-        _BY_FIELD[name](part.pop(name), content, account)
-    if names and "text" not in part:
-        return
-    is_thought = isinstance(part.get("thought"), bool) and part.pop("thought")  # Gemini's mark
-    if is_thought:
-        content.reasoning += take_text(part, content.what)
-    else:
-        content.text += take_text(part, content.what)
-
-
-def content_of(value: Any, what: str, is_context: bool, account: Account) -> Content:
-    if not isinstance(value, list):
-        return Content(what, text_of(value, what))
-    content = Content(what)
-    for part in parts_of(value, what):
-        _read_part(part, content, account)
-        if is_context:
-            drop_masks(part)
-        account.close(part, PART)
-    return content
-
 
 REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
 TOOLS = ("tools", "available_tools", "functions", "tool_defs", "tool_definitions")
 _CONTENTS = ("content", "text", "value")
 _OTHER_CONTENTS = ("parts", "message")  # Gemini's and Cohere's
 _CALL_IDS = ("tool_call_id", "call_id", "tool_use_id")
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "chatbot": "assistant",
-    "model": "assistant",
-    "bot": "assistant",
-    "ai": "assistant",
-    "tool": "tool",
-    "function": "tool",
-    "observation": "tool",
-    "function_response": "tool",
-    "tool_response": "tool",
-    "ipython": "tool",
-    "function_call": "call",
-    "tool_call": "call",
+_ROLE_ALIASES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "chatbot", "model", "bot", "ai"),
+    "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
+    "call": ("function_call", "tool_call"),
 }
+_ROLES = {alias: role for role, aliases in _ROLE_ALIASES.items() for alias in aliases}
 _PLAIN_ROLES = ("system", "user", "assistant")
 _OPENS_A_LIST = re.compile(r"""\s*\[\s*\{\s*['"]""")
 _NAMES_A_ROLE = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(_ROLES)})['"]""", re.I)
@@ -235,15 +72,16 @@ _NAMES_A_ROLE = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(_ROLES)
 
 class Turns(NamedTuple):
     messages: list[Message]
-    tools: list[Any]  # that its messages define, as they are written
+    tools: list[Any]  # those that the messages define, as they are written
+    is_prompt_completion: bool = False  # the record had a prompt and a completion, not messages
 
 
 def role_in(value: Any, columns: dict[str, str]) -> str | None:
-    """The role, if the value is a message."""
+    """Returns the value's role if it is a message, and else None."""
     if not isinstance(value, dict):
         return None
     fields = {clean_name(name): item for name, item in value.items()}
-    if role := openai.role_of(fields):
+    if role := openai.responses_role(fields):
         return role
     said = (*_CONTENTS, *_OTHER_CONTENTS, "tool_calls", clean_name(columns.get("content", "text")))
     if fields.keys().isdisjoint(said):
@@ -255,7 +93,7 @@ def role_in(value: Any, columns: dict[str, str]) -> str | None:
 
 
 def messages_in(value: Any, what: str, columns: dict[str, str]) -> list[Any] | None:
-    """The messages in a field that more often holds text. A table writes them as text too."""
+    """Returns the messages in a field that usually holds text, or None if it holds none."""
     if isinstance(value, str):
         if not _OPENS_A_LIST.match(value) or not _NAMES_A_ROLE.search(value):
             return None
@@ -270,63 +108,64 @@ def messages_in(value: Any, what: str, columns: dict[str, str]) -> list[Any] | N
 
 
 def _is_plain(raw: Any) -> bool:
-    """Most messages are only a role and a text, and have no field to account for."""
+    """Whether a message is only a role and a text, as most are, with no other field to check."""
     if not isinstance(raw, dict) or len(raw) != 2:
         return False
     return raw.get("role") in _PLAIN_ROLES and isinstance(raw.get("content"), str)
 
 
-def turns_of(value: Any, account: Account) -> Turns:
+def turns_of(value: Any, state: Account) -> Turns:
+    """Reads a list of messages in any dialect, with any tools that they define."""
     written = list_of(value, "the list of messages")
-    account.nulls_are_fill_ins |= turns_are_filled_in(written)
+    state.nulls_are_padding |= turns_are_null_padded(written)
     turns = Turns([], [])
     for number, raw in enumerate(written, 1):
-        if not account.columns and _is_plain(raw):
+        if not state.columns and _is_plain(raw):
             role = raw["role"]
             turns.messages.append(Message(role, raw["content"], trained=role == "assistant"))
             continue
         what = f"message {number}"
         fields = fields_of(raw, what)
-        if openai.respell(fields, account):
-            _add_turn(turns, fields, what, account)
-        account.close(fields, MESSAGE)
+        if openai.normalize_responses_item(fields, state):
+            _add_turn(turns, fields, what, state)
+        state.check_unused(fields, MESSAGE)
     return turns
 
 
-def _add_turn(turns: Turns, fields: Fields, what: str, account: Account) -> None:
-    role = _take_role(fields, what, account.columns)
+def _add_turn(turns: Turns, fields: Fields, what: str, state: Account) -> None:
+    role = _take_role(fields, what, state.columns)
     has_parts = "parts" in fields and not fields.has(*_CONTENTS)
-    value = _take_content(fields, account.columns)
+    value = _take_content(fields, state.columns)
     if not fields and isinstance(value, str) and role in _PLAIN_ROLES:
         turns.messages.append(Message(role, value, trained=role == "assistant"))
         return
 
-    role, value = openai.take_channel(fields, role, value, what, account)
-    results = google.take_results(fields, what, account)
+    role, value = openai.take_harmony_channel(fields, role, value, what, state)
+    results = google.take_gemma_results(fields, what, state)
     names = list(fields)
-    mask = take_mask(fields, MESSAGE, what, account)
+    mask = take_mask(fields, MESSAGE, what, state)
     if mask and role not in ("assistant", "call"):
-        flags = [MESSAGE + fields.spelling(name) for name in names if name not in fields]
+        flags = [MESSAGE + fields.as_written(name) for name in names if name not in fields]
         raise RecordError(
             f"{what} ({role}) is marked as trained, and only answers can be. Set its mark to 0, or "
-            f"if the data masks no answer, add {ignoring(account.ignored, *flags)} to the command"
+            f"if the data masks no answer, add {ignoring(state.ignored, *flags)} to the command"
         )
     if role == "assistant":
-        answer = _answer(fields, value, what, mask is not False, account)
-        turns.messages.extend(google.around_results(answer, results) if results else [answer])
+        answer = _answer(fields, value, what, mask is not False, state)
+        turns.messages.extend(google.split_gemma_turn(answer, results) if results else [answer])
     elif role == "call":
-        row = Message("call", calls=calls_in(value, account), trained=mask is not False)
-        row.reasoning = _take_reasoning(fields, what, account)
+        row = Message("call", calls=calls_in(value, state), trained=mask is not False)
+        row.reasoning = _take_reasoning(fields, what, state)
         sharegpt.add_call_row(turns.messages, row)
         turns.messages.extend(results)
     else:
         turns.messages.extend(results)
         if results and value is None:
             return
-        if role == "tool" and not (has_parts or holds_results(value)):
-            turns.messages.append(_tool_result(fields, result_text(value, what, account), what))
+        if role == "tool" and not (has_parts or _holds_results(value)):
+            turns.messages.append(_tool_result(fields, result_text(value, what, state), what))
         else:
-            _add_context(turns, role, fields, value, what, account)
+            _add_context(turns, role, fields, value, what, state)
 
 
 def _take_role(fields: Fields, what: str, columns: dict[str, str]) -> str:
@@ -352,11 +191,11 @@ def _take_content(fields: Fields, columns: dict[str, str]) -> Any:
     return value
 
 
-def _take_reasoning(fields: Fields, what: str, account: Account) -> str:
-    # Ignoring `reasoning` itself covers every spelling, once the whole record has been read.
-    ignored = account.ignored - {"reasoning"}
+def _take_reasoning(fields: Fields, what: str, state: Account) -> str:
+    # Ignoring `reasoning` itself covers every alias, once the whole record has been read.
+    ignored = state.ignored - {"reasoning"}
     names = [name for name in REASONING if ignored.isdisjoint((name, MESSAGE + name))]
-    return text_in(fields.take(*names), f"{what}'s reasoning", account, is_context=False)
+    return text_in(fields.take(*names), f"{what}'s reasoning", state, is_context=False)
 
 
 def _tool_result(fields: Fields, text: str, what: str) -> Message:
@@ -369,13 +208,13 @@ def _tool_result(fields: Fields, text: str, what: str) -> Message:
 
 
 def _add_context(
-    turns: Turns, role: str, fields: Fields, value: Any, what: str, account: Account
+    turns: Turns, role: str, fields: Fields, value: Any, what: str, state: Account
 ) -> None:
-    """Several dialects put the results of calls in the user's turn."""
-    content = content_of(value, what, is_context=True, account=account)
+    """Adds a turn that is not the assistant's, with any results that a dialect puts in it."""
+    content = _content_of(value, what, is_context=True, state=state)
     if content.calls or content.reasoning:
         raise RecordError(f"{what} ({role}) has calls or reasoning, which only an assistant may")
-    names = [name for name in TOOLS if MESSAGE + name not in account.ignored]
+    names = [name for name in TOOLS if MESSAGE + name not in state.ignored]
     turns.tools.extend(content.tools + list_of(fields.take(*names), "tools"))
     turns.messages.extend(content.results)
     if role == "tool":
@@ -385,17 +224,17 @@ def _add_context(
         turns.messages.append(Message(role, content.text))
 
 
-def _answer(fields: Fields, value: Any, what: str, trained: bool, account: Account) -> Message:
-    content = content_of(value, what, is_context=not trained, account=account)
+def _answer(fields: Fields, value: Any, what: str, trained: bool, state: Account) -> Message:
+    content = _content_of(value, what, is_context=not trained, state=state)
     if content.results or content.tools:
         raise RecordError(
             f"{what} (assistant) has tools or their results. Give them their own turn"
         )
-    reasoning = _take_reasoning(fields, what, account)
+    reasoning = _take_reasoning(fields, what, state)
     if reasoning != content.reasoning:  # some exports have it both as a field and as a part
         reasoning += content.reasoning
     written_calls = list_of(fields.take("tool_calls", "function_call"), f"{what}'s calls")
-    calls = [call_of(call, account) for call in written_calls]
+    calls = [call_of(call, state) for call in written_calls]
     if content.calls and calls:
         raise RecordError(f"{what} has calls both in its content and in tool_calls. Keep one")
     if calls and isinstance(fields.get("action"), str):  # an agent's log restates its call there
@@ -403,3 +242,136 @@ def _answer(fields: Fields, value: Any, what: str, trained: bool, account: Accou
     return Message(
         "assistant", content.text, calls=calls + content.calls, reasoning=reasoning, trained=trained
     )
+
+
+def _holds_results(value: Any) -> bool:
+    """Whether a tool's turn holds parts that are results, and not a result that is a list."""
+    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
+        return False
+    names = set(map(clean_name, value[0]))
+    return value[0].get("type") == "tool_result" or not names.isdisjoint(_RESULT_FIELDS)
+
+
+def _read_part(part: Fields, content: TurnContent, state: Account) -> None:
+    if read_typed := _READERS_BY_TYPE.get(type_of(part)):
+        del part["type"]
+        read_typed(part, content, state)
+        return
+    names = [name for name in part if name in _READERS_BY_FIELD]
+    for name in names:
+        _READERS_BY_FIELD[name](part.pop(name), content, state)
+    if names and "text" not in part:
+        return
+    is_reasoning = isinstance(part.get("thought"), bool) and part.pop("thought")  # Gemini's mark
+    if is_reasoning:
+        content.reasoning += take_text(part, content.what)
+    else:
+        content.text += take_text(part, content.what)
+
+
+def _content_of(value: Any, what: str, is_context: bool, state: Account) -> TurnContent:
+    if not isinstance(value, list):
+        return TurnContent(what, text_of(value, what))
+    content = TurnContent(what)
+    for part in parts_of(value, what):
+        _read_part(part, content, state)
+        if is_context:
+            drop_masks(part)
+        state.check_unused(part, PART)
+    return content
+
+
+def take_mask(fields: Fields, scope: str, what: str, state: Account) -> bool | None:
+    """Takes the loss-mask flags, and returns whether they say to train, or None without any."""
+    flags = set()
+    for name in [name for name in fields if name in MASKS]:
+        if fields[name] in EMPTY or scope + name in state.ignored:
+            continue
+        flag = as_flag(fields[name])
+        if flag is not None:
+            flags.add(flag == MASKS[name])
+            del fields[name]
+        elif scope != RECORD or name not in _AMBIGUOUS_MASKS:
+            raise RecordError(
+                f"{what}'s {name} should be 0 or 1. "
+                f"To train without it, add {scope}{name} to data.ignore_fields"
+            )
+    has_label = scope == MESSAGE and isinstance(fields.get("label"), bool)
+    if has_label and f"{MESSAGE}label" not in state.ignored:
+        flags.add(fields.pop("label"))
+    return all(flags) if flags else None
+
+
+def tools_of(values: list[Any], state: Account) -> list[dict[str, Any]]:
+    """Returns the tools in OpenAI's form, whichever dialect they are written in."""
+    functions = (function for value in values for function in _functions_in(value, state))
+    return [_definition(function, state) for function in functions]
+
+
+def _openai_functions(tool: Fields, state: Account) -> list[Fields]:
+    tool.pop("type", None)
+    return [fields_of(tool.pop("function"), "a tool's function")]
+
+
+# Maps the field in which a dialect nests a tool's functions to the reader that takes them out.
+_WRAPPERS = {"function": _openai_functions, **anthropic.BEDROCK_TOOLS, **google.GEMINI_TOOLS}
+
+
+def _functions_in(value: Any, state: Account) -> list[Fields]:
+    tool = fields_of(value, "a tool")
+    for name, take_functions in _WRAPPERS.items():
+        if name in tool:
+            functions = take_functions(tool, state)
+            state.check_unused(tool, TOOL)
+            return functions
+    return [tool]
+
+
+def _definition(fields: Fields, state: Account) -> dict[str, Any]:
+    function = {}
+    for key, item in fields.items():
+        if key in _SCHEMAS:
+            function["parameters"] = item
+        elif key != "type":
+            function[key] = item
+    if not isinstance(function.get("name"), str):
+        raise RecordError("a tool has no name")
+    for key in function:
+        if key not in _FUNCTION_FIELDS and not state.ignores(FUNCTION, key):
+            state.unused.add(FUNCTION + fields.as_written(key))
+
+    parameters = function.get("parameters", {})
+    if isinstance(parameters, str):
+        function["parameters"] = parse_json(parameters, "a tool's parameters")
+    elif state.nulls_are_padding or schema_is_null_padded(parameters):
+        function = without_nulls(function)
+    if not isinstance(function.get("parameters", {}), dict):
+        raise RecordError(f"the parameters of {brief(function['name'], 60)} should be an object")
+    if _lists_parameters(function.get("parameters")):
+        function["parameters"] = _schema_of(function["parameters"])
+    return {"type": "function", "function": function}
+
+
+def _lists_parameters(value: Any) -> bool:
+    """Whether it maps each parameter's name to its description with no schema, as xLAM does."""
+    if not value or "properties" in value:
+        return False
+    return all(isinstance(item, dict) and "type" in item for item in value.values())
+
+
+def _schema_of(parameters: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Wraps xLAM's parameters in JSON Schema, since most templates write only `properties`."""
+    properties = {}
+    required = []
+    for name, written in parameters.items():
+        spec = dict(written)
+        words = re.findall(r"\w+", str(spec["type"]).lower())
+        if spec.pop("required", "optional" not in words and "default" not in spec):
+            required.append(name)
+        kinds = [_JSON_TYPES.get(word, word) for word in words if word != "optional"]
+        if isinstance(spec["type"], str) and kinds and kinds[0] in _JSON_TYPES.values():
+            spec["type"] = kinds[0]
+            if kinds[0] == "array" and kinds[1:] and kinds[1] in _JSON_TYPES.values():
+                spec.setdefault("items", {"type": kinds[1]})
+        properties[name] = spec
+    return {"type": "object", "properties": properties, "required": required}

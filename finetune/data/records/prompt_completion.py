@@ -1,4 +1,4 @@
-"""Reads records that have a prompt and a completion, and knows the names of such columns."""
+"""Reads prompt-completion records, and holds the standard names of their columns."""
 
 import shlex
 from collections.abc import Iterable
@@ -15,57 +15,60 @@ TURNS = ("messages", "interactions", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction")
 ANSWERS = ("completion", "output", "response")
 INPUTS = ("input", "context")
-# These stand in, in this order, where a record has none of the above.
+# These are used, in this order, where a record has none of the above.
 OTHER_PROMPTS = ("question", "query", "input")
 OTHER_ANSWERS = ("answer",)
-_OF_A_MESSAGE = ("role", "from", "content", "text", "tool_calls")
-_SIDES = ("chosen", "rejected")
-_WHAT_A_SIDE_HOLDS = (*TURNS, *ANSWERS, *OTHER_ANSWERS, "text")
+ALL_PROMPTS = PROMPTS + OTHER_PROMPTS
+ALL_ANSWERS = ANSWERS + OTHER_ANSWERS
+_MESSAGE_FIELDS = ("role", "from", "content", "text", "tool_calls")
+SIDES = ("chosen", "rejected")
+_WHAT_A_SIDE_HOLDS = (*TURNS, *ALL_ANSWERS, "text")
 PREFERENCES = (
-    _SIDES,
+    SIDES,
     *((f"chosen_{name}", f"rejected_{name}") for name in _WHAT_A_SIDE_HOLDS),
     *((f"{name}_chosen", f"{name}_rejected") for name in _WHAT_A_SIDE_HOLDS),
     ("preferred_output", "non_preferred_output"),
 )
-# Beside one of these, the record's own answer is the chosen one, as in ms-swift. A field that is
+# Beside one of these, the record's usual answer is the chosen one, as in ms-swift. A field that is
 # only named `rejected` may as well be a verdict.
 _LONE_REJECTED = frozenset(rejected for _, rejected in PREFERENCES[1:])
 _ALL_REJECTED = _LONE_REJECTED | {"rejected"}
 
+# The last words of column names that suggest a role, for data without the standard names.
+TEXTS = {"text", "content", "article", "body", "document", "review", "sentence"}
+PROMPT_NAMES = {
+    *TEXTS,
+    *ALL_PROMPTS,
+    *("comment", "description", "email", "message", "note", "original", "problem", "raw"),
+    *("request", "src", "ticket", "user", "utterance"),
+}
+_ANSWER_NAMES = {
+    *ALL_ANSWERS,
+    *("assistant", "category", "class", "expected", "formatted", "intent", "json", "label"),
+    *("reply", "result", "rewritten", "sentiment", "solution", "summary", "target", "tgt"),
+}
+_OTHER_MEANING = {"bad", "wrong", "incorrect", "rejected", "negative", "old", "system", "is", "has"}
+_MAX_NAME_WORDS = 3  # a longer one may be the first record of a table without a header
 
-def names_a_pair(names: Iterable[str]) -> bool:
+
+def has_standard_names(names: Iterable[str]) -> bool:
+    """Whether these clean names are those of a prompt-completion record or a preference pair."""
     names = set(names)
     if any(names.issuperset(both) for both in PREFERENCES):
         return True
-    has_prompt = not names.isdisjoint(PROMPTS + OTHER_PROMPTS)
+    has_prompt = not names.isdisjoint(ALL_PROMPTS)
     has_calls = names.issuperset(inline_calls.XLAM_FIELDS)
-    return has_prompt and (has_calls or not names.isdisjoint(ANSWERS + OTHER_ANSWERS))
+    return has_prompt and (has_calls or not names.isdisjoint(ALL_ANSWERS))
 
 
-def has_answer(fields: Fields) -> bool:
-    return fields.has(*ANSWERS, *OTHER_ANSWERS)
-
-
-def is_pair(fields: Fields) -> bool:
+def is_prompt_completion(fields: Fields) -> bool:
     if fields.has(*PROMPTS):
         return True
-    if not names_a_pair(fields):
-        return False
-    return has_answer(fields) or fields.has(*OTHER_PROMPTS)
-
-
-def side_names(fields: Fields, columns: dict[str, str]) -> tuple[str, str] | None:
-    """The names of both sides, or else those of the first layout of which the record has one."""
-    layouts = [
-        (clean_name(columns.get("chosen", chosen)), clean_name(columns.get("rejected", rejected)))
-        for chosen, rejected in PREFERENCES
-    ]
-    best = max(layouts, key=lambda names: sum(name in fields for name in names))
-    return None if fields.keys().isdisjoint(best) else best
+    return has_standard_names(fields) and fields.has(*ALL_ANSWERS, *OTHER_PROMPTS)
 
 
 def compared_fields(fields: Fields, columns: dict[str, str]) -> list[str]:
-    """The fields that make it a preference record, unless data.columns names its one answer."""
+    """Returns the fields that make a preference pair, or none if data.columns names one answer."""
     if _ALL_REJECTED.isdisjoint(fields) or not columns.keys().isdisjoint(("completion", "text")):
         return []
     own_turns = clean_name(columns.get("messages"))
@@ -77,26 +80,24 @@ def compared_fields(fields: Fields, columns: dict[str, str]) -> list[str]:
     return [name for name in fields if name in _LONE_REJECTED and fields.has(name)]
 
 
-def refuse_preferences(fields: Fields, account: Account) -> None:
-    """Supervised tuning would use one side at most, and only the user can say which."""
-    names = compared_fields(fields, account.columns)
-    if not names or names[-1] in account.ignored:
+def refuse_preferences(fields: Fields, state: Account) -> None:
+    """Refuses a preference pair: SFT would use one side, and only the user can say which."""
+    names = compared_fields(fields, state.columns)
+    if not names or names[-1] in state.ignored:
         return
-    written = [fields.spelling(name) for name in names]
-    turns = messages_in(fields.get(names[0]), names[0], account.columns)
-    if turns and role_in(turns[0], account.columns) != "assistant":
+    written = [fields.as_written(name) for name in names]
+    turns = messages_in(fields.get(names[0]), names[0], state.columns)
+    if turns and role_in(turns[0], state.columns) != "assistant":
         ours = "messages"
     elif len(fields.written) == 2:  # there is no prompt
         ours = "text"
     else:
         ours = "completion"
-    if len(names) == 1 or has_answer(fields) or (ours == "messages" and fields.has(*TURNS)):
-        supervised = f"on its own answer alone, add {ignoring(account.ignored, *written)}"
+    if len(names) == 1 or fields.has(*ALL_ANSWERS) or (ours == "messages" and fields.has(*TURNS)):
+        supervised = f"on its own answer alone, add {ignoring(state.ignored, *written)}"
     else:
         column = f"--data.columns.{ours} {shlex.quote(written[0])}"
-        supervised = (
-            f"on the better side alone, add {column} {ignoring(account.ignored, written[1])}"
-        )
+        supervised = f"on the better side alone, add {column} {ignoring(state.ignored, written[1])}"
     raise RecordError(
         f"this is preference data, with {' and '.join(written)}. To train {supervised} "
         "to the command. To train on both sides, add --objective.kind dpo instead"
@@ -112,91 +113,75 @@ def _take_first(fields: Fields, usual: tuple[str, ...], others: tuple[str, ...])
 
 
 def _is_structured(answer: Any) -> bool:
-    """An object that the model should write as JSON, or a list of calls."""
+    """Whether it is an object that the model should write as JSON, or a list of calls."""
     if isinstance(answer, list):
         return bool(inline_calls.names_called(answer))
-    return isinstance(answer, dict) and answer.keys().isdisjoint(_OF_A_MESSAGE)
+    return isinstance(answer, dict) and answer.keys().isdisjoint(_MESSAGE_FIELDS)
 
 
-def take_answer(fields: Fields, account: Account) -> list[Message]:
+def take_answer(fields: Fields, state: Account) -> list[Message]:
     answer = _take_first(fields, ANSWERS, OTHER_ANSWERS)
-    turns = messages_in(answer, "the completion", account.columns)
+    turns = messages_in(answer, "the completion", state.columns)
     # A text that holds a whole conversation is what the model should write.
-    if turns and (not isinstance(answer, str) or role_in(turns[0], account.columns) == "assistant"):
-        return turns_of(turns, account).messages
+    if turns and (not isinstance(answer, str) or role_in(turns[0], state.columns) == "assistant"):
+        return turns_of(turns, state).messages
     if _is_structured(answer):
         if without_nulls(answer) != answer:  # Arrow may have added them
-            account.notes.add("answer_nulls")
+            state.notes.add("answer_nulls")
         answer = json_text(answer, "the completion")
-    text = text_in(answer, "the completion", account, is_context=False)
+    text = text_in(answer, "the completion", state, is_context=False)
     return [Message("assistant", text, trained=True)]
 
 
-def take_pair(fields: Fields, account: Account) -> Turns:
-    if fields.keys().isdisjoint(ANSWERS + OTHER_ANSWERS) and not account.asks:
+def take_turns(fields: Fields, state: Account) -> Turns:
+    """Takes a prompt-completion record's history, prompt and completion, as turns."""
+    if fields.keys().isdisjoint(ALL_ANSWERS) and not state.asks:
         raise RecordError(
             "there is a prompt but no completion. Fill it in, or name its field with data.columns"
         )
     prompt = _take_first(fields, PROMPTS, OTHER_PROMPTS)
-    if written := messages_in(prompt, "the prompt", account.columns):  # as in TRL
-        turns = turns_of(written, account)
+    if written := messages_in(prompt, "the prompt", state.columns):  # as in TRL
+        turns = turns_of(written, state)
         for message in turns.messages:
             message.trained = False
     else:
-        prompt_text = text_in(prompt, "the prompt", account)
-        input_text = text_in(fields.take(*INPUTS), "the input", account)
+        prompt_text = text_in(prompt, "the prompt", state)
+        input_text = text_in(fields.take(*INPUTS), "the input", state)
         question = "\n\n".join(text for text in (prompt_text, input_text) if text.strip())
-        turns = _history(fields.take("history"), account)
+        turns = _history(fields.take("history"), state)
         turns.messages.append(Message("user", question))
-    if has_answer(fields) or not account.asks:
-        turns.messages.extend(take_answer(fields, account))
-    return turns
+    if fields.has(*ALL_ANSWERS) or not state.asks:
+        turns.messages.extend(take_answer(fields, state))
+    return turns._replace(is_prompt_completion=True)
 
 
-def _history(value: Any, account: Account) -> Turns:
-    if written := messages_in(value, "history", account.columns):
-        return turns_of(written, account)
+def _history(value: Any, state: Account) -> Turns:
+    if written := messages_in(value, "history", state.columns):
+        return turns_of(written, state)
     messages = []
     for exchange in list_of(value, "history"):
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise RecordError("history should be a list of [question, answer] pairs")
         question, answer = exchange
-        messages.append(Message("user", text_in(question, "history", account)))
-        answer_text = text_in(answer, "history", account, is_context=False)
+        messages.append(Message("user", text_in(question, "history", state)))
+        answer_text = text_in(answer, "history", state, is_context=False)
         messages.append(Message("assistant", answer_text, trained=True))
     return Turns(messages, [])
 
 
-TEXTS = {"text", "content", "article", "body", "document", "review", "sentence"}
-PROMPT_NAMES = {
-    *TEXTS,
-    *PROMPTS,
-    *OTHER_PROMPTS,
-    *("comment", "description", "email", "message", "note", "original", "problem", "raw"),
-    *("request", "src", "ticket", "user", "utterance"),
-}
-_ANSWERS = {
-    *ANSWERS,
-    *OTHER_ANSWERS,
-    *("assistant", "category", "class", "expected", "formatted", "intent", "json", "label"),
-    *("reply", "result", "rewritten", "sentiment", "solution", "summary", "target", "tgt"),
-}
-_OTHER_MEANING = {"bad", "wrong", "incorrect", "rejected", "negative", "old", "system", "is", "has"}
-_WORDS_OF_A_NAME = 3  # a longer one may be the first record of a table without a header
-
-
 def named_among(names: Iterable[str], known: set[str]) -> list[str]:
+    """Returns the names that end in a `known` word, as `customer_review` ends in `review`."""
     found = []
     for name in names:
         words = clean_name(name).split("_")
-        if words[-1] in known and len(words) <= _WORDS_OF_A_NAME and words[0] not in _OTHER_MEANING:
+        if words[-1] in known and len(words) <= _MAX_NAME_WORDS and words[0] not in _OTHER_MEANING:
             found.append(name)
     return found
 
 
 def named_as_answers(names: Iterable[str]) -> list[str]:
-    return named_among(names, _ANSWERS)
+    return named_among(names, _ANSWER_NAMES)
 
 
-def names_a_prompt_and_an_answer(names: list[str]) -> bool:
+def has_likely_names(names: list[str]) -> bool:
     return bool(named_among(names, PROMPT_NAMES) and named_as_answers(names))

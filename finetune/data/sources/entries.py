@@ -1,4 +1,4 @@
-"""The config's data keys -> what each source names: files here, a URL or a data set."""
+"""Parses the config's data keys into entries: local files, URLs, hub datasets or Python data."""
 
 import glob
 import math
@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from finetune.config.secrets import comma_parts
 from finetune.config.sections import DataConfig, Sources
@@ -28,63 +28,6 @@ from finetune.io.stores import check_url, without_credentials
 
 _KEYS_OF_A_SOURCE = {"path", "dataset", "config", "split", "revision", "weight"}
 
-
-def _is_of(value: Any, package: str) -> bool:
-    """Asks without importing the package."""
-    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
-
-
-def _names_a_source(item: Any) -> bool:
-    if not isinstance(item, Mapping):
-        return not isinstance(item, list)  # which is a conversation
-    return item.keys() <= _KEYS_OF_A_SOURCE and bool(item.keys() & {"path", "dataset"})
-
-
-def holds_records(value: Any) -> bool:
-    """Whether it is a list of dicts, a DataFrame or a `datasets.Dataset`, and not their name."""
-    if isinstance(value, list | tuple):
-        return not all(map(_names_a_source, value))
-    return _is_of(value, "pandas") or _is_of(value, "datasets")
-
-
-def _records(table: Any, key: str) -> Iterable[Any]:
-    if _is_of(table, "pandas"):
-        if not hasattr(table, "columns"):
-            raise UserError(f"{key} is a single column. Give a DataFrame, such as its to_frame().")
-        return _rows_of_frame(table)
-    if _is_of(table, "datasets"):
-        if isinstance(table, Mapping):
-            splits = ", ".join(map(str, table))
-            raise UserError(f"{key} has the splits {splits}. Give one, as in dataset['train'].")
-        return map(without_nulls, table.with_format(None))  # Arrow has filled those in
-    return table
-
-
-def _rows_of_frame(frame: Any) -> Iterator[dict[str, Any]]:
-    if frame.columns.has_duplicates:
-        raise BadData("Two of the DataFrame's columns have the same name. Rename one.")
-    # A named index is a column too.
-    if levels := [name for name in frame.index.names if name and name not in frame.columns]:
-        frame = frame.reset_index(levels)
-    for row in frame.astype(object).where(frame.notna(), None).to_dict("records"):
-        yield {str(name): value for name, value in row.items()}
-
-
-def saved_as_a_file(table: Any, key: str) -> str:
-    """Returns the path of a private file that is named for its content, so a run finds it again."""
-    with scratch(copies_folder() / "records") as partial:
-        partial.chmod(0o600)
-        with partial.open("w") as file:
-            for number, record in enumerate(_records(table, key), 1):
-                try:
-                    file.write(as_json(record) + "\n")
-                except (TypeError, ValueError) as error:
-                    raise BadData(f"{key}, record {number}: {error}. Make it text.") from None
-        path = copies_folder() / f"records-{file_digest(partial)[:12]}.jsonl"
-        publish(partial, path)
-    return str(path.absolute())
-
-
 _MAX_COMMA_PARTS = 16  # in one path
 
 
@@ -98,11 +41,6 @@ class Entry:
     place: Listing | DatasetName | str  # local files, a data set or a URL
 
 
-class _WeightedPath(NamedTuple):
-    path: str | DatasetName
-    weight: Any = 1.0  # as the user wrote it
-
-
 def _matches(name: str) -> list[str]:
     if os.path.exists(name):
         return [name]
@@ -110,7 +48,8 @@ def _matches(name: str) -> list[str]:
     return sorted(match for match in matches if not is_a_runs_output(Path(match)))
 
 
-def _listing(name: str) -> Listing:
+def local_files(name: str) -> Listing:
+    """Lists the files that a path or a glob pattern names, including those in its folders."""
     name = os.path.expanduser(name)
     paths = _matches(name) or _matches(os.path.expandvars(name))
     files = []
@@ -125,11 +64,8 @@ def _listing(name: str) -> Listing:
     return Listing(list(dict.fromkeys(files)), list(dict.fromkeys(left_out)))
 
 
-def expand(name: str) -> list[Path]:
-    return _listing(name).files
-
-
 def _with_weight(text: str) -> tuple[str, float]:
+    """Splits `path:weight`, unless the text as it is names a file. The default weight is 1."""
     path, _, weight = text.rpartition(":")
     if not path or os.path.exists(text):
         return text, 1.0
@@ -140,50 +76,38 @@ def _with_weight(text: str) -> tuple[str, float]:
 
 
 def _parts_in_first_path(parts: list[str]) -> int:
-    """The most that together name something that exists, or else one."""
+    """Returns the most parts that together name something that exists, or else 1."""
     for count in range(min(len(parts), _MAX_COMMA_PARTS), 0, -1):
         path, _ = _with_weight(",".join(parts[:count]).strip())
-        if path and expand(path):
+        if path and local_files(path).files:
             return count
     return 1
 
 
-def _split(text: str) -> list[_WeightedPath]:
-    """At commas, except where the text on both sides together names something that exists."""
+def _split(text: str) -> Iterator[tuple[str, float]]:
+    """Yields each path with its weight. A comma separates paths, unless a file's name has it."""
     parts = comma_parts(text)
-    entries = []
     while parts:
         count = _parts_in_first_path(parts)
-        entry = _WeightedPath(*_with_weight(",".join(parts[:count]).strip()))
-        if entry.path:
-            entries.append(entry)
+        path, weight = _with_weight(",".join(parts[:count]).strip())
+        if path:
+            yield path, weight
         parts = parts[count:]
-    return entries
 
 
-def _is_path_with_weight(item: Any) -> bool:
-    if not isinstance(item, dict):
-        return False
-    return isinstance(item.get("path"), str) and item.keys() <= {"path", "weight"}
-
-
-def _weighted_paths(key: str, value: Sources) -> list[_WeightedPath]:
-    if isinstance(value, str):
-        return _split(value)
-    entries = []
-    for item in value:
-        if isinstance(item, str):
-            entries.append(_WeightedPath(*_with_weight(item)))
-        elif _is_path_with_weight(item):
-            entries.append(_WeightedPath(**item))
-        elif isinstance(item, dict) and "dataset" in item:
-            entries.append(_WeightedPath(dataset_in_entry(item, key), item.get("weight", 1.0)))
-        else:
-            raise UserError(
-                f"{key}: each entry should be a path, or `path:` with an optional `weight:`, "
-                "or `dataset:` with any of `config:`, `split:`, `revision:` and `weight:`."
-            )
-    return entries
+def _weighted_path(key: str, item: Any) -> tuple[str | DatasetName, Any]:
+    """Returns what an item of a list of sources names, and its weight as the user wrote it."""
+    if isinstance(item, str):
+        return _with_weight(item)
+    if isinstance(item, dict):
+        if isinstance(item.get("path"), str) and item.keys() <= {"path", "weight"}:
+            return item["path"], item.get("weight", 1.0)
+        if "dataset" in item:
+            return dataset_in_entry(item, key), item.get("weight", 1.0)
+    raise UserError(
+        f"{key}: each entry should be a path, or `path:` with an optional `weight:`, "
+        "or `dataset:` with any of `config:`, `split:`, `revision:` and `weight:`."
+    )
 
 
 def no_data_file(key: str, name: str, left_out: Sequence[object]) -> MissingFile:
@@ -195,9 +119,9 @@ def no_data_file(key: str, name: str, left_out: Sequence[object]) -> MissingFile
 
 
 def _place_of(key: str, name: str) -> Listing | DatasetName | str:
-    """What exists here comes first, so that a local path never changes its meaning."""
+    """Returns what a name refers to. Local files come first, so a path never changes meaning."""
     if "\0" not in name:
-        listing = _listing(name)
+        listing = local_files(name)
         if listing.files:
             return listing
         if is_url(name):
@@ -232,7 +156,8 @@ def _entry(key: str, path: str | DatasetName, weight: Any) -> Entry:
 
 
 def entries_in(key: str, value: Sources) -> list[Entry]:
-    return [_entry(key, path, weight) for path, weight in _weighted_paths(key, value)]
+    weighted = _split(value) if isinstance(value, str) else [_weighted_path(key, v) for v in value]
+    return [_entry(key, path, weight) for path, weight in weighted]
 
 
 def entries_of(data: DataConfig, with_eval: bool = True) -> list[Entry]:
@@ -243,8 +168,64 @@ def entries_of(data: DataConfig, with_eval: bool = True) -> list[Entry]:
 
 
 def entries_of_flag(flag: str, value: Sources) -> list[Entry]:
-    """A command's flag takes what the config's keys take."""
+    """Returns the entries of a command's flag, which takes what the config's keys take."""
     entries = entries_in(flag, value)
     if not entries:
         raise UserError(f"{flag} is empty. Give a data file.")
     return entries
+
+
+def _is_from_package(value: Any, package: str) -> bool:
+    """Whether the value's class comes from the package, which this does not import."""
+    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+
+
+def _names_a_source(item: Any) -> bool:
+    if not isinstance(item, Mapping):
+        return not isinstance(item, list)  # A list is a conversation.
+    return item.keys() <= _KEYS_OF_A_SOURCE and bool(item.keys() & {"path", "dataset"})
+
+
+def holds_records(value: Any) -> bool:
+    """Whether it is data in memory (a list of dicts, a DataFrame or a Dataset), and not a name."""
+    if isinstance(value, list | tuple):
+        return not all(map(_names_a_source, value))
+    return _is_from_package(value, "pandas") or _is_from_package(value, "datasets")
+
+
+def _records(table: Any, key: str) -> Iterable[Any]:
+    if _is_from_package(table, "pandas"):
+        if not hasattr(table, "columns"):
+            raise UserError(f"{key} is a single column. Give a DataFrame, such as its to_frame().")
+        return _rows_of_frame(table)
+    if _is_from_package(table, "datasets"):
+        if isinstance(table, Mapping):
+            splits = ", ".join(map(str, table))
+            raise UserError(f"{key} has the splits {splits}. Give one, as in dataset['train'].")
+        return map(without_nulls, table.with_format(None))  # Arrow padded them with nulls.
+    return table
+
+
+def _rows_of_frame(frame: Any) -> Iterator[dict[str, Any]]:
+    if frame.columns.has_duplicates:
+        raise BadData("Two of the DataFrame's columns have the same name. Rename one.")
+    # A named index is a column too.
+    if levels := [name for name in frame.index.names if name and name not in frame.columns]:
+        frame = frame.reset_index(levels)
+    for row in frame.astype(object).where(frame.notna(), None).to_dict("records"):
+        yield {str(name): value for name, value in row.items()}
+
+
+def saved_as_a_file(table: Any, key: str) -> str:
+    """Saves data in memory to a private file, named for its content for a run to find again."""
+    with scratch(copies_folder() / "records") as partial:
+        partial.chmod(0o600)
+        with partial.open("w") as file:
+            for number, record in enumerate(_records(table, key), 1):
+                try:
+                    file.write(as_json(record) + "\n")
+                except (TypeError, ValueError) as error:
+                    raise BadData(f"{key}, record {number}: {error}. Make it text.") from None
+        path = copies_folder() / f"records-{file_digest(partial)[:12]}.jsonl"
+        publish(partial, path)
+    return str(path.absolute())

@@ -1,7 +1,7 @@
 """Fetches one split of a data set, named OWNER/NAME@REVISION#CONFIG:SPLIT, from the hub.
 
 `datasets` says which files the split has, and our own readers read them. Through Arrow, a date
-would lose its spelling and a call would gain nulls, so the tokens would not be the file's.
+would lose its format and a call would gain nulls, so the tokens would not be the file's.
 """
 
 import json
@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from finetune.data.copies import Copy, Fetched, is_intact, keep_copy, note_path, require_within
+from finetune.data.copies import Copy, Fetched, index_path, is_intact, require_within, store_copy
 from finetune.data.formats.reading import count_records
 from finetune.data.formats.rows import SUFFIXES, suffix_of
 from finetune.errors import (
@@ -44,6 +44,13 @@ _NAME = re.compile(
 )
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]{2,}\d?$")  # not a version, as in name-2.5 or name.v2
 
+_FROM_THE_START = re.compile(r"\[[\d_]*:([\d_]+)\]")  # This needs no count of the split.
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+# These builders of `datasets` are allowed. The others read media, or unpickle.
+_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
+_NEUTRAL_SETTINGS = ("name", "version", "description", "data_dir", "data_files", "features")
+
 
 @dataclass(frozen=True)
 class DatasetName:
@@ -66,7 +73,7 @@ def _parsed(text: str) -> DatasetName | None:
 
 
 def dataset_in_text(text: str, key: str) -> DatasetName | None:
-    """Of a text that names nothing local. A likely slip in a path is not sent to the hub."""
+    """Returns the dataset that a text names, or None. A likely typo in a path is not a dataset."""
     if text.startswith(PREFIX):
         name = _parsed(text.removeprefix(PREFIX))
         if name is None:
@@ -75,19 +82,18 @@ def dataset_in_text(text: str, key: str) -> DatasetName | None:
                 "and then any of @REVISION, #CONFIG and :SPLIT, in that order."
             )
         return name
+    is_local = os.path.lexists(text.partition("/")[0])
+    return _parsed(text) if _may_be_a_dataset(text) and not is_local else None
+
+
+def _may_be_a_dataset(text: str) -> bool:
     name = _parsed(text)
-    if name is None or "/" not in name.dataset:
-        return None
-    owner = name.dataset.partition("/")[0]
-    if os.path.lexists(owner) or _FILE_SUFFIX.search(name.dataset):
-        return None
-    return name
+    return name is not None and "/" in name.dataset and not _FILE_SUFFIX.search(name.dataset)
 
 
 def prefix_advice(text: str) -> str:
-    """For a missing path that could also be a data set's name."""
-    name = _parsed(text)
-    if name is None or "/" not in name.dataset or _FILE_SUFFIX.search(name.dataset):
+    """Returns advice for a missing path that could also be a dataset's name, or else ""."""
+    if not _may_be_a_dataset(text):
         return ""
     return f" For a data set on the Hugging Face hub, write {PREFIX}{text}."
 
@@ -112,7 +118,7 @@ def dataset_in_entry(entry: dict[Any, Any], key: str) -> DatasetName:
 
 
 @contextmanager
-def hub_refusals(dataset: str, revision: str | None, key: str) -> Iterator[None]:
+def _hub_errors(dataset: str, revision: str | None, key: str) -> Iterator[None]:
     try:
         with naming_a_full_cache():
             yield
@@ -120,10 +126,10 @@ def hub_refusals(dataset: str, revision: str | None, key: str) -> Iterator[None]
         if explain(error):  # ours, or the disk's
             raise
         # Not chained: the addresses in a library's message may hold a signature.
-        raise _refusal(dataset, revision, key, error) from None
+        raise _user_error(dataset, revision, key, error) from None
 
 
-def _refusal(dataset: str, revision: str | None, key: str, error: Exception) -> UserError:
+def _user_error(dataset: str, revision: str | None, key: str, error: Exception) -> UserError:
     from huggingface_hub import errors
 
     for cause in causes(error):
@@ -156,17 +162,16 @@ def _refusal(dataset: str, revision: str | None, key: str, error: Exception) -> 
     )
 
 
-_FROM_THE_START = re.compile(r"\[[\d_]*:([\d_]+)\]")  # which needs no count of the whole split
-
-
 @dataclass(frozen=True)
-class Slice:
+class _Slice:
+    """A split and the part of it that is wanted, as in `train[:1000]`."""
+
     split: str
     text: str  # what follows the split's name
     instruction: Any  # datasets' ReadInstruction
 
     def taken_from(self, files: Iterable[Copy]) -> list[Copy]:
-        """It asks for no file that lies past its end."""
+        """Returns the files with the rows that the slice takes, fetching none past its end."""
         if not self.text:
             return list(files)
         end = _FROM_THE_START.fullmatch(self.text)
@@ -190,7 +195,7 @@ class Slice:
         return taken
 
 
-def slices_of(name: DatasetName, key: str) -> list[Slice]:
+def _slices_of(name: DatasetName, key: str) -> list[_Slice]:
     from datasets import ReadInstruction
 
     slices = []
@@ -204,44 +209,40 @@ def slices_of(name: DatasetName, key: str) -> list[Slice]:
                 "Write it as train, train[:1000], train[10%:20%] or train+test."
             ) from None
         split = re.split(r"[\[(]", part)[0]
-        slices.append(Slice(split, part.removeprefix(split), instruction))
+        slices.append(_Slice(split, part.removeprefix(split), instruction))
     return slices
 
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-# Of datasets' builders. The others read media, or unpickle.
-_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
-_NOT_ABOUT_READING = ("name", "version", "description", "data_dir", "data_files", "features")
-
-
 def check_dataset(name: DatasetName, key: str) -> None:
-    """All that needs no network."""
+    """Makes the checks that need no network."""
     need("datasets", f"{key}: {name} is no local path, and a data set from the hub", "hub")
-    slices_of(name, key)
+    _slices_of(name, key)
 
 
 def fetch_dataset(
     name: DatasetName, key: str, commit: str | None, max_bytes: int | None
 ) -> Fetched:
-    """At `commit`, if a run recorded one."""
+    """Returns local copies of a split's files, at `commit` if a run recorded one."""
     from huggingface_hub import dataset_info, is_offline_mode
 
     revision = commit or name.revision or "main"
-    with hub_refusals(name.dataset, revision, key):
+    with _hub_errors(name.dataset, revision, key):
         is_commit = _COMMIT.fullmatch(revision)
-        if (is_commit or is_offline_mode()) and (kept := _kept(name, revision)):
+        if (is_commit or is_offline_mode()) and (cached := _from_index(name, revision)):
             if not is_commit:
                 log.warning(
                     f"HF_HUB_OFFLINE is set, so {name} is read from the cache, at commit "
-                    f"{str(kept.revision)[:12]}. The hub may have a newer one."
+                    f"{str(cached.revision)[:12]}. The hub may have a newer one."
                 )
-            return kept
+            return cached
         info = dataset_info(name.dataset, revision=revision)
         if not _COMMIT.fullmatch(info.sha or ""):
             raise ValueError("its answer names no commit")
-        fetched = _kept(name, str(info.sha)) or _Download(name, key, info, max_bytes).fetched()
+        fetched = (
+            _from_index(name, str(info.sha)) or _Download(name, key, info, max_bytes).fetched()
+        )
     for known_as in {revision, str(info.sha)}:
-        _keep(name, known_as, fetched)
+        _write_index(name, known_as, fetched)
     return fetched
 
 
@@ -249,30 +250,30 @@ def _label(name: DatasetName, file: str) -> str:
     return f"{name} ({file})"
 
 
-def _note(name: DatasetName, revision: str) -> Path:
-    return note_path(name.dataset, name.config, name.split or "train", revision)
+def _index_path(name: DatasetName, revision: str) -> Path:
+    return index_path(name.dataset, name.config, name.split or "train", revision)
 
 
-def _keep(name: DatasetName, revision: str, fetched: Fetched) -> None:
+def _write_index(name: DatasetName, revision: str, fetched: Fetched) -> None:
     files = []
     for file in fetched.files:
         rows = [file.rows.start, file.rows.stop] if file.rows else None
         files.append({"path": str(file.path), "name": file.name, "sha": file.sha256, "rows": rows})
-    write_json(_note(name, revision), {"commit": fetched.revision, "files": files})
+    write_json(_index_path(name, revision), {"commit": fetched.revision, "files": files})
 
 
-def _kept(name: DatasetName, revision: str) -> Fetched | None:
-    if not _note(name, revision).exists():
+def _from_index(name: DatasetName, revision: str) -> Fetched | None:
+    if not _index_path(name, revision).exists():
         return None
-    noted = read_json(_note(name, revision))
+    index = read_json(_index_path(name, revision))
     copies = []
-    for file in noted["files"]:
+    for file in index["files"]:
         path = Path(file["path"])
         if not is_intact(path, file["sha"]):
             return None
         rows = range(*file["rows"]) if file["rows"] else None
         copies.append(Copy(path, _label(name, file["name"]), file["name"], file["sha"], rows))
-    return Fetched(tuple(copies), noted["commit"])
+    return Fetched(tuple(copies), index["commit"])
 
 
 @dataclass
@@ -288,11 +289,11 @@ class _Download:
 
         if self.info.gated:  # datasets would hide the reason
             auth_check(self.info.id, repo_type="dataset")
-        slices = slices_of(self.name, self.key)
-        for one in slices:
-            self._require_split(one)
+        slices = _slices_of(self.name, self.key)
+        for part in slices:
+            self._require_split(part)
         note(f"Fetching {self.name}, at commit {self.info.sha[:12]}.")
-        files = [file for one in slices for file in one.taken_from(self._files(one.split))]
+        files = [file for part in slices for file in part.taken_from(self._files(part.split))]
         if not files:
             raise BadData(f"{self.key}: {self.name} holds no records. Check the slice.")
         return Fetched(tuple(files), self.info.sha)
@@ -316,7 +317,7 @@ class _Download:
         except (datasets.exceptions.DataFilesNotFoundError, datasets.data_files.EmptyDatasetError):
             raise MissingFile(f"{self.key}: {self.name} holds no data file. Check it.") from None
         except (RuntimeError, ValueError) as error:
-            raise self._worded(error) from None
+            raise self._explained(error) from None
         finally:
             datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts_downloads
         if builder.info.builder_name not in _BUILDERS:
@@ -326,8 +327,8 @@ class _Download:
             )
         return builder
 
-    def _worded(self, error: Exception) -> UserError:
-        """datasets tells these apart only by their text."""
+    def _explained(self, error: Exception) -> UserError:
+        """Returns our message for an error of `datasets`, which only its text identifies."""
         text = without_credentials(str(error))
         start = f"{self.key}: {self.name}"
         if "scripts are no longer supported" in text:
@@ -346,16 +347,16 @@ class _Download:
             f"Choose one with `config:`, or as {self.name.dataset}#CONFIG."
         )
 
-    def _require_split(self, one: Slice) -> None:
+    def _require_split(self, part: _Slice) -> None:
         splits = [str(split) for split in self._builder.config.data_files]
-        if one.split not in splits:
+        if part.split not in splits:
             raise MissingFile(
-                f"{self.key}: {self.name.dataset} has no split {one.split}. "
+                f"{self.key}: {self.name.dataset} has no split {part.split}. "
                 f"It has: {brief(', '.join(splits), 400)}."
             )
 
     def _files(self, split: str) -> Iterator[Copy]:
-        """Each is downloaded only when it is asked for."""
+        """Yields the split's files, and downloads each only when it is asked for."""
         root = f"hf://datasets/{self.info.id}@{self.info.sha}/"
         urls = self._builder.config.data_files[split]
         if not all(url.startswith(root) for url in urls):
@@ -365,22 +366,21 @@ class _Download:
             )
         names = [url.removeprefix(root) for url in urls]
         if self._is_plain(names):
-            for name in names:
-                yield self._file(name)
+            yield from map(self._file, names)
         else:
             for name in names:
                 self._count_size(name)
             yield self._rows_by_datasets(split)
 
     def _is_plain(self, names: list[str]) -> bool:
-        """Whether we find the rows that datasets does: no archive, lines of text or settings."""
+        """Whether our readers find the same rows: there is no archive, text builder or setting."""
         config = self._builder.config
         usual = type(config)()
         for field in fields(config):
             value = getattr(config, field.name)
             is_tsv = field.name == "sep" and value == "\t"
             is_usual = value == getattr(usual, field.name)
-            if field.name not in _NOT_ABOUT_READING and not is_usual and not is_tsv:
+            if field.name not in _NEUTRAL_SETTINGS and not is_usual and not is_tsv:
                 return False
         is_text = self._builder.info.builder_name == "text"
         return not is_text and all(suffix_of(name) in SUFFIXES for name in names)
@@ -399,8 +399,8 @@ class _Download:
 
     def _file(self, name: str) -> Copy:
         self._count_size(name)
-        # A note whose copies did not serve means that they are gone or damaged.
-        is_suspect = _note(self.name, self.info.sha).exists()
+        # If there is an index and its copies were not used, they are missing or damaged.
+        is_suspect = _index_path(self.name, self.info.sha).exists()
         path = Path(self._from_hub(name, force_download=is_suspect))
         return Copy(path, _label(self.name, name), name, file_digest(path))
 
@@ -411,6 +411,6 @@ class _Download:
                     for row in self._builder.as_streaming_dataset(split):
                         file.write(json.dumps(row, default=str) + "\n")
                 except (ValueError, KeyError, TypeError) as error:
-                    raise self._worded(error) from None
+                    raise self._explained(error) from None
 
-        return keep_copy(write, _label(self.name, f"the rows of {split}"), f"{split}.jsonl")
+        return store_copy(write, _label(self.name, f"the rows of {split}"), f"{split}.jsonl")

@@ -1,6 +1,6 @@
-"""How one source's records are read: its columns, its templates, and what is left out.
+"""Reads one source's records through its columns, its templates and its data.map function.
 
-The function runs again for each command, and the result is stored under its own digest. So the
+The function runs again for each command, and its result is stored under the result's digest. So the
 tokens are never stale, even if the function depends on other files.
 """
 
@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 from finetune.config.sections import TEMPLATES, DataConfig
 from finetune.data import cache_folder
 from finetune.data.copies import DataFile
-from finetune.data.fields import RECORD, Account, Unwanted
+from finetune.data.fields import Account, Unwanted
 from finetune.data.formats.reading import decoded, read_file
 from finetune.data.formats.rows import DOCUMENTS, FileOptions, Raw, Remark, Rows, suffix_of
-from finetune.data.records import prompt_completion
 from finetune.data.records.forms import read_record
 from finetune.data.records.messages import role_in
 from finetune.data.records.preferences import Preference, read_preference
+from finetune.data.records.prompt_completion import ALL_ANSWERS, ALL_PROMPTS, INPUTS, PREFERENCES
 from finetune.data.values import Fields, as_flag, as_json, clean_name, fields_of, json_text, text_of
 from finetune.errors import BadData, brief
 from finetune.io.files import file_digest, publish, scratch
@@ -32,100 +32,12 @@ KEY = "data.map"
 # Each line of a stored file is a line number, one of these, and a text.
 _RECORD, _BAD, _LEFT_OUT, _ORIGINAL = "record", "bad", "left out", "original"
 
-
-@dataclass(frozen=True)
-class MappedFile:
-    digest: str
-
-    @property
-    def path(self) -> Path:
-        return cache_folder.folder() / f"mapped-{self.digest}"
-
-    def _lines(self) -> Iterator[list[Any]]:
-        with self.path.open() as lines:
-            yield from map(json.loads, lines)
-
-    def rows(self) -> Rows:
-        """Yields the function's records, each with the line of the one that it was made from."""
-        for line, kind, text in self._lines():
-            if kind == _RECORD:
-                yield line, text
-            elif kind != _ORIGINAL:
-                yield line, (RecordError if kind == _BAD else Unwanted)(text)
-
-    def originals(self) -> Iterator[Any]:
-        """Yields, for each of `rows`, the record that the function got, if those were kept."""
-        original = None
-        for _, kind, text in self._lines():
-            if kind == _ORIGINAL:
-                original = decoded(text)
-            else:
-                yield original
-
-
-def _results(function: Callable[[Any], Any], record: Any) -> list[str]:
-    """Returns the JSON text of each record that the function makes of this one."""
-    result = function(copy.deepcopy(record))
-    if isinstance(result, Iterator | tuple):
-        result = list(result)
-    if not isinstance(result, list) or (result and role_in(result[0], {})):
-        result = [result]  # a list of messages is one record
-    for own in result:
-        if not isinstance(own, Mapping | list | None):
-            raise TypeError(f"it returned a {type(own).__name__}, and not a dict, a list or None")
-    return [as_json(own) for own in result if own is not None]
-
-
-def _stored_lines(
-    function: Callable[[Any], Any], raw: Raw, keeps_originals: bool
-) -> Iterator[tuple[str, str]]:
-    try:
-        record = decoded(raw)
-    except RecordError as error:
-        yield _BAD, str(error)
-        return
-    if keeps_originals:
-        yield _ORIGINAL, raw if isinstance(raw, str) else as_json(record)
-    results = _results(function, record)
-    for text in results:
-        yield _RECORD, text
-    if not results:
-        yield _LEFT_OUT, f"{KEY} leaves it out"
-
-
-def map_file(
-    function: Callable[[Any], Any], name: str, path: DataFile, rows: Rows, keeps_originals: bool
-) -> MappedFile:
-    """`name` is the function's, and `rows` are those of the file at `path`."""
-    with scratch(cache_folder.create() / "mapped") as partial:
-        partial.chmod(0o600)
-        with partial.open("w") as file:
-            for line, raw in rows:
-                try:
-                    stored = list(_stored_lines(function, raw, keeps_originals))
-                except (Exception, SystemExit) as error:
-                    raise BadData(
-                        f"{path}, line {line}: {KEY} ({name}) failed on this record "
-                        f"({type(error).__name__}: {brief(error)}). Mend the function, or have "
-                        "it return None to leave such a record out."
-                    ) from error
-                file.writelines(json.dumps([line, *own]) + "\n" for own in stored)
-        mapped = MappedFile(file_digest(partial))
-        cache_folder.hold(mapped.path.name)
-        publish(partial, mapped.path)
-    cache_folder.prune()
-    return mapped
-
-
 Content = Conversation | str | Preference
 
 # A doubled brace, or a column's name in braces. JSON and an empty pair of braces are only text.
 _IN_A_TEMPLATE = re.compile(r"""\{\{|\{([^{}\s"'][^{}\n]*)\}|\}\}""")
-_USUAL_NAMES = {
-    "prompt": prompt_completion.PROMPTS + prompt_completion.OTHER_PROMPTS,
-    "completion": prompt_completion.ANSWERS + prompt_completion.OTHER_ANSWERS,
-}
-_OF_AN_ANSWER = ("completion", "messages", "text")
+_USUAL_NAMES = {"prompt": ALL_PROMPTS, "completion": ALL_ANSWERS}
+_ANSWER_COLUMNS = ("completion", "messages", "text")
 _APPROVAL = {
     True: "up thumbs_up thumbsup 👍 good positive like liked accepted approved correct helpful y",
     False: "down thumbs_down thumbsdown 👎 bad negative dislike disliked rejected incorrect "
@@ -147,7 +59,7 @@ class _Piece(NamedTuple):
 
     text: str
     column: str | None
-    conditions: dict[str, bool]  # by the column of each section around it: is that to be filled?
+    conditions: dict[str, bool]  # for each section around it, whether its column must be filled
 
 
 @dataclass(frozen=True)
@@ -177,7 +89,7 @@ class Template:
                     conditions = conditions | {name: mark == "#"}
                 elif mark == "/" and name in conditions:
                     pieces.append(_Piece(text, None, conditions))
-                    conditions = {own: conditions[own] for own in conditions if own != name}
+                    conditions = {other: conditions[other] for other in conditions if other != name}
                 else:
                     pieces.append(_Piece(text, match[1], conditions))
                 text = ""
@@ -198,7 +110,7 @@ class Template:
 
     @cached_property
     def required_columns(self) -> list[str]:
-        """The data may lack a column that has a section. It must have these."""
+        """The columns that the data must have, which are those without a section."""
         optional = {name for piece in self.pieces for name in piece.conditions}
         return [name for name in self.columns if name not in optional]
 
@@ -217,10 +129,90 @@ class Template:
         return text
 
 
-def constant_text(template: str | None) -> str | None:
-    """Returns the template's text if it names no column."""
-    parsed = Template.parse(template or "")
-    return None if parsed.columns else parsed.pieces[0].text or None
+@dataclass(frozen=True)
+class MappedFile:
+    """The records that data.map made of one file, stored in the cache folder."""
+
+    digest: str
+
+    @property
+    def path(self) -> Path:
+        return cache_folder.folder() / f"mapped-{self.digest}"
+
+    def _lines(self) -> Iterator[list[Any]]:
+        with self.path.open() as lines:
+            yield from map(json.loads, lines)
+
+    def rows(self) -> Rows:
+        """Yields the function's records, each with the line of the one that it was made from."""
+        for line, kind, text in self._lines():
+            if kind == _RECORD:
+                yield line, text
+            elif kind != _ORIGINAL:
+                yield line, (RecordError if kind == _BAD else Unwanted)(text)
+
+    def originals(self) -> Iterator[Any]:
+        """Yields, for each of `rows`, the record that the function got, if those were kept."""
+        original = None
+        for _, kind, text in self._lines():
+            if kind == _ORIGINAL:
+                original = decoded(text)
+            else:
+                yield original
+
+
+def map_file(
+    function: Callable[[Any], Any], name: str, path: DataFile, rows: Rows, keeps_originals: bool
+) -> MappedFile:
+    """Runs the function called `name` over the `rows` of a file, and stores what it returns."""
+    with scratch(cache_folder.create() / "mapped") as partial:
+        partial.chmod(0o600)
+        with partial.open("w") as file:
+            for line, raw in rows:
+                try:
+                    stored = list(_stored_lines(function, raw, keeps_originals))
+                except (Exception, SystemExit) as error:
+                    raise BadData(
+                        f"{path}, line {line}: {KEY} ({name}) failed on this record "
+                        f"({type(error).__name__}: {brief(error)}). Fix the function, or have "
+                        "it return None to leave such a record out."
+                    ) from error
+                file.writelines(json.dumps([line, *item]) + "\n" for item in stored)
+        mapped = MappedFile(file_digest(partial))
+        cache_folder.hold(mapped.path.name)
+        publish(partial, mapped.path)
+    cache_folder.prune()
+    return mapped
+
+
+def _stored_lines(
+    function: Callable[[Any], Any], raw: Raw, keeps_originals: bool
+) -> Iterator[tuple[str, str]]:
+    try:
+        record = decoded(raw)
+    except RecordError as error:
+        yield _BAD, str(error)
+        return
+    if keeps_originals:
+        yield _ORIGINAL, raw if isinstance(raw, str) else as_json(record)
+    results = _results(function, record)
+    for text in results:
+        yield _RECORD, text
+    if not results:
+        yield _LEFT_OUT, f"{KEY} leaves it out"
+
+
+def _results(function: Callable[[Any], Any], record: Any) -> list[str]:
+    """Returns the JSON text of each record that the function makes of this one."""
+    result = function(copy.deepcopy(record))
+    if isinstance(result, Iterator | tuple):
+        result = list(result)
+    if not isinstance(result, list) or (result and role_in(result[0], {})):
+        result = [result]  # a list of messages is one record
+    for item in result:
+        if not isinstance(item, Mapping | list | None):
+            raise TypeError(f"it returned a {type(item).__name__}, and not a dict, a list or None")
+    return [as_json(item) for item in result if item is not None]
 
 
 def _lines_of(rows: Rows) -> Rows:
@@ -236,8 +228,10 @@ def _lines_of(rows: Rows) -> Rows:
 
 @dataclass(frozen=True)
 class RecordMapping:
+    """How one source's files are read, and how its records become conversations or texts."""
+
     columns: dict[str, str] = field(default_factory=dict)  # as the user gave them
-    found_columns: dict[str, str] = field(default_factory=dict)  # by their names
+    found_columns: dict[str, str] = field(default_factory=dict)  # as their names suggest
     templates: dict[str, str] = field(default_factory=dict)  # by system, prompt and completion
     ignore_fields: tuple[str, ...] = ()
     ignore_files: tuple[str, ...] = ()
@@ -245,9 +239,9 @@ class RecordMapping:
     header: bool = True
     split_lines: bool = False
     every_tool_turn: bool = True
-    has_pairs: bool = False
-    asks: bool = False  # the records are to be answered, so they need no answer of their own
-    is_of_an_earlier_run: bool = False  # which began with data version 1 or 2
+    has_pairs: bool = False  # the records are preference pairs
+    asks: bool = False  # the records are prompts to generate from, so they need no answers
+    is_of_an_earlier_run: bool = False  # the run began with data version 1 or 2
     mapped: dict[DataFile, MappedFile] = field(default_factory=dict, repr=False)  # by data.map
 
     @staticmethod
@@ -270,7 +264,7 @@ class RecordMapping:
 
     @cached_property
     def all_columns(self) -> dict[str, str]:
-        """A template takes the place of the column for its field."""
+        """The given and the found columns, except for the fields that a template makes."""
         named = self.found_columns | self.columns
         return {ours: name for ours, name in named.items() if ours not in self.templates}
 
@@ -280,12 +274,10 @@ class RecordMapping:
 
     @cached_property
     def ignored(self) -> frozenset[str]:
-        """Whoever names a chosen answer as the only one has left the rejected one out."""
-        named = {clean_name(self.columns[ours]) for ours in self.columns if ours in _OF_AN_ANSWER}
+        """The clean names of data.ignore_fields, and the rejected side of a named chosen one."""
+        named = {clean_name(self.columns[ours]) for ours in self.columns if ours in _ANSWER_COLUMNS}
         others = [
-            rejected
-            for chosen, rejected in prompt_completion.PREFERENCES
-            if chosen in named and not self.has_pairs
+            rejected for chosen, rejected in PREFERENCES if chosen in named and not self.has_pairs
         ]
         return frozenset([*map(clean_name, self.ignore_fields), *others])
 
@@ -315,38 +307,32 @@ class RecordMapping:
             is_of_an_earlier_run=self.is_of_an_earlier_run,
         )
 
-    def read(self, record: Any, account: Account) -> Content:
-        """Returns what a decoded record holds. `account` learns which fields were not used."""
+    def read(self, record: Any, state: Account) -> Content:
+        """Returns what a decoded record holds. `state` learns which fields were not used."""
         if self.templates or self.ignored or "keep" in self.columns:
-            record = self._shaped(
-                {"messages": record} if isinstance(record, list) else record, account
-            )
+            record = self._apply_templates(record, state)
         if self.has_pairs:
-            return read_preference(record, account)
-        return read_record(record, account)
+            return read_preference(record, state)
+        return read_record(record, state)
 
-    def _shaped(self, record: Any, account: Account) -> dict[str, Any]:
+    def _apply_templates(self, record: Any, state: Account) -> dict[str, Any]:
         """Returns the record with its templates' texts in place of the columns that they took."""
+        if isinstance(record, list):
+            record = {"messages": record}
         fields = fields_of(record, "the record")
         if "keep" in self.columns and not self.asks:
             self._require_kept(fields)
-        made = {f"data.{key}": own.filled(fields, key) for key, own in self.parsed.items()}
+        made = {f"data.{key}": self.parsed[key].filled(fields, key) for key in self.parsed}
         taken = set(self._taken_columns())
-        if "prompt" in self.templates:  # which is the whole prompt, so no input is appended
-            inputs = {
-                *prompt_completion.INPUTS,
-                clean_name(self.columns.get("input", "input")),
-            } - taken
-            set_aside = Fields({name: fields[name] for name in inputs if name in fields})
-            set_aside.written = record
-            account.name_unused(set_aside, RECORD)
+        if "prompt" in self.templates:  # It is the entire prompt, so no input is appended.
+            inputs = {*INPUTS, clean_name(self.columns.get("input", "input"))} - taken
+            state.set_aside(fields, inputs)
             taken |= inputs
-        return {
-            name: value for name, value in record.items() if clean_name(name) not in taken
-        } | made
+        kept = {name: value for name, value in record.items() if clean_name(name) not in taken}
+        return kept | made
 
     def _taken_columns(self) -> Iterator[str]:
-        """Yields the columns that are dealt with, unless they also have a field to fill."""
+        """Yields the columns that are ignored or used up, unless they also have a field to fill."""
         named = {clean_name(name) for ours, name in self.all_columns.items() if ours != "keep"}
         yield from self.ignored - named
         for key, names in _USUAL_NAMES.items():

@@ -1,4 +1,4 @@
-"""Fetches the files at an fsspec URL, unless their copies are known to be the right ones."""
+"""Fetches the files at an fsspec URL, unless their local copies are known to be current."""
 
 import glob
 import hashlib
@@ -17,10 +17,10 @@ from finetune.data.copies import (
     Copy,
     Fetched,
     copies_folder,
-    keep_copy,
-    kept_copy,
-    note_path,
+    find_copy,
+    index_path,
     require_within,
+    store_copy,
 )
 from finetune.data.formats.folders import list_names
 from finetune.errors import BadData, MissingFile, Unavailable, UserError, brief, explain, note
@@ -30,7 +30,11 @@ from finetune.io.stores import open_store, refusals_of, without_credentials
 # What S3 and HTTP, Google's storage and the hub call a file's version.
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "xet_hash")
 _IN_A_URL = "%/:?#[]@!$&'()*+,;="
-_SILENT_SECONDS = 60
+_TIMEOUT_SECONDS = 60
+
+SIGNED_URLS = "SHARDTUNE_SIGNED_URLS"
+_URL = re.compile(r"(\w+::)*\w+://")
+_IN_ARCHIVE = re.compile(r"(?P<kind>zip|tar)://(?P<inside>.*?)::(?P<archive>.+)")
 
 
 @dataclass(frozen=True)
@@ -48,19 +52,19 @@ class RemoteListing:
     files: list[RemoteFile]
     left_out: list[str] = field(default_factory=list)
     commit: str | None = None
-    is_one_file: bool = False  # the URL is the file's own
+    is_one_file: bool = False  # the URL names the file itself
 
 
-def _described(path: str, name: str, info: dict[str, Any]) -> RemoteFile:
+def _remote_file(path: str, name: str, info: dict[str, Any]) -> RemoteFile:
     versions = [str(info[key]).replace('"', "") for key in _VERSION_KEYS if info.get(key)]
     version = versions[0] if versions else None
     return RemoteFile(path, name, info.get("size"), version, info.get("contentEncoding"))
 
 
-def file_now(store: Any, path: str, name: str) -> RemoteFile:
+def _current_info(store: Any, path: str, name: str) -> RemoteFile:
     store.invalidate_cache(path)
     try:
-        return _described(path, name, store.info(path))
+        return _remote_file(path, name, store.info(path))
     except FileNotFoundError as error:
         # Over HTTP, fsspec calls any failure a missing file.
         status = getattr(error.__cause__, "status", None)
@@ -70,7 +74,7 @@ def file_now(store: Any, path: str, name: str) -> RemoteFile:
 
 
 async def _send_as_signed(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
-    """Escapes only what no URL may hold. Encoded anew, a URL would no longer fit its signature."""
+    """Sends a request, escaping only what no URL may hold: more would break its signature."""
     from yarl import URL
 
     escaped = quote(str(request.url), safe=_IN_A_URL, errors="surrogateescape")
@@ -78,12 +82,12 @@ async def _send_as_signed(request: Any, send: Callable[[Any], Awaitable[Any]]) -
     return await send(request)
 
 
-def _on_the_web(url: str) -> RemoteListing:
+def _list_http(url: str) -> RemoteListing:
     import aiohttp
     import fsspec
 
     # By default aiohttp ends any download after five minutes, and ignores proxies.
-    timeout = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+    timeout = aiohttp.ClientTimeout(sock_connect=_TIMEOUT_SECONDS, sock_read=_TIMEOUT_SECONDS)
     client = {
         "timeout": timeout,
         "trust_env": True,
@@ -92,12 +96,12 @@ def _on_the_web(url: str) -> RemoteListing:
     }
     store = fsspec.filesystem("http", encoded=True, client_kwargs=client)
     name = unquote(posixpath.basename(urlsplit(without_credentials(url)).path)) or "data"
-    file = file_now(store, quote(url, safe=_IN_A_URL), name)
+    file = _current_info(store, quote(url, safe=_IN_A_URL), name)
     return RemoteListing(store, [file], is_one_file=True)
 
 
 def _at_commit(store: Any, path: str, commit: str | None) -> tuple[str, str | None]:
-    """For hf://, so that all files are of one commit, which a run can come back to."""
+    """Pins an hf:// path to a commit, so that all files are of one that a run can resume from."""
     from huggingface_hub import repo_info
 
     if path.startswith("buckets/"):
@@ -110,17 +114,17 @@ def _at_commit(store: Any, path: str, commit: str | None) -> tuple[str, str | No
 
 
 def _is_hidden(name: str, pattern: str) -> bool:
-    """A local * passes over these, and fsspec's does not."""
+    """Whether a local glob would skip the name for its leading dot. fsspec's glob does not."""
     return "/." in f"/{name}" and "/." not in f"/{pattern}"
 
 
 def folder_of(pattern: str) -> str:
-    """What comes before the first part with a wildcard."""
+    """Returns what comes before the first part of the pattern that has a wildcard."""
     return re.split(r"[^/]*[*?\[]", pattern, maxsplit=1)[0]
 
 
 def _matches(store: Any, path: str) -> tuple[str, dict[str, Any]]:
-    """The folder that names start from, and what the path names there."""
+    """Returns the folder that names are relative to, and the info of all that the path matches."""
     if not path.strip("/"):  # all of an archive
         return "", {"": {"type": "directory"}}
     try:
@@ -144,7 +148,7 @@ def _within(folder: str, path: str) -> str:
     return path.removeprefix(folder).lstrip("/")
 
 
-def list_store(store: Any, path: str) -> RemoteListing:
+def _list_store(store: Any, path: str) -> RemoteListing:
     store.invalidate_cache()  # a program may have listed it long ago
     root, matches = _matches(store, path.rstrip("/"))
     files = {}
@@ -154,31 +158,26 @@ def list_store(store: Any, path: str) -> RemoteListing:
             files[match] = info
             continue
         inside = {}
-        for own, details in store.find(match, detail=True).items():
-            if not own.endswith("/"):  # how a bucket's console marks a folder
-                inside[Path(_within(match, own))] = (own, details)
+        for member, details in store.find(match, detail=True).items():
+            if not member.endswith("/"):  # how a bucket's console marks a folder
+                inside[Path(_within(match, member))] = (member, details)
         listing = list_names(inside)
         files.update(inside[name] for name in listing.files)
         left_out += [_within(root, inside[name][0]) for name in listing.left_out]
-    described = [_described(own, _within(root, own), info) for own, info in files.items()]
+    described = [_remote_file(file, _within(root, file), info) for file, info in files.items()]
     return RemoteListing(store, described, left_out, is_one_file=list(files) == [path])
 
 
-def list_url(url: str, key: str, commit: str | None) -> RemoteListing:
+def _list_url(url: str, key: str, commit: str | None) -> RemoteListing:
     if url.startswith(("http://", "https://")):
-        return _on_the_web(url)
+        return _list_http(url)
     store, path = open_store(url, key)
     if not url.startswith("hf://"):
-        return list_store(store, path)
+        return _list_store(store, path)
     path, commit = _at_commit(store, path, commit)
-    listing = list_store(store, path)
+    listing = _list_store(store, path)
     listing.commit = commit
     return listing
-
-
-SIGNED_URLS = "SHARDTUNE_SIGNED_URLS"
-_URL = re.compile(r"(\w+::)*\w+://")
-_IN_ARCHIVE = re.compile(r"(?P<kind>zip|tar)://(?P<inside>.*?)::(?P<archive>.+)")
 
 
 def is_url(text: str) -> bool:
@@ -186,7 +185,7 @@ def is_url(text: str) -> bool:
 
 
 def lend_credentials(urls: list[str]) -> None:
-    """To this process and the ranks that it starts, whose config has the URLs without them."""
+    """Passes signed URLs, which a config leaves out, to this process and the ranks it starts."""
     names = set(map(without_credentials, urls))
     others = [url for url in _signed_urls() if without_credentials(url) not in names]
     os.environ[SIGNED_URLS] = "\n".join([*urls, *others])
@@ -207,7 +206,7 @@ def _with_credentials(url: str, key: str) -> str:
 
 
 def _query_digest(url: str) -> str | None:
-    """A query may choose the file, or only sign for it. So it is compared, and never stored."""
+    """Returns a digest of the query, which may choose the file but is too secret to store."""
     query = url.rpartition("?")[2]
     if "?" not in url or "=" not in query:
         return None
@@ -215,7 +214,7 @@ def _query_digest(url: str) -> str | None:
 
 
 def fetch_url(url: str, key: str, earlier: dict[str, Any] | None, max_bytes: int | None) -> Fetched:
-    """`earlier` is what a run recorded of it."""
+    """Returns local copies of the files at a URL. `earlier` is what a run recorded of them."""
     url = _with_credentials(url, key)
     query = _query_digest(url)
     if earlier and query is None:
@@ -234,7 +233,7 @@ class _Download:
     max_bytes: int | None
 
     def _label(self, name: str, is_one_file: bool = False) -> str:
-        """The file's own URL."""
+        """Returns the URL of one file of the source, without credentials."""
         url = without_credentials(self.url)
         if is_one_file:
             return url
@@ -245,11 +244,12 @@ class _Download:
         return f"{folder_of(url).rstrip('/')}/{name}"
 
     def as_recorded(self) -> Fetched | None:
+        """Returns the copies that the run began with, or None unless all are intact."""
         if self.earlier is None:
             return None
         copies = []
         for file in self.earlier["files"]:
-            copy = kept_copy(file["sha256"], file["url"], file["name"])
+            copy = find_copy(file["sha256"], file["url"], file["name"])
             if copy is None:
                 return None
             copies.append(copy)
@@ -260,14 +260,14 @@ class _Download:
             return self._from_archive(**parts.groupdict())
         commit = self.earlier["revision"] if self.earlier else None
         with refusals_of(self.url, self.key):
-            listing = list_url(os.path.expandvars(self.url), self.key, commit)
+            listing = _list_url(os.path.expandvars(self.url), self.key, commit)
         copies = self._copies(listing)
         etag = listing.files[0].version if listing.is_one_file else None
         left_out = tuple(map(self._label, listing.left_out))
         return Fetched(copies, listing.commit or etag, left_out)
 
     def _archive(self, archive: str) -> tuple[Path, str | None]:
-        """All of it, with its revision: not every server can send a part."""
+        """Returns an entire archive's path and revision, since not every server sends ranges."""
         if not is_url(archive):
             path = Path(expand_path(archive, self.key))
             if not path.is_file():
@@ -287,20 +287,20 @@ class _Download:
         import fsspec
 
         path, revision = self._archive(archive)
-        with path.open("rb") as file, _faults_of_archive(self.url, self.key):
+        with path.open("rb") as file, _archive_errors(self.url, self.key):
             store = fsspec.filesystem(kind, fo=file, skip_instance_cache=True)
-            listing = list_store(store, inside.lstrip("/"))
+            listing = _list_store(store, inside.lstrip("/"))
             members = self._wanted(listing)
             require_within(sum(member.size or 0 for member in members), self.max_bytes)
             copies = []
             for member in members:
                 label = self._label(member.name, listing.is_one_file)
                 unpack = partial(store.get_file, member.path)
-                copies.append(keep_copy(unpack, label, member.name))
+                copies.append(store_copy(unpack, label, member.name))
         return Fetched(tuple(copies), revision, tuple(map(self._label, listing.left_out)))
 
     def _wanted(self, listing: RemoteListing) -> list[RemoteFile]:
-        """A run goes on without the files that have come since it began."""
+        """Returns the files to fetch. A resumed run leaves out those added since it began."""
         recorded = {file["name"] for file in self.earlier["files"]} if self.earlier else set()
         return [file for file in listing.files if file.name in recorded] or listing.files
 
@@ -310,16 +310,16 @@ class _Download:
         copies = {}
         for file in files:
             # Without a version, nothing shows that a copy is still right.
-            if file.version and self._note(file).exists():
+            if file.version and self._index_path(file).exists():
                 label = self._label(file.name, listing.is_one_file)
-                if copy := kept_copy(self._note(file).read_text(), label, file.name):
+                if copy := find_copy(self._index_path(file).read_text(), label, file.name):
                     copies[file] = copy
-        if lacking := [file for file in files if file not in copies]:
-            copies |= self._downloaded(listing, lacking)
+        if missing := [file for file in files if file not in copies]:
+            copies |= self._downloaded(listing, missing)
         return tuple(copies[file] for file in files)
 
-    def _note(self, file: RemoteFile) -> Path:
-        return note_path(os.path.expandvars(self.url), file.name, file.version, file.size)
+    def _index_path(self, file: RemoteFile) -> Path:
+        return index_path(os.path.expandvars(self.url), file.name, file.version, file.size)
 
     def _downloaded(
         self, listing: RemoteListing, files: list[RemoteFile]
@@ -333,11 +333,11 @@ class _Download:
             for file in files:
                 label = self._label(file.name, listing.is_one_file)
                 write = partial(self._write, listing.store, file, label, advance)
-                copies[file] = keep_copy(write, label, file.name)
+                copies[file] = store_copy(write, label, file.name)
                 # A server may answer a HEAD without looking at the file, and so with any version.
                 is_as_listed = _has_listed_size(file, copies[file].path)
                 if file.version and is_as_listed:
-                    write_text(self._note(file), copies[file].sha256)
+                    write_text(self._index_path(file), copies[file].sha256)
         return copies
 
     def _write(
@@ -360,7 +360,7 @@ class _Download:
             is_as_listed = _has_listed_size(file, path)
             has_changed = False
             if file.version or not is_as_listed:
-                has_changed = file_now(store, file.path, file.name) != file
+                has_changed = _current_info(store, file.path, file.name) != file
         # The length that came with the download counts for more than the listing's.
         size = path.stat().st_size
         is_cut_short = not is_as_listed and size < (file.size or 0) and size != callback.size
@@ -372,7 +372,7 @@ class _Download:
 
 
 def _has_listed_size(file: RemoteFile, copy: Path) -> bool:
-    """Returns True also where the listing does not give the size of the content."""
+    """Whether the copy has the listed size, or the listing does not give the content's size."""
     return bool(file.encoding) or file.size in (None, copy.stat().st_size)
 
 
@@ -395,13 +395,13 @@ def _progress_bar(size: int) -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
-def _faults_of_archive(url: str, key: str) -> Iterator[None]:
+def _archive_errors(url: str, key: str) -> Iterator[None]:
     name = f"{key}: {without_credentials(url)}"
     try:
         yield
     except FileNotFoundError:
         raise MissingFile(f"{name} does not exist in its archive. Check the name.") from None
-    except Exception as error:  # each kind of archive and of compression has its own
+    except Exception as error:  # Each kind of archive and of compression raises its own types.
         if explain(error):
             raise
         raise BadData(f"{name} can't be unpacked ({brief(error)}). Check the archive.") from None
