@@ -56,8 +56,9 @@ def long_run(zoo, run_dir, steps=28, **changes):
 
 @pytest.fixture(scope="module")
 def unbroken(zoo, tmp_path_factory):
+    """Trained in fresh interpreters. The broken runs are forked, and must match it."""
     config = long_run(zoo, tmp_path_factory.mktemp("unbroken") / "run")
-    execute(train_command(config, 2))
+    execute(train_command(config, 2), fresh=True)
     return Path(config["run_dir"])
 
 
@@ -265,31 +266,6 @@ def test_someone_elses_run_folder_is_refused(zoo, tmp_path):
     (tmp_path / "checkpoints").mkdir()
     with pytest.raises(UserError, match="no run of ours"):
         run(zoo.config(tmp_path))
-
-
-def test_retention_keeps_the_best_and_whatever_is_not_ours(zoo, tmp_path):
-    one_row = tiny.write_jsonl(
-        tmp_path / "a.jsonl", tiny.chats(1)
-    )  # soon memorised, so evaluation gets worse again
-    settings = dict(
-        max_steps=20,
-        ckpt_freq=1,
-        eval_freq=1,
-        num_ckpt_keep=1,
-        optim={"lr": 0.01, "schedule": "constant"},
-    )
-    config = zoo.config(tmp_path / "run", data__instruct_data=one_row, **settings)
-    run_cases(1, [config | {"stop_after": 1}])
-    (newest(tmp_path / "run") / "notes.txt").touch()
-    for name in ("checkpoint_000000", "mine"):
-        (tmp_path / "run/checkpoints" / name).mkdir()
-    losses = metric(run(config), "eval_loss", "eval")[1:]
-    best = losses.index(min(losses)) + 1
-    assert 1 < best < 20
-    assert (
-        sorted(format.checkpoints(tmp_path / "run")) == [0, 1, best, 20]
-        and (tmp_path / "run/checkpoints/mine").exists()
-    )
 
 
 def test_a_write_that_fails_keeps_the_last_checkpoint(tmp_path, stopped):

@@ -368,11 +368,11 @@ def test_a_launch_that_did_not_see_the_mirror_spoils_no_later_work(
     )
 
 
-def test_a_fetch_that_fails_leaves_no_finished_run(zoo, tmp_path):
-    run(mirrored(zoo, tmp_path / "a", tmp_path / "far", max_steps=1))
+def test_a_fetch_that_fails_leaves_no_finished_run(zoo, tmp_path, unbroken):
+    shutil.copytree(unbroken, tmp_path / "far")
     full = OSError(errno.ENOSPC, "No space left on device")
     with mock.patch.object(RemoteRun, "download", side_effect=full), pytest.raises(OSError):
-        run(mirrored(zoo, tmp_path / "b", tmp_path / "far", max_steps=1))
+        run(mirrored(zoo, tmp_path / "b", tmp_path / "far"))
     left = run_file(tmp_path / "b")
     assert (left["finished"], left["status"], left["error"]["kind"]) == (False, "failed", "disk")
 

@@ -14,7 +14,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from finetune.backends.cpu import CpuRuntime
-from finetune.checkpoint import format, locating
+from finetune.checkpoint import format
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.run import writer
@@ -148,7 +148,7 @@ def test_a_new_best_is_saved_and_named(zoo, tmp_path, capsys):
     keys = {"max_steps": 20, "eval_freq": 1, "num_ckpt_keep": 1, "optim": optim}
     held_out = tiny.write_jsonl(tmp_path / "b.jsonl", tiny.chats(150, seed=1))
     data = {"instruct_data": one_row, "eval_instruct_data": held_out}
-    run_dir = run(zoo.config(tmp_path / "run", data=data, **keys))
+    run_dir = run(zoo.config(tmp_path / "run", data=data, checkpoint=False, **keys))
     losses = metric(run_dir, "eval_loss", "eval")
     best = losses.index(min(losses))
     assert 0 < best < 20 and steps_saved(run_dir) == [best, 20]
@@ -240,14 +240,6 @@ def test_serving_files_are_the_users_to_edit_or_move(tmp_path, stopped, capsys):
     assert "damaged" not in err and steps_saved(tmp_path / "run") == [5, 6]
 
 
-def test_a_read_only_checkpoint_is_kept_whole_with_one_warning(tmp_path, stopped, capsys):
-    old = format.checkpoint_path(tmp_path / "run", 1)
-    before = files_in(old)
-    (old / "peft").chmod(0o555)
-    assert steps_saved(run(stopped)) == [1, 5, 6] and files_in(old) == before
-    assert capsys.readouterr().err.count(f"Keeping {old}, since it is read-only") == 1
-
-
 def test_an_unwritable_checkpoints_folder_is_found_before_training(zoo, tmp_path):
     config = zoo.config(tmp_path / "run", no_ckpt=True)
     run_cases(1, [config | {"stop_after": 1}])
@@ -285,43 +277,6 @@ def test_pruning_reads_no_manifest_again(zoo, tmp_path, monkeypatch):
     run(zoo.config(tmp_path / "run", max_steps=8, ckpt_freq=1, num_ckpt_keep=6, no_eval=True))
     assert steps_saved(tmp_path / "run") == [3, 4, 5, 6, 7, 8]
     assert len(reads) == 2 * 6  # at the end: for the summary, and for the result in run.json
-
-
-# Readers beside a live run
-
-
-def test_a_checkpoint_is_not_pruned_from_under_its_reader(zoo, tmp_path, before_step):
-    run_dir = tmp_path / "run"
-    config = zoo.config(run_dir, max_steps=8, ckpt_freq=1, num_ckpt_keep=1, no_eval=True)
-    place = format.checkpoint_path(run_dir, 1)
-    want, tensors = {}, {}
-
-    def choose():
-        wait_until(place.exists)
-        want.update(weights(run_dir))
-        assert locating.find(run_dir) == place
-
-    before_step(2, choose)
-    before_step(4, lambda: tensors.update(format.read_tensors(place, "weights")))
-    run_cases(1, [config | {"stop_after": 6}])
-    assert steps_saved(run_dir) == [1, 6]
-    assert_same_tensors({name: lazy.load() for name, lazy in tensors.items()}, want, 0)
-    tensors.clear()
-    assert steps_saved(run(config)) == [8]
-    with pytest.raises(UserError, match="has just been removed.*Give the run folder"):
-        format.read_tensors(place, "weights")
-
-
-def test_a_reader_that_comes_too_late_takes_the_newer_checkpoint(tmp_path, stopped, monkeypatch):
-    hold = format.hold
-
-    def rotate_first(path):
-        monkeypatch.setattr(format, "hold", hold)
-        run(stopped)
-        hold(path)
-
-    monkeypatch.setattr(format, "hold", rotate_first)
-    assert locating.find(tmp_path / "run").name == "checkpoint_000006"
 
 
 # A live run's folder

@@ -5,7 +5,9 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import torch
 import yaml
@@ -18,6 +20,7 @@ from finetune.checkpoint import format
 from finetune.checkpoint.history import read_rows
 from finetune.config.parsing import config_from
 from finetune.training.trainer import train
+from tests.support import fork_server
 
 ROOT = Path(__file__).parents[2]
 
@@ -81,18 +84,32 @@ def train_command(config, ranks=0, *options):
     ]
 
 
-def execute(command, check=True, timeout=900, env=None, **options):
+def execute(command, check=True, timeout=900, env=None, fresh=False, **options):
+    """Runs a command to its end. One of ours is forked, unless it needs a `fresh` interpreter."""
+    command = list(map(str, command))
     options.setdefault("cwd", ROOT)
-    result = subprocess.run(
-        list(map(str, command)),
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-        env=os.environ | (env or {}),
-        **options,
-    )
+    if not (fresh or env or options.keys() - {"cwd", "input"}) and fork_server.can_fork(command):
+        result = _run_forked(command, timeout, **options)
+    else:
+        env = os.environ | (env or {})
+        result = subprocess.run(
+            command, capture_output=True, text=True, timeout=timeout, env=env, **options
+        )
     assert not (check and result.returncode), result.stdout[-3000:] + result.stderr[-6000:]
     return result
+
+
+def _run_forked(command, timeout, cwd, input=""):
+    with ExitStack() as stack:
+        stdin, stdout, stderr = (stack.enter_context(TemporaryFile("a+")) for _ in range(3))
+        stdin.write(input)
+        stdin.seek(0)
+        process = fork_server.fork(command, cwd, stdin, stdout, stderr)
+        stack.callback(process.terminate)
+        status = process.wait(timeout)
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, status, stdout.read(), stderr.read())
 
 
 def run_cases(ranks, configs, env=None):
@@ -113,6 +130,8 @@ def run_cases(ranks, configs, env=None):
             cases,
         ],
         env=env,
+        # A long launch can afford it, and its ranks then order sets differently, as real ones do.
+        fresh=len(configs) >= 10,
     )
 
 

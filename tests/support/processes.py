@@ -1,22 +1,23 @@
 """Runs that go on in the background, to be signalled or killed."""
 
+import os
 import subprocess
 import time
 
 import psutil
 
+from tests.support import fork_server
 from tests.support.launch import ROOT, metric
 
 
-def start(command, log, **options):
-    with open(log, "a") as file:
+def start(command, log, cwd=ROOT, fresh=False, **options):
+    """Starts a command in a new session. One of ours is forked, as by `execute`."""
+    command = list(map(str, command))
+    with open(log, "a") as file, open(os.devnull) as nothing:
+        if not (fresh or options) and fork_server.can_fork(command):
+            return fork_server.fork(command, cwd, nothing, file, file)
         return subprocess.Popen(
-            command,
-            stdout=file,
-            stderr=file,
-            cwd=options.pop("cwd", ROOT),
-            start_new_session=True,
-            **options,
+            command, stdout=file, stderr=file, cwd=cwd, start_new_session=True, **options
         )
 
 

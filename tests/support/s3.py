@@ -42,7 +42,7 @@ def serve_bucket(monkeypatch):
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     bucket = Bucket()
     server = make_server("127.0.0.1", 0, bucket, threaded=True)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     for name, value in {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
         "AWS_ACCESS_KEY_ID": "test",
