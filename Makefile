@@ -76,7 +76,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint $(LLAMA) $(BNB) $(TRANSFORMERS4)
-	$(BIN)/pytest -n 2 --dist loadfile -q
+	$(BIN)/pytest -n 2 --dist loadfile -q --durations=25
 
 test-slow: test-newest-torch $(LLAMA) $(OLLAMA) $(BNB) $(TRANSFORMERS4) $(TRITON)
 	$(BIN)/pytest -n 2 --dist loadfile -q -m 'slow and not xla and not emulated'

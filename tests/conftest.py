@@ -1,5 +1,7 @@
+import gc
 import os
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -17,11 +19,71 @@ os.environ.update(
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# In CI, these are the only reasons to skip, since installing something would not remove them.
+SKIPS_ALLOWED_IN_CI = [
+    "this processor",
+    "this combination",
+    "needs Linux",
+    "needs root",
+    "needs AWS's neuronx-distributed",  # only AWS's own index has it
+]
+EMPTY_PLOT = '<svg viewBox="0 0 1 1"></svg>'
+
 
 def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="shardtune-cache-")
     config.add_cleanup(cache.cleanup)
     os.environ["SHARDTUNE_CACHE"] = cache.name
+
+
+def fail_a_skip_in_ci(report):
+    """Turns a skip into a failure where CI is set, so that no missing tool goes unnoticed."""
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if not any(allowed in reason for allowed in SKIPS_ALLOWED_IN_CI):
+            report.outcome = "failed"
+            report.longrepr = f"CI must run this test. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_a_skip_in_ci((yield))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could tell. Commands that the tests start still call the real fsync."""
+    with mock.patch.object(os, "fsync", lambda descriptor: None):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_garbage_collections():
+    """Keeps what has been imported so far out of each later `gc.collect()`."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_plots():
+    """Drawing a report's curves takes longer than training a tiny model. See `real_plots`."""
+    from finetune.report import page
+
+    draw = page._draw
+    with mock.patch.object(page, "_draw", lambda *_: EMPTY_PLOT):
+        yield draw
+
+
+@pytest.fixture
+def real_plots(empty_plots, monkeypatch):
+    """Has matplotlib draw the curves, for a test that looks inside them."""
+    monkeypatch.setattr("finetune.report.page._draw", empty_plots)
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +111,11 @@ def either_cpu_kernels(request, monkeypatch):
     if request.param == "plain":
         monkeypatch.setattr(operators, "loaded", None)
     elif operators.loaded is None:
-        pytest.skip("this machine can't compile the kernels")
+        import torch
+
+        if "AVX" not in torch.backends.cpu.get_cpu_capability():
+            pytest.skip("there are no kernels for this processor")
+        pytest.skip("needs g++ on Linux")
 
 
 @pytest.fixture

@@ -5,9 +5,12 @@ import re
 import sys
 
 import matplotlib
+import pytest
 
 from finetune.report.page import curve, plot
 from tests.support.launch import execute
+
+pytestmark = pytest.mark.usefixtures("real_plots")
 
 ROWS = [{"step": step, "loss": 1 / step} for step in range(1, 6)]
 
@@ -37,9 +40,9 @@ def test_matplotlib_loads_late_and_without_a_notebooks_backend():
     script = """
 import sys
 from finetune import command
-from finetune.run import plots, report
+from finetune.report import page, run_report
 assert "matplotlib" not in sys.modules
-command.run(lambda: print(plots.plot("Loss", plots.Curve("", [1], [0.0]))))
+command.run(lambda: print(page.plot("Loss", page.Curve("", [1], [0.0]))))
 """
     result = execute([sys.executable, "-c", script], env=os.environ | {"MPLBACKEND": "absent"})
     assert "<svg" in result.stdout and not result.stderr

@@ -14,9 +14,7 @@ from tests.support.launch import ROOT, free_port
 from utils import export
 
 SERVER = shutil.which("llama-server", path=f"{ROOT}/.tools/llama/bin:{os.environ['PATH']}")
-needs_llama_cpp = pytest.mark.skipif(
-    not SERVER and not os.environ.get("CI"), reason="needs llama.cpp"
-)
+needs_llama_cpp = pytest.mark.skipif(not SERVER, reason="needs llama.cpp")
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Exports, and what other programs make of them."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -14,7 +13,7 @@ from utils import export, extend_model_vocab
 
 TRANSFORMERS4 = ROOT / ".tools/transformers4"
 needs_transformers4 = pytest.mark.skipif(
-    not TRANSFORMERS4.exists() and not os.environ.get("CI"),
+    not TRANSFORMERS4.exists(),
     reason="needs make .tools/transformers4",
 )
 MESSAGES = [

@@ -64,7 +64,9 @@ def test_a_grid_has_every_combination_each_in_a_folder_of_its_own(zoo):
     assert len(folders) == 4 and {own.parent for own in folders} == {folder} == {Path("runs")}
 
 
-def test_a_comparison_shows_what_differs_and_replaces_only_itself(zoo, tmp_path, capsys):
+def test_a_comparison_shows_what_differs_and_replaces_only_itself(
+    zoo, tmp_path, capsys, real_plots
+):
     first = run(zoo.config(tmp_path / "<b>a"))
     second = run(zoo.config(tmp_path / "b", lora__rank=2, data__eval_instruct_data=zoo.train))
     out = tmp_path / "both.html"
