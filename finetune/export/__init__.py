@@ -1,4 +1,4 @@
-"""The export command: its arguments, and the upload to the Hugging Face hub."""
+"""The export command: writes PEFT, Hugging Face, Mistral, GGUF and Ollama files, and uploads."""
 
 from finetune.export.command import FORMATS, GGUF_TYPES, export_to
 

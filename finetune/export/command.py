@@ -13,15 +13,11 @@ _QUANTIZED_BY_LLAMA_CPP = (
     *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_0", "q4_1", "q4_k_s", "q4_k_m"),
     *("q5_0", "q5_1", "q5_k_s", "q5_k_m", "q6_k", "iq4_nl", "iq4_xs"),
 )
-# Each spelling that --dtype takes, with GGUF's.
+_GGUF_FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+# Maps each value of --dtype to GGUF's name for it.
 GGUF_TYPES = {
-    "f16": "f16",
-    "bf16": "bf16",
-    "q8_0": "q8_0",
-    "f32": "f32",
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float32": "f32",
+    **{name: name for name in ("f16", "bf16", "q8_0", "f32")},
+    **_GGUF_FLOATS,
     **{name: name for name in _QUANTIZED_BY_LLAMA_CPP},
 }
 
@@ -36,7 +32,7 @@ def export_to(
     push: str | None = None,
     public: bool = False,
 ) -> None:
-    """It needs `out`, `push` or both."""
+    """Exports a model to the path `out`, to the hub repository `push`, or to both."""
     dtype = dtype and dtype.lower()
     _check_arguments(out, format, dtype)
     if format in _AS_GGUF:
@@ -48,18 +44,17 @@ def export_to(
     elif public:
         raise UserError("--public needs --push OWNER/NAME.")
 
-    import torch
-
     from finetune.checkpoint.locating import open_model
     from finetune.export.export import export, how_to_use
     from finetune.export.pushing import push_export
     from finetune.weights import privacy, provenance
     from finetune.weights.provenance import shareable
+    from finetune.weights.tensors import FLOAT_DTYPES
 
     base, trained = open_model(model, checkpoint, step)
     gguf_type = GGUF_TYPES[dtype or "f16"]
-    dtypes = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
-    own_dtype = dtypes.get(gguf_type) if dtype else None  # PyTorch has no quantised type
+    dtypes = {short: FLOAT_DTYPES[name] for name, short in _GGUF_FLOATS.items()}
+    torch_dtype = dtypes.get(gguf_type) if dtype else None  # PyTorch has no quantised type
     made_by = provenance.of_export(base, trained) or {}
     if left_out := len(made_by.get("labels", {})) - len(shareable(made_by).get("labels", {})):
         log.warning(f"{left_out} label(s) hold a path, a login or a token, and are not exported.")
@@ -69,12 +64,12 @@ def export_to(
             f"default: {brief(trained.info.system_prompt)!r}"
         )
     if repository:
-        push_export(repository, base, trained, out, own_dtype, gguf_type)
+        push_export(repository, base, trained, out, torch_dtype, gguf_type)
         return
     assert out
-    export(base, trained, format, out, dtype=own_dtype, gguf_type=gguf_type)
+    export(base, trained, format, out, dtype=torch_dtype, gguf_type=gguf_type)
     log.info(f"Wrote {out}")
-    if left := privacy.left_in(out, base, trained, made_by):
+    if left := privacy.find_leak(out, base, trained, made_by):
         log.warning(
             f"{left[0]} holds {left[1]}, from the text of the chat template, its variables or one "
             "of the base's files. Take it out before you share the export."

@@ -1,4 +1,4 @@
-"""Writes a Hugging Face model folder."""
+"""Writes a Hugging Face model folder, with a config that transformers 4 and 5 both read."""
 
 import copy
 import shutil
@@ -13,6 +13,7 @@ from finetune.io.files import write_json
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo, Provenance
 from finetune.weights.native import NativeModel
+from finetune.weights.quantized.declared import sections
 from finetune.weights.quantized.schemes import unquantized_config
 from finetune.weights.rounding import rounded
 from finetune.weights.served import listed_stop_tokens as listed_stop_tokens
@@ -21,104 +22,79 @@ from model.native.args import ModelArgs
 
 Config = dict[str, Any]
 
-# The types whose version 4 had RoPE for each type of layer, with its key for the windows' theta.
+SHARD_BYTES = 5 * 10**9
+# transformers 4's key for the sliding windows' theta, where RoPE differs by type of layer.
 _WINDOW_THETA_KEYS = {"gemma3_text": "rope_local_base_freq", "olmo3": "rope_theta"}
 _NOT_OF_SCALING = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-
-
-def _sections(config: Config) -> list[Config]:
-    """The config, and those of its text model and towers."""
-    sections = [config]
-    for key, value in config.items():
-        if key.endswith("_config") and isinstance(value, dict):
-            sections += _sections(value)
-    return sections
-
-
-def _add_older_rope_keys(section: Config) -> None:
-    """Version 4 ignores rope_parameters, and silently takes its default theta."""
-    rope = section.get("rope_parameters")
-    if not isinstance(rope, dict):
-        return
-    window_key = _WINDOW_THETA_KEYS.get(section.get("model_type", ""))
-    if window_key and "full_attention" in rope:
-        if window_theta := (rope.get("sliding_attention") or {}).get("rope_theta"):
-            section[window_key] = window_theta
-        rope = rope["full_attention"] or {}
-    if "rope_theta" not in rope:
-        return
-    section["rope_theta"] = rope["rope_theta"]
-    if "partial_rotary_factor" in rope:
-        section["partial_rotary_factor"] = rope["partial_rotary_factor"]
-    if rope.get("rope_type", "default") != "default" or rope.keys() - _NOT_OF_SCALING:
-        section["rope_scaling"] = dict(rope)
-        if window_key:  # version 5 would give this to every layer, over their own parameters
-            del section["rope_parameters"]
-
-
-def _add_older_expert_count(section: Config) -> None:
-    is_qwens = str(section.get("model_type")).startswith("qwen")
-    if is_qwens and "num_local_experts" in section:
-        section["num_experts"] = section["num_local_experts"]
-
-
-def _rope_as_read(config: Config) -> list[Any] | None:
-    """By transformers 5. None if it refuses the config."""
-    from transformers import AutoConfig
-
-    try:
-        read = AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
-    except Exception:
-        return None
-    return [section.get("rope_parameters") for section in _sections(read)]
-
-
-def _changed_if_harmless(config: Config, change: Callable[[Config], None]) -> Config:
-    """A few types refuse a key, or read it otherwise. Version 5 must not pay for version 4."""
-    changed = copy.deepcopy(config)
-    for section in _sections(changed):
-        change(section)
-    if changed == config or _rope_as_read(changed) != _rope_as_read(config):
-        return config
-    return changed
-
-
-def for_every_reader(config: Config, stop_tokens: list[int]) -> Config:
-    def set_stop_tokens(section: Config) -> None:
-        is_of_text = "text_config" in section or "vocab_size" in section
-        listed = section.get("eos_token_id")
-        if stop_tokens and is_of_text and stop_tokens not in (listed, [listed]):
-            section["eos_token_id"] = stop_tokens[0] if len(stop_tokens) == 1 else stop_tokens
-
-    for change in (_add_older_rope_keys, _add_older_expert_count, set_stop_tokens):
-        config = _changed_if_harmless(config, change)
-    return config
-
-
 _TEKKEN_SIZE = 131072
 _SMALL_3_THETA = 1e8
 _CONTEXT_BY_DIM = {6144: 65536, 12288: 131072}  # Mixtral 8x22B and Mistral Large 2
 
 
-def _mistrals_context(args: ModelArgs) -> int:
-    is_small_3 = args.rope.theta == _SMALL_3_THETA and not any(args.windows)
-    if args.vocab_size == _TEKKEN_SIZE and not is_small_3:  # Nemo, and what followed it
-        return 131072
-    return _CONTEXT_BY_DIM.get(args.dim, 32768)
+def write_model(
+    folder: Path,
+    base: BaseModel,
+    config: dict[str, Any],
+    tensors: Tensors,
+    info: AdapterInfo,
+    origin: Path | None = None,
+    provenance: Provenance | None = None,
+    towers: Tensors | None = None,
+) -> None:
+    """Writes a model folder, given a config in Hugging Face's terms.
+
+    `origin` is where the trained tensors came from. `towers` replace those tensors of the base's
+    files that the backbone does not have.
+    """
+    files = base.files
+    dtype = str(base.dtype_of(tensors)).removeprefix("torch.")
+    config = unquantized_config(config) | {"dtype": dtype, "torch_dtype": dtype}
+    if "dtype" in (config.get("text_config") or {}):
+        config["text_config"] = config["text_config"] | {"dtype": dtype}
+    for path in files.folder.glob("*processor_config.json"):
+        shutil.copyfile(path, folder / path.name)
+    served = write_served(folder, files, info, origin)
+    if served and (files.format != "hf" or not served.source):
+        config["bos_token_id"] = served.tokenizer.bos_token_id
+    stop_tokens = served.stop_tokens if served else []
+    write_json(folder / "config.json", _for_transformers_4_and_5(config, stop_tokens))
+    (folder / "README.md").write_text(model_card(files, provenance), encoding="utf-8")
+    write_weights(folder, file_tensors(base, tensors, towers))
 
 
-def context_length(base: NativeModel) -> int:
-    config = base.config.get("text_config", base.config)
-    if stated := config.get("max_position_embeddings") or config.get("max_seq_len"):
-        return stated
-    # params.json usually states none. These are the lengths of the releases.
-    if base.family != "llama":
-        return _mistrals_context(base.args)
-    if base.args.rope.kind == "llama3":  # Llama 3.1 and later
-        return 131072
-    if base.args.vocab_size > 32000:  # Llama 3
-        return 8192
-    return 4096
+def file_tensors(base: BaseModel, tensors: Tensors, towers: Tensors | None = None) -> Tensors:
+    in_file = base.stored.layout.to_file(tensors)
+    if base.files.format == "hf":  # another format has other names for the vision tower
+        in_file |= base.stored.vision
+        for name, lazy in (towers or {}).items():
+            in_file[name] = rounded(name, lazy, in_file[name].dtype)
+    return in_file
+
+
+def write_weights(folder: Path, tensors: Tensors) -> None:
+    shards = _in_shards(tensors)
+    if len(shards) == 1:
+        write_safetensors(folder / "model.safetensors", tensors)
+        return
+    file_of: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_safetensors(folder / file, shard)
+        file_of |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": total_bytes(tensors)}, "weight_map": file_of}
+    write_json(folder / "model.safetensors.index.json", index)
+
+
+def _in_shards(tensors: Tensors) -> list[Tensors]:
+    shards: list[Tensors] = [{}]
+    size = 0
+    for name, lazy in tensors.items():
+        if shards[-1] and size + lazy.nbytes > SHARD_BYTES:
+            shards.append({})
+            size = 0
+        shards[-1][name] = lazy
+        size += lazy.nbytes
+    return shards
 
 
 def config_for(base: NativeModel) -> dict[str, Any]:
@@ -177,69 +153,82 @@ def _window_keys(base: NativeModel) -> dict[str, Any]:
     return keys
 
 
-SHARD_BYTES = 5 * 10**9
+def context_length(base: NativeModel) -> int:
+    config = base.config.get("text_config", base.config)
+    if stated := config.get("max_position_embeddings") or config.get("max_seq_len"):
+        return stated
+    # params.json usually states none. These are the lengths of the releases.
+    if base.family != "llama":
+        return _mistral_context_length(base.args)
+    if base.args.rope.kind == "llama3":  # Llama 3.1 and later
+        return 131072
+    if base.args.vocab_size > 32000:  # Llama 3
+        return 8192
+    return 4096
 
 
-def write_model(
-    folder: Path,
-    base: BaseModel,
-    config: dict[str, Any],
-    tensors: Tensors,
-    info: AdapterInfo,
-    origin: Path | None = None,
-    provenance: Provenance | None = None,
-    towers: Tensors | None = None,
-) -> None:
-    """`config` is the model's, in Hugging Face's terms. `origin` is that of what was trained.
-
-    `towers` take the place of those tensors of the base's files that the backbone does not have.
-    """
-    files = base.files
-    dtype = str(base.dtype_of(tensors)).removeprefix("torch.")
-    config = unquantized_config(config) | {"dtype": dtype, "torch_dtype": dtype}
-    if "dtype" in (config.get("text_config") or {}):
-        config["text_config"] = config["text_config"] | {"dtype": dtype}
-    for path in files.folder.glob("*processor_config.json"):
-        shutil.copyfile(path, folder / path.name)
-    served = write_served(folder, files, info, origin)
-    if served and (files.format != "hf" or not served.source):
-        config["bos_token_id"] = served.tokenizer.bos_token_id
-    stop_tokens = served.stop_tokens if served else []
-    write_json(folder / "config.json", for_every_reader(config, stop_tokens))
-    (folder / "README.md").write_text(model_card(files, provenance), encoding="utf-8")
-    write_weights(folder, file_tensors(base, tensors, towers))
+def _mistral_context_length(args: ModelArgs) -> int:
+    is_small_3 = args.rope.theta == _SMALL_3_THETA and not any(args.windows)
+    if args.vocab_size == _TEKKEN_SIZE and not is_small_3:  # Nemo, and what followed it
+        return 131072
+    return _CONTEXT_BY_DIM.get(args.dim, 32768)
 
 
-def file_tensors(base: BaseModel, tensors: Tensors, towers: Tensors | None = None) -> Tensors:
-    in_file = base.stored.layout.to_file(tensors)
-    if base.files.format == "hf":  # another format has other names for the vision tower
-        in_file |= base.stored.vision
-        for name, lazy in (towers or {}).items():
-            in_file[name] = rounded(name, lazy, in_file[name].dtype)
-    return in_file
+def _for_transformers_4_and_5(config: Config, stop_tokens: list[int]) -> Config:
+    def set_stop_tokens(section: Config) -> None:
+        is_text_model = "text_config" in section or "vocab_size" in section
+        listed = section.get("eos_token_id")
+        if stop_tokens and is_text_model and stop_tokens not in (listed, [listed]):
+            section["eos_token_id"] = stop_tokens[0] if len(stop_tokens) == 1 else stop_tokens
+
+    for change in (_add_older_rope_keys, _add_older_expert_count, set_stop_tokens):
+        config = _changed_if_harmless(config, change)
+    return config
 
 
-def write_weights(folder: Path, tensors: Tensors) -> None:
-    shards = _in_shards(tensors)
-    if len(shards) == 1:
-        write_safetensors(folder / "model.safetensors", tensors)
+def _changed_if_harmless(config: Config, change: Callable[[Config], None]) -> Config:
+    """Applies a change to every section, unless version 5 then fails or reads another RoPE."""
+    changed = copy.deepcopy(config)
+    for section in sections(changed):
+        change(section)
+    if changed == config or _rope_as_read(changed) != _rope_as_read(config):
+        return config
+    return changed
+
+
+def _rope_as_read(config: Config) -> list[Any] | None:
+    """Returns each section's RoPE as transformers 5 reads it, or None if it refuses the config."""
+    from transformers import AutoConfig
+
+    try:
+        read = AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
+    except Exception:
+        return None
+    return [section.get("rope_parameters") for section in sections(read)]
+
+
+def _add_older_rope_keys(section: Config) -> None:
+    """Adds the keys of version 4, which ignores rope_parameters and takes its default theta."""
+    rope = section.get("rope_parameters")
+    if not isinstance(rope, dict):
         return
-    file_of: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_safetensors(folder / file, shard)
-        file_of |= dict.fromkeys(shard, file)
-    index = {"metadata": {"total_size": total_bytes(tensors)}, "weight_map": file_of}
-    write_json(folder / "model.safetensors.index.json", index)
+    window_key = _WINDOW_THETA_KEYS.get(section.get("model_type", ""))
+    if window_key and "full_attention" in rope:
+        if window_theta := (rope.get("sliding_attention") or {}).get("rope_theta"):
+            section[window_key] = window_theta
+        rope = rope["full_attention"] or {}
+    if "rope_theta" not in rope:
+        return
+    section["rope_theta"] = rope["rope_theta"]
+    if "partial_rotary_factor" in rope:
+        section["partial_rotary_factor"] = rope["partial_rotary_factor"]
+    if rope.get("rope_type", "default") != "default" or rope.keys() - _NOT_OF_SCALING:
+        section["rope_scaling"] = dict(rope)
+        if window_key:  # version 5 would give this to every layer, over their own parameters
+            del section["rope_parameters"]
 
 
-def _in_shards(tensors: Tensors) -> list[Tensors]:
-    shards: list[Tensors] = [{}]
-    size = 0
-    for name, lazy in tensors.items():
-        if shards[-1] and size + lazy.nbytes > SHARD_BYTES:
-            shards.append({})
-            size = 0
-        shards[-1][name] = lazy
-        size += lazy.nbytes
-    return shards
+def _add_older_expert_count(section: Config) -> None:
+    is_qwen = str(section.get("model_type")).startswith("qwen")
+    if is_qwen and "num_local_experts" in section:
+        section["num_experts"] = section["num_local_experts"]

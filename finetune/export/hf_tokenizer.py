@@ -10,11 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError, log
-from finetune.io.files import read_json, write_json
+from finetune.io.files import write_json
 from finetune.io.hub import ModelFiles
 from finetune.tokenizer.files import copy_tokenizer, hf_tokenizer_files
+from finetune.weights.base import read_optional_json
 from finetune.weights.merge import AdapterInfo
-from finetune.weights.served import GENERATION_FILE, Served, by_name, open_served, write_templates
+from finetune.weights.served import (
+    GENERATION_FILE,
+    ServingConfig,
+    by_name,
+    open_served,
+    write_templates,
+)
 
 Spec = dict[str, Any]  # the content of tokenizer.json
 
@@ -34,8 +41,11 @@ _KEYS_OF_ANOTHER_CLASS = (
 
 def write_served(
     folder: Path, files: ModelFiles, info: AdapterInfo, origin: Path | None = None
-) -> Served | None:
-    """None for a model whose tokenizer we can't run. Its files are then copied as they are."""
+) -> ServingConfig | None:
+    """Writes the tokenizer, templates and generation config, and returns them.
+
+    For a tokenizer that we can't run, it copies the model's files and returns None.
+    """
     try:
         served = open_served(files, info, origin)
         if not hasattr(served.tokenizer, "backend_tokenizer"):
@@ -70,7 +80,7 @@ def backend_of(spec: Spec) -> Any:
     return Tokenizer.from_str(json.dumps(spec))
 
 
-def spec_of(served: Served) -> Spec:
+def spec_of(served: ServingConfig) -> Spec:
     spec = spec_from(served.tokenizer.backend_tokenizer)
     for token in spec["added_tokens"]:
         if token["id"] in served.stop_tokens:  # or it would show at the end of every answer
@@ -83,11 +93,11 @@ def adds_bos(tokenizer: Any) -> bool:
 
 
 def write_tokenizer(folder: Path, tokenizer: Any, spec: Spec) -> None:
-    """Keeps what else the folder's tokenizer_config.json says, such as the processor's class."""
+    """Writes tokenizer.json, and updates tokenizer_config.json, whose other keys it keeps."""
     text = json.dumps(spec, ensure_ascii=False)
     (folder / "tokenizer.json").write_text(text, encoding="utf-8")
     path = folder / "tokenizer_config.json"
-    earlier = read_json(path) if path.exists() else {}
+    earlier = read_optional_json(path)
     config = {key: value for key, value in earlier.items() if key not in _KEYS_OF_ANOTHER_CLASS}
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
     config["model_input_names"] = ["input_ids", "attention_mask"]
@@ -101,16 +111,16 @@ def write_tokenizer(folder: Path, tokenizer: Any, spec: Spec) -> None:
 
     named = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
     standard = {}
-    models_own = {}
+    model_specific = {}
     for name, token in named.items():
         if name.removesuffix("_token") in _STANDARD_NAMES:
             standard[name] = token
         else:
-            models_own[name] = token
+            model_specific[name] = token
     config |= named
     # Version 4 reads only a mapping under the first name, and only a list under the second.
-    if models_own:
-        config["extra_special_tokens"] = models_own
+    if model_specific:
+        config["extra_special_tokens"] = model_specific
     if unnamed := [str(token) for token in tokenizer.extra_special_tokens]:
         config["additional_special_tokens"] = unnamed
     write_json(path, config)

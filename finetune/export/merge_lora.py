@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from finetune.checkpoint import format, locating
-from finetune.checkpoint.locating import provenance_of_checkpoint
 from finetune.errors import UserError, log
 from finetune.export import hf
 from finetune.export.export import export
@@ -19,7 +18,7 @@ from finetune.weights.tensors import Tensors, open_tensors, total_bytes, write_s
 
 
 def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> float | None:
-    """Into one file or a folder, in the base's format. Returns the scaling that was used."""
+    """Writes the merged model as a file or a folder, in the base's format. Returns the scaling."""
     place = locating.find(adapter)
     if out.suffix in (".pth", ".pt", ".bin"):
         raise UserError(
@@ -33,17 +32,17 @@ def merge_files(model: str, adapter: Path, out: Path, scaling: float | None) -> 
     prefer = "hf" if info.backbone == "transformers" else info.base_format
     base = open_files(_files_of(model, prefer), info.backbone)
     base = locating.fitting_base(place, base)
-    result = _with_scaling(locating.read(place, base), scaling)
+    trained = _with_scaling(locating.read(place, base), scaling)
     is_folder = out.suffix != ".safetensors"
-    result.check_base(base, tokenizer=is_folder)
-    made_by = provenance.of_export(base, result)
+    trained.check_base(base, tokenizer=is_folder)
+    made_by = provenance.of_export(base, trained)
     if is_folder:
-        export(base, result, base.files.format, out)
+        export(base, trained, base.files.format, out)
     elif mistral.is_format_of(base):
-        _write_file(out, mistral.file_tensors(base, merged(base, result)), made_by)
+        _write_file(out, mistral.file_tensors(base, merged(base, trained)), made_by)
     else:
-        _write_file(out, hf.file_tensors(base, merged(base, result), result.towers), made_by)
-    return result.info.scaling
+        _write_file(out, hf.file_tensors(base, merged(base, trained), trained.towers), made_by)
+    return trained.info.scaling
 
 
 def _is_bare_file(path: Path) -> bool:
@@ -52,24 +51,24 @@ def _is_bare_file(path: Path) -> bool:
 
 
 def _merge_bare_files(model: str, place: Path, out: Path, scaling: float | None) -> float | None:
-    """No config gives the size of a head, so both files keep Mistral's order of rows."""
+    """Merges without a config. The head size is unknown, so both keep Mistral's order of rows."""
     adapter_file = place
     if not place.is_file():
         adapter_file = place / "consolidated" / mistral.ADAPTER_FILE
-    result = _with_scaling(mistral.read_adapter(adapter_file, head_dim=None), scaling)
+    trained = _with_scaling(mistral.read_adapter(adapter_file, head_dim=None), scaling)
     weights = open_tensors(Path(model))
     refuse_quantized_tensors(weights, model)
-    result.check_shapes(weights, model)
-    made_by = result.provenance
+    trained.check_shapes(weights, model)
+    made_by = trained.provenance
     if (place / format.MANIFEST).exists():  # which may have been evaluated since
-        made_by = provenance_of_checkpoint(place)
-    tensors = merged_tensors(weights, mistral.projection_weights(weights), result)
+        made_by = locating.provenance_of_checkpoint(place)
+    tensors = merged_tensors(weights, mistral.projection_weights(weights), trained)
     _write_file(out, tensors, made_by)
-    return result.info.scaling
+    return trained.info.scaling
 
 
 def _files_of(model: str, prefer: Format | None) -> ModelFiles:
-    """A weights file stands for its folder, and is read even if the folder has others."""
+    """Locates a model. A weights file stands for its folder, and outranks other weights there."""
     path = Path(model)
     if not path.is_file():
         return locate(model, prefer=prefer)
@@ -81,13 +80,15 @@ def _files_of(model: str, prefer: Format | None) -> ModelFiles:
     return replace(files, weights=(path.name,))
 
 
-def _with_scaling(result: Trained, scaling: float | None) -> Trained:
+def _with_scaling(trained: Trained, scaling: float | None) -> Trained:
     if not scaling:
-        return result
-    recorded = result.info.scaling
+        return trained
+    recorded = trained.info.scaling
     if recorded not in (None, scaling):
-        log.warning(f"{result.origin} was trained with a scaling of {recorded:g}, not {scaling:g}.")
-    return replace(result, info=replace(result.info, scaling=scaling))
+        log.warning(
+            f"{trained.origin} was trained with a scaling of {recorded:g}, not {scaling:g}."
+        )
+    return replace(trained, info=replace(trained.info, scaling=scaling))
 
 
 def _write_file(out: Path, tensors: Tensors, made_by: Provenance | None) -> None:

@@ -1,4 +1,4 @@
-"""The README.md of an export. It holds only what `shareable` lets through."""
+"""Writes an export's model card, README.md, from what `shareable` lets through."""
 
 import html
 import json
@@ -43,9 +43,9 @@ _SETTINGS = (
 
 @dataclass(frozen=True)
 class Scores:
-    """On the run's held-out data, by the names in its metrics."""
+    """The run's metrics on its validation set, by name."""
 
-    before: dict[str, float] = field(default_factory=dict)  # its first step
+    before: dict[str, float] = field(default_factory=dict)  # at step 0
     after: dict[str, float] = field(default_factory=dict)
 
 
@@ -57,7 +57,7 @@ def _as_text(value: object) -> str:
 
 
 def licence_of(files: ModelFiles) -> dict[str, str]:
-    """The keys that state it in the model's own card. Empty if it has none that can be read."""
+    """Returns the licence keys of the base's model card, or none if that can't be read."""
     from huggingface_hub import metadata_load
 
     try:
@@ -87,7 +87,7 @@ def model_card(
     title: str | None = None,
     scores: Scores | None = None,
 ) -> str:
-    """`files` are the base's, which stays unnamed if it is a folder."""
+    """Returns the card's text. `files` are the base's, which stays unnamed if it is a folder."""
     record = shareable(provenance or {})
     base = record.get("base", {})
     if "name" not in base and files.on_hub:
@@ -110,6 +110,7 @@ def model_card(
     if scores.after:
         header["model-index"] = _model_index(title, scores)
 
+    # huggingface_hub's ModelCardData would order the keys, and escape text, differently.
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_as_text(title)}",
@@ -139,7 +140,7 @@ def _sections(record: Provenance, scores: Scores) -> Iterator[str]:
         columns = {"Before training": scores.before} | columns
     score_rows = []
     for name in scores.after:
-        cells = [f"{own[name]:.4f}" if name in own else "" for own in columns.values()]
+        cells = [f"{values[name]:.4f}" if name in values else "" for values in columns.values()]
         score_rows.append((name, *cells))
     yield from _table("Scores on held-out data", ("Score", *columns), score_rows)
     yield from _table("Settings", ("Key", "Value"), _setting_rows(record.get("config", {})))

@@ -17,14 +17,9 @@ from finetune.io.files import write_json
 from finetune.weights import peft_layout
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import Trained, merged_tensors
-from finetune.weights.peft import (
-    ADAPTER_FILE,
-    CONFIG_FILE,
-    adaptable_modules,
-    expert_wrappers,
-    is_expert,
-)
+from finetune.weights.peft import ADAPTER_FILE, adaptable_modules, expert_wrappers, is_expert
 from finetune.weights.peft_layout import (
+    CONFIG_FILE,
     PREFIX,
     SUFFIXES,
     has_wrapped_twin,
@@ -37,17 +32,21 @@ from finetune.weights.rounding import rounded
 from finetune.weights.tensors import Lazy, Tensors, concatenated, write_safetensors, zeros
 from model.lora import adapter_name, module_of, parse_adapter_name, weight_name
 
-DORA_ON_EXPERTS = "PEFT can't load DoRA on experts, which transformers holds fused."
-_OF_AN_EXPERT = ("w1", "w2", "w3")
+_DORA_ON_EXPERTS = "PEFT can't load DoRA on experts, which transformers holds fused."
+_EXPERT_PROJECTIONS = ("w1", "w2", "w3")
 # vLLM computes each of these pairs as one projection.
-_JOINED_BY_SERVERS = (("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a"))
+_FUSED_BY_SERVERS = (("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a"))
+_MERGE = "Serve the merged model, from `finetune export --format hf`."
+_VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# vLLM takes PEFT's fused experts as they are for these types, and with two flags for others.
+_TAKE_FUSED_EXPERTS = ("gpt_oss", "qwen3_5_moe", "qwen3_vl_moe", "gemma4", "gemma4_text")
 
 
 def require_adapter(trained: Trained) -> None:
     if not trained.adapted:
         raise UserError(f"{trained.origin} has no LoRA adapter to write. Use --format hf.")
     if has_dora_on_experts(trained.tensors):
-        raise UserError(f"{DORA_ON_EXPERTS} Use --format hf.")
+        raise UserError(f"{_DORA_ON_EXPERTS} Use --format hf.")
 
 
 def has_dora_on_experts(names: Iterable[str]) -> bool:
@@ -56,23 +55,23 @@ def has_dora_on_experts(names: Iterable[str]) -> bool:
 
 def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.dtype) -> None:
     require_adapter(trained)
-    trained = _with_whole_groups(base, _with_embedding_merged(base, trained))
-    adapters = _their_adapters(base, trained)
+    trained = _with_complete_groups(base, _with_embedding_merged(base, trained))
+    adapters = _peft_adapters(base, trained)
     rows, token_indices = peft_layout.rows_to_peft(base, trained)
-    whole = {name: lazy for name, lazy in trained.tensors.items() if name in base.tensors}
-    # Another trainer's may have a trained bias under an adapter, which PEFT keeps in its wrapper.
-    wrapped = {name: whole.pop(name) for name in list(whole) if trained.adapter(_parent(name))}
     # These began as the base's, so the nearest value in `dtype` would undo their training.
-    whole, wrapped, rows = (
-        {name: rounded(name, lazy, dtype) for name, lazy in own.items()}
-        for own in (whole, wrapped, rows)
-    )
-    ties_tables = base.tied and base.embedding in whole
-    if ties_tables:
-        whole[base.head] = whole[base.embedding]
+    rows = {name: rounded(name, lazy, dtype) for name, lazy in rows.items()}
+    full: Tensors = {}
+    wrapped: Tensors = {}  # another trainer's biases under an adapter, which PEFT's wrapper holds
+    for name, lazy in trained.tensors.items():
+        if name in base.tensors:
+            group = wrapped if trained.adapter(name.rpartition(".")[0]) else full
+            group[name] = rounded(name, lazy, dtype)
+    ties_embeddings = base.tied and base.embedding in full
+    if ties_embeddings:
+        full[base.head] = full[base.embedding]
 
-    config = _config(base, trained, adapters, whole)
-    if ties_tables:
+    config = _config(base, trained, adapters, full)
+    if ties_embeddings:
         config["ensure_weight_tying"] = True
     if any(name.endswith(".bias") for name in wrapped):
         config["bias"] = "lora_only"
@@ -86,10 +85,12 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
         config["lora_dropout"] = 0.0
     for module, wrapper in wrappers.items():
         adapters[wrapper] = peft_layout.to_peft(trained.adapter(module))
-        own_rank = trained.adapter(module)["B"].shape[1]
-        if own_rank != config["r"]:
-            config["rank_pattern"][module] = own_rank
-            config["alpha_pattern"][module] = _alpha(config["lora_alpha"] / config["r"], own_rank)
+        module_rank = trained.adapter(module)["B"].shape[1]
+        if module_rank != config["r"]:
+            config["rank_pattern"][module] = module_rank
+            config["alpha_pattern"][module] = _alpha(
+                config["lora_alpha"] / config["r"], module_rank
+            )
     write_json(folder / CONFIG_FILE, config)
 
     layout = layout_of(base)
@@ -97,7 +98,7 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
     for module, adapter in adapters.items():
         for part, lazy in adapter.items():
             tensors[f"{base.adapter_keys.get(module, module)}.{SUFFIXES[part]}"] = lazy
-    for name, lazy in whole.items():
+    for name, lazy in full.items():
         tensors[layout.name(name)] = lazy
     for name, lazy in wrapped.items():
         module, _, kind = layout.name(name).rpartition(".")
@@ -106,21 +107,17 @@ def write_adapter(folder: Path, base: BaseModel, trained: Trained, dtype: torch.
     write_safetensors(folder / ADAPTER_FILE, in_file, as_metadata(base, trained))
 
 
-def _parent(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
 def _with_embedding_merged(base: BaseModel, trained: Trained) -> Trained:
-    """Another trainer's adapter on the embedding is written as the table that it makes."""
+    """Replaces another trainer's adapter on the embedding by the merged embedding."""
     module = module_of(base.embedding)
     parts = {adapter_name(module, part) for part in trained.adapter(module)}
     if not parts:
         return trained
-    whole = merged_tensors(base.tensors, (), trained, torch.float32)[base.embedding]
+    embedding = merged_tensors(base.tensors, (), trained, torch.float32)[base.embedding]
     rest = {name: lazy for name, lazy in trained.tensors.items() if name not in parts}
     if not replace(trained, tensors=rest).adapted:
         raise UserError(f"{trained.origin} adapts only the embedding. Use --format hf.")
-    return replace(trained, tensors=rest | {base.embedding: whole})
+    return replace(trained, tensors=rest | {base.embedding: embedding})
 
 
 def _group_of(base: BaseModel, module: str) -> list[str]:
@@ -128,13 +125,13 @@ def _group_of(base: BaseModel, module: str) -> list[str]:
     parent, _, kind = module.rpartition(".")
     if parent in base.stacks:
         return base.stacks[parent]
-    groups: tuple[tuple[str, ...], ...] = _JOINED_BY_SERVERS
+    groups: tuple[tuple[str, ...], ...] = _FUSED_BY_SERVERS
     if base.backbone_name == "native" and is_expert(module):
-        groups = (_OF_AN_EXPERT,)
-    return [f"{parent}.{own}" for group in groups if kind in group for own in group]
+        groups = (_EXPERT_PROJECTIONS,)
+    return [f"{parent}.{name}" for group in groups if kind in group for name in group]
 
 
-def _with_whole_groups(base: BaseModel, trained: Trained) -> Trained:
+def _with_complete_groups(base: BaseModel, trained: Trained) -> Trained:
     """Adds adapters of zeros, which change nothing.
 
     PEFT refuses an expert's gate without its up, and silently skips both without their down. vLLM
@@ -156,8 +153,8 @@ def _with_whole_groups(base: BaseModel, trained: Trained) -> Trained:
     return replace(trained, tensors=tensors)
 
 
-def _their_adapters(base: BaseModel, trained: Trained) -> dict[str, Tensors]:
-    """By PEFT's name for the module, and then by part."""
+def _peft_adapters(base: BaseModel, trained: Trained) -> dict[str, Tensors]:
+    """Returns the adapters by PEFT's name for the module, and then by part."""
     adapters = {}
     for theirs, ours in adaptable_modules(base).items():
         if not any(trained.adapter(module) for module in ours):
@@ -165,12 +162,12 @@ def _their_adapters(base: BaseModel, trained: Trained) -> dict[str, Tensors]:
         if len(ours) == 1:
             adapters[theirs] = trained.adapter(ours[0])
         else:
-            adapters[theirs] = _joined_adapter(base, trained, ours)
+            adapters[theirs] = _fused_adapter(base, trained, ours)
     return adapters
 
 
-def _joined_adapter(base: BaseModel, trained: Trained, modules: list[str]) -> Tensors:
-    """Adapters on q, k and v are one block-diagonal adapter on Falcon's joined projection."""
+def _fused_adapter(base: BaseModel, trained: Trained, modules: list[str]) -> Tensors:
+    """Returns the adapters of q, k and v as one block-diagonal one, for Falcon's fused matrix."""
     adapted = [module for module in modules if trained.adapter(module)]
     a_parts = [trained.adapter(module)["A"] for module in adapted]
     rank = a_parts[0].shape[0] * len(adapted)
@@ -188,24 +185,19 @@ def _joined_adapter(base: BaseModel, trained: Trained, modules: list[str]) -> Te
             load_b = partial(torch.zeros, (rows, rank), dtype=dtype)
         b_parts[module] = Lazy((rows, rank), dtype, load_b)
         # Under DoRA, a weight's own norms leave it as it is.
-        own_norms = Lazy((rows,), dtype, partial(_row_norms, weight))
-        magnitudes[module] = adapter.get("magnitude", own_norms)
+        base_norms = Lazy((rows,), dtype, partial(_row_norms, weight))
+        magnitudes[module] = adapter.get("magnitude", base_norms)
 
-    joined = {
-        "A": concatenated(a_parts),
-        "B": base.adapter_layout.join(b_parts),
-    }
+    fused = {"A": concatenated(a_parts), "B": base.adapter_layout.fuse(b_parts)}
     if "magnitude" in trained.adapter(adapted[0]):
-        joined["magnitude"] = base.adapter_layout.join(magnitudes)
-    return joined
+        fused["magnitude"] = base.adapter_layout.fuse(magnitudes)
+    return fused
 
 
 def _as_block(b: Lazy, index: int, count: int) -> Tensor:
-    """With zeros in the columns of the other adapters, of which there are `count` in all."""
+    """Returns B as block `index` of `count`, with zeros in the other adapters' columns."""
     rank = b.shape[1]
-    before = index * rank
-    after = (count - index - 1) * rank
-    return F.pad(b.load(), (before, after))
+    return F.pad(b.load(), (index * rank, (count - index - 1) * rank))
 
 
 def _row_norms(weight: Lazy) -> Tensor:
@@ -213,7 +205,7 @@ def _row_norms(weight: Lazy) -> Tensor:
 
 
 def _config(
-    base: BaseModel, trained: Trained, adapters: dict[str, Tensors], whole: Tensors
+    base: BaseModel, trained: Trained, adapters: dict[str, Tensors], full: Tensors
 ) -> dict[str, Any]:
     scaling = trained.info.scaling
     assert scaling
@@ -223,9 +215,13 @@ def _config(
     for module, adapter in adapters.items():
         target = module.split(".")[-1]
         targets.add(target)
-        own_rank = adapter["A"].shape[0]
-        if own_rank != rank:
-            other_ranks[target] = own_rank
+        module_rank = adapter["A"].shape[0]
+        if module_rank != rank:
+            other_ranks[target] = module_rank
+    # A bare name could also match a tower's, or be taken by PEFT for that of fused experts. A
+    # pattern would be shorter, but SGLang refuses one.
+    is_multimodal = base.wrapped or has_wrapped_twin(base)
+    needs_full_names = is_multimodal or base.backbone_name == "transformers"
     base_name, commit = hub_base(base, trained.provenance)
     return {
         "peft_type": "LORA",
@@ -238,44 +234,28 @@ def _config(
         "alpha_pattern": {target: _alpha(scaling, size) for target, size in other_ranks.items()},
         "lora_dropout": trained.info.dropout,
         "use_dora": any("magnitude" in adapter for adapter in adapters.values()),
-        "target_modules": _target_modules(base, sorted(targets), list(adapters)),
+        "target_modules": list(adapters) if needs_full_names else sorted(targets),
         "fan_in_fan_out": any(weight_name(module) in base.transposed for module in adapters),
-        "modules_to_save": sorted({_saved_module(base, name) for name in whole}) or None,
+        "modules_to_save": sorted({_saved_module(base, name) for name in full}) or None,
         "bias": "none",
         "inference_mode": True,
     }
 
 
 def _alpha(scaling: float, rank: int) -> float:
-    """A whole number, where only rounding keeps it from being one."""
+    """Returns lora_alpha, as an integer where only rounding keeps it from being one."""
     alpha = scaling * rank
     if math.isclose(alpha, round(alpha)):
         return round(alpha)
     return alpha
 
 
-def _target_modules(base: BaseModel, targets: list[str], modules: list[str]) -> list[str]:
-    """A bare name could also match a tower's, or be taken by PEFT for that of fused experts.
-
-    A pattern would be shorter, but SGLang refuses one.
-    """
-    if base.backbone_name == "transformers" or base.wrapped or has_wrapped_twin(base):
-        return modules
-    return targets
-
-
 def _saved_module(base: BaseModel, ours: str) -> str:
-    """PEFT matches a name's end. It knows tied tables by their last part, but a norm needs all."""
+    """Returns a name for modules_to_save. PEFT knows tied embeddings only by their last part."""
     module, _, _ = layout_of(base).name(ours).rpartition(".")
     if ours in (base.embedding, base.head):
         return module.split(".")[-1]
     return module
-
-
-_MERGE = "Serve the merged model, from `finetune export --format hf`."
-_VLLMS_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-# vLLM takes PEFT's fused experts as they are for these types, and with two flags for others.
-_TAKE_FUSED_EXPERTS = ("gpt_oss", "qwen3_5_moe", "qwen3_vl_moe", "gemma4", "gemma4_text")
 
 
 def obstacle(base: BaseModel, trained: Collection[str]) -> str | None:
@@ -283,7 +263,7 @@ def obstacle(base: BaseModel, trained: Collection[str]) -> str | None:
     parts = [parse_adapter_name(name) for name in trained]
     modules = {module for module, _ in filter(None, parts)}
     if has_dora_on_experts(trained):
-        return f"{DORA_ON_EXPERTS} So this run has no adapter that others load. {_MERGE}"
+        return f"{_DORA_ON_EXPERTS} So this run has no adapter that others load. {_MERGE}"
     if any(part == "magnitude" for _, part in filter(None, parts)):
         return f"vLLM and SGLang refuse DoRA. {_MERGE}"
     if None in parts or base.table_changes:
@@ -304,7 +284,7 @@ def vllm_flags(base: BaseModel, files: Path, adapter: Path) -> list[str]:
     """Returns what follows `vllm serve BASE`. We wrote `files`, which is served from `adapter`."""
     config = read_config(files)
     rank = highest_rank_of(config)
-    limit = next((limit for limit in _VLLMS_RANKS if limit >= rank), rank)
+    limit = next((limit for limit in _VLLM_RANKS if limit >= rank), rank)
     flags = ["--enable-lora", "--max-lora-rank", str(limit)]
     is_on_fused_experts = any(is_expert(name) for name in config.get("target_parameters", []))
     if is_on_fused_experts and base.config.get("model_type") not in _TAKE_FUSED_EXPERTS:

@@ -31,7 +31,7 @@ def push_export(
     dtype: torch.dtype | None,
     gguf_type: str,
 ) -> None:
-    """`out` gets the same bytes as the hub. Without it, they lie in the cache until they're up."""
+    """Exports and uploads. The files go to `out`, or else to the cache until they are uploaded."""
     kind = repository.format
     require_exportable(base, trained, kind)
     made_by = provenance.of_export(base, trained) or {}
@@ -55,7 +55,7 @@ def push_export(
         else:
             export(base, trained, kind, folder, dtype, gguf_type, title)
         write_text(folder / "README.md", card)
-        if left := privacy.left_in(folder, base, trained, made_by, repository.token):
+        if left := privacy.find_leak(folder, base, trained, made_by, repository.token):
             raise UserError(
                 f"--push: {left[0]} would hold {left[1]}, so nothing is uploaded. It comes "
                 "from the chat template, its variables, a label or one of the base's files. "
@@ -77,7 +77,7 @@ def push_export(
 
 
 def _new_folder_in_cache() -> Path:
-    """Not in the system's temporary folder, which is often too small for a model."""
+    """Makes a folder in the cache, since the system's temporary one is often too small."""
     parent = cache_root() / "uploads"
     parent.mkdir(parents=True, exist_ok=True)
     return Path(tempfile.mkdtemp(dir=parent))
@@ -116,12 +116,14 @@ def _warn_of_omissions(base: BaseModel, base_name: str | None) -> None:
 
 
 def _scores(trained: Trained | None) -> Scores:
-    """Empty unless the checkpoint still lies in its run's folder."""
+    """Returns the run's validation metrics, if the checkpoint still lies in its run folder."""
     run = run_of(trained.origin) if trained and trained.origin else None
     if run is None:
         return Scores()
     by_step = {}
     for row in read_rows(run.folder, "eval"):
         numbers = {name: row[name] for name in _SCORES if isinstance(row.get(name), int | float)}
-        by_step[row["step"]] = {name: own for name, own in numbers.items() if math.isfinite(own)}
+        by_step[row["step"]] = {
+            name: value for name, value in numbers.items() if math.isfinite(value)
+        }
     return Scores(before=by_step.get(0, {}), after=by_step.get(run.step, {}))

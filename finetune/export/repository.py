@@ -10,7 +10,7 @@ from finetune.io.hub_errors import upload_error
 from finetune.io.stores import without_credentials
 
 # The file by which a loader knows each format. With two of them, it could load the older model.
-_MARKS = {"peft": "adapter_config.json", "hf": "config.json", "mistral": "params.json"}
+_MARKER_FILES = {"peft": "adapter_config.json", "hf": "config.json", "mistral": "params.json"}
 # What a loader could read in place of the new files, if an earlier upload left it.
 _SUPERSEDED = {
     "peft": ("adapter_model.*", *TOKENIZER_FILES),
@@ -27,7 +27,7 @@ class Repository:
         self.name = name
         self.public = public
         self.format = format
-        with self._refusals():
+        with self._hub_errors():
             token = get_token()
         if not token:
             raise Unavailable(
@@ -38,7 +38,7 @@ class Repository:
         self._api = HfApi(token=token)
 
     @contextmanager
-    def _refusals(self) -> Iterator[None]:
+    def _hub_errors(self) -> Iterator[None]:
         try:
             yield
         except UserError:
@@ -49,8 +49,8 @@ class Repository:
             raise upload_error(self.name, error) from None
 
     def check(self) -> None:
-        """All that can be known without making the repository."""
-        with self._refusals():
+        """Checks the token and the repository, as far as that is possible without creating it."""
+        with self._hub_errors():
             account = {}
             with _unless_unsupported():
                 account = self._api.whoami()
@@ -65,7 +65,7 @@ class Repository:
                     self._api.auth_check(self.name, write=True)
 
     def _checked_files(self) -> list[str] | None:
-        """What it holds, or None if it doesn't exist. Raises unless the export may go there."""
+        """Returns its files, or None if it doesn't exist. Raises unless the export may go there."""
         from huggingface_hub.errors import RepositoryNotFoundError
 
         try:
@@ -83,26 +83,26 @@ class Repository:
                 "Make it public in its settings on the hub, or leave --public out."
             )
         files = [file.rfilename for file in info.siblings or []]
-        if _MARKS.get(self.format) not in files:
-            for other, mark in _MARKS.items():
-                if mark in files:
+        if _MARKER_FILES.get(self.format) not in files:
+            for other, marker in _MARKER_FILES.items():
+                if marker in files:
                     raise UserError(
-                        f"--push: {self.name} holds a model in the {other} format ({mark}). "
+                        f"--push: {self.name} holds a model in the {other} format ({marker}). "
                         "The two would share one card, and confuse loaders. Choose another name."
                     )
         return files
 
     def create(self) -> None:
-        """Unless it exists. Only this shows that a token may make one."""
-        with self._refusals():
+        """Creates the repository if it is missing. Only this shows that the token may do so."""
+        with self._hub_errors():
             self._api.create_repo(self.name, private=not self.public, exist_ok=True)
 
     def upload(self, folder: Path, message: str) -> str:
-        """In one commit, so the repository has all of it or none. Returns its address."""
+        """Uploads the folder in one commit, so all of it or none, and returns the address."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
         names = sorted(path.name for path in folder.iterdir())
-        with self._refusals():
+        with self._hub_errors():
             earlier = self._checked_files() or []  # again, as a merge can take long
             superseded = matching(earlier, _SUPERSEDED.get(self.format, ()))
             removed = [name for name in superseded if name not in names]
@@ -134,7 +134,7 @@ def _require_valid(name: str) -> None:
 
 @contextmanager
 def _unless_unsupported() -> Iterator[None]:
-    """For a check that a self-hosted hub may lack. The upload then finds what it would have."""
+    """Skips a check that a self-hosted hub lacks. The upload then finds the same problems."""
     from huggingface_hub.errors import HfHubHTTPError
 
     try:

@@ -1,4 +1,4 @@
-"""Model files in and out.
+"""Reads base models and adapters from their files, and merges the two.
 
-In memory, native tensors have Mistral's names and Hugging Face's RoPE layout.
+In memory, the native backbone's tensors have Mistral's names and Hugging Face's RoPE layout.
 """

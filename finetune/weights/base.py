@@ -1,7 +1,4 @@
-"""A base model on disk: its backbone at once, and its tensors, checked, when they are needed.
-
-The user's cache has a note for each export, under a digest of what the export does record.
-"""
+"""`BaseModel`, a base model on disk. Its config is read at once, and its weights on demand."""
 
 import copy
 import hashlib
@@ -20,58 +17,40 @@ from finetune.io.files import cache_root, file_digest, read_json, write_text
 from finetune.io.hub import NOTES_FILE, Format, ModelFiles
 from finetune.weights.families import FileLayout
 from finetune.weights.quantized.schemes import dequantized
-from finetune.weights.tensors import Lazy, Tensors, open_tensors
+from finetune.weights.tensors import Lazy, Tensors, open_tensors, stated_dtype
 from model.backbone import Backbone
 from model.blueprint import Blueprint
 
-
-def _note_of(recorded: dict[str, Any]) -> Path:
-    digest = hashlib.sha256(json.dumps(recorded, sort_keys=True).encode()).hexdigest()
-    return cache_root() / "bases" / digest[:32]
-
-
-def remember(recorded: dict[str, Any], folders: list[str | None]) -> None:
-    note = _note_of(recorded)
-    with suppress(OSError):  # without the note, a command asks for --model
-        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_text(note, json.dumps(folders))
-
-
-def recall(recorded: dict[str, Any]) -> list[str | None]:
-    """Returns no folders for an export from another machine."""
-    try:
-        return json.loads(_note_of(recorded).read_bytes())
-    except (OSError, ValueError):
-        return []
-
-
 Shapes = dict[str, tuple[int, ...]]
 _NAMED_PROBLEMS = 3
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredWeights:
     tensors: Tensors  # under the backbone's names
     layout: FileLayout = FileLayout()  # how Hugging Face's files hold those
-    vision: Tensors = field(default_factory=dict)  # not trained, only carried along
+    vision: Tensors = field(default_factory=dict)  # not trained, only copied into exports
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def fingerprint_rows(tensor: Tensor) -> Tensor:
-    """Enough of a tensor to tell it from another."""
+    """Returns two rows of a tensor, or all of a vector: enough to tell it from another."""
     if tensor.ndim <= 1:
         return tensor.flatten().contiguous()
     return torch.stack([tensor[len(tensor) // 2], tensor[-1]])
 
 
-def _with_rows(count: int, table: Tensor) -> Tensor:
-    """Returns the table cut to so many rows, or filled up with its mean row."""
-    mean = table.mean(0, keepdim=True, dtype=torch.float32).to(table.dtype)
-    return torch.cat([table[:count], mean.expand(max(count - len(table), 0), -1)])
+def _resized(count: int, matrix: Tensor) -> Tensor:
+    """Returns the matrix cut to `count` rows, or padded with its mean row."""
+    mean = matrix.mean(0, keepdim=True, dtype=torch.float32).to(matrix.dtype)
+    return torch.cat([matrix[:count], mean.expand(max(count - len(matrix), 0), -1)])
 
 
-def with_table_changes(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A wrapper has the vocabulary's size in its language model's part, and the tie in both."""
+def changed_config(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Returns the changed config. A multimodal one keeps vocab_size in its text_config."""
     if not isinstance(config.get("text_config"), dict):
         return config | changes
     outer = {key: value for key, value in changes.items() if key != "vocab_size" or key in config}
@@ -79,15 +58,15 @@ def with_table_changes(config: dict[str, Any], changes: dict[str, Any]) -> dict[
 
 
 class BaseModel:
-    """The files' side of the backbone seam.
+    """Connects a backbone to a model's files.
 
-    As it is, it serves a backbone whose parameters have the names that its files give them.
+    This class serves as it is for a backbone whose parameters are named as in the files.
     """
 
-    head = "lm_head.weight"  # the head's name, also where it is tied and has no tensor of its own
-    backbone_name = "native"  # as the config's key has it
-    wrapped = False  # the language model is part of a model with vision
-    table_changes: dict[str, Any] = {}  # what `with_tables` has set in the config
+    head = "lm_head.weight"  # the head's name, even if it is tied and so has no tensor
+    backbone_name = "native"  # the value of the config key `backbone`
+    wrapped = False  # whether the language model is part of a multimodal model
+    table_changes: dict[str, Any] = {}  # overrides of vocab_size and tie_word_embeddings
 
     def __init__(self, files: ModelFiles, backbone: Backbone) -> None:
         self.files = files
@@ -98,62 +77,62 @@ class BaseModel:
         return read_json(self.files.config)
 
     @cached_property
-    def stored(self) -> Stored:
-        """Downloads the weights, for a hub model."""
+    def stored(self) -> StoredWeights:
+        """Returns the checked, lazy tensors. For a hub model, this downloads the weights."""
         return self.stored_in(self.read_files())
 
-    def stored_in(self, found: Tensors) -> Stored:
+    def stored_in(self, found: Tensors) -> StoredWeights:
         """Checks and sorts tensors that are named as in the model's files."""
         shapes = self.backbone.shapes
         self.require_shapes(found, shapes)
-        return Stored({name: found[name] for name in shapes})
+        return StoredWeights({name: found[name] for name in shapes})
 
     @property
     def adapter_layout(self) -> FileLayout:
-        """How PEFT names the modules."""
+        """Returns the names that PEFT gives the modules."""
         return FileLayout()
 
     @property
-    def never_narrowed(self) -> frozenset[str]:
-        """The tensors that transformers keeps in float32, or that aren't floating point."""
+    def never_downcast(self) -> frozenset[str]:
+        """Names the tensors that transformers keeps in float32, or that aren't floating point."""
         return frozenset()
 
     @property
     def tower_parameters(self) -> int:
-        """How many there are beside the backbone's, if the config says. They are never loaded."""
+        """Counts the parameters of vision and audio towers, if the config gives them."""
         return 0
 
     @property
     def stacks(self) -> dict[str, list[str]]:
-        """Each module of fused experts, with its projections."""
+        """Maps each module of fused experts to its projections."""
         return {}
 
     @property
     def adapter_keys(self) -> dict[str, str]:
-        """PEFT renames an adapter's keys as it would the base's. These modules need another key."""
+        """Maps each module whose name PEFT would rename on loading to the key to save it under."""
         return {}
 
     @property
     def transposed(self) -> set[str]:
-        """The weights that PEFT's model holds as (in, out)."""
+        """Names the weights that PEFT's model holds as (in, out)."""
         return set()
 
     @property
-    def stock_class(self) -> str:
-        """What loads it in transformers."""
+    def auto_class(self) -> str:
+        """Names the class that loads this model in transformers."""
         return "AutoModelForImageTextToText" if self.wrapped else "AutoModelForCausalLM"
 
     def counts(self, blueprint: Blueprint) -> tuple[int, int]:
-        """Trainable parameters, and all of them."""
+        """Returns the number of trainable parameters, and of all parameters."""
         trainable, total = blueprint.counts()
         return trainable, total + self.tower_parameters
 
     def with_vocabulary(self, size: int) -> tuple[dict[str, Any], Shapes]:
-        """The config and the shapes of this model with so many tokens."""
+        """Returns the config and the tensor shapes that this model has with `size` tokens."""
         config = copy.deepcopy(self.config)
         config.get("text_config", config)["vocab_size"] = size
-        tables = dict.fromkeys(self.backbone.tables, (size, self.backbone.dim))
-        return config, self.backbone.shapes | tables
+        embeddings = dict.fromkeys(self.backbone.tables, (size, self.backbone.dim))
+        return config, self.backbone.shapes | embeddings
 
     def with_tables(self, changes: dict[str, Any]) -> "BaseModel":
         """Returns this model with the vocab_size or tie_word_embeddings that an adapter needs."""
@@ -161,15 +140,15 @@ class BaseModel:
             return self
         return type(self)(self.files, changes)  # type: ignore[arg-type]
 
-    def fit_tables(self, found: Tensors, embedding: str, head: str) -> None:
-        """Unties and resizes the files' tables, as `with_tables` was asked to."""
+    def adjust_embeddings(self, found: Tensors, embedding: str, head: str) -> None:
+        """Unties and resizes the embedding and the head in `found`, as `table_changes` says."""
         if "tie_word_embeddings" in self.table_changes:
-            table = found.get(embedding) or found.get(head)
-            found |= {name: table for name in (embedding, head) if table and name not in found}
+            tied = found.get(embedding) or found.get(head)
+            found |= {name: tied for name in (embedding, head) if tied and name not in found}
         if size := self.table_changes.get("vocab_size"):
             for name in {embedding, head} & found.keys():
                 shape = (size, *found[name].shape[1:])
-                found[name] = found[name].map(partial(_with_rows, size), shape)
+                found[name] = found[name].map(partial(_resized, size), shape)
 
     def renamed(self, key: str) -> str:
         """Returns a name in the model's files as transformers renames it when it loads them."""
@@ -177,25 +156,22 @@ class BaseModel:
 
     @property
     def architecture(self) -> str:
-        """A digest of the config, which is all that a run without a record of its base holds."""
+        """Returns a digest of the config, which identifies it in a run without a `BaseRecord`."""
         return file_digest(self.files.config)[:12]
 
-    def arithmetic(self, config: dict[str, Any], file_format: Format) -> dict[str, Any]:
-        """What this backbone would take from that config, with the defaults filled in."""
+    def effective_config(self, config: dict[str, Any], file_format: Format) -> dict[str, Any]:
+        """Returns the settings that this backbone would take from a config, with defaults."""
         return config
 
     def expected_dtypes(self) -> dict[str, torch.dtype]:
-        """Each tensor's in the files. Until those are here, the config's word is taken."""
+        """Returns each tensor's stored dtype, or the config's until the weights are downloaded."""
         if not self.files.needs_download:
             with suppress(UserError):  # a plan needs no weights, and a run checks them itself
                 return {name: lazy.dtype for name, lazy in self.tensors.items()}
-        for part in (self.config, self.config.get("text_config") or {}):
-            stated = str(part.get("dtype") or part.get("torch_dtype"))
-            if stated in _DTYPES:
-                return dict.fromkeys(self.backbone.shapes, _DTYPES[stated])
-        return {}
+        dtype = stated_dtype([self.config, self.config.get("text_config") or {}])
+        return dict.fromkeys(self.backbone.shapes, dtype) if dtype else {}
 
-    def fingerprinted(self) -> list[Lazy]:
+    def tensors_to_fingerprint(self) -> list[Lazy]:
         return list(self.tensors.values())
 
     @property
@@ -215,30 +191,29 @@ class BaseModel:
         return self.dtype_of(self.tensors)
 
     def dtype_of(self, tensors: Tensors) -> torch.dtype:
-        """That of the projections. Norms are often stored wider."""
+        """Returns the dtype of the projections. Norms are often stored wider."""
         first_projection = next(iter(self.backbone.projections))
         return tensors[first_projection].dtype
 
     @cached_property
     def notes(self) -> dict[str, Any]:
-        """Ours, if we made this model. lineage.py writes them."""
-        path = self.files.folder / NOTES_FILE
-        notes = read_json(path) if path.exists() else {}
+        """Returns the shardtune.json of a model that shardtune wrote. See lineage.py."""
+        notes = read_optional_json(self.files.folder / NOTES_FILE)
         if stages := notes.get("made_from"):
-            for stage, model in zip(stages, recall(notes), strict=False):
+            for stage, model in zip(stages, recall_folders(notes), strict=False):
                 stage["model"] = model
         return notes
 
     @property
     def new_tokens(self) -> range:
-        """The ids that a vocabulary extension added."""
+        """Returns the ids that a vocabulary extension added."""
         return range(*self.notes.get("new_tokens", [0]))
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart from two rows of each tensor, whatever their format and dtype."""
+        """Returns a digest of two rows of each tensor, whatever the file format and dtype."""
         digest = hashlib.sha256()
-        for lazy in self.fingerprinted():
+        for lazy in self.tensors_to_fingerprint():
             rows = fingerprint_rows(lazy.load()).bfloat16()
             digest.update(rows.view(torch.int16).numpy().tobytes())
         return digest.hexdigest()[:32]
@@ -248,7 +223,7 @@ class BaseModel:
         _ = self.stored
 
     def read_files(self) -> Tensors:
-        """Every tensor, under its name in the files of the unquantised model."""
+        """Returns every tensor, dequantised, under its name in the unquantised model's files."""
         return dequantized(self.open_files(), self.config, self.files.name)
 
     def open_files(self) -> Tensors:
@@ -265,12 +240,13 @@ class BaseModel:
         return found
 
     def drop_tied_head(self, found: Tensors, embedding: str, head: str) -> None:
-        """Files may hold a tied table under either name, or under both."""
+        """Leaves a tied matrix in `found` once. Files may hold it under either name, or both."""
         if not self.tied or head not in found:
             return
-        twin = found.pop(head)
-        table = found.setdefault(embedding, twin)
-        if not torch.equal(fingerprint_rows(table.load()), fingerprint_rows(twin.load())):
+        head_weight = found.pop(head)
+        embedding_weight = found.setdefault(embedding, head_weight)
+        rows = [fingerprint_rows(weight.load()) for weight in (embedding_weight, head_weight)]
+        if not torch.equal(*rows):
             raise UserError(
                 f"{self.files.config} ties the embeddings, but {head} differs from them. "
                 "Set tie_word_embeddings to false there."
@@ -291,3 +267,27 @@ class BaseModel:
             f"The weights in {self.files.name} don't match its {self.files.config.name}: {named}. "
             "Check that every file is there, and from the same model."
         )
+
+
+def _note_path(recorded: dict[str, Any]) -> Path:
+    digest = hashlib.sha256(json.dumps(recorded, sort_keys=True).encode()).hexdigest()
+    return cache_root() / "bases" / digest[:32]
+
+
+def remember_folders(recorded: dict[str, Any], folders: list[str | None]) -> None:
+    """Notes in the user's cache the local folders that an export leaves out for privacy.
+
+    The note's name is a digest of `recorded`, which is what the export does say of its base.
+    """
+    note = _note_path(recorded)
+    with suppress(OSError):  # without the note, a command asks for --model
+        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_text(note, json.dumps(folders))
+
+
+def recall_folders(recorded: dict[str, Any]) -> list[str | None]:
+    """Returns the folders that were noted for an export, or none if it is from another machine."""
+    try:
+        return json.loads(_note_path(recorded).read_bytes())
+    except (OSError, ValueError):
+        return []

@@ -1,4 +1,4 @@
-"""Hugging Face's config.json -> ModelArgs."""
+"""Converts Hugging Face's config.json to the native backbone's `ModelArgs`."""
 
 import math
 from dataclasses import replace
@@ -34,7 +34,7 @@ _TRAINING_KEYS = (
 
 
 class NotNative(UserError):
-    """The config is sound, but our Transformer can't express it."""
+    """The config is valid, but the native backbone can't express it."""
 
 
 def _rope(config: Any, layer_type: str) -> Rope:
@@ -85,7 +85,7 @@ def _yarn(theta: float, parameters: dict[str, Any], max_length: int) -> Rope:
 
 
 def _first_set(config: Any, *names: str) -> Any:
-    """Families have different names for one setting."""
+    """Returns the first of these attributes that is set. Families name one setting differently."""
     for name in names:
         value = getattr(config, name, None)
         if value is not None:
@@ -145,7 +145,7 @@ def _args(config: Any, family: Family) -> ModelArgs:
 
 
 def modernised(raw: dict[str, Any]) -> dict[str, Any]:
-    """The config as today's transformers reads it, with no reference to remote code."""
+    """Returns the config with Falcon's legacy keys renamed, and no reference to remote code."""
     config = {name: value for name, value in raw.items() if name != "auto_map"}
     if config.get("model_type") in ("RefinedWeb", "RefinedWebModel"):
         config = {_OLD_FALCON.get(name, name): value for name, value in config.items()}
@@ -166,10 +166,10 @@ def _refuse_other_models(raw: dict[str, Any]) -> None:
             raise UserError(f"{brief(name)} is not a causal language model.")
 
 
-def _language_model(raw: dict[str, Any], whole: Any) -> tuple[str, ModelArgs]:
-    """`whole` is transformers' reading of `raw`, with its defaults filled in."""
+def _language_model(raw: dict[str, Any], parsed: Any) -> tuple[str, ModelArgs]:
+    """Returns the language model's family and arguments. `parsed` is `raw` as an AutoConfig."""
     kind = raw["model_type"]
-    text = whole.text_config if kind in WRAPPERS else whole
+    text = parsed.text_config if kind in WRAPPERS else parsed
     family = text.model_type
     if family not in FAMILIES:
         raise UserError(
@@ -177,13 +177,13 @@ def _language_model(raw: dict[str, Any], whole: Any) -> tuple[str, ModelArgs]:
         )
     args = _args(text, FAMILIES[family])
     if kind == "mistral3" and "tie_word_embeddings" not in raw:
-        # Mistral Small 3 has a head of its own, though its wrapper's default is to tie.
+        # Mistral Small 3 has an untied head, though its wrapper's default is to tie.
         return family, args
-    return family, replace(args, tied=bool(whole.tie_word_embeddings))
+    return family, replace(args, tied=bool(parsed.tie_word_embeddings))
 
 
 def read_hf_config(raw: dict[str, Any], path: Path) -> tuple[str, ModelArgs]:
-    """The family's name and the model's arguments."""
+    """Returns the family's name and the model's arguments, or raises `NotNative`."""
     from transformers import AutoConfig
 
     try:

@@ -1,6 +1,6 @@
-"""A checkpoint's tensors as transformers holds them in memory, and back, a few at a time.
+"""Converts a checkpoint's tensors to what transformers holds in memory, and back, lazily.
 
-The rules are transformers' own: they rename tensors, and fuse a file's separate experts.
+The rules are transformers': they rename tensors, and fuse a file's separate experts.
 """
 
 import copy
@@ -30,12 +30,8 @@ def _as_meta(lazy: Lazy) -> Tensor:
     return torch.empty(lazy.shape, dtype=lazy.dtype, device="meta")
 
 
-def _as_loaded(lazy: Lazy) -> Tensor:
-    return lazy.load()
-
-
-class _Products:
-    """Tensors that are made together. Each is kept only until it is asked for."""
+class _RuleOutputs:
+    """The tensors that one rule makes together. Each is kept only until it is asked for."""
 
     def __init__(self, make: Callable[[Callable[[Lazy], Tensor]], dict[str, Tensor]]) -> None:
         self.make = make
@@ -50,7 +46,7 @@ class _Products:
 
     def _take(self, name: str) -> Tensor:
         if name not in self.waiting:
-            self.waiting = self.make(_as_loaded)
+            self.waiting = self.make(lambda lazy: lazy.load())
         return self.waiting.pop(name)
 
 
@@ -63,7 +59,7 @@ class _Group:
 
 class Conversion:
     def __init__(self, model: Any, found: Tensors) -> None:
-        """`model` is whole, and on the meta device. `found` has the files' tensors."""
+        """Converts `found`, the files' tensors, for transformers' `model` on the meta device."""
         # Some rules cast to the model's dtype, which must lose nothing.
         self.model = model = copy.deepcopy(model).float()
         self.found = found
@@ -90,7 +86,7 @@ class Conversion:
         for name, patterns in sources.items():
             rule = by_pattern[next(iter(patterns.values()))]
             try:
-                made = _Products(partial(self._convert, rule, name, patterns)).lazies()
+                made = _RuleOutputs(partial(self._convert, rule, name, patterns)).lazies()
             except (RuntimeError, ValueError, KeyError):
                 continue  # its parts don't fit together, so it is reported as missing
             self.tensors |= made
@@ -105,18 +101,20 @@ class Conversion:
             rule.add_tensor(name, key, pattern, partial(read, self.found[key]))
         made = rule.convert(name, model=self.model, config=self.model.config)
         dtype = self.found[next(iter(patterns))].dtype
-        tensors = {name: own[0] if isinstance(own, list) else own for name, own in made.items()}
+        tensors = {
+            name: value[0] if isinstance(value, list) else value for name, value in made.items()
+        }
         return {name: tensor.to(dtype) for name, tensor in tensors.items()}
 
     def unused(self) -> list[str]:
-        """In the files, but neither in the model nor among what it is known to pass over."""
+        """Names the files' tensors that the model neither uses nor is known to ignore."""
         used = {key for group in self.groups for key in group.in_file}
         known = [_MASKS_AND_FREQUENCIES, *(self.model._keys_to_ignore_on_load_unexpected or ())]
         is_known = re.compile("|".join(f"({pattern})" for pattern in known)).search
         return [key for key in self.found if key not in used and not is_known(key)]
 
     def apart_from(self, names: set[str]) -> Tensors:
-        """The files' tensors that go into none of these."""
+        """Returns the files' tensors that go into none of these in-memory tensors."""
         taken = set()
         for group in self.groups:
             if names.intersection(group.in_memory):
@@ -124,32 +122,30 @@ class Conversion:
         return {key: lazy for key, lazy in self.found.items() if key not in taken}
 
     def to_file(self, tensors: Tensors) -> Tensors:
-        """As the base's files have them, which is what other programs can read."""
-        left = dict(tensors)
+        """Returns the tensors as the base's files have them, which other programs can read."""
+        remaining = dict(tensors)
         in_file: Tensors = {}
         for group in self.groups:
-            if not all(name in left for name in group.in_memory):
+            if not all(name in remaining for name in group.in_memory):
                 continue
-            own = {name: left.pop(name) for name in group.in_memory}
+            members = {name: remaining.pop(name) for name in group.in_memory}
             if not group.is_converted:
-                in_file[group.in_file[0]] = own[group.in_memory[0]]
+                in_file[group.in_file[0]] = members[group.in_memory[0]]
                 continue
-            reverted = _Products(partial(self._revert, own)).lazies()
-            # Where the rules don't lead back, transformers reads its own names just as well.
+            reverted = _RuleOutputs(partial(self._revert, members)).lazies()
+            # Where the rules don't lead back, transformers reads the in-memory names too.
             if reverted.keys() == set(group.in_file):
-                in_file |= {key: self._turned_as_found(key, lazy) for key, lazy in reverted.items()}
+                in_file |= {
+                    key: self._transposed_as_found(key, lazy) for key, lazy in reverted.items()
+                }
             else:
-                in_file |= own
-        return in_file | left
+                in_file |= members
+        return in_file | remaining
 
-    def _turned_as_found(self, key: str, lazy: Lazy) -> Lazy:
-        """A rule that transposes only where the shape needs it does nothing in reverse."""
+    def _transposed_as_found(self, key: str, lazy: Lazy) -> Lazy:
+        """Undoes a rule that transposes only where the shape needs it, and so has no reverse."""
         shape = self.found[key].shape
-        if (
-            len(shape) > 1
-            and lazy.shape != shape
-            and lazy.shape == (*shape[:-2], shape[-1], shape[-2])
-        ):
+        if lazy.shape != shape and lazy.shape == (*shape[:-2], *reversed(shape[-2:])):
             return lazy.map(lambda tensor: tensor.mT, shape)
         return lazy
 
@@ -165,13 +161,13 @@ def _renamings(model: Any) -> list[Any]:
 
 
 def renaming_of(model: Any) -> Callable[[str], str]:
-    """Returns what gives a key of the model's files its name in memory."""
+    """Returns a function that gives a key of the model's files its name in memory."""
     rules = _renamings(model)
     return lambda key: apply_renamings(key, rules)
 
 
 def names_that_survive_renaming(model: Any, modules: list[str]) -> dict[str, str]:
-    """For each module whose own name the rules would spoil, the name that they turn into it."""
+    """Maps each module whose name the rules would change to the name that they turn into it."""
     rules = _renamings(model)
     names = {}
     for module in modules:

@@ -48,10 +48,8 @@ _FALCON_NAMES = {
 }
 # Image-and-text models, whose language model we train.
 WRAPPERS = ("gemma3", "mistral3")
-
-
-def _no_flags(config: Any) -> Flags:
-    return {}
+_ROTATED_ROWS = re.compile(r"\.w[qk]\.(weight|bias|lora\.B|lora\.magnitude)$")
+_HEADS_IN_FUSED = {"wq": slice(None, -2), "wk": slice(-2, -1), "wv": slice(-1, None)}
 
 
 def _attention_biases(config: Any) -> Flags:
@@ -146,17 +144,11 @@ def _falcon(config: Any) -> Flags:
 
 @dataclass(frozen=True)
 class Family:
-    flags: Callable[[Any], Flags] = _no_flags  # from transformers' config
+    flags: Callable[[Any], Flags] = lambda config: {}  # reads them from transformers' config
     names: dict[str, str] = field(default_factory=dict)  # where they differ from Llama's
     prefix: str = "model."
     windowed: bool = True
     gguf: str | None = None  # llama.cpp's name for the architecture
-
-    def part_names(self, args: ModelArgs) -> dict[str, str]:
-        names = _LLAMA_NAMES | self.names
-        if args.block == "parallel":
-            names |= {"attention_norm": "ln_attn", "ffn_norm": "ln_mlp"}
-        return names
 
 
 FAMILIES = {
@@ -174,16 +166,15 @@ FAMILIES = {
 }
 
 
-_ROTATED_ROWS = re.compile(r"\.w[qk]\.(weight|bias|lora\.B|lora\.magnitude)$")
-_HEADS_IN_JOINED = {"wq": slice(None, -2), "wk": slice(-2, -1), "wv": slice(-1, None)}
-
-
 def has_rotated_rows(name: str) -> bool:
     return _ROTATED_ROWS.search(name) is not None
 
 
 def reorder_rope(tensors: Tensors, head_dim: int, interleave: bool) -> Tensors:
-    """Mistral, Meta and GGUF rotate adjacent rows of q and k. We pair rows half a head apart."""
+    """Reorders the rows of q and k to the interleaved RoPE layout, or back from it.
+
+    Mistral, Meta and GGUF rotate adjacent rows. Hugging Face pairs rows half a head apart.
+    """
     halves = (2, head_dim // 2) if interleave else (head_dim // 2, 2)
 
     def reorder(tensor: Tensor) -> Tensor:
@@ -197,36 +188,36 @@ def reorder_rope(tensors: Tensors, head_dim: int, interleave: bool) -> Tensors:
 
 @dataclass(frozen=True)
 class FileLayout:
-    """How Hugging Face's files hold a backbone's tensors. Here, each under its own name."""
+    """How Hugging Face's files hold a backbone's tensors. This class keeps every name as it is."""
 
     def name(self, ours: str) -> str:
-        """Several tensors with one name are stored as one, with their rows joined."""
+        """Returns a tensor's name in the files. Tensors that share one are fused by rows."""
         return ours
 
-    def rows_in_joined(self, name: str) -> Tensor:
-        raise NotImplementedError("a layout that joins tensors needs this")
+    def rows_in_fused(self, name: str) -> Tensor:
+        raise NotImplementedError("a layout that fuses tensors needs this")
 
     def groups(self, names: list[str]) -> dict[str, list[str]]:
-        """Each name in the files, with our tensors that it holds."""
+        """Maps each name in the files to the backbone's tensors that it holds."""
         groups: dict[str, list[str]] = {}
         for name in names:
             groups.setdefault(self.name(name), []).append(name)
         return groups
 
-    def split(self, joined: Lazy, name: str) -> Lazy:
-        rows = self.rows_in_joined(name)
-        return joined.map(lambda tensor: tensor[rows], (len(rows), *joined.shape[1:]))
+    def split(self, fused: Lazy, name: str) -> Lazy:
+        rows = self.rows_in_fused(name)
+        return fused.map(lambda tensor: tensor[rows], (len(rows), *fused.shape[1:]))
 
-    def join(self, parts: Tensors) -> Lazy:
+    def fuse(self, parts: Tensors) -> Lazy:
         if len(parts) == 1:
             return next(iter(parts.values()))
-        order = torch.cat([self.rows_in_joined(name) for name in parts]).argsort()
+        order = torch.cat([self.rows_in_fused(name) for name in parts]).argsort()
         return concatenated(list(parts.values())).map(lambda tensor: tensor[order])
 
     def to_file(self, tensors: Tensors) -> Tensors:
         in_file = {}
         for theirs, ours in self.groups(list(tensors)).items():
-            in_file[theirs] = self.join({name: tensors[name] for name in ours})
+            in_file[theirs] = self.fuse({name: tensors[name] for name in ours})
         return in_file
 
 
@@ -244,14 +235,16 @@ class HfLayout(FileLayout):
         if parts[0] == "output":
             return ".".join([self.head, *parts[1:]])
         family = FAMILIES[self.family]
-        names = family.part_names(self.args)
+        names = _LLAMA_NAMES | family.names
+        if self.args.block == "parallel":
+            names |= {"attention_norm": "ln_attn", "ffn_norm": "ln_mlp"}
         renamed = ".".join(names.get(part, part) for part in parts)
         return (self.prefix or family.prefix) + renamed
 
-    def rows_in_joined(self, name: str) -> Tensor:
-        """Falcon stores, for each key head, its query heads, then the key, then the value."""
+    def rows_in_fused(self, name: str) -> Tensor:
+        """Returns the rows of q, k or v in Falcon's matrix, which groups them by KV head."""
         args = self.args
-        (projection,) = _HEADS_IN_JOINED.keys() & name.split(".")
+        (projection,) = _HEADS_IN_FUSED.keys() & name.split(".")
         rows = torch.arange((args.n_heads + 2 * args.n_kv_heads) * args.head_dim)
         by_key_head = rows.view(args.n_kv_heads, -1, args.head_dim)
-        return by_key_head[:, _HEADS_IN_JOINED[projection]].flatten()
+        return by_key_head[:, _HEADS_IN_FUSED[projection]].flatten()

@@ -1,4 +1,4 @@
-"""A model folder's shardtune.json: which tokens are new, and what they were spelled as before."""
+"""A model's lineage, in its shardtune.json, and retokenizing across a vocabulary extension."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from finetune.weights.merge import Provenance
 from model.batch import Sample
 
 Stage = dict[str, Any]  # how, and the model that went in: its name, commit and fingerprint
+_ANCHOR = "\n"  # which keeps SentencePiece from adding or dropping a space at the start
 
 
 def write_notes(
@@ -23,7 +24,7 @@ def write_notes(
     provenance: Provenance | None = None,
     **facts: Any,
 ) -> None:
-    """For a model that is made from `base`. One that is only converted has no `how`."""
+    """Writes shardtune.json for a model made from `base`. `how` is None for a mere conversion."""
     notes = base.notes | facts
     if how:
         files = base.files
@@ -44,13 +45,13 @@ def write_notes(
 
 
 def write_provenance(folder: Path, provenance: Provenance | None) -> None:
-    """Beside an adapter or a GGUF file, for people. The file has it too, as it may travel alone."""
+    """Writes a readable copy of the provenance that an adapter or a GGUF file holds."""
     if provenance:
         write_json(folder / NOTES_FILE, {"provenance": provenance})
 
 
 def before_extension(base: BaseModel) -> Stage | None:
-    """The last model with a smaller vocabulary whose rows were all trained."""
+    """Returns the latest ancestor with a smaller vocabulary whose rows were all trained."""
     stages = list(base.notes.get("made_from", []))
     while stages and stages[-1]["how"] != "extended":
         stages.pop()
@@ -76,12 +77,11 @@ def require_unchanged(stage: Stage, model: BaseModel) -> None:
         raise UserError(f"{stage['model']} has other weights than when it was extended.")
 
 
-_ANCHOR = "\n"  # which keeps SentencePiece from adding or dropping a space at the start
-
-
 class Respelling:
+    """Converts the token ids of an extended vocabulary to those of the original one."""
+
     def __init__(self, old: Any, new: Any) -> None:
-        """Both are the backends of transformers tokenizers. `new` has kept every id of `old`."""
+        """Takes two `tokenizers.Tokenizer`s, of which `new` has kept every id of `old`."""
         self._old = old
         self._new = new
         self._first_new = max(old.get_vocab().values()) + 1
@@ -105,20 +105,20 @@ class Respelling:
         return [piece.id for piece in self._old.model.tokenize(written)]
 
     def tokens(self, tokens: list[int]) -> list[int]:
-        """A learned token is exactly its pieces. An added one cut the text around it otherwise."""
+        """Returns the old ids of the text. An added token also changes how its neighbours split."""
         if self._added.isdisjoint(tokens):
             return [piece for token in tokens for piece in self.pieces(token)]
         text = self._new.decode(self._anchor + tokens, skip_special_tokens=False)
         return self._encoded(text.partition(_ANCHOR)[2])
 
     def sample(self, sample: Sample, is_text: bool) -> Sample:
-        """All of a text is trained but its first token, however much that holds."""
+        """Returns the sample in old ids. Plain text masks only its first token's pieces."""
         ids, is_target = sample
         if is_text:
             tokens = self.tokens(ids.tolist())
             untrained = 1 if is_target[1] else 1 + len(self.pieces(int(ids[1])))  # after a BOS
             return np.array(tokens), np.arange(len(tokens)) >= untrained
         cuts = np.flatnonzero(is_target[1:] != is_target[:-1]) + 1
-        stretches = [self.tokens(stretch.tolist()) for stretch in np.split(ids, cuts)]
-        marks = np.repeat(is_target[[0, *cuts]], [len(stretch) for stretch in stretches])
-        return np.concatenate(stretches), marks
+        spans = [self.tokens(span.tolist()) for span in np.split(ids, cuts)]
+        loss_mask = np.repeat(is_target[[0, *cuts]], [len(span) for span in spans])
+        return np.concatenate(spans), loss_mask

@@ -1,4 +1,4 @@
-"""What training produced, and the model that it makes of a base."""
+"""What training produced, and how it is merged into the base's weights."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from finetune.tokenizer.files import TokenizerChoice
 from finetune.weights.base import BaseModel
 from finetune.weights.record import BaseRecord, config_changes, tokenizer_changes
 from finetune.weights.rounding import CHUNK, StochasticRounding, rounded
-from finetune.weights.tensors import Lazy, Tensors, times
+from finetune.weights.tensors import Lazy, Tensors, times, with_rows
 from model.layers.quantize import dense, quantize
 from model.lora import (
     ADAPTER_PARTS,
@@ -40,7 +40,7 @@ class AdapterInfo:
     dropout: float = 0.0
     quantize: str | None = None
     trained_rows: list[list[int]] = field(default_factory=list)  # as `Rows.bounds` gives them
-    first_new_row: int = 0  # in its place, where an earlier release trained one span
+    first_new_row: int = 0  # a stored adapter without trained_rows has one span, from here
     chat_template: str | dict[str, str] | None = None  # another trainer's may have several
     stop_token: int | None = None
     backbone: str = "auto"
@@ -64,7 +64,7 @@ class AdapterInfo:
         return tokenizer_changes(self.base_record, files, self.tokenizer, bool(self.chat_template))
 
     def check_record(self, base: BaseModel, origin: Path | None, tokenizer: bool = True) -> None:
-        """Needs no weights, so it can come before their download."""
+        """Raises if the base's config or tokenizer has changed. It needs no weights."""
         if self.base_record is None:
             return
         changes = config_changes(self.base_record, base)
@@ -83,7 +83,7 @@ class AdapterInfo:
 
 @dataclass(frozen=True)
 class Trained:
-    """Adapters, trained rows of a table, and tensors that replace the base's."""
+    """LoRA adapters, trained embedding rows, and full tensors that replace the base's."""
 
     tensors: Tensors  # named as in model/lora.py
     info: AdapterInfo
@@ -93,13 +93,13 @@ class Trained:
 
     @property
     def adapted(self) -> list[str]:
-        """The modules that have an adapter."""
+        """Names the modules that have an adapter."""
         parsed = filter(None, map(parse_adapter_name, self.tensors))
         return [module for module, part in parsed if part == "A"]
 
     @property
     def rows(self) -> Rows:
-        """These tokens have trained rows that stand in for the base's."""
+        """Returns the tokens whose trained embedding rows replace the base's."""
         first = self.info.first_new_row
         for name, lazy in self.tensors.items():
             if table_of_rows(name):
@@ -107,7 +107,7 @@ class Trained:
         return Rows()
 
     def adapter(self, module: str) -> Tensors:
-        """By part. Empty if the module has none."""
+        """Returns a module's "A", "B" and DoRA's "magnitude", or nothing if it has no adapter."""
         names = {part: adapter_name(module, part) for part in ADAPTER_PARTS}
         return {part: self.tensors[name] for part, name in names.items() if name in self.tensors}
 
@@ -121,20 +121,19 @@ class Trained:
         return replace(self, tensors=tensors, info=replace(self.info, scaling=scaling))
 
     def changed_weights(self, base: Tensors) -> set[str]:
-        """Returns the names of the base's tensors that were trained, whole or by an adapter."""
+        """Names the base's tensors that were trained, directly or by an adapter."""
         return {*self.replacements(base), *map(weight_name, self.adapted)}
 
     def replacements(self, base: Tensors) -> Tensors:
-        """The whole tensors that differ from the base's, adapters aside."""
-        whole = {name: lazy for name, lazy in self.tensors.items() if name in base}
+        """Returns the full tensors that replace the base's, before any adapter is merged."""
+        replaced = {name: lazy for name, lazy in self.tensors.items() if name in base}
         for name, rows in self.tensors.items():
-            if table := table_of_rows(name):
-                load = partial(_with_rows, base[table], rows, self.rows)
-                whole[table] = Lazy(base[table].shape, rows.dtype, load)
-        return whole
+            if embedding := table_of_rows(name):
+                replaced[embedding] = with_rows(base[embedding], rows, list(self.rows))
+        return replaced
 
     def check_base(self, base: BaseModel, tokenizer: bool = True) -> None:
-        """Without `tokenizer`, only what decides the merged weights must be the same."""
+        """Raises unless these tensors were trained on `base`, and if asked on its tokenizer."""
         if self.info.fingerprint not in (None, base.fingerprint):
             trained_on = self.info.base or "another model"  # an upload names no folder
             raise UserError(
@@ -147,7 +146,7 @@ class Trained:
     def check_shapes(
         self, base: Tensors, base_name: str, experts: dict[str, int] | None = None
     ) -> None:
-        """`experts` says how many each stacked projection holds."""
+        """Raises unless every tensor fits. `experts` counts those in each stacked projection."""
         for name in self.tensors:
             if not self._fits(name, base, experts or {}):
                 raise UserError(
@@ -163,8 +162,8 @@ class Trained:
 
     def _fits(self, name: str, base: Tensors, experts: dict[str, int]) -> bool:
         shape = self.tensors[name].shape
-        if table := table_of_rows(name):
-            return table in base and shape[1:] == base[table].shape[1:]
+        if embedding := table_of_rows(name):
+            return embedding in base and shape[1:] == base[embedding].shape[1:]
         parsed = parse_adapter_name(name)
         if parsed is None:
             return name in base and shape == base[name].shape
@@ -182,24 +181,16 @@ class Trained:
         return shape == expected.get(part)
 
 
-def _with_rows(table: Lazy, rows: Lazy, ids: Rows) -> Tensor:
-    whole = table.load().to(rows.dtype, copy=True)
-    whole[list(ids)] = rows.load()
-    return whole
-
-
 def merged(base: BaseModel, trained: Trained | None, dtype: torch.dtype | None = None) -> Tensors:
-    """Sums in float32 and rounds once: to `dtype`, or to each base tensor's own."""
+    """Returns the merged weights: summed in float32, and rounded once to `dtype` or the base's."""
     trained = trained or Trained({}, AdapterInfo())
     tensors = merged_tensors(base.tensors, base.backbone.quantized_weights, trained, dtype)
-    if dtype and base.never_narrowed:
+    if dtype and base.never_downcast:
         as_stored = merged_tensors(base.tensors, base.backbone.quantized_weights, trained)
-        for name in base.never_narrowed & tensors.keys():
-            if (
-                not as_stored[name].dtype.is_floating_point
-                or as_stored[name].nbytes > tensors[name].nbytes
-            ):
-                tensors[name] = as_stored[name]
+        for name in base.never_downcast & tensors.keys():
+            stored = as_stored[name]
+            if not stored.dtype.is_floating_point or stored.nbytes > tensors[name].nbytes:
+                tensors[name] = stored
     return tensors
 
 
@@ -220,26 +211,26 @@ def unrounded(base: BaseModel, trained: Trained | None) -> Tensors:
 def merged_tensors(
     base: Tensors, projections: Collection[str], trained: Trained, dtype: torch.dtype | None = None
 ) -> Tensors:
-    """`projections` names the weights that a quantised run quantises."""
+    """Merges lazily into bare tensors. `projections` names the weights that QLoRA quantises."""
     result = {}
     replaced = trained.replacements(base)
     for name, lazy in (base | replaced).items():
         adapter = trained.adapter(module_of(name))
         quantized_as = trained.info.quantize if name in projections else None
-        own_dtype = dtype or base[name].dtype
+        out_dtype = dtype or base[name].dtype
         if adapter or quantized_as:
             scaling = trained.info.scaling
-            load = partial(_merge, name, lazy, adapter, scaling, quantized_as, own_dtype)
-            result[name] = Lazy(lazy.shape, own_dtype, load)
+            load = partial(_merge, name, lazy, adapter, scaling, quantized_as, out_dtype)
+            result[name] = Lazy(lazy.shape, out_dtype, load)
         elif name in replaced:
-            result[name] = rounded(name, lazy, own_dtype)
+            result[name] = rounded(name, lazy, out_dtype)
         else:
-            result[name] = lazy.to(own_dtype)
+            result[name] = lazy.to(out_dtype)
     return result
 
 
 def _chunks(shape: tuple[int, ...], experts: int) -> Iterator[tuple[int, slice]]:
-    """Stretches of rows, each within one expert."""
+    """Yields an expert's number and a slice of its rows, a chunk at a time."""
     chunk_rows = max(CHUNK // shape[1], 1)
     expert_rows = shape[0] // experts
     for expert in range(experts):

@@ -1,16 +1,16 @@
-"""Mistral's format: models out, and adapters in and out."""
+"""Writes models in Mistral's format, and reads and writes its adapters."""
 
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 
 from finetune.errors import UserError, log
-from finetune.io.files import read_json, write_json
+from finetune.io.files import write_json
 from finetune.tokenizer.files import copy_tokenizer, mistral_tokenizer_file, saved_template
 from finetune.tokenizer.template import by_name
 from finetune.weights import provenance
-from finetune.weights.base import BaseModel
+from finetune.weights.base import BaseModel, read_optional_json
 from finetune.weights.families import reorder_rope
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.native import NativeModel
@@ -24,13 +24,13 @@ from model.lora import adapter_name, parse_adapter_name
 from model.native.projections import PROJECTIONS
 
 ADAPTER_FILE = "lora.safetensors"
-_THEIR_SCALING = 2.0  # mistral-inference applies it to every adapter that it loads
+_MISTRAL_SCALING = 2.0  # mistral-inference applies it to every adapter that it loads
 _TRAINED_SCALING_KEY = "shardtune.trained_scaling"  # in the file's metadata
 _SUFFIXES = {"A": ".lora_A.weight", "B": ".lora_B.weight", "magnitude": ".lora_magnitude"}
 
 
 def is_format_of(base: BaseModel) -> TypeGuard[NativeModel]:
-    """Only the native backbone reads this format."""
+    """Says whether the base is in Mistral's format, which only the native backbone reads."""
     return isinstance(base, NativeModel) and base.files.format == "mistral"
 
 
@@ -60,7 +60,7 @@ def params_for(base: NativeModel) -> dict[str, object]:
 
 def file_tensors(base: NativeModel, tensors: Tensors) -> Tensors:
     if base.files.format == "hf":
-        # params.json won't say that the tables were tied, so the head needs a tensor in any case.
+        # params.json won't say that the head was tied, so it needs a tensor in any case.
         tensors = {base.head: tensors[base.embedding]} | tensors
     in_file = reorder_rope(tensors, base.args.head_dim, interleave=True)
     if base.files.format == "mistral":  # another format has other names for the vision tower
@@ -73,10 +73,9 @@ def _write_tokenizer(folder: Path, base: NativeModel, info: AdapterInfo, for_mis
     templates = by_name(info.chat_template or saved_template(base.files, info.tokenizer))
     if info.chat_template_kwargs or info.system_prompt:
         templates = templates or templates_in(folder)
-    defaults = info.chat_template_kwargs, info.system_prompt
-    write_templates(
-        folder, {name: with_defaults(own, *defaults) for name, own in templates.items()}
-    )
+    for name, template in templates.items():
+        templates[name] = with_defaults(template, info.chat_template_kwargs, info.system_prompt)
+    write_templates(folder, templates)
 
 
 def write_model(folder: Path, base: NativeModel, tensors: Tensors, info: AdapterInfo) -> None:
@@ -98,10 +97,10 @@ def _keep_one_tokenizer(folder: Path) -> None:
 
 def write_adapter(folder: Path, base: NativeModel, trained: Trained, dtype: torch.dtype) -> None:
     metadata = {_TRAINED_SCALING_KEY: str(trained.info.scaling)}
-    trained = trained.at_scaling(_THEIR_SCALING)
+    trained = trained.at_scaling(_MISTRAL_SCALING)
     tensors = {name: lazy for name, lazy in trained.tensors.items() if parse_adapter_name(name)}
-    for name, whole in trained.replacements(base.tensors).items():
-        tensors[name] = rounded(name, whole, dtype)
+    for name, weight in trained.replacements(base.tensors).items():
+        tensors[name] = rounded(name, weight, dtype)
     tensors = reorder_rope(tensors, base.args.head_dim, interleave=True)
     info = trained.info
     rank = trained.adapter(trained.adapted[0])["A"].shape[0]
@@ -113,27 +112,18 @@ def write_adapter(folder: Path, base: NativeModel, trained: Trained, dtype: torc
 
 
 def serving_warning(base: BaseModel, plain_lora: bool) -> str | None:
-    """Why mistral-inference would get this run's adapter file wrong, if it would."""
-    if base.files.format != "mistral" or not mistral_tokenizer_file(base.files):
+    """Says why mistral-inference would get this run's adapter file wrong, if it would."""
+    if plain_lora or base.files.format != "mistral" or not mistral_tokenizer_file(base.files):
         return None
-    if not plain_lora:
-        return (
-            "mistral-inference can't apply DoRA, trained embeddings or quantisation. "
-            "Serve the merged model."
-        )
-    return None
-
-
-def _params_beside(path: Path) -> dict[str, Any]:
-    params = path.with_name("params.json")
-    if not params.exists():
-        return {}
-    return read_json(params)
+    return (
+        "mistral-inference can't apply DoRA, trained embeddings or quantisation. "
+        "Serve the merged model."
+    )
 
 
 def check_rope(path: Path, base: NativeModel) -> None:
-    """mistral-finetune's adapters don't name their base. Only this tells 7B v0.1 from v0.2."""
-    theta = _params_beside(path).get("rope_theta")
+    """Refuses another rope_theta: only that tells a mistral-finetune adapter's v0.1 from v0.2."""
+    theta = read_optional_json(path.with_name("params.json")).get("rope_theta")
     if theta not in (None, base.args.rope.theta):
         raise UserError(
             f"{path} was trained with rope_theta {theta}, "
@@ -143,14 +133,14 @@ def check_rope(path: Path, base: NativeModel) -> None:
 
 
 def read_adapter(path: Path, head_dim: int | None) -> Trained:
-    """Without `head_dim`, q and k rows stay in the file's order."""
+    """Reads a lora.safetensors. Without `head_dim`, q and k rows stay in the file's order."""
     tensors = {_our_name(name): lazy for name, lazy in open_tensors(path).items()}
     refuse_quantized_tensors(tensors, str(path))
     if not Trained(tensors, AdapterInfo()).adapted:
         raise UserError(f"{path} holds no LoRA tensors. Give a checkpoint's {ADAPTER_FILE}.")
     info = read_info(path)
     if info is None:
-        lora = _params_beside(path).get("lora") or {}
+        lora = read_optional_json(path.with_name("params.json")).get("lora") or {}
         info = AdapterInfo(scaling=lora.get("scaling"), dropout=lora.get("dropout", 0.0))
     if head_dim:
         tensors = reorder_rope(tensors, head_dim, interleave=False)
@@ -161,6 +151,6 @@ def read_adapter(path: Path, head_dim: int | None) -> Trained:
 
 
 def projection_weights(tensors: Tensors) -> set[str]:
-    """For a bare weights file, which has no params.json to build a backbone from."""
+    """Names the projections of a bare weights file, which has no config to build a backbone."""
     suffixes = tuple(f".{kind}.weight" for kind in PROJECTIONS)
     return {name for name in tensors if name.endswith(suffixes)}

@@ -1,4 +1,4 @@
-"""Opens a model with the backbone that suits it, or whole, as transformers itself does."""
+"""Opens a model with the backbone that suits it, or loads it with transformers itself."""
 
 from typing import Any
 
@@ -11,27 +11,8 @@ from finetune.weights.config_json import NotNative
 from finetune.weights.native import NativeModel
 
 
-def load_in_transformers(base: BaseModel, dtype: torch.dtype) -> Any:
-    """Returns the model as its files have it, without any changes to its tables."""
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    base.files.weight_files()
-    config = None  # transformers reads it
-    if isinstance(base, NativeModel):  # which also knows Falcon's older names
-        config = transformers.AutoConfig.for_model(**base.with_tables({}).config)
-    # Eager attention is the one that honours soft-capping.
-    return getattr(transformers, base.stock_class).from_pretrained(
-        base.files.folder,
-        config=config,
-        dtype=dtype,
-        attn_implementation="eager",
-        experts_implementation="eager",
-    )
-
-
 def open_base(model: str, backbone: str = "auto", prefer: Format | None = None) -> BaseModel:
-    """Downloads no weights. `prefer` is the format to take where the model has both."""
+    """Opens a model without downloading weights. `prefer` picks the format, if it has both."""
     files = locate(model, prefer_hf=backbone == "transformers", prefer=prefer)
     try:
         return open_files(files, backbone)
@@ -55,11 +36,26 @@ def open_files(files: ModelFiles, backbone: str = "auto") -> BaseModel:
         except NotNative as error:
             if backbone == "native":
                 raise UserError(f"{error} That needs backbone: transformers.") from None
-    return _on_transformers(files)
-
-
-def _on_transformers(files: ModelFiles) -> BaseModel:
     # transformers imports torchao where it is installed, which warns of kernels that we don't use.
     with without_warnings():
         from finetune.weights.transformers_model import TransformersModel  # slow to import
     return TransformersModel(files)
+
+
+def load_in_transformers(base: BaseModel, dtype: torch.dtype) -> Any:
+    """Returns transformers' model of the files, ignoring `base.table_changes`."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    base.files.weight_files()
+    config = None  # transformers reads it
+    if isinstance(base, NativeModel):  # which also knows Falcon's older names
+        config = transformers.AutoConfig.for_model(**base.with_tables({}).config)
+    # Eager attention is the one that honours soft-capping.
+    return getattr(transformers, base.auto_class).from_pretrained(
+        base.files.folder,
+        config=config,
+        dtype=dtype,
+        attn_implementation="eager",
+        experts_implementation="eager",
+    )

@@ -1,4 +1,4 @@
-"""params.json, Mistral's and Meta's, to and from ModelArgs."""
+"""Converts Mistral's and Meta's params.json to `ModelArgs`, and back."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -60,8 +60,7 @@ def _with_metas_sizes(params: dict[str, Any], path: Path) -> dict[str, Any]:
     filled = dict(params)
     filled["hidden_dim"] = multiples * params["multiple_of"]
     filled["n_kv_heads"] = params.get("n_kv_heads") or params["n_heads"]
-    states_vocab_size = params.get("vocab_size", -1) > 0
-    if not states_vocab_size:  # Llama 2 leaves it to its tokenizer
+    if params.get("vocab_size", -1) <= 0:  # Llama 2 leaves it to its tokenizer
         filled["vocab_size"] = _LLAMA_2_VOCAB_SIZE
     if not params.get("rope_theta"):
         log.warning(f"{path} has no rope_theta. Using 10000, as Meta's code does for Llama 2.")
@@ -105,7 +104,7 @@ def _check_keys(params: dict[str, Any]) -> None:
 
 
 def require_known_keys(params: dict[str, Any], path: Path) -> None:
-    """An unknown key may change the arithmetic, and the model would then train wrong in silence."""
+    """Refuses an unknown key, which could change what the model computes without any sign."""
     known = {*_READ, *_HARMLESS, *_USUAL, *_REFUSED}
     if unknown := [name for name, value in params.items() if value and name not in known]:
         raise UserError(
@@ -114,35 +113,22 @@ def require_known_keys(params: dict[str, Any], path: Path) -> None:
         )
 
 
-def _windows(params: dict[str, Any]) -> tuple[int | None, ...]:
-    window = params.get("sliding_window") or params.get("_sliding_window")
-    if isinstance(window, list):
-        return tuple(window)
-    return (window or None,)
-
-
-def _experts(moe: dict[str, Any] | None, hidden_dim: int) -> Experts | None:
-    if moe is None:
-        return None
-    stated = moe or {}
-    return Experts(
-        count=stated.get("num_experts", 8),
-        per_token=stated.get("num_experts_per_tok", 2),
-        hidden_dim=hidden_dim,
-    )
-
-
 def _args(params: dict[str, Any], path: Path) -> ModelArgs:
     _check_keys(params)
     if is_meta(params):
         params = _with_metas_sizes(params, path)
     params = {"head_dim": params["dim"] // params["n_heads"]} | params
-    experts = _experts(params.get("moe"), params["hidden_dim"])
+    experts = None
+    if params.get("moe") is not None:
+        moe = params["moe"] or {}
+        count, per_token = moe.get("num_experts", 8), moe.get("num_experts_per_tok", 2)
+        experts = Experts(count, per_token, params["hidden_dim"])
+    window = params.get("sliding_window") or params.get("_sliding_window") or None
     sizes = {name: params[name] for name in _SIZES}
     return ModelArgs(
         **sizes,
         rope=_rope(params, path),
-        windows=_windows(params),
+        windows=tuple(window) if isinstance(window, list) else (window,),
         experts=experts,
         tied=bool(params.get("tied_embeddings")),
     )
@@ -159,7 +145,7 @@ def _family(params: dict[str, Any], args: ModelArgs) -> str:
 
 
 def read_params(params: dict[str, Any], path: Path) -> tuple[str, ModelArgs]:
-    """The Hugging Face family that can express this model, and its arguments."""
+    """Returns the Hugging Face family that can express this model, and its arguments."""
     try:
         args = _args(params, path)
     except UserError as error:
@@ -180,7 +166,7 @@ def _sizes_of(args: ModelArgs) -> dict[str, Any]:
 
 
 def _inexpressible(args: ModelArgs) -> list[str]:
-    """The features of this model that params.json has no key for."""
+    """Returns the features of this model that params.json has no key for."""
     expressed = ModelArgs(
         **_sizes_of(args),
         rope=Rope(args.rope.theta),
@@ -199,7 +185,7 @@ def _inexpressible(args: ModelArgs) -> list[str]:
 
 
 def params_of(args: ModelArgs) -> dict[str, Any]:
-    """For a model that came in another format. Refuses what mistral-inference would ignore."""
+    """Returns a params.json for the arguments, and refuses what mistral-inference would ignore."""
     if features := ", ".join(_inexpressible(args)):
         raise UserError(f"Mistral's format can't express this model's {features}. Use --format hf.")
     params = _sizes_of(args) | {"rope_theta": args.rope.theta}

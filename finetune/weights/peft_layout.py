@@ -1,13 +1,12 @@
 """How PEFT names, configures and stores an adapter, for projections, experts and embeddings.
 
-PEFT wraps the module of experts once for each parameter, the first innermost. Its A is ours. Its B
-is (out, rank x experts), with the expert changing fastest.
+A `claim_` function removes the tensors that it understands from `unclaimed`, which has PEFT's
+names, and returns them under the backbone's.
 """
 
 import math
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,10 @@ from torch import Tensor
 
 from finetune.errors import UserError, brief
 from finetune.io.files import read_json
-from finetune.weights.base import BaseModel
+from finetune.weights.base import BaseModel, read_optional_json
 from finetune.weights.families import WRAPPERS, FileLayout, HfLayout
 from finetune.weights.merge import Trained
-from finetune.weights.tensors import Lazy, Tensors, times
+from finetune.weights.tensors import Lazy, Tensors, times, with_rows
 from model.lora import adapter_name, module_of, table_of_rows, weight_name
 
 PREFIX = "base_model.model."
@@ -27,14 +26,31 @@ SUFFIXES = {"A": "lora_A.weight", "B": "lora_B.weight", "magnitude": "lora_magni
 _WRAPPED = "model.language_model."
 # Where a language model's modules lie: in a wrapper, in one before transformers 4.52, and alone.
 _LANGUAGE_PREFIXES = (_WRAPPED, "language_model.model.", "model.")
+CONFIG_FILE = "adapter_config.json"
+_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it replaces the rows
+# The other initialisations change the base, or what the adapter computes.
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
+_PLAIN_SWITCHES = ("use_dora", "use_rslora", "eva_config", "runtime_config")
+_OTHER_VARIANTS = ("layer_replication", "alora_invocation_tokens", "lora_bias")
+# No merged weights can express these. XLORA and megatron_config would also load what they name.
+_UNMERGEABLE_KINDS = (
+    *("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "ADAPTION_PROMPT"),
+    *("CPT", "CARTRIDGE", "POLY", "XLORA"),
+)
+_UNMERGEABLE_KEYS = ("alora_invocation_tokens", "arrow_config", "megatron_config")
+# What each part of a fused projection is called in a model whose experts are modules.
+_UNFUSED_NAMES = {
+    "gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")),
+    "up_proj": (("up_proj",),),
+    "down_proj": (("down_proj", "w2"),),
+}
 
 
 def has_wrapped_twin(base: BaseModel) -> bool:
-    """Whether we read Mistral's files, and PEFT would find a model with vision beside them."""
-    config = base.files.folder / "config.json"
-    if base.files.format != "mistral" or not config.exists():
+    """Says whether the base is in Mistral's files, beside which PEFT finds a multimodal model."""
+    if base.files.format != "mistral":
         return False
-    return read_json(config).get("model_type") in WRAPPERS
+    return read_optional_json(base.files.folder / "config.json").get("model_type") in WRAPPERS
 
 
 def layout_of(base: BaseModel) -> FileLayout:
@@ -44,8 +60,8 @@ def layout_of(base: BaseModel) -> FileLayout:
     return layout
 
 
-def modernised(key: str, modules: set[str], base: BaseModel) -> str:
-    """An adapter's key, as it would be on this model. `modules` has PEFT's names for its own."""
+def resolve_key(key: str, modules: set[str], base: BaseModel) -> str:
+    """Returns an adapter's key as it would be on this model. `modules` has PEFT's names."""
     key = key.removeprefix(PREFIX)
     # PEFT sometimes saves a layer's own tensors, from inside its wrapper.
     for kind in ("weight", "bias"):
@@ -62,22 +78,8 @@ def modernised(key: str, modules: set[str], base: BaseModel) -> str:
     return key
 
 
-CONFIG_FILE = "adapter_config.json"
-
-# The other initialisations change the base, or the adapter's arithmetic.
-_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
-_PLAIN_SWITCHES = ("use_dora", "use_rslora", "eva_config", "runtime_config")
-_OTHER_VARIANTS = ("layer_replication", "alora_invocation_tokens", "lora_bias")
-# No weights can stand for these. XLORA and megatron_config would also load what they name.
-_UNMERGEABLE_KINDS = (
-    *("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "ADAPTION_PROMPT"),
-    *("CPT", "CARTRIDGE", "POLY", "XLORA"),
-)
-_UNMERGEABLE_KEYS = ("alora_invocation_tokens", "arrow_config", "megatron_config")
-
-
 def read_config(folder: Path) -> dict[str, Any]:
-    """Refuses an adapter that is not PEFT's, or that no merged weights can stand for."""
+    """Reads adapter_config.json. Refuses an adapter that is not PEFT's, or can't be merged."""
     path = folder / CONFIG_FILE
     config = read_json(path)
     if "peft_type" not in config and "lora_parameters" in config:
@@ -122,14 +124,14 @@ def _setting(config: dict[str, Any], key: str, pattern_key: str, module: str) ->
             is_match = re.compile(rf"(.*\.)?({pattern})").fullmatch
         except re.error as error:
             raise UserError(f"{CONFIG_FILE}: {pattern_key} is broken ({error}).") from error
-        # A router is adapted as a parameter, whose name goes on.
+        # A router is adapted as a parameter, whose name ends in .weight.
         if module and (is_match(module) or is_match(f"{module}.weight")):
             return value
     return config.get(key, 8)  # PEFT's default for both
 
 
 def rank_of(config: dict[str, Any], module: str = "") -> int:
-    """`module` is PEFT's name for one. Without it, this is the rank of those with no pattern."""
+    """Returns the rank of a module, given PEFT's name for it, or else the default rank."""
     return _setting(config, "r", "rank_pattern", module)
 
 
@@ -145,33 +147,15 @@ def scaling_of(config: dict[str, Any], module: str = "") -> float:
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-# What each part of a fused projection is called in a model whose experts are modules.
-_NAMES_APART = {
-    "gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")),
-    "up_proj": (("up_proj",),),
-    "down_proj": (("down_proj", "w2"),),
-}
-
-
-def wrappers(module: str, projections: list[str]) -> dict[str, str]:
-    """PEFT's name for the wrapper of each of these adapted projections."""
-    depths = range(len(projections) - 1, -1, -1)
-    pairs = zip(projections, depths, strict=True)
-    return {projection: module + ".base_layer" * depth for projection, depth in pairs}
-
-
-def _their_b(experts: int, b: Tensor) -> Tensor:
-    return b.unflatten(0, (experts, -1)).permute(1, 2, 0).flatten(1)
-
-
-def _our_b(experts: int, b: Tensor) -> Tensor:
-    return b.unflatten(1, (-1, experts)).permute(2, 0, 1).flatten(0, 1)
-
-
 def to_peft(adapter: Tensors) -> Tensors:
+    """Returns an adapter on fused experts with PEFT's B: (out, rank x experts), expert fastest."""
     rows, rank = adapter["B"].shape
     experts = adapter["A"].shape[0] // rank
-    b = adapter["B"].map(partial(_their_b, experts), (rows // experts, rank * experts))
+
+    def reorder(b: Tensor) -> Tensor:
+        return b.unflatten(0, (experts, -1)).permute(1, 2, 0).flatten(1)
+
+    b = adapter["B"].map(reorder, (rows // experts, rank * experts))
     return {"A": adapter["A"], "B": b}
 
 
@@ -182,7 +166,11 @@ def from_peft(base: BaseModel, module: str, a: Lazy, b: Lazy, is_old: bool) -> T
     """
     experts = base.backbone.expert_counts[module]
     rows, columns = b.shape
-    b = b.map(partial(_our_b, experts), (experts * rows, columns // experts))
+
+    def reorder(b: Tensor) -> Tensor:
+        return b.unflatten(1, (-1, experts)).permute(2, 0, 1).flatten(0, 1)
+
+    b = b.map(reorder, (experts * rows, columns // experts))
     if not _has_factors_swapped(base, module, a, is_old):
         return {"A": a, "B": b}
     rank = b.shape[1]
@@ -197,7 +185,7 @@ def from_peft(base: BaseModel, module: str, a: Lazy, b: Lazy, is_old: bool) -> T
 
 
 def _has_factors_swapped(base: BaseModel, module: str, a: Lazy, is_old: bool) -> bool:
-    """PEFT before 0.19 took every stack of experts for (experts, in, out), as gpt-oss's is."""
+    """Detects PEFT before 0.19, which took all fused experts for gpt-oss's (experts, in, out)."""
     rows, inputs = base.backbone.shapes[weight_name(module)]
     outputs = rows // base.backbone.expert_counts[module]
     if inputs != outputs:
@@ -205,30 +193,24 @@ def _has_factors_swapped(base: BaseModel, module: str, a: Lazy, is_old: bool) ->
     return is_old and weight_name(module) not in base.transposed
 
 
-def adapts_gates_apart(stack: list[str], tensors: Tensors) -> bool:
-    """Says whether the experts' gate and up projections have adapters that must be joined."""
-    is_fused = any(module.endswith("gate_up_proj") for module in stack)
-    return is_fused and any(".experts.0." in key for key in tensors)
-
-
 def claim_each_expert(
     base: BaseModel, module: str, unclaimed: Tensors, config: dict[str, Any]
 ) -> Tensors:
-    """Takes the adapters of a fused projection's separate experts, and returns them as one.
+    """Claims the adapters of a fused projection's separate experts, and returns them as one.
 
     The adapters of a gate and an up projection become the two blocks of one of twice the rank.
     """
     parent, _, kind = module.rpartition(".")
     experts = base.backbone.expert_counts[module]
-    parts = _NAMES_APART.get(kind, ())
+    parts = _UNFUSED_NAMES.get(kind, ())
     found: dict[tuple[int, int], tuple[Lazy, Lazy]] = {}
     for expert in range(experts):
         for block, names in enumerate(parts):
-            for own in (f"{parent}.{expert}.{name}" for name in names):
-                keys = [f"{own}.{SUFFIXES[part]}" for part in "AB"]
+            for unfused in (f"{parent}.{expert}.{name}" for name in names):
+                keys = [f"{unfused}.{SUFFIXES[part]}" for part in "AB"]
                 if all(key in unclaimed for key in keys):
                     a, b = map(unclaimed.pop, keys)
-                    factor = scaling_of(config, own) / scaling_of(config, module)
+                    factor = scaling_of(config, unfused) / scaling_of(config, module)
                     found[expert, block] = a, times(b, factor)
     if not found:
         return {}
@@ -242,42 +224,35 @@ def claim_each_expert(
         )
 
     def load_a() -> Tensor:
-        joined = torch.zeros(experts, len(parts), rank, inputs)
+        fused = torch.zeros(experts, len(parts), rank, inputs)
         for (expert, block), (a, _) in found.items():
-            joined[expert, block, : a.shape[0]] = a.load()
-        return joined.flatten(0, 2)
+            fused[expert, block, : a.shape[0]] = a.load()
+        return fused.flatten(0, 2)
 
     def load_b() -> Tensor:
-        joined = torch.zeros(experts, len(parts), outputs, len(parts), rank)
+        fused = torch.zeros(experts, len(parts), outputs, len(parts), rank)
         for (expert, block), (_, b) in found.items():
-            joined[expert, block, :, block, : b.shape[1]] = b.load()
-        return joined.view(rows, -1)
+            fused[expert, block, :, block, : b.shape[1]] = b.load()
+        return fused.view(rows, -1)
 
-    joined_rank = len(parts) * rank
+    fused_rank = len(parts) * rank
     return {
-        "A": Lazy((experts * joined_rank, inputs), torch.float32, load_a),
-        "B": Lazy((rows, joined_rank), torch.float32, load_b),
+        "A": Lazy((experts * fused_rank, inputs), torch.float32, load_a),
+        "B": Lazy((rows, fused_rank), torch.float32, load_b),
     }
 
 
-_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it replaces the rows
-
-
 def rows_to_peft(base: BaseModel, trained: Trained) -> tuple[Tensors, dict[str, list[int]]]:
-    """The tensors and the trainable_token_indices, if only some of the tables' rows trained."""
+    """Returns PEFT's tensors and trainable_token_indices for the trained embedding rows."""
     layout = layout_of(base)
     tensors = {}
     indices = {}
     for name, rows in trained.tensors.items():
-        if table := table_of_rows(name):
-            module = module_of(layout.name(table))
+        if weight := table_of_rows(name):
+            module = module_of(layout.name(weight))
             tensors[f"{module}.{_ROWS}"] = rows
             indices[module] = list(trained.rows)
     return tensors, indices
-
-
-def _transposed(lazy: Lazy) -> Lazy:
-    return lazy.map(torch.t, lazy.shape[::-1])
 
 
 def _are_equal(first: Lazy | None, second: Lazy | None) -> bool:
@@ -286,96 +261,91 @@ def _are_equal(first: Lazy | None, second: Lazy | None) -> bool:
     return torch.equal(first.load(), second.load())
 
 
-def _with_rows(table: Lazy, rows: Lazy, indices: list[int]) -> Tensor:
-    whole = table.load().to(torch.float32, copy=True)
-    whole[indices] = rows.load().float()
-    return whole
-
-
 def _indices_of(module: str, config: dict[str, Any]) -> list[int]:
-    """A bare list is for the embedding. A mapping names each table by the end of its name."""
+    """Returns a module's trainable_token_indices. A bare list is the embedding's."""
     listed = config.get("trainable_token_indices") or []
     if isinstance(listed, list):
         return listed
     last = module.split(".")[-1]
-    return next((own for name, own in listed.items() if name.split(".")[-1] == last), [])
+    return next((indices for name, indices in listed.items() if name.split(".")[-1] == last), [])
 
 
-def _claim_table(module: str, unclaimed: Tensors) -> Tensors:
-    """By part: an adapter's, "whole" and "rows"."""
-    keys = SUFFIXES | {"whole": "weight", "rows": _ROWS}
+def _claim_embedding(module: str, unclaimed: Tensors) -> Tensors:
+    """Claims the embedding's or the head's tensors, by part: an adapter's, "full" and "rows"."""
+    keys = SUFFIXES | {"full": "weight", "rows": _ROWS}
     parts = {}
     for part, suffix in keys.items():
-        if f"{module}.{suffix}" in unclaimed:
-            parts[part] = unclaimed.pop(f"{module}.{suffix}")
-    # An embedding's adapter is that of the transposed table.
+        if lazy := unclaimed.pop(f"{module}.{suffix}", None):
+            parts[part] = lazy
+    # An embedding's adapter is that of the transposed matrix.
     for part, suffix in (("B", "lora_embedding_A"), ("A", "lora_embedding_B")):
-        if f"{module}.{suffix}" in unclaimed:
-            parts[part] = _transposed(unclaimed.pop(f"{module}.{suffix}"))
+        if lazy := unclaimed.pop(f"{module}.{suffix}", None):
+            parts[part] = lazy.map(torch.t, lazy.shape[::-1])
     return parts
 
 
-def _module_names(base: BaseModel) -> dict[str, str]:
-    """Returns PEFT's name for the module of each table."""
+def _embedding_modules(base: BaseModel) -> dict[str, str]:
+    """Maps the embedding's and the head's weight to PEFT's name for its module."""
     layout = layout_of(base)
-    return {table: module_of(layout.name(table)) for table in (base.embedding, base.head)}
+    return {name: module_of(layout.name(name)) for name in (base.embedding, base.head)}
 
 
 def is_in_modules_to_save(base: BaseModel, config: dict[str, Any]) -> bool:
-    """Says whether PEFT trained the whole of either table."""
+    """Says whether PEFT trained the embedding or the head in full."""
     endings = tuple(config.get("modules_to_save") or ())
-    return any(module.endswith(endings) for module in _module_names(base).values())
+    return any(module.endswith(endings) for module in _embedding_modules(base).values())
 
 
-def changes_for(base: BaseModel, config: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
-    """Returns the config keys that describe the tables of the adapted model, where they differ."""
-    embedding, head = (_claim_table(own, dict(tensors)) for own in _module_names(base).values())
+def embedding_changes(base: BaseModel, config: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
+    """Returns the vocab_size and tie_word_embeddings of the adapted model, where they differ."""
+    modules = _embedding_modules(base).values()
+    embedding, head = (_claim_embedding(module, dict(tensors)) for module in modules)
     changes: dict[str, Any] = {}
-    whole = embedding.get("whole") or head.get("whole")
+    full = embedding.get("full") or head.get("full")
     size, width = base.backbone.vocab_size, base.backbone.dim
-    if whole and whole.shape[1:] == (width,) and whole.shape[0] != size:
-        changes["vocab_size"] = whole.shape[0]
+    if full and full.shape[1:] == (width,) and full.shape[0] != size:
+        changes["vocab_size"] = full.shape[0]
     compared = ["A", "B"]
-    if is_in_modules_to_save(base, config) or ("whole" in embedding and "whole" in head):
-        compared.append("whole")
+    if is_in_modules_to_save(base, config) or ("full" in embedding and "full" in head):
+        compared.append("full")
     if "rows" in head:
         compared.append("rows")
-    if base.tied and not all(_are_equal(embedding.get(own), head.get(own)) for own in compared):
+    if base.tied and not all(_are_equal(embedding.get(part), head.get(part)) for part in compared):
         changes["tie_word_embeddings"] = False
     return changes
 
 
-def claim_tables(
+def claim_embeddings(
     folder: Path, base: BaseModel, config: dict[str, Any], unclaimed: Tensors, is_ours: bool
 ) -> Tensors:
-    """Takes the tables' tensors out of `unclaimed`, and returns them under our names."""
-    names = _module_names(base)
-    found = {table: _claim_table(module, unclaimed) for table, module in names.items()}
+    """Claims the tensors of the embedding and the head."""
+    modules = _embedding_modules(base)
+    found = {name: _claim_embedding(module, unclaimed) for name, module in modules.items()}
     if magnitude := found[base.embedding].pop("magnitude", None):  # of columns, and not of rows
-        unclaimed[f"{names[base.embedding]}.{SUFFIXES['magnitude']}"] = magnitude
+        unclaimed[f"{modules[base.embedding]}.{SUFFIXES['magnitude']}"] = magnitude
     if base.tied:
         found = {base.embedding: found[base.head] | found[base.embedding]}
 
     tensors = {}
-    for table, parts in found.items():
-        whole = parts.pop("whole", None)
+    for name, parts in found.items():
+        full = parts.pop("full", None)
         rows = parts.pop("rows", None)
-        is_only_a_copy = whole and parts and _are_equal(whole, base.tensors[table].to(whole.dtype))
-        if is_only_a_copy:  # PEFT saves a table beside its adapter
-            whole = None
+        is_only_a_copy = full and parts and _are_equal(full, base.tensors[name].to(full.dtype))
+        if is_only_a_copy:  # PEFT saves the matrix beside its adapter
+            full = None
         if rows and is_ours:
-            tensors[f"{module_of(table)}.rows.weight"] = rows
+            tensors[f"{module_of(name)}.rows.weight"] = rows
         elif rows:
-            indices = _indices_of(names[table], config)
-            before = whole or base.tensors[table]
+            indices = _indices_of(modules[name], config)
+            before = full or base.tensors[name]
             fits = rows.shape == (len(indices), before.shape[1])
             if not fits or not all(0 <= index < before.shape[0] for index in indices):
                 raise UserError(
                     f"{folder}: trainable_token_indices does not fit {base.files.name}. "
                     "Give the model it was trained on."
                 )
-            whole = Lazy(before.shape, torch.float32, partial(_with_rows, before, rows, indices))
-        if whole:
-            tensors[table] = whole
-        tensors |= {adapter_name(module_of(table), part): lazy for part, lazy in parts.items()}
+            full = with_rows(before, rows.to(torch.float32), indices)
+        if full:
+            tensors[name] = full
+        tensors |= {adapter_name(module_of(name), part): lazy for part, lazy in parts.items()}
     return tensors

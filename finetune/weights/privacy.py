@@ -9,7 +9,7 @@ from typing import Any
 from finetune.io.files import read_json, write_json
 from finetune.io.hub import NOTES_FILE
 from finetune.weights import provenance
-from finetune.weights.base import BaseModel, recall, remember
+from finetune.weights.base import BaseModel, recall_folders, remember_folders
 from finetune.weights.merge import AdapterInfo, Provenance, Trained
 from finetune.weights.provenance import shareable
 from finetune.weights.tensors import read_metadata
@@ -20,10 +20,11 @@ _BASE_KEY = "base_model_name_or_path"  # of an adapter, whose writer gives it on
 _PATH_ENDINGS = ("_file", "_path", "_dir")
 _SETTINGS_FILES = ("*config.json", "params.json", "special_tokens_map.json")
 _SEARCHED_BYTES = 2**26  # of a file's start, where a weights file has its metadata
+_KEY = "shardtune"  # holds the AdapterInfo, in an adapter's metadata
 
 
 def hub_base(base: BaseModel, made_by: Provenance | None) -> tuple[str | None, str | None]:
-    """Its id and commit, also where the export was given a copy in a folder."""
+    """Returns the base's hub id and commit, even if the export was given a local copy of it."""
     if base.files.on_hub:
         return base.files.name, base.files.commit
     recorded = shareable(made_by or {}).get("base", {})
@@ -43,17 +44,8 @@ def _without_paths(value: Any) -> Any:
     return kept
 
 
-def shareable_info(info: AdapterInfo, base_name: str | None) -> AdapterInfo:
-    """The fingerprint stays, so the adapter still refuses any other base."""
-    record = info.base_record
-    if record:
-        record = record.copy()
-        record["config"] = _without_paths(record["config"])
-    return replace(info, base=base_name, base_record=record)
-
-
 def remove_paths(folder: Path) -> None:
-    """From the JSON files of an export, some of which are copies of the base's."""
+    """Removes local paths from an export's JSON files, some of which are copies of the base's."""
     for pattern in _SETTINGS_FILES:
         for path in folder.glob(pattern):
             content = read_json(path)
@@ -74,12 +66,12 @@ def remove_paths(folder: Path) -> None:
         if not stage["commit"]:
             stage["model"] = None
     if any(models):
-        remember(notes, models)
+        remember_folders(notes, models)
     write_json(folder / NOTES_FILE, notes)
 
 
 def _local_paths(base: BaseModel, trained: Trained | None, made_by: Provenance) -> set[str]:
-    """Those that the run and this export are known to have used."""
+    """Returns the local paths that the run and this export are known to have used."""
     config = made_by.get("config", {})
     paths: list[Path | str | None] = [base.files.folder, Path.cwd(), Path.home()]
     paths += [config.get(key) for key in ("model_id_or_path", "run_dir", "init_from")]
@@ -91,12 +83,12 @@ def _local_paths(base: BaseModel, trained: Trained | None, made_by: Provenance) 
     return {text for text in texts if os.path.isabs(text) and text.count("/") > 1}
 
 
-def left_in(
+def find_leak(
     export: Path, base: BaseModel, trained: Trained | None, made_by: Provenance, token: str = ""
 ) -> tuple[str, str] | None:
-    """Looks for what can't be taken out, such as a path in a chat template's text.
+    """Looks for what can't be removed, such as a path in a chat template's text.
 
-    Returns the first file that holds a local path or the token, and words for which it holds.
+    Returns the first file that holds a local path or the token, and a phrase for which it holds.
     """
     paths = _local_paths(base, trained, made_by)
     sought = {path: f"the local path {path}" for path in sorted(paths)}
@@ -112,27 +104,26 @@ def left_in(
     return None
 
 
-_KEY = "shardtune"
-
-
 def as_metadata(base: BaseModel, trained: Trained) -> dict[str, str]:
-    """It names the base only if that is on the hub."""
+    """Returns an adapter's metadata. A local base is not named, but keeps its fingerprint."""
     base_name, _ = hub_base(base, trained.provenance)
-    info = shareable_info(trained.info, base_name)
-    metadata = {_KEY: json.dumps(asdict(info))} | provenance.as_metadata(trained.provenance)
+    info = asdict(replace(trained.info, base=base_name))
+    if record := info["base_record"]:
+        record["config"] = _without_paths(record["config"])
+    metadata = {_KEY: json.dumps(info)} | provenance.as_metadata(trained.provenance)
     if base_name is None:
-        remember(metadata, [base.files.name])
+        remember_folders(metadata, [base.files.name])
     return metadata
 
 
 def read_info(path: Path) -> AdapterInfo | None:
-    """None for a file that another trainer wrote."""
+    """Returns the settings in an adapter's metadata, or None if another trainer wrote it."""
     metadata = read_metadata(path)
     if not metadata.get(_KEY):
         return None
     info = AdapterInfo(**json.loads(metadata[_KEY]))
     ours = {key: metadata[key] for key in (_KEY, provenance.KEY) if key in metadata}
-    for folder in recall(ours):
+    for folder in recall_folders(ours):
         if folder and Path(folder).is_dir():
             return replace(info, base=folder)
     return info

@@ -1,9 +1,7 @@
 """What made a trained model, and the part of that record which may leave this machine.
 
-A run records it in each checkpoint's manifest, and every export carries its shareable part on. A
-part that is not known is left out.
-
-Every export and every tracker gets only this.
+A run records it in each checkpoint's manifest, without the parts that are not known. Exports and
+trackers get only what `shareable` returns.
 """
 
 import json
@@ -15,56 +13,14 @@ from typing import Any
 import pydantic
 
 from finetune.errors import UserError, brief, log
-from finetune.io.files import read_json
 from finetune.io.hub import NOTES_FILE
 from finetune.io.stores import without_credentials
-from finetune.weights.base import BaseModel
+from finetune.weights.base import BaseModel, read_optional_json
 from finetune.weights.merge import Provenance, Trained
 from finetune.weights.tensors import read_metadata
 
 KEY = "shardtune.provenance"  # in the metadata of safetensors and GGUF files
-
-
-def as_metadata(provenance: Provenance | None) -> dict[str, str]:
-    return {KEY: json.dumps(shareable(provenance))} if provenance else {}
-
-
-def in_file(path: Path) -> Provenance | None:
-    """Of a weights file."""
-    text = read_metadata(path).get(KEY)
-    if text is None:
-        return None
-    try:
-        return _if_readable(json.loads(text), path)
-    except ValueError:
-        return _if_readable(text, path)
-
-
-def in_folder(folder: Path) -> Provenance | None:
-    path = folder / NOTES_FILE
-    if not path.exists():
-        return None
-    return _if_readable(read_json(path).get("provenance"), path)
-
-
-def _if_readable(recorded: Any, origin: Path) -> Provenance | None:
-    if recorded is None or isinstance(recorded, dict):
-        return recorded
-    log.warning(f"{origin}: its provenance is damaged, so it is not carried on.")
-    return None
-
-
-def of_export(base: BaseModel, trained: Trained | None) -> Provenance | None:
-    """A model that is only converted keeps its own. Of others' adapters, only the base is known."""
-    if trained is None:
-        return in_folder(base.files.folder)
-    if trained.provenance:
-        return trained.provenance
-    files = base.files
-    return {"base": {"name": files.name, "commit": files.commit, "fingerprint": base.fingerprint}}
-
-
-# The config's other text is paths, addresses and prompts. So a new key of text stays at home.
+# The keys whose text may be shared. Other text in a config is paths, addresses and prompts.
 _CHOICES = (
     "backbone",
     "tokenizer",
@@ -78,14 +34,51 @@ _CHOICES = (
     "lora.targets",
     "lora.train_embeddings",
     "objective.kind",
-    "objective.quantize_teacher",
     "optim.schedule",
     "parallel.pipeline_schedule",
     "parallel.reshard",
 )
+_QUANTIZE_CHOICES = "objective.quantize_"  # begins the key for how a second model is quantised
 _SECTIONS = ("data", "data.instruct", "lora", "objective", "optim", "parallel")
 _PATH = re.compile(r"""(?:^|[\s=:,;("'\[`])(?:~|\.\.?|file://)?/[\w.~-]""")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{16,}")
+
+
+def as_metadata(provenance: Provenance | None) -> dict[str, str]:
+    return {KEY: json.dumps(shareable(provenance))} if provenance else {}
+
+
+def in_file(path: Path) -> Provenance | None:
+    """Returns the provenance in a weights file's metadata."""
+    text = read_metadata(path).get(KEY)
+    if text is None:
+        return None
+    try:
+        return _if_readable(json.loads(text), path)
+    except ValueError:
+        return _if_readable(text, path)
+
+
+def in_folder(folder: Path) -> Provenance | None:
+    path = folder / NOTES_FILE
+    return _if_readable(read_optional_json(path).get("provenance"), path)
+
+
+def _if_readable(recorded: Any, origin: Path) -> Provenance | None:
+    if recorded is None or isinstance(recorded, dict):
+        return recorded
+    log.warning(f"{origin}: its provenance is damaged, so it is not carried on.")
+    return None
+
+
+def of_export(base: BaseModel, trained: Trained | None) -> Provenance | None:
+    """Returns what an export records. For another trainer's adapter, only the base is known."""
+    if trained is None:
+        return in_folder(base.files.folder)
+    if trained.provenance:
+        return trained.provenance
+    files = base.files
+    return {"base": {"name": files.name, "commit": files.commit, "fingerprint": base.fingerprint}}
 
 
 class _Base(pydantic.BaseModel):
@@ -107,7 +100,7 @@ class _Source(pydantic.BaseModel):
 
 
 class _Record(pydantic.BaseModel):
-    """Any field that is not named here is dropped."""
+    """The shareable fields of a provenance. Any other is dropped."""
 
     versions: dict[str, str | None] = {}
     base: _Base = _Base()
@@ -119,12 +112,13 @@ class _Record(pydantic.BaseModel):
 
 
 def shareable(provenance: Provenance) -> Provenance:
+    """Returns the provenance without local paths, prompts, addresses and credentials."""
     try:
         record = _Record.model_validate(provenance)
     except pydantic.ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise UserError(
-            f"provenance.{brief(key)} is not as shardtune writes it. Mend it in the model's "
+            f"provenance.{brief(key)} is not as shardtune writes it. Fix it in the model's "
             f"{NOTES_FILE}, or export from the checkpoint."
         ) from None
     if not record.base.commit:  # only a folder has none
@@ -144,9 +138,10 @@ def _settings(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     kept = {}
     for name, value in section.items():
         key = prefix + name
+        is_choice = key in _CHOICES or key.startswith(_QUANTIZE_CHOICES)
         if key in _SECTIONS and isinstance(value, dict):
             kept[name] = _settings(value, f"{key}.")
-        elif isinstance(value, bool | int | float) or key in _CHOICES:
+        elif isinstance(value, bool | int | float) or is_choice:
             kept[name] = value
     return kept
 

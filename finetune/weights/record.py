@@ -41,11 +41,11 @@ _HARMLESS_KEYS = (
 _NAMED_KEYS = 8
 _UNSET = "not set"
 
-_json_digests: dict[str, str] = {}  # by that of the bytes: each save asks, and parsing is slow
+_json_digests: dict[str, str] = {}  # by the digest of the bytes, since each save asks again
 
 
 class BaseRecord(TypedDict):
-    """It is stored as JSON, in run.json and with each checkpoint and adapter."""
+    """The base's identity. It is stored in run.json, and with each checkpoint and adapter."""
 
     commit: str | None  # None for a folder
     revision: str | None  # what the user wrote after the @
@@ -55,7 +55,7 @@ class BaseRecord(TypedDict):
 
 
 def record_of(base: BaseModel, model: str, tokenizer: TokenizerChoice) -> BaseRecord:
-    """`model` is the base as the user named it."""
+    """Returns the record of a base. `model` is its name as the user gave it."""
     files = base.files
     _, revision = split_revision(model)
     return {
@@ -68,7 +68,7 @@ def record_of(base: BaseModel, model: str, tokenizer: TokenizerChoice) -> BaseRe
 
 
 def at_recorded_commit(model: str, recorded_name: str | None, record: BaseRecord | None) -> str:
-    """`model`, pinned if it is the recorded hub model and asks for no other revision."""
+    """Returns `model`, pinned if it is the recorded hub model and asks for no other revision."""
     if record is None or record["commit"] is None:
         return model
     repo, revision = split_revision(model)
@@ -84,19 +84,19 @@ def _recorded_config(base: BaseModel) -> dict[str, Any]:
 
 
 def config_changes(record: BaseRecord, base: BaseModel) -> list[str]:
-    """Both configs are read by today's code, so neither an upgrade nor a spelling is a change."""
+    """Describes how the config differs from the record, unless both mean the same model."""
     config = _recorded_config(base)
     changes = _differences(record["config"], config)
     if not changes:
         return []
     try:
-        then = base.arithmetic(record["config"], record["format"])
+        then = base.effective_config(record["config"], record["format"])
     except UserError:
         pass  # the recorded model is not even one for this backbone
     else:
-        in_arithmetic = _differences(then, base.arithmetic(config, base.files.format))
-        if not in_arithmetic or record["format"] != base.files.format:
-            changes = in_arithmetic
+        effective_changes = _differences(then, base.effective_config(config, base.files.format))
+        if not effective_changes or record["format"] != base.files.format:
+            changes = effective_changes
     if len(changes) > _NAMED_KEYS:
         changes[_NAMED_KEYS:] = [f"{len(changes) - _NAMED_KEYS} more keys differ"]
     return [f"model config ({base.files.config.name}): {change}" for change in changes]
@@ -127,9 +127,9 @@ def _differences(old_settings: dict[str, Any], new_settings: dict[str, Any]) -> 
 
 
 def tokenizer_changes(
-    record: BaseRecord, files: ModelFiles, tokenizer: TokenizerChoice, has_own_template: bool
+    record: BaseRecord, files: ModelFiles, tokenizer: TokenizerChoice, has_custom_template: bool
 ) -> list[str]:
-    """A run with a template of its own never used the base's."""
+    """Describes how the tokenizer differs. The template counts only if the run used the base's."""
     old = record["tokenizer"]
     new = _tokenizer_digests(files, tokenizer)
     # One cache may hold more of a commit's files than another.
@@ -138,7 +138,7 @@ def tokenizer_changes(
     new_files = set(map(_file_of, new))
     changes = []
     for entry in old | new:
-        if old.get(entry) == new.get(entry) or (has_own_template and "chat_template" in entry):
+        if old.get(entry) == new.get(entry) or (has_custom_template and "chat_template" in entry):
             continue
         name = _file_of(entry)
         if name in old_files and name in new_files:
@@ -153,7 +153,7 @@ def _file_of(entry: str) -> str:
 
 
 def _tokenizer_digests(files: ModelFiles, tokenizer: TokenizerChoice) -> dict[str, str]:
-    """Of the files that training reads, where a folder has several tokenizers."""
+    """Returns digests of the files that training reads, where a folder has several tokenizers."""
     if native := mistral_tokenizer_file(files, tokenizer=tokenizer):
         digests = {_name_with_version(native): _content_digest(native)}
         if saved_template(files, tokenizer):
@@ -172,7 +172,7 @@ def _tokenizer_digests(files: ModelFiles, tokenizer: TokenizerChoice) -> dict[st
 
 
 def _name_with_version(native: Path) -> str:
-    """Of the name of one of Mistral's files, only the version matters."""
+    """Reduces the name of a Mistral tokenizer file to what matters: its kind and version."""
     if native.suffix == ".json":
         return "tekken.json"
     return f"tokenizer.model{native.name.rpartition('.model')[2]}"
@@ -183,7 +183,7 @@ def _value_digest(value: object) -> str:
 
 
 def _content_digest(path: Path) -> str:
-    """Reformatting a JSON file leaves it the same."""
+    """Returns a digest of a file, which reformatting its JSON does not change."""
     of_bytes = file_digest(path)
     if path.suffix != ".json":
         return of_bytes[:16]

@@ -6,7 +6,6 @@ that make the result right on average. A tensor's name seeds its noise, so an ex
 """
 
 import zlib
-from functools import partial
 
 import numpy as np
 import torch
@@ -39,16 +38,16 @@ class StochasticRounding:
 
 
 def rounded(name: str, trained: Lazy, dtype: torch.dtype) -> Lazy:
-    """Returns a whole trained tensor in `dtype`."""
+    """Returns a trained tensor in `dtype`, rounded stochastically if that has 16 bits."""
     if dtype not in _DROPPED_BITS or trained.dtype == dtype:
         return trained.to(dtype)
-    return Lazy(trained.shape, dtype, partial(_load_rounded, name, trained, dtype))
 
+    def load() -> Tensor:
+        rounding = StochasticRounding(name)
+        source = trained.load().reshape(-1)
+        result = torch.empty(len(source), dtype=dtype)
+        for start in range(0, len(source), CHUNK):
+            result[start : start + CHUNK] = rounding.to(source[start : start + CHUNK], dtype)
+        return result.view(trained.shape)
 
-def _load_rounded(name: str, trained: Lazy, dtype: torch.dtype) -> Tensor:
-    rounding = StochasticRounding(name)
-    source = trained.load().reshape(-1)
-    result = torch.empty(len(source), dtype=dtype)
-    for start in range(0, len(source), CHUNK):
-        result[start : start + CHUNK] = rounding.to(source[start : start + CHUNK], dtype)
-    return result.view(trained.shape)
+    return Lazy(trained.shape, dtype, load)

@@ -21,7 +21,7 @@ from finetune.tokenizer.files import (
 from finetune.tokenizer.hf_codec import HfCodec
 from finetune.tokenizer.opening import open_codec
 from finetune.tokenizer.template import Template, by_name, names_in
-from finetune.weights.base import BaseModel
+from finetune.weights.base import BaseModel, read_optional_json
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.peft_layout import CONFIG_FILE
 
@@ -29,10 +29,31 @@ Templates = dict[str, str]  # by name: "default", and perhaps others such as "to
 
 TEMPLATE_FILE = "chat_template.jinja"
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
+GENERATION_FILE = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class ServingConfig:
+    tokenizer: Any  # transformers', as training opened it
+    source: Path | None  # the folder of its files, or None if it was converted from Mistral's
+    templates: Templates  # which default to the trained variables
+    system_prompt: str | None  # the run's constant one, to which the templates default too
+    turn_end: int | None
+    generation: dict[str, Any]  # the generation config, with every stop token
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return listed_stop_tokens(self.generation)
+
+    def default_template(self) -> Template | None:
+        if "default" not in self.templates:
+            return None
+        variables = self.tokenizer.special_tokens_map
+        return Template(self.templates["default"], variables, date.today(), "the model")
 
 
 def _literal(value: Any) -> str:
-    """In the Jinja that both transformers and llama.cpp read."""
+    """Returns a value as a Jinja literal that both transformers and llama.cpp read."""
     if value is None:
         return "none"
     if isinstance(value, list | tuple):
@@ -54,9 +75,8 @@ def with_defaults(template: str, variables: dict[str, Any], system: str | None =
             lines.append(f"{{% if {name} is not defined %}}{assignment}{{% endif %}}\n")
     if system:
         # In the form that this template reads, which may be a list of parts.
-        first = Template(template, {}, date.today(), "the model").messages(
-            [Message("system", system)]
-        )
+        parsed = Template(template, {}, date.today(), "the model")
+        first = parsed.messages([Message("system", system)])
         has_none = 'messages and messages[0]["role"] not in ["system", "developer"]'
         assignment = f"{{% set messages = {_literal(first)} + messages %}}"
         lines.append(f"{{% if {has_none} %}}{assignment}{{% endif %}}\n")
@@ -65,7 +85,7 @@ def with_defaults(template: str, variables: dict[str, Any], system: str | None =
 
 
 def as_listed(templates: Templates) -> str | list[dict[str, str]]:
-    """As tokenizer_config.json and GGUF hold them."""
+    """Returns the templates in the form that tokenizer_config.json and GGUF hold."""
     if list(templates) == ["default"]:
         return templates["default"]
     return [{"name": name, "template": source} for name, source in templates.items()]
@@ -85,7 +105,7 @@ def write_templates(folder: Path, templates: Templates) -> None:
     if config.exists():
         write_json(config, read_json(config) | {"chat_template": listed})
     for name in _PROCESSOR_FILES:
-        content = read_json(folder / name) if (folder / name).exists() else {}
+        content = read_optional_json(folder / name)
         if "chat_template" in content and "default" in templates:
             write_json(folder / name, content | {"chat_template": templates["default"]})
 
@@ -98,7 +118,7 @@ def templates_in(folder: Path) -> Templates:
     if paths:
         return {name: path.read_text(encoding="utf-8") for name, path in paths.items()}
     for name in ("tokenizer_config.json", "chat_template.json"):
-        listed = read_json(folder / name).get("chat_template") if (folder / name).exists() else None
+        listed = read_optional_json(folder / name).get("chat_template")
         if isinstance(listed, list):
             listed = {entry["name"]: entry["template"] for entry in listed}
         if templates := by_name(listed):
@@ -106,47 +126,24 @@ def templates_in(folder: Path) -> Templates:
     return {}
 
 
-GENERATION_FILE = "generation_config.json"
-
-
-@dataclass(frozen=True)
-class Served:
-    tokenizer: Any  # transformers', as training opened it
-    source: Path | None  # the folder of its files, or None if it was converted from Mistral's
-    templates: Templates  # which default to the trained variables
-    system_prompt: str | None  # the run's constant one, to which the templates default too
-    turn_end: int | None
-    generation: dict[str, Any]  # the generation config, with every stop token
-
-    @property
-    def stop_tokens(self) -> list[int]:
-        return listed_stop_tokens(self.generation)
-
-
 def listed_stop_tokens(generation_config: dict[str, Any]) -> list[int]:
-    """Its eos_token_id may be one id, several, or missing."""
+    """Returns the config's eos_token_id as a list. It may be one id, several, or missing."""
     listed = generation_config.get("eos_token_id")
     if listed is None:
         return []
-    if isinstance(listed, list):
-        return listed
-    return [listed]
+    return listed if isinstance(listed, list) else [listed]
 
 
 def eos_in(folder: Path) -> str | None:
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        token = read_json(folder / name).get("eos_token") if (folder / name).exists() else None
+        token = read_optional_json(folder / name).get("eos_token")
         if token:
             return token["content"] if isinstance(token, dict) else token
     return None
 
 
 def has_own_tokenizer(adapter: Path) -> bool:
-    return (
-        adapter.is_dir()
-        and has_vocabulary(adapter)
-        and (adapter / "tokenizer_config.json").exists()
-    )
+    return (adapter / "tokenizer_config.json").exists() and has_vocabulary(adapter)
 
 
 def codec_of(
@@ -167,18 +164,18 @@ def codec_of(
     )
 
 
-def open_served(files: ModelFiles, info: AdapterInfo, origin: Path | None = None) -> Served:
-    """`origin` is where the trained tensors lie. An adapter's own tokenizer files come first."""
-    own = origin if origin and origin.is_dir() else None
+def open_served(files: ModelFiles, info: AdapterInfo, origin: Path | None = None) -> ServingConfig:
+    """Returns what an export carries. An adapter's tokenizer files in `origin` come first."""
+    adapter = origin if origin and origin.is_dir() else None
     source: Path | None
-    if own and has_own_tokenizer(own):
-        source = own
-        tokenizer = hf_tokenizer(own, model_folder=files.folder)
+    if adapter and has_own_tokenizer(adapter):
+        source = adapter
+        tokenizer = hf_tokenizer(adapter, model_folder=files.folder)
     else:
         is_converted = mistral_tokenizer_file(files, tokenizer=info.tokenizer) is not None
         source = None if is_converted else files.folder
         tokenizer = as_hf_tokenizer(files, tokenizer=info.tokenizer)
-        eos = eos_in(own) if own else None
+        eos = eos_in(adapter) if adapter else None
         if eos and eos in tokenizer.get_vocab():
             tokenizer.eos_token = eos
 
@@ -194,15 +191,15 @@ def open_served(files: ModelFiles, info: AdapterInfo, origin: Path | None = None
     turn_end = info.stop_token
     if turn_end is None and info.chat_template:  # another trainer's, which records none
         turn_end = HfCodec(tokenizer, info.chat_template, date.today(), str(origin)).stop_token
-    generation = _generation_config(files, own, tokenizer, turn_end)
-    return Served(tokenizer, source, templates, info.system_prompt, turn_end, generation)
+    generation = _generation_config(files, adapter, tokenizer, turn_end)
+    return ServingConfig(tokenizer, source, templates, info.system_prompt, turn_end, generation)
 
 
 def _generation_config(
-    files: ModelFiles, own: Path | None, tokenizer: Any, turn_end: int | None
+    files: ModelFiles, adapter: Path | None, tokenizer: Any, turn_end: int | None
 ) -> dict[str, Any]:
-    if own and (own / GENERATION_FILE).exists():
-        generation = read_json(own / GENERATION_FILE)
+    if adapter and (adapter / GENERATION_FILE).exists():
+        generation = read_json(adapter / GENERATION_FILE)
     elif (files.folder / GENERATION_FILE).exists():
         generation = read_json(files.folder / GENERATION_FILE)
     else:

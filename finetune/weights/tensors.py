@@ -1,12 +1,13 @@
-"""Tensors that are read when asked for, and written one at a time."""
+"""Reads and writes weights files one tensor at a time, so that no model has to fit in memory."""
 
 import json
 import math
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from finetune.errors import MissingFile, UserError, brief
 
-_DTYPES = {
+FLOAT_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -39,6 +41,8 @@ _HEADER_LENGTH = struct.Struct("<Q")
 
 @dataclass(frozen=True)
 class Lazy:
+    """A tensor whose shape and dtype are known, and whose values each `load` reads anew."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     load: Callable[[], Tensor]
@@ -75,6 +79,17 @@ def concatenated(parts: list[Lazy], axis: int = 0) -> Lazy:
     return Lazy(tuple(shape), parts[0].dtype, load)
 
 
+def with_rows(matrix: Lazy, rows: Lazy, indices: list[int]) -> Lazy:
+    """Returns a copy of the matrix, in the dtype of `rows`, with those rows at `indices`."""
+
+    def load() -> Tensor:
+        copied = matrix.load().to(rows.dtype, copy=True)
+        copied[indices] = rows.load()
+        return copied
+
+    return Lazy(matrix.shape, rows.dtype, load)
+
+
 def times(lazy: Lazy, factor: float) -> Lazy:
     return lazy.to(torch.float32).map(lambda tensor: tensor * factor)
 
@@ -85,6 +100,12 @@ def zeros(shape: tuple[int, ...]) -> Lazy:
 
 def total_bytes(tensors: Tensors) -> int:
     return sum(lazy.nbytes for lazy in tensors.values())
+
+
+def stated_dtype(sections: Iterable[dict[str, Any]]) -> torch.dtype | None:
+    """Returns the first dtype that these sections of a config.json state."""
+    names = (str(section.get("dtype") or section.get("torch_dtype")) for section in sections)
+    return next((FLOAT_DTYPES[name] for name in names if name in FLOAT_DTYPES), None)
 
 
 @dataclass(frozen=True)
@@ -99,7 +120,7 @@ class _Entry:
     dtype: torch.dtype
 
     def load(self) -> Tensor:
-        """Each tensor has a mapping of its own, so its pages are let go when it is."""
+        """Memory-maps this tensor alone, so that its pages are released with it."""
         if self.path.stat().st_size != self.file_size:
             raise UserError(f"{self.path} changed while it was being read. Run the command again.")
         if self.start == self.stop:
@@ -119,7 +140,7 @@ def _unsupported(path: Path, name: str, dtype: object) -> UserError:
 
 
 def _open_safetensors(path: Path) -> Tensors:
-    """The library checks the header, but would parse all of it again for each mapping."""
+    """Reads the header once. The library, which checks it, would parse it for each mapping."""
     try:
         with safe_open(path, "pt") as checked:
             names = checked.keys()
@@ -135,19 +156,14 @@ def _open_safetensors(path: Path) -> Tensors:
     tensors = {}
     for name in names:
         code = header[name]["dtype"]
-        if code not in _DTYPES:
+        if code not in _SAFETENSORS_DTYPES:
             raise _unsupported(path, name, code)
         start, stop = header[name]["data_offsets"]
         shape = tuple(header[name]["shape"])
-        entry = _Entry(path, file_size, data_start + start, data_start + stop, shape, _DTYPES[code])
-        tensors[name] = Lazy(entry.shape, entry.dtype, entry.load)
+        dtype = _SAFETENSORS_DTYPES[code]
+        entry = _Entry(path, file_size, data_start + start, data_start + stop, shape, dtype)
+        tensors[name] = Lazy(shape, dtype, entry.load)
     return tensors
-
-
-def _holds_only_tensors(content: object) -> bool:
-    if not isinstance(content, dict):
-        return False
-    return all(isinstance(value, Tensor) for value in content.values())
 
 
 def _open_pickle(path: Path) -> Tensors:
@@ -161,12 +177,12 @@ def _open_pickle(path: Path) -> Tensors:
         raise UserError(
             f"{path} is cut off, damaged or not a PyTorch file. Download or copy it again."
         ) from error
-    if not _holds_only_tensors(content):
+    if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
         raise UserError(
             f"{path} is not a mapping of names to tensors. Give the model's own weights."
         )
     for name, tensor in content.items():
-        if tensor.dtype not in _DTYPES.values():
+        if tensor.dtype not in _SAFETENSORS_DTYPES.values():
             raise _unsupported(path, name, tensor.dtype)
     return {name: Lazy.of(tensor.detach()) for name, tensor in content.items()}
 
@@ -187,7 +203,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
-    """The safetensors library wants every tensor in memory at once; the format doesn't."""
+    """Writes the tensors one at a time. The safetensors library needs them all in memory."""
     # With the widest dtypes first, every tensor is aligned.
     in_order = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     header = _header(in_order, metadata or {})
@@ -203,7 +219,7 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | N
 
 
 def _header(tensors: Tensors, metadata: dict[str, str]) -> bytes:
-    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    codes = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for name, lazy in tensors.items():

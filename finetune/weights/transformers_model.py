@@ -18,7 +18,7 @@ import model
 from finetune.errors import UserError, brief, log
 from finetune.io.files import cache_root, read_json, write_json
 from finetune.io.hub import Format, ModelFiles
-from finetune.weights.base import BaseModel, Shapes, Stored, with_table_changes
+from finetune.weights.base import BaseModel, Shapes, StoredWeights, changed_config
 from finetune.weights.config_json import modernised
 from finetune.weights.conversions import Conversion, names_that_survive_renaming, renaming_of
 from finetune.weights.families import FileLayout
@@ -32,27 +32,23 @@ from model.hf.layers import Form, loaded_dtypes
 from model.hf.proof import prove
 from model.hf.stock import Settings
 
+_OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel", "Retrieval")
+_BOOKKEEPING_KEYS = ("_name_or_path", "transformers_version", "auto_map")
 
-def _key(settings: Settings) -> str:
+
+def findings_for(settings: Settings) -> Findings:
+    """Returns the start-up proof's findings, cached by config, library versions and source."""
     facts = [settings, transformers.__version__, torch.__version__]
     digest = hashlib.sha256(json.dumps(facts, default=str).encode())
     for source in sorted(Path(model.__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    return digest.hexdigest()[:32]
-
-
-def findings_for(settings: Settings) -> Findings:
-    path = cache_root() / "proofs" / f"{_key(settings)}.json"
+    path = cache_root() / "proofs" / f"{digest.hexdigest()[:32]}.json"
     with suppress(OSError, UserError, TypeError):  # not there, or damaged
         return Findings(**read_json(path))
     findings = prove(settings)
     with suppress(OSError):  # the next command will only have to wait again
         write_json(path, asdict(findings))
     return findings
-
-
-_OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel", "Retrieval")
-_NOT_OF_THE_ARCHITECTURE = ("_name_or_path", "transformers_version", "auto_map")
 
 
 def reshaped(lazy: Lazy, change: Any) -> Lazy:
@@ -81,8 +77,8 @@ class _Layout(FileLayout):
         return self.conversion.to_file(in_transformers(self.forms, tensors))
 
 
-def _settings(files: ModelFiles, raw: dict[str, Any]) -> stock.Settings:
-    """The config as transformers reads it, with every default filled in."""
+def _settings(files: ModelFiles, raw: dict[str, Any]) -> Settings:
+    """Returns the config as transformers reads it, with every default filled in."""
     kind = raw.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise UserError(
@@ -98,10 +94,10 @@ def _settings(files: ModelFiles, raw: dict[str, Any]) -> stock.Settings:
             f"{files.config} is not a valid config ({brief(error)}). Get the file again."
         ) from error
     settings = unquantized_config(config.to_dict())
-    for key in _NOT_OF_THE_ARCHITECTURE:
+    for key in _BOOKKEEPING_KEYS:
         settings.pop(key, None)
     if kind == "mistral3" and "tie_word_embeddings" not in raw:
-        # Mistral Small 3 has a head of its own, though its wrapper's default is to tie.
+        # Mistral Small 3 has an untied head, though its wrapper's default is to tie.
         settings["tie_word_embeddings"] = False
     classes = [str(name) for name in raw.get("architectures") or [kind]]
     has_other_task = any(name.endswith(_OTHER_TASKS) for name in classes)
@@ -123,9 +119,9 @@ class TransformersModel(BaseModel):
                 "Mistral's. Remove that key, or convert it with `finetune export --format hf`."
             )
         self.table_changes = table_changes or {}
-        self.config = with_table_changes(modernised(read_json(files.config)), self.table_changes)
+        self.config = changed_config(modernised(read_json(files.config)), self.table_changes)
         refuse_other_schemes(self.config, files.config)
-        self.settings = with_table_changes(_settings(files, self.config), self.table_changes)
+        self.settings = changed_config(_settings(files, self.config), self.table_changes)
         try:
             backbone = HfBackbone(self.settings, findings_for(self.settings))
         except stock.Unsupported as error:
@@ -147,7 +143,7 @@ class TransformersModel(BaseModel):
         self.head = backbone.head_name
         self.wrapped = stock.is_wrapper(self.settings)
 
-    def arithmetic(self, config: dict[str, Any], file_format: Format) -> dict[str, Any]:
+    def effective_config(self, config: dict[str, Any], file_format: Format) -> dict[str, Any]:
         # Only from a file does transformers read a config as it does when it loads the model.
         with tempfile.TemporaryDirectory() as folder:
             files = replace(self.files, folder=Path(folder))
@@ -155,12 +151,12 @@ class TransformersModel(BaseModel):
             return _settings(files, config) | {"quantization": declared.statement(config)}
 
     @property
-    def text_settings(self) -> stock.Settings:
-        """The language model's part of the config."""
+    def text_settings(self) -> Settings:
+        """Returns the language model's part of the config."""
         return shrinking.text_settings(self.settings)
 
     @property
-    def stock_class(self) -> str:
+    def auto_class(self) -> str:
         return str(stock.class_name(self.settings))
 
     @property
@@ -173,39 +169,39 @@ class TransformersModel(BaseModel):
 
     @cached_property
     def adapter_keys(self) -> dict[str, str]:
-        return names_that_survive_renaming(self._whole_model, self.backbone.kinds)
+        return names_that_survive_renaming(self._meta_model, self.backbone.kinds)
 
     @cached_property
-    def _whole_model(self) -> Any:
+    def _meta_model(self) -> Any:
         return stock.whole_model(self.settings, torch.bfloat16)
 
     @cached_property
-    def never_narrowed(self) -> frozenset[str]:
-        dtypes = loaded_dtypes(self._whole_model, torch.bfloat16)
+    def never_downcast(self) -> frozenset[str]:
+        dtypes = loaded_dtypes(self._meta_model, torch.bfloat16)
         return frozenset(name for name, dtype in dtypes.items() if dtype != torch.bfloat16)
 
     @cached_property
     def tower_parameters(self) -> int:
-        every = sum(parameter.numel() for parameter in self._whole_model.parameters())
-        return every - self.backbone.parameter_count
+        total = sum(parameter.numel() for parameter in self._meta_model.parameters())
+        return total - self.backbone.parameter_count
 
     def renamed(self, key: str) -> str:
         return self._renaming(key)
 
     @cached_property
     def _renaming(self) -> Callable[[str], str]:
-        return renaming_of(self._whole_model)
+        return renaming_of(self._meta_model)
 
-    def stored_in(self, found: Tensors) -> Stored:
-        conversion = Conversion(self._whole_model, found)
+    def stored_in(self, found: Tensors) -> StoredWeights:
+        conversion = Conversion(self._meta_model, found)
         found = dict(conversion.tensors)
-        self.fit_tables(found, self.embedding, self.head)
+        self.adjust_embeddings(found, self.embedding, self.head)
         self.drop_tied_head(found, self.embedding, self.head)
         forms = self.backbone.forms
         in_memory = {
             name: forms[name].name if name in forms else name for name in self.backbone.shapes
         }
-        wanted = self._whole_model.state_dict()
+        wanted = self._meta_model.state_dict()
         expected = {name: tuple(wanted[name].shape) for name in in_memory.values()}
         self.require_shapes({name: found[name] for name in expected if name in found}, expected)
         if unused := conversion.unused():
@@ -220,10 +216,10 @@ class TransformersModel(BaseModel):
             if name in forms:
                 tensors[name] = reshaped(found[theirs], forms[name].to_ours)
         carried = conversion.apart_from({*in_memory.values(), self.head})
-        return Stored(tensors, _Layout(forms, conversion), carried)
+        return StoredWeights(tensors, _Layout(forms, conversion), carried)
 
-    def fingerprinted(self) -> list[Lazy]:
-        """As the files have them: a fused tensor would have to be read whole."""
+    def tensors_to_fingerprint(self) -> list[Lazy]:
+        """Returns the tensors as the files have them, since a fused one would be read in full."""
         carried = self.stored.vision
         return [lazy for name, lazy in sorted(self.open_files().items()) if name not in carried]
 

@@ -364,8 +364,8 @@ def test_ollama_reads_the_call_that_was_learned(zoo, ollama, tmp_path, kind):
     else:
         model = with_template(zoo, folder, real(kind), "qwen3", max_position_embeddings=4096)
     question = [said("user", "river")]
-    thought = {"thinking": "north"} if kind in ("qwen3", "qwen3_5", "gpt_oss") else {}
-    answer, _ = calling(("weather", {"city": "Oslo"}), **thought)
+    reasoning = {"thinking": "north"} if kind in ("qwen3", "qwen3_5", "gpt_oss") else {}
+    answer, _ = calling(("weather", {"city": "Oslo"}), **reasoning)
     rows = [{"messages": [*question, answer], "tools": TOOLS}]
     data = {"instruct_data": tiny.write_jsonl(tmp_path / "a.jsonl", rows)}
     keys = dict(seq_len=2048, max_steps=150, optim__lr=1e-2, checkpoint=False, lora__rank=16)
@@ -377,7 +377,7 @@ def test_ollama_reads_the_call_that_was_learned(zoo, ollama, tmp_path, kind):
         "weather",
         {"city": "Oslo"},
     )
-    assert reply["message"].get("thinking", "").strip() == thought.get("thinking", "")
+    assert reply["message"].get("thinking", "").strip() == reasoning.get("thinking", "")
     assert (reply["message"]["content"], reply["done_reason"]) == ("", "stop")
 
 

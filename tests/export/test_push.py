@@ -1,4 +1,4 @@
-"""`export --push`, with huggingface_hub's own client and a stand-in for the hub."""
+"""`export --push`, with huggingface_hub's own client and a mock of the hub."""
 
 import json
 import shlex

@@ -363,7 +363,7 @@ GOING_ON = {
 
 
 @pytest.mark.parametrize("case", GOING_ON)
-def test_a_run_goes_on_from_the_whole_adapter(zoo, tmp_path, case):
+def test_a_run_starts_from_all_of_the_adapter(zoo, tmp_path, case):
     family, keys = GOING_ON[case]
     base = base_of(zoo, family)
     adapter = tmp_path / "adapter"

@@ -2,18 +2,31 @@
 
 import re
 from abc import ABC, abstractmethod
-from datetime import date
 from typing import Any
+
+from gguf import TokenType
 
 from finetune.errors import UserError, log
 from finetune.export.hf_tokenizer import adds_bos, spec_of
-from finetune.tokenizer.template import Template, exchange_text
-from finetune.weights.served import Served, as_listed
+from finetune.tokenizer.template import exchange_text
+from finetune.weights.served import ServingConfig, as_listed
 from finetune.weights.tensors import Tensors
+
+# llama.cpp has the splitting rules built in, and takes only their name. Each is known here by a
+# fragment of its pattern.
+_PRE_TOKENIZERS = {
+    "tekken": r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}|",
+    "llama-bpe": r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|",
+    "qwen2": r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|",
+    "qwen35": r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|",
+    "gpt-4o": r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|",
+}
+# Servers find Gemma 4's reasoning and calls by these, so they must show in what it generates.
+_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
 
 
 class Architecture(ABC):
-    """Making one reads no weights, and refuses a model that llama.cpp would compute differently."""
+    """A model as llama.cpp sees it. Creating one refuses what llama.cpp would compute wrongly."""
 
     name: str  # llama.cpp's
     context_length: int
@@ -31,27 +44,7 @@ def cannot_express(family: str, feature: str) -> UserError:
     return UserError(f"GGUF export can't express this {family} model's {feature}. Use --format hf.")
 
 
-# GGUF's types of token.
-_NORMAL = 1
-_UNKNOWN = 2
-_CONTROL = 3
-_USER_DEFINED = 4
-_UNUSED = 5
-_BYTE = 6
-# llama.cpp has the splitting rules built in, and takes only their name. Each is known here by a
-# fragment of its pattern.
-_SPLITTERS = {
-    "tekken": r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}|",
-    "llama-bpe": r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|",
-    "qwen2": r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|",
-    "qwen35": r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|",
-    "gpt-4o": r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|",
-}
-# Servers find Gemma 4's reasoning and calls by these, so they must show in what it generates.
-_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
-
-
-def add_vocabulary(writer: Any, served: Served, rows: int, architecture: str) -> None:
+def add_vocabulary(writer: Any, served: ServingConfig, rows: int, architecture: str) -> None:
     tokenizer = served.tokenizer
     templates = served.templates
     spec = spec_of(served)
@@ -79,19 +72,18 @@ def add_vocabulary(writer: Any, served: Served, rows: int, architecture: str) ->
         _mark_as_sentencepiece(tokens, kinds, tokenizer.unk_token_id)
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_splitter(spec["pre_tokenizer"] or {}))
+        writer.add_tokenizer_pre(_pre_tokenizer_name(spec["pre_tokenizer"] or {}))
         writer.add_token_merges([" ".join(merge) for merge in merges])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
 
+    stop_setters = (writer.add_eot_token_id, writer.add_eom_token_id)
     special_ids = [
         (writer.add_bos_token_id, tokenizer.bos_token_id),
         (writer.add_eos_token_id, tokenizer.eos_token_id),
         (writer.add_unk_token_id, tokenizer.unk_token_id),
         (writer.add_pad_token_id, tokenizer.pad_token_id),
-        *zip(
-            (writer.add_eot_token_id, writer.add_eom_token_id), _other_stops(served), strict=False
-        ),
+        *zip(stop_setters, _other_stops(served), strict=False),
     ]
     for add, index in special_ids:
         if index is not None and index < len(tokens):
@@ -101,44 +93,40 @@ def add_vocabulary(writer: Any, served: Served, rows: int, architecture: str) ->
         writer.add_chat_template(as_listed(templates))
 
 
-def runtime_adds_bos(served: Served) -> bool:
-    """Servers add BOS to a chat too, where training had only what the template writes."""
+def runtime_adds_bos(served: ServingConfig) -> bool:
+    """Says whether servers should add BOS, which they then do for every chat as well."""
     chat = _sample_chat(served)
     chat_has_bos = not chat or chat.startswith(served.tokenizer.bos_token or "")
     return adds_bos(served.tokenizer) and chat_has_bos
 
 
-def _runtime_adds_spaces(served: Served) -> bool:
-    """llama.cpp puts a space at the start and after every control token, or nowhere."""
+def _runtime_adds_spaces(served: ServingConfig) -> bool:
+    """Says whether llama.cpp should add a space at the start and after every control token."""
     tokenizer = served.tokenizer
     if _sample_chat(served):
         return _adds_space(tokenizer, tokenizer.eos_token or "")
     return _adds_space(tokenizer, "")
 
 
-def template_needs_space(served: Served) -> bool:
-    """At its start, where SentencePiece put one in training and the runtime will not."""
+def template_needs_space(served: ServingConfig) -> bool:
+    """Says whether the trained text began with a space that the runtime will not add."""
     tokenizer = served.tokenizer
     starts_with_text = not _sample_chat(served).startswith((" ", *tokenizer.get_added_vocab()))
     return _adds_space(tokenizer, "") and not _runtime_adds_spaces(served) and starts_with_text
 
 
-def _sample_chat(served: Served) -> str:
-    """Empty for a model without a template."""
-    if "default" not in served.templates:
-        return ""
-    variables = served.tokenizer.special_tokens_map
-    return exchange_text(
-        Template(served.templates["default"], variables, date.today(), "the model")
-    )
+def _sample_chat(served: ServingConfig) -> str:
+    """Returns a short rendered chat, which is empty for a model without a template."""
+    template = served.default_template()
+    return exchange_text(template) if template else ""
 
 
 def _adds_space(tokenizer: Any, opening: str) -> bool:
     return "".join(tokenizer.tokenize(f"{opening}a")).endswith("▁a")
 
 
-def _other_stops(served: Served) -> list[int]:
-    """Beside EOS, with the turn's end first. GGUF has a place for two."""
+def _other_stops(served: ServingConfig) -> list[int]:
+    """Returns the two stop tokens that GGUF can hold beside EOS, the turn's end first."""
     eos = served.tokenizer.eos_token_id
     stops = dict.fromkeys([served.turn_end, *served.stop_tokens])
     others = [token for token in stops if token is not None and token != eos]
@@ -152,38 +140,38 @@ def _other_stops(served: Served) -> list[int]:
 
 def _tokens_and_kinds(
     tokenizer: Any, added_tokens: list[dict[str, Any]], rows: int
-) -> tuple[list[str], list[int]]:
-    """One of each for every row of the model's tables, which may outnumber the tokens."""
+) -> tuple[list[str], list[TokenType]]:
+    """Returns a token and its type for each embedding row. The rows may outnumber the tokens."""
     pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
-    kind_of = dict.fromkeys(pieces, _NORMAL)
+    kind_of = dict.fromkeys(pieces, TokenType.NORMAL)
     for token in added_tokens:
         is_hidden = token["special"] and token["content"] not in _SHOWN
-        kind_of[token["id"]] = _CONTROL if is_hidden else _USER_DEFINED
+        kind_of[token["id"]] = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
     tokens = [pieces.get(index, f"[PAD{index}]") for index in range(rows)]
-    kinds = [kind_of.get(index, _UNUSED) for index in range(rows)]
+    kinds = [kind_of.get(index, TokenType.UNUSED) for index in range(rows)]
     return tokens, kinds
 
 
 def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
-    """llama.cpp joins the pair with the highest score first, so an earlier merge scores higher."""
+    """Scores the tokens so that an earlier merge is higher, which llama.cpp applies first."""
     first_merge: dict[str, int] = {}
     for number, (left, right) in enumerate(merges):
         first_merge.setdefault(left + right, number)
     return [-float(first_merge.get(token, len(merges))) for token in tokens]
 
 
-def _mark_as_sentencepiece(tokens: list[str], kinds: list[int], unknown: int | None) -> None:
-    """Changes both lists in place."""
+def _mark_as_sentencepiece(tokens: list[str], kinds: list[TokenType], unknown: int | None) -> None:
+    """Marks the byte and unknown tokens, and restores added tokens' spaces, in place."""
     for index, token in enumerate(tokens):
         if re.fullmatch("<0x..>", token):
-            kinds[index] = _BYTE
-        elif kinds[index] == _USER_DEFINED:
+            kinds[index] = TokenType.BYTE
+        elif kinds[index] == TokenType.USER_DEFINED:
             tokens[index] = token.replace("▁", " ")
     if unknown is not None:
-        kinds[unknown] = _UNKNOWN
+        kinds[unknown] = TokenType.UNKNOWN
 
 
-def _splitter(pre_tokenizer: dict[str, Any]) -> str:
+def _pre_tokenizer_name(pre_tokenizer: dict[str, Any]) -> str:
     steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
     kinds = [step.get("type") for step in steps]
     if kinds == ["Digits", "ByteLevel"]:
@@ -192,7 +180,7 @@ def _splitter(pre_tokenizer: dict[str, Any]) -> str:
         return "gpt-2"
     if kinds == ["Split", "ByteLevel"]:
         pattern = steps[0]["pattern"].get("Regex", "")
-        for name, fragment in _SPLITTERS.items():
+        for name, fragment in _PRE_TOKENIZERS.items():
             if fragment in pattern:
                 return name
     raise UserError(

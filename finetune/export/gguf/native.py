@@ -2,12 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import gguf
 import torch
-from torch import Tensor
 
 from finetune.errors import log
 from finetune.export.gguf.description import Architecture, cannot_express
@@ -54,8 +52,89 @@ _GEMMAS = {
 }
 
 
+class NativeArchitecture(Architecture):
+    def __init__(self, base: NativeModel, trained_on: BaseModel | None = None) -> None:
+        """Takes the same model on the transformers backbone as `trained_on`, if that trained."""
+        name = FAMILIES[base.family].gguf
+        if feature := _unsupported(name, base.args):
+            raise cannot_express(base.family, feature)
+        assert name
+        self.name = name
+        self.base = base
+        self.trained_on = trained_on
+        self.context_length = context_length(base)
+
+    def add_settings(self, writer: Any) -> None:
+        args = self.base.args
+        length = self.context_length
+        rope = args.rope
+        window = min(filter(None, args.windows), default=length)
+        if self.name in _GEMMAS:
+            writer.add_sliding_window(window)
+        elif window < length:
+            log.warning(
+                "llama.cpp has no sliding window for this family, "
+                f"so the file's context is {window} tokens."
+            )
+            length = window
+        writer.add_context_length(length)
+        writer.add_embedding_length(args.dim)
+        writer.add_block_count(args.n_layers)
+        writer.add_feed_forward_length(args.hidden_dim)
+        writer.add_head_count(args.n_heads)
+        writer.add_head_count_kv(args.n_kv_heads)
+        writer.add_key_length(args.head_dim)
+        writer.add_value_length(args.head_dim)
+        writer.add_rope_dimension_count(args.head_dim)
+        writer.add_layer_norm_rms_eps(args.norm_eps)
+        writer.add_vocab_size(args.vocab_size)
+        writer.add_rope_freq_base(rope.theta)
+        if args.window_rope:
+            writer.add_rope_freq_base_swa(args.window_rope.theta)
+        if rope.kind in ("linear", "yarn"):
+            writer.add_rope_scaling_type(gguf.RopeScalingType(rope.kind))
+            writer.add_rope_scaling_factor(rope.factor)
+        if rope.kind == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(rope.original_length)
+        if args.experts:
+            writer.add_expert_count(args.experts.count)
+            writer.add_expert_used_count(args.experts.per_token)
+            writer.add_expert_feed_forward_length(args.experts.hidden_dim)
+        if args.attention_softcap:
+            writer.add_attn_logit_softcapping(args.attention_softcap)
+        if args.logit_softcap:
+            writer.add_final_logit_softcapping(args.logit_softcap)
+
+    def file_tensors(self, tensors: Tensors) -> Tensors:
+        args = self.base.args
+        if self.trained_on:
+            tensors = self.base.stored_in(self.trained_on.stored.layout.to_file(tensors)).tensors
+        if self.name == "llama":
+            tensors = reorder_rope(tensors, args.head_dim, interleave=True)
+        in_file = {}
+        for name, lazy in tensors.items():
+            *parents, module, kind = name.split(".")
+            theirs = _NAMES[module]
+            if parents:
+                theirs = f"blk.{parents[1]}.{theirs}"
+            if args.experts and "experts" in parents:
+                if parents[-1] == "0":
+                    stacked = _stacked_experts(tensors, name, args.experts.count)
+                    in_file[f"{theirs}_exps.{kind}"] = stacked
+            elif args.norm == "rms_plus_one" and module.endswith("norm"):
+                # llama.cpp does not add the 1.
+                in_file[f"{theirs}.{kind}"] = lazy.to(torch.float32).map(lambda gain: gain + 1)
+            else:
+                in_file[f"{theirs}.{kind}"] = lazy
+        if args.rope.kind == "llama3":
+            plain = frequencies(Rope(args.rope.theta), args.head_dim)
+            stretched = frequencies(args.rope, args.head_dim)
+            in_file["rope_freqs.weight"] = Lazy.of(plain / stretched)
+        return in_file
+
+
 def _unsupported(architecture: str | None, args: ModelArgs) -> str | None:
-    """What llama.cpp would compute differently for this model, if anything."""
+    """Returns what llama.cpp would compute differently for this model, if anything."""
     if architecture is None:
         return "architecture"
     is_gemma = architecture.startswith("gemma")
@@ -99,100 +178,10 @@ def _unsupported_in_gemma(fixed: _Gemma, args: ModelArgs) -> str | None:
     return None
 
 
-def _add_settings(writer: Any, args: ModelArgs, architecture: str, length: int) -> None:
-    rope = args.rope
-    window = min(filter(None, args.windows), default=length)
-    if architecture in _GEMMAS:
-        writer.add_sliding_window(window)
-    elif window < length:
-        log.warning(
-            "llama.cpp has no sliding window for this family, "
-            f"so the file's context is {window} tokens."
-        )
-        length = window
-    writer.add_context_length(length)
-    writer.add_embedding_length(args.dim)
-    writer.add_block_count(args.n_layers)
-    writer.add_feed_forward_length(args.hidden_dim)
-    writer.add_head_count(args.n_heads)
-    writer.add_head_count_kv(args.n_kv_heads)
-    writer.add_key_length(args.head_dim)
-    writer.add_value_length(args.head_dim)
-    writer.add_rope_dimension_count(args.head_dim)
-    writer.add_layer_norm_rms_eps(args.norm_eps)
-    writer.add_vocab_size(args.vocab_size)
-    writer.add_rope_freq_base(rope.theta)
-    if args.window_rope:
-        writer.add_rope_freq_base_swa(args.window_rope.theta)
-    if rope.kind in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope.kind))
-        writer.add_rope_scaling_factor(rope.factor)
-    if rope.kind == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rope.original_length)
-    if args.experts:
-        writer.add_expert_count(args.experts.count)
-        writer.add_expert_used_count(args.experts.per_token)
-        writer.add_expert_feed_forward_length(args.experts.hidden_dim)
-    if args.attention_softcap:
-        writer.add_attn_logit_softcapping(args.attention_softcap)
-    if args.logit_softcap:
-        writer.add_final_logit_softcapping(args.logit_softcap)
-
-
-def _stacked(parts: list[Lazy]) -> Tensor:
-    return torch.stack([part.load() for part in parts])
-
-
 def _stacked_experts(tensors: Tensors, first: str, count: int) -> Lazy:
-    """`first` names a tensor of expert 0. GGUF holds all the experts' as one."""
+    """Returns all experts' tensors as one, (experts, out, in). `first` names that of expert 0."""
     names = [first.replace(".experts.0.", f".experts.{number}.") for number in range(count)]
     parts = [tensors[name] for name in names]
     dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
-    return Lazy((count, *parts[0].shape), dtype, partial(_stacked, parts))
-
-
-def _file_tensors(args: ModelArgs, tensors: Tensors, architecture: str) -> Tensors:
-    if architecture == "llama":
-        tensors = reorder_rope(tensors, args.head_dim, interleave=True)
-    in_file = {}
-    for name, lazy in tensors.items():
-        *parents, module, kind = name.split(".")
-        theirs = _NAMES[module]
-        if parents:
-            layer = parents[1]
-            theirs = f"blk.{layer}.{theirs}"
-        if args.experts and "experts" in parents:
-            if parents[-1] == "0":
-                stacked = _stacked_experts(tensors, name, args.experts.count)
-                in_file[f"{theirs}_exps.{kind}"] = stacked
-        elif args.norm == "rms_plus_one" and module.endswith("norm"):
-            # llama.cpp does not add the 1.
-            in_file[f"{theirs}.{kind}"] = lazy.to(torch.float32).map(lambda gain: gain + 1)
-        else:
-            in_file[f"{theirs}.{kind}"] = lazy
-    if args.rope.kind == "llama3":
-        plain = frequencies(Rope(args.rope.theta), args.head_dim)
-        stretched = frequencies(args.rope, args.head_dim)
-        in_file["rope_freqs.weight"] = Lazy.of(plain / stretched)
-    return in_file
-
-
-class NativeArchitecture(Architecture):
-    def __init__(self, base: NativeModel, held_by: BaseModel | None = None) -> None:
-        """`held_by` is the same model on the transformers backbone, if it was trained there."""
-        name = FAMILIES[base.family].gguf
-        if feature := _unsupported(name, base.args):
-            raise cannot_express(base.family, feature)
-        assert name
-        self.name = name
-        self.base = base
-        self.held_by = held_by
-        self.context_length = context_length(base)
-
-    def add_settings(self, writer: Any) -> None:
-        _add_settings(writer, self.base.args, self.name, self.context_length)
-
-    def file_tensors(self, tensors: Tensors) -> Tensors:
-        if self.held_by:
-            tensors = self.base.stored_in(self.held_by.stored.layout.to_file(tensors)).tensors
-        return _file_tensors(self.base.args, tensors, self.name)
+    shape = (count, *parts[0].shape)
+    return Lazy(shape, dtype, lambda: torch.stack([part.load() for part in parts]))

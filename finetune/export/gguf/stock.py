@@ -14,12 +14,12 @@ from finetune.export.gguf.description import Architecture, cannot_express
 from finetune.weights.tensors import Lazy, Tensors
 from finetune.weights.transformers_model import TransformersModel, in_transformers, reshaped
 
-_UNROTATED = 1e30  # a frequency that is divided by this turns nothing
+_UNROTATED = 1e30  # a frequency that is divided by this rotates nothing
 
 
 class _StockArchitecture(Architecture):
     activation: tuple[str, str] = ("hidden_act", "silu")  # the key, and what llama.cpp applies
-    own_names: dict[str, str] = {}  # by a name's ending, where the package's table has none
+    extra_names: dict[str, str] = {}  # by a name's ending, where the package's name map has none
 
     def __init__(self, base: TransformersModel) -> None:
         self.base = base
@@ -36,28 +36,28 @@ class _StockArchitecture(Architecture):
         """Returns what llama.cpp would compute differently for this model, if anything."""
         raise NotImplementedError
 
-    def changed(self, name: str, lazy: Lazy) -> Tensors:
+    def converted(self, name: str, lazy: Lazy) -> Tensors:
         """Returns what one of transformers' tensors becomes, still under transformers' names."""
         return {name: lazy}
 
     def file_tensors(self, tensors: Tensors) -> Tensors:
         (kind,) = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == self.name)
-        table = gguf.get_tensor_name_map(kind, self.layers)
+        name_map = gguf.get_tensor_name_map(kind, self.layers)
         in_file = {}
-        for whole_name, whole in in_transformers(self.base.backbone.forms, tensors).items():
-            text_name = whole_name.replace(".language_model.", ".")
-            for name, lazy in self.changed(text_name, whole).items():
-                in_file[self._name_in_file(name, table)] = lazy
+        for full_name, tensor in in_transformers(self.base.backbone.forms, tensors).items():
+            text_name = full_name.replace(".language_model.", ".")
+            for name, lazy in self.converted(text_name, tensor).items():
+                in_file[self._name_in_file(name, name_map)] = lazy
         return in_file
 
-    def _name_in_file(self, name: str, table: Any) -> str:
-        for ending, theirs in self.own_names.items():
+    def _name_in_file(self, name: str, name_map: Any) -> str:
+        for ending, theirs in self.extra_names.items():
             if name.endswith(ending):
                 layer = name.split(".")[2]
                 return f"blk.{layer}.{theirs}"
         if not name.endswith((".weight", ".bias")):
             name += ".weight"
-        known = table.get_name(name, try_suffixes=(".weight", ".bias"))
+        known = name_map.get_name(name, try_suffixes=(".weight", ".bias"))
         if known is None:
             raise cannot_express(self.config["model_type"], f"tensor {name}")
         return known
@@ -73,7 +73,7 @@ class _StockArchitecture(Architecture):
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
     def _layers_of(self, kind: str) -> list[bool]:
-        return [own == kind for own in self.config["layer_types"]]
+        return [layer_type == kind for layer_type in self.config["layer_types"]]
 
     def _period_of_full_attention(self) -> int | None:
         """Returns N if every Nth layer has full attention, and no other does."""
@@ -92,11 +92,11 @@ def _add_yarn(writer: Any, rope: dict[str, Any]) -> None:
 
 def _has_plain_rope_or_yarn(rope: dict[str, Any]) -> bool:
     has_usual_turns = (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1) == (32, 1)
-    has_own_amplitude = rope.get("attention_factor") or rope.get("mscale")
-    return rope["rope_type"] in ("default", "yarn") and has_usual_turns and not has_own_amplitude
+    has_custom_amplitude = rope.get("attention_factor") or rope.get("mscale")
+    return rope["rope_type"] in ("default", "yarn") and has_usual_turns and not has_custom_amplitude
 
 
-def _apart(name: str, gate_up: Lazy, gate: slice, up: slice) -> Tensors:
+def _split_gate_up(name: str, gate_up: Lazy, gate: slice, up: slice) -> Tensors:
     """Splits the second axis, which has the outputs of every expert's gate and up projections."""
     return {
         name.replace("gate_up_proj", "gate_proj"): reshaped(gate_up, lambda both: both[:, gate]),
@@ -104,13 +104,9 @@ def _apart(name: str, gate_up: Lazy, gate: slice, up: slice) -> Tensors:
     }
 
 
-def _in_float32(lazy: Lazy) -> Lazy:
-    return lazy.to(torch.float32)
-
-
 class Qwen35(_StockArchitecture):
     name = "qwen35"
-    own_names = {".A_log": "ssm_a", ".dt_bias": "ssm_dt.bias"}
+    extra_names = {".A_log": "ssm_a", ".dt_bias": "ssm_dt.bias"}
 
     def unsupported(self) -> str | None:
         config = self.config
@@ -145,19 +141,19 @@ class Qwen35(_StockArchitecture):
     def _add_feed_forward(self, writer: Any) -> None:
         writer.add_feed_forward_length(self.config["intermediate_size"])
 
-    def changed(self, name: str, lazy: Lazy) -> Tensors:
+    def converted(self, name: str, lazy: Lazy) -> Tensors:
         if ".linear_attn." in name:
-            return {name: self._of_linear_attention(name.partition(".linear_attn.")[2], lazy)}
+            return {name: self._linear_attention(name.partition(".linear_attn.")[2], lazy)}
         if name.endswith("norm.weight"):  # llama.cpp does not add the 1
-            return {name: _in_float32(lazy).map(lambda gain: gain + 1)}
+            return {name: lazy.to(torch.float32).map(lambda gain: gain + 1)}
         return {name: lazy}
 
-    def _of_linear_attention(self, part: str, lazy: Lazy) -> Lazy:
+    def _linear_attention(self, part: str, lazy: Lazy) -> Lazy:
         head_dim = self.config["linear_value_head_dim"]
         if part == "norm.weight":
             return lazy
         if part == "A_log":
-            lazy = _in_float32(lazy).map(lambda log: -log.exp())
+            lazy = lazy.to(torch.float32).map(lambda log: -log.exp())
         if part == "conv1d.weight":
             lazy = reshaped(lazy, lambda kernel: kernel.squeeze(1))
         if part in ("A_log", "dt_bias", "in_proj_a.weight", "in_proj_b.weight"):
@@ -188,29 +184,27 @@ class Qwen35Moe(Qwen35):
         writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
         writer.add_expert_shared_feed_forward_length(config["shared_expert_intermediate_size"])
 
-    def changed(self, name: str, lazy: Lazy) -> Tensors:
+    def converted(self, name: str, lazy: Lazy) -> Tensors:
         if name.endswith("experts.gate_up_proj"):
             width = self.config["moe_intermediate_size"]
-            return _apart(name, lazy, slice(None, width), slice(width, None))
+            return _split_gate_up(name, lazy, slice(None, width), slice(width, None))
         if name.endswith("shared_expert_gate.weight"):
             return {name: reshaped(lazy, torch.flatten)}
-        return super().changed(name, lazy)
+        return super().converted(name, lazy)
 
 
 class Gemma4(_StockArchitecture):
     name = "gemma4"
     activation = ("hidden_activation", "gelu_pytorch_tanh")
-    own_names = {
+    extra_names = {
         ".router.scale": "ffn_gate_inp.scale",
         ".router.per_expert_scale": "ffn_down_exps.scale",
     }
 
     def _by_layer(self, key: str) -> list[int]:
         overrides = self.config.get("per_layer_config") or {}
-        own = {
-            int(layer): settings[key] for layer, settings in overrides.items() if key in settings
-        }
-        return [own.get(layer, self.config[key]) for layer in range(self.layers)]
+        stated = {int(layer): values[key] for layer, values in overrides.items() if key in values}
+        return [stated.get(layer, self.config[key]) for layer in range(self.layers)]
 
     def _head_dims(self, kind: str) -> set[int]:
         pairs = zip(self._by_layer("head_dim"), self._layers_of(kind), strict=True)
@@ -230,11 +224,8 @@ class Gemma4(_StockArchitecture):
             return "pattern of shared keys"
         is_proportional = rope["full_attention"]["rope_type"] == "proportional"
         is_stretched = rope["full_attention"].get("factor", 1) != 1
-        if (
-            not is_proportional
-            or is_stretched
-            or rope["sliding_attention"]["rope_type"] != "default"
-        ):
+        is_window_scaled = rope["sliding_attention"]["rope_type"] != "default"
+        if not is_proportional or is_stretched or is_window_scaled:
             return "RoPE scaling"
         return None
 
@@ -268,7 +259,7 @@ class Gemma4(_StockArchitecture):
             writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
 
     def file_tensors(self, tensors: Tensors) -> Tensors:
-        """Full attention rotates only the first share of a head's pairs, by dividing the others."""
+        """Adds rope_freqs, whose divisors let full attention rotate only part of each head."""
         (head_dim,) = self._head_dims("full_attention")
         share = self.config["rope_parameters"]["full_attention"].get("partial_rotary_factor", 1)
         divisors = torch.full((head_dim // 2,), _UNROTATED)
@@ -305,7 +296,7 @@ class GptOss(_StockArchitecture):
         writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
         _add_yarn(writer, config["rope_parameters"])
 
-    def changed(self, name: str, lazy: Lazy) -> Tensors:
+    def converted(self, name: str, lazy: Lazy) -> Tensors:
         if ".experts." not in name:
             return {name: lazy}
         if name.endswith("_bias"):
@@ -313,7 +304,7 @@ class GptOss(_StockArchitecture):
         else:  # transformers has a row for each input
             lazy = reshaped(lazy, lambda experts: experts.mT)
         if "gate_up_proj" in name:
-            return _apart(name, lazy, slice(0, None, 2), slice(1, None, 2))
+            return _split_gate_up(name, lazy, slice(0, None, 2), slice(1, None, 2))
         return {name: lazy}
 
 

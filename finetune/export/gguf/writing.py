@@ -21,12 +21,12 @@ from finetune.weights.merge import Trained, unrounded
 from finetune.weights.native import NativeModel
 from finetune.weights.quantized import declared
 from finetune.weights.rounding import CHUNK, StochasticRounding
-from finetune.weights.served import Served
+from finetune.weights.served import ServingConfig
 from finetune.weights.tensors import Lazy
 
 Kind: Any = gguf.GGMLQuantizationType
 
-_OWN_TYPES = ("f32", "f16", "bf16", "q8_0")
+_DIRECT_TYPES = ("f32", "f16", "bf16", "q8_0")  # these need no llama-quantize
 _SIXTEEN_BITS = {Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 _ALWAYS_FLOAT32 = ("ffn_gate_inp", "ssm_conv1d", ".bias")
 _EXPERTS = "_exps.weight"
@@ -34,7 +34,7 @@ _Q8_BLOCK = 32  # numbers in a row that share a scale
 
 
 def architecture_of(base: BaseModel) -> Architecture:
-    """Reads no weights, and refuses a model that llama.cpp can't run as it was trained."""
+    """Describes a model from its config, and refuses one that llama.cpp would run wrongly."""
     if isinstance(base, NativeModel):
         return NativeArchitecture(base)
     # Only a model of that backbone pays for importing transformers.
@@ -44,7 +44,7 @@ def architecture_of(base: BaseModel) -> Architecture:
     assert isinstance(base, TransformersModel)
     family = base.text_settings["model_type"]
     if family in FAMILIES:
-        return NativeArchitecture(NativeModel(base.files, base.table_changes), held_by=base)
+        return NativeArchitecture(NativeModel(base.files, base.table_changes), trained_on=base)
     if family not in ARCHITECTURES:
         raise UserError(
             f"GGUF export does not know the architecture {brief(family)}. Export with --format hf, "
@@ -58,24 +58,24 @@ class GgufModel:
     base: BaseModel
     trained: Trained | None
     architecture: Architecture
-    served: Served
+    served: ServingConfig
     title: str
     metadata: dict[str, str]
 
     def write(self, out: Path, wanted: str) -> None:
-        """`wanted` is llama.cpp's name for the type, in lower case."""
+        """Writes the file atomically. `wanted` is llama.cpp's name for the type, in lower case."""
         with atomic(out, new=True) as path:
-            if wanted in _OWN_TYPES:
-                self._write_own_type(out, path, wanted)
+            if wanted in _DIRECT_TYPES:
+                self._write_directly(out, path, wanted)
                 return
             with scratch(out.resolve().with_suffix(".f16")) as wide:
-                kinds = self._write_own_type(out, wide, "f16", room_for=1.5)
+                kinds = self._write_directly(out, wide, "f16", room_for=1.5)
                 _quantize(wide, path, wanted, has_mxfp4=Kind.MXFP4 in kinds.values())
 
-    def _write_own_type(
+    def _write_directly(
         self, out: Path, path: Path, wanted: str, room_for: float = 1
     ) -> dict[str, Any]:
-        """Returns each tensor's type. The disk must have `room_for` times the file's size."""
+        """Writes `path`, and returns each tensor's type. It needs `room_for` times that space."""
         tensors = self.architecture.file_tensors(unrounded(self.base, self.trained))
         kinds = {name: self._kind(name, lazy, wanted) for name, lazy in tensors.items()}
         byte_shapes = {
@@ -126,7 +126,7 @@ class GgufModel:
 
 
 class _CheckedArray(np.ndarray):
-    """NumPy's own tofile hides why a write failed, and at a file's end that it did."""
+    """An array that reports failed writes. NumPy's tofile hides their cause, or the failure."""
 
     def tofile(self, fid: Any, sep: str = "", format: str = "") -> None:
         fid.write(self.data)

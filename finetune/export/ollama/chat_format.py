@@ -2,7 +2,7 @@
 
 Jinja can't be translated to Go. But a prompt is a row of pieces (a system prompt, a tool, a
 question, a call's name, and so on), with a fixed text between any two kinds of piece. Those texts
-are read off the renderings of made-up conversations.
+are read off the renderings of mock conversations.
 """
 
 import itertools
@@ -20,6 +20,18 @@ WITH_TOOLS = "tools"
 WITHOUT_THINKING = "no thinking"
 _PADDING = "\t "
 _MARKER = "probe_"
+# A mock conversation has a letter for each message: S is a system prompt, Q a question, A an
+# answer, T an answer with reasoning, and R a tool's result. The others are turns with calls.
+_CALLING = {  # whether it has reasoning and text, and how many arguments each call has
+    "C": (False, False, [2]),
+    "N": (False, False, [0]),
+    "D": (False, False, [1, 0, 1]),
+    "H": (True, False, [1]),
+    "P": (False, True, [1]),
+    "B": (True, True, [1]),
+}
+_PLAIN_CHATS = ("Q", "QAQ", "QAQAQ")
+_REASONING_CHATS = ("QTQ",)
 
 
 def _json(value: Any, **style: Any) -> str:
@@ -51,8 +63,8 @@ unit?: "C" | "F",
 }) => any;"""
 
 
-def made_up_tool(name: str) -> dict[str, Any]:
-    """Its keys are in the order that Ollama gives them."""
+def _mock_tool(name: str) -> dict[str, Any]:
+    """Returns a tool's declaration, with its keys in the order that Ollama gives them."""
     properties = {
         "city": {"type": "string", "description": "Its name"},
         "days": {"type": "array", "items": {"type": "integer"}},
@@ -64,7 +76,7 @@ def made_up_tool(name: str) -> dict[str, Any]:
 
 
 class Piece(NamedTuple):
-    kind: str
+    kind: str  # such as "question". Modelfiles hold these words, with "thought" for reasoning.
     value: Any
 
 
@@ -93,12 +105,12 @@ class ChatFormat:
         return any(WITHOUT_THINKING in gap.modes for gap in self.texts)
 
     def pieces(self, conversation: Conversation) -> list[Piece]:
-        """Returns them in the order in which the Go template writes them."""
+        """Returns a conversation's pieces, in the order in which the Go template writes them."""
         messages = conversation.messages
         tools = [tool if self.wraps_tools else tool["function"] for tool in conversation.tools]
         systems = [message.content for message in messages if message.role == "system"]
         outside: dict[str, list[Any]] = {"system": systems, "tool": tools}
-        last_question = max(index for index, own in enumerate(messages) if own.role == "user")
+        last_question = max(index for index, turn in enumerate(messages) if turn.role == "user")
         pieces = [Piece(kind, value) for kind in self.first for value in outside[kind]]
         for index, message in enumerate(messages):
             if index == last_question:
@@ -121,11 +133,11 @@ class ChatFormat:
         if None in texts:
             return None
         written = [*map(self.written, pieces), ""]
-        return "".join(f"{text}{own}" for text, own in zip(texts, written, strict=True))
+        return "".join(f"{text}{piece}" for text, piece in zip(texts, written, strict=True))
 
 
 def _parts_of(message: Message) -> Iterator[Piece]:
-    """Yields all that a template may write of an answer or a result. None writes it all."""
+    """Yields every piece that some template writes of an answer or a tool's result."""
     if message.role == "tool":
         yield Piece("caller", message.name)
         yield Piece("result", message.content)
@@ -149,20 +161,6 @@ def _gaps(modes: tuple[str, ...], pieces: list[Piece]) -> list[Gap]:
     return [Gap(modes, before, after) for before, after in itertools.pairwise(kinds)]
 
 
-# A made-up conversation has a letter for each message: S is a system prompt, Q a question, A an
-# answer, T an answer with a thought, and R a result. The others are turns that call.
-_CALLING = {  # whether it has a thought and a text, and how many arguments each call has
-    "C": (False, False, [2]),
-    "N": (False, False, [0]),
-    "D": (False, False, [1, 0, 1]),
-    "H": (True, False, [1]),
-    "P": (False, True, [1]),
-    "B": (True, True, [1]),
-}
-_PLAIN_CHATS = ("Q", "QAQ", "QAQAQ")
-_THOUGHTFUL_CHATS = ("QTQ",)
-
-
 def _chats_with_calls() -> Iterator[str]:
     for letter, (_, _, calls) in _CALLING.items():
         turn = letter + "R" * len(calls)
@@ -170,8 +168,8 @@ def _chats_with_calls() -> Iterator[str]:
             yield chat.replace("X", turn)
 
 
-def made_up_chat(letters: str, tools: int = 0, text: str = "{}") -> Conversation:
-    """Every piece has a marker of its own, which stands for the braces in `text`."""
+def mock_chat(letters: str, tools: int = 0, text: str = "{}") -> Conversation:
+    """Returns a conversation whose every piece has a unique marker, in place of `{}` in `text`."""
     numbers = itertools.count()
 
     def marker() -> str:
@@ -187,21 +185,21 @@ def made_up_chat(letters: str, tools: int = 0, text: str = "{}") -> Conversation
             call = waiting.pop(0)
             messages.append(Message("tool", words(), call_id=call.id, name=call.name))
         elif letter in _CALLING:
-            has_thought, has_text, counts = _CALLING[letter]
+            has_reasoning, has_text, counts = _CALLING[letter]
             for count in counts:
                 arguments = {marker(): marker() for _ in range(count)}
                 waiting.append(Call(marker(), arguments, id=f"{next(numbers):09}"))
             content = words() if has_text else ""
-            reasoning = words() if has_thought else ""
+            reasoning = words() if has_reasoning else ""
             messages.append(Message("assistant", content, list(waiting), reasoning=reasoning))
         else:
             role = {"S": "system", "Q": "user"}.get(letter, "assistant")
             messages.append(Message(role, words(), reasoning=words() if letter == "T" else ""))
-    return Conversation(messages, [made_up_tool(marker()) for _ in range(tools)])
+    return Conversation(messages, [_mock_tool(marker()) for _ in range(tools)])
 
 
 @dataclass(frozen=True)
-class Reader:
+class FormatReader:
     """Reads a format off a template, which may be another one in each mode."""
 
     templates: dict[tuple[str, ...], Template]  # by modes
@@ -215,7 +213,7 @@ class Reader:
         return template.try_render(messages, conversation.tools, prompt=True)
 
     def plain_format(self) -> ChatFormat | None:
-        """Returns None if the texts between plain messages are not fixed."""
+        """Returns the format of plain chats, or None if the texts between messages vary."""
         kinds = {"system": "SQ", "question": "Q", f"{EARLIER}answer": "QAQ"}
         chat = self._with_encodings(ChatFormat(), kinds, tools=0)
         if not {"question", f"{EARLIER}answer"} <= chat.encodings.keys():
@@ -225,7 +223,7 @@ class Reader:
         if plain is None:
             return None
         with_system = self._with_texts(plain, _PLAIN_CHATS, systems=("S",), tools=(0,))
-        if with_system is None or with_system.render(made_up_chat("SQ")) is None:
+        if with_system is None or with_system.render(mock_chat("SQ")) is None:
             return _with_system_before_the_question(plain)
         return with_system
 
@@ -234,12 +232,12 @@ class Reader:
         tools = (0, 2) if chat.takes_tools else (0,)
         return self._with_texts(chat, ("AQ",), systems=("", "S"), tools=tools) or chat
 
-    def with_thoughts(self, chat: ChatFormat) -> ChatFormat | None:
+    def with_reasoning(self, chat: ChatFormat) -> ChatFormat | None:
         chat = self._with_encodings(chat, {f"{EARLIER}thought": "QTQ"}, tools=0)
-        return self._with_texts(chat, _THOUGHTFUL_CHATS, systems=("",), tools=(0,))
+        return self._with_texts(chat, _REASONING_CHATS, systems=("",), tools=(0,))
 
     def with_tools(self, chat: ChatFormat) -> ChatFormat | None:
-        """Returns None if the template writes tools, calls or results in a way of its own."""
+        """Adds tools, calls and results. Returns None if no known encoding writes them."""
         kinds = {"thought before calls": "QHR", "text before calls": "QPR", "result": "QCR"}
         kinds |= {EARLIER + kind: f"{letters}AQ" for kind, letters in kinds.items()}
         chat = self._with_encodings(chat, kinds, tools=1)
@@ -247,15 +245,15 @@ class Reader:
         calling = declaring and self._with_calls(declaring)
         if calling is None:
             return None
-        chats = (*_PLAIN_CHATS, *_THOUGHTFUL_CHATS, *_chats_with_calls())
+        chats = (*_PLAIN_CHATS, *_REASONING_CHATS, *_chats_with_calls())
         ordered = self._with_order(calling, tools=1)
         return self._with_texts(ordered, chats, systems=("", "S"), tools=(0, 2))
 
     def _with_encodings(self, chat: ChatFormat, chats: dict[str, str], tools: int) -> ChatFormat:
-        """Finds how each kind of text is written, in a made-up chat that has one."""
+        """Finds how each kind of text is written, in a mock chat that has one."""
         encodings = dict(chat.encodings)
         for kind, letters in chats.items():
-            conversation = made_up_chat(letters, tools, f'{_PADDING}"{{}}"{_PADDING}')
+            conversation = mock_chat(letters, tools, f'{_PADDING}"{{}}"{_PADDING}')
             text = self.rendered(conversation)
             (piece, *_) = replace(chat, encodings={kind: "plain"}).pieces(conversation)
             for name in ("plain", "escaped", "trimmed"):
@@ -265,7 +263,7 @@ class Reader:
         return replace(chat, encodings=encodings)
 
     def _with_declarations(self, chat: ChatFormat) -> ChatFormat | None:
-        conversation = made_up_chat("Q", tools=1)
+        conversation = mock_chat("Q", tools=1)
         text = self.rendered(conversation)
         (tool,) = conversation.tools
         candidates = [(name, wraps) for wraps in (True, False) for name in _JSON_STYLES]
@@ -275,7 +273,7 @@ class Reader:
         return None
 
     def _with_calls(self, chat: ChatFormat) -> ChatFormat | None:
-        conversation = made_up_chat("QCR", tools=1)
+        conversation = mock_chat("QCR", tools=1)
         (call,) = conversation.messages[1].calls
         call.arguments = {f"{_MARKER}list": [1, "a"], f"{_MARKER}switch": True}
         text = self.rendered(conversation)
@@ -288,14 +286,14 @@ class Reader:
         if styles:
             encodings["arguments"] = styles[0]
         else:
-            is_pythons = "True" in text.partition(f"{_MARKER}switch")[2]
-            encodings |= {"key": "plain", "value": "python value" if is_pythons else "json value"}
+            is_python = "True" in text.partition(f"{_MARKER}switch")[2]
+            encodings |= {"key": "plain", "value": "python value" if is_python else "json value"}
         encodings |= {EARLIER + kind: name for kind, name in encodings.items()}
         return replace(chat, encodings=chat.encodings | encodings)
 
     def _with_order(self, chat: ChatFormat, tools: int) -> ChatFormat:
         """Finds where the system prompt and the tools go."""
-        conversation = made_up_chat("SQAQ", tools)
+        conversation = mock_chat("SQAQ", tools)
         text = self.rendered(conversation)
         system, _, answer, _ = (text.find(message.content) for message in conversation.messages)
         places = {"system": system}
@@ -312,27 +310,29 @@ class Reader:
         systems: tuple[str, ...],
         tools: tuple[int, ...],
     ) -> ChatFormat | None:
-        """Returns None if two chats disagree on a gap's text.
+        """Adds the gaps' texts in these chats. Returns None if two chats disagree on one.
 
-        A chat that the template refuses, or of which it writes other pieces, adds nothing. Its
-        gaps may then have no text, and Ollama fails on such a chat too.
+        A chat that the template refuses, or of which it writes other pieces, adds nothing. Its gaps
+        may then have no text, and Ollama fails on such a chat too.
         """
         texts = dict(chat.texts)
         for modes, count in itertools.product(self.templates, tools):
             if (WITH_TOOLS in modes) != bool(count):
                 continue
             for system, letters in itertools.product(systems, chats):
-                conversation = made_up_chat(system + letters, count)
+                conversation = mock_chat(system + letters, count)
                 pieces = chat.pieces(conversation)
-                found = _around(self.rendered(conversation, modes), [*map(chat.written, pieces)])
+                found = _texts_around(
+                    self.rendered(conversation, modes), [*map(chat.written, pieces)]
+                )
                 for gap, text in zip(_gaps(modes, pieces), found, strict=False):
                     if texts.setdefault(gap, text) != text:
                         return None
         return replace(chat, texts=texts)
 
 
-def _around(text: str, pieces: list[str]) -> list[str]:
-    """Returns what lies before, between and after the pieces, or nothing if they are not all."""
+def _texts_around(text: str, pieces: list[str]) -> list[str]:
+    """Returns what lies before, between and after the pieces, or nothing unless all are found."""
     gaps = []
     for piece in pieces:
         before, found, text = text.partition(piece)
@@ -344,7 +344,7 @@ def _around(text: str, pieces: list[str]) -> list[str]:
 
 
 def _with_system_before_the_question(chat: ChatFormat) -> ChatFormat:
-    """For a template that takes no system prompt, or changes it."""
+    """Opens the first question with the system prompt, if the template drops or changes that."""
     texts = dict(chat.texts)
     for gap, text in chat.texts.items():
         if (gap.before, gap.after) == ("start", "question"):

@@ -130,7 +130,7 @@ def _respaced(
 def _for_each_entry(entries: str, body: str) -> str:
     """Runs `body` with $key, $value and $is_required, for the keys of $required first.
 
-    Ollama has lost the order of a request's keys. That one is the likeliest to be the trained one.
+    Ollama has lost the order of a request's keys, and this order is most often the trained one.
     """
     chosen = _block(f"range $key, $value := {entries}", _block("if eq $key $wanted", body))
     others = _block(
@@ -245,7 +245,7 @@ def _text_between(chat: ChatFormat, today: str | None) -> str:
 
 
 def _gap_before(kind: str) -> str:
-    """`kind` is a Go expression."""
+    """Writes the text that comes before a piece. `kind` is a Go expression."""
     gap = _action(f'template "between" (print $modes $before " > " {kind})')
     return gap + _action(f"$before = {kind}")
 
@@ -298,7 +298,7 @@ def _calls(chat: ChatFormat, when: str) -> str:
     )
 
 
-def _turn_of_the_model(chat: ChatFormat, when: str) -> str:
+def _model_turn(chat: ChatFormat, when: str) -> str:
     """Writes an answer, a turn that calls, or a result."""
 
     def if_any(kind: str, value: str) -> str:
@@ -319,11 +319,11 @@ def _turn_of_the_model(chat: ChatFormat, when: str) -> str:
     )
 
 
-def _what_ollama_looks_for(call_tag: str | None, thought_tags: tuple[str, str] | None) -> str:
-    """Ollama finds the model's tags in the template's text. This part never runs."""
+def _what_ollama_looks_for(call_tag: str | None, reasoning_tags: tuple[str, str] | None) -> str:
+    """Returns dead code with the model's tags, which Ollama looks for in the template's text."""
     parts = []
-    if thought_tags:
-        opening, closing = thought_tags
+    if reasoning_tags:
+        opening, closing = reasoning_tags
         parts.append("{{ if .Thinking }}" + opening + "{{ .Thinking }}" + closing + "{{ end }}")
     if call_tag:
         parts.append("{{ if .ToolCalls }}" + call_tag + " {{ end }}")
@@ -334,16 +334,16 @@ def go_template(
     chat: ChatFormat,
     today: str | None = None,
     call_tag: str | None = None,
-    thought_tags: tuple[str, str] | None = None,
+    reasoning_tags: tuple[str, str] | None = None,
 ) -> str:
-    """Where the format's texts hold `today`, the template writes the date of the request.
+    """Returns the Go template, which writes the request's date wherever a text holds `today`.
 
     Unless the format takes tools, it never names .Tools, so Ollama refuses a request with some.
     """
     lines = [
         *_definitions(chat),
         _text_between(chat, today),
-        _what_ollama_looks_for(call_tag, thought_tags),
+        _what_ollama_looks_for(call_tag, reasoning_tags),
         '{{- $modes := "" }}{{ $before := "start" }}{{ $caller := "" }}',
     ]
     if chat.takes_tools:
@@ -372,9 +372,9 @@ def go_template(
             '{{- else if and (eq $index $last) (eq .Role "assistant") (not $message.ToolCalls) }}',
             "  {{- $begun = .Content }}",
             "{{- else if lt $index $last_question }}",
-            _turn_of_the_model(chat, EARLIER),
+            _model_turn(chat, EARLIER),
             "{{- else }}",
-            _turn_of_the_model(chat, ""),
+            _model_turn(chat, ""),
             "{{- end }}",
         ),
         _gap_before('"end"') + _action("$begun"),

@@ -11,17 +11,29 @@ from finetune.export.ollama.chat_format import (
     WITH_TOOLS,
     WITHOUT_THINKING,
     ChatFormat,
+    FormatReader,
     Gap,
-    Reader,
-    made_up_chat,
+    mock_chat,
 )
 from finetune.export.ollama.go_template import go_template
 from finetune.tokenizer.conversation import CLOSE, OPEN, Call, Conversation, Message, RecordError
 from finetune.tokenizer.template import Template
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import Provenance, Trained
-from finetune.weights.served import Served, codec_of
+from finetune.weights.served import ServingConfig, codec_of
 
+GGUF_FILE = "model.gguf"
+MODELFILE = "Modelfile"
+_DEFAULT_CONTEXT = 4096  # Ollama's, on all but large GPUs. It silently truncates a longer chat.
+_REMEDY = "Use --format gguf with llama-server, which runs the Jinja template itself."
+_WITHOUT_A_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
+# The proof has other words, and more turns, than the format was read from.
+_WORDS = 'Héllo, what is "7 < 12"?\n\nIt\'s {} & more'
+_PADDED = " \n{}\n "
+_PLAIN_CHATS = ("Q", "QAQ", "QAQAQAQ")
+_CHATS_WITH_TOOLS = ("Q", "SQAQ", "QCR", "SQAQCRNR", "QCRAQCRCRAQ")
+
+# Ollama renders Gemma 4's chats with built-in code. These check that it gives the trained prompt.
 _TOOL = {
     "type": "function",
     "function": {
@@ -42,7 +54,7 @@ _CALLED = (
     "<|tool_call>call:sky{city:'Oslo'}<tool_call|>"
     "<|tool_response>response:sky{value:'Snow'}<tool_response|>"
 )
-_EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
+_EMPTY_REASONING = "<|channel>thought\n<channel|>"
 _SYSTEM = Message("system", "Be brief.")
 _QUESTION = Message("user", "And now?")
 _ANSWER = Message("assistant", "It snows.")
@@ -50,67 +62,19 @@ _CALL = Message("assistant", calls=[Call("sky", {"city": "Oslo"}, id="call1")])
 _RESULT = Message("tool", "Snow", call_id="call1", name="sky")
 
 
-def _prompt(thinks: bool, ending: str, with_tools: bool) -> str:
-    """Returns what Ollama writes for the chats of `choose_renderer`."""
-    system = ("<|think|>\n" if thinks else "") + _SYSTEM.content
-    answer = _ANSWER.content
-    if with_tools:
-        system += _DECLARED.replace("'", '<|"|>')
-        answer = _CALLED.replace("'", '<|"|>') + answer
-    question = ("user", _QUESTION.content)
-    turns = [("system", system), question, ("model", answer), question]
-    written = "".join(f"<|turn>{role}\n{text}<turn|>\n" for role, text in turns)
-    return f"<bos>{written}<|turn>model\n{ending}"
-
-
-def choose_renderer(is_trained: Callable[[Conversation, str], bool]) -> tuple[list[str], bool]:
-    """Returns the Modelfile's lines, and whether a chat with tools gets its trained prompt too.
-
-    `is_trained` says whether a text is the prompt that training gives a conversation.
-    """
-    plain = Conversation([_SYSTEM, _QUESTION, _ANSWER, _QUESTION])
-    calling = Conversation([_SYSTEM, _QUESTION, _CALL, _RESULT, _ANSWER, _QUESTION], [_TOOL])
-    # Ollama turns thinking on wherever the parser knows of it.
-    for renderer, parser, thinks, ending in (
-        ("gemma4-small", "gemma4-no-thinking", False, ""),
-        ("gemma4-large", "gemma4-no-thinking", False, _EMPTY_THOUGHT),
-        ("gemma4-small", "gemma4", True, ""),
-    ):
-        if is_trained(plain, _prompt(thinks, ending, with_tools=False)):
-            lines = [f"RENDERER {renderer}", f"PARSER {parser}"]
-            return lines, is_trained(calling, _prompt(thinks, ending, with_tools=True))
-    raise UserError(
-        "--format ollama: Ollama writes the chats of every Gemma 4 model in Gemma's own format, "
-        "and this one has another. Use --format gguf with llama-server, which runs the Jinja "
-        "template itself."
-    )
-
-
-GGUF_FILE = "model.gguf"
-MODELFILE = "Modelfile"
-_USUAL_CONTEXT = 4096  # Ollama's, on all but large cards. It cuts a longer chat without a word.
-_REMEDY = "Use --format gguf with llama-server, which runs the Jinja template itself."
-_WITHOUT_A_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
-# The proof has other words, and more turns, than the format was read from.
-_WORDS = 'Héllo, what is "7 < 12"?\n\nIt\'s {} & more'
-_PADDED = " \n{}\n "
-_PLAIN_CHATS = ("Q", "QAQ", "QAQAQAQ")
-_CHATS_WITH_TOOLS = ("Q", "SQAQ", "QCR", "SQAQCRNR", "QCRAQCRCRAQ")
-
-
 def modelfile(
     base: BaseModel,
     architecture: Architecture,
-    served: Served,
+    served: ServingConfig,
     trained: Trained | None,
     provenance: Provenance | None,
 ) -> str:
-    """Reads no weights, so a refusal comes before the merge."""
+    """Returns the Modelfile's text. It reads no weights, so a refusal comes before the merge."""
     lines = [f"FROM ./{GGUF_FILE}"]
     prompts = _Prompts(base, served, trained)
     is_gemma4 = architecture.name == "gemma4"
     if is_gemma4:
-        renderer, has_trained_tools = choose_renderer(prompts.is_trained)
+        renderer, has_trained_tools = _gemma4_renderer(prompts.is_trained)
         lines += renderer
         if not has_trained_tools:
             _warn("Ollama's prompt differs from the trained one for tools.")
@@ -129,7 +93,7 @@ def modelfile(
     # Ollama would sample, and penalise repeats even at temperature 0.
     lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
     trained_length = (provenance or {}).get("config", {}).get("seq_len")
-    if isinstance(trained_length, int) and trained_length > _USUAL_CONTEXT:
+    if isinstance(trained_length, int) and trained_length > _DEFAULT_CONTEXT:
         lines.append(f"PARAMETER num_ctx {min(trained_length, architecture.context_length)}")
     return "\n".join(lines) + "\n"
 
@@ -138,7 +102,7 @@ def _warn(warning: str) -> None:
     log.warning(f"{warning} If that matters: {_REMEDY}")
 
 
-def _stop_texts(served: Served) -> list[str]:
+def _stop_texts(served: ServingConfig) -> list[str]:
     texts = []
     for token in served.stop_tokens:
         text = served.tokenizer.decode([token])
@@ -152,7 +116,7 @@ def _stop_texts(served: Served) -> list[str]:
 class _Prompts:
     """The model's prompts, as its exported template and as training write them."""
 
-    def __init__(self, base: BaseModel, served: Served, trained: Trained | None) -> None:
+    def __init__(self, base: BaseModel, served: ServingConfig, trained: Trained | None) -> None:
         self.served = served
         self.today = date.today()
         with without_warnings():  # training has given them
@@ -173,8 +137,8 @@ class _Prompts:
     def _agrees(
         self, chat: ChatFormat, chats: tuple[str, ...], tools: int = 0, text: str = _WORDS
     ) -> bool:
-        conversations = [made_up_chat(letters, tools, text) for letters in chats]
-        return all(self.is_trained(own, chat.render(own)) for own in conversations)
+        conversations = [mock_chat(letters, tools, text) for letters in chats]
+        return all(self.is_trained(example, chat.render(example)) for example in conversations)
 
     def _template(self, name: str, today: date, **variables: bool) -> Template:
         sources = self.served.templates
@@ -183,17 +147,17 @@ class _Prompts:
         return Template(source, named_tokens | variables, today, "the model")
 
     @cached_property
-    def _reader(self) -> Reader:
+    def _reader(self) -> FormatReader:
         names = {(): "default", (WITH_TOOLS,): "tool_use"}
         templates = {modes: self._template(name, self.today) for modes, name in names.items()}
         switched_off = {
             (*modes, WITHOUT_THINKING): self._template(name, self.today, enable_thinking=False)
             for modes, name in names.items()
         }
-        reader = Reader(templates | switched_off)
-        question = made_up_chat("Q")
+        reader = FormatReader(templates | switched_off)
+        question = mock_chat("Q")
         if reader.rendered(question) == reader.rendered(question, (WITHOUT_THINKING,)):
-            return Reader(templates)
+            return FormatReader(templates)
         return reader
 
     def template_lines(self) -> list[str]:
@@ -213,8 +177,8 @@ class _Prompts:
         served = self._as_served(reader.with_greetings(chat))
         source = reader.templates[()].source
         has_think_tags = CLOSE in source and parser is None
-        thought_tags = (OPEN, CLOSE) if has_think_tags else None
-        template = go_template(served, self._date(), call_tag, thought_tags)
+        reasoning_tags = (OPEN, CLOSE) if has_think_tags else None
+        template = go_template(served, self._date(), call_tag, reasoning_tags)
         return [f'TEMPLATE """{template}"""', *([f"PARSER {parser}"] if parser else [])]
 
     def _plain_format(self) -> ChatFormat:
@@ -229,7 +193,7 @@ class _Prompts:
                 f"--format ollama: a Modelfile can't express how this chat template writes {what}. "
                 + _REMEDY
             )
-        chat = self._reader.with_thoughts(chat) or chat
+        chat = self._reader.with_reasoning(chat) or chat
         gaps = []
         takes_padding = self._agrees(chat, ("QAQ",), text=_PADDED)
         if not self._agrees(chat, tuple(f"S{letters}" for letters in _PLAIN_CHATS)):
@@ -245,7 +209,7 @@ class _Prompts:
         return chat
 
     def _lists_tools(self) -> bool:
-        conversation = made_up_chat("Q", tools=1)
+        conversation = mock_chat("Q", tools=1)
         is_listed = conversation.tools[0]["function"]["name"] in self._reader.rendered(conversation)
         return is_listed or self._reader.templates[(WITH_TOOLS,)].writes_calls
 
@@ -266,8 +230,8 @@ class _Prompts:
     def _date(self) -> str | None:
         """Returns today's date as the template writes it, if Ollama can write a date so."""
         another_day = date(2001, 2, 3)
-        question = made_up_chat("Q")
-        then = Reader({(): self._template("default", another_day)}).rendered(question)
+        question = mock_chat("Q")
+        then = FormatReader({(): self._template("default", another_day)}).rendered(question)
         now = self._reader.rendered(question)
         if then == now:
             return None
@@ -297,8 +261,8 @@ def _how_calls_are_read(chat: ChatFormat) -> tuple[str | None, str | None]:
     if before_call.endswith(" to=functions."):
         return "harmony", None
     if before_call.endswith("<tool_call>\n<function="):
-        opens_thought = before_answer.rstrip().endswith(OPEN)
-        return ("qwen3.5" if opens_thought else "qwen3-coder"), None
+        opens_reasoning = before_answer.rstrip().endswith(OPEN)
+        return ("qwen3.5" if opens_reasoning else "qwen3-coder"), None
     before_arguments = chat.texts.get(Gap((WITH_TOOLS,), "call", "arguments"))
     if before_call.endswith("[TOOL_CALLS]") and before_arguments == "[ARGS]":
         return "ministral", None
@@ -309,3 +273,38 @@ def _how_calls_are_read(chat: ChatFormat) -> tuple[str | None, str | None]:
         if tag.isprintable() and not {'"', "}"} & set(tag):  # it stands in the template as it is
             return None, tag
     return None, None
+
+
+def _gemma4_prompt(thinks: bool, ending: str, with_tools: bool) -> str:
+    """Returns what Ollama writes for the chats of `_gemma4_renderer`."""
+    system = ("<|think|>\n" if thinks else "") + _SYSTEM.content
+    answer = _ANSWER.content
+    if with_tools:
+        system += _DECLARED.replace("'", '<|"|>')
+        answer = _CALLED.replace("'", '<|"|>') + answer
+    question = ("user", _QUESTION.content)
+    turns = [("system", system), question, ("model", answer), question]
+    written = "".join(f"<|turn>{role}\n{text}<turn|>\n" for role, text in turns)
+    return f"<bos>{written}<|turn>model\n{ending}"
+
+
+def _gemma4_renderer(is_trained: Callable[[Conversation, str], bool]) -> tuple[list[str], bool]:
+    """Returns the Modelfile's lines, and whether a chat with tools gets its trained prompt too.
+
+    `is_trained` says whether a text is the prompt that training gives a conversation.
+    """
+    plain = Conversation([_SYSTEM, _QUESTION, _ANSWER, _QUESTION])
+    calling = Conversation([_SYSTEM, _QUESTION, _CALL, _RESULT, _ANSWER, _QUESTION], [_TOOL])
+    # Ollama turns thinking on wherever the parser knows of it.
+    for renderer, parser, thinks, ending in (
+        ("gemma4-small", "gemma4-no-thinking", False, ""),
+        ("gemma4-large", "gemma4-no-thinking", False, _EMPTY_REASONING),
+        ("gemma4-small", "gemma4", True, ""),
+    ):
+        if is_trained(plain, _gemma4_prompt(thinks, ending, with_tools=False)):
+            lines = [f"RENDERER {renderer}", f"PARSER {parser}"]
+            return lines, is_trained(calling, _gemma4_prompt(thinks, ending, with_tools=True))
+    raise UserError(
+        "--format ollama: Ollama writes the chats of every Gemma 4 model in Gemma's own format, "
+        f"and this one has another. {_REMEDY}"
+    )

@@ -1,1 +1,1 @@
-"""Quantised checkpoints, as their makers publish them."""
+"""Dequantises published FP8, MXFP4 and bitsandbytes checkpoints as they are read."""

@@ -14,10 +14,12 @@ _SCALES = re.compile(
     r"(_scale_inv|\.weight_scale|\.qscale_weight|\.weight_g_idx|\.SCB"
     r"|\.weight\.(nested_)?(absmax|quant_map)|\.quant_state\.bitsandbytes__\w+)$"
 )
+CHUNK = 2**18  # numbers that are held in float32 at a time
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-class Fault(Exception):
-    """Its text is a clause that names the tensor."""
+class DecodeError(Exception):
+    """A quantised tensor can't be decoded. The message is a clause that names it."""
 
 
 def described(lazy: Lazy) -> str:
@@ -26,17 +28,17 @@ def described(lazy: Lazy) -> str:
 
 def take(tensors: Tensors, name: str) -> Lazy:
     if name not in tensors:
-        raise Fault(f"{brief(name)} is missing")
+        raise DecodeError(f"{brief(name)} is missing")
     return tensors.pop(name)
 
 
 def check_nothing_left(tensors: Tensors) -> None:
     for name, lazy in tensors.items():
         if _holds_codes(name, lazy.dtype):
-            raise Fault(f"{brief(name)} holds codes ({described(lazy)}) that nothing decodes")
+            raise DecodeError(f"{brief(name)} holds codes ({described(lazy)}) that nothing decodes")
     for name in tensors:
         if _SCALES.search(name):
-            raise Fault(f"{brief(name)} belongs to no weight that was decoded")
+            raise DecodeError(f"{brief(name)} belongs to no weight that was decoded")
 
 
 def _holds_codes(name: str, dtype: torch.dtype) -> bool:
@@ -45,28 +47,27 @@ def _holds_codes(name: str, dtype: torch.dtype) -> bool:
     return dtype == torch.int8 or bool(_CODES.search(name))
 
 
-CHUNK = 2**18  # numbers that are held in float32 at a time
-_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
-
-def looked_up(table: Tensor, codes: Tensor) -> Tensor:
-    """`table` has a float32, or a pair of them, for each value of a byte. The result is flat."""
-    if table.ndim == 2:  # a pair is fetched several times faster as one element
-        table = table.view(torch.int64).flatten()
-    return table.index_select(0, codes.view(torch.uint8).flatten().int()).view(torch.float32)
+def looked_up(codebook: Tensor, codes: Tensor) -> Tensor:
+    """Returns the flat float32 values of byte codes. `codebook` is (256,) or (256, 2)."""
+    if codebook.ndim == 2:  # a pair is fetched several times faster as one element
+        codebook = codebook.view(torch.int64).flatten()
+    return codebook.index_select(0, codes.view(torch.uint8).flatten().int()).view(torch.float32)
 
 
 def decode_into(out: Tensor, codes: Tensor, scales: Tensor, block: tuple[int, int]) -> None:
-    """The last blocks may be cut short. Integer codes hold two FP4 numbers each."""
-    table = _numbers_by_byte(codes.dtype)
+    """Writes codes times scales into `out`, (rows, columns) or (experts, rows, columns).
+
+    The last blocks may be cut short. Integer codes hold two FP4 numbers each.
+    """
+    codebook = _codebook(codes.dtype)
     if out.ndim == 2:
-        _decode_matrix(out, codes, scales, block, table)
+        _decode_matrix(out, codes, scales, block, codebook)
         return
     for expert in range(len(out)):
-        _decode_matrix(out[expert], codes[expert], scales[expert], block, table)
+        _decode_matrix(out[expert], codes[expert], scales[expert], block, codebook)
 
 
-def _numbers_by_byte(dtype: torch.dtype) -> Tensor:
+def _codebook(dtype: torch.dtype) -> Tensor:
     every_byte = torch.arange(256)
     if dtype.is_floating_point:  # a CPU looks FP8 up faster than it converts it
         return every_byte.to(torch.uint8).view(dtype).float()
@@ -76,20 +77,20 @@ def _numbers_by_byte(dtype: torch.dtype) -> Tensor:
 
 
 def _decode_matrix(
-    out: Tensor, codes: Tensor, scales: Tensor, block: tuple[int, int], table: Tensor
+    out: Tensor, codes: Tensor, scales: Tensor, block: tuple[int, int], codebook: Tensor
 ) -> None:
     rows, columns = out.shape
     block_rows, block_columns = block
-    whole_blocks = columns // block_columns
-    covered = whole_blocks * block_columns
+    full_blocks = columns // block_columns
+    covered = full_blocks * block_columns
     if scales.dtype == torch.uint8:  # the exponents of powers of two
         scales = scales.view(torch.float8_e8m0fnu)
     step = max(CHUNK // columns, 1)
     for start in range(0, rows, step):
         stop = min(start + step, rows)
-        numbers = looked_up(table, codes[start:stop]).view(stop - start, columns)
+        numbers = looked_up(codebook, codes[start:stop]).view(stop - start, columns)
         factors = scales[torch.arange(start, stop) // block_rows].float()
-        in_blocks = numbers[:, :covered].view(stop - start, whole_blocks, block_columns)
-        in_blocks *= factors[:, :whole_blocks, None]
+        in_blocks = numbers[:, :covered].view(stop - start, full_blocks, block_columns)
+        in_blocks *= factors[:, :full_blocks, None]
         numbers[:, covered:] *= factors[:, -1:]
         out[start:stop] = numbers

@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4 and FP4, decoded with the tables that the files themselves hold."""
+"""Decodes bitsandbytes' NF4 and FP4, with the codebooks that the files hold."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from finetune.errors import brief
-from finetune.weights.quantized.blocks import CHUNK, Fault, described, looked_up, take
+from finetune.weights.quantized.blocks import CHUNK, DecodeError, described, looked_up, take
 from finetune.weights.quantized.declared import Bnb4Bit
 from finetune.weights.tensors import Lazy, Tensors
 
@@ -20,9 +20,9 @@ _LONGEST_STATE = 2**16  # bytes
 
 @dataclass(frozen=True)
 class _Nested:
-    """Double quantisation: the scales are 8-bit codes, with a table and scales of their own."""
+    """Double quantisation: the scales are 8-bit codes, with a second codebook and scales."""
 
-    table: Lazy
+    codebook: Lazy
     scales: Lazy
     block: int
     offset: float
@@ -30,11 +30,11 @@ class _Nested:
 
 @dataclass(frozen=True)
 class _Weight:
-    """Its blocks run over the flattened matrix, across the ends of rows."""
+    """A 4-bit weight, whose blocks run over the flattened matrix, across the ends of rows."""
 
     shape: tuple[int, ...]
     codes: Lazy  # bytes, whatever dtype bnb_4bit_quant_storage has given them
-    table: Lazy
+    codebook: Lazy
     scales: Lazy
     block: int
     nested: _Nested | None
@@ -56,8 +56,8 @@ def dequantized(found: Tensors, scheme: Bnb4Bit, dtype: torch.dtype) -> Tensors:
 
 
 def _read_state(name: str, lazy: Lazy) -> dict[str, Any]:
-    """The tensor holds the bytes of a JSON object."""
-    damaged = Fault(f"{brief(name)} is damaged")
+    """Returns a weight's quant_state, which is stored as the bytes of a JSON object."""
+    damaged = DecodeError(f"{brief(name)} is damaged")
     if lazy.dtype != torch.uint8 or lazy.nbytes > _LONGEST_STATE:
         raise damaged
     try:
@@ -80,25 +80,27 @@ def _take_weight(tensors: Tensors, name: str, state: dict[str, Any]) -> _Weight:
     shape = tuple(state["shape"])
     count = math.prod(shape)
     codes = take(tensors, name)
-    if codes.nbytes != _parts(count, 2):
-        raise Fault(f"{brief(name)} is {described(codes)}, which is not 4 bits for {list(shape)}")
-    table = _take_vector(tensors, f"{name}.quant_map", 16)
-    blocks = _parts(count, state["blocksize"])
+    if codes.nbytes != _ceil_div(count, 2):
+        raise DecodeError(
+            f"{brief(name)} is {described(codes)}, which is not 4 bits for {list(shape)}"
+        )
+    codebook = _take_vector(tensors, f"{name}.quant_map", 16)
+    blocks = _ceil_div(count, state["blocksize"])
     is_nested = "nested_blocksize" in state
     scales = _take_vector(tensors, f"{name}.absmax", blocks, as_codes=is_nested)
     nested = None
     if is_nested:
         nested_block = state["nested_blocksize"]
         nested = _Nested(
-            table=_take_vector(tensors, f"{name}.nested_quant_map", 256),
-            scales=_take_vector(tensors, f"{name}.nested_absmax", _parts(blocks, nested_block)),
+            codebook=_take_vector(tensors, f"{name}.nested_quant_map", 256),
+            scales=_take_vector(tensors, f"{name}.nested_absmax", _ceil_div(blocks, nested_block)),
             block=nested_block,
             offset=state["nested_offset"],
         )
-    return _Weight(shape, codes, table, scales, state["blocksize"], nested)
+    return _Weight(shape, codes, codebook, scales, state["blocksize"], nested)
 
 
-def _parts(count: int, size: int) -> int:
+def _ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
@@ -107,15 +109,15 @@ def _take_vector(tensors: Tensors, name: str, length: int, as_codes: bool = Fals
     is_right_kind = lazy.dtype == torch.uint8 if as_codes else lazy.dtype.is_floating_point
     if lazy.shape != (length,) or not is_right_kind:
         kind = "bytes" if as_codes else "floats"
-        raise Fault(f"{brief(name)} is {described(lazy)}, not {length} {kind}")
+        raise DecodeError(f"{brief(name)} is {described(lazy)}, not {length} {kind}")
     return lazy
 
 
 def _scaled(numbers: Tensor, scales: Tensor, block: int) -> Tensor:
-    """In place. The last block may be cut short."""
-    whole_blocks = len(numbers) // block
-    covered = whole_blocks * block
-    numbers[:covered].view(whole_blocks, block).mul_(scales[:whole_blocks, None])
+    """Multiplies each block of numbers by its scale, in place. The last may be cut short."""
+    full_blocks = len(numbers) // block
+    covered = full_blocks * block
+    numbers[:covered].view(full_blocks, block).mul_(scales[:full_blocks, None])
     numbers[covered:] *= scales[-1]
     return numbers
 
@@ -124,21 +126,23 @@ def _scales(weight: _Weight) -> Tensor:
     nested = weight.nested
     if nested is None:
         return weight.scales.load().float()
-    centred = looked_up(nested.table.load().float(), weight.scales.load())
+    centred = looked_up(nested.codebook.load().float(), weight.scales.load())
     return _scaled(centred, nested.scales.load().float(), nested.block).add_(nested.offset)
 
 
 def _load(weight: _Weight, dtype: torch.dtype) -> Tensor:
     codes = weight.codes.load().flatten().view(torch.uint8)
     scales = _scales(weight)
-    table = weight.table.load().float()
+    codebook = weight.codebook.load().float()
     every_byte = torch.arange(256)
-    pairs = torch.stack([table[every_byte // 16], table[every_byte % 16]], dim=1)  # high half first
+    pairs = torch.stack(
+        [codebook[every_byte // 16], codebook[every_byte % 16]], dim=1
+    )  # high half first
     out = torch.empty(math.prod(weight.shape), dtype=dtype)
     block = weight.block
     step = max(CHUNK // block, 1) * block
     for start in range(0, len(out), step):
         stop = min(start + step, len(out))
-        numbers = looked_up(pairs, codes[start // 2 : _parts(stop, 2)])[: stop - start]
-        out[start:stop] = _scaled(numbers, scales[start // block : _parts(stop, block)], block)
+        numbers = looked_up(pairs, codes[start // 2 : _ceil_div(stop, 2)])[: stop - start]
+        out[start:stop] = _scaled(numbers, scales[start // block : _ceil_div(stop, block)], block)
     return out.view(weight.shape)

@@ -1,10 +1,8 @@
-"""Which scheme a config declares."""
+"""Reads which quantisation scheme a config declares."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-
-from finetune.errors import brief
 
 # In the order in which they count: MLX adds `quantization` to a config that it leaves as it was.
 KEYS = (
@@ -21,11 +19,10 @@ BY_ROW: Block = (1, None)
 MICROSCALED: Block = (1, 32)
 _USUAL_BLOCK: Block = (128, 128)
 _CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")
-_NAME_LENGTH = 60
 
 
 class OtherScheme(Exception):
-    """Its text is the name of a scheme that we can't read."""
+    """The config declares a scheme that can't be read. The message is its name."""
 
 
 @dataclass(frozen=True)
@@ -54,20 +51,20 @@ def is_sub_config(key: str, value: object) -> bool:
     return key.endswith("_config") and key not in KEYS and isinstance(value, dict)
 
 
-def parts(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The config, and then those within it, the language model's first."""
+def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the config, and then those within it, the language model's first."""
     yield config
     for key in sorted(config, key=lambda key: key != "text_config"):
         if is_sub_config(key, config[key]):
-            yield from parts(config[key])
+            yield from sections(config[key])
 
 
 def statement(config: dict[str, Any]) -> tuple[str, Any] | None:
-    """The key that says how the model is quantised, and its value."""
-    for part in parts(config):
+    """Returns the key that says how the model is quantised, and its value."""
+    for section in sections(config):
         for key in KEYS:
-            if part.get(key):
-                return key, part[key]
+            if section.get(key):
+                return key, section[key]
     return None
 
 
@@ -77,14 +74,14 @@ def scheme(config: dict[str, Any]) -> Scheme | None:
         return None
     key, settings = stated
     if not isinstance(settings, dict):
-        raise _other(f"{key}: {settings}")
+        raise OtherScheme(f"{key}: {settings}")
     if "qformat_weight" in settings:
-        return _mistrals(settings)
+        return _mistral_fp8(settings)
     if key == "quantization" and "bits" in settings:
-        raise _other(f"MLX {settings['bits']}-bit")
+        raise OtherScheme(f"MLX {settings['bits']}-bit")
     # Older bitsandbytes configs have no quant_method.
     if settings.get("load_in_8bit"):
-        raise _other("bitsandbytes 8-bit")
+        raise OtherScheme("bitsandbytes 8-bit")
     if settings.get("load_in_4bit"):
         return Bnb4Bit(transposed=config.get("model_type") in _CONV1D_MODELS)
 
@@ -99,14 +96,10 @@ def scheme(config: dict[str, Any]) -> Scheme | None:
         return _compressed_tensors(settings)
     if method == "mxfp4":
         if config.get("model_type") != "gpt_oss":  # the files don't say which axis is which
-            raise _other("mxfp4, in a model other than gpt-oss")
+            raise OtherScheme("mxfp4, in a model other than gpt-oss")
         return Mxfp4()
     names = [str(name) for name in (method, settings.get("quant_algo")) if name]
-    raise _other(" ".join(names) or f"a {key} with no quant_method")
-
-
-def _other(name: str) -> OtherScheme:
-    return OtherScheme(brief(name, _NAME_LENGTH))
+    raise OtherScheme(" ".join(names) or f"a {key} with no quant_method")
 
 
 def _block(sizes: object) -> Block:
@@ -114,15 +107,15 @@ def _block(sizes: object) -> Block:
         rows, columns = sizes
         if isinstance(rows, int) and isinstance(columns, int) and min(rows, columns) > 0:
             return rows, columns
-    raise _other(f"FP8 in blocks of {sizes}")
+    raise OtherScheme(f"FP8 in blocks of {sizes}")
 
 
 def _fine_grained(settings: dict[str, Any], config: dict[str, Any]) -> Fp8:
     experts = settings.get("expert_dtype")
-    for part in parts(config):
-        experts = experts or part.get("expert_dtype")
+    for section in sections(config):
+        experts = experts or section.get("expert_dtype")
     if experts not in (None, "fp8", "fp4"):
-        raise _other(f"FP8 with {experts} experts")
+        raise OtherScheme(f"FP8 with {experts} experts")
 
     blocks: tuple[Block, ...]
     if "weight_block_size" not in settings:  # transformers then assumes blocks, and vLLM none
@@ -134,9 +127,9 @@ def _fine_grained(settings: dict[str, Any], config: dict[str, Any]) -> Fp8:
     return Fp8(blocks, fp4_experts=experts == "fp4")
 
 
-def _mistrals(settings: dict[str, Any]) -> Fp8:
+def _mistral_fp8(settings: dict[str, Any]) -> Fp8:
     if settings["qformat_weight"] != "fp8_e4m3":
-        raise _other(f"Mistral's {settings['qformat_weight']}")
+        raise OtherScheme(f"Mistral's {settings['qformat_weight']}")
     if settings.get("qscheme_weight") == "BLOCK":
         return Fp8((_block([settings.get("block_size_out"), settings.get("block_size_in")]),))
     return Fp8((BY_TENSOR, BY_ROW))
@@ -144,17 +137,17 @@ def _mistrals(settings: dict[str, Any]) -> Fp8:
 
 def _compressed_tensors(settings: dict[str, Any]) -> Fp8:
     if settings.get("transform_config"):  # its weights are right only for rotated activations
-        raise _other("compressed-tensors with transforms")
+        raise OtherScheme("compressed-tensors with transforms")
     sparsity = settings.get("sparsity_config")
     if isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
-        raise _other(f"compressed-tensors {sparsity['format']}")
+        raise OtherScheme(f"compressed-tensors {sparsity['format']}")
     groups = settings.get("config_groups") or {}
     if not isinstance(groups, dict):
-        raise _other("compressed-tensors with malformed config_groups")
+        raise OtherScheme("compressed-tensors with malformed config_groups")
     blocks = []
     for group in groups.values():
         if not isinstance(group, dict):
-            raise _other(f"compressed-tensors {group}")
+            raise OtherScheme(f"compressed-tensors {group}")
         if group.get("weights"):  # or only its activations are quantised
             blocks.append(_group_block(group["weights"]))
     return Fp8(tuple(blocks) or (BY_TENSOR,))
@@ -162,12 +155,12 @@ def _compressed_tensors(settings: dict[str, Any]) -> Fp8:
 
 def _group_block(weights: object) -> Block:
     if not isinstance(weights, dict):
-        raise _other(f"compressed-tensors {weights}")
+        raise OtherScheme(f"compressed-tensors {weights}")
     number_format = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
     if number_format != "float8":
-        raise _other(f"compressed-tensors {number_format}")
+        raise OtherScheme(f"compressed-tensors {number_format}")
     if not weights.get("symmetric", True):
-        raise _other("compressed-tensors FP8 with zero points")
+        raise OtherScheme("compressed-tensors FP8 with zero points")
     strategy = weights.get("strategy") or "tensor"
     if strategy == "tensor":
         return BY_TENSOR
@@ -177,4 +170,4 @@ def _group_block(weights: object) -> Block:
         return _block([1, weights.get("group_size")])
     if strategy == "block":
         return _block(weights.get("block_structure"))
-    raise _other(f"compressed-tensors FP8 by {strategy}")
+    raise OtherScheme(f"compressed-tensors FP8 by {strategy}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from finetune.errors import brief
-from finetune.weights.quantized.blocks import Fault, decode_into, described, take
+from finetune.weights.quantized.blocks import DecodeError, decode_into, described, take
 from finetune.weights.quantized.declared import MICROSCALED, Block, Fp8
 from finetune.weights.tensors import Lazy, Tensors
 
@@ -18,6 +18,7 @@ _UNUSED = re.compile(
     r"([._]activation_scale|\.qscale_act|\.input_scale_ub"
     r"|\.(input|output|q|k|v|kv|prob)_scale|\.(weight|input|output|q|k|v)_zero_point)$"
 )
+_MXFP4_BLOCK = 32
 
 
 def dequantized_fp8(found: Tensors, scheme: Fp8, dtype: torch.dtype) -> Tensors:
@@ -27,7 +28,7 @@ def dequantized_fp8(found: Tensors, scheme: Fp8, dtype: torch.dtype) -> Tensors:
         if codes.dtype not in _FP8 and not is_fp4:
             continue
         if len(codes.shape) not in (2, 3) or 0 in codes.shape:
-            raise Fault(f"{brief(name)} is {described(codes)}, which is not a matrix")
+            raise DecodeError(f"{brief(name)} is {described(codes)}, which is not a matrix")
         scales = _take_scales(tensors, name)
         shape = codes.shape
         if is_fp4:
@@ -40,20 +41,20 @@ def dequantized_fp8(found: Tensors, scheme: Fp8, dtype: torch.dtype) -> Tensors:
 
 
 def _take_scales(tensors: Tensors, name: str) -> Lazy:
-    """Under every name, `scale_inv` too, they are what the codes are multiplied by."""
+    """Removes and returns a weight's scales. They multiply the codes, even as `scale_inv`."""
     names = [f"{name}_scale_inv", f"{name}_scale"]
     if name.endswith(".weight"):
         module = name.removesuffix(".weight")
         names += [f"{module}.scale", f"{module}.qscale_weight"]  # DeepSeek's and Mistral's
     present = [candidate for candidate in names if candidate in tensors]
     if not present:
-        raise Fault(f"the scale of {brief(name)} is missing")
+        raise DecodeError(f"the scale of {brief(name)} is missing")
     if len(present) > 1:
-        raise Fault(f"{brief(name)} has more than one scale")
+        raise DecodeError(f"{brief(name)} has more than one scale")
     scales = tensors.pop(present[0])
     is_number = scales.dtype.is_floating_point and scales.dtype not in _FP8
     if not is_number and scales.dtype != torch.uint8:
-        raise Fault(f"{brief(present[0])} is {described(scales)}, which is not a scale")
+        raise DecodeError(f"{brief(present[0])} is {described(scales)}, which is not a scale")
     return scales
 
 
@@ -77,7 +78,7 @@ def _fp8_block(name: str, shape: tuple[int, ...], scales: Lazy, scheme: Fp8) -> 
 def _fitting_block(
     name: str, shape: tuple[int, ...], scales: Lazy, blocks: tuple[Block, ...]
 ) -> tuple[int, int]:
-    """The size comes from the config: the scales' shape can't tell it, if blocks are cut short."""
+    """Returns the declared block that fits the scales, whose shape alone can't tell its size."""
     sized = [(rows or shape[-2], columns or shape[-1]) for rows, columns in blocks]
     for block in sized:
         grid = _grid(shape, block)
@@ -91,8 +92,8 @@ def _grid(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
     return (*experts, math.ceil(rows / block[0]), math.ceil(columns / block[1]))
 
 
-def _misfit(name: str, shape: tuple[int, ...], scales: Lazy, grid: tuple[int, ...]) -> Fault:
-    return Fault(
+def _misfit(name: str, shape: tuple[int, ...], scales: Lazy, grid: tuple[int, ...]) -> DecodeError:
+    return DecodeError(
         f"{brief(name)} is {list(shape)}, and its scale is {list(scales.shape)}, not {list(grid)}"
     )
 
@@ -109,9 +110,6 @@ def _load_fp8(
     return out
 
 
-_BLOCK = 32
-
-
 def dequantized_mxfp4(found: Tensors, dtype: torch.dtype) -> Tensors:
     tensors = dict(found)
     for blocks_name in found:
@@ -119,21 +117,21 @@ def dequantized_mxfp4(found: Tensors, dtype: torch.dtype) -> Tensors:
             continue
         name = blocks_name.removesuffix("_blocks")
         if name in tensors:
-            raise Fault(f"{brief(name)} is there both quantised and not")
+            raise DecodeError(f"{brief(name)} is there both quantised and not")
         blocks = tensors.pop(blocks_name)
         scales = take(tensors, f"{name}_scales")
-        _check(name, blocks, scales)
+        _check_mxfp4(name, blocks, scales)
         experts, outputs, groups = scales.shape
-        shape = (experts, groups * _BLOCK, outputs)
+        shape = (experts, groups * _MXFP4_BLOCK, outputs)
         tensors[name] = Lazy(shape, dtype, partial(_load_mxfp4, blocks, scales, shape, dtype))
     return tensors
 
 
-def _check(name: str, blocks: Lazy, scales: Lazy) -> None:
+def _check_mxfp4(name: str, blocks: Lazy, scales: Lazy) -> None:
     are_bytes = blocks.dtype == torch.uint8 and scales.dtype in (torch.uint8, torch.float8_e8m0fnu)
-    fit = len(scales.shape) == 3 and blocks.shape == (*scales.shape, _BLOCK // 2)
+    fit = len(scales.shape) == 3 and blocks.shape == (*scales.shape, _MXFP4_BLOCK // 2)
     if not are_bytes or not fit or 0 in blocks.shape:
-        raise Fault(
+        raise DecodeError(
             f"the blocks of {brief(name)}, {described(blocks)}, "
             f"don't fit its scales, {described(scales)}"
         )
@@ -142,5 +140,5 @@ def _check(name: str, blocks: Lazy, scales: Lazy) -> None:
 def _load_mxfp4(blocks: Lazy, scales: Lazy, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     out = torch.empty(shape, dtype=dtype)
     # The codes have a row for each output, and the unquantised model a row for each input.
-    decode_into(out.transpose(1, 2), blocks.load().flatten(2), scales.load(), (1, _BLOCK))
+    decode_into(out.transpose(1, 2), blocks.load().flatten(2), scales.load(), (1, _MXFP4_BLOCK))
     return out

@@ -1,4 +1,4 @@
-"""A quantised checkpoint, presented as the unquantised model's."""
+"""Presents a quantised checkpoint as the unquantised model, or says why it can't."""
 
 import re
 from pathlib import Path
@@ -7,50 +7,13 @@ from typing import Any
 import torch
 import yaml
 
-from finetune.errors import UserError
+from finetune.errors import UserError, brief
 from finetune.weights.quantized import bnb, declared, floats
-from finetune.weights.quantized.blocks import Fault, check_nothing_left
-from finetune.weights.tensors import Tensors
+from finetune.weights.quantized.blocks import DecodeError, check_nothing_left
+from finetune.weights.tensors import Tensors, stated_dtype
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _SOUNDS_QUANTIZED = re.compile(r"awq|gptq|gguf|mlx|bnb|exl\d|(fp|int)[48]|\d-?bit|w\da\d", re.I)
-_FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)
-
-
-def advice(config: dict[str, Any], folder: Path) -> str:
-    saving = "with `quantize: nf4` or `int8` to save memory."
-    claims = (("model card", _cards_base(folder)), ("config", config.get("_name_or_path")))
-    for source, name in claims:
-        if _is_another_model(name, folder):
-            return f"Use the unquantised model, which its {source} gives as {name}, {saving}"
-    return f"Use the unquantised model that it was made from, {saving}"
-
-
-def _is_another_model(name: object, folder: Path) -> bool:
-    """_name_or_path is as often the quantised model's own name, or a path on its maker's disk."""
-    if not isinstance(name, str) or not _HUB_ID.fullmatch(name):
-        return False
-    in_hub_cache = "models--" + name.replace("/", "--")
-    is_this_one = name.endswith(f"/{folder.name}") or in_hub_cache in folder.parts
-    return not is_this_one and not _SOUNDS_QUANTIZED.search(name)
-
-
-def _cards_base(folder: Path) -> object:
-    try:
-        text = (folder / "README.md").read_text(encoding="utf-8-sig")
-        front_matter = _FRONT_MATTER.match(text)
-        card = yaml.safe_load(front_matter[1]) if front_matter else None
-    except (OSError, ValueError, RecursionError, yaml.YAMLError):
-        return None
-    if not isinstance(card, dict) or card.get("base_model_relation", "quantized") != "quantized":
-        return None
-    base = card.get("base_model")
-    if isinstance(base, list) and len(base) == 1:
-        return base[0]
-    return base
-
-
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _KEYS = (*declared.KEYS, "expert_dtype", "_pre_quantization_dtype")
 
 
@@ -59,7 +22,7 @@ def is_quantized(config: dict[str, Any]) -> bool:
 
 
 def refuse_other_schemes(config: dict[str, Any], path: Path) -> None:
-    """From the config alone, so that `plan` needs no weights."""
+    """Refuses an unreadable scheme from the config alone, so that `plan` needs no weights."""
     _scheme(config, path, path.parent)
 
 
@@ -73,12 +36,13 @@ def unquantized_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def dequantized(found: Tensors, config: dict[str, Any], name: str) -> Tensors:
-    """Under the names and shapes that the unquantised model's files have."""
+    """Returns the tensors with the names and shapes that the unquantised model's files have."""
     scheme = _scheme(config, name, Path(name))
     if scheme is None:
         refuse_quantized_tensors(found, name)
         return found
-    dtype = _dtype(config)
+    # gpt-oss and params.json state no dtype.
+    dtype = stated_dtype(declared.sections(config)) or torch.bfloat16
     try:
         if isinstance(scheme, declared.Fp8):
             tensors = floats.dequantized_fp8(found, scheme, dtype)
@@ -87,23 +51,23 @@ def dequantized(found: Tensors, config: dict[str, Any], name: str) -> Tensors:
         else:
             tensors = bnb.dequantized(found, scheme, dtype)
         check_nothing_left(tensors)
-    except Fault as fault:
+    except DecodeError as error:
         raise UserError(
-            f"{name} is quantised as {scheme.title}, but {fault}. Check that every file is there, "
+            f"{name} is quantised as {scheme.title}, but {error}. Check that every file is there, "
             "and from the same model, or use the unquantised model."
-        ) from fault
+        ) from error
     return tensors
 
 
 def refuse_quantized_tensors(found: Tensors, name: str) -> None:
-    """For files that no config calls quantised. Integer buffers, such as masks, pass."""
+    """Refuses codes in files that no config calls quantised. Integer buffers are allowed."""
     try:
         check_nothing_left(found)
-    except Fault as fault:
+    except DecodeError as error:
         raise UserError(
-            f"{name} is quantised, and no config says how: {fault}. "
+            f"{name} is quantised, and no config says how: {error}. "
             "Put its own config beside it, or use the unquantised model."
-        ) from fault
+        ) from error
 
 
 def _scheme(config: dict[str, Any], source: Path | str, folder: Path) -> declared.Scheme | None:
@@ -111,14 +75,39 @@ def _scheme(config: dict[str, Any], source: Path | str, folder: Path) -> declare
         return declared.scheme(config)
     except declared.OtherScheme as other:
         raise UserError(
-            f"{source}: the checkpoint is quantised ({other}), and only FP8, FP4 experts and "
-            f"bitsandbytes 4-bit can be read. {advice(config, folder)}"
+            f"{source}: the checkpoint is quantised ({brief(other, 60)}), and only FP8, FP4 "
+            f"experts and bitsandbytes 4-bit can be read. {_advice(config, folder)}"
         ) from other
 
 
-def _dtype(config: dict[str, Any]) -> torch.dtype:
-    for part in declared.parts(config):
-        stated = str(part.get("dtype") or part.get("torch_dtype"))
-        if stated in _DTYPES:
-            return _DTYPES[stated]
-    return torch.bfloat16  # gpt-oss and params.json state none
+def _advice(config: dict[str, Any], folder: Path) -> str:
+    saving = "with `quantize: nf4` or `int8` to save memory."
+    claims = (("model card", _base_in_model_card(folder)), ("config", config.get("_name_or_path")))
+    for source, name in claims:
+        if _is_another_model(name, folder):
+            return f"Use the unquantised model, which its {source} gives as {name}, {saving}"
+    return f"Use the unquantised model that it was made from, {saving}"
+
+
+def _is_another_model(name: object, folder: Path) -> bool:
+    """Says whether a name is an unquantised hub model. It is often this one, or a local path."""
+    if not isinstance(name, str) or not _HUB_ID.fullmatch(name):
+        return False
+    in_hub_cache = "models--" + name.replace("/", "--")
+    is_this_one = name.endswith(f"/{folder.name}") or in_hub_cache in folder.parts
+    return not is_this_one and not _SOUNDS_QUANTIZED.search(name)
+
+
+def _base_in_model_card(folder: Path) -> object:
+    from huggingface_hub import metadata_load
+
+    try:
+        card = metadata_load(folder / "README.md") or {}
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
+        return None
+    if card.get("base_model_relation", "quantized") != "quantized":
+        return None
+    base = card.get("base_model")
+    if isinstance(base, list) and len(base) == 1:
+        return base[0]
+    return base
