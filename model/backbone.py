@@ -17,6 +17,8 @@ from model.lora import ALL_LINEAR, LoraArgs, module_of
 from model.parameters import ParameterInfo, Role, describe
 from model.ranks import ALONE, RankGroup
 
+MINIATURE_VOCABULARY = 256
+
 
 @dataclass(frozen=True)
 class BuildOptions:
@@ -26,7 +28,7 @@ class BuildOptions:
     static_shapes: bool = False  # no shape may depend on a value
     trims_last_block: bool = False  # the last block may skip the tokens that predict no target
     tensor_ranks: RankGroup = ALONE
-    joins: bool = False  # products with one input become one, and so do the experts'
+    joins: bool = False  # fuse the projections of one input, and stack the experts'
     traits: KernelTraits = KernelTraits()
 
 
@@ -42,34 +44,33 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class BlockCost:
-    """For one token."""
+    """What one token costs in one block."""
 
     multiply_adds: int  # in the projections
-    # How many numbers are kept for the backward pass: those that tensor ranks split between them,
-    # and those that each holds whole.
+    # How many values are saved for backward: sharded over the tensor ranks, and replicated.
     kept_split: float
     kept_whole: float = 0
 
 
 @dataclass(frozen=True)
 class TensorRegions:
-    """Tensor ranks each hold some of the tokens, but for these modules."""
+    """The modules that see all the tokens. Elsewhere, each tensor rank holds only some."""
 
-    mixers: list[nn.Module]  # take all the tokens, from column splits to a row split
+    mixers: list[nn.Module]  # attention and feed-forward: from column splits to a row split
     final_norm: nn.Module | None  # the head needs all the tokens of its output
 
 
 class Network(nn.Module, ABC):
     """A backbone's modules, built on the meta device.
 
-    Adapters and quantisation apply to each Linear that has a Projection. The first Table is the
-    embedding. Parameters may be held in any dtype, so `forward` casts the embedding's output to the
-    arithmetic's, and the layers follow their input.
+    Adapters and quantisation apply to each Linear that has a Projection. Parameters may be held in
+    any dtype, so `forward` casts the embedding's output to the compute dtype, and the layers follow
+    their input. The input embedding is registered before the head.
     """
 
     @abstractmethod
     def forward(self, batch: Batch, attention: Attention, hidden: Tensor | None) -> Tensor:
-        """The final hidden state at each of `batch.target_index`.
+        """Returns the final hidden state at each of `batch.target_index`, as (targets, dim).
 
         A pipeline stage takes `hidden` from the one before it, and unless it is the last, returns
         the states of all the tokens.
@@ -77,23 +78,23 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def blocks(self) -> dict[int, nn.Module]:
-        """By layer. Each is sharded and checkpointed as a unit, and takes hidden states first."""
+        """Returns the blocks by layer. Each is sharded as a unit, and takes hidden states first."""
 
     @abstractmethod
     def head(self) -> Head | None:
-        """None if `forward` has applied a head of its own, and returns logits."""
+        """Returns the LM head, or None if `forward` applies it and returns logits."""
 
     def fixed_dtypes(self) -> dict[str, torch.dtype]:
-        """The parameters whose layers don't follow their input, with the dtype that each needs."""
+        """Returns the dtype of each parameter whose layer doesn't follow its input's."""
         return {}
 
     def fill_buffers(self) -> None:
-        """Once the network is on its device. Loading fills only what the files hold."""
+        """Computes the buffers that no file holds, once the network is on its device."""
         for name, _ in self.named_buffers():
             raise NotImplementedError(f"nothing fills the buffer {name}")
 
     def join(self, fuser: Joiner) -> None:
-        """Replaces some of its projections, which are quantised and adapted already, by fewer."""
+        """Fuses some of its projections, which are quantised and adapted already."""
 
     def compilable(self) -> list[nn.Module]:
         return list(self.blocks().values())
@@ -109,21 +110,21 @@ class Backbone(ABC):
     n_layers: int
     vocab_size: int
     logit_softcap: float | None = None
-    max_positions: int | None = None  # where a table of positions sets a limit
+    max_positions: int | None = None  # where learned position embeddings set a limit
     # Every backbone can be sharded and replicated. It may add "tensor", "pipeline" and "context".
     axes: tuple[str, ...] = ()
     shares_prefixes = True  # it is exact on trees, and not only on packs
-    keeps_trunks = False  # and on a tree in several passes, which share only keys and values
-    packs_samples = True  # it is exact with several samples in a pass
-    uses_our_attention = True  # without it, a pass is one sample and is never padded
+    keeps_trunks = False  # and on a tree split into micro-batches that share keys and values
+    packs_samples = True  # it is exact with several samples in a micro-batch
+    uses_our_attention = True  # without it, a micro-batch is one sample and is never padded
     blocks_are_apart = True  # they pass each other nothing but their arguments and results
     keeps_scores = False  # its attention keeps every head's scores for the backward pass
     caches = True  # it generates exactly with a KeyValueCache
-    chunks_head = True  # or it forms the logits of all of a pass's targets at once
+    chunks_head = True  # or it forms the logits of all of a micro-batch's targets at once
 
     @abstractmethod
     def build(self, dtype: torch.dtype, options: BuildOptions) -> Network:
-        """With empty parameters. `dtype` is that of the arithmetic."""
+        """Returns the network with empty parameters. `dtype` is the compute dtype."""
 
     @abstractmethod
     def attention_shape(self, layer: int) -> AttentionShape | None: ...
@@ -132,38 +133,38 @@ class Backbone(ABC):
     def block_cost(self, layer: int, lora: LoraArgs | None, static_shapes: bool) -> BlockCost: ...
 
     def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
-        """Why this many tensor and context ranks can't split the model, if they can't."""
+        """Returns why this many tensor and context ranks can't split the model, or None."""
         return None
 
     def for_length(self, seq_len: int) -> "Backbone":
-        """As it must run samples of up to this many tokens."""
+        """Returns the backbone as it must be run on samples of up to `seq_len` tokens."""
         return self
 
     def feature_obstacle(self, lora: LoraArgs | None, static_shapes: bool) -> str | None:
-        """Why it can't train with these, if it can't, and the remedy."""
+        """Returns why it can't train with these settings, and the remedy, or None."""
         return None
 
     def remarks(self, lora: LoraArgs | None) -> list[str]:
-        """What its user should know before a run."""
+        """Returns the warnings that the user should see before a run."""
         return []
 
     def scan_packages(self) -> dict[str, str]:
-        """The modules with tuned kernels for its recurrent layers, each with its package."""
+        """Returns the modules with tuned kernels for its recurrent layers, and their packages."""
         return {}
 
     def drop_wrong_kernels(self, place: torch.device, dtype: torch.dtype) -> list[str]:
-        """Checks those kernels on the device, and says what is wrong with each that it drops."""
+        """Checks those kernels on the device, and returns what is wrong with each that it drops."""
         return []
 
     @cached_property
     def kinds(self) -> list[str]:
-        """Of its projections."""
+        """The kinds of its projections, in order."""
         projections = (info.projection for info in self.projections.values())
         return list(dict.fromkeys(projection.kind for projection in projections if projection))
 
     @property
     def target_names(self) -> list[str]:
-        """What to offer for lora.targets."""
+        """The names to offer for lora.targets."""
         return [*self.kinds, ALL_LINEAR]
 
     def knows_target(self, name: str) -> bool:
@@ -175,16 +176,16 @@ class Backbone(ABC):
         return set(self.kinds) & set(lora.targets)
 
     def seed_name(self, adapter: str) -> str:
-        """What an adapter's first values are drawn from."""
+        """Returns the name that seeds an adapter's initial values."""
         return adapter
 
     def miniature(self) -> "Backbone":
-        """The least of this model that has each kind of block, for the start-up checks."""
+        """Returns the smallest model that has each kind of block, for the start-up checks."""
         return self
 
     @cached_property
     def parameters(self) -> dict[str, ParameterInfo]:
-        """The base model's, in loading order."""
+        """The base model's parameters, in loading order."""
         with torch.device("meta"):
             network = self.build(torch.float32, BuildOptions())
         return describe(network, network.blocks())
@@ -200,21 +201,21 @@ class Backbone(ABC):
 
     @cached_property
     def projections(self) -> dict[str, ParameterInfo]:
-        """Their weights."""
+        """The weights of its projections."""
         return {name: info for name, info in self.parameters.items() if info.role is Role.WEIGHT}
 
     @cached_property
     def expert_counts(self) -> dict[str, int]:
-        """Of each projection, by module."""
+        """The number of experts that each projection stacks, by module name."""
         infos = self.projections.items()
         return {module_of(name): info.projection.experts for name, info in infos if info.projection}
 
     @cached_property
     def quantized_weights(self) -> frozenset[str]:
-        """Those that `quantize` applies to."""
+        """The names of the weights that `quantize` applies to."""
         return frozenset(name for name, info in self.parameters.items() if info.quantizes)
 
     @cached_property
     def tables(self) -> list[str]:
-        """The embedding's weight, and then the head's unless they are tied."""
+        """The names of the embedding's weight, and then of the head's unless they are tied."""
         return [name for name, info in self.parameters.items() if info.role is Role.TABLE]

@@ -1,9 +1,14 @@
 """A device, as the kernels see it. Each backend says which traits its devices have."""
 
+import re
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+_OUT_OF_MEMORY = re.compile(
+    "(can't|Cannot) allocate memory|out of memory|RESOURCE_EXHAUSTED|bad_alloc"
+)
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,7 @@ class KernelTraits:
     masks_grouped_heads: bool = False
     # How many logits the head forms at once.
     chunk_logits: int = 2**27
-    # A frozen head is quicker when it is read in stretches that stay in the processor's cache.
+    # A frozen head is quicker when it is read in tiles that stay in the processor's cache.
     streams_head: bool = False
     multiplies_fp8: bool = False
     fuses_gate: bool = False  # compiled blocks use our Triton kernel for the gated activation
@@ -28,24 +33,18 @@ class Device:
     traits: KernelTraits
 
     def upload(self, tensor: Tensor) -> Tensor:
+        """Copies a host tensor to the device, without waiting where pinned memory allows."""
         if self.traits.pins_uploads:
             return tensor.pin_memory().to(self.place, non_blocking=True)
         return tensor.to(self.place)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Each device's allocator has its own words for it."""
-    signs = (
-        "can't allocate memory",
-        "Cannot allocate memory",
-        "out of memory",
-        "RESOURCE_EXHAUSTED",
-        "bad_alloc",
-    )
+    """Returns whether this error, or one of its causes, is any allocator's out-of-memory error."""
     while error is not None:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return True
-        if any(sign in str(error) for sign in signs):
+        if _OUT_OF_MEMORY.search(str(error)):
             return True
         error = error.__cause__
     return False

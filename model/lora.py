@@ -32,15 +32,13 @@ def adapter_name(module: str, part: str) -> str:
 
 
 def parse_adapter_name(name: str) -> tuple[str, str] | None:
-    """The module and the part, if this is an adapter's parameter."""
+    """Returns the module and the part, or None if this is not an adapter's parameter."""
     module, found, part = name.partition(_ADAPTER)
-    if not found:
-        return None
-    return module, part
+    return (module, part) if found else None
 
 
 def table_of_rows(name: str) -> str | None:
-    """The name of the table's weight, if these are trained rows of one."""
+    """Returns the name of the embedding or head weight whose trained rows these are, or None."""
     if not name.endswith(_ROWS):
         return None
     return weight_name(name.removesuffix(_ROWS))

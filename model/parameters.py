@@ -34,9 +34,9 @@ class ParameterInfo:
     shape: tuple[int, ...]
     dtype: torch.dtype
     trains: bool
-    layer: int | None  # None outside the blocks
     source: str  # the base model's tensor that it is made from, or that it adapts
-    projection: Projection | None
+    layer: int | None = None  # None outside the blocks
+    projection: Projection | None = None
 
     @property
     def nbytes(self) -> int:
@@ -48,7 +48,7 @@ class ParameterInfo:
 
     @property
     def split_axis(self) -> int | None:
-        """The axis that tensor ranks split, or None if each holds the parameter whole."""
+        """The axis that tensor ranks split, or None if the parameter is replicated."""
         if self.role is Role.TABLE:
             return 0
         if self.projection is None:
@@ -62,28 +62,24 @@ class ParameterInfo:
 
 
 def _roles(module: Linear | Table) -> dict[nn.Parameter | None, Role]:
-    roles: dict[nn.Parameter | None, Role] = {}
+    roles: dict[nn.Parameter | None, Role]
     if isinstance(module, Table):
-        roles[module.weight] = Role.TABLE
-        if module.rows is not None:
-            roles[module.rows.weight] = Role.ROWS
-        return roles
-    roles[module.weight] = Role.WEIGHT
-    roles[module.bias] = Role.BIAS
-    roles[module.scales] = Role.SCALES
-    if module.lora is not None:
-        roles[module.lora.A] = Role.LORA_A
-        roles[module.lora.B] = Role.LORA_B
-        roles[module.lora.magnitude] = Role.MAGNITUDE
+        trained_rows = module.rows.weight if module.rows else None
+        return {module.weight: Role.TABLE, trained_rows: Role.ROWS}
+    roles = {module.weight: Role.WEIGHT, module.bias: Role.BIAS, module.scales: Role.SCALES}
+    if lora := module.lora:
+        roles |= {lora.A: Role.LORA_A, lora.B: Role.LORA_B, lora.magnitude: Role.MAGNITUDE}
     return roles
 
 
 def stored_buffers(network: nn.Module) -> dict[str, Tensor]:
+    """Returns the persistent buffers, which checkpoints hold, by name."""
     stored = network.state_dict(keep_vars=True)
     return {name: buffer for name, buffer in network.named_buffers() if name in stored}
 
 
 def describe(network: nn.Module, blocks: dict[int, nn.Module]) -> dict[str, ParameterInfo]:
+    """Returns a description of each parameter and persistent buffer, by name."""
     names = {parameter: name for name, parameter in network.named_parameters()}
     layers = {p: layer for layer, block in blocks.items() for p in block.parameters()}
     modules: list[Linear | Table] = [*projections(network).values(), *tables(network)]
@@ -106,13 +102,6 @@ def describe(network: nn.Module, blocks: dict[int, nn.Module]) -> dict[str, Para
             projection=owner.projection if isinstance(owner, Linear) else None,
         )
     for name, buffer in stored_buffers(network).items():
-        infos[name] = ParameterInfo(
-            role=Role.BUFFER,
-            shape=tuple(buffer.shape),
-            dtype=buffer.dtype,
-            trains=False,
-            layer=None,
-            source=name,
-            projection=None,
-        )
+        shape = tuple(buffer.shape)
+        infos[name] = ParameterInfo(Role.BUFFER, shape, buffer.dtype, trains=False, source=name)
     return infos

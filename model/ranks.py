@@ -10,11 +10,11 @@ class RankGroup:
     size = 1
 
     def sum(self, values: Tensor) -> Tensor:
-        """The sum over the ranks. All go on alike with it, so its gradient is not summed again."""
+        """Returns the sum over the ranks. A collective, whose gradient is not summed again."""
         return values
 
     def stack(self, values: Tensor) -> Tensor:
-        """Every rank's `values`, along a new first axis."""
+        """Returns every rank's `values`, along a new first axis. A collective."""
         return values[None]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rows:
-    """A tensor that holds only these rows has them in the order of their ids."""
+    """A set of token ids. A tensor that holds only these rows has them in the order of the ids."""
 
     spans: tuple[range, ...] = ()
 
@@ -26,7 +26,7 @@ class Rows:
 
     @property
     def bounds(self) -> list[list[int]]:
-        """Files record each span as its first id and the one after its last."""
+        """The spans as files record them: the first id, and the one after the last."""
         return [[span.start, span.stop] for span in self.spans]
 
     def __iter__(self) -> Iterator[int]:
@@ -36,7 +36,7 @@ class Rows:
         return sum(span.stop - span.start for span in self.spans)
 
     def within(self, start: int, stop: int) -> "Rows":
-        """Keeps those from `start` to before `stop`, and counts them from `start`."""
+        """Returns the rows from `start` to before `stop`, counted from `start`."""
         spans = []
         for span in self.spans:
             first, last = max(span.start, start), min(span.stop, stop)
@@ -45,7 +45,7 @@ class Rows:
         return Rows(tuple(spans))
 
     def places(self, tokens: Tensor) -> Tensor:
-        """Gives each token's place among these rows, or -1 if it has none."""
+        """Returns each token's index among these rows, or -1 if it is not one of them."""
         places = torch.full_like(tokens, -1)
         before = 0
         for span in self.spans:
@@ -54,7 +54,7 @@ class Rows:
             before += span.stop - span.start
         return places
 
-    def select(self, whole: Tensor, dim: int = 0) -> Tensor:
-        """Takes them from a tensor that has every token along `dim`."""
-        parts = [whole.narrow(dim, span.start, span.stop - span.start) for span in self.spans]
-        return torch.cat(parts or [whole.narrow(dim, 0, 0)], dim)
+    def select(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """Returns these rows of a tensor that has every token along `dim`."""
+        parts = [tensor.narrow(dim, span.start, span.stop - span.start) for span in self.spans]
+        return torch.cat(parts or [tensor.narrow(dim, 0, 0)], dim)

@@ -36,6 +36,7 @@ class _Mask:
 
 @contextmanager
 def attending(attention: Attention) -> Iterator[None]:
+    """Makes the models that run in this context use this micro-batch's attention."""
     calls = itertools.count()
 
     def kernel_for(window: int | None) -> Attend:
@@ -59,10 +60,8 @@ def _make_mask(local_size: int | None = None, **_: Any) -> _Mask:
     return _Mask(_kernel_for.get()(local_size))
 
 
-def _widened(x: Tensor, width: int) -> Tensor:
-    if x.shape[-1] == width:
-        return x
-    return F.pad(x, (0, width - x.shape[-1]))
+def _padded(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))
 
 
 def _attend(
@@ -84,7 +83,7 @@ def _attend(
             raise Unsupported(f"its attention takes {name}")
     # The kernels take one width. Zeros add nothing to a score, and are cut from the output.
     width = max(query.shape[-1], value.shape[-1])
-    q, k, v = (_widened(tokens_first(x), width).to(value.dtype) for x in (query, key, value))
+    q, k, v = (_padded(tokens_first(x), width).to(value.dtype) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     attend = attention_mask.attend
     if isinstance(attend, BehindTrunk):  # layers share a mask, but not their keys

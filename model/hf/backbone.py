@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
+from model.backbone import MINIATURE_VOCABULARY, AttentionShape, Backbone, BlockCost, BuildOptions
 from model.hf import scans, shrinking, stock
 from model.hf.findings import FOREST, Findings, is_listed_expert
 from model.hf.layers import Form
@@ -28,7 +28,6 @@ _GATE = ("w1", "gate_proj")
 _DOWN = ("w2", "down_proj")
 _UP = ("w3", "up_proj")
 _ROLES = (_QUERY, _KEY, _VALUE, _OUTPUT, _GATE, _DOWN, _UP)
-COMMON_NAMES = tuple(name for role in _ROLES for name in role)
 
 # By the end of a module's name, what it does. One that does several things takes all their names.
 _MEANINGS = {
@@ -41,58 +40,41 @@ _MEANINGS = {
     **dict.fromkeys(("c_fc", "fc1", "dense_h_to_4h"), (_GATE,)),
     **dict.fromkeys(("mlp.c_proj", "fc2", "dense_4h_to_h"), (_DOWN,)),
 }
-# PEFT loads no adapter for this module of these types.
+# PEFT loads no adapter for out_proj in these types of model.
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
-_MAMBA_OUTPUT = "out_proj"
 _LLAMA_LIKE = re.compile(r".*\.layers\.(\d+)\.(self_attn|mlp)\.(\w+_proj)(\.lora\..*)")
+_TRAINING_ONLY = re.compile(r"dropout|pdrop|layerdrop|jitter|output_router_logits")
+
+_FLOAT32_IN_16_BITS = 2  # transformers' norms and scans save float32, and costs count 16-bit values
+_EXPERT_COPIES = 1.5  # measured: fused gates and the weighting of their outputs save more
+_SCAN_COPIES = 12  # of a scan's input, which its plain PyTorch form saves
+_MINIATURE_BLOCKS = 8
 
 
-def ends_with(module: str, name: str) -> bool:
-    """As PEFT matches."""
+def _ends_with(module: str, name: str) -> bool:
+    """Returns whether a target name matches the module, as PEFT matches."""
     return module == name or module.endswith(f".{name}")
 
 
 def _roles(module: str) -> tuple[tuple[str, str], ...]:
     for name, roles in _MEANINGS.items():
-        if ends_with(module, name):
+        if _ends_with(module, name):
             return roles
     return ()
 
 
-def is_chosen(module: str, names: Collection[str]) -> bool:
-    if ALL_LINEAR in names or any(ends_with(module, name) for name in names):
+def _is_chosen(module: str, names: Collection[str]) -> bool:
+    if ALL_LINEAR in names or any(_ends_with(module, name) for name in names):
         return True
     roles = _roles(module)
     return bool(roles) and all(set(role) & set(names) for role in roles)
 
 
-def has_effect(name: str, chosen: Collection[str]) -> bool:
+def _has_effect(name: str, chosen: Collection[str]) -> bool:
     for module in chosen:
-        if ends_with(module, name) or any(name in role for role in _roles(module)):
+        if _ends_with(module, name) or any(name in role for role in _roles(module)):
             return True
     return name == ALL_LINEAR
-
-
-def peft_refuses(module: str, model_type: str) -> bool:
-    return model_type in _MAMBA_TYPES and ends_with(module, _MAMBA_OUTPUT)
-
-
-def native_name(adapter: str) -> str:
-    """What the native backbone calls this parameter, where the layers are named as Llama's."""
-    match = _LLAMA_LIKE.fullmatch(adapter)
-    if not match:
-        return adapter
-    layer, section, own, part = match.groups()
-    short = {theirs: ours for ours, theirs in _ROLES}.get(own, own)
-    section = "attention" if section == "self_attn" else "feed_forward"
-    return f"layers.{layer}.{section}.{short}{part}"
-
-
-_FLOAT32_IN_16_BITS = (
-    2  # stock norms and scans keep float32, and a cost counts arithmetic's numbers
-)
-_EXPERT_COPIES = 1.5  # measured: fused gates and the weighting of their outputs keep more
-_SCAN_COPIES = 12  # of a scan's input, as its plain PyTorch form keeps them
 
 
 def _first(names: tuple[str, ...], *owners: Any) -> Any:
@@ -112,9 +94,8 @@ def _setting(settings: dict[str, Any], rule: Any) -> int:
 def attention_shape(block: nn.Module, config: Any, dim: int) -> AttentionShape | None:
     for module in block.modules():
         name = type(module).__name__
-        if not name.endswith(("Attention", "MLA")) or name.endswith(
-            ("DeltaAttention", "LinearAttention")
-        ):
+        is_recurrent = name.endswith(("DeltaAttention", "LinearAttention"))
+        if is_recurrent or not name.endswith(("Attention", "MLA")):
             continue
         heads = _first(("num_heads", "num_attention_heads"), module, config) or 1
         return AttentionShape(
@@ -131,7 +112,7 @@ def attention_shape(block: nn.Module, config: Any, dim: int) -> AttentionShape |
 def block_cost(
     block: nn.Module, settings: dict[str, Any], lora: LoraArgs | None, static_shapes: bool
 ) -> BlockCost:
-    """`settings` are the language model's."""
+    """Estimates what a token costs in the block. `settings` are the language model's."""
     chosen = _setting(settings, CHOSEN_EXPERTS)
     multiply_adds = 0.0
     kept = 0.0
@@ -156,16 +137,11 @@ def block_cost(
             kept += runs * out_features
     for module in block.children():
         if "Norm" in type(module).__name__:
-            kept += _FLOAT32_IN_16_BITS * sum(own.numel() for own in module.parameters())
+            kept += _FLOAT32_IN_16_BITS * sum(each.numel() for each in module.parameters())
     for module in block.modules():
         if isinstance(module, nn.Conv1d):
             kept += _FLOAT32_IN_16_BITS * _SCAN_COPIES * module.in_channels
     return BlockCost(round(multiply_adds), kept_split=kept)
-
-
-_MINIATURE_VOCABULARY = 256
-_MINIATURE_BLOCKS = 8
-_TRAINING_ONLY = re.compile(r"dropout|pdrop|layerdrop|jitter|output_router_logits")
 
 
 class HfBackbone(Backbone):
@@ -176,7 +152,7 @@ class HfBackbone(Backbone):
         self.first_blocks = first_blocks
         self._take(findings)
         model, head = self._network.parts
-        self.vocab_size, self.dim = head.table.weight.shape
+        self.vocab_size, self.dim = head.output_embedding.weight.shape
         self.n_layers = len(self._network.block_names)
         self.logit_softcap = self._network.after_head.softcap
         self.max_positions = stock.max_positions(model)
@@ -194,14 +170,14 @@ class HfBackbone(Backbone):
         self.chunks_head = findings.chunks_head
 
     def run_as(self, findings: Findings) -> "HfBackbone":
-        """The same modules, run in another way. It saves building them again to describe them."""
+        """Returns the same backbone with other findings, without building its modules again."""
         other = object.__new__(HfBackbone)
         vars(other).update(vars(self))
         other._take(findings)
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Its modules stay behind when rank 0 sends it."""
+        """Pickles it without its modules, for rank 0 to send."""
         return HfBackbone, (self.settings, self.findings, self.first_blocks)
 
     def build(self, dtype: torch.dtype, options: BuildOptions) -> HfNetwork:
@@ -224,18 +200,13 @@ class HfBackbone(Backbone):
     def forms(self) -> dict[str, Form]:
         return self._network.forms
 
-    def form_of(self, name: str) -> Form | None:
-        return self.forms.get(name)
-
     # Sizes
 
     @cached_property
     def _attention_shapes(self) -> list[AttentionShape | None]:
-        model, _ = self._network.parts
-        config = model.config.get_text_config()
-        return [
-            attention_shape(block, config, self.dim) for block in self._network.blocks().values()
-        ]
+        config = self._network.parts[0].config.get_text_config()
+        blocks = self._network.blocks().values()
+        return [attention_shape(block, config, self.dim) for block in blocks]
 
     def attention_shape(self, layer: int) -> AttentionShape | None:
         return self._attention_shapes[layer]
@@ -245,10 +216,10 @@ class HfBackbone(Backbone):
         return block_cost(block, shrinking.text_settings(self.settings), lora, static_shapes)
 
     def miniature(self) -> "HfBackbone":
-        """Blocks keep their real widths, and their places, which tell a model their kinds."""
+        """Keeps the blocks' real widths, and their indices, which tell a model their kinds."""
         # The first block compiles apart, since its input needs no gradient.
         count = min(max(self._network.blocks_for_every_kind, 2), _MINIATURE_BLOCKS)
-        settings = shrinking.with_every_expert_chosen(self.settings, _MINIATURE_VOCABULARY)
+        settings = shrinking.with_every_expert_chosen(self.settings, MINIATURE_VOCABULARY)
         return HfBackbone(settings, self.findings, first_blocks=count)
 
     def for_length(self, seq_len: int) -> "HfBackbone":
@@ -256,7 +227,7 @@ class HfBackbone(Backbone):
         if limit is None or seq_len <= limit or not self.packs_samples:
             return self
         reason = (
-            f"past {limit:,} tokens its RoPE changes with the longest sample of a pass, "
+            f"past {limit:,} tokens its RoPE changes with the longest sample of a micro-batch, "
             "which a seq_len up to that avoids"
         )
         findings = replace(
@@ -268,15 +239,15 @@ class HfBackbone(Backbone):
 
     @property
     def target_names(self) -> list[str]:
-        own = [kind.rpartition(".")[2] for kind in self.kinds]
-        return list(dict.fromkeys([*own, ALL_LINEAR]))
+        names = [kind.rpartition(".")[2] for kind in self.kinds]
+        return list(dict.fromkeys([*names, ALL_LINEAR]))
 
     def knows_target(self, name: str) -> bool:
-        is_common = name in (*COMMON_NAMES, ALL_LINEAR)
-        return is_common or any(ends_with(kind, name) for kind in self.kinds)
+        is_common = name == ALL_LINEAR or any(name in role for role in _ROLES)
+        return is_common or any(_ends_with(kind, name) for kind in self.kinds)
 
     def _peft_obstacle(self, kind: str, lora: LoraArgs) -> str | None:
-        if peft_refuses(kind, self.settings["model_type"]):
+        if self.settings["model_type"] in _MAMBA_TYPES and _ends_with(kind, "out_proj"):
             return "PEFT loads no adapter for it in this type of model"
         if lora.dora and self.forms[weight_name(kind)].experts:
             return "PEFT has no DoRA for fused experts"
@@ -284,12 +255,18 @@ class HfBackbone(Backbone):
 
     def adapted_kinds(self, lora: LoraArgs) -> set[str]:
         names = lora.targets or (ALL_LINEAR,)
-        chosen = [kind for kind in self.kinds if is_chosen(kind, names)]
+        chosen = [kind for kind in self.kinds if _is_chosen(kind, names)]
         return {kind for kind in chosen if not self._peft_obstacle(kind, lora)}
 
     def seed_name(self, adapter: str) -> str:
-        """So that a model which both backbones run gives the same losses on either."""
-        return native_name(adapter)
+        """Returns the native backbone's name, so that either backbone gives the same losses."""
+        match = _LLAMA_LIKE.fullmatch(adapter)
+        if not match:
+            return adapter
+        layer, section, projection, part = match.groups()
+        short = {theirs: ours for ours, theirs in _ROLES}.get(projection, projection)
+        section = "attention" if section == "self_attn" else "feed_forward"
+        return f"layers.{layer}.{section}.{short}{part}"
 
     # What it refuses, and what it has to say
 
@@ -308,7 +285,7 @@ class HfBackbone(Backbone):
                 )
             return None
         for name in lora.targets or ():
-            named = [kind for kind in self.kinds if ends_with(kind, name)]
+            named = [kind for kind in self.kinds if _ends_with(kind, name)]
             obstacles = [self._peft_obstacle(kind, lora) for kind in named]
             if obstacles and all(obstacles):
                 return f"lora.targets names {name}, but {obstacles[0]}. Remove it."
@@ -329,7 +306,7 @@ class HfBackbone(Backbone):
             remarks.append(f"Samples are packed, but share no prefixes: {self.findings.reason}.")
         if not self.chunks_head:
             remarks.append(
-                "The model's own head forms a pass's logits whole, which takes more memory."
+                "The model's own head forms all of a micro-batch's logits, which takes more memory."
             )
         text = shrinking.text_settings(self.settings)
         if unused := [key for key, value in text.items() if value and _TRAINING_ONLY.search(key)]:
@@ -337,20 +314,15 @@ class HfBackbone(Backbone):
                 f"config.json sets {', '.join(unused)}, which only acts in training "
                 "and is not applied here."
             )
-        if lora:
-            remarks += self._remarks_on_targets(lora)
-        return remarks
-
-    def _remarks_on_targets(self, lora: LoraArgs) -> list[str]:
-        remarks = []
+        if lora is None:
+            return remarks
         adapted = self.adapted_kinds(lora)
-        if idle := [name for name in lora.targets or () if not has_effect(name, adapted)]:
+        if idle := [name for name in lora.targets or () if not _has_effect(name, adapted)]:
             remarks.append(
                 f"lora.targets: {' '.join(idle)} adapts nothing here. "
                 f"This model has {' '.join(self.target_names)}."
             )
-        left_out = self.adapted_kinds(replace(lora, dora=False)) - adapted
-        if left_out:
+        if self.adapted_kinds(replace(lora, dora=False)) - adapted:
             remarks.append("The routed experts stay frozen, since PEFT has no DoRA for them.")
         return remarks
 
@@ -364,7 +336,7 @@ class HfBackbone(Backbone):
             return scans.drop_wrong_scans(self._network, place, dtype)
 
     def stacks(self) -> dict[str, list[str]]:
-        """Each module of fused experts, with its projections in transformers' order."""
+        """Returns each module of fused experts, with its projections in transformers' order."""
         stacks: dict[str, list[str]] = {}
         for name, form in self.forms.items():
             if form.experts:

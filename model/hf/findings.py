@@ -9,7 +9,7 @@ FOREST = "shardtune"  # our attention and our experts, in transformers' registri
 
 @dataclass(frozen=True)
 class Findings:
-    # Modules, by `pattern`:
+    # These two list modules by their `pattern`.
     linears: list[str]  # called, and plainly linear
     read: list[str]  # other code reads their weight, so it is held as transformers would hold it
 
@@ -24,10 +24,10 @@ class Findings:
 
 
 def pattern(name: str) -> str:
-    """A module's name, in whichever block and expert."""
+    """Returns a module's name with * for the number of its block and of its expert."""
     return re.sub(r"\.\d+(?=\.|$)", ".*", name)
 
 
 def is_listed_expert(name: str) -> bool:
-    """Whether a module lies in one of a list of experts, which only some tokens reach."""
+    """Returns whether a module lies in one of a list of experts, which only some tokens reach."""
     return re.search(r"experts?[._]\d+\.", name) is not None

@@ -29,7 +29,7 @@ from model.lora import weight_name
 
 @dataclass(frozen=True)
 class Form:
-    """How transformers holds a matrix that we hold as (out, in), or (experts x out, in)."""
+    """How transformers holds a matrix that we hold as (out, in), or as (experts x out, in)."""
 
     name: str
     experts: int | None = None
@@ -64,8 +64,8 @@ class _Embedding(Table, nn.Embedding):  # type: ignore[misc]
         return Table.forward(self, tokens).to(self.arithmetic)
 
 
-def make_a_table(embedding: Any, dtype: torch.dtype) -> None:
-    """In place. A subclass keeps its own forward, such as Gemma's scaling, around our lookup."""
+def _convert_embedding(embedding: Any, dtype: torch.dtype) -> None:
+    """Converts it in place. A subclass keeps its forward, such as Gemma's scaling, around ours."""
     kind: type = type(embedding)
     if kind is nn.Embedding:
         embedding.__class__ = _Embedding
@@ -76,11 +76,11 @@ def make_a_table(embedding: Any, dtype: torch.dtype) -> None:
     embedding.arithmetic = dtype
 
 
-class HeadStandIn(nn.Module):
+class HeadPlaceholder(nn.Module):
     """Takes the head's place, and sees only the tokens that predict a target.
 
-    Where the head is chunked, it keeps their hidden states for that and computes nothing. Whatever
-    the model does before its head is then its own doing.
+    Where the head is chunked, it only keeps their hidden states. So the model's own code still does
+    whatever comes before its head.
     """
 
     def __init__(self, stock: nn.Linear, tied_to: Table | None, chunked: bool) -> None:
@@ -92,10 +92,10 @@ class HeadStandIn(nn.Module):
         self.hidden: Tensor | None = None
 
     @property
-    def table(self) -> Table:
-        (table,) = self.tied_to
-        assert table is not None
-        return table
+    def output_embedding(self) -> Table:
+        (embedding,) = self.tied_to
+        assert embedding is not None
+        return embedding
 
     def forward(self, hidden: Tensor) -> Tensor:
         assert self.target_index is not None
@@ -104,16 +104,16 @@ class HeadStandIn(nn.Module):
             self.hidden = hidden[0]
             return hidden.new_zeros(1, 1, 1)
         bias = None if self.bias is None else self.bias.to(hidden.dtype)
-        return F.linear(hidden, self.table.as_head().matrix(hidden.dtype), bias)
+        return F.linear(hidden, self.output_embedding.as_head().matrix(hidden.dtype), bias)
 
 
-class TiedHead(HeadStandIn):
+class TiedHead(HeadPlaceholder):
     @property
     def weight(self) -> Tensor:
-        return self.table.weight
+        return self.output_embedding.weight
 
 
-class UntiedHead(HeadStandIn, Table):
+class UntiedHead(HeadPlaceholder, Table):
     def __init__(self, stock: Any, chunked: bool) -> None:
         super().__init__(stock, None, chunked)
         self.weight = stock.weight
@@ -121,7 +121,7 @@ class UntiedHead(HeadStandIn, Table):
         self.share = VocabularyShare(len(stock.weight))
 
     @property
-    def table(self) -> Table:
+    def output_embedding(self) -> Table:
         return self
 
 
@@ -144,19 +144,20 @@ class _FeedForward:
         return self.down_proj(gated(self.gate_proj(x), self.up_proj(x), "silu"))
 
 
-def _switches_hub_kernels(stock: Any) -> bool:
-    """The `kernels` package wraps such a forward, where it is installed."""
-    code = getattr(stock.forward, "__code__", None)
-    return code is not None and "_kernel_funcs" in code.co_names
-
-
 @cache
-def _without_the_switch(stock: Any) -> type:
-    """It sets a global, which a recomputed graph may not do. We load no kernel from the hub."""
+def _without_hub_kernels(stock: Any) -> type:
+    """Unwraps a forward that the `kernels` package has wrapped, since we load no hub kernel.
+
+    The wrapper sets a global, which a recomputed graph may not do.
+    """
+    code = getattr(stock.forward, "__code__", None)
+    if code is None or "_kernel_funcs" not in code.co_names:
+        return stock
     return type(stock.__name__, (stock,), {"forward": stock.forward.__wrapped__})
 
 
-def make_leaner(model: nn.Module) -> None:
+def use_our_kernels(model: nn.Module) -> None:
+    """Gives each copy of Llama's norm and MLP our forward, which saves less for backward."""
     silu = (nn.SiLU, type(ACT2FN["silu"]))
     for module in model.modules():
         stock: type = type(module)
@@ -164,12 +165,12 @@ def make_leaner(model: nn.Module) -> None:
             module.__class__ = _subclass(stock.__name__, _Norm, stock)
         elif _has_forward_of(module, LlamaMLP) and type(module.act_fn) in silu:
             module.__class__ = _subclass(stock.__name__, _FeedForward, stock)
-        elif _switches_hub_kernels(stock):
-            module.__class__ = _without_the_switch(stock)
+        else:
+            module.__class__ = _without_hub_kernels(stock)
 
 
 def loaded_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """What `from_pretrained` would give each tensor. It keeps some in float32."""
+    """Returns the dtype that `from_pretrained` gives each tensor. It keeps some in float32."""
     kept_wide = [re.compile(glob.replace("*", ".*")) for glob in model._get_dtype_plan(dtype)]
     dtypes = {}
     for name, tensor in model.state_dict().items():
@@ -191,7 +192,7 @@ def _is_router(block: nn.Module, name: str) -> bool:
 def convert_blocks(
     model: nn.Module, findings: Findings, dtype: torch.dtype, static_shapes: bool
 ) -> dict[str, Form]:
-    """Returns the form of each projection's weight, by our name for it."""
+    """Puts our layers in the projections' places, and returns each weight's form by our name."""
     forms = {}
     for block_name, block in blocks_of(model).items():
         for inner, module in list(block.named_modules()):
@@ -199,20 +200,15 @@ def convert_blocks(
             is_linear = isinstance(module, nn.Linear | Conv1D) and pattern(name) in findings.linears
             if is_linear and not _is_router(block, inner):
                 projection = Projection(name, quantizes=pattern(name) not in findings.read)
-                model.set_submodule(name, _linear_for(module, projection))
-                forms[weight_name(name)] = Form(
-                    weight_name(name), transposed=isinstance(module, Conv1D)
-                )
+                form = Form(weight_name(name), transposed=isinstance(module, Conv1D))
+                out_features, in_features = form.to_ours(module.weight).shape
+                has_bias = module.bias is not None
+                linear = BatchedLinear(in_features, out_features, has_bias, projection)
+                model.set_submodule(name, linear)
+                forms[form.name] = form
             elif fused_matrices(module):
                 forms |= _convert_experts(name, module, dtype, static_shapes)
     return forms
-
-
-def _linear_for(stock: Any, projection: Projection) -> BatchedLinear:
-    out_features, in_features = stock.weight.shape
-    if isinstance(stock, Conv1D):
-        in_features, out_features = stock.weight.shape
-    return BatchedLinear(in_features, out_features, stock.bias is not None, projection)
 
 
 def _convert_experts(
@@ -237,13 +233,15 @@ def _convert_experts(
     return forms
 
 
-def convert_tables(model: Any, chunks_head: bool, dtype: torch.dtype) -> HeadStandIn:
+def convert_embedding_and_head(
+    model: Any, chunks_head: bool, dtype: torch.dtype
+) -> HeadPlaceholder:
     embedding = model.get_input_embeddings()
     stock = model.get_output_embeddings()
     if not isinstance(embedding, nn.Embedding) or type(stock) is not nn.Linear:
-        raise Unsupported("its embedding or its head is not one table of tokens")
-    head: HeadStandIn = UntiedHead(stock, chunks_head)
-    make_a_table(embedding, dtype)
+        raise Unsupported("its embedding is not an nn.Embedding, or its head not an nn.Linear")
+    head: HeadPlaceholder = UntiedHead(stock, chunks_head)
+    _convert_embedding(embedding, dtype)
     if stock.weight is embedding.weight:
         head = TiedHead(stock, embedding, chunks_head)  # type: ignore[arg-type]
     model.set_submodule(name_of(model, stock), head)
@@ -251,7 +249,7 @@ def convert_tables(model: Any, chunks_head: bool, dtype: torch.dtype) -> HeadSta
 
 
 def refuse_shared_weights(model: Any) -> None:
-    """Sharding and merging each take a weight to have one place. A tied head is allowed for."""
+    """Raises if layers share a weight, which sharding and merging allow only a tied head to do."""
     head = weight_name(name_of(model, model.get_output_embeddings()))
     unique = dict(model.named_parameters())
     for name, _ in model.named_parameters(remove_duplicate=False):

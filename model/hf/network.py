@@ -11,7 +11,6 @@ from model.batch import Batch
 from model.hf import layers, scans, shrinking, stock
 from model.hf.attention import attending
 from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
-from model.hf.layers import make_leaner
 from model.kernels.attention import Attention, ForestAttention
 from model.kernels.cache import KeyValueCache
 from model.kernels.log_probs import Head
@@ -45,7 +44,7 @@ class AfterHead:
 
 
 class HfNetwork(Network):
-    """It holds the model's children as its own, so its parameters have transformers' names."""
+    """Holds the model's children as its own, so that its parameters have transformers' names."""
 
     def __init__(
         self,
@@ -72,9 +71,9 @@ class HfNetwork(Network):
         self.has_scans = self.is_ours and scans.follow_the_forest(model)
         self.loaded_dtypes = layers.loaded_dtypes(model, dtype)
         self.forms = layers.convert_blocks(model, findings, dtype, options.static_shapes)
-        head = layers.convert_tables(model, findings.chunks_head, dtype)
+        head = layers.convert_embedding_and_head(model, findings.chunks_head, dtype)
         self._hold_as_ours(model)
-        make_leaner(model)
+        layers.use_our_kernels(model)
         for number, module in enumerate(model.modules()):
             if self.is_ours and hasattr(module, "config"):
                 module.config._attn_implementation = FOREST
@@ -87,7 +86,7 @@ class HfNetwork(Network):
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
 
     def _hold_as_ours(self, model: nn.Module) -> None:
-        """A blueprint expects parameters that are all float32 and trainable."""
+        """Makes every parameter float32 and trainable, as a blueprint expects, or else a buffer."""
         for name, parameter in list(model.named_parameters()):
             owner, _, attribute = name.rpartition(".")
             if parameter.is_floating_point():
@@ -100,8 +99,10 @@ class HfNetwork(Network):
             buffer.data = buffer.data.to(self.loaded_dtypes[name])
 
     def fixed_dtypes(self) -> dict[str, torch.dtype]:
-        tables = [name for name, module in self.named_modules() if isinstance(module, Table)]
-        ours = {weight_name(name) for name in [*projections(self), *tables]}
+        embedding_names = [
+            name for name, module in self.named_modules() if isinstance(module, Table)
+        ]
+        ours = {weight_name(name) for name in [*projections(self), *embedding_names]}
         fixed = {}
         for name, _ in self.named_parameters():
             is_read = pattern(module_of(name)) in self.findings.read
@@ -114,7 +115,7 @@ class HfNetwork(Network):
             self.get_buffer(name).copy_(values)
 
     def train(self, mode: bool = True) -> Self:
-        """Only the adapters ever train as such: the model's own dropout and jitter stay off."""
+        """Sets only the adapters' mode: the model's own dropout and jitter stay off."""
         self.training = mode
         for module in self.modules():
             if isinstance(module, Adapter):
@@ -127,7 +128,7 @@ class HfNetwork(Network):
         self._forget_earlier_lengths()
         arguments: dict[str, Any] = {}
         if self.is_ours:
-            # Padding may lie beyond a table of positions, or change a RoPE that reads the length.
+            # Padding may lie beyond the learned positions, or change a RoPE that reads the length.
             furthest = batch.positions.index_select(0, batch.target_index).max()
             arguments["position_ids"] = batch.positions.minimum(furthest)[None]
         if self.has_scans:
@@ -145,7 +146,7 @@ class HfNetwork(Network):
         return (hidden * self.after_head.scale).to(self.dtype)
 
     def _give_every_adapter_a_gradient(self) -> None:
-        """A rank's tokens may all miss an expert, and ranks must reduce the same gradients."""
+        """Starts experts' gradients at zero: all ranks reduce them, even with no tokens there."""
         if not torch.is_grad_enabled():
             return
         for name, linear in projections(self).items():
@@ -155,7 +156,7 @@ class HfNetwork(Network):
                         parameter.grad = torch.zeros_like(parameter)
 
     def _forget_earlier_lengths(self) -> None:
-        """A dynamic RoPE would keep the frequencies of the longest sample that it has seen."""
+        """Resets a dynamic RoPE, which would keep the frequencies of the longest sample so far."""
         for name in self.changing_ropes:
             owner, _, original = name.rpartition(".")
             rope: Any = self.get_submodule(owner)
@@ -178,7 +179,7 @@ class HfNetwork(Network):
         _, head = self.parts
         if not head.chunked:
             return None
-        return head.table.as_head(self.after_head.softcap)
+        return head.output_embedding.as_head(self.after_head.softcap)
 
     def compilable(self) -> list[nn.Module]:
         modules = []
@@ -186,16 +187,13 @@ class HfNetwork(Network):
             if _has_fixed_shapes(block):
                 modules.append(block)
             else:
-                modules += [
-                    child
-                    for child in block.children()
-                    if projections(child) and _has_fixed_shapes(child)
-                ]
+                children = [child for child in block.children() if projections(child)]
+                modules += filter(_has_fixed_shapes, children)
         return modules
 
 
 def _has_fixed_shapes(module: nn.Module) -> bool:
-    """Plain routing and scans have none, so they stay eager."""
+    """Returns whether the module can be compiled. Scans and loops over experts stay eager."""
     for inner in module.modules():
         if isinstance(inner, nn.ModuleList | nn.Conv1d):
             return False

@@ -6,7 +6,6 @@ transformers, with the adapters merged in, on each sample alone.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -36,6 +35,7 @@ _HOST = Device(torch.device("cpu"), KernelTraits())
 _PREFIX = 11  # tokens, more than a shrunken window
 _PADDING = 5
 _DECODED = 2  # tokens, one at a time
+_FEWEST_BLOCKS = 4
 
 
 class Inexact(Exception):
@@ -43,11 +43,10 @@ class Inexact(Exception):
 
 
 def _samples() -> list[np.ndarray]:
-    """A tree that forks twice, once after a single token, and a sample apart from it."""
+    """Returns a tree that forks twice, once after a single token, and an unrelated sample."""
     tokens = np.random.default_rng(0).permutation(np.arange(3, 100))
-    trunk, twig, first, second, third, apart = np.split(
-        tokens[:55], [_PREFIX, _PREFIX + 1, 24, 29, 36]
-    )
+    cuts = [_PREFIX, _PREFIX + 1, 24, 29, 36]
+    trunk, twig, first, second, third, apart = np.split(tokens[:55], cuts)
     return [np.r_[trunk, twig, first], np.r_[trunk, twig, second], np.r_[trunk, third], apart]
 
 
@@ -73,9 +72,8 @@ class Trial:
         model = reference.random_model(settings, first_blocks, seed)
         self.observed = reference.observe(model, self.samples[0])
         _require_causal(model, self.samples[0])
-        are_apart = reference.blocks_are_apart(
-            model.requires_grad_(True), self.samples[0][:_PREFIX]
-        )
+        model.requires_grad_(True)
+        are_apart = reference.blocks_are_apart(model, self.samples[0][:_PREFIX])
         reached = reference.reached_by_gradients(model, self.samples[0])
         linears = [name for name in self.observed.linears if name in reached]
         self.observed = replace(self.observed, linears=linears, blocks_are_apart=are_apart)
@@ -84,9 +82,9 @@ class Trial:
         self.weights = {}
         stock_weights = model.state_dict(keep_vars=True)
         for name in backbone.parameters:
-            form = backbone.form_of(name)
-            whole = form.to_ours(stock_weights[form.name]) if form else stock_weights[name]
-            self.weights[name] = whole.detach().clone()
+            form = backbone.forms.get(name)
+            weight = form.to_ours(stock_weights[form.name]) if form else stock_weights[name]
+            self.weights[name] = weight.detach().clone()
         self._run_stock(model, backbone)
 
     def _run_stock(self, model: Any, backbone: HfBackbone) -> None:
@@ -111,7 +109,7 @@ class Trial:
         logits = [reference.logits_of(model, tokens[:-1]).float() for tokens in self.samples]
         targets = torch.from_numpy(np.concatenate([tokens[1:] for tokens in self.samples]))
         F.cross_entropy(torch.cat(logits), targets, reduction="sum").backward()
-        self.logits = [own.detach() for own in logits]
+        self.logits = [each.detach() for each in logits]
         self.spread = torch.cat(self.logits).std()
         self.gradients = {name: factor.grad for name, factor in adapters.items()}
 
@@ -152,11 +150,11 @@ class Trial:
             (-outputs.summed_log_probs()).backward()
         self._require_gradients(network)
 
-    def train_behind_a_trunk(self, findings: Findings) -> None:
-        """Raises unless passes are exact that share only the keys and values of their prefix."""
+    def train_with_trunk(self, findings: Findings) -> None:
+        """Raises unless micro-batches are exact that share only their prefix's keys and values."""
         network = self._network(findings)
         if cast(HfNetwork, network).has_scans:
-            raise Inexact("a scan's state stays in its pass")
+            raise Inexact("a scan's state stays in its micro-batch")
         *sharing, apart = self.samples
         pieces = [(tokens[: _PREFIX + 1], np.ones(_PREFIX + 1, bool)) for tokens in sharing]
         pieces.append((apart, np.ones(len(apart), bool)))
@@ -205,11 +203,8 @@ class Trial:
             self._require_logits(self._outputs(network, batch, cache).logits(), want)
 
 
-_FEWEST_BLOCKS = 4
-
-
 def _fault_in(error: Exception) -> str:
-    """A shortage of memory is this machine's, and must not be remembered as the model's fault."""
+    """Returns the error as a clause, but raises a lack of memory, which is not the model's."""
     if is_out_of_memory(error):
         raise MemoryError(str(error)) from error
     if isinstance(error, Inexact | stock.Unsupported):
@@ -220,7 +215,7 @@ def _fault_in(error: Exception) -> str:
 
 
 def _first_trial(settings: stock.Settings) -> Trial:
-    """Blocks that only repeat earlier ones are left out, unless the model counts on them."""
+    """Returns a trial without the blocks that repeat earlier ones, unless the model needs them."""
     count = stock.blocks_for_every_kind(stock.language_model(settings, torch.float32))
     try:
         return Trial(settings, max(count, _FEWEST_BLOCKS), seed=0)
@@ -228,7 +223,7 @@ def _first_trial(settings: stock.Settings) -> Trial:
         return Trial(settings, None, seed=0)
 
 
-class _Examiner:
+class _Prover:
     def __init__(self, settings: stock.Settings) -> None:
         failures = []
         as_it_is = shrinking.with_every_expert_chosen(settings, shrinking.VOCABULARY)
@@ -246,11 +241,11 @@ class _Examiner:
             f"no shrunken copy of it runs, so nothing can be proven ({failures[0]})"
         )
 
-    def fault(self, check: Callable[[Trial], None]) -> str | None:
-        """Rounding can tip a router's choice, so a model with experts gets a second copy."""
+    def fault(self, check: Callable[..., None], findings: Findings, **options: bool) -> str | None:
+        """Returns why a check fails, or None. Rounding can tip a router, so experts get a retry."""
         first = self.trials[0]
         try:
-            check(first)
+            check(first, findings, **options)
             return None
         except Inexact as error:
             if not first.has_experts:
@@ -260,42 +255,38 @@ class _Examiner:
         if len(self.trials) == 1:
             self.trials.append(Trial(first.settings, first.first_blocks, seed=1))
         try:
-            check(self.trials[1])
+            check(self.trials[1], findings, **options)
         except Exception as error:
             return _fault_in(error)
         return None
 
-    def training_fault(self, findings: Findings, static_shapes: bool = False) -> str | None:
-        return self.fault(partial(Trial.train, findings=findings, static_shapes=static_shapes))
-
 
 def prove(settings: stock.Settings) -> Findings:
-    """Raises Unsupported if no way is exact."""
+    """Returns the fastest way to run the model that is exact. Raises Unsupported if none is."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), stock.quietly():
-        return _prove(_Examiner(settings))
+        return _prove(_Prover(settings))
 
 
-def _prove(examiner: _Examiner) -> Findings:
-    best = examiner.trials[0].observed
+def _prove(prover: _Prover) -> Findings:
+    best = prover.trials[0].observed
     reason = "its config has lengths that we can't shrink, so no short test can show a pack exact"
-    layouts = {"trees": "prefix tree", "packs": "pack"} if examiner.is_shrunken else {}
+    layouts = {"trees": "prefix tree", "packs": "pack"} if prover.is_shrunken else {}
     for sharing, layout in layouts.items():
         findings = replace(best, sharing=sharing, reason=None if sharing == "trees" else reason)  # type: ignore[arg-type]
-        if fault := examiner.training_fault(findings):
+        if fault := prover.fault(Trial.train, findings):
             reason = f"in a {layout}, {fault}"
             continue
-        behind_a_trunk = partial(Trial.train_behind_a_trunk, findings=findings)
         return replace(
             findings,
-            keeps_trunks=sharing == "trees" and not examiner.fault(behind_a_trunk),
-            caches=not examiner.fault(partial(Trial.generate, findings=findings)),
-            static_shapes=not examiner.training_fault(findings, static_shapes=True),
+            keeps_trunks=sharing == "trees" and not prover.fault(Trial.train_with_trunk, findings),
+            caches=not prover.fault(Trial.generate, findings),
+            static_shapes=not prover.fault(Trial.train, findings, static_shapes=True),
         )
 
     alone = replace(best, sharing="samples", reason=reason, caches=False, static_shapes=False)
     for attention in ("sdpa", "eager"):
         findings = replace(alone, attention=attention)
-        fault = examiner.training_fault(findings)
+        fault = prover.fault(Trial.train, findings)
         if not fault:
             return findings
     raise stock.Unsupported(f"even on a sample alone, {fault}")

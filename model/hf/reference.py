@@ -19,7 +19,7 @@ _MOST_PARAMETERS = 2 * 10**8
 
 @torch.no_grad()
 def random_model(settings: stock.Settings, first_blocks: int | None, seed: int) -> Any:
-    """Its weights are large enough for every branch to matter, and exact in bfloat16."""
+    """Returns a model whose weights are exact in bfloat16, and let every branch matter."""
     model = stock.language_model(settings, torch.float32, first_blocks=first_blocks)
     if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
         raise ValueError("its config has sizes that we don't know how to shrink")
@@ -47,20 +47,19 @@ def random_model(settings: stock.Settings, first_blocks: int | None, seed: int) 
 
 
 def _soften_attention(module: Any) -> None:
-    """Gemma 4 leaves its scores' scale to a norm. Sharp attention would multiply every rounding."""
+    """Scales Gemma 4's query norm down, since sharp attention would magnify rounding errors."""
     gain = getattr(getattr(module, "q_norm", None), "weight", None)
     if gain is not None and getattr(module, "scaling", None) == 1:
         gain *= len(gain) ** -0.5
 
 
 def logits_of(model: Any, tokens: np.ndarray) -> Tensor:
-    return model(
-        input_ids=torch.from_numpy(tokens)[None], use_cache=False, return_dict=True
-    ).logits[0]
+    ids = torch.from_numpy(tokens)[None]
+    return model(input_ids=ids, use_cache=False, return_dict=True).logits[0]
 
 
 class _Watcher(dict[str, Any]):
-    """Stands in for a module's table of parameters, and sees who uses the weight."""
+    """Replaces a module's dict of parameters, and records who reads the weight."""
 
     def __init__(self, module: Any) -> None:
         super().__init__(module._parameters)
@@ -68,12 +67,10 @@ class _Watcher(dict[str, Any]):
         self.is_linear = False
         self.is_read = False
         # An embedding's subclass keeps its own forward, so that counts as other code.
-        self.excuses_own_forward = type(module) is nn.Embedding or not isinstance(
-            module, nn.Embedding
-        )
+        self.is_subclass = isinstance(module, nn.Embedding) and type(module) is not nn.Embedding
 
     def __getitem__(self, name: str) -> Any:
-        if name == "weight" and not (self.is_running and self.excuses_own_forward):
+        if name == "weight" and (self.is_subclass or not self.is_running):
             self.is_read = True
         return super().__getitem__(name)
 
@@ -93,7 +90,7 @@ class _Watcher(dict[str, Any]):
 
 @torch.no_grad()
 def observe(model: Any, tokens: np.ndarray) -> Findings:
-    """How the model uses its linear layers and its tables."""
+    """Runs the model once, and returns how it uses its linear layers, embeddings and head."""
     watchers = {}
     hooks = []
     for name, module in model.named_modules():
@@ -124,7 +121,7 @@ def observe(model: Any, tokens: np.ndarray) -> Findings:
 
 
 def _is_chunkable(model: Any, hidden: Tensor, logits: Tensor) -> bool:
-    """Whether the logits are a product with the head, scaled and capped as the config says."""
+    """Returns whether the logits are the head's matmul, scaled and capped as the config says."""
     after_head = AfterHead.of(model.config.get_text_config())
     plain = F.linear(hidden, model.get_output_embeddings().weight) * after_head.scale
     if after_head.softcap:
@@ -133,7 +130,7 @@ def _is_chunkable(model: Any, hidden: Tensor, logits: Tensor) -> bool:
 
 
 def blocks_are_apart(model: Any, tokens: np.ndarray) -> bool:
-    """Cuts the graph after each block. No gradient may then reach a block from a later one."""
+    """Returns whether no gradient crosses between blocks when the graph is cut after each."""
     blocks = list(stock.blocks_of(model).values())
     results: list[tuple[nn.Module | None, list[Tensor]]] = []
 
@@ -147,8 +144,8 @@ def blocks_are_apart(model: Any, tokens: np.ndarray) -> bool:
     for hook in hooks:
         hook.remove()
     for block, outputs in [*results, (None, [logits])]:
-        own = set(block.parameters()) if block else set()
-        others = [p for other in blocks for p in other.parameters() if p not in own]
+        inside = set(block.parameters()) if block else set()
+        others = [p for other in blocks for p in other.parameters() if p not in inside]
         total = sum(output.sum() for output in outputs)
         if not others or not isinstance(total, Tensor):
             continue
@@ -159,7 +156,7 @@ def blocks_are_apart(model: Any, tokens: np.ndarray) -> bool:
 
 
 def reached_by_gradients(model: Any, tokens: np.ndarray) -> set[str]:
-    """The modules, by pattern. One that only feeds a choice, as an indexer does, can't learn."""
+    """Returns the patterns of the modules that get a gradient. An indexer, say, gets none."""
     named = dict(model.named_parameters())
     total = logits_of(model, tokens).sum()
     gradients = torch.autograd.grad(total, list(named.values()), allow_unused=True)

@@ -29,6 +29,17 @@ from model.kernels.recurrence import ForestRecurrence, Recurrence
 KEYWORD = "shardtune_recurrence"
 _FORGET = -30.0  # a log-decay that leaves nothing of a state, and keeps running sums precise
 _DELTA_CHUNK = 64
+# The module that has a scan's tuned kernel, and the package that installs it.
+_TUNED = {
+    "causal_conv1d_fn": ("causal_conv1d", "causal-conv1d"),
+    "torch_chunk_gated_delta_rule": ("fla", "flash-linear-attention"),
+    "chunk_kimi_delta_attention": ("fla", "flash-linear-attention"),
+    "mamba2_chunk_scan": ("mamba_ssm", "mamba-ssm"),
+    "mamba_selective_scan": ("mamba_ssm", "mamba-ssm"),
+}
+_TOLERANCE = 5e-2  # of a norm: the kernels round to 16 bits, or to TF32
+_HEADS = 4
+_WIDTH = 64
 
 Function = Callable[..., Any]
 
@@ -44,7 +55,7 @@ class Restarts:
 
 
 def _chunk_for(scan: str, length: int, usual: int) -> dict[str, int]:
-    """A plain scan pads each stretch to whole chunks, and keeps a square for each."""
+    """Returns a smaller chunk size for a short segment, which a plain scan would pad."""
     if length >= usual or has_tuned_kernel(scan):
         return {}
     return {"chunk_size": length}
@@ -59,7 +70,7 @@ def _convolution(
     activation: str | None = None,
     **options: Any,
 ) -> Tensor:
-    """`x` is (1, channels, tokens). The state is the inputs that the kernel can still reach."""
+    """Convolves (1, channels, tokens). The state is the inputs that the kernel can still reach."""
     dilation = options.get("dilation", 1)
     reach = (weight.shape[-1] - 1) * dilation
     if isinstance(recurrence, Restarts):
@@ -73,10 +84,10 @@ def _convolution(
             out = ACT2FN[activation](out)
         return out.to(x.dtype)
 
-    def step(earlier: Tensor | None, own: Tensor) -> tuple[Tensor, Tensor]:
-        seen = own if earlier is None else torch.cat([earlier, own], 1)
+    def step(earlier: Tensor | None, segment: Tensor) -> tuple[Tensor, Tensor]:
+        seen = segment if earlier is None else torch.cat([earlier, segment], 1)
         out = function(seen.mT, weight, bias, activation=activation, **options).mT
-        return out[:, -own.shape[1] :], seen[:, -reach:]
+        return out[:, -segment.shape[1] :], seen[:, -reach:]
 
     return recurrence.follow(step, x.mT).mT
 
@@ -91,16 +102,16 @@ def _delta_rule(
     beta: Tensor,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """`g` is the log of the state's decay."""
+    """Runs the gated delta rule over the forest. `g` is the log of the state's decay."""
     if isinstance(recurrence, Restarts):
         g = torch.where(recurrence.at_starts(g), _FORGET, g)
         return function(query, key, value, g=g, beta=beta, **options)
 
-    def step(state: Tensor | None, *own: Tensor) -> tuple[Tensor, Tensor]:
-        *qkv, own_g, own_beta = own
+    def step(state: Tensor | None, *segment: Tensor) -> tuple[Tensor, Tensor]:
+        *qkv, segment_g, segment_beta = segment
         carried = {"initial_state": state, "output_final_state": True}
-        chunk = _chunk_for("torch_chunk_gated_delta_rule", own_g.shape[1], _DELTA_CHUNK)
-        return function(*qkv, g=own_g, beta=own_beta, **options | carried | chunk)
+        chunk = _chunk_for("torch_chunk_gated_delta_rule", segment_g.shape[1], _DELTA_CHUNK)
+        return function(*qkv, g=segment_g, beta=segment_beta, **options | carried | chunk)
 
     return recurrence.follow(step, query, key, value, g, beta), None
 
@@ -115,7 +126,7 @@ def _mamba2(
     c: Tensor,
     **options: Any,
 ) -> Tensor:
-    """At each token the state decays by exp(dt a), and takes in dt x."""
+    """Runs Mamba 2's scan. At each token the state decays by exp(dt a), and takes in dt x."""
     if isinstance(recurrence, Restarts):
         dt = dt + options.pop("dt_bias").to(dt.dtype)
         if options.pop("dt_softplus"):
@@ -128,11 +139,11 @@ def _mamba2(
         out = function((x * share[..., None]).to(x.dtype), long_dt, a, b, c, **options)
         return out + skip[:, None] * x
 
-    def step(state: Tensor | None, *own: Tensor) -> tuple[Tensor, Tensor]:
-        own_x, own_dt, own_b, own_c = own
+    def step(state: Tensor | None, *segment: Tensor) -> tuple[Tensor, Tensor]:
+        segment_x, segment_dt, segment_b, segment_c = segment
         carried = {"initial_states": state, "return_final_states": True}
-        chunk = _chunk_for("mamba2_chunk_scan", own_x.shape[1], options["chunk_size"])
-        return function(own_x, own_dt, a, own_b, own_c, **options | carried | chunk)
+        chunk = _chunk_for("mamba2_chunk_scan", segment_x.shape[1], options["chunk_size"])
+        return function(segment_x, segment_dt, a, segment_b, segment_c, **options | carried | chunk)
 
     return recurrence.follow(step, x, dt, b, c)
 
@@ -142,14 +153,6 @@ FOLLOWERS: dict[str, Function] = {
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _mamba2,
-}
-# The module that has a scan's tuned kernel, and the package that installs it.
-_TUNED = {
-    "causal_conv1d_fn": ("causal_conv1d", "causal-conv1d"),
-    "torch_chunk_gated_delta_rule": ("fla", "flash-linear-attention"),
-    "chunk_kimi_delta_attention": ("fla", "flash-linear-attention"),
-    "mamba2_chunk_scan": ("mamba_ssm", "mamba-ssm"),
-    "mamba_selective_scan": ("mamba_ssm", "mamba-ssm"),
 }
 
 
@@ -176,13 +179,13 @@ def _modeling_modules(model: nn.Module) -> set[ModuleType]:
 
 
 def functions_of(model: nn.Module) -> list[tuple[ModuleType, str]]:
-    """Those that we can make follow the forest, each with the module that has it."""
+    """Returns the module and the name of each function that we can make follow the forest."""
     modules = _modeling_modules(model)
     return [(module, name) for module in modules for name in FOLLOWERS if name in vars(module)]
 
 
 def follow_the_forest(model: nn.Module) -> bool:
-    """Returns whether the model has any such function, and so needs the keyword."""
+    """Wraps the model's scans, and returns whether it has any, and so needs the keyword."""
     functions = functions_of(model)
     for module, name in functions:
         function = getattr(module, name)
@@ -192,15 +195,10 @@ def follow_the_forest(model: nn.Module) -> bool:
 
 
 def tuned_packages(model: nn.Module) -> dict[str, str]:
-    """Of its scans. A convolution's plain form is fast enough."""
+    """Returns the packages of its scans' tuned kernels. A plain convolution is fast enough."""
     names = {name for module in _modeling_modules(model) for name in vars(module)}
     names.discard("causal_conv1d_fn")
     return dict(tuned for name, tuned in _TUNED.items() if name in names)
-
-
-_TOLERANCE = 5e-2  # of a norm: the kernels round to 16 bits, or to TF32
-_HEADS = 4
-_WIDTH = 64
 
 
 def _arguments(name: str, tokens: int, random: Any) -> tuple[list[Tensor], dict[str, Any]]:
@@ -220,7 +218,7 @@ def _arguments(name: str, tokens: int, random: Any) -> tuple[list[Tensor], dict[
 
 
 def _on_a_tree(name: str, function: Any, place: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """The output and the gradients."""
+    """Runs a scan on a small random tree, and returns the output and the gradients."""
     samples = [np.r_[0:70, 100:120], np.r_[0:70, 200:280]]
     batch = forest([(ids, ids >= 0) for ids in samples], share=True)
     generator = torch.Generator().manual_seed(0)
@@ -250,7 +248,7 @@ def _problem(name: str, tuned: Any, place: torch.device, dtype: torch.dtype) -> 
 
 
 def drop_wrong_scans(model: nn.Module, place: torch.device, dtype: torch.dtype) -> list[str]:
-    """Puts the plain form in the place of each that fails, and returns what was wrong."""
+    """Replaces each tuned kernel that fails by its plain form, and returns what was wrong."""
     problems = []
     for module, name in functions_of(model):
         tuned = getattr(module, name).__wrapped__

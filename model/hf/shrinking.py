@@ -26,6 +26,7 @@ _EXPERT_GROUPS = re.compile(r"^n_group$|topk_group|expert_group|group_topk")
 _HEADS = re.compile(r"heads(_per_layer)?$|^n_head$|(^|_)n_groups$|^o_groups$|query_groups")
 _VOCABULARY = re.compile(r"vocab_size(_per_layer_input)?$")
 _HIDDEN_KEYS = ("hidden_size", "n_embd", "d_model", "n_embed", "emb_dim")
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 _POSITION_KEYS = re.compile(
     r"^max_position|^n_positions|^n_ctx|^max_seq_len|^max_target_pos|^model_max_len"
 )
@@ -48,18 +49,13 @@ def text_settings(settings: Settings) -> Settings:
 
 
 def _entries(section: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each key, with the mapping that has it."""
+    """Yields each key of a nested config, with the mapping that has it."""
     if isinstance(section, dict):
         for key, value in section.items():
             if isinstance(value, dict):
                 yield from _entries(value)
             else:
                 yield section, key
-
-
-def _numbers(value: Any) -> list[int]:
-    values = value if isinstance(value, list) else [value]
-    return [number for number in values if type(number) is int]
 
 
 def _first_present(text: Settings, keys: tuple[str, ...]) -> int:
@@ -71,7 +67,8 @@ class _Shrinker:
         counts: set[int] = set()
         for section, key in _entries(text):
             if _HEADS.search(str(key)):
-                counts.update(number for number in _numbers(section[key]) if number > 1)
+                values = section[key] if isinstance(section[key], list) else [section[key]]
+                counts.update(count for count in values if type(count) is int and count > 1)
         # Powers of two in the same order, so that whatever divided still does.
         self.heads = {count: min(2**rank, 8) for rank, count in enumerate(sorted(counts), 1)}
         self.vocabulary = text.get("vocab_size")
@@ -119,15 +116,12 @@ def _is_width(key: str) -> bool:
 
 
 def exact_length(settings: Settings) -> int | None:
-    """Past this length, RoPE changes with the longest sample of a pass."""
+    """Returns the length past which RoPE depends on a micro-batch's longest sample, if any."""
     text = text_settings(settings)
     lengths = []
     for section, key in _entries(text):
         if key == "rope_type" and section[key] == "longrope":
-            lengths.append(
-                section.get("original_max_position_embeddings")
-                or text["original_max_position_embeddings"]
-            )
+            lengths.append(section.get(_ORIGINAL_LENGTH) or text[_ORIGINAL_LENGTH])
         elif key == "rope_type" and "dynamic" in str(section[key]):
             lengths.append(text["max_position_embeddings"])
     return min(lengths, default=None)
@@ -140,7 +134,7 @@ def _shrunken(settings: Settings, keeps_head_width: bool) -> Settings:
     shrinker = _Shrinker(real, keeps_head_width)
     for section, key in _entries(text):
         section[key] = shrinker.value(str(key), section[key])
-        if key == "original_max_position_embeddings" and exact_length(settings):
+        if key == _ORIGINAL_LENGTH and exact_length(settings):
             section[key] = _POSITIONS  # the backbone sees to that threshold itself
     for heads, width, expansion in _MAMBA_HEADS:
         if text.get("mamba_d_ssm") and heads in text:
@@ -161,12 +155,12 @@ def _shrunken(settings: Settings, keeps_head_width: bool) -> Settings:
 
 
 def shrunken(settings: Settings) -> list[Settings]:
-    """In the order in which to try them: some models need their heads to fill the hidden size."""
+    """Returns small configs to try in turn: some models' heads must fill the hidden size."""
     return [_shrunken(settings, keeps_head_width) for keeps_head_width in (False, True)]
 
 
 def with_every_expert_chosen(settings: Settings, vocabulary: int) -> Settings:
-    """The real widths, with a small vocabulary and only as many experts as a token takes."""
+    """Returns a config of the real widths, with a small vocabulary and only top-k experts."""
     small = copy.deepcopy(settings)
     text = text_settings(small)
     chosen = [text[key] for key in text if CHOSEN_EXPERTS.search(key) and type(text[key]) is int]

@@ -26,7 +26,7 @@ class Unsupported(Exception):
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """transformers' advice is about its own way to run a model, or about our shrunken copy."""
+    """Silences transformers, whose advice is about its own way to run a model."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
@@ -36,17 +36,12 @@ def quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def config_of(settings: Settings) -> Any:
-    with quietly():
-        return transformers.CONFIG_MAPPING[settings["model_type"]](**copy.deepcopy(settings))
-
-
 def is_wrapper(settings: Settings) -> bool:
     return isinstance(settings.get("text_config"), dict)
 
 
 def class_name(settings: Settings) -> str | None:
-    """A wrapper's checkpoint has the wrapper's names, even where a text-only class exists."""
+    """Returns the model's class. A multimodal checkpoint has its wrapper's names, so that wins."""
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(settings["model_type"])
     seeing = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(settings["model_type"])
     if is_wrapper(settings):
@@ -55,14 +50,13 @@ def class_name(settings: Settings) -> str | None:
 
 
 def whole_model(settings: Settings, dtype: torch.dtype, attention: str = "eager") -> Any:
-    """On the meta device. The implementations are named, since a config may name remote ones."""
+    """Builds the model on the meta device, ignoring any remote kernel that the config names."""
     kind = getattr(transformers, str(class_name(settings)))
+    with quietly():
+        config = transformers.CONFIG_MAPPING[settings["model_type"]](**copy.deepcopy(settings))
     with quietly(), torch.device("meta"):
         model = kind._from_config(
-            config_of(settings),
-            dtype=dtype,
-            attn_implementation=attention,
-            experts_implementation="eager",
+            config, dtype=dtype, attn_implementation=attention, experts_implementation="eager"
         )
     return model.eval()
 
@@ -73,7 +67,7 @@ def language_model(
     attention: str = "eager",
     first_blocks: int | None = None,
 ) -> Any:
-    """The whole model, less the parts that text never reaches."""
+    """Builds the model without the parts that text never reaches, such as vision towers."""
     model = whole_model(settings, dtype, attention)
     if is_wrapper(settings):
         _remove_towers(model)
@@ -98,17 +92,13 @@ def _remove_towers(model: Any) -> None:
         if getattr(config, "text_config", None) is None:
             return  # this is the language model
         for name, child in list(module.named_children()):
-            if (
-                name != step
-                and head not in child.modules()
-                and any(True for _ in child.parameters())
-            ):
+            if name != step and head not in child.modules() and list(child.parameters()):
                 setattr(module, name, None)
         module = getattr(module, step)
 
 
 def block_lists(module: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]:
-    """The outermost lists of modules that have linear layers."""
+    """Returns the outermost lists of modules that have linear layers, by name."""
     found: dict[str, nn.ModuleList] = {}
     for name, child in module.named_children():
         if not isinstance(child, nn.ModuleList):
@@ -124,11 +114,8 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
-    blocks = {}
-    for name, members in block_lists(model).items():
-        for number, block in enumerate(members):
-            blocks[f"{name}.{number}"] = block
-    return blocks
+    lists = block_lists(model).items()
+    return {f"{name}.{n}": block for name, members in lists for n, block in enumerate(members)}
 
 
 def _keep_first_blocks(model: nn.Module, count: int) -> None:
@@ -139,17 +126,13 @@ def _keep_first_blocks(model: nn.Module, count: int) -> None:
 
 
 def blocks_for_every_kind(model: Any) -> int:
-    """How many blocks, from the first, it takes to have one of each kind."""
+    """Returns how many blocks, from the first, it takes to have one of each kind."""
     blocks = list(blocks_of(model).values())
     settings = vars(model.config.get_text_config())
-    lists = [
-        value
-        for value in settings.values()
-        if isinstance(value, list | tuple) and len(value) == len(blocks)
-    ]
+    lists = [value for value in settings.values() if isinstance(value, list | tuple)]
     first_of_kind: dict[str, int] = {}
     for layer, block in enumerate(blocks):
-        traits: list[object] = [values[layer] for values in lists]
+        traits: list[object] = [values[layer] for values in lists if len(values) == len(blocks)]
         traits += [parameter.shape for parameter in block.parameters()]
         for module in block.modules():
             for name, value in vars(module).items():
@@ -161,7 +144,7 @@ def blocks_for_every_kind(model: Any) -> int:
 
 
 def _marked_layers(settings: Settings, count: int) -> list[int]:
-    """Those that the loop around the blocks may treat apart, which no block would show."""
+    """Returns the layers that the loop around the blocks may treat apart, which no block shows."""
     marked = []
     for key, value in settings.items():
         if isinstance(value, list | tuple) and "layer" in key and len(value) < count:
@@ -172,7 +155,7 @@ def _marked_layers(settings: Settings, count: int) -> list[int]:
 
 
 def max_positions(model: Any) -> int | None:
-    """RoPE only gets worse past a model's length. A table of positions has no row there."""
+    """Returns the length of learned position embeddings, or None: RoPE has no hard limit."""
     config = model.config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None)
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
@@ -182,7 +165,7 @@ def max_positions(model: Any) -> int | None:
 
 
 def derived_buffers(model: Any) -> dict[str, Tensor]:
-    """Those that no file holds, such as RoPE's frequencies, computed as `from_pretrained` does."""
+    """Computes the buffers that no file holds, such as RoPE's, as `from_pretrained` does."""
     stored = stored_buffers(model)
     names = [name for name, _ in model.named_buffers() if name not in stored]
     with torch.device("cpu"), quietly():

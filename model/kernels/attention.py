@@ -1,7 +1,7 @@
-"""Attention over a forest: one interface, its one rule, and the kernels that run on any device.
+"""Attention over a forest: one interface, its mask rule, and the kernels that run on any device.
 
-An Attention is made once a batch, from the batch on the host. Queries, keys and values are
-(tokens, heads, head_dim), with fewer key heads than query heads where they are grouped.
+An Attention is made for each micro-batch, from its tensors on the host. Queries, keys and values
+are (tokens, heads, head_dim), with fewer key heads than query heads where they are grouped.
 """
 
 import math
@@ -29,7 +29,7 @@ class Attend(Protocol):
         softcap: float | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Each head's sink is a score that takes a share of the softmax, and adds nothing."""
+        """Returns the output, shaped as `q`. A head's sink is an extra score with no value."""
 
 
 class Attention(Protocol):
@@ -37,7 +37,7 @@ class Attention(Protocol):
 
 
 def sees(query: Tensor, key: Tensor, end: Tensor, positions: Tensor, window: int | None) -> Tensor:
-    """The mask rule: a token sees its ancestors, as far back as the window reaches."""
+    """Returns the mask: a token sees its ancestors, as far back as the window reaches."""
     visible = (key <= query) & (query < end[key])
     if window is None:
         return visible
@@ -45,7 +45,7 @@ def sees(query: Tensor, key: Tensor, end: Tensor, positions: Tensor, window: int
 
 
 def heads_first(x: Tensor) -> Tensor:
-    """(tokens, heads, ...) -> (1, heads, tokens, ...), as PyTorch's kernels take them."""
+    """Turns (tokens, heads, ...) into (1, heads, tokens, ...), as PyTorch's kernels take them."""
     return x.transpose(0, 1)[None]
 
 
@@ -58,7 +58,7 @@ def repeat_heads(x: Tensor, copies: int) -> Tensor:
 
 
 def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """`scores` is (..., heads, queries, keys)."""
+    """Returns the softmax of (..., heads, queries, keys), less the share of each head's sink."""
     if sinks is None:
         return scores.softmax(-1)
     column = sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)
@@ -66,7 +66,7 @@ def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
 
 
 def add_sinks(out: Tensor, log_sums: Tensor, sinks: Tensor) -> Tensor:
-    """Outside autograd. Takes their share from `out`, and returns the log-sums with them."""
+    """Takes the sinks' share from `out` in place, and returns the log-sums with the sinks added."""
     out *= torch.sigmoid(log_sums - sinks)[..., None]
     return torch.logaddexp(log_sums, sinks.float())
 
@@ -97,9 +97,7 @@ def masked_attention(
         k = repeat_heads(k, group)
         v = repeat_heads(v, group)
     is_grouped = k.shape[1] != q.shape[1]
-    q = heads_first(q)
-    k = heads_first(k)
-    v = heads_first(v)
+    q, k, v = map(heads_first, (q, k, v))
     if needs_scores:
         scores = (q @ k.mT).float() * scale
         if softcap:
@@ -113,14 +111,14 @@ def masked_attention(
 
 
 class ForestAttention(ABC):
-    """A kernel. It plans once for each window that the layers ask for.
+    """An attention kernel. It plans once for each window that the layers ask for.
 
     Behind a trunk, the keys are padding, the trunk's, and then the batch's own, as `end` and
     `positions` are here. Only the batch's own tokens have queries.
     """
 
     multiple = 1  # the number of tokens must be a multiple of this
-    longest = math.inf  # pass, in tokens
+    longest = math.inf  # the most tokens in a micro-batch
     changes_scores = True  # it takes a soft cap and sinks
 
     def __init__(self, batch: Batch, device: Device) -> None:

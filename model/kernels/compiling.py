@@ -7,11 +7,11 @@ from torch import Tensor
 
 
 def unaliased(output: Tensor) -> Tensor:
-    """Every compiled autograd function returns its output through this.
+    """Returns `output`, as a copy when compiling. Every compiled autograd function ends in this.
 
     torch 2.11 silently drops the gradient of an output that is also one of the function's
     intermediates, as after an in-place operation or a cast that changes nothing. The compiler
-    removes the copy again, and eager code never makes it.
+    removes the copy again.
     """
     if torch.compiler.is_compiling():
         return output.clone()

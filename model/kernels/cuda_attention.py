@@ -1,7 +1,4 @@
-"""Attention on NVIDIA GPUs: FlexAttention on the forest mask, or a plainer kernel before Ampere.
-
-PyTorch's memory-efficient kernel does. It needs the mask whole, but keeps no scores.
-"""
+"""Attention on NVIDIA GPUs: FlexAttention, or PyTorch's memory-efficient kernel before Ampere."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,8 +25,8 @@ _HOPPER_SHARED_MEMORY = 227 * 1024
 
 
 def kernel_options(head_dim: int, itemsize: int, shared_memory: int | None) -> dict[str, Any]:
-    """PyTorch's own tiles, except where they would overflow a card's shared memory or registers."""
-    # Passes are padded to whole blocks, which a graph for every length can't know.
+    """Returns PyTorch's tiles, or smaller ones where shared memory or registers would overflow."""
+    # Micro-batches are padded to whole blocks, which a graph for every length can't know.
     options: dict[str, Any] = {"IS_DIVISIBLE": True}
     if shared_memory is None:
         return options
@@ -45,7 +42,7 @@ def kernel_options(head_dim: int, itemsize: int, shared_memory: int | None) -> d
 
 @dataclass(frozen=True)
 class _FlexAttend:
-    """It holds the mask as tensors alone, so that a graph is not tied to one length."""
+    """Holds the mask as tensors alone, so that a graph is not tied to one length."""
 
     lists: dict[str, Any]  # of blocks, by BlockMask's names for them
     end: Tensor
@@ -119,12 +116,12 @@ def _compiled_attend() -> Callable[..., Tensor]:
 
 
 class FlexAttention(ForestAttention):
-    """Blocks are classed from their extremes, so that no square mask is formed."""
+    """Classes each block of the mask by its extremes, so that no square mask is formed."""
 
     multiple = BLOCK
 
     def plan(self, window: int | None) -> Attend:
-        # For each pair of a query block and a key block: does any query see any key, or all all?
+        # For each pair of a query block and a key block: is any key visible, and is every key?
         first_end, last_end = self.end.view(-1, BLOCK).aminmax(dim=1)
         key = torch.arange(len(first_end))
         query = key[:, None]
@@ -151,7 +148,7 @@ class FlexAttention(ForestAttention):
         return _FlexAttend(lists, end, positions, first_query, window, shared_memory)
 
     def _listed(self, name: str, blocks: Tensor) -> dict[str, Tensor]:
-        """For each row, how many blocks are marked, and which."""
+        """Returns BlockMask's two tensors: how many blocks each row has marked, and which."""
         counts = blocks.sum(1).int()
         order = blocks.int().argsort(dim=1, descending=True, stable=True).int().contiguous()
         return {
@@ -161,12 +158,14 @@ class FlexAttention(ForestAttention):
 
 
 class EfficientAttention(DenseAttention):
+    """The memory-efficient kernel, which needs the full mask but saves no scores."""
+
     multiple = 64  # the kernel would copy a mask whose rows are not aligned
     longest = 8192  # where the mask is 128 MiB
     changes_scores = False
 
     def plan(self, window: int | None) -> Attend:
-        # Added to the scores. Of a boolean mask, each layer would make and keep this for itself.
+        # Given a boolean mask, each layer would make and save its own copy of this bias.
         visible = self.visible(window)
         bias = torch.zeros_like(visible, dtype=torch.float16).masked_fill_(~visible, -torch.inf)
         return partial(masked_attention, may_vary(bias, 0, 1), device=self.device)

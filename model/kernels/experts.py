@@ -16,7 +16,7 @@ _ALIGNMENT = 16  # bytes, of every row that PyTorch's kernels take
 
 
 def _aligned(x: Tensor, axes: int) -> Tensor:
-    """With zeros after each of its last `axes` axes, where they are needed."""
+    """Pads each of the last `axes` axes with zeros, where the alignment needs it."""
     multiple = _ALIGNMENT // x.itemsize
     padding = []
     for size in reversed(x.shape[-axes:]):
@@ -28,7 +28,7 @@ def _aligned(x: Tensor, axes: int) -> Tensor:
 
 @torch.library.custom_op("shardtune::grouped_matmul", mutates_args=())
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """(rows, in) and (experts, out, in) -> (rows, out)"""
+    """Multiplies (rows, in) by (experts, out, in), and returns (rows, out)."""
     out = torch._grouped_mm(_aligned(x.contiguous(), 1), _aligned(matrices, 2).mT, ends)
     return out[:, : matrices.shape[1]].contiguous()
 
@@ -40,8 +40,8 @@ def _(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 @torch.library.custom_op("shardtune::grouped_outer", mutates_args=())
 def _grouped_outer(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-    """(rows, out) and (rows, in) -> (experts, out, in)"""
-    # In this layout, a stretch may have any number of rows.
+    """Returns the matrices' gradient (experts, out, in), from (rows, out) and (rows, in)."""
+    # In this layout, an expert may have any number of rows.
     out = torch._grouped_mm(_aligned(grad.contiguous(), 1).T, _aligned(x.contiguous(), 1), ends)
     out = out[:, : grad.shape[1], : x.shape[1]].contiguous()
     is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # a kernel need not write its matrix

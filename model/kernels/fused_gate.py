@@ -1,29 +1,24 @@
 """A gated activation that adds its adapter's update as it goes.
 
-The gate's input is a block's widest tensor. With separate products, the adapter alone would move it
+The gate's input is a block's widest tensor. With separate matmuls, the adapter alone would move it
 through memory four times. This way it does so once.
 """
 
 import math
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 ACTIVATIONS = ("silu", "gelu_tanh")
-LARGEST_RANK = 128  # of the two adapters together, so that a tile fits every card's shared memory
+LARGEST_RANK = 128  # of the two adapters together, so that a tile fits every GPU's shared memory
 _TILE = 64
 _TILES_IN_BACKWARD = 16
-_SMALLEST_PRODUCT = 16  # that Triton takes
-
-
-def _kernels() -> Any:
-    return import_module("model.kernels.gate_triton")
+_SMALLEST_DOT = 16  # that Triton takes
 
 
 def launch_options(rank: int, activation: str, backward: bool) -> dict[str, Any]:
-    ranks = max(1 << (rank - 1).bit_length(), _SMALLEST_PRODUCT)
+    ranks = max(1 << (rank - 1).bit_length(), _SMALLEST_DOT)
     options = {"IS_GELU": activation == "gelu_tanh", "TILE": _TILE, "RANKS": ranks, "num_warps": 8}
     if not backward:
         return options
@@ -32,14 +27,16 @@ def launch_options(rank: int, activation: str, backward: bool) -> dict[str, Any]
 
 @torch.library.custom_op("shardtune::fused_gate", mutates_args=())
 def fused_gate(base: Tensor, low: Tensor, b: Tensor, activation: str) -> Tensor:
-    """activation(gate) * up, where these are the two halves of base + low @ b.T"""
+    """Returns activation(gate) * up, where these are the two halves of base + low @ b.T."""
+    from model.kernels import gate_triton
+
     tokens, rank = low.shape
     width = len(b) // 2
     out = base.new_empty(tokens, width)
     grid = math.ceil(tokens / _TILE), math.ceil(width / _TILE)
     inputs = base.contiguous(), low.contiguous(), b.contiguous()
     options = launch_options(rank, activation, backward=False)
-    _kernels().forward[grid](*inputs, out, tokens, width, rank, **options)
+    gate_triton.forward[grid](*inputs, out, tokens, width, rank, **options)
     return out
 
 
@@ -52,7 +49,9 @@ def _(base: Tensor, low: Tensor, b: Tensor, activation: str) -> Tensor:
 def _gradients(
     base: Tensor, low: Tensor, b: Tensor, grad: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
-    """Of `base` and `low`."""
+    """Returns the gradients of `base` and `low`."""
+    from model.kernels import gate_triton
+
     tokens, rank = low.shape
     width = len(b) // 2
     parts = math.ceil(width / (_TILE * _TILES_IN_BACKWARD))
@@ -61,7 +60,7 @@ def _gradients(
     grad_low_parts = low.new_empty(parts, tokens, rank, dtype=torch.float32)
     inputs = base.contiguous(), low.contiguous(), b.contiguous(), grad.contiguous()
     options = launch_options(rank, activation, backward=True)
-    launch = _kernels().backward[math.ceil(tokens / _TILE), parts]
+    launch = gate_triton.backward[math.ceil(tokens / _TILE), parts]
     launch(*inputs, grad_base, grad_low_parts, tokens, width, rank, **options)
     return grad_base, grad_low_parts.sum(0).to(low.dtype)
 

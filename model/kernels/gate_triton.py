@@ -21,7 +21,7 @@ def _store(matrix, stride, rows, columns, mask, values):
 
 
 @triton.jit
-def _openness(gate, IS_GELU: tl.constexpr):
+def _sigmoid(gate, IS_GELU: tl.constexpr):
     """Both activations are x * sigmoid(u(x)). Returns that sigmoid, and the slope of u."""
     if IS_GELU:
         u = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
@@ -42,13 +42,13 @@ def forward(
     ranks = tl.arange(0, RANKS)
     in_tile = (rows < tokens)[:, None] & (columns < width)[None, :]
     in_b = (columns < width)[:, None] & (ranks < rank)[None, :]
-    own_low = _load(low, rank, rows, ranks, (rows < tokens)[:, None] & (ranks < rank)[None, :])
-    gate = tl.dot(own_low, tl.trans(_load(b, rank, columns, ranks, in_b)))
-    up = tl.dot(own_low, tl.trans(_load(b, rank, width + columns, ranks, in_b)))
+    low_tile = _load(low, rank, rows, ranks, (rows < tokens)[:, None] & (ranks < rank)[None, :])
+    gate = tl.dot(low_tile, tl.trans(_load(b, rank, columns, ranks, in_b)))
+    up = tl.dot(low_tile, tl.trans(_load(b, rank, width + columns, ranks, in_b)))
     gate += _load(base, 2 * width, rows, columns, in_tile).to(tl.float32)
     up += _load(base, 2 * width, rows, width + columns, in_tile).to(tl.float32)
-    openness, _ = _openness(gate, IS_GELU)
-    _store(out, width, rows, columns, in_tile, gate * openness * up)
+    sigmoid, _ = _sigmoid(gate, IS_GELU)
+    _store(out, width, rows, columns, in_tile, gate * sigmoid * up)
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def backward(
     part = tl.program_id(1)
     ranks = tl.arange(0, RANKS)
     in_low = (rows < tokens)[:, None] & (ranks < rank)[None, :]
-    own_low = _load(low, rank, rows, ranks, in_low)
+    low_tile = _load(low, rank, rows, ranks, in_low)
     grad_low = tl.zeros((TILE, RANKS), tl.float32)
     for tile in range(TILES):
         columns = (part * TILES + tile) * TILE + tl.arange(0, TILE)
@@ -69,15 +69,15 @@ def backward(
         in_b = (columns < width)[:, None] & (ranks < rank)[None, :]
         gate_b = _load(b, rank, columns, ranks, in_b)
         up_b = _load(b, rank, width + columns, ranks, in_b)
-        gate = tl.dot(own_low, tl.trans(gate_b))
-        up = tl.dot(own_low, tl.trans(up_b))
+        gate = tl.dot(low_tile, tl.trans(gate_b))
+        up = tl.dot(low_tile, tl.trans(up_b))
         gate += _load(base, 2 * width, rows, columns, in_tile).to(tl.float32)
         up += _load(base, 2 * width, rows, width + columns, in_tile).to(tl.float32)
-        own_grad = _load(grad, width, rows, columns, in_tile).to(tl.float32)
+        grad_tile = _load(grad, width, rows, columns, in_tile).to(tl.float32)
 
-        openness, slope = _openness(gate, IS_GELU)
-        grad_gate = own_grad * up * openness * (1 + gate * (1 - openness) * slope)
-        grad_up = own_grad * gate * openness
+        sigmoid, slope = _sigmoid(gate, IS_GELU)
+        grad_gate = grad_tile * up * sigmoid * (1 + gate * (1 - sigmoid) * slope)
+        grad_up = grad_tile * gate * sigmoid
         _store(grad_base, 2 * width, rows, columns, in_tile, grad_gate)
         _store(grad_base, 2 * width, rows, width + columns, in_tile, grad_up)
         grad_low += tl.dot(grad_gate.to(gate_b.dtype), gate_b)

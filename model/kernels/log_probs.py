@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.device import KernelTraits
-from model.kernels.cpu import operators as native
+from model.kernels.cpu import operators as cpu_ops
 from model.kernels.matmul import matmul
 from model.ranks import ALONE, RankGroup
 from model.rows import Rows
@@ -31,7 +31,7 @@ class VocabularyShare:
 
     @property
     def largest(self) -> int:
-        """Only the last share may be smaller."""
+        """The number of rows on each rank. Only the last rank may have fewer."""
         return -(-self.vocab_size // self.ranks.size)
 
     @property
@@ -39,7 +39,7 @@ class VocabularyShare:
         return self.largest * self.ranks.rank
 
     def join(self, logits: Tensor) -> Tensor:
-        """(rows, own tokens) -> (rows, vocabulary)"""
+        """Gathers (rows, local tokens) into (rows, vocabulary). A collective."""
         if self.ranks.size == 1:
             return logits
         shares = self.ranks.stack(F.pad(logits, (0, self.largest - logits.shape[1])))
@@ -48,45 +48,48 @@ class VocabularyShare:
 
 @dataclass(frozen=True)
 class Head:
-    weight: Tensor  # (own tokens, dim)
+    """This rank's part of the LM head."""
+
+    weight: Tensor  # (local tokens, dim)
     share: VocabularyShare
     softcap: float | None = None
-    # Trained rows that stand in for the frozen weight's, and the tokens that they are of.
+    # Trained rows that replace the frozen weight's, and their token ids.
     rows: Tensor | None = None
     row_ids: Rows = Rows()
 
     @property
     def trained(self) -> Tensor:
-        """This is the tensor that takes the head's gradient, if any does."""
+        """The tensor that takes the head's gradient, if any does."""
         return self.weight if self.rows is None else self.rows
 
     def trained_columns(self, logits: Tensor) -> Tensor:
         return logits if self.rows is None else self.row_ids.select(logits, dim=1)
 
-    def stretches(self) -> list[Tensor]:
+    def parts(self) -> list[Tensor]:
+        """Returns the matrix in consecutive parts, frozen and trained by turns."""
         if self.rows is None:
             return [self.weight]
-        stretches = []
+        parts = []
         frozen_from = 0
         place = 0
         for span in self.row_ids.spans:
             size = span.stop - span.start
-            stretches += [self.weight[frozen_from : span.start], self.rows[place : place + size]]
+            parts += [self.weight[frozen_from : span.start], self.rows[place : place + size]]
             frozen_from = span.stop
             place += size
-        return [*stretches, self.weight[frozen_from:]]
+        return [*parts, self.weight[frozen_from:]]
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
-        """With any trained rows in their places, it is a copy."""
+        """Returns the head as one matrix, which is a copy if it has trained rows."""
         if self.rows is None:
             return self.weight.to(dtype)
-        return torch.cat([stretch.to(dtype) for stretch in self.stretches()])
+        return torch.cat([part.to(dtype) for part in self.parts()])
 
     def cast(self, dtype: torch.dtype) -> "Head":
         return Head(self.matrix(dtype), self.share, self.softcap)
 
     def rows_of(self, tokens: Tensor) -> Tensor:
-        """Counted from this rank's first."""
+        """Returns the rows of `tokens`, which are counted from this rank's first token."""
         frozen = F.embedding(tokens, self.weight)
         if self.rows is None:
             return frozen
@@ -96,44 +99,40 @@ class Head:
         return torch.where((places >= 0)[..., None], F.embedding(places.clamp_min(0), rows), frozen)
 
 
-@dataclass(frozen=True)
-class _Chunk:
-    rows: slice
-    log_probs: Tensor  # of its targets
-    # The probabilities, less one at the target: the gradient of minus each log-probability.
-    grad_logits: Tensor | None  # (rows, own tokens)
-
-
 def chunk_rows(traits: KernelTraits, columns: int) -> int:
     return max(traits.chunk_logits // columns, _MIN_CHUNK)
 
 
 def _chunks(
     hidden: Tensor, head: Head, tokens: Tensor, traits: KernelTraits, with_gradient: bool
-) -> Iterator[_Chunk]:
-    """`head.weight` has the dtype of `hidden` already."""
-    # The same on every share, as the collectives must be.
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    """Yields each chunk's rows, and its `_chunk`. `head` has the dtype of `hidden` already."""
+    # The size is the same on every rank, as the collectives must be.
     chunk_size = chunk_rows(traits, head.share.largest)
     for start in range(0, len(hidden), chunk_size):
         rows = slice(start, start + chunk_size)
-        yield _Chunk(rows, *_chunk(hidden[rows], head, tokens[rows], with_gradient))
+        yield rows, *_chunk(hidden[rows], head, tokens[rows], with_gradient)
 
 
 def _chunk(
     hidden: Tensor, head: Head, tokens: Tensor, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """A function of its own, so that its logits are freed before the next chunk's are formed."""
+    """Returns the targets' log-probabilities, and the gradient of their negatives for the logits.
+
+    That gradient is (rows, local tokens). The logits are freed on return, before the next chunk's
+    are formed. A collective of the tensor ranks.
+    """
     share = head.share
     columns = (tokens - share.first).clamp(0, len(head.weight) - 1)[:, None]
     is_held = (columns[:, 0] + share.first == tokens).float()
     logits = matmul(hidden, head.weight).float()
     if head.softcap:
         logits = logits.div_(head.softcap).tanh_().mul_(head.softcap)
-    own_log_probs = logits.log_softmax(-1)
-    own_target = logits.gather(1, columns)[:, 0]
-    own_log_sum = own_target - own_log_probs.gather(1, columns)[:, 0]
+    local_log_probs = logits.log_softmax(-1)
+    local_target = logits.gather(1, columns)[:, 0]
+    local_log_sum = local_target - local_log_probs.gather(1, columns)[:, 0]
 
-    shares = share.ranks.stack(torch.stack([own_log_sum, own_target * is_held]))
+    shares = share.ranks.stack(torch.stack([local_log_sum, local_target * is_held]))
     log_sums, targets = shares.unbind(1)
     peak = log_sums.amax(0)  # logsumexp itself has no Neuron kernel
     log_sum = peak + (log_sums - peak).exp().sum(0).log()
@@ -142,8 +141,8 @@ def _chunk(
         return log_probs, None
 
     if share.ranks.size > 1:
-        own_log_probs += (own_log_sum - log_sum)[:, None]
-    grad_logits = own_log_probs.exp_().scatter_add_(1, columns, -is_held[:, None])
+        local_log_probs += (local_log_sum - log_sum)[:, None]
+    grad_logits = local_log_probs.exp_().scatter_add_(1, columns, -is_held[:, None])
     if head.softcap:
         grad_logits *= 1 - logits.div_(head.softcap).square_()
     return log_probs, grad_logits.to(hidden.dtype)
@@ -171,10 +170,10 @@ class _ChunkedLogProbs(torch.autograd.Function):
         cast = head.cast(hidden.dtype)
         log_probs = []
         grad_rows = []
-        for chunk in _chunks(hidden, cast, tokens, traits, with_gradient=training):
-            log_probs.append(chunk.log_probs)
-            if chunk.grad_logits is not None:
-                grad_rows.append(-matmul(chunk.grad_logits, cast.weight.T).float())
+        for _, chunk, grad_logits in _chunks(hidden, cast, tokens, traits, with_gradient=training):
+            log_probs.append(chunk)
+            if grad_logits is not None:
+                grad_rows.append(-matmul(grad_logits, cast.weight.T).float())
         if training:
             ctx.dtype = hidden.dtype
             ctx.share = head.share
@@ -191,14 +190,14 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grad_hidden = (grad_rows * grad[:, None]).to(ctx.dtype)
         if not to_recompute:
             return grad_hidden, None, None, None, None, None
-        hidden, weight, rows, tokens = to_recompute
-        head = Head(weight, ctx.share, ctx.softcap, rows, ctx.row_ids)
+        hidden, weight, trained_rows, tokens = to_recompute
+        head = Head(weight, ctx.share, ctx.softcap, trained_rows, ctx.row_ids)
         cast = head.cast(hidden.dtype)
         grad_trained = torch.zeros_like(head.trained, dtype=torch.float32)
-        for chunk in _chunks(hidden, cast, tokens, ctx.traits, with_gradient=True):
-            assert chunk.grad_logits is not None
-            columns = head.trained_columns(chunk.grad_logits)
-            grad_trained += head_gradient(columns, hidden[chunk.rows], grad[chunk.rows])
+        for rows, _, grad_logits in _chunks(hidden, cast, tokens, ctx.traits, with_gradient=True):
+            assert grad_logits is not None
+            columns = head.trained_columns(grad_logits)
+            grad_trained += head_gradient(columns, hidden[rows], grad[rows])
         return grad_hidden, grad_trained.to(head.trained.dtype), None, None, None, None
 
 
@@ -219,14 +218,13 @@ class _TrainedHeadSum(torch.autograd.Function):
         log_probs = []
         grad_rows = []
         grad_weight = torch.zeros_like(trained, dtype=torch.float32)
-        for chunk in _chunks(hidden, cast, tokens, traits, with_gradient=True):
-            assert chunk.grad_logits is not None
-            own_target_weight = target_weight[chunk.rows]
-            log_probs.append(chunk.log_probs)
-            own_grad_rows = -matmul(chunk.grad_logits, cast.weight.T).float()
-            grad_rows.append(own_grad_rows * own_target_weight[:, None])
-            columns = head.trained_columns(chunk.grad_logits)
-            grad_weight += head_gradient(columns, hidden[chunk.rows], own_target_weight)
+        for rows, chunk, grad_logits in _chunks(hidden, cast, tokens, traits, with_gradient=True):
+            assert grad_logits is not None
+            log_probs.append(chunk)
+            grad_chunk = -matmul(grad_logits, cast.weight.T).float()
+            grad_rows.append(grad_chunk * target_weight[rows, None])
+            columns = head.trained_columns(grad_logits)
+            grad_weight += head_gradient(columns, hidden[rows], target_weight[rows])
         ctx.hidden_dtype = hidden.dtype
         ctx.weight_dtype = trained.dtype
         ctx.save_for_backward(torch.cat(grad_rows), grad_weight)
@@ -240,7 +238,7 @@ class _TrainedHeadSum(torch.autograd.Function):
 
 
 class _StreamedLogProbs(torch.autograd.Function):
-    """A stretch of the vocabulary at a time, with a running softmax as in flash attention.
+    """Reads the head a tile at a time, with a running softmax as in flash attention.
 
     A row's gradient is its target's row of the head, less the mean row under its probabilities.
     That difference needs fp32.
@@ -253,30 +251,29 @@ class _StreamedLogProbs(torch.autograd.Function):
         rows: Tensor | None,
         head: Head,
         tokens: Tensor,
-        chunk_logits: int,
+        traits: KernelTraits,
         training: bool,
     ) -> Tensor:
         peak = hidden.new_full((len(hidden), 1), -torch.inf)
         total = torch.zeros_like(peak)
         weighted_rows = torch.zeros_like(hidden)
-        stretch = min(max(chunk_logits // len(hidden), _MIN_CHUNK), _CACHED_ROWS)
-        for stored in (
-            own for part in head.stretches() if len(part) for own in part.split(stretch)
-        ):
-            table = stored if native.can_multiply(hidden, stored) else stored.float()
-            logits = matmul(hidden, table)
+        height = min(chunk_rows(traits, len(hidden)), _CACHED_ROWS)
+        tiles = [tile for part in head.parts() if len(part) for tile in part.split(height)]
+        for stored in tiles:
+            tile = stored if cpu_ops.can_multiply(hidden, stored) else stored.float()
+            logits = matmul(hidden, tile)
             new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
             fade = (peak - new_peak).exp_()  # brings the earlier sums to the new peak
             peak = new_peak
             exp_logits = logits.sub_(peak).exp_()
             total = total * fade + exp_logits.sum(1, keepdim=True)
             if training:
-                weighted_rows = matmul(exp_logits, table.T).addcmul_(weighted_rows, fade)
+                weighted_rows = matmul(exp_logits, tile.T).addcmul_(weighted_rows, fade)
         target_rows = head.rows_of(tokens).float()
         for_rows: tuple[Tensor, ...] = ()
         if rows is not None:
             for_rows = hidden, rows, head.row_ids.places(tokens), peak + total.log()
-        ctx.stretch = stretch
+        ctx.height = height
         ctx.save_for_backward(target_rows - weighted_rows / total, *for_rows)
         return (hidden * target_rows).sum(1) - peak[:, 0] - total[:, 0].log()
 
@@ -287,20 +284,19 @@ class _StreamedLogProbs(torch.autograd.Function):
         if for_rows:  # only the trained rows' logits are formed again
             hidden, rows, places, log_sum = for_rows
             scaled = hidden * grad[:, None]
-            by_stretch = [
-                -(hidden @ own.T).sub_(log_sum).exp_().T @ scaled for own in rows.split(ctx.stretch)
+            by_tile = [
+                -(hidden @ tile.T).sub_(log_sum).exp_().T @ scaled
+                for tile in rows.split(ctx.height)
             ]
             is_trained = places >= 0
-            grad_trained = torch.cat(by_stretch).index_add_(
-                0, places[is_trained], scaled[is_trained]
-            )
+            grad_trained = torch.cat(by_tile).index_add_(0, places[is_trained], scaled[is_trained])
         return grad_rows * grad[:, None], grad_trained, None, None, None, None
 
 
 def is_streamed(
     traits: KernelTraits, dtype: torch.dtype, trains: bool, softcap: float | None, ranks: int
 ) -> bool:
-    """Whether a head is read in stretches, and so never copied whole to the arithmetic's dtype."""
+    """Returns whether a head is read in tiles, and so never copied in full to the compute dtype."""
     is_plain = not trains and not softcap and ranks == 1
     return is_plain and traits.streams_head and dtype == torch.float32
 
@@ -311,18 +307,17 @@ def _streams(hidden: Tensor, head: Head, traits: KernelTraits) -> bool:
 
 
 def of_targets(hidden: Tensor, head: Head, tokens: Tensor, traits: KernelTraits) -> Tensor:
-    """The log-probability of each of `tokens`, given its row of `hidden`."""
+    """Returns the log-probability of each of `tokens`, given its row of `hidden`."""
     training = torch.is_grad_enabled()
     if _streams(hidden, head, traits):
-        return _StreamedLogProbs.apply(
-            hidden, head.rows, head, tokens, traits.chunk_logits, training
-        )
+        return _StreamedLogProbs.apply(hidden, head.rows, head, tokens, traits, training)
     return _ChunkedLogProbs.apply(hidden, head.trained, head, tokens, traits, training)
 
 
 def weighted_sum(
     hidden: Tensor, head: Head, tokens: Tensor, target_weight: Tensor, traits: KernelTraits
 ) -> Tensor:
+    """Returns the weighted sum of `of_targets`, without forming a trained head's logits twice."""
     trains = head.trained.requires_grad and torch.is_grad_enabled()
     if trains and not _streams(hidden, head, traits):
         return _TrainedHeadSum.apply(hidden, head.trained, head, tokens, target_weight, traits)

@@ -1,4 +1,4 @@
-"""The matrix product that every large projection goes through."""
+"""The matmul that every large projection goes through."""
 
 from pathlib import Path
 from typing import Any
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from model.kernels.compiling import save_inputs
-from model.kernels.cpu import operators as native
+from model.kernels.cpu import operators as cpu_ops
 
 # Below this many rows, setting a oneDNN kernel up costs more than it saves.
 _MIN_ROWS = 16
 
 
 def _onednn_is_faster() -> bool:
-    """PyTorch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors."""
+    """Returns whether this is an AMD processor with AVX-512, which PyTorch's MKL leaves unused."""
     if not torch.backends.mkldnn.is_available():
         return False
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
@@ -27,15 +27,15 @@ USE_ONEDNN = _onednn_is_faster()
 
 
 def _suits_onednn(x: Tensor) -> bool:
-    """Its operator takes only plain fp32 tensors in host memory, and refuses an empty sum."""
+    """Returns whether oneDNN takes `x`: a plain fp32 host tensor with a sum that isn't empty."""
     is_plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
     return is_plain and x.shape[0] >= _MIN_ROWS and x.shape[1] > 0
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T, outside autograd."""
-    if native.can_multiply(x, weight):
-        return native.products((x, weight))
+    """Returns x @ weight.T, outside autograd."""
+    if cpu_ops.can_multiply(x, weight):
+        return cpu_ops.sum_of_matmuls((x, weight))
     weight = weight.to(x.dtype)
     if USE_ONEDNN and not torch.compiler.is_compiling() and _suits_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
@@ -43,46 +43,46 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("shardtune::matmul_with_update", mutates_args=())
-def _onto_the_update(x: Tensor, weight: Tensor, low: Tensor, b: Tensor) -> Tensor:
-    """An operator of its own, since the compiler would add to a copy.
+def _matmul_onto_update(x: Tensor, weight: Tensor, low: Tensor, b: Tensor) -> Tensor:
+    """Adds in place, inside a custom operator, since the compiler would add to a copy.
 
-    The update comes first, so that reading it back hides behind the large product's arithmetic.
+    The update comes first, so that reading it back hides behind the large matmul's arithmetic.
     """
     return torch.mm(low, b.T).addmm_(x, weight.T)
 
 
-@_onto_the_update.register_fake
+@_matmul_onto_update.register_fake
 def _(x: Tensor, weight: Tensor, low: Tensor, b: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
 def matmul_with_update(x: Tensor, weight: Tensor, low: Tensor, b: Tensor) -> Tensor:
-    """x @ weight.T + low @ b.T, added in place, outside autograd."""
+    """Returns x @ weight.T + low @ b.T, added in place, outside autograd."""
     if torch.compiler.is_compiling():
-        return _onto_the_update(x, weight, low, b)
-    if native.can_multiply(x, weight) and native.can_multiply(low, b):
-        return native.products((x, weight), (low, b))
+        return _matmul_onto_update(x, weight, low, b)
+    if cpu_ops.can_multiply(x, weight) and cpu_ops.can_multiply(low, b):
+        return cpu_ops.sum_of_matmuls((x, weight), (low, b))
     return matmul(x, weight).addmm_(low, b.T)
 
 
-@torch.library.custom_op("shardtune::lone_linear", mutates_args=())
-def lone_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T, with gradients.
+@torch.library.custom_op("shardtune::opaque_linear", mutates_args=())
+def opaque_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Returns x @ weight.T, with gradients, as an operator that the compiler can't see into.
 
-    The compiler can't fold a sum into this product, which would copy the other term. The kernel
-    that reads both adds them instead.
+    Folding a later sum into the matmul would copy the other term. The kernel that reads both adds
+    them instead.
     """
     return torch.mm(x, weight.T)
 
 
-@lone_linear.register_fake
+@opaque_linear.register_fake
 def _(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     x, weight = ctx.saved_tensors
-    return lone_linear(grad, weight.T), grad.T @ x
+    return opaque_linear(grad, weight.T), grad.T @ x
 
 
-lone_linear.register_autograd(_backward, setup_context=save_inputs)
+opaque_linear.register_autograd(_backward, setup_context=save_inputs)

@@ -1,4 +1,4 @@
-"""Recurrent layers over a forest: each unbranched stretch starts from its parent's final state.
+"""Recurrent layers over a forest: each unbranched segment starts from its parent's final state.
 
 Tensors here are (1, tokens, ...), as the scans take them.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from model.kernels.cache import KeyValueCache
 
-# (the state before a stretch or None, the stretch of each input) -> (output, the state after it)
+# (the state before a segment or None, the segment of each input) -> (output, the state after it)
 Step = Callable[..., tuple[Tensor, Any]]
 
 
@@ -21,17 +21,17 @@ class Recurrence(Protocol):
 
 
 def _pieces(inputs: tuple[Tensor, ...], lengths: list[int]) -> list[tuple[Tensor, ...]]:
-    # Slices would each take a gradient of the whole tensor's size.
+    # Slices would each take a gradient of the full tensor's size.
     return list(zip(*(tensor.split(lengths, 1) for tensor in inputs), strict=True))
 
 
 class ForestRecurrence:
     def __init__(self, end: Tensor, positions: Tensor) -> None:
-        """From a batch on the host."""
-        # The tokens of an unbranched stretch have the same subtree after them.
+        """Finds the segments and their parents, from a micro-batch's tensors on the host."""
+        # The tokens of an unbranched segment have the same subtree after them.
         self.lengths: list[int] = end.unique_consecutive(return_counts=True)[1].tolist()
         self.parents: list[int | None] = []
-        ending_at_depth: dict[int, int] = {}  # the latest such stretch
+        ending_at_depth: dict[int, int] = {}  # the latest such segment
         depths = positions.tolist()
         start = 0
         for number, length in enumerate(self.lengths):
@@ -52,7 +52,7 @@ class ForestRecurrence:
 
 
 class CachedRecurrence:
-    """For a pass of generation. Layers are told apart by the order in which they call."""
+    """Carries states through generation. Layers are told apart by the order in which they call."""
 
     def __init__(self, cache: KeyValueCache) -> None:
         owners, lengths = cache.owners.unique_consecutive(return_counts=True)
@@ -66,7 +66,7 @@ class CachedRecurrence:
         outputs = []
         for owner, pieces in zip(self.owners, _pieces(inputs, self.lengths), strict=True):
             output, state = step(self.states.get((call, owner)), *pieces)
-            # A state may be a view, which would keep the whole pass's tensor alive.
+            # A state may be a view, which would keep the whole micro-batch's tensor alive.
             self.states[call, owner] = state.clone()
             outputs.append(output)
         return torch.cat(outputs, 1)

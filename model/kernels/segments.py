@@ -1,18 +1,15 @@
-"""The CPU's attention kernel.
+"""Attention on the CPU: cpu/attention.cpp where that has been compiled, or else two fallbacks.
 
-In depth-first order, the tokens that see an unbranched stretch of keys are that stretch and the
-subtree that follows it. That is the kernel's own causal rule. A token's results from its stretches
-are merged by their log-sums.
+A segment is an unbranched run of tokens. In depth-first order, the tokens that see its keys are the
+segment and the subtree after it, which is the causal rule of PyTorch's flash kernel. So the first
+fallback calls that kernel on each block of keys, and merges the results by their log-sums.
 
-It is cpu/attention.cpp where that has been compiled. Elsewhere subtrees.py does the work, unless
-there is a window or a soft cap. Then each token is multiplied with its ancestors in cache-sized
-tiles. A segment is an unbranched stretch of tokens: along the path from
-its root, attention is simply causal. The backward pass forms each tile's probabilities again.
+With a window or a soft cap, the second multiplies each segment with its ancestors in cache-sized
+tiles. Its backward pass forms each tile's probabilities again.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,23 +24,29 @@ from model.kernels.attention import (
     tokens_first,
 )
 from model.kernels.cpu import operators
-from model.kernels.cpu.operators import NativeAttention
+from model.kernels.cpu.operators import CpuAttention
 
-_MAX_KEYS = 512  # in a stretch: the kernel's own block
+_MAX_KEYS = 512  # in a block of keys, as in the flash kernel
+
+_TILE = 96
+_LATER = torch.full((_TILE, _TILE), -torch.inf, device="cpu").triu(1)[:, None]
+_TOO_OLD = torch.full((_TILE, _TILE), -torch.inf, device="cpu").tril()[:, None]
+
+
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 @dataclass(frozen=True)
-class Stretch:
+class _KeyBlock:
     keys: slice
     queries: slice
     is_root: bool
     is_causal: bool  # or it lies in the trunk, and its queries see all of it
 
 
-def unbranched(end: Tensor, first_query: int) -> Iterator[slice]:
-    """Such tokens have the same subtree after them, and so the same end."""
+def _unbranched(end: Tensor, first_query: int) -> Iterator[slice]:
+    """Yields the segments. The tokens of one have the same subtree after them, and the same end."""
     stops = end.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
     start = 0
     for stop in sorted({first_query, *stops} - {0}):
@@ -51,15 +54,15 @@ def unbranched(end: Tensor, first_query: int) -> Iterator[slice]:
         start = stop
 
 
-def stretches(end: Tensor, positions: Tensor, first_query: int) -> list[Stretch]:
+def _key_blocks(end: Tensor, positions: Tensor, first_query: int) -> list[_KeyBlock]:
     ends = end.numpy()
     depths = positions.numpy()
     found = []
-    for run in unbranched(end, first_query):
+    for run in _unbranched(end, first_query):
         for first in range(run.start, run.stop, _MAX_KEYS):
             keys = slice(first, min(first + _MAX_KEYS, run.stop))
             queries = slice(max(first - first_query, 0), int(ends[first]) - first_query)
-            found.append(Stretch(keys, queries, depths[first] == 0, first >= first_query))
+            found.append(_KeyBlock(keys, queries, depths[first] == 0, first >= first_query))
     return found
 
 
@@ -71,7 +74,7 @@ class _SubtreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        parts: list[Stretch],
+        parts: list[_KeyBlock],
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -84,14 +87,14 @@ class _SubtreeAttention(torch.autograd.Function):
             rows = part.queries
             inputs = _for_kernel(q[rows], k[part.keys], v[part.keys])
             results = _flash(*inputs, is_causal=part.is_causal, scale=scale)
-            own_out, own_log_sums = map(tokens_first, results)
+            part_out, part_log_sums = map(tokens_first, results)
             if part.is_root:
-                out[rows] = own_out
-                log_sums[rows] = own_log_sums
+                out[rows] = part_out
+                log_sums[rows] = part_log_sums
             else:
-                log_sums[rows] = torch.logaddexp(log_sums[rows], own_log_sums)
-                own_share = (own_log_sums - log_sums[rows]).exp_()
-                out[rows].lerp_(own_out, own_share[..., None])
+                log_sums[rows] = torch.logaddexp(log_sums[rows], part_log_sums)
+                share = (part_log_sums - log_sums[rows]).exp_()
+                out[rows].lerp_(part_out, share[..., None])
         if sinks is not None:
             log_sums = add_sinks(out, log_sums, sinks)
         out = out.to(q.dtype)
@@ -117,23 +120,12 @@ class _SubtreeAttention(torch.autograd.Function):
             values = v[part.keys].repeat_interleave(copies, 1)
             inputs = _for_kernel(grad[rows], q[rows], keys, values, out[rows], log_sums[rows])
             grads = _flash_backward(*inputs, 0.0, part.is_causal, scale=ctx.scale)
-            own_grad_q, own_grad_k, own_grad_v = map(tokens_first, grads)
-            grad_q[rows] += own_grad_q
-            grad_k[part.keys] = own_grad_k.unflatten(1, (-1, copies)).sum(2)
-            grad_v[part.keys] = own_grad_v.unflatten(1, (-1, copies)).sum(2)
+            part_grad_q, part_grad_k, part_grad_v = map(tokens_first, grads)
+            grad_q[rows] += part_grad_q
+            grad_k[part.keys] = part_grad_k.unflatten(1, (-1, copies)).sum(2)
+            grad_v[part.keys] = part_grad_v.unflatten(1, (-1, copies)).sum(2)
         grad_sinks = sinks_gradient(grad, out, log_sums, sinks)
         return None, grad_q.to(q.dtype), grad_k, grad_v, None, grad_sinks
-
-
-def attend_by_subtree(
-    parts: list[Stretch], q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None
-) -> Tensor:
-    return _SubtreeAttention.apply(parts, q, k, v, scale, sinks)
-
-
-_TILE = 96
-_LATER = torch.full((_TILE, _TILE), -torch.inf, device="cpu").triu(1)[:, None]
-_TOO_OLD = torch.full((_TILE, _TILE), -torch.inf, device="cpu").tril()[:, None]
 
 
 @dataclass(frozen=True)
@@ -143,14 +135,14 @@ class _Segment:
     depth: int  # how many of those lie above it
 
     def tiles(self, window: int | None) -> Iterator[tuple[slice, slice]]:
-        """Some of its own rows, and the stretch of the path that they see."""
+        """Yields each tile's rows within the segment, and the part of the path that they see."""
         for first in range(self.depth, len(self.path), _TILE):
             last = min(first + _TILE, len(self.path))
             oldest = max(first - window + 1, 0) if window else 0
             yield slice(first - self.depth, last - self.depth), slice(oldest, last)
 
     def along_path(self, x: Tensor) -> Tensor:
-        """Keys or values, as (key heads, path, head_dim)."""
+        """Returns the keys or values of the path, as (key heads, path, head_dim)."""
         return x.index_select(0, self.path).float().transpose(0, 1).contiguous()
 
 
@@ -158,7 +150,7 @@ def _segments(end: Tensor, positions: Tensor, first_query: int) -> list[_Segment
     depths = positions.numpy()
     segments = []
     path = torch.zeros(0, dtype=torch.long)
-    for run in unbranched(end, first_query):
+    for run in _unbranched(end, first_query):
         depth = int(depths[run.start])
         path = torch.cat([path[:depth], torch.arange(run.start, run.stop)])
         if run.start >= first_query:
@@ -168,7 +160,7 @@ def _segments(end: Tensor, positions: Tensor, first_query: int) -> list[_Segment
 
 
 def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
-    """(tokens, heads, head_dim) -> (key heads, tokens, group, head_dim)"""
+    """Turns (tokens, heads, head_dim) into (key heads, tokens, group, head_dim)."""
     return x.unflatten(1, (key_heads, -1)).transpose(0, 1).contiguous()
 
 
@@ -179,7 +171,7 @@ def _by_token(x: Tensor) -> Tensor:
 def _probabilities(
     q: Tensor, k: Tensor, window: int | None, softcap: float | None, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """And the slope of the soft cap. The queries are the last of the keys."""
+    """Returns a tile's softmax and the soft cap's slope. The queries are the last of the keys."""
     scores = q.flatten(1, 2) @ k.mT
     slope = None
     if softcap:
@@ -198,7 +190,7 @@ def _probabilities(
 
 
 class _TiledSegments(torch.autograd.Function):
-    """Keeps q, k and v once, however many segments share a prefix."""
+    """Saves q, k and v once, however many segments share a prefix."""
 
     @staticmethod
     def forward(
@@ -217,13 +209,13 @@ class _TiledSegments(torch.autograd.Function):
             queries = _by_key_head(q[segment.rows].float() * scale, k.shape[1])
             keys = segment.along_path(k)
             values = segment.along_path(v)
-            own_out = torch.empty_like(queries)
+            part_out = torch.empty_like(queries)
             for rows, seen in segment.tiles(window):
                 probabilities, _ = _probabilities(
                     queries[:, rows], keys[:, seen], window, softcap, sinks
                 )
-                own_out[:, rows].flatten(1, 2).copy_(probabilities @ values[:, seen])
-            out[segment.rows] = _by_token(own_out)
+                part_out[:, rows].flatten(1, 2).copy_(probabilities @ values[:, seen])
+            out[segment.rows] = _by_token(part_out)
         ctx.settings = segments, scale, window, softcap
         ctx.save_for_backward(q, k, v, sinks)
         return out
@@ -269,11 +261,12 @@ class _TiledSegments(torch.autograd.Function):
 
 class SegmentAttention(ForestAttention):
     def plan(self, window: int | None) -> Attend:
-        if operators.loaded:
-            return torch.compiler.disable(partial(self._natively, window))
-        segments = _segments(self.end, self.positions, self.first_query)
-        parts = stretches(self.end, self.positions, self.first_query)
-        window_cuts = bool(window and self.positions.numpy().max() >= window)
+        forest = self.end, self.positions
+        is_compiled = operators.loaded is not None
+        if not is_compiled:
+            segments = _segments(*forest, self.first_query)
+            parts = _key_blocks(*forest, self.first_query)
+            window_cuts = bool(window and self.positions.numpy().max() >= window)
 
         def attend(
             q: Tensor,
@@ -283,21 +276,10 @@ class SegmentAttention(ForestAttention):
             softcap: float | None,
             sinks: Tensor | None = None,
         ) -> Tensor:
+            if is_compiled:
+                return CpuAttention.apply(q, k, v, sinks, *forest, (window, scale, softcap))
             if window_cuts or softcap:
                 return _TiledSegments.apply(q, k, v, segments, scale, window, softcap, sinks)
-            return attend_by_subtree(parts, q, k, v, scale, sinks)
+            return _SubtreeAttention.apply(parts, q, k, v, scale, sinks)
 
         return torch.compiler.disable(attend)
-
-    def _natively(
-        self,
-        window: int | None,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float,
-        softcap: float | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        settings = window, scale, softcap
-        return NativeAttention.apply(q, k, v, sinks, self.end, self.positions, settings)

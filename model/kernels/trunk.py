@@ -1,7 +1,7 @@
-"""Lets a pass attend to a trunk that earlier passes computed, and sends them its gradients.
+"""Lets a micro-batch attend to a trunk that earlier ones computed, and sends them its gradients.
 
-Keys and values cross from pass to pass inside two operators that the compiler can't see into. So
-they work the same in a block that is compiled, recomputed or sharded, on any backbone.
+Keys and values cross between micro-batches inside two operators that the compiler can't see into.
+So they work the same in a block that is compiled, recomputed or sharded, on any backbone.
 """
 
 import itertools
@@ -17,19 +17,19 @@ from model.kernels.attention import Attend, ForestAttention
 from model.kernels.compiling import may_vary
 
 _numbers = itertools.count()
-# Operators take only tensors, so they find a pass by its number.
-_passes: "WeakValueDictionary[int, TrunkAttention]" = WeakValueDictionary()
+# Operators take only tensors, so they find a micro-batch by its number.
+_micro_batches: "WeakValueDictionary[int, TrunkAttention]" = WeakValueDictionary()
 
 
 def slot(number: int) -> Tensor:
-    """Tells the layers apart. As a tensor, it lets them share a compiled graph."""
+    """Returns a layer's number as a tensor, which lets the layers share a compiled graph."""
     return torch.tensor([number], device="cpu")
 
 
 @dataclass(frozen=True)
 class BehindTrunk:
     inner: Attend
-    ticket: Tensor  # the pass's number, once for each key that it attends to
+    ticket: Tensor  # the micro-batch's number, once for each key that it attends to
     slot: Tensor
 
     def __call__(
@@ -41,30 +41,30 @@ class BehindTrunk:
         softcap: float | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        k, v = _join(k, v, self.ticket, self.slot)
+        k, v = _prepend_trunk(k, v, self.ticket, self.slot)
         return self.inner(q, k, v, scale, softcap, sinks)
 
 
 class TrunkAttention:
-    """One pass's. It must live until that pass has run backward."""
+    """The attention of one micro-batch. It must live until that has run backward."""
 
     def __init__(
         self, kernel: ForestAttention, parent: "TrunkAttention | None", kept_tokens: int
     ) -> None:
         self.kernel = kernel
         self.parent = parent
-        self.kept_tokens = kept_tokens  # its first so many, for the passes that branch from it
+        self.kept_tokens = kept_tokens  # how many of its first tokens are a trunk for later ones
         self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, by slot
         self.gradients: dict[int, tuple[Tensor, Tensor]] = {}  # of those, from the branches
         number = next(_numbers)
         self.ticket = may_vary(torch.full((len(kernel.end),), number, device="cpu"), 0)
-        _passes[number] = self
+        _micro_batches[number] = self
 
     def attend(self, layer: int, window: int | None) -> Attend:
         return BehindTrunk(self.kernel.attend(layer, window), self.ticket, slot(layer))
 
     def _above(self) -> Iterator[tuple["TrunkAttention", slice]]:
-        """Each earlier pass that this one sees, with the place of its keys among this one's."""
+        """Yields each earlier micro-batch that this one sees, and where its keys go."""
         padding = self.kernel.first_query - self.kernel.depth
         below = self
         while below.kernel.depth:
@@ -73,32 +73,33 @@ class TrunkAttention:
             yield above, slice(padding + above.kernel.depth, padding + below.kernel.depth)
             below = above
 
-    def join(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def prepend_trunk(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the trunk's keys and values followed by these, and keeps some for branches."""
         if self.kept_tokens and layer not in self.kept:  # a recomputed block comes here again
             self.kept[layer] = k[: self.kept_tokens].clone(), v[: self.kept_tokens].clone()
         first = self.kernel.first_query
-        joined = []
-        for which, own in enumerate((k, v)):
-            whole = own.new_empty(first + len(own), *own.shape[1:])
-            whole[: first - self.kernel.depth] = 0
+        results = []
+        for which, new in enumerate((k, v)):
+            full = new.new_empty(first + len(new), *new.shape[1:])
+            full[: first - self.kernel.depth] = 0
             for above, rows in self._above():
-                whole[rows] = above.kept[layer][which][: rows.stop - rows.start]
-            whole[first:] = own
-            joined.append(whole)
-        return joined[0], joined[1]
+                full[rows] = above.kept[layer][which][: rows.stop - rows.start]
+            full[first:] = new
+            results.append(full)
+        return results[0], results[1]
 
-    def part(self, layer: int, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives the trunk its part of the gradients, and adds the branches' to this pass's own."""
+    def split_gradients(self, layer: int, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, Tensor]:
+        """Sends the trunk its gradients, and returns the rest with the branches' added."""
         from_branches = self.gradients.pop(layer, None)
-        parted = []
-        for which, whole in enumerate((grad_k, grad_v)):
+        results = []
+        for which, full in enumerate((grad_k, grad_v)):
             for above, rows in self._above():
-                above.gradients_of(layer)[which][: rows.stop - rows.start] += whole[rows]
-            own = whole[self.kernel.first_query :].clone(memory_format=torch.contiguous_format)
+                above.gradients_of(layer)[which][: rows.stop - rows.start] += full[rows]
+            grad = full[self.kernel.first_query :].clone(memory_format=torch.contiguous_format)
             if from_branches is not None:
-                own[: self.kept_tokens] += from_branches[which]
-            parted.append(own)
-        return parted[0], parted[1]
+                grad[: self.kept_tokens] += from_branches[which]
+            results.append(grad)
+        return results[0], results[1]
 
     def gradients_of(self, layer: int) -> tuple[Tensor, Tensor]:
         if layer not in self.gradients:
@@ -107,25 +108,25 @@ class TrunkAttention:
         return self.gradients[layer]
 
 
-@torch.library.custom_op("shardtune::join_trunk", mutates_args=())
-def _join(k: Tensor, v: Tensor, ticket: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
-    return _passes[int(ticket[0])].join(int(slot), k, v)
+@torch.library.custom_op("shardtune::prepend_trunk", mutates_args=())
+def _prepend_trunk(k: Tensor, v: Tensor, ticket: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
+    return _micro_batches[int(ticket[0])].prepend_trunk(int(slot), k, v)
 
 
-@_join.register_fake
+@_prepend_trunk.register_fake
 def _(k: Tensor, v: Tensor, ticket: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
     keys = ticket.shape[0]
     return k.new_empty(keys, *k.shape[1:]), v.new_empty(keys, *v.shape[1:])
 
 
-@torch.library.custom_op("shardtune::part_from_trunk", mutates_args=())
-def _part(
+@torch.library.custom_op("shardtune::prepend_trunk_backward", mutates_args=())
+def _split_gradients(
     grad_k: Tensor, grad_v: Tensor, ticket: Tensor, slot: Tensor, tokens: int
 ) -> tuple[Tensor, Tensor]:
-    return _passes[int(ticket[0])].part(int(slot), grad_k, grad_v)
+    return _micro_batches[int(ticket[0])].split_gradients(int(slot), grad_k, grad_v)
 
 
-@_part.register_fake
+@_split_gradients.register_fake
 def _(k: Tensor, v: Tensor, ticket: Tensor, slot: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     return k.new_empty(tokens, *k.shape[1:]), v.new_empty(tokens, *v.shape[1:])
 
@@ -137,7 +138,7 @@ def _keep_ticket(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
 
 
 def _backward(ctx: Any, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
-    return *_part(grad_k, grad_v, *ctx.saved_tensors, ctx.tokens), None, None
+    return *_split_gradients(grad_k, grad_v, *ctx.saved_tensors, ctx.tokens), None, None
 
 
-_join.register_autograd(_backward, setup_context=_keep_ticket)
+_prepend_trunk.register_autograd(_backward, setup_context=_keep_ticket)

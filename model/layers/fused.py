@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from model.kernels.fused_gate import ACTIVATIONS, LARGEST_RANK, fused_gate
-from model.kernels.matmul import lone_linear
+from model.kernels.matmul import opaque_linear
 from model.layers.adapter import Adapter, Update, block_diagonal
 from model.layers.gate import Activation, gated_halves
 from model.layers.linear import Joiner, Linear
@@ -51,5 +51,5 @@ class FusedLinear(Linear):
             update = self._update(x.dtype)
             if update is not None:
                 base = frozen_product(x, self.packed_weight, self.in_fp8)
-                return fused_gate(base, lone_linear(x, update.a), update.b, activation)
+                return fused_gate(base, opaque_linear(x, update.a), update.b, activation)
         return gated_halves(self(x), activation)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.kernels.compiling import unaliased
-from model.kernels.cpu.operators import NativeGate, takes_gate
+from model.kernels.cpu.operators import CpuGate, takes_gate
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 _GELU_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
@@ -17,12 +17,6 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     if activation == "silu":
         return F.silu(x)
     return F.gelu(x, approximate=_GELU_APPROXIMATIONS[activation])
-
-
-def _activate_backward(grad: Tensor, x: Tensor, activation: Activation) -> Tensor:
-    if activation == "silu":
-        return torch.ops.aten.silu_backward(grad, x)
-    return torch.ops.aten.gelu_backward(grad, x, approximate=_GELU_APPROXIMATIONS[activation])
 
 
 class _Gate(torch.autograd.Function):
@@ -37,19 +31,22 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        grad_gate = _activate_backward(grad, gate, ctx.activation).mul_(up)
-        grad_up = activate(gate, ctx.activation).mul_(grad)
-        return grad_gate, grad_up, None
+        if ctx.activation == "silu":
+            grad_gate = torch.ops.aten.silu_backward(grad, gate)
+        else:
+            approximate = _GELU_APPROXIMATIONS[ctx.activation]
+            grad_gate = torch.ops.aten.gelu_backward(grad, gate, approximate=approximate)
+        return grad_gate.mul_(up), activate(gate, ctx.activation).mul_(grad), None
 
 
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    """activation(gate) * up"""
+    """Returns activation(gate) * up."""
     return _Gate.apply(gate, up, activation)
 
 
 def gated_halves(halves: Tensor, activation: Activation) -> Tensor:
-    """Of a gate and what it multiplies, side by side."""
+    """Returns activation(gate) * up, where `halves` is (tokens, 2 x width) and holds both."""
     if takes_gate(halves, activation):
-        return NativeGate.apply(halves, activation)
+        return CpuGate.apply(halves, activation)
     gate, up = halves.chunk(2, 1)
     return gated(gate, up, activation)

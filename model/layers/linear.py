@@ -50,7 +50,7 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
         self.scales: nn.Parameter | None = None
         self.quantization: str | None = None
-        self.in_fp8 = False  # its device has FP8 products
+        self.in_fp8 = False  # its device has FP8 matmuls
         self.lora: Adapter | None = None
 
     def store_quantized(self, kind: str, dtype: torch.dtype, in_fp8: bool) -> None:
@@ -68,7 +68,7 @@ class Linear(nn.Module):
         )
 
     def take_weights(self, parts: Sequence["Linear"], fuser: "Joiner") -> None:
-        """Holds theirs, one below the other."""
+        """Makes empty parameters that hold those of `parts`, one below the other."""
         self.quantization = parts[0].quantization
         self.in_fp8 = parts[0].in_fp8
         for name, _ in parts[0].named_parameters(recurse=False):
@@ -105,21 +105,21 @@ class Joiner:
         for linear in linears:
             assert linear.projection
             if linear.lora and linear.lora.args.dropout:
-                return False  # each adapter drops inputs of its own
+                return False  # each adapter drops inputs of its parameters
             heads = linear.projection.heads
             if heads is not None and heads < self.tensor_ranks:
-                return False  # every rank holds it whole, and only a share of the others
-            own = linear.named_parameters(recurse=False)
-            layouts.add(tuple((name, parameter.dtype) for name, parameter in own))
+                return False  # it is replicated on the tensor ranks, and the others are sharded
+            parameters = linear.named_parameters(recurse=False)
+            layouts.add(tuple((name, parameter.dtype) for name, parameter in parameters))
         return len(layouts) == 1
 
     def concatenated(self, owners: Sequence[nn.Module | None], name: str) -> nn.Parameter:
         parts = [getattr(owner, name) for owner in owners]
         first = parts[0]
         empty = first.new_empty(sum(len(part) for part in parts), *first.shape[1:])
-        whole = nn.Parameter(empty, first.requires_grad)
-        self.parts[whole] = parts
-        return whole
+        fused = nn.Parameter(empty, first.requires_grad)
+        self.parts[fused] = parts
+        return fused
 
 
 def projections(network: nn.Module) -> dict[str, Linear]:

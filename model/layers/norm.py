@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.kernels.compiling import unaliased
-from model.kernels.cpu.operators import NativeRmsNorm, takes_norm
+from model.kernels.cpu.operators import CpuRmsNorm, takes_norm
 
 NormKind = Literal["rms", "rms_plus_one", "layer"]
 
 
 class _RmsNorm(torch.autograd.Function):
-    """Keeps the input and one number a row, where autograd would keep two more copies."""
+    """Saves the input and one number for each row, where autograd would save two more copies."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -38,7 +38,7 @@ class _RmsNorm(torch.autograd.Function):
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     if takes_norm(x, gain):
-        return NativeRmsNorm.apply(x, gain, eps)
+        return CpuRmsNorm.apply(x, gain, eps)
     return _RmsNorm.apply(x, gain, eps)
 
 

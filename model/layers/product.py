@@ -1,8 +1,4 @@
-"""The product with a frozen weight, alone or with its adapter, and a backward pass to match.
-
-The other factor is rounded to e4m3 too, with a scale for each token, so that no token's result
-depends on another's.
-"""
+"""Matmuls with a frozen, perhaps quantised weight, alone or with a LoRA update."""
 
 from typing import Any
 
@@ -10,23 +6,26 @@ import torch
 from torch import Tensor
 
 from model.kernels.compiling import unaliased
-from model.kernels.cpu import operators as native
+from model.kernels.cpu import operators as cpu_ops
 from model.kernels.experts import grouped_matmul
-from model.kernels.matmul import lone_linear, matmul, matmul_with_update
+from model.kernels.matmul import matmul, matmul_with_update, opaque_linear
 from model.layers.quantize import E4M3_LARGEST, Weight, dense
 
 _ALIGNMENT = 16  # of the weight's two widths
 
 
 def _suits_fp8(x: Tensor, weight: Weight) -> bool:
-    """The product with a scale for each row gives only bfloat16."""
+    """Returns whether `_scaled_mm` takes these. With row-wise scales it gives only bfloat16."""
     rows, columns = weight.values.shape
     is_aligned = rows % _ALIGNMENT == 0 and columns % _ALIGNMENT == 0
     return weight.kind == "fp8" and x.dtype == torch.bfloat16 and is_aligned
 
 
-def _matmul(x: Tensor, codes: Tensor, code_scales: Tensor, fast_sums: bool) -> Tensor:
-    """x @ (codes * code_scales).T, from float32 to bfloat16."""
+def _fp8_matmul(x: Tensor, codes: Tensor, code_scales: Tensor, fast_sums: bool) -> Tensor:
+    """Returns x @ (codes * code_scales).T in bfloat16, for a float32 `x`.
+
+    `x` is rounded to e4m3 with a scale for each token, so no token's result depends on another's.
+    """
     scales = (x.abs().amax(1, keepdim=True) * (1 / E4M3_LARGEST)).clamp_min(1e-30)
     rounded = (x / scales).clamp(-E4M3_LARGEST, E4M3_LARGEST).to(torch.float8_e4m3fn)
     return torch._scaled_mm(
@@ -45,25 +44,25 @@ class _Fp8Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
         ctx.save_for_backward(codes, scales)
-        return unaliased(_matmul(x.float(), codes, scales, fast_sums=True))
+        return unaliased(_fp8_matmul(x.float(), codes, scales, fast_sums=True))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         codes, scales = ctx.saved_tensors
         # The weight's scales now lie along the sum, so the gradient takes them first.
         ones = scales.new_ones(codes.shape[1])
-        return _matmul(grad.float() * scales.T, codes.T, ones, fast_sums=False), None, None
+        return _fp8_matmul(grad.float() * scales.T, codes.T, ones, fast_sums=False), None, None
 
 
 def _matrix(weight: Weight, x: Tensor) -> Tensor:
-    """To multiply x by. The CPU's own kernel widens a weight as it reads it."""
-    if weight.kind is None and native.can_multiply(x, weight.values):
+    """Returns the weight in a form to multiply `x` by. The CPU's kernel casts as it reads."""
+    if weight.kind is None and cpu_ops.can_multiply(x, weight.values):
         return weight.values
     return dense(weight, x.dtype)
 
 
 class _FrozenMatmul(torch.autograd.Function):
-    """x W^T. It keeps W only as it is held, and x not at all."""
+    """Computes x W^T. It saves W only in its packed form, and x not at all."""
 
     @staticmethod
     def forward(
@@ -81,7 +80,7 @@ class _FrozenMatmul(torch.autograd.Function):
 
 
 class _LoraMatmul(torch.autograd.Function):
-    """x W^T + x A^T B^T. It keeps W only as it is held."""
+    """Computes x W^T + x A^T B^T. It saves W only in its packed form."""
 
     @staticmethod
     def forward(
@@ -140,16 +139,16 @@ class _FrozenGroupedMatmul(torch.autograd.Function):
 
 
 def frozen_product(x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
-    """With `in_fp8`, the device has FP8 products."""
+    """Returns x W^T: (tokens, in) -> (tokens, out). `in_fp8` says the device has FP8 matmuls."""
     if in_fp8 and _suits_fp8(x, weight):
         return _Fp8Matmul.apply(x, weight.values, weight.scales)
     return _FrozenMatmul.apply(x, weight.values, weight.scales, weight.kind)
 
 
 def lora_matmul(x: Tensor, weight: Weight, a: Tensor, b: Tensor, in_fp8: bool = False) -> Tensor:
-    """`a` and `b` have the dtype of `x`, and `b` has the adapter's scaling in it."""
+    """Returns x W^T + x A^T B^T. `a` and `b` have the dtype of `x`, and `b` has the scaling."""
     if in_fp8 and _suits_fp8(x, weight):
-        return frozen_product(x, weight, in_fp8) + lone_linear(lone_linear(x, a), b)
+        return frozen_product(x, weight, in_fp8) + opaque_linear(opaque_linear(x, a), b)
     return _LoraMatmul.apply(x, a, b, weight.values, weight.scales, weight.kind)
 
 

@@ -14,14 +14,12 @@ E4M3_LARGEST = 448.0
 # The sixteen levels of NormalFloat-4 (Dettmers et al., 2023).
 _NF4_LEVELS = (-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0,
                0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1.0)  # fmt: skip
-_NF4_PAIRS = torch.cartesian_prod(
-    torch.tensor(_NF4_LEVELS, device="cpu"), torch.tensor(_NF4_LEVELS, device="cpu")
-)
+_NF4_PAIRS = torch.cartesian_prod(*torch.tensor([_NF4_LEVELS, _NF4_LEVELS], device="cpu"))
 _pairs_by_device: dict[torch.device, Tensor] = {}
 
 
 class Weight(NamedTuple):
-    """A matrix as it is held."""
+    """A matrix in its packed form: plain values, or quantised codes with their scales."""
 
     values: Tensor  # its codes, if it is quantised
     scales: Tensor | None = None
@@ -33,29 +31,29 @@ class Weight(NamedTuple):
 
 
 def prepare_device(device: torch.device) -> None:
-    """Puts the NF4 table on the device once, so that no step has to."""
+    """Copies the NF4 levels to the device once, so that no step has to."""
     pairs = _NF4_PAIRS.to(device)
     _pairs_by_device[pairs.device] = pairs  # which has an index, where `device` may not
 
 
 def empty_codes(kind: str, rows: int, columns: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`dtype` is the arithmetic's."""
-    # A card that needs float16 can't compile a kernel that reads bfloat16.
+    """Returns empty codes and scales for a (rows, columns) weight. `dtype` is the compute dtype."""
+    # A GPU that needs float16 can't compile a kernel that reads bfloat16.
     scales_dtype = torch.float32 if dtype == torch.float16 else torch.bfloat16
     if kind == "nf4":
         scales = torch.empty(rows, columns // NF4_BLOCK, dtype=scales_dtype)
         return torch.empty(rows, columns // 2, dtype=torch.uint8), scales
-    # FP8's bits are held as integers, which every card and every collective takes.
+    # FP8's bits are held as integers, which every GPU and every collective takes.
     return torch.empty(rows, columns, dtype=torch.int8), torch.empty(rows, 1, dtype=scales_dtype)
 
 
 def _row_scales(matrix: Tensor, largest_code: float) -> Tensor:
-    # A product rounds alike on every device, which merging on the CPU relies on.
+    # A multiplication rounds alike on every device, which merging on the CPU relies on.
     return (matrix.abs().amax(1, keepdim=True) * (1 / largest_code)).bfloat16().clamp_min(1e-30)
 
 
 def quantize(kind: str, matrix: Tensor) -> Weight:
-    """Rows are independent, so any slice of rows gives the same codes."""
+    """Returns the codes and scales. Rows are independent, so any slice gives the same codes."""
     matrix = matrix.float()
     if kind == "int8":
         scales = _row_scales(matrix, 127)
@@ -73,7 +71,7 @@ def quantize(kind: str, matrix: Tensor) -> Weight:
 
 
 def _e4m3_over_256(codes: Tensor) -> Tensor:
-    """Exactly, and without the FP8 type, which older cards can't compile.
+    """Returns the values over 256, exactly and without the FP8 type, which older GPUs lack.
 
     The sign, exponent and mantissa move to their places in a float16, whose bias is 8 more.
     """
@@ -82,7 +80,7 @@ def _e4m3_over_256(codes: Tensor) -> Tensor:
 
 
 def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """The weight as `dtype`, however it is held."""
+    """Returns the weight as a plain matrix of `dtype`, dequantised if need be."""
     values, scales, kind = weight
     if scales is None:
         return values.to(dtype)

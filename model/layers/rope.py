@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from model.kernels.cpu import operators
-from model.kernels.cpu.operators import NativeRotation
+from model.kernels.cpu.operators import CpuRotation
 
 Rotation = tuple[Tensor, Tensor]  # cosines, and sines with their signs
 
@@ -27,7 +27,7 @@ class Rope:
 
 
 def _pair_that_turns(rope: Rope, head_dim: int, turns: float) -> float:
-    """The pair of channels that turns this often over the original length."""
+    """Returns the index of the pair of channels that turns this often over the original length."""
     positions_a_radian = rope.original_length / (turns * 2 * math.pi)
     return head_dim * math.log(positions_a_radian) / (2 * math.log(rope.theta))
 
@@ -44,17 +44,13 @@ def _yarn_ramp(rope: Rope, head_dim: int, pairs: Tensor) -> Tensor:
     return ((pairs - first) / width).clamp(0, 1)
 
 
-def _llama3_ramp(rope: Rope, plain: Tensor) -> Tensor:
-    turns = plain * rope.original_length / (2 * math.pi)
-    return 1 - ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
-
-
 def frequencies(rope: Rope, head_dim: int, device: torch.device | None = None) -> Tensor:
     pairs = torch.arange(head_dim // 2, device=device, dtype=torch.float32)
     plain = 1.0 / rope.theta ** (2 * pairs / head_dim)
     stretched = plain / rope.factor
     if rope.kind == "llama3":
-        ramp = _llama3_ramp(rope, plain)
+        turns = plain * rope.original_length / (2 * math.pi)
+        ramp = 1 - ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
     elif rope.kind == "yarn":
         ramp = _yarn_ramp(rope, head_dim, pairs)
     else:
@@ -70,8 +66,9 @@ def rotation(rope: Rope, head_dim: int, positions: Tensor, dtype: torch.dtype) -
 
 
 def rotate(x: Tensor, by: Rotation) -> Tensor:
+    """Applies RoPE to (tokens, heads, head_dim)."""
     cos, signed_sin = by
     if operators.can_take(x, cos):
-        return NativeRotation.apply(x, cos, signed_sin)
+        return CpuRotation.apply(x, cos, signed_sin)
     partners = x.roll(x.shape[-1] // 2, -1)
     return torch.addcmul(x * cos, partners, signed_sin)

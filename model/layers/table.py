@@ -1,4 +1,4 @@
-"""One row a token: the embedding, the head, or both when they are tied."""
+"""The input embedding and the LM head, which each have a row for every token."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from model.rows import Rows
 
 
 class TrainedRows(nn.Module):
-    """Trainable rows that stand in for some rows of a frozen table."""
+    """Trainable rows that replace some rows of a frozen embedding or head."""
 
     def __init__(self, rows: Rows, dim: int) -> None:
         super().__init__()
@@ -18,6 +18,8 @@ class TrainedRows(nn.Module):
 
 
 class Table(nn.Module):
+    """The input embedding, the LM head, or both where they are tied."""
+
     def __init__(self, vocab_size: int, dim: int, tensor_ranks: RankGroup = ALONE) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocab_size, dim))
@@ -28,14 +30,14 @@ class Table(nn.Module):
         self.rows = TrainedRows(rows, self.weight.shape[1])
 
     def as_head(self, softcap: float | None = None) -> Head:
-        """This rank's rows."""
+        """Returns this rank's rows as an LM head."""
         if self.rows is None:
             return Head(self.weight, self.share, softcap)
         first = self.share.first
-        own = self.rows.ids.within(first, first + len(self.weight))
+        local = self.rows.ids.within(first, first + len(self.weight))
         skipped = len(self.rows.ids.within(0, first))
-        trained = self.rows.weight[skipped : skipped + len(own)]
-        return Head(self.weight, self.share, softcap, trained, own)
+        trained = self.rows.weight[skipped : skipped + len(local)]
+        return Head(self.weight, self.share, softcap, trained, local)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.as_head().rows_of(tokens)

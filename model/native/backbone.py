@@ -4,13 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from model.backbone import AttentionShape, Backbone, BlockCost, BuildOptions
+from model.backbone import MINIATURE_VOCABULARY, AttentionShape, Backbone, BlockCost, BuildOptions
 from model.lora import LoraArgs
 from model.native.args import ModelArgs
 from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 from model.native.transformer import Transformer
-
-_MINIATURE_VOCABULARY = 256
 
 
 class NativeBackbone(Backbone):
@@ -52,26 +50,26 @@ class NativeBackbone(Backbone):
             hidden_dim = feed_forwards * experts.hidden_dim
 
         # Tensor ranks split the norms' inputs, and all between a column and a row split.
-        split = norms * args.dim + attention_dim + matrices * hidden_dim
-        whole = 2 * args.dim  # the norms' outputs
+        sharded = norms * args.dim + attention_dim + matrices * hidden_dim
+        replicated = 2 * args.dim  # the norms' outputs
         if args.qk_norm:
-            split += q_dim + kv_dim
+            sharded += q_dim + kv_dim
         if experts:
-            whole += 2 * feed_forwards * args.dim  # each expert's input and output
+            replicated += 2 * feed_forwards * args.dim  # each expert's input and output
         if lora:
             adapters = 4 + 3 * feed_forwards  # in attention, and at most in the feed-forwards
-            whole += adapters * lora.rank
+            replicated += adapters * lora.rank
         if lora and lora.dropout:
             # Each adapter keeps its own dropped input and the mask, in place of a norm's output.
             adapters_on_norms = 3 + 2 * feed_forwards  # all but the output projections
-            whole += (2 * adapters_on_norms - 2) * args.dim
-            split += hidden_dim + q_dim
+            replicated += (2 * adapters_on_norms - 2) * args.dim
+            sharded += hidden_dim + q_dim
         if lora and lora.dora:  # each projection's output, before its gain
-            split += q_dim + 2 * kv_dim + 2 * hidden_dim
-            whole += 2 * args.dim
+            sharded += q_dim + 2 * kv_dim + 2 * hidden_dim
+            replicated += 2 * args.dim
 
         multiply_adds = args.dim * (attention_dim + matrices * hidden_dim)
-        return BlockCost(multiply_adds, kept_split=split, kept_whole=whole)
+        return BlockCost(multiply_adds, kept_split=sharded, kept_whole=replicated)
 
     @property
     def target_names(self) -> list[str]:
@@ -99,7 +97,7 @@ class NativeBackbone(Backbone):
         return None
 
     def miniature(self) -> "NativeBackbone":
-        """Blocks keep their real widths, so that they compile to the kernels that will train."""
+        """Keeps the blocks' real widths, so that they compile to the kernels that will train."""
         args = self.args
         one_of_each = {(args.window(n), args.experts_of(n)): n for n in range(args.n_layers)}
         # The first block compiles apart, since its input needs no gradient.
@@ -112,7 +110,7 @@ class NativeBackbone(Backbone):
         small = replace(
             args,
             n_layers=len(layers),
-            vocab_size=_MINIATURE_VOCABULARY,
+            vocab_size=MINIATURE_VOCABULARY,
             windows=tuple(args.window(layer) for layer in layers),
             experts=experts,
         )

@@ -25,8 +25,6 @@ TARGET_NAMES: dict[str, tuple[str, ...]] = {
 
 
 def resolve_targets(names: Iterable[str]) -> tuple[str, ...]:
-    """The projections that these TARGET_NAMES stand for, each once and in a block's order."""
-    chosen: set[str] = set()
-    for name in names:
-        chosen.update(TARGET_NAMES[name])
+    """Returns the projections that these TARGET_NAMES mean, each once and in a block's order."""
+    chosen = {projection for name in names for projection in TARGET_NAMES[name]}
     return tuple(projection for projection in PROJECTIONS if projection in chosen)

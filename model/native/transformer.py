@@ -87,7 +87,7 @@ class Block(nn.Module):
         self.post_ffn_norm = _norm(args) if is_sandwich else nn.Identity()
 
     def forward(self, x: Tensor, rope: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
-        """With `rows`, only those rows of the output are computed."""
+        """Takes and returns (tokens, dim). With `rows`, it computes only those of the output."""
         attended = self.attention(self.attention_norm(x), rope, attend, rows)
         attended = self.post_attention_norm(attended)
         if rows is not None:
@@ -150,9 +150,9 @@ class Transformer(Network):
         return {int(layer): block for layer, block in self.layers.items()}
 
     def head(self) -> Head:
-        table = self.output or self.tok_embeddings
-        assert table is not None
-        return table.as_head(self.args.logit_softcap)
+        embedding = self.output or self.tok_embeddings
+        assert embedding is not None
+        return embedding.as_head(self.args.logit_softcap)
 
     def _typed_blocks(self) -> list[Block]:
         return [cast(Block, block) for block in self.layers.values()]

@@ -1,4 +1,4 @@
-"""Compiles Triton kernels to a card's binaries, with no driver.
+"""Compiles Triton kernels to a GPU's binaries, with no driver.
 
 A process that has the interpreter can't, so `compiled` asks another.
 """
@@ -12,10 +12,10 @@ from pathlib import Path
 from tests.support.launch import execute
 
 
-def compiled(card, generated=(), gate_ranks=()):
+def compiled(gpu, generated=(), gate_ranks=()):
     """For each kernel: its name, its shared memory, and whether it uses tensor cores."""
     with tempfile.NamedTemporaryFile("w") as request:
-        json.dump([card, list(generated), list(gate_ranks)], request)
+        json.dump([gpu, list(generated), list(gate_ranks)], request)
         request.flush()
         command = [sys.executable, "-m", "tests.emulated.binaries", request.name]
         output = execute(command, env={"TRITON_INTERPRET": "0"}).stdout
@@ -28,7 +28,7 @@ def facts(name, binary):
     return {"name": name, "shared": binary.metadata.shared, "tensor_cores": uses_tensor_cores}
 
 
-def build_generated(source, card, target):
+def build_generated(source, gpu, target):
     import triton
     from torch._inductor.codecache import PyCodeCache
     from triton.compiler import ASTSource
@@ -43,7 +43,7 @@ def build_generated(source, card, target):
         assert meta["cc"] == target.arch
         tree = ASTSource(tuner.fn, meta["signature"], meta["constants"], meta["configs"][0])
         binary = triton.compile(tree, target, tuner._create_compile_options(config, meta))
-        if binary.metadata.shared <= card.shared_memory_per_block_optin:
+        if binary.metadata.shared <= gpu.shared_memory_per_block_optin:
             break
     return facts(name, binary)
 
@@ -70,12 +70,12 @@ def main(request):
     from triton.backends.compiler import GPUTarget
 
     from model.kernels import gate_triton
-    from tests.emulated.cards import CARDS
+    from tests.emulated.gpus import GPUS
 
     name, sources, gate_ranks = json.loads(Path(request).read_text())
-    card = CARDS[name]
-    target = GPUTarget("cuda", 10 * card.major + card.minor, card.warp_size)
-    built = [build_generated(source, card, target) for source in sources]
+    gpu = GPUS[name]
+    target = GPUTarget("cuda", 10 * gpu.major + gpu.minor, gpu.warp_size)
+    built = [build_generated(source, gpu, target) for source in sources]
     for rank in gate_ranks:
         for kernel in (gate_triton.forward, gate_triton.backward):
             built.append(build_gate(kernel, rank, target))

@@ -15,7 +15,7 @@ from finetune.engine.loading import build_engine
 from finetune.parallel.settings import Settings
 from model.batch import forest
 from model.layers.rope import rotation
-from tests.emulated.cards import CardRuntime
+from tests.emulated.gpus import EmulatedRuntime
 from tests.emulated.inductor import Emulation
 from tests.emulated.kernels import journal
 
@@ -29,7 +29,7 @@ class Counts:
     moved: int
     kept: int
     planned: float
-    multiply_adds: int  # in the products
+    multiply_adds: int  # in the matmuls
 
 
 class LibraryCalls(TorchDispatchMode):
@@ -69,9 +69,9 @@ class LibraryCalls(TorchDispatchMode):
         return out
 
 
-def count(emulation, quantize=None, adapters=True, recomputed=False, card="H100", tokens=TOKENS):
-    emulation.use(card, runs_kernels=False)
-    runtime = CardRuntime(card)
+def count(emulation, quantize=None, adapters=True, recomputed=False, gpu="H100", tokens=TOKENS):
+    emulation.use(gpu, runs_kernels=False)
+    runtime = EmulatedRuntime(gpu)
     keys = {"seq_len": tokens, "quantize": quantize, "lora": {"rank": 16}}
     _, plan = planned(LLAMA_8B | {"num_hidden_layers": 1}, keys, runtime)
     blueprint = plan.blueprint

@@ -1,6 +1,6 @@
-"""Makes Inductor generate a card's code for tensors that are on the host.
+"""Makes Inductor generate a GPU's code for tensors that are on the host.
 
-Dynamo and autograd see host tensors. Each graph is relabelled as the card's just before it is
+Dynamo and autograd see host tensors. Each graph is relabelled as the GPU's just before it is
 lowered, and the module that comes out is edited to allocate on the host again.
 """
 
@@ -21,7 +21,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_map_only
 
 from tests.emulated import interpreter
-from tests.emulated.cards import CARDS
+from tests.emulated.gpus import GPUS
 from tests.emulated.kernels import Kernel, journal, note_our_own_kernels
 
 GPU = torch.device("cuda", 0)
@@ -77,7 +77,7 @@ def redirect_inductor():
     AsyncCompile.triton = lambda _, name, source, device_str=None: Kernel(name, source)
     torch._inductor.scheduler.has_triton = lambda: True
     torch.utils._triton.triton_hash_with_backend = lambda: "EMULATED"
-    # A cached graph would be another card's, or the host's.
+    # A cached graph would be another GPU's, or the host's.
     torch._inductor.config.fx_graph_cache = False
     torch._functorch.config.enable_autograd_cache = False
     # The method would ask for a CUDA device guard, which a CPU build lacks.
@@ -99,22 +99,22 @@ class Emulation:
     """One for a process, and for good."""
 
     def __init__(self):
-        self.card = CARDS["H100"]
+        self.gpu = GPUS["H100"]
         interpreter.install()
         note_our_own_kernels()
         redirect_inductor()
         let_flex_attention_train()
-        torch.cuda.get_device_properties = lambda device=None: self.card
-        torch.cuda.get_device_capability = lambda device=None: self.card.capability
-        torch.cuda.is_bf16_supported = lambda including_emulation=True: self.card.major >= 8
+        torch.cuda.get_device_properties = lambda device=None: self.gpu
+        torch.cuda.get_device_capability = lambda device=None: self.gpu.capability
+        torch.cuda.is_bf16_supported = lambda including_emulation=True: self.gpu.major >= 8
         cuda = device_interface.CudaInterface
         cuda.get_device_properties = staticmethod(torch.cuda.get_device_properties)
         cuda.is_bf16_supported = staticmethod(torch.cuda.is_bf16_supported)
 
-    def use(self, card, runs_kernels=True):
+    def use(self, gpu, runs_kernels=True):
         """Forgets every graph and every launch."""
-        self.card = CARDS[card]
-        device_interface.caching_worker_device_properties["cuda"] = [self.card]
+        self.gpu = GPUS[gpu]
+        device_interface.caching_worker_device_properties["cuda"] = [self.gpu]
         device_interface.caching_worker_current_devices["cuda"] = 0
         DeviceProperties.create.cache_clear()
         torch._dynamo.reset()

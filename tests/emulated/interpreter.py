@@ -65,7 +65,7 @@ def install():
         return stock_cast(builder, widened(source), target)
 
     def in_float32(handle):
-        """NumPy's product is a hundred times slower in float16."""
+        """NumPy's matmul is a hundred times slower in float16."""
         return TensorHandle(widened(handle).data.astype(np.float32), tl.float32)
 
     def dot(builder, left, right, *rest):

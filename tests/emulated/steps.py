@@ -1,4 +1,4 @@
-"""One training step through a card's kernels, against the plain path in float32.
+"""One training step through a GPU's kernels, against the plain path in float32.
 
 As a module, it runs the layouts that it is given on torchrun's ranks.
 """
@@ -20,7 +20,7 @@ from model.layers.rope import Rope
 from model.lora import LoraArgs
 from model.native.args import Experts, ModelArgs
 from model.native.backbone import NativeBackbone
-from tests.emulated.cards import CardRuntime
+from tests.emulated.gpus import EmulatedRuntime
 
 LLAMA = ModelArgs(64, 2, 16, 128, 4, 2, 1e-5, 50, Rope(1e4))
 MODELS = {
@@ -52,7 +52,7 @@ def on_ranks(store):
     from tests.emulated.kernels import journal
 
     emulation = Emulation()
-    runtime = CardRuntime("H100", store)
+    runtime = EmulatedRuntime("H100", store)
     results = {}
     for case in sys.argv[1:]:
         axis, model, dtype, quantization = case.split(":")

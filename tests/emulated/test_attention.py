@@ -10,17 +10,17 @@ from finetune.engine.self_checks import kernel_error
 from model.backbone import AttentionShape
 from model.kernels import cuda_attention
 from model.kernels.cuda_attention import FlexAttention
-from tests.emulated.cards import CardRuntime
+from tests.emulated.gpus import EmulatedRuntime
 
 pytestmark = pytest.mark.emulated
 TREE = AttentionShape(n_heads=2, n_kv_heads=1, head_dim=16)
 TOLERANCE = {torch.bfloat16: 0.02, torch.float16: 0.003}
 
 
-def error_of(emulation, shape, dtype=torch.float16, card="H100"):
-    emulation.use(card)
+def error_of(emulation, shape, dtype=torch.float16, gpu="H100"):
+    emulation.use(gpu)
     backbone = SimpleNamespace(n_layers=1, attention_shape=lambda layer: shape)
-    return kernel_error(FlexAttention, backbone, CardRuntime(card).device, dtype)
+    return kernel_error(FlexAttention, backbone, EmulatedRuntime(gpu).device, dtype)
 
 
 def slow(*values):
@@ -45,14 +45,14 @@ def test_the_kernels_match_the_dense_one(emulation, features, dtype):
 @pytest.mark.slow
 def test_the_small_tiles_of_a_wide_head_match_too(emulation):
     shape = replace(TREE, head_dim=256, window=100)
-    assert error_of(emulation, shape, card="RTX 3090") < TOLERANCE[torch.float16]
+    assert error_of(emulation, shape, gpu="RTX 3090") < TOLERANCE[torch.float16]
 
 
 @pytest.mark.slow
 def test_the_kernels_match_behind_a_trunk(emulation):
     emulation.use("H100")
     backbone = SimpleNamespace(n_layers=1, attention_shape=lambda _: replace(TREE, window=100))
-    device = CardRuntime("H100").device
+    device = EmulatedRuntime("H100").device
     error = kernel_error(FlexAttention, backbone, device, torch.float16, behind_a_trunk=True)
     assert error < TOLERANCE[torch.float16]
 

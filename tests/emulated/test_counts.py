@@ -20,15 +20,15 @@ def test_a_block_launches_few_kernels_and_its_adapters_move_little(emulation):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "quantize, card", [("int8", "H100"), ("nf4", "H100"), ("fp8", "H100"), ("fp8", "A100")]
+    "quantize, gpu", [("int8", "H100"), ("nf4", "H100"), ("fp8", "H100"), ("fp8", "A100")]
 )
-def test_a_quantised_block_keeps_what_is_planned(emulation, quantize, card):
-    assert_as_planned(count(emulation, quantize, card=card))
+def test_a_quantised_block_keeps_what_is_planned(emulation, quantize, gpu):
+    assert_as_planned(count(emulation, quantize, gpu=gpu))
 
 
 @pytest.mark.slow
-def test_recomputing_keeps_only_the_input_and_skips_the_last_product(emulation):
+def test_recomputing_keeps_only_the_input_and_skips_the_last_matmul(emulation):
     recomputed = count(emulation, recomputed=True)
     assert_as_planned(recomputed)
-    last_product = 4096 * 4096 * 14336
-    assert recomputed.multiply_adds < 1.5 * count(emulation).multiply_adds - 0.95 * last_product
+    last_matmul = 4096 * 4096 * 14336
+    assert recomputed.multiply_adds < 1.5 * count(emulation).multiply_adds - 0.95 * last_matmul

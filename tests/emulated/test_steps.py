@@ -1,4 +1,4 @@
-"""Whole training steps and runs, through a card's kernels."""
+"""Whole training steps and runs, through a GPU's kernels."""
 
 import json
 from dataclasses import replace
@@ -16,7 +16,7 @@ from finetune.weights.opening import open_base
 from model.blueprint import Blueprint
 from model.native.backbone import NativeBackbone
 from tests.emulated import steps
-from tests.emulated.cards import CardRuntime
+from tests.emulated.gpus import EmulatedRuntime
 from tests.emulated.kernels import journal
 from tests.support import stock
 from tests.support.launch import execute, metric, run, torchrun
@@ -31,9 +31,9 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def error_of(emulation, blueprint, card="H100", **settings):
-    emulation.use(card)
-    engine = steps.engine_on(CardRuntime(card), blueprint, **settings)
+def error_of(emulation, blueprint, gpu="H100", **settings):
+    emulation.use(gpu)
+    engine = steps.engine_on(EmulatedRuntime(gpu), blueprint, **settings)
     got = step(engine, behind_trunks() if engine.settings.keeps_trunks else packed())
     assert any("flex_attention_backward" in name for name, _ in journal.launches)
     assert not graph_breaks()
@@ -61,17 +61,17 @@ def test_a_step_matches_the_plain_path(emulation, model, dtype, lora, quantize):
 
 
 @pytest.mark.parametrize("model", ["llama", slow("gemma")])
-def test_a_trunk_shared_between_passes_matches_the_plain_path(emulation, model):
+def test_a_trunk_shared_between_micro_batches_matches_the_plain_path(emulation, model):
     blueprint = Blueprint(NativeBackbone(steps.MODELS[model]), FP16, steps.LORA)
     assert error_of(emulation, blueprint, recomputed_blocks=1, keeps_trunks=True) < TOLERANCE[FP16]
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # one for each block
 
 
-@pytest.mark.parametrize("card, multiplies", [("H100", True), slow("A100", False)])
-def test_an_fp8_step_is_near_the_plain_path(emulation, card, multiplies):
-    """Each FP8 product rounds its input to three bits of mantissa, which is an error of 3%."""
+@pytest.mark.parametrize("gpu, multiplies", [("H100", True), slow("A100", False)])
+def test_an_fp8_step_is_near_the_plain_path(emulation, gpu, multiplies):
+    """Each FP8 matmul rounds its input to three bits of mantissa, which is an error of 3%."""
     backbone = NativeBackbone(replace(steps.LLAMA, n_layers=1))
-    error = error_of(emulation, Blueprint(backbone, BF16, steps.LORA, quantize="fp8"), card)
+    error = error_of(emulation, Blueprint(backbone, BF16, steps.LORA, quantize="fp8"), gpu)
     assert any("scaled_mm" in source for source in journal.sources) == multiplies
     assert error < (0.15 if multiplies else TOLERANCE[BF16])
 
@@ -131,10 +131,10 @@ def test_two_ranks_match_one_on_the_plain_path(cases):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("title", [title for title, case in paths.CASES.items() if case.ranks == 1])
-def test_a_card_passes_gpu_check(emulation, title):
-    """So the check's limits, and those of start-up, leave room for a card's rounding."""
+def test_a_gpu_passes_gpu_check(emulation, title):
+    """So the check's limits, and those of start-up, leave room for a GPU's rounding."""
     emulation.use("H100")
-    figures = paths.check_step(CardRuntime("H100"), paths.CASES[title])
+    figures = paths.check_step(EmulatedRuntime("H100"), paths.CASES[title])
     assert not figures["failure"], figures
     assert figures["kernels"] == "FlexAttention, compiled"
 
@@ -157,10 +157,10 @@ def test_a_run_compiles_nothing_after_it_starts(emulation, zoo, tmp_path, monkey
         return stock_train(stepper, step)
 
     monkeypatch.setattr(Stepper, "train", observed)
-    config = zoo.config(tmp_path / "card", dtype="float16", **keys)
-    train(config_from(config), CardRuntime("H100"))
+    config = zoo.config(tmp_path / "gpu", dtype="float16", **keys)
+    train(config_from(config), EmulatedRuntime("H100"))
     assert len(lengths) > 1
     assert 0 < graphs[0] == stats["unique_graphs"]
     for key, kind in (("loss", "train"), ("eval_loss", "eval")):
-        got = metric(tmp_path / "card", key, kind)
+        got = metric(tmp_path / "gpu", key, kind)
         assert got == pytest.approx(metric(plain, key, kind), rel=0.01)

@@ -10,7 +10,7 @@ from finetune.backends.cpu import CpuRuntime, start_kernels
 from model.batch import forest
 from model.kernels.attention import DenseAttention, repeat_heads
 from model.kernels.cpu import operators
-from model.kernels.cpu.operators import NativeGate, NativeRmsNorm, NativeRotation, products
+from model.kernels.cpu.operators import CpuGate, CpuRmsNorm, CpuRotation, sum_of_matmuls
 from model.kernels.segments import SegmentAttention
 from model.layers.gate import activate
 from model.layers.rope import Rope, rotate, rotation
@@ -49,16 +49,16 @@ def test_products_take_any_size_and_stride(sizes, dtype, transposed):
     rows, depth, columns = sizes
     terms = [(random("x", rows, n), random("weight", columns, n, dtype)) for n in (depth, 5)]
     want = sum(x.double() @ weight.double().T for x, weight in terms)
-    assert (products(*terms) - want).abs().max() < 2e-6 * want.abs().max()
+    assert (sum_of_matmuls(*terms) - want).abs().max() < 2e-6 * want.abs().max()
 
 
 def test_products_and_pytorchs_in_bfloat16_take_turns():
     """Where there are tiles, both set their shapes."""
     x, weight = torch.randn(40, 72), torch.randn(24, 72).bfloat16()
     before = x.bfloat16() @ weight.T
-    ours = products((x, weight))
+    ours = sum_of_matmuls((x, weight))
     assert torch.equal(x.bfloat16() @ weight.T, before)
-    assert torch.equal(products((x, weight)), ours)
+    assert torch.equal(sum_of_matmuls((x, weight)), ours)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
@@ -68,19 +68,19 @@ def test_the_gate(activation, spread):
         gate, up = halves.chunk(2, 1)
         return activate(gate, activation) * up
 
-    assert_matches(lambda x: NativeGate.apply(x, activation), plain, torch.randn(9, 96) * spread)
+    assert_matches(lambda x: CpuGate.apply(x, activation), plain, torch.randn(9, 96) * spread)
 
 
 def test_the_norm_and_the_rotation():
     gain = torch.randn(22)
     assert_matches(
-        lambda x: NativeRmsNorm.apply(x[:, 1:], gain, 1e-2),
+        lambda x: CpuRmsNorm.apply(x[:, 1:], gain, 1e-2),
         lambda x: F.rms_norm(x[:, 1:], (22,), gain.double(), 1e-2),
         torch.randn(7, 4, 22),
     )
     angles = rotation(Rope(1e2), 22, torch.arange(7) * 9, torch.float32)
     assert_matches(
-        lambda x: NativeRotation.apply(x[:, 1:], *angles),
+        lambda x: CpuRotation.apply(x[:, 1:], *angles),
         lambda x: rotate(x[:, 1:], angles),
         torch.randn(7, 4, 22),
     )
@@ -115,4 +115,4 @@ def test_what_is_not_a_number_stays_so():
     k[0] = torch.nan
     attend = SegmentAttention(batch, CpuRuntime().device).attend(0, None)
     assert attend(q, k, v, 1.0, None)[0].isnan().all()
-    assert NativeGate.apply(k.flatten(1), "silu")[0].isnan().all()
+    assert CpuGate.apply(k.flatten(1), "silu")[0].isnan().all()

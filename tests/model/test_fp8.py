@@ -1,4 +1,4 @@
-"""FP8 weights and products, against PyTorch's own e4m3 type."""
+"""FP8 weights and matmuls, against PyTorch's own e4m3 type."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def test_rows_of_any_size_keep_three_bits():
     assert (errors <= 0.04 * matrix.norm(dim=1)).all()
 
 
-def test_an_fp8_product_is_near_the_dequantised_one_for_every_token():
+def test_an_fp8_matmul_is_near_the_dequantised_one_for_every_token():
     weight = quantize("fp8", torch.randn(48, 64) * torch.rand(48, 1))
     sizes = torch.logspace(-6, 3, 10)[:, None]
     x = (torch.randn(10, 64) * sizes).bfloat16().requires_grad_()

@@ -1,4 +1,4 @@
-"""Joined projections and stacked experts, against a network that holds each one apart."""
+"""Fused projections and stacked experts, against a network that holds each one apart."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ MANY_EXPERTS = LLAMA | {
     "head_dim": 16,
     "num_experts": 128,
     "num_experts_per_tok": 8,
-    "moe_intermediate_size": 6,  # which a grouped product takes only when padded
+    "moe_intermediate_size": 6,  # which a grouped matmul takes only when padded
     "norm_topk_prob": True,
 }
 # Their result, or its shape, depends on values that are on the device.
@@ -59,7 +59,7 @@ def error_of(engine):
         (BIASED, {"lora": {"enable": False}}),
     ],
 )
-def test_joining_changes_no_gradient_and_no_name(model, keys):
+def test_fusing_changes_no_gradient_and_no_name(model, keys):
     engine = engine_of(model, **keys)
     assert len(modules_of(engine, FusedLinear)) == 2
     assert error_of(engine) < 1e-4

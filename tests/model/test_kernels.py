@@ -187,7 +187,7 @@ def test_log_probs_take_any_gradient_for_each_target(softcap, trains):
 
 
 @pytest.mark.parametrize("trains, products", [(False, 2), (True, 3)])
-def test_the_supervised_loss_forms_no_product_twice(countable_products, trains, products):
+def test_the_supervised_loss_forms_no_matmul_twice(countable_products, trains, products):
     hidden, head = (
         torch.randn(150, 16, requires_grad=True),
         torch.randn(41, 16, requires_grad=trains),
@@ -340,7 +340,7 @@ def test_flex_attention_has_sinks(monkeypatch):
     "rows", [range(0, 9), range(100, 250), range(290, 300), [0, 6, 7, 9, 299]], ids=str
 )
 @pytest.mark.parametrize("streams", [True, False])
-def test_trained_rows_of_a_tied_table_get_plain_autograds_gradient(rows, streams):
+def test_trained_rows_of_a_tied_embedding_get_plain_autograds_gradient(rows, streams):
     table = Table(300, 32).requires_grad_(False)
     table.weight.data = torch.randn(300, 32).bfloat16()
     table.train_rows(Rows.of(rows))

@@ -147,7 +147,7 @@ def test_an_unknown_target_is_refused_on_the_native_backbone_too(zoo, tmp_path):
         run(zoo.config(tmp_path / "run", lora__targets=["qproj"]))
 
 
-def test_a_sample_past_a_table_of_positions_is_refused(zoo, tmp_path):
+def test_a_sample_past_learned_positions_is_refused(zoo, tmp_path):
     with pytest.raises(UserError, match="positions for 16 tokens.* Set seq_len: 16"):
         run(zoo.config(tmp_path / "run", stock.saved(zoo, "gpt2", n_positions=16)))
 

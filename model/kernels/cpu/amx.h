@@ -1,6 +1,6 @@
 // x W^T to float32's precision on Intel's bfloat16 tiles (AMX), for a W that is stored as bfloat16.
 // A float32 is exactly the sum of three bfloat16 numbers. Tiles multiply each exactly, and add in
-// float32. Those three products take less time than one in float32 vectors.
+// float32. Those three matmuls take less time than one in float32 vectors.
 #pragma once
 
 #include "operands.h"
@@ -61,8 +61,8 @@ WITH_TILES inline void pack_tile(
         }
     } else {
         for (Index row = 0; row < SIDE; row++, from += w.row_stride) {
-            Index own = row < count ? steps : 0;
-            rows[row] = widened(from, own) | widened(from + SIDE, own - SIDE) << 16;
+            Index valid = row < count ? steps : 0;
+            rows[row] = widened(from, valid) | widened(from + SIDE, valid - SIDE) << 16;
         }
         transpose(rows);
     }
@@ -79,13 +79,13 @@ WITH_TILES inline void pack(
     for (Index number = 0; number < across * down; number++) {
         Index column = w.row_stride == 1 ? number % across : number / down;
         Index chunk = w.row_stride == 1 ? number / across : number % down;
-        const uint16_t* own = from + column * SIDE * w.row_stride + chunk * STEPS * w.column_stride;
+        const uint16_t* src = from + column * SIDE * w.row_stride + chunk * STEPS * w.column_stride;
         float* tile = tiles + ((column / 2 * down + chunk) * 2 + column % 2) * TILE;
-        pack_tile(w, own, block.columns - column * SIDE, depth - chunk * STEPS, tile);
+        pack_tile(w, src, block.columns - column * SIDE, depth - chunk * STEPS, tile);
     }
 }
 
-// Of up to 32 rows of x: for each 32 steps and each part, two tiles.
+// Splits up to 32 rows of x: for each 32 steps and each part, two tiles.
 WITH_TILES inline void split(const float* x, Index stride, Index rows, Index depth, float* tiles) {
     for (Index row = 0; row < PAIR; row++, x += stride) {
         float* to = tiles + row * SIDE;
@@ -176,14 +176,14 @@ public:
 
 // `finish` gets each few rows of the result while they are still in the cache.
 template <typename Finish>
-WITH_TILES void product(
+WITH_TILES void matmul(
     const Block& block, const Operand& x, const Operand& w, Index depth, Finish finish
 ) {
     bool adds = false;
     thread_local Buffer packed(DEEPEST * WIDEST / 2), parts(DEEPEST * PAIR * PARTS / 2);
     TileShapes shapes;
-    Index stretches = round_up(depth, DEEPEST) / DEEPEST;
-    Index longest = round_up(round_up(depth, stretches) / stretches, STEPS);
+    Index slices = round_up(depth, DEEPEST) / DEEPEST;
+    Index longest = round_up(round_up(depth, slices) / slices, STEPS);
     for (Index start = 0; start < depth; start += longest, adds = true) {
         Index length = std::min(longest, depth - start);
         pack(w, block, start, length, packed.data);
@@ -221,6 +221,6 @@ namespace amx {
 constexpr Index WIDEST = 0;
 inline bool takes(const Operand&, const Operand&) { return false; }
 template <typename Finish>
-void product(const Block&, const Operand&, const Operand&, Index, Finish) {}
+void matmul(const Block&, const Operand&, const Operand&, Index, Finish) {}
 }  // namespace amx
 #endif

@@ -61,21 +61,21 @@ public:
 
     void as_columns(const float* from, float factor, float* to) const {
         for (Index column = 0; column < used; column++) {
-            const float* own = from + place(column) * p.width;
-            for (Index at = 0; at < p.width; at++) to[at * columns + column] = own[at] * factor;
+            const float* ptr = from + place(column) * p.width;
+            for (Index at = 0; at < p.width; at++) to[at * columns + column] = ptr[at] * factor;
         }
     }
 
     void as_rows(const float* from, float factor, float* to) const {
         for (Index column = 0; column < used; column++) {
-            const float* own = from + place(column) * p.width;
-            for (Index at = 0; at < p.width; at++) to[column * width + at] = own[at] * factor;
+            const float* ptr = from + place(column) * p.width;
+            for (Index at = 0; at < p.width; at++) to[column * width + at] = ptr[at] * factor;
         }
     }
 
     void put_column(const float* from, Index column, float factor, float* to) const {
-        float* own = to + place(column) * p.width;
-        for (Index at = 0; at < p.width; at++) own[at] = from[at * columns + column] * factor;
+        float* ptr = to + place(column) * p.width;
+        for (Index at = 0; at < p.width; at++) ptr[at] = from[at * columns + column] * factor;
     }
 
     // Takes the next keys and their values, and leaves their masked scores.
@@ -129,8 +129,8 @@ private:
                 Ints token = load<Ints>(&token_of[column]);
                 Ints sees =
                     (token >= key) & (token < end) & (load<Ints>(&position_of[column]) < too_late);
-                float* own = scores.data + row * columns + column;
-                store(own, sees ? load(own) : all(-INFINITY));
+                float* ptr = scores.data + row * columns + column;
+                store(ptr, sees ? load(ptr) : all(-INFINITY));
             }
         }
     }
@@ -185,7 +185,7 @@ extern "C" void attention_forward(int threads, const Problem* problem) {
     }
 }
 
-// Tiles are dealt to `parts`, which each add to a zeroed copy of the keys' and values' gradients.
+// Tiles go to `parts`, which each add to a zeroed copy of the keys' and values' gradients.
 extern "C" void attention_backward(
     int threads, const Problem* problem, Index parts, const float* grad_out, float* grad_q,
     float* grad_k, float* grad_v
@@ -207,8 +207,8 @@ extern "C" void attention_backward(
                 false
             );
             for (size_t row = 0; row < tile.chunk.size(); row++) {
-                float* own = to + tile.key_place(tile.chunk[row]);
-                for (Index at = 0; at < p.width; at++) own[at] += grad_chunk.data[row * width + at];
+                float* ptr = to + tile.key_place(tile.chunk[row]);
+                for (Index at = 0; at < p.width; at++) ptr[at] += grad_chunk.data[row * width + at];
             }
         };
 

@@ -1,4 +1,4 @@
-// What a product reads and writes.
+// What a matmul reads and writes.
 #pragma once
 
 #include "vectors.h"

@@ -11,6 +11,13 @@ from torch import Tensor, nn
 from model.kernels.attention import add_sinks, sinks_gradient
 
 SOURCES = Path(__file__).parent
+_MIN_ROWS = 16  # with fewer, packing the weight costs more than the matmul
+_WIDEST_VECTOR = 16
+_NO_WINDOW = 2**30
+_MOST_PARTS = 16  # each has a copy of the keys' gradients
+_SIZES = "queries", "keys", "heads", "key_heads", "width", "window"
+_TENSORS = "end", "positions", "q", "k", "v", "out", "log_sums"
+
 loaded: ctypes.CDLL | None = None
 
 
@@ -20,7 +27,7 @@ def use(path: Path | None) -> None:
 
 
 def can_read(tensor: Tensor) -> bool:
-    """A tensor of any other type may have no memory of its own."""
+    """Returns whether C++ can read the tensor. A subclass may have no memory of its own."""
     if torch.compiler.is_compiling() or loaded is None:
         return False
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.numel() > 0
@@ -31,7 +38,7 @@ def can_take(*tensors: Tensor) -> bool:
 
 
 def call(name: str, *arguments: object) -> None:
-    """Tensors go as pointers to their first element, and numbers in 64 bits."""
+    """Calls a kernel. Tensors go as pointers to their first element, and numbers in 64 bits."""
     converted: list[object] = []
     for argument in arguments:
         if isinstance(argument, Tensor):
@@ -45,17 +52,14 @@ def call(name: str, *arguments: object) -> None:
     getattr(loaded, name)(torch.get_num_threads(), *converted)
 
 
-_MIN_ROWS = 16  # with fewer, packing the weight costs more than the product
-
-
 def can_multiply(x: Tensor, weight: Tensor) -> bool:
     if not can_take(x) or not can_read(weight):
         return False
     return weight.dtype in (torch.float32, torch.bfloat16) and len(x) >= _MIN_ROWS
 
 
-def products(*terms: tuple[Tensor, Tensor]) -> Tensor:
-    """The sum of each x @ weight.T."""
+def sum_of_matmuls(*terms: tuple[Tensor, Tensor]) -> Tensor:
+    """Returns the sum of x @ weight.T over the terms."""
     rows, columns = len(terms[0][0]), len(terms[0][1])
     operands = []
     depths = []
@@ -66,11 +70,8 @@ def products(*terms: tuple[Tensor, Tensor]) -> Tensor:
             operands += [matrix.data_ptr(), *matrix.stride(), matrix.dtype == torch.bfloat16]
     out = terms[0][0].new_empty(rows, columns)
     arrays = [(ctypes.c_int64 * len(numbers))(*numbers) for numbers in (operands, depths)]
-    call("products", out, rows, columns, len(terms), *arrays)
+    call("sum_of_matmuls", out, rows, columns, len(terms), *arrays)
     return out
-
-
-_WIDEST_VECTOR = 16
 
 
 def takes_gate(halves: Tensor, activation: str) -> bool:
@@ -78,7 +79,7 @@ def takes_gate(halves: Tensor, activation: str) -> bool:
     return can_take(halves) and is_known and halves.shape[1] % (2 * _WIDEST_VECTOR) == 0
 
 
-class NativeGate(torch.autograd.Function):
+class CpuGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, halves: Tensor, activation: str) -> Tensor:
         halves = halves.contiguous()
@@ -100,7 +101,7 @@ def takes_norm(x: Tensor, gain: Tensor) -> bool:
     return can_take(x, gain) and not gain.requires_grad and gain.shape == x.shape[-1:]
 
 
-class NativeRmsNorm(torch.autograd.Function):
+class CpuRmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         x = x.contiguous()
@@ -132,7 +133,7 @@ def _rotated(x: Tensor, cos: Tensor, signed_sin: Tensor, direction: float) -> Te
     return out
 
 
-class NativeRotation(torch.autograd.Function):
+class CpuRotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, signed_sin)
@@ -142,12 +143,6 @@ class NativeRotation(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, signed_sin = ctx.saved_tensors
         return _rotated(grad, cos, signed_sin, -1.0), None, None
-
-
-_NO_WINDOW = 2**30
-_MOST_PARTS = 16  # each has a copy of the keys' gradients
-_SIZES = "queries", "keys", "heads", "key_heads", "width", "window"
-_TENSORS = "end", "positions", "q", "k", "v", "out", "log_sums"
 
 
 class _Problem(ctypes.Structure):
@@ -162,23 +157,17 @@ class _Problem(ctypes.Structure):
 def _problem(tensors: list[Tensor], window: int | None, scale: float, softcap: float | None) -> Any:
     end, _, q, k, v, *_ = tensors
     assert k.shape == v.shape == (len(end), k.shape[1], q.shape[2])
-    sizes = (
-        len(q),
-        len(k),
-        q.shape[1],
-        k.shape[1],
-        q.shape[2],
-        min(window or _NO_WINDOW, _NO_WINDOW),
-    )
+    sizes = len(q), len(k), q.shape[1], k.shape[1], q.shape[2]
+    window = min(window or _NO_WINDOW, _NO_WINDOW)
     pointers = [tensor.data_ptr() for tensor in tensors]
-    return ctypes.pointer(_Problem(*sizes, *pointers, scale, softcap or 0))
+    return ctypes.pointer(_Problem(*sizes, window, *pointers, scale, softcap or 0))
 
 
 def _wide(*tensors: Tensor) -> list[Tensor]:
     return [tensor.float().contiguous() for tensor in tensors]
 
 
-class NativeAttention(torch.autograd.Function):
+class CpuAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

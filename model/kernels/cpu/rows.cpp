@@ -22,11 +22,11 @@ extern "C" void gate_forward(
 ) {
 #pragma omp parallel for num_threads(threads)
     for (Index row = 0; row < rows; row++) {
-        const float* own = halves + 2 * row * width;
+        const float* src = halves + 2 * row * width;
         for (Index at = 0; at < width; at += LANES) {
-            Floats gate = load(own + at);
+            Floats gate = load(src + at);
             store(
-                out + row * width + at, gate * Sigmoid(gate, is_gelu).value * load(own + width + at)
+                out + row * width + at, gate * Sigmoid(gate, is_gelu).value * load(src + width + at)
             );
         }
     }
@@ -41,10 +41,10 @@ extern "C" void gate_backward(
         for (Index column = 0; column < width; column += LANES) {
             const Index at = 2 * row * width + column;
             Floats gate = load(halves + at), up = load(halves + at + width);
-            Floats own_grad = load(grad + row * width + column);
+            Floats src_grad = load(grad + row * width + column);
             Sigmoid sigmoid(gate, is_gelu);
-            store(grad_halves + at, own_grad * up * (sigmoid.value + gate * sigmoid.slope));
-            store(grad_halves + at + width, own_grad * gate * sigmoid.value);
+            store(grad_halves + at, src_grad * up * (sigmoid.value + gate * sigmoid.slope));
+            store(grad_halves + at + width, src_grad * gate * sigmoid.value);
         }
     }
 }
@@ -55,13 +55,13 @@ extern "C" void norm_forward(
 ) {
 #pragma omp parallel for num_threads(threads)
     for (Index row = 0; row < rows; row++) {
-        const float* own = x + row * width;
+        const float* src = x + row * width;
         float squares = 0;
 #pragma omp simd reduction(+ : squares)
-        for (Index at = 0; at < width; at++) squares += own[at] * own[at];
+        for (Index at = 0; at < width; at++) squares += src[at] * src[at];
         const float inverse = inverse_rms[row] = 1 / std::sqrt(squares / width + float(eps));
 #pragma omp simd
-        for (Index at = 0; at < width; at++) out[row * width + at] = own[at] * inverse * gain[at];
+        for (Index at = 0; at < width; at++) out[row * width + at] = src[at] * inverse * gain[at];
     }
 }
 
@@ -71,16 +71,16 @@ extern "C" void norm_backward(
 ) {
 #pragma omp parallel for num_threads(threads)
     for (Index row = 0; row < rows; row++) {
-        const float *own = x + row * width, *own_grad = grad + row * width;
+        const float *src = x + row * width, *src_grad = grad + row * width;
         const float inverse = inverse_rms[row];
         // A change along the input's own direction is normalised away.
         float along = 0;
 #pragma omp simd reduction(+ : along)
-        for (Index at = 0; at < width; at++) along += own_grad[at] * gain[at] * own[at];
+        for (Index at = 0; at < width; at++) along += src_grad[at] * gain[at] * src[at];
         along *= inverse * inverse / width;
 #pragma omp simd
         for (Index at = 0; at < width; at++) {
-            grad_x[row * width + at] = (own_grad[at] * gain[at] - own[at] * along) * inverse;
+            grad_x[row * width + at] = (src_grad[at] * gain[at] - src[at] * along) * inverse;
         }
     }
 }

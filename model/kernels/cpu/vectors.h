@@ -1,4 +1,4 @@
-// Vectors of the processor's own width, and the small matrix product that everything is made of.
+// Vectors of the processor's own width, and the small matmul that everything is made of.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 using Index = int64_t;
 
-// A tile of a product is ROWS x VECTORS vectors, which with its operands fills the registers.
+// A tile of a matmul is ROWS x VECTORS vectors, which with its operands fills the registers.
 #if defined(__AVX512F__)
 constexpr int LANES = 16, VECTORS = 4;
 #else
@@ -52,7 +52,7 @@ inline Floats exponential(Floats x) {
     return x < -60.0f ? all(0) : series * power;
 }
 
-// Any strides.
+// A matrix with any strides.
 struct Matrix {
     const float* data;
     Index row_stride;
@@ -100,7 +100,7 @@ constexpr Tile TILES_OF[ROWS + 1] = {
 };
 constexpr const Tile* TILES = TILES_OF<VECTORS>;
 
-// Those with enough vectors for so many columns. An adapter's product has only a few.
+// Picks the tiles that are just wide enough. An adapter's matmul has few columns.
 inline const Tile* tiles_for(Index columns) {
     if (columns <= LANES) return TILES_OF<1>;
     return columns <= 2 * LANES ? TILES_OF<2> : TILES;

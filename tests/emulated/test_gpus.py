@@ -1,4 +1,4 @@
-"""Each card's kernels, compiled to its binaries."""
+"""Each GPU's kernels, compiled to its binaries."""
 
 from dataclasses import replace
 
@@ -16,11 +16,11 @@ from model.kernels.cuda_attention import EfficientAttention, FlexAttention
 from model.kernels.fused_gate import LARGEST_RANK
 from model.native.backbone import NativeBackbone
 from tests.emulated import binaries, steps
-from tests.emulated.cards import CARDS, CardRuntime
+from tests.emulated.gpus import GPUS, EmulatedRuntime
 from tests.emulated.kernels import journal
 
 pytestmark = pytest.mark.emulated
-FLEX_CARDS = [name for name in CARDS if name != "T4"]
+FLEX_GPUS = [name for name in GPUS if name != "T4"]
 
 
 def cases(every, quick):
@@ -29,23 +29,23 @@ def cases(every, quick):
     ]
 
 
-def assert_fit(card, kernels):
+def assert_fit(gpu, kernels):
     assert kernels
     for kernel in kernels:
-        assert kernel["shared"] <= CARDS[card].shared_memory_per_block_optin, kernel
+        assert kernel["shared"] <= GPUS[gpu].shared_memory_per_block_optin, kernel
 
 
 @pytest.mark.parametrize(
-    "card, head_dim",
+    "gpu, head_dim",
     cases(
-        [(card, head_dim) for card in FLEX_CARDS for head_dim in (64, 128, 256, 512)],
+        [(gpu, head_dim) for gpu in FLEX_GPUS for head_dim in (64, 128, 256, 512)],
         quick=[("RTX 3090", 256), ("H100", 64)],
     ),
 )
-def test_attention_fits_the_shared_memory(emulation, card, head_dim):
-    emulation.use(card, runs_kernels=False)
+def test_attention_fits_the_shared_memory(emulation, gpu, head_dim):
+    emulation.use(gpu, runs_kernels=False)
     batch = forest([]).padded(4096)
-    attend = FlexAttention(batch, CardRuntime(card).device).attend(0, 1024)
+    attend = FlexAttention(batch, EmulatedRuntime(gpu).device).attend(0, 1024)
     qkv = [
         torch.empty(4096, heads, head_dim, dtype=torch.bfloat16, requires_grad=True)
         for heads in (8, 2, 2)
@@ -54,29 +54,29 @@ def test_attention_fits_the_shared_memory(emulation, card, head_dim):
     torch.autograd.grad(out, qkv, torch.empty_like(out))
     templates = {source for source in journal.sources if "triton_heuristics.template" in source}
     assert {"flex_attention_backward" in source for source in templates} == {False, True}
-    kernels = binaries.compiled(card, templates)
-    assert_fit(card, kernels)
+    kernels = binaries.compiled(gpu, templates)
+    assert_fit(gpu, kernels)
     assert all(kernel["tensor_cores"] for kernel in kernels)
 
 
-@pytest.mark.parametrize("card", FLEX_CARDS)
-def test_the_fused_gate_fits_the_shared_memory(card):
-    kernels = binaries.compiled(card, gate_ranks=[LARGEST_RANK])
-    assert_fit(card, kernels)
+@pytest.mark.parametrize("gpu", FLEX_GPUS)
+def test_the_fused_gate_fits_the_shared_memory(gpu):
+    kernels = binaries.compiled(gpu, gate_ranks=[LARGEST_RANK])
+    assert_fit(gpu, kernels)
     assert all(kernel["tensor_cores"] for kernel in kernels)
 
 
 @pytest.mark.parametrize(
-    "card, quantize",
+    "gpu, quantize",
     cases(
-        [(card, quantize) for card in CARDS for quantize in ("nf4", "fp8")],
+        [(gpu, quantize) for gpu in GPUS for quantize in ("nf4", "fp8")],
         quick=[("T4", "nf4")],
     ),
 )
-def test_a_quantised_block_compiles(emulation, card, quantize):
-    """A card without bfloat16 or FP8 refuses a kernel that so much as reads one."""
-    emulation.use(card, runs_kernels=False)
-    runtime = CardRuntime(card)
+def test_a_quantised_block_compiles(emulation, gpu, quantize):
+    """A GPU without bfloat16 or FP8 refuses a kernel that so much as reads one."""
+    emulation.use(gpu, runs_kernels=False)
+    runtime = EmulatedRuntime(gpu)
     # On the host, PyTorch would trace the T4's attention as the CPU's.
     runtime.backend = replace(runtime.backend, attention=FlexAttention)
     backbone = NativeBackbone(replace(steps.LLAMA, n_layers=1))
@@ -85,13 +85,13 @@ def test_a_quantised_block_compiles(emulation, card, quantize):
     assert not graph_breaks()
     others = [source for source in journal.sources if "triton_heuristics.template" not in source]
     assert len(others) > 10
-    assert_fit(card, binaries.compiled(card, others))
+    assert_fit(gpu, binaries.compiled(gpu, others))
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_a_t4_asks_for_the_memory_efficient_kernel(monkeypatch, head_dim):
     """That kernel is CUTLASS's, on the tensor cores. These are PyTorch's conditions for it."""
-    runtime = CardRuntime("T4")
+    runtime = EmulatedRuntime("T4")
     backbone = NativeBackbone(replace(steps.LLAMA, head_dim=head_dim, windows=(100, None)))
     dtype = runtime.dtype("auto")
     assert dtype == torch.float16
@@ -115,4 +115,6 @@ def test_a_t4_asks_for_the_memory_efficient_kernel(monkeypatch, head_dim):
 @pytest.mark.parametrize("model, tokens", [("gemma", 1024), ("llama", 16384)])
 def test_a_t4_tiles_what_that_kernel_cannot_take(model, tokens):
     backbone = NativeBackbone(steps.MODELS[model])
-    assert choose_attention(CardRuntime("T4"), backbone, torch.float16, tokens) is TiledAttention
+    assert (
+        choose_attention(EmulatedRuntime("T4"), backbone, torch.float16, tokens) is TiledAttention
+    )

@@ -1,4 +1,4 @@
-"""The cards, from NVIDIA's programming guide, and a runtime that makes a card's choices."""
+"""The GPUs, from NVIDIA's programming guide, and a runtime that makes a GPU's choices."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ from finetune.backends.runtime import GIB, Runtime
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """With the names of torch.cuda.get_device_properties."""
 
     name: str
@@ -38,24 +38,24 @@ class Card:
         return self.shared_memory_per_block_optin + 1024
 
 
-CARDS = {
-    card.name: card
-    for card in (
-        Card("T4", 7, 5, 40, 64 * 1024, 1024, 15 * GIB),
-        Card("A100", 8, 0, 108, 163 * 1024, 2048, 80 * GIB),
-        Card("RTX 3090", 8, 6, 82, 99 * 1024, 1536, 24 * GIB),
-        Card("RTX 4090", 8, 9, 128, 99 * 1024, 1536, 24 * GIB),
-        Card("H100", 9, 0, 132, 227 * 1024, 2048, 80 * GIB),
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("T4", 7, 5, 40, 64 * 1024, 1024, 15 * GIB),
+        Gpu("A100", 8, 0, 108, 163 * 1024, 2048, 80 * GIB),
+        Gpu("RTX 3090", 8, 6, 82, 99 * 1024, 1536, 24 * GIB),
+        Gpu("RTX 4090", 8, 9, 128, 99 * 1024, 1536, 24 * GIB),
+        Gpu("H100", 9, 0, 132, 227 * 1024, 2048, 80 * GIB),
     )
 }
 
 
-class CardRuntime(Runtime):
+class EmulatedRuntime(Runtime):
     """Its tensors are on the host."""
 
-    def __init__(self, card, store=None):
-        self.card = CARDS[card]
-        backend = backend_for_card(self.card.capability, self.card.shared_memory_per_block_optin)
+    def __init__(self, gpu, store=None):
+        self.gpu = GPUS[gpu]
+        backend = backend_for_card(self.gpu.capability, self.gpu.shared_memory_per_block_optin)
         self.backend = replace(backend, kernels=replace(backend.kernels, pins_uploads=False))
         super().__init__(store)
 
@@ -64,4 +64,4 @@ class CardRuntime(Runtime):
         return torch.device("cpu")
 
     def capacity(self):
-        return self.card.total_memory
+        return self.gpu.total_memory

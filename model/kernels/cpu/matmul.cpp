@@ -35,20 +35,20 @@ void pack(const Operand& w, Index first_row, Index count, Index start, Index dep
     }
 }
 
-// Some steps of the depth of one product, with its block of W packed.
-class Stretch {
+// Some steps of the depth of one matmul, with its block of W packed.
+class Slice {
     const Block& block;
     Matrix x;
     Index length;
     float* panels;
 
 public:
-    Stretch(const Block& block, const Operand& x, const Operand& w, Index start, Index length)
+    Slice(const Block& block, const Operand& x, const Operand& w, Index start, Index length)
         : block(block), length(length) {
         thread_local Buffer packed(DEEPEST * WIDEST);
         panels = packed.data;
-        Matrix whole{static_cast<const float*>(x.data), x.row_stride, x.column_stride};
-        this->x = whole.from(block.first_row, start);
+        Matrix full{static_cast<const float*>(x.data), x.row_stride, x.column_stride};
+        this->x = full.from(block.first_row, start);
         auto run = w.is_bfloat16 ? pack<uint16_t> : pack<float>;
         for (Index column = 0; column < block.columns; column += PANEL) {
             Index count = std::min<Index>(PANEL, block.columns - column);
@@ -75,32 +75,32 @@ public:
     }
 };
 
-void add_product(const Block& block, const Operand& x, const Operand& w, Index depth, bool adds) {
-    Index stretches = round_up(depth, DEEPEST) / DEEPEST;
-    Index longest = round_up(depth, stretches) / stretches;
+void add_matmul(const Block& block, const Operand& x, const Operand& w, Index depth, bool adds) {
+    Index slices = round_up(depth, DEEPEST) / DEEPEST;
+    Index longest = round_up(depth, slices) / slices;
     for (Index start = 0; start < depth; start += longest, adds = true) {
-        Stretch(block, x, w, start, std::min(longest, depth - start)).multiply(0, block.rows, adds);
+        Slice(block, x, w, start, std::min(longest, depth - start)).multiply(0, block.rows, adds);
     }
 }
 
-// A frozen weight's product, and perhaps its adapter's, whose packed block must fit.
+// A frozen weight's matmul, and perhaps its adapter's, whose packed block must fit.
 bool suits_tiles(Index terms, const Operand* operands, const Index* depths) {
     bool fits = terms == 1 || (terms == 2 && depths[1] * amx::WIDEST <= DEEPEST * WIDEST);
     return fits && amx::takes(operands[0], operands[1]);
 }
 
 void on_tiles(const Block& block, Index terms, const Operand* operands, const Index* depths) {
-    std::optional<Stretch> update;
+    std::optional<Slice> update;
     if (terms == 2) update.emplace(block, operands[2], operands[3], 0, depths[1]);
-    amx::product(block, operands[0], operands[1], depths[0], [&](Index row, Index rows) {
+    amx::matmul(block, operands[0], operands[1], depths[0], [&](Index row, Index rows) {
         if (update) update->multiply(row, row + rows, true);
     });
 }
 
 }  // namespace
 
-// The sum of `terms` products. `operands` has x and W of each in turn.
-extern "C" void products(
+// The sum of `terms` matmuls. `operands` has x and W of each in turn.
+extern "C" void sum_of_matmuls(
     int threads, float* out, Index rows, Index columns, Index terms, const Operand* operands,
     const Index* depths
 ) {
@@ -129,7 +129,7 @@ extern "C" void products(
             continue;
         }
         for (Index term = 0; term < terms; term++) {
-            add_product(block, operands[2 * term], operands[2 * term + 1], depths[term], term > 0);
+            add_matmul(block, operands[2 * term], operands[2 * term + 1], depths[term], term > 0);
         }
     }
 }
