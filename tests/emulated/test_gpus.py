@@ -115,6 +115,5 @@ def test_a_t4_asks_for_the_memory_efficient_kernel(monkeypatch, head_dim):
 @pytest.mark.parametrize("model, tokens", [("gemma", 1024), ("llama", 16384)])
 def test_a_t4_tiles_what_that_kernel_cannot_take(model, tokens):
     backbone = NativeBackbone(steps.MODELS[model])
-    assert (
-        choose_attention(EmulatedRuntime("T4"), backbone, torch.float16, tokens) is TiledAttention
-    )
+    runtime = EmulatedRuntime("T4")
+    assert choose_attention(runtime, backbone, torch.float16, tokens) is TiledAttention
