@@ -26,7 +26,7 @@ from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
 from finetune.weights import peft as peft_format
 from finetune.weights.tensors import Lazy
-from model.batch import Sample
+from model.sample import Sample
 
 RUN_SETTINGS = {
     "max_steps": 2,
@@ -61,8 +61,8 @@ def load_stock(folder: str | Path, dtype: torch.dtype = torch.float32) -> Any:
 
 def mean_loss(model: Any, samples: list[Sample]) -> Tensor:
     losses = []
-    for tokens, is_target in samples:
-        ids = torch.tensor(tokens, dtype=torch.long)
+    for sample in samples:
+        ids, is_target = torch.tensor(sample.ids, dtype=torch.long), sample.loss_mask
         logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0].float()
         losses.append(F.cross_entropy(logits, ids[1:], reduction="none")[is_target[1:].copy()])
     return torch.cat(losses).mean()

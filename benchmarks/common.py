@@ -18,14 +18,13 @@ from torch.distributed import Store
 from finetune.backends.detection import start_runtime
 from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import Runtime
-from finetune.batching.scheduler import Passes
+from finetune.batching.scheduler import BatchSchedule
 from finetune.checkpoint.history import Row, read_rows
 from finetune.config.parsing import config_from
 from finetune.config.schema import Config
 from finetune.config.sections import OptimConfig
 from finetune.engine.engine import Engine
 from finetune.engine.optimizer import Optimizer, Rates
-from finetune.engine.validation import refuse_what_cannot_run
 from finetune.errors import need
 from finetune.export import hf
 from finetune.io.files import write_json
@@ -34,6 +33,7 @@ from finetune.parallel.layout import Layout
 from finetune.parallel.mesh import local
 from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.validation import refuse_what_cannot_run
 from finetune.training.trainer import start_engine
 from finetune.weights.config_json import read_hf_config
 from finetune.weights.families import HfLayout
@@ -43,6 +43,7 @@ from model.batch import Batch, forest
 from model.layers.linear import Linear
 from model.layers.quantize import quantize
 from model.native.backbone import NativeBackbone
+from model.sample import Sample
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIB = 2**20
@@ -197,13 +198,13 @@ class RandomRun:
         vocab_size = self.engine.blueprint.backbone.vocab_size
         rows = np.random.randint(0, vocab_size, (self.config.batch_size, self.config.seq_len))
         is_target = np.ones(self.config.seq_len, dtype=bool)
-        return forest([(tokens, is_target) for tokens in rows])
+        return forest([Sample(tokens, is_target) for tokens in rows])
 
     def step(self) -> Tensor:
         """Returns this rank's mean loss."""
         batches = [self.batch() for _ in range(self.config.num_microbatches)]
         scale = self.optimizer.loss_scale / self.config.pack_size
-        by_pass = self.engine.train(Passes(batches), Supervised(), scale)
+        by_pass = self.engine.train(BatchSchedule(batches), Supervised(), scale)
         norm = self.engine.runtime.sum_over_ranks(self.optimizer.squared_norm()).sqrt()
         self.optimizer.step(norm, norm.isfinite(), Rates(lr=1e-4, embedding_lr=1e-4, beta1=0.9))
         losses = by_pass[:, 0]

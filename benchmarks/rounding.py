@@ -30,7 +30,8 @@ def _log_probs(model: Any, tensors: Tensors, parts: list[Part]) -> tuple[float, 
     rows = []
     for part in parts:
         signs = np.where(part.column("side") == REJECTED, -1, 1)
-        for (tokens, is_target), sign in zip(part.samples(), signs, strict=True):
+        for sample, sign in zip(part.samples(), signs, strict=True):
+            tokens, is_target = sample.ids, sample.loss_mask
             logits = model(torch.from_numpy(tokens[None, :-1])).logits[0]
             rows.append(logits[is_target[1:]].log_softmax(-1))
             targets = torch.from_numpy(tokens[is_target])

@@ -28,7 +28,7 @@ from benchmarks.common import LLAMA_8B, planned, python, report, reports, shape
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.cuda import CUDA
 from finetune.backends.runtime import GIB
-from finetune.batching.scheduler import Passes
+from finetune.batching.scheduler import BatchSchedule
 from finetune.config.sections import OptimConfig
 from finetune.engine.engine import Engine
 from finetune.engine.optimizer import Optimizer, Rates
@@ -212,7 +212,7 @@ def trace(model: str, world: str, axes: str) -> None:
     ):
         engine.allocate()
         optimizer = Optimizer(engine, OptimConfig(), max_norm=1.0)
-        passes = Passes([_full_batch(config.seq_len)] * microbatches)
+        passes = BatchSchedule([_full_batch(config.seq_len)] * microbatches)
         resting = ledger.live
         # Weights that stay gathered travel only in the first step.
         for _ in range(2 if plan.keep_gathered else 1):

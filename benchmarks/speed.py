@@ -18,11 +18,11 @@ from benchmarks.common import SMOLLM, python, reports, train
 from benchmarks.peers.job import IGNORED
 from finetune.backends.detection import start_runtime
 from finetune.backends.runtime import GIB, Runtime
-from finetune.batching.scheduler import samples_of
 from finetune.config.parsing import config_from
 from finetune.objectives.sft import Supervised
 from finetune.training.job import Job
 from finetune.training.preflight import Preflight
+from finetune.training.steps import DataSteps
 from finetune.weights.native import NativeModel
 from model.kernels.matmul import matmul
 from model.native.args import ModelArgs
@@ -94,9 +94,10 @@ def _theirs(peer: str, interpreter: str, job: Job, scratch: Path) -> Figures:
     """In the way that a short trial finds fastest."""
     config = job.data.config
     samples = []
-    for ids, is_target in samples_of([pack for step in job.data.step_packs(1) for pack in step]):
-        labels = np.where(is_target, ids.astype(np.int64), IGNORED)
-        samples.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
+    all_packs = [pack for step in job.data.step_packs(1) for pack in step]
+    for sample in Supervised().samples_of(all_packs):
+        labels = np.where(sample.loss_mask, sample.ids, IGNORED)
+        samples.append({"input_ids": sample.ids.tolist(), "labels": labels.tolist()})
     lengths = [len(sample["labels"]) for sample in samples]
     in_a_step = round(len(samples) / job.steps)
 
@@ -182,7 +183,7 @@ def main() -> None:
             config = _config(case, args.model, scratch)
             run_dir = scratch / case
             preflight = Preflight(config_from(config | {"run_dir": str(run_dir)}), runtime, None)
-            job = preflight.prepare_job(Supervised())
+            job = preflight.prepare_job(Supervised(), DataSteps())
             sides = {OURS: _ours(config, job, run_dir)}
             for peer, interpreter in interpreters.items():
                 if interpreter:

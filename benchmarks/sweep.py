@@ -88,7 +88,7 @@ def _random_model(settings: stock.Settings) -> Any:
     for key in text:
         if "vocab_size" in key and text[key] in range(100, shrinking.VOCABULARY + 1):
             text[key] += _VOCABULARY - shrinking.VOCABULARY
-    empty = stock.whole_model(_with_tiny_towers(settings), torch.float32)
+    empty = stock.full_model(_with_tiny_towers(settings), torch.float32)
     if sum(parameter.numel() for parameter in empty.parameters()) > _MOST_PARAMETERS:
         raise ValueError("too large")
     torch.manual_seed(1)

@@ -1,11 +1,11 @@
-"""How long one rank takes to cut a step into its passes, as steps grow."""
+"""How long one rank takes to schedule a step's micro-batches, as steps grow."""
 
 import time
 
 import numpy as np
 
-from finetune.batching.prefix_tree import in_order
-from finetune.batching.scheduler import Cutter, passes_of
+from finetune.batching.scheduler import Scheduler
+from model.sample import Sample
 
 _RANKS = 8
 _TRUNK = 4000
@@ -13,7 +13,7 @@ _TURNS = 8
 _TURN = 150  # tokens
 
 
-def _conversations(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def _conversations(count: int) -> list[Sample]:
     """Behind one tool list, with a sample for each turn."""
     random = np.random.default_rng(0)
     samples = []
@@ -21,23 +21,22 @@ def _conversations(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
         history = np.arange(_TRUNK)
         for _ in range(_TURNS):
             ids = np.r_[history, random.integers(0, 10**5, _TURN)]
-            samples.append((ids, np.arange(len(ids)) >= len(history)))
+            samples.append(Sample(ids, np.arange(len(ids)) >= len(history)))
             history = np.r_[history, random.integers(0, 10**5, _TURN)]
     return samples
 
 
 def main() -> None:
-    cutter = Cutter(_RANKS, size=2048, room=8192, keeps_trunks=True)
+    scheduler = Scheduler(_RANKS, size=2048, room=8192, keeps_trunks=True)
     for records in (32, 320, 3200):
         samples = _conversations(records)
         start = time.perf_counter()
-        cuts = cutter.cuts([], samples)[0]
-        passes = passes_of(list(in_order(cuts)), samples, share=True)
+        schedule = scheduler.schedule(samples, rank=0)
         milliseconds = 1000 * (time.perf_counter() - start)
-        tokens = sum(len(ids) for ids, _ in samples)
+        tokens = sum(map(len, samples))
         print(
             f"{records:,} records, {tokens:,} tokens: {milliseconds:,.0f} ms "
-            f"for a rank's {passes.computed_tokens:,} computed tokens"
+            f"for a rank's {schedule.computed_tokens:,} computed tokens"
         )
 
 

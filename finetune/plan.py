@@ -13,12 +13,13 @@ from finetune.data.copies import TooLarge, require_within
 from finetune.data.dataset import Dataset
 from finetune.data.diagnostics import statistics, step_size
 from finetune.data.sources.source import sources_of
-from finetune.engine.validation import refuse_what_cannot_run
 from finetune.errors import Failure, UserError, log
+from finetune.objectives import objective_for
 from finetune.parallel.layout import Layout
 from finetune.planning.advice import advice, model_warnings
 from finetune.planning.plan import Machine, Plan
 from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.validation import refuse_what_cannot_run
 from finetune.planning.workload import fit_to_data, remarks
 from finetune.tokenizer.opening import codec_for
 from finetune.weights.base import BaseModel
@@ -83,7 +84,7 @@ def estimate(config: Config, devices: int | None, memory: float | None) -> Estim
     stats = statistics(data, layout.data * config.num_microbatches)
     trained = [row for row in stats["sources"] if "epochs" in row]
     epochs = ", ".join(f"{row['epochs']:.3g} epochs of {row['source']}" for row in trained)
-    workload = fit_to_data(data, plan, machine.capacity)
+    workload = fit_to_data(data, plan, machine.capacity, objective_for(config))
     lines = [_size_of_a_step(config, layout), f"{stats['steps']:,} steps: {epochs}"]
     lines += [workload.summary(), *remarks(data, plan, workload)]
     return Estimate(config, base, workload.plan, machine.capacity, stats["steps"], lines)

@@ -12,7 +12,7 @@ from model.batch import Batch
 from model.device import KernelTraits
 from model.kernels.attention import Attention
 from model.kernels.log_probs import Head
-from model.layers.linear import Joiner
+from model.layers.linear import Fuser
 from model.lora import ALL_LINEAR, LoraArgs, module_of
 from model.parameters import ParameterInfo, Role, describe
 from model.ranks import ALONE, RankGroup
@@ -28,7 +28,7 @@ class BuildOptions:
     static_shapes: bool = False  # no shape may depend on a value
     trims_last_block: bool = False  # the last block may skip the tokens that predict no target
     tensor_ranks: RankGroup = ALONE
-    joins: bool = False  # fuse the projections of one input, and stack the experts'
+    fuses: bool = False  # fuse the projections of one input, and stack the experts'
     traits: KernelTraits = KernelTraits()
 
 
@@ -48,8 +48,8 @@ class BlockCost:
 
     multiply_adds: int  # in the projections
     # How many values are saved for backward: sharded over the tensor ranks, and replicated.
-    kept_split: float
-    kept_whole: float = 0
+    saved_sharded: float
+    saved_replicated: float = 0
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Network(nn.Module, ABC):
         for name, _ in self.named_buffers():
             raise NotImplementedError(f"nothing fills the buffer {name}")
 
-    def join(self, fuser: Joiner) -> None:
+    def fuse(self, fuser: Fuser) -> None:
         """Fuses some of its projections, which are quantised and adapted already."""
 
     def compilable(self) -> list[nn.Module]:
@@ -117,7 +117,7 @@ class Backbone(ABC):
     keeps_trunks = False  # and on a tree split into micro-batches that share keys and values
     packs_samples = True  # it is exact with several samples in a micro-batch
     uses_our_attention = True  # without it, a micro-batch is one sample and is never padded
-    blocks_are_apart = True  # they pass each other nothing but their arguments and results
+    blocks_are_independent = True  # they pass each other nothing but their arguments and results
     keeps_scores = False  # its attention keeps every head's scores for the backward pass
     caches = True  # it generates exactly with a KeyValueCache
     chunks_head = True  # or it forms the logits of all of a micro-batch's targets at once

@@ -1,7 +1,7 @@
-"""The one form in which the model, the objective and the parallel code see data."""
+"""A micro-batch as tensors: the one form in which the model and the objective see data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -9,66 +9,95 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.device import Device
+from model.sample import Sample, common_prefix, sorted_by_prefix
 
-# Its tokens, and which of them are targets.
-Sample = tuple[np.ndarray, np.ndarray]
+# The name under which `sample_values` numbers the samples' groups, from 0 in each batch.
+GROUP = "group"
 
 
 @dataclass(frozen=True)
 class Batch:
     """A forest of tokens in depth-first order, and the targets that they predict."""
 
-    # For each token. Token i sees token j when j <= i < end[j].
+    # These are (tokens,). Token i attends to token j when j <= i < end[j].
     tokens: Tensor
     positions: Tensor
     end: Tensor
-    # For each target. At a fork, one token has several.
+    # These are (targets,). At a fork, one token predicts several targets.
     target_index: Tensor  # the token whose output predicts it
     target_token: Tensor
     target_sample: Tensor  # counted in the order in which the samples were given
     target_weight: Tensor  # 1, or 0 for padding
-    # For each sample: 1, or 0 for padding.
+    # This is (samples,): 1, or 0 for padding.
     sample_weight: Tensor
-    # Of preference pairs, the samples are each pair's chosen side and then its rejected one, and
-    # this is the log-probability that the reference gave each.
-    sample_reference: Tensor | None = None
-    # For each target, where a pair's prompt is trained too: 1 if it is of the prompt, and else 0.
-    target_in_prompt: Tensor | None = None
-    # The `end` of each ancestor that earlier passes computed, from the root down. On the host.
+    # The samples' named values in float32, (targets,) and (samples,). Padding has zeros.
+    target_values: dict[str, Tensor] = field(default_factory=dict)
+    sample_values: dict[str, Tensor] = field(default_factory=dict)
+    # The `end` of each ancestor that earlier micro-batches computed, from the root down. It stays
+    # on the host.
     trunk_end: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
 
+    def map_tokens(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Returns the batch with `change` applied to every tensor that has a row for each token."""
+        return replace(
+            self, tokens=change(self.tokens), positions=change(self.positions), end=change(self.end)
+        )
+
+    def map_targets(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Returns the batch with `change` applied to every tensor with a row for each target."""
+        return replace(
+            self,
+            target_index=change(self.target_index),
+            target_token=change(self.target_token),
+            target_sample=change(self.target_sample),
+            target_weight=change(self.target_weight),
+            target_values={name: change(values) for name, values in self.target_values.items()},
+        )
+
+    def map_samples(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Returns the batch with `change` applied to every tensor with a row for each sample."""
+        return replace(
+            self,
+            sample_weight=change(self.sample_weight),
+            sample_values={name: change(values) for name, values in self.sample_values.items()},
+        )
+
     def to(self, device: Device) -> "Batch":
-        names = [entry.name for entry in fields(self) if entry.name != "trunk_end"]
-        tensors = {name: getattr(self, name) for name in names}
-        moved = {name: device.upload(own) for name, own in tensors.items() if own is not None}
-        return replace(self, **moved)
+        return self.map_tokens(device.upload).map_targets(device.upload).map_samples(device.upload)
 
     def behind(self, depth: int) -> "Batch":
-        """Without its first tokens, which are a chain that earlier passes computed."""
-        is_own = self.target_index >= depth
-        return Batch(
-            tokens=self.tokens[depth:],
-            positions=self.positions[depth:],
-            end=self.end[depth:] - depth,
-            target_index=self.target_index[is_own] - depth,
-            target_token=self.target_token[is_own],
-            target_sample=self.target_sample[is_own],
-            target_weight=self.target_weight[is_own],
-            sample_weight=self.sample_weight,
+        """Drops the first `depth` tokens, which are a trunk that earlier micro-batches computed."""
+        is_kept = self.target_index >= depth
+        rest = self.map_tokens(lambda values: values[depth:])
+        rest = rest.map_targets(lambda values: values[is_kept])
+        return replace(
+            rest,
+            end=rest.end - depth,
+            target_index=rest.target_index - depth,
             trunk_end=self.end[:depth] - depth,
         )
 
     def with_blank_target(self, row: int) -> "Batch":
-        """Adds one that counts for nothing."""
-        more = self.with_padded_targets(len(self.target_index) + 1, len(self.sample_weight))
+        """Adds a target of weight zero, which the token at `row` predicts."""
+        more = self.map_targets(lambda values: _padded(values, len(values) + 1))
         more.target_index[-1] = row
         return more
 
+    def with_blank_values(self, targets: Sequence[str], samples: Sequence[str]) -> "Batch":
+        """Adds zeros for each of these named values that it lacks, as a batch of padding does."""
+        target_zeros = {name: torch.zeros_like(self.target_weight) for name in targets}
+        sample_zeros = {name: torch.zeros_like(self.sample_weight) for name in samples}
+        return replace(
+            self,
+            target_values=target_zeros | self.target_values,
+            sample_values=sample_zeros | self.sample_values,
+        )
+
     def padded(self, length: int) -> "Batch":
-        """Appends a chain that no real token sees and that has no target."""
+        """Appends a chain of tokens that no real token attends to and that has no target."""
         extra = length - len(self)
         return replace(
             self,
@@ -78,19 +107,9 @@ class Batch:
         )
 
     def with_padded_targets(self, targets: int, samples: int) -> "Batch":
-        """Gives the lists of targets and of samples fixed lengths."""
-        reference = self.sample_reference
-        in_prompt = self.target_in_prompt
-        return replace(
-            self,
-            target_index=_padded(self.target_index, targets),
-            target_token=_padded(self.target_token, targets),
-            target_sample=_padded(self.target_sample, targets),
-            target_weight=_padded(self.target_weight, targets),
-            sample_weight=_padded(self.sample_weight, samples),
-            sample_reference=None if reference is None else _padded(reference, samples),
-            target_in_prompt=None if in_prompt is None else _padded(in_prompt, targets),
-        )
+        """Pads the targets and the samples to these counts, for static shapes."""
+        batch = self.map_targets(lambda values: _padded(values, targets))
+        return batch.map_samples(lambda values: _padded(values, samples))
 
 
 def _padded(values: Tensor, length: int) -> Tensor:
@@ -99,7 +118,7 @@ def _padded(values: Tensor, length: int) -> Tensor:
 
 
 def unlabelled(tokens: Tensor, positions: Tensor, rows: Tensor) -> Batch:
-    """Asks what follows each of `rows`. A key-value cache says which tokens see each other."""
+    """Returns a batch that asks what follows each of `rows`. A KV cache supplies its mask."""
     return Batch(
         tokens=tokens,
         positions=positions,
@@ -113,80 +132,75 @@ def unlabelled(tokens: Tensor, positions: Tensor, rows: Tensor) -> Batch:
 
 
 def _empty_batch() -> Batch:
-    """A rank without data still has to take part in every collective."""
+    """Returns one token of padding, since a rank without data still joins every collective."""
     zero = torch.zeros(1, dtype=torch.long)
-    return Batch(
-        tokens=zero,
-        positions=zero,
-        end=zero + 1,
-        target_index=zero,
-        target_token=zero,
-        target_sample=zero,
-        target_weight=torch.zeros(1),
-        sample_weight=torch.zeros(1),
-    )
+    batch = unlabelled(zero, zero, zero)
+    return replace(batch, end=zero + 1, target_weight=torch.zeros(1), sample_weight=torch.zeros(1))
 
 
-def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    if len(differences):
-        return int(differences[0])
-    return length
-
-
-def _joined(parts: list[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate(parts).astype(np.int64))
+def _concatenated(parts: list[np.ndarray], dtype: type = np.int64) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts).astype(dtype))
 
 
 def forest(samples: Sequence[Sample], share: bool = False, stem: np.ndarray | None = None) -> Batch:
     """Lays samples out one after another. With `share`, a common prefix is laid out once.
 
-    `stem` is a prefix of some of them, which is to come first.
+    `stem` has the identities of a prefix that some of the samples have, and that is to come first.
     """
     if not samples:
         return _empty_batch()
-    inputs = [ids[:-1] for ids, _ in samples]  # the last token predicts nothing
-    order = list(range(len(samples)))
-    if share:
-        # Sorted, each sample shares all that it can with the one before it.
-        order.sort(key=lambda number: inputs[number].tobytes())
+    inputs = [sample.identities[:-1] for sample in samples]  # the last token predicts nothing
+    order = sorted_by_prefix(inputs) if share else list(range(len(samples)))
     if stem is not None:
         order.sort(key=lambda number: -common_prefix(inputs[number], stem))
 
-    room = sum(len(ids) for ids in inputs)
-    tokens = np.zeros(room, dtype=np.int64)
-    positions = np.zeros(room, dtype=np.int64)
-    end = np.zeros(room, dtype=np.int64)
+    tokens, positions, end = np.zeros((3, sum(map(len, inputs))), dtype=np.int64)
     size = 0
-    path = np.zeros(0, dtype=np.int64)  # where each token of the latest sample lies
+    previous = np.zeros(0, dtype=np.int64)  # the latest sample's input
+    path = np.zeros(0, dtype=np.int64)  # where each of its tokens lies
     target_index = []
     target_token = []
     target_sample = []
+    target_values: dict[str, list[np.ndarray]] = {name: [] for name in samples[0].token_values}
     for number in order:
-        own = inputs[number]
-        shared = common_prefix(tokens[path], own) if share else 0
-        end[path[shared:]] = size  # no later token sees the rest of the previous sample
-        new = np.arange(size, size + len(own) - shared)
-        tokens[new] = own[shared:]
-        positions[new] = np.arange(shared, len(own))
+        sample = samples[number]
+        length = len(inputs[number])
+        shared = common_prefix(previous, inputs[number]) if share else 0
+        end[path[shared:]] = size  # no later token attends to the rest of the previous sample
+        new = np.arange(size, size + length - shared)
+        tokens[new] = sample.ids[shared:length]
+        positions[new] = np.arange(shared, length)
+        previous = inputs[number]
         path = np.concatenate([path[:shared], new])
         size += len(new)
 
-        ids, is_target = samples[number]
-        predicts_target = is_target[1:]
+        predicts_target = sample.loss_mask[1:]
         target_index.append(path[predicts_target])
-        target_token.append(ids[1:][predicts_target])
+        target_token.append(sample.ids[1:][predicts_target])
         target_sample.append(np.full(predicts_target.sum(), number))
+        for name, parts in target_values.items():
+            parts.append(sample.token_values[name][1:][predicts_target])
     end[path] = size
 
     return Batch(
-        tokens=torch.from_numpy(tokens[:size]),
-        positions=torch.from_numpy(positions[:size]),
-        end=torch.from_numpy(end[:size]),
-        target_index=_joined(target_index),
-        target_token=_joined(target_token),
-        target_sample=_joined(target_sample),
+        tokens=torch.from_numpy(tokens[:size].copy()),
+        positions=torch.from_numpy(positions[:size].copy()),
+        end=torch.from_numpy(end[:size].copy()),
+        target_index=_concatenated(target_index),
+        target_token=_concatenated(target_token),
+        target_sample=_concatenated(target_sample),
         target_weight=torch.ones(sum(len(part) for part in target_index)),
         sample_weight=torch.ones(len(samples)),
+        target_values={
+            name: _concatenated(parts, np.float32) for name, parts in target_values.items()
+        },
+        sample_values=_sample_values(samples),
     )
+
+
+def _sample_values(samples: Sequence[Sample]) -> dict[str, Tensor]:
+    columns = {name: [sample.values[name] for sample in samples] for name in samples[0].values}
+    if samples[0].group is not None:
+        numbers: dict[int | None, int] = {}
+        columns[GROUP] = [numbers.setdefault(sample.group, len(numbers)) for sample in samples]
+    return {name: torch.tensor(column, dtype=torch.float32) for name, column in columns.items()}

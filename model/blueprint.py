@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from model.backbone import Backbone, BuildOptions, Network
-from model.layers.linear import Joiner, Projection, projections
-from model.layers.table import tables
+from model.layers.embedding import embeddings
+from model.layers.linear import Fuser, Projection, projections
 from model.lora import LoraArgs
 from model.parameters import ParameterInfo, Role, describe, stored_buffers
 from model.rows import Rows
@@ -27,7 +27,7 @@ class Place:
     rows: slice | None  # None if the parameter is this tensor alone
 
 
-class Holding:
+class FusedParameters:
     def __init__(self, stored: dict[str, ParameterInfo], parts: dict[str, list[str]]) -> None:
         """`parts` has the stored names in each parameter, by the name that it is held under."""
         self.parts = parts
@@ -75,17 +75,16 @@ class Blueprint:
     stored_as: dict[str, torch.dtype] = field(default_factory=dict)
     # In place of `lora`, for a model that is only run: its adapters, if any, by module.
     saved_adapters: dict[str, LoraArgs] | None = None
-    teacher: "Blueprint | None" = None  # which runs beside it
 
     def build(self, options: BuildOptions) -> Network:
         """On the meta device."""
         network, _ = self._build(options)
         return network
 
-    def holding(self, options: BuildOptions) -> Holding:
+    def fusion(self, options: BuildOptions) -> FusedParameters:
         """Of the network that these options build."""
         _, parts = self._build(options)
-        return Holding(self.parameters, parts)
+        return FusedParameters(self.parameters, parts)
 
     def _build(self, options: BuildOptions) -> tuple[Network, dict[str, list[str]]]:
         """With the stored names in each of its parameters and buffers."""
@@ -94,9 +93,9 @@ class Blueprint:
             if self.lora is not None or self.saved_adapters is not None:
                 self._freeze_and_adapt(network, options)
             stored_names = {parameter: name for name, parameter in network.named_parameters()}
-            joiner = Joiner(options.tensor_ranks.size, options.traits)
-            if options.joins:
-                network.join(joiner)
+            joiner = Fuser(options.tensor_ranks.size, options.traits)
+            if options.fuses:
+                network.fuse(joiner)
         parts = {}
         for name, parameter in network.named_parameters():
             parts[name] = [stored_names[part] for part in joiner.parts.get(parameter, [parameter])]
@@ -125,7 +124,7 @@ class Blueprint:
         return None
 
     def _unfreeze_tables(self, network: Network) -> None:
-        for table in tables(network):
+        for table in embeddings(network):
             if len(self.trained_rows) == self.backbone.vocab_size:
                 table.requires_grad_(True)
             elif self.trained_rows:
@@ -189,5 +188,4 @@ class Blueprint:
         if self.saved_adapters is not None:
             weight_products = attention_products = 1
         in_weights = weight_products * (tokens * per_token + targets * per_target)
-        own = 2 * (in_weights + attention_products * pairs * per_pair)
-        return own + (self.teacher.flops(tokens, targets, pairs) if self.teacher else 0)
+        return 2 * (in_weights + attention_products * pairs * per_pair)

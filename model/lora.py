@@ -37,7 +37,7 @@ def parse_adapter_name(name: str) -> tuple[str, str] | None:
     return (module, part) if found else None
 
 
-def table_of_rows(name: str) -> str | None:
+def embedding_of_rows(name: str) -> str | None:
     """Returns the name of the embedding or head weight whose trained rows these are, or None."""
     if not name.endswith(_ROWS):
         return None

@@ -7,8 +7,8 @@ from enum import Enum, auto
 import torch
 from torch import Tensor, nn
 
+from model.layers.embedding import Embedding, embeddings
 from model.layers.linear import Linear, Projection, Split, projections
-from model.layers.table import Table, tables
 
 
 class Role(Enum):
@@ -61,9 +61,9 @@ class ParameterInfo:
         return None
 
 
-def _roles(module: Linear | Table) -> dict[nn.Parameter | None, Role]:
+def _roles(module: Linear | Embedding) -> dict[nn.Parameter | None, Role]:
     roles: dict[nn.Parameter | None, Role]
-    if isinstance(module, Table):
+    if isinstance(module, Embedding):
         trained_rows = module.rows.weight if module.rows else None
         return {module.weight: Role.TABLE, trained_rows: Role.ROWS}
     roles = {module.weight: Role.WEIGHT, module.bias: Role.BIAS, module.scales: Role.SCALES}
@@ -82,7 +82,7 @@ def describe(network: nn.Module, blocks: dict[int, nn.Module]) -> dict[str, Para
     """Returns a description of each parameter and persistent buffer, by name."""
     names = {parameter: name for name, parameter in network.named_parameters()}
     layers = {p: layer for layer, block in blocks.items() for p in block.parameters()}
-    modules: list[Linear | Table] = [*projections(network).values(), *tables(network)]
+    modules: list[Linear | Embedding] = [*projections(network).values(), *embeddings(network)]
     owners = {parameter: module for module in modules for parameter in module.parameters()}
 
     infos = {}

@@ -25,7 +25,15 @@ def compares_a_device_name(text):
 
 
 def replaces_a_forward(text):
-    return re.search(r"\.forward = ", text)
+    return re.search(r"\.forward = |\.__class__ = ", text)
+
+
+def knows_a_kind_of_objective(text):
+    return re.search("has_pairs|teacher", text, re.I)
+
+
+RECORD_READERS = ("finetune/data/sources/mapping.py", "finetune/data/column")
+CONFIG = ("finetune/config/", "finetune/autoconfig/")
 
 
 @pytest.mark.parametrize(
@@ -36,7 +44,11 @@ def replaces_a_forward(text):
             ("model/native/", "model/hf/", "finetune/weights/", "finetune/export/"),
         ),
         (compares_a_device_name, ("finetune/backends/",)),
-        (replaces_a_forward, ("finetune/parallel/parallelize.py",)),
+        (replaces_a_forward, ("finetune/parallel/parallelize.py", "model/hf/layers.py")),
+        (
+            knows_a_kind_of_objective,
+            ("finetune/objectives/", "finetune/planning/", *RECORD_READERS, *CONFIG),
+        ),
     ],
 )
 def test_what_a_seam_hides_stays_behind_it(breaks_rule, allowed):

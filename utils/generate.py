@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -117,7 +118,7 @@ def _converse(
     opening: list[Message],
 ) -> None:
     """`generators` are by the label that their answers get."""
-    from finetune.inference.saved_model import switch_to
+    from finetune.inference.saved_model import as_base_model
 
     histories = dict.fromkeys(generators, opening)
     is_chat = not args.prompt
@@ -127,10 +128,10 @@ def _converse(
         if repeats_prompts:
             _show(runtime, f"> {printable(prompt)}\n")
         for label, generator in generators.items():
-            if args.compare:
-                switch_to(generator.engine, generator.saved, tuned=label == _TUNED)
             asked = [*histories[label], Message("user", prompt)]
-            answer = _answer(generator, asked, label)
+            is_base = args.compare and label != _TUNED
+            with as_base_model(generator.engine, generator.saved) if is_base else nullcontext():
+                answer = _answer(generator, asked, label)
             if is_chat:  # a template may refuse an empty turn
                 histories[label] = [*asked, Message("assistant", answer or " ")]
 

@@ -47,7 +47,7 @@ def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     plan = found.plan
     capacity = found.capacity
     _show_memory(found.base, plan)
-    _show_longest_sample(plan, capacity, config.objective.has_pairs)
+    _show_longest_sample(plan, capacity, config.objective.longest_unit)
     for line in found.about_steps:
         log.info(line)
     best = best_layout(config, plan, capacity) if plan.layout.world > 1 else None
@@ -88,13 +88,12 @@ def _show_memory(base: "BaseModel", plan: "Plan") -> None:
         log.info(f"  {'and in host memory':38}{plan.offloaded_bytes / _GIB:8.2f} GiB")
 
 
-def _show_longest_sample(plan: "Plan", capacity: float, has_pairs: bool) -> None:
+def _show_longest_sample(plan: "Plan", capacity: float, what: str) -> None:
     from finetune.planning.advice import longest_sample
 
     longest = longest_sample(plan, capacity, offload=False)
     if not longest:
         return
-    what = "pair, with both its answers," if has_pairs else "sample"
     line = f"\nThe longest {what} that fits has about {longest:,} tokens"
     if plan.backend.offloads:
         line += f", or {longest_sample(plan, capacity, offload=True):,} with offload_activations"

@@ -48,6 +48,7 @@ def _count_computed_tokens(
 ) -> None:
     """As a run on this machine's kind of device would cut its steps."""
     from finetune.backends import detection
+    from finetune.objectives import objective_for
     from finetune.planning.planner import blueprint_for, make_plan
     from finetune.planning.workload import LONG_LOOK, fit_to_data, remarks
 
@@ -58,7 +59,7 @@ def _count_computed_tokens(
         capacity = detection.typical_capacity(backend, layout.world)
     blueprint = blueprint_for(config, base, backend.dtype(config.dtype))
     plan = make_plan(config, blueprint, layout, backend, capacity)
-    workload = fit_to_data(data, plan, capacity, budget=LONG_LOOK)
+    workload = fit_to_data(data, plan, capacity, objective_for(config), LONG_LOOK)
     log.info(workload.summary())
     stats["computed_tokens"] = workload.computed_tokens
     stats["warnings"] += remarks(data, plan, workload)
@@ -89,9 +90,9 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     from finetune.data.checks import check_all_is_used, data_files, skipped_records
     from finetune.data.diagnostics import statistics, summary_lines
     from finetune.data.inspection import show_samples
-    from finetune.engine.validation import refuse_what_the_model_lacks, require_positions
+    from finetune.objectives import objective_for
     from finetune.parallel.layout import Layout
-    from finetune.planning.planner import Teacher
+    from finetune.planning.validation import refuse_what_the_model_lacks, require_positions
     from finetune.tokenizer.opening import codec_for
     from finetune.weights.opening import open_base
 
@@ -100,8 +101,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     refuse_what_the_model_lacks(config, base.backbone, config.static_shapes)
     files = base.files
     codec = codec_for(config, files)
-    if config.objective.teacher:
-        Teacher.of(config).tokens_shared_with(base, config)
+    objective_for(config).check(config, base)
     data = data_with_defaults(
         config, base, codec, max(layout.data, 1), strict=False, sources=sources
     )

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
     from finetune.inference.saved_model import SavedModel
-    from model.batch import Sample
+    from model.sample import Sample
 
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -95,7 +95,7 @@ def _samples(args: argparse.Namespace, saved: "SavedModel") -> list["Sample"]:
         samples = samples or built_in_samples(saved.codec, args.batches, seq_len)
     else:
         samples = first_samples(saved, args.data, args.reading, args.batches, seq_len)
-    if max(tokens.max() for tokens, _ in samples) >= saved.base.backbone.vocab_size:
+    if max(sample.ids.max() for sample in samples) >= saved.base.backbone.vocab_size:
         raise UserError(
             f"The tokenizer of {saved.base.files.name} has more tokens than the model. "
             "Use the model's own."
@@ -118,9 +118,9 @@ def _held_out_samples(
         parts = trained_rows.data_of(run, saved.codec, dict(args.reading).get(KEY)).evaluation
         rows = [(part.entry, row) for part in parts for row in part.rows]
         for entry, row in rows[:: max(len(rows) // args.batches, 1)][: args.batches]:
-            tokens, is_target = entry.sample(row)
-            if is_target[:seq_len].any():
-                samples.append((tokens[:seq_len], is_target[:seq_len]))
+            sample = entry.sample(row).prefix(seq_len)
+            if sample.loss_mask.any():
+                samples.append(sample)
         log.info(f"On {len(samples)} of the {len(rows):,} samples that {run.folder} held out.")
     return samples
 

@@ -16,12 +16,12 @@ from benchmarks.gpu import steps
 from benchmarks.gpu.fallbacks import graph_count, noting_fallbacks
 from benchmarks.gpu.report import Figures
 from finetune.backends.runtime import Runtime
-from finetune.batching.scheduler import Passes
+from finetune.batching.scheduler import BatchSchedule
 from finetune.engine.engine import Engine
 from finetune.errors import UserError
 from finetune.objectives.sft import Supervised
 from finetune.training.trainer import start_engine, warm_up
-from model.kernels.experts import grouped_matmul
+from model.kernels.grouped_matmul import grouped_matmul
 
 _LLAMA = shape(dim=64, hidden=128, layers=2, heads=4, kv_heads=2, vocab=320, head_dim=16)
 _GEMMA = _LLAMA | {
@@ -72,7 +72,7 @@ def _judged(error: float, limit: float, problems: list[str]) -> Figures:
     return {"error": error, "limit": limit, "failure": " ".join(problems)}
 
 
-def _count_waits(engine: Engine, passes: Passes) -> int | None:
+def _count_waits(engine: Engine, passes: BatchSchedule) -> int | None:
     """Some are the card's own: PyTorch has grouped products only for Hopper and later."""
     if engine.runtime.device.place.type != "cuda":
         return None

@@ -9,17 +9,18 @@ from torch import Tensor
 
 from finetune.backends.cpu import CpuRuntime
 from finetune.batching.prefix_tree import SortedSamples, in_order, keeping_trunks, subtrees
-from finetune.batching.scheduler import Passes, passes_of
+from finetune.batching.scheduler import BatchSchedule, schedule_of
 from finetune.engine.engine import Engine
 from finetune.engine.loading import build_engine
 from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
-from model.batch import Sample, forest
+from model.batch import forest
 from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention
 from model.layers.quantize import quantize
 from model.parameters import Role
+from model.sample import Sample
 
 PACK_SIZE = 384  # takes the samples, even unshared
 _BRANCH_TOKENS = 100
@@ -32,7 +33,7 @@ def samples(seed: int = 0) -> list[Sample]:
     """A prefix that crosses a block of the mask, two branches, and a sample apart."""
     random = np.random.default_rng(seed)
     stem, first, second, apart = (random.integers(3, 50, size) for size in (135, 30, 35, 40))
-    return [(ids, ids >= 0) for ids in (np.r_[stem, first], np.r_[stem[:130], second], apart)]
+    return [Sample(ids, ids >= 0) for ids in (np.r_[stem, first], np.r_[stem[:130], second], apart)]
 
 
 def fill(engine: Engine) -> None:
@@ -56,35 +57,35 @@ def fill(engine: Engine) -> None:
             engine.put(name, whole)
 
 
-def packed(seeds: Sequence[int] = (0,), share: bool = True) -> Passes:
+def packed(seeds: Sequence[int] = (0,), share: bool = True) -> BatchSchedule:
     """A pass for each seed's samples."""
-    return Passes([forest(samples(seed), share) for seed in seeds])
+    return BatchSchedule([forest(samples(seed), share) for seed in seeds])
 
 
-def behind_trunks(seeds: Sequence[int] = (0,)) -> Passes:
+def behind_trunks(seeds: Sequence[int] = (0,)) -> BatchSchedule:
     """The same samples, with each prefix in a pass of its own."""
     own = [sample for seed in seeds for sample in samples(seed)]
     cuts = keeping_trunks(subtrees(SortedSamples.of(own, share=True)), _BRANCH_TOKENS)
-    passes = passes_of(list(in_order(cuts)), own, share=True)
+    passes = schedule_of(list(in_order(cuts)), own, share=True)
     assert len(passes.trunks) == len(seeds)
     return passes
 
 
-def train(engine: Engine, passes: Passes) -> Tensor:
+def train(engine: Engine, passes: BatchSchedule) -> Tensor:
     """Leaves the gradients, and returns this rank's loss."""
     engine.clear_gradients()
     scale = engine.runtime.device.upload(torch.ones(1))[0]
     return engine.train(passes, Supervised(), scale)[:, 0].sum()
 
 
-def step(engine: Engine, passes: Passes) -> dict[str, Tensor]:
+def step(engine: Engine, passes: BatchSchedule) -> dict[str, Tensor]:
     """The loss and the gradients, on rank 0's host."""
     loss = engine.runtime.sum_over_ranks(train(engine, passes))
     gradients = {}
     for name, parameter in engine.trainable.items():
         assert parameter.grad is not None
         gradients[name] = parameter.grad
-    return {"loss": loss.cpu()} | dict(engine.wholes(gradients))
+    return {"loss": loss.cpu()} | dict(engine.full_state_dict(gradients))
 
 
 def plain_step(blueprint: Blueprint, seeds: Sequence[int] = (0,)) -> dict[str, Tensor]:

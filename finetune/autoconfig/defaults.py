@@ -6,7 +6,7 @@ from typing import Any
 from finetune.autoconfig import init_from, rules
 from finetune.autoconfig.rules import survey
 from finetune.config.schema import Config, with_values
-from finetune.data.column_roles import settled_sources
+from finetune.data.column_roles import read_for, settled_sources
 from finetune.data.dataset import Dataset
 from finetune.data.record_steps import count_records
 from finetune.data.sources.entries import entries_of
@@ -57,7 +57,7 @@ def data_with_defaults(
         config = with_values(config, {"data.eval_instruct_data": folders})
         sources = sources_of(config.data, with_eval)
     if "seq_len" in config.left_out:
-        settled = settled_sources(sources, config.objective.has_pairs)
+        settled = settled_sources(read_for(config.objective, sources))
         choose("seq_len", *rules.seq_len_for(survey(settled, codec), base))
         if longer := rules.seq_len_for_the_longest(config, sources, base, codec, strict):
             choose("seq_len", *longer)

@@ -19,23 +19,23 @@ from finetune.config.flags import Flags, reading_flags
 from finetune.config.parsing import config_with, data_config_with, load_config
 from finetune.config.schema import Config
 from finetune.data.checks import records_of_remote
-from finetune.data.column_roles import settled_sources
+from finetune.data.column_roles import read_for, settled_sources
 from finetune.data.dataset import Dataset
 from finetune.data.formats.folders import Listing
 from finetune.data.sources.entries import Entry, entries_of, entries_of_flag
 from finetune.data.sources.hub import DatasetName
 from finetune.data.sources.mapping import KEY as MAP_KEY
 from finetune.data.sources.source import Source, fetched_sources, sources_of
-from finetune.data.sources.urls import folder_of, lend_credentials
-from finetune.engine.validation import refuse_what_cannot_run
+from finetune.data.sources.urls import export_signed_urls, folder_of
 from finetune.errors import UserError, log
 from finetune.io.files import expand_path, read_json, write_text
 from finetune.io.stores import refusals_of, without_credentials
-from finetune.io.user_functions import from_folder, is_function, require_own
+from finetune.io.user_functions import from_folder, is_function, require_trusted
 from finetune.parallel.layout import Layout
 from finetune.planning.advice import ADAPTER_SHARE, advice, best_layout
 from finetune.planning.plan import USABLE, Machine, Plan
 from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.validation import refuse_what_cannot_run
 from finetune.run.mirror.remote import RemoteRun, check_place
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import codec_for
@@ -81,11 +81,11 @@ class Fitting:
         backend = self.machine.backend
         key = config.lora.rank, config.quantize
         if earlier := self._counted.get(key):
-            blueprint, sizes = earlier.blueprint, earlier.sizes
+            blueprint = earlier.blueprint
         else:
-            blueprint, sizes = blueprint_for(config, self.base, backend.dtype(config.dtype)), None
+            blueprint = blueprint_for(config, self.base, backend.dtype(config.dtype))
         layout = self._layout(config)
-        plan = make_plan(config, blueprint, layout, backend, self.machine.capacity, sizes)
+        plan = make_plan(config, blueprint, layout, backend, self.machine.capacity, earlier)
         self._counted[key] = plan
         return plan
 
@@ -244,9 +244,8 @@ def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> st
     for key, value in inherited.items():
         draft.choose(key, value, init_from.REASON)
     config = draft.config
-    has_pairs = config.objective.has_pairs
     own_sources, general = task.sources(draft.given)
-    settled = settled_sources(own_sources + general, has_pairs)
+    settled = settled_sources(read_for(config.objective, own_sources + general))
     sources, general = settled[: len(own_sources)], settled[len(own_sources) :]
     _choose_columns(draft, settled)
     if folders := rules.folders_to_evaluate(config, task.entries, sources):
@@ -316,7 +315,7 @@ def _lend_credentials(task: Task) -> None:
     entries = task.entries + task.general_entries
     urls = [entry.place for entry in entries if isinstance(entry.place, str)]
     if signed := [url for url in urls if without_credentials(url) != url]:
-        lend_credentials(signed)
+        export_signed_urls(signed)
 
 
 def config_in_run_folder(
@@ -378,10 +377,12 @@ def _require_own_function(earlier: Config, flags: Flags) -> None:
     """The user did not name this config, so it may be anyone's."""
     if earlier.data.map and MAP_KEY not in dict(flags):
         name = from_folder(earlier.data.map, Path.cwd(), MAP_KEY)
-        require_own(Path(earlier.run_dir), name, MAP_KEY)
+        require_trusted(Path(earlier.run_dir), name, MAP_KEY)
     for name in earlier.metrics if "metrics" not in dict(flags) else ():
         if is_function(name):
-            require_own(Path(earlier.run_dir), from_folder(name, Path.cwd(), "metrics"), "metrics")
+            require_trusted(
+                Path(earlier.run_dir), from_folder(name, Path.cwd(), "metrics"), "metrics"
+            )
 
 
 def _require_same_job(earlier: Config, origin: str, task: Task) -> None:

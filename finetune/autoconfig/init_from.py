@@ -39,7 +39,7 @@ def settings_of_the_start(config: Config) -> dict[str, Any]:
             return settings
         rank = peft.highest_rank(place, base)
         has_dora = theirs.get("use_dora")
-        trains_tables = peft.saves_a_table(place, base)
+        trains_tables = peft.trains_embeddings(place, base)
     elif place.is_file() or (place / format.MANIFEST).exists():
         if place.is_file():
             tensors = mistral.read_adapter(place, head_dim=None).tensors

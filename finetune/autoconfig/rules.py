@@ -17,7 +17,7 @@ from finetune.config.schema import Config, with_values
 from finetune.config.sections import OptimConfig
 from finetune.data.checks import context_length, longest_sample
 from finetune.data.column_roles import LostFields
-from finetune.data.columns import holds_pairs
+from finetune.data.columns import holds_preference_pairs
 from finetune.data.dataset import Dataset
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
@@ -26,6 +26,8 @@ from finetune.data.samples import are_classes
 from finetune.data.sources.entries import Entry, entries_of
 from finetune.data.sources.source import Source, weights_differ
 from finetune.errors import BadData, log
+from finetune.objectives import objective_for
+from finetune.objectives.objective import Objective
 from finetune.planning.planner import blueprint_for
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
@@ -158,8 +160,6 @@ _ENOUGH_RECORDS = 2_100
 _UPDATES_OVER_REPEATS = 250  # that larger steps must leave of those epochs
 _REPEATS_FOR_DROPOUT = 4
 _CLASSIFIER_DROPOUT = 0.4
-_MOST_EPOCHS = 10
-_MOST_EPOCHS_OF_PAIRS = 3
 _EVALUATIONS = 8
 
 _LORA_RATE = 5e-4  # at this width, and with this alpha
@@ -168,7 +168,6 @@ _ALPHA = 32
 _WIDTH_EXPONENT = 0.78
 LORA_OVER_FULL = 10
 ROW_RATE = 0.05  # of the size of a row's numbers
-_SUPERVISED_OVER_PREFERENCE = 10
 _SIMPO_BETA = 2.0
 _NEW_TOKENS_OVER_OLD = 2  # only beside general data, since more would be forgotten
 _RANKS = (16, 32, 64, 128)
@@ -178,7 +177,7 @@ def choose_objective(draft: Draft, sources: list[Source]) -> None:
     """Before there is a config, since the user's keys may be valid only with it."""
     if draft.is_given("objective.teacher"):
         draft.choose("objective.kind", "distill", "you gave a teacher")
-    elif holds_pairs(sources):
+    elif holds_preference_pairs(sources):
         draft.choose("objective.kind", "dpo", "the records have a chosen and a rejected answer")
 
 
@@ -295,7 +294,8 @@ def repeats_for(data: Dataset | None) -> int:
         return 1
     records = sum(map(count_records, data.train))
     targets = sum(part.targets for part in data.train)
-    return min(math.ceil(min(_ENOUGH_TARGETS / targets, _ENOUGH_RECORDS / records)), _MOST_EPOCHS)
+    enough = math.ceil(min(_ENOUGH_TARGETS / targets, _ENOUGH_RECORDS / records))
+    return min(enough, Objective.most_epochs)
 
 
 def step_size_for(trained: int, repeats: int, devices: int, base: BaseModel) -> Rule[int]:
@@ -318,7 +318,7 @@ def step_size_for(trained: int, repeats: int, devices: int, base: BaseModel) -> 
 
 
 def epochs_for(config: Config, steps_in_an_epoch: int, repeats: int) -> Rule[int]:
-    most_epochs = _MOST_EPOCHS_OF_PAIRS if config.objective.has_pairs else _MOST_EPOCHS
+    most_epochs = objective_for(config).most_epochs
     epochs = min(math.ceil(_ENOUGH_UPDATES / steps_in_an_epoch), most_epochs)
     if repeats > epochs:
         return repeats, f"about {repeats * steps_in_an_epoch:,} updates, as the answers are short"
@@ -369,10 +369,10 @@ def learning_rate_for(config: Config, base: BaseModel, has_general_data: bool) -
     if has_untrained_tokens(base) and has_general_data:
         rate *= _NEW_TOKENS_OVER_OLD
         reason += ", and high, for its new tokens"
-    objective = config.objective
-    if objective.has_pairs and not objective.supervised_weight:
-        rate /= _SUPERVISED_OVER_PREFERENCE
-        reason += ", and low, since only the pairs hold it back"
+    if lowering := objective_for(config).rate_divisor:
+        divisor, cause = lowering
+        rate /= divisor
+        reason += f", and low, since {cause}"
     return float(f"{rate:.2g}"), reason
 
 

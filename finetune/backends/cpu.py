@@ -26,6 +26,7 @@ from model.kernels.segments import SegmentAttention
 from model.layers.gate import gated_halves
 from model.layers.norm import rms_norm
 from model.layers.rope import Rope, rotate, rotation
+from model.sample import Sample
 
 # The compiler's flags for each instruction set that PyTorch reports.
 _INSTRUCTIONS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mavx512dq", "-mfma"]}
@@ -93,7 +94,7 @@ def _small_block() -> list[Tensor]:
     """Runs a small block that uses every kernel, and returns its outputs and gradient."""
     generator = torch.Generator().manual_seed(0)
     samples = [np.r_[0:70, 100:150], np.r_[0:70, 200:223], np.r_[300:311]]
-    batch = forest([(ids, ids >= 0) for ids in samples], share=True)
+    batch = forest([Sample(ids, ids >= 0) for ids in samples], share=True)
     x = torch.randn(len(batch), 128, generator=generator).requires_grad_()
     weight = torch.randn(37, 64, generator=generator)
     heads = rms_norm(x, torch.linspace(0.5, 1.5, 128), 1e-5).unflatten(1, (8, 16))

@@ -77,7 +77,7 @@ def require_kernels(index: int) -> None:
         ) from error
 
 
-def backend_for_card(capability: tuple[int, int], shared_memory: int) -> Backend:
+def backend_for_gpu(capability: tuple[int, int], shared_memory: int) -> Backend:
     """Returns the backend for a GPU that allows a thread block `shared_memory` bytes."""
     # Our FP8 codes are e4m3fn, and an MI300 multiplies only e4m3fnuz.
     multiplies_fp8 = capability >= _ADA and not torch.version.hip
@@ -124,7 +124,7 @@ class CudaRuntime(Runtime):
         gpu = torch.cuda.get_device_properties(index)
         # ROCm has no larger amount to opt in to.
         shared_memory = getattr(gpu, "shared_memory_per_block_optin", gpu.shared_memory_per_block)
-        self.backend = backend_for_card((gpu.major, gpu.minor), shared_memory)
+        self.backend = backend_for_gpu((gpu.major, gpu.minor), shared_memory)
         require_kernels(index)
         self.join(store)
         self._capacity = min(self.from_all_ranks(self._available(index)))

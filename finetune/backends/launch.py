@@ -48,7 +48,7 @@ def _handling(numbers: list[signal.Signals], handler: Handler) -> Iterator[None]
             signal.signal(number, earlier)
 
 
-def hearing_stop_signals(handler: Handler) -> AbstractContextManager[None]:
+def handling_stop_signals(handler: Handler) -> AbstractContextManager[None]:
     """Handles the stop signals within a `with` block, except SIGHUP under nohup."""
     numbers = list(_STOP_SIGNALS)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:

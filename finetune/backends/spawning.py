@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from finetune.backends.host import usable_cores
-from finetune.backends.launch import SIGNAL_STATUS, hearing_stop_signals, under_torchrun
+from finetune.backends.launch import SIGNAL_STATUS, handling_stop_signals, under_torchrun
 from finetune.errors import OutOfMemory, UserError, brief
 
 _POLL_SECONDS = 0.1
@@ -61,7 +61,7 @@ def run_module(module: str, arguments: list[str]) -> tuple[int, int]:
             received.append(number)
             process.send_signal(number)
 
-        with hearing_stop_signals(forward):
+        with handling_stop_signals(forward):
             return _exit_status(process.wait()), next(iter(received), 0)
 
 
@@ -109,7 +109,7 @@ def _run_forwarding_signals(launch: Callable[[], None], ranks: int) -> None:
     queue: list[int] = []
     others = set(psutil.Process().children())
     with (
-        hearing_stop_signals(lambda number, _: queue.append(number)),
+        handling_stop_signals(lambda number, _: queue.append(number)),
         ThreadPoolExecutor() as pool,
     ):
         launcher = pool.submit(launch)

@@ -11,7 +11,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from model.batch import Sample, common_prefix
+from model.sample import Sample, common_prefix, sorted_by_prefix
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,17 @@ class SortedSamples:
 
     @staticmethod
     def of(samples: Sequence[Sample], share: bool) -> "SortedSamples":
-        inputs = [ids[:-1] for ids, _ in samples]
+        inputs = [sample.identities[:-1] for sample in samples]
         numbers = list(range(len(samples)))
         shared = [0] * len(samples)
         if share:
-            numbers.sort(key=lambda number: inputs[number].tobytes())
+            numbers = sorted_by_prefix(inputs)
             for place in range(1, len(numbers)):
                 shared[place] = common_prefix(inputs[numbers[place - 1]], inputs[numbers[place]])
         else:
             numbers.sort(key=lambda number: -len(inputs[number]))  # passes fill best that way
         lengths = [len(inputs[number]) for number in numbers]
-        targets = [np.count_nonzero(samples[number][1][1:]) for number in numbers]
+        targets = [np.count_nonzero(samples[number].loss_mask[1:]) for number in numbers]
         columns = numbers, lengths, shared, targets
         return SortedSamples(*(np.array(column, dtype=np.int64) for column in columns))
 
@@ -121,7 +121,7 @@ _OPEN_PASSES = 8  # that a sample may still join
 
 
 @dataclass(frozen=True)
-class Cut:
+class Microbatch:
     """What one pass computes. A pass with branches runs backward only after them."""
 
     samples: list[tuple[int, int]] = field(default_factory=list)  # each up to a length
@@ -131,10 +131,14 @@ class Cut:
     along: int = 0
     depth: int = 0
     trunk: int = 0
-    branches: list["Cut"] = field(default_factory=list)
+    branches: list["Microbatch"] = field(default_factory=list)
+
+    @property
+    def numbers(self) -> list[int]:
+        return [number for number, _ in self.samples]
 
 
-def in_order(cuts: list[Cut]) -> Iterator[Cut]:
+def in_order(cuts: list[Microbatch]) -> Iterator[Microbatch]:
     """Yields each pass, and then the passes that branch from it."""
     unseen = cuts[::-1]
     while unseen:
@@ -147,30 +151,30 @@ def in_order(cuts: list[Cut]) -> Iterator[Cut]:
 class Load:
     """The most tokens that a rank has at once."""
 
-    in_a_pass: int = 0
+    in_a_microbatch: int = 0
     waiting: int = 0  # for their backward pass, beside the longest pass
     kept_keys: int = 0  # with their values, and the gradients of both
     copied_keys: int = 0  # each pass attends to a copy of those that it sees
 
     def __or__(self, other: "Load") -> "Load":
-        in_a_pass = max(self.in_a_pass, other.in_a_pass)
-        at_once = max(self.in_a_pass + self.waiting, other.in_a_pass + other.waiting)
+        in_a_microbatch = max(self.in_a_microbatch, other.in_a_microbatch)
+        at_once = max(self.in_a_microbatch + self.waiting, other.in_a_microbatch + other.waiting)
         return Load(
-            in_a_pass,
-            at_once - in_a_pass,
+            in_a_microbatch,
+            at_once - in_a_microbatch,
             max(self.kept_keys, other.kept_keys),
             max(self.copied_keys, other.copied_keys),
         )
 
 
-def load_of(cuts: list[Cut]) -> Load:
+def load_of(cuts: list[Microbatch]) -> Load:
     most = Load()
     unseen = [(cut, Load()) for cut in cuts]  # each with the load of the trunks above it
     while unseen:
         cut, held = unseen.pop()
         own = Load(
             cut.tokens,
-            held.waiting + held.in_a_pass,
+            held.waiting + held.in_a_microbatch,
             held.kept_keys + cut.trunk,
             held.copied_keys + cut.depth,
         )
@@ -179,9 +183,9 @@ def load_of(cuts: list[Cut]) -> Load:
     return most
 
 
-def keeping_trunks(subtrees: list[Subtree], size: int) -> list[Cut]:
+def keeping_trunks(subtrees: list[Subtree], size: int) -> list[Microbatch]:
     """Every token once, in passes of about `size`. An unbranched stretch is never cut."""
-    cuts: list[Cut] = []
+    cuts: list[Microbatch] = []
     # Each entry is a list of passes to fill, with the subtrees that it is to cover.
     unfilled = [(cuts, *_large_and_small(subtrees, size, taken=0))]
     while unfilled:
@@ -215,10 +219,10 @@ def _large_and_small(
     return large, groups
 
 
-def _whole(subtrees: list[Subtree]) -> Cut:
+def _whole(subtrees: list[Subtree]) -> Microbatch:
     """They all branch from one trunk, so the deepest sees all of it that any does."""
     deepest = max(subtrees, key=lambda subtree: subtree.start)
-    return Cut(
+    return Microbatch(
         samples=[sample for subtree in subtrees for sample in subtree.samples()],
         tokens=sum(subtree.tokens for subtree in subtrees),
         along=deepest.through,
@@ -226,7 +230,7 @@ def _whole(subtrees: list[Subtree]) -> Cut:
     )
 
 
-def _trunk_pass(root: Subtree, size: int) -> tuple[Cut, list[Subtree], list[list[Subtree]]]:
+def _trunk_pass(root: Subtree, size: int) -> tuple[Microbatch, list[Subtree], list[list[Subtree]]]:
     """Returns a trunk's pass, and the large subtrees and the groups that are left to branch off.
 
     The trunk runs on past a fork as long as only one branch there needs a trunk of its own.
@@ -249,7 +253,7 @@ def _trunk_pass(root: Subtree, size: int) -> tuple[Cut, list[Subtree], list[list
             samples += branch.samples()
         else:  # for their targets in the trunk
             samples += [(number, branch.start) for number, _ in branch.samples()]
-    cut = Cut(
+    cut = Microbatch(
         samples,
         tokens=trunk + sum(branch.tokens for branch in beside),
         along=last.through,
@@ -267,7 +271,7 @@ class _Filling:
     shared: int = 0  # by its last sample and the one at hand
 
 
-def repeating_trunks(samples: SortedSamples, room: int, most_targets: float) -> list[Cut]:
+def repeating_trunks(samples: SortedSamples, room: int, most_targets: float) -> list[Microbatch]:
     """Whole samples in each pass, up to `room` tokens. One that is longer is alone."""
     passes: list[_Filling] = []
     columns = samples.numbers, samples.lengths, samples.shared, samples.targets
@@ -286,16 +290,16 @@ def repeating_trunks(samples: SortedSamples, room: int, most_targets: float) -> 
         chosen.targets += targets
         chosen.shared = length
     passes.sort(key=lambda filling: -filling.tokens)
-    return [Cut(filling.samples, filling.tokens) for filling in passes]
+    return [Microbatch(filling.samples, filling.tokens) for filling in passes]
 
 
-def in_lockstep(by_rank: list[list[Cut]]) -> list[list[Cut]]:
+def in_lockstep(by_rank: list[list[Microbatch]]) -> list[list[Microbatch]]:
     """Adds empty passes until every rank runs forward and backward in the same order."""
-    padded: list[list[Cut]] = [[] for _ in by_rank]
+    padded: list[list[Microbatch]] = [[] for _ in by_rank]
     unfilled = [(padded, by_rank)]  # for each rank, a list to fill and the passes that go in it
     while unfilled:
         siblings, originals = unfilled.pop()
-        for together in zip_longest(*originals, fillvalue=Cut()):
+        for together in zip_longest(*originals, fillvalue=Microbatch()):
             copies = [replace(cut, branches=[]) for cut in together]
             for own, copy in zip(siblings, copies, strict=True):
                 own.append(copy)

@@ -3,15 +3,14 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 
 from finetune.batching.prefix_tree import (
-    Cut,
     Load,
+    Microbatch,
     SortedSamples,
     in_lockstep,
     in_order,
@@ -20,14 +19,14 @@ from finetune.batching.prefix_tree import (
     repeating_trunks,
     subtrees,
 )
-from finetune.data.encoding import REJECTED
-from finetune.data.packing import Pack
-from model.batch import Batch, Sample, common_prefix, forest
-from model.objective import Counts
+from model.batch import Batch, forest
+from model.sample import Sample, common_prefix
 
 # At this length, a sample's attention is taken to cost as much as its projections.
 _ATTENTION_BREAK_EVEN = 16384
 _HALVINGS = 16
+_WORTH_LEAVING_PACKS = 0.98  # of their tokens: a tree that saves less only makes more micro-batches
+_SIZE_OVER_PREFIX = 8  # a longer micro-batch repeats less of a prefix, but little is left to save
 
 
 def path_cost(lengths: np.ndarray) -> np.ndarray:
@@ -39,7 +38,7 @@ def _added_costs(samples: SortedSamples) -> np.ndarray:
     return path_cost(samples.lengths) - path_cost(samples.shared)
 
 
-def deal_tree(samples: SortedSamples, ranks: int) -> list[SortedSamples]:
+def assign_tree(samples: SortedSamples, ranks: int) -> list[SortedSamples]:
     """Neighbours share most, but a few long samples balance better apart. So both are tried."""
     if ranks == 1:
         return [samples]
@@ -88,30 +87,30 @@ def _dearest_first(samples: SortedSamples, ranks: int) -> list[list[int]]:
     return [sorted(hand) for hand in hands]
 
 
-_WORTH_LEAVING_PACKS = 0.98  # of their tokens: a tree that saves less only makes more passes
-
-
 @dataclass(frozen=True)
 class Trunk:
-    """A pass that later ones branch from."""
+    """A micro-batch's shared prefix, which later micro-batches attend to."""
 
-    tokens: int  # its first so many
-    last_branch: int  # the number of the last pass before its own backward pass
+    tokens: int  # the micro-batch's first so many
+    last_branch: int  # the number of the last micro-batch that runs before its backward pass
 
 
 @dataclass(frozen=True)
-class Passes:
-    batches: list[Batch]  # this rank's
+class BatchSchedule:
+    """One data-parallel rank's micro-batches of a step, in the order in which they run."""
+
+    batches: list[Batch]
     trunks: dict[int, Trunk] = field(default_factory=dict)  # by the number of their batch
-    # What each pass holds: the first data rank's passes, then the next's.
-    packs: list[list[Pack]] = field(default_factory=list)
-    first: int = 0  # where this rank's are among those
+    # The samples' numbers in each micro-batch of the step: the first rank's, then the next's.
+    samples: list[list[int]] = field(default_factory=list)
+    first: int = 0  # where this rank's micro-batches begin among those
     # The work in this rank's batches. A token attends to its ancestors, and to itself.
     computed_tokens: int = 0
     attended_pairs: int = 0
-    # In each of this rank's batches: the samples' numbers in the step, and any pairs' digests.
-    samples: list[list[int]] = field(default_factory=list)
-    pairs: list[list[int]] = field(default_factory=list)
+
+    @property
+    def local_samples(self) -> list[list[int]]:
+        return self.samples[self.first : self.first + len(self.batches)]
 
 
 def _always(load: Load) -> bool:
@@ -119,245 +118,165 @@ def _always(load: Load) -> bool:
 
 
 @dataclass(frozen=True)
-class Cutter:
+class Scheduler:
+    """Splits a step's samples across the data-parallel ranks, and into micro-batches."""
+
     ranks: int
-    size: int  # of a pass that runs at full speed
-    room: int  # for a pass that repeats its trunk
-    packs_a_rank: int | None = None  # a rank keeps whole packs. None deals the step's tree.
-    keeps_packs: bool = False  # and each of them is a pass
+    size: int  # the tokens of a micro-batch that runs at full speed
+    room: int  # the most tokens of a micro-batch that repeats its trunk
+    packs_a_rank: int | None = None  # a rank takes whole packs. With None, a part of the tree.
+    keeps_packs: bool = False  # and each of its packs is a micro-batch
     shares: bool = True
     keeps_trunks: bool = False
     one_sample_each: bool = False
-    most_targets: float = math.inf  # in a pass
-    lockstep: bool = True  # ranks share collectives within a pass
-    multiple: int = 1  # of a rank's passes
-    fits: Callable[[Load], bool] = _always  # a rank whose trunks don't, repeats them
+    most_targets: float = math.inf  # in a micro-batch
+    lockstep: bool = True  # ranks share collectives within a micro-batch
+    multiple: int = 1  # a rank's number of micro-batches is a multiple of this
+    fits: Callable[[Load], bool] = _always  # a rank whose trunks do not fit repeats them
 
-    def cuts(self, packs: list[Pack], samples: list[Sample]) -> list[list[Cut]]:
-        """For each rank. `samples` are those of `packs`."""
-        by_rank = self._by_rank(packs, samples)
-        for cuts in by_rank:
-            count = max(math.ceil(len(cuts) / self.multiple), 1) * self.multiple
-            cuts += [Cut()] * (count - len(cuts))
+    def schedule(
+        self, samples: list[Sample], rank: int, pack_sizes: Sequence[int] = ()
+    ) -> BatchSchedule:
+        """Builds one rank's batches. `pack_sizes` counts the samples of each pack, if any."""
+        by_rank = [list(in_order(roots)) for roots in self.microbatches(samples, pack_sizes)]
+        numbers = [microbatch.numbers for microbatches in by_rank for microbatch in microbatches]
+        schedule = schedule_of(by_rank[rank], samples, self.shares)
+        return replace(schedule, samples=numbers, first=sum(map(len, by_rank[:rank])))
+
+    def microbatches(
+        self, samples: list[Sample], pack_sizes: Sequence[int] = ()
+    ) -> list[list[Microbatch]]:
+        """Returns each rank's micro-batches, with empty ones where a rank has too few."""
+        if self.packs_a_rank and pack_sizes and not self.one_sample_each:
+            shares = self._assign_packs(samples, pack_sizes)
+            by_rank = [self._split_packs(packs, samples) for packs in shares]
+        elif samples and samples[0].group is not None:
+            by_rank = self._split_groups(samples)
+        else:
+            trees = assign_tree(SortedSamples.of(samples, self.shares), self.ranks)
+            by_rank = [self._split_tree(tree) for tree in trees]
+        for microbatches in by_rank:
+            count = max(math.ceil(len(microbatches) / self.multiple), 1) * self.multiple
+            microbatches += [Microbatch()] * (count - len(microbatches))
         if self.lockstep:
             return in_lockstep(by_rank)
         return by_rank
 
-    def _by_rank(self, packs: list[Pack], samples: list[Sample]) -> list[list[Cut]]:
-        if self.packs_a_rank is None or self.one_sample_each:
-            hands = deal_tree(SortedSamples.of(samples, self.shares), self.ranks)
-            return [self._cut_tree(hand) for hand in hands]
-        return [self._cut_packs(hand, samples) for hand in self._deal_packs(packs)]
+    def _split_tree(self, samples: SortedSamples) -> list[Microbatch]:
+        if self.one_sample_each:
+            return repeating_trunks(samples, room=0, most_targets=0)
+        if self.keeps_trunks:
+            microbatches = keeping_trunks(subtrees(samples), self.size)
+            if self.fits(load_of(microbatches)):
+                return microbatches
+        room = self.room
+        if not samples.shared.any() and self.most_targets == math.inf:
+            room = min(room, self.size)  # a longer micro-batch would save nothing
+        return repeating_trunks(samples, room, self.most_targets)
 
-    def _deal_packs(self, packs: list[Pack]) -> list[list[range]]:
-        """Ranks may wait for each other at each pass, so like goes with like."""
+    # Steps of packs
+
+    def _assign_packs(self, samples: list[Sample], pack_sizes: Sequence[int]) -> list[list[range]]:
+        """Assigns packs to ranks by falling cost, so that those that run together are alike."""
         assert self.packs_a_rank
-        stops = np.cumsum([len(pack.rows) for pack in packs]).tolist()
-        costs = [path_cost(pack.column("length")).sum() for pack in packs]
-        order = sorted(range(len(packs)), key=lambda index: -costs[index])
-        hands: list[list[range]] = [[] for _ in range(self.ranks)]
+        bounds = itertools.accumulate(pack_sizes, initial=0)
+        packs = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+        costs = path_cost(np.array([len(sample) for sample in samples]))
+        packs.sort(key=lambda pack: -costs[pack.start : pack.stop].sum())
+        by_rank: list[list[range]] = [[] for _ in range(self.ranks)]
         for slot in range(self.packs_a_rank):
-            for rank, hand in enumerate(hands):
+            for rank, assigned in enumerate(by_rank):
                 # Back and forth, so that no rank always gets the largest of a round.
                 turn = rank if slot % 2 == 0 else self.ranks - 1 - rank
                 pick = slot * self.ranks + turn
-                numbers = range(0)
-                if pick < len(order):
-                    index = order[pick]
-                    numbers = range(stops[index] - len(packs[index].rows), stops[index])
-                hand.append(numbers)
-        return hands
+                assigned.append(packs[pick] if pick < len(packs) else range(0))
+        return by_rank
 
-    def _as_packs(self, hand: Sequence[Sequence[int]], samples: list[Sample]) -> list[Cut]:
-        """A pass for each group of samples."""
-        cuts = []
-        for numbers in hand:
-            whole = [(number, len(samples[number][0]) - 1) for number in numbers]
-            cuts.append(Cut(whole, self._sorted(list(numbers), samples).tokens))
-        return cuts
-
-    def _cut_packs(self, hand: list[range], samples: list[Sample]) -> list[Cut]:
-        as_packs = self._as_packs(hand, samples)
-        if self.keeps_packs or len(hand) == 1:
+    def _split_packs(self, packs: list[range], samples: list[Sample]) -> list[Microbatch]:
+        """Returns a micro-batch for each pack, unless one tree of them all computes less."""
+        as_packs = [self._microbatch_of(pack, samples) for pack in packs]
+        if self.keeps_packs or len(packs) == 1 or samples[0].group is not None:
             return as_packs
-        as_tree = self._cut_tree(self._sorted([n for numbers in hand for n in numbers], samples))
+        numbers = [number for pack in packs for number in pack]
+        as_tree = self._split_tree(self._sorted(numbers, samples))
         if computed_tokens(as_tree) < _WORTH_LEAVING_PACKS * computed_tokens(as_packs):
             return as_tree
         return as_packs
 
-    def _sorted(self, numbers: list[int], samples: list[Sample]) -> SortedSamples:
-        own = SortedSamples.of([samples[number] for number in numbers], self.shares)
-        return replace(own, numbers=np.array(numbers, dtype=np.int64)[own.numbers])
+    def _microbatch_of(self, numbers: Sequence[int], samples: list[Sample]) -> Microbatch:
+        lengths = [(number, len(samples[number]) - 1) for number in numbers]
+        return Microbatch(lengths, self._sorted(numbers, samples).tokens)
 
-    def _cut_tree(self, samples: SortedSamples) -> list[Cut]:
-        if self.one_sample_each:
-            return repeating_trunks(samples, room=0, most_targets=0)
-        if self.keeps_trunks:
-            cuts = keeping_trunks(subtrees(samples), self.size)
-            if self.fits(load_of(cuts)):
-                return cuts
-        room = self.room
-        if not samples.shared.any() and self.most_targets == math.inf:
-            room = min(room, self.size)  # a longer pass would save nothing
-        return repeating_trunks(samples, room, self.most_targets)
+    def _sorted(self, numbers: Sequence[int], samples: list[Sample]) -> SortedSamples:
+        chosen = SortedSamples.of([samples[number] for number in numbers], self.shares)
+        return replace(chosen, numbers=np.array(numbers, dtype=np.int64)[chosen.numbers])
 
-    def passes(self, packs: list[Pack], rank: int) -> Passes:
-        return self._passes(packs, samples_of(packs), rank)
+    # Steps of groups
 
-    def _passes(self, packs: list[Pack], samples: list[Sample], rank: int) -> Passes:
-        by_rank = [list(in_order(cuts)) for cuts in self.cuts(packs, samples)]
-        own = passes_of(by_rank[rank], samples, self.shares)
-        owners = np.repeat(np.arange(len(packs)), [len(pack.rows) for pack in packs])
-        rows = np.concatenate([pack.rows for pack in packs])
-        held = []
-        for cut in (cut for cuts in by_rank for cut in cuts):
-            numbers = np.array([number for number, _ in cut.samples], dtype=np.int64)
-            parts = []
-            for owner in np.unique(owners[numbers]).tolist():
-                parts.append(replace(packs[owner], rows=rows[numbers[owners[numbers] == owner]]))
-            held.append(parts)
-        return replace(own, packs=held, first=sum(len(cuts) for cuts in by_rank[:rank]))
-
-
-def passes_of(cuts: list[Cut], samples: list[Sample], share: bool) -> Passes:
-    """`cuts` are one rank's, in order."""
-    batches = [_batch(cut, samples, share) for cut in cuts]
-    trunks = {}
-    for number, cut in enumerate(cuts):
-        if cut.branches:
-            trunks[number] = Trunk(cut.trunk, number + sum(1 for _ in in_order(cut.branches)))
-    real = [batch for batch, cut in zip(batches, cuts, strict=True) if cut.samples]
-    return Passes(
-        batches,
-        trunks,
-        computed_tokens=sum(len(batch) for batch in real),
-        attended_pairs=sum(int((batch.positions.numpy() + 1).sum()) for batch in real),
-        samples=[[number for number, _ in cut.samples] for cut in cuts],
-    )
-
-
-def _batch(cut: Cut, samples: list[Sample], share: bool) -> Batch:
-    pieces = []
-    for number, length in cut.samples:
-        ids, is_target = samples[number]
-        pieces.append((ids[: length + 1], is_target[: length + 1]))
-    if not cut.depth and not cut.trunk:
-        return forest(pieces, share)
-    stem = samples[cut.along][0][: cut.depth + cut.trunk]
-    # The backward pass starts from the targets, and must reach every block of a trunk.
-    return forest(pieces, share, stem).behind(cut.depth).with_blank_target(max(cut.trunk - 1, 0))
-
-
-def computed_tokens(cuts: list[Cut]) -> int:
-    return sum(cut.tokens for cut in in_order(cuts))
-
-
-def samples_of(packs: list[Pack]) -> list[Sample]:
-    return [sample for pack in packs for sample in pack.samples()]
-
-
-def counts_of(packs: list[Pack]) -> Counts:
-    samples = sum(len(pack.rows) for pack in packs)
-    targets = sum(pack.targets for pack in packs)
-    pairs = sum(len(pack.records()) for pack in packs if pack.has_pairs)
-    return Counts(samples, targets, pairs)
-
-
-# By a pair's digest, the summed log-probabilities of its chosen and its rejected answer.
-Reference = Mapping[int, tuple[float, float]]
-
-_PASS_OVER_PREFIX = 8  # a longer pass repeats less of a prefix, but little is left to save
-
-
-def _pairs_in(packs: list[Pack]) -> list[range]:
-    """Returns the numbers of each pair's samples in the step. The chosen side's come first."""
-    pairs = []
-    first = 0
-    for pack in packs:
-        pairs += [range(first + own.start, first + own.stop) for own in pack.records()]
-        first += len(pack.rows)
-    return pairs
-
-
-@dataclass(frozen=True)
-class PairCutter(Cutter):
-    reference: Reference = field(default_factory=dict)
-    trains_prompts: bool = False  # each pair's prompt is a target too, on its chosen side
-
-    def _by_rank(self, packs: list[Pack], samples: list[Sample]) -> list[list[Cut]]:
-        if self.packs_a_rank is not None:
-            return [self._as_packs(hand, samples) for hand in self._deal_packs(packs)]
-        pairs = _pairs_in(packs)
+    def _split_groups(self, samples: list[Sample]) -> list[list[Microbatch]]:
+        """Returns each rank's micro-batches, none of which splits a group."""
+        members: dict[int | None, list[int]] = {}
+        for number, sample in enumerate(samples):
+            members.setdefault(sample.group, []).append(number)
+        groups = list(members.values())
         by_rank = []
-        for hand in deal_tree(self._as_samples(pairs, samples), self.ranks):
-            worthwhile = max(self.size, _PASS_OVER_PREFIX * hand.shared.max(initial=0))
-            cuts = replace(self, room=min(self.room, worthwhile))._cut_tree(hand)
-            numbers = [[n for pair, _ in cut.samples for n in pairs[pair]] for cut in cuts]
-            by_rank.append(self._as_packs(numbers, samples))
+        for tree in assign_tree(self._groups_as_samples(groups, samples), self.ranks):
+            room = min(self.room, max(self.size, _SIZE_OVER_PREFIX * tree.shared.max(initial=0)))
+            microbatches = []
+            for of_groups in replace(self, room=room, keeps_trunks=False)._split_tree(tree):
+                numbers = [number for group in of_groups.numbers for number in groups[group]]
+                microbatches.append(self._microbatch_of(numbers, samples))
+            by_rank.append(microbatches)
         return by_rank
 
-    def _as_samples(self, pairs: list[range], samples: list[Sample]) -> SortedSamples:
-        """Each pair as one sample, as long as its tree, that can share only its own prompt."""
+    def _groups_as_samples(self, groups: list[list[int]], samples: list[Sample]) -> SortedSamples:
+        """Treats each group as one sample, as long as its tree, that can share only its prompt."""
         prompts = []
         lengths = []
         targets = []
-        for pair in pairs:
-            own = [samples[number] for number in pair]
-            ids, is_target = own[0]
-            length = min(common_prefix(ids[:-1], other[:-1]) for other, _ in own)
-            prompts.append((ids[: length + 1], is_target[: length + 1]))
-            tree = SortedSamples.of(own, self.shares)
+        for group in groups:
+            members = [samples[number] for number in group]
+            inputs = [member.identities[:-1] for member in members]
+            shared = min(common_prefix(inputs[0], other) for other in inputs)
+            prompts.append(members[0].prefix(shared + 1))
+            tree = SortedSamples.of(members, self.shares)
             lengths.append(tree.tokens)
             targets.append(tree.targets.sum())
         ordered = SortedSamples.of(prompts, self.shares)
         order = ordered.numbers
         return replace(ordered, lengths=np.array(lengths)[order], targets=np.array(targets)[order])
 
-    def passes(self, packs: list[Pack], rank: int) -> Passes:
-        samples = samples_of(packs)
-        prompt_lengths = self._mark_prompts(packs, samples)
-        passes = self._passes(packs, samples, rank)
-        digests = np.concatenate([pack.column("digest") for pack in packs]).tolist()
-        is_rejected = np.concatenate([pack.column("side") == REJECTED for pack in packs]).tolist()
-        # By position, since a step that spans two epochs may hold the same pair twice.
-        owners = [number for number, pair in enumerate(_pairs_in(packs)) for _ in pair]
-        batches = []
-        pairs_by_batch = []
-        for batch, numbers in zip(passes.batches, passes.samples, strict=True):
-            own_digests: list[int] = []
-            sides: list[int] = []
-            for _, pair in itertools.groupby(numbers, lambda number: owners[number]):
-                members = list(pair)
-                sides += [2 * len(own_digests) + is_rejected[number] for number in members]
-                own_digests.append(digests[members[0]])
-            if self.trains_prompts:
-                lengths = torch.tensor([prompt_lengths[number] for number in numbers] or [0])
-                in_prompt = batch.positions[batch.target_index] + 1 < lengths[batch.target_sample]
-                batch = replace(batch, target_in_prompt=in_prompt.float())
-            batches.append(self._by_side(batch, sides, own_digests))
-            pairs_by_batch.append(own_digests)
-        return replace(passes, batches=batches, pairs=pairs_by_batch)
 
-    def _mark_prompts(self, packs: list[Pack], samples: list[Sample]) -> list[int]:
-        """Makes targets of the prompts that are trained, and returns their length by sample."""
-        lengths = [0] * len(samples)
-        for pair in _pairs_in(packs) if self.trains_prompts else ():
-            ids, is_target = samples[pair.start]
-            lengths[pair.start] = int(is_target.argmax())
-            is_target = is_target.copy()
-            is_target[1 : lengths[pair.start]] = True
-            samples[pair.start] = ids, is_target
-        return lengths
+def schedule_of(
+    microbatches: list[Microbatch], samples: list[Sample], share: bool
+) -> BatchSchedule:
+    """Builds the batches of one rank's micro-batches, which are given in the order they run in."""
+    batches = []
+    trunks = {}
+    tokens = 0
+    attended_pairs = 0
+    for number, microbatch in enumerate(microbatches):
+        batch = _batch(microbatch, samples, share)
+        batches.append(batch)
+        if microbatch.branches:
+            branches = sum(1 for _ in in_order(microbatch.branches))
+            trunks[number] = Trunk(microbatch.trunk, last_branch=number + branches)
+        if microbatch.samples:
+            tokens += len(batch)
+            attended_pairs += int((batch.positions.numpy() + 1).sum())
+    numbers = [microbatch.numbers for microbatch in microbatches]
+    return BatchSchedule(batches, trunks, numbers, 0, tokens, attended_pairs)
 
-    def _by_side(self, batch: Batch, sides: list[int], digests: list[int]) -> Batch:
-        """Its samples become the pairs' sides, each of which may have been several."""
-        if not digests:
-            return replace(batch, sample_reference=torch.zeros_like(batch.sample_weight))
-        # A pair lacks one while the reference is being computed, and for objectives without any.
-        reference = [self.reference[digest] if self.reference else (0.0, 0.0) for digest in digests]
-        return replace(
-            batch,
-            target_sample=torch.tensor(sides)[batch.target_sample],
-            sample_weight=torch.ones(2 * len(digests)),
-            sample_reference=torch.tensor(reference).flatten(),
-        )
+
+def _batch(microbatch: Microbatch, samples: list[Sample], share: bool) -> Batch:
+    pieces = [samples[number].prefix(length + 1) for number, length in microbatch.samples]
+    depth, trunk = microbatch.depth, microbatch.trunk
+    if not depth and not trunk:
+        return forest(pieces, share)
+    stem = samples[microbatch.along].identities[: depth + trunk]
+    # The backward pass starts from the targets, and must reach every block of a trunk.
+    return forest(pieces, share, stem).behind(depth).with_blank_target(max(trunk - 1, 0))
+
+
+def computed_tokens(microbatches: list[Microbatch]) -> int:
+    return sum(microbatch.tokens for microbatch in in_order(microbatches))

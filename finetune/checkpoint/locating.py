@@ -203,7 +203,7 @@ def fitting_base(place: Path, base: BaseModel) -> BaseModel:
     changes = recorded_info(place).table_changes
     if not changes and (place / peft.CONFIG_FILE).exists():
         changes = peft.table_changes(place, base)
-    return base.with_tables(changes) if changes else base
+    return base.with_embeddings(changes) if changes else base
 
 
 def read(place: Path, base: BaseModel) -> Trained:

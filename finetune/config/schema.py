@@ -26,7 +26,6 @@ from finetune.config.values import (
     NumberOrInfinity,
     OneOrMore,
     PathText,
-    RunPath,
     StepChoice,
     Switch,
     Texts,
@@ -71,7 +70,7 @@ class Config(Section):
 
     model_id_or_path: Annotated[PathText, EmptyIsDefault] = ""
     """A model folder or Hugging Face id. Required."""
-    run_dir: Annotated[RunPath, EmptyIsDefault] = ""
+    run_dir: Annotated[PathText, EmptyIsDefault] = ""
     """The output folder. If it holds this run, training resumes. Required."""
     backbone: Annotated[Literal["auto", "native", "transformers"], AnyCase] = "auto"
     """Whose modules run the model. With auto, ours for the families that we have."""
@@ -252,6 +251,21 @@ class Config(Section):
     @property
     def evaluates(self) -> bool:
         return self.data.has_eval and not self.no_eval
+
+    @property
+    def objective_settings(self) -> dict[str, Any]:
+        """The keys that change what the objective learns, as a run's identity records them."""
+        objective = self.objective
+        return {
+            "objective.beta": objective.beta,
+            "objective.margin": objective.margin,
+            "objective.label_smoothing": objective.label_smoothing,
+            "objective.sft_weight": objective.supervised_weight,
+            # A preference pair's tokens don't show it, as a conversation's do.
+            "data.train_on_prompts": objective.has_pairs and bool(self.data.train_on_prompts),
+            "objective.temperature": objective.temperature,
+            "objective.quantize_teacher": objective.quantize_teacher,
+        }
 
     @property
     def pack_size(self) -> int:

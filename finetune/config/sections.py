@@ -264,6 +264,11 @@ class ObjectiveConfig(Section):
         return self.kind in ("dpo", "simpo", "orpo")
 
     @property
+    def longest_unit(self) -> str:
+        """What a message calls the longest thing that must fit in one micro-batch."""
+        return "pair, with both its answers," if self.has_pairs else "sample"
+
+    @property
     def has_reference(self) -> bool:
         return self.kind == "dpo"
 

@@ -105,7 +105,6 @@ Number = Annotated[float, AllowInfNan(False), BeforeValidator(_number)]
 NumberOrInfinity = Annotated[float, BeforeValidator(_number)]
 Text = Annotated[str, Strict(), BeforeValidator(_text)]
 PathText = Annotated[Text, AfterValidator(_path)]
-RunPath = PathText
 Verbatim = Annotated[str, Strict()]
 Texts = Annotated[list[Verbatim], Strict()]
 Variables = dict[Verbatim, Annotated[Any, BeforeValidator(_variable)]]

@@ -15,21 +15,14 @@ import numpy as np
 
 from finetune.data import cache_folder
 from finetune.data.copies import Copy, DataFile
-from finetune.data.encoding import (
-    INDEX,
-    PLACES_KEPT,
-    Encoded,
-    Lost,
-    Problem,
-    encode_files,
-    unmarked,
-)
+from finetune.data.encoding import INDEX, PLACES_KEPT, Encoded, Lost, Problem, encode_files
 from finetune.data.formats.reading import unreadable
 from finetune.data.formats.rows import suffix_of
-from finetune.data.samples import TARGET_BIT, Options
+from finetune.data.samples import TARGET_BIT, Options, unmarked
 from finetune.errors import BadData, UserError, log
 from finetune.io.files import atomic, file_digest, read_json, remove, write_json
 from finetune.tokenizer.codec import Codec
+from model.sample import Sample
 
 _FILES = ("tokens.bin", "index.bin", "problems.jsonl")
 _PACKAGE = Path(__file__).parents[1]
@@ -76,8 +69,7 @@ class TokenCache:
     def _offsets(self) -> np.ndarray:
         return np.concatenate([[0], np.cumsum(self.index["length"], dtype=np.int64)])
 
-    def sample(self, row: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its tokens, and which of them are targets."""
+    def sample(self, row: int) -> Sample:
         return unmarked(_mapped_tokens(self)[self._offsets[row] : self._offsets[row + 1]])
 
     def problems(self) -> Iterator[Problem]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from finetune.config.sections import TEMPLATES
+from finetune.config.sections import TEMPLATES, ObjectiveConfig
 from finetune.data.columns import (
     Records,
     first_records,
@@ -20,7 +20,7 @@ from finetune.data.columns import (
 )
 from finetune.data.copies import DataFile
 from finetune.data.fields import LeftOut
-from finetune.data.formats.reading import decoded, say_nothing
+from finetune.data.formats.reading import decoded, ignore_remark
 from finetune.data.formats.rows import TABLES, suffix_of
 from finetune.data.records import prompt_completion
 from finetune.data.records.forms import TURNS
@@ -29,7 +29,13 @@ from finetune.data.records.prompt_completion import named_as_answers
 from finetune.data.sources.mapping import RecordMapping, as_approval
 from finetune.data.sources.source import Source
 from finetune.data.suggestions import Choice, listed, stop_with_choices
-from finetune.data.unused_fields import Tally, is_metadata, is_text, judges_the_answer, lost_fields
+from finetune.data.unused_fields import (
+    UnusedValues,
+    is_metadata,
+    is_text,
+    judges_the_answer,
+    lost_fields,
+)
 from finetune.data.values import clean_name
 from finetune.errors import BadData, brief
 from finetune.tokenizer.conversation import RecordError
@@ -50,9 +56,9 @@ class _Trial:
     @staticmethod
     def of(mapping: RecordMapping, records: Records) -> "_Trial":
         trial = _Trial()
-        tally = Tally()
+        tally = UnusedValues()
         for _, record in records:
-            account = mapping.new_account()
+            account = mapping.new_read_state()
             try:
                 content = mapping.read(record, account)
             except RecordError as error:
@@ -215,14 +221,22 @@ def _require_a_form(source: Source, records: Records) -> None:
         raise stop_with_choices(problem, sample, choices)
 
 
-def settled_sources(sources: list[Source], has_pairs: bool = False) -> list[Source]:
+def read_for(objective: ObjectiveConfig, sources: list[Source]) -> list[Source]:
+    """Returns the sources, set to read the form of record that the objective needs."""
+    return [
+        replace(source, mapping=replace(source.mapping, has_pairs=objective.has_pairs))
+        for source in sources
+    ]
+
+
+def settled_sources(sources: list[Source]) -> list[Source]:
     """Returns the sources with the columns that their names settle, or stops with the choices."""
     if not sources:
         return []
     require_named_columns(sources, sources[0].mapping)
     settled = []
     for source in sources:
-        mapping = replace(source.mapping, has_pairs=has_pairs)
+        mapping = source.mapping
         records = first_records(source.files[0], mapping)
         source = replace(source, mapping=with_found_columns(mapping, records))
         if len(sources) > 1:  # one that has some of a template's columns needs them all
@@ -328,7 +342,7 @@ class LostFields:
         records = []
         places = [(path, line) for own, path, line in self.places.values() if own is source]
         for path, line in list(dict.fromkeys(places))[:_NAMES_LISTED]:
-            for number, raw in source.mapping.rows(path, say_nothing):
+            for number, raw in source.mapping.rows(path, ignore_remark):
                 if number == line and not isinstance(raw, RecordError):
                     records.append((line, decoded(raw)))
                     break

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from finetune.data.copies import DataFile
-from finetune.data.formats.reading import decoded, say_nothing
+from finetune.data.formats.reading import decoded, ignore_remark
 from finetune.data.records.preferences import is_preference
 from finetune.data.records.prompt_completion import (
     ALL_PROMPTS,
@@ -38,7 +38,7 @@ _A_REFERENCE = re.compile(r"\S+@\S+|\w+://\S+|[\w#./-]*\d[\w./-]*", re.ASCII)
 def first_records(path: DataFile, mapping: RecordMapping) -> Records:
     records = []
     size = 0
-    rows = mapping.rows(path, say_nothing, _SAMPLE_TEXT_LIMIT)
+    rows = mapping.rows(path, ignore_remark, _SAMPLE_TEXT_LIMIT)
     for line, raw in itertools.islice(rows, _SAMPLE_RECORDS):
         with suppress(RecordError):
             records.append((line, decoded(raw)))
@@ -60,7 +60,7 @@ def values_by_column(records: Records) -> dict[str, list[Any]]:
     return columns
 
 
-def holds_pairs(sources: list[Source]) -> bool:
+def holds_preference_pairs(sources: list[Source]) -> bool:
     """Whether the first records are preference pairs, and the user names no single answer."""
     mapping = sources[0].mapping
     columns = mapping.columns
@@ -96,7 +96,7 @@ def has_a_form(mapping: RecordMapping, records: Records) -> bool:
         with suppress(RecordError):
             if is_preference(record, mapping.columns):
                 return True
-            if isinstance(mapping.read(record, mapping.new_account()), Conversation):
+            if isinstance(mapping.read(record, mapping.new_read_state()), Conversation):
                 return True
     return False
 
@@ -154,7 +154,7 @@ def _missing_from(sources: list[Source], names: Iterable[str]) -> set[str]:
     missing = set(map(clean_name, names))
     for source in sources:
         for path in source.files if missing else ():
-            for _, raw in source.mapping.rows(path, say_nothing):
+            for _, raw in source.mapping.rows(path, ignore_remark):
                 with suppress(RecordError):
                     record = decoded(raw)
                     missing -= set(map(clean_name, record if isinstance(record, dict) else ()))

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +13,11 @@ import numpy as np
 from finetune.config.schema import Config
 from finetune.data import checks, holdout, packing, record_steps
 from finetune.data.cache import TokenCache, tokenized
-from finetune.data.column_roles import settled_sources
+from finetune.data.column_roles import read_for, settled_sources
 from finetune.data.copies import DataFile
 from finetune.data.encoding import Encoded
 from finetune.data.packing import Pack, Part
-from finetune.data.problems import LISTED, Causes, Watch, describe
+from finetune.data.problems import LISTED, BadRecordCheck, Causes, describe
 from finetune.data.samples import Options
 from finetune.data.sources.source import DATA_VERSION, Record, Source, sources_of, weights_differ
 from finetune.errors import BadData
@@ -86,12 +86,11 @@ class Dataset:
         """For sources that are fetched already. They take the place of the config's."""
         version = version_of(stored) or DATA_VERSION
         data = config.data
-        has_pairs = config.objective.has_pairs
+        sources = read_for(config.objective, sources)
         if version == DATA_VERSION:
-            sources = settled_sources(sources, has_pairs)
+            sources = settled_sources(sources)
         entries = []
         for source in sources:
-            source = replace(source, mapping=replace(source.mapping, has_pairs=has_pairs))
             options = Options(
                 seq_len=config.seq_len,
                 too_long=data.too_long,
@@ -99,10 +98,12 @@ class Dataset:
                 bos_on_pieces=version > 1,
                 train_on_prompts=data.train_on_prompts,
             )
-            watch = Watch(source, stops=data.on_error == "stop", is_new_run=not stored)
-            entry = tokenized(codec, options, source.files, watch.see_chunk if strict else _ignore)
+            watch = BadRecordCheck(source, stops=data.on_error == "stop", is_new_run=not stored)
+            entry = tokenized(
+                codec, options, source.files, watch.check_chunk if strict else _ignore
+            )
             if strict:
-                watch.see_all(entry.problems())
+                watch.check_all(entry.problems())
             entries.append((source, entry))
         if strict and not stored:  # a run that has begun is held to its tokens
             checks.check_all_is_used(entries)

@@ -15,17 +15,18 @@ import numpy as np
 
 from finetune.backends.host import usable_cores
 from finetune.data.copies import DataFile
-from finetune.data.fields import LeftOut, Unwanted
+from finetune.data.fields import FilteredOut, LeftOut
 from finetune.data.formats.reading import decoded
 from finetune.data.formats.rows import Raw
 from finetune.data.records.preferences import Preference
 from finetune.data.samples import (
-    TARGET_BIT,
     Options,
     digest_of,
     encode_item,
     encode_pair,
     label_digest,
+    marked,
+    short_digest,
     with_prompts_trained,
 )
 from finetune.data.sources.mapping import Content, RecordMapping
@@ -33,6 +34,7 @@ from finetune.data.unused_fields import is_of_a_held_out_split, lost_fields
 from finetune.errors import UserError
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
+from model.sample import Sample
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -124,11 +126,6 @@ class _IndexRow(NamedTuple):
     system: int  # the digest of a conversation's system prompt, and 0 without one
 
 
-def unmarked(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Stored tokens as their ids, and which of them are targets."""
-    return (stored & ~TARGET_BIT).astype(np.int64), stored >= TARGET_BIT
-
-
 @dataclass(frozen=True)
 class Problem:
     record: int
@@ -158,13 +155,10 @@ class Encoded:
     places: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # file and line, by note
 
 
-def _origin(first_sample: np.ndarray) -> int:
-    """The digest of all up to the end of the first trained stretch."""
-    is_target = (first_sample >= TARGET_BIT).tobytes()
-    last_target = is_target.find(b"\1\0")
-    if last_target < 0:
-        return digest_of([first_sample])
-    return digest_of([first_sample[: last_target + 1]])
+def _origin(first: Sample) -> int:
+    """Returns the digest of all up to the end of a sample's first trained stretch."""
+    last_target = first.loss_mask.tobytes().find(b"\1\0")
+    return digest_of([first if last_target < 0 else first.prefix(last_target + 1)])
 
 
 def _system_digest(content: Content) -> int:
@@ -172,11 +166,11 @@ def _system_digest(content: Content) -> int:
         content = content.conversations[0] if content.conversations else ""
     if isinstance(content, str) or not content.system_prompt:
         return 0
-    return digest_of([np.frombuffer(content.system_prompt.encode(errors="replace"), np.uint8)])
+    return short_digest(content.system_prompt.encode(errors="replace"))
 
 
-def _index_rows(
-    groups: list[list[np.ndarray]], content: Content, first: np.ndarray, **place: int
+def index_rows(
+    groups: list[list[Sample]], content: Content, first: Sample, **place: int
 ) -> list[_IndexRow]:
     """`groups` are a record's pieces, or the two sides of a pair, which is one piece.
 
@@ -186,7 +180,7 @@ def _index_rows(
     digests = [digest_of(samples) for samples in groups]
     origin = prompt = _origin(first)
     if not isinstance(content, str):
-        prompt = digest_of([first[: (first >= TARGET_BIT).argmax()]])
+        prompt = digest_of([first.prefix(int(first.loss_mask.argmax()))])
     if is_pair:
         digests = [digest_of([*groups[0], *groups[1]])] * 2
         origin = prompt
@@ -196,7 +190,7 @@ def _index_rows(
         for sample in samples:
             row = _IndexRow(
                 length=len(sample),
-                targets=int(np.count_nonzero(sample >= TARGET_BIT)),
+                targets=int(np.count_nonzero(sample.loss_mask)),
                 piece=0 if is_pair else number,
                 digest=digests[number],
                 origin=origin,
@@ -222,7 +216,7 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
     for record, file, line, raw in chunk:
         notes["records"] += 1
         found.clear()
-        account = options.mapping.new_account()
+        account = options.mapping.new_read_state()
         try:
             content = options.mapping.read(decoded(raw), account)
             if isinstance(content, Preference):
@@ -231,7 +225,7 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
                 pieces = encode_item(codec, options, content, found)
         except LeftOut as reason:
             pieces = []
-            if isinstance(reason, Unwanted):
+            if isinstance(reason, FilteredOut):
                 account.notes.add("unwanted")
         except RecordError as error:
             fatal = isinstance(error, SetupError)
@@ -251,8 +245,10 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
         first = pieces[0][0]
         if options.trains_prompts_of(content):
             pieces = [with_prompts_trained(samples) for samples in pieces]
-        rows += _index_rows(pieces, content, first, file=file, line=line, record=record)
-        arrays += [sample for samples in pieces for sample in samples]
+        rows += index_rows(pieces, content, first, file=file, line=line, record=record)
+        for sample in (sample for samples in pieces for sample in samples):
+            assert sample.sharing_keys is None, "the token cache has no file for them"
+            arrays.append(marked(sample))
     tokens = np.concatenate(arrays)
     return Encoded(tokens, np.array(rows, INDEX), notes, problems, unused, lost, places)
 

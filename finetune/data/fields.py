@@ -48,12 +48,12 @@ class LeftOut(RecordError):
     """The record is valid, but is marked as not to be trained."""
 
 
-class Unwanted(LeftOut):
+class FilteredOut(LeftOut):
     """The user's data.columns.keep or data.map leaves the record out."""
 
 
 @dataclass(slots=True)
-class Account:
+class ReadState:
     """The options for reading one record, and the unused fields and notes that reading finds."""
 
     columns: dict[str, str] = field(default_factory=dict)

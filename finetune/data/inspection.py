@@ -13,7 +13,7 @@ import numpy as np
 from finetune.data.copies import Copy, DataFile
 from finetune.data.dataset import Dataset
 from finetune.data.encoding import CHOSEN, REJECTED
-from finetune.data.formats.reading import say_nothing
+from finetune.data.formats.reading import ignore_remark
 from finetune.data.formats.rows import Raw
 from finetune.data.packing import Part
 from finetune.data.sources.mapping import RecordMapping
@@ -74,14 +74,14 @@ def show_samples(data: Dataset, codec: Codec, count: int) -> None:
     print("Trained tokens stand between ⟦ and ⟧.")
     print("Letters that only look like a control token stand between ‹ and ›.")
     for part in data.train + data.evaluation:
-        shown = part.records()[:count][-1].stop if part.has_pairs else count
+        shown = part.records()[:count][-1].stop if part.has_groups else count
         for row in part.rows[:shown]:
             sample = Part(part.source, part.entry, np.array([row]))
             place = printable(sample.places()[0])
             place += _SIDES[sample.column("side")[0]]
             print(f"\n--- {place}: {sample.tokens} tokens, {sample.targets} trained")
-            tokens, is_target = part.entry.sample(row)
-            for text, trained in marked_text(codec, tokens, is_target):
+            stored = part.entry.sample(row)
+            for text, trained in marked_text(codec, stored.ids, stored.loss_mask):
                 print(_styled(text, trained), end="")
             print()
     print()
@@ -144,7 +144,7 @@ def _on_one_line(raw: Raw) -> str:
 def _good_records(
     path: DataFile, mapping: RecordMapping, numbers: Iterator[int], bad_records: set[int]
 ) -> Iterator[Raw]:
-    for _, raw in mapping.rows(path, say_nothing):
+    for _, raw in mapping.rows(path, ignore_remark):
         if next(numbers) not in bad_records and not isinstance(raw, Exception):
             yield raw
 
@@ -167,7 +167,7 @@ def write_corrected(data: Dataset) -> None:
         numbers = itertools.count()  # records are numbered through the whole source
         for file_number, path in enumerate(source.files):
             if file_number not in bad_files:
-                for _ in source.mapping.rows(path, say_nothing):
+                for _ in source.mapping.rows(path, ignore_remark):
                     next(numbers)
                 continue
             # A remote file's goes to the working folder.

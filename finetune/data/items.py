@@ -10,7 +10,7 @@ import numpy as np
 from finetune.data.column_roles import LostFields
 from finetune.data.copies import DataFile
 from finetune.data.fields import LeftOut
-from finetune.data.formats.reading import decoded, say_nothing
+from finetune.data.formats.reading import decoded, ignore_remark
 from finetune.data.packing import Part
 from finetune.data.problems import Causes
 from finetune.data.records.preferences import Preference
@@ -43,12 +43,12 @@ def read_items(
     With `only`, other records than those numbers are passed over.
     """
     mapping = source.mapping
-    remark = None if warns else say_nothing
+    remark = None if warns else ignore_remark
     rows = ((path, row) for path in source.files for row in mapping.rows(path, remark, text_limit))
     for record, (path, (line, raw)) in enumerate(rows):
         if only is not None and record not in only:
             continue
-        account = mapping.new_account()
+        account = mapping.new_read_state()
         try:
             fields = decoded(raw)
             content = mapping.read(fields, account)

@@ -12,8 +12,10 @@ import numpy as np
 
 from finetune.data.cache import TokenCache
 from finetune.data.sources.source import Source
+from model.sample import Sample
 
 _LOOKAHEAD = 256
+_PACKS_A_RANK = 128  # in one tree of an evaluation
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Part:
         return int(self.column("targets").sum())
 
     @property
-    def has_pairs(self) -> bool:
+    def has_groups(self) -> bool:
+        """Whether a record's samples are compared with each other, as a preference pair's are."""
         return bool(self.entry.index["side"][self.rows[:1]].any())
 
     def records(self) -> list[range]:
@@ -50,7 +53,7 @@ class Part:
         bounds = [0, *(np.flatnonzero(begins) + 1).tolist(), len(owners)]
         return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
-    def samples(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def samples(self) -> list[Sample]:
         return [self.entry.sample(row) for row in self.rows]
 
     def places(self) -> list[str]:
@@ -60,6 +63,19 @@ class Part:
 
 class Pack(Part):
     """Samples of one step: up to batch_size x seq_len tokens, or a source's records in it."""
+
+
+def by_source(packs: list[Pack]) -> dict[str, list[Pack]]:
+    sources: dict[str, list[Pack]] = {}
+    for pack in packs:
+        sources.setdefault(pack.source.name, []).append(pack)
+    return sources
+
+
+def in_groups(packs: list[Pack], ranks: int) -> list[list[Pack]]:
+    """Divides an evaluation's packs into the groups that are each scheduled as one tree."""
+    size = _PACKS_A_RANK * ranks
+    return [packs[start : start + size] for start in range(0, len(packs), size)]
 
 
 def scramble(values: np.ndarray, *salts: int) -> np.ndarray:
@@ -137,7 +153,7 @@ def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> 
 def _filled(part: Part, size: int) -> Iterator[list[int]]:
     """A preference pair goes into a pack whole."""
     lengths = part.column("length")
-    if not part.has_pairs:
+    if not part.has_groups:
         return fill(lengths.tolist(), size)
     pairs = part.records()
     totals = np.add.reduceat(lengths, [pair.start for pair in pairs]).tolist()

@@ -66,7 +66,7 @@ class Causes:
         return messages
 
 
-class Watch:
+class BadRecordCheck:
     """Stops a run at one source's bad records, as data.on_error says, and at unused text."""
 
     def __init__(self, source: Source, stops: bool, is_new_run: bool) -> None:
@@ -94,7 +94,7 @@ class Watch:
             advice += " To train without evaluating, add:\n    --no_eval true"
         raise BadData("\n".join([*self.causes.messages(), *more, advice]))
 
-    def see_chunk(self, chunk: Encoded) -> None:
+    def check_chunk(self, chunk: Encoded) -> None:
         """Takes a chunk as it is tokenized, and stops the run some chunks after the first fault."""
         self._add(chunk.problems)
         for name, lost in chunk.lost.items() if self.is_new_run else ():
@@ -105,7 +105,7 @@ class Watch:
             self.lost.require_none()
             self._stop(f"The rest of {self.source.name} was not read, and may hold more.")
 
-    def see_all(self, problems: Iterable[Problem]) -> None:
+    def check_all(self, problems: Iterable[Problem]) -> None:
         """Takes all of the source's problems, and stops the run if they call for that."""
         self.causes = Causes()
         self._add(problems)

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from finetune.data.diagnostics import counted_fields
-from finetune.data.fields import FUNCTION, Account
+from finetune.data.fields import FUNCTION, ReadState
 from finetune.data.formats.reading import decoded, read_file
 from finetune.data.formats.rows import uncompressed_name
 from finetune.data.problems import Causes
@@ -25,7 +25,7 @@ def _convert(path: Path, out: Path) -> tuple[int, int]:
     unused: Counter[str] = Counter()
     with out.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for line, raw in read_file(path):
-            state = Account()
+            state = ReadState()
             try:
                 content = read_record(decoded(raw), state)
                 record = as_record(content)

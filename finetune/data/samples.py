@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Literal
 
@@ -12,6 +12,7 @@ from finetune.data.records.preferences import Preference
 from finetune.data.sources.mapping import Content, RecordMapping
 from finetune.tokenizer.codec import Codec, TokenizedSample, starts_with
 from finetune.tokenizer.conversation import Conversation, RecordError
+from model.sample import Sample, common_prefix
 
 _LONGEST_LABEL = 100  # characters
 _MOST_CLASSES = 256
@@ -27,8 +28,7 @@ def label_digest(conversation: Conversation) -> int:
     label = answers[0].content.strip()
     if len(label) > _LONGEST_LABEL or "</think>" in label:
         return 0
-    digest = hashlib.blake2b(label.encode(errors="replace"), digest_size=8).digest()
-    return int.from_bytes(digest, "little")
+    return short_digest(label.encode(errors="replace"))
 
 
 def are_classes(labels: np.ndarray) -> bool:
@@ -96,30 +96,40 @@ def _has_targets(sample: TokenizedSample) -> bool:
     return any(start < stop for start, stop in sample.spans)
 
 
-def _marked(sample: TokenizedSample) -> np.ndarray:
-    """The tokens up to the last target, with TARGET_BIT on each target."""
-    _, end = sample.spans[-1]
-    array = np.array(sample.tokens[:end], np.uint32)
-    for start, stop in sample.spans:
-        array[start:stop] |= TARGET_BIT
-    return array
+def _trainable(tokenized: TokenizedSample) -> Sample:
+    """Returns the tokens up to the last target, with their loss mask."""
+    _, end = tokenized.spans[-1]
+    ids = np.array(tokenized.tokens[:end], np.int64)
+    loss_mask = np.zeros(len(ids), bool)
+    for start, stop in tokenized.spans:
+        loss_mask[start:stop] = True
+    return Sample(ids, loss_mask)
 
 
-def with_prompts_trained(samples: list[np.ndarray]) -> list[np.ndarray]:
-    """Marks every token as a target, except what a sample repeats of the one before it."""
-    marked = []
-    previous: list[int] = []
+def marked(sample: Sample) -> np.ndarray:
+    """Returns the tokens as the token cache stores them, with TARGET_BIT set on each target."""
+    return sample.ids.astype(np.uint32) | (sample.loss_mask * TARGET_BIT)
+
+
+def unmarked(stored: np.ndarray) -> Sample:
+    return Sample((stored & ~TARGET_BIT).astype(np.int64), stored >= TARGET_BIT)
+
+
+def with_prompts_trained(samples: list[Sample]) -> list[Sample]:
+    """Makes every token a target, except what a sample repeats of the one before it."""
+    trained = []
+    previous = np.zeros(0, np.int64)
     for sample in samples:
-        ids = (sample & ~TARGET_BIT).tolist()
-        start = max(len(commonprefix([previous, ids])), 1)
-        marked.append(np.concatenate([sample[:start], sample[start:] | TARGET_BIT]))
-        previous = ids
-    return marked
+        start = max(common_prefix(previous, sample.identities), 1)
+        is_new = np.arange(len(sample)) >= start
+        trained.append(replace(sample, loss_mask=sample.loss_mask | is_new))
+        previous = sample.identities
+    return trained
 
 
 def encode_item(
     codec: Codec, options: Options, item: Conversation | str, notes: Counter[str]
-) -> list[list[np.ndarray]]:
+) -> list[list[Sample]]:
     """The record's samples, grouped in the pieces that are shuffled whole."""
     if not isinstance(item, str) and not any(message.trained for message in item.messages):
         notes["targetless"] += 1
@@ -138,13 +148,13 @@ def encode_item(
             notes["trimmed"] += 1
     if whole and not samples:  # too long, and counted as that
         return []
-    arrays = [_marked(sample) for sample in samples if _has_targets(sample)]
-    if not arrays:
+    trainable = [_trainable(sample) for sample in samples if _has_targets(sample)]
+    if not trainable:
         notes["targetless"] += 1
         return []
     if isinstance(item, str):
-        return [[array] for array in arrays]
-    return [arrays]
+        return [[sample] for sample in trainable]
+    return [trainable]
 
 
 def _forked_texts(
@@ -158,7 +168,7 @@ def _forked_texts(
 
 def encode_pair(
     codec: Codec, options: Options, pair: Preference, notes: Counter[str]
-) -> list[list[np.ndarray]]:
+) -> list[list[Sample]]:
     """The samples of each side, or nothing if it is left out."""
     if pair.texts and not (pair.conversations and codec.has_chat):
         whole = _forked_texts(codec, pair.texts, notes)
@@ -173,7 +183,7 @@ def encode_pair(
     fitted = [_fit(side, options, notes) for side in whole]
     if options.too_long == "skip" and not all(fitted):  # and counted as too long
         return []
-    sides = [[_marked(sample) for sample in side if _has_targets(sample)] for side in fitted]
+    sides = [[_trainable(sample) for sample in side if _has_targets(sample)] for side in fitted]
     if not all(sides) or digest_of(sides[0]) == digest_of(sides[1]):
         if fitted != whole:
             raise RecordError(
@@ -189,6 +199,15 @@ def encode_pair(
     return sides
 
 
-def digest_of(arrays: list[np.ndarray]) -> int:
-    content = b"".join(array.tobytes() for array in arrays)
+def digest_of(samples: list[Sample]) -> int:
+    """Returns a digest of the samples' ids, loss masks and sharing keys."""
+    parts = []
+    for sample in samples:
+        parts.append(marked(sample).tobytes())
+        if sample.sharing_keys is not None and sample.sharing_keys.any():
+            parts.append(sample.identities.tobytes())
+    return short_digest(b"".join(parts))
+
+
+def short_digest(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")

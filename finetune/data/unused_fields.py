@@ -17,9 +17,9 @@ from functools import lru_cache
 from typing import Any
 
 from finetune.data.copies import DataFile
-from finetune.data.fields import MESSAGE, Account
+from finetune.data.fields import MESSAGE, ReadState
 from finetune.data.formats.folders import names_a_held_out_split
-from finetune.data.formats.reading import decoded, say_nothing
+from finetune.data.formats.reading import decoded, ignore_remark
 from finetune.data.formats.rows import DOCUMENTS, suffix_of
 from finetune.data.records.preferences import Preference
 from finetune.data.records.prompt_completion import ANSWERS, TURNS, named_as_answers
@@ -158,7 +158,7 @@ def split_fields(names: Iterable[str]) -> list[str]:
     return [name for name in names if _base_name(name).rpartition("_")[2] in ("split", "subset")]
 
 
-def is_of_a_held_out_split(state: Account) -> bool:
+def is_of_a_held_out_split(state: ReadState) -> bool:
     values = dict(state.unused_values)
     return any(names_a_held_out_split(str(values[name])) for name in split_fields(values))
 
@@ -194,7 +194,7 @@ def _is_repeated(name: str, value: Any, content: Content) -> bool:
     return all(leaf in said or (len(leaves) > 1 and leaf in _ROLES) for leaf in leaves)
 
 
-def lost_fields(state: Account, content: Content) -> list[str]:
+def lost_fields(state: ReadState, content: Content) -> list[str]:
     """Returns the record's unused fields that are neither metadata nor a copy of what is used."""
     lost: dict[str, None] = {}
     for name, value in state.unused_values:
@@ -245,13 +245,13 @@ class _Column:
         return is_two_sided and bool(is_worded or _NAMES_OF_THUMBS.fullmatch(name))
 
 
-class Tally:
+class UnusedValues:
     """Collects the values of unused fields over many records, to find those that are content."""
 
     def __init__(self) -> None:
         self._columns: dict[str, _Column] = defaultdict(_Column)
 
-    def add(self, state: Account, content: Content) -> None:
+    def add(self, state: ReadState, content: Content) -> None:
         if state.asks:
             return
         names = [_base_name(name) for name, _ in state.unused_values]
@@ -276,10 +276,10 @@ class Tally:
         return [name for name, column in self._columns.items() if column.is_content(name)]
 
 
-def _sample_records(source: Source, tally: Tally) -> Iterator[tuple[DataFile, int, Any]]:
+def _sample_records(source: Source, tally: UnusedValues) -> Iterator[tuple[DataFile, int, Any]]:
     files = [path for path in source.files if suffix_of(path) not in DOCUMENTS] or source.files[:1]
     for path in files[:_SAMPLE_FILES]:
-        rows = itertools.islice(source.mapping.rows(path, say_nothing), _RECORDS_OF_A_SORTED_FILE)
+        rows = itertools.islice(source.mapping.rows(path, ignore_remark), _RECORDS_OF_A_SORTED_FILE)
         for count, (line, raw) in enumerate(rows):
             if count >= _SAMPLE_RECORDS and not (path == files[0] and tally.has_a_single_class):
                 break
@@ -288,10 +288,10 @@ def _sample_records(source: Source, tally: Tally) -> Iterator[tuple[DataFile, in
 
 def disguised_fields(source: Source) -> dict[str, tuple[DataFile, int]]:
     """Returns the unused fields that only look like metadata, each with its first record."""
-    tally = Tally()
+    tally = UnusedValues()
     places: dict[str, tuple[DataFile, int]] = {}
     for path, line, raw in _sample_records(source, tally):
-        state = source.mapping.new_account()
+        state = source.mapping.new_read_state()
         with suppress(RecordError):
             tally.add(state, source.mapping.read(decoded(raw), state))
             for name in state.unused:

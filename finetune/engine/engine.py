@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.backends.runtime import Runtime
-from finetune.batching.scheduler import Passes, Trunk
+from finetune.batching.scheduler import BatchSchedule, Trunk
 from finetune.parallel import context, mesh
 from finetune.parallel.parallelize import parallelize, unwrap
 from finetune.parallel.settings import Settings
@@ -19,10 +19,10 @@ from model.backbone import BuildOptions
 from model.batch import Batch
 from model.blueprint import Blueprint
 from model.kernels.attention import Attention
-from model.kernels.cache import KeyValueCache, PromptCache
+from model.kernels.cache import KeyValueCache, PrefillCache
 from model.kernels.divergence import Prediction
 from model.kernels.trunk import TrunkAttention
-from model.objective import Loss, Objective, Outputs
+from model.loss import Loss, LossFunction, Outputs
 from model.parameters import stored_buffers
 from model.ranks import ALONE
 
@@ -30,7 +30,7 @@ from model.ranks import ALONE
 class Scorer:
     """Reads each pass out as its loss, and keeps a row for it: the loss, and then the metrics."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: LossFunction) -> None:
         self.objective = objective
         self.rows: list[Tensor] = []
         self.by_sample: list[Tensor | None] = []  # for each pass of an evaluation
@@ -65,12 +65,10 @@ class Engine:
         self.sharding = sharding
         self.options = self._build_options()
         # Parameters go by the names that they are held under, and files by the stored ones.
-        self.holding = blueprint.holding(self.options)
+        self.fusion = blueprint.fusion(self.options)
         stages = self.layout.own_stages(blueprint.backbone.n_layers, sharding.pipeline_rank)
         self.roots = [self._parallelize(self._build_stage(layers)) for layers in stages]
         self.allocate()
-        self.teacher: Engine | None = None  # it runs each pass first, whole, on every rank
-        self.shared_tokens: int | None = None  # where its teacher's tokenizer has more
 
     def _build_options(self) -> BuildOptions:
         settings = self.settings
@@ -79,7 +77,7 @@ class Engine:
             static_shapes=settings.static_shapes,
             trims_last_block=not needs_steady_shapes,
             tensor_ranks=self.sharding.tensor_ranks,
-            joins=not settings.static_shapes,
+            fuses=not settings.static_shapes,
             traits=self.runtime.device.traits,
         )
 
@@ -93,11 +91,11 @@ class Engine:
     def _parallelize(self, stage: Stage) -> Root:
         return parallelize(
             stage,
-            self.holding.infos,
+            self.fusion.infos,
             self.settings,
             self.runtime,
             self.sharding,
-            self.blueprint.backbone.blocks_are_apart,
+            self.blueprint.backbone.blocks_are_independent,
         )
 
     def recompute(self, blocks: int) -> None:
@@ -119,7 +117,13 @@ class Engine:
 
     # Steps
 
-    def train(self, passes: Passes, objective: Objective, scale: Tensor) -> Tensor:
+    def train(
+        self,
+        schedule: BatchSchedule,
+        objective: LossFunction,
+        scale: Tensor,
+        extra: Iterator[Prediction] | None = None,
+    ) -> Tensor:
         """Leaves the gradients of `scale` times the loss, summed over the passes of all ranks.
 
         Returns a row for each of this rank's passes, with its loss and then its metrics. With a
@@ -128,36 +132,52 @@ class Engine:
         for root in self.roots:
             root.train()
         scorer = Scorer(objective)
-        self._forward_and_backward(passes, scorer, scale)
+        self._forward_and_backward(schedule, scorer, scale, extra)
         for parameter in self.trainable.values():
             if parameter.grad is None:  # the model has it, but no text reaches it
                 parameter.grad = torch.zeros_like(parameter)
         self.sharding.sum_gradients(list(self.trainable.values()))
-        return self._own_rows(scorer, len(passes.batches))
+        return self._own_rows(scorer, len(schedule.batches))
 
-    def _forward_and_backward(self, passes: Passes, scorer: Scorer, scale: Tensor) -> None:
+    def _forward_and_backward(
+        self,
+        schedule: BatchSchedule,
+        scorer: Scorer,
+        scale: Tensor,
+        extra: Iterator[Prediction] | None,
+    ) -> None:
         (root,) = self.roots
         losses = []  # of the passes that have yet to run backward
-        for number, (inputs, finished) in enumerate(self.in_turn(passes), 1):
+        microbatches = self.microbatch_inputs(schedule, scorer.objective, extra)
+        for number, (inputs, finished) in enumerate(microbatches, 1):
             losses.append(root(inputs, scorer.score, None))
             for _ in range(finished):
-                is_last = number == len(passes.batches) and len(losses) == 1
+                is_last = number == len(schedule.batches) and len(losses) == 1
                 mesh.before_backward(root, is_last, self.settings.keep_gathered)
                 # FSDP averages gradients over ranks, and we want their sum.
                 (losses.pop() * scale * self.sharding.averaged_ranks).backward()
-            if self.settings.graph_a_pass:
+            if self.settings.graph_per_microbatch:
                 scorer.add_up()
                 self.runtime.end_graph()
 
-    def in_turn(self, passes: Passes) -> Iterator[tuple[Inputs, int]]:
-        """Each pass, and how many it finishes: itself unless it is a trunk, and trunks above it."""
+    def microbatch_inputs(
+        self,
+        schedule: BatchSchedule,
+        objective: LossFunction | None = None,
+        extra: Iterator[Prediction] | None = None,
+    ) -> Iterator[tuple[Inputs, int]]:
+        """Yields each micro-batch's inputs, and how many backward passes to run after it.
+
+        A trunk's backward pass waits for its last branch. `extra` is an objective's extra pass.
+        """
         # A compiled run takes one route throughout, so that one graph serves it.
         always = self.settings.keeps_trunks and self.settings.has_compiled_kernels
         unfinished: list[tuple[TrunkAttention | None, int]] = []
-        lessons = self._lessons(passes)
-        for number, batch in enumerate(passes.batches):
-            trunk = passes.trunks.get(number, Trunk(tokens=0, last_branch=number))
+        for number, batch in enumerate(schedule.batches):
+            trunk = schedule.trunks.get(number, Trunk(tokens=0, last_branch=number))
             batch = self._padded(batch)
+            if objective:
+                batch = batch.with_blank_values(objective.target_values, objective.sample_values)
             kernel = self.settings.attention(batch, self.runtime.device)
             linked = None
             if always or trunk.tokens or kernel.depth:
@@ -165,46 +185,36 @@ class Engine:
                 linked = TrunkAttention(kernel, parent, trunk.tokens)
             unfinished.append((linked, trunk.last_branch))
             finished = sum(last_branch == number for _, last_branch in unfinished)
-            yield self._inputs(batch, linked or kernel, next(lessons)), finished
+            yield self._inputs(batch, linked or kernel, next(extra) if extra else None), finished
             del unfinished[len(unfinished) - finished :]
 
-    def _lessons(self, passes: Passes) -> Iterator[Prediction | None]:
-        """What the teacher predicts for each pass. Its head stays gathered."""
-        if self.teacher is None:
-            yield from [None] * len(passes.batches)
-            return
-        predictions: list[Prediction] = []
-
-        def keep(outputs: Outputs) -> Tensor:
-            predictions.append(Prediction(outputs.hidden, outputs.head, self.shared_tokens))
-            return outputs.hidden
-
-        for inputs, _ in self.teacher.in_turn(passes):
-            self.teacher.infer(inputs, keep)
-            yield predictions.pop()
-
-    def evaluate(self, passes: Passes, objective: Objective) -> tuple[Tensor, list[Tensor | None]]:
+    def evaluate(
+        self,
+        schedule: BatchSchedule,
+        objective: LossFunction,
+        extra: Iterator[Prediction] | None = None,
+    ) -> tuple[Tensor, list[Tensor | None]]:
         """Runs the passes with no dropout and no gradients.
 
         Returns this rank's share of the summed loss and metrics, and for each pass that it
         reports, the loss by sample.
         """
         scorer = Scorer(objective)
-        for inputs, _ in self.in_turn(passes):
+        for inputs, _ in self.microbatch_inputs(schedule, objective, extra):
             self.infer(inputs, scorer.evaluate)
             scorer.add_up()
             self.runtime.end_graph()
-        return self._own_rows(scorer, 1)[0], scorer.by_sample if self.reports_passes else []
+        return self._own_rows(scorer, 1)[0], scorer.by_sample if self.reports_losses else []
 
-    def _own_rows(self, scorer: Scorer, passes: int) -> Tensor:
+    def _own_rows(self, scorer: Scorer, count: int) -> Tensor:
         device = self.runtime.device
         if not scorer.rows:  # another stage has the head
-            return torch.zeros(passes, 1 + len(scorer.objective.metric_names), device=device.place)
+            return torch.zeros(count, 1 + len(scorer.objective.metric_names), device=device.place)
         # Multiplied by a tensor, so that a lazy device traces the same graph on every rank.
-        return torch.stack(scorer.rows) * device.upload(torch.tensor([float(self.reports_passes)]))
+        return torch.stack(scorer.rows) * device.upload(torch.tensor([float(self.reports_losses)]))
 
     @property
-    def reports_passes(self) -> bool:
+    def reports_losses(self) -> bool:
         """Of the pipeline, tensor and context ranks that run the same passes, one counts them."""
         holds_head = self.roots[-1].stage.is_last
         return holds_head and self.sharding.tensor_rank == 0 and self.sharding.context_rank == 0
@@ -225,7 +235,7 @@ class Engine:
         return self._inputs(batch, self.settings.attention(batch, self.runtime.device))
 
     def _inputs(
-        self, batch: Batch, attention: Attention, teacher: Prediction | None = None
+        self, batch: Batch, attention: Attention, extra: Prediction | None = None
     ) -> Inputs:
         device = self.runtime.device
         is_cached = isinstance(attention, KeyValueCache)
@@ -237,11 +247,11 @@ class Engine:
             attention = context.ContextAttention(attention, context_ranks)
         if self.settings.static_shapes and not is_cached:
             batch = batch.with_padded_targets(targets=len(batch), samples=whole_length)
-        if teacher:
+        if extra:
             rows = is_kept.nonzero()[:, 0]
             rows = F.pad(rows, (0, len(batch.target_index) - len(rows)))
-            teacher = replace(teacher, hidden=teacher.hidden.index_select(0, device.upload(rows)))
-        return Inputs(batch.to(device), attention, device.traits, context_ranks or ALONE, teacher)
+            extra = replace(extra, hidden=extra.hidden.index_select(0, device.upload(rows)))
+        return Inputs(batch.to(device), attention, device.traits, context_ranks or ALONE, extra)
 
     @torch.no_grad()
     def infer(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
@@ -268,7 +278,7 @@ class Engine:
         """
         if cache is None and self.blueprint.backbone.uses_our_attention:
             # An empty cache attends as the pass itself would, and takes any length.
-            cache = PromptCache(batch, self.runtime.device)
+            cache = PrefillCache(batch, self.runtime.device)
             batch, _ = cache.admit(0, len(batch))
         inputs = self.inputs(batch, cache)
         with self._uncompiled():  # blocks would compile again for every length of the cache
@@ -306,29 +316,29 @@ class Engine:
 
     def holds(self, name: str) -> bool:
         """Whether a stored tensor is this rank's stages', and not only another's."""
-        return self.holding.places[name].held in self.parameters
+        return self.fusion.places[name].held in self.parameters
 
     @torch.no_grad()
     def put(self, name: str, whole: Tensor, into: Mapping[str, Tensor] | None = None) -> None:
         """Copies this rank's part of a stored tensor to the parameters, or to tensors like them."""
         if into is None:
             into = self.parameters
-        place = self.holding.places[name]
+        place = self.fusion.places[name]
         if place.rows is None:
             self.sharding.put(place.held, whole, into[place.held])
         else:
-            info = self.holding.infos[place.held]
+            info = self.fusion.infos[place.held]
             self.sharding.put_rows(info, place.rows, whole, into[place.held])
 
-    def wholes(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def full_state_dict(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """From tensors like the trained parameters, host copies by stored name, on rank 0.
 
         Every rank must run through this.
         """
-        for held in self.holding.trainable:
+        for held in self.fusion.trainable:
             whole = self._whole(held, parts.get(held))
             if whole is not None:
-                yield from self.holding.split(held, whole, self.layout.tensor)
+                yield from self.fusion.split(held, whole, self.layout.tensor)
 
     @torch.no_grad()
     def _whole(self, name: str, part: Tensor | None) -> Tensor | None:

@@ -10,14 +10,16 @@ from finetune.backends.runtime import Runtime
 from finetune.backends.xla import XlaRuntime
 from finetune.engine.engine import Engine
 from finetune.errors import brief, log
+from finetune.parallel.layout import Layout
 from finetune.parallel.mesh import MeshSharding
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
 from finetune.parallel.xla import XlaSharding
 from finetune.weights.tensors import Tensors
 from finetune.weights.untrained import starting_rows
+from model.backbone import Backbone
 from model.blueprint import Blueprint
-from model.layers.quantize import Weight, dense, quantize
+from model.layers.quantize import NF4_BLOCK, Weight, dense, quantize
 from model.parameters import Role
 
 
@@ -111,3 +113,14 @@ def _quantized(engine: Engine, weight: Tensor) -> tuple[Tensor, Tensor]:
         codes.append(own.values)
         scales.append(own.scales)
     return torch.cat(codes), torch.cat(scales)
+
+
+def suits_nf4(backbone: Backbone, layout: Layout) -> bool:
+    for name in backbone.quantized_weights:
+        weight = backbone.parameters[name]
+        width = weight.shape[1]
+        if weight.split_axis == 1:
+            width //= layout.tensor
+        if width % NF4_BLOCK:
+            return False
+    return True

@@ -1,7 +1,9 @@
 """Pipeline parallelism: each rank holds some stages, and PyTorch's schedules run them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,21 +11,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-from finetune.batching.scheduler import Passes
+from finetune.batching.scheduler import BatchSchedule
 from finetune.engine.engine import Engine, Scorer
 from finetune.parallel.mesh import MeshSharding, local
 from finetune.parallel.stage import Inputs, ReadOut
-from model.batch import Batch
+from model.kernels.divergence import Prediction
 
 
 class _ScheduledStage(PipelineStage):
     """Only hidden states travel: every rank has the step's passes already."""
 
-    passes: list[Inputs]
+    microbatches: list[Inputs]
     score: ReadOut
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        self.current = self.passes[fwd_chunk_id]
+        self.current = self.microbatches[fwd_chunk_id]
         return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
     def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -84,19 +86,26 @@ class PipelineEngine(Engine):
             return ScheduleInterleaved1F1B(list(self.stages), self.settings.microbatches, **options)
         return Schedule1F1B(self.stages[0], self.settings.microbatches, **options)
 
-    def _forward_and_backward(self, passes: Passes, scorer: Scorer, scale: Tensor) -> None:
-        count = self.settings.microbatches
-        for first in range(0, len(passes.batches), count):
-            self._run_schedule(passes.batches[first : first + count], scorer.score, scale)
+    def _forward_and_backward(
+        self,
+        schedule: BatchSchedule,
+        scorer: Scorer,
+        scale: Tensor,
+        extra: Iterator[Prediction] | None,
+    ) -> None:
+        microbatches = (
+            inputs for inputs, _ in self.microbatch_inputs(schedule, scorer.objective, extra)
+        )
+        while in_a_round := list(islice(microbatches, self.settings.microbatches)):
+            self._run_schedule(in_a_round, scorer.score, scale)
         self._sum_tied_gradients()
 
-    def _run_schedule(self, batches: list[Batch], score: ReadOut, scale: Tensor) -> None:
-        passes = [inputs for inputs, _ in self.in_turn(Passes(batches))]
+    def _run_schedule(self, microbatches: list[Inputs], score: ReadOut, scale: Tensor) -> None:
         for stage in self.stages:
-            stage.passes = passes
+            stage.microbatches = microbatches
             stage.score = score
         # The schedule cuts its input and its target into a piece for each pass.
-        placeholders = torch.zeros(len(batches), device=self.runtime.device.place)
+        placeholders = torch.zeros(len(microbatches), device=self.runtime.device.place)
         scales = placeholders + scale * self.sharding.averaged_ranks
         if self.stages[0].is_first:
             self.schedule.step(placeholders, target=scales, return_outputs=False)
@@ -159,7 +168,7 @@ class PipelineEngine(Engine):
         if sender == 0:
             return super()._whole(name, part)
         if self.runtime.rank == 0:
-            received = torch.empty(self.holding.infos[name].shape)
+            received = torch.empty(self.fusion.infos[name].shape)
             dist.recv(received, sender, self.runtime.host_group)
             return received
         if part is not None:

@@ -16,7 +16,7 @@ from finetune.parallel.settings import Settings
 from finetune.parallel.stage import Inputs, Stage
 from model.backbone import AttentionShape, Backbone, BuildOptions, Network
 from model.batch import forest
-from model.blueprint import Blueprint, Holding
+from model.blueprint import Blueprint, FusedParameters
 from model.device import Device
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
 from model.kernels.trunk import TrunkAttention
@@ -25,6 +25,7 @@ from model.layers.quantize import quantize
 from model.parameters import Role
 from model.ranks import ALONE
 from model.rows import Rows
+from model.sample import Sample
 
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 # An FP8 product rounds its input to three bits, so the least difference may round another way.
@@ -39,14 +40,14 @@ def choose_attention(
     runtime: Runtime,
     backbone: Backbone,
     dtype: torch.dtype,
-    longest_pass: int,
+    longest_microbatch: int,
     keeps_trunks: bool = False,
 ) -> type[ForestAttention]:
     """The device's own kernel, unless it can't take the run, or is compiled and fails its check."""
     if not backbone.uses_our_attention:
         return DenseAttention  # it needs no padding, and is never asked for a mask
     kernel = runtime.backend.attention
-    if not _suits(kernel, backbone, longest_pass):
+    if not _suits(kernel, backbone, longest_microbatch):
         return TiledAttention
     if not runtime.backend.compiles:
         return kernel
@@ -62,12 +63,12 @@ def choose_attention(
     return TiledAttention
 
 
-def _suits(kernel: type[ForestAttention], backbone: Backbone, longest_pass: int) -> bool:
+def _suits(kernel: type[ForestAttention], backbone: Backbone, longest_microbatch: int) -> bool:
     for layer in range(backbone.n_layers):
         shape = backbone.attention_shape(layer)
         if shape and (shape.softcap or shape.has_sinks) and not kernel.changes_scores:
             return False
-    return longest_pass <= kernel.longest
+    return longest_microbatch <= kernel.longest
 
 
 def compiles_correctly(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> bool:
@@ -133,7 +134,9 @@ def _attend_on_a_tree(
 ) -> list[Tensor]:
     """The output and the gradients, for two samples that share a prefix and one that doesn't."""
     samples = [np.r_[0:140, 1000:1060], np.r_[0:140, 2000:2060], np.r_[500:590]]
-    batch = forest([(ids, ids >= 0) for ids in samples], share=True).behind(depth).padded(_TOKENS)
+    batch = (
+        forest([Sample(ids, ids >= 0) for ids in samples], share=True).behind(depth).padded(_TOKENS)
+    )
     generator = torch.Generator().manual_seed(0)
 
     def random(heads: int, tokens: int = _TOKENS) -> Tensor:
@@ -178,16 +181,16 @@ def _output_and_gradients(
     passes = _passes(settings, length, blueprint.backbone.vocab_size, device)
 
     options = BuildOptions(
-        static_shapes=settings.static_shapes, joins=not settings.static_shapes, traits=device.traits
+        static_shapes=settings.static_shapes, fuses=not settings.static_shapes, traits=device.traits
     )
     network = blueprint.build(options)
-    holding = blueprint.holding(options)
+    fusion = blueprint.fusion(options)
     stage = Stage(network, is_first=True, is_last=True)
-    apart = blueprint.backbone.blocks_are_apart
-    root = parallelize(stage, holding.infos, settings, runtime, None, apart)
+    apart = blueprint.backbone.blocks_are_independent
+    root = parallelize(stage, fusion.infos, settings, runtime, None, apart)
     try:
         network.to_empty(device=device.place).fill_buffers()
-        _fill_at_random(network, holding, blueprint, generator)
+        _fill_at_random(network, fusion, blueprint, generator)
         results = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in passes]
         for hidden in reversed(results):
             grad = torch.empty(hidden.shape, device=device.place)
@@ -213,7 +216,7 @@ def _passes(settings: Settings, length: int, vocab_size: int, device: Device) ->
     trunk = None
     for depth in (0, kept) if settings.keeps_trunks else (0,):
         ids = tokens[: depth + length + 1]
-        batch = forest([(ids, ids >= 0)]).behind(depth)
+        batch = forest([Sample(ids, ids >= 0)]).behind(depth)
         kernel = settings.attention(batch, device)
         if settings.keeps_trunks:
             trunk = TrunkAttention(kernel, trunk, kept - depth)
@@ -232,12 +235,12 @@ def _miniature(blueprint: Blueprint) -> Blueprint:
 
 @torch.no_grad()
 def _fill_at_random(
-    network: Network, holding: Holding, blueprint: Blueprint, generator: torch.Generator
+    network: Network, fusion: FusedParameters, blueprint: Blueprint, generator: torch.Generator
 ) -> None:
     """No adapter is zero, as it is in a new run: that would hide half of the gradients."""
     held = network.state_dict(keep_vars=True)
     parameters = {}
-    for name, place in holding.places.items():
+    for name, place in fusion.places.items():
         parameters[name] = held[place.held] if place.rows is None else held[place.held][place.rows]
     # Gains are near one. Larger ones sharpen attention until rounding alone would fail the check.
     centres = {norm.weight: norm.neutral for norm in network.modules() if isinstance(norm, Norm)}

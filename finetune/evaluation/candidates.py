@@ -21,10 +21,11 @@ from finetune.evaluation.trained_rows import where_it_ran
 from finetune.inference.bits_per_byte import NOT_COMPARED, Original, target_bytes
 from finetune.inference.losses import Label, longest_branch
 from finetune.inference.saved_model import SavedModel
+from finetune.objectives.preference import Dpo, Preference
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.weights import lineage
-from model.batch import Sample
+from model.sample import Sample
 
 TOLD_THE_LABELS = "the base, told the labels"
 LIKELIEST = "the base's likeliest label"
@@ -133,8 +134,8 @@ class Work:
     labels: list[Label] = field(default_factory=list)
 
     @property
-    def longest_pass(self) -> int:
-        longest = max((len(ids) for ids, _ in self.samples), default=0)
+    def longest_microbatch(self) -> int:
+        longest = max(map(len, self.samples), default=0)
         return max(longest, longest_branch(self.prompts, self.labels))
 
 
@@ -182,7 +183,7 @@ class Candidates:
         if not self.options.no_base:
             start = reference or self._starting_adapter()
             return [*self._bases(dtype, memory), *self._original(), *start, *tuned]
-        if self.eval_set.objective.has_reference and not reference:  # the rewards need it
+        if isinstance(self.eval_set.objective, Dpo) and not reference:  # the rewards need it
             reference = [replace(self._base(), role="reference")]
         return [*reference, *tuned]
 
@@ -246,7 +247,7 @@ class Candidates:
             return []
         model = self.tuned[0].base
         context = model.backbone.max_positions or context_length(model.files) or math.inf
-        if max(work.longest_pass, *map(len, prompts)) > context:
+        if max(work.longest_microbatch, *map(len, prompts)) > context:
             raise RecordError("that would not fit in its context")
         if base.quantize:
             name += f" ({base.quantize})"
@@ -255,7 +256,7 @@ class Candidates:
     def _original(self) -> list[Candidate]:
         first = self.tuned[0]
         stage = lineage.before_extension(first.base)
-        if stage and not self.eval_set.objective.has_pairs:
+        if stage and not isinstance(self.eval_set.objective, Preference):
             with warning_on_failure(NOT_COMPARED):
                 quantize = first.trained.info.quantize if first.trained else None
                 original = Original(stage, first.base, quantize)
@@ -303,8 +304,8 @@ class Candidates:
         run = self.tuned[0].run
         facts = run.facts if run else {}
         objective = self.eval_set.objective
-        is_its_objective = facts.get("identity", {}).get("objective") == objective.kind
-        if not (objective.has_reference and is_its_objective and "started_from" in facts):
+        is_its_objective = facts.get("identity", {}).get("objective") == objective.name
+        if not (isinstance(objective, Dpo) and is_its_objective and "started_from" in facts):
             return []
         try:
             return [Candidate(facts["started_from"]["path"], "reference", self._start(), self.work)]

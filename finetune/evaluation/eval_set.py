@@ -14,13 +14,13 @@ from finetune.config.parsing import config_of_run
 from finetune.config.schema import Config
 from finetune.config.sections import ObjectiveConfig
 from finetune.data.checks import context_length, longest_sample, too_long_samples
+from finetune.data.columns import holds_preference_pairs
 from finetune.data.dataset import Dataset
 from finetune.data.diagnostics import source_warnings
 from finetune.data.items import Item, conversations_in
 from finetune.data.packing import Part, units
 from finetune.data.problems import Causes
 from finetune.data.sources.mapping import KEY as MAP_KEY
-from finetune.engine.validation import require_positions
 from finetune.errors import BadData, UserError, log, warning_on_failure
 from finetune.evaluation import trained_rows
 from finetune.evaluation.answers import Reference
@@ -29,6 +29,10 @@ from finetune.inference.new_data import new_sources, recorded_function
 from finetune.inference.sampler import length_problem
 from finetune.inference.saved_model import SavedModel
 from finetune.io.user_functions import from_folder
+from finetune.objectives import objective_for
+from finetune.objectives.objective import Objective
+from finetune.objectives.preference import Preference
+from finetune.planning.validation import require_positions
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, RecordError
 from model.backbone import Backbone
@@ -117,7 +121,7 @@ _DEFAULT_SEQ_LEN = 8192  # where no run says
 @dataclass(frozen=True)
 class EvalSet:
     parts: list[Part]
-    objective: ObjectiveConfig
+    objective: Objective
     questions: list[Question]
     was_trained: np.ndarray  # for each sample
     training: list[Part]  # the first run's, if they can still be read
@@ -170,12 +174,12 @@ def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
                 training[run.folder] = trained_rows.data_of(run, saved.codec, own_function).train
     trained = earlier + [part for own in training.values() for part in own]
 
-    asks = not options.loss_only and not data.config.objective.has_pairs
+    asks = not options.loss_only and not any(part.has_groups for part in parts)
     with trained_rows.where_it_ran(None if options.data else saved.run):
         questions = _questions(parts, saved) if asks else []
     return EvalSet(
         parts,
-        data.config.objective,
+        objective_for(data.config),
         questions,
         was_trained=_trained_samples(parts, trained),
         training=training.get(saved.run.folder, []) if saved.run else [],
@@ -204,9 +208,11 @@ def _new_data(options: Options, saved: SavedModel) -> Dataset:
     reading, sources = new_sources(saved, "--data", options.data, options.reading)
     run_config = config_of_run(saved.run.facts) if saved.run else None
     objective = ObjectiveConfig()
-    if sources[0].mapping.has_pairs:
-        own = run_config.objective if run_config else objective
-        objective = own if own.has_pairs else ObjectiveConfig("dpo")
+    if holds_preference_pairs(sources):
+        is_preference_run = run_config and isinstance(objective_for(run_config), Preference)
+        objective = (
+            run_config.objective if run_config and is_preference_run else ObjectiveConfig("dpo")
+        )
         reading = replace(reading, train_on_prompts=False)
     context = base.backbone.max_positions or context_length(base.files)
     usual = run_config.seq_len if run_config else min(_DEFAULT_SEQ_LEN, context or _DEFAULT_SEQ_LEN)

@@ -44,7 +44,7 @@ from finetune.inference.saved_model import (
     usual_dtype,
 )
 from finetune.io.files import atomic, require_space
-from finetune.io.user_functions import from_folder, is_function, require_own
+from finetune.io.user_functions import from_folder, is_function, require_trusted
 from finetune.report import scores
 from finetune.report.run_report import write_report
 from finetune.run.folder import require_writable
@@ -71,7 +71,12 @@ def evaluate(runtime: Runtime, options: Options) -> dict[str, Any]:
             # Merged in 16 bits, an adapter would be rounded otherwise than it was in training.
             merge = dtype == torch.float32
             engine = load_engine(
-                runtime, group[0].saved, dtype, merge=merge, longest_pass=longest, for_many=True
+                runtime,
+                group[0].saved,
+                dtype,
+                merge=merge,
+                longest_microbatch=longest,
+                for_many=True,
             )
             for candidate in group:
                 log.info(f"Scoring {candidate.name}")
@@ -106,7 +111,7 @@ def _metrics_of(run: Run) -> list[Metric]:
         with warning_on_failure("Without that, it is left out."):
             if is_function(name):
                 name = from_folder(name, run.facts["working_folder"], "metric")
-                require_own(run.folder, name, "metric")
+                require_trusted(run.folder, name, "metric")
             open_metrics([name], "metric")
             names.append(name)
     return open_metrics(names, "metric")
@@ -202,7 +207,7 @@ class _Evaluation:
         return [list(group) for _, group in groupby(in_order, lambda own: id(own.saved))]
 
     def longest(self, group: list[Candidate]) -> int:
-        longest = max(candidate.work.longest_pass for candidate in group)
+        longest = max(candidate.work.longest_microbatch for candidate in group)
         run = self.tuned[0].run
         if run and not self.options.seq_len and group[0].role != "original":
             return max(longest, run.facts["config"]["seq_len"])  # it decides how some models run

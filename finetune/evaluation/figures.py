@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from finetune import significance
-from finetune.config.sections import ObjectiveConfig
 from finetune.data.encoding import REJECTED
 from finetune.data.packing import Part
 from finetune.evaluation import classifier
@@ -19,8 +18,7 @@ from finetune.evaluation.answers import Reader
 from finetune.evaluation.eval_set import EvalSet
 from finetune.evaluation.metrics import ALWAYS
 from finetune.inference.losses import Label
-from finetune.objectives.choice import PREFERENCES
-from finetune.objectives.preference import Sides
+from finetune.objectives.preference import Preference, Sides
 from finetune.significance import BITS, LOSS, Estimate, Measurement, compare
 
 
@@ -33,7 +31,7 @@ def _by_side(parts: list[Part], values: np.ndarray) -> torch.Tensor:
 
 
 def pair_figures(
-    config: ObjectiveConfig, parts: list[Part], losses: np.ndarray, reference_losses: np.ndarray
+    objective: Preference, parts: list[Part], losses: np.ndarray, reference_losses: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Returns each figure of each pair, from the losses of the parts' samples."""
     sides = Sides(
@@ -41,7 +39,7 @@ def pair_figures(
         targets=_by_side(parts, np.concatenate([part.column("targets") for part in parts])),
         reference=_by_side(parts, -reference_losses),
     )
-    figures = PREFERENCES[config.kind](config).figures(sides)
+    figures = objective.figures(sides)
     return {name: values.numpy() for name, values in figures.items()}
 
 
@@ -120,7 +118,7 @@ class Figures:
         records = eval_set.records[samples]
         if own.losses is not None and own.sizes is not None and np.isfinite(own.losses).all():
             losses = own.losses[samples]
-            if eval_set.objective.has_pairs:
+            if isinstance(eval_set.objective, Preference):
                 return self._pair_measurements(own.losses, samples)
             if own.role != "original":  # its tokens are others
                 targets = eval_set.column("targets")[samples]
@@ -144,6 +142,7 @@ class Figures:
         assert reference is not None
         if not np.isfinite(reference).all() or not samples.any():
             return {}
+        assert isinstance(eval_set.objective, Preference)
         figures = pair_figures(eval_set.objective, eval_set.parts, losses, reference)
         firsts = np.flatnonzero(np.diff(eval_set.records, prepend=-1))
         chosen = samples[firsts]

@@ -20,7 +20,7 @@ from finetune.weights.lineage import write_notes, write_provenance
 from finetune.weights.merge import AdapterInfo, Provenance, Trained, merged
 from finetune.weights.native import NativeModel
 from finetune.weights.params import params_of
-from finetune.weights.peft_layout import has_wrapped_twin
+from finetune.weights.peft_layout import has_multimodal_hf_config
 from finetune.weights.served import (
     GENERATION_FILE,
     TEMPLATE_FILE,
@@ -244,7 +244,7 @@ def _serving(*command: str) -> str:
 
 
 def _how_to_use_adapter(files: Path, out: Path, base: BaseModel, trained: Trained) -> list[str]:
-    loader = "AutoModelForImageTextToText" if has_wrapped_twin(base) else base.auto_class
+    loader = "AutoModelForImageTextToText" if has_multimodal_hf_config(base) else base.auto_class
     model = base.files.name
     commit = base.files.commit if base.files.on_hub else None
     revision = f", revision={commit!r}" if commit else ""

@@ -22,7 +22,7 @@ from finetune.weights.peft_layout import (
     CONFIG_FILE,
     PREFIX,
     SUFFIXES,
-    has_wrapped_twin,
+    has_multimodal_hf_config,
     highest_rank_of,
     layout_of,
     read_config,
@@ -220,7 +220,7 @@ def _config(
             other_ranks[target] = module_rank
     # A bare name could also match a tower's, or be taken by PEFT for that of fused experts. A
     # pattern would be shorter, but SGLang refuses one.
-    is_multimodal = base.wrapped or has_wrapped_twin(base)
+    is_multimodal = base.wrapped or has_multimodal_hf_config(base)
     needs_full_names = is_multimodal or base.backbone_name == "transformers"
     base_name, commit = hub_base(base, trained.provenance)
     return {

@@ -145,7 +145,7 @@ def answer_file(
         prompts = rows.prompts if runtime.rank == 0 else []
         labels = rows.labels if runtime.rank == 0 else []
         longest = runtime.from_rank0(lambda: longest_branch(prompts, labels))
-        engine = load_engine(runtime, saved, own_dtype, longest_pass=longest, for_many=True)
+        engine = load_engine(runtime, saved, own_dtype, longest_microbatch=longest, for_many=True)
         cut_off = 0
         for answers in Generator(engine, saved, sampling).answer_all(prompts, done):
             probabilities = label_probabilities(engine, prompts[done : done + len(answers)], labels)

@@ -12,14 +12,14 @@ from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.files import as_hf_tokenizer
 from finetune.weights import lineage
 from finetune.weights.base import BaseModel
-from finetune.weights.lineage import Respelling
+from finetune.weights.lineage import Retokenizer
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.opening import open_base
-from model.batch import Sample
+from model.sample import Sample
 
 
 def target_bytes(codec: Codec, sample: Sample) -> int:
-    ids, is_target = sample
+    ids, is_target = sample.ids, sample.loss_mask
     # SentencePiece decodes no space at the start, though one that follows text is real.
     first = int(is_target.argmax())
     before = [token for token in ids[first - 1 : first].tolist() if token not in codec.special_ids]
@@ -44,7 +44,7 @@ class Original:
         self.name = base.files.name
         self.saved = SavedModel.of(base, Trained({}, AdapterInfo(quantize=quantize)))
         old, new = (as_hf_tokenizer(own.files).backend_tokenizer for own in (base, extended))
-        self.respelling = Respelling(old, new)
+        self.respelling = Retokenizer(old, new)
         self._context = base.backbone.max_positions or context_length(base.files)
 
     def samples(self, part: Part) -> list[list[Sample]]:
@@ -55,10 +55,10 @@ class Original:
         return [list(self._within_context(sample)) for sample in respelled]
 
     def _within_context(self, sample: Sample) -> Iterator[Sample]:
-        ids, is_target = sample
+        ids, is_target = sample.ids, sample.loss_mask
         room = self._context or len(ids)
         for start in range(0, len(ids) - 1, room - 1):
             own_targets = is_target[start : start + room].copy()
             own_targets[0] = False
             if own_targets.any():
-                yield np.array(ids[start : start + room]), own_targets
+                yield Sample(np.array(ids[start : start + room]), own_targets)

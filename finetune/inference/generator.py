@@ -14,15 +14,16 @@ from finetune.data.packing import scramble
 from finetune.engine.engine import Engine
 from finetune.errors import NonFinite, UserError, brief
 from finetune.export.hf import listed_stop_tokens
-from finetune.inference.sampler import Answers, generate, generate_apart, likeliest, sample
+from finetune.inference.sampler import Answers, generate, generate_apart, greedy, sample
 from finetune.inference.saved_model import SavedModel
 from finetune.io.files import read_json
 from finetune.io.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.weights.base import BaseModel
-from model.batch import common_prefix, forest
-from model.kernels.cache import PromptCache
+from model.batch import forest
+from model.kernels.cache import PrefillCache
+from model.sample import Sample, common_prefix
 
 _ALWAYS_ALLOWED = 256  # generate's default max_tokens, which must suit any model
 _UNSTATED_CONTEXT = 2**18
@@ -93,10 +94,12 @@ def state_bytes(engine: Engine) -> int:
     backbone = engine.blueprint.backbone
     if backbone.keeps_trunks or not backbone.caches:
         return 0
-    tree = forest([(np.zeros(_PROBE_TOKENS, int), np.arange(_PROBE_TOKENS) == _PROBE_TOKENS - 1)])
-    cache = PromptCache(tree, engine.runtime.device)
+    tree = forest(
+        [Sample(np.zeros(_PROBE_TOKENS, int), np.arange(_PROBE_TOKENS) == _PROBE_TOKENS - 1)]
+    )
+    cache = PrefillCache(tree, engine.runtime.device)
     batch, _ = cache.admit(0, len(tree))
-    engine.next_tokens(batch, cache, likeliest)
+    engine.next_tokens(batch, cache, greedy)
     return sum(state.nbytes for state in cache.states.values())
 
 
@@ -203,7 +206,7 @@ class Generator:
             )
         sampling = self.sampling
         if sampling.temperature == 0:
-            return likeliest(logits)
+            return greedy(logits)
         tokens = [
             sample(row[None], sampling.temperature, sampling.top_p, draws[number])
             for row, number in zip(logits.cpu(), prompts, strict=True)

@@ -7,9 +7,9 @@ from typing import Any
 from finetune.checkpoint.locating import Run
 from finetune.config.flags import Flags
 from finetune.config.parsing import config_of_run, data_config_with
-from finetune.config.sections import TEMPLATES, DataConfig
-from finetune.data.column_roles import settled_sources
-from finetune.data.columns import has_column, holds_pairs
+from finetune.config.sections import TEMPLATES, DataConfig, ObjectiveConfig
+from finetune.data.column_roles import read_for, settled_sources
+from finetune.data.columns import has_column, holds_preference_pairs
 from finetune.data.records import prompt_completion
 from finetune.data.records.prompt_completion import PROMPT_NAMES
 from finetune.data.sources.mapping import KEY as MAP_KEY
@@ -18,7 +18,7 @@ from finetune.data.sources.source import Source, sources_in
 from finetune.data.values import clean_name
 from finetune.errors import note
 from finetune.inference.saved_model import SavedModel
-from finetune.io.user_functions import from_folder, require_own
+from finetune.io.user_functions import from_folder, require_trusted
 from finetune.tokenizer.conversation import Message
 
 _OF_ANSWERS = ("completion", "reasoning", "chosen", "rejected")
@@ -35,7 +35,7 @@ def function_of(run: Run, given: str | None) -> str | None:
     """Returns the data.map to run: the one that the user gave, or else their own run's."""
     name = recorded_function(run)
     if name and not given:
-        require_own(run.folder, name, MAP_KEY)
+        require_trusted(run.folder, name, MAP_KEY)
     return given or name
 
 
@@ -120,4 +120,5 @@ def new_sources(
         if asks:
             mapping = _without_answers(mapping, _reading_of(saved))
         with_columns.append(replace(source, mapping=mapping))
-    return reading, settled_sources(with_columns, holds_pairs(with_columns))
+    objective = ObjectiveConfig("dpo" if holds_preference_pairs(with_columns) else "sft")
+    return reading, settled_sources(read_for(objective, with_columns))

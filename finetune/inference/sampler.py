@@ -10,8 +10,9 @@ from torch import Tensor
 from finetune.engine.engine import Engine
 from finetune.errors import UserError
 from model.backbone import Backbone
-from model.batch import Batch, Sample, forest
-from model.kernels.cache import AnswerCache, KeyValueCache, PromptCache
+from model.batch import Batch, forest
+from model.kernels.cache import DecodeCache, KeyValueCache, PrefillCache
+from model.sample import Sample
 
 # Takes a row of logits for each of some prompts, and their numbers. Gives a token for each.
 Pick = Callable[[Tensor, list[int]], Tensor]
@@ -20,7 +21,7 @@ Answers = list[list[int]]
 _WORTH_DROPPING = 0.2  # of a cache's rows, since that copies the others
 
 
-def likeliest(logits: Tensor, prompts: list[int] | None = None) -> Tensor:
+def greedy(logits: Tensor, prompts: list[int] | None = None) -> Tensor:
     return logits.max(-1).indices
 
 
@@ -48,7 +49,7 @@ def generate(
     prompts: list[list[int]],
     stop: Collection[int],
     limit: int | list[int],
-    pick: Pick = likeliest,
+    pick: Pick = greedy,
     share_prefixes: bool = True,
 ) -> Iterator[Answers]:
     """Yields the answers so far after each token. Every rank must call it, and alike.
@@ -74,7 +75,7 @@ def generate_apart(
         decoder = _Decoder(engine, stop, own_pick, apart=True)
         *_, answers = decoder.answer([prompts[n] for n in numbers], [limits[n] for n in numbers])
     while runtime.max_over_ranks(False):  # another rank's pass needs this one's weights
-        engine.next_tokens(forest([_asking_what_follows([0])]), None, likeliest, apart=True)
+        engine.next_tokens(forest([_asking_what_follows([0])]), None, greedy, apart=True)
     return [answer for part in runtime.from_all_ranks(answers) for answer in part]
 
 
@@ -102,20 +103,20 @@ class _Decoder:
         self, batch: Batch, cache: KeyValueCache | None, prompts: list[int]
     ) -> list[int]:
         def pick(logits: Tensor) -> Tensor:
-            return self.pick(logits, prompts) if prompts else likeliest(logits)
+            return self.pick(logits, prompts) if prompts else greedy(logits)
 
         if self.apart:
             self.engine.runtime.max_over_ranks(True)
         return self.engine.next_tokens(batch, cache, pick, self.apart)[: len(prompts)]
 
-    def _read(self, prompts: list[list[int]]) -> tuple[PromptCache, list[int]]:
+    def _read(self, prompts: list[list[int]]) -> tuple[PrefillCache, list[int]]:
         """With the first token of each answer."""
         engine = self.engine
         multiple = engine.sharding.token_ranks
         share = self.share_prefixes and engine.blueprint.backbone.keeps_trunks
         tree = forest([_asking_what_follows(prompt) for prompt in prompts], share)
         tree = tree.padded(len(tree) + -len(tree) % multiple)
-        cache = PromptCache(tree, engine.runtime.device)
+        cache = PrefillCache(tree, engine.runtime.device)
         size = engine.runtime.backend.full_speed.tokens * multiple
         first_tokens: dict[int, int] = {}
         for start in range(0, len(tree), size):
@@ -127,7 +128,7 @@ class _Decoder:
         engine = self.engine
         static_shapes = engine.settings.static_shapes
         read, tokens = self._read(prompts)
-        cache = AnswerCache(read, max(limits) - 1, static_shapes)
+        cache = DecodeCache(read, max(limits) - 1, static_shapes)
         answers: Answers = [[] for _ in prompts]
         rows = list(range(len(prompts)))  # finished ones ride along until they are dropped
         unfinished = set(rows)
@@ -165,4 +166,4 @@ class _Decoder:
 
 def _asking_what_follows(tokens: list[int]) -> Sample:
     ids = np.array([*tokens, 0])  # the last stands for the one to come
-    return ids, np.arange(len(ids)) == len(tokens)
+    return Sample(ids, np.arange(len(ids)) == len(tokens))

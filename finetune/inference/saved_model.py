@@ -13,9 +13,8 @@ import torch
 from finetune.backends.runtime import Runtime
 from finetune.checkpoint.locating import Run, open_model, run_of
 from finetune.engine.engine import Engine
-from finetune.engine.loading import build_engine, load_base, load_trained
+from finetune.engine.loading import build_engine, load_base, load_trained, suits_nf4
 from finetune.engine.self_checks import choose_attention
-from finetune.engine.validation import suits_nf4
 from finetune.errors import OutOfMemory, UserError, brief, need
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
@@ -23,9 +22,10 @@ from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel, fingerprint_rows
 from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.served import codec_of
-from finetune.weights.tensors import Tensors, zeros
+from finetune.weights.tensors import Tensors
 from model.blueprint import Blueprint
 from model.device import is_out_of_memory
+from model.layers.adapter import adapters_disabled
 from model.layers.quantize import NF4_BLOCK
 from model.lora import LoraArgs, adapter_name, weight_name
 
@@ -148,15 +148,15 @@ def load_engine(
     *,
     tuned: bool = True,
     merge: bool = True,
-    longest_pass: int | None = None,
+    longest_microbatch: int | None = None,
     for_many: bool = False,
 ) -> Engine:
     """Shards the model over all ranks.
 
     Without `tuned`, it is the base alone. With `merge`, adapters are merged into their weights,
-    which is quicker to run; those of a quantised run never are. `longest_pass` prepares for whole
-    samples of up to so many tokens, where generation needs only its cache. `for_many` spends
-    memory on speed: weights stay gathered if they fit, and passes may share trunks.
+    which is quicker to run; those of a quantised run never are. `longest_microbatch` prepares for
+    whole samples of up to so many tokens, where generation needs only its cache. `for_many` spends
+    memory on speed: weights stay gathered if they fit, and micro-batches may share trunks.
     """
     weights = None
     adapters = None
@@ -168,11 +168,15 @@ def load_engine(
 
     attention = runtime.backend.attention
     keeps_trunks = False
-    if longest_pass:
+    if longest_microbatch:
         if for_many:
-            blueprint = replace(blueprint, backbone=blueprint.backbone.for_length(longest_pass))
+            blueprint = replace(
+                blueprint, backbone=blueprint.backbone.for_length(longest_microbatch)
+            )
             keeps_trunks = blueprint.backbone.keeps_trunks and blueprint.backbone.shares_prefixes
-        attention = choose_attention(runtime, blueprint.backbone, dtype, longest_pass, keeps_trunks)
+        attention = choose_attention(
+            runtime, blueprint.backbone, dtype, longest_microbatch, keeps_trunks
+        )
     keep_gathered = False
     if for_many and runtime.world > 1:
         size = sum(info.nbytes for info in blueprint.parameters.values())
@@ -180,7 +184,7 @@ def load_engine(
     settings = Settings(
         Layout(runtime.world),
         attention,
-        pack_size=longest_pass or 1,
+        pack_size=longest_microbatch or 1,
         keep_gathered=keep_gathered,
         keeps_trunks=keeps_trunks,
     )
@@ -190,32 +194,33 @@ def load_engine(
     return engine
 
 
-def switch_to(engine: Engine, saved: SavedModel, tuned: bool) -> None:
-    """Makes an engine the tuned model or its base, by loading only what differs between them.
+@contextmanager
+def as_base_model(engine: Engine, saved: SavedModel) -> Iterator[None]:
+    """Makes an engine that was loaded without `merge` answer as its base does. A collective.
 
-    The engine must have been loaded without `merge`. Every rank calls this.
+    The adapters are switched off. Only weights that were themselves trained are loaded again.
     """
-    weights = None
-    adapters = None
+    base = tuned = adapters = None
     if engine.runtime.rank == 0:
         dtype = engine.blueprint.dtype
         contents = _contents(saved.base, saved.trained, dtype, merge=False)
-        weights = {name: contents.weights[name] for name in contents.changed}
-        adapters = contents.adapters
-        if not tuned:
-            modules = engine.blueprint.saved_adapters or {}
-            # Loading a weight gives its DoRA adapter the base's magnitudes again.
-            with_dora = [weight_name(module) for module, args in modules.items() if args.dora]
-            base = _contents(saved.base, saved.untrained().trained, dtype, merge=False).weights
-            weights = {name: base[name] for name in [*weights, *with_dora]}
-            factors = [adapter_name(module, "B") for module in modules]
-            adapters = {name: zeros(adapters[name].shape) for name in factors}
+        untrained = _contents(saved.base, saved.untrained().trained, dtype, merge=False).weights
+        base = {name: untrained[name] for name in contents.changed}
+        tuned = {name: contents.weights[name] for name in contents.changed}
+        adapters = contents.adapters if tuned else {}  # loading a weight starts its adapter anew
     engine.release(always=True)
-    load_base(engine, weights, seed=0)
-    load_trained(engine, adapters)
+    load_base(engine, base, seed=0)
+    (root,) = engine.roots
+    try:
+        with adapters_disabled(root.stage.network):
+            yield
+    finally:
+        engine.release(always=True)
+        load_base(engine, tuned, seed=0)
+        load_trained(engine, adapters)
 
 
-def load_teacher(
+def load_as_planned(
     runtime: Runtime, saved: SavedModel, planned: Blueprint, settings: Settings
 ) -> Engine:
     """As the plan has it: quantised or not, and with its weights as narrow as they are stored."""

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from finetune.backends.runtime import Runtime
 from finetune.config.flags import Flags
-from finetune.data.encoding import encode_chunk, unmarked
-from finetune.data.samples import Options
+from finetune.data.encoding import encode_chunk
+from finetune.data.samples import Options, unmarked
 from finetune.errors import BadData, UserError, brief, install_command, log, need
 from finetune.export import peft_adapter
 from finetune.export.export import export
@@ -30,10 +30,11 @@ from finetune.weights import peft
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import Trained, merged
 from finetune.weights.opening import load_in_transformers, open_base, open_files
-from finetune.weights.peft_layout import has_wrapped_twin
+from finetune.weights.peft_layout import has_multimodal_hf_config
 from finetune.weights.quantized.schemes import is_quantized
-from model.batch import Sample, forest
-from model.objective import Outputs
+from model.batch import forest
+from model.loss import Outputs
+from model.sample import Sample
 
 
 def is_adapter(baseline: str) -> bool:
@@ -71,7 +72,7 @@ def _runs_in_peft(base: BaseModel, trained: Trained) -> bool:
     is_pefts = trained.origin is not None and is_adapter(str(trained.origin))
     if not (trained.adapted or is_pefts) or trained.info.quantize:
         return False
-    if has_wrapped_twin(base) and _twin_files(base).format != "hf":
+    if has_multimodal_hf_config(base) and _twin_files(base).format != "hf":
         return False
     return not peft_adapter.has_dora_on_experts(trained.tensors)
 
@@ -104,14 +105,14 @@ def _whole_model(
 
 def _with_adapter(base: BaseModel, adapter: Path, dtype: torch.dtype, scratch: Path) -> Any:
     library = need("peft", "--baseline with an adapter", "verify")
-    if has_wrapped_twin(base):  # the adapter's keys are that model's
+    if has_multimodal_hf_config(base):  # the adapter's keys are that model's
         base = open_files(_twin_files(base))
         if base.files.format != "hf":
             raise UserError(
                 f"PEFT needs Hugging Face's weights for {adapter}, and {base.files.name} has only "
                 "Mistral's. Verify the hf export instead."
             )
-    model = _whole_model(base.with_tables({}), None, dtype, scratch)
+    model = _whole_model(base.with_embeddings({}), None, dtype, scratch)
     if "vocab_size" in base.table_changes:
         model.resize_token_embeddings(base.backbone.vocab_size, mean_resizing=False)
     try:
@@ -140,7 +141,7 @@ def built_in_samples(codec: Codec, count: int, seq_len: int) -> list[Sample]:
         numbers = range(first, 2 * first + 2)
         text = " ".join(_SENTENCES[number % len(_SENTENCES)] for number in numbers)
         tokens = np.array(codec.samples(text, Counter())[0].tokens[:seq_len])
-        samples.append((tokens, np.arange(len(tokens)) > 0))
+        samples.append(Sample(tokens, np.arange(len(tokens)) > 0))
     return samples
 
 
@@ -225,12 +226,12 @@ def run_ours(
     scratch: Path,
 ) -> list[Path]:
     """Every rank runs each sample. Rank 0 writes its logits and loss to a file in `scratch`."""
-    longest = max(len(tokens) for tokens, _ in samples)
-    engine = load_engine(runtime, saved, dtype, merge=False, longest_pass=longest)
+    longest = max(map(len, samples))
+    engine = load_engine(runtime, saved, dtype, merge=False, longest_microbatch=longest)
     paths = [scratch / f"{number}.safetensors" for number in range(len(samples))]
-    for (tokens, is_target), path in zip(samples, paths, strict=True):
-        targets = forest([(tokens, is_target)])
-        every_token = forest([(tokens, np.ones_like(is_target))])
+    for sample, path in zip(samples, paths, strict=True):
+        targets = forest([sample])
+        every_token = forest([Sample(sample.ids, np.ones_like(sample.loss_mask))])
         log_prob = engine.infer(engine.inputs(targets), Outputs.summed_log_probs)
         logits = engine.infer(engine.inputs(every_token), Outputs.logits)
         assert log_prob is not None and logits is not None
@@ -245,7 +246,7 @@ def run_ours(
 
 @torch.no_grad()
 def their_logits(reference: Any, sample: Sample) -> Tensor:
-    ids = torch.from_numpy(sample[0])
+    ids = torch.from_numpy(sample.ids)
     return reference(input_ids=ids[None, :-1].to(reference.device)).logits[0].float().cpu()
 
 
@@ -253,7 +254,7 @@ def difference(
     theirs: Tensor, sample: Sample, our_results: Path, rerouted_past: float | None = None
 ) -> Difference:
     """With `rerouted_past`, a tolerance, the few tokens that lie furthest past it are left out."""
-    tokens, is_target = sample
+    tokens, is_target = sample.ids, sample.loss_mask
     ours = load_file(our_results)
     if theirs.shape != ours["logits"].shape:
         raise UserError(

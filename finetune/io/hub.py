@@ -13,7 +13,7 @@ from typing import Literal
 
 from finetune.errors import MissingFile, Unavailable, UserError, brief, cause_of, explain, log
 from finetune.io.files import file_names, read_json, require_space, write_json
-from finetune.io.hub_errors import hub_message, naming_a_full_cache
+from finetune.io.hub_errors import download_error, naming_a_full_cache
 
 Format = Literal["hf", "mistral"]
 
@@ -259,8 +259,8 @@ def _fetch_small_files(repo: str, revision: str | None) -> Snapshot:
         if cached is None or is_gone or not _is_usable(repo, cached):
             if is_from_the_disk:
                 raise
-            raise hub_message(repo, revision, error) from error
-        failure = str(hub_message(repo, revision, error))
+            raise download_error(repo, revision, error) from error
+        failure = str(download_error(repo, revision, error))
         if is_from_the_disk:
             failure = f"The Hugging Face cache can't take the rest of {repo}: {cause_of(error)}"
     if not is_offline_mode():
@@ -276,7 +276,7 @@ def _fetch_weights(repo: str, folder: Path, names: list[str]) -> None:
     except Exception as error:
         if explain(error) is not None:  # the disk is at fault
             raise
-        raise hub_message(repo, folder.name, error) from error
+        raise download_error(repo, folder.name, error) from error
 
 
 def _require_room(repo: str, folder: Path, names: list[str]) -> None:

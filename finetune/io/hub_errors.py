@@ -37,7 +37,7 @@ def naming_a_full_cache() -> Iterator[None]:
         ) from None
 
 
-def hub_message(repo: str, revision: str | None, error: BaseException) -> UserError:
+def download_error(repo: str, revision: str | None, error: BaseException) -> UserError:
     """Returns the error to show for a failed download: MissingFile if a typo may be the cause."""
     from huggingface_hub import errors
 

@@ -131,7 +131,7 @@ def remember(run_dir: Path, name: str, key: str) -> None:
         write_text(_trust_file(run_dir, name), function_digest(name, key))
 
 
-def require_own(run_dir: Path, name: str, key: str) -> None:
+def require_trusted(run_dir: Path, name: str, key: str) -> None:
     """Refuses a function that a run folder names, unless the user gave it to that run as it is."""
     trusted = _trust_file(run_dir, name)
     flag = f"--{key} {shlex.quote(name)}"

@@ -1,20 +1,179 @@
 """Distillation: the mean over a step's targets of KL(teacher || student), at a temperature."""
 
-from model.objective import Counts, Loss, Objective, Outputs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finetune.batching.scheduler import BatchSchedule
+from finetune.checkpoint import locating
+from finetune.config.schema import Config
+from finetune.engine.loading import suits_nf4
+from finetune.engine.self_checks import choose_attention
+from finetune.errors import UserError, need, without_warnings
+from finetune.inference.saved_model import SavedModel, load_as_planned
+from finetune.objectives.objective import Objective, RunContext
+from finetune.parallel.layout import Layout
+from finetune.parallel.settings import Settings
+from finetune.tokenizer.files import as_hf_tokenizer
+from finetune.weights.base import BaseModel
+from finetune.weights.merge import AdapterInfo
+from finetune.weights.opening import open_base
+from finetune.weights.record import at_recorded_commit
+from model.blueprint import Blueprint
+from model.kernels.attention import DenseAttention, ForestAttention
+from model.kernels.divergence import Prediction, divergences, weighted_divergence
+from model.loss import Counts, Loss, Outputs
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """The model that objective.teacher names, found but not yet downloaded."""
+
+    base: BaseModel
+    checkpoint: Path | None
+    info: AdapterInfo
+    quantize: str | None
+
+    @staticmethod
+    def of(config: Config) -> "Teacher":
+        model = config.objective.teacher or ""
+        checkpoint = None
+        info = AdapterInfo()
+        try:
+            if Path(model).exists():
+                place = locating.find(Path(model))
+                info = locating.recorded_info(place)
+                if not info.base:
+                    raise UserError(f"{place} does not name its base. Merge it, and give that.")
+                model = at_recorded_commit(info.base, info.base, info.base_record)
+                checkpoint = None if info.base == str(place) else place
+            base = open_base(model, info.backbone, info.base_format)
+            if checkpoint:
+                base = locating.fitting_base(checkpoint, base)
+        except UserError as error:
+            raise UserError(f"objective.teacher: {error}") from None
+        wanted = config.objective.quantize_teacher
+        quantize = {"auto": info.quantize or config.quantize, "none": None}.get(wanted, wanted)
+        if quantize == "nf4" and not suits_nf4(base.backbone, Layout()):
+            raise UserError(
+                f"{base.files.name}'s widths don't suit nf4. Set objective.quantize_teacher: int8."
+            )
+        return Teacher(base, checkpoint, info, quantize)
+
+    def blueprint(self, seq_len: int, dtype: torch.dtype) -> Blueprint:
+        """Returns its blueprint for planning, without any adapters, which are small."""
+        return Blueprint(
+            self.base.backbone.for_length(seq_len),
+            dtype,
+            lora=None,
+            quantize=self.quantize,
+            stored_as=self.base.expected_dtypes(),
+            saved_adapters={},
+        )
+
+    def open(self) -> SavedModel:
+        """Downloads its weights, and returns the model."""
+        self.base.check_weights()
+        if self.checkpoint is None:
+            return SavedModel.of(self.base, None)
+        result = locating.read(self.checkpoint, self.base)
+        result.check_base(self.base)
+        return SavedModel.of(self.base, result)
+
+    def tokens_shared_with(self, student: BaseModel, config: Config) -> int | None:
+        """Returns how many tokens the student has, if the teacher has more after those.
+
+        It refuses a teacher that lacks one of the student's, or numbers it otherwise.
+        """
+        with without_warnings():  # opening the student's has given them
+            ours = as_hf_tokenizer(student.files, tokenizer=config.tokenizer).get_vocab()
+            theirs = as_hf_tokenizer(self.base.files, tokenizer=self.info.tokenizer).get_vocab()
+        count = max(ours.values()) + 1
+        shared = {token: index for token, index in theirs.items() if index < count}
+        differing = ours.items() ^ shared.items()
+        if differing:
+            first = min(token for _, token in differing)
+            raise UserError(
+                f"objective.teacher: {self.base.files.name} has another tokenizer than "
+                f"{student.files.name}: {len(theirs):,} tokens against {len(ours):,}, which differ "
+                f"from id {first:,} on. Choose a teacher of the same family, or train on its "
+                "answers from `finetune generate --input`."
+            )
+        return count if len(theirs) > len(shared) else None
 
 
 class Distillation(Objective):
+    """The teacher is a second engine, which runs each micro-batch just before the student."""
+
     name = "distill"
     splits_samples = True
 
     def __init__(self, temperature: float) -> None:
         self.temperature = temperature
+        self._saved = SavedModel(None, None)  # only rank 0 opens the teacher
+
+    def check(self, config: Config, base: BaseModel) -> None:
+        self._teacher = Teacher.of(config)
+        self._shared_tokens = self._teacher.tokens_shared_with(base, config)
+        if self._teacher.quantize == "nf4":
+            need("torchao", "A teacher in nf4", "nf4")
+
+    def download(self) -> dict[str, Any]:
+        self._saved = self._teacher.open()
+        return {"teacher's weights": self._saved.fingerprint}
+
+    def start(self, run: RunContext) -> dict[str, float]:
+        """Loads the teacher with FSDP alone, which suits any backbone."""
+        runtime = run.engine.runtime
+        student = run.engine.settings
+        dtype = run.engine.blueprint.dtype
+        blueprint, self._shared_tokens = runtime.from_rank0(
+            lambda: (self._teacher.blueprint(run.data.config.seq_len, dtype), self._shared_tokens)
+        )
+        attention: type[ForestAttention] = DenseAttention
+        if not student.static_shapes:
+            attention = choose_attention(
+                runtime, blueprint.backbone, dtype, run.most_keys, student.keeps_trunks
+            )
+        settings = Settings(
+            layout=student.layout.fsdp_only,
+            attention=attention,
+            pack_size=student.pack_size,
+            static_shapes=student.static_shapes,
+            keeps_trunks=student.keeps_trunks,
+        )
+        self._engine = load_as_planned(runtime, self._saved, blueprint, settings)
+        return {}
+
+    def extra_pass(self, schedule: BatchSchedule) -> Iterator[Prediction]:
+        """Yields the teacher's hidden states and its head, which stays gathered. A collective."""
+        predictions = []
+
+        def keep(outputs: Outputs) -> Tensor:
+            predictions.append(Prediction(outputs.hidden, outputs.head, self._shared_tokens))
+            return outputs.hidden
+
+        for inputs, _ in self._engine.microbatch_inputs(schedule, self):
+            self._engine.infer(inputs, keep)
+            yield predictions.pop()
 
     def loss(self, outputs: Outputs) -> Loss:
-        return Loss(outputs.summed_divergence(self.temperature))
+        assert outputs.extra
+        student = Prediction(outputs.hidden, outputs.head)
+        total = weighted_divergence(
+            student, outputs.extra, outputs.batch.target_weight, self.temperature, outputs.traits
+        )
+        return Loss(outputs.context_ranks.sum(total))
 
     def evaluation_loss(self, outputs: Outputs) -> Loss:
-        losses = outputs.sum_by_sample(outputs.divergences(self.temperature))
+        assert outputs.extra
+        student = Prediction(outputs.hidden, outputs.head)
+        by_target = divergences(student, outputs.extra, self.temperature, outputs.traits)
+        losses = outputs.sum_by_sample(by_target)
         return Loss(losses.sum(), by_sample=losses)
 
     def normaliser(self, counts: Counts) -> float:

@@ -2,7 +2,8 @@
 
 import math
 
-from model.objective import Counts, Loss, Objective, Outputs
+from finetune.objectives.objective import Objective
+from model.loss import Counts, Loss, Outputs
 
 _LARGEST_EXPONENT = 700  # that a float can hold
 

@@ -4,6 +4,7 @@ Attention sees the whole pack, so every kernel keeps samples apart as it does on
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -22,20 +23,12 @@ def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> tu
     is_kept = torch.ones_like(is_held) if keep_all_targets else is_held.clone()
     if not is_kept.numpy().any():
         is_kept[0] = True  # the head needs a row, even one that counts for nothing
-    in_prompt = batch.target_in_prompt
-    stretch = Batch(
-        tokens=batch.tokens[own],
-        positions=batch.positions[own],
-        end=batch.end[own],
-        target_index=index.clamp(0, length - 1)[is_kept],
-        target_token=batch.target_token[is_kept],
-        target_sample=batch.target_sample[is_kept],
-        target_weight=(batch.target_weight * is_held)[is_kept],
-        sample_weight=batch.sample_weight,
-        sample_reference=batch.sample_reference,
-        target_in_prompt=None if in_prompt is None else in_prompt[is_kept],
+    stretch = replace(
+        batch.map_tokens(lambda values: values[own]),
+        target_index=index.clamp(0, length - 1),
+        target_weight=batch.target_weight * is_held,
     )
-    return stretch, is_kept
+    return stretch.map_targets(lambda values: values[is_kept]), is_kept
 
 
 class ContextAttention:

@@ -1,16 +1,37 @@
-"""How the ranks divide the work."""
+"""The parallel axes, and how a run's ranks are laid out over them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from finetune.config.schema import Config
 
-AXES = ("replicate", "tensor", "pipeline", "context")
+
+class Axis(NamedTuple):
+    """One way to divide ranks. The ranks that all the axes leave over shard the weights (FSDP)."""
+
+    # Where it lies in a rank's number: neighbouring ranks differ along the lowest.
+    nesting: int
+    # Its ranks work on one micro-batch together, so the backbone and the backend must support it.
+    splits_model: bool
+    splits_tokens: bool  # and each of them holds only some of its tokens
+
+
+# Each has a key under `parallel` in the config, and a field in Layout.
+AXES = {
+    "replicate": Axis(nesting=3, splits_model=False, splits_tokens=False),
+    "tensor": Axis(nesting=0, splits_model=True, splits_tokens=True),
+    "pipeline": Axis(nesting=4, splits_model=True, splits_tokens=False),
+    "context": Axis(nesting=1, splits_model=True, splits_tokens=True),
+}
+MODEL_AXES = [name for name, axis in AXES.items() if axis.splits_model]
+_DATA_NESTING = 2  # of the data-parallel ranks, which include those that replicate
 _INTERLEAVED_STAGES = 2  # on each rank
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks count through tensor fastest, then context, shard, replicate and pipeline."""
+    """The number of ranks along each axis."""
 
     world: int = 1
     replicate: int = 1
@@ -21,16 +42,26 @@ class Layout:
 
     @staticmethod
     def of(config: Config, world: int | None) -> "Layout":
-        """Without `world`, on the fewest ranks that the config allows."""
-        keys = config.parallel
-        return Layout(
-            world=world or keys.replicate * keys.tensor * keys.pipeline * keys.context,
-            replicate=keys.replicate,
-            tensor=keys.tensor,
-            pipeline=keys.pipeline,
-            context=keys.context,
-            interleaved=keys.pipeline_schedule == "interleaved",
-        )
+        """Returns the config's layout. Without `world`, it has the fewest ranks that it can."""
+        sizes = {name: getattr(config.parallel, name) for name in AXES}
+        interleaved = config.parallel.pipeline_schedule == "interleaved"
+        return Layout(world or math.prod(sizes.values()), interleaved=interleaved, **sizes)
+
+    def resized(self, sizes: dict[str, Any]) -> "Layout":
+        return replace(self, **sizes)
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        """Returns a rank's place along each axis that splits the model, and along "data"."""
+        nested = [(AXES[name].nesting, name, self.sizes[name]) for name in MODEL_AXES]
+        places = {}
+        for _, name, size in sorted([*nested, (_DATA_NESTING, "data", self.data)]):
+            rank, places[name] = divmod(rank, size)
+        return places
+
+    @property
+    def token_ranks(self) -> int:
+        """How many ranks split a micro-batch's tokens between them."""
+        return math.prod(size for name, size in self.sizes.items() if AXES[name].splits_tokens)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -39,7 +70,7 @@ class Layout:
     @property
     def data(self) -> int:
         """How many ranks, or groups of them, train on different packs."""
-        return self.world // (self.tensor * self.pipeline * self.context)
+        return self.world // math.prod(self.sizes[name] for name in MODEL_AXES)
 
     @property
     def shard(self) -> int:
@@ -47,8 +78,8 @@ class Layout:
         return self.data * self.context // self.replicate
 
     @property
-    def for_a_teacher(self) -> "Layout":
-        """Sharded alone, which suits any backbone."""
+    def fsdp_only(self) -> "Layout":
+        """The same ranks with no axis that splits the model, which suits any backbone."""
         return Layout(self.world, self.replicate)
 
     @property
@@ -78,7 +109,7 @@ class Layout:
     def own_stages(self, n_layers: int, pipeline_rank: int) -> list[range]:
         return self.stage_layers(n_layers)[pipeline_rank :: self.pipeline]
 
-    def pads_passes(self, static_shapes: bool) -> bool:
+    def pads_microbatches(self, static_shapes: bool) -> bool:
         """A pipeline's stages must know the shape of what they receive."""
         return static_shapes or self.pipeline > 1
 

@@ -71,12 +71,8 @@ def local(values: Tensor) -> Tensor:
 
 
 def _device_mesh(runtime: Runtime, layout: Layout) -> DeviceMesh:
-    sizes = {
-        "pipeline": layout.pipeline,
-        "replicate": layout.replicate,
-        "shard": layout.shard,
-        "tensor": layout.tensor,
-    }
+    outermost_first = ("pipeline", "replicate", "shard", "tensor")
+    sizes = {axis: getattr(layout, axis) for axis in outermost_first}
     used = {axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"}
     kind = runtime.device.place.type
     mesh = init_device_mesh(kind, tuple(used.values()), mesh_dim_names=tuple(used))
@@ -102,11 +98,12 @@ class MeshSharding(Sharding):
         self.shard_rank = 0
         if layout.world == 1:
             return
-        tensor_group, self.tensor_rank = divmod(runtime.rank, layout.tensor)
-        context_group, self.context_rank = divmod(tensor_group, layout.context)
-        self.pipeline_rank, self.data_rank = divmod(context_group, layout.data)
-        self.dropout_rank = tensor_group  # its ranks each have a copy of a column split's input
-        self.token_ranks = layout.tensor * layout.context
+        place = layout.coordinates(runtime.rank)
+        self.tensor_rank, self.context_rank = place["tensor"], place["context"]
+        self.pipeline_rank, self.data_rank = place["pipeline"], place["data"]
+        # Tensor ranks each have a copy of a column split's input, so they draw the same masks.
+        self.dropout_rank = runtime.rank // layout.tensor
+        self.token_ranks = layout.token_ranks
         self.averaged_ranks = layout.data * layout.context
 
         self.mesh = _device_mesh(runtime, layout)

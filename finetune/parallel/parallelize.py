@@ -22,7 +22,7 @@ from finetune.parallel.sharding import Sharding
 from finetune.parallel.stage import Root, Stage, Views, Wrapping, viewing
 from model.backbone import Network
 from model.device import Device
-from model.kernels.compiling import may_vary
+from model.kernels.compiling import mark_dynamic
 from model.parameters import ParameterInfo
 
 Forward = Callable[..., Any]
@@ -49,7 +49,7 @@ def _mark_tokens(arguments: Any) -> None:
     tokens = tensors[0].shape[:-1].numel()
     for tensor in tensors:
         long_axes = [axis for axis, size in enumerate(tensor.shape) if size >= tokens]
-        may_vary(tensor, *long_axes[:1])
+        mark_dynamic(tensor, *long_axes[:1])
 
 
 def compiled(forward: Forward, recomputes: bool, fixed_length: bool) -> Forward:
@@ -152,7 +152,7 @@ def parallelize(
     settings: Settings,
     runtime: Runtime,
     sharding: Sharding | None,
-    blocks_are_apart: bool,
+    blocks_are_independent: bool,
 ) -> Root:
     """Each of the six steps wraps what those before it made. `infos` is by held name."""
     blocks = stage.network.blocks()
@@ -169,7 +169,7 @@ def parallelize(
     if settings.compile:
         configure_compiler()
         compilable = stage.network.compilable()
-        if blocks_are_apart:  # a recomputed graph can't leave anything for a later block
+        if blocks_are_independent:  # a recomputed graph can't leave anything for a later block
             in_graph = [block for block in recomputed if block in compilable]
         for module in compilable:
             forward = compiled(module.forward, module in in_graph, settings.fixed_length)

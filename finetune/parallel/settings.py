@@ -23,14 +23,16 @@ class Settings:
     offload: bool = False  # their inputs wait in host memory
     keep_gathered: bool = False
     static_shapes: bool = False
-    graph_a_pass: bool = False  # a lazy device would compile each number of passes in a step anew
+    graph_per_microbatch: bool = (
+        False  # a lazy device would compile each number of passes in a step anew
+    )
     keeps_trunks: bool = False  # some passes attend to the keys of earlier ones
     compile: bool = False
 
     @property
     def fixed_length(self) -> bool:
         """Whether every pass is padded to a whole pack."""
-        return self.layout.pads_passes(self.static_shapes)
+        return self.layout.pads_microbatches(self.static_shapes)
 
     @property
     def has_compiled_kernels(self) -> bool:

@@ -12,7 +12,7 @@ from model.batch import Batch
 from model.device import KernelTraits
 from model.kernels.attention import Attention
 from model.kernels.divergence import Prediction
-from model.objective import Outputs
+from model.loss import Outputs
 from model.parameters import ParameterInfo
 from model.ranks import RankGroup
 
@@ -28,7 +28,7 @@ class Inputs:
     attention: Attention
     traits: KernelTraits
     context_ranks: RankGroup
-    teacher: Prediction | None = None
+    extra: Prediction | None = None
 
 
 class Stage(nn.Module):
@@ -49,7 +49,7 @@ class Stage(nn.Module):
             return hidden
         head = self.network.head()
         return read_out(
-            Outputs(hidden, head, inputs.batch, inputs.traits, inputs.context_ranks, inputs.teacher)
+            Outputs(hidden, head, inputs.batch, inputs.traits, inputs.context_ranks, inputs.extra)
         )
 
 

@@ -13,8 +13,8 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard, distr
 
 from finetune.parallel.sharding import ProcessRanks
 from finetune.parallel.stage import Forward, Stage, Views, Wrapping, set_parameter
+from model.layers.embedding import Embedding, embeddings
 from model.layers.linear import Split
-from model.layers.table import Table, tables
 from model.parameters import ParameterInfo, Role
 
 
@@ -41,7 +41,7 @@ def split(
     wrappings: list[Wrapping] = []
     for mixer in regions.mixers:
         wrappings.append((mixer, partial(_on_all_tokens, ranks)))
-    for table in tables(network):
+    for table in embeddings(network):
         wrappings.append((table, partial(_embed, table, ranks)))
     if regions.final_norm is not None:
         wrappings.append((regions.final_norm, partial(_then_gather, ranks)))
@@ -78,7 +78,7 @@ def _on_all_tokens(ranks: ProcessRanks, forward: Forward, x: Tensor, *rest: Any)
     return ranks.reduce_scatter(forward(ranks.all_gather(x), *rest))
 
 
-def _embed(table: Table, ranks: ProcessRanks, forward: Forward, tokens: Tensor) -> Tensor:
+def _embed(table: Embedding, ranks: ProcessRanks, forward: Forward, tokens: Tensor) -> Tensor:
     """Each rank looks up the tokens in its share of the vocabulary, and zeroes the rest."""
     rows = tokens - table.share.first
     nearest_held = rows.clamp(0, len(table.weight) - 1)

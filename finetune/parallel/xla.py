@@ -56,7 +56,7 @@ def _through_library(
     layer.__dict__["weight"] = linear.weight.to(x.dtype)
     out = layer(x)
     del layer.__dict__["weight"]
-    if lora := linear.lora:
+    if (lora := linear.lora) and lora.enabled:
         # Crossing ranks between A and B moves few numbers, and leaves both with whole gradients.
         dropped = F.dropout(x, lora.args.dropout, lora.training)
         low = across_ranks(F.linear(dropped, lora.A.to(x.dtype)))

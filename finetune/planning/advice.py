@@ -8,9 +8,10 @@ from importlib.util import find_spec
 from finetune.backends.runtime import GIB
 from finetune.batching.prefix_tree import Load
 from finetune.config.schema import Config
-from finetune.engine.validation import suits_nf4, working_layouts
-from finetune.planning.plan import Plan
+from finetune.engine.loading import suits_nf4
+from finetune.planning.plan import Plan, Sizes
 from finetune.planning.planner import make_plan
+from finetune.planning.validation import working_layouts
 from model.blueprint import Blueprint
 
 _FLOPS_A_SECOND = 4e14
@@ -23,7 +24,7 @@ def best_layout(config: Config, plan: Plan, capacity: float) -> Plan | None:
     """Of the layouts that fit, the one that takes least time for each pack."""
     fitting = []
     for layout in working_layouts(config, plan.layout, plan.blueprint.backbone, plan.backend):
-        option = make_plan(config, plan.blueprint, layout, plan.backend, capacity, plan.sizes)
+        option = make_plan(config, plan.blueprint, layout, plan.backend, capacity, plan)
         if option.fits(capacity):
             fitting.append(option)
     if not fitting:
@@ -34,7 +35,7 @@ def best_layout(config: Config, plan: Plan, capacity: float) -> Plan | None:
 def _step_seconds(config: Config, plan: Plan) -> float:
     layout = plan.layout
     pairs = plan.tokens * config.seq_len / 2
-    pack_flops = plan.blueprint.flops(plan.tokens, plan.tokens, pairs)
+    pack_flops = plan.flops(plan.tokens, plan.tokens, pairs)
     computing = plan.microbatches * pack_flops * layout.data / layout.world / _FLOPS_A_SECOND
     bubble = 1 + (layout.pipeline - 1) / (plan.microbatches * layout.stages_per_rank)
 
@@ -137,10 +138,13 @@ def _remedy(change: str, plan: Plan) -> str:
 
 def _leaner_settings(config: Config, plan: Plan, capacity: float) -> str | None:
     settings: dict[str, object] = {}
-    for change, leaner, blueprint in _ever_leaner(config, plan, capacity):
+    counted = plan
+    for change, leaner, blueprint, teacher in _ever_leaner(config, plan, capacity):
         settings |= change
-        sizes = plan.sizes if blueprint is plan.blueprint else None
-        other = make_plan(leaner, blueprint, plan.layout, plan.backend, capacity, sizes)
+        if blueprint is not counted.blueprint or teacher is not counted.teacher:
+            sizes = Sizes.of(blueprint, teacher)
+            counted = replace(plan, blueprint=blueprint, teacher=teacher, sizes=sizes)
+        other = make_plan(leaner, blueprint, plan.layout, plan.backend, capacity, counted)
         if not other.fits(capacity):
             continue
         without_offloading = replace(other, offload=False)
@@ -159,48 +163,47 @@ def _adapter_bytes(blueprint: Blueprint) -> int:
 
 def _ever_leaner(
     config: Config, plan: Plan, capacity: float
-) -> Iterator[tuple[dict[str, object], Config, Blueprint]]:
+) -> Iterator[tuple[dict[str, object], Config, Blueprint, Blueprint | None]]:
     """The harmless changes come first. Each keeps those before it."""
-    blueprint = plan.blueprint
+    blueprint, teacher = plan.blueprint, plan.teacher
     if plan.recomputed_blocks < blueprint.backbone.n_layers:
         config = replace(config, checkpoint=True)
-        yield {"checkpoint": "true"}, config, blueprint
+        yield {"checkpoint": "true"}, config, blueprint, teacher
     if config.parallel.reshard is False:
         config = replace(config, parallel=replace(config.parallel, reshard=True))
-        yield {"parallel.reshard": "true"}, config, blueprint
+        yield {"parallel.reshard": "true"}, config, blueprint, teacher
     if config.batch_size > 1 and config.records_per_step:
         config = replace(config, batch_size=1)
-        yield {"batch_size": 1}, config, blueprint
+        yield {"batch_size": 1}, config, blueprint, teacher
     elif config.batch_size > 1:
         microbatches = min(config.num_microbatches * config.batch_size, _MAX_MICROBATCHES)
         config = replace(config, batch_size=1, num_microbatches=microbatches)
-        yield {"batch_size": 1, "num_microbatches": microbatches}, config, blueprint
+        yield {"batch_size": 1, "num_microbatches": microbatches}, config, blueprint, teacher
     if plan.backend.offloads and not plan.offload:
         config = replace(config, offload_activations=True)
-        yield {"offload_activations": "true"}, config, blueprint
+        yield {"offload_activations": "true"}, config, blueprint, teacher
     if not blueprint.lora:
         optim = replace(config.optim, embedding_lr=None, embedding_weight_decay=None)
         config = replace(config, lora=replace(config.lora, enable=True), optim=optim)
         blueprint = replace(blueprint, lora=config.lora.args)
-        yield {"lora.enable": "true"}, config, blueprint
+        yield {"lora.enable": "true"}, config, blueprint, teacher
     # Every rank holds all the adapters, and many experts make them large.
     while config.lora.rank > 1 and _adapter_bytes(blueprint) > ADAPTER_SHARE * capacity:
         lora = replace(config.lora, rank=config.lora.rank // 2)
         config = replace(config, lora=lora)
         blueprint = replace(blueprint, lora=lora.args)
-        yield {"lora.rank": lora.rank}, config, blueprint
+        yield {"lora.rank": lora.rank}, config, blueprint, teacher
     takes_nf4 = plan.backend.quantizes and suits_nf4(blueprint.backbone, plan.layout)
     if config.quantize != "nf4" and takes_nf4:
         config = replace(config, quantize="nf4")
         blueprint = replace(blueprint, quantize="nf4")
-        yield {"quantize": "nf4"}, config, blueprint
-    teacher = blueprint.teacher
+        yield {"quantize": "nf4"}, config, blueprint, teacher
     if teacher and teacher.quantize != "nf4" and takes_nf4:
-        blueprint = replace(blueprint, teacher=replace(teacher, quantize="nf4"))
-        yield {"objective.quantize_teacher": "nf4"}, config, blueprint
+        teacher = replace(teacher, quantize="nf4")
+        yield {"objective.quantize_teacher": "nf4"}, config, blueprint, teacher
     while config.seq_len // 2 >= _SHORTEST_ADVISED:
         config = replace(config, seq_len=config.seq_len // 2)
-        yield {"seq_len": config.seq_len}, config, blueprint
+        yield {"seq_len": config.seq_len}, config, blueprint, teacher
 
 
 def _another_layout(config: Config, plan: Plan, capacity: float) -> str | None:

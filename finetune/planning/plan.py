@@ -54,7 +54,7 @@ class Sizes:
     teacher: "Sizes | None" = None
 
     @staticmethod
-    def of(blueprint: Blueprint) -> "Sizes":
+    def of(blueprint: Blueprint, teacher: Blueprint | None = None) -> "Sizes":
         backbone = blueprint.backbone
         frozen_blocks = [0] * backbone.n_layers
         trained_blocks = [0] * backbone.n_layers
@@ -85,17 +85,17 @@ class Sizes:
             frozen_rest,
             trained_rest,
             _widened_bytes(blueprint),
-            Sizes.of(blueprint.teacher) if blueprint.teacher else None,
+            Sizes.of(teacher) if teacher else None,
         )
 
 
 def _widened_bytes(blueprint: Blueprint) -> int:
     """Joined and stacked weights are dequantised or cast as one."""
-    holding = blueprint.holding(BuildOptions(joins=True))
+    fusion = blueprint.fusion(BuildOptions(fuses=True))
     largest = 0
-    for held, info in holding.infos.items():
+    for held, info in fusion.infos.items():
         if info.role is Role.WEIGHT and not info.trains and info.dtype != blueprint.dtype:
-            parts = [blueprint.backbone.parameters[name] for name in holding.parts[held]]
+            parts = [blueprint.backbone.parameters[name] for name in fusion.parts[held]]
             largest = max(largest, sum(math.prod(part.shape) for part in parts))
     return largest * blueprint.dtype.itemsize
 
@@ -115,18 +115,32 @@ class Plan:
     keep_gathered: bool
     offload: bool = False
     trunks: Load = Load()  # what is held beside a pass of `tokens`
+    teacher: Blueprint | None = None  # which runs beside the model
 
     @property
     def fixed_length(self) -> bool:
         """Whether every pass is padded to `tokens`."""
-        return self.layout.pads_passes(self.static_shapes)
+        return self.layout.pads_microbatches(self.static_shapes)
 
     @property
     def load(self) -> Load:
-        return replace(self.trunks, in_a_pass=self.tokens)
+        return replace(self.trunks, in_a_microbatch=self.tokens)
+
+    @property
+    def most_keys(self) -> int:
+        """The most keys that a micro-batch attends to, with those of its trunks."""
+        return self.tokens + self.trunks.kept_keys
+
+    @property
+    def blueprints(self) -> list[Blueprint]:
+        """Every model that runs each micro-batch."""
+        return [self.blueprint, self.teacher] if self.teacher else [self.blueprint]
+
+    def flops(self, tokens: float, targets: float, pairs: float) -> float:
+        return sum(blueprint.flops(tokens, targets, pairs) for blueprint in self.blueprints)
 
     def under(self, load: Load) -> "Plan":
-        return replace(self, tokens=load.in_a_pass, trunks=load)
+        return replace(self, tokens=load.in_a_microbatch, trunks=load)
 
     @cached_property
     def parts(self) -> dict[str, float]:
@@ -189,10 +203,10 @@ class Plan:
 
     def _teacher_bytes(self) -> float:
         """Every rank runs it on whole passes, while the student's earlier ones may still wait."""
-        blueprint, sizes = self.blueprint.teacher, self.sizes.teacher
+        blueprint, sizes = self.teacher, self.sizes.teacher
         assert blueprint and sizes
         backbone = blueprint.backbone
-        layout = self.layout.for_a_teacher
+        layout = self.layout.fsdp_only
         own = replace(self, blueprint=blueprint, sizes=sizes, layout=layout)
         ends = len(backbone.tables) * sizes.frozen_table + sizes.frozen_rest
         weights = (sum(sizes.frozen_blocks) + ends) / layout.shard
@@ -207,7 +221,7 @@ class Plan:
         shape = self.blueprint.backbone.attention_shape(layer)
         if shape is None:
             return 0
-        numbers = 2 * shape.n_kv_heads * shape.head_dim / (self.layout.tensor * self.layout.context)
+        numbers = 2 * shape.n_kv_heads * shape.head_dim / self.layout.token_ranks
         itemsize = self.blueprint.dtype.itemsize
         copies = self.trunks.copied_keys if layer >= self.recomputed_blocks else 0
         return numbers * (self.trunks.kept_keys * (itemsize + _FLOAT32) + copies * itemsize)
@@ -243,14 +257,14 @@ class Plan:
         backbone = self.blueprint.backbone
         cost = backbone.block_cost(layer, self.blueprint.lora, self.static_shapes)
         attention = backbone.attention_shape(layer)
-        split = cost.kept_split
+        split = cost.saved_sharded
         if attention and layout.context > 1:  # attention's output is kept by head and by token
             split += attention.n_heads * attention.head_dim
-        numbers = self.tokens / layout.context * (split / layout.tensor + cost.kept_whole)
+        numbers = self.tokens / layout.context * (split / layout.tensor + cost.saved_replicated)
         if attention and self.static_shapes:
             squares = 1.0  # the mask
             if self.backend.memory.keeps_scores:
-                squares = attention.n_heads / (layout.tensor * layout.context)
+                squares = attention.n_heads / layout.token_ranks
             numbers += squares * self.tokens**2
         elif attention and backbone.keeps_scores:
             numbers += _COPIES_OF_SCORES * attention.n_heads * self.tokens**2
@@ -266,13 +280,11 @@ class Plan:
         """In host memory, for each rank."""
         if not self.offload:
             return 0
-        return (
-            self.recomputed_blocks * self.hidden_bytes / (self.layout.tensor * self.layout.context)
-        )
+        return self.recomputed_blocks * self.hidden_bytes / self.layout.token_ranks
 
     def _kept_activations(self, layers: list[int], pipeline_rank: int) -> float:
         layout = self.layout
-        block_input = self.hidden_bytes / (layout.tensor * layout.context)
+        block_input = self.hidden_bytes / layout.token_ranks
         inputs = sum(layer < self.recomputed_blocks for layer in layers)
         if self.offload:
             inputs = min(inputs, _INPUTS_IN_TRANSIT)

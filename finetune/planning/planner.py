@@ -1,101 +1,19 @@
 """From a config to a plan: what trains, and the choices that `auto` leaves to us."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 
 from finetune.backends.runtime import Backend
-from finetune.checkpoint import locating
 from finetune.config.schema import Config
-from finetune.engine.validation import refuse_teacher, suits_nf4
-from finetune.errors import UserError, without_warnings
-from finetune.inference.saved_model import SavedModel
+from finetune.errors import without_warnings
+from finetune.objectives.distillation import Teacher
 from finetune.parallel.layout import Layout
 from finetune.planning.plan import Plan, Sizes
-from finetune.tokenizer.files import as_hf_tokenizer
+from finetune.planning.validation import refuse_teacher
 from finetune.weights.base import BaseModel
-from finetune.weights.merge import AdapterInfo
-from finetune.weights.opening import open_base
-from finetune.weights.record import at_recorded_commit
 from model.blueprint import Blueprint
 from model.rows import Rows
-
-
-@dataclass(frozen=True)
-class Teacher:
-    base: BaseModel
-    checkpoint: Path | None
-    info: AdapterInfo
-    quantize: str | None
-
-    @staticmethod
-    def of(config: Config) -> "Teacher":
-        model = config.objective.teacher or ""
-        checkpoint = None
-        info = AdapterInfo()
-        try:
-            if Path(model).exists():
-                place = locating.find(Path(model))
-                info = locating.recorded_info(place)
-                if not info.base:
-                    raise UserError(f"{place} does not name its base. Merge it, and give that.")
-                model = at_recorded_commit(info.base, info.base, info.base_record)
-                checkpoint = None if info.base == str(place) else place
-            base = open_base(model, info.backbone, info.base_format)
-            if checkpoint:
-                base = locating.fitting_base(checkpoint, base)
-        except UserError as error:
-            raise UserError(f"objective.teacher: {error}") from None
-        wanted = config.objective.quantize_teacher
-        quantize = {"auto": info.quantize or config.quantize, "none": None}.get(wanted, wanted)
-        if quantize == "nf4" and not suits_nf4(base.backbone, Layout()):
-            raise UserError(
-                f"{base.files.name}'s widths don't suit nf4. Set objective.quantize_teacher: int8."
-            )
-        return Teacher(base, checkpoint, info, quantize)
-
-    def blueprint(self, seq_len: int, dtype: torch.dtype) -> Blueprint:
-        """Without any adapters, which are small."""
-        return Blueprint(
-            self.base.backbone.for_length(seq_len),
-            dtype,
-            lora=None,
-            quantize=self.quantize,
-            stored_as=self.base.expected_dtypes(),
-            saved_adapters={},
-        )
-
-    def open(self) -> SavedModel:
-        """Downloads its weights."""
-        self.base.check_weights()
-        if self.checkpoint is None:
-            return SavedModel.of(self.base, None)
-        result = locating.read(self.checkpoint, self.base)
-        result.check_base(self.base)
-        return SavedModel.of(self.base, result)
-
-    def tokens_shared_with(self, student: BaseModel, config: Config) -> int | None:
-        """Returns how many tokens the student has, if the teacher has more after those.
-
-        It refuses a teacher that lacks one of the student's, or numbers it otherwise.
-        """
-        with without_warnings():  # opening the student's has given them
-            ours = as_hf_tokenizer(student.files, tokenizer=config.tokenizer).get_vocab()
-            theirs = as_hf_tokenizer(self.base.files, tokenizer=self.info.tokenizer).get_vocab()
-        count = max(ours.values()) + 1
-        shared = {token: index for token, index in theirs.items() if index < count}
-        differing = ours.items() ^ shared.items()
-        if differing:
-            first = min(token for _, token in differing)
-            raise UserError(
-                f"objective.teacher: {self.base.files.name} has another tokenizer than "
-                f"{student.files.name}: {len(theirs):,} tokens against {len(ours):,}, which differ "
-                f"from id {first:,} on. Choose a teacher of the same family, or train on its "
-                "answers from `finetune generate --input`."
-            )
-        return count if len(theirs) > len(shared) else None
-
 
 # Shares of a device. Running out costs far more than the little that a closer fit would gain.
 _ROOM_WITHOUT_CHECKPOINTING = 0.9
@@ -118,10 +36,6 @@ def blueprint_for(
     lora = config.lora.args if config.lora.enable else None
     if lora and config.objective.has_reference:
         lora = replace(lora, dropout=0.0)  # it would set the model apart from its reference
-    teacher = None
-    if config.objective.teacher:
-        with without_warnings():  # a run gives them once, as it opens the teacher
-            teacher = Teacher.of(config).blueprint(config.seq_len, dtype)
     backbone = base.backbone.for_length(config.seq_len)
     return Blueprint(
         backbone,
@@ -130,7 +44,6 @@ def blueprint_for(
         trained_rows=rows_by_config(config, base) if rows is None else rows,
         quantize=config.quantize,
         stored_as=base.expected_dtypes(),
-        teacher=teacher,
     )
 
 
@@ -140,17 +53,22 @@ def make_plan(
     layout: Layout,
     backend: Backend,
     capacity: float,
-    sizes: Sizes | None = None,
+    earlier: Plan | None = None,
 ) -> Plan:
-    """From the config alone. `sizes` saves counting again."""
-    if blueprint.teacher:
-        refuse_teacher(config, blueprint.teacher, backend)
+    """Plans from the config alone. An `earlier` plan of the same models saves counting again."""
+    teacher = earlier.teacher if earlier else None
+    if config.objective.teacher and not teacher:
+        with without_warnings():  # a run gives them once, as it opens the teacher
+            teacher = Teacher.of(config).blueprint(config.seq_len, blueprint.dtype)
+    if teacher:
+        refuse_teacher(config, teacher, backend)
     microbatches = config.num_microbatches
     if config.records_per_step and microbatches == 1:
         microbatches = layout.pipeline
     plan = Plan(
         blueprint=blueprint,
-        sizes=sizes or Sizes.of(blueprint),
+        teacher=teacher,
+        sizes=earlier.sizes if earlier else Sizes.of(blueprint, teacher),
         layout=layout,
         backend=backend,
         tokens=config.pack_size,

@@ -8,12 +8,13 @@ from functools import partial
 import numpy as np
 
 from finetune.batching.prefix_tree import Load, load_of
-from finetune.batching.scheduler import Cutter, PairCutter, computed_tokens, samples_of
+from finetune.batching.scheduler import Scheduler, computed_tokens
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.data.packing import Pack, Part
+from finetune.data.packing import Pack, Part, in_groups
 from finetune.data.record_steps import count_records
-from finetune.inference.losses import in_groups
+from finetune.objectives import objective_for
+from finetune.objectives.objective import Objective
 from finetune.planning.plan import Plan
 from finetune.planning.planner import full_speed_tokens, settled
 
@@ -35,7 +36,7 @@ class Forecast:
     steps: int = 0
     tokens: int = 0
     computed: int = 0
-    most_passes: int = 0  # on a rank in a step
+    most_microbatches: int = 0  # on a rank in a step
     load: Load = Load()
     first_step: int = 0  # its computed tokens
 
@@ -47,14 +48,14 @@ class Forecast:
 @dataclass(frozen=True)
 class Workload:
     plan: Plan
-    cutter: Cutter
-    evaluation_cutter: Cutter
+    scheduler: Scheduler
+    evaluation_scheduler: Scheduler
     forecast: Forecast
     steps: int
 
     @property
     def keeps_trunks(self) -> bool:
-        return self.cutter.keeps_trunks or self.evaluation_cutter.keeps_trunks
+        return self.scheduler.keeps_trunks or self.evaluation_scheduler.keeps_trunks
 
     def _over_the_run(self, seen: int) -> int:
         return seen * self.steps // max(self.forecast.steps, 1)
@@ -69,15 +70,17 @@ class Workload:
         return (
             f"The run computes {about}{self.computed_tokens:,} of its "
             f"{self._over_the_run(forecast.tokens):,} tokens ({forecast.share:.1%}), "
-            f"in passes of up to {forecast.load.in_a_pass:,}."
+            f"in passes of up to {forecast.load.in_a_microbatch:,}."
         )
 
 
-def _look_through(steps: Iterable[list[Pack]], cutter: Cutter, budget: int) -> Forecast:
+def _look_through(
+    steps: Iterable[list[Pack]], objective: Objective, scheduler: Scheduler, budget: int
+) -> Forecast:
     seen = Forecast()
     for packs in steps:
-        samples = samples_of(packs)
-        by_rank = cutter.cuts(packs, samples)
+        samples = objective.samples_of(packs)
+        by_rank = scheduler.microbatches(samples, [len(pack.rows) for pack in packs])
         tokens = sum(pack.tokens for pack in packs)
         load = seen.load
         for cuts in by_rank:
@@ -86,7 +89,7 @@ def _look_through(steps: Iterable[list[Pack]], cutter: Cutter, budget: int) -> F
             steps=seen.steps + 1,
             tokens=seen.tokens + tokens,
             computed=seen.computed + sum(map(computed_tokens, by_rank)),
-            most_passes=max(seen.most_passes, *map(len, by_rank)),
+            most_microbatches=max(seen.most_microbatches, *map(len, by_rank)),
             load=load,
             first_step=seen.first_step or sum(map(computed_tokens, by_rank)),
         )
@@ -96,9 +99,9 @@ def _look_through(steps: Iterable[list[Pack]], cutter: Cutter, budget: int) -> F
     return seen
 
 
-def _tree_cutter(config: Config, plan: Plan, splits_samples: bool) -> Cutter:
+def _tree_scheduler(config: Config, plan: Plan, objective: Objective) -> Scheduler:
     """As `records_per_step` and evaluation have it."""
-    backbones = [own.backbone for own in (plan.blueprint, plan.blueprint.teacher) if own]
+    backbones = [blueprint.backbone for blueprint in plan.blueprints]
     has_trunks = all(backbone.keeps_trunks for backbone in backbones)
     size = min(full_speed_tokens(plan), plan.tokens)
     if config.records_per_step and config.batch_size > 1:
@@ -108,21 +111,18 @@ def _tree_cutter(config: Config, plan: Plan, splits_samples: bool) -> Cutter:
     # target a token, where a fork has more.
     if plan.static_shapes and (not has_trunks or plan.layout.context > 1):
         shares = False
-    has_pairs = config.objective.has_pairs
-    splits_samples = splits_samples and not has_pairs
-    pair_cutter = partial(PairCutter, trains_prompts=bool(config.data.train_on_prompts))
-    return (pair_cutter if has_pairs else Cutter)(
+    return Scheduler(
         ranks=plan.layout.data,
         size=plan.tokens if plan.fixed_length else size,
         room=plan.tokens,
         shares=shares,
-        keeps_trunks=shares and has_trunks and splits_samples and not plan.fixed_length,
+        keeps_trunks=shares and has_trunks and objective.splits_samples and not plan.fixed_length,
         one_sample_each=not all(backbone.packs_samples for backbone in backbones),
         most_targets=plan.tokens if plan.static_shapes else math.inf,
     )
 
 
-def _training_cutter(config: Config, plan: Plan, for_trees: Cutter) -> Cutter:
+def _training_scheduler(config: Config, plan: Plan, for_trees: Scheduler) -> Scheduler:
     if config.records_per_step:
         return for_trees
     has_dropout = config.lora.enable and config.lora.dropout > 0
@@ -142,7 +142,7 @@ def _longest_sample(data: Dataset) -> int:
 def _longest_in(part: Part) -> int:
     """Of what can't be cut: a sample, or a whole pair."""
     lengths = part.column("length") - 1
-    if part.has_pairs:
+    if part.has_groups:
         lengths = np.add.reduceat(lengths, [pair.start for pair in part.records()])
     return int(lengths.max())
 
@@ -154,24 +154,29 @@ def _passes_in_a_round(passes: int, stages: int) -> int:
 
 
 def _fitted_plan(
-    data: Dataset, plan: Plan, cutter: Cutter, forecast: Forecast, is_exact: bool, capacity: float
+    data: Dataset,
+    plan: Plan,
+    scheduler: Scheduler,
+    forecast: Forecast,
+    is_exact: bool,
+    capacity: float,
 ) -> Plan:
     config = data.config
     if plan.layout.pipeline > 1 and config.records_per_step and config.num_microbatches == 1:
-        microbatches = _passes_in_a_round(forecast.most_passes, plan.layout.pipeline)
+        microbatches = _passes_in_a_round(forecast.most_microbatches, plan.layout.pipeline)
         return settled(config, replace(plan, microbatches=microbatches), capacity)
     if plan.fixed_length:
         return plan
     load = forecast.load | Load(_longest_sample(data))
     if not is_exact:
-        is_cut_to_size = config.records_per_step and cutter.keeps_trunks
-        load |= Load(cutter.size if is_cut_to_size else plan.tokens)
+        is_cut_to_size = config.records_per_step and scheduler.keeps_trunks
+        load |= Load(scheduler.size if is_cut_to_size else plan.tokens)
     return settled(config, plan.under(load), capacity)
 
 
 def _fits(plan: Plan, capacity: float, trains: bool, load: Load) -> bool:
     if not trains:
-        load = Load(load.in_a_pass, kept_keys=load.kept_keys)
+        load = Load(load.in_a_microbatch, kept_keys=load.kept_keys)
     return load | plan.load == plan.load or plan.under(load).fits(capacity)
 
 
@@ -179,34 +184,38 @@ def fit_to_data(
     data: Dataset,
     plan: Plan,
     capacity: float,
-    splits_samples: bool = True,
+    objective: Objective,
     budget: int = QUICK_LOOK,
+    longest_sample: int | None = None,
 ) -> Workload:
-    """`plan` is from the config alone, and has room for any pass that repeats its trunk."""
+    """Fits a plan that was made from the config alone to the micro-batches of the data's steps.
+
+    `longest_sample` is for a step source whose samples are not the data's, and can't be foreseen.
+    """
     config = data.config
     layout = plan.layout
     packs_per_step = layout.data * config.num_microbatches
     steps = data.steps(packs_per_step)
-    for_trees = _tree_cutter(config, plan, splits_samples)
-    cutter = _training_cutter(config, plan, for_trees)
+    for_trees = _tree_scheduler(config, plan, objective)
+    scheduler = _training_scheduler(config, plan, for_trees)
     while True:
-        forecast = _look_through(data.step_packs(packs_per_step), cutter, budget)
-        fitted = _fitted_plan(data, plan, cutter, forecast, forecast.steps == steps, capacity)
+        forecast = _look_through(data.step_packs(packs_per_step), objective, scheduler, budget)
+        is_exact = forecast.steps == steps and not longest_sample
+        forecast = replace(forecast, load=forecast.load | Load(longest_sample or 0))
+        fitted = _fitted_plan(data, plan, scheduler, forecast, is_exact, capacity)
         if fitted.fits(capacity) or not forecast.load.kept_keys:
             break
-        cutter = replace(cutter, keeps_trunks=False)
+        scheduler = replace(scheduler, keeps_trunks=False)
 
     # Frozen weights that stay gathered are all that ranks would exchange within a pass.
     is_gathered = fitted.keep_gathered or layout.shard == 1
     runs_apart = bool(fitted.blueprint.lora) and is_gathered and not fitted.fixed_length
-    if fitted.blueprint.teacher and layout.world > 1:
+    if fitted.teacher and layout.world > 1:
         runs_apart = False
-    may_need_trunks = forecast.load.kept_keys > 0 or (
-        bool(config.records_per_step) and forecast.steps < steps
-    )
-    cutter = replace(
-        cutter,
-        keeps_trunks=cutter.keeps_trunks and may_need_trunks,
+    may_need_trunks = forecast.load.kept_keys > 0 or bool(config.records_per_step and not is_exact)
+    scheduler = replace(
+        scheduler,
+        keeps_trunks=scheduler.keeps_trunks and may_need_trunks,
         room=fitted.tokens,
         lockstep=not runs_apart,
         multiple=fitted.microbatches if layout.pipeline > 1 else 1,
@@ -219,16 +228,16 @@ def fit_to_data(
         lockstep=not runs_apart,
         fits=partial(_fits, fitted, capacity, False),
     )
-    if not cutter.keeps_trunks and not _gains_from_trunks(data, for_evaluation):
+    if not scheduler.keeps_trunks and not _gains_from_trunks(data, objective, for_evaluation):
         for_evaluation = replace(for_evaluation, keeps_trunks=False)
-    return Workload(fitted, cutter, for_evaluation, forecast, steps)
+    return Workload(fitted, scheduler, for_evaluation, forecast, steps)
 
 
-def _gains_from_trunks(data: Dataset, cutter: Cutter) -> bool:
+def _gains_from_trunks(data: Dataset, objective: Objective, scheduler: Scheduler) -> bool:
     """A compiled block that keeps trunks copies its keys, so it does that only where it pays."""
-    groups = in_groups(data.eval_packs(), cutter.ranks)
-    keeping = _look_through(groups, cutter, _GLANCE)
-    repeating = _look_through(groups, replace(cutter, keeps_trunks=False), _GLANCE)
+    groups = in_groups(data.eval_packs(), scheduler.ranks)
+    keeping = _look_through(groups, objective, scheduler, _GLANCE)
+    repeating = _look_through(groups, objective, replace(scheduler, keeps_trunks=False), _GLANCE)
     return keeping.computed < _WORTH_A_TRUNK * repeating.computed
 
 
@@ -243,8 +252,9 @@ def remarks(data: Dataset, plan: Plan, workload: Workload) -> list[str]:
         return []
     first_step = next(data.step_packs(plan.layout.data * config.num_microbatches))
     records = max(sum(map(count_records, first_step)), _ADVISED_RECORDS * plan.layout.data)
-    cutter = _tree_cutter(config, plan, splits_samples=True)
-    as_trees = _look_through(data.steps_of_records(records), cutter, _GLANCE)
+    objective = objective_for(config)
+    scheduler = _tree_scheduler(config, plan, objective)
+    as_trees = _look_through(data.steps_of_records(records), objective, scheduler, _GLANCE)
     if as_trees.share >= _WORTH_TELLING * workload.forecast.share:
         return []
     return [

@@ -31,14 +31,7 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "num_epochs": config.num_epochs,
         "max_norm": str(config.max_norm),  # JSON has no infinity
         "lora.enable": config.lora.enable,
-        "objective.beta": config.objective.beta,
-        "objective.margin": config.objective.margin,
-        "objective.label_smoothing": config.objective.label_smoothing,
-        "objective.sft_weight": config.objective.supervised_weight,
-        # A pair's tokens don't show it, as a conversation's do.
-        "data.train_on_prompts": config.objective.has_pairs and bool(config.data.train_on_prompts),
-        "objective.temperature": config.objective.temperature,
-        "objective.quantize_teacher": config.objective.quantize_teacher,
+        **config.objective_settings,
         "optim.lr": config.optim.lr,
         "optim.weight_decay": config.optim.weight_decay,
         "optim.embedding_lr": config.optim.embedding_lr,
@@ -97,7 +90,7 @@ def check(
     base_changes: list[str],
 ) -> None:
     """`saved` is what run.json holds. A setting that it lacks counts as the one in `defaults`."""
-    stored = defaults | {"objective": "sft"} | saved.get("identity", {})
+    stored = defaults | {"objective": "sft", "step source": "data"} | saved.get("identity", {})
     if "base" in saved:  # the record takes the digest's place, and knows a harmless edit
         stored.pop("model config", None)
     changes = _differences(stored, identity)

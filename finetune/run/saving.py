@@ -220,7 +220,7 @@ class Checkpointer:
         for name, lazy in self.frozen.items():
             yield "weights", name, lazy.load()
         for group, parts in self.groups.items():
-            for name, whole in self.engine.wholes(parts):
+            for name, whole in self.engine.full_state_dict(parts):
                 yield group, name, whole
 
     def _parts(self, step: int) -> Iterator[dict[str, Tensor]]:

@@ -263,7 +263,7 @@ def with_reasoning_apart(message: Message) -> Message:
     return replace(message, content=inline.answer, reasoning=inline.text.strip())
 
 
-def thought_and_answer(text: str) -> tuple[str, str]:
+def reasoning_and_answer(text: str) -> tuple[str, str]:
     """Splits an answer's text, in any model's notation, into its reasoning or "", and the rest."""
     for notation in _NOTATIONS:
         if found := notation.fullmatch(text):
@@ -277,7 +277,7 @@ def with_reasoning_in_field(message: Message, keeps_think_tags: bool) -> Message
 
     With `keeps_think_tags`, reasoning between <think> and </think> stays where it is.
     """
-    reasoning, answer = thought_and_answer(message.content)
+    reasoning, answer = reasoning_and_answer(message.content)
     if answer == message.content:
         return message
     if not any(notation.fullmatch(message.content) for notation in _NOTATIONS):

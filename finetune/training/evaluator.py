@@ -2,22 +2,28 @@
 
 import gc
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, takewhile
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from finetune.backends.runtime import Runtime
+from finetune.batching.scheduler import Scheduler
 from finetune.data.dataset import Dataset
 from finetune.data.items import constant_system_prompt, conversations_in
+from finetune.data.packing import Pack, by_source, in_groups
 from finetune.engine.engine import Engine
 from finetune.errors import log, warning_on_failure
 from finetune.inference.bits_per_byte import NOT_COMPARED, Original, bits_per_byte, target_bytes
 from finetune.inference.generator import Context, prompt_tokens, state_bytes, windows
-from finetune.inference.losses import Scores, evaluate, losses_of
+from finetune.inference.losses import Scores, losses_of
 from finetune.inference.sampler import Answers, generate
 from finetune.inference.saved_model import SavedModel, load_engine
+from finetune.objectives.objective import Objective, counts_of
 from finetune.planning.plan import USABLE
 from finetune.significance import BITS
 from finetune.tokenizer.codec import Codec
@@ -26,7 +32,6 @@ from finetune.training.job import Job, RunFiles
 from finetune.training.validation import HeldOut
 from finetune.weights import lineage
 from finetune.weights.base import BaseModel
-from model.objective import Objective
 
 
 def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> Original | None:
@@ -47,12 +52,12 @@ def score_original(job: Job, files: RunFiles | None, runtime: Runtime) -> None:
     parts = job.data.evaluation
     in_pieces = [pieces for part in parts for pieces in original.samples(part)] if original else []
     samples = [piece for pieces in in_pieces for piece in pieces]
-    longest = runtime.from_rank0(lambda: max((len(ids) for ids, _ in samples), default=0))
+    longest = runtime.from_rank0(lambda: max(map(len, samples), default=0))
     if not longest:
         return
     saved = original.saved if original else SavedModel(None, None)
     dtype = job.plan.blueprint.dtype
-    engine = load_engine(runtime, saved, dtype, longest_pass=longest, for_many=True)
+    engine = load_engine(runtime, saved, dtype, longest_microbatch=longest, for_many=True)
     losses = losses_of(engine, samples)
     del engine
     gc.collect()  # an engine's modules refer to each other
@@ -67,12 +72,12 @@ def score_original(job: Job, files: RunFiles | None, runtime: Runtime) -> None:
         np.split(np.bincount(owners, values, stops[-1]), stops[:-1]) for values in (losses, sizes)
     )
     bits = bits_per_byte(float(losses.sum()), sum(sizes))
-    by_source = {
+    bits_by_source = {
         part.source.name: bits_per_byte(float(sums.sum()), int(own.sum()))
         for part, sums, own in zip(parts, sums_by_part, sizes_by_part, strict=True)
     }
     files.folder.note(
-        original={"name": original.name, "bits_per_byte": bits, "by_source": by_source}
+        original={"name": original.name, "bits_per_byte": bits, "by_source": bits_by_source}
     )
     if bits:
         log.info(f"To beat: {original.name}, from before the extension, at {bits:.4f} bits a byte")
@@ -111,6 +116,49 @@ def _held_out_prompts(data: Dataset, codec: Codec) -> Iterator[tuple[str, list[i
                 yield text, codec.prompt(replace(conversation, messages=opening))
 
 
+def evaluate(
+    engine: Engine, objective: Objective, packs: list[Pack], scheduler: Scheduler
+) -> Scores:
+    """Returns the objective's loss and metrics on held-out packs. A collective."""
+    runtime = engine.runtime
+    sources = by_source(packs)
+    rows, losses = zip(
+        *(_own_sums(engine, objective, own, scheduler) for own in sources.values()), strict=True
+    )
+    sums = runtime.sum_over_ranks(torch.stack(rows))
+    runtime.end_graph()
+    sums = sums.cpu()
+    scores = Scores.of(objective, counts_of(packs), sums.sum(0).tolist())
+    if len(sources) > 1:
+        for (name, own), row in zip(sources.items(), sums.tolist(), strict=True):
+            scores.by_source[name] = Scores.of(objective, counts_of(own), row).loss
+    for of_a_rank in runtime.from_all_ranks(losses):
+        for name, own_losses in zip(sources, of_a_rank, strict=True):
+            scores.by_row.setdefault(name, Counter()).update(own_losses)
+    return scores
+
+
+def _own_sums(
+    engine: Engine, objective: Objective, packs: list[Pack], scheduler: Scheduler
+) -> tuple[Tensor, dict[int, float]]:
+    """Returns this rank's sums for one source, and its losses by row of the token cache."""
+    sums = engine.runtime.device.upload(torch.zeros(1 + len(objective.metric_names)))
+    by_row: dict[int, float] = defaultdict(float)
+    for group in in_groups(packs, scheduler.ranks):
+        samples = objective.samples_of(group)
+        objective.require_values(samples)
+        schedule = scheduler.schedule(samples, engine.sharding.data_rank)
+        own_sums, by_sample = engine.evaluate(schedule, objective, objective.extra_pass(schedule))
+        sums = sums + own_sums
+        engine.runtime.end_graph()
+        rows = np.concatenate([pack.rows for pack in group])
+        for numbers, losses in zip(schedule.local_samples, by_sample, strict=False):
+            values = [] if losses is None else losses.cpu().tolist()
+            for row, loss in zip(rows[numbers].tolist(), values, strict=False):  # padding follows
+                by_row[row] += loss
+    return sums, by_row
+
+
 class Evaluator:
     def __init__(
         self, job: Job, engine: Engine, objective: Objective, held_out: HeldOut | None
@@ -129,8 +177,8 @@ class Evaluator:
     def scores(self) -> Scores | None:
         if not self.packs:
             return None
-        cutter = self.job.workload.evaluation_cutter
-        scores = evaluate(self.engine, self.objective, self.packs, cutter)
+        scheduler = self.job.workload.evaluation_scheduler
+        scores = evaluate(self.engine, self.objective, self.packs, scheduler)
         self.engine.release()
         if self.held_out and self.objective.is_cross_entropy:
             return self._with_bits(scores, self.held_out.target_bytes)
@@ -139,14 +187,14 @@ class Evaluator:
     def _with_bits(self, scores: Scores, sizes: list[np.ndarray]) -> Scores:
         """`sizes` has the bytes of the targets, for each evaluation source."""
         parts = self.job.data.evaluation
-        by_source = {}
+        bits_by_source = {}
         for part, own in zip(parts, sizes, strict=True):
             loss = scores.by_source.get(part.source.name)
             if loss and (bits := bits_per_byte(loss * part.targets, int(own.sum()))):
-                by_source[part.source.name] = bits
+                bits_by_source[part.source.name] = bits
         total = scores.loss * sum(part.targets for part in parts)
         overall = bits_per_byte(total, int(np.concatenate(sizes).sum()))
-        return replace(scores, bits_per_byte=overall, bits_by_source=by_source)
+        return replace(scores, bits_per_byte=overall, bits_by_source=bits_by_source)
 
     def answers(self, step: int) -> tuple[Answers, Answers]:
         """Returns those to the sample prompts, and to the questions if this step is scored.

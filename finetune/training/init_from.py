@@ -22,7 +22,7 @@ from finetune.weights.served import has_own_tokenizer
 from finetune.weights.tensors import Lazy, Tensors
 from finetune.weights.untrained import starting_rows
 from model.blueprint import Blueprint
-from model.lora import adapter_name, parse_adapter_name, table_of_rows, weight_name
+from model.lora import adapter_name, embedding_of_rows, parse_adapter_name, weight_name
 from model.rows import Rows
 
 _MERGE = "merge it with `finetune export --format hf`, and give that as model_id_or_path"
@@ -91,7 +91,7 @@ def _tables(base: BaseModel, trained: Trained, blueprint: Blueprint) -> Tensors:
     tensors = {name: exact[name] for name in base.backbone.tables if name in blueprint.trainable}
     rows = blueprint.trained_rows
     for name in trained.tensors:
-        table = table_of_rows(name)
+        table = embedding_of_rows(name)
         if table is None or table in tensors:
             continue
         if not set(trained.rows) <= set(rows):

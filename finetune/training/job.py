@@ -38,8 +38,6 @@ class Job:
     stop_tokens: set[int]
     answer_tokens: int
     scoring: ScorePlan
-    shared_tokens: int | None = None  # how many of its teacher's it has, if that has more
-    reference_seconds: float = 0.0  # spent before the first step, which counts them
 
     @property
     def plan(self) -> Plan:

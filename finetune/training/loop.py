@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,24 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.batching.scheduler import counts_of
 from finetune.checkpoint.history import Progress, Row
 from finetune.config.schema import Config
-from finetune.data.packing import Pack, scramble
+from finetune.data.packing import scramble
 from finetune.engine.engine import Engine
 from finetune.engine.optimizer import Optimizer
 from finetune.errors import NonFinite, warning_on_failure
 from finetune.inference.losses import Scores
 from finetune.inference.sampler import Answers
+from finetune.objectives.objective import Objective
 from finetune.run.monitor import Monitor, Work
 from finetune.run.saving import Checkpointer
 from finetune.training.evaluator import Evaluator
 from finetune.training.job import Job
 from finetune.training.out_of_memory import recomputing_until_it_fits
 from finetune.training.schedule import rates_at
-from finetune.training.steps import Step, prefetched_steps
+from finetune.training.steps import Step, StepSource
 from finetune.training.stopping import StopRequest, has_stalled
-from model.objective import Objective
+from model.loss import Counts
 
 _NAMED_SAMPLES = 12
 _MAY_CHANGE = "Until the run is past that step, its data, optim.* and max_norm may change."
@@ -73,8 +74,9 @@ class PendingStep:
     number: int
     epoch: float
     lr: float
-    packs: list[Pack]
-    packs_by_pass: list[list[Pack]]
+    counts: Counts
+    locate: Callable[[Sequence[int]], list[str]]
+    samples_by_pass: Sequence[Sequence[int]]
     totals: Totals
     standing: Tensor  # 1 unless this step or an earlier one diverged, and the step's loss scale
 
@@ -89,11 +91,11 @@ class StepResult:
     tokens: int
     computed_tokens: int
     target_tokens: int
-    flops: float
-    packs: list[Pack]
+    attended_pairs: float
     loss_scale: float
     diverged: bool  # this step or an earlier one, so the run must end
-    diverged_packs: list[Pack]  # those whose loss is not finite
+    has_finite_loss: bool
+    suspects: list[str]  # if it diverged, where the samples that may be the cause came from
 
 
 class Stepper:
@@ -107,21 +109,22 @@ class Stepper:
         self._sound = self.runtime.device.upload(torch.ones(1))  # 0 once a step has diverged
 
     def train(self, step: Step) -> PendingStep:
-        normaliser = self.objective.normaliser(counts_of(step.packs))
+        normaliser = self.objective.normaliser(step.counts)
         upload = self.runtime.device.upload
         scale = upload(torch.tensor([1 / normaliser]))[0] * self.optimizer.loss_scale
 
         def run_passes() -> Tensor:
             self._seed_dropout(step.number)
-            return self.engine.train(step.passes, self.objective, scale)
+            extra = self.objective.extra_pass(step.schedule)
+            return self.engine.train(step.schedule, self.objective, scale, extra)
 
         own_rows = recomputing_until_it_fits(self.config, self.engine, run_passes)
-        packs_by_pass = [step.packs]
+        samples_by_pass: Sequence[Sequence[int]] = [range(step.counts.samples)]
         by_pass = own_rows
-        if not self.engine.settings.graph_a_pass:
-            packs_by_pass = step.passes.packs
-            after = len(packs_by_pass) - step.passes.first - len(own_rows)
-            by_pass = F.pad(own_rows, (0, 0, step.passes.first, after))
+        if not self.engine.settings.graph_per_microbatch:
+            samples_by_pass = step.schedule.samples
+            after = len(samples_by_pass) - step.schedule.first - len(own_rows)
+            by_pass = F.pad(own_rows, (0, 0, step.schedule.first, after))
 
         own = Totals.join(by_pass, self.optimizer.squared_norm(), upload(self._own_work(step)))
         totals = Totals(self.runtime.sum_over_ranks(own), passes=len(by_pass))
@@ -140,8 +143,9 @@ class Stepper:
             number=step.number,
             epoch=step.epoch,
             lr=rates.lr,
-            packs=step.packs,
-            packs_by_pass=packs_by_pass,
+            counts=step.counts,
+            locate=step.locate,
+            samples_by_pass=samples_by_pass,
             totals=totals,
             standing=standing,
         )
@@ -163,8 +167,8 @@ class Stepper:
         self.runtime.seed(unsigned >> 1)
 
     def _own_work(self, step: Step) -> Tensor:
-        if self.engine.reports_passes:
-            work = [step.passes.computed_tokens, step.passes.attended_pairs]
+        if self.engine.reports_losses:
+            work = [step.schedule.computed_tokens, step.schedule.attended_pairs]
             return torch.tensor(work, dtype=torch.float32)
         return torch.zeros(2)
 
@@ -173,25 +177,26 @@ class Stepper:
         totals = Totals(step.totals.flat.cpu().double(), step.totals.passes)
         computed_tokens, attended_pairs = totals.work.tolist()
         sound, loss_scale = step.standing.tolist()
-        targets = counts_of(step.packs).targets
-        diverged = []
-        for packs, loss in zip(step.packs_by_pass, totals.losses.tolist(), strict=True):
-            if not math.isfinite(loss):
-                diverged += packs
+        losses = zip(step.samples_by_pass, totals.losses.tolist(), strict=True)
+        non_finite = [numbers for numbers, loss in losses if not math.isfinite(loss)]
+        suspects = []
+        if not sound:
+            for numbers in non_finite or [range(step.counts.samples)]:
+                suspects += step.locate(numbers)
         return StepResult(
             number=step.number,
             epoch=step.epoch,
             lr=step.lr,
-            scores=Scores.of(self.objective, step.packs, totals.by_pass.sum(0).tolist()),
+            scores=Scores.of(self.objective, step.counts, totals.by_pass.sum(0).tolist()),
             grad_norm=totals.squared_norm.sqrt().item(),
-            tokens=sum(pack.tokens for pack in step.packs),
+            tokens=step.counts.tokens,
             computed_tokens=round(computed_tokens),
-            target_tokens=targets,
-            flops=self.engine.blueprint.flops(computed_tokens, targets, attended_pairs),
-            packs=step.packs,
+            target_tokens=step.counts.targets,
+            attended_pairs=attended_pairs,
             loss_scale=loss_scale,
             diverged=not sound,
-            diverged_packs=diverged,
+            has_finite_loss=not non_finite,
+            suspects=suspects,
         )
 
 
@@ -201,9 +206,8 @@ class Diverged(NonFinite):
 
 def diagnose_step(result: StepResult, newest: Path | None) -> str:
     """`newest` is the checkpoint that the same command would go on from."""
-    what = "loss" if result.diverged_packs else "gradient"
-    suspects = result.diverged_packs or result.packs
-    places = list(dict.fromkeys(place for pack in suspects for place in pack.places()))
+    what = "gradient" if result.has_finite_loss else "loss"
+    places = list(dict.fromkeys(result.suspects))
     named = "; ".join(places[:_NAMED_SAMPLES])
     if len(places) > _NAMED_SAMPLES:
         named += f"; and {len(places) - _NAMED_SAMPLES} more"
@@ -249,13 +253,16 @@ def _is_due(step: int, every: int) -> bool:
 class Loop:
     config: Config
     job: Job
+    source: StepSource
     stepper: Stepper
     evaluator: Evaluator
     checkpointer: Checkpointer
     monitor: Monitor | None  # on rank 0 only
     evaluations: list[Progress]  # of the whole run
+    start_up_seconds: dict[
+        str, float
+    ]  # the objective's, by name. The first logged row counts them.
     train_loss: float | None = None  # of the latest step that was read
-    has_logged: bool = False
 
     def run(self, progress: Progress, stop: StopRequest) -> Ending:
         config = self.config
@@ -270,7 +277,7 @@ class Loop:
         signal = 0
         unread: list[PendingStep] = []
         started = time.perf_counter()
-        for step in prefetched_steps(self.job, engine.sharding.data_rank, progress.step):
+        for step in self.source.steps(self.job, engine, self.stepper.objective, progress.step):
             unread.append(self.stepper.train(step))
 
             is_last = step.number == last
@@ -324,15 +331,19 @@ class Loop:
             steps=len(results),
             seconds=time.perf_counter() - started,
             tokens=sum(result.tokens for result in results),
-            flops=sum(result.flops for result in results),
+            flops=sum(
+                self.job.plan.flops(
+                    result.computed_tokens, result.target_tokens, result.attended_pairs
+                )
+                for result in results
+            ),
         )
         self.monitor.add_work(work)
         if logs:
             row = self._row(results[-1], work)
-            if self.job.reference_seconds and not self.has_logged:
-                row["reference_seconds"] = self.job.reference_seconds
-                row["step_seconds"] += self.job.reference_seconds / work.steps
-            self.has_logged = True
+            row |= self.start_up_seconds
+            row["step_seconds"] += sum(self.start_up_seconds.values()) / work.steps
+            self.start_up_seconds = {}
             self.monitor.train(row)
 
     def _row(self, result: StepResult, work: Work) -> Row:

@@ -23,17 +23,17 @@ from finetune.data.dataset import Dataset
 from finetune.data.diagnostics import statistics
 from finetune.data.items import constant_system_prompt
 from finetune.data.sources.mapping import KEY as MAP_KEY
-from finetune.engine.validation import refuse_what_cannot_run, require_positions
 from finetune.errors import BadData, UserError, log, need
 from finetune.evaluation.answers import Reader
 from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.metrics import Metric, open_metrics
 from finetune.evaluation.trained_rows import trained_before
 from finetune.inference.generator import stop_tokens
-from finetune.inference.saved_model import SavedModel
 from finetune.io.user_functions import is_function, remember
+from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
-from finetune.planning.planner import Teacher, blueprint_for, make_plan
+from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.validation import refuse_what_cannot_run, require_positions
 from finetune.planning.workload import fit_to_data, remarks
 from finetune.run.changes import settings_that_matter
 from finetune.run.folder import RunFolder
@@ -45,6 +45,7 @@ from finetune.training.announcement import announce, announce_correction, announ
 from finetune.training.evaluator import sample_prompts
 from finetune.training.init_from import InitFrom
 from finetune.training.job import Job, RunFiles, Start
+from finetune.training.steps import StepSource
 from finetune.training.stopping import has_stalled
 from finetune.training.token_rows import ROWS_KEY, rows_to_begin, rows_to_resume
 from finetune.training.validation import HeldOut
@@ -61,7 +62,6 @@ from finetune.weights.record import (
 )
 from finetune.weights.tensors import Lazy, Tensors
 from model.blueprint import Blueprint
-from model.objective import Objective
 from model.rows import Rows
 
 _SPARE_TOKENS = 64  # a tokenizer may have a few that its model lacks, such as for images
@@ -99,7 +99,7 @@ class Preflight:
             return self.open_base(model)
         base = opening.open_base(model, self.config.backbone, stored["format"] if stored else None)
         if self.folder.has_results:
-            return base.with_tables(self.folder.saved.get("table_changes", {}))
+            return base.with_embeddings(self.folder.saved.get("table_changes", {}))
         if self.config.init_from:
             return locating.fitting_base(place_of_the_start(self.config), base)
         return base
@@ -146,19 +146,11 @@ class Preflight:
             has_begun=self.folder.has_results,
         )
 
-    @cached_property
-    def _teacher(self) -> Teacher | None:
-        return Teacher.of(self.config) if self.config.objective.teacher else None
-
-    @cached_property
-    def teacher(self) -> SavedModel | None:
-        return self._teacher.open() if self._teacher else None
-
     @property
     def files(self) -> RunFiles:
         return RunFiles(self.folder, self.base, self.codec, self._held_out)
 
-    def prepare_job(self, objective: Objective) -> Job:
+    def prepare_job(self, objective: Objective, source: StepSource) -> Job:
         """The quick checks come first, then the data, and the download of the weights last."""
         if self.folder.has_results:
             self.config = with_recorded_values(self.config, self.folder.saved)
@@ -180,11 +172,7 @@ class Preflight:
             base.check_weights()  # local files take only moments
         if not self.folder.has_results:
             _ = self._init_from
-        shared_tokens = None
-        if self._teacher:
-            shared_tokens = self._teacher.tokens_shared_with(base, config)
-            if self._teacher.quantize == "nf4":
-                need("torchao", "A teacher in nf4", "nf4")
+        objective.check(config, base)
         # Before the tokenizer is read, so that no later edit can pass for what was trained.
         record = record_of(base, config.model_id_or_path, config.tokenizer)
 
@@ -203,14 +191,17 @@ class Preflight:
         capacity = runtime.capacity()
         # The user hears whether it fits before a long download, so this may rest on the config.
         estimate = make_plan(config, blueprint, layout, runtime.backend, capacity)
-        workload = fit_to_data(data, estimate, capacity, objective.splits_samples)
+        workload = fit_to_data(
+            data, estimate, capacity, objective, longest_sample=source.longest_sample
+        )
         stats["warnings"] += remarks(data, estimate, workload)
         announce(config, base, data, stats, workload, capacity)
         self._held_out = self._open_held_out(data, metrics_given)
         scoring = self._held_out.plan_scoring(workload, objective.is_cross_entropy)
 
         base.check_weights()  # downloads a hub model's
-        _ = self.teacher
+        self._parts = {"objective": objective.name, "step source": source.name}
+        self._parts |= objective.download()
         if rows is None:
             rows = self._settle_rows(data)
         blueprint = blueprint_for(config, base, dtype, rows)
@@ -219,7 +210,9 @@ class Preflight:
         if plan.sizes == estimate.sizes:
             workload = replace(workload, plan=replace(announced, blueprint=blueprint))
         else:
-            workload = fit_to_data(data, plan, capacity, objective.splits_samples)
+            workload = fit_to_data(
+                data, plan, capacity, objective, longest_sample=source.longest_sample
+            )
         announce_correction(config, announced, workload.plan, capacity)
         return Job(
             workload=workload,
@@ -232,7 +225,6 @@ class Preflight:
             stop_tokens=stop_tokens(base.files, self.codec),
             answer_tokens=config.sample_max_tokens,
             scoring=scoring,
-            shared_tokens=shared_tokens,
         )
 
     def _open_held_out(self, data: Dataset, metrics_given: list[Metric]) -> HeldOut:
@@ -301,10 +293,10 @@ class Preflight:
             table_changes=self.base.table_changes,
         )
 
-    def open_run(self, job: Job, objective: str, config_file: Path | None) -> Start:
+    def open_run(self, job: Job, config_file: Path | None) -> Start:
         """Begins a run in the folder, or finds where the one that is there left off."""
         folder = self.folder
-        identity = self._identity(job, objective)
+        identity = self._identity(job)
         folder.check(identity, self._base_changes())
         folder.fetch_from_mirror()
         if self.config.data.map:
@@ -395,13 +387,12 @@ class Preflight:
                 f"was. {error}"
             ) from None
 
-    def _identity(self, job: Job, objective: str) -> dict[str, Any]:
+    def _identity(self, job: Job) -> dict[str, Any]:
         """All that must be the same for a run to resume."""
         return {
             **settings_that_matter(self.config, job.steps, job.packs_per_step),
-            "objective": objective,
+            **self._parts,
             ROWS_KEY: job.plan.blueprint.trained_rows.bounds,
-            **({"teacher's weights": self.teacher.fingerprint} if self.teacher else {}),
             **job.data.identity(),
             "chat_template": _described(self._template),
             "backbone": self.base.backbone_name,

@@ -1,36 +1,92 @@
-"""The run's steps, each read and cut into passes while the one before it trains."""
+"""Where a run's steps come from: the token cache, or any other source of samples."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-from finetune.batching.scheduler import Passes
+import numpy as np
+
+from finetune.batching.scheduler import BatchSchedule
 from finetune.data.packing import Pack
+from finetune.engine.engine import Engine
+from finetune.objectives.objective import Objective, counts_of
 from finetune.training.job import Job
+from model.loss import Counts
+from model.sample import Sample
 
 
 @dataclass(frozen=True)
 class Step:
+    """One optimizer step's data."""
+
     number: int  # from 1
-    packs: list[Pack]  # of all ranks
-    passes: Passes
+    schedule: BatchSchedule  # this rank's micro-batches
+    counts: Counts  # over all ranks
     epoch: float  # how much of the data has been seen, this step included
+    # Says where the samples with these numbers came from, for the message about a divergence.
+    locate: Callable[[Sequence[int]], list[str]]
+
+    @staticmethod
+    def of(
+        number: int, samples: list[Sample], job: Job, engine: Engine, objective: Objective
+    ) -> "Step":
+        """Schedules the samples of a whole step. Every rank must give the same ones."""
+        objective.require_values(samples)
+        schedule = job.workload.scheduler.schedule(samples, engine.sharding.data_rank)
+        return Step(number, schedule, Counts.of(samples), number / job.steps, _by_number)
 
 
-def prefetched_steps(job: Job, data_rank: int, done: int) -> Iterator[Step]:
-    steps = _steps(job, data_rank, done)
-    with ThreadPoolExecutor(1) as reader:
-        upcoming = reader.submit(next, steps, None)
-        while step := upcoming.result():
+def _by_number(numbers: Sequence[int]) -> list[str]:
+    return [f"sample {number + 1}" for number in numbers]
+
+
+class StepSource(ABC):
+    """The step seam. The loop asks for a step only after it has applied the one before."""
+
+    name: str  # a run records it, and resumes under no other
+    # The most tokens in a sample, unless the steps are those of the config's data. The planner
+    # then leaves room for the worst case.
+    longest_sample: int | None = None
+
+    @abstractmethod
+    def steps(self, job: Job, engine: Engine, objective: Objective, done: int) -> Iterator[Step]:
+        """Yields steps `done + 1` to `job.steps`, on every rank. It may run the engine."""
+
+
+class DataSteps(StepSource):
+    """Reads each step from the token cache, in a thread, while the one before it trains."""
+
+    name = "data"
+
+    def steps(self, job: Job, engine: Engine, objective: Objective, done: int) -> Iterator[Step]:
+        steps = self._read(job, engine.sharding.data_rank, objective, done)
+        with ThreadPoolExecutor(1) as reader:
             upcoming = reader.submit(next, steps, None)
-            yield step
+            while step := upcoming.result():
+                upcoming = reader.submit(next, steps, None)
+                yield step
+
+    def _read(self, job: Job, data_rank: int, objective: Objective, done: int) -> Iterator[Step]:
+        epoch_tokens = sum(part.tokens for part in job.data.train)
+        seen = 0
+        for number, packs in enumerate(job.data.step_packs(job.packs_per_step), 1):
+            seen += sum(pack.tokens for pack in packs)
+            if number > done:
+                samples = objective.samples_of(packs)
+                objective.require_values(samples)
+                pack_sizes = [len(pack.rows) for pack in packs]
+                schedule = job.workload.scheduler.schedule(samples, data_rank, pack_sizes)
+                locate = partial(_files_and_lines, packs)
+                yield Step(number, schedule, counts_of(packs), seen / epoch_tokens, locate)
 
 
-def _steps(job: Job, data_rank: int, done: int) -> Iterator[Step]:
-    epoch_tokens = sum(part.tokens for part in job.data.train)
-    seen = 0
-    for number, packs in enumerate(job.data.step_packs(job.packs_per_step), 1):
-        seen += sum(pack.tokens for pack in packs)
-        if number > done:
-            passes = job.workload.cutter.passes(packs, data_rank)
-            yield Step(number, packs, passes, epoch=seen / epoch_tokens)
+def _files_and_lines(packs: list[Pack], numbers: Sequence[int]) -> list[str]:
+    places = []
+    first = 0
+    for pack in packs:
+        is_named = np.isin(first + np.arange(len(pack.rows)), numbers)
+        places += replace(pack, rows=pack.rows[is_named]).places()
+        first += len(pack.rows)
+    return places

@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Self
 
-from finetune.backends.launch import hearing_stop_signals, under_torchrun
+from finetune.backends.launch import handling_stop_signals, under_torchrun
 from finetune.checkpoint.history import Progress
 from finetune.config.schema import Config
 
@@ -65,7 +65,7 @@ class StopOnSignal(StopRequest):
     def __enter__(self) -> Self:
         if under_torchrun():
             self._launcher = os.getppid()
-        self._handlers.enter_context(hearing_stop_signals(self._hear))
+        self._handlers.enter_context(handling_stop_signals(self._hear))
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -94,9 +94,9 @@ def _untrained_in(data: Dataset, base: BaseModel) -> set[int]:
     is_read, is_written = np.zeros((2, base.backbone.vocab_size), bool)
     for part in data.train:
         for row in part.rows:
-            tokens, is_target = part.entry.sample(row)
-            is_read[tokens[:-1]] = True
-            is_written[tokens[is_target]] = True
+            sample = part.entry.sample(row)
+            is_read[sample.ids[:-1]] = True
+            is_written[sample.ids[sample.loss_mask]] = True
     added = data.special_used().values()
     read = {token for token in added if is_read[token]}
     written = {token for token in added if is_written[token]}

@@ -12,15 +12,15 @@ import torch
 
 from finetune.backends.launch import before_abrupt_exit, before_fatal_signal
 from finetune.backends.runtime import Runtime
-from finetune.batching.scheduler import Passes, Trunk
+from finetune.batching.scheduler import BatchSchedule, Trunk
 from finetune.checkpoint.history import Progress
 from finetune.config.schema import Config
 from finetune.engine.engine import Engine
 from finetune.engine.loading import build_engine, load_base, load_trained
 from finetune.engine.self_checks import choose_attention, compiles_correctly
 from finetune.errors import Failure, log, warning_on_failure
-from finetune.inference.saved_model import SavedModel, load_teacher
-from finetune.objectives.choice import objective_for
+from finetune.objectives import objective_for
+from finetune.objectives.objective import Objective, RunContext
 from finetune.parallel.settings import Settings
 from finetune.planning.plan import Plan
 from finetune.report.run_report import write_report
@@ -30,19 +30,17 @@ from finetune.run.launch import Launch, tolerant_output
 from finetune.run.monitor import Monitor
 from finetune.run.saving import Checkpointer
 from finetune.run.writer import CheckpointWriter, ServingFiles, lacks_serving_files
-from finetune.training import reference
 from finetune.training.evaluator import Evaluator, score_original
 from finetune.training.job import Job, RunFiles, Start, copy_to_other_machines
 from finetune.training.loop import Diverged, Ending, Loop, Stepper
 from finetune.training.out_of_memory import advice_if_out_of_memory, recomputing_until_it_fits
 from finetune.training.preflight import Preflight
-from finetune.training.steps import prefetched_steps
+from finetune.training.steps import DataSteps, StepSource
 from finetune.training.stopping import StopRequest
 from finetune.weights.base import BaseModel
 from model.batch import forest
-from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
-from model.objective import Objective
+from model.sample import Sample
 
 
 def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
@@ -58,15 +56,17 @@ def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
     count = settings.microbatches if engine.layout.pipeline > 1 else 1
     scale = engine.runtime.device.upload(torch.ones(1))[0]
     for length in sorted(lengths, reverse=True):
-        passes = Passes([forest([]).padded(length)] * count)
+        schedule = BatchSchedule([forest([]).padded(length)] * count)
         if settings.keeps_trunks and length == min(lengths):
             chain = np.zeros(length + 2, dtype=np.int64)
-            branch = forest([(chain, chain == 0)]).behind(1)
-            passes = Passes([*passes.batches, branch], {0: Trunk(tokens=1, last_branch=1)})
-        engine.train(passes, objective, scale)
+            branch = forest([Sample(chain, chain == 0)]).behind(1)
+            schedule = BatchSchedule(
+                [*schedule.batches, branch], {0: Trunk(tokens=1, last_branch=1)}
+            )
+        engine.train(schedule, objective, scale, objective.extra_pass(schedule))
         engine.clear_gradients()
         if evaluates:
-            engine.evaluate(passes, objective)
+            engine.evaluate(schedule, objective, objective.extra_pass(schedule))
             engine.release()
 
 
@@ -75,7 +75,11 @@ def start_engine(
 ) -> Engine:
     """Its parameters are still empty."""
     blueprint = plan.blueprint
-    attention = _attention(blueprint, plan, runtime, keeps_trunks)
+    attention: type[ForestAttention] = DenseAttention
+    if not plan.static_shapes:
+        attention = choose_attention(
+            runtime, blueprint.backbone, blueprint.dtype, plan.most_keys, keeps_trunks
+        )
     settings = Settings(
         layout=plan.layout,
         attention=attention,
@@ -85,7 +89,7 @@ def start_engine(
         offload=plan.offload,
         keep_gathered=plan.keep_gathered,
         static_shapes=plan.static_shapes,
-        graph_a_pass=bool(config.records_per_step)
+        graph_per_microbatch=bool(config.records_per_step)
         and runtime.backend.static_shapes
         and plan.layout.pipeline == 1,
         keeps_trunks=keeps_trunks,
@@ -94,30 +98,6 @@ def start_engine(
     if settings.compile and not compiles_correctly(runtime, blueprint, settings):
         settings = replace(settings, compile=False)
     return build_engine(blueprint, runtime, settings)
-
-
-def start_teacher(plan: Plan, student: Engine, saved: SavedModel | None) -> Engine:
-    """Only rank 0 has `saved`."""
-    blueprint = plan.blueprint.teacher
-    assert blueprint
-    keeps_trunks = student.settings.keeps_trunks
-    settings = Settings(
-        layout=plan.layout.for_a_teacher,
-        attention=_attention(blueprint, plan, student.runtime, keeps_trunks),
-        pack_size=plan.tokens,
-        static_shapes=plan.static_shapes,
-        keeps_trunks=keeps_trunks,
-    )
-    return load_teacher(student.runtime, saved or SavedModel(None, None), blueprint, settings)
-
-
-def _attention(
-    blueprint: Blueprint, plan: Plan, runtime: Runtime, keeps_trunks: bool
-) -> type[ForestAttention]:
-    if plan.static_shapes:
-        return DenseAttention
-    most_keys = plan.tokens + plan.load.kept_keys
-    return choose_attention(runtime, blueprint.backbone, blueprint.dtype, most_keys, keeps_trunks)
 
 
 def _wants_compiling(config: Config, plan: Plan, attention: type[ForestAttention]) -> bool:
@@ -141,19 +121,23 @@ def train(
     *,
     config_file: Path | None = None,
     objective: Objective | None = None,
+    source: StepSource | None = None,
     open_base: Callable[[str], BaseModel] | None = None,
     stop: StopRequest | None = None,
 ) -> Result:
-    """Every rank calls this. `open_base` gives the model, and with it the backbone."""
-    objective = objective or objective_for(config.objective)
+    """Trains one run, or resumes it. A collective.
+
+    `objective`, `source` and `open_base` take the place of the config's loss, steps and model.
+    """
+    objective = objective or objective_for(config)
+    source = source or DataSteps()
     stop = stop or StopRequest()
     preflight = Preflight(config, runtime, open_base)
     with tolerant_output(), ExitStack() as stack:
         if runtime.rank == 0:
             stack.enter_context(closing(preflight.folder))
         if runtime.traces_only:
-            job = _prepare_job(preflight, objective)
-            _trace_graphs(preflight.config, _load_engine(preflight, job), job, objective)
+            _trace_graphs(preflight, objective, source)
             return Result(Path(config.run_dir), step=0, stopped_by=0)
 
         launch = None
@@ -162,7 +146,7 @@ def train(
             stack.enter_context(before_abrupt_exit(launch.failed))
             stack.enter_context(before_fatal_signal(launch.interrupted))
         with _failures_recorded(launch, runtime):
-            ending = _train(preflight, launch, objective, config_file, stop)
+            ending = _train(preflight, launch, objective, source, config_file, stop)
         run_dir = runtime.from_rank0(lambda: preflight.folder.path)
     return Result(run_dir, ending.step, ending.stopped_by)
 
@@ -187,15 +171,16 @@ def _train(
     preflight: Preflight,
     launch: Launch | None,
     objective: Objective,
+    source: StepSource,
     config_file: Path | None,
     stop: StopRequest,
 ) -> Ending:
     runtime = preflight.runtime
     if launch:
         launch.look_at_mirror()
-    job = _prepare_job(preflight, objective)
+    job = _prepare_job(preflight, objective, source)
     config = preflight.config
-    start = runtime.from_rank0(lambda: preflight.open_run(job, objective.name, config_file))
+    start = runtime.from_rank0(lambda: preflight.open_run(job, config_file))
     files = None
     writer = None
     if launch:
@@ -213,8 +198,7 @@ def _train(
             engine = _load_engine(preflight, job)
             if not start.resume:
                 _load_starting_point(preflight, engine)
-            if config.objective.has_reference:
-                job = _with_reference(preflight, engine, job, start)
+            seconds = objective.start(_context(preflight, engine, job, start))
             stepper = Stepper(config, engine, objective, job.steps)
             checkpointer = Checkpointer(
                 config,
@@ -225,7 +209,7 @@ def _train(
                 start.run_id,
                 preflight.frozen,
             )
-            ending = _run_steps(config, stepper, checkpointer, job, start, files, stop)
+            ending = _run_steps(job, source, stepper, checkpointer, start, seconds, files, stop)
 
     with stop:  # a scheduler's next signal must not cut the last upload short
         if launch and writer:
@@ -239,9 +223,9 @@ def _train(
     return ending
 
 
-def _prepare_job(preflight: Preflight, objective: Objective) -> Job:
+def _prepare_job(preflight: Preflight, objective: Objective, source: StepSource) -> Job:
     """Rank 0 fills in the keys that the config leaves out, and every rank takes its values."""
-    job = preflight.runtime.from_rank0(lambda: preflight.prepare_job(objective))
+    job = preflight.runtime.from_rank0(lambda: preflight.prepare_job(objective, source))
     preflight.config = job.data.config
     return job
 
@@ -265,9 +249,6 @@ def _load_engine(preflight: Preflight, job: Job) -> Engine:
     engine = start_engine(config, job.plan, runtime, job.workload.keeps_trunks)
     weights = preflight.weights_to_load(job.adapter_info) if is_first else None
     load_base(engine, weights, config.seed)
-    if job.plan.blueprint.teacher:
-        engine.teacher = start_teacher(job.plan, engine, preflight.teacher if is_first else None)
-        engine.shared_tokens = job.shared_tokens
     return engine
 
 
@@ -277,30 +258,38 @@ def _load_starting_point(preflight: Preflight, engine: Engine) -> None:
         preflight.starting_tensors = None  # which lets its run prune it again
 
 
-def _with_reference(preflight: Preflight, engine: Engine, job: Job, start: Start) -> Job:
-    """Before a checkpoint is restored, while the engine can still be the model as it began."""
-    runtime = engine.runtime
-    table = runtime.from_rank0(lambda: reference.read_reference(preflight.folder))
-    done = start.resume.progress.step if start.resume else 0
-    if groups := reference.unscored(job, table, done):
-        if start.resume:
-            runtime.from_rank0(lambda: preflight.reopen_start(job.plan.blueprint))
+def _context(preflight: Preflight, engine: Engine, job: Job, start: Start | None) -> RunContext:
+    """Returns what the objective may use. A run that only traces its graphs has no `start`."""
+    resume = start.resume if start else None
+
+    def load_starting_point() -> None:
+        if resume:  # a new run has loaded it already
+            engine.runtime.from_rank0(lambda: preflight.reopen_start(job.plan.blueprint))
             _load_starting_point(preflight, engine)
-        folder = preflight.folder if runtime.rank == 0 else None
-        seconds = reference.complete_reference(engine, table, groups, folder)
-        job = replace(job, reference_seconds=seconds)
-    return reference.with_reference(job, table)
+
+    return RunContext(
+        engine=engine,
+        data=job.data,
+        scheduler=job.workload.scheduler,
+        evaluation_scheduler=job.workload.evaluation_scheduler,
+        most_keys=job.plan.most_keys,
+        steps_done=resume.progress.step if resume else 0,
+        folder=preflight.folder if start and engine.runtime.rank == 0 else None,
+        load_starting_point=load_starting_point,
+    )
 
 
 def _run_steps(
-    config: Config,
+    job: Job,
+    source: StepSource,
     stepper: Stepper,
     checkpointer: Checkpointer,
-    job: Job,
     start: Start,
+    start_up_seconds: dict[str, float],
     files: RunFiles | None,
     stop: StopRequest,
 ) -> Ending:
+    config = stepper.config
     engine = stepper.engine
     runtime = engine.runtime
     progress = Progress(step=0, eval_loss=None, evaluation_owed=True)
@@ -320,7 +309,17 @@ def _run_steps(
                 config, runtime, files.codec, files.folder, job.steps, progress, job.prompt_texts
             )
             stack.enter_context(closing(monitor))
-        loop = Loop(config, job, stepper, evaluator, checkpointer, monitor, start.evaluations)
+        loop = Loop(
+            config,
+            job,
+            source,
+            stepper,
+            evaluator,
+            checkpointer,
+            monitor,
+            start.evaluations,
+            start_up_seconds,
+        )
         try:
             ending = loop.run(progress, stop)
         except Exception:
@@ -361,17 +360,16 @@ def _conclude(config: Config, folder: RunFolder, start: Start, ending: Ending, s
             log.info(f"Report: {report}")
 
 
-def _trace_graphs(config: Config, engine: Engine, job: Job, objective: Objective) -> None:
+def _trace_graphs(preflight: Preflight, objective: Objective, source: StepSource) -> None:
     """Shows a compiler every graph of the run. Values are dummies, so none is judged or saved."""
-    runtime = engine.runtime
-    stepper = Stepper(config, engine, objective, job.steps)
-    runtime.end_graph()
+    job = _prepare_job(preflight, objective, source)
+    engine = _load_engine(preflight, job)
+    objective.start(_context(preflight, engine, job, start=None))
+    stepper = Stepper(preflight.config, engine, objective, job.steps)
+    engine.runtime.end_graph()
     evaluator = Evaluator(job, engine, objective, held_out=None)
-    if config.objective.has_reference:
-        for cutter, packs in reference.unscored(job, {}, done=0)[:1]:
-            reference.score(engine, cutter, packs)
     evaluator.scores()
     evaluator.answers(step=0)
-    for step in prefetched_steps(job, engine.sharding.data_rank, done=0):
+    for step in source.steps(job, engine, objective, done=0):
         stepper.train(step)
-    runtime.barrier()
+    engine.runtime.barrier()

@@ -32,7 +32,7 @@ from finetune.planning.workload import Workload
 from finetune.significance import BITS, LOSS, MOST_GROUPS, Measurement, in_a_sentence
 from finetune.tokenizer.conversation import RecordError
 from model.backbone import Backbone
-from model.batch import common_prefix
+from model.sample import common_prefix
 
 _SHARE_OF_THE_RUN = 0.1
 _FORWARD = 0.5  # a token of a prompt or an answer, which has no backward pass
@@ -319,7 +319,7 @@ class HeldOut:
         for part, records in zip(self._parts, self._records, strict=True):
             sums.append(np.array([by_row[part.source.name][row] for row in part.rows.tolist()]))
             is_first = np.diff(records, prepend=-1) != 0
-            sizes.append(is_first if part.has_pairs else part.column("targets"))
+            sizes.append(is_first if part.has_groups else part.column("targets"))
         found = self.measurements(LOSS, sums, sizes)
         if self.is_extended:
             found += self.measurements(BITS, [own / math.log(2) for own in sums], self.target_bytes)

@@ -31,7 +31,7 @@ from finetune.vocab.new_tokens import draft_embeddings, with_new_rows, with_word
 from finetune.vocab.token_file import check_tokens
 from finetune.weights import mistral
 from finetune.weights.base import BaseModel
-from finetune.weights.lineage import Respelling, has_untrained_tokens, write_notes
+from finetune.weights.lineage import Retokenizer, has_untrained_tokens, write_notes
 from finetune.weights.merge import AdapterInfo
 from finetune.weights.served import by_name, write_templates
 from finetune.weights.tensors import Tensors, total_bytes, write_safetensors
@@ -138,7 +138,7 @@ def _rows_for(base: BaseModel, tokenizer: Any, spec: Spec, init: str) -> tuple[r
     stop = max(backend.get_vocab().values()) + 1
     pieces = {}
     if init == "pieces":
-        respelling = Respelling(tokenizer.backend_tokenizer, backend)
+        respelling = Retokenizer(tokenizer.backend_tokenizer, backend)
         pieces = {token: respelling.pieces(token) for token in range(first, stop)}
     new = range(min(first, base.backbone.vocab_size), stop)
     earlier = base.new_tokens

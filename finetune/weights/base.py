@@ -134,7 +134,7 @@ class BaseModel:
         embeddings = dict.fromkeys(self.backbone.tables, (size, self.backbone.dim))
         return config, self.backbone.shapes | embeddings
 
-    def with_tables(self, changes: dict[str, Any]) -> "BaseModel":
+    def with_embeddings(self, changes: dict[str, Any]) -> "BaseModel":
         """Returns this model with the vocab_size or tie_word_embeddings that an adapter needs."""
         if changes == self.table_changes:
             return self

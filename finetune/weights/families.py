@@ -10,7 +10,7 @@ from torch import Tensor
 
 from finetune.errors import UserError
 from finetune.weights.tensors import Lazy, Tensors, concatenated
-from model.native.args import Experts, ModelArgs
+from model.native.args import ExpertArgs, ModelArgs
 
 Flags = dict[str, Any]  # fields of ModelArgs
 
@@ -61,7 +61,7 @@ def _llama(config: Any) -> Flags:
 
 
 def _mixtral(config: Any) -> Flags:
-    experts = Experts(
+    experts = ExpertArgs(
         count=config.num_local_experts,
         per_token=config.num_experts_per_tok,
         hidden_dim=config.intermediate_size,
@@ -82,7 +82,7 @@ def _qwen3_moe(config: Any) -> Flags:
     for layer in range(config.num_hidden_layers):
         if layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step != 0:
             dense_layers.append(layer)
-    experts = Experts(
+    experts = ExpertArgs(
         count=config.num_experts,
         per_token=config.num_experts_per_tok,
         hidden_dim=config.moe_intermediate_size,

@@ -11,7 +11,7 @@ from finetune.io.files import write_json
 from finetune.io.hub import NOTES_FILE
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import Provenance
-from model.batch import Sample
+from model.sample import Sample
 
 Stage = dict[str, Any]  # how, and the model that went in: its name, commit and fingerprint
 _ANCHOR = "\n"  # which keeps SentencePiece from adding or dropping a space at the start
@@ -77,7 +77,7 @@ def require_unchanged(stage: Stage, model: BaseModel) -> None:
         raise UserError(f"{stage['model']} has other weights than when it was extended.")
 
 
-class Respelling:
+class Retokenizer:
     """Converts the token ids of an extended vocabulary to those of the original one."""
 
     def __init__(self, old: Any, new: Any) -> None:
@@ -113,12 +113,12 @@ class Respelling:
 
     def sample(self, sample: Sample, is_text: bool) -> Sample:
         """Returns the sample in old ids. Plain text masks only its first token's pieces."""
-        ids, is_target = sample
+        ids, is_target = sample.ids, sample.loss_mask
         if is_text:
             tokens = self.tokens(ids.tolist())
             untrained = 1 if is_target[1] else 1 + len(self.pieces(int(ids[1])))  # after a BOS
-            return np.array(tokens), np.arange(len(tokens)) >= untrained
+            return Sample(np.array(tokens), np.arange(len(tokens)) >= untrained)
         cuts = np.flatnonzero(is_target[1:] != is_target[:-1]) + 1
         spans = [self.tokens(span.tolist()) for span in np.split(ids, cuts)]
         loss_mask = np.repeat(is_target[[0, *cuts]], [len(span) for span in spans])
-        return np.concatenate(spans), loss_mask
+        return Sample(np.concatenate(spans), loss_mask)

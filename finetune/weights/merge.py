@@ -20,9 +20,9 @@ from model.layers.quantize import dense, quantize
 from model.lora import (
     ADAPTER_PARTS,
     adapter_name,
+    embedding_of_rows,
     module_of,
     parse_adapter_name,
-    table_of_rows,
     weight_name,
 )
 from model.rows import Rows
@@ -48,7 +48,7 @@ class AdapterInfo:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     base_record: BaseRecord | None = None  # older runs and other trainers have none
     system_prompt: str | None = None  # the one that every trained conversation had
-    table_changes: dict[str, Any] = field(default_factory=dict)  # for `BaseModel.with_tables`
+    table_changes: dict[str, Any] = field(default_factory=dict)  # for `BaseModel.with_embeddings`
 
     @property
     def base_commit(self) -> str | None:
@@ -102,7 +102,7 @@ class Trained:
         """Returns the tokens whose trained embedding rows replace the base's."""
         first = self.info.first_new_row
         for name, lazy in self.tensors.items():
-            if table_of_rows(name):
+            if embedding_of_rows(name):
                 return Rows.from_bounds(self.info.trained_rows or [[first, first + lazy.shape[0]]])
         return Rows()
 
@@ -128,7 +128,7 @@ class Trained:
         """Returns the full tensors that replace the base's, before any adapter is merged."""
         replaced = {name: lazy for name, lazy in self.tensors.items() if name in base}
         for name, rows in self.tensors.items():
-            if embedding := table_of_rows(name):
+            if embedding := embedding_of_rows(name):
                 replaced[embedding] = with_rows(base[embedding], rows, list(self.rows))
         return replaced
 
@@ -162,7 +162,7 @@ class Trained:
 
     def _fits(self, name: str, base: Tensors, experts: dict[str, int]) -> bool:
         shape = self.tensors[name].shape
-        if embedding := table_of_rows(name):
+        if embedding := embedding_of_rows(name):
             return embedding in base and shape[1:] == base[embedding].shape[1:]
         parsed = parse_adapter_name(name)
         if parsed is None:

@@ -50,7 +50,7 @@ def load_in_transformers(base: BaseModel, dtype: torch.dtype) -> Any:
     base.files.weight_files()
     config = None  # transformers reads it
     if isinstance(base, NativeModel):  # which also knows Falcon's older names
-        config = transformers.AutoConfig.for_model(**base.with_tables({}).config)
+        config = transformers.AutoConfig.for_model(**base.with_embeddings({}).config)
     # Eager attention is the one that honours soft-capping.
     return getattr(transformers, base.auto_class).from_pretrained(
         base.files.folder,

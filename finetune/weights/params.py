@@ -7,7 +7,7 @@ from typing import Any
 from finetune.errors import UserError, brief, log
 from finetune.tokenizer.files import is_meta
 from model.layers.rope import Rope
-from model.native.args import Experts, ModelArgs
+from model.native.args import ExpertArgs, ModelArgs
 
 _SIZES = (
     "dim",
@@ -122,7 +122,7 @@ def _args(params: dict[str, Any], path: Path) -> ModelArgs:
     if params.get("moe") is not None:
         moe = params["moe"] or {}
         count, per_token = moe.get("num_experts", 8), moe.get("num_experts_per_tok", 2)
-        experts = Experts(count, per_token, params["hidden_dim"])
+        experts = ExpertArgs(count, per_token, params["hidden_dim"])
     window = params.get("sliding_window") or params.get("_sliding_window") or None
     sizes = {name: params[name] for name in _SIZES}
     return ModelArgs(
@@ -179,7 +179,7 @@ def _inexpressible(args: ModelArgs) -> list[str]:
         if getattr(args, field.name) != getattr(expressed, field.name):
             features.append("RoPE scaling" if field.name == "rope" else field.name)
     experts = args.experts
-    if experts and experts != Experts(experts.count, experts.per_token, args.hidden_dim):
+    if experts and experts != ExpertArgs(experts.count, experts.per_token, args.hidden_dim):
         features.append("expert routing")
     return features
 

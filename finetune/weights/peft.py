@@ -102,11 +102,11 @@ def _renamed_tensors(folder: Path, base: BaseModel) -> Tensors:
 
 
 def table_changes(folder: Path, base: BaseModel) -> dict[str, Any]:
-    """Returns what `base.with_tables` must change for the adapter. It reads none of the base."""
+    """Returns what `base.with_embeddings` must change for the adapter. It reads no weights."""
     return peft_layout.embedding_changes(base, read_config(folder), _renamed_tensors(folder, base))
 
 
-def saves_a_table(folder: Path, base: BaseModel) -> bool:
+def trains_embeddings(folder: Path, base: BaseModel) -> bool:
     return peft_layout.is_in_modules_to_save(base, read_config(folder))
 
 

@@ -19,7 +19,7 @@ from finetune.weights.base import BaseModel, read_optional_json
 from finetune.weights.families import WRAPPERS, FileLayout, HfLayout
 from finetune.weights.merge import Trained
 from finetune.weights.tensors import Lazy, Tensors, times, with_rows
-from model.lora import adapter_name, module_of, table_of_rows, weight_name
+from model.lora import adapter_name, embedding_of_rows, module_of, weight_name
 
 PREFIX = "base_model.model."
 SUFFIXES = {"A": "lora_A.weight", "B": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
@@ -46,7 +46,7 @@ _UNFUSED_NAMES = {
 }
 
 
-def has_wrapped_twin(base: BaseModel) -> bool:
+def has_multimodal_hf_config(base: BaseModel) -> bool:
     """Says whether the base is in Mistral's files, beside which PEFT finds a multimodal model."""
     if base.files.format != "mistral":
         return False
@@ -55,7 +55,7 @@ def has_wrapped_twin(base: BaseModel) -> bool:
 
 def layout_of(base: BaseModel) -> FileLayout:
     layout = base.adapter_layout
-    if isinstance(layout, HfLayout) and has_wrapped_twin(base):
+    if isinstance(layout, HfLayout) and has_multimodal_hf_config(base):
         return replace(layout, prefix=_WRAPPED)
     return layout
 
@@ -248,7 +248,7 @@ def rows_to_peft(base: BaseModel, trained: Trained) -> tuple[Tensors, dict[str, 
     tensors = {}
     indices = {}
     for name, rows in trained.tensors.items():
-        if weight := table_of_rows(name):
+        if weight := embedding_of_rows(name):
             module = module_of(layout.name(weight))
             tensors[f"{module}.{_ROWS}"] = rows
             indices[module] = list(trained.rows)

@@ -173,7 +173,7 @@ class TransformersModel(BaseModel):
 
     @cached_property
     def _meta_model(self) -> Any:
-        return stock.whole_model(self.settings, torch.bfloat16)
+        return stock.full_model(self.settings, torch.bfloat16)
 
     @cached_property
     def never_downcast(self) -> frozenset[str]:

@@ -141,7 +141,7 @@ def block_cost(
     for module in block.modules():
         if isinstance(module, nn.Conv1d):
             kept += _FLOAT32_IN_16_BITS * _SCAN_COPIES * module.in_channels
-    return BlockCost(round(multiply_adds), kept_split=kept)
+    return BlockCost(round(multiply_adds), saved_sharded=kept)
 
 
 class HfBackbone(Backbone):
@@ -164,7 +164,7 @@ class HfBackbone(Backbone):
         self.keeps_trunks = self.shares_prefixes and findings.keeps_trunks
         self.packs_samples = findings.sharing != "samples"
         self.uses_our_attention = findings.attention == FOREST
-        self.blocks_are_apart = findings.blocks_are_apart
+        self.blocks_are_independent = findings.blocks_are_independent
         self.keeps_scores = findings.attention == "eager"
         self.caches = findings.caches
         self.chunks_head = findings.chunks_head

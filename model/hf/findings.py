@@ -17,7 +17,7 @@ class Findings:
     sharing: Literal["trees", "packs", "samples"] = "trees"
     reason: str | None = None  # why there is no more sharing
     chunks_head: bool = True
-    blocks_are_apart: bool = True
+    blocks_are_independent: bool = True
     caches: bool = True
     static_shapes: bool = True
     keeps_trunks: bool = False

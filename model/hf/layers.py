@@ -19,11 +19,11 @@ from model.hf.experts import HfExperts, fused_matrices, show_merged_matrices, ta
 from model.hf.findings import FOREST, Findings, pattern
 from model.hf.stock import Unsupported, blocks_of, name_of
 from model.kernels.log_probs import VocabularyShare
+from model.layers.embedding import Embedding
 from model.layers.experts import StackedLinear
 from model.layers.gate import gated
 from model.layers.linear import Linear, Projection
 from model.layers.norm import rms_norm
-from model.layers.table import Table
 from model.lora import weight_name
 
 
@@ -57,11 +57,11 @@ class BatchedLinear(Linear):
         return super().forward(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
-class _Embedding(Table, nn.Embedding):  # type: ignore[misc]
+class _Embedding(Embedding, nn.Embedding):  # type: ignore[misc]
     arithmetic: torch.dtype
 
     def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
-        return Table.forward(self, tokens).to(self.arithmetic)
+        return Embedding.forward(self, tokens).to(self.arithmetic)
 
 
 def _convert_embedding(embedding: Any, dtype: torch.dtype) -> None:
@@ -83,7 +83,7 @@ class HeadPlaceholder(nn.Module):
     whatever comes before its head.
     """
 
-    def __init__(self, stock: nn.Linear, tied_to: Table | None, chunked: bool) -> None:
+    def __init__(self, stock: nn.Linear, tied_to: Embedding | None, chunked: bool) -> None:
         nn.Module.__init__(self)
         self.chunked = chunked
         self.bias = stock.bias
@@ -92,7 +92,7 @@ class HeadPlaceholder(nn.Module):
         self.hidden: Tensor | None = None
 
     @property
-    def output_embedding(self) -> Table:
+    def output_embedding(self) -> Embedding:
         (embedding,) = self.tied_to
         assert embedding is not None
         return embedding
@@ -113,7 +113,7 @@ class TiedHead(HeadPlaceholder):
         return self.output_embedding.weight
 
 
-class UntiedHead(HeadPlaceholder, Table):
+class UntiedHead(HeadPlaceholder, Embedding):
     def __init__(self, stock: Any, chunked: bool) -> None:
         super().__init__(stock, None, chunked)
         self.weight = stock.weight
@@ -121,7 +121,7 @@ class UntiedHead(HeadPlaceholder, Table):
         self.share = VocabularyShare(len(stock.weight))
 
     @property
-    def output_embedding(self) -> Table:
+    def output_embedding(self) -> Embedding:
         return self
 
 

@@ -17,9 +17,9 @@ from model.kernels.log_probs import Head
 from model.kernels.recurrence import CachedRecurrence, ForestRecurrence, Recurrence
 from model.kernels.trunk import slot
 from model.layers.adapter import Adapter
+from model.layers.embedding import Embedding
 from model.layers.experts import Experts, stacks_of
 from model.layers.linear import projections
-from model.layers.table import Table
 from model.lora import module_of, weight_name
 from model.parameters import stored_buffers
 
@@ -100,7 +100,7 @@ class HfNetwork(Network):
 
     def fixed_dtypes(self) -> dict[str, torch.dtype]:
         embedding_names = [
-            name for name, module in self.named_modules() if isinstance(module, Table)
+            name for name, module in self.named_modules() if isinstance(module, Embedding)
         ]
         ours = {weight_name(name) for name in [*projections(self), *embedding_names]}
         fixed = {}

@@ -22,10 +22,11 @@ from model.hf.backbone import HfBackbone
 from model.hf.findings import Findings
 from model.hf.network import HfNetwork
 from model.kernels.attention import Attention, DenseAttention
-from model.kernels.cache import AnswerCache, PromptCache
+from model.kernels.cache import DecodeCache, PrefillCache
 from model.kernels.trunk import TrunkAttention
 from model.lora import LoraArgs, adapter_name, weight_name
-from model.objective import Outputs
+from model.loss import Outputs
+from model.sample import Sample
 
 # Rounding gives less than a tenth of these, and a leak a hundred times as much.
 _LOGIT_TOLERANCE = 1e-3  # of the logits' standard deviation
@@ -51,7 +52,7 @@ def _samples() -> list[np.ndarray]:
 
 
 def _batch(samples: list[np.ndarray], share: bool) -> Batch:
-    return forest([(tokens, np.ones(len(tokens), bool)) for tokens in samples], share)
+    return forest([Sample(tokens, np.ones(len(tokens), bool)) for tokens in samples], share)
 
 
 @torch.no_grad()
@@ -73,10 +74,10 @@ class Trial:
         self.observed = reference.observe(model, self.samples[0])
         _require_causal(model, self.samples[0])
         model.requires_grad_(True)
-        are_apart = reference.blocks_are_apart(model, self.samples[0][:_PREFIX])
+        are_apart = reference.blocks_are_independent(model, self.samples[0][:_PREFIX])
         reached = reference.reached_by_gradients(model, self.samples[0])
         linears = [name for name in self.observed.linears if name in reached]
-        self.observed = replace(self.observed, linears=linears, blocks_are_apart=are_apart)
+        self.observed = replace(self.observed, linears=linears, blocks_are_independent=are_apart)
         backbone = self.backbone = HfBackbone(settings, self.observed, first_blocks)
         self.has_experts = bool(backbone.stacks())
         self.weights = {}
@@ -156,8 +157,8 @@ class Trial:
         if cast(HfNetwork, network).has_scans:
             raise Inexact("a scan's state stays in its micro-batch")
         *sharing, apart = self.samples
-        pieces = [(tokens[: _PREFIX + 1], np.ones(_PREFIX + 1, bool)) for tokens in sharing]
-        pieces.append((apart, np.ones(len(apart), bool)))
+        pieces = [Sample(tokens[: _PREFIX + 1], np.ones(_PREFIX + 1, bool)) for tokens in sharing]
+        pieces.append(Sample(apart, np.ones(len(apart), bool)))
         trunk = forest(pieces, share=True, stem=sharing[0][:_PREFIX])
         kept = TrunkAttention(DenseAttention(trunk, _HOST), None, _PREFIX)
         trunk_loss = -self._outputs(network, trunk, kept).summed_log_probs()
@@ -191,12 +192,12 @@ class Trial:
         network = self._network(findings)
         numbers = (0, 3)
         prompts = [self.samples[number][:-_DECODED] for number in numbers]
-        tree = forest([(ids, np.arange(len(ids)) == len(ids) - 1) for ids in prompts])
-        read = PromptCache(tree, _HOST)
+        tree = forest([Sample(ids, np.arange(len(ids)) == len(ids) - 1) for ids in prompts])
+        read = PrefillCache(tree, _HOST)
         batch, _ = read.admit(0, len(tree))
         want = torch.stack([self.logits[number][-1 - _DECODED] for number in numbers])
         self._require_logits(self._outputs(network, batch, read).logits(), want)
-        cache = AnswerCache(read, _DECODED)
+        cache = DecodeCache(read, _DECODED)
         for left in range(_DECODED, 0, -1):
             batch = cache.admit([int(self.samples[number][-1 - left]) for number in numbers])
             want = torch.stack([self.logits[number][-left] for number in numbers])

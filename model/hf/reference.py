@@ -129,7 +129,7 @@ def _is_chunkable(model: Any, hidden: Tensor, logits: Tensor) -> bool:
     return plain.shape == logits.shape and plain.allclose(logits, atol=1e-4 * logits.std().item())
 
 
-def blocks_are_apart(model: Any, tokens: np.ndarray) -> bool:
+def blocks_are_independent(model: Any, tokens: np.ndarray) -> bool:
     """Returns whether no gradient crosses between blocks when the graph is cut after each."""
     blocks = list(stock.blocks_of(model).values())
     results: list[tuple[nn.Module | None, list[Tensor]]] = []

@@ -25,6 +25,7 @@ from transformers.activations import ACT2FN
 
 from model.batch import forest
 from model.kernels.recurrence import ForestRecurrence, Recurrence
+from model.sample import Sample
 
 KEYWORD = "shardtune_recurrence"
 _FORGET = -30.0  # a log-decay that leaves nothing of a state, and keeps running sums precise
@@ -220,7 +221,7 @@ def _arguments(name: str, tokens: int, random: Any) -> tuple[list[Tensor], dict[
 def _on_a_tree(name: str, function: Any, place: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """Runs a scan on a small random tree, and returns the output and the gradients."""
     samples = [np.r_[0:70, 100:120], np.r_[0:70, 200:280]]
-    batch = forest([(ids, ids >= 0) for ids in samples], share=True)
+    batch = forest([Sample(ids, ids >= 0) for ids in samples], share=True)
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:

@@ -49,7 +49,7 @@ def class_name(settings: Settings) -> str | None:
     return causal or seeing
 
 
-def whole_model(settings: Settings, dtype: torch.dtype, attention: str = "eager") -> Any:
+def full_model(settings: Settings, dtype: torch.dtype, attention: str = "eager") -> Any:
     """Builds the model on the meta device, ignoring any remote kernel that the config names."""
     kind = getattr(transformers, str(class_name(settings)))
     with quietly():
@@ -68,7 +68,7 @@ def language_model(
     first_blocks: int | None = None,
 ) -> Any:
     """Builds the model without the parts that text never reaches, such as vision towers."""
-    model = whole_model(settings, dtype, attention)
+    model = full_model(settings, dtype, attention)
     if is_wrapper(settings):
         _remove_towers(model)
     if first_blocks:

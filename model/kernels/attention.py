@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from model.batch import Batch
 from model.device import Device
-from model.kernels.compiling import may_vary
+from model.kernels.compiling import mark_dynamic
 
 
 class Attend(Protocol):
@@ -154,7 +154,9 @@ class DenseAttention(ForestAttention):
         return sees(index[self.first_query :, None], index, end, positions, window)
 
     def plan(self, window: int | None) -> Attend:
-        return partial(masked_attention, may_vary(self.visible(window), 0, 1), device=self.device)
+        return partial(
+            masked_attention, mark_dynamic(self.visible(window), 0, 1), device=self.device
+        )
 
 
 class TiledAttention(ForestAttention):

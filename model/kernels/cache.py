@@ -27,7 +27,7 @@ class KeyValueCache(ABC):
     def attend(self, layer: int, window: int | None) -> Attend: ...
 
 
-class PromptCache(KeyValueCache):
+class PrefillCache(KeyValueCache):
     """Takes a forest in stretches. Recurrent layers need one that shares nothing."""
 
     def __init__(self, tree: Batch, device: Device) -> None:
@@ -79,14 +79,14 @@ class PromptCache(KeyValueCache):
         return attend
 
 
-class AnswerCache(KeyValueCache):
+class DecodeCache(KeyValueCache):
     """Goes on from whole prompts, a token of each at a time.
 
     The shared keys are one matrix. The others have a row for each prompt, aligned at the right,
     so that no prompt is scored against another's.
     """
 
-    def __init__(self, prompts: PromptCache, passes: int, static_shapes: bool = False) -> None:
+    def __init__(self, prompts: PrefillCache, passes: int, static_shapes: bool = False) -> None:
         """It empties `prompts`, and serves at most `passes` passes.
 
         Unless shapes are static it grows with the answers, so a high limit costs no memory.

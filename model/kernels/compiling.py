@@ -18,7 +18,7 @@ def unaliased(output: Tensor) -> Tensor:
     return output
 
 
-def may_vary(tensor: Tensor, *axes: int) -> Tensor:
+def mark_dynamic(tensor: Tensor, *axes: int) -> Tensor:
     """Asks for a graph that takes this tensor with any size along these axes."""
     torch._dynamo.maybe_mark_dynamic(tensor, axes)
     return tensor

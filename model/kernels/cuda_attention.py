@@ -18,7 +18,7 @@ from model.kernels.attention import (
     sees,
     tokens_first,
 )
-from model.kernels.compiling import may_vary
+from model.kernels.compiling import mark_dynamic
 
 BLOCK = 128
 _HOPPER_SHARED_MEMORY = 227 * 1024
@@ -75,7 +75,7 @@ class _FlexAttend:
             return _attend(self, q, k, v, scale, softcap, sinks)
         # Uncompiled, FlexAttention would form the whole score matrix.
         for x in (q, k, v):
-            may_vary(x, 0)
+            mark_dynamic(x, 0)
         return _compiled_attend()(self, q, k, v, scale, softcap, sinks)
 
 
@@ -141,8 +141,8 @@ class FlexAttention(ForestAttention):
             **self._listed("q", in_part.T),
             **self._listed("full_q", full.T),
         }
-        end = may_vary(self.device.upload(self.end), 0)
-        positions = may_vary(self.device.upload(self.positions), 0)
+        end = mark_dynamic(self.device.upload(self.end), 0)
+        positions = mark_dynamic(self.device.upload(self.positions), 0)
         first_query = self.device.upload(torch.tensor(self.first_query))
         shared_memory = self.device.traits.shared_memory
         return _FlexAttend(lists, end, positions, first_query, window, shared_memory)
@@ -152,8 +152,8 @@ class FlexAttention(ForestAttention):
         counts = blocks.sum(1).int()
         order = blocks.int().argsort(dim=1, descending=True, stable=True).int().contiguous()
         return {
-            f"{name}_num_blocks": may_vary(self.device.upload(counts[None, None].clone()), 2),
-            f"{name}_indices": may_vary(self.device.upload(order[None, None].clone()), 2, 3),
+            f"{name}_num_blocks": mark_dynamic(self.device.upload(counts[None, None].clone()), 2),
+            f"{name}_indices": mark_dynamic(self.device.upload(order[None, None].clone()), 2, 3),
         }
 
 
@@ -168,4 +168,4 @@ class EfficientAttention(DenseAttention):
         # Given a boolean mask, each layer would make and save its own copy of this bias.
         visible = self.visible(window)
         bias = torch.zeros_like(visible, dtype=torch.float16).masked_fill_(~visible, -torch.inf)
-        return partial(masked_attention, may_vary(bias, 0, 1), device=self.device)
+        return partial(masked_attention, mark_dynamic(bias, 0, 1), device=self.device)

@@ -1,4 +1,4 @@
-"""KL(teacher || student) from both models' hidden states, in chunks: full logits never exist.
+"""KL(frozen || trained) from both models' hidden states, in chunks: full logits never exist.
 
 The targets' weights are known, so the gradients are formed in the forward pass.
 """
@@ -68,40 +68,40 @@ def _log_softmax(logits: Tensor, ranks: RankGroup) -> Tensor:
 
 
 def _chunk(
-    student: _Logits, teacher: _Logits, rows: slice, temperature: float, ranks: RankGroup
+    trained: _Logits, frozen: _Logits, rows: slice, temperature: float, ranks: RankGroup
 ) -> tuple[Tensor, Tensor]:
-    """This rank's part of each row's divergence, and its gradient for the student's logits."""
-    logits = student.of(rows)
-    slope = 1 - (logits / student.softcap).square_() if student.softcap else None
+    """Returns this rank's part of each row's divergence, and the trained logits' gradient."""
+    logits = trained.of(rows)
+    slope = 1 - (logits / trained.softcap).square_() if trained.softcap else None
     ours = _log_softmax(logits.div_(temperature), ranks)
     del logits
-    theirs = _log_softmax(teacher.of(rows).div_(temperature), ranks)
+    theirs = _log_softmax(frozen.of(rows).div_(temperature), ranks)
     wanted = theirs.exp()
     by_row = theirs.sub_(ours).mul_(wanted).sum(1)
     grad_logits = ours.exp_().sub_(wanted).div_(temperature)
     return by_row, grad_logits if slope is None else grad_logits.mul_(slope)
 
 
-def _shared_columns(student: Prediction, teacher: Prediction) -> tuple[_Logits, _Logits]:
-    """The tables may be padded to different sizes. Both have every token of the student's."""
-    head = student.head
+def _shared_columns(trained: Prediction, frozen: Prediction) -> tuple[_Logits, _Logits]:
+    """The tables may be padded to different sizes. Both have every token of the trained model's."""
+    head = trained.head
     first = head.share.first if head else 0
-    held = len(head.weight) if head else student.hidden.shape[1]
-    width = min(held, teacher.vocab_size - first)
-    return _Logits(student, slice(width)), _Logits(teacher, slice(first, first + width))
+    held = len(head.weight) if head else trained.hidden.shape[1]
+    width = min(held, frozen.vocab_size - first)
+    return _Logits(trained, slice(width)), _Logits(frozen, slice(first, first + width))
 
 
 def divergences(
-    student: Prediction, teacher: Prediction, temperature: float, traits: KernelTraits
+    trained: Prediction, frozen: Prediction, temperature: float, traits: KernelTraits
 ) -> Tensor:
     """Returns each target's divergence, (targets,), without gradients."""
-    head = student.head
+    head = trained.head
     ranks = head.share.ranks if head else ALONE
-    logits = _shared_columns(student, teacher)
-    size = chunk_rows(traits, head.share.largest if head else student.hidden.shape[1])
+    logits = _shared_columns(trained, frozen)
+    size = chunk_rows(traits, head.share.largest if head else trained.hidden.shape[1])
     parts = [
         _chunk(*logits, slice(start, start + size), temperature, ranks)[0]
-        for start in range(0, len(student.hidden), size)
+        for start in range(0, len(trained.hidden), size)
     ]
     return ranks.stack(torch.cat(parts)).sum(0)
 
@@ -121,7 +121,7 @@ class _Divergence(torch.autograd.Function):
         head = predictions[0].head
         ranks = head.share.ranks if head else ALONE
         held = len(head.weight) if head else hidden.shape[1]
-        student, teacher = _shared_columns(*predictions)
+        trained, frozen = _shared_columns(*predictions)
         grad_weight = None
         if training and weight is not None and weight.requires_grad:
             grad_weight = torch.zeros_like(weight, dtype=torch.float32)
@@ -131,15 +131,15 @@ class _Divergence(torch.autograd.Function):
         size = chunk_rows(traits, head.share.largest if head else held)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            own, grad_logits = _chunk(student, teacher, rows, temperature, ranks)
+            own, grad_logits = _chunk(trained, frozen, rows, temperature, ranks)
             parts.append(own)
             if not training:
                 continue
-            if student.table is None:
+            if trained.table is None:
                 grad_rows.append(F.pad(grad_logits, (0, held - grad_logits.shape[1])))
                 continue
             grad_logits = grad_logits.to(hidden.dtype)
-            grad_rows.append(matmul(grad_logits, student.table.T).float())
+            grad_rows.append(matmul(grad_logits, trained.table.T).float())
             if head and grad_weight is not None:
                 columns = head.trained_columns(grad_logits)
                 own_gradient = head_gradient(columns, hidden[rows], target_weight[rows])
@@ -159,15 +159,15 @@ class _Divergence(torch.autograd.Function):
 
 
 def weighted_divergence(
-    student: Prediction,
-    teacher: Prediction,
+    trained: Prediction,
+    frozen: Prediction,
     target_weight: Tensor,
     temperature: float,
     traits: KernelTraits,
 ) -> Tensor:
-    """Summed over the targets. Tensor ranks split the student's head, and never the teacher's."""
-    weight = student.head.trained if student.head else None
+    """Returns the sum over the targets. Tensor ranks split only the trained model's head."""
+    weight = trained.head.trained if trained.head else None
     training = torch.is_grad_enabled()
     return _Divergence.apply(
-        student.hidden, weight, (student, teacher), target_weight, temperature, traits, training
+        trained.hidden, weight, (trained, frozen), target_weight, temperature, traits, training
     )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from model.kernels.attention import Attend, ForestAttention
-from model.kernels.compiling import may_vary
+from model.kernels.compiling import mark_dynamic
 
 _numbers = itertools.count()
 # Operators take only tensors, so they find a micro-batch by its number.
@@ -57,7 +57,7 @@ class TrunkAttention:
         self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, by slot
         self.gradients: dict[int, tuple[Tensor, Tensor]] = {}  # of those, from the branches
         number = next(_numbers)
-        self.ticket = may_vary(torch.full((len(kernel.end),), number, device="cpu"), 0)
+        self.ticket = mark_dynamic(torch.full((len(kernel.end),), number, device="cpu"), 0)
         _micro_batches[number] = self
 
     def attend(self, layer: int, window: int | None) -> Attend:

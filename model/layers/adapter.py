@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.layers.product import frozen_product, lora_matmul
+from model.layers.frozen_matmul import frozen_matmul, lora_matmul
 from model.layers.quantize import Weight, dense
 from model.lora import LoraArgs
 from model.ranks import ALONE, RankGroup
@@ -28,11 +28,11 @@ class Update(NamedTuple):
             out = lora_matmul(x, weight, self.a, self.b, in_fp8)
             return out if self.gain is None else out * self.gain.to(out.dtype)
         dropped = F.dropout(x, self.dropout)
-        out = frozen_product(x, weight, in_fp8)
+        out = frozen_matmul(x, weight, in_fp8)
         change = F.linear(F.linear(dropped, self.a), self.b)
         if self.gain is not None:
             # As in PEFT, all that DoRA changes sees the dropped input.
-            change = (self.gain - 1) * frozen_product(dropped, weight, in_fp8) + self.gain * change
+            change = (self.gain - 1) * frozen_matmul(dropped, weight, in_fp8) + self.gain * change
         return out + change.to(out.dtype)
 
     def by_expert(self, experts: int) -> "Update":
@@ -75,7 +75,7 @@ class Adapter(nn.Module):
         """Returns the whole layer's output: the frozen weight's, with the update."""
         update = self.update(weight, x.dtype)
         if update is None:
-            return frozen_product(x, weight, in_fp8)
+            return frozen_matmul(x, weight, in_fp8)
         return update.linear(x, weight, in_fp8)
 
     def update(

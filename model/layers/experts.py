@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.kernels.compiling import unaliased
-from model.kernels.experts import grouped_matmul
+from model.kernels.grouped_matmul import grouped_matmul
 from model.layers.adapter import Adapter, Update
-from model.layers.linear import Joiner, Linear, Projection
-from model.layers.product import frozen_grouped_matmul, frozen_product
+from model.layers.frozen_matmul import frozen_grouped_matmul, frozen_matmul
+from model.layers.linear import Fuser, Linear, Projection
 from model.layers.quantize import dense
 
 
@@ -155,7 +155,7 @@ class StackedLinear(Linear):
             elif self.weight.requires_grad:
                 outputs.append(F.linear(rows, matrices[expert]))
             else:
-                outputs.append(frozen_product(rows, weight))
+                outputs.append(frozen_matmul(rows, weight))
         return torch.cat(outputs)
 
     def merged(self, dtype: torch.dtype) -> Tensor:
@@ -197,12 +197,12 @@ def stacks_of(module: nn.Module) -> dict[str, StackedLinear]:
     return {name: each for name, each in module.named_children() if isinstance(each, StackedLinear)}
 
 
-def can_stack(parts: Sequence[Linear], fuser: Joiner) -> bool:
+def can_stack(parts: Sequence[Linear], fuser: Fuser) -> bool:
     adapters = {part.lora.args if part.lora else None for part in parts}
     return fuser.can_fuse(parts) and len(adapters) == 1
 
 
-def stack(parts: Sequence[Linear], fuser: Joiner) -> StackedLinear:
+def stack(parts: Sequence[Linear], fuser: Fuser) -> StackedLinear:
     """Returns one layer in place of the same projection of each expert."""
     first = parts[0]
     assert first.projection

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from model.kernels.fused_gate import ACTIVATIONS, LARGEST_RANK, fused_gate
 from model.kernels.matmul import opaque_linear
 from model.layers.adapter import Adapter, Update, block_diagonal
+from model.layers.frozen_matmul import frozen_matmul
 from model.layers.gate import Activation, gated_halves
-from model.layers.linear import Joiner, Linear
-from model.layers.product import frozen_product
+from model.layers.linear import Fuser, Linear
 
 
 class FusedLinear(Linear):
     """Holds the parts' weights one below the other. Each part keeps its own adapter."""
 
-    def __init__(self, parts: Sequence[Linear], fuser: Joiner) -> None:
+    def __init__(self, parts: Sequence[Linear], fuser: Fuser) -> None:
         super().__init__(parts[0].in_features, sum(part.out_features for part in parts))
         self.take_weights(parts, fuser)
         self.widths = [part.out_features // fuser.tensor_ranks for part in parts]
@@ -50,6 +50,6 @@ class FusedLinear(Linear):
         if self.fuses_gate and suits_kernel and torch.compiler.is_compiling():
             update = self._update(x.dtype)
             if update is not None:
-                base = frozen_product(x, self.packed_weight, self.in_fp8)
+                base = frozen_matmul(x, self.packed_weight, self.in_fp8)
                 return fused_gate(base, opaque_linear(x, update.a), update.b, activation)
         return gated_halves(self(x), activation)

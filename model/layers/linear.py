@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from model.device import KernelTraits
 from model.layers.adapter import Adapter
-from model.layers.product import frozen_product
+from model.layers.frozen_matmul import frozen_matmul
 from model.layers.quantize import Weight, empty_codes
 from model.lora import LoraArgs
 from model.ranks import ALONE, RankGroup
@@ -67,7 +67,7 @@ class Linear(nn.Module):
             self.in_features, self.out_features, args, input_ranks, self.projection.experts
         )
 
-    def take_weights(self, parts: Sequence["Linear"], fuser: "Joiner") -> None:
+    def take_weights(self, parts: Sequence["Linear"], fuser: "Fuser") -> None:
         """Makes empty parameters that hold those of `parts`, one below the other."""
         self.quantization = parts[0].quantization
         self.in_fp8 = parts[0].in_fp8
@@ -83,7 +83,7 @@ class Linear(nn.Module):
             return self.lora(x, self.packed_weight, self.in_fp8)
         if self.weight.requires_grad:
             return F.linear(x, self.weight.to(x.dtype))
-        return frozen_product(x, self.packed_weight, self.in_fp8)
+        return frozen_matmul(x, self.packed_weight, self.in_fp8)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.matmul(x)
@@ -92,7 +92,7 @@ class Linear(nn.Module):
         return out + self.bias.to(out.dtype)
 
 
-class Joiner:
+class Fuser:
     """Makes one empty parameter of several, and remembers which they were."""
 
     def __init__(self, tensor_ranks: int, traits: KernelTraits) -> None:

@@ -9,7 +9,7 @@ from model.layers.rope import Rope
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertArgs:
     count: int
     per_token: int
     hidden_dim: int
@@ -30,7 +30,7 @@ class ModelArgs:
     rope: Rope
     window_rope: Rope | None = None
     windows: tuple[int | None, ...] = (None,)  # repeats over the layers
-    experts: Experts | None = None
+    experts: ExpertArgs | None = None
     tied: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
@@ -53,7 +53,7 @@ class ModelArgs:
             return self.window_rope
         return self.rope
 
-    def experts_of(self, layer: int) -> Experts | None:
+    def experts_of(self, layer: int) -> ExpertArgs | None:
         if self.experts and layer not in self.experts.dense_layers:
             return self.experts
         return None

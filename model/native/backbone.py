@@ -69,7 +69,7 @@ class NativeBackbone(Backbone):
             replicated += 2 * args.dim
 
         multiply_adds = args.dim * (attention_dim + matrices * hidden_dim)
-        return BlockCost(multiply_adds, kept_split=sharded, kept_whole=replicated)
+        return BlockCost(multiply_adds, saved_sharded=sharded, saved_replicated=replicated)
 
     @property
     def target_names(self) -> list[str]:

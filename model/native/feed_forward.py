@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from model.layers.experts import Dispatcher, Experts, StackedLinear, can_stack, stack
 from model.layers.fused import FusedLinear
 from model.layers.gate import Activation, activate, gated
-from model.layers.linear import Joiner, Linear, Projection, Split, projections
+from model.layers.linear import Fuser, Linear, Projection, Split, projections
 from model.native.args import ModelArgs
 
 
@@ -21,7 +21,7 @@ class FeedForward(nn.Module):
             self.w3 = Linear(args.dim, hidden_dim, args.ffn_bias, Projection("w3", Split.COLUMN))
         self.w13: FusedLinear | None = None
 
-    def fuse(self, fuser: Joiner) -> None:
+    def fuse(self, fuser: Fuser) -> None:
         if self.w3 is not None and fuser.can_fuse([self.w1, self.w3]):
             self.w13 = FusedLinear([self.w1, self.w3], fuser)
             del self.w1, self.w3
@@ -76,7 +76,7 @@ class MixtureOfExperts(nn.Module):
         self.experts.set_routing(experts.count, static_shapes)
         self.stacked: _StackedExperts | None = None
 
-    def fuse(self, fuser: Joiner) -> None:
+    def fuse(self, fuser: Fuser) -> None:
         by_kind = {}
         for kind in projections(self.experts[0]):
             by_kind[kind] = [getattr(expert, kind) for expert in self.experts]

@@ -9,11 +9,11 @@ from model.backbone import BuildOptions, Network, TensorRegions
 from model.batch import Batch
 from model.kernels.attention import Attend, Attention
 from model.kernels.log_probs import Head
+from model.layers.embedding import Embedding
 from model.layers.fused import FusedLinear
-from model.layers.linear import Joiner, Linear, Projection, Split
+from model.layers.linear import Fuser, Linear, Projection, Split
 from model.layers.norm import Norm
 from model.layers.rope import Rotation, rotate, rotation
-from model.layers.table import Table
 from model.native.args import ModelArgs
 from model.native.feed_forward import FeedForward, MixtureOfExperts
 
@@ -39,7 +39,7 @@ class SelfAttention(nn.Module):
             self.q_norm = Norm(args.head_dim, args.norm, args.norm_eps)
             self.k_norm = Norm(args.head_dim, args.norm, args.norm_eps)
 
-    def fuse(self, fuser: Joiner) -> None:
+    def fuse(self, fuser: Fuser) -> None:
         parts = [self.wq, self.wk, self.wv]
         if fuser.can_fuse(parts):
             self.wqkv = FusedLinear(parts, fuser)
@@ -110,16 +110,16 @@ class Transformer(Network):
         is_first = layers.start == 0
         is_last = layers.stop == args.n_layers
 
-        self.tok_embeddings: Table | None = None
+        self.tok_embeddings: Embedding | None = None
         if is_first or (is_last and args.tied):
-            self.tok_embeddings = Table(args.vocab_size, args.dim, options.tensor_ranks)
+            self.tok_embeddings = Embedding(args.vocab_size, args.dim, options.tensor_ranks)
         self.layers = nn.ModuleDict(
             {str(layer): Block(args, layer, options.static_shapes) for layer in layers}
         )
         self.norm = _norm(args) if is_last else None
-        self.output: Table | None = None
+        self.output: Embedding | None = None
         if is_last and not args.tied:
-            self.output = Table(args.vocab_size, args.dim, options.tensor_ranks)
+            self.output = Embedding(args.vocab_size, args.dim, options.tensor_ranks)
 
     def forward(self, batch: Batch, attention: Attention, hidden: Tensor | None) -> Tensor:
         args = self.args
@@ -157,7 +157,7 @@ class Transformer(Network):
     def _typed_blocks(self) -> list[Block]:
         return [cast(Block, block) for block in self.layers.values()]
 
-    def join(self, fuser: Joiner) -> None:
+    def fuse(self, fuser: Fuser) -> None:
         for block in self._typed_blocks():
             block.attention.fuse(fuser)
             block.feed_forward.fuse(fuser)

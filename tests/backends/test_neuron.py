@@ -9,9 +9,9 @@ from finetune.backends import detection as devices
 from finetune.backends import neuron
 from finetune.backends.xla import XLA, XlaRuntime
 from finetune.config.parsing import config_from
-from finetune.engine.validation import refuse_what_cannot_run
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
+from finetune.planning.validation import refuse_what_cannot_run
 from model.native.backbone import NativeBackbone
 from tests.support.engines import ARGS
 

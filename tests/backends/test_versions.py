@@ -11,9 +11,9 @@ from packaging.version import Version
 from finetune.backends import neuron
 from finetune.backends.cpu import CPU
 from finetune.config.parsing import config_from
-from finetune.engine.validation import refuse_what_cannot_run
 from finetune.errors import UserError, need
 from finetune.parallel.layout import Layout
+from finetune.planning.validation import refuse_what_cannot_run
 from finetune.weights.opening import open_base
 from tests.support.launch import ROOT
 

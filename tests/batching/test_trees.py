@@ -20,7 +20,7 @@ from finetune.batching.prefix_tree import (
     repeating_trunks,
     subtrees,
 )
-from finetune.batching.scheduler import Passes, computed_tokens, deal_tree, passes_of
+from finetune.batching.scheduler import BatchSchedule, assign_tree, computed_tokens, schedule_of
 from finetune.engine.loading import build_engine
 from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
@@ -32,13 +32,17 @@ from model.kernels.attention import DenseAttention, TiledAttention
 from model.kernels.cuda_attention import EfficientAttention
 from model.kernels.segments import SegmentAttention
 from model.lora import LoraArgs
+from model.sample import Sample
 from tests.support import stock
 from tests.support.engines import ARGS, VARIANTS, engine_for, random_samples
 from tests.support.launch import assert_same_tensors
+from tests.support.records import ids_and_masks
 
 
 def distinct_prefixes(samples):
-    return len({tuple(ids[:stop]) for ids, _ in samples for stop in range(1, len(ids))})
+    return len(
+        {tuple(ids[:stop]) for ids, _ in ids_and_masks(samples) for stop in range(1, len(ids))}
+    )
 
 
 def cut(samples, size):
@@ -47,19 +51,21 @@ def cut(samples, size):
 
 def results(engine, passes, samples):
     engine.clear_gradients()
-    scale = torch.tensor(1 / sum(is_target[1:].sum() for _, is_target in samples)).float()
+    scale = torch.tensor(
+        1 / sum(is_target[1:].sum() for _, is_target in ids_and_masks(samples))
+    ).float()
     loss = engine.train(passes, Supervised(), scale)[:, 0].sum() * scale
-    gradients = dict(engine.wholes({name: p.grad for name, p in engine.trainable.items()}))
+    gradients = dict(engine.full_state_dict({name: p.grad for name, p in engine.trainable.items()}))
     evaluated = engine.evaluate(passes, Supervised())[0][0] * scale
     return {"loss": loss, "evaluated": evaluated} | gradients
 
 
 def each_alone(engine, samples):
-    return results(engine, Passes([forest([sample]) for sample in samples]), samples)
+    return results(engine, BatchSchedule([forest([sample]) for sample in samples]), samples)
 
 
 def as_a_tree(engine, samples, size):
-    passes = passes_of(list(in_order(cut(samples, size))), samples, share=True)
+    passes = schedule_of(list(in_order(cut(samples, size))), samples, share=True)
     assert passes.computed_tokens == distinct_prefixes(samples)
     return results(engine, passes, samples)
 
@@ -81,7 +87,7 @@ def test_a_trunk_of_many_tiles_changes_no_gradient(either_cpu_kernels, window):
     trunk, middle = rng.integers(0, 50, 700), rng.integers(0, 50, 130)
     stems = [trunk, trunk[:515], *[np.r_[trunk, middle]] * 3]
     tokens = [np.r_[stem, rng.integers(0, 50, 110)] for stem in stems]
-    samples = [(ids, ids % 3 > 0) for ids in tokens]
+    samples = [Sample(ids, ids % 3 > 0) for ids in tokens]
     args = replace(ARGS, windows=(window,))
     want = each_alone(engine_for(args, attention=DenseAttention), samples)
     assert_same_tensors(as_a_tree(engine_for(args), samples, 250), want)
@@ -129,11 +135,11 @@ def test_the_transformers_backbone_keeps_trunks(zoo, kind):
 def test_every_target_is_in_one_pass_of_one_rank(seed):
     samples = random_samples(seed, count=1 + seed)
     ranks, size = 1 + seed % 4, 1 + 7 * (seed % 9)
-    hands = deal_tree(SortedSamples.of(samples, share=True), ranks)
+    hands = assign_tree(SortedSamples.of(samples, share=True), ranks)
     assert sorted(number for hand in hands for number in hand.numbers) == list(range(len(samples)))
     want = sorted(
         (position, int(ids[position + 1]))
-        for ids, is_target in samples
+        for ids, is_target in ids_and_masks(samples)
         for position in np.flatnonzero(is_target[1:])
     )
     keeping = [keeping_trunks(subtrees(hand), size) for hand in hands]
@@ -147,7 +153,7 @@ def test_every_target_is_in_one_pass_of_one_rank(seed):
         got = []
         orders = []
         for cuts in in_lockstep(by_rank):
-            passes = passes_of(list(in_order(cuts)), samples, share=True)
+            passes = schedule_of(list(in_order(cuts)), samples, share=True)
             assert passes.computed_tokens == computed_tokens(cuts)
             lasts = {number: trunk.last_branch for number, trunk in passes.trunks.items()}
             orders.append((len(passes.batches), lasts))
@@ -162,29 +168,29 @@ def test_every_target_is_in_one_pass_of_one_rank(seed):
 def behind(prefixes, count, length, seed=0):
     rng = np.random.default_rng(seed)
     tokens = [np.r_[prefix, rng.integers(0, 10**4, length + 1)] for prefix in prefixes * count]
-    return [(ids, ids >= 0) for ids in tokens]
+    return [Sample(ids, ids >= 0) for ids in tokens]
 
 
 def test_ranks_get_a_trunk_each_and_equal_work():
     samples = behind([np.full(1000, number) for number in range(4)], count=6, length=50)
-    hands = deal_tree(SortedSamples.of(samples, share=True), 4)
+    hands = assign_tree(SortedSamples.of(samples, share=True), 4)
     assert [hand.tokens for hand in hands] == [1300] * 4
     lengths = [900, 800, 700, 600, 400, 300, 200, 100]
     apart = [behind([[number]], 1, length)[0] for number, length in enumerate(lengths)]
-    assert [hand.tokens for hand in deal_tree(SortedSamples.of(apart, True), 4)] == [1002] * 4
+    assert [hand.tokens for hand in assign_tree(SortedSamples.of(apart, True), 4)] == [1002] * 4
 
 
 def test_a_long_conversation_holds_its_path_and_one_turn():
     history = np.arange(5000)
     samples = behind([history[:stop] for stop in range(1000, 5000, 100)], count=1, length=700)
     load = load_of(cut(samples, 512))
-    assert load.in_a_pass + load.waiting <= 4900 + 700 and load.copied_keys <= 4900
+    assert load.in_a_microbatch + load.waiting <= 4900 + 700 and load.copied_keys <= 4900
 
 
 def nested_forks(depth):
     """At each token of a stem, a branch leaves that forks again, and so needs its own trunk."""
     tokens = [np.r_[[0] * stop, 1, leaf, 4] for stop in range(1, depth + 1) for leaf in (2, 3)]
-    return [(ids, np.arange(len(ids)) == len(ids) - 1) for ids in tokens]
+    return [Sample(ids, np.arange(len(ids)) == len(ids) - 1) for ids in tokens]
 
 
 def test_forks_nested_deeper_than_pythons_stack_are_cut():
@@ -199,7 +205,7 @@ def test_forks_nested_deeper_than_pythons_stack_are_cut():
 def test_600_nested_forks_change_no_gradient():
     samples = nested_forks(600)
     engine = engine_for(replace(ARGS, n_layers=1))
-    want = results(engine, Passes([forest(samples, share=True)]), samples)
+    want = results(engine, BatchSchedule([forest(samples, share=True)]), samples)
     assert_same_tensors(as_a_tree(engine, samples, size=1), want)
 
 
@@ -209,8 +215,8 @@ def test_building_a_tree_takes_time_in_proportion_to_its_tokens():
         times = []
         for _ in range(3):
             start = time.thread_time()
-            for hand in deal_tree(SortedSamples.of(samples, share=True), 2):
-                passes_of(list(in_order(keeping_trunks(subtrees(hand), 2048))), samples, True)
+            for hand in assign_tree(SortedSamples.of(samples, share=True), 2):
+                schedule_of(list(in_order(keeping_trunks(subtrees(hand), 2048))), samples, True)
             times.append(time.thread_time() - start)
         return min(times)
 

@@ -13,7 +13,7 @@ from finetune.data.formats.rows import FileOptions
 from finetune.data.records.forms import as_record
 from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
-from tests.support.records import parse_record
+from tests.support.records import ids_and_masks, parse_record
 
 
 def prepared(zoo, strict=True, stored=None, **changes):
@@ -57,7 +57,7 @@ def jsonl(rows):
 
 def tokens_of(zoo, source, **changes):
     data = prepared(zoo, data={"instruct_data": source}, **changes)
-    samples = [sample for part in data.train for sample in part.samples()]
+    samples = [sample for part in data.train for sample in ids_and_masks(part.samples())]
     return [(tokens.tolist(), targets.tolist()) for tokens, targets in samples]
 
 

@@ -13,7 +13,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from finetune.batching.scheduler import Cutter
+from finetune.batching.scheduler import Scheduler
 from finetune.data import cache, encoding, packing
 from finetune.data.diagnostics import statistics
 from finetune.data.sources.mapping import RecordMapping
@@ -25,7 +25,7 @@ from tests.data.helpers import prepared
 from tests.support import tiny
 from tests.support.conversations import TOOL_CHAT, TOOLS, hf_codec, mistral_codec, turns
 from tests.support.launch import ROOT, config_file
-from tests.support.records import ANSWER, ASK, CALL, FUNCTION, damaged, parse_record
+from tests.support.records import ANSWER, ASK, CALL, FUNCTION, damaged, ids_and_masks, parse_record
 from utils import reformat_data, reformat_data_glaive, validate_data
 
 
@@ -76,8 +76,11 @@ def test_an_epoch_loses_and_repeats_no_target(zoo, tmp_path, seed):
     )
     assert max(pack.tokens for pack in packs) <= data.config.pack_size
     for ranks, slots in ((1, 4), (3, 2), (4, 1)):
-        cutter = Cutter(ranks, size=64, room=data.config.pack_size, packs_a_rank=slots)
-        dealt = [batch for rank in range(ranks) for batch in cutter.passes(packs[:4], rank).batches]
+        scheduler = Scheduler(ranks, size=64, room=data.config.pack_size, packs_a_rank=slots)
+        samples = [sample for pack in packs[:4] for sample in pack.samples()]
+        sizes = [len(pack.rows) for pack in packs[:4]]
+        schedules = [scheduler.schedule(samples, rank, sizes) for rank in range(ranks)]
+        dealt = [batch for schedule in schedules for batch in schedule.batches]
         assert sum(batch.target_weight.sum() for batch in dealt) == sum(
             p.targets for p in packs[:4]
         )
@@ -93,7 +96,7 @@ def test_split_text_trains_each_token_once(zoo, tmp_path, seq_len):
         seq_len=seq_len,
         no_eval=True,
     ).train
-    assert [t for ids, mask in part.samples() for t in ids[mask]] == [
+    assert [t for ids, mask in ids_and_masks(part.samples()) for t in ids[mask]] == [
         *tiny.tokenizer().encode(text)[1:],
         2,
     ]

@@ -11,7 +11,7 @@ from finetune.config.parsing import overridden
 from finetune.data import encoding
 from finetune.data.checks import skipped_records
 from finetune.data.diagnostics import statistics
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.records.forms import as_record, read_record
 from finetune.data.sources.mapping import RecordMapping
 from finetune.errors import BadData
@@ -198,12 +198,12 @@ FORMS = DIALECTS | {
 
 
 def read(record, *ignored, **columns):
-    account = Account(columns, frozenset(ignored))
+    account = ReadState(columns, frozenset(ignored))
     return as_record(read_record(record, account)), account
 
 
 def trained(record, *ignored):
-    item = read_record(record, Account(ignored=frozenset(ignored)))
+    item = read_record(record, ReadState(ignored=frozenset(ignored)))
     return [message.content for message in item.messages if message.trained]
 
 

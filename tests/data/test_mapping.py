@@ -17,15 +17,20 @@ from finetune.io.hub import locate
 from tests.data.helpers import prepared
 from tests.support import tiny
 from tests.support.launch import ROOT
+from tests.support.records import ids_and_masks
 
 
 def samples(data):
-    return [(ids.tolist(), mask.tolist()) for part in data.train for ids, mask in part.samples()]
+    return [
+        (ids.tolist(), mask.tolist())
+        for part in data.train
+        for ids, mask in ids_and_masks(part.samples())
+    ]
 
 
 def turns(record, **templates):
     mapping = RecordMapping(templates=templates)
-    messages = as_record(mapping.read(record, mapping.new_account()))["messages"]
+    messages = as_record(mapping.read(record, mapping.new_read_state()))["messages"]
     return [message["content"] for message in messages]
 
 

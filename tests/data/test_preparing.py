@@ -18,6 +18,7 @@ from tests.data.helpers import prepared, warnings_of
 from tests.support import tiny
 from tests.support.conversations import mistral_codec
 from tests.support.launch import config_file
+from tests.support.records import ids_and_masks
 from utils import validate_data
 
 RELEASED_IDENTITY = {"seq_len": 96}  # it names no version of the rules
@@ -67,7 +68,7 @@ def test_each_piece_of_a_text_starts_with_bos(zoo, tmp_path):
     (record,) = documents(1)
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [record])
     data = prepared(zoo, model=zoo.mistral()[0], data={"data": path}, seq_len=16)
-    samples = data.train[0].samples()
+    samples = ids_and_masks(data.train[0].samples())
     bos, *tokens = mistral_codec(tiny.V3).text(record["text"])
     assert len(samples) > 3 and {ids[0] for ids, _ in samples} == {bos}
     assert [token for ids, mask in samples for token in ids[mask]] == [*tokens, 2]
@@ -126,7 +127,7 @@ def test_samples_longer_than_the_context_are_warned_of(zoo, tmp_path, capsys, ro
 @pytest.mark.parametrize("name", ["tokens.bin", "index.bin", "summary.json"])
 def test_a_cache_file_zeroed_in_place_is_built_again(zoo, tmp_path, name):
     def tokens(data):
-        return [ids.tolist() for ids, _ in data.train[0].samples()]
+        return [ids.tolist() for ids, _ in ids_and_masks(data.train[0].samples())]
 
     settings = {"data": tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(5, 91))}
     first = prepared(zoo, data=settings)

@@ -19,6 +19,7 @@ from finetune.weights.opening import open_base
 from tests.data.helpers import offered
 from tests.support import tiny
 from tests.support.conversations import byte_tokenizer, template_text
+from tests.support.records import ids_and_masks
 
 INPUTS = Path(__file__).parent / "inputs" / "defaults"
 
@@ -45,7 +46,7 @@ def read(zoo, tmp_path_factory):
         data.texts = [
             (codec.decode(tokens[~targets].tolist()), codec.decode(tokens[targets].tolist()))
             for part in data.train
-            for tokens, targets in part.samples()
+            for tokens, targets in ids_and_masks(part.samples())
         ]
         return data
 

@@ -15,6 +15,7 @@ from finetune.engine.loading import build_engine
 from finetune.parallel.settings import Settings
 from model.batch import forest
 from model.layers.rope import rotation
+from model.sample import Sample
 from tests.emulated.gpus import EmulatedRuntime
 from tests.emulated.inductor import Emulation
 from tests.emulated.kernels import journal
@@ -84,7 +85,7 @@ def count(emulation, quantize=None, adapters=True, recomputed=False, gpu="H100",
     block = engine.roots[0].stage.network.blocks()[0]
     args = blueprint.backbone.args
     ids = np.arange(tokens + 1)
-    inputs = engine.inputs(forest([(ids, ids >= 0)]))
+    inputs = engine.inputs(forest([Sample(ids, ids >= 0)]))
     rope = rotation(args.rope, args.head_dim, inputs.batch.positions, blueprint.dtype)
     attend = inputs.attention.attend(0, None)
     x = torch.empty(tokens, args.dim, dtype=blueprint.dtype, requires_grad=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from finetune.backends.cuda import backend_for_card
+from finetune.backends.cuda import backend_for_gpu
 from finetune.backends.runtime import GIB, Runtime
 
 
@@ -55,7 +55,7 @@ class EmulatedRuntime(Runtime):
 
     def __init__(self, gpu, store=None):
         self.gpu = GPUS[gpu]
-        backend = backend_for_card(self.gpu.capability, self.gpu.shared_memory_per_block_optin)
+        backend = backend_for_gpu(self.gpu.capability, self.gpu.shared_memory_per_block_optin)
         self.backend = replace(backend, kernels=replace(backend.kernels, pins_uploads=False))
         super().__init__(store)
 

@@ -18,7 +18,7 @@ from finetune.parallel.settings import Settings
 from model.blueprint import Blueprint
 from model.layers.rope import Rope
 from model.lora import LoraArgs
-from model.native.args import Experts, ModelArgs
+from model.native.args import ExpertArgs, ModelArgs
 from model.native.backbone import NativeBackbone
 from tests.emulated.gpus import EmulatedRuntime
 
@@ -34,7 +34,7 @@ MODELS = {
         activation="gelu_tanh",
     ),
     # Every expert is chosen, so that rounding can't change the routing.
-    "experts": replace(LLAMA, experts=Experts(2, 2, 64)),
+    "experts": replace(LLAMA, experts=ExpertArgs(2, 2, 64)),
 }
 LORA = LoraArgs(4, 1.5)
 

@@ -78,16 +78,16 @@ def test_an_fp8_step_is_near_the_plain_path(emulation, gpu, multiplies):
 
 @pytest.mark.slow
 def test_a_broken_backward_formula_is_seen(emulation, monkeypatch):
-    from model.layers import product
+    from model.layers import frozen_matmul
 
-    right = product.matmul_with_update
+    right = frozen_matmul.matmul_with_update
 
     def forgets_the_update_in_backward(x, weight, low, b):
         if not torch.compiler.is_compiling():  # the plain path, which is the reference
             return right(x, weight, low, b)
         return x @ weight.T + low @ b.T if weight.is_contiguous() else x @ weight.T
 
-    monkeypatch.setattr(product, "matmul_with_update", forgets_the_update_in_backward)
+    monkeypatch.setattr(frozen_matmul, "matmul_with_update", forgets_the_update_in_backward)
     blueprint = Blueprint(NativeBackbone(steps.LLAMA), FP16, steps.LORA)
     assert error_of(emulation, blueprint) > 10 * TOLERANCE[FP16]
 
@@ -153,7 +153,7 @@ def test_a_run_compiles_nothing_after_it_starts(emulation, zoo, tmp_path, monkey
     def observed(stepper, step):
         assert stepper.engine.settings.compile == bool(compile)
         graphs.append(stats["unique_graphs"])
-        lengths.update(stepper.engine.padded_length(len(batch)) for batch in step.passes.batches)
+        lengths.update(stepper.engine.padded_length(len(batch)) for batch in step.schedule.batches)
         return stock_train(stepper, step)
 
     monkeypatch.setattr(Stepper, "train", observed)

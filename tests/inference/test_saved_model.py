@@ -10,14 +10,15 @@ import torch
 
 from finetune import api
 from finetune.backends.cpu import CpuRuntime
-from finetune.backends.cuda import backend_for_card
+from finetune.backends.cuda import backend_for_gpu
 from finetune.backends.detection import start_on_device, usable_device
 from finetune.errors import NonFinite, OutOfMemory, UserError
 from finetune.inference import saved_model
 from finetune.inference.generator import Generator, Sampling
-from finetune.inference.saved_model import SavedModel, load_engine, switch_to, usual_dtype
+from finetune.inference.saved_model import SavedModel, as_base_model, load_engine, usual_dtype
 from model.batch import forest
-from model.objective import Outputs
+from model.loss import Outputs
+from model.sample import Sample
 from tests.support import tiny
 from tests.support.launch import execute, run, torchrun
 from tests.support.reference import TOKENS, assert_logits, our_generator, our_logits, their_logits
@@ -34,7 +35,7 @@ def test_a_quantised_run_stays_quantised_and_answers_as_its_export_does(quantise
     generator = our_generator(None, quantised, 12)
     held = generator.engine.parameters
     projections = generator.engine.blueprint.backbone.projections
-    places = generator.engine.holding.places
+    places = generator.engine.fusion.places
     assert {held[places[name].held].dtype for name in projections} == {torch.uint8}
 
     export.main(["--checkpoint", str(quantised), "--format", "hf", "--out", str(tmp_path / "out")])
@@ -112,20 +113,21 @@ def test_generate_runs_alone_in_the_shell_of_a_training_job(zoo, monkeypatch, ca
 
 
 def logits_of(engine):
-    batch = forest([(TOKENS[:12], np.ones(12, bool))])
+    batch = forest([Sample(TOKENS[:12], np.ones(12, bool))])
     return engine.infer(engine.inputs(batch), Outputs.logits)
 
 
 def engine_of(saved, dtype=torch.float32):
-    return load_engine(CpuRuntime(), saved, dtype, merge=False, longest_pass=12)
+    return load_engine(CpuRuntime(), saved, dtype, merge=False, longest_microbatch=12)
 
 
 def assert_switches(saved, base, tuned):
     engine = engine_of(saved)
     assert (base - tuned).abs().max() > 1e-2
-    for is_tuned in (False, True, False):
-        switch_to(engine, saved, is_tuned)
-        torch.testing.assert_close(logits_of(engine), tuned if is_tuned else base)
+    for _ in range(2):
+        with as_base_model(engine, saved):
+            torch.testing.assert_close(logits_of(engine), base)
+        torch.testing.assert_close(logits_of(engine), tuned)
 
 
 def test_a_quantised_run_is_compared_with_its_quantised_base(zoo, quantised):
@@ -185,7 +187,7 @@ def test_running_out_of_memory_gives_advice(zoo, monkeypatch):
 @pytest.mark.parametrize("card, want", [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
 def test_a_bfloat16_model_runs_in_the_cards_own_type(zoo, card, want):
     runtime = CpuRuntime()
-    runtime.backend = backend_for_card(card, 2**16)
+    runtime.backend = backend_for_gpu(card, 2**16)
     assert usual_dtype(runtime, SavedModel(str(zoo.hf(dtype=torch.bfloat16)), None), None) == want
 
 

@@ -18,8 +18,9 @@ from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention
 from model.layers.adapter import adapters_disabled
 from model.lora import LoraArgs
-from model.objective import Outputs
+from model.loss import Outputs
 from model.parameters import Role
+from model.sample import Sample
 from tests.support import stock, tiny
 from tests.support.reference import TOKENS, assert_logits, their_logits
 
@@ -50,7 +51,7 @@ def engine_of(folder, backbone, lora, quantize=None, **settings):
 
 
 def logits_of(engine):
-    batch = forest([(np.append(TOKENS, 0), np.ones(len(TOKENS) + 1, bool))])
+    batch = forest([Sample(np.append(TOKENS, 0), np.ones(len(TOKENS) + 1, bool))])
     return engine.infer(engine.inputs(batch), Outputs.logits)[: len(TOKENS)]
 
 

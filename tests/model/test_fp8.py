@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from model.layers.product import frozen_product
+from model.layers.frozen_matmul import frozen_matmul
 from model.layers.quantize import Weight, dense, quantize
 
 
@@ -27,7 +27,7 @@ def test_an_fp8_matmul_is_near_the_dequantised_one_for_every_token():
     sizes = torch.logspace(-6, 3, 10)[:, None]
     x = (torch.randn(10, 64) * sizes).bfloat16().requires_grad_()
     grad = (torch.randn(10, 48) * sizes).bfloat16()
-    outs = frozen_product(x, weight, in_fp8=True), x.float() @ dense(weight, torch.float32).T
+    outs = frozen_matmul(x, weight, in_fp8=True), x.float() @ dense(weight, torch.float32).T
     got, want = ([out, *torch.autograd.grad(out, x, grad)] for out in outs)
     for ours, plain in zip(got, want, strict=True):
         errors = (ours - plain).float().norm(dim=1) / plain.float().norm(dim=1)

@@ -21,11 +21,12 @@ from model.kernels.cuda_attention import BLOCK, FlexAttention
 from model.kernels.log_probs import Head, VocabularyShare
 from model.kernels.segments import SegmentAttention
 from model.layers.adapter import Adapter
+from model.layers.embedding import Embedding
 from model.layers.quantize import Weight, dense, quantize
-from model.layers.table import Table
 from model.lora import LoraArgs
 from model.native.backbone import NativeBackbone
 from model.rows import Rows
+from model.sample import Sample
 from tests.support.engines import (
     ARGS,
     VARIANTS,
@@ -35,6 +36,7 @@ from tests.support.engines import (
     summed_loss,
 )
 from tests.support.launch import Operators, assert_same_tensors
+from tests.support.records import ids_and_masks
 
 CPU = Device(torch.device("cpu"), CpuRuntime.backend.kernels)
 SMALL_CHUNKS = replace(CPU.traits, chunk_logits=1)
@@ -47,7 +49,7 @@ def test_sharing_prefixes_changes_no_gradient(either_cpu_kernels, variant, seed)
     plain = loss_and_gradients(engine_for(VARIANTS[variant], static_shapes=True), forest(samples))
     shared = forest(samples, share=True)
     assert len(shared) == len(
-        {tuple(ids[:stop]) for ids, _ in samples for stop in range(1, len(ids))}
+        {tuple(ids[:stop]) for ids, _ in ids_and_masks(samples) for stop in range(1, len(ids))}
     )
     assert_same_tensors(
         loss_and_gradients(engine_for(VARIANTS[variant], recomputed_blocks=seed % 3), shared), plain
@@ -58,7 +60,7 @@ def test_sharing_prefixes_changes_no_gradient(either_cpu_kernels, variant, seed)
 def test_changing_one_sample_leaves_its_neighbours_alone(share):
     engine, samples = engine_for(VARIANTS["window"]), random_samples(1)
     together = summed_loss(engine, forest(samples, share))
-    changed = [*samples[:3], ((samples[3][0] + 1) % 50, samples[3][1]), *samples[4:]]
+    changed = [*samples[:3], Sample((samples[3].ids + 1) % 50, samples[3].loss_mask), *samples[4:]]
     alone = summed_loss(engine, forest(changed[3:4])) - summed_loss(engine, forest(samples[3:4]))
     assert alone.abs() > 0.01
     torch.testing.assert_close(
@@ -81,7 +83,7 @@ def test_both_cpu_routes_match_the_dense_kernel(either_cpu_kernels, monkeypatch,
     samples = [
         np.r_[0:130, 1000 * length : 1001 * length] for length in (2, 200, 701)
     ]  # short and long branches
-    batch = forest([(ids, ids >= 0) for ids in samples], share=True)
+    batch = forest([Sample(ids, ids >= 0) for ids in samples], share=True)
     *inputs, grad = (
         torch.randn(len(batch), heads, 16, requires_grad=True) for heads in (4, 2, 2, 4)
     )
@@ -203,7 +205,7 @@ def test_the_supervised_loss_forms_no_matmul_twice(countable_products, trains, p
 def test_every_target_knows_its_sample_also_at_a_fork_and_when_padded(seed):
     samples = random_samples(seed)
     batch = forest(samples, share=True).with_padded_targets(targets=999, samples=20)
-    for number, (ids, is_target) in enumerate(samples):
+    for number, (ids, is_target) in enumerate(ids_and_masks(samples)):
         own = (batch.target_sample == number) & (batch.target_weight == 1)
         assert batch.target_token[own].tolist() == ids[1:][is_target[1:]].tolist()
         assert batch.tokens[batch.target_index[own]].tolist() == ids[:-1][is_target[1:]].tolist()
@@ -272,7 +274,7 @@ def test_no_tensor_is_square_in_tokens_or_holds_all_logits(variant):
     with Operators() as operators:
         loss_and_gradients(
             engine_for(replace(VARIANTS[variant], vocab_size=6000), backend),
-            forest([(tokens, tokens >= 0)]),
+            forest([Sample(tokens, tokens >= 0)]),
         )
     assert max(np.prod(shape) for _, *shapes in operators.seen for shape in shapes) <= 6000**2 / 5
 
@@ -341,7 +343,7 @@ def test_flex_attention_has_sinks(monkeypatch):
 )
 @pytest.mark.parametrize("streams", [True, False])
 def test_trained_rows_of_a_tied_embedding_get_plain_autograds_gradient(rows, streams):
-    table = Table(300, 32).requires_grad_(False)
+    table = Embedding(300, 32).requires_grad_(False)
     table.weight.data = torch.randn(300, 32).bfloat16()
     table.train_rows(Rows.of(rows))
     trained = torch.nn.init.normal_(table.rows.weight)

@@ -318,7 +318,7 @@ def test_a_dynamic_rope_forgets_the_samples_before(zoo, tmp_path):
     config = zoo.config(tmp_path / "run", base, no_eval=True, batch_size=2, max_steps=1)
     model = load_stock(base)
     samples = samples_of_step(1, config_from(config), ranks=1)
-    counts = [is_target.sum() for _, is_target in samples]
+    counts = [sample.loss_mask.sum() for sample in samples]
     losses = [mean_loss(copy.deepcopy(model), [sample]).item() for sample in samples]
     assert metric(run(config)) == pytest.approx([np.average(losses, weights=counts)], abs=1e-5)
 

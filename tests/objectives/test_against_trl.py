@@ -10,7 +10,6 @@ import trl
 from peft import PeftModel
 
 from benchmarks.against_peft import load_stock
-from finetune.batching.scheduler import samples_of
 from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
 from finetune.errors import UserError
@@ -21,6 +20,7 @@ from finetune.weights.opening import open_base
 from tests.support import stock, tiny
 from tests.support.launch import assert_never_began, gradients, metric, newest, run, run_cases
 from tests.support.pairs import distill_config, pair_config, pairs
+from tests.support.records import ids_and_masks
 from tests.support.reference import their_logits
 from tests.support.serving import extended
 
@@ -38,7 +38,8 @@ def second_step(config):
     checkpoint = f"{config['run_dir']}/checkpoints/checkpoint_000001/peft"
     base = load_stock(parsed.model_id_or_path)
     model = PeftModel.from_pretrained(base, checkpoint, is_trainable=True)
-    return samples_of(list(data.step_packs(1))[1]), model
+    packs = list(data.step_packs(1))[1]
+    return [own for pack in packs for own in ids_and_masks(pack.samples())], model
 
 
 def assert_same_gradients(config, model, scratch):

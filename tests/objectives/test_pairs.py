@@ -10,7 +10,7 @@ from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
 from finetune.data.diagnostics import statistics
 from finetune.data.encoding import CHOSEN, REJECTED
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.inspection import show_samples
 from finetune.data.records.forms import read_record
 from finetune.data.records.preferences import is_preference
@@ -20,6 +20,7 @@ from finetune.tokenizer.conversation import RecordError
 from finetune.tokenizer.opening import codec_for
 from tests.data.helpers import prepared, share_gpt, warnings_of
 from tests.support import tiny
+from tests.support.records import ids_and_masks
 from tests.tokenizer.flags import pasted
 
 QWEN3 = str(files("trl") / "chat_templates/qwen3.jinja")
@@ -94,7 +95,9 @@ def sides_of(data):
     decode = tiny.tokenizer().decode
     return [
         (side, decode(ids), decode(ids[is_target]))
-        for side, (ids, is_target) in zip(part.column("side"), part.samples(), strict=True)
+        for side, (ids, is_target) in zip(
+            part.column("side"), ids_and_masks(part.samples()), strict=True
+        )
     ]
 
 
@@ -118,16 +121,16 @@ def test_every_form_gives_the_templates_text_and_trains_only_the_answers(zoo, tm
 def test_every_form_is_recognised_and_is_a_bad_record_for_supervised_tuning(form):
     assert is_preference(FORMS[form], {})
     with pytest.raises(RecordError, match="preference data.*--objective.kind dpo"):
-        read_record(FORMS[form], Account())
+        read_record(FORMS[form], ReadState())
 
 
 @pytest.mark.parametrize("form", [name for name in FORMS if name.split()[0] not in NO_ONE_SIDE])
 def test_the_flags_for_the_better_side_alone_work_when_pasted(form):
     with pytest.raises(RecordError) as raised:
-        read_record(FORMS[form], Account(ignored=frozenset({"id"})))
+        read_record(FORMS[form], ReadState(ignored=frozenset({"id"})))
     flags = pasted(str(raised.value).partition("To train on both")[0])
     columns = {key.rpartition(".")[2]: name for key, name in flags.items() if "columns" in key}
-    account = Account(columns, frozenset(map(str.lower, flags["data.ignore_fields"])))
+    account = ReadState(columns, frozenset(map(str.lower, flags["data.ignore_fields"])))
     item = read_record(FORMS[form], account)
     assert "id" in account.ignored
     assert item.messages[-1].content == "a stone" and len(item.messages) == 4

@@ -8,9 +8,9 @@ import torch
 from finetune.backends.cpu import CPU
 from finetune.checkpoint.locating import open_model
 from finetune.config.parsing import config_from
-from finetune.engine.validation import refuse_what_cannot_run
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
+from finetune.planning.validation import refuse_what_cannot_run
 from finetune.weights.merge import merged
 from finetune.weights.native import NativeModel
 from tests.support.launch import (
@@ -89,6 +89,7 @@ RESUMED = [name for name, (_, family, _, other) in CASES.items() if family == DE
 QUICK = {
     *("fsdp-2", "replicate", "tensor", "pipeline", "interleaved", "context", "fsdp-kept-gathered"),
     *("fsdp-moe", "fsdp-full", "fsdp-nf4"),
+    *("tensor-fsdp", "pipeline-context"),  # in one launch of four ranks
 }
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from finetune.backends.cpu import CpuRuntime
-from finetune.batching.scheduler import Passes
+from finetune.batching.scheduler import BatchSchedule
 from finetune.engine.loading import build_engine
 from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
@@ -15,14 +15,15 @@ from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention
 from model.layers.rope import Rope
 from model.lora import LoraArgs
-from model.native.args import Experts, ModelArgs
+from model.native.args import ExpertArgs, ModelArgs
 from model.native.backbone import NativeBackbone
+from model.sample import Sample
 
 ARGS = ModelArgs(32, 2, 16, 48, 4, 2, 1e-5, 50, Rope(1e4))
 VARIANTS = {
     "dense": ARGS,
     "window": replace(ARGS, windows=(7, None)),
-    "moe": replace(ARGS, experts=Experts(3, 2, 24)),
+    "moe": replace(ARGS, experts=ExpertArgs(3, 2, 24)),
     "softcap": replace(ARGS, attention_softcap=2.0, logit_softcap=3.0, activation="gelu_tanh"),
 }
 
@@ -31,7 +32,7 @@ def random_samples(seed, count=8, longest=60):
     """Samples that branch anywhere: with copies, prefixes of others, and separate trees."""
     rng, samples = np.random.default_rng(seed), []
     for _ in range(count):
-        stem = samples[rng.integers(len(samples))][0] if samples else np.zeros(0, np.int64)
+        stem = samples[rng.integers(len(samples))].ids if samples else np.zeros(0, np.int64)
         tokens = np.concatenate(
             [
                 stem[: rng.integers(len(stem) + 2)],
@@ -41,7 +42,7 @@ def random_samples(seed, count=8, longest=60):
         tokens = tokens if len(tokens) > 1 else rng.integers(0, 50, 2)
         is_target = rng.random(len(tokens)) < 0.5
         is_target[-1] = True
-        samples.append((tokens, is_target))
+        samples.append(Sample(tokens, is_target))
     return samples
 
 
@@ -65,10 +66,10 @@ def engine_for(args, backend=CpuRuntime.backend, **settings):
 def loss_and_gradients(engine, batch):
     engine.roots[0].zero_grad()
     scale = 1 / batch.target_weight.sum()
-    loss = engine.train(Passes([batch]), Supervised(), scale)[:, 0] * scale
+    loss = engine.train(BatchSchedule([batch]), Supervised(), scale)[:, 0] * scale
     own = {name: parameter.grad for name, parameter in engine.trainable.items()}
-    return {"loss": loss} | dict(engine.wholes(own))
+    return {"loss": loss} | dict(engine.full_state_dict(own))
 
 
 def summed_loss(engine, batch):
-    return engine.evaluate(Passes([batch]), Supervised())[0][0]
+    return engine.evaluate(BatchSchedule([batch]), Supervised())[0][0]

@@ -2,7 +2,7 @@
 
 import copy
 
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.records.forms import read_record
 
 FUNCTION = {"name": "add", "description": "Adds", "parameters": {"type": "object"}}
@@ -53,4 +53,8 @@ def damaged(value, rng):
 
 
 def parse_record(raw, columns, every_tool_turn=True):
-    return read_record(raw, Account(columns, every_tool_turn=every_tool_turn))
+    return read_record(raw, ReadState(columns, every_tool_turn=every_tool_turn))
+
+
+def ids_and_masks(samples):
+    return [(sample.ids, sample.loss_mask) for sample in samples]

@@ -9,15 +9,18 @@ from finetune.backends.cpu import CpuRuntime
 from finetune.inference.generator import Generator, Sampling
 from finetune.inference.saved_model import SavedModel, load_engine
 from model.batch import forest
-from model.objective import Outputs
+from model.loss import Outputs
+from model.sample import Sample
 
 TOKENS = np.random.default_rng(0).integers(3, 300, 41)  # longer than every window
 
 
 def our_logits(model, checkpoint=None, tokens=TOKENS, merge=False):
-    batch = forest([(np.append(tokens, 0), np.ones(len(tokens) + 1, bool))])
+    batch = forest([Sample(np.append(tokens, 0), np.ones(len(tokens) + 1, bool))])
     saved = SavedModel(model and str(model), checkpoint)
-    engine = load_engine(CpuRuntime(), saved, torch.float32, merge=merge, longest_pass=len(tokens))
+    engine = load_engine(
+        CpuRuntime(), saved, torch.float32, merge=merge, longest_microbatch=len(tokens)
+    )
     return engine.infer(engine.inputs(batch), Outputs.logits)
 
 

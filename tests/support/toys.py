@@ -1,14 +1,22 @@
-"""An objective and a backbone that the source knows nothing of."""
+"""Objectives, a step source and a backbone that the source knows nothing of."""
 
+import json
+from pathlib import Path
+
+import numpy as np
 import torch
 from torch import nn
 
+from finetune.inference import sampler
 from finetune.io.hub import locate
+from finetune.objectives.objective import Objective
+from finetune.training.steps import Step, StepSource
 from finetune.weights.base import BaseModel
 from model.backbone import AttentionShape, Backbone, BlockCost, Network
+from model.layers.embedding import Embedding
 from model.layers.linear import Linear, Projection
-from model.layers.table import Table
-from model.objective import Loss, Objective
+from model.loss import Loss
+from model.sample import Sample
 
 DIM, HEADS, LAYERS = 24, 2, 2
 
@@ -30,6 +38,47 @@ class RootMeanLoss(Objective):
         return counts.samples
 
 
+class Reinforce(Objective):
+    name = "reinforce"
+    splits_samples = True
+    target_values = ("advantage",)
+
+    def loss(self, outputs):
+        weighted = outputs.log_probs() * outputs.batch.target_values["advantage"]
+        return Loss(-outputs.sum_by_sample(weighted).sum())
+
+    def normaliser(self, counts):
+        return counts.targets
+
+
+class Rollouts(StepSource):
+    """Samples answers with the weights being trained, and rewards their even tokens."""
+
+    name = "rollouts"
+    longest_sample = 16
+    PROMPTS = [[5, 6, 7, 8, 9, 10]] * 8 + [[5, 6, 7, 11]] * 8
+
+    def steps(self, job, engine, objective, done):
+        for number in range(done + 1, job.steps + 1):
+            generator = torch.Generator().manual_seed(number)
+
+            def pick(logits, prompts, generator=generator):
+                return sampler.sample(logits, 1.0, 1.0, generator)
+
+            *_, answers = sampler.generate(engine, self.PROMPTS, (), 6, pick)
+            engine.release()
+            rewards = (np.array(answers) % 2 == 0).mean(1)
+            samples = []
+            for prompt, answer, reward in zip(self.PROMPTS, answers, rewards, strict=True):
+                ids = np.array(prompt + answer)
+                advantages = {"advantage": np.full(len(ids), reward - rewards.mean())}
+                mask = np.arange(len(ids)) >= len(prompt)
+                samples.append(Sample(ids, mask, token_values=advantages))
+            if engine.runtime.rank == 0:
+                Path(f"{job.data.config.run_dir}.answers{number}").write_text(json.dumps(answers))
+            yield Step.of(number, samples, job, engine, objective)
+
+
 class ToyBlock(nn.Module):
     def __init__(self):
         super().__init__()
@@ -47,10 +96,10 @@ class ToyNetwork(Network):
     def __init__(self, vocab_size, dtype):
         super().__init__()
         self.dtype = dtype
-        self.words = Table(vocab_size, DIM)
+        self.words = Embedding(vocab_size, DIM)
         self.places = nn.Embedding(128, DIM)
         self.stack = nn.ModuleList(ToyBlock() for _ in range(LAYERS))
-        self.lm_head = Table(vocab_size, DIM)
+        self.lm_head = Embedding(vocab_size, DIM)
 
     def forward(self, batch, attention, hidden):
         x = (self.words(batch.tokens) + self.places(batch.positions)).to(self.dtype)
@@ -76,7 +125,7 @@ class ToyBackbone(Backbone):
         return AttentionShape(HEADS, HEADS, DIM // HEADS)
 
     def block_cost(self, layer, lora, static_shapes):
-        return BlockCost(multiply_adds=4 * DIM * DIM, kept_split=6 * DIM)
+        return BlockCost(multiply_adds=4 * DIM * DIM, saved_sharded=6 * DIM)
 
 
 def open_toy(name):
@@ -84,4 +133,9 @@ def open_toy(name):
     return BaseModel(files, ToyBackbone(files.vocab_size()))
 
 
-PARTS = {"objective": RootMeanLoss(), "open_base": open_toy}  # by their arguments of train()
+# Arguments of train(), by a name for the tests.
+PARTS = {
+    "objective": {"objective": RootMeanLoss()},
+    "open_base": {"open_base": open_toy},
+    "reinforce": {"objective": Reinforce(), "source": Rollouts()},
+}

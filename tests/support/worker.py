@@ -33,9 +33,9 @@ def padded_on_the_host(engine, *args):
         return type(engine).inputs(engine, *args)
 
 
-def each_padded_on_the_host(engine, passes):
+def each_padded_on_the_host(engine, *args):
     with _disable_current_modes():
-        return list(type(engine).in_turn(engine, passes))
+        return list(type(engine).microbatch_inputs(engine, *args))
 
 
 def run_case(config, runtime):
@@ -51,7 +51,7 @@ def run_case(config, runtime):
     source = config.pop("copy_of", None)
     quiet = config.pop("quiet", False)
     watch = config.pop("watch_shapes", False)
-    parts = {name: toys.PARTS[name] for name in config.pop("toys", [])}
+    parts = {key: part for name in config.pop("toys", []) for key, part in toys.PARTS[name].items()}
     runtime.backend = type(runtime).backend
     if size := config.pop("pass_size", None):
         runtime.backend = replace(runtime.backend, full_speed=FullSpeed(size, 0))
@@ -68,12 +68,12 @@ def run_case(config, runtime):
         update = stepper.optimizer.step
         if watch:
             engine.inputs = partial(padded_on_the_host, engine)
-            engine.in_turn = partial(each_padded_on_the_host, engine)
+            engine.microbatch_inputs = partial(each_padded_on_the_host, engine)
 
         def record_then_update(*args):
             runtime.end_graph()
             own = {name: parameter.grad for name, parameter in engine.trainable.items()}
-            for name, whole in engine.wholes(own):
+            for name, whole in engine.full_state_dict(own):
                 grads[f"{step.number}/{name}"] = whole.contiguous()
             update(*args)
 
@@ -83,8 +83,8 @@ def run_case(config, runtime):
         with recording, Operators() if watch else nullcontext() as operators:
             pending = train_step(stepper, step)
         facts.setdefault("operators", []).append(operators and operators.seen)
-        facts.setdefault("passes", []).append(len(step.passes.batches))
-        facts.setdefault("trunks", []).append(len(step.passes.trunks))
+        facts.setdefault("passes", []).append(len(step.schedule.batches))
+        facts.setdefault("trunks", []).append(len(step.schedule.trunks))
         frozen = {n: local(p).nbytes for n, p in engine.parameters.items() if not p.requires_grad}
         facts.update(frozen=frozen, keep_gathered=engine.settings.keep_gathered)
         if runtime.backend.name == "xla":

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import transformers
 
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.records.forms import read_record
 from finetune.export.hf_tokenizer import write_served
 from finetune.io.hub import locate
@@ -98,7 +98,7 @@ SPELLINGS = {
 
 
 def assert_written_as(name, record, messages, tools=TOOLS):
-    codec, account = byte_codec(template_text(name)), Account()
+    codec, account = byte_codec(template_text(name)), ReadState()
     samples = codec.samples(read_record(record, account), Counter())
     tokenizer = byte_tokenizer(template_text(name))
     wanted = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
@@ -121,7 +121,7 @@ def test_parallel_calls_follow_each_other_where_a_turn_has_only_one(name):
 
 def test_a_result_with_an_id_answers_only_its_own_call():
     with pytest.raises(RecordError, match="before the result of the call"):
-        read_record({"messages": [ASK, asks(OSLO, LIMA), FOG, ANSWER]}, Account())
+        read_record({"messages": [ASK, asks(OSLO, LIMA), FOG, ANSWER]}, ReadState())
 
 
 @pytest.mark.parametrize("write", [json.dumps, list])
@@ -163,12 +163,12 @@ def test_only_a_template_that_needs_it_gets_a_description_or_one_system_message(
 def test_a_mark_that_cannot_be_followed_makes_a_bad_record():
     record = {"messages": [ASK | {"train": True}, ANSWER]}
     with pytest.raises(RecordError, match="only answers can be") as raised:
-        read_record(record, Account())
+        read_record(record, ReadState())
     ignored = pasted(str(raised.value))["data.ignore_fields"]
-    assert read_record(record, Account(ignored=frozenset(ignored))).messages[-1].trained
+    assert read_record(record, ReadState(ignored=frozenset(ignored))).messages[-1].trained
     rows = [said("assistant", "Wait.", weight=0), said("tool_call", json.dumps(FUNCTIONS))]
     with pytest.raises(RecordError, match="give them one weight"):
-        read_record({"messages": [ASK, *rows]}, Account())
+        read_record({"messages": [ASK, *rows]}, ReadState())
 
 
 def test_the_template_for_tools_is_read_from_its_folder_and_exported(zoo, tmp_path):

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.records.forms import read_record
 from finetune.tokenizer.conversation import RecordError, SetupError
 from tests.support import tiny
@@ -65,7 +65,7 @@ def codec_of(name, kwargs="{}"):
 
 
 def text_of(codec, record, ignored=()):
-    (sample,) = codec.samples(read_record(record, Account(ignored=frozenset(ignored))), Counter())
+    (sample,) = codec.samples(read_record(record, ReadState(ignored=frozenset(ignored))), Counter())
     return codec.decode(sample.tokens)
 
 
@@ -115,7 +115,7 @@ def test_without_a_place_for_it_the_run_stops_with_flags_that_work(name, thinks)
 
 def test_ignoring_reasoning_leaves_out_every_spelling_and_reports_none():
     for spelling, record in SPELLINGS.items():
-        account = Account(ignored=frozenset({"reasoning"}))
+        account = ReadState(ignored=frozenset({"reasoning"}))
         answer = read_record(record, account).messages[-1]
         # A record's own `reasoning` that is no thought is all that the name means there.
         kept = "Hm." if spelling == "beside a setting" else ""

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.records.forms import read_record
 from finetune.data.records.preferences import is_preference, read_preference
 from tests.support.conversations import byte_codec, template_text
@@ -20,7 +20,7 @@ def test_an_input_gives_its_right_targets(name):
     case = CASES[name]
     codec = byte_codec(template_text(case["template"]), case.get("kwargs"))
     record = json.loads((INPUTS / f"{name}.jsonl").read_text())
-    account, notes = Account(), Counter()
+    account, notes = ReadState(), Counter()
     if is_preference(record, {}):
         sides = read_preference(record, account).conversations
         items = dict(zip(("chosen", "rejected"), sides, strict=True))

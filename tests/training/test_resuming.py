@@ -9,8 +9,9 @@ from finetune import api
 from finetune.backends.cpu import CpuRuntime
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
-from finetune.objectives.choice import objective_for
+from finetune.objectives import objective_for
 from finetune.training.preflight import Preflight
+from finetune.training.steps import DataSteps
 from tests.support import tiny
 from tests.support.launch import assert_same_tensors, metric, newest, run, weights
 from tests.support.reference import their_eval_loss
@@ -140,7 +141,7 @@ def test_a_run_that_may_stop_early_scores_the_same_records_whatever_its_length(z
     for steps in (60, 200):
         config = config_from(zoo.config(tmp_path / "run", max_steps=steps, **keys))
         preflight = Preflight(config, CpuRuntime(), None)
-        prompts.append(preflight.prepare_job(objective_for(config.objective)).scoring.prompts)
+        prompts.append(preflight.prepare_job(objective_for(config), DataSteps()).scoring.prompts)
     assert prompts[0] == prompts[1] and 20 < len(prompts[0]) < len(rows)
 
 

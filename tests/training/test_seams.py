@@ -1,4 +1,4 @@
-"""The toy objective and backbone of support/toys.py, against plain PyTorch and transformers."""
+"""The toys of support/toys.py, against plain PyTorch and transformers."""
 
 import itertools
 import json
@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from finetune.backends.cpu import CpuRuntime
 from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
-from finetune.engine.validation import refuse_what_cannot_run
 from finetune.errors import UserError
 from finetune.io.hub import locate
 from finetune.parallel.layout import Layout
+from finetune.planning.validation import refuse_what_cannot_run
 from finetune.tokenizer.opening import open_codec
 from finetune.training.stopping import StopRequest
 from finetune.training.trainer import train
@@ -71,7 +71,10 @@ def runs(zoo, toy_model, tmp_path_factory):
         cases.append(
             zoo.config(root / name, num_microbatches=microbatches, toys=["objective"], **keys)
         )
+    sampling = {"records_per_step": 4, "no_eval": True, "toys": ["reinforce"], **TRAINED_HEAD}
+    cases.append(zoo.config(root / "reinforce", **sampling))
     run_cases(2, cases)
+    run_cases(1, [zoo.config(root / "reinforce-alone", **sampling)])
     alone = zoo.config(root / "alone", num_microbatches=PACKS, toys=["objective"], **TRAINED_HEAD)
     run_cases(1, [alone])
     return root
@@ -89,8 +92,8 @@ def samples_of(run_dir, step=None):
 
 def root_mean_loss(logits_of, samples):
     losses = []
-    for ids, is_target in samples:
-        ids = torch.tensor(ids)
+    for sample in samples:
+        ids, is_target = torch.tensor(sample.ids), sample.loss_mask
         mean = F.cross_entropy(logits_of(ids[:-1])[is_target[1:]], ids[1:][is_target[1:]])
         losses.append((1 + mean).sqrt())
     return torch.stack(losses).mean()
@@ -123,9 +126,9 @@ def test_the_toys_train_and_resume_on_two_ranks(runs, toy_model):
     want = {f"3/{name}": tensor.grad for name, tensor in trained.items()}
     assert_same_tensors(gradients(runs / "resumed"), want, 1e-6)
     assert "lm_head.weight" in trained and min(grad.abs().max() for grad in want.values()) > 1e-5
-    mean_length = sum(is_target.sum() for _, is_target in samples) / len(samples)
+    mean_length = sum(sample.loss_mask.sum() for sample in samples) / len(samples)
     assert metric(runs / "resumed", "length")[2] == pytest.approx(mean_length)
-    assert metric(runs / "resumed", "computed_tokens")[2] < sum(len(ids) - 1 for ids, _ in samples)
+    assert metric(runs / "resumed", "computed_tokens")[2] < sum(len(own) - 1 for own in samples)
 
 
 def test_the_toys_are_evaluated_and_saved(runs, toy_model):
@@ -135,7 +138,7 @@ def test_the_toys_are_evaluated_and_saved(runs, toy_model):
     samples = samples_of(run_dir)
     loss = root_mean_loss(lambda ids: toy_logits(tensors, ids), samples)
     assert metric(run_dir, "eval_loss", "eval")[-1] == pytest.approx(loss.item(), abs=1e-5)
-    mean_length = sum(is_target.sum() for _, is_target in samples) / len(samples)
+    mean_length = sum(sample.loss_mask.sum() for sample in samples) / len(samples)
     assert metric(run_dir, "eval_length", "eval")[-1] == pytest.approx(mean_length)
     saved = load_file(newest(run_dir) / "peft/adapter_model.safetensors")
     assert torch.equal(
@@ -159,6 +162,45 @@ def test_the_toy_objective_matches_transformers(zoo, runs):
 def test_the_toy_objective_needs_no_word_of_the_layout(runs, name):
     assert_same_run(runs / name, runs / "alone", 2e-6)
     assert metric(runs / name, "length") == metric(runs / "alone", "length")
+
+
+def answers_of(run_dir, step):
+    return json.loads(Path(f"{run_dir}.answers{step}").read_text())
+
+
+def test_reinforce_on_two_ranks_matches_transformers_and_one_process(zoo, runs):
+    answers = answers_of(runs / "reinforce", step=1)
+    rewards = (torch.tensor(answers) % 2 == 0).float().mean(1)
+    model = tiny.load_hf(zoo.hf())
+    loss = 0
+    for prompt, answer, reward in zip(toys.Rollouts.PROMPTS, answers, rewards, strict=True):
+        logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        loss += (reward - rewards.mean()) * F.cross_entropy(logits, torch.tensor(answer))
+    (loss / len(answers)).backward()
+
+    assert metric(runs / "reinforce")[0] == pytest.approx(loss.item() / len(answers), abs=1e-5)
+    ours = gradients(runs / "reinforce")
+    assert model.lm_head.weight.grad.abs().max() > 1e-3
+    torch.testing.assert_close(ours["1/output.weight"], model.lm_head.weight.grad)
+    assert answers_of(runs / "reinforce", 3) == answers_of(runs / "reinforce-alone", 3)
+    assert_same_run(runs / "reinforce", runs / "reinforce-alone", 2e-6)
+    assert (
+        metric(runs / "reinforce", "computed_tokens")[0]
+        < metric(runs / "reinforce", "tokens")[0] - 64
+    )
+
+
+def test_reinforce_samples_from_the_weights_that_it_trains(zoo, tmp_path):
+    keys = {"max_steps": 20, "optim__lr": 2e-2, "lora__train_embeddings": True, "no_eval": True}
+    run_cases(1, [zoo.config(tmp_path / "run", toys=["reinforce"], quiet=True, **keys)])
+    first, last = (torch.tensor(answers_of(tmp_path / "run", step)) for step in (1, 20))
+    assert (first % 2 == 0).float().mean() < 0.65 and (last % 2 == 0).float().mean() > 0.85
+
+
+def test_an_objective_is_not_given_zeros_for_a_value_that_its_samples_lack(zoo, tmp_path):
+    config = config_from(zoo.config(tmp_path / "run"))
+    with pytest.raises(ValueError, match="lacks .*advantage"):
+        train(config, CpuRuntime(), objective=toys.Reinforce())
 
 
 def test_an_axis_that_a_backbone_lacks_is_refused_by_name(zoo):
@@ -191,6 +233,8 @@ def test_a_run_does_not_resume_under_another_objective(zoo, tmp_path):
     run_cases(1, [config | {"stop_after": 1}])
     with pytest.raises(UserError, match="objective was sft, and is now root-mean"):
         train(config_from(config), CpuRuntime(), objective=toys.RootMeanLoss())
+    with pytest.raises(UserError, match="step source was data, and is now rollouts"):
+        train(config_from(config), CpuRuntime(), source=toys.Rollouts())
 
 
 def test_a_buffer_that_nothing_fills_is_not_trained_with():

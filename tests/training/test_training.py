@@ -35,6 +35,7 @@ from tests.support.launch import (
     run_cases,
     weights,
 )
+from tests.support.records import ids_and_masks
 from tests.support.reference import assert_logits, our_logits, their_logits
 
 OURS = {
@@ -74,8 +75,8 @@ def reference_steps(model, config):
     packs = Dataset.prepare(parsed, open_codec(locate(parsed.model_id_or_path))).packs()
     for _ in range(10):
         samples = [sample for pack in itertools.islice(packs, 2) for sample in pack.samples()]
-        count, total = sum(mask.sum() for _, mask in samples), 0
-        for ids, mask in samples:
+        count, total = sum(mask.sum() for _, mask in ids_and_masks(samples)), 0
+        for ids, mask in ids_and_masks(samples):
             labels = torch.tensor(ids).masked_fill(torch.tensor(~mask), -100)
             total = (
                 total

@@ -14,7 +14,7 @@ from typing import Any
 from finetune.autoconfig.importers.conversion import Conversion, Keys, Setting, invalid, shown
 from finetune.data.columns import Records, first_records, values_by_column
 from finetune.data.formats.folders import Listing
-from finetune.data.formats.reading import say_nothing
+from finetune.data.formats.reading import ignore_remark
 from finetune.data.formats.rows import COMPRESSIONS, DOCUMENTS, SUFFIXES, suffix_of
 from finetune.data.records import prompt_completion
 from finetune.data.sources.entries import entries_in, local_files
@@ -243,7 +243,7 @@ def count_records(sources: Any, splits_lines: bool = False) -> int | None:
         return None
     mapping = RecordMapping({"text": "text"}, split_lines=True) if splits_lines else RecordMapping()
     try:
-        return sum(1 for file in files for _ in mapping.rows(file, say_nothing, _TEXT_PIECE))
+        return sum(1 for file in files for _ in mapping.rows(file, ignore_remark, _TEXT_PIECE))
     except UserError:  # Training will report it.
         return None
 

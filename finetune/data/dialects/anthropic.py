@@ -10,33 +10,33 @@ from finetune.data.dialects.content import (
     take_text,
     text_in,
 )
-from finetune.data.fields import CALL, PART, TOOL, Account
+from finetune.data.fields import CALL, PART, TOOL, ReadState
 from finetune.data.values import Fields, fields_of, list_of, text_of
 from finetune.tokenizer.conversation import Message, RecordError
 
 
-def _anthropic_thinking(part: Fields, content: TurnContent, state: Account) -> None:
+def _anthropic_thinking(part: Fields, content: TurnContent, state: ReadState) -> None:
     reasoning = part.take("thinking", "reasoning", "value") or part.take("text")
     content.reasoning += text_in(reasoning, content.what, state, is_context=False)
 
 
-def _anthropic_tool_use(part: Fields, content: TurnContent, state: Account) -> None:
+def _anthropic_tool_use(part: Fields, content: TurnContent, state: ReadState) -> None:
     content.calls.append(take_call(part, part.take("id"), state))
 
 
-def _anthropic_tool_result(part: Fields, content: TurnContent, state: Account) -> None:
+def _anthropic_tool_result(part: Fields, content: TurnContent, state: ReadState) -> None:
     text = result_text(part.take("content"), content.what, state)
     call_id = text_of(part.take("tool_use_id"), "a result's tool_use_id")
     content.results.append(Message("tool", text, call_id=call_id))
 
 
-def _bedrock_tool_use(value: Any, content: TurnContent, state: Account) -> None:
+def _bedrock_tool_use(value: Any, content: TurnContent, state: ReadState) -> None:
     use = fields_of(value, "toolUse")
     content.calls.append(take_call(use, use.take("tooluseid"), state))
     state.check_unused(use, CALL)
 
 
-def _bedrock_tool_result(value: Any, content: TurnContent, state: Account) -> None:
+def _bedrock_tool_result(value: Any, content: TurnContent, state: ReadState) -> None:
     result = fields_of(value, "toolResult")
     text = ""
     for block in parts_of(list_of(result.take("content"), "a toolResult's content"), content.what):
@@ -50,7 +50,7 @@ def _bedrock_tool_result(value: Any, content: TurnContent, state: Account) -> No
     state.check_unused(result, PART)
 
 
-def _bedrock_reasoning(value: Any, content: TurnContent, state: Account) -> None:
+def _bedrock_reasoning(value: Any, content: TurnContent, state: ReadState) -> None:
     block = fields_of(value, "reasoningContent")
     if "reasoningtext" not in block:
         raise RecordError(f"{content.what} has reasoning that is not text. Remove it")
@@ -60,7 +60,7 @@ def _bedrock_reasoning(value: Any, content: TurnContent, state: Account) -> None
     state.check_unused(block, PART)
 
 
-def _bedrock_tool_spec(tool: Fields, state: Account) -> list[Fields]:
+def _bedrock_tool_spec(tool: Fields, state: ReadState) -> list[Fields]:
     function = fields_of(tool.pop("toolspec"), "toolSpec")
     if isinstance(function.get("inputschema"), dict) and "json" in function["inputschema"]:
         schema = fields_of(function["inputschema"], "inputSchema")
@@ -69,7 +69,7 @@ def _bedrock_tool_spec(tool: Fields, state: Account) -> list[Fields]:
     return [function]
 
 
-def take_bedrock_tools(record: Fields, state: Account) -> list[Any]:
+def take_bedrock_tools(record: Fields, state: ReadState) -> list[Any]:
     """Takes the tools from Bedrock's toolConfig. Gemini's lists none, and is left alone."""
     value = record.get("toolconfig")
     if not isinstance(value, dict) or "tools" not in value:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune.data.fields import CALL, MASKS, MEDIA, PART, Account
+from finetune.data.fields import CALL, MASKS, MEDIA, PART, ReadState
 from finetune.data.values import (
     Fields,
     as_flag,
@@ -75,7 +75,7 @@ def drop_masks(part: Fields) -> None:
             del part[name]
 
 
-def text_in(value: Any, what: str, state: Account, is_context: bool = True) -> str:
+def text_in(value: Any, what: str, state: ReadState, is_context: bool = True) -> str:
     """Returns a text, or the text parts of a list as one. Context is text that is not trained."""
     if not isinstance(value, list):
         return text_of(value, what)
@@ -101,7 +101,7 @@ def _is_media_part(value: Any) -> bool:
     return not value.keys().isdisjoint({value["type"], "source", "data", "image_url"})
 
 
-def result_text(value: Any, what: str, state: Account) -> str:
+def result_text(value: Any, what: str, state: ReadState) -> str:
     """Returns a tool's result as text, writing any other value as JSON."""
     if isinstance(value, list):
         if value and all(map(_is_text_part, value)):
@@ -113,7 +113,7 @@ def result_text(value: Any, what: str, state: Account) -> str:
     return json_text(without_null_padding(value, state), what)
 
 
-def without_null_padding(value: Any, state: Account) -> Any:
+def without_null_padding(value: Any, state: ReadState) -> Any:
     if not state.nulls_are_padding:
         return value
     cleaned = without_nulls(value)
@@ -122,7 +122,7 @@ def without_null_padding(value: Any, state: Account) -> Any:
     return cleaned
 
 
-def _take_arguments(function: Fields, name: str, state: Account) -> dict[str, Any]:
+def _take_arguments(function: Fields, name: str, state: ReadState) -> dict[str, Any]:
     keys = [key for key in _ARGUMENTS if key in function]
     if not keys:
         unknown = function.keys() - _OTHER_CALL_FIELDS
@@ -143,7 +143,7 @@ def _take_arguments(function: Fields, name: str, state: Account) -> dict[str, An
     return arguments
 
 
-def take_call(function: Fields, call_id: Any, state: Account) -> Call:
+def take_call(function: Fields, call_id: Any, state: ReadState) -> Call:
     """Takes a call's name and arguments from its function's fields."""
     name = function.pop("name", None)
     if not isinstance(name, str) or not name.strip():
@@ -155,7 +155,7 @@ def take_call(function: Fields, call_id: Any, state: Account) -> Call:
     return Call(name.strip(), arguments, "" if id_text == "null" else id_text)
 
 
-def call_of(value: Any, state: Account) -> Call:
+def call_of(value: Any, state: ReadState) -> Call:
     fields = fields_of(value, "a tool call")
     fields.pop("type", None)
     fields.pop("index", None)  # its place in the list
@@ -171,7 +171,7 @@ def call_of(value: Any, state: Account) -> Call:
     return call
 
 
-def calls_in(value: Any, state: Account) -> list[Call]:
+def calls_in(value: Any, state: ReadState) -> list[Call]:
     """Reads calls, which ShareGPT and Glaive write as text, Glaive with single-quoted arguments."""
     if isinstance(value, str) and (quoted := _QUOTED_ARGUMENTS.fullmatch(value.strip())):
         opening, arguments = quoted.groups()

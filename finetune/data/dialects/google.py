@@ -3,7 +3,7 @@
 from typing import Any
 
 from finetune.data.dialects.content import TurnContent, call_of, result_text, text_in
-from finetune.data.fields import MESSAGE, PART, SYSTEM, Account
+from finetune.data.fields import MESSAGE, PART, SYSTEM, ReadState
 from finetune.data.values import Fields, fields_of, list_of, text_of
 from finetune.tokenizer.conversation import Message
 
@@ -11,11 +11,11 @@ _DECLARATIONS = ("functiondeclarations", "function_declarations")
 _GEMINI_TYPES = ("OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "NULL")
 
 
-def _gemini_call(value: Any, content: TurnContent, state: Account) -> None:
+def _gemini_call(value: Any, content: TurnContent, state: ReadState) -> None:
     content.calls.append(call_of(value, state))
 
 
-def _gemini_result(value: Any, what: str, state: Account) -> Message:
+def _gemini_result(value: Any, what: str, state: ReadState) -> Message:
     response = fields_of(value, f"a result in {what}")
     text = result_text(response.pop("response", None), what, state)
     name = text_of(response.take("name"), "a result's name")
@@ -24,7 +24,7 @@ def _gemini_result(value: Any, what: str, state: Account) -> Message:
     return Message("tool", text, call_id=call_id, name=name)
 
 
-def _gemini_response(value: Any, content: TurnContent, state: Account) -> None:
+def _gemini_response(value: Any, content: TurnContent, state: ReadState) -> None:
     content.results.append(_gemini_result(value, content.what, state))
 
 
@@ -40,12 +40,12 @@ def _from_gemini_schema(schema: Any) -> Any:
     return converted
 
 
-def _gemini_declarations(tool: Fields, state: Account) -> list[Fields]:
+def _gemini_declarations(tool: Fields, state: ReadState) -> list[Fields]:
     declared = list_of(tool.take(*_DECLARATIONS), "functionDeclarations")
     return [fields_of(_from_gemini_schema(function), "a tool's function") for function in declared]
 
 
-def gemini_system_text(value: Any, state: Account) -> str:
+def gemini_system_text(value: Any, state: ReadState) -> str:
     """Returns the text of a system instruction, which Gemini writes as a turn."""
     turn = fields_of(value, "the system prompt")
     turn.pop("role", None)
@@ -54,7 +54,7 @@ def gemini_system_text(value: Any, state: Account) -> str:
     return text
 
 
-def take_gemma_results(fields: Fields, what: str, state: Account) -> list[Message]:
+def take_gemma_results(fields: Fields, what: str, state: ReadState) -> list[Message]:
     """Takes a turn's `tool_responses`, each with a name and a response as in Gemini's form."""
     if state.ignores(MESSAGE, "tool_responses"):
         return []

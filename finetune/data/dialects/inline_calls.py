@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from finetune.data.dialects.content import calls_in
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.values import Fields, list_of, parse_cell
-from finetune.tokenizer.conversation import Message, RecordError, thought_and_answer
+from finetune.tokenizer.conversation import Message, RecordError, reasoning_and_answer
 
 _GLAIVE_SPEAKER = re.compile(r"(?:^|\n\s*)(USER|ASSISTANT|FUNCTION RESPONSE): ?")
 _BETWEEN_FUNCTIONS = re.compile(r"\}\s*\n\s*\{")
@@ -74,7 +74,7 @@ def _makes_hermes_calls(message: Message, following: Message | None, has_tools: 
     return following.role == "tool" or (has_tools and _is_hermes_result(following))
 
 
-def _read_hermes_calls(message: Message, state: Account) -> None:
+def _read_hermes_calls(message: Message, state: ReadState) -> None:
     typed = replace(message, calls=[])
     said, opening, rest = message.content.partition(_HERMES_CALL)
     for text in _tagged(opening + rest, "tool_call"):
@@ -84,7 +84,7 @@ def _read_hermes_calls(message: Message, state: Account) -> None:
         message.typed = typed
 
 
-def read_hermes_tags(messages: list[Message], has_tools: bool, state: Account) -> list[Message]:
+def read_hermes_tags(messages: list[Message], has_tools: bool, state: ReadState) -> list[Message]:
     """Returns the messages with <tool_call> and <tool_response> tags read as calls and results."""
     read = []
     follows_calls = False
@@ -126,13 +126,13 @@ def normalize_xlam_answers(record: Fields) -> None:
         record["answer"] = record.pop("answers")
 
 
-def read_xlam_calls(messages: list[Message], tools: list[dict[str, Any]], state: Account) -> None:
+def read_xlam_calls(messages: list[Message], tools: list[dict[str, Any]], state: ReadState) -> None:
     """Reads bare JSON as calls if a tool's turn follows, or if it is last and names a tool."""
     listed = {tool["function"]["name"] for tool in tools}
     for message, following in zip(messages, [*messages[1:], None], strict=False):
         if message.role != "assistant" or message.calls or (following and following.role != "tool"):
             continue
-        _, text = thought_and_answer(message.content)
+        _, text = reasoning_and_answer(message.content)
         names = names_called(text)
         if names and (following or not listed.isdisjoint(names)):
             message.typed = replace(message, calls=[])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from finetune.data.dialects.content import text_in
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.values import Fields, clean_name, list_of
 
 _RESPONSES_ROLES = {
@@ -31,7 +31,7 @@ def normalize_responses_request(record: Fields) -> None:
         record["system"] = record.pop("instructions")
 
 
-def _responses_reasoning(item: Fields, state: Account) -> str:
+def _responses_reasoning(item: Fields, state: ReadState) -> str:
     """Takes a reasoning item's text where it has one, and otherwise its summary."""
     item.pop("encrypted_content", None)  # Only OpenAI's servers can read it.
     summary = item.take("summary")
@@ -40,7 +40,7 @@ def _responses_reasoning(item: Fields, state: Account) -> str:
     return "\n\n".join(text_in([part], "a reasoning item", state, False) for part in listed)
 
 
-def normalize_responses_item(item: Fields, state: Account) -> bool:
+def normalize_responses_item(item: Fields, state: ReadState) -> bool:
     """Rewrites an item in place as a standard message. Returns False if it has no content."""
     role = responses_role(item)
     if role is None and item.get("type") != "message":
@@ -60,7 +60,7 @@ def normalize_responses_item(item: Fields, state: Account) -> bool:
 
 
 def take_harmony_channel(
-    fields: Fields, role: str, value: Any, what: str, state: Account
+    fields: Fields, role: str, value: Any, what: str, state: ReadState
 ) -> tuple[str, Any]:
     """Takes a message's channel, and returns its role and its content in the standard form."""
     channel = clean_name(str(fields.get("channel")))

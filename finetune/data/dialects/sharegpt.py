@@ -1,7 +1,7 @@
 """Reads ShareGPT's rows of calls and results, and LLaMA-Factory's content parts."""
 
 from finetune.data.dialects.content import TurnContent, calls_in
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.values import Fields, json_text, list_of, parse_cell, text_of
 from finetune.tokenizer.conversation import Message, RecordError
 
@@ -47,13 +47,13 @@ def split_observations(messages: list[Message]) -> list[Message]:
     return split
 
 
-def _llama_factory_tool_call(part: Fields, content: TurnContent, state: Account) -> None:
+def _llama_factory_tool_call(part: Fields, content: TurnContent, state: ReadState) -> None:
     if not part.has("value"):
         raise RecordError(f"{content.what} has a tool_call part without a value")
     content.calls += calls_in(part.take("value"), state)
 
 
-def _llama_factory_tools(part: Fields, content: TurnContent, state: Account) -> None:
+def _llama_factory_tools(part: Fields, content: TurnContent, state: ReadState) -> None:
     content.tools += list_of(part.take("value"), "tools")
 
 

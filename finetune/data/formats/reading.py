@@ -67,13 +67,13 @@ def read_file(
         raise BadData(f"{path} is cut off or damaged ({brief(error)}). Copy it again.") from error
 
 
-def say_nothing(remark: str) -> None:
+def ignore_remark(remark: str) -> None:
     """Drops a remark, for a caller whose files are also tokenized, which reports the remarks."""
 
 
 def count_records(path: DataFile) -> int:
     """Returns the number of a file's records, including the bad ones."""
-    return sum(1 for _ in read_file(path, remark=say_nothing))
+    return sum(1 for _ in read_file(path, remark=ignore_remark))
 
 
 def decoded(raw: Raw) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from finetune.config.values import as_switch
 from finetune.data.dialects import anthropic, google, inline_calls, openai, sharegpt
 from finetune.data.dialects.content import text_in
-from finetune.data.fields import MESSAGE, RECORD, Account, LeftOut, Unwanted
+from finetune.data.fields import MESSAGE, RECORD, FilteredOut, LeftOut, ReadState
 from finetune.data.records import prompt_completion
 from finetune.data.records.messages import (
     REASONING,
@@ -26,7 +26,7 @@ from finetune.tokenizer.conversation import (
     Message,
     RecordError,
     checked,
-    thought_and_answer,
+    reasoning_and_answer,
 )
 
 _GENERIC_REASONING = "reasoning"
@@ -61,7 +61,7 @@ def names_a_form(names: set[str], columns: dict[str, str]) -> bool:
     return bool(names & {*TURNS, *_TEXTS, "chat"}) or prompt_completion.has_standard_names(names)
 
 
-def read_record(raw: Any, state: Account) -> Conversation | str:
+def read_record(raw: Any, state: ReadState) -> Conversation | str:
     """Returns a decoded record's conversation, or its plain text. Raises RecordError if bad."""
     if isinstance(raw, list) and messages_in(raw, "the record", state.columns):
         raw = {"messages": raw}
@@ -78,7 +78,7 @@ def read_record(raw: Any, state: Account) -> Conversation | str:
     if state.is_of_an_earlier_run and not state.asks:  # A false label then left a record out.
         for name in ("label", "kto_tag"):
             if name not in state.ignored and as_flag(fields.get(name)) is False:
-                raise Unwanted(f"its {name} is false")
+                raise FilteredOut(f"its {name} is false")
     conversation = _conversation(turns, fields, state)
 
     only_last = "only_last" in fields and as_flag(fields.take("only_last") or 0)
@@ -97,7 +97,7 @@ def read_record(raw: Any, state: Account) -> Conversation | str:
     return conversation
 
 
-def _rename_columns(fields: Fields, state: Account) -> None:
+def _rename_columns(fields: Fields, state: ReadState) -> None:
     """Gives our names to the fields in data.columns, and sets aside those that they outrank."""
     renamed = {}
     used = set()
@@ -119,14 +119,14 @@ def _rename_columns(fields: Fields, state: Account) -> None:
     fields.update(renamed)
 
 
-def _restore_columns(fields: Fields, state: Account) -> None:
+def _restore_columns(fields: Fields, state: ReadState) -> None:
     """Undoes `_rename_columns`, so that an unused field is reported under the user's name."""
     for ours, theirs in state.columns.items():
         if ours in fields and clean_name(theirs) in map(clean_name, fields.written):
             fields[clean_name(theirs)] = fields.pop(ours)
 
 
-def _take_turns(fields: Fields, state: Account) -> Turns | None:
+def _take_turns(fields: Fields, state: ReadState) -> Turns | None:
     """Takes the record's turns in whichever form it has them, or returns None if it has none."""
     if (written := fields.take(*TURNS)) is not None:
         turns = turns_of(written, state)
@@ -148,7 +148,7 @@ def _take_turns(fields: Fields, state: Account) -> Turns | None:
     return None
 
 
-def _glaive_turns(fields: Fields, state: Account) -> Turns:
+def _glaive_turns(fields: Fields, state: ReadState) -> Turns:
     turns = turns_of(inline_calls.glaive_turns(fields.pop("chat")), state)
     system = _take_system_prompt(fields, state).removeprefix("SYSTEM:").strip()
     fields["system"], functions = inline_calls.split_glaive_functions(system)
@@ -156,14 +156,14 @@ def _glaive_turns(fields: Fields, state: Account) -> Turns:
     return turns
 
 
-def _take_system_prompt(fields: Fields, state: Account) -> str:
+def _take_system_prompt(fields: Fields, state: ReadState) -> str:
     value = fields.take(*_SYSTEMS)
     if isinstance(value, dict):
         return google.gemini_system_text(value, state)
     return text_in(value, "the system prompt", state)
 
 
-def _take_tools(turns: Turns, fields: Fields, state: Account) -> list[Any]:
+def _take_tools(turns: Turns, fields: Fields, state: ReadState) -> list[Any]:
     """Takes the tools from the first place that has any. Others are left, to be reported."""
     if isinstance(fields.get("function_description"), str):
         _, functions = inline_calls.split_glaive_functions(fields.pop("function_description"))
@@ -177,7 +177,7 @@ def _take_tools(turns: Turns, fields: Fields, state: Account) -> list[Any]:
     return listed + [tool for tool in turns.tools if tool not in listed]
 
 
-def _conversation(turns: Turns, fields: Fields, state: Account) -> Conversation:
+def _conversation(turns: Turns, fields: Fields, state: ReadState) -> Conversation:
     messages = turns.messages
     tools = []
     if fields or turns.tools:
@@ -211,7 +211,7 @@ def _is_reasoning_text(value: Any) -> bool:
 def _has_reasoning(message: Message) -> bool:
     if message.reasoning or CLOSE in message.content:
         return True
-    return bool(thought_and_answer(message.content)[0])
+    return bool(reasoning_and_answer(message.content)[0])
 
 
 def _reasoning_field(messages: list[Message], fields: Fields) -> str:
@@ -243,7 +243,7 @@ def _merge_reasoning_rows(messages: list[Message]) -> list[Message]:
     return merged
 
 
-def _read_reasoning(messages: list[Message], fields: Fields, state: Account) -> list[Message]:
+def _read_reasoning(messages: list[Message], fields: Fields, state: ReadState) -> list[Message]:
     """Gives the record's reasoning field to its last answer, and drops any ignored reasoning."""
     names = (_reasoning_field(messages, fields), _MESSAGE_REASONING)
     is_ignored = not state.ignored.isdisjoint(names)
@@ -253,21 +253,21 @@ def _read_reasoning(messages: list[Message], fields: Fields, state: Account) -> 
         if name in state.ignored or not _is_reasoning_text(fields.get(name)):
             continue
         last = answers[-1]
-        existing = last.reasoning or thought_and_answer(last.content)[0]
+        existing = last.reasoning or reasoning_and_answer(last.content)[0]
         if is_ignored or fields[name].strip() == existing.strip():
             del fields[name]
         elif not _has_reasoning(last):
             last.reasoning = fields.pop(name)
     for answer in answers:
         if is_ignored:
-            _, answer.content = thought_and_answer(answer.content)
+            _, answer.content = reasoning_and_answer(answer.content)
         # An agent's log copies the start of what the model said into a field named `thought`.
         if is_ignored or answer.content.lstrip().startswith(answer.reasoning.strip()):
             answer.reasoning = ""
     return messages
 
 
-def _take_template_kwargs(fields: Fields, state: Account) -> dict[str, Any]:
+def _take_template_kwargs(fields: Fields, state: ReadState) -> dict[str, Any]:
     value = None if _KWARGS in state.ignored else fields.take(_KWARGS)
     if isinstance(value, str):
         value = parse_cell(value, _KWARGS) if value.strip() else None
@@ -283,7 +283,7 @@ def _take_template_kwargs(fields: Fields, state: Account) -> dict[str, Any]:
     return kwargs
 
 
-def _plain_text(fields: Fields, state: Account) -> str:
+def _plain_text(fields: Fields, state: ReadState) -> str:
     if fields.keys().isdisjoint(_TEXTS):
         if prompt_completion.has_standard_names(map(clean_name, fields.written)):
             raise RecordError("the prompt or the completion is empty")

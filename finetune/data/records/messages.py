@@ -15,7 +15,7 @@ from finetune.data.dialects.content import (
     text_in,
     type_of,
 )
-from finetune.data.fields import FUNCTION, MASKS, MESSAGE, PART, RECORD, TOOL, Account
+from finetune.data.fields import FUNCTION, MASKS, MESSAGE, PART, RECORD, TOOL, ReadState
 from finetune.data.values import (
     EMPTY,
     Fields,
@@ -114,7 +114,7 @@ def _is_plain(raw: Any) -> bool:
     return raw.get("role") in _PLAIN_ROLES and isinstance(raw.get("content"), str)
 
 
-def turns_of(value: Any, state: Account) -> Turns:
+def turns_of(value: Any, state: ReadState) -> Turns:
     """Reads a list of messages in any dialect, with any tools that they define."""
     written = list_of(value, "the list of messages")
     state.nulls_are_padding |= turns_are_null_padded(written)
@@ -132,7 +132,7 @@ def turns_of(value: Any, state: Account) -> Turns:
     return turns
 
 
-def _add_turn(turns: Turns, fields: Fields, what: str, state: Account) -> None:
+def _add_turn(turns: Turns, fields: Fields, what: str, state: ReadState) -> None:
     role = _take_role(fields, what, state.columns)
     has_parts = "parts" in fields and not fields.has(*_CONTENTS)
     value = _take_content(fields, state.columns)
@@ -191,7 +191,7 @@ def _take_content(fields: Fields, columns: dict[str, str]) -> Any:
     return value
 
 
-def _take_reasoning(fields: Fields, what: str, state: Account) -> str:
+def _take_reasoning(fields: Fields, what: str, state: ReadState) -> str:
     # Ignoring `reasoning` itself covers every alias, once the whole record has been read.
     ignored = state.ignored - {"reasoning"}
     names = [name for name in REASONING if ignored.isdisjoint((name, MESSAGE + name))]
@@ -208,7 +208,7 @@ def _tool_result(fields: Fields, text: str, what: str) -> Message:
 
 
 def _add_context(
-    turns: Turns, role: str, fields: Fields, value: Any, what: str, state: Account
+    turns: Turns, role: str, fields: Fields, value: Any, what: str, state: ReadState
 ) -> None:
     """Adds a turn that is not the assistant's, with any results that a dialect puts in it."""
     content = _content_of(value, what, is_context=True, state=state)
@@ -224,7 +224,7 @@ def _add_context(
         turns.messages.append(Message(role, content.text))
 
 
-def _answer(fields: Fields, value: Any, what: str, trained: bool, state: Account) -> Message:
+def _answer(fields: Fields, value: Any, what: str, trained: bool, state: ReadState) -> Message:
     content = _content_of(value, what, is_context=not trained, state=state)
     if content.results or content.tools:
         raise RecordError(
@@ -252,7 +252,7 @@ def _holds_results(value: Any) -> bool:
     return value[0].get("type") == "tool_result" or not names.isdisjoint(_RESULT_FIELDS)
 
 
-def _read_part(part: Fields, content: TurnContent, state: Account) -> None:
+def _read_part(part: Fields, content: TurnContent, state: ReadState) -> None:
     if read_typed := _READERS_BY_TYPE.get(type_of(part)):
         del part["type"]
         read_typed(part, content, state)
@@ -269,7 +269,7 @@ def _read_part(part: Fields, content: TurnContent, state: Account) -> None:
         content.text += take_text(part, content.what)
 
 
-def _content_of(value: Any, what: str, is_context: bool, state: Account) -> TurnContent:
+def _content_of(value: Any, what: str, is_context: bool, state: ReadState) -> TurnContent:
     if not isinstance(value, list):
         return TurnContent(what, text_of(value, what))
     content = TurnContent(what)
@@ -281,7 +281,7 @@ def _content_of(value: Any, what: str, is_context: bool, state: Account) -> Turn
     return content
 
 
-def take_mask(fields: Fields, scope: str, what: str, state: Account) -> bool | None:
+def take_mask(fields: Fields, scope: str, what: str, state: ReadState) -> bool | None:
     """Takes the loss-mask flags, and returns whether they say to train, or None without any."""
     flags = set()
     for name in [name for name in fields if name in MASKS]:
@@ -302,13 +302,13 @@ def take_mask(fields: Fields, scope: str, what: str, state: Account) -> bool | N
     return all(flags) if flags else None
 
 
-def tools_of(values: list[Any], state: Account) -> list[dict[str, Any]]:
+def tools_of(values: list[Any], state: ReadState) -> list[dict[str, Any]]:
     """Returns the tools in OpenAI's form, whichever dialect they are written in."""
     functions = (function for value in values for function in _functions_in(value, state))
     return [_definition(function, state) for function in functions]
 
 
-def _openai_functions(tool: Fields, state: Account) -> list[Fields]:
+def _openai_functions(tool: Fields, state: ReadState) -> list[Fields]:
     tool.pop("type", None)
     return [fields_of(tool.pop("function"), "a tool's function")]
 
@@ -317,7 +317,7 @@ def _openai_functions(tool: Fields, state: Account) -> list[Fields]:
 _WRAPPERS = {"function": _openai_functions, **anthropic.BEDROCK_TOOLS, **google.GEMINI_TOOLS}
 
 
-def _functions_in(value: Any, state: Account) -> list[Fields]:
+def _functions_in(value: Any, state: ReadState) -> list[Fields]:
     tool = fields_of(value, "a tool")
     for name, take_functions in _WRAPPERS.items():
         if name in tool:
@@ -327,7 +327,7 @@ def _functions_in(value: Any, state: Account) -> list[Fields]:
     return [tool]
 
 
-def _definition(fields: Fields, state: Account) -> dict[str, Any]:
+def _definition(fields: Fields, state: ReadState) -> dict[str, Any]:
     function = {}
     for key, item in fields.items():
         if key in _SCHEMAS:

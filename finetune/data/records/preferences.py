@@ -7,7 +7,7 @@ from itertools import chain
 from os.path import commonprefix
 from typing import Any
 
-from finetune.data.fields import RECORD, Account
+from finetune.data.fields import RECORD, ReadState
 from finetune.data.records import prompt_completion
 from finetune.data.records.forms import read_record
 from finetune.data.records.messages import messages_in, role_in
@@ -38,7 +38,7 @@ def is_preference(raw: Any, columns: dict[str, str]) -> bool:
         return False
 
 
-def read_preference(raw: Any, state: Account) -> Preference:
+def read_preference(raw: Any, state: ReadState) -> Preference:
     fields = fields_of(raw, "the record")
     answers = _take_answers(fields, state)
     request = fields.get("input")
@@ -73,7 +73,7 @@ def read_preference(raw: Any, state: Account) -> Preference:
     return _of_conversations(fields, [{"completion": answer} for answer in answers], state)
 
 
-def _take_implicit_chosen(fields: Fields, rejected: Any, state: Account) -> Any:
+def _take_implicit_chosen(fields: Fields, rejected: Any, state: ReadState) -> Any:
     """Takes the record's usual answer as the chosen one, where only the rejected one is named.
 
     As in ms-swift, the rejected answer replaces what follows the last user's or tool's turn.
@@ -94,7 +94,7 @@ def _take_implicit_chosen(fields: Fields, rejected: Any, state: Account) -> Any:
     return None
 
 
-def _take_answers(fields: Fields, state: Account) -> list[Any]:
+def _take_answers(fields: Fields, state: ReadState) -> list[Any]:
     """Takes the chosen and the rejected answer, under the names that fit the record best."""
     columns = state.columns
     layouts = [
@@ -119,19 +119,19 @@ def _take_answers(fields: Fields, state: Account) -> list[Any]:
     return answers
 
 
-def _prompt_names(state: Account) -> list[str]:
+def _prompt_names(state: ReadState) -> list[str]:
     given = [state.columns[ours] for ours in ("prompt", "messages") if ours in state.columns]
     return [*map(clean_name, given), *prompt_completion.ALL_PROMPTS, *TURNS]
 
 
-def _full_conversation(answer: Any, state: Account) -> list[Any] | None:
+def _full_conversation(answer: Any, state: ReadState) -> list[Any] | None:
     turns = messages_in(answer, "an answer", state.columns)
     if turns and role_in(turns[0], state.columns) in ("system", "user"):
         return turns
     return None
 
 
-def _full_record(answer: Any, state: Account) -> dict[str, Any] | None:
+def _full_record(answer: Any, state: ReadState) -> dict[str, Any] | None:
     """Returns a side as a record, if it holds its prompt: as messages, or a record with tools."""
     if turns := _full_conversation(answer, state):
         return {"messages": turns}
@@ -153,7 +153,9 @@ def _hh_transcript(text: str) -> list[Any] | None:
     return [{"role": speaker.lower(), "content": words.strip()} for speaker, words in said]
 
 
-def _read_sides(fields: Fields, sides: list[dict[str, Any]], state: Account) -> list[Conversation]:
+def _read_sides(
+    fields: Fields, sides: list[dict[str, Any]], state: ReadState
+) -> list[Conversation]:
     shared = {fields.as_written(name): value for name, value in fields.items()}
     conversations = []
     for name, side in zip(SIDES, sides, strict=True):
@@ -193,7 +195,7 @@ def _mask_shared_prompt(chosen: Conversation, rejected: Conversation) -> None:
         message.trained = False
 
 
-def _without_a_prompt(fields: Fields, answers: list[Any], state: Account) -> Preference:
+def _without_a_prompt(fields: Fields, answers: list[Any], state: ReadState) -> Preference:
     """Reads a pair whose two texts each include the prompt."""
     if not all(isinstance(answer, str) for answer in answers) or not commonprefix(answers).strip():
         raise RecordError(
@@ -214,7 +216,7 @@ def _without_a_prompt(fields: Fields, answers: list[Any], state: Account) -> Pre
     return replace(_of_conversations(fields, sides, state), texts=texts)
 
 
-def _of_conversations(fields: Fields, sides: list[dict[str, Any]], state: Account) -> Preference:
+def _of_conversations(fields: Fields, sides: list[dict[str, Any]], state: ReadState) -> Preference:
     chosen, rejected = _read_sides(fields, sides, state)
     _mask_shared_prompt(chosen, rejected)
     return Preference(conversations=(chosen, rejected))

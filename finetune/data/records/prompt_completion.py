@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune.data.dialects import inline_calls
 from finetune.data.dialects.content import text_in
-from finetune.data.fields import Account
+from finetune.data.fields import ReadState
 from finetune.data.records.messages import Turns, messages_in, role_in, turns_of
 from finetune.data.values import Fields, clean_name, json_text, list_of, without_nulls
 from finetune.tokenizer.conversation import Message, RecordError, ignoring
@@ -80,7 +80,7 @@ def compared_fields(fields: Fields, columns: dict[str, str]) -> list[str]:
     return [name for name in fields if name in _LONE_REJECTED and fields.has(name)]
 
 
-def refuse_preferences(fields: Fields, state: Account) -> None:
+def refuse_preferences(fields: Fields, state: ReadState) -> None:
     """Refuses a preference pair: SFT would use one side, and only the user can say which."""
     names = compared_fields(fields, state.columns)
     if not names or names[-1] in state.ignored:
@@ -119,7 +119,7 @@ def _is_structured(answer: Any) -> bool:
     return isinstance(answer, dict) and answer.keys().isdisjoint(_MESSAGE_FIELDS)
 
 
-def take_answer(fields: Fields, state: Account) -> list[Message]:
+def take_answer(fields: Fields, state: ReadState) -> list[Message]:
     answer = _take_first(fields, ANSWERS, OTHER_ANSWERS)
     turns = messages_in(answer, "the completion", state.columns)
     # A text that holds a whole conversation is what the model should write.
@@ -133,7 +133,7 @@ def take_answer(fields: Fields, state: Account) -> list[Message]:
     return [Message("assistant", text, trained=True)]
 
 
-def take_turns(fields: Fields, state: Account) -> Turns:
+def take_turns(fields: Fields, state: ReadState) -> Turns:
     """Takes a prompt-completion record's history, prompt and completion, as turns."""
     if fields.keys().isdisjoint(ALL_ANSWERS) and not state.asks:
         raise RecordError(
@@ -155,7 +155,7 @@ def take_turns(fields: Fields, state: Account) -> Turns:
     return turns._replace(is_prompt_completion=True)
 
 
-def _history(value: Any, state: Account) -> Turns:
+def _history(value: Any, state: ReadState) -> Turns:
     if written := messages_in(value, "history", state.columns):
         return turns_of(written, state)
     messages = []

@@ -31,7 +31,7 @@ from finetune.errors import (
     note,
 )
 from finetune.io.files import file_digest, read_json, write_json
-from finetune.io.hub_errors import LOG_IN, causes, hub_message, naming_a_full_cache
+from finetune.io.hub_errors import LOG_IN, causes, download_error, naming_a_full_cache
 from finetune.io.stores import without_credentials
 
 PREFIX = "hf:"
@@ -154,7 +154,7 @@ def _user_error(dataset: str, revision: str | None, key: str, error: Exception) 
                 f"on the Hugging Face hub. Check the spelling; for a private one, {LOG_IN}."
             )
         if isinstance(cause, errors.HfHubHTTPError):
-            return Unavailable(f"{key}: {hub_message(dataset, revision, cause)}")
+            return Unavailable(f"{key}: {download_error(dataset, revision, cause)}")
     *_, first_cause = causes(error)
     return Unavailable(
         f"{key}: {dataset} is not a local path, and could not be downloaded from the Hugging Face "

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from finetune.config.sections import TEMPLATES, DataConfig
 from finetune.data import cache_folder
 from finetune.data.copies import DataFile
-from finetune.data.fields import Account, Unwanted
+from finetune.data.fields import FilteredOut, ReadState
 from finetune.data.formats.reading import decoded, read_file
 from finetune.data.formats.rows import DOCUMENTS, FileOptions, Raw, Remark, Rows, suffix_of
 from finetune.data.records.forms import read_record
@@ -149,7 +149,7 @@ class MappedFile:
             if kind == _RECORD:
                 yield line, text
             elif kind != _ORIGINAL:
-                yield line, (RecordError if kind == _BAD else Unwanted)(text)
+                yield line, (RecordError if kind == _BAD else FilteredOut)(text)
 
     def originals(self) -> Iterator[Any]:
         """Yields, for each of `rows`, the record that the function got, if those were kept."""
@@ -297,9 +297,9 @@ class RecordMapping:
             return _lines_of(read_file(path, self.file_options, remark))
         return read_file(path, self.file_options, remark, text_limit)
 
-    def new_account(self) -> Account:
+    def new_read_state(self) -> ReadState:
         columns = {ours: name for ours, name in self.all_columns.items() if ours != "keep"}
-        return Account(
+        return ReadState(
             columns | {key: f"data.{key}" for key in self.templates},
             self.ignored,
             asks=self.asks,
@@ -307,7 +307,7 @@ class RecordMapping:
             is_of_an_earlier_run=self.is_of_an_earlier_run,
         )
 
-    def read(self, record: Any, state: Account) -> Content:
+    def read(self, record: Any, state: ReadState) -> Content:
         """Returns what a decoded record holds. `state` learns which fields were not used."""
         if self.templates or self.ignored or "keep" in self.columns:
             record = self._apply_templates(record, state)
@@ -315,7 +315,7 @@ class RecordMapping:
             return read_preference(record, state)
         return read_record(record, state)
 
-    def _apply_templates(self, record: Any, state: Account) -> dict[str, Any]:
+    def _apply_templates(self, record: Any, state: ReadState) -> dict[str, Any]:
         """Returns the record with its templates' texts in place of the columns that they took."""
         if isinstance(record, list):
             record = {"messages": record}
@@ -347,7 +347,7 @@ class RecordMapping:
         value = fields.get(clean_name(name), "")
         is_kept = as_approval(value)
         if is_kept is False:
-            raise Unwanted(f"its {name} is false")
+            raise FilteredOut(f"its {name} is false")
         if is_kept is None and str(value).strip():
             raise RecordError(
                 f"{brief(name, 60)} is neither true nor false, as data.columns.keep needs. "

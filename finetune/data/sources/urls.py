@@ -184,7 +184,7 @@ def is_url(text: str) -> bool:
     return bool(_URL.match(text))
 
 
-def lend_credentials(urls: list[str]) -> None:
+def export_signed_urls(urls: list[str]) -> None:
     """Passes signed URLs, which a config leaves out, to this process and the ranks it starts."""
     names = set(map(without_credentials, urls))
     others = [url for url in _signed_urls() if without_credentials(url) not in names]

@@ -20,6 +20,7 @@ from tests.autoconfig.importers.originals import (
     write_original,
 )
 from tests.support import tiny
+from tests.support.records import ids_and_masks
 
 pytestmark = pytest.mark.usefixtures("originals_folder")
 
@@ -51,7 +52,7 @@ def base_model(zoo, tmp_path):
 def samples_of(original, model, *flags):
     config = converted(original, "--model", model, "--seq_len", 400, *flags)
     data = Dataset.prepare(config, open_codec(locate(str(model))))
-    return [sample for part in data.train for sample in part.samples()]
+    return [sample for part in data.train for sample in ids_and_masks(part.samples())]
 
 
 def trained(original, model, *flags):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from model.kernels.compiling import unaliased
 from model.kernels.cpu import operators as cpu_ops
-from model.kernels.experts import grouped_matmul
+from model.kernels.grouped_matmul import grouped_matmul
 from model.kernels.matmul import matmul, matmul_with_update, opaque_linear
 from model.layers.quantize import E4M3_LARGEST, Weight, dense
 
@@ -138,7 +138,7 @@ class _FrozenGroupedMatmul(torch.autograd.Function):
         return grouped_matmul(grad, matrices.mT, ends), None, None, None, None
 
 
-def frozen_product(x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
+def frozen_matmul(x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
     """Returns x W^T: (tokens, in) -> (tokens, out). `in_fp8` says the device has FP8 matmuls."""
     if in_fp8 and _suits_fp8(x, weight):
         return _Fp8Matmul.apply(x, weight.values, weight.scales)
@@ -148,7 +148,7 @@ def frozen_product(x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
 def lora_matmul(x: Tensor, weight: Weight, a: Tensor, b: Tensor, in_fp8: bool = False) -> Tensor:
     """Returns x W^T + x A^T B^T. `a` and `b` have the dtype of `x`, and `b` has the scaling."""
     if in_fp8 and _suits_fp8(x, weight):
-        return frozen_product(x, weight, in_fp8) + opaque_linear(opaque_linear(x, a), b)
+        return frozen_matmul(x, weight, in_fp8) + opaque_linear(opaque_linear(x, a), b)
     return _LoraMatmul.apply(x, a, b, weight.values, weight.scales, weight.kind)
 
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch.torch_version import TorchVersion
@@ -11,8 +10,9 @@ from torch.torch_version import TorchVersion
 from finetune.backends.runtime import Backend
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
+from finetune.engine.loading import suits_nf4
 from finetune.errors import UserError, brief, nearest
-from finetune.parallel.layout import AXES, Layout
+from finetune.parallel.layout import AXES, MODEL_AXES, Layout
 from model.backbone import Backbone
 from model.blueprint import Blueprint
 from model.layers.quantize import NF4_BLOCK
@@ -27,7 +27,7 @@ def refuse_what_cannot_run(
 ) -> None:
     if refusal := _missing_on_device(config, layout, backend):
         raise UserError(refusal)
-    if not backend.has_fsdp and not backbone.blocks_are_apart:
+    if not backend.has_fsdp and not backbone.blocks_are_independent:
         raise UserError(
             f"device: {backend.name} can't train this model, whose blocks share tensors that its "
             "activation checkpointing would give no gradient. Use device: neuron."
@@ -57,10 +57,8 @@ def working_layouts(
 ) -> Iterator[Layout]:
     """Of as many ranks as `layout` has."""
     divisors = [size for size in range(1, layout.world + 1) if layout.world % size == 0]
-    for replicate, tensor, pipeline, context in itertools.product(divisors, repeat=len(AXES)):
-        other = replace(
-            layout, replicate=replicate, tensor=tensor, pipeline=pipeline, context=context
-        )
+    for sizes in itertools.product(divisors, repeat=len(AXES)):
+        other = layout.resized(dict(zip(AXES, sizes, strict=True)))
         if _layout_obstacle(config, other, backbone, backend) is None:
             yield other
 
@@ -155,7 +153,7 @@ def _layout_obstacle(
         return (
             f"the parallel keys multiply to {product}, which does not divide {layout.world} ranks"
         )
-    for axis in ("tensor", "pipeline", "context"):
+    for axis in MODEL_AXES:
         if layout.sizes[axis] > 1 and axis not in backend.axes:
             return f"device: {backend.name} has no parallel.{axis}"
         if layout.sizes[axis] > 1 and axis not in backbone.axes:
@@ -192,14 +190,3 @@ def _feature_obstacle(
     if config.lora.dora and layout.tensor > 1 and not backend.has_fsdp:
         return f"device: {backend.name} has no lora.dora under parallel.tensor"
     return None
-
-
-def suits_nf4(backbone: Backbone, layout: Layout) -> bool:
-    for name in backbone.quantized_weights:
-        weight = backbone.parameters[name]
-        width = weight.shape[1]
-        if weight.split_axis == 1:
-            width //= layout.tensor
-        if width % NF4_BLOCK:
-            return False
-    return True

@@ -17,7 +17,7 @@ class TrainedRows(nn.Module):
         self.weight = nn.Parameter(torch.empty(len(rows), dim))
 
 
-class Table(nn.Module):
+class Embedding(nn.Module):
     """The input embedding, the LM head, or both where they are tied."""
 
     def __init__(self, vocab_size: int, dim: int, tensor_ranks: RankGroup = ALONE) -> None:
@@ -43,5 +43,5 @@ class Table(nn.Module):
         return self.as_head().rows_of(tokens)
 
 
-def tables(network: nn.Module) -> list[Table]:
-    return [module for module in network.modules() if isinstance(module, Table)]
+def embeddings(network: nn.Module) -> list[Embedding]:
+    return [module for module in network.modules() if isinstance(module, Embedding)]

@@ -1,0 +1,75 @@
+"""The objective seam: a loss function, and what it needs of the run around it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from finetune.batching.scheduler import BatchSchedule, Scheduler
+from finetune.config.schema import Config
+from finetune.data.dataset import Dataset
+from finetune.data.packing import Pack
+from finetune.engine.engine import Engine
+from finetune.run.folder import RunFolder
+from finetune.weights.base import BaseModel
+from model.kernels.divergence import Prediction
+from model.loss import Counts, LossFunction
+from model.sample import Sample
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What an objective may use before the first step, and before a checkpoint is restored."""
+
+    engine: Engine
+    data: Dataset
+    scheduler: Scheduler
+    evaluation_scheduler: Scheduler
+    most_keys: int  # that a token attends to
+    steps_done: int
+    folder: RunFolder | None  # on rank 0, unless the run only traces its graphs
+    # Makes the engine the model as the run began, where that is not the base. A collective.
+    load_starting_point: Callable[[], None]
+
+
+class Objective(LossFunction):
+    """What a run minimises. A subclass writes its loss, and overrides the hooks that it needs."""
+
+    name: str  # a run records it, and resumes under no other
+    splits_samples = False  # its loss is a sum over targets, so a sample may span micro-batches
+    is_cross_entropy = False  # so it can be stated in bits per byte
+    # For a config that leaves them out: the most epochs, and what divides the learning rate.
+    most_epochs = 10
+    rate_divisor: tuple[float, str] | None = None  # with the reason for it
+
+    def samples_of(self, packs: list[Pack]) -> list[Sample]:
+        """Returns a sample for each row of the packs, with the groups and values that it reads."""
+        return [sample for pack in packs for sample in pack.samples()]
+
+    def check(self, config: Config, base: BaseModel) -> None:
+        """Refuses a run that it cannot serve, before the data is read. Rank 0 only."""
+
+    def download(self) -> dict[str, Any]:
+        """Fetches any weights of its own, and returns what a resume must keep. Rank 0 only."""
+        return {}
+
+    def start(self, run: RunContext) -> dict[str, float]:
+        """Does its work before the first step, and returns the seconds to log. A collective."""
+        return {}
+
+    def extra_pass(self, schedule: BatchSchedule) -> Iterator[Prediction] | None:
+        """Yields a second model's prediction for each micro-batch, for `Outputs.extra`."""
+        return None
+
+    def derived_metrics(self, eval_loss: float) -> dict[str, float]:
+        """Returns other ways to state an evaluation's loss, by name."""
+        return {}
+
+
+def counts_of(packs: list[Pack]) -> Counts:
+    """Counts what the packs hold, from the token cache's index alone."""
+    return Counts(
+        samples=sum(len(pack.rows) for pack in packs),
+        tokens=sum(pack.tokens for pack in packs),
+        targets=sum(pack.targets for pack in packs),
+        groups=sum(len(pack.records()) for pack in packs if pack.has_groups),
+    )
