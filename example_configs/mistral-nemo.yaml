@@ -1,4 +1,4 @@
-# Mistral Nemo on one 24 GiB card. Needs the nf4 extra. With more memory, remove quantize.
+# QLoRA: Mistral Nemo on one 24 GiB GPU. Needs the nf4 extra. With more memory, remove quantize.
 model_id_or_path: mistralai/Mistral-Nemo-Instruct-2407
 run_dir: runs/mistral-nemo
 

@@ -1,4 +1,4 @@
-# Qwen3.5's language model on two 80 GiB GPUs. For its tuned scan: pip install flash-linear-attention
+# Qwen3.5's language model on two 80 GiB GPUs. For its fast recurrent kernels: pip install flash-linear-attention
 model_id_or_path: Qwen/Qwen3.5-27B
 run_dir: runs/qwen3.5-27b
 

@@ -6,7 +6,7 @@
 #SBATCH --exclusive
 #SBATCH --time=04:00:00
 #SBATCH --requeue
-# Five minutes before the limit, the run finishes its step, saves and exits. Submit it again to go on.
+# Five minutes before the limit, the run finishes its step, saves and exits. Submit it again to resume.
 #SBATCH --signal=USR1@300
 set -euo pipefail
 
