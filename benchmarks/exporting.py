@@ -44,7 +44,17 @@ def _write_checkpoint(folder: Path, model: Path, backbone: str) -> None:
     shapes = Blueprint(base.backbone, torch.float32, LoraArgs(rank=2, scaling=2.0)).trainable
     format.write_part(folder, 0, {f"weights/{name}": torch.randn(shapes[name]) for name in shapes})
     info = AdapterInfo(str(model), base.fingerprint, scaling=2.0, backbone=backbone)
-    format.write_manifest(folder, {"recipe": asdict(info)})
+    manifest: format.Manifest = {
+        "run_id": "benchmark",
+        "step": 1,
+        "packs": None,
+        "seed": 0,
+        "eval_loss": None,
+        "evaluation_owed": False,
+        "optimizer": None,
+        "recipe": asdict(info),
+    }
+    format.write_manifest(folder, manifest)
 
 
 def _cpu_seconds(work: Callable[[Path], object], scratch: Path) -> float:

@@ -172,14 +172,16 @@ def _require_step(step: str | int | None) -> None:
 
 
 def _result_of(run: Standing) -> TrainResult:
-    manifests = own_checkpoints(run.folder, run.run["id"])
+    manifests = own_checkpoints(run.folder, run.record["id"])
     last_rows = [rows[-1] for rows in (run.evaluations, run.train) if rows]
     return TrainResult(
         run.folder,
         checkpoint=next(iter(manifests), None),
-        best_checkpoint=best_checkpoint(run.folder, run.run["id"], manifests),
+        best_checkpoint=best_checkpoint(run.folder, run.record["id"], manifests),
         metrics={name: value for row in last_rows for name, value in row.items()},
-        verdict=verdict_of(run.folder, run.run).text if run.run.get("finished") else run.outcome,
+        verdict=verdict_of(run.folder, run.record).text
+        if run.record.get("finished")
+        else run.outcome,
         history={"train": run.train, "eval": run.evaluations},
     )
 

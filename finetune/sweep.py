@@ -6,15 +6,13 @@ from pathlib import Path
 
 from finetune.backends.launch import SIGNAL_STATUS, under_torchrun
 from finetune.backends.spawning import run_module
-from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.format import read_record
 from finetune.config.flags import Flags
 from finetune.config.parsing import with_recorded_values
 from finetune.config.request import Point, as_arguments
 from finetune.config.secrets import public_dict
 from finetune.errors import UserError, log, warning_on_failure
-from finetune.io.files import read_json
 from finetune.report.comparison import Standing, caveat, ranking, results, write_comparison
-from finetune.report.run_report import read_run
 from finetune.report.scores import show_table
 
 
@@ -27,24 +25,21 @@ class Sweep:
     def status(self) -> int:
         if self.stopped_by:
             return SIGNAL_STATUS + self.stopped_by
-        return 0 if any(run.run.get("finished") for run in self.runs) else 1
+        return 0 if any(run.record.get("finished") for run in self.runs) else 1
 
 
 def _latest_launch(run_dir: Path) -> tuple[str, int] | None:
     """Of those that passed their checks."""
-    path = run_dir / RUN_FILE
-    run = read_json(path) if path.exists() else {}
-    return (run["id"], run.get("launch", 0)) if "id" in run else None
+    record = read_record(run_dir)
+    return (record["id"], record.get("launch", 0)) if "id" in record else None
 
 
 def _has_diverged(point: Point) -> bool:
     """With these settings, so that it would again."""
-    run_dir = Path(point.config.run_dir)
-    if not _latest_launch(run_dir):
+    record = read_record(Path(point.config.run_dir))
+    if "diverged_at" not in record or record.get("finished"):
         return False
-    run = read_run(run_dir)
-    is_as_before = run["config"] == public_dict(with_recorded_values(point.config, run))
-    return is_as_before and "diverged_at" in run and not run.get("finished")
+    return record["config"] == public_dict(with_recorded_values(point.config, record))
 
 
 def sweep(
@@ -93,6 +88,6 @@ def _conclude(folder: Path, points: list[Point], stopped_by: int) -> Sweep:
     leader, sentence = ranking(runs)
     if sentence:
         log.info(f"\n{sentence}")
-    if leader and not leader.run["config"]["no_ckpt"]:
+    if leader and not leader.record["config"]["no_ckpt"]:
         log.info(f"  finetune evaluate --checkpoint {shlex.quote(str(leader.folder))}")
     return Sweep(runs, stopped_by)

@@ -111,7 +111,7 @@ def _held_out_samples(
     from finetune.evaluation import trained_rows
 
     run = saved.run
-    if run is None or not run.facts["identity"]["evaluation data"]:
+    if run is None or not run.record["identity"]["evaluation data"]:
         return []
     samples = []
     with warning_on_failure("So built-in text is used."), trained_rows.where_it_ran(run):

@@ -14,7 +14,7 @@ from finetune.autoconfig.rules import survey
 from finetune.backends import detection
 from finetune.backends.runtime import GIB
 from finetune.backends.spawning import rank_count
-from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.format import read_record
 from finetune.config.flags import Flags, reading_flags
 from finetune.config.parsing import config_with, data_config_with, load_config
 from finetune.config.schema import Config
@@ -28,7 +28,7 @@ from finetune.data.sources.mapping import KEY as MAP_KEY
 from finetune.data.sources.source import Source, fetched_sources, sources_of
 from finetune.data.sources.urls import export_signed_urls, folder_of
 from finetune.errors import UserError, log
-from finetune.io.files import expand_path, read_json, write_text
+from finetune.io.files import expand_path, write_text
 from finetune.io.stores import refusals_of, without_credentials
 from finetune.io.user_functions import from_folder, is_function, require_trusted
 from finetune.parallel.layout import Layout
@@ -338,7 +338,7 @@ def config_in_run_folder(
         _require_own_function(earlier, flags)
         log.info(f"Using {path}, as it was written before.")
         return path
-    if (run_dir / RUN_FILE).exists() and "id" in read_json(run_dir / RUN_FILE):
+    if "id" in read_record(run_dir):
         raise UserError(f"{run_dir} holds a run that has a config of its own. Add --run_dir DIR.")
     if _fetch_from_mirror(path, task, flags):
         return path
@@ -361,10 +361,10 @@ def _fetch_from_mirror(path: Path, task: Task, flags: Flags) -> bool:
     check_place(url, path.parent)
     remote = RemoteRun(url)
     with refusals_of(remote.name, "mirror"):
-        run = remote.run()
-        if not remote.whole_checkpoints(run.get("id")):
+        record = remote.record()
+        if not remote.whole_checkpoints(record.get("id")):
             return False
-    keys = run["config"] | {"run_dir": str(path.parent)}
+    keys = record["config"] | {"run_dir": str(path.parent)}
     earlier = config_with(keys, [], remote.name)
     _require_same_job(earlier, remote.name, task)
     _require_own_function(earlier, flags)

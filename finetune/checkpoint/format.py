@@ -1,4 +1,8 @@
-"""A checkpoint's state/ folder: a manifest, and fp32 tensors in torch.distributed.checkpoint."""
+"""The stored formats: a run's run.json, and a checkpoint's state/ folder.
+
+`RunRecord` lists the keys of run.json. state/ holds a `Manifest`, and fp32 tensors in the format of
+torch.distributed.checkpoint. Keys that the types don't list are read and left alone.
+"""
 
 import hashlib
 import json
@@ -7,11 +11,11 @@ import pickle
 import re
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -20,6 +24,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from finetune.errors import UserError, log, os_error_behind
 from finetune.io.files import discard, file_digest, make_parents, read_json, try_lock, write_json
+from finetune.weights.record import BaseRecord
 from finetune.weights.tensors import Lazy, Tensors
 
 FORMAT_VERSION = 1
@@ -46,6 +51,115 @@ _ALLOWED = {
 }
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+
+
+class LaunchError(TypedDict):
+    kind: str  # as `Failure` has it
+    message: str
+
+
+class LaunchResult(TypedDict):
+    """The latest metrics, and the checkpoints by their paths from the run folder."""
+
+    step: int
+    loss: float | None
+    eval_loss: float | None
+    score: float | None
+    best_eval_loss: float | None  # of the best checkpoint
+    checkpoint: str | None  # the newest
+    best_checkpoint: str | None
+    checkpoints: list[str]  # newest first
+
+
+class MirrorState(TypedDict):
+    step: int | None  # of the newest checkpoint that is known to be complete there
+    error: str | None  # of the last upload
+
+
+class StartedFrom(TypedDict):
+    path: str  # absolute
+    fingerprint: str  # of the adapter's weights
+
+
+class OriginalModel(TypedDict):
+    name: str
+    bits_per_byte: NotRequired[float | None]  # on the validation set, once it is scored
+    by_source: NotRequired[dict[str, float | None]]
+
+
+class RunRecord(TypedDict, total=False):
+    """What run.json holds.
+
+    A launch that has not passed its checks has written only the first group of keys. Once there is
+    an `id`, the second group is there too. Read any other key with `get`.
+    """
+
+    # The latest launch. Runs of the first release have only format_version.
+    format_version: int
+    status: Literal["live", "stopped", "failed", "finished"]
+    host: str
+    pid: int
+    started_at: str  # in ISO 8601, UTC
+    ended_at: str | None
+    signal: str | None  # the name of the one that stopped it
+    error: LaunchError | None
+    result: LaunchResult | None  # None, or absent, until it ends
+
+    # Every run that has begun.
+    id: str
+    date: str  # the day that chat templates print, in ISO 8601
+    model: str  # the base's absolute path or hub name
+    trainable: int  # parameters
+    total: int
+    identity: dict[str, Any]  # all that must be the same to resume, by the names in messages
+    data: dict[str, Any]  # the data's statistics, with its `sources`, `steps` and `warnings`
+    config: dict[str, Any]  # without secrets
+
+    # Older runs lack these, until they are resumed.
+    launch: int  # counts the launches that passed their checks
+    launch_id: str  # two machines may count to the same launch
+    versions: dict[str, str]  # of Python and the libraries
+    reader: int  # the version of the data pipeline, which is 1 if absent
+    working_folder: str  # where the config's relative paths start from
+    base: BaseRecord
+    table_changes: dict[str, Any]  # how the base's embeddings were untied or resized
+    chat_template: str | None  # its text, unless it is the model's own
+    ranks: int  # the world size
+    data_files: list[dict[str, Any]]  # for each source, its files and their SHA-256
+    skipped_records: dict[str, int]  # by cause
+
+    # Only where they apply.
+    classes: list[dict[str, Any]]  # a classifier's labels
+    started_from: StartedFrom  # the adapter that init_from named
+    original: OriginalModel  # the model from before the vocabulary was extended
+    diverged_at: int  # a step
+    finished: bool
+    last_step: int  # of a finished run, which may have stopped early
+    final_steps: list[int]  # the last and best of earlier launches that finished, never pruned
+    mirror: MirrorState  # at the end of the launch
+
+
+class Manifest(TypedDict):
+    """What a checkpoint's manifest.json holds, apart from the `checksum` over all of it."""
+
+    format_version: NotRequired[int]  # `write_manifest` adds it, so every stored one has it
+    files: NotRequired[dict[str, str]]  # likewise: a SHA-256 by each path in the checkpoint
+    run_id: str
+    step: int
+    packs: int | None  # trained so far, or None with records_per_step
+    seed: int
+    eval_loss: float | None
+    eval_score: NotRequired[float | None]  # by the run's first metric. Older checkpoints lack it
+    evaluation_owed: bool  # this step's evaluation is due, and has not been made
+    optimizer: dict[str, float] | None  # its counters, or None once its state is dropped
+    recipe: dict[str, Any]  # an `AdapterInfo`
+    provenance: NotRequired[dict[str, Any]]  # see `provenance_of`. Older checkpoints lack it
+
+
+def read_record(run_dir: Path) -> RunRecord:
+    """Returns what the folder's run.json holds, or an empty record if it has none."""
+    path = run_dir / RUN_FILE
+    return cast(RunRecord, read_json(path)) if path.exists() else {}
 
 
 class Damaged(UserError):
@@ -170,7 +284,7 @@ def read_tensors(checkpoint: Path, group: str) -> Tensors:
     return tensors
 
 
-def drop_optimizer(checkpoint: Path, manifest: dict[str, Any]) -> bool:
+def drop_optimizer(checkpoint: Path, manifest: Manifest) -> bool:
     """Removes the parts that hold no weights. False if the moments share theirs with weights."""
     parts = []
     for part in sorted((checkpoint / "state").glob("part_*")):
@@ -181,26 +295,26 @@ def drop_optimizer(checkpoint: Path, manifest: dict[str, Any]) -> bool:
         return manifest["optimizer"] is None
     dropped = tuple(f"state/{part.name}/" for part in parts)
     files = {name: own for name, own in manifest["files"].items() if not name.startswith(dropped)}
-    manifest.update(files=files, optimizer=None)
+    manifest.update({"files": files, "optimizer": None})
     write_manifest(checkpoint, manifest)  # first, so that it is whole at every moment
     for part in parts:
         discard(part)
     return True
 
 
-def _seal(manifest: dict[str, Any]) -> str:
+def _seal(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
-    return manifest | {"checksum": _seal(manifest)}
+def sealed(manifest: Manifest) -> dict[str, Any]:
+    return {**manifest, "checksum": _seal(manifest)}
 
 
-def unsealed(content: dict[str, Any]) -> dict[str, Any] | None:
+def unsealed(content: dict[str, Any]) -> Manifest | None:
     """None if it has changed since it was sealed."""
     manifest = dict(content)
     checksum = manifest.pop("checksum", None)
-    return manifest if checksum == _seal(manifest) else None
+    return cast(Manifest, manifest) if checksum == _seal(manifest) else None
 
 
 def digests(folder: Path) -> dict[str, str]:
@@ -209,16 +323,16 @@ def digests(folder: Path) -> dict[str, str]:
     return {str(path.relative_to(folder)): file_digest(path) for path in paths}
 
 
-def write_manifest(checkpoint: Path, content: dict[str, Any]) -> dict[str, Any]:
+def write_manifest(checkpoint: Path, content: Manifest) -> Manifest:
     """Returns it as `read_manifest` would. Unless `content` lists the files, it lists all."""
-    manifest = {"format_version": FORMAT_VERSION, **content}
+    manifest: Manifest = {"format_version": FORMAT_VERSION, **content}
     if "files" not in manifest:
         manifest["files"] = digests(checkpoint)
     write_json(checkpoint / MANIFEST, sealed(manifest))
     return manifest
 
 
-def read_manifest(checkpoint: Path, verify: bool = True) -> dict[str, Any]:
+def read_manifest(checkpoint: Path, verify: bool = True) -> Manifest:
     try:
         manifest = _sealed_manifest(checkpoint)
         if verify:
@@ -230,7 +344,7 @@ def read_manifest(checkpoint: Path, verify: bool = True) -> dict[str, Any]:
     return manifest
 
 
-def _sealed_manifest(checkpoint: Path) -> dict[str, Any]:
+def _sealed_manifest(checkpoint: Path) -> Manifest:
     try:
         manifest = unsealed(read_json(checkpoint / MANIFEST))
     except (UserError, FileNotFoundError) as error:
@@ -280,7 +394,7 @@ def checkpoints(run_dir: Path) -> dict[int, Path]:
     return dict(sorted(found, reverse=True))
 
 
-def whole_checkpoints(run_dir: Path, held: bool = True) -> Iterator[tuple[Path, dict[str, Any]]]:
+def whole_checkpoints(run_dir: Path, held: bool = True) -> Iterator[tuple[Path, Manifest]]:
     """Newest first. With `held`, each is under `hold` unless the caller goes on to the next."""
     tried: set[Path] = set()
     # Listed anew each time: if a live run has pruned one, it has saved a newer one.
@@ -304,7 +418,7 @@ def whole_checkpoints(run_dir: Path, held: bool = True) -> Iterator[tuple[Path, 
 def _require_own(run_dir: Path, checkpoint: Path, its_run: str) -> None:
     if not (run_dir / RUN_FILE).exists():
         return
-    this_run = read_json(run_dir / RUN_FILE).get("id")
+    this_run = read_record(run_dir).get("id")
     if its_run != this_run:
         raise UserError(
             f"{checkpoint} was saved by run {its_run}, and {run_dir} holds run {this_run}. "

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from finetune.checkpoint.format import Manifest
 from finetune.errors import log
 from finetune.io.files import read_json_lines, write_text
 from finetune.significance import LOSS, Comparison, Measurement, compare
@@ -43,7 +44,7 @@ class Progress:
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
 
     @property
     def progress(self) -> Progress:

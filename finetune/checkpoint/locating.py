@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from finetune.checkpoint import format
+from finetune.checkpoint.format import Manifest, RunRecord, read_record
 from finetune.checkpoint.history import History
 from finetune.checkpoint.provenance import provenance_in
 from finetune.errors import MissingFile, UserError, log, need, note
@@ -20,13 +20,13 @@ from finetune.weights.provenance import in_folder
 from finetune.weights.record import at_recorded_commit
 
 STEPS_KEY = "steps (max_steps or num_epochs)"  # in a run's identity
-Manifests = dict[Path, dict[str, Any]]
+Manifests = dict[Path, Manifest]
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    facts: dict[str, Any]  # what run.json holds
+    record: RunRecord
     step: int  # of the checkpoint that led here
 
 
@@ -35,11 +35,11 @@ def run_of(checkpoint: Path) -> Run | None:
     if not (checkpoint / format.MANIFEST).exists():
         return None
     folder = Path(os.path.normpath(checkpoint / os.pardir / os.pardir))
-    if not (folder / format.RUN_FILE).exists():
+    record = read_record(folder)
+    if "id" not in record:
         return None
-    facts = read_json(folder / format.RUN_FILE)
     manifest = format.read_manifest(checkpoint, verify=False)
-    return Run(folder, facts, manifest["step"]) if facts["id"] == manifest["run_id"] else None
+    return Run(folder, record, manifest["step"]) if record["id"] == manifest["run_id"] else None
 
 
 def own_checkpoints(run_dir: Path, run_id: str) -> Manifests:
@@ -60,11 +60,15 @@ def leading_checkpoints(manifests: Manifests) -> list[Path]:
 
     Either may turn out to be better than the last step, so a run keeps both.
     """
-    evaluated = [path for path in manifests if manifests[path]["eval_loss"] is not None]
-    evaluated.sort(key=lambda path: manifests[path]["eval_loss"])
-    scored = [path for path in evaluated if manifests[path].get("eval_score") is not None]
-    scored.sort(key=lambda path: -manifests[path]["eval_score"])
-    return list(dict.fromkeys(scored[:1] + evaluated[:1]))
+    losses, scores = {}, {}
+    for path, manifest in manifests.items():
+        if (loss := manifest["eval_loss"]) is not None:
+            losses[path] = loss
+            if (score := manifest.get("eval_score")) is not None:
+                scores[path] = score
+    by_loss = sorted(losses, key=lambda path: losses[path])
+    by_score = sorted(scores, key=lambda path: (-scores[path], losses[path]))
+    return list(dict.fromkeys(by_score[:1] + by_loss[:1]))
 
 
 @dataclass(frozen=True)
@@ -107,8 +111,7 @@ def checkpoint_at(path: Path, step: str | int | None, flag: str = "--step") -> P
     `step` is best, last or a number. Best and a number need a run folder. With None, a run folder
     stands for its last step, unless an earlier one is shown to be better.
     """
-    run_file = path / format.RUN_FILE
-    run_id = read_json(run_file).get("id", "") if run_file.exists() else ""
+    run_id = read_record(path).get("id", "")
     if step is None and (best := best_of_run(path, run_id) if run_id else None) and best.evidence:
         note(f"Using {best.description}. For the last step, add {flag} last.")
         return best.checkpoint
@@ -129,12 +132,12 @@ def checkpoint_at(path: Path, step: str | int | None, flag: str = "--step") -> P
     return checkpoint
 
 
-def say_which(run_dir: Path, checkpoint: Path, manifest: dict[str, Any]) -> None:
+def say_which(run_dir: Path, checkpoint: Path, manifest: Manifest) -> None:
     """Tells a user who gave the run folder that it stands for its newest checkpoint."""
     step = manifest["step"]
     note(f"Using step {step:,}, the run's newest checkpoint: {checkpoint}")
-    run = read_json(run_dir / format.RUN_FILE)
-    steps = run.get("last_step") or run.get("identity", {}).get(STEPS_KEY, step)
+    record = read_record(run_dir)
+    steps = record.get("last_step") or record.get("identity", {}).get(STEPS_KEY, step)
     if step < steps:
         log.warning(f"The run is unfinished: this is step {step:,} of {steps:,}.")
 
@@ -255,6 +258,6 @@ def provenance_of_checkpoint(checkpoint: Path) -> Provenance:
     provenance = provenance_in(format.read_manifest(checkpoint, verify=False))
     if "config" not in provenance:
         run = run_of(checkpoint)
-        if run and "config" in run.facts:
-            provenance["config"] = run.facts["config"]
+        if run and "config" in run.record:
+            provenance["config"] = run.record["config"]
     return provenance

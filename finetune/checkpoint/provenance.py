@@ -5,6 +5,8 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
+from finetune.checkpoint.format import Manifest, RunRecord
+
 # Those that read the data, make the tokens, or do the arithmetic.
 _LIBRARIES = (
     "shardtune",
@@ -32,24 +34,23 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def provenance_of(run: dict[str, Any]) -> dict[str, Any]:
-    """`run` is what run.json holds."""
-    config = dict(run["config"])
+def provenance_of(record: RunRecord) -> dict[str, Any]:
+    config = dict(record["config"])
     del config["sample_prompts"]  # they may be rows of the data, and an adapter is passed around
     return {
-        "versions": run["versions"],
+        "versions": record["versions"],
         "base": {
-            "name": run["model"],
-            "commit": run["base"]["commit"],
-            "fingerprint": run["identity"]["model weights"],
+            "name": record["model"],
+            "commit": record["base"]["commit"],
+            "fingerprint": record["identity"]["model weights"],
         },
-        "data": run["data_files"],
+        "data": record["data_files"],
         "config": config,
         "labels": config["labels"],
     }
 
 
-def provenance_in(manifest: dict[str, Any]) -> dict[str, Any]:
+def provenance_in(manifest: Manifest) -> dict[str, Any]:
     recorded = manifest.get("provenance") or {"base": _base_in(manifest["recipe"])}
     return recorded | {"step": manifest["step"], "eval_loss": manifest["eval_loss"]}
 

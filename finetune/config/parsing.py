@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
@@ -162,33 +162,42 @@ def _flag_named_in(mistake: str, flags: list[str]) -> str | None:
     return None
 
 
-def config_of_run(run: dict[str, Any]) -> Config:
-    """Returns the config as the run followed it. `run` is what run.json holds."""
-    config = replace(config_from(run["config"]), left_out=frozenset())
-    identity = run["identity"]
+class RecordedConfig(TypedDict, total=False):
+    """The parts of a `RunRecord` that its config is rebuilt from."""
+
+    config: dict[str, Any]
+    identity: dict[str, Any]
+    data: dict[str, Any]
+    data_files: list[dict[str, Any]]
+
+
+def config_of_run(record: RecordedConfig) -> Config:
+    """Returns the config as the run followed it."""
+    config = replace(config_from(record["config"]), left_out=frozenset())
+    identity = record["identity"]
     # Release 0.1 recorded these three as they were given, and not as it then read them.
     values: dict[str, Any] = {}
     if not config.max_steps and not config.num_epochs:
         values["max_steps"] = _STEPS_OF_RELEASE_0_1
     if config.evaluates and not identity["evaluation data"]:
         values |= {"no_eval": True, "early_stopping": 0}
-    warnings = "".join(run.get("data", {}).get("warnings", []))
+    warnings = "".join(record.get("data", {}).get("warnings", []))
     if "read as Windows-1252" in warnings:
         values["data.encoding"] = "cp1252"
     return with_values(config, values)
 
 
-def _evaluates_its_own_folders(run: dict[str, Any]) -> bool:
+def _evaluates_its_own_folders(record: RecordedConfig) -> bool:
     """Returns whether the run's validation set is the test files of its training sources."""
-    files = run.get("data_files", [])
+    files = record.get("data_files", [])
     evaluated = {file["source"] for file in files if file["key"] == "data.eval_instruct_data"}
     trained = {file["source"] for file in files if not file["key"].startswith("data.eval_")}
     return bool(evaluated) and evaluated <= trained
 
 
-def with_recorded_values(config: Config, run: dict[str, Any]) -> Config:
+def with_recorded_values(config: Config, record: RecordedConfig) -> Config:
     """Returns the config with the run's recorded value for each key that it leaves out."""
-    recorded = config_of_run(run)
+    recorded = config_of_run(record)
     values = {key: attrgetter(key)(recorded) for key in config.left_out}
     if not config.max_steps and not config.num_epochs:
         values |= {"max_steps": recorded.max_steps, "num_epochs": recorded.num_epochs}
@@ -198,7 +207,7 @@ def with_recorded_values(config: Config, run: dict[str, Any]) -> Config:
     trains_rows = trains_embeddings and config.optim.embedding_lr is None
     if trains_rows and "optim.lr" in config.left_out:
         values["optim.embedding_lr"] = recorded.optim.embedding_lr
-    if not config.data.eval_instruct_data and _evaluates_its_own_folders(run):
+    if not config.data.eval_instruct_data and _evaluates_its_own_folders(record):
         values["data.eval_instruct_data"] = recorded.data.eval_instruct_data
     if config.no_eval is None and recorded.no_eval:
         values["no_eval"] = True

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from finetune.checkpoint.format import RunRecord
 from finetune.data.checks import context_length
 from finetune.data.items import conversations_in
 from finetune.data.packing import Part, scramble
@@ -283,7 +284,7 @@ class Candidates:
         """Returns the adapter that the first run started from, quantised as the run was."""
         first = self.tuned[0]
         assert first.run and first.trained
-        recorded = first.run.facts["started_from"]
+        recorded = first.run.record["started_from"]
         saved = SavedModel(first.base.files.name, Path(recorded["path"]))
         if saved.fingerprint != recorded["fingerprint"]:
             raise UserError(f"{recorded['path']} has changed.")
@@ -294,7 +295,7 @@ class Candidates:
 
     def _starting_adapter(self) -> list[Candidate]:
         run = self.tuned[0].run
-        if run and "started_from" in run.facts:
+        if run and "started_from" in run.record:
             with warning_on_failure("So the adapter that the run started from is not scored."):
                 return [Candidate(STARTING_ADAPTER, "baseline", self._start(), self.work)]
         return []
@@ -302,13 +303,15 @@ class Candidates:
     def _reference(self) -> list[Candidate]:
         """Returns the starting adapter, where the run's rewards are measured against it."""
         run = self.tuned[0].run
-        facts = run.facts if run else {}
+        record: RunRecord = run.record if run else {}
         objective = self.eval_set.objective
-        is_its_objective = facts.get("identity", {}).get("objective") == objective.name
-        if not (isinstance(objective, Dpo) and is_its_objective and "started_from" in facts):
+        is_its_objective = record.get("identity", {}).get("objective") == objective.name
+        if not (isinstance(objective, Dpo) and is_its_objective and "started_from" in record):
             return []
         try:
-            return [Candidate(facts["started_from"]["path"], "reference", self._start(), self.work)]
+            return [
+                Candidate(record["started_from"]["path"], "reference", self._start(), self.work)
+            ]
         except UserError as error:
             raise UserError(
                 f"The rewards need the run's reference, its init_from. {error}"

@@ -189,7 +189,7 @@ def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
 
 def _own_data(saved: SavedModel, function: str | None) -> Dataset:
     run = saved.run
-    if run is None or not run.facts["identity"]["evaluation data"]:
+    if run is None or not run.record["identity"]["evaluation data"]:
         cause = f"{run.folder} held no rows out" if run else "There is no run to take rows from"
         raise UserError(f"{cause}. Give --data, with records that were not trained on.")
     with trained_rows.where_it_ran(run):
@@ -206,7 +206,7 @@ def _new_data(options: Options, saved: SavedModel) -> Dataset:
     base = saved.base
     seq_len = options.seq_len
     reading, sources = new_sources(saved, "--data", options.data, options.reading)
-    run_config = config_of_run(saved.run.facts) if saved.run else None
+    run_config = config_of_run(saved.run.record) if saved.run else None
     objective = ObjectiveConfig()
     if holds_preference_pairs(sources):
         is_preference_run = run_config and isinstance(objective_for(run_config), Preference)

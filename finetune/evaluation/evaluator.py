@@ -107,10 +107,10 @@ def _run(engine: Engine, candidate: Candidate) -> _Outputs:
 def _metrics_of(run: Run) -> list[Metric]:
     """Returns the run's own metrics, without any function that only its folder names."""
     names = []
-    for name in run.facts["config"].get("metrics", []):
+    for name in run.record["config"].get("metrics", []):
         with warning_on_failure("Without that, it is left out."):
             if is_function(name):
-                name = from_folder(name, run.facts["working_folder"], "metric")
+                name = from_folder(name, run.record["working_folder"], "metric")
                 require_trusted(run.folder, name, "metric")
             open_metrics([name], "metric")
             names.append(name)
@@ -174,7 +174,7 @@ class _Evaluation:
             )
         size = sum(map(len, references)) * (4 + len(self.tuned))
         require_space(self._out(), size, "the answers")
-        return options.dtype or (first.run.facts["config"]["dtype"] if first.run else None)
+        return options.dtype or (first.run.record["config"]["dtype"] if first.run else None)
 
     def _labels(self) -> list[Label]:
         """Returns the classes that the run was trained on, or else the eval set's own."""
@@ -210,7 +210,7 @@ class _Evaluation:
         longest = max(candidate.work.longest_microbatch for candidate in group)
         run = self.tuned[0].run
         if run and not self.options.seq_len and group[0].role != "original":
-            return max(longest, run.facts["config"]["seq_len"])  # it decides how some models run
+            return max(longest, run.record["config"]["seq_len"])  # it decides how some models run
         return longest
 
     def _scores(self, answers: list[Answer]) -> dict[str, np.ndarray]:
@@ -303,19 +303,19 @@ class _Evaluation:
 
     def _add_to_history(self, run: Run, figures: Figures, name: str) -> None:
         """Keeps the figures by record, so that the run's verdict and best step go by them too."""
-        start = "reference" if "started_from" in run.facts else "base"
+        start = "reference" if "started_from" in run.record else "base"
         measurements = []
         for own in (*figures.models, *figures.baselines):
-            if own.name in self.runs and self.runs[own.name].facts["id"] == run.facts["id"]:
+            if own.name in self.runs and self.runs[own.name].record["id"] == run.record["id"]:
                 measurements += figures.for_a_run(own, self.runs[own.name].step)
             elif own.role == start or own.name == STARTING_ADAPTER:
                 measurements += figures.for_a_run(own, step=0)
             elif own.role in ("base", "baseline"):
                 measurements += figures.for_a_run(own, step=None)
-        before = best_of_run(run.folder, run.facts["id"])
-        rows = [json.dumps({"run": run.facts["id"], **own.as_row()}) for own in measurements]
+        before = best_of_run(run.folder, run.record["id"])
+        rows = [json.dumps({"run": run.record["id"], **own.as_row()}) for own in measurements]
         with atomic(run.folder / EVALUATE_FOLDER / f"{int(name):06}.jsonl", new=True) as partial:
             partial.write_text("".join(f"{row}\n" for row in rows))
-        best = best_of_run(run.folder, run.facts["id"])
+        best = best_of_run(run.folder, run.record["id"])
         if best and before and best.checkpoint != before.checkpoint:
             log.info(f"{run.folder} now stands for {best.description}.")

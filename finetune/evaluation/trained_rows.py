@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.format import read_record
 from finetune.checkpoint.locating import Run
 from finetune.config.parsing import config_of_run
 from finetune.config.schema import with_values
@@ -17,7 +17,6 @@ from finetune.data.dataset import Dataset
 from finetune.data.packing import Part
 from finetune.errors import BadData, warning_on_failure
 from finetune.inference.new_data import function_of
-from finetune.io.files import read_json
 from finetune.io.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import open_codec
@@ -29,16 +28,18 @@ _MOST_ANSWERS_A_PROMPT = 16
 
 def where_it_ran(run: Run | None) -> AbstractContextManager[object]:
     """Changes to the folder that the paths of a run's config start from."""
-    folder = run.facts.get("working_folder") if run else None
+    folder = run.record.get("working_folder") if run else None
     return chdir(folder) if folder and os.path.isdir(folder) else nullcontext()
 
 
 def data_of(run: Run, codec: Codec, function: str | None) -> Dataset:
     """Returns the run's data as it was trained. `function` is the data.map that the user gave."""
-    identity = run.facts["identity"]
-    config = config_of_run(run.facts)
+    identity = run.record["identity"]
+    config = config_of_run(run.record)
     config = with_values(config, {"data.map": function_of(run, function)})
-    data = Dataset.prepare(config, codec, stored=identity, recorded=run.facts.get("data_files", ()))
+    data = Dataset.prepare(
+        config, codec, stored=identity, recorded=run.record.get("data_files", ())
+    )
     if any(data.identity()[key] != identity[key] for key in ("training data", "evaluation data")):
         raise BadData(f"The data of {run.folder} has changed since it was trained.")
     return data
@@ -50,15 +51,15 @@ def _runs_behind(start: Path | None) -> Iterator[Run]:
     while start and start not in seen:
         seen.add(start)
         within = [own.parent for own in start.parents[:3] if own.name == "checkpoints"]
-        if not within or not (within[0] / RUN_FILE).exists():
+        if not within or not (record := read_record(within[0])):
             return
-        run = Run(within[0], read_json(within[0] / RUN_FILE), step=0)
+        run = Run(within[0], record, step=0)
         yield run
         start = start_of(run)
 
 
 def start_of(run: Run) -> Path | None:
-    return Path(run.facts["started_from"]["path"]) if "started_from" in run.facts else None
+    return Path(run.record["started_from"]["path"]) if "started_from" in run.record else None
 
 
 def trained_before(start: Path | None, files: ModelFiles, codec: Codec) -> list[Part]:
@@ -66,18 +67,18 @@ def trained_before(start: Path | None, files: ModelFiles, codec: Codec) -> list[
     parts: list[Part] = []
     for run in _runs_behind(start):
         with warning_on_failure(UNCHECKED), where_it_ran(run):
-            config = config_of_run(run.facts)
+            config = config_of_run(run.record)
             own_codec = open_codec(
                 files,
-                run.facts.get("chat_template"),
-                date.fromisoformat(run.facts["date"]),
+                run.record.get("chat_template"),
+                date.fromisoformat(run.record["date"]),
                 template_kwargs=config.chat_template_kwargs,
                 tokenizer=config.tokenizer,
                 has_begun=True,
             )
             data = data_of(run, own_codec, function=None)
             sources = [part.source for part in data.train]
-            anew = Dataset.of(sources, data.config, codec, False, run.facts["identity"])
+            anew = Dataset.of(sources, data.config, codec, False, run.record["identity"])
             for part, (_, entry) in zip(data.train, anew.sources, strict=True):
                 rows = np.flatnonzero(np.isin(entry.index["record"], part.column("record")))
                 parts.append(replace(part, entry=entry, rows=rows))

@@ -42,7 +42,7 @@ class Context:
 
     @staticmethod
     def of_saved(saved: SavedModel) -> "Context":
-        return Context.of(saved.base, saved.run.facts["config"]["seq_len"] if saved.run else 0)
+        return Context.of(saved.base, saved.run.record["config"]["seq_len"] if saved.run else 0)
 
     def require_room_for(self, max_tokens: int | None, key: str = "--max_tokens") -> None:
         """`key` is where the user gave the limit."""

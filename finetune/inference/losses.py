@@ -83,7 +83,7 @@ class Label:
 
 
 def labels_of(run: Run | None) -> list[Label]:
-    return [Label(**own) for own in run.facts.get("classes", [])] if run else []
+    return [Label(**own) for own in run.record.get("classes", [])] if run else []
 
 
 def longest_branch(prompts: Sequence[np.ndarray], labels: Sequence[Label]) -> int:

@@ -27,8 +27,8 @@ _OF_A_MESSAGE = ("role", "content")
 
 def recorded_function(run: Run) -> str | None:
     """Returns the run's data.map, with a path that serves from any folder."""
-    name = run.facts["config"]["data"].get("map")
-    return name and from_folder(name, run.facts.get("working_folder", Path.cwd()), MAP_KEY)
+    name = run.record["config"]["data"].get("map")
+    return name and from_folder(name, run.record.get("working_folder", Path.cwd()), MAP_KEY)
 
 
 def function_of(run: Run, given: str | None) -> str | None:
@@ -50,7 +50,7 @@ def opening_messages(saved: SavedModel, system: str | None) -> list[Message]:
 
 
 def _reading_of(saved: SavedModel) -> DataConfig:
-    return config_of_run(saved.run.facts).data if saved.run else DataConfig()
+    return config_of_run(saved.run.record).data if saved.run else DataConfig()
 
 
 def _remembered_keys(saved: SavedModel, flags: Flags) -> dict[str, Any]:

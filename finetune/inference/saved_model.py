@@ -99,7 +99,7 @@ class SavedModel:
 
     @cached_property
     def codec(self) -> Codec:
-        today = date.fromisoformat(self.run.facts["date"]) if self.run else None
+        today = date.fromisoformat(self.run.record["date"]) if self.run else None
         return codec_of(self.base, self.trained, today, has_begun=self.run is not None)
 
 

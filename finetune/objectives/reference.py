@@ -27,7 +27,8 @@ _SECONDS_BETWEEN_SAVES = 300.0
 
 def _owner(folder: RunFolder) -> str:
     """Names the run and its starting adapter, which may change until the run has a checkpoint."""
-    return folder.saved["id"] + folder.saved.get("started_from", {}).get("fingerprint", "")
+    start = folder.record.get("started_from")
+    return folder.record["id"] + (start["fingerprint"] if start else "")
 
 
 def _checksum(tensors: dict[str, np.ndarray]) -> np.ndarray:

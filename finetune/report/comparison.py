@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from finetune.checkpoint.format import RunRecord
 from finetune.checkpoint.history import History, Row, read_rows
 from finetune.config.schema import dotted
 from finetune.errors import UserError, brief, log
@@ -33,23 +33,23 @@ _OUTCOMES = {
 class Standing:
     name: str
     folder: Path
-    run: dict[str, Any]  # what run.json holds
+    record: RunRecord
     train: list[Row]
     evaluations: list[Row]
 
     @staticmethod
     def of(name: str, folder: Path) -> "Standing":
-        run = read_run(folder)
-        return Standing(name, folder, run, read_rows(folder, "train"), read_rows(folder, "eval"))
+        record = read_run(folder)
+        return Standing(name, folder, record, read_rows(folder, "train"), read_rows(folder, "eval"))
 
     @cached_property
     def history(self) -> History:
-        return History.of(self.folder, self.run["id"])
+        return History.of(self.folder, self.record["id"])
 
     @cached_property
     def best(self) -> Row | None:
         """The evaluation of the step that the run folder stands for."""
-        step = recommended_step(self.folder, self.run, self.history)
+        step = recommended_step(self.folder, self.record, self.history)
         trained = [row for row in self.evaluations if row["step"] > 0]
         return next(
             (row for row in trained if row["step"] == step), trained[-1] if trained else None
@@ -57,11 +57,11 @@ class Standing:
 
     @property
     def outcome(self) -> str:
-        if self.run.get("finished"):
-            return _OUTCOMES[verdict_of(self.folder, self.run).kind]
-        if step := self.run.get("diverged_at"):
+        if self.record.get("finished"):
+            return _OUTCOMES[verdict_of(self.folder, self.record).kind]
+        if step := self.record.get("diverged_at"):
             return f"diverged at step {step:,}"
-        if self.run.get("status") == "failed":
+        if self.record.get("status") == "failed":
             return "failed"
         return "unfinished"
 
@@ -85,8 +85,8 @@ def results(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
 
 
 def caveat(runs: list[Standing]) -> str | None:
-    evaluated_on = {str(run.run["identity"]["evaluation data"]) for run in runs if run.best}
-    if len({run.run["identity"].get("objective", "sft") for run in runs}) > 1:
+    evaluated_on = {str(run.record["identity"]["evaluation data"]) for run in runs if run.best}
+    if len({run.record["identity"].get("objective", "sft") for run in runs}) > 1:
         return "These runs have different objectives, so their losses don't compare."
     if len(evaluated_on) > 1:
         return "These runs were evaluated on different samples, so their losses may not compare."
@@ -112,7 +112,7 @@ def _shared_measurements(runs: list[Standing]) -> list[Measurement] | None:
 
 def ranking(runs: list[Standing]) -> tuple[Standing | None, str]:
     """Returns the finished run that leads, if any, and a sentence that says how sure that is."""
-    runs = [run for run in runs if run.run.get("finished") and run.best]
+    runs = [run for run in runs if run.record.get("finished") and run.best]
     if len(runs) < 2:
         return (runs[0], f"Only {runs[0].name} finished and was evaluated.") if runs else (None, "")
     measurements = _shared_measurements(runs)
@@ -135,7 +135,7 @@ def ranking(runs: list[Standing]) -> tuple[Standing | None, str]:
 
 
 def differences(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
-    configs = [dict(dotted(run.run["config"])) for run in runs]
+    configs = [dict(dotted(run.record["config"])) for run in runs]
     rows = []
     for key in dict.fromkeys(key for config in configs for key in config):
         values = [json.dumps(config.get(key), ensure_ascii=False) for config in configs]

@@ -5,10 +5,10 @@ from typing import Any
 
 import yaml
 
-from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.format import RUN_FILE, OriginalModel, RunRecord, read_record
 from finetune.checkpoint.history import BY_SOURCE, Row, read_rows
 from finetune.errors import UserError, brief
-from finetune.io.files import read_json, write_text
+from finetune.io.files import write_text
 from finetune.report import scores
 from finetune.report.page import Curve, curve, gallery, page, plot, table, text
 from finetune.report.verdict import verdict_of
@@ -113,36 +113,36 @@ _SOURCE_COLUMNS = (
 )
 
 
-def read_run(run_dir: Path) -> dict[str, Any]:
+def read_run(run_dir: Path) -> RunRecord:
     if not (run_dir / RUN_FILE).is_file():
         raise UserError(f"{run_dir} has no run.json. Give the run_dir of a run that has started.")
-    run = read_json(run_dir / RUN_FILE)
-    if "id" not in run:
+    record = read_record(run_dir)
+    if "id" not in record:
         raise UserError(f"{run_dir} holds no run yet: its launch has not passed its checks.")
-    return run
+    return record
 
 
 def write_report(run_dir: Path, out: Path | None = None) -> Path:
-    run = read_run(run_dir)
+    record = read_run(run_dir)
     train = read_rows(run_dir, "train")
     evaluations = read_rows(run_dir, "eval")
-    config = yaml.safe_dump(run["config"], sort_keys=False, allow_unicode=True)
-    body = f"""<p>{text(run["model"])}<br>{_facts(run, train, evaluations)}</p>
-{_verdict(run_dir, run)}
+    config = yaml.safe_dump(record["config"], sort_keys=False, allow_unicode=True)
+    body = f"""<p>{text(record["model"])}<br>{_facts(record, train, evaluations)}</p>
+{_verdict(run_dir, record)}
 {score_section(scores.latest(run_dir))}
-{_plots(train, evaluations, run.get("original", {}))}
+{_plots(train, evaluations, record.get("original"))}
 {_samples(read_rows(run_dir, "samples"))}
-{_data(run["data"])}
+{_data(record["data"])}
 <h2>Config</h2><pre>{text(config)}</pre>"""
     path = out or run_dir / "report.html"
     write_text(path, page(run_dir.resolve().name, body))
     return path
 
 
-def _verdict(run_dir: Path, run: dict[str, Any]) -> str:
-    if not run.get("finished"):
+def _verdict(run_dir: Path, record: RunRecord) -> str:
+    if not record.get("finished"):
         return ""
-    verdict = verdict_of(run_dir, run)
+    verdict = verdict_of(run_dir, record)
     lines = [f"<strong>{text(verdict.text)}</strong>", *map(text, verdict.warnings)]
     lines += [f"{purpose}: <code>{text(command)}</code>" for purpose, command in verdict.next_steps]
     looks = {"worse": " bad", "overfitting": " bad", "close": " unsure", "unknown": " unsure"}
@@ -150,17 +150,17 @@ def _verdict(run_dir: Path, run: dict[str, Any]) -> str:
     return f'<div class="{kind}">{"".join(f"<p>{line}</p>" for line in lines)}</div>'
 
 
-def _facts(run: dict[str, Any], train: list[Row], evaluations: list[Row]) -> str:
-    steps = run["data"]["steps"]
-    if run.get("finished"):
-        last_step = run.get("last_step", steps)
+def _facts(record: RunRecord, train: list[Row], evaluations: list[Row]) -> str:
+    steps = record["data"]["steps"]
+    if record.get("finished"):
+        last_step = record.get("last_step", steps)
         facts = f"Finished {steps:,} steps."
         if last_step < steps:
             facts = f"Stopped early, at step {last_step:,} of {steps:,}."
     else:
         reached = train[-1]["step"] if train else 0
         facts = f"At step {reached} of {steps:,} steps."
-    facts += f" {run['trainable']:,} of {run['total']:,} parameters train."
+    facts += f" {record['trainable']:,} of {record['total']:,} parameters train."
     if evaluations:
         first = evaluations[0]["eval_loss"]
         last = evaluations[-1]["eval_loss"]
@@ -176,11 +176,11 @@ def _by_source(evaluations: list[Row], key: str) -> list[Curve]:
     return curves
 
 
-def _bits(evaluations: list[Row], original: dict[str, Any]) -> list[Curve]:
+def _bits(evaluations: list[Row], original: OriginalModel | None) -> list[Curve]:
     """Only after an extension do they say more than the loss."""
     if not original or not evaluations:
         return []
-    level = [original | {"step": row["step"]} for row in (evaluations[0], evaluations[-1])]
+    level = [{**original, "step": row["step"]} for row in (evaluations[0], evaluations[-1])]
     return [
         curve(evaluations, "bits_per_byte", name="this run"),
         curve(level, "bits_per_byte", name="the original model"),
@@ -200,7 +200,7 @@ def _preference_plots(train: list[Row], evaluations: list[Row]) -> list[str]:
     ]
 
 
-def _plots(train: list[Row], evaluations: list[Row], original: dict[str, Any]) -> str:
+def _plots(train: list[Row], evaluations: list[Row], original: OriginalModel | None) -> str:
     training_loss = curve(train, "loss", name="training")
     evaluation_loss = curve(evaluations, "eval_loss", name="evaluation")
     metric = next((row["metric"] for row in evaluations if "metric" in row), "")

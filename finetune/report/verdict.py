@@ -3,9 +3,10 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from finetune import significance
+from finetune.checkpoint.format import RunRecord
 from finetune.checkpoint.history import History, Row, Series, read_rows
 from finetune.checkpoint.locating import best_of_run, own_checkpoints
 from finetune.errors import log
@@ -34,28 +35,27 @@ class Verdict:
     next_steps: list[NextStep]
 
 
-def recommended_step(run_dir: Path, run: dict[str, Any], history: History) -> int:
+def recommended_step(run_dir: Path, record: RunRecord, history: History) -> int:
     """Returns the last evaluated step, or 0, unless one that was kept is shown to be better."""
     if not history.last_step:
         return 0
-    kept = [manifest["step"] for manifest in own_checkpoints(run_dir, run["id"]).values()]
+    kept = [manifest["step"] for manifest in own_checkpoints(run_dir, record["id"]).values()]
     evidence = history.earlier_and_better(kept or None)
     return evidence.ours.step if evidence else history.last_step
 
 
-def verdict_of(run_dir: Path, run: dict[str, Any]) -> Verdict:
-    """`run` is what run.json holds."""
-    return _Judgement(run_dir, run).verdict()
+def verdict_of(run_dir: Path, record: RunRecord) -> Verdict:
+    return _Judgement(run_dir, record).verdict()
 
 
 class _Judgement:
-    def __init__(self, run_dir: Path, run: dict[str, Any]) -> None:
+    def __init__(self, run_dir: Path, record: RunRecord) -> None:
         self.run_dir = run_dir
-        self.run = run
-        self.config = run["config"]
-        self.history = History.of(run_dir, run["id"])
+        self.record = record
+        self.config = record["config"]
+        self.history = History.of(run_dir, record["id"])
         self.evaluations = read_rows(run_dir, "eval")
-        self.step = recommended_step(run_dir, run, self.history)
+        self.step = recommended_step(run_dir, record, self.history)
         self.start = "the starting adapter" if self.config.get("init_from") else "the base model"
         if quantize := self.config.get("quantize"):
             self.start += f" in {quantize}"
@@ -73,7 +73,7 @@ class _Judgement:
             if original.outcome == "worse":
                 remedy = "The new tokens have not paid off yet. Train on more text, or learn fewer."
                 return Verdict("worse", text, [remedy], self._scoring() + self._longer())
-        elif name := self.run.get("original", {}).get("name"):
+        elif name := self.record.get("original", {}).get("name"):
             warnings.append(
                 f"It may still be worse than {name}, from before the vocabulary was extended, "
                 "which was not scored."
@@ -215,17 +215,16 @@ class _Judgement:
         is_kept = not config["no_ckpt"] and config.get("keep_optimizer", True)
         if not is_kept or self.step != self.history.last_step:
             return []
-        length = f"--max_steps {2 * self.run['data']['steps']}"
+        length = f"--max_steps {2 * self.record['data']['steps']}"
         if config["num_epochs"]:
             length = f"--num_epochs {2 * config['num_epochs']}"
         command = f"finetune train {self._config_file} {length}"
-        if self.run.get("ranks", 1) > 1:
-            command += f" --devices {self.run['ranks']}"
+        if self.record.get("ranks", 1) > 1:
+            command += f" --devices {self.record['ranks']}"
         return [("Train on", command)]
 
 
-def summarise(run_dir: Path, run: dict[str, Any]) -> None:
-    """`run` is what run.json holds."""
+def summarise(run_dir: Path, record: RunRecord) -> None:
     if rows := read_rows(run_dir, "train"):
         log.info(f"Training loss: {rows[0]['loss']:.4f} -> {rows[-1]['loss']:.4f}")
         tokens = sum(row["tokens"] for row in rows)
@@ -246,13 +245,13 @@ def summarise(run_dir: Path, run: dict[str, Any]) -> None:
                 f"Held-out reward accuracy: {rows[-1]['reward_accuracy']:.1%}, "
                 f"with a margin of {rows[-1]['reward_margin']:.3f}"
             )
-    verdict = verdict_of(run_dir, run)
+    verdict = verdict_of(run_dir, record)
     log.info(f"Verdict: {verdict.text}")
     for warning in verdict.warnings:
         log.warning(warning)
     for purpose, command in verdict.next_steps:
         _suggest(purpose, command)
-    if best := best_of_run(run_dir, run["id"]):
+    if best := best_of_run(run_dir, record["id"]):
         _suggest_uses("Best" if best.evidence else "Last", best.checkpoint, run_dir)
 
 

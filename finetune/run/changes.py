@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from finetune.checkpoint.format import RunRecord
 from finetune.checkpoint.locating import STEPS_KEY
 from finetune.config.schema import Config
 from finetune.config.sections import DataConfig
@@ -83,44 +84,44 @@ class Change:
 
 def check(
     run_dir: Path,
-    saved: dict[str, Any],
+    record: RunRecord,
     identity: dict[str, Any],
     defaults: dict[str, Any],
     newest_step: int,
     base_changes: list[str],
 ) -> None:
-    """`saved` is what run.json holds. A setting that it lacks counts as the one in `defaults`."""
-    stored = defaults | {"objective": "sft", "step source": "data"} | saved.get("identity", {})
-    if "base" in saved:  # the record takes the digest's place, and knows a harmless edit
+    """A setting that the record lacks counts as the one in `defaults`."""
+    stored = defaults | {"objective": "sft", "step source": "data"} | record.get("identity", {})
+    if "base" in record:  # the record takes the digest's place, and knows a harmless edit
         stored.pop("model config", None)
     changes = _differences(stored, identity)
     if newest_step and _is_longer(stored, identity):
         changes = [change for change in changes if change.key not in _LENGTH]
     if not changes and not base_changes:
         return
-    diverged_at = saved.get("diverged_at", 0)
+    diverged_at = record.get("diverged_at", 0)
     refused = changes
-    if is_stuck(saved, newest_step):
+    if is_stuck(record, newest_step):
         refused = [change for change in changes if not _is_remedy(change, identity, newest_step)]
     if not refused and not base_changes:
         log.warning(f"Since step {diverged_at} diverged, the run goes on changed:{_list(changes)}")
         return
     remedy = "Undo that to resume it, or choose a new run_dir."
     holder = str(run_dir)
-    if saved.get("config", {}).get("mirror"):
+    if record.get("config", {}).get("mirror"):
         holder += ", or its mirror,"
         remedy = "Undo that to resume it, or choose a new run_dir and a new mirror."
     if newest_step and all(change.key in _LENGTH for change in refused) and not base_changes:
         remedy += " To extend it, raise the key that it began with."
     reads_differently = any(change.key in _DATA for change in refused) and not base_changes
-    if saved.get("reader", 1) < READER and reads_differently:
+    if record.get("reader", 1) < READER and reads_differently:
         remedy += _advice_for_an_earlier_reader(run_dir)
     listed = _list(refused) + "".join(f"\n  {change}" for change in base_changes)
     raise DifferentRun(f"{holder} holds a different run:{listed}\n{remedy}")
 
 
-def is_stuck(saved: dict[str, Any], newest_step: int) -> bool:
-    return newest_step < saved.get("diverged_at", 0) and not saved.get("finished")
+def is_stuck(record: RunRecord, newest_step: int) -> bool:
+    return newest_step < record.get("diverged_at", 0) and not record.get("finished")
 
 
 def _is_longer(old: dict[str, Any], new: dict[str, Any]) -> bool:

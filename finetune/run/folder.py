@@ -7,12 +7,12 @@ import uuid
 from collections.abc import Callable
 from datetime import date
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Final, NamedTuple, Unpack
 
 import yaml
 
 from finetune.checkpoint import format, history
-from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.format import RUN_FILE, RunRecord, read_record
 from finetune.checkpoint.history import EVALUATE_FOLDER, Checkpoint
 from finetune.checkpoint.locating import best_of_run
 from finetune.checkpoint.provenance import library_versions
@@ -22,7 +22,6 @@ from finetune.errors import DifferentRun, DiskError, UserError, log, warning_on_
 from finetune.io.files import (
     PARTIAL,
     cache_root,
-    read_json,
     remove,
     still_names,
     try_lock,
@@ -66,8 +65,7 @@ class FolderLock:
 
 REFERENCE_FILE = "reference.safetensors"
 LOG_FILE = "run.log"
-FINAL_STEPS = "final_steps"  # the last and best of earlier launches that finished, which are kept
-_KEPT_ON_RESUMING = ("diverged_at", "original", "started_from", FINAL_STEPS)
+_KEPT_ON_RESUMING: Final = ("diverged_at", "original", "started_from", "final_steps")
 OUTPUTS = (
     "checkpoints",
     *history.FILES.values(),
@@ -107,15 +105,15 @@ class _Unfetched(NamedTuple):
     """What the mirror has of the run."""
 
     step: int
-    is_further: bool  # than the folder, and so `saved` is the mirror's
+    is_further: bool  # than the folder, and so `record` is the mirror's
     fetch_into: Callable[[Path], None]
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.saved: dict[str, Any] = {}  # what run.json holds
-        self._status: dict[str, Any] = {}  # of this launch, which run.json holds too
+        self.record: RunRecord = {}
+        self._status: RunRecord = {}  # of this launch, which run.json holds too
         self._lock = FolderLock()
         self._unfetched: _Unfetched | None = None
         require_writable(path)
@@ -129,8 +127,7 @@ class RunFolder:
             self._claim()
 
     def _claim(self) -> None:
-        run_file = self.path / RUN_FILE
-        is_run = run_file.exists() and "format_version" in read_json(run_file)
+        is_run = "format_version" in read_record(self.path)
         taken = [name for name in (*OUTPUTS, RUN_FILE) if (self.path / name).exists()]
         if taken and not is_run:
             raise UserError(
@@ -141,27 +138,27 @@ class RunFolder:
                 f"run_dir: a live run is using {self.path}. Stop it, or choose another folder."
             )
         if is_run:
-            self._take_record(read_json(run_file))
+            self._take_record(read_record(self.path))  # again, now that no other run can write it
 
-    def _take_record(self, run: dict[str, Any]) -> None:
-        version = run["format_version"]
+    def _take_record(self, record: RunRecord) -> None:
+        version = record["format_version"]
         if version > format.FORMAT_VERSION:
             raise UserError(f"{self.path} has format version {version}. Upgrade shardtune.")
-        self.saved = run | self._status
+        self.record = record | self._status
 
-    def adopt(self, run: dict[str, Any], step: int, fetch: Callable[[Path], None]) -> None:
+    def adopt(self, record: RunRecord, step: int, fetch: Callable[[Path], None]) -> None:
         """Takes the mirror's run for the one here. It is fetched only if it may be resumed."""
         is_further = not self.has_results or step > max(format.checkpoints(self.path), default=0)
-        launches = max(run.get("launch", 0), self.saved.get("launch", 0))
+        launches = max(record.get("launch", 0), self.record.get("launch", 0))
         if is_further:
-            self._take_record(run)
-        self.saved["launch"] = launches
+            self._take_record(record)
+        self.record["launch"] = launches
         self._unfetched = _Unfetched(step, is_further, fetch)
 
     def fetch_from_mirror(self) -> None:
         if self._unfetched:
             # First whose checkpoints these are, and only once they are here that they are all.
-            write_json(self.path / RUN_FILE, self.saved | {"finished": self.is_finished_here})
+            write_json(self.path / RUN_FILE, self.record | {"finished": self.is_finished_here})
             self._unfetched.fetch_into(self.path)
             self._unfetched = None
             self.note()
@@ -170,27 +167,26 @@ class RunFolder:
     def is_finished_here(self) -> bool:
         if self._unfetched and self._unfetched.is_further:
             return False
-        return bool(self.saved.get("finished"))
+        return bool(self.record.get("finished"))
 
-    def set_status(self, **facts: Any) -> None:
+    def set_status(self, **fields: Unpack[RunRecord]) -> None:
         """Leaves the rest of run.json as it is."""
-        self._status |= facts
-        self.saved |= facts
-        run_file = self.path / RUN_FILE
+        self._status |= fields
+        self.record |= fields
         if not self._lock.is_on(self.path):
             return
         with warning_on_failure(f"{RUN_FILE} is not up to date."):
-            run = read_json(run_file) if run_file.exists() else {}
-            write_json(run_file, {"format_version": format.FORMAT_VERSION} | run | self._status)
+            stored = {"format_version": format.FORMAT_VERSION, **read_record(self.path)}
+            write_json(self.path / RUN_FILE, {**stored, **self._status})
 
     @property
     def has_results(self) -> bool:
-        return bool(self._newest_step() or self.saved.get("finished"))
+        return bool(self._newest_step() or self.record.get("finished"))
 
     @property
     def is_stuck(self) -> bool:
         """At a step that diverged, and so its data and its optimizer's settings may change."""
-        return changes.is_stuck(self.saved, self._newest_step())
+        return changes.is_stuck(self.record, self._newest_step())
 
     def _newest_step(self) -> int:
         in_mirror = self._unfetched.step if self._unfetched else 0
@@ -200,20 +196,20 @@ class RunFolder:
     def today(self) -> date:
         """The day that a chat template prints, for as long as the run lasts."""
         if self.has_results:
-            return date.fromisoformat(self.saved["date"])
+            return date.fromisoformat(self.record["date"])
         return date.today()
 
     @property
     def base_record(self) -> BaseRecord | None:
         """That of the run to resume, if there is one and it kept one."""
-        return self.saved.get("base") if self.has_results else None
+        return self.record.get("base") if self.has_results else None
 
     def check(self, identity: dict[str, Any], base_changes: list[str]) -> None:
         if not self.has_results:
             return
         newest_step = self._newest_step()
         changes.check(
-            self.path, self.saved, identity, default_settings(), newest_step, base_changes
+            self.path, self.record, identity, default_settings(), newest_step, base_changes
         )
 
     def newest_checkpoint(self) -> Checkpoint | None:
@@ -226,40 +222,42 @@ class RunFolder:
         return newest
 
     def begin(
-        self, config: Config, config_file: Path | None, today: date, facts: dict[str, Any]
+        self, config: Config, config_file: Path | None, today: date, setup: RunRecord
     ) -> None:
         if not self.holds(self.path):
             self.create()
             # It was removed, and another run may have been here in the meantime.
-            is_same_base = self.base_record in (None, facts["base"])
-            self.check(facts["identity"], [] if is_same_base else ["the model is another"])
+            is_same_base = self.base_record in (None, setup["base"])
+            self.check(setup["identity"], [] if is_same_base else ["the model is another"])
         if not config.no_ckpt:
             require_writable(self.path / "checkpoints")
         self._remove_leftovers()
         self._status |= {"status": "live", "result": None}
-        earlier = self.saved
-        is_same_run = self.has_results or earlier.get("identity") == facts["identity"]
-        self.saved = {
+        earlier = self.record
+        is_same_run = self.has_results or earlier.get("identity") == setup["identity"]
+        self.record = {
             "format_version": format.FORMAT_VERSION,
             "id": earlier["id"] if is_same_run else uuid.uuid4().hex[:16],
             **self._status,
             "launch": earlier.get("launch", 0) + 1 if is_same_run else 1,
-            "launch_id": uuid.uuid4().hex[:16],  # two machines may count to the same launch
+            "launch_id": uuid.uuid4().hex[:16],
             "versions": library_versions(),
             "date": today.isoformat(),
             "reader": changes.READER,
-            "working_folder": str(Path.cwd()),  # where the config's paths start from
-            **facts,
+            "working_folder": str(Path.cwd()),
+            **setup,
             "config": public_dict(config),
         }
         if self.has_results:
-            self.saved |= {key: earlier[key] for key in _KEPT_ON_RESUMING if key in earlier}
+            for key in _KEPT_ON_RESUMING:
+                if key in earlier:
+                    self.record[key] = earlier[key]
         if self.has_results and earlier.get("finished"):  # other runs may have started from its end
-            steps = {*earlier.get(FINAL_STEPS, []), earlier.get("last_step", self._newest_step())}
+            steps = {*earlier.get("final_steps", []), earlier.get("last_step", self._newest_step())}
             if best := best_of_run(self.path, earlier["id"]):
                 steps.add(best.step)
-            self.saved[FINAL_STEPS] = sorted(steps)
-        write_json(self.path / RUN_FILE, self.saved)
+            self.record["final_steps"] = sorted(steps)
+        write_json(self.path / RUN_FILE, self.record)
         args_file = self.path / "args.yaml"
         is_the_input = config_file is not None and config_file.resolve() == args_file.resolve()
         if not is_the_input:
@@ -273,7 +271,7 @@ class RunFolder:
             )
 
     def _write_args(self) -> None:
-        text = yaml.safe_dump(self.saved["config"], sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(self.record["config"], sort_keys=False, allow_unicode=True)
         write_text(self.path / "args.yaml", text)
 
     def _remove_leftovers(self) -> None:
@@ -296,7 +294,7 @@ class RunFolder:
     def _regain_lock(self) -> bool:
         """If only the lock's file was removed, as cleaners of scratch disks do."""
         try:
-            is_ours = read_json(self.path / RUN_FILE).get("id") == self.saved["id"]
+            is_ours = read_record(self.path).get("id") == self.record["id"]
             return is_ours and self._lock.take(self.path)
         except (OSError, UserError):
             return False
@@ -307,7 +305,7 @@ class RunFolder:
         for parent in (lost.absolute().parent, cache_root(), Path(tempfile.gettempdir())):
             try:
                 (parent / name).mkdir()
-                write_json(parent / name / RUN_FILE, self.saved)
+                write_json(parent / name / RUN_FILE, self.record)
                 self._lock.take(parent / name)
             except OSError:
                 continue
@@ -316,16 +314,16 @@ class RunFolder:
                 f"{lost} was removed or replaced during this run, which now saves to {self.path}. "
                 f"To resume it, add --run_dir {self.path}"
             )
-            self.note(config=self.saved["config"] | {"run_dir": str(self.path)})
+            self.note(config=self.record["config"] | {"run_dir": str(self.path)})
             with warning_on_failure("The config is in run.json too."):
                 self._write_args()
             return
         raise UserError(f"{lost} was removed during this run, and no other folder can be written.")
 
-    def note(self, **facts: Any) -> None:
-        self.saved |= facts
+    def note(self, **fields: Unpack[RunRecord]) -> None:
+        self.record |= fields
         with warning_on_failure(f"{RUN_FILE} is not up to date."):
-            write_json(self.path / RUN_FILE, self.saved)
+            write_json(self.path / RUN_FILE, self.record)
 
     def note_divergence(self, step: int) -> None:
         """Lets the next launch change what it takes to get past that step."""

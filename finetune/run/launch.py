@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TextIO
 
+from finetune.checkpoint.format import LaunchResult, RunRecord
 from finetune.checkpoint.history import read_rows
 from finetune.checkpoint.locating import best_checkpoint, own_checkpoints
 from finetune.config.schema import Config
@@ -118,7 +119,7 @@ class Status:
         log.removeHandler(self._log_file)
 
     def stopped(self, number: int) -> None:
-        self._end("stopped", signal=signal.Signals(number).name)
+        self._end({"status": "stopped", "signal": signal.Signals(number).name})
 
     def failed(self, failure: Failure) -> None:
         if failure.kind == "interrupted":  # another rank's Ctrl-C
@@ -126,17 +127,18 @@ class Status:
             return
         message = without_credentials(failure.message)
         self._log_file.write("ERROR", message)
-        self._end("failed", error={"kind": failure.kind, "message": message})
+        self._end({"status": "failed", "error": {"kind": failure.kind, "message": message}})
 
     def finished(self) -> None:
-        self._end("finished")
+        self._end({"status": "finished"})
 
-    def _end(self, status: str, **facts: Any) -> None:
+    def _end(self, fields: RunRecord) -> None:
         if self.folder.is_finished_here:  # a launch that is refused takes nothing from it
-            status = "finished"
+            fields["status"] = "finished"
         with suppress(OSError):  # it must not hide the error that led here
-            facts["result"] = _result(self.folder.path, self.folder.saved)
-        self.folder.set_status(status=status, ended_at=_now(), **facts)
+            fields["result"] = _result(self.folder.path, self.folder.record)
+        fields["ended_at"] = _now()
+        self.folder.set_status(**fields)
 
 
 def record_failure(run_dir: Path, failure: Failure) -> None:
@@ -149,11 +151,11 @@ def record_failure(run_dir: Path, failure: Failure) -> None:
         folder.close()
 
 
-def _result(run_dir: Path, run: dict[str, Any]) -> dict[str, Any]:
+def _result(run_dir: Path, record: RunRecord) -> LaunchResult:
     """The latest figures, and the checkpoints by their paths from the run folder."""
-    manifests = own_checkpoints(run_dir, run.get("id", ""))
+    manifests = own_checkpoints(run_dir, record.get("id", ""))
     names = {path: str(path.relative_to(run_dir)) for path in manifests}
-    best = best_checkpoint(run_dir, run.get("id", ""), manifests)
+    best = best_checkpoint(run_dir, record.get("id", ""), manifests)
     train = read_rows(run_dir, "train")
     evaluations = read_rows(run_dir, "eval")
     return {
@@ -223,13 +225,13 @@ class Launch:
             return
         name = mirror.uploader.remote.name
         is_whole = mirror.catch_up()
-        standing = mirror.standing()
-        self.folder.note(mirror=standing)
+        state = mirror.state()
+        self.folder.note(mirror=state)
         if is_whole and mirror.catch_up():  # for that note
             log.info(f"Mirrored to {name}")
             return
-        self.folder.note(mirror=mirror.standing())
-        has = "no checkpoint" if standing["step"] is None else f"only step {standing['step']:,}"
+        self.folder.note(mirror=mirror.state())
+        has = "no checkpoint" if state["step"] is None else f"only step {state['step']:,}"
         log.warning(
             f"The mirror {name} is not up to date, and may have {has}. "
             f"Keep {self.folder.path}, and run the same command to try again."

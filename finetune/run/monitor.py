@@ -65,7 +65,7 @@ class Monitor:
         with warning_on_failure("The metrics may hold some steps twice."):
             history.rewind(folder.current(), progress)
         self.rows = history.RowWriter()
-        self.trackers = Trackers(config, folder.path, folder.saved["id"], first_step)
+        self.trackers = Trackers(config, folder.path, folder.record["id"], first_step)
         self.recent: deque[Work] = deque(maxlen=_WINDOW)
         self.all_work = Work()
         self.bar: rich.progress.Progress | None = None
@@ -137,7 +137,7 @@ class Monitor:
 
     def measurements(self, measurements: list[Measurement]) -> None:
         for measurement in measurements:
-            row = {"run": self.folder.saved["id"], **measurement.as_row()}
+            row = {"run": self.folder.record["id"], **measurement.as_row()}
             self.rows.append(self.folder.current(), "records", row)
 
     def samples(self, step: int, answers: list[list[int]]) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from finetune.checkpoint import format
+from finetune.checkpoint.format import Manifest
 from finetune.checkpoint.history import Checkpoint, Progress
 from finetune.config.schema import Config
 from finetune.engine.engine import Engine
@@ -95,7 +95,9 @@ class Checkpointer:
             if self.engine.runtime.rank == 0:
                 saved = self._read_group(checkpoint.path, group)
             stream(self.engine, saved, partial(self._restore_tensor, group))
-        self.optimizer.load_counters(checkpoint.manifest["optimizer"])
+        counters = checkpoint.manifest["optimizer"]
+        assert counters is not None  # a run that has dropped them is refused before this
+        self.optimizer.load_counters(counters)
         self.engine.runtime.end_graph()
 
     def _read_group(self, path: Path, group: str) -> Tensors:
@@ -247,7 +249,7 @@ class Checkpointer:
         if part:
             yield part
 
-    def _manifest(self, progress: Progress) -> dict[str, Any]:
+    def _manifest(self, progress: Progress) -> Manifest:
         packs = progress.step * self.engine.layout.data * self.config.num_microbatches
         return {
             "run_id": self.run_id,

@@ -17,12 +17,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from finetune.checkpoint.format import RUN_FILE
+from finetune.checkpoint.format import read_record
 from finetune.checkpoint.history import BITS_BY_SOURCE, BY_SOURCE, Row
 from finetune.checkpoint.provenance import provenance_of
 from finetune.config.schema import Config
 from finetune.errors import brief, install_command, log, need
-from finetune.io.files import read_json
 from finetune.io.stores import without_credentials
 from finetune.weights.provenance import shareable
 
@@ -49,7 +48,7 @@ class _Launch:
 
     def settings(self) -> dict[str, Any]:
         """What a tracker may know of the run: its settings and labels, its base and its data."""
-        record = shareable(provenance_of(read_json(self.run_dir / RUN_FILE)))
+        record = shareable(provenance_of(read_record(self.run_dir)))
         return record["config"] | {
             "labels": record.get("labels", {}),
             "model_id_or_path": record["base"].get("name"),

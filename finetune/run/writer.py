@@ -10,14 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from finetune.checkpoint import format
+from finetune.checkpoint.format import Manifest
 from finetune.checkpoint.history import Checkpoint, Progress
 from finetune.checkpoint.locating import leading_checkpoints, own_checkpoints
 from finetune.checkpoint.provenance import provenance_in, provenance_of
@@ -25,7 +24,7 @@ from finetune.config.schema import Config
 from finetune.errors import UserError, cause_of, log, warning_on_failure
 from finetune.export.export import write_in_base_format
 from finetune.io.files import PARTIAL, atomic, publish, scratch
-from finetune.run.folder import FINAL_STEPS, RunFolder, set_aside
+from finetune.run.folder import RunFolder, set_aside
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.tensors import Lazy, Tensors
@@ -35,7 +34,7 @@ def saves_adapter(config: Config) -> bool:
     return config.lora.enable and config.save_adapters
 
 
-def lacks_serving_files(manifest: dict[str, Any]) -> bool:
+def lacks_serving_files(manifest: Manifest) -> bool:
     """They were never written. Those that the user has moved away are still listed."""
     return all(format.is_state(name) for name in manifest["files"])
 
@@ -106,7 +105,7 @@ class ServingFiles:
         )
 
 
-def _was_added_to(checkpoint: Path, manifest: dict[str, Any]) -> bool:
+def _was_added_to(checkpoint: Path, manifest: Manifest) -> bool:
     written = {*manifest["files"], format.MANIFEST}
     for path in checkpoint.rglob("*"):
         name = path.relative_to(checkpoint)
@@ -191,7 +190,7 @@ class CheckpointWriter:
 
     def _settle_in(self, run_dir: Path) -> None:
         self.run_dir = run_dir
-        self._retention = Retention(run_dir, self.folder.saved["id"])
+        self._retention = Retention(run_dir, self.folder.record["id"])
         # Kept apart from the manifests, which only the writing thread may touch.
         self._evaluated = [Checkpoint(*own).progress for own in self._retention.manifests.items()]
 
@@ -224,9 +223,7 @@ class CheckpointWriter:
     def _submit(self, write: Callable[[], None]) -> None:
         self._writes.append(self._thread.submit(write))
 
-    def write(
-        self, parts: Iterator[dict[str, Tensor]], manifest: dict[str, Any], prune: bool
-    ) -> None:
+    def write(self, parts: Iterator[dict[str, Tensor]], manifest: Manifest, prune: bool) -> None:
         """Returns once it has all of `parts`. The earlier writes must have been waited for."""
         self._write_vanished = False
         if self.folder.current() != self.run_dir:
@@ -235,7 +232,7 @@ class CheckpointWriter:
         if path.exists():
             log.warning(f"{path} was in the way, and is now {set_aside(path, 'other')}")
         self._evaluated.append(Checkpoint(path, manifest).progress)
-        manifest = manifest | {"provenance": provenance_of(self.folder.saved)}
+        manifest = manifest | {"provenance": provenance_of(self.folder.record)}
         with ExitStack() as stack:
             partial_folder = stack.enter_context(atomic(path, folder=True))
             writes, adapters = self._write_parts(partial_folder, parts)
@@ -270,15 +267,15 @@ class CheckpointWriter:
         renaming: ExitStack,
         writes: list[Future[None]],
         folder: Path,
-        manifest: dict[str, Any],
-    ) -> dict[str, Any]:
+        manifest: Manifest,
+    ) -> Manifest:
         with renaming:
             for write in writes:
                 write.result()
             return format.write_manifest(folder, manifest)
 
     def _finish(
-        self, commit: Callable[[], dict[str, Any]], path: Path, adapters: Tensors, prune: bool
+        self, commit: Callable[[], Manifest], path: Path, adapters: Tensors, prune: bool
     ) -> None:
         checkpoint = Checkpoint(path, commit())
         self._retention.manifests[path] = checkpoint.manifest
@@ -306,7 +303,9 @@ class CheckpointWriter:
         manifest = self._retention.manifests.get(path)
         if manifest is None or not path.exists() or not self.folder.holds(self.run_dir):
             return
-        manifest.update(asdict(progress))
+        manifest["eval_loss"] = progress.eval_loss
+        manifest["eval_score"] = progress.eval_score
+        manifest["evaluation_owed"] = progress.evaluation_owed
         with warning_on_failure(f"{path} is saved, but without its evaluation loss."):
             format.write_manifest(path, manifest)
         self._prune()
@@ -321,4 +320,6 @@ class CheckpointWriter:
 
     def _prune(self) -> None:
         if self.config.num_ckpt_keep and self.folder.holds(self.run_dir):
-            self._retention.prune(self.config.num_ckpt_keep, self.folder.saved.get(FINAL_STEPS, []))
+            self._retention.prune(
+                self.config.num_ckpt_keep, self.folder.record.get("final_steps", [])
+            )

@@ -36,7 +36,7 @@ from finetune.weights.base import BaseModel
 
 def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> Original | None:
     stage = lineage.before_extension(files.base)
-    is_scored = files.folder.saved.get("original", {}).get("bits_per_byte")
+    is_scored = files.folder.record.get("original", {}).get("bits_per_byte")
     if stage is None or is_scored or not job.data.evaluation:
         return None
     files.folder.note(original={"name": stage["model"]})

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from finetune.autoconfig.init_from import place_of_the_start
 from finetune.checkpoint import locating
+from finetune.checkpoint.format import StartedFrom
 from finetune.config.schema import Config
 from finetune.errors import UserError, brief, log, without_warnings
 from finetune.inference.saved_model import SavedModel
@@ -162,9 +163,9 @@ class InitFrom:
     ) -> "InitFrom | None":
         if not config.init_from:
             return None
-        if folder.has_results and "started_from" in folder.saved:
+        if folder.has_results and "started_from" in folder.record:
             # Its run may have gone on.
-            place = locating.find(Path(folder.saved["started_from"]["path"]))
+            place = locating.find(Path(folder.record["started_from"]["path"]))
         else:
             place = place_of_the_start(config)
         info = locating.recorded_info(place)
@@ -206,10 +207,11 @@ class InitFrom:
     def read_again(self, blueprint: Blueprint, seed: int, folder: RunFolder) -> StartingPoint:
         """Only if it is still what the run in `folder` began with."""
         start = self.read(blueprint, seed)
-        if folder.saved.get("started_from", {}).get("fingerprint") != self.fingerprint:
+        if folder.record.get("started_from", {}).get("fingerprint") != self.fingerprint:
             raise UserError(f"{self.place} has changed.")
         return start
 
-    def record(self) -> dict[str, str | None]:
-        """As run.json has it, under started_from."""
+    def started_from(self) -> StartedFrom:
+        """Returns its entry in run.json. It must have been read."""
+        assert self.fingerprint
         return {"path": str(self.place.absolute()), "fingerprint": self.fingerprint}

@@ -15,6 +15,7 @@ from finetune.autoconfig.defaults import data_with_defaults, with_settings_of_th
 from finetune.autoconfig.init_from import place_of_the_start
 from finetune.backends.runtime import Runtime
 from finetune.checkpoint import format, history, locating
+from finetune.checkpoint.format import RunRecord
 from finetune.checkpoint.locating import STEPS_KEY
 from finetune.config.parsing import with_recorded_values
 from finetune.config.schema import Config
@@ -93,13 +94,13 @@ class Preflight:
     def base(self) -> BaseModel:
         """A run that resumes gets the commit and the format that it began with."""
         stored = self.folder.base_record
-        stored_name = self.folder.saved.get("model")
+        stored_name = self.folder.record.get("model")
         model = at_recorded_commit(self.config.model_id_or_path, stored_name, stored)
         if self.open_base:
             return self.open_base(model)
         base = opening.open_base(model, self.config.backbone, stored["format"] if stored else None)
         if self.folder.has_results:
-            return base.with_embeddings(self.folder.saved.get("table_changes", {}))
+            return base.with_embeddings(self.folder.record.get("table_changes", {}))
         if self.config.init_from:
             return locating.fitting_base(place_of_the_start(self.config), base)
         return base
@@ -128,11 +129,11 @@ class Preflight:
         name = self.config.chat_template
         if not name:
             return None
-        saved = self.folder.saved
-        is_as_before = self.folder.has_results and saved["config"].get("chat_template") == name
+        record = self.folder.record
+        is_as_before = self.folder.has_results and record["config"].get("chat_template") == name
         # Another hub model's may have had a new commit since. os.path takes a name of any length.
-        if is_as_before and saved.get("chat_template") and not os.path.exists(name):
-            return saved["chat_template"]
+        if is_as_before and record.get("chat_template") and not os.path.exists(name):
+            return record["chat_template"]
         return read_template(name)
 
     @cached_property
@@ -153,7 +154,7 @@ class Preflight:
     def prepare_job(self, objective: Objective, source: StepSource) -> Job:
         """The quick checks come first, then the data, and the download of the weights last."""
         if self.folder.has_results:
-            self.config = with_recorded_values(self.config, self.folder.saved)
+            self.config = with_recorded_values(self.config, self.folder.record)
         else:
             self.config = with_settings_of_the_start(self.config)
         config = self.config
@@ -230,10 +231,11 @@ class Preflight:
     def _open_held_out(self, data: Dataset, metrics_given: list[Metric]) -> HeldOut:
         earlier = []
         if data.evaluation and self.config.init_from:
-            start = self.folder.saved.get("started_from", {}).get("path")
+            recorded = self.folder.record.get("started_from")
+            start = Path(recorded["path"]) if recorded else None
             if not self.folder.has_results and self._init_from:
                 start = self._init_from.place.absolute()
-            earlier = trained_before(start and Path(start), self.base.files, self.codec)
+            earlier = trained_before(start, self.base.files, self.codec)
         reader = Reader(self.codec)
         labels = labels_in(data.train, reader, self.base.backbone)
         if labels:
@@ -250,13 +252,13 @@ class Preflight:
                 f"The tokenizer has {self.codec.size:,} tokens, and the model {vocab_size:,}."
             )
         if self.folder.has_results:
-            saved = self.folder.saved
+            record = self.folder.record
             data = Dataset.prepare(
                 self.config,
                 self.codec,
-                stored=saved["identity"],
+                stored=record["identity"],
                 # After a divergence, the user may have mended the data where it lies.
-                recorded=() if self.folder.is_stuck else saved.get("data_files", ()),
+                recorded=() if self.folder.is_stuck else record.get("data_files", ()),
             )
         else:
             data = data_with_defaults(self.config, self.base, self.codec, layout.data)
@@ -267,7 +269,7 @@ class Preflight:
     def _settle_rows(self, data: Dataset) -> Rows:
         """Reads the weights. The run goes on with a config that says how these rows train."""
         if self.folder.has_results:
-            stored = self.folder.saved.get("identity", {})
+            stored = self.folder.record.get("identity", {})
             self.config, rows = rows_to_resume(self.config, self.base, stored)
         else:
             inherited = self._init_from.rows() if self._init_from else Rows()
@@ -303,10 +305,10 @@ class Preflight:
             remember(folder.path, self.config.data.map, MAP_KEY)
         for name in filter(is_function, self.config.metrics):
             remember(folder.path, name, "metrics")
-        old_steps = folder.saved.get("identity", {}).get(STEPS_KEY, job.steps)
-        if self.config.no_ckpt and folder.saved.get("finished") and old_steps == job.steps:
+        old_steps = folder.record.get("identity", {}).get(STEPS_KEY, job.steps)
+        if self.config.no_ckpt and folder.record.get("finished") and old_steps == job.steps:
             return Start(
-                folder.saved["id"], None, finished=folder.saved.get("last_step", job.steps)
+                folder.record["id"], None, finished=folder.record.get("last_step", job.steps)
             )
         resume = folder.newest_checkpoint()
         evaluations = history.evaluations_until(folder.path, resume.progress) if resume else []
@@ -325,7 +327,7 @@ class Preflight:
             if is_over and not resume.progress.evaluation_owed:
                 if old_steps < job.steps:
                     log.warning("The run stopped early. To extend it, raise early_stopping too.")
-                return Start(folder.saved["id"], resume, finished=step)
+                return Start(folder.record["id"], resume, finished=step)
             folder.require_optimizer_state(resume)
             if old_steps < job.steps:
                 announce_extension(self.config, step, old_steps, job.steps)
@@ -333,7 +335,8 @@ class Preflight:
         size = checkpoint_bytes(self.config, job.plan.blueprint, self.base)
         require_room_for_checkpoints(self.config, folder.path, job.steps, size)
         trainable, total = self.base.counts(job.plan.blueprint)
-        facts = {
+        assert job.adapter_info.base_record
+        setup: RunRecord = {
             "model": self.base.files.name,
             "base": job.adapter_info.base_record,
             "table_changes": self.base.table_changes,
@@ -347,11 +350,11 @@ class Preflight:
             "skipped_records": skipped_records(job.data.sources),
         }
         if labels := self._held_out.labels:
-            facts["classes"] = [asdict(label) for label in labels]
+            setup["classes"] = [asdict(label) for label in labels]
         if resume is None and self._init_from:
-            facts["started_from"] = self._init_from.record()
-        folder.begin(self.config, config_file, self._today, facts)
-        return Start(folder.saved["id"], resume, evaluations=evaluations)
+            setup["started_from"] = self._init_from.started_from()
+        folder.begin(self.config, config_file, self._today, setup)
+        return Start(folder.record["id"], resume, evaluations=evaluations)
 
     def _start_from(self, init_from: InitFrom, blueprint: Blueprint) -> None:
         start = init_from.read(blueprint, self.config.seed)

@@ -353,7 +353,7 @@ def _conclude(config: Config, folder: RunFolder, start: Start, ending: Ending, s
         else:
             log.info(f"Finished {ending.step:,} steps.")
         with warning_on_failure("There is no summary."):
-            summarise(run_dir, folder.saved)
+            summarise(run_dir, folder.record)
     with warning_on_failure(f"There is no report. To try again: finetune report {run_dir}"):
         report = write_report(run_dir)
         if not ending.stopped_by:

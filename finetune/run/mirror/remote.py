@@ -6,15 +6,13 @@ import tempfile
 import uuid
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import cast
 
 from finetune.checkpoint import format
-from finetune.checkpoint.format import MANIFEST, RUN_FILE
+from finetune.checkpoint.format import MANIFEST, RUN_FILE, Manifest, RunRecord
 from finetune.errors import UserError
 from finetune.io.files import PARTIAL, atomic, make_parents
 from finetune.io.stores import open_store, without_credentials
-
-Manifest = dict[str, Any]
 
 # The protocols that can hold a mirror. In a bucket an object appears whole, and there are no
 # folders. The others would pass the probe and fail later: hf:// limits its commits, sftp:// and
@@ -56,7 +54,7 @@ class RemoteRun:
 
         self._is_bucket = get_protocol(os.path.expandvars(url)) in _BUCKETS
         self.name = without_credentials(url)
-        self.run_at_start: dict[str, Any] | None = None  # if the store answered then
+        self.record_at_start: RunRecord | None = None  # if the store answered then
         self._store, self._root = open_store(url, "mirror")
 
     def _path(self, name: str) -> str:
@@ -109,15 +107,15 @@ class RemoteRun:
         self._store.pipe_file(partial, content)
         self._store.mv(partial, self._path(name))
 
-    def run(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         """What its run.json holds, if it has one."""
         content = self.read(RUN_FILE)
         if content is None:
             return {}
         with suppress(ValueError):
-            run = json.loads(content)
-            if isinstance(run, dict) and "format_version" in run:
-                return run
+            record = json.loads(content)
+            if isinstance(record, dict) and "format_version" in record:
+                return cast(RunRecord, record)
         raise UserError(f"mirror: {self.name} has a {RUN_FILE} that is not ours. Choose another.")
 
     def checkpoints(self) -> dict[int, Manifest | None]:

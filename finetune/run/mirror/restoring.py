@@ -4,15 +4,15 @@ import fnmatch
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from finetune.checkpoint import format, history
+from finetune.checkpoint.format import Manifest, RunRecord
 from finetune.checkpoint.locating import leading_checkpoints
 from finetune.errors import DifferentRun, MissingFile, Unavailable, UserError, log
 from finetune.io.files import PARTIAL, atomic
 from finetune.io.stores import refusals_of
 from finetune.run.folder import MIRRORED_FILES, MIRRORED_FOLDERS, OUTPUTS, RunFolder, set_aside
-from finetune.run.mirror.remote import Manifest, RemoteRun, check_place
+from finetune.run.mirror.remote import RemoteRun, check_place
 
 _WAITS_BETWEEN_ATTEMPTS = (1, 4)  # seconds
 
@@ -20,7 +20,7 @@ _WAITS_BETWEEN_ATTEMPTS = (1, 4)  # seconds
 @dataclass(frozen=True)
 class Restorer:
     remote: RemoteRun
-    run: dict[str, Any]  # what the mirror's run.json holds
+    record: RunRecord  # what the mirror's run.json holds
     newest_step: int  # of its whole checkpoints, when it was first looked at
 
     def fetch_into(self, run_dir: Path) -> None:
@@ -44,7 +44,7 @@ class Restorer:
     def _newer_than(self, reached: int, run_dir: Path) -> dict[Path, Manifest]:
         """By the paths that they would have here."""
         newer = {}
-        for step, manifest in self.remote.whole_checkpoints(self.run["id"]).items():
+        for step, manifest in self.remote.whole_checkpoints(self.record["id"]).items():
             if step > reached:
                 newer[format.checkpoint_path(run_dir, step)] = manifest
         return newer
@@ -95,15 +95,15 @@ def open_mirror(url: str, folder: RunFolder) -> RemoteRun:
             raise
         log.warning(f"{error} The run goes on from {folder.path}, and tries it again later.")
         return remote
-    remote.run_at_start = restorer.run
-    if not restorer.newest_step and not restorer.run.get("finished"):
+    remote.record_at_start = restorer.record
+    if not restorer.newest_step and not restorer.record.get("finished"):
         return remote
-    if folder.has_results and folder.saved["id"] != restorer.run["id"]:
+    if folder.has_results and folder.record["id"] != restorer.record["id"]:
         raise DifferentRun(
             f"mirror: {remote.name} holds another run than {folder.path} does. "
             "Choose another mirror, or a new run_dir to go on with that one."
         )
-    folder.adopt(restorer.run, restorer.newest_step, restorer.fetch_into)
+    folder.adopt(restorer.record, restorer.newest_step, restorer.fetch_into)
     return remote
 
 
@@ -119,10 +119,10 @@ def _look_patiently(remote: RemoteRun) -> Restorer:
 def _look(remote: RemoteRun) -> Restorer:
     with refusals_of(remote.name, "mirror"):
         remote.probe()
-        run = remote.run()
+        record = remote.record()
         taken = [name for name in remote.names() if name in OUTPUTS]
-        if taken and not run:
+        if taken and not record:
             raise UserError(
                 f"mirror: {remote.name} holds {taken[0]}, but no run of ours. Choose another."
             )
-        return Restorer(remote, run, max(remote.whole_checkpoints(run.get("id")), default=0))
+        return Restorer(remote, record, max(remote.whole_checkpoints(record.get("id")), default=0))

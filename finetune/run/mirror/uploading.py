@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from finetune.checkpoint import format
-from finetune.checkpoint.format import MANIFEST, RUN_FILE
+from finetune.checkpoint.format import MANIFEST, RUN_FILE, Manifest, MirrorState, RunRecord
 from finetune.checkpoint.locating import leading_checkpoints, own_checkpoints
 from finetune.errors import DifferentRun, cause_of, log
 from finetune.io.stores import without_credentials
-from finetune.run.folder import FINAL_STEPS, MIRRORED_FILES, MIRRORED_FOLDERS, RunFolder
-from finetune.run.mirror.remote import Manifest, RemoteRun
+from finetune.run.folder import MIRRORED_FILES, MIRRORED_FOLDERS, RunFolder
+from finetune.run.mirror.remote import RemoteRun
 
 
-def _launch_of(run: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(run.get(key) for key in ("id", "launch", "launch_id"))
+def _launch_of(record: RunRecord) -> tuple[Any, ...]:
+    return tuple(record.get(key) for key in ("id", "launch", "launch_id"))
 
 
 class Uploader:
@@ -37,36 +37,39 @@ class Uploader:
     def upload(self, run_dir: Path) -> None:
         """Raises what the store does. Calling it again goes on where it left off."""
         content = (run_dir / RUN_FILE).read_bytes()
-        run = json.loads(content)
-        run_there = self.remote.run()
+        record: RunRecord = json.loads(content)
+        record_there = self.remote.record()
         if self._there is None:
             self._there = self.remote.checkpoints()
         # Read before the metrics are, so that those reach at least as far.
-        manifests = own_checkpoints(run_dir, run["id"])
-        if not self._may_write(run, run_there, max(format.checkpoints(run_dir), default=0)):
+        manifests = own_checkpoints(run_dir, record["id"])
+        if not self._may_write(record, record_there, max(format.checkpoints(run_dir), default=0)):
             raise DifferentRun(f"Another launch has written to {self.remote.name}.")
         # A checkpoint there needs its run's record, but no run has ended before its last is whole.
-        if run_there.get("launch") != run.get("launch") or run_there.get("id") != run["id"]:
-            unfinished = run | {"status": "live", "finished": False, "ended_at": None}
+        if (
+            record_there.get("launch") != record.get("launch")
+            or record_there.get("id") != record["id"]
+        ):
+            unfinished = record | {"status": "live", "finished": False, "ended_at": None}
             self.remote.write(RUN_FILE, json.dumps(unfinished, indent=2).encode())
         self._upload_files(run_dir)
         for path, manifest in manifests.items():
             self._upload_checkpoint(path, manifest)
         steps_here = {manifest["step"] for manifest in manifests.values()}
-        self._remove_old(run_dir, run["id"], steps_here | set(run.get(FINAL_STEPS, [])))
-        if run != run_there:
+        self._remove_old(run_dir, record["id"], steps_here | set(record.get("final_steps", [])))
+        if record != record_there:
             self.remote.write(RUN_FILE, content)
 
-    def _may_write(self, run: dict[str, Any], run_there: dict[str, Any], step_here: int) -> bool:
+    def _may_write(self, record: RunRecord, record_there: RunRecord, step_here: int) -> bool:
         """A launch takes the mirror over from the one that it found there, or that is behind it."""
-        expected = [_launch_of(run), _launch_of(self.remote.run_at_start or {})]
-        if not run_there or _launch_of(run_there) in expected:
+        expected = [_launch_of(record), _launch_of(self.remote.record_at_start or {})]
+        if not record_there or _launch_of(record_there) in expected:
             return True
         self._there = self.remote.checkpoints()
         step_there = self.newest_step or 0
-        if run_there.get("id") != run["id"]:
-            return not step_there and not run_there.get("finished")
-        return run_there.get("launch", 0) < run.get("launch", 0) and step_there <= step_here
+        if record_there.get("id") != record["id"]:
+            return not step_there and not record_there.get("finished")
+        return record_there.get("launch", 0) < record.get("launch", 0) and step_there <= step_here
 
     def _upload_files(self, run_dir: Path) -> None:
         names = list(MIRRORED_FILES)
@@ -173,7 +176,7 @@ class Mirror:
                 self._changed.wait(_FIRST_RETRY_SECONDS)
             return self._done >= wanted
 
-    def standing(self) -> dict[str, Any]:
+    def state(self) -> MirrorState:
         """For run.json."""
         return {"step": self.uploader.newest_step, "error": self._error}
 
