@@ -90,7 +90,7 @@ def put_initial_adapter(
     conversion.copy("init_from", adapter)
     for setting in replaced:
         conversion.no_effect(setting, f"the adapter in {adapter.name} has its own")
-    if conversion.value("objective.kind") == "dpo":
+    if conversion.objective_kind == "dpo":
         reason = "DPO's reference would be this adapter, where the original's may be the base"
         conversion.unsupported(adapter, reason, unless="init_from")
     try:

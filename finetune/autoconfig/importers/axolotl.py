@@ -203,7 +203,7 @@ def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
 def _read_named_type(conversion: Conversion, dataset: Dataset, entry: Keys) -> None:
     kind = entry.text("type")
     conversion.used(kind)
-    is_orpo = conversion.value("objective.kind") == "orpo"
+    is_orpo = conversion.objective_kind == "orpo"
     if kind.value in _CHAT_TYPES or (is_orpo and kind.value == "chat_template.argilla"):
         usual = {"messages", "tools", "system", "chat_template_kwargs"}
         if conversion.is_preference_objective:

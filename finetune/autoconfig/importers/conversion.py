@@ -177,9 +177,14 @@ class Conversion:
         return found
 
     @property
+    def objective_kind(self) -> str:
+        """objective.kind so far, in lower case, since a flag may give it in any case."""
+        return str(self.value("objective.kind")).lower()
+
+    @property
     def is_preference_objective(self) -> bool:
         """Whether the objective is a preference loss, over a chosen and a rejected answer."""
-        return str(self.value("objective.kind")).lower() in ("dpo", "simpo", "orpo")
+        return self.objective_kind in ("dpo", "simpo", "orpo")
 
     def copy(self, key: str, setting: Setting[Any]) -> None:
         self.put(key, setting.value, setting)

@@ -156,7 +156,7 @@ def put_trainer_warm_up(conversion: Conversion, keys: Keys, schedule: Setting[st
 
 def put_supervised_term(conversion: Conversion, per_device: Setting[int]) -> None:
     """Converts the cross-entropy term of TRL's preference trainers, which Axolotl runs too."""
-    is_orpo = str(conversion.value("objective.kind")).lower() == "orpo"
+    is_orpo = conversion.objective_kind == "orpo"
     if is_orpo:
         reason = "the original's supervised term covers the prompt"
         conversion.put("data.train_on_prompts", True, reason=reason)

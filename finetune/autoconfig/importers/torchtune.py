@@ -334,16 +334,17 @@ def _put_adapters(conversion: Conversion, model: Keys) -> None:
     if not model.text(COMPONENT).value.startswith("torchtune.models."):
         conversion.unsupported(builder, "a model of your own is not built; its code is never run")
     quantised = model.switch("quantize_base", default=builder.value.startswith("qlora_"))
-    conversion.no_effect(quantised, "turned off")
     if quantised.value:
         adapters.put_quantization(conversion, 4, quantised if quantised.is_given else builder)
+    else:
+        conversion.no_effect(quantised, "turned off")
     if not is_adapted:
         return
     conversion.copy("lora.rank", model.count("lora_rank", 8))
     conversion.copy("lora.alpha", model.number("lora_alpha", 16))
     dropout = model.number("lora_dropout", 0)
     conversion.copy("lora.dropout", dropout)
-    if dropout.value and conversion.value("objective.kind") == "dpo":
+    if dropout.value and conversion.objective_kind == "dpo":
         conversion.differs(dropout, "DPO has no dropout here")
     conversion.copy_if_given("lora.dora", model.switch("use_dora"))
 

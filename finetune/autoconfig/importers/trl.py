@@ -118,7 +118,7 @@ def _put_objective(conversion: Conversion, keys: Keys, fields: set[str]) -> str:
     elif not conversion.draft.is_given("objective.kind"):
         _put_inferred_kind(conversion, keys, fields)
 
-    kind = str(conversion.value("objective.kind")).lower()
+    kind = conversion.objective_kind
     if conversion.is_preference_objective:
         conversion.copy("objective.beta", keys.number("beta", 0.1))
     if kind == "simpo":

@@ -488,3 +488,32 @@ def test_the_metric_for_the_best_step_is_kept_or_listed(
     result = api.convert(write_original(original))
     assert yaml.safe_load(OUT.read_text()).get("metrics", []) == metrics
     assert (set(result.differences), list(result.unsupported)) == (set(differences), unsupported)
+
+
+@pytest.mark.parametrize(
+    "original, kind",
+    [
+        (AXOLOTL | {"rl": "dpo", "lora_model_dir": "adapter"}, "dpo"),
+        (axolotl_data(type="chat_template.argilla") | {"rl": "orpo"}, "orpo"),
+        (changed(TORCHTUNE, "model", lora_dropout=0.1), "dpo"),
+    ],
+    ids=["initial adapter", "dataset type", "dropout"],
+)
+def test_the_objectives_flag_converts_alike_in_any_case(original, kind):
+    Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text(json.dumps({"target_modules": ["q_proj"]}))
+    results = []
+    for typed in (kind, kind.upper()):
+        OUT.unlink(missing_ok=True)
+        status = convert(original, "--objective.kind", typed)
+        results.append((status, OUT.read_text().replace(f"kind: {typed}", "kind:")))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    "quantize_base, reason", [(True, "your --quantize takes its place"), (False, "turned off")]
+)
+def test_torchtunes_quantize_base_is_listed_with_why_it_has_no_effect(quantize_base, reason):
+    converted(changed(TORCHTUNE, "model", quantize_base=quantize_base), "--quantize", "int8")
+    (line,) = [line for line in OUT.read_text().splitlines() if "quantize_base" in line]
+    assert reason in line
