@@ -212,12 +212,12 @@ def trace(model: str, world: str, axes: str) -> None:
     ):
         engine.allocate()
         optimizer = Optimizer(engine, OptimConfig(), max_norm=1.0)
-        passes = BatchSchedule([_full_batch(config.seq_len)] * microbatches)
+        schedule = BatchSchedule([_full_batch(config.seq_len)] * microbatches)
         resting = ledger.live
         # Weights that stay gathered travel only in the first step.
         for _ in range(2 if plan.keep_gathered else 1):
             ledger.received.clear()
-            engine.train(passes, Supervised(), optimizer.loss_scale)
+            engine.train(schedule, Supervised(), optimizer.loss_scale)
             norm = optimizer.squared_norm().sqrt()
             optimizer.step(norm, norm.isfinite(), Rates(lr=1e-4, embedding_lr=1e-4, beta1=0.9))
     sizes = {"at rest": resting, "peak": ledger.peak, "planned": plan.total, **ledger.received}

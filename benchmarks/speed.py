@@ -36,22 +36,22 @@ _COLOURS = {OURS: "#2a72c8", "TRL": "#999999", "LLaMA-Factory": "#cccccc"}
 _PACK = 2048
 _MOST_TOKENS_A_BATCH = 3000  # of a peer's, which takes 5 GiB for each thousand
 _TRIAL_TOKENS = 2048
-_PRODUCT_ROUNDS = 8
-_PRODUCTS_A_ROUND = 4
+_MATMUL_ROUNDS = 8
+_MATMULS_PER_ROUND = 4
 
 
-def product_rate(runtime: Runtime, args: ModelArgs) -> float:
-    """FLOP/s of the model's largest product, by the faster of the two routes, at its best."""
+def matmul_rate(runtime: Runtime, args: ModelArgs) -> float:
+    """Returns the peak FLOP/s of the model's largest matmul, by the faster of the two routes."""
     dtype = runtime.dtype("auto")
     x = torch.randn(2048, args.dim).to(runtime.device.place, dtype)
     weight = torch.randn(args.hidden_dim, args.dim).to(runtime.device.place, dtype)
-    flops = _PRODUCTS_A_ROUND * 2 * len(x) * weight.numel()
+    flops = _MATMULS_PER_ROUND * 2 * len(x) * weight.numel()
     routes: list[Any] = [matmul, torch.nn.functional.linear]
     rates = []
-    for _ in range(_PRODUCT_ROUNDS):
-        for product in routes:
+    for _ in range(_MATMUL_ROUNDS):
+        for route in routes:
             start = time.perf_counter()
-            results = [product(x, weight) for _ in range(_PRODUCTS_A_ROUND)]
+            results = [route(x, weight) for _ in range(_MATMULS_PER_ROUND)]
             results[-1][0, 0].item()  # waits for the device
             del results  # so that the next round reuses their memory
             rates.append(flops / (time.perf_counter() - start))
@@ -171,8 +171,8 @@ def main() -> None:
     args = parser.parse_args()
     interpreters = {"TRL": sys.executable, "LLaMA-Factory": args.llama_factory}
     runtime = start_runtime("auto")
-    rate = product_rate(runtime, NativeModel.open(args.model).args)
-    print(f"A matrix product runs at {rate / 1e9:,.0f} GFLOP/s.", flush=True)
+    rate = matmul_rate(runtime, NativeModel.open(args.model).args)
+    print(f"A matmul runs at {rate / 1e9:,.0f} GFLOP/s.", flush=True)
     results = {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

@@ -44,7 +44,7 @@ class _ReadingFlag(argparse.Action):
 
 
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:
-    """Adds the config's keys for reading records, so that a stop's flags serve every command."""
+    """Adds the config's keys for reading records, so that suggested flags work in every command."""
     group = parser.add_argument_group("how records are read, as with the config's keys")
     add = partial(group.add_argument, action=_ReadingFlag, dest="reading", default=[])
     add("--columns", nargs="*", metavar="FIELD=NAME", help="or --data.columns.FIELD NAME")
@@ -55,6 +55,8 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def number(kind: Callable[[str], Number], zero: bool = False) -> Callable[[str], Number]:
+    """Returns an argparse type for a finite number above 0, or with `zero` at least 0."""
+
     def positive(text: str) -> Number:
         value = kind(text)
         if 0 < value < math.inf:

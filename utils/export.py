@@ -13,17 +13,12 @@ from utils._arguments import add_step
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest"
-    )
-    parser.add_argument(
-        "--model", help="the base model (default: the one that the checkpoint records)"
-    )
-    parser.add_argument("--format", required=True, choices=FORMATS)
-    parser.add_argument(
-        "--out", type=Path, help="a new folder, or for gguf a new file; optional with --push"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
+    add("--model", help="the base model (default: the one that the checkpoint records)")
+    add("--format", required=True, choices=FORMATS)
+    add("--out", type=Path, help="a new folder, or for gguf a new file; optional with --push")
+    add(
         "--dtype",
         type=str.lower,
         choices=GGUF_TYPES,
@@ -31,12 +26,8 @@ def main(arguments: list[str] | None = None) -> None:
         help="bfloat16, float16 or float32 (default: the base's). For gguf and ollama also q8_0, "
         "q4_k_m and llama.cpp's other types (default: f16)",
     )
-    parser.add_argument(
-        "--push", metavar="OWNER/NAME", help="upload it to this repository on the Hugging Face hub"
-    )
-    parser.add_argument(
-        "--public", action="store_true", help="with --push: for all to see (default: private)"
-    )
+    add("--push", metavar="OWNER/NAME", help="upload it to this repository on the Hugging Face hub")
+    add("--public", action="store_true", help="with --push: for all to see (default: private)")
     add_step(parser)
     args = parser.parse_args(arguments)
     if args.out is None and args.push is None:

@@ -61,26 +61,18 @@ def main(arguments: list[str] | None = None) -> None:
     if args.from_data is not None:
         sources = sources_in("--from_data", args.from_data, data_config_with({}, args.reading))
     base = open_base(args.original_model_ckpt)
-    sequel = "A run on this model trains their rows."
+    next_step = "A run on this model trains their rows."
     if sources:
         init = args.init or "pieces"
         new = learn_tokens(base, sources, args.new_tokens, out, init, args.all_scripts)
         data = without_credentials(args.from_data)
-        train = [
-            "finetune",
-            "train",
-            "--model",
-            str(out),
-            "--data",
-            data,
-            *as_arguments(args.reading),
-        ]
-        sequel = f"To train them: {shlex.join(train)}"
+        train = ["finetune", "train", "--model", str(out), "--data", data]
+        next_step = f"To train them: {shlex.join([*train, *as_arguments(args.reading)])}"
     elif tokens:
         new = add_tokens(base, tokens, out, args.init or "mean")
     else:
         new = extend_to_v3(base, out)
-    log.info(f"Wrote {out}, with new tokens {new.start} to {new.stop - 1}. {sequel}")
+    log.info(f"Wrote {out}, with new tokens {new.start} to {new.stop - 1}. {next_step}")
 
 
 if __name__ == "__main__":

@@ -11,18 +11,13 @@ from utils._arguments import add_step, number
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--initial_model_ckpt", required=True, help="the base: a weights file, a folder or a hub id"
     )
-    parser.add_argument(
-        "--lora_ckpt", type=Path, required=True, help="an adapter, a checkpoint or a run folder"
-    )
-    parser.add_argument(
-        "--dump_ckpt", type=Path, required=True, help="a new .safetensors file, or a new folder"
-    )
-    parser.add_argument(
-        "--scaling", type=number(float), help="default: the one that the checkpoint records"
-    )
+    add("--lora_ckpt", type=Path, required=True, help="an adapter, a checkpoint or a run folder")
+    add("--dump_ckpt", type=Path, required=True, help="a new .safetensors file, or a new folder")
+    add("--scaling", type=number(float), help="default: the one that the checkpoint records")
     add_step(parser)
     args = parser.parse_args(arguments)
     require_new(args.dump_ckpt, "--dump_ckpt")
@@ -32,10 +27,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     adapter = checkpoint_at(args.lora_ckpt, args.step)
     scaling = merge_files(args.initial_model_ckpt, adapter, args.dump_ckpt, args.scaling)
-    if scaling:
-        log.info(f"Wrote {args.dump_ckpt}, with a scaling of {scaling:g}")
-    else:
-        log.info(f"Wrote {args.dump_ckpt}")
+    with_scaling = f", with a scaling of {scaling:g}" if scaling else ""
+    log.info(f"Wrote {args.dump_ckpt}{with_scaling}")
 
 
 if __name__ == "__main__":

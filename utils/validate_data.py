@@ -24,29 +24,28 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Config keys can be overridden.", allow_abbrev=False
     )
-    parser.add_argument("--train_yaml", type=Path, required=True)
-    parser.add_argument(
+    add = parser.add_argument
+    add("--train_yaml", type=Path, required=True)
+    add(
         "--show", type=number(int, zero=True), default=0, metavar="N", help="samples of each source"
     )
-    parser.add_argument(
+    add(
         "--devices",
         type=number(int),
         help="ranks to count steps for (default: the fewest possible)",
     )
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    parser.add_argument("--save_reports", action="store_true", help="write the two files below")
-    parser.add_argument("--error_report_txt", type=Path, default=Path("data_errors.txt"))
-    parser.add_argument("--train_stats_json", type=Path, default=Path("train_stats.json"))
-    parser.add_argument(
-        "--create_corrected", action="store_true", help="write the good records to FILE.corrected"
-    )
+    add("--json", action="store_true", help="print the result as one JSON object")
+    add("--save_reports", action="store_true", help="write the two files below")
+    add("--error_report_txt", type=Path, default=Path("data_errors.txt"))
+    add("--train_stats_json", type=Path, default=Path("train_stats.json"))
+    add("--create_corrected", action="store_true", help="write the good records to FILE.corrected")
     return parser
 
 
 def _count_computed_tokens(
     data: "Dataset", base: "BaseModel", layout: "Layout", stats: dict[str, Any]
 ) -> None:
-    """As a run on this machine's kind of device would cut its steps."""
+    """Adds to `stats` the tokens that a run on this machine would compute, and its warnings."""
     from finetune.backends import detection
     from finetune.objectives import objective_for
     from finetune.planning.planner import blueprint_for, make_plan
@@ -79,7 +78,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     from finetune.data.sources.source import sources_of
     from finetune.io.hub import locate
 
-    # A wrong name, or a file that can't be read, is told before torch takes seconds to import.
+    # A wrong name, or a file that can't be read, is reported before torch takes seconds to import.
     locate(config.model_id_or_path)
     sources = sources_of(config.data, with_eval=True)
     for source in sources:
@@ -89,7 +88,6 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     from finetune.data import inspection
     from finetune.data.checks import check_all_is_used, data_files, skipped_records
     from finetune.data.diagnostics import statistics, summary_lines
-    from finetune.data.inspection import show_samples
     from finetune.objectives import objective_for
     from finetune.parallel.layout import Layout
     from finetune.planning.validation import refuse_what_the_model_lacks, require_positions
@@ -107,7 +105,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     )
     config = data.config
     if args.show:
-        show_samples(data, codec, args.show)
+        inspection.show_samples(data, codec, args.show)
     failure: UserError | None = None
     try:
         check_all_is_used(data.sources)

@@ -45,7 +45,7 @@ def data_with_defaults(
     """
     with_eval = not config.no_eval or not strict
     sources = sources or sources_of(config.data, with_eval)
-    reasons: dict[str, str] = {}
+    reasons: dict[str, str] = {}  # by key, since a later choice replaces an earlier one
 
     def choose(key: str, value: Any, reason: str) -> None:
         nonlocal config

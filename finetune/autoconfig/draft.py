@@ -1,4 +1,4 @@
-"""A config in the making, with the reason for each choice, and the file that it is written to."""
+"""Builds a config key by key, with the reason for each choice, and writes it as commented YAML."""
 
 import copy
 import math
@@ -27,7 +27,7 @@ class Draft:
     reasons: dict[str, str] = field(default_factory=dict)
 
     def is_given(self, *keys: str) -> bool:
-        """Whether the user set any of them, a part of one, or its whole section."""
+        """Returns whether the user set any of the keys, a part of one, or its section."""
         return any(
             f"{flag}.".startswith(f"{key}.") or key.startswith(f"{flag}.")
             for flag, _ in self.given
@@ -88,7 +88,7 @@ class Draft:
 
 
 def _inline(value: Any) -> str:
-    """On one line, whatever it holds."""
+    """Returns a value as YAML on one line, whatever it holds."""
     style = '"' if "\\" in repr(value) else None  # only that style escapes a line break
     text = yaml.safe_dump(
         [value], default_flow_style=True, default_style=style, allow_unicode=True, width=math.inf

@@ -1,4 +1,4 @@
-"""The settings that a run needs in order to go on from the whole of its init_from."""
+"""Finds the settings that a run needs in order to load all of its init_from adapter."""
 
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,9 @@ def place_of_the_start(config: Config) -> Path:
 
 
 def settings_of_the_start(config: Config) -> dict[str, Any]:
-    """Returns values by dotted key, where the usual ones would not do. It reads no base weights.
+    """Returns the values that init_from needs, by dotted key, without reading base weights.
 
-    lora.rank is the least that holds the adapter.
+    lora.rank is the smallest that holds the adapter.
     """
     if not config.init_from or not config.lora.enable:
         return {}
@@ -34,28 +34,28 @@ def settings_of_the_start(config: Config) -> dict[str, Any]:
         settings["backbone"] = info.backbone
     base = open_base(config.model_id_or_path, settings.get("backbone", config.backbone))
     if (place / peft.CONFIG_FILE).exists():
-        theirs = read_config(place)
-        if beyond_plain_lora(theirs):
+        peft_config = read_config(place)
+        if beyond_plain_lora(peft_config):
             return settings
         rank = peft.highest_rank(place, base)
-        has_dora = theirs.get("use_dora")
-        trains_tables = peft.trains_embeddings(place, base)
+        has_dora = peft_config.get("use_dora")
+        trains_embeddings = peft.trains_embeddings(place, base)
     elif place.is_file() or (place / format.MANIFEST).exists():
         if place.is_file():
             tensors = mistral.read_adapter(place, head_dim=None).tensors
         else:
             tensors = format.read_tensors(place, "weights")
-        parts = {name: own[1] for name in tensors if (own := parse_adapter_name(name))}
+        parts = {name: parsed[1] for name in tensors if (parsed := parse_adapter_name(name))}
         if not parts:
             return settings
         rank = max(tensors[name].shape[1] for name, part in parts.items() if part == "B")
         has_dora = "magnitude" in parts.values()
-        trains_tables = base.embedding in tensors
+        trains_embeddings = base.embedding in tensors
     else:
         return settings
     settings["lora.rank"] = rank
     if has_dora:
         settings["lora.dora"] = True
-    if trains_tables:
+    if trains_embeddings:
         settings["lora.train_embeddings"] = True
     return settings

@@ -34,15 +34,50 @@ from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.weights.base import BaseModel
 from finetune.weights.lineage import has_untrained_tokens
 
-_TOKENIZED = 200  # of the first records, and as many of the longest conversations
-_CHARACTERS_OF_A_TEXT = 20_000  # that are tokenized
+_TOKENIZED = 200  # a survey tokenizes this many first records, and as many longest conversations
+_EXCERPT_CHARACTERS = 20_000  # tokenized of each of those first records
 # Without a tokenizer, these err on the long side.
-_TOKENS_A_CHARACTER = 1 / 3
-_TOKENS_A_TEMPLATE = 64
+_TOKENS_PER_CHARACTER = 1 / 3
+_TEMPLATE_TOKENS = 64
+
+Value = TypeVar("Value")
+Rule = tuple[Value, str]  # a key's value, and the reason for it
+
+_SPARE_LENGTH = 1.25  # for held-out rows, and for records that have more tokens to a character
+_LENGTH_MULTIPLE = 64
+_TEXT_PIECES = (2048, 1024, 512, 256)
+_GENERAL_SHARE = 0.2  # of the trained tokens
+
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 500
+_FEWEST_TO_HOLD_OUT_FROM = 20
+
+_ENOUGH_UPDATES = 100
+_UPDATES_FOR_NEW_TOKENS = 200  # as far as smaller steps give them, and not more epochs
+_GLOBAL_BATCH_SIZES = (4, 32)  # in records
+# Short answers teach little at a time, so they are repeated until either of these is trained.
+_ENOUGH_TARGETS = 16_000
+_ENOUGH_RECORDS = 2_100
+_UPDATES_OVER_REPEATS = 250  # that larger steps must leave of those epochs
+_REPEATS_FOR_DROPOUT = 4
+_CLASSIFIER_DROPOUT = 0.4
+_EVALUATIONS = 8
+
+_LORA_RATE = 5e-4  # at this width, and with this alpha
+_WIDTH = 2000
+_ALPHA = 32
+_WIDTH_EXPONENT = 0.78
+LORA_OVER_FULL = 10
+ROW_RATE = 0.05  # of the size of a row's numbers
+_SIMPO_BETA = 2.0
+_NEW_TOKENS_OVER_OLD = 2  # only beside general data, since more would be forgotten
+_RANKS = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
 class Survey:
+    """Estimates of the data's size, made without tokenizing all of it."""
+
     conversations: int
     longest_conversation: int  # in tokens
     text_tokens: np.ndarray  # of each plain text, roughly
@@ -50,7 +85,7 @@ class Survey:
     tokens_by_source: list[int]  # roughly
 
     def records(self, seq_len: int) -> int:
-        """Each piece of a long text is one."""
+        """Returns the number of records, counting each piece of a long text as one."""
         return self.conversations + int(np.ceil(self.text_tokens / seq_len).sum())
 
 
@@ -67,18 +102,18 @@ def _length(conversation: Conversation, codec: Codec | None) -> int:
     if codec:
         with suppress(RecordError):  # tokenizing the whole file names it
             return max((len(s.tokens) for s in codec.samples(conversation, Counter())), default=0)
-    return math.ceil(_characters(conversation) * _TOKENS_A_CHARACTER) + _TOKENS_A_TEMPLATE
+    return math.ceil(_characters(conversation) * _TOKENS_PER_CHARACTER) + _TEMPLATE_TOKENS
 
 
-def _tokens_a_character(texts: list[str], codec: Codec | None) -> float:
+def _tokens_per_character(texts: list[str], codec: Codec | None) -> float:
     text = "\n".join(texts).encode(errors="ignore").decode()
     if codec is None or not text:
-        return _TOKENS_A_CHARACTER
+        return _TOKENS_PER_CHARACTER
     return len(codec.text(text)) / len(text)
 
 
 def _longer_side(item: Item) -> Conversation:
-    """A text of a pair is never split, so it is measured as an answer is."""
+    """Returns a preference pair's longer side, as a conversation, since neither is ever split."""
     sides = []
     for side in (item.content, item.rejected or ""):
         if isinstance(side, str):
@@ -107,7 +142,7 @@ def survey(sources: list[Source], codec: Codec | None, on_error: str | None = No
             if isinstance(content, str):
                 text_sizes.append(len(content))
                 characters_by_source[-1] += len(content)
-                excerpt = content[:_CHARACTERS_OF_A_TEXT]
+                excerpt = content[:_EXCERPT_CHARACTERS]
             else:
                 conversations += 1
                 trained_characters += _characters(content, only_trained=True)
@@ -115,20 +150,20 @@ def survey(sources: list[Source], codec: Codec | None, on_error: str | None = No
                 size = _characters(content)
                 push(longest, (size, conversations, content))
                 characters_by_source[-1] += size
-                excerpt = content.messages[-1].content[:_CHARACTERS_OF_A_TEXT]
+                excerpt = content.messages[-1].content[:_EXCERPT_CHARACTERS]
             if len(excerpts) < _TOKENIZED:
                 excerpts.append(excerpt)
         if on_error is None:
             continue
         is_empty = conversations + len(text_sizes) == before
         if faults.messages() and (on_error == "stop" or is_empty):
-            remedy = "Mend these." if is_empty else "Mend these, or add --data.on_error skip."
+            remedy = "Fix these." if is_empty else "Fix these, or add --data.on_error skip."
             raise BadData("\n".join([*faults.messages(), remedy]))
         if is_empty:
             raise BadData(f"{source.name} holds no records to train on. Check the file.")
     if on_error:
         lost.require_none()
-    rate = _tokens_a_character(excerpts, codec)
+    rate = _tokens_per_character(excerpts, codec)
     text_tokens = np.ceil(np.array(text_sizes) * rate)
     return Survey(
         conversations,
@@ -139,42 +174,8 @@ def survey(sources: list[Source], codec: Codec | None, on_error: str | None = No
     )
 
 
-Value = TypeVar("Value")
-Rule = tuple[Value, str]  # a key's value, and the reason for it
-
-_SPARE_LENGTH = 1.25  # for held-out rows, and for records that have more tokens to a character
-_LENGTH_MULTIPLE = 64
-_TEXT_PIECES = (2048, 1024, 512, 256)
-_GENERAL_SHARE = 0.2  # of the trained tokens
-
-_HELD_OUT_SHARE = 0.1
-_MOST_HELD_OUT = 500
-_FEWEST_TO_HOLD_OUT_FROM = 20
-
-_ENOUGH_UPDATES = 100
-_UPDATES_FOR_NEW_TOKENS = 200  # as far as smaller steps give them, and not more epochs
-_STEP_SIZES = (4, 32)  # in records
-# Short answers teach little at a time, so they are repeated until either of these is trained.
-_ENOUGH_TARGETS = 16_000
-_ENOUGH_RECORDS = 2_100
-_UPDATES_OVER_REPEATS = 250  # that larger steps must leave of those epochs
-_REPEATS_FOR_DROPOUT = 4
-_CLASSIFIER_DROPOUT = 0.4
-_EVALUATIONS = 8
-
-_LORA_RATE = 5e-4  # at this width, and with this alpha
-_WIDTH = 2000
-_ALPHA = 32
-_WIDTH_EXPONENT = 0.78
-LORA_OVER_FULL = 10
-ROW_RATE = 0.05  # of the size of a row's numbers
-_SIMPO_BETA = 2.0
-_NEW_TOKENS_OVER_OLD = 2  # only beside general data, since more would be forgotten
-_RANKS = (16, 32, 64, 128)
-
-
 def choose_objective(draft: Draft, sources: list[Source]) -> None:
-    """Before there is a config, since the user's keys may be valid only with it."""
+    """Chooses objective.kind before the config is built, as the user's keys may depend on it."""
     if draft.is_given("objective.teacher"):
         draft.choose("objective.kind", "distill", "you gave a teacher")
     elif holds_preference_pairs(sources):
@@ -209,18 +210,14 @@ def _mixed(sources: list[Source], tokens: list[int], general: list[Source]) -> l
 
 
 def _text_piece(data: Survey) -> int:
-    """Short pieces make more updates of a small corpus than repeating it would."""
-    enough = _ENOUGH_UPDATES * _STEP_SIZES[0]
+    """Returns the length to split texts at. Short pieces give a small corpus more updates."""
+    enough = _ENOUGH_UPDATES * _GLOBAL_BATCH_SIZES[0]
     return next((size for size in _TEXT_PIECES if data.records(size) >= enough), _TEXT_PIECES[-1])
-
-
-def _context(base: BaseModel) -> int | None:
-    return base.backbone.max_positions or context_length(base.files)
 
 
 def _length_within(tokens: float, base: BaseModel, reason: str) -> Rule[int]:
     length = _LENGTH_MULTIPLE * max(math.ceil(tokens / _LENGTH_MULTIPLE), 1)
-    context = _context(base)
+    context = base.backbone.max_positions or context_length(base.files)
     if context and length > context:
         return context, "the model's whole context"
     return length, reason
@@ -240,8 +237,8 @@ def seq_len_for_the_longest(
     config: Config, sources: list[Source], base: BaseModel, codec: Codec, strict: bool = True
 ) -> Rule[int] | None:
     """Tokenizes all the data, and returns a longer seq_len if the survey missed a longer sample."""
-    whole = with_values(config, {"data.too_long": "stop"})
-    longest = longest_sample(Dataset.of(sources, whole, codec, strict).sources)
+    uncut = with_values(config, {"data.too_long": "stop"})
+    longest = longest_sample(Dataset.of(sources, uncut, codec, strict).sources)
     if longest <= config.seq_len:
         return None
     return _length_within(longest, base, f"the longest sample has {longest:,} tokens")
@@ -278,7 +275,7 @@ def choose_held_out(draft: Draft, records: int) -> None:
 
 
 def records_in_an_epoch(config: Config, data: Survey) -> int:
-    """Held-out ones too. Weighted sources are counted in the heaviest."""
+    """Returns an epoch's records, held-out ones included. The heaviest source sets its length."""
     records = data.records(config.seq_len)
     sources = entries_of(config.data, with_eval=False)
     if not weights_differ(sources):
@@ -299,8 +296,8 @@ def repeats_for(data: Dataset | None) -> int:
 
 
 def step_size_for(trained: int, repeats: int, devices: int, base: BaseModel) -> Rule[int]:
-    """Returns records_per_step, where an epoch has `trained` records."""
-    smallest, largest = _STEP_SIZES
+    """Returns the global batch size (records_per_step), where an epoch has `trained` records."""
+    smallest, largest = _GLOBAL_BATCH_SIZES
     size = smallest
     updates = _ENOUGH_UPDATES
     if has_untrained_tokens(base):
@@ -325,14 +322,10 @@ def epochs_for(config: Config, steps_in_an_epoch: int, repeats: int) -> Rule[int
     return epochs, f"about {epochs * steps_in_an_epoch:,} updates"
 
 
-def _is_a_classifiers(data: Dataset) -> bool:
-    return any(data.train) and are_classes(np.concatenate([p.column("label") for p in data.train]))
-
-
 def choose_steps(
     draft: Draft, records: int, data: Dataset | None, devices: int, base: BaseModel
 ) -> None:
-    """`data` is None for a model that has no tokenizer yet."""
+    """Chooses the global batch size, epochs and intervals. `data` is None without a tokenizer."""
     repeats = repeats_for(data)
     trained = max(round(records * (1 - draft.config.data.eval_fraction)), 1)
     size, reason = step_size_for(trained, repeats, devices, base)
@@ -346,7 +339,8 @@ def choose_steps(
     config = draft.config
     steps = config.max_steps or (config.num_epochs or epochs) * in_an_epoch
     is_repeated = steps >= _REPEATS_FOR_DROPOUT * in_an_epoch
-    if data and is_repeated and config.lora.enable and _is_a_classifiers(data):
+    labels = [part.column("label") for part in data.train] if data else []
+    if labels and is_repeated and config.lora.enable and are_classes(np.concatenate(labels)):
         reason = "or a classifier learns its few rows by heart"
         draft.choose("lora.dropout", _CLASSIFIER_DROPOUT, reason)
     interval = math.ceil(steps / _EVALUATIONS)
@@ -393,12 +387,12 @@ def embedding_rate_for(config: Config, base: BaseModel) -> Rule[float] | None:
         return float(f"{ROW_RATE * size:.2g}"), f"for rows whose numbers are about {size:.2g}"
     if setting is True or (setting and "made_from" in base.notes):
         rate = float(f"{config.optim.lr / LORA_OVER_FULL:.2g}")
-        return rate, "as for any weight that is trained whole"
+        return rate, "as for any weight that is fully trained"
     return None
 
 
 def choose_rows(draft: Draft, base: BaseModel) -> None:
-    """Of the embedding and the head."""
+    """Chooses which rows of the embedding and the head train, and their optimizer settings."""
     if has_untrained_tokens(base) and draft.config.lora.enable:
         reason = f"the rows of its {len(base.new_tokens):,} new tokens"
         draft.choose("lora.train_embeddings", "new", reason)
@@ -410,7 +404,7 @@ def choose_rows(draft: Draft, base: BaseModel) -> None:
 
 
 def adapters_a_rank(config: Config, base: BaseModel) -> int:
-    """Their parameters at lora.rank 1."""
+    """Returns the number of adapter parameters at lora.rank 1."""
     if not config.lora.enable:
         return 0
     lora = replace(config.lora, rank=1, train_embeddings=False)
@@ -420,7 +414,7 @@ def adapters_a_rank(config: Config, base: BaseModel) -> int:
 
 
 def choose_adapters(draft: Draft, data: Survey, per_rank: int, least_rank: int) -> None:
-    """`least_rank` is that of the adapter that the run starts from, or 0."""
+    """Chooses lora.alpha and lora.rank. `least_rank` is the init_from adapter's rank, or 0."""
     if not draft.config.lora.enable:
         return
     if not draft.is_given("lora.scaling"):

@@ -39,10 +39,10 @@ UNSUPPORTED_KEY = "unsupported"
 # autoconfig/defaults.py has done so, they hold the placeholders below.
 CHOSEN_BY_RULE = ("seq_len", "records_per_step", "optim.lr")
 # Where it leaves these out, a run that resumes takes the values that it recorded.
-KEPT_BY_A_RUN = (*CHOSEN_BY_RULE, "data.shuffle", "data.too_long", "data.encoding")
+KEPT_ON_RESUME = (*CHOSEN_BY_RULE, "data.shuffle", "data.too_long", "data.encoding")
 # A run with init_from takes these from that adapter where it leaves them out, and then keeps them.
-TAKEN_FROM_THE_START = ("backbone", "lora.rank", "lora.dora")
-_SIZES_OF_A_STEP = {"records_per_step", "seq_len", "batch_size", "num_microbatches"}
+TAKEN_FROM_INIT_FROM = ("backbone", "lora.rank", "lora.dora")
+_BATCH_SIZE_KEYS = {"records_per_step", "seq_len", "batch_size", "num_microbatches"}
 _NOT_A_KEY = NEVER_SAVED | {"cmd": False}  # a field's metadata
 
 
@@ -59,9 +59,9 @@ class ParallelConfig(Section):
     context: Count = 1
     """The number of ranks that split each pack's tokens (context parallelism)."""
     pipeline_schedule: Annotated[Literal["1f1b", "interleaved"], AnyCase] = "1f1b"
-    """The order of a pipeline's passes. With interleaved, each rank holds two stages."""
+    """The pipeline schedule. With interleaved, each rank holds two stages."""
     reshard: Switch | Auto = "auto"
-    """Free gathered weights between passes. With auto, several microbatches keep what fits."""
+    """Reshard weights after each forward and backward. With auto, keep gathered what fits."""
 
 
 @dataclass(frozen=True)
@@ -78,16 +78,16 @@ class Config(Section):
     chat_template: PathText | None = None
     """A Jinja file, Jinja text, or a model to take the template from. Unset, the model's own."""
     chat_template_kwargs: Annotated[Variables, EmptyIsDefault] = field(default_factory=dict)
-    """Variables for the template, such as enable_thinking. A record's own ones win."""
+    """Variables for the template, such as enable_thinking. A record's values win."""
     tokenizer: Annotated[Literal["auto", "mistral", "hf"], AnyCase] = "auto"
     """Which tokenizer to use, where a model has both. With auto, that of its weights' format."""
 
     seq_len: Annotated[Whole, Field(ge=2, le=2**24)] = 2048
     """The longest sample, in tokens. Unset, it holds the longest one in the data."""
     records_per_step: Annotated[Count, Field(le=2**20)] | None = None
-    """A step is this many records, over all ranks, in place of a number of packs."""
+    """The global batch size, in records. It is split into micro-batches automatically."""
     batch_size: Annotated[Count, Field(le=2**16)] = 1
-    """A pack holds up to batch_size x seq_len tokens, or twice that of pairs."""
+    """A pack (micro-batch) has up to batch_size x seq_len tokens, doubled for preference pairs."""
     num_microbatches: Annotated[Count, Field(le=2**16)] = 1
     """Packs that each data-parallel rank runs in a step (gradient accumulation)."""
     max_steps: Annotated[Count, Field(le=10**8)] | None = None
@@ -95,7 +95,7 @@ class Config(Section):
     num_epochs: Annotated[Count, Field(le=10**4)] | None = None
     """In place of max_steps, train each sample, or the heaviest source's, this often."""
     max_norm: Annotated[NumberOrInfinity, Field(gt=0)] = 1.0
-    """The gradient norm is clipped to this."""
+    """Gradient clipping: the largest gradient norm."""
     seed: Annotated[Whole, Field(ge=0, le=2**63 - 1)] = 0
     """Seeds the adapters, the data order and dropout."""
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
@@ -109,19 +109,19 @@ class Config(Section):
     device: Annotated[Literal["auto", "cpu", "cuda", "neuron", "xla"], AnyCase] = "auto"
     """The kind of device to train on."""
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
-    """The precision of the arithmetic. Trained weights are always held in float32."""
+    """The compute precision. Trained weights are always held in float32."""
     quantize: Annotated[Literal["int8", "nf4", "fp8"], AnyCase] | None = None
-    """Hold the blocks' frozen weights in this format."""
+    """Quantise the blocks' frozen weights to this format. With nf4, this is QLoRA."""
     compile: Switch | Auto = "auto"
     """Compile each block. With auto, only on CUDA."""
     checkpoint: Switch | Annotated[Whole, Field(ge=0)] | Auto = "auto"
-    """Activation checkpointing in every block, in this many, or in as few as memory allows."""
+    """Gradient checkpointing in every block, in this many, or in as few as memory allows."""
     offload_activations: Switch = False
-    """Keep the inputs of recomputed blocks in host memory, for long samples on a GPU."""
+    """Keep the inputs of checkpointed blocks in host memory, for long samples on a GPU."""
     share_prefixes: Switch = True
     """Compute a prefix that samples of a step have in common once."""
     static_shapes: Switch = False
-    """Pad every batch to one shape, as Neuron does."""
+    """Pad every micro-batch to one shape, as Neuron does."""
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
 
     ckpt_freq: Whole = 0
@@ -171,21 +171,21 @@ class Config(Section):
         if "left_out" in entries:
             raise UserError("left_out is not a config key. Remove it.")
         given = {key for key, _ in dotted(entries)}
-        if given & _SIZES_OF_A_STEP:  # each of them keeps its meaning for a step of packs
+        if given & _BATCH_SIZE_KEYS:  # each of them keeps its meaning for a step of packs
             given.add("records_per_step")
-        fillable = KEPT_BY_A_RUN + (TAKEN_FROM_THE_START if entries.get("init_from") else ())
+        fillable = KEPT_ON_RESUME + (TAKEN_FROM_INIT_FROM if entries.get("init_from") else ())
         return entries | {"left_out": frozenset(fillable) - given}
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, entries: Any) -> Any:
-        """`init --from` lists there what it could not convert, so that no run starts unaware."""
+        """Refuses a config that still lists settings which `init --from` could not convert."""
         if not isinstance(entries, dict):
             return entries
         if entries.get(UNSUPPORTED_KEY):
             raise UserError(
                 f"`{UNSUPPORTED_KEY}` lists settings of the original config that shardtune can't "
-                "follow, so this run would learn something else. To go on without them, "
+                "follow, so this run would learn something else. To train without them, "
                 "delete that list."
             )
         return {key: value for key, value in entries.items() if key != UNSUPPORTED_KEY}
@@ -208,9 +208,9 @@ class Config(Section):
             )
         if self.quantize and not self.lora.enable:
             raise UserError("quantize freezes the weights, so it needs lora.enable: true.")
-        trains_tables = self.lora.train_embeddings or not self.lora.enable
+        trains_embeddings = self.lora.train_embeddings or not self.lora.enable
         for key in ("embedding_lr", "embedding_weight_decay"):
-            if getattr(self.optim, key) is not None and not trains_tables:
+            if getattr(self.optim, key) is not None and not trains_embeddings:
                 raise UserError(f"optim.{key} needs lora.train_embeddings: new, or true.")
         if self.offload_activations and not self.checkpoint:
             raise UserError(
@@ -278,13 +278,13 @@ def with_values(section: Any, values: dict[str, Any]) -> Any:
     changes = {key: value for key, value in values.items() if "." not in key}
     for name in {key.partition(".")[0] for key in values if "." in key}:
         prefix = f"{name}."
-        own = {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}
-        changes[name] = with_values(getattr(section, name), own)
+        inner = {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}
+        changes[name] = with_values(getattr(section, name), inner)
     return replace(section, **changes)
 
 
 def keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key, with its type."""
+    """Yields every dotted key, with its type."""
     for entry in fields(section):
         if is_dataclass(entry.type):
             yield from keys(entry.type, f"{prefix}{entry.name}.")
@@ -293,7 +293,7 @@ def keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def dotted(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A saved config's values, by their dotted keys."""
+    """Yields a saved config's values with their dotted keys."""
     for name, value in section.items():
         if isinstance(value, dict):
             yield from dotted(value, f"{prefix}{name}.")

@@ -23,19 +23,6 @@ from model.lora import LoraArgs
 from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 
 NEVER_SAVED = {"to_dict": False}  # a field's metadata
-
-
-class Section:
-    __pydantic_config__ = ConfigDict(extra="forbid", hide_input_in_errors=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_empty(cls, entries: Any) -> Any:
-        if entries is None:
-            return {}
-        return entries
-
-
 COLUMNS = (
     "messages",
     "tools",
@@ -64,8 +51,25 @@ READING_KEYS = (
     "split_lines",
     "on_error",
 )
+_DEFAULT_SCALING = 2.0
+_KEYS_BY_OBJECTIVE = {
+    "sft": (),
+    "dpo": ("beta", "label_smoothing", "sft_weight"),
+    "simpo": ("beta", "margin", "label_smoothing", "sft_weight"),
+    "orpo": ("beta", "sft_weight"),
+    "distill": ("teacher", "temperature", "quantize_teacher"),
+}
 
 Sources = Annotated[Text | Annotated[list[Any], Strict()], EmptyIsDefault]
+
+
+class Section:
+    __pydantic_config__ = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_empty(cls, entries: Any) -> Any:
+        return {} if entries is None else entries
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class DataConfig(Section):
     eval_data: Sources = ""
     """Plain-text evaluation sources."""
     eval_fraction: Annotated[Number, Field(ge=0, le=0.9)] = 0.0
-    """The share of training samples to hold out for evaluation, up to 0.9."""
+    """The share of training samples to hold out as a validation set, up to 0.9."""
     instruct: InstructConfig = field(default_factory=InstructConfig)
     columns: Annotated[dict[Verbatim, Verbatim], EmptyIsDefault] = field(default_factory=dict)
     """Your names for the records' fields, as in --data.columns.prompt question."""
@@ -116,7 +120,7 @@ class DataConfig(Section):
     split_lines: Switch = False
     """Make a record of each line of a .txt or .md document, and not one of the whole file."""
     train_on_prompts: Switch | Annotated[Literal["messages"], AnyCase] = False
-    """Train a conversation's prompts too. With messages, not where a prompt has a completion."""
+    """Include prompts in the loss mask. With messages, not those of prompt-completion records."""
     on_error: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
     """What to do about a faulty record. Both choices list its file, line and cause."""
     max_bad_share: Annotated[Number, Field(ge=0, le=1)] = 1.0
@@ -142,15 +146,12 @@ class DataConfig(Section):
         return bool(self.eval_instruct_data or self.eval_data or self.eval_fraction)
 
 
-_DEFAULT_SCALING = 2.0
-
-
 @dataclass(frozen=True)
 class LoraConfig(Section):
     """The adapters."""
 
     enable: Switch = True
-    """Train adapters. If false, every weight is trained."""
+    """Train LoRA adapters. If false, every weight is trained (full fine-tuning)."""
     rank: Annotated[Count, Field(le=2**14)] = 16
     """The rank of each adapter."""
     scaling: Annotated[Number, Field(gt=0)] | None = None
@@ -202,7 +203,7 @@ class LoraConfig(Section):
 
     @property
     def projections(self) -> tuple[str, ...]:
-        """The targets as a run records them: each of the native projections has one spelling."""
+        """The targets as a run records them: each of the native projections has one name."""
         names = self._target_names() or PROJECTIONS
         native = resolve_targets(name for name in names if name in TARGET_NAMES)
         return (*native, *sorted(set(names) - TARGET_NAMES.keys()))
@@ -218,15 +219,6 @@ class LoraConfig(Section):
         )
 
 
-_KEYS_OF = {
-    "sft": (),
-    "dpo": ("beta", "label_smoothing", "sft_weight"),
-    "simpo": ("beta", "margin", "label_smoothing", "sft_weight"),
-    "orpo": ("beta", "sft_weight"),
-    "distill": ("teacher", "temperature", "quantize_teacher"),
-}
-
-
 @dataclass(frozen=True)
 class ObjectiveConfig(Section):
     """What training minimises."""
@@ -238,7 +230,7 @@ class ObjectiveConfig(Section):
     margin: Annotated[Number, Field(ge=0)] = 0.5
     """For simpo, how far the chosen answer's reward should be above the rejected one's."""
     label_smoothing: Annotated[Number, Field(ge=0, le=0.49)] = 0.0
-    """For dpo and simpo, the share of the pairs that may be the wrong way round."""
+    """For dpo and simpo, the share of the preference pairs that may be mislabelled."""
     sft_weight: Annotated[Number, Field(ge=0)] | None = None
     """Adds the chosen answer's mean cross-entropy, with this weight. Unset, 0, or 1 for orpo."""
     teacher: PathText | None = None
@@ -246,12 +238,17 @@ class ObjectiveConfig(Section):
     temperature: Annotated[Number, Field(gt=0)] = 1.0
     """For distill, divides the logits of both models."""
     quantize_teacher: Annotated[Literal["auto", "none", "int8", "nf4", "fp8"], AnyCase] = "auto"
-    """How the teacher's weights are held. With auto, as it was trained, or as quantize says."""
+    """How the teacher is quantised. With auto, as it was trained, or as quantize says."""
 
     def __post_init__(self) -> None:
         for key in fields(self)[1:]:
-            if getattr(self, key.name) != key.default and key.name not in _KEYS_OF[self.kind]:
-                kinds = " or ".join(kind for kind, own in _KEYS_OF.items() if key.name in own)
+            if (
+                getattr(self, key.name) != key.default
+                and key.name not in _KEYS_BY_OBJECTIVE[self.kind]
+            ):
+                kinds = " or ".join(
+                    kind for kind, names in _KEYS_BY_OBJECTIVE.items() if key.name in names
+                )
                 raise UserError(
                     f"objective.{key.name} has no effect with objective.kind: {self.kind}. "
                     f"Remove it, or choose {kinds}."
@@ -294,7 +291,7 @@ class OptimConfig(Section):
     embedding_lr: Annotated[Number, Field(ge=0)] | None = None
     """The peak learning rate of the embedding and the head, or their rows. Unset, optim.lr."""
     embedding_weight_decay: Annotated[Number, Field(ge=0)] | None = None
-    """Their weight decay. Unset, optim.weight_decay."""
+    """The weight decay of the embedding and the head. Unset, optim.weight_decay."""
     beta1: Annotated[Number, Field(ge=0, le=0.9999)] | None = None
     """AdamW's beta1. Unset, it is 0.9, or with onecycle it moves between 0.95 and 0.85."""
     beta2: Annotated[Number, Field(gt=0, le=0.99999)] = 0.95

@@ -1,4 +1,4 @@
-"""Tokenized sources on disk, written once and mapped by every rank."""
+"""Tokenized sources on disk, written once and memory-mapped by every rank."""
 
 import fcntl
 import hashlib
@@ -28,14 +28,14 @@ _FILES = ("tokens.bin", "index.bin", "problems.jsonl")
 _PACKAGE = Path(__file__).parents[1]
 _TOKENIZING_CODE = ("data/**/*.py", "tokenizer/**/*.py", "io/files.py")
 _ANNOUNCED_BYTES = 2**24
-_CHECKED_AT_ONCE = 2**20
+_CHECKSUM_BLOCK = 2**20
 _OPEN_MAPS = 64  # each holds a file open, and a process may have only so many
 
 
 def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
-        while block := file.read(_CHECKED_AT_ONCE):
+        while block := file.read(_CHECKSUM_BLOCK):
             checksum = zlib.crc32(block, checksum)
     return checksum
 
@@ -78,10 +78,10 @@ class TokenCache:
                 yield Problem(*json.loads(line))
 
     def lost(self) -> dict[str, Lost]:
-        return {name: Lost(*own) for name, own in self.summary["lost"].items()}
+        return {name: Lost(*values) for name, values in self.summary["lost"].items()}
 
     def is_whole(self) -> bool:
-        """Also keeps the entry from being pruned, for as long as this process lives."""
+        """Verifies the checksums, and protects the entry from pruning until this process ends."""
         cache_folder.hold(self.key)
         try:
             checksums = read_json(self.folder / "summary.json")["checksums"]
@@ -113,21 +113,16 @@ class TokenCache:
 
 
 def code_digest(package: Path) -> str:
-    """Of all the code in `package` that can change tokens."""
-    digests = []
-    for pattern in _TOKENIZING_CODE:
-        for path in sorted(package.glob(pattern)):
-            digests.append(file_digest(path))
-    return "".join(digests)
+    """Returns a digest of all the code in `package` that can change tokens."""
+    paths = [path for pattern in _TOKENIZING_CODE for path in sorted(package.glob(pattern))]
+    return "".join(map(file_digest, paths))
 
 
-@cache
-def _own_code_digest() -> str:
-    return code_digest(_PACKAGE)
+_cached_code_digest = cache(code_digest)
 
 
 class _Version(NamedTuple):
-    """The time shows a change that was undone, and the digest one too quick for the clock."""
+    """A file's state. The time shows an undone change, and the digest one within a clock tick."""
 
     modified: int
     digest: str
@@ -143,12 +138,18 @@ def _version_of(file: DataFile) -> _Version:
 
 
 def _key(codec: Codec, options: Options, versions: dict[DataFile, _Version]) -> str:
-    """It covers the code, so that tokens which another release made are not reused."""
+    """Returns an entry's key. It covers the code, so that another release's tokens go unused."""
     contents = []
     for file, version in versions.items():
         rows = file.rows if isinstance(file, Copy) else None
         contents.append((suffix_of(file), version.digest, rows, options.mapping.mapped.get(file)))
-    inputs = (_own_code_digest(), codec.identity, codec.has_mistral_twin, options, contents)
+    inputs = (
+        _cached_code_digest(_PACKAGE),
+        codec.identity,
+        codec.has_mistral_twin,
+        options,
+        contents,
+    )
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
 
@@ -184,14 +185,14 @@ def _write_entry(
             for note, found in chunk.places.items():
                 places[note] = [*places.get(note, []), *found][:PLACES_KEPT]
             unused.update(chunk.unused)
-            for name, own in chunk.lost.items():
-                lost.setdefault(name, Lost(own.file, own.line)).count += own.count
+            for name, field in chunk.lost.items():
+                lost.setdefault(name, Lost(field.file, field.line)).count += field.count
             is_used[chunk.tokens & ~TARGET_BIT] = True
     summary = {
         "notes": notes,
         "places": places,
         "unused": unused,
-        "lost": {name: astuple(own) for name, own in lost.items()},
+        "lost": {name: astuple(field) for name, field in lost.items()},
         "remarks": remarks,
         "digests": [version.digest for version in versions.values()],
         "largest_token": int(np.flatnonzero(is_used).max(initial=0)),
@@ -208,7 +209,10 @@ def tokenized(
     files: tuple[DataFile, ...],
     on_chunk: Callable[[Encoded], None],
 ) -> TokenCache:
-    """`on_chunk` sees each chunk's faults as they are found, and may raise to stop early."""
+    """Returns the files' cache entry, and tokenizes them first if it is missing.
+
+    `on_chunk` sees each chunk's bad records as they are found, and may raise to stop early.
+    """
     versions = {path: _version_of(path) for path in files}
     entry = TokenCache(_key(codec, options, versions))
 

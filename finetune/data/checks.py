@@ -1,4 +1,4 @@
-"""Whether tokenized sources can be trained on, with this model and this config."""
+"""Checks that tokenized sources can be trained on, with this model and this config."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def _record_of(source: Source, digests: Sequence[str]) -> Record:
 
 
 def records_of_remote(sources: list[Source]) -> list[Record]:
-    """For `sources_of`, so that what a command has fetched is not asked for again."""
+    """Returns the remote sources' records, with which `sources_of` does not fetch them again."""
     records = []
     for source in sources:
         if digests := [file.sha256 for file in source.files if isinstance(file, Copy)]:
@@ -79,7 +79,7 @@ def _why_no_targets(notes: dict[str, int]) -> str:
 
 
 def context_length(files: ModelFiles) -> int | None:
-    """The most tokens that the model was made for, if its config says."""
+    """Returns the model's context length in tokens, if its config states one."""
     config = read_json(files.config)
     config = config.get("text_config") or config
     stated = config.get("max_position_embeddings") or config.get("max_seq_len")
@@ -108,7 +108,7 @@ def check_source(source: Source, entry: TokenCache, files: ModelFiles, vocab_siz
 
 
 def check_skipped(source: Source, entry: TokenCache, max_share: float) -> None:
-    """By source, or a large one would hide that a small one is all but lost."""
+    """Enforces data.max_bad_share on one source, as a total would hide a small source's losses."""
     counts = skipped_records([(source, entry)])
     skipped = counts["bad"] + counts["too_long"]
     if skipped / counts["of"] <= max_share:
@@ -118,7 +118,7 @@ def check_skipped(source: Source, entry: TokenCache, max_share: float) -> None:
         causes.add(source.files[problem.file], problem.line, problem.cause)
     remedies = []
     if counts["bad"]:
-        remedies.append(f"mend the {counts['bad']:,} bad one(s)")
+        remedies.append(f"fix the {counts['bad']:,} bad one(s)")
     if counts["too_long"]:
         remedies.append(f"raise seq_len for the {counts['too_long']:,} long one(s)")
     verdict = (
@@ -130,10 +130,11 @@ def check_skipped(source: Source, entry: TokenCache, max_share: float) -> None:
 
 
 def check_all_is_used(entries: Entries) -> None:
+    """Stops if a field's text would go unused, or if a source mixes training and test records."""
     lost = LostFields()
     for source, entry in entries:
-        for name, own in entry.lost().items():
-            lost.add(name, source, source.files[own.file], own.line, own.count)
+        for name, field in entry.lost().items():
+            lost.add(name, source, source.files[field.file], field.line, field.count)
         unused = entry.summary["unused"]
         for name, (path, line) in disguised_fields(source).items() if unused else ():
             if name in unused and name not in entry.lost():
@@ -188,7 +189,7 @@ def too_long_samples(entries: Entries, limit: float) -> str | None:
 
 
 def check_lengths(entries: Entries, seq_len: int, context: int | None) -> None:
-    """Stops at samples over seq_len, which `data.too_long: stop` has left whole."""
+    """Stops at samples over seq_len, which `data.too_long: stop` has not truncated."""
     too_long = too_long_samples(entries, seq_len)
     if too_long is None:
         return

@@ -1,6 +1,7 @@
-"""Know, or stop: a source is read only if each of its columns has a role or may go unused.
+"""Checks that each column of a source has a role or may go unused, and stops the run otherwise.
 
-A stop offers the sensible readings as flags. Each is tried on the records before it is offered.
+The error suggests flags for the sensible readings, each of which is first tried on the records.
+A source is *settled* once it has passed `settled_sources`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,9 +24,8 @@ from finetune.data.fields import LeftOut
 from finetune.data.formats.reading import decoded, ignore_remark
 from finetune.data.formats.rows import TABLES, suffix_of
 from finetune.data.records import prompt_completion
-from finetune.data.records.forms import TURNS
 from finetune.data.records.messages import messages_in
-from finetune.data.records.prompt_completion import named_as_answers
+from finetune.data.records.prompt_completion import TURNS, named_as_answers
 from finetune.data.sources.mapping import RecordMapping, as_approval
 from finetune.data.sources.source import Source
 from finetune.data.suggestions import Choice, listed, stop_with_choices
@@ -46,7 +46,7 @@ _NAMES_LISTED = 12
 
 @dataclass
 class _Trial:
-    """How some records fare under a mapping."""
+    """The outcome of reading some records with a mapping."""
 
     kept: int = 0
     bad: int = 0
@@ -56,19 +56,19 @@ class _Trial:
     @staticmethod
     def of(mapping: RecordMapping, records: Records) -> "_Trial":
         trial = _Trial()
-        tally = UnusedValues()
+        unused = UnusedValues()
         for _, record in records:
-            account = mapping.new_read_state()
+            state = mapping.new_read_state()
             try:
-                content = mapping.read(record, account)
+                content = mapping.read(record, state)
             except RecordError as error:
                 trial.bad += not isinstance(error, LeftOut)
                 continue
             trial.kept += 1
             trial.texts += isinstance(content, str)
-            trial.lost |= dict.fromkeys(lost_fields(account, content))
-            tally.add(account, content)
-        trial.lost |= dict.fromkeys(tally.content())
+            trial.lost |= dict.fromkeys(lost_fields(state, content))
+            unused.add(state, content)
+        trial.lost |= dict.fromkeys(unused.content())
         return trial
 
 
@@ -85,10 +85,10 @@ def _changed(mapping: RecordMapping, keys: dict[str, Any]) -> RecordMapping:
     )
 
 
-def _those_that_work(
+def _working_choices(
     choices: Iterable[Choice], source: Source, more_records: Records, lost: Iterable[str]
 ) -> list[Choice]:
-    """Returns the choices that spoil the fewest records, which is none unless some are bad anyway.
+    """Returns the choices that leave the fewest bad records: none, unless some are bad anyway.
 
     Each also ignores the text that it does not use.
     """
@@ -113,7 +113,7 @@ def _those_that_work(
         if trial.kept and not trial.lost:
             tried.append((trial.bad, Choice(f"To {purpose}", keys)))
     # Plain text is never bad, so it is no measure for the others.
-    fewest = min((bad for bad, own in tried if "columns.text" not in own.keys), default=0)
+    fewest = min((bad for bad, way in tried if "columns.text" not in way.keys), default=0)
     return [choice for bad, choice in tried if bad <= fewest]
 
 
@@ -126,8 +126,10 @@ def _labelled(columns: Iterable[str]) -> list[str]:
     return [f"{name}: {{{name}}}" for name in columns]
 
 
-def _ways_to_pair(columns: dict[str, list[Any]], mapping: RecordMapping) -> Iterator[Choice]:
-    """Yields readings of columns that have no role yet, the likeliest first."""
+def _prompt_completion_choices(
+    columns: dict[str, list[Any]], mapping: RecordMapping
+) -> Iterator[Choice]:
+    """Yields readings of columns that have no role yet, the most plausible first."""
     given = mapping.columns.keys() | mapping.templates.keys()
     taken = {*mapping.columns.values(), *mapping.template_columns, *mapping.ignore_fields}
     free = [name for name in columns if columns[name] and name not in taken]
@@ -166,12 +168,12 @@ def _ways_to_pair(columns: dict[str, list[Any]], mapping: RecordMapping) -> Iter
 
 
 def _could_be_a_value(name: str, values: list[Any]) -> bool:
-    """Whether a column's name is of the kind and nearly of the length of what stands below it."""
+    """Returns whether a column's name resembles its values in kind and in length."""
     words = [len(str(value).split()) for value in values if is_text(value) == is_text(name)]
     return not values or (bool(words) and 2 * len(name.split()) >= min(words))
 
 
-def _ways_to_read(source: Source, records: Records) -> Iterator[Choice]:
+def _reading_choices(source: Source, records: Records) -> Iterator[Choice]:
     path = source.files[0]
     mapping = source.mapping
     columns = values_by_column(records)
@@ -182,11 +184,11 @@ def _ways_to_read(source: Source, records: Records) -> Iterator[Choice]:
     # A "name" that stands in its own column too is one of its values.
     header_is_a_record = any(name in columns[name] for name in columns)
     if not (may_lack_a_header and header_is_a_record):
-        yield from _ways_to_pair(columns, mapping)
+        yield from _prompt_completion_choices(columns, mapping)
     if may_lack_a_header:
         without = replace(mapping, header=False)
         numbered = values_by_column(first_records(path, without))
-        for purpose, keys in _ways_to_pair(numbered, without):
+        for purpose, keys in _prompt_completion_choices(numbered, without):
             if "columns.text" not in keys or len(numbered) == 1:
                 yield Choice(f"read it with no header, and {purpose}", {"header": False} | keys)
     if suffix == ".txt" and not mapping.asks:
@@ -200,17 +202,15 @@ def _require_a_form(source: Source, records: Records) -> None:
     if has_a_form(mapping, records):
         return
     columns = values_by_column(records)
-    if {"role", "from"} & set(
-        map(clean_name, columns)
-    ):  # messages, which have a fault of their own
-        return
+    if {"role", "from"} & set(map(clean_name, columns)):
+        return  # these records are single messages, which have their own error
     if source.is_eval:  # flags for its columns would change how the training data is read
         raise BadData(
             f"{source.files[0]} is for evaluation, and its columns ({_names(columns)}) make no "
             "prompt and answer. Give it those of the training data. To train without "
             "evaluating, add:\n    --no_eval true"
         )
-    choices = _those_that_work(_ways_to_read(source, records), source, [], ())
+    choices = _working_choices(_reading_choices(source, records), source, [], ())
     if choices:
         line, sample = records[0]
         empty = [name for name in columns if not columns[name]]
@@ -246,19 +246,21 @@ def settled_sources(sources: list[Source]) -> list[Source]:
     return settled
 
 
-def _ways_to_use(lost: list[str], mapping: RecordMapping, records: Records) -> Iterator[Choice]:
+def _lost_field_choices(
+    lost: list[str], mapping: RecordMapping, records: Records
+) -> Iterator[Choice]:
     columns = values_by_column(records)
     names = set(lost)
-    own = [name for name in columns if name.strip() in names]  # and not those of a turn
+    top_level = [name for name in columns if name.strip() in names]  # not a message's fields
     keeping = {}  # by column
-    for name in own if not mapping.asks and "keep" not in mapping.columns else ():
+    for name in top_level if not mapping.asks and "keep" not in mapping.columns else ():
         if None not in map(as_approval, columns[name]):
             purpose = f"train only on the records whose {_names([name])} is true, 1 or good"
             keeping[name] = Choice(purpose, {"columns.keep": name})
     if _Trial.of(mapping, records).texts:
         texts = [name for name in columns if clean_name(name) in ("text", "content")]
         text = mapping.all_columns.get("text") or next(iter(texts), None)
-        for name in own[:_PROMPTS_OFFERED] if text and "text" not in mapping.columns else ():
+        for name in top_level[:_PROMPTS_OFFERED] if text and "text" not in mapping.columns else ():
             for prompt, answer in ((text, name), (name, text)):
                 keys = {"columns.prompt": prompt, "columns.completion": answer}
                 yield Choice(f"answer {prompt} with {answer}", keys)
@@ -271,7 +273,7 @@ def _ways_to_use(lost: list[str], mapping: RecordMapping, records: Records) -> I
     keep = next((choice.keys for choice in keeping.values()), {})
     context = [
         name
-        for name in own
+        for name in top_level
         if name not in keep.values() and not judges_the_answer(name, columns[name][0])
     ]
     if not context:
@@ -311,7 +313,7 @@ class LostFields:
     """Collects the fields whose content would go unused, over all sources."""
 
     counts: dict[str, int] = field(default_factory=dict)
-    places: dict[str, tuple[Source, DataFile, int]] = field(default_factory=dict)  # each's first
+    places: dict[str, tuple[Source, DataFile, int]] = field(default_factory=dict)  # first seen
 
     def add(self, name: str, source: Source, path: DataFile, line: int, count: int = 1) -> None:
         self.counts[name] = self.counts.get(name, 0) + count
@@ -324,8 +326,8 @@ class LostFields:
         source, path, line = self.places[lost[0]]
         samples = self._first_records_with_them(source)
         records = first_records(source.files[0], source.mapping) + samples
-        ways = [*_ways_to_use(lost, source.mapping, records), Choice("", {})]
-        choices = _those_that_work(ways, source, samples, lost)
+        ways = [*_lost_field_choices(lost, source.mapping, records), Choice("", {})]
+        choices = _working_choices(ways, source, samples, lost)
         if not choices:  # this source's first records are all bad
             ignored = [*source.mapping.ignore_fields, *lost]
             choices = [Choice(f"To leave out {_names(lost)}", {"ignore_fields": ignored})]
@@ -340,7 +342,7 @@ class LostFields:
 
     def _first_records_with_them(self, source: Source) -> Records:
         records = []
-        places = [(path, line) for own, path, line in self.places.values() if own is source]
+        places = [(path, line) for owner, path, line in self.places.values() if owner is source]
         for path, line in list(dict.fromkeys(places))[:_NAMES_LISTED]:
             for number, raw in source.mapping.rows(path, ignore_remark):
                 if number == line and not isinstance(raw, RecordError):

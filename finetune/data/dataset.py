@@ -1,8 +1,9 @@
-"""All of a run's data: tokenized, checked, and split into training and evaluation."""
+"""All of a run's data: tokenized, checked, and split into training and validation sets."""
 
 import hashlib
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,6 @@ from finetune.data import checks, holdout, packing, record_steps
 from finetune.data.cache import TokenCache, tokenized
 from finetune.data.column_roles import read_for, settled_sources
 from finetune.data.copies import DataFile
-from finetune.data.encoding import Encoded
 from finetune.data.packing import Pack, Part
 from finetune.data.problems import LISTED, BadRecordCheck, Causes, describe
 from finetune.data.samples import Options
@@ -26,11 +26,7 @@ from finetune.tokenizer.codec import Codec
 
 _VERSION_KEY = "data version"
 EXTENDED_KEY = "extended after epochs"
-_EPOCH_ORDERS = 64
-
-
-def _ignore(chunk: Encoded) -> None:
-    pass
+_EPOCH_ORDERS = 64  # distinct shuffles, after which they repeat
 
 
 def version_of(identity: Mapping[str, Any] | None) -> int | None:
@@ -66,10 +62,11 @@ class Dataset:
         stored: Mapping[str, Any] | None = None,
         recorded: Sequence[Record] = (),
     ) -> "Dataset":
-        """`strict` stops at bad records and unused text, and leaves out unused evaluation data.
+        """Fetches and tokenizes the config's sources.
 
-        `stored` is the identity of the run to go on with, whose split, pieces and order are kept.
-        `recorded` is its data_files, whose revisions are.
+        `strict` stops at bad records and unused text, and leaves out unused evaluation data.
+        `stored` is the identity of the run to resume, whose split, pieces and order are kept.
+        `recorded` is that run's data_files, which pin the revisions of remote sources.
         """
         with_eval = config.evaluates or not strict
         sources = sources_of(config.data, with_eval, recorded, version=version_of(stored))
@@ -83,7 +80,7 @@ class Dataset:
         strict: bool = True,
         stored: Mapping[str, Any] | None = None,
     ) -> "Dataset":
-        """For sources that are fetched already. They take the place of the config's."""
+        """Tokenizes sources that are fetched already, in place of the config's."""
         version = version_of(stored) or DATA_VERSION
         data = config.data
         sources = read_for(config.objective, sources)
@@ -98,14 +95,13 @@ class Dataset:
                 bos_on_pieces=version > 1,
                 train_on_prompts=data.train_on_prompts,
             )
-            watch = BadRecordCheck(source, stops=data.on_error == "stop", is_new_run=not stored)
-            entry = tokenized(
-                codec, options, source.files, watch.check_chunk if strict else _ignore
-            )
+            check = BadRecordCheck(source, stops=data.on_error == "stop", is_new_run=not stored)
+            on_chunk = check.check_chunk if strict else lambda chunk: None
+            entry = tokenized(codec, options, source.files, on_chunk)
             if strict:
-                watch.check_all(entry.problems())
+                check.check_all(entry.problems())
             entries.append((source, entry))
-        if strict and not stored:  # a run that has begun is held to its tokens
+        if strict and not stored:  # a resumed run keeps the tokens that it had
             checks.check_all_is_used(entries)
         return Dataset(config, entries, version, _earlier_epochs(config, stored or {}))
 
@@ -136,7 +132,7 @@ class Dataset:
         trained = [(source, entry.index) for source, entry in self.sources if not source.is_eval]
         fraction = config.data.eval_fraction
         if self.mixes_epochs:
-            return holdout.as_mixed(trained, fraction, config.seed, self.version)
+            return holdout.held_out_of_mixture(trained, fraction, config.seed, self.version)
         index = np.concatenate([index for _, index in trained])
         return holdout.held_out(index, fraction, config.seed, self.version)
 
@@ -158,12 +154,12 @@ class Dataset:
         return self._parts(for_eval=True)
 
     @property
-    def _epoch_orders(self) -> int | None:
-        return None if self.version == 1 else _EPOCH_ORDERS
+    def _epoch_orders(self) -> int:
+        return sys.maxsize if self.version == 1 else _EPOCH_ORDERS
 
     @cached_property
     def _pack_counts(self) -> list[int]:
-        """Of the run as it began, and of each extension."""
+        """The number of packs in the run as it began, and in each extension of it."""
         config = self.config
         totals = map(self._count_packs, (*self.earlier_epochs, config.num_epochs or 0))
         return np.diff([0, *totals]).tolist()
@@ -187,10 +183,8 @@ class Dataset:
         return packing.weighted(self.train, config.pack_size, config.seed)
 
     def eval_packs(self) -> list[Pack]:
-        packs: list[Pack] = []
-        for part in self.evaluation:
-            packs.extend(packing.epoch_packs(part, self.config.pack_size))
-        return packs
+        size = self.config.pack_size
+        return [pack for part in self.evaluation for pack in packing.epoch_packs(part, size)]
 
     def steps(self, packs_per_step: int) -> int:
         config = self.config
@@ -206,7 +200,7 @@ class Dataset:
         return sum(math.ceil(count / packs_per_step) for count in self._pack_counts)
 
     def step_packs(self, packs_per_step: int) -> Iterator[list[Pack]]:
-        """Those of each of the run's steps."""
+        """Yields the packs of each optimizer step of the run."""
         if not self.train:
             return
         steps = self.steps(packs_per_step)
@@ -220,12 +214,10 @@ class Dataset:
 
     def steps_of_records(self, size: int) -> Iterator[list[Pack]]:
         config = self.config
-        if config.num_epochs:
-            epochs = (
-                record_steps.weighted_epochs if self.mixes_epochs else record_steps.whole_epochs
-            )
-            return epochs(self.train, size, config.seed, config.num_epochs)
-        return record_steps.weighted(self.train, size, config.seed)
+        if not config.num_epochs:
+            return record_steps.weighted(self.train, size, config.seed)
+        epochs = record_steps.weighted_epochs if self.mixes_epochs else record_steps.whole_epochs
+        return epochs(self.train, size, config.seed, config.num_epochs)
 
     def problems(self) -> Iterator[tuple[DataFile, int, str]]:
         for source, entry in self.sources:
@@ -233,11 +225,11 @@ class Dataset:
                 yield source.files[problem.file], problem.line, problem.cause
 
     def bad_records(self) -> list[str]:
-        """A line for each."""
+        """Returns a message for each bad record."""
         return [describe(*problem) for problem in self.problems()]
 
     def skipped(self, limit: int | None = LISTED) -> list[str]:
-        """A line for each cause."""
+        """Returns a message for each cause of bad records."""
         causes = Causes()
         for problem in self.problems():
             causes.add(*problem)
@@ -250,7 +242,7 @@ class Dataset:
         return used
 
     def identity(self) -> dict[str, Any]:
-        """Changes with the tokens, but not with where the files lie or how they are saved."""
+        """Returns a fingerprint that changes with the tokens, but not with paths or formats."""
         train = []
         for part in self.train:
             description = f"{_fingerprint(part)}, weight {part.source.weight:g}"

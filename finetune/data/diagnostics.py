@@ -1,4 +1,4 @@
-"""What the data holds, what the config will do with it, and the warnings that follow."""
+"""Computes statistics of the data and of how a run will use it, and warns of likely mistakes."""
 
 import itertools
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from finetune.config.schema import Config
-from finetune.data.cache import TokenCache
+from finetune.data.checks import Entries
 from finetune.data.copies import DataFile
 from finetune.data.dataset import Dataset
 from finetune.data.encoding import PLACES_KEPT
@@ -19,8 +19,6 @@ from finetune.data.sources.source import Source, weights_differ
 from finetune.data.suggestions import listed
 from finetune.errors import brief
 from model.batch import forest
-
-Entries = list[tuple[Source, TokenCache]]
 
 _NOTES = {
     "bad": "are bad, and are left out",
@@ -52,10 +50,17 @@ _NOTES = {
     ),
 }
 _FIELDS_LISTED = 40
+_SAMPLED_PACKS = 200
+_PACKS_SAMPLED_FOR_SHARING = 20
+_MANY_EPOCHS = 20
+_FEW_EPOCHS = 0.05
+_NEARLY_ALL = 0.95
+_FEW_STEPS = 10
+_SOURCES_LISTED = 20
 
 
 def _first_places(entries: Entries, note: str) -> str:
-    """A sentence, unless the note has none: bad records are listed with their causes."""
+    """Returns a sentence on where a note first applies, or "" if no places were kept for it."""
     places = [
         (source.files[file], line)
         for source, entry in entries
@@ -134,8 +139,8 @@ def _remarks(entries: Entries) -> Iterator[str]:
 
 def _unevaluated_files(sources: list[Source]) -> Iterator[str]:
     evaluated = {source.name for source in sources if source.is_eval}
-    names = [own.name for own in sources if own.has_held_out_files and own.name not in evaluated]
-    if names:
+    names = [source.name for source in sources if source.has_held_out_files]
+    if names := [name for name in names if name not in evaluated]:
         yield (
             f"The test and validation files of {listed(names)} are not trained on. They are "
             "evaluated only if the config lists them, or says nothing of evaluation."
@@ -152,22 +157,13 @@ def source_warnings(entries: Entries) -> list[str]:
     ]
 
 
-_SAMPLED_PACKS = 200
-_PACKS_SAMPLED_FOR_SHARING = 20
-_MANY_EPOCHS = 20
-_FEW_EPOCHS = 0.05
-_NEARLY_ALL = 0.95
-_FEW_STEPS = 10
-_SOURCES_LISTED = 20
-
-
 def _record_digests(part: Part, column: str = "digest") -> np.ndarray:
     _, first_samples = np.unique(part.column("record"), return_index=True)
     return part.column(column)[first_samples]
 
 
 def _saved_by_sharing(packs: list[Pack]) -> float:
-    """The share of tokens that need no computing, since their prefix is in the pack already."""
+    """Returns the share of tokens that prefix sharing within each pack saves."""
     with_sharing = sum(len(forest(pack.samples(), share=True)) for pack in packs)
     without_sharing = sum(pack.tokens - len(pack.rows) for pack in packs)
     return 1 - with_sharing / without_sharing
@@ -197,20 +193,22 @@ def _part_row(part: Part, pack_size: int, role: str) -> dict[str, Any]:
 
 
 def _tokens_per_pack(row: dict[str, Any], pack_size: int) -> float:
-    """On average. The last, part-filled pack matters in a small source."""
+    """Returns the mean, counting the last, part-filled pack, which matters in a small source."""
     packs = np.ceil(row["tokens"] / (row["pack_fill"] * pack_size) - 1e-9)
     return row["tokens"] / packs
 
 
 def _epochs(data: Dataset, rows: list[dict[str, Any]], taken: int) -> list[float]:
-    """How often each training source is gone through, in a run of so many packs or records."""
+    """Returns each training source's epochs, in a run that takes `taken` packs or records."""
     config = data.config
     if not rows:
         return []
     if config.num_epochs and data.mixes_epochs:
         leader = data.train[leading(data.train)]
-        tokens_a_weight = config.num_epochs * leader.tokens / leader.source.weight
-        return [round(tokens_a_weight * part.source.weight / part.tokens, 9) for part in data.train]
+        tokens_per_weight = config.num_epochs * leader.tokens / leader.source.weight
+        return [
+            round(tokens_per_weight * part.source.weight / part.tokens, 9) for part in data.train
+        ]
     if config.num_epochs:
         return [config.num_epochs] * len(rows)
     total_weight = sum(part.source.weight for part in data.train)
@@ -228,7 +226,7 @@ def _epochs(data: Dataset, rows: list[dict[str, Any]], taken: int) -> list[float
 
 
 def _overlap(data: Dataset, column: str) -> int:
-    """How many evaluation records have the digest, or the origin, of one that is trained on."""
+    """Counts the evaluation records that share `column` (digest or origin) with a trained one."""
     if not data.train or not data.evaluation:
         return 0
     trained = np.concatenate([_record_digests(part, column) for part in data.train])

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
@@ -23,10 +23,10 @@ from finetune.data.samples import (
     Options,
     digest_of,
     encode_item,
-    encode_pair,
+    encode_preference,
     label_digest,
-    marked,
     short_digest,
+    to_stored,
     with_prompts_trained,
 )
 from finetune.data.sources.mapping import Content, RecordMapping
@@ -41,6 +41,15 @@ Result = TypeVar("Result")
 
 _MAX_WORKERS = 32
 _PARENT_CHECK_SECONDS = 0.5
+CHOSEN, REJECTED = 1, 2  # a sample's side, which is 0 outside a preference pair
+CHUNK_CHARACTERS = 2**19
+PLACES_KEPT = 3  # for each note
+
+Chunk = list[tuple[int, int, int, Raw]]  # record number, file number, line, record
+# The index's column types, each with its NumPy dtype.
+_Int32 = Annotated[int, "<i4"]
+_Int64 = Annotated[int, "<i8"]
+_Digest = Annotated[int, "<u8"]
 
 _function: Callable[[Any], Any]  # set in each worker
 
@@ -70,7 +79,7 @@ def _work(item: Any) -> Any:
 def map_in_workers(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Iterator[Result]:
-    """In order, and reading only a little ahead. `function` is inherited, never pickled."""
+    """Maps in order in forked workers, reading a little ahead. `function` is never pickled."""
     with ProcessPoolExecutor(
         max_workers=workers,
         mp_context=multiprocessing.get_context("fork"),
@@ -86,44 +95,24 @@ def map_in_workers(
             yield pending.popleft().result()
 
 
-INDEX = np.dtype(
-    [
-        ("length", "<i4"),
-        ("targets", "<i4"),
-        ("file", "<i4"),
-        ("piece", "<i4"),
-        ("line", "<i8"),
-        ("record", "<i8"),
-        ("digest", "<u8"),
-        ("origin", "<u8"),
-        ("prompt", "<u8"),
-        ("side", "<i8"),
-        ("label", "<u8"),
-        ("system", "<u8"),
-    ]
-)
-CHOSEN, REJECTED = 1, 2  # a sample's side, which is 0 outside a preference pair
-CHUNK_CHARACTERS = 2**19
-PLACES_KEPT = 3  # for each note
-
-Chunk = list[tuple[int, int, int, Raw]]  # record number, file number, line, record
-
-
 class _IndexRow(NamedTuple):
-    """One sample, in the order of INDEX."""
+    """One sample's row in the token cache's index."""
 
-    length: int
-    targets: int
-    file: int  # its number among the source's
-    piece: int  # of a long text that was split; a conversation's samples are all piece 0
-    line: int
-    record: int  # counted through the whole source; one conversation may give several samples
-    digest: int  # of the piece's tokens: it finds duplicates, and chooses what is held out
-    origin: int  # shared by a text's pieces, and by conversations with the same first answer
-    prompt: int  # the digest of all before a conversation's first answer, and 0 for a text
-    side: int
-    label: int  # the digest of a record's one short answer, which may be a class. Otherwise 0.
-    system: int  # the digest of a conversation's system prompt, and 0 without one
+    length: _Int32
+    targets: _Int32
+    file: _Int32  # its number among the source's files
+    piece: _Int32  # of a long text that was split; a conversation's samples are all piece 0
+    line: _Int64
+    record: _Int64  # counted through the source; one conversation may give several samples
+    digest: _Digest  # of the piece's tokens: it finds duplicates, and chooses what is held out
+    origin: _Digest  # shared by a text's pieces, and by conversations with the same first answer
+    prompt: _Digest  # of all before a conversation's first answer, and 0 for a text
+    side: _Int64
+    label: _Digest  # of a record's one short answer, which may be a class. Otherwise 0.
+    system: _Digest  # of a conversation's system prompt, and 0 without one
+
+
+INDEX = np.dtype([(name, get_args(hint)[1]) for name, hint in _IndexRow.__annotations__.items()])
 
 
 @dataclass(frozen=True)
@@ -172,16 +161,17 @@ def _system_digest(content: Content) -> int:
 def index_rows(
     groups: list[list[Sample]], content: Content, first: Sample, **place: int
 ) -> list[_IndexRow]:
-    """`groups` are a record's pieces, or the two sides of a pair, which is one piece.
+    """Returns an index row for each of a record's samples.
 
-    `first` is its first sample, with only its answers marked.
+    `groups` are its pieces, or the two sides of a preference pair, which count as one piece.
+    `first` is its first sample, with only the answers in its loss mask.
     """
-    is_pair = isinstance(content, Preference)
+    is_preference = isinstance(content, Preference)
     digests = [digest_of(samples) for samples in groups]
     origin = prompt = _origin(first)
     if not isinstance(content, str):
         prompt = digest_of([first.prefix(int(first.loss_mask.argmax()))])
-    if is_pair:
+    if is_preference:
         digests = [digest_of([*groups[0], *groups[1]])] * 2
         origin = prompt
     system = _system_digest(content)
@@ -191,13 +181,13 @@ def index_rows(
             row = _IndexRow(
                 length=len(sample),
                 targets=int(np.count_nonzero(sample.loss_mask)),
-                piece=0 if is_pair else number,
+                piece=0 if is_preference else number,
                 digest=digests[number],
                 origin=origin,
                 prompt=0 if isinstance(content, str) else prompt,
                 label=label_digest(content) if isinstance(content, Conversation) else 0,
                 system=system,
-                side=(CHOSEN, REJECTED)[number] if is_pair else 0,
+                side=(CHOSEN, REJECTED)[number] if is_preference else 0,
                 **place,
             )
             rows.append(row)
@@ -216,31 +206,31 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
     for record, file, line, raw in chunk:
         notes["records"] += 1
         found.clear()
-        account = options.mapping.new_read_state()
+        state = options.mapping.new_read_state()
         try:
-            content = options.mapping.read(decoded(raw), account)
+            content = options.mapping.read(decoded(raw), state)
             if isinstance(content, Preference):
-                pieces = encode_pair(codec, options, content, found)
+                pieces = encode_preference(codec, options, content, found)
             else:
                 pieces = encode_item(codec, options, content, found)
         except LeftOut as reason:
             pieces = []
             if isinstance(reason, FilteredOut):
-                account.notes.add("unwanted")
+                state.notes.add("unwanted")
         except RecordError as error:
             fatal = isinstance(error, SetupError)
             problems.append(Problem(record, file, line, cause=str(error), fatal=fatal))
             continue
-        if pieces and account.unused:
-            notes["held_out_split"] += is_of_a_held_out_split(account)
-        for note in (*found, *account.notes):
+        if pieces and state.unused:
+            notes["held_out_split"] += is_of_a_held_out_split(state)
+        for note in (*found, *state.notes):
             notes[note] += 1
             if notes[note] <= PLACES_KEPT:
                 places.setdefault(note, []).append((file, line))
         if not pieces:
             continue
-        unused.update(sorted(account.unused))
-        for name in lost_fields(account, content):
+        unused.update(sorted(state.unused))
+        for name in lost_fields(state, content):
             lost.setdefault(name, Lost(file, line)).count += 1
         first = pieces[0][0]
         if options.trains_prompts_of(content):
@@ -248,7 +238,7 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
         rows += index_rows(pieces, content, first, file=file, line=line, record=record)
         for sample in (sample for samples in pieces for sample in samples):
             assert sample.sharing_keys is None, "the token cache has no file for them"
-            arrays.append(marked(sample))
+            arrays.append(to_stored(sample))
     tokens = np.concatenate(arrays)
     return Encoded(tokens, np.array(rows, INDEX), notes, problems, unused, lost, places)
 
@@ -256,7 +246,7 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
 def _chunks(
     files: tuple[DataFile, ...], mapping: RecordMapping, remark: Callable[[int, str], None]
 ) -> Iterator[Chunk]:
-    """At least one, which may be empty."""
+    """Yields the files' records in chunks: always at least one, which may be empty."""
     chunk: Chunk = []
     characters = 0
     record = 0
@@ -275,7 +265,7 @@ def _chunks(
 def encode_files(
     codec: Codec, options: Options, files: tuple[DataFile, ...], remark: Callable[[int, str], None]
 ) -> Iterator[Encoded]:
-    """`remark` takes a file's number, and a warning about it."""
+    """Yields the tokenized chunks in order. `remark` takes a file's number and a warning on it."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads don't survive a fork
     encode = partial(encode_chunk, codec, options)
     chunks = _chunks(files, options.mapping, remark)

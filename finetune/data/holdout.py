@@ -1,4 +1,4 @@
-"""Chooses what data.eval_fraction holds out: by content, so that copies stay on one side."""
+"""Splits off the validation set (data.eval_fraction) by content, so duplicates stay together."""
 
 import numpy as np
 
@@ -15,13 +15,6 @@ def _sizes(groups: np.ndarray) -> np.ndarray:
     """Returns, for each element, how many are in its group."""
     _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     return sizes[group_of]
-
-
-def single_samples(digests: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """The digests to hold out, each chosen by itself."""
-    digests = np.unique(digests)
-    order = scramble(digests, seed).argsort()
-    return digests[order[: _wanted(fraction, len(digests))]]
 
 
 def _by_origin(digests: np.ndarray, origins: np.ndarray, wanted: int) -> np.ndarray:
@@ -57,20 +50,8 @@ def _in_first_groups(
     return np.isin(groups, candidates[order[: misses.argmin() + 1]])
 
 
-def whole_origins(
-    digests: np.ndarray, origins: np.ndarray, fraction: float, seed: int
-) -> np.ndarray:
-    """The digests to hold out, with those of one origin kept together."""
-    digests, first_rows = np.unique(digests, return_index=True)
-    if not len(digests):
-        return digests
-    wanted = _wanted(fraction, len(digests))
-    groups = _by_origin(digests, origins[first_rows], wanted)
-    return digests[_in_first_groups(groups, wanted, seed, large_ones_last=False)]
-
-
 def whole_prompts(index: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """The digests to hold out, with the conversations that have one prompt kept together.
+    """Returns the digests to hold out, keeping conversations with the same prompt together.
 
     Texts go by their origins, and so does a prompt that most records have, such as a greeting.
     """
@@ -79,35 +60,39 @@ def whole_prompts(index: np.ndarray, fraction: float, seed: int) -> np.ndarray:
         return digests
     prompts, origins = index["prompt"][first_rows], index["origin"][first_rows]
     wanted = _wanted(fraction, len(digests))
-    is_own_group = (prompts != 0) & (_sizes(prompts) <= len(digests) // 2)
-    groups = np.where(is_own_group, prompts, _by_origin(digests, origins, wanted))
+    groups_by_prompt = (prompts != 0) & (_sizes(prompts) <= len(digests) // 2)
+    groups = np.where(groups_by_prompt, prompts, _by_origin(digests, origins, wanted))
     labels = index["label"][first_rows] if are_classes(index["label"]) else None
     return digests[_in_first_groups(groups, wanted, seed, large_ones_last=True, labels=labels)]
 
 
 def held_out(index: np.ndarray, fraction: float, seed: int, version: int) -> np.ndarray:
-    """The digests to hold out of these samples, by the rule of a run's data version."""
-    if version == 1:
-        return single_samples(index["digest"], fraction, seed)
-    if version == 2:
-        return whole_origins(index["digest"], index["origin"], fraction, seed)
-    return whole_prompts(index, fraction, seed)
+    """Returns the digests of the samples to hold out, by the rule of a run's data version."""
+    if version > 2:
+        return whole_prompts(index, fraction, seed)
+    digests, first_rows = np.unique(index["digest"], return_index=True)
+    wanted = _wanted(fraction, len(digests))
+    if version == 1 or not len(digests):  # each sample is chosen by itself
+        return digests[scramble(digests, seed).argsort()[:wanted]]
+    groups = _by_origin(digests, index["origin"][first_rows], wanted)
+    return digests[_in_first_groups(groups, wanted, seed, large_ones_last=False)]
 
 
-def as_mixed(
+def held_out_of_mixture(
     indices: list[tuple[Source, np.ndarray]], fraction: float, seed: int, version: int
 ) -> np.ndarray:
-    """That share of what an epoch takes of each source, so that a vast one drowns no other."""
+    """Holds out `fraction` of what an epoch takes of each source, so a huge one can't dominate."""
     leader, leaders_index = max(indices, key=lambda pair: pair[0].weight)
-    tokens_a_weight = leaders_index["length"].sum() / leader.weight
+    tokens_per_weight = leaders_index["length"].sum() / leader.weight
     digests = []
     for source, index in indices:
-        taken = min(tokens_a_weight * source.weight / max(index["length"].sum(), 1), 1)
+        taken = min(tokens_per_weight * source.weight / max(index["length"].sum(), 1), 1)
         digests.append(held_out(index, fraction * taken, seed, max(version, 2)))
     if version > 2:  # another source may have the same prompts
-        whole = np.concatenate([index for _, index in indices])
-        is_held_out = np.isin(whole["digest"], np.concatenate(digests))
-        is_split = np.isin(whole["prompt"], whole["prompt"][is_held_out]) & (whole["prompt"] != 0)
-        is_common = _sizes(whole["prompt"]) > min(len(index) for _, index in indices) // 2
-        digests.append(whole["digest"][is_split & ~is_common])
+        combined = np.concatenate([index for _, index in indices])
+        is_held_out = np.isin(combined["digest"], np.concatenate(digests))
+        prompts = combined["prompt"]
+        is_split = np.isin(prompts, prompts[is_held_out]) & (prompts != 0)
+        is_common = _sizes(prompts) > min(len(index) for _, index in indices) // 2
+        digests.append(combined["digest"][is_split & ~is_common])
     return np.concatenate(digests)

@@ -1,4 +1,4 @@
-"""What `validate-data` shows on request: samples' loss masks, and mistral-finetune's files."""
+"""Shows samples with their loss masks, and writes mistral-finetune's `validate-data` files."""
 
 import itertools
 import json
@@ -27,15 +27,16 @@ _DIM = "\x1b[2m"
 _RESET = "\x1b[0m"
 # Other models' control tokens, which a borrowed template or formatted text may bring.
 _WELL_KNOWN_CONTROLS = r"<[|｜][^\s<>]+[|｜]>|</?s>|\[/?INST\]|<(?:start|end)_of_turn>"
+_STRING_OR_LINE_BREAK = re.compile(r'"(?:[^"\\]|\\.)*+"|\s*\n\s*', re.S)
 
 
 def _decoded(codec: Codec, tokens: np.ndarray, start: int, stop: int) -> str:
-    """With the token before them, since a decoder may drop a leading space."""
+    """Decodes tokens[start:stop] after the previous token, as decoders may drop a first space."""
     previous = max(start - 1, 0)
     before = codec.decode(tokens[previous:start].tolist())
-    joined = codec.decode(tokens[previous:stop].tolist())
-    if joined.startswith(before):
-        return joined.removeprefix(before)
+    with_previous = codec.decode(tokens[previous:stop].tolist())
+    if with_previous.startswith(before):
+        return with_previous.removeprefix(before)
     return codec.decode(tokens[start:stop].tolist())
 
 
@@ -45,7 +46,7 @@ def _runs(flags: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int]]
 
 
 def marked_text(codec: Codec, tokens: np.ndarray, is_target: np.ndarray) -> list[tuple[str, bool]]:
-    """A sample's text in stretches, each with whether it is trained."""
+    """Returns a sample's text in spans, each with whether the loss mask covers it."""
     is_control = np.isin(tokens, list(codec.added.values()))
     look_alike = re.compile(f"{codec.special_text.pattern}|{_WELL_KNOWN_CONTROLS}")
     stretches = []
@@ -70,7 +71,7 @@ def _styled(text: str, trained: bool) -> str:
 
 
 def show_samples(data: Dataset, codec: Codec, count: int) -> None:
-    """The first `count` of each source."""
+    """Prints the first `count` samples of each source, with the trained tokens marked."""
     print("Trained tokens stand between ⟦ and ⟧.")
     print("Letters that only look like a control token stand between ‹ and ›.")
     for part in data.train + data.evaluation:
@@ -87,13 +88,8 @@ def show_samples(data: Dataset, codec: Codec, count: int) -> None:
     print()
 
 
-_STRING_OR_LINE_BREAK = re.compile(r'"(?:[^"\\]|\\.)*+"|\s*\n\s*', re.S)
-
-
 def _require_not_input(path: Path, data: Dataset, *others: Path) -> None:
-    inputs = list(others)
-    for source, _ in data.sources:
-        inputs.extend(map(Path, source.files))
+    inputs = [*others, *(Path(file) for source, _ in data.sources for file in source.files)]
     if path.exists() and any(path.samefile(other) for other in inputs):
         raise UserError(
             f"{path} is one of the inputs, so it is not overwritten. Choose another name."
@@ -129,16 +125,16 @@ def save_reports(
 
 
 def _on_one_line(raw: Raw) -> str:
-    """JSON text stays as it is typed, numbers and all."""
+    """Returns a record as one line of JSON. JSON text keeps its numbers as they were typed."""
     if not isinstance(raw, str):
         return json.dumps(raw, ensure_ascii=False, default=str)
 
-    def mended(match: re.Match[str]) -> str:
+    def replacement(match: re.Match[str]) -> str:
         if match[0].startswith('"'):
             return match[0].replace("\n", "\\n").replace("\t", "\\t")
         return " "
 
-    return _STRING_OR_LINE_BREAK.sub(mended, raw)
+    return _STRING_OR_LINE_BREAK.sub(replacement, raw)
 
 
 def _good_records(
@@ -154,13 +150,13 @@ def _write_records(out: Path, records: Iterable[Raw]) -> None:
         with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
             for raw in records:
                 file.write(_on_one_line(raw) + "\n")
-        # An earlier file may hold the user's own mending.
+        # An earlier file may hold the user's own fixes.
         if out.exists() and file_digest(out) != file_digest(partial):
             raise UserError(f"{out} exists, with other content. Move it away first.")
 
 
 def write_corrected(data: Dataset) -> None:
-    """For each file with a bad record, the others as JSON Lines."""
+    """Writes the good records of each file that has a bad one to FILE.corrected, as JSON Lines."""
     for source, entry in data.sources:
         bad_records = {problem.record for problem in entry.problems()}
         bad_files = {problem.file for problem in entry.problems()}
@@ -170,7 +166,7 @@ def write_corrected(data: Dataset) -> None:
                 for _ in source.mapping.rows(path, ignore_remark):
                     next(numbers)
                 continue
-            # A remote file's goes to the working folder.
+            # A remote file's corrected copy goes to the working folder.
             beside = Path(Path(path.name).name) if isinstance(path, Copy) else path
             out = beside.with_name(f"{beside.name}.corrected")
             _require_not_input(out, data)

@@ -37,10 +37,10 @@ def read_items(
     text_limit: int | None = None,
     only: Container[int] | None = None,
 ) -> Iterator[Item]:
-    """Reads a settled source. Bad records go to `faults`, and unused text to `lost`.
+    """Yields a settled source's records. Bad records go to `faults`, and unused text to `lost`.
 
     A caller whose files are not tokenized too sets `warns`, to tell of how they were read.
-    With `only`, other records than those numbers are passed over.
+    With `only`, other records than those numbers are skipped.
     """
     mapping = source.mapping
     remark = None if warns else ignore_remark
@@ -48,17 +48,17 @@ def read_items(
     for record, (path, (line, raw)) in enumerate(rows):
         if only is not None and record not in only:
             continue
-        account = mapping.new_read_state()
+        state = mapping.new_read_state()
         try:
             fields = decoded(raw)
-            content = mapping.read(fields, account)
+            content = mapping.read(fields, state)
         except LeftOut:
             continue
         except RecordError as error:
             faults.add(path, line, str(error))
             continue
         if lost is not None:
-            for name in lost_fields(account, content):
+            for name in lost_fields(state, content):
                 lost.add(name, source, path, line)
         if isinstance(content, Preference):
             sides = content.conversations or content.texts

@@ -1,12 +1,13 @@
-"""Samples -> one sequence of packs, fixed by the data, the seed and the pack size alone.
+"""Packs samples into one sequence that depends only on the data, the seed and the pack size.
 
 A checkpoint holds only a position in this sequence, so a change here needs a new format version.
 """
 
 import itertools
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from finetune.data.cache import TokenCache
 from finetune.data.sources.source import Source
 from model.sample import Sample
 
+Item = TypeVar("Item")
+
 _LOOKAHEAD = 256
-_PACKS_A_RANK = 128  # in one tree of an evaluation
+_PACKS_PER_RANK = 128  # in one tree of an evaluation
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,10 @@ class Part:
 
     @property
     def tokens(self) -> int:
-        """How many."""
         return int(self.column("length").sum())
 
     @property
     def targets(self) -> int:
-        """How many."""
         return int(self.column("targets").sum())
 
     @property
@@ -45,7 +46,7 @@ class Part:
         return bool(self.entry.index["side"][self.rows[:1]].any())
 
     def records(self) -> list[range]:
-        """Where in `rows` each record's samples lie, or each piece's of a long text."""
+        """Returns the range of `rows` that each record, or each piece of a long text, takes."""
         owners = units(self)
         sides = self.column("side")
         # In a step that spans two epochs, a preference pair may follow itself.
@@ -74,12 +75,12 @@ def by_source(packs: list[Pack]) -> dict[str, list[Pack]]:
 
 def in_groups(packs: list[Pack], ranks: int) -> list[list[Pack]]:
     """Divides an evaluation's packs into the groups that are each scheduled as one tree."""
-    size = _PACKS_A_RANK * ranks
+    size = _PACKS_PER_RANK * ranks
     return [packs[start : start + size] for start in range(0, len(packs), size)]
 
 
 def scramble(values: np.ndarray, *salts: int) -> np.ndarray:
-    """SplitMix64, which unlike a library's generator can never change under a saved run."""
+    """Hashes with SplitMix64, which unlike a library's RNG can never change under a saved run."""
     mixed = values.astype(np.uint64)
     for salt in salts:
         mixed = mixed + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
@@ -90,7 +91,7 @@ def scramble(values: np.ndarray, *salts: int) -> np.ndarray:
 
 
 def fill(lengths: list[int], size: int) -> Iterator[list[int]]:
-    """The indices of each pack's samples.
+    """Yields the indices of each pack's samples.
 
     Takes samples in order while a typical one would still fit after them, and then the best fits
     from just ahead.
@@ -129,7 +130,7 @@ def fill(lengths: list[int], size: int) -> Iterator[list[int]]:
 
 
 def units(part: Part) -> np.ndarray:
-    """For each sample, a number that those which must stay together have in common.
+    """Returns an id for each sample, which samples that must stay together have in common.
 
     A conversation's samples share their prefix. A long text's pieces go apart: their numbers lie in
     bits above any record's.
@@ -151,7 +152,7 @@ def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> 
 
 
 def _filled(part: Part, size: int) -> Iterator[list[int]]:
-    """A preference pair goes into a pack whole."""
+    """Yields each pack's indices into `part.rows`, never splitting a preference pair."""
     lengths = part.column("length")
     if not part.has_groups:
         return fill(lengths.tolist(), size)
@@ -160,15 +161,11 @@ def _filled(part: Part, size: int) -> Iterator[list[int]]:
     return ([index for pair in pack for index in pairs[pair]] for pack in fill(totals, size))
 
 
-def _orders_of(epochs: int, orders: int | None) -> int:
-    return epochs if orders is None else min(epochs, orders)
-
-
-def count_packs(parts: list[Part], size: int, seed: int, epochs: int, orders: int | None) -> int:
-    """How many `whole_epochs` gives."""
+def count_packs(parts: list[Part], size: int, seed: int, epochs: int, orders: int) -> int:
+    """Returns how many packs `whole_epochs` yields."""
     count = 0
     for number, part in enumerate(parts):
-        distinct = _orders_of(epochs, orders) if part.source.shuffle else 1
+        distinct = min(epochs, orders) if part.source.shuffle else 1
         for order in range(distinct):
             ordered = Part(part.source, part.entry, ordered_rows(part, seed, number, order))
             repeats = len(range(order, epochs, distinct))
@@ -177,31 +174,36 @@ def count_packs(parts: list[Part], size: int, seed: int, epochs: int, orders: in
 
 
 def whole_epochs(
-    parts: list[Part], size: int, seed: int, epochs: int, orders: int | None
+    parts: list[Part], size: int, seed: int, epochs: int, orders: int
 ) -> Iterator[Pack]:
-    """Each sample once an epoch, with every source spread evenly over it.
+    """Yields each sample once per epoch, with every source spread evenly over the epoch.
 
     After `orders` epochs the shuffles repeat, so that the packs can be counted without making all.
     """
     for epoch in range(epochs):
-        order = epoch % _orders_of(epochs, orders)
-        timed = []  # each pack, with how far through its source it lies
-        for number, part in enumerate(parts):
-            packs = list(epoch_packs(part, size, seed, number, order))
-            for index, pack in enumerate(packs):
-                timed.append(((index + 0.5) / len(packs), pack))
-        timed.sort(key=lambda pair: pair[0])
-        for _, pack in timed:
+        packs = [
+            list(epoch_packs(part, size, seed, number, epoch % orders))
+            for number, part in enumerate(parts)
+        ]
+        for _, pack in interleaved(packs, counts=list(map(len, packs))):
             yield pack
 
 
+def interleaved(streams: Sequence[Iterable[Item]], counts: list[int]) -> Iterator[tuple[int, Item]]:
+    """Yields each item with its stream's number, spreading every stream evenly over the result."""
+    iterators = list(map(iter, streams))
+    progress = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
+    for number in np.repeat(np.arange(len(counts)), counts)[progress.argsort(kind="stable")]:
+        yield int(number), next(iterators[number])
+
+
 def leading(parts: list[Part]) -> int:
-    """The source that epochs are counted in, where weights differ: the first of the heaviest."""
+    """Returns the number of the first source with the top weight, in which epochs are counted."""
     return max(range(len(parts)), key=lambda number: parts[number].source.weight)
 
 
 def weighted_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[Pack]:
-    """The leading source's samples once an epoch, and the others' as their weights have it."""
+    """Yields the weighted mixture until the leading source has been through `epochs` epochs."""
     leader = parts[leading(parts)]
     rows_left = epochs * len(leader.rows)
     for pack in weighted(parts, size, seed):
@@ -213,7 +215,7 @@ def weighted_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Ite
 
 
 def weighted(parts: list[Part], size: int, seed: int) -> Iterator[Pack]:
-    """Without end. Each pack comes from the source that is furthest behind its share of tokens."""
+    """Yields packs endlessly, each from the source that is furthest behind its token share."""
     numbers = range(len(parts))
     tokens_taken = [0] * len(parts)
 

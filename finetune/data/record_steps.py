@@ -1,4 +1,4 @@
-"""Samples -> steps of so many records, fixed by the data and the seed alone.
+"""Groups records into global batches (records_per_step), in an order set by the data and seed.
 
 A checkpoint holds only a position in this sequence, so a change here needs a new format version.
 Each piece of a long text counts as a record.
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from finetune.data.packing import Pack, Part, leading, ordered_rows, units
+from finetune.data.packing import Pack, Part, interleaved, leading, ordered_rows, units
 
 _Record = tuple[int, np.ndarray]  # the number of its part, and its samples' rows
 
@@ -26,7 +26,7 @@ def _epoch(part: Part, seed: int, number: int, epoch: int) -> Iterator[np.ndarra
 
 
 def _steps(parts: list[Part], records: Iterator[_Record], size: int) -> Iterator[list[Pack]]:
-    """Each has a pack for every source in it."""
+    """Yields steps of `size` records, each as one pack per source that it draws on."""
     while taken := list(itertools.islice(records, size)):
         rows_by_part: dict[int, list[np.ndarray]] = {}
         for number, rows in taken:
@@ -38,27 +38,20 @@ def _steps(parts: list[Part], records: Iterator[_Record], size: int) -> Iterator
 
 
 def whole_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[list[Pack]]:
-    """Each record once an epoch, with every source spread evenly. Its last step may be short."""
+    """Yields each record once per epoch, with sources spread evenly. A last step may be short."""
     counts = [count_records(part) for part in parts]
-    times = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
-    turns = np.repeat(np.arange(len(parts)), counts)[times.argsort(kind="stable")].tolist()
     for epoch in range(epochs):
         streams = [_epoch(part, seed, number, epoch) for number, part in enumerate(parts)]
-        yield from _steps(parts, _in_turn(streams, turns), size)
-
-
-def _in_turn(streams: list[Iterator[np.ndarray]], turns: list[int]) -> Iterator[_Record]:
-    for number in turns:
-        yield number, next(streams[number])
+        yield from _steps(parts, interleaved(streams, counts), size)
 
 
 def weighted(parts: list[Part], size: int, seed: int) -> Iterator[list[Pack]]:
-    """Without end."""
+    """Yields steps of the weighted mixture endlessly."""
     return _steps(parts, _mixed(parts, seed), size)
 
 
 def weighted_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Iterator[list[Pack]]:
-    """The leading source's records once an epoch, and the others' as their weights have it."""
+    """Yields steps of the weighted mixture. An epoch ends when the leading source's does."""
     leader = leading(parts)
     records = _mixed(parts, seed)
 
@@ -75,7 +68,7 @@ def weighted_epochs(parts: list[Part], size: int, seed: int, epochs: int) -> Ite
 
 
 def _mixed(parts: list[Part], seed: int) -> Iterator[_Record]:
-    """Each record comes from the source furthest behind its share of tokens."""
+    """Yields records endlessly, each from the source furthest behind its share of tokens."""
 
     def timed(number: int) -> Iterator[tuple[float, _Record]]:
         part = parts[number]

@@ -1,4 +1,4 @@
-"""One record's samples: tokenized, fitted to seq_len, and with their targets marked."""
+"""Turns one record into samples: tokenized, fitted to seq_len, and with their loss masks."""
 
 import hashlib
 from collections import Counter
@@ -16,8 +16,9 @@ from model.sample import Sample, common_prefix
 
 _LONGEST_LABEL = 100  # characters
 _MOST_CLASSES = 256
-_RECORDS_A_CLASS = 3  # on average, at least
+_RECORDS_PER_CLASS = 3  # on average, at least
 _MOST_SINGLE_SHARE = 0.1  # of records whose answer no other has, as a new record's would be
+TARGET_BIT = np.uint32(1 << 31)
 
 
 def label_digest(conversation: Conversation) -> int:
@@ -32,15 +33,12 @@ def label_digest(conversation: Conversation) -> int:
 
 
 def are_classes(labels: np.ndarray) -> bool:
-    """Says whether the records that have these label digests are a classifier's."""
+    """Returns whether records with these label digests look like a classification task."""
     classes, counts = np.unique(labels, return_counts=True)
     if not labels.all() or not 2 <= len(classes) <= _MOST_CLASSES:
         return False
     has_few_singles = (counts == 1).sum() <= _MOST_SINGLE_SHARE * len(labels)
-    return bool(has_few_singles and len(labels) >= _RECORDS_A_CLASS * len(classes))
-
-
-TARGET_BIT = np.uint32(1 << 31)
+    return bool(has_few_singles and len(labels) >= _RECORDS_PER_CLASS * len(classes))
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Options:
     train_on_prompts: bool | Literal["messages"] = False
 
     def trains_prompts_of(self, content: Content) -> bool:
-        """A preference pair's samples mark only the answers, which its loss compares."""
+        """Returns whether the prompt is in the loss mask. A preference pair's never is."""
         if not isinstance(content, Conversation):
             return False
         if self.train_on_prompts == "messages":
@@ -61,7 +59,7 @@ class Options:
 
 
 def _split(tokens: list[int], limit: int, bos: list[int]) -> list[TokenizedSample]:
-    """The pieces overlap by a token, so that each token is a target once."""
+    """Splits a long text into pieces that overlap by a token, so each token is a target once."""
     if not starts_with(tokens, bos) or limit < len(bos) + 2:  # no room for a target after it
         bos = []
     samples = [TokenizedSample(tokens[:limit], [(1, limit)])]
@@ -82,7 +80,7 @@ def _fit(
 ) -> list[TokenizedSample]:
     limit = options.seq_len
     longest = max((len(sample.tokens) for sample in samples), default=0)
-    if longest <= limit or options.too_long == "stop":  # which it does once all are measured
+    if longest <= limit or options.too_long == "stop":  # the run stops once all are measured
         return samples
     cut = [_truncated(sample, limit) for sample in samples]
     if options.too_long == "skip" or not any(map(_has_targets, cut)):
@@ -106,7 +104,7 @@ def _trainable(tokenized: TokenizedSample) -> Sample:
     return Sample(ids, loss_mask)
 
 
-def marked(sample: Sample) -> np.ndarray:
+def to_stored(sample: Sample) -> np.ndarray:
     """Returns the tokens as the token cache stores them, with TARGET_BIT set on each target."""
     return sample.ids.astype(np.uint32) | (sample.loss_mask * TARGET_BIT)
 
@@ -130,23 +128,23 @@ def with_prompts_trained(samples: list[Sample]) -> list[Sample]:
 def encode_item(
     codec: Codec, options: Options, item: Conversation | str, notes: Counter[str]
 ) -> list[list[Sample]]:
-    """The record's samples, grouped in the pieces that are shuffled whole."""
+    """Returns the record's samples, grouped into the pieces that shuffling keeps together."""
     if not isinstance(item, str) and not any(message.trained for message in item.messages):
         notes["targetless"] += 1
         return []
-    # The message that stops a run gives the whole length, so then nothing is cut short.
-    whole = codec.samples(item, notes, None if options.too_long == "stop" else options.seq_len)
+    # The message that stops a run gives the full length, so then nothing is cut short.
+    uncut = codec.samples(item, notes, None if options.too_long == "stop" else options.seq_len)
     if isinstance(item, str):
         notes["texts"] += 1
-        samples = whole
-        if len(whole[0].tokens) > options.seq_len:
+        samples = uncut
+        if len(uncut[0].tokens) > options.seq_len:
             bos = codec.text("") if options.bos_on_pieces else []
-            samples = _split(whole[0].tokens, options.seq_len, bos)
+            samples = _split(uncut[0].tokens, options.seq_len, bos)
     else:
-        samples = _fit(whole, options, notes)
+        samples = _fit(uncut, options, notes)
         if item.trimmed:
             notes["trimmed"] += 1
-    if whole and not samples:  # too long, and counted as that
+    if uncut and not samples:  # too long, and counted as that
         return []
     trainable = [_trainable(sample) for sample in samples if _has_targets(sample)]
     if not trainable:
@@ -160,32 +158,32 @@ def encode_item(
 def _forked_texts(
     codec: Codec, texts: tuple[str, str], notes: Counter[str]
 ) -> list[list[TokenizedSample]]:
-    """Each is trained from where their tokens differ."""
+    """Tokenizes two texts, with each one's targets starting where their tokens first differ."""
     both = [codec.samples(text, notes)[0].tokens for text in texts]
     fork = max(len(commonprefix(both)), 1)
     return [[TokenizedSample(tokens, [(fork, len(tokens))])] for tokens in both]
 
 
-def encode_pair(
+def encode_preference(
     codec: Codec, options: Options, pair: Preference, notes: Counter[str]
 ) -> list[list[Sample]]:
-    """The samples of each side, or nothing if it is left out."""
+    """Returns the chosen and the rejected side's samples, or [] if the pair is left out."""
     if pair.texts and not (pair.conversations and codec.has_chat):
-        whole = _forked_texts(codec, pair.texts, notes)
+        uncut = _forked_texts(codec, pair.texts, notes)
     else:
         assert pair.conversations
-        whole = [codec.samples(side, notes) for side in pair.conversations]
-    if not any(whole):
+        uncut = [codec.samples(side, notes) for side in pair.conversations]
+    if not any(uncut):
         notes["targetless"] += 1
         return []
-    if not all(whole):
+    if not all(uncut):
         raise RecordError("one side has no answer that is trained, and a pair needs both")
-    fitted = [_fit(side, options, notes) for side in whole]
+    fitted = [_fit(side, options, notes) for side in uncut]
     if options.too_long == "skip" and not all(fitted):  # and counted as too long
         return []
     sides = [[_trainable(sample) for sample in side if _has_targets(sample)] for side in fitted]
     if not all(sides) or digest_of(sides[0]) == digest_of(sides[1]):
-        if fitted != whole:
+        if fitted != uncut:
             raise RecordError(
                 f"cut to a seq_len of {options.seq_len:,}, its answers would not differ. Raise it"
             )
@@ -193,8 +191,8 @@ def encode_pair(
     lengths = [len(sample) for side in sides for sample in side]
     if max(lengths) <= options.seq_len and (tokens := sum(lengths)) > 2 * options.seq_len:
         raise RecordError(
-            f"the template rewrites its answers' turns, so it needs {tokens:,} tokens in one pass, "
-            "and has twice seq_len. Raise that"
+            f"the template rewrites its answers' turns, so it needs {tokens:,} tokens in one "
+            "micro-batch, and has twice seq_len. Raise that"
         )
     return sides
 
@@ -203,7 +201,7 @@ def digest_of(samples: list[Sample]) -> int:
     """Returns a digest of the samples' ids, loss masks and sharing keys."""
     parts = []
     for sample in samples:
-        parts.append(marked(sample).tobytes())
+        parts.append(to_stored(sample).tobytes())
         if sample.sharing_keys is not None and sample.sharing_keys.any():
             parts.append(sample.identities.tobytes())
     return short_digest(b"".join(parts))

@@ -89,13 +89,13 @@ class Message:
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
-    is_pair: bool = False
+    is_pair: bool = False  # read from a prompt and a completion, not from messages
     trimmed: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
     # Errors suggest a flag from these: data.ignore_fields, and the name that ignores reasoning.
     ignored: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     reasoning_field: str = field(default="reasoning", compare=False, repr=False)
-    # A run that release 0.1 began resumes with the tokens that it had: reasoning that has no
+    # A run of data version 1 or 2 resumes with the tokens that it had: reasoning that has no
     # place is dropped, and the text of a control token is that token.
     is_of_an_earlier_run: bool = field(default=False, compare=False, repr=False)
 

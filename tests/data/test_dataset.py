@@ -210,7 +210,7 @@ def test_the_cache_is_keyed_by_content_and_the_same_in_parallel(zoo, tmp_path, m
 
 def test_the_cache_key_covers_all_the_code_that_makes_tokens(tmp_path):
     package = shutil.copytree(ROOT / "finetune", tmp_path / "finetune")
-    paths = [package / "text_files.py"]
+    paths = [package / "io/files.py"]
     for folder in ("data", "tokenizer"):
         paths += (package / folder).rglob("*.py")
     assert package / "data/formats/tables.py" in paths

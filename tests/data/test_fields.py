@@ -198,8 +198,8 @@ FORMS = DIALECTS | {
 
 
 def read(record, *ignored, **columns):
-    account = ReadState(columns, frozenset(ignored))
-    return as_record(read_record(record, account)), account
+    state = ReadState(columns, frozenset(ignored))
+    return as_record(read_record(record, state)), state
 
 
 def trained(record, *ignored):
@@ -213,7 +213,7 @@ def test_every_dialect_gives_the_same_conversation(name):
         {"type": "function", "function": {"name": "add", "arguments": f'{{"a": {number}}}'}}
         for number in (1, 2)
     ]
-    record, account = read(DIALECTS[name])
+    record, state = read(DIALECTS[name])
     assert without_ids(record) == {
         "tools": [TOOL],
         "messages": [
@@ -224,7 +224,7 @@ def test_every_dialect_gives_the_same_conversation(name):
             ANSWER | {"reasoning_content": "Hm."},
         ],
     }
-    assert not account.unused and not account.notes
+    assert not state.unused and not state.notes
 
 
 def objects_in(value):
@@ -361,8 +361,8 @@ def test_masked_and_unwanted_records_are_left_out_and_counted(zoo, tmp_path):
     ],
 )
 def test_pairs(record, expected, unused):
-    written, account = read(record)
-    assert (written, account.unused) == (expected, unused)
+    written, state = read(record)
+    assert (written, state.unused) == (expected, unused)
 
 
 CHAT = {"messages": [ASK, ANSWER]}

@@ -270,9 +270,9 @@ def test_a_records_fields_take_time_in_proportion_to_their_number():
     def seconds(count):
         record = PAIR | {f"Field {number}": "some words" for number in range(count)}
         mapping = RecordMapping()
-        account = mapping.new_read_state()
+        state = mapping.new_read_state()
         start = time.thread_time()
-        lost = lost_fields(account, mapping.read(record, account))
+        lost = lost_fields(state, mapping.read(record, state))
         assert lost == list(record)[2:]
         return time.thread_time() - start
 

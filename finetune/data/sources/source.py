@@ -1,4 +1,4 @@
-"""A source's files, which are fetched if they lie elsewhere, and how its records are read."""
+"""Resolves each source to its files, fetching remote ones, and to how its records are read."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -54,7 +54,7 @@ class Source:
     mapping: RecordMapping = field(default_factory=RecordMapping)
 
     def file_names(self) -> list[str]:
-        """Each file's, from the folder that they share."""
+        """Returns each file's path relative to the folder that they share."""
         if copies := [file for file in self.files if isinstance(file, Copy)]:
             return [copy.name for copy in copies]
         paths = [os.path.abspath(file) for file in self.files]
@@ -114,7 +114,7 @@ def _held_out_files(source: Source, ignore_files: list[str]) -> set[str]:
     return held_out
 
 
-def _with_own_splits(sources: list[Source], ignore_files: list[str]) -> list[Source]:
+def _split_by_file_name(sources: list[Source], ignore_files: list[str]) -> list[Source]:
     """Leaves test files out of each training source, and training files out of the others."""
     trained = {source.name for source in sources if not source.is_eval}
     split = []
@@ -213,7 +213,7 @@ def fetched_sources(
     _require_no_strays(sources, data.ignore_files)
     if not asks:
         sources = [replace(source, is_eval=evaluates) for source in sources]
-        sources = _with_own_splits(sources, data.ignore_files)
+        sources = _split_by_file_name(sources, data.ignore_files)
         sources = [replace(source, is_eval=False) for source in sources]
     _require_listed_once(sources)
     return _with_mappings(sources, data, asks=asks)
@@ -241,10 +241,10 @@ def sources_of(
     max_bytes: int | None = None,
     version: int | None = None,
 ) -> list[Source]:
-    """A remote source that is in `recorded` is read as it was then.
+    """Returns the config's sources. A remote one in `recorded` is read as it was then.
 
     With `max_bytes`, a remote source that is larger raises TooLarge, and is not fetched.
-    `version` is the data version of a run that has begun, which no stray file stops.
+    `version` is the data version of a resumed run, which no stray file stops.
     """
     shuffle_by_key = {"data.instruct_data": data.instruct.shuffle, "data.data": data.shuffle}
     unused = [record for record in recorded if record.get("remote")]
@@ -259,6 +259,6 @@ def sources_of(
         sources = [_without_strays(source, data) for source in sources]
         if version is None:
             _require_no_strays(sources, data.ignore_files)
-        sources = _with_own_splits(sources, data.ignore_files)
+        sources = _split_by_file_name(sources, data.ignore_files)
     _require_listed_once(sources)
     return _with_mappings(sources, data, is_of_an_earlier_run=is_earlier)
