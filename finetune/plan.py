@@ -39,6 +39,8 @@ class PlanResult:
 
 
 class Estimate(NamedTuple):
+    """A plan, with what the config and the data say about its steps."""
+
     config: Config  # with the keys that it left out, if the data was read
     base: BaseModel
     plan: Plan
@@ -62,7 +64,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(config: Config, devices: int | None, memory: float | None) -> Estimate:
-    """`memory` is in GiB. What is None is this machine's."""
+    """Plans for `devices` of `memory` GiB each. Either defaults to this machine's."""
     layout = Layout.of(config, devices or detection.gpu_count() or None)
     machine = Machine.of(config, layout.world, memory)
     base = open_base(config.model_id_or_path, config.backbone)

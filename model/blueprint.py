@@ -1,7 +1,7 @@
-"""A backbone as one run has it: which parameters it adds, which train, and how each is stored.
+"""A backbone as one run builds it: which parameters it adds, which train, and how each is stored.
 
-Files know every projection and every expert by its own name. A network that has joined some holds
-their tensors one below the other, in one parameter.
+Files store every projection and every expert under a *stored* name. A network may fuse several of
+them, one below the other, into one parameter, whose name in the network is its *held* name.
 """
 
 import math
@@ -23,14 +23,17 @@ from model.rows import Rows
 
 @dataclass(frozen=True)
 class Place:
+    """Where the network keeps a stored tensor."""
+
     held: str  # the parameter's name
     rows: slice | None  # None if the parameter is this tensor alone
 
 
 class FusedParameters:
+    """Maps between stored tensors and the network's parameters, some of which fuse several."""
+
     def __init__(self, stored: dict[str, ParameterInfo], parts: dict[str, list[str]]) -> None:
-        """`parts` has the stored names in each parameter, by the name that it is held under."""
-        self.parts = parts
+        self.parts = parts  # the stored names in each parameter, by held name
         self.stored = stored
         self.infos: dict[str, ParameterInfo] = {}  # by held name
         self.places: dict[str, Place] = {}  # by stored name
@@ -51,23 +54,28 @@ class FusedParameters:
     def trainable(self) -> list[str]:
         return [held for held, info in self.infos.items() if info.trains]
 
-    def split(self, held: str, whole: Tensor, tensor_ranks: int) -> Iterator[tuple[str, Tensor]]:
-        """Where tensor ranks split the rows, each holds its share of every part, in order."""
+    def split(self, held: str, full: Tensor, tensor_ranks: int) -> Iterator[tuple[str, Tensor]]:
+        """Yields the stored tensors in a full parameter, with their names.
+
+        Where tensor ranks split the rows, each rank's rows have its share of every part, in order.
+        """
         names = self.parts[held]
         if len(names) == 1:
-            yield names[0], whole
+            yield names[0], full
             return
         ranks = tensor_ranks if self.infos[held].split_axis == 0 else 1
         heights = [self.stored[name].shape[0] // ranks for name in names]
-        parts = whole.unflatten(0, (ranks, -1)).split(heights, 1)
+        parts = full.unflatten(0, (ranks, -1)).split(heights, 1)
         for name, part in zip(names, parts, strict=True):
             yield name, part.flatten(0, 1).clone()
 
 
 @dataclass(frozen=True)
 class Blueprint:
+    """All that is needed to build a run's network, or to plan for it without building it."""
+
     backbone: Backbone
-    dtype: torch.dtype  # of the arithmetic
+    dtype: torch.dtype  # the compute dtype
     lora: LoraArgs | None  # None trains every weight
     trained_rows: Rows = Rows()  # of the embedding and the head, beside the adapters
     quantize: str | None = None
@@ -77,33 +85,35 @@ class Blueprint:
     saved_adapters: dict[str, LoraArgs] | None = None
 
     def build(self, options: BuildOptions) -> Network:
-        """On the meta device."""
-        network, _ = self._build(options)
-        return network
+        """Builds the network on the meta device."""
+        return self._build(options)[0]
 
     def fusion(self, options: BuildOptions) -> FusedParameters:
-        """Of the network that these options build."""
-        _, parts = self._build(options)
-        return FusedParameters(self.parameters, parts)
+        """Returns how the network that these options build fuses the stored tensors."""
+        return FusedParameters(self.parameters, self._build(options)[1])
 
     def _build(self, options: BuildOptions) -> tuple[Network, dict[str, list[str]]]:
-        """With the stored names in each of its parameters and buffers."""
+        """Returns the network, and the stored names in each of its parameters and buffers."""
         with torch.device("meta"):
             network = self.backbone.build(self.dtype, options)
             if self.lora is not None or self.saved_adapters is not None:
                 self._freeze_and_adapt(network, options)
             stored_names = {parameter: name for name, parameter in network.named_parameters()}
-            joiner = Fuser(options.tensor_ranks.size, options.traits)
+            fuser = Fuser(options.tensor_ranks.size, options.traits)
             if options.fuses:
-                network.fuse(joiner)
+                network.fuse(fuser)
         parts = {}
         for name, parameter in network.named_parameters():
-            parts[name] = [stored_names[part] for part in joiner.parts.get(parameter, [parameter])]
+            parts[name] = [stored_names[part] for part in fuser.parts.get(parameter, [parameter])]
         return network, parts | {name: [name] for name in stored_buffers(network)}
 
     def _freeze_and_adapt(self, network: Network, options: BuildOptions) -> None:
         network.requires_grad_(False)
-        self._unfreeze_tables(network)
+        for embedding in embeddings(network):
+            if len(self.trained_rows) == self.backbone.vocab_size:
+                embedding.requires_grad_(True)
+            elif self.trained_rows:
+                embedding.train_rows(self.trained_rows)
         self._narrow_frozen_weights(network)
         for name, linear in projections(network).items():
             assert linear.projection
@@ -119,30 +129,17 @@ class Blueprint:
     def _adapter_of(self, module: str, projection: Projection) -> LoraArgs | None:
         if self.saved_adapters is not None:
             return self.saved_adapters.get(module)
-        if projection.kind in self._adapted_kinds:
-            return self.lora
-        return None
-
-    def _unfreeze_tables(self, network: Network) -> None:
-        for table in embeddings(network):
-            if len(self.trained_rows) == self.backbone.vocab_size:
-                table.requires_grad_(True)
-            elif self.trained_rows:
-                table.train_rows(self.trained_rows)
+        return self.lora if projection.kind in self._adapted_kinds else None
 
     def _narrow_frozen_weights(self, network: Network) -> None:
-        """To the checkpoint's dtype, or the arithmetic's. A wider copy would add nothing."""
+        """Casts frozen weights to the narrower of the checkpoint's dtype and the compute dtype."""
         fixed = network.fixed_dtypes()
         for name, parameter in network.named_parameters():
             if parameter.requires_grad:
                 continue
             stored = self.stored_as.get(name, torch.bfloat16)
-            if name in fixed:
-                parameter.data = parameter.data.to(fixed[name])
-            elif stored.itemsize < self.dtype.itemsize:
-                parameter.data = parameter.data.to(stored)
-            else:
-                parameter.data = parameter.data.to(self.dtype)
+            narrower = stored if stored.itemsize < self.dtype.itemsize else self.dtype
+            parameter.data = parameter.data.to(fixed.get(name, narrower))
 
     @cached_property
     def parameters(self) -> dict[str, ParameterInfo]:
@@ -154,26 +151,22 @@ class Blueprint:
         return {name: info.shape for name, info in self.parameters.items() if info.trains}
 
     def counts(self) -> tuple[int, int]:
-        """Trainable and total parameters. A quantised weight counts as it would unquantised."""
-        trainable = sum(math.prod(shape) for shape in self.trainable.values())
-        added = [
-            shape for name, shape in self.trainable.items() if name not in self.backbone.parameters
-        ]
-        return trainable, self.backbone.parameter_count + sum(math.prod(shape) for shape in added)
+        """Counts the trainable and all parameters. A quantised weight counts as if it were not."""
+        sizes = {name: math.prod(shape) for name, shape in self.trainable.items()}
+        added = sum(size for name, size in sizes.items() if name not in self.backbone.parameters)
+        return sum(sizes.values()), self.backbone.parameter_count + added
 
     def initial_adapter(self, name: str, seed: int) -> Tensor:
-        """B is zero. A is Kaiming-uniform, from its own generator, so no layout changes it."""
+        """Returns zeros for B, and Kaiming-uniform for A, seeded by name to suit every layout."""
         info = self.parameters[name]
         if info.role is Role.LORA_B:
             return torch.zeros(info.shape)
-        generator = torch.Generator().manual_seed(
-            zlib.crc32(f"{seed} {self.backbone.seed_name(name)}".encode())
-        )
-        empty = torch.empty(info.shape)
-        return nn.init.kaiming_uniform_(empty, a=math.sqrt(5), generator=generator)
+        name_seed = zlib.crc32(f"{seed} {self.backbone.seed_name(name)}".encode())
+        generator = torch.Generator().manual_seed(name_seed)
+        return nn.init.kaiming_uniform_(torch.empty(info.shape), math.sqrt(5), generator=generator)
 
     def flops(self, tokens: float, targets: float, pairs: float) -> float:
-        """A step's arithmetic, without recomputation. `pairs` counts the keys that queries see."""
+        """Returns a step's FLOPs, without recomputation. `pairs` counts query-key pairs."""
         backbone = self.backbone
         per_token = 0
         per_pair = 0
@@ -182,10 +175,10 @@ class Blueprint:
             if attention := backbone.attention_shape(layer):
                 per_pair += 2 * attention.n_heads * attention.head_dim  # the scores, and the values
         per_target = backbone.vocab_size * backbone.dim
-        # A product runs forward, and backward once for each factor that needs a gradient.
-        weight_products = 2 if self.lora else 3
-        attention_products = 3
+        # A matmul runs once forward, and once backward for each factor that needs a gradient.
+        weight_matmuls = 2 if self.lora else 3
+        attention_matmuls = 3
         if self.saved_adapters is not None:
-            weight_products = attention_products = 1
-        in_weights = weight_products * (tokens * per_token + targets * per_target)
-        return 2 * (in_weights + attention_products * pairs * per_pair)
+            weight_matmuls = attention_matmuls = 1
+        in_weights = weight_matmuls * (tokens * per_token + targets * per_target)
+        return 2 * (in_weights + attention_matmuls * pairs * per_pair)

@@ -51,7 +51,7 @@ class Outputs:
         return self.context_ranks.sum(sums.index_add(0, index, values * batch.target_weight))
 
     def summed_log_probs(self) -> Tensor:
-        """Returns the sum over all targets. With a trained head, it costs less than `log_probs`."""
+        """Sums `log_probs` over all targets, at a lower cost when the head trains."""
         batch = self.batch
         if self.head is None:
             return self.sum_by_sample(self.log_probs()).sum()
@@ -65,8 +65,8 @@ class Outputs:
         head = self.head
         if head is None:
             return self.hidden.float()
-        table = head.weight if head.rows is None else head.matrix(self.hidden.dtype)
-        logits = head.share.join(frozen_matmul(self.hidden, Weight(table)).float())
+        matrix = head.weight if head.rows is None else head.matrix(self.hidden.dtype)
+        logits = head.share.join(frozen_matmul(self.hidden, Weight(matrix)).float())
         if head.softcap:
             return head.softcap * torch.tanh(logits / head.softcap)
         return logits
@@ -83,7 +83,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Counts:
-    """What a step or an evaluation holds, over all ranks."""
+    """The size of a step or an evaluation, over all ranks."""
 
     samples: int
     tokens: int
@@ -121,7 +121,7 @@ class LossFunction(ABC):
         """Returns what a step's summed loss and metrics are divided by."""
 
     def require_values(self, samples: Sequence[Sample]) -> None:
-        """Raises unless every sample has the values that it reads. They would be read as zeros."""
+        """Raises if a sample lacks a value that the loss reads, which would be taken as zero."""
         for sample in samples:
             given = {*sample.values, *([] if sample.group is None else [GROUP])}
             missing = set(self.sample_values) - given

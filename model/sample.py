@@ -30,7 +30,7 @@ class Sample:
 
     @property
     def identities(self) -> np.ndarray:
-        """A number for each token, made of its id and its sharing key. Sharing goes by these."""
+        """Combines each token's id and sharing key into the number that prefix sharing compares."""
         ids = self.ids.astype(np.int64, copy=False)
         if self.sharing_keys is None:
             return ids
@@ -54,9 +54,7 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     """Returns how many elements the two arrays have in common at their start."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
-    if len(differences):
-        return int(differences[0])
-    return length
+    return int(differences[0]) if len(differences) else length
 
 
 def sorted_by_prefix(inputs: list[np.ndarray]) -> list[int]:

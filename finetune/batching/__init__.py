@@ -1,1 +1,1 @@
-"""From a step's samples to each rank's micro-batches, by way of their prefix tree."""
+"""Turns a step's samples into each rank's micro-batches, by way of their prefix tree."""

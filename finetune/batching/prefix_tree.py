@@ -1,6 +1,7 @@
-"""A step's samples as a prefix tree, and how one rank's part of it is cut into micro-batches.
+"""A step's samples as a prefix tree, and how one rank's part of it is split into micro-batches.
 
-Forks may be nested thousands deep, so no function here is recursive.
+A *trunk* is a shared prefix that one micro-batch computes, and whose keys and values later ones
+attend to. Forks may be nested thousands deep, so no function here is recursive.
 """
 
 import heapq
@@ -13,14 +14,16 @@ import numpy as np
 
 from model.sample import Sample, common_prefix, sorted_by_prefix
 
+_OPEN_MICROBATCHES = 8  # how many of the latest micro-batches a sample may still join
+
 
 @dataclass(frozen=True)
 class SortedSamples:
-    """In an order in which each shares all that it can with the one before it."""
+    """Samples in an order in which each shares all that it can with the one before it."""
 
-    numbers: np.ndarray  # in the step
+    numbers: np.ndarray  # each sample's number in the step
     lengths: np.ndarray  # in computed tokens: a sample's last is only predicted
-    shared: np.ndarray  # with the one before
+    shared: np.ndarray  # the length of the prefix that it shares with the one before
     targets: np.ndarray
 
     @staticmethod
@@ -33,7 +36,7 @@ class SortedSamples:
             for place in range(1, len(numbers)):
                 shared[place] = common_prefix(inputs[numbers[place - 1]], inputs[numbers[place]])
         else:
-            numbers.sort(key=lambda number: -len(inputs[number]))  # passes fill best that way
+            numbers.sort(key=lambda number: -len(inputs[number]))  # longest first packs best
         lengths = [len(inputs[number]) for number in numbers]
         targets = [np.count_nonzero(samples[number].loss_mask[1:]) for number in numbers]
         columns = numbers, lengths, shared, targets
@@ -44,11 +47,11 @@ class SortedSamples:
 
     @property
     def tokens(self) -> int:
-        """In their tree."""
+        """The number of tokens in their prefix tree."""
         return int((self.lengths - self.shared).sum())
 
     def take(self, places: Sequence[int]) -> "SortedSamples":
-        """`places` must ascend."""
+        """Returns the samples at these places, which must ascend."""
         index = np.array(places, dtype=np.int64)
         shared = np.zeros(len(index), dtype=np.int64)
         if len(index) > 1:  # two samples share the least that any neighbours between them do
@@ -58,14 +61,14 @@ class SortedSamples:
 
 @dataclass(eq=False)
 class Subtree:
-    """An unbranched stretch of tokens, and all that follows it."""
+    """An unbranched segment of tokens, and all that follows it."""
 
-    start: int  # the position of its first token
-    stop: int  # and that after the stretch's last
-    through: int  # the number of a sample that has the whole stretch
-    ending: list[tuple[int, int]] = field(default_factory=list)  # samples, with their lengths
+    start: int  # the position of the segment's first token
+    stop: int  # the position after its last
+    through: int  # the number of a sample that contains the whole segment
+    ending: list[tuple[int, int]] = field(default_factory=list)  # (sample, length) that end in it
     branches: list["Subtree"] = field(default_factory=list)
-    tokens: int = 0  # in all of it
+    tokens: int = 0  # in the segment and all its branches
 
     def samples(self) -> Iterator[tuple[int, int]]:
         unseen = [self]
@@ -76,9 +79,9 @@ class Subtree:
 
 
 def subtrees(samples: SortedSamples) -> list[Subtree]:
-    """The roots of their forest."""
-    ground = Subtree(0, 0, through=0)
-    path = [ground]  # to the end of the latest sample
+    """Builds the samples' prefix forest, and returns its roots."""
+    sentinel = Subtree(0, 0, through=0)
+    path = [sentinel]  # to the end of the latest sample
 
     def close() -> None:
         last = path.pop()
@@ -94,22 +97,22 @@ def subtrees(samples: SortedSamples) -> list[Subtree]:
             path.append(_split(lower, shared))
             path[-2].branches[-1] = path[-1]
         last = path[-1]
-        if length > shared and (last.branches or last is ground):
+        if length > shared and (last.branches or last is sentinel):
             path.append(Subtree(shared, length, number))
             last.branches.append(path[-1])
-        elif length > shared:  # the stretch goes on
+        elif length > shared:  # the sample extends the segment
             last.stop = length
             last.through = number
         path[-1].ending.append((number, length))
     while len(path) > 1:
         close()
-    return ground.branches
+    return sentinel.branches
 
 
 def _split(lower: Subtree, position: int) -> Subtree:
-    """Returns the part of its stretch before that position, with the rest as a branch."""
+    """Splits a segment at a position. Returns the first part, with the rest as its branch."""
     upper = Subtree(lower.start, position, lower.through, branches=[lower])
-    # Sorted, the samples that end in one stretch come shortest first.
+    # Sorted, the samples that end in one segment come shortest first.
     while lower.ending and lower.ending[0][1] <= position:
         upper.ending.append(lower.ending.pop(0))
     lower.tokens -= position - lower.start
@@ -117,17 +120,14 @@ def _split(lower: Subtree, position: int) -> Subtree:
     return upper
 
 
-_OPEN_PASSES = 8  # that a sample may still join
-
-
 @dataclass(frozen=True)
 class Microbatch:
-    """What one pass computes. A pass with branches runs backward only after them."""
+    """What one micro-batch computes. One with branches runs backward only after they have."""
 
-    samples: list[tuple[int, int]] = field(default_factory=list)  # each up to a length
+    samples: list[tuple[int, int]] = field(default_factory=list)  # (number, length up to which)
     tokens: int = 0
-    # Along this sample, the first `depth` tokens are earlier passes', and the next `trunk` are
-    # this one's, which it keeps for its branches.
+    # Along this sample, earlier micro-batches computed the first `depth` tokens. This one computes
+    # the next `trunk`, and keeps them for its branches.
     along: int = 0
     depth: int = 0
     trunk: int = 0
@@ -138,73 +138,70 @@ class Microbatch:
         return [number for number, _ in self.samples]
 
 
-def in_order(cuts: list[Microbatch]) -> Iterator[Microbatch]:
-    """Yields each pass, and then the passes that branch from it."""
-    unseen = cuts[::-1]
+def in_order(roots: list[Microbatch]) -> Iterator[Microbatch]:
+    """Yields the micro-batches in the order in which they run: each before its branches."""
+    unseen = roots[::-1]
     while unseen:
-        cut = unseen.pop()
-        yield cut
-        unseen += reversed(cut.branches)
+        microbatch = unseen.pop()
+        yield microbatch
+        unseen += reversed(microbatch.branches)
 
 
 @dataclass(frozen=True)
-class Load:
-    """The most tokens that a rank has at once."""
+class PeakTokens:
+    """The most tokens that a rank holds at once. `a | b` is the peak over both."""
 
-    in_a_microbatch: int = 0
-    waiting: int = 0  # for their backward pass, beside the longest pass
-    kept_keys: int = 0  # with their values, and the gradients of both
-    copied_keys: int = 0  # each pass attends to a copy of those that it sees
+    running: int = 0  # in one micro-batch
+    waiting: int = 0  # for their backward pass, beside the longest micro-batch
+    kept_keys: int = 0  # of trunks, with their values and the gradients of both
+    copied_keys: int = 0  # each micro-batch attends to a copy of the kept keys that it sees
 
-    def __or__(self, other: "Load") -> "Load":
-        in_a_microbatch = max(self.in_a_microbatch, other.in_a_microbatch)
-        at_once = max(self.in_a_microbatch + self.waiting, other.in_a_microbatch + other.waiting)
-        return Load(
-            in_a_microbatch,
-            at_once - in_a_microbatch,
-            max(self.kept_keys, other.kept_keys),
-            max(self.copied_keys, other.copied_keys),
-        )
+    def __or__(self, other: "PeakTokens") -> "PeakTokens":
+        running = max(self.running, other.running)
+        at_once = max(self.running + self.waiting, other.running + other.waiting)
+        kept_keys = max(self.kept_keys, other.kept_keys)
+        copied_keys = max(self.copied_keys, other.copied_keys)
+        return PeakTokens(running, at_once - running, kept_keys, copied_keys)
 
 
-def load_of(cuts: list[Microbatch]) -> Load:
-    most = Load()
-    unseen = [(cut, Load()) for cut in cuts]  # each with the load of the trunks above it
+def peak_tokens(roots: list[Microbatch]) -> PeakTokens:
+    peak = PeakTokens()
+    unseen = [(root, PeakTokens()) for root in roots]  # each with what the trunks above it hold
     while unseen:
-        cut, held = unseen.pop()
-        own = Load(
-            cut.tokens,
-            held.waiting + held.in_a_microbatch,
-            held.kept_keys + cut.trunk,
-            held.copied_keys + cut.depth,
+        microbatch, above = unseen.pop()
+        here = PeakTokens(
+            running=microbatch.tokens,
+            waiting=above.waiting + above.running,
+            kept_keys=above.kept_keys + microbatch.trunk,
+            copied_keys=above.copied_keys + microbatch.depth,
         )
-        most |= own
-        unseen += [(branch, own) for branch in cut.branches]
-    return most
+        peak |= here
+        unseen += [(branch, here) for branch in microbatch.branches]
+    return peak
 
 
 def keeping_trunks(subtrees: list[Subtree], size: int) -> list[Microbatch]:
-    """Every token once, in passes of about `size`. An unbranched stretch is never cut."""
-    cuts: list[Microbatch] = []
-    # Each entry is a list of passes to fill, with the subtrees that it is to cover.
-    unfilled = [(cuts, *_large_and_small(subtrees, size, taken=0))]
+    """Covers each token once, in micro-batches of about `size`. A segment is never split."""
+    roots: list[Microbatch] = []
+    # Each entry is a list of micro-batches to fill, with the subtrees that it is to cover.
+    unfilled = [(roots, *_large_and_small(subtrees, size, taken=0))]
     while unfilled:
         siblings, large, groups = unfilled.pop()
         for subtree in large:
             if subtree.branches:
-                trunk, large_below, groups_below = _trunk_pass(subtree, size)
+                trunk, large_below, groups_below = _trunk_microbatch(subtree, size)
                 siblings.append(trunk)
                 unfilled.append((trunk.branches, large_below, groups_below))
             else:
-                siblings.append(_whole([subtree]))
-        siblings += [_whole(group) for group in groups if group]
-    return cuts
+                siblings.append(_leaf_microbatch([subtree]))
+        siblings += [_leaf_microbatch(group) for group in groups if group]
+    return roots
 
 
 def _large_and_small(
     subtrees: list[Subtree], size: int, taken: int
 ) -> tuple[list[Subtree], list[list[Subtree]]]:
-    """Returns the large subtrees, and even groups of the others. The first has `taken` less."""
+    """Returns the large subtrees, and even groups of the rest. Group 0 starts at `taken` tokens."""
     largest_first = sorted(subtrees, key=lambda subtree: -subtree.tokens)
     large = [subtree for subtree in largest_first if subtree.tokens > size]
     small = largest_first[len(large) :]
@@ -219,8 +216,8 @@ def _large_and_small(
     return large, groups
 
 
-def _whole(subtrees: list[Subtree]) -> Microbatch:
-    """They all branch from one trunk, so the deepest sees all of it that any does."""
+def _leaf_microbatch(subtrees: list[Subtree]) -> Microbatch:
+    """Returns one micro-batch of entire subtrees. The deepest sees most of their common trunk."""
     deepest = max(subtrees, key=lambda subtree: subtree.start)
     return Microbatch(
         samples=[sample for subtree in subtrees for sample in subtree.samples()],
@@ -230,8 +227,10 @@ def _whole(subtrees: list[Subtree]) -> Microbatch:
     )
 
 
-def _trunk_pass(root: Subtree, size: int) -> tuple[Microbatch, list[Subtree], list[list[Subtree]]]:
-    """Returns a trunk's pass, and the large subtrees and the groups that are left to branch off.
+def _trunk_microbatch(
+    root: Subtree, size: int
+) -> tuple[Microbatch, list[Subtree], list[list[Subtree]]]:
+    """Returns a trunk's micro-batch, and the large subtrees and groups that branch off it.
 
     The trunk runs on past a fork as long as only one branch there needs a trunk of its own.
     """
@@ -253,18 +252,13 @@ def _trunk_pass(root: Subtree, size: int) -> tuple[Microbatch, list[Subtree], li
             samples += branch.samples()
         else:  # for their targets in the trunk
             samples += [(number, branch.start) for number, _ in branch.samples()]
-    cut = Microbatch(
-        samples,
-        tokens=trunk + sum(branch.tokens for branch in beside),
-        along=last.through,
-        depth=root.start,
-        trunk=trunk,
-    )
-    return cut, large, groups
+    tokens = trunk + sum(branch.tokens for branch in beside)
+    microbatch = Microbatch(samples, tokens, along=last.through, depth=root.start, trunk=trunk)
+    return microbatch, large, groups
 
 
 @dataclass
-class _Filling:
+class _Bin:
     samples: list[tuple[int, int]] = field(default_factory=list)
     tokens: int = 0
     targets: int = 0
@@ -272,36 +266,38 @@ class _Filling:
 
 
 def repeating_trunks(samples: SortedSamples, room: int, most_targets: float) -> list[Microbatch]:
-    """Whole samples in each pass, up to `room` tokens. One that is longer is alone."""
-    passes: list[_Filling] = []
+    """Packs whole samples into micro-batches of up to `room` tokens. A longer sample runs alone."""
+    bins: list[_Bin] = []
     columns = samples.numbers, samples.lengths, samples.shared, samples.targets
-    for number, length, shared, targets in zip(*(own.tolist() for own in columns), strict=True):
+    for number, length, shared, targets in np.stack(columns, axis=1).tolist():
         fitting = []
-        for filling in passes[-_OPEN_PASSES:]:
-            filling.shared = min(filling.shared, shared)
-            has_room = filling.tokens + length - filling.shared <= room
-            if has_room and filling.targets + targets <= most_targets:
-                fitting.append(filling)
+        for candidate in bins[-_OPEN_MICROBATCHES:]:
+            candidate.shared = min(candidate.shared, shared)
+            has_room = candidate.tokens + length - candidate.shared <= room
+            if has_room and candidate.targets + targets <= most_targets:
+                fitting.append(candidate)
         if not fitting:
-            passes.append(_Filling())
-        chosen = max(fitting or passes[-1:], key=lambda filling: filling.shared)
+            bins.append(_Bin())
+        chosen = max(fitting or bins[-1:], key=lambda candidate: candidate.shared)
         chosen.samples.append((number, length))
         chosen.tokens += length - chosen.shared
         chosen.targets += targets
         chosen.shared = length
-    passes.sort(key=lambda filling: -filling.tokens)
-    return [Microbatch(filling.samples, filling.tokens) for filling in passes]
+    bins.sort(key=lambda candidate: -candidate.tokens)
+    return [Microbatch(candidate.samples, candidate.tokens) for candidate in bins]
 
 
 def in_lockstep(by_rank: list[list[Microbatch]]) -> list[list[Microbatch]]:
-    """Adds empty passes until every rank runs forward and backward in the same order."""
+    """Adds empty micro-batches until every rank runs forward and backward in the same order."""
     padded: list[list[Microbatch]] = [[] for _ in by_rank]
-    unfilled = [(padded, by_rank)]  # for each rank, a list to fill and the passes that go in it
+    unfilled = [(padded, by_rank)]  # for each rank, a list to fill and what goes in it
     while unfilled:
         siblings, originals = unfilled.pop()
         for together in zip_longest(*originals, fillvalue=Microbatch()):
-            copies = [replace(cut, branches=[]) for cut in together]
-            for own, copy in zip(siblings, copies, strict=True):
-                own.append(copy)
-            unfilled.append(([cut.branches for cut in copies], [cut.branches for cut in together]))
+            copies = [replace(each, branches=[]) for each in together]
+            for of_rank, copy in zip(siblings, copies, strict=True):
+                of_rank.append(copy)
+            unfilled.append(
+                ([each.branches for each in copies], [each.branches for each in together])
+            )
     return padded

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from finetune.batching.prefix_tree import (
-    Load,
     Microbatch,
+    PeakTokens,
     SortedSamples,
     in_lockstep,
     in_order,
     keeping_trunks,
-    load_of,
+    peak_tokens,
     repeating_trunks,
     subtrees,
 )
@@ -24,32 +24,37 @@ from model.sample import Sample, common_prefix
 
 # At this length, a sample's attention is taken to cost as much as its projections.
 _ATTENTION_BREAK_EVEN = 16384
-_HALVINGS = 16
+_BISECTIONS = 16
 _WORTH_LEAVING_PACKS = 0.98  # of their tokens: a tree that saves less only makes more micro-batches
 _SIZE_OVER_PREFIX = 8  # a longer micro-batch repeats less of a prefix, but little is left to save
 
 
-def path_cost(lengths: np.ndarray) -> np.ndarray:
+def _path_cost(lengths: np.ndarray) -> np.ndarray:
     return lengths + lengths.astype(float) ** 2 / _ATTENTION_BREAK_EVEN
 
 
 def _added_costs(samples: SortedSamples) -> np.ndarray:
-    """Of each sample, to a rank that has the one before it."""
-    return path_cost(samples.lengths) - path_cost(samples.shared)
+    """Returns what each sample costs a rank that already has the one before it."""
+    return _path_cost(samples.lengths) - _path_cost(samples.shared)
 
 
 def assign_tree(samples: SortedSamples, ranks: int) -> list[SortedSamples]:
-    """Neighbours share most, but a few long samples balance better apart. So both are tried."""
+    """Assigns samples to ranks in whichever of two ways gives the busiest rank least work.
+
+    Neighbours share most, but a few long samples balance better apart.
+    """
     if ranks == 1:
         return [samples]
-    deals = []
-    for hands in (_in_stretches(samples, ranks), _dearest_first(samples, ranks)):
-        deals.append([samples.take(places) for places in hands])
-    return min(deals, key=lambda deal: max(_added_costs(hand).sum() for hand in deal))
+    assignments = [
+        [samples.take(places) for places in assign(samples, ranks)]
+        for assign in (_assign_contiguous, _assign_costliest_first)
+    ]
+    return min(assignments, key=lambda trees: max(_added_costs(tree).sum() for tree in trees))
 
 
-def _in_stretches(samples: SortedSamples, ranks: int) -> list[list[int]]:
-    alone = path_cost(samples.lengths)
+def _assign_contiguous(samples: SortedSamples, ranks: int) -> list[list[int]]:
+    """Gives each rank consecutive samples, bisecting for the lowest cost limit that covers all."""
+    alone = _path_cost(samples.lengths)
     running = _added_costs(samples).cumsum()
 
     def bounds_within(limit: float) -> list[int]:
@@ -64,27 +69,26 @@ def _in_stretches(samples: SortedSamples, ranks: int) -> list[list[int]]:
 
     too_low = 0.0
     enough = float(running[-1]) + 1
-    for _ in range(_HALVINGS):
+    for _ in range(_BISECTIONS):
         limit = (too_low + enough) / 2
         if bounds_within(limit)[-1] == len(samples):
             enough = limit
         else:
             too_low = limit
-    bounds = bounds_within(enough)
-    return [list(range(first, stop)) for first, stop in zip(bounds, bounds[1:], strict=False)]
+    return [list(range(first, stop)) for first, stop in itertools.pairwise(bounds_within(enough))]
 
 
-def _dearest_first(samples: SortedSamples, ranks: int) -> list[list[int]]:
-    """Each to the rank with least so far. What all samples share, every rank computes anyway."""
+def _assign_costliest_first(samples: SortedSamples, ranks: int) -> list[list[int]]:
+    """Gives each sample to the least loaded rank. A prefix common to all of them costs nothing."""
     common = samples.shared[1:].min(initial=samples.lengths[0], keepdims=True)
-    costs = path_cost(samples.lengths) - path_cost(common)
-    hands: list[list[int]] = [[] for _ in range(ranks)]
+    costs = _path_cost(samples.lengths) - _path_cost(common)
+    by_rank: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     for place in (-costs).argsort(kind="stable").tolist():
         load, rank = loads[0]
-        hands[rank].append(place)
+        by_rank[rank].append(place)
         heapq.heapreplace(loads, (load + costs[place], rank))
-    return [sorted(hand) for hand in hands]
+    return [sorted(places) for places in by_rank]
 
 
 @dataclass(frozen=True)
@@ -113,10 +117,6 @@ class BatchSchedule:
         return self.samples[self.first : self.first + len(self.batches)]
 
 
-def _always(load: Load) -> bool:
-    return True
-
-
 @dataclass(frozen=True)
 class Scheduler:
     """Splits a step's samples across the data-parallel ranks, and into micro-batches."""
@@ -132,7 +132,7 @@ class Scheduler:
     most_targets: float = math.inf  # in a micro-batch
     lockstep: bool = True  # ranks share collectives within a micro-batch
     multiple: int = 1  # a rank's number of micro-batches is a multiple of this
-    fits: Callable[[Load], bool] = _always  # a rank whose trunks do not fit repeats them
+    fits: Callable[[PeakTokens], bool] | None = None  # a rank whose trunks do not fit repeats them
 
     def schedule(
         self, samples: list[Sample], rank: int, pack_sizes: Sequence[int] = ()
@@ -148,8 +148,8 @@ class Scheduler:
     ) -> list[list[Microbatch]]:
         """Returns each rank's micro-batches, with empty ones where a rank has too few."""
         if self.packs_a_rank and pack_sizes and not self.one_sample_each:
-            shares = self._assign_packs(samples, pack_sizes)
-            by_rank = [self._split_packs(packs, samples) for packs in shares]
+            assigned = self._assign_packs(samples, pack_sizes)
+            by_rank = [self._split_packs(packs, samples) for packs in assigned]
         elif samples and samples[0].group is not None:
             by_rank = self._split_groups(samples)
         else:
@@ -158,16 +158,14 @@ class Scheduler:
         for microbatches in by_rank:
             count = max(math.ceil(len(microbatches) / self.multiple), 1) * self.multiple
             microbatches += [Microbatch()] * (count - len(microbatches))
-        if self.lockstep:
-            return in_lockstep(by_rank)
-        return by_rank
+        return in_lockstep(by_rank) if self.lockstep else by_rank
 
     def _split_tree(self, samples: SortedSamples) -> list[Microbatch]:
         if self.one_sample_each:
             return repeating_trunks(samples, room=0, most_targets=0)
         if self.keeps_trunks:
             microbatches = keeping_trunks(subtrees(samples), self.size)
-            if self.fits(load_of(microbatches)):
+            if self.fits is None or self.fits(peak_tokens(microbatches)):
                 return microbatches
         room = self.room
         if not samples.shared.any() and self.most_targets == math.inf:
@@ -181,7 +179,7 @@ class Scheduler:
         assert self.packs_a_rank
         bounds = itertools.accumulate(pack_sizes, initial=0)
         packs = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
-        costs = path_cost(np.array([len(sample) for sample in samples]))
+        costs = _path_cost(np.array([len(sample) for sample in samples]))
         packs.sort(key=lambda pack: -costs[pack.start : pack.stop].sum())
         by_rank: list[list[range]] = [[] for _ in range(self.ranks)]
         for slot in range(self.packs_a_rank):

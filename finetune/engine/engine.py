@@ -1,7 +1,7 @@
 """This rank's part of the model. Training, evaluation, generation and verify all run through it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -28,12 +28,12 @@ from model.ranks import ALONE
 
 
 class Scorer:
-    """Reads each pass out as its loss, and keeps a row for it: the loss, and then the metrics."""
+    """Computes each micro-batch's loss, and keeps a row for it: the loss, and then the metrics."""
 
     def __init__(self, objective: LossFunction) -> None:
         self.objective = objective
         self.rows: list[Tensor] = []
-        self.by_sample: list[Tensor | None] = []  # for each pass of an evaluation
+        self.by_sample: list[Tensor | None] = []  # for each micro-batch of an evaluation
 
     def score(self, outputs: Outputs) -> Tensor:
         return self._keep(self.objective.loss(outputs))
@@ -54,52 +54,44 @@ class Scorer:
 
 
 class Engine:
+    """Runs micro-batches through this rank's pipeline stages: one stage, without a pipeline.
+
+    Running a micro-batch is a collective. The parameters are empty until loading.py fills them.
+    """
+
     def __init__(
         self, blueprint: Blueprint, runtime: Runtime, settings: Settings, sharding: Sharding
     ) -> None:
-        """The parameters are empty until loading.py fills them."""
         self.blueprint = blueprint
         self.runtime = runtime
         self.settings = settings
         self.layout = settings.layout
         self.sharding = sharding
-        self.options = self._build_options()
-        # Parameters go by the names that they are held under, and files by the stored ones.
-        self.fusion = blueprint.fusion(self.options)
-        stages = self.layout.own_stages(blueprint.backbone.n_layers, sharding.pipeline_rank)
-        self.roots = [self._parallelize(self._build_stage(layers)) for layers in stages]
-        self.allocate()
-
-    def _build_options(self) -> BuildOptions:
-        settings = self.settings
         needs_steady_shapes = settings.fixed_length or settings.compile or self.layout.tensor > 1
-        return BuildOptions(
+        self.options = BuildOptions(
             static_shapes=settings.static_shapes,
             trims_last_block=not needs_steady_shapes,
-            tensor_ranks=self.sharding.tensor_ranks,
+            tensor_ranks=sharding.tensor_ranks,
             fuses=not settings.static_shapes,
-            traits=self.runtime.device.traits,
+            traits=runtime.device.traits,
         )
-
-    def _build_stage(self, layers: range) -> Stage:
-        return Stage(
-            self.blueprint.build(replace(self.options, layers=layers)),
-            is_first=layers.start == 0,
-            is_last=layers.stop == self.blueprint.backbone.n_layers,
-        )
+        self.fusion = blueprint.fusion(self.options)
+        self.roots: list[Root] = []
+        n_layers = blueprint.backbone.n_layers
+        for layers in self.layout.local_stages(n_layers, sharding.pipeline_rank):
+            network = blueprint.build(replace(self.options, layers=layers))
+            stage = Stage(network, is_first=layers.start == 0, is_last=layers.stop == n_layers)
+            self.roots.append(self._parallelize(stage))
+        self.allocate()
 
     def _parallelize(self, stage: Stage) -> Root:
+        independent = self.blueprint.backbone.blocks_are_independent
         return parallelize(
-            stage,
-            self.fusion.infos,
-            self.settings,
-            self.runtime,
-            self.sharding,
-            self.blueprint.backbone.blocks_are_independent,
+            stage, self.fusion.infos, self.settings, self.runtime, self.sharding, independent
         )
 
     def recompute(self, blocks: int) -> None:
-        """Gives the first so many blocks activation checkpointing. Only on a single device."""
+        """Turns on gradient checkpointing for the first so many blocks. Single device only."""
         assert self.layout.world == 1
         (root,) = self.roots
         unwrap(root.stage)
@@ -107,7 +99,7 @@ class Engine:
         self.roots = [self._parallelize(root.stage)]
 
     def allocate(self) -> None:
-        self.parameters: dict[str, Tensor] = {}
+        self.parameters: dict[str, Tensor] = {}  # by held name
         for root in self.roots:
             root.to_empty(device=self.runtime.device.place)
             root.stage.network.fill_buffers()
@@ -124,10 +116,10 @@ class Engine:
         scale: Tensor,
         extra: Iterator[Prediction] | None = None,
     ) -> Tensor:
-        """Leaves the gradients of `scale` times the loss, summed over the passes of all ranks.
+        """Accumulates the gradients of `scale` times the loss, over all ranks. A collective.
 
-        Returns a row for each of this rank's passes, with its loss and then its metrics. With a
-        graph for each pass, there is one row for all.
+        Returns this rank's losses and metrics, (micro-batches, 1 + metrics). With a graph for each
+        micro-batch, they are summed into one row.
         """
         for root in self.roots:
             root.train()
@@ -137,7 +129,7 @@ class Engine:
             if parameter.grad is None:  # the model has it, but no text reaches it
                 parameter.grad = torch.zeros_like(parameter)
         self.sharding.sum_gradients(list(self.trainable.values()))
-        return self._own_rows(scorer, len(schedule.batches))
+        return self._local_rows(scorer, len(schedule.batches))
 
     def _forward_and_backward(
         self,
@@ -147,7 +139,7 @@ class Engine:
         extra: Iterator[Prediction] | None,
     ) -> None:
         (root,) = self.roots
-        losses = []  # of the passes that have yet to run backward
+        losses = []  # of the micro-batches that have yet to run backward
         microbatches = self.microbatch_inputs(schedule, scorer.objective, extra)
         for number, (inputs, finished) in enumerate(microbatches, 1):
             losses.append(root(inputs, scorer.score, None))
@@ -194,19 +186,19 @@ class Engine:
         objective: LossFunction,
         extra: Iterator[Prediction] | None = None,
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """Runs the passes with no dropout and no gradients.
+        """Runs the micro-batches with no dropout and no gradients. A collective.
 
-        Returns this rank's share of the summed loss and metrics, and for each pass that it
-        reports, the loss by sample.
+        Returns this rank's share of the summed loss and metrics, (1 + metrics,), and the loss by
+        sample for each micro-batch that it reports.
         """
         scorer = Scorer(objective)
         for inputs, _ in self.microbatch_inputs(schedule, objective, extra):
             self.infer(inputs, scorer.evaluate)
             scorer.add_up()
             self.runtime.end_graph()
-        return self._own_rows(scorer, 1)[0], scorer.by_sample if self.reports_losses else []
+        return self._local_rows(scorer, 1)[0], scorer.by_sample if self.reports_losses else []
 
-    def _own_rows(self, scorer: Scorer, count: int) -> Tensor:
+    def _local_rows(self, scorer: Scorer, count: int) -> Tensor:
         device = self.runtime.device
         if not scorer.rows:  # another stage has the head
             return torch.zeros(count, 1 + len(scorer.objective.metric_names), device=device.place)
@@ -215,11 +207,11 @@ class Engine:
 
     @property
     def reports_losses(self) -> bool:
-        """Of the pipeline, tensor and context ranks that run the same passes, one counts them."""
+        """Whether this is the one that counts, of the ranks that run the same micro-batches."""
         holds_head = self.roots[-1].stage.is_last
         return holds_head and self.sharding.tensor_rank == 0 and self.sharding.context_rank == 0
 
-    # Single passes
+    # Single micro-batches
 
     def padded_length(self, length: int) -> int:
         return self.settings.padded_length(length, self.sharding.token_ranks)
@@ -228,7 +220,7 @@ class Engine:
         return batch.padded(self.padded_length(len(batch)))
 
     def inputs(self, batch: Batch, cache: KeyValueCache | None = None) -> Inputs:
-        """From a batch on the host."""
+        """Prepares a batch that is on the host for `infer`."""
         if cache is not None:
             return self._inputs(batch, cache)
         batch = self._padded(batch)
@@ -239,14 +231,14 @@ class Engine:
     ) -> Inputs:
         device = self.runtime.device
         is_cached = isinstance(attention, KeyValueCache)
-        whole_length = len(batch)
+        full_length = len(batch)
         context_ranks = self.sharding.context_ranks
         is_kept = torch.ones(len(batch.target_index), dtype=torch.bool)
         if context_ranks:
-            batch, is_kept = context.own_stretch(batch, context_ranks, keep_all_targets=is_cached)
+            batch, is_kept = context.local_slice(batch, context_ranks, keep_all_targets=is_cached)
             attention = context.ContextAttention(attention, context_ranks)
         if self.settings.static_shapes and not is_cached:
-            batch = batch.with_padded_targets(targets=len(batch), samples=whole_length)
+            batch = batch.with_padded_targets(targets=len(batch), samples=full_length)
         if extra:
             rows = is_kept.nonzero()[:, 0]
             rows = F.pad(rows, (0, len(batch.target_index) - len(rows)))
@@ -255,7 +247,7 @@ class Engine:
 
     @torch.no_grad()
     def infer(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
-        """What `read_out` makes of the pass, or None on a rank that doesn't hold the head."""
+        """Returns `read_out` of the outputs, or None on a rank without the head. A collective."""
         for root in self.roots:
             if root.training:
                 root.eval()
@@ -272,38 +264,34 @@ class Engine:
         pick: Callable[[Tensor], Tensor],
         apart: bool = False,
     ) -> list[int]:
-        """The token that `pick` takes from each target's logits, on every rank.
+        """Returns the token that `pick` takes from each target's logits, on every rank.
 
-        Every data rank has the same batch, unless they work `apart`.
+        A collective, in which every data rank has the same batch, unless they work `apart`.
         """
         if cache is None and self.blueprint.backbone.uses_our_attention:
-            # An empty cache attends as the pass itself would, and takes any length.
+            # An empty cache attends as the batch itself would, and takes any length.
             cache = PrefillCache(batch, self.runtime.device)
             batch, _ = cache.admit(0, len(batch))
         inputs = self.inputs(batch, cache)
-        with self._uncompiled():  # blocks would compile again for every length of the cache
+        # Compiled blocks would compile again for every length of the cache.
+        with torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext():
             logits = self.infer(inputs, Outputs.logits)
         if apart:
             assert logits is not None
             return pick(logits).tolist()
         # Context ranks each weight their own targets.
-        is_held = inputs.batch.target_weight
-        tokens = torch.zeros_like(is_held)
+        is_local = inputs.batch.target_weight
+        tokens = torch.zeros_like(is_local)
         if logits is not None:
-            speaks = self.sharding.data_rank == 0 and self.sharding.tensor_rank == 0
-            # Multiplied, not skipped, so that a lazy device still runs the pass's collectives.
-            tokens = is_held * pick(logits) * int(speaks)
+            reports = self.sharding.data_rank == 0 and self.sharding.tensor_rank == 0
+            # Multiplied, not skipped, so that a lazy device still runs the model's collectives.
+            tokens = is_local * pick(logits) * int(reports)
         tokens = self.runtime.sum_over_ranks(tokens)
         self.runtime.end_graph()
         return [int(token) for token in tokens.tolist()]
 
-    def _uncompiled(self) -> AbstractContextManager[object]:
-        if self.settings.compile:
-            return torch.compiler.set_stance("force_eager")
-        return nullcontext()
-
     def release(self, always: bool = False) -> None:
-        """Frees the weights that passes without gradients left gathered."""
+        """Frees the weights that forward passes without gradients left gathered."""
         if always or not self.settings.keep_gathered:
             for root in self.roots:
                 mesh.release(root)
@@ -315,41 +303,37 @@ class Engine:
             parameter.grad = None
 
     def holds(self, name: str) -> bool:
-        """Whether a stored tensor is this rank's stages', and not only another's."""
+        """Returns whether this rank's pipeline stages have the tensor of this stored name."""
         return self.fusion.places[name].held in self.parameters
 
     @torch.no_grad()
-    def put(self, name: str, whole: Tensor, into: Mapping[str, Tensor] | None = None) -> None:
-        """Copies this rank's part of a stored tensor to the parameters, or to tensors like them."""
-        if into is None:
-            into = self.parameters
+    def put(self, name: str, full: Tensor, into: Mapping[str, Tensor] | None = None) -> None:
+        """Copies this rank's part of a full stored tensor to the parameters, or to `into`."""
         place = self.fusion.places[name]
+        target = (self.parameters if into is None else into)[place.held]
         if place.rows is None:
-            self.sharding.put(place.held, whole, into[place.held])
+            self.sharding.copy_local_part(place.held, full, target)
         else:
-            info = self.fusion.infos[place.held]
-            self.sharding.put_rows(info, place.rows, whole, into[place.held])
+            self.sharding.copy_local_rows(self.fusion.infos[place.held], place.rows, full, target)
 
     def full_state_dict(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """From tensors like the trained parameters, host copies by stored name, on rank 0.
+        """Gathers `parts`, and yields full CPU copies on rank 0 by stored name. A collective.
 
-        Every rank must run through this.
+        `parts` are laid out like the trained parameters, as their optimizer states are.
         """
         for held in self.fusion.trainable:
-            whole = self._whole(held, parts.get(held))
-            if whole is not None:
-                yield from self.fusion.split(held, whole, self.layout.tensor)
+            full = self._full_tensor(held, parts.get(held))
+            if full is not None:
+                yield from self.fusion.split(held, full, self.layout.tensor)
 
     @torch.no_grad()
-    def _whole(self, name: str, part: Tensor | None) -> Tensor | None:
-        """`part` is None if the parameter is another stage's."""
+    def _full_tensor(self, name: str, part: Tensor | None) -> Tensor | None:
+        """Returns a CPU copy on rank 0. `part` is None if the parameter is another stage's."""
         if part is None:
             return None
-        whole = self.sharding.gather(name, part)
-        if self.runtime.rank != 0:
-            return None
-        return whole.to("cpu", copy=True)
+        full = self.sharding.gather(name, part)
+        return full.to("cpu", copy=True) if self.runtime.rank == 0 else None
 
     def norm_weight(self, name: str) -> float:
-        """The share of this parameter's local squares that belongs in a sum over all ranks."""
+        """Returns the weight of this parameter's local squared norm in a sum over all ranks."""
         return 1 / self.sharding.copies(name, self.trainable[name])

@@ -22,6 +22,8 @@ from model.blueprint import Blueprint
 from model.layers.quantize import NF4_BLOCK, Weight, dense, quantize
 from model.parameters import Role
 
+_QUANTIZE_NUMBERS = 2**21  # how many weights are quantised at a time
+
 
 def build_engine(blueprint: Blueprint, runtime: Runtime, settings: Settings) -> Engine:
     for problem in blueprint.backbone.drop_wrong_kernels(runtime.device.place, blueprint.dtype):
@@ -38,11 +40,8 @@ def build_engine(blueprint: Blueprint, runtime: Runtime, settings: Settings) -> 
     return Engine(blueprint, runtime, settings, sharding)
 
 
-_QUANTIZE_NUMBERS = 2**21  # at a time
-
-
 def stream(engine: Engine, tensors: Tensors | None, take: Callable[[str, Tensor], None]) -> None:
-    """Calls take(name, whole tensor) on every rank. Only rank 0 has `tensors`."""
+    """Calls take(name, full tensor) on every rank. Only rank 0 has `tensors`. A collective."""
     runtime = engine.runtime
 
     def headers() -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -58,48 +57,50 @@ def stream(engine: Engine, tensors: Tensors | None, take: Callable[[str, Tensor]
 
 
 def load_base(engine: Engine, tensors: Tensors | None, seed: int) -> None:
-    """Loads the base model, and starts each adapter and trained row from it."""
+    """Loads the base model, and initialises adapters and trained rows from it. A collective."""
     made_from: dict[str, dict[Role, str]] = {}
     for name, info in engine.blueprint.parameters.items():
         if engine.holds(name):
             made_from.setdefault(info.source, {})[info.role] = name
 
-    def take(name: str, whole: Tensor) -> None:
+    def take(name: str, full: Tensor) -> None:
         if name in made_from:  # or it is another stage's
-            _place(engine, name, whole, made_from[name], seed)
+            _load_base_tensor(engine, name, full, made_from[name], seed)
 
     stream(engine, tensors, take)
     engine.runtime.end_graph()
 
 
 def load_trained(engine: Engine, tensors: Tensors | None) -> None:
-    """Over what `load_base` put there."""
+    """Loads trained tensors over what `load_base` put there. A collective."""
 
-    def take(name: str, whole: Tensor) -> None:
+    def take(name: str, full: Tensor) -> None:
         if engine.holds(name):
-            engine.put(name, whole)
+            engine.put(name, full)
 
     stream(engine, tensors, take)
     engine.runtime.end_graph()
 
 
-def _place(engine: Engine, name: str, whole: Tensor, names: dict[Role, str], seed: int) -> None:
-    """`names` has the parameters that are made from this tensor."""
+def _load_base_tensor(
+    engine: Engine, name: str, full: Tensor, names: dict[Role, str], seed: int
+) -> None:
+    """Loads one tensor of the base, and the parameters in `names`, which are made from it."""
     blueprint = engine.blueprint
     scales = None
     if Role.SCALES in names:
-        whole, scales = _quantized(engine, whole)
+        full, scales = _quantized(engine, full)
         engine.put(names[Role.SCALES], scales)
-    engine.put(name, whole)
+    engine.put(name, full)
     for role in (Role.LORA_A, Role.LORA_B):
         if role in names:
             engine.put(names[role], blueprint.initial_adapter(names[role], seed))
     if Role.MAGNITUDE in names:
         # The norms of the weight as it is held, so that the first step starts from the base.
-        held = Weight(whole.to(blueprint.parameters[name].dtype), scales, blueprint.quantize)
+        held = Weight(full.to(blueprint.parameters[name].dtype), scales, blueprint.quantize)
         engine.put(names[Role.MAGNITUDE], dense(held, torch.float32).norm(dim=1))
     if Role.ROWS in names:
-        engine.put(names[Role.ROWS], starting_rows(blueprint.trained_rows, whole))
+        engine.put(names[Role.ROWS], starting_rows(blueprint.trained_rows, full))
 
 
 def _quantized(engine: Engine, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,14 +109,15 @@ def _quantized(engine: Engine, weight: Tensor) -> tuple[Tensor, Tensor]:
     codes = []
     scales = []
     for chunk in weight.split(max(_QUANTIZE_NUMBERS // weight.shape[1], 1)):
-        own = quantize(kind, chunk.to(engine.runtime.device.place))
-        assert own.scales is not None
-        codes.append(own.values)
-        scales.append(own.scales)
+        quantized = quantize(kind, chunk.to(engine.runtime.device.place))
+        assert quantized.scales is not None
+        codes.append(quantized.values)
+        scales.append(quantized.scales)
     return torch.cat(codes), torch.cat(scales)
 
 
 def suits_nf4(backbone: Backbone, layout: Layout) -> bool:
+    """Returns whether every rank's quantised weights have widths that divide into NF4 blocks."""
     for name in backbone.quantized_weights:
         weight = backbone.parameters[name]
         width = weight.shape[1]

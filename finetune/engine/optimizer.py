@@ -19,7 +19,7 @@ _COUNTERS = ("updates", "loss_scale", "good_steps")
 
 
 class Rates(NamedTuple):
-    """Of one step."""
+    """The optimizer's settings that the schedule changes from step to step."""
 
     lr: float
     embedding_lr: float
@@ -27,7 +27,7 @@ class Rates(NamedTuple):
 
 
 class Optimizer:
-    """Every decision is made on the device, so a step never waits for a value."""
+    """AdamW that makes every decision on the device, so that a step never waits for a value."""
 
     def __init__(self, engine: Engine, config: OptimConfig, max_norm: float) -> None:
         self.engine = engine
@@ -38,13 +38,13 @@ class Optimizer:
         self.epsilon = config.epsilon or EPSILON
         self.max_norm = max_norm
         self.scales_loss = engine.blueprint.dtype == torch.float16
-        self.moments = {"exp_avg": self._zeros(), "exp_avg_sq": self._zeros()}
+        self.moments = {
+            moment: {name: torch.zeros_like(weight) for name, weight in self.parameters.items()}
+            for moment in ("exp_avg", "exp_avg_sq")
+        }
         norm_weights = [engine.norm_weight(name) for name in self.parameters]
         self.norm_weights = self.device.upload(torch.tensor(norm_weights))
         self.load_counters({})
-
-    def _zeros(self) -> dict[str, Tensor]:
-        return {name: torch.zeros_like(parameter) for name, parameter in self.parameters.items()}
 
     def counters(self) -> dict[str, float]:
         return dict(zip(_COUNTERS, self._counters.tolist(), strict=True))
@@ -63,7 +63,7 @@ class Optimizer:
 
     @torch.no_grad()
     def squared_norm(self) -> Tensor:
-        """This rank's share of the unscaled gradient's squared norm."""
+        """Returns this rank's share of the unscaled gradient's squared norm."""
         grads = list(self._grads().values())
         if self.fused:
             squares = torch.stack(torch._foreach_norm(grads)).square()
@@ -73,7 +73,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, norm: Tensor, finite: Tensor, rates: Rates) -> None:
-        """Changes no weight or moment unless `finite`."""
+        """Clips to the global `norm`, updates if `finite`, and clears the gradients."""
         updates, loss_scale, good_steps = self._counters.unbind()
         clipping = ((norm + 1e-6) / self.max_norm).clamp_min(1)
         divisor = loss_scale * clipping
@@ -128,7 +128,7 @@ class Optimizer:
             )
 
     def _plain_update(self, updates: Tensor, divisor: Tensor, finite: Tensor, rates: Rates) -> None:
-        """For compilers. Changing numbers go in as tensors, or each step would be a new graph."""
+        """Updates on a lazy device. Rates go in as tensors, or each step would be a new graph."""
         numbers = self.device.upload(torch.tensor([*rates, 1 - rates.beta1]))
         lr, embedding_lr, step_beta1, one_minus_beta1 = numbers.unbind()
         beta2 = self.config.beta2

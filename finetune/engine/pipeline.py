@@ -19,7 +19,7 @@ from model.kernels.divergence import Prediction
 
 
 class _ScheduledStage(PipelineStage):
-    """Only hidden states travel: every rank has the step's passes already."""
+    """Only hidden states travel, since every rank has the step's micro-batches already."""
 
     microbatches: list[Inputs]
     score: ReadOut
@@ -47,6 +47,8 @@ def _scaled(loss: Tensor, scale: Tensor) -> Tensor:
 
 
 class PipelineEngine(Engine):
+    """An engine whose stages pass hidden states to those of other ranks."""
+
     sharding: MeshSharding
 
     @cached_property
@@ -104,13 +106,11 @@ class PipelineEngine(Engine):
         for stage in self.stages:
             stage.microbatches = microbatches
             stage.score = score
-        # The schedule cuts its input and its target into a piece for each pass.
+        # The schedule splits its input and its target into a piece for each micro-batch.
         placeholders = torch.zeros(len(microbatches), device=self.runtime.device.place)
         scales = placeholders + scale * self.sharding.averaged_ranks
-        if self.stages[0].is_first:
-            self.schedule.step(placeholders, target=scales, return_outputs=False)
-        else:
-            self.schedule.step(target=scales, return_outputs=False)
+        inputs = [placeholders] if self.stages[0].is_first else []
+        self.schedule.step(*inputs, target=scales, return_outputs=False)
 
     def _forward(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
         previous = (self.sharding.pipeline_rank - 1) % self.layout.pipeline
@@ -129,7 +129,7 @@ class PipelineEngine(Engine):
 
     @cached_property
     def _holders(self) -> dict[str, list[int]]:
-        """The pipeline ranks that hold each parameter. Both ends hold a tied table."""
+        """The pipeline ranks that hold each parameter. Both ends hold a tied embedding."""
         holders: dict[str, list[int]] = {}
         stages = self.layout.stage_layers(self.blueprint.backbone.n_layers)
         for number, layers in enumerate(stages):
@@ -144,35 +144,35 @@ class PipelineEngine(Engine):
                 continue
             if parameter.grad is None or local(parameter).numel() == 0:
                 continue
-            own = local(parameter.grad)
-            theirs = torch.empty_like(own)
+            grad = local(parameter.grad)
+            received = torch.empty_like(grad)
             first, last = self._holders[name]
             # One after the other: NCCL may need every rank of the group in a batched exchange.
             if self.sharding.pipeline_rank == first:
-                dist.send(own, group=self.group, group_dst=last)
-                dist.recv(theirs, group=self.group, group_src=last)
+                dist.send(grad, group=self.group, group_dst=last)
+                dist.recv(received, group=self.group, group_src=last)
             else:
-                dist.recv(theirs, group=self.group, group_src=first)
-                dist.send(own, group=self.group, group_dst=first)
-            own += theirs
+                dist.recv(received, group=self.group, group_src=first)
+                dist.send(grad, group=self.group, group_dst=first)
+            grad += received
 
     def norm_weight(self, name: str) -> float:
         if self.sharding.pipeline_rank != self._holders[name][0]:
-            return 0.0  # a tied table counts once
+            return 0.0  # a tied embedding counts once
         return super().norm_weight(name)
 
     @torch.no_grad()
-    def _whole(self, name: str, part: Tensor | None) -> Tensor | None:
+    def _full_tensor(self, name: str, part: Tensor | None) -> Tensor | None:
         ranks_per_stage = self.layout.world // self.layout.pipeline
         sender = self._holders[name][0] * ranks_per_stage
         if sender == 0:
-            return super()._whole(name, part)
+            return super()._full_tensor(name, part)
         if self.runtime.rank == 0:
             received = torch.empty(self.fusion.infos[name].shape)
             dist.recv(received, sender, self.runtime.host_group)
             return received
         if part is not None:
-            whole = self.sharding.gather(name, part)
+            full = self.sharding.gather(name, part)
             if self.runtime.rank == sender:
-                dist.send(whole.cpu().contiguous(), 0, self.runtime.host_group)
+                dist.send(full.cpu().contiguous(), 0, self.runtime.host_group)
         return None

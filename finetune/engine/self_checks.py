@@ -1,4 +1,4 @@
-"""What a compiler made is compared with plain PyTorch at start-up, and dropped if it differs."""
+"""Compares compiled code with plain PyTorch at start-up, so that a run can drop it if it errs."""
 
 import math
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from model.rows import Rows
 from model.sample import Sample
 
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
-# An FP8 product rounds its input to three bits, so the least difference may round another way.
+# An FP8 matmul rounds its input to three bits, so the least difference may round another way.
 _FP8_TOLERANCE = 0.35
 _TOKENS = 384  # in the attention check
 _MOST_CHECKED_TOKENS = 2048  # in the blocks' check
@@ -43,7 +43,7 @@ def choose_attention(
     longest_microbatch: int,
     keeps_trunks: bool = False,
 ) -> type[ForestAttention]:
-    """The device's own kernel, unless it can't take the run, or is compiled and fails its check."""
+    """Returns the device's kernel if it suits the run and is right, else another. A collective."""
     if not backbone.uses_our_attention:
         return DenseAttention  # it needs no padding, and is never asked for a mask
     kernel = runtime.backend.attention
@@ -72,6 +72,7 @@ def _suits(kernel: type[ForestAttention], backbone: Backbone, longest_microbatch
 
 
 def compiles_correctly(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> bool:
+    """Returns whether compiled blocks agree with eager ones on every rank. A collective."""
     tolerance = _TOLERANCE[blueprint.dtype]
     multiplies_fp8 = runtime.device.traits.multiplies_fp8 and blueprint.dtype == torch.bfloat16
     if blueprint.quantize == "fp8" and multiplies_fp8:
@@ -84,7 +85,7 @@ def compiles_correctly(runtime: Runtime, blueprint: Blueprint, settings: Setting
 
 
 def _problem(runtime: Runtime, tolerance: float, measure: Callable[[], float]) -> str | None:
-    """Every rank has a problem if any has, since all must run the same kernels."""
+    """Returns why the check failed, if it did on any rank, since all must run the same kernels."""
     problem = None
     try:
         with torch.enable_grad():
@@ -109,7 +110,7 @@ def kernel_error(
     dtype: torch.dtype,
     behind_a_trunk: bool = False,
 ) -> float:
-    """The largest relative error against the dense kernel in fp32, in outputs and gradients."""
+    """Returns the largest relative error in outputs and gradients, against dense fp32 attention."""
     shapes = set()
     for layer in range(backbone.n_layers):
         if shape := backbone.attention_shape(layer):
@@ -132,11 +133,10 @@ def _attend_on_a_tree(
     rounded_to: torch.dtype,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    """The output and the gradients, for two samples that share a prefix and one that doesn't."""
+    """Returns the output and gradients for two samples that share a prefix and one that doesn't."""
     samples = [np.r_[0:140, 1000:1060], np.r_[0:140, 2000:2060], np.r_[500:590]]
-    batch = (
-        forest([Sample(ids, ids >= 0) for ids in samples], share=True).behind(depth).padded(_TOKENS)
-    )
+    batch = forest([Sample(ids, ids >= 0) for ids in samples], share=True)
+    batch = batch.behind(depth).padded(_TOKENS)
     generator = torch.Generator().manual_seed(0)
 
     def random(heads: int, tokens: int = _TOKENS) -> Tensor:
@@ -150,9 +150,8 @@ def _attend_on_a_tree(
     padding = (0, 0, 0, 0, attention.first_query - depth, 0)
     attend = attention.attend(0, shape.window)
     sinks = random(shape.n_heads)[0, :, 0] + 3 if shape.has_sinks else None
-    out = attend(
-        q, F.pad(k, padding), F.pad(v, padding), shape.head_dim**-0.5, shape.softcap, sinks
-    )
+    k_padded, v_padded = F.pad(k, padding), F.pad(v, padding)
+    out = attend(q, k_padded, v_padded, shape.head_dim**-0.5, shape.softcap, sinks)
     return [out, *torch.autograd.grad(out, (q, k, v), random(shape.n_heads))]
 
 
@@ -160,8 +159,13 @@ def _attend_on_a_tree(
 
 
 def compiled_error(runtime: Runtime, blueprint: Blueprint, settings: Settings) -> float:
-    """The largest relative error of compiled blocks against eager ones, in output and gradients."""
-    miniature = _miniature(blueprint)
+    """Returns the largest relative error of compiled blocks' output and gradients against eager."""
+    lora = blueprint.lora
+    if lora and lora.dropout:
+        # Compiled code draws other masks. This takes dropout's route, and drops nothing.
+        lora = replace(lora, dropout=1e-9)
+    backbone = blueprint.backbone.miniature()
+    miniature = replace(blueprint, backbone=backbone, lora=lora, trained_rows=Rows())
     # The graph serves every length, but its kernels are tuned for the first that it sees.
     length = settings.padded_length(min(settings.pack_size, _MOST_CHECKED_TOKENS))
     want = _output_and_gradients(runtime, miniature, replace(settings, compile=False), length)
@@ -175,10 +179,10 @@ def compiled_error(runtime: Runtime, blueprint: Blueprint, settings: Settings) -
 def _output_and_gradients(
     runtime: Runtime, blueprint: Blueprint, settings: Settings, length: int
 ) -> list[Tensor]:
-    """On the host. Every call makes the same random network, and gives its memory back."""
+    """Runs the same random network at every call, and frees it. The results are on the host."""
     device = runtime.device
     generator = torch.Generator(device.place).manual_seed(0)
-    passes = _passes(settings, length, blueprint.backbone.vocab_size, device)
+    microbatches = _microbatches(settings, length, blueprint.backbone.vocab_size, device)
 
     options = BuildOptions(
         static_shapes=settings.static_shapes, fuses=not settings.static_shapes, traits=device.traits
@@ -186,20 +190,18 @@ def _output_and_gradients(
     network = blueprint.build(options)
     fusion = blueprint.fusion(options)
     stage = Stage(network, is_first=True, is_last=True)
-    apart = blueprint.backbone.blocks_are_independent
-    root = parallelize(stage, fusion.infos, settings, runtime, None, apart)
+    independent = blueprint.backbone.blocks_are_independent
+    root = parallelize(stage, fusion.infos, settings, runtime, None, independent)
     try:
         network.to_empty(device=device.place).fill_buffers()
         _fill_at_random(network, fusion, blueprint, generator)
-        results = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in passes]
+        results = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in microbatches]
         for hidden in reversed(results):
             grad = torch.empty(hidden.shape, device=device.place)
             hidden.backward(grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype))
-        for parameter in network.parameters():
-            if parameter.requires_grad:
-                results.append(
-                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                )
+        for weight in network.parameters():
+            if weight.requires_grad:
+                results.append(torch.zeros_like(weight) if weight.grad is None else weight.grad)
         return [result.detach().float().cpu() for result in results]
     finally:
         # The compiler's caches may keep the parameters alive, and they are not sharded.
@@ -208,11 +210,11 @@ def _output_and_gradients(
             parameter.untyped_storage().resize_(0)
 
 
-def _passes(settings: Settings, length: int, vocab_size: int, device: Device) -> list[Inputs]:
-    """Of one sample. If the run keeps trunks, a second pass goes on from half of the first."""
+def _microbatches(settings: Settings, length: int, vocab_size: int, device: Device) -> list[Inputs]:
+    """Returns one sample's micro-batch, and with trunks a second that branches from its middle."""
     tokens = np.arange(2 * length) % vocab_size
     kept = length // 2
-    passes = []
+    microbatches = []
     trunk = None
     for depth in (0, kept) if settings.keeps_trunks else (0,):
         ids = tokens[: depth + length + 1]
@@ -220,24 +222,15 @@ def _passes(settings: Settings, length: int, vocab_size: int, device: Device) ->
         kernel = settings.attention(batch, device)
         if settings.keeps_trunks:
             trunk = TrunkAttention(kernel, trunk, kept - depth)
-        passes.append(Inputs(batch.to(device), trunk or kernel, device.traits, ALONE))
-    return passes
-
-
-def _miniature(blueprint: Blueprint) -> Blueprint:
-    lora = blueprint.lora
-    if lora and lora.dropout:
-        # Compiled code draws other masks. This takes dropout's route, and drops nothing.
-        lora = replace(lora, dropout=1e-9)
-    backbone = blueprint.backbone.miniature()
-    return replace(blueprint, backbone=backbone, lora=lora, trained_rows=Rows())
+        microbatches.append(Inputs(batch.to(device), trunk or kernel, device.traits, ALONE))
+    return microbatches
 
 
 @torch.no_grad()
 def _fill_at_random(
     network: Network, fusion: FusedParameters, blueprint: Blueprint, generator: torch.Generator
 ) -> None:
-    """No adapter is zero, as it is in a new run: that would hide half of the gradients."""
+    """Fills every parameter at random. A zero `lora_B` would hide half of the gradients."""
     held = network.state_dict(keep_vars=True)
     parameters = {}
     for name, place in fusion.places.items():

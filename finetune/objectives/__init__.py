@@ -13,9 +13,8 @@ def objective_for(config: Config) -> Objective:
     """Returns the objective that the config names. It opens no file."""
     kind = config.objective.kind
     if kind in _PREFERENCES:
-        return _PREFERENCES[kind](
-            config.objective, trains_prompts=bool(config.data.train_on_prompts)
-        )
+        trains_prompts = bool(config.data.train_on_prompts)
+        return _PREFERENCES[kind](config.objective, trains_prompts)
     if kind == "distill":
         return Distillation(config.objective.temperature)
     return Supervised()

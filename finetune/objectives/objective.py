@@ -1,4 +1,4 @@
-"""The objective seam: a loss function, and what it needs of the run around it."""
+"""The interface of an objective: a loss function, and what it needs of the run around it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class RunContext:
     most_keys: int  # that a token attends to
     steps_done: int
     folder: RunFolder | None  # on rank 0, unless the run only traces its graphs
-    # Makes the engine the model as the run began, where that is not the base. A collective.
+    # Loads the model as the run began into the engine, where that is not the base. A collective.
     load_starting_point: Callable[[], None]
 
 
@@ -46,10 +46,10 @@ class Objective(LossFunction):
         return [sample for pack in packs for sample in pack.samples()]
 
     def check(self, config: Config, base: BaseModel) -> None:
-        """Refuses a run that it cannot serve, before the data is read. Rank 0 only."""
+        """Raises if it cannot serve the run, before the data is read. Rank 0 only."""
 
     def download(self) -> dict[str, Any]:
-        """Fetches any weights of its own, and returns what a resume must keep. Rank 0 only."""
+        """Fetches any weights it needs, and returns what resuming must not change. Rank 0 only."""
         return {}
 
     def start(self, run: RunContext) -> dict[str, float]:

@@ -41,7 +41,7 @@ class Sides(NamedTuple):
 
     @property
     def cross_entropy(self) -> Tensor:
-        """The mean over the chosen side's targets and those of its prompt, (pairs,)."""
+        """The mean loss over the chosen side's targets and those of its prompt, (pairs,)."""
         targets = self.targets[:, 0] + self.prompt_targets
         return -(self.log_probs[:, 0] + self.prompt_log_probs) / targets.clamp_min(1)
 
@@ -184,7 +184,7 @@ class Dpo(Preference):
     def _score(
         self, engine: Engine, scheduler: Scheduler, packs: list[Pack]
     ) -> reference.Reference:
-        """Returns what the engine's model makes of each of these pairs. A collective."""
+        """Returns the engine's log-probabilities of each pair's two sides. A collective."""
 
         def by_side(outputs: Outputs) -> Tensor:
             return outputs.sum_by_sample(outputs.log_probs(), into=_side_numbers(outputs.batch))

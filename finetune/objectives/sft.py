@@ -5,7 +5,7 @@ import math
 from finetune.objectives.objective import Objective
 from model.loss import Counts, Loss, Outputs
 
-_LARGEST_EXPONENT = 700  # that a float can hold
+_LARGEST_EXPONENT = 700  # whose exponential a float can hold
 
 
 class Supervised(Objective):

@@ -1,6 +1,6 @@
-"""Context parallelism (Ulysses): a rank holds a stretch of the tokens, and attends with some heads.
+"""Context parallelism (Ulysses): a rank holds a slice of the tokens, and attends with some heads.
 
-Attention sees the whole pack, so every kernel keeps samples apart as it does on one rank.
+Attention sees the whole micro-batch, so every kernel keeps samples apart as it does on one rank.
 """
 
 import math
@@ -14,43 +14,46 @@ from model.batch import Batch
 from model.kernels.attention import Attend, Attention, repeat_heads
 
 
-def own_stretch(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> tuple[Batch, Tensor]:
-    """With the targets that it has. Others are dropped, or kept with a weight of zero."""
+def local_slice(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> tuple[Batch, Tensor]:
+    """Returns this rank's slice of the batch, and a mask of the targets that it kept, (targets,).
+
+    Other ranks' targets are dropped, or with `keep_all_targets` kept with a weight of zero.
+    """
     length = len(batch) // ranks.size
-    own = slice(ranks.rank * length, (ranks.rank + 1) * length)
-    index = batch.target_index - own.start
-    is_held = (index >= 0) & (index < length)
-    is_kept = torch.ones_like(is_held) if keep_all_targets else is_held.clone()
+    tokens = slice(ranks.rank * length, (ranks.rank + 1) * length)
+    index = batch.target_index - tokens.start
+    is_local = (index >= 0) & (index < length)
+    is_kept = torch.ones_like(is_local) if keep_all_targets else is_local.clone()
     if not is_kept.numpy().any():
         is_kept[0] = True  # the head needs a row, even one that counts for nothing
-    stretch = replace(
-        batch.map_tokens(lambda values: values[own]),
+    local = replace(
+        batch.map_tokens(lambda values: values[tokens]),
         target_index=index.clamp(0, length - 1),
-        target_weight=batch.target_weight * is_held,
+        target_weight=batch.target_weight * is_local,
     )
-    return stretch.map_targets(lambda values: values[is_kept]), is_kept
+    return local.map_targets(lambda values: values[is_kept]), is_kept
 
 
 class ContextAttention:
-    """Trades tokens for heads with the other ranks, around an attention over the whole pack."""
+    """Trades tokens for heads with the other ranks, around an attention over all the tokens."""
 
-    def __init__(self, whole: Attention, ranks: ProcessRanks) -> None:
-        self.whole = whole
+    def __init__(self, inner: Attention, ranks: ProcessRanks) -> None:
+        self.inner = inner
         self.ranks = ranks
 
     def _by_head(self, x: Tensor) -> Tensor:
-        """(own tokens, all heads) -> (all tokens, own heads)"""
+        """Maps (local tokens, heads, width) to (tokens, local heads, width). A collective."""
         size = self.ranks.size
         x = repeat_heads(x, size // math.gcd(x.shape[1], size))  # until the key heads divide
         return self.ranks.all_to_all(x.unflatten(1, (size, -1)).transpose(0, 1)).flatten(0, 1)
 
     def _by_token(self, x: Tensor) -> Tensor:
-        """(all tokens, own heads) -> (own tokens, all heads)"""
+        """Maps (tokens, local heads, width) to (local tokens, heads, width). A collective."""
         x = self.ranks.all_to_all(x.unflatten(0, (self.ranks.size, -1)))
         return x.transpose(0, 1).flatten(1, 2)
 
     def attend(self, layer: int, window: int | None) -> Attend:
-        whole = self.whole.attend(layer, window)
+        inner = self.inner.attend(layer, window)
 
         def attend(
             q: Tensor,
@@ -61,7 +64,7 @@ class ContextAttention:
             sinks: Tensor | None = None,
         ) -> Tensor:
             assert sinks is None, "no backbone with the context axis has them"
-            out = whole(self._by_head(q), self._by_head(k), self._by_head(v), scale, softcap)
+            out = inner(self._by_head(q), self._by_head(k), self._by_head(v), scale, softcap)
             return self._by_token(out)
 
         return attend

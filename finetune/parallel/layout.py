@@ -1,8 +1,8 @@
 """The parallel axes, and how a run's ranks are laid out over them."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from finetune.config.schema import Config
 
@@ -47,9 +47,6 @@ class Layout:
         interleaved = config.parallel.pipeline_schedule == "interleaved"
         return Layout(world or math.prod(sizes.values()), interleaved=interleaved, **sizes)
 
-    def resized(self, sizes: dict[str, Any]) -> "Layout":
-        return replace(self, **sizes)
-
     def coordinates(self, rank: int) -> dict[str, int]:
         """Returns a rank's place along each axis that splits the model, and along "data"."""
         nested = [(AXES[name].nesting, name, self.sizes[name]) for name in MODEL_AXES]
@@ -84,20 +81,16 @@ class Layout:
 
     @property
     def stages_per_rank(self) -> int:
-        if self.interleaved and self.pipeline > 1:
-            return _INTERLEAVED_STAGES
-        return 1
+        return _INTERLEAVED_STAGES if self.interleaved and self.pipeline > 1 else 1
 
     @property
     def stage_count(self) -> int:
         return self.pipeline * self.stages_per_rank
 
     def stage_layers(self, n_layers: int) -> list[range]:
-        """Spare blocks go to the stages without the embedding or the head, then to the first."""
+        """Returns each stage's layers. Spare ones go to the middle stages, then to the first."""
         size, spare = divmod(n_layers, self.stage_count)
-        middle = list(range(1, self.stage_count - 1))
-        in_turn = middle + [0]
-        larger = in_turn[:spare]
+        larger = [*range(1, self.stage_count - 1), 0][:spare]
         stages = []
         start = 0
         for stage in range(self.stage_count):
@@ -106,11 +99,11 @@ class Layout:
             start = stop
         return stages
 
-    def own_stages(self, n_layers: int, pipeline_rank: int) -> list[range]:
+    def local_stages(self, n_layers: int, pipeline_rank: int) -> list[range]:
         return self.stage_layers(n_layers)[pipeline_rank :: self.pipeline]
 
     def pads_microbatches(self, static_shapes: bool) -> bool:
-        """A pipeline's stages must know the shape of what they receive."""
+        """Returns whether micro-batches need one length, as a pipeline's receive buffers do."""
         return static_shapes or self.pipeline > 1
 
     def __str__(self) -> str:

@@ -22,13 +22,14 @@ from model.parameters import ParameterInfo
 
 
 def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool) -> None:
+    """Applies FSDP, with a group for each block, one for the rest, and one for the adapters."""
     stage = root.stage
     frozen = {parameter for parameter in stage.parameters() if not parameter.requires_grad}
     only_replicates = mesh.size(mesh.ndim - 1) == 1
     if frozen and only_replicates:  # then the frozen weights need no group
         fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=frozen)
     else:
-        # Where the weights themselves train, their fp32 masters travel in the arithmetic's dtype.
+        # Where the weights themselves train, their fp32 masters travel in the compute dtype.
         policy = MixedPrecisionPolicy(
             param_dtype=None if frozen else dtype,
             reduce_dtype=torch.float32,
@@ -47,7 +48,7 @@ def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool)
 
 
 def before_backward(root: Root, is_last: bool, keep_gathered: bool) -> None:
-    """Adapters stay gathered and unreduced until a step's last pass."""
+    """Tells FSDP to keep the adapters gathered and unreduced until a step's last backward pass."""
     if not isinstance(root, FSDPModule):
         return
     # Frozen weights may stay gathered for good. Trained ones are about to change.
@@ -58,16 +59,15 @@ def before_backward(root: Root, is_last: bool, keep_gathered: bool) -> None:
 
 
 def release(root: Root) -> None:
-    """A forward pass with no backward leaves groups gathered."""
+    """Reshards the groups that a forward pass with no backward pass left gathered."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
 def local(values: Tensor) -> Tensor:
-    if isinstance(values, DTensor):
-        return values._local_tensor
-    return values
+    """Returns this rank's shard of a DTensor, or a plain tensor as it is."""
+    return values._local_tensor if isinstance(values, DTensor) else values
 
 
 def _device_mesh(runtime: Runtime, layout: Layout) -> DeviceMesh:
@@ -84,11 +84,11 @@ def _device_mesh(runtime: Runtime, layout: Layout) -> DeviceMesh:
 
 
 def _context_group(layout: Layout, timeout: timedelta) -> dist.ProcessGroup:
-    """The mesh has no context axis, since FSDP shards over those ranks as over data ranks."""
+    """Returns this rank's context group. The mesh has none, as FSDP shards over those ranks too."""
     ranks = torch.arange(layout.world).view(-1, layout.context, layout.tensor)
     groups = ranks.transpose(1, 2).flatten(0, 1).tolist()
-    own_group, _ = dist.new_subgroups_by_enumeration(groups, timeout)
-    return own_group
+    local_group, _ = dist.new_subgroups_by_enumeration(groups, timeout)
+    return local_group
 
 
 class MeshSharding(Sharding):
@@ -120,31 +120,29 @@ class MeshSharding(Sharding):
             return {}, []
         return tensor.split(stage, self.mesh["tensor"], infos)
 
-    def put(self, name: str, whole: Tensor, into: Tensor) -> None:
+    def copy_local_part(self, name: str, full: Tensor, into: Tensor) -> None:
         if isinstance(into, DTensor):
-            whole = distribute_tensor(whole, into.device_mesh, into.placements, src_data_rank=None)
-        local(into).copy_(local(whole))
+            full = distribute_tensor(full, into.device_mesh, into.placements, src_data_rank=None)
+        local(into).copy_(local(full))
 
-    def put_rows(self, info: ParameterInfo, rows: slice, whole: Tensor, into: Tensor) -> None:
-        """A tensor rank holds its share of each part, in order. FSDP cuts that into stretches."""
+    def copy_local_rows(self, info: ParameterInfo, rows: slice, full: Tensor, into: Tensor) -> None:
+        """A tensor rank holds its share of each fused part, in order, and FSDP shards that."""
         first = rows.start
         height = info.shape[0]
         if info.split_axis is not None:
-            whole = whole.chunk(self.layout.tensor, info.split_axis)[self.tensor_rank]
+            full = full.chunk(self.layout.tensor, info.split_axis)[self.tensor_rank]
         if info.split_axis == 0:
             first //= self.layout.tensor
             height //= self.layout.tensor
-        own = local(into)
-        own_first = self.shard_rank * math.ceil(height / self.layout.shard)
-        start = max(first, own_first)
-        stop = min(first + len(whole), own_first + len(own))
+        local_rows = local(into)
+        offset = self.shard_rank * math.ceil(height / self.layout.shard)
+        start = max(first, offset)
+        stop = min(first + len(full), offset + len(local_rows))
         if start < stop:
-            own[start - own_first : stop - own_first].copy_(whole[start - first : stop - first])
+            local_rows[start - offset : stop - offset].copy_(full[start - first : stop - first])
 
     def gather(self, name: str, part: Tensor) -> Tensor:
-        if isinstance(part, DTensor):
-            return part.full_tensor()
-        return part
+        return part.full_tensor() if isinstance(part, DTensor) else part
 
     def copies(self, name: str, parameter: Tensor) -> int:
         count = 1

@@ -1,10 +1,5 @@
-"""The one place where a network is changed from outside.
+"""The one place where a network is changed from outside: `parallelize`, and then its parts."""
 
-Copies run on a stream of their own. An input leaves while its block runs forward, and comes back
-while the block after it runs backward.
-"""
-
-from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
 from types import MethodType
@@ -19,16 +14,105 @@ from finetune.backends.runtime import Runtime
 from finetune.parallel import mesh
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
-from finetune.parallel.stage import Root, Stage, Views, Wrapping, viewing
+from finetune.parallel.stage import Forward, Root, Stage, Views, Wrapping, viewing
 from model.backbone import Network
 from model.device import Device
 from model.kernels.compiling import mark_dynamic
 from model.parameters import ParameterInfo
 
-Forward = Callable[..., Any]
-
 # Each kind of block has a graph for evaluation, and for training with and without recomputation.
 _MOST_GRAPHS = 128
+
+
+def parallelize(
+    stage: Stage,
+    infos: dict[str, ParameterInfo],
+    settings: Settings,
+    runtime: Runtime,
+    sharding: Sharding | None,
+    blocks_are_independent: bool,
+) -> Root:
+    """Applies six steps, each of which wraps what those before it made. `infos` is by held name."""
+    blocks = stage.network.blocks()
+    recomputed = [block for layer, block in blocks.items() if layer < settings.recomputed_blocks]
+
+    # 1. Tensor parallelism. It splits the parameters, which FSDP then shards further.
+    views: Views = {}
+    if sharding:
+        views, wrappings = sharding.split(stage, infos)
+        _wrap(wrappings)
+
+    # 2. Compilation. Blocks share their compiled code.
+    in_graph: list[nn.Module] = []
+    if settings.compile:
+        configure_compiler()
+        compilable = stage.network.compilable()
+        if blocks_are_independent:  # a recomputed graph can't leave anything for a later block
+            in_graph = [block for block in recomputed if block in compilable]
+        for module in compilable:
+            forward = compiled(module.forward, module in in_graph, settings.fixed_length)
+            _set_forward(module, forward)
+
+    # 3. Layers see this rank's parts of their parameters, and trained ones in the dtype they need.
+    for replacements in (_casts(stage.network), views):
+        if replacements:
+            _wrap(viewing(stage, replacements, infos))
+
+    # 4. Gradient checkpointing, where the graph doesn't do it. It repeats collectives too.
+    for block in recomputed:
+        if block not in in_graph:
+            _set_forward(block, runtime.checkpointed(block.forward))
+
+    # 5. Activation offloading. The inputs that checkpointing keeps may wait on the host.
+    if settings.offload:
+        offloader = Offloader(runtime.device)
+        for block in recomputed:
+            _set_forward(block, partial(offloader.run, block is recomputed[0], block.forward))
+
+    # 6. FSDP. Its hooks lie outside all the rest, so a block is gathered once for both its runs.
+    root = Root(stage)
+    if sharding and sharding.fsdp_mesh:
+        # A pipeline's schedule gathers once a step.
+        keep_gathered = settings.keep_gathered or settings.layout.pipeline > 1
+        mesh.shard(root, sharding.fsdp_mesh, sharding.blueprint.dtype, keep_gathered)
+    return root
+
+
+def unwrap(stage: Stage) -> None:
+    """Undoes `parallelize` on a single device, so that it can be called again."""
+    for module in stage.modules():
+        vars(module).pop("forward", None)
+
+
+def _casts(network: Network) -> Views:
+    fixed = network.fixed_dtypes()
+    if set(fixed.values()) <= {torch.float32}:
+        return {}
+    casts: Views = {}
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad and name in fixed:
+            casts[name] = methodcaller("to", fixed[name])
+    return casts
+
+
+def _wrap(wrappings: list[Wrapping]) -> None:
+    for module, wrapper in wrappings:
+        _set_forward(module, partial(wrapper, module.forward))
+
+
+def _set_forward(module: nn.Module, forward: Forward) -> None:
+    """Replaces a module's forward. Unlike a wrapping module, this keeps the parameters' names.
+
+    It stays a method, because torch-xla's checkpoint finds the module's weights through that.
+    """
+
+    def method(_: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    module.forward = MethodType(method, module)
+
+
+# Compilation
 
 
 def configure_compiler() -> None:
@@ -44,7 +128,7 @@ def _recomputed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
 
 
 def _mark_tokens(arguments: Any) -> None:
-    """The first tensor is the hidden states. Tensor ranks have fewer of those than of the rest."""
+    """Marks token axes as dynamic. The hidden states come first, and have the fewest tokens."""
     tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
     tokens = tensors[0].shape[:-1].numel()
     for tensor in tensors:
@@ -53,7 +137,7 @@ def _mark_tokens(arguments: Any) -> None:
 
 
 def compiled(forward: Forward, recomputes: bool, fixed_length: bool) -> Forward:
-    """Recomputing inside the graph skips what backward doesn't need, such as the last product."""
+    """Compiles a forward. Recomputing in the graph skips what backward doesn't need."""
     dynamic = False if fixed_length else None
     plain = torch.compile(forward, dynamic=dynamic)
     in_training = plain
@@ -70,7 +154,10 @@ def compiled(forward: Forward, recomputes: bool, fixed_length: bool) -> Forward:
     return run
 
 
-class _Parked:
+# Activation offloading
+
+
+class _Offloaded:
     """One tensor on its way to the host and back. Only the main stream allocates and frees."""
 
     def __init__(self, tensor: Tensor, offloader: "Offloader") -> None:
@@ -102,14 +189,19 @@ class _Parked:
 
 
 class Offloader:
+    """Keeps checkpointed blocks' inputs in host memory. Copies run on a side stream.
+
+    An input leaves while its block runs forward, and returns while the next block runs backward.
+    """
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self.streams: Any = torch.get_device_module(device.place)
         self.side = self.streams.Stream()
-        self.latest: _Parked | None = None
+        self.latest: _Offloaded | None = None
 
     def copy(self, target: Tensor, source: Tensor) -> Any:
-        """After all that is queued on the main stream. Returns the event of its end."""
+        """Queues a copy behind the main stream's work, and returns the event of its end."""
         self.side.wait_stream(self.streams.current_stream())
         with self.streams.stream(self.side):
             target.copy_(source, non_blocking=True)
@@ -118,18 +210,18 @@ class Offloader:
     def wait_for(self, event: Any) -> None:
         self.streams.current_stream().wait_event(event)
 
-    def run(self, is_first: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A block's forward pass. `is_first` is for the stage's first, which begins a new pass."""
+    def run(self, is_first: bool, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        """Runs a block forward. The stage's first block begins a new micro-batch."""
         hidden = args[0].data_ptr()
         if is_first:
             self._free_latest()
             self.latest = None
 
-        def pack(tensor: Tensor) -> Tensor | _Parked:
+        def pack(tensor: Tensor) -> Tensor | _Offloaded:
             if tensor.data_ptr() != hidden:
                 return tensor.detach()
             self._free_latest()
-            self.latest = _Parked(tensor, self)
+            self.latest = _Offloaded(tensor, self)
             return self.latest
 
         with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
@@ -140,95 +232,5 @@ class Offloader:
             self.latest.free()
 
 
-def _unpack(kept: Tensor | _Parked) -> Tensor:
-    if isinstance(kept, _Parked):
-        return kept.take()
-    return kept
-
-
-def parallelize(
-    stage: Stage,
-    infos: dict[str, ParameterInfo],
-    settings: Settings,
-    runtime: Runtime,
-    sharding: Sharding | None,
-    blocks_are_independent: bool,
-) -> Root:
-    """Each of the six steps wraps what those before it made. `infos` is by held name."""
-    blocks = stage.network.blocks()
-    recomputed = [block for layer, block in blocks.items() if layer < settings.recomputed_blocks]
-
-    # 1. Tensor parallelism. It splits the parameters, which FSDP then shards further.
-    views: Views = {}
-    if sharding:
-        views, wrappings = sharding.split(stage, infos)
-        _wrap(wrappings)
-
-    # 2. Compilation. Blocks share their compiled code.
-    in_graph: list[nn.Module] = []
-    if settings.compile:
-        configure_compiler()
-        compilable = stage.network.compilable()
-        if blocks_are_independent:  # a recomputed graph can't leave anything for a later block
-            in_graph = [block for block in recomputed if block in compilable]
-        for module in compilable:
-            forward = compiled(module.forward, module in in_graph, settings.fixed_length)
-            _set_forward(module, forward)
-
-    # 3. Layers see this rank's parts of their parameters, and trained ones in the dtype they need.
-    for own_views in (_casts(stage.network), views):
-        if own_views:
-            _wrap(viewing(stage, own_views, infos))
-
-    # 4. Activation checkpointing, where the graph doesn't do it. It repeats collectives too.
-    for block in recomputed:
-        if block not in in_graph:
-            _set_forward(block, runtime.checkpointed(block.forward))
-
-    # 5. What checkpointing keeps may wait on the host.
-    if settings.offload:
-        offloader = Offloader(runtime.device)
-        for block in recomputed:
-            _set_forward(block, partial(offloader.run, block is recomputed[0], block.forward))
-
-    # 6. FSDP. Its hooks lie outside all the rest, so a block is gathered once for both its runs.
-    root = Root(stage)
-    if sharding and sharding.fsdp_mesh:
-        # A pipeline's schedule gathers once a step.
-        keep_gathered = settings.keep_gathered or settings.layout.pipeline > 1
-        mesh.shard(root, sharding.fsdp_mesh, sharding.blueprint.dtype, keep_gathered)
-    return root
-
-
-def _casts(network: Network) -> Views:
-    fixed = network.fixed_dtypes()
-    if set(fixed.values()) <= {torch.float32}:
-        return {}
-    casts: Views = {}
-    for name, parameter in network.named_parameters():
-        if parameter.requires_grad and name in fixed:
-            casts[name] = methodcaller("to", fixed[name])
-    return casts
-
-
-def unwrap(stage: Stage) -> None:
-    """Undoes `parallelize` on a single device, so that it can be called again."""
-    for module in stage.modules():
-        vars(module).pop("forward", None)
-
-
-def _wrap(wrappings: list[Wrapping]) -> None:
-    for module, wrapper in wrappings:
-        _set_forward(module, partial(wrapper, module.forward))
-
-
-def _set_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    """Unlike a wrapping module, this keeps the parameters' names.
-
-    It stays a method, because torch-xla's checkpoint finds the module's weights through that.
-    """
-
-    def method(_: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **kwargs)
-
-    module.forward = MethodType(method, module)
+def _unpack(kept: Tensor | _Offloaded) -> Tensor:
+    return kept.take() if isinstance(kept, _Offloaded) else kept

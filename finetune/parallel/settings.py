@@ -17,21 +17,19 @@ def _round_up(number: int, multiple: int) -> int:
 class Settings:
     layout: Layout
     attention: type[ForestAttention]
-    pack_size: int  # the most tokens in a pass
+    pack_size: int  # the most tokens in a micro-batch
     microbatches: int = 1
-    recomputed_blocks: int = 0  # the first so many have activation checkpointing
+    recomputed_blocks: int = 0  # the first so many have gradient checkpointing
     offload: bool = False  # their inputs wait in host memory
     keep_gathered: bool = False
     static_shapes: bool = False
-    graph_per_microbatch: bool = (
-        False  # a lazy device would compile each number of passes in a step anew
-    )
-    keeps_trunks: bool = False  # some passes attend to the keys of earlier ones
+    graph_per_microbatch: bool = False  # or a lazy device would compile each count of them anew
+    keeps_trunks: bool = False  # some micro-batches attend to the keys of earlier ones
     compile: bool = False
 
     @property
     def fixed_length(self) -> bool:
-        """Whether every pass is padded to a whole pack."""
+        """Whether every micro-batch is padded to `pack_size`."""
         return self.layout.pads_microbatches(self.static_shapes)
 
     @property
@@ -39,7 +37,7 @@ class Settings:
         return self.compile or self.attention.multiple > 1
 
     def padded_length(self, length: int, token_ranks: int = 1) -> int:
-        """`token_ranks` is how many ranks split the tokens between them."""
+        """Returns the length to pad a micro-batch to, if `token_ranks` ranks split its tokens."""
         multiple = math.lcm(token_ranks, self.attention.multiple)
         if self.fixed_length:
             return _round_up(self.pack_size, multiple)

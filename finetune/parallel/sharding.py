@@ -1,4 +1,4 @@
-"""Where a rank stands on each axis, which part of each parameter it holds, and its collectives."""
+"""A rank's place on each axis, which part of each parameter it holds, and its collectives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -52,7 +52,7 @@ def _unchanged(x: Tensor, group: ProcessGroup) -> Tensor:
 
 
 class _Paired(torch.autograd.Function):
-    """One collective forward, and another on the gradient."""
+    """Runs one collective on a tensor, and another on its gradient."""
 
     @staticmethod
     def forward(
@@ -68,6 +68,8 @@ class _Paired(torch.autograd.Function):
 
 
 class ProcessRanks(RankGroup):
+    """A process group with differentiable collectives, which split and join the first axis."""
+
     def __init__(self, group: ProcessGroup) -> None:
         self.group = group
         self.rank = group.rank()
@@ -90,7 +92,7 @@ class ProcessRanks(RankGroup):
 
 
 class Sharding(ABC):
-    """mesh.py does this with DTensor and FSDP, and xla.py without them."""
+    """How parameters are split. mesh.py does it with DTensor and FSDP, and xla.py without them."""
 
     blueprint: Blueprint
 
@@ -100,7 +102,7 @@ class Sharding(ABC):
     tensor_rank = 0
     dropout_rank = 0  # ranks with the same one draw the same masks
 
-    token_ranks = 1  # how many ranks split a pass's tokens
+    token_ranks = 1  # how many ranks split a micro-batch's tokens
     tensor_ranks: RankGroup = ALONE  # as the network's own arithmetic must see them
     context_ranks: ProcessRanks | None = None
     fsdp_mesh: DeviceMesh | None = None
@@ -111,20 +113,20 @@ class Sharding(ABC):
         """Leaves this rank its part of each parameter, and says how to compute with the parts."""
 
     @abstractmethod
-    def put(self, name: str, whole: Tensor, into: Tensor) -> None:
-        """Copies this rank's part of `whole` to a tensor that is laid out like parameter `name`."""
+    def copy_local_part(self, name: str, full: Tensor, into: Tensor) -> None:
+        """Copies this rank's part of `full` to a tensor that is laid out like parameter `name`."""
 
-    def put_rows(self, info: ParameterInfo, rows: slice, whole: Tensor, into: Tensor) -> None:
-        """As `put`, where `whole` is only these rows of a joined parameter."""
-        raise NotImplementedError("with static shapes, nothing is joined")
+    def copy_local_rows(self, info: ParameterInfo, rows: slice, full: Tensor, into: Tensor) -> None:
+        """Does the same where `full` is only these rows of a fused parameter."""
+        raise NotImplementedError("with static shapes, nothing is fused")
 
     @abstractmethod
     def gather(self, name: str, part: Tensor) -> Tensor:
-        """The whole of such a tensor. Every rank that holds a part must call this."""
+        """Returns the full tensor. A collective of the ranks that hold a part of it."""
 
     @abstractmethod
     def copies(self, name: str, parameter: Tensor) -> int:
-        """How many of a stage's ranks hold the same part of the parameter as this one."""
+        """Returns how many of a stage's ranks hold the same part of the parameter as this one."""
 
     def sum_gradients(self, parameters: list[Tensor]) -> None:  # noqa: B027
-        """After a step's last pass, where the backward pass has not summed them itself."""
+        """Sums gradients over data ranks, unless the backward pass has done so. A collective."""

@@ -16,13 +16,18 @@ from model.loss import Outputs
 from model.parameters import ParameterInfo
 from model.ranks import RankGroup
 
-# Makes a loss, or logits, of a pass's outputs.
+# Makes a loss, or logits, of a micro-batch's outputs.
 ReadOut = Callable[[Outputs], Tensor]
+Forward = Callable[..., Any]
+# A module, and a function (forward, *args) that `parallelize` will put around its forward.
+Wrapping = tuple[nn.Module, Callable[..., Any]]
+# By a parameter's name, what to compute with in its place.
+Views = dict[str, Callable[[Tensor], Tensor]]
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A pass as one rank runs it: padded, cut to the rank's tokens, and on the device."""
+    """A micro-batch as one rank runs it: padded, sliced to the rank's tokens, and on the device."""
 
     batch: Batch
     attention: Attention
@@ -53,15 +58,15 @@ class Stage(nn.Module):
         )
 
 
-def _wholly_trained(module: nn.Module) -> list[nn.Module]:
-    """The largest modules within this one whose parameters all train."""
+def _fully_trained(module: nn.Module) -> list[nn.Module]:
+    """Returns the largest modules within this one whose parameters all train."""
     found = []
     for child in module.children():
         flags = {parameter.requires_grad for parameter in child.parameters()}
         if flags == {True}:
             found.append(child)
         elif True in flags:
-            found += _wholly_trained(child)
+            found += _fully_trained(child)
     return found
 
 
@@ -74,19 +79,12 @@ class Root(nn.Module):
     def __init__(self, stage: Stage) -> None:
         super().__init__()
         self.stage = stage
-        self.adapters = nn.ModuleList()  # and tables that train beside them
+        self.adapters = nn.ModuleList()  # and embeddings that train beside them
         if any(not parameter.requires_grad for parameter in stage.parameters()):
-            self.adapters.extend(_wholly_trained(stage))
+            self.adapters.extend(_fully_trained(stage))
 
     def forward(self, *args: Any) -> Tensor:
         return self.stage(*args)
-
-
-Forward = Callable[..., Any]
-# A module, and a function (forward, *args) that `parallelize` will put around its forward.
-Wrapping = tuple[nn.Module, Callable[..., Any]]
-# By a parameter's name, what to compute with in its place.
-Views = dict[str, Callable[[Tensor], Tensor]]
 
 
 @dataclass(frozen=True)
@@ -113,7 +111,7 @@ def _with_views(slots: list[_Slot], forward: Forward, *args: Any, **kwargs: Any)
 
 
 def viewing(stage: Stage, views: Views, infos: dict[str, ParameterInfo]) -> list[Wrapping]:
-    """Each block makes its own views, so that activation checkpointing makes them again."""
+    """Returns wrappers that apply the views. Each block has one, so recomputing repeats them."""
     modules: dict[int | None, nn.Module] = {None: stage}
     modules.update(stage.network.blocks().items())
     slots: dict[int | None, list[_Slot]] = {layer: [] for layer in modules}

@@ -21,6 +21,7 @@ from model.parameters import ParameterInfo, Role
 def split(
     stage: Stage, mesh: DeviceMesh, infos: dict[str, ParameterInfo]
 ) -> tuple[Views, list[Wrapping]]:
+    """Makes DTensors of the stage's parameters, and returns how to compute with their parts."""
     network = stage.network
     ranks = ProcessRanks(mesh.get_group())
     views: Views = {}
@@ -28,28 +29,28 @@ def split(
         info = infos[name]
         placement: Placement = Replicate()
         views[name] = _local
-        if own_head := _rows_of_own_head(info, ranks):
-            views[name] = partial(_local_rows, own_head)
+        if head_rows := _local_head_rows(info, ranks):
+            views[name] = partial(_local_rows, head_rows)
         elif info.split_axis is not None:
             placement = Shard(info.split_axis)
         elif info.role is Role.BIAS and info.projection and info.projection.split is Split.ROW:
             views[name] = partial(_local_share, ranks.size)
-        spread = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=None)
-        set_parameter(network, name, nn.Parameter(spread, parameter.requires_grad))
+        distributed = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=None)
+        set_parameter(network, name, nn.Parameter(distributed, parameter.requires_grad))
 
     regions = network.tensor_regions()
     wrappings: list[Wrapping] = []
     for mixer in regions.mixers:
         wrappings.append((mixer, partial(_on_all_tokens, ranks)))
-    for table in embeddings(network):
-        wrappings.append((table, partial(_embed, table, ranks)))
+    for embedding in embeddings(network):
+        wrappings.append((embedding, partial(_embed, embedding, ranks)))
     if regions.final_norm is not None:
         wrappings.append((regions.final_norm, partial(_then_gather, ranks)))
     return views, wrappings
 
 
-def _rows_of_own_head(info: ParameterInfo, ranks: ProcessRanks) -> slice | None:
-    """With fewer key heads than ranks, each rank holds all, and uses the one its queries need."""
+def _local_head_rows(info: ParameterInfo, ranks: ProcessRanks) -> slice | None:
+    """Returns the rows of the KV head that this rank uses, if there are fewer heads than ranks."""
     heads = info.projection.heads if info.projection else None
     if heads is None or heads >= ranks.size or info.split_axis != 0:
         return None
@@ -70,7 +71,7 @@ def _local_rows(rows: slice, parameter: Tensor) -> Tensor:
 
 
 def _local_share(ranks: int, bias: Tensor) -> Tensor:
-    """A row split's bias is added on every rank, before their outputs are summed."""
+    """Returns a share of a row split's bias, since every rank adds it before the outputs' sum."""
     return _local(bias) / ranks
 
 
@@ -78,11 +79,11 @@ def _on_all_tokens(ranks: ProcessRanks, forward: Forward, x: Tensor, *rest: Any)
     return ranks.reduce_scatter(forward(ranks.all_gather(x), *rest))
 
 
-def _embed(table: Embedding, ranks: ProcessRanks, forward: Forward, tokens: Tensor) -> Tensor:
-    """Each rank looks up the tokens in its share of the vocabulary, and zeroes the rest."""
-    rows = tokens - table.share.first
-    nearest_held = rows.clamp(0, len(table.weight) - 1)
-    return ranks.reduce_scatter(forward(nearest_held) * (nearest_held == rows)[:, None])
+def _embed(embedding: Embedding, ranks: ProcessRanks, forward: Forward, tokens: Tensor) -> Tensor:
+    """Looks up the tokens in this rank's share of the vocabulary, and sums. A collective."""
+    rows = tokens - embedding.share.first
+    nearest_local = rows.clamp(0, len(embedding.weight) - 1)
+    return ranks.reduce_scatter(forward(nearest_local) * (nearest_local == rows)[:, None])
 
 
 def _then_gather(ranks: ProcessRanks, forward: Forward, x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Sharding on torch-xla, with only all-gather and all-reduce.
 
-Frozen matrices are split by rows and gathered for each block. Adapters are whole on every
+Frozen matrices are split by rows and gathered for each block. Adapters are replicated on every
 data-parallel rank, and their gradients are summed. Tensor ranks each keep all the tokens, and the
-whole embedding and head.
+full embedding and head.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ from model.parameters import ParameterInfo, Role
 
 
 def split(network: Network, dtype: torch.dtype) -> list[Wrapping]:
-    """The parameters are cut already. The library's layers have none, and borrow ours."""
+    """Routes projections through neuronx_distributed's layers, which borrow our split weights."""
     layers = import_module("neuronx_distributed.parallel_layers.layers")
     mappings = import_module("neuronx_distributed.parallel_layers.mappings")
     options = {"bias": False, "dtype": dtype, "device": torch.device("meta")}
@@ -57,13 +57,12 @@ def _through_library(
     out = layer(x)
     del layer.__dict__["weight"]
     if (lora := linear.lora) and lora.enabled:
-        # Crossing ranks between A and B moves few numbers, and leaves both with whole gradients.
+        # Unlike `Update.linear`, this crosses ranks between A and B, which moves few numbers and
+        # leaves both with full gradients.
         dropped = F.dropout(x, lora.args.dropout, lora.training)
         low = across_ranks(F.linear(dropped, lora.A.to(x.dtype)))
         out = out + F.linear(low * lora.args.scaling, lora.B.to(x.dtype))
-    if linear.bias is None:
-        return out
-    return out + linear.bias.to(out.dtype)
+    return out if linear.bias is None else out + linear.bias.to(out.dtype)
 
 
 class XlaSharding(Sharding):
@@ -92,14 +91,14 @@ class XlaSharding(Sharding):
         is_frozen_matrix = len(info.shape) == 2 and not info.trains and info.role is not Role.BUFFER
         return self.layout.shard > 1 and is_frozen_matrix
 
-    def _tensor_part(self, name: str, whole: Tensor) -> Tensor:
+    def _tensor_part(self, name: str, full: Tensor) -> Tensor:
         axis = self._tensor_axis(name)
         if axis is None:
-            return whole
-        return whole.chunk(self.layout.tensor, axis)[self.tensor_rank]
+            return full
+        return full.chunk(self.layout.tensor, axis)[self.tensor_rank]
 
-    def _own_part(self, name: str, whole: Tensor) -> Tensor:
-        part = self._tensor_part(name, whole)
+    def _local_part(self, name: str, full: Tensor) -> Tensor:
+        part = self._tensor_part(name, full)
         if not self._is_sharded(name):
             return part
         ranks = self.layout.shard
@@ -113,26 +112,26 @@ class XlaSharding(Sharding):
         network = stage.network
         views: Views = {}
         for name, parameter in list(network.named_parameters()):
-            own = self._own_part(name, parameter.detach()).clone()
-            set_parameter(network, name, nn.Parameter(own, parameter.requires_grad))
+            local = self._local_part(name, parameter.detach()).clone()
+            set_parameter(network, name, nn.Parameter(local, parameter.requires_grad))
             if self._is_sharded(name):
                 views[name] = partial(self._gathered, len(self._tensor_part(name, parameter)))
         if self.layout.tensor == 1:
             return views, []
         return views, split(network, self.blueprint.dtype)
 
-    def put(self, name: str, whole: Tensor, into: Tensor) -> None:
-        # Cut and cast on the host, and replace the data: a copy on the device would be compiled.
-        own = self._own_part(name, whole).to(into.dtype).contiguous()
-        into.data = own.to(self.runtime.device.place, copy=True)
+    def copy_local_part(self, name: str, full: Tensor, into: Tensor) -> None:
+        # Slice and cast on the host, and replace the data: a copy on the device would be compiled.
+        local = self._local_part(name, full).to(into.dtype).contiguous()
+        into.data = local.to(self.runtime.device.place, copy=True)
 
     def gather(self, name: str, part: Tensor) -> Tensor:
-        own = part.detach().cpu()
+        local = part.detach().cpu()
         axis = self._tensor_axis(name)
         if axis is None:
-            return own
-        parts = [torch.empty_like(own) for _ in range(self.layout.world)]
-        dist.all_gather(parts, own, self.runtime.host_group)
+            return local
+        parts = [torch.empty_like(local) for _ in range(self.layout.world)]
+        dist.all_gather(parts, local, self.runtime.host_group)
         return torch.cat([parts[rank] for rank in self.tensor_groups[0]], axis)
 
     def copies(self, name: str, parameter: Tensor) -> int:

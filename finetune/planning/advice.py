@@ -1,4 +1,4 @@
-"""Settings with which a run that doesn't fit would."""
+"""Advice on a plan: the fastest layout, and settings with which a run that doesn't fit would."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from finetune.backends.runtime import GIB
-from finetune.batching.prefix_tree import Load
+from finetune.batching.prefix_tree import PeakTokens
 from finetune.config.schema import Config
 from finetune.engine.loading import suits_nf4
 from finetune.planning.plan import Plan, Sizes
@@ -14,41 +14,44 @@ from finetune.planning.planner import make_plan
 from finetune.planning.validation import working_layouts
 from model.blueprint import Blueprint
 
-_FLOPS_A_SECOND = 4e14
-_DEVICES_A_MACHINE = 8
-_BYTES_A_SECOND_WITHIN_A_MACHINE = 2e11
-_BYTES_A_SECOND_BETWEEN_MACHINES = 5e10
+_FLOPS_PER_SECOND = 4e14
+_DEVICES_PER_NODE = 8
+_INTRA_NODE_BANDWIDTH = 2e11  # bytes per second
+_INTER_NODE_BANDWIDTH = 5e10
+_MAX_MICROBATCHES = 2**16
+_SHORTEST_ADVISED = 512  # tokens
+ADAPTER_SHARE = 0.08  # of a device. A step holds the adapters three times.
+_LENGTH_STEP = 256  # tokens
+_MOST_STEPS = 2**16  # of that length
+_MOST_DOUBLINGS = 7  # of the number of devices
 
 
 def best_layout(config: Config, plan: Plan, capacity: float) -> Plan | None:
-    """Of the layouts that fit, the one that takes least time for each pack."""
+    """Returns the plan of the layout that fits and takes least time for each pack, if any."""
     fitting = []
     for layout in working_layouts(config, plan.layout, plan.blueprint.backbone, plan.backend):
         option = make_plan(config, plan.blueprint, layout, plan.backend, capacity, plan)
         if option.fits(capacity):
             fitting.append(option)
-    if not fitting:
-        return None
-    return min(fitting, key=lambda option: _step_seconds(config, option) / option.layout.data)
+    return min(fitting, key=lambda fit: _step_seconds(config, fit) / fit.layout.data, default=None)
 
 
 def _step_seconds(config: Config, plan: Plan) -> float:
     layout = plan.layout
     pairs = plan.tokens * config.seq_len / 2
     pack_flops = plan.flops(plan.tokens, plan.tokens, pairs)
-    computing = plan.microbatches * pack_flops * layout.data / layout.world / _FLOPS_A_SECOND
+    computing = plan.microbatches * pack_flops * layout.data / layout.world / _FLOPS_PER_SECOND
     bubble = 1 + (layout.pipeline - 1) / (plan.microbatches * layout.stages_per_rank)
 
     # The ranks that talk to each other in every block.
     reach = layout.tensor * (layout.context if plan.keep_gathered else layout.shard)
-    bandwidth = _BYTES_A_SECOND_BETWEEN_MACHINES
-    if reach <= _DEVICES_A_MACHINE:
-        bandwidth = _BYTES_A_SECOND_WITHIN_A_MACHINE
+    bandwidth = _INTRA_NODE_BANDWIDTH if reach <= _DEVICES_PER_NODE else _INTER_NODE_BANDWIDTH
     received = _weights_received(plan) + _activations_received(plan) + _gradients_received(plan)
     return computing * bubble + received / bandwidth
 
 
 def _weights_received(plan: Plan) -> float:
+    """Returns the bytes of weights that a rank gathers in a step."""
     layout = plan.layout
     if layout.pipeline > 1:
         gathers = 1
@@ -57,8 +60,8 @@ def _weights_received(plan: Plan) -> float:
     else:
         gathers = 2 * plan.microbatches  # forward and backward
     blocks = plan.sizes.frozen_blocks if plan.blueprint.lora else plan.sizes.trained_blocks
-    own = sum(blocks) / (layout.tensor * layout.pipeline)
-    return gathers * own * (1 - 1 / layout.shard)
+    local = sum(blocks) / (layout.tensor * layout.pipeline)
+    return gathers * local * (1 - 1 / layout.shard)
 
 
 def _activations_received(plan: Plan) -> float:
@@ -81,17 +84,10 @@ def _gradients_received(plan: Plan) -> float:
     return 2 * sum(plan.sizes.trained_blocks) / (layout.tensor * layout.pipeline)
 
 
-_MAX_MICROBATCHES = 2**16
-_SHORTEST_ADVISED = 512  # tokens
-ADAPTER_SHARE = 0.08  # of a device. A step holds them three times.
-_LENGTH_STEP = 256  # tokens
-_MOST_STEPS = 2**16  # of that length
-_MOST_DOUBLINGS = 7  # of the number of devices
-
-
 def advice(config: Config, plan: Plan, capacity: float) -> str:
+    """Returns a sentence that names settings, a layout or more devices that should fit."""
     remedies = [
-        _leaner_settings(config, plan, capacity),
+        _smaller_settings(config, plan, capacity),
         _another_layout(config, plan, capacity),
         _more_devices(plan, capacity),
     ]
@@ -102,17 +98,17 @@ def advice(config: Config, plan: Plan, capacity: float) -> str:
 
 
 def longest_sample(plan: Plan, capacity: float, offload: bool) -> int:
-    """In tokens: alone in its pass, and with every block recomputed. It is 0 if none fits."""
+    """Returns the most tokens that fit in one sample, with every block recomputed. It may be 0."""
     backbone = plan.blueprint.backbone
-    leanest = replace(
-        plan.under(Load(1)),
+    smallest = replace(
+        plan.with_peak(PeakTokens(1)),
         recomputed_blocks=backbone.n_layers,
         keep_gathered=False,
         offload=offload,
     )
 
     def is_too_long(tokens: int) -> bool:
-        return not replace(leanest, tokens=tokens).fits(capacity)
+        return not replace(smallest, tokens=tokens).fits(capacity)
 
     lengths = range(_LENGTH_STEP, _MOST_STEPS * _LENGTH_STEP, _LENGTH_STEP)
     longest = _LENGTH_STEP * bisect_left(lengths, True, key=is_too_long)
@@ -136,15 +132,15 @@ def _remedy(change: str, plan: Plan) -> str:
     return f"{change} ({plan.total / GIB:.1f} GiB)"
 
 
-def _leaner_settings(config: Config, plan: Plan, capacity: float) -> str | None:
+def _smaller_settings(config: Config, plan: Plan, capacity: float) -> str | None:
     settings: dict[str, object] = {}
     counted = plan
-    for change, leaner, blueprint, teacher in _ever_leaner(config, plan, capacity):
+    for change, changed, blueprint, teacher in _memory_savings(config, plan, capacity):
         settings |= change
         if blueprint is not counted.blueprint or teacher is not counted.teacher:
             sizes = Sizes.of(blueprint, teacher)
             counted = replace(plan, blueprint=blueprint, teacher=teacher, sizes=sizes)
-        other = make_plan(leaner, blueprint, plan.layout, plan.backend, capacity, counted)
+        other = make_plan(changed, blueprint, plan.layout, plan.backend, capacity, counted)
         if not other.fits(capacity):
             continue
         without_offloading = replace(other, offload=False)
@@ -161,10 +157,10 @@ def _adapter_bytes(blueprint: Blueprint) -> int:
     )
 
 
-def _ever_leaner(
+def _memory_savings(
     config: Config, plan: Plan, capacity: float
 ) -> Iterator[tuple[dict[str, object], Config, Blueprint, Blueprint | None]]:
-    """The harmless changes come first. Each keeps those before it."""
+    """Yields changes that save memory, harmless ones first. Each keeps those before it."""
     blueprint, teacher = plan.blueprint, plan.teacher
     if plan.recomputed_blocks < blueprint.backbone.n_layers:
         config = replace(config, checkpoint=True)

@@ -6,31 +6,13 @@ from functools import cached_property
 
 from finetune.backends import detection
 from finetune.backends.runtime import GIB, Backend
-from finetune.batching.prefix_tree import Load
+from finetune.batching.prefix_tree import PeakTokens
 from finetune.config.schema import Config
 from finetune.parallel.layout import Layout
 from model.backbone import BuildOptions
 from model.blueprint import Blueprint
 from model.kernels.log_probs import is_streamed
 from model.parameters import Role
-
-
-@dataclass(frozen=True)
-class Machine:
-    backend: Backend
-    devices: int
-    capacity: float  # of each
-
-    @staticmethod
-    def of(config: Config, devices: int, memory: float | None) -> "Machine":
-        """`memory` is a device's, in GiB. Without it, the devices are like this machine's."""
-        backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(memory))
-        capacity = memory * GIB if memory else detection.typical_capacity(backend, devices)
-        return Machine(backend, devices, capacity)
-
-    def __str__(self) -> str:
-        return f"{self.devices} x {self.backend.name} of {self.capacity / GIB:.3g} GiB"
-
 
 USABLE = 0.92  # of a device; the rest goes to fragmentation
 _FLOAT32 = 4  # bytes
@@ -41,16 +23,35 @@ _BLOCKS_IN_TRANSIT = 3  # FSDP holds the block at work, the next one, and a buff
 
 
 @dataclass(frozen=True)
+class Machine:
+    """The devices that a plan is made for."""
+
+    backend: Backend
+    devices: int
+    capacity: float  # the bytes of each
+
+    @staticmethod
+    def of(config: Config, devices: int, memory: float | None) -> "Machine":
+        """Describes devices of `memory` GiB each, or without it, devices like this machine's."""
+        backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(memory))
+        capacity = memory * GIB if memory else detection.typical_capacity(backend, devices)
+        return Machine(backend, devices, capacity)
+
+    def __str__(self) -> str:
+        return f"{self.devices} x {self.backend.name} of {self.capacity / GIB:.3g} GiB"
+
+
+@dataclass(frozen=True)
 class Sizes:
-    """Bytes of the whole model's parameters: of each block, of one table, and of the rest."""
+    """Bytes of the whole model's parameters: of each block, of the embedding, and of the rest."""
 
     frozen_blocks: list[int]
     trained_blocks: list[int]
-    frozen_table: int
-    trained_table: int
+    frozen_embedding: int
+    trained_embedding: int
     frozen_rest: int  # such as a final norm, or Gemma 4's embeddings for each layer
     trained_rest: int
-    widened: int  # the largest copy of a frozen weight that a product needs
+    widened: int  # the largest copy of a frozen weight that a matmul needs
     teacher: "Sizes | None" = None
 
     @staticmethod
@@ -58,19 +59,16 @@ class Sizes:
         backbone = blueprint.backbone
         frozen_blocks = [0] * backbone.n_layers
         trained_blocks = [0] * backbone.n_layers
-        frozen_table = 0
-        trained_table = 0
-        frozen_rest = 0
-        trained_rest = 0
+        frozen_embedding = trained_embedding = frozen_rest = trained_rest = 0
         for info in blueprint.parameters.values():
             is_embedding = info.source == backbone.tables[0]
             if info.layer is not None:
                 blocks = trained_blocks if info.trains else frozen_blocks
                 blocks[info.layer] += info.nbytes
             elif is_embedding and info.trains:
-                trained_table += info.nbytes
+                trained_embedding += info.nbytes
             elif is_embedding:
-                frozen_table += info.nbytes
+                frozen_embedding += info.nbytes
             elif info.source in backbone.tables:
                 continue  # the head is as large as the embedding
             elif info.trains:
@@ -80,8 +78,8 @@ class Sizes:
         return Sizes(
             frozen_blocks,
             trained_blocks,
-            frozen_table,
-            trained_table,
+            frozen_embedding,
+            trained_embedding,
             frozen_rest,
             trained_rest,
             _widened_bytes(blueprint),
@@ -90,7 +88,7 @@ class Sizes:
 
 
 def _widened_bytes(blueprint: Blueprint) -> int:
-    """Joined and stacked weights are dequantised or cast as one."""
+    """Returns the largest compute-dtype copy of a frozen weight. Fused ones are cast as one."""
     fusion = blueprint.fusion(BuildOptions(fuses=True))
     largest = 0
     for held, info in fusion.infos.items():
@@ -102,29 +100,29 @@ def _widened_bytes(blueprint: Blueprint) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's settled choices, and the bytes that they take."""
+    """A run's resolved choices, and the bytes that they take."""
 
     blueprint: Blueprint
     sizes: Sizes
     layout: Layout
     backend: Backend
-    tokens: int  # in a pass
+    tokens: int  # in a micro-batch
     microbatches: int
     static_shapes: bool
     recomputed_blocks: int
     keep_gathered: bool
     offload: bool = False
-    trunks: Load = Load()  # what is held beside a pass of `tokens`
+    trunks: PeakTokens = PeakTokens()  # what is held beside a micro-batch of `tokens`
     teacher: Blueprint | None = None  # which runs beside the model
 
     @property
     def fixed_length(self) -> bool:
-        """Whether every pass is padded to `tokens`."""
+        """Whether every micro-batch is padded to `tokens`."""
         return self.layout.pads_microbatches(self.static_shapes)
 
     @property
-    def load(self) -> Load:
-        return replace(self.trunks, in_a_microbatch=self.tokens)
+    def peak(self) -> PeakTokens:
+        return replace(self.trunks, running=self.tokens)
 
     @property
     def most_keys(self) -> int:
@@ -139,12 +137,12 @@ class Plan:
     def flops(self, tokens: float, targets: float, pairs: float) -> float:
         return sum(blueprint.flops(tokens, targets, pairs) for blueprint in self.blueprints)
 
-    def under(self, load: Load) -> "Plan":
-        return replace(self, tokens=load.in_a_microbatch, trunks=load)
+    def with_peak(self, peak: PeakTokens) -> "Plan":
+        return replace(self, tokens=peak.running, trunks=peak)
 
     @cached_property
     def parts(self) -> dict[str, float]:
-        """Of the fullest rank. In a pipeline, that may be the first that recomputes nothing."""
+        """The bytes on the fullest rank, by use. In a pipeline, it need not be the first rank."""
         candidates = [self._parts_of(rank) for rank in range(self.layout.pipeline)]
         return max(candidates, key=lambda parts: sum(parts.values()))
 
@@ -159,21 +157,22 @@ class Plan:
         layout = self.layout
         sizes = self.sizes
         backbone = self.blueprint.backbone
-        stages = layout.own_stages(backbone.n_layers, pipeline_rank)
+        stages = layout.local_stages(backbone.n_layers, pipeline_rank)
         layers = [layer for stage in stages for layer in stage]
         has_embedding = pipeline_rank == 0
         has_head = pipeline_rank == layout.pipeline - 1
-        tables = 0
+        # How many of the embedding and the head this rank holds. Tied, they count as one.
+        embeddings = int(has_embedding or has_head)
         if has_embedding and has_head:
-            tables = len(backbone.tables)
-        elif has_embedding or has_head:
-            tables = 1
+            embeddings = len(backbone.tables)
 
-        frozen = sum(sizes.frozen_blocks[layer] for layer in layers) + tables * sizes.frozen_table
-        trained = sum(sizes.trained_blocks[n] for n in layers) + tables * sizes.trained_table
+        frozen = sum(sizes.frozen_blocks[n] for n in layers) + embeddings * sizes.frozen_embedding
+        trained = sum(sizes.trained_blocks[n] for n in layers)
+        trained += embeddings * sizes.trained_embedding
         frozen_share = frozen / layout.tensor + sizes.frozen_rest
         trained_share = trained / layout.tensor + sizes.trained_rest
         optimizer_ranks = layout.shard if self.backend.has_fsdp else 1
+        trained_state = _TRAINED_COPIES * trained_share / optimizer_ranks
 
         one_block = max(self.kept_by_block(layer) for layer in layers)
         # A backward pass's temporaries, and with checkpointing the block's own activations too.
@@ -188,10 +187,8 @@ class Plan:
         parts = {
             "libraries": libraries,
             "frozen weights": frozen_share / layout.shard,
-            "trained weights, gradients and Adam": _TRAINED_COPIES
-            * trained_share
-            / optimizer_ranks,
-            "gathered weights": self._gathered(len(layers), tables, trained_share),
+            "trained weights, gradients and Adam": trained_state,
+            "gathered weights": self._gathered(len(layers), embeddings, trained_share),
             "kept activations": self._kept_activations(layers, pipeline_rank),
             "one block or the loss at work": at_work,
         }
@@ -202,20 +199,20 @@ class Plan:
         return parts
 
     def _teacher_bytes(self) -> float:
-        """Every rank runs it on whole passes, while the student's earlier ones may still wait."""
+        """Returns the teacher's bytes. It runs whole micro-batches while the student's may wait."""
         blueprint, sizes = self.teacher, self.sizes.teacher
         assert blueprint and sizes
         backbone = blueprint.backbone
         layout = self.layout.fsdp_only
-        own = replace(self, blueprint=blueprint, sizes=sizes, layout=layout)
-        ends = len(backbone.tables) * sizes.frozen_table + sizes.frozen_rest
+        teacher = replace(self, blueprint=blueprint, sizes=sizes, layout=layout)
+        ends = len(backbone.tables) * sizes.frozen_embedding + sizes.frozen_rest
         weights = (sum(sizes.frozen_blocks) + ends) / layout.shard
         if layout.shard > 1:
             weights += 2 * ends + _BLOCKS_IN_TRANSIT * max(sizes.frozen_blocks)
-        one_block = max(map(own.kept_by_block, range(backbone.n_layers))) + sizes.widened
-        waiting = own.hidden_bytes * (self.microbatches if self.layout.pipeline > 1 else 1)
-        keys = sum(map(own._trunk_bytes, range(backbone.n_layers)))
-        return weights + waiting + keys + max(one_block, own._loss_at_work())
+        one_block = max(map(teacher.kept_by_block, range(backbone.n_layers))) + sizes.widened
+        waiting = teacher.hidden_bytes * (self.microbatches if self.layout.pipeline > 1 else 1)
+        keys = sum(map(teacher._trunk_bytes, range(backbone.n_layers)))
+        return weights + waiting + keys + max(one_block, teacher._loss_at_work())
 
     def _trunk_bytes(self, layer: int) -> float:
         shape = self.blueprint.backbone.attention_shape(layer)
@@ -226,33 +223,33 @@ class Plan:
         copies = self.trunks.copied_keys if layer >= self.recomputed_blocks else 0
         return numbers * (self.trunks.kept_keys * (itemsize + _FLOAT32) + copies * itemsize)
 
-    def _gathered(self, blocks: int, tables: int, trained: float) -> float:
-        """FSDP's whole copies of weights, and gradients that it has yet to reduce."""
+    def _gathered(self, blocks: int, embeddings: int, trained: float) -> float:
+        """Returns the bytes of FSDP's gathered weights, and of gradients yet to be reduced."""
         layout = self.layout
         sizes = self.sizes
         if self.blueprint.lora:
             block = max(sizes.frozen_blocks) / layout.tensor
-            ends = tables * sizes.frozen_table / layout.tensor + sizes.frozen_rest
+            ends = embeddings * sizes.frozen_embedding / layout.tensor + sizes.frozen_rest
             narrowing = 1.0
         else:
             block = max(sizes.trained_blocks) / layout.tensor
-            ends = tables * sizes.trained_table / layout.tensor + sizes.trained_rest
+            ends = embeddings * sizes.trained_embedding / layout.tensor + sizes.trained_rest
             narrowing = self.blueprint.dtype.itemsize / _FLOAT32  # they travel in this dtype
 
         gathered = 0.0
         if layout.shard > 1:
             held = blocks if self.keep_gathered or layout.pipeline > 1 else 0
-            # The tables are held beside the buffer that they arrived in.
+            # The embedding and the head are held beside the buffer that they arrived in.
             gathered += narrowing * (2 * ends + (held + _BLOCKS_IN_TRANSIT) * block)
         if layout.world == 1:
             return gathered
         reduces_once_a_step = self.blueprint.lora or layout.pipeline > 1
         if reduces_once_a_step:
-            return gathered + 3 * trained  # whole weights, whole gradients, and the send buffer
-        return gathered + 2 * (ends + block)  # whole gradients, and the send buffer
+            return gathered + 3 * trained  # full weights, full gradients, and the send buffer
+        return gathered + 2 * (ends + block)  # full gradients, and the send buffer
 
     def kept_by_block(self, layer: int) -> float:
-        """What a block holds for its backward pass, without activation checkpointing."""
+        """Returns the bytes that a block saves for backward, without gradient checkpointing."""
         layout = self.layout
         backbone = self.blueprint.backbone
         cost = backbone.block_cost(layer, self.blueprint.lora, self.static_shapes)
@@ -272,12 +269,12 @@ class Plan:
 
     @property
     def hidden_bytes(self) -> int:
-        """Of one pass's hidden states, whole."""
+        """The bytes of one micro-batch's hidden states, before ranks split them."""
         return self.tokens * self.blueprint.backbone.dim * self.blueprint.dtype.itemsize
 
     @property
     def offloaded_bytes(self) -> float:
-        """In host memory, for each rank."""
+        """The bytes of activations that each rank keeps in host memory."""
         if not self.offload:
             return 0
         return self.recomputed_blocks * self.hidden_bytes / self.layout.token_ranks
@@ -288,18 +285,18 @@ class Plan:
         inputs = sum(layer < self.recomputed_blocks for layer in layers)
         if self.offload:
             inputs = min(inputs, _INPUTS_IN_TRANSIT)
-        one_pass = inputs * block_input
+        one_microbatch = inputs * block_input
         for layer in layers:
             if layer >= self.recomputed_blocks:
-                one_pass += self.kept_by_block(layer)
+                one_microbatch += self.kept_by_block(layer)
         if layout.pipeline == 1:
-            return one_pass * (1 + self.trunks.waiting / self.tokens)
-        # An early stage runs several passes forward before the first comes back.
+            return one_microbatch * (1 + self.trunks.waiting / self.tokens)
+        # An early stage runs several micro-batches forward before the first comes back.
         in_flight = layout.pipeline - pipeline_rank
         if layout.interleaved:
             in_flight += layout.pipeline // 2
         receive_buffers = 2 * self.microbatches * layout.stages_per_rank * block_input
-        return one_pass * min(in_flight, self.microbatches) + receive_buffers
+        return one_microbatch * min(in_flight, self.microbatches) + receive_buffers
 
     def _loss_at_work(self) -> float:
         layout = self.layout
@@ -310,16 +307,16 @@ class Plan:
         if backbone.chunks_head:
             logits = min(traits.chunk_logits, logits)
         row_gradients = self.tokens * backbone.dim / layout.context
-        # A chunk's logits, log-probabilities and gradient; and the rows' gradients, then joined.
+        # A chunk's logits, log-probabilities and gradient; and the rows' gradients, concatenated.
         at_work = _FLOAT32 * (3 * logits + 2 * row_gradients)
 
-        whole_head = backbone.vocab_size * backbone.dim
-        own_head = whole_head / layout.tensor
-        trains = not self.sizes.frozen_table
+        full_head = backbone.vocab_size * backbone.dim
+        local_head = full_head / layout.tensor
+        trains = not self.sizes.frozen_embedding
         streamed = is_streamed(traits, dtype, trains, backbone.logit_softcap, layout.tensor)
         if trains:
-            return at_work + 2 * _FLOAT32 * own_head  # its gradient, and a chunk's part of that
-        is_narrow = self.sizes.frozen_table < whole_head * dtype.itemsize
-        if (is_narrow or self.sizes.trained_table) and not streamed:
-            return at_work + own_head * dtype.itemsize  # a copy in the arithmetic's dtype
+            return at_work + 2 * _FLOAT32 * local_head  # its gradient, and a chunk's part of that
+        is_narrow = self.sizes.frozen_embedding < full_head * dtype.itemsize
+        if (is_narrow or self.sizes.trained_embedding) and not streamed:
+            return at_work + local_head * dtype.itemsize  # a copy in the compute dtype
         return at_work

@@ -1,4 +1,4 @@
-"""From a config to a plan: what trains, and the choices that `auto` leaves to us."""
+"""Makes a plan from a config: what trains, and the choices that `auto` leaves open."""
 
 from dataclasses import replace
 
@@ -18,11 +18,11 @@ from model.rows import Rows
 # Shares of a device. Running out costs far more than the little that a closer fit would gain.
 _ROOM_WITHOUT_CHECKPOINTING = 0.9
 _ROOM_WITH_GATHERED_WEIGHTS = 0.8
-_LONGEST_PASS = 16384  # that is chosen for its speed
+_LONGEST_MICROBATCH = 16384  # that is chosen for its speed
 
 
 def rows_by_config(config: Config, base: BaseModel) -> Rows:
-    """A run may find others to train, once it has the weights and the data."""
+    """Returns the embedding rows that the config trains. The weights and the data may add more."""
     if not config.lora.enable or config.lora.train_embeddings is False:
         return Rows()
     if config.lora.train_embeddings is True:
@@ -81,26 +81,26 @@ def make_plan(
     if config.records_per_step and not plan.fixed_length:
         tokens = full_speed_tokens(plan)
         while tokens > config.pack_size:
-            longer = settled(config, replace(plan, tokens=tokens), capacity)
+            longer = resolve_auto(config, replace(plan, tokens=tokens), capacity)
             if longer.fits(capacity):
                 return longer
             tokens //= 2
-    return settled(config, plan, capacity)
+    return resolve_auto(config, plan, capacity)
 
 
 def full_speed_tokens(plan: Plan) -> int:
-    """The shortest pass that keeps its ranks busy."""
+    """Returns the length of the shortest micro-batch that keeps its ranks busy."""
     blueprint = plan.blueprint
     backbone = blueprint.backbone
     cost = backbone.block_cost(backbone.n_layers - 1, blueprint.lora, plan.static_shapes)
     speed = plan.backend.full_speed
     multiply_adds = cost.multiply_adds / plan.layout.tensor
-    tokens = min(max(speed.multiply_adds / multiply_adds, speed.tokens), _LONGEST_PASS)
+    tokens = min(max(speed.multiply_adds / multiply_adds, speed.tokens), _LONGEST_MICROBATCH)
     return round(tokens) * plan.layout.context
 
 
-def settled(config: Config, plan: Plan, capacity: float) -> Plan:
-    """Settles `checkpoint` and `parallel.reshard`, for the plan's passes."""
+def resolve_auto(config: Config, plan: Plan, capacity: float) -> Plan:
+    """Resolves `checkpoint` and `parallel.reshard` for the plan's micro-batches."""
     backend = plan.backend
     recomputed = plan.blueprint.backbone.n_layers
     if config.checkpoint is not True and config.checkpoint != "auto":
@@ -110,24 +110,14 @@ def settled(config: Config, plan: Plan, capacity: float) -> Plan:
     # Without FSDP, it is checkpointing that frees a block's gathered weights.
     must_checkpoint = plan.layout.shard > 1 and not backend.has_fsdp
     if config.checkpoint == "auto" and not must_checkpoint and not plan.offload:
-        plan = _with_least_checkpointing(plan, capacity)
-    if config.parallel.reshard == "auto":
-        plan = _kept_gathered_if_that_fits(plan, capacity)
+        for count in range(recomputed):
+            fewer = replace(plan, recomputed_blocks=count)
+            if fewer.fits(_ROOM_WITHOUT_CHECKPOINTING * capacity):
+                plan = fewer
+                break
+    regathers = plan.layout.shard > 1 and plan.layout.pipeline == 1 and backend.has_fsdp
+    if config.parallel.reshard == "auto" and regathers:
+        kept = replace(plan, keep_gathered=True)
+        if kept.fits(_ROOM_WITH_GATHERED_WEIGHTS * capacity):
+            return kept
     return plan
-
-
-def _with_least_checkpointing(plan: Plan, capacity: float) -> Plan:
-    for count in range(plan.recomputed_blocks):
-        fewer = replace(plan, recomputed_blocks=count)
-        if fewer.fits(_ROOM_WITHOUT_CHECKPOINTING * capacity):
-            return fewer
-    return plan
-
-
-def _kept_gathered_if_that_fits(plan: Plan, capacity: float) -> Plan:
-    layout = plan.layout
-    gathers_each_pass = layout.shard > 1 and layout.pipeline == 1 and plan.backend.has_fsdp
-    if not gathers_each_pass:
-        return plan
-    kept = replace(plan, keep_gathered=True)
-    return kept if kept.fits(_ROOM_WITH_GATHERED_WEIGHTS * capacity) else plan

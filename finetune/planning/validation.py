@@ -25,12 +25,13 @@ _FULL_TORCH = "2.10"
 def refuse_what_cannot_run(
     config: Config, layout: Layout, backbone: Backbone, backend: Backend
 ) -> None:
+    """Raises unless the backend and the backbone can run the config, and suggests other layouts."""
     if refusal := _missing_on_device(config, layout, backend):
         raise UserError(refusal)
     if not backend.has_fsdp and not backbone.blocks_are_independent:
         raise UserError(
             f"device: {backend.name} can't train this model, whose blocks share tensors that its "
-            "activation checkpointing would give no gradient. Use device: neuron."
+            "gradient checkpointing would give no gradient. Use device: neuron."
         )
     if config.quantize == "nf4" and _has_old_torch():
         raise UserError(
@@ -47,18 +48,19 @@ def refuse_what_cannot_run(
 
     message = f"This can't run: {obstacle}."
     if working := sorted(working_layouts(config, layout, backbone, backend), key=distance):
-        nearest = "; ".join(str(other) for other in working[:_LAYOUTS_SUGGESTED])
-        message += f" On {layout.world} rank(s), these would work: {nearest}."
+        closest = "; ".join(str(other) for other in working[:_LAYOUTS_SUGGESTED])
+        message += f" On {layout.world} rank(s), these would work: {closest}."
     raise UserError(message)
 
 
 def working_layouts(
     config: Config, layout: Layout, backbone: Backbone, backend: Backend
 ) -> Iterator[Layout]:
-    """Of as many ranks as `layout` has."""
+    """Yields the layouts that can run the config on as many ranks as `layout` has."""
     divisors = [size for size in range(1, layout.world + 1) if layout.world % size == 0]
     for sizes in itertools.product(divisors, repeat=len(AXES)):
-        other = layout.resized(dict(zip(AXES, sizes, strict=True)))
+        by_axis = dict(zip(AXES, sizes, strict=True))
+        other = Layout(layout.world, interleaved=layout.interleaved, **by_axis)
         if _layout_obstacle(config, other, backbone, backend) is None:
             yield other
 
@@ -101,8 +103,8 @@ def refuse_what_the_model_lacks(config: Config, backbone: Backbone, static_shape
         raise UserError(obstacle)
     if config.objective.has_pairs and not backbone.packs_samples:
         raise UserError(
-            f"objective.kind: {config.objective.kind} needs both answers in one pass, and this "
-            "model is exact only a sample at a time. Use another model."
+            f"objective.kind: {config.objective.kind} needs both answers in one micro-batch, and "
+            "this model is exact only a sample at a time. Use another model."
         )
     if not backbone.adapted_kinds(lora):
         raise UserError(
@@ -111,7 +113,7 @@ def refuse_what_the_model_lacks(config: Config, backbone: Backbone, static_shape
         )
     if config.compile is True and not backbone.uses_our_attention:
         raise UserError(
-            "compile: true does not work with this model, whose passes can't be padded. Remove it."
+            "compile: true does not work with this model, whose inputs can't be padded. Remove it."
         )
 
 
@@ -148,11 +150,9 @@ def require_positions(data: Dataset, backbone: Backbone) -> None:
 def _layout_obstacle(
     config: Config, layout: Layout, backbone: Backbone, backend: Backend
 ) -> str | None:
-    product = math.prod(layout.sizes.values())
-    if layout.world % product:
-        return (
-            f"the parallel keys multiply to {product}, which does not divide {layout.world} ranks"
-        )
+    needed = math.prod(layout.sizes.values())
+    if layout.world % needed:
+        return f"the parallel keys multiply to {needed}, which does not divide {layout.world} ranks"
     for axis in MODEL_AXES:
         if layout.sizes[axis] > 1 and axis not in backend.axes:
             return f"device: {backend.name} has no parallel.{axis}"

@@ -1,13 +1,14 @@
-"""Fits a plan to the passes that the data really makes, and says what they compute."""
+"""Fits a plan to the micro-batches that the data really makes, and forecasts what they compute."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 
-from finetune.batching.prefix_tree import Load, load_of
+from finetune.batching.prefix_tree import PeakTokens, peak_tokens
 from finetune.batching.scheduler import Scheduler, computed_tokens
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
@@ -16,28 +17,28 @@ from finetune.data.record_steps import count_records
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective
 from finetune.planning.plan import Plan
-from finetune.planning.planner import full_speed_tokens, settled
+from finetune.planning.planner import full_speed_tokens, resolve_auto
 
-# How much of a run is looked through, in tokens. A sample costs as much time as this many more.
-QUICK_LOOK = 4 * 10**6
+# How many of a run's tokens a forecast schedules. Each sample counts as _TOKENS_PER_SAMPLE more.
+_QUICK_FORECAST = 4 * 10**6
 LONG_LOOK = 2 * 10**8
-_TOKENS_A_SAMPLE = 200
-_GLANCE = 4 * 10**5
+_TOKENS_PER_SAMPLE = 200
+_BRIEF_FORECAST = 4 * 10**5
 _WORTH_A_TRUNK = 0.9  # of the tokens of an evaluation
 _WORTH_TELLING = 0.6  # of the tokens that are computed now
 _ADVISED_RECORDS = 8
-_MOST_PASSES_A_STAGE = 8
+_MOST_MICROBATCHES_PER_STAGE = 8
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Of the steps that were looked through."""
+    """Totals and peaks over a run's first steps, from scheduling them without training."""
 
     steps: int = 0
     tokens: int = 0
     computed: int = 0
     most_microbatches: int = 0  # on a rank in a step
-    load: Load = Load()
+    peak: PeakTokens = PeakTokens()
     first_step: int = 0  # its computed tokens
 
     @property
@@ -47,6 +48,8 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Workload:
+    """A plan that is fitted to the data, with the schedulers that keep within it."""
+
     plan: Plan
     scheduler: Scheduler
     evaluation_scheduler: Scheduler
@@ -70,11 +73,11 @@ class Workload:
         return (
             f"The run computes {about}{self.computed_tokens:,} of its "
             f"{self._over_the_run(forecast.tokens):,} tokens ({forecast.share:.1%}), "
-            f"in passes of up to {forecast.load.in_a_microbatch:,}."
+            f"in micro-batches of up to {forecast.peak.running:,}."
         )
 
 
-def _look_through(
+def _forecast(
     steps: Iterable[list[Pack]], objective: Objective, scheduler: Scheduler, budget: int
 ) -> Forecast:
     seen = Forecast()
@@ -82,25 +85,23 @@ def _look_through(
         samples = objective.samples_of(packs)
         by_rank = scheduler.microbatches(samples, [len(pack.rows) for pack in packs])
         tokens = sum(pack.tokens for pack in packs)
-        load = seen.load
-        for cuts in by_rank:
-            load |= load_of(cuts)
+        computed = sum(map(computed_tokens, by_rank))
         seen = Forecast(
             steps=seen.steps + 1,
             tokens=seen.tokens + tokens,
-            computed=seen.computed + sum(map(computed_tokens, by_rank)),
+            computed=seen.computed + computed,
             most_microbatches=max(seen.most_microbatches, *map(len, by_rank)),
-            load=load,
-            first_step=seen.first_step or sum(map(computed_tokens, by_rank)),
+            peak=reduce(or_, map(peak_tokens, by_rank), seen.peak),
+            first_step=seen.first_step or computed,
         )
-        budget -= tokens + _TOKENS_A_SAMPLE * len(samples)
+        budget -= tokens + _TOKENS_PER_SAMPLE * len(samples)
         if budget <= 0:
             break
     return seen
 
 
 def _tree_scheduler(config: Config, plan: Plan, objective: Objective) -> Scheduler:
-    """As `records_per_step` and evaluation have it."""
+    """Returns the scheduler of evaluations and of `records_per_step`, which ignores packs."""
     backbones = [blueprint.backbone for blueprint in plan.blueprints]
     has_trunks = all(backbone.keeps_trunks for backbone in backbones)
     size = min(full_speed_tokens(plan), plan.tokens)
@@ -134,23 +135,18 @@ def _training_scheduler(config: Config, plan: Plan, for_trees: Scheduler) -> Sch
     )
 
 
-def _longest_sample(data: Dataset) -> int:
-    parts = data.train + data.evaluation
-    return max(map(_longest_in, parts), default=1)
-
-
 def _longest_in(part: Part) -> int:
-    """Of what can't be cut: a sample, or a whole pair."""
+    """Returns the most tokens that must share a micro-batch: a sample's, or a preference pair's."""
     lengths = part.column("length") - 1
     if part.has_groups:
         lengths = np.add.reduceat(lengths, [pair.start for pair in part.records()])
     return int(lengths.max())
 
 
-def _passes_in_a_round(passes: int, stages: int) -> int:
-    """A pipeline's schedule takes a fixed number. More leave it less idle, and hold memory."""
-    rounds = max(math.ceil(passes / (_MOST_PASSES_A_STAGE * stages)), 1)
-    return max(math.ceil(passes / (rounds * stages)), 1) * stages
+def _microbatches_per_round(microbatches: int, stages: int) -> int:
+    """Returns how many a pipeline runs at a time. More leave it less idle, and hold more memory."""
+    rounds = max(math.ceil(microbatches / (_MOST_MICROBATCHES_PER_STAGE * stages)), 1)
+    return max(math.ceil(microbatches / (rounds * stages)), 1) * stages
 
 
 def _fitted_plan(
@@ -163,21 +159,22 @@ def _fitted_plan(
 ) -> Plan:
     config = data.config
     if plan.layout.pipeline > 1 and config.records_per_step and config.num_microbatches == 1:
-        microbatches = _passes_in_a_round(forecast.most_microbatches, plan.layout.pipeline)
-        return settled(config, replace(plan, microbatches=microbatches), capacity)
+        microbatches = _microbatches_per_round(forecast.most_microbatches, plan.layout.pipeline)
+        return resolve_auto(config, replace(plan, microbatches=microbatches), capacity)
     if plan.fixed_length:
         return plan
-    load = forecast.load | Load(_longest_sample(data))
+    longest = max(map(_longest_in, data.train + data.evaluation), default=1)
+    peak = forecast.peak | PeakTokens(longest)
     if not is_exact:
-        is_cut_to_size = config.records_per_step and scheduler.keeps_trunks
-        load |= Load(scheduler.size if is_cut_to_size else plan.tokens)
-    return settled(config, plan.under(load), capacity)
+        is_split_to_size = config.records_per_step and scheduler.keeps_trunks
+        peak |= PeakTokens(scheduler.size if is_split_to_size else plan.tokens)
+    return resolve_auto(config, plan.with_peak(peak), capacity)
 
 
-def _fits(plan: Plan, capacity: float, trains: bool, load: Load) -> bool:
+def _fits(plan: Plan, capacity: float, trains: bool, peak: PeakTokens) -> bool:
     if not trains:
-        load = Load(load.in_a_microbatch, kept_keys=load.kept_keys)
-    return load | plan.load == plan.load or plan.under(load).fits(capacity)
+        peak = PeakTokens(peak.running, kept_keys=peak.kept_keys)
+    return peak | plan.peak == plan.peak or plan.with_peak(peak).fits(capacity)
 
 
 def fit_to_data(
@@ -185,7 +182,7 @@ def fit_to_data(
     plan: Plan,
     capacity: float,
     objective: Objective,
-    budget: int = QUICK_LOOK,
+    budget: int = _QUICK_FORECAST,
     longest_sample: int | None = None,
 ) -> Workload:
     """Fits a plan that was made from the config alone to the micro-batches of the data's steps.
@@ -199,20 +196,20 @@ def fit_to_data(
     for_trees = _tree_scheduler(config, plan, objective)
     scheduler = _training_scheduler(config, plan, for_trees)
     while True:
-        forecast = _look_through(data.step_packs(packs_per_step), objective, scheduler, budget)
+        forecast = _forecast(data.step_packs(packs_per_step), objective, scheduler, budget)
         is_exact = forecast.steps == steps and not longest_sample
-        forecast = replace(forecast, load=forecast.load | Load(longest_sample or 0))
+        forecast = replace(forecast, peak=forecast.peak | PeakTokens(longest_sample or 0))
         fitted = _fitted_plan(data, plan, scheduler, forecast, is_exact, capacity)
-        if fitted.fits(capacity) or not forecast.load.kept_keys:
+        if fitted.fits(capacity) or not forecast.peak.kept_keys:
             break
         scheduler = replace(scheduler, keeps_trunks=False)
 
-    # Frozen weights that stay gathered are all that ranks would exchange within a pass.
+    # Frozen weights that stay gathered are all that ranks would exchange within a micro-batch.
     is_gathered = fitted.keep_gathered or layout.shard == 1
     runs_apart = bool(fitted.blueprint.lora) and is_gathered and not fitted.fixed_length
     if fitted.teacher and layout.world > 1:
         runs_apart = False
-    may_need_trunks = forecast.load.kept_keys > 0 or bool(config.records_per_step and not is_exact)
+    may_need_trunks = forecast.peak.kept_keys > 0 or bool(config.records_per_step and not is_exact)
     scheduler = replace(
         scheduler,
         keeps_trunks=scheduler.keeps_trunks and may_need_trunks,
@@ -234,15 +231,17 @@ def fit_to_data(
 
 
 def _gains_from_trunks(data: Dataset, objective: Objective, scheduler: Scheduler) -> bool:
-    """A compiled block that keeps trunks copies its keys, so it does that only where it pays."""
+    """Returns whether evaluation saves enough to pay for the key copies that trunks need."""
     groups = in_groups(data.eval_packs(), scheduler.ranks)
-    keeping = _look_through(groups, objective, scheduler, _GLANCE)
-    repeating = _look_through(groups, objective, replace(scheduler, keeps_trunks=False), _GLANCE)
+    keeping = _forecast(groups, objective, scheduler, _BRIEF_FORECAST)
+    repeating = _forecast(
+        groups, objective, replace(scheduler, keeps_trunks=False), _BRIEF_FORECAST
+    )
     return keeping.computed < _WORTH_A_TRUNK * repeating.computed
 
 
 def remarks(data: Dataset, plan: Plan, workload: Workload) -> list[str]:
-    """`plan` is the one that `workload` was fitted from."""
+    """Returns tips on the step size. `plan` is the one that `workload` was fitted from."""
     config = data.config
     if config.records_per_step:
         if config.num_microbatches > 1 and plan.layout.pipeline == 1:
@@ -254,7 +253,7 @@ def remarks(data: Dataset, plan: Plan, workload: Workload) -> list[str]:
     records = max(sum(map(count_records, first_step)), _ADVISED_RECORDS * plan.layout.data)
     objective = objective_for(config)
     scheduler = _tree_scheduler(config, plan, objective)
-    as_trees = _look_through(data.steps_of_records(records), objective, scheduler, _GLANCE)
+    as_trees = _forecast(data.steps_of_records(records), objective, scheduler, _BRIEF_FORECAST)
     if as_trees.share >= _WORTH_TELLING * workload.forecast.share:
         return []
     return [

@@ -1,1 +1,1 @@
-"""A run from start to end: the checks before it, its loop, and what it minimises."""
+"""A training run from start to end: the checks before it, its steps, and its loop."""

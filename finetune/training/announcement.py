@@ -25,6 +25,7 @@ def announce(
     workload: Workload,
     capacity: int,
 ) -> None:
+    """Logs the model, the data and the plan, and then every warning about them."""
     plan = workload.plan
     blueprint = plan.blueprint
     trainable, total = base.counts(blueprint)
@@ -64,7 +65,7 @@ def announce(
 
 
 def announce_correction(config: Config, announced: Plan, plan: Plan, capacity: int) -> None:
-    """The downloaded weights may have another dtype than their config states."""
+    """Logs the plan again if the downloaded weights have another dtype than their config states."""
     if plan.sizes == announced.sizes:
         return
     log.info(f"With the weights as they are stored: {_memory(plan)}")

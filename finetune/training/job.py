@@ -22,6 +22,8 @@ from finetune.training.validation import HeldOut, ScorePlan
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
 
+_SEND_BYTES = 2**25  # in one broadcast
+
 
 @dataclass(frozen=True)
 class Job:
@@ -50,7 +52,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Start:
-    """Where the run folder says that the job stands."""
+    """Where the job starts, according to the run folder."""
 
     run_id: str
     resume: Checkpoint | None
@@ -68,10 +70,8 @@ class RunFiles:
     held_out: HeldOut
 
 
-_SEND_BYTES = 2**25
-
-
 def copy_to_other_machines(cache: TokenCache, runtime: Runtime) -> None:
+    """Sends rank 0's token cache to the machines that lack it. A collective."""
     receives = runtime.local_rank == 0 and not cache.is_whole()
     if not runtime.max_over_ranks(receives):
         return
@@ -94,7 +94,7 @@ def copy_to_other_machines(cache: TokenCache, runtime: Runtime) -> None:
 
 
 def _broadcast_file(runtime: Runtime, path: Path, size: int) -> Iterator[Tensor]:
-    """Rank 0's file in pieces. An empty file is one empty piece."""
+    """Yields rank 0's file in pieces on every rank. An empty file is one piece. A collective."""
     for start in range(0, max(size, 1), _SEND_BYTES):
         count = min(_SEND_BYTES, size - start)
         piece = None

@@ -1,5 +1,7 @@
 """The training loop. It is the same on every device, in every layout and for every objective."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -30,213 +32,14 @@ from finetune.training.steps import Step, StepSource
 from finetune.training.stopping import StopRequest, has_stalled
 from model.loss import Counts
 
+_MOST_UNREAD_STEPS = 100  # so that a run that diverges is stopped, however seldom it logs
+_SMALLEST_LOSS_SCALE = 2**-10  # below it, an overflow is not the scale's fault
 _NAMED_SAMPLES = 12
 _MAY_CHANGE = "Until the run is past that step, its data, optim.* and max_norm may change."
 
 
-_SMALLEST_LOSS_SCALE = 2**-10  # below it, an overflow is not the scale's fault
-
-
-@dataclass(frozen=True)
-class Totals:
-    """A step's figures, summed over all ranks in one collective."""
-
-    flat: Tensor
-    passes: int
-
-    @staticmethod
-    def join(by_pass: Tensor, squared_norm: Tensor, work: Tensor) -> Tensor:
-        return torch.cat([squared_norm[None], work, by_pass.flatten()])
-
-    @property
-    def squared_norm(self) -> Tensor:
-        return self.flat[0]
-
-    @property
-    def work(self) -> Tensor:
-        """Computed tokens, and attended pairs."""
-        return self.flat[1:3]
-
-    @property
-    def by_pass(self) -> Tensor:
-        """A row for each pass: its loss, and then its metrics."""
-        return self.flat[3:].view(self.passes, -1)
-
-    @property
-    def losses(self) -> Tensor:
-        return self.by_pass[:, 0]
-
-
-@dataclass(frozen=True)
-class PendingStep:
-    """A step that the device may still be working on."""
-
-    number: int
-    epoch: float
-    lr: float
-    counts: Counts
-    locate: Callable[[Sequence[int]], list[str]]
-    samples_by_pass: Sequence[Sequence[int]]
-    totals: Totals
-    standing: Tensor  # 1 unless this step or an earlier one diverged, and the step's loss scale
-
-
-@dataclass(frozen=True)
-class StepResult:
-    number: int
-    epoch: float
-    lr: float
-    scores: Scores
-    grad_norm: float
-    tokens: int
-    computed_tokens: int
-    target_tokens: int
-    attended_pairs: float
-    loss_scale: float
-    diverged: bool  # this step or an earlier one, so the run must end
-    has_finite_loss: bool
-    suspects: list[str]  # if it diverged, where the samples that may be the cause came from
-
-
-class Stepper:
-    def __init__(self, config: Config, engine: Engine, objective: Objective, steps: int) -> None:
-        self.config = config
-        self.engine = engine
-        self.runtime = engine.runtime
-        self.objective = objective
-        self.steps = steps
-        self.optimizer = Optimizer(engine, config.optim, config.max_norm)
-        self._sound = self.runtime.device.upload(torch.ones(1))  # 0 once a step has diverged
-
-    def train(self, step: Step) -> PendingStep:
-        normaliser = self.objective.normaliser(step.counts)
-        upload = self.runtime.device.upload
-        scale = upload(torch.tensor([1 / normaliser]))[0] * self.optimizer.loss_scale
-
-        def run_passes() -> Tensor:
-            self._seed_dropout(step.number)
-            extra = self.objective.extra_pass(step.schedule)
-            return self.engine.train(step.schedule, self.objective, scale, extra)
-
-        own_rows = recomputing_until_it_fits(self.config, self.engine, run_passes)
-        samples_by_pass: Sequence[Sequence[int]] = [range(step.counts.samples)]
-        by_pass = own_rows
-        if not self.engine.settings.graph_per_microbatch:
-            samples_by_pass = step.schedule.samples
-            after = len(samples_by_pass) - step.schedule.first - len(own_rows)
-            by_pass = F.pad(own_rows, (0, 0, step.schedule.first, after))
-
-        own = Totals.join(by_pass, self.optimizer.squared_norm(), upload(self._own_work(step)))
-        totals = Totals(self.runtime.sum_over_ranks(own), passes=len(by_pass))
-        finite = (totals.losses.sum() + totals.squared_norm).abs() < math.inf
-        # The host may hear of a divergence many steps later. Until then no step is applied, so
-        # the weights that it finds are the last good step's.
-        can_go_on = finite
-        if self.optimizer.scales_loss:
-            can_go_on = finite | self._is_mere_overflow(totals)
-        self._sound = self._sound * can_go_on.float()
-        standing = torch.cat([self._sound, self.optimizer.loss_scale[None]])
-        rates = rates_at(self.config.optim, step.number, self.steps)
-        self.optimizer.step(totals.squared_norm.sqrt(), finite & (self._sound[0] > 0), rates)
-        self.runtime.end_graph()
-        return PendingStep(
-            number=step.number,
-            epoch=step.epoch,
-            lr=rates.lr,
-            counts=step.counts,
-            locate=step.locate,
-            samples_by_pass=samples_by_pass,
-            totals=totals,
-            standing=standing,
-        )
-
-    def _is_mere_overflow(self, totals: Totals) -> Tensor:
-        """Of a step that is not finite. fp16 skips such a step, and halves its loss scale."""
-        can_halve = self.optimizer.loss_scale / 2 > _SMALLEST_LOSS_SCALE
-        return (totals.losses.sum().abs() < math.inf) & can_halve
-
-    def rewind_to(self, diverged: StepResult) -> None:
-        """To just before that step. Only the loss scale has moved since."""
-        counters = self.optimizer.counters()
-        self.optimizer.load_counters(counters | {"loss_scale": diverged.loss_scale})
-
-    def _seed_dropout(self, number: int) -> None:
-        """From where the run stands alone, so that a resumed run draws the same masks."""
-        rank = np.array([self.engine.sharding.dropout_rank])
-        unsigned = int(scramble(rank, self.config.seed, number)[0])
-        self.runtime.seed(unsigned >> 1)
-
-    def _own_work(self, step: Step) -> Tensor:
-        if self.engine.reports_losses:
-            work = [step.schedule.computed_tokens, step.schedule.attended_pairs]
-            return torch.tensor(work, dtype=torch.float32)
-        return torch.zeros(2)
-
-    def read(self, step: PendingStep) -> StepResult:
-        """Waits for the device. Nothing else in a step does, but for unstacked experts."""
-        totals = Totals(step.totals.flat.cpu().double(), step.totals.passes)
-        computed_tokens, attended_pairs = totals.work.tolist()
-        sound, loss_scale = step.standing.tolist()
-        losses = zip(step.samples_by_pass, totals.losses.tolist(), strict=True)
-        non_finite = [numbers for numbers, loss in losses if not math.isfinite(loss)]
-        suspects = []
-        if not sound:
-            for numbers in non_finite or [range(step.counts.samples)]:
-                suspects += step.locate(numbers)
-        return StepResult(
-            number=step.number,
-            epoch=step.epoch,
-            lr=step.lr,
-            scores=Scores.of(self.objective, step.counts, totals.by_pass.sum(0).tolist()),
-            grad_norm=totals.squared_norm.sqrt().item(),
-            tokens=step.counts.tokens,
-            computed_tokens=round(computed_tokens),
-            target_tokens=step.counts.targets,
-            attended_pairs=attended_pairs,
-            loss_scale=loss_scale,
-            diverged=not sound,
-            has_finite_loss=not non_finite,
-            suspects=suspects,
-        )
-
-
 class Diverged(NonFinite):
-    """Every rank raises it, at the same step."""
-
-
-def diagnose_step(result: StepResult, newest: Path | None) -> str:
-    """`newest` is the checkpoint that the same command would go on from."""
-    what = "gradient" if result.has_finite_loss else "loss"
-    places = list(dict.fromkeys(result.suspects))
-    named = "; ".join(places[:_NAMED_SAMPLES])
-    if len(places) > _NAMED_SAMPLES:
-        named += f"; and {len(places) - _NAMED_SAMPLES} more"
-    problem = (
-        f"Step {result.number} has a non-finite {what}, so it was not applied. "
-        f"Its samples: {named}."
-    )
-    if newest is None:
-        return f"{problem} Mend or remove them, lower optim.lr, or use dtype: bfloat16 or float32."
-    return (
-        f"{problem}\nThe run is saved in {newest}. Mend or remove those samples, or use "
-        "dtype: bfloat16 or float32, and run the same command. If the loss had been rising, lower "
-        f"optim.lr instead, and remove the checkpoints saved since it began to. {_MAY_CHANGE}"
-    )
-
-
-def diagnose_evaluation(step: int, newest: Path | None) -> str:
-    problem = f"The evaluation loss at step {step} is non-finite."
-    if step == 0:
-        return f"{problem} Check the model with `finetune verify`, or use dtype: float32."
-    if newest is None:
-        return f"{problem} Lower optim.lr, or use dtype: float32."
-    return (
-        f"{problem} Lower optim.lr or use dtype: float32, and run the same command "
-        f"to go on from {newest}. {_MAY_CHANGE}"
-    )
-
-
-_MOST_UNREAD_STEPS = 100  # so that a run that diverges is stopped, however seldom it logs
+    """A loss or a gradient is not finite. Every rank raises this at the same step."""
 
 
 @dataclass(frozen=True)
@@ -245,12 +48,10 @@ class Ending:
     stopped_by: int = 0  # a signal's number, if the run ended early
 
 
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
-
-
 @dataclass
 class Loop:
+    """Trains step after step, and logs, saves and evaluates when those are due."""
+
     config: Config
     job: Job
     source: StepSource
@@ -259,12 +60,11 @@ class Loop:
     checkpointer: Checkpointer
     monitor: Monitor | None  # on rank 0 only
     evaluations: list[Progress]  # of the whole run
-    start_up_seconds: dict[
-        str, float
-    ]  # the objective's, by name. The first logged row counts them.
+    start_up_seconds: dict[str, float]  # the objective's, which the first logged row counts
     train_loss: float | None = None  # of the latest step that was read
 
     def run(self, progress: Progress, stop: StopRequest) -> Ending:
+        """Trains from `progress` to the last step, a signal or an early stop. A collective."""
         config = self.config
         engine = self.stepper.engine
         last = self.stepper.steps
@@ -309,33 +109,32 @@ class Loop:
         return Ending(progress.step, stopped_by=signal)
 
     def _requests(self, stop: StopRequest) -> tuple[int, bool]:
-        """Any rank's signal, and rank 0's wish to save, in one exchange between the hosts.
+        """Returns any rank's stop signal, and whether rank 0 asks to save. A collective.
 
-        A signal may hide the wish, but it saves too.
+        One number carries both. A signal may hide the request to save, but it saves too.
         """
-        own = 2 * stop.signal_number() + self.checkpointer.wants_to_save()
-        signal, wish = divmod(self.stepper.runtime.max_over_ranks(own), 2)
-        return signal, bool(wish)
+        local = 2 * stop.signal_number() + self.checkpointer.wants_to_save()
+        signal, saves = divmod(self.stepper.runtime.max_over_ranks(local), 2)
+        return signal, bool(saves)
 
     def _read(self, steps: list[PendingStep], started: float, logs: bool) -> None:
+        """Waits for these steps, raises if one diverged, and logs the last if `logs`."""
         results = [self.stepper.read(step) for step in steps]
         for result in results:
             if result.diverged:  # on every rank alike
                 self.stepper.rewind_to(result)
-                newest = self.checkpointer.step_diverged(result.number)
-                raise Diverged(diagnose_step(result, newest))
+                newest = self.checkpointer.step_diverged(result.step.number)
+                raise Diverged(_diagnose_step(result, newest))
         self.train_loss = results[-1].scores.loss
         if not self.monitor:
             return
         work = Work(
             steps=len(results),
             seconds=time.perf_counter() - started,
-            tokens=sum(result.tokens for result in results),
+            tokens=sum(step.counts.tokens for step in steps),
             flops=sum(
-                self.job.plan.flops(
-                    result.computed_tokens, result.target_tokens, result.attended_pairs
-                )
-                for result in results
+                self.job.plan.flops(each.computed_tokens, each.step.counts.targets, each.pairs)
+                for each in results
             ),
         )
         self.monitor.add_work(work)
@@ -347,16 +146,17 @@ class Loop:
             self.monitor.train(row)
 
     def _row(self, result: StepResult, work: Work) -> Row:
+        step = result.step
         row = {
-            "step": result.number,
+            "step": step.number,
             "loss": result.scores.loss,
             **result.scores.metrics,
-            "lr": result.lr,
+            "lr": step.lr,
             "grad_norm": result.grad_norm if math.isfinite(result.grad_norm) else None,
-            "epoch": result.epoch,
-            "tokens": result.tokens,
+            "epoch": step.epoch,
+            "tokens": step.counts.tokens,
             "computed_tokens": result.computed_tokens,
-            "target_tokens": result.target_tokens,
+            "target_tokens": step.counts.targets,
             "flops": work.flops / work.steps,
             "step_seconds": work.seconds / work.steps,
         }
@@ -365,10 +165,11 @@ class Loop:
         return row
 
     def _evaluate(self, step: int) -> Progress:
+        """Computes the validation loss, generates answers, and reports both. A collective."""
         scores = self.evaluator.scores()
         if scores and not math.isfinite(scores.loss):
             newest = self.checkpointer.evaluation_diverged(step)
-            raise Diverged(diagnose_evaluation(step, newest))
+            raise Diverged(_diagnose_evaluation(step, newest))
         started = time.perf_counter()
         samples, answers = self.evaluator.answers(step)
         score = None
@@ -389,9 +190,9 @@ class Loop:
         held_out = self.evaluator.held_out
         assert held_out and self.monitor
         metrics = held_out.scores(step, answers) if answers else []
-        deciding = [own for own in metrics if own.figure == held_out.metrics[0].name]
+        deciding = [metric for metric in metrics if metric.figure == held_out.metrics[0].name]
         figures = self.stepper.objective.derived_metrics(scores.loss)
-        task: Row = {f"eval_{own.figure}": own.value for own in metrics}
+        task: Row = {f"eval_{metric.figure}": metric.value for metric in metrics}
         if deciding:
             task |= {"metric": deciding[0].figure, "score": deciding[0].value}
         if answers:
@@ -400,3 +201,165 @@ class Loop:
         self.monitor.measurements([*held_out.losses(step, scores.by_row), *deciding, *baselines])
         self.monitor.evaluation(step, self.train_loss, scores, figures, task)
         return task.get("score")
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+@dataclass(frozen=True)
+class PendingStep:
+    """A step that the device may still be working on. Its tensors are sums over all ranks."""
+
+    number: int
+    epoch: float
+    lr: float
+    counts: Counts
+    locate: Callable[[Sequence[int]], list[str]]
+    samples: Sequence[Sequence[int]]  # the samples' numbers in each micro-batch
+    totals: Tensor  # see `_split_totals`
+    status: Tensor  # (2,): 1 unless this step or an earlier one diverged, and its loss scale
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What the host reads of a step, once the device has finished it."""
+
+    step: PendingStep
+    scores: Scores
+    grad_norm: float
+    computed_tokens: int
+    pairs: float  # of a query and a key that it attends to
+    loss_scale: float
+    diverged: bool  # this step or an earlier one, so the run must end
+    has_finite_loss: bool
+    suspects: list[str]  # if it diverged, where the samples that may be the cause came from
+
+
+def _split_totals(totals: Tensor, microbatches: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits the vector that one all-reduce sums for a step.
+
+    Returns the gradient's squared norm, the computed tokens and attended pairs as (2,), and the
+    losses and metrics as (micro-batches, 1 + metrics).
+    """
+    return totals[0], totals[1:3], totals[3:].view(microbatches, -1)
+
+
+class Stepper:
+    """Runs optimizer steps without waiting for the device, and reads their results later."""
+
+    def __init__(self, config: Config, engine: Engine, objective: Objective, steps: int) -> None:
+        self.config = config
+        self.engine = engine
+        self.runtime = engine.runtime
+        self.objective = objective
+        self.steps = steps
+        self.optimizer = Optimizer(engine, config.optim, config.max_norm)
+        self._healthy = self.runtime.device.upload(torch.ones(1))  # 0 once a step has diverged
+
+    def train(self, step: Step) -> PendingStep:
+        """Accumulates gradients over the step's micro-batches, and applies them. A collective."""
+        normaliser = self.objective.normaliser(step.counts)
+        upload = self.runtime.device.upload
+        scale = upload(torch.tensor([1 / normaliser]))[0] * self.optimizer.loss_scale
+
+        def forward_and_backward() -> Tensor:
+            self._seed_dropout(step.number)
+            extra = self.objective.extra_pass(step.schedule)
+            return self.engine.train(step.schedule, self.objective, scale, extra)
+
+        rows = recomputing_until_it_fits(self.config, self.engine, forward_and_backward)
+        samples: Sequence[Sequence[int]] = [range(step.counts.samples)]
+        if not self.engine.settings.graph_per_microbatch:  # each rank fills in its own rows
+            samples = step.schedule.samples
+            after = len(samples) - step.schedule.first - len(rows)
+            rows = F.pad(rows, (0, 0, step.schedule.first, after))
+
+        work = torch.zeros(2)
+        if self.engine.reports_losses:
+            work = work.new_tensor([step.schedule.computed_tokens, step.schedule.attended_pairs])
+        local = torch.cat([self.optimizer.squared_norm()[None], upload(work), rows.flatten()])
+        totals = self.runtime.sum_over_ranks(local)
+        squared_norm, _, rows = _split_totals(totals, len(samples))
+        loss = rows[:, 0].sum()
+        finite = (loss + squared_norm).abs() < math.inf
+        # The host may hear of a divergence many steps later. Until then no step is applied, so
+        # the weights that it finds are the last good step's.
+        can_continue = finite
+        if self.optimizer.scales_loss:  # fp16 skips a step that overflows, and halves the scale
+            can_halve = self.optimizer.loss_scale / 2 > _SMALLEST_LOSS_SCALE
+            can_continue = finite | ((loss.abs() < math.inf) & can_halve)
+        self._healthy = self._healthy * can_continue.float()
+        status = torch.cat([self._healthy, self.optimizer.loss_scale[None]])
+        rates = rates_at(self.config.optim, step.number, self.steps)
+        self.optimizer.step(squared_norm.sqrt(), finite & (self._healthy[0] > 0), rates)
+        self.runtime.end_graph()
+        return PendingStep(
+            step.number, step.epoch, rates.lr, step.counts, step.locate, samples, totals, status
+        )
+
+    def _seed_dropout(self, number: int) -> None:
+        """Seeds dropout from the step's number, so that a resumed run draws the same masks."""
+        rank = np.array([self.engine.sharding.dropout_rank])
+        unsigned = int(scramble(rank, self.config.seed, number)[0])
+        self.runtime.seed(unsigned >> 1)
+
+    def read(self, step: PendingStep) -> StepResult:
+        """Waits for the step's results. Nothing else in a step waits, except unstacked experts."""
+        squared_norm, work, rows = _split_totals(step.totals.cpu().double(), len(step.samples))
+        computed_tokens, pairs = work.tolist()
+        healthy, loss_scale = step.status.tolist()
+        losses = zip(step.samples, rows[:, 0].tolist(), strict=True)
+        non_finite = [numbers for numbers, loss in losses if not math.isfinite(loss)]
+        suspects = []
+        if not healthy:
+            for numbers in non_finite or [range(step.counts.samples)]:
+                suspects += step.locate(numbers)
+        return StepResult(
+            step=step,
+            scores=Scores.of(self.objective, step.counts, rows.sum(0).tolist()),
+            grad_norm=squared_norm.sqrt().item(),
+            computed_tokens=round(computed_tokens),
+            pairs=pairs,
+            loss_scale=loss_scale,
+            diverged=not healthy,
+            has_finite_loss=not non_finite,
+            suspects=suspects,
+        )
+
+    def rewind_to(self, diverged: StepResult) -> None:
+        """Restores the state from just before that step. Only the loss scale has moved since."""
+        counters = self.optimizer.counters()
+        self.optimizer.load_counters(counters | {"loss_scale": diverged.loss_scale})
+
+
+def _diagnose_step(result: StepResult, newest: Path | None) -> str:
+    """Explains a divergence. `newest` is the checkpoint that the same command would resume."""
+    what = "gradient" if result.has_finite_loss else "loss"
+    places = list(dict.fromkeys(result.suspects))
+    named = "; ".join(places[:_NAMED_SAMPLES])
+    if len(places) > _NAMED_SAMPLES:
+        named += f"; and {len(places) - _NAMED_SAMPLES} more"
+    problem = (
+        f"Step {result.step.number} has a non-finite {what}, so it was not applied. "
+        f"Its samples: {named}."
+    )
+    if newest is None:
+        return f"{problem} Fix or remove them, lower optim.lr, or use dtype: bfloat16 or float32."
+    return (
+        f"{problem}\nThe run is saved in {newest}. Fix or remove those samples, or use "
+        "dtype: bfloat16 or float32, and run the same command. If the loss had been rising, lower "
+        f"optim.lr instead, and remove the checkpoints saved since it began to. {_MAY_CHANGE}"
+    )
+
+
+def _diagnose_evaluation(step: int, newest: Path | None) -> str:
+    problem = f"The evaluation loss at step {step} is non-finite."
+    if step == 0:
+        return f"{problem} Check the model with `finetune verify`, or use dtype: float32."
+    if newest is None:
+        return f"{problem} Lower optim.lr, or use dtype: float32."
+    return (
+        f"{problem} Lower optim.lr or use dtype: float32, and run the same command "
+        f"to go on from {newest}. {_MAY_CHANGE}"
+    )

@@ -1,4 +1,4 @@
-"""What a run does when the plan was wrong."""
+"""What a run does when it runs out of memory although the plan said that it would fit."""
 
 import gc
 import math
@@ -18,9 +18,10 @@ T = TypeVar("T")
 
 
 def recomputing_until_it_fits(config: Config, engine: Engine, work: Callable[[], T]) -> T:
-    """`work` may leave gradients, and must change nothing else.
+    """Runs `work`, with more gradient checkpointing each time that it runs out of memory.
 
-    Among several ranks there is no second try: the others are inside a collective by then.
+    `work` may leave gradients, and must change nothing else. Among several ranks there is no second
+    try, since the others are inside a collective by then.
     """
     blocks = engine.blueprint.backbone.n_layers
     may_retry = config.checkpoint == "auto" and engine.layout.world == 1
@@ -37,13 +38,14 @@ def recomputing_until_it_fits(config: Config, engine: Engine, work: Callable[[],
         engine.runtime.free_cache()
         more = math.ceil((recomputed + blocks) / 2)
         log.warning(
-            f"Out of memory with {recomputed} of {blocks} blocks recomputed. Going on with {more}."
+            f"Out of memory with {recomputed} of {blocks} blocks recomputed. Retrying with {more}."
         )
         engine.recompute(more)
 
 
 @contextmanager
 def advice_if_out_of_memory(config: Config, plan: Plan, runtime: Runtime) -> Iterator[None]:
+    """Turns an out-of-memory error into one that names settings that should fit."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

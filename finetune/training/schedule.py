@@ -23,15 +23,12 @@ def rates_at(config: OptimConfig, step: int, steps: int) -> Rates:
 
 
 def schedule(config: OptimConfig, step: int, steps: int) -> tuple[float, float]:
-    """The learning rate and beta1 of a step, counted from 1."""
+    """Returns the learning rate and beta1 of a step, which is counted from 1."""
     if config.schedule == "onecycle":
         lr, beta1 = _one_cycle(config, step, steps)
     else:
-        lr = _warm_up_and_decay(config, step, steps)
-        beta1 = _BETA1
-    if config.beta1 is not None:
-        beta1 = config.beta1
-    return lr, beta1
+        lr, beta1 = _warm_up_and_decay(config, step, steps), _BETA1
+    return lr, beta1 if config.beta1 is None else config.beta1
 
 
 def _warm_up_and_decay(config: OptimConfig, step: int, steps: int) -> float:
@@ -54,7 +51,7 @@ def _warm_up_and_decay(config: OptimConfig, step: int, steps: int) -> float:
 
 
 def _one_cycle(config: OptimConfig, step: int, steps: int) -> tuple[float, float]:
-    """PyTorch's OneCycleLR, without its divisions by zero."""
+    """Returns the rate and beta1 of PyTorch's OneCycleLR, without its divisions by zero."""
     done = step - 1
     peak = config.pct_start * steps - 1 if steps > 1 else 0
     if done <= peak:

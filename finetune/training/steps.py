@@ -43,7 +43,7 @@ def _by_number(numbers: Sequence[int]) -> list[str]:
 
 
 class StepSource(ABC):
-    """The step seam. The loop asks for a step only after it has applied the one before."""
+    """Supplies a run's steps. The loop asks for one only after it has applied the one before."""
 
     name: str  # a run records it, and resumes under no other
     # The most tokens in a sample, unless the steps are those of the config's data. The planner

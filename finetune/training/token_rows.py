@@ -22,7 +22,7 @@ _NAMED_TOKENS = 8
 def rows_to_begin(
     config: Config, base: BaseModel, data: Dataset, inherited: Rows
 ) -> tuple[Config, Rows]:
-    """`inherited` are the rows that init_from trained. The config gains what it left open."""
+    """Returns a new run's completed config and rows. `inherited` are those init_from trained."""
     setting = config.lora.train_embeddings
     if not config.lora.enable or setting is True:
         return config, rows_by_config(config, base)
@@ -64,7 +64,7 @@ def rows_to_begin(
 
 
 def rows_to_resume(config: Config, base: BaseModel, stored: dict[str, Any]) -> tuple[Config, Rows]:
-    """`stored` is the run's identity. A run that recorded no rows has those of its setting."""
+    """Returns the config and rows in a run's `stored` identity, or else those of its setting."""
     if config.lora.enable and config.lora.train_embeddings is None:
         if stored.get("lora.train_embeddings") != "new":
             return config, Rows()
@@ -85,12 +85,12 @@ def _training_rows(config: Config, rate: float | None, weight_decay: float | Non
 
 
 def _is_freshly_extended(base: BaseModel) -> bool:
-    """A model that grew to Mistral's v3 tokenizer records its new tokens, but no stages."""
+    """Returns whether new tokens are untrained. Mistral's v3 extension records no stages."""
     return has_untrained_tokens(base) or "made_from" not in base.notes
 
 
 def _untrained_in(data: Dataset, base: BaseModel) -> set[int]:
-    """Only a tokenizer's added tokens count, since an ordinary one was learned from text."""
+    """Returns the untrained added tokens in the data. Ordinary tokens were learned from text."""
     is_read, is_written = np.zeros((2, base.backbone.vocab_size), bool)
     for part in data.train:
         for row in part.rows:

@@ -1,4 +1,4 @@
-"""The held-out records of a run: which are answered and when, and what they show. Rank 0 only.
+"""A run's validation set: which records are answered and when, and their scores. Rank 0 only.
 
 Costs are counted in the time that one token takes to train. They are estimated and not timed, so
 that the same config always scores the same records at the same steps.
@@ -39,6 +39,7 @@ _FORWARD = 0.5  # a token of a prompt or an answer, which has no backward pass
 _OVERRUN = 1.5  # how much longer than the references the answers are, over a run
 _WANTED_RECORDS = 100  # before more evaluations are scored
 _FEWEST_RECORDS = 20
+_MOST_SOURCES = 20  # that are tested one by one
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class ScorePlan:
 
 
 class ScoreBudget:
+    """Decides how much generation for task metrics fits in a tenth of the run's time."""
+
     def __init__(self, config: Config, workload: Workload) -> None:
         plan = workload.plan
         self.backend = plan.backend
@@ -74,7 +77,7 @@ class ScoreBudget:
         self.run_cost = max(workload.computed_tokens / ranks, 1)
         self.step_cost = full_speed_tokens(plan) * plan.backend.full_speed.decode_share
         self.sample_tokens = config.sample_max_tokens if config.held_out_samples else 0
-        self.is_asked_for = bool(config.metrics or config.early_stopping)
+        self.is_requested = bool(config.metrics or config.early_stopping)
         between = range(0, workload.steps, config.eval_freq) if config.eval_freq > 0 else [0]
         self.evaluations = [*between, workload.steps]
         self.allowed = _SHARE_OF_THE_RUN * self.run_cost
@@ -97,7 +100,7 @@ class ScoreBudget:
                 prompt, length = question.prompt, len(question.reference_tokens)
                 shared = common_prefix(previous, prompt) if self.backbone.keeps_trunks else 0
                 tokens += len(prompt) - shared + length
-                if not self.backbone.caches:  # each token takes a pass over the whole prompt
+                if not self.backbone.caches:  # each token reruns the whole prompt
                     tokens += _OVERRUN * length * (len(prompt) + self.step_cost / _FORWARD)
                 previous = prompt
                 longest = max(longest, length)
@@ -111,7 +114,7 @@ class ScoreBudget:
             decoding = _OVERRUN * (decode_steps + longest - shared_steps) * self.step_cost
             yield questions, _FORWARD * tokens + decoding
 
-    def spent_on(self, by_record: Iterator[list[Question]]) -> tuple[list[Question], ScorePlan]:
+    def allocate(self, by_record: Iterator[list[Question]]) -> tuple[list[Question], ScorePlan]:
         """Returns the first records' questions, and the steps at which they are answered.
 
         Where not all is affordable, fewer evaluations are scored, and then fewer records. With
@@ -129,14 +132,14 @@ class ScoreBudget:
             return [], ScorePlan()
         fewest = min(_FEWEST_RECORDS, len(records))
         times = len(self.evaluations)
-        if not self.is_asked_for:
+        if not self.is_requested:
             wanted_cost = costs[min(_WANTED_RECORDS, len(costs)) - 1]
             times = min(max(int(allowed / wanted_cost), 2), times)
             if times * costs[fewest - 1] > allowed:
                 return [], ScorePlan()
         count = max([n for n, cost in enumerate(costs, 1) if times * cost <= allowed] + [fewest])
         places = np.linspace(0, len(self.evaluations) - 1, times).round().astype(int)
-        questions = [question for own in records[:count] for question in own]
+        questions = [question for record in records[:count] for question in record]
         plan = ScorePlan(
             prompts=[question.prompt.tolist() for question in questions],
             limits=token_limits([len(question.reference_tokens) for question in questions]),
@@ -147,17 +150,16 @@ class ScoreBudget:
         return questions, plan
 
 
-_MOST_SOURCES = 20  # that are tested one by one
-
-
 @dataclass
 class HeldOut:
+    """The validation set, and the measurements of loss and task metrics on it."""
+
     data: Dataset
     reader: Reader
     trained_before: list[Part]  # by the adapter that the run starts from
     labels: list[Label]
     metrics: list[Metric]  # the first one decides
-    is_extended: bool  # the base's vocabulary, so that the run is judged in bits a byte
+    is_extended: bool  # the base's vocabulary is, so the run is judged in bits per byte
     questions: list[Question] = field(default_factory=list)
     original: list[Measurement] = field(default_factory=list)  # from before an extension
     _failed: set[str] = field(default_factory=set)  # the names of metrics
@@ -172,10 +174,10 @@ class HeldOut:
 
     @cached_property
     def _is_fresh(self) -> list[np.ndarray]:
-        """Says of each part's samples whether their records were never trained on."""
+        """For each part, a mask of the samples whose records were never trained on."""
         trained = self.data.train + self.trained_before
         pairs = zip(self._parts, self._records, strict=True)
-        return [~np.isin(own, own[were_trained(part, trained)]) for part, own in pairs]
+        return [~np.isin(ids, ids[were_trained(part, trained)]) for part, ids in pairs]
 
     @cached_property
     def _digest(self) -> str:
@@ -196,14 +198,13 @@ class HeldOut:
     def _conversations(self) -> list[Item]:
         """Returns the fresh held-out conversations, or a thousand of them, in a random order."""
         keys = [scramble(part.column("digest"), 0) for part in self._parts]
-        fresh = np.concatenate(
-            [own[flags] for own, flags in zip(keys, self._is_fresh, strict=True)]
-        )
+        pairs = zip(keys, self._is_fresh, strict=True)
+        fresh = np.concatenate([part_keys[is_fresh] for part_keys, is_fresh in pairs])
         wanted = np.unique(fresh)[:MOST_GROUPS]
         found = []
-        for part, own_keys in zip(self._parts, keys, strict=True):
-            key_of = dict(zip(part.column("record").tolist(), own_keys.tolist(), strict=True))
-            is_chosen = np.isin(own_keys, wanted) & (part.column("prompt") != 0)
+        for part, part_keys in zip(self._parts, keys, strict=True):
+            key_of = dict(zip(part.column("record").tolist(), part_keys.tolist(), strict=True))
+            is_chosen = np.isin(part_keys, wanted) & (part.column("prompt") != 0)
             chosen = replace(part, rows=part.rows[is_chosen])
             found += [(key_of[item.record], item) for item, _ in conversations_in(chosen)]
         return [item for _, item in sorted(found, key=lambda pair: pair[0])][:MOST_GROUPS]
@@ -235,7 +236,7 @@ class HeldOut:
             self.metrics = open_metrics([usual] if usual else [], "metrics")
         budget = ScoreBudget(config, workload)
         by_record = self._questions_by_record(items, plan.blueprint.backbone)
-        self.questions, scoring = budget.spent_on(by_record if self.metrics else iter(()))
+        self.questions, scoring = budget.allocate(by_record if self.metrics else iter(()))
         if config.metrics and not self.questions and not config.no_eval:
             raise UserError(
                 "metrics needs held-out conversations that were not trained on, and that its "
@@ -255,12 +256,12 @@ class HeldOut:
     def scores(self, step: int, tokens: Answers) -> list[Measurement]:
         """Returns each metric's measurement of these answers to the questions.
 
-        A user's function that fails stops the run if nothing is trained yet. Later, the run goes
-        on without it.
+        A user's function that fails stops the run if nothing is trained yet. Later, the run
+        continues without it.
         """
         codec = self.reader.codec
-        # Rows past the tokenizer's only pad the table, and have no text.
-        answers = [Answer(codec.decode([t for t in own if t < codec.size]), own) for own in tokens]
+        # Rows past the tokenizer's only pad the embedding, and have no text.
+        answers = [Answer(codec.decode([t for t in ids if t < codec.size]), ids) for ids in tokens]
         measurements = []
         for metric in self.metrics:
             if metric.name in self._failed:
@@ -270,7 +271,7 @@ class HeldOut:
             except UserError as error:
                 if step == 0:
                     raise
-                log.warning(f"{error} From step {step:,}, training goes on without it.")
+                log.warning(f"{error} From step {step:,}, training continues without it.")
                 self._failed.add(metric.name)
                 continue
             if measurement:
@@ -294,21 +295,21 @@ class HeldOut:
     ) -> list[Measurement]:
         """From values for each part's samples, returns one over all, and one for each source."""
         columns = [
-            [own[is_fresh] for own, is_fresh in zip(column, self._is_fresh, strict=True)]
+            [values[is_fresh] for values, is_fresh in zip(column, self._is_fresh, strict=True)]
             for column in (self._records, sums, sizes)
         ]
         found = [Measurement.of(figure, self._digest, *map(np.concatenate, columns))]
         if 1 < len(self._parts) <= _MOST_SOURCES:
-            for part, *own in zip(self._parts, *columns, strict=True):
-                measurement = Measurement.of(figure, self._digest, *own)
+            for part, *values in zip(self._parts, *columns, strict=True):
+                measurement = Measurement.of(figure, self._digest, *values)
                 found.append(replace(measurement, source=part.source.name))
-        return [own for own in found if own.sizes.any()]
+        return [each for each in found if each.sizes.any()]
 
     @cached_property
     def target_bytes(self) -> list[np.ndarray]:
-        """Of each part's samples."""
+        """For each part, how many bytes of text each sample's targets are."""
         codec = self.reader.codec
-        return [np.array([target_bytes(codec, own) for own in p.samples()]) for p in self._parts]
+        return [np.array([target_bytes(codec, s) for s in p.samples()]) for p in self._parts]
 
     def losses(self, step: int, by_row: dict[str, Any]) -> list[Measurement]:
         """Returns the loss by record, from the `by_row` of an evaluation's scores."""
@@ -322,5 +323,7 @@ class HeldOut:
             sizes.append(is_first if part.has_groups else part.column("targets"))
         found = self.measurements(LOSS, sums, sizes)
         if self.is_extended:
-            found += self.measurements(BITS, [own / math.log(2) for own in sums], self.target_bytes)
-        return [replace(own, step=step) for own in found]
+            found += self.measurements(
+                BITS, [nats / math.log(2) for nats in sums], self.target_bytes
+            )
+        return [replace(each, step=step) for each in found]

@@ -1,4 +1,4 @@
-"""Attention for generation. A token that several prompts share is computed and kept once."""
+"""The KV caches of generation. A token that several prompts share is computed and kept once."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -12,23 +12,23 @@ from model.device import Device
 from model.kernels.attention import Attend, masked_attention, sees, softmax_with_sinks
 
 _PADDING = -1  # the owner of tokens that only fill a batch
-FIRST_ROOM = 256  # for an answer's tokens
+FIRST_ROOM = 256  # how many generated tokens a decode cache has room for before it first grows
 
 
 class KeyValueCache(ABC):
-    """It makes each pass, and is then that pass's attention."""
+    """A cache builds each micro-batch with `admit`, and then serves as its attention."""
 
     def __init__(self, device: Device, states: dict[tuple[int, int], Any]) -> None:
         self.device = device
         self.states = states  # of recurrent layers, by call and owner
-        self.owners = torch.zeros(0, dtype=torch.long)  # the prompt of each token of the pass
+        self.owners = torch.zeros(0, dtype=torch.long)  # the prompt of each token in the batch
 
     @abstractmethod
     def attend(self, layer: int, window: int | None) -> Attend: ...
 
 
 class PrefillCache(KeyValueCache):
-    """Takes a forest in stretches. Recurrent layers need one that shares nothing."""
+    """Prefills a forest of prompts in chunks. Recurrent layers need one with no shared prefix."""
 
     def __init__(self, tree: Batch, device: Device) -> None:
         super().__init__(device, {})
@@ -36,7 +36,7 @@ class PrefillCache(KeyValueCache):
         self.buffers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, by layer
 
     def admit(self, start: int, stop: int) -> tuple[Batch, list[int]]:
-        """The pass over those tokens, and the sample of each of its targets."""
+        """Returns the micro-batch of tokens `start` to `stop`, and the sample of each target."""
         tree = self.tree
         self.queries = torch.arange(start, stop)
         self.reachable = (tree.end[:stop] > start).nonzero()[:, 0]
@@ -80,27 +80,27 @@ class PrefillCache(KeyValueCache):
 
 
 class DecodeCache(KeyValueCache):
-    """Goes on from whole prompts, a token of each at a time.
+    """Decodes after a prefill, one token of each prompt at a time.
 
-    The shared keys are one matrix. The others have a row for each prompt, aligned at the right,
-    so that no prompt is scored against another's.
+    The shared keys are one matrix. The private ones have a row for each prompt, aligned at the
+    right, so that no prompt is scored against another's.
     """
 
-    def __init__(self, prompts: PrefillCache, passes: int, static_shapes: bool = False) -> None:
-        """It empties `prompts`, and serves at most `passes` passes.
+    def __init__(self, prompts: PrefillCache, steps: int, static_shapes: bool = False) -> None:
+        """Moves the keys and values out of `prompts`, to serve at most `steps` decode steps.
 
         Unless shapes are static it grows with the answers, so a high limit costs no memory.
         """
         super().__init__(prompts.device, prompts.states)
         self.static_shapes = static_shapes
-        room = passes if static_shapes else min(passes, FIRST_ROOM)
+        room = steps if static_shapes else min(steps, FIRST_ROOM)
         tree = prompts.tree
         ends = tree.target_index[tree.target_sample.argsort()]
         on_path = (torch.arange(len(tree)) <= ends[:, None]) & (ends[:, None] < tree.end)
         is_shared = on_path.sum(0) > 1
-        own_lengths = (on_path & ~is_shared).sum(1)
-        self.columns = int(own_lengths.max())  # that are in use
-        self.most_columns = self.columns + passes
+        private_lengths = (on_path & ~is_shared).sum(1)
+        self.columns = int(private_lengths.max())  # that are in use
+        self.most_columns = self.columns + steps
         back = torch.arange(self.columns - 1, -1, -1)
 
         self.shared_positions = tree.positions[is_shared]
@@ -108,42 +108,43 @@ class DecodeCache(KeyValueCache):
         self.prompts = torch.arange(len(ends))
         self.positions = tree.positions[ends]  # of its latest token
         self.sees_shared = on_path[:, is_shared]
-        self.sees_own = F.pad(back < own_lengths[:, None], (0, room), value=True)
+        self.sees_private = F.pad(back < private_lengths[:, None], (0, room), value=True)
 
         shared_slots = self.device.upload(is_shared.nonzero()[:, 0])
-        own_slots = self.device.upload((ends[:, None] - back).clamp(min=0))
+        private_slots = self.device.upload((ends[:, None] - back).clamp(min=0))
         # Keys and values, by layer: (heads, tokens, width), and (rows, heads, columns, width).
         self.shared: dict[int, list[Tensor]] = {}
-        self.own: dict[int, list[Tensor]] = {}
+        self.private: dict[int, list[Tensor]] = {}
         for layer in list(prompts.buffers):
             both = prompts.buffers.pop(layer)
             self.shared[layer] = [x[shared_slots].transpose(0, 1).contiguous() for x in both]
-            own = [F.pad(x[own_slots].transpose(1, 2), (0, 0, 0, room)) for x in both]
-            self.own[layer] = [x.contiguous() for x in own]
+            private = [F.pad(x[private_slots].transpose(1, 2), (0, 0, 0, room)) for x in both]
+            self.private[layer] = [x.contiguous() for x in private]
 
     def keep(self, rows: list[int]) -> None:
+        """Drops every prompt but those in these rows."""
         index = torch.tensor(rows)
         self.prompts = self.prompts[index]
         self.positions = self.positions[index]
         self.sees_shared = self.sees_shared[index]
-        self.sees_own = self.sees_own[index]
+        self.sees_private = self.sees_private[index]
         kept = set(self.prompts.tolist())
         for call, owner in list(self.states):
             if owner not in kept:
                 del self.states[call, owner]
         index = self.device.upload(index)
-        for layer, both in self.own.items():
-            self.own[layer] = [x.index_select(0, index) for x in both]
+        for layer, both in self.private.items():
+            self.private[layer] = [x.index_select(0, index) for x in both]
 
     def _grow(self) -> None:
         room = min(self.columns, self.most_columns - self.columns)
-        self.sees_own = F.pad(self.sees_own, (0, room), value=True)
-        for layer, both in self.own.items():
-            self.own[layer] = [F.pad(x, (0, 0, 0, room)) for x in both]
+        self.sees_private = F.pad(self.sees_private, (0, room), value=True)
+        for layer, both in self.private.items():
+            self.private[layer] = [F.pad(x, (0, 0, 0, room)) for x in both]
 
     def admit(self, tokens: list[int], multiple: int = 1, positions: int | None = None) -> Batch:
-        """The pass over a token for each row. The model has only so many `positions`."""
-        if self.columns == self.sees_own.shape[1]:
+        """Returns the micro-batch of one token for each row, within the model's `positions`."""
+        if self.columns == self.sees_private.shape[1]:
             self._grow()
         self.positions = self.positions + 1
         self.column = self.device.upload(torch.tensor([self.columns]))
@@ -152,23 +153,23 @@ class DecodeCache(KeyValueCache):
         padding = (0, -len(tokens) % multiple)
         self.owners = F.pad(self.prompts, padding, value=_PADDING)
         places = self.positions
-        if positions:  # a row that is past them is finished, and only rides along
+        if positions:  # a row that is past them has finished, and its output is ignored
             places = places.clamp(max=positions - 1)
         rows = torch.arange(len(tokens))
         return unlabelled(F.pad(torch.tensor(tokens), padding), F.pad(places, padding), rows)
 
     def _visible(self, columns: int, window: int | None) -> Tensor:
-        """Of the shared keys, and then of each row's own."""
-        own_distance = self.columns - 1 - torch.arange(columns)
-        own = self.sees_own[:, :columns] & (own_distance >= 0)
+        """Returns each row's mask over the shared keys and then its private ones."""
+        distance = self.columns - 1 - torch.arange(columns)
+        private = self.sees_private[:, :columns] & (distance >= 0)
         shared = self.sees_shared
         if window is not None:
-            own = own & (own_distance < window)
+            private = private & (distance < window)
             shared = shared & (self.positions[:, None] - self.shared_positions < window)
-        return self.device.upload(torch.cat([shared, own], 1)[:, None, None])
+        return self.device.upload(torch.cat([shared, private], 1)[:, None, None])
 
     def attend(self, layer: int, window: int | None) -> Attend:
-        rows, columns = self.sees_own.shape
+        rows, columns = self.sees_private.shape
         if not self.static_shapes:
             columns = self.columns
         if window not in self.masks:
@@ -183,7 +184,7 @@ class DecodeCache(KeyValueCache):
             sinks: Tensor | None = None,
         ) -> Tensor:
             shared_keys, shared_values = self.shared[layer]
-            keys, values = self.own[layer]
+            keys, values = self.private[layer]
             keys = keys.index_copy_(2, self.column, k[:rows, :, None])[:, :, :columns]
             values = values.index_copy_(2, self.column, v[:rows, :, None])[:, :, :columns]
 

@@ -19,11 +19,11 @@ from model.ranks import ALONE, RankGroup
 
 @dataclass(frozen=True)
 class Prediction:
-    """A model's distribution for each target, before it is formed."""
+    """A model's distribution for each target, as hidden states and a head, without logits."""
 
-    hidden: Tensor
+    hidden: Tensor  # (targets, dim)
     head: Head | None  # without one, `hidden` has the logits
-    tokens: int | None = None  # if it is the distribution over only the first so many
+    tokens: int | None = None  # restricts it to the first so many tokens of the vocabulary
 
     @property
     def vocab_size(self) -> int:
@@ -32,39 +32,39 @@ class Prediction:
 
 
 class _Logits:
-    """Of some of the vocabulary, a chunk of targets at a time."""
+    """Computes the logits of some vocabulary columns, for a chunk of targets at a time."""
 
     def __init__(self, prediction: Prediction, columns: slice) -> None:
         self.hidden = prediction.hidden
         self.columns = columns
-        self.table = None
+        self.weight = None
         self.softcap = None
         if head := prediction.head:
             self.softcap = head.softcap
-            whole = head.weight if head.rows is None else head.matrix(self.hidden.dtype)
-            self.table = whole[columns]
-            if not native.can_multiply(self.hidden, self.table):
-                self.table = self.table.to(self.hidden.dtype)
+            full = head.weight if head.rows is None else head.matrix(self.hidden.dtype)
+            self.weight = full[columns]
+            if not native.can_multiply(self.hidden, self.weight):
+                self.weight = self.weight.to(self.hidden.dtype)
 
     def of(self, rows: slice) -> Tensor:
-        if self.table is None:
+        if self.weight is None:
             return self.hidden[rows, self.columns].to(torch.float32, copy=True)
-        logits = matmul(self.hidden[rows], self.table).float()
+        logits = matmul(self.hidden[rows], self.weight).float()
         if self.softcap:
             logits = logits.div_(self.softcap).tanh_().mul_(self.softcap)
         return logits
 
 
 def _log_softmax(logits: Tensor, ranks: RankGroup) -> Tensor:
-    """Over the columns of all ranks."""
-    own = logits.log_softmax(-1)
+    """Returns the log-softmax over all ranks' columns, (targets, local columns). A collective."""
+    local = logits.log_softmax(-1)
     if ranks.size == 1:
-        return own
-    own_log_sum = logits[:, 0] - own[:, 0]
-    log_sums = ranks.stack(own_log_sum)
+        return local
+    local_log_sum = logits[:, 0] - local[:, 0]
+    log_sums = ranks.stack(local_log_sum)
     peak = log_sums.amax(0)
     log_sum = peak + (log_sums - peak).exp().sum(0).log()
-    return own.add_((own_log_sum - log_sum)[:, None])
+    return local.add_((local_log_sum - log_sum)[:, None])
 
 
 def _chunk(
@@ -73,28 +73,28 @@ def _chunk(
     """Returns this rank's part of each row's divergence, and the trained logits' gradient."""
     logits = trained.of(rows)
     slope = 1 - (logits / trained.softcap).square_() if trained.softcap else None
-    ours = _log_softmax(logits.div_(temperature), ranks)
+    log_trained = _log_softmax(logits.div_(temperature), ranks)
     del logits
-    theirs = _log_softmax(frozen.of(rows).div_(temperature), ranks)
-    wanted = theirs.exp()
-    by_row = theirs.sub_(ours).mul_(wanted).sum(1)
-    grad_logits = ours.exp_().sub_(wanted).div_(temperature)
+    log_frozen = _log_softmax(frozen.of(rows).div_(temperature), ranks)
+    frozen_probs = log_frozen.exp()
+    by_row = log_frozen.sub_(log_trained).mul_(frozen_probs).sum(1)
+    grad_logits = log_trained.exp_().sub_(frozen_probs).div_(temperature)
     return by_row, grad_logits if slope is None else grad_logits.mul_(slope)
 
 
 def _shared_columns(trained: Prediction, frozen: Prediction) -> tuple[_Logits, _Logits]:
-    """The tables may be padded to different sizes. Both have every token of the trained model's."""
+    """Returns the logits of the columns that both heads have, since their padding may differ."""
     head = trained.head
     first = head.share.first if head else 0
-    held = len(head.weight) if head else trained.hidden.shape[1]
-    width = min(held, frozen.vocab_size - first)
+    local_width = len(head.weight) if head else trained.hidden.shape[1]
+    width = min(local_width, frozen.vocab_size - first)
     return _Logits(trained, slice(width)), _Logits(frozen, slice(first, first + width))
 
 
 def divergences(
     trained: Prediction, frozen: Prediction, temperature: float, traits: KernelTraits
 ) -> Tensor:
-    """Returns each target's divergence, (targets,), without gradients."""
+    """Returns each target's divergence, (targets,), without gradients. A collective."""
     head = trained.head
     ranks = head.share.ranks if head else ALONE
     logits = _shared_columns(trained, frozen)
@@ -120,7 +120,7 @@ class _Divergence(torch.autograd.Function):
     ) -> Tensor:
         head = predictions[0].head
         ranks = head.share.ranks if head else ALONE
-        held = len(head.weight) if head else hidden.shape[1]
+        local_width = len(head.weight) if head else hidden.shape[1]
         trained, frozen = _shared_columns(*predictions)
         grad_weight = None
         if training and weight is not None and weight.requires_grad:
@@ -128,22 +128,22 @@ class _Divergence(torch.autograd.Function):
 
         parts = []
         grad_rows = []
-        size = chunk_rows(traits, head.share.largest if head else held)
+        size = chunk_rows(traits, head.share.largest if head else local_width)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            own, grad_logits = _chunk(trained, frozen, rows, temperature, ranks)
-            parts.append(own)
+            local, grad_logits = _chunk(trained, frozen, rows, temperature, ranks)
+            parts.append(local)
             if not training:
                 continue
-            if trained.table is None:
-                grad_rows.append(F.pad(grad_logits, (0, held - grad_logits.shape[1])))
+            if trained.weight is None:
+                grad_rows.append(F.pad(grad_logits, (0, local_width - grad_logits.shape[1])))
                 continue
             grad_logits = grad_logits.to(hidden.dtype)
-            grad_rows.append(matmul(grad_logits, trained.table.T).float())
+            grad_rows.append(matmul(grad_logits, trained.weight.T).float())
             if head and grad_weight is not None:
                 columns = head.trained_columns(grad_logits)
-                own_gradient = head_gradient(columns, hidden[rows], target_weight[rows])
-                grad_weight[: len(own_gradient)] -= own_gradient
+                gradient = head_gradient(columns, hidden[rows], target_weight[rows])
+                grad_weight[: len(gradient)] -= gradient
         if training:
             ctx.dtypes = hidden.dtype, weight.dtype if weight is not None else None
             ctx.save_for_backward(torch.cat(grad_rows) * target_weight[:, None], grad_weight)
@@ -165,7 +165,7 @@ def weighted_divergence(
     temperature: float,
     traits: KernelTraits,
 ) -> Tensor:
-    """Returns the sum over the targets. Tensor ranks split only the trained model's head."""
+    """Returns the weighted sum over targets. A collective of ranks that split the trained head."""
     weight = trained.head.trained if trained.head else None
     training = torch.is_grad_enabled()
     return _Divergence.apply(

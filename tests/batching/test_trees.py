@@ -1,4 +1,4 @@
-"""A step's tree, cut and dealt in any way, against each of its samples run alone."""
+"""A step's tree, split and assigned in any way, against each of its samples run alone."""
 
 import functools
 import sys
@@ -16,7 +16,7 @@ from finetune.batching.prefix_tree import (
     in_lockstep,
     in_order,
     keeping_trunks,
-    load_of,
+    peak_tokens,
     repeating_trunks,
     subtrees,
 )
@@ -45,18 +45,18 @@ def distinct_prefixes(samples):
     )
 
 
-def cut(samples, size):
+def microbatches_of(samples, size):
     return keeping_trunks(subtrees(SortedSamples.of(samples, share=True)), size)
 
 
-def results(engine, passes, samples):
+def results(engine, schedule, samples):
     engine.clear_gradients()
     scale = torch.tensor(
         1 / sum(is_target[1:].sum() for _, is_target in ids_and_masks(samples))
     ).float()
-    loss = engine.train(passes, Supervised(), scale)[:, 0].sum() * scale
+    loss = engine.train(schedule, Supervised(), scale)[:, 0].sum() * scale
     gradients = dict(engine.full_state_dict({name: p.grad for name, p in engine.trainable.items()}))
-    evaluated = engine.evaluate(passes, Supervised())[0][0] * scale
+    evaluated = engine.evaluate(schedule, Supervised())[0][0] * scale
     return {"loss": loss, "evaluated": evaluated} | gradients
 
 
@@ -65,9 +65,9 @@ def each_alone(engine, samples):
 
 
 def as_a_tree(engine, samples, size):
-    passes = schedule_of(list(in_order(cut(samples, size))), samples, share=True)
-    assert passes.computed_tokens == distinct_prefixes(samples)
-    return results(engine, passes, samples)
+    schedule = schedule_of(list(in_order(microbatches_of(samples, size))), samples, share=True)
+    assert schedule.computed_tokens == distinct_prefixes(samples)
+    return results(engine, schedule, samples)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -132,32 +132,32 @@ def test_the_transformers_backbone_keeps_trunks(zoo, kind):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_every_target_is_in_one_pass_of_one_rank(seed):
+def test_every_target_is_in_one_microbatch_of_one_rank(seed):
     samples = random_samples(seed, count=1 + seed)
     ranks, size = 1 + seed % 4, 1 + 7 * (seed % 9)
-    hands = assign_tree(SortedSamples.of(samples, share=True), ranks)
-    assert sorted(number for hand in hands for number in hand.numbers) == list(range(len(samples)))
+    trees = assign_tree(SortedSamples.of(samples, share=True), ranks)
+    assert sorted(number for tree in trees for number in tree.numbers) == list(range(len(samples)))
     want = sorted(
         (position, int(ids[position + 1]))
         for ids, is_target in ids_and_masks(samples)
         for position in np.flatnonzero(is_target[1:])
     )
-    keeping = [keeping_trunks(subtrees(hand), size) for hand in hands]
-    for hand, cuts in zip(hands, keeping, strict=True):
-        assert computed_tokens(cuts) == distinct_prefixes([samples[n] for n in hand.numbers])
-    repeating = [repeating_trunks(hand, 3 * size, 2 * size) for hand in hands]
-    for cuts in repeating:
-        assert all(own.tokens <= 3 * size or len(own.samples) == 1 for own in cuts)
+    keeping = [keeping_trunks(subtrees(tree), size) for tree in trees]
+    for tree, roots in zip(trees, keeping, strict=True):
+        assert computed_tokens(roots) == distinct_prefixes([samples[n] for n in tree.numbers])
+    repeating = [repeating_trunks(tree, 3 * size, 2 * size) for tree in trees]
+    for roots in repeating:
+        assert all(root.tokens <= 3 * size or len(root.samples) == 1 for root in roots)
 
     for by_rank in (keeping, repeating):
         got = []
         orders = []
-        for cuts in in_lockstep(by_rank):
-            passes = schedule_of(list(in_order(cuts)), samples, share=True)
-            assert passes.computed_tokens == computed_tokens(cuts)
-            lasts = {number: trunk.last_branch for number, trunk in passes.trunks.items()}
-            orders.append((len(passes.batches), lasts))
-            for batch in passes.batches:
+        for roots in in_lockstep(by_rank):
+            schedule = schedule_of(list(in_order(roots)), samples, share=True)
+            assert schedule.computed_tokens == computed_tokens(roots)
+            lasts = {number: trunk.last_branch for number, trunk in schedule.trunks.items()}
+            orders.append((len(schedule.batches), lasts))
+            for batch in schedule.batches:
                 is_real = batch.target_weight > 0
                 positions = batch.positions[batch.target_index[is_real]]
                 got += zip(positions.tolist(), batch.target_token[is_real].tolist(), strict=True)
@@ -173,18 +173,18 @@ def behind(prefixes, count, length, seed=0):
 
 def test_ranks_get_a_trunk_each_and_equal_work():
     samples = behind([np.full(1000, number) for number in range(4)], count=6, length=50)
-    hands = assign_tree(SortedSamples.of(samples, share=True), 4)
-    assert [hand.tokens for hand in hands] == [1300] * 4
+    trees = assign_tree(SortedSamples.of(samples, share=True), 4)
+    assert [tree.tokens for tree in trees] == [1300] * 4
     lengths = [900, 800, 700, 600, 400, 300, 200, 100]
     apart = [behind([[number]], 1, length)[0] for number, length in enumerate(lengths)]
-    assert [hand.tokens for hand in assign_tree(SortedSamples.of(apart, True), 4)] == [1002] * 4
+    assert [tree.tokens for tree in assign_tree(SortedSamples.of(apart, True), 4)] == [1002] * 4
 
 
 def test_a_long_conversation_holds_its_path_and_one_turn():
     history = np.arange(5000)
     samples = behind([history[:stop] for stop in range(1000, 5000, 100)], count=1, length=700)
-    load = load_of(cut(samples, 512))
-    assert load.in_a_microbatch + load.waiting <= 4900 + 700 and load.copied_keys <= 4900
+    peak = peak_tokens(microbatches_of(samples, 512))
+    assert peak.running + peak.waiting <= 4900 + 700 and peak.copied_keys <= 4900
 
 
 def nested_forks(depth):
@@ -193,12 +193,12 @@ def nested_forks(depth):
     return [Sample(ids, np.arange(len(ids)) == len(ids) - 1) for ids in tokens]
 
 
-def test_forks_nested_deeper_than_pythons_stack_are_cut():
+def test_forks_nested_deeper_than_pythons_stack_are_split():
     samples = nested_forks(sys.getrecursionlimit() + 100)
-    cuts, empty = in_lockstep([cut(samples, size=1), []])
-    assert load_of(cuts).kept_keys > sys.getrecursionlimit()
-    assert computed_tokens(cuts) == SortedSamples.of(samples, share=True).tokens
-    assert len(list(in_order(empty))) == len(list(in_order(cuts)))
+    roots, empty = in_lockstep([microbatches_of(samples, size=1), []])
+    assert peak_tokens(roots).kept_keys > sys.getrecursionlimit()
+    assert computed_tokens(roots) == SortedSamples.of(samples, share=True).tokens
+    assert len(list(in_order(empty))) == len(list(in_order(roots)))
 
 
 @pytest.mark.slow
@@ -215,8 +215,8 @@ def test_building_a_tree_takes_time_in_proportion_to_its_tokens():
         times = []
         for _ in range(3):
             start = time.thread_time()
-            for hand in assign_tree(SortedSamples.of(samples, share=True), 2):
-                schedule_of(list(in_order(keeping_trunks(subtrees(hand), 2048))), samples, True)
+            for tree in assign_tree(SortedSamples.of(samples, share=True), 2):
+                schedule_of(list(in_order(keeping_trunks(subtrees(tree), 2048))), samples, True)
             times.append(time.thread_time() - start)
         return min(times)
 

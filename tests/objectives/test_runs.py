@@ -301,5 +301,7 @@ def test_from_a_file_of_pairs_to_answers_and_an_export(zoo, tmp_path, monkeypatc
 
 @pytest.mark.slow
 def test_a_model_that_runs_one_sample_at_a_time_is_refused_pairs(zoo, tmp_path):
-    with pytest.raises(UserError, match="objective.kind: dpo needs both answers in one pass"):
+    with pytest.raises(
+        UserError, match="objective.kind: dpo needs both answers in one micro-batch"
+    ):
         run(pair_config(zoo, tmp_path / "run", stock.saved(zoo, "jamba")))

@@ -241,7 +241,7 @@ def test_ranks_hold_the_frozen_matrices_once_between_them(runs, name):
 
 
 @pytest.mark.slow
-def test_only_the_end_stages_hold_the_tables(runs):
+def test_only_the_end_stages_hold_the_embedding_and_the_head(runs):
     held = [facts(runs.parallel("four-stages"), rank)["frozen"] for rank in range(4)]
     assert ["tok_embeddings.weight" in names for names in held] == [
         True,

@@ -88,7 +88,7 @@ def test_the_files_dtype_outweighs_the_configs(zoo, tmp_path):
     (model / "config.json").write_text(json.dumps(stated))
     config = config_from(zoo.config(tmp_path / "run", model))
     blueprint = blueprint_for(config, open_base(str(model)), torch.float32)
-    assert Sizes.of(blueprint).frozen_table == tiny.VOCAB * stated["hidden_size"] * 4
+    assert Sizes.of(blueprint).frozen_embedding == tiny.VOCAB * stated["hidden_size"] * 4
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_a_pipeline_is_planned_for_its_first_stage_that_recomputes_nothing(plan_
     assert kept(16) == pytest.approx(kept(0) / 2, rel=0.05)
 
 
-def test_by_default_a_large_card_recomputes_nothing(plan_8b):
+def test_by_default_a_large_gpu_recomputes_nothing(plan_8b):
     status, out = plan_8b("--memory", 80, "--seq_len", 4096)
     assert status == 0 and "; 0 blocks recomputed" in out
 

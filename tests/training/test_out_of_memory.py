@@ -32,7 +32,7 @@ def test_it_recomputes_more_and_learns_the_same(zoo, tmp_path, monkeypatch, caps
     tried = fit_only_with(monkeypatch, blocks=4)
     run_cases(1, [zoo.config(tmp_path / "tight", **keys)])
     assert tried == [0, 3, 4, 4, 4]
-    assert "0 of 5 blocks recomputed. Going on with 3" in "".join(capsys.readouterr())
+    assert "0 of 5 blocks recomputed. Retrying with 3" in "".join(capsys.readouterr())
     assert_same_run(tmp_path / "tight", tmp_path / "roomy")
 
 

@@ -96,7 +96,7 @@ def launched(zoo, tmp_path_factory):
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=pytest.mark.slow if CASES[n][0] > 2 else ()) for n in CASES]
 )
-def test_no_cut_or_deal_changes_the_result(zoo, launched, name):
+def test_no_split_or_assignment_changes_the_result(zoo, launched, name):
     root = launched(CASES[name][0])
     run_cases(1, [case(zoo, root, name, True)])
     got, want = root / f"{name}-False", root / f"{name}-True"

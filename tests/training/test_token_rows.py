@@ -176,7 +176,7 @@ def test_a_model_that_knows_its_tokens_trains_no_rows(zoo, tmp_path):
 
 
 @pytest.mark.parametrize("config", [pair_config, distill_config])
-def test_rows_get_the_gradient_that_whole_tables_give_them(zoo, tmp_path, config):
+def test_rows_get_the_gradient_that_full_embeddings_give_them(zoo, tmp_path, config):
     model = edited(zoo.hf("gemma2"), tmp_path / "base", never_seen([0, END]))
     keys = dict(max_steps=1, chat_template="<|endoftext|>" + tiny.TEMPLATE)
     rows, tables = (
