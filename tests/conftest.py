@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -33,6 +34,11 @@ EMPTY_PLOT = '<svg viewBox="0 0 1 1"></svg>'
 def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="shardtune-cache-")
     config.add_cleanup(cache.cleanup)
+    for name in ("kernels", "proofs"):  # these take seconds to make, so xdist's workers share them
+        if hasattr(config, "workerinput"):
+            Path(cache.name, name).symlink_to(Path(os.environ["SHARDTUNE_CACHE"], name))
+        else:
+            Path(cache.name, name).mkdir()
     os.environ["SHARDTUNE_CACHE"] = cache.name
 
 

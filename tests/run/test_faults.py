@@ -348,9 +348,7 @@ def test_an_error_on_one_rank_ends_all_with_its_message(zoo, tmp_path):
         "command.run(train.main)\n"
     )
     command = train_command(zoo.config(tmp_path / "run"), 2)
-    result = execute(
-        [*command[:-3], script, command[-1]], check=False, timeout=90, env={"PYTHONPATH": str(ROOT)}
-    )
+    result = execute([*command[:-3], script, command[-1]], check=False, timeout=90)
     assert (
         result.returncode
         and result.stderr.count("error: ") == 1

@@ -148,7 +148,7 @@ def test_a_new_best_is_saved_and_named(zoo, tmp_path, capsys):
     keys = {"max_steps": 20, "eval_freq": 1, "num_ckpt_keep": 1, "optim": optim}
     held_out = tiny.write_jsonl(tmp_path / "b.jsonl", tiny.chats(150, seed=1))
     data = {"instruct_data": one_row, "eval_instruct_data": held_out}
-    run_dir = run(zoo.config(tmp_path / "run", data=data, checkpoint=False, **keys))
+    run_dir = run(zoo.config(tmp_path / "run", data=data, batch_size=16, checkpoint=False, **keys))
     losses = metric(run_dir, "eval_loss", "eval")
     best = losses.index(min(losses))
     assert 0 < best < 20 and steps_saved(run_dir) == [best, 20]
