@@ -143,12 +143,14 @@ def test_unplanned_checkpoints_leave_room_for_the_last(zoo, tmp_path, monkeypatc
 
 
 def test_a_new_best_is_saved_and_named(zoo, tmp_path, capsys):
-    one_row = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(1))  # soon memorised
+    # It is soon memorised. Its copies make the micro-batches large, and so the evaluations quick.
+    one_row = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(1) * 24)
     optim = {"lr": 0.01, "schedule": "constant"}
     keys = {"max_steps": 20, "eval_freq": 1, "num_ckpt_keep": 1, "optim": optim}
     held_out = tiny.write_jsonl(tmp_path / "b.jsonl", tiny.chats(150, seed=1))
     data = {"instruct_data": one_row, "eval_instruct_data": held_out}
-    run_dir = run(zoo.config(tmp_path / "run", data=data, batch_size=16, checkpoint=False, **keys))
+    keys |= {"batch_size": 6, "share_prefixes": False, "checkpoint": False}
+    run_dir = run(zoo.config(tmp_path / "run", data=data, **keys))
     losses = metric(run_dir, "eval_loss", "eval")
     best = losses.index(min(losses))
     assert 0 < best < 20 and steps_saved(run_dir) == [best, 20]
