@@ -20,7 +20,7 @@ from finetune.autoconfig.init import Task, config_in_run_folder, write_config
 from finetune.backends.detection import start_on_device, start_runtime, usable_device
 from finetune.backends.launch import under_torchrun
 from finetune.backends.spawning import rank_count, run_module
-from finetune.checkpoint.locating import best_checkpoint, own_checkpoints
+from finetune.checkpoint.locating import best_checkpoint, manifests_of_run
 from finetune.config.flags import Flags, reading_flags
 from finetune.config.parsing import config_with, read_keys
 from finetune.config.request import as_arguments, grid
@@ -172,7 +172,7 @@ def _require_step(step: str | int | None) -> None:
 
 
 def _result_of(run: Standing) -> TrainResult:
-    manifests = own_checkpoints(run.folder, run.record["id"])
+    manifests = manifests_of_run(run.folder, run.record["id"])
     last_rows = [rows[-1] for rows in (run.evaluations, run.train) if rows]
     return TrainResult(
         run.folder,

@@ -1,4 +1,4 @@
-"""Trains each point of a grid in a process of its own, so that no run's end is the sweep's."""
+"""Trains each point of a grid in its own process, so that a failed run does not end the sweep."""
 
 import shlex
 from dataclasses import dataclass
@@ -12,8 +12,7 @@ from finetune.config.parsing import with_recorded_values
 from finetune.config.request import Point, as_arguments
 from finetune.config.secrets import public_dict
 from finetune.errors import UserError, log, warning_on_failure
-from finetune.report.comparison import Standing, caveat, ranking, results, write_comparison
-from finetune.report.scores import show_table
+from finetune.report.comparison import Standing, ranking, show_results, write_comparison
 
 
 @dataclass(frozen=True)
@@ -29,13 +28,13 @@ class Sweep:
 
 
 def _latest_launch(run_dir: Path) -> tuple[str, int] | None:
-    """Of those that passed their checks."""
+    """Returns the run's id and launch number, or None if no launch has passed its checks."""
     record = read_record(run_dir)
     return (record["id"], record.get("launch", 0)) if "id" in record else None
 
 
 def _has_diverged(point: Point) -> bool:
-    """With these settings, so that it would again."""
+    """Says whether the run diverged with these very settings, and so would again."""
     record = read_record(Path(point.config.run_dir))
     if "diverged_at" not in record or record.get("finished"):
         return False
@@ -45,7 +44,7 @@ def _has_diverged(point: Point) -> bool:
 def sweep(
     config_file: Path, keys: Flags, folder: Path, points: list[Point], devices: str | None
 ) -> Sweep:
-    """`keys` go with the file, before each point's own."""
+    """Trains and compares the points. `keys` override the file, and each point overrides them."""
     if under_torchrun():
         raise UserError("A sweep starts torchrun itself. Run: finetune sweep CONFIG --devices N")
     if not any(point.config.evaluates for point in points):
@@ -65,7 +64,7 @@ def sweep(
         arguments = [str(config_file), *as_arguments([*keys, *point.flags, *on_devices])]
         status, stopped_by = run_module("finetune.train", arguments)
         if stopped_by:
-            log.info("The sweep is stopped. Run the same command to go on.")
+            log.info("The sweep is stopped. Run the same command to resume.")
             break
         if status and _latest_launch(run_dir) == before:
             raise UserError(f"{point.name} could not start, as said above. So the sweep stops.")
@@ -82,9 +81,7 @@ def _conclude(folder: Path, points: list[Point], stopped_by: int) -> Sweep:
     with warning_on_failure("There is no page that compares the runs."):
         write_comparison(runs, folder / "sweep.html")
         log.info(f"\nComparison: {folder / 'sweep.html'}\n")
-    show_table(*results(runs))
-    if warning := caveat(runs):
-        log.warning(warning)
+    show_results(runs)
     leader, sentence = ranking(runs)
     if sentence:
         log.info(f"\n{sentence}")

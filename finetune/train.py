@@ -32,7 +32,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     return on_every_rank(
         partial(_train, arguments),
-        interrupted="Interrupted. Run the same command to go on from the last checkpoint.",
+        interrupted="Interrupted. Run the same command to resume from the last checkpoint.",
     )
 
 
@@ -61,14 +61,12 @@ def _train(arguments: list[str], store: "Store | None") -> int:
 
     result = train(config, runtime, config_file=config_file, stop=StopOnSignal())
     runtime.close()
-    if result.stopped_by:
-        return SIGNAL_STATUS + result.stopped_by
-    return 0
+    return SIGNAL_STATUS + result.stopped_by if result.stopped_by else 0
 
 
 @contextmanager
 def _failures_noted_in(run_dir: str | None, store: "Store | None") -> Iterator[None]:
-    """In run.json, for those that the trainer does not see."""
+    """Records in run.json a failure that happens outside the trainer."""
     try:
         yield
     except Exception as error:
@@ -80,11 +78,14 @@ def _failures_noted_in(run_dir: str | None, store: "Store | None") -> Iterator[N
 
 
 def _config_file(request: Request, store: "Store | None") -> tuple[Path, Any]:
-    """With its keys. Rank 0 writes one if there is none, and other machines may not see it."""
+    """Returns the config file and its keys.
+
+    If none was given, rank 0 writes one and sends its keys, since other machines may not see it.
+    """
     if request.config_file:
         return request.config_file, read_keys(request.config_file)
     if store is not None and os.environ["RANK"] != "0":
-        while not store.check(["config"]):  # tokenizing may outlast the store's patience
+        while not store.check(["config"]):  # tokenizing may outlast the store's timeout
             time.sleep(_POLL_SECONDS)
         name, keys = json.loads(store.get("config"))
         return Path(name), keys

@@ -81,15 +81,15 @@ def empty_plots():
     """Drawing a report's curves takes longer than training a tiny model. See `real_plots`."""
     from finetune.report import page
 
-    draw = page._draw
-    with mock.patch.object(page, "_draw", lambda *_: EMPTY_PLOT):
+    draw = page.draw_plot
+    with mock.patch.object(page, "draw_plot", lambda *_: EMPTY_PLOT):
         yield draw
 
 
 @pytest.fixture
 def real_plots(empty_plots, monkeypatch):
     """Has matplotlib draw the curves, for a test that looks inside them."""
-    monkeypatch.setattr("finetune.report.page._draw", empty_plots)
+    monkeypatch.setattr("finetune.report.page.draw_plot", empty_plots)
 
 
 @pytest.fixture(autouse=True)

@@ -362,7 +362,7 @@ def _fetch_from_mirror(path: Path, task: Task, flags: Flags) -> bool:
     remote = RemoteRun(url)
     with refusals_of(remote.name, "mirror"):
         record = remote.record()
-        if not remote.whole_checkpoints(record.get("id")):
+        if not remote.complete_checkpoints(record.get("id")):
             return False
     keys = record["config"] | {"run_dir": str(path.parent)}
     earlier = config_with(keys, [], remote.name)

@@ -32,7 +32,7 @@ MANIFEST = "state/manifest.json"
 RUN_FILE = "run.json"
 _LOCKED_FILE = "state/part_000/.metadata"  # every checkpoint has it, and it is never replaced
 _NAME = re.compile(r"checkpoint_(\d{6,})")
-# By module, all that a part's pickled index may refer to.
+# A part's pickled index may refer only to these names, by module.
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": (
         "Metadata",
@@ -163,11 +163,11 @@ def read_record(run_dir: Path) -> RunRecord:
 
 
 class Damaged(UserError):
-    pass
+    """A checkpoint's files are missing, or are not what was written."""
 
 
 class Gone(UserError):
-    pass
+    """A live run has pruned the checkpoint."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -180,7 +180,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Reader(dcp.FileSystemReader):
-    """PyTorch's own reader would unpickle anything that it finds in the index."""
+    """Reads a part with a restricted unpickler. PyTorch's would load anything in the index."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -198,7 +198,7 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _Hold:
-    """For as long as it exists, no run prunes the checkpoint."""
+    """A shared lock that keeps every run from pruning the checkpoint while this object lives."""
 
     def __init__(self, checkpoint: Path) -> None:
         self.too_late = False  # a run is removing it at this moment
@@ -214,7 +214,7 @@ _chosen: dict[Path, _Hold] = {}  # checkpoints whose tensors are yet to be opene
 
 
 def hold(checkpoint: Path) -> None:
-    """Keeps a live run from pruning it, from now until the tensors read from it are let go."""
+    """Keeps a live run from pruning the checkpoint until the tensors read from it are freed."""
     held = _Hold(checkpoint)
     if held.too_late:
         raise _pruned(checkpoint)
@@ -223,7 +223,7 @@ def hold(checkpoint: Path) -> None:
 
 @contextmanager
 def holding(checkpoint: Path) -> Iterator[None]:
-    """Keeps a live run from pruning it meanwhile."""
+    """Keeps a live run from pruning the checkpoint inside the `with` block."""
     held = _Hold(checkpoint)
     try:
         if held.too_late or not checkpoint.exists():
@@ -258,7 +258,7 @@ def write_part(checkpoint: Path, number: int, tensors: dict[str, Tensor]) -> Non
 
 
 def _load(reader: _Reader, name: str, shape: tuple[int, ...], held: _Hold) -> Tensor:
-    """`held` is here so that it lasts as long as any tensor may still be read."""
+    """Reads one tensor. `held` is an argument so that the lock lives as long as the loader."""
     wanted = {name: torch.empty(shape)}
     # To flatten, it would go through every name in the index for each tensor.
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
@@ -267,7 +267,7 @@ def _load(reader: _Reader, name: str, shape: tuple[int, ...], held: _Hold) -> Te
 
 
 def read_tensors(checkpoint: Path, group: str) -> Tensors:
-    """The tensors saved as `group`/name. They take over an earlier `hold`."""
+    """Returns the tensors saved as `group`/name, lazily. They take over an earlier `hold`."""
     held = _Hold(checkpoint)
     _chosen.pop(checkpoint, None)
     if held.too_late or not checkpoint.exists():
@@ -285,7 +285,7 @@ def read_tensors(checkpoint: Path, group: str) -> Tensors:
 
 
 def drop_optimizer(checkpoint: Path, manifest: Manifest) -> bool:
-    """Removes the parts that hold no weights. False if the moments share theirs with weights."""
+    """Removes the optimizer's parts. Returns False if it shares its parts with the weights."""
     parts = []
     for part in sorted((checkpoint / "state").glob("part_*")):
         names = _Reader(part).index.state_dict_metadata
@@ -294,9 +294,9 @@ def drop_optimizer(checkpoint: Path, manifest: Manifest) -> bool:
     if not parts:
         return manifest["optimizer"] is None
     dropped = tuple(f"state/{part.name}/" for part in parts)
-    files = {name: own for name, own in manifest["files"].items() if not name.startswith(dropped)}
+    files = {name: sha for name, sha in manifest["files"].items() if not name.startswith(dropped)}
     manifest.update({"files": files, "optimizer": None})
-    write_manifest(checkpoint, manifest)  # first, so that it is whole at every moment
+    write_manifest(checkpoint, manifest)  # first, so that it is valid at every moment
     for part in parts:
         discard(part)
     return True
@@ -311,20 +311,20 @@ def sealed(manifest: Manifest) -> dict[str, Any]:
 
 
 def unsealed(content: dict[str, Any]) -> Manifest | None:
-    """None if it has changed since it was sealed."""
+    """Returns the manifest without its checksum, or None if that does not match."""
     manifest = dict(content)
     checksum = manifest.pop("checksum", None)
     return cast(Manifest, manifest) if checksum == _seal(manifest) else None
 
 
 def digests(folder: Path) -> dict[str, str]:
-    """Of every file under it, by its path from there."""
+    """Returns the SHA-256 of every file under the folder, by its relative path."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): file_digest(path) for path in paths}
 
 
 def write_manifest(checkpoint: Path, content: Manifest) -> Manifest:
-    """Returns it as `read_manifest` would. Unless `content` lists the files, it lists all."""
+    """Writes and returns the manifest. Unless `content` has `files`, it lists every file."""
     manifest: Manifest = {"format_version": FORMAT_VERSION, **content}
     if "files" not in manifest:
         manifest["files"] = digests(checkpoint)
@@ -358,7 +358,7 @@ def _sealed_manifest(checkpoint: Path) -> Manifest:
 
 
 def is_state(name: str) -> bool:
-    """Of a manifest's files. The others are for serving, and the user's to edit or move."""
+    """Says whether a file is training state. The others are for serving, and may be edited."""
     return name.startswith("state/")
 
 
@@ -376,13 +376,13 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
 
 
 def step_in(name: str) -> int | None:
-    """None unless it is a checkpoint's name."""
+    """Returns the step in a checkpoint's folder name, or None for any other name."""
     match = _NAME.fullmatch(name)
     return int(match[1]) if match else None
 
 
 def checkpoints(run_dir: Path) -> dict[int, Path]:
-    """By step, newest first. They are those of one moment, even while a run rotates them."""
+    """Returns the checkpoints by step, newest first, as of one moment even while a run prunes."""
     folder = run_dir / "checkpoints"
     if not folder.is_dir():
         return {}
@@ -394,8 +394,8 @@ def checkpoints(run_dir: Path) -> dict[int, Path]:
     return dict(sorted(found, reverse=True))
 
 
-def whole_checkpoints(run_dir: Path, held: bool = True) -> Iterator[tuple[Path, Manifest]]:
-    """Newest first. With `held`, each is under `hold` unless the caller goes on to the next."""
+def complete_checkpoints(run_dir: Path, held: bool = True) -> Iterator[tuple[Path, Manifest]]:
+    """Yields the valid checkpoints, newest first. With `held`, the last yielded stays held."""
     tried: set[Path] = set()
     # Listed anew each time: if a live run has pruned one, it has saved a newer one.
     while untried := [path for path in checkpoints(run_dir).values() if path not in tried]:
@@ -408,19 +408,13 @@ def whole_checkpoints(run_dir: Path, held: bool = True) -> Iterator[tuple[Path, 
         except Gone:
             pass
         except Damaged as error:
-            log.warning(f"{error} Passing over it.")
+            log.warning(f"{error} Skipping it.")
         else:
-            _require_own(run_dir, path, manifest["run_id"])
+            this_run = read_record(run_dir).get("id")
+            if manifest["run_id"] != this_run and (run_dir / RUN_FILE).exists():
+                raise UserError(
+                    f"{path} was saved by run {manifest['run_id']}, and {run_dir} holds run "
+                    f"{this_run}. Move it out of the run folder."
+                )
             yield path, manifest
         _chosen.pop(path, None)
-
-
-def _require_own(run_dir: Path, checkpoint: Path, its_run: str) -> None:
-    if not (run_dir / RUN_FILE).exists():
-        return
-    this_run = read_record(run_dir).get("id")
-    if its_run != this_run:
-        raise UserError(
-            f"{checkpoint} was saved by run {its_run}, and {run_dir} holds run {this_run}. "
-            "Move it out of the run folder."
-        )

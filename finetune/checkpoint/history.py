@@ -1,4 +1,4 @@
-"""What a run folder records of its steps: the metrics files, and the figures by held-out record."""
+"""A run's metrics files, and its measurements on each record of the validation set."""
 
 import json
 import math
@@ -70,7 +70,7 @@ def evaluations_until(run_dir: Path, progress: Progress) -> list[Progress]:
 
 
 def rewind(run_dir: Path, progress: Progress) -> None:
-    """Forgets the steps, and the evaluation, that will be run again."""
+    """Removes the rows of the steps, and of the evaluation, that will be run again."""
     for kind, name in FILES.items():
         if (run_dir / name).exists():
             rows = _rows_until(run_dir, kind, progress)
@@ -78,7 +78,7 @@ def rewind(run_dir: Path, progress: Progress) -> None:
 
 
 class RowWriter:
-    """Rows that can't be written wait in memory, and go out with the next ones."""
+    """Appends metrics. Rows that can't be written wait in memory, and go out with the next."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, list[str]] = {kind: [] for kind in FILES}
@@ -95,7 +95,7 @@ class RowWriter:
                 continue
             path = run_dir / FILES[kind]
             try:
-                _append_whole(path, lines)
+                _append_all_or_none(path, lines)
                 lines.clear()
             except OSError as error:
                 if not self._has_warned:
@@ -106,7 +106,7 @@ class RowWriter:
                 self._has_warned = True
 
 
-def _append_whole(path: Path, lines: list[str]) -> None:
+def _append_all_or_none(path: Path, lines: list[str]) -> None:
     size = path.stat().st_size if path.exists() else 0
     try:
         with path.open("a") as file:
@@ -119,7 +119,7 @@ def _append_whole(path: Path, lines: list[str]) -> None:
 
 @dataclass
 class Series:
-    """One figure on one set of records."""
+    """The measurements of one metric on one set of records, over a run."""
 
     steps: dict[int, Measurement]  # step 0 is the model that the run began as
     baselines: list[Measurement]
@@ -130,12 +130,12 @@ class Series:
 
     @property
     def is_telling_score(self) -> bool:
-        """A score that stays at zero, as exact match does on essays, says less than the loss."""
-        return not self.last.is_loss and any(own.sums.any() for own in self.steps.values())
+        """Says whether it is a score that was ever above zero, as exact match on essays is not."""
+        return not self.last.is_loss and any(one.sums.any() for one in self.steps.values())
 
     def against(self, step: int, later: int) -> Comparison:
         """Compares a step with a later one, allowing for its being picked among all before that."""
-        candidates = sum(0 < own < later for own in self.steps)
+        candidates = sum(0 < other < later for other in self.steps)
         return compare(self.steps[step], self.steps[later], max(candidates, 1))
 
 
@@ -165,18 +165,18 @@ class History:
 
     def having(self, *steps: int) -> list[Series]:
         """Returns the series over all sources that have these steps, the largest first."""
-        found = [own for own in self.series if own.steps.keys() >= set(steps)]
-        found = [own for own in found if own.last.source is None]
-        return sorted(found, key=lambda own: (own.last.records, len(own.baselines)), reverse=True)
+        found = [series for series in self.series if series.steps.keys() >= set(steps)]
+        found = [series for series in found if series.last.source is None]
+        return sorted(found, key=lambda one: (one.last.records, len(one.baselines)), reverse=True)
 
     def deciding(self, *steps: int) -> list[Series]:
-        """Returns those of them that are scores, or if there are none the losses."""
+        """Returns the scores among `having(*steps)`, or if there are none the losses."""
         found = self.having(*steps)
-        scores = [own for own in found if own.is_telling_score]
-        return scores or [own for own in found if own.last.figure == LOSS]
+        scores = [series for series in found if series.is_telling_score]
+        return scores or [series for series in found if series.last.figure == LOSS]
 
     def by_source(self, figure: str) -> list[Series]:
-        return [own for own in self.series if own.last.source and own.last.figure == figure]
+        return [one for one in self.series if one.last.source and one.last.figure == figure]
 
     def earlier_and_better(self, kept: list[int] | None = None) -> Comparison | None:
         """Returns the evidence for the best earlier step, if any is shown to beat the last one.
@@ -187,14 +187,13 @@ class History:
         last = self.last_step
         all_series = self.deciding(last)
         for series in all_series:
-            earlier = [own for own in series.steps.values() if 0 < own.step < last]
-            for own in sorted(earlier, key=lambda own: (own.merit, own.step), reverse=True):
-                if kept is not None and own.step not in kept:
+            earlier = [one for one in series.steps.values() if 0 < one.step < last]
+            for measurement in sorted(earlier, key=lambda one: (one.merit, one.step), reverse=True):
+                step = measurement.step
+                if kept is not None and step not in kept:
                     continue
-                evidence = series.against(own.step, last)
-                others = (
-                    other.against(own.step, last) for other in all_series if own.step in other.steps
-                )
+                evidence = series.against(step, last)
+                others = (other.against(step, last) for other in all_series if step in other.steps)
                 if evidence.outcome == "better" and all(c.outcome != "worse" for c in others):
                     return evidence
         return None

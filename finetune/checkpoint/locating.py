@@ -21,6 +21,7 @@ from finetune.weights.record import at_recorded_commit
 
 STEPS_KEY = "steps (max_steps or num_epochs)"  # in a run's identity
 Manifests = dict[Path, Manifest]
+_CONFIG_FILES = (peft.CONFIG_FILE, "params.json", "config.json")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Run:
 
 
 def run_of(checkpoint: Path) -> Run | None:
-    """None unless the checkpoint still lies in its run's folder."""
+    """Returns the checkpoint's run, or None unless it still lies in that run's folder."""
     if not (checkpoint / format.MANIFEST).exists():
         return None
     folder = Path(os.path.normpath(checkpoint / os.pardir / os.pardir))
@@ -42,8 +43,8 @@ def run_of(checkpoint: Path) -> Run | None:
     return Run(folder, record, manifest["step"]) if record["id"] == manifest["run_id"] else None
 
 
-def own_checkpoints(run_dir: Path, run_id: str) -> Manifests:
-    """Newest first."""
+def manifests_of_run(run_dir: Path, run_id: str) -> Manifests:
+    """Returns the manifests of the checkpoints that this run saved, newest first."""
     manifests = {}
     for path in format.checkpoints(run_dir).values():
         try:
@@ -89,18 +90,22 @@ class Best:
 
 def best_of_run(run_dir: Path, run_id: str) -> Best | None:
     """Returns the newest checkpoint, unless an earlier one is shown to be better."""
-    by_step = {own["step"]: path for path, own in own_checkpoints(run_dir, run_id).items()}
-    if not by_step:
-        return None
-    evidence = History.of(run_dir, run_id).earlier_and_better(kept=list(by_step))
+    manifests = manifests_of_run(run_dir, run_id)
+    return _best_among(manifests, History.of(run_dir, run_id)) if manifests else None
+
+
+def _best_among(manifests: Manifests, history: History) -> Best:
+    by_step = {manifest["step"]: path for path, manifest in manifests.items()}
+    evidence = history.earlier_and_better(kept=list(by_step))
     step = evidence.ours.step if evidence else max(by_step)
     return Best(by_step[step], step, evidence)
 
 
 def best_checkpoint(run_dir: Path, run_id: str, manifests: Manifests) -> Path | None:
     """Returns what `--step best` stands for, or None if no checkpoint was evaluated."""
-    if History.of(run_dir, run_id).last_step and (best := best_of_run(run_dir, run_id)):
-        return best.checkpoint
+    history = History.of(run_dir, run_id)
+    if manifests and history.last_step:
+        return _best_among(manifests, history).checkpoint
     # Release 0.1 kept no figures by record, so the lowest loss is all that there is to go by.
     return next(iter(leading_checkpoints(manifests)), None)
 
@@ -125,28 +130,15 @@ def checkpoint_at(path: Path, step: str | int | None, flag: str = "--step") -> P
         if step not in by_step:
             raise MissingFile(f"{flag}: {path} has no step {step}. It has {kept}.")
         return by_step[step]
-    checkpoint = best_checkpoint(path, run_id, own_checkpoints(path, run_id))
+    checkpoint = best_checkpoint(path, run_id, manifests_of_run(path, run_id))
     if checkpoint is None:
         raise UserError(f"{flag}: no checkpoint in {path} was evaluated. Choose from {kept}.")
     note(f"Using the run's best checkpoint: {checkpoint}")
     return checkpoint
 
 
-def say_which(run_dir: Path, checkpoint: Path, manifest: Manifest) -> None:
-    """Tells a user who gave the run folder that it stands for its newest checkpoint."""
-    step = manifest["step"]
-    note(f"Using step {step:,}, the run's newest checkpoint: {checkpoint}")
-    record = read_record(run_dir)
-    steps = record.get("last_step") or record.get("identity", {}).get(STEPS_KEY, step)
-    if step < steps:
-        log.warning(f"The run is unfinished: this is step {step:,} of {steps:,}.")
-
-
-_CONFIG_FILES = (peft.CONFIG_FILE, "params.json", "config.json")
-
-
 def find(path: Path) -> Path:
-    """A checkpoint with its state, a PEFT folder, a Mistral adapter file, or a model's folder."""
+    """Resolves a path to a checkpoint, a PEFT folder, a Mistral adapter file or a model folder."""
     if not path.exists():
         raise MissingFile(
             f"{path} does not exist. Give a run folder, a checkpoint folder or an adapter."
@@ -154,7 +146,7 @@ def find(path: Path) -> Path:
     if path.is_file():
         return path.parent if path.name in peft.ADAPTER_FILES else path
     if (path / format.RUN_FILE).exists():
-        return _newest_whole_checkpoint(path)
+        return _newest_complete_checkpoint(path)
     if by_step := format.checkpoints(path):  # a run of mistral-finetune's
         note(f"Using step {max(by_step):,}, the newest checkpoint in {path}")
         return find(by_step[max(by_step)])
@@ -172,26 +164,26 @@ def find(path: Path) -> Path:
     )
 
 
-def _newest_whole_checkpoint(run_dir: Path) -> Path:
-    for checkpoint, manifest in format.whole_checkpoints(run_dir):
-        say_which(run_dir, checkpoint, manifest)
+def _newest_complete_checkpoint(run_dir: Path) -> Path:
+    for checkpoint, manifest in format.complete_checkpoints(run_dir):
+        step = manifest["step"]
+        note(f"Using step {step:,}, the run's newest checkpoint: {checkpoint}")
+        record = read_record(run_dir)
+        steps = record.get("last_step") or record.get("identity", {}).get(STEPS_KEY, step)
+        if step < steps:
+            log.warning(f"The run is unfinished: this is step {step:,} of {steps:,}.")
         return checkpoint
     raise MissingFile(f"{run_dir} has no whole checkpoint yet. Train until one is saved.")
 
 
-def _info_in_manifest(checkpoint: Path) -> AdapterInfo:
-    manifest = format.read_manifest(checkpoint, verify=False)  # `find` has verified it
-    return AdapterInfo(**manifest["recipe"])
-
-
 def recorded_info(place: Path) -> AdapterInfo:
-    """`place` is what `find` gave."""
+    """Returns how the weights at `place`, which `find` returned, were trained."""
     if place.is_file():
         return replace(mistral.read_adapter(place, head_dim=None).info, backbone="native")
     if (place / format.MANIFEST).exists():
-        return _info_in_manifest(place)
+        return AdapterInfo(**format.read_manifest(place, verify=False)["recipe"])  # `find` verified
     if not (place / peft.CONFIG_FILE).exists():
-        return AdapterInfo(base=str(place))  # a whole model is its own base
+        return AdapterInfo(base=str(place))  # a full model is its own base
     info = peft.info_of(place)
     revision = read_json(place / peft.CONFIG_FILE).get("revision")
     if revision and info.base and not info.base_record and not Path(info.base).exists():
@@ -202,7 +194,7 @@ def recorded_info(place: Path) -> AdapterInfo:
 
 
 def fitting_base(place: Path, base: BaseModel) -> BaseModel:
-    """Returns the base with its tables untied or resized, if what was trained has them so."""
+    """Returns the base with its embeddings untied or resized, if what was trained has them so."""
     changes = recorded_info(place).table_changes
     if not changes and (place / peft.CONFIG_FILE).exists():
         changes = peft.table_changes(place, base)
@@ -210,25 +202,25 @@ def fitting_base(place: Path, base: BaseModel) -> BaseModel:
 
 
 def read(place: Path, base: BaseModel) -> Trained:
-    """`place` is what `find` gave."""
+    """Returns the trained weights at `place`, which `find` returned."""
     if place.is_file():
         assert isinstance(base, NativeModel)
         mistral.check_rope(place, base)
         return mistral.read_adapter(place, base.args.head_dim)
     if (place / format.MANIFEST).exists():
-        info = _info_in_manifest(place)
+        info = recorded_info(place)
         made_by = provenance_of_checkpoint(place)
         return Trained(format.read_tensors(place, "weights"), info, place, made_by)
     if (place / peft.CONFIG_FILE).exists():
         return peft.read_adapter(place, base)
-    whole = open_base(str(place), base.backbone_name)
-    return Trained(whole.tensors, AdapterInfo(), place, in_folder(place))
+    full = open_base(str(place), base.backbone_name)
+    return Trained(full.tensors, AdapterInfo(), place, in_folder(place))
 
 
 def open_model(
     model: str | None, checkpoint: Path | None, step: str | int | None = None
 ) -> tuple[BaseModel, Trained | None]:
-    """A base, and what was trained on it. Either one may be left out."""
+    """Returns a base model and what was trained on it. Either argument may be None."""
     if checkpoint is None:
         if not model:
             raise UserError("Give --model or --checkpoint.")
@@ -254,10 +246,8 @@ def open_model(
 
 
 def provenance_of_checkpoint(checkpoint: Path) -> Provenance:
-    """The first release kept the config only in the run's folder."""
+    """Returns its provenance, with the config from run.json if the manifest has none."""
     provenance = provenance_in(format.read_manifest(checkpoint, verify=False))
-    if "config" not in provenance:
-        run = run_of(checkpoint)
-        if run and "config" in run.record:
-            provenance["config"] = run.record["config"]
+    if "config" not in provenance and (run := run_of(checkpoint)) and "config" in run.record:
+        provenance["config"] = run.record["config"]
     return provenance

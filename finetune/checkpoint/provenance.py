@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune.checkpoint.format import Manifest, RunRecord
 
-# Those that read the data, make the tokens, or do the arithmetic.
+# These read the data, make the tokens, or do the arithmetic.
 _LIBRARIES = (
     "shardtune",
     "torch",
@@ -51,14 +51,9 @@ def provenance_of(record: RunRecord) -> dict[str, Any]:
 
 
 def provenance_in(manifest: Manifest) -> dict[str, Any]:
-    recorded = manifest.get("provenance") or {"base": _base_in(manifest["recipe"])}
+    """Returns a checkpoint's provenance. One that recorded none still names its base."""
+    recipe = manifest["recipe"]
+    commit = (recipe.get("base_record") or {}).get("commit")
+    base = {"name": recipe["base"], "commit": commit, "fingerprint": recipe["fingerprint"]}
+    recorded = manifest.get("provenance") or {"base": base}
     return recorded | {"step": manifest["step"], "eval_loss": manifest["eval_loss"]}
-
-
-def _base_in(recipe: dict[str, Any]) -> dict[str, Any]:
-    record = recipe.get("base_record") or {}
-    return {
-        "name": recipe["base"],
-        "commit": record.get("commit"),
-        "fingerprint": recipe["fingerprint"],
-    }

@@ -31,6 +31,8 @@ _OUTCOMES = {
 
 @dataclass(frozen=True)
 class Standing:
+    """A run's record and metrics, under its name in a comparison."""
+
     name: str
     folder: Path
     record: RunRecord
@@ -48,12 +50,11 @@ class Standing:
 
     @cached_property
     def best(self) -> Row | None:
-        """The evaluation of the step that the run folder stands for."""
+        """Returns the evaluation row of the step that the run folder stands for."""
         step = recommended_step(self.folder, self.record, self.history)
         trained = [row for row in self.evaluations if row["step"] > 0]
-        return next(
-            (row for row in trained if row["step"] == step), trained[-1] if trained else None
-        )
+        last = trained[-1] if trained else None
+        return next((row for row in trained if row["step"] == step), last)
 
     @property
     def outcome(self) -> str:
@@ -74,17 +75,13 @@ class Standing:
         return [self.name, *evaluated, loss, self.outcome]
 
 
-def standings(run_dirs: list[Path]) -> list[Standing]:
-    """Each is named by what its path does not share with the others'."""
-    common = os.path.commonpath([run_dir.resolve().parent for run_dir in run_dirs])
-    return [Standing.of(str(folder.resolve().relative_to(common)), folder) for folder in run_dirs]
+def show_results(runs: list[Standing]) -> None:
+    show_table(_HEADER, [run.cells() for run in runs])
+    if warning := _caveat(runs):
+        log.warning(warning)
 
 
-def results(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
-    return _HEADER, [run.cells() for run in runs]
-
-
-def caveat(runs: list[Standing]) -> str | None:
+def _caveat(runs: list[Standing]) -> str | None:
     evaluated_on = {str(run.record["identity"]["evaluation data"]) for run in runs if run.best}
     if len({run.record["identity"].get("objective", "sft") for run in runs}) > 1:
         return "These runs have different objectives, so their losses don't compare."
@@ -97,15 +94,15 @@ def _shared_measurements(runs: list[Standing]) -> list[Measurement] | None:
     """Returns each run's best step by one figure on one set of records: a score, or the loss."""
     steps = [run.best["step"] if run.best else 0 for run in runs]
     by_run = [
-        {(own.last.figure, own.last.eval_set): own for own in run.history.having(step)}
+        {(series.last.figure, series.last.eval_set): series for series in run.history.having(step)}
         for run, step in zip(runs, steps, strict=True)
     ]
-    shared = [key for key in by_run[0] if all(key in own for own in by_run)]
-    keys = [key for key in shared if any(own[key].is_telling_score for own in by_run)]
-    keys += [key for key in shared if key[0] == LOSS and not caveat(runs)]
+    shared = [key for key in by_run[0] if all(key in series for series in by_run)]
+    keys = [key for key in shared if any(series[key].is_telling_score for series in by_run)]
+    keys += [key for key in shared if key[0] == LOSS and not _caveat(runs)]
     if not keys:
         return None
-    found = [own[keys[0]].steps[step] for own, step in zip(by_run, steps, strict=True)]
+    found = [series[keys[0]].steps[step] for series, step in zip(by_run, steps, strict=True)]
     count = min(len(measurement.sums) for measurement in found)
     return [measurement.first(count) for measurement in found]
 
@@ -134,7 +131,7 @@ def ranking(runs: list[Standing]) -> tuple[Standing | None, str]:
     return leader, text
 
 
-def differences(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
+def _differences(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
     configs = [dict(dotted(run.record["config"])) for run in runs]
     rows = []
     for key in dict.fromkeys(key for config in configs for key in config):
@@ -145,7 +142,7 @@ def differences(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
 
 
 def _scores(runs: list[Standing]) -> str:
-    """Of the last checkpoint in each one's latest evaluation."""
+    """Returns a table of the scores of the last checkpoint in each run's latest evaluation."""
     latest = {run.name: result for run in runs if (result := scores.latest(run.folder))}
     rows = []
     models = [result["models"][-1] for result in latest.values()]
@@ -157,17 +154,17 @@ def _scores(runs: list[Standing]) -> str:
 def write_comparison(runs: list[Standing], path: Path) -> None:
     trained = [[row for row in run.evaluations if row["step"] > 0] for run in runs]
     held_out = [curve(rows, "eval_loss", run.name) for run, rows in zip(runs, trained, strict=True)]
+    scored = [curve(run.evaluations, "score", run.name) for run in runs]
     plots = [
-        plot(
-            "Score", *(curve(run.evaluations, "score", run.name) for run in runs), from_zero=False
-        ),
+        plot("Score", *scored, from_zero=False),
         plot("Evaluation loss", *held_out, from_zero=False),
         plot("Training loss", *(curve(run.train, "loss", run.name) for run in runs)),
         plot("Learning rate", *(curve(run.train, "lr", run.name) for run in runs)),
         plot("Gradient norm", *(curve(run.train, "grad_norm", run.name) for run in runs)),
     ]
-    header, rows = differences(runs)
-    body = f"""{table(*results(runs))}<p>{text(ranking(runs)[1])} {text(caveat(runs) or "")}</p>
+    header, rows = _differences(runs)
+    results = table(_HEADER, [run.cells() for run in runs])
+    body = f"""{results}<p>{text(ranking(runs)[1])} {text(_caveat(runs) or "")}</p>
 {_scores(runs)}
 {gallery(plots)}
 <h2>Settings that differ</h2>{table(header, rows) if rows else "<p>None.</p>"}"""
@@ -175,7 +172,7 @@ def write_comparison(runs: list[Standing], path: Path) -> None:
 
 
 def report_on(run_dirs: list[Path], out: Path | None) -> Path:
-    """One run's report, or a comparison of several."""
+    """Writes one run's report, or a comparison of several, and returns its path."""
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out: {out} should end in .html.")
     run_dirs = list({run_dir.resolve(): run_dir for run_dir in run_dirs}.values())
@@ -186,10 +183,10 @@ def report_on(run_dirs: list[Path], out: Path | None) -> Path:
     if len(run_dirs) == 1:
         return write_report(run_dirs[0], out)
     assert out
-    runs = standings(run_dirs)
-    show_table(*results(runs))
-    if warning := caveat(runs):
-        log.warning(warning)
+    # Each run is named by the part of its path that it does not share with the others.
+    common = os.path.commonpath([run_dir.resolve().parent for run_dir in run_dirs])
+    runs = [Standing.of(str(folder.resolve().relative_to(common)), folder) for folder in run_dirs]
+    show_results(runs)
     log.info(ranking(runs)[1])
     write_comparison(runs, out)
     return out

@@ -58,48 +58,6 @@ td.number { white-space: nowrap; min-width: 0 }
 code { overflow-wrap: anywhere }
 pre { background: #8881; padding: 1rem }
 """
-
-
-def is_our_page(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return _MARK.encode() in file.read(1000)
-
-
-def page(title: str, body: str) -> str:
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-{_MARK}
-<title>{text(title)}</title><style>{_STYLE}</style>
-<h1>{text(title)}</h1>
-{body}
-</html>
-"""
-
-
-def table(header: list[str], rows: list[list[Any]]) -> str:
-    lines = ["".join(f"<th>{text(name)}</th>" for name in header)]
-    for row in rows:
-        lines.append("".join(_cell(value) for value in row))
-    content = "".join(f"<tr>{line}</tr>" for line in lines)
-    return f'<div class="table"><table>{content}</table></div>'
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, str):
-        return f"<td>{text(value)}</td>"
-    if isinstance(value, int):
-        return f'<td class="number">{value:,}</td>'
-    return f'<td class="number">{value:.3g}</td>'
-
-
-def text(value: object) -> str:
-    return escape(printable(str(value)))
-
-
 # These colours read on light and on dark. The page's style colours the text.
 _COLOURS = ("#2a72c8", "#d9641e", "#2e9b5f", "#c4459b", "#8a63d2", "#a68a00", "#139bab", "#888888")
 _DASHES = ("solid", "dashed", "dotted")  # for each round of the colours
@@ -129,6 +87,45 @@ _MAX_POINTS = 600
 _MAX_DOTS = 30
 
 
+def is_our_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _MARK.encode() in file.read(1000)
+
+
+def page(title: str, body: str) -> str:
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+{_MARK}
+<title>{text(title)}</title><style>{_STYLE}</style>
+<h1>{text(title)}</h1>
+{body}
+</html>
+"""
+
+
+def table(header: list[str], rows: list[list[Any]]) -> str:
+    lines = ["".join(f"<th>{text(name)}</th>" for name in header)]
+    lines += ["".join(map(_cell, row)) for row in rows]
+    content = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f'<div class="table"><table>{content}</table></div>'
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return f"<td>{text(value)}</td>"
+    if isinstance(value, int):
+        return f'<td class="number">{value:,}</td>'
+    return f'<td class="number">{value:.3g}</td>'
+
+
+def text(value: object) -> str:
+    return escape(printable(str(value)))
+
+
 @dataclass(frozen=True)
 class Curve:
     name: str
@@ -137,7 +134,7 @@ class Curve:
 
 
 def curve(rows: list[Row], key: str, name: str = "") -> Curve:
-    """Long runs are shown as means over stretches of steps."""
+    """Returns one key of the rows as a curve. A long run is averaged over windows of steps."""
     finite = [row for row in rows if row.get(key) is not None and math.isfinite(row[key])]
     size = max(math.ceil(len(finite) / _MAX_POINTS), 1)
     steps = []
@@ -150,7 +147,7 @@ def curve(rows: list[Row], key: str, name: str = "") -> Curve:
 
 
 def plot(title: str, *curves: Curve, from_zero: bool = True) -> str:
-    """An HTML figure of some curves, or nothing if they have no points."""
+    """Returns an HTML figure of the curves, or nothing if they have no points."""
     looks = zip(curves, itertools.cycle(_LOOKS))  # a curve keeps its own where another is empty
     shown = [(line, *look) for line, look in looks if line.steps]
     if not shown or not find_spec("matplotlib"):
@@ -159,13 +156,13 @@ def plot(title: str, *curves: Curve, from_zero: bool = True) -> str:
     if len(shown) > 1:
         for line, colour, dashes in shown:
             style = f"color: {colour}; border-bottom: 2px {dashes}"
-            caption += f' <span style="{style}">{escape(printable(line.name))}</span>'
-    picture = _inline(_draw(shown, from_zero), title)
+            caption += f' <span style="{style}">{text(line.name)}</span>'
+    picture = _inline(draw_plot(shown, from_zero), title)
     return f"<figure><figcaption>{caption}</figcaption>{picture}</figure>"
 
 
 def gallery(figures: list[str]) -> str:
-    """The page's section of what `plot` gave."""
+    """Returns the page's section for the figures that `plot` made."""
     if find_spec("matplotlib"):
         return f'<h2>Curves</h2><div class="plots">{"".join(figures)}</div>'
     remedy = f"For curves, run: {install_command('plots')}, and then finetune report"
@@ -173,7 +170,8 @@ def gallery(figures: list[str]) -> str:
     return f"<h2>Curves</h2><p>{escape(remedy)}</p>"
 
 
-def _draw(curves: list[tuple[Curve, str, str]], from_zero: bool) -> str:
+def draw_plot(curves: list[tuple[Curve, str, str]], from_zero: bool) -> str:
+    """Returns an SVG document of the curves, each given with its colour and line style."""
     from matplotlib import style
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator

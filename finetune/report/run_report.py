@@ -1,4 +1,4 @@
-"""A run's report.html."""
+"""Writes a run's report.html: its verdict, scores, curves, sample answers, data and config."""
 
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,18 @@ from finetune.significance import HEADINGS, is_percentage
 
 _SHOWN_CHARACTERS = 600
 _LARGEST_MATRIX = 30  # classes
+_SOURCE_COLUMNS = (
+    "source",
+    "role",
+    "records",
+    "tokens",
+    "targets",
+    "median",
+    "longest",
+    "duplicates",
+    "pack_fill",
+    "epochs",
+)
 
 
 def score_section(result: scores.Result | None) -> str:
@@ -36,7 +48,7 @@ def _bars(result: scores.Result) -> str:
         header, rows = scores.baseline_table(result)
         return table(header, rows) if rows else ""
     everyone = [*result["models"], *result["baselines"]]
-    everyone.sort(key=lambda own: own["role"] == "checkpoint")
+    everyone.sort(key=lambda model: model["role"] == "checkpoint")
     lines = []
     for model in everyone:
         value = scores.value_of(model, name)
@@ -65,7 +77,7 @@ def _classes(model: dict[str, Any]) -> str:
 
 
 def _matrix(model: dict[str, Any]) -> str:
-    """Draws the confusion matrix. Of many classes, it has the weakest."""
+    """Draws the confusion matrix, of only the weakest classes if there are many."""
     classes = model["classes"]
     names = sorted(sorted(classes, key=lambda name: classes[name]["f1"])[:_LARGEST_MATRIX])
     numbers = "".join(f"<th>{number}</th>" for number in range(1, len(names) + 1))
@@ -86,31 +98,17 @@ def _matrix(model: dict[str, Any]) -> str:
 
 
 def _examples(result: scores.Result) -> str:
-    """Lists the failures first."""
+    """Returns a table of the answers that changed, those that got worse first."""
     rows = []
     header: list[str] = []
-    for example in sorted(result["examples"], key=lambda own: own["change"] == "better"):
+    for example in sorted(result["examples"], key=lambda one: one["change"] == "better"):
         texts = scores.example_texts(result, example)
         header = ["", *map(str.capitalize, texts)]
         change = example["change"]
         if scores.has_several_checkpoints(result):
             change += f": {example['model']}"
-        rows.append([change, *(brief(own, _SHOWN_CHARACTERS) for own in texts.values())])
+        rows.append([change, *(brief(part, _SHOWN_CHARACTERS) for part in texts.values())])
     return f"<h2>Answers</h2>{table(header, rows)}" if rows else ""
-
-
-_SOURCE_COLUMNS = (
-    "source",
-    "role",
-    "records",
-    "tokens",
-    "targets",
-    "median",
-    "longest",
-    "duplicates",
-    "pack_fill",
-    "epochs",
-)
 
 
 def read_run(run_dir: Path) -> RunRecord:
@@ -127,7 +125,7 @@ def write_report(run_dir: Path, out: Path | None = None) -> Path:
     train = read_rows(run_dir, "train")
     evaluations = read_rows(run_dir, "eval")
     config = yaml.safe_dump(record["config"], sort_keys=False, allow_unicode=True)
-    body = f"""<p>{text(record["model"])}<br>{_facts(record, train, evaluations)}</p>
+    body = f"""<p>{text(record["model"])}<br>{_summary(record, train, evaluations)}</p>
 {_verdict(run_dir, record)}
 {score_section(scores.latest(run_dir))}
 {_plots(train, evaluations, record.get("original"))}
@@ -150,22 +148,21 @@ def _verdict(run_dir: Path, record: RunRecord) -> str:
     return f'<div class="{kind}">{"".join(f"<p>{line}</p>" for line in lines)}</div>'
 
 
-def _facts(record: RunRecord, train: list[Row], evaluations: list[Row]) -> str:
+def _summary(record: RunRecord, train: list[Row], evaluations: list[Row]) -> str:
     steps = record["data"]["steps"]
     if record.get("finished"):
         last_step = record.get("last_step", steps)
-        facts = f"Finished {steps:,} steps."
+        summary = f"Finished {steps:,} steps."
         if last_step < steps:
-            facts = f"Stopped early, at step {last_step:,} of {steps:,}."
+            summary = f"Stopped early, at step {last_step:,} of {steps:,}."
     else:
         reached = train[-1]["step"] if train else 0
-        facts = f"At step {reached} of {steps:,} steps."
-    facts += f" {record['trainable']:,} of {record['total']:,} parameters train."
+        summary = f"At step {reached} of {steps:,} steps."
+    summary += f" {record['trainable']:,} of {record['total']:,} parameters train."
     if evaluations:
-        first = evaluations[0]["eval_loss"]
-        last = evaluations[-1]["eval_loss"]
-        facts += f" Evaluation loss {first:.4f} → {last:.4f}."
-    return facts
+        first, last = evaluations[0]["eval_loss"], evaluations[-1]["eval_loss"]
+        summary += f" Evaluation loss {first:.4f} → {last:.4f}."
+    return summary
 
 
 def _by_source(evaluations: list[Row], key: str) -> list[Curve]:
@@ -177,7 +174,7 @@ def _by_source(evaluations: list[Row], key: str) -> list[Curve]:
 
 
 def _bits(evaluations: list[Row], original: OriginalModel | None) -> list[Curve]:
-    """Only after an extension do they say more than the loss."""
+    """Returns the bits-per-byte curves, which add to the loss only after a vocabulary extension."""
     if not original or not evaluations:
         return []
     level = [{**original, "step": row["step"]} for row in (evaluations[0], evaluations[-1])]
@@ -228,15 +225,12 @@ def _samples(rows: list[Row]) -> str:
             answers.append([row["step"], row["answer"]])
     section = "<h2>Sample answers</h2>"
     for prompt, answers in by_prompt.items():
-        section += f"<h3>{text(prompt)}</h3>"
-        section += table(["From step", "Answer"], answers)
+        section += f"<h3>{text(prompt)}</h3>{table(['From step', 'Answer'], answers)}"
     return section
 
 
 def _data(data: dict[str, Any]) -> str:
     header = [column.replace("_", " ").capitalize() for column in _SOURCE_COLUMNS]
-    rows = []
-    for source in data["sources"]:
-        rows.append([source.get(column, "") for column in _SOURCE_COLUMNS])
+    rows = [[source.get(column, "") for column in _SOURCE_COLUMNS] for source in data["sources"]]
     warnings = "".join(f"<li>{text(warning)}</li>" for warning in data["warnings"])
     return f"<h2>Data</h2>{table(header, rows)}\n<ul>{warnings}</ul>"

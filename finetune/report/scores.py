@@ -8,22 +8,20 @@ from finetune.errors import brief, log, printable
 from finetune.io.files import read_json
 from finetune.significance import HEADINGS, is_percentage, number
 
+Result = dict[str, Any]
+Table = tuple[list[str], list[list[str]]]  # its header and its rows
+_FOLDER = "evaluations"
+_SHOWN_CHARACTERS = 100
+_SHOWN_EXAMPLES = 3  # of each kind
+_SHOWN_CLASSES = 20
+_SHOWN_CONFUSIONS = 5
+
 
 def show_table(header: list[str], rows: list[list[str]]) -> None:
     lines = [[printable(" ".join(cell.split())) for cell in row] for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         log.info("   ".join(map(str.ljust, line, widths)).rstrip())
-
-
-Result = dict[str, Any]
-Table = tuple[list[str], list[list[str]]]  # its header and its rows
-
-_FOLDER = "evaluations"
-_SHOWN_CHARACTERS = 100
-_SHOWN_EXAMPLES = 3  # of each kind
-_SHOWN_CLASSES = 20
-_SHOWN_CONFUSIONS = 5
 
 
 def _numbers(run_dir: Path) -> list[int]:
@@ -45,9 +43,11 @@ def value_of(figures: dict[str, Any], name: str) -> float | None:
 
 
 def figure_names(group: list[dict[str, Any]]) -> list[str]:
-    """Returns those that any of these models has: the user's own metrics, and then ours."""
-    own = [name for figures in group for name in figures.get("metrics", {}) if name not in HEADINGS]
-    names = dict.fromkeys([*own, *HEADINGS])
+    """Returns the metrics that any of these models has: the user's own, and then ours."""
+    custom = [
+        name for figures in group for name in figures.get("metrics", {}) if name not in HEADINGS
+    ]
+    names = dict.fromkeys([*custom, *HEADINGS])
     return [name for name in names if any(value_of(one, name) is not None for one in group)]
 
 
@@ -73,7 +73,7 @@ def has_several_checkpoints(result: Result) -> bool:
 
 
 def table(result: Result) -> Table:
-    """A column for each model. Several sources, and rows that were trained on, stand apart."""
+    """Returns a column for each model. Each source, and the trained records, get their own rows."""
     models = result["models"]
     groups = {"": models}
     if len(models[0]["sources"]) > 1:
@@ -84,7 +84,7 @@ def table(result: Result) -> Table:
     rows = []
     for suffix, group in groups.items():
         for name in figure_names(group):
-            rows.append([HEADINGS.get(name, name) + suffix, *(cell(own, name) for own in group)])
+            rows.append([HEADINGS.get(name, name) + suffix, *(cell(one, name) for one in group)])
     return ["", *map(title, models)], rows
 
 
@@ -92,29 +92,24 @@ def baseline_table(result: Result) -> Table:
     baselines = result.get("baselines", [])
     shown = (result.get("metric"), "macro_f1", "loss")
     names = [name for name in figure_names(baselines) if name in shown]
-    rows = [[own["name"], *(cell(own, name) for name in names)] for own in baselines]
+    rows = [[one["name"], *(cell(one, name) for name in names)] for one in baselines]
     return ["Baseline", *(HEADINGS.get(name, name) for name in names)], rows if names else []
 
 
 def class_table(model: dict[str, Any]) -> Table:
-    """The weakest class comes first."""
+    """Returns each class's recall, precision and F1, the weakest first."""
     classes = sorted(model.get("classes", {}).items(), key=lambda pair: pair[1]["f1"])
     rows = [
-        [name, f"{own['rows']:,}", *(f"{own[key]:.0%}" for key in ("recall", "precision", "f1"))]
-        for name, own in classes
+        [name, f"{one['rows']:,}", *(f"{one[key]:.0%}" for key in ("recall", "precision", "f1"))]
+        for name, one in classes
     ]
     return ["Class", "Rows", "Recall", "Precision", "F1"], rows
 
 
 def confusion_table(model: dict[str, Any]) -> Table:
-    counts = Counter(
-        {
-            (wanted, given): count
-            for wanted, row in model.get("confusion", {}).items()
-            for given, count in row.items()
-            if given != wanted
-        }
-    )
+    counts: Counter[tuple[str, str]] = Counter()
+    for wanted, row in model.get("confusion", {}).items():
+        counts.update({(wanted, given): count for given, count in row.items() if given != wanted})
     rows = [[*pair, f"{count:,}"] for pair, count in counts.most_common(_SHOWN_CONFUSIONS)]
     return ["Wanted", "Taken for", "Rows"], rows
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from finetune import significance
 from finetune.checkpoint.format import RunRecord
 from finetune.checkpoint.history import History, Row, Series, read_rows
-from finetune.checkpoint.locating import best_of_run, own_checkpoints
+from finetune.checkpoint.locating import best_of_run, manifests_of_run
 from finetune.errors import log
 from finetune.significance import (
     BITS,
@@ -16,8 +15,10 @@ from finetune.significance import (
     Comparison,
     Measurement,
     compare,
+    figures_of,
     in_a_sentence,
     number,
+    sentence,
 )
 
 Kind = Literal["unknown", "worse", "close", "overfitting", "improving", "better"]
@@ -39,7 +40,7 @@ def recommended_step(run_dir: Path, record: RunRecord, history: History) -> int:
     """Returns the last evaluated step, or 0, unless one that was kept is shown to be better."""
     if not history.last_step:
         return 0
-    kept = [manifest["step"] for manifest in own_checkpoints(run_dir, record["id"]).values()]
+    kept = [manifest["step"] for manifest in manifests_of_run(run_dir, record["id"]).values()]
     evidence = history.earlier_and_better(kept or None)
     return evidence.ours.step if evidence else history.last_step
 
@@ -53,6 +54,7 @@ class _Judgement:
         self.run_dir = run_dir
         self.record = record
         self.config = record["config"]
+        self.config_file = shlex.quote(str(run_dir / "args.yaml"))
         self.history = History.of(run_dir, record["id"])
         self.evaluations = read_rows(run_dir, "eval")
         self.step = recommended_step(run_dir, record, self.history)
@@ -69,7 +71,7 @@ class _Judgement:
         warnings = self._forgotten() + self._displaced()
         if original := self._against_the_original():
             # New tokens set a model back at first, so a falling loss says little.
-            comparison, text = original, significance.sentence(original, "the original model")
+            comparison, text = original, sentence(original, "the original model")
             if original.outcome == "worse":
                 remedy = "The new tokens have not paid off yet. Train on more text, or learn fewer."
                 return Verdict("worse", text, [remedy], self._scoring() + self._longer())
@@ -110,43 +112,42 @@ class _Judgement:
         remedy = "Lower optim.lr, or check that the evaluation data is like the training data."
         rates = ",".join(f"{self.config['optim']['lr'] / divisor:.1g}" for divisor in (10, 3))
         folder = shlex.quote(f"{self.run_dir}-sweep")
-        sweep = f"finetune sweep {self._config_file} --optim.lr {rates} --run_dir {folder}"
+        sweep = f"finetune sweep {self.config_file} --optim.lr {rates} --run_dir {folder}"
         return Verdict("worse", text, [remedy], [("Try again", sweep)])
 
     def _against_the_strongest(self, series: Series) -> tuple[Comparison, str]:
         """Compares with the run's start, and first with any baseline that is stronger."""
         ours, start = series.steps[self.step], series.steps[0]
         against_start = compare(ours, start)
-        text = significance.sentence(against_start, self.start)
-        strongest = max([start, *series.baselines], key=lambda own: own.merit)
+        text = sentence(against_start, self.start)
+        strongest = max([start, *series.baselines], key=lambda one: one.merit)
         if strongest.baseline is None:
             return against_start, text
         comparison = compare(ours, strongest)
-        sentences = [significance.sentence(comparison, strongest.baseline)]
+        sentences = [sentence(comparison, strongest.baseline)]
         if against_start.outcome == "better":
-            value = significance.number(start.figure, start.value)
+            value = number(start.figure, start.value)
             sentences.append(f"Better than {self.start}, which has {value}.")
         return comparison, " ".join(sentences)
 
     def _by_the_loss(self, series: Series) -> str:
         """Returns what the loss shows, where a score shows nothing."""
-        losses = [own for own in self.history.having(0, self.step) if own.last.figure == LOSS]
+        losses = [one for one in self.history.having(0, self.step) if one.last.figure == LOSS]
         if series.last.is_loss or not losses:
             return ""
         comparison = compare(losses[0].steps[self.step], losses[0].steps[0])
         if comparison.outcome not in ("better", "worse"):
             return ""
         change = "fell" if comparison.outcome == "better" else "rose"
-        return (
-            f" Its loss {change} from {comparison.theirs.value:.4f} to {comparison.ours.value:.4f}."
-        )
+        before, after = comparison.theirs.value, comparison.ours.value
+        return f" Its loss {change} from {before:.4f} to {after:.4f}."
 
     def _overfitting(self) -> str:
         evidence = self.history.earlier_and_better([self.step]) or self.history.earlier_and_better()
         if evidence is None:
             return ""
         step = evidence.ours.step
-        figures = significance.figures_of(evidence)
+        figures = figures_of(evidence)
         text = f"Overfitting since step {step:,}, which beats the last step: {figures}."
         if step != self.step:
             return f"{text} It was not kept, so the rest is of step {self.step:,}."
@@ -154,9 +155,9 @@ class _Judgement:
 
     def _is_still_improving(self, series: Series) -> bool:
         """Says whether the last step is better than the one a fifth or more before it."""
-        for own in [series, *self.history.deciding(0, self.step)]:
-            if before := [step for step in own.steps if 0 < step <= 0.8 * self.step]:
-                return compare(own.steps[self.step], own.steps[max(before)]).outcome == "better"
+        for one in [series, *self.history.deciding(0, self.step)]:
+            if before := [step for step in one.steps if 0 < step <= 0.8 * self.step]:
+                return compare(one.steps[self.step], one.steps[max(before)]).outcome == "better"
         return False
 
     def _original_in(self, series: Series) -> Measurement | None:
@@ -180,15 +181,14 @@ class _Judgement:
             after = series.steps[self.step]
             if compare(after, before).outcome == "worse":
                 warnings.append(
-                    f"{after.source} got worse: its {significance.in_a_sentence(after.figure)} "
-                    "went "
+                    f"{after.source} got worse: its {in_a_sentence(after.figure)} went "
                     f"from {before.value:.4f} to {after.value:.4f}. "
                     "To keep it, train on some data like it, or lower optim.lr."
                 )
         return warnings
 
     def _displaced(self) -> list[str]:
-        """A preference loss falls too if both answers get less likely, the rejected one faster."""
+        """Warns if the chosen answers got much less likely, which a preference loss can hide."""
         by_step: dict[int, Row] = {row["step"]: row for row in self.evaluations}
         last = self.step or max(by_step, default=0)
         before, after = (by_step.get(step, {}).get("chosen_log_prob", 0.0) for step in (0, last))
@@ -199,10 +199,6 @@ class _Judgement:
             f"to {after:.1f}. Read some answers. If they have drifted, set "
             "objective.sft_weight: 1, or lower optim.lr."
         ]
-
-    @property
-    def _config_file(self) -> str:
-        return shlex.quote(str(self.run_dir / "args.yaml"))
 
     def _scoring(self, on_more_rows: bool = False) -> list[NextStep]:
         if self.config["no_ckpt"]:
@@ -218,13 +214,14 @@ class _Judgement:
         length = f"--max_steps {2 * self.record['data']['steps']}"
         if config["num_epochs"]:
             length = f"--num_epochs {2 * config['num_epochs']}"
-        command = f"finetune train {self._config_file} {length}"
+        command = f"finetune train {self.config_file} {length}"
         if self.record.get("ranks", 1) > 1:
             command += f" --devices {self.record['ranks']}"
         return [("Train on", command)]
 
 
 def summarise(run_dir: Path, record: RunRecord) -> None:
+    """Logs a finished run's losses, its verdict, and the commands to try next."""
     if rows := read_rows(run_dir, "train"):
         log.info(f"Training loss: {rows[0]['loss']:.4f} -> {rows[-1]['loss']:.4f}")
         tokens = sum(row["tokens"] for row in rows)
@@ -233,7 +230,12 @@ def summarise(run_dir: Path, record: RunRecord) -> None:
         log.info(
             f"Computed {computed:,} of the logged steps' {tokens:,} tokens ({saved:.0%} saved)."
         )
-        _warn_of_skipped_steps(rows[-1])
+        steps: int = rows[-1]["step"]
+        if skipped := steps - int(rows[-1].get("updates", steps)):
+            log.warning(
+                f"{skipped} of {steps} steps overflowed float16, and trained nothing. A few are "
+                "usual. If they are many, lower optim.lr, or use dtype: bfloat16 or float32."
+            )
     if rows := read_rows(run_dir, "eval"):
         log.info(f"Evaluation loss: {rows[0]['eval_loss']:.4f} -> {rows[-1]['eval_loss']:.4f}")
         if scored := [row for row in rows if "score" in row]:
@@ -252,27 +254,12 @@ def summarise(run_dir: Path, record: RunRecord) -> None:
     for purpose, command in verdict.next_steps:
         _suggest(purpose, command)
     if best := best_of_run(run_dir, record["id"]):
-        _suggest_uses("Best" if best.evidence else "Last", best.checkpoint, run_dir)
-
-
-def _warn_of_skipped_steps(last: Row) -> None:
-    if "updates" not in last:
-        return
-    skipped = last["step"] - int(last["updates"])
-    if skipped:
-        log.warning(
-            f"{skipped} of {last['step']} steps overflowed float16, and trained nothing. A few are "
-            "usual. If they are many, lower optim.lr, or use dtype: bfloat16 or float32."
-        )
+        path = shlex.quote(str(best.checkpoint))
+        out = shlex.quote(str(run_dir / "merged"))
+        log.info(f"{'Best' if best.evidence else 'Last'} checkpoint: {best.checkpoint}")
+        _suggest("Try it", f"finetune generate --checkpoint {path}")
+        _suggest("Export it", f"finetune export --checkpoint {path} --format hf --out {out}")
 
 
 def _suggest(purpose: str, command: str) -> None:
     log.info(f"  {purpose + ':':11}{command}")
-
-
-def _suggest_uses(which: str, checkpoint: Path, run_dir: Path) -> None:
-    path = shlex.quote(str(checkpoint))
-    out = shlex.quote(str(run_dir / "merged"))
-    log.info(f"{which} checkpoint: {checkpoint}")
-    _suggest("Try it", f"finetune generate --checkpoint {path}")
-    _suggest("Export it", f"finetune export --checkpoint {path} --format hf --out {out}")

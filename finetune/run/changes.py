@@ -13,9 +13,14 @@ from finetune.config.sections import DataConfig
 from finetune.data.dataset import EXTENDED_KEY
 from finetune.errors import DifferentRun, log
 
+# Raise it in a release that makes other tokens of some files. A run that lacks it has 1.
+READER = 3
+_LENGTH = (STEPS_KEY, "num_epochs", EXTENDED_KEY)
+_DATA = ("training data", "evaluation data")
+
 
 def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dict[str, Any]:
-    """Those that change what is learned. Layout, precision, logging and saving may change.
+    """Returns the settings that change what is learned, unlike layout, precision or logging.
 
     List a new key even where it has its default, which is what earlier runs are taken to have.
     """
@@ -61,17 +66,6 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
     return settings
 
 
-def default_settings() -> dict[str, Any]:
-    config = Config(model_id_or_path="any", run_dir="any", data=DataConfig(data="any"))
-    return settings_that_matter(config, steps=1, packs_per_step=1)
-
-
-# Raise it in a release that makes other tokens of some files. A run that lacks it has 1.
-READER = 3
-_LENGTH = (STEPS_KEY, "num_epochs", EXTENDED_KEY)
-_DATA = ("training data", "evaluation data")
-
-
 @dataclass(frozen=True)
 class Change:
     key: str
@@ -86,25 +80,26 @@ def check(
     run_dir: Path,
     record: RunRecord,
     identity: dict[str, Any],
-    defaults: dict[str, Any],
     newest_step: int,
     base_changes: list[str],
 ) -> None:
-    """A setting that the record lacks counts as the one in `defaults`."""
-    stored = defaults | {"objective": "sft", "step source": "data"} | record.get("identity", {})
-    if "base" in record:  # the record takes the digest's place, and knows a harmless edit
+    """Raises unless the run may resume. A setting that its record lacks counts as the default."""
+    default = Config(model_id_or_path="any", run_dir="any", data=DataConfig(data="any"))
+    stored = settings_that_matter(default, steps=1, packs_per_step=1)
+    stored |= {"objective": "sft", "step source": "data"} | record.get("identity", {})
+    if "base" in record:  # that replaces the digest, and allows for harmless edits
         stored.pop("model config", None)
     changes = _differences(stored, identity)
     if newest_step and _is_longer(stored, identity):
         changes = [change for change in changes if change.key not in _LENGTH]
     if not changes and not base_changes:
         return
-    diverged_at = record.get("diverged_at", 0)
     refused = changes
     if is_stuck(record, newest_step):
         refused = [change for change in changes if not _is_remedy(change, identity, newest_step)]
     if not refused and not base_changes:
-        log.warning(f"Since step {diverged_at} diverged, the run goes on changed:{_list(changes)}")
+        step = record["diverged_at"]
+        log.warning(f"Since step {step} diverged, the run resumes with changes:{_list(changes)}")
         return
     remedy = "Undo that to resume it, or choose a new run_dir."
     holder = str(run_dir)
@@ -125,7 +120,7 @@ def is_stuck(record: RunRecord, newest_step: int) -> bool:
 
 
 def _is_longer(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """max_steps and num_epochs order the data differently, so one can't extend the other."""
+    """Says whether the same key was raised: max_steps and num_epochs shuffle differently."""
     if STEPS_KEY not in new or bool(old["num_epochs"]) != bool(new["num_epochs"]):
         return False
     key = "num_epochs" if new["num_epochs"] else STEPS_KEY
@@ -133,7 +128,7 @@ def _is_longer(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
-    """What is neither stored nor a setting was not recorded then, so it can't be compared."""
+    """Returns the changed keys. One that the old identity did not record can't be compared."""
     old, new = json.loads(json.dumps([old, new]))  # which makes lists of tuples, as storing does
     return [Change(key, old[key], new[key]) for key in new if key in old and old[key] != new[key]]
 
@@ -143,7 +138,7 @@ def _list(changes: list[Change]) -> str:
 
 
 def _is_remedy(change: Change, identity: dict[str, Any], newest_step: int) -> bool:
-    if change.key == STEPS_KEY:  # with num_epochs, mending the data may change their number
+    if change.key == STEPS_KEY:  # with num_epochs, fixing the data may change their number
         return bool(identity["num_epochs"]) and change.new >= newest_step
     return change.key in (*_DATA, "max_norm") or change.key.startswith("optim.")
 

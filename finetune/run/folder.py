@@ -29,10 +29,26 @@ from finetune.io.files import (
     write_text,
 )
 from finetune.run import changes
-from finetune.run.changes import default_settings
 from finetune.weights.record import BaseRecord
 
 _LOCK_FILE = ".lock"
+REFERENCE_FILE = "reference.safetensors"
+LOG_FILE = "run.log"
+OUTPUTS = (
+    "checkpoints",
+    *history.FILES.values(),
+    "args.yaml",
+    "report.html",
+    "tb",
+    REFERENCE_FILE,
+)
+# A mirror has these beside run.json and the checkpoints. The user's other files may be secret.
+MIRRORED_FILES = (*history.FILES.values(), "args.yaml", "report.html", REFERENCE_FILE, LOG_FILE)
+MIRRORED_FOLDERS = {
+    "tb": "events.out.tfevents.*",
+    "evaluations": "[!.]*.json",
+    EVALUATE_FOLDER: "[!.]*.jsonl",
+}
 
 
 class FolderLock:
@@ -41,7 +57,7 @@ class FolderLock:
         self._identity: os.stat_result | None = None
 
     def take(self, folder: Path) -> bool:
-        """In place of the one that it holds. False if a live process has it."""
+        """Locks the folder in place of the one held. Returns False if a live process has it."""
         file = (folder / _LOCK_FILE).open("a")
         if not try_lock(file.fileno()):
             file.close()
@@ -52,7 +68,7 @@ class FolderLock:
         return True
 
     def is_on(self, folder: Path) -> bool:
-        """False once its file was removed or replaced. From any thread."""
+        """Says whether the lock file is still the one that was locked. It is thread-safe."""
         identity = self._identity
         return identity is not None and still_names(folder / _LOCK_FILE, identity)
 
@@ -63,31 +79,13 @@ class FolderLock:
             self._file = None
 
 
-REFERENCE_FILE = "reference.safetensors"
-LOG_FILE = "run.log"
 _KEPT_ON_RESUMING: Final = ("diverged_at", "original", "started_from", "final_steps")
-OUTPUTS = (
-    "checkpoints",
-    *history.FILES.values(),
-    "args.yaml",
-    "report.html",
-    "tb",
-    REFERENCE_FILE,
-)
-# Beside run.json and the checkpoints. Whatever else lies there is the user's, and may be secret.
-MIRRORED_FILES = (*history.FILES.values(), "args.yaml", "report.html", REFERENCE_FILE, LOG_FILE)
-MIRRORED_FOLDERS = {
-    "tb": "events.out.tfevents.*",
-    "evaluations": "[!.]*.json",
-    EVALUATE_FOLDER: "[!.]*.jsonl",
-}
 
 
 def set_aside(checkpoint: Path, why: str) -> Path:
-    """Under a name that is neither resumed nor pruned."""
-    return checkpoint.rename(
-        checkpoint.with_name(f"{checkpoint.name}.{why}-{uuid.uuid4().hex[:6]}")
-    )
+    """Renames a checkpoint so that it is neither resumed nor pruned, and returns its path."""
+    name = f"{checkpoint.name}.{why}-{uuid.uuid4().hex[:6]}"
+    return checkpoint.rename(checkpoint.with_name(name))
 
 
 def require_writable(path: Path, key: str = "run_dir") -> None:
@@ -102,7 +100,7 @@ def require_writable(path: Path, key: str = "run_dir") -> None:
 
 
 class _Unfetched(NamedTuple):
-    """What the mirror has of the run."""
+    """The mirror's copy of the run, which has not been downloaded yet."""
 
     step: int
     is_further: bool  # than the folder, and so `record` is the mirror's
@@ -157,7 +155,7 @@ class RunFolder:
 
     def fetch_from_mirror(self) -> None:
         if self._unfetched:
-            # First whose checkpoints these are, and only once they are here that they are all.
+            # The id is written first, and `finished` only once the checkpoints are here.
             write_json(self.path / RUN_FILE, self.record | {"finished": self.is_finished_here})
             self._unfetched.fetch_into(self.path)
             self._unfetched = None
@@ -170,7 +168,7 @@ class RunFolder:
         return bool(self.record.get("finished"))
 
     def set_status(self, **fields: Unpack[RunRecord]) -> None:
-        """Leaves the rest of run.json as it is."""
+        """Writes the launch's status to run.json, and leaves the rest of the file as it is."""
         self._status |= fields
         self.record |= fields
         if not self._lock.is_on(self.path):
@@ -185,7 +183,7 @@ class RunFolder:
 
     @property
     def is_stuck(self) -> bool:
-        """At a step that diverged, and so its data and its optimizer's settings may change."""
+        """Says whether the run diverged, so that its data and optimizer settings may change."""
         return changes.is_stuck(self.record, self._newest_step())
 
     def _newest_step(self) -> int:
@@ -194,27 +192,23 @@ class RunFolder:
 
     @property
     def today(self) -> date:
-        """The day that a chat template prints, for as long as the run lasts."""
+        """Returns the day that a chat template prints, which is fixed for the whole run."""
         if self.has_results:
             return date.fromisoformat(self.record["date"])
         return date.today()
 
     @property
     def base_record(self) -> BaseRecord | None:
-        """That of the run to resume, if there is one and it kept one."""
+        """Returns the base of the run to resume, if there is one and it recorded its base."""
         return self.record.get("base") if self.has_results else None
 
     def check(self, identity: dict[str, Any], base_changes: list[str]) -> None:
-        if not self.has_results:
-            return
-        newest_step = self._newest_step()
-        changes.check(
-            self.path, self.record, identity, default_settings(), newest_step, base_changes
-        )
+        if self.has_results:
+            changes.check(self.path, self.record, identity, self._newest_step(), base_changes)
 
     def newest_checkpoint(self) -> Checkpoint | None:
-        """Sets damaged newer ones aside, since their steps will be saved again."""
-        found = next(format.whole_checkpoints(self.path, held=False), None)
+        """Returns the newest valid checkpoint, and sets aside damaged ones after it."""
+        found = next(format.complete_checkpoints(self.path, held=False), None)
         newest = Checkpoint(*found) if found else None
         for step, path in format.checkpoints(self.path).items():
             if newest is None or step > newest.progress.step:
@@ -224,6 +218,7 @@ class RunFolder:
     def begin(
         self, config: Config, config_file: Path | None, today: date, setup: RunRecord
     ) -> None:
+        """Writes run.json and args.yaml. `setup` has the keys that describe the model and data."""
         if not self.holds(self.path):
             self.create()
             # It was removed, and another run may have been here in the meantime.
@@ -231,7 +226,10 @@ class RunFolder:
             self.check(setup["identity"], [] if is_same_base else ["the model is another"])
         if not config.no_ckpt:
             require_writable(self.path / "checkpoints")
-        self._remove_leftovers()
+        for within in ("", "checkpoint_*/", "checkpoint_*/state/"):  # writes that a kill cut short
+            for leftover in list(self.path.glob(f"checkpoints/{within}.*{PARTIAL}")):
+                with warning_on_failure(f"Remove {leftover} yourself: nothing needs it."):
+                    remove(leftover)
         self._status |= {"status": "live", "result": None}
         earlier = self.record
         is_same_run = self.has_results or earlier.get("identity") == setup["identity"]
@@ -258,15 +256,13 @@ class RunFolder:
                 steps.add(best.step)
             self.record["final_steps"] = sorted(steps)
         write_json(self.path / RUN_FILE, self.record)
-        args_file = self.path / "args.yaml"
-        is_the_input = config_file is not None and config_file.resolve() == args_file.resolve()
-        if not is_the_input:
+        if config_file is None or config_file.resolve() != (self.path / "args.yaml").resolve():
             self._write_args()
 
     def require_optimizer_state(self, checkpoint: Checkpoint) -> None:
         if checkpoint.manifest["optimizer"] is None:
             raise DifferentRun(
-                f"{self.path} dropped its optimizer state when it finished, so it can't go on. "
+                f"{self.path} dropped its optimizer state when it finished, so it can't resume. "
                 f"Start a run in a new run_dir, with --init_from {shlex.quote(str(self.path))}"
             )
 
@@ -274,25 +270,18 @@ class RunFolder:
         text = yaml.safe_dump(self.record["config"], sort_keys=False, allow_unicode=True)
         write_text(self.path / "args.yaml", text)
 
-    def _remove_leftovers(self) -> None:
-        """Of writes that a kill cut short."""
-        for within in ("", "checkpoint_*/", "checkpoint_*/state/"):
-            for leftover in list(self.path.glob(f"checkpoints/{within}.*{PARTIAL}")):
-                with warning_on_failure(f"Remove {leftover} yourself: nothing needs it."):
-                    remove(leftover)
-
     def holds(self, path: Path) -> bool:
-        """Whether `path` is still the folder that this run locked. From any thread."""
+        """Says whether `path` is still the folder that this run locked. It is thread-safe."""
         return path == self.path and self._lock.is_on(path) and (path / RUN_FILE).exists()
 
     def current(self) -> Path:
-        """Where to write now. A folder that was removed, emptied or replaced is left alone."""
+        """Returns the folder to write to: a new one, if this was removed, emptied or replaced."""
         if not self.holds(self.path) and not self._regain_lock():
             self._move()
         return self.path
 
     def _regain_lock(self) -> bool:
-        """If only the lock's file was removed, as cleaners of scratch disks do."""
+        """Locks it again if only the lock file was removed, as scratch disk cleaners do."""
         try:
             is_ours = read_record(self.path).get("id") == self.record["id"]
             return is_ours and self._lock.take(self.path)

@@ -7,20 +7,19 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TextIO
 
 from finetune.checkpoint.format import LaunchResult, RunRecord
 from finetune.checkpoint.history import read_rows
-from finetune.checkpoint.locating import best_checkpoint, own_checkpoints
+from finetune.checkpoint.locating import best_checkpoint, manifests_of_run
 from finetune.config.schema import Config
 from finetune.errors import Failure, UserError, log, printable
 from finetune.io.stores import without_credentials
 from finetune.run.folder import LOG_FILE, RunFolder
-from finetune.run.mirror.remote import RemoteRun
-from finetune.run.mirror.restoring import open_mirror
+from finetune.run.mirror.remote import open_mirror
 from finetune.run.mirror.uploading import Mirror, Uploader
 
 _FAILURES = (OSError, ValueError)  # a closed stream raises ValueError
@@ -49,7 +48,7 @@ class _Tolerant:
 
 
 def _silence_if_broken(stream: TextIO) -> None:
-    """Or Python would fail to flush it at exit, and change the exit status."""
+    """Points a broken stream at /dev/null, or its flush at exit would change the exit status."""
     try:
         stream.flush()
     except _FAILURES:
@@ -59,7 +58,7 @@ def _silence_if_broken(stream: TextIO) -> None:
 
 @contextmanager
 def tolerant_output() -> Iterator[None]:
-    """It replaces the streams, so that it covers the progress bar and libraries too."""
+    """Replaces stdout and stderr, for libraries too, with streams whose writes never raise."""
     with open(os.devnull, "w") as nowhere:
         # Python has None for a stream that was closed before it started.
         out = sys.stdout or nowhere
@@ -73,7 +72,7 @@ def tolerant_output() -> Iterator[None]:
 
 
 class LogFile(logging.Handler):
-    """It opens the file for each message, and so follows a run that has moved."""
+    """Appends to run.log. It opens the file for each message, to follow a run that has moved."""
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()
@@ -86,7 +85,7 @@ class LogFile(logging.Handler):
         run_dir = self.folder.path
         if not self.folder.holds(run_dir):
             return
-        time = datetime.now(UTC).isoformat(timespec="seconds")
+        time = _now()
         lines = [f"{time} {level:7} {line}\n" for line in printable(message).splitlines() if line]
         # The terminal has had the message, and a full disk is reported by what needs the room.
         with suppress(OSError), (run_dir / LOG_FILE).open("a", encoding="utf-8") as file:
@@ -97,65 +96,10 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-class Status:
-    """From the start of a launch to its end. In between, the log goes to the folder too."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
-        folder.create()
-        self._log_file = LogFile(folder)
-        log.addHandler(self._log_file)
-        folder.set_status(
-            status="finished" if folder.is_finished_here else "live",
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            started_at=_now(),
-            ended_at=None,
-            signal=None,
-            error=None,
-        )
-
-    def close(self) -> None:
-        log.removeHandler(self._log_file)
-
-    def stopped(self, number: int) -> None:
-        self._end({"status": "stopped", "signal": signal.Signals(number).name})
-
-    def failed(self, failure: Failure) -> None:
-        if failure.kind == "interrupted":  # another rank's Ctrl-C
-            self.stopped(signal.SIGINT)
-            return
-        message = without_credentials(failure.message)
-        self._log_file.write("ERROR", message)
-        self._end({"status": "failed", "error": {"kind": failure.kind, "message": message}})
-
-    def finished(self) -> None:
-        self._end({"status": "finished"})
-
-    def _end(self, fields: RunRecord) -> None:
-        if self.folder.is_finished_here:  # a launch that is refused takes nothing from it
-            fields["status"] = "finished"
-        with suppress(OSError):  # it must not hide the error that led here
-            fields["result"] = _result(self.folder.path, self.folder.record)
-        fields["ended_at"] = _now()
-        self.folder.set_status(**fields)
-
-
-def record_failure(run_dir: Path, failure: Failure) -> None:
-    """For one that no run saw. A folder that is not ours to write, or in use, is left alone."""
-    with suppress(UserError, OSError):
-        folder = RunFolder(run_dir)
-        status = Status(folder)
-        status.failed(failure)
-        status.close()
-        folder.close()
-
-
-def _result(run_dir: Path, record: RunRecord) -> LaunchResult:
-    """The latest figures, and the checkpoints by their paths from the run folder."""
-    manifests = own_checkpoints(run_dir, record.get("id", ""))
+def _result(run_dir: Path, run_id: str) -> LaunchResult:
+    manifests = manifests_of_run(run_dir, run_id)
     names = {path: str(path.relative_to(run_dir)) for path in manifests}
-    best = best_checkpoint(run_dir, record.get("id", ""), manifests)
+    best = best_checkpoint(run_dir, run_id, manifests)
     train = read_rows(run_dir, "train")
     evaluations = read_rows(run_dir, "eval")
     return {
@@ -171,24 +115,36 @@ def _result(run_dir: Path, record: RunRecord) -> LaunchResult:
 
 
 class Launch:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        self.config = config
+    """Keeps the status in run.json, copies the log to the folder, and drives the mirror."""
+
+    def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.status = Status(folder)
-        self._remote: RemoteRun | None = None
+        self._uploader: Uploader | None = None
         self._mirror: Mirror | None = None
         self._has_failed = False
         self._failing = threading.Lock()
+        folder.create()
+        self._log_file = LogFile(folder)
+        log.addHandler(self._log_file)
+        folder.set_status(
+            status="finished" if folder.is_finished_here else "live",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            started_at=_now(),
+            ended_at=None,
+            signal=None,
+            error=None,
+        )
 
-    def look_at_mirror(self) -> None:
-        """Before anything asks the folder which run it holds."""
-        if self.config.mirror:
-            self._remote = open_mirror(self.config.mirror, self.folder)
+    def look_at_mirror(self, config: Config) -> None:
+        """Opens the mirror. Call it before anything asks the folder which run it holds."""
+        if config.mirror:
+            self._uploader = Uploader(open_mirror(config.mirror, self.folder), config.num_ckpt_keep)
 
     def start_mirroring(self) -> None:
-        """Once the folder is known to hold this config's run."""
-        if self._remote:
-            self._mirror = Mirror(self.folder, Uploader(self._remote, self.config.num_ckpt_keep))
+        """Starts uploading. Call it once the folder is known to hold this config's run."""
+        if self._uploader:
+            self._mirror = Mirror(self.folder, self._uploader)
 
     def folder_changed(self) -> None:
         if self._mirror:
@@ -200,34 +156,48 @@ class Launch:
             self._mirror.catch_up()
 
     def ended(self, stopped_by: int) -> None:
-        """`stopped_by` is a signal's number, or 0 if the run is finished."""
+        """Records the end. `stopped_by` is a signal's number, or 0 if the run is finished."""
         if stopped_by:
-            self.status.stopped(stopped_by)
+            self.interrupted(stopped_by)
         else:
-            self.status.finished()
+            self._end({"status": "finished"})
         self._finish_mirroring()
 
     def failed(self, failure: Failure) -> None:
-        """The first failure counts. It may come from the thread that watches the other ranks."""
+        """Records the first failure, which may come from the thread that watches other ranks."""
         with self._failing:
-            if not self._has_failed:
-                self._has_failed = True
-                self.status.failed(failure)
-                self._finish_mirroring()
+            if self._has_failed:
+                return
+            self._has_failed = True
+            if failure.kind == "interrupted":  # another rank's Ctrl-C
+                self.interrupted(signal.SIGINT)
+            else:
+                message = without_credentials(failure.message)
+                self._log_file.write("ERROR", message)
+                self._end({"status": "failed", "error": {"kind": failure.kind, "message": message}})
+            self._finish_mirroring()
 
     def interrupted(self, number: int) -> None:
-        """By a signal that ends it at once, so the mirror is not waited for."""
-        self.status.stopped(number)
+        """Records the signal that stopped the run, without waiting for the mirror."""
+        self._end({"status": "stopped", "signal": signal.Signals(number).name})
+
+    def _end(self, fields: RunRecord) -> None:
+        if self.folder.is_finished_here:  # a refused launch leaves a finished run finished
+            fields["status"] = "finished"
+        with suppress(OSError):  # it must not hide the error that led here
+            fields["result"] = _result(self.folder.path, self.folder.record.get("id", ""))
+        fields["ended_at"] = _now()
+        self.folder.set_status(**fields)
 
     def _finish_mirroring(self) -> None:
         mirror = self._mirror
         if mirror is None:
             return
         name = mirror.uploader.remote.name
-        is_whole = mirror.catch_up()
+        is_complete = mirror.catch_up()
         state = mirror.state()
         self.folder.note(mirror=state)
-        if is_whole and mirror.catch_up():  # for that note
+        if is_complete and mirror.catch_up():  # again, to upload that note
             log.info(f"Mirrored to {name}")
             return
         self.folder.note(mirror=mirror.state())
@@ -240,4 +210,12 @@ class Launch:
     def close(self) -> None:
         if self._mirror:
             self._mirror.close()
-        self.status.close()
+        log.removeHandler(self._log_file)
+
+
+def record_failure(run_dir: Path, failure: Failure) -> None:
+    """Records a failure that no trainer saw, unless the folder is in use or is not ours."""
+    with suppress(UserError, OSError), closing(RunFolder(run_dir)) as folder:
+        launch = Launch(folder)
+        launch.failed(failure)
+        launch.close()

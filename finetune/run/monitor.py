@@ -115,7 +115,7 @@ class Monitor:
         derived: dict[str, float],
         task: Row,
     ) -> None:
-        """`task` has the metrics of the answers, as the row is to have them."""
+        """Logs and records an evaluation. `task` has the answers' metrics, under their row keys."""
         others = derived | {f"eval_{name}": value for name, value in scores.metrics.items()}
         row: Row = {"step": step, "train_loss": train_loss, "eval_loss": scores.loss, **others}
         row |= scores.metrics  # under the names that training rows have too
@@ -142,7 +142,7 @@ class Monitor:
 
     def samples(self, step: int, answers: list[list[int]]) -> None:
         for prompt, tokens in zip(self.prompts, answers, strict=True):
-            # Rows past the tokenizer's only pad the table, and have no text.
+            # Rows past the tokenizer's only pad the embedding, and have no text.
             answer = self.codec.decode([token for token in tokens if token < self.codec.size])
             row = {"step": step, "prompt": prompt, "answer": answer}
             self.rows.append(self.folder.current(), "samples", row)

@@ -1,4 +1,4 @@
-"""Saves and restores a run. Rank 0 collects whole tensors, so the layout leaves no trace."""
+"""Saves and restores a run. Rank 0 collects full tensors, so the layout leaves no trace."""
 
 import math
 import shutil
@@ -27,30 +27,20 @@ from finetune.weights.tensors import Tensors, total_bytes
 from model.blueprint import Blueprint
 
 _SMALL_FILES_BYTES = 2**16
+PART_BYTES = 2**30
+_STATE_BYTES = 12  # for each trained number: it and Adam's two moments, in fp32
 
 
 def require_room_for_checkpoints(config: Config, run_dir: Path, steps: int, size: int) -> None:
-    count = _checkpoints_to_come(config, run_dir, steps)
-    what = f"this run, with {count} checkpoint(s) to come,"
-    require_space(run_dir, count * size + _SMALL_FILES_BYTES, what)
-
-
-def _checkpoints_to_come(config: Config, run_dir: Path, steps: int) -> int:
-    """How many more will be on disk at once."""
-    if config.no_ckpt:
-        return 0
-    at_once = 1
-    if config.ckpt_freq > 0:
-        at_once = math.ceil(steps / config.ckpt_freq)
+    """Raises unless the disk can hold the most checkpoints that the run will keep at once."""
+    at_once = math.ceil(steps / config.ckpt_freq) if config.ckpt_freq > 0 else 1
     if config.num_ckpt_keep:
         # Beside those kept there is the one being written, and perhaps two leading ones.
         beside = 3 if config.evaluates else 1
         at_once = min(at_once, config.num_ckpt_keep + beside)
-    return max(at_once - len(format.checkpoints(run_dir)), 1)
-
-
-PART_BYTES = 2**30
-_STATE_BYTES = 12  # for each trained number: it and Adam's two moments, in fp32
+    count = 0 if config.no_ckpt else max(at_once - len(format.checkpoints(run_dir)), 1)
+    what = f"this run, with {count} checkpoint(s) to come,"
+    require_space(run_dir, count * size + _SMALL_FILES_BYTES, what)
 
 
 def checkpoint_bytes(config: Config, blueprint: Blueprint, base: BaseModel) -> int:
@@ -63,7 +53,7 @@ def checkpoint_bytes(config: Config, blueprint: Blueprint, base: BaseModel) -> i
 
 
 class Checkpointer:
-    """Every rank has one, and makes the same calls. Only rank 0 has a `writer`."""
+    """Saves and restores. Every rank makes the same calls, and only rank 0 has a `writer`."""
 
     def __init__(
         self,
@@ -75,8 +65,7 @@ class Checkpointer:
         run_id: str,
         frozen: Tensors,
     ) -> None:
-        """`frozen` is what rank 0 keeps of init_from. It is saved among the weights."""
-        self.frozen = frozen
+        self.frozen = frozen  # what rank 0 keeps of init_from, which is saved among the weights
         self.config = config
         self.engine = engine
         self.optimizer = optimizer
@@ -91,9 +80,8 @@ class Checkpointer:
     def restore(self, checkpoint: Checkpoint) -> None:
         self.saved_step = checkpoint.progress.step
         for group in self.groups:
-            saved = None
-            if self.engine.runtime.rank == 0:
-                saved = self._read_group(checkpoint.path, group)
+            is_first = self.engine.runtime.rank == 0
+            saved = self._read_group(checkpoint.path, group) if is_first else None
             stream(self.engine, saved, partial(self._restore_tensor, group))
         counters = checkpoint.manifest["optimizer"]
         assert counters is not None  # a run that has dropped them is refused before this
@@ -110,12 +98,12 @@ class Checkpointer:
             )
         return saved
 
-    def _restore_tensor(self, group: str, name: str, whole: Tensor) -> None:
+    def _restore_tensor(self, group: str, name: str, full: Tensor) -> None:
         if self.engine.holds(name):
-            self.engine.put(name, whole, into=self.groups[group])
+            self.engine.put(name, full, into=self.groups[group])
 
     def wants_to_save(self) -> bool:
-        """Only rank 0 ever does, so the caller must tell the others."""
+        """Says whether an unplanned checkpoint is due. Only rank 0 knows, and tells the others."""
         if not self.writer or self.config.no_ckpt:
             return False
         if self.writer.has_lost_work():
@@ -127,7 +115,7 @@ class Checkpointer:
         return self._has_room_to_spare("the checkpoint that ckpt_minutes asks for")
 
     def _has_room_to_spare(self, what: str) -> bool:
-        """The check before the run could not count these, and none may take the last one's room."""
+        """Says whether an unplanned checkpoint would leave room for the last step's."""
         assert self.writer
         size = checkpoint_bytes(self.config, self.engine.blueprint, self.writer.serving.base)
         run_dir = self.writer.folder.current()
@@ -150,7 +138,7 @@ class Checkpointer:
         self.engine.runtime.barrier()
 
     def save(self, progress: Progress, prune: bool = True) -> None:
-        """Returns once rank 0 has the tensors."""
+        """Starts saving a checkpoint, and returns once rank 0 has the tensors. A collective."""
         if self.config.no_ckpt:
             return
         self._wait()
@@ -159,13 +147,13 @@ class Checkpointer:
             prune = prune and not progress.evaluation_owed
             self.writer.write(self._parts(progress.step), self._manifest(progress), prune)
         else:
-            for _ in self._whole_tensors():
+            for _ in self._full_tensors():
                 pass
         self.saved_step = progress.step
         self._timed_from = time.monotonic()
 
     def evaluated(self, progress: Progress) -> None:
-        """Notes the figures in that step's checkpoint. A leading step gets one if it has none."""
+        """Records the metrics in the step's checkpoint, or saves a new best. A collective."""
         step = progress.step
         if step == 0 or self.config.no_ckpt:
             return
@@ -179,7 +167,7 @@ class Checkpointer:
             self.save(progress)
 
     def finish(self, progress: Progress) -> None:
-        """Returns once `progress`, which was saved last, is on disk."""
+        """Returns once `progress`, which was saved last, is on disk. A collective."""
         if self.config.no_ckpt or self._ends_on_disk():
             return
         self.save(progress)
@@ -195,7 +183,7 @@ class Checkpointer:
         return not self.engine.runtime.max_over_ranks(is_lost)
 
     def step_diverged(self, step: int) -> Path | None:
-        """Saves the step before it, and prunes nothing. Returns the newest checkpoint."""
+        """Saves the step before, pruning nothing. Returns the newest checkpoint. A collective."""
         last_good = Progress(step - 1, eval_loss=None, evaluation_owed=False)
         if last_good.step > self.saved_step:
             self.save(last_good, prune=False)
@@ -204,7 +192,7 @@ class Checkpointer:
         return self.engine.runtime.from_rank0(partial(self._note_divergence, step))
 
     def evaluation_diverged(self, step: int) -> Path | None:
-        """Those weights are neither resumed nor exported. Returns the newest checkpoint."""
+        """Sets that step's checkpoint aside, and returns the newest one left. A collective."""
         self._wait()
         if self.writer and 0 < step == self.saved_step and not self.config.no_ckpt:
             path = format.checkpoint_path(self.writer.folder.current(), step)
@@ -217,19 +205,19 @@ class Checkpointer:
         self.writer.folder.note_divergence(step)
         return next(iter(format.checkpoints(self.writer.folder.path).values()), None)
 
-    def _whole_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
-        """Each with its group and name, on rank 0. The other ranks only send their parts."""
+    def _full_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
+        """Yields each full tensor with its group and name, on rank 0. A collective."""
         for name, lazy in self.frozen.items():
             yield "weights", name, lazy.load()
         for group, parts in self.groups.items():
-            for name, whole in self.engine.full_state_dict(parts):
-                yield group, name, whole
+            for name, full in self.engine.full_state_dict(parts):
+                yield group, name, full
 
     def _parts(self, step: int) -> Iterator[dict[str, Tensor]]:
         part: dict[str, Tensor] = {}
         part_bytes = 0
-        for group, name, whole in self._whole_tensors():
-            if not whole.isfinite().all():
+        for group, name, full in self._full_tensors():
+            if not full.isfinite().all():
                 self._note_divergence(step)
                 raise NonFinite(
                     f"Step {step} made {name} non-finite, so it is not saved. "
@@ -240,8 +228,8 @@ class Checkpointer:
                 yield part
                 part = {}
                 part_bytes = 0
-            part[f"{group}/{name}"] = whole
-            part_bytes += whole.nbytes
+            part[f"{group}/{name}"] = full
+            part_bytes += full.nbytes
             if part_bytes >= PART_BYTES:
                 yield part
                 part = {}

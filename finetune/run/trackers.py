@@ -25,8 +25,7 @@ from finetune.errors import brief, install_command, log, need
 from finetune.io.stores import without_credentials
 from finetune.weights.provenance import shareable
 
-# Each tracker is a generator: it sets itself up, is sent (kind, step, row),
-# and cleans up when closed.
+# A tracker is a generator: it sets itself up, is sent (kind, step, row), and cleans up when closed.
 Entry = tuple[str, int, Row]
 Tracker = Generator[None, Entry, None]
 Outcome = Literal["finished", "stopped", "failed"]
@@ -47,17 +46,17 @@ class _Launch:
     outcome: Outcome = "failed"  # set before the trackers are closed
 
     def settings(self) -> dict[str, Any]:
-        """What a tracker may know of the run: its settings and labels, its base and its data."""
-        record = shareable(provenance_of(read_record(self.run_dir)))
-        return record["config"] | {
-            "labels": record.get("labels", {}),
-            "model_id_or_path": record["base"].get("name"),
-            "data_files": record.get("data", []),
+        """Returns what a tracker may know of the run: its settings, labels, base and data."""
+        shared = shareable(provenance_of(read_record(self.run_dir)))
+        return shared["config"] | {
+            "labels": shared.get("labels", {}),
+            "model_id_or_path": shared["base"].get("name"),
+            "data_files": shared.get("data", []),
         }
 
 
 def _values(row: Row, names_sources: bool = False) -> dict[str, float]:
-    """The row's numbers. A source's name is a path or an address, so it usually goes by number."""
+    """Returns the row's numbers. Sources are numbered by default, since names may be paths."""
     values = {name: value for name, value in row.items() if isinstance(value, int | float)}
     for number, source in enumerate(row.get(BY_SOURCE, {}), 1):
         name = f"source_{number}"
@@ -70,16 +69,15 @@ def _values(row: Row, names_sources: bool = False) -> dict[str, float]:
 
 
 def _tensorboard(launch: _Launch) -> Tracker:
-    """Without SummaryWriter, whose own thread prints a traceback when the disk is full."""
+    """Writes event files directly: SummaryWriter's thread prints a traceback on a full disk."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     folder = launch.run_dir / "tb"
     folder.mkdir(exist_ok=True)
-    with (folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}").open(
-        "wb"
-    ) as file:
+    path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+    with path.open("wb") as file:
         records = RecordWriter(file)
 
         def write(**fields: Any) -> None:
@@ -131,8 +129,7 @@ def _wandb(launch: _Launch) -> Tracker:
     try:
         while True:
             kind, step, row = yield
-            values = _values(row)
-            run.log({f"{kind}/{name}": value for name, value in values.items()}, step=step)
+            run.log({f"{kind}/{name}": value for name, value in _values(row).items()}, step=step)
     finally:
         run.finish(exit_code=int(launch.outcome == "failed"))
 
@@ -162,16 +159,13 @@ def _mlflow(launch: _Launch) -> Tracker:
 
 
 def _open_mlflow_run(client: Any, launch: _Launch) -> Any:
-    """The MLflow run that an earlier launch made, or a new one."""
+    """Returns the MLflow run that an earlier launch made, or a new one."""
     from mlflow.entities import Param
 
     run_id = launch.run_id
-    experiment_name = str(launch.config.mlflow.experiment_name)
-    experiment = client.get_experiment_by_name(experiment_name)
-    if experiment:
-        experiment_id = experiment.experiment_id
-    else:
-        experiment_id = client.create_experiment(experiment_name)
+    name = str(launch.config.mlflow.experiment_name)
+    experiment = client.get_experiment_by_name(name)
+    experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
 
     earlier = client.search_runs([experiment_id], f"tags.shardtune_run = '{run_id}'")
     if earlier:
@@ -186,7 +180,7 @@ def _open_mlflow_run(client: Any, launch: _Launch) -> Any:
 
 
 def _mlflow_params(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    """By dotted key. A value that MLflow would cut goes on under KEY.2, KEY.3 and so on."""
+    """Flattens to dotted keys. A value that MLflow would cut continues in KEY.2, KEY.3, ..."""
     params: dict[str, str] = {}
     for name, value in settings.items():
         key = prefix + name
@@ -231,10 +225,8 @@ class Trackers:
         self._queues: dict[str, queue.SimpleQueue[Entry | None]] = {}
         self._threads: list[threading.Thread] = []
         for name, start in wanted.items():
-            tracker = start(self._launch)
-            thread = threading.Thread(
-                target=self._serve, args=(name, tracker), name=name, daemon=True
-            )
+            arguments = name, start(self._launch)
+            thread = threading.Thread(target=self._serve, args=arguments, name=name, daemon=True)
             self._queues[name] = queue.SimpleQueue()
             self._threads.append(thread)
             thread.start()

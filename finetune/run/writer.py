@@ -1,4 +1,4 @@
-"""Puts checkpoints on disk, from a thread of rank 0, while training goes on.
+"""Puts checkpoints on disk, from a thread of rank 0, while training continues.
 
 state/ is committed first. The files for serving and pruning follow, and can only warn.
 """
@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -18,7 +17,7 @@ from torch import Tensor
 from finetune.checkpoint import format
 from finetune.checkpoint.format import Manifest
 from finetune.checkpoint.history import Checkpoint, Progress
-from finetune.checkpoint.locating import leading_checkpoints, own_checkpoints
+from finetune.checkpoint.locating import leading_checkpoints, manifests_of_run
 from finetune.checkpoint.provenance import provenance_in, provenance_of
 from finetune.config.schema import Config
 from finetune.errors import UserError, cause_of, log, warning_on_failure
@@ -29,23 +28,25 @@ from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.tensors import Lazy, Tensors
 
+_ADAPTER_PARTS_IN_MEMORY = 8  # past these, training waits for the disk
+
 
 def saves_adapter(config: Config) -> bool:
     return config.lora.enable and config.save_adapters
 
 
 def lacks_serving_files(manifest: Manifest) -> bool:
-    """They were never written. Those that the user has moved away are still listed."""
+    """Says whether they were never written. Those that the user moved away are still listed."""
     return all(format.is_state(name) for name in manifest["files"])
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:
-    facts = path.stat()
-    return facts.st_ino, facts.st_size, facts.st_mtime_ns
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class ServingFiles:
-    """Rank 0 makes it before the weights are loaded, to know them from any that come later."""
+    """Writes a checkpoint's adapter or merged model. Make it before loading, to see later edits."""
 
     def __init__(self, config: Config, base: BaseModel, info: AdapterInfo) -> None:
         self.base = base
@@ -56,10 +57,7 @@ class ServingFiles:
             self._stamps = {path: _stamp(path) for path in base.files.weight_files()}
 
     def add_to(self, checkpoint: Checkpoint, weights: Tensors | None = None) -> None:
-        """Lists them in its manifest too. A failure is only a warning.
-
-        Without `weights`, they are read from the checkpoint.
-        """
+        """Writes and lists the files, from `weights` or the checkpoint's. A failure only warns."""
         try:
             self._write(checkpoint, weights or format.read_tensors(checkpoint.path, "weights"))
         except Exception as error:
@@ -116,7 +114,7 @@ def _was_added_to(checkpoint: Path, manifest: Manifest) -> bool:
 
 
 def _is_read_only(checkpoint: Path) -> bool:
-    """Even in part, since removing the rest would leave it damaged."""
+    """Says whether any part is read-only, since removing the rest would leave it damaged."""
     for path in (checkpoint, *checkpoint.rglob("*")):
         # The mode counts for root too: it says that the user wants this kept.
         if not path.stat().st_mode & stat.S_IWUSR or not os.access(path, os.W_OK):
@@ -125,10 +123,10 @@ def _is_read_only(checkpoint: Path) -> bool:
 
 
 class Retention:
-    """Reads the manifests once. After that, the run tells it of each one that it writes."""
+    """Prunes old checkpoints. It reads the manifests once, and the writer adds each new one."""
 
     def __init__(self, run_dir: Path, run_id: str) -> None:
-        self.manifests = own_checkpoints(run_dir, run_id)
+        self.manifests = manifests_of_run(run_dir, run_id)
         self._spared: set[Path] = set()  # the user has been told of these
 
     def prune(self, keep: int, final_steps: list[int]) -> None:
@@ -168,9 +166,6 @@ class Retention:
             format.remove_unless_held(path)
 
 
-_ADAPTER_PARTS_IN_MEMORY = 8  # past these, training waits for the disk
-
-
 class CheckpointWriter:
     def __init__(
         self,
@@ -192,14 +187,14 @@ class CheckpointWriter:
         self.run_dir = run_dir
         self._retention = Retention(run_dir, self.folder.record["id"])
         # Kept apart from the manifests, which only the writing thread may touch.
-        self._evaluated = [Checkpoint(*own).progress for own in self._retention.manifests.items()]
+        self._evaluated = [Checkpoint(*item).progress for item in self._retention.manifests.items()]
 
     def has_lost_work(self) -> bool:
-        """The run's folder, or the checkpoint being written, was removed. Saving mends that."""
+        """Says whether the run folder or a write in progress was removed, so it must save again."""
         return self._write_vanished or self.folder.current() != self.run_dir
 
     def wait(self) -> None:
-        """Raises what a write raised."""
+        """Waits for the writes in progress, and raises what they raised."""
         while self._writes:
             self._take_result()
 
@@ -220,11 +215,8 @@ class CheckpointWriter:
         """Lets a write that is under way end, whatever has ended the run."""
         self._thread.shutdown()
 
-    def _submit(self, write: Callable[[], None]) -> None:
-        self._writes.append(self._thread.submit(write))
-
     def write(self, parts: Iterator[dict[str, Tensor]], manifest: Manifest, prune: bool) -> None:
-        """Returns once it has all of `parts`. The earlier writes must have been waited for."""
+        """Starts a write, and returns once it has all `parts`. Wait for earlier writes first."""
         self._write_vanished = False
         if self.folder.current() != self.run_dir:
             self._settle_in(self.folder.path)
@@ -236,23 +228,35 @@ class CheckpointWriter:
         with ExitStack() as stack:
             partial_folder = stack.enter_context(atomic(path, folder=True))
             writes, adapters = self._write_parts(partial_folder, parts)
-            # The last write takes over the parts' errors, and the duty to commit the folder.
-            commit = partial(self._commit, stack.pop_all(), writes, partial_folder, manifest)
-            self._submit(partial(self._finish, commit, path, adapters, prune))
+            renaming = stack.pop_all()  # `commit` takes over the duty to rename the folder
+
+        def commit() -> None:
+            with renaming:
+                for write in writes:
+                    write.result()
+                checkpoint = Checkpoint(path, format.write_manifest(partial_folder, manifest))
+            self._retention.manifests[path] = checkpoint.manifest
+            self.on_change()
+            self.serving.add_to(checkpoint, adapters)
+            if prune:
+                self._prune()
+            self.on_change()
+
+        self._writes.append(self._thread.submit(commit))
 
     def _write_parts(
         self, folder: Path, parts: Iterator[dict[str, Tensor]]
     ) -> tuple[list[Future[None]], Tensors]:
-        """Returns their writes, and the adapters, which are small enough to keep."""
+        """Submits the parts. Returns their futures, and the adapters, which stay in memory."""
         is_lora = self.config.lora.enable
         in_memory = _ADAPTER_PARTS_IN_MEMORY if is_lora else 1
         writes: list[Future[None]] = []
         adapters = {}
         try:
             for number, part in enumerate(parts):
-                for name, whole in part.items():
+                for name, tensor in part.items():
                     if is_lora and name.startswith("weights/"):
-                        adapters[name.removeprefix("weights/")] = Lazy.of(whole)
+                        adapters[name.removeprefix("weights/")] = Lazy.of(tensor)
                 earlier, _ = wait(writes[:-in_memory])
                 if any(write.exception() for write in earlier):
                     continue  # the commit will raise it, and the other ranks are still sending
@@ -262,41 +266,18 @@ class CheckpointWriter:
             raise
         return writes, adapters
 
-    def _commit(
-        self,
-        renaming: ExitStack,
-        writes: list[Future[None]],
-        folder: Path,
-        manifest: Manifest,
-    ) -> Manifest:
-        with renaming:
-            for write in writes:
-                write.result()
-            return format.write_manifest(folder, manifest)
-
-    def _finish(
-        self, commit: Callable[[], Manifest], path: Path, adapters: Tensors, prune: bool
-    ) -> None:
-        checkpoint = Checkpoint(path, commit())
-        self._retention.manifests[path] = checkpoint.manifest
-        self.on_change()
-        self.serving.add_to(checkpoint, adapters)
-        if prune:
-            self._prune()
-        self.on_change()
-
     def would_lead(self, progress: Progress) -> bool:
         """Says whether this step has a higher score, or a lower loss, than any that was saved."""
         if progress.eval_loss is None:
             return False
-        others = [own for own in self._evaluated if own.eval_loss is not None]
-        has_lowest_loss = all(progress.eval_loss < (own.eval_loss or 0) for own in others)
-        return has_lowest_loss or all(progress.merit > own.merit for own in others)
+        others = [other for other in self._evaluated if other.eval_loss is not None]
+        has_lowest_loss = all(progress.eval_loss < (other.eval_loss or 0) for other in others)
+        return has_lowest_loss or all(progress.merit > other.merit for other in others)
 
     def record_evaluation(self, progress: Progress) -> None:
-        """In the checkpoint of that step, which was saved before it was evaluated."""
+        """Adds the metrics to the checkpoint of a step that was saved before its evaluation."""
         self._evaluated.append(progress)
-        self._submit(partial(self._record_evaluation, progress))
+        self._writes.append(self._thread.submit(self._record_evaluation, progress))
 
     def _record_evaluation(self, progress: Progress) -> None:
         path = format.checkpoint_path(self.run_dir, progress.step)
@@ -312,7 +293,7 @@ class CheckpointWriter:
         self.on_change()
 
     def tidy(self) -> None:
-        """For a finished run, when nothing is being written or uploaded."""
+        """Prunes a finished run and drops its optimizer state, once writes and uploads are over."""
         if self.config.mirror:
             self._prune()  # an upload may have held an old one
         if not self.config.keep_optimizer and self.folder.holds(self.run_dir):

@@ -142,7 +142,7 @@ def train(
 
         launch = None
         if runtime.rank == 0:
-            launch = stack.enter_context(closing(Launch(config, preflight.folder)))
+            launch = stack.enter_context(closing(Launch(preflight.folder)))
             stack.enter_context(before_abrupt_exit(launch.failed))
             stack.enter_context(before_fatal_signal(launch.interrupted))
         with _failures_recorded(launch, runtime):
@@ -177,7 +177,7 @@ def _train(
 ) -> Ending:
     runtime = preflight.runtime
     if launch:
-        launch.look_at_mirror()
+        launch.look_at_mirror(preflight.config)
     job = _prepare_job(preflight, objective, source)
     config = preflight.config
     start = runtime.from_rank0(lambda: preflight.open_run(job, config_file))

@@ -9,11 +9,17 @@ from typing import Any
 
 from finetune.checkpoint import format
 from finetune.checkpoint.format import MANIFEST, RUN_FILE, Manifest, MirrorState, RunRecord
-from finetune.checkpoint.locating import leading_checkpoints, own_checkpoints
+from finetune.checkpoint.locating import leading_checkpoints, manifests_of_run
 from finetune.errors import DifferentRun, cause_of, log
 from finetune.io.stores import without_credentials
 from finetune.run.folder import MIRRORED_FILES, MIRRORED_FOLDERS, RunFolder
 from finetune.run.mirror.remote import RemoteRun
+
+_IDLE_SECONDS = 60  # between uploads of the metrics and the log, and between attempts at most
+_FIRST_RETRY_SECONDS = 1
+_LAST_ATTEMPTS = 3  # once nothing else is left to do
+_PATIENCE_SECONDS = 900  # for one file, by then
+_WARN_AGAIN_SECONDS = 600
 
 
 def _launch_of(record: RunRecord) -> tuple[Any, ...]:
@@ -30,46 +36,46 @@ class Uploader:
 
     @property
     def newest_step(self) -> int | None:
-        """Of the checkpoints that are known to be whole there."""
+        """Returns the newest step whose checkpoint is known to be complete in the mirror."""
         manifests = dict(self._there or {})  # another thread may ask
         return max((step for step, manifest in manifests.items() if manifest), default=None)
 
     def upload(self, run_dir: Path) -> None:
-        """Raises what the store does. Calling it again goes on where it left off."""
+        """Uploads what has changed, and raises what the store does. A second call resumes."""
         content = (run_dir / RUN_FILE).read_bytes()
         record: RunRecord = json.loads(content)
-        record_there = self.remote.record()
+        theirs = self.remote.record()
         if self._there is None:
             self._there = self.remote.checkpoints()
         # Read before the metrics are, so that those reach at least as far.
-        manifests = own_checkpoints(run_dir, record["id"])
-        if not self._may_write(record, record_there, max(format.checkpoints(run_dir), default=0)):
+        manifests = manifests_of_run(run_dir, record["id"])
+        if not self._may_write(record, theirs, max(format.checkpoints(run_dir), default=0)):
             raise DifferentRun(f"Another launch has written to {self.remote.name}.")
-        # A checkpoint there needs its run's record, but no run has ended before its last is whole.
-        if (
-            record_there.get("launch") != record.get("launch")
-            or record_there.get("id") != record["id"]
-        ):
+        # A checkpoint there needs its run.json, which says finished only after the last upload.
+        if theirs.get("launch") != record.get("launch") or theirs.get("id") != record["id"]:
             unfinished = record | {"status": "live", "finished": False, "ended_at": None}
             self.remote.write(RUN_FILE, json.dumps(unfinished, indent=2).encode())
         self._upload_files(run_dir)
         for path, manifest in manifests.items():
-            self._upload_checkpoint(path, manifest)
+            earlier = self._there.get(manifest["step"])
+            if earlier != manifest:
+                with suppress(format.Gone), format.holding(path):
+                    self._replace(path, manifest, earlier["files"] if earlier else {})
         steps_here = {manifest["step"] for manifest in manifests.values()}
         self._remove_old(run_dir, record["id"], steps_here | set(record.get("final_steps", [])))
-        if record != record_there:
+        if record != theirs:
             self.remote.write(RUN_FILE, content)
 
-    def _may_write(self, record: RunRecord, record_there: RunRecord, step_here: int) -> bool:
-        """A launch takes the mirror over from the one that it found there, or that is behind it."""
+    def _may_write(self, record: RunRecord, theirs: RunRecord, step_here: int) -> bool:
+        """Says whether the mirror holds this launch, the one that it found, or one behind it."""
         expected = [_launch_of(record), _launch_of(self.remote.record_at_start or {})]
-        if not record_there or _launch_of(record_there) in expected:
+        if not theirs or _launch_of(theirs) in expected:
             return True
         self._there = self.remote.checkpoints()
         step_there = self.newest_step or 0
-        if record_there.get("id") != record["id"]:
-            return not step_there and not record_there.get("finished")
-        return record_there.get("launch", 0) < record.get("launch", 0) and step_there <= step_here
+        if theirs.get("id") != record["id"]:
+            return not step_there and not theirs.get("finished")
+        return theirs.get("launch", 0) < record.get("launch", 0) and step_there <= step_here
 
     def _upload_files(self, run_dir: Path) -> None:
         names = list(MIRRORED_FILES)
@@ -78,8 +84,8 @@ class Uploader:
         for name in names:
             path = run_dir / name
             try:
-                facts = path.stat()
-                stamp = (facts.st_size, facts.st_mtime_ns)
+                status = path.stat()
+                stamp = (status.st_size, status.st_mtime_ns)
                 if self._stamps.get(name) == stamp:
                     continue
                 content = path.read_bytes()
@@ -88,14 +94,6 @@ class Uploader:
             self.remote.write(name, content)
             self._stamps[name] = stamp
             self.last_progress = time.monotonic()
-
-    def _upload_checkpoint(self, path: Path, manifest: Manifest) -> None:
-        assert self._there is not None
-        step = manifest["step"]
-        earlier = self._there.get(step)
-        if earlier != manifest:
-            with suppress(format.Gone), format.holding(path):
-                self._replace(path, manifest, earlier["files"] if earlier else {})
 
     def _replace(self, path: Path, manifest: Manifest, files_there: dict[str, str]) -> None:
         assert self._there is not None
@@ -115,18 +113,16 @@ class Uploader:
         self._there[step] = manifest
 
     def _remove_old(self, run_dir: Path, run_id: str, kept_steps: set[int]) -> None:
-        """As the run prunes its own, but judged there: a new machine has fetched only some."""
+        """Prunes by the mirror's own manifests, since a new machine has fetched only some."""
         assert self._there is not None
-        whole = {}
+        complete = {}
         for step, manifest in sorted(self._there.items(), reverse=True):
             path = format.checkpoint_path(run_dir, step)
             has_diverged = any(path.parent.glob(f"{path.name}.diverged-*")) and not path.exists()
             if manifest and manifest["run_id"] == run_id and not has_diverged:
-                whole[path] = manifest
-        newest = list(whole)
-        if self.keep:
-            newest = newest[: self.keep]
-        kept = [*newest, *leading_checkpoints(whole)]
+                complete[path] = manifest
+        newest = list(complete)[: self.keep or None]
+        kept = [*newest, *leading_checkpoints(complete)]
         for step in list(self._there):
             if step not in kept_steps and format.checkpoint_path(run_dir, step) not in kept:
                 self._there[step] = None
@@ -134,14 +130,9 @@ class Uploader:
                 del self._there[step]
 
 
-_IDLE_SECONDS = 60  # between uploads of the metrics and the log, and between attempts at most
-_FIRST_RETRY_SECONDS = 1
-_LAST_ATTEMPTS = 3  # once nothing else is left to do
-_PATIENCE_SECONDS = 900  # for one file, by then
-_WARN_AGAIN_SECONDS = 600
-
-
 class Mirror:
+    """Runs an `Uploader` in a thread, and retries with exponential backoff."""
+
     def __init__(self, folder: RunFolder, uploader: Uploader) -> None:
         self.folder = folder
         self.uploader = uploader
@@ -155,13 +146,13 @@ class Mirror:
         threading.Thread(target=self._serve, name="mirror", daemon=True).start()
 
     def wake(self) -> None:
-        """From any thread, when the folder has something new."""
+        """Asks for an upload, since the folder has something new. It is thread-safe."""
         with self._changed:
             self._asked += 1
             self._changed.notify_all()
 
     def catch_up(self) -> bool:
-        """Waits for the mirror to be as the folder is now. False if the store keeps failing."""
+        """Waits until the mirror is up to date. Returns False if the store keeps failing."""
         self.wake()
         started = time.monotonic()
         with self._changed:
@@ -177,7 +168,6 @@ class Mirror:
             return self._done >= wanted
 
     def state(self) -> MirrorState:
-        """For run.json."""
         return {"step": self.uploader.newest_step, "error": self._error}
 
     def close(self) -> None:
@@ -195,7 +185,7 @@ class Mirror:
                     self._changed.wait(seconds)
 
     def _attempt(self, asked: int) -> float:
-        """Returns the seconds until the next one is due."""
+        """Tries one upload, and returns the seconds until the next is due."""
         try:
             if self.folder.holds(self.folder.path):
                 self.uploader.upload(self.folder.path)
