@@ -42,7 +42,7 @@ from finetune.inference.saved_model import (
 )
 from finetune.io.user_functions import name_of
 from finetune.plan import PlanResult, estimate
-from finetune.report.comparison import Standing, report_on
+from finetune.report.comparison import RunResults, report_on
 from finetune.report.verdict import verdict_of
 from finetune.sweep import sweep as run_sweep
 from finetune.tokenizer.conversation import Message
@@ -171,7 +171,7 @@ def _require_step(step: str | int | None) -> None:
         raise UserError(f'step should be "best", "last" or a number, not {brief(step, 40)}.')
 
 
-def _result_of(run: Standing) -> TrainResult:
+def _result_of(run: RunResults) -> TrainResult:
     manifests = manifests_of_run(run.folder, run.record["id"])
     last_rows = [rows[-1] for rows in (run.evaluations, run.train) if rows]
     return TrainResult(
@@ -218,7 +218,7 @@ def train(
         result = trainer.train(checked, runtime, config_file=file, stop=StopOnSignal())
         run_dir, stopped_by = result.run_dir, result.stopped_by
     _pass_on(stopped_by)
-    return _result_of(Standing.of(run_dir.name, run_dir))
+    return _result_of(RunResults.of(run_dir.name, run_dir))
 
 
 def init(

@@ -12,12 +12,12 @@ from finetune.config.parsing import with_recorded_values
 from finetune.config.request import Point, as_arguments
 from finetune.config.secrets import public_dict
 from finetune.errors import UserError, log, warning_on_failure
-from finetune.report.comparison import Standing, ranking, show_results, write_comparison
+from finetune.report.comparison import RunResults, ranking, show_results, write_comparison
 
 
 @dataclass(frozen=True)
 class Sweep:
-    runs: list[Standing]
+    runs: list[RunResults]
     stopped_by: int = 0  # a signal's number
 
     @property
@@ -74,7 +74,7 @@ def sweep(
 def _conclude(folder: Path, points: list[Point], stopped_by: int) -> Sweep:
     folders = {point.name: Path(point.config.run_dir) for point in points}
     runs = [
-        Standing.of(name, run_dir) for name, run_dir in folders.items() if _latest_launch(run_dir)
+        RunResults.of(name, run_dir) for name, run_dir in folders.items() if _latest_launch(run_dir)
     ]
     if not runs:
         return Sweep([], stopped_by)

@@ -122,6 +122,8 @@ class LossFunction(ABC):
 
     def require_values(self, samples: Sequence[Sample]) -> None:
         """Raises if a sample lacks a value that the loss reads, which would be taken as zero."""
+        if len({sample.group is None for sample in samples}) > 1:
+            raise ValueError("Either all of a step's samples have a group, or none has.")
         for sample in samples:
             given = {*sample.values, *([] if sample.group is None else [GROUP])}
             missing = set(self.sample_values) - given

@@ -49,7 +49,7 @@ def _count_computed_tokens(
     from finetune.backends import detection
     from finetune.objectives import objective_for
     from finetune.planning.planner import blueprint_for, make_plan
-    from finetune.planning.workload import LONG_LOOK, fit_to_data, remarks
+    from finetune.planning.workload import LONG_FORECAST, fit_to_data, remarks
 
     config = data.config
     backend = detection.backend_to_plan_for(config.device, memory_is_given=False)
@@ -58,7 +58,7 @@ def _count_computed_tokens(
         capacity = detection.typical_capacity(backend, layout.world)
     blueprint = blueprint_for(config, base, backend.dtype(config.dtype))
     plan = make_plan(config, blueprint, layout, backend, capacity)
-    workload = fit_to_data(data, plan, capacity, objective_for(config), LONG_LOOK)
+    workload = fit_to_data(data, plan, capacity, objective_for(config), LONG_FORECAST)
     log.info(workload.summary())
     stats["computed_tokens"] = workload.computed_tokens
     stats["warnings"] += remarks(data, plan, workload)

@@ -54,7 +54,7 @@ def fill(engine: Engine) -> None:
         values[name] = random.bfloat16().to(torch.float32 if info.trains else torch.bfloat16)
     for name, whole in values.items():
         if engine.holds(name):
-            engine.put(name, whole)
+            engine.load_tensor(name, whole)
 
 
 def packed(seeds: Sequence[int] = (0,), share: bool = True) -> BatchSchedule:

@@ -16,9 +16,9 @@ from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel
 
 
-def with_settings_of_the_start(config: Config) -> Config:
+def with_init_from_settings(config: Config) -> Config:
     """Returns a new run's config with what its init_from needs, for the keys that it leaves out."""
-    needed = init_from.settings_of_the_start(config)
+    needed = init_from.required_settings(config)
     if needed.get("lora.rank", 0) <= config.lora.rank:
         needed.pop("lora.rank", None)
     unset = set(config.left_out)

@@ -239,7 +239,7 @@ def _choose_columns(draft: Draft, sources: list[Source]) -> None:
 
 
 def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> str:
-    inherited = init_from.settings_of_the_start(draft.config)
+    inherited = init_from.required_settings(draft.config)
     least_rank = inherited.pop("lora.rank", 0)
     for key, value in inherited.items():
         draft.choose(key, value, init_from.REASON)
@@ -277,8 +277,8 @@ def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> st
             "On this text alone, the model will forget some of what it knew. To keep that, add "
             "--general_data SOURCE, with text in its other languages."
         )
-    rules.choose_rows(draft, base)
-    per_rank = rules.adapters_a_rank(draft.config, base)
+    rules.choose_embedding_rows(draft, base)
+    per_rank = rules.adapter_parameters_per_rank(draft.config, base)
     rules.choose_adapters(draft, data, per_rank, least_rank)
     draft, plan = Fitting(base, machine, per_rank).fitted(draft)
     if codec:

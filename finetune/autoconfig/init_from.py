@@ -14,20 +14,20 @@ from model.lora import parse_adapter_name
 REASON = "as the adapter that it starts from"
 
 
-def place_of_the_start(config: Config) -> Path:
+def init_from_path(config: Config) -> Path:
     assert config.init_from
     path = checkpoint_at(Path(config.init_from), config.init_from_step, "init_from_step")
     return locating.find(path)
 
 
-def settings_of_the_start(config: Config) -> dict[str, Any]:
+def required_settings(config: Config) -> dict[str, Any]:
     """Returns the values that init_from needs, by dotted key, without reading base weights.
 
     lora.rank is the smallest that holds the adapter.
     """
     if not config.init_from or not config.lora.enable:
         return {}
-    place = place_of_the_start(config)
+    place = init_from_path(config)
     info = locating.recorded_info(place)
     settings: dict[str, Any] = {}
     if info.backbone == "transformers":

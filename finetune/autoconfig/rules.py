@@ -1,4 +1,4 @@
-"""The rules for a run's length, steps and learning rate. docs/first-run.md gives their sources."""
+"""The rules for a run's length, steps and learning rate. docs/settings.md gives their sources."""
 
 import heapq
 import json
@@ -118,7 +118,8 @@ def _longer_side(item: Item) -> Conversation:
     for side in (item.content, item.rejected or ""):
         if isinstance(side, str):
             side = Conversation(
-                [Message("user", "."), Message("assistant", side, trained=True)], is_pair=True
+                [Message("user", "."), Message("assistant", side, trained=True)],
+                is_prompt_completion=True,
             )
         sides.append(side)
     return max(sides, key=_characters)
@@ -391,7 +392,7 @@ def embedding_rate_for(config: Config, base: BaseModel) -> Rule[float] | None:
     return None
 
 
-def choose_rows(draft: Draft, base: BaseModel) -> None:
+def choose_embedding_rows(draft: Draft, base: BaseModel) -> None:
     """Chooses which rows of the embedding and the head train, and their optimizer settings."""
     if has_untrained_tokens(base) and draft.config.lora.enable:
         reason = f"the rows of its {len(base.new_tokens):,} new tokens"
@@ -403,7 +404,7 @@ def choose_rows(draft: Draft, base: BaseModel) -> None:
         draft.choose("optim.embedding_weight_decay", 0, "or rare tokens' rows would fade")
 
 
-def adapters_a_rank(config: Config, base: BaseModel) -> int:
+def adapter_parameters_per_rank(config: Config, base: BaseModel) -> int:
     """Returns the number of adapter parameters at lora.rank 1."""
     if not config.lora.enable:
         return 0

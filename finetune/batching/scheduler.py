@@ -19,6 +19,7 @@ from finetune.batching.prefix_tree import (
     repeating_trunks,
     subtrees,
 )
+from finetune.errors import UserError
 from model.batch import Batch, forest
 from model.sample import Sample, common_prefix
 
@@ -124,7 +125,7 @@ class Scheduler:
     ranks: int
     size: int  # the tokens of a micro-batch that runs at full speed
     room: int  # the most tokens of a micro-batch that repeats its trunk
-    packs_a_rank: int | None = None  # a rank takes whole packs. With None, a part of the tree.
+    packs_per_rank: int | None = None  # a rank takes whole packs. With None, a part of the tree.
     keeps_packs: bool = False  # and each of its packs is a micro-batch
     shares: bool = True
     keeps_trunks: bool = False
@@ -147,10 +148,15 @@ class Scheduler:
         self, samples: list[Sample], pack_sizes: Sequence[int] = ()
     ) -> list[list[Microbatch]]:
         """Returns each rank's micro-batches, with empty ones where a rank has too few."""
-        if self.packs_a_rank and pack_sizes and not self.one_sample_each:
+        if self.packs_per_rank and pack_sizes and not self.one_sample_each:
             assigned = self._assign_packs(samples, pack_sizes)
             by_rank = [self._split_packs(packs, samples) for packs in assigned]
         elif samples and samples[0].group is not None:
+            if self.one_sample_each:
+                raise UserError(
+                    "This objective needs several samples in one micro-batch, and this model is "
+                    "exact only a sample at a time. Use another model."
+                )
             by_rank = self._split_groups(samples)
         else:
             trees = assign_tree(SortedSamples.of(samples, self.shares), self.ranks)
@@ -176,13 +182,13 @@ class Scheduler:
 
     def _assign_packs(self, samples: list[Sample], pack_sizes: Sequence[int]) -> list[list[range]]:
         """Assigns packs to ranks by falling cost, so that those that run together are alike."""
-        assert self.packs_a_rank
+        assert self.packs_per_rank
         bounds = itertools.accumulate(pack_sizes, initial=0)
         packs = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
         costs = _path_cost(np.array([len(sample) for sample in samples]))
         packs.sort(key=lambda pack: -costs[pack.start : pack.stop].sum())
         by_rank: list[list[range]] = [[] for _ in range(self.ranks)]
-        for slot in range(self.packs_a_rank):
+        for slot in range(self.packs_per_rank):
             for rank, assigned in enumerate(by_rank):
                 # Back and forth, so that no rank always gets the largest of a round.
                 turn = rank if slot % 2 == 0 else self.ranks - 1 - rank

@@ -18,7 +18,7 @@ from finetune.data.copies import Copy, DataFile
 from finetune.data.encoding import INDEX, PLACES_KEPT, Encoded, Lost, Problem, encode_files
 from finetune.data.formats.reading import unreadable
 from finetune.data.formats.rows import suffix_of
-from finetune.data.samples import TARGET_BIT, Options, unmarked
+from finetune.data.samples import TARGET_BIT, Options, from_stored
 from finetune.errors import BadData, UserError, log
 from finetune.io.files import atomic, file_digest, read_json, remove, write_json
 from finetune.tokenizer.codec import Codec
@@ -70,7 +70,7 @@ class TokenCache:
         return np.concatenate([[0], np.cumsum(self.index["length"], dtype=np.int64)])
 
     def sample(self, row: int) -> Sample:
-        return unmarked(_mapped_tokens(self)[self._offsets[row] : self._offsets[row + 1]])
+        return from_stored(_mapped_tokens(self)[self._offsets[row] : self._offsets[row + 1]])
 
     def problems(self) -> Iterator[Problem]:
         with (self.folder / "problems.jsonl").open() as lines:

@@ -50,7 +50,7 @@ def _in_first_groups(
     return np.isin(groups, candidates[order[: misses.argmin() + 1]])
 
 
-def whole_prompts(index: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+def held_out_by_prompt(index: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Returns the digests to hold out, keeping conversations with the same prompt together.
 
     Texts go by their origins, and so does a prompt that most records have, such as a greeting.
@@ -69,7 +69,7 @@ def whole_prompts(index: np.ndarray, fraction: float, seed: int) -> np.ndarray:
 def held_out(index: np.ndarray, fraction: float, seed: int, version: int) -> np.ndarray:
     """Returns the digests of the samples to hold out, by the rule of a run's data version."""
     if version > 2:
-        return whole_prompts(index, fraction, seed)
+        return held_out_by_prompt(index, fraction, seed)
     digests, first_rows = np.unique(index["digest"], return_index=True)
     wanted = _wanted(fraction, len(digests))
     if version == 1 or not len(digests):  # each sample is chosen by itself

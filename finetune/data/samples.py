@@ -54,7 +54,7 @@ class Options:
         if not isinstance(content, Conversation):
             return False
         if self.train_on_prompts == "messages":
-            return not content.is_pair
+            return not content.is_prompt_completion
         return bool(self.train_on_prompts)
 
 
@@ -109,7 +109,7 @@ def to_stored(sample: Sample) -> np.ndarray:
     return sample.ids.astype(np.uint32) | (sample.loss_mask * TARGET_BIT)
 
 
-def unmarked(stored: np.ndarray) -> Sample:
+def from_stored(stored: np.ndarray) -> Sample:
     return Sample((stored & ~TARGET_BIT).astype(np.int64), stored >= TARGET_BIT)
 
 

@@ -307,7 +307,9 @@ class Engine:
         return self.fusion.places[name].held in self.parameters
 
     @torch.no_grad()
-    def put(self, name: str, full: Tensor, into: Mapping[str, Tensor] | None = None) -> None:
+    def load_tensor(
+        self, name: str, full: Tensor, into: Mapping[str, Tensor] | None = None
+    ) -> None:
         """Copies this rank's part of a full stored tensor to the parameters, or to `into`."""
         place = self.fusion.places[name]
         target = (self.parameters if into is None else into)[place.held]

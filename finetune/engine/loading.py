@@ -76,7 +76,7 @@ def load_trained(engine: Engine, tensors: Tensors | None) -> None:
 
     def take(name: str, full: Tensor) -> None:
         if engine.holds(name):
-            engine.put(name, full)
+            engine.load_tensor(name, full)
 
     stream(engine, tensors, take)
     engine.runtime.end_graph()
@@ -90,17 +90,17 @@ def _load_base_tensor(
     scales = None
     if Role.SCALES in names:
         full, scales = _quantized(engine, full)
-        engine.put(names[Role.SCALES], scales)
-    engine.put(name, full)
+        engine.load_tensor(names[Role.SCALES], scales)
+    engine.load_tensor(name, full)
     for role in (Role.LORA_A, Role.LORA_B):
         if role in names:
-            engine.put(names[role], blueprint.initial_adapter(names[role], seed))
+            engine.load_tensor(names[role], blueprint.initial_adapter(names[role], seed))
     if Role.MAGNITUDE in names:
         # The norms of the weight as it is held, so that the first step starts from the base.
         held = Weight(full.to(blueprint.parameters[name].dtype), scales, blueprint.quantize)
-        engine.put(names[Role.MAGNITUDE], dense(held, torch.float32).norm(dim=1))
+        engine.load_tensor(names[Role.MAGNITUDE], dense(held, torch.float32).norm(dim=1))
     if Role.ROWS in names:
-        engine.put(names[Role.ROWS], starting_rows(blueprint.trained_rows, full))
+        engine.load_tensor(names[Role.ROWS], starting_rows(blueprint.trained_rows, full))
 
 
 def _quantized(engine: Engine, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -113,7 +113,9 @@ def prompts_with_shots(
         messages = question.conversation.messages
         start = int(messages[0].role == "system")
         shown = [*messages[:start], *turns, *messages[start:]]
-        prompt = codec.prompt(replace(question.conversation, messages=shown, is_pair=False))
+        prompt = codec.prompt(
+            replace(question.conversation, messages=shown, is_prompt_completion=False)
+        )
         prompts.append(np.array(prompt, np.int32))
     return prompts
 

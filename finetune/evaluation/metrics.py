@@ -112,7 +112,7 @@ def _arguments(
     prompts: list[Any] = []
     answers: list[Any] = []
     for question, completion in zip(questions, completions, strict=True):
-        if question.conversation.is_pair:
+        if question.conversation.is_prompt_completion:
             prompts.append(question.asked)
             answers.append(completion)
         else:

@@ -17,7 +17,7 @@ from torch import Tensor
 from finetune.backends.runtime import Runtime
 from finetune.config.flags import Flags
 from finetune.data.encoding import encode_chunk
-from finetune.data.samples import Options, unmarked
+from finetune.data.samples import Options, from_stored
 from finetune.errors import BadData, UserError, brief, install_command, log, need
 from finetune.export import peft_adapter
 from finetune.export.export import export
@@ -159,7 +159,7 @@ def first_samples(
                 raise BadData(f"{path}, line {line}: {encoded.problems[0].cause}.")
             start = 0
             for length in encoded.index["length"]:
-                samples.append(unmarked(encoded.tokens[start : start + length]))
+                samples.append(from_stored(encoded.tokens[start : start + length]))
                 start += length
             if len(samples) >= count:
                 return samples[:count]

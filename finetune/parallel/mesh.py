@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from finetune.backends.runtime import Runtime
 from finetune.parallel import tensor
-from finetune.parallel.layout import Layout
+from finetune.parallel.layout import AXES, Layout
 from finetune.parallel.sharding import ProcessRanks, Sharding
 from finetune.parallel.stage import Root, Stage, Views, Wrapping
 from model.blueprint import Blueprint
@@ -71,8 +71,10 @@ def local(values: Tensor) -> Tensor:
 
 
 def _device_mesh(runtime: Runtime, layout: Layout) -> DeviceMesh:
-    outermost_first = ("pipeline", "replicate", "shard", "tensor")
-    sizes = {axis: getattr(layout, axis) for axis in outermost_first}
+    outermost_first = sorted(AXES, key=lambda axis: -AXES[axis].nesting)
+    # FSDP shards over the context ranks and the data ranks around them, as one dimension.
+    dimensions = ["shard" if axis == "context" else axis for axis in outermost_first]
+    sizes = {axis: getattr(layout, axis) for axis in dimensions}
     used = {axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"}
     kind = runtime.device.place.type
     mesh = init_device_mesh(kind, tuple(used.values()), mesh_dim_names=tuple(used))
@@ -85,9 +87,11 @@ def _device_mesh(runtime: Runtime, layout: Layout) -> DeviceMesh:
 
 def _context_group(layout: Layout, timeout: timedelta) -> dist.ProcessGroup:
     """Returns this rank's context group. The mesh has none, as FSDP shards over those ranks too."""
-    ranks = torch.arange(layout.world).view(-1, layout.context, layout.tensor)
-    groups = ranks.transpose(1, 2).flatten(0, 1).tolist()
-    local_group, _ = dist.new_subgroups_by_enumeration(groups, timeout)
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for rank in range(layout.world):
+        elsewhere = layout.coordinates(rank) | {"context": 0}
+        groups.setdefault(tuple(elsewhere.values()), []).append(rank)
+    local_group, _ = dist.new_subgroups_by_enumeration(list(groups.values()), timeout)
     return local_group
 
 

@@ -21,7 +21,7 @@ from finetune.planning.planner import full_speed_tokens, resolve_auto
 
 # How many of a run's tokens a forecast schedules. Each sample counts as _TOKENS_PER_SAMPLE more.
 _QUICK_FORECAST = 4 * 10**6
-LONG_LOOK = 2 * 10**8
+LONG_FORECAST = 2 * 10**8
 _TOKENS_PER_SAMPLE = 200
 _BRIEF_FORECAST = 4 * 10**5
 _WORTH_A_TRUNK = 0.9  # of the tokens of an evaluation
@@ -129,7 +129,7 @@ def _training_scheduler(config: Config, plan: Plan, for_trees: Scheduler) -> Sch
     has_dropout = config.lora.enable and config.lora.dropout > 0
     return replace(
         for_trees,
-        packs_a_rank=config.num_microbatches,
+        packs_per_rank=config.num_microbatches,
         keeps_packs=has_dropout or plan.fixed_length,
         shares=for_trees.shares and not plan.fixed_length,  # what it saved would be padded again
     )

@@ -30,7 +30,7 @@ _OUTCOMES = {
 
 
 @dataclass(frozen=True)
-class Standing:
+class RunResults:
     """A run's record and metrics, under its name in a comparison."""
 
     name: str
@@ -40,9 +40,11 @@ class Standing:
     evaluations: list[Row]
 
     @staticmethod
-    def of(name: str, folder: Path) -> "Standing":
+    def of(name: str, folder: Path) -> "RunResults":
         record = read_run(folder)
-        return Standing(name, folder, record, read_rows(folder, "train"), read_rows(folder, "eval"))
+        return RunResults(
+            name, folder, record, read_rows(folder, "train"), read_rows(folder, "eval")
+        )
 
     @cached_property
     def history(self) -> History:
@@ -75,13 +77,13 @@ class Standing:
         return [self.name, *evaluated, loss, self.outcome]
 
 
-def show_results(runs: list[Standing]) -> None:
+def show_results(runs: list[RunResults]) -> None:
     show_table(_HEADER, [run.cells() for run in runs])
     if warning := _caveat(runs):
         log.warning(warning)
 
 
-def _caveat(runs: list[Standing]) -> str | None:
+def _caveat(runs: list[RunResults]) -> str | None:
     evaluated_on = {str(run.record["identity"]["evaluation data"]) for run in runs if run.best}
     if len({run.record["identity"].get("objective", "sft") for run in runs}) > 1:
         return "These runs have different objectives, so their losses don't compare."
@@ -90,7 +92,7 @@ def _caveat(runs: list[Standing]) -> str | None:
     return None
 
 
-def _shared_measurements(runs: list[Standing]) -> list[Measurement] | None:
+def _shared_measurements(runs: list[RunResults]) -> list[Measurement] | None:
     """Returns each run's best step by one figure on one set of records: a score, or the loss."""
     steps = [run.best["step"] if run.best else 0 for run in runs]
     by_run = [
@@ -107,7 +109,7 @@ def _shared_measurements(runs: list[Standing]) -> list[Measurement] | None:
     return [measurement.first(count) for measurement in found]
 
 
-def ranking(runs: list[Standing]) -> tuple[Standing | None, str]:
+def ranking(runs: list[RunResults]) -> tuple[RunResults | None, str]:
     """Returns the finished run that leads, if any, and a sentence that says how sure that is."""
     runs = [run for run in runs if run.record.get("finished") and run.best]
     if len(runs) < 2:
@@ -131,7 +133,7 @@ def ranking(runs: list[Standing]) -> tuple[Standing | None, str]:
     return leader, text
 
 
-def _differences(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
+def _differences(runs: list[RunResults]) -> tuple[list[str], list[list[str]]]:
     configs = [dict(dotted(run.record["config"])) for run in runs]
     rows = []
     for key in dict.fromkeys(key for config in configs for key in config):
@@ -141,7 +143,7 @@ def _differences(runs: list[Standing]) -> tuple[list[str], list[list[str]]]:
     return ["Setting", *(run.name for run in runs)], rows
 
 
-def _scores(runs: list[Standing]) -> str:
+def _scores(runs: list[RunResults]) -> str:
     """Returns a table of the scores of the last checkpoint in each run's latest evaluation."""
     latest = {run.name: result for run in runs if (result := scores.latest(run.folder))}
     rows = []
@@ -151,7 +153,7 @@ def _scores(runs: list[Standing]) -> str:
     return f"<h2>Scores</h2>{table(['', *latest], rows)}" if rows else ""
 
 
-def write_comparison(runs: list[Standing], path: Path) -> None:
+def write_comparison(runs: list[RunResults], path: Path) -> None:
     trained = [[row for row in run.evaluations if row["step"] > 0] for run in runs]
     held_out = [curve(rows, "eval_loss", run.name) for run, rows in zip(runs, trained, strict=True)]
     scored = [curve(run.evaluations, "score", run.name) for run in runs]
@@ -185,7 +187,7 @@ def report_on(run_dirs: list[Path], out: Path | None) -> Path:
     assert out
     # Each run is named by the part of its path that it does not share with the others.
     common = os.path.commonpath([run_dir.resolve().parent for run_dir in run_dirs])
-    runs = [Standing.of(str(folder.resolve().relative_to(common)), folder) for folder in run_dirs]
+    runs = [RunResults.of(str(folder.resolve().relative_to(common)), folder) for folder in run_dirs]
     show_results(runs)
     log.info(ranking(runs)[1])
     write_comparison(runs, out)

@@ -100,7 +100,7 @@ class Checkpointer:
 
     def _restore_tensor(self, group: str, name: str, full: Tensor) -> None:
         if self.engine.holds(name):
-            self.engine.put(name, full, into=self.groups[group])
+            self.engine.load_tensor(name, full, into=self.groups[group])
 
     def wants_to_save(self) -> bool:
         """Says whether an unplanned checkpoint is due. Only rank 0 knows, and tells the others."""

@@ -229,7 +229,7 @@ class Codec:
     def _has_formatted_prompt(self, conversation: Conversation) -> bool:
         """Returns whether it is a prompt-completion record already in the chat format."""
         roles = [message.role for message in conversation.messages[:2]]
-        if not conversation.is_pair or "user" not in roles:
+        if not conversation.is_prompt_completion or "user" not in roles:
             return False
         prompt, *answers = conversation.messages[roles.index("user") :]
         start = prompt.content.lstrip()

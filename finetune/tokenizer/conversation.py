@@ -89,7 +89,7 @@ class Message:
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
-    is_pair: bool = False  # read from a prompt and a completion, not from messages
+    is_prompt_completion: bool = False  # read from a prompt and a completion, not from messages
     trimmed: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
     # Errors suggest a flag from these: data.ignore_fields, and the name that ignores reasoning.
@@ -219,7 +219,7 @@ def _new_id(number: int, call: Call) -> str:
 
 
 def checked(
-    messages: list[Message], tools: list[dict[str, Any]], is_pair: bool = False
+    messages: list[Message], tools: list[dict[str, Any]], is_prompt_completion: bool = False
 ) -> Conversation:
     """Validates the messages, and returns a conversation that ends with the last answer."""
     answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
@@ -233,7 +233,7 @@ def checked(
     kept = _linked(kept)
     if kept[0].role == "assistant":
         raise RecordError("the assistant speaks first. Put a system or user message before it")
-    return Conversation(kept, tools, is_pair, trimmed=len(kept) < len(messages))
+    return Conversation(kept, tools, is_prompt_completion, trimmed=len(kept) < len(messages))
 
 
 class InlineReasoning(NamedTuple):

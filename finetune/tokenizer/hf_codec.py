@@ -391,7 +391,7 @@ class HfCodec(Codec):
         """Encodes a prompt-completion record for a model without a chat template."""
         *asked, answer = conversation.messages
         has_history = any(message.role == "assistant" for message in asked)
-        if not conversation.is_pair or conversation.tools or has_history:
+        if not conversation.is_prompt_completion or conversation.tools or has_history:
             raise SetupError(
                 "the model has no chat template. "
                 "Set chat_template to a Jinja file or an instruct model"

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from finetune.autoconfig.init_from import place_of_the_start
+from finetune.autoconfig.init_from import init_from_path
 from finetune.checkpoint import locating
 from finetune.checkpoint.format import StartedFrom
 from finetune.config.schema import Config
@@ -167,7 +167,7 @@ class InitFrom:
             # Its run may have gone on.
             place = locating.find(Path(folder.record["started_from"]["path"]))
         else:
-            place = place_of_the_start(config)
+            place = init_from_path(config)
         info = locating.recorded_info(place)
         if info.backbone not in ("auto", base.backbone_name):
             raise UserError(

@@ -361,5 +361,5 @@ def _diagnose_evaluation(step: int, newest: Path | None) -> str:
         return f"{problem} Lower optim.lr, or use dtype: float32."
     return (
         f"{problem} Lower optim.lr or use dtype: float32, and run the same command "
-        f"to go on from {newest}. {_MAY_CHANGE}"
+        f"to resume from {newest}. {_MAY_CHANGE}"
     )

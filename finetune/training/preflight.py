@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from finetune.autoconfig.defaults import data_with_defaults, with_settings_of_the_start
-from finetune.autoconfig.init_from import place_of_the_start
+from finetune.autoconfig.defaults import data_with_defaults, with_init_from_settings
+from finetune.autoconfig.init_from import init_from_path
 from finetune.backends.runtime import Runtime
 from finetune.checkpoint import format, history, locating
 from finetune.checkpoint.format import RunRecord
@@ -102,7 +102,7 @@ class Preflight:
         if self.folder.has_results:
             return base.with_embeddings(self.folder.record.get("table_changes", {}))
         if self.config.init_from:
-            return locating.fitting_base(place_of_the_start(self.config), base)
+            return locating.fitting_base(init_from_path(self.config), base)
         return base
 
     def weights_to_load(self, info: AdapterInfo) -> Tensors:
@@ -156,7 +156,7 @@ class Preflight:
         if self.folder.has_results:
             self.config = with_recorded_values(self.config, self.folder.record)
         else:
-            self.config = with_settings_of_the_start(self.config)
+            self.config = with_init_from_settings(self.config)
         config = self.config
         runtime = self.runtime
         require_clients(config)
@@ -242,7 +242,7 @@ class Preflight:
             log.info(f"The answers are {len(labels)} classes, so this is a classifier.")
         is_extended = before_extension(self.base) is not None
         held_out = HeldOut(data, reader, earlier, labels, metrics_given, is_extended)
-        held_out.tell_of_trained_rows()
+        held_out.log_trained_records()
         return held_out
 
     def _prepare_data(self, layout: Layout) -> Dataset:

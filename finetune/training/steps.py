@@ -34,8 +34,11 @@ class Step:
     ) -> "Step":
         """Schedules the samples of a whole step. Every rank must give the same ones."""
         objective.require_values(samples)
+        counts = Counts.of(samples)
+        if not counts.targets:
+            raise ValueError(f"Step {number} has no target to train on.")
         schedule = job.workload.scheduler.schedule(samples, engine.sharding.data_rank)
-        return Step(number, schedule, Counts.of(samples), number / job.steps, _by_number)
+        return Step(number, schedule, counts, number / job.steps, _by_number)
 
 
 def _by_number(numbers: Sequence[int]) -> list[str]:

@@ -185,7 +185,7 @@ class HeldOut:
         digests = b"".join(part.column("digest")[is_fresh].tobytes() for part, is_fresh in pairs)
         return hashlib.sha256(digests).hexdigest()[:16]
 
-    def tell_of_trained_rows(self) -> None:
+    def log_trained_records(self) -> None:
         pairs = zip(self._records, self._is_fresh, strict=True)
         if count := sum(len(np.unique(records[~is_fresh])) for records, is_fresh in pairs):
             log.info(

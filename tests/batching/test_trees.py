@@ -20,8 +20,15 @@ from finetune.batching.prefix_tree import (
     repeating_trunks,
     subtrees,
 )
-from finetune.batching.scheduler import BatchSchedule, assign_tree, computed_tokens, schedule_of
+from finetune.batching.scheduler import (
+    BatchSchedule,
+    Scheduler,
+    assign_tree,
+    computed_tokens,
+    schedule_of,
+)
 from finetune.engine.loading import build_engine
+from finetune.errors import UserError
 from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
@@ -221,3 +228,11 @@ def test_building_a_tree_takes_time_in_proportion_to_its_tokens():
         return min(times)
 
     assert seconds(1000) < 20 * seconds(100)
+
+
+def test_a_group_stays_in_one_microbatch_or_is_refused():
+    samples = [replace(own, group=n % 3) for n, own in enumerate(random_samples(0, count=9))]
+    schedule = Scheduler(ranks=2, size=1, room=1, keeps_trunks=True).schedule(samples, rank=0)
+    assert sorted(filter(None, schedule.samples)) == [[0, 3, 6], [1, 4, 7], [2, 5, 8]]
+    with pytest.raises(UserError, match="exact only a sample at a time"):
+        Scheduler(ranks=2, size=1, room=1, one_sample_each=True).schedule(samples, rank=0)

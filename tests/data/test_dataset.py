@@ -76,7 +76,7 @@ def test_an_epoch_loses_and_repeats_no_target(zoo, tmp_path, seed):
     )
     assert max(pack.tokens for pack in packs) <= data.config.pack_size
     for ranks, slots in ((1, 4), (3, 2), (4, 1)):
-        scheduler = Scheduler(ranks, size=64, room=data.config.pack_size, packs_a_rank=slots)
+        scheduler = Scheduler(ranks, size=64, room=data.config.pack_size, packs_per_rank=slots)
         samples = [sample for pack in packs[:4] for sample in pack.samples()]
         sizes = [len(pack.rows) for pack in packs[:4]]
         schedules = [scheduler.schedule(samples, rank, sizes) for rank in range(ranks)]

@@ -15,7 +15,7 @@ from sklearn import metrics
 
 from finetune import api
 from finetune.data.encoding import INDEX
-from finetune.data.holdout import whole_prompts
+from finetune.data.holdout import held_out_by_prompt
 from finetune.data.samples import are_classes
 from tests.support import tiny
 from tests.support.launch import execute, newest, torchrun
@@ -186,7 +186,7 @@ def test_the_split_is_stratified(seed):
     index = np.zeros(sum(sizes), INDEX)
     index["label"] = np.repeat(np.arange(1, 7), sizes)
     index["digest"] = index["prompt"] = index["origin"] = np.arange(1, len(index) + 1)
-    held_out = np.isin(index["digest"], whole_prompts(index, 0.1, seed))
+    held_out = np.isin(index["digest"], held_out_by_prompt(index, 0.1, seed))
     assert np.bincount(index["label"][held_out].astype(int), minlength=7)[1:].tolist() == [
         20,
         5,

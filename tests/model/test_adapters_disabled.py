@@ -46,7 +46,7 @@ def engine_of(folder, backbone, lora, quantize=None, **settings):
     load_base(engine, base.tensors, seed=0)
     for name, info in blueprint.parameters.items():
         if info.role in (Role.LORA_B, Role.MAGNITUDE):
-            engine.put(name, torch.randn(info.shape) * 0.2 + (info.role is Role.MAGNITUDE))
+            engine.load_tensor(name, torch.randn(info.shape) * 0.2 + (info.role is Role.MAGNITUDE))
     return engine
 
 

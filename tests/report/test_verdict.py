@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from finetune.checkpoint.history import EVALUATE_FOLDER, TRAINING_FILE, History
-from finetune.report.comparison import Standing, ranking
+from finetune.report.comparison import RunResults, ranking
 from finetune.report.verdict import verdict_of
 from finetune.significance import Measurement
 from tests.support import tiny
@@ -129,7 +129,7 @@ def test_a_sweep_goes_by_the_score_and_needs_evidence(tmp_path, counts, eval_set
     first = losses(2, 0.5) + rights(0, counts[0])
     second = losses(2, 1.5, eval_set=eval_set) + rights(0, counts[1], eval_set=eval_set)
     runs = [
-        Standing.of(str(n), written(tmp_path / str(n), own))
+        RunResults.of(str(n), written(tmp_path / str(n), own))
         for n, own in enumerate([first, second])
     ]
     found, text = ranking(runs)

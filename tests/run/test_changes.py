@@ -78,7 +78,7 @@ def test_weights_whose_evaluation_diverges_are_set_aside(zoo, tmp_path, monkeypa
 
     with (
         monkeypatch.context() as patch,
-        pytest.raises(UserError, match="step 3 is non-finite.*go on from .*checkpoint_000002"),
+        pytest.raises(UserError, match="step 3 is non-finite.*resume from .*checkpoint_000002"),
     ):
         before_step(3, lambda: patch.setattr(Evaluator, "scores", not_finite))
         run(config)

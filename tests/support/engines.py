@@ -59,7 +59,7 @@ def engine_for(args, backend=CpuRuntime.backend, **settings):
     generator = torch.Generator().manual_seed(0)
     for name, info in blueprint.parameters.items():
         centre = len(info.shape) == 1
-        engine.put(name, torch.randn(info.shape, generator=generator) * 0.2 + centre)
+        engine.load_tensor(name, torch.randn(info.shape, generator=generator) * 0.2 + centre)
     return engine
 
 

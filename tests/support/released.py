@@ -27,7 +27,8 @@ def main(worker_name, cases_file):
         if arguments and not Path(case["model_id_or_path"]).exists():
             extend_model_vocab.main([*arguments, "--extended_model_ckpt", case["model_id_or_path"]])
         if data := case.pop("from_data", None):
-            from finetune.autoconfig.init import Task, config_in_run_folder
+            from finetune.choosing.config_file import Task, config_in_run_folder
+
             from finetune.config.parsing import read_keys
 
             task = Task(case["model_id_or_path"], data)

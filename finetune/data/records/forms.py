@@ -197,7 +197,7 @@ def _conversation(turns: Turns, fields: Fields, state: ReadState) -> Conversatio
         inline_calls.read_xlam_calls(messages, tools, state)
         messages = inline_calls.read_hermes_tags(messages, bool(tools), state)
         messages = sharegpt.split_observations(messages)
-    conversation = checked(messages, tools, is_pair=turns.is_prompt_completion)
+    conversation = checked(messages, tools, is_prompt_completion=turns.is_prompt_completion)
     conversation.ignored = state.ignored
     conversation.reasoning_field = reasoning_field
     conversation.is_of_an_earlier_run = state.is_of_an_earlier_run
