@@ -2,9 +2,10 @@ import gc
 import os
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
+
+from tests.support import shortcuts
 
 os.environ.update(
     PJRT_DEVICE="CPU",
@@ -28,7 +29,6 @@ SKIPS_ALLOWED_IN_CI = [
     "needs root",
     "needs AWS's neuronx-distributed",  # only AWS's own index has it
 ]
-EMPTY_PLOT = '<svg viewBox="0 0 1 1"></svg>'
 
 
 def pytest_configure(config):
@@ -64,8 +64,7 @@ def pytest_make_collect_report():
 
 @pytest.fixture(scope="session", autouse=True)
 def no_waiting_for_the_disk():
-    """Only a power cut could tell. Commands that the tests start still call the real fsync."""
-    with mock.patch.object(os, "fsync", lambda descriptor: None):
+    with shortcuts.without_fsync():
         yield
 
 
@@ -78,11 +77,11 @@ def short_garbage_collections():
 
 @pytest.fixture(scope="session", autouse=True)
 def empty_plots():
-    """Drawing a report's curves takes longer than training a tiny model. See `real_plots`."""
+    """Yields the function that really draws them, for `real_plots`."""
     from finetune.report import page
 
     draw = page.draw_plot
-    with mock.patch.object(page, "draw_plot", lambda *_: EMPTY_PLOT):
+    with shortcuts.with_empty_plots():
         yield draw
 
 

@@ -126,12 +126,12 @@ def run_cases(ranks, configs, env=None):
         [
             *(torchrun(ranks) if ranks > 1 else [sys.executable]),
             "-m",
-            "tests.support.worker",
+            "tests.support.shortcuts",
             cases,
         ],
         env=env,
         # A long launch can afford it, and its ranks then order sets differently, as real ones do.
-        fresh=len(configs) >= 10,
+        fresh=len(configs) >= 12,
     )
 
 

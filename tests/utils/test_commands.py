@@ -53,7 +53,10 @@ def lend_what_is_required(site_packages):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_an_install_without_extras_trains_and_exports_from_an_empty_folder(zoo, tmp_path, source):
+def test_an_install_without_extras_trains_and_exports_from_an_empty_folder(
+    zoo, tmp_path, monkeypatch, source
+):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # it may name this checkout
     checkout, venv, work = tmp_path / "checkout", tmp_path / "venv", tmp_path / "work"
     for name in ("finetune", "model", "utils"):
         shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
