@@ -7,7 +7,7 @@ A source may also be a list of dicts, a DataFrame or a `datasets.Dataset`.
 import json
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -82,129 +82,19 @@ class TrainResult:
     history: dict[str, list[dict[str, Any]]] = field(repr=False)  # all rows: train and eval
 
 
-def _start() -> None:
-    if under_torchrun():
-        raise UserError("finetune.api runs in one process. Start it without torchrun: see devices.")
-    command.prepare_logging()
-
-
-def _plain(value: Any, key: str = "") -> Any:
-    """Returns the value of a dotted key as YAML would give it."""
-    if key in _SOURCE_KEYS and holds_records(value):
-        return [saved_as_a_file(value, key)]
-    if key in ("data.map", "metrics") and callable(value):
-        return name_of(value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return {name: _plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_item(item, key) for item in value]
-    return value
-
-
-def _item(item: Any, key: str) -> Any:
-    """A list of sources may hold a DataFrame among its paths."""
-    if key in _SOURCE_KEYS and not isinstance(item, list) and holds_records(item):
-        return saved_as_a_file(item, key)
-    return _plain(item, key)
-
-
-def _source(value: SourceLike, name: str) -> str:
-    if holds_records(value):
-        return saved_as_a_file(value, name)
-    if not isinstance(value, str | os.PathLike):
-        raise UserError(
-            f"{name} should be a path, a list of dicts that is not empty, a DataFrame or a "
-            f"datasets.Dataset, not a {type(value).__name__}."
-        )
-    return os.fspath(value)
-
-
-def _task(model: PathLike, data: SourceLike, general_data: SourceLike | None) -> Task:
-    general = None if general_data is None else _source(general_data, "general_data")
-    return Task(os.fspath(model), _source(data, "data"), general)
-
-
-def _reading(columns: Mapping[str, str] | None, keys: Mapping[str, Any]) -> Flags:
-    """Returns the keys that say how records are read, and refuses any other."""
-    flags = [(f"data.columns.{ours}", name) for ours, name in (columns or {}).items()]
-    flags += _flags(keys)
-    for key, _ in flags:
-        if not reading_flags([(key, None)]):
-            raise UserError(f"{brief(key, 60)} is no argument, and no `data.` key for reading.")
-    return flags
-
-
-def _flags(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A section's keys go one by one, so that its others stay."""
-    for name, value in keys.items():
-        key = f"{prefix}{name}"
-        if key in _SECTIONS and isinstance(value, Mapping):
-            yield from _flags(value, f"{key}.")
-        else:
-            yield key, _plain(value, key)
-
-
-def _opened(config: ConfigLike) -> tuple[Path | None, Any, str]:
-    """Its file, its keys, and what a message calls it."""
-    if isinstance(config, Mapping):
-        return None, _plain(config), "The config"
-    return Path(config), read_keys(Path(config)), os.fspath(config)
-
-
-def _for_another_process(file: Path | None, keys: Any) -> tuple[Path, Flags]:
-    """A dict goes as flags, since a file of it could hold a secret."""
-    return (file, []) if file else (Path(os.devnull), list(_flags(keys)))
-
-
-def _path(path: "PathLike | TrainResult") -> Path:
-    return path.run_dir if isinstance(path, TrainResult) else Path(path)
-
-
-def _text(path: PathLike | None) -> str | None:
-    return None if path is None else os.fspath(path)
-
-
-def _require_step(step: str | int | None) -> None:
-    if step not in (None, "best", "last") and type(step) is not int:
-        raise UserError(f'step should be "best", "last" or a number, not {brief(step, 40)}.')
-
-
-def _result_of(run: RunResults) -> TrainResult:
-    manifests = manifests_of_run(run.folder, run.record["id"])
-    last_rows = [rows[-1] for rows in (run.evaluations, run.train) if rows]
-    return TrainResult(
-        run.folder,
-        checkpoint=next(iter(manifests), None),
-        best_checkpoint=best_checkpoint(run.folder, run.record["id"], manifests),
-        metrics={name: value for row in last_rows for name, value in row.items()},
-        verdict=verdict_of(run.folder, run.record).text
-        if run.record.get("finished")
-        else run.outcome,
-        history={"train": run.train, "eval": run.evaluations},
-    )
-
-
-def _pass_on(stopped_by: int) -> None:
-    """The run has saved, and now the signal does what it would have: Ctrl-C raises."""
-    if stopped_by:
-        signal.raise_signal(stopped_by)
-
-
 def train(
     config: ConfigLike | None = None, *, devices: int | str | None = None, **overrides: Any
 ) -> TrainResult:
-    """From a config's path or dict, or from `model` and `data`. Calling it again resumes."""
+    """Trains from a config's path or dict, or from `model` and `data`. A second call resumes."""
     _start()
     if config is None:
         model, data = overrides.pop("model", None), overrides.pop("data", None)
         if not model or data is None:
             raise UserError('Give a config, or train(model="MODEL", data="SOURCE").')
         task = _task(model, data, overrides.pop("general_data", None))
-        config = config_in_run_folder(task, list(_flags(overrides)), devices)
-    flags = list(_flags(overrides))
-    file, keys, origin = _opened(config)
+        config = config_in_run_folder(task, _flags(overrides), devices)
+    flags = _flags(overrides)
+    file, keys, origin = _open_config(config)
     checked = config_with(keys, flags, origin)
     run_dir = Path(checked.run_dir)
     if devices is not None and (ranks := rank_count(devices, checked.device)) > 1:
@@ -217,7 +107,7 @@ def train(
         runtime = start_runtime(checked.device)
         result = trainer.train(checked, runtime, config_file=file, stop=StopOnSignal())
         run_dir, stopped_by = result.run_dir, result.stopped_by
-    _pass_on(stopped_by)
+    _reraise_signal(stopped_by)
     return _result_of(RunResults.of(run_dir.name, run_dir))
 
 
@@ -231,9 +121,10 @@ def init(
     memory: float | None = None,
     **overrides: Any,
 ) -> Path:
+    """Writes a commented config for a model and its data, and returns its path."""
     _start()
     task = _task(model, data, general_data)
-    write_config(Path(out), task, list(_flags(overrides)), devices, memory)
+    write_config(Path(out), task, _flags(overrides), devices, memory)
     return Path(out)
 
 
@@ -244,9 +135,9 @@ def convert(
     devices: int | None = None,
     **overrides: Any,
 ) -> converting.Converted:
-    """As `init --from`. `devices` are those that the original ran on."""
+    """Converts another trainer's config, as `init --from` does. `devices` are those it ran on."""
     _start()
-    return converting.convert(Path(original), Path(out), list(_flags(overrides)), devices)
+    return converting.convert(Path(original), Path(out), _flags(overrides), devices)
 
 
 def sweep(
@@ -256,18 +147,18 @@ def sweep(
     devices: int | str | None = None,
     **overrides: Any,
 ) -> list[TrainResult]:
-    """`values` has a list for each dotted key. Gives the runs in the grid's order."""
+    """Trains a grid of runs, and returns them in order. `values` has a list for each dotted key."""
     _start()
-    file, keys, origin = _opened(config)
+    file, keys, origin = _open_config(config)
     axes = [(key, [value]) for key, value in _flags(overrides)]
-    for key, own in _flags(values):
-        if not isinstance(own, list) or not own:
+    for key, choices in _flags(values):
+        if not isinstance(choices, list) or not choices:
             raise UserError(f"{key} needs a list of values to sweep.")
-        axes.append((key, own))
+        axes.append((key, choices))
     folder, points = grid(keys, axes, origin)
     on_devices = None if devices is None else str(devices)
     result = run_sweep(*_for_another_process(file, keys), folder, points, on_devices)
-    _pass_on(result.stopped_by)
+    _reraise_signal(result.stopped_by)
     return [_result_of(run) for run in result.runs]
 
 
@@ -289,9 +180,8 @@ def evaluate(
     dtype: str | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Gives what `finetune evaluate` writes. `reading` has keys such as `data.prompt`."""
-    _start()
-    _require_step(step)
+    """Returns what `finetune evaluate` writes. `reading` has keys such as `data.prompt`."""
+    _start(step)
     if isinstance(checkpoint, str | os.PathLike | TrainResult):
         checkpoint = [checkpoint]
     metrics = [metric] if isinstance(metric, str) or callable(metric) else metric
@@ -303,7 +193,7 @@ def evaluate(
         reading=_reading(columns, reading),
         seq_len=seq_len,
         answer_regex=answer_regex,
-        metrics=[name_of(own) if callable(own) else own for own in metrics],
+        metrics=[name_of(each) if callable(each) else each for each in metrics],
         no_base=no_base,
         max_tokens=max_tokens,
         loss_only=loss_only,
@@ -333,9 +223,8 @@ def generate(
     dtype: str | None = None,
     **reading: Any,
 ) -> list[str]:
-    """An answer for each of `prompts`, or for each record of `input`, which `output` gets too."""
-    _start()
-    _require_step(step)
+    """Returns an answer to each prompt, or to each record of `input`, which `output` gets too."""
+    _start(step)
     flags = _reading(columns, reading)
     has_input = input is not None
     if bool(prompts) == has_input or has_input != bool(output) or (flags and not has_input):
@@ -371,9 +260,8 @@ def export(
     push: str | None = None,
     public: bool = False,
 ) -> Path | None:
-    """Gives `out`, which `push` can do without."""
-    _start()
-    _require_step(step)
+    """Exports a checkpoint, and returns `out`, which is optional with `push`."""
+    _start(step)
     if out is None and push is None:
         raise UserError("Give out: a new folder, or for gguf a new file.")
     place = None if checkpoint is None else _path(checkpoint)
@@ -385,15 +273,125 @@ def export(
 def plan(
     config: ConfigLike, *, devices: int | None = None, memory: float | None = None, **overrides: Any
 ) -> PlanResult:
-    """`memory` is a device's, in GiB."""
+    """Estimates a run's memory without training. `memory` is one device's, in GiB."""
     _start()
-    _, keys, origin = _opened(config)
-    checked = config_with(keys, list(_flags(overrides)), origin)
+    _, keys, origin = _open_config(config)
+    checked = config_with(keys, _flags(overrides), origin)
     return estimate(checked, devices, memory).result()
 
 
 def report(*runs: PathLike | TrainResult, out: PathLike | None = None) -> Path:
+    """Writes the HTML report of a run, or the comparison of several, and returns its path."""
     _start()
     if not runs:
         raise UserError("Give a run folder, or several to compare.")
     return report_on([_path(run) for run in runs], None if out is None else Path(out))
+
+
+def _start(step: str | int | None = None) -> None:
+    """Sets up logging. Refuses torchrun, and a `step` argument that can name no checkpoint."""
+    if under_torchrun():
+        raise UserError("finetune.api runs in one process. Start it without torchrun: see devices.")
+    command.prepare_logging()
+    if step not in (None, "best", "last") and type(step) is not int:
+        raise UserError(f'step should be "best", "last" or a number, not {brief(step, 40)}.')
+
+
+def _open_config(config: ConfigLike) -> tuple[Path | None, Any, str]:
+    """Returns the config's file, its keys, and what a message calls it."""
+    if isinstance(config, Mapping):
+        return None, _plain(config), "The config"
+    return Path(config), read_keys(Path(config)), os.fspath(config)
+
+
+def _flags(keys: Mapping[str, Any], prefix: str = "") -> Flags:
+    """Returns dotted keys. A section is flattened, so that the keys that it omits are kept."""
+    flags: list[tuple[str, Any]] = []
+    for name, value in keys.items():
+        key = f"{prefix}{name}"
+        if key in _SECTIONS and isinstance(value, Mapping):
+            flags += _flags(value, f"{key}.")
+        else:
+            flags.append((key, _plain(value, key)))
+    return flags
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    """Returns the value of a dotted key as YAML would give it."""
+    if key in _SOURCE_KEYS and holds_records(value):
+        return [saved_as_a_file(value, key)]
+    if key in ("data.map", "metrics") and callable(value):
+        return name_of(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_item(item, key) for item in value]
+    return value
+
+
+def _item(item: Any, key: str) -> Any:
+    """Returns a list's item as YAML would give it. A list of sources may hold a DataFrame."""
+    if key in _SOURCE_KEYS and not isinstance(item, list) and holds_records(item):
+        return saved_as_a_file(item, key)
+    return _plain(item, key)
+
+
+def _reading(columns: Mapping[str, str] | None, keys: Mapping[str, Any]) -> Flags:
+    """Returns the keys that say how records are read, and refuses any other."""
+    flags = [(f"data.columns.{ours}", name) for ours, name in (columns or {}).items()]
+    flags += _flags(keys)
+    for key, _ in flags:
+        if not reading_flags([(key, None)]):
+            raise UserError(f"{brief(key, 60)} is no argument, and no `data.` key for reading.")
+    return flags
+
+
+def _for_another_process(file: Path | None, keys: Any) -> tuple[Path, Flags]:
+    """Returns a config file and flags. A dict goes as flags, since a file could keep a secret."""
+    return (file, []) if file else (Path(os.devnull), _flags(keys))
+
+
+def _task(model: PathLike, data: SourceLike, general_data: SourceLike | None) -> Task:
+    general = None if general_data is None else _source(general_data, "general_data")
+    return Task(os.fspath(model), _source(data, "data"), general)
+
+
+def _source(value: SourceLike, name: str) -> str:
+    if holds_records(value):
+        return saved_as_a_file(value, name)
+    if not isinstance(value, str | os.PathLike):
+        raise UserError(
+            f"{name} should be a path, a list of dicts that is not empty, a DataFrame or a "
+            f"datasets.Dataset, not a {type(value).__name__}."
+        )
+    return os.fspath(value)
+
+
+def _path(path: "PathLike | TrainResult") -> Path:
+    return path.run_dir if isinstance(path, TrainResult) else Path(path)
+
+
+def _text(path: PathLike | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def _result_of(run: RunResults) -> TrainResult:
+    manifests = manifests_of_run(run.folder, run.record["id"])
+    last_rows = [rows[-1] for rows in (run.evaluations, run.train) if rows]
+    is_finished = run.record.get("finished")
+    return TrainResult(
+        run.folder,
+        checkpoint=next(iter(manifests), None),
+        best_checkpoint=best_checkpoint(run.folder, run.record["id"], manifests),
+        metrics={name: value for row in last_rows for name, value in row.items()},
+        verdict=verdict_of(run.folder, run.record).text if is_finished else run.outcome,
+        history={"train": run.train, "eval": run.evaluations},
+    )
+
+
+def _reraise_signal(stopped_by: int) -> None:
+    """Raises the signal that stopped the run, now that it has saved, so that Ctrl-C raises."""
+    if stopped_by:
+        signal.raise_signal(stopped_by)

@@ -1,4 +1,4 @@
-"""From a model and data to a commented config on disk."""
+"""Writes a commented config for a model and its data, for `init` and for `train --model`."""
 
 import shlex
 from collections.abc import Iterator
@@ -43,25 +43,191 @@ from finetune.weights.base import BaseModel
 from finetune.weights.lineage import has_untrained_tokens
 from finetune.weights.opening import open_base
 
+_MAX_BAD_SHARE = 0.1
+_HELD_OUT_SAMPLES = 3
 _TO_FIT = "or it would not fit"
 _FEWEST_BYTES = {None: 2, "int8": 1, "fp8": 1, "nf4": 0.5}  # for a weight
 
 
+@dataclass(frozen=True)
+class Task:
+    model: str
+    data: str
+    general_data: str | None = None  # to mix in
+    _fetched: list[list[Source]] = field(default_factory=list, init=False, compare=False)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return entries_of_flag("--data", self.data)
+
+    @cached_property
+    def general_entries(self) -> list[Entry]:
+        return entries_of_flag("--general_data", self.general_data) if self.general_data else []
+
+    def sources(self, flags: Flags) -> list[list[Source]]:
+        """Returns the main sources and the general ones, which are fetched and mapped once."""
+        if not self._fetched:
+            reading = data_config_with({}, reading_flags(flags))
+            for entries in (self.entries, self.general_entries):
+                self._fetched.append(fetched_sources(entries, reading))
+        return self._fetched
+
+
+def write_config(
+    path: Path, task: Task, flags: Flags, devices: int | None, memory: float | None
+) -> None:
+    require_new_config(path)
+    devices = devices or detection.gpu_count() or 1
+    write_new_config(path, _config_text(_first_draft(task, flags), task, devices, memory))
+    on_devices = f" --devices {devices}" if devices > 1 else ""
+    log.info(f"To train: finetune train {shlex.quote(str(path))}{on_devices}")
+
+
+def config_in_run_folder(
+    task: Task, flags: Flags, devices: str | int | None, ranks: int = 1
+) -> Path:
+    """Returns the path of the run folder's config, which is written unless the run has one.
+
+    `ranks` is the number that torchrun has started already.
+    """
+    run_dir = _run_dir(task, flags)
+    path = run_dir / "config.yaml"
+    places = [entry.place for entry in task.entries + task.general_entries]
+    if signed := [
+        url for url in places if isinstance(url, str) and without_credentials(url) != url
+    ]:
+        export_signed_urls(signed)  # a config holds no credentials
+    if path.exists():
+        earlier = load_config(path)
+        _require_same_job(earlier, str(path), task)
+        if Path(earlier.run_dir).resolve() != path.parent.resolve():
+            raise UserError(
+                f"{path} has run_dir: {earlier.run_dir}. Fix that, or add --run_dir DIR."
+            )
+        _require_trusted_functions(earlier, flags)
+        log.info(f"Using {path}, as it was written before.")
+        return path
+    if "id" in read_record(run_dir):
+        raise UserError(f"{run_dir} holds a run that has a config of its own. Add --run_dir DIR.")
+    if _fetch_from_mirror(path, task, flags):
+        return path
+    draft = _first_draft(task, flags)
+    if devices:
+        ranks = rank_count(devices, draft.config.device)
+    elif ranks == 1 and (count := detection.gpu_count()) > 1:
+        log.info(f"This machine has {count} GPUs. To train on them all, add --devices all.")
+    write_new_config(path, _config_text(draft, task, ranks, memory=None))
+    return path
+
+
+def _first_draft(task: Task, flags: Flags) -> Draft:
+    _refuse_other_model_or_data(flags)
+    draft = Draft(flags)
+    _ = task.general_entries  # a mistake there is reported before anything is fetched
+    rules.choose_objective(draft, task.sources(flags)[0])
+    draft.choose("model_id_or_path", task.model)
+    draft.choose("run_dir", _default_run_dir(task))
+    draft.choose("data.instruct_data", task.data)
+    draft.choose("data.max_bad_share", _MAX_BAD_SHARE, "stop if more would be skipped")
+    # These are placeholders until the data is measured, since the user's keys may need them.
+    draft.choose("data.eval_fraction", 0.1)
+    draft.choose("eval_freq", 1)
+    if not draft.is_given("lora.scaling", "lora.enable"):
+        draft.choose("lora.alpha", 1)
+        if {"optim.embedding_lr", "optim.embedding_weight_decay"} & {key for key, _ in flags}:
+            draft.choose("lora.train_embeddings", "new", "which your optim keys are for")
+    return draft
+
+
+def _config_text(draft: Draft, task: Task, devices: int, memory: float | None) -> str:
+    """Measures the data, chooses the remaining keys, fits them to memory, and returns the YAML."""
+    inherited = init_from.required_settings(draft.config)
+    least_rank = inherited.pop("lora.rank", 0)
+    for key, value in inherited.items():
+        draft.choose(key, value, init_from.REASON)
+    config = draft.config
+    main_sources, general = task.sources(draft.given)
+    settled = settled_sources(read_for(config.objective, main_sources + general))
+    sources, general = settled[: len(main_sources)], settled[len(main_sources) :]
+    _choose_columns(draft, settled)
+    if folders := rules.folders_to_evaluate(config, task.entries, sources):
+        draft.choose("data.eval_instruct_data", folders, "its test and validation files")
+    machine = Machine.of(config, devices, memory)
+    base = open_base(config.model_id_or_path, config.backbone)
+    codec = _codec_if_any(config, base)
+    data = survey(sources, codec, config.data.on_error)
+
+    rules.choose_sources(draft, data, sources, general)
+    with_general = survey(general, codec, config.data.on_error) if general else data
+    longest = max(data.longest_conversation, with_general.longest_conversation)
+    draft.choose("seq_len", *rules.seq_len_for(replace(data, longest_conversation=longest), base))
+    all_sources = []
+    if codec:
+        all_sources = sources_of(draft.config.data, not config.no_eval, records_of_remote(settled))
+    if codec and not draft.is_given("seq_len"):
+        longer = rules.seq_len_for_the_longest(draft.config, all_sources, base, codec)
+        if longer:
+            draft.choose("seq_len", *longer)
+
+    records = rules.records_in_an_epoch(draft.config, data)
+    rules.choose_held_out(draft, records)
+    tokenized = Dataset.of(all_sources, draft.config, codec) if codec else None
+    rules.choose_steps(draft, records, tokenized, devices, base)
+    rules.choose_optimizer(draft, base, has_general_data=bool(general))
+    if has_untrained_tokens(base) and not data.conversations and len(sources + general) == 1:
+        log.warning(
+            "On this text alone, the model will forget some of what it knew. To keep that, add "
+            "--general_data SOURCE, with text in its other languages."
+        )
+    rules.choose_embedding_rows(draft, base)
+
+    per_rank = rules.adapter_parameters_per_rank(draft.config, base)
+    rules.choose_adapters(draft, data, per_rank, least_rank)
+    draft, plan = _MemoryFitter(base, machine, per_rank).fit(draft)
+    if codec:
+        # Training then finds it in the cache.
+        Dataset.of(all_sources, draft.config, codec).check(base.files, base.backbone.vocab_size)
+        if data.conversations and draft.config.evaluates and not draft.is_given("sample_prompts"):
+            draft.choose("held_out_samples", _HELD_OUT_SAMPLES, "answered at each evaluation")
+    heading = f"# For {machine}, where it takes about {plan.total / GIB:.1f} GiB of each.\n"
+    return heading + draft.as_yaml()
+
+
+def _choose_columns(draft: Draft, sources: list[Source]) -> None:
+    """Writes down the columns that their names settle, where all sources agree on them."""
+    found = sources[0].mapping.found_columns
+    if found and all(source.mapping.found_columns == found for source in sources):
+        draft.choose("data.columns", found, "your names for these fields")
+
+
+def _codec_if_any(config: Config, base: BaseModel) -> Codec | None:
+    """Returns the model's codec, or None if its folder has no usable tokenizer."""
+    try:
+        return codec_for(config, base.files)
+    except UserError as error:
+        if config.chat_template or config.chat_template_kwargs or config.tokenizer != "auto":
+            raise
+        log.warning(f"Lengths are estimated from characters. {error}")
+        return None
+
+
 @dataclass
-class Fitting:
+class _MemoryFitter:
     base: BaseModel
     machine: Machine
-    adapters_a_rank: int  # parameters, at lora.rank 1
+    adapter_parameters: int  # parameters, at lora.rank 1
     # By rank and quantisation. A model with thousands of experts takes many seconds to count.
     _counted: dict[tuple[int, str | None], Plan] = field(default_factory=dict)
 
-    def fitted(self, draft: Draft) -> tuple[Draft, Plan]:
+    def fit(self, draft: Draft) -> tuple[Draft, Plan]:
+        """Returns the first candidate that fits the machine's memory, with its plan."""
         capacity = self.machine.capacity
-        drafts = list(self._ever_leaner(draft))
-        for leaner in drafts:
-            if leaner is not drafts[-1] and self._is_hopeless(leaner.config):
-                continue
-            draft, plan = self._with_layout(leaner)
+        drafts = list(self._candidates(draft))
+        for candidate in drafts:
+            weights = self.base.backbone.parameter_count * _FEWEST_BYTES[candidate.config.quantize]
+            if candidate is not drafts[-1] and weights > USABLE * capacity * self.machine.devices:
+                continue  # the weights alone are too large
+            draft, plan = self._with_layout(candidate)
             if plan.fits(capacity):
                 return self._without_needless_offloading(draft, plan)
         tried = [key for key in draft.chosen if draft.reasons[key] == _TO_FIT]
@@ -89,19 +255,14 @@ class Fitting:
         self._counted[key] = plan
         return plan
 
-    def _is_hopeless(self, config: Config) -> bool:
-        """By the weights alone."""
-        size = self.base.backbone.parameter_count * _FEWEST_BYTES[config.quantize]
-        return size > USABLE * self.machine.capacity * self.machine.devices
-
     def _rank_within(self, share: float, rank: int) -> int:
-        """Every device holds all the adapters, in float32, and many experts make them large."""
-        while rank > 1 and 4 * rank * self.adapters_a_rank > share * self.machine.capacity:
+        """Halves `rank` until the float32 adapters fit in `share` of a device, which holds all."""
+        while rank > 1 and 4 * rank * self.adapter_parameters > share * self.machine.capacity:
             rank //= 2
         return rank
 
-    def _ever_leaner(self, draft: Draft) -> Iterator[Draft]:
-        """Each keeps the changes before it. What the user has set stays."""
+    def _candidates(self, draft: Draft) -> Iterator[Draft]:
+        """Yields drafts that need ever less memory. Changes add up, and the user's keys stay."""
         self._layout(draft.config)
         yield draft
         rank = draft.config.lora.rank
@@ -113,14 +274,14 @@ class Fitting:
             ("lora.rank", self._rank_within(ADAPTER_SHARE / 4, rank)),
         ]
         for key, value in changes:
-            leaner = draft.copy()
-            leaner.choose(key, value, _TO_FIT)
+            candidate = draft.copy()
+            candidate.choose(key, value, _TO_FIT)
             try:
-                self._layout(leaner.config)
+                self._layout(candidate.config)
             except UserError:  # it doesn't go with this model, this device or the user's keys
                 continue
-            if leaner.config != draft.config:
-                draft = leaner
+            if candidate.config != draft.config:
+                draft = candidate
                 yield draft
 
     def _with_layout(self, draft: Draft) -> tuple[Draft, Plan]:
@@ -138,7 +299,7 @@ class Fitting:
         return draft, best
 
     def _without_needless_offloading(self, draft: Draft, plan: Plan) -> tuple[Draft, Plan]:
-        """A later change may have made room."""
+        """Turns activation offloading off again if a later change has made room."""
         other = draft.copy()
         other.drop("offload_activations")
         other_plan = self._plan(other.config)
@@ -147,39 +308,19 @@ class Fitting:
         return draft, plan
 
 
-_MAX_BAD_SHARE = 0.1
-_HELD_OUT_SAMPLES = 3
+def _run_dir(task: Task, flags: Flags) -> Path:
+    _refuse_other_model_or_data(flags)
+    keys = {
+        "model_id_or_path": task.model,
+        "run_dir": _default_run_dir(task),
+        "data": {"data": task.data},
+    }
+    given = [(key, value) for key, value in flags if key == "run_dir"]
+    return Path(config_with(keys, given, "The settings").run_dir)
 
 
-@dataclass(frozen=True)
-class Task:
-    model: str
-    data: str
-    general_data: str | None = None  # to mix in
-
-    @cached_property
-    def entries(self) -> list[Entry]:
-        return entries_of_flag("--data", self.data)
-
-    @cached_property
-    def general_entries(self) -> list[Entry]:
-        return entries_of_flag("--general_data", self.general_data) if self.general_data else []
-
-    @cached_property
-    def _fetched(self) -> list[list[Source]]:
-        return []
-
-    def sources(self, flags: Flags) -> list[list[Source]]:
-        """Returns its own sources and the general ones, which are fetched and mapped only once."""
-        if not self._fetched:
-            reading = data_config_with({}, reading_flags(flags))
-            for entries in (self.entries, self.general_entries):
-                self._fetched.append(fetched_sources(entries, reading))
-        return self._fetched
-
-
-def _usual_run_dir(task: Task) -> str:
-    """It needs nothing fetched, so that a run is found again without the network."""
+def _default_run_dir(task: Task) -> str:
+    """Names the run folder without fetching anything, so that a run is found again offline."""
     first = task.entries[0]
     if isinstance(first.place, Listing):
         named = Path(first.name) if Path(first.name).exists() else first.place.files[0]
@@ -193,166 +334,8 @@ def _usual_run_dir(task: Task) -> str:
     return f"runs/{stem.replace('$', '_')}"  # in a path, $NAME would be a variable
 
 
-def _refuse_other_model_or_data(flags: Flags) -> None:
-    if Draft(flags).is_given("model_id_or_path", "data.instruct_data", "data.data"):
-        raise UserError(
-            "--model and --data take the place of --model_id_or_path, --data.instruct_data and "
-            "--data.data. Leave those out."
-        )
-
-
-def _first_draft(task: Task, flags: Flags) -> Draft:
-    _refuse_other_model_or_data(flags)
-    draft = Draft(flags)
-    _ = task.general_entries  # a slip there is told before anything is fetched
-    rules.choose_objective(draft, task.sources(flags)[0])
-    draft.choose("model_id_or_path", task.model)
-    draft.choose("run_dir", _usual_run_dir(task))
-    draft.choose("data.instruct_data", task.data)
-    draft.choose("data.max_bad_share", _MAX_BAD_SHARE, "stop if more would be skipped")
-    # These stand in until the data is measured, since the user's keys may need them.
-    draft.choose("data.eval_fraction", 0.1)
-    draft.choose("eval_freq", 1)
-    if not draft.is_given("lora.scaling", "lora.enable"):
-        draft.choose("lora.alpha", 1)
-        if {"optim.embedding_lr", "optim.embedding_weight_decay"} & {key for key, _ in flags}:
-            draft.choose("lora.train_embeddings", "new", "which your optim keys are for")
-    return draft
-
-
-def _codec_if_any(config: Config, base: BaseModel) -> Codec | None:
-    """A folder may hold only a model's config."""
-    try:
-        return codec_for(config, base.files)
-    except UserError as error:
-        if config.chat_template or config.chat_template_kwargs or config.tokenizer != "auto":
-            raise
-        log.warning(f"Lengths are estimated from characters. {error}")
-        return None
-
-
-def _choose_columns(draft: Draft, sources: list[Source]) -> None:
-    """Writes down the columns that their names settle, where all sources agree on them."""
-    found = sources[0].mapping.found_columns
-    if found and all(source.mapping.found_columns == found for source in sources):
-        draft.choose("data.columns", found, "your names for these fields")
-
-
-def _text_of(draft: Draft, task: Task, devices: int, memory: float | None) -> str:
-    inherited = init_from.required_settings(draft.config)
-    least_rank = inherited.pop("lora.rank", 0)
-    for key, value in inherited.items():
-        draft.choose(key, value, init_from.REASON)
-    config = draft.config
-    own_sources, general = task.sources(draft.given)
-    settled = settled_sources(read_for(config.objective, own_sources + general))
-    sources, general = settled[: len(own_sources)], settled[len(own_sources) :]
-    _choose_columns(draft, settled)
-    if folders := rules.folders_to_evaluate(config, task.entries, sources):
-        draft.choose("data.eval_instruct_data", folders, "its test and validation files")
-    machine = Machine.of(config, devices, memory)
-    base = open_base(config.model_id_or_path, config.backbone)
-    codec = _codec_if_any(config, base)
-    data = survey(sources, codec, config.data.on_error)
-
-    rules.choose_sources(draft, data, sources, general)
-    with_general = survey(general, codec, config.data.on_error) if general else data
-    longest = max(data.longest_conversation, with_general.longest_conversation)
-    draft.choose("seq_len", *rules.seq_len_for(replace(data, longest_conversation=longest), base))
-    all_sources = []
-    if codec:
-        all_sources = sources_of(draft.config.data, not config.no_eval, records_of_remote(settled))
-        is_chosen = not draft.is_given("seq_len")
-        if is_chosen and (
-            longer := rules.seq_len_for_the_longest(draft.config, all_sources, base, codec)
-        ):
-            draft.choose("seq_len", *longer)
-    records = rules.records_in_an_epoch(draft.config, data)
-    rules.choose_held_out(draft, records)
-    tokenized = Dataset.of(all_sources, draft.config, codec) if codec else None
-    rules.choose_steps(draft, records, tokenized, devices, base)
-    rules.choose_optimizer(draft, base, has_general_data=bool(general))
-    if has_untrained_tokens(base) and not data.conversations and len(sources + general) == 1:
-        log.warning(
-            "On this text alone, the model will forget some of what it knew. To keep that, add "
-            "--general_data SOURCE, with text in its other languages."
-        )
-    rules.choose_embedding_rows(draft, base)
-    per_rank = rules.adapter_parameters_per_rank(draft.config, base)
-    rules.choose_adapters(draft, data, per_rank, least_rank)
-    draft, plan = Fitting(base, machine, per_rank).fitted(draft)
-    if codec:
-        # Training then finds it in the cache.
-        Dataset.of(all_sources, draft.config, codec).check(base.files, base.backbone.vocab_size)
-        if data.conversations and draft.config.evaluates and not draft.is_given("sample_prompts"):
-            draft.choose("held_out_samples", _HELD_OUT_SAMPLES, "answered at each evaluation")
-    heading = f"# For {machine}, where it takes about {plan.total / GIB:.1f} GiB of each.\n"
-    return heading + draft.as_yaml()
-
-
-def write_config(
-    path: Path, task: Task, flags: Flags, devices: int | None, memory: float | None
-) -> None:
-    require_new_config(path)
-    devices = devices or detection.gpu_count() or 1
-    write_new_config(path, _text_of(_first_draft(task, flags), task, devices, memory))
-    on_devices = f" --devices {devices}" if devices > 1 else ""
-    log.info(f"To train: finetune train {shlex.quote(str(path))}{on_devices}")
-
-
-def _run_dir(task: Task, flags: Flags) -> Path:
-    _refuse_other_model_or_data(flags)
-    keys = {
-        "model_id_or_path": task.model,
-        "run_dir": _usual_run_dir(task),
-        "data": {"data": task.data},
-    }
-    given = [(key, value) for key, value in flags if key == "run_dir"]
-    return Path(config_with(keys, given, "The settings").run_dir)
-
-
-def _lend_credentials(task: Task) -> None:
-    entries = task.entries + task.general_entries
-    urls = [entry.place for entry in entries if isinstance(entry.place, str)]
-    if signed := [url for url in urls if without_credentials(url) != url]:
-        export_signed_urls(signed)
-
-
-def config_in_run_folder(
-    task: Task, flags: Flags, devices: str | int | None, ranks: int = 1
-) -> Path:
-    """The one that is there, so that the run resumes, or else a new one.
-
-    `ranks` are those that torchrun has started already.
-    """
-    run_dir = _run_dir(task, flags)
-    path = run_dir / "config.yaml"
-    _lend_credentials(task)
-    if path.exists():
-        earlier = load_config(path)
-        _require_same_job(earlier, str(path), task)
-        if Path(earlier.run_dir).resolve() != path.parent.resolve():
-            raise UserError(
-                f"{path} has run_dir: {earlier.run_dir}. Mend that, or add --run_dir DIR."
-            )
-        _require_own_function(earlier, flags)
-        log.info(f"Using {path}, as it was written before.")
-        return path
-    if "id" in read_record(run_dir):
-        raise UserError(f"{run_dir} holds a run that has a config of its own. Add --run_dir DIR.")
-    if _fetch_from_mirror(path, task, flags):
-        return path
-    draft = _first_draft(task, flags)
-    if devices:
-        ranks = rank_count(devices, draft.config.device)
-    elif ranks == 1 and (count := detection.gpu_count()) > 1:
-        log.info(f"This machine has {count} GPUs. To train on them all, add --devices all.")
-    write_new_config(path, _text_of(draft, task, ranks, memory=None))
-    return path
-
-
 def _fetch_from_mirror(path: Path, task: Task, flags: Flags) -> bool:
-    """The config of a run that began on another machine, where the choices may have differed."""
+    """Writes the mirrored run's config, if any: this machine might choose other settings."""
     url = dict(flags).get("mirror")
     if not url:
         return False
@@ -367,22 +350,18 @@ def _fetch_from_mirror(path: Path, task: Task, flags: Flags) -> bool:
     keys = record["config"] | {"run_dir": str(path.parent)}
     earlier = config_with(keys, [], remote.name)
     _require_same_job(earlier, remote.name, task)
-    _require_own_function(earlier, flags)
+    _require_trusted_functions(earlier, flags)
     write_text(path, yaml.safe_dump(keys, sort_keys=False, allow_unicode=True))
     log.info(f"Using the config of the run in {remote.name}")
     return True
 
 
-def _require_own_function(earlier: Config, flags: Flags) -> None:
-    """The user did not name this config, so it may be anyone's."""
-    if earlier.data.map and MAP_KEY not in dict(flags):
-        name = from_folder(earlier.data.map, Path.cwd(), MAP_KEY)
-        require_trusted(Path(earlier.run_dir), name, MAP_KEY)
-    for name in earlier.metrics if "metrics" not in dict(flags) else ():
-        if is_function(name):
-            require_trusted(
-                Path(earlier.run_dir), from_folder(name, Path.cwd(), "metrics"), "metrics"
-            )
+def _refuse_other_model_or_data(flags: Flags) -> None:
+    if Draft(flags).is_given("model_id_or_path", "data.instruct_data", "data.data"):
+        raise UserError(
+            "--model and --data take the place of --model_id_or_path, --data.instruct_data and "
+            "--data.data. Leave those out."
+        )
 
 
 def _require_same_job(earlier: Config, origin: str, task: Task) -> None:
@@ -393,6 +372,16 @@ def _require_same_job(earlier: Config, origin: str, task: Task) -> None:
         )
     old = entries_of(earlier.data, with_eval=False)
     new = task.entries + task.general_entries
-    if [Path(own.name).resolve() for own in old] != [Path(own.name).resolve() for own in new]:
-        old_names, new_names = (", ".join(own.name for own in both) for both in (old, new))
+    if [Path(each.name).resolve() for each in old] != [Path(each.name).resolve() for each in new]:
+        old_names, new_names = (", ".join(each.name for each in both) for both in (old, new))
         raise UserError(f"{origin} is for {old_names}, and not for {new_names}. Add --run_dir DIR.")
+
+
+def _require_trusted_functions(earlier: Config, flags: Flags) -> None:
+    """Refuses untrusted functions in a config that the user didn't name, which may be anyone's."""
+    run_dir = Path(earlier.run_dir)
+    if earlier.data.map and MAP_KEY not in dict(flags):
+        require_trusted(run_dir, from_folder(earlier.data.map, Path.cwd(), MAP_KEY), MAP_KEY)
+    for name in earlier.metrics if "metrics" not in dict(flags) else ():
+        if is_function(name):
+            require_trusted(run_dir, from_folder(name, Path.cwd(), "metrics"), "metrics")

@@ -1,4 +1,4 @@
-"""DPO's reference: each pair's log-probabilities under the model as the run began.
+"""DPO's reference: each preference pair's log-probabilities under the model as the run began.
 
 They are computed once and kept in the run folder, so no second model is held in memory.
 """
@@ -21,66 +21,44 @@ from finetune.run.folder import REFERENCE_FILE, RunFolder
 # By a pair's digest, the summed log-probabilities of its chosen and its rejected answer.
 Reference = dict[int, tuple[float, float]]
 
-_SECONDS_BETWEEN_NEWS = 30.0
+_SECONDS_BETWEEN_LOGS = 30.0
 _SECONDS_BETWEEN_SAVES = 300.0
 
 
-def _owner(folder: RunFolder) -> str:
-    """Names the run and its starting adapter, which may change until the run has a checkpoint."""
-    start = folder.record.get("started_from")
-    return folder.record["id"] + (start["fingerprint"] if start else "")
+def read_or_compute(
+    run: RunContext, score: Callable[[Scheduler, list[Pack]], Reference]
+) -> tuple[Reference, float]:
+    """Returns the reference, and the seconds spent on pairs that were not saved. A collective."""
+    reference = run.engine.runtime.from_rank0(lambda: _read(run.folder) if run.folder else {})
+    groups = unscored(run, reference)
+    if not groups:
+        return reference, 0.0
+    run.load_starting_point()
+    log.info("Computing the reference's log-probabilities, once for the whole run.")
+    seconds = 0.0
+    logged = saved = time.perf_counter()
+    for number, (scheduler, packs) in enumerate(groups, 1):
+        started = time.perf_counter()
+        scored = score(scheduler, packs)
+        reference |= {digest: sides for digest, sides in scored.items() if digest not in reference}
+        now = time.perf_counter()
+        seconds += now - started
+        if now - logged > _SECONDS_BETWEEN_LOGS:
+            log.info(f"  {number / len(groups):.0%}")
+            logged = now
+        if run.folder and (number == len(groups) or now - saved > _SECONDS_BETWEEN_SAVES):
+            _save(reference, run.folder)
+            saved = now
+    run.engine.release(always=True)  # or a checkpoint would be restored behind gathered copies
+    return reference, seconds
 
 
-def _checksum(tensors: dict[str, np.ndarray]) -> np.ndarray:
-    """Returns the SHA-256 of the table and its owner, as bytes."""
-    digest = hashlib.sha256()
-    for name in ("run", "digests", "log_probs"):
-        digest.update(f"{tensors[name].dtype}{tensors[name].shape}".encode())
-        digest.update(tensors[name].tobytes())
-    return np.frombuffer(digest.digest(), np.uint8)
-
-
-def _read(folder: RunFolder) -> Reference:
-    """Returns what this run has saved, which may be nothing."""
-    path = folder.path / REFERENCE_FILE
-    if not path.exists():
-        return {}
-    try:
-        saved = load_file(path)
-        # The run folder's format lets a file have none.
-        if "checksum" in saved and not np.array_equal(saved["checksum"], _checksum(saved)):
-            raise ValueError("its checksum differs")
-        if saved["run"].tobytes().decode() != _owner(folder):
-            return {}
-        sides = map(tuple, saved["log_probs"].tolist())
-        return dict(zip(saved["digests"].tolist(), sides, strict=True))
-    except (SafetensorError, KeyError, ValueError):
-        log.warning(f"{path} is damaged, so the reference is computed again.")
-        return {}
-
-
-def _save(table: Reference, folder: RunFolder) -> None:
-    path = folder.current() / REFERENCE_FILE
-    tensors: dict[str, np.ndarray] = {
-        "run": np.frombuffer(_owner(folder).encode(), np.uint8),
-        "digests": np.array(list(table), np.uint64),
-        "log_probs": np.array(list(table.values()), np.float32),
-    }
-    with warning_on_failure("A resume will compute the reference again."), atomic(path) as partial:
-        save_file(tensors | {"checksum": _checksum(tensors)}, partial)
-
-
-def digests_of(parts: Iterable[Part]) -> list[int]:
-    """Returns the digest of each sample's pair."""
-    return [digest for part in parts for digest in part.column("digest").tolist()]
-
-
-def unscored(run: RunContext, table: Reference) -> list[tuple[Scheduler, list[Pack]]]:
-    """Returns the evaluations and the steps that bring a pair which `table` lacks.
+def unscored(run: RunContext, reference: Reference) -> list[tuple[Scheduler, list[Pack]]]:
+    """Returns the evaluations and the steps that bring a pair which `reference` lacks.
 
     They are scheduled as they will be later, so that they round alike and the first loss is ln 2.
     """
-    known = set(table)
+    known = set(reference)
     wanted = set(digests_of(run.data.train)) - known
 
     def in_order_of_use() -> Iterator[tuple[Scheduler, list[Pack]]]:
@@ -104,29 +82,51 @@ def unscored(run: RunContext, table: Reference) -> list[tuple[Scheduler, list[Pa
     return found
 
 
-def read_or_compute(
-    run: RunContext, score: Callable[[Scheduler, list[Pack]], Reference]
-) -> tuple[Reference, float]:
-    """Returns the reference, and the seconds spent on pairs that were not saved. A collective."""
-    table = run.engine.runtime.from_rank0(lambda: _read(run.folder) if run.folder else {})
-    groups = unscored(run, table)
-    if not groups:
-        return table, 0.0
-    run.load_starting_point()
-    log.info("Computing the reference's log-probabilities, once for the whole run.")
-    seconds = 0.0
-    told = saved = time.perf_counter()
-    for number, (scheduler, packs) in enumerate(groups, 1):
-        started = time.perf_counter()
-        scored = score(scheduler, packs)
-        table |= {digest: sides for digest, sides in scored.items() if digest not in table}
-        now = time.perf_counter()
-        seconds += now - started
-        if now - told > _SECONDS_BETWEEN_NEWS:
-            log.info(f"  {number / len(groups):.0%}")
-            told = now
-        if run.folder and (number == len(groups) or now - saved > _SECONDS_BETWEEN_SAVES):
-            _save(table, run.folder)
-            saved = now
-    run.engine.release(always=True)  # or a checkpoint would be restored behind gathered copies
-    return table, seconds
+def digests_of(parts: Iterable[Part]) -> list[int]:
+    """Returns the digest of each sample's pair."""
+    return [digest for part in parts for digest in part.column("digest").tolist()]
+
+
+def _read(folder: RunFolder) -> Reference:
+    """Returns what this run has saved, which may be nothing."""
+    path = folder.path / REFERENCE_FILE
+    if not path.exists():
+        return {}
+    try:
+        saved = load_file(path)
+        # The stored format allows a file without a checksum.
+        if "checksum" in saved and not np.array_equal(saved["checksum"], _checksum(saved)):
+            raise ValueError("its checksum differs")
+        if saved["run"].tobytes().decode() != _owner(folder):
+            return {}
+        sides = map(tuple, saved["log_probs"].tolist())
+        return dict(zip(saved["digests"].tolist(), sides, strict=True))
+    except (SafetensorError, KeyError, ValueError):
+        log.warning(f"{path} is damaged, so the reference is computed again.")
+        return {}
+
+
+def _save(reference: Reference, folder: RunFolder) -> None:
+    path = folder.current() / REFERENCE_FILE
+    tensors: dict[str, np.ndarray] = {
+        "run": np.frombuffer(_owner(folder).encode(), np.uint8),
+        "digests": np.array(list(reference), np.uint64),
+        "log_probs": np.array(list(reference.values()), np.float32),
+    }
+    with warning_on_failure("A resume will compute the reference again."), atomic(path) as partial:
+        save_file(tensors | {"checksum": _checksum(tensors)}, partial)
+
+
+def _owner(folder: RunFolder) -> str:
+    """Names the run and its starting adapter, which may change until the run has a checkpoint."""
+    start = folder.record.get("started_from")
+    return folder.record["id"] + (start["fingerprint"] if start else "")
+
+
+def _checksum(tensors: dict[str, np.ndarray]) -> np.ndarray:
+    """Returns the SHA-256 of the reference and its owner, as bytes."""
+    digest = hashlib.sha256()
+    for name in ("run", "digests", "log_probs"):
+        digest.update(f"{tensors[name].dtype}{tensors[name].shape}".encode())
+        digest.update(tensors[name].tobytes())
+    return np.frombuffer(digest.digest(), np.uint8)

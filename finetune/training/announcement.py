@@ -32,17 +32,15 @@ def announce(
     share = trainable / total
     log.info(f"{base.files.name}: {trainable:,} trainable of {total:,} parameters ({share:.2%})")
     if base.files.commit:
-        log.info(f"The run keeps to its commit {base.files.commit}.")
-    for line in summary_lines(stats):
+        log.info(f"The run is pinned to commit {base.files.commit}.")
+    for line in [*summary_lines(stats), workload.summary()]:
         log.info(line)
     ranks = f"{plan.layout.world} {plan.backend.name} rank(s)"
     if plan.layout != Layout(plan.layout.world):
         ranks += f" ({plan.layout})"
-    log.info(workload.summary())
     log.info(
         f"{stats['steps']:,} steps of {step_size(config, stats['packs_per_step'])} "
-        f"on {ranks} in {str(blueprint.dtype).removeprefix('torch.')}; "
-        f"{_memory(plan)}"
+        f"on {ranks} in {str(blueprint.dtype).removeprefix('torch.')}; {_memory(plan)}"
     )
 
     for warning in model_warnings(plan) + stats["warnings"]:

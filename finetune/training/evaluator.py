@@ -1,4 +1,4 @@
-"""What a run shows of its model as it goes: the held-out loss, and its answers."""
+"""Evaluation during a run: the validation loss, generated answers, and the baseline to beat."""
 
 import gc
 import math
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from finetune.backends.runtime import Runtime
-from finetune.batching.scheduler import Scheduler
 from finetune.data.dataset import Dataset
 from finetune.data.items import constant_system_prompt, conversations_in
 from finetune.data.packing import Pack, by_source, in_groups
@@ -33,61 +32,115 @@ from finetune.training.validation import HeldOut
 from finetune.weights import lineage
 from finetune.weights.base import BaseModel
 
-
-def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> Original | None:
-    stage = lineage.before_extension(files.base)
-    is_scored = files.folder.record.get("original", {}).get("bits_per_byte")
-    if stage is None or is_scored or not job.data.evaluation:
-        return None
-    files.folder.note(original={"name": stage["model"]})
-    if not runtime.backend.static_shapes:  # or it would compile graphs of its own
-        with warning_on_failure(NOT_COMPARED):
-            return Original(stage, files.base, job.data.config.quantize)
-    return None
-
-
-def score_original(job: Job, files: RunFiles | None, runtime: Runtime) -> None:
-    """Every rank calls it, before the run's own model is loaded. run.json gets the result."""
-    original = _open_original(job, files, runtime) if files else None
-    parts = job.data.evaluation
-    in_pieces = [pieces for part in parts for pieces in original.samples(part)] if original else []
-    samples = [piece for pieces in in_pieces for piece in pieces]
-    longest = runtime.from_rank0(lambda: max(map(len, samples), default=0))
-    if not longest:
-        return
-    saved = original.saved if original else SavedModel(None, None)
-    dtype = job.plan.blueprint.dtype
-    engine = load_engine(runtime, saved, dtype, longest_microbatch=longest, for_many=True)
-    losses = losses_of(engine, samples)
-    del engine
-    gc.collect()  # an engine's modules refer to each other
-    runtime.free_cache()
-    if not (original and files):
-        return
-
-    owners = [number for number, pieces in enumerate(in_pieces) for _ in pieces]
-    stops = np.cumsum([len(part.rows) for part in parts])
-    sizes = [target_bytes(original.saved.codec, sample) for sample in samples]
-    sums_by_part, sizes_by_part = (
-        np.split(np.bincount(owners, values, stops[-1]), stops[:-1]) for values in (losses, sizes)
-    )
-    bits = bits_per_byte(float(losses.sum()), sum(sizes))
-    bits_by_source = {
-        part.source.name: bits_per_byte(float(sums.sum()), int(own.sum()))
-        for part, sums, own in zip(parts, sums_by_part, sizes_by_part, strict=True)
-    }
-    files.folder.note(
-        original={"name": original.name, "bits_per_byte": bits, "by_source": bits_by_source}
-    )
-    if bits:
-        log.info(f"To beat: {original.name}, from before the extension, at {bits:.4f} bits a byte")
-        in_bits = [sums / math.log(2) for sums in sums_by_part]
-        measurements = files.held_out.measurements(BITS, in_bits, sizes_by_part)
-        files.held_out.original = [replace(own, baseline=original.name) for own in measurements]
-
-
 _LONGEST_HELD_OUT_PROMPT = 600  # characters of its last turn
 _CACHE_SHARE = 1 / 3  # of the memory that is free between steps
+
+
+class Evaluator:
+    def __init__(
+        self, job: Job, engine: Engine, objective: Objective, held_out: HeldOut | None
+    ) -> None:
+        self.held_out = held_out  # on rank 0 only
+        self.job = job
+        self.engine = engine
+        self.objective = objective
+        self.packs = job.data.eval_packs()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.packs or self.job.prompts)
+
+    def scores(self) -> Scores | None:
+        """Returns the objective's loss and metrics on the validation set, if any. A collective."""
+        if not self.packs:
+            return None
+        runtime = self.engine.runtime
+        sources = by_source(self.packs)
+        rows, losses = zip(*map(self._local_sums, sources.values()), strict=True)
+        sums = runtime.sum_over_ranks(torch.stack(rows))
+        runtime.end_graph()
+        sums = sums.cpu()
+        scores = Scores.of(self.objective, counts_of(self.packs), sums.sum(0).tolist())
+        if len(sources) > 1:
+            for (name, packs), row in zip(sources.items(), sums.tolist(), strict=True):
+                scores.by_source[name] = Scores.of(self.objective, counts_of(packs), row).loss
+        for rank_losses in runtime.from_all_ranks(losses):
+            for name, by_row in zip(sources, rank_losses, strict=True):
+                scores.by_row.setdefault(name, Counter()).update(by_row)
+        self.engine.release()
+        if self.held_out and self.objective.is_cross_entropy:
+            return self._with_bits(scores, self.held_out.target_bytes)
+        return scores
+
+    def _local_sums(self, packs: list[Pack]) -> tuple[Tensor, dict[int, float]]:
+        """Returns this rank's sums for one source, (1 + metrics,), and its losses by cache row."""
+        engine, objective = self.engine, self.objective
+        scheduler = self.job.workload.evaluation_scheduler
+        sums = engine.runtime.device.upload(torch.zeros(1 + len(objective.metric_names)))
+        by_row: dict[int, float] = defaultdict(float)
+        for group in in_groups(packs, scheduler.ranks):
+            samples = objective.samples_of(group)
+            objective.require_values(samples)
+            schedule = scheduler.schedule(samples, engine.sharding.data_rank)
+            more, by_sample = engine.evaluate(schedule, objective, objective.extra_pass(schedule))
+            sums = sums + more
+            engine.runtime.end_graph()
+            rows = np.concatenate([pack.rows for pack in group])
+            for numbers, losses in zip(schedule.local_samples, by_sample, strict=False):
+                values = [] if losses is None else losses.cpu().tolist()  # with padding at the end
+                for row, loss in zip(rows[numbers].tolist(), values, strict=False):
+                    by_row[row] += loss
+        return sums, by_row
+
+    def _with_bits(self, scores: Scores, sizes: list[np.ndarray]) -> Scores:
+        """Adds bits per byte to `scores`. `sizes` has the targets' bytes, for each source."""
+        parts = self.job.data.evaluation
+        bits_by_source = {}
+        for part, size in zip(parts, sizes, strict=True):
+            loss = scores.by_source.get(part.source.name)
+            if loss and (bits := bits_per_byte(loss * part.targets, int(size.sum()))):
+                bits_by_source[part.source.name] = bits
+        total = scores.loss * sum(part.targets for part in parts)
+        overall = bits_per_byte(total, int(np.concatenate(sizes).sum()))
+        return replace(scores, bits_per_byte=overall, bits_by_source=bits_by_source)
+
+    def answers(self, step: int) -> tuple[Answers, Answers]:
+        """Returns answers to the sample prompts, and to any scored at this step. A collective.
+
+        They are generated together, since a step of decoding costs little more for more rows.
+        """
+        job = self.job
+        prompts = list(job.prompts)
+        limits = [job.data.config.sample_max_tokens] * len(prompts)
+        groups = [range(len(prompts))] if prompts else []
+        if step in job.scoring.steps:
+            prompts += job.scoring.prompts
+            limits += job.scoring.limits
+            groups = self._groups(prompts, limits)
+        answers: Answers = []
+        for group in groups:
+            rows = slice(group.start, group.stop)
+            share = job.data.config.share_prefixes
+            *_, more = generate(
+                self.engine, prompts[rows], job.stop_tokens, limits[rows], share_prefixes=share
+            )
+            answers += more
+        if groups:
+            self.engine.release()
+        return answers[: len(job.prompts)], answers[len(job.prompts) :]
+
+    def _groups(self, prompts: list[list[int]], limits: list[int]) -> list[range]:
+        """Divides the prompts so that each group's KV cache fits in place of the activations."""
+        engine = self.engine
+        row_state = state_bytes(engine)
+
+        def divide() -> list[range]:
+            plan = self.job.plan
+            spare = max(USABLE * engine.runtime.capacity() - plan.total, 0)
+            budget = _CACHE_SHARE * (spare + plan.parts["kept activations"])
+            return list(windows(engine, list(map(np.array, prompts)), limits, row_state, budget))
+
+        return engine.runtime.from_rank0(divide)
 
 
 def sample_prompts(data: Dataset, codec: Codec, base: BaseModel) -> list[tuple[str, list[int]]]:
@@ -116,120 +169,56 @@ def _held_out_prompts(data: Dataset, codec: Codec) -> Iterator[tuple[str, list[i
                 yield text, codec.prompt(replace(conversation, messages=opening))
 
 
-def evaluate(
-    engine: Engine, objective: Objective, packs: list[Pack], scheduler: Scheduler
-) -> Scores:
-    """Returns the objective's loss and metrics on held-out packs. A collective."""
-    runtime = engine.runtime
-    sources = by_source(packs)
-    rows, losses = zip(
-        *(_own_sums(engine, objective, own, scheduler) for own in sources.values()), strict=True
+def score_original(job: Job, files: RunFiles | None, runtime: Runtime) -> None:
+    """Notes in run.json how the model scored before its vocabulary was extended. A collective.
+
+    It loads that model, so call it before the run's own is loaded.
+    """
+    original = _open_original(job, files, runtime) if files else None
+    parts = job.data.evaluation
+    in_pieces = [pieces for part in parts for pieces in original.samples(part)] if original else []
+    samples = [piece for pieces in in_pieces for piece in pieces]
+    longest = runtime.from_rank0(lambda: max(map(len, samples), default=0))
+    if not longest:
+        return
+    saved = original.saved if original else SavedModel(None, None)
+    dtype = job.plan.blueprint.dtype
+    engine = load_engine(runtime, saved, dtype, longest_microbatch=longest, for_many=True)
+    losses = losses_of(engine, samples)
+    del engine
+    gc.collect()  # an engine's modules refer to each other
+    runtime.free_cache()
+    if not (original and files):
+        return
+
+    owners = [number for number, pieces in enumerate(in_pieces) for _ in pieces]
+    stops = np.cumsum([len(part.rows) for part in parts])
+    sizes = [target_bytes(original.saved.codec, sample) for sample in samples]
+    sums_by_part, sizes_by_part = (
+        np.split(np.bincount(owners, values, stops[-1]), stops[:-1]) for values in (losses, sizes)
     )
-    sums = runtime.sum_over_ranks(torch.stack(rows))
-    runtime.end_graph()
-    sums = sums.cpu()
-    scores = Scores.of(objective, counts_of(packs), sums.sum(0).tolist())
-    if len(sources) > 1:
-        for (name, own), row in zip(sources.items(), sums.tolist(), strict=True):
-            scores.by_source[name] = Scores.of(objective, counts_of(own), row).loss
-    for of_a_rank in runtime.from_all_ranks(losses):
-        for name, own_losses in zip(sources, of_a_rank, strict=True):
-            scores.by_row.setdefault(name, Counter()).update(own_losses)
-    return scores
+    bits = bits_per_byte(float(losses.sum()), sum(sizes))
+    bits_by_source = {
+        part.source.name: bits_per_byte(float(sums.sum()), int(size.sum()))
+        for part, sums, size in zip(parts, sums_by_part, sizes_by_part, strict=True)
+    }
+    files.folder.note(
+        original={"name": original.name, "bits_per_byte": bits, "by_source": bits_by_source}
+    )
+    if bits:
+        log.info(f"To beat: {original.name}, from before the extension, at {bits:.4f} bits a byte")
+        in_bits = [sums / math.log(2) for sums in sums_by_part]
+        measurements = files.held_out.measurements(BITS, in_bits, sizes_by_part)
+        files.held_out.original = [replace(each, baseline=original.name) for each in measurements]
 
 
-def _own_sums(
-    engine: Engine, objective: Objective, packs: list[Pack], scheduler: Scheduler
-) -> tuple[Tensor, dict[int, float]]:
-    """Returns this rank's sums for one source, and its losses by row of the token cache."""
-    sums = engine.runtime.device.upload(torch.zeros(1 + len(objective.metric_names)))
-    by_row: dict[int, float] = defaultdict(float)
-    for group in in_groups(packs, scheduler.ranks):
-        samples = objective.samples_of(group)
-        objective.require_values(samples)
-        schedule = scheduler.schedule(samples, engine.sharding.data_rank)
-        own_sums, by_sample = engine.evaluate(schedule, objective, objective.extra_pass(schedule))
-        sums = sums + own_sums
-        engine.runtime.end_graph()
-        rows = np.concatenate([pack.rows for pack in group])
-        for numbers, losses in zip(schedule.local_samples, by_sample, strict=False):
-            values = [] if losses is None else losses.cpu().tolist()
-            for row, loss in zip(rows[numbers].tolist(), values, strict=False):  # padding follows
-                by_row[row] += loss
-    return sums, by_row
-
-
-class Evaluator:
-    def __init__(
-        self, job: Job, engine: Engine, objective: Objective, held_out: HeldOut | None
-    ) -> None:
-        """Only the rank that reports needs `held_out`."""
-        self.held_out = held_out
-        self.job = job
-        self.engine = engine
-        self.objective = objective
-        self.packs = job.data.eval_packs()
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self.packs or self.job.prompts)
-
-    def scores(self) -> Scores | None:
-        if not self.packs:
-            return None
-        scheduler = self.job.workload.evaluation_scheduler
-        scores = evaluate(self.engine, self.objective, self.packs, scheduler)
-        self.engine.release()
-        if self.held_out and self.objective.is_cross_entropy:
-            return self._with_bits(scores, self.held_out.target_bytes)
-        return scores
-
-    def _with_bits(self, scores: Scores, sizes: list[np.ndarray]) -> Scores:
-        """`sizes` has the bytes of the targets, for each evaluation source."""
-        parts = self.job.data.evaluation
-        bits_by_source = {}
-        for part, own in zip(parts, sizes, strict=True):
-            loss = scores.by_source.get(part.source.name)
-            if loss and (bits := bits_per_byte(loss * part.targets, int(own.sum()))):
-                bits_by_source[part.source.name] = bits
-        total = scores.loss * sum(part.targets for part in parts)
-        overall = bits_per_byte(total, int(np.concatenate(sizes).sum()))
-        return replace(scores, bits_per_byte=overall, bits_by_source=bits_by_source)
-
-    def answers(self, step: int) -> tuple[Answers, Answers]:
-        """Returns those to the sample prompts, and to the questions if this step is scored.
-
-        They are generated together, since a step of decoding costs little more for more rows.
-        """
-        job = self.job
-        prompts = list(job.prompts)
-        limits = [job.answer_tokens] * len(prompts)
-        groups = [range(len(prompts))] if prompts else []
-        if step in job.scoring.steps:
-            prompts += job.scoring.prompts
-            limits += job.scoring.limits
-            groups = self._groups(prompts, limits)
-        answers: Answers = []
-        for group in groups:
-            own = slice(group.start, group.stop)
-            share = job.data.config.share_prefixes
-            *_, more = generate(
-                self.engine, prompts[own], job.stop_tokens, limits[own], share_prefixes=share
-            )
-            answers += more
-        if groups:
-            self.engine.release()
-        return answers[: len(job.prompts)], answers[len(job.prompts) :]
-
-    def _groups(self, prompts: list[list[int]], limits: list[int]) -> list[range]:
-        """Divides the prompts so that each group's cache fits where a step has its activations."""
-        engine = self.engine
-        row_state = state_bytes(engine)
-
-        def divide() -> list[range]:
-            plan = self.job.plan
-            spare = max(USABLE * engine.runtime.capacity() - plan.total, 0)
-            budget = _CACHE_SHARE * (spare + plan.parts["kept activations"])
-            return list(windows(engine, list(map(np.array, prompts)), limits, row_state, budget))
-
-        return engine.runtime.from_rank0(divide)
+def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> Original | None:
+    stage = lineage.before_extension(files.base)
+    is_scored = files.folder.record.get("original", {}).get("bits_per_byte")
+    if stage is None or is_scored or not job.data.evaluation:
+        return None
+    files.folder.note(original={"name": stage["model"]})
+    if not runtime.backend.static_shapes:  # or it would compile graphs of its own
+        with warning_on_failure(NOT_COMPARED):
+            return Original(stage, files.base, job.data.config.quantize)
+    return None

@@ -1,4 +1,4 @@
-"""What the checks before a run hand to it, and how the other machines get its tokens."""
+"""What the preflight checks hand to a run, and how other machines get its token caches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -38,7 +38,6 @@ class Job:
     prompts: list[list[int]]
     prompt_texts: list[str]
     stop_tokens: set[int]
-    answer_tokens: int
     scoring: ScorePlan
 
     @property
@@ -83,10 +82,10 @@ def copy_to_other_machines(cache: TokenCache, runtime: Runtime) -> None:
         inbox.mkdir(0o700, parents=True)
         write_json(inbox / "summary.json", summary)
     for name, size in summary["sizes"].items():
-        for piece in _broadcast_file(runtime, cache.folder / name, size):
+        for chunk in _broadcast_file(runtime, cache.folder / name, size):
             if receives:
                 with (inbox / name).open("ab") as file:
-                    file.write(piece.cpu().numpy().data)
+                    file.write(chunk.cpu().numpy().data)
     if receives:
         cache.fill(lambda folder: _move_files(inbox, folder))
         remove(inbox)
@@ -94,13 +93,13 @@ def copy_to_other_machines(cache: TokenCache, runtime: Runtime) -> None:
 
 
 def _broadcast_file(runtime: Runtime, path: Path, size: int) -> Iterator[Tensor]:
-    """Yields rank 0's file in pieces on every rank. An empty file is one piece. A collective."""
+    """Yields rank 0's file in chunks on every rank. An empty file is one chunk. A collective."""
     for start in range(0, max(size, 1), _SEND_BYTES):
         count = min(_SEND_BYTES, size - start)
-        piece = None
+        chunk = None
         if runtime.rank == 0:
-            piece = torch.from_numpy(np.fromfile(path, np.uint8, count, offset=start))
-        yield runtime.broadcast(piece, (count,), torch.uint8)
+            chunk = torch.from_numpy(np.fromfile(path, np.uint8, count, offset=start))
+        yield runtime.broadcast(chunk, (count,), torch.uint8)
 
 
 def _move_files(source: Path, target: Path) -> None:

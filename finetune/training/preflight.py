@@ -68,14 +68,8 @@ from model.rows import Rows
 _SPARE_TOKENS = 64  # a tokenizer may have a few that its model lacks, such as for images
 
 
-def _described(template: str | None) -> str:
-    if template is None:
-        return "the model's own"
-    return f"the text with digest {hashlib.sha256(template.encode()).hexdigest()[:12]}"
-
-
 class Preflight:
-    """Every rank has one, but it opens nothing until it is asked, and only rank 0 asks."""
+    """Prepares the job and opens the run. Every rank has one, but only rank 0's opens any file."""
 
     def __init__(
         self, config: Config, runtime: Runtime, open_base: Callable[[str], BaseModel] | None
@@ -86,96 +80,20 @@ class Preflight:
         self.starting_tensors: Tensors | None = None  # of init_from, unless the run resumes
         self.frozen: Tensors = {}  # what the run keeps of init_from, and does not train
 
-    @cached_property
-    def folder(self) -> RunFolder:
-        return RunFolder(Path(self.config.run_dir))
-
-    @cached_property
-    def base(self) -> BaseModel:
-        """A run that resumes gets the commit and the format that it began with."""
-        stored = self.folder.base_record
-        stored_name = self.folder.record.get("model")
-        model = at_recorded_commit(self.config.model_id_or_path, stored_name, stored)
-        if self.open_base:
-            return self.open_base(model)
-        base = opening.open_base(model, self.config.backbone, stored["format"] if stored else None)
-        if self.folder.has_results:
-            return base.with_embeddings(self.folder.record.get("table_changes", {}))
-        if self.config.init_from:
-            return locating.fitting_base(init_from_path(self.config), base)
-        return base
-
-    def weights_to_load(self, info: AdapterInfo) -> Tensors:
-        """Returns the base's, with whatever is frozen of init_from merged in."""
-        if not self.frozen:
-            return self.base.tensors
-        return merged(self.base, Trained(self.frozen, AdapterInfo(scaling=info.scaling)))
-
-    def _base_changes(self) -> list[str]:
-        stored = self.folder.base_record
-        if stored is None:
-            return []
-        in_tokenizer = tokenizer_changes(
-            stored, self.base.files, self.config.tokenizer, bool(self._template)
-        )
-        return config_changes(stored, self.base) + in_tokenizer
-
-    @cached_property
-    def _today(self) -> date:
-        return self.folder.today
-
-    @cached_property
-    def _template(self) -> str | None:
-        name = self.config.chat_template
-        if not name:
-            return None
-        record = self.folder.record
-        is_as_before = self.folder.has_results and record["config"].get("chat_template") == name
-        # Another hub model's may have had a new commit since. os.path takes a name of any length.
-        if is_as_before and record.get("chat_template") and not os.path.exists(name):
-            return record["chat_template"]
-        return read_template(name)
-
-    @cached_property
-    def codec(self) -> Codec:
-        return open_codec(
-            self.base.files,
-            self._template,
-            self._today,
-            template_kwargs=self.config.chat_template_kwargs,
-            tokenizer=self.config.tokenizer,
-            has_begun=self.folder.has_results,
-        )
-
-    @property
-    def files(self) -> RunFiles:
-        return RunFiles(self.folder, self.base, self.codec, self._held_out)
-
     def prepare_job(self, objective: Objective, source: StepSource) -> Job:
-        """The quick checks come first, then the data, and the download of the weights last."""
+        """Checks the config, tokenizes the data, plans the memory, and last downloads weights."""
         if self.folder.has_results:
             self.config = with_recorded_values(self.config, self.folder.record)
         else:
             self.config = with_init_from_settings(self.config)
-        config = self.config
         runtime = self.runtime
-        require_clients(config)
-        metrics_given = open_metrics(config.metrics, "metrics")
+        require_clients(self.config)
+        metrics_given = open_metrics(self.config.metrics, "metrics")
         base = self.base
-        layout = Layout.of(config, runtime.world)
-        refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)
-        if config.quantize == "nf4":
-            need("torchao", "quantize: nf4", "nf4")
-        dtype = runtime.dtype(config.dtype)
-        if base.files.needs_download:
-            self.folder.check({}, self._base_changes())
-        else:
-            base.check_weights()  # local files take only moments
-        if not self.folder.has_results:
-            _ = self._init_from
-        objective.check(config, base)
-        # Before the tokenizer is read, so that no later edit can pass for what was trained.
-        record = record_of(base, config.model_id_or_path, config.tokenizer)
+        layout = Layout.of(self.config, runtime.world)
+        dtype = self._check_model(objective, layout)
+        # This precedes reading the tokenizer, so that no later edit can pass for what was trained.
+        record = record_of(base, self.config.model_id_or_path, self.config.tokenizer)
 
         try:
             data = self._prepare_data(layout)
@@ -184,23 +102,23 @@ class Preflight:
             raise
         config = self.config = data.config
         refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)  # at its seq_len
+
+        # The user hears whether it fits before a long download, so this may rest on the config.
         rows = None if base.files.needs_download else self._settle_rows(data)
         blueprint = blueprint_for(config, base, dtype, rows)
         prompts = sample_prompts(data, self.codec, base)
         packs_per_step = layout.data * config.num_microbatches
         stats = statistics(data, packs_per_step)
         capacity = runtime.capacity()
-        # The user hears whether it fits before a long download, so this may rest on the config.
         estimate = make_plan(config, blueprint, layout, runtime.backend, capacity)
-        workload = fit_to_data(
-            data, estimate, capacity, objective, longest_sample=source.longest_sample
-        )
+        longest = source.longest_sample
+        workload = fit_to_data(data, estimate, capacity, objective, longest_sample=longest)
         stats["warnings"] += remarks(data, estimate, workload)
         announce(config, base, data, stats, workload, capacity)
         self._held_out = self._open_held_out(data, metrics_given)
         scoring = self._held_out.plan_scoring(workload, objective.is_cross_entropy)
 
-        base.check_weights()  # downloads a hub model's
+        base.check_weights()  # downloads a hub model's weights, so the plan is made again
         self._parts = {"objective": objective.name, "step source": source.name}
         self._parts |= objective.download()
         if rows is None:
@@ -211,9 +129,7 @@ class Preflight:
         if plan.sizes == estimate.sizes:
             workload = replace(workload, plan=replace(announced, blueprint=blueprint))
         else:
-            workload = fit_to_data(
-                data, plan, capacity, objective, longest_sample=source.longest_sample
-            )
+            workload = fit_to_data(data, plan, capacity, objective, longest_sample=longest)
         announce_correction(config, announced, workload.plan, capacity)
         return Job(
             workload=workload,
@@ -224,9 +140,97 @@ class Preflight:
             prompts=[tokens for _, tokens in prompts],
             prompt_texts=[text for text, _ in prompts],
             stop_tokens=stop_tokens(base.files, self.codec),
-            answer_tokens=config.sample_max_tokens,
             scoring=scoring,
         )
+
+    def open_run(self, job: Job, config_file: Path | None) -> Start:
+        """Begins a run in the folder, or finds where the one that is there left off."""
+        folder = self.folder
+        identity = self._identity(job)
+        folder.check(identity, self._base_changes())
+        folder.fetch_from_mirror()
+        if self.config.data.map:
+            remember(folder.path, self.config.data.map, MAP_KEY)
+        for name in filter(is_function, self.config.metrics):
+            remember(folder.path, name, "metrics")
+        old_steps = folder.record.get("identity", {}).get(STEPS_KEY, job.steps)
+        if self.config.no_ckpt and folder.record.get("finished") and old_steps == job.steps:
+            last_step = folder.record.get("last_step", job.steps)
+            return Start(folder.record["id"], None, finished=last_step)
+        blueprint = job.plan.blueprint
+        resume = folder.newest_checkpoint()
+        evaluations = history.evaluations_until(folder.path, resume.progress) if resume else []
+        if resume is None:
+            if self._init_from:
+                self._start_from(self._init_from, blueprint)
+        else:
+            if self.config.init_from:
+                saved = format.read_tensors(resume.path, "weights")
+                self._freeze({key: saved[key] for key in saved if key not in blueprint.trainable})
+            step = resume.progress.step
+            is_over = step == job.steps or has_stalled(self.config, evaluations)
+            if is_over and not resume.progress.evaluation_owed:
+                if old_steps < job.steps:
+                    log.warning("The run stopped early. To extend it, raise early_stopping too.")
+                return Start(folder.record["id"], resume, finished=step)
+            folder.require_optimizer_state(resume)
+            if old_steps < job.steps:
+                announce_extension(self.config, step, old_steps, job.steps)
+
+        size = checkpoint_bytes(self.config, blueprint, self.base)
+        require_room_for_checkpoints(self.config, folder.path, job.steps, size)
+        setup = self._run_record(job, identity)
+        if resume is None and self._init_from:
+            setup["started_from"] = self._init_from.started_from()
+        folder.begin(self.config, config_file, self._today, setup)
+        return Start(folder.record["id"], resume, evaluations=evaluations)
+
+    def _check_model(self, objective: Objective, layout: Layout) -> torch.dtype:
+        """Makes the checks that need neither the data nor a download, and returns the dtype."""
+        refuse_what_cannot_run(self.config, layout, self.base.backbone, self.runtime.backend)
+        if self.config.quantize == "nf4":
+            need("torchao", "quantize: nf4", "nf4")
+        dtype = self.runtime.dtype(self.config.dtype)
+        if self.base.files.needs_download:
+            self.folder.check({}, self._base_changes())
+        else:
+            self.base.check_weights()  # local files take only moments
+        if not self.folder.has_results:
+            _ = self._init_from  # finding it checks it
+        objective.check(self.config, self.base)
+        return dtype
+
+    def _prepare_data(self, layout: Layout) -> Dataset:
+        vocab_size = self.base.backbone.vocab_size
+        if self.codec.size > vocab_size + _SPARE_TOKENS:
+            log.warning(
+                f"The tokenizer has {self.codec.size:,} tokens, and the model {vocab_size:,}."
+            )
+        if self.folder.has_results:
+            record = self.folder.record
+            data = Dataset.prepare(
+                self.config,
+                self.codec,
+                stored=record["identity"],
+                # After a divergence, the user may have fixed the data where it lies.
+                recorded=() if self.folder.is_stuck else record.get("data_files", ()),
+            )
+        else:
+            data = data_with_defaults(self.config, self.base, self.codec, layout.data)
+        data.check(self.base.files, vocab_size)
+        require_positions(data, self.base.backbone)
+        return data
+
+    def _settle_rows(self, data: Dataset) -> Rows:
+        """Returns the embedding rows to train, and completes the config. It reads the weights."""
+        if self.folder.has_results:
+            stored = self.folder.record.get("identity", {})
+            self.config, rows = rows_to_resume(self.config, self.base, stored)
+        else:
+            inherited = self._init_from.rows() if self._init_from else Rows()
+            self.config, rows = rows_to_begin(self.config, self.base, data, inherited)
+        data.config = self.config
+        return rows
 
     def _open_held_out(self, data: Dataset, metrics_given: list[Metric]) -> HeldOut:
         earlier = []
@@ -244,38 +248,6 @@ class Preflight:
         held_out = HeldOut(data, reader, earlier, labels, metrics_given, is_extended)
         held_out.log_trained_records()
         return held_out
-
-    def _prepare_data(self, layout: Layout) -> Dataset:
-        vocab_size = self.base.backbone.vocab_size
-        if self.codec.size > vocab_size + _SPARE_TOKENS:
-            log.warning(
-                f"The tokenizer has {self.codec.size:,} tokens, and the model {vocab_size:,}."
-            )
-        if self.folder.has_results:
-            record = self.folder.record
-            data = Dataset.prepare(
-                self.config,
-                self.codec,
-                stored=record["identity"],
-                # After a divergence, the user may have mended the data where it lies.
-                recorded=() if self.folder.is_stuck else record.get("data_files", ()),
-            )
-        else:
-            data = data_with_defaults(self.config, self.base, self.codec, layout.data)
-        data.check(self.base.files, vocab_size)
-        require_positions(data, self.base.backbone)
-        return data
-
-    def _settle_rows(self, data: Dataset) -> Rows:
-        """Reads the weights. The run goes on with a config that says how these rows train."""
-        if self.folder.has_results:
-            stored = self.folder.record.get("identity", {})
-            self.config, rows = rows_to_resume(self.config, self.base, stored)
-        else:
-            inherited = self._init_from.rows() if self._init_from else Rows()
-            self.config, rows = rows_to_begin(self.config, self.base, data, inherited)
-        data.config = self.config
-        return rows
 
     def _adapter_info(self, blueprint: Blueprint, record: BaseRecord, data: Dataset) -> AdapterInfo:
         return AdapterInfo(
@@ -295,45 +267,24 @@ class Preflight:
             table_changes=self.base.table_changes,
         )
 
-    def open_run(self, job: Job, config_file: Path | None) -> Start:
-        """Begins a run in the folder, or finds where the one that is there left off."""
-        folder = self.folder
-        identity = self._identity(job)
-        folder.check(identity, self._base_changes())
-        folder.fetch_from_mirror()
-        if self.config.data.map:
-            remember(folder.path, self.config.data.map, MAP_KEY)
-        for name in filter(is_function, self.config.metrics):
-            remember(folder.path, name, "metrics")
-        old_steps = folder.record.get("identity", {}).get(STEPS_KEY, job.steps)
-        if self.config.no_ckpt and folder.record.get("finished") and old_steps == job.steps:
-            return Start(
-                folder.record["id"], None, finished=folder.record.get("last_step", job.steps)
-            )
-        resume = folder.newest_checkpoint()
-        evaluations = history.evaluations_until(folder.path, resume.progress) if resume else []
-        if resume is None:
-            if self._init_from:
-                self._start_from(self._init_from, job.plan.blueprint)
-        else:
-            if self.config.init_from:
-                saved = format.read_tensors(resume.path, "weights")
-                trainable_names = job.plan.blueprint.trainable
-                self._keep(
-                    {name: own for name, own in saved.items() if name not in trainable_names}
-                )
-            step = resume.progress.step
-            is_over = step == job.steps or has_stalled(self.config, evaluations)
-            if is_over and not resume.progress.evaluation_owed:
-                if old_steps < job.steps:
-                    log.warning("The run stopped early. To extend it, raise early_stopping too.")
-                return Start(folder.record["id"], resume, finished=step)
-            folder.require_optimizer_state(resume)
-            if old_steps < job.steps:
-                announce_extension(self.config, step, old_steps, job.steps)
+    def _identity(self, job: Job) -> dict[str, Any]:
+        """Returns all that must be the same for a run to resume."""
+        template = "the model's own"
+        if self._template is not None:
+            digest = hashlib.sha256(self._template.encode()).hexdigest()
+            template = f"the text with digest {digest[:12]}"
+        return {
+            **settings_that_matter(self.config, job.steps, job.packs_per_step),
+            **self._parts,
+            ROWS_KEY: job.plan.blueprint.trained_rows.bounds,
+            **job.data.identity(),
+            "chat_template": template,
+            "backbone": self.base.backbone_name,
+            "model weights": self.base.fingerprint,
+            "model config": self.base.architecture,
+        }
 
-        size = checkpoint_bytes(self.config, job.plan.blueprint, self.base)
-        require_room_for_checkpoints(self.config, folder.path, job.steps, size)
+    def _run_record(self, job: Job, identity: dict[str, Any]) -> RunRecord:
         trainable, total = self.base.counts(job.plan.blueprint)
         assert job.adapter_info.base_record
         setup: RunRecord = {
@@ -351,15 +302,21 @@ class Preflight:
         }
         if labels := self._held_out.labels:
             setup["classes"] = [asdict(label) for label in labels]
-        if resume is None and self._init_from:
-            setup["started_from"] = self._init_from.started_from()
-        folder.begin(self.config, config_file, self._today, setup)
-        return Start(folder.record["id"], resume, evaluations=evaluations)
+        return setup
+
+    def _base_changes(self) -> list[str]:
+        stored = self.folder.base_record
+        if stored is None:
+            return []
+        in_tokenizer = tokenizer_changes(
+            stored, self.base.files, self.config.tokenizer, bool(self._template)
+        )
+        return config_changes(stored, self.base) + in_tokenizer
 
     def _start_from(self, init_from: InitFrom, blueprint: Blueprint) -> None:
         start = init_from.read(blueprint, self.config.seed)
         self.starting_tensors = start.trainable
-        self._keep(start.frozen)
+        self._freeze(start.frozen)
         log.info(f"Starting from {init_from.place}, with a fresh optimizer.")
         if start.frozen:
             log.info(
@@ -367,38 +324,83 @@ class Preflight:
                 f"such as {next(iter(start.frozen))}. They stay frozen, in every checkpoint."
             )
 
-    def _keep(self, frozen: Tensors) -> None:
-        """Reads them now, since their checkpoint may be pruned."""
+    def _freeze(self, frozen: Tensors) -> None:
+        """Keeps copies of the frozen tensors, since their checkpoint may be pruned."""
         self.frozen = {
             name: Lazy.of(lazy.load().to(torch.float32, copy=True).contiguous())
             for name, lazy in frozen.items()
         }
 
-    @cached_property
-    def _init_from(self) -> InitFrom | None:
-        return InitFrom.find(self.config, self.folder, self.base, self._template)
-
-    def reopen_start(self, blueprint: Blueprint) -> None:
-        """For a run that resumes, and needs the model that it began as."""
+    def reopen_init_from(self, blueprint: Blueprint) -> None:
+        """Rereads init_from for a resumed run that needs it, and refuses one that has changed."""
         try:
-            if start := self._init_from:
-                again = start.read_again(blueprint, self.config.seed, self.folder)
-                self.starting_tensors = again.trainable
+            if init_from := self._init_from:
+                self.starting_tensors = init_from.read(blueprint, self.config.seed).trainable
+                recorded = self.folder.record.get("started_from", {}).get("fingerprint")
+                if recorded != init_from.fingerprint:
+                    raise UserError(f"{init_from.place} has changed.")
         except UserError as error:
             raise UserError(
                 f"The run has pairs that its reference has not scored, so it needs init_from as it "
                 f"was. {error}"
             ) from None
 
-    def _identity(self, job: Job) -> dict[str, Any]:
-        """All that must be the same for a run to resume."""
-        return {
-            **settings_that_matter(self.config, job.steps, job.packs_per_step),
-            **self._parts,
-            ROWS_KEY: job.plan.blueprint.trained_rows.bounds,
-            **job.data.identity(),
-            "chat_template": _described(self._template),
-            "backbone": self.base.backbone_name,
-            "model weights": self.base.fingerprint,
-            "model config": self.base.architecture,
-        }
+    def weights_to_load(self, info: AdapterInfo) -> Tensors:
+        """Returns the base weights, with the frozen tensors of init_from merged in."""
+        if not self.frozen:
+            return self.base.tensors
+        return merged(self.base, Trained(self.frozen, AdapterInfo(scaling=info.scaling)))
+
+    @property
+    def files(self) -> RunFiles:
+        return RunFiles(self.folder, self.base, self.codec, self._held_out)
+
+    @cached_property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.config.run_dir))
+
+    @cached_property
+    def base(self) -> BaseModel:
+        """Opens the base model. A resumed run gets the commit and format that it began with."""
+        stored = self.folder.base_record
+        stored_name = self.folder.record.get("model")
+        model = at_recorded_commit(self.config.model_id_or_path, stored_name, stored)
+        if self.open_base:
+            return self.open_base(model)
+        base = opening.open_base(model, self.config.backbone, stored["format"] if stored else None)
+        if self.folder.has_results:
+            return base.with_embeddings(self.folder.record.get("table_changes", {}))
+        if self.config.init_from:
+            return locating.fitting_base(init_from_path(self.config), base)
+        return base
+
+    @cached_property
+    def codec(self) -> Codec:
+        return open_codec(
+            self.base.files,
+            self._template,
+            self._today,
+            template_kwargs=self.config.chat_template_kwargs,
+            tokenizer=self.config.tokenizer,
+            has_begun=self.folder.has_results,
+        )
+
+    @cached_property
+    def _template(self) -> str | None:
+        name = self.config.chat_template
+        if not name:
+            return None
+        record = self.folder.record
+        is_as_before = self.folder.has_results and record["config"].get("chat_template") == name
+        # A hub model's template may have changed since. os.path takes a name of any length.
+        if is_as_before and record.get("chat_template") and not os.path.exists(name):
+            return record["chat_template"]
+        return read_template(name)
+
+    @cached_property
+    def _today(self) -> date:
+        return self.folder.today
+
+    @cached_property
+    def _init_from(self) -> InitFrom | None:
+        return InitFrom.find(self.config, self.folder, self.base, self._template)

@@ -29,7 +29,7 @@ from utils import plan, validate_data
 
 RESHARD = {"parallel__reshard": True}
 FULL = {"lora__enable": False, "optim__lr": 3e-4}
-# name: ranks, model, pass size, keys for both runs, keys for the run under test
+# name: ranks, model, micro-batch size, keys for both runs, keys for the run under test
 CASES = {
     "one": (1, "gemma2", 16, {}, {}),
     "one-static": (1, "llama", 16, {}, {"static_shapes": True}),
