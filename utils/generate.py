@@ -69,27 +69,21 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _generate(args: argparse.Namespace, store: "Store | None") -> int:
     from finetune.backends.detection import start_on_device, usable_device
+    from finetune.inference import saved_model
     from finetune.inference.answer_file import FileJob, answer_file
     from finetune.inference.generator import Generator, Sampling
-    from finetune.inference.saved_model import (
-        TO_GENERATE_IN_LESS,
-        SavedModel,
-        advice_if_out_of_memory,
-        load_engine,
-        usual_dtype,
-    )
 
     runtime = start_on_device(usable_device(args.device), store)
-    saved = SavedModel(args.model, args.checkpoint, args.step, args.quantize)
+    saved = saved_model.SavedModel(args.model, args.checkpoint, args.step, args.quantize)
     sampling = Sampling(args.max_tokens, args.temperature, args.top_p, args.seed)
-    with advice_if_out_of_memory(TO_GENERATE_IN_LESS):
+    with saved_model.advice_if_out_of_memory(saved_model.TO_GENERATE_IN_LESS):
         if args.input:
             job = FileJob(args.input, args.output, args.reading, args.system)
             answer_file(runtime, saved, job, sampling, args.dtype)
         else:
             opening = runtime.from_rank0(lambda: _checked_opening(args, saved))
-            dtype = usual_dtype(runtime, saved, args.dtype)
-            engine = load_engine(runtime, saved, dtype, merge=not args.compare)
+            dtype = saved_model.usual_dtype(runtime, saved, args.dtype)
+            engine = saved_model.load_engine(runtime, saved, dtype, merge=not args.compare)
             labels = (_BASE, _TUNED) if args.compare else ("",)
             # They share the engine, and each has its own random numbers.
             generators = {label: Generator(engine, saved, sampling) for label in labels}
@@ -117,7 +111,7 @@ def _converse(
     generators: dict[str, "Generator"],
     opening: list[Message],
 ) -> None:
-    """`generators` are by the label that their answers get."""
+    """Answers each prompt with each generator. Their keys are the labels that are shown."""
     from finetune.inference.saved_model import as_base_model
 
     histories = dict.fromkeys(generators, opening)
@@ -147,7 +141,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _answer(generator: "Generator", messages: list[Message], label: str) -> str:
-    """Shows it as it comes."""
+    """Returns the answer, and prints it as it is generated."""
     runtime = generator.runtime
     _show(runtime, label)
     answer = ""

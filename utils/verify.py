@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from finetune import command
 from finetune.backends.launch import on_torchruns_ranks
@@ -44,15 +44,14 @@ def _verify(args: argparse.Namespace, store: "Store | None") -> int:
     from finetune.backends.detection import exact_device, start_on_device, usable_device
     from finetune.inference import verify
     from finetune.inference.saved_model import SavedModel
-    from finetune.inference.verify import adapter_in_checkpoint, load_reference
 
-    their_place = exact_device(args.baseline_device or args.device)
+    baseline_device = exact_device(args.baseline_device or args.device)
     runtime = start_on_device(usable_device(args.device), store)
     dtype = runtime.dtype(args.dtype)
     saved = SavedModel(args.model, args.checkpoint, args.step)
     samples = runtime.from_rank0(lambda: _samples(args, saved))
     baseline = args.baseline or runtime.from_rank0(
-        lambda: adapter_in_checkpoint(saved.base, saved.trained)
+        lambda: verify.adapter_in_checkpoint(saved.base, saved.trained)
     )
     if baseline:
         log.info(f"The baseline is {baseline}.")
@@ -65,13 +64,13 @@ def _verify(args: argparse.Namespace, store: "Store | None") -> int:
         our_results = verify.run_ours(runtime, saved, samples, dtype, scratch)
 
         def compare() -> bool:
-            reference = load_reference(saved.base, saved.trained, baseline, dtype, scratch)
-            reference = reference.to(their_place).eval()
+            reference = verify.load_reference(saved.base, saved.trained, baseline, dtype, scratch)
+            reference = reference.to(baseline_device).eval()
             may_reroute = verify.may_reroute(saved, tolerance)
-            if not _logits_agree(reference, samples, our_results, tolerance, may_reroute):
+            if not verify.logits_agree(reference, samples, our_results, tolerance, may_reroute):
                 return False
             del reference
-            if kept := baseline and verify.training_kept_by(baseline, saved):
+            if kept := baseline and verify.retained_update(baseline, saved):
                 log.info(
                     f"The baseline has {kept.share:.1%} of what training added to the weights."
                 )
@@ -106,7 +105,7 @@ def _samples(args: argparse.Namespace, saved: "SavedModel") -> list["Sample"]:
 def _held_out_samples(
     args: argparse.Namespace, saved: "SavedModel", seq_len: int
 ) -> list["Sample"]:
-    """Returns some from all through the run's held-out rows, on which its training shows best."""
+    """Returns samples from all through the run's validation set, where training shows best."""
     from finetune.data.sources.mapping import KEY
     from finetune.evaluation import trained_rows
 
@@ -123,37 +122,6 @@ def _held_out_samples(
                 samples.append(sample)
         log.info(f"On {len(samples)} of the {len(rows):,} samples that {run.folder} held out.")
     return samples
-
-
-def _logits_agree(
-    reference: Any,
-    samples: list["Sample"],
-    our_results: list[Path],
-    tolerance: float,
-    may_reroute: bool,
-) -> bool:
-    """Prints each sample's errors. Returns whether all are within the tolerance."""
-    from finetune.inference.verify import difference, their_logits
-
-    rerouted_past = tolerance if may_reroute else None
-    errors = []
-    for index, sample in enumerate(samples):
-        theirs = their_logits(reference, sample)
-        error = difference(theirs, sample, our_results[index], rerouted_past)
-        errors.append(error)
-        verdict = "ok" if error.within(tolerance) else "DIFFERENT"
-        if error.rerouted:
-            verdict += f", without {error.rerouted} token(s) that may have gone to other experts"
-        log.info(
-            f"batch {index + 1:2}: {error.tokens:5} tokens  "
-            f"logit error largest {error.largest:.2e} mean {error.mean:.2e}  "
-            f"loss error {error.loss:.2e}  {verdict}"
-        )
-    bound = f"{tolerance:g} of the logits' standard deviation"
-    if failures := sum(not error.within(tolerance) for error in errors):
-        log.info(f"FAILED: {failures} of {len(samples)} batches differ by more than {bound}.")
-        return False
-    return True
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Reads what a model wrote: its visible text, its JSON and its tool calls."""
+"""Parses what a model generated: its visible text, its JSON and its tool calls."""
 
 import ast
 import json
@@ -41,18 +41,24 @@ _PYTHON_CALL = re.compile(r"[\s,]*([\w.-]+)\(")
 _PYTHON_KEY = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|([\w.-]+)\s*=""")
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+# What ends the reasoning, for Qwen and most others, Mistral, gpt-oss and Gemma.
+_REASONING_ENDS = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
+_HUGE_REPEAT = re.compile(r"\{[1-9]\d{4,}[,}]")  # compiling writes out each required repeat
+REGEX_SECONDS = 2  # for one text
+# A model may write such a text, and a pattern that backtracks without bound never gets through it.
+_HARD_TEXT = "".join(f"{words}!\n" for words in ("a word " * 100, "a" * 2000, "1" * 2000))
 
 
-def _whole_if_it_is(text: str) -> int | float:
+def _int_or_float(text: str) -> int | float:
     number = float(text)
     return int(number) if number.is_integer() else number
 
 
-DECODER = json.JSONDecoder(parse_float=_whole_if_it_is)
+DECODER = json.JSONDecoder(parse_float=_int_or_float)
 
 
 def calls_in_text(text: str, tools: list[str]) -> list[Call]:
-    """Sorted, since parallel calls have no order."""
+    """Returns the tool calls in the text, sorted, since parallel calls have no order."""
     found = list(_tagged_calls(text)) or list(_gemma_calls(text)) or list(_python_calls(text))
     found = found or list(_json_calls(text, tools))
     return sorted((name, json.dumps(arguments, sort_keys=True)) for name, arguments in found)
@@ -70,14 +76,11 @@ class _JsonConstants(ast.NodeTransformer):
         return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
 
 
-def _literal(node: ast.expr) -> Any:
+def _literal(text: str) -> Any:
     """Returns a literal of Python's or JSON's as JSON would give it. It runs no code."""
-    return DECODER.decode(json.dumps(ast.literal_eval(_JsonConstants().visit(node))))
-
-
-def _parsed(text: str) -> ast.expr:
     with warnings.catch_warnings(action="ignore"):  # of escapes that Python doesn't know
-        return ast.parse(text, mode="eval").body
+        node = ast.parse(text, mode="eval").body
+    return DECODER.decode(json.dumps(ast.literal_eval(_JsonConstants().visit(node))))
 
 
 def _value_of(text: str) -> Any:
@@ -86,7 +89,7 @@ def _value_of(text: str) -> Any:
         return DECODER.decode(text)
     if text in ("True", "False", "None") or text.startswith(("[", "{")):
         with suppress(*_UNREADABLE):
-            return _literal(_parsed(text))
+            return _literal(text)
     return text
 
 
@@ -98,10 +101,6 @@ def _gemma_calls(text: str) -> Iterator[tuple[str, Any]]:
         yield name, _value_of("".join(pieces))
 
 
-def _as_key(match: re.Match[str]) -> str:
-    return match[1] or f'"{match[2]}":'
-
-
 def _python_calls(text: str) -> Iterator[tuple[str, Any]]:
     first = _FIRST_PYTHON_CALL.search(text.partition("{")[0])  # JSON may quote such a call
     position = first.end() if first else len(text)
@@ -109,8 +108,9 @@ def _python_calls(text: str) -> Iterator[tuple[str, Any]]:
         rest = text[opening.end() :]
         for closing in re.finditer(r"\)", rest):
             with suppress(*_UNREADABLE):
-                body = _PYTHON_KEY.sub(_as_key, rest[: closing.start()])
-                yield opening[1], _literal(_parsed("{" + body + "}"))
+                arguments = rest[: closing.start()]
+                body = _PYTHON_KEY.sub(lambda key: key[1] or f'"{key[2]}":', arguments)
+                yield opening[1], _literal("{" + body + "}")
                 position = opening.end() + closing.end()
                 break
         else:
@@ -118,7 +118,7 @@ def _python_calls(text: str) -> Iterator[tuple[str, Any]]:
 
 
 def _json_calls(text: str, tools: list[str]) -> Iterator[tuple[str, Any]]:
-    """An object holds its function's name, or follows it."""
+    """Yields the calls that are JSON objects, which hold their function's name or follow it."""
     position = 0
     since = 0
     while (start := text.find("{", position)) >= 0:
@@ -136,14 +136,6 @@ def _json_calls(text: str, tools: list[str]) -> Iterator[tuple[str, Any]]:
             yield named[-1], value
 
 
-# What ends the reasoning, for Qwen and most others, Mistral, gpt-oss and Gemma.
-_THOUGHT_ENDS = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
-_HUGE_REPEAT = re.compile(r"\{[1-9]\d{4,}[,}]")  # compiling writes out each required repeat
-REGEX_SECONDS = 2  # for one text
-# A model may write such a text, and a pattern that backtracks without bound never gets through it.
-_HARD_TEXT = "".join(f"{words}!\n" for words in ("a word " * 100, "a" * 2000, "1" * 2000))
-
-
 @dataclass(frozen=True)
 class Reference:
     written: str  # as the model should write it, with its special tokens
@@ -152,7 +144,7 @@ class Reference:
 
 
 def compile_answer_regex(pattern: str | None) -> Pattern[str] | None:
-    """Uses the regex package, since a search with re can't be given a timeout."""
+    """Checks and compiles the pattern, with the regex package because re has no timeout."""
     if pattern is None:
         return None
     if _HUGE_REPEAT.search(pattern):
@@ -185,7 +177,7 @@ def _matches(compiled: Pattern[str], text: str) -> list[str]:
 
 
 def as_json(text: str) -> str | None:
-    """Returns an object or a list in one spelling for each value, or None if `text` is neither."""
+    """Returns an object or a list in canonical form, or None if `text` is neither."""
     try:
         value = DECODER.decode(text)
         if isinstance(value, dict | list):
@@ -197,12 +189,14 @@ def as_json(text: str) -> str | None:
 
 @dataclass(frozen=True)
 class Reader:
+    """Extracts from a generated answer the parts that metrics compare."""
+
     codec: Codec
     regex: Pattern[str] | None = None
 
     def plain(self, written: str) -> str:
         """Returns what a user is shown: no reasoning, no special tokens, no space at the ends."""
-        return self.codec.special_text.sub("", _THOUGHT_ENDS.split(written)[-1]).strip()
+        return self.codec.special_text.sub("", _REASONING_ENDS.split(written)[-1]).strip()
 
     def with_reasoning(self, written: str) -> str:
         """Returns the text without special tokens, except the tags around its reasoning."""
@@ -222,9 +216,9 @@ class Reader:
         return self.extracted(self.plain(written)) or "", self.extracted(wanted) or wanted
 
     def same_calls(self, written: str, reference: Reference) -> tuple[bool, bool]:
-        """Says whether an answer makes the reference's calls, and whether it names its tools."""
-        text = _THOUGHT_ENDS.split(written)[-1]
-        wanted_text = _THOUGHT_ENDS.split(reference.written)[-1]
+        """Returns whether an answer makes the reference's calls, and whether it names its tools."""
+        text = _REASONING_ENDS.split(written)[-1]
+        wanted_text = _REASONING_ENDS.split(reference.written)[-1]
         calls = calls_in_text(text, reference.tools)
         wanted = calls_in_text(wanted_text, reference.tools)
         names = sorted(reference.called)

@@ -1,4 +1,4 @@
-"""Which models and baselines `evaluate` scores, and what each is asked. Rank 0 only."""
+"""Chooses the models and baselines that `evaluate` scores, and their inputs. Only rank 0 does."""
 
 import math
 from collections.abc import Sequence
@@ -28,13 +28,16 @@ from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.weights import lineage
 from model.sample import Sample
 
-TOLD_THE_LABELS = "the base, told the labels"
-LIKELIEST = "the base's likeliest label"
+BASE_WITH_LABELS = "the base, told the labels"
+BASE_TOP_LABEL = "the base's likeliest label"
 COMMONEST = "the commonest class"
 TF_IDF = "TF-IDF"
 SHOTS = 3
 _MOST_EXAMPLES = 20_000  # for TF-IDF
 _CHOSEN_AMONG = 20  # examples, of which the shorter ones are shown
+STARTING_ADAPTER = "the starting adapter"
+UNQUANTISED = "the base, not quantised"
+_WEIGHTS_SHARE = 0.7  # of the devices' memory, beside a cache
 
 
 class Example(NamedTuple):
@@ -47,11 +50,13 @@ def _examples(parts: Sequence[Part], most: int) -> list[Example]:
     keys = [scramble(part.column("digest"), 0) for part in parts]
     largest = np.sort(np.concatenate(keys))[:most][-1]
     examples = []
-    for part, own_keys in zip(parts, keys, strict=True):
-        for _, conversation in conversations_in(replace(part, rows=part.rows[own_keys <= largest])):
-            *asked, answer = conversation.messages
-            if answer.trained and not answer.calls and not any(own.trained for own in asked):
-                examples.append(Example(replace(conversation, messages=asked), answer))
+    for part, part_keys in zip(parts, keys, strict=True):
+        for _, conversation in conversations_in(
+            replace(part, rows=part.rows[part_keys <= largest])
+        ):
+            *prompt, answer = conversation.messages
+            if answer.trained and not answer.calls and not any(turn.trained for turn in prompt):
+                examples.append(Example(replace(conversation, messages=prompt), answer))
     return examples
 
 
@@ -79,26 +84,25 @@ def tf_idf_answers(training: Sequence[Part], questions: Sequence[Question]) -> l
     return model.predict([question.text for question in questions]).tolist()
 
 
-def _with_opening(question: Question, text: str) -> Conversation:
-    """Returns the question's conversation with `text` before its last message."""
-    *earlier, last = question.conversation.messages
-    opened = replace(last, content=text + last.content, typed=None)
-    return replace(question.conversation, messages=[*earlier, opened])
-
-
 def prompts_with_labels(
     questions: Sequence[Question], labels: Sequence[Label], codec: Codec
 ) -> list[np.ndarray]:
     listed = "\n".join(label.text for label in labels)
-    opening = f"Classify the text. Answer with exactly one of these labels:\n{listed}\n\nText: "
-    return [np.array(codec.prompt(_with_opening(own, opening)), np.int32) for own in questions]
+    instruction = f"Classify the text. Answer with exactly one of these labels:\n{listed}\n\nText: "
+    prompts = []
+    for question in questions:
+        *earlier, last = question.conversation.messages
+        last = replace(last, content=instruction + last.content, typed=None)
+        prompt = codec.prompt(replace(question.conversation, messages=[*earlier, last]))
+        prompts.append(np.array(prompt, np.int32))
+    return prompts
 
 
 def shots_from(training: Sequence[Part]) -> list[Example]:
     """Returns a few training records of ordinary length, with a prompt and an answer each."""
     examples = _examples(training, _CHOSEN_AMONG) if training else []
-    examples = [own for own in examples if own.prompt.messages[-1].role == "user"]
-    examples.sort(key=lambda own: len(own.prompt.messages[-1].content + own.answer.content))
+    examples = [shot for shot in examples if shot.prompt.messages[-1].role == "user"]
+    examples.sort(key=lambda shot: len(shot.prompt.messages[-1].content + shot.answer.content))
     start = max(len(examples) // 2 - SHOTS, 0)
     return examples[start : start + SHOTS]
 
@@ -106,7 +110,7 @@ def shots_from(training: Sequence[Part]) -> list[Example]:
 def prompts_with_shots(
     questions: Sequence[Question], shots: Sequence[Example], codec: Codec
 ) -> list[np.ndarray]:
-    """Puts the examples before each question's own turns, and after its system prompt."""
+    """Returns few-shot prompts, with the examples between the system prompt and the turns."""
     turns = [message for shot in shots for message in (shot.prompt.messages[-1], shot.answer)]
     prompts = []
     for question in questions:
@@ -120,17 +124,14 @@ def prompts_with_shots(
     return prompts
 
 
-STARTING_ADAPTER = "the starting adapter"
-UNQUANTISED = "the base, not quantised"
-_WEIGHTS_SHARE = 0.7  # of the devices' memory, beside a cache
-
-
 @dataclass(frozen=True)
-class Work:
+class ModelInputs:
     """The eval set in one model's tokens. The other ranks have an empty one."""
 
     samples: list[Sample] = field(default_factory=list)  # for the loss
-    owners: list[int] = field(default_factory=list)  # the eval set's sample that each is part of
+    sample_numbers: list[int] = field(
+        default_factory=list
+    )  # the eval set's sample that each is part of
     sizes: list[int] = field(default_factory=list)  # of each one's targets, in bytes
     prompts: list[np.ndarray] = field(default_factory=list)
     limits: list[int] = field(default_factory=list)  # empty if the prompts get no free answer
@@ -147,11 +148,11 @@ class Candidate:
     name: str
     role: Role
     saved: SavedModel
-    work: Work
+    inputs: ModelInputs
 
     @property
     def quantize(self) -> str | None:
-        return self.saved.trained.info.quantize if self.saved.trained else None
+        return self.saved.info.quantize
 
 
 def checkpoint_names(options: Options, tuned: list[SavedModel]) -> list[str]:
@@ -178,10 +179,10 @@ class Candidates:
     has_score: bool
 
     def in_order(self, dtype: torch.dtype, memory: float) -> list[Candidate]:
-        """Those that share their weights follow each other. `memory` is that of all the ranks."""
+        """Returns the candidates, next to those with the same weights. `memory` is all ranks'."""
         names = checkpoint_names(self.options, self.tuned)
         pairs = zip(names, self.tuned, strict=False)
-        tuned = [Candidate(name, "checkpoint", saved, self.work) for name, saved in pairs]
+        tuned = [Candidate(name, "checkpoint", saved, self.inputs) for name, saved in pairs]
         reference = self._reference()
         if not self.options.no_base:
             start = reference or self._starting_adapter()
@@ -198,12 +199,12 @@ class Candidates:
         return [target_bytes(self.tuned[0].codec, sample) for sample in samples]
 
     @cached_property
-    def work(self) -> Work:
+    def inputs(self) -> ModelInputs:
         questions = self.eval_set.questions
         samples = [sample for part in self.eval_set.parts for sample in part.samples()]
-        return Work(
+        return ModelInputs(
             samples,
-            owners=list(range(len(samples))),
+            sample_numbers=list(range(len(samples))),
             sizes=self._sizes(samples),
             prompts=[question.prompt for question in questions],
             limits=self._limits([len(question.reference_tokens) for question in questions]),
@@ -212,7 +213,7 @@ class Candidates:
 
     def _base(self) -> Candidate:
         first = self.tuned[0]
-        base = Candidate(first.base.files.name, "base", first.untrained(), self.work)
+        base = Candidate(first.base.files.name, "base", first.untrained(), self.inputs)
         return replace(base, name=f"{base.name} ({base.quantize})") if base.quantize else base
 
     def _bases(self, dtype: torch.dtype, memory: float) -> list[Candidate]:
@@ -222,9 +223,9 @@ class Candidates:
             size = sum(math.prod(lazy.shape) for lazy in base.tensors.values()) * dtype.itemsize
             if size <= _WEIGHTS_SHARE * memory:
                 plain = SavedModel.of(base, None)
-                bases.append(Candidate(UNQUANTISED, "baseline", plain, self.work))
+                bases.append(Candidate(UNQUANTISED, "baseline", plain, self.inputs))
             else:
-                note("The base is scored only as quantised. Whole, it needs more devices.")
+                note("The base is scored only as quantised. Unquantised, it needs more devices.")
         if self.has_score and self.options.checkpoints:
             try:
                 bases += self._prompted(bases[-1])
@@ -239,45 +240,44 @@ class Candidates:
         with where_it_ran(self.tuned[0].run):
             shots = [] if self.labels else shots_from(self.eval_set.training)
         if self.labels:
-            name = TOLD_THE_LABELS
+            name = BASE_WITH_LABELS
             prompts = prompts_with_labels(questions, self.labels, codec)
-            work = Work(prompts=prompts, labels=self.labels)
+            inputs = ModelInputs(prompts=prompts, labels=self.labels)
         elif shots:
             name = f"the base, shown {len(shots)} training rows"
             prompts = prompts_with_shots(questions, shots, codec)
-            work = Work(prompts=prompts, limits=self.work.limits)
+            inputs = ModelInputs(prompts=prompts, limits=self.inputs.limits)
         else:
             return []
         model = self.tuned[0].base
         context = model.backbone.max_positions or context_length(model.files) or math.inf
-        if max(work.longest_microbatch, *map(len, prompts)) > context:
+        if max(inputs.longest_microbatch, *map(len, prompts)) > context:
             raise RecordError("that would not fit in its context")
         if base.quantize:
             name += f" ({base.quantize})"
-        return [Candidate(name, "baseline", base.saved, work)]
+        return [Candidate(name, "baseline", base.saved, inputs)]
 
     def _original(self) -> list[Candidate]:
         first = self.tuned[0]
         stage = lineage.before_extension(first.base)
         if stage and not isinstance(self.eval_set.objective, Preference):
             with warning_on_failure(NOT_COMPARED):
-                quantize = first.trained.info.quantize if first.trained else None
-                original = Original(stage, first.base, quantize)
-                work = self._respelled(original)
-                return [Candidate(original.name, "original", original.saved, work)]
+                original = Original(stage, first.base, first.info.quantize)
+                inputs = self._retokenized(original)
+                return [Candidate(original.name, "original", original.saved, inputs)]
         return []
 
-    def _respelled(self, original: Original) -> Work:
+    def _retokenized(self, original: Original) -> ModelInputs:
         in_pieces = [pieces for part in self.eval_set.parts for pieces in original.samples(part)]
         samples = [piece for pieces in in_pieces for piece in pieces]
         references = [question.reference.written for question in self.eval_set.questions]
-        return Work(
+        return ModelInputs(
             samples,
-            owners=[number for number, pieces in enumerate(in_pieces) for _ in pieces],
+            sample_numbers=[number for number, pieces in enumerate(in_pieces) for _ in pieces],
             sizes=self._sizes(samples),
             prompts=[
-                np.array(original.respelling.tokens(ids.tolist()), np.int32)
-                for ids in self.work.prompts
+                np.array(original.retokenizer.tokens(ids.tolist()), np.int32)
+                for ids in self.inputs.prompts
             ],
             limits=self._limits([len(original.saved.codec.text(text)) for text in references]),
         )
@@ -285,21 +285,20 @@ class Candidates:
     def _start(self) -> SavedModel:
         """Returns the adapter that the first run started from, quantised as the run was."""
         first = self.tuned[0]
-        assert first.run and first.trained
+        assert first.run
         recorded = first.run.record["started_from"]
         saved = SavedModel(first.base.files.name, Path(recorded["path"]))
         if saved.fingerprint != recorded["fingerprint"]:
             raise UserError(f"{recorded['path']} has changed.")
-        start = saved.trained
-        assert start
-        info = replace(start.info, quantize=first.trained.info.quantize)
-        return SavedModel.of(first.base, replace(start, info=info))
+        assert saved.trained
+        info = replace(saved.info, quantize=first.info.quantize)
+        return SavedModel.of(first.base, replace(saved.trained, info=info))
 
     def _starting_adapter(self) -> list[Candidate]:
         run = self.tuned[0].run
         if run and "started_from" in run.record:
             with warning_on_failure("So the adapter that the run started from is not scored."):
-                return [Candidate(STARTING_ADAPTER, "baseline", self._start(), self.work)]
+                return [Candidate(STARTING_ADAPTER, "baseline", self._start(), self.inputs)]
         return []
 
     def _reference(self) -> list[Candidate]:
@@ -311,10 +310,8 @@ class Candidates:
         if not (isinstance(objective, Dpo) and is_its_objective and "started_from" in record):
             return []
         try:
-            return [
-                Candidate(record["started_from"]["path"], "reference", self._start(), self.work)
-            ]
+            start = self._start()
         except UserError as error:
-            raise UserError(
-                f"The rewards need the run's reference, its init_from. {error}"
-            ) from None
+            message = f"The rewards need the run's reference, its init_from. {error}"
+            raise UserError(message) from None
+        return [Candidate(record["started_from"]["path"], "reference", start, self.inputs)]

@@ -1,4 +1,4 @@
-"""A classifier's labels, and its scores by class and by confidence."""
+"""Finds a classifier's labels, and computes its scores by class and by confidence."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -51,13 +51,13 @@ def macro_f1(wanted: Sequence[str], predicted: Sequence[str]) -> Estimate:
         return float((2 * hits[mentions > 0] / mentions[mentions > 0]).mean())
 
     records = len(wanted)
-    whole = value(repeats)
+    overall = value(repeats)
     if records < 2:
-        return Estimate(whole, None)
-    without_each = [value(repeats - (np.arange(len(pairs)) == own)) for own in range(len(pairs))]
+        return Estimate(overall, None)
+    without_each = [value(repeats - (np.arange(len(pairs)) == n)) for n in range(len(pairs))]
     error = significance.jackknife_error(np.repeat(without_each, repeats))
-    count = significance.effective_count(whole, error, records)
-    return significance.wilson(whole, min(count or records, records))
+    count = significance.effective_count(overall, error, records)
+    return significance.wilson(overall, min(count or records, records))
 
 
 def class_figures(wanted: Sequence[str], predicted: Sequence[str]) -> dict[str, Any]:
@@ -83,9 +83,9 @@ def coverage_table(is_right: np.ndarray, confidences: np.ndarray) -> list[dict[s
     """Returns, for some thresholds, the share of rows that reach each, and their accuracy."""
     table = []
     for threshold in _THRESHOLDS:
-        marks = is_right[confidences >= threshold].astype(float)
-        if len(marks):
-            accuracy, interval = significance.share(marks, np.ones(len(marks)))
-            row = {"threshold": threshold, "coverage": len(marks) / len(is_right)}
+        correct = is_right[confidences >= threshold].astype(float)
+        if len(correct):
+            accuracy, interval = significance.share(correct, np.ones(len(correct)))
+            row = {"threshold": threshold, "coverage": len(correct) / len(is_right)}
             table.append(row | {"accuracy": accuracy, "interval": list(interval or ())})
     return table

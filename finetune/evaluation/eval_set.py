@@ -1,4 +1,4 @@
-"""What `evaluate` scores: samples for the loss, and questions to answer. Rank 0 only."""
+"""Builds the eval set: samples for the loss, and questions to answer. Only rank 0 does so."""
 
 import hashlib
 import math
@@ -39,6 +39,8 @@ from model.backbone import Backbone
 
 _SPARE_TOKENS = 16  # beside twice the reference
 _ENOUGH_DOCUMENTS = 10
+_PLACES_NAMED = 3
+_DEFAULT_SEQ_LEN = 8192  # where no run says
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,7 @@ class Question:
     reference_tokens: list[int]  # with the token that ends them
 
     @property
-    def asked(self) -> str:
-        """The message before the answer."""
+    def last_message(self) -> str:
         return self.conversation.messages[-1].content
 
     @property
@@ -73,13 +74,13 @@ def record_numbers(parts: Sequence[Part]) -> list[np.ndarray]:
     A few long texts are too few to test over, so then each of their pieces counts as a record.
     """
     numbers = [part.column("record") for part in parts]
-    if sum(len(np.unique(own)) for own in numbers) < _ENOUGH_DOCUMENTS:
+    if sum(len(np.unique(records)) for records in numbers) < _ENOUGH_DOCUMENTS:
         numbers = [units(part) for part in parts]
-    return [own * len(parts) + number for number, own in enumerate(numbers)]
+    return [records * len(parts) + number for number, records in enumerate(numbers)]
 
 
 def questions_in(record: int, item: Item, codec: Codec, backbone: Backbone) -> Iterator[Question]:
-    """Yields one for each trained turn, asked after the reference's own earlier turns."""
+    """Yields a question for each trained turn, with the record's earlier turns as its prompt."""
     conversation = item.content
     assert isinstance(conversation, Conversation)
     turns = codec.turns(conversation, set())
@@ -114,10 +115,6 @@ def token_limits(lengths: Sequence[int]) -> list[int]:
     return [2 * max(length, typical) + _SPARE_TOKENS for length in lengths]
 
 
-_PLACES_NAMED = 3
-_DEFAULT_SEQ_LEN = 8192  # where no run says
-
-
 @dataclass(frozen=True)
 class EvalSet:
     parts: list[Part]
@@ -132,17 +129,17 @@ class EvalSet:
 
     @cached_property
     def records(self) -> np.ndarray:
-        """The record of each sample."""
+        """Returns the record number of each sample."""
         return np.concatenate(record_numbers(self.parts))
 
     @cached_property
     def sources(self) -> np.ndarray:
-        """The source of each sample."""
+        """Returns the source's name for each sample."""
         names = [part.source.name for part in self.parts]
         return np.repeat(names, [len(part.rows) for part in self.parts])
 
-    def asks(self, samples: np.ndarray) -> np.ndarray:
-        """Says of each question whether its record is among the chosen samples."""
+    def question_mask(self, samples: np.ndarray) -> np.ndarray:
+        """Returns which questions belong to a record in the mask `samples`."""
         return np.isin([question.record for question in self.questions], self.records[samples])
 
     def digest(self, samples: np.ndarray, *settings: object) -> str:
@@ -156,7 +153,7 @@ def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
     function = function and from_folder(function, Path.cwd(), MAP_KEY)
     training: dict[Path, list[Part]] = {}
     if options.data is None:
-        data = _own_data(saved, function)
+        data = _validation_data(saved, function)
         assert saved.run
         parts = data.evaluation
         training[saved.run.folder] = data.train
@@ -165,18 +162,18 @@ def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
         parts = data.train
 
     earlier: list[Part] = []
-    for run in {own.run.folder: own.run for own in models if own.run}.values():
+    for run in {model.run.folder: model.run for model in models if model.run}.values():
         start = trained_rows.start_of(run)
         earlier += trained_rows.trained_before(start, saved.base.files, saved.codec)
         if run.folder not in training:
             with warning_on_failure(trained_rows.UNCHECKED), trained_rows.where_it_ran(run):
-                own_function = function if function == recorded_function(run) else None
-                training[run.folder] = trained_rows.data_of(run, saved.codec, own_function).train
-    trained = earlier + [part for own in training.values() for part in own]
+                run_function = function if function == recorded_function(run) else None
+                training[run.folder] = trained_rows.data_of(run, saved.codec, run_function).train
+    trained = earlier + [part for run_parts in training.values() for part in run_parts]
 
-    asks = not options.loss_only and not any(part.has_groups for part in parts)
+    generates = not options.loss_only and not any(part.has_groups for part in parts)
     with trained_rows.where_it_ran(None if options.data else saved.run):
-        questions = _questions(parts, saved) if asks else []
+        questions = _questions(parts, saved) if generates else []
     return EvalSet(
         parts,
         objective_for(data.config),
@@ -187,18 +184,17 @@ def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
     )
 
 
-def _own_data(saved: SavedModel, function: str | None) -> Dataset:
+def _validation_data(saved: SavedModel, function: str | None) -> Dataset:
     run = saved.run
     if run is None or not run.record["identity"]["evaluation data"]:
         cause = f"{run.folder} held no rows out" if run else "There is no run to take rows from"
         raise UserError(f"{cause}. Give --data, with records that were not trained on.")
     with trained_rows.where_it_ran(run):
         try:
-            data = trained_rows.data_of(run, saved.codec, function)
+            return trained_rows.data_of(run, saved.codec, function)
         except UserError as error:
             error.args = (f"{error}\nGive the held-out rows as --data.",)  # and keeps its kind
             raise
-    return data
 
 
 def _new_data(options: Options, saved: SavedModel) -> Dataset:
@@ -209,23 +205,24 @@ def _new_data(options: Options, saved: SavedModel) -> Dataset:
     run_config = config_of_run(saved.run.record) if saved.run else None
     objective = ObjectiveConfig()
     if holds_preference_pairs(sources):
-        is_preference_run = run_config and isinstance(objective_for(run_config), Preference)
-        objective = (
-            run_config.objective if run_config and is_preference_run else ObjectiveConfig("dpo")
-        )
+        objective = ObjectiveConfig("dpo")
+        if run_config and isinstance(objective_for(run_config), Preference):
+            objective = run_config.objective
         reading = replace(reading, train_on_prompts=False)
     context = base.backbone.max_positions or context_length(base.files)
-    usual = run_config.seq_len if run_config else min(_DEFAULT_SEQ_LEN, context or _DEFAULT_SEQ_LEN)
+    default = (
+        run_config.seq_len if run_config else min(_DEFAULT_SEQ_LEN, context or _DEFAULT_SEQ_LEN)
+    )
     config = Config(
         base.files.name,
         run_dir="unused",
         data=replace(reading, too_long="stop", max_bad_share=1.0),
         objective=objective,
-        seq_len=max(seq_len or usual, 2),
+        seq_len=max(seq_len or default, 2),
     )
     # Texts are split at that length. Conversations stay whole, however long they are.
     data = Dataset.of(sources, config, saved.codec)
-    limit = seq_len or max(context or math.inf, usual)
+    limit = seq_len or max(context or math.inf, default)
     if too_long := too_long_samples(data.sources, limit):
         remedy = "Raise --seq_len." if seq_len else "That is the model's context: shorten them."
         raise BadData(f"{too_long} {remedy}")
@@ -251,13 +248,13 @@ def _questions(parts: list[Part], saved: SavedModel) -> list[Question]:
             except RecordError as error:
                 faults.add(item.path, item.line, str(error))
     if faults.messages():
-        remedy = "Mend these, since every record is scored, or add --loss_only."
+        remedy = "Fix these, since every record is scored, or add --loss_only."
         raise BadData("\n".join([*faults.messages(), remedy]))
     return questions
 
 
 def _trained_samples(parts: list[Part], trained: list[Part]) -> np.ndarray:
-    """Says of each sample whether any of its record was trained on, and warns of those."""
+    """Returns which samples belong to a record that was trained on, and warns of those."""
     flags = []
     places = []
     for part, records in zip(parts, record_numbers(parts), strict=True):
@@ -265,7 +262,7 @@ def _trained_samples(parts: list[Part], trained: list[Part]) -> np.ndarray:
         places += replace(part, rows=part.rows[flags[-1]]).places()
     if places:
         log.warning(
-            f"{len(places):,} of these records were also trained on, so they are scored apart. "
-            f"The first: {'; '.join(places[:_PLACES_NAMED])}."
+            f"{len(places):,} of these records were also trained on, so they are scored "
+            f"separately. The first: {'; '.join(places[:_PLACES_NAMED])}."
         )
     return np.concatenate(flags)

@@ -15,23 +15,13 @@ from finetune.checkpoint.history import EVALUATE_FOLDER
 from finetune.checkpoint.locating import Run, best_of_run
 from finetune.engine.engine import Engine
 from finetune.errors import MissingPackage, UserError, log, note, warning_on_failure
+from finetune.evaluation import candidates, metrics
 from finetune.evaluation.answers import Reader, compile_answer_regex
-from finetune.evaluation.candidates import (
-    COMMONEST,
-    LIKELIEST,
-    STARTING_ADAPTER,
-    TF_IDF,
-    Candidate,
-    Candidates,
-    Work,
-    checkpoint_names,
-    commonest,
-    tf_idf_answers,
-)
+from finetune.evaluation.candidates import Candidate, Candidates, ModelInputs, checkpoint_names
 from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.eval_set import open_eval_set
 from finetune.evaluation.figures import Figures, Predictions
-from finetune.evaluation.metrics import ALWAYS, Answer, Metric, applies, open_metrics, usual_metric
+from finetune.evaluation.metrics import PASS_FAIL, Answer, Metric, applies, open_metrics
 from finetune.evaluation.options import Options, answers_beside, write_results
 from finetune.evaluation.trained_rows import where_it_ran
 from finetune.inference.generator import Context, Generator, Sampling
@@ -57,51 +47,48 @@ class _Outputs(NamedTuple):
 
 
 def evaluate(runtime: Runtime, options: Options) -> dict[str, Any]:
-    """Every rank calls it, and gets what is written."""
-    evaluation = _Evaluation(options)
+    """Scores the models, and returns the result that rank 0 writes. A collective."""
+    evaluator = _Evaluator(options)
     is_first = runtime.rank == 0
-    wanted_dtype = runtime.from_rank0(evaluation.prepare)
-    nothing = SavedModel(None, None)
-    dtype = usual_dtype(runtime, evaluation.tuned[0] if is_first else nothing, wanted_dtype)
-    groups = evaluation.groups(dtype, runtime.capacity() * runtime.world) if is_first else []
-    shapes = runtime.from_rank0(lambda: [(len(own), evaluation.longest(own)) for own in groups])
+    wanted_dtype = runtime.from_rank0(evaluator.prepare)
+    placeholder = SavedModel(None, None)
+    dtype = usual_dtype(runtime, evaluator.tuned[0] if is_first else placeholder, wanted_dtype)
+    groups = evaluator.groups(dtype, runtime.capacity() * runtime.world) if is_first else []
+    shapes = runtime.from_rank0(lambda: [(len(each), evaluator.longest(each)) for each in groups])
     for number, (count, longest) in enumerate(shapes):
-        group = groups[number] if is_first else [Candidate("", "base", nothing, Work())] * count
+        empty = Candidate("", "base", placeholder, ModelInputs())
+        group = groups[number] if is_first else [empty] * count
         with advice_if_out_of_memory("Give --loss_only, a lower --max_tokens or --dtype bfloat16"):
             # Merged in 16 bits, an adapter would be rounded otherwise than it was in training.
             merge = dtype == torch.float32
+            saved = group[0].saved
             engine = load_engine(
-                runtime,
-                group[0].saved,
-                dtype,
-                merge=merge,
-                longest_microbatch=longest,
-                for_many=True,
+                runtime, saved, dtype, merge=merge, longest_microbatch=longest, for_many=True
             )
             for candidate in group:
                 log.info(f"Scoring {candidate.name}")
                 outputs = _run(engine, candidate)
                 if is_first:
-                    evaluation.add(candidate, outputs)
+                    evaluator.add(candidate, outputs)
         del engine
         gc.collect()  # an engine's modules refer to each other
         runtime.free_cache()
-    return runtime.from_rank0(evaluation.conclude)
+    return runtime.from_rank0(evaluator.conclude)
 
 
 def _run(engine: Engine, candidate: Candidate) -> _Outputs:
-    work = candidate.work
+    inputs = candidate.inputs
     losses = None
-    if engine.runtime.from_rank0(lambda: bool(work.samples)):
-        losses = losses_of(engine, work.samples)
+    if engine.runtime.from_rank0(lambda: bool(inputs.samples)):
+        losses = losses_of(engine, inputs.samples)
     answers: Answers = []
-    prompts = work.prompts if work.limits else []
+    prompts = inputs.prompts if inputs.limits else []
     generator = Generator(engine, candidate.saved, Sampling(max_tokens=1))
-    for more in generator.answer_all(prompts, limits=work.limits):
+    for more in generator.answer_all(prompts, limits=inputs.limits):
         answers += more
         if len(answers) < len(prompts):
             log.info(f"  answered {len(answers):,} of {len(prompts):,}")
-    return _Outputs(losses, answers, label_probabilities(engine, work.prompts, work.labels))
+    return _Outputs(losses, answers, label_probabilities(engine, inputs.prompts, inputs.labels))
 
 
 def _metrics_of(run: Run) -> list[Metric]:
@@ -117,8 +104,8 @@ def _metrics_of(run: Run) -> list[Metric]:
     return open_metrics(names, "metric")
 
 
-class _Evaluation:
-    """Rank 0's side: it opens the files, scores the answers and writes the result."""
+class _Evaluator:
+    """Opens the files, scores the answers and writes the result. Only rank 0 uses it."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -127,7 +114,7 @@ class _Evaluation:
 
     @cached_property
     def tuned(self) -> list[SavedModel]:
-        """On the first one's base, which each then checks that it was trained on."""
+        """Returns the checkpoints on the first one's base, which each must have trained on."""
         options = self.options
         first = options.checkpoints[0] if options.checkpoints else None
         others = options.checkpoints[1:]
@@ -155,7 +142,7 @@ class _Evaluation:
         self.reader = Reader(first.codec, compile_answer_regex(options.answer_regex))
         self.labels = self._labels()
         questions = self.eval_set.questions
-        require_room(first.base.backbone, [own.prompt for own in questions], self.labels)
+        require_room(first.base.backbone, [q.prompt for q in questions], self.labels)
         for metric in chosen:
             if not any(applies(metric, self.reader, question) for question in questions):
                 raise UserError(
@@ -164,7 +151,7 @@ class _Evaluation:
                 )
         if first.run and questions and not chosen:
             chosen = _metrics_of(first.run)
-        self._settle_metrics(chosen)
+        self._choose_metrics(chosen)
 
         references = [self.reader.plain(question.reference.written) for question in questions]
         if self.reader.regex and not any(map(self.reader.extracted, references)):
@@ -187,27 +174,27 @@ class _Evaluation:
         with where_it_ran(first.run if eval_set.training else None):
             return labels_in(eval_set.training or eval_set.parts, self.reader, first.base.backbone)
 
-    def _settle_metrics(self, chosen: list[Metric]) -> None:
+    def _choose_metrics(self, chosen: list[Metric]) -> None:
         contents = {question.record: question.item.content for question in self.eval_set.questions}
-        usual = usual_metric(own for own in contents.values() if not isinstance(own, str))
+        usual = metrics.usual_metric(c for c in contents.values() if not isinstance(c, str))
         if self.reader.regex:
             usual = "exact_match"
         self.metric = chosen[0].name if chosen else usual
-        others = [*ALWAYS] if self.labels else [*ALWAYS, "f1"]
+        others = [*PASS_FAIL] if self.labels else [*PASS_FAIL, "f1"]
         others = [name for name in others if name not in [metric.name for metric in chosen]]
         self.metrics = chosen + open_metrics(others, "--metric") if contents else []
 
     def groups(self, dtype: torch.dtype, memory: float) -> list[list[Candidate]]:
         """Returns the candidates, in groups that share an engine."""
         has_score = bool(self.metric and self.eval_set.questions)
-        candidates = Candidates(self.options, self.tuned, self.eval_set, self.labels, has_score)
-        self.max_tokens = max(candidates.work.limits, default=0)
+        chosen = Candidates(self.options, self.tuned, self.eval_set, self.labels, has_score)
+        self.max_tokens = max(chosen.inputs.limits, default=0)
         self.dtype = dtype
-        in_order = candidates.in_order(dtype, memory)
-        return [list(group) for _, group in groupby(in_order, lambda own: id(own.saved))]
+        in_order = chosen.in_order(dtype, memory)
+        return [list(group) for _, group in groupby(in_order, lambda each: id(each.saved))]
 
     def longest(self, group: list[Candidate]) -> int:
-        longest = max(candidate.work.longest_microbatch for candidate in group)
+        longest = max(candidate.inputs.longest_microbatch for candidate in group)
         run = self.tuned[0].run
         if run and not self.options.seq_len and group[0].role != "original":
             return max(longest, run.record["config"]["seq_len"])  # it decides how some models run
@@ -215,20 +202,20 @@ class _Evaluation:
 
     def _scores(self, answers: list[Answer]) -> dict[str, np.ndarray]:
         questions = self.eval_set.questions
-        return {own.name: own.scores(self.reader, questions, answers) for own in self.metrics}
+        return {m.name: m.scores(self.reader, questions, answers) for m in self.metrics}
 
     def _label_answers(self, texts: list[str]) -> list[Answer]:
         tokens = {label.text: label.tokens[:-1] for label in self.labels}
         return [Answer(text, tokens.get(text, [])) for text in texts]
 
     def add(self, candidate: Candidate, outputs: _Outputs) -> None:
-        work = candidate.work
+        inputs = candidate.inputs
         losses, tokens, probabilities = outputs
         if losses is not None and not np.isfinite(losses).all():
             log.warning(f"The loss of {candidate.name} is not finite. Try --dtype float32.")
-        labels = [work.labels[row.argmax()].text for row in probabilities]
+        labels = [inputs.labels[row.argmax()].text for row in probabilities]
         # The first model's tokenizer has every token of the original too.
-        answers = [Answer(self.reader.codec.decode(own), own) for own in tokens]
+        answers = [Answer(self.reader.codec.decode(ids), ids) for ids in tokens]
         answers = answers or self._label_answers(labels)
         trained = candidate.saved.trained
         is_checkpoint = candidate.role == "checkpoint"
@@ -239,11 +226,11 @@ class _Evaluation:
             candidate.role,
             checkpoint=str(trained.origin) if trained and is_checkpoint else None,
             quantize=candidate.quantize,
-            losses=None if losses is None else np.bincount(work.owners, losses),
-            sizes=None if losses is None else np.bincount(work.owners, work.sizes),
+            losses=None if losses is None else np.bincount(inputs.sample_numbers, losses),
+            sizes=None if losses is None else np.bincount(inputs.sample_numbers, inputs.sizes),
             answers=[answer.written for answer in answers],
             scores=self._scores(answers),
-            cut_off=sum(len(own) == most for own, most in zip(tokens, work.limits, strict=True)),
+            cut_off=sum(len(ids) == most for ids, most in zip(tokens, inputs.limits, strict=True)),
             labels=labels,
             confidences=probabilities.max(1) if labels else None,
         )
@@ -254,21 +241,20 @@ class _Evaluation:
             return []
         questions = self.eval_set.questions
         by_name = {
-            LIKELIEST: self.predictions[0].labels,
-            COMMONEST: [commonest(self.labels).text] * len(questions),
+            candidates.BASE_TOP_LABEL: self.predictions[0].labels,
+            candidates.COMMONEST: [candidates.commonest(self.labels).text] * len(questions),
         }
         if training := self.eval_set.training:
             try:
                 with where_it_ran(self.tuned[0].run):
-                    by_name[TF_IDF] = tf_idf_answers(training, questions)
+                    by_name[candidates.TF_IDF] = candidates.tf_idf_answers(training, questions)
             except MissingPackage as error:
                 note(str(error))
         predictions = []
         for name, texts in by_name.items():
-            own = self._scores(self._label_answers(texts))
-            predictions.append(
-                Predictions(name, "baseline", answers=texts, scores=own, labels=texts)
-            )
+            scored = self._scores(self._label_answers(texts))
+            baseline = Predictions(name, "baseline", answers=texts, scores=scored, labels=texts)
+            predictions.append(baseline)
         return predictions
 
     def conclude(self) -> dict[str, Any]:
@@ -277,8 +263,8 @@ class _Evaluation:
         figures = Figures(
             self.eval_set,
             self.reader,
-            models=[own for own in self.predictions if own.role != "baseline"],
-            baselines=[own for own in self.predictions if own.role == "baseline"]
+            models=[each for each in self.predictions if each.role != "baseline"],
+            baselines=[each for each in self.predictions if each.role == "baseline"]
             + self._simple_classifiers(),
             labels=self.labels,
             metric=self.metric,
@@ -305,15 +291,15 @@ class _Evaluation:
         """Keeps the figures by record, so that the run's verdict and best step go by them too."""
         start = "reference" if "started_from" in run.record else "base"
         measurements = []
-        for own in (*figures.models, *figures.baselines):
-            if own.name in self.runs and self.runs[own.name].record["id"] == run.record["id"]:
-                measurements += figures.for_a_run(own, self.runs[own.name].step)
-            elif own.role == start or own.name == STARTING_ADAPTER:
-                measurements += figures.for_a_run(own, step=0)
-            elif own.role in ("base", "baseline"):
-                measurements += figures.for_a_run(own, step=None)
+        for model in (*figures.models, *figures.baselines):
+            if model.name in self.runs and self.runs[model.name].record["id"] == run.record["id"]:
+                measurements += figures.history_measurements(model, self.runs[model.name].step)
+            elif model.role == start or model.name == candidates.STARTING_ADAPTER:
+                measurements += figures.history_measurements(model, step=0)
+            elif model.role in ("base", "baseline"):
+                measurements += figures.history_measurements(model, step=None)
         before = best_of_run(run.folder, run.record["id"])
-        rows = [json.dumps({"run": run.record["id"], **own.as_row()}) for own in measurements]
+        rows = [json.dumps({"run": run.record["id"], **each.as_row()}) for each in measurements]
         with atomic(run.folder / EVALUATE_FOLDER / f"{int(name):06}.jsonl", new=True) as partial:
             partial.write_text("".join(f"{row}\n" for row in rows))
         best = best_of_run(run.folder, run.record["id"])

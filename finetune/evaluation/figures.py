@@ -1,4 +1,4 @@
-"""From each model's losses and answers to what `evaluate` writes."""
+"""Turns each model's losses and answers into the scores and comparisons of `evaluate`."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -16,32 +16,10 @@ from finetune.data.packing import Part
 from finetune.evaluation import classifier
 from finetune.evaluation.answers import Reader
 from finetune.evaluation.eval_set import EvalSet
-from finetune.evaluation.metrics import ALWAYS
+from finetune.evaluation.metrics import PASS_FAIL
 from finetune.inference.losses import Label
 from finetune.objectives.preference import Preference, Sides
 from finetune.significance import BITS, LOSS, Estimate, Measurement, compare
-
-
-def _by_side(parts: list[Part], values: np.ndarray) -> torch.Tensor:
-    """From a value for each sample, (pairs, 2)."""
-    sizes = [len(rows) for part in parts for rows in part.records()]
-    pairs = np.repeat(np.arange(len(sizes)), sizes)
-    is_rejected = np.concatenate([part.column("side") == REJECTED for part in parts])
-    return torch.from_numpy(np.bincount(2 * pairs + is_rejected, values)).view(-1, 2)
-
-
-def pair_figures(
-    objective: Preference, parts: list[Part], losses: np.ndarray, reference_losses: np.ndarray
-) -> dict[str, np.ndarray]:
-    """Returns each figure of each pair, from the losses of the parts' samples."""
-    sides = Sides(
-        log_probs=_by_side(parts, -losses),
-        targets=_by_side(parts, np.concatenate([part.column("targets") for part in parts])),
-        reference=_by_side(parts, -reference_losses),
-    )
-    figures = objective.figures(sides)
-    return {name: values.numpy() for name, values in figures.items()}
-
 
 Role = Literal["base", "original", "reference", "checkpoint", "baseline"]
 _EXAMPLES = 3  # that got better, for each checkpoint
@@ -49,7 +27,7 @@ _FAILURES = 12  # of each kind
 # These stand beside `metrics` in a model's figures, as null where they don't apply.
 _KEYS = (
     LOSS,
-    *ALWAYS,
+    *PASS_FAIL,
     BITS,
     "reward_accuracy",
     "reward_margin",
@@ -58,9 +36,17 @@ _KEYS = (
 )
 
 
+def _by_side(parts: list[Part], values: np.ndarray) -> torch.Tensor:
+    """Sums a value for each sample into (preference pairs, 2): chosen, then rejected."""
+    sizes = [len(rows) for part in parts for rows in part.records()]
+    pairs = np.repeat(np.arange(len(sizes)), sizes)
+    is_rejected = np.concatenate([part.column("side") == REJECTED for part in parts])
+    return torch.from_numpy(np.bincount(2 * pairs + is_rejected, values)).view(-1, 2)
+
+
 @dataclass(frozen=True)
 class Predictions:
-    """What one model, or one baseline, made of the eval set."""
+    """The losses, answers and scores of one model or baseline on the eval set."""
 
     name: str
     role: Role
@@ -71,16 +57,18 @@ class Predictions:
     answers: list[str] = field(default_factory=list)  # to each question
     scores: dict[str, np.ndarray] = field(default_factory=dict)  # by metric; NaN if not applying
     cut_off: int = 0
-    labels: list[str] = field(default_factory=list)  # a classifier's likeliest, for each question
+    labels: list[str] = field(
+        default_factory=list
+    )  # a classifier's most probable, for each question
     confidences: np.ndarray | None = None  # in those
 
     @cached_property
     def are_right(self) -> np.ndarray:
-        return np.all([self.scores[name] != 0 for name in ALWAYS], axis=0)
+        return np.all([self.scores[name] != 0 for name in PASS_FAIL], axis=0)
 
     @property
     def title(self) -> str:
-        """What a sentence calls it."""
+        """Returns the name to use in a sentence."""
         if self.role in ("checkpoint", "baseline"):
             return self.name
         return f"the {self.role} model" + (f" in {self.quantize}" if self.quantize else "")
@@ -98,12 +86,12 @@ class Figures:
 
     @cached_property
     def headline(self) -> np.ndarray:
-        """Which samples count: those that were not trained on."""
+        """Returns the mask of the samples that count: those that were not trained on."""
         return ~self.eval_set.was_trained
 
     @cached_property
     def _wanted(self) -> list[str]:
-        return [self.reader.plain(own.reference.written) for own in self.eval_set.questions]
+        return [self.reader.plain(q.reference.written) for q in self.eval_set.questions]
 
     def _measurement(
         self, figure: str, samples: np.ndarray, records: Any, sums: Any, sizes: Any
@@ -111,55 +99,60 @@ class Figures:
         digest = self.eval_set.digest(samples, self.settings.get(figure))
         return Measurement.of(figure, digest, records, sums, sizes)
 
-    def measurements(self, own: Predictions, samples: np.ndarray) -> dict[str, Measurement]:
+    def measurements(self, model: Predictions, samples: np.ndarray) -> dict[str, Measurement]:
         """Returns every figure that applies, by record, over the chosen samples."""
         eval_set = self.eval_set
         found = []
         records = eval_set.records[samples]
-        if own.losses is not None and own.sizes is not None and np.isfinite(own.losses).all():
-            losses = own.losses[samples]
+        if model.losses is not None and model.sizes is not None and np.isfinite(model.losses).all():
+            losses = model.losses[samples]
             if isinstance(eval_set.objective, Preference):
-                return self._pair_measurements(own.losses, samples)
-            if own.role != "original":  # its tokens are others
+                return self._pair_measurements(model.losses, samples)
+            if model.role != "original":  # it has another tokenizer
                 targets = eval_set.column("targets")[samples]
                 found.append(self._measurement(LOSS, samples, records, losses, targets))
             bits = losses / math.log(2)
-            found.append(self._measurement(BITS, samples, records, bits, own.sizes[samples]))
-        asked = eval_set.asks(samples)
-        owners = np.array([question.record for question in eval_set.questions])[asked]
-        scores = dict(own.scores)
-        if own.labels:
-            scores["label_accuracy"] = np.equal(own.labels, self._wanted).astype(float)
+            found.append(self._measurement(BITS, samples, records, bits, model.sizes[samples]))
+        asked = eval_set.question_mask(samples)
+        question_records = np.array([question.record for question in eval_set.questions])[asked]
+        scores = dict(model.scores)
+        if model.labels:
+            scores["label_accuracy"] = np.equal(model.labels, self._wanted).astype(float)
         for name, values in scores.items():
             sums, sizes = np.nan_to_num(values[asked]), ~np.isnan(values[asked])
-            found.append(self._measurement(name, samples, owners, sums, sizes))
-        return {own.figure: own for own in found if own.sizes.any()}
+            found.append(self._measurement(name, samples, question_records, sums, sizes))
+        return {each.figure: each for each in found if each.sizes.any()}
 
     def _pair_measurements(self, losses: np.ndarray, samples: np.ndarray) -> dict[str, Measurement]:
         eval_set = self.eval_set
-        references = [own for own in self.models if own.role == "reference"]
+        references = [model for model in self.models if model.role == "reference"]
         reference = (references or self.models)[0].losses
         assert reference is not None
         if not np.isfinite(reference).all() or not samples.any():
             return {}
         assert isinstance(eval_set.objective, Preference)
-        figures = pair_figures(eval_set.objective, eval_set.parts, losses, reference)
+        sides = Sides(
+            log_probs=_by_side(eval_set.parts, -losses),
+            targets=_by_side(eval_set.parts, eval_set.column("targets")),
+            reference=_by_side(eval_set.parts, -reference),
+        )
         firsts = np.flatnonzero(np.diff(eval_set.records, prepend=-1))
         chosen = samples[firsts]
         records = eval_set.records[firsts][chosen]
+        sizes = np.ones(len(records))
         return {
-            name: self._measurement(name, samples, records, values[chosen], np.ones(len(records)))
-            for name, values in figures.items()
+            name: self._measurement(name, samples, records, values.numpy()[chosen], sizes)
+            for name, values in eval_set.objective.figures(sides).items()
         }
 
-    def _figures(self, own: Predictions, samples: np.ndarray) -> dict[str, Any]:
+    def _figures(self, model: Predictions, samples: np.ndarray) -> dict[str, Any]:
         estimates: dict[str, Estimate] = {}
-        for name, measurement in self.measurements(own, samples).items():
+        for name, measurement in self.measurements(model, samples).items():
             if name in _KEYS and not (measurement.is_loss or significance.is_percentage(name)):
                 estimates[name] = significance.mean(measurement.sums, measurement.sizes)
             else:
                 estimates[name] = measurement.estimate()
-        wanted, predicted = self._labels_of(own, samples)
+        wanted, predicted = self._labels_of(model, samples)
         if predicted:
             estimates["macro_f1"] = classifier.macro_f1(wanted, predicted)
         values = {name: estimate.value for name, estimate in estimates.items()}
@@ -170,93 +163,95 @@ class Figures:
             "metrics": {
                 name: value
                 for name, value in values.items()
-                if name in (*own.scores, "label_accuracy", "macro_f1")
+                if name in (*model.scores, "label_accuracy", "macro_f1")
             },
             "intervals": {name: list(e.interval) for name, e in estimates.items() if e.interval},
         }
 
-    def _labels_of(self, own: Predictions, samples: np.ndarray) -> tuple[list[str], list[str]]:
-        """Returns the wanted labels of the chosen samples, and the likeliest ones."""
-        numbers = np.flatnonzero(self.eval_set.asks(samples)).tolist() if own.labels else []
-        return [self._wanted[n] for n in numbers], [own.labels[n] for n in numbers]
+    def _labels_of(self, model: Predictions, samples: np.ndarray) -> tuple[list[str], list[str]]:
+        """Returns the wanted labels of the chosen samples, and the most probable ones."""
+        numbers = (
+            np.flatnonzero(self.eval_set.question_mask(samples)).tolist() if model.labels else []
+        )
+        return [self._wanted[n] for n in numbers], [model.labels[n] for n in numbers]
 
-    def _class_figures(self, own: Predictions) -> dict[str, Any]:
-        wanted, predicted = self._labels_of(own, self.headline)
+    def _class_figures(self, model: Predictions) -> dict[str, Any]:
+        wanted, predicted = self._labels_of(model, self.headline)
         if not predicted:
             return {}
-        asked = self.eval_set.asks(self.headline)
+        asked = self.eval_set.question_mask(self.headline)
         known = {label.text for label in self.labels}
-        given = [self.reader.plain(own.answers[number]) for number in np.flatnonzero(asked)]
+        given = [self.reader.plain(model.answers[number]) for number in np.flatnonzero(asked)]
         figures = classifier.class_figures(wanted, predicted)
         figures["outside"] = sum(answer not in known for answer in given)
-        if own.confidences is not None:
+        if model.confidences is not None:
             is_right = np.equal(wanted, predicted)
-            figures["coverage"] = classifier.coverage_table(is_right, own.confidences[asked])
+            figures["coverage"] = classifier.coverage_table(is_right, model.confidences[asked])
         return figures
 
-    def _changed(self, own: Predictions, to_right: bool) -> list[int]:
-        """Returns the questions that this one has right and the base wrong, or the reverse."""
+    def _changed(self, model: Predictions, to_right: bool) -> list[int]:
+        """Returns the questions that `model` has right and the base wrong, or the reverse."""
         base = self.models[0]
-        if base.role != "base" or not own.answers:
+        if base.role != "base" or not model.answers:
             return []
-        changed = (base.are_right != own.are_right) & (own.are_right == to_right)
-        return np.flatnonzero(changed & self.eval_set.asks(self.headline)).tolist()
+        changed = (base.are_right != model.are_right) & (model.are_right == to_right)
+        return np.flatnonzero(changed & self.eval_set.question_mask(self.headline)).tolist()
 
-    def _entry(self, own: Predictions) -> dict[str, Any]:
+    def _entry(self, model: Predictions) -> dict[str, Any]:
         eval_set = self.eval_set
         sources = dict.fromkeys(part.source.name for part in eval_set.parts)
         trained = eval_set.was_trained
         return {
-            "name": own.name,
-            "role": own.role,
-            "checkpoint": own.checkpoint,
-            "quantize": own.quantize,
-            **self._figures(own, self.headline),
-            **self._class_figures(own),
-            "better": len(self._changed(own, to_right=True)),
-            "worse": len(self._changed(own, to_right=False)),
-            "cut_off": own.cut_off,
+            "name": model.name,
+            "role": model.role,
+            "checkpoint": model.checkpoint,
+            "quantize": model.quantize,
+            **self._figures(model, self.headline),
+            **self._class_figures(model),
+            "better": len(self._changed(model, to_right=True)),
+            "worse": len(self._changed(model, to_right=False)),
+            "cut_off": model.cut_off,
             "sources": {
-                name: self._figures(own, self.headline & (eval_set.sources == name))
+                name: self._figures(model, self.headline & (eval_set.sources == name))
                 for name in sources
             },
-            "trained": self._figures(own, trained) if trained.any() else None,
+            "trained": self._figures(model, trained) if trained.any() else None,
         }
 
     def _comparisons(self) -> list[dict[str, Any]]:
         """Tests each checkpoint against every model before it, and against each baseline."""
         everyone = [*self.models, *self.baselines]
-        measured = {own.name: self.measurements(own, self.headline) for own in everyone}
-        is_telling = any(
-            own[self.metric].sums.any() for own in measured.values() if self.metric in own
+        measured = {model.name: self.measurements(model, self.headline) for model in everyone}
+        any_scored = any(
+            found[self.metric].sums.any() for found in measured.values() if self.metric in found
         )
         rows = []
-        for number, own in enumerate(self.models):
+        for number, model in enumerate(self.models):
             opponents = [*self.models[:number], *self.baselines]
-            for opponent in opponents if own.role == "checkpoint" else []:
-                figure = self.metric if self.metric and is_telling else LOSS
+            for opponent in opponents if model.role == "checkpoint" else []:
+                figure = self.metric if self.metric and any_scored else LOSS
                 if opponent.role == "original":
-                    rows += self._against_the_original(own, opponent)
-                elif figure in measured[own.name].keys() & measured[opponent.name].keys():
-                    pair = measured[own.name][figure], measured[opponent.name][figure]
-                    rows.append(_comparison(own, opponent.name, opponent.title, *pair))
+                    rows += self._against_the_original(model, opponent)
+                elif figure in measured[model.name].keys() & measured[opponent.name].keys():
+                    pair = measured[model.name][figure], measured[opponent.name][figure]
+                    rows.append(_comparison(model, opponent.name, opponent.title, *pair))
         return rows
 
     def _against_the_original(
-        self, own: Predictions, original: Predictions
+        self, model: Predictions, original: Predictions
     ) -> list[dict[str, Any]]:
         rows = []
         for source in dict.fromkeys(self.eval_set.sources.tolist()):
             samples = self.headline & (self.eval_set.sources == source)
-            ours, theirs = (self.measurements(m, samples).get(BITS) for m in (own, original))
+            ours, theirs = (self.measurements(m, samples).get(BITS) for m in (model, original))
             if ours and theirs:
                 title = f"the original on {source}"
-                rows.append(_comparison(own, original.name, title, ours, theirs))
+                rows.append(_comparison(model, original.name, title, ours, theirs))
         return rows
 
     @cached_property
     def _trained_questions(self) -> np.ndarray:
-        return self.eval_set.asks(self.eval_set.was_trained)
+        return self.eval_set.question_mask(self.eval_set.was_trained)
 
     def answer_row(self, number: int) -> dict[str, Any]:
         question = self.eval_set.questions[number]
@@ -264,26 +259,26 @@ class Figures:
         row: dict[str, Any] = {
             "file": str(question.item.path),
             "line": question.item.line,
-            "prompt": question.asked,
+            "prompt": question.last_message,
             "reference": question.reference.written,
             "trained": bool(self._trained_questions[number]),
-            "answers": {own.name: own.answers[number] for own in models},
-            "right": {own.name: bool(own.are_right[number]) for own in models},
+            "answers": {model.name: model.answers[number] for model in models},
+            "right": {model.name: bool(model.are_right[number]) for model in models},
             "scores": {
-                own.name: {
+                model.name: {
                     name: float(values[number])
-                    for name, values in own.scores.items()
+                    for name, values in model.scores.items()
                     if not np.isnan(values[number])
                 }
-                for own in models
+                for model in models
             },
         }
-        for own in models:
-            if own.confidences is not None:
-                row.setdefault("predicted_label", {})[own.name] = own.labels[number]
-                row.setdefault("confidence", {})[own.name] = float(own.confidences[number])
+        for model in models:
+            if model.confidences is not None:
+                row.setdefault("predicted_label", {})[model.name] = model.labels[number]
+                row.setdefault("confidence", {})[model.name] = float(model.confidences[number])
         if self.baselines:
-            row["baselines"] = {own.name: own.answers[number] for own in self.baselines}
+            row["baselines"] = {model.name: model.answers[number] for model in self.baselines}
         return row
 
     def _spread(self, numbers: list[int], count: int) -> list[int]:
@@ -294,31 +289,31 @@ class Figures:
         for number in numbers:
             by_class.setdefault(self._wanted[number], []).append(number)
         rounds = zip_longest(*sorted(by_class.values(), key=len, reverse=True))
-        return [number for own in rounds for number in own if number is not None][:count]
+        return [number for row in rounds for number in row if number is not None][:count]
 
     @cached_property
     def _differing(self) -> list[str]:
         return differing_parts([question.text for question in self.eval_set.questions])
 
-    def _examples(self, own: Predictions) -> list[dict[str, Any]]:
-        if not own.answers:
+    def _examples(self, model: Predictions) -> list[dict[str, Any]]:
+        if not model.answers:
             return []
-        worse = self._changed(own, to_right=False)
-        wrong = np.flatnonzero(~own.are_right & ~self._trained_questions).tolist()
+        worse = self._changed(model, to_right=False)
+        wrong = np.flatnonzero(~model.are_right & ~self._trained_questions).tolist()
         kinds = {
-            "better": self._spread(self._changed(own, to_right=True), _EXAMPLES),
+            "better": self._spread(self._changed(model, to_right=True), _EXAMPLES),
             "worse": self._spread(worse, _FAILURES),
             "still wrong": self._spread(sorted(set(wrong) - set(worse)), _FAILURES),
         }
         return [
-            {"model": own.name, "change": kind, "shown": self._differing[n], **self.answer_row(n)}
+            {"model": model.name, "change": kind, "shown": self._differing[n], **self.answer_row(n)}
             for kind, numbers in kinds.items()
             for n in numbers
         ]
 
     def result(self) -> dict[str, Any]:
         eval_set = self.eval_set
-        tuned = [own for own in self.models if own.role == "checkpoint"]
+        tuned = [model for model in self.models if model.role == "checkpoint"]
         return {
             "models": list(map(self._entry, self.models)),
             "baselines": list(map(self._entry, self.baselines)),
@@ -329,23 +324,23 @@ class Figures:
             "also_trained": len(np.unique(eval_set.records[eval_set.was_trained])),
             "skipped": eval_set.skipped,
             "answer_regex": self.reader.regex.pattern if self.reader.regex else None,
-            "examples": [row for own in tuned for row in self._examples(own)],
+            "examples": [row for model in tuned for row in self._examples(model)],
         }
 
-    def for_a_run(self, own: Predictions, step: int | None) -> list[Measurement]:
+    def history_measurements(self, model: Predictions, step: int | None) -> list[Measurement]:
         """Returns what a run's history keeps of one of its steps, or with None of a baseline."""
-        measured = self.measurements(own, self.headline)
+        measured = self.measurements(model, self.headline)
         kept = [measured[name] for name in (LOSS, self.metric) if name in measured and name]
-        baseline = own.title if step is None else None
+        baseline = model.title if step is None else None
         return [replace(one, step=step or 0, baseline=baseline) for one in kept]
 
 
 def _comparison(
-    own: Predictions, opponent: str, title: str, ours: Measurement, theirs: Measurement
+    model: Predictions, opponent: str, title: str, ours: Measurement, theirs: Measurement
 ) -> dict[str, Any]:
     comparison = compare(ours, theirs)
     return {
-        "model": own.name,
+        "model": model.name,
         "against": opponent,
         "figure": ours.figure,
         "outcome": comparison.outcome,
@@ -364,5 +359,5 @@ def differing_parts(prompts: list[str]) -> list[str]:
         for prompt in prompts
     ]
     start = len(commonprefix(words))
-    end = len(commonprefix([own[start:][::-1] for own in words]))
-    return [" ".join(own[start : len(own) - end]) for own in words]
+    end = len(commonprefix([prompt_words[start:][::-1] for prompt_words in words]))
+    return [" ".join(prompt_words[start : len(prompt_words) - end]) for prompt_words in words]

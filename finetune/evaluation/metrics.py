@@ -24,22 +24,35 @@ from finetune.significance import HEADINGS
 from finetune.tokenizer.conversation import Conversation
 
 _SIGNATURE = "def metric(prompts, completions, **columns)"
+# An answer is right if it scores 1 on those of these that apply to it.
+PASS_FAIL = ("exact_match", "valid_json", "tool_call_accuracy", "tool_name_accuracy")
+_SHORT_ANSWER = 200  # characters
+_SHARE_OF_CALLS = 1 / 3
+# Chinese, Japanese and Thai put no spaces between words, so there each character counts as one.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(
+    rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0980-\u0dff])+"
+)
 
 
+@dataclass(frozen=True)
+class Answer:
+    written: str  # with its special tokens
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
 class MetricFunction:
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name = name
-        self.function = function
+    """A metric that the user wrote as a Python function."""
+
+    name: str
+    function: Callable[..., Any]
 
     def scores(
-        self,
-        questions: Sequence[Question],
-        completions: list[str],
-        tokens: list[list[int]],
-        references: list[str],
+        self, reader: Reader, questions: Sequence[Question], answers: Sequence[Answer]
     ) -> list[float | None]:
         """Returns a number or None for each completion, or raises a UserError with the record."""
-        arguments = _arguments(questions, completions, tokens, references)
+        arguments = _arguments(reader, questions, answers)
         try:
             values = self._call(arguments)
         except (Exception, SystemExit) as error:
@@ -47,13 +60,13 @@ class MetricFunction:
             fault = f"raised {type(cause).__name__}: {brief(cause)}"
             if isinstance(cause, TypeError) and "argument" in str(cause):
                 fault += f". It is called as `{_SIGNATURE}`, with {brief(', '.join(arguments))}"
-            raise self._refusal(questions[number], fault) from error
+            raise self._error(questions[number], fault) from error
         if hasattr(values, "tolist"):  # an array or a tensor
             values = values.tolist()
         if not isinstance(values, list | tuple) or len(values) != len(questions):
             is_list = isinstance(values, list | tuple)
             given = f"{len(values):,} score(s)" if is_list else brief(repr(values), 40)
-            raise self._refusal(
+            raise self._error(
                 questions[0],
                 f"returned {given} for the {len(questions):,} answer(s) from here on, "
                 "and should return a list with a score for each",
@@ -62,8 +75,8 @@ class MetricFunction:
 
     def _call(self, arguments: dict[str, list[Any]]) -> Any:
         parameters = inspect.signature(self.function).parameters
-        takes_all = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
-        taken = {name: own for name, own in arguments.items() if takes_all or name in parameters}
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        taken = {name: arg for name, arg in arguments.items() if takes_all or name in parameters}
         values = self.function(**copy.deepcopy(taken))  # it may change them
         if inspect.iscoroutine(values):
             with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a loop running
@@ -76,9 +89,9 @@ class MetricFunction:
         """Calls the function on one answer at a time, to find the record that it fails on."""
         for number in range(len(arguments["completions"])):
             try:
-                self._call({name: own[number : number + 1] for name, own in arguments.items()})
-            except (Exception, SystemExit) as own_error:
-                return number, own_error
+                self._call({name: arg[number : number + 1] for name, arg in arguments.items()})
+            except (Exception, SystemExit) as single_error:
+                return number, single_error
         return 0, error
 
     def _checked(self, question: Question, value: Any) -> float | None:
@@ -88,49 +101,39 @@ class MetricFunction:
             value = value.item()
         if not isinstance(value, int | float) or not math.isfinite(value):
             fault = f"returned {brief(repr(value), 40)}, and should return a finite number or None"
-            raise self._refusal(question, fault)
+            raise self._error(question, fault)
         return float(value)
 
-    def _refusal(self, question: Question, fault: str) -> UserError:
+    def _error(self, question: Question, fault: str) -> UserError:
         place = f"{question.item.path}, line {question.item.line}"
-        return UserError(f"{place}: the metric {self.name} {fault}. Mend the function.")
+        return UserError(f"{place}: the metric {self.name} {fault}. Fix the function.")
 
 
 def _arguments(
-    questions: Sequence[Question],
-    completions: list[str],
-    tokens: list[list[int]],
-    references: list[str],
+    reader: Reader, questions: Sequence[Question], answers: Sequence[Answer]
 ) -> dict[str, list[Any]]:
     """Returns the keyword arguments, each a list with an entry for every answer.
 
     A prompt and a completion are strings where the record's prompt was one, and else messages.
     """
-    records = [own.item.fields if isinstance(own.item.fields, dict) else {} for own in questions]
+    fields = [question.item.fields for question in questions]
+    records = [record if isinstance(record, dict) else {} for record in fields]
     names = dict.fromkeys(name for record in records for name in record if isinstance(name, str))
     columns = {name: [record.get(name) for record in records] for name in names}
     prompts: list[Any] = []
-    answers: list[Any] = []
-    for question, completion in zip(questions, completions, strict=True):
+    completions: list[Any] = []
+    for question, answer in zip(questions, answers, strict=True):
+        text = reader.with_reasoning(answer.written)
         if question.conversation.is_prompt_completion:
-            prompts.append(question.asked)
-            answers.append(completion)
+            prompts.append(question.last_message)
+            completions.append(text)
         else:
             prompts.append([message.as_openai() for message in question.conversation.messages])
-            answers.append([{"role": "assistant", "content": completion}])
-    ours = {"prompts": prompts, "completions": answers, "completion_ids": tokens}
-    return ours | {"reference": references} | columns | ours
-
-
-# An answer is right if it has full marks in those of these that apply to it.
-ALWAYS = ("exact_match", "valid_json", "tool_call_accuracy", "tool_name_accuracy")
-_SHORT_ANSWER = 200  # characters
-_SHARE_OF_CALLS = 1 / 3
-# Chinese, Japanese and Thai put no spaces between words, so there each character counts as one.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(
-    rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0980-\u0dff])+"
-)
+            completions.append([{"role": "assistant", "content": text}])
+    tokens = [answer.tokens for answer in answers]
+    references = [reader.plain(question.reference.written) for question in questions]
+    reserved = {"prompts": prompts, "completions": completions, "completion_ids": tokens}
+    return reserved | {"reference": references} | columns | reserved
 
 
 def words(text: str) -> list[str]:
@@ -168,14 +171,14 @@ def _chrf(answer: str, wanted: str) -> float:
     return sacrebleu.sentence_chrf(answer, [wanted]).score / 100
 
 
-_OF_TEXTS = {
+_TEXT_METRICS = {
     "exact_match": _exact_match,
     "exact_match_ignore_case": _exact_match_ignore_case,
     "f1": _f1,
     "rouge_l": _rouge_l,
     "chrf": _chrf,
 }
-BUILT_IN = (*_OF_TEXTS, *ALWAYS[1:])
+BUILT_IN = (*_TEXT_METRICS, *PASS_FAIL[1:])
 
 
 def built_in_score(name: str, reader: Reader, written: str, reference: Reference) -> float | None:
@@ -190,13 +193,7 @@ def built_in_score(name: str, reader: Reader, written: str, reference: Reference
     if name == "valid_json":
         is_wanted = as_json(reader.plain(reference.written)) is not None
         return as_json(reader.plain(written)) is not None if is_wanted else None
-    return _OF_TEXTS[name](*reader.texts(written, reference))
-
-
-@dataclass(frozen=True)
-class Answer:
-    written: str  # with its special tokens
-    tokens: list[int]
+    return _TEXT_METRICS[name](*reader.texts(written, reference))
 
 
 @dataclass(frozen=True)
@@ -216,35 +213,26 @@ class Metric:
 def _built_in_scores(
     name: str, reader: Reader, questions: Sequence[Question], answers: Sequence[Answer]
 ) -> list[float | None]:
-    pairs = zip(answers, questions, strict=True)
-    return [built_in_score(name, reader, own.written, asked.reference) for own, asked in pairs]
-
-
-def _function_scores(
-    function: MetricFunction,
-    reader: Reader,
-    questions: Sequence[Question],
-    answers: Sequence[Answer],
-) -> list[float | None]:
-    texts = [reader.with_reasoning(answer.written) for answer in answers]
-    references = [reader.plain(question.reference.written) for question in questions]
-    return function.scores(questions, texts, [answer.tokens for answer in answers], references)
+    return [
+        built_in_score(name, reader, answer.written, question.reference)
+        for answer, question in zip(answers, questions, strict=True)
+    ]
 
 
 def open_metrics(names: Iterable[str], key: str) -> list[Metric]:
-    """Runs the files of the functions among `names`. `key` is where the user gave them."""
+    """Returns the metrics, and runs the files of user functions. `key` is where they were given."""
     metrics: list[Metric] = []
     for name in dict.fromkeys(names):
         if is_function(name):
-            own_name = short_name(name)
-            while own_name in (*HEADINGS, *(metric.name for metric in metrics)):
-                own_name = f"own_{own_name}"
-            function = MetricFunction(own_name, load_function(name, key))
+            unique_name = short_name(name)
+            while unique_name in (*HEADINGS, *(metric.name for metric in metrics)):
+                unique_name = f"own_{unique_name}"
+            function = MetricFunction(unique_name, load_function(name, key))
             digest = name + function_digest(name, key)
-            metrics.append(Metric(own_name, partial(_function_scores, function), digest))
+            metrics.append(Metric(unique_name, function.scores, digest))
         elif name in BUILT_IN:
-            if name in _OF_TEXTS:
-                _OF_TEXTS[name]("a", "a")  # a missing package is told before the work
+            if name in _TEXT_METRICS:
+                _TEXT_METRICS[name]("a", "a")  # a missing package is reported before any generation
             metrics.append(Metric(name, partial(_built_in_scores, name)))
         else:
             raise UserError(
@@ -255,15 +243,15 @@ def open_metrics(names: Iterable[str], key: str) -> list[Metric]:
 
 
 def applies(metric: Metric, reader: Reader, question: Question) -> bool:
-    """Says whether the metric can score an answer to the question. A user's always may."""
+    """Returns whether the metric can score an answer to the question. A user's always may."""
     if metric.digest:
         return True
     return built_in_score(metric.name, reader, "", question.reference) is not None
 
 
 def usual_metric(conversations: Iterable[Conversation]) -> str | None:
-    """Returns the task's score, or None for answers that could rightly be worded otherwise."""
-    answers = [message for own in conversations for message in own.messages if message.trained]
+    """Returns the task's metric, or None for answers that could rightly be worded otherwise."""
+    answers = [message for chat in conversations for message in chat.messages if message.trained]
     if not answers:
         return None
     if sum(bool(answer.calls) for answer in answers) >= _SHARE_OF_CALLS * len(answers):

@@ -1,4 +1,4 @@
-"""What `evaluate` is asked, and the files that it writes. This does not import torch.
+"""Checks the options of `evaluate`, and writes its result files. This does not import torch.
 
 While it writes, a hidden file holds the answers' SHA-256. That tells answers which a killed
 command left from a file of the user's, which is never replaced.
@@ -25,18 +25,12 @@ def _marker_beside(out: Path) -> Path:
 
 
 def _has_orphaned_answers(out: Path) -> bool:
-    """Says whether a command wrote the answers, and did not get to write the scores."""
+    """Returns whether a command wrote the answers, and did not get to write the scores."""
     answers = answers_beside(out)
     marker = _marker_beside(out)
     if out.exists() or not answers.is_file() or not marker.is_file():
         return False
     return marker.read_bytes() == file_digest(answers).encode()
-
-
-def require_new_results(out: Path) -> None:
-    require_new(out, "--out")
-    if not _has_orphaned_answers(out):
-        require_new(answers_beside(out), "--out")
 
 
 def write_results(out: Path, scores: dict[str, Any], answers: list[dict[str, Any]]) -> None:
@@ -103,4 +97,6 @@ class Options:
         if self.out:
             if self.out.is_dir():
                 raise UserError(f"--out: {self.out} is a folder. Name a new .json file.")
-            require_new_results(self.out)
+            require_new(self.out, "--out")
+            if not _has_orphaned_answers(self.out):
+                require_new(answers_beside(self.out), "--out")

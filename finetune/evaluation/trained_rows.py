@@ -50,7 +50,7 @@ def _runs_behind(start: Path | None) -> Iterator[Run]:
     seen = set()
     while start and start not in seen:
         seen.add(start)
-        within = [own.parent for own in start.parents[:3] if own.name == "checkpoints"]
+        within = [path.parent for path in start.parents[:3] if path.name == "checkpoints"]
         if not within or not (record := read_record(within[0])):
             return
         run = Run(within[0], record, step=0)
@@ -68,7 +68,7 @@ def trained_before(start: Path | None, files: ModelFiles, codec: Codec) -> list[
     for run in _runs_behind(start):
         with warning_on_failure(UNCHECKED), where_it_ran(run):
             config = config_of_run(run.record)
-            own_codec = open_codec(
+            run_codec = open_codec(
                 files,
                 run.record.get("chat_template"),
                 date.fromisoformat(run.record["date"]),
@@ -76,23 +76,27 @@ def trained_before(start: Path | None, files: ModelFiles, codec: Codec) -> list[
                 tokenizer=config.tokenizer,
                 has_begun=True,
             )
-            data = data_of(run, own_codec, function=None)
+            data = data_of(run, run_codec, function=None)
             sources = [part.source for part in data.train]
-            anew = Dataset.of(sources, data.config, codec, False, run.record["identity"])
-            for part, (_, entry) in zip(data.train, anew.sources, strict=True):
+            retokenized = Dataset.of(sources, data.config, codec, False, run.record["identity"])
+            for part, (_, entry) in zip(data.train, retokenized.sources, strict=True):
                 rows = np.flatnonzero(np.isin(entry.index["record"], part.column("record")))
                 parts.append(replace(part, entry=entry, rows=rows))
     return parts
 
 
 def were_trained(part: Part, trained: Sequence[Part]) -> np.ndarray:
-    """Says of each sample whether it is in `trained`, or has one answer to a prompt that is."""
+    """Returns which samples are in `trained`, or are the one answer to a prompt that is."""
     if not trained:
         return np.zeros(len(part.rows), bool)
-    index = np.concatenate([own.entry.index[own.rows] for own in trained])
+    index = np.concatenate([other.entry.index[other.rows] for other in trained])
     digests, firsts = np.unique(index["digest"], return_index=True)
     prompts, answers = np.unique(index["prompt"][firsts], return_counts=True)
-    telling = prompts[(prompts != 0) & (answers <= _MOST_ANSWERS_A_PROMPT)]
-    own = part.entry.index[part.rows]
-    has_one_answer = (own["origin"] == own["digest"]) | (own["label"] != 0) | (own["side"] != 0)
-    return np.isin(own["digest"], digests) | (has_one_answer & np.isin(own["prompt"], telling))
+    leaked = prompts[(prompts != 0) & (answers <= _MOST_ANSWERS_A_PROMPT)]
+    samples = part.entry.index[part.rows]
+    has_one_answer = (
+        (samples["origin"] == samples["digest"]) | (samples["label"] != 0) | (samples["side"] != 0)
+    )
+    return np.isin(samples["digest"], digests) | (
+        has_one_answer & np.isin(samples["prompt"], leaked)
+    )

@@ -1,1 +1,1 @@
-"""Evaluation, generation and verification, on the engine that trains."""
+"""Runs saved models on the engine that trains: generation, log-probabilities and verification."""

@@ -1,4 +1,4 @@
-"""Answers a source's records into a file, in order. A job that was stopped goes on.
+"""Answers a source's records into a file, in order. A job that was stopped resumes.
 
 The journal is a hidden file beside the output. Its first line is the job's identity, and each
 further line is the checksum of one row. A checksum is on disk before its row is.
@@ -36,7 +36,6 @@ from finetune.inference.sampler import Answers
 from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
 from finetune.io.files import atomic, make_parents, read_json_lines, try_lock
 from finetune.tokenizer.conversation import Message, RecordError
-from finetune.weights.merge import AdapterInfo
 
 _REMEDY = "Choose a new path, or remove it first."
 
@@ -68,7 +67,7 @@ def open_output(path: Path, identity: dict[str, Any]) -> Iterator[JournaledOutpu
         checksums = []
         if path.stat().st_size:
             _require_same_job(path, journal_path, identity)
-            checksums = _keep_whole_rows(path, file, journal_path.read_bytes().splitlines()[1:])
+            checksums = _keep_complete_rows(path, file, journal_path.read_bytes().splitlines()[1:])
         with atomic(journal_path) as partial:
             lines = [json.dumps(identity).encode(), *checksums]
             partial.write_bytes(b"".join(line + b"\n" for line in lines))
@@ -91,7 +90,7 @@ def _require_same_job(path: Path, journal_path: Path, identity: dict[str, Any]) 
         )
 
 
-def _keep_whole_rows(path: Path, file: IO[bytes], checksums: list[bytes]) -> list[bytes]:
+def _keep_complete_rows(path: Path, file: IO[bytes], checksums: list[bytes]) -> list[bytes]:
     """Drops a last row that a kill cut off, and returns the checksums of those before it."""
     count = 0
     size = 0
@@ -132,20 +131,20 @@ class FileJob:
 def answer_file(
     runtime: Runtime, saved: SavedModel, job: FileJob, sampling: Sampling, dtype: str | None
 ) -> None:
-    """Every rank calls it."""
-    rows = _Rows(saved, job, sampling)
-    own_dtype = usual_dtype(runtime, saved, dtype)
+    """Writes an answer for each record that the output does not have yet. A collective."""
+    rows = _OutputRows(saved, job, sampling)
+    model_dtype = usual_dtype(runtime, saved, dtype)
     with ExitStack() as stack:
-        done, count = runtime.from_rank0(lambda: rows.open(stack, own_dtype))
+        done, count = runtime.from_rank0(lambda: rows.open(stack, model_dtype))
         if done == count:
             log.info(f"{job.output} already has all {count:,} rows.")
             return
         if done:
-            log.info(f"Going on after row {done:,} of {count:,}.")
+            log.info(f"Resuming after row {done:,} of {count:,}.")
         prompts = rows.prompts if runtime.rank == 0 else []
         labels = rows.labels if runtime.rank == 0 else []
         longest = runtime.from_rank0(lambda: longest_branch(prompts, labels))
-        engine = load_engine(runtime, saved, own_dtype, longest_microbatch=longest, for_many=True)
+        engine = load_engine(runtime, saved, model_dtype, longest_microbatch=longest, for_many=True)
         cut_off = 0
         for answers in Generator(engine, saved, sampling).answer_all(prompts, done):
             probabilities = label_probabilities(engine, prompts[done : done + len(answers)], labels)
@@ -159,8 +158,8 @@ def answer_file(
     log.info(f"Wrote {job.output}")
 
 
-class _Rows:
-    """Only rank 0 uses it."""
+class _OutputRows:
+    """Reads the input records, and appends the output rows. Only rank 0 uses it."""
 
     def __init__(self, saved: SavedModel, job: FileJob, sampling: Sampling) -> None:
         self.saved = saved
@@ -181,13 +180,13 @@ class _Rows:
         flags = self.job.reading
         if self.job.system:  # which takes the place of the run's
             flags = [("data.system", None), *flags]
-        _, sources = new_sources(self.saved, "--input", self.job.source, flags, asks=True)
+        _, sources = new_sources(self.saved, "--input", self.job.source, flags, prompts_only=True)
         faults = Causes()
         lost = LostFields()
         mapped_rows = 0
         for source in sources:
             mapped = source.mapping.mapped
-            originals = [own for path in source.files if mapped for own in mapped[path].originals()]
+            originals = [row for path in source.files if mapped for row in mapped[path].originals()]
             mapped_rows += len(originals)
             for item in read_items(source, faults, lost, warns=True):
                 try:
@@ -197,7 +196,7 @@ class _Rows:
                 self.fields.append(originals[item.record] if mapped else item.fields)
         lost.require_none()
         if faults.messages():
-            raise BadData("\n".join([*faults.messages(), "Mend these: each record gets a row."]))
+            raise BadData("\n".join([*faults.messages(), "Fix these: each record gets a row."]))
         if (left_out := mapped_rows - len(self.fields)) > 0:
             log.warning(
                 f"data.map leaves out {left_out:,} record(s), which get no row. "
@@ -217,24 +216,23 @@ class _Rows:
             if isinstance(item.rejected, str):
                 content = os.path.commonprefix([content, item.rejected]).rstrip(" ")
             return self.context.prompt(codec, content)
-        asked = content.messages[:-1]
-        if system and asked[0].role == "system":
+        messages = content.messages[:-1]
+        if system and messages[0].role == "system":
             raise RecordError("it has a system prompt of its own. Leave --system out")
-        if not system and asked[0].role != "system" and self.saved.trained:
-            system = self.saved.trained.info.system_prompt  # as an export's template does
+        if not system and messages[0].role != "system":
+            system = self.saved.info.system_prompt  # as an export's template does
         if system:
-            asked = [Message("system", system), *asked]
-        return self.context.prompt(codec, replace(content, messages=asked))
+            messages = [Message("system", system), *messages]
+        return self.context.prompt(codec, replace(content, messages=messages))
 
     def _identity(self, dtype: torch.dtype) -> dict[str, Any]:
-        """Returns all that decides the rows, by the names that a refusal gives."""
+        """Returns everything that decides the rows, under the names that an error shows."""
         saved = self.saved
-        info = saved.trained.info if saved.trained else AdapterInfo()
         model = (
             saved.fingerprint,
             saved.base.architecture,
-            info.scaling,
-            info.quantize,
+            saved.info.scaling,
+            saved.info.quantize,
             sorted(stop_tokens(saved.base.files, saved.codec)),
             self.labels,
         )
@@ -250,32 +248,32 @@ class _Rows:
 
     @cached_property
     def labels(self) -> list[Label]:
-        """The run's classes, if it trained a classifier."""
+        """Returns the run's classes, if it trained a classifier."""
         labels = labels_of(self.saved.run)
         require_room(self.saved.base.backbone, self.prompts, labels)
         return labels
 
     def append(self, done: int, answers: Answers, probabilities: np.ndarray) -> None:
-        """`probabilities` are those of a classifier's labels, for each answer."""
+        """Writes a row for each answer. A classifier's `probabilities` are (answers, labels)."""
         lines = []
         for number, answer in enumerate(answers):
-            ours: dict[str, Any] = {"completion": self.saved.codec.decode(answer)}
+            results: dict[str, Any] = {"completion": self.saved.codec.decode(answer)}
             if self.labels:
-                ours["predicted_label"] = self.labels[probabilities[number].argmax()].text
-                ours["confidence"] = float(probabilities[number].max())
-            row = _with_ours(self.fields[done + number], ours)
+                results["predicted_label"] = self.labels[probabilities[number].argmax()].text
+                results["confidence"] = float(probabilities[number].max())
+            row = _with_results(self.fields[done + number], results)
             line = json.dumps(row, ensure_ascii=False, default=str)
             lines.append(line.encode(errors="backslashreplace"))
         self.output.append(lines)
 
 
-def _with_ours(fields: Any, ours: dict[str, Any]) -> dict[str, Any]:
-    """Returns the record with our fields added. Its own of the same names are renamed."""
+def _with_results(fields: Any, results: dict[str, Any]) -> dict[str, Any]:
+    """Returns the record with `results` added. Its fields of the same names are renamed."""
     row = dict(fields) if isinstance(fields, dict) else {"messages": fields}
-    for key in ours:
+    for key in results:
         if key in row:
             name = "reference" if key == "completion" else key
             while name in row:
                 name = f"original_{name}"
             row[name] = row.pop(key)
-    return row | ours
+    return row | results

@@ -17,8 +17,11 @@ from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.opening import open_base
 from model.sample import Sample
 
+NOT_COMPARED = "So the model from before the vocabulary was extended is not scored."
+
 
 def target_bytes(codec: Codec, sample: Sample) -> int:
+    """Returns the size in bytes of the text under the sample's loss mask."""
     ids, is_target = sample.ids, sample.loss_mask
     # SentencePiece decodes no space at the start, though one that follows text is real.
     first = int(is_target.argmax())
@@ -32,33 +35,29 @@ def bits_per_byte(summed_loss: float, size: int) -> float | None:
     return summed_loss / math.log(2) / size
 
 
-NOT_COMPARED = "So the model from before the vocabulary was extended is not scored."
-
-
 class Original:
-    """Only rank 0 has one."""
+    """The model from before its vocabulary was extended. Only rank 0 has one."""
 
     def __init__(self, stage: lineage.Stage, extended: BaseModel, quantize: str | None) -> None:
         base = open_base(lineage.name_of(stage), extended.backbone_name, extended.files.format)
         lineage.require_unchanged(stage, base)
         self.name = base.files.name
         self.saved = SavedModel.of(base, Trained({}, AdapterInfo(quantize=quantize)))
-        old, new = (as_hf_tokenizer(own.files).backend_tokenizer for own in (base, extended))
-        self.respelling = Retokenizer(old, new)
+        old, new = (as_hf_tokenizer(model.files).backend_tokenizer for model in (base, extended))
+        self.retokenizer = Retokenizer(old, new)
         self._context = base.backbone.max_positions or context_length(base.files)
 
     def samples(self, part: Part) -> list[list[Sample]]:
-        """For each of the part's, in the old tokens. One that is now too long becomes several."""
+        """Returns each sample in the old tokens, in several pieces if it is then too long."""
         notes = part.entry.summary["notes"]
         is_text = notes.get("texts", 0) == notes["records"] - notes.get("bad", 0)
-        respelled = (self.respelling.sample(sample, is_text) for sample in part.samples())
-        return [list(self._within_context(sample)) for sample in respelled]
+        retokenized = (self.retokenizer.sample(sample, is_text) for sample in part.samples())
+        return [list(self._within_context(sample)) for sample in retokenized]
 
     def _within_context(self, sample: Sample) -> Iterator[Sample]:
-        ids, is_target = sample.ids, sample.loss_mask
-        room = self._context or len(ids)
-        for start in range(0, len(ids) - 1, room - 1):
-            own_targets = is_target[start : start + room].copy()
-            own_targets[0] = False
-            if own_targets.any():
-                yield Sample(np.array(ids[start : start + room]), own_targets)
+        room = self._context or len(sample.ids)
+        for start in range(0, len(sample.ids) - 1, room - 1):
+            loss_mask = sample.loss_mask[start : start + room].copy()
+            loss_mask[0] = False
+            if loss_mask.any():
+                yield Sample(np.array(sample.ids[start : start + room]), loss_mask)

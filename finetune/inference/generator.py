@@ -1,4 +1,4 @@
-"""Answers conversations in text."""
+"""Generates answers from a saved model: context limits, sampling and batching of prompts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,21 +13,27 @@ from finetune.data.checks import context_length
 from finetune.data.packing import scramble
 from finetune.engine.engine import Engine
 from finetune.errors import NonFinite, UserError, brief
-from finetune.export.hf import listed_stop_tokens
-from finetune.inference.sampler import Answers, generate, generate_apart, greedy, sample
+from finetune.inference.sampler import Answers, generate, generate_data_parallel, greedy, sample
 from finetune.inference.saved_model import SavedModel
 from finetune.io.files import read_json
 from finetune.io.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.weights.base import BaseModel
+from finetune.weights.served import listed_stop_tokens
 from model.batch import forest
 from model.kernels.cache import PrefillCache
 from model.sample import Sample, common_prefix
 
 _ALWAYS_ALLOWED = 256  # generate's default max_tokens, which must suit any model
 _UNSTATED_CONTEXT = 2**18
-_CHARACTERS_A_TOKEN = 16  # several times what prose has
+_CHARACTERS_PER_TOKEN = 16  # several times what prose has
+_CACHE_SHARE = 1 / 3  # of the memory that the weights leave
+_PROBE_TOKENS = 32  # more than a convolution reaches back
+# The batch size, per token of a full-speed micro-batch. More rows gain little, and a stopped job
+# loses more.
+_ROWS_PER_TOKEN = 1 / 10
+_UNFINISHED_CHARACTER = "\ufffd"
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Context:
 
     @staticmethod
     def of(base: BaseModel, seq_len: int) -> "Context":
-        """A run's `seq_len` may extend the context, unless the model has a table of positions."""
+        """Returns the context, which a run's `seq_len` extends unless positions are learned."""
         stated = context_length(base.files) or _UNSTATED_CONTEXT
         return Context(base.backbone.max_positions or max(stated, seq_len))
 
@@ -45,22 +51,22 @@ class Context:
         return Context.of(saved.base, saved.run.record["config"]["seq_len"] if saved.run else 0)
 
     def require_room_for(self, max_tokens: int | None, key: str = "--max_tokens") -> None:
-        """`key` is where the user gave the limit."""
+        """Raises if `max_tokens` exceeds the context. `key` is where the user gave it."""
         if max_tokens is not None and max_tokens > max(self.tokens, _ALWAYS_ALLOWED):
             raise UserError(
                 f"{key} is {max_tokens:,}, and the model's context has {self.tokens:,} tokens. "
                 "Give no more than that."
             )
 
-    def prompt(self, codec: Codec, asked: Conversation | str) -> list[int]:
+    def prompt(self, codec: Codec, prompt: Conversation | str) -> list[int]:
         """Returns the prompt's tokens, or raises RecordError if they don't fit."""
         # A huge text takes minutes and gigabytes to tokenize, so its start is tried first.
-        enough = _CHARACTERS_A_TOKEN * self.tokens
-        texts = [asked] if isinstance(asked, str) else [own.content for own in asked.messages]
+        enough = _CHARACTERS_PER_TOKEN * self.tokens
+        texts = [prompt] if isinstance(prompt, str) else [turn.content for turn in prompt.messages]
         for text in texts:
             if len(text) > enough and len(codec.text(text[:enough])) > 2 * self.tokens:
                 raise self._too_long(f"over {2 * self.tokens:,}")
-        tokens = codec.text(asked) if isinstance(asked, str) else codec.prompt(asked)
+        tokens = codec.text(prompt) if isinstance(prompt, str) else codec.prompt(prompt)
         if len(tokens) > self.tokens:
             raise self._too_long(f"{len(tokens):,}")
         return tokens
@@ -72,17 +78,11 @@ class Context:
         )
 
 
-_CACHE_SHARE = 1 / 3  # of the memory that the weights leave
-_PROBE_TOKENS = 32  # more than a convolution reaches back
-# Of a pass at full speed. More rows gain little, and are more to lose when a job is stopped.
-_ROWS_A_TOKEN = 1 / 10
-
-
 def rows_at_once(backend: Backend) -> int:
-    return round(_ROWS_A_TOKEN * backend.full_speed.tokens)
+    return round(_ROWS_PER_TOKEN * backend.full_speed.tokens)
 
 
-def _bytes_a_token(engine: Engine) -> int:
+def _cache_bytes_per_token(engine: Engine) -> int:
     blueprint = engine.blueprint
     shapes = map(blueprint.backbone.attention_shape, range(blueprint.backbone.n_layers))
     numbers = sum(2 * shape.n_kv_heads * shape.head_dim for shape in shapes if shape)
@@ -90,7 +90,7 @@ def _bytes_a_token(engine: Engine) -> int:
 
 
 def state_bytes(engine: Engine) -> int:
-    """Measures the recurrent state that one row keeps, with a short pass on every rank."""
+    """Measures the recurrent state that one row keeps, with a short prefill. A collective."""
     backbone = engine.blueprint.backbone
     if backbone.keeps_trunks or not backbone.caches:
         return 0
@@ -117,16 +117,16 @@ def windows(
     row_state: int,
     budget: float | None = None,
 ) -> Iterator[range]:
-    """Yields the groups in order. Each has a part for every rank, whose cache fits.
+    """Yields batches of consecutive prompts, such that each rank's part fits in its cache.
 
     `row_state` is what `state_bytes` measured. With a `budget`, which is in bytes, every rank
-    holds the whole group, as it does during training.
+    holds the whole batch, as it does during training.
     """
     runtime = engine.runtime
     most_rows = rows_at_once(runtime.backend)
     ranks = 1 if budget else runtime.world
     budget = budget or _cache_budget(engine)
-    bytes_a_token = _bytes_a_token(engine)
+    bytes_per_token = _cache_bytes_per_token(engine)
     shares = engine.blueprint.backbone.keeps_trunks
     start = 0
     longest = 0
@@ -138,7 +138,7 @@ def windows(
         shared = min(shared, common_prefix(prompts[start], prompt))
         rows = (number - start) // ranks + 1
         tokens = shared + rows * (longest - shared + limit)
-        is_full = rows > most_rows or tokens * bytes_a_token + rows * row_state > budget
+        is_full = rows > most_rows or tokens * bytes_per_token + rows * row_state > budget
         if is_full and rows > 1:
             yield range(start, number)
             start = number
@@ -148,9 +148,6 @@ def windows(
             shared = len(prompt) if shares else 0
     if start < len(prompts):
         yield range(start, len(prompts))
-
-
-_UNFINISHED_CHARACTER = "\ufffd"
 
 
 def stop_tokens(files: ModelFiles, codec: Codec) -> set[int]:
@@ -186,7 +183,7 @@ class Sampling:
 
 
 class Generator:
-    """Every rank makes the same calls. Only rank 0 has the tokenizer, and so only it gets text."""
+    """Generates with an engine. Its methods are collectives, and only rank 0 gets the text."""
 
     def __init__(self, engine: Engine, saved: SavedModel, sampling: Sampling) -> None:
         self.engine = engine
@@ -197,9 +194,11 @@ class Generator:
         self.stop = self.runtime.from_rank0(lambda: stop_tokens(saved.base.files, saved.codec))
         self.vocab_size = self.runtime.from_rank0(lambda: saved.codec.size)
 
-    def _pick(self, draws: list[torch.Generator], logits: Tensor, prompts: list[int]) -> Tensor:
-        """Each prompt has its own `draws`."""
-        logits = logits[:, : self.vocab_size]  # rows past the tokenizer's only pad the table
+    def _pick(
+        self, generators: list[torch.Generator], logits: Tensor, prompts: list[int]
+    ) -> Tensor:
+        """Returns the next token of each row. `generators` has one for each prompt."""
+        logits = logits[:, : self.vocab_size]  # rows past the tokenizer's only pad the embedding
         if self.engine.blueprint.dtype == torch.float16 and not logits.amax().isfinite():
             raise NonFinite(
                 "This model's activations overflow float16. Give --dtype bfloat16 or float32."
@@ -208,13 +207,13 @@ class Generator:
         if sampling.temperature == 0:
             return greedy(logits)
         tokens = [
-            sample(row[None], sampling.temperature, sampling.top_p, draws[number])
+            sample(row[None], sampling.temperature, sampling.top_p, generators[number])
             for row, number in zip(logits.cpu(), prompts, strict=True)
         ]
         return self.runtime.device.upload(torch.cat(tokens))
 
     def tokens(self, prompt: list[int]) -> Iterator[list[int]]:
-        """The answer so far, after each token."""
+        """Yields the answer so far, after each token."""
         pick = partial(self._pick, [self.random])
         for answers in generate(self.engine, [prompt], self.stop, self.sampling.max_tokens, pick):
             yield answers[0]
@@ -222,7 +221,7 @@ class Generator:
     def answer_all(
         self, prompts: Sequence[np.ndarray], done: int = 0, limits: Sequence[int] = ()
     ) -> Iterator[Answers]:
-        """Those after the first `done`, some at a time. Only rank 0 needs to have the prompts.
+        """Yields the answers after the first `done`, in batches. Only rank 0 needs the prompts.
 
         A sampled answer depends on the seed and on its prompt's number, not on its neighbours.
         `limits` gives each prompt a max_tokens of its own.
@@ -234,15 +233,15 @@ class Generator:
             for numbers in windows(self.engine, left, limits, state_bytes(self.engine))
         )
         while group := self.runtime.from_rank0(lambda: next(groups, None)):
-            own_prompts, own_limits = group
-            seeds = scramble(done + np.arange(len(own_prompts)), self.sampling.seed)
-            draws = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
-            pick = partial(self._pick, draws)
-            yield generate_apart(self.engine, own_prompts, self.stop, own_limits, pick)
-            done += len(own_prompts)
+            batch, batch_limits = group
+            seeds = scramble(done + np.arange(len(batch)), self.sampling.seed)
+            generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
+            pick = partial(self._pick, generators)
+            yield generate_data_parallel(self.engine, batch, self.stop, batch_limits, pick)
+            done += len(batch)
 
     def stream(self, messages: list[Message]) -> Iterator[str]:
-        """The answer, in pieces that each end on a whole character."""
+        """Yields the answer's text, in pieces that each end on a complete character."""
         saved = self.saved
         prompt = self.runtime.from_rank0(
             lambda: prompt_tokens(saved.codec, messages, Context.of_saved(saved))

@@ -1,4 +1,4 @@
-"""Scores without gradients, over all ranks: each sample's loss, and a classifier's labels."""
+"""Computes each sample's loss, and the probabilities of a classifier's labels, over all ranks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from finetune.batching.scheduler import Scheduler
 from finetune.checkpoint.locating import Run
@@ -14,14 +13,14 @@ from finetune.engine.engine import Engine
 from finetune.errors import BadData
 from finetune.inference.sampler import length_problem
 from model.backbone import Backbone
-from model.loss import Counts, LossFunction, Outputs
+from model.loss import Counts, LossFunction
 from model.sample import Sample
 
-_TREE_TOKENS = 2**22  # that are sent to the ranks and cut at once
+_GROUP_TOKENS = 2**22  # the tokens that are built, sent to the ranks and scheduled at once
 
 
 def losses_of(engine: Engine, samples: list[Sample]) -> np.ndarray:
-    """Every rank calls it, and only rank 0's samples count."""
+    """Returns the summed loss of each of rank 0's samples. A collective."""
     groups = _in_groups(samples)
     losses = []
     while group := engine.runtime.from_rank0(lambda: next(groups, None)):
@@ -33,17 +32,13 @@ def _in_groups(samples: list[Sample]) -> Iterator[list[Sample]]:
     group: list[Sample] = []
     tokens = 0
     for sample in samples:
-        if tokens > _TREE_TOKENS:
+        if tokens > _GROUP_TOKENS:
             yield group
             group = []
             tokens = 0
         group.append(sample)
         tokens += len(sample)
     yield group
-
-
-def _losses(outputs: Outputs) -> Tensor:
-    return -outputs.sum_by_sample(outputs.log_probs())
 
 
 def _group_losses(engine: Engine, samples: list[Sample]) -> np.ndarray:
@@ -63,19 +58,16 @@ def _group_losses(engine: Engine, samples: list[Sample]) -> np.ndarray:
     for numbers, (inputs, _) in zip(
         schedule.local_samples, engine.microbatch_inputs(schedule), strict=True
     ):
-        losses = engine.infer(inputs, _losses)
+        losses = engine.infer(inputs, lambda outputs: -outputs.sum_by_sample(outputs.log_probs()))
         assert losses is not None
         index = torch.tensor(numbers, dtype=torch.long)
         totals.index_add_(0, index, losses[: len(numbers)].cpu().double())
     return np.sum(runtime.from_all_ranks(totals.numpy()), axis=0)
 
 
-_TOKENS_AT_ONCE = 2**22  # of the samples that are made together
-
-
 @dataclass(frozen=True)
 class Label:
-    """As run.json has it, under `classes`."""
+    """A class of a classifier, as run.json stores it under `classes`."""
 
     text: str
     tokens: list[int]  # of the whole answer, with the token that ends it
@@ -83,7 +75,7 @@ class Label:
 
 
 def labels_of(run: Run | None) -> list[Label]:
-    return [Label(**own) for own in run.record.get("classes", [])] if run else []
+    return [Label(**label) for label in run.record.get("classes", [])] if run else []
 
 
 def longest_branch(prompts: Sequence[np.ndarray], labels: Sequence[Label]) -> int:
@@ -103,12 +95,12 @@ def require_room(
 def label_probabilities(
     engine: Engine, prompts: Sequence[np.ndarray], labels: Sequence[Label]
 ) -> np.ndarray:
-    """Returns (prompts, labels): each whole answer's probability, as a share of all the labels'.
+    """Returns each label's probability, normalised over the labels, as (prompts, labels).
 
-    Every rank calls it, and only rank 0 needs to have the prompts and the labels.
+    A collective. Only rank 0 needs the prompts and the labels.
     """
     longest = longest_branch(prompts, labels)
-    size = max(_TOKENS_AT_ONCE // max(longest * len(labels), 1), 1)
+    size = max(_GROUP_TOKENS // max(longest * len(labels), 1), 1)
     starts = engine.runtime.from_rank0(lambda: range(0, len(prompts) if labels else 0, size))
     losses = [np.zeros(0)]
     for start in starts:
@@ -137,7 +129,7 @@ class Scores:
 
     @staticmethod
     def of(objective: LossFunction, counts: Counts, sums: list[float]) -> "Scores":
-        """`sums` has the loss and then the metrics, each summed over all that `counts` counts."""
+        """Returns the means, from `sums`: the loss and then the metrics, summed over `counts`."""
         normaliser = objective.normaliser(counts)
         loss, *metrics = (value / normaliser for value in sums)
         return Scores(loss, dict(zip(objective.metric_names, metrics, strict=True)))

@@ -21,8 +21,8 @@ from finetune.inference.saved_model import SavedModel
 from finetune.io.user_functions import from_folder, require_trusted
 from finetune.tokenizer.conversation import Message
 
-_OF_ANSWERS = ("completion", "reasoning", "chosen", "rejected")
-_OF_A_MESSAGE = ("role", "content")
+_ANSWER_COLUMNS = ("completion", "reasoning", "chosen", "rejected")
+_MESSAGE_COLUMNS = ("role", "content")
 
 
 def recorded_function(run: Run) -> str | None:
@@ -41,33 +41,33 @@ def function_of(run: Run, given: str | None) -> str | None:
 
 def opening_messages(saved: SavedModel, system: str | None) -> list[Message]:
     """Returns what comes before a typed prompt: `system`, or else the run's constant one."""
-    reading = _reading_of(saved)
+    reading = _data_config_of(saved)
     if reading.prompt:
         note(f"A typed prompt is sent as it is. The run made its own as: {reading.prompt!r}")
     if system is None:
-        system = saved.trained.info.system_prompt if saved.trained else None
+        system = saved.info.system_prompt
     return [Message("system", system)] if system else []
 
 
-def _reading_of(saved: SavedModel) -> DataConfig:
+def _data_config_of(saved: SavedModel) -> DataConfig:
     return config_of_run(saved.run.record).data if saved.run else DataConfig()
 
 
 def _remembered_keys(saved: SavedModel, flags: Flags) -> dict[str, Any]:
     """Returns the run's keys for reading, apart from its columns and how its files were saved."""
-    own = _reading_of(saved)
+    config = _data_config_of(saved)
     given = {key.removeprefix("data.") for key, _ in flags}
     keys: dict[str, Any] = {
-        "ignore_fields": own.ignore_fields,
-        "ignore_files": own.ignore_files,
-        "on_error": own.on_error,
-        "train_on_prompts": own.train_on_prompts and "columns.chosen" not in given,
-        "instruct": {"dynamic_chunk_fn_call": own.instruct.dynamic_chunk_fn_call},
+        "ignore_fields": config.ignore_fields,
+        "ignore_files": config.ignore_files,
+        "on_error": config.on_error,
+        "train_on_prompts": config.train_on_prompts and "columns.chosen" not in given,
+        "instruct": {"dynamic_chunk_fn_call": config.instruct.dynamic_chunk_fn_call},
     }
     names_another_form = given & {"columns.messages", "columns.text"}
     for key in TEMPLATES:
         if f"columns.{key}" not in given and (key == "system" or not names_another_form):
-            keys[key] = getattr(own, key)
+            keys[key] = getattr(config, key)
     if saved.run and "map" not in given:
         keys["map"] = function_of(saved.run, given=None)
     return keys
@@ -77,48 +77,50 @@ def _remembered_columns(
     saved: SavedModel, sources: list[Source], given: dict[str, str]
 ) -> dict[str, str]:
     """Returns those of the run's columns that these files have, and the user has not replaced."""
-    own = _reading_of(saved).columns
+    columns = _data_config_of(saved).columns
     if given.keys() & {"messages", "text"}:
-        own = {ours: name for ours, name in own.items() if ours in ("keep", *_OF_A_MESSAGE)}
+        columns = {
+            role: name for role, name in columns.items() if role in ("keep", *_MESSAGE_COLUMNS)
+        }
     return {
-        ours: name
-        for ours, name in own.items()
-        if name not in given.values() and (ours in _OF_A_MESSAGE or has_column(sources, name))
+        role: name
+        for role, name in columns.items()
+        if name not in given.values() and (role in _MESSAGE_COLUMNS or has_column(sources, name))
     }
 
 
 def _without_answers(mapping: RecordMapping, run: DataConfig) -> RecordMapping:
-    """A file of prompts need not have the answers' columns. Where it does, they are not lost."""
-    answers = [run.columns[ours] for ours in _OF_ANSWERS if ours in run.columns]
+    """Returns the mapping with the answers' columns optional, and ignored where they exist."""
+    answers = [run.columns[role] for role in _ANSWER_COLUMNS if role in run.columns]
     if "completion" in mapping.templates:
         answers += mapping.parsed["completion"].columns
     templates = {key: text for key, text in mapping.templates.items() if key != "completion"}
     mapping = replace(mapping, templates=templates)
     # An answer may quote a column that the prompt needs.
-    of_the_prompt = [name for ours, name in mapping.columns.items() if ours not in _OF_ANSWERS]
-    of_the_prompt += mapping.template_columns
+    prompt_columns = [name for role, name in mapping.columns.items() if role not in _ANSWER_COLUMNS]
+    prompt_columns += mapping.template_columns
     if "prompt" not in mapping.templates:
-        of_the_prompt += [*PROMPT_NAMES, *prompt_completion.INPUTS]
-    needed = set(map(clean_name, of_the_prompt))
+        prompt_columns += [*PROMPT_NAMES, *prompt_completion.INPUTS]
+    needed = set(map(clean_name, prompt_columns))
     answers = [name for name in answers if clean_name(name) not in needed]
     return replace(mapping, ignore_fields=(*mapping.ignore_fields, *answers))
 
 
 def new_sources(
-    saved: SavedModel, flag: str, value: str, flags: Flags, asks: bool = False
+    saved: SavedModel, flag: str, value: str, flags: Flags, prompts_only: bool = False
 ) -> tuple[DataConfig, list[Source]]:
-    """Returns how the data is read, and its settled sources. `flags` outrank the run's keys.
+    """Returns how the data is read, and its settled sources. `flags` override the run's keys.
 
-    With `asks`, the records are to be answered, and so need no answers.
+    With `prompts_only`, the records are to be answered, and so need no answers.
     """
     reading = data_config_with(_remembered_keys(saved, flags), flags)
-    sources = sources_in(flag, value, reading, evaluates=True, asks=asks)
+    sources = sources_in(flag, value, reading, evaluates=True, asks=prompts_only)
     columns = _remembered_columns(saved, sources, reading.columns) | reading.columns
     with_columns = []
     for source in sources:
         mapping = replace(source.mapping, columns=columns)
-        if asks:
-            mapping = _without_answers(mapping, _reading_of(saved))
+        if prompts_only:
+            mapping = _without_answers(mapping, _data_config_of(saved))
         with_columns.append(replace(source, mapping=mapping))
     objective = ObjectiveConfig("dpo" if holds_preference_pairs(with_columns) else "sft")
     return reading, settled_sources(read_for(objective, with_columns))

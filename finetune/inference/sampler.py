@@ -1,4 +1,4 @@
-"""Generates tokens with a key-value cache, for several prompts at once."""
+"""Generates tokens for a batch of prompts: prefill, then decode with a key-value cache."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from model.batch import Batch, forest
 from model.kernels.cache import DecodeCache, KeyValueCache, PrefillCache
 from model.sample import Sample
 
-# Takes a row of logits for each of some prompts, and their numbers. Gives a token for each.
+# Takes logits of shape (rows, vocab) and each row's prompt number, and returns a token a row.
 Pick = Callable[[Tensor, list[int]], Tensor]
 Answers = list[list[int]]
 
-_WORTH_DROPPING = 0.2  # of a cache's rows, since that copies the others
+_WORTH_DROPPING = 0.2  # the share of finished rows at which to drop them, which copies the rest
 
 
 def greedy(logits: Tensor, prompts: list[int] | None = None) -> Tensor:
@@ -26,7 +26,7 @@ def greedy(logits: Tensor, prompts: list[int] | None = None) -> Tensor:
 
 
 def sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
-    """On the host, so that a seed gives the same answer on any device."""
+    """Draws a token a row with top-p, on the CPU so that a seed means the same on any device."""
     logits = logits.cpu()
     scaled = (logits - logits.amax(-1, keepdim=True)) / temperature
     probabilities, order = scaled.softmax(-1).sort(descending=True)
@@ -52,30 +52,30 @@ def generate(
     pick: Pick = greedy,
     share_prefixes: bool = True,
 ) -> Iterator[Answers]:
-    """Yields the answers so far after each token. Every rank must call it, and alike.
+    """Yields the answers so far after each token. A collective, with the same arguments.
 
-    `limit` is the most tokens of any answer, or of each.
+    `limit` is the maximum number of new tokens, for all the answers or for each.
     """
     limits = [limit] * len(prompts) if isinstance(limit, int) else limit
     return _Decoder(engine, stop, pick, share_prefixes).answer(prompts, limits)
 
 
-def generate_apart(
+def generate_data_parallel(
     engine: Engine, prompts: list[list[int]], stop: Collection[int], limits: list[int], pick: Pick
 ) -> Answers:
-    """Each rank answers a part of the prompts, and gets all the answers. For FSDP alone."""
+    """Splits the prompts between the ranks, and returns all answers. A collective, for FSDP."""
     runtime = engine.runtime
     numbers = np.array_split(np.arange(len(prompts)), runtime.world)[runtime.rank].tolist()
 
-    def own_pick(logits: Tensor, own: list[int]) -> Tensor:
-        return pick(logits, [numbers[number] for number in own])
+    def local_pick(logits: Tensor, local: list[int]) -> Tensor:
+        return pick(logits, [numbers[number] for number in local])
 
     answers: Answers = []
     if numbers:
-        decoder = _Decoder(engine, stop, own_pick, apart=True)
+        decoder = _Decoder(engine, stop, local_pick, data_parallel=True)
         *_, answers = decoder.answer([prompts[n] for n in numbers], [limits[n] for n in numbers])
-    while runtime.max_over_ranks(False):  # another rank's pass needs this one's weights
-        engine.next_tokens(forest([_asking_what_follows([0])]), None, greedy, apart=True)
+    while runtime.max_over_ranks(False):  # another rank still needs this one's weight shards
+        engine.next_tokens(forest([_next_token_sample([0])]), None, greedy, apart=True)
     return [answer for part in runtime.from_all_ranks(answers) for answer in part]
 
 
@@ -85,7 +85,7 @@ class _Decoder:
     stop: Collection[int]
     pick: Pick
     share_prefixes: bool = True
-    apart: bool = False
+    data_parallel: bool = False
 
     def answer(self, prompts: list[list[int]], limits: list[int]) -> Iterator[Answers]:
         backbone = self.engine.blueprint.backbone
@@ -105,16 +105,16 @@ class _Decoder:
         def pick(logits: Tensor) -> Tensor:
             return self.pick(logits, prompts) if prompts else greedy(logits)
 
-        if self.apart:
+        if self.data_parallel:
             self.engine.runtime.max_over_ranks(True)
-        return self.engine.next_tokens(batch, cache, pick, self.apart)[: len(prompts)]
+        return self.engine.next_tokens(batch, cache, pick, self.data_parallel)[: len(prompts)]
 
-    def _read(self, prompts: list[list[int]]) -> tuple[PrefillCache, list[int]]:
-        """With the first token of each answer."""
+    def _prefill(self, prompts: list[list[int]]) -> tuple[PrefillCache, list[int]]:
+        """Runs the prompts, and returns their cache and the first token of each answer."""
         engine = self.engine
         multiple = engine.sharding.token_ranks
         share = self.share_prefixes and engine.blueprint.backbone.keeps_trunks
-        tree = forest([_asking_what_follows(prompt) for prompt in prompts], share)
+        tree = forest([_next_token_sample(prompt) for prompt in prompts], share)
         tree = tree.padded(len(tree) + -len(tree) % multiple)
         cache = PrefillCache(tree, engine.runtime.device)
         size = engine.runtime.backend.full_speed.tokens * multiple
@@ -127,10 +127,10 @@ class _Decoder:
     def _with_cache(self, prompts: list[list[int]], limits: list[int]) -> Iterator[Answers]:
         engine = self.engine
         static_shapes = engine.settings.static_shapes
-        read, tokens = self._read(prompts)
-        cache = DecodeCache(read, max(limits) - 1, static_shapes)
+        prefilled, tokens = self._prefill(prompts)
+        cache = DecodeCache(prefilled, max(limits) - 1, static_shapes)
         answers: Answers = [[] for _ in prompts]
-        rows = list(range(len(prompts)))  # finished ones ride along until they are dropped
+        rows = list(range(len(prompts)))  # finished ones stay in the batch until they are dropped
         unfinished = set(rows)
         while True:
             for number, token in zip(rows, tokens, strict=True):
@@ -151,11 +151,11 @@ class _Decoder:
             tokens = self._next_tokens(batch, cache, rows)
 
     def _without_cache(self, prompts: list[list[int]], limits: list[int]) -> Iterator[Answers]:
-        """Each token takes a pass over all that came before it."""
+        """Yields the answers so far, with a forward pass over the full sequence for each token."""
         answers: Answers = [[] for _ in prompts]
         for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
             for _ in range(limits[number]):
-                batch = forest([_asking_what_follows(prompt + answer)])
+                batch = forest([_next_token_sample(prompt + answer)])
                 (token,) = self._next_tokens(batch, None, [number])
                 if token in self.stop:
                     yield answers
@@ -164,6 +164,6 @@ class _Decoder:
                 yield answers
 
 
-def _asking_what_follows(tokens: list[int]) -> Sample:
-    ids = np.array([*tokens, 0])  # the last stands for the one to come
+def _next_token_sample(tokens: list[int]) -> Sample:
+    ids = np.array([*tokens, 0])  # the last is a placeholder for the next token
     return Sample(ids, np.arange(len(ids)) == len(tokens))

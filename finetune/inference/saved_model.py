@@ -22,7 +22,7 @@ from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel, fingerprint_rows
 from finetune.weights.merge import AdapterInfo, Trained, merged
 from finetune.weights.served import codec_of
-from finetune.weights.tensors import Tensors
+from finetune.weights.tensors import FLOAT_DTYPES, Tensors
 from model.blueprint import Blueprint
 from model.device import is_out_of_memory
 from model.layers.adapter import adapters_disabled
@@ -35,9 +35,9 @@ _GATHERED_SHARE = 0.4  # of a device, beside its shard and a cache
 
 
 class SavedModel:
-    """Its files are opened when they are first asked for, which only rank 0 does.
+    """A base model and its checkpoint, if any. Only rank 0 opens the files, on first use.
 
-    `quantize` takes the place of the run's own quantisation.
+    `quantize` overrides the run's quantisation.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class SavedModel:
         return saved
 
     def untrained(self) -> "SavedModel":
-        """The base as the run had it before its first step, which may be quantised."""
+        """Returns the base as the run had it before its first step, which may be quantised."""
         return SavedModel.of(self.base, self.trained and replace(self.trained, tensors={}))
 
     @cached_property
@@ -88,6 +88,10 @@ class SavedModel:
     @property
     def trained(self) -> Trained | None:
         return self._opened[1]
+
+    @property
+    def info(self) -> AdapterInfo:
+        return self.trained.info if self.trained else AdapterInfo()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -110,7 +114,7 @@ def _quantized(trained: Trained | None, kind: str | None) -> Trained:
 
 @contextmanager
 def advice_if_out_of_memory(remedy: str) -> Iterator[None]:
-    """Turns an allocator's failure into one message. `remedy` is the command's own."""
+    """Turns an allocator's failure into one message. `remedy` is the command's advice."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -123,13 +127,14 @@ def advice_if_out_of_memory(remedy: str) -> Iterator[None]:
 
 
 def usual_dtype(runtime: Runtime, saved: SavedModel, wanted: str | None) -> torch.dtype:
-    if wanted not in (None, "auto", "float32", "bfloat16", "float16"):
+    """Returns `wanted`, or else the dtype that suits the device and the model. A collective."""
+    if wanted not in (None, "auto", *FLOAT_DTYPES):
         raise UserError(f"dtype should be float32, bfloat16 or float16, not {brief(wanted, 40)}.")
     dtype = runtime.dtype(wanted or "auto")
     if wanted is None and dtype.itemsize == 2:
-        own = runtime.from_rank0(lambda: saved.base.dtype)
-        # The model's own is best, but a card that chooses float16 only emulates bfloat16.
-        return dtype if own == torch.bfloat16 else own
+        stored = runtime.from_rank0(lambda: saved.base.dtype)
+        # The stored dtype is best, but a GPU that chooses float16 only emulates bfloat16.
+        return dtype if stored == torch.bfloat16 else stored
     return dtype
 
 
@@ -146,25 +151,22 @@ def load_engine(
     saved: SavedModel,
     dtype: torch.dtype,
     *,
-    tuned: bool = True,
     merge: bool = True,
     longest_microbatch: int | None = None,
     for_many: bool = False,
 ) -> Engine:
-    """Shards the model over all ranks.
+    """Returns an engine with the model sharded over all ranks. A collective.
 
-    Without `tuned`, it is the base alone. With `merge`, adapters are merged into their weights,
-    which is quicker to run; those of a quantised run never are. `longest_microbatch` prepares for
-    whole samples of up to so many tokens, where generation needs only its cache. `for_many` spends
-    memory on speed: weights stay gathered if they fit, and micro-batches may share trunks.
+    With `merge`, adapters are merged into their weights, which is quicker to run; those of a
+    quantised run never are. `longest_microbatch` prepares for whole samples of up to so many
+    tokens, where generation needs only its cache. `for_many` spends memory on speed: weights stay
+    gathered if they fit, and micro-batches may share trunks.
     """
-    weights = None
-    adapters = None
+    contents = None
     if runtime.rank == 0:
-        contents = _contents(saved.base, saved.trained if tuned else None, dtype, merge)
-        weights = contents.weights
-        adapters = contents.adapters
-    blueprint = runtime.from_rank0(lambda: contents.blueprint)
+        contents = _contents(saved.base, saved.trained, dtype, merge)
+    blueprint = runtime.from_rank0(lambda: contents and contents.blueprint)
+    assert blueprint
 
     attention = runtime.backend.attention
     keeps_trunks = False
@@ -188,9 +190,12 @@ def load_engine(
         keep_gathered=keep_gathered,
         keeps_trunks=keeps_trunks,
     )
-    engine = build_engine(blueprint, runtime, settings)
-    load_base(engine, weights, seed=0)
-    load_trained(engine, adapters)
+    return _load(build_engine(blueprint, runtime, settings), contents)
+
+
+def _load(engine: Engine, contents: _Contents | None) -> Engine:
+    load_base(engine, contents.weights if contents else None, seed=0)
+    load_trained(engine, contents.adapters if contents else None)
     return engine
 
 
@@ -207,7 +212,7 @@ def as_base_model(engine: Engine, saved: SavedModel) -> Iterator[None]:
         untrained = _contents(saved.base, saved.untrained().trained, dtype, merge=False).weights
         base = {name: untrained[name] for name in contents.changed}
         tuned = {name: contents.weights[name] for name in contents.changed}
-        adapters = contents.adapters if tuned else {}  # loading a weight starts its adapter anew
+        adapters = contents.adapters if tuned else {}  # loading a weight resets its adapter
     engine.release(always=True)
     load_base(engine, base, seed=0)
     (root,) = engine.roots
@@ -223,7 +228,7 @@ def as_base_model(engine: Engine, saved: SavedModel) -> Iterator[None]:
 def load_as_planned(
     runtime: Runtime, saved: SavedModel, planned: Blueprint, settings: Settings
 ) -> Engine:
-    """As the plan has it: quantised or not, and with its weights as narrow as they are stored."""
+    """Returns an engine quantised as planned, with weights in their stored dtype. A collective."""
     contents = None
     if runtime.rank == 0:
         trained = _quantized(saved.trained, planned.quantize)
@@ -231,14 +236,13 @@ def load_as_planned(
     blueprint = runtime.from_rank0(lambda: contents and contents.blueprint)
     assert blueprint
     engine = build_engine(replace(blueprint, backbone=planned.backbone), runtime, settings)
-    load_base(engine, contents.weights if contents else None, seed=0)
-    load_trained(engine, contents.adapters if contents else None)
-    return engine
+    return _load(engine, contents)
 
 
 def _contents(
     base: BaseModel, trained: Trained | None, dtype: torch.dtype, merge: bool, widen: bool = True
 ) -> _Contents:
+    """Returns what to load. Adapters stay separate without `merge`, or on a quantised base."""
     backbone = base.backbone
     quantize = trained.info.quantize if trained else None
     adapter_args = {}
@@ -265,7 +269,7 @@ def _contents(
         dtype,
         lora=None,
         quantize=quantize,
-        # In generation, widening a weight for every token would cost more than its product.
+        # In generation, widening a weight for every token would cost more than its matmul.
         stored_as={name: dtype if widen else lazy.dtype for name, lazy in weights.items()},
         saved_adapters=adapter_args,
     )

@@ -1,4 +1,7 @@
-"""Runs our model and transformers' on the same samples, one model in memory at a time."""
+"""Compares our logits and loss with a reference model's, which transformers runs.
+
+One model is in memory at a time: ours runs first, and leaves its results in files.
+"""
 
 import gc
 import importlib.util
@@ -36,93 +39,6 @@ from model.batch import forest
 from model.loss import Outputs
 from model.sample import Sample
 
-
-def is_adapter(baseline: str) -> bool:
-    return Path(baseline, peft.CONFIG_FILE).exists()
-
-
-def load_reference(
-    base: BaseModel,
-    trained: Trained | None,
-    baseline: str | None,
-    dtype: torch.dtype,
-    scratch: Path,
-) -> Any:
-    """`baseline`, or else the base with what was trained. Files go in `scratch`."""
-    if baseline and is_adapter(baseline):
-        return _with_adapter(base, Path(baseline), dtype, scratch)
-    if baseline and baseline.endswith(".gguf"):
-        raise UserError(
-            "--baseline: transformers can't check a GGUF file. Verify the hf export instead."
-        )
-    if baseline:
-        return _whole_model(open_base(baseline), None, dtype, scratch)
-    if trained and _runs_in_peft(base, trained):
-        if importlib.util.find_spec("peft"):
-            if trained.origin and is_adapter(str(trained.origin)):
-                return _with_adapter(base, trained.origin, dtype, scratch)
-            (scratch / "adapter").mkdir()
-            peft_adapter.write_adapter(scratch / "adapter", base, trained, torch.float32)
-            return _with_adapter(base, scratch / "adapter", dtype, scratch)
-        log.info(f"To check the adapter against PEFT, run: {install_command('verify')}")
-    return _whole_model(base, trained, dtype, scratch)
-
-
-def _runs_in_peft(base: BaseModel, trained: Trained) -> bool:
-    is_pefts = trained.origin is not None and is_adapter(str(trained.origin))
-    if not (trained.adapted or is_pefts) or trained.info.quantize:
-        return False
-    if has_multimodal_hf_config(base) and _twin_files(base).format != "hf":
-        return False
-    return not peft_adapter.has_dora_on_experts(trained.tensors)
-
-
-def adapter_in_checkpoint(base: BaseModel, trained: Trained | None) -> str | None:
-    """Returns the checkpoint's own PEFT folder, which users will serve, if PEFT can check it."""
-    if not (trained and trained.origin and importlib.util.find_spec("peft")):
-        return None
-    folder = str(trained.origin / "peft")
-    return folder if is_adapter(folder) and _runs_in_peft(base, trained) else None
-
-
-def _twin_files(base: BaseModel) -> ModelFiles:
-    """Hugging Face's, if the folder has its weights beside Mistral's."""
-    return locate(str(base.files.folder), prefer_hf=True)
-
-
-def _whole_model(
-    base: BaseModel, trained: Trained | None, dtype: torch.dtype, scratch: Path
-) -> Any:
-    if trained or base.files.format != "hf" or is_quantized(base.config):
-        log.info(
-            "transformers reads a converted copy, so this checks the arithmetic and not the "
-            "conversion."
-        )
-        export(base, trained, "hf", scratch / "model", dtype if trained else None)
-        base = open_base(str(scratch / "model"))
-    return load_in_transformers(base, dtype)
-
-
-def _with_adapter(base: BaseModel, adapter: Path, dtype: torch.dtype, scratch: Path) -> Any:
-    library = need("peft", "--baseline with an adapter", "verify")
-    if has_multimodal_hf_config(base):  # the adapter's keys are that model's
-        base = open_files(_twin_files(base))
-        if base.files.format != "hf":
-            raise UserError(
-                f"PEFT needs Hugging Face's weights for {adapter}, and {base.files.name} has only "
-                "Mistral's. Verify the hf export instead."
-            )
-    model = _whole_model(base.with_embeddings({}), None, dtype, scratch)
-    if "vocab_size" in base.table_changes:
-        model.resize_token_embeddings(base.backbone.vocab_size, mean_resizing=False)
-    try:
-        return library.PeftModel.from_pretrained(model, adapter)
-    except (RuntimeError, ValueError) as error:
-        raise UserError(
-            f"PEFT can't load {adapter} on {base.files.name}: {brief(error)}"
-        ) from error
-
-
 _SENTENCES = (
     "A river carries sand from the hills to the sea, where it settles and slowly becomes stone.",
     "def mean(values):\n    return sum(values) / len(values)\n",
@@ -133,9 +49,19 @@ _SENTENCES = (
     "The meeting moved to Thursday, so please send your notes by Wednesday noon.",
 )
 
+# The mean logit error allowed, as a share of the logits' standard deviation.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_LARGEST_OVER_MEAN = 20
+_ROUNDED_WEIGHTS = 0.25  # of a dtype's tolerance, where only the weights have that dtype
+_REROUTED_SHARE = 0.1  # of a sample's tokens
+_COMPARED_WEIGHTS = 32
+# An export may lose this share of training's update, plus so many standard errors.
+_MOST_LOST = 0.02
+_STANDARD_ERRORS = 4
+
 
 def built_in_samples(codec: Codec, count: int, seq_len: int) -> list[Sample]:
-    """Each is a sentence longer than the one before."""
+    """Returns samples of built-in text, each a sentence longer than the one before."""
     samples = []
     for first in range(count):
         numbers = range(first, 2 * first + 2)
@@ -151,7 +77,7 @@ def first_samples(
     _, sources = new_sources(saved, "--data", source, flags)
     samples: list[Sample] = []
     codec = saved.codec
-    for mapping, path in [(own.mapping, file) for own in sources for file in own.files]:
+    for mapping, path in [(each.mapping, file) for each in sources for file in each.files]:
         options = Options(seq_len, "truncate", mapping)
         for line, raw in mapping.rows(path, None):
             encoded = encode_chunk(codec, options, [(0, 0, line, raw)])
@@ -169,55 +95,6 @@ def first_samples(
     return samples
 
 
-# The mean logit error allowed, as a share of the logits' standard deviation.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-_LARGEST_OVER_MEAN = 20
-_ROUNDED_WEIGHTS = 0.25  # of a dtype's tolerance, where only the weights have that dtype
-_REROUTED_SHARE = 0.1  # of a sample's tokens
-_COMPARED_WEIGHTS = 32
-_MOST_LOST = 0.02  # of training's change, beyond so many standard errors:
-_STANDARD_ERRORS = 4
-
-
-@dataclass(frozen=True)
-class Difference:
-    tokens: int
-    largest: float  # these two are errors of the logits
-    mean: float
-    loss: float
-    spread: float  # the logits' standard deviation
-    rerouted: int = 0  # tokens that the errors leave out
-
-    def within(self, tolerance: float) -> bool:
-        allowed = tolerance * self.spread
-        logits_agree = self.mean <= allowed and self.largest <= _LARGEST_OVER_MEAN * allowed
-        return logits_agree and self.loss <= allowed
-
-
-def default_tolerance(saved: SavedModel, baseline: str | None, dtype: torch.dtype) -> float:
-    """An export rounds what was trained to its own dtype. No comparison can be finer than that."""
-    if not saved.trained or not baseline or baseline.endswith(".gguf"):
-        return TOLERANCE[dtype]
-    if is_adapter(baseline):
-        stored = next(iter(peft.tensors_in(Path(baseline)).values())).dtype
-    else:
-        stored = open_base(baseline).dtype
-    return max(TOLERANCE[dtype], _ROUNDED_WEIGHTS * TOLERANCE.get(stored, 0))
-
-
-def may_reroute(saved: SavedModel, tolerance: float) -> bool:
-    """Rounding turns a near tie between experts the other way, which changes a token's logits."""
-    counts = saved.base.backbone.expert_counts
-    has_experts = any(count > 1 or peft.is_expert(module) for module, count in counts.items())
-    return has_experts and tolerance > TOLERANCE[torch.float32]
-
-
-def _differs_from_base(saved: SavedModel) -> bool:
-    """A whole model that is given as a checkpoint is its own base."""
-    origin = saved.trained.origin if saved.trained else None
-    return origin is not None and origin.resolve() != saved.base.files.folder
-
-
 def run_ours(
     runtime: Runtime,
     saved: SavedModel,
@@ -225,7 +102,7 @@ def run_ours(
     dtype: torch.dtype,
     scratch: Path,
 ) -> list[Path]:
-    """Every rank runs each sample. Rank 0 writes its logits and loss to a file in `scratch`."""
+    """Runs each sample, and returns the files where rank 0 put logits and loss. A collective."""
     longest = max(map(len, samples))
     engine = load_engine(runtime, saved, dtype, merge=False, longest_microbatch=longest)
     paths = [scratch / f"{number}.safetensors" for number in range(len(samples))]
@@ -244,16 +121,152 @@ def run_ours(
     return paths
 
 
+def is_adapter(baseline: str) -> bool:
+    return Path(baseline, peft.CONFIG_FILE).exists()
+
+
+def load_reference(
+    base: BaseModel,
+    trained: Trained | None,
+    baseline: str | None,
+    dtype: torch.dtype,
+    scratch: Path,
+) -> Any:
+    """Loads `baseline`, or else the base with what was trained. Files go in `scratch`."""
+    if baseline and is_adapter(baseline):
+        return _with_adapter(base, Path(baseline), dtype, scratch)
+    if baseline and baseline.endswith(".gguf"):
+        raise UserError(
+            "--baseline: transformers can't check a GGUF file. Verify the hf export instead."
+        )
+    if baseline:
+        return _full_model(open_base(baseline), None, dtype, scratch)
+    if trained and _runs_in_peft(base, trained):
+        if importlib.util.find_spec("peft"):
+            if trained.origin and is_adapter(str(trained.origin)):
+                return _with_adapter(base, trained.origin, dtype, scratch)
+            (scratch / "adapter").mkdir()
+            peft_adapter.write_adapter(scratch / "adapter", base, trained, torch.float32)
+            return _with_adapter(base, scratch / "adapter", dtype, scratch)
+        log.info(f"To check the adapter against PEFT, run: {install_command('verify')}")
+    return _full_model(base, trained, dtype, scratch)
+
+
+def _runs_in_peft(base: BaseModel, trained: Trained) -> bool:
+    is_pefts = trained.origin is not None and is_adapter(str(trained.origin))
+    if not (trained.adapted or is_pefts) or trained.info.quantize:
+        return False
+    if has_multimodal_hf_config(base) and _hf_files(base).format != "hf":
+        return False
+    return not peft_adapter.has_dora_on_experts(trained.tensors)
+
+
+def adapter_in_checkpoint(base: BaseModel, trained: Trained | None) -> str | None:
+    """Returns the checkpoint's own PEFT folder, which users will serve, if PEFT can check it."""
+    if not (trained and trained.origin and importlib.util.find_spec("peft")):
+        return None
+    folder = str(trained.origin / "peft")
+    return folder if is_adapter(folder) and _runs_in_peft(base, trained) else None
+
+
+def _hf_files(base: BaseModel) -> ModelFiles:
+    """Returns the Hugging Face weights' files, if the folder has them beside Mistral's."""
+    return locate(str(base.files.folder), prefer_hf=True)
+
+
+def _full_model(base: BaseModel, trained: Trained | None, dtype: torch.dtype, scratch: Path) -> Any:
+    if trained or base.files.format != "hf" or is_quantized(base.config):
+        log.info(
+            "transformers reads a converted copy, so this checks the arithmetic and not the "
+            "conversion."
+        )
+        export(base, trained, "hf", scratch / "model", dtype if trained else None)
+        base = open_base(str(scratch / "model"))
+    return load_in_transformers(base, dtype)
+
+
+def _with_adapter(base: BaseModel, adapter: Path, dtype: torch.dtype, scratch: Path) -> Any:
+    library = need("peft", "--baseline with an adapter", "verify")
+    if has_multimodal_hf_config(base):  # the adapter's keys are that model's
+        base = open_files(_hf_files(base))
+        if base.files.format != "hf":
+            raise UserError(
+                f"PEFT needs Hugging Face's weights for {adapter}, and {base.files.name} has only "
+                "Mistral's. Verify the hf export instead."
+            )
+    model = _full_model(base.with_embeddings({}), None, dtype, scratch)
+    if "vocab_size" in base.table_changes:
+        model.resize_token_embeddings(base.backbone.vocab_size, mean_resizing=False)
+    try:
+        return library.PeftModel.from_pretrained(model, adapter)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"PEFT can't load {adapter} on {base.files.name}: {brief(error)}"
+        ) from error
+
+
+@dataclass(frozen=True)
+class Difference:
+    tokens: int
+    largest: float  # these two are errors of the logits
+    mean: float
+    loss: float
+    spread: float  # the logits' standard deviation
+    rerouted: int = 0  # tokens that the errors leave out
+
+    def within(self, tolerance: float) -> bool:
+        allowed = tolerance * self.spread
+        logits_agree = self.mean <= allowed and self.largest <= _LARGEST_OVER_MEAN * allowed
+        return logits_agree and self.loss <= allowed
+
+
+def default_tolerance(saved: SavedModel, baseline: str | None, dtype: torch.dtype) -> float:
+    """Returns the dtype's tolerance, or more if the baseline is stored in a coarser dtype."""
+    if not saved.trained or not baseline or baseline.endswith(".gguf"):
+        return TOLERANCE[dtype]
+    if is_adapter(baseline):
+        stored = next(iter(peft.tensors_in(Path(baseline)).values())).dtype
+    else:
+        stored = open_base(baseline).dtype
+    return max(TOLERANCE[dtype], _ROUNDED_WEIGHTS * TOLERANCE.get(stored, 0))
+
+
+def may_reroute(saved: SavedModel, tolerance: float) -> bool:
+    """Returns whether rounding may break a near tie between experts the other way."""
+    counts = saved.base.backbone.expert_counts
+    has_experts = any(count > 1 or peft.is_expert(module) for module, count in counts.items())
+    return has_experts and tolerance > TOLERANCE[torch.float32]
+
+
 @torch.no_grad()
-def their_logits(reference: Any, sample: Sample) -> Tensor:
-    ids = torch.from_numpy(sample.ids)
-    return reference(input_ids=ids[None, :-1].to(reference.device)).logits[0].float().cpu()
+def logits_agree(
+    reference: Any, samples: list[Sample], our_results: list[Path], tolerance: float, reroutes: bool
+) -> bool:
+    """Logs each sample's errors, and returns whether all are within the tolerance."""
+    failures = 0
+    for number, (sample, path) in enumerate(zip(samples, our_results, strict=True), 1):
+        ids = torch.from_numpy(sample.ids)[None, :-1].to(reference.device)
+        theirs = reference(input_ids=ids).logits[0].float().cpu()
+        error = _difference(theirs, sample, path, tolerance if reroutes else None)
+        failures += not error.within(tolerance)
+        verdict = "ok" if error.within(tolerance) else "DIFFERENT"
+        if error.rerouted:
+            verdict += f", without {error.rerouted} token(s) that may have gone to other experts"
+        log.info(
+            f"batch {number:2}: {error.tokens:5} tokens  "
+            f"logit error largest {error.largest:.2e} mean {error.mean:.2e}  "
+            f"loss error {error.loss:.2e}  {verdict}"
+        )
+    if failures:
+        bound = f"{tolerance:g} of the logits' standard deviation"
+        log.info(f"FAILED: {failures} of {len(samples)} batches differ by more than {bound}.")
+    return not failures
 
 
-def difference(
-    theirs: Tensor, sample: Sample, our_results: Path, rerouted_past: float | None = None
+def _difference(
+    theirs: Tensor, sample: Sample, our_results: Path, rerouted_past: float | None
 ) -> Difference:
-    """With `rerouted_past`, a tolerance, the few tokens that lie furthest past it are left out."""
+    """Returns the errors, without the few tokens furthest past the tolerance `rerouted_past`."""
     tokens, is_target = sample.ids, sample.loss_mask
     ours = load_file(our_results)
     if theirs.shape != ours["logits"].shape:
@@ -281,8 +294,8 @@ def difference(
 
 
 @dataclass(frozen=True)
-class Kept:
-    """How much of what training changed in the weights a baseline has."""
+class RetainedUpdate:
+    """The share of training's weight update that a baseline has."""
 
     share: float
     error: float  # the share's standard error, from the rounding of each weight
@@ -292,14 +305,15 @@ class Kept:
         return abs(self.share - 1) <= _MOST_LOST + _STANDARD_ERRORS * self.error
 
 
-def training_kept_by(baseline: str, saved: SavedModel) -> Kept | None:
+def retained_update(baseline: str, saved: SavedModel) -> RetainedUpdate | None:
     """Projects the baseline's change from the base onto training's, in some of the weights.
 
     An update may be smaller than what rounding does to the logits, but it shows in their sum.
     Returns None if nothing was trained.
     """
     base, trained = saved.base, saved.trained
-    if trained is None or not _differs_from_base(saved):
+    # A full model that is given as a checkpoint is its own base.
+    if not trained or not trained.origin or trained.origin.resolve() == base.files.folder:
         return None
     if is_adapter(baseline):
         theirs = merged(base, peft.read_adapter(Path(baseline), base), torch.float32)
@@ -309,12 +323,12 @@ def training_kept_by(baseline: str, saved: SavedModel) -> Kept | None:
     ours = merged(base, trained, torch.float32)
     changed = sorted(trained.changed_weights(base.tensors))
     shared = [name for name in changed if name in theirs and theirs[name].shape == ours[name].shape]
-    whole = missed = variance = 0.0
+    total = missed = variance = 0.0
     for name in shared[:: max(len(shared) // _COMPARED_WEIGHTS, 1)]:
         exact = ours[name].load()
         update = exact - before[name].load()
         terms = (exact - theirs[name].load()) * update
-        whole += update.square().sum().item()
+        total += update.square().sum().item()
         missed += terms.sum().item()
         variance += terms.square().sum().item()
-    return Kept(1 - missed / whole, math.sqrt(variance) / whole) if whole else None
+    return RetainedUpdate(1 - missed / total, math.sqrt(variance) / total) if total else None

@@ -10,7 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from finetune.errors import UserError
 from finetune.evaluation.answers import Reader, Reference, calls_in_text, compile_answer_regex
 from finetune.evaluation.figures import differing_parts
-from finetune.evaluation.metrics import ALWAYS, built_in_score
+from finetune.evaluation.metrics import PASS_FAIL, built_in_score
 from finetune.io.hub import locate
 from finetune.tokenizer.opening import open_codec
 from tests.support import tiny
@@ -23,7 +23,7 @@ def codec(zoo):
     return open_codec(locate(str(zoo.hf())))
 
 
-def marks(codec, answer, reference, regex=None, names=ALWAYS):
+def scores_of(codec, answer, reference, regex=None, names=PASS_FAIL):
     reader = Reader(codec, compile_answer_regex(regex))
     scores = {name: built_in_score(name, reader, answer, reference) for name in names}
     return {name: score for name, score in scores.items() if score is not None}
@@ -48,7 +48,7 @@ def marks(codec, answer, reference, regex=None, names=ALWAYS):
     ],
 )
 def test_text_answers(codec, answer, reference, regex, wanted):
-    assert marks(codec, answer, Reference(reference, [], []), regex) == wanted
+    assert scores_of(codec, answer, Reference(reference, [], []), regex) == wanted
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ FAMILIES += " olmo3_instruct deepseekv4_1_flash mistral_large_4 muse_glimmer"
 @pytest.mark.parametrize("template", FAMILIES.split())
 def test_calls_are_judged_by_name_and_arguments(codec, template):
     def judged(name, **arguments):
-        found = marks(codec, written_call(template, name, arguments), reference)
+        found = scores_of(codec, written_call(template, name, arguments), reference)
         return found["tool_name_accuracy"], found["tool_call_accuracy"]
 
     wanted = written_call(template, "get_weather", {"city": "Oslo", "days": 3})
@@ -99,7 +99,7 @@ def test_calls_are_judged_by_name_and_arguments(codec, template):
     assert judged("get_weather", city="Oslo", days=4) == (True, False)
     assert judged("get_weather", city="Oslo") == (True, False)
     assert judged("get_time", city="Oslo", days=3) == (False, False)
-    assert not any(marks(codec, "It rains.", reference).values())
+    assert not any(scores_of(codec, "It rains.", reference).values())
 
 
 @pytest.mark.parametrize("template", FAMILIES.split())
@@ -134,7 +134,7 @@ def test_text_metrics_are_those_of_their_libraries(codec):
     ]
     rouge = RougeScorer(["rougeL", "rouge1"])
     for answer, wanted in pairs:
-        ours = marks(codec, answer, Reference(wanted, [], []), names=("rouge_l", "f1", "chrf"))
+        ours = scores_of(codec, answer, Reference(wanted, [], []), names=("rouge_l", "f1", "chrf"))
         theirs = rouge.score(wanted, answer)
         assert ours == pytest.approx(
             {
@@ -154,13 +154,13 @@ def test_text_metrics_are_those_of_their_libraries(codec):
     ],
 )
 def test_words_of_any_script_count(codec, answer, wanted, share):
-    found = marks(codec, answer, Reference(wanted, [], []), names=("rouge_l", "f1"))
+    found = scores_of(codec, answer, Reference(wanted, [], []), names=("rouge_l", "f1"))
     assert found == {"rouge_l": share, "f1": share}
 
 
 def test_case_can_be_ignored(codec):
     names = ("exact_match", "exact_match_ignore_case")
-    found = marks(codec, "STRASSE", Reference("Straße", [], []), names=names)
+    found = scores_of(codec, "STRASSE", Reference("Straße", [], []), names=names)
     assert list(found.values()) == [False, True]
 
 

@@ -60,7 +60,7 @@ def test_a_cut_off_job_goes_on_to_the_same_file_and_no_other_is_touched(zoo, tmp
     whole = output.read_bytes()
     output.write_bytes(whole[: whole.index(b"\n", len(whole) // 2) + 9])
     answer(zoo.hf(), zoo.eval, output, *sampled)
-    assert output.read_bytes() == whole and "Going on after row" in capsys.readouterr().out
+    assert output.read_bytes() == whole and "Resuming after row" in capsys.readouterr().out
     for model, source, flags in (
         (zoo.hf(), zoo.eval, []),
         (zoo.hf("qwen3"), zoo.eval, sampled),

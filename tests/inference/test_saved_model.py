@@ -50,7 +50,8 @@ def test_a_quantised_run_stays_quantised_and_answers_as_its_export_does(quantise
 
 
 def test_the_base_of_a_quantised_run_is_verified_unquantised(zoo, quantised):
-    engine = load_engine(CpuRuntime(), SavedModel(None, quantised), torch.float32, tuned=False)
+    base = SavedModel.of(SavedModel(None, quantised).base, None)
+    engine = load_engine(CpuRuntime(), base, torch.float32)
     want = tiny.load_hf(zoo.hf()).model.layers[1].mlp.down_proj.weight
     assert torch.equal(engine.parameters["layers.1.feed_forward.w2.weight"], want)
 
@@ -147,6 +148,23 @@ def test_one_engine_answers_as_peft_does_with_and_without_the_adapter(zoo, tmp_p
         with model.disable_adapter():
             base = model(ids).logits[0]
     assert_switches(SavedModel(str(folder), tmp_path), base, tuned)
+
+
+@pytest.mark.parametrize("kind", ["dora", "token rows", "full"])
+def test_one_engine_answers_as_the_base_whatever_was_trained(zoo, tmp_path, kind):
+    model = tiny.load_hf(zoo.hf())
+    ids = torch.tensor(TOKENS[None, :11])
+    base = model(ids).logits[0].detach()
+    if kind != "full":
+        rows = ids[0, :2].unique().tolist() if kind == "token rows" else None
+        keys = {"use_dora": kind == "dora", "trainable_token_indices": rows}
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"], **keys))
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path)
+    assert_switches(SavedModel(str(zoo.hf()), tmp_path), base, model(ids).logits[0].detach())
 
 
 def test_compare_builds_one_engine(quantised, monkeypatch):
