@@ -14,7 +14,7 @@ from torch import Tensor
 
 from finetune.data.encoding import REJECTED
 from finetune.data.packing import Part
-from finetune.evaluation.trained_rows import data_of, where_it_ran
+from finetune.evaluation.trained_rows import data_of, in_working_folder
 from finetune.export.hf import file_tensors
 from finetune.inference.saved_model import SavedModel
 from finetune.weights.merge import merged
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("run_dir", type=Path)
     saved = SavedModel(None, parser.parse_args().run_dir, "last")
     assert saved.run
-    with where_it_ran(saved.run):
+    with in_working_folder(saved.run):
         parts = data_of(saved.run, saved.codec, None).evaluation
     base = saved.base
     model = load_in_transformers(base, torch.float32)

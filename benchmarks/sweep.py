@@ -15,7 +15,6 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from benchmarks.against_peft import RUN_SETTINGS, compare
 from benchmarks.common import write_byte_tokenizer
 from finetune.backends.cpu import CpuRuntime
 from finetune.config.parsing import config_from
@@ -23,6 +22,7 @@ from finetune.errors import UserError, brief, start_logging
 from finetune.training.trainer import train
 from finetune.weights.opening import open_base
 from model.hf import shrinking, stock
+from tests.support.against_peft import RUN_SETTINGS, compare
 
 TREES = "Exact, with prefix trees"
 PACKS = "Exact, in packs"

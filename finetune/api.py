@@ -34,11 +34,11 @@ from finetune.inference.answer_file import FileJob, answer_file
 from finetune.inference.generator import Context, Generator, Sampling, prompt_tokens
 from finetune.inference.new_data import opening_messages
 from finetune.inference.saved_model import (
-    TO_GENERATE_IN_LESS,
+    GENERATION_MEMORY_ADVICE,
     SavedModel,
     advice_if_out_of_memory,
+    default_dtype,
     load_engine,
-    usual_dtype,
 )
 from finetune.io.user_functions import name_of
 from finetune.plan import PlanResult, estimate
@@ -203,7 +203,7 @@ def evaluate(
     return evaluator.evaluate(start_on_device(usable_device(device)), options)
 
 
-@advice_if_out_of_memory(TO_GENERATE_IN_LESS)
+@advice_if_out_of_memory(GENERATION_MEMORY_ADVICE)
 def generate(
     checkpoint: PathLike | TrainResult | None = None,
     prompts: str | Sequence[str] = (),
@@ -244,7 +244,7 @@ def generate(
     for prompt in [prompts] if isinstance(prompts, str) else prompts:
         messages = [*opening, Message("user", prompt)]
         tokens.append(np.array(prompt_tokens(saved.codec, messages, context)))
-    engine = load_engine(runtime, saved, usual_dtype(runtime, saved, dtype))
+    engine = load_engine(runtime, saved, default_dtype(runtime, saved, dtype))
     groups = Generator(engine, saved, sampling).answer_all(tokens)
     return [saved.codec.decode(answer) for answers in groups for answer in answers]
 

@@ -76,13 +76,13 @@ def _generate(args: argparse.Namespace, store: "Store | None") -> int:
     runtime = start_on_device(usable_device(args.device), store)
     saved = saved_model.SavedModel(args.model, args.checkpoint, args.step, args.quantize)
     sampling = Sampling(args.max_tokens, args.temperature, args.top_p, args.seed)
-    with saved_model.advice_if_out_of_memory(saved_model.TO_GENERATE_IN_LESS):
+    with saved_model.advice_if_out_of_memory(saved_model.GENERATION_MEMORY_ADVICE):
         if args.input:
             job = FileJob(args.input, args.output, args.reading, args.system)
             answer_file(runtime, saved, job, sampling, args.dtype)
         else:
             opening = runtime.from_rank0(lambda: _checked_opening(args, saved))
-            dtype = saved_model.usual_dtype(runtime, saved, args.dtype)
+            dtype = saved_model.default_dtype(runtime, saved, args.dtype)
             engine = saved_model.load_engine(runtime, saved, dtype, merge=not args.compare)
             labels = (_BASE, _TUNED) if args.compare else ("",)
             # They share the engine, and each has its own random numbers.

@@ -113,7 +113,7 @@ def _held_out_samples(
     if run is None or not run.record["identity"]["evaluation data"]:
         return []
     samples = []
-    with warning_on_failure("So built-in text is used."), trained_rows.where_it_ran(run):
+    with warning_on_failure("So built-in text is used."), trained_rows.in_working_folder(run):
         parts = trained_rows.data_of(run, saved.codec, dict(args.reading).get(KEY)).evaluation
         rows = [(part.entry, row) for part in parts for row in part.rows]
         for entry, row in rows[:: max(len(rows) // args.batches, 1)][: args.batches]:

@@ -12,7 +12,6 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.common import on_each_rank, planned, report, shape, train, write_random_model
-from benchmarks.gpu import steps
 from benchmarks.gpu.fallbacks import graph_count, noting_fallbacks
 from benchmarks.gpu.report import Figures
 from finetune.backends.runtime import Runtime
@@ -22,6 +21,7 @@ from finetune.errors import UserError
 from finetune.objectives.sft import Supervised
 from finetune.training.trainer import start_engine, warm_up
 from model.kernels.grouped_matmul import grouped_matmul
+from tests.support import steps
 
 _LLAMA = shape(dim=64, hidden=128, layers=2, heads=4, kv_heads=2, vocab=320, head_dim=16)
 _GEMMA = _LLAMA | {

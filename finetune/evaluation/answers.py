@@ -188,7 +188,7 @@ def as_json(text: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Reader:
+class AnswerParser:
     """Extracts from a generated answer the parts that metrics compare."""
 
     codec: Codec

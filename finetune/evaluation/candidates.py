@@ -18,8 +18,8 @@ from finetune.errors import UserError, need, note, warning_on_failure
 from finetune.evaluation.eval_set import EvalSet, Question, text_since_last_answer, token_limits
 from finetune.evaluation.figures import Role
 from finetune.evaluation.options import Options
-from finetune.evaluation.trained_rows import where_it_ran
-from finetune.inference.bits_per_byte import NOT_COMPARED, Original, target_bytes
+from finetune.evaluation.trained_rows import in_working_folder
+from finetune.inference.bits_per_byte import NOT_COMPARED, UnextendedModel, target_bytes
 from finetune.inference.losses import Label, longest_branch
 from finetune.inference.saved_model import SavedModel
 from finetune.objectives.preference import Dpo, Preference
@@ -237,7 +237,7 @@ class Candidates:
         """Returns the base with the labels in its prompts, or else a few training rows."""
         questions = self.eval_set.questions
         codec = self.tuned[0].codec
-        with where_it_ran(self.tuned[0].run):
+        with in_working_folder(self.tuned[0].run):
             shots = [] if self.labels else shots_from(self.eval_set.training)
         if self.labels:
             name = BASE_WITH_LABELS
@@ -262,12 +262,12 @@ class Candidates:
         stage = lineage.before_extension(first.base)
         if stage and not isinstance(self.eval_set.objective, Preference):
             with warning_on_failure(NOT_COMPARED):
-                original = Original(stage, first.base, first.info.quantize)
+                original = UnextendedModel(stage, first.base, first.info.quantize)
                 inputs = self._retokenized(original)
                 return [Candidate(original.name, "original", original.saved, inputs)]
         return []
 
-    def _retokenized(self, original: Original) -> ModelInputs:
+    def _retokenized(self, original: UnextendedModel) -> ModelInputs:
         in_pieces = [pieces for part in self.eval_set.parts for pieces in original.samples(part)]
         samples = [piece for pieces in in_pieces for piece in pieces]
         references = [question.reference.written for question in self.eval_set.questions]

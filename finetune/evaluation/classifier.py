@@ -11,7 +11,7 @@ from finetune import significance
 from finetune.data.items import conversations_in
 from finetune.data.packing import Part
 from finetune.data.samples import are_classes
-from finetune.evaluation.answers import Reader
+from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.eval_set import questions_in
 from finetune.inference.losses import Label
 from finetune.significance import Estimate
@@ -20,7 +20,7 @@ from model.backbone import Backbone
 _THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999)
 
 
-def labels_in(parts: Sequence[Part], reader: Reader, backbone: Backbone) -> list[Label]:
+def labels_in(parts: Sequence[Part], reader: AnswerParser, backbone: Backbone) -> list[Label]:
     """Returns the classes of these records in alphabetical order, or nothing if they have none."""
     digests = np.concatenate([part.column("label") for part in parts]) if parts else np.zeros(0)
     if not are_classes(digests):

@@ -166,13 +166,13 @@ def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
         start = trained_rows.start_of(run)
         earlier += trained_rows.trained_before(start, saved.base.files, saved.codec)
         if run.folder not in training:
-            with warning_on_failure(trained_rows.UNCHECKED), trained_rows.where_it_ran(run):
+            with warning_on_failure(trained_rows.UNCHECKED), trained_rows.in_working_folder(run):
                 run_function = function if function == recorded_function(run) else None
                 training[run.folder] = trained_rows.data_of(run, saved.codec, run_function).train
     trained = earlier + [part for run_parts in training.values() for part in run_parts]
 
     generates = not options.loss_only and not any(part.has_groups for part in parts)
-    with trained_rows.where_it_ran(None if options.data else saved.run):
+    with trained_rows.in_working_folder(None if options.data else saved.run):
         questions = _questions(parts, saved) if generates else []
     return EvalSet(
         parts,
@@ -189,7 +189,7 @@ def _validation_data(saved: SavedModel, function: str | None) -> Dataset:
     if run is None or not run.record["identity"]["evaluation data"]:
         cause = f"{run.folder} held no rows out" if run else "There is no run to take rows from"
         raise UserError(f"{cause}. Give --data, with records that were not trained on.")
-    with trained_rows.where_it_ran(run):
+    with trained_rows.in_working_folder(run):
         try:
             return trained_rows.data_of(run, saved.codec, function)
         except UserError as error:

@@ -16,22 +16,22 @@ from finetune.checkpoint.locating import Run, best_of_run
 from finetune.engine.engine import Engine
 from finetune.errors import MissingPackage, UserError, log, note, warning_on_failure
 from finetune.evaluation import candidates, metrics
-from finetune.evaluation.answers import Reader, compile_answer_regex
+from finetune.evaluation.answers import AnswerParser, compile_answer_regex
 from finetune.evaluation.candidates import Candidate, Candidates, ModelInputs, checkpoint_names
 from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.eval_set import open_eval_set
 from finetune.evaluation.figures import Figures, Predictions
 from finetune.evaluation.metrics import PASS_FAIL, Answer, Metric, applies, open_metrics
 from finetune.evaluation.options import Options, answers_beside, write_results
-from finetune.evaluation.trained_rows import where_it_ran
+from finetune.evaluation.trained_rows import in_working_folder
 from finetune.inference.generator import Context, Generator, Sampling
 from finetune.inference.losses import Label, label_probabilities, labels_of, losses_of, require_room
 from finetune.inference.sampler import Answers
 from finetune.inference.saved_model import (
     SavedModel,
     advice_if_out_of_memory,
+    default_dtype,
     load_engine,
-    usual_dtype,
 )
 from finetune.io.files import atomic, require_space
 from finetune.io.user_functions import from_folder, is_function, require_trusted
@@ -52,7 +52,7 @@ def evaluate(runtime: Runtime, options: Options) -> dict[str, Any]:
     is_first = runtime.rank == 0
     wanted_dtype = runtime.from_rank0(evaluator.prepare)
     placeholder = SavedModel(None, None)
-    dtype = usual_dtype(runtime, evaluator.tuned[0] if is_first else placeholder, wanted_dtype)
+    dtype = default_dtype(runtime, evaluator.tuned[0] if is_first else placeholder, wanted_dtype)
     groups = evaluator.groups(dtype, runtime.capacity() * runtime.world) if is_first else []
     shapes = runtime.from_rank0(lambda: [(len(each), evaluator.longest(each)) for each in groups])
     for number, (count, longest) in enumerate(shapes):
@@ -139,7 +139,7 @@ class _Evaluator:
         first = self.tuned[0]
         Context.of_saved(first).require_room_for(options.max_tokens)
         self.eval_set = open_eval_set(options, self.tuned)
-        self.reader = Reader(first.codec, compile_answer_regex(options.answer_regex))
+        self.reader = AnswerParser(first.codec, compile_answer_regex(options.answer_regex))
         self.labels = self._labels()
         questions = self.eval_set.questions
         require_room(first.base.backbone, [q.prompt for q in questions], self.labels)
@@ -171,12 +171,12 @@ class _Evaluator:
             return []
         if labels := labels_of(first.run):
             return labels
-        with where_it_ran(first.run if eval_set.training else None):
+        with in_working_folder(first.run if eval_set.training else None):
             return labels_in(eval_set.training or eval_set.parts, self.reader, first.base.backbone)
 
     def _choose_metrics(self, chosen: list[Metric]) -> None:
         contents = {question.record: question.item.content for question in self.eval_set.questions}
-        usual = metrics.usual_metric(c for c in contents.values() if not isinstance(c, str))
+        usual = metrics.default_metric(c for c in contents.values() if not isinstance(c, str))
         if self.reader.regex:
             usual = "exact_match"
         self.metric = chosen[0].name if chosen else usual
@@ -246,7 +246,7 @@ class _Evaluator:
         }
         if training := self.eval_set.training:
             try:
-                with where_it_ran(self.tuned[0].run):
+                with in_working_folder(self.tuned[0].run):
                     by_name[candidates.TF_IDF] = candidates.tf_idf_answers(training, questions)
             except MissingPackage as error:
                 note(str(error))

@@ -14,7 +14,7 @@ from finetune import significance
 from finetune.data.encoding import REJECTED
 from finetune.data.packing import Part
 from finetune.evaluation import classifier
-from finetune.evaluation.answers import Reader
+from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.eval_set import EvalSet
 from finetune.evaluation.metrics import PASS_FAIL
 from finetune.inference.losses import Label
@@ -77,7 +77,7 @@ class Predictions:
 @dataclass
 class Figures:
     eval_set: EvalSet
-    reader: Reader
+    reader: AnswerParser
     models: list[Predictions]  # the base's first
     baselines: list[Predictions]
     labels: list[Label]

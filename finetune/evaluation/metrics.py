@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from finetune.errors import UserError, brief, nearest, need
-from finetune.evaluation.answers import Reader, Reference, as_json
+from finetune.evaluation.answers import AnswerParser, Reference, as_json
 from finetune.evaluation.eval_set import Question
 from finetune.io.user_functions import function_digest, is_function, load_function, short_name
 from finetune.significance import HEADINGS
@@ -49,7 +49,7 @@ class MetricFunction:
     function: Callable[..., Any]
 
     def scores(
-        self, reader: Reader, questions: Sequence[Question], answers: Sequence[Answer]
+        self, reader: AnswerParser, questions: Sequence[Question], answers: Sequence[Answer]
     ) -> list[float | None]:
         """Returns a number or None for each completion, or raises a UserError with the record."""
         arguments = _arguments(reader, questions, answers)
@@ -110,7 +110,7 @@ class MetricFunction:
 
 
 def _arguments(
-    reader: Reader, questions: Sequence[Question], answers: Sequence[Answer]
+    reader: AnswerParser, questions: Sequence[Question], answers: Sequence[Answer]
 ) -> dict[str, list[Any]]:
     """Returns the keyword arguments, each a list with an entry for every answer.
 
@@ -181,7 +181,9 @@ _TEXT_METRICS = {
 BUILT_IN = (*_TEXT_METRICS, *PASS_FAIL[1:])
 
 
-def built_in_score(name: str, reader: Reader, written: str, reference: Reference) -> float | None:
+def built_in_score(
+    name: str, reader: AnswerParser, written: str, reference: Reference
+) -> float | None:
     """Returns a score from 0 to 1, or None where the metric does not apply to the reference."""
     if name in ("tool_call_accuracy", "tool_name_accuracy"):
         if not reference.called:
@@ -200,18 +202,18 @@ def built_in_score(name: str, reader: Reader, written: str, reference: Reference
 class Metric:
     name: str
     # Gives a score for each answer, or None where it does not apply.
-    function: Callable[[Reader, Sequence[Question], Sequence[Answer]], Sequence[float | None]]
+    function: Callable[[AnswerParser, Sequence[Question], Sequence[Answer]], Sequence[float | None]]
     digest: str = ""  # of the file of a user's function
 
     def scores(
-        self, reader: Reader, questions: Sequence[Question], answers: Sequence[Answer]
+        self, reader: AnswerParser, questions: Sequence[Question], answers: Sequence[Answer]
     ) -> np.ndarray:
         """Returns a score for each answer, with NaN where the metric does not apply."""
         return np.array(self.function(reader, questions, answers) if answers else [], np.float64)
 
 
 def _built_in_scores(
-    name: str, reader: Reader, questions: Sequence[Question], answers: Sequence[Answer]
+    name: str, reader: AnswerParser, questions: Sequence[Question], answers: Sequence[Answer]
 ) -> list[float | None]:
     return [
         built_in_score(name, reader, answer.written, question.reference)
@@ -242,14 +244,14 @@ def open_metrics(names: Iterable[str], key: str) -> list[Metric]:
     return metrics
 
 
-def applies(metric: Metric, reader: Reader, question: Question) -> bool:
+def applies(metric: Metric, reader: AnswerParser, question: Question) -> bool:
     """Returns whether the metric can score an answer to the question. A user's always may."""
     if metric.digest:
         return True
     return built_in_score(metric.name, reader, "", question.reference) is not None
 
 
-def usual_metric(conversations: Iterable[Conversation]) -> str | None:
+def default_metric(conversations: Iterable[Conversation]) -> str | None:
     """Returns the task's metric, or None for answers that could rightly be worded otherwise."""
     answers = [message for chat in conversations for message in chat.messages if message.trained]
     if not answers:

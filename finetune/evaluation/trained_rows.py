@@ -26,7 +26,7 @@ UNCHECKED = "So it is not known whether any of the held-out rows were trained on
 _MOST_ANSWERS_A_PROMPT = 16
 
 
-def where_it_ran(run: Run | None) -> AbstractContextManager[object]:
+def in_working_folder(run: Run | None) -> AbstractContextManager[object]:
     """Changes to the folder that the paths of a run's config start from."""
     folder = run.record.get("working_folder") if run else None
     return chdir(folder) if folder and os.path.isdir(folder) else nullcontext()
@@ -66,7 +66,7 @@ def trained_before(start: Path | None, files: ModelFiles, codec: Codec) -> list[
     """Returns what the adapter at `start` was trained on, in the tokens of `codec`."""
     parts: list[Part] = []
     for run in _runs_behind(start):
-        with warning_on_failure(UNCHECKED), where_it_ran(run):
+        with warning_on_failure(UNCHECKED), in_working_folder(run):
             config = config_of_run(run.record)
             run_codec = open_codec(
                 files,

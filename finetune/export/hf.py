@@ -16,7 +16,6 @@ from finetune.weights.native import NativeModel
 from finetune.weights.quantized.declared import sections
 from finetune.weights.quantized.schemes import unquantized_config
 from finetune.weights.rounding import rounded
-from finetune.weights.served import listed_stop_tokens as listed_stop_tokens
 from finetune.weights.tensors import Tensors, total_bytes, write_safetensors
 from model.native.args import ModelArgs
 

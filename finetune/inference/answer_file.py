@@ -33,7 +33,7 @@ from finetune.inference.losses import (
 )
 from finetune.inference.new_data import new_sources
 from finetune.inference.sampler import Answers
-from finetune.inference.saved_model import SavedModel, load_engine, usual_dtype
+from finetune.inference.saved_model import SavedModel, default_dtype, load_engine
 from finetune.io.files import atomic, make_parents, read_json_lines, try_lock
 from finetune.tokenizer.conversation import Message, RecordError
 
@@ -133,7 +133,7 @@ def answer_file(
 ) -> None:
     """Writes an answer for each record that the output does not have yet. A collective."""
     rows = _OutputRows(saved, job, sampling)
-    model_dtype = usual_dtype(runtime, saved, dtype)
+    model_dtype = default_dtype(runtime, saved, dtype)
     with ExitStack() as stack:
         done, count = runtime.from_rank0(lambda: rows.open(stack, model_dtype))
         if done == count:

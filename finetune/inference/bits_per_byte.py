@@ -35,7 +35,7 @@ def bits_per_byte(summed_loss: float, size: int) -> float | None:
     return summed_loss / math.log(2) / size
 
 
-class Original:
+class UnextendedModel:
     """The model from before its vocabulary was extended. Only rank 0 has one."""
 
     def __init__(self, stage: lineage.Stage, extended: BaseModel, quantize: str | None) -> None:

@@ -78,7 +78,7 @@ class Context:
         )
 
 
-def rows_at_once(backend: Backend) -> int:
+def max_decode_rows(backend: Backend) -> int:
     return round(_ROWS_PER_TOKEN * backend.full_speed.tokens)
 
 
@@ -110,7 +110,7 @@ def _cache_budget(engine: Engine) -> float:
     return _CACHE_SHARE * (runtime.capacity() - runtime.backend.memory.libraries - held)
 
 
-def windows(
+def generation_batches(
     engine: Engine,
     prompts: Sequence[np.ndarray],
     limits: Sequence[int],
@@ -123,7 +123,7 @@ def windows(
     holds the whole batch, as it does during training.
     """
     runtime = engine.runtime
-    most_rows = rows_at_once(runtime.backend)
+    most_rows = max_decode_rows(runtime.backend)
     ranks = 1 if budget else runtime.world
     budget = budget or _cache_budget(engine)
     bytes_per_token = _cache_bytes_per_token(engine)
@@ -230,7 +230,7 @@ class Generator:
         limits = limits[done:] or [self.sampling.max_tokens] * len(left)
         groups = (
             ([left[n].tolist() for n in numbers], [limits[n] for n in numbers])
-            for numbers in windows(self.engine, left, limits, state_bytes(self.engine))
+            for numbers in generation_batches(self.engine, left, limits, state_bytes(self.engine))
         )
         while group := self.runtime.from_rank0(lambda: next(groups, None)):
             batch, batch_limits = group

@@ -29,7 +29,7 @@ from model.layers.adapter import adapters_disabled
 from model.layers.quantize import NF4_BLOCK
 from model.lora import LoraArgs, adapter_name, weight_name
 
-TO_GENERATE_IN_LESS = "Give --quantize int8 or nf4, or a lower --max_tokens"
+GENERATION_MEMORY_ADVICE = "Give --quantize int8 or nf4, or a lower --max_tokens"
 _COMPARED_TENSORS = 8
 _GATHERED_SHARE = 0.4  # of a device, beside its shard and a cache
 
@@ -126,7 +126,7 @@ def advice_if_out_of_memory(remedy: str) -> Iterator[None]:
         ) from error
 
 
-def usual_dtype(runtime: Runtime, saved: SavedModel, wanted: str | None) -> torch.dtype:
+def default_dtype(runtime: Runtime, saved: SavedModel, wanted: str | None) -> torch.dtype:
     """Returns `wanted`, or else the dtype that suits the device and the model. A collective."""
     if wanted not in (None, "auto", *FLOAT_DTYPES):
         raise UserError(f"dtype should be float32, bfloat16 or float16, not {brief(wanted, 40)}.")

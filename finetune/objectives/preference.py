@@ -172,7 +172,7 @@ class Dpo(Preference):
         return samples
 
     def start(self, run: RunContext) -> dict[str, float]:
-        score = partial(self._score, run.engine)
+        score = partial(self.score, run.engine)
         if run.engine.runtime.traces_only:
             for scheduler, packs in reference.unscored(run, {})[:1]:
                 score(scheduler, packs)
@@ -181,9 +181,7 @@ class Dpo(Preference):
         self._reference, seconds = reference.read_or_compute(run, score)
         return {"reference_seconds": seconds} if seconds else {}
 
-    def _score(
-        self, engine: Engine, scheduler: Scheduler, packs: list[Pack]
-    ) -> reference.Reference:
+    def score(self, engine: Engine, scheduler: Scheduler, packs: list[Pack]) -> reference.Reference:
         """Returns the engine's log-probabilities of each pair's two sides. A collective."""
 
         def by_side(outputs: Outputs) -> Tensor:

@@ -17,8 +17,13 @@ from finetune.data.items import constant_system_prompt, conversations_in
 from finetune.data.packing import Pack, by_source, in_groups
 from finetune.engine.engine import Engine
 from finetune.errors import log, warning_on_failure
-from finetune.inference.bits_per_byte import NOT_COMPARED, Original, bits_per_byte, target_bytes
-from finetune.inference.generator import Context, prompt_tokens, state_bytes, windows
+from finetune.inference.bits_per_byte import (
+    NOT_COMPARED,
+    UnextendedModel,
+    bits_per_byte,
+    target_bytes,
+)
+from finetune.inference.generator import Context, generation_batches, prompt_tokens, state_bytes
 from finetune.inference.losses import Scores, losses_of
 from finetune.inference.sampler import Answers, generate
 from finetune.inference.saved_model import SavedModel, load_engine
@@ -138,7 +143,9 @@ class Evaluator:
             plan = self.job.plan
             spare = max(USABLE * engine.runtime.capacity() - plan.total, 0)
             budget = _CACHE_SHARE * (spare + plan.parts["kept activations"])
-            return list(windows(engine, list(map(np.array, prompts)), limits, row_state, budget))
+            return list(
+                generation_batches(engine, list(map(np.array, prompts)), limits, row_state, budget)
+            )
 
         return engine.runtime.from_rank0(divide)
 
@@ -212,7 +219,7 @@ def score_original(job: Job, files: RunFiles | None, runtime: Runtime) -> None:
         files.held_out.original = [replace(each, baseline=original.name) for each in measurements]
 
 
-def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> Original | None:
+def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> UnextendedModel | None:
     stage = lineage.before_extension(files.base)
     is_scored = files.folder.record.get("original", {}).get("bits_per_byte")
     if stage is None or is_scored or not job.data.evaluation:
@@ -220,5 +227,5 @@ def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> Original | No
     files.folder.note(original={"name": stage["model"]})
     if not runtime.backend.static_shapes:  # or it would compile graphs of its own
         with warning_on_failure(NOT_COMPARED):
-            return Original(stage, files.base, job.data.config.quantize)
+            return UnextendedModel(stage, files.base, job.data.config.quantize)
     return None

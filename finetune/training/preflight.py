@@ -25,7 +25,7 @@ from finetune.data.diagnostics import statistics
 from finetune.data.items import constant_system_prompt
 from finetune.data.sources.mapping import KEY as MAP_KEY
 from finetune.errors import BadData, UserError, log, need
-from finetune.evaluation.answers import Reader
+from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.metrics import Metric, open_metrics
 from finetune.evaluation.trained_rows import trained_before
@@ -240,7 +240,7 @@ class Preflight:
             if not self.folder.has_results and self._init_from:
                 start = self._init_from.place.absolute()
             earlier = trained_before(start, self.base.files, self.codec)
-        reader = Reader(self.codec)
+        reader = AnswerParser(self.codec)
         labels = labels_in(data.train, reader, self.base.backbone)
         if labels:
             log.info(f"The answers are {len(labels)} classes, so this is a classifier.")

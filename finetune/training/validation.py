@@ -19,12 +19,12 @@ from finetune.data.items import Item, conversations_in
 from finetune.data.packing import Part, scramble
 from finetune.errors import BadData, UserError, log
 from finetune.evaluation import candidates
-from finetune.evaluation.answers import Reader
+from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.eval_set import Question, questions_in, record_numbers, token_limits
-from finetune.evaluation.metrics import Answer, Metric, applies, open_metrics, usual_metric
+from finetune.evaluation.metrics import Answer, Metric, applies, default_metric, open_metrics
 from finetune.evaluation.trained_rows import were_trained
 from finetune.inference.bits_per_byte import target_bytes
-from finetune.inference.generator import rows_at_once
+from finetune.inference.generator import max_decode_rows
 from finetune.inference.losses import Label
 from finetune.inference.sampler import Answers
 from finetune.planning.planner import full_speed_tokens
@@ -106,7 +106,7 @@ class ScoreBudget:
                 longest = max(longest, length)
                 total_length += length
                 count += 1
-                if count % rows_at_once(self.backend) == 0:
+                if count % max_decode_rows(self.backend) == 0:
                     decode_steps += longest
                     longest = 0
             # The sample answers take their steps in any case, and the questions share them.
@@ -155,7 +155,7 @@ class HeldOut:
     """The validation set, and the measurements of loss and task metrics on it."""
 
     data: Dataset
-    reader: Reader
+    reader: AnswerParser
     trained_before: list[Part]  # by the adapter that the run starts from
     labels: list[Label]
     metrics: list[Metric]  # the first one decides
@@ -232,7 +232,7 @@ class HeldOut:
         items = self._conversations() if self._parts and (may_choose or self.metrics) else []
         if not self.metrics:
             conversations = [item.content for item in items if not isinstance(item.content, str)]
-            usual = usual_metric(conversations)
+            usual = default_metric(conversations)
             self.metrics = open_metrics([usual] if usual else [], "metrics")
         budget = ScoreBudget(config, workload)
         by_record = self._questions_by_record(items, plan.blueprint.backbone)

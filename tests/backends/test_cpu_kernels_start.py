@@ -7,9 +7,11 @@ from tests.support.launch import execute, metric, run, train_command
 
 
 @pytest.mark.parametrize("compiler, warns", [("no-such-compiler", False), ("false", True)])
-def test_it_trains_to_the_same_losses(zoo, tmp_path, compiler, warns):
+def test_it_trains_to_the_same_losses(zoo, tmp_path, monkeypatch, compiler, warns):
     command = train_command(zoo.config(tmp_path / "plain"))
-    result = execute(command, env={"CXX": compiler})
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", compiler)
+        result = execute(command)
     assert ("The fast CPU kernels can't be used" in result.stderr) == warns
     fast = run(zoo.config(tmp_path / "fast"))
     assert metric(tmp_path / "plain") == pytest.approx(metric(fast), abs=1e-5)

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu.steps import fill
 from finetune.backends.cpu import CpuRuntime
 from finetune.batching.prefix_tree import (
     SortedSamples,
@@ -44,6 +43,7 @@ from tests.support import stock
 from tests.support.engines import ARGS, VARIANTS, engine_for, random_samples
 from tests.support.launch import assert_same_tensors
 from tests.support.records import ids_and_masks
+from tests.support.steps import fill
 
 
 def distinct_prefixes(samples):

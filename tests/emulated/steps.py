@@ -10,7 +10,6 @@ from dataclasses import replace
 import torch
 
 from benchmarks.gpu.fallbacks import graph_breaks
-from benchmarks.gpu.steps import fill, packed, plain_step, step, worst_error
 from finetune.backends.launch import on_every_rank
 from finetune.engine.loading import build_engine
 from finetune.parallel.layout import Layout
@@ -21,6 +20,7 @@ from model.lora import LoraArgs
 from model.native.args import ExpertArgs, ModelArgs
 from model.native.backbone import NativeBackbone
 from tests.emulated.gpus import EmulatedRuntime
+from tests.support.steps import fill, packed, plain_step, step, worst_error
 
 LLAMA = ModelArgs(64, 2, 16, 128, 4, 2, 1e-5, 50, Rope(1e4))
 MODELS = {

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.gpu.fallbacks import graph_breaks
-from benchmarks.gpu.steps import packed, step
 from finetune.engine.self_checks import choose_attention, kernel_error
 from model.batch import forest
 from model.blueprint import Blueprint
@@ -18,6 +17,7 @@ from model.native.backbone import NativeBackbone
 from tests.emulated import binaries, steps
 from tests.emulated.gpus import GPUS, EmulatedRuntime
 from tests.emulated.kernels import journal
+from tests.support.steps import packed, step
 
 pytestmark = pytest.mark.emulated
 FLEX_GPUS = [name for name in GPUS if name != "T4"]

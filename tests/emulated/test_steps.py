@@ -8,7 +8,6 @@ import torch
 
 from benchmarks.gpu import paths
 from benchmarks.gpu.fallbacks import graph_breaks
-from benchmarks.gpu.steps import TOLERANCE, behind_trunks, packed, plain_step, step, worst_error
 from finetune.config.parsing import config_from
 from finetune.training.loop import Stepper
 from finetune.training.trainer import train
@@ -20,6 +19,7 @@ from tests.emulated.gpus import EmulatedRuntime
 from tests.emulated.kernels import journal
 from tests.support import stock
 from tests.support.launch import execute, metric, run, torchrun
+from tests.support.steps import TOLERANCE, behind_trunks, packed, plain_step, step, worst_error
 
 pytestmark = pytest.mark.emulated
 BF16 = torch.bfloat16

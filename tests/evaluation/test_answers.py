@@ -8,7 +8,7 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from finetune.errors import UserError
-from finetune.evaluation.answers import Reader, Reference, calls_in_text, compile_answer_regex
+from finetune.evaluation.answers import AnswerParser, Reference, calls_in_text, compile_answer_regex
 from finetune.evaluation.figures import differing_parts
 from finetune.evaluation.metrics import PASS_FAIL, built_in_score
 from finetune.io.hub import locate
@@ -24,7 +24,7 @@ def codec(zoo):
 
 
 def scores_of(codec, answer, reference, regex=None, names=PASS_FAIL):
-    reader = Reader(codec, compile_answer_regex(regex))
+    reader = AnswerParser(codec, compile_answer_regex(regex))
     scores = {name: built_in_score(name, reader, answer, reference) for name in names}
     return {name: score for name, score in scores.items() if score is not None}
 
@@ -66,7 +66,7 @@ def test_a_bad_regex_is_named(regex, message):
 
 
 def test_a_regex_that_is_slow_on_one_answer_is_stopped(codec, monkeypatch):
-    reader = Reader(codec, compile_answer_regex("((?:z|zz)+)$"))
+    reader = AnswerParser(codec, compile_answer_regex("((?:z|zz)+)$"))
     monkeypatch.setattr("finetune.evaluation.answers.REGEX_SECONDS", 0.2)
     with pytest.raises(UserError, match="on a text of 81 characters"):
         reader.extracted("z" * 80 + "!")

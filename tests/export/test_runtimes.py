@@ -11,9 +11,9 @@ import transformers
 from safetensors.torch import save_file
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from benchmarks.against_peft import load_stock
 from finetune.tokenizer.files import from_sentencepiece
 from tests.support import stock, tiny
+from tests.support.against_peft import load_stock
 from tests.support.launch import newest
 from tests.support.llama import llama_cpp, needs_llama_cpp
 from tests.support.reference import assert_logits, our_logits, their_logits

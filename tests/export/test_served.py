@@ -14,7 +14,6 @@ import transformers
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 
-from benchmarks.against_peft import load_stock
 from finetune.errors import UserError, explain
 from finetune.export.model_card import model_card
 from finetune.inference.new_data import opening_messages
@@ -23,6 +22,7 @@ from finetune.io.files import read_json, write_json
 from finetune.io.hub import locate
 from finetune.tokenizer.conversation import Message
 from tests.support import stock, tiny
+from tests.support.against_peft import load_stock
 from tests.support.conversations import TOOLS, said, template_text
 from tests.support.launch import newest
 from tests.support.llama import llama_cpp, needs_llama_cpp

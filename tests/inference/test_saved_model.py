@@ -15,7 +15,7 @@ from finetune.backends.detection import start_on_device, usable_device
 from finetune.errors import NonFinite, OutOfMemory, UserError
 from finetune.inference import saved_model
 from finetune.inference.generator import Generator, Sampling
-from finetune.inference.saved_model import SavedModel, as_base_model, load_engine, usual_dtype
+from finetune.inference.saved_model import SavedModel, as_base_model, default_dtype, load_engine
 from model.batch import forest
 from model.loss import Outputs
 from model.sample import Sample
@@ -206,7 +206,7 @@ def test_running_out_of_memory_gives_advice(zoo, monkeypatch):
 def test_a_bfloat16_model_runs_in_the_cards_own_type(zoo, card, want):
     runtime = CpuRuntime()
     runtime.backend = backend_for_gpu(card, 2**16)
-    assert usual_dtype(runtime, SavedModel(str(zoo.hf(dtype=torch.bfloat16)), None), None) == want
+    assert default_dtype(runtime, SavedModel(str(zoo.hf(dtype=torch.bfloat16)), None), None) == want
 
 
 def test_an_overflow_of_float16_stops_generation(zoo):

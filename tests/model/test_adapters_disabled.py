@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch._dynamo.testing
 
-from benchmarks.against_peft import load_stock
 from finetune.backends.cpu import CpuRuntime
 from finetune.engine.loading import build_engine, load_base
 from finetune.parallel.layout import Layout
@@ -22,6 +21,7 @@ from model.loss import Outputs
 from model.parameters import Role
 from model.sample import Sample
 from tests.support import stock, tiny
+from tests.support.against_peft import load_stock
 from tests.support.reference import TOKENS, assert_logits, their_logits
 
 LORA = LoraArgs(3, 1.5)

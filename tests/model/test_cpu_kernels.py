@@ -20,8 +20,10 @@ from tests.support.engines import random_samples
 @pytest.fixture(autouse=True, params=[1, 3])
 def threads(request, monkeypatch):
     start_kernels()
-    if not shutil.which("g++") or "AVX" not in torch.backends.cpu.get_cpu_capability():
-        pytest.skip("this machine can't compile the kernels")
+    if "AVX" not in torch.backends.cpu.get_cpu_capability():
+        pytest.skip("there are no kernels for this processor")
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
     assert operators.loaded
     monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from benchmarks.common import planned, shape
-from benchmarks.gpu.steps import fill, packed, plain_step, step, worst_error
 from finetune.backends.cpu import CpuRuntime
 from finetune.training.trainer import start_engine
 from model.layers.experts import StackedLinear
 from model.layers.fused import FusedLinear
 from tests.support.launch import Operators
+from tests.support.steps import fill, packed, plain_step, step, worst_error
 
 LLAMA = shape(dim=64, hidden=128, layers=1, heads=4, kv_heads=2, vocab=50)
 BIASED = LLAMA | {"attention_bias": True, "mlp_bias": True}

@@ -7,7 +7,6 @@ import torch
 import transformers
 from transformers.models.granite import modeling_granite as granite
 
-from benchmarks.against_peft import RUN_SETTINGS, compare
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.weights import transformers_model
@@ -15,6 +14,7 @@ from finetune.weights.opening import open_base
 from model.hf.proof import prove
 from model.hf.stock import Unsupported
 from tests.support import stock
+from tests.support.against_peft import RUN_SETTINGS, compare
 from tests.support.launch import run
 
 MLP_FORWARD = granite.GraniteMLP.forward

@@ -5,11 +5,11 @@ import json
 import pytest
 from safetensors.torch import load_file
 
-from benchmarks.against_peft import RUN_SETTINGS, compare, samples_of_step
 from finetune.config.parsing import config_from
 from finetune.weights.opening import open_base
 from model.batch import forest
 from tests.support import stock
+from tests.support.against_peft import RUN_SETTINGS, compare, samples_of_step
 from tests.support.launch import run_cases
 
 IN_CI = ["qwen3_5_moe", "gemma4", "gpt_oss", "nemotron_h", "deepseek_v3", "mistral3", "gpt2"]

@@ -15,12 +15,12 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
-from benchmarks.against_peft import RUN_SETTINGS, compare, load_stock, mean_loss, samples_of_step
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.inference.sampler import generate
 from model.hf import scans
 from tests.support import stock, tiny
+from tests.support.against_peft import RUN_SETTINGS, compare, load_stock, mean_loss, samples_of_step
 from tests.support.launch import (
     assert_never_began,
     assert_same_run,

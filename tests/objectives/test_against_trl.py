@@ -9,7 +9,6 @@ import torch
 import trl
 from peft import PeftModel
 
-from benchmarks.against_peft import load_stock
 from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
 from finetune.errors import UserError
@@ -18,6 +17,7 @@ from finetune.tokenizer.opening import open_codec
 from finetune.weights import peft
 from finetune.weights.opening import open_base
 from tests.support import stock, tiny
+from tests.support.against_peft import load_stock
 from tests.support.launch import assert_never_began, gradients, metric, newest, run, run_cases
 from tests.support.pairs import distill_config, pair_config, pairs
 from tests.support.records import ids_and_masks

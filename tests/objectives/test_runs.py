@@ -13,8 +13,8 @@ from finetune import api
 from finetune.checkpoint.history import read_rows
 from finetune.config.parsing import load_config
 from finetune.errors import UserError
+from finetune.objectives.preference import Dpo
 from finetune.report.verdict import verdict_of
-from finetune.training import reference
 from tests.support import stock, tiny
 from tests.support.launch import (
     assert_same_run,
@@ -158,14 +158,14 @@ def test_dpo_starts_at_ln_2_after_init_from_and_with_dropout(zoo, supervised, tm
 def scored(monkeypatch):
     """The digests that the reference has been run on."""
     seen = []
-    score = reference.score
+    score = Dpo.score
 
     def counting(*arguments):
         table = score(*arguments)
         seen.extend(table)
         return table
 
-    monkeypatch.setattr(reference, "score", counting)
+    monkeypatch.setattr(Dpo, "score", counting)
     return seen
 
 

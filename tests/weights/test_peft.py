@@ -8,12 +8,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks.against_peft import load_stock
 from finetune import api
 from finetune.config.parsing import load_config
 from finetune.errors import UserError
 from finetune.io.files import read_json, write_json
 from tests.support import stock, tiny
+from tests.support.against_peft import load_stock
 from tests.support.launch import metric, newest, run
 from tests.support.reference import TOKENS, assert_logits, our_logits, their_eval_loss, their_logits
 from tests.support.serving import exported, one_step, served_prompt, trained_prompt
