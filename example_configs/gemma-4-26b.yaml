@@ -1,4 +1,4 @@
-# Gemma 4 with experts on two 80 GiB GPUs. Every expert gets adapters; the router and the towers stay frozen.
+# Gemma 4 with experts on two 80 GiB GPUs. Every expert gets adapters; the router and the multimodal towers stay frozen.
 model_id_or_path: google/gemma-4-26B-A4B-it
 run_dir: runs/gemma-4-26b
 

@@ -10,7 +10,7 @@ seq_len: 131072
 records_per_step: 4
 num_epochs: 1
 parallel:
-  context: 8
+  context: 8  # each sample's tokens are split over the GPUs
 optim:
   lr: 1e-4
 

@@ -10,7 +10,7 @@ seq_len: 8192
 records_per_step: 2048
 num_epochs: 2
 parallel:
-  pipeline: 8
+  pipeline: 8  # stages; each gathers only its own blocks' weights
 optim:
   lr: 6e-5
 
