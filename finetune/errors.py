@@ -93,7 +93,7 @@ class Failure(NamedTuple):
 
     @property
     def is_a_bug(self) -> bool:
-        """Whether it is a bug in shardtune, in which case its message is a traceback."""
+        """Says whether it is a bug in shardtune, in which case its message is a traceback."""
         return self.kind == "internal"
 
 

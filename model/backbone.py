@@ -22,7 +22,7 @@ MINIATURE_VOCABULARY = 256
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """How a network will be run. It is told when it is built, and never afterwards."""
+    """How a network will be run. These are fixed when it is built."""
 
     layers: range | None = None  # a pipeline stage's blocks; None is all
     static_shapes: bool = False  # no shape may depend on a value
@@ -114,7 +114,7 @@ class Backbone(ABC):
     # Every backbone can be sharded and replicated. It may add "tensor", "pipeline" and "context".
     axes: tuple[str, ...] = ()
     shares_prefixes = True  # it is exact on trees, and not only on packs
-    keeps_trunks = False  # and on a tree split into micro-batches that share keys and values
+    keeps_trunks = False  # it is exact across micro-batches that share keys and values
     packs_samples = True  # it is exact with several samples in a micro-batch
     uses_our_attention = True  # without it, a micro-batch is one sample and is never padded
     blocks_are_independent = True  # they pass each other nothing but their arguments and results
@@ -153,7 +153,7 @@ class Backbone(ABC):
         return {}
 
     def drop_wrong_kernels(self, place: torch.device, dtype: torch.dtype) -> list[str]:
-        """Checks those kernels on the device, and returns what is wrong with each that it drops."""
+        """Checks the tuned kernels on the device, drops any that fail, and returns the reasons."""
         return []
 
     @cached_property

@@ -79,7 +79,7 @@ class Blueprint:
     lora: LoraArgs | None  # None trains every weight
     trained_rows: Rows = Rows()  # of the embedding and the head, beside the adapters
     quantize: str | None = None
-    # Each tensor's dtype in the checkpoint. One that is not given counts as bfloat16.
+    # Each tensor's dtype in the base's files. One that is not given counts as bfloat16.
     stored_as: dict[str, torch.dtype] = field(default_factory=dict)
     # In place of `lora`, for a model that is only run: its adapters, if any, by module.
     saved_adapters: dict[str, LoraArgs] | None = None
@@ -132,7 +132,7 @@ class Blueprint:
         return self.lora if projection.kind in self._adapted_kinds else None
 
     def _narrow_frozen_weights(self, network: Network) -> None:
-        """Casts frozen weights to the narrower of the checkpoint's dtype and the compute dtype."""
+        """Casts frozen weights to the narrower of their stored dtype and the compute dtype."""
         fixed = network.fixed_dtypes()
         for name, parameter in network.named_parameters():
             if parameter.requires_grad:

@@ -74,7 +74,7 @@ class Outputs:
 
 @dataclass(frozen=True)
 class Loss:
-    """Sums over a micro-batch, and not means, so that the split of a step weights nothing."""
+    """A micro-batch's sums. Means would make the result depend on how a step is split."""
 
     total: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)

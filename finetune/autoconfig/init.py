@@ -256,7 +256,7 @@ class _MemoryFitter:
         return plan
 
     def _rank_within(self, share: float, rank: int) -> int:
-        """Halves `rank` until the float32 adapters fit in `share` of a device, which holds all."""
+        """Halves `rank` until the unsharded float32 adapters fit in `share` of a device."""
         while rank > 1 and 4 * rank * self.adapter_parameters > share * self.machine.capacity:
             rank //= 2
         return rank

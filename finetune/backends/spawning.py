@@ -105,7 +105,7 @@ def run_ranks(module: str, arguments: list[str], ranks: int) -> int:
 
 
 def _run_forwarding_signals(launch: Callable[[], None], ranks: int) -> None:
-    """Runs torchrun in a thread, or on a signal it would kill ranks that need 30 s to save."""
+    """Runs torchrun in a thread to hide signals from it, or it would kill ranks after 30 s."""
     queue: list[int] = []
     others = set(psutil.Process().children())
     with (

@@ -124,10 +124,10 @@ def _split(lower: Subtree, position: int) -> Subtree:
 class Microbatch:
     """What one micro-batch computes. One with branches runs backward only after they have."""
 
-    samples: list[tuple[int, int]] = field(default_factory=list)  # (number, length up to which)
+    samples: list[tuple[int, int]] = field(default_factory=list)  # (number, prefix length)
     tokens: int = 0
-    # Along this sample, earlier micro-batches computed the first `depth` tokens. This one computes
-    # the next `trunk`, and keeps them for its branches.
+    # Earlier micro-batches computed the first `depth` tokens of sample number `along`. This one
+    # computes the next `trunk` tokens, and keeps their keys and values for its branches.
     along: int = 0
     depth: int = 0
     trunk: int = 0
@@ -262,7 +262,7 @@ class _Bin:
     samples: list[tuple[int, int]] = field(default_factory=list)
     tokens: int = 0
     targets: int = 0
-    shared: int = 0  # by its last sample and the one at hand
+    shared: int = 0  # the prefix that its last sample shares with the one being placed
 
 
 def repeating_trunks(samples: SortedSamples, room: int, most_targets: float) -> list[Microbatch]:

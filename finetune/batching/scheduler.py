@@ -26,8 +26,8 @@ from model.sample import Sample, common_prefix
 # At this length, a sample's attention is taken to cost as much as its projections.
 _ATTENTION_BREAK_EVEN = 16384
 _BISECTIONS = 16
-_WORTH_LEAVING_PACKS = 0.98  # of their tokens: a tree that saves less only makes more micro-batches
-_SIZE_OVER_PREFIX = 8  # a longer micro-batch repeats less of a prefix, but little is left to save
+_MAX_TREE_TO_PACKS_RATIO = 0.98  # in tokens: a tree that saves less only adds micro-batches
+_MAX_SIZE_IN_PREFIXES = 8  # a longer micro-batch would save little more of a shared prefix
 
 
 def _path_cost(lengths: np.ndarray) -> np.ndarray:
@@ -96,7 +96,7 @@ def _assign_costliest_first(samples: SortedSamples, ranks: int) -> list[list[int
 class Trunk:
     """A micro-batch's shared prefix, which later micro-batches attend to."""
 
-    tokens: int  # the micro-batch's first so many
+    tokens: int  # its length: it is the start of the micro-batch
     last_branch: int  # the number of the last micro-batch that runs before its backward pass
 
 
@@ -123,13 +123,13 @@ class Scheduler:
     """Splits a step's samples across the data-parallel ranks, and into micro-batches."""
 
     ranks: int
-    size: int  # the tokens of a micro-batch that runs at full speed
-    room: int  # the most tokens of a micro-batch that repeats its trunk
+    size: int  # the tokens to aim for: enough for a micro-batch to run at full speed
+    room: int  # the limit on the tokens of a micro-batch that repeats its prefix
     packs_per_rank: int | None = None  # a rank takes whole packs. With None, a part of the tree.
-    keeps_packs: bool = False  # and each of its packs is a micro-batch
-    shares: bool = True
-    keeps_trunks: bool = False
-    one_sample_each: bool = False
+    keeps_packs: bool = False  # each pack is a micro-batch, even where a tree would compute less
+    shares: bool = True  # a common prefix is computed once
+    keeps_trunks: bool = False  # also across micro-batches, which otherwise repeat it
+    one_sample_each: bool = False  # for a model that is not exact on packed samples
     most_targets: float = math.inf  # in a micro-batch
     lockstep: bool = True  # ranks share collectives within a micro-batch
     multiple: int = 1  # a rank's number of micro-batches is a multiple of this
@@ -203,7 +203,7 @@ class Scheduler:
             return as_packs
         numbers = [number for pack in packs for number in pack]
         as_tree = self._split_tree(self._sorted(numbers, samples))
-        if computed_tokens(as_tree) < _WORTH_LEAVING_PACKS * computed_tokens(as_packs):
+        if computed_tokens(as_tree) < _MAX_TREE_TO_PACKS_RATIO * computed_tokens(as_packs):
             return as_tree
         return as_packs
 
@@ -225,7 +225,9 @@ class Scheduler:
         groups = list(members.values())
         by_rank = []
         for tree in assign_tree(self._groups_as_samples(groups, samples), self.ranks):
-            room = min(self.room, max(self.size, _SIZE_OVER_PREFIX * tree.shared.max(initial=0)))
+            room = min(
+                self.room, max(self.size, _MAX_SIZE_IN_PREFIXES * tree.shared.max(initial=0))
+            )
             microbatches = []
             for of_groups in replace(self, room=room, keeps_trunks=False)._split_tree(tree):
                 numbers = [number for group in of_groups.numbers for number in groups[group]]

@@ -172,7 +172,7 @@ class LoraConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _read_empty(cls, entries: Any) -> Any:
-        """A bare `lora:` could mean the default adapters, or none."""
+        """Refuses a bare `lora:`, which could mean the default adapters, or none."""
         if entries is None:
             raise UserError("lora is empty. Remove it for the defaults, or set lora.enable: false.")
         return entries
@@ -262,7 +262,7 @@ class ObjectiveConfig(Section):
 
     @property
     def longest_unit(self) -> str:
-        """What a message calls the longest thing that must fit in one micro-batch."""
+        """Names, for a message, the longest thing that must fit in one micro-batch."""
         return "pair, with both its answers," if self.has_pairs else "sample"
 
     @property

@@ -61,7 +61,7 @@ def values_by_column(records: Records) -> dict[str, list[Any]]:
 
 
 def holds_preference_pairs(sources: list[Source]) -> bool:
-    """Whether the first records are preference pairs, and the user names no single answer."""
+    """Says whether the first records are preference pairs, with no single answer named."""
     mapping = sources[0].mapping
     columns = mapping.columns
     if columns.keys() & {"chosen", "rejected"}:
@@ -80,12 +80,12 @@ def holds_preference_pairs(sources: list[Source]) -> bool:
 
 
 def holds_words(values: list[Any]) -> bool:
-    """Whether a column has more than numbers, dates, addresses and codes."""
+    """Says whether a column has more than numbers, dates, addresses and codes."""
     return any(is_text(item) and not _A_REFERENCE.fullmatch(str(item).strip()) for item in values)
 
 
 def has_a_form(mapping: RecordMapping, records: Records) -> bool:
-    """Whether the records are conversations, or have a prompt and an answer, though maybe bad."""
+    """Says whether the records, valid or not, are conversations or prompts with answers."""
     filled = {clean_name(name) for name, values in values_by_column(records).items() if values}
     filled -= mapping.ignored
     filled |= {ours for ours, name in mapping.all_columns.items() if clean_name(name) in filled}

@@ -42,7 +42,7 @@ class Part:
 
     @property
     def has_groups(self) -> bool:
-        """Whether a record's samples are compared with each other, as a preference pair's are."""
+        """Says whether a record's samples are compared with each other, as in a preference pair."""
         return bool(self.entry.index["side"][self.rows[:1]].any())
 
     def records(self) -> list[range]:

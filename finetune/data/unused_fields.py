@@ -104,7 +104,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def is_text(value: Any) -> bool:
-    """Whether a single value is more than a number, a date, a UUID, true or false."""
+    """Says whether a single value is more than a number, a date, a UUID, true or false."""
     if isinstance(value, int | float | Decimal | date | time):
         return False
     text = str(value).strip()
@@ -112,7 +112,7 @@ def is_text(value: Any) -> bool:
 
 
 def _is_tag(value: Any) -> bool:
-    """Whether it is a name, a URL or a few words, and no sentence."""
+    """Says whether it is a name, a URL or a few words, and no sentence."""
     text = str(value).strip()
     words = text.split()
     if len(words) == 1 and text.isascii():
@@ -129,13 +129,13 @@ def _base_name(name: str) -> str:
 
 
 def judges_the_answer(name: str, value: Any) -> bool:
-    """Whether the field is an answer or a label, or says whether the answer is wanted."""
+    """Says whether the field is an answer or a label, or says whether the answer is wanted."""
     is_verdict = _VERDICTS.fullmatch(_base_name(name)) and as_flag(value) is not None
     return bool(is_verdict or _OF_THE_ANSWER.fullmatch(_base_name(name)))
 
 
 def is_metadata(name: str, value: Any, beside_plain_text: bool = False) -> bool:
-    """Whether the field may go unused without the user's consent. docs/data.md has the rule."""
+    """Says whether the field may go unused without the user's consent. See docs/data.md."""
     base = _base_name(name)
     last_word = base.rpartition("_")[2]
     if last_word in _IDENTIFIERS or base in _METADATA_NAMES:
@@ -174,7 +174,7 @@ def _turns(content: Content) -> list[Message]:
 
 
 def _is_repeated(name: str, value: Any, content: Content) -> bool:
-    """Whether the record's turns repeat the field, as they often do in published datasets.
+    """Says whether the record's turns repeat the field, as they often do in published datasets.
 
     Only a field that is named as an answer may be repeated by an answer. If the answer quotes any
     other field, the model needs that field in its prompt, or it learns to make it up.
@@ -229,7 +229,7 @@ class _Column:
     quoted: int = 0  # how many of the values only the answers quote
 
     def is_content(self, full_name: str) -> bool:
-        """Whether the values are class labels, quoted only by the answers, or thumbs."""
+        """Says whether the values are class labels, quoted only by the answers, or thumbs."""
         name = _base_name(full_name)
         distinct = set(self.values)
         if len(self.values) < _FEWEST_RECORDS or len(distinct) < 2:
@@ -268,7 +268,7 @@ class UnusedValues:
 
     @property
     def has_a_single_class(self) -> bool:
-        """Whether a column may be a label that the file is sorted by."""
+        """Says whether a column may be a label that the file is sorted by."""
         columns = self._columns.values()
         return any(item.classes and item.values[0] == item.values[-1] for item in columns)
 

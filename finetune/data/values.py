@@ -67,14 +67,14 @@ def _has_null(value: Any, allowed: tuple[str, ...] = ()) -> bool:
 
 
 def turns_are_null_padded(turns: list[Any]) -> bool:
-    """Whether a table padded the turns: all have the same fields, and the first has nulls."""
+    """Says whether a table padded the turns: all have the same fields, and the first has nulls."""
     if not turns or not isinstance(turns[0], dict) or not _has_null(turns[0]):
         return False
     return all(isinstance(turn, dict) and turn.keys() == turns[0].keys() for turn in turns)
 
 
 def schema_is_null_padded(schema: Any) -> bool:
-    """Whether a table padded the schema, so that it has a null where JSON Schema allows none."""
+    """Says whether a table padded the schema, leaving a null where JSON Schema allows none."""
     return _has_null(schema, _NULL_IN_A_SCHEMA)
 
 
@@ -157,7 +157,7 @@ class Fields(dict[str, Any]):
         return found
 
     def has(self, *names: str) -> bool:
-        """Whether any of these fields is present and not empty."""
+        """Says whether any of these fields is present and not empty."""
         return any(self.get(name) not in EMPTY for name in names)
 
     def as_written(self, clean: str) -> str:

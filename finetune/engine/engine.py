@@ -54,7 +54,7 @@ class Scorer:
 
 
 class Engine:
-    """Runs micro-batches through this rank's pipeline stages: one stage, without a pipeline.
+    """Runs micro-batches through this rank's stages. Without a pipeline, there is one.
 
     Running a micro-batch is a collective. The parameters are empty until loading.py fills them.
     """
@@ -67,10 +67,10 @@ class Engine:
         self.settings = settings
         self.layout = settings.layout
         self.sharding = sharding
-        needs_steady_shapes = settings.fixed_length or settings.compile or self.layout.tensor > 1
+        needs_all_tokens = settings.fixed_length or settings.compile or self.layout.tensor > 1
         self.options = BuildOptions(
             static_shapes=settings.static_shapes,
-            trims_last_block=not needs_steady_shapes,
+            trims_last_block=not needs_all_tokens,
             tensor_ranks=sharding.tensor_ranks,
             fuses=not settings.static_shapes,
             traits=runtime.device.traits,
@@ -91,7 +91,7 @@ class Engine:
         )
 
     def recompute(self, blocks: int) -> None:
-        """Turns on gradient checkpointing for the first so many blocks. Single device only."""
+        """Turns on gradient checkpointing for the first `blocks` blocks. Single device only."""
         assert self.layout.world == 1
         (root,) = self.roots
         unwrap(root.stage)
@@ -99,7 +99,7 @@ class Engine:
         self.roots = [self._parallelize(root.stage)]
 
     def allocate(self) -> None:
-        self.parameters: dict[str, Tensor] = {}  # by held name
+        self.parameters: dict[str, Tensor] = {}  # by held name: see model/blueprint.py
         for root in self.roots:
             root.to_empty(device=self.runtime.device.place)
             root.stage.network.fill_buffers()
@@ -162,8 +162,8 @@ class Engine:
 
         A trunk's backward pass waits for its last branch. `extra` is an objective's extra pass.
         """
-        # A compiled run takes one route throughout, so that one graph serves it.
-        always = self.settings.keeps_trunks and self.settings.has_compiled_kernels
+        # A compiled run uses TrunkAttention for every micro-batch, so that one graph serves all.
+        always_link = self.settings.keeps_trunks and self.settings.has_compiled_kernels
         unfinished: list[tuple[TrunkAttention | None, int]] = []
         for number, batch in enumerate(schedule.batches):
             trunk = schedule.trunks.get(number, Trunk(tokens=0, last_branch=number))
@@ -172,7 +172,7 @@ class Engine:
                 batch = batch.with_blank_values(objective.target_values, objective.sample_values)
             kernel = self.settings.attention(batch, self.runtime.device)
             linked = None
-            if always or trunk.tokens or kernel.depth:
+            if always_link or trunk.tokens or kernel.depth:
                 parent = unfinished[-1][0] if unfinished else None
                 linked = TrunkAttention(kernel, parent, trunk.tokens)
             unfinished.append((linked, trunk.last_branch))
@@ -207,7 +207,7 @@ class Engine:
 
     @property
     def reports_losses(self) -> bool:
-        """Whether this is the one that counts, of the ranks that run the same micro-batches."""
+        """Says whether this rank reports the loss for all that run the same micro-batches."""
         holds_head = self.roots[-1].stage.is_last
         return holds_head and self.sharding.tensor_rank == 0 and self.sharding.context_rank == 0
 
@@ -266,7 +266,7 @@ class Engine:
     ) -> list[int]:
         """Returns the token that `pick` takes from each target's logits, on every rank.
 
-        A collective, in which every data rank has the same batch, unless they work `apart`.
+        A collective, in which every data rank has the same batch, or with `apart`, its own.
         """
         if cache is None and self.blueprint.backbone.uses_our_attention:
             # An empty cache attends as the batch itself would, and takes any length.

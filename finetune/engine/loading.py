@@ -1,4 +1,4 @@
-"""Builds a rank's engine and loads it. Rank 0 reads a tensor at a time, and each keeps its part."""
+"""Builds a rank's engine and loads it. Rank 0 reads a tensor at a time, and all keep a shard."""
 
 from collections.abc import Callable
 from typing import cast
@@ -22,7 +22,7 @@ from model.blueprint import Blueprint
 from model.layers.quantize import NF4_BLOCK, Weight, dense, quantize
 from model.parameters import Role
 
-_QUANTIZE_NUMBERS = 2**21  # how many weights are quantised at a time
+_QUANTIZE_CHUNK = 2**21  # how many elements are quantised at a time
 
 
 def build_engine(blueprint: Blueprint, runtime: Runtime, settings: Settings) -> Engine:
@@ -52,7 +52,7 @@ def stream(engine: Engine, tensors: Tensors | None, take: Callable[[str, Tensor]
         return None if tensors is None else tensors[name].load()
 
     for name, (shape, dtype) in runtime.from_rank0(headers).items():
-        # Nothing here keeps a name for the tensor, so it is freed before the next one is read.
+        # Nothing here holds a reference to the tensor, so it is freed before the next is read.
         take(name, runtime.broadcast(read(name), shape, dtype))
 
 
@@ -108,7 +108,7 @@ def _quantized(engine: Engine, weight: Tensor) -> tuple[Tensor, Tensor]:
     assert kind
     codes = []
     scales = []
-    for chunk in weight.split(max(_QUANTIZE_NUMBERS // weight.shape[1], 1)):
+    for chunk in weight.split(max(_QUANTIZE_CHUNK // weight.shape[1], 1)):
         quantized = quantize(kind, chunk.to(engine.runtime.device.place))
         assert quantized.scales is not None
         codes.append(quantized.values)

@@ -33,7 +33,7 @@ class _ScheduledStage(PipelineStage):
         return self.submod(self.current, self.score, hidden)
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        """Backward needs the output's graph but not its values, so the send takes those away."""
+        """Sends a copy of the output and frees the original. Backward needs only its graph."""
         operations = super().get_fwd_send_ops(fwd_chunk_id)
         for operation in operations:
             output = operation.tensor

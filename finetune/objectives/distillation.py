@@ -89,7 +89,7 @@ class Teacher:
 
         It refuses a teacher that lacks one of the student's, or numbers it otherwise.
         """
-        with without_warnings():  # opening the student's has given them
+        with without_warnings():  # they were shown when the student's tokenizer was opened
             ours = as_hf_tokenizer(student.files, tokenizer=config.tokenizer).get_vocab()
             theirs = as_hf_tokenizer(self.base.files, tokenizer=self.info.tokenizer).get_vocab()
         count = max(ours.values()) + 1

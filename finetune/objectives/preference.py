@@ -22,8 +22,8 @@ from model.batch import GROUP, Batch
 from model.loss import Counts, Loss, Outputs
 from model.sample import Sample
 
-_NEAREST_TO_CERTAIN = -1e-7  # a log-probability of 0, as padding has, would have infinite odds
-_SUPERVISED_OVER_PREFERENCE = 10  # of their learning rates
+_MAX_LOG_PROB = -1e-7  # a log-probability of 0, as padding has, would have infinite odds
+_LR_DIVISOR = 10  # SFT's default learning rate is divided by this
 
 
 class Sides(NamedTuple):
@@ -76,7 +76,7 @@ class Preference(Objective):
         self.name = config.kind
         self.target_values = ("in_prompt",) if trains_prompts else ()
         if not config.supervised_weight:
-            self.rate_divisor = _SUPERVISED_OVER_PREFERENCE, "only the pairs hold it back"
+            self.rate_divisor = _LR_DIVISOR, "only the pairs hold it back"
 
     @abstractmethod
     def rewards(self, sides: Sides) -> Tensor:
@@ -221,7 +221,7 @@ class Orpo(Preference):
         return self.config.beta * sides.mean_log_probs
 
     def pair_losses(self, sides: Sides, margins: Tensor) -> Tensor:
-        log_probs = sides.mean_log_probs.clamp_max(_NEAREST_TO_CERTAIN)
+        log_probs = sides.mean_log_probs.clamp_max(_MAX_LOG_PROB)
         log_odds = log_probs - (-torch.expm1(log_probs)).log()
         return -self.config.beta * F.logsigmoid(log_odds[:, 0] - log_odds[:, 1])
 

@@ -54,7 +54,7 @@ def read_or_compute(
 
 
 def unscored(run: RunContext, reference: Reference) -> list[tuple[Scheduler, list[Pack]]]:
-    """Returns the evaluations and the steps that bring a pair which `reference` lacks.
+    """Returns the evaluation groups and the steps that have a pair which `reference` lacks.
 
     They are scheduled as they will be later, so that they round alike and the first loss is ln 2.
     """
@@ -94,7 +94,7 @@ def _read(folder: RunFolder) -> Reference:
         return {}
     try:
         saved = load_file(path)
-        # The stored format allows a file without a checksum.
+        # The checksum is optional in the file format.
         if "checksum" in saved and not np.array_equal(saved["checksum"], _checksum(saved)):
             raise ValueError("its checksum differs")
         if saved["run"].tobytes().decode() != _owner(folder):

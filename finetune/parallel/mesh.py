@@ -130,7 +130,7 @@ class MeshSharding(Sharding):
         local(into).copy_(local(full))
 
     def copy_local_rows(self, info: ParameterInfo, rows: slice, full: Tensor, into: Tensor) -> None:
-        """A tensor rank holds its share of each fused part, in order, and FSDP shards that."""
+        """Copies this rank's rows of a fused part, which is split by tensor rank, then by FSDP."""
         first = rows.start
         height = info.shape[0]
         if info.split_axis is not None:

@@ -53,7 +53,7 @@ def parallelize(
             forward = compiled(module.forward, module in in_graph, settings.fixed_length)
             _set_forward(module, forward)
 
-    # 3. Layers see this rank's parts of their parameters, and trained ones in the dtype they need.
+    # 3. Casts and views. Layers see trained parameters in the dtype they need, and local shards.
     for replacements in (_casts(stage.network), views):
         if replacements:
             _wrap(viewing(stage, replacements, infos))

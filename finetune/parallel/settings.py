@@ -19,7 +19,7 @@ class Settings:
     attention: type[ForestAttention]
     pack_size: int  # the most tokens in a micro-batch
     microbatches: int = 1
-    recomputed_blocks: int = 0  # the first so many have gradient checkpointing
+    recomputed_blocks: int = 0  # how many blocks, from the first, have gradient checkpointing
     offload: bool = False  # their inputs wait in host memory
     keep_gathered: bool = False
     static_shapes: bool = False
@@ -29,7 +29,7 @@ class Settings:
 
     @property
     def fixed_length(self) -> bool:
-        """Whether every micro-batch is padded to `pack_size`."""
+        """Says whether every micro-batch is padded to `pack_size`."""
         return self.layout.pads_microbatches(self.static_shapes)
 
     @property

@@ -117,7 +117,7 @@ class Plan:
 
     @property
     def fixed_length(self) -> bool:
-        """Whether every micro-batch is padded to `tokens`."""
+        """Says whether every micro-batch is padded to `tokens`."""
         return self.layout.pads_microbatches(self.static_shapes)
 
     @property
@@ -131,7 +131,7 @@ class Plan:
 
     @property
     def blueprints(self) -> list[Blueprint]:
-        """Every model that runs each micro-batch."""
+        """The blueprints of all the models that run each micro-batch."""
         return [self.blueprint, self.teacher] if self.teacher else [self.blueprint]
 
     def flops(self, tokens: float, targets: float, pairs: float) -> float:

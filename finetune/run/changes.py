@@ -13,7 +13,7 @@ from finetune.config.sections import DataConfig
 from finetune.data.dataset import EXTENDED_KEY
 from finetune.errors import DifferentRun, log
 
-# Raise it in a release that makes other tokens of some files. A run that lacks it has 1.
+# Raise it in a release that tokenizes some files differently. A run that lacks it has 1.
 READER = 3
 _LENGTH = (STEPS_KEY, "num_epochs", EXTENDED_KEY)
 _DATA = ("training data", "evaluation data")
@@ -120,7 +120,7 @@ def is_stuck(record: RunRecord, newest_step: int) -> bool:
 
 
 def _is_longer(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Says whether the same key was raised: max_steps and num_epochs shuffle differently."""
+    """Says whether the run's own length key rose. max_steps and num_epochs shuffle differently."""
     if STEPS_KEY not in new or bool(old["num_epochs"]) != bool(new["num_epochs"]):
         return False
     key = "num_epochs" if new["num_epochs"] else STEPS_KEY

@@ -35,7 +35,7 @@ def require_room_for_checkpoints(config: Config, run_dir: Path, steps: int, size
     """Raises unless the disk can hold the most checkpoints that the run will keep at once."""
     at_once = math.ceil(steps / config.ckpt_freq) if config.ckpt_freq > 0 else 1
     if config.num_ckpt_keep:
-        # Beside those kept there is the one being written, and perhaps two leading ones.
+        # Beside those kept there is the one being written, and the best by score and by loss.
         beside = 3 if config.evaluates else 1
         at_once = min(at_once, config.num_ckpt_keep + beside)
     count = 0 if config.no_ckpt else max(at_once - len(format.checkpoints(run_dir)), 1)
@@ -75,7 +75,7 @@ class Checkpointer:
         self.groups: dict[str, Mapping[str, Tensor]] = {"weights": engine.trainable}
         self.groups.update(optimizer.moments)
         self.saved_step = 0
-        self._timed_from = time.monotonic()
+        self._timer_started = time.monotonic()
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.saved_step = checkpoint.progress.step
@@ -108,10 +108,10 @@ class Checkpointer:
             return False
         if self.writer.has_lost_work():
             return True
-        minutes = (time.monotonic() - self._timed_from) / 60
+        minutes = (time.monotonic() - self._timer_started) / 60
         if not 0 < self.config.ckpt_minutes <= minutes:
             return False
-        self._timed_from = time.monotonic()
+        self._timer_started = time.monotonic()
         return self._has_room_to_spare("the checkpoint that ckpt_minutes asks for")
 
     def _has_room_to_spare(self, what: str) -> bool:
@@ -150,7 +150,7 @@ class Checkpointer:
             for _ in self._full_tensors():
                 pass
         self.saved_step = progress.step
-        self._timed_from = time.monotonic()
+        self._timer_started = time.monotonic()
 
     def evaluated(self, progress: Progress) -> None:
         """Records the metrics in the step's checkpoint, or saves a new best. A collective."""
@@ -168,16 +168,16 @@ class Checkpointer:
 
     def finish(self, progress: Progress) -> None:
         """Returns once `progress`, which was saved last, is on disk. A collective."""
-        if self.config.no_ckpt or self._ends_on_disk():
+        if self.config.no_ckpt or self._wait_until_saved():
             return
         self.save(progress)
-        if not self._ends_on_disk():
+        if not self._wait_until_saved():
             raise UserError(
                 f"Step {progress.step} was removed twice while it was being saved. "
                 f"Stop whatever removes files from {self.config.run_dir}, and run the same command."
             )
 
-    def _ends_on_disk(self) -> bool:
+    def _wait_until_saved(self) -> bool:
         self._wait()
         is_lost = self.writer is not None and self.writer.has_lost_work()
         return not self.engine.runtime.max_over_ranks(is_lost)

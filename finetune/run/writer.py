@@ -46,7 +46,10 @@ def _stamp(path: Path) -> tuple[int, int, int]:
 
 
 class ServingFiles:
-    """Writes a checkpoint's adapter or merged model. Make it before loading, to see later edits."""
+    """Writes a checkpoint's adapter or merged model.
+
+    Create it before the base is loaded, so that it notices later edits to the base's files.
+    """
 
     def __init__(self, config: Config, base: BaseModel, info: AdapterInfo) -> None:
         self.base = base
@@ -181,9 +184,9 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1)
         self._writes: deque[Future[None]] = deque()
         self._write_vanished = False
-        self._settle_in(folder.path)
+        self._use_folder(folder.path)
 
-    def _settle_in(self, run_dir: Path) -> None:
+    def _use_folder(self, run_dir: Path) -> None:
         self.run_dir = run_dir
         self._retention = Retention(run_dir, self.folder.record["id"])
         # Kept apart from the manifests, which only the writing thread may touch.
@@ -219,7 +222,7 @@ class CheckpointWriter:
         """Starts a write, and returns once it has all `parts`. Wait for earlier writes first."""
         self._write_vanished = False
         if self.folder.current() != self.run_dir:
-            self._settle_in(self.folder.path)
+            self._use_folder(self.folder.path)
         path = format.checkpoint_path(self.run_dir, manifest["step"])
         if path.exists():
             log.warning(f"{path} was in the way, and is now {set_aside(path, 'other')}")

@@ -196,7 +196,7 @@ def _linked_results(calls: list[Call], results: list[Message], first: int) -> li
 
 
 def _linked(messages: list[Message]) -> list[Message]:
-    """Links results to calls, and gives each call an id. The last answer's need no results."""
+    """Links results to calls, and gives each call an id. The final calls may lack results."""
     linked: list[Message] = []
     results: list[Message] = []
     for message in messages:

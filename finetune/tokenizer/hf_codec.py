@@ -238,7 +238,7 @@ class HfCodec(Codec):
 
     @cached_property
     def _byte_counts(self) -> dict[int, int] | None:
-        """Each token's length in bytes, or None unless the vocabulary is byte-level."""
+        """Returns each token's length in bytes, or None unless the vocabulary is byte-level."""
         if not is_byte_level(self.backend):
             return None
         counts = {token: len(written) for written, token in self.backend.get_vocab().items()}

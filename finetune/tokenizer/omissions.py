@@ -57,7 +57,7 @@ class Rewriter:
 
     @cached_property
     def _refuses_text_beside_reasoning(self) -> bool:
-        """Whether it writes text or reasoning before a call but not both, as gpt-oss's does."""
+        """Says whether it writes text or reasoning before a call but not both, like gpt-oss."""
         thinking = Message("assistant", calls=[probes.CALL], reasoning=probes.REASONING)
         both = replace(thinking, content=probes.ANSWER)
         return probes.REASONING in self._turn_text(thinking) and not self._turn_text(both)
@@ -70,7 +70,7 @@ class Rewriter:
 
     @cached_property
     def _needed_blanks(self) -> dict[str, Any]:
-        """Empty values for those optional fields of a tool without which the template fails."""
+        """Returns empty values for a tool's optional fields without which the template fails."""
         needed = {}
         for name, blank in _BLANKS.items():
             function = dict(probes.FUNCTION)

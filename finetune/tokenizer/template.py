@@ -111,7 +111,7 @@ class Template:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Whether it reads content only as a list of parts, as some vision models' do."""
+        """Says whether it reads content only as a list of parts, as some vision models' do."""
         as_text = {"role": "user", "content": probes.QUESTION}
         as_parts = {"role": "user", "content": _parts(probes.QUESTION)}
         if probes.QUESTION in self.try_render([as_text], [], prompt=True):
@@ -120,7 +120,7 @@ class Template:
 
     @cached_property
     def _needs_thinking_part(self) -> bool:
-        """Whether it reads reasoning from a content part, as Mistral's do, and not a field."""
+        """Says whether it reads reasoning from a content part, as Mistral's do, and not a field."""
         question, answer = self.messages([probes.ASKED, probes.ANSWERED])
         as_field = answer | dict.fromkeys(_REASONING_FIELDS, probes.REASONING)
         if probes.REASONING in self.try_render([question, as_field], [], prompt=False):
@@ -137,7 +137,7 @@ class Template:
 
     @cached_property
     def has_other_reasoning_tags(self) -> bool:
-        """Whether the model thinks between other tags than <think> and </think>."""
+        """Says whether the model thinks between other tags than <think> and </think>."""
         if CLOSE in self.source:
             return False
         text = self.probe([probes.ASKED, probes.REASONED], [])

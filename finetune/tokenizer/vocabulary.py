@@ -58,7 +58,7 @@ class Letters:
 
     @cached_property
     def backend(self) -> Any:
-        """A copy of the tokenizer that removes the marks once it has found the added tokens."""
+        """Returns a copy of the tokenizer that removes the marks after it finds added tokens."""
         from tokenizers import Tokenizer
 
         spec = json.loads(self._backend.to_str())

@@ -1,4 +1,4 @@
-"""What the preflight checks hand to a run, and how other machines get its token caches."""
+"""What the preflight checks give a run, and how other machines get its token caches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Job:
     packs_per_step: int
     stats: dict[str, Any]  # of the data, for the run folder
     adapter_info: AdapterInfo
-    # For the sample answers:
+    # These are for the answers that evaluations generate.
     prompts: list[list[int]]
     prompt_texts: list[str]
     stop_tokens: set[int]
@@ -55,7 +55,7 @@ class Start:
 
     run_id: str
     resume: Checkpoint | None
-    finished: int | None = None  # at this step
+    finished: int | None = None  # the last step, if the run has nothing left to train
     evaluations: list[Progress] = field(default_factory=list)  # so far
 
 

@@ -60,7 +60,7 @@ class Loop:
     checkpointer: Checkpointer
     monitor: Monitor | None  # on rank 0 only
     evaluations: list[Progress]  # of the whole run
-    start_up_seconds: dict[str, float]  # the objective's, which the first logged row counts
+    start_up_seconds: dict[str, float]  # the objective's, added to the first logged row
     train_loss: float | None = None  # of the latest step that was read
 
     def run(self, progress: Progress, stop: StopRequest) -> Ending:
@@ -87,7 +87,7 @@ class Loop:
             evaluates = is_last or _is_due(step.number, config.eval_freq)
             saves = is_final or asked_to_save or _is_due(step.number, config.ckpt_freq)
             if logs or evaluates or saves or len(unread) == _MOST_UNREAD_STEPS:
-                self._read(unread, started, logs)
+                self._read_and_log(unread, started, logs)
                 owed = evaluates and self.evaluator.has_work
                 progress = Progress(step.number, eval_loss=None, evaluation_owed=owed)
                 if saves:  # first, since an evaluation may take long, or fail
@@ -111,13 +111,13 @@ class Loop:
     def _requests(self, stop: StopRequest) -> tuple[int, bool]:
         """Returns any rank's stop signal, and whether rank 0 asks to save. A collective.
 
-        One number carries both. A signal may hide the request to save, but it saves too.
+        One number carries both. A signal may mask the request, but a signal saves anyway.
         """
         local = 2 * stop.signal_number() + self.checkpointer.wants_to_save()
         signal, saves = divmod(self.stepper.runtime.max_over_ranks(local), 2)
         return signal, bool(saves)
 
-    def _read(self, steps: list[PendingStep], started: float, logs: bool) -> None:
+    def _read_and_log(self, steps: list[PendingStep], started: float, logs: bool) -> None:
         """Waits for these steps, raises if one diverged, and logs the last if `logs`."""
         results = [self.stepper.read(step) for step in steps]
         for result in results:
@@ -229,7 +229,7 @@ class StepResult:
     scores: Scores
     grad_norm: float
     computed_tokens: int
-    pairs: float  # of a query and a key that it attends to
+    pairs: float  # query-key pairs in attention, for the FLOP count
     loss_scale: float
     diverged: bool  # this step or an earlier one, so the run must end
     has_finite_loss: bool
@@ -283,8 +283,8 @@ class Stepper:
         squared_norm, _, rows = _split_totals(totals, len(samples))
         loss = rows[:, 0].sum()
         finite = (loss + squared_norm).abs() < math.inf
-        # The host may hear of a divergence many steps later. Until then no step is applied, so
-        # the weights that it finds are the last good step's.
+        # The host may learn of a divergence many steps later. Until then no step is applied, so
+        # the weights stay those of the last good step.
         can_continue = finite
         if self.optimizer.scales_loss:  # fp16 skips a step that overflows, and halves the scale
             can_halve = self.optimizer.loss_scale / 2 > _SMALLEST_LOSS_SCALE
@@ -305,7 +305,7 @@ class Stepper:
         self.runtime.seed(unsigned >> 1)
 
     def read(self, step: PendingStep) -> StepResult:
-        """Waits for the step's results. Nothing else in a step waits, except unstacked experts."""
+        """Waits for the step's results. In a step, only a loop over experts also waits."""
         squared_norm, work, rows = _split_totals(step.totals.cpu().double(), len(step.samples))
         computed_tokens, pairs = work.tolist()
         healthy, loss_scale = step.status.tolist()

@@ -81,7 +81,7 @@ class Preflight:
         self.frozen: Tensors = {}  # what the run keeps of init_from, and does not train
 
     def prepare_job(self, objective: Objective, source: StepSource) -> Job:
-        """Checks the config, tokenizes the data, plans the memory, and last downloads weights."""
+        """Checks the config, tokenizes the data, plans the memory, and then downloads weights."""
         if self.folder.has_results:
             self.config = with_recorded_values(self.config, self.folder.record)
         else:
@@ -92,7 +92,7 @@ class Preflight:
         base = self.base
         layout = Layout.of(self.config, runtime.world)
         dtype = self._check_model(objective, layout)
-        # This precedes reading the tokenizer, so that no later edit can pass for what was trained.
+        # This precedes reading the tokenizer, so that a later edit to it is noticed.
         record = record_of(base, self.config.model_id_or_path, self.config.tokenizer)
 
         try:
@@ -103,8 +103,8 @@ class Preflight:
         config = self.config = data.config
         refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)  # at its seq_len
 
-        # The user hears whether it fits before a long download, so this may rest on the config.
-        rows = None if base.files.needs_download else self._settle_rows(data)
+        # Report whether the run fits before a long download, from the config alone if need be.
+        rows = None if base.files.needs_download else self._choose_embedding_rows(data)
         blueprint = blueprint_for(config, base, dtype, rows)
         prompts = sample_prompts(data, self.codec, base)
         packs_per_step = layout.data * config.num_microbatches
@@ -119,10 +119,10 @@ class Preflight:
         scoring = self._held_out.plan_scoring(workload, objective.is_cross_entropy)
 
         base.check_weights()  # downloads a hub model's weights, so the plan is made again
-        self._parts = {"objective": objective.name, "step source": source.name}
-        self._parts |= objective.download()
+        self._component_identity = {"objective": objective.name, "step source": source.name}
+        self._component_identity |= objective.download()
         if rows is None:
-            rows = self._settle_rows(data)
+            rows = self._choose_embedding_rows(data)
         blueprint = blueprint_for(config, base, dtype, rows)
         plan = make_plan(config, blueprint, layout, runtime.backend, capacity)
         announced = workload.plan
@@ -221,7 +221,7 @@ class Preflight:
         require_positions(data, self.base.backbone)
         return data
 
-    def _settle_rows(self, data: Dataset) -> Rows:
+    def _choose_embedding_rows(self, data: Dataset) -> Rows:
         """Returns the embedding rows to train, and completes the config. It reads the weights."""
         if self.folder.has_results:
             stored = self.folder.record.get("identity", {})
@@ -240,12 +240,12 @@ class Preflight:
             if not self.folder.has_results and self._init_from:
                 start = self._init_from.place.absolute()
             earlier = trained_before(start, self.base.files, self.codec)
-        reader = AnswerParser(self.codec)
-        labels = labels_in(data.train, reader, self.base.backbone)
+        parser = AnswerParser(self.codec)
+        labels = labels_in(data.train, parser, self.base.backbone)
         if labels:
             log.info(f"The answers are {len(labels)} classes, so this is a classifier.")
         is_extended = before_extension(self.base) is not None
-        held_out = HeldOut(data, reader, earlier, labels, metrics_given, is_extended)
+        held_out = HeldOut(data, parser, earlier, labels, metrics_given, is_extended)
         held_out.log_trained_records()
         return held_out
 
@@ -275,7 +275,7 @@ class Preflight:
             template = f"the text with digest {digest[:12]}"
         return {
             **settings_that_matter(self.config, job.steps, job.packs_per_step),
-            **self._parts,
+            **self._component_identity,
             ROWS_KEY: job.plan.blueprint.trained_rows.bounds,
             **job.data.identity(),
             "chat_template": template,

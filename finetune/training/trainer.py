@@ -92,7 +92,7 @@ class _Trainer:
     """One rank's part of a run. Only rank 0 has `files`, a `launch` and a `writer`."""
 
     def __init__(self, preflight: Preflight, objective: Objective, source: StepSource) -> None:
-        """Has rank 0 prepare the job, and takes the config that it completed. A collective."""
+        """Prepares the job on rank 0, and adopts its completed config. A collective."""
         self.preflight = preflight
         self.objective = objective
         self.source = source
@@ -121,7 +121,7 @@ class _Trainer:
                     self._load_init_from(engine)
                 ending = self._train_steps(engine, start, writer, stop)
 
-        with stop:  # a scheduler's next signal must not cut the last upload short
+        with stop:  # a job scheduler's next signal must not cut the last upload short
             if launch and writer:
                 _conclude(self.config, launch.folder, start, ending, self.job.steps)
                 if not ending.stopped_by:
@@ -153,7 +153,7 @@ class _Trainer:
     def _load_init_from(self, engine: Engine) -> None:
         if self.config.init_from:
             load_trained(engine, self.preflight.starting_tensors)
-            self.preflight.starting_tensors = None  # which lets its run prune it again
+            self.preflight.starting_tensors = None  # frees the source checkpoint for pruning
 
     def _start_objective(self, engine: Engine, start: Start | None) -> dict[str, float]:
         """Runs the objective's start-up, and returns its timings. Tracing has no `start`."""
@@ -228,7 +228,7 @@ class _Trainer:
             return ending
 
     def trace_graphs(self) -> None:
-        """Shows a compiler every graph of the run. Its dummy values are not checked or saved."""
+        """Traces every graph for ahead-of-time compilation. The dummy values are discarded."""
         engine = self._load_engine()
         self._start_objective(engine, start=None)
         stepper = Stepper(self.config, engine, self.objective, self.job.steps)
@@ -320,7 +320,7 @@ def start_engine(
 def _wants_compiling(config: Config, plan: Plan, attention: type[ForestAttention]) -> bool:
     if config.compile != "auto":
         return config.compile
-    fell_back = attention is TiledAttention  # which would cut every compiled block in two
+    fell_back = attention is TiledAttention  # a graph break in every compiled block
     can_pad = plan.blueprint.backbone.uses_our_attention
     return plan.backend.compiles and can_pad and not fell_back
 

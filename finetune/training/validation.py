@@ -174,7 +174,7 @@ class HeldOut:
 
     @cached_property
     def _is_fresh(self) -> list[np.ndarray]:
-        """For each part, a mask of the samples whose records were never trained on."""
+        """Returns, for each part, a mask of the samples whose records were never trained on."""
         trained = self.data.train + self.trained_before
         pairs = zip(self._parts, self._records, strict=True)
         return [~np.isin(ids, ids[were_trained(part, trained)]) for part, ids in pairs]
@@ -293,7 +293,7 @@ class HeldOut:
     def measurements(
         self, figure: str, sums: list[np.ndarray], sizes: list[np.ndarray]
     ) -> list[Measurement]:
-        """From values for each part's samples, returns one over all, and one for each source."""
+        """Makes one measurement over all sources and one for each, from the samples' values."""
         columns = [
             [values[is_fresh] for values, is_fresh in zip(column, self._is_fresh, strict=True)]
             for column in (self._records, sums, sizes)
@@ -307,7 +307,7 @@ class HeldOut:
 
     @cached_property
     def target_bytes(self) -> list[np.ndarray]:
-        """For each part, how many bytes of text each sample's targets are."""
+        """Returns, for each part, the bytes of text in each sample's targets."""
         codec = self.reader.codec
         return [np.array([target_bytes(codec, s) for s in p.samples()]) for p in self._parts]
 

@@ -122,7 +122,7 @@ def _mean_and_spread(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _start_from_pieces(weight: Tensor, pieces: Pieces) -> Tensor:
-    """Sets new rows to their pieces' mean, in place. In a head, so is the token's logit."""
+    """Sets new rows to their pieces' mean, in place. In a head, that averages their logits."""
     for token, parts in pieces.items():
         weight[token] = weight[parts].float().mean(0)
     return weight

@@ -28,7 +28,7 @@ class _Mask:
         self.attend = attend
 
     def __getitem__(self, index: tuple[slice, ...]) -> "_Mask":
-        """Gemma 4 slices its masks, to all of their rows."""
+        """Allows only a slice of the whole mask, which Gemma 4 takes."""
         if any(part.start or part.stop or part.step for part in index):
             raise Unsupported("its attention reads the mask")
         return self

@@ -1,7 +1,7 @@
 """Finds the fastest way to run an architecture that is exact, on a shrunken random copy of it.
 
-Ours runs a small tree of samples, with adapters. Its logits and gradients must be those of stock
-transformers, with the adapters merged in, on each sample alone.
+Our network runs a small tree of samples, with adapters. Its logits and gradients must be those of
+stock transformers, with the adapters merged in, on each sample alone.
 """
 
 from collections.abc import Callable
@@ -74,10 +74,10 @@ class Trial:
         self.observed = reference.observe(model, self.samples[0])
         _require_causal(model, self.samples[0])
         model.requires_grad_(True)
-        are_apart = reference.blocks_are_independent(model, self.samples[0][:_PREFIX])
+        independent = reference.blocks_are_independent(model, self.samples[0][:_PREFIX])
         reached = reference.reached_by_gradients(model, self.samples[0])
         linears = [name for name in self.observed.linears if name in reached]
-        self.observed = replace(self.observed, linears=linears, blocks_are_independent=are_apart)
+        self.observed = replace(self.observed, linears=linears, blocks_are_independent=independent)
         backbone = self.backbone = HfBackbone(settings, self.observed, first_blocks)
         self.has_experts = bool(backbone.stacks())
         self.weights = {}

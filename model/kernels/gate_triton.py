@@ -22,7 +22,7 @@ def _store(matrix, stride, rows, columns, mask, values):
 
 @triton.jit
 def _sigmoid(gate, IS_GELU: tl.constexpr):
-    """Both activations are x * sigmoid(u(x)). Returns that sigmoid, and the slope of u."""
+    """Returns sigmoid(u) and the slope of u, where the activation is x * sigmoid(u(x))."""
     if IS_GELU:
         u = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
         slope = 1.5957691216057308 * (1 + 0.134145 * gate * gate)
@@ -56,7 +56,7 @@ def backward(
     base, low, b, grad, grad_base, grad_low_parts, tokens, width, rank,
     IS_GELU: tl.constexpr, TILE: tl.constexpr, RANKS: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """A program takes TILES tiles of its rows, and writes their part of the gradient of `low`."""
+    """Takes TILES tiles of a program's rows, and writes their part of the gradient of `low`."""
     rows = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     part = tl.program_id(1)
     ranks = tl.arange(0, RANKS)

@@ -18,7 +18,7 @@ from model.kernels.compiling import mark_dynamic
 
 _numbers = itertools.count()
 # Operators take only tensors, so they find a micro-batch by its number.
-_micro_batches: "WeakValueDictionary[int, TrunkAttention]" = WeakValueDictionary()
+_microbatches: "WeakValueDictionary[int, TrunkAttention]" = WeakValueDictionary()
 
 
 def slot(number: int) -> Tensor:
@@ -58,7 +58,7 @@ class TrunkAttention:
         self.gradients: dict[int, tuple[Tensor, Tensor]] = {}  # of those, from the branches
         number = next(_numbers)
         self.ticket = mark_dynamic(torch.full((len(kernel.end),), number, device="cpu"), 0)
-        _micro_batches[number] = self
+        _microbatches[number] = self
 
     def attend(self, layer: int, window: int | None) -> Attend:
         return BehindTrunk(self.kernel.attend(layer, window), self.ticket, slot(layer))
@@ -110,7 +110,7 @@ class TrunkAttention:
 
 @torch.library.custom_op("shardtune::prepend_trunk", mutates_args=())
 def _prepend_trunk(k: Tensor, v: Tensor, ticket: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
-    return _micro_batches[int(ticket[0])].prepend_trunk(int(slot), k, v)
+    return _microbatches[int(ticket[0])].prepend_trunk(int(slot), k, v)
 
 
 @_prepend_trunk.register_fake
@@ -123,7 +123,7 @@ def _(k: Tensor, v: Tensor, ticket: Tensor, slot: Tensor) -> tuple[Tensor, Tenso
 def _split_gradients(
     grad_k: Tensor, grad_v: Tensor, ticket: Tensor, slot: Tensor, tokens: int
 ) -> tuple[Tensor, Tensor]:
-    return _micro_batches[int(ticket[0])].split_gradients(int(slot), grad_k, grad_v)
+    return _microbatches[int(ticket[0])].split_gradients(int(slot), grad_k, grad_v)
 
 
 @_split_gradients.register_fake

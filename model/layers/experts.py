@@ -177,7 +177,7 @@ class Experts(nn.Module):
 
     @property
     def is_grouped(self) -> bool:
-        """Whether the experts run as grouped matmuls, and so can be compiled."""
+        """Says whether the experts run as grouped matmuls, and so can be compiled."""
         stacks = stacks_of(self).values()
         drops = any(stack.lora and stack.lora.args.dropout for stack in stacks)
         return len(stacks) > 0 and not drops and self.dispatcher_type is not DenseDispatcher

@@ -93,7 +93,7 @@ class Linear(nn.Module):
 
 
 class Fuser:
-    """Makes one empty parameter of several, and remembers which they were."""
+    """Replaces several parameters with one empty, concatenated one, and records its parts."""
 
     def __init__(self, tensor_ranks: int, traits: KernelTraits) -> None:
         self.traits = traits
@@ -105,7 +105,7 @@ class Fuser:
         for linear in linears:
             assert linear.projection
             if linear.lora and linear.lora.args.dropout:
-                return False  # each adapter drops inputs of its parameters
+                return False  # each adapter draws its own dropout mask
             heads = linear.projection.heads
             if heads is not None and heads < self.tensor_ranks:
                 return False  # it is replicated on the tensor ranks, and the others are sharded

@@ -20,16 +20,16 @@ class Rope:
     factor: float = 1.0
     original_length: int = 0
     # Turns over the original length: slower channels are stretched fully, faster ones not at all.
-    slow_turns: float = 1.0
-    fast_turns: float = 4.0
+    slow_turns: float = 1.0  # Llama 3's low_freq_factor, and YaRN's beta_slow
+    fast_turns: float = 4.0  # Llama 3's high_freq_factor, and YaRN's beta_fast
     truncate: bool = True
-    amplitude: float = 1.0
+    amplitude: float = 1.0  # YaRN's attention_factor
 
 
 def _pair_that_turns(rope: Rope, head_dim: int, turns: float) -> float:
     """Returns the index of the pair of channels that turns this often over the original length."""
-    positions_a_radian = rope.original_length / (turns * 2 * math.pi)
-    return head_dim * math.log(positions_a_radian) / (2 * math.log(rope.theta))
+    positions_per_radian = rope.original_length / (turns * 2 * math.pi)
+    return head_dim * math.log(positions_per_radian) / (2 * math.log(rope.theta))
 
 
 def _yarn_ramp(rope: Rope, head_dim: int, pairs: Tensor) -> Tensor:

@@ -178,12 +178,12 @@ class Conversion:
 
     @property
     def objective_kind(self) -> str:
-        """objective.kind so far, in lower case, since a flag may give it in any case."""
+        """Returns objective.kind so far, in lower case, since a flag may give it in any case."""
         return str(self.value("objective.kind")).lower()
 
     @property
     def is_preference_objective(self) -> bool:
-        """Whether the objective is a preference loss, over a chosen and a rejected answer."""
+        """Says whether the objective is a preference loss, over a chosen and a rejected answer."""
         return self.objective_kind in ("dpo", "simpo", "orpo")
 
     def copy(self, key: str, setting: Setting[Any]) -> None:

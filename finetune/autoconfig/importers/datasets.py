@@ -347,7 +347,7 @@ def _put_record_mapping(conversion: Conversion, datasets: list[Dataset]) -> None
 
 
 def _is_read_by_flags(conversion: Conversion, dataset: Dataset, fields: list[str]) -> bool:
-    """Whether the user's data or function takes the place of the records that were described."""
+    """Says whether the user's data or function replaces the records that were described."""
     if conversion.draft.is_given("data.map"):
         return True
     if not conversion.draft.is_given(dataset.key) or not fields:

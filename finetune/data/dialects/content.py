@@ -95,7 +95,7 @@ def _is_text_part(value: Any) -> bool:
 
 
 def _is_media_part(value: Any) -> bool:
-    """Whether it holds media, and does not only describe a file that has such a type."""
+    """Says whether it holds media, and does not only describe a file that has such a type."""
     if not isinstance(value, dict) or not MEDIA.fullmatch(str(value.get("type"))):
         return False
     return not value.keys().isdisjoint({value["type"], "source", "data", "image_url"})

@@ -66,7 +66,7 @@ def _is_hermes_result(message: Message) -> bool:
 
 
 def _makes_hermes_calls(message: Message, following: Message | None, has_tools: bool) -> bool:
-    """Whether the tags are calls. Without tools or a tool's turn, they are only text to train."""
+    """Says whether the tags are calls. Without tools or a tool's turn, they are only text."""
     if message.role != "assistant" or message.calls or _HERMES_CALL not in message.content:
         return False
     if following is None:

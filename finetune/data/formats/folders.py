@@ -54,7 +54,7 @@ def describes_the_data(name: str) -> bool:
 
 
 def is_ignored(name: str, patterns: Iterable[str]) -> bool:
-    """Whether data.ignore_files matches the path, or its last parts."""
+    """Says whether data.ignore_files matches the path, or its last parts."""
     return any(
         f"/{name}".endswith(f"/{pattern}") or fnmatch.fnmatchcase(f"/{name}", f"*/{pattern}")
         for pattern in patterns
@@ -69,7 +69,7 @@ def _words(name: str) -> list[str]:
 
 
 def names_a_held_out_split(name: str) -> bool:
-    """Whether the name says only that the data is held out, as `test` and `Validation set 2` do."""
+    """Says whether the name means only held-out data, as `test` and `Validation set 2` do."""
     words = _words(name)
     return len(words) == 1 and words[0] in _HELD_OUT_WORDS
 
@@ -85,7 +85,7 @@ def _parts(name: str) -> list[str]:
 
 
 def names_training(name: str) -> bool:
-    """Whether the nearest part that names a split says training: train_test/test.csv does not."""
+    """Says whether the nearest split in the path is training. In train_test/test.csv it is not."""
     for part in _parts(name):
         if not {"train", "training"}.isdisjoint(_words(part)):
             return True
@@ -127,7 +127,7 @@ def splits_among(names: list[str]) -> Splits:
 
 
 def is_a_runs_output(path: Path) -> bool:
-    """Whether a run wrote it. A run_dir may lie among the data, and is made before that is read."""
+    """Says whether a run wrote it. A run_dir may lie among the data before that is read."""
     return path.name in _RUN_FILES and (path.parent / _RUN_LOCK).exists()
 
 

@@ -86,7 +86,7 @@ def decoded(raw: Raw) -> Any:
 
 
 def is_a_document(path: DataFile, options: FileOptions) -> bool:
-    """Whether the file is read as one text, and not as records."""
+    """Says whether the file is read as one text, and not as records."""
     if suffix_of(path) != ".txt":
         return suffix_of(path) in MARKDOWN
     with (
@@ -147,7 +147,7 @@ def _read_text(
 
 
 def _holds_json(file: IO[str], columns: dict[str, str]) -> bool:
-    """Whether the file opens with a record of a known form, or with nothing but JSON objects."""
+    """Says whether the file opens with a record of a known form, or only with JSON objects."""
     count = 0
     try:
         for _, raw in itertools.islice(read_json(file), 2):
@@ -165,7 +165,7 @@ def _holds_json(file: IO[str], columns: dict[str, str]) -> bool:
 
 
 def _is_table(file: IO[str], options: FileOptions) -> bool:
-    """Whether a .txt file is a table. `data.columns.text: text` says that it is a document."""
+    """Says whether a .txt file is a table. `data.columns.text: text` says that it is a document."""
     if options.columns.get("text") == "text" and not holds_table(file, options.columns):
         return False
     return not options.header or holds_table(file, options.columns) or looks_tabbed(file)

@@ -41,7 +41,7 @@ class Header(NamedTuple):
         return [clean_name(cell) for cell in self.cells]
 
     def is_plain(self, columns: dict[str, str]) -> bool:
-        """Whether it names a form of record, even without the words that any row may hold."""
+        """Says whether it names a form of record, even without the words that any row may hold."""
         return names_a_form(set(self.names) - _COMMON_WORDS, columns)
 
 
@@ -51,7 +51,7 @@ def width_of(cells: list[str]) -> int:
 
 
 def holds_name(cell: str, name: str) -> bool:
-    """Whether a cell holds that clean name. A long cell is ruled out without cleaning it."""
+    """Says whether a cell holds that clean name. A long cell is ruled out without cleaning it."""
     return len(cell) < len(name) + _PADDING_OF_A_NAME and clean_name(cell) == name
 
 
@@ -143,7 +143,7 @@ class Columns:
             self.names.append(cell.strip() if clean_name(cell) else f"column_{number}")
 
     def holds_no_record(self, row: list[str]) -> bool:
-        """Whether the row is blank, or repeats the header, as where files were concatenated."""
+        """Says whether the row is blank, or repeats the header, as in concatenated files."""
         if not "".join(row).strip():
             return True
         return len(row) == len(self.clean_names) and all(map(holds_name, row, self.clean_names))
@@ -210,7 +210,7 @@ def _first_lines(file: IO[str]) -> list[str]:
 
 
 def holds_table(file: IO[str], columns: dict[str, str]) -> bool:
-    """Whether a .txt file is a table, as spreadsheets save them, and not prose with commas."""
+    """Says whether a .txt file is a table, as spreadsheets save them, and not prose with commas."""
     lines = _first_lines(file)[: TITLE_ROWS + 2]
     readings = _readings(lines, ".txt")
     header = find_header(readings, columns)
@@ -226,14 +226,14 @@ def holds_table(file: IO[str], columns: dict[str, str]) -> bool:
 
 
 def looks_tabbed(file: IO[str]) -> bool:
-    """Whether its lines all have the same number of cells between tabs."""
+    """Says whether its lines all have the same number of cells between tabs."""
     lines = _first_lines(file)
     counts = {line.strip().count("\t") for line in lines}
     return len(lines) > 1 and len(counts) == 1 and counts != {0}
 
 
 def _look_like_rows(lines: list[str], separator: str, width: int, is_spaced: bool) -> bool:
-    """Whether the lines of one row would each make a row, were it not for a quote."""
+    """Says whether the lines of one row would each make a row, were it not for a quote."""
     lines = [line for line in lines if line.strip()]
     if len(lines) < 2 or width < 2:
         return False

@@ -143,7 +143,7 @@ def _first_rows(sheet: Any) -> list[list[str]]:
 
 
 def _is_a_note(rows: list[list[str]]) -> bool:
-    """Whether a sheet has only a few lines in one column, as a cover does."""
+    """Says whether a sheet has only a few lines in one column, as a cover does."""
     widths = [width_of(row) for row in rows if any(row)]
     return max(widths) < 2 and len(widths) <= _LINES_OF_A_NOTE
 

@@ -54,7 +54,7 @@ _ALIASES = {
 
 
 def names_a_form(names: set[str], columns: dict[str, str]) -> bool:
-    """Whether a table row with these clean names is a header."""
+    """Says whether a table row with these clean names is a header."""
     names = names | {ours for ours, theirs in columns.items() if clean_name(theirs) in names}
     if "prompt" in columns and clean_name(columns["prompt"]) in names:
         return True

@@ -108,7 +108,7 @@ def messages_in(value: Any, what: str, columns: dict[str, str]) -> list[Any] | N
 
 
 def _is_plain(raw: Any) -> bool:
-    """Whether a message is only a role and a text, as most are, with no other field to check."""
+    """Says whether a message is only a role and a text, and so has no other field to check."""
     if not isinstance(raw, dict) or len(raw) != 2:
         return False
     return raw.get("role") in _PLAIN_ROLES and isinstance(raw.get("content"), str)
@@ -245,7 +245,7 @@ def _answer(fields: Fields, value: Any, what: str, trained: bool, state: ReadSta
 
 
 def _holds_results(value: Any) -> bool:
-    """Whether a tool's turn holds parts that are results, and not a result that is a list."""
+    """Says whether a tool's turn holds parts that are results, and not a result that is a list."""
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
     names = set(map(clean_name, value[0]))
@@ -353,7 +353,7 @@ def _definition(fields: Fields, state: ReadState) -> dict[str, Any]:
 
 
 def _lists_parameters(value: Any) -> bool:
-    """Whether it maps each parameter's name to its description with no schema, as xLAM does."""
+    """Says whether it maps parameters' names to descriptions with no schema, as xLAM does."""
     if not value or "properties" in value:
         return False
     return all(isinstance(item, dict) and "type" in item for item in value.values())

@@ -29,7 +29,7 @@ class Preference:
 
 
 def is_preference(raw: Any, columns: dict[str, str]) -> bool:
-    """Whether the record compares two answers, in any layout, and no single one is named."""
+    """Says whether the record compares two answers, in any layout, and no single one is named."""
     if not columns.keys().isdisjoint(SIDES):
         return True
     try:

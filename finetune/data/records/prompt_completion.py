@@ -52,7 +52,7 @@ _MAX_NAME_WORDS = 3  # a longer one may be the first record of a table without a
 
 
 def has_standard_names(names: Iterable[str]) -> bool:
-    """Whether these clean names are those of a prompt-completion record or a preference pair."""
+    """Says whether these clean names belong to a prompt-completion record or a preference pair."""
     names = set(names)
     if any(names.issuperset(both) for both in PREFERENCES):
         return True
@@ -113,7 +113,7 @@ def _take_first(fields: Fields, usual: tuple[str, ...], others: tuple[str, ...])
 
 
 def _is_structured(answer: Any) -> bool:
-    """Whether it is an object that the model should write as JSON, or a list of calls."""
+    """Says whether it is an object that the model should write as JSON, or a list of calls."""
     if isinstance(answer, list):
         return bool(inline_calls.names_called(answer))
     return isinstance(answer, dict) and answer.keys().isdisjoint(_MESSAGE_FIELDS)

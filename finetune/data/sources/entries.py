@@ -176,7 +176,7 @@ def entries_of_flag(flag: str, value: Sources) -> list[Entry]:
 
 
 def _is_from_package(value: Any, package: str) -> bool:
-    """Whether the value's class comes from the package, which this does not import."""
+    """Says whether the value's class comes from the package, which this does not import."""
     return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
 
 
@@ -187,7 +187,7 @@ def _names_a_source(item: Any) -> bool:
 
 
 def holds_records(value: Any) -> bool:
-    """Whether it is data in memory (a list of dicts, a DataFrame or a Dataset), and not a name."""
+    """Says whether it is data in memory (a list of dicts, a DataFrame or a Dataset)."""
     if isinstance(value, list | tuple):
         return not all(map(_names_a_source, value))
     return _is_from_package(value, "pandas") or _is_from_package(value, "datasets")

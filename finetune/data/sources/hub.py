@@ -373,7 +373,7 @@ class _Download:
             yield self._rows_by_datasets(split)
 
     def _is_plain(self, names: list[str]) -> bool:
-        """Whether our readers find the same rows: there is no archive, text builder or setting."""
+        """Says whether our readers find the same rows, with no archive, text builder or setting."""
         config = self._builder.config
         usual = type(config)()
         for field in fields(config):

@@ -114,7 +114,7 @@ def _at_commit(store: Any, path: str, commit: str | None) -> tuple[str, str | No
 
 
 def _is_hidden(name: str, pattern: str) -> bool:
-    """Whether a local glob would skip the name for its leading dot. fsspec's glob does not."""
+    """Says whether a local glob would skip the name for its leading dot. fsspec's glob does not."""
     return "/." in f"/{name}" and "/." not in f"/{pattern}"
 
 
@@ -372,7 +372,7 @@ class _Download:
 
 
 def _has_listed_size(file: RemoteFile, copy: Path) -> bool:
-    """Whether the copy has the listed size, or the listing does not give the content's size."""
+    """Says whether the copy has the listed size, or the content's size is not listed."""
     return bool(file.encoding) or file.size in (None, copy.stat().st_size)
 
 

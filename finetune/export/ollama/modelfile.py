@@ -241,7 +241,7 @@ class _Prompts:
         return None
 
     def _as_served(self, chat: ChatFormat) -> ChatFormat:
-        """Ollama adds the file's BOS even to a prompt that starts with one."""
+        """Adjusts the prompt's start for Ollama, which adds a BOS even where there is one."""
         bos = self.served.tokenizer.bos_token if runtime_adds_bos(self.served) else ""
         space = " " if not bos and template_needs_space(self.served) else ""
         texts = {
