@@ -43,8 +43,8 @@ _MATMULS_PER_ROUND = 4
 def matmul_rate(runtime: Runtime, args: ModelArgs) -> float:
     """Returns the peak FLOP/s of the model's largest matmul, by the faster of the two routes."""
     dtype = runtime.dtype("auto")
-    x = torch.randn(2048, args.dim).to(runtime.device.place, dtype)
-    weight = torch.randn(args.hidden_dim, args.dim).to(runtime.device.place, dtype)
+    x = torch.randn(2048, args.dim).to(runtime.device.torch_device, dtype)
+    weight = torch.randn(args.hidden_dim, args.dim).to(runtime.device.torch_device, dtype)
     flops = _MATMULS_PER_ROUND * 2 * len(x) * weight.numel()
     routes: list[Any] = [matmul, torch.nn.functional.linear]
     rates = []

@@ -218,4 +218,4 @@ class Backbone(ABC):
     @cached_property
     def tables(self) -> list[str]:
         """The names of the embedding's weight, and then of the head's unless they are tied."""
-        return [name for name, info in self.parameters.items() if info.role is Role.TABLE]
+        return [name for name, info in self.parameters.items() if info.role is Role.EMBEDDING]

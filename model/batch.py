@@ -68,7 +68,7 @@ class Batch:
     def to(self, device: Device) -> "Batch":
         return self.map_tokens(device.upload).map_targets(device.upload).map_samples(device.upload)
 
-    def behind(self, depth: int) -> "Batch":
+    def without_trunk(self, depth: int) -> "Batch":
         """Drops the first `depth` tokens, which are a trunk that earlier micro-batches computed."""
         is_kept = self.target_index >= depth
         rest = self.map_tokens(lambda values: values[depth:])

@@ -29,14 +29,14 @@ class KernelTraits:
 
 @dataclass(frozen=True)
 class Device:
-    place: torch.device
+    torch_device: torch.device
     traits: KernelTraits
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Copies a host tensor to the device, without waiting where pinned memory allows."""
         if self.traits.pins_uploads:
-            return tensor.pin_memory().to(self.place, non_blocking=True)
-        return tensor.to(self.place)
+            return tensor.pin_memory().to(self.torch_device, non_blocking=True)
+        return tensor.to(self.torch_device)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

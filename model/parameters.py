@@ -20,7 +20,7 @@ class Role(Enum):
     LORA_B = auto()
     MAGNITUDE = auto()
     # Of the embedding or the head:
-    TABLE = auto()
+    EMBEDDING = auto()
     ROWS = auto()
     # Norms, routers and so on:
     OTHER = auto()
@@ -49,7 +49,7 @@ class ParameterInfo:
     @property
     def split_axis(self) -> int | None:
         """The axis that tensor ranks split, or None if the parameter is replicated."""
-        if self.role is Role.TABLE:
+        if self.role is Role.EMBEDDING:
             return 0
         if self.projection is None:
             return None
@@ -65,7 +65,7 @@ def _roles(module: Linear | Embedding) -> dict[nn.Parameter | None, Role]:
     roles: dict[nn.Parameter | None, Role]
     if isinstance(module, Embedding):
         trained_rows = module.rows.weight if module.rows else None
-        return {module.weight: Role.TABLE, trained_rows: Role.ROWS}
+        return {module.weight: Role.EMBEDDING, trained_rows: Role.ROWS}
     roles = {module.weight: Role.WEIGHT, module.bias: Role.BIAS, module.scales: Role.SCALES}
     if lora := module.lora:
         roles |= {lora.A: Role.LORA_A, lora.B: Role.LORA_B, lora.magnitude: Role.MAGNITUDE}

@@ -115,7 +115,7 @@ def _held_out_samples(
     samples = []
     with warning_on_failure("So built-in text is used."), trained_rows.in_working_folder(run):
         parts = trained_rows.data_of(run, saved.codec, dict(args.reading).get(KEY)).evaluation
-        rows = [(part.entry, row) for part in parts for row in part.rows]
+        rows = [(part.cache, row) for part in parts for row in part.rows]
         for entry, row in rows[:: max(len(rows) // args.batches, 1)][: args.batches]:
             sample = entry.sample(row).prefix(seq_len)
             if sample.loss_mask.any():

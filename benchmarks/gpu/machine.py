@@ -17,7 +17,7 @@ _PACKAGES = ("shardtune", "triton", "transformers", "peft", "torchao")
 def main() -> None:
     runtime = start_runtime(sys.argv[1])
     name = runtime.backend.name
-    if runtime.device.place.type == "cuda":
+    if runtime.device.torch_device.type == "cuda":
         major, minor = torch.cuda.get_device_capability()
         name = f"{torch.cuda.get_device_name()} (sm_{major}{minor})"
     installed = {package.name: package.version for package in distributions()}

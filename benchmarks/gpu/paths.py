@@ -74,7 +74,7 @@ def _judged(error: float, limit: float, problems: list[str]) -> Figures:
 
 def _count_waits(engine: Engine, passes: BatchSchedule) -> int | None:
     """Some are the card's own: PyTorch has grouped products only for Hopper and later."""
-    if engine.runtime.device.place.type != "cuda":
+    if engine.runtime.device.torch_device.type != "cuda":
         return None
     with warnings.catch_warnings(record=True) as caught:
         torch.cuda.set_sync_debug_mode("warn")
@@ -122,7 +122,7 @@ def check_grouped_products(runtime: Runtime) -> Figures:
     """With an idle expert, stretches of odd lengths, and a rank that must be padded."""
     counts = [37, 0, 1, 130]
     dtype = runtime.dtype("auto")
-    place = runtime.device.place
+    place = runtime.device.torch_device
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(sum(counts), 64, generator=generator).to(dtype).requires_grad_()
     matrices = torch.randn(len(counts), 4, 64, generator=generator).to(dtype).requires_grad_()

@@ -22,7 +22,7 @@ def _measure(
     runtime: Runtime, shape: dict[str, Any], seq_len: int, steps: int, mode: str, recomputes: bool
 ) -> Figures:
     start = time.perf_counter()
-    place = runtime.device.place
+    place = runtime.device.torch_device
     dtype = runtime.dtype("auto")
     with place:
         stock = AutoModelForCausalLM.from_config(

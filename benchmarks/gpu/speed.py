@@ -31,7 +31,7 @@ def timed(step: Callable[[], Tensor], count: int) -> tuple[float, float]:
 def _profile(run: RandomRun) -> str:
     with profile() as profiler:
         run.step().item()
-    side = "cpu" if run.engine.runtime.device.place.type == "cpu" else "device"
+    side = "cpu" if run.engine.runtime.device.torch_device.type == "cpu" else "device"
     return profiler.key_averages().table(
         sort_by=f"self_{side}_time_total", row_limit=_PROFILED_KERNELS
     )

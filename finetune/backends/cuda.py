@@ -139,7 +139,7 @@ class CudaRuntime(Runtime):
         return min(total, free + int(self.backend.memory.libraries))
 
     def broadcast_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
-        return self.device.place, None
+        return self.device.torch_device, None
 
     def free_cache(self) -> None:
         torch.cuda.empty_cache()
@@ -151,7 +151,7 @@ class CudaRuntime(Runtime):
         return self._capacity
 
     def peak_flops(self) -> float | None:
-        gpu = torch.cuda.get_device_name(self.device.place) + " "
+        gpu = torch.cuda.get_device_name(self.device.torch_device) + " "
         if "Laptop" in gpu:
             return None
         for name, tflops in _PEAK_TFLOPS.items():

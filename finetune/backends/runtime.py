@@ -90,7 +90,7 @@ class Runtime(ABC):
         # A pool of compile workers would die of the signal that asks for a last checkpoint.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         self.device = Device(self.start(store), self.backend.kernels)
-        quantize.prepare_device(self.device.place)
+        quantize.prepare_device(self.device.torch_device)
 
     @abstractmethod
     def start(self, store: dist.Store | None) -> torch.device:

@@ -92,7 +92,7 @@ class XlaRuntime(Runtime):
         if self.world == 1 or (groups and len(groups[0]) == 1):
             return tensor
         if self.on_cpu:
-            return self._stack_on_host(tensor, groups).sum(0).to(self.device.place)
+            return self._stack_on_host(tensor, groups).sum(0).to(self.device.torch_device)
         return self.xm.all_reduce("sum", tensor, groups=groups, pin_layout=False)
 
     def gather(self, tensor: Tensor, groups: Groups) -> Tensor:
@@ -100,7 +100,7 @@ class XlaRuntime(Runtime):
         if len(groups[0]) == 1:
             return tensor
         if self.on_cpu:
-            return self._stack_on_host(tensor, groups).flatten(0, 1).to(self.device.place)
+            return self._stack_on_host(tensor, groups).flatten(0, 1).to(self.device.torch_device)
         return self.xm.all_gather(tensor, 0, groups=groups, pin_layout=False)
 
     def _stack_on_host(self, tensor: Tensor, groups: Groups | None) -> Tensor:
@@ -160,6 +160,6 @@ class XlaRuntime(Runtime):
         if self.on_cpu:
             return {}
         try:
-            return self.xm.get_memory_info(self.device.place)
+            return self.xm.get_memory_info(self.device.torch_device)
         except RuntimeError:  # not every PJRT plug-in keeps these figures
             return {}

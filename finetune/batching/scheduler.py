@@ -281,7 +281,7 @@ def _batch(microbatch: Microbatch, samples: list[Sample], share: bool) -> Batch:
         return forest(pieces, share)
     stem = samples[microbatch.along].identities[: depth + trunk]
     # The backward pass starts from the targets, and must reach every block of a trunk.
-    return forest(pieces, share, stem).behind(depth).with_blank_target(max(trunk - 1, 0))
+    return forest(pieces, share, stem).without_trunk(depth).with_blank_target(max(trunk - 1, 0))
 
 
 def computed_tokens(microbatches: list[Microbatch]) -> int:

@@ -100,7 +100,7 @@ class RowWriter:
             except OSError as error:
                 if not self._has_warned:
                     log.warning(
-                        f"{path}: {error.strerror}. Training goes on, "
+                        f"{path}: {error.strerror}. Training continues, "
                         "and the rows are written once they can be."
                     )
                 self._has_warned = True

@@ -122,7 +122,7 @@ class DataConfig(Section):
     train_on_prompts: Switch | Annotated[Literal["messages"], AnyCase] = False
     """Include prompts in the loss mask. With messages, not those of prompt-completion records."""
     on_error: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
-    """What to do about a faulty record. Both choices list its file, line and cause."""
+    """What to do about a bad record. Both choices list its file, line and cause."""
     max_bad_share: Annotated[Number, Field(ge=0, le=1)] = 1.0
     """Stop if more than this share of a source's records is skipped, as bad or as too long."""
     too_long: Annotated[Literal["truncate", "skip", "stop"], AnyCase] = "stop"

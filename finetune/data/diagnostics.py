@@ -17,7 +17,7 @@ from finetune.data.packing import Pack, Part, epoch_packs, leading
 from finetune.data.record_steps import count_records
 from finetune.data.sources.source import Source, weights_differ
 from finetune.data.suggestions import listed
-from finetune.errors import brief
+from finetune.data.unused_fields import counted_fields
 from model.batch import forest
 
 _NOTES = {
@@ -49,7 +49,6 @@ _NOTES = {
         "Check their spelling, or set chat_template"
     ),
 }
-_FIELDS_LISTED = 40
 _SAMPLED_PACKS = 200
 _PACKS_SAMPLED_FOR_SHARING = 20
 _MANY_EPOCHS = 20
@@ -98,11 +97,6 @@ def _texts_among_conversations(entries: Entries) -> Iterator[str]:
             f"{listed(names)} holds {count:,} plain texts among its conversations, "
             "and trains all their tokens."
         )
-
-
-def counted_fields(counts: dict[str, int]) -> str:
-    fields = [f"{brief(name, 80)} ({count:,} record(s))" for name, count in counts.items()]
-    return listed(fields, _FIELDS_LISTED)
 
 
 def unused_fields(entries: Entries) -> dict[str, int]:

@@ -77,11 +77,11 @@ def show_samples(data: Dataset, codec: Codec, count: int) -> None:
     for part in data.train + data.evaluation:
         shown = part.records()[:count][-1].stop if part.has_groups else count
         for row in part.rows[:shown]:
-            sample = Part(part.source, part.entry, np.array([row]))
+            sample = Part(part.source, part.cache, np.array([row]))
             place = printable(sample.places()[0])
             place += _SIDES[sample.column("side")[0]]
             print(f"\n--- {place}: {sample.tokens} tokens, {sample.targets} trained")
-            stored = part.entry.sample(row)
+            stored = part.cache.sample(row)
             for text, trained in marked_text(codec, stored.ids, stored.loss_mask):
                 print(_styled(text, trained), end="")
             print()

@@ -26,11 +26,11 @@ class Part:
     """The samples of one source that are trained on, or evaluated on."""
 
     source: Source
-    entry: TokenCache
+    cache: TokenCache
     rows: np.ndarray
 
     def column(self, name: str) -> np.ndarray:
-        return self.entry.index[name][self.rows]
+        return self.cache.index[name][self.rows]
 
     @property
     def tokens(self) -> int:
@@ -43,7 +43,7 @@ class Part:
     @property
     def has_groups(self) -> bool:
         """Says whether a record's samples are compared with each other, as in a preference pair."""
-        return bool(self.entry.index["side"][self.rows[:1]].any())
+        return bool(self.cache.index["side"][self.rows[:1]].any())
 
     def records(self) -> list[range]:
         """Returns the range of `rows` that each record, or each piece of a long text, takes."""
@@ -55,7 +55,7 @@ class Part:
         return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
     def samples(self) -> list[Sample]:
-        return [self.entry.sample(row) for row in self.rows]
+        return [self.cache.sample(row) for row in self.rows]
 
     def places(self) -> list[str]:
         places = zip(self.column("file").tolist(), self.column("line").tolist(), strict=True)
@@ -73,7 +73,7 @@ def by_source(packs: list[Pack]) -> dict[str, list[Pack]]:
     return sources
 
 
-def in_groups(packs: list[Pack], ranks: int) -> list[list[Pack]]:
+def evaluation_chunks(packs: list[Pack], ranks: int) -> list[list[Pack]]:
     """Divides an evaluation's packs into the groups that are each scheduled as one tree."""
     size = _PACKS_PER_RANK * ranks
     return [packs[start : start + size] for start in range(0, len(packs), size)]
@@ -147,8 +147,8 @@ def ordered_rows(part: Part, seed: int | None, *salts: int) -> np.ndarray:
 
 def epoch_packs(part: Part, size: int, seed: int | None = None, *salts: int) -> Iterator[Pack]:
     rows = ordered_rows(part, seed, *salts)
-    for pack in _filled(Part(part.source, part.entry, rows), size):
-        yield Pack(part.source, part.entry, rows[pack])
+    for pack in _filled(Part(part.source, part.cache, rows), size):
+        yield Pack(part.source, part.cache, rows[pack])
 
 
 def _filled(part: Part, size: int) -> Iterator[list[int]]:
@@ -167,7 +167,7 @@ def count_packs(parts: list[Part], size: int, seed: int, epochs: int, orders: in
     for number, part in enumerate(parts):
         distinct = min(epochs, orders) if part.source.shuffle else 1
         for order in range(distinct):
-            ordered = Part(part.source, part.entry, ordered_rows(part, seed, number, order))
+            ordered = Part(part.source, part.cache, ordered_rows(part, seed, number, order))
             repeats = len(range(order, epochs, distinct))
             count += repeats * sum(1 for _ in _filled(ordered, size))
     return count

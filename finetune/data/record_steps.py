@@ -21,7 +21,7 @@ def count_records(part: Part) -> int:
 
 def _epoch(part: Part, seed: int, number: int, epoch: int) -> Iterator[np.ndarray]:
     rows = ordered_rows(part, seed, number, epoch)
-    for record in Part(part.source, part.entry, rows).records():
+    for record in Part(part.source, part.cache, rows).records():
         yield rows[record.start : record.stop]
 
 
@@ -32,7 +32,7 @@ def _steps(parts: list[Part], records: Iterator[_Record], size: int) -> Iterator
         for number, rows in taken:
             rows_by_part.setdefault(number, []).append(rows)
         yield [
-            Pack(parts[number].source, parts[number].entry, np.concatenate(rows))
+            Pack(parts[number].source, parts[number].cache, np.concatenate(rows))
             for number, rows in rows_by_part.items()
         ]
 
@@ -72,7 +72,7 @@ def _mixed(parts: list[Part], seed: int) -> Iterator[_Record]:
 
     def timed(number: int) -> Iterator[tuple[float, _Record]]:
         part = parts[number]
-        lengths = part.entry.index["length"]
+        lengths = part.cache.index["length"]
         taken = 0
         for epoch in itertools.count():
             for rows in _epoch(part, seed, number, epoch):

@@ -5,13 +5,12 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-from finetune.data.diagnostics import counted_fields
 from finetune.data.fields import FUNCTION, ReadState
 from finetune.data.formats.reading import decoded, read_file
 from finetune.data.formats.rows import uncompressed_name
 from finetune.data.problems import Causes
 from finetune.data.records.forms import as_record, read_record
-from finetune.data.unused_fields import lost_fields
+from finetune.data.unused_fields import counted_fields, lost_fields
 from finetune.errors import BadData, MissingFile, log
 from finetune.io.files import atomic, require_new
 from finetune.tokenizer.conversation import RecordError

@@ -25,9 +25,12 @@ from finetune.data.records.preferences import Preference
 from finetune.data.records.prompt_completion import ANSWERS, TURNS, named_as_answers
 from finetune.data.sources.mapping import Content, as_approval
 from finetune.data.sources.source import Source
+from finetune.data.suggestions import listed
 from finetune.data.values import MAX_COLUMNS, as_flag, clean_name
+from finetune.errors import brief
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
+_FIELDS_LISTED = 40
 # A field counts by the last word of its name, so that order_id and created_at are among these.
 _IDENTIFIERS = {
     *("id", "ids", "uuid", "uid", "guid", "idx", "hash", "sha", "sha1", "sha256", "md5", "hexsha"),
@@ -297,3 +300,8 @@ def disguised_fields(source: Source) -> dict[str, tuple[DataFile, int]]:
             for name in state.unused:
                 places.setdefault(name, (path, line))
     return {name: places[name] for name in tally.content()}
+
+
+def counted_fields(counts: dict[str, int]) -> str:
+    fields = [f"{brief(name, 80)} ({count:,} record(s))" for name, count in counts.items()]
+    return listed(fields, _FIELDS_LISTED)

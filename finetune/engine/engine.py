@@ -101,7 +101,7 @@ class Engine:
     def allocate(self) -> None:
         self.parameters: dict[str, Tensor] = {}  # by held name: see model/blueprint.py
         for root in self.roots:
-            root.to_empty(device=self.runtime.device.place)
+            root.to_empty(device=self.runtime.device.torch_device)
             root.stage.network.fill_buffers()
             self.parameters |= dict(root.stage.network.named_parameters())
             self.parameters |= stored_buffers(root.stage.network)
@@ -201,7 +201,9 @@ class Engine:
     def _local_rows(self, scorer: Scorer, count: int) -> Tensor:
         device = self.runtime.device
         if not scorer.rows:  # another stage has the head
-            return torch.zeros(count, 1 + len(scorer.objective.metric_names), device=device.place)
+            return torch.zeros(
+                count, 1 + len(scorer.objective.metric_names), device=device.torch_device
+            )
         # Multiplied by a tensor, so that a lazy device traces the same graph on every rank.
         return torch.stack(scorer.rows) * device.upload(torch.tensor([float(self.reports_losses)]))
 
@@ -262,11 +264,11 @@ class Engine:
         batch: Batch,
         cache: KeyValueCache | None,
         pick: Callable[[Tensor], Tensor],
-        apart: bool = False,
+        data_parallel: bool = False,
     ) -> list[int]:
         """Returns the token that `pick` takes from each target's logits, on every rank.
 
-        A collective, in which every data rank has the same batch, or with `apart`, its own.
+        A collective. Every data rank has the same batch, or with `data_parallel` its own.
         """
         if cache is None and self.blueprint.backbone.uses_our_attention:
             # An empty cache attends as the batch itself would, and takes any length.
@@ -276,7 +278,7 @@ class Engine:
         # Compiled blocks would compile again for every length of the cache.
         with torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext():
             logits = self.infer(inputs, Outputs.logits)
-        if apart:
+        if data_parallel:
             assert logits is not None
             return pick(logits).tolist()
         # Context ranks each weight their own targets.

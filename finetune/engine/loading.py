@@ -26,7 +26,9 @@ _QUANTIZE_CHUNK = 2**21  # how many elements are quantised at a time
 
 
 def build_engine(blueprint: Blueprint, runtime: Runtime, settings: Settings) -> Engine:
-    for problem in blueprint.backbone.drop_wrong_kernels(runtime.device.place, blueprint.dtype):
+    for problem in blueprint.backbone.drop_wrong_kernels(
+        runtime.device.torch_device, blueprint.dtype
+    ):
         log.warning(f"A tuned kernel failed its check ({brief(problem)}). Using a slower one.")
     sharding: Sharding
     if runtime.backend.has_fsdp:
@@ -109,7 +111,7 @@ def _quantized(engine: Engine, weight: Tensor) -> tuple[Tensor, Tensor]:
     codes = []
     scales = []
     for chunk in weight.split(max(_QUANTIZE_CHUNK // weight.shape[1], 1)):
-        quantized = quantize(kind, chunk.to(engine.runtime.device.place))
+        quantized = quantize(kind, chunk.to(engine.runtime.device.torch_device))
         assert quantized.scales is not None
         codes.append(quantized.values)
         scales.append(quantized.scales)

@@ -93,7 +93,7 @@ class Optimizer:
         self._counters = torch.stack([updates, loss_scale, good_steps])
 
     def _is_embedding(self, name: str) -> bool:
-        return self.engine.fusion.infos[name].role in (Role.TABLE, Role.ROWS)
+        return self.engine.fusion.infos[name].role in (Role.EMBEDDING, Role.ROWS)
 
     def _decay(self, name: str) -> float:
         if self._is_embedding(name) and self.config.embedding_weight_decay is not None:

@@ -72,7 +72,7 @@ class PipelineEngine(Engine):
                 root,
                 stage_index=self.sharding.pipeline_rank + number * self.layout.pipeline,
                 num_stages=self.layout.stage_count,
-                device=self.runtime.device.place,
+                device=self.runtime.device.torch_device,
                 input_args=placeholder if root.stage.is_first else hidden,
                 output_args=loss if root.stage.is_last else hidden,
                 group=self.group,
@@ -107,7 +107,7 @@ class PipelineEngine(Engine):
             stage.microbatches = microbatches
             stage.score = score
         # The schedule splits its input and its target into a piece for each micro-batch.
-        placeholders = torch.zeros(len(microbatches), device=self.runtime.device.place)
+        placeholders = torch.zeros(len(microbatches), device=self.runtime.device.torch_device)
         scales = placeholders + scale * self.sharding.averaged_ranks
         inputs = [placeholders] if self.stages[0].is_first else []
         self.schedule.step(*inputs, target=scales, return_outputs=False)
@@ -119,7 +119,7 @@ class PipelineEngine(Engine):
             hidden = None
             if not root.stage.is_first:
                 tokens = len(inputs.batch) // self.layout.tensor
-                hidden = self._empty_hidden(tokens, self.runtime.device.place)
+                hidden = self._empty_hidden(tokens, self.runtime.device.torch_device)
                 dist.recv(hidden, group=self.group, group_src=previous)
             out = root(inputs, read_out, hidden)
             if root.stage.is_last:

@@ -136,12 +136,12 @@ def _attend_on_a_tree(
     """Returns the output and gradients for two samples that share a prefix and one that doesn't."""
     samples = [np.r_[0:140, 1000:1060], np.r_[0:140, 2000:2060], np.r_[500:590]]
     batch = forest([Sample(ids, ids >= 0) for ids in samples], share=True)
-    batch = batch.behind(depth).padded(_TOKENS)
+    batch = batch.without_trunk(depth).padded(_TOKENS)
     generator = torch.Generator().manual_seed(0)
 
     def random(heads: int, tokens: int = _TOKENS) -> Tensor:
         values = torch.randn(tokens, heads, shape.head_dim, generator=generator)
-        return values.to(device.place, rounded_to).to(dtype)
+        return values.to(device.torch_device, rounded_to).to(dtype)
 
     q = random(shape.n_heads).requires_grad_()
     k = random(shape.n_kv_heads, depth + _TOKENS).requires_grad_()
@@ -167,7 +167,7 @@ def compiled_error(runtime: Runtime, blueprint: Blueprint, settings: Settings) -
     backbone = blueprint.backbone.miniature()
     miniature = replace(blueprint, backbone=backbone, lora=lora, trained_rows=Rows())
     # The graph serves every length, but its kernels are tuned for the first that it sees.
-    length = settings.padded_length(min(settings.pack_size, _MOST_CHECKED_TOKENS))
+    length = settings.padded_length(min(settings.max_tokens, _MOST_CHECKED_TOKENS))
     want = _output_and_gradients(runtime, miniature, replace(settings, compile=False), length)
     got = _output_and_gradients(runtime, miniature, settings, length)
     errors = []
@@ -181,7 +181,7 @@ def _output_and_gradients(
 ) -> list[Tensor]:
     """Runs the same random network at every call, and frees it. The results are on the host."""
     device = runtime.device
-    generator = torch.Generator(device.place).manual_seed(0)
+    generator = torch.Generator(device.torch_device).manual_seed(0)
     microbatches = _microbatches(settings, length, blueprint.backbone.vocab_size, device)
 
     options = BuildOptions(
@@ -193,11 +193,11 @@ def _output_and_gradients(
     independent = blueprint.backbone.blocks_are_independent
     root = parallelize(stage, fusion.infos, settings, runtime, None, independent)
     try:
-        network.to_empty(device=device.place).fill_buffers()
+        network.to_empty(device=device.torch_device).fill_buffers()
         _fill_at_random(network, fusion, blueprint, generator)
         results = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in microbatches]
         for hidden in reversed(results):
-            grad = torch.empty(hidden.shape, device=device.place)
+            grad = torch.empty(hidden.shape, device=device.torch_device)
             hidden.backward(grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype))
         for weight in network.parameters():
             if weight.requires_grad:
@@ -218,7 +218,7 @@ def _microbatches(settings: Settings, length: int, vocab_size: int, device: Devi
     trunk = None
     for depth in (0, kept) if settings.keeps_trunks else (0,):
         ids = tokens[: depth + length + 1]
-        batch = forest([Sample(ids, ids >= 0)]).behind(depth)
+        batch = forest([Sample(ids, ids >= 0)]).without_trunk(depth)
         kernel = settings.attention(batch, device)
         if settings.keeps_trunks:
             trunk = TrunkAttention(kernel, trunk, kept - depth)

@@ -81,7 +81,7 @@ def trained_before(start: Path | None, files: ModelFiles, codec: Codec) -> list[
             retokenized = Dataset.of(sources, data.config, codec, False, run.record["identity"])
             for part, (_, entry) in zip(data.train, retokenized.sources, strict=True):
                 rows = np.flatnonzero(np.isin(entry.index["record"], part.column("record")))
-                parts.append(replace(part, entry=entry, rows=rows))
+                parts.append(replace(part, cache=entry, rows=rows))
     return parts
 
 
@@ -89,11 +89,11 @@ def were_trained(part: Part, trained: Sequence[Part]) -> np.ndarray:
     """Returns which samples are in `trained`, or are the one answer to a prompt that is."""
     if not trained:
         return np.zeros(len(part.rows), bool)
-    index = np.concatenate([other.entry.index[other.rows] for other in trained])
+    index = np.concatenate([other.cache.index[other.rows] for other in trained])
     digests, firsts = np.unique(index["digest"], return_index=True)
     prompts, answers = np.unique(index["prompt"][firsts], return_counts=True)
     leaked = prompts[(prompts != 0) & (answers <= _MOST_ANSWERS_A_PROMPT)]
-    samples = part.entry.index[part.rows]
+    samples = part.cache.index[part.rows]
     has_one_answer = (
         (samples["origin"] == samples["digest"]) | (samples["label"] != 0) | (samples["side"] != 0)
     )

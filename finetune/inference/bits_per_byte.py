@@ -49,7 +49,7 @@ class UnextendedModel:
 
     def samples(self, part: Part) -> list[list[Sample]]:
         """Returns each sample in the old tokens, in several pieces if it is then too long."""
-        notes = part.entry.summary["notes"]
+        notes = part.cache.summary["notes"]
         is_text = notes.get("texts", 0) == notes["records"] - notes.get("bad", 0)
         retokenized = (self.retokenizer.sample(sample, is_text) for sample in part.samples())
         return [list(self._within_context(sample)) for sample in retokenized]

@@ -47,8 +47,8 @@ def _group_losses(engine: Engine, samples: list[Sample]) -> np.ndarray:
     size = runtime.backend.full_speed.tokens
     scheduler = Scheduler(
         ranks=runtime.world,
-        size=size if engine.settings.keeps_trunks else min(size, engine.settings.pack_size),
-        room=engine.settings.pack_size,
+        size=size if engine.settings.keeps_trunks else min(size, engine.settings.max_tokens),
+        room=engine.settings.max_tokens,
         shares=backbone.shares_prefixes,
         keeps_trunks=engine.settings.keeps_trunks,
         one_sample_each=not backbone.packs_samples,

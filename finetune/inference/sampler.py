@@ -75,7 +75,7 @@ def generate_data_parallel(
         decoder = _Decoder(engine, stop, local_pick, data_parallel=True)
         *_, answers = decoder.answer([prompts[n] for n in numbers], [limits[n] for n in numbers])
     while runtime.max_over_ranks(False):  # another rank still needs this one's weight shards
-        engine.next_tokens(forest([_next_token_sample([0])]), None, greedy, apart=True)
+        engine.next_tokens(forest([_next_token_sample([0])]), None, greedy, data_parallel=True)
     return [answer for part in runtime.from_all_ranks(answers) for answer in part]
 
 

@@ -186,7 +186,7 @@ def load_engine(
     settings = Settings(
         Layout(runtime.world),
         attention,
-        pack_size=longest_microbatch or 1,
+        max_tokens=longest_microbatch or 1,
         keep_gathered=keep_gathered,
         keeps_trunks=keeps_trunks,
     )

@@ -142,7 +142,7 @@ class Distillation(Objective):
         settings = Settings(
             layout=student.layout.fsdp_only,
             attention=attention,
-            pack_size=student.pack_size,
+            max_tokens=student.max_tokens,
             static_shapes=student.static_shapes,
             keeps_trunks=student.keeps_trunks,
         )

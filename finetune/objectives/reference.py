@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from finetune.batching.scheduler import Scheduler
-from finetune.data.packing import Pack, Part, by_source, in_groups
+from finetune.data.packing import Pack, Part, by_source, evaluation_chunks
 from finetune.errors import log, warning_on_failure
 from finetune.io.files import atomic
 from finetune.objectives.objective import RunContext
@@ -64,7 +64,7 @@ def unscored(run: RunContext, reference: Reference) -> list[tuple[Scheduler, lis
     def in_order_of_use() -> Iterator[tuple[Scheduler, list[Pack]]]:
         ranks = run.scheduler.ranks
         for packs in by_source(run.data.eval_packs()).values():
-            for group in in_groups(packs, ranks):
+            for group in evaluation_chunks(packs, ranks):
                 yield run.evaluation_scheduler, group
         steps = run.data.step_packs(ranks * run.data.config.num_microbatches)
         for number, packs in enumerate(steps, 1):

@@ -76,7 +76,7 @@ def _device_mesh(runtime: Runtime, layout: Layout) -> DeviceMesh:
     dimensions = ["shard" if axis == "context" else axis for axis in outermost_first]
     sizes = {axis: getattr(layout, axis) for axis in dimensions}
     used = {axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"}
-    kind = runtime.device.place.type
+    kind = runtime.device.torch_device.type
     mesh = init_device_mesh(kind, tuple(used.values()), mesh_dim_names=tuple(used))
     # A mesh's groups don't inherit the world's timeout. PyTorch can set it only for these two.
     if runtime.collectives in ("nccl", "gloo"):

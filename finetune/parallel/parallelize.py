@@ -174,7 +174,9 @@ class _Offloaded:
 
     def fetch(self) -> Tensor:
         if self.on_device is None:
-            self.on_device = torch.empty_like(self.on_host, device=self.offloader.device.place)
+            self.on_device = torch.empty_like(
+                self.on_host, device=self.offloader.device.torch_device
+            )
             self.copied = self.offloader.copy(self.on_device, self.on_host)
         return self.on_device
 
@@ -196,7 +198,7 @@ class Offloader:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.streams: Any = torch.get_device_module(device.place)
+        self.streams: Any = torch.get_device_module(device.torch_device)
         self.side = self.streams.Stream()
         self.latest: _Offloaded | None = None
 

@@ -17,7 +17,7 @@ def _round_up(number: int, multiple: int) -> int:
 class Settings:
     layout: Layout
     attention: type[ForestAttention]
-    pack_size: int  # the most tokens in a micro-batch
+    max_tokens: int  # the most tokens in a micro-batch
     microbatches: int = 1
     recomputed_blocks: int = 0  # how many blocks, from the first, have gradient checkpointing
     offload: bool = False  # their inputs wait in host memory
@@ -29,7 +29,7 @@ class Settings:
 
     @property
     def fixed_length(self) -> bool:
-        """Says whether every micro-batch is padded to `pack_size`."""
+        """Says whether every micro-batch is padded to `max_tokens`."""
         return self.layout.pads_microbatches(self.static_shapes)
 
     @property
@@ -40,7 +40,7 @@ class Settings:
         """Returns the length to pad a micro-batch to, if `token_ranks` ranks split its tokens."""
         multiple = math.lcm(token_ranks, self.attention.multiple)
         if self.fixed_length:
-            return _round_up(self.pack_size, multiple)
+            return _round_up(self.max_tokens, multiple)
         if not self.has_compiled_kernels:
             return _round_up(length, multiple)
         multiple = math.lcm(multiple, _COMPILED_MULTIPLE)

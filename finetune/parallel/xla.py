@@ -123,7 +123,7 @@ class XlaSharding(Sharding):
     def copy_local_part(self, name: str, full: Tensor, into: Tensor) -> None:
         # Slice and cast on the host, and replace the data: a copy on the device would be compiled.
         local = self._local_part(name, full).to(into.dtype).contiguous()
-        into.data = local.to(self.runtime.device.place, copy=True)
+        into.data = local.to(self.runtime.device.torch_device, copy=True)
 
     def gather(self, name: str, part: Tensor) -> Tensor:
         local = part.detach().cpu()

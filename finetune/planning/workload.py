@@ -12,7 +12,7 @@ from finetune.batching.prefix_tree import PeakTokens, peak_tokens
 from finetune.batching.scheduler import Scheduler, computed_tokens
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
-from finetune.data.packing import Pack, Part, in_groups
+from finetune.data.packing import Pack, Part, evaluation_chunks
 from finetune.data.record_steps import count_records
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective
@@ -232,7 +232,7 @@ def fit_to_data(
 
 def _gains_from_trunks(data: Dataset, objective: Objective, scheduler: Scheduler) -> bool:
     """Returns whether evaluation saves enough to pay for the key copies that trunks need."""
-    groups = in_groups(data.eval_packs(), scheduler.ranks)
+    groups = evaluation_chunks(data.eval_packs(), scheduler.ranks)
     keeping = _forecast(groups, objective, scheduler, _BRIEF_FORECAST)
     repeating = _forecast(
         groups, objective, replace(scheduler, keeps_trunks=False), _BRIEF_FORECAST

@@ -242,7 +242,7 @@ class Trackers:
             cause = without_credentials(str(error))
             if self._secret:
                 cause = cause.replace(self._secret, "...")
-            log.warning(f"{name} failed ({brief(cause)}). Training goes on without it.")
+            log.warning(f"{name} failed ({brief(cause)}). Training continues without it.")
 
     def log(self, kind: str, row: Row) -> None:
         for waiting in list(self._queues.values()):

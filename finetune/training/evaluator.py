@@ -14,7 +14,7 @@ from torch import Tensor
 from finetune.backends.runtime import Runtime
 from finetune.data.dataset import Dataset
 from finetune.data.items import constant_system_prompt, conversations_in
-from finetune.data.packing import Pack, by_source, in_groups
+from finetune.data.packing import Pack, by_source, evaluation_chunks
 from finetune.engine.engine import Engine
 from finetune.errors import log, warning_on_failure
 from finetune.inference.bits_per_byte import (
@@ -83,7 +83,7 @@ class Evaluator:
         scheduler = self.job.workload.evaluation_scheduler
         sums = engine.runtime.device.upload(torch.zeros(1 + len(objective.metric_names)))
         by_row: dict[int, float] = defaultdict(float)
-        for group in in_groups(packs, scheduler.ranks):
+        for group in evaluation_chunks(packs, scheduler.ranks):
             samples = objective.samples_of(group)
             objective.require_values(samples)
             schedule = scheduler.schedule(samples, engine.sharding.data_rank)

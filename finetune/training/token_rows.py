@@ -94,7 +94,7 @@ def _untrained_in(data: Dataset, base: BaseModel) -> set[int]:
     is_read, is_written = np.zeros((2, base.backbone.vocab_size), bool)
     for part in data.train:
         for row in part.rows:
-            sample = part.entry.sample(row)
+            sample = part.cache.sample(row)
             is_read[sample.ids[:-1]] = True
             is_written[sample.ids[sample.loss_mask]] = True
     added = data.special_used().values()

@@ -300,7 +300,7 @@ def start_engine(
     settings = Settings(
         layout=plan.layout,
         attention=attention,
-        pack_size=plan.tokens,
+        max_tokens=plan.tokens,
         microbatches=plan.microbatches,
         recomputed_blocks=plan.recomputed_blocks,
         offload=plan.offload,
@@ -334,14 +334,14 @@ def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
     settings = engine.settings
     if not settings.has_compiled_kernels:
         return
-    lengths = {engine.padded_length(settings.pack_size), engine.padded_length(1)}
+    lengths = {engine.padded_length(settings.max_tokens), engine.padded_length(1)}
     count = settings.microbatches if engine.layout.pipeline > 1 else 1
     scale = engine.runtime.device.upload(torch.ones(1))[0]
     for length in sorted(lengths, reverse=True):
         schedule = BatchSchedule([forest([]).padded(length)] * count)
         if settings.keeps_trunks and length == min(lengths):
             chain = np.zeros(length + 2, dtype=np.int64)
-            branch = forest([Sample(chain, chain == 0)]).behind(1)
+            branch = forest([Sample(chain, chain == 0)]).without_trunk(1)
             schedule = BatchSchedule(
                 [*schedule.batches, branch], {0: Trunk(tokens=1, last_branch=1)}
             )

@@ -118,7 +118,7 @@ class Trial:
     def _network(self, findings: Findings, static_shapes: bool = False) -> Network:
         blueprint = Blueprint(self.backbone.run_as(findings), torch.float32, _LORA)
         network = blueprint.build(BuildOptions(static_shapes=static_shapes))
-        network.to_empty(device=_HOST.place).fill_buffers()
+        network.to_empty(device=_HOST.torch_device).fill_buffers()
         for name, tensor in network.state_dict().items():
             tensor.copy_(self.weights[name])
         return network.train()
@@ -163,7 +163,7 @@ class Trial:
         kept = TrunkAttention(DenseAttention(trunk, _HOST), None, _PREFIX)
         trunk_loss = -self._outputs(network, trunk, kept).summed_log_probs()
 
-        batch = _batch(sharing, share=True).behind(_PREFIX)
+        batch = _batch(sharing, share=True).without_trunk(_PREFIX)
         batch = batch.padded(len(batch) + _PADDING)
         attention = TrunkAttention(DenseAttention(batch, _HOST), kept, 0)
         outputs = self._outputs(network, batch, attention)

@@ -148,7 +148,7 @@ class DenseAttention(ForestAttention):
     """The reference, and the kernel for static shapes: one tokens x tokens mask."""
 
     def visible(self, window: int | None) -> Tensor:
-        index = torch.arange(len(self.end), device=self.device.place)
+        index = torch.arange(len(self.end), device=self.device.torch_device)
         end = self.device.upload(self.end)
         positions = self.device.upload(self.positions)
         return sees(index[self.first_query :, None], index, end, positions, window)

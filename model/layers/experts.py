@@ -95,7 +95,11 @@ class DenseDispatcher(Dispatcher):
 
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
         by_expert = (weights * self.is_chosen).sum(2, keepdim=True)
-        return (outputs.unflatten(0, self.shape) * by_expert).sum(0)
+        total = outputs.new_zeros(self.shape[1], outputs.shape[1])
+        # One expert at a time, or the weighted outputs of all would exist at once.
+        for output, weight in zip(self.split(outputs), by_expert, strict=True):
+            total = total + output * weight
+        return total
 
 
 class StackedLinear(Linear):

@@ -37,4 +37,4 @@ def test_the_speed_half_reports_both_sides_and_a_profile(tmp_path):
     options = "--device cpu --small --seq_len 128 --steps 2 --only speed --quantize int8"
     execute([*COMMAND, *options.split(), "--report", tmp_path / "report.md"])
     text = (tmp_path / "report.md").read_text()
-    assert text.count("| Passed |") == 3 and "_AdaptedProductBackward" in text
+    assert text.count("| Passed |") == 3 and "_LoraMatmulBackward" in text

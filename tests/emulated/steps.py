@@ -40,7 +40,7 @@ LORA = LoraArgs(4, 1.5)
 
 
 def engine_on(runtime, blueprint, layout=None, **settings):
-    settings = {"pack_size": 256, "compile": True, **settings}
+    settings = {"max_tokens": 256, "compile": True, **settings}
     attention = runtime.backend.attention
     engine = build_engine(blueprint, runtime, Settings(layout or Layout(), attention, **settings))
     fill(engine)

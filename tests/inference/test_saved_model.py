@@ -99,7 +99,7 @@ def test_two_ranks_verify_and_each_holds_half(quantised, tmp_path):
 
 
 def test_any_device_that_pytorch_has_can_be_named_but_not_shared():
-    assert start_on_device(usable_device("meta")).device.place == torch.device("meta")
+    assert start_on_device(usable_device("meta")).device.torch_device == torch.device("meta")
     with pytest.raises(UserError, match="Device nosuch can't be used"):
         usable_device("nosuch")
     with pytest.raises(UserError, match="Several ranks can't share device cuda:1"):

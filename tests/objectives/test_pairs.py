@@ -208,7 +208,7 @@ def test_tools_and_reasoning_in_answers_of_several_turns(zoo, tmp_path, capsys):
             },
             "differ in their tools",
         ),
-        ({"chosen": ASKED[:2], "rejected": [*ASKED, BAD]}, "only goes on from the other"),
+        ({"chosen": ASKED[:2], "rejected": [*ASKED, BAD]}, "only continues the other"),
         ({"prompt": "a", "chosen": [GOOD | {"weight": 0}], "rejected": [BAD]}, "one side has no"),
         (
             {"prompt": "a", "chosen": "lamp " * 99 + "a", "rejected": "lamp " * 99},

@@ -52,7 +52,7 @@ def engine_for(args, backend=CpuRuntime.backend, **settings):
     runtime.device = replace(runtime.device, traits=backend.kernels)
     attention = DenseAttention if settings.get("static_shapes") else backend.attention
     settings = Settings(
-        **{"layout": Layout(), "attention": attention, "pack_size": 1024, **settings}
+        **{"layout": Layout(), "attention": attention, "max_tokens": 1024, **settings}
     )
     blueprint = Blueprint(NativeBackbone(args), torch.float32, LoraArgs(3, 1.5))
     engine = build_engine(blueprint, runtime, settings)

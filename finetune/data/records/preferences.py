@@ -185,7 +185,7 @@ def _mask_shared_prompt(chosen: Conversation, rejected: Conversation) -> None:
     if fork is None and len(chosen.messages) == len(rejected.messages):
         raise RecordError("the chosen and the rejected answer are the same")
     if fork is None:
-        raise RecordError("one side only goes on from the other, so they answer no prompt apart")
+        raise RecordError("one side only continues the other, so they answer no prompt apart")
     if any(message.role != "assistant" for message in both[fork]):
         raise RecordError(
             f"the two sides differ in message {fork + 1}, which is not an answer. "

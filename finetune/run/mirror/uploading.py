@@ -212,7 +212,7 @@ class Mirror:
             self._warned_at = time.monotonic()
             log.warning(
                 f"The mirror {self.uploader.remote.name} is not up to date. {cause} "
-                "Training goes on, and it is tried again."
+                "Training continues, and it is tried again."
             )
         with self._changed:
             self._failures += 1

@@ -176,7 +176,9 @@ def test_fields_are_ignored_in_data_that_the_converter_cannot_see(zoo):
     original = factory(columns={"prompt": "instruction", "response": "output"})
     config = converted(original, "--model", zoo.hf())
     tiny.write_jsonl(Path(ROWS), [ALPACA[0] | {"text": None}])
-    ((ids, _),) = Dataset.prepare(config, open_codec(locate(str(zoo.hf())))).train[0].samples()
+    ((ids, _),) = ids_and_masks(
+        Dataset.prepare(config, open_codec(locate(str(zoo.hf())))).train[0].samples()
+    )
     assert tiny.tokenizer().decode(ids) == f"{in_a_chat('Add.')}3{END}"
 
 
@@ -231,7 +233,7 @@ def test_the_targets_are_trls_labels(record, settings, is_seen, zoo):
     config = converted(original | settings)
     tiny.write_jsonl(Path(ROWS), [record])
     data = Dataset.prepare(config, open_codec(locate(str(zoo.hf()))))
-    ((ids, is_target),) = data.train[0].samples()
+    ((ids, is_target),) = ids_and_masks(data.train[0].samples())
 
     (theirs,) = trl.SFTTrainer(
         tiny.load_hf(zoo.hf()),
