@@ -18,7 +18,7 @@ NEURON_PYTHON ?= python
 INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint test-slow test-newest-torch test-xla test-cuda-emulated bench bench-block gpu-check neuron-check
+.PHONY: install demo test lint test-extended test-slow test-newest-torch test-xla test-cuda-emulated bench bench-block gpu-check neuron-check
 
 install: $(VENV)/.installed
 
@@ -76,7 +76,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint $(LLAMA) $(BNB) $(TRANSFORMERS4)
-	$(BIN)/pytest -n 2 --dist loadfile -q --durations=25
+	$(BIN)/pytest -n 2 --dist loadfile -q --durations=25 -m 'not (extended or slow or xla)'
+
+test-extended: install $(LLAMA) $(BNB) $(TRANSFORMERS4)
+	$(BIN)/pytest -n 2 --dist loadfile -q --durations=10 -m 'extended and not slow'
 
 test-slow: test-newest-torch $(LLAMA) $(OLLAMA) $(BNB) $(TRANSFORMERS4) $(TRITON)
 	$(BIN)/pytest -n 2 --dist loadfile -q -m 'slow and not xla and not emulated'

@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,18 @@ def pytest_configure(config):
         else:
             Path(cache.name, name).mkdir()
     os.environ["SHARDTUNE_CACHE"] = cache.name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leaves every nth case of a `quick_every(n)` test to `make test`. The others are extended."""
+    cases = Counter()
+    for item in items:
+        mark = item.get_closest_marker("quick_every")
+        if mark and not item.get_closest_marker("slow"):
+            if cases[item.function] % mark.args[0]:
+                item.add_marker("extended")
+            cases[item.function] += 1
 
 
 def fail_a_skip_in_ci(report):

@@ -48,6 +48,7 @@ def test_the_interval_of_single_answers_covers_the_truth(records, truth):
 @pytest.mark.parametrize("records", [10, 30, 100])
 @pytest.mark.parametrize("truth", [0.3, 0.7])
 @pytest.mark.parametrize("turns, likeness", [(10, 0.3), (10, 2), (10, 20), (None, 1)])
+@pytest.mark.quick_every(3)
 def test_a_scores_interval_covers_the_truth(records, truth, turns, likeness):
     """The lower `likeness` is, the more a record's turns are all right or all wrong together."""
     rng = np.random.default_rng(0)
@@ -87,6 +88,7 @@ def test_the_interval_of_macro_f1_covers_the_truth(records, classes):
 
 @pytest.mark.parametrize("records", [4, 15, 50, 200])
 @pytest.mark.parametrize("kind", ["one answer", "ten turns", "loss"])
+@pytest.mark.quick_every(3)
 def test_equal_models_are_seldom_called_different(records, kind):
     rng = np.random.default_rng(0)
 

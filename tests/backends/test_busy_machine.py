@@ -32,5 +32,6 @@ def spin_count(module, **variables):
         pytest.param("finetune.api", {}, 3000, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.quick_every(3)
 def test_threads_spin_briefly_unless_the_user_says_otherwise(module, variables, wanted):
     assert spin_count(module, **variables) == wanted

@@ -79,6 +79,7 @@ def as_a_tree(engine, samples, size):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.quick_every(3)
 def test_a_kept_trunk_changes_no_gradient(either_cpu_kernels, variant, seed):
     samples = random_samples(seed, count=14)
     kernel = [SegmentAttention, TiledAttention, SegmentAttention, DenseAttention][seed % 4]
@@ -109,6 +110,7 @@ def test_a_kernel_that_pads_the_trunk_changes_no_gradient():
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
+@pytest.mark.extended
 def test_compiled_blocks_keep_trunks_in_one_graph_each(monkeypatch, compiler):
     torch._dynamo.reset()
     stock_compile = functools.partial(torch.compile, backend=compiler, fullgraph=True)
@@ -126,6 +128,7 @@ def test_compiled_blocks_keep_trunks_in_one_graph_each(monkeypatch, compiler):
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "gemma4", "deepseek_v3", "gpt2"])
+@pytest.mark.quick_every(4)
 def test_the_transformers_backbone_keeps_trunks(zoo, kind):
     backbone = open_base(str(stock.saved(zoo, kind)), "transformers").backbone
     assert backbone.keeps_trunks

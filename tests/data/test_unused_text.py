@@ -347,6 +347,7 @@ def assert_nothing_is_lost(data, marks):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.quick_every(4)
 def test_no_text_is_lost_in_random_tables_and_chats(read, tmp_path, seed):
     rng = random.Random(seed)
     stops = 0

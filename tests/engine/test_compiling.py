@@ -40,6 +40,7 @@ def compiled_and_eager(zoo, tmp_path, family="llama", **keys):
 
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), ("bfloat16", 0.05)])
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.quick_every(4)
 def test_compiled_gradients_match_eager_ones(
     zoo, tmp_path, capsys, compile_with, backend, dtype, tolerance
 ):
@@ -65,6 +66,7 @@ def without_a_compiler(graph, _):
 
 
 @pytest.mark.parametrize("backend", [without_gradients, with_a_wrong_output, without_a_compiler])
+@pytest.mark.quick_every(3)
 def test_a_broken_compiled_block_is_caught_at_start_up(
     zoo, tmp_path, capsys, compile_with, backend
 ):
@@ -97,6 +99,7 @@ def test_inductors_rounding_passes_the_check(zoo, compile_with, family, dtype, b
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", without_a_compiler])
+@pytest.mark.extended
 def test_the_check_gives_its_memory_back(zoo, compile_with, backend):
     def parameter_bytes():
         alive = [thing for thing in gc.get_objects() if type(thing) is torch.nn.Parameter]

@@ -195,6 +195,7 @@ def test_each_records_loss_is_that_of_transformers(zoo, plain, tmp_path):
     assert measurement.sums / measurement.sizes == pytest.approx(theirs, abs=1e-4)
 
 
+@pytest.mark.extended
 def test_any_layout_gives_the_same_figures_by_record(zoo, tmp_path):
     def config(name, **changes):
         keys = dict(metrics="chrf", max_steps=1, records_per_step=4, quiet=True)

@@ -109,6 +109,7 @@ TODAYS = {
 
 
 @pytest.mark.parametrize("kind", TODAYS)
+@pytest.mark.quick_every(3)
 def test_todays_models_give_our_tokens_and_log_probabilities(zoo, tmp_path, capsys, kind):
     base = todays_model(tmp_path / "base", kind, **TODAYS[kind])
     run_dir = one_step(zoo, tmp_path / "run", base, seq_len=512, checkpoint=False)

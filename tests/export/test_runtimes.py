@@ -174,6 +174,7 @@ def read_by_4(request, exports):
 
 @needs_transformers4
 @pytest.mark.parametrize("case", [*KIND_CASES, *FAMILY_CASES, *map(slow, STOCK_IN_4)])
+@pytest.mark.extended
 def test_transformers_4_and_5_give_the_trained_tokens_and_logits(exports, read_by_4, case):
     tokens = trained_prompt(None, exports.run(case))
     logits = our_logits(None, exports.run(case), tokens)[-1]

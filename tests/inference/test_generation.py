@@ -14,6 +14,7 @@ from tests.support.reference import their_eval_loss
 from utils import generate
 
 
+@pytest.mark.extended
 def test_smollm2_loss_and_greedy_answer_match_transformers(zoo, tmp_path, capsys):
     data = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.chats(3))
     question = "Why is the sky blue?"

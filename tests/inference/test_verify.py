@@ -30,6 +30,7 @@ def test_verify_passes_on_smollm2_and_fails_with_two_norms_swapped(tmp_path, cap
 
 
 @pytest.mark.parametrize("kind", ["hf", "mistral", "quantised"])
+@pytest.mark.quick_every(3)
 def test_verify_with_an_adapter_and_against_exports(zoo, tmp_path, kind):
     model = zoo.mistral()[0] if kind == "mistral" else zoo.hf("gemma2")
     run_dir = str(

@@ -99,6 +99,7 @@ def test_a_quantised_network_gives_its_quantised_base(zoo, backbone):
 @pytest.mark.parametrize(
     "backbone, kind", [("native", "qwen3-moe-mixed"), ("transformers", "gpt_oss")]
 )
+@pytest.mark.quick_every(4)
 def test_compiled_blocks_keep_a_graph_for_each_state(zoo, monkeypatch, backbone, kind):
     graphs = torch._dynamo.testing.CompileCounter()
     torch._dynamo.reset()

@@ -44,6 +44,7 @@ SMALL_CHUNKS = replace(CPU.traits, chunk_logits=1)
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.quick_every(3)
 def test_sharing_prefixes_changes_no_gradient(either_cpu_kernels, variant, seed):
     samples = random_samples(seed)
     plain = loss_and_gradients(engine_for(VARIANTS[variant], static_shapes=True), forest(samples))
@@ -121,6 +122,7 @@ def test_the_block_mask_covers_exactly_what_is_visible(window, seed):
 @pytest.mark.parametrize(
     "mask, trains", [(FlexAttention, False), (DenseAttention, True)]
 )  # FlexAttention has no CPU backward
+@pytest.mark.quick_every(4)
 def test_blocks_compile_whole_and_once_for_every_length(monkeypatch, mask, trains):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("aot_eager")

@@ -88,6 +88,7 @@ def layout_case(zoo, root, name, ranks):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.extended
 def test_two_ranks_train_as_one_does(zoo, on_two_ranks, name):
     run_cases(1, [layout_case(zoo, on_two_ranks, name, ranks=1)])
     assert_same_run(on_two_ranks / f"{name}-2", on_two_ranks / f"{name}-1", 2e-5)
@@ -243,6 +244,7 @@ def test_bfloat16_is_as_near_float32_as_it_is_in_transformers(zoo, tmp_path, kin
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", slow("gemma4"), slow("qwen3_5"), slow("deepseek_v3")])
+@pytest.mark.extended
 def test_compiled_blocks_train_as_eager_ones(zoo, tmp_path, capsys, monkeypatch, kind):
     graphs = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
     torch._dynamo.reset()
@@ -278,6 +280,7 @@ def test_a_native_family_has_the_same_losses_on_either_backbone(zoo, tmp_path, f
         slow("phi3", "nf4-double"),
     ],
 )
+@pytest.mark.quick_every(4)
 def test_a_quantised_checkpoint_trains_as_its_twin(zoo, tmp_path, kind, scheme):
     source = stock.saved(zoo, kind, torch.bfloat16)
     quantized, twin = write_quantized(source, tmp_path, scheme)

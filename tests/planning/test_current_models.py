@@ -58,6 +58,7 @@ EXAMPLES = {
 @pytest.mark.parametrize(
     "example", ["qwen3.5-27b", "gpt-oss-20b", pytest.param("gemma-4-26b", marks=pytest.mark.slow)]
 )
+@pytest.mark.extended
 def test_an_example_fits_its_devices_and_counts_as_transformers_does(tmp_path, capsys, example):
     name, sizes, billions, devices = EXAMPLES[example]
     model_class = getattr(transformers, name)

@@ -141,6 +141,7 @@ def test_an_edited_template_file_is_refused_though_the_tokens_are_the_same(zoo, 
         ("llama", "transformers", "rms_norm_eps", 0.1),
     ],
 )
+@pytest.mark.quick_every(4)
 def test_a_change_of_arithmetic_is_named_and_a_harmless_edit_is_none(
     zoo, tmp_path, family, backbone, key, value
 ):

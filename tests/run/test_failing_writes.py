@@ -167,6 +167,7 @@ def trained(zoo, tmp_path_factory):
         pytest.param("native", "gguf", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.quick_every(3)
 def test_each_write_of_an_export(tmp_path, disk, trained, capsys, base, kind):
     model, run_dir = trained[base]
     out = tmp_path / "exports" / ("out.safetensors" if kind == "one file" else "out")

@@ -63,6 +63,7 @@ def unbroken(zoo, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kills, steps", [(2, 28), pytest.param(20, 60, marks=pytest.mark.slow)])
+@pytest.mark.extended
 def test_sigkill_at_random_moments_changes_no_bit(zoo, tmp_path, unbroken, kills, steps):
     if steps != last_step(unbroken):
         unbroken = tmp_path / "unbroken"

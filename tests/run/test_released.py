@@ -145,6 +145,7 @@ def released(zoo, tmp_path_factory):
         for name in cases
     ],
 )
+@pytest.mark.quick_every(3)
 def test_a_released_run_resumes_to_its_own_result_and_exports(
     zoo, released, tmp_path, commit, name
 ):

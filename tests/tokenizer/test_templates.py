@@ -57,12 +57,14 @@ def slow_if_a_revision(name):
 
 
 @pytest.mark.parametrize("name", [slow_if_a_revision(name) for name in trl_templates()])
+@pytest.mark.quick_every(3)
 def test_targets_are_right_or_the_refusal_is_true(name):
     check_template(name, {})
 
 
 @pytest.mark.parametrize("thinking", [False, True])
 @pytest.mark.parametrize("name", [slow_if_a_revision(name) for name in SWITCHABLE])
+@pytest.mark.quick_every(3)
 def test_with_thinking_switched(name, thinking):
     check_template(name, {"enable_thinking": thinking})
 

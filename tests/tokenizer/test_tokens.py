@@ -87,6 +87,7 @@ def test_hugging_face_templates(name, with_tools):
 
 @pytest.mark.parametrize("name", MISTRAL)
 @pytest.mark.parametrize("with_tools", [False, True])
+@pytest.mark.quick_every(3)
 def test_mistral_tokenizers(name, with_tools):
     messages = TOOL_CHAT if with_tools else CHAT
     tools = TOOLS if with_tools else None

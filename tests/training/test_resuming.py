@@ -118,6 +118,7 @@ def test_overfitting_stops_early_and_best_is_found_by_every_command(zoo, tmp_pat
 
 
 @pytest.mark.parametrize("lengths", [(3,), (5,), (1, 3, 4)], ids=str)
+@pytest.mark.quick_every(3)
 def test_an_extended_run_stops_early_where_an_unbroken_one_does(zoo, tmp_path, lengths):
     """Step 2 has the best score but for step 1, which only a run that ends there evaluates."""
 

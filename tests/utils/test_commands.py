@@ -53,6 +53,7 @@ def lend_what_is_required(site_packages):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.extended
 def test_an_install_without_extras_trains_and_exports_from_an_empty_folder(
     zoo, tmp_path, monkeypatch, source
 ):

@@ -31,6 +31,7 @@ def test_a_signal_reaches_the_ranks_and_the_run_goes_on_to_the_same_result(zoo, 
     assert metric(result.run_dir) == pytest.approx(metric(alone), abs=1e-4)
 
 
+@pytest.mark.extended
 def test_a_ranks_mistake_is_the_only_message(zoo, tmp_path, capfd):
     config = config_file(zoo.config(tmp_path / "run", data__instruct_data="missing.jsonl"))
     assert train.main([str(config), "--devices", "2"]) == 1

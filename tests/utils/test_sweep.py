@@ -11,6 +11,7 @@ from tests.support.launch import config_file, metric, run
 from utils import report, sweep
 
 
+@pytest.mark.extended
 def test_a_sweep_survives_divergence_tokenizes_once_and_resumes(zoo, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("SHARDTUNE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("CXX", "none")  # or each new cache would compile the kernels

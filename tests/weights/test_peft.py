@@ -78,6 +78,7 @@ READABLE = {
 
 
 @pytest.mark.parametrize("case", READABLE)
+@pytest.mark.quick_every(3)
 def test_a_valid_adapter_merges_and_can_be_written_again(zoo, tmp_path, case):
     family, keys = READABLE[case]
     base = base_of(zoo, family)
@@ -109,6 +110,7 @@ BY_PEFT = {
 
 
 @pytest.mark.parametrize("case", BY_PEFT)
+@pytest.mark.quick_every(3)
 def test_what_is_more_than_lora_is_merged_by_peft(zoo, tmp_path, case):
     family, keys = BY_PEFT[case]
     base = base_of(zoo, family)
@@ -363,6 +365,7 @@ GOING_ON = {
 
 
 @pytest.mark.parametrize("case", GOING_ON)
+@pytest.mark.quick_every(3)
 def test_a_run_starts_from_all_of_the_adapter(zoo, tmp_path, case):
     family, keys = GOING_ON[case]
     base = base_of(zoo, family)

@@ -106,6 +106,7 @@ def test_each_format_reads_as_its_twin(zoo, tmp_path, monkeypatch, kind, dtype):
     [("llama", kind) for kind in FOR_ANY_MODEL]
     + [("qwen3-moe", "fp8-ragged"), ("qwen3-moe", "nf4-double"), ("mistral3-vision", "fp8-tensor")],
 )
+@pytest.mark.quick_every(3)
 def test_each_format_trains_to_the_loss_of_its_twin(zoo, tmp_path, family, kind):
     quantized, twin = write_quantized(zoo.hf(family), tmp_path, kind)
     got = run(zoo.config(tmp_path / "got", quantized, no_eval=True))
