@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 from unittest import mock
@@ -18,7 +19,10 @@ from finetune.checkpoint import format
 from finetune.config.parsing import config_from
 from finetune.config.request import grid
 from finetune.errors import DifferentRun, MissingFile, Unavailable, UserError
+from finetune.run.folder import RunFolder
+from finetune.run.launch import Launch
 from finetune.run.mirror.remote import RemoteRun
+from finetune.run.mirror.uploading import Uploader
 from finetune.training.stopping import StopOnSignal, StopRequest
 from finetune.training.trainer import train
 from finetune.weights.opening import open_base
@@ -57,6 +61,14 @@ def run_until(config, step, before_step):
     stop = StopRequest()
     before_step(step, stop.request)
     assert train(config_from(config), CpuRuntime(), stop=stop).step == step
+
+
+@pytest.fixture
+def launch(unbroken, tmp_path):
+    """A launch on a copy of the finished run, which has its checkpoints without any training."""
+    run_dir = shutil.copytree(unbroken, tmp_path / "run")
+    with closing(RunFolder(run_dir)) as folder, closing(Launch(folder)) as launch:
+        yield launch
 
 
 def contents(folder):
@@ -150,21 +162,13 @@ def test_a_machine_that_is_behind_takes_up_what_another_has_done(
     assert [log.count(f"step {step}/8") for step in (1, 5, 8)] == [1, 1, 1]
 
 
-def test_a_failing_store_is_reported_and_retried(zoo, tmp_path, bucket, before_step, capsys):
-    refused = threading.Event()
-
-    def refuse(method, path):
-        refused.set()
-        return 403
-
-    def mend():
-        assert refused.wait(60)
-        wait_for(lambda: "is not up to date" in (tmp_path / "run/run.log").read_text())
-        bucket.intercept = lambda method, path: None
-
-    before_step(1, lambda: setattr(bucket, "intercept", refuse))
-    before_step(5, mend)
-    run(mirrored(zoo, tmp_path / "run", f"{bucket.url}/run"))
+def test_a_failing_store_is_reported_and_retried(zoo, tmp_path, bucket, launch, capsys):
+    launch.look_at_mirror(config_from(mirrored(zoo, tmp_path / "run", f"{bucket.url}/run")))
+    bucket.intercept = lambda method, path: 403
+    launch.start_mirroring()
+    wait_for(lambda: "is not up to date" in (tmp_path / "run/run.log").read_text())
+    bucket.intercept = lambda method, path: None
+    launch.ended(stopped_by=0)
     said = capsys.readouterr()
     assert said.err.count("is not up to date") == 1 and "works again" in said.out
     assert "checkpoints/checkpoint_000008/state/manifest.json" in bucket.files("run")
@@ -298,16 +302,25 @@ def test_a_store_that_cannot_keep_a_mirror_is_refused_before_any_request(
         assert "hush" not in str(refusal.value)
 
 
-def test_a_later_launch_takes_the_mirror_over(zoo, tmp_path, before_step, capsys):
+def test_a_later_launch_takes_the_mirror_over(zoo, tmp_path, launch, capsys):
     far = tmp_path / "far"
-
-    def launch_elsewhere():
-        wait_for((far / "run.log").exists)
-        (far / "run.json").write_text(json.dumps(run_file(tmp_path / "run") | {"launch": 2}))
-
-    before_step(1, launch_elsewhere)
-    run(mirrored(zoo, tmp_path / "run", far, ckpt_freq=0, eval_freq=0))
+    launch.look_at_mirror(config_from(mirrored(zoo, tmp_path / "run", far)))
+    far.mkdir(exist_ok=True)
+    (far / "run.json").write_text(json.dumps(run_file(tmp_path / "run") | {"launch": 2}))
+    launch.start_mirroring()
+    launch.ended(stopped_by=0)
     assert "mirrored no further" in capsys.readouterr().err and not format.checkpoints(far)
+
+
+def test_an_upload_that_is_cut_short_leaves_no_manifest_and_resumes(tmp_path, unbroken):
+    far = tmp_path / "far"
+    uploader = Uploader(RemoteRun(str(far)), keep=None)
+    with mock.patch.object(RemoteRun, "commit", side_effect=OSError), pytest.raises(OSError):
+        uploader.upload(unbroken)
+    assert list(far.rglob("*.distcp")) and not list(far.rglob("manifest.json"))
+    assert not run_file(far)["finished"]
+    uploader.upload(unbroken)
+    assert contents(far) == contents(unbroken)
 
 
 def test_each_run_of_a_sweep_has_a_mirror_of_its_own(zoo, tmp_path):

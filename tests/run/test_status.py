@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sys
+from contextlib import closing
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -16,7 +17,9 @@ from safetensors.torch import load_file
 
 from finetune import api
 from finetune.checkpoint import format
-from finetune.errors import DifferentRun, UserError
+from finetune.errors import BadData, DifferentRun, Failure, UserError
+from finetune.run.folder import RunFolder
+from finetune.run.launch import Launch
 from finetune.training.loop import Stepper
 from tests.support.launch import (
     assert_same_tensors,
@@ -44,6 +47,22 @@ def failing_configs(zoo, folder):
         "bad_data": zoo.config(folder / "b", data__instruct_data=str(folder / "bad.jsonl")),
         "diverged": zoo.config(folder / "c", optim__lr=1e30, max_steps=6),
     }
+
+
+@pytest.mark.parametrize(
+    "end, want",
+    [
+        (lambda launch: launch.ended(0), ("finished", None, None)),
+        (lambda launch: launch.ended(signal.SIGTERM), ("stopped", None, "SIGTERM")),
+        (lambda launch: launch.failed(Failure.of(BadData("x"))), ("failed", "bad_data", None)),
+        (lambda launch: launch.failed(Failure.of(KeyError())), ("failed", "internal", None)),
+    ],
+)
+def test_a_launch_is_live_until_it_records_its_ending(tmp_path, end, want):
+    with closing(RunFolder(tmp_path)) as folder, closing(Launch(folder)) as launch:
+        assert ending(tmp_path) == ("live", None, None) and not run_file(tmp_path)["ended_at"]
+        end(launch)
+    assert ending(tmp_path) == want and run_file(tmp_path)["ended_at"]
 
 
 def test_each_failure_has_its_kind_and_its_message(zoo, tmp_path):
