@@ -113,6 +113,7 @@ class _Trainer:
         if start.finished is not None:
             ending = Ending(start.finished)
         else:
+            self._share_token_caches()
             with advice_if_out_of_memory(self.config, self.job.plan, self.runtime):
                 if self.objective.is_cross_entropy:
                     score_original(self.job, self.files, self.runtime)
@@ -140,11 +141,14 @@ class _Trainer:
             serving.add_to(start.resume)
         return CheckpointWriter(config, self.preflight.folder, serving, launch.folder_changed)
 
-    def _load_engine(self) -> Engine:
-        """Shares the token caches, and returns an engine with the base weights. A collective."""
-        job = self.job
-        for _, cache in job.data.sources:
+    def _share_token_caches(self) -> None:
+        """Sends the tokens to machines that lack them, before any rank reads one. A collective."""
+        for _, cache in self.job.data.sources:
             copy_to_other_machines(cache, self.runtime)
+
+    def _load_engine(self) -> Engine:
+        """Returns an engine with the base weights. A collective."""
+        job = self.job
         engine = start_engine(self.config, job.plan, self.runtime, job.workload.keeps_trunks)
         weights = self.preflight.weights_to_load(job.adapter_info) if self.files else None
         load_base(engine, weights, self.config.seed)
@@ -229,6 +233,7 @@ class _Trainer:
 
     def trace_graphs(self) -> None:
         """Traces every graph for ahead-of-time compilation. The dummy values are discarded."""
+        self._share_token_caches()
         engine = self._load_engine()
         self._start_objective(engine, start=None)
         stepper = Stepper(self.config, engine, self.objective, self.job.steps)

@@ -61,6 +61,8 @@ def can_fork(command):
         command[:2] == [sys.executable, "-m"]
         and command[2].startswith(("finetune.", "utils.", "tests.", "torch.distributed.run"))
         and read_on_import(os.environ) == read_on_import(FIRST_ENVIRONMENT)
+        # That runs torchrun in a thread, and a rank forked from there would not exit cleanly.
+        and "--devices" not in command
         and sys.platform == "linux"
         # With these, importing torch or transformers already prepares a device.
         and not find_spec("torch_xla")

@@ -27,6 +27,8 @@ class Bucket:
         environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         code = {403: "AccessDenied", 400: "InvalidRequest"}[status]
         start_response(f"{status} {code}", [("Content-Type", "application/xml")])
+        if environ["REQUEST_METHOD"] == "HEAD":
+            return []
         return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
 
     def files(self, prefix):
