@@ -200,7 +200,6 @@ def test_matches_one_process(runs, name):
         ]
     ),
 )
-@pytest.mark.quick_every(3)
 def test_resumes_in_one_process_and_exports_the_same_model(runs, name):
     ranks, family, _, other = CASES[name]
     config = runs.config(
