@@ -26,10 +26,10 @@ from model.kernels.matmul import matmul
 from model.kernels.recurrence import Segments
 from model.kernels.segments import SegmentAttention
 from model.layers.experts import SortedDispatcher, clamped_gate
-from model.layers.frozen_matmul import frozen_grouped_matmul
+from model.layers.frozen_matmul import frozen_grouped_matmul, lora_matmul
 from model.layers.gate import gated_halves
 from model.layers.norm import rms_norm
-from model.layers.quantize import Weight
+from model.layers.quantize import Weight, empty_codes
 from model.layers.rope import Rope, rotate, rotation
 from model.sample import Sample
 
@@ -110,7 +110,21 @@ def _small_block() -> list[Tensor]:
     (grad,) = torch.autograd.grad(out.square().sum(), x)
     narrow = weight.bfloat16()  # other kernels multiply this, in each of its two layouts
     matmuls = [matmul(grad[:, 64:], right) for right in (weight, narrow, narrow.T.contiguous().T)]
+    matmuls += _small_decoding(generator)
     return [out.detach(), grad, *matmuls, *_small_experts(generator), *_small_scans(generator)]
+
+
+@torch.no_grad()
+def _small_decoding(generator: torch.Generator) -> list[Tensor]:
+    """Multiplies a few rows by an adapted weight in each of its formats."""
+    shapes = (11, 128), (37, 128), (3, 128), (37, 3)
+    x, matrix, a, b = (torch.randn(shape, generator=generator) for shape in shapes)
+    weights = [Weight(matrix), Weight(matrix.bfloat16())]
+    for kind in ("int8", "fp8", "nf4"):
+        codes, scales = empty_codes(kind, 37, 128, torch.float32)
+        codes.view(torch.uint8).random_(generator=generator)
+        weights.append(Weight(codes, scales.uniform_(generator=generator), kind))
+    return [lora_matmul(x, weight, a, b) for weight in weights]
 
 
 def _small_experts(generator: torch.Generator) -> list[Tensor]:

@@ -12,6 +12,9 @@ from model.kernels.cpu import operators as cpu_ops
 # Below this many rows, setting a oneDNN kernel up costs more than it saves.
 _MIN_ROWS = 16
 
+# Where a block-diagonal B is not zero: the rows and the columns of each block, in order.
+Blocks = tuple[tuple[slice, slice], ...]
+
 
 def _onednn_is_faster() -> bool:
     """Returns whether this is an AMD processor with AVX-512, which PyTorch's MKL leaves unused."""
@@ -63,6 +66,17 @@ def matmul_with_update(x: Tensor, weight: Tensor, low: Tensor, b: Tensor) -> Ten
     if cpu_ops.can_multiply(x, weight) and cpu_ops.can_multiply(low, b):
         return cpu_ops.sum_of_matmuls((x, weight), (low, b))
     return matmul(x, weight).addmm_(low, b.T)
+
+
+def matmul_with_blocks(x: Tensor, weight: Tensor, low: Tensor, b: Tensor, blocks: Blocks) -> Tensor:
+    """Returns the same sum on the CPU's kernels, and skips the zeros of a block-diagonal `b`."""
+    if sum(rows.stop - rows.start for rows, _ in blocks) < len(b):
+        return matmul_with_update(x, weight, low, b)
+    out = x.new_empty(len(x), len(b))
+    for rows, ranks in blocks:
+        terms = (x, weight[rows]), (low[:, ranks], b[rows, ranks])
+        cpu_ops.sum_of_matmuls(*terms, out=out[:, rows])
+    return out
 
 
 @torch.library.custom_op("shardtune::opaque_linear", mutates_args=())

@@ -9,13 +9,16 @@ from model.kernels.compiling import unaliased
 from model.kernels.cpu import operators as cpu_ops
 from model.kernels.grouped_matmul import grouped_matmul, grouped_outer, multiply
 from model.kernels.grouped_product import Decoding, Product
-from model.kernels.matmul import matmul, matmul_with_update, opaque_linear
+from model.kernels.matmul import (
+    Blocks,
+    matmul,
+    matmul_with_blocks,
+    matmul_with_update,
+    opaque_linear,
+)
 from model.layers.quantize import E4M3_LARGEST, Weight, dense, nf4_levels
 
 _ALIGNMENT = 16  # of the weight's two widths
-
-# Where a block-diagonal B is not zero: the rows and the columns of each block, in order.
-Blocks = tuple[tuple[slice, slice], ...]
 
 
 def _suits_fp8(x: Tensor, weight: Weight) -> bool:
@@ -109,12 +112,8 @@ class _LoraMatmul(torch.autograd.Function):
         ctx.save_for_backward(values, scales, x, low, a, b)
         if ctx.merges:
             return matmul(x, matrix.addmm_(b, a))
-        if blocks and sum(rows.stop - rows.start for rows, _ in blocks) == len(b):
-            out = x.new_empty(len(x), len(b))
-            for rows, ranks in blocks:
-                terms = (x, matrix[rows]), (low[:, ranks], b[rows, ranks])
-                cpu_ops.sum_of_matmuls(*terms, out=out[:, rows])
-            return out
+        if blocks:
+            return matmul_with_blocks(x, matrix, low, b, blocks)
         return unaliased(matmul_with_update(x, matrix, low, b))
 
     @staticmethod
@@ -212,6 +211,8 @@ def frozen_matmul(x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
     """Returns x W^T: (tokens, in) -> (tokens, out). `in_fp8` says the device has FP8 matmuls."""
     if in_fp8 and _suits_fp8(x, weight):
         return _Fp8Matmul.apply(x, weight.values, weight.scales)
+    if not torch.is_grad_enabled() and cpu_ops.takes_few_rows(x, *weight):
+        return cpu_ops.few_rows_matmul(x, *weight, nf4_levels(x.device))
     return _FrozenMatmul.apply(x, weight.values, weight.scales, weight.kind)
 
 
@@ -226,6 +227,8 @@ def lora_matmul(
     """Returns x W^T + x A^T B^T. `a` and `b` have the dtype of `x`, and `b` has the scaling."""
     if in_fp8 and _suits_fp8(x, weight):
         return frozen_matmul(x, weight, in_fp8) + opaque_linear(opaque_linear(x, a), b)
+    if not torch.is_grad_enabled() and cpu_ops.takes_few_rows(x, *weight):
+        return cpu_ops.few_rows_matmul(x, *weight, nf4_levels(x.device), a, b)
     if not cpu_ops.can_multiply(x, b):
         blocks = None  # a GPU multiplies the zeros sooner than it launches a kernel for each block
     return _LoraMatmul.apply(x, a, b, weight.values, weight.scales, weight.kind, blocks)
@@ -243,6 +246,8 @@ def frozen_grouped_matmul(
 
     It adds the LoRA update of `a` and `b`, and a frozen bias, whose first axis is the expert.
     """
+    if not torch.is_grad_enabled() and cpu_ops.takes_few_rows(x, *weight, experts=ends.shape[0]):
+        return cpu_ops.few_rows_matmul(x, *weight, nf4_levels(x.device), a, b, bias, ends)
     return _FrozenGroupedMatmul.apply(
         x, a, b, bias, ends, weight.values, weight.scales, weight.kind
     )

@@ -21,7 +21,9 @@ from model.kernels.cpu.operators import (
     sum_of_matmuls,
 )
 from model.kernels.segments import SegmentAttention
+from model.layers.frozen_matmul import frozen_grouped_matmul, frozen_matmul, lora_matmul
 from model.layers.gate import activate
+from model.layers.quantize import Weight, dense, empty_codes
 from model.layers.rope import Rope, rotate, rotation
 from tests.support.engines import random_samples
 from tests.support.grouped import grouped_error
@@ -71,6 +73,59 @@ def test_products_and_pytorchs_in_bfloat16_take_turns():
     ours = sum_of_matmuls((x, weight))
     assert torch.equal(x.bfloat16() @ weight.T, before)
     assert torch.equal(sum_of_matmuls((x, weight)), ours)
+
+
+FORMATS = [torch.float32, torch.bfloat16, "int8", "fp8", "nf4"]
+
+
+def random_weight(stored, rows, columns):
+    """Every code occurs, also FP8's subnormal ones."""
+    if not isinstance(stored, str):
+        return Weight(torch.randn(rows, columns).to(stored))
+    codes, scales = empty_codes(stored, rows, columns, torch.float32)
+    codes.view(torch.uint8).random_()
+    return Weight(codes, scales.uniform_(0.5, 2), stored)
+
+
+@pytest.mark.parametrize("stored", FORMATS)
+@torch.no_grad()
+def test_few_rows_match_float64_whatever_the_other_rows(stored, monkeypatch):
+    monkeypatch.setattr(operators.loaded, "has_tiles", lambda: False)
+    for rows, depth, columns, rank in (1, 64, 1, 1), (14, 2112, 135, 20), (101, 64, 1590, 70):
+        weight = random_weight(stored, columns, depth)
+        matrix = dense(weight, torch.float64)
+        x = torch.randn(rows, depth + 1)[:, 1:]
+        a = torch.randn(depth, rank).T * matrix.std().item()
+        b = torch.randn(rank, columns).T / rank**0.5
+        plain, adapted = frozen_matmul(x, weight), lora_matmul(x, weight, a, b)
+        for got, merged in (plain, matrix), (adapted, matrix + b.double() @ a.double()):
+            scale = x.norm(dim=1).max() * merged.norm(dim=1).max()
+            assert (got - x.double() @ merged.T).abs().max() < 2e-7 * scale
+        assert torch.equal(lora_matmul(x[-1:], weight, a, b), adapted[-1:])
+        assert torch.equal(lora_matmul(x, weight, a, b * 0), plain)
+
+
+@pytest.mark.parametrize("stored", FORMATS)
+@torch.no_grad()
+def test_few_rows_read_each_value_exactly_and_expand_no_weight(stored):
+    weight = random_weight(stored, 300, 128)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        parts = [frozen_matmul(rows, weight) for rows in torch.eye(128).split(15)]
+    assert torch.equal(torch.cat(parts).T, dense(weight, torch.float32))
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 4 * 300 * 128
+
+
+@pytest.mark.parametrize("stored", FORMATS)
+@torch.no_grad()
+def test_few_rows_of_experts(stored):
+    counts = [0, 100, 1, 0, 7, 0, 0, 0]
+    weight = random_weight(stored, 8 * 70, 128)
+    matrices = dense(weight, torch.float64).unflatten(0, (8, 70))
+    x, a, b, bias = map(torch.randn, [(108, 128), (8, 3, 128), (8, 70, 3), (8, 70)])
+    got = frozen_grouped_matmul(x, weight, torch.tensor(counts).cumsum(0).int(), a, b, bias)
+    parts = zip(x.double().split(counts), matrices + b.double() @ a.double(), bias, strict=True)
+    want = torch.cat([rows @ own.T + own_bias for rows, own, own_bias in parts])
+    assert (got - want).abs().max() < 2e-6 * want.abs().max()
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])

@@ -13,6 +13,16 @@ from model.kernels.attention import add_sinks, sinks_gradient
 
 SOURCES = Path(__file__).parent
 _MIN_ROWS = 16  # with fewer, packing the weight costs more than the matmul
+_FEW_ROWS = 128  # with more, it pays to pack the weight,
+_FEW_ROWS_OF_CODES = 512  # or first to dequantise it
+# The formats of few_rows.cpp in its order, as the kind of quantisation and the stored dtype.
+_FORMATS = [
+    (None, torch.float32),
+    (None, torch.bfloat16),
+    ("int8", torch.int8),
+    ("fp8", torch.int8),
+    ("nf4", torch.uint8),
+]
 WIDEST_VECTOR = 16
 _NO_WINDOW = 2**30
 _MOST_PARTS = 16  # each has a copy of the keys' gradients
@@ -83,6 +93,63 @@ def sum_of_matmuls(*terms: tuple[Tensor, Tensor], out: Tensor | None = None) -> 
     depths = _array([x.shape[1] for x, _ in terms])
     sizes = out.stride(0), rows, columns, len(terms)
     call("sum_of_matmuls", out, *sizes, _operands(*chain(*terms)), depths)
+    return out
+
+
+def takes_few_rows(
+    x: Tensor, values: Tensor, scales: Tensor | None, kind: str | None, experts: int = 1
+) -> bool:
+    """Returns whether `few_rows_matmul` can multiply by this weight, and is the quickest way."""
+    if not can_take(x) or not can_read(values) or (kind, values.dtype) not in _FORMATS:
+        return False
+    if scales is not None and not (can_read(scales) and scales.dtype == torch.bfloat16):
+        return False
+    rows, depth = x.shape
+    if depth % WIDEST_VECTOR or not values.is_contiguous():
+        return False
+    assert loaded is not None
+    if values.dtype == torch.bfloat16 and loaded.has_tiles():
+        return rows < _MIN_ROWS * experts
+    return rows <= max(_FEW_ROWS if kind is None else _FEW_ROWS_OF_CODES, _MIN_ROWS * experts)
+
+
+def few_rows_matmul(
+    x: Tensor,
+    values: Tensor,
+    scales: Tensor | None,
+    kind: str | None,
+    levels: Tensor,
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    bias: Tensor | None = None,
+    ends: Tensor | None = None,
+) -> Tensor:
+    """Returns x W^T + x A^T B^T + bias, and decodes W as it reads. `levels` are NF4's.
+
+    With `ends`, each expert's rows take its part of W, and of `a`, `b` and `bias`.
+    """
+    rows, depth = x.shape
+    experts = 1 if ends is None else ends.shape[0]
+    columns = values.shape[0] // experts
+    assert values.shape[1] * (2 if kind == "nf4" else 1) == depth
+    rank = 0
+    if a is not None and b is not None:
+        rank = b.shape[-1]
+        assert a.dtype == b.dtype == torch.float32
+        assert a.numel() == experts * rank * depth and b.numel() == experts * columns * rank
+        a, b = a.contiguous(), b.contiguous()
+    if bias is not None:
+        bias = bias.float().view(experts, columns).contiguous()
+    if ends is not None:
+        assert ends[-1] == rows
+        ends = ends.long()
+    if scales is not None:
+        assert scales.shape[0] == values.shape[0]
+        scales = scales.contiguous()
+    out = x.new_empty(rows, columns)
+    sizes = rows, depth, columns, rank, experts, ends
+    weight = _FORMATS.index((kind, values.dtype)), values, scales, levels
+    call("few_rows_matmul", out, x.contiguous(), *sizes, *weight, a, b, bias)
     return out
 
 
