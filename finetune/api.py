@@ -31,8 +31,9 @@ from finetune.evaluation import evaluator
 from finetune.evaluation.options import Options
 from finetune.export import export_to
 from finetune.inference.answer_file import FileJob, answer_file
-from finetune.inference.generator import Context, Generator, Sampling, prompt_tokens
+from finetune.inference.generator import Context, Generator, prompt_tokens
 from finetune.inference.new_data import opening_messages
+from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import (
     GENERATION_MEMORY_ADVICE,
     SavedModel,
@@ -245,8 +246,9 @@ def generate(
         messages = [*opening, Message("user", prompt)]
         tokens.append(np.array(prompt_tokens(saved.codec, messages, context)))
     engine = load_engine(runtime, saved, default_dtype(runtime, saved, dtype))
-    groups = Generator(engine, saved, sampling).answer_all(tokens)
-    return [saved.codec.decode(answer) for answers in groups for answer in answers]
+    generator = Generator(engine, saved, sampling)
+    batches = generator.answer_all(tokens)
+    return [generator.text(answer) for batch in batches for group in batch for answer in group]
 
 
 def export(

@@ -124,7 +124,7 @@ class Backbone(ABC):
     uses_our_attention = True  # without it, a micro-batch is one sample and is never padded
     blocks_are_independent = True  # they pass each other nothing but their arguments and results
     keeps_scores = False  # its attention keeps every head's scores for the backward pass
-    caches = True  # it generates exactly with a KeyValueCache
+    caches = True  # it generates exactly with a cache
     chunks_head = True  # or it forms the logits of all of a micro-batch's targets at once
 
     @abstractmethod
@@ -141,6 +141,11 @@ class Backbone(ABC):
     def shares_by_attention(self) -> bool:
         """Says whether a prefix's keys and values are all that its branches need of it."""
         return self.keeps_trunks and not self.has_scans
+
+    @property
+    def cached_length(self) -> float:
+        """The most tokens of a sequence for which generation may use a cache."""
+        return math.inf if self.caches else 0
 
     def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
         """Returns why this many tensor and context ranks can't split the model, or None."""

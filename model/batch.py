@@ -125,9 +125,9 @@ def unlabelled(tokens: Tensor, positions: Tensor, rows: Tensor) -> Batch:
         end=torch.zeros_like(tokens),
         target_index=rows,
         target_token=torch.zeros_like(rows),
-        target_sample=torch.arange(len(rows)),
-        target_weight=torch.ones(len(rows)),
-        sample_weight=torch.ones(len(rows)),
+        target_sample=torch.arange(len(rows), device=rows.device),
+        target_weight=torch.ones(len(rows), device=rows.device),
+        sample_weight=torch.ones(len(rows), device=rows.device),
     )
 
 

@@ -65,8 +65,8 @@ class Outputs:
         head = self.head
         if head is None:
             return self.hidden.float()
-        matrix = head.weight if head.rows is None else head.matrix(self.hidden.dtype)
-        logits = head.share.join(frozen_matmul(self.hidden, Weight(matrix)).float())
+        parts = [frozen_matmul(self.hidden, Weight(part)) for part in head.parts() if len(part)]
+        logits = head.share.join((parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float())
         if head.softcap:
             return head.softcap * torch.tanh(logits / head.softcap)
         return logits

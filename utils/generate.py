@@ -71,7 +71,8 @@ def _generate(args: argparse.Namespace, store: "Store | None") -> int:
     from finetune.backends.detection import start_on_device, usable_device
     from finetune.inference import saved_model
     from finetune.inference.answer_file import FileJob, answer_file
-    from finetune.inference.generator import Generator, Sampling
+    from finetune.inference.generator import Generator
+    from finetune.inference.sampling import Sampling
 
     runtime = start_on_device(usable_device(args.device), store)
     saved = saved_model.SavedModel(args.model, args.checkpoint, args.step, args.quantize)

@@ -24,7 +24,8 @@ from finetune.config.schema import Config
 from finetune.engine.engine import Engine
 from finetune.engine.loading import build_engine
 from finetune.errors import UserError
-from finetune.inference.generator import Generator, Sampling
+from finetune.inference.generator import Generator
+from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
@@ -179,8 +180,7 @@ def _generation_error(trial: Trial, config: Config, checkpoint: Path) -> float:
     engine = load_engine(trial.runtime, saved, trial.runtime.dtype(config.dtype))
     prompts = [sample.ids for sample in steps.samples()]
     generator = Generator(engine, saved, Sampling(max_tokens=16))
-    generator.stop = set()  # or a random model's answers might all be empty
-    answers = [answer for batch in generator.answer_all(prompts) for answer in batch]
+    answers = [answer.tokens for batch in generator.answer_all(prompts) for (answer,) in batch]
     stock = against_peft.load_stock(config.model_id_or_path)
     adapted = PeftModel.from_pretrained(stock, checkpoint / "peft")
     errors = []

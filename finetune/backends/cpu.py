@@ -21,7 +21,8 @@ from finetune.errors import brief, log
 from finetune.io.files import cache_root, file_digest, publish
 from model.batch import forest
 from model.device import Device, KernelTraits
-from model.kernels.cpu import operators, scans
+from model.kernels.cached_step import FusedKernels
+from model.kernels.cpu import decoding, operators, scans
 from model.kernels.matmul import matmul
 from model.kernels.recurrence import Segments
 from model.kernels.segments import SegmentAttention
@@ -43,7 +44,7 @@ CPU = Backend(
     attention=SegmentAttention,
     kernels=KernelTraits(masks_grouped_heads=True, chunk_logits=2**23, streams_head=True),
     memory=MemoryTraits(libraries=0.55 * GIB, heap_has_gaps=True, keeps_scores=False),
-    full_speed=FullSpeed(tokens=640, multiply_adds=0, decode_share=0.03),
+    full_speed=FullSpeed(tokens=640, multiply_adds=0, decode_share=0.03, rows=64),
     auto_dtype=torch.float32,
 )
 
@@ -184,3 +185,6 @@ class CpuRuntime(Runtime):
         start_kernels()
         self.join(store)
         return torch.device("cpu")
+
+    def decode_kernels(self, dtype: torch.dtype) -> FusedKernels | None:
+        return decoding.KERNELS if operators.loaded and dtype == torch.float32 else None

@@ -3,15 +3,18 @@
 import gc
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 
 from finetune.backends import gpus
-from finetune.backends.runtime import Backend, Runtime
+from finetune.backends.runtime import Backend, Runtime, T
 from finetune.errors import UserError, brief
 from model.device import KernelTraits
 from model.kernels.cuda_attention import EfficientAttention, FlexAttention
@@ -28,6 +31,8 @@ CUDA = Backend(
     attention=FlexAttention,
     kernels=KernelTraits(pins_uploads=True, chunk_logits=2**26),
     compiles=True,
+    captures_graphs=True,
+    steps_per_read=8,
     has_tuned_scans=True,
     offloads=True,
 )
@@ -99,6 +104,7 @@ class CudaRuntime(Runtime):
     def __init__(self, store: dist.Store | None = None, index: int | None = None) -> None:
         """Starts the GPU of this `index`, or else that of the local rank."""
         self.index = index
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         super().__init__(store)
         use_gpu_kernels(self.device)
 
@@ -134,6 +140,38 @@ class CudaRuntime(Runtime):
 
     def broadcast_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
         return self.device.torch_device, None
+
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+    def capture(self, run: Callable[[], T]) -> Callable[[], T]:
+        run()  # compiles and checks its kernels, which may wait for the device
+        stream = self._capture_stream
+        stream.wait_stream(torch.cuda.current_stream())
+        # A failed capture can leave CUDA unusable, so a wait must raise before one begins.
+        debug_mode = torch.cuda.get_sync_debug_mode()
+        try:
+            with torch.cuda.stream(stream), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that the mode is a prototype
+                torch.cuda.set_sync_debug_mode("error")
+                run()
+        finally:
+            torch.cuda.set_sync_debug_mode(debug_mode)
+            torch.cuda.current_stream().wait_stream(stream)
+        # Graphs never run at once, so they share their temporaries.
+        pool = next((other.pool() for other in self._graphs), None)
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog calls CUDA from another thread meanwhile.
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            result = run()
+        self._graphs.add(graph)
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay
 
     def free_cache(self) -> None:
         torch.cuda.empty_cache()

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from finetune.backends import host
 from model.device import Device, KernelTraits
 from model.kernels.attention import ForestAttention
+from model.kernels.cached_step import FusedKernels
 from model.layers import quantize
 
 GIB = 2**30
@@ -43,6 +44,7 @@ class FullSpeed:
     multiply_adds: float = 4e11
     # A step of decoding, however few its rows, takes about this share of such a micro-batch.
     decode_share: float = 0.2
+    rows: int = 256  # that decode at once. More gain little.
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Backend:
 
     static_shapes: bool = False  # it compiles every step as a graph, by itself
     compiles: bool = False  # its attention is made by torch.compile, and blocks gain from that too
+    captures_graphs: bool = False  # see `Runtime.capture`
+    steps_per_read: int = 1  # of generation, before the host waits for their tokens
     fused_optimizer: bool = True
     has_tuned_scans: bool = False  # packages have kernels for recurrent layers on it
 
@@ -181,6 +185,17 @@ class Runtime(ABC):
     def checkpointed(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Returns `forward` with gradient (activation) checkpointing."""
         return partial(checkpoint, forward, use_reentrant=False)
+
+    def decode_kernels(self, dtype: torch.dtype) -> FusedKernels | None:
+        """Returns the device's fused kernels for generation in this dtype, if it has any."""
+        return None
+
+    def capture(self, run: Callable[[], T]) -> Callable[[], T]:
+        """Records the kernels that `run` launches, and returns a function that replays them.
+
+        `run` is called several times. A replay reads the same memory, and overwrites the result.
+        """
+        raise NotImplementedError("only a backend that captures graphs has this")
 
     def end_graph(self) -> None:  # noqa: B027
         """Makes a lazy device run what it has traced so far."""

@@ -1,7 +1,6 @@
 """This rank's part of the model. Training, evaluation, generation and verify all run through it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -19,7 +18,6 @@ from model.backbone import BuildOptions
 from model.batch import Batch
 from model.blueprint import Blueprint
 from model.kernels.attention import Attention
-from model.kernels.cache import KeyValueCache, PrefillCache
 from model.kernels.divergence import Prediction
 from model.kernels.trunk import TrunkAttention
 from model.loss import Loss, LossFunction, Outputs
@@ -221,25 +219,31 @@ class Engine:
     def _padded(self, batch: Batch) -> Batch:
         return batch.padded(self.padded_length(len(batch)))
 
-    def inputs(self, batch: Batch, cache: KeyValueCache | None = None) -> Inputs:
-        """Prepares a batch that is on the host for `infer`."""
-        if cache is not None:
-            return self._inputs(batch, cache)
+    def inputs(self, batch: Batch, attention: Attention | None = None) -> Inputs:
+        """Prepares a batch that is on the host for `infer`.
+
+        With an `attention` of its own, as in generation, it is not padded and keeps its targets.
+        """
+        if attention is not None:
+            return self._inputs(batch, attention, keeps_targets=True)
         batch = self._padded(batch)
         return self._inputs(batch, self.settings.attention(batch, self.runtime.device))
 
     def _inputs(
-        self, batch: Batch, attention: Attention, extra: Prediction | None = None
+        self,
+        batch: Batch,
+        attention: Attention,
+        extra: Prediction | None = None,
+        keeps_targets: bool = False,
     ) -> Inputs:
         device = self.runtime.device
-        is_cached = isinstance(attention, KeyValueCache)
         full_length = len(batch)
         context_ranks = self.sharding.context_ranks
         is_kept = torch.ones(len(batch.target_index), dtype=torch.bool)
         if context_ranks:
-            batch, is_kept = context.local_slice(batch, context_ranks, keep_all_targets=is_cached)
+            batch, is_kept = context.local_slice(batch, context_ranks, keeps_targets)
             attention = context.ContextAttention(attention, context_ranks)
-        if self.settings.static_shapes and not is_cached:
+        if self.settings.static_shapes and not keeps_targets:
             batch = batch.with_padded_targets(targets=len(batch), samples=full_length)
         if extra:
             rows = is_kept.nonzero()[:, 0]
@@ -258,39 +262,6 @@ class Engine:
     def _forward(self, inputs: Inputs, read_out: ReadOut) -> Tensor | None:
         (root,) = self.roots
         return root(inputs, read_out, None)
-
-    def next_tokens(
-        self,
-        batch: Batch,
-        cache: KeyValueCache | None,
-        pick: Callable[[Tensor], Tensor],
-        data_parallel: bool = False,
-    ) -> list[int]:
-        """Returns the token that `pick` takes from each target's logits, on every rank.
-
-        A collective. Every data rank has the same batch, or with `data_parallel` its own.
-        """
-        if cache is None and self.blueprint.backbone.uses_our_attention:
-            # An empty cache attends as the batch itself would, and takes any length.
-            cache = PrefillCache(batch, self.runtime.device)
-            batch, _ = cache.admit(0, len(batch))
-        inputs = self.inputs(batch, cache)
-        # Compiled blocks would compile again for every length of the cache.
-        with torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext():
-            logits = self.infer(inputs, Outputs.logits)
-        if data_parallel:
-            assert logits is not None
-            return pick(logits).tolist()
-        # Context ranks each weight their own targets.
-        is_local = inputs.batch.target_weight
-        tokens = torch.zeros_like(is_local)
-        if logits is not None:
-            reports = self.sharding.data_rank == 0 and self.sharding.tensor_rank == 0
-            # Multiplied, not skipped, so that a lazy device still runs the model's collectives.
-            tokens = is_local * pick(logits) * int(reports)
-        tokens = self.runtime.sum_over_ranks(tokens)
-        self.runtime.end_graph()
-        return [int(token) for token in tokens.tolist()]
 
     def release(self, always: bool = False) -> None:
         """Frees the weights that forward passes without gradients left gathered."""

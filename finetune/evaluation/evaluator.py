@@ -24,15 +24,16 @@ from finetune.evaluation.figures import Figures, Predictions
 from finetune.evaluation.metrics import PASS_FAIL, Answer, Metric, applies, open_metrics
 from finetune.evaluation.options import Options, answers_beside, write_results
 from finetune.evaluation.trained_rows import in_working_folder
-from finetune.inference.generator import Context, Generator, Sampling
+from finetune.inference.generator import Context, Generator
 from finetune.inference.losses import Label, label_probabilities, labels_of, losses_of, require_room
-from finetune.inference.sampler import Answers
+from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import (
     SavedModel,
     advice_if_out_of_memory,
     default_dtype,
     load_engine,
 )
+from finetune.inference.scheduler import Completion
 from finetune.io.files import atomic, require_space
 from finetune.io.user_functions import from_folder, is_function, require_trusted
 from finetune.report import scores
@@ -42,7 +43,7 @@ from finetune.run.folder import require_writable
 
 class _Outputs(NamedTuple):
     losses: np.ndarray | None
-    answers: Answers
+    answers: list[Completion]
     probabilities: np.ndarray  # (questions, labels)
 
 
@@ -84,11 +85,11 @@ def _run(engine: Engine, candidate: Candidate) -> _Outputs:
     losses = None
     if engine.runtime.from_rank0(lambda: bool(inputs.samples)):
         losses = losses_of(engine, inputs.samples)
-    answers: Answers = []
+    answers: list[Completion] = []
     prompts = inputs.prompts if inputs.limits else []
     generator = Generator(engine, candidate.saved, Sampling(max_tokens=1))
     for more in generator.answer_all(prompts, limits=inputs.limits):
-        answers += more
+        answers += [answer for (answer,) in more]
         if len(answers) < len(prompts):
             log.info(f"  answered {len(answers):,} of {len(prompts):,}")
     return _Outputs(losses, answers, label_probabilities(engine, inputs.prompts, inputs.labels))
@@ -213,11 +214,12 @@ class _Evaluator:
 
     def add(self, candidate: Candidate, outputs: _Outputs) -> None:
         inputs = candidate.inputs
-        losses, tokens, probabilities = outputs
+        losses, completions, probabilities = outputs
         if losses is not None and not np.isfinite(losses).all():
             log.warning(f"The loss of {candidate.name} is not finite. Try --dtype float32.")
         labels = [inputs.labels[row.argmax()].text for row in probabilities]
         # The first model's tokenizer has every token of the original too.
+        tokens = [completion.content for completion in completions]
         answers = [Answer(self.reader.codec.decode(ids), ids) for ids in tokens]
         answers = answers or self._label_answers(labels)
         trained = candidate.saved.trained
@@ -233,7 +235,7 @@ class _Evaluator:
             sizes=None if losses is None else np.bincount(inputs.sample_numbers, inputs.sizes),
             answers=[answer.written for answer in answers],
             scores=self._scores(answers),
-            cut_off=sum(len(ids) == most for ids, most in zip(tokens, inputs.limits, strict=True)),
+            cut_off=sum(completion.finish_reason == "length" for completion in completions),
             labels=labels,
             confidences=probabilities.max(1) if labels else None,
         )

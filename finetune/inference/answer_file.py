@@ -23,7 +23,7 @@ from finetune.data.column_roles import LostFields
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
 from finetune.errors import BadData, UserError, log
-from finetune.inference.generator import Context, Generator, Sampling, stop_tokens
+from finetune.inference.generator import Context, Generator, stop_tokens
 from finetune.inference.losses import (
     Label,
     label_probabilities,
@@ -32,7 +32,7 @@ from finetune.inference.losses import (
     require_room,
 )
 from finetune.inference.new_data import new_sources
-from finetune.inference.sampler import Answers
+from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, default_dtype, load_engine
 from finetune.io.files import atomic, make_parents, read_json_lines, try_lock
 from finetune.tokenizer.conversation import Message, RecordError
@@ -146,7 +146,8 @@ def answer_file(
         longest = runtime.from_rank0(lambda: longest_branch(prompts, labels))
         engine = load_engine(runtime, saved, model_dtype, longest_microbatch=longest, for_many=True)
         cut_off = 0
-        for answers in Generator(engine, saved, sampling).answer_all(prompts, done):
+        for batch in Generator(engine, saved, sampling).answer_all(prompts, done):
+            answers = [completion.content for (completion,) in batch]
             probabilities = label_probabilities(engine, prompts[done : done + len(answers)], labels)
             if runtime.rank == 0:
                 rows.append(done, answers, probabilities)
@@ -253,7 +254,7 @@ class _OutputRows:
         require_room(self.saved.base.backbone, self.prompts, labels)
         return labels
 
-    def append(self, done: int, answers: Answers, probabilities: np.ndarray) -> None:
+    def append(self, done: int, answers: list[list[int]], probabilities: np.ndarray) -> None:
         """Writes a row for each answer. A classifier's `probabilities` are (answers, labels)."""
         lines = []
         for number, answer in enumerate(answers):

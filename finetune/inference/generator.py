@@ -1,45 +1,33 @@
-"""Generates answers from a saved model: context limits, sampling and batching of prompts."""
+"""Generates answers from a saved model: its context limit, each prompt's seeds, and the text."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from finetune.backends.runtime import Backend
 from finetune.data.checks import context_length
-from finetune.data.packing import scramble
 from finetune.engine.engine import Engine
 from finetune.errors import NonFinite, UserError, brief
-from finetune.inference.sampler import (
-    FLOAT16_OVERFLOWS,
-    Answers,
-    generate,
-    generate_data_parallel,
-    greedy,
-    sample,
-)
+from finetune.inference.losses import FLOAT16_OVERFLOWS
+from finetune.inference.sampler import Sampler, Vocabulary
+from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel
+from finetune.inference.scheduler import Completion, Request
 from finetune.io.files import read_json
 from finetune.io.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.weights.base import BaseModel
 from finetune.weights.served import listed_stop_tokens
-from model.batch import forest
-from model.kernels.cache import PrefillCache
-from model.sample import Sample, common_prefix
 
 _ALWAYS_ALLOWED = 256  # generate's default max_tokens, which must suit any model
 _UNSTATED_CONTEXT = 2**18
 _CHARACTERS_PER_TOKEN = 16  # several times what prose has
-_CACHE_SHARE = 1 / 3  # of the memory that the weights leave
-_PROBE_TOKENS = 32  # more than a convolution reaches back
-# The batch size, per token of a full-speed micro-batch. More rows gain little, and a stopped job
-# loses more.
-_ROWS_PER_TOKEN = 1 / 10
 _UNFINISHED_CHARACTER = "\ufffd"
 
 
@@ -85,78 +73,6 @@ class Context:
         )
 
 
-def max_decode_rows(backend: Backend) -> int:
-    return round(_ROWS_PER_TOKEN * backend.full_speed.tokens)
-
-
-def _cache_bytes_per_token(engine: Engine) -> int:
-    blueprint = engine.blueprint
-    shapes = map(blueprint.backbone.attention_shape, range(blueprint.backbone.n_layers))
-    numbers = sum(2 * shape.n_kv_heads * shape.head_dim for shape in shapes if shape)
-    return numbers * blueprint.dtype.itemsize
-
-
-def state_bytes(engine: Engine) -> int:
-    """Measures the recurrent state that one row keeps, with a short prefill. A collective."""
-    backbone = engine.blueprint.backbone
-    if not backbone.has_scans or not backbone.caches:
-        return 0
-    tree = forest(
-        [Sample(np.zeros(_PROBE_TOKENS, int), np.arange(_PROBE_TOKENS) == _PROBE_TOKENS - 1)]
-    )
-    cache = PrefillCache(tree, engine.runtime.device)
-    batch, _ = cache.admit(0, len(tree))
-    engine.next_tokens(batch, cache, greedy)
-    return sum(state.nbytes for state in cache.states.values())
-
-
-def _cache_budget(engine: Engine) -> float:
-    runtime = engine.runtime
-    weights = sum(info.nbytes for info in engine.blueprint.parameters.values())
-    held = weights / runtime.world + (weights if engine.settings.keep_gathered else 0)
-    return _CACHE_SHARE * (runtime.capacity() - runtime.backend.memory.libraries - held)
-
-
-def generation_batches(
-    engine: Engine,
-    prompts: Sequence[np.ndarray],
-    limits: Sequence[int],
-    row_state: int,
-    budget: float | None = None,
-) -> Iterator[range]:
-    """Yields batches of consecutive prompts, such that each rank's part fits in its cache.
-
-    `row_state` is what `state_bytes` measured. With a `budget`, which is in bytes, every rank
-    holds the whole batch, as it does during training.
-    """
-    runtime = engine.runtime
-    most_rows = max_decode_rows(runtime.backend)
-    ranks = 1 if budget else runtime.world
-    budget = budget or _cache_budget(engine)
-    bytes_per_token = _cache_bytes_per_token(engine)
-    shares = engine.blueprint.backbone.shares_by_attention
-    start = 0
-    longest = 0
-    limit = 0
-    shared = 0
-    for number, prompt in enumerate(prompts):
-        longest = max(longest, len(prompt))
-        limit = max(limit, limits[number])
-        shared = min(shared, common_prefix(prompts[start], prompt))
-        rows = (number - start) // ranks + 1
-        tokens = shared + rows * (longest - shared + limit)
-        is_full = rows > most_rows or tokens * bytes_per_token + rows * row_state > budget
-        if is_full and rows > 1:
-            yield range(start, number)
-            start = number
-        if number == start:
-            longest = len(prompt)
-            limit = limits[number]
-            shared = len(prompt) if shares else 0
-    if start < len(prompts):
-        yield range(start, len(prompts))
-
-
 def stop_tokens(files: ModelFiles, codec: Codec) -> set[int]:
     tokens = {codec.eos, codec.stop_token}
     path = files.folder / "generation_config.json"
@@ -175,20 +91,6 @@ def prompt_tokens(
         raise UserError(f"The prompt {prompt!r} can't be used: {error}.") from error
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    temperature: float = 0.0  # greedy
-    top_p: float = 1.0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if self.max_tokens < 1 or self.top_p <= 0 or self.temperature < 0 or self.seed < 0:
-            raise UserError(
-                "max_tokens and top_p should be above 0, and temperature and seed at least 0."
-            )
-
-
 class Generator:
     """Generates with an engine. Its methods are collectives, and only rank 0 gets the text."""
 
@@ -197,66 +99,75 @@ class Generator:
         self.runtime = engine.runtime
         self.saved = saved
         self.sampling = sampling
-        self.random = torch.Generator().manual_seed(sampling.seed)
-        self.stop = self.runtime.from_rank0(lambda: stop_tokens(saved.base.files, saved.codec))
-        self.vocab_size = self.runtime.from_rank0(lambda: saved.codec.size)
+        self.sampler = Sampler(engine, sampling, self.runtime.from_rank0(self._vocabulary))
+        self._times_asked: Counter[bytes] = Counter()
 
-    def _pick(
-        self, generators: list[torch.Generator], logits: Tensor, prompts: list[int]
-    ) -> Tensor:
-        """Returns the next token of each row. `generators` has one for each prompt."""
-        logits = logits[:, : self.vocab_size]  # rows past the tokenizer's only pad the embedding
-        if self.engine.blueprint.dtype == torch.float16 and not logits.amax().isfinite():
+    def _vocabulary(self) -> Vocabulary:
+        codec = self.saved.codec
+        token_bytes = codec.token_bytes() if self.sampling.stop else ()
+        return Vocabulary(stop_tokens(self.saved.base.files, codec), codec.size, token_bytes)
+
+    def _request(self, prompt: np.ndarray, max_tokens: int) -> Request:
+        """Seeds each answer by the prompt's tokens, and by how many answers that has had before."""
+        digest = hashlib.blake2b(prompt.astype("<i8").tobytes(), digest_size=16).digest()
+        first = self._times_asked[digest]
+        self._times_asked[digest] += self.sampling.n
+        seeds = []
+        for number in range(first, first + self.sampling.n):
+            named = digest + f"{self.sampling.seed} {number}".encode()
+            seeds.append(int.from_bytes(hashlib.blake2b(named, digest_size=8).digest(), "little"))
+        return Request(prompt, max_tokens, seeds)
+
+    def _require_finite(self, completions: Iterable[Completion]) -> None:
+        log_probs = (log_prob for each in completions for log_prob in each.log_probs)
+        if self.engine.blueprint.dtype == torch.float16 and not all(map(math.isfinite, log_probs)):
             raise NonFinite(FLOAT16_OVERFLOWS)
-        sampling = self.sampling
-        if sampling.temperature == 0:
-            return greedy(logits)
-        tokens = [
-            sample(row[None], sampling.temperature, sampling.top_p, generators[number])
-            for row, number in zip(logits.cpu(), prompts, strict=True)
-        ]
-        return self.runtime.device.upload(torch.cat(tokens))
-
-    def tokens(self, prompt: list[int]) -> Iterator[list[int]]:
-        """Yields the answer so far, after each token."""
-        pick = partial(self._pick, [self.random])
-        for answers in generate(self.engine, [prompt], self.stop, self.sampling.max_tokens, pick):
-            yield answers[0]
 
     def answer_all(
         self, prompts: Sequence[np.ndarray], done: int = 0, limits: Sequence[int] = ()
-    ) -> Iterator[Answers]:
-        """Yields the answers after the first `done`, in batches. Only rank 0 needs the prompts.
+    ) -> Iterator[list[list[Completion]]]:
+        """Yields the `n` answers to each prompt after the first `done`, in order and in batches.
 
-        A sampled answer depends on the seed and on its prompt's number, not on its neighbours.
-        `limits` gives each prompt a max_tokens of its own.
+        Only rank 0 needs the prompts. `limits` gives each prompt a max_tokens of its own.
         """
-        left = prompts[done:]
-        limits = limits[done:] or [self.sampling.max_tokens] * len(left)
-        groups = (
-            ([left[n].tolist() for n in numbers], [limits[n] for n in numbers])
-            for numbers in generation_batches(self.engine, left, limits, state_bytes(self.engine))
-        )
-        while group := self.runtime.from_rank0(lambda: next(groups, None)):
-            batch, batch_limits = group
-            seeds = scramble(done + np.arange(len(batch)), self.sampling.seed)
-            generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
-            pick = partial(self._pick, generators)
-            yield generate_data_parallel(self.engine, batch, self.stop, batch_limits, pick)
-            done += len(batch)
+        if not self.runtime.from_rank0(lambda: len(prompts) > done):
+            return
+        limits = limits or [self.sampling.max_tokens] * len(prompts)
+        requests = map(self._request, prompts, limits)
+        for batch in self.sampler.answer_all(islice(requests, done, None)):
+            self._require_finite(completion for group in batch for completion in group)
+            yield batch
+
+    def text(self, completion: Completion) -> str:
+        """Returns an answer without its stop token, and up to its first stop text."""
+        text = self.saved.codec.decode(completion.content)
+        starts = [text.find(stop) for stop in self.sampling.stop if stop in text]
+        return text[: min(starts, default=None)]
 
     def stream(self, messages: list[Message]) -> Iterator[str]:
-        """Yields the answer's text, in pieces that each end on a complete character."""
+        """Yields one answer's text, in pieces that each end on a complete character."""
         saved = self.saved
+        sampler = self.sampler
         prompt = self.runtime.from_rank0(
             lambda: prompt_tokens(saved.codec, messages, Context.of_saved(saved))
         )
-        shown = ""
-        text = ""
-        for answer in self.tokens(prompt):
-            if self.runtime.rank == 0:
-                text = saved.codec.decode(answer)
-            if not text.endswith(_UNFINISHED_CHARACTER):
-                yield text[len(shown) :]
-                shown = text
-        yield text[len(shown) :]
+        request = self._request(np.array(prompt), self.sampling.max_tokens)
+        request = replace(request, seeds=request.seeds[:1])
+        held_back = max(map(len, self.sampling.stop), default=1) - 1  # it may begin a stop text
+        completion = Completion()
+        shown = 0
+        with sampler.opened():
+            if self.runtime.rank == 0 or sampler.has_same_rows:
+                ((row,),) = sampler.add([request])
+                completion = row.completion
+            while sampler.is_busy():
+                sampler.advance()
+                self._require_finite([completion])
+                if self.runtime.rank > 0:
+                    continue
+                text = self.text(completion)
+                end = len(text)
+                if not completion.finish_reason:
+                    end = max(len(text.rstrip(_UNFINISHED_CHARACTER)) - held_back, shown)
+                yield text[shown:end]
+                shown = end

@@ -11,11 +11,12 @@ from finetune.batching.scheduler import Scheduler
 from finetune.checkpoint.locating import Run
 from finetune.engine.engine import Engine
 from finetune.errors import BadData, NonFinite
-from finetune.inference.sampler import FLOAT16_OVERFLOWS, length_problem
+from finetune.inference.sampler import length_problem
 from model.backbone import Backbone
 from model.loss import Counts, LossFunction
 from model.sample import Sample
 
+FLOAT16_OVERFLOWS = "This model's activations overflow float16. Give --dtype bfloat16 or float32."
 _GROUP_TOKENS = 2**22  # the tokens that are built, sent to the ranks and scheduled at once
 
 

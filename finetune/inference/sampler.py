@@ -1,39 +1,48 @@
-"""Generates tokens for a batch of prompts: prefill, then decode with a key-value cache."""
+"""The sampler. Token ids go in, and ids, log-probabilities and a finish reason come out.
 
-from collections.abc import Callable, Collection, Iterator
+    with sampler.opened():
+        ((row,),) = sampler.add([Request(prompt, max_tokens=64, pauses=True)])
+        while sampler.is_busy():
+            for row in sampler.advance():
+                ...  # read row.completion, and then call sampler.resume or sampler.release
+
+`answer_all` does this for many prompts, over all ranks.
+"""
+
+import math
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from finetune.engine.engine import Engine
 from finetune.errors import UserError
+from finetune.inference.decode_step import DecodeStep, LocalStep, ShardedStep, rows_that_sample
+from finetune.inference.sampling import Sampling, choose
+from finetune.inference.scheduler import Completion, Limits, Request, Row, RowScheduler
 from model.backbone import Backbone
-from model.batch import Batch, forest
-from model.kernels.cache import DecodeCache, KeyValueCache, PrefillCache
-from model.sample import Sample
+from model.kernels.cache import LEVELS, TreeCache
 
-# Takes logits of shape (rows, vocab) and each row's prompt number, and returns a token a row.
-Pick = Callable[[Tensor, list[int]], Tensor]
-Answers = list[list[int]]
-
-FLOAT16_OVERFLOWS = "This model's activations overflow float16. Give --dtype bfloat16 or float32."
-_WORTH_DROPPING = 0.2  # the share of finished rows at which to drop them, which copies the rest
-
-
-def greedy(logits: Tensor, prompts: list[int] | None = None) -> Tensor:
-    return logits.max(-1).indices
+_CACHE_SHARE = 2 / 3  # of the memory that the weights leave
+_GATHERED_SHARE = 2 / 3  # of the free memory, which gathered weights may take
+_STEPS_PER_ROUND = 32  # after which the ranks exchange their answers, and take more prompts
+_QUEUED_BATCHES = 4  # a rank is dealt so many times its rows
+_FEWEST_TOKENS = 64  # in a step, however little memory there is
+_LOGIT_COPIES = 3  # in float32, for each row of a step
+_SORTED_COPIES = 8
+_STATE_COPIES = 6  # of one layer's states, in a scan
+_ACTIVATION_COPIES = 3  # of what a block would save for a backward pass
 
 
-def sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
-    """Draws a token a row with top-p, on the CPU so that a seed means the same on any device."""
-    logits = logits.cpu()
-    scaled = (logits - logits.amax(-1, keepdim=True)) / temperature
-    probabilities, order = scaled.softmax(-1).sort(descending=True)
-    mass_before = probabilities.cumsum(-1) - probabilities
-    nucleus = probabilities * (mass_before < top_p)
-    return order.gather(1, torch.multinomial(nucleus, 1, generator=generator))[:, 0]
+@dataclass(frozen=True)
+class Vocabulary:
+    stop_tokens: Collection[int]
+    size: int | None = None  # the head's further rows only pad it, and are never drawn
+    token_bytes: Sequence[bytes] = ()  # which only stop texts need
 
 
 def length_problem(backbone: Backbone, tokens: int) -> str | None:
@@ -45,126 +54,312 @@ def length_problem(backbone: Backbone, tokens: int) -> str | None:
     )
 
 
-def generate(
-    engine: Engine,
-    prompts: list[list[int]],
-    stop: Collection[int],
-    limit: int | list[int],
-    pick: Pick = greedy,
-    share_prefixes: bool = True,
-) -> Iterator[Answers]:
-    """Yields the answers so far after each token. A collective, with the same arguments.
-
-    `limit` is the maximum number of new tokens, for all the answers or for each.
-    """
-    limits = [limit] * len(prompts) if isinstance(limit, int) else limit
-    return _Decoder(engine, stop, pick, share_prefixes).answer(prompts, limits)
+def _weight_bytes(engine: Engine) -> int:
+    return sum(info.nbytes for info in engine.blueprint.parameters.values())
 
 
-def generate_data_parallel(
-    engine: Engine, prompts: list[list[int]], stop: Collection[int], limits: list[int], pick: Pick
-) -> Answers:
-    """Splits the prompts between the ranks, and returns all answers. A collective, for FSDP."""
+def _budget_beside_the_weights(engine: Engine) -> float:
     runtime = engine.runtime
-    numbers = np.array_split(np.arange(len(prompts)), runtime.world)[runtime.rank].tolist()
-
-    def local_pick(logits: Tensor, local: list[int]) -> Tensor:
-        return pick(logits, [numbers[number] for number in local])
-
-    answers: Answers = []
-    if numbers:
-        decoder = _Decoder(engine, stop, local_pick, data_parallel=True)
-        *_, answers = decoder.answer([prompts[n] for n in numbers], [limits[n] for n in numbers])
-    while runtime.max_over_ranks(False):  # another rank still needs this one's weight shards
-        engine.next_tokens(forest([_next_token_sample([0])]), None, greedy, data_parallel=True)
-    return [answer for part in runtime.from_all_ranks(answers) for answer in part]
+    held = _weight_bytes(engine) / runtime.world
+    if engine.settings.keep_gathered:
+        held += _weight_bytes(engine)
+    return _CACHE_SHARE * (runtime.capacity() - runtime.backend.memory.libraries - held)
 
 
-@dataclass(frozen=True)
-class _Decoder:
-    engine: Engine
-    stop: Collection[int]
-    pick: Pick
-    share_prefixes: bool = True
-    data_parallel: bool = False
+class Sampler:
+    """Generates with an engine's own weights. Every rank makes one, with the same arguments.
 
-    def answer(self, prompts: list[list[int]], limits: list[int]) -> Iterator[Answers]:
-        backbone = self.engine.blueprint.backbone
-        if problem := length_problem(backbone, max(map(len, prompts))):
-            raise UserError(f"A {problem}.")
-        if positions := backbone.max_positions:
-            rooms = [positions - len(prompt) + 1 for prompt in prompts]
-            limits = list(map(min, limits, rooms))
-        longest = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
-        if backbone.for_length(longest - 1).caches:
-            return self._with_cache(prompts, limits)
-        return self._without_cache(prompts, limits)
+    Data ranks each run their own rows. If they gather the weights, they need no collective while
+    they do. With a tensor, pipeline or context axis, or static shapes, every rank must be given the
+    same rows, and `has_same_rows` is true.
+    """
 
-    def _next_tokens(
-        self, batch: Batch, cache: KeyValueCache | None, prompts: list[int]
-    ) -> list[int]:
-        def pick(logits: Tensor) -> Tensor:
-            return self.pick(logits, prompts) if prompts else greedy(logits)
+    def __init__(
+        self,
+        engine: Engine,
+        sampling: Sampling,
+        vocabulary: Vocabulary,
+        *,
+        budget: float | None = None,
+        gathers: bool = False,
+        may_compile: bool = True,
+        shares_prefixes: bool = True,
+    ) -> None:
+        """`budget` is the bytes for the cache and a step's temporaries on each rank.
 
-        if self.data_parallel:
-            self.engine.runtime.max_over_ranks(True)
-        return self.engine.next_tokens(batch, cache, pick, self.data_parallel)[: len(prompts)]
+        `gathers` gathers the weights while the sampler is open, even if the engine does not.
+        """
+        self.engine = engine
+        self.runtime = engine.runtime
+        self.sampling = sampling
+        self.vocabulary = vocabulary
+        self.budget = _budget_beside_the_weights(engine) if budget is None else budget
+        self.backbone = engine.blueprint.backbone
+        self.shares_prefixes = shares_prefixes and self.backbone.keeps_trunks
+        self._stop_texts = [text.encode(errors="surrogateescape") for text in sampling.stop]
+        assert vocabulary.token_bytes or not self._stop_texts
 
-    def _prefill(self, prompts: list[list[int]]) -> tuple[PrefillCache, list[int]]:
-        """Runs the prompts, and returns their cache and the first token of each answer."""
-        engine = self.engine
-        multiple = engine.sharding.token_ranks
-        share = self.share_prefixes and engine.blueprint.backbone.shares_by_attention
-        tree = forest([_next_token_sample(prompt) for prompt in prompts], share)
-        tree = tree.padded(len(tree) + -len(tree) % multiple)
-        cache = PrefillCache(tree, engine.runtime.device)
-        size = engine.runtime.backend.full_speed.tokens * multiple
-        first_tokens: dict[int, int] = {}
-        for start in range(0, len(tree), size):
-            batch, ending = cache.admit(start, min(start + size, len(tree)))
-            first_tokens.update(zip(ending, self._next_tokens(batch, cache, ending), strict=True))
-        return cache, [first_tokens[number] for number in range(len(prompts))]
+        layout = engine.layout
+        self.has_same_rows = layout.data < layout.world or engine.settings.static_shapes
+        is_whole = gathers or engine.settings.keep_gathered or layout.shard == 1
+        pick = partial(choose, sampling=sampling, vocab_size=vocabulary.size)
+        self.step: DecodeStep
+        self.steps_per_read = 1
+        if is_whole and not self.has_same_rows:
+            self.step = LocalStep(engine, pick, may_compile)
+            if self.backbone.cached_length == math.inf:
+                self.steps_per_read = self.runtime.backend.steps_per_read
+        else:
+            self.step = ShardedStep(engine, pick, self.has_same_rows)
+        self._in_lockstep = isinstance(self.step, ShardedStep) and not self.has_same_rows
+        self._unread: list[tuple[list[Row], Tensor]] = []
+        self._finished: list[Row] = []
 
-    def _with_cache(self, prompts: list[list[int]], limits: list[int]) -> Iterator[Answers]:
-        engine = self.engine
-        static_shapes = engine.settings.static_shapes
-        prefilled, tokens = self._prefill(prompts)
-        cache = DecodeCache(prefilled, max(limits) - 1, static_shapes)
-        answers: Answers = [[] for _ in prompts]
-        rows = list(range(len(prompts)))  # finished ones stay in the batch until they are dropped
-        unfinished = set(rows)
-        while True:
-            for number, token in zip(rows, tokens, strict=True):
-                if number in unfinished and token not in self.stop:
-                    answers[number].append(token)
-                if token in self.stop or len(answers[number]) == limits[number]:
-                    unfinished.discard(number)
-            yield answers
-            if not unfinished:
-                return
-            if not static_shapes and len(unfinished) <= (1 - _WORTH_DROPPING) * len(rows):
-                kept = [row for row, number in enumerate(rows) if number in unfinished]
-                cache.keep(kept)
-                rows = [rows[row] for row in kept]
-                tokens = [tokens[row] for row in kept]
-            positions = engine.blueprint.backbone.max_positions
-            batch = cache.admit(tokens, engine.sharding.token_ranks, positions)
-            tokens = self._next_tokens(batch, cache, rows)
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Takes the weights as they are now, and holds a cache until it ends. A collective."""
+        with self.step.opened():
+            cache = TreeCache(self.runtime.device)
+            if self.backbone.cached_length:
+                self.step.probe(cache, self.shares_prefixes)
+            self.scheduler = RowScheduler(cache, self._limits(cache), self.shares_prefixes)
+            try:
+                yield
+            finally:
+                del self.scheduler
+                self._unread.clear()
+                self._finished.clear()
 
-    def _without_cache(self, prompts: list[list[int]], limits: list[int]) -> Iterator[Answers]:
-        """Yields the answers so far, with a forward pass over the full sequence for each token."""
-        answers: Answers = [[] for _ in prompts]
-        for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
-            for _ in range(limits[number]):
-                batch = forest([_next_token_sample(prompt + answer)])
-                (token,) = self._next_tokens(batch, None, [number])
-                if token in self.stop:
-                    yield answers
-                    break
-                answer.append(token)
-                yield answers
+    def _limits(self, cache: TreeCache) -> Limits:
+        """Divides the budget between a step's temporaries, the states and the pages."""
+        blueprint = self.engine.blueprint
+        backbone = self.backbone
+        full_speed = self.runtime.backend.full_speed
+        # While a pool grows, it holds two copies of one tensor. Pipeline stages may differ.
+        page_bytes, state_bytes = (
+            self.runtime.max_over_ranks(sum(pool.slot_bytes) + max(pool.slot_bytes, default=0))
+            for pool in (cache.pages, cache.states)
+        )
+        copies = _LOGIT_COPIES + _SORTED_COPIES * self.sampling.sorts
+        row_bytes = 4 * copies * backbone.vocab_size
+        row_bytes += _STATE_COPIES * max(cache.states.slot_bytes, default=0)
+        costs = [backbone.block_cost(layer, None, False) for layer in range(backbone.n_layers)]
+        values = max(cost.saved_sharded + cost.saved_replicated + cost.temporary for cost in costs)
+        token_bytes = _ACTIVATION_COPIES * values * blueprint.dtype.itemsize
+
+        rows = int(min(max(self.budget / 2 / (row_bytes + state_bytes), 1), full_speed.rows))
+        most_tokens = full_speed.tokens * self.engine.sharding.token_ranks
+        tokens = int(min(max(self.budget / 4 / token_bytes, _FEWEST_TOKENS), most_tokens))
+        rows = min(rows, tokens)
+        room = max(self.budget - rows * row_bytes - tokens * token_bytes, 0)
+        if state_bytes:
+            # Beside its own, a row may have a snapshot and a prompt's, or others may have paused.
+            cache.states.limit = min(3 * rows + LEVELS, 2 / 3 * room // state_bytes)
+            room -= cache.states.limit * state_bytes
+        if page_bytes:
+            cache.pages.limit = room // page_bytes
+        runs_ahead = self.steps_per_read > 1
+        return Limits(rows, tokens, backbone.cached_length, backbone.has_scans, runs_ahead)
+
+    # One rank's rows
+
+    def add(self, requests: Sequence[Request]) -> list[list[Row]]:
+        """Queues the requests, and returns each one's rows. Those added together share the most."""
+        for request in requests:
+            assert len(request.prompt) and request.max_tokens > 0
+            if problem := length_problem(self.backbone, len(request.prompt)):
+                raise UserError(f"A {problem}.")
+        groups = self.scheduler.add(requests)
+        for request, rows in zip(requests, groups, strict=True):
+            for row in rows:
+                row.limit = self._limit(row, request.max_tokens)
+        return groups
+
+    def _limit(self, row: Row, max_tokens: int) -> int:
+        positions = self.backbone.max_positions
+        return min(max_tokens, positions - row.end + 1) if positions else max_tokens
+
+    def resume(self, row: Row, tokens: Sequence[int], max_tokens: int) -> None:
+        """Appends tokens, such as a tool's result, to a paused row, and begins a new completion."""
+        assert row.users and row.completion.finish_reason, "only a paused row can be resumed"
+        row.tokens += tokens
+        row.completion = Completion()
+        row.text = b""
+        row.limit = self._limit(row, max_tokens)
+        if row.limit > 0:
+            self.scheduler.waiting.appendleft(row)
+        else:
+            row.completion.finish_reason = "length"
+            self._finished.append(row)
+
+    def release(self, row: Row) -> None:
+        """Frees a paused row."""
+        self.scheduler.release(row)
+
+    def _on_any_rank(self, holds: bool) -> bool:
+        """Returns whether it holds on any of the ranks that must take their steps together."""
+        return bool(self.runtime.max_over_ranks(holds)) if self._in_lockstep else holds
+
+    def is_busy(self) -> bool:
+        """Returns whether to call `advance` again. With sharded weights, it is a collective."""
+        scheduler = self.scheduler
+        rows = scheduler.running or scheduler.waiting or self._unread or self._finished
+        return self._on_any_rank(bool(rows))
+
+    def advance(self) -> list[Row]:
+        """Runs steps until their tokens are read, and returns the rows that have finished.
+
+        With sharded weights it is a collective, and runs exactly one step.
+        """
+        while len(self._unread) < self.steps_per_read and self._queue_step():
+            pass
+        if self._in_lockstep and not self._unread:
+            self.step.run_uncached([0], seed=0)  # other ranks need this one's shards
+        self._read()
+        finished, self._finished = self._finished, []
+        return finished
+
+    def _queue_step(self) -> bool:
+        """Queues a step on the device, and returns whether there was one to run."""
+        chosen = self.scheduler.next_step()
+        if isinstance(chosen, Row):
+            rows = [chosen]
+            tokens = [token for node in chosen.path for token in node.tokens]
+            results = self.step.run_uncached(tokens, chosen.seed)
+        elif chosen:
+            rows = rows_that_sample(chosen)
+            results = self.step.run(self.scheduler.cache, chosen)
+        else:
+            return False
+        self._unread.append((rows, results))
+        for row in rows:
+            row.unread += 1
+            if len(row.completion.tokens) + row.unread == row.limit:
+                self._take_out(row)
+        return True
+
+    def _take_out(self, row: Row) -> None:
+        if row.pauses:
+            self.scheduler.pause(row)
+        else:
+            self.scheduler.release(row)
+
+    def _read(self) -> None:
+        """Waits for the queued steps, and gives each row its tokens, up to the one that ends it."""
+        steps, self._unread = self._unread, []
+        if not any(rows for rows, _ in steps):
+            return
+        results = [results for _, results in steps]
+        values = iter((results[0] if len(results) == 1 else torch.cat(results)).tolist())
+        ended: list[Row] = []
+        for rows, own in steps:
+            drawn = [next(values) for _ in range(len(own))]
+            for row, (token, log_prob) in zip(rows, drawn, strict=False):  # the rest is padding
+                row.unread -= 1
+                if not row.completion.finish_reason:
+                    self._append(row, int(token), log_prob)
+                    if row.completion.finish_reason:
+                        ended.append(row)
+        for row in ended:
+            self._take_out(row)
+            self.scheduler.cache.truncate(row, len(row.tokens) - 1)  # it may have run on
+        self._finished += ended
+
+    def _append(self, row: Row, token: int, log_prob: float) -> None:
+        completion = row.completion
+        row.tokens.append(token)
+        completion.tokens.append(token)
+        completion.log_probs.append(log_prob)
+        completion.has_stop_token = token in self.vocabulary.stop_tokens
+        if self._stop_texts and token < len(self.vocabulary.token_bytes):
+            longest = max(map(len, self._stop_texts))
+            row.text = row.text[-longest:] + self.vocabulary.token_bytes[token]
+        if completion.has_stop_token or any(text in row.text for text in self._stop_texts):
+            completion.finish_reason = "stop"
+        elif len(completion.tokens) == row.limit:
+            completion.finish_reason = "length"
+
+    # All ranks' rows
+
+    def answer_all(self, requests: Iterable[Request]) -> Iterator[list[list[Completion]]]:
+        """Yields each request's completions, in order and in batches, on every rank. A collective.
+
+        Only rank 0's `requests` are read, and only as the ranks run short of prompts.
+        """
+        runtime = self.runtime
+        ranks = 1 if self.has_same_rows else runtime.world
+        source = enumerate(requests)
+        mine: dict[int, list[Row]] = {}  # by the request's number
+        answered: dict[int, list[Completion]] = {}
+        ready: list[list[Completion]] = []
+        dealt = 0
+        yielded = 0
+        with self.opened():
+            rows = self.scheduler.limits.rows
+            while True:
+                done = {
+                    number: [row.completion for row in mine.pop(number)]
+                    for number, group in list(mine.items())
+                    if all(row.completion.finish_reason for row in group)
+                }
+                reports = runtime.from_all_ranks((done, len(self.scheduler.waiting)))[:ranks]
+                for theirs, _ in reports:
+                    answered |= theirs
+                while yielded + len(ready) in answered:
+                    ready.append(answered.pop(yielded + len(ready)))
+                waiting = [count for _, count in reports]
+                shares, has_more = runtime.from_rank0(partial(_deal, source, waiting, rows))
+                dealt += sum(map(len, shares))
+                is_over = yielded + len(ready) == dealt
+                if ready and (is_over or sum(map(len, ready)) >= rows):
+                    yield ready
+                    yielded += len(ready)
+                    ready = []
+                if is_over:
+                    return
+                share = shares[runtime.rank % ranks]
+                mine |= zip(share, self.add(list(share.values())), strict=True)
+                for _ in range(_STEPS_PER_ROUND // self.steps_per_read):
+                    if not self.is_busy():
+                        break
+                    self.advance()
+                    if has_more and self._on_any_rank(len(self.scheduler.waiting) < rows):
+                        break
 
 
-def _next_token_sample(tokens: list[int]) -> Sample:
-    ids = np.array([*tokens, 0])  # the last is a placeholder for the next token
-    return Sample(ids, np.arange(len(ids)) == len(tokens))
+def sampler_within(
+    free: float, engine: Engine, sampling: Sampling, vocabulary: Vocabulary, shares_prefixes: bool
+) -> Sampler:
+    """Returns a sampler for an engine in training, which has `free` bytes between its steps."""
+    is_gathered = engine.settings.keep_gathered or engine.layout.shard == 1
+    # Trained weights are held a second time, in the compute dtype.
+    trained = sum(info.nbytes for info in engine.blueprint.parameters.values() if info.trains)
+    free -= trained / 2
+    gathers = not is_gathered and _weight_bytes(engine) <= _GATHERED_SHARE * free
+    return Sampler(
+        engine,
+        sampling,
+        vocabulary,
+        budget=_CACHE_SHARE * (free - gathers * _weight_bytes(engine)),
+        gathers=gathers,
+        may_compile=engine.settings.compile,
+        shares_prefixes=shares_prefixes,
+    )
+
+
+def _deal(
+    source: Iterator[tuple[int, Request]], waiting: list[int], rows: int
+) -> tuple[list[dict[int, Request]], bool]:
+    """Returns requests by number for each rank with few rows waiting, and whether more may come."""
+    wanted = _QUEUED_BATCHES * rows
+    short = [rank for rank, count in enumerate(waiting) if count < wanted / 2]
+    taken: deque[tuple[int, Request]] = deque()
+    answers = 0
+    while answers < wanted * len(short) and (numbered := next(source, None)):
+        taken.append(numbered)
+        answers += len(numbered[1].seeds)
+    shares: list[dict[int, Request]] = [{} for _ in waiting]
+    for place, rank in enumerate(short):  # neighbours often share a prefix, so they stay together
+        count = math.ceil(len(taken) / (len(short) - place))
+        shares[rank] = dict(taken.popleft() for _ in range(count))
+    return shares, answers >= wanted * len(short)

@@ -170,8 +170,8 @@ def load_engine(
 
     With `merge`, adapters are merged into their weights, which is quicker to run; those of a
     quantised run never are. `longest_microbatch` prepares for whole samples of up to so many
-    tokens, where generation needs only its cache. `for_many` spends memory on speed: weights stay
-    gathered if they fit, and micro-batches may share trunks.
+    tokens, where generation needs only its cache. With `for_many`, micro-batches may share
+    trunks. Sharded weights stay gathered if they fit.
     """
     # Here float32 only stands in for bfloat16, and widened weights would take twice the memory.
     stays_narrow = dtype == torch.float32 and runtime.backend.lacks_bfloat16
@@ -196,7 +196,7 @@ def load_engine(
         )
         choose_softmax(runtime, blueprint.backbone, dtype)
     keep_gathered = False
-    if for_many and runtime.world > 1:
+    if runtime.world > 1:
         size = sum(info.nbytes for info in blueprint.parameters.values())
         keep_gathered = runtime.from_rank0(lambda: size <= _GATHERED_SHARE * runtime.capacity())
     settings = Settings(

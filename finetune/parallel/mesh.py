@@ -58,6 +58,13 @@ def before_backward(root: Root, is_last: bool, keep_gathered: bool) -> None:
     root.set_requires_gradient_sync(is_last, recurse=False)
 
 
+def gather(root: Root) -> None:
+    """Gathers every group's weights, until `release`. A collective."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.unshard()
+
+
 def release(root: Root) -> None:
     """Reshards the groups that a forward pass with no backward pass left gathered."""
     for module in root.modules():

@@ -125,6 +125,13 @@ def configure_compiler() -> None:
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
+def compile_blocks(network: Network) -> None:
+    """Compiles the blocks of a network that is not trained, for any number of tokens."""
+    configure_compiler()
+    for module in network.compilable():
+        _set_forward(module, compiled(module.forward, recomputes=False, fixed_length=False))
+
+
 def _recomputed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 

@@ -288,6 +288,12 @@ class Codec:
     def decode(self, tokens: list[int]) -> str:
         raise NotImplementedError
 
+    def token_bytes(self) -> list[bytes]:
+        """Returns the bytes that each token adds to a text that it continues."""
+        anchor = self.text("a")[-1:]
+        start = len(self.decode(anchor))
+        return [self.decode([*anchor, token])[start:].encode() for token in range(self.size)]
+
     def byte_count(self, tokens: list[int]) -> int:
         """Returns the length of the tokens' text in UTF-8, without special tokens."""
         text = self.decode([token for token in tokens if token not in self.special_ids])

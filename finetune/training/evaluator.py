@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice, takewhile
 
 import numpy as np
@@ -23,22 +24,23 @@ from finetune.inference.bits_per_byte import (
     bits_per_byte,
     target_bytes,
 )
-from finetune.inference.generator import Context, generation_batches, prompt_tokens, state_bytes
+from finetune.inference.generator import Context, prompt_tokens
 from finetune.inference.losses import Scores, losses_of
-from finetune.inference.sampler import Answers, generate
+from finetune.inference.sampler import Sampler, Vocabulary, sampler_within
+from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, load_engine
+from finetune.inference.scheduler import Request
 from finetune.objectives.objective import Objective, counts_of
 from finetune.planning.plan import USABLE
 from finetune.significance import BITS
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
 from finetune.training.job import Job, RunFiles
-from finetune.training.validation import HeldOut
+from finetune.training.validation import Answers, HeldOut
 from finetune.weights import lineage
 from finetune.weights.base import BaseModel
 
 _LONGEST_HELD_OUT_PROMPT = 600  # characters of its last turn
-_CACHE_SHARE = 1 / 3  # of the memory that is free between steps
 
 
 class Evaluator:
@@ -109,45 +111,33 @@ class Evaluator:
         overall = bits_per_byte(total, int(np.concatenate(sizes).sum()))
         return replace(scores, bits_per_byte=overall, bits_by_source=bits_by_source)
 
+    @cached_property
+    def _sampler(self) -> Sampler:
+        """Returns a greedy sampler, whose memory is what a step's activations leave free."""
+        job = self.job
+        engine = self.engine
+        spare = max(USABLE * engine.runtime.capacity() - job.plan.total, 0)
+        free = engine.runtime.from_rank0(lambda: spare + job.plan.parts["kept activations"])
+        return sampler_within(
+            free,
+            engine,
+            Sampling(max_tokens=1),
+            Vocabulary(job.stop_tokens),
+            shares_prefixes=job.data.config.share_prefixes,
+        )
+
     def answers(self, step: int) -> tuple[Answers, Answers]:
         """Returns answers to the sample prompts, and to any scored at this step. A collective.
 
         They are generated together, since a step of decoding costs little more for more rows.
         """
         job = self.job
-        prompts = list(job.prompts)
-        limits = [job.data.config.sample_max_tokens] * len(prompts)
-        groups = [range(len(prompts))] if prompts else []
+        requests = [Request(prompt, job.data.config.sample_max_tokens) for prompt in job.prompts]
         if step in job.scoring.steps:
-            prompts += job.scoring.prompts
-            limits += job.scoring.limits
-            groups = self._groups(prompts, limits)
-        answers: Answers = []
-        for group in groups:
-            rows = slice(group.start, group.stop)
-            share = job.data.config.share_prefixes
-            *_, more = generate(
-                self.engine, prompts[rows], job.stop_tokens, limits[rows], share_prefixes=share
-            )
-            answers += more
-        if groups:
-            self.engine.release()
+            requests += map(Request, job.scoring.prompts, job.scoring.limits)
+        batches = self._sampler.answer_all(requests) if requests else []
+        answers = [completion.content for batch in batches for (completion,) in batch]
         return answers[: len(job.prompts)], answers[len(job.prompts) :]
-
-    def _groups(self, prompts: list[list[int]], limits: list[int]) -> list[range]:
-        """Divides the prompts so that each group's KV cache fits in place of the activations."""
-        engine = self.engine
-        row_state = state_bytes(engine)
-
-        def divide() -> list[range]:
-            plan = self.job.plan
-            spare = max(USABLE * engine.runtime.capacity() - plan.total, 0)
-            budget = _CACHE_SHARE * (spare + plan.parts["kept activations"])
-            return list(
-                generation_batches(engine, list(map(np.array, prompts)), limits, row_state, budget)
-            )
-
-        return engine.runtime.from_rank0(divide)
 
 
 def sample_prompts(data: Dataset, codec: Codec, base: BaseModel) -> list[tuple[str, list[int]]]:

@@ -20,7 +20,6 @@ from finetune.engine.engine import Engine
 from finetune.engine.optimizer import Optimizer
 from finetune.errors import NonFinite, warning_on_failure
 from finetune.inference.losses import Scores
-from finetune.inference.sampler import Answers
 from finetune.objectives.objective import Objective
 from finetune.run.monitor import Monitor, Work
 from finetune.run.saving import Checkpointer
@@ -30,6 +29,7 @@ from finetune.training.out_of_memory import recomputing_until_it_fits
 from finetune.training.schedule import rates_at
 from finetune.training.steps import Step, StepSource
 from finetune.training.stopping import StopRequest, has_stalled
+from finetune.training.validation import Answers
 from model.loss import Counts
 
 _MOST_UNREAD_STEPS = 100  # so that a run that diverges is stopped, however seldom it logs

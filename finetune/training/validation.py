@@ -24,15 +24,15 @@ from finetune.evaluation.eval_set import Question, questions_in, record_numbers,
 from finetune.evaluation.metrics import Answer, Metric, applies, default_metric, open_metrics
 from finetune.evaluation.trained_rows import were_trained
 from finetune.inference.bits_per_byte import target_bytes
-from finetune.inference.generator import max_decode_rows
 from finetune.inference.losses import Label
-from finetune.inference.sampler import Answers
 from finetune.planning.planner import full_speed_tokens
 from finetune.planning.workload import Workload
 from finetune.significance import BITS, LOSS, MOST_GROUPS, Measurement, in_a_sentence
 from finetune.tokenizer.conversation import RecordError
 from model.backbone import Backbone
 from model.sample import common_prefix
+
+Answers = list[list[int]]  # without their stop tokens
 
 _SHARE_OF_THE_RUN = 0.1
 _FORWARD = 0.5  # a token of a prompt or an answer, which has no backward pass
@@ -106,7 +106,7 @@ class ScoreBudget:
                 longest = max(longest, length)
                 total_length += length
                 count += 1
-                if count % max_decode_rows(self.backend) == 0:
+                if count % self.backend.full_speed.rows == 0:
                     decode_steps += longest
                     longest = 0
             # The sample answers take their steps in any case, and the questions share them.

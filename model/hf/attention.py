@@ -4,10 +4,10 @@ A model asks for a mask for each kind of layer, and hands it to the attention fu
 is the kernel itself, planned for that window.
 """
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 from model.hf.findings import FOREST
 from model.hf.stock import Unsupported
 from model.kernels.attention import Attend, Attention, tokens_first
-from model.kernels.cache import KeyValueCache
 from model.kernels.trunk import BehindTrunk
 
 _kernel_for: ContextVar[Callable[[int | None], Attend]] = ContextVar("kernel_for")
@@ -38,19 +37,7 @@ class _Mask:
 @contextmanager
 def attending(attention: Attention) -> Iterator[None]:
     """Makes the models that run in this context use this micro-batch's attention."""
-    calls = itertools.count()
-
-    def kernel_for(window: int | None) -> Attend:
-        if not isinstance(attention, KeyValueCache):
-            return attention.attend(0, window)
-
-        def attend(*args: Any, **kwargs: Any) -> Tensor:
-            # Layers share a mask, so the cache tells them apart by the order in which they call.
-            return attention.attend(next(calls), window)(*args, **kwargs)
-
-        return attend
-
-    token = _kernel_for.set(kernel_for)
+    token = _kernel_for.set(partial(attention.attend, 0))
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """A transformers model behind the backbone seam."""
 
+import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -261,6 +262,10 @@ class HfBackbone(Backbone):
         count = min(max(needed, 2), _MINIATURE_BLOCKS)
         settings = shrinking.with_every_expert_chosen(self.settings, MINIATURE_VOCABULARY)
         return HfBackbone(settings, self.findings, first_blocks=count)
+
+    @property
+    def cached_length(self) -> float:
+        return min(super().cached_length, shrinking.exact_length(self.settings) or math.inf)
 
     def for_length(self, seq_len: int) -> "HfBackbone":
         limit = shrinking.exact_length(self.settings)

@@ -12,7 +12,7 @@ from model.hf import fusing, layers, leaner, scans, shrinking, stock
 from model.hf.attention import attending
 from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
 from model.kernels.attention import Attention, ForestAttention
-from model.kernels.cache import KeyValueCache
+from model.kernels.cached_step import CachedStep
 from model.kernels.log_probs import Head
 from model.kernels.recurrence import BlockScans, CachedRecurrence, ForestRecurrence
 from model.kernels.trunk import TrunkAttention, slot
@@ -130,7 +130,9 @@ class HfNetwork(Network):
         self._give_every_adapter_a_gradient()
         self._forget_earlier_lengths()
         arguments: dict[str, Any] = {}
-        if self.is_ours:
+        if isinstance(attention, CachedStep):  # its padding is at position 0
+            arguments["position_ids"] = batch.positions[None]
+        elif self.is_ours:
             # Padding may lie beyond the learned positions, or change a RoPE that reads the length.
             furthest = batch.positions.index_select(0, batch.target_index).max()
             arguments["position_ids"] = batch.positions.minimum(furthest)[None]
@@ -172,7 +174,7 @@ class HfNetwork(Network):
 
     def _scans(self, batch: Batch, attention: Attention) -> BlockScans | scans.Restarts:
         outside_blocks = slot(-1)
-        if isinstance(attention, KeyValueCache):
+        if isinstance(attention, CachedStep):
             return BlockScans(CachedRecurrence(attention), outside_blocks)
         if self.static_shapes:
             return scans.Restarts(batch.positions)

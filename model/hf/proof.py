@@ -14,14 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.backbone import BuildOptions, Network
-from model.batch import Batch, forest
+from model.batch import Batch, forest, unlabelled
 from model.blueprint import Blueprint, Parts
 from model.device import Device, KernelTraits, is_out_of_memory
 from model.hf import reference, shrinking, stock
 from model.hf.backbone import HfBackbone
 from model.hf.findings import Findings
 from model.kernels.attention import Attention, DenseAttention
-from model.kernels.cache import DecodeCache, PrefillCache
+from model.kernels.cache import Need, Node, TreeCache
+from model.kernels.cached_step import CachedStep
 from model.kernels.trunk import TrunkAttention
 from model.lora import LoraArgs, adapter_name, weight_name
 from model.loss import Outputs
@@ -199,20 +200,36 @@ class Trial:
 
     @torch.no_grad()
     def generate(self, findings: Findings) -> None:
-        """Raises unless two sequences in one cache get the logits that each has alone."""
+        """Raises unless sequences in one cache get the logits that each has alone."""
         network = self._network(findings)
-        numbers = (0, 3)
-        prompts = [self.samples[number][:-_DECODED] for number in numbers]
-        tree = forest([Sample(ids, np.arange(len(ids)) == len(ids) - 1) for ids in prompts])
-        read = PrefillCache(tree, _HOST)
-        batch, _ = read.admit(0, len(tree))
-        want = torch.stack([self.logits[number][-1 - _DECODED] for number in numbers])
-        self._require_logits(self._outputs(network, batch, read).logits(), want)
-        cache = DecodeCache(read, _DECODED)
-        for left in range(_DECODED, 0, -1):
-            batch = cache.admit([int(self.samples[number][-1 - left]) for number in numbers])
-            want = torch.stack([self.logits[number][-left] for number in numbers])
-            self._require_logits(self._outputs(network, batch, cache).logits(), want)
+        stem = Node(None, 0) if findings.keeps_trunks else None
+        start = _PREFIX if stem else 0
+        # By node, the sample that its tokens come from.
+        rows = {Node(stem, start): 0, Node(stem, start): 2, Node(None, 0): 3}
+        sample_of = {stem: 0, **rows} if stem else rows
+        cache = TreeCache(_HOST)
+        cache.reserve(Need(node, len(self.samples[n]), 1) for node, n in sample_of.items())
+
+        def require_step(pieces: list[tuple[Node, int]]) -> None:
+            tokens: list[int] = []
+            wanted = []
+            for node, count in pieces:
+                span = slice(node.start + node.length, node.start + node.length + count)
+                tokens += self.samples[sample_of[node]][span].tolist()
+                wanted.append(self.logits[sample_of[node]][span])
+            plan = cache.plan(pieces, len(tokens), is_fixed=False)
+            step = CachedStep(cache, plan, cache.upload(plan.tables))
+            every = torch.arange(len(tokens))
+            batch = unlabelled(torch.tensor(tokens), step.tables["positions"], every)
+            with step.running():
+                logits = self._outputs(network, batch, step).logits()
+            self._require_logits(logits, torch.cat(wanted))
+
+        first, second, apart = rows
+        require_step([*([(stem, _PREFIX)] if stem else []), (first, 2), (apart, _PREFIX)])
+        require_step([(first, _PREFIX - start + 3), (second, _PREFIX - start + 2)])
+        for _ in range(_DECODED):
+            require_step([(node, 1) for node in rows])
 
 
 def _fault_in(error: Exception) -> str:
@@ -306,9 +323,10 @@ def _prove(prover: _Prover) -> Findings:
         if fault:
             reason = f"in a {layout}, {fault}"
             continue
+        keeps_trunks = sharing == "trees" and not prover.fault(Trial.train_with_trunk, findings)
+        findings = replace(findings, keeps_trunks=keeps_trunks)
         return replace(
             findings,
-            keeps_trunks=sharing == "trees" and not prover.fault(Trial.train_with_trunk, findings),
             caches=not prover.fault(Trial.generate, findings),
             static_shapes=not prover.fault(Trial.train, findings, static_shapes=True),
         )

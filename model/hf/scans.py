@@ -151,6 +151,8 @@ class _DeltaRule(Follower):
             return self.function(q, k, v, g=g, beta=beta, **options)
         q, k, v, g, beta = (x.squeeze(0) for x in (q, k, v, g, beta))
         normalizes = bool(options.get("use_qk_l2norm_in_kernel"))
+        if scans.recurrence.is_decoding:
+            return scans.step_delta_rule(normalizes, q, k, v, g, beta)[None], None
         if cpu_scans.takes_delta_rule(q, k, v, g, beta):
             return scans.run(cpu_scans.delta_rule, normalizes, q, k, v, g, beta)[None], None
         return scans.run_opaque(self.name, int(normalizes), v, q, k, g, beta)[None], None

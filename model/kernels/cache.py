@@ -1,213 +1,264 @@
-"""The KV caches of generation. A token that several prompts share is computed and kept once."""
+"""The cache of generation, which is a tree. Each node's keys, values and states are stored once.
 
-from abc import ABC, abstractmethod
-from typing import Any
+Keys and values lie in pages, and the states of recurrent layers in slots. All the bookkeeping is on
+the host, and none of it depends on a token's value, so the host can plan steps ahead of the device.
+"""
 
+import heapq
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from model.batch import Batch, unlabelled
 from model.device import Device
-from model.kernels.attention import Attend, masked_attention, sees, softmax_with_sinks
 
-_PADDING = -1  # the owner of tokens that only fill a batch
-FIRST_ROOM = 256  # how many generated tokens a decode cache has room for before it first grows
+PAGE = 16  # tokens
+LEVELS = 5  # the most nodes on the path from a root to a leaf
+TILE = 16  # the most queries that read a node together
+SCRATCH = 0  # the page, and the state slot, to which padding writes
+ZERO_STATE = 1  # the slot from which every root starts
+_GROWTH = 1.5
+_FIRST_SIZE = 8
 
 
-class KeyValueCache(ABC):
-    """A cache builds each micro-batch with `admit`, and then serves as its attention."""
+class Pool:
+    """Numbered slots, each of which is some rows of every layer's tensor. It grows on demand."""
 
-    def __init__(self, device: Device, states: dict[tuple[int, int], Any]) -> None:
+    def __init__(self, rows_per_slot: int, kept: int) -> None:
+        """The first `kept` slots hold zeros, and are never handed out."""
+        self.rows_per_slot = rows_per_slot
+        self.kept = kept
+        self.tensors: dict[Hashable, Tensor] = {}
+        self.size = _FIRST_SIZE  # the slots that the tensors have
+        self.limit = math.inf
+        self._next = kept  # no slot from here on has been handed out
+        self._free: list[int] = []
+
+    @property
+    def slot_bytes(self) -> list[int]:
+        """The bytes of one slot in each tensor."""
+        return [tensor.nbytes // self.size for tensor in self.tensors.values()]
+
+    def has_room(self, count: int) -> bool:
+        return count == 0 or self._next - len(self._free) + count <= self.limit
+
+    def take(self) -> int:
+        if self._free:
+            return heapq.heappop(self._free)
+        self._next += 1
+        return self._next - 1
+
+    def give_back(self, slots: list[int]) -> None:
+        while slots:
+            heapq.heappush(self._free, slots.pop())
+
+    def grow(self) -> None:
+        """Makes the tensors hold every slot that was taken, one tensor at a time."""
+        if self._next <= self.size:
+            return
+        wanted = max(self._next, round(_GROWTH * self.size))
+        self.size = wanted if self._next > self.limit else int(min(wanted, self.limit))
+        for key, old in self.tensors.items():
+            self.tensors[key] = old.new_empty(self.size * self.rows_per_slot, *old.shape[1:])
+            self.tensors[key][: len(old)] = old
+
+    def tensor(self, key: Hashable, like: Tensor) -> Tensor:
+        """Returns a layer's tensor. Its first use makes it, with rows like those of `like`."""
+        if key not in self.tensors:
+            self.tensors[key] = like.new_empty(self.size * self.rows_per_slot, *like.shape[1:])
+            self.tensors[key][: self.kept * self.rows_per_slot] = 0
+        return self.tensors[key]
+
+
+class Node:
+    """A run of tokens that follows its parent's."""
+
+    def __init__(self, parent: "Node | None", start: int) -> None:
+        self.parent = parent
+        self.ancestors: tuple[Node, ...] = (*parent.ancestors, parent) if parent else ()
+        assert len(self.ancestors) < LEVELS
+        self.start = start  # the position of its first token
+        self.length = 0  # how many of its tokens are in the cache
+        self.pages: list[int] = []
+        self.states: list[int] = []  # the state after those tokens, and perhaps a snapshot
+        self.snapshot: int | None = None  # the length at which that was taken
+
+    def slots(self, first: int, stop: int) -> list[int]:
+        """Returns the rows of the key and value tensors that hold these of its tokens."""
+        return [self.pages[at // PAGE] * PAGE + at % PAGE for at in range(first, stop)]
+
+
+class Need(NamedTuple):
+    """The room that a node must have."""
+
+    node: Node
+    tokens: int
+    states: int
+
+    @property
+    def missing_pages(self) -> int:
+        return max(-(-self.tokens // PAGE) - len(self.node.pages), 0)
+
+    @property
+    def missing_states(self) -> int:
+        return max(self.states - len(self.node.states), 0)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """Where one step's tokens go in the cache, and what each reads."""
+
+    # These go to the device, and are all int64:
+    #   positions, slots (tokens,): each token's position, and its row in the keys and values
+    #   tiles (count, 6): first query, queries, first entry of `pages`, keys, their first position,
+    #       and the node's level. A query is in at most one tile of each level, and sees the keys up
+    #       to its own position. A tile of padding has no queries.
+    #   pages (entries,): the pages of each node that is read, in order
+    #   sources, targets (segments,): the state slots that the scans read and write
+    tables: dict[str, np.ndarray]
+    queries: dict[Node, range]  # for each node that is read, the tokens that read it
+    lengths: list[int]  # of the segments
+    # For each segment, the state that it starts from, numbered as in recurrence.py's `Segments`.
+    parents: list[int]
+    is_decoding: bool  # each segment is one token, and has an entry of its own in `sources`
+
+
+class TreeCache:
+    def __init__(self, device: Device) -> None:
         self.device = device
-        self.states = states  # of recurrent layers, by call and owner
-        self.owners = torch.zeros(0, dtype=torch.long)  # the prompt of each token in the batch
+        self.pages = Pool(PAGE, kept=1)
+        self.states = Pool(1, kept=2)
+        self.decoding_segments: dict[int, Any] = {}  # by their number: see recurrence.py
 
-    @abstractmethod
-    def attend(self, layer: int, window: int | None) -> Attend: ...
+    def has_room(self, needs: Sequence[Need], spare_pages: int = 0) -> bool:
+        pages = sum(need.missing_pages for need in needs) + spare_pages
+        states = sum(need.missing_states for need in needs)
+        return self.pages.has_room(pages) and self.states.has_room(states)
 
+    def reserve(self, needs: Iterable[Need]) -> None:
+        for need in needs:
+            need.node.pages += [self.pages.take() for _ in range(need.missing_pages)]
+            need.node.states += [self.states.take() for _ in range(need.missing_states)]
 
-class PrefillCache(KeyValueCache):
-    """Prefills a forest of prompts in chunks. Recurrent layers need one with no shared prefix."""
+    def drop(self, node: Node) -> None:
+        """Frees the node's room. Its children stay valid, but can't be read until it is back."""
+        self.pages.give_back(node.pages)
+        self.states.give_back(node.states)
+        node.length = 0
+        node.snapshot = None
 
-    def __init__(self, tree: Batch, device: Device) -> None:
-        super().__init__(device, {})
-        self.tree = tree
-        self.buffers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, by layer
+    def take_snapshot(self, node: Node) -> None:
+        """Keeps the node's state as it is now. The next step reads it, and writes another slot."""
+        node.states.reverse()
+        node.snapshot = node.length
 
-    def admit(self, start: int, stop: int) -> tuple[Batch, list[int]]:
-        """Returns the micro-batch of tokens `start` to `stop`, and the sample of each target."""
-        tree = self.tree
-        self.queries = torch.arange(start, stop)
-        self.reachable = (tree.end[:stop] > start).nonzero()[:, 0]
-        self.masks: dict[int | None, Tensor] = {}
-        samples = F.pad(tree.target_sample, (0, 1), value=_PADDING)
-        self.owners = samples[torch.searchsorted(tree.target_index, self.queries)]
-        is_here = (start <= tree.target_index) & (tree.target_index < stop)
-        rows = tree.target_index[is_here] - start
-        if not len(rows):
-            rows = torch.zeros(1, dtype=torch.long)  # the head needs one
-        batch = unlabelled(tree.tokens[start:stop], tree.positions[start:stop], rows)
-        return batch, tree.target_sample[is_here].tolist()
+    def truncate(self, node: Node, length: int) -> None:
+        """Forgets the node's tokens after `length`, or with states, all since the snapshot."""
+        if node.length <= length:
+            return
+        if node.states:
+            assert node.snapshot is not None and node.snapshot <= length
+            node.states.reverse()
+            length = node.snapshot
+            node.snapshot = None
+        node.length = length
 
-    def attend(self, layer: int, window: int | None) -> Attend:
-        upload = self.device.upload
-        if window not in self.masks:
-            tree = self.tree
-            visible = sees(self.queries[:, None], self.reachable, tree.end, tree.positions, window)
-            self.masks[window] = upload(visible)
+    def plan(self, pieces: Sequence[tuple[Node, int]], tokens: int, is_fixed: bool) -> StepPlan:
+        """Adds so many tokens to each node, and pads the step to `tokens`.
 
-        def attend(
-            q: Tensor,
-            k: Tensor,
-            v: Tensor,
-            scale: float,
-            softcap: float | None,
-            sinks: Tensor | None = None,
-        ) -> Tensor:
-            if layer not in self.buffers:
-                shape = (len(self.tree), *k.shape[1:])
-                self.buffers[layer] = k.new_zeros(shape), v.new_zeros(shape)
-            keys, values = self.buffers[layer]
-            slots = upload(self.queries)
-            reachable = upload(self.reachable)
-            k = keys.index_copy_(0, slots, k).index_select(0, reachable)
-            v = values.index_copy_(0, slots, v).index_select(0, reachable)
-            visible = self.masks[window]
-            return masked_attention(visible, q, k, v, scale, softcap, sinks, device=self.device)
-
-        return attend
-
-
-class DecodeCache(KeyValueCache):
-    """Decodes after a prefill, one token of each prompt at a time.
-
-    The shared keys are one matrix. The private ones have a row for each prompt, aligned at the
-    right, so that no prompt is scored against another's.
-    """
-
-    def __init__(self, prompts: PrefillCache, steps: int, static_shapes: bool = False) -> None:
-        """Moves the keys and values out of `prompts`, to serve at most `steps` decode steps.
-
-        Unless shapes are static it grows with the answers, so a high limit costs no memory.
+        The pieces must be in depth-first order, and their room reserved. With `is_fixed`, the
+        shapes of a decoding step's tables depend only on `tokens` and on the pools' sizes.
         """
-        super().__init__(prompts.device, prompts.states)
-        self.static_shapes = static_shapes
-        room = steps if static_shapes else min(steps, FIRST_ROOM)
-        tree = prompts.tree
-        ends = tree.target_index[tree.target_sample.argsort()]
-        on_path = (torch.arange(len(tree)) <= ends[:, None]) & (ends[:, None] < tree.end)
-        is_shared = on_path.sum(0) > 1
-        private_lengths = (on_path & ~is_shared).sum(1)
-        self.columns = int(private_lengths.max())  # that are in use
-        self.most_columns = self.columns + steps
-        back = torch.arange(self.columns - 1, -1, -1)
+        self.pages.grow()
+        self.states.grow()
+        tables, lengths, parents = _plan_states(pieces, tokens)
+        positions: list[int] = []
+        slots: list[int] = []
+        queries: dict[Node, range] = {}
+        for node, count in pieces:
+            first = len(positions)
+            positions += range(node.start + node.length, node.start + node.length + count)
+            slots += node.slots(node.length, node.length + count)
+            node.length += count
+            for read in (*node.ancestors, node):
+                start = queries[read].start if read in queries else first
+                queries[read] = range(start, first + count)
 
-        self.shared_positions = tree.positions[is_shared]
-        # For each row:
-        self.prompts = torch.arange(len(ends))
-        self.positions = tree.positions[ends]  # of its latest token
-        self.sees_shared = on_path[:, is_shared]
-        self.sees_private = F.pad(back < private_lengths[:, None], (0, room), value=True)
+        tiles = []
+        pages: list[int] = []
+        for node, readers in queries.items():
+            for first in readers[::TILE]:
+                count = min(TILE, readers.stop - first)
+                keys = min(node.length, positions[first + count - 1] - node.start + 1)
+                tiles.append((first, count, len(pages), keys, node.start, len(node.ancestors)))
+            pages += node.pages
+        tables |= {
+            "positions": padded(positions, tokens),
+            "slots": padded(slots, tokens, SCRATCH),
+            "tiles": padded(tiles, LEVELS * tokens if is_fixed else len(tiles)).reshape(-1, 6),
+            "pages": padded(pages, self.pages.size if is_fixed else len(pages)),
+        }
+        return StepPlan(tables, queries, lengths, parents, is_decoding(pieces))
 
-        shared_slots = self.device.upload(is_shared.nonzero()[:, 0])
-        private_slots = self.device.upload((ends[:, None] - back).clamp(min=0))
-        # Keys and values, by layer: (heads, tokens, width), and (rows, heads, columns, width).
-        self.shared: dict[int, list[Tensor]] = {}
-        self.private: dict[int, list[Tensor]] = {}
-        for layer in list(prompts.buffers):
-            both = prompts.buffers.pop(layer)
-            self.shared[layer] = [x[shared_slots].transpose(0, 1).contiguous() for x in both]
-            private = [F.pad(x[private_slots].transpose(1, 2), (0, 0, 0, room)) for x in both]
-            self.private[layer] = [x.contiguous() for x in private]
+    def upload(
+        self, tables: dict[str, np.ndarray], into: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Sends the tables to the device in one copy, and returns views of it."""
+        flat = self.device.upload(torch.from_numpy(np.concatenate([*tables.values()], axis=None)))
+        if into is not None:
+            flat = into.copy_(flat)
+        parts = flat.split([table.size for table in tables.values()])
+        return {
+            name: part.view(table.shape)
+            for (name, table), part in zip(tables.items(), parts, strict=True)
+        }
 
-    def keep(self, rows: list[int]) -> None:
-        """Drops every prompt but those in these rows."""
-        index = torch.tensor(rows)
-        self.prompts = self.prompts[index]
-        self.positions = self.positions[index]
-        self.sees_shared = self.sees_shared[index]
-        self.sees_private = self.sees_private[index]
-        kept = set(self.prompts.tolist())
-        for call, owner in list(self.states):
-            if owner not in kept:
-                del self.states[call, owner]
-        index = self.device.upload(index)
-        for layer, both in self.private.items():
-            self.private[layer] = [x.index_select(0, index) for x in both]
 
-    def _grow(self) -> None:
-        room = min(self.columns, self.most_columns - self.columns)
-        self.sees_private = F.pad(self.sees_private, (0, room), value=True)
-        for layer, both in self.private.items():
-            self.private[layer] = [F.pad(x, (0, 0, 0, room)) for x in both]
+def padded(values: Sequence[Any], length: int, fill: int = 0) -> np.ndarray:
+    """Returns the values as an int64 array of `length` rows."""
+    array = np.array(values, np.int64)
+    padding = np.full((length - len(array), *array.shape[1:]), fill, np.int64)
+    return np.concatenate([array, padding])
 
-    def admit(self, tokens: list[int], multiple: int = 1, positions: int | None = None) -> Batch:
-        """Returns the micro-batch of one token for each row, within the model's `positions`."""
-        if self.columns == self.sees_private.shape[1]:
-            self._grow()
-        self.positions = self.positions + 1
-        self.column = self.device.upload(torch.tensor([self.columns]))
-        self.columns += 1
-        self.masks: dict[int | None, Tensor] = {}
-        padding = (0, -len(tokens) % multiple)
-        self.owners = F.pad(self.prompts, padding, value=_PADDING)
-        places = self.positions
-        if positions:  # a row that is past them has finished, and its output is ignored
-            places = places.clamp(max=positions - 1)
-        rows = torch.arange(len(tokens))
-        return unlabelled(F.pad(torch.tensor(tokens), padding), F.pad(places, padding), rows)
 
-    def _visible(self, columns: int, window: int | None) -> Tensor:
-        """Returns each row's mask over the shared keys and then its private ones."""
-        distance = self.columns - 1 - torch.arange(columns)
-        private = self.sees_private[:, :columns] & (distance >= 0)
-        shared = self.sees_shared
-        if window is not None:
-            private = private & (distance < window)
-            shared = shared & (self.positions[:, None] - self.shared_positions < window)
-        return self.device.upload(torch.cat([shared, private], 1)[:, None, None])
+def is_decoding(pieces: Sequence[tuple[Node, int]]) -> bool:
+    """Returns whether each piece is one token, and follows none of the others."""
+    nodes = {node for node, _ in pieces}
+    return all(count == 1 and node.parent not in nodes for node, count in pieces)
 
-    def attend(self, layer: int, window: int | None) -> Attend:
-        rows, columns = self.sees_private.shape
-        if not self.static_shapes:
-            columns = self.columns
-        if window not in self.masks:
-            self.masks[window] = self._visible(columns, window)
 
-        def attend(
-            q: Tensor,
-            k: Tensor,
-            v: Tensor,
-            scale: float,
-            softcap: float | None,
-            sinks: Tensor | None = None,
-        ) -> Tensor:
-            shared_keys, shared_values = self.shared[layer]
-            keys, values = self.private[layer]
-            keys = keys.index_copy_(2, self.column, k[:rows, :, None])[:, :, :columns]
-            values = values.index_copy_(2, self.column, v[:rows, :, None])[:, :, :columns]
+def _plan_states(
+    pieces: Sequence[tuple[Node, int]], tokens: int
+) -> tuple[dict[str, np.ndarray], list[int], list[int]]:
+    """Returns the tables of state slots, and the segments' lengths and parents."""
+    lengths = [count for _, count in pieces]
+    segment_of = {node: segment for segment, (node, _) in enumerate(pieces)}
+    targets = [node.states[0] if node.states else SCRATCH for node, _ in pieces]
+    source_of = {}  # for each segment that starts from a slot
+    for node, segment in segment_of.items():
+        if node.states and node.length:
+            source_of[segment] = node.states[1 if node.snapshot == node.length else 0]
+        elif node.states and node.parent and node.parent not in segment_of:
+            source_of[segment] = node.parent.states[0]
 
-            grouped = q[:rows].unflatten(1, (k.shape[1], -1))
-            shared = shared_keys.shape[1]
-            is_plain = not (shared or softcap or sinks is not None)
-            if is_plain and len(q) == rows and not self.static_shapes:  # one kernel does it all
-                visible = self.masks[window]
-                out = F.scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
-                return out.flatten(1, 2)
-
-            # In float32, since some models' scores are too large for 16 bits to tell apart.
-            grouped = grouped.float() * scale
-            shared_scores = torch.einsum("rhgw,htw->rhgt", grouped, shared_keys.float())
-            scores = torch.cat([shared_scores, grouped @ keys.float().mT], -1)
-            if softcap:
-                scores = softcap * torch.tanh(scores / softcap)
-            scores = torch.where(self.masks[window], scores, -torch.inf)
-            weights = softmax_with_sinks(scores.flatten(1, 2)[:, :, None], sinks)
-            weights = weights.reshape(scores.shape).to(v.dtype)
-
-            out = torch.einsum("rhgt,htw->rhgw", weights[..., :shared], shared_values)
-            out = (out + weights[..., shared:] @ values).flatten(1, 2)
-            return F.pad(out, (0, 0, 0, 0, 0, len(q) - rows))
-
-        return attend
+    padding = tokens - sum(lengths)
+    if is_decoding(pieces):
+        lengths += [1] * padding
+        source_of = {segment: source_of.get(segment, ZERO_STATE) for segment in range(tokens)}
+    elif padding:
+        lengths.append(padding)
+    parents = [0] * len(lengths)
+    for node, segment in segment_of.items():
+        if node.parent in segment_of:
+            parents[segment] = 1 + len(source_of) + segment_of[node.parent]
+    for state, segment in enumerate(source_of, 1):
+        parents[segment] = state
+    tables = {
+        "sources": np.array(list(source_of.values()), np.int64),
+        "targets": padded(targets, len(lengths), SCRATCH),
+    }
+    return tables, lengths, parents

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from model.device import Device
 from model.kernels.attention import ForestAttention
-from model.kernels.cache import KeyValueCache
+from model.kernels.cached_step import CachedStep, delta_step
 from model.kernels.compiling import mark_dynamic
 from model.kernels.trunk import TrunkAttention
 
@@ -68,8 +68,16 @@ class Segments:
         return self.device.upload(torch.as_tensor(indices, dtype=torch.long))
 
 
+def _segments_begun(segments: Segments) -> Tensor:
+    """Returns, for each token, how many segments have begun."""
+    numbers = np.arange(1, 1 + len(segments.lengths))
+    return mark_dynamic(segments.upload(np.repeat(numbers, segments.lengths)), 0)
+
+
 class Recurrence(ABC):
     """Runs one micro-batch's scans. It must live until that has run backward."""
+
+    is_decoding = False  # each segment is one token, whose state is in a cache
 
     def __init__(self, segments: Segments) -> None:
         self.segments = segments
@@ -78,9 +86,7 @@ class Recurrence(ABC):
         count = len(segments.lengths)
         # Its length tells the compiler how many segments there are, and is never one.
         self.ticket = mark_dynamic(torch.full((1 + count,), number, device="cpu"), 0)
-        # For each token, how many segments have begun.
-        begun = segments.upload(np.repeat(np.arange(1, 1 + count), segments.lengths))
-        self.segments_begun = mark_dynamic(begun, 0)
+        self.segments_begun = segments.planned(_segments_begun)
 
     @abstractmethod
     def run(self, place: Hashable, scan: Scan, *inputs: Any) -> Tensor:
@@ -160,28 +166,32 @@ def _segments_of(
 
 
 class CachedRecurrence(Recurrence):
-    """Carries states through generation. Layers are told apart by the order in which they call."""
+    """Serves generation. A segment takes its first state from the cache, and stores its last."""
 
-    def __init__(self, cache: KeyValueCache) -> None:
-        owners, lengths = cache.owners.unique_consecutive(return_counts=True)
-        self.owners: list[int] = owners.tolist()
-        self.states = cache.states
-        self.calls = itertools.count()
-        self.continuing = [owner for owner in self.owners if (0, owner) in self.states]
-        state_of = {owner: state for state, owner in enumerate(self.continuing, 1)}
-        parents = [state_of.get(owner, 0) for owner in self.owners]
-        outgoing = [1 + len(state_of) + segment for segment in range(len(owners))]
-        super().__init__(
-            Segments(lengths.tolist(), parents, len(state_of), outgoing, len(owners), cache.device)
+    def __init__(self, step: CachedStep) -> None:
+        self.step = step
+        plan = step.plan
+        self.is_decoding = plan.is_decoding
+        count = len(plan.lengths)
+        incoming = len(plan.tables["sources"])
+        outgoing = list(range(1 + incoming, 1 + incoming + count))
+        segments = Segments(
+            plan.lengths, plan.parents, incoming, outgoing, count, step.cache.device
         )
+        if plan.is_decoding:  # such steps are all alike, so their scans are planned once
+            segments = step.cache.decoding_segments.setdefault(count, segments)
+        super().__init__(segments)
 
     def run(self, place: Hashable, scan: Scan, *inputs: Any) -> Tensor:
-        call = next(self.calls)
-        states = [self.states[call, owner] for owner in self.continuing]
-        output, outgoing = scan(self.segments, torch.stack(states) if states else None, *inputs)
+        step = self.step
+        key = step.state_key(place)
+        incoming = None
+        if self.segments.incoming:
+            incoming = step.cache.states.tensors[key].index_select(0, step.tables["sources"])
+        output, outgoing = scan(self.segments, incoming, *inputs)
         assert outgoing is not None
-        for owner, state in zip(self.owners, outgoing, strict=True):
-            self.states[call, owner] = state.clone()  # a view would keep every row's state alive
+        states = step.cache.states.tensor(key, outgoing)
+        states.index_copy_(0, step.tables["targets"], outgoing.to(states.dtype))
         return output
 
 
@@ -209,6 +219,11 @@ class BlockScans:
         self.calls += 1
         ticket = self.recurrence.ticket
         return _scan(list(inputs), ticket, self.slot, self.calls, name, setting, added_rows)
+
+    def step_delta_rule(self, normalizes: bool, *inputs: Tensor) -> Tensor:
+        """Takes the place of the delta rule's scan while decoding, and changes states in place."""
+        self.calls += 1
+        return delta_step(list(inputs), self.slot, self.calls, normalizes)
 
 
 def _run(

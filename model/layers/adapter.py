@@ -72,13 +72,6 @@ class Adapter(nn.Module):
         self.B = nn.Parameter(torch.empty(out_features, args.rank))
         self.magnitude = nn.Parameter(torch.empty(out_features)) if args.dora else None
 
-    def forward(self, x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
-        """Returns the whole layer's output: the frozen weight's, with the update."""
-        update = self.update(weight, x.dtype)
-        if update is None:
-            return frozen_matmul(x, weight, in_fp8)
-        return update.linear(x, weight, in_fp8)
-
     def update(
         self, weight: Weight, dtype: torch.dtype, rows: slice | None = None
     ) -> Update | None:

@@ -132,7 +132,7 @@ class StackedLinear(Linear):
         return stacked.unflatten(0, (self.experts, -1))
 
     def _update(self, dtype: torch.dtype) -> Update | None:
-        update = None if self.lora is None else self.lora.update(self.packed_weight, dtype)
+        update = self.update(dtype)
         return None if update is None else update.by_expert(self.experts)
 
     def grouped(self, x: Tensor, dispatcher: Dispatcher, bias: Tensor | None = None) -> Tensor:

@@ -27,7 +27,7 @@ class FusedLinear(Linear):
         is_plain = self.bias is None and not any(each.args.dora for each in adapters.values())
         self.fuses_gate = fuser.traits.fuses_gate and is_plain and 0 < ranks <= LARGEST_RANK
 
-    def _update(self, dtype: torch.dtype) -> Update | None:
+    def compute_update(self, dtype: torch.dtype) -> Update | None:
         parts = []
         for key, adapter in self.adapters.items():
             start = sum(self.widths[: int(key)])
@@ -37,18 +37,12 @@ class FusedLinear(Linear):
                 parts.append((rows, update))
         return block_diagonal(parts, sum(self.widths)) if parts else None
 
-    def matmul(self, x: Tensor) -> Tensor:
-        update = self._update(x.dtype)
-        if update is None:
-            return super().matmul(x)
-        return update.linear(x, self.packed_weight, self.in_fp8)
-
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
         """Returns activation(first) * second, for a layer of two projections."""
         # Only compiled code uses the kernel, so the start-up check compares it with eager code.
         suits_kernel = activation in ACTIVATIONS and x.dtype != torch.float32
         if self.fuses_gate and suits_kernel and torch.compiler.is_compiling():
-            update = self._update(x.dtype)
+            update = self.update(x.dtype)
             if update is not None:
                 base = frozen_matmul(x, self.packed_weight, self.in_fp8)
                 return fused_gate(base, opaque_linear(x, update.a), update.b, activation)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.device import KernelTraits
-from model.layers.adapter import Adapter
+from model.layers.adapter import Adapter, Update
 from model.layers.frozen_matmul import frozen_matmul
 from model.layers.quantize import Weight, empty_codes
 from model.lora import LoraArgs
@@ -52,6 +52,7 @@ class Linear(nn.Module):
         self.quantization: str | None = None
         self.in_fp8 = False  # its device has FP8 matmuls
         self.lora: Adapter | None = None
+        self.fixed_update: Update | None = None
 
     def store_quantized(self, kind: str, dtype: torch.dtype, in_fp8: bool) -> None:
         codes, scales = empty_codes(kind, self.out_features, self.in_features, dtype)
@@ -78,9 +79,21 @@ class Linear(nn.Module):
     def packed_weight(self) -> Weight:
         return Weight(self.weight, self.scales, self.quantization)
 
+    def compute_update(self, dtype: torch.dtype) -> Update | None:
+        return None if self.lora is None else self.lora.update(self.packed_weight, dtype)
+
+    def fix_update(self, dtype: torch.dtype | None) -> None:
+        """Computes the update once, for many passes without gradients. None undoes that."""
+        self.fixed_update = None if dtype is None else self.compute_update(dtype)
+
+    def update(self, dtype: torch.dtype) -> Update | None:
+        """Returns what its adapters add, or None if it has none that is enabled."""
+        return self.compute_update(dtype) if self.fixed_update is None else self.fixed_update
+
     def matmul(self, x: Tensor) -> Tensor:
-        if self.lora is not None:
-            return self.lora(x, self.packed_weight, self.in_fp8)
+        update = self.update(x.dtype)
+        if update is not None:
+            return update.linear(x, self.packed_weight, self.in_fp8)
         if self.weight.requires_grad:
             return F.linear(x, self.weight.to(x.dtype))
         return frozen_matmul(x, self.packed_weight, self.in_fp8)

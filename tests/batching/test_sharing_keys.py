@@ -2,17 +2,16 @@
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 
 from finetune.backends.cpu import CpuRuntime
 from finetune.batching.scheduler import Scheduler
 from finetune.data.encoding import INDEX, index_rows
 from finetune.data.holdout import held_out
 from finetune.data.sources.source import DATA_VERSION
+from finetune.inference.scheduler import Limits, Request, RowScheduler
 from finetune.tokenizer.conversation import Conversation, Message
 from model.batch import forest
-from model.kernels.cache import DecodeCache, PrefillCache
+from model.kernels.cache import TreeCache
 from model.sample import Sample
 
 IDS = np.array([1, 2, 9, 9, 9, 3, 4, 5])  # the nines are an image's placeholders
@@ -52,22 +51,13 @@ def test_the_held_out_split_takes_them_for_different_records():
     assert is_held_out.sum() == 10 and (is_held_out[:20] == is_held_out[20:]).all()
 
 
-def test_each_answer_attends_to_its_own_image_in_the_kv_cache():
-    tree = forest([with_image(key, last_target_only=True) for key in (7, 8)], share=True)
-    # The two prompts have the same keys and values for their first two tokens alone.
-    by_prompt = torch.randn(2, 2, 7, 1, 4)  # keys and values, prompt, token, head, width
-    by_prompt[:, 1, :2] = by_prompt[:, 0, :2]
-    in_order = tree.target_sample.tolist()
-    k, v = torch.cat([by_prompt[:, in_order[0]], by_prompt[:, in_order[1], 2:]], 1)
-    prefill = PrefillCache(tree, CpuRuntime().device)
-    prefill.admit(0, len(tree))
-    prefill.attend(0, None)(k, k, v, 0.5, None)
-
-    cache = DecodeCache(prefill, 1)
-    cache.admit([5, 5])
-    q, k, v = torch.randn(3, 1, 1, 4).expand(3, 2, 1, 4)  # the same token after both
-    got = cache.attend(0, None)(q, k, v, 0.5, None)
-    keys, values = torch.cat([by_prompt, torch.stack([k, v])[:, :, None]], 2).transpose(2, 3)
-    want = F.scaled_dot_product_attention(q[:, :, None], keys, values, scale=0.5)[:, :, 0]
-    torch.testing.assert_close(got, want)
-    assert (got[0] - got[1]).abs().max() > 0.1
+def test_prompts_share_the_cache_only_up_to_an_image_that_differs():
+    scheduler = RowScheduler(TreeCache(CpuRuntime().device), Limits(4, 64, 99, False, False), True)
+    ids = np.full(40, 5)
+    keys = [np.r_[np.zeros(12, int), np.full(28, key)] for key in (7, 8, 7)]
+    rows = [row for (row,) in scheduler.add([Request(ids, 1, sharing_keys=own) for own in keys])]
+    assert [[node.end for node in row.path] for row in rows] == [
+        [12, 39, 40],
+        [12, 40],
+        [12, 39, 40],
+    ]

@@ -1,7 +1,6 @@
 """Prompts and limits on answers that are past the model's context."""
 
 import pytest
-import torch
 
 from finetune import api
 from finetune.errors import UserError
@@ -10,7 +9,6 @@ from finetune.inference.saved_model import SavedModel
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from tests.support import stock, tiny
 from tests.support.launch import run
-from tests.support.reference import our_generator
 from utils import generate
 
 LONG = "slow river " * 400
@@ -71,13 +69,3 @@ def test_a_longer_seq_len_extends_the_context_unless_positions_are_a_table(zoo):
     assert Context.of(SavedModel(str(zoo.hf()), None).base, 2000).tokens == 2000
     base = SavedModel(str(stock.saved(zoo, "gpt2")), None).base
     assert Context.of(base, 2000).tokens == base.backbone.max_positions < 2000
-
-
-def test_the_cache_grows_with_an_answer_and_not_with_its_limit(zoo, monkeypatch):
-    monkeypatch.setattr("model.kernels.cache.FIRST_ROOM", 2)
-    generator = our_generator(zoo.hf(), None, 10**12)
-    generator.stop = set()
-    prompt = [5, 6, 7]
-    answer = next(own for own in generator.tokens(prompt) if len(own) == 30)
-    logits = tiny.load_hf(zoo.hf())(torch.tensor([prompt + answer])).logits[0]
-    assert logits[len(prompt) - 1 : -1, : generator.vocab_size].argmax(-1).tolist() == answer

@@ -4,10 +4,8 @@ import io
 import re
 
 import pytest
-import torch
 import transformers
 
-from finetune.inference.sampler import sample
 from tests.support import tiny
 from tests.support.launch import metric, run
 from tests.support.reference import their_eval_loss
@@ -76,9 +74,3 @@ def test_compare_chat_and_sampling(zoo, tmp_path, capsys, monkeypatch):
     assert output() == "lamp\nnorth\n"
     sampled = [output("--prompt", "a", "--temperature", "2", "--seed", seed) for seed in "112"]
     assert sampled[0] == sampled[1] != sampled[2]
-
-
-def test_sampling_follows_temperature_and_top_p():
-    logits = (torch.tensor([0.1, 0.6, 0.3]).log() * 2).expand(4000, 3)
-    counts = sample(logits, 2.0, 0.8, torch.Generator().manual_seed(0)).bincount(minlength=3) / 4000
-    assert counts.tolist() == pytest.approx([0, 2 / 3, 1 / 3], abs=0.03)

@@ -14,7 +14,8 @@ from finetune.backends.cuda import backend_for_gpu
 from finetune.backends.detection import start_on_device, usable_device
 from finetune.errors import NonFinite, OutOfMemory, UserError
 from finetune.inference import saved_model
-from finetune.inference.generator import Generator, Sampling
+from finetune.inference.generator import Generator
+from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, as_base_model, default_dtype, load_engine
 from model.batch import forest
 from model.loss import Outputs
@@ -215,4 +216,4 @@ def test_an_overflow_of_float16_stops_generation(zoo):
     engine = engine_of(saved, torch.float16)
     engine.parameters["layers.0.attention_norm.weight"].data.fill_(6e4)
     with pytest.raises(NonFinite, match="--dtype bfloat16"):
-        next(Generator(engine, saved, Sampling(1)).tokens([3, 4]))
+        next(Generator(engine, saved, Sampling(1)).answer_all([np.array([3, 4])]))

@@ -262,7 +262,8 @@ def test_an_adapter_matches_autograd_and_leaves_its_weight_alone(monkeypatch, on
         for t in (torch.empty(rows, 20).requires_grad_(), adapter.A, adapter.B)
     ]
     before, grad = weight.clone(), torch.randn(rows, 24) / rows
-    outs = adapter(x, Weight(weight)), x @ before.float().T + 1.5 * x @ a.T @ b.T
+    update = adapter.update(Weight(weight), x.dtype)
+    outs = update.linear(x, Weight(weight)), x @ before.float().T + 1.5 * x @ a.T @ b.T
     torch.testing.assert_close(
         *([out, *torch.autograd.grad(out, leaves, grad)] for out in outs), atol=2e-5, rtol=1e-5
     )

@@ -16,7 +16,6 @@ from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
-from finetune.inference.sampler import generate
 from model.hf import scans
 from model.hf.stock import plain_form
 from tests.support import stock, tiny
@@ -37,11 +36,11 @@ from tests.support.launch import (
 from tests.support.quantized import write_quantized
 from tests.support.reference import (
     assert_logits,
-    our_generator,
     our_logits,
     their_eval_loss,
     their_logits,
 )
+from tests.support.sampling import engine_of, greedy_answers
 from utils import export, extend_model_vocab, merge_lora, plan, verify
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -329,7 +328,7 @@ def test_a_dynamic_rope_forgets_the_samples_before(zoo, tmp_path):
 def test_an_answer_may_cross_longropes_threshold(zoo):
     base = with_longrope(zoo)
     prompt = list(range(40, 60))
-    *_, (answer,) = generate(our_generator(base, None, 12).engine, [prompt], stop=(), limit=12)
+    (answer,) = greedy_answers(engine_of(base), [prompt], 12)
     model = load_stock(base)
     assert answer == [their_logits(model, prompt + answer[:n])[-1].argmax() for n in range(12)]
 
@@ -422,7 +421,7 @@ def test_native_formats_are_refused_with_the_way_round(zoo, tmp_path, kind, mess
 def test_generation_gives_the_tokens_of_transformers(zoo, kind):
     base = stock.saved(zoo, kind)
     prompts = [list(range(40, 51)), [7, 9], [*range(40, 47), 7], list(range(40, 44)), [7, 9]]
-    *_, answers = generate(our_generator(base, None, 6).engine, prompts, stop=(), limit=6)
+    answers = greedy_answers(engine_of(base), prompts, 6)
     model = load_stock(base)
     for prompt, answer in zip(prompts, answers, strict=True):
         logits = their_logits(model, [*prompt, *answer])

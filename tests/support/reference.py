@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from finetune.backends.cpu import CpuRuntime
-from finetune.inference.generator import Generator, Sampling
+from finetune.inference.generator import Generator
+from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, load_engine
 from model.batch import forest
 from model.loss import Outputs

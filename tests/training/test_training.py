@@ -178,9 +178,10 @@ def test_dropout_matches_peft_under_the_same_mask(dora):
     ):
         mine.data = other.data = other.data + 0.3
     outputs = []
-    for module, rest in ((ours, (Weight(base[0].weight),)), (theirs, ())):
+    weight = Weight(base[0].weight)
+    for module in (ours, theirs):
         torch.manual_seed(0)
-        out = module(x, *rest)
+        out = ours.update(weight, x.dtype).linear(x, weight) if module is ours else theirs(x)
         outputs.append(
             [
                 out,
