@@ -1,6 +1,7 @@
 """Grouped matmuls on a GPU, with no loop over the experts and no wait for the device.
 
 PyTorch's is one kernel only on some GPUs, in bfloat16, and on plain matrices. Triton does the rest.
+A dense layer's quantised weight is decoded by the same code, when there is no gradient.
 Each form of a kernel is checked against the host on a small problem, before its first use.
 """
 
@@ -15,19 +16,34 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from model.device import Device, KernelTraits, is_out_of_memory
-from model.kernels.grouped_product import Product, plain_matmul, plain_outer
+from model.kernels.grouped_product import (
+    NF4_BLOCK,
+    Decoding,
+    Product,
+    plain_matmul,
+    plain_outer,
+)
+from model.kernels.matmul import matmul, matmul_with_update
 
 Options = dict[str, Any]
 
 _SMALLEST_DOT = 16  # that Triton takes
-_NF4_BLOCK = 64
 _FOR_LARGE_TILES = 99 * 1024  # bytes of shared memory
 _CHECKED_ENDS = (37, 37, 38, 170)  # an idle expert, one with one row, and one with several tiles
+# With more rows than these, it pays to dequantise a weight once, for PyTorch's matmul.
+_FEW_ROWS = 512
+_FEW_ROWS_WITHOUT_TENSOR_CORES = 32
+_ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of the largest GPUs
+_SHORTEST_PART = 512  # of a sum that programs share
+
+
+def _has_large_tiles(traits: KernelTraits, dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and (traits.shared_memory or 0) >= _FOR_LARGE_TILES
 
 
 def _tiles(traits: KernelTraits, dtype: torch.dtype, height: int, width: int) -> Options:
     """Returns the tile for an output of about this size, within the GPU's shared memory."""
-    is_large = dtype.itemsize == 2 and (traits.shared_memory or 0) >= _FOR_LARGE_TILES
+    is_large = _has_large_tiles(traits, dtype)
     largest = 128 if is_large else 64
     rows, columns = (
         min(max(1 << (size - 1).bit_length(), _SMALLEST_DOT), largest) for size in (height, width)
@@ -71,9 +87,63 @@ def _launch_outer(left: Tensor, right: Tensor, ends: Tensor, options: Options) -
     return out
 
 
+def _parts(rows: int, width: int, depth: int, tile: Options) -> int:
+    """Returns how many programs share each sum, so that a small output still fills the GPU."""
+    programs = math.ceil(rows / tile["ROWS"]) * math.ceil(width / tile["COLUMNS"])
+    # The parts' float32 sums take at most an eighth of the memory of a 16-bit weight.
+    shortest = max(_SHORTEST_PART, 16 * rows)
+    parts = 1
+    while programs * parts < _ENOUGH_PROGRAMS and 2 * parts * shortest <= depth:
+        parts *= 2
+    return parts
+
+
+def _launch_few_rows(
+    x: Tensor,
+    codes: Tensor,
+    decoding: Decoding,
+    low: Tensor | None,
+    b: Tensor | None,
+    options: Options,
+) -> Tensor:
+    from model.kernels import grouped_triton
+
+    tile = dict(options)
+    parts = tile.pop("parts")
+    rows, width = len(x), len(codes)
+    out = x.new_empty(parts * rows, width, dtype=x.dtype if parts == 1 else torch.float32)
+    inputs = x, codes, decoding.scales, decoding.levels, low, b
+    sizes = rows, width, x.shape[1], 0 if low is None else low.shape[1]
+    grid = math.ceil(rows / tile["ROWS"]), math.ceil(width / tile["COLUMNS"]), parts
+    launch = grouped_triton.few_rows[grid]
+    launch(*tree_map_only(Tensor, Tensor.contiguous, inputs), out, *sizes, **tile)
+    return out if parts == 1 else out.view(parts, rows, width).sum(0).to(x.dtype)
+
+
+def _launch_dequantize(x: Tensor, codes: Tensor, decoding: Decoding, options: Options) -> Tensor:
+    from model.kernels import grouped_triton
+
+    out = x.new_empty(len(codes), x.shape[1])
+    grid = math.ceil(x.shape[1] / options["SIDE"]), math.ceil(len(codes) / options["SIDE"])
+    inputs = codes.contiguous(), decoding.scales.contiguous(), decoding.levels
+    grouped_triton.dequantize[grid](*inputs, out, *out.shape, **options)
+    return out
+
+
+def _plain_dequantize(x: Tensor, codes: Tensor, decoding: Decoding) -> Tensor:
+    return decoding.decode(codes, decoding.scales, x.dtype)
+
+
+def _plain_few_rows(
+    x: Tensor, codes: Tensor, decoding: Decoding, low: Tensor | None, b: Tensor | None
+) -> Tensor:
+    out = x @ _plain_dequantize(x, codes, decoding).T
+    return out if low is None or b is None else out.addmm_(low, b.T)
+
+
 def _smaller(size: int) -> int:
     """Returns a size for which Triton compiles the same code, and which has the same last block."""
-    return min(size, 3 * _NF4_BLOCK + size % _NF4_BLOCK)
+    return min(size, 3 * NF4_BLOCK + size % NF4_BLOCK)
 
 
 def _random_rows(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -105,7 +175,7 @@ def _small_product(product: Product) -> tuple[Product]:
         is_nf4 = decoding.kind == "nf4"
         shape = experts, height, columns // 2 if is_nf4 else columns
         matrices = torch.randint(256, shape, generator=generator).to(matrices.dtype)
-        shape = experts, height, columns // _NF4_BLOCK if is_nf4 else 1
+        shape = experts, height, columns // NF4_BLOCK if is_nf4 else 1
         scales = torch.rand(shape, generator=generator) + 0.5
         spread = decoding.decode(matrices[0], scales[0], torch.float32).std() * x.shape[1] ** 0.5
         decoding = decoding._replace(scales=(scales / spread).to(decoding.scales.dtype))
@@ -117,6 +187,18 @@ def _small_product(product: Product) -> tuple[Product]:
         bias = torch.randn(experts, width, generator=generator).to(product.bias.dtype)
     ends = torch.tensor(_CHECKED_ENDS, dtype=torch.int32)
     return (Product(x, ends, matrices, decoding, low, factors, bias, product.transposed),)
+
+
+def _small_few_rows(
+    x: Tensor, codes: Tensor, decoding: Decoding, low: Tensor | None, b: Tensor | None
+) -> tuple[Any, ...]:
+    """Returns the first expert's part of a small product of the same form, for every row."""
+    factors = None if b is None else b[None]
+    (small,) = _small_product(Product(x, torch.empty(1), codes[None], decoding, low, factors))
+    assert small.decoding is not None
+    decoding = decoding._replace(scales=small.decoding.scales[0])
+    b = None if small.factors is None else small.factors[0]
+    return small.x, small.matrices[0], decoding, small.low, b
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -142,7 +224,7 @@ class GroupedKernels:
         kind = None if product.decoding is None else product.decoding.kind
         width = product.width
         if kind == "nf4" and product.transposed:
-            width = _NF4_BLOCK
+            width = NF4_BLOCK
         # Two heights are enough, and each one more would be compiled in the middle of a run.
         has_few_rows = len(product.x) <= _SMALLEST_DOT * len(product.ends)
         options = _tiles(self.traits, product.x.dtype, 1 if has_few_rows else 128, width)
@@ -156,6 +238,29 @@ class GroupedKernels:
         options = _tiles(self.traits, left.dtype, left.shape[1], right.shape[1])
         small = partial(_small_outer, left, right)
         return self._run(_launch_outer, plain_outer, (left, right, ends), small, options)
+
+    def quantized_matmul(
+        self, x: Tensor, codes: Tensor, decoding: Decoding, low: Tensor | None, b: Tensor | None
+    ) -> Tensor:
+        """Returns x W^T + low B^T for one matrix. With few rows, W is never written to memory.
+
+        After one call with these shapes it neither waits nor uploads, so a graph can capture it.
+        """
+        operands = x, codes, decoding, low, b
+        small = partial(_small_few_rows, *operands)
+        is_large = _has_large_tiles(self.traits, x.dtype)
+        if 0 < len(x) <= (_FEW_ROWS if is_large else _FEW_ROWS_WITHOUT_TENSOR_CORES):
+            options = _tiles(self.traits, x.dtype, len(x), NF4_BLOCK)
+            parts = _parts(len(x), len(codes), x.shape[1], options)
+            options |= {"KIND": decoding.kind, "parts": parts}
+            return self._run(_launch_few_rows, _plain_few_rows, operands, small, options)
+        options = {"KIND": decoding.kind, "SIDE": NF4_BLOCK, "num_warps": 4, "num_stages": 1}
+        matrix = self._run(
+            _launch_dequantize, _plain_dequantize, operands[:3], lambda: small()[:3], options
+        )
+        if low is None or b is None:
+            return matmul(x, matrix)
+        return matmul_with_update(x, matrix, low, b)
 
     def _run(
         self,
@@ -189,6 +294,7 @@ class GroupedKernels:
             self.has_failed = True
             cause = " ".join(str(error).split())[-200:] or type(error).__name__
             logging.getLogger("shardtune").warning(
-                f"The Triton kernel for experts can't be used ({cause}). Using PyTorch's, which "
-                "is slower. Check that this torch's own Triton and a C compiler are installed."
+                f"The Triton kernels for experts and quantised weights can't be used ({cause}). "
+                "Using PyTorch's, which are slower. "
+                "Check that this torch's own Triton and a C compiler are installed."
             )

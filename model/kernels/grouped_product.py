@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+NF4_BLOCK = 64  # values that share a scale
 _ALIGNMENT = 16  # bytes, of every row that PyTorch's kernels take
 
 
@@ -17,7 +18,7 @@ class Decoding(NamedTuple):
     """How to read matrices that are quantised."""
 
     kind: str
-    scales: Tensor  # (experts, out, scales in a row)
+    scales: Tensor  # (experts, out, scales in a row), or those of one matrix
     levels: Tensor  # NF4's, on the device
     decode: Callable[[Tensor, Tensor, torch.dtype], Tensor]  # takes a matrix's codes and scales
 

@@ -149,3 +149,47 @@ def outer(
         right_tile = _load(right, width, rows, stop, columns)
         total = tl.dot(left_tile, right_tile, total, input_precision="ieee")
     _store(out + expert.to(tl.int64) * height * width, width, out_rows, height, columns, total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def few_rows(
+    x, codes, scales, levels, low, factors, out, count, width, depth, rank,
+    KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Writes a tile of x W^T + low B^T over one part of the depth. `out` has a matrix for each."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    first_column = tl.program_id(1) * COLUMNS
+    part = tl.program_id(2)
+    expert = part * 0
+    length = tl.cdiv(depth, tl.num_programs(2) * STEP) * STEP
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(part * length, tl.minimum((part + 1) * length, depth), STEP):
+        left = _load(x, depth, rows, count, start + tl.arange(0, STEP))
+        stored = _weights(
+            x, codes, scales, levels, expert, width, depth, first_column, start,
+            KIND, COLUMNS, STEP,
+        )  # fmt: skip
+        total = tl.dot(left, tl.trans(stored), total, input_precision="ieee")
+    if low is not None:  # noqa: SIM102 (the compiler decides this one, and the program the next)
+        if part == 0:
+            total = _add_product(
+                total, low, rows, count, factors, None, None, expert, first_column, width, rank,
+                None, False, COLUMNS, 16,
+            )  # fmt: skip
+    columns = first_column + tl.arange(0, COLUMNS)
+    _store(out + part * count * width, width, rows, count, columns, total)
+
+
+@triton.jit
+def dequantize(
+    codes, scales, levels, out, height, width, KIND: tl.constexpr, SIDE: tl.constexpr
+):  # fmt: skip
+    """Writes a tile of the matrix in the dtype of `out`."""
+    first_column = tl.program_id(0) * SIDE
+    first_row = tl.program_id(1) * SIDE
+    tile = _weights(
+        out, codes, scales, levels, first_row * 0, height, width, first_row, first_column,
+        KIND, SIDE, SIDE,
+    )  # fmt: skip
+    rows = first_row.to(tl.int64) + tl.arange(0, SIDE)
+    _store(out, width, rows, height, first_column + tl.arange(0, SIDE), tile)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from model.kernels.compiling import unaliased
 from model.kernels.cpu import operators as cpu_ops
-from model.kernels.grouped_matmul import grouped_matmul, grouped_outer, multiply
+from model.kernels.grouped_matmul import gpu_kernels, grouped_matmul, grouped_outer, multiply
 from model.kernels.grouped_product import Decoding, Product
 from model.kernels.matmul import (
     Blocks,
@@ -138,6 +138,42 @@ class _LoraMatmul(torch.autograd.Function):
         return grad_x, matmul(grad_low.T, x.T), grad_b, None, None, None, None
 
 
+def _decoding(kind: str, scales: Tensor) -> Decoding:
+    def decode(codes: Tensor, own_scales: Tensor, dtype: torch.dtype) -> Tensor:
+        return dense(Weight(codes, own_scales, kind), dtype)
+
+    return Decoding(kind, scales, nf4_levels(scales.device), decode)
+
+
+@torch.library.custom_op("shardtune::quantized_matmul", mutates_args=())
+def _quantized_matmul(
+    x: Tensor, codes: Tensor, scales: Tensor, kind: str, low: Tensor | None, b: Tensor | None
+) -> Tensor:
+    """Returns x W^T + low B^T on a GPU, with no gradient.
+
+    The kernel is chosen inside the operator, so one compiled graph serves every number of rows.
+    """
+    return gpu_kernels[x.device].quantized_matmul(x, codes, _decoding(kind, scales), low, b)
+
+
+@_quantized_matmul.register_fake
+def _(x: Tensor, codes: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape[0], codes.shape[0])
+
+
+def _without_gradient(
+    x: Tensor, weight: Weight, a: Tensor | None = None, b: Tensor | None = None
+) -> Tensor | None:
+    """Returns x W^T + x A^T B^T from one of generation's kernels, or None if none applies."""
+    if torch.is_grad_enabled():
+        return None
+    if weight.kind is not None and x.device in gpu_kernels:
+        return _quantized_matmul(x, *weight, None if a is None else matmul(x, a), b)
+    if cpu_ops.takes_few_rows(x, *weight):
+        return cpu_ops.few_rows_matmul(x, *weight, nf4_levels(x.device), a, b)
+    return None
+
+
 @torch.library.custom_op("shardtune::packed_grouped_matmul", mutates_args=())
 def _packed_grouped_matmul(
     x: Tensor,
@@ -151,14 +187,10 @@ def _packed_grouped_matmul(
     transposed: bool,
 ) -> Tensor:
     """Computes a `Product` on a packed weight, which a GPU's kernel decodes as it reads."""
-
-    def decode(codes: Tensor, own_scales: Tensor, dtype: torch.dtype) -> Tensor:
-        return dense(Weight(codes, own_scales, kind), dtype)
-
     each = (len(ends), -1)
     decoding = None
     if scales is not None and kind is not None:
-        decoding = Decoding(kind, scales.unflatten(0, each), nf4_levels(x.device), decode)
+        decoding = _decoding(kind, scales.unflatten(0, each))
     matrices = values.unflatten(0, each)
     return multiply(Product(x, ends, matrices, decoding, low, factors, bias, transposed))
 
@@ -211,8 +243,8 @@ def frozen_matmul(x: Tensor, weight: Weight, in_fp8: bool = False) -> Tensor:
     """Returns x W^T: (tokens, in) -> (tokens, out). `in_fp8` says the device has FP8 matmuls."""
     if in_fp8 and _suits_fp8(x, weight):
         return _Fp8Matmul.apply(x, weight.values, weight.scales)
-    if not torch.is_grad_enabled() and cpu_ops.takes_few_rows(x, *weight):
-        return cpu_ops.few_rows_matmul(x, *weight, nf4_levels(x.device))
+    if (out := _without_gradient(x, weight)) is not None:
+        return out
     return _FrozenMatmul.apply(x, weight.values, weight.scales, weight.kind)
 
 
@@ -227,8 +259,8 @@ def lora_matmul(
     """Returns x W^T + x A^T B^T. `a` and `b` have the dtype of `x`, and `b` has the scaling."""
     if in_fp8 and _suits_fp8(x, weight):
         return frozen_matmul(x, weight, in_fp8) + opaque_linear(opaque_linear(x, a), b)
-    if not torch.is_grad_enabled() and cpu_ops.takes_few_rows(x, *weight):
-        return cpu_ops.few_rows_matmul(x, *weight, nf4_levels(x.device), a, b)
+    if (out := _without_gradient(x, weight, a, b)) is not None:
+        return out
     if not cpu_ops.can_multiply(x, b):
         blocks = None  # a GPU multiplies the zeros sooner than it launches a kernel for each block
     return _LoraMatmul.apply(x, a, b, weight.values, weight.scales, weight.kind, blocks)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-NF4_BLOCK = 64
+from model.kernels.grouped_product import NF4_BLOCK
+
 E4M3_LARGEST = 448.0
 # The sixteen levels of NormalFloat-4 (Dettmers et al., 2023).
 _NF4_LEVELS = (-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0,

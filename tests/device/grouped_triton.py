@@ -33,6 +33,18 @@ def _outer(left, right, ends, out, *_, **options):
         out[expert] = left[rows].float().T @ right[rows].float()
 
 
+def _few_rows(x, codes, scales, levels, low, factors, out, *_, **options):
+    total = x.float() @ dense(Weight(codes, scales, options["KIND"]), x.dtype).float().T
+    out.zero_()  # the first part of the sum has all of it
+    out[: len(x)] = total if low is None else total + low.float() @ factors.float().T
+
+
+def _dequantize(codes, scales, levels, out, *_, **options):
+    out.copy_(dense(Weight(codes, scales, options["KIND"]), out.dtype))
+
+
 # A Triton kernel is indexed by its grid, and knows nothing of autograd.
 matmul = defaultdict(lambda: torch.no_grad()(one_launch(_matmul)))
 outer = defaultdict(lambda: torch.no_grad()(one_launch(_outer)))
+few_rows = defaultdict(lambda: torch.no_grad()(one_launch(_few_rows)))
+dequantize = defaultdict(lambda: torch.no_grad()(one_launch(_dequantize)))

@@ -12,7 +12,7 @@ from finetune.backends.cuda import backend_for_gpu
 from model.device import Device
 from model.kernels import grouped_matmul, grouped_triton
 from model.kernels.grouped_gpu import GroupedKernels
-from model.layers.frozen_matmul import frozen_grouped_matmul
+from model.layers.frozen_matmul import frozen_grouped_matmul, lora_matmul
 from model.layers.quantize import Weight, empty_codes
 from tests.emulated.gpus import GPUS
 
@@ -47,7 +47,7 @@ class Compiler:
                 constants[name] = None
                 continue
             signature[name] = POINTERS[value.dtype] if torch.is_tensor(value) else "i32"
-            if torch.is_tensor(value) or value % 16 == 0:
+            if torch.is_tensor(value) or (value % 16 == 0 and name != "count"):
                 aligned[index,] = [["tt.divisibility", 16]]
         tree = ASTSource(self.kernel, signature, constants, aligned)
         options = {"num_warps": num_warps, "num_stages": num_stages}
@@ -69,23 +69,37 @@ def run_a_projection(kind, dtype):
     out.backward(torch.zeros_like(out))
 
 
+@torch.no_grad()
+def run_few_rows(kind, dtype):
+    """Runs a dense layer with each height of tile, and then with too many rows for any."""
+    depth = 1024
+    weight = Weight(*empty_codes(kind, WIDTH, depth, dtype), kind)
+    a, b = torch.zeros(RANK, depth, dtype=dtype), torch.zeros(WIDTH, RANK, dtype=dtype)
+    for rows in (8, 32, 64, 128, 513):
+        lora_matmul(a.new_zeros(rows, depth), weight, a, b)
+
+
 def main(name, *kinds):
     gpu = GPUS[name]
     backend = backend_for_gpu(gpu.capability, gpu.shared_memory_per_block_optin)
     binaries = []
-    grouped_triton.matmul = Compiler(grouped_triton.matmul, gpu, binaries)
-    grouped_triton.outer = Compiler(grouped_triton.outer, gpu, binaries)
+    for kernel in ("matmul", "outer", "few_rows", "dequantize"):
+        setattr(grouped_triton, kernel, Compiler(getattr(grouped_triton, kernel), gpu, binaries))
     GroupedKernels.check = lambda *_: None  # nothing runs
     grouped_matmul.use_gpu_kernels(Device(torch.device("cpu"), backend.kernels))
     facts = []
     for kind in kinds:
         binaries.clear()
-        run_a_projection(kind, torch.float32 if kind == "float32" else backend.auto_dtype)
+        if kind.startswith("few "):
+            run_few_rows(kind.removeprefix("few "), backend.auto_dtype)
+        else:
+            run_a_projection(kind, torch.float32 if kind == "float32" else backend.auto_dtype)
         for binary in binaries:
             has_mma = any(
                 word in binary.asm["ptx"] for word in ("mma.sync", "wgmma", "tcgen05.mma")
             )
-            facts.append({"kind": kind, "shared": binary.metadata.shared, "tensor_cores": has_mma})
+            fact = {"kind": kind, "name": binary.name, "shared": binary.metadata.shared}
+            facts.append(fact | {"tensor_cores": has_mma})
     print(json.dumps(facts))
 
 

@@ -33,3 +33,18 @@ def grouped_error(counts, width, depth, rank, dtype, stored=None, kind=None):
         for left, right in zip(got, want, strict=True)
     ]
     return torch.stack(errors).max().item()
+
+
+def quantized_problem(kind, rows, width, depth, rank, dtype):
+    """Returns x, a quantised weight, A and B, and their product in float64."""
+    generator = torch.Generator().manual_seed(rows)
+    shapes = (rows, depth), (width, depth), (rank, depth), (width, rank)
+    x, matrix, a, b = (
+        (torch.randn(shape, generator=generator) / max(shape[1], 1) ** 0.5).to(dtype)
+        for shape in shapes
+    )
+    weight = quantize(kind, matrix)
+    if dtype == torch.float16:
+        weight = weight._replace(scales=weight.scales.float())
+    merged = dense(weight, torch.float64) + b.double() @ a.double()
+    return x, weight, a, b, x.double() @ merged.T
