@@ -13,8 +13,11 @@ from model.kernels.attention import add_sinks, sinks_gradient
 
 SOURCES = Path(__file__).parent
 _MIN_ROWS = 16  # with fewer, packing the weight costs more than the matmul
-_FEW_ROWS = 128  # with more, it pays to pack the weight,
-_FEW_ROWS_OF_CODES = 512  # or first to dequantise it
+# With more rows than these, it pays to pack the weight, or first to dequantise it.
+_FEW_ROWS = 128
+_FEW_LONG_ROWS = 48
+_FEW_ROWS_FOR_CODES = 512
+_LONG_ROW = 2048
 # The formats of few_rows.cpp in its order, as the kind of quantisation and the stored dtype.
 _FORMATS = [
     (None, torch.float32),
@@ -110,7 +113,8 @@ def takes_few_rows(
     assert loaded is not None
     if values.dtype == torch.bfloat16 and loaded.has_tiles():
         return rows < _MIN_ROWS * experts
-    return rows <= max(_FEW_ROWS if kind is None else _FEW_ROWS_OF_CODES, _MIN_ROWS * experts)
+    most = _FEW_ROWS if depth <= _LONG_ROW else _FEW_LONG_ROWS
+    return rows <= max(most if kind is None else _FEW_ROWS_FOR_CODES, _MIN_ROWS * experts)
 
 
 def few_rows_matmul(
