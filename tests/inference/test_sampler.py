@@ -2,17 +2,24 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.runtime import FullSpeed
+from finetune.inference.generator import Generator
 from finetune.inference.sampler import Sampler, Vocabulary
 from finetune.inference.sampling import Sampling
+from finetune.inference.saved_model import SavedModel
 from finetune.inference.scheduler import Request
+from model.batch import forest
 from model.kernels.cache import PAGE
 from model.kernels.cached_step import FusedKernels
+from model.loss import Outputs
+from model.sample import Sample
 from tests.support import stock
 from tests.support.against_peft import load_stock
+from tests.support.engines import VARIANTS, engine_for
 from tests.support.sampling import (
     GREEDY,
     assert_as_in_transformers,
@@ -139,6 +146,37 @@ def test_a_prefix_and_a_groups_prompt_are_computed_once(models, monkeypatch):
     for number, answer in enumerate(answers):
         assert_as_in_transformers(theirs, prompts[number // 4], answer, temperature=0.7)
     assert len({tuple(answer.tokens) for answer in answers[:4]}) > 1
+
+
+@pytest.mark.parametrize("variant", ["dense", "window", "moe", "softcap"])
+def test_log_probabilities_are_those_of_the_training_pass_as_the_adapters_change(variant):
+    engine = engine_for(VARIANTS[variant])
+    sampler = Sampler(engine, Sampling(1, temperature=1.0), Vocabulary(()))
+    prompt = list(range(3, 40))
+    for _ in range(2):
+        answers = completions(sampler, [Request(prompt, 20, seeds=range(3))])
+        samples = [Sample(np.r_[prompt, a.tokens], np.arange(57) >= 37) for a in answers]
+        batch = forest(samples, share=True)
+        trained = engine.infer(engine.inputs(batch), Outputs.log_probs)
+        for number, answer in enumerate(answers):
+            want = trained[batch.target_sample == number].tolist()
+            assert answer.log_probs == pytest.approx(want, abs=1e-4)
+        for parameter in engine.trainable.values():
+            parameter.data.neg_().add_(0.05)
+
+
+def test_seeds_follow_the_prompt_and_a_repeated_prompt_gets_a_new_answer(zoo, dense):
+    def answers(prompts, done=0, **options):
+        sampling = Sampling(6, temperature=1.0, **options)
+        generator = Generator(dense, SavedModel(str(zoo.hf("qwen3")), None), sampling)
+        batches = generator.answer_all(list(map(np.array, prompts)), done)
+        return [each.tokens for batch in batches for group in batch for each in group]
+
+    first, second, again = answers([[3, 4], [5], [3, 4]])
+    assert first != again and answers([[5], [3, 4]]) == [second, first]
+    assert answers([[3, 4]], n=2) == [first, again]
+    assert answers([[3, 4], [5], [3, 4]], done=2) == [again]
+    assert answers([[3, 4]], seed=1) != [first]
 
 
 def test_a_finished_rows_place_is_refilled_at_once(dense, monkeypatch):
