@@ -42,7 +42,8 @@ def test_a_quantised_run_stays_quantised_and_answers_as_its_export_does(quantise
     export.main(["--checkpoint", str(quantised), "--format", "hf", "--out", str(tmp_path / "out")])
     merged = tiny.load_hf(tmp_path / "out")
     assert_logits(our_logits(None, quantised, merge=True), their_logits(merged))
-    *_, ours = generator.tokens(TOKENS[:12].tolist())
+    (((answer,),),) = generator.answer_all([TOKENS[:12]])
+    ours = answer.content
     padding = list(range(generator.vocab_size, tiny.VOCAB))
     theirs = merged.generate(
         torch.tensor(TOKENS[None, :12]), max_new_tokens=12, do_sample=False, suppress_tokens=padding
