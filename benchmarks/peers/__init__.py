@@ -1,1 +1,1 @@
-"""The other sides of benchmarks.speed. Each trains one epoch of our own token ids and targets."""
+"""The other sides of benchmarks.speed and benchmarks.generation, given our own token ids."""
