@@ -72,8 +72,9 @@ class ScoreBudget:
         plan = workload.plan
         self.backend = plan.backend
         self.backbone = plan.blueprint.backbone
-        # All data ranks answer the same prompts, and a pipeline's stages wait for each other.
+        # A pipeline's stages wait for each other, and only plain data ranks divide the prompts.
         ranks = plan.layout.data * plan.layout.pipeline
+        self.answering_ranks = ranks if plan.layout.data == plan.layout.world else 1
         self.run_cost = max(workload.computed_tokens / ranks, 1)
         self.step_cost = full_speed_tokens(plan) * plan.backend.full_speed.decode_share
         self.sample_tokens = config.sample_max_tokens if config.held_out_samples else 0
@@ -89,8 +90,8 @@ class ScoreBudget:
 
     def _costs(self, by_record: Iterator[list[Question]]) -> Iterator[tuple[list[Question], float]]:
         """Yields each record's questions, with the cost of answering all so far once."""
+        rows = self.backend.full_speed.rows * self.answering_ranks
         tokens = 0.0
-        decode_steps = 0  # of the groups that are full
         longest = 0
         total_length = 0
         count = 0
@@ -98,7 +99,7 @@ class ScoreBudget:
         for questions in by_record:
             for question in questions:
                 prompt, length = question.prompt, len(question.reference_tokens)
-                shared = common_prefix(previous, prompt) if self.backbone.shares_by_attention else 0
+                shared = common_prefix(previous, prompt) if self.backbone.keeps_trunks else 0
                 tokens += len(prompt) - shared + length
                 if not self.backbone.caches:  # each token reruns the whole prompt
                     tokens += _OVERRUN * length * (len(prompt) + self.step_cost / _FORWARD)
@@ -106,13 +107,11 @@ class ScoreBudget:
                 longest = max(longest, length)
                 total_length += length
                 count += 1
-                if count % self.backend.full_speed.rows == 0:
-                    decode_steps += longest
-                    longest = 0
+            decode_steps = max(longest, total_length / rows)
             # The sample answers take their steps in any case, and the questions share them.
             shared_steps = min(total_length / count, self.sample_tokens)
-            decoding = _OVERRUN * (decode_steps + longest - shared_steps) * self.step_cost
-            yield questions, _FORWARD * tokens + decoding
+            decoding = _OVERRUN * (decode_steps - shared_steps) * self.step_cost
+            yield questions, _FORWARD * tokens / self.answering_ranks + decoding
 
     def allocate(self, by_record: Iterator[list[Question]]) -> tuple[list[Question], ScorePlan]:
         """Returns the first records' questions, and the steps at which they are answered.

@@ -44,7 +44,7 @@ def test_a_quantised_run_stays_quantised_and_answers_as_its_export_does(quantise
     assert_logits(our_logits(None, quantised, merge=True), their_logits(merged))
     (((answer,),),) = generator.answer_all([TOKENS[:12]])
     ours = answer.content
-    padding = list(range(generator.vocab_size, tiny.VOCAB))
+    padding = list(range(generator.saved.codec.size, tiny.VOCAB))
     theirs = merged.generate(
         torch.tensor(TOKENS[None, :12]), max_new_tokens=12, do_sample=False, suppress_tokens=padding
     )
