@@ -3,7 +3,8 @@
 import gc
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
@@ -17,6 +18,8 @@ from finetune.backends import gpus
 from finetune.backends.runtime import Backend, Runtime, T
 from finetune.errors import UserError, brief
 from model.device import KernelTraits
+from model.kernels import decoding_gpu
+from model.kernels.cached_step import FusedKernels
 from model.kernels.cuda_attention import EfficientAttention, FlexAttention
 from model.kernels.grouped_matmul import use_gpu_kernels
 
@@ -95,6 +98,18 @@ def _use_expandable_segments() -> None:
         torch.cuda.memory._set_allocator_settings("expandable_segments:True")
 
 
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    earlier = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(earlier)
+
+
 class CudaRuntime(Runtime):
     backend = CUDA
     collectives = "nccl"
@@ -141,30 +156,39 @@ class CudaRuntime(Runtime):
     def broadcast_route(self) -> tuple[torch.device, dist.ProcessGroup | None]:
         return self.device.torch_device, None
 
+    def decode_kernels(self, dtype: torch.dtype) -> FusedKernels:
+        return decoding_gpu.gpu_kernels(self.device.traits)
+
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream()
 
-    def capture(self, run: Callable[[], T]) -> Callable[[], T]:
-        run()  # compiles and checks its kernels, which may wait for the device
+    def capture(self, run: Callable[[], T], is_warm: bool = False) -> Callable[[], T]:
+        if not is_warm:
+            run()  # compiles, tunes and checks its kernels, which may wait for the device
+            # A failed capture can leave CUDA unusable, so a wait must raise before one begins.
+            with _refusing_waits():
+                run()
+        # Graphs never run at once, so they share their temporaries. Holding the others keeps the
+        # garbage collector from destroying one, and perhaps their pool, during the capture.
+        others = list(self._graphs)
+        graph = torch.cuda.CUDAGraph()
+        # Destroying a graph frees its stream's cuBLAS workspace, even if other graphs use it. So
+        # each capture makes its own, among its temporaries.
+        torch._C._cuda_clearCublasWorkspaces()
+        self.free_cache()  # the allocator can't do so during a capture
         stream = self._capture_stream
         stream.wait_stream(torch.cuda.current_stream())
-        # A failed capture can leave CUDA unusable, so a wait must raise before one begins.
-        debug_mode = torch.cuda.get_sync_debug_mode()
-        try:
-            with torch.cuda.stream(stream), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that the mode is a prototype
-                torch.cuda.set_sync_debug_mode("error")
-                run()
-        finally:
-            torch.cuda.set_sync_debug_mode(debug_mode)
-            torch.cuda.current_stream().wait_stream(stream)
-        # Graphs never run at once, so they share their temporaries.
-        pool = next((other.pool() for other in self._graphs), None)
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog calls CUDA from another thread meanwhile.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            result = run()
+        # `torch.cuda.graph` would free pinned memory too, and stay on this stream after a failure.
+        with torch.cuda.stream(stream):
+            # NCCL's watchdog calls CUDA from another thread meanwhile.
+            graph.capture_begin(others[0].pool() if others else None, "thread_local")
+            try:
+                result = run()
+            finally:
+                graph.capture_end()
+                torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.current_stream().wait_stream(stream)
         self._graphs.add(graph)
 
         def replay() -> T:

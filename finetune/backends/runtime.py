@@ -190,10 +190,11 @@ class Runtime(ABC):
         """Returns the device's fused kernels for generation in this dtype, if it has any."""
         return None
 
-    def capture(self, run: Callable[[], T]) -> Callable[[], T]:
+    def capture(self, run: Callable[[], T], is_warm: bool = False) -> Callable[[], T]:
         """Records the kernels that `run` launches, and returns a function that replays them.
 
-        `run` is called several times. A replay reads the same memory, and overwrites the result.
+        `run` is first called for real, unless the same kernels have been captured before, as
+        `is_warm` says. A replay reads the same memory, and overwrites the result.
         """
         raise NotImplementedError("only a backend that captures graphs has this")
 

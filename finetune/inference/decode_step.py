@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -226,6 +227,7 @@ class LocalStep(DecodeStep):
                 yield
         finally:
             self._graphs.clear()
+            self._checked_sizes.clear()
 
     def _eagerly(self) -> AbstractContextManager[Any]:
         if self.replica.is_compiled:
@@ -307,6 +309,7 @@ class LocalStep(DecodeStep):
 
     def _fall_back(self, error: Exception) -> None:
         self._graphs.clear()
+        self._checked_sizes.clear()
         if self.replica.is_compiled:
             log.warning(f"The compiled decode step failed ({brief(error)}). Using the slower one.")
             self.replica.undo_compile()
@@ -320,11 +323,11 @@ class LocalStep(DecodeStep):
         """Captures the step on blank tables. The first of each size is checked on the real ones."""
         flat = self.latest.new_empty(sum(table.size for table in host.values()))
         tables = cache.upload({name: 0 * table for name, table in host.items()}, into=flat)
-        graph = _Graph(
-            flat, self.engine.runtime.capture(lambda: self._forward(cache, plan, tables))
-        )
         size = len(host["tokens"])
-        if size in self._checked_sizes:
+        is_checked = size in self._checked_sizes
+        run = partial(self._forward, cache, plan, tables)
+        graph = _Graph(flat, self.engine.runtime.capture(run, is_warm=is_checked))
+        if is_checked:
             return graph
 
         # Keys and values can be written twice, but a state must advance only once.

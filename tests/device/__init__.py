@@ -23,6 +23,7 @@ run here, so a plain function stands in for it, as one launch each way with no w
     monkeypatch.setattr("model.kernels.scan.tuned_scan", one_launch(plain_scan))
 
 kernels.py has the stand-ins that every test gets. A kernel that GPUs use by default belongs there.
+graphs.py stands in for CUDA graphs. A replay counts as the launches that it holds.
 
 test_commands.py runs the real commands on one rank and on two, and compares them with the CPU's.
 A new feature is one more `Case` there.

@@ -8,7 +8,7 @@ import torch
 
 from model.kernels import cuda_attention, fused_gate  # noqa: F401 (it defines operators)
 from model.layers.gate import activate
-from tests.device import grouped_triton
+from tests.device import decoding_triton, grouped_triton
 from tests.device.backend import NAME, alias_on, library
 from tests.device.counts import counter, one_launch, uncounted
 from tests.emulated.gpus import GPUS
@@ -24,6 +24,7 @@ def install():
     torch.library.register_kernel("shardtune::fused_gate", NAME, one_launch(_gate))
     torch.library.register_kernel("shardtune::fused_gate_backward", NAME, one_launch(_gate_grads))
     sys.modules["model.kernels.grouped_triton"] = grouped_triton
+    sys.modules["model.kernels.decoding_triton"] = decoding_triton
     cuda_attention.flex_attention = _flex_attention
     torch.compiler.set_stance("force_eager")
 

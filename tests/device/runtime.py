@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from finetune.backends import detection
 from finetune.backends.cuda import CudaRuntime, backend_for_gpu
-from tests.device import kernels
+from tests.device import graphs, kernels
 from tests.device.backend import second_device
 from tests.device.counts import counter
 from tests.emulated.gpus import GPUS
@@ -56,6 +56,9 @@ class SecondRuntime(CudaRuntime):
 
     def close(self):
         pass
+
+    def capture(self, run, is_warm=False):
+        return graphs.capture(run, is_warm)
 
     def free_cache(self):
         pass

@@ -6,6 +6,7 @@ import torch
 
 from finetune.backends.cuda import backend_for_gpu
 from finetune.backends.runtime import GIB, Runtime
+from model.kernels.decoding_gpu import gpu_kernels
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,13 @@ class EmulatedRuntime(Runtime):
     def start(self, store):
         self.join(store)
         return torch.device("cpu")
+
+    def decode_kernels(self, dtype):
+        return gpu_kernels(self.device.traits)
+
+    def capture(self, run, is_warm=False):
+        """Records nothing. tests/device has the rules of graphs."""
+        return run
 
     def capacity(self):
         return self.gpu.total_memory
