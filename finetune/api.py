@@ -33,7 +33,7 @@ from finetune.export import export_to
 from finetune.inference.answer_file import FileJob, answer_file
 from finetune.inference.generator import Context, Generator, prompt_tokens
 from finetune.inference.new_data import opening_messages
-from finetune.inference.sampling import Sampling
+from finetune.inference.sampling_flags import sampling_from
 from finetune.inference.saved_model import (
     GENERATION_MEMORY_ADVICE,
     SavedModel,
@@ -218,19 +218,26 @@ def generate(
     max_tokens: int = 256,
     temperature: float = 0.0,
     top_p: float = 1.0,
+    top_k: int = 0,
+    min_p: float = 0.0,
+    stop: str | Sequence[str] | None = None,
+    n: int = 1,
     seed: int = 0,
     quantize: str | None = None,
     device: str = "auto",
     dtype: str | None = None,
     **reading: Any,
 ) -> list[str]:
-    """Returns an answer to each prompt, or to each record of `input`, which `output` gets too."""
+    """Returns `n` answers to each prompt in turn, or the `completion` of each row of `output`."""
     _start(step)
     flags = _reading(columns, reading)
     has_input = input is not None
     if bool(prompts) == has_input or has_input != bool(output) or (flags and not has_input):
         raise UserError("Give either prompts, or input and output. columns needs those.")
-    sampling = Sampling(max_tokens, temperature, top_p, seed)
+    filters = {"top_p": top_p, "top_k": top_k, "min_p": min_p}
+    sampling = sampling_from(
+        stop, max_tokens=max_tokens, temperature=temperature, seed=seed, n=n, **filters
+    )
     runtime = start_on_device(usable_device(device))
     place = None if checkpoint is None else _path(checkpoint)
     saved = SavedModel(_text(model), place, step, quantize)

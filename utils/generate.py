@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _BASE = "base:  "
 _TUNED = "tuned: "
+_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "seed")
 
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -40,6 +41,10 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--max_tokens", type=number(int), default=256)
     add("--temperature", type=number(float, zero=True), default=0.0, help="0 is greedy")
     add("--top_p", type=number(float), default=1.0)
+    add("--top_k", type=number(int, zero=True), default=0, help="0 keeps every token")
+    add("--min_p", type=number(float, zero=True), default=0.0, help="as a share of the likeliest")
+    add("--stop", action="append", metavar="TEXT", help="ends an answer; may be repeated")
+    add("--n", type=number(int), default=1, help="how many answers each prompt gets")
     add("--seed", type=number(int, zero=True), default=0)
     add("--quantize", choices=("int8", "nf4", "fp8"), help="default: as the run was trained")
     add("--device", default="auto")
@@ -60,6 +65,8 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
         )
     if args.reading and not args.input:
         raise UserError("--columns needs --input, and so do the other flags for reading.")
+    if args.n > 1 and not (args.prompt or args.input):
+        raise UserError("--n needs --prompt or --input, since a chat goes on from one answer.")
     return args
 
 
@@ -69,14 +76,16 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _generate(args: argparse.Namespace, store: "Store | None") -> int:
     from finetune.backends.detection import start_on_device, usable_device
+    from finetune.config.flags import with_line_breaks
     from finetune.inference import saved_model
     from finetune.inference.answer_file import FileJob, answer_file
     from finetune.inference.generator import Generator
-    from finetune.inference.sampling import Sampling
+    from finetune.inference.sampling_flags import sampling_from
 
     runtime = start_on_device(usable_device(args.device), store)
+    stop = list(map(with_line_breaks, args.stop or ()))
+    sampling = sampling_from(stop, **{name: getattr(args, name) for name in _SAMPLING})
     saved = saved_model.SavedModel(args.model, args.checkpoint, args.step, args.quantize)
-    sampling = Sampling(args.max_tokens, args.temperature, args.top_p, args.seed)
     with saved_model.advice_if_out_of_memory(saved_model.GENERATION_MEMORY_ADVICE):
         if args.input:
             job = FileJob(args.input, args.output, args.reading, args.system)
@@ -126,6 +135,9 @@ def _converse(
             asked = [*histories[label], Message("user", prompt)]
             is_base = args.compare and label != _TUNED
             with as_base_model(generator.engine, generator.saved) if is_base else nullcontext():
+                if args.n > 1:
+                    _show_answers(generator, asked, label)
+                    continue
                 answer = _answer(generator, asked, label)
             if is_chat:  # a template may refuse an empty turn
                 histories[label] = [*asked, Message("assistant", answer or " ")]
@@ -151,6 +163,24 @@ def _answer(generator: "Generator", messages: list[Message], label: str) -> str:
         _show(runtime, printable(piece).replace("\n", "\n" + " " * len(label)))
     _show(runtime, "\n")
     return answer
+
+
+def _show_answers(generator: "Generator", messages: list[Message], label: str) -> None:
+    """Prints several answers under their numbers. They share one pass over the prompt."""
+    import numpy as np
+
+    from finetune.inference.generator import Context, prompt_tokens
+
+    runtime = generator.runtime
+    saved = generator.saved
+    prompt = runtime.from_rank0(
+        lambda: prompt_tokens(saved.codec, messages, Context.of_saved(saved))
+    )
+    ((completions,),) = generator.answer_all([np.array(prompt)])
+    for count, completion in enumerate(completions if runtime.rank == 0 else (), 1):
+        heading = f"{label}[{count}] "
+        text = printable(generator.text(completion)).replace("\n", "\n" + " " * len(heading))
+        _show(runtime, f"{heading}{text}\n")
 
 
 def _show(runtime: "Runtime", text: str) -> None:

@@ -42,11 +42,16 @@ def flag_value(key: str, text: str | None) -> Any:
     if key.startswith("data.columns."):  # a column may be named yes, or 2024
         return text
     if key in TEMPLATE_KEYS and text != "null":
-        return _LINE_BREAK.sub(lambda match: "\\n" if match[1] else "\n", text)
+        return with_line_breaks(text)
     is_list = text.startswith("[") and text.endswith("]")
     if str in accepted and text != "null" and not is_list:
         return text
     return parse_yaml(text, f"--{quotable(key)}")
+
+
+def with_line_breaks(text: str) -> str:
+    """Returns a flag's text with a line break for each backslash-n that is not escaped itself."""
+    return _LINE_BREAK.sub(lambda match: "\\n" if match[1] else "\n", text)
 
 
 def flag_text(key: str, value: Any) -> str:

@@ -62,7 +62,7 @@ def skipped_records(entries: Entries) -> dict[str, int]:
     return {
         "bad": notes["bad"],
         "too_long": notes["skipped_long"],
-        "left_out": notes["unwanted"] + notes["targetless"],
+        "left_out": notes["unwanted"] + notes["targetless"] + notes["unfinished"],
         "cut": notes["truncated"],
         "of": notes["records"],
     }
@@ -71,6 +71,8 @@ def skipped_records(entries: Entries) -> dict[str, int]:
 def _why_no_targets(notes: dict[str, int]) -> str:
     if notes.get("truncated") or notes.get("skipped_long"):
         return "the answers don't fit in seq_len. Raise it"
+    if notes.get("unfinished"):
+        return "the answers are cut off, malformed or empty. Generate them with more --max_tokens"
     if not notes.get("records"):
         return "it holds no records. Check the file"
     if notes.get("unwanted") == notes["records"]:

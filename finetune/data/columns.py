@@ -9,6 +9,7 @@ from typing import Any
 
 from finetune.data.copies import DataFile
 from finetune.data.formats.reading import decoded, ignore_remark
+from finetune.data.records.generated import ORIGIN, is_generated
 from finetune.data.records.preferences import is_preference
 from finetune.data.records.prompt_completion import (
     ALL_PROMPTS,
@@ -28,7 +29,7 @@ from finetune.tokenizer.conversation import Conversation, RecordError
 
 Records = list[tuple[int, Any]]  # decoded, each with its line
 
-_SAMPLE_RECORDS = 200
+SAMPLE_RECORDS = 200
 _SAMPLE_CHARACTERS = 4 * MAX_RECORD  # of all those records, since they are held in memory
 _SAMPLE_TEXT_LIMIT = 1000  # characters of a text file that make one record
 # An address, a URL or a code such as T-1042: a column of these is named for what it points to.
@@ -39,7 +40,7 @@ def first_records(path: DataFile, mapping: RecordMapping) -> Records:
     records = []
     size = 0
     rows = mapping.rows(path, ignore_remark, _SAMPLE_TEXT_LIMIT)
-    for line, raw in itertools.islice(rows, _SAMPLE_RECORDS):
+    for line, raw in itertools.islice(rows, SAMPLE_RECORDS):
         with suppress(RecordError):
             records.append((line, decoded(raw)))
         size += len(str(raw))
@@ -90,7 +91,7 @@ def has_a_form(mapping: RecordMapping, records: Records) -> bool:
     filled -= mapping.ignored
     filled |= {ours for ours, name in mapping.all_columns.items() if clean_name(name) in filled}
     filled |= mapping.templates.keys()
-    if has_standard_names(filled) or not filled.isdisjoint({*TURNS, "chat", "contents"}):
+    if has_standard_names(filled) or not filled.isdisjoint({*TURNS, "chat", "contents", ORIGIN}):
         return True
     for _, record in records:
         with suppress(RecordError):
@@ -107,6 +108,8 @@ def _found_columns(mapping: RecordMapping, records: Records) -> dict[str, str]:
     present = set(map(clean_name, values))
     given = {ours for ours, name in mapping.columns.items() if clean_name(name) in present}
     given |= mapping.templates.keys()
+    if records and is_generated(records[0][1]) and "completion" not in mapping.ignored:
+        given.add("completion")  # any other answer is an earlier one
     if "text" in given or mapping.has_pairs or has_a_form(mapping, records):
         return {}
     taken = mapping.ignored | set(map(clean_name, mapping.columns.values()))

@@ -10,6 +10,7 @@ from finetune.data.formats.reading import decoded, read_file
 from finetune.data.formats.rows import uncompressed_name
 from finetune.data.problems import Causes
 from finetune.data.records.forms import as_record, read_record
+from finetune.data.records.generated import is_generated, read_row
 from finetune.data.unused_fields import counted_fields, lost_fields
 from finetune.errors import BadData, MissingFile, log
 from finetune.io.files import atomic, require_new
@@ -26,7 +27,8 @@ def _convert(path: Path, out: Path) -> tuple[int, int]:
         for line, raw in read_file(path):
             state = ReadState()
             try:
-                content = read_record(decoded(raw), state)
+                fields = decoded(raw)
+                content = (read_row if is_generated(fields) else read_record)(fields, state)
                 record = as_record(content)
                 # Unused content stays in the record, so that training can still report it.
                 kept = {name for name in lost_fields(state, content) if "." not in name}

@@ -7,6 +7,7 @@ further line is the checksum of one row. A checksum is on disk before its row is
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -20,8 +21,12 @@ import torch
 from finetune.backends.runtime import Runtime
 from finetune.config.flags import Flags
 from finetune.data.column_roles import LostFields
+from finetune.data.columns import SAMPLE_RECORDS, with_found_columns
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
+from finetune.data.records.generated import ORIGIN, answer_fields, origin_of, row_of, text_fields
+from finetune.data.sources.mapping import RecordMapping
+from finetune.data.unused_fields import lost_fields
 from finetune.errors import BadData, UserError, log
 from finetune.inference.generator import Context, Generator, stop_tokens
 from finetune.inference.losses import (
@@ -34,8 +39,10 @@ from finetune.inference.losses import (
 from finetune.inference.new_data import new_sources
 from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, default_dtype, load_engine
+from finetune.inference.scheduler import Completion
 from finetune.io.files import atomic, make_parents, read_json_lines, try_lock
-from finetune.tokenizer.conversation import Message, RecordError
+from finetune.tokenizer.conversation import Conversation, Message, RecordError
+from finetune.tokenizer.parsing import is_malformed, parse_answer
 
 _REMEDY = "Choose a new path, or remove it first."
 
@@ -83,6 +90,7 @@ def _require_same_job(path: Path, journal_path: Path, identity: dict[str, Any]) 
     recorded = read_json_lines(journal_path)
     if not recorded:
         raise UserError(f"--output: {path} already exists. {_REMEDY}")
+    identity = json.loads(json.dumps(identity))  # as it was recorded, with lists for tuples
     if changed := [name for name in identity if recorded[0].get(name) != identity[name]]:
         raise UserError(
             f"--output: {path} holds answers from another job. "
@@ -131,7 +139,7 @@ class FileJob:
 def answer_file(
     runtime: Runtime, saved: SavedModel, job: FileJob, sampling: Sampling, dtype: str | None
 ) -> None:
-    """Writes an answer for each record that the output does not have yet. A collective."""
+    """Writes a row for each answer that the output does not have yet. A collective."""
     rows = _OutputRows(saved, job, sampling)
     model_dtype = default_dtype(runtime, saved, dtype)
     with ExitStack() as stack:
@@ -145,18 +153,52 @@ def answer_file(
         labels = rows.labels if runtime.rank == 0 else []
         longest = runtime.from_rank0(lambda: longest_branch(prompts, labels))
         engine = load_engine(runtime, saved, model_dtype, longest_microbatch=longest, for_many=True)
-        cut_off = 0
-        for batch in Generator(engine, saved, sampling).answer_all(prompts, done):
-            answers = [completion.content for (completion,) in batch]
-            probabilities = label_probabilities(engine, prompts[done : done + len(answers)], labels)
+        generator = Generator(engine, saved, sampling)
+        # A record whose rows were only begun is answered again, with the same seeds.
+        answered = done // sampling.n
+        for batch in generator.answer_all(prompts, answered):
+            asked = prompts[answered : answered + len(batch)]
+            probabilities = label_probabilities(engine, asked, labels)
             if runtime.rank == 0:
-                rows.append(done, answers, probabilities)
-            done += len(answers)
-            cut_off += sum(len(answer) == sampling.max_tokens for answer in answers)
-            log.info(f"Answered {done:,} of {count:,}")
-    if cut_off:
-        log.warning(f"{cut_off:,} answer(s) were cut off at --max_tokens {sampling.max_tokens}.")
+                rows.append(generator, answered, batch, probabilities)
+            answered += len(batch)
+            log.info(f"Answered {answered * sampling.n:,} of {count:,}")
+    if cut_off := rows.finish_reasons["length"]:
+        log.warning(
+            f"{cut_off:,} answer(s) were cut off at --max_tokens {sampling.max_tokens}. "
+            "Their finish_reason is length, and training leaves them out."
+        )
+    if malformed := rows.finish_reasons["malformed"]:
+        log.warning(
+            f"{malformed:,} answer(s) have a broken tool call, or nothing after their reasoning. "
+            "Their finish_reason is malformed, and training leaves them out."
+        )
     log.info(f"Wrote {job.output}")
+
+
+@dataclass(frozen=True)
+class _Record:
+    fields: Any  # as written
+    asked: Conversation | str
+    added: dict[str, Any]  # what training needs beside those fields, to make the same prompt
+
+
+def _train_on_the_same_prompts(records: list[_Record]) -> bool:
+    """Says whether training, with no flags, would accept the rows and find their prompts again."""
+    results = text_fields("answer") | {"finish_reason": "stop"}
+    rows = [row_of(record.fields, results | record.added) for record in records]
+    mapping = with_found_columns(RecordMapping(), list(enumerate(rows[:SAMPLE_RECORDS])))
+    for record, row in zip(records, rows, strict=True):
+        state = mapping.new_read_state()
+        try:
+            found = mapping.read(row, state)
+        except RecordError:
+            return False
+        if not isinstance(found, Conversation) or lost_fields(state, found):
+            return False
+        if origin_of(replace(found, messages=found.messages[:-1])) != origin_of(record.asked):
+            return False
+    return True
 
 
 class _OutputRows:
@@ -166,8 +208,9 @@ class _OutputRows:
         self.saved = saved
         self.job = job
         self.sampling = sampling
-        self.fields: list[Any] = []
+        self.records: list[_Record] = []
         self.prompts: list[np.ndarray] = []
+        self.finish_reasons: Counter[str] = Counter()
 
     def open(self, stack: ExitStack, dtype: torch.dtype) -> tuple[int, int]:
         """Returns how many rows the output has, and how many it needs."""
@@ -175,7 +218,7 @@ class _OutputRows:
         self.context.require_room_for(self.sampling.max_tokens)
         self._read()
         self.output = stack.enter_context(open_output(self.job.output, self._identity(dtype)))
-        return self.output.resumed_rows, len(self.prompts)
+        return self.output.resumed_rows, len(self.prompts) * self.sampling.n
 
     def _read(self) -> None:
         flags = self.job.reading
@@ -190,15 +233,19 @@ class _OutputRows:
             originals = [row for path in source.files if mapped for row in mapped[path].originals()]
             mapped_rows += len(originals)
             for item in read_items(source, faults, lost, warns=True):
+                fields = originals[item.record] if mapped else item.fields
                 try:
-                    self.prompts.append(np.array(self._prompt(item), np.int32))
+                    record = self._record(item, fields)
+                    prompt = self.context.prompt(self.saved.codec, record.asked)
                 except (RecordError, UnicodeError) as error:
                     faults.add(item.path, item.line, str(error))
-                self.fields.append(originals[item.record] if mapped else item.fields)
+                    continue
+                self.records.append(record)
+                self.prompts.append(np.array(prompt, np.int32))
         lost.require_none()
         if faults.messages():
             raise BadData("\n".join([*faults.messages(), "Fix these: each record gets a row."]))
-        if (left_out := mapped_rows - len(self.fields)) > 0:
+        if (left_out := mapped_rows - len(self.records)) > 0:
             log.warning(
                 f"data.map leaves out {left_out:,} record(s), which get no row. "
                 "To read the records without it, add --data.map null."
@@ -206,9 +253,11 @@ class _OutputRows:
         if not self.prompts:
             names = ", ".join(source.name for source in sources)
             raise BadData(f"--input: {names} holds no records. Check the file.")
+        if not _train_on_the_same_prompts(self.records):
+            for record in self.records:
+                record.added[ORIGIN] = origin_of(record.asked)
 
-    def _prompt(self, item: Item) -> list[int]:
-        codec = self.saved.codec
+    def _record(self, item: Item, fields: Any) -> _Record:
         content = item.content
         system = self.job.system
         if isinstance(content, str):
@@ -216,7 +265,7 @@ class _OutputRows:
                 raise RecordError("it is plain text, which has no place for --system")
             if isinstance(item.rejected, str):
                 content = os.path.commonprefix([content, item.rejected]).rstrip(" ")
-            return self.context.prompt(codec, content)
+            return _Record(fields, content, {})
         messages = content.messages[:-1]
         if system and messages[0].role == "system":
             raise RecordError("it has a system prompt of its own. Leave --system out")
@@ -224,7 +273,8 @@ class _OutputRows:
             system = self.saved.info.system_prompt  # as an export's template does
         if system:
             messages = [Message("system", system), *messages]
-        return self.context.prompt(codec, replace(content, messages=messages))
+        asked = replace(content, messages=messages)
+        return _Record(fields, asked, {"system": system} if system else {})
 
     def _identity(self, dtype: torch.dtype) -> dict[str, Any]:
         """Returns everything that decides the rows, under the names that an error shows."""
@@ -238,8 +288,9 @@ class _OutputRows:
             self.labels,
         )
         records = hashlib.sha256()
-        for fields, prompt in zip(self.fields, self.prompts, strict=True):
-            records.update(json.dumps([fields, prompt.tolist()], default=str).encode())
+        for record, prompt in zip(self.records, self.prompts, strict=True):
+            described = [record.fields, record.added, prompt.tolist()]
+            records.update(json.dumps(described, default=str).encode())
         return {
             "the model": hashlib.sha256(repr(model).encode()).hexdigest(),
             "the input": records.hexdigest(),
@@ -254,27 +305,40 @@ class _OutputRows:
         require_room(self.saved.base.backbone, self.prompts, labels)
         return labels
 
-    def append(self, done: int, answers: list[list[int]], probabilities: np.ndarray) -> None:
-        """Writes a row for each answer. A classifier's `probabilities` are (answers, labels)."""
+    def append(
+        self,
+        generator: Generator,
+        first: int,
+        batch: list[list[Completion]],
+        probabilities: np.ndarray,
+    ) -> None:
+        """Writes the rows of the records from `first` on. `probabilities` are (records, labels)."""
         lines = []
-        for number, answer in enumerate(answers):
-            results: dict[str, Any] = {"completion": self.saved.codec.decode(answer)}
-            if self.labels:
-                results["predicted_label"] = self.labels[probabilities[number].argmax()].text
-                results["confidence"] = float(probabilities[number].max())
-            row = _with_results(self.fields[done + number], results)
-            line = json.dumps(row, ensure_ascii=False, default=str)
-            lines.append(line.encode(errors="backslashreplace"))
+        for number, group in enumerate(batch, first):
+            record = self.records[number]
+            written = max(self.output.resumed_rows - number * self.sampling.n, 0)
+            for completion in group[written:]:
+                results = self._results(generator, number, completion)
+                self.finish_reasons[results["finish_reason"]] += 1
+                if self.labels:
+                    shares = probabilities[number - first]
+                    results["predicted_label"] = self.labels[shares.argmax()].text
+                    results["confidence"] = float(shares.max())
+                row = row_of(record.fields, results | record.added)
+                line = json.dumps(row, ensure_ascii=False, default=str)
+                lines.append(line.encode(errors="backslashreplace"))
         self.output.append(lines)
 
-
-def _with_results(fields: Any, results: dict[str, Any]) -> dict[str, Any]:
-    """Returns the record with `results` added. Its fields of the same names are renamed."""
-    row = dict(fields) if isinstance(fields, dict) else {"messages": fields}
-    for key in results:
-        if key in row:
-            name = "reference" if key == "completion" else key
-            while name in row:
-                name = f"original_{name}"
-            row[name] = row.pop(key)
-    return row | results
+    def _results(self, generator: Generator, number: int, completion: Completion) -> dict[str, Any]:
+        codec = self.saved.codec
+        asked = self.records[number].asked
+        prompt = self.prompts[number]
+        is_chat = codec.has_chat and isinstance(asked, Conversation)
+        text = generator.text(completion, continues=None if is_chat else prompt)
+        reason: str | None = completion.finish_reason
+        if isinstance(asked, str):
+            return text_fields(text) | {"finish_reason": reason}
+        answer = parse_answer(codec, prompt, text, asked.tools)
+        if reason == "stop" and is_malformed(answer, asked.tools):
+            reason = "malformed"
+        return answer_fields(codec, asked, answer, text) | {"finish_reason": reason}

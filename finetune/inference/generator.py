@@ -138,9 +138,13 @@ class Generator:
             self._require_finite(completion for group in batch for completion in group)
             yield batch
 
-    def text(self, completion: Completion) -> str:
-        """Returns an answer without its stop token, and up to its first stop text."""
-        text = self.saved.codec.decode(completion.content)
+    def text(self, completion: Completion, continues: np.ndarray | None = None) -> str:
+        """Returns an answer without its stop token, and up to its first stop text.
+
+        An answer that `continues` a plain text's tokens keeps the space that it starts with.
+        """
+        before = [] if continues is None else continues.tolist()
+        text = self.saved.codec.decode_after(before, completion.content)
         starts = [text.find(stop) for stop in self.sampling.stop if stop in text]
         return text[: min(starts, default=None)]
 

@@ -111,7 +111,8 @@ def new_sources(
 ) -> tuple[DataConfig, list[Source]]:
     """Returns how the data is read, and its settled sources. `flags` override the run's keys.
 
-    With `prompts_only`, the records are to be answered, and so need no answers.
+    With `prompts_only`, the records are to be answered, and so need no answers. Otherwise those
+    without a system prompt get the run's constant one, as they would from an export's template.
     """
     reading = data_config_with(_remembered_keys(saved, flags), flags)
     sources = sources_in(flag, value, reading, evaluates=True, asks=prompts_only)
@@ -121,6 +122,8 @@ def new_sources(
         mapping = replace(source.mapping, columns=columns)
         if prompts_only:
             mapping = _without_answers(mapping, _data_config_of(saved))
+        elif "data.system" not in dict(flags):
+            mapping = replace(mapping, default_system=saved.info.system_prompt or "")
         with_columns.append(replace(source, mapping=mapping))
     objective = ObjectiveConfig("dpo" if holds_preference_pairs(with_columns) else "sft")
     return reading, settled_sources(read_for(objective, with_columns))

@@ -164,7 +164,8 @@ class AnswerFinder:
         is_thinking = ending.endswith(self.layout.reasoning_opening)
         if finished.text.startswith(context):
             answer = _answer(context, finished, self._past_header(context, finished.text))
-            if not is_thinking or self._closing_tag in answer.text:
+            opens_again = answer.text.lstrip().startswith(self.layout.reasoning_opening)
+            if not is_thinking or (self._closing_tag in answer.text and not opens_again):
                 return answer
 
         # The turn does not simply continue the prompt. A placeholder shows where its text starts.

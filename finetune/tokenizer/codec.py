@@ -288,11 +288,15 @@ class Codec:
     def decode(self, tokens: list[int]) -> str:
         raise NotImplementedError
 
+    def decode_after(self, prompt: list[int], tokens: list[int]) -> str:
+        """Decodes tokens that continue a text, whose first space `decode` may strip."""
+        start = self.decode(prompt)
+        whole = self.decode(prompt + tokens)
+        return whole[len(start) :] if whole.startswith(start) else self.decode(tokens)
+
     def token_bytes(self) -> list[bytes]:
         """Returns the bytes that each token adds to a text that it continues."""
-        anchor = self.text("a")[-1:]
-        start = len(self.decode(anchor))
-        return [self.decode([*anchor, token])[start:].encode() for token in range(self.size)]
+        raise NotImplementedError
 
     def byte_count(self, tokens: list[int]) -> int:
         """Returns the length of the tokens' text in UTF-8, without special tokens."""

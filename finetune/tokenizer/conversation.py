@@ -183,7 +183,7 @@ def _linked_results(calls: list[Call], results: list[Message], first: int) -> li
                 f"message {number} is a tool result, but no call{which} is waiting for one"
             )
         waiting = [other for other in waiting if other is not call]
-        call.id = call.id or result.call_id or _new_id(number, call)
+        call.id = call.id or result.call_id or new_call_id(number, call)
         result.call_id = call.id
         result.name = call.name
         result_of[id(call)] = result
@@ -210,11 +210,11 @@ def _linked(messages: list[Message]) -> list[Message]:
         linked.append(message)
     for message in linked:
         for index, call in enumerate(message.calls):
-            call.id = call.id or _new_id(-index, call)
+            call.id = call.id or new_call_id(-index, call)
     return linked
 
 
-def _new_id(number: int, call: Call) -> str:
+def new_call_id(number: int, call: Call) -> str:
     return hashlib.sha256(f"{number} {call.name} {call.arguments}".encode()).hexdigest()[:9]
 
 

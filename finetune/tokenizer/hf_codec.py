@@ -46,7 +46,7 @@ from finetune.tokenizer.template import (
     names_in,
     reserved_name_problem,
 )
-from finetune.tokenizer.vocabulary import MARK, Letters, is_byte_level
+from finetune.tokenizer.vocabulary import MARK, Letters, bytes_of, fallback_byte, is_byte_level
 
 _MAX_CACHED_CHARACTERS = 2**15
 _TEMPLATE_NAMES = ("default", "tool_use")
@@ -236,15 +236,31 @@ class HfCodec(Codec):
     def decode(self, tokens: list[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=False)
 
+    def token_bytes(self) -> list[bytes]:
+        backend = self.backend
+        tokens = range(max(backend.get_vocab().values()) + 1)  # the ids may have gaps
+        pieces = [backend.id_to_token(token) or "" for token in tokens]
+        if is_byte_level(backend):
+            written = [bytes_of(piece) or piece.encode() for piece in pieces]
+            for token, added in backend.get_added_tokens_decoder().items():
+                written[token] = added.content.encode()
+            return written
+        anchor = self._encode_piece("a")[-1:]  # a decoder treats a text's first token differently
+        start = len(self.decode(anchor))
+        pairs = [[*anchor, token] for token in tokens]
+        texts = [text[start:] for text in backend.decode_batch(pairs, skip_special_tokens=False)]
+        return [
+            (text != piece and fallback_byte(piece)) or text.encode()
+            for piece, text in zip(pieces, texts, strict=True)
+        ]
+
     @cached_property
-    def _byte_counts(self) -> dict[int, int] | None:
+    def _byte_counts(self) -> list[int] | None:
         """Returns each token's length in bytes, or None unless the vocabulary is byte-level."""
         if not is_byte_level(self.backend):
             return None
-        counts = {token: len(written) for written, token in self.backend.get_vocab().items()}
-        for token, added in self.backend.get_added_tokens_decoder().items():
-            counts[token] = 0 if added.special else len(added.content.encode())
-        return counts
+        written = enumerate(self.token_bytes())
+        return [0 if token in self.special_ids else len(each) for token, each in written]
 
     def byte_count(self, tokens: list[int]) -> int:
         if counts := self._byte_counts:

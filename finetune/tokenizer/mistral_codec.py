@@ -27,6 +27,7 @@ from finetune.tokenizer.conversation import (
     SetupError,
     no_place_for_reasoning,
 )
+from finetune.tokenizer.vocabulary import SPACE_MARK, fallback_byte
 
 
 class MistralCodec(Codec):
@@ -117,6 +118,18 @@ class MistralCodec(Codec):
                 parts.append(self.raw.decode(list(run)))
         return "".join(parts)
 
+    def token_bytes(self) -> list[bytes]:
+        return list(map(self._bytes_of, range(self.size)))
+
+    def _bytes_of(self, token: int) -> bytes:
+        if token in self.special_ids:
+            return self.raw.id_to_piece(token).encode()
+        if not isinstance(self.raw, SentencePieceTokenizer):
+            return self.raw.id_to_byte_piece(token)
+        piece = self.raw.id_to_piece(token)
+        text = self.decode([token]) if token == self.raw.unk_id else piece.replace(SPACE_MARK, " ")
+        return fallback_byte(piece) or text.encode()
+
     def _checked_tools(self, serialised: str) -> list[Any]:
         tools = []
         for tool in json.loads(serialised):
@@ -163,12 +176,20 @@ class MistralCodec(Codec):
         return "[THINK]" not in self.special
 
     def chat_prompt(self, conversation: Conversation) -> list[int]:
-        return self._context([self._message(message) for message in conversation.messages], [])
+        turns = conversation.with_nine_character_ids().messages
+        self._require_tokens_for_tools(conversation)
+        with self._as_record_error():
+            tools = self._tools(json.dumps(conversation.tools)) if conversation.tools else []
+            return self._context([self._message(message) for message in turns], tools)
+
+    def _require_tokens_for_tools(self, conversation: Conversation) -> None:
+        has_calls = any(message.calls for message in conversation.messages)
+        if self.version == 1 and (conversation.tools or has_calls):
+            raise SetupError(f"Mistral's v1 tokenizer has no tokens for tools. {self.advice}")
 
     def chat_turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
         turns = _merged_answers(conversation.with_nine_character_ids().messages)
-        if self.version == 1 and (conversation.tools or any(message.calls for message in turns)):
-            raise SetupError(f"Mistral's v1 tokenizer has no tokens for tools. {self.advice}")
+        self._require_tokens_for_tools(conversation)
         trains_reasoning = any(message.reasoning.strip() and message.trained for message in turns)
         has_no_place = trains_reasoning and "[THINK]" not in self.special
         if has_no_place and not conversation.is_of_an_earlier_run:

@@ -12,6 +12,7 @@ SPACE_MARK = "▁"  # SentencePiece's
 # Inside a token's text, it hides the token from the template and the tokenizer. It is made of
 # letters and digits, which no filter of a template escapes.
 MARK = "q7zx0k4vj9w2hq5"
+_FALLBACK = re.compile("<0x[0-9A-F]{2}>")
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -37,9 +38,15 @@ def in_byte_alphabet(text: str) -> str:
 
 def bytes_of(token: str) -> bytes | None:
     """Returns the token's bytes, or None if it is not written in the byte alphabet."""
-    if not all(letter in _BYTE_OF for letter in token):
+    try:
+        return bytes([_BYTE_OF[letter] for letter in token])
+    except KeyError:
         return None
-    return bytes(_BYTE_OF[letter] for letter in token)
+
+
+def fallback_byte(token: str) -> bytes | None:
+    """Returns the byte of a token such as SentencePiece's <0xE3>, or None for any other."""
+    return bytes.fromhex(token[3:5]) if _FALLBACK.fullmatch(token) else None
 
 
 def text_of(token: str, byte_level: bool) -> str:

@@ -171,7 +171,9 @@ def test_a_function_runs_only_for_its_own_user_and_an_edit_is_noticed(zoo):
     assert train.main(command) == 0
     loss = api.evaluate("runs/a", loss_only=True)["models"][1]["loss"]
     api.generate("runs/a", input="a.csv", output="out.jsonl", max_tokens=1)
-    assert json.loads(Path("out.jsonl").read_text().splitlines()[0]).keys() == {"a", "completion"}
+    row = json.loads(Path("out.jsonl").read_text().splitlines()[0])
+    assert row.pop("generated_from") == {"prompt": [{"role": "user", "content": "lamp"}]}
+    assert row.keys() == {"a", "completion", "reasoning", "tool_calls", "finish_reason"}
 
     shutil.copytree("runs/a", "theirs")
     config = Path("theirs/config.yaml")

@@ -47,10 +47,11 @@ def test_a_table_a_reference_and_a_system_prompt(zoo, tmp_path):
     (row,) = answer(folder, tmp_path / "a.csv", tmp_path / "a.jsonl", "--system", "green")
     messages = tiny.chat("slow river", "", system="green")["messages"][:-1]
     want = their_answer(tiny.load_hf(folder), tiny.tokenizer(), messages, 6)
-    assert row == {"id": "7", "ticket": "slow river", "completion": want}
+    added = {"completion": want, "reasoning": "", "tool_calls": [], "finish_reason": "length"}
+    assert row == {"id": "7", "ticket": "slow river", "system": "green"} | added
     pair = {"system": "green", "prompt": "slow river", "completion": "lamp"}
     (row,) = answer(folder, tiny.write_jsonl(tmp_path / "b.jsonl", [pair]), tmp_path / "c.jsonl")
-    assert row == pair | {"reference": "lamp", "completion": want}
+    assert row == pair | {"reference": "lamp"} | added
 
 
 def test_a_cut_off_job_goes_on_to_the_same_file_and_no_other_is_touched(zoo, tmp_path, capsys):

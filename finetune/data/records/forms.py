@@ -189,6 +189,8 @@ def _conversation(turns: Turns, fields: Fields, state: ReadState) -> Conversatio
                 raise RecordError(
                     "there is a system prompt both as a field and as a message. Keep one"
                 )
+    if state.default_system and messages and not _starts_with_system(messages):
+        messages.insert(0, Message("system", state.default_system))
     if state.asks and messages and messages[-1].role != "assistant":
         messages = [*messages, Message("assistant", _PLACEHOLDER_ANSWER)]
     reasoning_field = _reasoning_field(messages, fields)

@@ -10,6 +10,7 @@ from typing import Any
 from finetune.data.fields import RECORD, ReadState
 from finetune.data.records import prompt_completion
 from finetune.data.records.forms import read_record
+from finetune.data.records.generated import is_generated
 from finetune.data.records.messages import messages_in, role_in
 from finetune.data.records.prompt_completion import ALL_ANSWERS, PREFERENCES, SIDES, TURNS
 from finetune.data.values import EMPTY, Fields, clean_name, fields_of, parse_cell
@@ -32,6 +33,8 @@ def is_preference(raw: Any, columns: dict[str, str]) -> bool:
     """Says whether the record compares two answers, in any layout, and no single one is named."""
     if not columns.keys().isdisjoint(SIDES):
         return True
+    if is_generated(raw):
+        return False
     try:
         return bool(prompt_completion.compared_fields(fields_of(raw, "the record"), columns))
     except RecordError:

@@ -19,6 +19,7 @@ from finetune.data.copies import DataFile
 from finetune.data.fields import FilteredOut, ReadState
 from finetune.data.formats.reading import decoded, read_file
 from finetune.data.formats.rows import DOCUMENTS, FileOptions, Raw, Remark, Rows, suffix_of
+from finetune.data.records import generated
 from finetune.data.records.forms import read_record
 from finetune.data.records.messages import role_in
 from finetune.data.records.preferences import Preference, read_preference
@@ -241,6 +242,7 @@ class RecordMapping:
     every_tool_turn: bool = True
     has_pairs: bool = False  # the records are preference pairs
     asks: bool = False  # the records are prompts to generate from, so they need no answers
+    default_system: str = ""  # for conversations that have no system prompt
     is_of_an_earlier_run: bool = False  # the run began with data version 1 or 2
     mapped: dict[DataFile, MappedFile] = field(default_factory=dict, repr=False)  # by data.map
 
@@ -303,6 +305,7 @@ class RecordMapping:
             columns | {key: f"data.{key}" for key in self.templates},
             self.ignored,
             asks=self.asks,
+            default_system=self.default_system,
             every_tool_turn=self.every_tool_turn,
             is_of_an_earlier_run=self.is_of_an_earlier_run,
         )
@@ -311,6 +314,10 @@ class RecordMapping:
         """Returns what a decoded record holds. `state` learns which fields were not used."""
         if self.templates or self.ignored or "keep" in self.columns:
             record = self._apply_templates(record, state)
+        if generated.is_generated(record, self.ignored):
+            if not self.has_pairs:
+                return generated.read_row(record, state)
+            record = generated.without_answer(record, state)
         if self.has_pairs:
             return read_preference(record, state)
         return read_record(record, state)

@@ -1,0 +1,153 @@
+"""The rows of `generate --input`: each is a record, with the fields of a new answer added.
+
+Such a row trains that answer alone. Its record gives only the prompt, as it did to the model.
+"""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from finetune.data.dialects.content import calls_in
+from finetune.data.fields import MASKS, MESSAGE, RECORD, LeftOut, ReadState
+from finetune.data.records.forms import as_record, read_record
+from finetune.data.records.messages import REASONING, take_mask
+from finetune.data.records.prompt_completion import OTHER_PROMPTS, TURNS, named_as_answers
+from finetune.data.values import Fields, clean_name, fields_of, list_of, parse_cell, text_of
+from finetune.tokenizer import probes
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.conversation import (
+    CLOSE,
+    OPEN,
+    Conversation,
+    Message,
+    RecordError,
+    checked,
+    inline_reasoning,
+)
+from finetune.tokenizer.parsing import frame_of, written_answer
+
+# The prompt as a record of its own, where the row's other fields would not give it back.
+ORIGIN = "generated_from"
+_TAGS = "reasoning_tags"  # where the model's chat format has no place for reasoning
+_IN_EVERY_ROW = frozenset({"completion", "reasoning", "tool_calls", "finish_reason"})
+_ADDED = {*_IN_EVERY_ROW, ORIGIN, _TAGS, "predicted_label", "confidence"}
+_AROUND_REASONING = re.compile(rf"(\s*(?:{OPEN})?\s*).*?(\s*{CLOSE}\s*)", re.DOTALL)
+_CALLING = Message("assistant", calls=[probes.CALL])
+
+
+def answer_fields(codec: Codec, asked: Conversation, answer: Message, text: str) -> dict[str, Any]:
+    """Returns a row's fields for the `answer` that was parsed from `text`."""
+    if answer.typed and written_answer(codec, _CALLING, asked.template_kwargs) is None:
+        answer = replace(answer.typed, reasoning=answer.reasoning)  # its calls train only as text
+    fields: dict[str, Any] = {
+        "completion": answer.content,
+        "reasoning": answer.reasoning,
+        "tool_calls": [call.as_openai(text_arguments=True) for call in answer.calls],
+    }
+    is_inline = inline_reasoning(Message("assistant", text)) is not None
+    tags = _AROUND_REASONING.match(text.removeprefix(frame_of(codec)[0])) if is_inline else None
+    if tags and written_answer(codec, probes.REASONED, asked.template_kwargs) is None:
+        fields[_TAGS] = list(tags.groups())
+    return fields
+
+
+def text_fields(text: str) -> dict[str, Any]:
+    """Returns a row's fields for the continuation of a plain text, which is not parsed."""
+    return {"completion": text, "reasoning": "", "tool_calls": []}
+
+
+def origin_of(asked: Conversation | str) -> dict[str, Any]:
+    """Returns a prompt as the record that a row holds under ORIGIN."""
+    if isinstance(asked, str):
+        return as_record(asked)
+    messages = [replace(message, trained=False) for message in asked.messages]
+    record = as_record(replace(asked, messages=messages))
+    if asked.is_prompt_completion:
+        record["prompt"] = record.pop("messages")
+    return record
+
+
+def row_of(record: Any, added: dict[str, Any]) -> dict[str, Any]:
+    """Returns the record with fields added. Its own that could be taken for those are renamed."""
+    row = dict(record) if isinstance(record, dict) else {"messages": record}
+    for key in [key for key in row if clean_name(key) in (*added, _TAGS)]:
+        name = "reference" if clean_name(key) == "completion" else clean_name(key)
+        while name in added or name in map(clean_name, [*row, key]):
+            name = f"original_{name}"
+        row[name] = row.pop(key)
+    return row | added
+
+
+def is_generated(record: Any, ignored: frozenset[str] = frozenset()) -> bool:
+    """Says whether it is such a row. The `ignored` fields may have been removed from it."""
+    if not isinstance(record, dict):
+        return False
+    return all(name in record or name in ignored for name in _IN_EVERY_ROW)
+
+
+def without_answer(row: dict[str, Any], state: ReadState) -> dict[str, Any]:
+    """Returns a row for which the user chose another answer. `completion` stays, to be reported."""
+    dropped = _ADDED - {"completion", *map(clean_name, state.columns.values())}
+    return {name: value for name, value in row.items() if name not in dropped}
+
+
+def read_row(row: dict[str, Any], state: ReadState) -> Conversation | str:
+    """Returns the row's prompt with its new answer. Raises LeftOut if that is unfinished."""
+    columns = state.columns
+    has_other_answer = clean_name(columns.get("completion", "completion")) != "completion"
+    if has_other_answer or "text" in columns or "completion" in state.ignored:
+        return read_record(without_answer(row, state), state)
+    fields = fields_of(row, "the record")
+    asking = replace(state, asks=True)  # It shares the sets in which fields and notes are noted.
+    asked = read_record(_prompt_record(fields, state), asking)
+    if state.asks:
+        return asked
+
+    answer = _answer(fields, state)
+    is_empty = not (answer.content.strip() or answer.calls)
+    if is_empty or fields.get("finish_reason") in ("length", "malformed"):
+        state.notes.add("unfinished")
+        raise LeftOut("its answer is cut off, malformed or empty")
+    if take_mask(fields, RECORD, "the record", state) is False:
+        state.notes.add("targetless")
+        raise LeftOut("it is marked as not to be trained")
+    if isinstance(asked, str):
+        return asked + answer.content
+    context = [replace(message, trained=False) for message in asked.messages[:-1]]
+    messages = checked([*context, answer], asked.tools).messages
+    return replace(asked, messages=messages, reasoning_field="reasoning")
+
+
+def _prompt_record(fields: Fields, state: ReadState) -> dict[str, Any]:
+    """Returns the row without its new answer, and without any earlier one in a field."""
+    named = {clean_name(name) for ours, name in state.columns.items() if ours != "completion"}
+    if fields.has(ORIGIN) and state.columns.keys().isdisjoint(("prompt", "messages")):
+        origin = fields[ORIGIN]
+        origin = parse_cell(origin, ORIGIN) if isinstance(origin, str) else origin
+        return {name: fields[name] for name in named if name in fields} | fields_of(origin, ORIGIN)
+    answers = {*_ADDED, *REASONING, *MASKS, *named_as_answers(fields), "reference", "answers"}
+    if isinstance(fields.get("label"), bool):
+        answers.remove("label")  # It may judge the new answer, so it is reported.
+    record = {
+        fields.as_written(name): value
+        for name, value in fields.items()
+        if name in named or re.sub("^(original_)+", "", name) not in answers
+    }
+    if fields.has(*OTHER_PROMPTS) and not fields.has(*TURNS):
+        record["completion"] = probes.ANSWER  # only beside an answer is such a field the prompt
+    return record
+
+
+def _answer(fields: Fields, state: ReadState) -> Message:
+    content = text_of(fields.get("completion"), "the completion")
+    reasoning = text_of(fields.get("reasoning"), "the reasoning")
+    tags = list_of(fields.get(_TAGS), _TAGS)
+    if state.ignores(MESSAGE, "reasoning"):
+        reasoning, tags = "", []
+    calls = calls_in(fields.get("tool_calls"), state)
+    if tags and (content.strip() or calls):
+        if len(tags) != 2:
+            raise RecordError(f"{_TAGS} should be the text before the reasoning, and that after it")
+        opening, closing = (text_of(tag, _TAGS) for tag in tags)
+        content, reasoning = opening + reasoning + closing + content, ""
+    return Message("assistant", content, calls, reasoning=reasoning, trained=True)
