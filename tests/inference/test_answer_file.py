@@ -8,7 +8,6 @@ import pytest
 
 from finetune import api
 from finetune.errors import UserError
-from finetune.inference.generator import prompt_tokens
 from finetune.tokenizer.conversation import Message
 from tests.support import tiny
 from tests.support.launch import execute, run, torchrun
@@ -150,11 +149,7 @@ def test_a_quantised_run_on_two_ranks_answers_as_it_does_one_prompt_at_a_time(
     flags = ["--checkpoint", run_dir, "--input", source, "--output", tmp_path / "b.jsonl"]
     execute([*torchrun(2), "-m", "--", "utils.generate", *flags, "--max_tokens", 5])
     generator = our_generator(None, run_dir, 5)
-    codec = generator.saved.codec
-    want = []
-    for word in tiny.WORDS[:5]:
-        *_, tokens = generator.tokens(prompt_tokens(codec, [Message("user", word)]))
-        want.append(codec.decode(tokens))
+    want = ["".join(generator.stream([Message("user", word)])) for word in tiny.WORDS[:5]]
     assert [row["completion"] for row in rows_of(tmp_path / "b.jsonl")] == want
     assert api.generate(run_dir, tiny.WORDS[:5], max_tokens=5) == want
 

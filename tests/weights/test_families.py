@@ -74,12 +74,12 @@ def test_parameter_count_and_greedy_generation(zoo, family):
 
     codec = open_codec(base.files)
     generator = our_generator(zoo.hf(family), None, 20)
-    *_, ours = generator.tokens(TOKENS[:12].tolist())
+    (((ours,),),) = generator.answer_all([TOKENS[:12]])
     padding = list(range(codec.size, tiny.VOCAB))
     theirs = reference.generate(
         torch.tensor(TOKENS[None, :12]), max_new_tokens=20, do_sample=False, suppress_tokens=padding
     )
-    assert ours == [token for token in theirs[0, 12:].tolist() if token != codec.eos]
+    assert ours.tokens == theirs[0, 12:].tolist()
 
 
 @pytest.mark.parametrize(
