@@ -1,4 +1,4 @@
-"""Checks a GPU's fast paths against plain PyTorch and PEFT, and times training beside PEFT.
+"""Checks a GPU's fast paths against plain PyTorch and PEFT, and times them beside their peers.
 
 It runs offline, on random weights. The report is written as it goes, so it may be killed at any
 moment and continued. It exits 1 if a case failed or timed out.

@@ -20,9 +20,11 @@ class Case:
     seconds: float = 300  # after which it is killed
     keeps_trunks: bool = False
     is_traced: bool = False  # even in a rehearsal. Tracing takes most of a case's time.
-    timed_on: str | None = None  # "chats" or "documents". A case that is timed runs alone.
+    timed_on: str | None = None  # the name of its work. A case that is timed runs alone.
     goal: int | None = None  # in tokens a second, on one H100
     peer: str | None = None  # the case that times PEFT on the same work
+    vllm: str | None = None  # the case that times vLLM on the same work
+    generates: bool = False  # its rate is of generated tokens
     is_ours: bool = True  # a peer's failure is reported, and does not fail the check
 
 

@@ -1,8 +1,18 @@
 """The table of cases, with the most telling first."""
 
+from dataclasses import replace
+
 from benchmarks.common import LLAMA_8B
 from benchmarks.gpu.case import Case
-from benchmarks.gpu.checks import check_dpo, check_grouped, check_resume, check_run, check_step
+from benchmarks.gpu.checks import (
+    check_dpo,
+    check_generation,
+    check_grouped,
+    check_resume,
+    check_run,
+    check_step,
+)
+from benchmarks.gpu.generation_speed import WORKLOADS, time_generation, time_transformers, time_vllm
 from benchmarks.gpu.models import (
     GEMMA2,
     GEMMA4,
@@ -18,6 +28,19 @@ from benchmarks.gpu.speed import time_training
 from finetune.backends.detection import gpu_count
 
 _RECOMPUTING = {"checkpoint": 1}
+
+
+def _timed_generation() -> dict[str, Case]:
+    """Returns our case for each workload, and then its two peers'."""
+    cases = {}
+    for name, work in zip(("64", "256", "groups"), WORKLOADS, strict=True):
+        ours = Case(time_generation, "Llama 3.1 8B", LLAMA_8B, timed_on=work, generates=True)
+        peer, vllm = f"transformers-{name}", f"vllm-{name}"
+        cases[f"speed-generate-{name}"] = replace(ours, peer=peer, vllm=vllm)
+        cases[peer] = replace(ours, run=time_transformers, is_ours=False)
+        cases[vllm] = replace(ours, run=time_vllm, is_ours=False, seconds=600)
+    return cases
+
 
 # The first twelve run side by side, and tell whether the GPU trains correctly at all.
 CASES = {
@@ -62,6 +85,12 @@ CASES = {
     "peft-gpt-oss": Case(
         time_peft, "gpt-oss-20b", GPT_OSS_20B, timed_on="documents", is_ours=False
     ),
+    # Generation
+    "generate-dense": Case(check_generation, "The sampler", LLAMA | {"head_dim": 128}),
+    "generate-hybrid": Case(check_generation, "The sampler, with states", HYBRID),
+    "generate-gpt-oss": Case(check_generation, "The sampler, with experts and sinks", GPT_OSS),
+    "generate-nf4": Case(check_generation, "The sampler, QLoRA", LLAMA, {"quantize": "nf4"}),
+    **_timed_generation(),
     # The other fast paths
     "trunk": Case(check_step, "Trunks and windows", GEMMA2, _RECOMPUTING, keeps_trunks=True),
     "nf4": Case(check_step, "QLoRA", LLAMA, {"quantize": "nf4"}),

@@ -1,9 +1,10 @@
 """The checks. Each runs a tiny model on the device, and compares it with something on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from benchmarks.gpu import fallbacks
 from benchmarks.gpu.case import Trial
 from benchmarks.gpu.models import has_experts, made_sensitive
 from finetune.backends.cpu import CpuRuntime
-from finetune.backends.runtime import Runtime
+from finetune.backends.runtime import FullSpeed, Runtime
 from finetune.checkpoint import format
 from finetune.checkpoint.history import read_rows
 from finetune.config.parsing import config_from
@@ -24,9 +25,12 @@ from finetune.config.schema import Config
 from finetune.engine.engine import Engine
 from finetune.engine.loading import build_engine
 from finetune.errors import UserError
+from finetune.inference import decode_step
 from finetune.inference.generator import Generator
+from finetune.inference.sampler import Sampler, Vocabulary
 from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, load_engine
+from finetune.inference.scheduler import Completion, Request
 from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
@@ -34,12 +38,16 @@ from finetune.training.trainer import start_engine, train, warm_up
 from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention
 from model.kernels.grouped_matmul import grouped_matmul
-from tests.support import against_peft, pairs, steps, tiny
+from model.layers.quantize import dense, quantize
+from tests.support import against_peft, pairs, sampling, steps, tiny
 
 _RUN_TOLERANCE = 0.03  # of a loss or a gradient's norm
 _GRADIENT_TOLERANCE = 0.1  # of a tensor's norm, after a step that rounding has already changed
 _MOST_ROUNDING = 0.2  # of a tensor's norm
 _TOKEN_TOLERANCE = 0.2  # of the logits' standard deviation. A wrong token is about 3 behind.
+_ROWS = 10  # that decode at once, so that graphs have two sizes
+_STEP_TOKENS = 128
+_STEPS_BEFORE_COMPILING = 16
 _FOUR_STEPS = {"max_steps": 4, "optim": {"lr": 2e-3, "schedule": "constant", "pct_start": 0}}
 
 
@@ -172,27 +180,86 @@ def _train(trial: Trial, name: str, keys: dict[str, Any], runtime: Runtime | Non
     return config
 
 
-def _generation_error(trial: Trial, config: Config, checkpoint: Path) -> float:
-    """Returns how far a greedy token's logit lies below the best one, in PEFT on the CPU."""
+def _in_peft(config: Config, checkpoint: Path) -> Any:
+    """Returns the checkpoint's model on the CPU, with the base's weights as the run rounds them."""
     from peft import PeftModel
 
+    stock = against_peft.load_stock(config.model_id_or_path)
+    if config.quantize:
+        for layer in stock.get_decoder().modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.weight.data = dense(
+                    quantize(config.quantize, layer.weight.data), torch.float32
+                )
+    return PeftModel.from_pretrained(stock, checkpoint / "peft", torch_device="cpu")
+
+
+@torch.no_grad()
+def _answer_errors(
+    model: Any, answers: Iterable[tuple[Any, Completion]], vocab_size: int | None = None
+) -> list[float]:
+    """Returns the worst errors of answers to their contexts, in standard deviations of the logits.
+
+    One is how far a token's logit lies below the best, and the other is of its log-probability.
+    """
+    errors = []
+    for context, answer in answers:
+        ids = torch.tensor(np.r_[context, answer.tokens], dtype=torch.long)
+        logits = model(input_ids=ids[None]).logits[0, len(context) - 1 : -1]
+        chosen = logits.gather(1, ids[len(context) :, None])[:, 0]
+        behind = logits[:, :vocab_size].amax(1) - chosen
+        off = chosen - logits.logsumexp(1) - torch.tensor(answer.log_probs)
+        errors.append(torch.stack([behind, off.abs()]) / logits.std(1))
+    return torch.cat(errors, 1).amax(1).tolist()
+
+
+def _generation_error(trial: Trial, config: Config, checkpoint: Path) -> float:
+    """Returns how far a greedy token's logit lies below the best one, in PEFT on the CPU."""
     saved = SavedModel(None, checkpoint)
     engine = load_engine(trial.runtime, saved, trial.runtime.dtype(config.dtype))
     prompts = [sample.ids for sample in steps.samples()]
     generator = Generator(engine, saved, Sampling(max_tokens=16))
-    answers = [answer.tokens for batch in generator.answer_all(prompts) for (answer,) in batch]
-    stock = against_peft.load_stock(config.model_id_or_path)
-    adapted = PeftModel.from_pretrained(stock, checkpoint / "peft")
-    errors = []
-    for prompt, answer in zip(prompts, answers, strict=True):
-        ids = torch.tensor(np.r_[prompt, answer], dtype=torch.long)
-        with torch.no_grad():
-            logits = adapted(input_ids=ids[None]).logits[
-                0, len(prompt) - 1 : -1, : saved.codec.size
-            ]
-        chosen = logits.gather(1, ids[len(prompt) :, None])[:, 0]
-        errors.append((logits.amax(1) - chosen) / logits.std(1))
-    return torch.cat(errors).max().item()
+    answers = [answer for batch in generator.answer_all(prompts) for (answer,) in batch]
+    with_prompts = zip(prompts, answers, strict=True)
+    return _answer_errors(_in_peft(config, checkpoint), with_prompts, saved.codec.size)[0]
+
+
+def check_generation(trial: Trial) -> None:
+    """Samples with an unmerged adapter: greedily with pauses, and then groups through filters.
+
+    Rows are few, so they are refilled. Each sampler compiles its step part of the way through.
+    """
+    _write_inputs(trial, tiny.chats(64))
+    plain = {"dtype": "float32", "compile": False}
+    config = _train(trial, "run", against_peft.RUN_SETTINGS | plain, CpuRuntime())
+    checkpoint = format.checkpoint_path(Path(config.run_dir), 2)
+    runtime = trial.runtime
+    runtime.backend = replace(runtime.backend, full_speed=FullSpeed(_STEP_TOKENS, rows=_ROWS))
+    # The last is long enough for its keys to be split.
+    prompts = [*sampling.tree_of_prompts(), [3 + number % 290 for number in range(600)]]
+    seeds = [range(3 * number, 3 * number + 3) for number in range(len(prompts))]
+    stops = Vocabulary(set(range(0, tiny.VOCAB, 9)))
+    with (
+        fallbacks.collecting_warnings() as problems,
+        mock.patch.object(decode_step, "STEPS_BEFORE_COMPILING", _STEPS_BEFORE_COMPILING),
+    ):
+        saved = SavedModel(None, checkpoint)
+        engine = load_engine(runtime, saved, runtime.dtype("auto"), merge=False)
+        greedy = Sampler(engine, sampling.GREEDY, stops)
+        turns = sampling.converse(greedy, prompts, turns=2, limit=12)
+        filtered = Sampler(engine, Sampling(1, 1.0, top_p=0.9, min_p=0.01), stops)
+        drawn = sampling.completions(filtered, map(Request, prompts, [12] * len(prompts), seeds))
+    trial.note({"ran_with": fallbacks.decode_path(greedy)})
+    problems += dict.fromkeys(fallbacks.of_generation(greedy) + fallbacks.of_generation(filtered))
+    model = _in_peft(config, checkpoint)
+    token_error, greedy_error = _answer_errors(model, turns)
+    _, drawn_error = _answer_errors(model, [(prompts[n // 3], one) for n, one in enumerate(drawn)])
+    errors = {
+        "Greedy tokens against PEFT": (token_error, _TOKEN_TOLERANCE),
+        "Their log-probabilities": (greedy_error, _TOKEN_TOLERANCE),
+        "The log-probabilities of sampled groups": (drawn_error, _TOKEN_TOLERANCE),
+    }
+    _judge(trial, errors, problems)
 
 
 def check_run(trial: Trial) -> None:

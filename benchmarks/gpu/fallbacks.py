@@ -12,6 +12,8 @@ import torch
 from benchmarks.gpu.models import has_experts
 from finetune.engine.engine import Engine
 from finetune.errors import brief, log
+from finetune.inference.decode_step import LocalStep
+from finetune.inference.sampler import Sampler
 from finetune.training import announcement
 
 
@@ -82,4 +84,22 @@ def silent_fallbacks(engine: Engine, model: dict[str, Any], profiled: Iterable[s
     has_tuned_scan = is_on_a_gpu and "fla" in engine.blueprint.backbone.scan_packages()
     if has_tuned_scan and find_spec("fla") and "chunkgateddeltarule" not in ran:
         problems.append("flash-linear-attention is installed, and its scan did not run.")
+    return problems
+
+
+def decode_path(sampler: Sampler) -> str:
+    step = sampler.step
+    assert isinstance(step, LocalStep)
+    parts = ["fused kernels" if step.fused else "plain kernels"]
+    parts += ["CUDA graphs"] * bool(step.fused and step.captures)
+    return ", ".join([*parts, "compiled" if step.replica.is_compiled else "eager"])
+
+
+def of_generation(sampler: Sampler) -> list[str]:
+    """Names the fast paths that a sampler left, once it has run long enough to compile."""
+    if not sampler.runtime.backend.captures_graphs:
+        return []
+    problems = [f"A graph broke: {brief(reason, 200)}" for reason in graph_breaks()]
+    if decode_path(sampler) != "fused kernels, CUDA graphs, compiled":
+        problems.append(f"It decoded with {decode_path(sampler)}.")
     return problems

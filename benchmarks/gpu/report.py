@@ -34,6 +34,12 @@ _SPEED_COLUMNS = {
     "start_up": ("Seconds to start", "{:.0f}"),
     "seconds": ("Seconds", "{:.0f}"),
 }
+_GENERATION_COLUMNS = {
+    "rate": ("Generated tokens/s", "{:,.0f}"),
+    "over_peer": ("Over transformers", "{:.2f}x"),
+    "of_vllm": ("Of vLLM", "{:.0%}"),
+    **{key: _SPEED_COLUMNS[key] for key in ("peak", "ran_with", "start_up", "seconds")},
+}
 _SECTIONS = {"notes": "Notes", "profile": "Profile of a step", "output": "Output"}
 
 
@@ -44,6 +50,12 @@ def _source_digest(machine: dict[str, str]) -> str:
         for path in sorted((_ROOT / package).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
+
+
+def _columns_of(case: Case) -> dict[str, tuple[str, str]]:
+    if case.generates:
+        return _GENERATION_COLUMNS
+    return _SPEED_COLUMNS if case.timed_on else _CHECK_COLUMNS
 
 
 def _row(cells: list[str]) -> str:
@@ -112,16 +124,17 @@ class Report:
             parts.append("The code or a package has changed since.")
         return " ".join(filter(None, parts))
 
-    def _table(self, is_timed: bool, columns: dict[str, tuple[str, str]]) -> list[str]:
+    def _table(self, columns: dict[str, tuple[str, str]]) -> list[str]:
         headings = ["Case", "What", "Result", *(heading for heading, _ in columns.values())]
         lines = [_row(headings), _row(["---"] * len(headings))]
         for name, case in self.cases.items():
-            if bool(case.timed_on) != is_timed:
+            if _columns_of(case) is not columns:
                 continue
             figures = self.results[name] | {"goal": case.goal}
-            if case.peer and "rate" in figures and "rate" in self.results[case.peer]:
-                figures["over_peer"] = figures["rate"] / self.results[case.peer]["rate"]
-            about = f"{case.about}, on {case.timed_on}" if is_timed else case.about
+            for key, peer in (("over_peer", case.peer), ("of_vllm", case.vllm)):
+                if peer and "rate" in figures and "rate" in self.results[peer]:
+                    figures[key] = figures["rate"] / self.results[peer]["rate"]
+            about = f"{case.about}, on {case.timed_on}" if case.timed_on else case.about
             cells = [name, about, self._verdict(name)]
             for key, (_, form) in columns.items():
                 cells.append("" if figures.get(key) is None else form.format(figures[key]))
@@ -131,9 +144,11 @@ class Report:
     def _write(self) -> None:
         lines = ["# GPU check", "", self.summary(), ""]
         lines += [f"- {name}: {value}" for name, value in self.machine.items()]
-        lines += ["", "## Fast paths", "", *self._table(False, _CHECK_COLUMNS)]
-        lines += ["", "## Speed and memory", "", *self._table(True, _SPEED_COLUMNS)]
+        lines += ["", "## Fast paths", "", *self._table(_CHECK_COLUMNS)]
+        lines += ["", "## Speed and memory", "", *self._table(_SPEED_COLUMNS)]
         lines += ["", "A GPU's peak is that of tensors. The plan adds 1 GiB of libraries."]
+        lines += ["", "## Generation", "", *self._table(_GENERATION_COLUMNS)]
+        lines += ["", "The goal on an H100 is 70% of vLLM, and more than vLLM on groups."]
         for name, result in self.results.items():
             for key, heading in _SECTIONS.items():
                 if result.get(key):

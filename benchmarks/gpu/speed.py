@@ -75,7 +75,7 @@ def clock(runtime: Runtime) -> float:
     return time.perf_counter()
 
 
-def _random_base(runtime: Runtime, folder: str) -> BaseModel:
+def random_base(runtime: Runtime, folder: str) -> BaseModel:
     """Opens a config, with weights that are overlapping views of one random vector on the host."""
     base = open_base(folder)
     shapes = base.backbone.shapes
@@ -111,7 +111,7 @@ def _slowest(title: str, events: list[tuple[str, float]], count: int) -> list[st
     return lines
 
 
-def _profile_text(events: Any, step_seconds: float) -> str:
+def profile_text(events: Any, step_seconds: float) -> str:
     kernels, operators = [], []
     for event in events:
         if event.device_type == DeviceType.CPU:
@@ -154,7 +154,7 @@ class _TimedSteps(DataSteps):
             yield next(steps)
             clock(runtime)
         events = profiler.events()
-        self.trial.note({"profile": _profile_text(events, seconds / len(timed))})
+        self.trial.note({"profile": profile_text(events, seconds / len(timed))})
         names = {event.name for event in events}
         self.problems += fallbacks.silent_fallbacks(engine, model_to_time(self.trial), names)
 
@@ -210,5 +210,5 @@ def time_training(trial: Trial) -> None:
     }
     source = _TimedSteps(trial)
     with fallbacks.collecting_warnings() as problems:
-        train(config_from(keys), runtime, source=source, open_base=partial(_random_base, runtime))
+        train(config_from(keys), runtime, source=source, open_base=partial(random_base, runtime))
     trial.note({"problems": problems + source.problems})

@@ -139,8 +139,9 @@ def test_the_whole_check_passes_as_a_rehearsal(tmp_path):
     execute([sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--report", path])
     results = results_in(tmp_path)
     others = {name: each["status"] for name, each in results.items() if each["status"] != "passed"}
-    assert others == {"offload": "skipped"}
+    without_vllm = [case.vllm for case in CASES.values() if case.vllm]
+    assert others == dict.fromkeys(["offload", *without_vllm], "skipped")
     for name, case in CASES.items():
-        if case.goal:
+        if case.peer:
             assert results[name]["rate"] > 0 and results[case.peer]["rate"] > 0
             assert " ms " in results[name]["profile"].splitlines()[-1]

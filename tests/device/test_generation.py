@@ -10,6 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.gpu.case import Trial
+from benchmarks.gpu.cases import CASES
+from benchmarks.gpu.checks import check_generation
 from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import FullSpeed
 from finetune.engine.loading import build_engine
@@ -203,6 +206,39 @@ def test_a_faulty_graph_gives_way_with_one_warning(zoo, monkeypatch, warnings, f
     theirs = load_stock(zoo.hf(DENSE))
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_as_in_transformers(theirs, prompt, answer)
+
+
+def figures_of_gpu_check(name, folder, monkeypatch):
+    monkeypatch.undo()  # the check collects the warnings itself
+    figures = {}
+    CASES[name].run(Trial(CASES[name], SecondRuntime("H100"), folder, figures.update, True))
+    print(name, figures.get("errors"))
+    return figures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [*(name for name in CASES if CASES[name].run is check_generation), "speed-generate-groups"],
+)
+def test_a_gpu_passes_gpu_check(tmp_path, monkeypatch, name):
+    """So its limits leave room for bfloat16, and it runs long enough to compile."""
+    figures = figures_of_gpu_check(name, tmp_path, monkeypatch)
+    assert not figures["problems"]
+    assert figures["ran_with"] == "fused kernels, CUDA graphs, compiled"
+
+
+@pytest.mark.slow
+def test_gpu_check_sees_a_lost_adapter_and_a_fallback(tmp_path, monkeypatch):
+    with (
+        mock.patch("finetune.inference.saved_model.load_trained"),
+        mock.patch.object(SecondRuntime, "capture", side_effect=RuntimeError("no graphs")),
+    ):
+        problems = " ".join(
+            figures_of_gpu_check("generate-dense", tmp_path, monkeypatch)["problems"]
+        )
+    assert "Greedy tokens against PEFT" in problems and "sampled groups" in problems
+    assert "no graphs" in problems and "It decoded with fused kernels, eager." in problems
 
 
 @pytest.mark.slow

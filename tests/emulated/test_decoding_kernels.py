@@ -154,14 +154,17 @@ def test_the_delta_rule_advances_states_in_place(
     torch.testing.assert_close(states, want_states.float(), atol=1e-5, rtol=1e-5)
 
 
-def every_shape(gpu):
-    narrow = "float16" if gpu == "T4" else "bfloat16"
-    shapes = [f"{narrow}:{shape}" for shape in ("64:8", "80:1", "128:4", "256:4", "512:8")]
-    return [*shapes, "float32:512:2"] if gpu in ("T4", "RTX 3090") else shapes
+def shapes_for(gpu):
+    """The two kinds with the least shared memory take the most shapes."""
+    if gpu == "T4":
+        return ["float16:128:4", "float16:512:8", "float32:512:2"]
+    if gpu == "RTX 3090":
+        return [f"bfloat16:{shape}" for shape in ("64:8", "80:1", "128:4", "192:4", "512:8")]
+    return ["bfloat16:256:4" if gpu == "H100" else "bfloat16:128:4"]
 
 
 @pytest.mark.parametrize(
-    "gpu, shapes", [("H100", ["bfloat16:128:4"]), *(slow(gpu, every_shape(gpu)) for gpu in GPUS)]
+    "gpu, shapes", [("H100", ["bfloat16:128:4"]), *(slow(gpu, shapes_for(gpu)) for gpu in GPUS)]
 )
 def test_the_kernels_fit_each_gpu_and_compile_once_for_steps_of_any_size(gpu, shapes):
     command = [sys.executable, "-m", "tests.emulated.decoding_binaries", gpu, *shapes]
