@@ -212,7 +212,9 @@ class LocalStep(DecodeStep):
         self.may_compile = may_compile and engine.runtime.backend.compiles
         self.replica = Replica(engine, trims_last_block=not self.may_compile)
         self.captures = engine.runtime.backend.captures_graphs
+        # Padding stays within these too. The sampler lowers them to fit its budget.
         self.most_rows = engine.runtime.backend.full_speed.rows
+        self.most_tokens = engine.runtime.backend.full_speed.tokens
         # The token that was last drawn at each place. One more place takes those of padding.
         self.latest = self.device.upload(torch.zeros(self.most_rows + 1, dtype=torch.long))
         self._graphs: dict[int, _Graph] = {}  # by tokens
@@ -258,7 +260,7 @@ class LocalStep(DecodeStep):
         tokens = sum(count for _, count in pieces)
         if self.engine.blueprint.backbone.has_scans and not is_decoding(pieces):
             return None  # the scans' work then depends on the shape of the tree
-        return next((size for size in _GRAPH_SIZES if size >= tokens), None)
+        return next((min(size, self.most_tokens) for size in _GRAPH_SIZES if size >= tokens), None)
 
     def run(self, cache: TreeCache, pieces: Pieces) -> Tensor:
         size = self._graph_size(pieces)

@@ -34,6 +34,7 @@ _QUEUED_BATCHES = 4  # a rank is dealt so many times its rows
 _FEWEST_TOKENS = 64  # in a step, however little memory there is
 _LOGIT_COPIES = 3  # in float32, for each row of a step
 _SORTED_COPIES = 8
+_NOISE_BYTES = 2**14  # of the random numbers for one row's draw, while they are hashed
 _STATE_COPIES = 6  # of one layer's states, in a scan
 _ACTIVATION_COPIES = 3  # of what a block would save for a backward pass
 
@@ -122,7 +123,10 @@ class Sampler:
             cache = TreeCache(self.runtime.device)
             if self.backbone.cached_length:
                 self.step.probe(cache, self.shares_prefixes)
-            self.scheduler = RowScheduler(cache, self._limits(cache), self.shares_prefixes)
+            limits = self._limits(cache)
+            if isinstance(self.step, LocalStep):
+                self.step.most_rows, self.step.most_tokens = limits.rows, limits.tokens
+            self.scheduler = RowScheduler(cache, limits, self.shares_prefixes)
             try:
                 yield
             finally:
@@ -141,7 +145,9 @@ class Sampler:
             for pool in (cache.pages, cache.states)
         )
         copies = _LOGIT_COPIES + _SORTED_COPIES * self.sampling.sorts
-        row_bytes = 4 * copies * backbone.vocab_size
+        row_bytes = 4 * copies * backbone.vocab_size + _NOISE_BYTES * (
+            self.sampling.temperature > 0
+        )
         row_bytes += _STATE_COPIES * max(cache.states.slot_bytes, default=0)
         costs = [backbone.block_cost(layer, None, False) for layer in range(backbone.n_layers)]
         values = max(cost.saved_sharded + cost.saved_replicated + cost.temporary for cost in costs)

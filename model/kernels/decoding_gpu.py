@@ -72,8 +72,10 @@ def _attend(
     lanes = max(_power_of_two(width), _SMALLEST_DOT)
     window = min(window or _NO_WINDOW, _NO_WINDOW)
     wanted_items = math.ceil(_WANTED_PROGRAMS / key_heads)
-    most_splits = min(_PARTIAL_TOKENS // tokens, min(len(keys), window) // _SHORTEST_SPLIT)
-    most_splits = min(max(most_splits, 1), _MOST_SPLITS)
+    # Splits take no more memory than these keys, for whose second copy the sampler leaves room.
+    affordable = len(keys) // (tokens * LEVELS * group)
+    useful = min(len(keys), window) // _SHORTEST_SPLIT
+    most_splits = max(min(affordable, useful, _PARTIAL_TOKENS // tokens, _MOST_SPLITS), 1)
 
     work = q.new_empty(1 + len(tiles) + wanted_items, 3, dtype=torch.int32)
     counts = q.new_empty(tokens, LEVELS, dtype=torch.int32)

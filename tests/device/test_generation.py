@@ -137,19 +137,26 @@ def test_the_host_waits_once_in_eight_steps_while_rows_are_refilled(zoo, monkeyp
 
 @pytest.mark.parametrize(
     "kind, sampling, budget",
-    [(DENSE, SORTED, 2**20), slow(HYBRID, GREEDY, 2**21), slow(EXPERTS, FILTERED, 2**20)],
+    [
+        (DENSE, SORTED, 900_000),
+        slow(DENSE, GREEDY, 1_000_000),
+        slow(HYBRID, GREEDY, 4_000_000),
+        slow(EXPERTS, FILTERED, 1_200_000),
+        slow(EXPERTS, GREEDY, 1_000_000),
+    ],
 )
 def test_live_bytes_stay_within_a_budget_that_binds(zoo, kind, sampling, budget):
-    engine = adapted(folder_of(zoo, kind))
-    requests = [Request(prompt, 6, seeds=[0, 1]) for prompt in random_prompts(16, 62)]
-    peaks = []
-    for own in (budget, 2**30):
-        with counting() as counts:
-            answers = completions(Sampler(engine, sampling, NO_STOPS, budget=own), requests)
-        assert [len(answer.tokens) for answer in answers] == [6] * 32
-        peaks.append(counts.peak_bytes)
-    print(f"{kind}: peaks of {peaks} for a budget of {budget}, and without one")
-    assert peaks[0] <= budget < peaks[1]
+    sampler = Sampler(adapted(folder_of(zoo, kind)), sampling, NO_STOPS, budget=budget)
+    requests = [Request(prompt, 3, seeds=[0, 1]) for prompt in random_prompts(32, 40)]
+    with counting() as counts, sampler.opened():
+        rows = [row for group in sampler.add(requests) for row in group]
+        sampler.advance()
+        assert sampler.scheduler.waiting, "the budget did not bind"
+        while sampler.is_busy():
+            sampler.advance()
+    assert [len(row.completion.tokens) for row in rows] == [3] * 64
+    print(f"{kind}: a peak of {counts.peak_bytes / budget:.0%} of the budget")
+    assert budget / 4 < counts.peak_bytes <= budget
 
 
 @pytest.mark.parametrize(

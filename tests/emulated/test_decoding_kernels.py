@@ -85,6 +85,7 @@ def test_attention_matches_each_tokens_own(
 ):
     kernels = kernels_of(gpu)
     cache = TreeCache(EmulatedRuntime(gpu).device)
+    cache.pages.size = 200  # a smaller cache would have no room for splits
     sinks = torch.randn(key_heads * group) + 1 if has_sinks else None
     settings = window, 2 * width**-0.5, softcap, sinks
     written = {}  # each node's keys and values
