@@ -72,7 +72,10 @@ def _why_no_targets(notes: dict[str, int]) -> str:
     if notes.get("truncated") or notes.get("skipped_long"):
         return "the answers don't fit in seq_len. Raise it"
     if notes.get("unfinished"):
-        return "the answers are cut off, malformed or empty. Generate them with more --max_tokens"
+        return (
+            "the answers under completion are missing, cut off or malformed. "
+            "Generate them with more --max_tokens"
+        )
     if not notes.get("records"):
         return "it holds no records. Check the file"
     if notes.get("unwanted") == notes["records"]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from finetune.data.copies import DataFile
 from finetune.data.formats.reading import decoded, ignore_remark
-from finetune.data.records.generated import ORIGIN, is_generated
+from finetune.data.records.generated import ORIGIN, OWN_FIELDS
 from finetune.data.records.preferences import is_preference
 from finetune.data.records.prompt_completion import (
     ALL_PROMPTS,
@@ -91,7 +91,9 @@ def has_a_form(mapping: RecordMapping, records: Records) -> bool:
     filled -= mapping.ignored
     filled |= {ours for ours, name in mapping.all_columns.items() if clean_name(name) in filled}
     filled |= mapping.templates.keys()
-    if has_standard_names(filled) or not filled.isdisjoint({*TURNS, "chat", "contents", ORIGIN}):
+    if has_standard_names(filled) or not filled.isdisjoint({*TURNS, "chat", "contents"}):
+        return True
+    if filled.issuperset((ORIGIN, OWN_FIELDS)):
         return True
     for _, record in records:
         with suppress(RecordError):
@@ -108,7 +110,7 @@ def _found_columns(mapping: RecordMapping, records: Records) -> dict[str, str]:
     present = set(map(clean_name, values))
     given = {ours for ours, name in mapping.columns.items() if clean_name(name) in present}
     given |= mapping.templates.keys()
-    if records and is_generated(records[0][1]) and "completion" not in mapping.ignored:
+    if OWN_FIELDS in present and mapping.ignored.isdisjoint(("completion", OWN_FIELDS)):
         given.add("completion")  # any other answer is an earlier one
     if "text" in given or mapping.has_pairs or has_a_form(mapping, records):
         return {}

@@ -26,7 +26,11 @@ _NOTES = {
     "skipped_long": "are longer than seq_len, and are left out",
     "targetless": "have no target token, and are left out",
     "unwanted": "are left out by data.columns.keep or data.map",
-    "unfinished": "have a generated answer that is cut off, malformed or empty, and are left out",
+    "unfinished": (
+        "have a generated answer that is cut off, malformed or empty, and are left out. "
+        "If you have mended one, set its finish_reason to stop"
+    ),
+    "cut_off": "have the finish_reason length, and teach the model to stop in mid-answer",
     "null_fill_ins": (
         "have nulls in a call's arguments or result that look like Arrow's fill-ins, and are "
         "dropped. To keep them, write those as JSON text"

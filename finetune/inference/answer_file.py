@@ -218,6 +218,8 @@ class _OutputRows:
         self.context.require_room_for(self.sampling.max_tokens)
         self._read()
         self.output = stack.enter_context(open_output(self.job.output, self._identity(dtype)))
+        with self.job.output.open("rb") as resumed:
+            self.finish_reasons.update(json.loads(line)["finish_reason"] for line in resumed)
         return self.output.resumed_rows, len(self.prompts) * self.sampling.n
 
     def _read(self) -> None:
@@ -254,8 +256,8 @@ class _OutputRows:
             names = ", ".join(source.name for source in sources)
             raise BadData(f"--input: {names} holds no records. Check the file.")
         if not _train_on_the_same_prompts(self.records):
-            for record in self.records:
-                record.added[ORIGIN] = origin_of(record.asked)
+            for record in self.records:  # As text, it comes through any kind of table unchanged.
+                record.added[ORIGIN] = json.dumps(origin_of(record.asked), ensure_ascii=False)
 
     def _record(self, item: Item, fields: Any) -> _Record:
         content = item.content

@@ -172,8 +172,10 @@ def test_a_function_runs_only_for_its_own_user_and_an_edit_is_noticed(zoo):
     loss = api.evaluate("runs/a", loss_only=True)["models"][1]["loss"]
     api.generate("runs/a", input="a.csv", output="out.jsonl", max_tokens=1)
     row = json.loads(Path("out.jsonl").read_text().splitlines()[0])
-    assert row.pop("generated_from") == {"prompt": [{"role": "user", "content": "lamp"}]}
-    assert row.keys() == {"a", "completion", "reasoning", "tool_calls", "finish_reason"}
+    origin = json.loads(row.pop("generated_from"))
+    assert origin == {"prompt": [{"role": "user", "content": "lamp"}]}
+    added = {"completion", "reasoning", "tool_calls", "finish_reason", "fields_before_generation"}
+    assert row.keys() == {"a", *added}
 
     shutil.copytree("runs/a", "theirs")
     config = Path("theirs/config.yaml")

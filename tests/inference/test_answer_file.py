@@ -47,9 +47,11 @@ def test_a_table_a_reference_and_a_system_prompt(zoo, tmp_path):
     messages = tiny.chat("slow river", "", system="green")["messages"][:-1]
     want = their_answer(tiny.load_hf(folder), tiny.tokenizer(), messages, 6)
     added = {"completion": want, "reasoning": "", "tool_calls": [], "finish_reason": "length"}
+    assert row.pop("fields_before_generation") == "id ticket"
     assert row == {"id": "7", "ticket": "slow river", "system": "green"} | added
     pair = {"system": "green", "prompt": "slow river", "completion": "lamp"}
     (row,) = answer(folder, tiny.write_jsonl(tmp_path / "b.jsonl", [pair]), tmp_path / "c.jsonl")
+    assert row.pop("fields_before_generation") == "system prompt reference"
     assert row == pair | {"reference": "lamp"} | added
 
 

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from finetune import api
@@ -90,7 +91,7 @@ SHAPES = {
     "turns": (lambda word: {"prompt": _chat(word)[:1], "completion": _chat(word, OLD)[1:]}, {}),
     "pairs": (lambda word: {"prompt": word, "chosen": "Old.", "rejected": "Bad."}, {}),
 }
-NEED_THEIR_PROMPT = ("own columns", "template", "true or false", "turns", "pairs")
+NEED_THEIR_PROMPT = ("own columns", "template", "turns", "pairs")
 
 
 def source_of(shape, folder):
@@ -150,17 +151,70 @@ def test_unfinished_answers_are_told_of_and_not_trained(zoo, thinker, script, tm
     data = {"instruct_data": tiny.write_jsonl(tmp_path / "cut.jsonl", rows[1:3])}
     with pytest.raises(UserError, match="Generate them with more --max_tokens"):
         run(zoo.config(tmp_path / "run", thinker, data=data, no_eval=True))
-    judged = tiny.write_jsonl(tmp_path / "judged.jsonl", [rows[0] | {"label": False}])
-    with pytest.raises(UserError, match="unused: label"):
-        trained(zoo, thinker, judged)
+    keys = {"completion": "Say: {completion}"}
+    keys["instruct_data"] = tiny.write_jsonl(tmp_path / "two.jsonl", rows[:2])
+    (sample,) = prepared(zoo, model=thinker, data=keys).train[0].samples()
+    assert "Say: Whole." in tiny.tokenizer().decode(sample.ids)
+
+
+def _answered_table(thinker, script, folder, name):
+    """Returns the prompts, and the rows in pandas. Every other answer is cut off."""
+    shape, arguments = SHAPES[name]
+    prompts = script(("New.", "stop"), ("Half", "length"))
+    output = folder / "out.jsonl"
+    api.generate(model=thinker, input=source_of(shape, folder), output=output, **arguments)
+    return prompts, pd.DataFrame(rows_of(output))
+
+
+@pytest.mark.parametrize("name", ["named classes", "template", "unanswered"])
+def test_rows_that_were_edited_in_a_table_train_as_edited(zoo, thinker, script, tmp_path, name):
+    prompts, table = _answered_table(thinker, script, tmp_path, name)
+    table = table.drop(columns=["reasoning", "tool_calls"]).assign(score=0.5)
+    table.loc[0, "completion"] = "Mended."
+    table.loc[2, "completion"] = None
+    table.to_csv(tmp_path / "edited.csv", index=False)
+    table.to_parquet(tmp_path / "edited.parquet")
+    for path in (tmp_path / "edited.csv", tmp_path / "edited.parquet"):
+        assert trained(zoo, thinker, path)[1] == [
+            (prompts[0], "<think>\n\n</think>\n\nMended.<|im_end|>"),
+            (prompts[4], "<think>\n\n</think>\n\nNew.<|im_end|>"),
+        ]
+
+
+@pytest.mark.parametrize("name", ["question and answer", "template"])
+def test_a_verdict_or_a_correction_in_a_new_column_stops_the_run(
+    zoo, thinker, script, tmp_path, name
+):
+    _, table = _answered_table(thinker, script, tmp_path, name)
+    added = dict(label="bad", approved=False, response="Better.", corrected_answer="Better.")
+    table.assign(**added).to_csv(tmp_path / "judged.csv", index=False)
+    with pytest.raises(UserError) as error:
+        trained(zoo, thinker, tmp_path / "judged.csv")
+    assert all(f"{column} (3 record(s))" in str(error.value) for column in added)
+
+
+def test_other_records_with_such_fields_are_read_as_any_record(zoo, thinker, script, tmp_path):
+    _, table = _answered_table(thinker, script, tmp_path, "unanswered")
+    written = pd.DataFrame([{"messages": _chat("a", said("assistant", "Mine."))}])
+    pd.concat([table[:1], written]).to_json(tmp_path / "both.jsonl", orient="records", lines=True)
+    assert "Mine." in trained(zoo, thinker, tmp_path / "both.jsonl")[1][-1][1]
+
+    log = {"completion": "Half", "reasoning": "high", "tool_calls": [], "finish_reason": "length"}
+    path = tiny.write_jsonl(tmp_path / "log.jsonl", [{"prompt": "a"} | log])
+    keys = {"instruct_data": path, "ignore_fields": ["reasoning"]}
+    data = prepared(zoo, model=thinker, data=keys)
+    assert len(list(data.train[0].samples())) == 1 and "finish_reason length" in warnings_of(data)
+
+    path = tiny.write_jsonl(tmp_path / "own.jsonl", [dict(text="a", label="b", generated_from=7)])
+    assert trained(zoo, thinker, path)[1][0][1].endswith("b<|im_end|>")
 
 
 def test_a_chosen_reference_gets_none_of_the_new_answer(zoo, thinker, script, tmp_path):
     output = str(tmp_path / "out.jsonl")
-    script((WRITTEN, "length"))
+    script(("<think>\nHm\n</think>\n\n42", "length"))  # a number, which could pass as metadata
     api.generate(model=thinker, input=[{"prompt": "a", "completion": "Old."}], output=output)
     keys = {"instruct_data": output, "columns": {"completion": "reference"}}
-    with pytest.raises(UserError, match="completion"):
+    with pytest.raises(UserError, match="add --data.columns.completion completion"):
         prepared(zoo, model=thinker, data=keys)
     data = prepared(zoo, model=thinker, data=keys | {"ignore_fields": ["completion"]})
     (sample,) = data.train[0].samples()
@@ -194,7 +248,7 @@ def test_a_classifiers_rows_train_and_evaluation_uses_its_system_prompt(zoo, tmp
     assert loss(None) == loss("green north") != loss(None, **{"data.system": None})
 
 
-def test_a_group_that_a_kill_cut_resumes_and_other_options_are_another_job(zoo, tmp_path):
+def test_a_group_that_a_kill_cut_resumes_and_other_options_are_another_job(zoo, tmp_path, capsys):
     options = dict(n=3, temperature=1.5, top_k=40, min_p=0.01, stop=["e"], max_tokens=6)
     output = tmp_path / "out.jsonl"
     job = dict(model=zoo.hf(**EXACT), input=source_of("prompt\n{word}", tmp_path), output=output)
@@ -207,8 +261,11 @@ def test_a_group_that_a_kill_cut_resumes_and_other_options_are_another_job(zoo, 
     lines = output.read_bytes().splitlines(keepends=True)
     for kept in (4, 17):
         output.write_bytes(b"".join(lines[:kept]) + lines[kept][:9])
+        capsys.readouterr()
         api.generate(**job, **options)
         assert output.read_bytes() == b"".join(lines)
+        cut_off = sum(row["finish_reason"] == "length" for row in rows)
+        assert f"{cut_off} answer(s) were cut off" in capsys.readouterr().err
     for name, value in dict(n=2, top_k=5, min_p=0.5, stop="a").items():
         with pytest.raises(UserError, match=f"What differs: --{name}\\."):
             api.generate(**job, **options | {name: value})

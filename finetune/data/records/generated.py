@@ -1,6 +1,7 @@
 """The rows of `generate --input`: each is a record, with the fields of a new answer added.
 
 Such a row trains that answer alone. Its record gives only the prompt, as it did to the model.
+A row lists its record's fields, so that one which the user adds later is never passed over unseen.
 """
 
 import re
@@ -11,7 +12,12 @@ from finetune.data.dialects.content import calls_in
 from finetune.data.fields import MASKS, MESSAGE, RECORD, LeftOut, ReadState
 from finetune.data.records.forms import as_record, read_record
 from finetune.data.records.messages import REASONING, take_mask
-from finetune.data.records.prompt_completion import OTHER_PROMPTS, TURNS, named_as_answers
+from finetune.data.records.prompt_completion import (
+    ALL_ANSWERS,
+    OTHER_PROMPTS,
+    TURNS,
+    named_as_answers,
+)
 from finetune.data.values import Fields, clean_name, fields_of, list_of, parse_cell, text_of
 from finetune.tokenizer import probes
 from finetune.tokenizer.codec import Codec
@@ -22,6 +28,7 @@ from finetune.tokenizer.conversation import (
     Message,
     RecordError,
     checked,
+    ignoring,
     inline_reasoning,
 )
 from finetune.tokenizer.parsing import frame_of, written_answer
@@ -29,8 +36,12 @@ from finetune.tokenizer.parsing import frame_of, written_answer
 # The prompt as a record of its own, where the row's other fields would not give it back.
 ORIGIN = "generated_from"
 _TAGS = "reasoning_tags"  # where the model's chat format has no place for reasoning
-_IN_EVERY_ROW = frozenset({"completion", "reasoning", "tool_calls", "finish_reason"})
-_ADDED = {*_IN_EVERY_ROW, ORIGIN, _TAGS, "predicted_label", "confidence"}
+# The clean names of the record's own fields. They are one text, which every kind of table keeps.
+OWN_FIELDS = "fields_before_generation"
+_ADDED = {
+    *("completion", "reasoning", "tool_calls", "finish_reason", "predicted_label", "confidence"),
+    *(ORIGIN, OWN_FIELDS, _TAGS),
+}
 _AROUND_REASONING = re.compile(rf"(\s*(?:{OPEN})?\s*).*?(\s*{CLOSE}\s*)", re.DOTALL)
 _CALLING = Message("assistant", calls=[probes.CALL])
 
@@ -70,19 +81,19 @@ def origin_of(asked: Conversation | str) -> dict[str, Any]:
 def row_of(record: Any, added: dict[str, Any]) -> dict[str, Any]:
     """Returns the record with fields added. Its own that could be taken for those are renamed."""
     row = dict(record) if isinstance(record, dict) else {"messages": record}
+    row.pop(OWN_FIELDS, None)
     for key in [key for key in row if clean_name(key) in (*added, _TAGS)]:
         name = "reference" if clean_name(key) == "completion" else clean_name(key)
         while name in added or name in map(clean_name, [*row, key]):
             name = f"original_{name}"
         row[name] = row.pop(key)
-    return row | added
+    return row | added | {OWN_FIELDS: " ".join(map(clean_name, row))}
 
 
-def is_generated(record: Any, ignored: frozenset[str] = frozenset()) -> bool:
-    """Says whether it is such a row. The `ignored` fields may have been removed from it."""
-    if not isinstance(record, dict):
-        return False
-    return all(name in record or name in ignored for name in _IN_EVERY_ROW)
+def is_generated(record: Any) -> bool:
+    """Says whether it is such a row. A table that mixes them with others pads those with blanks."""
+    names = record.get(OWN_FIELDS) if isinstance(record, dict) else None
+    return isinstance(names, str) and bool(names)
 
 
 def without_answer(row: dict[str, Any], state: ReadState) -> dict[str, Any]:
@@ -94,20 +105,29 @@ def without_answer(row: dict[str, Any], state: ReadState) -> dict[str, Any]:
 def read_row(row: dict[str, Any], state: ReadState) -> Conversation | str:
     """Returns the row's prompt with its new answer. Raises LeftOut if that is unfinished."""
     columns = state.columns
-    has_other_answer = clean_name(columns.get("completion", "completion")) != "completion"
+    fields = fields_of(row, "the record")
+    other = columns.get("completion", "completion")
+    has_other_answer = clean_name(other) != "completion"
+    if has_other_answer and not (state.asks or "completion" in state.ignored):
+        is_template = other == "data.completion"
+        if "completion" in fields and "completion" not in map(clean_name, columns.values()):
+            key = "completion null" if is_template else "columns.completion completion"
+            raise RecordError(
+                f"this row of `generate` has a new answer, but {other} is named as the answer. "
+                f"To use the new one, add --data.{key} to the command. "
+                f"To use {other}, add {ignoring(state.ignored, 'completion')} instead"
+            )
+        if is_template:  # which has taken the new answer
+            _require_finished(fields, state, is_empty=False)
     if has_other_answer or "text" in columns or "completion" in state.ignored:
         return read_record(without_answer(row, state), state)
-    fields = fields_of(row, "the record")
     asking = replace(state, asks=True)  # It shares the sets in which fields and notes are noted.
     asked = read_record(_prompt_record(fields, state), asking)
     if state.asks:
         return asked
 
     answer = _answer(fields, state)
-    is_empty = not (answer.content.strip() or answer.calls)
-    if is_empty or fields.get("finish_reason") in ("length", "malformed"):
-        state.notes.add("unfinished")
-        raise LeftOut("its answer is cut off, malformed or empty")
+    _require_finished(fields, state, is_empty=not (answer.content.strip() or answer.calls))
     if take_mask(fields, RECORD, "the record", state) is False:
         state.notes.add("targetless")
         raise LeftOut("it is marked as not to be trained")
@@ -118,22 +138,31 @@ def read_row(row: dict[str, Any], state: ReadState) -> Conversation | str:
     return replace(asked, messages=messages, reasoning_field="reasoning")
 
 
-def _prompt_record(fields: Fields, state: ReadState) -> dict[str, Any]:
+def _require_finished(fields: Fields, state: ReadState, is_empty: bool) -> None:
+    if is_empty or fields.get("finish_reason") in ("length", "malformed"):
+        state.notes.add("unfinished")
+        raise LeftOut("its answer is cut off, malformed or empty")
+
+
+def _prompt_record(row: Fields, state: ReadState) -> dict[str, Any]:
     """Returns the row without its new answer, and without any earlier one in a field."""
     named = {clean_name(name) for ours, name in state.columns.items() if ours != "completion"}
-    if fields.has(ORIGIN) and state.columns.keys().isdisjoint(("prompt", "messages")):
-        origin = fields[ORIGIN]
-        origin = parse_cell(origin, ORIGIN) if isinstance(origin, str) else origin
-        return {name: fields[name] for name in named if name in fields} | fields_of(origin, ORIGIN)
-    answers = {*_ADDED, *REASONING, *MASKS, *named_as_answers(fields), "reference", "answers"}
-    if isinstance(fields.get("label"), bool):
-        answers.remove("label")  # It may judge the new answer, so it is reported.
-    record = {
-        fields.as_written(name): value
-        for name, value in fields.items()
-        if name in named or re.sub("^(original_)+", "", name) not in answers
-    }
-    if fields.has(*OTHER_PROMPTS) and not fields.has(*TURNS):
+    own = set(row[OWN_FIELDS].split(" "))
+    answers = {*ALL_ANSWERS, *REASONING, "answers"}
+    origin: dict[str, Any] = {}
+    if row.has(ORIGIN) and state.columns.keys().isdisjoint(("prompt", "messages")):
+        value = row[ORIGIN]
+        origin = fields_of(parse_cell(value, ORIGIN) if isinstance(value, str) else value, ORIGIN)
+        replaced = own
+    else:
+        earlier = {*_ADDED, *answers, *named_as_answers(own), "reference"}
+        replaced = {name for name in own if re.sub("^(original_)+", "", name) in earlier}
+    dropped = {*_ADDED, *MASKS, *replaced} - named
+    fields = Fields({name: value for name, value in row.items() if name not in dropped})
+    fields.written = row.written
+    state.set_aside(fields, {*answers, *origin} - named)  # The user has added these.
+    record = {fields.as_written(name): value for name, value in fields.items()} | origin
+    if not origin and fields.has(*OTHER_PROMPTS) and not fields.has(*TURNS):
         record["completion"] = probes.ANSWER  # only beside an answer is such a field the prompt
     return record
 

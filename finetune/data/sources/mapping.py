@@ -314,10 +314,12 @@ class RecordMapping:
         """Returns what a decoded record holds. `state` learns which fields were not used."""
         if self.templates or self.ignored or "keep" in self.columns:
             record = self._apply_templates(record, state)
-        if generated.is_generated(record, self.ignored):
+        if generated.is_generated(record):
             if not self.has_pairs:
                 return generated.read_row(record, state)
             record = generated.without_answer(record, state)
+        elif isinstance(record, dict) and record.get("finish_reason") == "length":
+            state.notes.add("cut_off")
         if self.has_pairs:
             return read_preference(record, state)
         return read_record(record, state)
