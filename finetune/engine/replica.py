@@ -36,6 +36,7 @@ class Replica:
         Meanwhile the engine itself may run only if it keeps its weights gathered.
         """
         (root,) = self.engine.roots
+        mesh.release_trained(root)
         mesh.gather(root)
         network = self.stage.network
         linears = [module for module in network.modules() if isinstance(module, Linear)]
@@ -50,7 +51,8 @@ class Replica:
                 linear.fix_update(None)
             for name, parameter in network.named_parameters(remove_duplicate=False):
                 set_parameter(network, name, nn.Parameter(parameter.to("meta"), False))
-        self.engine.release()
+            mesh.release_trained(root)
+            self.engine.release()
 
     def _share_tensors(self, source: nn.Module) -> None:
         engine = self.engine

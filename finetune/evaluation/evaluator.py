@@ -87,7 +87,7 @@ def _run(engine: Engine, candidate: Candidate) -> _Outputs:
         losses = losses_of(engine, inputs.samples)
     answers: list[Completion] = []
     prompts = inputs.prompts if inputs.limits else []
-    generator = Generator(engine, candidate.saved, Sampling(max_tokens=1))
+    generator = Generator(engine, candidate.saved, Sampling())
     for more in generator.answer_all(prompts, limits=inputs.limits):
         answers += [answer for (answer,) in more]
         if len(answers) < len(prompts):

@@ -17,6 +17,7 @@ from finetune.engine.replica import Replica
 from finetune.errors import brief, log
 from finetune.inference.sampling import noise_key
 from finetune.inference.scheduler import Branch, Row
+from finetune.parallel import mesh
 from finetune.parallel.stage import Inputs
 from model.batch import Batch, forest, unlabelled
 from model.device import is_out_of_memory
@@ -74,6 +75,7 @@ class DecodeStep(ABC):
         self.engine = engine
         self.device = engine.runtime.device
         self.choose = choose
+        self._is_checked = False
         self.fused: FusedKernels | None = None
         if not engine.settings.static_shapes:
             self.fused = engine.runtime.decode_kernels(engine.blueprint.dtype)
@@ -121,24 +123,26 @@ class DecodeStep(ABC):
             return self.run_batch(batch, step, tables["keys"]), step
 
     def probe(self, cache: TreeCache, shares_prefixes: bool) -> None:
-        """Runs a small tree, which makes the cache's tensors, and checks the fused kernels on it.
+        """Runs a small tree, which makes the cache's tensors. A collective.
 
-        A collective.
+        The first time, it also checks the fused kernels on that tree.
         """
-        stem = Branch(None, list(range(3, 20))) if shares_prefixes and self.fused else None
+        checks = not self._is_checked and self.engine.runtime.max_over_ranks(bool(self.fused))
+        self._is_checked = True
+        stem = Branch(None, list(range(3, 20))) if shares_prefixes and checks else None
         rows = [Row(stem, tokens, 0, False) for tokens in ([20, 21], [22])]
         nodes: list[Branch] = [stem, *rows] if stem else [*rows]
         states = int(self.engine.blueprint.backbone.has_scans)
         cache.reserve(node.need(states, more=1) for node in nodes)
         prefill = [(node, node.uncomputed) for node in nodes]
-        if not self.fused:
-            self._run_from_the_host(cache, prefill)
-        else:
+        if checks:
             steps = [self._run_from_the_host(cache, prefill, CheckedStep)[1]]
             for row in rows:
                 row.tokens.append(23)
             steps.append(self._run_from_the_host(cache, [(row, 1) for row in rows], CheckedStep)[1])
             self._drop_wrong_kernels(steps)
+        else:
+            self._run_from_the_host(cache, prefill)
         for node in nodes:
             cache.drop(node)
 
@@ -169,8 +173,12 @@ class ShardedStep(DecodeStep):
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        yield
-        self.engine.release()
+        try:
+            yield
+        finally:
+            for root in self.engine.roots:
+                mesh.release_trained(root)
+            self.engine.release()
 
     def run(self, cache: TreeCache, pieces: Pieces) -> Tensor:
         return self._run_from_the_host(cache, pieces)[0]

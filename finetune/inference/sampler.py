@@ -30,7 +30,7 @@ from model.kernels.cache import LEVELS, TreeCache
 _CACHE_SHARE = 2 / 3  # of the memory that the weights leave
 _GATHERED_SHARE = 2 / 3  # of the free memory, which gathered weights may take
 _STEPS_PER_ROUND = 32  # after which the ranks exchange their answers, and take more prompts
-_QUEUED_BATCHES = 4  # a rank is dealt so many times its rows
+_QUEUED_BATCHES = 4  # a rank is given so many times its rows
 _FEWEST_TOKENS = 64  # in a step, however little memory there is
 _LOGIT_COPIES = 3  # in float32, for each row of a step
 _SORTED_COPIES = 8
@@ -59,6 +59,14 @@ def _weight_bytes(engine: Engine) -> int:
     return sum(info.nbytes for info in engine.blueprint.parameters.values())
 
 
+def _holds_all_weights(engine: Engine) -> bool:
+    return engine.settings.keep_gathered or engine.layout.shard == 1
+
+
+def _has_same_rows(engine: Engine) -> bool:
+    return engine.layout.data < engine.layout.world or engine.settings.static_shapes
+
+
 def _budget_beside_the_weights(engine: Engine) -> float:
     runtime = engine.runtime
     held = _weight_bytes(engine) / runtime.world
@@ -68,7 +76,7 @@ def _budget_beside_the_weights(engine: Engine) -> float:
 
 
 class Sampler:
-    """Generates with an engine's own weights. Every rank makes one, with the same arguments.
+    """Generates with an engine's own weights. Making one is a collective.
 
     Data ranks each run their own rows. If they gather the weights, they need no collective while
     they do. With a tensor, pipeline or context axis, or static shapes, every rank must be given the
@@ -88,25 +96,25 @@ class Sampler:
     ) -> None:
         """`budget` is the bytes for the cache and a step's temporaries on each rank.
 
-        `gathers` gathers the weights while the sampler is open, even if the engine does not.
+        `gathers` gathers the weights while the sampler is open, even if the engine does not. The
+        engine itself must not run meanwhile.
         """
         self.engine = engine
         self.runtime = engine.runtime
         self.sampling = sampling
         self.vocabulary = vocabulary
-        self.budget = _budget_beside_the_weights(engine) if budget is None else budget
+        budget = _budget_beside_the_weights(engine) if budget is None else budget
+        self.budget = min(self.runtime.from_all_ranks(budget))
         self.backbone = engine.blueprint.backbone
         self.shares_prefixes = shares_prefixes and self.backbone.keeps_trunks
         self._stop_texts = [text.encode(errors="surrogateescape") for text in sampling.stop]
         assert vocabulary.token_bytes or not self._stop_texts
 
-        layout = engine.layout
-        self.has_same_rows = layout.data < layout.world or engine.settings.static_shapes
-        is_whole = gathers or engine.settings.keep_gathered or layout.shard == 1
+        self.has_same_rows = _has_same_rows(engine)
         pick = partial(choose, sampling=sampling, vocab_size=vocabulary.size)
         self.step: DecodeStep
         self.steps_per_read = 1
-        if is_whole and not self.has_same_rows:
+        if (gathers or _holds_all_weights(engine)) and not self.has_same_rows:
             self.step = LocalStep(engine, pick, may_compile)
             if self.backbone.cached_length == math.inf:
                 self.steps_per_read = self.runtime.backend.steps_per_read
@@ -115,10 +123,12 @@ class Sampler:
         self._in_lockstep = isinstance(self.step, ShardedStep) and not self.has_same_rows
         self._unread: list[tuple[list[Row], Tensor]] = []
         self._finished: list[Row] = []
+        self._pool_sizes = (0, 0)  # when it was last closed
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Takes the weights as they are now, and holds a cache until it ends. A collective."""
+        assert not hasattr(self, "scheduler"), "it is open already"
         with self.step.opened():
             cache = TreeCache(self.runtime.device)
             if self.backbone.cached_length:
@@ -126,10 +136,15 @@ class Sampler:
             limits = self._limits(cache)
             if isinstance(self.step, LocalStep):
                 self.step.most_rows, self.step.most_tokens = limits.rows, limits.tokens
+            # A pool that grows needs new graphs, so each starts at the size that it last reached.
+            cache.pages.grow(self._pool_sizes[0])
+            cache.states.grow(self._pool_sizes[1])
             self.scheduler = RowScheduler(cache, limits, self.shares_prefixes)
             try:
                 yield
             finally:
+                self._pool_sizes = cache.pages.size, cache.states.size
+                self.scheduler.close()
                 del self.scheduler
                 self._unread.clear()
                 self._finished.clear()
@@ -145,9 +160,9 @@ class Sampler:
             for pool in (cache.pages, cache.states)
         )
         copies = _LOGIT_COPIES + _SORTED_COPIES * self.sampling.sorts
-        row_bytes = 4 * copies * backbone.vocab_size + _NOISE_BYTES * (
-            self.sampling.temperature > 0
-        )
+        row_bytes = 4 * copies * backbone.vocab_size
+        if self.sampling.temperature:
+            row_bytes += _NOISE_BYTES
         row_bytes += _STATE_COPIES * max(cache.states.slot_bytes, default=0)
         costs = [backbone.block_cost(layer, None, False) for layer in range(backbone.n_layers)]
         values = max(cost.saved_sharded + cost.saved_replicated + cost.temporary for cost in costs)
@@ -298,7 +313,7 @@ class Sampler:
         mine: dict[int, list[Row]] = {}  # by the request's number
         answered: dict[int, list[Completion]] = {}
         ready: list[list[Completion]] = []
-        dealt = 0
+        assigned = 0
         yielded = 0
         with self.opened():
             rows = self.scheduler.limits.rows
@@ -314,9 +329,9 @@ class Sampler:
                 while yielded + len(ready) in answered:
                     ready.append(answered.pop(yielded + len(ready)))
                 waiting = [count for _, count in reports]
-                shares, has_more = runtime.from_rank0(partial(_deal, source, waiting, rows))
-                dealt += sum(map(len, shares))
-                is_over = yielded + len(ready) == dealt
+                shares, has_more = runtime.from_rank0(partial(_assign, source, waiting, rows))
+                assigned += sum(map(len, shares))
+                is_over = yielded + len(ready) == assigned
                 if ready and (is_over or sum(map(len, ready)) >= rows):
                     yield ready
                     yielded += len(ready)
@@ -337,11 +352,11 @@ def sampler_within(
     free: float, engine: Engine, sampling: Sampling, vocabulary: Vocabulary, shares_prefixes: bool
 ) -> Sampler:
     """Returns a sampler for an engine in training, which has `free` bytes between its steps."""
-    is_gathered = engine.settings.keep_gathered or engine.layout.shard == 1
     # Trained weights are held a second time, in the compute dtype.
     trained = sum(info.nbytes for info in engine.blueprint.parameters.values() if info.trains)
     free -= trained / 2
-    gathers = not is_gathered and _weight_bytes(engine) <= _GATHERED_SHARE * free
+    may_gather = not _holds_all_weights(engine) and not _has_same_rows(engine)
+    gathers = may_gather and _weight_bytes(engine) <= _GATHERED_SHARE * free
     return Sampler(
         engine,
         sampling,
@@ -353,7 +368,7 @@ def sampler_within(
     )
 
 
-def _deal(
+def _assign(
     source: Iterator[tuple[int, Request]], waiting: list[int], rows: int
 ) -> tuple[list[dict[int, Request]], bool]:
     """Returns requests by number for each rank with few rows waiting, and whether more may come."""

@@ -21,9 +21,12 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 @dataclass(frozen=True)
 class Sampling:
-    """The filters apply after the temperature, and in transformers' order: top-k, top-p, min-p."""
+    """The filters apply after the temperature, and in transformers' order: top-k, top-p, min-p.
 
-    max_tokens: int
+    A Generator puts `max_tokens`, `seed` and `n` into each request. Its Sampler reads the rest.
+    """
+
+    max_tokens: int = 256
     temperature: float = 0.0  # greedy
     top_p: float = 1.0
     seed: int = 0
@@ -66,7 +69,7 @@ def _signed(number: int) -> int:
 
 def noise_key(seed: int, position: int) -> int:
     """Returns the int64 from which the token at this position of an answer is drawn."""
-    return _signed(seed + position * _NUMBERS_PER_TOKEN * _INCREMENT)
+    return _signed(int(seed) + position * _NUMBERS_PER_TOKEN * _INCREMENT)
 
 
 def _exponential_noise(keys: Tensor, count: int) -> Tensor:

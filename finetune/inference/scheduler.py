@@ -24,7 +24,7 @@ _serials = itertools.count()
 class Request:
     prompt: Sequence[int] | np.ndarray
     max_tokens: int  # with the stop token
-    seeds: Sequence[int] = (0,)  # it gets one answer for each
+    seeds: Sequence[int] = (0,)  # one for each answer. Equal seeds draw with equal noise.
     pauses: bool = False  # a finished row keeps its cache until it is resumed or released
     sharing_keys: np.ndarray | None = None  # as a Sample's
 
@@ -191,6 +191,11 @@ class RowScheduler:
                     del known[key]
             known = node.prefixes
 
+    def close(self) -> None:
+        """Empties the cache. A paused row that another scheduler resumes is computed again."""
+        for node in list(self._holding):
+            self._drop(node)
+
     # Room in the cache
 
     def _needs(self, row: Row, nodes: Sequence[Branch]) -> list[Need]:
@@ -236,10 +241,11 @@ class RowScheduler:
             needs = self._needs(row, row.path)
             # A spare page for each running row keeps this one from being sent back at once.
             while not self.cache.has_room(needs, spare_pages=len(self.running)):
+                if self._drop_an_idle_node(kept=row.path):
+                    continue
                 if self.running:
                     return
-                if not self._drop_an_idle_node(kept=row.path):
-                    break
+                break
             self.cache.reserve(needs)
             self._holding |= dict.fromkeys(row.path if needs else ())
             row.place = self._free_places.pop()

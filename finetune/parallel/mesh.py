@@ -72,6 +72,14 @@ def release(root: Root) -> None:
             module.reshard()
 
 
+def release_trained(root: Root) -> None:
+    """Reshards the trained weights, whose gathered copies an update would leave stale."""
+    if all(parameter.requires_grad for parameter in root.parameters()):
+        release(root)
+    elif isinstance(root, FSDPModule):
+        root.reshard()
+
+
 def local(values: Tensor) -> Tensor:
     """Returns this rank's shard of a DTensor, or a plain tensor as it is."""
     return values._local_tensor if isinstance(values, DTensor) else values

@@ -26,7 +26,7 @@ from finetune.inference.bits_per_byte import (
 )
 from finetune.inference.generator import Context, prompt_tokens
 from finetune.inference.losses import Scores, losses_of
-from finetune.inference.sampler import Sampler, Vocabulary, sampler_within
+from finetune.inference.sampler import Sampler, sampler_within
 from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.inference.scheduler import Request
@@ -121,8 +121,8 @@ class Evaluator:
         return sampler_within(
             free,
             engine,
-            Sampling(max_tokens=1),
-            Vocabulary(job.stop_tokens),
+            Sampling(),
+            job.vocabulary,
             shares_prefixes=job.data.config.share_prefixes,
         )
 

@@ -13,6 +13,7 @@ from finetune.backends.runtime import Runtime
 from finetune.checkpoint.history import Checkpoint, Progress
 from finetune.data.cache import TokenCache
 from finetune.data.dataset import Dataset
+from finetune.inference.sampler import Vocabulary
 from finetune.io.files import remove, write_json
 from finetune.planning.plan import Plan
 from finetune.planning.workload import Workload
@@ -37,7 +38,7 @@ class Job:
     # These are for the answers that evaluations generate.
     prompts: list[list[int]]
     prompt_texts: list[str]
-    stop_tokens: set[int]
+    vocabulary: Vocabulary
     scoring: ScorePlan
 
     @property

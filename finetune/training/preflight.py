@@ -30,6 +30,7 @@ from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.metrics import Metric, open_metrics
 from finetune.evaluation.trained_rows import trained_before
 from finetune.inference.generator import stop_tokens
+from finetune.inference.sampler import Vocabulary
 from finetune.io.user_functions import is_function, remember
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
@@ -139,7 +140,7 @@ class Preflight:
             adapter_info=self._adapter_info(blueprint, record, data),
             prompts=[tokens for _, tokens in prompts],
             prompt_texts=[text for text, _ in prompts],
-            stop_tokens=stop_tokens(base.files, self.codec),
+            vocabulary=Vocabulary(stop_tokens(base.files, self.codec), self.codec.size),
             scoring=scoring,
         )
 

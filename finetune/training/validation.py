@@ -259,8 +259,7 @@ class HeldOut:
         continues without it.
         """
         codec = self.reader.codec
-        # Rows past the tokenizer's only pad the embedding, and have no text.
-        answers = [Answer(codec.decode([t for t in ids if t < codec.size]), ids) for ids in tokens]
+        answers = [Answer(codec.decode(ids), ids) for ids in tokens]
         measurements = []
         for metric in self.metrics:
             if metric.name in self._failed:

@@ -6,7 +6,8 @@ the host, and none of it depends on a token's value, so the host can plan steps 
 
 import heapq
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from array import array
+from collections.abc import Hashable, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,16 +53,17 @@ class Pool:
         self._next += 1
         return self._next - 1
 
-    def give_back(self, slots: list[int]) -> None:
+    def give_back(self, slots: MutableSequence[int]) -> None:
         while slots:
             heapq.heappush(self._free, slots.pop())
 
-    def grow(self) -> None:
-        """Makes the tensors hold every slot that was taken, one tensor at a time."""
-        if self._next <= self.size:
+    def grow(self, expected: int = 0) -> None:
+        """Makes the tensors hold the slots that were taken or are `expected`, one at a time."""
+        needed = max(self._next, int(min(expected, self.limit)))
+        if needed <= self.size:
             return
-        wanted = max(self._next, round(_GROWTH * self.size))
-        self.size = wanted if self._next > self.limit else int(min(wanted, self.limit))
+        wanted = max(needed, round(_GROWTH * self.size))
+        self.size = wanted if needed > self.limit else int(min(wanted, self.limit))
         for key, old in self.tensors.items():
             self.tensors[key] = old.new_empty(self.size * self.rows_per_slot, *old.shape[1:])
             self.tensors[key][: len(old)] = old
@@ -83,7 +85,7 @@ class Node:
         assert len(self.ancestors) < LEVELS
         self.start = start  # the position of its first token
         self.length = 0  # how many of its tokens are in the cache
-        self.pages: list[int] = []
+        self.pages = array("q")
         self.states: list[int] = []  # the state after those tokens, and perhaps a snapshot
         self.snapshot: int | None = None  # the length at which that was taken
 
@@ -141,7 +143,7 @@ class TreeCache:
 
     def reserve(self, needs: Iterable[Need]) -> None:
         for need in needs:
-            need.node.pages += [self.pages.take() for _ in range(need.missing_pages)]
+            need.node.pages.extend(self.pages.take() for _ in range(need.missing_pages))
             need.node.states += [self.states.take() for _ in range(need.missing_states)]
 
     def drop(self, node: Node) -> None:
@@ -189,7 +191,7 @@ class TreeCache:
                 queries[read] = range(start, first + count)
 
         tiles = []
-        pages: list[int] = []
+        pages = array("q")
         for node, readers in queries.items():
             for first in readers[::TILE]:
                 count = min(TILE, readers.stop - first)
@@ -220,9 +222,9 @@ class TreeCache:
 
 def padded(values: Sequence[Any], length: int, fill: int = 0) -> np.ndarray:
     """Returns the values as an int64 array of `length` rows."""
-    array = np.array(values, np.int64)
-    padding = np.full((length - len(array), *array.shape[1:]), fill, np.int64)
-    return np.concatenate([array, padding])
+    table = np.array(values, np.int64)
+    padding = np.full((length - len(table), *table.shape[1:]), fill, np.int64)
+    return np.concatenate([table, padding])
 
 
 def is_decoding(pieces: Sequence[tuple[Node, int]]) -> bool:

@@ -20,7 +20,9 @@ from model.device import is_out_of_memory
 from model.kernels.attention import Attend, masked_attention
 from model.kernels.cache import StepPlan, TreeCache, padded
 
-_PLAIN_TILE = 32  # queries
+# The queries in a tile of the plain attention. While decoding, they have few keys in common.
+_PLAIN_TILE = 64
+_PLAIN_DECODING_TILE = 4
 _NORM_EPSILON = 1e-6
 _running: ContextVar["CachedStep"] = ContextVar("running")
 
@@ -122,7 +124,9 @@ class CachedStep:
         self, q: Tensor, keys: Tensor, values: Tensor, window: int | None, *settings: Any
     ) -> Tensor:
         """Copies out the keys that each tile of queries can see, and attends under a mask."""
-        size = len(q) if self.static_shapes else _PLAIN_TILE
+        size = _PLAIN_DECODING_TILE if self.plan.is_decoding else _PLAIN_TILE
+        if self.static_shapes:
+            size = len(q)
         if window not in self._plain_tiles:
             tiles = (range(len(q))[first : first + size] for first in range(0, len(q), size))
             self._plain_tiles[window] = [self._plain_tile(tile, window) for tile in tiles]

@@ -136,7 +136,7 @@ def test_a_prefix_and_a_groups_prompt_are_computed_once(models, monkeypatch):
     engine, theirs = models
     sampler = Sampler(engine, Sampling(1, temperature=0.7), Vocabulary(()))
     counts = computed_tokens(sampler, monkeypatch)
-    # These are more than a rank is dealt at once.
+    # These are more than a rank is given at once.
     prompts = [[*range(40, 90), number, 5, 6] for number in range(3, 10)]
     requests = [
         Request(prompt, 3, seeds=range(4 * n, 4 * n + 4)) for n, prompt in enumerate(prompts)
@@ -184,6 +184,25 @@ def test_a_finished_rows_place_is_refilled_at_once(dense, monkeypatch):
     counts = computed_tokens(sampler, monkeypatch)
     completions(sampler, [Request([3 + n], limit) for n, limit in enumerate([12, *[2] * 12])])
     assert counts == [3] * 12
+
+
+def test_paused_rows_give_up_their_room_and_can_be_resumed_later(zoo, dense, monkeypatch):
+    sampler = Sampler(dense, GREEDY, Vocabulary(()))
+    counts = computed_tokens(sampler, monkeypatch)
+    with sampler.opened():
+        sampler.scheduler.cache.pages.limit = 8
+        groups = sampler.add([Request([3 + n], 4, pauses=True) for n in range(12)])
+        while sampler.is_busy():
+            sampler.advance()
+    assert counts == [3] * 16
+
+    (row,) = groups[-1]
+    context = [14, *row.completion.tokens, 9]
+    with sampler.opened():
+        sampler.resume(row, [9], 3)
+        while sampler.is_busy():
+            sampler.advance()
+    assert_as_in_transformers(load_stock(zoo.hf("qwen3")), context, row.completion)
 
 
 def test_an_answer_does_not_depend_on_its_neighbours(dense):

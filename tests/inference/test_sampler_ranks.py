@@ -2,20 +2,35 @@
 
 import json
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import pytest
+import torch
 import torch.distributed as dist
 
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.launch import on_every_rank
 from finetune.backends.runtime import FullSpeed
+from finetune.engine.loading import build_engine
 from finetune.inference.sampler import Sampler, Vocabulary
 from finetune.inference.sampling import Sampling
 from finetune.inference.scheduler import Completion, Request
+from finetune.parallel import mesh
+from finetune.parallel.layout import Layout
+from finetune.parallel.settings import Settings
+from model.batch import forest
+from model.blueprint import Blueprint
+from model.lora import LoraArgs
+from model.loss import Outputs
+from model.native.backbone import NativeBackbone
+from model.sample import Sample
 from tests.support import stock
 from tests.support.against_peft import load_stock
+from tests.support.engines import ARGS
 from tests.support.launch import execute, torchrun
 from tests.support.sampling import (
     GREEDY,
@@ -85,9 +100,31 @@ def _report(engine, gathers):
     }
 
 
+def _require_the_latest_weights(runtime, lora):
+    """Changes the weights with no backward pass, after a sampler that ended in an error."""
+    blueprint = Blueprint(NativeBackbone(ARGS), torch.float32, lora)
+    settings = Settings(Layout(2), runtime.backend.attention, 64, keep_gathered=True)
+    engine = build_engine(blueprint, runtime, settings)
+    torch.manual_seed(0)
+    for name, info in blueprint.parameters.items():
+        engine.load_tensor(name, torch.randn(info.shape) * 0.2)
+    sampler = Sampler(engine, GREEDY, Vocabulary(()))
+    with suppress(KeyError), sampler.opened():
+        raise KeyError
+    for parameter in engine.trainable.values():
+        mesh.local(parameter).data.mul_(3)
+    (answer,) = completions(sampler, [Request([3, 4], 1)])
+    engine.release(always=True)
+    batch = forest([Sample(np.r_[3, 4, answer.tokens], np.arange(3) == 2)])
+    want = engine.infer(engine.inputs(batch), Outputs.log_probs).tolist()
+    assert answer.log_probs == pytest.approx(want, abs=1e-5)
+
+
 def _on_each_rank(store):
     runtime = CpuRuntime(store)
     runtime.backend = replace(runtime.backend, full_speed=FullSpeed(40, 0, rows=3))
+    for lora in (LoraArgs(3, 1.5), None):
+        _require_the_latest_weights(runtime, lora)
     out, *folders = sys.argv[1:]
     reports = {}
     for folder in folders:

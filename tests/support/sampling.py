@@ -9,7 +9,7 @@ from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.inference.scheduler import Request
 
-GREEDY = Sampling(max_tokens=1)
+GREEDY = Sampling()
 
 
 def engine_of(model, runtime=None):
