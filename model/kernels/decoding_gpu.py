@@ -16,7 +16,7 @@ from model.kernels.cache import LEVELS, TILE
 from model.kernels.cached_step import FusedKernels
 
 _NO_WINDOW = 2**30
-_SMALLEST_DOT = 16  # that Triton takes
+_SMALLEST_DOT = 16  # the rows of a tensor core's matmul, and the least depth that Triton takes
 _FOR_LARGE_TILES = 99 * 1024  # bytes of shared memory
 _WANTED_PROGRAMS = 1024  # a few for each multiprocessor of a large GPU
 _SHORTEST_SPLIT = 256  # keys
@@ -33,9 +33,15 @@ def _power_of_two(size: int) -> int:
 def _tiles(traits: KernelTraits, dtype: torch.dtype, group: int, lanes: int) -> dict[str, Any]:
     """Returns attention's tile, within the GPU's registers and shared memory."""
     if dtype.itemsize > 2 or (traits.shared_memory or 0) < _FOR_LARGE_TILES:
-        # Without tensor cores, as on a T4, a larger one would overflow the registers.
-        sizes = dict.fromkeys(("FEW_ROWS", "ROWS", "STEP"), _SMALLEST_DOT)
-        return sizes | {"FEW_STAGES": 1, "STAGES": 1, "num_warps": 8 if lanes > 128 else 4}
+        # Without tensor cores, as on a T4, every row costs, and a longer step overflows registers.
+        return {
+            "FEW_ROWS": 4,
+            "ROWS": 8 if lanes > 256 else 16,
+            "STEP": _SMALLEST_DOT,
+            "FEW_STAGES": 1,
+            "STAGES": 1,
+            "num_warps": 8 if lanes > 128 else 4,
+        }
     largest = min(max(_TILE_VALUES // lanes, _SMALLEST_DOT), 64)
     rows = min(_power_of_two(TILE * group), largest)
     return {

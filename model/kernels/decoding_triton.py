@@ -96,7 +96,6 @@ def _attend_rows(
         offsets = (slots * KEY_HEADS + key_head)[:, None] * WIDTH + lanes[None, :]
         in_use = (at < stop)[:, None] & (lanes < WIDTH)[None, :]
         k = tl.load(keys + offsets, in_use, other=0.0).to(queries.dtype)
-        v = tl.load(values + offsets, in_use, other=0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
         if IS_CAPPED:
             scores = softcap * (1 - 2 / (1 + tl.exp(scores * (2 / softcap))))
@@ -108,6 +107,7 @@ def _attend_rows(
         weights = tl.exp(scores - top[:, None])
         kept = tl.exp(highest - top)
         total = total * kept + tl.sum(weights, 1)
+        v = tl.load(values + offsets, in_use, other=0.0).to(queries.dtype)
         out = tl.dot(weights.to(v.dtype), v, out * kept[:, None], input_precision="ieee")
         highest = top
 
