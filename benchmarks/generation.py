@@ -26,13 +26,13 @@ Figures = dict[str, Any]
 
 OURS = "shardtune"
 _SIDES = (OURS, "generate", "continuous")
-# The rows in a peer's batch that were fastest on two cores. --rows tries others.
+# The batch sizes at which each peer is tried. Its fastest counts, and --rows tries others.
 _PEER_ROWS = {
-    "sampled": {"generate": 64, "continuous": 32},
-    "groups": {"generate": 32, "continuous": 16},
-    "uneven": {"generate": 16, "continuous": 32},
-    "hybrid": {"generate": 64, "continuous": 32},
-    "one": {"generate": 1, "continuous": 1},
+    "sampled": {"generate": [64], "continuous": [16, 32]},
+    "groups": {"generate": [32], "continuous": [16, 32]},
+    "uneven": {"generate": [16], "continuous": [16, 32, 64]},
+    "hybrid": {"generate": [32, 64], "continuous": [32]},
+    "one": {"generate": [1], "continuous": [1]},
 }
 
 
@@ -99,7 +99,7 @@ def _compare(case: str, job: Job, sides: list[str], rows: list[int], scratch: Pa
         if side == OURS:
             continue
         try:
-            runs = [_run(side, job, scratch, size) for size in rows or [_PEER_ROWS[case][side]]]
+            runs = [_run(side, job, scratch, size) for size in rows or _PEER_ROWS[case][side]]
         except SystemExit as failure:  # continuous batching has no cache for a hybrid's states
             print(f"| `{case}` | {side} | | | | fails: {str(failure).strip().splitlines()[-1]} |")
             continue

@@ -186,5 +186,8 @@ class CpuRuntime(Runtime):
         self.join(store)
         return torch.device("cpu")
 
+    def widens_as_it_multiplies(self) -> bool:
+        return operators.loaded is not None
+
     def decode_kernels(self, dtype: torch.dtype) -> FusedKernels | None:
         return decoding.KERNELS if operators.loaded and dtype == torch.float32 else None

@@ -186,6 +186,10 @@ class Runtime(ABC):
         """Returns `forward` with gradient (activation) checkpointing."""
         return partial(checkpoint, forward, use_reentrant=False)
 
+    def widens_as_it_multiplies(self) -> bool:
+        """Returns whether a float32 matmul reads bfloat16 weights without making a wide copy."""
+        return False
+
     def decode_kernels(self, dtype: torch.dtype) -> FusedKernels | None:
         """Returns the device's fused kernels for generation in this dtype, if it has any."""
         return None

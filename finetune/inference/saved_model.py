@@ -168,15 +168,13 @@ def load_engine(
 ) -> Engine:
     """Returns an engine with the model sharded over all ranks. A collective.
 
-    With `merge`, adapters are merged into their weights, which is quicker to run; those of a
-    quantised run never are. `longest_microbatch` prepares for whole samples of up to so many
-    tokens, where generation needs only its cache. With `for_many`, micro-batches may share
+    With `merge`, adapters are merged into their weights, which is quicker to run. Those of
+    quantised or narrow weights never are. `longest_microbatch` prepares for whole samples of up to
+    so many tokens, where generation needs only its cache. With `for_many`, micro-batches may share
     trunks. Sharded weights stay gathered if they fit.
     """
-    # Here float32 only stands in for bfloat16, and widened weights would take twice the memory.
-    stays_narrow = dtype == torch.float32 and runtime.backend.lacks_bfloat16
     contents = None
-    if runtime.rank == 0 and stays_narrow:
+    if runtime.rank == 0 and dtype == torch.float32 and _stays_narrow(runtime, saved.base):
         contents = _contents(saved.base, saved.trained, dtype, merge=False, widen="changed")
     elif runtime.rank == 0:
         contents = _contents(saved.base, saved.trained, dtype, merge)
@@ -214,6 +212,12 @@ def load_engine(
                 engine.infer(inputs, lambda outputs: outputs.hidden)
             engine.release()
     return engine
+
+
+def _stays_narrow(runtime: Runtime, base: BaseModel) -> bool:
+    """Says whether to compute in float32 on weights as they are stored, in half the memory."""
+    is_free = base.dtype == torch.bfloat16 and runtime.widens_as_it_multiplies()
+    return is_free or runtime.backend.lacks_bfloat16  # there float32 only stands in for it
 
 
 def _load(engine: Engine, contents: _Contents | None) -> Engine:
@@ -302,7 +306,7 @@ def _contents(
         dtype,
         lora=None,
         quantize=quantize,
-        # In generation, widening a weight for every token would cost more than its matmul.
+        # Widening a weight through memory for every token would cost more than its matmul.
         stored_as={name: dtype if widen == "all" else lazy.dtype for name, lazy in weights.items()},
         saved_adapters=adapter_args,
     )
