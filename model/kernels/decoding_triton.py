@@ -12,7 +12,6 @@ No kernel is specialised on a number, or on a table's alignment, that changes fr
 Triton gives annotations a meaning of its own, so only the constants have them.
 """
 
-
 import triton
 import triton.language as tl
 
