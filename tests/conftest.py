@@ -37,23 +37,24 @@ SKIPS_ALLOWED_IN_CI = [
 def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="shardtune-cache-")
     config.add_cleanup(cache.cleanup)
-    for name in ("kernels", "proofs"):  # these take seconds to make, so xdist's workers share them
-        if hasattr(config, "workerinput"):
-            Path(cache.name, name).symlink_to(Path(os.environ["SHARDTUNE_CACHE"], name))
-        else:
-            Path(cache.name, name).mkdir()
+    # These take seconds to make, so xdist's workers share them, and so do all of CI's commands.
+    shared = os.environ.setdefault("SHARDTUNE_TEST_CACHE", str(Path(cache.name, "shared")))
+    for name in ("kernels", "proofs"):
+        Path(shared, name).mkdir(parents=True, exist_ok=True)
+        Path(cache.name, name).symlink_to(Path(shared, name))
     os.environ["SHARDTUNE_CACHE"] = cache.name
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Leaves every nth case of a `quick_every(n)` test to `make test`. The others are extended."""
+    """Of each n cases of a `quick_every(n)` test, one is quick, one extended, and the rest slow."""
     cases = Counter()
     for item in items:
         mark = item.get_closest_marker("quick_every")
         if mark and not item.get_closest_marker("slow"):
-            if cases[item.function] % mark.args[0]:
-                item.add_marker("extended")
+            place = cases[item.function] % mark.args[0]
+            if place:
+                item.add_marker("extended" if place == mark.args[0] // 2 else "slow")
             cases[item.function] += 1
 
 

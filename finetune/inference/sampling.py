@@ -124,7 +124,7 @@ def choose(logits: Tensor, keys: Tensor, sampling: Sampling, vocab_size: int | N
     weights = real.exp_()  # the likeliest token has 1
     log_total = weights.sum(1).log()
     if weights.shape != logits.shape:
-        log_total = torch.logaddexp(log_total, logits[:, vocab_size:].logsumexp(1))
+        log_total = torch.cat([log_total[:, None], logits[:, vocab_size:]], 1).logsumexp(1)
     if sampling.temperature == 0:
         return torch.stack([tokens.float(), -log_total], 1)
 

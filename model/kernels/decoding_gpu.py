@@ -18,8 +18,8 @@ from model.kernels.cached_step import FusedKernels
 _NO_WINDOW = 2**30
 _SMALLEST_DOT = 16  # the rows of a tensor core's matmul, and the least depth that Triton takes
 _FOR_LARGE_TILES = 99 * 1024  # bytes of shared memory
-_WANTED_PROGRAMS = 1024  # a few for each multiprocessor of a large GPU
-_SHORTEST_SPLIT = 256  # keys
+WANTED_PROGRAMS = 1024  # a few for each multiprocessor of a large GPU
+SHORTEST_SPLIT = 256  # keys
 _MOST_SPLITS = 32
 _PARTIAL_TOKENS = 2048  # splits may give a step as many partial results as one of this size has
 _TILE_VALUES = 8192  # of one program's output, and of the keys that it scores at once
@@ -77,10 +77,10 @@ def _attend(
     group = heads // key_heads
     lanes = max(_power_of_two(width), _SMALLEST_DOT)
     window = min(window or _NO_WINDOW, _NO_WINDOW)
-    wanted_items = math.ceil(_WANTED_PROGRAMS / key_heads)
+    wanted_items = math.ceil(WANTED_PROGRAMS / key_heads)
     # Splits take no more memory than these keys, for whose second copy the sampler leaves room.
     affordable = len(keys) // (tokens * LEVELS * group)
-    useful = min(len(keys), window) // _SHORTEST_SPLIT
+    useful = min(len(keys), window) // SHORTEST_SPLIT
     most_splits = max(min(affordable, useful, _PARTIAL_TOKENS // tokens, _MOST_SPLITS), 1)
 
     work = q.new_empty(1 + len(tiles) + wanted_items, 3, dtype=torch.int32)
@@ -88,7 +88,7 @@ def _attend(
     decoding_triton.divide_work[(1,)](
         *(tiles, work, counts, len(tiles), tokens, window, most_splits),
         WANTED_ITEMS=wanted_items,
-        SHORTEST_SPLIT=_SHORTEST_SPLIT,
+        SHORTEST_SPLIT=SHORTEST_SPLIT,
         BLOCK=1024,
         num_warps=8,
     )

@@ -30,8 +30,8 @@ def kernels_of(emulation, monkeypatch):
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 3)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_rubbish)
-    monkeypatch.setattr(decoding_gpu, "_SHORTEST_SPLIT", 32)
-    monkeypatch.setattr(decoding_gpu, "_WANTED_PROGRAMS", 16)
+    monkeypatch.setattr(decoding_gpu, "SHORTEST_SPLIT", 32)
+    monkeypatch.setattr(decoding_gpu, "WANTED_PROGRAMS", 16)
 
     def use(gpu):
         emulation.use(gpu)

@@ -72,14 +72,16 @@ def test_compiled_experts_on_an_a100_run_in_our_kernels(emulation):
     assert {"matmul", "outer"} <= dict(journal.launches).keys()
 
 
-@pytest.mark.parametrize("model", ["llama", slow("gemma")])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["llama", "gemma"])
 def test_a_trunk_shared_between_micro_batches_matches_the_plain_path(emulation, model):
     blueprint = Blueprint(NativeBackbone(steps.MODELS[model]), FP16, steps.LORA)
     assert error_of(emulation, blueprint, recomputed_blocks=1, keeps_trunks=True) < TOLERANCE[FP16]
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # one for each block
 
 
-@pytest.mark.parametrize("gpu, multiplies", [("H100", True), slow("A100", False)])
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu, multiplies", [("H100", True), ("A100", False)])
 def test_an_fp8_step_is_near_the_plain_path(emulation, gpu, multiplies):
     """Each FP8 matmul rounds its input to three bits of mantissa, which is an error of 3%."""
     backbone = NativeBackbone(replace(steps.LLAMA, n_layers=1))
@@ -108,13 +110,14 @@ def test_a_broken_backward_formula_is_seen(emulation, monkeypatch):
     "kind, dtype, quantize",
     [
         ("gpt_oss", FP16, None),
-        slow("qwen3_vl", BF16, "int8"),
-        slow("qwen3_5", torch.float32, None),
-        slow("phi3", BF16, "nf4"),
-        slow("olmo3", FP16, "fp8"),
-        slow("gemma4", torch.float32, None),  # in float16, plain eager code is 5% off on it too
+        ("qwen3_vl", BF16, "int8"),
+        ("qwen3_5", torch.float32, None),
+        ("phi3", BF16, "nf4"),
+        ("olmo3", FP16, "fp8"),
+        ("gemma4", torch.float32, None),  # in float16, plain eager code is 5% off on it too
     ],
 )
+@pytest.mark.slow
 def test_a_step_on_the_transformers_backbone_matches(emulation, zoo, kind, dtype, quantize):
     # Every expert is chosen, so that rounding can't change the routing.
     changes = {"num_experts_per_tok": 4} if kind == "gpt_oss" else {}

@@ -161,7 +161,7 @@ def test_inductors_rounding_passes_the_check(zoo, compile_with, family, dtype, b
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", without_a_compiler])
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_check_gives_its_memory_back(zoo, compile_with, backend):
     def parameter_bytes():
         alive = [thing for thing in gc.get_objects() if type(thing) is torch.nn.Parameter]

@@ -79,7 +79,7 @@ def test_two_ranks_chat_as_one_does(quantised, capsys, monkeypatch):
     assert sharded.stdout == alone and alone.count("tuned: ") == 2
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_two_ranks_verify_and_each_holds_half(quantised, tmp_path):
     script = tmp_path / "verify_and_weigh.py"
     script.write_text(

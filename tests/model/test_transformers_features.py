@@ -93,6 +93,7 @@ def test_two_ranks_train_as_one_does(zoo, on_two_ranks, name):
     assert_same_run(on_two_ranks / f"{name}-2", on_two_ranks / f"{name}-1", 2e-5)
 
 
+@pytest.mark.extended
 def test_each_rank_holds_half_of_the_frozen_weights(zoo, on_two_ranks):
     whole = (stock.saved(zoo, "nemotron_h") / "model.safetensors").stat().st_size
     held = sum(facts(on_two_ranks / "static-2", 0)["frozen"].values())

@@ -104,7 +104,7 @@ def test_max_restarts_recovers_by_itself(zoo, tmp_path, unbroken):
     assert_identical(tmp_path / "run", unbroken)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_two_nodes_without_shared_files_recover_when_one_is_killed(zoo, tmp_path, unbroken):
     """The second node has only the config: every relative path there is missing."""
     for node in ("first", "second"):

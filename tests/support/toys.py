@@ -1,5 +1,6 @@
 """Objectives, a step source and a backbone that the source knows nothing of."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from finetune.inference import sampler
+from finetune.inference.sampler import Sampler, Vocabulary
+from finetune.inference.sampling import Sampling
+from finetune.inference.scheduler import Request
 from finetune.io.hub import locate
 from finetune.objectives.objective import Objective
 from finetune.training.steps import Step, StepSource
@@ -17,6 +20,7 @@ from model.layers.embedding import Embedding
 from model.layers.linear import Linear, Projection
 from model.loss import Loss
 from model.sample import Sample
+from tests.support.sampling import completions
 
 DIM, HEADS, LAYERS = 24, 2, 2
 
@@ -59,14 +63,11 @@ class Rollouts(StepSource):
     PROMPTS = [[5, 6, 7, 8, 9, 10]] * 8 + [[5, 6, 7, 11]] * 8
 
     def steps(self, job, engine, objective, done):
+        sampler = Sampler(engine, Sampling(temperature=1.0), Vocabulary(()))
         for number in range(done + 1, job.steps + 1):
-            generator = torch.Generator().manual_seed(number)
-
-            def pick(logits, prompts, generator=generator):
-                return sampler.sample(logits, 1.0, 1.0, generator)
-
-            *_, answers = sampler.generate(engine, self.PROMPTS, (), 6, pick)
-            engine.release()
+            seeds = itertools.count(100 * number)
+            requests = [Request(prompt, 6, [next(seeds)]) for prompt in self.PROMPTS]
+            answers = [completion.tokens for completion in completions(sampler, requests)]
             rewards = (np.array(answers) % 2 == 0).mean(1)
             samples = []
             for prompt, answer, reward in zip(self.PROMPTS, answers, rewards, strict=True):

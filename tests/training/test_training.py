@@ -314,8 +314,8 @@ def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(zoo, tmp_path, mon
     assert f"{skipped} of 12 steps overflowed float16" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.slow), "mixtral"])
-@pytest.mark.extended
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.slow
 def test_static_shapes_give_every_step_the_same_operators(zoo, tmp_path, family):
     """On two FSDP ranks, with the optimizer that compilers get, as on the native Neuron stack."""
     run_cases(
