@@ -39,7 +39,7 @@ def tree_of_prompts():
 def assert_as_in_transformers(model, context, completion, temperature=0):
     """Checks the log-probabilities, and at temperature 0 that each token is the likeliest."""
     ids = torch.tensor([[*context, *completion.tokens]])
-    logits = model(input_ids=ids[:, :-1]).logits[0, len(context) - 1 :].float()
+    logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0, len(context) - 1 :].float()
     if temperature == 0:
         assert completion.tokens == logits.argmax(-1).tolist()
     log_probs = (logits / (temperature or 1)).log_softmax(-1).gather(1, ids[:, len(context) :].T)
