@@ -33,7 +33,7 @@ from finetune.export import export_to
 from finetune.inference.answer_file import FileJob, answer_file
 from finetune.inference.generator import Context, Generator, prompt_tokens
 from finetune.inference.new_data import opening_messages
-from finetune.inference.sampling_flags import sampling_from
+from finetune.inference.sampling import sampling_from
 from finetune.inference.saved_model import (
     GENERATION_MEMORY_ADVICE,
     SavedModel,

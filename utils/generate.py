@@ -80,7 +80,7 @@ def _generate(args: argparse.Namespace, store: "Store | None") -> int:
     from finetune.inference import saved_model
     from finetune.inference.answer_file import FileJob, answer_file
     from finetune.inference.generator import Generator
-    from finetune.inference.sampling_flags import sampling_from
+    from finetune.inference.sampling import sampling_from
 
     runtime = start_on_device(usable_device(args.device), store)
     stop = list(map(with_line_breaks, args.stop or ()))

@@ -269,6 +269,12 @@ class Engine:
             for root in self.roots:
                 mesh.release(root)
 
+    def release_for_update(self) -> None:
+        """Does `release`, and frees the trained weights even where the others stay gathered."""
+        for root in self.roots:
+            mesh.release_trained(root)
+        self.release()
+
     # Parameters
 
     def clear_gradients(self) -> None:

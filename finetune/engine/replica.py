@@ -51,8 +51,7 @@ class Replica:
                 linear.fix_update(None)
             for name, parameter in network.named_parameters(remove_duplicate=False):
                 set_parameter(network, name, nn.Parameter(parameter.to("meta"), False))
-            mesh.release_trained(root)
-            self.engine.release()
+            self.engine.release_for_update()
 
     def _share_tensors(self, source: nn.Module) -> None:
         engine = self.engine

@@ -17,7 +17,6 @@ from finetune.engine.replica import Replica
 from finetune.errors import brief, log
 from finetune.inference.sampling import noise_key
 from finetune.inference.scheduler import Branch, Row
-from finetune.parallel import mesh
 from finetune.parallel.stage import Inputs
 from model.batch import Batch, forest, unlabelled
 from model.device import is_out_of_memory
@@ -176,9 +175,7 @@ class ShardedStep(DecodeStep):
         try:
             yield
         finally:
-            for root in self.engine.roots:
-                mesh.release_trained(root)
-            self.engine.release()
+            self.engine.release_for_update()
 
     def run(self, cache: TreeCache, pieces: Pieces) -> Tensor:
         return self._run_from_the_host(cache, pieces)[0]

@@ -1,14 +1,16 @@
 """The sampling options, and the choice of each row's next token on the device."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.errors import UserError, brief
+from finetune.errors import UserError, brief, log
 
 MOST_ANSWERS = 1024  # to one prompt
 _BLOCK = 256  # tokens of the vocabulary
@@ -61,6 +63,25 @@ class Sampling:
     def sorts(self) -> bool:
         """Says whether a draw sorts the whole vocabulary."""
         return self.temperature > 0 and self.top_p < 1 and not self.top_k
+
+
+def sampling_from(stop: str | Sequence[str] | None, **options: Any) -> Sampling:
+    """Returns `generate`'s options as a Sampling, and refuses those that would do nothing."""
+    texts = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    sampling = Sampling(stop=() if stop is None else texts, **options)
+    try:
+        "".join(sampling.stop).encode()
+    except UnicodeEncodeError:
+        raise UserError("stop holds bytes that are not UTF-8. Give whole characters.") from None
+    if sampling.temperature == 0:
+        cause = "does nothing at temperature 0, which always takes the likeliest token"
+        remedy = "Give a temperature, such as 0.7."
+        for name in ("top_k", "min_p"):
+            if getattr(sampling, name):
+                raise UserError(f"{name} {cause}. {remedy}")
+        if sampling.top_p < 1:
+            log.warning(f"top_p {cause}. {remedy}")
+    return sampling
 
 
 def _signed(number: int) -> int:

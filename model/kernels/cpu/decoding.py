@@ -7,9 +7,7 @@ from torch import Tensor
 
 from model.kernels.cache import LEVELS
 from model.kernels.cached_step import FusedKernels
-from model.kernels.cpu.operators import call
-
-_NO_WINDOW = 2**30
+from model.kernels.cpu.operators import NO_WINDOW, call
 
 
 def _attend(
@@ -26,7 +24,7 @@ def _attend(
 ) -> Tensor:
     assert q.dtype == keys.dtype == values.dtype == torch.float32 and keys.shape == values.shape
     tokens, heads, width = q.shape
-    window = min(window or _NO_WINDOW, _NO_WINDOW)
+    window = min(window or NO_WINDOW, NO_WINDOW)
     sizes = tokens, heads, keys.shape[1], width, window, LEVELS, len(tiles)
     by_level = q.new_empty(LEVELS, *q.shape), q.new_empty(LEVELS, tokens, heads)
     tensors = tiles, pages, positions, q.contiguous(), keys, values, *by_level

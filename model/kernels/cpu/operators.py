@@ -27,7 +27,7 @@ _FORMATS = [
     ("nf4", torch.uint8),
 ]
 WIDEST_VECTOR = 16
-_NO_WINDOW = 2**30
+NO_WINDOW = 2**30
 _MOST_PARTS = 16  # each has a copy of the keys' gradients
 _SIZES = "queries", "keys", "heads", "key_heads", "width", "window"
 _TENSORS = "end", "positions", "q", "k", "v", "out", "log_sums"
@@ -315,7 +315,7 @@ def _problem(tensors: list[Tensor], window: int | None, scale: float, softcap: f
     end, _, q, k, v, *_ = tensors
     assert k.shape == v.shape == (len(end), k.shape[1], q.shape[2])
     sizes = len(q), len(k), q.shape[1], k.shape[1], q.shape[2]
-    window = min(window or _NO_WINDOW, _NO_WINDOW)
+    window = min(window or NO_WINDOW, NO_WINDOW)
     pointers = [tensor.data_ptr() for tensor in tensors]
     return ctypes.pointer(_Problem(*sizes, window, *pointers, scale, softcap or 0))
 
