@@ -70,6 +70,13 @@ SourceLike = Any  # a PathLike, a list of dicts, a DataFrame or a datasets.Datas
 MetricLike = str | Callable[..., Any]
 ConfigLike = PathLike | Mapping[str, Any]
 _SECTIONS = {key.rpartition(".")[0] for key, _ in config_keys()} - {""}
+_FUNCTION_KEYS = (
+    "data.map",
+    "metrics",
+    "objective.rewards",
+    "objective.tools",
+    "objective.environment",
+)
 _SOURCE_KEYS = ("data.data", "data.instruct_data", "data.eval_data", "data.eval_instruct_data")
 
 
@@ -335,7 +342,7 @@ def _plain(value: Any, key: str = "") -> Any:
     """Returns the value of a dotted key as YAML would give it."""
     if key in _SOURCE_KEYS and holds_records(value):
         return [saved_as_a_file(value, key)]
-    if key in ("data.map", "metrics") and callable(value):
+    if key in _FUNCTION_KEYS and callable(value):
         return name_of(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)

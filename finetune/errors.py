@@ -64,6 +64,18 @@ class NonFinite(UserError):
     kind = "diverged"
 
 
+class RolloutFailed(UserError):
+    """A step's answers can't be sampled or scored. Every rank raises this at the same step."""
+
+    kind = "rollout_failed"
+
+
+class NothingToLearn(RolloutFailed):
+    """No answer has been better than another to the same prompt, since the run began."""
+
+    kind = "nothing_to_learn"
+
+
 class OutOfMemory(UserError):
     kind = "out_of_memory"
 

@@ -109,7 +109,7 @@ def estimate(
     refuse_what_cannot_run(config, layout, base.backbone, machine.backend)
     try:
         max_bytes = _DATA_BYTES_TO_TIME if gpu or price else _QUICK_DATA_BYTES
-        data = _data_within(max_bytes, config, base, layout)
+        data = _data_within(max_bytes, config, base, layout, machine)
     except UserError as error:
         plan = _plan(config, base, layout, machine)
         lines = [_size_of_a_step(config, layout), f"Steps and epochs are not counted. {error}"]
@@ -143,12 +143,16 @@ def _check_price(price: object, machine: Machine) -> None:
         raise UserError("--price needs a GPU whose speed is known. Name one, as with --gpu h100.")
 
 
-def _data_within(max_bytes: int, config: Config, base: BaseModel, layout: Layout) -> Dataset:
+def _data_within(
+    max_bytes: int, config: Config, base: BaseModel, layout: Layout, machine: Machine
+) -> Dataset:
     sources = sources_of(config.data, not config.no_eval, max_bytes=max_bytes)
     paths = [Path(file) for source in sources for file in source.files]
     require_within(sum(path.stat().st_size for path in paths), max_bytes)
     codec = codec_for(config, base.files)
-    data = data_with_defaults(config, base, codec, layout.data, sources=sources)
+    data = data_with_defaults(
+        config, base, codec, layout.data, sources=sources, backend=machine.backend
+    )
     check_lengths(data.sources, data.config.seq_len, context_length(base.files))
     return data
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,15 @@ class Outputs:
     traits: KernelTraits
     context_ranks: RankGroup = ALONE
     extra: Prediction | None = None  # from the objective's extra pass, for the same targets
+
+    def at_temperature(self, temperature: float) -> "Outputs":
+        """Returns the outputs whose logits are divided by `temperature`, after any soft cap."""
+        if temperature == 1:
+            return self
+        head = self.head
+        if head and head.softcap:  # c tanh(z / c) / t = (c / t) tanh((z / t) / (c / t))
+            head = replace(head, softcap=head.softcap / temperature)
+        return replace(self, hidden=self.hidden / temperature, head=head)
 
     def log_probs(self) -> Tensor:
         """Returns the log-probability of each target, (targets,)."""

@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from finetune.autoconfig import init_from, rules
+from finetune.autoconfig import init_from, rollout_rules, rules
 from finetune.autoconfig.rules import survey
+from finetune.backends import detection
+from finetune.backends.runtime import Backend
 from finetune.config.schema import Config, with_values
 from finetune.data.column_roles import read_for, settled_sources
 from finetune.data.dataset import Dataset
@@ -38,10 +40,12 @@ def data_with_defaults(
     data_ranks: int,
     strict: bool = True,
     sources: list[Source] | None = None,
+    backend: Backend | None = None,
 ) -> Dataset:
     """Returns a new run's data, whose `config` has a value for every key.
 
     `strict` is as for `Dataset.prepare`. `sources` are the config's, if they are fetched already.
+    `backend` is this machine's, unless it is given.
     """
     with_eval = not config.no_eval or not strict
     sources = sources or sources_of(config.data, with_eval)
@@ -58,7 +62,7 @@ def data_with_defaults(
         sources = sources_of(config.data, with_eval)
     if "seq_len" in config.left_out:
         settled = settled_sources(read_for(config.objective, sources))
-        choose("seq_len", *rules.seq_len_for(survey(settled, codec), base))
+        choose("seq_len", *rules.seq_len_for(survey(settled, codec), base, config))
         if longer := rules.seq_len_for_the_longest(config, sources, base, codec, strict):
             choose("seq_len", *longer)
     if "optim.lr" in config.left_out:
@@ -69,7 +73,13 @@ def data_with_defaults(
 
     data = Dataset.of(sources, config, codec, strict)
     repeats = rules.repeats_for(data)
-    if "records_per_step" in config.left_out:
+    if config.objective.generates:
+        backend = backend or detection.backend_to_plan_for(config.device, memory_is_given=False)
+        if "records_per_step" in config.left_out:
+            choose("records_per_step", *rollout_rules.step_size_for(config, backend, data_ranks))
+        if not config.max_steps and not config.num_epochs:
+            choose("max_steps", *rollout_rules.steps_for(config, backend))
+    elif "records_per_step" in config.left_out:
         records = sum(map(count_records, data.train))
         choose("records_per_step", *rules.step_size_for(records, repeats, data_ranks, base))
     if not config.max_steps and not config.num_epochs:

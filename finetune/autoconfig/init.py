@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from finetune.autoconfig import init_from, rules
+from finetune.autoconfig import init_from, rollout_rules, rules
 from finetune.autoconfig.draft import Draft, require_new_config, write_new_config
 from finetune.autoconfig.rules import survey
 from finetune.backends import detection
@@ -24,13 +24,12 @@ from finetune.data.dataset import Dataset
 from finetune.data.formats.folders import Listing
 from finetune.data.sources.entries import Entry, entries_of, entries_of_flag
 from finetune.data.sources.hub import DatasetName
-from finetune.data.sources.mapping import KEY as MAP_KEY
 from finetune.data.sources.source import Source, fetched_sources, sources_of
 from finetune.data.sources.urls import export_signed_urls, folder_of
 from finetune.errors import UserError, log
 from finetune.io.files import expand_path, write_text
 from finetune.io.stores import refusals_of, without_credentials
-from finetune.io.user_functions import from_folder, is_function, require_trusted
+from finetune.io.user_functions import from_folder, require_trusted
 from finetune.parallel.layout import Layout
 from finetune.planning.advice import ADAPTER_SHARE, advice, best_layout
 from finetune.planning.plan import USABLE, Machine, Plan
@@ -157,10 +156,13 @@ def _config_text(draft: Draft, task: Task, devices: int, memory: float | None) -
     codec = _codec_if_any(config, base)
     data = survey(sources, codec, config.data.on_error)
 
+    rollout_rules.choose_answer_regex(draft, sources)
     rules.choose_sources(draft, data, sources, general)
     with_general = survey(general, codec, config.data.on_error) if general else data
     longest = max(data.longest_conversation, with_general.longest_conversation)
-    draft.choose("seq_len", *rules.seq_len_for(replace(data, longest_conversation=longest), base))
+    draft.choose(
+        "seq_len", *rules.seq_len_for(replace(data, longest_conversation=longest), base, config)
+    )
     all_sources = []
     if codec:
         all_sources = sources_of(draft.config.data, not config.no_eval, records_of_remote(settled))
@@ -186,7 +188,8 @@ def _config_text(draft: Draft, task: Task, devices: int, memory: float | None) -
     if codec:
         # Training then finds it in the cache.
         Dataset.of(all_sources, draft.config, codec).check(base.files, base.backbone.vocab_size)
-        if data.conversations and draft.config.evaluates and not draft.is_given("sample_prompts"):
+        shows_answers = draft.is_given("sample_prompts") or config.objective.generates
+        if data.conversations and draft.config.evaluates and not shows_answers:
             draft.choose("held_out_samples", _HELD_OUT_SAMPLES, "answered at each evaluation")
     heading = f"# For {machine}, where it takes about {plan.total / GIB:.1f} GiB of each.\n"
     return heading + draft.as_yaml()
@@ -379,8 +382,6 @@ def _require_same_job(earlier: Config, origin: str, task: Task) -> None:
 def _require_trusted_functions(earlier: Config, flags: Flags) -> None:
     """Refuses untrusted functions in a config that the user didn't name, which may be anyone's."""
     run_dir = Path(earlier.run_dir)
-    if earlier.data.map and MAP_KEY not in dict(flags):
-        require_trusted(run_dir, from_folder(earlier.data.map, Path.cwd(), MAP_KEY), MAP_KEY)
-    for name in earlier.metrics if "metrics" not in dict(flags) else ():
-        if is_function(name):
-            require_trusted(run_dir, from_folder(name, Path.cwd(), "metrics"), "metrics")
+    for key, name in earlier.functions:
+        if key not in dict(flags):
+            require_trusted(run_dir, from_folder(name, Path.cwd(), key), key)

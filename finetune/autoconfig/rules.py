@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from finetune.autoconfig import init_from
+from finetune.autoconfig import init_from, rollout_rules
 from finetune.autoconfig.draft import Draft
 from finetune.batching.prefix_tree import SortedSamples
 from finetune.config.schema import Config, with_values
@@ -23,6 +23,7 @@ from finetune.data.dataset import Dataset
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
 from finetune.data.record_steps import count_records
+from finetune.data.records.prompts import with_bare_answer
 from finetune.data.samples import are_classes
 from finetune.data.sources.entries import Entry, entries_of
 from finetune.data.sources.source import Source, weights_differ
@@ -68,6 +69,7 @@ _UPDATES_OVER_REPEATS = 250  # that larger steps must leave of those epochs
 _REPEATS_FOR_DROPOUT = 4
 _CLASSIFIER_DROPOUT = 0.4
 _EVALUATIONS = 8
+_EVALUATIONS_THAT_SAMPLE = 4
 
 _LORA_RATE = 5e-4  # at this width, and with this alpha
 _WIDTH = 2000
@@ -146,6 +148,8 @@ def survey(sources: list[Source], codec: Codec | None, on_error: str | None = No
         before = conversations + len(text_sizes)
         for item in read_items(source, faults, lost):
             content = item.content if item.rejected is None else _longer_side(item)
+            if source.mapping.prompts and isinstance(content, Conversation):
+                content = with_bare_answer(content, is_real=False)
             if isinstance(content, str):
                 text_sizes.append(len(content))
                 characters_by_source[-1] += len(content)
@@ -185,6 +189,8 @@ def choose_objective(draft: Draft, sources: list[Source]) -> None:
     """Chooses objective.kind before the config is built, as the user's keys may depend on it."""
     if draft.is_given("objective.teacher"):
         draft.choose("objective.kind", "distill", "you gave a teacher")
+    elif draft.is_given("objective.rewards", "objective.environment"):
+        draft.choose("objective.kind", "grpo", "you gave rewards")
     elif holds_preference_pairs(sources):
         draft.choose("objective.kind", "dpo", "the records have a chosen and a rejected answer")
 
@@ -230,8 +236,12 @@ def _length_within(tokens: float, base: BaseModel, reason: str) -> Rule[int]:
     return length, reason
 
 
-def seq_len_for(data: Survey, base: BaseModel) -> Rule[int]:
+def seq_len_for(data: Survey, base: BaseModel, config: Config) -> Rule[int]:
     longest = data.longest_conversation
+    if config.objective.generates:
+        room = rollout_rules.room_for_tools(config)
+        reason = "for the longest prompt" + (", its tools and any observation" if room else "")
+        return _length_within(_SPARE_LENGTH * longest + room, base, reason)
     whole_text = _SPARE_LENGTH * data.text_tokens.max(initial=0)
     piece = min(whole_text, _text_piece(data))
     reason = f"the longest sample has about {longest:,} tokens"
@@ -248,7 +258,11 @@ def seq_len_for_the_longest(
     longest = longest_sample(Dataset.of(sources, uncut, codec, strict).sources)
     if longest <= config.seq_len:
         return None
-    return _length_within(longest, base, f"the longest sample has {longest:,} tokens")
+    return _length_within(
+        longest + rollout_rules.room_for_tools(config),
+        base,
+        f"the longest sample has {longest:,} tokens",
+    )
 
 
 def folders_to_evaluate(
@@ -377,6 +391,9 @@ def choose_steps(
     draft: Draft, surveyed: Survey, data: Dataset | None, machine: Machine, base: BaseModel
 ) -> None:
     """Chooses the global batch size, epochs and intervals. `data` is None without a tokenizer."""
+    if draft.config.objective.generates:
+        _choose_rollout_steps(draft, surveyed, machine)
+        return
     repeats = repeats_for(data)
     records = records_in_an_epoch(draft.config, surveyed)
     trained = max(round(records * (1 - draft.config.data.eval_fraction)), 1)
@@ -398,8 +415,25 @@ def choose_steps(
     if labels and is_repeated and config.lora.enable and are_classes(np.concatenate(labels)):
         reason = "or a classifier learns its few rows by heart"
         draft.choose("lora.dropout", _CLASSIFIER_DROPOUT, reason)
-    interval = math.ceil(steps / _EVALUATIONS)
-    if config.evaluates:
+    _choose_intervals(draft, steps, _EVALUATIONS)
+
+
+def _choose_rollout_steps(draft: Draft, surveyed: Survey, machine: Machine) -> None:
+    backend = machine.backend
+    draft.choose(
+        "records_per_step", *rollout_rules.step_size_for(draft.config, backend, machine.devices)
+    )
+    if not draft.is_given("max_steps", "num_epochs"):
+        draft.choose("max_steps", *rollout_rules.steps_for(draft.config, backend))
+    config = draft.config
+    in_an_epoch = math.ceil(surveyed.conversations / (config.records_per_step or 1))
+    steps = config.max_steps or (config.num_epochs or 1) * in_an_epoch
+    _choose_intervals(draft, steps, _EVALUATIONS_THAT_SAMPLE)
+
+
+def _choose_intervals(draft: Draft, steps: int, evaluations: int) -> None:
+    interval = math.ceil(steps / evaluations)
+    if draft.config.evaluates:
         draft.choose("eval_freq", interval, "often enough to see overfitting begin")
         reason = "with each evaluation, so that the best step is kept"
         draft.choose("ckpt_freq", draft.config.eval_freq, reason)
@@ -432,6 +466,11 @@ def choose_optimizer(draft: Draft, base: BaseModel, has_general_data: bool, devi
         draft.choose("objective.beta", _SIMPO_BETA, "its rewards are means over tokens, so small")
     rate, reason = learning_rate_for(draft.config, base, has_general_data)
     size = draft.chosen.get("records_per_step", 0)
+    if draft.config.objective.generates:
+        draft.choose("optim.lr", rate, reason)
+        draft.choose("optim.schedule", "constant", "so that the run can be extended at any time")
+        draft.choose("optim.weight_decay", 0, "the answers are always new, so none is needed")
+        return
     if size > max(_GLOBAL_BATCH_SIZES[1], devices):  # only plenty of data leads to such a step
         growth = min(math.sqrt(size / _GLOBAL_BATCH_SIZES[1]), _MOST_RATE_GROWTH)
         rate = float(f"{growth * rate:.2g}")
@@ -482,6 +521,8 @@ def choose_adapters(draft: Draft, data: Survey, per_rank: int, least_rank: int) 
         draft.choose("lora.alpha", _ALPHA, "fixed, so that optim.lr suits any rank")
     rank = next((rank for rank in _RANKS if rank * per_rank >= data.targets), _RANKS[-1])
     reason = f"{rank * per_rank:,} parameters, for about {data.targets:,} trained tokens"
+    if draft.config.objective.generates:
+        rank, reason = _RANKS[0], "a step of sampled answers teaches little at a time"
     if least_rank > rank:
         rank = least_rank
         reason = init_from.REASON

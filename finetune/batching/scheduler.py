@@ -149,10 +149,13 @@ class Scheduler:
         self, samples: list[Sample], pack_sizes: Sequence[int] = ()
     ) -> list[list[Microbatch]]:
         """Returns each rank's micro-batches, with empty ones where a rank has too few."""
-        if self.packs_per_rank and pack_sizes and not self.one_sample_each:
+        by_rank: list[list[Microbatch]]
+        if not samples:
+            by_rank = [[] for _ in range(self.ranks)]
+        elif self.packs_per_rank and pack_sizes and not self.one_sample_each:
             assigned = self._assign_packs(samples, pack_sizes)
             by_rank = [self._split_packs(packs, samples) for packs in assigned]
-        elif samples and samples[0].group is not None:
+        elif samples[0].group is not None:
             if self.one_sample_each:
                 raise UserError(
                     "This objective needs several samples in one micro-batch, and this model is "

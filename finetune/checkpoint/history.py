@@ -21,6 +21,7 @@ FILES = {
     "eval": "metrics.eval.jsonl",
     "records": TRAINING_FILE,
     "samples": "samples.jsonl",
+    "rollouts": "rollouts.jsonl",
 }
 BY_SOURCE = "eval_loss_by_source"
 BITS_BY_SOURCE = "bits_per_byte_by_source"
@@ -58,10 +59,11 @@ def read_rows(run_dir: Path, kind: str) -> list[Row]:
 
 
 def _rows_until(run_dir: Path, kind: str, progress: Progress) -> list[Row]:
-    last_step = progress.step
-    if progress.evaluation_owed and kind != "train":
-        last_step -= 1
-    return [row for row in read_rows(run_dir, kind) if row["step"] <= last_step]
+    def is_done(row: Row) -> bool:
+        is_of_an_evaluation = row.get("held_out", kind != "train")
+        return row["step"] <= progress.step - (is_of_an_evaluation and progress.evaluation_owed)
+
+    return list(filter(is_done, read_rows(run_dir, kind)))
 
 
 def evaluations_until(run_dir: Path, progress: Progress) -> list[Progress]:

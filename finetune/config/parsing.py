@@ -62,6 +62,15 @@ _INSTEAD = {
     r".*(flash_att|attn_impl|liger|xformers).*": "shardtune chooses its own kernels. Remove it.",
     r"(data\.)?(sample_)?packing": "Samples are always packed, and kept apart. Remove it.",
     r"(data\.)?train_on_inputs?": "Set data.train_on_prompts.",
+    r"(objective\.)?num_generations": "Set objective.group_size.",
+    r"(objective\.)?max_(completion_length|new_tokens)": "Set objective.max_tokens.",
+    r"(objective\.)?reward_(funcs?|functions?)": "Set objective.rewards.",
+    r"(objective\.)?environment_factory": "Set objective.environment.",
+    r"(objective\.)?(top_[pk]|min_p|repetition_penalty)": "Training samples from the whole "
+    "distribution, which is the one that its loss sees. Only objective.temperature changes it.",
+    r"(objective\.)?(epsilon(_high|_low)?|num_iterations|loss_type)": "objective.kind chooses the "
+    "loss. grpo makes one update from each batch of answers, so it has no ratio to clip.",
+    r".*vllm.*": "shardtune samples with its own engine, from the weights that train. Remove it.",
     r"lora_r|lora\.r": "Set lora.rank.",
     r"(lora[._])?target_modules": "Set lora.targets.",
     r"(lora[._])?modules_to_save": "Set lora.train_embeddings.",

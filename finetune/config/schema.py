@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from finetune.config.sections import (
     NEVER_SAVED,
+    TEXT_METRICS,
     DataConfig,
     LoraConfig,
     MlflowConfig,
@@ -33,6 +34,7 @@ from finetune.config.values import (
     Whole,
 )
 from finetune.errors import UserError
+from finetune.io.user_functions import is_function, short_name
 
 UNSUPPORTED_KEY = "unsupported"
 # Where a config leaves these out, a rule chooses them from the model and the data. Until
@@ -83,7 +85,7 @@ class Config(Section):
     """Which tokenizer to use, where a model has both. With auto, that of its weights' format."""
 
     seq_len: Annotated[Whole, Field(ge=2, le=2**24)] = 2048
-    """The longest sample, in tokens. Unset, it holds the longest one in the data."""
+    """The longest sample, not counting a sampled answer. Unset, it holds the data's longest."""
     records_per_step: Annotated[Count, Field(le=2**20)] | None = None
     """The global batch size, in records. It is split into micro-batches automatically."""
     batch_size: Annotated[Count, Field(le=2**16)] = 1
@@ -226,6 +228,8 @@ class Config(Section):
                 "have no one right answer. Remove it."
             )
         self._check_columns()
+        if self.objective.generates:
+            self._check_sampled_answers()
         if self.init_from_step not in (None, "last") and not self.init_from:
             raise UserError("init_from_step needs init_from.")
         if not all(self.sample_prompts):
@@ -248,6 +252,39 @@ class Config(Section):
                     "Only dpo, simpo and orpo read chosen and rejected answers, and no others."
                 )
 
+    def _check_sampled_answers(self) -> None:
+        objective = self.objective
+        if not self.records_per_step:  # there are no steps of packs, whatever else is set
+            object.__setattr__(self, "left_out", self.left_out | {"records_per_step"})
+        if self.data.train_on_prompts:
+            raise UserError(
+                f"data.train_on_prompts does not go with {objective.generating_key}, which trains "
+                "only on the answers that it samples. Remove it."
+            )
+        if self.data.too_long == "truncate":
+            raise UserError(
+                f"data.too_long: truncate does not go with {objective.generating_key}, since a "
+                "prompt without its end can't be answered. Set it to skip."
+            )
+        if objective.kind == "grpo" and objective.beta and not self.lora.enable:
+            raise UserError(
+                "objective.beta does not go with lora.enable: false, since its KL term would need "
+                "a second copy of the model. Remove one of them."
+            )
+        compares_texts = set(TEXT_METRICS) & {*objective.rewards, *self.metrics}
+        if objective.answer_regex and not compares_texts:
+            raise UserError(
+                "objective.answer_regex is for built-in rewards such as exact_match, and there is "
+                "none. Remove it."
+            )
+
+    @property
+    def functions(self) -> list[tuple[str, str]]:
+        """All of the user's own functions, each after the key that names it."""
+        named = [("data.map", self.data.map)] if self.data.map else []
+        named += [("metrics", name) for name in self.metrics if is_function(name)]
+        return named + self.objective.functions
+
     @property
     def evaluates(self) -> bool:
         return self.data.has_eval and not self.no_eval
@@ -256,7 +293,7 @@ class Config(Section):
     def objective_settings(self) -> dict[str, Any]:
         """The keys that change what the objective learns, as a run's identity records them."""
         objective = self.objective
-        return {
+        settings = {
             "objective.beta": objective.beta,
             "objective.margin": objective.margin,
             "objective.label_smoothing": objective.label_smoothing,
@@ -266,11 +303,30 @@ class Config(Section):
             "objective.temperature": objective.temperature,
             "objective.quantize_teacher": objective.quantize_teacher,
         }
+        if not objective.generates:
+            return settings
+        # A function goes by its bare name, so that its file may move, or be fixed after a failure.
+        return settings | {
+            "objective.group_size": objective.group_size,
+            "objective.max_tokens": objective.max_tokens,
+            "objective.rewards": list(map(short_name, objective.rewards)),
+            "objective.reward_weights": objective.reward_weights,
+            "objective.answer_regex": objective.answer_regex,
+            "objective.scale_rewards": objective.scale_rewards,
+            "objective.tools": list(map(short_name, objective.tools)),
+            "objective.environment": objective.environment and short_name(objective.environment),
+            "objective.max_turns": objective.max_turns,
+        }
+
+    @property
+    def longest_sample(self) -> int:
+        """The most tokens in a sample. seq_len does not count an answer that is sampled."""
+        return self.seq_len + (self.objective.max_tokens if self.objective.generates else 0)
 
     @property
     def pack_size(self) -> int:
         answers = 2 if self.objective.has_pairs else 1
-        return self.batch_size * self.seq_len * answers
+        return self.batch_size * self.longest_sample * answers
 
 
 def with_values(section: Any, values: dict[str, Any]) -> Any:

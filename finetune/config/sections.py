@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -12,13 +13,16 @@ from finetune.config.values import (
     Count,
     EmptyIsDefault,
     Number,
+    OneOrMore,
     PathText,
     Switch,
     Text,
     Texts,
     Verbatim,
+    as_switch,
 )
 from finetune.errors import UserError, brief, nearest
+from finetune.io.user_functions import is_function
 from model.lora import LoraArgs
 from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 
@@ -51,16 +55,31 @@ READING_KEYS = (
     "split_lines",
     "on_error",
 )
+TEXT_METRICS = ("exact_match", "exact_match_ignore_case", "f1", "rouge_l", "chrf")
+BUILT_IN_METRICS = (*TEXT_METRICS, "valid_json", "tool_call_accuracy", "tool_name_accuracy")
 _DEFAULT_SCALING = 2.0
+_SAMPLING_KEYS = ("group_size", "max_tokens")
+_TOOL_KEYS = ("tools", "environment", "max_turns")
+_REWARD_KEYS = ("rewards", "reward_weights", "answer_regex", "scale_rewards", "timeout")
 _KEYS_BY_OBJECTIVE = {
     "sft": (),
     "dpo": ("beta", "label_smoothing", "sft_weight"),
     "simpo": ("beta", "margin", "label_smoothing", "sft_weight"),
     "orpo": ("beta", "sft_weight"),
-    "distill": ("teacher", "temperature", "quantize_teacher"),
+    "distill": ("teacher", "temperature", "quantize_teacher", "on_policy", *_SAMPLING_KEYS),
+    "grpo": ("beta", "temperature", *_SAMPLING_KEYS, *_REWARD_KEYS, *_TOOL_KEYS),
 }
 
+Functions = Annotated[Texts, EmptyIsDefault, OneOrMore]
 Sources = Annotated[Text | Annotated[list[Any], Strict()], EmptyIsDefault]
+
+
+def require_known_metric(name: str, key: str) -> None:
+    if not is_function(name) and name not in BUILT_IN_METRICS:
+        raise UserError(
+            f"{key}: {brief(name, 80)} is no built-in metric. {nearest(name, BUILT_IN_METRICS)} "
+            "A function of your own is written as file.py:name."
+        )
 
 
 class Section:
@@ -223,10 +242,10 @@ class LoraConfig(Section):
 class ObjectiveConfig(Section):
     """What training minimises."""
 
-    kind: Annotated[Literal["sft", "dpo", "simpo", "orpo", "distill"], AnyCase] = "sft"
-    """Cross-entropy, a loss over chosen and rejected answers, or the divergence from a teacher."""
-    beta: Annotated[Number, Field(gt=0)] = 0.1
-    """Scales the rewards. For orpo, it is the weight of the odds ratio."""
+    kind: Annotated[Literal["sft", "dpo", "simpo", "orpo", "distill", "grpo"], AnyCase] = "sft"
+    """Cross-entropy, a preference loss, the divergence from a teacher, or rewards (GRPO)."""
+    beta: Annotated[Number, Field(ge=0)] = 0.1
+    """Scales the rewards. For orpo it weights the odds ratio, and for grpo (unset, 0) a KL term."""
     margin: Annotated[Number, Field(ge=0)] = 0.5
     """For simpo, how far the chosen answer's reward should be above the rejected one's."""
     label_smoothing: Annotated[Number, Field(ge=0, le=0.49)] = 0.0
@@ -236,25 +255,111 @@ class ObjectiveConfig(Section):
     teacher: PathText | None = None
     """For distill, a model or a checkpoint with the same tokenizer."""
     temperature: Annotated[Number, Field(gt=0)] = 1.0
-    """For distill, divides the logits of both models."""
+    """For distill and grpo, divides the logits, in the loss and in any sampling."""
     quantize_teacher: Annotated[Literal["auto", "none", "int8", "nf4", "fp8"], AnyCase] = "auto"
     """How the teacher is quantised. With auto, as it was trained, or as quantize says."""
+    on_policy: Switch = False
+    """For distill, the student writes the answers, and minimises KL(student || teacher)."""
+    group_size: Annotated[Count, Field(le=1024)] = 8
+    """The answers that are sampled for each prompt. For distill it is 1 unless set."""
+    max_tokens: Annotated[Count, Field(le=2**20)] = 512
+    """The longest sampled answer, in tokens, with any tool results."""
+    rewards: Functions = field(default_factory=list)
+    """For grpo, built-in metrics, or functions as file.py:name with TRL's signature."""
+    reward_weights: Annotated[list[Number], EmptyIsDefault, OneOrMore] = field(default_factory=list)
+    """A weight for each of objective.rewards. Unset, they are all 1."""
+    answer_regex: Text | None = None
+    """The built-in metrics compare its last match in an answer, and not the whole text."""
+    scale_rewards: Annotated[Literal["group", "batch", "none"], AnyCase] = "group"
+    """Divide advantages by the standard deviation of their group, of their step, or by none."""
+    tools: Functions = field(default_factory=list)
+    """For grpo, typed functions with docstrings that the model may call, as file.py:name."""
+    environment: Text | None = None
+    """For grpo, a class or function, as file.py:name, that makes each episode's environment."""
+    max_turns: Annotated[Count, Field(le=10**4)] = 10
+    """The most turns that the model takes in an episode with tools."""
+    timeout: Annotated[Number, Field(gt=0, le=10**6)] | None = None
+    """Seconds for one call of a tool or reward. Unset, 60, and for a reward 2 more an answer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_by_kind(cls, entries: Any) -> Any:
+        """Chooses the kind that the keys imply, and the defaults that depend on the kind."""
+        if not isinstance(entries, dict):
+            return entries
+        if entries.get("rewards") or entries.get("environment"):
+            entries = {"kind": "grpo"} | entries
+        if str(entries.get("kind")).strip().lower() == "grpo":
+            return {"beta": 0.0} | entries
+        if as_switch(entries.get("on_policy")) is True:
+            return {"kind": "distill", "group_size": 1} | entries
+        return entries
 
     def __post_init__(self) -> None:
-        for key in fields(self)[1:]:
-            if (
-                getattr(self, key.name) != key.default
-                and key.name not in _KEYS_BY_OBJECTIVE[self.kind]
-            ):
-                kinds = " or ".join(
-                    kind for kind, names in _KEYS_BY_OBJECTIVE.items() if key.name in names
-                )
+        for name in self._changed_keys():
+            if name not in _KEYS_BY_OBJECTIVE[self.kind]:
+                kinds = [kind for kind, names in _KEYS_BY_OBJECTIVE.items() if name in names]
                 raise UserError(
-                    f"objective.{key.name} has no effect with objective.kind: {self.kind}. "
-                    f"Remove it, or choose {kinds}."
+                    f"objective.{name} has no effect with objective.kind: {self.kind}. "
+                    f"Remove it, or choose {' or '.join(kinds)}."
                 )
+            if name in _SAMPLING_KEYS and not self.generates:
+                raise UserError(f"objective.{name} needs objective.on_policy: true.")
         if self.kind == "distill" and not self.teacher:
             raise UserError("objective.kind: distill needs objective.teacher.")
+        if self.has_pairs and not self.beta:
+            raise UserError(f"objective.beta should be above 0 for {self.kind}, not 0.")
+        if self.kind == "grpo":
+            self._check_rewards()
+
+    def _changed_keys(self) -> Iterator[str]:
+        for key in fields(self)[1:]:
+            if getattr(self, key.name) not in (key.default, []):
+                yield key.name
+
+    def _check_rewards(self) -> None:
+        if not self.rewards and not self.environment:
+            raise UserError(
+                "objective.kind: grpo needs objective.rewards, such as exact_match or "
+                "rewards.py:name."
+            )
+        for name in self.rewards:
+            require_known_metric(name, "objective.rewards")
+        for key, names in (("rewards", self.rewards), ("tools", self.tools)):
+            if len(set(names)) < len(names):
+                raise UserError(f"objective.{key} lists a name twice. Keep one.")
+        if self.reward_weights and len(self.reward_weights) != len(self.rewards):
+            raise UserError(
+                f"objective.reward_weights has {len(self.reward_weights)} number(s) for "
+                f"{len(self.rewards)} reward(s). Give one for each."
+            )
+        if self.group_size < 2:
+            raise UserError(
+                "objective.group_size should be at least 2, since grpo compares a prompt's answers."
+            )
+        if self.max_turns != ObjectiveConfig.max_turns and not self.has_tools:
+            raise UserError("objective.max_turns needs objective.tools or objective.environment.")
+
+    @property
+    def generates(self) -> bool:
+        """Says whether each step samples its own answers, so that the records are prompts."""
+        return self.kind == "grpo" or self.on_policy
+
+    @property
+    def generating_key(self) -> str:
+        """Names, for a message, the setting that makes a run sample its answers."""
+        return "objective.on_policy" if self.on_policy else "objective.kind: grpo"
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def functions(self) -> list[tuple[str, str]]:
+        """The user's own functions, each after the key that names it."""
+        named = [("objective.rewards", name) for name in self.rewards if is_function(name)]
+        named += [("objective.tools", name) for name in self.tools]
+        return named + ([("objective.environment", self.environment)] if self.environment else [])
 
     @property
     def has_pairs(self) -> bool:
@@ -263,6 +368,8 @@ class ObjectiveConfig(Section):
     @property
     def longest_unit(self) -> str:
         """Names, for a message, the longest thing that must fit in one micro-batch."""
+        if self.generates:
+            return "prompt, with its answer,"
         return "pair, with both its answers," if self.has_pairs else "sample"
 
     @property

@@ -89,7 +89,9 @@ def _default_if_empty(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
 
 
 AnyCase = BeforeValidator(_lower_case)

@@ -205,7 +205,8 @@ def check_lengths(entries: Entries, seq_len: int, context: int | None) -> None:
     else:
         lines[0] += f" The model's context has {context:,}."
     lines += ["  To leave them out:", "    --data.too_long skip"]
-    lines += ["  To cut their ends off:", "    --data.too_long truncate"]
+    if not entries[0][0].mapping.prompts:
+        lines += ["  To cut their ends off:", "    --data.too_long truncate"]
     raise BadData("\n".join(lines))
 
 

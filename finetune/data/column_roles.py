@@ -26,6 +26,7 @@ from finetune.data.formats.rows import TABLES, suffix_of
 from finetune.data.records import prompt_completion
 from finetune.data.records.messages import messages_in
 from finetune.data.records.prompt_completion import TURNS, named_as_answers
+from finetune.data.records.prompts import PromptForm
 from finetune.data.sources.mapping import RecordMapping, as_approval
 from finetune.data.sources.source import Source
 from finetune.data.suggestions import Choice, listed, stop_with_choices
@@ -223,10 +224,10 @@ def _require_a_form(source: Source, records: Records) -> None:
 
 def read_for(objective: ObjectiveConfig, sources: list[Source]) -> list[Source]:
     """Returns the sources, set to read the form of record that the objective needs."""
-    return [
-        replace(source, mapping=replace(source.mapping, has_pairs=objective.has_pairs))
-        for source in sources
-    ]
+    form: dict[str, Any] = {"has_pairs": objective.has_pairs}
+    if prompts := PromptForm.of(objective):
+        form |= {"prompts": prompts, "asks": not prompts.needs_answers}
+    return [replace(source, mapping=replace(source.mapping, **form)) for source in sources]
 
 
 def settled_sources(sources: list[Source]) -> list[Source]:

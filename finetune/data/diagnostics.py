@@ -107,7 +107,9 @@ def _texts_among_conversations(entries: Entries) -> Iterator[str]:
 def unused_fields(entries: Entries) -> dict[str, int]:
     """Returns how many records have each field that is metadata, or repeats what is used."""
     counts: Counter[str] = Counter()
-    for _, entry in entries:
+    for source, entry in entries:
+        if source.mapping.new_read_state().passes_columns:
+            continue
         unused = entry.summary["unused"]
         counts.update({name: unused[name] for name in unused if name not in entry.summary["lost"]})
     return {name: count for name, count in counts.most_common() if not name.startswith(FUNCTION)}
@@ -258,7 +260,8 @@ def _epoch_warnings(data: Dataset, train_rows: list[dict[str, Any]]) -> Iterator
         most = max(row["epochs"] for row in many)
         yield f"{names} {verb} {most:,.0f} times over, which invites memorising."
     few = [row for row in train_rows if row["epochs"] < _FEW_EPOCHS]
-    if few and not data.mixes_epochs:  # which asks for only a part of the lighter sources
+    # Those ask for only a part of the lighter sources, and sampled answers make prompts go far.
+    if few and not data.mixes_epochs and not data.config.objective.generates:
         names = listed(row["source"] for row in few)
         remedy = "Set num_epochs to use it all"
         is_weighted = weights_differ(part.source for part in data.train)
@@ -320,6 +323,8 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
 
 
 def step_size(config: Config, packs_per_step: int) -> str:
+    if config.records_per_step and config.objective.generates:
+        return f"{config.records_per_step:,} prompt(s) x {config.objective.group_size:,} answer(s)"
     if config.records_per_step:
         return f"{config.records_per_step:,} record(s)"
     return f"up to {packs_per_step * config.pack_size:,} tokens"

@@ -19,11 +19,13 @@ from finetune.data.fields import FilteredOut, LeftOut
 from finetune.data.formats.reading import decoded
 from finetune.data.formats.rows import Raw
 from finetune.data.records.preferences import Preference
+from finetune.data.records.prompts import PromptForm
 from finetune.data.samples import (
     Options,
     digest_of,
     encode_item,
     encode_preference,
+    encode_prompt,
     label_digest,
     short_digest,
     to_stored,
@@ -194,6 +196,13 @@ def index_rows(
     return rows
 
 
+def _with_fields(row: _IndexRow, fields: Any, form: PromptForm) -> _IndexRow:
+    """Returns a prompt's row with digests that cover its record, since the rewards read that."""
+    digest = short_digest(f"{row.digest} {fields!r}".encode(errors="replace"))
+    prompt = digest if form.has_environment else row.prompt
+    return row._replace(digest=digest, origin=digest, prompt=prompt)
+
+
 def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
     notes: Counter[str] = Counter()
     unused: Counter[str] = Counter()
@@ -203,14 +212,18 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
     problems = []
     arrays = [np.zeros(0, np.uint32)]
     rows = []
+    prompts = options.mapping.prompts
     for record, file, line, raw in chunk:
         notes["records"] += 1
         found.clear()
         state = options.mapping.new_read_state()
         try:
-            content = options.mapping.read(decoded(raw), state)
+            fields = decoded(raw)
+            content = options.mapping.read(fields, state)
             if isinstance(content, Preference):
                 pieces = encode_preference(codec, options, content, found)
+            elif prompts and isinstance(content, Conversation):
+                pieces = encode_prompt(codec, options, content, found)
             else:
                 pieces = encode_item(codec, options, content, found)
         except LeftOut as reason:
@@ -236,6 +249,8 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
         if options.trains_prompts_of(content):
             pieces = [with_prompts_trained(samples) for samples in pieces]
         rows += index_rows(pieces, content, first, file=file, line=line, record=record)
+        if prompts:
+            rows[-1] = _with_fields(rows[-1], fields, prompts)
         for sample in (sample for samples in pieces for sample in samples):
             assert sample.sharing_keys is None, "the token cache has no file for them"
             arrays.append(to_stored(sample))

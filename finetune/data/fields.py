@@ -63,6 +63,8 @@ class ReadState:
     notes: set[str] = field(default_factory=set)
     nulls_are_padding: bool = False  # a table gave the record its neighbours' fields, as nulls
     asks: bool = False  # the record is a prompt to generate from, so it needs no answer
+    allows_empty_prompt: bool = False  # an environment adds to it
+    passes_columns: bool = False  # a function of the user's gets the record's unused fields
     default_system: str = ""  # for a conversation that has no system prompt
     every_tool_turn: bool = True  # if not, a conversation with tools trains only its last turn
     is_of_an_earlier_run: bool = False  # the run began with data version 1 or 2

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from finetune.data.records.preferences import Preference
+from finetune.data.records.prompts import asked_in, with_bare_answer
 from finetune.data.sources.mapping import Content, RecordMapping
 from finetune.tokenizer.codec import Codec, TokenizedSample, starts_with
 from finetune.tokenizer.conversation import Conversation, RecordError
@@ -153,6 +154,24 @@ def encode_item(
     if isinstance(item, str):
         return [[sample] for sample in trainable]
     return [trainable]
+
+
+def encode_prompt(
+    codec: Codec, options: Options, item: Conversation, notes: Counter[str]
+) -> list[list[Sample]]:
+    """Returns one sample: the prompt, and a stop token that stands for the answers to come."""
+    form = options.mapping.prompts
+    assert form
+    if form.needs_answers and not item.messages[-1].trained:
+        notes["targetless"] += 1
+        return []
+    # This raises if the chat format would drop a part of the prompt, or can't write the answer.
+    codec.samples(with_bare_answer(item, is_real=form.needs_answers), notes)
+    tokens = [*codec.prompt(asked_in(item)), codec.stop_token]
+    if len(tokens) == 1 and not form.has_environment:
+        raise RecordError("the prompt has no tokens")
+    fitted = _fit([TokenizedSample(tokens, [(len(tokens) - 1, len(tokens))])], options, notes)
+    return [[_trainable(sample)] for sample in fitted]
 
 
 def _forked_texts(

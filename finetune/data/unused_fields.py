@@ -31,6 +31,7 @@ from finetune.errors import brief
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
 _FIELDS_LISTED = 40
+_WITHIN_A_FIELD = (MESSAGE, "tools.", "system.")  # the scopes of what is no column of a record
 # A field counts by the last word of its name, so that order_id and created_at are among these.
 _IDENTIFIERS = {
     *("id", "ids", "uuid", "uid", "guid", "idx", "hash", "sha", "sha1", "sha256", "md5", "hexsha"),
@@ -127,7 +128,7 @@ def _is_tag(value: Any) -> bool:
 @lru_cache(2 * MAX_COLUMNS)
 def _base_name(name: str) -> str:
     """Returns a field's name in snake case, without the scope that it is in."""
-    base = name.rpartition(".")[2] if name.startswith((MESSAGE, "tools.", "system.")) else name
+    base = name.rpartition(".")[2] if name.startswith(_WITHIN_A_FIELD) else name
     return clean_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", base))
 
 
@@ -203,6 +204,8 @@ def lost_fields(state: ReadState, content: Content) -> list[str]:
     for name, value in state.unused_values:
         if is_metadata(name, value, isinstance(content, str)):
             continue
+        if state.passes_columns and not name.startswith(_WITHIN_A_FIELD):
+            continue
         # A record that is to be answered keeps its label and its earlier answers in the output.
         is_an_answer = _base_name(name).rpartition("_")[2] in (*ANSWERS, "reference")
         if state.asks and (is_an_answer or judges_the_answer(name, value)):
@@ -255,7 +258,7 @@ class UnusedValues:
         self._columns: dict[str, _Column] = defaultdict(_Column)
 
     def add(self, state: ReadState, content: Content) -> None:
-        if state.asks:
+        if state.asks or state.passes_columns:
             return
         names = [_base_name(name) for name, _ in state.unused_values]
         is_loose_text = isinstance(content, str) and not any(map(_OF_A_CORPUS.fullmatch, names))

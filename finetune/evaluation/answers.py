@@ -46,34 +46,34 @@ class Reference:
     tools: list[str]  # those of all that it could call
 
 
-def compile_answer_regex(pattern: str | None) -> Pattern[str] | None:
+def compile_answer_regex(pattern: str | None, key: str = "--answer_regex") -> Pattern[str] | None:
     """Checks and compiles the pattern, with the regex package because re has no timeout."""
     if pattern is None:
         return None
     if _HUGE_REPEAT.search(pattern):
-        raise UserError("--answer_regex asks for 10,000 repeats or more. Write + in their place.")
+        raise UserError(f"{key} asks for 10,000 repeats or more. Write + in their place.")
     try:
         compiled = regex.compile(pattern, regex.MULTILINE)
     except (regex.error, OverflowError, RecursionError) as error:
         raise UserError(
-            f"--answer_regex {brief(pattern, 60)} is not a regular expression ({error}). "
+            f"{key} {brief(pattern, 60)} is not a regular expression ({error}). "
             r"Write one as Python takes it, such as '#### (\d+)'."
         ) from None
     if compiled.groups > 1:
         raise UserError(
-            f"--answer_regex has {compiled.groups} groups. Keep one around the answer, "
+            f"{key} has {compiled.groups} groups. Keep one around the answer, "
             "and write the others as (?:...)."
         )
-    _matches(compiled, _HARD_TEXT)
+    _matches(compiled, _HARD_TEXT, key)
     return compiled
 
 
-def _matches(compiled: Pattern[str], text: str) -> list[str]:
+def _matches(compiled: Pattern[str], text: str, key: str = "answer_regex") -> list[str]:
     try:
         return compiled.findall(text, timeout=REGEX_SECONDS)
     except TimeoutError:
         raise UserError(
-            f"--answer_regex {brief(compiled.pattern, 60)} takes over {REGEX_SECONDS} s on a "
+            f"{key} {brief(compiled.pattern, 60)} takes over {REGEX_SECONDS} s on a "
             f"text of {len(text):,} characters. Write it without a repeat inside a repeat, "
             r"such as [\w ]+ for (?:\w+ ?)+."
         ) from None

@@ -1,31 +1,32 @@
 """The metrics that score answers: the built-in ones, and the user's own functions."""
 
-import asyncio
 import copy
 import inspect
 import math
 import re
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
 from statistics import median_low
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from finetune.errors import UserError, brief, nearest, need
+from finetune.config.sections import require_known_metric
+from finetune.errors import UserError, brief, need
 from finetune.evaluation.answers import AnswerParser, Reference, as_json
 from finetune.evaluation.eval_set import Question
+from finetune.io.user_calls import FAILURES, TimedOut, start_call
 from finetune.io.user_functions import function_digest, is_function, load_function, short_name
 from finetune.significance import HEADINGS
-from finetune.tokenizer.conversation import Conversation
+from finetune.tokenizer.conversation import Conversation, Message
 
-_SIGNATURE = "def metric(prompts, completions, **columns)"
 # An answer is right if it scores 1 on those of these that apply to it.
 PASS_FAIL = ("exact_match", "valid_json", "tool_call_accuracy", "tool_name_accuracy")
+_HUGE = 1e100  # a score whose square would still be finite
 _SHORT_ANSWER = 200  # characters
 _SHARE_OF_CALLS = 1 / 3
 # Chinese, Japanese and Thai put no spaces between words, so there each character counts as one.
@@ -37,76 +38,128 @@ _WORD = re.compile(
 
 @dataclass(frozen=True)
 class Answer:
-    written: str  # with its special tokens
+    written: str  # with its special tokens. Of an episode with tools, its last turn.
     tokens: list[int]
+    turns: list[Message] | None = None  # of an episode with tools: its calls, results and answer
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The parts of transformers' class that a reward may follow a schedule by."""
+
+    global_step: int = 0  # the steps that are done
+    max_steps: int = 0
+    epoch: float = 0.0
+
+
+def _ignore(*_: object, **__: object) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class CallOptions:
+    """How a user's function is called, beyond the answers and their records' columns."""
+
+    role: str = "metric"  # as messages call it
+    seconds: float = math.inf
+    environments: list[Any] | None = None  # one for each answer
+    # TRL's further arguments. A metric gets only those that its signature names.
+    hooks: Mapping[str, Any] = field(
+        default_factory=lambda: {
+            "trainer_state": TrainerState(),
+            "log_metric": _ignore,
+            "log_extra": _ignore,
+        }
+    )
 
 
 @dataclass(frozen=True)
 class MetricFunction:
-    """A metric that the user wrote as a Python function."""
+    """A metric or a reward that the user wrote as a Python function."""
 
     name: str
     function: Callable[..., Any]
 
     def scores(
-        self, reader: AnswerParser, questions: Sequence[Question], answers: Sequence[Answer]
+        self,
+        reader: AnswerParser,
+        questions: Sequence[Question],
+        answers: Sequence[Answer],
+        options: CallOptions,
     ) -> list[float | None]:
         """Returns a number or None for each completion, or raises a UserError with the record."""
+
+        def error_at(question: Question, fault: str, remedy: str = "Fix the function") -> UserError:
+            place = f"{question.item.path}, line {question.item.line}"
+            return UserError(f"{place}: the {options.role} {self.name} {fault}. {remedy}.")
+
         arguments = _arguments(reader, questions, answers)
         try:
-            values = self._call(arguments)
-        except (Exception, SystemExit) as error:
-            number, cause = self._first_failure(arguments, error)
-            fault = f"raised {type(cause).__name__}: {brief(cause)}"
+            values = self._call(arguments, options, slice(None), options.seconds)
+        except FAILURES as error:
+            number, cause = self._first_failure(arguments, options, error)
+            which = "" if number is not None else f" on the {len(answers):,} answer(s) from here on"
+            question = questions[number or 0]
+            if isinstance(cause, TimedOut):
+                fault = f"did not return within {options.seconds:g} s{which}"
+                raise error_at(question, fault, "Fix it, or raise objective.timeout") from None
+            fault = f"raised {type(cause).__name__}{which}: {brief(cause)}"
             if isinstance(cause, TypeError) and "argument" in str(cause):
-                fault += f". It is called as `{_SIGNATURE}`, with {brief(', '.join(arguments))}"
-            raise self._error(questions[number], fault) from error
+                signature = f"def {options.role}(prompts, completions, **columns)"
+                fault += f". It is called as `{signature}`, with {brief(', '.join(arguments))}"
+            raise error_at(question, fault) from error
         if hasattr(values, "tolist"):  # an array or a tensor
             values = values.tolist()
         if not isinstance(values, list | tuple) or len(values) != len(questions):
             is_list = isinstance(values, list | tuple)
             given = f"{len(values):,} score(s)" if is_list else brief(repr(values), 40)
-            raise self._error(
+            raise error_at(
                 questions[0],
                 f"returned {given} for the {len(questions):,} answer(s) from here on, "
                 "and should return a list with a score for each",
             )
-        return list(map(self._checked, questions, values))
+        scores = []
+        for question, value in zip(questions, values, strict=True):
+            if hasattr(value, "item") and not getattr(value, "ndim", 0):
+                value = value.item()
+            if value is not None and not (isinstance(value, int | float) and abs(value) < _HUGE):
+                fault = f"returned {brief(repr(value), 40)}"
+                raise error_at(question, f"{fault}, and should return a finite number or None")
+            scores.append(None if value is None else float(value))
+        return scores
 
-    def _call(self, arguments: dict[str, list[Any]]) -> Any:
+    def _call(
+        self, arguments: dict[str, list[Any]], options: CallOptions, part: slice, seconds: float
+    ) -> Any:
+        """Calls the function on a part of the answers, with the arguments that it takes."""
         parameters = inspect.signature(self.function).parameters
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        taken = {name: arg for name, arg in arguments.items() if takes_all or name in parameters}
-        values = self.function(**copy.deepcopy(taken))  # it may change them
-        if inspect.iscoroutine(values):
-            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a loop running
-                return thread.submit(asyncio.run, values).result()
-        return values
+        taken = {
+            name: copy.deepcopy(values[part])  # it may change them
+            for name, values in arguments.items()
+            if takes_all or name in parameters
+        }
+        if options.environments and (takes_all or "environments" in parameters):
+            taken["environments"] = options.environments[part]
+        for name, hook in options.hooks.items():
+            if name in parameters or (takes_all and options.role != "metric"):
+                taken[name] = hook
+        return start_call(partial(self.function, **taken), seconds).result()
 
     def _first_failure(
-        self, arguments: dict[str, list[Any]], error: BaseException
-    ) -> tuple[int, BaseException]:
-        """Calls the function on one answer at a time, to find the record that it fails on."""
+        self, arguments: dict[str, list[Any]], options: CallOptions, error: BaseException
+    ) -> tuple[int | None, BaseException]:
+        """Calls the function on one answer at a time, to find one that it fails on in that way."""
+        deadline = time.monotonic() + options.seconds
         for number in range(len(arguments["completions"])):
+            if time.monotonic() > deadline:
+                break
             try:
-                self._call({name: arg[number : number + 1] for name, arg in arguments.items()})
-            except (Exception, SystemExit) as single_error:
-                return number, single_error
-        return 0, error
-
-    def _checked(self, question: Question, value: Any) -> float | None:
-        if value is None:
-            return None
-        if hasattr(value, "item") and not getattr(value, "ndim", 0):
-            value = value.item()
-        if not isinstance(value, int | float) or not math.isfinite(value):
-            fault = f"returned {brief(repr(value), 40)}, and should return a finite number or None"
-            raise self._error(question, fault)
-        return float(value)
-
-    def _error(self, question: Question, fault: str) -> UserError:
-        place = f"{question.item.path}, line {question.item.line}"
-        return UserError(f"{place}: the metric {self.name} {fault}. Fix the function.")
+                self._call(arguments, options, slice(number, number + 1), options.seconds)
+            except FAILURES as single_error:
+                if type(single_error) is type(error):
+                    return number, single_error
+        return None, error
 
 
 def _arguments(
@@ -115,6 +168,7 @@ def _arguments(
     """Returns the keyword arguments, each a list with an entry for every answer.
 
     A prompt and a completion are strings where the record's prompt was one, and else messages.
+    With tools they are always messages.
     """
     fields = [question.item.fields for question in questions]
     records = [record if isinstance(record, dict) else {} for record in fields]
@@ -124,14 +178,19 @@ def _arguments(
     completions: list[Any] = []
     for question, answer in zip(questions, answers, strict=True):
         text = reader.with_reasoning(answer.written)
-        if question.conversation.is_prompt_completion:
+        if question.conversation.has_text_prompt and answer.turns is None:
             prompts.append(question.last_message)
             completions.append(text)
         else:
             prompts.append([message.as_openai() for message in question.conversation.messages])
-            completions.append([{"role": "assistant", "content": text}])
+            completions.append(
+                [m.as_openai() for m in answer.turns or [Message("assistant", text)]]
+            )
     tokens = [answer.tokens for answer in answers]
-    references = [reader.plain(question.reference.written) for question in questions]
+    references = [
+        reader.plain(question.reference.written) if question.reference_tokens else None
+        for question in questions
+    ]
     reserved = {"prompts": prompts, "completions": completions, "completion_ids": tokens}
     return reserved | {"reference": references} | columns | reserved
 
@@ -178,7 +237,6 @@ _TEXT_METRICS = {
     "rouge_l": _rouge_l,
     "chrf": _chrf,
 }
-BUILT_IN = (*_TEXT_METRICS, *PASS_FAIL[1:])
 
 
 def built_in_score(
@@ -193,54 +251,61 @@ def built_in_score(
     if reference.called:
         return None
     if name == "valid_json":
-        is_wanted = as_json(reader.plain(reference.written)) is not None
+        is_wanted = not reference.written or as_json(reader.plain(reference.written)) is not None
         return as_json(reader.plain(written)) is not None if is_wanted else None
+    if not reference.written:  # the record is only a prompt
+        return None
     return _TEXT_METRICS[name](*reader.texts(written, reference))
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
-    # Gives a score for each answer, or None where it does not apply.
-    function: Callable[[AnswerParser, Sequence[Question], Sequence[Answer]], Sequence[float | None]]
+    function: MetricFunction | None = None  # or it is built in
     digest: str = ""  # of the file of a user's function
 
     def scores(
-        self, reader: AnswerParser, questions: Sequence[Question], answers: Sequence[Answer]
+        self,
+        reader: AnswerParser,
+        questions: Sequence[Question],
+        answers: Sequence[Answer],
+        options: CallOptions | None = None,
     ) -> np.ndarray:
         """Returns a score for each answer, with NaN where the metric does not apply."""
-        return np.array(self.function(reader, questions, answers) if answers else [], np.float64)
+        if self.function and answers:
+            scores = self.function.scores(reader, questions, answers, options or CallOptions())
+        else:
+            scores = [
+                built_in_score(self.name, reader, answer.written, question.reference)
+                for answer, question in zip(answers, questions, strict=True)
+            ]
+        return np.array(scores, np.float64)
 
 
-def _built_in_scores(
-    name: str, reader: AnswerParser, questions: Sequence[Question], answers: Sequence[Answer]
-) -> list[float | None]:
-    return [
-        built_in_score(name, reader, answer.written, question.reference)
-        for answer, question in zip(answers, questions, strict=True)
-    ]
+def open_metrics(
+    names: Iterable[str],
+    key: str,
+    files: dict[str, ModuleType] | None = None,
+    taken: Collection[str] = (),
+) -> list[Metric]:
+    """Returns the metrics, and runs the files of user functions. `key` is where they were given.
 
-
-def open_metrics(names: Iterable[str], key: str) -> list[Metric]:
-    """Returns the metrics, and runs the files of user functions. `key` is where they were given."""
+    `files` is as for `load_function`. A function is renamed if its name is one of `taken`.
+    """
     metrics: list[Metric] = []
+    files = {} if files is None else files
     for name in dict.fromkeys(names):
+        require_known_metric(name, key)
         if is_function(name):
             unique_name = short_name(name)
-            while unique_name in (*HEADINGS, *(metric.name for metric in metrics)):
+            while unique_name in (*HEADINGS, *taken, *(metric.name for metric in metrics)):
                 unique_name = f"own_{unique_name}"
-            function = MetricFunction(unique_name, load_function(name, key))
-            digest = name + function_digest(name, key)
-            metrics.append(Metric(unique_name, function.scores, digest))
-        elif name in BUILT_IN:
+            function = MetricFunction(unique_name, load_function(name, key, files))
+            metrics.append(Metric(unique_name, function, name + function_digest(name, key)))
+        else:
             if name in _TEXT_METRICS:
                 _TEXT_METRICS[name]("a", "a")  # a missing package is reported before any generation
-            metrics.append(Metric(name, partial(_built_in_scores, name)))
-        else:
-            raise UserError(
-                f"{key}: {name} is no built-in metric. {nearest(name, BUILT_IN)} "
-                "A function of your own is written as file.py:name."
-            )
+            metrics.append(Metric(name))
     return metrics
 
 

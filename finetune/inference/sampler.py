@@ -27,7 +27,7 @@ from finetune.inference.scheduler import Completion, Limits, Request, Row, RowSc
 from model.backbone import Backbone
 from model.kernels.cache import LEVELS, TreeCache
 
-_CACHE_SHARE = 2 / 3  # of the memory that the weights leave
+CACHE_SHARE = 2 / 3  # of the memory that the weights leave
 _GATHERED_SHARE = 2 / 3  # of the free memory, which gathered weights may take
 _STEPS_PER_ROUND = 32  # after which the ranks exchange their answers, and take more prompts
 _QUEUED_BATCHES = 4  # a rank is given so many times its rows
@@ -72,7 +72,7 @@ def _budget_beside_the_weights(engine: Engine) -> float:
     held = _weight_bytes(engine) / runtime.world
     if engine.settings.keep_gathered:
         held += _weight_bytes(engine)
-    return _CACHE_SHARE * (runtime.capacity() - runtime.backend.memory.libraries - held)
+    return CACHE_SHARE * (runtime.capacity() - runtime.backend.memory.libraries - held)
 
 
 class Sampler:
@@ -361,7 +361,7 @@ def sampler_within(
         engine,
         sampling,
         vocabulary,
-        budget=_CACHE_SHARE * (free - gathers * _weight_bytes(engine)),
+        budget=CACHE_SHARE * (free - gathers * _weight_bytes(engine)),
         gathers=gathers,
         may_compile=engine.settings.compile,
         shares_prefixes=shares_prefixes,

@@ -9,11 +9,11 @@ import importlib
 import importlib.util
 import marshal
 import os
-import runpy
 import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from finetune.errors import MissingFile, UserError, brief, warning_on_failure
@@ -75,8 +75,22 @@ def from_folder(name: str, folder: str | Path, key: str) -> str:
     return f"{place}:{attribute}"
 
 
-def load_function(name: str, key: str) -> Callable[..., Any]:
-    """Runs the function's file or module, and returns the function. Errors name `key`."""
+def _run_file(path: str) -> ModuleType:
+    """Runs a file as a module that can be found by name, as multiprocessing needs."""
+    name = f"_shardtune_file_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = path
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))  # and leaves no bytecode
+    return module
+
+
+def load_function(
+    name: str, key: str, files: dict[str, ModuleType] | None = None
+) -> Callable[..., Any]:
+    """Runs the function's file or module, and returns the function. Errors name `key`.
+
+    `files` keeps the files that have run, so that the functions of one share its variables.
+    """
     if name in _callables:
         return _callables[name]
     place, attribute = _split_name(name, key)
@@ -92,8 +106,12 @@ def load_function(name: str, key: str) -> Callable[..., Any]:
     folder = os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd()
     if folder not in sys.path:
         sys.path.append(folder)
+    files = {} if files is None else files
+    path = os.path.abspath(place)
     try:
-        names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+        if is_file and path not in files:
+            files[path] = _run_file(path)
+        names = vars(files[path] if is_file else importlib.import_module(place))
     except (Exception, SystemExit) as error:
         raise UserError(
             f"{key}: {place} fails to load ({type(error).__name__}: {brief(error)}). Fix it."

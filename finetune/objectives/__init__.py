@@ -1,7 +1,8 @@
 """What a run minimises. objective.py has the interface, and each other file a kind of loss."""
 
 from finetune.config.schema import Config
-from finetune.objectives.distillation import Distillation
+from finetune.objectives.distillation import Distillation, OnPolicyDistillation
+from finetune.objectives.grpo import Grpo
 from finetune.objectives.objective import Objective
 from finetune.objectives.preference import Dpo, Orpo, Preference, Simpo
 from finetune.objectives.sft import Supervised
@@ -15,6 +16,10 @@ def objective_for(config: Config) -> Objective:
     if kind in _PREFERENCES:
         trains_prompts = bool(config.data.train_on_prompts)
         return _PREFERENCES[kind](config.objective, trains_prompts)
+    if kind == "grpo":
+        return Grpo(config)
+    if config.objective.on_policy:
+        return OnPolicyDistillation(config)
     if kind == "distill":
         return Distillation(config.objective.temperature)
     return Supervised()

@@ -1,7 +1,12 @@
-"""Distillation: the mean over a step's targets of KL(teacher || student), at a temperature."""
+"""Distillation: the mean over a step's targets of KL(teacher || student), at a temperature.
 
+On-policy, the targets are the student's own, and the loss is KL(student || teacher).
+"""
+
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +19,13 @@ from finetune.config.schema import Config
 from finetune.engine.loading import suits_nf4
 from finetune.engine.self_checks import choose_attention
 from finetune.errors import UserError, need, without_warnings
+from finetune.inference.generator import stop_tokens
 from finetune.inference.saved_model import SavedModel, load_as_planned
-from finetune.objectives.objective import Objective, RunContext
+from finetune.objectives.objective import Objective, OnPolicy, RunContext
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
 from finetune.tokenizer.files import as_hf_tokenizer
+from finetune.tokenizer.opening import codec_for, open_codec
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
 from finetune.weights.opening import open_base
@@ -68,7 +75,7 @@ class Teacher:
     def blueprint(self, config: Config, student_dtype: torch.dtype) -> Blueprint:
         """Returns its blueprint for planning, without any adapters, which are small."""
         return Blueprint(
-            self.base.backbone.for_length(config.seq_len),
+            self.base.backbone.for_length(config.longest_sample),
             compute_dtype(self.base, config.dtype, student_dtype),
             lora=None,
             quantize=self.quantize,
@@ -112,6 +119,7 @@ class Distillation(Objective):
 
     name = "distill"
     splits_samples = True
+    is_reversed = False
 
     def __init__(self, temperature: float) -> None:
         self.temperature = temperature
@@ -170,17 +178,51 @@ class Distillation(Objective):
     def loss(self, outputs: Outputs) -> Loss:
         assert outputs.extra
         student = Prediction(outputs.hidden, outputs.head)
+        weight = outputs.batch.target_weight
         total = weighted_divergence(
-            student, outputs.extra, outputs.batch.target_weight, self.temperature, outputs.traits
+            student, outputs.extra, weight, self.temperature, outputs.traits, self.is_reversed
         )
         return Loss(outputs.context_ranks.sum(total))
 
     def evaluation_loss(self, outputs: Outputs) -> Loss:
         assert outputs.extra
         student = Prediction(outputs.hidden, outputs.head)
-        by_target = divergences(student, outputs.extra, self.temperature, outputs.traits)
+        by_target = divergences(
+            student, outputs.extra, self.temperature, outputs.traits, self.is_reversed
+        )
         losses = outputs.sum_by_sample(by_target)
         return Loss(losses.sum(), by_sample=losses)
 
     def normaliser(self, counts: Counts) -> float:
         return counts.targets
+
+
+class OnPolicyDistillation(OnPolicy, Distillation):
+    name = "on-policy distill"
+    is_reversed = True
+    draws_padding = False  # the teacher may have no row for such a token
+
+    def __init__(self, config: Config) -> None:
+        OnPolicy.__init__(self, config)
+        Distillation.__init__(self, config.objective.temperature)
+
+    def check(self, config: Config, base: BaseModel) -> None:
+        """Also refuses a teacher that would teach the student an end that it does not stop at."""
+        super().check(config, base)
+        teacher = self._teacher
+        with without_warnings():
+            ours = codec_for(config, base.files)
+            theirs = open_codec(
+                teacher.base.files,
+                teacher.info.chat_template,
+                date.today(),
+                tokenizer=teacher.info.tokenizer,
+            )
+        if theirs.stop_token not in stop_tokens(base.files, ours):
+            name = teacher.base.files.name
+            raise UserError(
+                f"objective.teacher: {name} ends an answer with "
+                f"{theirs.decode([theirs.stop_token])}, and the student stops at "
+                f"{ours.decode([ours.stop_token])}, so it would learn never to stop. Choose a "
+                f"teacher with the same chat format, or add --chat_template {shlex.quote(name)}."
+            )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from finetune.batching.scheduler import BatchSchedule, Scheduler
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
@@ -56,13 +58,49 @@ class Objective(LossFunction):
         """Does its work before the first step, and returns the seconds to log. A collective."""
         return {}
 
+    def before_step(self, schedule: BatchSchedule) -> BatchSchedule:
+        """Returns the schedule with any values that only the engine can give. A collective."""
+        return schedule
+
     def extra_pass(self, schedule: BatchSchedule) -> Iterator[Prediction] | None:
         """Yields a second model's prediction for each micro-batch, for `Outputs.extra`."""
         return None
 
+    def logged_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Returns what a step's row shows of its metrics, which the normaliser has divided."""
+        return metrics
+
     def derived_metrics(self, eval_loss: float) -> dict[str, float]:
         """Returns other ways to state an evaluation's loss, by name."""
         return {}
+
+
+class OnPolicy(Objective):
+    """An objective over answers that the model samples. The data's samples are only prompts."""
+
+    splits_samples = True
+    draws_padding = True  # the sampler may draw the head's rows that have no token, as in the loss
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def samples_of(self, packs: list[Pack]) -> list[Sample]:
+        """Returns the worst case for the planner: answers of max_tokens that differ at once."""
+        objective = self.config.objective
+        samples: list[Sample] = []
+        for pack in packs:
+            for cached in pack.samples():
+                prompt = cached.ids[:-1]
+                if objective.has_tools:  # their definitions are not in the cache
+                    prompt = np.pad(prompt, (0, max(self.config.seq_len - len(prompt), 0)))
+                is_answer = np.arange(len(prompt) + objective.max_tokens) >= len(prompt)
+                for _ in range(objective.group_size):
+                    answer = np.full(objective.max_tokens, len(samples))
+                    samples.append(Sample(np.concatenate([prompt, answer]), is_answer))
+        return samples
+
+    def normaliser(self, counts: Counts) -> float:
+        return counts.targets
 
 
 def counts_of(packs: list[Pack]) -> Counts:

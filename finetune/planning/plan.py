@@ -17,6 +17,7 @@ from model.parameters import Role
 
 USABLE = 0.92  # of a device; the rest goes to fragmentation
 _FLOAT32 = 4  # bytes
+_CACHE = "KV cache, beyond the activations"
 _TRAINED_COPIES = 4  # the weights, their gradients, and Adam's two moments
 _COPIES_OF_SCORES = 3  # of 16 bits: a softmax in float32, and its result
 _INPUTS_IN_TRANSIT = 2  # of offloaded blocks: the one at work, and the next
@@ -127,6 +128,8 @@ class Plan:
     offload: bool = False
     trunks: PeakTokens = PeakTokens()  # what is held beside a micro-batch of `tokens`
     teacher: Blueprint | None = None  # which runs beside the model
+    cache: float = 0  # bytes of a rank's KV cache, where each step samples its answers
+    keeps_start: bool = False  # the trained weights are also held as they began, for a KL term
 
     @property
     def fixed_length(self) -> bool:
@@ -165,6 +168,22 @@ class Plan:
 
     def fits(self, capacity: float) -> bool:
         return self.total <= USABLE * capacity
+
+    def free_between_steps(self, capacity: float) -> float:
+        """Returns the bytes that a sampler may take, which include those of the activations."""
+        parts = self.parts
+        spare = max(USABLE * capacity - self.total, 0)
+        return spare + parts["kept activations"] + parts.get(_CACHE, 0)
+
+    def cache_bytes(self, tokens: float, rows: float) -> float:
+        """Returns a rank's KV cache for so many tokens, and the recurrent states of their rows."""
+        backbone = self.blueprint.backbone
+        layers = range(backbone.n_layers)
+        shapes = filter(None, map(backbone.attention_shape, layers))
+        numbers = sum(2 * shape.n_kv_heads * shape.head_dim for shape in shapes)
+        states = _FLOAT32 * sum(self._block_cost(layer).state for layer in layers)
+        whole = tokens * numbers * self.blueprint.dtype.itemsize + rows * states
+        return whole / (self.layout.token_ranks * self.layout.pipeline)
 
     def _parts_of(self, pipeline_rank: int) -> dict[str, float]:
         layout = self.layout
@@ -210,6 +229,10 @@ class Plan:
             parts["trunks' keys and values"] = sum(map(self._trunk_bytes, layers))
         if sizes.teacher:
             parts["the teacher"] = self._teacher_bytes()
+        if self.keeps_start:
+            parts["the adapters as they began"] = trained_share / optimizer_ranks
+        if self.cache:  # it is freed before a step trains
+            parts[_CACHE] = max(self.cache - parts["kept activations"], 0)
         return parts
 
     def _teacher_bytes(self) -> float:

@@ -39,9 +39,11 @@ def blueprint_for(
 ) -> Blueprint:
     """Returns a run's blueprint. `dtype` is what the device makes of the config's."""
     lora = config.lora.args if config.lora.enable else None
-    if lora and config.objective.has_reference:
-        lora = replace(lora, dropout=0.0)  # it would set the model apart from its reference
-    backbone = base.backbone.for_length(config.seq_len)
+    if lora and (config.objective.has_reference or config.objective.generates):
+        lora = replace(
+            lora, dropout=0.0
+        )  # it would set the model apart from its reference or sampler
+    backbone = base.backbone.for_length(config.longest_sample)
     return Blueprint(
         backbone,
         compute_dtype(base, config.dtype, dtype),
@@ -82,7 +84,10 @@ def make_plan(
         recomputed_blocks=0,
         offload=config.offload_activations,
         keep_gathered=False,
+        keeps_start=config.objective.kind == "grpo" and config.objective.beta > 0,
     )
+    if config.objective.generates:  # the sampler can do with room for one answer at a time
+        plan = replace(plan, cache=plan.cache_bytes(config.longest_sample, 1))
     if config.records_per_step and not plan.fixed_length:
         tokens = full_speed_tokens(plan)
         while tokens > config.pack_size:

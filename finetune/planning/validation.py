@@ -71,6 +71,12 @@ def _has_old_torch() -> bool:
 
 def _missing_on_device(config: Config, layout: Layout, backend: Backend) -> str | None:
     device = f"device: {backend.name}"
+    if config.objective.generates and backend.static_shapes:
+        return (
+            f"{config.objective.generating_key} does not work on {device}, which would compile "
+            "anew as the answers' lengths change. Use a GPU, or train on answers from "
+            "`finetune generate --input`."
+        )
     if config.quantize and not backend.quantizes:
         return f"quantize does not work on {device}. Remove it."
     if config.dtype == "float16" and not backend.has_float16:
@@ -93,7 +99,7 @@ def _missing_on_device(config: Config, layout: Layout, backend: Backend) -> str 
 
 
 def refuse_what_the_model_lacks(config: Config, backbone: Backbone, static_shapes: bool) -> None:
-    backbone = backbone.for_length(config.seq_len)
+    backbone = backbone.for_length(config.longest_sample)
     lora = config.lora.args
     for name in lora.targets or ():
         if not backbone.knows_target(name):
@@ -128,10 +134,12 @@ def refuse_teacher(config: Config, teacher: Blueprint, backend: Backend) -> None
             "Set objective.quantize_teacher: none."
         )
     is_set = "seq_len" not in config.left_out
-    if is_set and backbone.max_positions and config.seq_len > backbone.max_positions:
+    if is_set and backbone.max_positions and config.longest_sample > backbone.max_positions:
+        remedy = f"Set seq_len: {backbone.max_positions}"
+        if config.objective.generates:
+            remedy = "Lower seq_len and objective.max_tokens until they add up to no more"
         raise UserError(
-            f"objective.teacher has positions for {backbone.max_positions:,} tokens. "
-            f"Set seq_len: {backbone.max_positions}."
+            f"objective.teacher has positions for {backbone.max_positions:,} tokens. {remedy}."
         )
 
 

@@ -8,12 +8,14 @@ from operator import or_
 
 import numpy as np
 
+from finetune.backends.runtime import GIB
 from finetune.batching.prefix_tree import PeakTokens, peak_tokens
 from finetune.batching.scheduler import Scheduler, computed_tokens
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.packing import Pack, Part, evaluation_chunks
 from finetune.data.record_steps import count_records
+from finetune.inference.sampler import CACHE_SHARE
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective
 from finetune.planning.plan import Plan
@@ -47,6 +49,15 @@ class Forecast:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """A rank's share of a step's answers, if each of them has objective.max_tokens."""
+
+    answers: int
+    max_tokens: int
+    at_once: int  # that its cache has room for
+
+
+@dataclass(frozen=True)
 class Workload:
     """A plan that is fitted to the data, with the schedulers that keep within it."""
 
@@ -55,6 +66,7 @@ class Workload:
     evaluation_scheduler: Scheduler
     forecast: Forecast
     steps: int
+    sampling: Sampling | None = None  # where each step samples its answers
 
     @property
     def keeps_trunks(self) -> bool:
@@ -69,6 +81,13 @@ class Workload:
 
     def summary(self) -> str:
         forecast = self.forecast
+        if sampling := self.sampling:
+            return (
+                f"A rank samples {sampling.answers:,} answer(s) a step, of up to "
+                f"{sampling.max_tokens:,} tokens. At that length, {sampling.at_once:,} fit at "
+                f"once in a KV cache of {self.plan.cache / GIB:.2g} GiB, and they train in "
+                f"micro-batches of up to {forecast.peak.running:,} tokens."
+            )
         about = "" if self.forecast.steps == self.steps else "about "
         return (
             f"The run computes {about}{self.computed_tokens:,} of its "
@@ -84,7 +103,7 @@ def _forecast(
     for packs in steps:
         samples = objective.samples_of(packs)
         by_rank = scheduler.microbatches(samples, [len(pack.rows) for pack in packs])
-        tokens = sum(pack.tokens for pack in packs)
+        tokens = sum(map(len, samples))
         computed = sum(map(computed_tokens, by_rank))
         seen = Forecast(
             steps=seen.steps + 1,
@@ -165,6 +184,9 @@ def _fitted_plan(
     if plan.fixed_length:
         return plan
     longest = max(map(_longest_in, data.train + data.evaluation), default=1)
+    if config.objective.generates:
+        longest = config.seq_len if config.objective.has_tools else longest
+        longest += config.objective.max_tokens
     peak = forecast.peak | PeakTokens(longest)
     if not is_exact:
         is_split_to_size = config.records_per_step and scheduler.keeps_trunks
@@ -198,7 +220,7 @@ def fit_to_data(
     scheduler = _training_scheduler(config, plan, for_trees)
     while True:
         forecast = _forecast(data.step_packs(packs_per_step), objective, scheduler, budget)
-        is_exact = forecast.steps == steps and not longest_sample
+        is_exact = forecast.steps == steps and not longest_sample and not config.objective.generates
         forecast = replace(forecast, peak=forecast.peak | PeakTokens(longest_sample or 0))
         fitted = _fitted_plan(data, plan, scheduler, forecast, is_exact, capacity)
         if fitted.fits(capacity) or not forecast.peak.kept_keys:
@@ -228,7 +250,23 @@ def fit_to_data(
     )
     if not scheduler.keeps_trunks and not _gains_from_trunks(data, objective, for_evaluation):
         for_evaluation = replace(for_evaluation, keeps_trunks=False)
-    return Workload(fitted, scheduler, for_evaluation, forecast, steps)
+    workload = Workload(fitted, scheduler, for_evaluation, forecast, steps)
+    return _with_cache(workload, data, capacity) if config.objective.generates else workload
+
+
+def _with_cache(workload: Workload, data: Dataset, capacity: float) -> Workload:
+    """Gives the KV cache room for all of a rank's answers at their longest, or what is left."""
+    config = data.config
+    objective = config.objective
+    plan = workload.plan
+    ranks = plan.layout.world if plan.layout.data == plan.layout.world else 1
+    answers = math.ceil((config.records_per_step or 1) * objective.group_size / ranks)
+    prompt = config.seq_len if objective.has_tools else max(map(_longest_in, data.train), default=0)
+    one_answer = plan.cache_bytes(objective.max_tokens + prompt / objective.group_size, 1)
+    room = CACHE_SHARE * plan.free_between_steps(capacity)
+    at_once = max(min(answers, plan.backend.full_speed.rows, int(room / max(one_answer, 1))), 1)
+    plan = replace(plan, cache=max(at_once * one_answer, plan.cache))
+    return replace(workload, plan=plan, sampling=Sampling(answers, objective.max_tokens, at_once))
 
 
 def _gains_from_trunks(data: Dataset, objective: Objective, scheduler: Scheduler) -> bool:

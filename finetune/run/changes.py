@@ -50,6 +50,8 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "optim.warmup_steps": config.optim.warmup_steps,
         "optim.min_lr_ratio": config.optim.min_lr_ratio,
     }
+    if config.objective.has_tools:  # a first observation may show that it must rise
+        del settings["seq_len"]
     if not config.records_per_step:
         settings["batch_size"] = config.batch_size
         settings["packs per step (data-parallel ranks x num_microbatches)"] = packs_per_step

@@ -20,6 +20,7 @@ from finetune.significance import Measurement, in_a_sentence, number
 from finetune.tokenizer.codec import Codec
 
 _SOURCES_SHOWN = 20
+_OF_SAMPLED_ANSWERS = ("answer_tokens", "cut_off_share", "tool_calls", "failed_call_share")
 _WINDOW = 20  # logged steps over which speed is measured
 
 
@@ -96,7 +97,14 @@ class Monitor:
 
         left = timedelta(seconds=round(row["eta_in_seconds"]))
         accuracy = f"  accuracy {row['reward_accuracy']:.0%}" if "reward_accuracy" in row else ""
-        status = f"loss {row['loss']:.4f}{accuracy}  {row['wps']:,.0f} tokens/s  {left} left"
+        figures = f"loss {row['loss']:.4f}{accuracy}"
+        if "reward" in row:  # whose loss stays near 0, and says nothing
+            reward = "none" if row["reward"] is None else f"{row['reward']:.3f}"
+            figures = f"reward {reward}  {row['flat_group_share']:.0%} flat"
+        if "answer_tokens" in row:
+            figures += f"  {row['answer_tokens']:,.0f} tokens an answer"
+            figures += f"  {row['cut_off_share']:.0%} cut off" if row["cut_off_share"] else ""
+        status = f"{figures}  {row['wps']:,.0f} tokens/s  {left} left"
         line = (
             f"step {row['step']}/{self.steps}  {status}  lr {row['lr']:.2e}  "
             f"{row['peak_allocated_mem']:.1f} GiB"
@@ -128,10 +136,15 @@ class Monitor:
         self._record("eval", task | row)
         shown = "".join(f", {name} {value:,.2f}" for name, value in others.items())
         for name in (key.removeprefix("eval_") for key in task if key.startswith("eval_")):
+            if name in _OF_SAMPLED_ANSWERS or task[f"eval_{name}"] is None or "/" in name:
+                continue
             shown += f", {in_a_sentence(name)} {number(name, task[f'eval_{name}'])}"
-        log.info(
-            f"step {step}: evaluation loss {scores.loss:.4f}{shown}{_bits(scores.bits_per_byte)}"
-        )
+        if "eval_answer_tokens" in task:
+            shown += f", {task['eval_answer_tokens']:,.0f} tokens an answer"
+        heading = f"evaluation loss {scores.loss:.4f}"
+        if "eval_answer_tokens" in task and "eval_reward" in task:  # the loss is only its negative
+            heading = "evaluation"
+        log.info(f"step {step}: {heading}{shown}{_bits(scores.bits_per_byte)}")
         for source, loss in list(scores.by_source.items())[:_SOURCES_SHOWN]:
             log.info(f"  {loss:.4f} on {source}{_bits(scores.bits_by_source.get(source))}")
 
@@ -147,6 +160,10 @@ class Monitor:
             row = {"step": step, "prompt": prompt, "answer": answer}
             self.rows.append(self.folder.current(), "samples", row)
             log.info(f"  > {prompt}\n    " + answer.replace("\n", "\n    "))
+
+    def rollouts(self, rows: list[Row]) -> None:
+        for row in rows:
+            self.rows.append(self.folder.current(), "rollouts", row)
 
     def _record(self, kind: str, row: Row) -> None:
         self.rows.append(self.folder.current(), kind, row)

@@ -91,6 +91,7 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
     is_prompt_completion: bool = False  # read from a prompt and a completion, not from messages
     trimmed: bool = False
+    has_text_prompt: bool = field(default=False, compare=False)  # and not a list of messages
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
     # Errors suggest a flag from these: data.ignore_fields, and the name that ignores reasoning.
     ignored: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
@@ -219,7 +220,10 @@ def new_call_id(number: int, call: Call) -> str:
 
 
 def checked(
-    messages: list[Message], tools: list[dict[str, Any]], is_prompt_completion: bool = False
+    messages: list[Message],
+    tools: list[dict[str, Any]],
+    is_prompt_completion: bool = False,
+    allows_empty_prompt: bool = False,
 ) -> Conversation:
     """Validates the messages, and returns a conversation that ends with the last answer."""
     answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
@@ -228,7 +232,8 @@ def checked(
     kept = messages[: answers[-1] + 1]
     for number, message in enumerate(kept, 1):
         is_empty = not message.content.strip() and not message.calls
-        if is_empty and message.role in ("user", "assistant"):
+        is_excused = allows_empty_prompt and number == len(kept) - 1
+        if is_empty and not is_excused and message.role in ("user", "assistant"):
             raise RecordError(f"message {number} ({message.role}) is empty")
     kept = _linked(kept)
     if kept[0].role == "assistant":

@@ -55,7 +55,12 @@ def announce(
         log.warning(warning)
     _warn_unless_it_fits(config, plan, capacity)
     lora = blueprint.lora
-    if lora and lora.dropout != config.lora.dropout:
+    if lora and lora.dropout != config.lora.dropout and config.objective.generates:
+        log.warning(
+            f"lora.dropout is not applied under {config.objective.generating_key}, since the model "
+            "that trains must be the one that sampled."
+        )
+    elif lora and lora.dropout != config.lora.dropout:
         log.warning(
             f"lora.dropout is not applied under objective.kind: {config.objective.kind}, as in "
             "TRL, since its noise would count as a difference from the reference."

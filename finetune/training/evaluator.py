@@ -4,7 +4,7 @@ import gc
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, takewhile
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from finetune.backends.runtime import Runtime
+from finetune.checkpoint.history import Row
 from finetune.data.dataset import Dataset
 from finetune.data.items import constant_system_prompt, conversations_in
 from finetune.data.packing import Pack, by_source, evaluation_chunks
@@ -26,13 +27,12 @@ from finetune.inference.bits_per_byte import (
 )
 from finetune.inference.generator import Context, prompt_tokens
 from finetune.inference.losses import Scores, losses_of
-from finetune.inference.sampler import Sampler, sampler_within
+from finetune.inference.sampler import Sampler, Vocabulary, sampler_within
 from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.inference.scheduler import Request
 from finetune.objectives.objective import Objective, counts_of
-from finetune.planning.plan import USABLE
-from finetune.significance import BITS
+from finetune.significance import BITS, Measurement
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
 from finetune.training.job import Job, RunFiles
@@ -41,6 +41,30 @@ from finetune.weights import lineage
 from finetune.weights.base import BaseModel
 
 _LONGEST_HELD_OUT_PROMPT = 600  # characters of its last turn
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What rank 0 records of an evaluation, beside its loss."""
+
+    row: Row  # the metrics under their keys, and the one that decides under `metric` and `score`
+    measurements: list[Measurement]
+    rollouts: list[Row] = field(default_factory=list)
+
+    @staticmethod
+    def of(metrics: list[Measurement], deciding: str, others: list[Measurement]) -> "Findings":
+        row: Row = {f"eval_{metric.figure}": metric.value for metric in metrics}
+        found = [metric for metric in metrics if metric.figure == deciding]
+        if found:
+            row |= {"metric": deciding, "score": found[0].value}
+        return Findings(row, [*others, *found])
+
+
+def sampler_for(job: Job, engine: Engine, sampling: Sampling, vocabulary: Vocabulary) -> Sampler:
+    """Returns a sampler whose memory is what a step's activations leave free. A collective."""
+    runtime = engine.runtime
+    free = runtime.from_rank0(lambda: job.plan.free_between_steps(runtime.capacity()))
+    return sampler_within(free, engine, sampling, vocabulary, job.data.config.share_prefixes)
 
 
 class Evaluator:
@@ -57,7 +81,7 @@ class Evaluator:
     def has_work(self) -> bool:
         return bool(self.packs or self.job.prompts)
 
-    def scores(self) -> Scores | None:
+    def scores(self, step: int) -> Scores | None:
         """Returns the objective's loss and metrics on the validation set, if any. A collective."""
         if not self.packs:
             return None
@@ -113,18 +137,7 @@ class Evaluator:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        """Returns a greedy sampler, whose memory is what a step's activations leave free."""
-        job = self.job
-        engine = self.engine
-        spare = max(USABLE * engine.runtime.capacity() - job.plan.total, 0)
-        free = engine.runtime.from_rank0(lambda: spare + job.plan.parts["kept activations"])
-        return sampler_within(
-            free,
-            engine,
-            Sampling(),
-            job.vocabulary,
-            shares_prefixes=job.data.config.share_prefixes,
-        )
+        return sampler_for(self.job, self.engine, Sampling(), self.job.vocabulary)
 
     def answers(self, step: int) -> tuple[Answers, Answers]:
         """Returns answers to the sample prompts, and to any scored at this step. A collective.
@@ -139,11 +152,19 @@ class Evaluator:
         answers = [completion.content for batch in batches for (completion,) in batch]
         return answers[: len(job.prompts)], answers[len(job.prompts) :]
 
+    def findings(self, step: int, scores: Scores, answers: Answers) -> Findings:
+        """Scores the answers, and measures the loss by record. Rank 0 only."""
+        held_out = self.held_out
+        assert held_out
+        metrics = held_out.scores(step, answers) if answers else []
+        others = held_out.losses(step, scores.by_row) + (held_out.baselines() if step == 0 else [])
+        return Findings.of(metrics, held_out.metrics[0].name if metrics else "", others)
+
 
 def sample_prompts(data: Dataset, codec: Codec, base: BaseModel) -> list[tuple[str, list[int]]]:
     """Returns the text and the tokens of each prompt that is answered at every evaluation."""
     config = data.config
-    context = Context.of(base, config.seq_len)
+    context = Context.of(base, config.longest_sample)
     context.require_room_for(config.sample_max_tokens, "sample_max_tokens")
     system = constant_system_prompt(data.train) if config.sample_prompts else None
     opening = [Message("system", system)] if system else []
@@ -161,7 +182,7 @@ def _held_out_prompts(data: Dataset, codec: Codec) -> Iterator[tuple[str, list[i
         for _, conversation in conversations_in(part):
             opening = list(takewhile(lambda turn: turn.role != "assistant", conversation.messages))
             text = opening[-1].content
-            if len(text) <= _LONGEST_HELD_OUT_PROMPT and text not in seen:
+            if 0 < len(text) <= _LONGEST_HELD_OUT_PROMPT and text not in seen:
                 seen.add(text)
                 yield text, codec.prompt(replace(conversation, messages=opening))
 

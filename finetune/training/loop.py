@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from finetune.config.schema import Config
 from finetune.data.packing import scramble
 from finetune.engine.engine import Engine
 from finetune.engine.optimizer import Optimizer
-from finetune.errors import NonFinite, warning_on_failure
+from finetune.errors import NonFinite, NothingToLearn, RolloutFailed, warning_on_failure
 from finetune.inference.losses import Scores
 from finetune.objectives.objective import Objective
 from finetune.run.monitor import Monitor, Work
@@ -61,24 +62,41 @@ class Loop:
     monitor: Monitor | None  # on rank 0 only
     evaluations: list[Progress]  # of the whole run
     start_up_seconds: dict[str, float]  # the objective's, added to the first logged row
-    train_loss: float | None = None  # of the latest step that was read
+    progress: Progress  # up to the latest step that was read
+    train_loss: float | None = None  # of that step
+    _unread: list[PendingStep] = field(default_factory=list)
+    _started: float = 0.0  # when the first of those began
 
-    def run(self, progress: Progress, stop: StopRequest) -> Ending:
-        """Trains from `progress` to the last step, a signal or an early stop. A collective."""
+    def run(self, stop: StopRequest) -> Ending:
+        """Trains up to the last step, a signal or an early stop. A collective."""
+        try:
+            return self._run(stop)
+        except RolloutFailed as failure:  # on every rank alike, and between two steps
+            if self._unread:
+                self._read_and_log(logs=True, evaluation_owed=False)
+            step = self.progress.step
+            if not step or self.config.no_ckpt or isinstance(failure, NothingToLearn):
+                raise
+            if self.checkpointer.saved_step < step:
+                self.checkpointer.save(self.progress)
+            self.checkpointer.finish(self.progress)
+            failure.args = (f"{failure}\nStep {step:,} is saved. The same command resumes there.",)
+            raise
+
+    def _run(self, stop: StopRequest) -> Ending:
         config = self.config
         engine = self.stepper.engine
         last = self.stepper.steps
-        if progress.evaluation_owed:
-            progress = self._evaluate(progress.step)
+        if self.progress.evaluation_owed:
+            self._evaluate()
         if has_stalled(config, self.evaluations):
-            self.checkpointer.finish(progress)
-            return Ending(progress.step)
+            self.checkpointer.finish(self.progress)
+            return Ending(self.progress.step)
 
         signal = 0
-        unread: list[PendingStep] = []
-        started = time.perf_counter()
-        for step in self.source.steps(self.job, engine, self.stepper.objective, progress.step):
-            unread.append(self.stepper.train(step))
+        self._started = time.perf_counter()
+        for step in self.source.steps(self.job, engine, self.stepper.objective, self.progress.step):
+            self._unread.append(self.stepper.train(step))
 
             is_last = step.number == last
             signal, asked_to_save = (0, False) if is_last else self._requests(stop)
@@ -86,27 +104,24 @@ class Loop:
             logs = is_last or _is_due(step.number, config.log_freq)
             evaluates = is_last or _is_due(step.number, config.eval_freq)
             saves = is_final or asked_to_save or _is_due(step.number, config.ckpt_freq)
-            if logs or evaluates or saves or len(unread) == _MOST_UNREAD_STEPS:
-                self._read_and_log(unread, started, logs)
-                owed = evaluates and self.evaluator.has_work
-                progress = Progress(step.number, eval_loss=None, evaluation_owed=owed)
+            if logs or evaluates or saves or len(self._unread) == _MOST_UNREAD_STEPS:
+                self._read_and_log(logs, evaluates and self.evaluator.has_work)
                 if saves:  # first, since an evaluation may take long, or fail
-                    self.checkpointer.save(progress)
+                    self.checkpointer.save(self.progress)
                 # After a signal there may be only seconds left, so the resumed run evaluates.
-                if owed and not signal:
-                    progress = self._evaluate(step.number)
-                unread = []
-                started = time.perf_counter()
+                if self.progress.evaluation_owed and not signal:
+                    self._evaluate()
+                self._started = time.perf_counter()
 
             self.checkpointer.raise_if_failed()
             if signal:
                 break
             if evaluates and has_stalled(config, self.evaluations):
                 if self.checkpointer.saved_step < step.number:
-                    self.checkpointer.save(progress)
+                    self.checkpointer.save(self.progress)
                 break
-        self.checkpointer.finish(progress)
-        return Ending(progress.step, stopped_by=signal)
+        self.checkpointer.finish(self.progress)
+        return Ending(self.progress.step, stopped_by=signal)
 
     def _requests(self, stop: StopRequest) -> tuple[int, bool]:
         """Returns any rank's stop signal, and whether rank 0 asks to save. A collective.
@@ -117,8 +132,9 @@ class Loop:
         signal, saves = divmod(self.stepper.runtime.max_over_ranks(local), 2)
         return signal, bool(saves)
 
-    def _read_and_log(self, steps: list[PendingStep], started: float, logs: bool) -> None:
-        """Waits for these steps, raises if one diverged, and logs the last if `logs`."""
+    def _read_and_log(self, logs: bool, evaluation_owed: bool) -> None:
+        """Waits for the unread steps, raises if one diverged, and logs the last if `logs`."""
+        steps, self._unread = self._unread, []
         results = [self.stepper.read(step) for step in steps]
         for result in results:
             if result.diverged:  # on every rank alike
@@ -126,11 +142,12 @@ class Loop:
                 newest = self.checkpointer.step_diverged(result.step.number)
                 raise Diverged(_diagnose_step(result, newest) + self._float16_remedy())
         self.train_loss = results[-1].scores.loss
+        self.progress = Progress(steps[-1].number, None, evaluation_owed)
         if not self.monitor:
             return
         work = Work(
             steps=len(results),
-            seconds=time.perf_counter() - started,
+            seconds=time.perf_counter() - self._started,
             tokens=sum(step.counts.tokens for step in steps),
             flops=sum(
                 self.job.plan.flops(each.computed_tokens, each.step.counts.targets, each.pairs)
@@ -140,10 +157,13 @@ class Loop:
         self.monitor.add_work(work)
         if logs:
             row = self._row(results[-1], work)
+            for key in (key for key in steps[-1].figures if key.endswith("_seconds")):
+                row[key] = fmean(step.figures[key] for step in steps)  # as step_seconds is
             row |= self.start_up_seconds
             row["step_seconds"] += sum(self.start_up_seconds.values()) / work.steps
             self.start_up_seconds = {}
             self.monitor.train(row)
+            self.monitor.rollouts(steps[-1].rollouts)
 
     def _float16_remedy(self) -> str:
         """Returns a line to add to a divergence's message, if the run computes in float16."""
@@ -157,7 +177,8 @@ class Loop:
         row = {
             "step": step.number,
             "loss": result.scores.loss,
-            **result.scores.metrics,
+            **self.stepper.objective.logged_metrics(result.scores.metrics),
+            **step.figures,
             "lr": step.lr,
             "grad_norm": result.grad_norm if math.isfinite(result.grad_norm) else None,
             "epoch": step.epoch,
@@ -171,9 +192,10 @@ class Loop:
             row |= self.stepper.optimizer.counters()
         return row
 
-    def _evaluate(self, step: int) -> Progress:
+    def _evaluate(self) -> None:
         """Computes the validation loss, generates answers, and reports both. A collective."""
-        scores = self.evaluator.scores()
+        step = self.progress.step
+        scores = self.evaluator.scores(step)
         if scores and not math.isfinite(scores.loss):
             newest = self.checkpointer.evaluation_diverged(step)
             raise Diverged(_diagnose_evaluation(step, newest) + self._float16_remedy())
@@ -186,26 +208,19 @@ class Loop:
         if self.monitor:
             with warning_on_failure(f"The sample answers of step {step} are left out."):
                 self.monitor.samples(step, samples)
-        progress = Progress(step, scores.loss if scores else None, False, score)
+        self.progress = Progress(step, scores.loss if scores else None, False, score)
         if scores:
-            self.evaluations.append(progress)
-        self.checkpointer.evaluated(progress)
-        return progress
+            self.evaluations.append(self.progress)
+        self.checkpointer.evaluated(self.progress)
 
     def _report(self, step: int, scores: Scores, answers: Answers, started: float) -> float | None:
         """Scores the answers, which were begun at `started`. Returns the first metric's value."""
-        held_out = self.evaluator.held_out
-        assert held_out and self.monitor
-        metrics = held_out.scores(step, answers) if answers else []
-        deciding = [metric for metric in metrics if metric.figure == held_out.metrics[0].name]
+        assert self.monitor
+        findings = self.evaluator.findings(step, scores, answers)
         figures = self.stepper.objective.derived_metrics(scores.loss)
-        task: Row = {f"eval_{metric.figure}": metric.value for metric in metrics}
-        if deciding:
-            task |= {"metric": deciding[0].figure, "score": deciding[0].value}
-        if answers:
-            task["score_seconds"] = time.perf_counter() - started
-        baselines = held_out.baselines() if step == 0 else []
-        self.monitor.measurements([*held_out.losses(step, scores.by_row), *deciding, *baselines])
+        task = findings.row | ({"score_seconds": time.perf_counter() - started} if answers else {})
+        self.monitor.measurements(findings.measurements)
+        self.monitor.rollouts(findings.rollouts)
         self.monitor.evaluation(step, self.train_loss, scores, figures, task)
         return task.get("score")
 
@@ -226,6 +241,8 @@ class PendingStep:
     samples: Sequence[Sequence[int]]  # the samples' numbers in each micro-batch
     totals: Tensor  # see `_split_totals`
     status: Tensor  # (2,): 1 unless this step or an earlier one diverged, and its loss scale
+    figures: Row
+    rollouts: list[Row]
 
 
 @dataclass(frozen=True)
@@ -270,10 +287,12 @@ class Stepper:
         upload = self.runtime.device.upload
         scale = upload(torch.tensor([1 / normaliser]))[0] * self.optimizer.loss_scale
 
+        schedule = self.objective.before_step(step.schedule)
+
         def forward_and_backward() -> Tensor:
             self._seed_dropout(step.number)
-            extra = self.objective.extra_pass(step.schedule)
-            return self.engine.train(step.schedule, self.objective, scale, extra)
+            extra = self.objective.extra_pass(schedule)
+            return self.engine.train(schedule, self.objective, scale, extra)
 
         rows = recomputing_until_it_fits(self.config, self.engine, forward_and_backward)
         samples: Sequence[Sequence[int]] = [range(step.counts.samples)]
@@ -302,7 +321,16 @@ class Stepper:
         self.optimizer.step(squared_norm.sqrt(), finite & (self._healthy[0] > 0), rates)
         self.runtime.end_graph()
         return PendingStep(
-            step.number, step.epoch, rates.lr, step.counts, step.locate, samples, totals, status
+            step.number,
+            step.epoch,
+            rates.lr,
+            step.counts,
+            step.locate,
+            samples,
+            totals,
+            status,
+            step.figures,
+            step.rollouts,
         )
 
     def _seed_dropout(self, number: int) -> None:

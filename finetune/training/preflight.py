@@ -23,15 +23,15 @@ from finetune.data.checks import data_files, skipped_records
 from finetune.data.dataset import Dataset
 from finetune.data.diagnostics import statistics
 from finetune.data.items import constant_system_prompt
-from finetune.data.sources.mapping import KEY as MAP_KEY
 from finetune.errors import BadData, UserError, log, need
 from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.metrics import Metric, open_metrics
+from finetune.evaluation.rewards import REWARD
 from finetune.evaluation.trained_rows import trained_before
 from finetune.inference.generator import stop_tokens
 from finetune.inference.sampler import Vocabulary
-from finetune.io.user_functions import is_function, remember
+from finetune.io.user_functions import remember
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
 from finetune.planning.planner import blueprint_for, make_plan
@@ -50,7 +50,7 @@ from finetune.training.job import Job, RunFiles, Start
 from finetune.training.steps import StepSource
 from finetune.training.stopping import has_stalled
 from finetune.training.token_rows import ROWS_KEY, rows_to_begin, rows_to_resume
-from finetune.training.validation import HeldOut
+from finetune.training.validation import HeldOut, ScorePlan
 from finetune.weights import opening
 from finetune.weights.base import BaseModel
 from finetune.weights.lineage import before_extension
@@ -89,7 +89,9 @@ class Preflight:
             self.config = with_init_from_settings(self.config)
         runtime = self.runtime
         require_clients(self.config)
-        metrics_given = open_metrics(self.config.metrics, "metrics")
+        generates = self.config.objective.generates
+        taken = [REWARD] if generates else []
+        metrics_given = open_metrics(self.config.metrics, "metrics", taken=taken)
         base = self.base
         layout = Layout.of(self.config, runtime.world)
         dtype = self._check_model(objective, layout)
@@ -117,7 +119,10 @@ class Preflight:
         stats["warnings"] += remarks(data, estimate, workload)
         announce(config, base, data, stats, workload, capacity)
         self._held_out = self._open_held_out(data, metrics_given)
-        scoring = self._held_out.plan_scoring(workload, objective.is_cross_entropy)
+        scoring = ScorePlan()
+        if not generates:  # or the source scores answers of its own
+            scoring = self._held_out.plan_scoring(workload, objective.is_cross_entropy)
+        source.prepare(data, self.files, packs_per_step)
 
         base.check_weights()  # downloads a hub model's weights, so the plan is made again
         self._component_identity = {"objective": objective.name, "step source": source.name}
@@ -150,10 +155,8 @@ class Preflight:
         identity = self._identity(job)
         folder.check(identity, self._base_changes())
         folder.fetch_from_mirror()
-        if self.config.data.map:
-            remember(folder.path, self.config.data.map, MAP_KEY)
-        for name in filter(is_function, self.config.metrics):
-            remember(folder.path, name, "metrics")
+        for key, name in self.config.functions:
+            remember(folder.path, name, key)
         old_steps = folder.record.get("identity", {}).get(STEPS_KEY, job.steps)
         if self.config.no_ckpt and folder.record.get("finished") and old_steps == job.steps:
             last_step = folder.record.get("last_step", job.steps)
@@ -217,7 +220,10 @@ class Preflight:
                 recorded=() if self.folder.is_stuck else record.get("data_files", ()),
             )
         else:
-            data = data_with_defaults(self.config, self.base, self.codec, layout.data)
+            backend = self.runtime.backend
+            data = data_with_defaults(
+                self.config, self.base, self.codec, layout.data, backend=backend
+            )
         data.check(self.base.files, vocab_size)
         require_positions(data, self.base.backbone)
         return data
@@ -242,7 +248,9 @@ class Preflight:
                 start = self._init_from.place.absolute()
             earlier = trained_before(start, self.base.files, self.codec)
         parser = AnswerParser(self.codec)
-        labels = labels_in(data.train, parser, self.base.backbone)
+        labels = []
+        if not self.config.objective.generates:
+            labels = labels_in(data.train, parser, self.base.backbone)
         if labels:
             log.info(f"The answers are {len(labels)} classes, so this is a classifier.")
         is_extended = before_extension(self.base) is not None
@@ -342,8 +350,8 @@ class Preflight:
                     raise UserError(f"{init_from.place} has changed.")
         except UserError as error:
             raise UserError(
-                f"The run has pairs that its reference has not scored, so it needs init_from as it "
-                f"was. {error}"
+                f"The run compares with the model as it began, so it needs init_from as it was. "
+                f"{error}"
             ) from None
 
     def weights_to_load(self, info: AdapterInfo) -> Tensors:

@@ -3,16 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from finetune.batching.scheduler import BatchSchedule
+from finetune.checkpoint.history import Row
+from finetune.data.dataset import Dataset
 from finetune.data.packing import Pack
 from finetune.engine.engine import Engine
 from finetune.objectives.objective import Objective, counts_of
-from finetune.training.job import Job
+from finetune.training.evaluator import Evaluator
+from finetune.training.job import Job, RunFiles
+from finetune.training.validation import HeldOut
 from model.loss import Counts
 from model.sample import Sample
 
@@ -27,6 +31,9 @@ class Step:
     epoch: float  # how much of the data has been seen, this step included
     # Says where the samples with these numbers came from, for the message about a divergence.
     locate: Callable[[Sequence[int]], list[str]]
+    # A source that samples answers has figures for the step's row, and some of the answers.
+    figures: Row = field(default_factory=dict)
+    rollouts: list[Row] = field(default_factory=list)
 
     @staticmethod
     def of(
@@ -52,6 +59,15 @@ class StepSource(ABC):
     # The most tokens in a sample, unless the steps are those of the config's data. The planner
     # then leaves room for the worst case.
     longest_sample: int | None = None
+
+    def prepare(self, data: Dataset, files: RunFiles, packs_per_step: int) -> None:  # noqa: B027
+        """Opens and checks what it needs, before any weights load. Rank 0 only."""
+
+    def evaluator(
+        self, job: Job, engine: Engine, objective: Objective, held_out: HeldOut | None
+    ) -> Evaluator:
+        """Returns what evaluates the run. Only rank 0 has `held_out`. A collective."""
+        return Evaluator(job, engine, objective, held_out)
 
     @abstractmethod
     def steps(self, job: Job, engine: Engine, objective: Objective, done: int) -> Iterator[Step]:

@@ -19,7 +19,7 @@ from finetune.engine.compiling import compiling
 from finetune.engine.engine import Engine
 from finetune.engine.loading import build_engine, drop_wrong_kernels, load_base, load_trained
 from finetune.engine.self_checks import choose_attention, choose_softmax, compiles_correctly
-from finetune.errors import Failure, log, warning_on_failure
+from finetune.errors import Failure, RolloutFailed, log, warning_on_failure
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective, RunContext
 from finetune.parallel.settings import Settings
@@ -32,11 +32,12 @@ from finetune.run.monitor import Monitor
 from finetune.run.saving import Checkpointer
 from finetune.run.writer import CheckpointWriter, ServingFiles, lacks_serving_files
 from finetune.training.compilation import Compilation, can_compile_blocks, worth_compiling
-from finetune.training.evaluator import Evaluator, score_original
+from finetune.training.evaluator import score_original
 from finetune.training.job import Start, copy_to_other_machines
 from finetune.training.loop import Diverged, Ending, Loop, Stepper
 from finetune.training.out_of_memory import advice_if_out_of_memory, recomputing_until_it_fits
 from finetune.training.preflight import Preflight
+from finetune.training.rollouts import RolloutSteps
 from finetune.training.steps import DataSteps, StepSource
 from finetune.training.stopping import StopRequest
 from finetune.weights.base import BaseModel
@@ -67,7 +68,7 @@ def train(
     `objective`, `source` and `open_base` take the place of the config's loss, steps and model.
     """
     objective = objective or objective_for(config)
-    source = source or DataSteps()
+    source = source or (RolloutSteps() if config.objective.generates else DataSteps())
     stop = stop or StopRequest()
     preflight = Preflight(config, runtime, open_base)
     with tolerant_output(), ExitStack() as stack:
@@ -205,7 +206,8 @@ class _Trainer:
             checkpointer.restore(start.resume)
             progress = start.resume.progress
         runtime.end_graph()
-        evaluator = Evaluator(job, engine, self.objective, files.held_out if files else None)
+        held_out = files.held_out if files else None
+        evaluator = self.source.evaluator(job, engine, self.objective, held_out)
         compile_graphs = partial(warm_up, engine, self.objective, config.evaluates)
         with compiling(runtime, "the step") if engine.settings.compiles else nullcontext():
             recomputing_until_it_fits(config, engine, compile_graphs)
@@ -228,9 +230,10 @@ class _Trainer:
                 monitor,
                 start.evaluations,
                 start_up_seconds,
+                progress,
             )
             try:
-                ending = loop.run(progress, stop)
+                ending = loop.run(stop)
             except Exception:
                 if writer:
                     writer.close()
@@ -246,8 +249,8 @@ class _Trainer:
         self._start_objective(engine, start=None)
         stepper = Stepper(self.config, engine, self.objective, self.job.steps)
         self.runtime.end_graph()
-        evaluator = Evaluator(self.job, engine, self.objective, held_out=None)
-        evaluator.scores()
+        evaluator = self.source.evaluator(self.job, engine, self.objective, held_out=None)
+        evaluator.scores(step=0)
         evaluator.answers(step=0)
         for step in self.source.steps(self.job, engine, self.objective, done=0):
             stepper.train(step)
@@ -295,7 +298,7 @@ def _failures_recorded(launch: Launch | None, runtime: Runtime) -> Iterator[None
     except Exception as error:
         if launch:
             launch.failed(Failure.of(error))
-        if isinstance(error, Diverged):
+        if isinstance(error, Diverged | RolloutFailed):
             runtime.barrier()  # the first rank to end would cut off the trackers and the mirror
         raise
 

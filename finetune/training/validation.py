@@ -179,7 +179,7 @@ class HeldOut:
         return [~np.isin(ids, ids[were_trained(part, trained)]) for part, ids in pairs]
 
     @cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
         pairs = zip(self._parts, self._is_fresh, strict=True)
         digests = b"".join(part.column("digest")[is_fresh].tobytes() for part, is_fresh in pairs)
         return hashlib.sha256(digests).hexdigest()[:16]
@@ -194,7 +194,7 @@ class HeldOut:
 
     # The task's score
 
-    def _conversations(self) -> list[Item]:
+    def conversations(self) -> list[Item]:
         """Returns the fresh held-out conversations, or a thousand of them, in a random order."""
         keys = [scramble(part.column("digest"), 0) for part in self._parts]
         pairs = zip(keys, self._is_fresh, strict=True)
@@ -228,7 +228,7 @@ class HeldOut:
         plan = workload.plan
         # Decoding would compile graphs of its own, which is left to those who ask for metrics.
         may_choose = is_supervised and not plan.static_shapes
-        items = self._conversations() if self._parts and (may_choose or self.metrics) else []
+        items = self.conversations() if self._parts and (may_choose or self.metrics) else []
         if not self.metrics:
             conversations = [item.content for item in items if not isinstance(item.content, str)]
             usual = default_metric(conversations)
@@ -248,7 +248,7 @@ class HeldOut:
     def _scored(self, metric: Metric, answers: list[Answer]) -> Measurement | None:
         scores = metric.scores(self.reader, self.questions, answers)
         records = np.array([question.record for question in self.questions])
-        eval_set = self._digest + hashlib.sha256(metric.digest.encode()).hexdigest()[:8]
+        eval_set = self.digest + hashlib.sha256(metric.digest.encode()).hexdigest()[:8]
         sums, sizes = np.nan_to_num(scores), ~np.isnan(scores)
         return Measurement.of(metric.name, eval_set, records, sums, sizes) if sizes.any() else None
 
@@ -296,10 +296,10 @@ class HeldOut:
             [values[is_fresh] for values, is_fresh in zip(column, self._is_fresh, strict=True)]
             for column in (self._records, sums, sizes)
         ]
-        found = [Measurement.of(figure, self._digest, *map(np.concatenate, columns))]
+        found = [Measurement.of(figure, self.digest, *map(np.concatenate, columns))]
         if 1 < len(self._parts) <= _MOST_SOURCES:
             for part, *values in zip(self._parts, *columns, strict=True):
-                measurement = Measurement.of(figure, self._digest, *values)
+                measurement = Measurement.of(figure, self.digest, *values)
                 found.append(replace(measurement, source=part.source.name))
         return [each for each in found if each.sizes.any()]
 

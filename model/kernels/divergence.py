@@ -1,5 +1,6 @@
 """KL(frozen || trained) from both models' hidden states, in chunks: full logits never exist.
 
+With `reverse`, it is KL(trained || frozen).
 The targets' weights are known, so the gradients are formed in the forward pass.
 """
 
@@ -72,13 +73,15 @@ def _log_softmax(logits: Tensor, ranks: RankGroup) -> Tensor:
     return local.add_((local_log_sum - log_sum)[:, None])
 
 
-def _are_fused(trained: _Logits, frozen: _Logits) -> bool:
+def _are_fused(trained: _Logits, frozen: _Logits, reverse: bool) -> bool:
     have_heads = trained.weight is not None and frozen.weight is not None
-    return have_heads and fused_softmax.takes(trained.hidden)
+    return have_heads and not reverse and fused_softmax.takes(trained.hidden)
 
 
-def _chunk_size(trained: _Logits, frozen: _Logits, columns: int, traits: KernelTraits) -> int:
-    if _are_fused(trained, frozen):
+def _chunk_size(
+    trained: _Logits, frozen: _Logits, columns: int, traits: KernelTraits, reverse: bool
+) -> int:
+    if _are_fused(trained, frozen, reverse):
         return fused_chunk_rows(traits, columns, trained.hidden, frozen.hidden)
     return chunk_rows(traits, columns)
 
@@ -99,19 +102,32 @@ def _fused_chunk(
 
 
 def _chunk(
-    trained: _Logits, frozen: _Logits, rows: slice, temperature: float, ranks: RankGroup
+    trained: _Logits,
+    frozen: _Logits,
+    rows: slice,
+    temperature: float,
+    ranks: RankGroup,
+    reverse: bool,
 ) -> tuple[Tensor, Tensor]:
     """Returns this rank's part of each row's divergence, and the trained logits' gradient."""
-    if _are_fused(trained, frozen):
+    if _are_fused(trained, frozen, reverse):
         return _fused_chunk(trained, frozen, rows, temperature, ranks)
     logits = trained.of(rows)
     slope = 1 - (logits / trained.softcap).square_() if trained.softcap else None
     log_trained = _log_softmax(logits.div_(temperature), ranks)
     del logits
     log_frozen = _log_softmax(frozen.of(rows).div_(temperature), ranks)
-    frozen_probs = log_frozen.exp()
-    by_row = log_frozen.sub_(log_trained).mul_(frozen_probs).sum(1)
-    grad_logits = log_trained.exp_().sub_(frozen_probs).div_(temperature)
+    if reverse:  # with p for trained and q for frozen, the gradient is p (log p - log q - KL)
+        log_ratio = log_frozen.neg_().add_(log_trained)
+        trained_probs = log_trained.exp_()
+        terms = log_ratio.mul_(trained_probs)
+        by_row = terms.sum(1)
+        divergence = ranks.stack(by_row).sum(0)
+        grad_logits = terms.sub_(trained_probs.mul_(divergence[:, None])).div_(temperature)
+    else:
+        frozen_probs = log_frozen.exp()
+        by_row = log_frozen.sub_(log_trained).mul_(frozen_probs).sum(1)
+        grad_logits = log_trained.exp_().sub_(frozen_probs).div_(temperature)
     return by_row, grad_logits if slope is None else grad_logits.mul_(slope)
 
 
@@ -125,15 +141,20 @@ def _shared_columns(trained: Prediction, frozen: Prediction) -> tuple[_Logits, _
 
 
 def divergences(
-    trained: Prediction, frozen: Prediction, temperature: float, traits: KernelTraits
+    trained: Prediction,
+    frozen: Prediction,
+    temperature: float,
+    traits: KernelTraits,
+    reverse: bool = False,
 ) -> Tensor:
     """Returns each target's divergence, (targets,), without gradients. A collective."""
     head = trained.head
     ranks = head.share.ranks if head else ALONE
     logits = _shared_columns(trained, frozen)
-    size = _chunk_size(*logits, head.share.largest if head else trained.hidden.shape[1], traits)
+    width = head.share.largest if head else trained.hidden.shape[1]
+    size = _chunk_size(*logits, width, traits, reverse)
     parts = [
-        _chunk(*logits, slice(start, start + size), temperature, ranks)[0]
+        _chunk(*logits, slice(start, start + size), temperature, ranks, reverse)[0]
         for start in range(0, len(trained.hidden), size)
     ]
     return ranks.stack(torch.cat(parts)).sum(0)
@@ -149,6 +170,7 @@ class _Divergence(torch.autograd.Function):
         target_weight: Tensor,
         temperature: float,
         traits: KernelTraits,
+        reverse: bool,
         training: bool,
     ) -> Tensor:
         head = predictions[0].head
@@ -161,11 +183,12 @@ class _Divergence(torch.autograd.Function):
 
         parts = []
         grad_rows = []
-        size = _chunk_size(trained, frozen, head.share.largest if head else local_width, traits)
+        width = head.share.largest if head else local_width
+        size = _chunk_size(trained, frozen, width, traits, reverse)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             grad_logits = columns = None  # frees the last chunk's
-            local, grad_logits = _chunk(trained, frozen, rows, temperature, ranks)
+            local, grad_logits = _chunk(trained, frozen, rows, temperature, ranks, reverse)
             parts.append(local)
             if not training:
                 continue
@@ -189,7 +212,7 @@ class _Divergence(torch.autograd.Function):
         hidden_dtype, weight_dtype = ctx.dtypes
         if grad_weight is not None:
             grad_weight = (grad_weight * grad).to(weight_dtype)
-        return (grad_rows * grad).to(hidden_dtype), grad_weight, None, None, None, None, None
+        return (grad_rows * grad).to(hidden_dtype), grad_weight, *[None] * 6
 
 
 def weighted_divergence(
@@ -198,10 +221,12 @@ def weighted_divergence(
     target_weight: Tensor,
     temperature: float,
     traits: KernelTraits,
+    reverse: bool = False,
 ) -> Tensor:
     """Returns the weighted sum over targets. A collective of ranks that split the trained head."""
     weight = trained.head.trained if trained.head else None
     training = torch.is_grad_enabled()
+    both = trained, frozen
     return _Divergence.apply(
-        trained.hidden, weight, (trained, frozen), target_weight, temperature, traits, training
+        trained.hidden, weight, both, target_weight, temperature, traits, reverse, training
     )

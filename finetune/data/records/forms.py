@@ -34,7 +34,7 @@ _MESSAGE_REASONING = MESSAGE + _GENERIC_REASONING
 # In a record's reasoning field, these are a setting and not reasoning text.
 _REASONING_SETTINGS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 
-_PLACEHOLDER_ANSWER = "?"  # for the answer that is to be generated
+PLACEHOLDER_ANSWER = "?"  # for the answer that is to be generated
 _TEXTS = ("text", "content")
 # These hold messages only sometimes.
 _MAYBE_TURNS = ("contents", "chat", *_TEXTS, "input")
@@ -192,14 +192,15 @@ def _conversation(turns: Turns, fields: Fields, state: ReadState) -> Conversatio
     if state.default_system and messages and not _starts_with_system(messages):
         messages.insert(0, Message("system", state.default_system))
     if state.asks and messages and messages[-1].role != "assistant":
-        messages = [*messages, Message("assistant", _PLACEHOLDER_ANSWER)]
+        messages = [*messages, Message("assistant", PLACEHOLDER_ANSWER)]
     reasoning_field = _reasoning_field(messages, fields)
     messages = _read_reasoning(messages, fields, state)
     if tools or any(message.role == "tool" for message in messages):
         inline_calls.read_xlam_calls(messages, tools, state)
         messages = inline_calls.read_hermes_tags(messages, bool(tools), state)
         messages = sharegpt.split_observations(messages)
-    conversation = checked(messages, tools, is_prompt_completion=turns.is_prompt_completion)
+    conversation = checked(messages, tools, turns.is_prompt_completion, state.allows_empty_prompt)
+    conversation.has_text_prompt = turns.has_text_prompt
     conversation.ignored = state.ignored
     conversation.reasoning_field = reasoning_field
     conversation.is_of_an_earlier_run = state.is_of_an_earlier_run

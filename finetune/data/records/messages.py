@@ -74,6 +74,7 @@ class Turns(NamedTuple):
     messages: list[Message]
     tools: list[Any]  # those that the messages define, as they are written
     is_prompt_completion: bool = False  # the record had a prompt and a completion, not messages
+    has_text_prompt: bool = False
 
 
 def role_in(value: Any, columns: dict[str, str]) -> str | None:

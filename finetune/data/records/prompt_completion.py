@@ -152,7 +152,7 @@ def take_turns(fields: Fields, state: ReadState) -> Turns:
         turns.messages.append(Message("user", question))
     if fields.has(*ALL_ANSWERS) or not state.asks:
         turns.messages.extend(take_answer(fields, state))
-    return turns._replace(is_prompt_completion=True)
+    return turns._replace(is_prompt_completion=True, has_text_prompt=not written)
 
 
 def _history(value: Any, state: ReadState) -> Turns:

@@ -24,6 +24,7 @@ from finetune.data.records.forms import read_record
 from finetune.data.records.messages import role_in
 from finetune.data.records.preferences import Preference, read_preference
 from finetune.data.records.prompt_completion import ALL_ANSWERS, ALL_PROMPTS, INPUTS, PREFERENCES
+from finetune.data.records.prompts import PromptForm, read_prompt
 from finetune.data.values import Fields, as_flag, as_json, clean_name, fields_of, json_text, text_of
 from finetune.errors import BadData, brief
 from finetune.io.files import file_digest, publish, scratch
@@ -242,6 +243,7 @@ class RecordMapping:
     every_tool_turn: bool = True
     has_pairs: bool = False  # the records are preference pairs
     asks: bool = False  # the records are prompts to generate from, so they need no answers
+    prompts: PromptForm | None = None  # the objective samples its own answers to the records
     default_system: str = ""  # for conversations that have no system prompt
     is_of_an_earlier_run: bool = False  # the run began with data version 1 or 2
     mapped: dict[DataFile, MappedFile] = field(default_factory=dict, repr=False)  # by data.map
@@ -305,6 +307,8 @@ class RecordMapping:
             columns | {key: f"data.{key}" for key in self.templates},
             self.ignored,
             asks=self.asks,
+            allows_empty_prompt=bool(self.prompts and self.prompts.has_environment),
+            passes_columns=bool(self.prompts and self.prompts.passes_columns),
             default_system=self.default_system,
             every_tool_turn=self.every_tool_turn,
             is_of_an_earlier_run=self.is_of_an_earlier_run,
@@ -315,13 +319,15 @@ class RecordMapping:
         if self.templates or self.ignored or "keep" in self.columns:
             record = self._apply_templates(record, state)
         if generated.is_generated(record):
-            if not self.has_pairs:
+            if not self.has_pairs and not self.prompts:
                 return generated.read_row(record, state)
             record = generated.without_answer(record, state)
         elif isinstance(record, dict) and record.get("finish_reason") == "length":
             state.notes.add("cut_off")
         if self.has_pairs:
             return read_preference(record, state)
+        if self.prompts:
+            return read_prompt(record, state, self.prompts)
         return read_record(record, state)
 
     def _apply_templates(self, record: Any, state: ReadState) -> dict[str, Any]:
@@ -329,7 +335,7 @@ class RecordMapping:
         if isinstance(record, list):
             record = {"messages": record}
         fields = fields_of(record, "the record")
-        if "keep" in self.columns and not self.asks:
+        if "keep" in self.columns and (self.prompts or not self.asks):
             self._require_kept(fields)
         made = {f"data.{key}": self.parsed[key].filled(fields, key) for key in self.parsed}
         taken = set(self._taken_columns())

@@ -1,0 +1,170 @@
+"""Scores episodes by a run's rewards: built-in metrics, functions, and the environment's own."""
+
+import hashlib
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from finetune.config.sections import ObjectiveConfig
+from finetune.data.records.prompts import with_bare_answer
+from finetune.errors import UserError
+from finetune.evaluation.answers import AnswerParser, Reference, compile_answer_regex
+from finetune.evaluation.eval_set import Question, questions_in
+from finetune.evaluation.metrics import (
+    Answer,
+    CallOptions,
+    Metric,
+    MetricFunction,
+    TrainerState,
+    open_metrics,
+)
+from finetune.inference.episodes import Episode
+from finetune.inference.tools import CALL_SECONDS, Toolbox
+from finetune.io.user_functions import function_digest
+from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.conversation import Conversation, RecordError
+from model.backbone import Backbone
+
+REWARD = "reward"  # the name of the weighted sum, as a figure
+_SECONDS_PER_ANSWER = 2.0  # that a reward may take beyond CALL_SECONDS, unless objective.timeout
+_NO_REFERENCE = Reference("", [], [])
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The rewards of some episodes. NaN stands for a function's None."""
+
+    total: np.ndarray  # (episodes,): the weighted sum of those that gave a number
+    by_name: dict[str, np.ndarray]
+    logged: dict[str, list[float]] = field(default_factory=dict)  # by TRL's log_metric
+    extras: dict[str, list[Any]] = field(default_factory=dict)  # by log_extra, for each episode
+
+    def means(self) -> dict[str, float | None]:
+        """Returns each figure's mean, under its key in a row."""
+        figures = {REWARD: self.total}
+        figures |= {f"rewards/{name}": values for name, values in self.by_name.items()}
+        figures |= {f"logged/{name}": np.array(values) for name, values in self.logged.items()}
+        means: dict[str, float | None] = {}
+        for key, values in figures.items():
+            numbers = values[np.isfinite(values)]
+            means[key] = fmean(numbers) if len(numbers) else None
+        return means
+
+
+class Rewards:
+    def __init__(
+        self,
+        objective: ObjectiveConfig,
+        codec: Codec,
+        backbone: Backbone,
+        toolbox: Toolbox | None,
+        files: dict[str, ModuleType],
+    ) -> None:
+        """Runs the functions' files. `files` is as for `load_function`."""
+        self.backbone = backbone
+        self.timeout = objective.timeout
+        regex = compile_answer_regex(objective.answer_regex, "objective.answer_regex")
+        self.reader = AnswerParser(codec, regex)
+        self.metrics = open_metrics(objective.rewards, "objective.rewards", files)
+        self.weights = list(objective.reward_weights or [1.0] * len(self.metrics))
+        if toolbox and toolbox.gives_reward:
+            self.metrics.append(self._of_the_environment(objective, toolbox))
+            self.weights.append(1.0)
+        if objective.environment and not self.metrics:
+            raise UserError(
+                "objective.environment has no method get_reward, and objective.rewards is not "
+                "set. Add one of them."
+            )
+
+    def _of_the_environment(self, objective: ObjectiveConfig, toolbox: Toolbox) -> Metric:
+        async def await_all(rewards: list[Any]) -> list[Any]:
+            return [await each if inspect.isawaitable(each) else each for each in rewards]
+
+        def get_rewards(environments: list[Any]) -> Any:
+            rewards = [environment.get_reward() for environment in environments]
+            return await_all(rewards) if any(map(inspect.isawaitable, rewards)) else rewards
+
+        assert objective.environment
+        name = toolbox.environment_name
+        while name in (metric.name for metric in self.metrics):
+            name = f"own_{name}"
+        digest = name + function_digest(objective.environment, "objective.environment")
+        return Metric(name, MetricFunction(f"{name}.get_reward", get_rewards), digest)
+
+    @property
+    def digest(self) -> str:
+        """Changes when a function's file does, since its rewards then can't be compared."""
+        files = [metric.digest.rpartition(":")[2] for metric in self.metrics]
+        return hashlib.sha256(repr(files).encode()).hexdigest()[:8]
+
+    def questions_of(self, episodes: Sequence[Episode]) -> list[Question]:
+        """Returns what each episode was asked, with its record's own answer if it has one."""
+        references: dict[int, tuple[Reference, list[int]]] = {}
+        questions = []
+        for episode in episodes:
+            if id(episode.item) not in references:
+                references[id(episode.item)] = self._reference(episode)
+            reference, tokens = references[id(episode.item)]
+            item = episode.item
+            prompt = np.zeros(0, np.int32)  # which no metric reads
+            questions.append(Question(item.record, item, episode.asked, prompt, reference, tokens))
+        return questions
+
+    def _reference(self, episode: Episode) -> tuple[Reference, list[int]]:
+        item = episode.item
+        assert isinstance(item.content, Conversation)
+        if not item.content.messages[-1].trained:
+            return _NO_REFERENCE, []
+        bare = replace(item, content=with_bare_answer(item.content))
+        try:
+            *_, question = questions_in(item.record, bare, self.reader.codec, self.backbone)
+        except RecordError:  # reading the data has refused this, if a built-in reward needs it
+            return _NO_REFERENCE, []
+        return question.reference, question.reference_tokens
+
+    def answers_of(self, episodes: Sequence[Episode], questions: list[Question]) -> list[Answer]:
+        """Returns the answers. A reference that is a call is compared with the first turn."""
+        return [
+            Answer(
+                episode.written[0 if question.reference.called else -1],
+                episode.tokens,
+                episode.turns or None,
+            )
+            for episode, question in zip(episodes, questions, strict=True)
+        ]
+
+    def call_options(self, episodes: Sequence[Episode]) -> CallOptions:
+        environments = [episode.environment for episode in episodes]
+        return CallOptions(
+            seconds=self.timeout or CALL_SECONDS + _SECONDS_PER_ANSWER * len(episodes),
+            environments=None if environments[0] is None else environments,
+        )
+
+    def score(self, episodes: Sequence[Episode], state: TrainerState) -> Scored:
+        """Calls each reward once, on all the episodes."""
+        logged: dict[str, list[float]] = {}
+        extras: dict[str, list[Any]] = {}
+
+        def log_metric(name: str, value: float) -> None:
+            logged.setdefault(str(name), []).append(float(value))
+
+        def log_extra(column: str, values: list[Any]) -> None:
+            extras[str(column)] = list(values)
+
+        hooks = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
+        options = replace(self.call_options(episodes), role=REWARD, hooks=hooks)
+        questions = self.questions_of(episodes)
+        answers = self.answers_of(episodes, questions)
+        by_name = {
+            metric.name: metric.scores(self.reader, questions, answers, options)
+            for metric in self.metrics
+        }
+        scores = np.stack(list(by_name.values()), 1)
+        total = np.where(np.isnan(scores).all(1), np.nan, np.nan_to_num(scores) @ self.weights)
+        extras = {name: values for name, values in extras.items() if len(values) == len(episodes)}
+        return Scored(total, by_name, logged, extras)
