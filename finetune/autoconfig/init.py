@@ -156,7 +156,7 @@ def _config_text(draft: Draft, task: Task, devices: int, memory: float | None) -
     codec = _codec_if_any(config, base)
     data = survey(sources, codec, config.data.on_error)
 
-    rollout_rules.choose_answer_regex(draft, sources)
+    rollout_rules.choose_answers(draft, sources, codec, base)
     rules.choose_sources(draft, data, sources, general)
     with_general = survey(general, codec, config.data.on_error) if general else data
     longest = max(data.longest_conversation, with_general.longest_conversation)

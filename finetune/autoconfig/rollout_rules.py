@@ -2,15 +2,23 @@
 
 import math
 import re
+from dataclasses import replace
 from itertools import islice
 
 from finetune.autoconfig.draft import Draft
 from finetune.backends.runtime import Backend
 from finetune.config.schema import Config
+from finetune.config.sections import ObjectiveConfig
 from finetune.data.items import read_items
 from finetune.data.problems import Causes
+from finetune.data.records.prompts import with_bare_answer
 from finetune.data.sources.source import Source
-from finetune.tokenizer.conversation import Conversation, reasoning_and_answer
+from finetune.inference.generator import Context
+from finetune.tokenizer import probes
+from finetune.tokenizer.codec import Codec, text_of
+from finetune.tokenizer.conversation import Conversation
+from finetune.tokenizer.parsing import written_answer
+from finetune.weights.base import BaseModel
 
 _PROMPTS_IN_A_STEP = (4, 64)
 _MOST_ANSWERS_IN_A_STEP = 512
@@ -18,7 +26,9 @@ _STEPS = 60
 _ROOM_FOR_TOOLS = 2048  # tokens, of their definitions and an environment's first observation
 _NUMBER = r"(?<![\w.])-?\d+(?:[.,]\d+)*"
 _ENDS_IN_A_NUMBER = re.compile(rf"(?s)(?:.*#### *)?{_NUMBER}")  # as GSM8K's solutions do
-_ANSWERS_READ = 200
+_RECORDS_READ = 200  # of each source
+_TOKENS_TO_THINK = 4096
+_TIMES_THE_RECORD = 3
 
 
 def room_for_tools(config: Config) -> int:
@@ -38,16 +48,44 @@ def steps_for(config: Config, backend: Backend) -> tuple[int, str]:
     return _STEPS, "enough to see whether it learns. Raise it to train on"
 
 
-def choose_answer_regex(draft: Draft, sources: list[Source]) -> None:
-    """Compares only an answer's last number, where every record's own answer is one."""
-    if not {"exact_match", "exact_match_ignore_case"} & set(draft.config.objective.rewards):
+def choose_answers(
+    draft: Draft, sources: list[Source], codec: Codec | None, base: BaseModel
+) -> None:
+    """Chooses how long an answer may be, and which part of it a built-in reward compares."""
+    objective = draft.config.objective
+    if not objective.generates:
         return
-    answers = [
-        reasoning_and_answer(item.content.messages[-1].content)[1].strip()
+    chats = [
+        item.content
         for source in sources
-        for item in islice(read_items(source, Causes()), _ANSWERS_READ)
+        for item in islice(read_items(source, Causes()), _RECORDS_READ)
         if isinstance(item.content, Conversation)
     ]
-    if answers and all(map(_ENDS_IN_A_NUMBER.fullmatch, answers)):
+    has_answers = bool(chats) and all(chat.messages[-1].trained for chat in chats)
+    if codec and chats:
+        tokens, reason = _max_tokens_for(draft.config, chats, has_answers, codec)
+        context = Context.of(base, seq_len=0).tokens
+        if tokens > context // 2:
+            tokens, reason = context // 2, "half of the model's context"
+        draft.choose("objective.max_tokens", tokens, reason)
+
+    answers = [with_bare_answer(chat).messages[-1].content.strip() for chat in chats]
+    compares = {"exact_match", "exact_match_ignore_case"} & set(objective.rewards)
+    if compares and has_answers and all(map(_ENDS_IN_A_NUMBER.fullmatch, answers)):
         reason = "the answers are numbers, so an answer's last number counts"
         draft.choose("objective.answer_regex", _NUMBER, reason)
+
+
+def _max_tokens_for(
+    config: Config, chats: list[Conversation], has_answers: bool, codec: Codec
+) -> tuple[int, str]:
+    usual = ObjectiveConfig.max_tokens
+    if written_answer(codec, probes.REASONED, chats[0].template_kwargs):
+        return _TOKENS_TO_THINK, "the model may think before it answers"
+    if config.objective.has_tools or not has_answers:
+        return usual, "longer answers are cut off"
+    # A longer question takes more working. Time spent on longer rambling teaches nothing.
+    longest = max(len(codec.text(text_of(replace(chat, tools=[])))) for chat in chats)
+    answer = max(len(codec.text(chat.messages[-1].content)) for chat in chats)
+    tokens = max(min(_TIMES_THE_RECORD * longest, usual), 2 * answer)
+    return 16 * math.ceil(tokens / 16), "room to work out the longest of the records' answers"
