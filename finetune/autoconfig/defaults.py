@@ -78,7 +78,8 @@ def data_with_defaults(
         if "records_per_step" in config.left_out:
             choose("records_per_step", *rollout_rules.step_size_for(config, backend, data_ranks))
         if not config.max_steps and not config.num_epochs:
-            choose("max_steps", *rollout_rules.steps_for(config, backend))
+            prompts = sum(map(count_records, data.train))
+            choose("max_steps", *rollout_rules.steps_for(config, backend, prompts))
     elif "records_per_step" in config.left_out:
         records = sum(map(count_records, data.train))
         choose("records_per_step", *rules.step_size_for(records, repeats, data_ranks, base))

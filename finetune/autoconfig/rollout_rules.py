@@ -22,7 +22,9 @@ from finetune.weights.base import BaseModel
 
 _PROMPTS_IN_A_STEP = (4, 64)
 _MOST_ANSWERS_IN_A_STEP = 512
-_STEPS = 60
+_REWARDED_OVER_TAUGHT = 4  # answers in a step: a teacher says something about every token
+_FEWEST_STEPS = 30
+_MOST_EPOCHS = 10
 _ROOM_FOR_TOOLS = 2048  # tokens, of their definitions and an environment's first observation
 _NUMBER = r"(?<![\w.])-?\d+(?:[.,]\d+)*"
 _ENDS_IN_A_NUMBER = re.compile(rf"(?s)(?:.*#### *)?{_NUMBER}")  # as GSM8K's solutions do
@@ -37,15 +39,22 @@ def room_for_tools(config: Config) -> int:
 
 def step_size_for(config: Config, backend: Backend, devices: int) -> tuple[int, str]:
     """Returns records_per_step: the prompts whose answers the devices can decode at once."""
+    objective = config.objective
+    on_a_device = min(backend.full_speed.rows, backend.rollouts.step_tokens // objective.max_tokens)
+    answers = min(on_a_device * devices, _MOST_ANSWERS_IN_A_STEP)
+    if objective.on_policy:
+        answers //= _REWARDED_OVER_TAUGHT
     fewest, most = _PROMPTS_IN_A_STEP
-    answers = min(backend.full_speed.rows * devices, _MOST_ANSWERS_IN_A_STEP)
-    size = config.objective.group_size
-    prompts = max(min(answers // max(size, 8), most), fewest, math.ceil(devices / size))
+    size = objective.group_size
+    prompts = max(min(answers // size, most), fewest, math.ceil(devices / size))
     return prompts, f"prompts, so that {prompts * size:,} answers are sampled together"
 
 
-def steps_for(config: Config, backend: Backend) -> tuple[int, str]:
-    return _STEPS, "enough to see whether it learns. Raise it to train on"
+def steps_for(config: Config, backend: Backend, prompts: int) -> tuple[int, str]:
+    """Returns max_steps, for data with so many prompts."""
+    in_an_epoch = math.ceil(prompts / (config.records_per_step or 1))
+    steps = max(min(backend.rollouts.steps, _MOST_EPOCHS * in_an_epoch), _FEWEST_STEPS)
+    return steps, "enough to see whether it learns. Raise it to train on"
 
 
 def choose_answers(

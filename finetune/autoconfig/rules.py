@@ -424,7 +424,9 @@ def _choose_rollout_steps(draft: Draft, surveyed: Survey, machine: Machine) -> N
         "records_per_step", *rollout_rules.step_size_for(draft.config, backend, machine.devices)
     )
     if not draft.is_given("max_steps", "num_epochs"):
-        draft.choose("max_steps", *rollout_rules.steps_for(draft.config, backend))
+        draft.choose(
+            "max_steps", *rollout_rules.steps_for(draft.config, backend, surveyed.conversations)
+        )
     config = draft.config
     in_an_epoch = math.ceil(surveyed.conversations / (config.records_per_step or 1))
     steps = config.max_steps or (config.num_epochs or 1) * in_an_epoch

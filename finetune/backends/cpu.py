@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.backends import host
-from finetune.backends.runtime import GIB, Backend, FullSpeed, MemoryTraits, Runtime
+from finetune.backends.runtime import GIB, Backend, FullSpeed, MemoryTraits, RolloutBudget, Runtime
 from finetune.errors import brief, log
 from finetune.io.files import cache_root, file_digest, publish
 from model.batch import forest
@@ -45,6 +45,7 @@ CPU = Backend(
     kernels=KernelTraits(masks_grouped_heads=True, chunk_logits=2**23, streams_head=True),
     memory=MemoryTraits(libraries=0.55 * GIB, heap_has_gaps=True, keeps_scores=False),
     full_speed=FullSpeed(tokens=640, multiply_adds=0, decode_share=0.03, rows=64),
+    rollouts=RolloutBudget(step_tokens=2**14, steps=60),
     auto_dtype=torch.float32,
 )
 

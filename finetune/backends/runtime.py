@@ -48,12 +48,21 @@ class FullSpeed:
 
 
 @dataclass(frozen=True)
+class RolloutBudget:
+    """How much a run that samples its own answers does on a device, unless its config says."""
+
+    step_tokens: int = 2**20  # if every answer of a step is as long as it may be
+    steps: int = 300
+
+
+@dataclass(frozen=True)
 class Backend:
     name: str
     attention: type[ForestAttention]
     kernels: KernelTraits = KernelTraits()
     memory: MemoryTraits = MemoryTraits()
     full_speed: FullSpeed = FullSpeed()
+    rollouts: RolloutBudget = RolloutBudget()
     auto_dtype: torch.dtype = torch.bfloat16  # for `dtype: auto`, unless the device itself objects
 
     static_shapes: bool = False  # it compiles every step as a graph, by itself
