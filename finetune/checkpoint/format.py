@@ -132,6 +132,7 @@ class RunRecord(TypedDict, total=False):
     classes: list[dict[str, Any]]  # a classifier's labels
     started_from: StartedFrom  # the adapter that init_from named
     original: OriginalModel  # the model from before the vocabulary was extended
+    functions: dict[str, str]  # a digest of the code of each reward, tool and environment
     diverged_at: int  # a step
     finished: bool
     last_step: int  # of a finished run, which may have stopped early

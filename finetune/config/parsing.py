@@ -65,6 +65,8 @@ _INSTEAD = {
     r"(objective\.)?num_generations": "Set objective.group_size.",
     r"(objective\.)?max_(completion_length|new_tokens)": "Set objective.max_tokens.",
     r"(objective\.)?reward_(funcs?|functions?)": "Set objective.rewards.",
+    r"(objective\.)?max_tool_calling_iterations": "Set objective.max_turns.",
+    r"(objective\.)?max_prompt_length": "Set seq_len, which does not count a sampled answer.",
     r"(objective\.)?environment_factory": "Set objective.environment.",
     r"(objective\.)?(top_[pk]|min_p|repetition_penalty)": "Training samples from the whole "
     "distribution, which is the one that its loss sees. Only objective.temperature changes it.",

@@ -261,6 +261,11 @@ class Config(Section):
                 f"data.train_on_prompts does not go with {objective.generating_key}, which trains "
                 "only on the answers that it samples. Remove it."
             )
+        if "text" in self.data.columns:
+            raise UserError(
+                f"data.columns.text does not go with {objective.generating_key}, which answers "
+                "prompts. Set data.columns.prompt instead."
+            )
         if self.data.too_long == "truncate":
             raise UserError(
                 f"data.too_long: truncate does not go with {objective.generating_key}, since a "

@@ -287,7 +287,7 @@ class ObjectiveConfig(Section):
         """Chooses the kind that the keys imply, and the defaults that depend on the kind."""
         if not isinstance(entries, dict):
             return entries
-        if entries.get("rewards") or entries.get("environment"):
+        if entries.get("rewards") or entries.get("environment") or entries.get("tools"):
             entries = {"kind": "grpo"} | entries
         if str(entries.get("kind")).strip().lower() == "grpo":
             return {"beta": 0.0} | entries
@@ -296,6 +296,11 @@ class ObjectiveConfig(Section):
         return entries
 
     def __post_init__(self) -> None:
+        if self.on_policy and (self.rewards or self.environment):
+            raise UserError(
+                "objective.on_policy learns from a teacher, and objective.rewards and "
+                "objective.environment are for grpo. Keep one of the two."
+            )
         for name in self._changed_keys():
             if name not in _KEYS_BY_OBJECTIVE[self.kind]:
                 kinds = [kind for kind, names in _KEYS_BY_OBJECTIVE.items() if name in names]
@@ -306,7 +311,8 @@ class ObjectiveConfig(Section):
             if name in _SAMPLING_KEYS and not self.generates:
                 raise UserError(f"objective.{name} needs objective.on_policy: true.")
         if self.kind == "distill" and not self.teacher:
-            raise UserError("objective.kind: distill needs objective.teacher.")
+            key = "objective.on_policy" if self.on_policy else "objective.kind: distill"
+            raise UserError(f"{key} needs objective.teacher.")
         if self.has_pairs and not self.beta:
             raise UserError(f"objective.beta should be above 0 for {self.kind}, not 0.")
         if self.kind == "grpo":
@@ -320,11 +326,16 @@ class ObjectiveConfig(Section):
     def _check_rewards(self) -> None:
         if not self.rewards and not self.environment:
             raise UserError(
-                "objective.kind: grpo needs objective.rewards, such as exact_match or "
-                "rewards.py:name."
+                f"{'objective.tools' if self.tools else 'objective.kind: grpo'} needs "
+                "objective.rewards, such as exact_match or rewards.py:name."
             )
         for name in self.rewards:
             require_known_metric(name, "objective.rewards")
+        for key, name in self.functions:
+            if not is_function(name):
+                raise UserError(
+                    f"{key} should be file.py:name or module:name, not {brief(name, 80)}."
+                )
         for key, names in (("rewards", self.rewards), ("tools", self.tools)):
             if len(set(names)) < len(names):
                 raise UserError(f"objective.{key} lists a name twice. Keep one.")
@@ -333,6 +344,8 @@ class ObjectiveConfig(Section):
                 f"objective.reward_weights has {len(self.reward_weights)} number(s) for "
                 f"{len(self.rewards)} reward(s). Give one for each."
             )
+        if self.reward_weights and not any(self.reward_weights) and not self.environment:
+            raise UserError("objective.reward_weights are all 0, so nothing is learned. Raise one.")
         if self.group_size < 2:
             raise UserError(
                 "objective.group_size should be at least 2, since grpo compares a prompt's answers."

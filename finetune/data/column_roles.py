@@ -22,10 +22,10 @@ from finetune.data.columns import (
 from finetune.data.copies import DataFile
 from finetune.data.fields import LeftOut
 from finetune.data.formats.reading import decoded, ignore_remark
-from finetune.data.formats.rows import TABLES, suffix_of
+from finetune.data.formats.rows import DOCUMENTS, TABLES, suffix_of
 from finetune.data.records import prompt_completion
 from finetune.data.records.messages import messages_in
-from finetune.data.records.prompt_completion import TURNS, named_as_answers
+from finetune.data.records.prompt_completion import ALL_PROMPTS, REFERENCES, TURNS, named_as_answers
 from finetune.data.records.prompts import PromptForm
 from finetune.data.sources.mapping import RecordMapping, as_approval
 from finetune.data.sources.source import Source
@@ -155,15 +155,18 @@ def _prompt_completion_choices(
     for answer in answers:
         to_answer = {"columns.completion": answer} if answer else {}
         with_what = f" with {_names([answer])}" if answer else ""
-        others = [name for name in longest_first if name != answer]
+        hidden = {answer}
+        if mapping.prompts:  # a reward's reference must stay out of the prompt
+            hidden |= {name for name in free if name in named or clean_name(name) in REFERENCES}
+        others = [name for name in longest_first if name not in hidden]
         prompts = [name for name in others if holds_words(columns[name])] or others
         for prompt in prompts[:_PROMPTS_OFFERED]:
             keys = {"columns.prompt": prompt} | to_answer
             yield Choice(f"answer {_names([prompt])}{with_what}", keys)
         if len(others) > 1:
-            template = "\n".join(_labelled(name for name in free if name != answer))
+            template = "\n".join(_labelled(name for name in free if name not in hidden))
             yield Choice(f"answer all the rest{with_what}", {"prompt": template} | to_answer)
-    if longest_first and not mapping.asks and "completion" not in given:
+    if longest_first and not (mapping.asks or mapping.prompts) and "completion" not in given:
         text = longest_first[0]
         yield Choice(f"train on {_names([text])} as plain text", {"columns.text": text})
 
@@ -192,7 +195,7 @@ def _reading_choices(source: Source, records: Records) -> Iterator[Choice]:
         for purpose, keys in _prompt_completion_choices(numbered, without):
             if "columns.text" not in keys or len(numbered) == 1:
                 yield Choice(f"read it with no header, and {purpose}", {"header": False} | keys)
-    if suffix == ".txt" and not mapping.asks:
+    if suffix == ".txt" and not (mapping.asks or mapping.prompts):
         yield Choice("train on the whole file as one text", {"columns.text": "text"})
 
 
@@ -205,6 +208,9 @@ def _require_a_form(source: Source, records: Records) -> None:
     columns = values_by_column(records)
     if {"role", "from"} & set(map(clean_name, columns)):
         return  # these records are single messages, which have their own error
+    has_prompts = any(columns[name] and clean_name(name) in ALL_PROMPTS for name in columns)
+    if mapping.prompts and mapping.asks and has_prompts:
+        return  # so the records have another fault
     if source.is_eval:  # flags for its columns would change how the training data is read
         raise BadData(
             f"{source.files[0]} is for evaluation, and its columns ({_names(columns)}) make no "
@@ -220,6 +226,19 @@ def _require_a_form(source: Source, records: Records) -> None:
             f"prompt and which the answer{f', and {_names(empty)} is empty' if empty else ''}."
         )
         raise stop_with_choices(problem, sample, choices)
+
+
+def _refuse_a_file_as_one_prompt(source: Source, records: Records) -> None:
+    mapping, path = source.mapping, source.files[0]
+    if len(source.files) > 1 or suffix_of(path) not in DOCUMENTS or mapping.split_lines:
+        return
+    is_text = records and all(isinstance(each, dict) and [*each] == ["text"] for _, each in records)
+    if is_text and not mapping.mapped and "prompt" not in mapping.columns:
+        raise BadData(
+            f"{path} is one text, and the objective answers prompts.\n"
+            "  To make a prompt of each line:\n    --data.split_lines true\n"
+            "  To take all of it as one prompt:\n    --data.columns.prompt text"
+        )
 
 
 def read_for(objective: ObjectiveConfig, sources: list[Source]) -> list[Source]:
@@ -242,6 +261,8 @@ def settled_sources(sources: list[Source]) -> list[Source]:
         source = replace(source, mapping=with_found_columns(mapping, records))
         if len(sources) > 1:  # one that has some of a template's columns needs them all
             require_named_columns([source], replace(source.mapping, columns={}))
+        if mapping.prompts:
+            _refuse_a_file_as_one_prompt(source, records)
         _require_a_form(source, records)
         settled.append(source)
     return settled
@@ -254,7 +275,9 @@ def _lost_field_choices(
     names = set(lost)
     top_level = [name for name in columns if name.strip() in names]  # not a message's fields
     keeping = {}  # by column
-    for name in top_level if not mapping.asks and "keep" not in mapping.columns else ():
+    for name in (
+        top_level if (mapping.prompts or not mapping.asks) and "keep" not in mapping.columns else ()
+    ):
         if None not in map(as_approval, columns[name]):
             purpose = f"train only on the records whose {_names([name])} is true, 1 or good"
             keeping[name] = Choice(purpose, {"columns.keep": name})

@@ -14,6 +14,7 @@ from finetune.data.records.preferences import is_preference
 from finetune.data.records.prompt_completion import (
     ALL_PROMPTS,
     PROMPT_NAMES,
+    REFERENCES,
     TEXTS,
     TURNS,
     has_standard_names,
@@ -112,6 +113,8 @@ def _found_columns(mapping: RecordMapping, records: Records) -> dict[str, str]:
     given |= mapping.templates.keys()
     if OWN_FIELDS in present and mapping.ignored.isdisjoint(("completion", OWN_FIELDS)):
         given.add("completion")  # any other answer is an earlier one
+    if mapping.prompts and not (present - mapping.ignored).isdisjoint(REFERENCES):
+        given.add("completion")
     if "text" in given or mapping.has_pairs or has_a_form(mapping, records):
         return {}
     taken = mapping.ignored | set(map(clean_name, mapping.columns.values()))
@@ -127,7 +130,7 @@ def _found_columns(mapping: RecordMapping, records: Records) -> dict[str, str]:
     if "target" in map(clean_name, free) and not candidates["prompt"]:
         candidates["prompt"] = named_among(worded, {"source"})
     wanted = [ours for ours in candidates if ours not in given]
-    if mapping.asks and len(candidates["completion"]) != 1:
+    if (mapping.asks or mapping.prompts) and len(candidates["completion"]) != 1:
         wanted = [ours for ours in wanted if ours == "prompt"]
     if all(len(candidates[ours]) == 1 for ours in wanted):
         return {ours: candidates[ours][0] for ours in wanted}

@@ -104,11 +104,14 @@ def _texts_among_conversations(entries: Entries) -> Iterator[str]:
         )
 
 
-def unused_fields(entries: Entries) -> dict[str, int]:
-    """Returns how many records have each field that is metadata, or repeats what is used."""
+def unused_fields(entries: Entries, passed_on: bool = False) -> dict[str, int]:
+    """Returns how many records have each field that is metadata, or repeats what is used.
+
+    With `passed_on`, these are the fields that only the user's functions get.
+    """
     counts: Counter[str] = Counter()
     for source, entry in entries:
-        if source.mapping.new_read_state().passes_columns:
+        if source.mapping.new_read_state().passes_columns != passed_on:
             continue
         unused = entry.summary["unused"]
         counts.update({name: unused[name] for name in unused if name not in entry.summary["lost"]})
@@ -318,6 +321,7 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
         "packs_per_step": None if config.records_per_step else packs_per_step,
         "overlap": overlap,
         "unused_fields": unused_fields(data.sources),
+        "fields_for_functions": unused_fields(data.sources, passed_on=True),
         "warnings": warnings,
     }
 
@@ -343,6 +347,8 @@ def summary_lines(stats: dict[str, Any]) -> list[str]:
             )
     if unused := stats.get("unused_fields"):
         lines.append(f"Not used, as metadata or copies: {counted_fields(unused)}")
+    if passed := stats.get("fields_for_functions"):
+        lines.append(f"Not in the prompt, and only for your functions: {counted_fields(passed)}")
     return lines
 
 

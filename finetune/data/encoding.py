@@ -200,7 +200,7 @@ def _with_fields(row: _IndexRow, fields: Any, form: PromptForm) -> _IndexRow:
     """Returns a prompt's row with digests that cover its record, since the rewards read that."""
     digest = short_digest(f"{row.digest} {fields!r}".encode(errors="replace"))
     prompt = digest if form.has_environment else row.prompt
-    return row._replace(digest=digest, origin=digest, prompt=prompt)
+    return row._replace(digest=digest, origin=prompt, prompt=prompt)
 
 
 def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:

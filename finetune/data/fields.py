@@ -63,6 +63,7 @@ class ReadState:
     notes: set[str] = field(default_factory=set)
     nulls_are_padding: bool = False  # a table gave the record its neighbours' fields, as nulls
     asks: bool = False  # the record is a prompt to generate from, so it needs no answer
+    is_sampled: bool = False  # the objective samples its own answers to it
     allows_empty_prompt: bool = False  # an environment adds to it
     passes_columns: bool = False  # a function of the user's gets the record's unused fields
     default_system: str = ""  # for a conversation that has no system prompt

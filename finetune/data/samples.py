@@ -162,9 +162,6 @@ def encode_prompt(
     """Returns one sample: the prompt, and a stop token that stands for the answers to come."""
     form = options.mapping.prompts
     assert form
-    if form.needs_answers and not item.messages[-1].trained:
-        notes["targetless"] += 1
-        return []
     # This raises if the chat format would drop a part of the prompt, or can't write the answer.
     codec.samples(with_bare_answer(item, is_real=form.needs_answers), notes)
     tokens = [*codec.prompt(asked_in(item)), codec.stop_token]

@@ -22,7 +22,7 @@ from finetune.data.formats.folders import names_a_held_out_split
 from finetune.data.formats.reading import decoded, ignore_remark
 from finetune.data.formats.rows import DOCUMENTS, suffix_of
 from finetune.data.records.preferences import Preference
-from finetune.data.records.prompt_completion import ANSWERS, TURNS, named_as_answers
+from finetune.data.records.prompt_completion import ANSWERS, REFERENCES, TURNS, named_as_answers
 from finetune.data.sources.mapping import Content, as_approval
 from finetune.data.sources.source import Source
 from finetune.data.suggestions import listed
@@ -58,6 +58,7 @@ _OF_THE_QUESTION = re.compile(
     r"(option|choice)s?(_?\w)?|(op)?[a-e]|context|input|passage"
     r"|(target|tgt|to|output|answer)_(lang|language|locale|format)"
 )
+_READ_TO_ANSWER = re.compile(r"contexts?|passages?|options|choices")
 _OF_THE_ANSWER = re.compile(
     r"(.*_)?(labels?|kto_tag|feedback|thumbs?|vote|answers?|target|solution)"
 )
@@ -204,7 +205,11 @@ def lost_fields(state: ReadState, content: Content) -> list[str]:
     for name, value in state.unused_values:
         if is_metadata(name, value, isinstance(content, str)):
             continue
-        if state.passes_columns and not name.startswith(_WITHIN_A_FIELD):
+        # An environment may show the model any column, but a reward can't.
+        is_unseen = _READ_TO_ANSWER.fullmatch(_base_name(name)) and not state.allows_empty_prompt
+        if state.passes_columns and not name.startswith(_WITHIN_A_FIELD) and not is_unseen:
+            continue
+        if state.is_sampled and _base_name(name) in (*REFERENCES, "reference"):
             continue
         # A record that is to be answered keeps its label and its earlier answers in the output.
         is_an_answer = _base_name(name).rpartition("_")[2] in (*ANSWERS, "reference")

@@ -5,10 +5,12 @@ import inspect
 import math
 import re
 import time
+import traceback
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
+from numbers import Real
 from statistics import median_low
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -50,6 +52,8 @@ class TrainerState:
     global_step: int = 0  # the steps that are done
     max_steps: int = 0
     epoch: float = 0.0
+    is_world_process_zero: bool = True
+    is_local_process_zero: bool = True
 
 
 def _ignore(*_: object, **__: object) -> None:
@@ -63,6 +67,7 @@ class CallOptions:
     role: str = "metric"  # as messages call it
     seconds: float = math.inf
     environments: list[Any] | None = None  # one for each answer
+    columns: Collection[str] = ()  # of all the data. A record that lacks one has None for it.
     # TRL's further arguments. A metric gets only those that its signature names.
     hooks: Mapping[str, Any] = field(
         default_factory=lambda: {
@@ -93,7 +98,7 @@ class MetricFunction:
             place = f"{question.item.path}, line {question.item.line}"
             return UserError(f"{place}: the {options.role} {self.name} {fault}. {remedy}.")
 
-        arguments = _arguments(reader, questions, answers)
+        arguments = _arguments(reader, questions, answers, options.columns)
         try:
             values = self._call(arguments, options, slice(None), options.seconds)
         except FAILURES as error:
@@ -107,6 +112,12 @@ class MetricFunction:
             if isinstance(cause, TypeError) and "argument" in str(cause):
                 signature = f"def {options.role}(prompts, completions, **columns)"
                 fault += f". It is called as `{signature}`, with {brief(', '.join(arguments))}"
+            elif _takes_text_for_messages(cause, arguments["completions"][number or 0]):
+                remedy = (
+                    "As in TRL, a completion is text where the record's prompt is. For a list of "
+                    "messages, give each prompt as one, in the file or with data.map"
+                )
+                raise error_at(question, fault, remedy) from error
             raise error_at(question, fault) from error
         if hasattr(values, "tolist"):  # an array or a tensor
             values = values.tolist()
@@ -122,7 +133,7 @@ class MetricFunction:
         for question, value in zip(questions, values, strict=True):
             if hasattr(value, "item") and not getattr(value, "ndim", 0):
                 value = value.item()
-            if value is not None and not (isinstance(value, int | float) and abs(value) < _HUGE):
+            if value is not None and not (isinstance(value, Real) and abs(value) < _HUGE):
                 fault = f"returned {brief(repr(value), 40)}"
                 raise error_at(question, f"{fault}, and should return a finite number or None")
             scores.append(None if value is None else float(value))
@@ -144,7 +155,12 @@ class MetricFunction:
         for name, hook in options.hooks.items():
             if name in parameters or (takes_all and options.role != "metric"):
                 taken[name] = hook
-        return start_call(partial(self.function, **taken), seconds).result()
+
+        def call() -> Any:
+            values = self.function(**taken)
+            return list(values) if isinstance(values, Iterator) else values
+
+        return start_call(call, seconds).result()
 
     def _first_failure(
         self, arguments: dict[str, list[Any]], options: CallOptions, error: BaseException
@@ -157,13 +173,29 @@ class MetricFunction:
             try:
                 self._call(arguments, options, slice(number, number + 1), options.seconds)
             except FAILURES as single_error:
-                if type(single_error) is type(error):
+                if _kind_of(single_error) == _kind_of(error):
                     return number, single_error
         return None, error
 
 
+def _kind_of(error: BaseException) -> tuple[Any, ...]:
+    """Returns what two failures with one cause share: their type, and the line that raised."""
+    if isinstance(error, TimedOut):
+        return (TimedOut,)
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    return type(error), frame.f_code, line
+
+
+def _takes_text_for_messages(error: BaseException, completion: Any) -> bool:
+    symptoms = ("string indices must be integers", "'str' object has no attribute 'get'")
+    return isinstance(completion, str) and str(error).startswith(symptoms)
+
+
 def _arguments(
-    reader: AnswerParser, questions: Sequence[Question], answers: Sequence[Answer]
+    reader: AnswerParser,
+    questions: Sequence[Question],
+    answers: Sequence[Answer],
+    more_columns: Collection[str],
 ) -> dict[str, list[Any]]:
     """Returns the keyword arguments, each a list with an entry for every answer.
 
@@ -172,7 +204,7 @@ def _arguments(
     """
     fields = [question.item.fields for question in questions]
     records = [record if isinstance(record, dict) else {} for record in fields]
-    names = dict.fromkeys(name for record in records for name in record if isinstance(name, str))
+    names = dict.fromkeys([*columns_of(records), *more_columns])
     columns = {name: [record.get(name) for record in records] for name in names}
     prompts: list[Any] = []
     completions: list[Any] = []
@@ -193,6 +225,11 @@ def _arguments(
     ]
     reserved = {"prompts": prompts, "completions": completions, "completion_ids": tokens}
     return reserved | {"reference": references} | columns | reserved
+
+
+def columns_of(records: Iterable[Any]) -> list[str]:
+    names = (name for record in records if isinstance(record, dict) for name in record)
+    return [name for name in dict.fromkeys(names) if isinstance(name, str)]
 
 
 def words(text: str) -> list[str]:

@@ -25,7 +25,7 @@ from finetune.evaluation.metrics import (
 )
 from finetune.inference.episodes import Episode
 from finetune.inference.tools import CALL_SECONDS, Toolbox
-from finetune.io.user_functions import function_digest
+from finetune.io.user_functions import code_digest, function_digest
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, RecordError
 from model.backbone import Backbone
@@ -68,12 +68,16 @@ class Rewards:
         """Runs the functions' files. `files` is as for `load_function`."""
         self.backbone = backbone
         self.timeout = objective.timeout
+        self.columns: list[str] = []  # of all the records, for a call on some that lack one
+        codes = [code_digest(name, key) for key, name in objective.functions]
+        # It changes with a function's code, since the rewards before and after can't be compared.
+        self.digest = hashlib.sha256(repr(codes).encode()).hexdigest()[:8]
         regex = compile_answer_regex(objective.answer_regex, "objective.answer_regex")
         self.reader = AnswerParser(codec, regex)
         self.metrics = open_metrics(objective.rewards, "objective.rewards", files)
         self.weights = list(objective.reward_weights or [1.0] * len(self.metrics))
-        if toolbox and toolbox.gives_reward:
-            self.metrics.append(self._of_the_environment(objective, toolbox))
+        for kind in toolbox.kinds_with_a_reward if toolbox else ():
+            self.metrics.append(self._of_the_environment(objective, kind))
             self.weights.append(1.0)
         if objective.environment and not self.metrics:
             raise UserError(
@@ -81,26 +85,22 @@ class Rewards:
                 "set. Add one of them."
             )
 
-    def _of_the_environment(self, objective: ObjectiveConfig, toolbox: Toolbox) -> Metric:
+    def _of_the_environment(self, objective: ObjectiveConfig, kind: type) -> Metric:
+        """Returns the reward that environments of that class give, and that is None for others."""
+
         async def await_all(rewards: list[Any]) -> list[Any]:
             return [await each if inspect.isawaitable(each) else each for each in rewards]
 
         def get_rewards(environments: list[Any]) -> Any:
-            rewards = [environment.get_reward() for environment in environments]
+            rewards = [each.get_reward() if type(each) is kind else None for each in environments]
             return await_all(rewards) if any(map(inspect.isawaitable, rewards)) else rewards
 
         assert objective.environment
-        name = toolbox.environment_name
+        name = kind.__name__
         while name in (metric.name for metric in self.metrics):
             name = f"own_{name}"
         digest = name + function_digest(objective.environment, "objective.environment")
         return Metric(name, MetricFunction(f"{name}.get_reward", get_rewards), digest)
-
-    @property
-    def digest(self) -> str:
-        """Changes when a function's file does, since its rewards then can't be compared."""
-        files = [metric.digest.rpartition(":")[2] for metric in self.metrics]
-        return hashlib.sha256(repr(files).encode()).hexdigest()[:8]
 
     def questions_of(self, episodes: Sequence[Episode]) -> list[Question]:
         """Returns what each episode was asked, with its record's own answer if it has one."""
@@ -143,6 +143,7 @@ class Rewards:
         return CallOptions(
             seconds=self.timeout or CALL_SECONDS + _SECONDS_PER_ANSWER * len(episodes),
             environments=None if environments[0] is None else environments,
+            columns=self.columns,
         )
 
     def score(self, episodes: Sequence[Episode], state: TrainerState) -> Scored:

@@ -109,7 +109,8 @@ class EpisodeRunner:
 
     def begin(self, items: Sequence[Item], seeds: np.ndarray) -> None:
         """Begins an episode for each seed, of shape (items, answers), in place of any earlier."""
-        environments = iter(self.toolbox.environments(seeds.size) if self.toolbox else ())
+        each = [item for item in items for _ in range(seeds.shape[1])]
+        environments = iter(self.toolbox.environments(each) if self.toolbox else ())
         self.episodes = []
         for item, item_seeds in zip(items, seeds.tolist(), strict=True):
             assert isinstance(item.content, Conversation)
@@ -222,7 +223,7 @@ class EpisodeRunner:
         if sum(len(result.content) for result in results) < _CHARACTERS_PER_TOKEN * room:
             try:
                 tokens = result_tokens(self.codec, episode.asked, calls, list(results))
-            except RecordError:  # as for a call whose name the format refuses
+            except RecordError:  # as for several calls, where the format takes only one
                 episode.failed_calls += len(results) - sum(failures)
                 return None
         if tokens is None or len(tokens) >= room:

@@ -2,58 +2,88 @@
 
 import copy
 import inspect
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from types import ModuleType
 from typing import Any
 
 from finetune.config.sections import ObjectiveConfig
 from finetune.data.items import Item
 from finetune.errors import UserError, brief
-from finetune.io.user_calls import FAILURES, PendingCall, TimedOut, start_call
-from finetune.io.user_functions import load_function, short_name
+from finetune.io.user_calls import FAILURES, LoopBlocked, PendingCall, TimedOut, start_call
+from finetune.io.user_functions import load_function, load_functions, short_name
 from finetune.tokenizer import probes
 from finetune.tokenizer.codec import Codec, starts_with
 from finetune.tokenizer.conversation import Call, Conversation, Message, RecordError
 
 _ANSWER = replace(probes.ANSWERED, trained=True)
 CALL_SECONDS = 60.0  # unless objective.timeout is set
+_CHOICE = "environment"  # the field that chooses among several
+_USUAL_NAME = re.compile(r"[\w-]{1,64}")
 _NO_TOOLS = ("reset", "get_reward")  # of an environment's public methods
 
 
 class Toolbox:
     def __init__(self, objective: ObjectiveConfig, files: dict[str, ModuleType]) -> None:
-        """Loads the functions, and makes one environment to learn its tools from."""
+        """Loads the functions, and makes one environment of each kind to learn its tools from.
+
+        As in TRL, a dict of factories gives each record the one that its `environment` names.
+        """
         self.seconds = objective.timeout or CALL_SECONDS
         self._functions = [load_function(n, "objective.tools", files) for n in objective.tools]
-        self._environments: list[Any] = []  # which are made once, and reset for each episode
-        self.environment_name = short_name(objective.environment or "")
-        self._factory = None
+        self._name = short_name(objective.environment or "")
+        self._factories: dict[str | None, Callable[[], Any]] = {None: lambda: None}
         if objective.environment:
-            self._factory = load_function(objective.environment, "objective.environment", files)
-        (first,) = self.environments(1)
-        if self._factory and not callable(getattr(first, "reset", None)):
+            self._factories = load_functions(objective.environment, "objective.environment", files)
+        # Environments are made once, and reset for each episode.
+        self._pools = {choice: [self._new(choice)] for choice in self._factories}
+        self._schemas: dict[str | None, list[dict[str, Any]]] = {}
+        self.kinds_with_a_reward: list[type] = []
+        for choice, (first,) in self._pools.items():
+            if objective.environment and not callable(getattr(first, "reset", None)):
+                raise UserError(
+                    f"objective.environment: {choice or self._name} makes no object with a method "
+                    "reset(**row). Add one."
+                )
+            if hasattr(first, "get_reward") and type(first) not in self.kinds_with_a_reward:
+                self.kinds_with_a_reward.append(type(first))
+            self._schemas[choice] = [_schema(tool) for tool in self._tools(first)]
+            names = Counter(tool.__name__ for tool in self._tools(first))
+            for name in (name for name in names if names[name] > 1):
+                raise UserError(f"Two of the tools have the name {name}. Rename one.")
+        self.schemas = [schema for schemas in self._schemas.values() for schema in schemas]
+
+    def environments(self, items: Sequence[Item]) -> list[Any]:
+        """Returns an environment of its own for each item's episode, or as many times None."""
+        taken: Counter[str | None] = Counter()
+        environments = []
+        for choice in map(self.choice_of, items):
+            if taken[choice] == len(self._pools[choice]):
+                self._pools[choice].append(self._new(choice))
+            environments.append(self._pools[choice][taken[choice]])
+            taken[choice] += 1
+        return environments
+
+    def choice_of(self, item: Item) -> str | None:
+        """Returns the name of the record's factory, or None if there is only one."""
+        if None in self._factories:
+            return None
+        choice = str(item.fields.get(_CHOICE) if isinstance(item.fields, dict) else None)
+        if choice not in self._factories:
             raise UserError(
-                f"objective.environment: {self.environment_name} has no method reset(**row). "
-                "Add one."
+                f"{item.path}, line {item.line}: its field `{_CHOICE}` is {brief(choice, 60)}. "
+                f"Set it to one of {self._name}: {', '.join(map(str, self._factories))}."
             )
-        self.gives_reward = callable(getattr(first, "get_reward", None))
-        self.schemas = [_schema(tool) for tool in self._tools(first)]
-        if len(self._by_name(first)) < len(self.schemas):
-            raise UserError("Two of the tools have the same name. Rename one.")
+        return choice
 
-    def environments(self, count: int) -> list[Any]:
-        """Returns an environment for each of so many episodes, or as many times None."""
-        while len(self._environments) < count:
-            factory = self._factory or (lambda: None)
-            self._environments.append(self._result(factory, "objective.environment", "()"))
-        return self._environments[:count]
+    def _new(self, choice: str | None) -> Any:
+        who = f"objective.environment: the environment {choice or self._name}()"
+        return self._result(self._factories[choice], who)
 
-    def _result(self, function: Callable[[], Any], place: str, method: str) -> Any:
+    def _result(self, function: Callable[[], Any], who: str) -> Any:
         """Returns the value of a part of the environment that must not fail."""
-        who = f"{place}: the environment {self.environment_name}{method}"
         try:
             return start_call(function, self.seconds).result()
         except TimedOut:
@@ -72,30 +102,34 @@ class Toolbox:
         names = [name for name, _ in members if not name.startswith("_") and name not in _NO_TOOLS]
         return [*self._functions, *(getattr(environment, name) for name in names)]
 
-    def _by_name(self, environment: Any) -> dict[str, Callable[..., Any]]:
-        return {tool.__name__: tool for tool in self._tools(environment)}
-
     def opening(self, asked: Conversation, item: Item, environment: Any) -> Conversation:
         """Resets the environment, and returns the prompt with the tools and its observation."""
-        ours = {schema["function"]["name"] for schema in self.schemas}
+        choice = self.choice_of(item)
+        ours = {schema["function"]["name"] for schema in self._schemas[choice]}
         listed = [tool for tool in asked.tools if tool["function"]["name"] not in ours]
-        asked = replace(asked, tools=[*listed, *self.schemas])
+        asked = replace(asked, tools=[*listed, *self._schemas[choice]])
         if environment is None:
             return asked
         place = f"{item.path}, line {item.line}"
+        method = f"{type(environment).__name__}.reset"
         row = copy.deepcopy(item.fields) if isinstance(item.fields, dict) else {}
-        observation = self._result(partial(environment.reset, **row), place, ".reset")
+        if choice is not None:
+            del row[_CHOICE]
+        value = self._result(lambda: environment.reset(**row), f"{place}: the environment {method}")
+        observation = "" if value is None else _text_of(value, f"{place}: {method}")
         *earlier, last = asked.messages
-        text = last.content + ("" if observation is None else _text_of(observation))
+        # A column such as `question` is read as the prompt, and reset may ask it in its own words.
+        is_repeated = asked.has_text_prompt and last.content in observation
+        text = observation if is_repeated else last.content + observation
         if not text.strip():
             raise UserError(
-                f"{place}: the prompt is empty, and {self.environment_name}.reset returned no "
-                "text. Return the task from it, or name its field with data.columns.prompt."
+                f"{place}: the prompt is empty, and {method} returned no text. "
+                "Return the task from it, or name its field with data.columns.prompt."
             )
         return replace(asked, messages=[*earlier, replace(last, content=text)])
 
     def start(self, call: Call, environment: Any) -> PendingCall:
-        tools = self._by_name(environment)
+        tools = {tool.__name__: tool for tool in self._tools(environment)}
 
         def run() -> Any:
             if call.name not in tools:
@@ -110,11 +144,18 @@ class Toolbox:
         try:
             value = pending.result()
             has_failed = False
+        except LoopBlocked:
+            raise UserError(
+                f"The async tool {call.name}, or another beside it, ran for {self.seconds:g} s "
+                "without awaiting, which holds up every other call. Make it a plain function, "
+                "since that can be interrupted."
+            ) from None
         except TimedOut:
             value = {"error": f"The call did not return within {self.seconds:g} seconds."}
         except FAILURES as error:
             value = {"error": str(error)}
-        return Message("tool", _text_of(value), call_id=call.id, name=call.name), has_failed
+        text = _text_of(value, f"The tool {call.name}")
+        return Message("tool", text, call_id=call.id, name=call.name), has_failed
 
 
 def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
@@ -130,12 +171,12 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
         ) from error
 
 
-def _text_of(value: Any) -> str:
+def _text_of(value: Any, who: str) -> str:
     """Returns a result or an observation as text. A list may be one of content blocks."""
     blocks = value if isinstance(value, list) else []
     kinds = {str(block.get("type")) if isinstance(block, dict) else "" for block in blocks}
     if kinds & {"image", "audio", "video"}:
-        raise UserError("A tool or an environment returned media, and only text can be trained.")
+        raise UserError(f"{who} returned media, and only text can be trained. Return text.")
     if kinds == {"text"}:
         value = "".join(str(block.get("text", "")) for block in blocks)
     try:
@@ -170,7 +211,13 @@ def result_tokens(
     The model's own tokens are never decoded and encoded again, so these are cut from a made-up
     exchange. Raises RecordError if the results can't be written.
     """
-    exchange = _exchange(asked, calls, results)
+    # Its arguments may be anything, and its name one that the format refuses.
+    names = [call.name if _USUAL_NAME.fullmatch(call.name) else "unknown" for call in calls]
+    exchange = _exchange(
+        asked,
+        [Call(name, probes.ARGUMENTS, call.id) for name, call in zip(names, calls, strict=True)],
+        [replace(result, name=name) for name, result in zip(names, results, strict=True)],
+    )
     whole = codec.prompt(exchange)
     turn = codec.turns(exchange, set()).turn_at(1)
     called = turn.context + turn.answer

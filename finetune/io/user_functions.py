@@ -9,9 +9,12 @@ import importlib
 import importlib.util
 import marshal
 import os
+import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,12 +23,14 @@ from finetune.errors import MissingFile, UserError, brief, warning_on_failure
 from finetune.io.files import cache_root, expand_path, file_digest, write_text
 
 _IN_THIS_PROCESS = "<python>"
+_ADDRESS = re.compile(rb" at 0x[0-9a-f]+")
 _callables: dict[str, Callable[..., Any]] = {}  # those given to finetune.api, by name
 
 
 def name_of(function: Callable[..., Any]) -> str:
     """Returns a name for a config, under which this process finds the function again."""
-    symbol = getattr(function, "__name__", type(function).__name__)
+    named = function.func if isinstance(function, partial) else function
+    symbol = getattr(named, "__name__", type(named).__name__)
     module = sys.modules.get(getattr(function, "__module__", ""))
     file = getattr(module, "__file__", None)
     if module and file and module.__name__ != "__main__" and vars(module).get(symbol) is function:
@@ -33,7 +38,8 @@ def name_of(function: Callable[..., Any]) -> str:
         if "." not in module.__name__:  # another process may not have its folder on the path
             name = f"{file}:{symbol}"
     else:
-        name = f"{_IN_THIS_PROCESS}:{symbol}-{_digest_of_callable(function)[:12]}"
+        digest = hashlib.sha256(_description(function)).hexdigest()
+        name = f"{_IN_THIS_PROCESS}:{symbol}-{digest[:12]}"
     _callables[name] = function
     return name
 
@@ -48,13 +54,19 @@ def short_name(name: str) -> str:
     return name.rpartition(":")[2].partition("-")[0].strip("<>")
 
 
-def _digest_of_callable(function: Callable[..., Any]) -> str:
+def _description(function: Callable[..., Any]) -> bytes:
+    """Returns a callable's code, and the values that it was made with."""
+    if isinstance(function, partial):
+        return _description(function.func) + repr((function.args, function.keywords)).encode()
     code = getattr(function, "__code__", None)
     if code is None:
-        return hashlib.sha256(repr(function).encode()).hexdigest()
+        return repr(function).encode()
     held = [cell.cell_contents for cell in function.__closure__ or ()]
-    values = repr((held, function.__defaults__)).encode()
-    return hashlib.sha256(marshal.dumps(code, 2) + values).hexdigest()
+    if owner := getattr(function, "__self__", None):
+        held.append(owner)
+    if function.__kwdefaults__:
+        held.append(function.__kwdefaults__)
+    return marshal.dumps(code, 2) + repr((held, function.__defaults__)).encode()
 
 
 def _split_name(name: str, key: str) -> tuple[str, str]:
@@ -76,11 +88,27 @@ def from_folder(name: str, folder: str | Path, key: str) -> str:
 
 
 def _run_file(path: str) -> ModuleType:
-    """Runs a file as a module that can be found by name, as multiprocessing needs."""
+    """Runs a file as a module that can be found by name, as multiprocessing needs.
+
+    It takes the name that `import` knows it by, if that is free, so that its neighbours and a
+    spawned process find it too.
+    """
     name = f"_shardtune_file_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    stem = Path(path).stem
+    if earlier := sys.modules.get(stem):
+        is_ours = getattr(earlier, "__spec__", True) is None and earlier.__name__ != "__main__"
+        name = stem if is_ours and getattr(earlier, "__file__", None) == path else name
+    elif stem.isidentifier():
+        importlib.invalidate_caches()
+        spec = importlib.util.find_spec(stem)
+        name = stem if spec and spec.origin == path else name
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = path
-    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))  # and leaves no bytecode
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))  # leaving no bytecode
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module
 
 
@@ -91,6 +119,24 @@ def load_function(
 
     `files` keeps the files that have run, so that the functions of one share its variables.
     """
+    function = _load(name, key, {} if files is None else files)
+    if not callable(function):
+        place, attribute = _split_name(name, key)
+        raise UserError(f"{key}: {place} has no function {brief(attribute, 60)}. Check the name.")
+    return function
+
+
+def load_functions(
+    name: str, key: str, files: dict[str, ModuleType]
+) -> dict[str | None, Callable[..., Any]]:
+    """Returns the functions of a dict that `name` stands for, or else its one function at None."""
+    found = _load(name, key, files)
+    if isinstance(found, Mapping) and found and all(map(callable, found.values())):
+        return {str(each): function for each, function in found.items()}
+    return {None: load_function(name, key, files)}
+
+
+def _load(name: str, key: str, files: dict[str, ModuleType]) -> Any:
     if name in _callables:
         return _callables[name]
     place, attribute = _split_name(name, key)
@@ -106,19 +152,20 @@ def load_function(
     folder = os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd()
     if folder not in sys.path:
         sys.path.append(folder)
-    files = {} if files is None else files
     path = os.path.abspath(place)
     try:
         if is_file and path not in files:
+            imported = set(sys.modules)
             files[path] = _run_file(path)
-        names = vars(files[path] if is_file else importlib.import_module(place))
+            for module in (sys.modules[new] for new in sys.modules.keys() - imported):
+                with suppress(KeyError, TypeError):  # a neighbour that it imports has run too
+                    files.setdefault(vars(module)["__file__"], module)
+        # A module may import its names only when they are asked for, as trl.rewards does.
+        return getattr(files[path] if is_file else importlib.import_module(place), attribute, None)
     except (Exception, SystemExit) as error:
         raise UserError(
             f"{key}: {place} fails to load ({type(error).__name__}: {brief(error)}). Fix it."
         ) from error
-    if not callable(names.get(attribute)):
-        raise UserError(f"{key}: {place} has no function {brief(attribute, 60)}. Check the name.")
-    return names[attribute]
 
 
 def function_digest(name: str, key: str) -> str:
@@ -137,6 +184,13 @@ def function_digest(name: str, key: str) -> str:
     return file_digest(Path(place)) if os.path.isfile(place) else ""
 
 
+def code_digest(name: str, key: str) -> str:
+    """Returns a digest that changes with the function's code, and not with its place or process."""
+    if name.startswith(_IN_THIS_PROCESS) and name in _callables:
+        return hashlib.sha256(_ADDRESS.sub(b"", _description(_callables[name]))).hexdigest()
+    return function_digest(name, key)
+
+
 def _trust_file(run_dir: Path, name: str) -> Path:
     about = repr((str(run_dir.resolve()), name)).encode()
     return cache_root() / "functions" / hashlib.sha256(about).hexdigest()
@@ -149,10 +203,13 @@ def remember(run_dir: Path, name: str, key: str) -> None:
         write_text(_trust_file(run_dir, name), function_digest(name, key))
 
 
-def require_trusted(run_dir: Path, name: str, key: str) -> None:
-    """Refuses a function that a run folder names, unless the user gave it to that run as it is."""
+def require_trusted(run_dir: Path, name: str, key: str, listed: Sequence[str] = ()) -> None:
+    """Refuses a function that a run folder names, unless the user gave it to that run as it is.
+
+    `listed` is all that the key holds, if it is a list, since a flag replaces the whole of it.
+    """
     trusted = _trust_file(run_dir, name)
-    flag = f"--{key} {shlex.quote(name)}"
+    flag = f"--{key} {shlex.quote(','.join(listed) or name)}"
     if not trusted.exists():
         raise UserError(
             f"{run_dir} was trained with the function {name}, and a run folder alone never "

@@ -130,6 +130,7 @@ def _read(text: str, name: str | None, closing: str, tools: Schemas) -> tuple[li
 def _call(name: Any, arguments: Any) -> Call:
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):
         raise ValueError("a call needs a name, and an object for its arguments")
+    name.encode()  # JSON can spell half of a UTF-16 pair, for which this raises a ValueError
     return Call(name, arguments)
 
 

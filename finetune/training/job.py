@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,7 @@ class RunFiles:
     base: BaseModel
     codec: Codec
     held_out: HeldOut
+    modules: dict[str, ModuleType]  # the user's files that have run, as `load_function` keeps them
 
 
 def copy_to_other_machines(cache: TokenCache, runtime: Runtime) -> None:

@@ -15,6 +15,7 @@ _STEPS_TO_WARN = 3
 # A task on which one answer in fifty is right has this many flat groups of 8 once in 200 runs.
 _STEPS_TO_STOP = 5
 _GROUPS_TO_STOP = 32
+_ANEW = "Once the run has saved a step, such a change needs a new run_dir."
 
 
 class SignalCheck:
@@ -48,17 +49,20 @@ class SignalCheck:
         is_chance = self.has_learned and self.flat_groups < _GROUPS_TO_STOP
         if self.flat_steps >= _STEPS_TO_WARN and not is_chance and not self._has_warned:
             self._has_warned = True
-            log.warning(self._diagnosis)
+            log.warning(f"{self._diagnosis} {_ANEW}")
         elif self.cut_off_steps == _STEPS_TO_WARN:
             log.warning(
                 f"Every answer of the last {_STEPS_TO_WARN} steps was cut off, so the run learns "
-                f"only from unfinished ones. {self._for_longer_answers()}"
+                f"only from unfinished ones. {self._for_longer_answers()} {_ANEW}"
             )
 
     def stop_if_hopeless(self) -> None:
         is_sure = self.flat_steps >= _STEPS_TO_STOP and self.flat_groups >= _GROUPS_TO_STOP
         if is_sure and not self.has_learned:
-            raise NothingToLearn(self._diagnosis)
+            then = "Then run the command again, and the run begins anew."
+            if self.config.mirror:
+                then = "Then run the command again, with a new run_dir and a new mirror."
+            raise NothingToLearn(f"{self._diagnosis} {then}")
 
     def _for_longer_answers(self) -> str:
         objective = self.config.objective

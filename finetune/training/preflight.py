@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from finetune.data.checks import data_files, skipped_records
 from finetune.data.dataset import Dataset
 from finetune.data.diagnostics import statistics
 from finetune.data.items import constant_system_prompt
-from finetune.errors import BadData, UserError, log, need
+from finetune.errors import BadData, NothingToLearn, UserError, log, need
 from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.metrics import Metric, open_metrics
@@ -31,7 +32,8 @@ from finetune.evaluation.rewards import REWARD
 from finetune.evaluation.trained_rows import trained_before
 from finetune.inference.generator import stop_tokens
 from finetune.inference.sampler import Vocabulary
-from finetune.io.user_functions import remember
+from finetune.io.files import remove
+from finetune.io.user_functions import code_digest, remember, short_name
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
 from finetune.planning.planner import blueprint_for, make_plan
@@ -79,6 +81,7 @@ class Preflight:
         self.runtime = runtime
         self.open_base = open_base
         self.starting_tensors: Tensors | None = None  # of init_from, unless the run resumes
+        self._modules: dict[str, ModuleType] = {}  # the user's files that have run
         self.frozen: Tensors = {}  # what the run keeps of init_from, and does not train
 
     def prepare_job(self, objective: Objective, source: StepSource) -> Job:
@@ -91,7 +94,7 @@ class Preflight:
         require_clients(self.config)
         generates = self.config.objective.generates
         taken = [REWARD] if generates else []
-        metrics_given = open_metrics(self.config.metrics, "metrics", taken=taken)
+        metrics_given = open_metrics(self.config.metrics, "metrics", self._modules, taken)
         base = self.base
         layout = Layout.of(self.config, runtime.world)
         dtype = self._check_model(objective, layout)
@@ -184,10 +187,20 @@ class Preflight:
         size = checkpoint_bytes(self.config, blueprint, self.base)
         require_room_for_checkpoints(self.config, folder.path, job.steps, size)
         setup = self._run_record(job, identity)
+        if resume:
+            self._announce_edits(setup.get("functions", {}), resume.progress.step)
         if resume is None and self._init_from:
             setup["started_from"] = self._init_from.started_from()
         folder.begin(self.config, config_file, self._today, setup)
         return Start(folder.record["id"], resume, evaluations=evaluations)
+
+    def _announce_edits(self, digests: dict[str, str], step: int) -> None:
+        earlier = self.folder.record.get("functions", {})
+        if edited := [name for name in digests if earlier.get(name) not in (None, digests[name])]:
+            log.warning(
+                f"The code of {', '.join(edited)} has been edited since step {step:,}. The run "
+                "resumes with it as it is now, so later rewards may not compare with earlier ones."
+            )
 
     def _check_model(self, objective: Objective, layout: Layout) -> torch.dtype:
         """Makes the checks that need neither the data nor a download, and returns the dtype."""
@@ -309,6 +322,10 @@ class Preflight:
             "data_files": data_files(job.data.sources),
             "skipped_records": skipped_records(job.data.sources),
         }
+        if functions := self.config.objective.functions:
+            setup["functions"] = {
+                f"{short_name(name)} ({key})": code_digest(name, key) for key, name in functions
+            }
         if labels := self._held_out.labels:
             setup["classes"] = [asdict(label) for label in labels]
         return setup
@@ -362,11 +379,18 @@ class Preflight:
 
     @property
     def files(self) -> RunFiles:
-        return RunFiles(self.folder, self.base, self.codec, self._held_out)
+        return RunFiles(self.folder, self.base, self.codec, self._held_out, self._modules)
 
     @cached_property
     def folder(self) -> RunFolder:
-        return RunFolder(Path(self.config.run_dir))
+        """Opens the run folder. A run that stopped for having learned nothing begins anew."""
+        folder = RunFolder(Path(self.config.run_dir))
+        error = folder.record.get("error")
+        if error and error["kind"] == NothingToLearn.kind and not self.config.mirror:
+            # They hold only the starting weights, and would bind the run to its settings.
+            for checkpoint in format.checkpoints(folder.path).values():
+                remove(checkpoint)
+        return folder
 
     @cached_property
     def base(self) -> BaseModel:

@@ -137,7 +137,8 @@ def _take_turns(fields: Fields, state: ReadState) -> Turns | None:
     chat = fields.get("chat")
     if isinstance(chat, str) and chat and not messages_in(chat, "chat", state.columns):
         return _glaive_turns(fields, state)
-    if prompt_completion.is_prompt_completion(fields):
+    is_a_question = state.is_sampled and fields.has(*prompt_completion.OTHER_PROMPTS)
+    if is_a_question or prompt_completion.is_prompt_completion(fields):
         return prompt_completion.take_turns(fields, state)
     if "text" in state.columns and "text" in fields:  # whatever it looks like
         return None

@@ -11,10 +11,11 @@ from typing import Any
 from finetune.data.dialects.content import calls_in
 from finetune.data.fields import MASKS, MESSAGE, RECORD, LeftOut, ReadState
 from finetune.data.records.forms import as_record, read_record
-from finetune.data.records.messages import REASONING, take_mask
+from finetune.data.records.messages import REASONING, messages_in, role_in, take_mask
 from finetune.data.records.prompt_completion import (
     ALL_ANSWERS,
     OTHER_PROMPTS,
+    REFERENCES,
     TURNS,
     named_as_answers,
 )
@@ -100,6 +101,26 @@ def without_answer(row: dict[str, Any], state: ReadState) -> dict[str, Any]:
     """Returns a row for which the user chose another answer. `completion` stays, to be reported."""
     dropped = _ADDED - {"completion", *map(clean_name, state.columns.values())}
     return {name: value for name, value in row.items() if name not in dropped}
+
+
+def as_prompt(row: dict[str, Any], state: ReadState) -> dict[str, Any]:
+    """Returns the row's prompt with its record's own answer, or else the new one if it ended."""
+    fields = fields_of(row, "the record")
+    record = _prompt_record(fields, state) | {"completion": None}
+    own = {*REFERENCES, clean_name(state.columns.get("completion", ""))} - {"completion"}
+    record |= {fields.as_written(name): fields[name] for name in fields if name in own | set(MASKS)}
+    turns = messages_in(next(filter(None, map(fields.get, TURNS)), None), "messages", state.columns)
+    is_finished = fields.get("finish_reason") not in ("length", "malformed")
+    if state.columns.get("completion") == "completion":
+        record["completion"] = fields.get("completion")
+    elif turns and role_in(turns[-1], state.columns) == "assistant":
+        record["completion"] = turns[-1:]
+    elif fields.has("reference"):  # as `row_of` renames the record's completion
+        record["completion"] = fields["reference"]
+    elif is_finished and not fields.has(*own):
+        answer = _answer(fields, state)
+        record["completion"] = [answer.as_openai()] if answer.content or answer.calls else None
+    return record
 
 
 def read_row(row: dict[str, Any], state: ReadState) -> Conversation | str:

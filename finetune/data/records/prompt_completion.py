@@ -20,6 +20,8 @@ OTHER_PROMPTS = ("question", "query", "input")
 OTHER_ANSWERS = ("answer",)
 ALL_PROMPTS = PROMPTS + OTHER_PROMPTS
 ALL_ANSWERS = ANSWERS + OTHER_ANSWERS
+# A reward compares with the first of these that a prompt has: a bare answer before a worked one.
+REFERENCES = (*OTHER_ANSWERS, "ground_truth", *ANSWERS, "solution")
 _MESSAGE_FIELDS = ("role", "from", "content", "text", "tool_calls")
 SIDES = ("chosen", "rejected")
 _WHAT_A_SIDE_HOLDS = (*TURNS, *ALL_ANSWERS, "text")

@@ -23,7 +23,13 @@ from finetune.data.records import generated
 from finetune.data.records.forms import read_record
 from finetune.data.records.messages import role_in
 from finetune.data.records.preferences import Preference, read_preference
-from finetune.data.records.prompt_completion import ALL_ANSWERS, ALL_PROMPTS, INPUTS, PREFERENCES
+from finetune.data.records.prompt_completion import (
+    ALL_ANSWERS,
+    ALL_PROMPTS,
+    INPUTS,
+    PREFERENCES,
+    REFERENCES,
+)
 from finetune.data.records.prompts import PromptForm, read_prompt
 from finetune.data.values import Fields, as_flag, as_json, clean_name, fields_of, json_text, text_of
 from finetune.errors import BadData, brief
@@ -306,7 +312,8 @@ class RecordMapping:
         return ReadState(
             columns | {key: f"data.{key}" for key in self.templates},
             self.ignored,
-            asks=self.asks,
+            asks=self.asks or bool(self.prompts),
+            is_sampled=bool(self.prompts),
             allows_empty_prompt=bool(self.prompts and self.prompts.has_environment),
             passes_columns=bool(self.prompts and self.prompts.passes_columns),
             default_system=self.default_system,
@@ -318,16 +325,18 @@ class RecordMapping:
         """Returns what a decoded record holds. `state` learns which fields were not used."""
         if self.templates or self.ignored or "keep" in self.columns:
             record = self._apply_templates(record, state)
+        if self.prompts:
+            if generated.is_generated(record):
+                record = generated.as_prompt(record, state)
+            return read_prompt(record, state, self.prompts)
         if generated.is_generated(record):
-            if not self.has_pairs and not self.prompts:
+            if not self.has_pairs:
                 return generated.read_row(record, state)
             record = generated.without_answer(record, state)
         elif isinstance(record, dict) and record.get("finish_reason") == "length":
             state.notes.add("cut_off")
         if self.has_pairs:
             return read_preference(record, state)
-        if self.prompts:
-            return read_prompt(record, state, self.prompts)
         return read_record(record, state)
 
     def _apply_templates(self, record: Any, state: ReadState) -> dict[str, Any]:
@@ -353,6 +362,7 @@ class RecordMapping:
         for key, names in _USUAL_NAMES.items():
             if key not in self.templates and key not in self.all_columns:
                 named.update(names)
+                named.update(REFERENCES if self.prompts and key == "completion" else ())
         for column in (*self.template_columns, self.columns.get("keep", "")):
             if column and clean_name(column) not in named:
                 yield clean_name(column)
