@@ -112,7 +112,7 @@ def on_policy_config(zoo, run_dir, model=None, teacher=None, **changes):
     """The teacher is wider, caps its logits, and has more rows that only pad its table."""
     teacher = teacher or with_our_tokenizer(zoo, zoo.hf("gemma2", hidden_size=96, vocab_size=400))
     objective = dict(on_policy=True, teacher=str(teacher), group_size=2)
-    return _config(zoo, run_dir, model, objective, changes)
+    return _config(zoo, run_dir, model, objective, {"data__ignore_fields": ["mode"]} | changes)
 
 
 def with_our_tokenizer(zoo, model):

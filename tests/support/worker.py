@@ -21,6 +21,7 @@ from finetune.config.parsing import config_from
 from finetune.engine import optimizer
 from finetune.errors import start_logging
 from finetune.parallel.mesh import local
+from finetune.planning.plan import Plan
 from finetune.training.loop import Stepper
 from finetune.training.stopping import StopOnSignal
 from finetune.training.trainer import train
@@ -43,7 +44,7 @@ def run_case(config, runtime):
 
     stop_after: a step. copy_of: a run to resume. quiet: record no gradients.
     watch_shapes: record every operator. epsilon: Adam's. toys: names from toys.PARTS to train with.
-    pass_size: the tokens at which a pass runs at full speed.
+    pass_size: the tokens at which a pass runs at full speed. free_bytes: for the sampler.
     """
     config = dict(config)
     epsilon = config.pop("epsilon", optimizer.EPSILON)
@@ -55,6 +56,9 @@ def run_case(config, runtime):
     runtime.backend = type(runtime).backend
     if size := config.pop("pass_size", None):
         runtime.backend = replace(runtime.backend, full_speed=FullSpeed(size, 0))
+    memory = nullcontext()
+    if free := config.pop("free_bytes", None):
+        memory = mock.patch.object(Plan, "free_between_steps", lambda *_: free)
     if watch:
         runtime.backend = replace(runtime.backend, fused_optimizer=False)
     if source and runtime.rank == 0:
@@ -101,6 +105,7 @@ def run_case(config, runtime):
     with (
         mock.patch.object(Stepper, "train", observed),
         mock.patch.object(optimizer, "EPSILON", epsilon),
+        memory,
     ):
         result = train(config_from(config), runtime, stop=StopOnSignal(), **parts)
     assert result.stopped_by == (signal.SIGUSR1 if stop_after else 0)
