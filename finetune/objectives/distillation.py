@@ -199,6 +199,7 @@ class Distillation(Objective):
 
 class OnPolicyDistillation(OnPolicy, Distillation):
     name = "on-policy distill"
+    rate_divisor = (3, "the student moves its own training data as it learns")
     is_reversed = True
     draws_padding = False  # the teacher may have no row for such a token
 

@@ -73,13 +73,16 @@ class Grpo(OnPolicy):
     def _log_probs(self, outputs: Outputs) -> Tensor:
         return outputs.at_temperature(self.temperature).log_probs()
 
-    def logged_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+    def logged_metrics(self, metrics: dict[str, float]) -> dict[str, float | None]:
         """Takes the gap's mean over the tokens that were trained, since only those have one."""
         share = metrics["trained_share"]
-        logged = {"sampler_gap": metrics["sampler_gap"] / share if share else 0.0}
+        logged = {"sampler_gap": metrics["sampler_gap"] / share if share else None}
         return logged | ({"kl": metrics["kl"]} if self.beta else {})
 
     # The KL term's reference is the same engine, with its trained weights as they began.
+
+    def infers(self, config: Config) -> bool:
+        return bool(self.beta)  # an evaluation only samples
 
     def start(self, run: RunContext) -> dict[str, float]:
         self._engine = run.engine

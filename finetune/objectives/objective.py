@@ -1,6 +1,6 @@
 """The interface of an objective: a loss function, and what it needs of the run around it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +58,10 @@ class Objective(LossFunction):
         """Does its work before the first step, and returns the seconds to log. A collective."""
         return {}
 
+    def infers(self, config: Config) -> bool:
+        """Says whether the run has micro-batches without gradients, which compile apart."""
+        return config.evaluates
+
     def before_step(self, schedule: BatchSchedule) -> BatchSchedule:
         """Returns the schedule with any values that only the engine can give. A collective."""
         return schedule
@@ -66,7 +70,7 @@ class Objective(LossFunction):
         """Yields a second model's prediction for each micro-batch, for `Outputs.extra`."""
         return None
 
-    def logged_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+    def logged_metrics(self, metrics: dict[str, float]) -> Mapping[str, float | None]:
         """Returns what a step's row shows of its metrics, which the normaliser has divided."""
         return metrics
 

@@ -150,7 +150,7 @@ class Loop:
             seconds=time.perf_counter() - self._started,
             tokens=sum(step.counts.tokens for step in steps),
             flops=sum(
-                self.job.plan.flops(each.computed_tokens, each.step.counts.targets, each.pairs)
+                self.job.plan.flops(each.computed_tokens, each.step.computed_targets, each.pairs)
                 for each in results
             ),
         )
@@ -237,6 +237,7 @@ class PendingStep:
     epoch: float
     lr: float
     counts: Counts
+    computed_targets: int
     locate: Callable[[Sequence[int]], list[str]]
     samples: Sequence[Sequence[int]]  # the samples' numbers in each micro-batch
     totals: Tensor  # see `_split_totals`
@@ -325,6 +326,7 @@ class Stepper:
             step.epoch,
             rates.lr,
             step.counts,
+            step.counts.targets - step.skipped_targets,
             step.locate,
             samples,
             totals,

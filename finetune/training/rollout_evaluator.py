@@ -28,12 +28,14 @@ from finetune.training.validation import Answers, HeldOut
 
 # An evaluation samples as many answers as this many steps do, and no fewer than so many.
 _STEPS_OF_ANSWERS = 2
-_FEWEST_ANSWERS = 200
+_FEWEST_REWARDS = 200
+_FEWEST_LOSSES = 32  # a mean over tokens varies far less than a reward does
 
 
 def _answers_wanted(config: Config) -> int:
     in_a_step = (config.records_per_step or 1) * config.objective.group_size
-    return max(_STEPS_OF_ANSWERS * in_a_step, _FEWEST_ANSWERS)
+    fewest = _FEWEST_LOSSES if config.objective.on_policy else _FEWEST_REWARDS
+    return max(_STEPS_OF_ANSWERS * in_a_step, fewest)
 
 
 def _answers_per_prompt(config: Config, prompts: int) -> int:

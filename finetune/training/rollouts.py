@@ -148,6 +148,7 @@ class RolloutSteps(StepSource):
                 partial(_places, batch.places),
                 batch.figures | {"sample_seconds": seconds},
                 self._rollouts,
+                batch.counts.targets - Counts.of(batch.samples).targets,
             )
 
     def _begin(self, number: int, packs: list[Pack], check: SignalCheck) -> None:

@@ -34,6 +34,7 @@ class Step:
     # A source that samples answers has figures for the step's row, and some of the answers.
     figures: Row = field(default_factory=dict)
     rollouts: list[Row] = field(default_factory=list)
+    skipped_targets: int = 0  # of those counted, which have no gradient and are not computed
 
     @staticmethod
     def of(

@@ -208,7 +208,7 @@ class _Trainer:
         runtime.end_graph()
         held_out = files.held_out if files else None
         evaluator = self.source.evaluator(job, engine, self.objective, held_out)
-        compile_graphs = partial(warm_up, engine, self.objective, config.evaluates)
+        compile_graphs = partial(warm_up, engine, self.objective, self.objective.infers(config))
         with compiling(runtime, "the step") if engine.settings.compiles else nullcontext():
             recomputing_until_it_fits(config, engine, compile_graphs)
 

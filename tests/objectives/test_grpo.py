@@ -120,7 +120,7 @@ CASES = {
     "gemma4-kl": ("gemma4-moe", KL),
     "dora-kl-init_from": ("llama", KL | {"lora__dora": True, "init_from": True}),
     "scaled-logits": ("granite", {}),
-    "head-with-a-bias": ("phi", KL),
+    "head-with-a-bias": ("phi", KL | {"objective__max_tokens": 3}),
     "a-sample-at-a-time": ("jamba", KL | {"tools": True}),
 }
 QUICK = ("default", "tools-kl-init_from", "hybrid-tools", "experts-kl", "capped")

@@ -1,8 +1,8 @@
-"""Runs that sample their answers, in every layout: the same answers and gradients as one process."""
+"""Runs that sample, in every layout: the same answers and gradients as in one process."""
 
 import pytest
 
-from tests.support.launch import facts, metric, run_cases
+from tests.support.launch import facts, gradients, metric, run_cases
 from tests.support.rollouts import (
     assert_same_rollout_run,
     functions,
@@ -10,6 +10,7 @@ from tests.support.rollouts import (
     on_policy_config,
     talker,
 )
+from tests.support.serving import extended
 
 KL = {"objective__beta": 0.3}
 TOOLS = KL | {"tools": True}
@@ -51,7 +52,7 @@ CASES = {
     "int8-dora": (2, {}, KL | {"quantize": "int8", "lora__dora": True}, {}),
     "nf4": (2, RESHARD, KL | {"quantize": "nf4"}, {}),
     "tables": (2, {}, KL | {"lora__train_embeddings": True}, {}),
-    "tensor-rows": (2, {"tensor": 2}, KL | {"lora__train_embeddings": ["<|im_end|>"]}, {}),
+    "tensor-rows": (2, {"tensor": 2}, KL | {"model": "extended"}, {}),
     "full": (2, {}, FULL, {}),
     "full-reshard": (2, RESHARD, FULL, {}),
     "full-tensor": (2, {"tensor": 2}, FULL, {}),
@@ -79,7 +80,10 @@ def runs(zoo, tmp_path_factory, request):
 
     def config(folder, model="llama", distils=False, **keys):
         make = on_policy_config if distils else grpo_config
-        return make(zoo, root / folder, talker(zoo, model), epsilon=1e-6, **keys)
+        if model == "extended" and not (root / model).exists():  # the new tokens' rows train
+            extended(talker(zoo), root / model, ["green lamp", "north window"])
+        path = root / model if model == "extended" else talker(zoo, model)
+        return make(zoo, root / folder, path, epsilon=1e-6, **keys)
 
     def folders(name):
         ranks, _, both, _ = CASES[name]
@@ -112,7 +116,10 @@ def test_matches_one_process_that_shares_nothing(runs, name):
         assert abs(first) < 1e-6 and min(later) > 1e-4
     if "sparse" in name:
         assert metric(got, "flat_group_share") == [0, 1, 0]
-        assert metric(got, "computed_tokens")[1] == metric(got, "grad_norm")[1] == 0
+        assert [metric(got, key)[1] for key in ("computed_tokens", "flops", "grad_norm")] == [0] * 3
+        assert metric(got, "sampler_gap")[1] is None
+    if "rows" in name:
+        assert any("rows" in key and each.any() for key, each in gradients(got).items())
     if "reshard" in parallel:
         assert facts(got, 0)["keep_gathered"] != parallel["reshard"]
     if "pass_size" in own:

@@ -181,8 +181,8 @@ def answer_logits(model, episode):
 
 
 def rows(run_dir, kind):
-    """Returns the rows without what depends on the clock or on how the work is split."""
-    skipped = ("at", "computed_tokens", "flops", "mfu")
+    """Returns the rows without what depends on the clock, the layout or where a run resumed."""
+    skipped = ("at", "computed_tokens", "flops", "mfu", "percent_done", "train_loss")
     return [
         {
             key: value

@@ -1,6 +1,7 @@
 """Rewards and a tool for tiny random models. They go by token ids, since the text means nothing."""
 
 import os
+import time
 import zlib
 
 
@@ -39,14 +40,17 @@ def flat_in_step_2(completion_ids, trainer_state, **_):
     return [1.0 if trainer_state.global_step == 1 else sum(ids) / 500 for ids in completion_ids]
 
 
-def always_1(completion_ids, **_):
-    return [1.0] * len(completion_ids)
-
-
 def fails_in_step_3(completion_ids, trainer_state, mode, **_):
     """Fails until the file exists that the first record's mode names."""
     if trainer_state.global_step == 2 and not os.path.exists(mode[0]):
         raise ConnectionError("the judge is away")
+    return [sum(ids) / 500 for ids in completion_ids]
+
+
+def waits_in_step_4(completion_ids, trainer_state, mode, **_):
+    """Waits until the file exists that the first record's mode names."""
+    while trainer_state.global_step == 3 and not os.path.exists(mode[0]):
+        time.sleep(0.1)
     return [sum(ids) / 500 for ids in completion_ids]
 
 
