@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
@@ -14,7 +15,11 @@ from finetune.errors import Failure, explain, log, start_logging
 
 _COLLECTIONS_BEFORE_A_FULL_ONE = 1000
 _OBJECTS_BEFORE_A_COLLECTION = 10**7
+_SECONDS_FOR_THREADS = 5
 _UNUSED_BY_PLANNING = ("scipy", "torchao")  # transformers imports them wherever they are installed
+
+# It is set once a user's function has run out of time, and may have left threads hanging.
+abandoned_a_call = threading.Event()
 
 
 def _quieten_libraries() -> None:
@@ -93,7 +98,7 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(main() or 0)
+        _exit(main() or 0)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as with `| head`
@@ -104,4 +109,13 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         if message is None:
             raise
         print(f"error: {message}", file=sys.stderr)
-        sys.exit(1)
+        _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    if abandoned_a_call.is_set():  # Python would wait for those threads for ever.
+        sys.stdout.flush()
+        timer = threading.Timer(_SECONDS_FOR_THREADS, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+    sys.exit(status)

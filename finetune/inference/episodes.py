@@ -222,7 +222,8 @@ class EpisodeRunner:
         tokens = None
         if sum(len(result.content) for result in results) < _CHARACTERS_PER_TOKEN * room:
             try:
-                tokens = result_tokens(self.codec, episode.asked, calls, list(results))
+                last = episode.tokens[-1]
+                tokens = result_tokens(self.codec, episode.asked, calls, list(results), last)
             except RecordError:  # as for several calls, where the format takes only one
                 episode.failed_calls += len(results) - sum(failures)
                 return None

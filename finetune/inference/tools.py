@@ -15,13 +15,13 @@ from finetune.errors import UserError, brief
 from finetune.io.user_calls import FAILURES, LoopBlocked, PendingCall, TimedOut, start_call
 from finetune.io.user_functions import load_function, load_functions, short_name
 from finetune.tokenizer import probes
-from finetune.tokenizer.codec import Codec, starts_with
+from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Call, Conversation, Message, RecordError
 
 _ANSWER = replace(probes.ANSWERED, trained=True)
 CALL_SECONDS = 60.0  # unless objective.timeout is set
 _CHOICE = "environment"  # the field that chooses among several
-_USUAL_NAME = re.compile(r"[\w-]{1,64}")
+_USUAL_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 _NO_TOOLS = ("reset", "get_reward")  # of an environment's public methods
 
 
@@ -187,8 +187,27 @@ def _text_of(value: Any, who: str) -> str:
 
 def _exchange(asked: Conversation, calls: list[Call], results: list[Message]) -> Conversation:
     """Returns a made-up conversation in which the model makes the calls, and gets the results."""
-    messages = [probes.ASKED, Message("assistant", calls=calls, trained=True), *results]
+    messages = [probes.ASKED, Message("assistant", calls=calls, trained=True), *results, _ANSWER]
     return Conversation(messages, asked.tools, template_kwargs=asked.template_kwargs)
+
+
+def _after_the_calls(codec: Codec, exchange: Conversation) -> list[int]:
+    """Returns the token that ends the exchange's calls, and all that precedes its next answer."""
+    whole = codec.prompt(replace(exchange, messages=exchange.messages[:-1]))
+    turn = codec.turns(exchange, set()).turn_at(1)
+    called = turn.context + turn.answer
+    # The format may write an earlier turn differently from a last one, so its end is counted out.
+    ends = [place for place, token in enumerate(whole) if token == called[-1]]
+    if len(ends) >= called.count(called[-1]):
+        return whole[ends[called.count(called[-1]) - 1] :]
+    # GLM and Olmo end it with another token once it has a result.
+    written, calls = ("".join(map(chr, tokens)) for tokens in (whole, turn.answer[:-1]))
+    tails = (calls[start:] for start in range(len(calls) // 2))
+    if tail := next((tail for tail in tails if tail in written), None):
+        for place in range(written.index(tail) + len(tail), len(whole)):
+            if whole[place] in codec.added.values():
+                return whole[place:]
+    raise RecordError("the chat format writes no token that ends a call")
 
 
 def end_of_a_call(codec: Codec, tools: list[dict[str, Any]]) -> int:
@@ -197,34 +216,26 @@ def end_of_a_call(codec: Codec, tools: list[dict[str, Any]]) -> int:
     result = Message("tool", probes.ANSWER, call_id=call.id, name=call.name)
     exchange = _exchange(Conversation([], tools), [call], [result])
     try:
-        codec.samples(replace(exchange, messages=[*exchange.messages, _ANSWER]), Counter())
-        return codec.turns(exchange, set()).turn_at(1).answer[-1]
+        codec.samples(exchange, Counter())
+        return _after_the_calls(codec, exchange)[0]
     except RecordError as error:
         raise UserError(f"The model can't be given tools, since {error}.") from None
 
 
 def result_tokens(
-    codec: Codec, asked: Conversation, calls: list[Call], results: list[Message]
+    codec: Codec, asked: Conversation, calls: list[Call], results: list[Message], last: int
 ) -> list[int]:
     """Returns what the chat format writes from the end of the calls up to the next answer.
 
-    The model's own tokens are never decoded and encoded again, so these are cut from a made-up
-    exchange. Raises RecordError if the results can't be written.
+    The model's own tokens, which ended with `last`, are never decoded and encoded again. So these
+    are cut from a made-up exchange. Raises RecordError if the results can't be written.
     """
-    # Its arguments may be anything, and its name one that the format refuses.
+    # A call's arguments may be anything, and its name one that the format refuses.
     names = [call.name if _USUAL_NAME.fullmatch(call.name) else "unknown" for call in calls]
     exchange = _exchange(
         asked,
         [Call(name, probes.ARGUMENTS, call.id) for name, call in zip(names, calls, strict=True)],
         [replace(result, name=name) for name, result in zip(names, results, strict=True)],
     )
-    whole = codec.prompt(exchange)
-    turn = codec.turns(exchange, set()).turn_at(1)
-    called = turn.context + turn.answer
-    if starts_with(whole, called):
-        return whole[len(called) :]
-    # The format writes an earlier turn differently from a last one, so its end is counted out.
-    ends = [place for place, token in enumerate(whole) if token == called[-1]]
-    if len(ends) < called.count(called[-1]):
-        raise RecordError("the chat format ends a call differently once it has a result")
-    return whole[ends[called.count(called[-1]) - 1] + 1 :]
+    tokens = _after_the_calls(codec, exchange)
+    return tokens[1:] if tokens[0] == last else tokens

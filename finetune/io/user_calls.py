@@ -19,6 +19,8 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
+from finetune.command import abandoned_a_call
+
 # SIGALRM is left to the functions themselves.
 _SIGNAL = signal.SIGVTALRM
 _SECONDS_BETWEEN_SIGNALS = 0.2
@@ -51,6 +53,7 @@ class PendingCall:
         wait_for_any([self])
         if not self.future.done():
             self.future.cancel()
+            abandoned_a_call.set()
             if self.loop and not _responds(self.loop):
                 _loop.cache_clear()
                 raise LoopBlocked
@@ -185,6 +188,7 @@ class _Interrupter:
                 each.f_trace = self._leave_the_loop
             sys.settrace(lambda *_: None)
         self._has_interrupted = True
+        abandoned_a_call.set()
         raise TimedOut
 
     def _leave_the_loop(self, frame: FrameType, event: str, _: Any) -> Any:
