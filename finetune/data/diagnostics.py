@@ -238,7 +238,14 @@ def _overlap(data: Dataset, column: str) -> int:
     return int(np.isin(evaluated, trained).sum())
 
 
-def _overlap_warnings(copies: int, related: int) -> Iterator[str]:
+def _overlap_warnings(copies: int, related: int, are_prompts: bool) -> Iterator[str]:
+    if are_prompts:
+        if related:
+            yield (
+                f"{related:,} evaluation records have a prompt that is also trained on, so the "
+                "evaluation flatters. Give separate evaluation data."
+            )
+        return
     if copies:
         yield (
             f"{copies:,} evaluation records are also in the training data, "
@@ -309,11 +316,12 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
     overlap = _overlap(data, "digest")
     warnings = [
         *source_warnings(data.sources),
-        *_overlap_warnings(overlap, related=_overlap(data, "origin")),
+        *_overlap_warnings(overlap, _overlap(data, "origin"), config.objective.generates),
         *_epoch_warnings(data, train_rows),
         *_order_warnings(data, train_rows),
         *_run_warnings(config, steps),
     ]
+    of_prompts = {"are_prompts": True, "fields_for_functions": unused_fields(data.sources, True)}
     return {
         "sources": train_rows + eval_rows,
         "steps": steps,
@@ -321,8 +329,8 @@ def statistics(data: Dataset, packs_per_step: int) -> dict[str, Any]:
         "packs_per_step": None if config.records_per_step else packs_per_step,
         "overlap": overlap,
         "unused_fields": unused_fields(data.sources),
-        "fields_for_functions": unused_fields(data.sources, passed_on=True),
         "warnings": warnings,
+        **(of_prompts if config.objective.generates else {}),
     }
 
 
@@ -338,7 +346,8 @@ def summary_lines(stats: dict[str, Any]) -> list[str]:
     lines = []
     for role in ("train", "eval"):
         rows = [row for row in stats["sources"] if row["role"] == role]
-        lines += _source_lines(rows[:_SOURCES_LISTED], not stats.get("records_per_step"))
+        has_packs = not stats.get("records_per_step")
+        lines += _source_lines(rows[:_SOURCES_LISTED], has_packs, stats.get("are_prompts", False))
         if rest := rows[_SOURCES_LISTED:]:
             records, tokens = (sum(row[name] for row in rest) for name in ("records", "tokens"))
             lines.append(
@@ -352,14 +361,15 @@ def summary_lines(stats: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _source_lines(rows: list[dict[str, Any]], has_packs: bool) -> list[str]:
+def _source_lines(rows: list[dict[str, Any]], has_packs: bool, are_prompts: bool) -> list[str]:
     lines = []
     for row in rows:
+        targets = "" if are_prompts else f", {row['targets']:,} targets"
         line = (
             f"{row['role'].capitalize()} {row['source']}: "
             f"{row['records']:,} records in {row['files']:,} file(s) "
             f"({row['duplicates']:,} duplicates), "
-            f"{row['tokens']:,} tokens, {row['targets']:,} targets; "
+            f"{row['tokens']:,} tokens{targets}; "
             f"lengths {row['shortest']:,} to {row['longest']:,}, median {row['median']:,}"
         )
         if has_packs:

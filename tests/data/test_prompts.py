@@ -161,4 +161,7 @@ def test_a_prompt_that_an_evaluation_file_shares_is_reported(tmp_path):
     shared = write_jsonl(tmp_path / "eval.jsonl", [records[0] | {"id": 9}])
     data = prepared(tmp_path, records, MATCH, {"eval_instruct_data": shared})
     assert read(data.evaluation) == [(["Add 0."], "0")]
-    assert any("evaluation" in warning for warning in statistics(data, 1)["warnings"])
+    assert any(
+        "1 evaluation records have a prompt" in warning
+        for warning in statistics(data, 1)["warnings"]
+    )

@@ -83,6 +83,7 @@ def test_a_config_in_a_run_folder_alone_runs_no_function(zoo, tmp_path, key):
     (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     objective = {"rewards": "f1", key: f"{tmp_path}/theirs.py:f"}
     config = zoo.config(tmp_path, objective=objective, data={"instruct_data": zoo.train})
+    del config["no_eval"]
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     task = Task(config["model_id_or_path"], zoo.train, None)
     flags = [("run_dir", str(tmp_path))]
