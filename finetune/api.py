@@ -20,15 +20,17 @@ from finetune.autoconfig.init import Task, config_in_run_folder, write_config
 from finetune.backends.detection import start_on_device, start_runtime, usable_device
 from finetune.backends.launch import under_torchrun
 from finetune.backends.spawning import rank_count, run_module
+from finetune.checkpoint.history import as_shown
 from finetune.checkpoint.locating import best_checkpoint, manifests_of_run
 from finetune.config.flags import Flags, reading_flags
 from finetune.config.parsing import config_with, read_keys
 from finetune.config.request import as_arguments, grid
+from finetune.config.schema import Config
 from finetune.config.schema import keys as config_keys
 from finetune.data.sources.entries import holds_records, saved_as_a_file
 from finetune.errors import UserError, brief
 from finetune.evaluation import evaluator
-from finetune.evaluation.options import Options
+from finetune.evaluation.options import FUNCTION_KEYS, Options
 from finetune.export import export_to
 from finetune.inference.answer_file import FileJob, answer_file
 from finetune.inference.generator import Context, Generator, prompt_tokens
@@ -41,7 +43,7 @@ from finetune.inference.saved_model import (
     default_dtype,
     load_engine,
 )
-from finetune.io.user_functions import name_of
+from finetune.io.user_functions import is_of_this_process, name_of, short_name
 from finetune.plan import PlanResult, estimate
 from finetune.report.comparison import RunResults, report_on
 from finetune.report.verdict import verdict_of
@@ -70,13 +72,7 @@ SourceLike = Any  # a PathLike, a list of dicts, a DataFrame or a datasets.Datas
 MetricLike = str | Callable[..., Any]
 ConfigLike = PathLike | Mapping[str, Any]
 _SECTIONS = {key.rpartition(".")[0] for key, _ in config_keys()} - {""}
-_FUNCTION_KEYS = (
-    "data.map",
-    "metrics",
-    "objective.rewards",
-    "objective.tools",
-    "objective.environment",
-)
+_CALLABLE_KEYS = ("data.map", "metrics", *(f"objective.{key}" for key in FUNCTION_KEYS))
 _SOURCE_KEYS = ("data.data", "data.instruct_data", "data.eval_data", "data.eval_instruct_data")
 
 
@@ -106,6 +102,7 @@ def train(
     checked = config_with(keys, flags, origin)
     run_dir = Path(checked.run_dir)
     if devices is not None and (ranks := rank_count(devices, checked.device)) > 1:
+        _require_importable(checked, f"A run on {ranks} devices")
         file, as_flags = _for_another_process(file, keys)
         arguments = as_arguments([*as_flags, *flags, ("devices", ranks)])
         status, stopped_by = run_module("finetune.train", [str(file), *arguments])
@@ -164,6 +161,8 @@ def sweep(
             raise UserError(f"{key} needs a list of values to sweep.")
         axes.append((key, choices))
     folder, points = grid(keys, axes, origin)
+    for point in points:
+        _require_importable(point.config, "A sweep")
     on_devices = None if devices is None else str(devices)
     result = run_sweep(*_for_another_process(file, keys), folder, points, on_devices)
     _reraise_signal(result.stopped_by)
@@ -186,10 +185,19 @@ def evaluate(
     out: PathLike | None = None,
     device: str = "auto",
     dtype: str | None = None,
-    **reading: Any,
+    **keys: Any,
 ) -> dict[str, Any]:
-    """Returns what `finetune evaluate` writes. `reading` has keys such as `data.prompt`."""
+    """Returns what `finetune evaluate` writes.
+
+    `keys` are those for reading, such as `data.prompt`, and a GRPO run's `objective.rewards`,
+    `objective.tools` and `objective.environment`.
+    """
     _start(step)
+    reading = dict(_flags(keys))
+    functions = {}
+    for key in FUNCTION_KEYS:
+        if names := reading.pop(f"objective.{key}", None):
+            functions[key] = names if isinstance(names, list) else [names]
     if isinstance(checkpoint, str | os.PathLike | TrainResult):
         checkpoint = [checkpoint]
     metrics = [metric] if isinstance(metric, str) or callable(metric) else metric
@@ -202,6 +210,7 @@ def evaluate(
         seq_len=seq_len,
         answer_regex=answer_regex,
         metrics=[name_of(each) if callable(each) else each for each in metrics],
+        functions=functions,
         no_base=no_base,
         max_tokens=max_tokens,
         loss_only=loss_only,
@@ -342,7 +351,7 @@ def _plain(value: Any, key: str = "") -> Any:
     """Returns the value of a dotted key as YAML would give it."""
     if key in _SOURCE_KEYS and holds_records(value):
         return [saved_as_a_file(value, key)]
-    if key in _FUNCTION_KEYS and callable(value):
+    if key in _CALLABLE_KEYS and callable(value):
         return name_of(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -368,6 +377,15 @@ def _reading(columns: Mapping[str, str] | None, keys: Mapping[str, Any]) -> Flag
         if not reading_flags([(key, None)]):
             raise UserError(f"{brief(key, 60)} is no argument, and no `data.` key for reading.")
     return flags
+
+
+def _require_importable(config: Config, what: str) -> None:
+    for key, name in config.functions:
+        if is_of_this_process(name):
+            raise UserError(
+                f"{what} starts other processes, which can't load {short_name(name)} for {key}. "
+                "Define it at the top of a file of its own, and import it from there."
+            )
 
 
 def _for_another_process(file: Path | None, keys: Any) -> tuple[Path, Flags]:
@@ -401,7 +419,8 @@ def _text(path: PathLike | None) -> str | None:
 
 def _result_of(run: RunResults) -> TrainResult:
     manifests = manifests_of_run(run.folder, run.record["id"])
-    last_rows = [rows[-1] for rows in (run.evaluations, run.train) if rows]
+    evaluations = list(map(as_shown, run.evaluations))
+    last_rows = [rows[-1] for rows in (evaluations, run.train) if rows]
     is_finished = run.record.get("finished")
     return TrainResult(
         run.folder,
@@ -409,7 +428,7 @@ def _result_of(run: RunResults) -> TrainResult:
         best_checkpoint=best_checkpoint(run.folder, run.record["id"], manifests),
         metrics={name: value for row in last_rows for name, value in row.items()},
         verdict=verdict_of(run.folder, run.record).text if is_finished else run.outcome,
-        history={"train": run.train, "eval": run.evaluations},
+        history={"train": run.train, "eval": evaluations},
     )
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from finetune import command
 from finetune.backends.launch import on_torchruns_ranks
-from finetune.evaluation.options import Options
+from finetune.evaluation.options import FUNCTION_KEYS, Options
 from utils._arguments import DTYPES, add_reading_flags, add_step, number
 
 if TYPE_CHECKING:
@@ -38,8 +38,20 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
         help="exact_match, exact_match_ignore_case, f1, rouge_l, chrf, valid_json, "
         "tool_call_accuracy, or file.py:name; may be repeated, and the first decides",
     )
+    for key in FUNCTION_KEYS:
+        add(
+            f"--objective.{key}",
+            type=lambda text: [name.strip() for name in text.split(",")],
+            action="extend",
+            metavar="FUNCTION",
+            help="for a GRPO run (default: its own, if you gave them to it)",
+        )
     add("--no_base", action="store_true", help="score neither the base nor the baselines")
-    add("--max_tokens", type=number(int), help="default: about twice each row's reference")
+    add(
+        "--max_tokens",
+        type=number(int),
+        help="default: the run's objective.max_tokens, or about twice each row's reference",
+    )
     add("--loss_only", action="store_true", help="generate no answers")
     add("--out", type=Path, metavar="FILE.json", help="default: a new one in RUN_DIR/evaluations")
     add("--device", default="auto")
@@ -52,6 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _evaluate(args: argparse.Namespace, store: "Store | None") -> int:
+    given = {key: getattr(args, f"objective.{key}") for key in FUNCTION_KEYS}
     options = Options(
         model=args.model,
         checkpoints=args.checkpoint,
@@ -61,6 +74,7 @@ def _evaluate(args: argparse.Namespace, store: "Store | None") -> int:
         seq_len=args.seq_len,
         answer_regex=args.answer_regex,
         metrics=args.metric,
+        functions={key: names for key, names in given.items() if names},
         no_base=args.no_base,
         max_tokens=args.max_tokens,
         loss_only=args.loss_only,

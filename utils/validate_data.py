@@ -87,7 +87,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     from finetune.autoconfig.defaults import data_with_defaults
     from finetune.data import inspection
     from finetune.data.checks import check_all_is_used, data_files, skipped_records
-    from finetune.data.diagnostics import statistics, summary_lines
+    from finetune.data.diagnostics import statistics, step_size, summary_lines
     from finetune.objectives import objective_for
     from finetune.parallel.layout import Layout
     from finetune.planning.validation import refuse_what_the_model_lacks, require_positions
@@ -123,7 +123,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
         log.info(line)
     size = f"{stats['packs_per_step']} pack(s)"
     if config.records_per_step:
-        size = f"{config.records_per_step:,} record(s)"
+        size = step_size(config, stats["packs_per_step"])
     log.info(f"On {layout.world} device(s): {stats['steps']:,} steps of {size}.")
     if not refusals and layout.data and data.train:
         _count_computed_tokens(data, base, layout, stats)

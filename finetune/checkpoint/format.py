@@ -66,6 +66,10 @@ class LaunchResult(TypedDict):
     eval_loss: float | None
     score: float | None
     best_eval_loss: float | None  # of the best checkpoint
+    # GRPO has these, and null for the three losses.
+    reward: NotRequired[float | None]
+    eval_reward: NotRequired[float | None]
+    best_eval_reward: NotRequired[float | None]
     checkpoint: str | None  # the newest
     best_checkpoint: str | None
     checkpoints: list[str]  # newest first

@@ -58,6 +58,17 @@ def read_rows(run_dir: Path, kind: str) -> list[Row]:
     return [row for row in read_json_lines(run_dir / FILES[kind]) if "step" in row]
 
 
+def is_by_reward(evaluation: Row) -> bool:
+    """Says whether an evaluation is GRPO's, whose eval_loss is only minus its reward."""
+    return "eval_reward" in evaluation and "eval_answer_tokens" in evaluation
+
+
+def as_shown(row: Row) -> Row:
+    """Returns the row without the losses of a GRPO evaluation, which would mislead."""
+    hidden = ("eval_loss", "train_loss") if is_by_reward(row) else ()
+    return {name: value for name, value in row.items() if name not in hidden}
+
+
 def _rows_until(run_dir: Path, kind: str, progress: Progress) -> list[Row]:
     def is_done(row: Row) -> bool:
         is_of_an_evaluation = row.get("held_out", kind != "train")
@@ -169,13 +180,15 @@ class History:
         """Returns the series over all sources that have these steps, the largest first."""
         found = [series for series in self.series if series.steps.keys() >= set(steps)]
         found = [series for series in found if series.last.source is None]
+        found.sort(key=lambda one: one.last.figure == "reward")  # a run's `metrics` outrank it
         return sorted(found, key=lambda one: (one.last.records, len(one.baselines)), reverse=True)
 
     def deciding(self, *steps: int) -> list[Series]:
-        """Returns the scores among `having(*steps)`, or if there are none the losses."""
+        """Returns the scores among `having(*steps)`, or else the losses or a reward of zero."""
         found = self.having(*steps)
         scores = [series for series in found if series.is_telling_score]
-        return scores or [series for series in found if series.last.figure == LOSS]
+        losses = [series for series in found if series.last.figure == LOSS]
+        return scores or losses or [series for series in found if series.last.figure == "reward"]
 
     def by_source(self, figure: str) -> list[Series]:
         return [one for one in self.series if one.last.source and one.last.figure == figure]

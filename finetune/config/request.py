@@ -89,7 +89,7 @@ def read_axes(texts: Sequence[tuple[str, str | None]]) -> Axes:
     """Returns each key with its comma-separated values."""
     axes = []
     for key, text in texts:
-        is_one_value = key in _NEVER_SWEPT or key in TEMPLATE_KEYS
+        is_one_value = key in (*_NEVER_SWEPT, *TEMPLATE_KEYS, "objective.answer_regex")
         values = [text] if text is None or is_one_value else _split_values(text)
         if "" in values and len(values) > 1:
             raise UserError(f"--{key} has an empty value. Separate values by single commas.")

@@ -74,6 +74,12 @@ Functions = Annotated[Texts, EmptyIsDefault, OneOrMore]
 Sources = Annotated[Text | Annotated[list[Any], Strict()], EmptyIsDefault]
 
 
+def keys_of_objective(kind: str, on_policy: bool) -> list[str]:
+    """Returns the keys under `objective` that have an effect."""
+    unused = () if kind == "grpo" or on_policy else ("on_policy", *_SAMPLING_KEYS)
+    return [name for name in _KEYS_BY_OBJECTIVE.get(kind, ()) if name not in unused]
+
+
 def require_known_metric(name: str, key: str) -> None:
     if not is_function(name) and name not in BUILT_IN_METRICS:
         raise UserError(

@@ -186,7 +186,7 @@ def _part_row(part: Part, pack_size: int, role: str) -> dict[str, Any]:
         "records": len(digests),
         "samples": len(lengths),
         "tokens": part.tokens,
-        "targets": part.targets,
+        "targets": 0 if part.source.mapping.prompts else part.targets,  # answers are sampled
         "shortest": int(lengths.min()),
         "median": int(np.median(lengths)),
         "longest": int(lengths.max()),

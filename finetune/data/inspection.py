@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from finetune.data.dataset import Dataset
 from finetune.data.encoding import CHOSEN, REJECTED
 from finetune.data.formats.reading import ignore_remark
 from finetune.data.formats.rows import Raw
+from finetune.data.items import conversations_in
 from finetune.data.packing import Part
 from finetune.data.sources.mapping import RecordMapping
-from finetune.errors import UserError, log, printable
+from finetune.errors import UserError, brief, log, printable
 from finetune.io.files import atomic, file_digest, write_json, write_text
 from finetune.tokenizer.codec import Codec
 
@@ -72,9 +74,18 @@ def _styled(text: str, trained: bool) -> str:
 
 def show_samples(data: Dataset, codec: Codec, count: int) -> None:
     """Prints the first `count` samples of each source, with the trained tokens marked."""
-    print("Trained tokens stand between ⟦ and ⟧.")
+    objective = data.config.objective
+    if objective.generates:
+        print("These are prompts. Only the answers that the model samples are trained.")
+    else:
+        print("Trained tokens stand between ⟦ and ⟧.")
+    if objective.has_tools:
+        print("A run adds the tools' definitions, and any observation, to each prompt.")
     print("Letters that only look like a control token stand between ‹ and ›.")
     for part in data.train + data.evaluation:
+        if objective.generates:
+            _show_prompts(replace(part, rows=part.rows[:count]), codec)
+            continue
         shown = part.records()[:count][-1].stop if part.has_groups else count
         for row in part.rows[:shown]:
             sample = Part(part.source, part.cache, np.array([row]))
@@ -86,6 +97,17 @@ def show_samples(data: Dataset, codec: Codec, count: int) -> None:
                 print(_styled(text, trained), end="")
             print()
     print()
+
+
+def _show_prompts(part: Part, codec: Codec) -> None:
+    records = zip(part.places(), part.samples(), conversations_in(part), strict=True)
+    for place, sample, (_, conversation) in records:
+        prompt = sample.ids[:-1]  # the stop token only stands for the answers to come
+        print(f"\n--- {printable(place)}: {len(prompt)} tokens")
+        spans = marked_text(codec, prompt, np.zeros(len(prompt), bool)) if len(prompt) else []
+        print("".join(_styled(text, trained=False) for text, _ in spans))
+        if (answer := conversation.messages[-1]).trained and answer.content:
+            print(f"Its own answer, which is not trained: {printable(brief(answer.content))}")
 
 
 def _require_not_input(path: Path, data: Dataset, *others: Path) -> None:

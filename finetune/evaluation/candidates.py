@@ -22,6 +22,7 @@ from finetune.evaluation.trained_rows import in_working_folder
 from finetune.inference.bits_per_byte import NOT_COMPARED, UnextendedModel, target_bytes
 from finetune.inference.losses import Label, longest_branch
 from finetune.inference.saved_model import SavedModel
+from finetune.objectives.objective import OnPolicy
 from finetune.objectives.preference import Dpo, Preference
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
@@ -136,6 +137,7 @@ class ModelInputs:
     prompts: list[np.ndarray] = field(default_factory=list)
     limits: list[int] = field(default_factory=list)  # empty if the prompts get no free answer
     labels: list[Label] = field(default_factory=list)
+    has_shots: bool = False  # in the prompts
 
     @property
     def longest_microbatch(self) -> int:
@@ -192,7 +194,8 @@ class Candidates:
         return [*reference, *tuned]
 
     def _limits(self, lengths: list[int]) -> list[int]:
-        given = self.options.max_tokens
+        sampling = self.eval_set.sampling
+        given = sampling.max_tokens if sampling else self.options.max_tokens
         return [given] * len(lengths) if given else token_limits(lengths)
 
     def _sizes(self, samples: list[Sample]) -> list[int]:
@@ -201,7 +204,7 @@ class Candidates:
     @cached_property
     def inputs(self) -> ModelInputs:
         questions = self.eval_set.questions
-        samples = [sample for part in self.eval_set.parts for sample in part.samples()]
+        samples = self.eval_set.samples
         return ModelInputs(
             samples,
             sample_numbers=list(range(len(samples))),
@@ -226,7 +229,8 @@ class Candidates:
                 bases.append(Candidate(UNQUANTISED, "baseline", plain, self.inputs))
             else:
                 note("The base is scored only as quantised. Unquantised, it needs more devices.")
-        if self.has_score and self.options.checkpoints:
+        has_tools = self.eval_set.sampling and self.eval_set.sampling.has_tools
+        if self.has_score and self.options.checkpoints and not has_tools:
             try:
                 bases += self._prompted(bases[-1])
             except RecordError as error:
@@ -246,7 +250,7 @@ class Candidates:
         elif shots:
             name = f"the base, shown {len(shots)} training rows"
             prompts = prompts_with_shots(questions, shots, codec)
-            inputs = ModelInputs(prompts=prompts, limits=self.inputs.limits)
+            inputs = ModelInputs(prompts=prompts, limits=self.inputs.limits, has_shots=True)
         else:
             return []
         model = self.tuned[0].base
@@ -260,7 +264,7 @@ class Candidates:
     def _original(self) -> list[Candidate]:
         first = self.tuned[0]
         stage = lineage.before_extension(first.base)
-        if stage and not isinstance(self.eval_set.objective, Preference):
+        if stage and not isinstance(self.eval_set.objective, Preference | OnPolicy):
             with warning_on_failure(NOT_COMPARED):
                 original = UnextendedModel(stage, first.base, first.info.quantize)
                 inputs = self._retokenized(original)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from finetune.data.diagnostics import source_warnings
 from finetune.data.items import Item, conversations_in
 from finetune.data.packing import Part, units
 from finetune.data.problems import Causes
+from finetune.data.records.prompts import asked_in, with_bare_answer
 from finetune.data.sources.mapping import KEY as MAP_KEY
 from finetune.errors import BadData, UserError, log, warning_on_failure
 from finetune.evaluation import trained_rows
@@ -36,6 +38,7 @@ from finetune.planning.validation import require_positions
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, RecordError
 from model.backbone import Backbone
+from model.sample import Sample
 
 _SPARE_TOKENS = 16  # beside twice the reference
 _ENOUGH_DOCUMENTS = 10
@@ -106,6 +109,21 @@ def questions_in(record: int, item: Item, codec: Codec, backbone: Backbone) -> I
         )
 
 
+def _last_question(record: int, item: Item, codec: Codec, backbone: Backbone) -> Iterator[Question]:
+    """Yields the one question of a record that was read as a prompt, with or without an answer."""
+    conversation = item.content
+    assert isinstance(conversation, Conversation)
+    asked = asked_in(conversation)
+    prompt = np.array(codec.prompt(asked), np.int32)
+    question = Question(record, item, asked, prompt, Reference("", [], []), [])
+    if conversation.messages[-1].trained:
+        with suppress(RecordError):  # reading has refused this, if a reward needs the answer
+            bare = replace(item, content=with_bare_answer(conversation))
+            *_, answered = questions_in(record, bare, codec, backbone)
+            question = replace(answered, item=item)
+    yield question
+
+
 def token_limits(lengths: Sequence[int]) -> list[int]:
     """Returns each answer's max_tokens, from the lengths of the references.
 
@@ -123,6 +141,8 @@ class EvalSet:
     was_trained: np.ndarray  # for each sample
     training: list[Part]  # the first run's, if they can still be read
     skipped: int  # bad records, which data.on_error: skip leaves out
+    samples: list[Sample]  # for the loss: one for each row of the parts, or none for prompts alone
+    sampling: ObjectiveConfig | None  # if the rows are prompts, the objective that answers them
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([part.column(name) for part in self.parts])
@@ -147,7 +167,10 @@ class EvalSet:
         return hashlib.sha256(content).hexdigest()[:16]
 
 
-def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
+def open_eval_set(
+    options: Options, models: list[SavedModel], sampling: ObjectiveConfig | None
+) -> EvalSet:
+    """`sampling` is the first run's objective, if that samples its own answers."""
     saved = models[0]
     function = dict(options.reading).get(MAP_KEY)
     function = function and from_folder(function, Path.cwd(), MAP_KEY)
@@ -158,7 +181,7 @@ def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
         parts = data.evaluation
         training[saved.run.folder] = data.train
     else:
-        data = _new_data(options, saved)
+        data = _new_data(options, saved, None if options.loss_only else sampling)
         parts = data.train
 
     earlier: list[Part] = []
@@ -172,16 +195,39 @@ def open_eval_set(options: Options, models: list[SavedModel]) -> EvalSet:
     trained = earlier + [part for run_parts in training.values() for part in run_parts]
 
     generates = not options.loss_only and not any(part.has_groups for part in parts)
+    sampling = sampling if data.config.objective.generates else None
     with trained_rows.in_working_folder(None if options.data else saved.run):
-        questions = _questions(parts, saved) if generates else []
+        questions = _questions(parts, saved) if generates or sampling else []
+    if sampling:
+        samples = [] if sampling.has_tools else _reference_samples(questions, saved.base.backbone)
+    else:
+        samples = [sample for part in parts for sample in part.samples()]
+    if options.loss_only and not samples:
+        raise UserError(
+            "--loss_only: the run's held-out records are prompts without answers to imitate, so "
+            "they have no loss. Leave it out, or give --data with answers."
+        )
     return EvalSet(
         parts,
         objective_for(data.config),
-        questions,
+        questions if generates else [],
         was_trained=_trained_samples(parts, trained),
         training=training.get(saved.run.folder, []) if saved.run else [],
         skipped=sum(1 for _ in data.problems()) if options.data else 0,
+        samples=samples,
+        sampling=sampling,
     )
+
+
+def _reference_samples(questions: list[Question], backbone: Backbone) -> list[Sample]:
+    """Returns each prompt with its record's answer, if every one has an answer that fits."""
+    samples = []
+    for question in questions:
+        ids = np.array([*question.prompt, *question.reference_tokens], np.int64)
+        if not question.reference_tokens or length_problem(backbone, len(ids)):
+            return []
+        samples.append(Sample(ids, np.arange(len(ids)) >= len(question.prompt)))
+    return samples
 
 
 def _validation_data(saved: SavedModel, function: str | None) -> Dataset:
@@ -197,13 +243,29 @@ def _validation_data(saved: SavedModel, function: str | None) -> Dataset:
             raise
 
 
-def _new_data(options: Options, saved: SavedModel) -> Dataset:
+def _new_data(options: Options, saved: SavedModel, sampling: ObjectiveConfig | None) -> Dataset:
+    try:
+        return _read_new_data(options, saved, sampling)
+    except BadData as error:
+        if sampling:
+            error.args = (
+                f"{error}\nThe records are read as the run read its prompts. To score them in "
+                "another way, give --metric FUNCTION, or --loss_only.",
+            )
+        raise
+
+
+def _read_new_data(
+    options: Options, saved: SavedModel, sampling: ObjectiveConfig | None
+) -> Dataset:
     assert options.data
     base = saved.base
     seq_len = options.seq_len
-    reading, sources = new_sources(saved, "--data", options.data, options.reading)
+    reading, sources = new_sources(
+        saved, "--data", options.data, options.reading, sampling=sampling
+    )
     run_config = config_of_run(saved.run.record) if saved.run else None
-    objective = ObjectiveConfig()
+    objective = replace(sampling, answer_regex=None) if sampling else ObjectiveConfig()
     if holds_preference_pairs(sources):
         objective = ObjectiveConfig("dpo")
         if run_config and isinstance(objective_for(run_config), Preference):
@@ -211,8 +273,12 @@ def _new_data(options: Options, saved: SavedModel) -> Dataset:
         reading = replace(reading, train_on_prompts=False)
     context = base.backbone.max_positions or context_length(base.files)
     default = (
-        run_config.seq_len if run_config else min(_DEFAULT_SEQ_LEN, context or _DEFAULT_SEQ_LEN)
+        run_config.longest_sample
+        if run_config
+        else min(_DEFAULT_SEQ_LEN, context or _DEFAULT_SEQ_LEN)
     )
+    if run_config and objective.generates:
+        default = run_config.seq_len
     config = Config(
         base.files.name,
         run_dir="unused",
@@ -240,11 +306,10 @@ def _questions(parts: list[Part], saved: SavedModel) -> list[Question]:
     faults = Causes()
     for part, numbers in zip(parts, record_numbers(parts), strict=True):
         number_of = dict(zip(part.column("record").tolist(), numbers.tolist(), strict=True))
+        ask = _last_question if part.source.mapping.prompts else questions_in
         for item, _ in conversations_in(part):
             try:
-                questions += questions_in(
-                    number_of[item.record], item, saved.codec, saved.base.backbone
-                )
+                questions += ask(number_of[item.record], item, saved.codec, saved.base.backbone)
             except RecordError as error:
                 faults.add(item.path, item.line, str(error))
     if faults.messages():

@@ -2,9 +2,12 @@
 
 import gc
 import json
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +16,7 @@ import torch
 from finetune.backends.runtime import Runtime
 from finetune.checkpoint.history import EVALUATE_FOLDER
 from finetune.checkpoint.locating import Run, best_of_run
+from finetune.config.sections import TEXT_METRICS
 from finetune.engine.engine import Engine
 from finetune.errors import MissingPackage, NonFinite, UserError, log, note, warning_on_failure
 from finetune.evaluation import candidates, metrics
@@ -23,6 +27,8 @@ from finetune.evaluation.eval_set import open_eval_set
 from finetune.evaluation.figures import Figures, Predictions
 from finetune.evaluation.metrics import PASS_FAIL, Answer, Metric, applies, open_metrics
 from finetune.evaluation.options import Options, answers_beside, write_results
+from finetune.evaluation.rewards import REWARD
+from finetune.evaluation.run_task import Answered, RunTask, answer_task, objective_to_score_by
 from finetune.evaluation.trained_rows import in_working_folder
 from finetune.inference.generator import Context, Generator
 from finetune.inference.losses import Label, label_probabilities, labels_of, losses_of, require_room
@@ -45,6 +51,7 @@ class _Outputs(NamedTuple):
     losses: np.ndarray | None
     answers: list[Completion]
     probabilities: np.ndarray  # (questions, labels)
+    episodes: Answered | None = None  # in place of `answers`, for a run that samples its own
 
 
 def evaluate(runtime: Runtime, options: Options) -> dict[str, Any]:
@@ -69,7 +76,7 @@ def evaluate(runtime: Runtime, options: Options) -> dict[str, Any]:
             for candidate in group:
                 log.info(f"Scoring {candidate.name}")
                 try:
-                    outputs = _run(engine, candidate)
+                    outputs = _run(engine, candidate, evaluator.task)
                 except NonFinite as error:
                     raise NonFinite(f"{candidate.name}: {error}") from error
                 if is_first:
@@ -80,11 +87,14 @@ def evaluate(runtime: Runtime, options: Options) -> dict[str, Any]:
     return runtime.from_rank0(evaluator.conclude)
 
 
-def _run(engine: Engine, candidate: Candidate) -> _Outputs:
+def _run(engine: Engine, candidate: Candidate, task: RunTask | None) -> _Outputs:
     inputs = candidate.inputs
     losses = None
     if engine.runtime.from_rank0(lambda: bool(inputs.samples)):
         losses = losses_of(engine, inputs.samples)
+    if engine.runtime.from_rank0(lambda: task is not None):
+        episodes = answer_task(engine, task, inputs.prompts if inputs.has_shots else [])
+        return _Outputs(losses, [], np.zeros((0, 0)), episodes)
     answers: list[Completion] = []
     prompts = inputs.prompts if inputs.limits else []
     generator = Generator(engine, candidate.saved, Sampling())
@@ -95,7 +105,7 @@ def _run(engine: Engine, candidate: Candidate) -> _Outputs:
     return _Outputs(losses, answers, label_probabilities(engine, inputs.prompts, inputs.labels))
 
 
-def _metrics_of(run: Run) -> list[Metric]:
+def _metrics_of(run: Run, taken: Collection[str]) -> list[Metric]:
     """Returns the run's own metrics, without any function that only its folder names."""
     names = []
     for name in run.record["config"].get("metrics", []):
@@ -105,7 +115,7 @@ def _metrics_of(run: Run) -> list[Metric]:
                 require_trusted(run.folder, name, "metric")
             open_metrics([name], "metric")
             names.append(name)
-    return open_metrics(names, "metric")
+    return open_metrics(names, "metric", taken=taken)
 
 
 class _Evaluator:
@@ -115,6 +125,7 @@ class _Evaluator:
         self.options = options
         self.predictions: list[Predictions] = []
         self.runs: dict[str, Run] = {}  # of the checkpoints, by their names
+        self.task: RunTask | None = None
 
     @cached_property
     def tuned(self) -> list[SavedModel]:
@@ -137,13 +148,20 @@ class _Evaluator:
             from_folder(name, Path.cwd(), "--metric") if is_function(name) else name
             for name in options.metrics
         ]
-        chosen = open_metrics(given, "--metric")
+        options = self.options = replace(options, metrics=given)
+        files: dict[str, ModuleType] = {}
+        chosen = open_metrics(given, "--metric", files)
         checkpoint_names(options, self.tuned)
         require_writable(self._out().parent, "--out")
         first = self.tuned[0]
         Context.of_saved(first).require_room_for(options.max_tokens)
-        self.eval_set = open_eval_set(options, self.tuned)
-        self.reader = AnswerParser(first.codec, compile_answer_regex(options.answer_regex))
+        sampling = objective_to_score_by(options, first.run)
+        self.eval_set = open_eval_set(options, self.tuned, sampling)
+        regex = options.answer_regex
+        if self.eval_set.sampling and not options.loss_only:
+            self.task = RunTask(options, first, self.eval_set, files)
+            regex = regex or self.task.objective.answer_regex
+        self.reader = AnswerParser(first.codec, compile_answer_regex(regex))
         self.labels = self._labels()
         questions = self.eval_set.questions
         require_room(first.base.backbone, [q.prompt for q in questions], self.labels)
@@ -154,11 +172,14 @@ class _Evaluator:
                     "and not plain text or preference pairs. Leave it out, or give other data."
                 )
         if first.run and questions and not chosen:
-            chosen = _metrics_of(first.run)
-        self._choose_metrics(chosen)
+            chosen = _metrics_of(first.run, taken=[REWARD] if self.task else [])
+        if self.task:
+            self._prepare_task(self.task, chosen)
+        else:
+            self._choose_metrics(chosen)
 
         references = [self.reader.plain(question.reference.written) for question in questions]
-        if self.reader.regex and not any(map(self.reader.extracted, references)):
+        if options.answer_regex and not any(map(self.reader.extracted, references)):
             log.warning(
                 "--answer_regex matches no reference, so what it finds in an answer must equal "
                 "the whole reference."
@@ -171,7 +192,9 @@ class _Evaluator:
         """Returns the classes that the run was trained on, or else the eval set's own."""
         eval_set = self.eval_set
         first = self.tuned[0]
-        if not eval_set.questions or self.reader.regex or not eval_set.column("label").all():
+        if self.task or not eval_set.questions or self.reader.regex:
+            return []
+        if not eval_set.column("label").all():
             return []
         if labels := labels_of(first.run):
             return labels
@@ -188,6 +211,25 @@ class _Evaluator:
         others = [name for name in others if name not in [metric.name for metric in chosen]]
         self.metrics = chosen + open_metrics(others, "--metric") if contents else []
 
+    def _prepare_task(self, task: RunTask, chosen: list[Metric]) -> None:
+        """Chooses the metrics for a run that samples its own answers, and tries its functions."""
+        questions = self.eval_set.questions
+        has_references = all(question.reference_tokens for question in questions)
+        compares_texts = set(TEXT_METRICS) & set(task.objective.rewards)
+        if self.options.answer_regex and not chosen and not compares_texts:
+            if not has_references:
+                raise UserError("--answer_regex needs records with answers, to compare with.")
+            chosen = open_metrics(["exact_match"], "--metric")
+        if task.objective.kind != "grpo" and has_references:
+            self._choose_metrics(chosen)
+        else:
+            self.metrics = chosen
+            self.metric = chosen[0].name if chosen else REWARD if task.has_rewards else None
+            if not self.metric:
+                note("The records have no answers, so nothing is scored. Give --metric FUNCTION.")
+        task.metrics, task.reader = self.metrics, self.reader
+        task.try_functions()
+
     def groups(self, dtype: torch.dtype, memory: float) -> list[list[Candidate]]:
         """Returns the candidates, in groups that share an engine."""
         has_score = bool(self.metric and self.eval_set.questions)
@@ -201,7 +243,7 @@ class _Evaluator:
         longest = max(candidate.inputs.longest_microbatch for candidate in group)
         run = self.tuned[0].run
         if run and not self.options.seq_len and group[0].role != "original":
-            return max(longest, run.record["config"]["seq_len"])  # it decides how some models run
+            return max(longest, self.tuned[0].longest_sample)  # it decides how some models run
         return longest
 
     def _scores(self, answers: list[Answer]) -> dict[str, np.ndarray]:
@@ -214,7 +256,7 @@ class _Evaluator:
 
     def add(self, candidate: Candidate, outputs: _Outputs) -> None:
         inputs = candidate.inputs
-        losses, completions, probabilities = outputs
+        losses, completions, probabilities, episodes = outputs
         if losses is not None and not np.isfinite(losses).all():
             log.warning(f"The loss of {candidate.name} is not finite. Try --dtype float32.")
         labels = [inputs.labels[row.argmax()].text for row in probabilities]
@@ -222,6 +264,11 @@ class _Evaluator:
         tokens = [completion.content for completion in completions]
         answers = [Answer(self.reader.codec.decode(ids), ids) for ids in tokens]
         answers = answers or self._label_answers(labels)
+        answered = episodes or Answered(
+            [answer.written for answer in answers],
+            self._scores(answers),
+            sum(completion.finish_reason == "length" for completion in completions),
+        )
         trained = candidate.saved.trained
         is_checkpoint = candidate.role == "checkpoint"
         if is_checkpoint and candidate.saved.run:
@@ -233,9 +280,9 @@ class _Evaluator:
             quantize=candidate.quantize,
             losses=None if losses is None else np.bincount(inputs.sample_numbers, losses),
             sizes=None if losses is None else np.bincount(inputs.sample_numbers, inputs.sizes),
-            answers=[answer.written for answer in answers],
-            scores=self._scores(answers),
-            cut_off=sum(completion.finish_reason == "length" for completion in completions),
+            answers=answered.texts,
+            scores=answered.scores,
+            cut_off=answered.cut_off,
             labels=labels,
             confidences=probabilities.max(1) if labels else None,
         )
@@ -264,7 +311,11 @@ class _Evaluator:
 
     def conclude(self) -> dict[str, Any]:
         options = self.options
-        settings = (options.answer_regex, options.max_tokens, str(self.dtype))
+        settings: tuple[object, ...] = (options.answer_regex, options.max_tokens, str(self.dtype))
+        of_rewards = {}
+        if self.task:
+            settings += (self.task.settings,)
+            of_rewards[REWARD] = (*settings, self.task.reward_settings)
         figures = Figures(
             self.eval_set,
             self.reader,
@@ -273,7 +324,7 @@ class _Evaluator:
             + self._simple_classifiers(),
             labels=self.labels,
             metric=self.metric,
-            settings={"loss": str(self.dtype)}
+            settings={"loss": str(self.dtype), **of_rewards}
             | {metric.name: (*settings, metric.digest) for metric in self.metrics},
         )
         out = self._out()

@@ -17,6 +17,7 @@ from finetune.evaluation import classifier
 from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.eval_set import EvalSet
 from finetune.evaluation.metrics import PASS_FAIL
+from finetune.evaluation.rewards import REWARD
 from finetune.inference.losses import Label
 from finetune.objectives.preference import Preference, Sides
 from finetune.significance import BITS, LOSS, Estimate, Measurement, compare
@@ -24,6 +25,7 @@ from finetune.significance import BITS, LOSS, Estimate, Measurement, compare
 Role = Literal["base", "original", "reference", "checkpoint", "baseline"]
 _EXAMPLES = 3  # that got better, for each checkpoint
 _FAILURES = 12  # of each kind
+_RENAMED = {REWARD: "greedy reward"}
 # These stand beside `metrics` in a model's figures, as null where they don't apply.
 _KEYS = (
     LOSS,
@@ -64,7 +66,12 @@ class Predictions:
 
     @cached_property
     def are_right(self) -> np.ndarray:
-        return np.all([self.scores[name] != 0 for name in PASS_FAIL], axis=0)
+        passed = [self.scores[name] != 0 for name in PASS_FAIL if name in self.scores]
+        return np.all([np.ones(len(self.answers), bool), *passed], axis=0)
+
+    def is_right(self, question: int) -> bool | None:
+        """Returns None if it has only rewards that don't say what is right."""
+        return bool(self.are_right[question]) if self.scores.keys() & set(PASS_FAIL) else None
 
     @property
     def title(self) -> str:
@@ -89,6 +96,13 @@ class Figures:
         """Returns the mask of the samples that count: those that were not trained on."""
         return ~self.eval_set.was_trained
 
+    @property
+    def _has_rewards(self) -> bool:
+        """Says whether the run was not trained to imitate the references, so no loss judges it."""
+        return bool(
+            self.eval_set.sampling and self.eval_set.sampling.kind == "grpo" and self.metric
+        )
+
     @cached_property
     def _wanted(self) -> list[str]:
         return [self.reader.plain(q.reference.written) for q in self.eval_set.questions]
@@ -109,7 +123,7 @@ class Figures:
             if isinstance(eval_set.objective, Preference):
                 return self._pair_measurements(model.losses, samples)
             if model.role != "original":  # it has another tokenizer
-                targets = eval_set.column("targets")[samples]
+                targets = np.array([sample.loss_mask.sum() for sample in eval_set.samples])[samples]
                 found.append(self._measurement(LOSS, samples, records, losses, targets))
             bits = losses / math.log(2)
             found.append(self._measurement(BITS, samples, records, bits, model.sizes[samples]))
@@ -190,11 +204,14 @@ class Figures:
         return figures
 
     def _changed(self, model: Predictions, to_right: bool) -> list[int]:
-        """Returns the questions that `model` has right and the base wrong, or the reverse."""
+        """Returns the questions that `model` answers better than the base, or else worse."""
         base = self.models[0]
         if base.role != "base" or not model.answers:
             return []
         changed = (base.are_right != model.are_right) & (model.are_right == to_right)
+        if self.eval_set.sampling and self.metric:  # which may have any scale
+            gains = model.scores[self.metric] - base.scores[self.metric]
+            changed = gains > 0 if to_right else gains < 0
         return np.flatnonzero(changed & self.eval_set.question_mask(self.headline)).tolist()
 
     def _entry(self, model: Predictions) -> dict[str, Any]:
@@ -222,7 +239,7 @@ class Figures:
         """Tests each checkpoint against every model before it, and against each baseline."""
         everyone = [*self.models, *self.baselines]
         measured = {model.name: self.measurements(model, self.headline) for model in everyone}
-        any_scored = any(
+        any_scored = self._has_rewards or any(
             found[self.metric].sums.any() for found in measured.values() if self.metric in found
         )
         rows = []
@@ -263,7 +280,7 @@ class Figures:
             "reference": question.reference.written,
             "trained": bool(self._trained_questions[number]),
             "answers": {model.name: model.answers[number] for model in models},
-            "right": {model.name: bool(model.are_right[number]) for model in models},
+            "right": {model.name: model.is_right(number) for model in models},
             "scores": {
                 model.name: {
                     name: float(values[number])
@@ -331,6 +348,9 @@ class Figures:
         """Returns what a run's history keeps of one of its steps, or with None of a baseline."""
         measured = self.measurements(model, self.headline)
         kept = [measured[name] for name in (LOSS, self.metric) if name in measured and name]
+        if self._has_rewards:  # training's own reward is that of sampled answers
+            kept = [one for one in kept if one.figure != LOSS]
+            kept = [replace(one, figure=_RENAMED.get(one.figure, one.figure)) for one in kept]
         baseline = model.title if step is None else None
         return [replace(one, step=step or 0, baseline=baseline) for one in kept]
 

@@ -6,7 +6,7 @@ command left from a file of the user's, which is never replaced.
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from typing import Any
 from finetune.errors import UserError
 from finetune.evaluation.answers import compile_answer_regex
 from finetune.io.files import atomic, file_digest, make_parents, require_new, try_lock
+
+FUNCTION_KEYS = ("rewards", "tools", "environment")  # under `objective`
 
 
 def answers_beside(out: Path) -> Path:
@@ -70,6 +72,8 @@ class Options:
     seq_len: int | None = None
     answer_regex: str | None = None
     metrics: Sequence[str] = ()
+    # The run's rewards, tools and environment, where the user names them again.
+    functions: Mapping[str, list[str]] = field(default_factory=dict)
     no_base: bool = False
     max_tokens: int | None = None
     loss_only: bool = False
@@ -89,6 +93,12 @@ class Options:
                 "--metric, --answer_regex and --max_tokens are for answers, and --loss_only "
                 "generates none."
             )
+        if self.loss_only and self.functions:
+            raise UserError("--loss_only generates no answers, so it runs no rewards or tools.")
+        if self.metrics and "rewards" in self.functions:
+            raise UserError("--metric takes the place of --objective.rewards. Give one of them.")
+        if len(self.functions.get("environment", ())) > 1:
+            raise UserError("--objective.environment is given twice. Keep one.")
         if self.data is None and (self.seq_len or dict(self.reading).keys() - {"data.map"}):
             raise UserError(
                 "--columns, --seq_len and the flags for reading need --data. "

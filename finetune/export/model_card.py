@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from finetune.config.schema import dotted
+from finetune.config.sections import keys_of_objective
 from finetune.errors import printable
 from finetune.io.hub import ModelFiles
 from finetune.weights.merge import Provenance
@@ -93,8 +94,8 @@ def model_card(
     if "name" not in base and files.on_hub:
         base = {"name": files.name, "commit": files.commit}
     scores = scores or Scores()
-    if "eval_loss" in record:
-        scores = Scores(scores.before, scores.after | {"eval_loss": record["eval_loss"]})
+    recorded = {name: record[name] for name in ("eval_loss", "eval_reward") if name in record}
+    scores = Scores(scores.before, scores.after | recorded)
     base_name = base.get("name", "a model that is not on the hub")
     title = title or base.get("name", "A model")
 
@@ -106,7 +107,14 @@ def model_card(
     header |= licence_of(files)
     if datasets := _training_sets(record):
         header["datasets"] = datasets
+    objective = record.get("config", {}).get("objective", {})
     header["tags"] = ["shardtune"]
+    method = ""
+    if objective.get("kind") == "grpo":
+        header["tags"].append("grpo")
+        method = ", with reinforcement learning (GRPO)"
+    elif objective.get("on_policy"):
+        method = ", with on-policy distillation"
     if scores.after:
         header["model-index"] = _model_index(title, scores)
 
@@ -114,7 +122,8 @@ def model_card(
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_as_text(title)}",
-        f"Written by shardtune from {_as_text(base_name)}. The base model's licence applies.",
+        f"Written by shardtune from {_as_text(base_name)}{method}. "
+        "The base model's licence applies.",
         *_sections(record, scores),
     ]
     return "\n\n".join(parts) + "\n"
@@ -161,9 +170,11 @@ def _sections(record: Provenance, scores: Scores) -> Iterator[str]:
 
 def _setting_rows(config: dict[str, Any]) -> list[tuple[str, Any]]:
     settings = {key: value for key, value in dotted(config) if value is not None}
-    shown: tuple[str, ...] = _SETTINGS
-    if settings.get("objective.kind", "sft") != "sft":
-        shown += ("objective.",)
+    kind, on_policy = settings.get("objective.kind"), settings.get("objective.on_policy")
+    shown = (
+        *_SETTINGS,
+        *(f"objective.{key}" for key in keys_of_objective(str(kind), bool(on_policy))),
+    )
     return [(key, value) for key, value in settings.items() if key.startswith(shown)]
 
 

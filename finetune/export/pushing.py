@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from finetune.checkpoint.history import read_rows
+from finetune.checkpoint.history import as_shown, read_rows
 from finetune.checkpoint.locating import run_of
 from finetune.errors import Unavailable, UserError, log
 from finetune.export.export import export, how_to_use, require_exportable
@@ -20,7 +20,14 @@ from finetune.weights.lineage import write_provenance
 from finetune.weights.merge import Provenance, Trained
 from finetune.weights.provenance import shareable
 
-_SCORES = ("eval_loss", "perplexity", "bits_per_byte", "reward_accuracy", "reward_margin")
+_SCORES = (
+    "eval_loss",
+    "eval_reward",
+    "perplexity",
+    "bits_per_byte",
+    "reward_accuracy",
+    "reward_margin",
+)
 
 
 def push_export(
@@ -121,7 +128,7 @@ def _scores(trained: Trained | None) -> Scores:
     if run is None:
         return Scores()
     by_step = {}
-    for row in read_rows(run.folder, "eval"):
+    for row in map(as_shown, read_rows(run.folder, "eval")):
         numbers = {name: row[name] for name in _SCORES if isinstance(row.get(name), int | float)}
         by_step[row["step"]] = {
             name: value for name, value in numbers.items() if math.isfinite(value)

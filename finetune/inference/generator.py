@@ -43,7 +43,7 @@ class Context:
 
     @staticmethod
     def of_saved(saved: SavedModel) -> "Context":
-        return Context.of(saved.base, saved.run.record["config"]["seq_len"] if saved.run else 0)
+        return Context.of(saved.base, saved.longest_sample)
 
     def require_room_for(self, max_tokens: int | None, key: str = "--max_tokens") -> None:
         """Raises if `max_tokens` exceeds the context. `key` is where the user gave it."""

@@ -12,6 +12,7 @@ from finetune.data.column_roles import read_for, settled_sources
 from finetune.data.columns import has_column, holds_preference_pairs
 from finetune.data.records import prompt_completion
 from finetune.data.records.prompt_completion import PROMPT_NAMES
+from finetune.data.records.prompts import PromptForm
 from finetune.data.sources.mapping import KEY as MAP_KEY
 from finetune.data.sources.mapping import RecordMapping
 from finetune.data.sources.source import Source, sources_in
@@ -44,9 +45,21 @@ def opening_messages(saved: SavedModel, system: str | None) -> list[Message]:
     reading = _data_config_of(saved)
     if reading.prompt:
         note(f"A typed prompt is sent as it is. The run made its own as: {reading.prompt!r}")
+    _note_tools(saved)
     if system is None:
         system = saved.info.system_prompt
     return [Message("system", system)] if system else []
+
+
+def _note_tools(saved: SavedModel) -> None:
+    if _objective_of(saved).has_tools:
+        note(
+            "The run had tools or an environment. `finetune evaluate` runs them, and this does not."
+        )
+
+
+def _objective_of(saved: SavedModel) -> ObjectiveConfig:
+    return config_of_run(saved.run.record).objective if saved.run else ObjectiveConfig()
 
 
 def _data_config_of(saved: SavedModel) -> DataConfig:
@@ -107,12 +120,18 @@ def _without_answers(mapping: RecordMapping, run: DataConfig) -> RecordMapping:
 
 
 def new_sources(
-    saved: SavedModel, flag: str, value: str, flags: Flags, prompts_only: bool = False
+    saved: SavedModel,
+    flag: str,
+    value: str,
+    flags: Flags,
+    prompts_only: bool = False,
+    sampling: ObjectiveConfig | None = None,
 ) -> tuple[DataConfig, list[Source]]:
     """Returns how the data is read, and its settled sources. `flags` override the run's keys.
 
     With `prompts_only`, the records are to be answered, and so need no answers. Otherwise those
     without a system prompt get the run's constant one, as they would from an export's template.
+    `sampling` is an objective that answers the records, and says what it needs of them.
     """
     reading = data_config_with(_remembered_keys(saved, flags), flags)
     sources = sources_in(flag, value, reading, evaluates=True, asks=prompts_only)
@@ -125,5 +144,13 @@ def new_sources(
         elif "data.system" not in dict(flags):
             mapping = replace(mapping, default_system=saved.info.system_prompt or "")
         with_columns.append(replace(source, mapping=mapping))
-    objective = ObjectiveConfig("dpo" if holds_preference_pairs(with_columns) else "sft")
+    objective = sampling or ObjectiveConfig()
+    if holds_preference_pairs(with_columns):
+        objective = ObjectiveConfig("dpo")
+    elif prompts_only and (form := PromptForm.of(_objective_of(saved))) and form.passes_columns:
+        # The columns that only its functions read are no lost text.
+        form = replace(form, needs_answers=False, has_environment=False)
+        with_columns = [replace(s, mapping=replace(s.mapping, prompts=form)) for s in with_columns]
+    if prompts_only:
+        _note_tools(saved)
     return reading, settled_sources(read_for(objective, with_columns))

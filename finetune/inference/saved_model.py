@@ -14,6 +14,7 @@ import torch
 from finetune.backends.runtime import Runtime
 from finetune.batching.scheduler import BatchSchedule
 from finetune.checkpoint.locating import Run, open_model, run_of
+from finetune.config.parsing import config_of_run
 from finetune.engine.compiling import compiling
 from finetune.engine.engine import Engine
 from finetune.engine.loading import build_engine, load_base, load_trained, suits_nf4
@@ -85,6 +86,11 @@ class SavedModel:
     def run(self) -> Run | None:
         origin = self.trained.origin if self.trained else None
         return run_of(origin) if origin else None
+
+    @cached_property
+    def longest_sample(self) -> int:
+        """The most tokens that its run allowed a sample, with any sampled answer, or else 0."""
+        return config_of_run(self.run.record).longest_sample if self.run else 0
 
     @property
     def base(self) -> BaseModel:

@@ -49,6 +49,11 @@ def is_function(name: str) -> bool:
     return ":" in name
 
 
+def is_of_this_process(name: str) -> bool:
+    """Returns whether no other process can load the function."""
+    return name.startswith(f"{_IN_THIS_PROCESS}:")
+
+
 def short_name(name: str) -> str:
     """Returns the function's bare name, without its file or module."""
     return name.rpartition(":")[2].partition("-")[0].strip("<>")

@@ -9,21 +9,28 @@ from pathlib import Path
 from finetune.checkpoint.format import RunRecord
 from finetune.checkpoint.history import History, Row, read_rows
 from finetune.config.schema import dotted
-from finetune.errors import UserError, brief, log
+from finetune.errors import NothingToLearn, UserError, brief, log
 from finetune.io.files import write_text
 from finetune.report import scores
-from finetune.report.page import curve, gallery, is_our_page, page, plot, table, text
+from finetune.report.page import Curve, curve, gallery, is_our_page, page, plot, table, text
 from finetune.report.run_report import read_run, write_report
 from finetune.report.scores import show_table
-from finetune.report.verdict import recommended_step, verdict_of
+from finetune.report.verdict import has_rewards, recommended_step, verdict_of
 from finetune.significance import HEADINGS, LOSS, Measurement, compare, number, sentence
 
-_HEADER = ["Run", "Step", "Score", "Eval loss", "Training loss", "Outcome"]
+_HEADINGS = (
+    *("Run", "Step", "Score", "Held-out reward", "Training reward"),
+    *("Eval loss", "Training loss", "Outcome"),
+)
+# Two runs' rewards mean the same only if these keys do.
+_REWARD_KEYS = ("rewards", "reward_weights", "answer_regex", "environment")
 _OUTCOMES = {
     "unknown": "finished",
+    "flat": "nothing to learn",
     "worse": "worse",
     "close": "too close to call",
     "overfitting": "overfitting",
+    "declining": "getting worse",
     "improving": "better, and may improve",
     "better": "better",
 }
@@ -65,30 +72,63 @@ class RunResults:
         if step := self.record.get("diverged_at"):
             return f"diverged at step {step:,}"
         if self.record.get("status") == "failed":
-            return "failed"
+            error = self.record.get("error")
+            return _OUTCOMES["flat"] if error and error["kind"] == NothingToLearn.kind else "failed"
         return "unfinished"
 
-    def cells(self) -> list[str]:
-        evaluated = ["", "", ""]
-        if best := self.best:
-            score = number(best["metric"], best["score"]) if "score" in best else ""
-            evaluated = [f"{best['step']:,}", score, f"{best['eval_loss']:.4f}"]
-        loss = f"{self.train[-1]['loss']:.4f}" if self.train else ""
-        return [self.name, *evaluated, loss, self.outcome]
+    def cells(self) -> dict[str, str]:
+        """Returns its row of the results, by heading."""
+
+        def cell(row: Row, key: str) -> str:
+            return "" if row.get(key) is None else f"{row[key]:.4f}"
+
+        best = self.best or {}
+        last = self.train[-1] if self.train else {}
+        cells = {"Run": self.name, "Step": f"{best['step']:,}" if best else ""}
+        if not has_rewards(self.record) or best.get("metric", "reward") != "reward":
+            cells["Score"] = number(best["metric"], best["score"]) if "score" in best else ""
+        if has_rewards(self.record):
+            cells["Held-out reward"] = cell(best, "eval_reward")
+            cells["Training reward"] = cell(last, "reward")
+        else:
+            cells |= {"Eval loss": cell(best, "eval_loss"), "Training loss": cell(last, "loss")}
+        return cells | {"Outcome": self.outcome}
+
+
+def _results(runs: list[RunResults]) -> scores.Table:
+    rows = [run.cells() for run in runs]
+    header = [name for name in _HEADINGS if any(name in row for row in rows)]
+    return header, [[row.get(name, "") for name in header] for row in rows]
 
 
 def show_results(runs: list[RunResults]) -> None:
-    show_table(_HEADER, [run.cells() for run in runs])
+    show_table(*_results(runs))
     if warning := _caveat(runs):
         log.warning(warning)
+
+
+def _differ_in(runs: list[RunResults], *keys: str) -> bool:
+    identities = [run.record["identity"] for run in runs]
+    return any(len({str(one.get(f"objective.{key}")) for one in identities}) > 1 for key in keys)
 
 
 def _caveat(runs: list[RunResults]) -> str | None:
     evaluated_on = {str(run.record["identity"]["evaluation data"]) for run in runs if run.best}
     if len({run.record["identity"].get("objective", "sft") for run in runs}) > 1:
         return "These runs have different objectives, so their losses don't compare."
+    by_reward = has_rewards(runs[0].record)
+    if by_reward and _differ_in(runs, *_REWARD_KEYS):
+        return "These runs have different rewards. To rank them by one score, set metrics."
     if len(evaluated_on) > 1:
-        return "These runs were evaluated on different samples, so their losses may not compare."
+        figures = "rewards" if by_reward else "losses"
+        return (
+            f"These runs were evaluated on different samples, so their {figures} may not compare."
+        )
+    if by_reward and _differ_in(runs, "temperature"):
+        return (
+            "Each run's held-out answers are sampled at its own temperature, which favours a low "
+            "one. `finetune evaluate` compares greedy answers."
+        )
     return None
 
 
@@ -100,8 +140,11 @@ def _shared_measurements(runs: list[RunResults]) -> list[Measurement] | None:
         for run, step in zip(runs, steps, strict=True)
     ]
     shared = [key for key in by_run[0] if all(key in series for series in by_run)]
+    if _differ_in(runs, *_REWARD_KEYS):
+        shared = [key for key in shared if key[0] != "reward"]
     keys = [key for key in shared if any(series[key].is_telling_score for series in by_run)]
     keys += [key for key in shared if key[0] == LOSS and not _caveat(runs)]
+    keys += [key for key in shared if key[0] == "reward"]  # which may never have left zero
     if not keys:
         return None
     found = [series[keys[0]].steps[step] for series, step in zip(by_run, steps, strict=True)]
@@ -154,18 +197,29 @@ def _scores(runs: list[RunResults]) -> str:
 
 
 def write_comparison(runs: list[RunResults], path: Path) -> None:
-    trained = [[row for row in run.evaluations if row["step"] > 0] for run in runs]
-    held_out = [curve(rows, "eval_loss", run.name) for run, rows in zip(runs, trained, strict=True)]
-    scored = [curve(run.evaluations, "score", run.name) for run in runs]
+    def curves(chosen: list[RunResults], kind: str, key: str, first_step: int = 0) -> list[Curve]:
+        """Returns a curve for every run, so that each keeps its colour in all the plots."""
+        lines = []
+        for run in runs:
+            rows = {"train": run.train, "eval": run.evaluations}[kind] if run in chosen else []
+            lines.append(curve([row for row in rows if row["step"] >= first_step], key, run.name))
+        return lines
+
+    by_reward = [run for run in runs if has_rewards(run.record)]
+    by_loss = [run for run in runs if not has_rewards(run.record)]
+    scored = [run for run in runs if "Score" in run.cells()]
     plots = [
-        plot("Score", *scored, from_zero=False),
-        plot("Evaluation loss", *held_out, from_zero=False),
-        plot("Training loss", *(curve(run.train, "loss", run.name) for run in runs)),
+        plot("Score", *curves(scored, "eval", "score"), from_zero=False),
+        plot("Held-out reward", *curves(by_reward, "eval", "eval_reward"), from_zero=False),
+        plot("Training reward", *curves(by_reward, "train", "reward"), from_zero=False),
+        plot("Evaluation loss", *curves(by_loss, "eval", "eval_loss", 1), from_zero=False),
+        plot("Training loss", *curves(by_loss, "train", "loss")),
+        plot("Tokens an answer", *curves(runs, "train", "answer_tokens")),
         plot("Learning rate", *(curve(run.train, "lr", run.name) for run in runs)),
         plot("Gradient norm", *(curve(run.train, "grad_norm", run.name) for run in runs)),
     ]
     header, rows = _differences(runs)
-    results = table(_HEADER, [run.cells() for run in runs])
+    results = table(*_results(runs))
     body = f"""{results}<p>{text(ranking(runs)[1])} {text(_caveat(runs) or "")}</p>
 {_scores(runs)}
 {gallery(plots)}

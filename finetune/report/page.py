@@ -37,6 +37,9 @@ td, pre { white-space: pre-wrap }
 td { min-width: 4rem }
 td:first-child { overflow-wrap: normal }
 td.number { white-space: nowrap; min-width: 0 }
+.answers td:nth-last-child(3) { min-width: 7rem }
+.answers td:nth-last-child(2) { width: 25% }
+.answers td:last-child { width: 55% }
 .verdict { border-left: 4px solid #2a72c8; padding: .1rem 1rem; background: #8881 }
 .verdict.bad { border-color: #d9641e }
 .verdict.unsure { border-color: #888 }
@@ -152,7 +155,7 @@ def plot(title: str, *curves: Curve, from_zero: bool = True) -> str:
     shown = [(line, *look) for line, look in looks if line.steps]
     if not shown or not find_spec("matplotlib"):
         return ""
-    caption = escape(title)
+    caption = text(title)
     if len(shown) > 1:
         for line, colour, dashes in shown:
             style = f"color: {colour}; border-bottom: 2px {dashes}"
@@ -206,4 +209,4 @@ def _inline(document: str, title: str) -> str:
     view_box = re.findall(r'viewBox="[^"]*"', attributes)[0]
     content = content.replace(' id="', f' id="{prefix}-')
     content = content.replace('xlink:href="#', f'href="#{prefix}-')
-    return f'<svg {view_box} role="img" aria-label="{escape(title)}">{content}'
+    return f'<svg {view_box} role="img" aria-label="{text(title)}">{content}'

@@ -7,11 +7,11 @@ import yaml
 
 from finetune.checkpoint.format import RUN_FILE, OriginalModel, RunRecord, read_record
 from finetune.checkpoint.history import BY_SOURCE, Row, read_rows
-from finetune.errors import UserError, brief
+from finetune.errors import NothingToLearn, UserError, brief
 from finetune.io.files import write_text
-from finetune.report import scores
+from finetune.report import rollouts, scores
 from finetune.report.page import Curve, curve, gallery, page, plot, table, text
-from finetune.report.verdict import verdict_of
+from finetune.report.verdict import has_rewards, samples_answers, verdict_of
 from finetune.significance import HEADINGS, is_percentage
 
 _SHOWN_CHARACTERS = 600
@@ -128,9 +128,10 @@ def write_report(run_dir: Path, out: Path | None = None) -> Path:
     body = f"""<p>{text(record["model"])}<br>{_summary(record, train, evaluations)}</p>
 {_verdict(run_dir, record)}
 {score_section(scores.latest(run_dir))}
-{_plots(train, evaluations, record.get("original"))}
+{_plots(train, evaluations, record)}
+{rollouts.answers_section(read_rows(run_dir, "rollouts"))}
 {_samples(read_rows(run_dir, "samples"))}
-{_data(record["data"])}
+{_data(record)}
 <h2>Config</h2><pre>{text(config)}</pre>"""
     path = out or run_dir / "report.html"
     write_text(path, page(run_dir.resolve().name, body))
@@ -139,12 +140,15 @@ def write_report(run_dir: Path, out: Path | None = None) -> Path:
 
 def _verdict(run_dir: Path, record: RunRecord) -> str:
     if not record.get("finished"):
+        error = record.get("error")
+        if error and error["kind"] == NothingToLearn.kind:
+            return f'<div class="verdict bad"><p>{text(error["message"])}</p></div>'
         return ""
     verdict = verdict_of(run_dir, record)
     lines = [f"<strong>{text(verdict.text)}</strong>", *map(text, verdict.warnings)]
     lines += [f"{purpose}: <code>{text(command)}</code>" for purpose, command in verdict.next_steps]
-    looks = {"worse": " bad", "overfitting": " bad", "close": " unsure", "unknown": " unsure"}
-    kind = "verdict" + looks.get(verdict.kind, "")
+    looks = {"better": "", "improving": "", "close": " unsure", "unknown": " unsure"}
+    kind = "verdict" + looks.get(verdict.kind, " bad")
     return f'<div class="{kind}">{"".join(f"<p>{line}</p>" for line in lines)}</div>'
 
 
@@ -160,8 +164,11 @@ def _summary(record: RunRecord, train: list[Row], evaluations: list[Row]) -> str
         summary = f"At step {reached} of {steps:,} steps."
     summary += f" {record['trainable']:,} of {record['total']:,} parameters train."
     if evaluations:
-        first, last = evaluations[0]["eval_loss"], evaluations[-1]["eval_loss"]
-        summary += f" Evaluation loss {first:.4f} → {last:.4f}."
+        name, key = "Evaluation loss", "eval_loss"
+        if has_rewards(record):
+            name, key = "Held-out reward", "eval_reward"
+        ends = evaluations[:1] + evaluations[1:][-1:]
+        summary += f" {name} {' → '.join(f'{row[key]:.4f}' for row in ends)}."
     return summary
 
 
@@ -197,16 +204,22 @@ def _preference_plots(train: list[Row], evaluations: list[Row]) -> list[str]:
     ]
 
 
-def _plots(train: list[Row], evaluations: list[Row], original: OriginalModel | None) -> str:
-    training_loss = curve(train, "loss", name="training")
-    evaluation_loss = curve(evaluations, "eval_loss", name="evaluation")
+def _plots(train: list[Row], evaluations: list[Row], record: RunRecord) -> str:
     metric = next((row["metric"] for row in evaluations if "metric" in row), "")
     scored = curve(evaluations, "score")
-    figures = [
-        plot(f"{HEADINGS.get(metric, metric)}, held out", scored, from_zero=is_percentage(metric)),
-        plot("Loss", training_loss, evaluation_loss),
+    title = f"{HEADINGS.get(metric, metric)}, held out"
+    figures = []
+    if not (has_rewards(record) and metric == "reward"):
+        figures.append(plot(title, scored, from_zero=is_percentage(metric)))
+    if has_rewards(record):
+        figures += rollouts.reward_plots(train, evaluations)
+    else:
+        losses = curve(train, "loss", "training"), curve(evaluations, "eval_loss", "evaluation")
+        figures.append(plot("Loss", *losses))
+    figures += [
+        *rollouts.answer_plots(train, evaluations),
         plot("Evaluation loss by source", *_by_source(evaluations, BY_SOURCE)),
-        plot("Bits a byte", *_bits(evaluations, original), from_zero=False),
+        plot("Bits a byte", *_bits(evaluations, record.get("original")), from_zero=False),
         *_preference_plots(train, evaluations),
         plot("Learning rate", curve(train, "lr")),
         plot("Tokens a second", curve(train, "wps")),
@@ -229,8 +242,11 @@ def _samples(rows: list[Row]) -> str:
     return section
 
 
-def _data(data: dict[str, Any]) -> str:
-    header = [column.replace("_", " ").capitalize() for column in _SOURCE_COLUMNS]
-    rows = [[source.get(column, "") for column in _SOURCE_COLUMNS] for source in data["sources"]]
+def _data(record: RunRecord) -> str:
+    data = record["data"]
+    hidden = ("targets", "pack_fill") if samples_answers(record) else ()
+    columns = [column for column in _SOURCE_COLUMNS if column not in hidden]
+    header = [column.replace("_", " ").capitalize() for column in columns]
+    rows = [[source.get(column, "") for column in columns] for source in data["sources"]]
     warnings = "".join(f"<li>{text(warning)}</li>" for warning in data["warnings"])
     return f"<h2>Data</h2>{table(header, rows)}\n<ul>{warnings}</ul>"

@@ -146,7 +146,8 @@ def remarks(result: Result) -> list[str]:
         said = []
         if model["role"] == "original":
             said.append(f"this is {model['name']}, from before the vocabulary was extended")
-        if model["role"] == "checkpoint" and models[0]["role"] == "base" and result["questions"]:
+        is_scored = result["questions"] and figure_names([model])
+        if model["role"] == "checkpoint" and models[0]["role"] == "base" and is_scored:
             said.append(f"{model['better']:,} answers got better and {model['worse']:,} worse")
         if model.get("outside"):
             said.append(f"{model['outside']:,} free answers are none of the labels")
@@ -159,6 +160,8 @@ def remarks(result: Result) -> list[str]:
 
 def example_texts(result: Result, example: dict[str, Any]) -> dict[str, str]:
     texts = {"prompt": example.get("shown") or example["prompt"], "wanted": example["reference"]}
+    if not any(one["reference"] for one in result["examples"]):  # they are prompts alone
+        del texts["wanted"]
     base = result["models"][0]
     if base["role"] == "base" and "classes" not in base:  # it was not told a classifier's labels
         texts["base"] = example["answers"][base["name"]]

@@ -21,10 +21,14 @@ from finetune.significance import (
     sentence,
 )
 
-Kind = Literal["unknown", "worse", "close", "overfitting", "improving", "better"]
+Kind = Literal[
+    "unknown", "flat", "worse", "close", "overfitting", "declining", "improving", "better"
+]
 NextStep = tuple[str, str]  # its purpose, and its command
 
 _FEW_UPDATES = 50
+_MANY_CUT_OFF = 0.25  # of the held-out answers
+_GENERATE_TOKENS = 256  # that command's default max_tokens
 _MUCH_LESS_LIKELY = 1.5  # times a log-probability
 
 
@@ -34,6 +38,14 @@ class Verdict:
     text: str
     warnings: list[str]
     next_steps: list[NextStep]
+
+
+def has_rewards(record: RunRecord) -> bool:
+    return record["config"].get("objective", {}).get("kind") == "grpo"
+
+
+def samples_answers(record: RunRecord) -> bool:
+    return has_rewards(record) or record["config"].get("objective", {}).get("on_policy", False)
 
 
 def recommended_step(run_dir: Path, record: RunRecord, history: History) -> int:
@@ -64,11 +76,13 @@ class _Judgement:
 
     def verdict(self) -> Verdict:
         deciding = self.history.deciding(0, self.step) if self.step else []
+        if flat := self._flat(deciding):
+            return flat
         if not deciding:
             return self._unknown()
         series = deciding[0]
         comparison, text = self._against_the_strongest(series)
-        warnings = self._forgotten() + self._displaced()
+        warnings = self._forgotten() + self._displaced() + self._cut_off()
         if original := self._against_the_original():
             # New tokens set a model back at first, so a falling loss says little.
             comparison, text = original, sentence(original, "the original model")
@@ -84,6 +98,8 @@ class _Judgement:
         overfitting = self._overfitting()
         if comparison.outcome == "worse":
             return self._worse(comparison, text, warnings)
+        if samples_answers(self.record):
+            return self._on_sampled_answers(series, comparison, text, warnings)
         if overfitting:
             return Verdict("overfitting", f"{overfitting} {text}", warnings, self._scoring())
         if comparison.outcome != "better":
@@ -98,16 +114,68 @@ class _Judgement:
             return Verdict("better", text, warnings, self._scoring())
         return Verdict("improving", text, warnings, self._scoring() + self._longer())
 
+    def _on_sampled_answers(
+        self, series: Series, comparison: Comparison, text: str, warnings: list[str]
+    ) -> Verdict:
+        """Judges a run whose answers are always new, so that it can't overfit them."""
+        if decline := self._overfitting("Getting worse"):
+            remedy = "To keep it steady, lower optim.lr, or raise records_per_step."
+            return Verdict("declining", f"{decline} {text}", [remedy, *warnings], self._scoring())
+        if comparison.outcome != "better":
+            next_steps = self._scoring(on_more_rows=True) + self._longer()
+            return Verdict("close", text, warnings, next_steps)
+        if self._is_still_improving(series):
+            text += " It is still improving."
+            return Verdict("improving", text, warnings, self._scoring() + self._longer())
+        may_improve = len(series.steps) == 2  # nothing between its ends shows that it has levelled
+        return Verdict("better", text, warnings, self._scoring() + may_improve * self._longer())
+
+    def _flat(self, deciding: list[Series]) -> Verdict | None:
+        """Returns the verdict of a run in which no group had a gradient."""
+        rows = read_rows(self.run_dir, "train") if has_rewards(self.record) else []
+        if not rows or any(row["flat_group_share"] < 1 for row in rows):
+            return None
+        is_every_step = len(rows) == rows[-1]["step"]
+        tests = (compare(series.steps[self.step], series.steps[0]) for series in deciding)
+        if not is_every_step and any(test.outcome != "same" for test in tests):
+            return None
+        text = (
+            f"No group had a gradient in any {'step' if is_every_step else 'logged step'}: all "
+            "the answers to a prompt had the same reward, which teaches nothing."
+        )
+        remedy = (
+            "Read some in rollouts.jsonl. If they are all wrong, add easier prompts, or start from "
+            "a short supervised run with init_from. If they are all right, give harder prompts."
+        )
+        return Verdict("flat", text, [remedy, *self._cut_off()], [])
+
+    def _cut_off(self) -> list[str]:
+        rows = [row for row in self.evaluations if row["step"] == self.step]
+        share = rows[-1].get("eval_cut_off_share", 0) if rows else 0
+        if share < _MANY_CUT_OFF:
+            return []
+        objective = self.config["objective"]
+        has_tools = objective["tools"] or objective["environment"]
+        return [
+            f"{share:.0%} of its held-out answers are cut off. Raise objective.max_tokens "
+            f"({objective['max_tokens']:,}){' or objective.max_turns' if has_tools else ''}, or "
+            "ask for shorter answers."
+        ]
+
     def _unknown(self) -> Verdict:
         cause = "it was not evaluated before and after"
         if len(self.evaluations) > 1:
             cause = "it has no figures for single held-out records that were not trained on"
+        was_edited = has_rewards(self.record) and self.step > 0 and bool(self.history.having(0))
+        if was_edited:
+            cause = "its functions were edited on the way, so its rewards can't be compared"
         text = f"Nothing shows whether it got better: {cause}."
-        return Verdict("unknown", text, self._displaced(), self._scoring(on_more_rows=True))
+        return Verdict("unknown", text, self._displaced(), self._scoring(not was_edited))
 
     def _worse(self, comparison: Comparison, text: str, warnings: list[str]) -> Verdict:
         if comparison.theirs.baseline:
-            remedy = "Use that, or try more data, more epochs or a larger model."
+            more = "steps" if samples_answers(self.record) else "epochs"
+            remedy = f"Use that, or try more data, more {more} or a larger model."
             return Verdict("worse", text, [remedy, *warnings], self._longer())
         remedy = "Lower optim.lr, or check that the evaluation data is like the training data."
         rates = ",".join(f"{self.config['optim']['lr'] / divisor:.1g}" for divisor in (10, 3))
@@ -142,13 +210,13 @@ class _Judgement:
         before, after = comparison.theirs.value, comparison.ours.value
         return f" Its loss {change} from {before:.4f} to {after:.4f}."
 
-    def _overfitting(self) -> str:
+    def _overfitting(self, name: str = "Overfitting") -> str:
         evidence = self.history.earlier_and_better([self.step]) or self.history.earlier_and_better()
         if evidence is None:
             return ""
         step = evidence.ours.step
         figures = figures_of(evidence)
-        text = f"Overfitting since step {step:,}, which beats the last step: {figures}."
+        text = f"{name} since step {step:,}, which beats the last step: {figures}."
         if step != self.step:
             return f"{text} It was not kept, so the rest is of step {self.step:,}."
         return text
@@ -221,9 +289,13 @@ class _Judgement:
 
 
 def summarise(run_dir: Path, record: RunRecord) -> None:
-    """Logs a finished run's losses, its verdict, and the commands to try next."""
+    """Logs a finished run's losses or rewards, its verdict, and the commands to try next."""
     if rows := read_rows(run_dir, "train"):
-        log.info(f"Training loss: {rows[0]['loss']:.4f} -> {rows[-1]['loss']:.4f}")
+        if has_rewards(record):
+            _log_change("Training reward", rows, "reward", ".4f")
+        else:
+            _log_change("Training loss", rows, "loss", ".4f")
+        _log_change("Tokens an answer", rows, "answer_tokens", ",.0f")
         tokens = sum(row["tokens"] for row in rows)
         computed = sum(row["computed_tokens"] for row in rows)
         saved = max(1 - computed / tokens, 0)
@@ -237,8 +309,12 @@ def summarise(run_dir: Path, record: RunRecord) -> None:
                 "usual. If they are many, lower optim.lr, or use dtype: bfloat16 or float32."
             )
     if rows := read_rows(run_dir, "eval"):
-        log.info(f"Evaluation loss: {rows[0]['eval_loss']:.4f} -> {rows[-1]['eval_loss']:.4f}")
-        if scored := [row for row in rows if "score" in row]:
+        if has_rewards(record):
+            _log_change("Held-out reward", rows, "eval_reward", ".4f")
+        else:
+            _log_change("Evaluation loss", rows, "eval_loss", ".4f")
+        scored = [row for row in rows if "score" in row]
+        if scored and not (has_rewards(record) and scored[-1]["metric"] == "reward"):
             name = scored[-1]["metric"]
             before, after = (number(name, row["score"]) for row in (scored[0], scored[-1]))
             log.info(f"Held-out {in_a_sentence(name)}: {before} -> {after}")
@@ -257,8 +333,15 @@ def summarise(run_dir: Path, record: RunRecord) -> None:
         path = shlex.quote(str(best.checkpoint))
         out = shlex.quote(str(run_dir / "merged"))
         log.info(f"{'Best' if best.evidence else 'Last'} checkpoint: {best.checkpoint}")
-        _suggest("Try it", f"finetune generate --checkpoint {path}")
+        longest = record["config"]["objective"]["max_tokens"] if samples_answers(record) else 0
+        limit = f" --max_tokens {longest}" if longest > _GENERATE_TOKENS else ""
+        _suggest("Try it", f"finetune generate --checkpoint {path}{limit}")
         _suggest("Export it", f"finetune export --checkpoint {path} --format hf --out {out}")
+
+
+def _log_change(title: str, rows: list[Row], key: str, form: str) -> None:
+    if values := [row[key] for row in rows if row.get(key) is not None]:
+        log.info(f"{title}: {values[0]:{form}} -> {values[-1]:{form}}")
 
 
 def _suggest(purpose: str, command: str) -> None:

@@ -96,13 +96,14 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _result(run_dir: Path, run_id: str) -> LaunchResult:
+def _result(run_dir: Path, record: RunRecord) -> LaunchResult:
+    run_id = record.get("id", "")
     manifests = manifests_of_run(run_dir, run_id)
     names = {path: str(path.relative_to(run_dir)) for path in manifests}
     best = best_checkpoint(run_dir, run_id, manifests)
     train = read_rows(run_dir, "train")
     evaluations = read_rows(run_dir, "eval")
-    return {
+    result: LaunchResult = {
         "step": train[-1]["step"] if train else 0,
         "loss": train[-1]["loss"] if train else None,
         "eval_loss": evaluations[-1]["eval_loss"] if evaluations else None,
@@ -112,6 +113,13 @@ def _result(run_dir: Path, run_id: str) -> LaunchResult:
         "best_checkpoint": names[best] if best else None,
         "checkpoints": list(names.values()),
     }
+    if record.get("identity", {}).get("objective") == "grpo":
+        best_loss = result["best_eval_loss"]
+        result["reward"] = train[-1]["reward"] if train else None
+        result["eval_reward"] = evaluations[-1]["eval_reward"] if evaluations else None
+        result["best_eval_reward"] = None if best_loss is None else -best_loss
+        result["loss"] = result["eval_loss"] = result["best_eval_loss"] = None
+    return result
 
 
 class Launch:
@@ -185,7 +193,7 @@ class Launch:
         if self.folder.is_finished_here:  # a refused launch leaves a finished run finished
             fields["status"] = "finished"
         with suppress(OSError):  # it must not hide the error that led here
-            fields["result"] = _result(self.folder.path, self.folder.record.get("id", ""))
+            fields["result"] = _result(self.folder.path, self.folder.record)
         fields["ended_at"] = _now()
         self.folder.set_status(**fields)
 

@@ -141,10 +141,11 @@ class Monitor:
             shown += f", {in_a_sentence(name)} {number(name, task[f'eval_{name}'])}"
         if "eval_answer_tokens" in task:
             shown += f", {task['eval_answer_tokens']:,.0f} tokens an answer"
-        heading = f"evaluation loss {scores.loss:.4f}"
-        if "eval_answer_tokens" in task and "eval_reward" in task:  # the loss is only its negative
-            heading = "evaluation"
-        log.info(f"step {step}: {heading}{shown}{_bits(scores.bits_per_byte)}")
+        if history.is_by_reward(task):
+            log.info(f"step {step}: held-out {shown.removeprefix(', ')}")
+        else:
+            bits = _bits(scores.bits_per_byte)
+            log.info(f"step {step}: evaluation loss {scores.loss:.4f}{shown}{bits}")
         for source, loss in list(scores.by_source.items())[:_SOURCES_SHOWN]:
             log.info(f"  {loss:.4f} on {source}{_bits(scores.bits_by_source.get(source))}")
 
@@ -167,7 +168,7 @@ class Monitor:
 
     def _record(self, kind: str, row: Row) -> None:
         self.rows.append(self.folder.current(), kind, row)
-        self.trackers.log(kind, row)
+        self.trackers.log(kind, history.as_shown(row))
 
     def close(self) -> None:
         if self.bar:

@@ -57,7 +57,10 @@ class _Launch:
 
 def _values(row: Row, names_sources: bool = False) -> dict[str, float]:
     """Returns the row's numbers. Sources are numbered by default, since names may be paths."""
-    values = {name: value for name, value in row.items() if isinstance(value, int | float)}
+    values = {}
+    for name, value in row.items():
+        if isinstance(value, int | float):  # a reward may log under a name that MLflow refuses
+            values["/".join(_NOT_FOR_A_KEY.sub("_", part) for part in name.split("/", 1))] = value
     for number, source in enumerate(row.get(BY_SOURCE, {}), 1):
         name = f"source_{number}"
         if names_sources:

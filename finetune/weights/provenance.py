@@ -12,6 +12,7 @@ from typing import Any
 
 import pydantic
 
+from finetune.config.sections import BUILT_IN_METRICS
 from finetune.errors import UserError, brief, log
 from finetune.io.hub import NOTES_FILE
 from finetune.io.stores import without_credentials
@@ -34,11 +35,13 @@ _CHOICES = (
     "lora.targets",
     "lora.train_embeddings",
     "objective.kind",
+    "objective.scale_rewards",
     "optim.schedule",
     "parallel.pipeline_schedule",
     "parallel.reshard",
 )
 _QUANTIZE_CHOICES = "objective.quantize_"  # begins the key for how a second model is quantised
+_A_FUNCTION = "a function"  # stands for a reward of the user's, whose name holds a path
 _SECTIONS = ("data", "data.instruct", "lora", "objective", "optim", "parallel")
 _PATH = re.compile(r"""(?:^|[\s=:,;("'\[`])(?:~|\.\.?|file://)?/[\w.~-]""")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{16,}")
@@ -109,6 +112,7 @@ class _Record(pydantic.BaseModel):
     labels: dict[str, Any] = {}
     step: int | None = None
     eval_loss: float | None = None
+    eval_reward: float | None = None
 
 
 def shareable(provenance: Provenance) -> Provenance:
@@ -128,6 +132,8 @@ def shareable(provenance: Provenance) -> Provenance:
             for file in source.files:
                 file.name = None
     record.config = _settings(record.config)
+    if record.config.get("objective", {}).get("kind") == "grpo" and record.eval_loss is not None:
+        record.eval_loss, record.eval_reward = None, -record.eval_loss  # as a checkpoint ranks it
     record.labels = {
         name: value for name, value in record.labels.items() if not _is_private([name, value])
     }
@@ -141,6 +147,12 @@ def _settings(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         is_choice = key in _CHOICES or key.startswith(_QUANTIZE_CHOICES)
         if key in _SECTIONS and isinstance(value, dict):
             kept[name] = _settings(value, f"{key}.")
+        elif key in _SECTIONS:
+            continue
+        elif key == "objective.rewards" and value and isinstance(value, list):
+            kept[name] = [each if each in BUILT_IN_METRICS else _A_FUNCTION for each in value]
+        elif key == "objective.reward_weights" and value and isinstance(value, list):
+            kept[name] = [each for each in value if isinstance(each, int | float)]
         elif isinstance(value, bool | int | float) or is_choice:
             kept[name] = value
     return kept

@@ -20,6 +20,7 @@ from finetune.tokenizer.conversation import CLOSE, OPEN, Call, Conversation, Mes
 from finetune.tokenizer.template import Template
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import Provenance, Trained
+from finetune.weights.provenance import shareable
 from finetune.weights.served import ServingConfig, codec_of
 
 GGUF_FILE = "model.gguf"
@@ -92,7 +93,11 @@ def modelfile(
     lines += [f'PARAMETER stop "{text}"' for text in _stop_texts(served)]
     # Ollama would sample, and penalise repeats even at temperature 0.
     lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
-    trained_length = (provenance or {}).get("config", {}).get("seq_len")
+    config = shareable(provenance or {}).get("config", {})
+    objective = config.get("objective", {})
+    trained_length = config.get("seq_len")
+    if trained_length and (objective.get("kind") == "grpo" or objective.get("on_policy")):
+        trained_length += objective.get("max_tokens", 0)
     if isinstance(trained_length, int) and trained_length > _DEFAULT_CONTEXT:
         lines.append(f"PARAMETER num_ctx {min(trained_length, architecture.context_length)}")
     return "\n".join(lines) + "\n"
