@@ -29,6 +29,8 @@ def put_options(
     dropout = keys.number("lora_dropout", default_dropout)
     if conversion.is_preference_objective:
         conversion.no_effect(dropout, f"{conversion.trainer} turns dropout off for preferences")
+    elif conversion.objective_kind == "grpo":
+        conversion.no_effect(dropout, "dropout would set the trainer apart from its sampler")
     else:
         conversion.copy("lora.dropout", dropout)
     conversion.copy_if_given("lora.rslora", keys.switch(f"{prefix}use_rslora"))

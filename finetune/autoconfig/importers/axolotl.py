@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from finetune.autoconfig.importers import adapters, hf_trainer, steps
+from finetune.autoconfig.importers import adapters, grpo, hf_trainer, steps
 from finetune.autoconfig.importers.conversion import Conversion, Keys, Known, Reason, Setting, shown
 from finetune.autoconfig.importers.datasets import (
     EVALUATION,
@@ -82,6 +82,7 @@ KNOWN = Known(
             lora_fan_in_fan_out *datasets.trust_remote_code *datasets.ds_type
             *datasets.template_thinking_key model_quantization_config_kwargs.dequantize""",
         "the chat template shows how a turn ends": "eot_tokens",
+        "shardtune samples with its own engine, from the weights that train": "vllm",
         "only the language model is ever trained": "freeze_mm_modules",
         "a run stops only when its loss is not finite": "loss_watchdog_*",
     },
@@ -97,7 +98,7 @@ KNOWN = Known(
         Reason.OPTIMIZERS: """
             lr_groups lr_quadratic_warmup cosine_constant_lr_ratio embedding_lr_scale""",
         Reason.OBJECTIVES: """
-            trl vllm ebft kto_* rl_beta reward_model process_reward_model dpo_use_weighting
+            ebft kto_* rl_beta reward_model process_reward_model dpo_use_weighting
             dpo_loss_weights dpo_label_smoothing use_eaft model_config.output_router_logits""",
         Reason.SELECTION: """
             dataset_exact_deduplication min_sample_len default_system_message pretraining_dataset
@@ -140,6 +141,11 @@ def _put_objective(conversion: Conversion, keys: Keys) -> None:
     method = keys.text("rl")
     if not method.value:
         return
+    if method.value == "grpo":
+        conversion.copy("objective.kind", method)
+        conversion.copy_if_given("objective.beta", keys.number("rl_beta"))
+        grpo.put_objective(conversion, keys.section("trl"))  # whose beta comes first
+        return
     if method.value not in ("dpo", "orpo", "simpo"):
         conversion.unsupported(method, f"shardtune has no {shown(method.value)} objective")
         return
@@ -160,7 +166,7 @@ def _put_datasets(conversion: Conversion, keys: Keys) -> None:
         for entry in keys.sections(name):
             dataset = _dataset(conversion, entry, key)
             datasets.append(dataset)
-            if conversion.is_preference_objective:
+            if conversion.is_preference_objective or conversion.objective_kind == "grpo":
                 continue
             dataset.train_on_prompts = on_inputs
             if on_inputs.value and entry.raw("type").value in _CHAT_TYPES:
@@ -177,6 +183,13 @@ def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
     split = entry.text("split", "train" if key == TRAINING else "test")
     place = Keys(entry.values | {"data_dir": None}, entry.path)  # Axolotl has no data_dir.
     dataset = locate(conversion, path, split, entry.text("name"), place, key)
+    if conversion.objective_kind == "grpo":
+        if (kind := entry.raw("type")).value:
+            reason = "its transform is not run; write it as a function of one record"
+            conversion.unsupported(kind, reason, unless="data.map")
+        else:
+            grpo.read_prompts(conversion, dataset)
+        return dataset
     fields = _FIELDS | (_PREFERENCE_FIELDS if conversion.is_preference_objective else {})
     for theirs, ours in fields.items():
         name_column(conversion, dataset, ours, entry.text(theirs))
@@ -290,6 +303,10 @@ def _put_steps(conversion: Conversion, keys: Keys) -> None:
     conversion.copy("seq_len", keys.count("sequence_len", 512))
     excess = keys.text("excess_length_strategy", "drop")
     too_long = {"drop": "skip", "raise": "stop"}.get(excess.value, excess.value)
+    is_grpo = conversion.objective_kind == "grpo"
+    if is_grpo and too_long == "truncate":
+        too_long = "skip"
+        conversion.differs(excess, "a longer prompt is left out, since it can't be answered cut")
     conversion.put("data.too_long", too_long, excess)
 
     per_device = keys.count("micro_batch_size")
@@ -305,8 +322,12 @@ def _put_steps(conversion: Conversion, keys: Keys) -> None:
         replicas = [keys.integer("ray_num_workers")]
     conversion.no_effect(keys.raw("ray_num_workers"), Reason.LAYOUT)
     ranks = steps.data_ranks(conversion, axes, replicas)
-    steps.put_batch(conversion, per_device, accumulation, ranks, keys.switch("sample_packing"))
-    if ranks > 1 and not conversion.is_preference_objective:
+    if is_grpo:
+        grpo.put_batch(conversion, keys.section("trl"), per_device, accumulation, ranks)
+        conversion.no_effect(keys.raw("sample_packing"), "samples are always packed whole")
+    else:
+        steps.put_batch(conversion, per_device, accumulation, ranks, keys.switch("sample_packing"))
+    if ranks > 1 and not conversion.is_preference_objective and not is_grpo:
         reason = "the loss is the mean over all devices' targets, and not of each device's own mean"
         conversion.differs(keys.raw("average_tokens_across_devices"), reason)
     steps.put_length(conversion, keys.number("num_epochs", 1), keys.integer("max_steps"))

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from finetune.autoconfig.draft import Draft, require_new_config, write_new_config
-from finetune.autoconfig.importers import axolotl, hf_trainer, llama_factory, torchtune, trl
+from finetune.autoconfig.importers import axolotl, grpo, hf_trainer, llama_factory, torchtune, trl
 from finetune.autoconfig.importers.conversion import (
     Conversion,
     Keys,
@@ -28,10 +28,10 @@ from finetune.errors import MissingFile, UserError, log
 _WIDTH = 100
 # Each trainer's importer, and the tables of the keys that the importer does not read.
 _IMPORTERS = {
-    "Axolotl": (axolotl.convert, [axolotl.KNOWN, hf_trainer.KNOWN]),
+    "Axolotl": (axolotl.convert, [axolotl.KNOWN, grpo.known("trl."), hf_trainer.KNOWN]),
     "LLaMA-Factory": (llama_factory.convert, [llama_factory.KNOWN, hf_trainer.KNOWN]),
     "torchtune": (torchtune.convert, [torchtune.KNOWN]),
-    "TRL": (trl.convert, [trl.KNOWN, hf_trainer.KNOWN]),
+    "TRL": (trl.convert, [trl.KNOWN, grpo.known(), hf_trainer.KNOWN]),
 }
 
 

@@ -271,7 +271,10 @@ def put_metrics(conversion: Conversion, keys: Keys, logged: Setting[list[str]] |
     )
     stops_early = bool(conversion.value("early_stopping"))
     chooses_a_step = deciding.is_given or loads_best.value or stops_early
-    if name in _METRICS and direction.value and has_answers:
+    if conversion.objective_kind == "grpo":
+        if chooses_a_step and not (name == "reward" and direction.value):
+            conversion.differs(deciding, "the held-out reward picks the best step")
+    elif name in _METRICS and direction.value and has_answers:
         _put_scores(conversion, deciding, [name, *(logged.value if logged else [])])
     elif not chooses_a_step:
         if logged and has_answers:

@@ -1,4 +1,4 @@
-"""Imports a config for `trl sft` or `trl dpo`, or a recipe of the alignment handbook."""
+"""Imports a config for `trl sft`, `dpo` or `grpo`, or a recipe of the alignment handbook."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from finetune.autoconfig.importers import adapters, hf_trainer, steps
+from finetune.autoconfig.importers import adapters, grpo, hf_trainer, steps
 from finetune.autoconfig.importers.conversion import Conversion, Keys, Known, Reason, Setting, shown
 from finetune.autoconfig.importers.datasets import (
     EVALUATION,
@@ -68,8 +68,8 @@ KNOWN = Known(
     },
     unsupported={
         Reason.OBJECTIVES: """
-            ld_alpha use_weighting sync_ref_model loss_weights reference_free reward_funcs
-            num_generations desirable_weight undesirable_weight teacher_model_name_or_path""",
+            ld_alpha use_weighting sync_ref_model loss_weights reference_free
+            desirable_weight undesirable_weight teacher_model_name_or_path""",
         Reason.SELECTION: """
             datasets.fraction dataset_kwargs.skip_prepare_dataset max_completion_length
             dataset_kwargs.add_special_tokens dataset_kwargs.append_concat_token""",
@@ -106,8 +106,26 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     hf_trainer.put_remaining_keys(conversion, keys)
 
 
+def _is_for_grpo(conversion: Conversion, keys: Keys) -> bool:
+    if conversion.draft.is_given("objective.kind"):
+        return conversion.objective_kind == "grpo"
+    names = f"{conversion.file.stem} {os.path.basename(keys.text('output_dir').value.rstrip('/'))}"
+    words = set(re.split("[^a-z]+", names.lower()))
+    if not keys.has("reward_funcs", "num_generations"):
+        return words & {"sft", "dpo", "orpo", *_OTHER_TRAINERS} == {"grpo"}
+    if others := words & {"rloo", "ppo", "dpo"}:  # their online trainers have these keys too
+        reason = f"its name says that it is for {min(others)}, and it is converted as grpo"
+        conversion.unsupported(keys.raw("loss_type"), reason)
+    return True
+
+
 def _put_objective(conversion: Conversion, keys: Keys, fields: set[str]) -> str:
     """Sets the objective and returns its kind. `fields` are the training data's, if known."""
+    if _is_for_grpo(conversion, keys):
+        conversion.put("objective.kind", "grpo", reason="as its keys or its name show")
+        grpo.put_objective(conversion, keys)
+        conversion.copy_if_given("chat_template_kwargs", keys.raw("chat_template_kwargs"))
+        return "grpo"
     losses = keys.names("loss_type")
     loss = "+".join(losses.value)
     if loss in _KINDS_BY_LOSS:
@@ -271,6 +289,9 @@ def _fields_of(conversion: Conversion, keys: Keys, dataset: Dataset) -> set[str]
 def _put_datasets(conversion: Conversion, keys: Keys, datasets: list[Dataset]) -> None:
     for dataset in datasets:
         fields = _fields_of(conversion, keys, dataset)
+        if conversion.objective_kind == "grpo":
+            grpo.read_prompts(conversion, dataset)
+            continue
         if conversion.is_preference_objective:
             dataset.other_fields = {"prompt", "chosen", "rejected", *_TEMPLATE_FIELDS}
         else:
@@ -326,18 +347,23 @@ def _put_template(conversion: Conversion, keys: Keys) -> None:
 
 
 def _put_steps(conversion: Conversion, keys: Keys) -> None:
-    if keys.has("max_prompt_length"):
-        conversion.differs(keys.raw("max_prompt_length"), "only a sample's end is cut, at seq_len")
-    conversion.no_effect(keys.raw("packing_strategy"), "samples are always packed whole")
     per_device = keys.count("per_device_train_batch_size", 8)
     accumulation = keys.count("gradient_accumulation_steps")
     ranks = steps.data_ranks(conversion, axes={}, replicas=[])
-    steps.put_batch(conversion, per_device, accumulation, ranks, keys.switch("packing"))
-    limit = keys.count(keys.first_given("max_length", "max_seq_length"), 1024)
-    if "max_length" in keys.values and not limit.is_given:
-        steps.put_unlimited_length(conversion, limit)
+    is_grpo = conversion.objective_kind == "grpo"
+    if keys.has("max_prompt_length"):
+        reason = "no prompt is cut" if is_grpo else "only a sample's end is cut, at seq_len"
+        conversion.differs(keys.raw("max_prompt_length"), reason)
+    if is_grpo:
+        grpo.put_batch(conversion, keys, per_device, accumulation, ranks)
     else:
-        steps.put_length_limit(conversion, limit)
+        conversion.no_effect(keys.raw("packing_strategy"), "samples are always packed whole")
+        steps.put_batch(conversion, per_device, accumulation, ranks, keys.switch("packing"))
+        limit = keys.count(keys.first_given("max_length", "max_seq_length"), 1024)
+        if "max_length" in keys.values and not limit.is_given:
+            steps.put_unlimited_length(conversion, limit)
+        else:
+            steps.put_length_limit(conversion, limit)
     steps.put_length(conversion, keys.number("num_train_epochs", 3), keys.integer("max_steps", -1))
 
 
