@@ -280,7 +280,7 @@ class Config(Section):
         if objective.answer_regex and not compares_texts:
             raise UserError(
                 "objective.answer_regex is for built-in rewards such as exact_match, and there is "
-                "none. Remove it."
+                "none. Remove it, or add --objective.answer_regex null to the command."
             )
 
     @property
