@@ -11,15 +11,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
-from finetune.errors import Failure, explain, log, start_logging
+from finetune.errors import Failure, abandoned_a_call, explain, log, start_logging
 
 _COLLECTIONS_BEFORE_A_FULL_ONE = 1000
 _OBJECTS_BEFORE_A_COLLECTION = 10**7
 _SECONDS_FOR_THREADS = 5
 _UNUSED_BY_PLANNING = ("scipy", "torchao")  # transformers imports them wherever they are installed
-
-# It is set once a user's function has run out of time, and may have left threads hanging.
-abandoned_a_call = threading.Event()
 
 
 def _quieten_libraries() -> None:

@@ -133,7 +133,8 @@ class MetricFunction:
         for question, value in zip(questions, values, strict=True):
             if hasattr(value, "item") and not getattr(value, "ndim", 0):
                 value = value.item()
-            if value is not None and not (isinstance(value, Real) and abs(value) < _HUGE):
+            is_number = isinstance(value, Real) and value < _HUGE and -value < _HUGE
+            if value is not None and not is_number:
                 fault = f"returned {brief(repr(value), 40)}"
                 raise error_at(question, f"{fault}, and should return a finite number or None")
             scores.append(None if value is None else float(value))

@@ -85,7 +85,7 @@ class Rewards:
                 "set. Add one of them."
             )
 
-    def _of_the_environment(self, objective: ObjectiveConfig, kind: type) -> Metric:
+    def _of_the_environment(self, objective: ObjectiveConfig, kind: Any) -> Metric:
         """Returns the reward that environments of that class give, and that is None for others."""
 
         async def await_all(rewards: list[Any]) -> list[Any]:

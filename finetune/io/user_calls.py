@@ -19,7 +19,7 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from finetune.command import abandoned_a_call
+from finetune.errors import abandoned_a_call
 
 # SIGALRM is left to the functions themselves.
 _SIGNAL = signal.SIGVTALRM

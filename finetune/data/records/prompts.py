@@ -138,7 +138,7 @@ def _answers_in(reference: Any, asked: Conversation, state: ReadState) -> list[M
     elif isinstance(reference, list) and all(isinstance(x, int | float | list) for x in reference):
         reference = json_text(reference, "the answer")
     record = {"prompt": PLACEHOLDER_ANSWER, "completion": reference, "tools": asked.tools}
-    columns = {ours: state.columns[ours] for ours in ("role", "content") if ours in state.columns}
+    columns = {ours: name for ours, name in state.columns.items() if ours in ("role", "content")}
     alone = replace(state, columns=columns, asks=False, default_system="")
     content = read_record(record, alone)
     assert isinstance(content, Conversation)
