@@ -133,7 +133,7 @@ class MetricFunction:
         for question, value in zip(questions, values, strict=True):
             if hasattr(value, "item") and not getattr(value, "ndim", 0):
                 value = value.item()
-            is_number = isinstance(value, Real) and value < _HUGE and -value < _HUGE
+            is_number = isinstance(value, Real) and value < _HUGE and not value <= -_HUGE
             if value is not None and not is_number:
                 fault = f"returned {brief(repr(value), 40)}"
                 raise error_at(question, f"{fault}, and should return a finite number or None")
