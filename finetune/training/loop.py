@@ -72,10 +72,11 @@ class Loop:
         try:
             return self._run(stop)
         except RolloutFailed as failure:  # on every rank alike, and between two steps
-            if self._unread:
-                self._read_and_log(logs=True, evaluation_owed=False)
+            is_hopeless = isinstance(failure, NothingToLearn)
+            if self._unread:  # a run that will resume logs the same steps as an unbroken one
+                self._read_and_log(logs=is_hopeless, evaluation_owed=False)
             step = self.progress.step
-            if not step or self.config.no_ckpt or isinstance(failure, NothingToLearn):
+            if not step or self.config.no_ckpt or is_hopeless:
                 raise
             if self.checkpointer.saved_step < step:
                 self.checkpointer.save(self.progress)

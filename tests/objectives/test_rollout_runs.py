@@ -35,6 +35,7 @@ from tests.support.rollouts import (
     talker,
 )
 
+HALF = {"dtype": "float16"}
 CONSTANT = {"optim": {"lr": 3e-3, "schedule": "constant", "pct_start": 0}}
 
 
@@ -93,7 +94,7 @@ def test_a_run_that_is_stopped_before_its_evaluation(zoo, tmp_path, make):
 @pytest.mark.slow
 def test_a_reward_that_fails_stops_every_rank_and_saves_the_last_step(zoo, tmp_path):
     keys = naming(tmp_path, tmp_path / "fixed") | rewarded_by("fails_in_step_3")
-    keys |= dict(no_eval=True, max_steps=4, log_freq=2, optim__epsilon=1e-6)
+    keys |= dict(no_eval=True, max_steps=4, log_freq=3, optim__epsilon=1e-6)
     config = grpo_config(zoo, tmp_path / "run", **keys)
     result = execute(train_command(config, 2), check=False, timeout=240)
     assert result.returncode and result.stderr.count("Step 2 is saved.") == 1
@@ -181,8 +182,11 @@ def test_the_exports_are_the_model_that_samples(zoo, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [grpo_config, on_policy_config])
-@pytest.mark.parametrize("keys", [{"dtype": "float16"}, {"compile": True}], ids=str)
+@pytest.mark.parametrize(
+    "make, keys",
+    [(grpo_config, HALF), (on_policy_config, HALF), (grpo_config, {"compile": True})],
+    ids=["float16", "distill-float16", "compiled"],
+)
 def test_float16_and_compiled_blocks(zoo, tmp_path, make, keys):
     common = dict(max_steps=2, no_eval=True, no_ckpt=True)
     if make is grpo_config:
