@@ -158,8 +158,9 @@ class Loop:
         self.monitor.add_work(work)
         if logs:
             row = self._row(results[-1], work)
-            for key in (key for key in steps[-1].figures if key.endswith("_seconds")):
-                row[key] = fmean(step.figures[key] for step in steps)  # as step_seconds is
+            for key in steps[-1].figures:
+                if key.endswith("_seconds") and "/" not in key:  # which a user's own figures have
+                    row[key] = fmean(step.figures[key] for step in steps)  # as step_seconds is
             row |= self.start_up_seconds
             row["step_seconds"] += sum(self.start_up_seconds.values()) / work.steps
             self.start_up_seconds = {}

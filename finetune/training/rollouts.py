@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from types import ModuleType
 
 import numpy as np
 
@@ -14,7 +13,8 @@ from finetune.data.items import Item, conversations_in
 from finetune.data.packing import Pack, scramble
 from finetune.data.record_steps import count_records
 from finetune.engine.engine import Engine
-from finetune.evaluation.metrics import TrainerState
+from finetune.errors import UserError
+from finetune.evaluation.metrics import TrainerState, columns_of
 from finetune.evaluation.rewards import Rewards, Scored
 from finetune.inference.episodes import EpisodeRunner, on_rank0, run_episodes
 from finetune.inference.generator import Context
@@ -53,14 +53,14 @@ class RolloutSteps(StepSource):
     _rewards: Rewards | None = None
 
     def prepare(self, data: Dataset, files: RunFiles, packs_per_step: int) -> None:
-        """Reads the prompts that the run will use, and tries the user's functions on two."""
+        """Reads the prompts that the run will use, and tries the user's functions on a few."""
         config = self._config = data.config
         objective = config.objective
         backbone = files.base.backbone
         context = Context.of(files.base, config.seq_len)
         if objective.max_tokens != type(objective).max_tokens:
             context.require_room_for(objective.max_tokens, "objective.max_tokens")
-        modules: dict[str, ModuleType] = {}
+        modules = files.modules
         toolbox = Toolbox(objective, modules) if objective.has_tools else None
         self._more_stop_tokens = []
         if toolbox and toolbox.schemas:
@@ -68,8 +68,13 @@ class RolloutSteps(StepSource):
         self._runner = EpisodeRunner(config, files.codec, backbone, toolbox)
         self._rewards = Rewards(objective, files.codec, backbone, toolbox, modules)
         self._read_prompts(data, packs_per_step)
-        self._try_functions(next(data.step_packs(packs_per_step)), data.steps(packs_per_step))
         self._held_out_items = RolloutEvaluator.choose_items(config, files.held_out)
+        items = [*self._items.values(), *self._held_out_items]
+        self._rewards.columns = columns_of(item.fields for item in items)
+        if toolbox:
+            for item in items:
+                toolbox.choice_of(item)
+        self._try_functions(next(data.step_packs(packs_per_step)), data.steps(packs_per_step))
 
     def _read_prompts(self, data: Dataset, packs_per_step: int) -> None:
         """Keeps the records of the run's steps, so that a later edit to a file changes nothing."""
@@ -93,15 +98,22 @@ class RolloutSteps(StepSource):
         ]
 
     def _try_functions(self, packs: list[Pack], steps: int) -> None:
-        """Resets the environment and calls each reward, on made-up answers to the first prompts."""
+        """Resets the environment and calls each reward, on made-up answers to some prompts."""
         runner, rewards = self._runner, self._rewards
         assert runner and rewards
         items = self._items_of(packs)[:2]
+        if runner.toolbox:  # the data's own check of lengths knows nothing of the tools
+            known = [*self._items.values(), *self._held_out_items]
+            items.append(max(known, key=lambda item: len(str(item.content))))
         runner.begin(items, np.zeros((len(items), self._config.objective.group_size), np.uint64))
         for episode in runner.episodes:
             runner.add_made_up_answer(episode, _TRIAL_ANSWER)
         if rewards.metrics:
-            rewards.score(runner.episodes, TrainerState(max_steps=steps))
+            try:
+                rewards.score(runner.episodes, TrainerState(max_steps=steps))
+            except UserError as error:
+                error.args = (f"{error}\nThis was a trial, with the answer {_TRIAL_ANSWER!r}",)
+                raise
 
     def evaluator(
         self, job: Job, engine: Engine, objective: Objective, held_out: HeldOut | None
