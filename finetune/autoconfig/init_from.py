@@ -1,11 +1,13 @@
 """Finds the settings that a run needs in order to load all of its init_from adapter."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from finetune.checkpoint import format, locating
 from finetune.checkpoint.locating import checkpoint_at
 from finetune.config.schema import Config
+from finetune.errors import without_warnings
 from finetune.weights import mistral, peft
 from finetune.weights.opening import open_base
 from finetune.weights.peft_layout import beyond_plain_lora, read_config
@@ -14,10 +16,12 @@ from model.lora import parse_adapter_name
 REASON = "as the adapter that it starts from"
 
 
-def init_from_path(config: Config) -> Path:
+def init_from_path(config: Config, is_announced: bool = False) -> Path:
+    """Returns what init_from stands for. Only one of a launch's calls should say which that is."""
     assert config.init_from
-    path = checkpoint_at(Path(config.init_from), config.init_from_step, "init_from_step")
-    return locating.find(path)
+    with nullcontext() if is_announced else without_warnings():
+        path = checkpoint_at(Path(config.init_from), config.init_from_step, "init_from_step")
+        return locating.find(path)
 
 
 def required_settings(config: Config) -> dict[str, Any]:

@@ -122,6 +122,8 @@ class _Judgement:
             remedy = "To keep it steady, lower optim.lr, or raise records_per_step."
             return Verdict("declining", f"{decline} {text}", [remedy, *warnings], self._scoring())
         if comparison.outcome != "better":
+            if not has_rewards(self.record):
+                text += self._by_the_loss(series)
             next_steps = self._scoring(on_more_rows=True) + self._longer()
             return Verdict("close", text, warnings, next_steps)
         if self._is_still_improving(series):

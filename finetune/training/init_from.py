@@ -52,7 +52,7 @@ class InitFrom:
             # The recorded path is used, since init_from's run may have newer checkpoints by now.
             place = locating.find(Path(folder.record["started_from"]["path"]))
         else:
-            place = init_from_path(config)
+            place = init_from_path(config, is_announced=True)
         info = locating.recorded_info(place)
         if info.backbone not in ("auto", base.backbone_name):
             raise UserError(

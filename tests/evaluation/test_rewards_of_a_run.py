@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -14,9 +15,11 @@ from peft import PeftModel
 
 from finetune import api
 from finetune.errors import UserError
+from finetune.inference.episodes import EpisodeRunner
 from finetune.inference.generator import Context
+from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel
-from tests.support import tiny
+from tests.support import rollouts, tiny
 from tests.support.launch import config_file, execute, newest, run, run_file, torchrun
 from utils import evaluate, validate_data
 
@@ -198,6 +201,45 @@ def test_an_environment_is_reset_and_scores_from_python(zoo, tmp_path):
     other = {"environment": f"{tmp_path}/mine.py:Counter"}
     result = api.evaluate(trained, objective=other, no_base=True)
     assert result["models"][0]["metrics"]["Counter"] == size
+
+
+def test_tools_are_called_and_their_results_are_scored(zoo, tmp_path, monkeypatch):
+    def results(completions):
+        return [sum(turn["content"] == "green north" for turn in turns) for turns in completions]
+
+    keys = {"max_steps": 1, "seq_len": 512, "metrics": rollouts.functions("id_sum")}
+    run_dir = run(rollouts.grpo_config(zoo, tmp_path / "run", tools=True, **keys))
+    result = api.evaluate(run_dir)
+    assert result["metric"] == "id_sum" and result["models"][1]["loss"] is None
+
+    # This model's likeliest token is always its stop token.
+    monkeypatch.setattr("finetune.evaluation.run_task.Sampling", lambda: Sampling(temperature=1))
+    monkeypatch.setattr(EpisodeRunner, "begin", with_other_seeds(EpisodeRunner.begin))
+    result = api.evaluate(
+        run_dir, rollouts.prompts(["plain"] * 20, 5), metric=results, no_base=True
+    )
+    rows = map(json.loads, Path(result["answers"]).read_text().splitlines())
+    shown = fmean(text.count("green north") for row in rows for text in row["answers"].values())
+    assert result["models"][0]["metrics"]["results"] == pytest.approx(shown) and shown > 0
+
+
+def with_other_seeds(begin):
+    return lambda runner, items, _: begin(runner, items, np.arange(len(items))[:, None])
+
+
+def test_a_run_that_starts_from_another_says_once_from_which_step(
+    zoo, by_answers, tmp_path, capsys
+):
+    run(zoo.config(tmp_path / "run", init_from=str(by_answers), max_steps=1, no_eval=True))
+    assert capsys.readouterr().err.count("Using step 2") == 1
+
+
+def test_a_tracker_gets_rewards_and_no_evaluation_loss(by_functions):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    tags = EventAccumulator(str(by_functions / "tb")).Reload().Tags()["scalars"]
+    assert {"train.reward", "train.rewards/letters", "eval.eval_reward"} <= set(tags)
+    assert "eval.eval_loss" not in tags
 
 
 def test_on_policy_distillation_is_evaluated_with_or_without_answers(zoo, tmp_path):
