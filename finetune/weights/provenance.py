@@ -133,7 +133,8 @@ def shareable(provenance: Provenance) -> Provenance:
                 file.name = None
     record.config = _settings(record.config)
     if record.config.get("objective", {}).get("kind") == "grpo" and record.eval_loss is not None:
-        record.eval_loss, record.eval_reward = None, -record.eval_loss  # as a checkpoint ranks it
+        record.eval_reward = -record.eval_loss  # which is how a checkpoint records it
+        record.eval_loss = None
     record.labels = {
         name: value for name, value in record.labels.items() if not _is_private([name, value])
     }
@@ -141,7 +142,7 @@ def shareable(provenance: Provenance) -> Provenance:
 
 
 def _settings(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    kept = {}
+    kept: dict[str, Any] = {}
     for name, value in section.items():
         key = prefix + name
         is_choice = key in _CHOICES or key.startswith(_QUANTIZE_CHOICES)

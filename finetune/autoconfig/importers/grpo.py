@@ -68,7 +68,7 @@ def put_objective(conversion: Conversion, keys: Keys) -> None:
 
 
 def _put_rewards(conversion: Conversion, functions: Setting[list[str]]) -> None:
-    names = []
+    names: list[str] = []
     for function in functions.value:
         module, _, name = function.rpartition(".")
         module = module or _TRL_REWARDS.get(name, "")
