@@ -267,6 +267,12 @@ def test_a_saved_run_has_room_for_its_prompt_and_its_answer(by_answers):
     assert Context.of_saved(SavedModel(None, by_answers)).tokens == 4096 + MAX_TOKENS
 
 
+@pytest.mark.extended
+def test_ollama_is_given_a_context_where_the_answer_exceeds_its_own(by_answers, tmp_path):
+    out = api.export(by_answers, tmp_path / "out", "ollama")
+    assert "PARAMETER num_ctx" in (out / "Modelfile").read_text()
+
+
 def test_validate_data_shows_prompts_and_no_trained_answer(by_answers, capsys):
     assert validate_data.main(["--train_yaml", str(by_answers / "args.yaml"), "--show", "1"]) == 0
     shown = capsys.readouterr().out
