@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 
 import yaml
@@ -384,4 +385,6 @@ def _require_trusted_functions(earlier: Config, flags: Flags) -> None:
     run_dir = Path(earlier.run_dir)
     for key, name in earlier.functions:
         if key not in dict(flags):
-            require_trusted(run_dir, from_folder(name, Path.cwd(), key), key)
+            value = attrgetter(key)(earlier)
+            listed = value if isinstance(value, list) else ()
+            require_trusted(run_dir, from_folder(name, Path.cwd(), key), key, listed)

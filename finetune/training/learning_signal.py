@@ -32,6 +32,7 @@ class SignalCheck:
         self.flat_groups = 0
         self.cut_off_steps = 0
         self._has_warned = False  # of these flat steps
+        self._has_warned_of_length = False
         self._diagnosis = ""
 
     def add(self, episodes: Sequence[Episode], scored: Scored | None, figures: Row) -> None:
@@ -50,7 +51,8 @@ class SignalCheck:
         if self.flat_steps >= _STEPS_TO_WARN and not is_chance and not self._has_warned:
             self._has_warned = True
             log.warning(f"{self._diagnosis} {_ANEW}")
-        elif self.cut_off_steps == _STEPS_TO_WARN:
+        elif self.cut_off_steps == _STEPS_TO_WARN and not self._has_warned_of_length:
+            self._has_warned_of_length = True
             log.warning(
                 f"Every answer of the last {_STEPS_TO_WARN} steps was cut off, so the run learns "
                 f"only from unfinished ones. {self._for_longer_answers()} {_ANEW}"
@@ -59,10 +61,7 @@ class SignalCheck:
     def stop_if_hopeless(self) -> None:
         is_sure = self.flat_steps >= _STEPS_TO_STOP and self.flat_groups >= _GROUPS_TO_STOP
         if is_sure and not self.has_learned:
-            then = "Then run the command again, and the run begins anew."
-            if self.config.mirror:
-                then = "Then run the command again, with a new run_dir and a new mirror."
-            raise NothingToLearn(f"{self._diagnosis} {then}")
+            raise NothingToLearn(f"{self._diagnosis} {_ANEW}")
 
     def _for_longer_answers(self) -> str:
         objective = self.config.objective

@@ -24,7 +24,7 @@ from finetune.data.checks import data_files, skipped_records
 from finetune.data.dataset import Dataset
 from finetune.data.diagnostics import statistics
 from finetune.data.items import constant_system_prompt
-from finetune.errors import BadData, NothingToLearn, UserError, log, need
+from finetune.errors import BadData, UserError, log, need
 from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.metrics import Metric, open_metrics
@@ -32,7 +32,6 @@ from finetune.evaluation.rewards import REWARD
 from finetune.evaluation.trained_rows import trained_before
 from finetune.inference.generator import stop_tokens
 from finetune.inference.sampler import Vocabulary
-from finetune.io.files import remove
 from finetune.io.user_functions import code_digest, remember, short_name
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
@@ -383,14 +382,7 @@ class Preflight:
 
     @cached_property
     def folder(self) -> RunFolder:
-        """Opens the run folder. A run that stopped for having learned nothing begins anew."""
-        folder = RunFolder(Path(self.config.run_dir))
-        error = folder.record.get("error")
-        if error and error["kind"] == NothingToLearn.kind and not self.config.mirror:
-            # They hold only the starting weights, and would bind the run to its settings.
-            for checkpoint in format.checkpoints(folder.path).values():
-                remove(checkpoint)
-        return folder
+        return RunFolder(Path(self.config.run_dir))
 
     @cached_property
     def base(self) -> BaseModel:

@@ -66,11 +66,11 @@ def test_a_run_that_learns_nothing_stops_and_begins_anew_with_the_remedy(
     config_with, tmp_path, warnings
 ):
     flat = "return [0] * len(completion_ids)"
-    keys = {"records_per_step": 7, "ckpt_freq": 2, "objective__max_tokens": 1}
-    with pytest.raises(NothingToLearn, match=r"For 5 steps.*had 0.*begins anew"):
+    keys = {"records_per_step": 7, "objective__max_tokens": 1}
+    with pytest.raises(NothingToLearn, match=r"For 5 steps.*had 0.*Raise objective.max_tokens"):
         run(config_with(flat, max_steps=50, **keys))
     assert any(line.startswith("For 3 steps") for line in warnings)
-    assert format.checkpoints(tmp_path / "run")
+    assert not format.checkpoints(tmp_path / "run")
 
     warnings.clear()
     run_dir = run(config_with(**keys | {"objective__max_tokens": 2, "records_per_step": 2}))
