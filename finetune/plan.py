@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from finetune.autoconfig.defaults import data_with_defaults
+from finetune.autoconfig.rollout_rules import step_size_for
 from finetune.backends import detection
 from finetune.backends.gpus import Gpu
 from finetune.backends.runtime import GIB
-from finetune.config.schema import Config
+from finetune.config.schema import Config, with_values
 from finetune.data.checks import check_lengths, context_length
 from finetune.data.copies import TooLarge, require_within
 from finetune.data.dataset import Dataset
@@ -22,6 +23,7 @@ from finetune.planning.advice import advice, model_warnings
 from finetune.planning.duration import Work, hours
 from finetune.planning.plan import Machine, Plan
 from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.rollouts import Rollouts, answers_to_evaluate
 from finetune.planning.validation import refuse_what_cannot_run
 from finetune.planning.workload import fit_to_data, remarks
 from finetune.tokenizer.opening import codec_for
@@ -31,6 +33,7 @@ from finetune.weights.opening import open_base
 _QUICK_DATA_BYTES = 20 * 10**6
 _DATA_BYTES_TO_TIME = 200 * 10**6  # for someone who asks about hours, which need the data
 TOKENS_OF_A_RATE = 10**8
+STEPS_OF_A_RATE = 100  # where each step samples its answers
 Range = tuple[float, float]
 
 
@@ -60,15 +63,16 @@ class Estimate(NamedTuple):
     work: Work | None  # None unless the data was read
     about_steps: list[str]
     data_error: Failure | None = None  # why it was not, unless it is only large
+    rate: Work | None = None  # TOKENS_OF_A_RATE or STEPS_OF_A_RATE, in place of `work`
 
     @property
     def steps(self) -> int | None:
         return round(self.work.steps) if self.work else None
 
     def hours_and_cost(self) -> tuple[Range, Range | None]:
-        """Returns the run's, or without its data, those of TOKENS_OF_A_RATE. It needs a GPU."""
-        assert self.gpu
-        work = self.work or Work.of_full_microbatches(self.config, self.plan, TOKENS_OF_A_RATE)
+        """Returns the run's, or without its data, those of its rate. It needs a GPU."""
+        work = self.work or self.rate
+        assert self.gpu and work
         fewest, most = map(float, hours(self.config, self.plan, work, self.gpu))
         if self.price is None:
             return (fewest, most), None
@@ -111,16 +115,7 @@ def estimate(
         max_bytes = _DATA_BYTES_TO_TIME if gpu or price else _QUICK_DATA_BYTES
         data = _data_within(max_bytes, config, base, layout, machine)
     except UserError as error:
-        plan = _plan(config, base, layout, machine)
-        lines = [_size_of_a_step(config, layout), f"Steps and epochs are not counted. {error}"]
-        if "seq_len" in config.left_out:
-            lines.append(
-                f"This is for a seq_len of {config.seq_len:,}. A run takes the data's own."
-            )
-        failure = None if isinstance(error, TooLarge) else Failure.of(error)
-        return Estimate(
-            config, base, plan, machine.capacity, machine.gpu, price, None, lines, failure
-        )
+        return _without_data(config, base, layout, machine, price, error)
 
     config = data.config
     plan = _plan(config, base, layout, machine)
@@ -132,6 +127,34 @@ def estimate(
     lines += [workload.summary(), *remarks(data, plan, workload)]
     work = Work.of(data, workload)
     return Estimate(config, base, workload.plan, machine.capacity, machine.gpu, price, work, lines)
+
+
+def _without_data(
+    config: Config,
+    base: BaseModel,
+    layout: Layout,
+    machine: Machine,
+    price: float | None,
+    error: UserError,
+) -> Estimate:
+    if config.objective.generates and not config.records_per_step:
+        prompts, _ = step_size_for(config, machine.backend, layout.data)
+        config = with_values(config, {"records_per_step": prompts})
+    plan = _plan(config, base, layout, machine)
+    lines = [_size_of_a_step(config, layout), f"Steps and epochs are not counted. {error}"]
+    if "seq_len" in config.left_out:
+        lines.append(f"This is for a seq_len of {config.seq_len:,}. A run takes the data's own.")
+    rate = Work.of_full_microbatches(config, plan, TOKENS_OF_A_RATE)
+    if config.objective.generates:
+        held_out = answers_to_evaluate(config)
+        rollouts = Rollouts.of(config, plan, machine.capacity, config.seq_len, held_out)
+        plan = rollouts.added_to(plan, machine.capacity)
+        rate = Work.of_rollouts(config, plan, rollouts, STEPS_OF_A_RATE)
+        lines.append(rollouts.summary())
+    failure = None if isinstance(error, TooLarge) else Failure.of(error)
+    return Estimate(
+        config, base, plan, machine.capacity, machine.gpu, price, None, lines, failure, rate
+    )
 
 
 def _check_price(price: object, machine: Machine) -> None:

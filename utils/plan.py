@@ -95,13 +95,16 @@ def _show_memory(found: "Estimate") -> None:
 
 
 def _show_hours(found: "Estimate") -> None:
-    from finetune.plan import TOKENS_OF_A_RATE
+    from finetune.plan import STEPS_OF_A_RATE, TOKENS_OF_A_RATE
+    from finetune.planning.duration import ABOUT_ANSWERS
 
     if found.gpu is None:
         log.info("For an estimate of its hours on a GPU, name one, as with --gpu h100.")
         return
     hours, cost = found.hours_and_cost()
-    what = "The run takes" if found.work else f"Every {TOKENS_OF_A_RATE:,} tokens take"
+    generates = found.config.objective.generates
+    unit = f"{STEPS_OF_A_RATE:,} steps" if generates else f"{TOKENS_OF_A_RATE:,} tokens"
+    what = "The run takes" if found.work else f"Every {unit} take"
     line = f"{what} {_rounded(hours)} hours"
     if hours[1] < 1:
         line += f" ({_rounded((60 * hours[0], 60 * hours[1]))} minutes)"
@@ -112,6 +115,8 @@ def _show_hours(found: "Estimate") -> None:
         f"\n{line}.\nThis is an estimate from counted operations and the GPU's peak speed, and "
         "not a measurement. Downloading, loading and compiling come on top."
     )
+    if generates:
+        log.info(ABOUT_ANSWERS)
 
 
 def _rounded(bounds: tuple[float, float]) -> str:

@@ -23,6 +23,7 @@ from model.device import is_out_of_memory
 from model.kernels.attention import Attention, TiledAttention
 from model.kernels.cache import SCRATCH, StepPlan, TreeCache, is_decoding, padded
 from model.kernels.cached_step import CachedStep, CheckedStep, FusedKernels
+from model.layers.adapter import Adapter
 from model.loss import Outputs
 from model.ranks import ALONE
 from model.sample import Sample
@@ -31,7 +32,8 @@ from model.sample import Sample
 Choose = Callable[[Tensor, Tensor], Tensor]
 Pieces = Sequence[tuple[Branch, int]]
 
-STEPS_BEFORE_COMPILING = 2000  # by then, steps have taken about as long as compiling does
+# Over all of a sampler's openings. By then, steps have taken about as long as compiling does.
+STEPS_BEFORE_COMPILING = 2000
 _GRAPH_SIZES = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512)  # in tokens
 _SMALLEST_STATIC = 16
 _KERNEL_TOLERANCE = {4: 1e-3, 2: 3e-2}  # by the bytes of a number, as a share of the norm
@@ -214,8 +216,8 @@ class LocalStep(DecodeStep):
 
     def __init__(self, engine: Engine, choose: Choose, may_compile: bool) -> None:
         super().__init__(engine, choose)
-        self.may_compile = may_compile and engine.runtime.backend.compiles
-        self.replica = Replica(engine, trims_last_block=not self.may_compile)
+        self._will_compile = may_compile and engine.runtime.backend.compiles
+        self.replica = Replica(engine, trims_last_block=not self._will_compile)
         self.captures = engine.runtime.backend.captures_graphs
         # Padding stays within these too. The sampler lowers them to fit its budget.
         self.most_rows = engine.runtime.backend.full_speed.rows
@@ -225,16 +227,27 @@ class LocalStep(DecodeStep):
         self._graphs: dict[int, _Graph] = {}  # by tokens
         self._pool_sizes = (0, 0)  # of the cache that those read
         self._checked_sizes: set[int] = set()
+        self._checked_adapters: list[bool] = []  # which were enabled in those graphs
         self._graph_steps = 0
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        """A graph reads one opening's weights and cache, so each opening captures its own.
+
+        Those run the same kernels as the last one's, and need no second warm-up or check.
+        """
+        # Ranks that each compiled in an opening of their own would make the others wait each time.
+        self._graph_steps = self.engine.runtime.max_over_ranks(self._graph_steps)
         try:
             with self.replica.filled():
+                modules = self.replica.stage.modules()
+                adapters = [module.enabled for module in modules if isinstance(module, Adapter)]
+                if adapters != self._checked_adapters:
+                    self._checked_adapters = adapters
+                    self._checked_sizes.clear()
                 yield
         finally:
             self._graphs.clear()
-            self._checked_sizes.clear()
 
     def _eagerly(self) -> AbstractContextManager[Any]:
         if self.replica.is_compiled:
@@ -294,12 +307,13 @@ class LocalStep(DecodeStep):
     ) -> _Graph | None:
         """Returns the graph for a step of this size, or None once graphs have failed."""
         self._graph_steps += 1
-        starts_compiling = self.may_compile and self._graph_steps == STEPS_BEFORE_COMPILING
+        starts_compiling = self._will_compile and self._graph_steps >= STEPS_BEFORE_COMPILING
         pool_sizes = cache.pages.size, cache.states.size
         if starts_compiling or pool_sizes != self._pool_sizes:
             self._graphs.clear()
             self._pool_sizes = pool_sizes
         if starts_compiling:
+            self._will_compile = False
             self.replica.compile()
             self._checked_sizes.clear()
         size = len(host["tokens"])

@@ -22,21 +22,20 @@ from torch import Tensor
 from finetune.engine.engine import Engine
 from finetune.errors import UserError
 from finetune.inference.decode_step import DecodeStep, LocalStep, ShardedStep, rows_that_sample
+from finetune.inference.sampler_memory import (
+    CACHE_SHARE,
+    Budget,
+    Division,
+    bytes_of_a_slot,
+    divided,
+)
 from finetune.inference.sampling import Sampling, choose
 from finetune.inference.scheduler import Completion, Limits, Request, Row, RowScheduler
 from model.backbone import Backbone
-from model.kernels.cache import LEVELS, TreeCache
+from model.kernels.cache import TreeCache
 
-CACHE_SHARE = 2 / 3  # of the memory that the weights leave
-_GATHERED_SHARE = 2 / 3  # of the free memory, which gathered weights may take
 _STEPS_PER_ROUND = 32  # after which the ranks exchange their answers, and take more prompts
 _QUEUED_BATCHES = 4  # a rank is given so many times its rows
-_FEWEST_TOKENS = 64  # in a step, however little memory there is
-_LOGIT_COPIES = 3  # in float32, for each row of a step
-_SORTED_COPIES = 8
-_NOISE_BYTES = 2**14  # of the random numbers for one row's draw, while they are hashed
-_STATE_COPIES = 6  # of one layer's states, in a scan
-_ACTIVATION_COPIES = 3  # of what a block would save for a backward pass
 
 
 @dataclass(frozen=True)
@@ -123,6 +122,7 @@ class Sampler:
         self._in_lockstep = isinstance(self.step, ShardedStep) and not self.has_same_rows
         self._unread: list[tuple[list[Row], Tensor]] = []
         self._finished: list[Row] = []
+        self._division: Division | None = None  # once it has been opened
         self._pool_sizes = (0, 0)  # when it was last closed
 
     @contextmanager
@@ -150,37 +150,28 @@ class Sampler:
                 self._finished.clear()
 
     def _limits(self, cache: TreeCache) -> Limits:
-        """Divides the budget between a step's temporaries, the states and the pages."""
-        blueprint = self.engine.blueprint
-        backbone = self.backbone
-        full_speed = self.runtime.backend.full_speed
-        # While a pool grows, it holds two copies of one tensor. Pipeline stages may differ.
-        page_bytes, state_bytes = (
-            self.runtime.max_over_ranks(sum(pool.slot_bytes) + max(pool.slot_bytes, default=0))
-            for pool in (cache.pages, cache.states)
-        )
-        copies = _LOGIT_COPIES + _SORTED_COPIES * self.sampling.sorts
-        row_bytes = 4 * copies * backbone.vocab_size
-        if self.sampling.temperature:
-            row_bytes += _NOISE_BYTES
-        row_bytes += _STATE_COPIES * max(cache.states.slot_bytes, default=0)
-        costs = [backbone.block_cost(layer, None, False) for layer in range(backbone.n_layers)]
-        values = max(cost.saved_sharded + cost.saved_replicated + cost.temporary for cost in costs)
-        token_bytes = _ACTIVATION_COPIES * values * blueprint.dtype.itemsize
-
-        rows = int(min(max(self.budget / 2 / (row_bytes + state_bytes), 1), full_speed.rows))
-        most_tokens = full_speed.tokens * self.engine.sharding.token_ranks
-        tokens = int(min(max(self.budget / 4 / token_bytes, _FEWEST_TOKENS), most_tokens))
-        rows = min(rows, tokens)
-        room = max(self.budget - rows * row_bytes - tokens * token_bytes, 0)
-        if state_bytes:
-            # Beside its own, a row may have a snapshot and a prompt's, or others may have paused.
-            cache.states.limit = min(3 * rows + LEVELS, 2 / 3 * room // state_bytes)
-            room -= cache.states.limit * state_bytes
-        if page_bytes:
-            cache.pages.limit = room // page_bytes
+        """Limits the cache's pools to their shares of the budget, and returns a step's limits."""
+        if self._division is None:
+            page_bytes, state_bytes = (  # pipeline stages may differ
+                self.runtime.max_over_ranks(bytes_of_a_slot(pool.slot_bytes))
+                for pool in (cache.pages, cache.states)
+            )
+            self._division = divided(
+                self.budget,
+                self.engine.blueprint,
+                self.sampling,
+                self.runtime.backend.full_speed,
+                self.engine.sharding.token_ranks,
+                page_bytes,
+                state_bytes,
+                max(cache.states.slot_bytes, default=0),
+            )
+        division, backbone = self._division, self.backbone
+        cache.pages.limit, cache.states.limit = division.pages, division.states
         runs_ahead = self.steps_per_read > 1
-        return Limits(rows, tokens, backbone.cached_length, backbone.has_scans, runs_ahead)
+        return Limits(
+            division.rows, division.tokens, backbone.cached_length, backbone.has_scans, runs_ahead
+        )
 
     # One rank's rows
 
@@ -349,21 +340,24 @@ class Sampler:
 
 
 def sampler_within(
-    free: float, engine: Engine, sampling: Sampling, vocabulary: Vocabulary, shares_prefixes: bool
+    free: float,
+    engine: Engine,
+    sampling: Sampling,
+    vocabulary: Vocabulary,
+    shares_prefixes: bool,
+    may_compile: bool,
 ) -> Sampler:
     """Returns a sampler for an engine in training, which has `free` bytes between its steps."""
-    # Trained weights are held a second time, in the compute dtype.
     trained = sum(info.nbytes for info in engine.blueprint.parameters.values() if info.trains)
-    free -= trained / 2
     may_gather = not _holds_all_weights(engine) and not _has_same_rows(engine)
-    gathers = may_gather and _weight_bytes(engine) <= _GATHERED_SHARE * free
+    budget = Budget.within(free, _weight_bytes(engine), trained, may_gather)
     return Sampler(
         engine,
         sampling,
         vocabulary,
-        budget=CACHE_SHARE * (free - gathers * _weight_bytes(engine)),
-        gathers=gathers,
-        may_compile=engine.settings.compile,
+        budget=budget.rest,
+        gathers=budget.gathers,
+        may_compile=may_compile,
         shares_prefixes=shares_prefixes,
     )
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from finetune.backends.runtime import GIB
 from finetune.batching.prefix_tree import PeakTokens
-from finetune.config.schema import Config
+from finetune.config.schema import Config, with_values
 from finetune.engine.loading import suits_nf4
 from finetune.planning.plan import Plan, Sizes
 from finetune.planning.planner import make_plan
@@ -33,6 +33,8 @@ def best_layout(config: Config, plan: Plan, capacity: float) -> Plan | None:
         option = make_plan(config, plan.blueprint, layout, plan.backend, capacity, plan)
         if option.fits(capacity):
             fitting.append(option)
+    if config.objective.generates:  # any other axis makes every rank sample the same answers
+        fitting = [fit for fit in fitting if fit.layout.data == fit.layout.world] or fitting
     return min(fitting, key=lambda fit: _step_seconds(config, fit) / fit.layout.data, default=None)
 
 
@@ -99,7 +101,8 @@ def advice(config: Config, plan: Plan, capacity: float) -> str:
     ]
     found = [remedy for remedy in remedies if remedy]
     if not found:
-        return "Use a shorter seq_len, or larger devices."
+        keys = "seq_len or objective.max_tokens" if config.objective.generates else "seq_len"
+        return f"Use a shorter {keys}, or larger devices."
     return f"These should fit: {'; or '.join(found)}."
 
 
@@ -114,7 +117,8 @@ def longest_sample(plan: Plan, capacity: float, offload: bool) -> int:
     )
 
     def is_too_long(tokens: int) -> bool:
-        return not replace(smallest, tokens=tokens).fits(capacity)
+        longer = smallest.with_one_answer(tokens) if plan.sampler else smallest
+        return not replace(longer, tokens=tokens).fits(capacity)
 
     lengths = range(_LENGTH_STEP, _MOST_STEPS * _LENGTH_STEP, _LENGTH_STEP)
     longest = _LENGTH_STEP * bisect_left(lengths, True, key=is_too_long)
@@ -202,9 +206,16 @@ def _memory_savings(
     if teacher and teacher.quantize != "nf4" and takes_nf4:
         teacher = replace(teacher, quantize="nf4")
         yield {"objective.quantize_teacher": "nf4"}, config, blueprint, teacher
-    while config.seq_len // 2 >= _SHORTEST_ADVISED:
-        config = replace(config, seq_len=config.seq_len // 2)
-        yield {"seq_len": config.seq_len}, config, blueprint, teacher
+    while True:
+        lengths = {"seq_len": config.seq_len}
+        if config.objective.generates:
+            lengths["objective.max_tokens"] = config.objective.max_tokens
+        key = max(lengths, key=lengths.__getitem__)
+        if lengths[key] // 2 < _SHORTEST_ADVISED:
+            return
+        change: dict[str, object] = {key: lengths[key] // 2}
+        config = with_values(config, change)
+        yield change, config, blueprint, teacher
 
 
 def _another_layout(config: Config, plan: Plan, capacity: float) -> str | None:

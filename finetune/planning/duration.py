@@ -13,6 +13,7 @@ from finetune.data.dataset import Dataset
 from finetune.data.packing import Part
 from finetune.planning.advice import seconds_to_communicate
 from finetune.planning.plan import Plan
+from finetune.planning.rollouts import Rollouts
 from finetune.planning.workload import Workload
 from model.blueprint import Blueprint
 
@@ -29,14 +30,40 @@ class _Speed(NamedTuple):
     fp8: float  # how much of the FP8 peak's lead over the 16-bit one is gained
     block_seconds: float  # for the host to launch a block, however short the micro-batch
     link: float  # share of its bandwidth
+    memory: float  # the same, while decoding
+    replay_seconds: float  # that a block's small kernels add to a step of decoding, in a graph
+    answer_share: float  # of objective.max_tokens, that a sampled answer has
 
 
 _FAST = _Speed(
-    dense=0.5, experts=0.3, irregular=0.4, dequantizing=0.95, fp8=0.5, block_seconds=1e-3, link=1
+    dense=0.5,
+    experts=0.3,
+    irregular=0.4,
+    dequantizing=0.95,
+    fp8=0.5,
+    block_seconds=1e-3,
+    link=1,
+    memory=0.8,
+    replay_seconds=5e-5,
+    answer_share=1 / 8,
 )
 _SLOW = _Speed(
-    dense=0.25, experts=0.1, irregular=0.15, dequantizing=0.7, fp8=0, block_seconds=4e-3, link=0.5
+    dense=0.25,
+    experts=0.1,
+    irregular=0.15,
+    dequantizing=0.7,
+    fp8=0,
+    block_seconds=4e-3,
+    link=0.5,
+    memory=0.5,
+    replay_seconds=2.5e-4,
+    answer_share=1,
 )
+ABOUT_ANSWERS = (
+    f"The low end is for answers with 1/{1 / _FAST.answer_share:g} of objective.max_tokens, and "
+    "the high end for answers that all reach it. Rewards and tools take their own time."
+)
+_CAPTURES = 8  # of graphs, each time that a step opens the sampler
 _FORWARD_LAUNCHES = 0.3  # of a block's
 _SCORING_SHARE = 0.1  # of a run, that generating answers for its metric may add
 
@@ -67,6 +94,8 @@ class Work:
     epochs: float = 1
     evaluated: Tokens = Tokens()  # each time
     evaluations: int = 0
+    # Where each step samples its answers, `trained` has one step's prompts.
+    rollouts: Rollouts | None = None
 
     @staticmethod
     def of(data: Dataset, workload: Workload) -> "Work":
@@ -79,6 +108,11 @@ class Work:
             trained=Tokens(workload.computed_tokens, epochs * epoch.targets, epoch.length),
             epochs=epochs,
         )
+        if workload.rollouts:
+            count = config.records_per_step or 1
+            length = epoch.computed / sum(len(part.rows) for part in data.train)
+            prompts = Tokens(count * length, 0, length)
+            work = replace(work, trained=prompts, epochs=1, rollouts=workload.rollouts)
         if not config.evaluates:
             return work
         before_the_last = math.ceil(work.steps / config.eval_freq) if config.eval_freq > 0 else 1
@@ -90,24 +124,104 @@ class Work:
         steps = tokens / (plan.tokens * plan.microbatches * plan.layout.data)
         return Work(steps, plan.microbatches, Tokens(tokens, tokens, config.seq_len))
 
+    @staticmethod
+    def of_rollouts(config: Config, plan: Plan, rollouts: Rollouts, steps: int) -> "Work":
+        """Describes so many steps of unknown prompts, each as long as the longest."""
+        prompts = Tokens((config.records_per_step or 1) * rollouts.prompt, 0, rollouts.prompt)
+        tokens = prompts.computed + rollouts.ranks * rollouts.answers * rollouts.max_tokens
+        microbatches = math.ceil(tokens / plan.layout.data / plan.tokens)
+        return Work(steps, microbatches, prompts, rollouts=rollouts)
+
 
 def hours(config: Config, plan: Plan, work: Work, gpu: Gpu) -> tuple[float, float]:
     """Returns the fewest and the most hours that the work is likely to take, without start-up."""
     layout = plan.layout
-    in_a_step = replace(plan, microbatches=max(work.microbatches, 1))
-    talking = work.steps * seconds_to_communicate(in_a_step, 1e9 * gpu.link)
     bubble = 1 + (layout.pipeline - 1) / (plan.microbatches * layout.stages_per_rank)
-    fast, slow = (bubble * _seconds(config, plan, work, gpu, speed) for speed in (_FAST, _SLOW))
+
+    def computing_and_talking(speed: _Speed) -> tuple[float, float]:
+        trained = _with_answers(config, work, speed)
+        in_a_step = replace(plan, microbatches=max(trained.microbatches, 1))
+        talking = work.steps * seconds_to_communicate(in_a_step, 1e9 * gpu.link)
+        return bubble * _seconds(config, plan, trained, gpu, speed), talking / speed.link
 
     # At best, communication hides behind computation, and the answers to generate are short.
-    fast = max(fast, talking / _FAST.link)
-    slow += talking / _SLOW.link
-    if work.evaluations:
+    fast = max(computing_and_talking(_FAST))
+    slow = sum(computing_and_talking(_SLOW))
+    if work.rollouts:
+        fast += _sampling_seconds(config, plan, work, gpu, _FAST)
+        slow += _sampling_seconds(config, plan, work, gpu, _SLOW)
+    elif work.evaluations:
         slow *= 1 + _SCORING_SHARE
     if config.held_out_samples or config.sample_prompts:
         token_seconds = plan.blueprint.backbone.n_layers * _SLOW.block_seconds * _FORWARD_LAUNCHES
         slow += work.evaluations * config.sample_max_tokens * token_seconds
     return fast / 3600, slow / 3600
+
+
+def _with_answers(config: Config, work: Work, speed: _Speed) -> Work:
+    """Returns the work with the tokens of any sampled answers, at the length that is assumed."""
+    rollouts = work.rollouts
+    if not rollouts:
+        return work
+    prompts = work.trained
+    length = speed.answer_share * rollouts.max_tokens
+    sampled = (config.records_per_step or 1) * rollouts.group_size * length
+    # An answer's token attends to all of the prompt, and on average to half of the answer.
+    context = 2 * prompts.length + length
+    trained = Tokens(work.steps * (prompts.computed + sampled), work.steps * sampled, context)
+    evaluated = Tokens()
+    if config.objective.teacher:  # rewards need no pass through the model
+        answers = rollouts.ranks * rollouts.evaluated
+        evaluated = Tokens(answers * (prompts.length + length), answers * length, context)
+    longest = prompts.computed + sampled / speed.answer_share
+    microbatches = math.ceil(work.microbatches * (prompts.computed + sampled) / longest)
+    return replace(work, trained=trained, evaluated=evaluated, microbatches=microbatches)
+
+
+def _sampling_seconds(config: Config, plan: Plan, work: Work, gpu: Gpu, speed: _Speed) -> float:
+    """Returns the time to sample the answers of all steps and evaluations."""
+    rollouts, model = work.rollouts, plan.blueprint
+    assert rollouts
+    prompt = work.trained.length
+    length = speed.answer_share * rollouts.max_tokens
+    sharing_ranks = plan.layout.world / rollouts.ranks
+
+    def seconds_for(answers: int) -> float:
+        if not answers:
+            return 0
+        rounds = math.ceil(answers / rollouts.at_once(answers, length))
+        cached = prompt / rollouts.group_size + length / 2
+        decoding = (
+            rounds * length * _token_seconds(plan, rollouts, answers / rounds, cached, gpu, speed)
+        )
+        prompts = Tokens(answers / rollouts.group_size * prompt, 0, prompt)
+        flops = model.forward_flops(prompts.computed, 0, _pairs(model, prompts))
+        prefill = flops / sharing_ranks / _flops_per_second(model, gpu, speed)
+        capturing = _CAPTURES * model.backbone.n_layers * speed.block_seconds * _FORWARD_LAUNCHES
+        return decoding + prefill + capturing
+
+    evaluation = seconds_for(rollouts.evaluated) * (2 if config.metrics else 1)  # also greedily
+    return work.steps * seconds_for(rollouts.answers) + work.evaluations * evaluation
+
+
+def _token_seconds(
+    plan: Plan, rollouts: Rollouts, rows: float, cached: float, gpu: Gpu, speed: _Speed
+) -> float:
+    """Returns the time for one more token of each row, which has `cached` tokens of its own."""
+    model, layout = plan.blueprint, plan.layout
+    blocks = model.backbone.n_layers
+    weights, _ = plan.weight_bytes()
+    flops = rows * model.forward_flops(1, 1, 0)
+    # Rows read the weights together, but no expert that none of them reaches.
+    read = min(weights, flops / 2 * model.dtype.itemsize) / layout.tensor
+    read += rows * (cached * sum(plan.kv_bytes()) * layout.pipeline + 2 * sum(plan.state_bytes()))
+    reading = read / (1e9 * gpu.bandwidth * speed.memory)
+    on_the_gpu = max(reading, flops / layout.tensor / _flops_per_second(model, gpu, speed))
+    if rollouts.is_local:
+        return on_the_gpu + blocks * speed.replay_seconds
+    gathered = 0 if plan.keep_gathered else weights / layout.tensor * (1 - 1 / layout.shard)
+    launching = blocks * speed.block_seconds * _FORWARD_LAUNCHES  # without graphs
+    return max(on_the_gpu, launching, gathered / (1e9 * gpu.link * speed.link))
 
 
 def _seconds(config: Config, plan: Plan, work: Work, gpu: Gpu, speed: _Speed) -> float:
@@ -128,6 +242,8 @@ def _seconds(config: Config, plan: Plan, work: Work, gpu: Gpu, speed: _Speed) ->
     training += forward(model, replace(trained, targets=0)) * plan.recomputed_blocks / blocks
     if plan.teacher:
         training += forward(plan.teacher, trained)
+    if plan.keeps_start:  # the KL term's reference
+        training += forward(model, trained)
     block_runs = work.steps * work.microbatches * blocks / plan.layout.pipeline
     total = max(training, block_runs * speed.block_seconds)
 

@@ -17,7 +17,7 @@ from model.parameters import Role
 
 USABLE = 0.92  # of a device; the rest goes to fragmentation
 _FLOAT32 = 4  # bytes
-_CACHE = "KV cache, beyond the activations"
+_SAMPLER = "sampling, beyond the activations"
 _TRAINED_COPIES = 4  # the weights, their gradients, and Adam's two moments
 _COPIES_OF_SCORES = 3  # of 16 bits: a softmax in float32, and its result
 _INPUTS_IN_TRANSIT = 2  # of offloaded blocks: the one at work, and the next
@@ -128,7 +128,7 @@ class Plan:
     offload: bool = False
     trunks: PeakTokens = PeakTokens()  # what is held beside a micro-batch of `tokens`
     teacher: Blueprint | None = None  # which runs beside the model
-    cache: float = 0  # bytes of a rank's KV cache, where each step samples its answers
+    sampler: float = 0  # its bytes with the KV cache, where each step samples its answers
     keeps_start: bool = False  # the trained weights are also held as they began, for a KL term
 
     @property
@@ -166,6 +166,11 @@ class Plan:
     def total(self) -> float:
         return sum(self.parts.values())
 
+    @property
+    def in_training(self) -> float:
+        """The total while a step trains, when the sampler holds nothing."""
+        return self.total - self.parts.get(_SAMPLER, 0)
+
     def fits(self, capacity: float) -> bool:
         return self.total <= USABLE * capacity
 
@@ -173,17 +178,34 @@ class Plan:
         """Returns the bytes that a sampler may take, which include those of the activations."""
         parts = self.parts
         spare = max(USABLE * capacity - self.total, 0)
-        return spare + parts["kept activations"] + parts.get(_CACHE, 0)
+        return spare + parts["kept activations"] + parts.get(_SAMPLER, 0)
 
-    def cache_bytes(self, tokens: float, rows: float) -> float:
-        """Returns a rank's KV cache for so many tokens, and the recurrent states of their rows."""
+    def weight_bytes(self) -> tuple[float, float]:
+        """Returns the bytes of the whole model, and of the part that trains."""
+        sizes = self.sizes
+        tables = len(self.blueprint.backbone.tables)
+        frozen = sum(sizes.frozen_blocks) + tables * sizes.frozen_embedding + sizes.frozen_rest
+        trained = sum(sizes.trained_blocks) + tables * sizes.trained_embedding + sizes.trained_rest
+        return frozen + trained, trained
+
+    def kv_bytes(self) -> list[float]:
+        """Returns a rank's bytes for a token, in each layer's cached keys and in its values."""
         backbone = self.blueprint.backbone
-        layers = range(backbone.n_layers)
-        shapes = filter(None, map(backbone.attention_shape, layers))
-        numbers = sum(2 * shape.n_kv_heads * shape.head_dim for shape in shapes)
-        states = _FLOAT32 * sum(self._block_cost(layer).state for layer in layers)
-        whole = tokens * numbers * self.blueprint.dtype.itemsize + rows * states
-        return whole / (self.layout.token_ranks * self.layout.pipeline)
+        shapes = filter(None, map(backbone.attention_shape, range(backbone.n_layers)))
+        itemsize = self.blueprint.dtype.itemsize / self.layout.pipeline
+        ranks = self.layout.token_ranks
+        return 2 * [
+            math.ceil(each.n_kv_heads / ranks) * each.head_dim * itemsize for each in shapes
+        ]
+
+    def state_bytes(self) -> list[float]:
+        """Returns the bytes of each layer's recurrent states, for one answer."""
+        costs = self.blueprint.block_costs(self.static_shapes)
+        return [_FLOAT32 * cost.state for cost in costs if cost.state]
+
+    def with_one_answer(self, tokens: int) -> "Plan":
+        """Returns the plan with the least that a sampler can do with: one row of so many tokens."""
+        return replace(self, sampler=tokens * sum(self.kv_bytes()) + sum(self.state_bytes()))
 
     def _parts_of(self, pipeline_rank: int) -> dict[str, float]:
         layout = self.layout
@@ -231,8 +253,8 @@ class Plan:
             parts["the teacher"] = self._teacher_bytes()
         if self.keeps_start:
             parts["the adapters as they began"] = trained_share / optimizer_ranks
-        if self.cache:  # it is freed before a step trains
-            parts[_CACHE] = max(self.cache - parts["kept activations"], 0)
+        if self.sampler:  # it frees everything before a step trains
+            parts[_SAMPLER] = max(self.sampler - parts["kept activations"], 0)
         return parts
 
     def _teacher_bytes(self) -> float:

@@ -86,8 +86,8 @@ def make_plan(
         keep_gathered=False,
         keeps_start=config.objective.kind == "grpo" and config.objective.beta > 0,
     )
-    if config.objective.generates:  # the sampler can do with room for one answer at a time
-        plan = replace(plan, cache=plan.cache_bytes(config.longest_sample, 1))
+    if config.objective.generates:
+        plan = plan.with_one_answer(config.longest_sample)
     if config.records_per_step and not plan.fixed_length:
         tokens = full_speed_tokens(plan)
         while tokens > config.pack_size:

@@ -8,18 +8,17 @@ from operator import or_
 
 import numpy as np
 
-from finetune.backends.runtime import GIB
 from finetune.batching.prefix_tree import PeakTokens, peak_tokens
 from finetune.batching.scheduler import Scheduler, computed_tokens
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.packing import Pack, Part, evaluation_chunks
 from finetune.data.record_steps import count_records
-from finetune.inference.sampler import CACHE_SHARE
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective
 from finetune.planning.plan import Plan
 from finetune.planning.planner import full_speed_tokens, resolve_auto
+from finetune.planning.rollouts import Rollouts
 
 # How many of a run's tokens a forecast schedules. Each sample counts as _TOKENS_PER_SAMPLE more.
 _QUICK_FORECAST = 4 * 10**6
@@ -49,15 +48,6 @@ class Forecast:
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """A rank's share of a step's answers, if each of them has objective.max_tokens."""
-
-    answers: int
-    max_tokens: int
-    at_once: int  # that its cache has room for
-
-
-@dataclass(frozen=True)
 class Workload:
     """A plan that is fitted to the data, with the schedulers that keep within it."""
 
@@ -66,7 +56,7 @@ class Workload:
     evaluation_scheduler: Scheduler
     forecast: Forecast
     steps: int
-    sampling: Sampling | None = None  # where each step samples its answers
+    rollouts: Rollouts | None = None  # where each step samples its answers
 
     @property
     def keeps_trunks(self) -> bool:
@@ -81,12 +71,10 @@ class Workload:
 
     def summary(self) -> str:
         forecast = self.forecast
-        if sampling := self.sampling:
+        if self.rollouts:
             return (
-                f"A rank samples {sampling.answers:,} answer(s) a step, of up to "
-                f"{sampling.max_tokens:,} tokens. At that length, {sampling.at_once:,} fit at "
-                f"once in a KV cache of {self.plan.cache / GIB:.2g} GiB, and they train in "
-                f"micro-batches of up to {forecast.peak.running:,} tokens."
+                f"{self.rollouts.summary()} Micro-batches have up to "
+                f"{forecast.peak.running:,} tokens."
             )
         about = "" if self.forecast.steps == self.steps else "about "
         return (
@@ -251,22 +239,18 @@ def fit_to_data(
     if not scheduler.keeps_trunks and not _gains_from_trunks(data, objective, for_evaluation):
         for_evaluation = replace(for_evaluation, keeps_trunks=False)
     workload = Workload(fitted, scheduler, for_evaluation, forecast, steps)
-    return _with_cache(workload, data, capacity) if config.objective.generates else workload
+    return _with_sampler(workload, data, capacity) if config.objective.generates else workload
 
 
-def _with_cache(workload: Workload, data: Dataset, capacity: float) -> Workload:
+def _with_sampler(workload: Workload, data: Dataset, capacity: float) -> Workload:
     """Gives the KV cache room for all of a rank's answers at their longest, or what is left."""
     config = data.config
-    objective = config.objective
-    plan = workload.plan
-    ranks = plan.layout.world if plan.layout.data == plan.layout.world else 1
-    answers = math.ceil((config.records_per_step or 1) * objective.group_size / ranks)
-    prompt = config.seq_len if objective.has_tools else max(map(_longest_in, data.train), default=0)
-    one_answer = plan.cache_bytes(objective.max_tokens + prompt / objective.group_size, 1)
-    room = CACHE_SHARE * plan.free_between_steps(capacity)
-    at_once = max(min(answers, plan.backend.full_speed.rows, int(room / max(one_answer, 1))), 1)
-    plan = replace(plan, cache=max(at_once * one_answer, plan.cache))
-    return replace(workload, plan=plan, sampling=Sampling(answers, objective.max_tokens, at_once))
+    prompt = max(map(_longest_in, data.train + data.evaluation), default=1)
+    if config.objective.has_tools:  # their definitions are not in the token cache
+        prompt = config.seq_len
+    held_out = sum(map(count_records, data.evaluation))
+    rollouts = Rollouts.of(config, workload.plan, capacity, prompt, held_out)
+    return replace(workload, plan=rollouts.added_to(workload.plan, capacity), rollouts=rollouts)
 
 
 def _gains_from_trunks(data: Dataset, objective: Objective, scheduler: Scheduler) -> bool:

@@ -57,7 +57,7 @@ def worth_compiling(
     block_runs = steps * workload.forecast.most_microbatches * len(layers) / plan.layout.pipeline
     # The host launches while the GPU works, so the slower of the two sets the pace.
     saving = max(extra * matmul_seconds, block_runs * _SAVED_LAUNCH_SECONDS - matmul_seconds)
-    spare = USABLE * runtime.capacity() - plan.total
+    spare = USABLE * runtime.capacity() - plan.in_training
     spare -= _EAGER_TEMPORARIES * max(map(plan.kept_by_block, layers))
     if blueprint.quantize:
         spare -= _EAGER_DEQUANTIZED_COPIES * plan.sizes.widened

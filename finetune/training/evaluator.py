@@ -35,6 +35,7 @@ from finetune.objectives.objective import Objective, counts_of
 from finetune.significance import BITS, Measurement
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Message
+from finetune.training.compilation import can_compile_blocks
 from finetune.training.job import Job, RunFiles
 from finetune.training.validation import Answers, HeldOut
 from finetune.weights import lineage
@@ -64,7 +65,12 @@ def sampler_for(job: Job, engine: Engine, sampling: Sampling, vocabulary: Vocabu
     """Returns a sampler whose memory is what a step's activations leave free. A collective."""
     runtime = engine.runtime
     free = runtime.from_rank0(lambda: job.plan.free_between_steps(runtime.capacity()))
-    return sampler_within(free, engine, sampling, vocabulary, job.data.config.share_prefixes)
+    config = job.data.config
+    may_compile = engine.settings.compile
+    if config.objective.generates and config.compile == "auto":
+        # Decoding may repay the wait where training doesn't, and the sampler counts its own steps.
+        may_compile = can_compile_blocks(job.plan)
+    return sampler_within(free, engine, sampling, vocabulary, config.share_prefixes, may_compile)
 
 
 class Evaluator:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -10,11 +11,16 @@ from finetune.backends.runtime import GIB, Runtime
 from finetune.config.schema import Config
 from finetune.engine.engine import Engine
 from finetune.errors import OutOfMemory, log
+from finetune.inference.sampler import Sampler
 from finetune.planning.advice import advice
 from finetune.planning.plan import Plan
 from model.device import is_out_of_memory
 
 T = TypeVar("T")
+_FOR_SAMPLING = (
+    "It was sampling answers. Lower objective.max_tokens, or sample fewer with a lower "
+    "records_per_step or objective.group_size. If another program uses this device, stop that."
+)
 
 
 def recomputing_until_it_fits(config: Config, engine: Engine, work: Callable[[], T]) -> T:
@@ -51,8 +57,15 @@ def advice_if_out_of_memory(config: Config, plan: Plan, runtime: Runtime) -> Ite
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        # Since it did not fit, the device has less room than the estimate.
-        remedy = advice(config, plan, min(runtime.capacity(), plan.total))
+        if config.objective.generates and _was_sampling(error):
+            remedy = _FOR_SAMPLING
+        else:  # since it did not fit, the device has less room than the estimate
+            remedy = advice(config, plan, min(runtime.capacity(), plan.in_training))
         raise OutOfMemory(
             f"Out of memory, in a run estimated at {plan.total / GIB:.1f} GiB a rank. {remedy}"
         ) from error
+
+
+def _was_sampling(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") == Sampler.__module__ for frame, _ in frames)

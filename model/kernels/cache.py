@@ -22,7 +22,7 @@ LEVELS = 5  # the most nodes on the path from a root to a leaf
 TILE = 16  # the most queries that read a node together
 SCRATCH = 0  # the page, and the state slot, to which padding writes
 ZERO_STATE = 1  # the slot from which every root starts
-_GROWTH = 1.5
+GROWTH = 1.5  # of a pool that is full
 _FIRST_SIZE = 8
 
 
@@ -62,7 +62,7 @@ class Pool:
         needed = max(self._next, int(min(expected, self.limit)))
         if needed <= self.size:
             return
-        wanted = max(needed, round(_GROWTH * self.size))
+        wanted = max(needed, round(GROWTH * self.size))
         self.size = wanted if needed > self.limit else int(min(wanted, self.limit))
         for key, old in self.tensors.items():
             self.tensors[key] = old.new_empty(self.size * self.rows_per_slot, *old.shape[1:])
