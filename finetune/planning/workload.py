@@ -172,13 +172,15 @@ def _fitted_plan(
     if plan.fixed_length:
         return plan
     longest = max(map(_longest_in, data.train + data.evaluation), default=1)
+    in_a_step = math.inf
     if config.objective.generates:
         longest = config.seq_len if config.objective.has_tools else longest
         longest += config.objective.max_tokens
+        in_a_step = longest * (config.records_per_step or 1) * config.objective.group_size
     peak = forecast.peak | PeakTokens(longest)
     if not is_exact:
         is_split_to_size = config.records_per_step and scheduler.keeps_trunks
-        peak |= PeakTokens(scheduler.size if is_split_to_size else plan.tokens)
+        peak |= PeakTokens(int(min(scheduler.size if is_split_to_size else plan.tokens, in_a_step)))
     return resolve_auto(config, plan.with_peak(peak), capacity)
 
 
