@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -123,6 +124,8 @@ class Sampler:
         self._unread: list[tuple[list[Row], Tensor]] = []
         self._finished: list[Row] = []
         self._division: Division | None = None  # once it has been opened
+        # A graph that is captured without a warm-up can't upload these again.
+        self._decoding_segments: dict[int, Any] = {}
         self._pool_sizes = (0, 0)  # when it was last closed
 
     @contextmanager
@@ -131,6 +134,7 @@ class Sampler:
         assert not hasattr(self, "scheduler"), "it is open already"
         with self.step.opened():
             cache = TreeCache(self.runtime.device)
+            cache.decoding_segments = self._decoding_segments
             if self.backbone.cached_length:
                 self.step.probe(cache, self.shares_prefixes)
             limits = self._limits(cache)
