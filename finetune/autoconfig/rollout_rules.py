@@ -1,7 +1,6 @@
 """The rules for runs that sample their own answers. docs/settings.md gives their sources."""
 
 import math
-import re
 from dataclasses import replace
 from itertools import islice
 
@@ -10,9 +9,11 @@ from finetune.backends.runtime import Backend
 from finetune.config.schema import Config
 from finetune.config.sections import ObjectiveConfig
 from finetune.data.items import read_items
+from finetune.data.last_number import LAST_NUMBER, is_a_number
 from finetune.data.problems import Causes
 from finetune.data.records.prompts import with_bare_answer
 from finetune.data.sources.source import Source
+from finetune.errors import log
 from finetune.inference.generator import Context
 from finetune.tokenizer import probes
 from finetune.tokenizer.codec import Codec, text_of
@@ -26,8 +27,6 @@ _REWARDED_OVER_TAUGHT = 4  # answers in a step: a teacher says something about e
 _FEWEST_STEPS = 30
 _MOST_EPOCHS = 10
 _ROOM_FOR_TOOLS = 2048  # tokens, of their definitions and an environment's first observation
-_NUMBER = r"(?<![\w.])-?\d+(?:[.,]\d+)*"
-_ENDS_IN_A_NUMBER = re.compile(rf"(?s)(?:.*#### *)?{_NUMBER}")  # as GSM8K's solutions do
 _RECORDS_READ = 200  # of each source
 _TOKENS_TO_THINK = 4096
 _TIMES_THE_RECORD = 3
@@ -78,11 +77,30 @@ def choose_answers(
             tokens, reason = context // 2, "half of the model's context"
         draft.choose("objective.max_tokens", tokens, reason)
 
-    answers = [with_bare_answer(chat).messages[-1].content.strip() for chat in chats]
     compares = {"exact_match", "exact_match_ignore_case"} & set(objective.rewards)
-    if compares and has_answers and all(map(_ENDS_IN_A_NUMBER.fullmatch, answers)):
-        reason = "the answers are numbers, so an answer's last number counts"
-        draft.choose("objective.answer_regex", _NUMBER, reason)
+    if compares and not draft.is_given("objective.answer_regex") and _are_numbers(sources):
+        reason = "the answers are numbers, so the value of an answer's last one counts"
+        draft.choose("objective.answer_regex", LAST_NUMBER, reason)
+
+
+def _are_numbers(sources: list[Source]) -> bool:
+    """Says whether every record's answer is a number. It warns if only most are."""
+    numbers = 0
+    others = 0
+    first_other = ""
+    for item in (item for source in sources for item in read_items(source, Causes())):
+        assert isinstance(item.content, Conversation)
+        if is_a_number(with_bare_answer(item.content).messages[-1].content):
+            numbers += 1
+        else:
+            others += 1
+            first_other = first_other or f"{item.path}, line {item.line}"
+    if 0 < others < numbers:
+        log.warning(
+            f"{others:,} of the answers are no numbers, first in {first_other}, so a whole answer "
+            f"must match. To compare only last numbers, add --objective.answer_regex {LAST_NUMBER}."
+        )
+    return not others
 
 
 def _max_tokens_for(

@@ -137,6 +137,7 @@ class RunRecord(TypedDict, total=False):
     started_from: StartedFrom  # the adapter that init_from named
     original: OriginalModel  # the model from before the vocabulary was extended
     functions: dict[str, str]  # a digest of the code of each reward, tool and environment
+    edited_at: int  # the step after which that code last changed
     diverged_at: int  # a step
     finished: bool
     last_step: int  # of a finished run, which may have stopped early

@@ -275,7 +275,7 @@ class ObjectiveConfig(Section):
     reward_weights: Annotated[list[Number], EmptyIsDefault, OneOrMore] = field(default_factory=list)
     """A weight for each of objective.rewards. Unset, they are all 1."""
     answer_regex: Text | None = None
-    """The built-in metrics compare its last match in an answer, and not the whole text."""
+    """The built-in metrics compare its last match in an answer, or with last_number, that."""
     scale_rewards: Annotated[Literal["group", "batch", "none"], AnyCase] = "group"
     """Divide advantages by the standard deviation of their group, of their step, or by none."""
     tools: Functions = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +34,7 @@ from finetune.data.samples import (
 )
 from finetune.data.sources.mapping import Content, RecordMapping
 from finetune.data.unused_fields import is_of_a_held_out_split, lost_fields
+from finetune.data.values import clean_name
 from finetune.errors import UserError
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
@@ -41,6 +43,7 @@ from model.sample import Sample
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_ROW_NUMBER = re.compile("u?u?id|idx|index")
 _MAX_WORKERS = 32
 _PARENT_CHECK_SECONDS = 0.5
 CHOSEN, REJECTED = 1, 2  # a sample's side, which is 0 outside a preference pair
@@ -199,7 +202,10 @@ def index_rows(
 def _with_fields(row: _IndexRow, fields: Any, form: PromptForm) -> _IndexRow:
     """Returns a prompt's row with digests that cover its record, since the rewards read that."""
     digest = short_digest(f"{row.digest} {fields!r}".encode(errors="replace"))
-    prompt = digest if form.has_environment else row.prompt
+    prompt = row.prompt
+    if form.has_environment and isinstance(fields, dict):  # any column may be a part of the task
+        task = [item for item in fields.items() if not _ROW_NUMBER.fullmatch(clean_name(item[0]))]
+        prompt = short_digest(f"{row.prompt} {task!r}".encode(errors="replace"))
     return row._replace(digest=digest, origin=prompt, prompt=prompt)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import regex
 from regex import Pattern
 
+from finetune.data.last_number import LAST_NUMBER, NUMBER, value_of
 from finetune.errors import UserError, brief
 from finetune.tokenizer.calls import split_calls
 from finetune.tokenizer.codec import Codec
@@ -50,6 +51,8 @@ def compile_answer_regex(pattern: str | None, key: str = "--answer_regex") -> Pa
     """Checks and compiles the pattern, with the regex package because re has no timeout."""
     if pattern is None:
         return None
+    if pattern == LAST_NUMBER:
+        return NUMBER
     if _HUGE_REPEAT.search(pattern):
         raise UserError(f"{key} asks for 10,000 repeats or more. Write + in their place.")
     try:
@@ -110,7 +113,8 @@ class AnswerParser:
     def extracted(self, text: str) -> str | None:
         """Returns the regex's last match."""
         matches = _matches(self.regex, text) if self.regex else [text]
-        return next((match.strip() for match in reversed(matches) if match), None)
+        last = next((match.strip() for match in reversed(matches) if match), None)
+        return value_of(last) if last and self.regex is NUMBER else last
 
     def texts(self, written: str, reference: Reference) -> tuple[str, str]:
         """Returns what is compared of an answer, and of its reference."""

@@ -109,8 +109,8 @@ def questions_in(record: int, item: Item, codec: Codec, backbone: Backbone) -> I
         )
 
 
-def _last_question(record: int, item: Item, codec: Codec, backbone: Backbone) -> Iterator[Question]:
-    """Yields the one question of a record that was read as a prompt, with or without an answer."""
+def question_of_a_prompt(record: int, item: Item, codec: Codec, backbone: Backbone) -> Question:
+    """Returns the one question of a record that was read as a prompt, with or without an answer."""
     conversation = item.content
     assert isinstance(conversation, Conversation)
     asked = asked_in(conversation)
@@ -121,7 +121,7 @@ def _last_question(record: int, item: Item, codec: Codec, backbone: Backbone) ->
             bare = replace(item, content=with_bare_answer(conversation))
             *_, answered = questions_in(record, bare, codec, backbone)
             question = replace(answered, item=item)
-    yield question
+    return question
 
 
 def token_limits(lengths: Sequence[int]) -> list[int]:
@@ -306,10 +306,13 @@ def _questions(parts: list[Part], saved: SavedModel) -> list[Question]:
     faults = Causes()
     for part, numbers in zip(parts, record_numbers(parts), strict=True):
         number_of = dict(zip(part.column("record").tolist(), numbers.tolist(), strict=True))
-        ask = _last_question if part.source.mapping.prompts else questions_in
         for item, _ in conversations_in(part):
+            arguments = number_of[item.record], item, saved.codec, saved.base.backbone
             try:
-                questions += ask(number_of[item.record], item, saved.codec, saved.base.backbone)
+                if part.source.mapping.prompts:
+                    questions.append(question_of_a_prompt(*arguments))
+                else:
+                    questions += questions_in(*arguments)
             except RecordError as error:
                 faults.add(item.path, item.line, str(error))
     if faults.messages():

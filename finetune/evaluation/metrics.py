@@ -25,6 +25,7 @@ from finetune.io.user_calls import FAILURES, TimedOut, start_call
 from finetune.io.user_functions import function_digest, is_function, load_function, short_name
 from finetune.significance import HEADINGS
 from finetune.tokenizer.conversation import Conversation, Message
+from finetune.tokenizer.parsing import REASONING_END, opens_reasoning
 
 # An answer is right if it scores 1 on those of these that apply to it.
 PASS_FAIL = ("exact_match", "valid_json", "tool_call_accuracy", "tool_name_accuracy")
@@ -43,6 +44,7 @@ class Answer:
     written: str  # with its special tokens. Of an episode with tools, its last turn.
     tokens: list[int]
     turns: list[Message] | None = None  # of an episode with tools: its calls, results and answer
+    is_of_an_episode: bool = False
 
 
 @dataclass(frozen=True)
@@ -296,6 +298,17 @@ def built_in_score(
     return _TEXT_METRICS[name](*reader.texts(written, reference))
 
 
+def _finished(reader: AnswerParser, question: Question, answer: Answer) -> str:
+    """Returns the answer's text, or none if it never leaves the reasoning that its prompt began."""
+    if REASONING_END.search(answer.written) or not opens_reasoning(reader.codec, question.prompt):
+        return answer.written
+    # A supervised model may have been taught to answer without closing the tag.
+    is_taught_so = not answer.is_of_an_episode and not REASONING_END.search(
+        question.reference.written
+    )
+    return answer.written if is_taught_so else ""
+
+
 @dataclass(frozen=True)
 class Metric:
     name: str
@@ -314,7 +327,9 @@ class Metric:
             scores = self.function.scores(reader, questions, answers, options or CallOptions())
         else:
             scores = [
-                built_in_score(self.name, reader, answer.written, question.reference)
+                built_in_score(
+                    self.name, reader, _finished(reader, question, answer), question.reference
+                )
                 for answer, question in zip(answers, questions, strict=True)
             ]
         return np.array(scores, np.float64)

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from finetune.config.sections import ObjectiveConfig
-from finetune.data.records.prompts import with_bare_answer
 from finetune.errors import UserError
-from finetune.evaluation.answers import AnswerParser, Reference, compile_answer_regex
-from finetune.evaluation.eval_set import Question, questions_in
+from finetune.evaluation.answers import AnswerParser, compile_answer_regex
+from finetune.evaluation.eval_set import Question, question_of_a_prompt
 from finetune.evaluation.metrics import (
     Answer,
     CallOptions,
@@ -23,16 +22,15 @@ from finetune.evaluation.metrics import (
     TrainerState,
     open_metrics,
 )
-from finetune.inference.episodes import Episode
+from finetune.inference.episodes import Episode, EpisodeRunner
 from finetune.inference.tools import CALL_SECONDS, Toolbox
 from finetune.io.user_functions import code_digest, function_digest
 from finetune.tokenizer.codec import Codec
-from finetune.tokenizer.conversation import Conversation, RecordError
 from model.backbone import Backbone
 
 REWARD = "reward"  # the name of the weighted sum, as a figure
 _SECONDS_PER_ANSWER = 2.0  # that a reward may take beyond CALL_SECONDS, unless objective.timeout
-_NO_REFERENCE = Reference("", [], [])
+_TRIAL_ANSWER = "Let me think. The answer is 42."
 
 
 @dataclass(frozen=True)
@@ -104,28 +102,15 @@ class Rewards:
 
     def questions_of(self, episodes: Sequence[Episode]) -> list[Question]:
         """Returns what each episode was asked, with its record's own answer if it has one."""
-        references: dict[int, tuple[Reference, list[int]]] = {}
+        of_records: dict[int, Question] = {}
         questions = []
         for episode in episodes:
-            if id(episode.item) not in references:
-                references[id(episode.item)] = self._reference(episode)
-            reference, tokens = references[id(episode.item)]
             item = episode.item
-            prompt = np.zeros(0, np.int32)  # which no metric reads
-            questions.append(Question(item.record, item, episode.asked, prompt, reference, tokens))
+            if id(item) not in of_records:
+                codec = self.reader.codec
+                of_records[id(item)] = question_of_a_prompt(item.record, item, codec, self.backbone)
+            questions.append(replace(of_records[id(item)], conversation=episode.asked))
         return questions
-
-    def _reference(self, episode: Episode) -> tuple[Reference, list[int]]:
-        item = episode.item
-        assert isinstance(item.content, Conversation)
-        if not item.content.messages[-1].trained:
-            return _NO_REFERENCE, []
-        bare = replace(item, content=with_bare_answer(item.content))
-        try:
-            *_, question = questions_in(item.record, bare, self.reader.codec, self.backbone)
-        except RecordError:  # reading the data has refused this, if a built-in reward needs it
-            return _NO_REFERENCE, []
-        return question.reference, question.reference_tokens
 
     def answers_of(self, episodes: Sequence[Episode], questions: list[Question]) -> list[Answer]:
         """Returns the answers. A reference that is a call is compared with the first turn."""
@@ -134,6 +119,7 @@ class Rewards:
                 episode.written[0 if question.reference.called else -1],
                 episode.tokens,
                 episode.turns or None,
+                is_of_an_episode=True,
             )
             for episode, question in zip(episodes, questions, strict=True)
         ]
@@ -145,6 +131,17 @@ class Rewards:
             environments=None if environments[0] is None else environments,
             columns=self.columns,
         )
+
+    def try_out(self, runner: EpisodeRunner, state: TrainerState) -> None:
+        """Gives the runner's episodes a made-up answer, and calls each reward on them."""
+        for episode in runner.episodes:
+            runner.add_made_up_answer(episode, _TRIAL_ANSWER)
+        try:
+            if self.metrics:
+                self.score(runner.episodes, state)
+        except UserError as error:
+            error.args = (f"{error}\nThis was a trial, with the answer {_TRIAL_ANSWER!r}",)
+            raise
 
     def score(self, episodes: Sequence[Episode], state: TrainerState) -> Scored:
         """Calls each reward once, on all the episodes."""

@@ -23,11 +23,10 @@ from finetune.inference.generator import Context, stop_tokens
 from finetune.inference.sampler import Sampler, Vocabulary
 from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel
-from finetune.inference.tools import Toolbox, end_of_a_call
+from finetune.inference.tools import Toolbox
 from finetune.io.user_functions import from_folder, is_function, require_trusted
 
 _EPISODES_AT_ONCE = 512  # each of which may have an environment of its own
-_TRIAL_ANSWER = "The answer is 42."
 
 
 def _from_folder(names: list[str], folder: Path | str, key: str) -> list[str]:
@@ -111,16 +110,14 @@ class RunTask:
         self.state = TrainerState(run.step, run.record["data"]["steps"])
         codec, backbone = saved.codec, saved.base.backbone
         toolbox = Toolbox(objective, files) if objective.has_tools else None
-        stops = stop_tokens(saved.base.files, codec)
-        if toolbox and toolbox.schemas:
-            stops.add(end_of_a_call(codec, toolbox.schemas))
-        self.vocabulary = Vocabulary(stops, codec.size)
         config = replace(
             config_of_run(run.record),
             objective=replace(objective, answer_regex=None),  # which only the rewards read
             seq_len=max(options.seq_len or Context.of_saved(saved).tokens, 2),
         )
         self.runner = EpisodeRunner(config, codec, backbone, toolbox)
+        stops = stop_tokens(saved.base.files, codec).union(self.runner.ends_of_calls)
+        self.vocabulary = Vocabulary(stops, codec.size)
         self.rewards = Rewards(objective, codec, backbone, toolbox, files)
         self.rewards.columns = columns_of(item.fields for item in self.items)
         self.reader: AnswerParser = self.rewards.reader  # for `metrics`
@@ -143,8 +140,7 @@ class RunTask:
     def try_functions(self) -> None:
         """Scores made-up answers to the first prompts, before any weights load."""
         self.begin(range(min(len(self.items), 2)), prompts=[])
-        for episode in self.runner.episodes:
-            self.runner.add_made_up_answer(episode, _TRIAL_ANSWER)
+        self.rewards.try_out(self.runner, self.state)
         self.add_scores(Answered())
 
     def begin(self, numbers: range, prompts: list[np.ndarray]) -> None:

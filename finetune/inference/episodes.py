@@ -20,7 +20,7 @@ from finetune.data.records.prompts import asked_in
 from finetune.errors import RolloutFailed, UserError
 from finetune.inference.sampler import Sampler, length_problem
 from finetune.inference.scheduler import Completion, Request, Row
-from finetune.inference.tools import Toolbox, result_tokens
+from finetune.inference.tools import Toolbox, end_of_a_call, result_tokens
 from finetune.io.user_calls import PendingCall, wait_for_any
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
@@ -103,6 +103,10 @@ class EpisodeRunner:
         self.backbone = backbone
         self.toolbox = toolbox
         self.has_tools = bool(toolbox and toolbox.schemas)
+        # The tokens that end a turn, beside the model's own stop tokens.
+        self.ends_of_calls = (
+            [end_of_a_call(codec, toolbox.schemas)] if toolbox and toolbox.schemas else []
+        )
         self.episodes: list[Episode] = []
         self._running: set[int] = set()
         self._calling: dict[int, list[PendingCall]] = {}

@@ -132,12 +132,14 @@ class Retention:
         self.manifests = manifests_of_run(run_dir, run_id)
         self._spared: set[Path] = set()  # the user has been told of these
 
-    def prune(self, keep: int, final_steps: list[int]) -> None:
+    def prune(self, keep: int, final_steps: list[int], edited_at: int = 0) -> None:
         """Keeps the newest, leading and final ones, and any read-only, added to or in use."""
         present = [path for path in self.manifests if path.exists()]
         present.sort(key=lambda path: self.manifests[path]["step"], reverse=True)
         self.manifests = {path: self.manifests[path] for path in present}
-        leading = leading_checkpoints(self.manifests)
+        leading = leading_checkpoints(
+            {path: each for path, each in self.manifests.items() if each["step"] > edited_at}
+        )
         for path in present[keep:]:
             if path in (*leading, *self._spared) or self.manifests[path]["step"] in final_steps:
                 continue
@@ -273,7 +275,9 @@ class CheckpointWriter:
         """Says whether this step has a higher score, or a lower loss, than any that was saved."""
         if progress.eval_loss is None:
             return False
+        edited_at = self.folder.record.get("edited_at", 0)
         others = [other for other in self._evaluated if other.eval_loss is not None]
+        others = [other for other in others if other.step > edited_at]
         has_lowest_loss = all(progress.eval_loss < (other.eval_loss or 0) for other in others)
         return has_lowest_loss or all(progress.merit > other.merit for other in others)
 
@@ -304,6 +308,7 @@ class CheckpointWriter:
 
     def _prune(self) -> None:
         if self.config.num_ckpt_keep and self.folder.holds(self.run_dir):
+            record = self.folder.record
             self._retention.prune(
-                self.config.num_ckpt_keep, self.folder.record.get("final_steps", [])
+                self.config.num_ckpt_keep, record.get("final_steps", []), record.get("edited_at", 0)
             )

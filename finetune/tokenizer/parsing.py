@@ -51,8 +51,7 @@ def parse_answer(
     The text has its special tokens, but not the one that ended it. None of it is lost: reasoning
     that never ends is all reasoning, and a malformed call stays in the content.
     """
-    ending = codec.decode(np.asarray(prompt[-_PROMPT_END:]).tolist())
-    reasoning, visible = split_reasoning(text, bool(_LEAVES_REASONING_OPEN.search(ending)))
+    reasoning, visible = split_reasoning(text, opens_reasoning(codec, prompt))
     before, after = frame_of(codec)
     visible = visible.removeprefix(before).removesuffix(after)
     content, calls = split_calls(visible, _schemas(tools))
@@ -60,6 +59,12 @@ def parse_answer(
         call.id = new_call_id(len(prompt) + number, call)
     typed = Message("assistant", visible) if calls else None
     return Message("assistant", content, calls, reasoning=reasoning, trained=True, typed=typed)
+
+
+def opens_reasoning(codec: Codec, prompt: list[int] | np.ndarray) -> bool:
+    """Says whether the prompt ends with the tag that begins the model's reasoning."""
+    ending = codec.decode(np.asarray(prompt[-_PROMPT_END:]).tolist())
+    return bool(_LEAVES_REASONING_OPEN.search(ending))
 
 
 def is_malformed(answer: Message, tools: list[dict[str, Any]]) -> bool:

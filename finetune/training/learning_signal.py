@@ -89,7 +89,9 @@ class SignalCheck:
             return f"{problem} Every one was cut off. {self._for_longer_answers()}"
         if_too_hard = ["add easier prompts", "start from a short supervised run with init_from"]
         if set(TEXT_METRICS) & set(objective.rewards) and not objective.answer_regex:
-            if_too_hard.insert(0, "set objective.answer_regex to pick out the part to compare")
+            if_too_hard.insert(
+                0, "set objective.answer_regex to the part to compare, or last_number"
+            )
         return (
             f"{problem} If the answers are all wrong, {', '.join(if_too_hard)}, or raise "
             "objective.group_size. If they are all right, give harder prompts. If they are all "

@@ -166,6 +166,9 @@ class Preflight:
         blueprint = job.plan.blueprint
         resume = folder.newest_checkpoint()
         evaluations = history.evaluations_until(folder.path, resume.progress) if resume else []
+        edited_at = self._step_of_last_edit(resume.progress.step) if resume else 0
+        if edited_at:  # Earlier rewards can't be compared with those to come.
+            evaluations = [each for each in evaluations if each.step > edited_at]
         if resume is None:
             if self._init_from:
                 self._start_from(self._init_from, blueprint)
@@ -186,20 +189,29 @@ class Preflight:
         size = checkpoint_bytes(self.config, blueprint, self.base)
         require_room_for_checkpoints(self.config, folder.path, job.steps, size)
         setup = self._run_record(job, identity)
-        if resume:
-            self._announce_edits(setup.get("functions", {}), resume.progress.step)
+        if edited_at:
+            setup["edited_at"] = edited_at
         if resume is None and self._init_from:
             setup["started_from"] = self._init_from.started_from()
         folder.begin(self.config, config_file, self._today, setup)
         return Start(folder.record["id"], resume, evaluations=evaluations)
 
-    def _announce_edits(self, digests: dict[str, str], step: int) -> None:
+    def _function_digests(self) -> dict[str, str]:
+        functions = self.config.objective.functions
+        return {f"{short_name(name)} ({key})": code_digest(name, key) for key, name in functions}
+
+    def _step_of_last_edit(self, step: int) -> int:
+        """Returns the step after which a reward's or a tool's code last changed, or 0."""
         earlier = self.folder.record.get("functions", {})
-        if edited := [name for name in digests if earlier.get(name) not in (None, digests[name])]:
-            log.warning(
-                f"The code of {', '.join(edited)} has been edited since step {step:,}. The run "
-                "resumes with it as it is now, so later rewards may not compare with earlier ones."
-            )
+        digests = self._function_digests()
+        edited = [name for name in digests if earlier.get(name) not in (None, digests[name])]
+        if not edited:
+            return self.folder.record.get("edited_at", 0)
+        log.warning(
+            f"The code of {', '.join(edited)} has been edited since step {step:,}. Any further "
+            "steps use it as it is now, and their rewards are not compared with earlier ones."
+        )
+        return step
 
     def _check_model(self, objective: Objective, layout: Layout) -> torch.dtype:
         """Makes the checks that need neither the data nor a download, and returns the dtype."""
@@ -321,10 +333,8 @@ class Preflight:
             "data_files": data_files(job.data.sources),
             "skipped_records": skipped_records(job.data.sources),
         }
-        if functions := self.config.objective.functions:
-            setup["functions"] = {
-                f"{short_name(name)} ({key})": code_digest(name, key) for key, name in functions
-            }
+        if digests := self._function_digests():
+            setup["functions"] = digests
         if labels := self._held_out.labels:
             setup["classes"] = [asdict(label) for label in labels]
         return setup

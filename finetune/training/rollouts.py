@@ -13,13 +13,12 @@ from finetune.data.items import Item, conversations_in
 from finetune.data.packing import Pack, scramble
 from finetune.data.record_steps import count_records
 from finetune.engine.engine import Engine
-from finetune.errors import UserError
 from finetune.evaluation.metrics import TrainerState, columns_of
 from finetune.evaluation.rewards import Rewards, Scored
 from finetune.inference.episodes import EpisodeRunner, on_rank0, run_episodes
 from finetune.inference.generator import Context
 from finetune.inference.sampling import Sampling
-from finetune.inference.tools import Toolbox, end_of_a_call
+from finetune.inference.tools import Toolbox
 from finetune.objectives.grpo import ADVANTAGE, SAMPLER_LOG_PROB, advantages_of
 from finetune.objectives.objective import Objective, OnPolicy
 from finetune.training.evaluator import Evaluator, sampler_for
@@ -31,8 +30,6 @@ from finetune.training.steps import Step, StepSource
 from finetune.training.validation import HeldOut
 from model.loss import Counts
 from model.sample import Sample
-
-_TRIAL_ANSWER = "Let me think. The answer is 42."
 
 
 @dataclass(frozen=True)
@@ -62,9 +59,6 @@ class RolloutSteps(StepSource):
             context.require_room_for(objective.max_tokens, "objective.max_tokens")
         modules = files.modules
         toolbox = Toolbox(objective, modules) if objective.has_tools else None
-        self._more_stop_tokens = []
-        if toolbox and toolbox.schemas:
-            self._more_stop_tokens.append(end_of_a_call(files.codec, toolbox.schemas))
         self._runner = EpisodeRunner(config, files.codec, backbone, toolbox)
         self._rewards = Rewards(objective, files.codec, backbone, toolbox, modules)
         self._read_prompts(data, packs_per_step)
@@ -106,20 +100,13 @@ class RolloutSteps(StepSource):
             known = [*self._items.values(), *self._held_out_items]
             items.append(max(known, key=lambda item: len(str(item.content))))
         runner.begin(items, np.zeros((len(items), self._config.objective.group_size), np.uint64))
-        for episode in runner.episodes:
-            runner.add_made_up_answer(episode, _TRIAL_ANSWER)
-        if rewards.metrics:
-            try:
-                rewards.score(runner.episodes, TrainerState(max_steps=steps))
-            except UserError as error:
-                error.args = (f"{error}\nThis was a trial, with the answer {_TRIAL_ANSWER!r}",)
-                raise
+        rewards.try_out(runner, TrainerState(max_steps=steps))
 
     def evaluator(
         self, job: Job, engine: Engine, objective: Objective, held_out: HeldOut | None
     ) -> Evaluator:
         assert isinstance(objective, OnPolicy)
-        more = engine.runtime.from_rank0(lambda: self._more_stop_tokens)
+        more = engine.runtime.from_rank0(lambda: self._runner.ends_of_calls if self._runner else [])
         vocabulary = replace(job.vocabulary, stop_tokens={*job.vocabulary.stop_tokens, *more})
         drawn = replace(vocabulary, size=None) if objective.draws_padding else vocabulary
         sampling = Sampling(temperature=job.data.config.objective.temperature)

@@ -122,6 +122,26 @@ def test_what_would_be_lost_from_a_prompt_stops_the_run(tmp_path, name, content,
         prepared(tmp_path, content, FUNCTION, name=name)
 
 
+@pytest.mark.parametrize(
+    "one, other", [("response", "solution"), ("response", "label"), ("solution", "final_answer")]
+)
+def test_a_built_in_reward_never_guesses_between_two_answers(tmp_path, one, other):
+    record = {"prompt": "How cold?", one: "It is 3.", other: "4"}
+    with pytest.raises(BadData, match=f"--data.columns.completion {other}"):
+        prepared(tmp_path, record, MATCH)
+    data = {"columns": {"completion": other}, "ignore_fields": [one]}
+    assert read(prepared(tmp_path, record, MATCH, data).train) == [(["How cold?"], "4")]
+
+
+def test_an_environments_rows_that_differ_only_in_their_ids_are_held_out_together(tmp_path):
+    records = [{"id": number, "prompt": "Play.", "seed": number % 20} for number in range(100)]
+    data = prepared(tmp_path, records, {"environment": "game.py:Game"}, {"eval_fraction": 0.2})
+    trained, held_out = (
+        {item.fields["seed"] for item in items_in(parts)} for parts in (data.train, data.evaluation)
+    )
+    assert len(held_out) == 4 and trained.isdisjoint(held_out)
+
+
 def test_no_suggestion_puts_the_reference_in_the_prompt(tmp_path):
     record = {"Frage": "Wie kalt ist es?", "Ort": "In der Stadt Oslo.", "ground_truth": "Vier Grad"}
     with pytest.raises(BadData, match=r"Ort: \{Ort\}") as raised:

@@ -56,10 +56,12 @@ def call_text(name, /, **arguments):
 class Scripted:
     """Begins `answers` episodes for each record."""
 
-    def __init__(self, folder, records, answers=1, positions=None, seq_len=4096, **objective):
+    def __init__(
+        self, folder, records, answers=1, positions=None, seq_len=4096, codec=None, **objective
+    ):
         source = write_jsonl(folder / "prompts.jsonl", records)
         config = config_for(source, objective, seq_len=seq_len)
-        self.codec = qwen()
+        self.codec = codec or qwen()
         backbone = SimpleNamespace(max_positions=positions)
         files = {}
         toolbox = Toolbox(config.objective, files) if config.objective.has_tools else None

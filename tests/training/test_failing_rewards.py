@@ -51,6 +51,15 @@ def test_a_failing_reward_saves_the_last_step_and_resumes_once_it_is_fixed(confi
     assert_same_tensors(weights(resumed), weights(run(config_with(run_dir="unbroken"))))
 
 
+def test_early_stopping_forgets_the_rewards_from_before_an_edit(config_with):
+    keys = {"no_eval": False, "data__eval_fraction": 0.1, "eval_freq": 1, "early_stopping": 2}
+    rising = "return [{} + trainer_state.global_step + n % 2 for n in range(len(completion_ids))]"
+    run(config_with(rising.format(100), max_steps=1, **keys))
+    run(config_with(rising.format(0), max_steps=2, **keys))
+    run_dir = run(config_with(rising.format(0), max_steps=4, **keys))
+    assert metric(run_dir, "step") == [1, 2, 3, 4]
+
+
 def test_rewards_and_tools_are_tried_before_the_weights_load(config_with, tmp_path):
     with pytest.raises(UserError, match=r"(?s)returned nan.*This was a trial"):
         run(config_with("return [float('nan')] * len(completion_ids)"))

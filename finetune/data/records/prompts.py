@@ -1,5 +1,7 @@
 """Reads a record as a prompt, for an objective that samples its own answers."""
 
+import re
+import shlex
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +16,15 @@ from finetune.tokenizer.conversation import (
     Conversation,
     Message,
     RecordError,
+    SetupError,
     reasoning_and_answer,
 )
 
 _NEEDS_NO_ANSWER = ("valid_json",)
+_BARE_ANSWERS = ("answer", "ground_truth")
+_AN_ANSWER = re.compile(
+    "|".join(REFERENCES) + "|label|reference|target|(final|expected|correct|gold)(_answer)?"
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,8 @@ def read_prompt(record: Any, state: ReadState, form: PromptForm) -> Conversation
         fields = fields_of(record, "the record")
         if take_mask(fields, RECORD, "the record", state) is False:
             raise _unwanted(state)
+        if form.needs_answers and "completion" not in state.columns:
+            _require_one_reference(fields, state)
         reference, taken = _take_reference(fields, state)
         record = {name: value for name, value in record.items() if clean_name(name) not in taken}
         if form.has_environment:
@@ -87,6 +96,21 @@ def read_prompt(record: Any, state: ReadState, form: PromptForm) -> Conversation
 def _unwanted(state: ReadState) -> LeftOut:
     state.notes.add("targetless")
     return LeftOut("it is marked as not to be trained")
+
+
+def _require_one_reference(fields: Fields, state: ReadState) -> None:
+    """Refuses a record whose columns disagree about the answer, unless their names settle it."""
+    used = set(map(clean_name, state.columns.values()))
+    names = [name for name in fields if _AN_ANSWER.fullmatch(name) and fields.has(name)]
+    names = [name for name in names if name not in used]
+    if any(name in _BARE_ANSWERS for name in names):  # which outrank a worked or an earlier one
+        names = [name for name in names if name in _BARE_ANSWERS or name not in REFERENCES]
+    if len({str(fields[name]).strip() for name in names}) > 1:
+        written = [fields.as_written(name) for name in names]
+        raise SetupError(
+            f"{' and '.join(written)} could each be the answer that the reward compares with. "
+            f"Name it, as with --data.columns.completion {shlex.quote(written[-1])}"
+        )
 
 
 def _take_reference(fields: Fields, state: ReadState) -> tuple[Any, set[str]]:
