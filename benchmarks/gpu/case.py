@@ -25,6 +25,7 @@ class Case:
     peer: str | None = None  # the case that times PEFT on the same work
     vllm: str | None = None  # the case that times vLLM on the same work
     generates: bool = False  # its rate is of generated tokens
+    samples: bool = False  # it is timed on steps that sample their answers, and train on them
     is_ours: bool = True  # a peer's failure is reported, and does not fail the check
 
 

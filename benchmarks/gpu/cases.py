@@ -24,10 +24,14 @@ from benchmarks.gpu.models import (
     QWEN3_5_9B,
 )
 from benchmarks.gpu.peer import time_peft
+from benchmarks.gpu.rollouts import check_grpo, check_on_policy, time_grpo
 from benchmarks.gpu.speed import time_training
 from finetune.backends.detection import gpu_count
 
 _RECOMPUTING = {"checkpoint": 1}
+_TIMED_GRPO = Case(
+    time_grpo, "Llama 3.1 8B", LLAMA_8B, seconds=600, timed_on="answers of 512 tokens", samples=True
+)
 
 
 def _timed_generation() -> dict[str, Case]:
@@ -91,6 +95,13 @@ CASES = {
     "generate-gpt-oss": Case(check_generation, "The sampler, with experts and sinks", GPT_OSS),
     "generate-nf4": Case(check_generation, "The sampler, QLoRA", LLAMA, {"quantize": "nf4"}),
     **_timed_generation(),
+    # Training on sampled answers
+    "grpo-dense": Case(
+        check_grpo, "GRPO learns a toy task", LLAMA | {"head_dim": 128}, seconds=600
+    ),
+    "grpo-hybrid": Case(check_grpo, "GRPO, with states", HYBRID, seconds=600),
+    "on-policy": Case(check_on_policy, "On-policy distillation lowers the KL", LLAMA, seconds=600),
+    "speed-grpo": _TIMED_GRPO,
     # The other fast paths
     "trunk": Case(check_step, "Trunks and windows", GEMMA2, _RECOMPUTING, keeps_trunks=True),
     "nf4": Case(check_step, "QLoRA", LLAMA, {"quantize": "nf4"}),
@@ -118,6 +129,12 @@ CASES = {
     "context": Case(check_step, "Context parallelism", LLAMA, {"parallel": {"context": 2}}, 2),
     "pipeline": Case(
         check_step, "A pipeline", LLAMA, {"parallel": {"pipeline": 2}, "num_microbatches": 2}, 2
+    ),
+    "grpo-fsdp": Case(
+        check_grpo, "GRPO, with FSDP", LLAMA, {"parallel": {"reshard": True}}, 2, seconds=600
+    ),
+    "speed-grpo-fsdp": replace(
+        _TIMED_GRPO, about="Llama 3.1 8B on every GPU", ranks=max(gpu_count(), 2)
     ),
     "speed-fsdp": Case(
         time_training,

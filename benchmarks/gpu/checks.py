@@ -34,6 +34,7 @@ from finetune.inference.scheduler import Completion, Request
 from finetune.objectives.sft import Supervised
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
+from finetune.training.steps import StepSource
 from finetune.training.trainer import start_engine, train, warm_up
 from model.blueprint import Blueprint
 from model.kernels.attention import DenseAttention
@@ -51,7 +52,7 @@ _STEPS_BEFORE_COMPILING = 16
 _FOUR_STEPS = {"max_steps": 4, "optim": {"lr": 2e-3, "schedule": "constant", "pct_start": 0}}
 
 
-def _judge(trial: Trial, errors: dict[str, tuple[float, float]], problems: list[str]) -> None:
+def judge(trial: Trial, errors: dict[str, tuple[float, float]], problems: list[str]) -> None:
     """Reports the comparison that is nearest its limit. `errors` has each error and its limit."""
     differences = [
         f"{what}: the error is {error:.2g}, and the limit {limit:.2g}."
@@ -126,7 +127,7 @@ def check_step(trial: Trial) -> None:
     if error >= limit:  # a hybrid's gradients lose more than that to bfloat16, on any path
         rounding = steps.worst_error(_plain_step(plan.blueprint, case.model, seeds), want)
         limit = max(limit, min(2 * rounding, _MOST_ROUNDING))
-    _judge(trial, {"Gradients against plain PyTorch": (error, limit)}, problems)
+    judge(trial, {"Gradients against plain PyTorch": (error, limit)}, problems)
 
 
 def check_grouped(trial: Trial) -> None:
@@ -147,14 +148,14 @@ def check_grouped(trial: Trial) -> None:
     got = results(grouped_matmul(x.to(place), matrices.to(place), ends.to(place)).cpu())
     by_expert = zip(x.float().split(counts), matrices.float(), strict=True)
     want = results(torch.cat([rows @ matrix.T for rows, matrix in by_expert]))
-    _judge(trial, {"Against a loop": (steps.worst_error(got, want), steps.TOLERANCE[dtype])}, [])
+    judge(trial, {"Against a loop": (steps.worst_error(got, want), steps.TOLERANCE[dtype])}, [])
 
 
 # Whole runs
 
 
 @torch.no_grad()
-def _write_inputs(trial: Trial, records: list[dict[str, Any]]) -> None:
+def write_inputs(trial: Trial, records: list[dict[str, Any]]) -> None:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**trial.case.model))
     for name, weight in model.named_parameters():
@@ -168,7 +169,13 @@ def _write_inputs(trial: Trial, records: list[dict[str, Any]]) -> None:
     tiny.write_jsonl(trial.folder / "data.jsonl", records)
 
 
-def _train(trial: Trial, name: str, keys: dict[str, Any], runtime: Runtime | None = None) -> Config:
+def train_on_inputs(
+    trial: Trial,
+    name: str,
+    keys: dict[str, Any],
+    runtime: Runtime | None = None,
+    source: StepSource | None = None,
+) -> Config:
     inputs = {
         "model_id_or_path": str(trial.folder / "model"),
         "run_dir": str(trial.folder / name),
@@ -176,7 +183,7 @@ def _train(trial: Trial, name: str, keys: dict[str, Any], runtime: Runtime | Non
         "seq_len": steps.PACK_SIZE,
     }
     config = config_from(trial.case.keys | keys | inputs)
-    train(config, runtime or trial.runtime)
+    train(config, runtime or trial.runtime, source=source)
     return config
 
 
@@ -229,9 +236,9 @@ def check_generation(trial: Trial) -> None:
 
     Rows are few, so they are refilled. Each sampler compiles its step part of the way through.
     """
-    _write_inputs(trial, tiny.chats(64))
+    write_inputs(trial, tiny.chats(64))
     plain = {"dtype": "float32", "compile": False}
-    config = _train(trial, "run", against_peft.RUN_SETTINGS | plain, CpuRuntime())
+    config = train_on_inputs(trial, "run", against_peft.RUN_SETTINGS | plain, CpuRuntime())
     checkpoint = format.checkpoint_path(Path(config.run_dir), 2)
     runtime = trial.runtime
     runtime.backend = replace(runtime.backend, full_speed=FullSpeed(_STEP_TOKENS, rows=_ROWS))
@@ -259,14 +266,14 @@ def check_generation(trial: Trial) -> None:
         "Their log-probabilities": (greedy_error, _TOKEN_TOLERANCE),
         "The log-probabilities of sampled groups": (drawn_error, _TOKEN_TOLERANCE),
     }
-    _judge(trial, errors, problems)
+    judge(trial, errors, problems)
 
 
 def check_run(trial: Trial) -> None:
     """Trains two steps without compiling, as a short run does, and generates from the result."""
-    _write_inputs(trial, tiny.chats(64))
+    write_inputs(trial, tiny.chats(64))
     with fallbacks.collecting_warnings() as problems:
-        config = _train(trial, "run", against_peft.RUN_SETTINGS | {"compile": False})
+        config = train_on_inputs(trial, "run", against_peft.RUN_SETTINGS | {"compile": False})
         checkpoint = format.checkpoint_path(Path(config.run_dir), 1)
         generation_error = _generation_error(trial, config, checkpoint)
     found = against_peft.compare(config, ranks=1)
@@ -275,18 +282,18 @@ def check_run(trial: Trial) -> None:
         "Gradients against PEFT": (found.gradient, _GRADIENT_TOLERANCE),
         "Generated tokens against PEFT": (generation_error, _TOKEN_TOLERANCE),
     }
-    _judge(trial, errors, problems)
+    judge(trial, errors, problems)
 
 
 def check_dpo(trial: Trial) -> None:
     """Compares a run's logged figures with those of the plain path in float32."""
-    _write_inputs(trial, pairs.pairs(40))
+    write_inputs(trial, pairs.pairs(40))
     keys = _FOUR_STEPS | {"objective": {"kind": "dpo"}, "data": {"eval_fraction": 0.2}}
     keys |= {"records_per_step": 8}
     with fallbacks.collecting_warnings() as problems:
-        _train(trial, "device", keys)
+        train_on_inputs(trial, "device", keys)
     plain = {"dtype": "float32", "compile": False, "static_shapes": True}
-    _train(trial, "plain", keys | plain, CpuRuntime())
+    train_on_inputs(trial, "plain", keys | plain, CpuRuntime())
     errors = {}
     for kind, key in (("train", "loss"), ("train", "grad_norm"), ("eval", "eval_loss")):
         got, want = (
@@ -295,16 +302,16 @@ def check_dpo(trial: Trial) -> None:
         )
         error = (got / want - 1).abs().max().item()
         errors[f"{key} against plain PyTorch"] = error, _RUN_TOLERANCE
-    _judge(trial, errors, problems)
+    judge(trial, errors, problems)
 
 
 def check_resume(trial: Trial) -> None:
     """Compares the last weights and Adam's moments, which keep a trace of every step."""
-    _write_inputs(trial, tiny.chats(64))
+    write_inputs(trial, tiny.chats(64))
     with fallbacks.collecting_warnings() as problems:
-        _train(trial, "unbroken", _FOUR_STEPS)
-        _train(trial, "resumed", _FOUR_STEPS | {"max_steps": 2})
-        _train(trial, "resumed", _FOUR_STEPS)
+        train_on_inputs(trial, "unbroken", _FOUR_STEPS)
+        train_on_inputs(trial, "resumed", _FOUR_STEPS | {"max_steps": 2})
+        train_on_inputs(trial, "resumed", _FOUR_STEPS)
     errors = {}
     for part in ("weights", "exp_avg", "exp_avg_sq"):
         states = []
@@ -312,4 +319,4 @@ def check_resume(trial: Trial) -> None:
             tensors = format.read_tensors(format.checkpoint_path(trial.folder / run, 4), part)
             states.append({name: lazy.load() for name, lazy in tensors.items()})
         errors[f"{part} against the unbroken run"] = steps.worst_error(*states), _RUN_TOLERANCE
-    _judge(trial, errors, problems)
+    judge(trial, errors, problems)

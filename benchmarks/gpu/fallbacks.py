@@ -14,7 +14,11 @@ from finetune.engine.engine import Engine
 from finetune.errors import brief, log
 from finetune.inference.decode_step import LocalStep
 from finetune.inference.sampler import Sampler
-from finetune.training import announcement
+from finetune.report import verdict
+from finetune.training import announcement, learning_signal
+
+# These warn of a run's config, data or results, and never of a kernel.
+_ADVISERS = {module.__file__ for module in (announcement, learning_signal, verdict)}
 
 
 class _Collector(logging.Handler):
@@ -23,7 +27,7 @@ class _Collector(logging.Handler):
         self.messages = messages
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.pathname != announcement.__file__:  # which advises on the config and the data
+        if record.pathname not in _ADVISERS:
             self.messages.append(record.getMessage())
 
 

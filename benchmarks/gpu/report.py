@@ -40,6 +40,12 @@ _GENERATION_COLUMNS = {
     "of_vllm": ("Of vLLM", "{:.0%}"),
     **{key: _SPEED_COLUMNS[key] for key in ("peak", "ran_with", "start_up", "seconds")},
 }
+_ROLLOUT_COLUMNS = {
+    "step_seconds": ("Seconds a step", "{:.1f}"),
+    "sample_seconds": ("Of those, sampling", "{:.1f}"),
+    "rate": ("Answer tokens/s", "{:,.0f}"),
+    **{key: _SPEED_COLUMNS[key] for key in ("peak", "planned", "ran_with", "start_up", "seconds")},
+}
 _SECTIONS = {"notes": "Notes", "profile": "Profile of a step", "output": "Output"}
 
 
@@ -53,6 +59,8 @@ def _source_digest(machine: dict[str, str]) -> str:
 
 
 def _columns_of(case: Case) -> dict[str, tuple[str, str]]:
+    if case.samples:
+        return _ROLLOUT_COLUMNS
     if case.generates:
         return _GENERATION_COLUMNS
     return _SPEED_COLUMNS if case.timed_on else _CHECK_COLUMNS
@@ -149,6 +157,7 @@ class Report:
         lines += ["", "A GPU's peak is that of tensors. The plan adds 1 GiB of libraries."]
         lines += ["", "## Generation", "", *self._table(_GENERATION_COLUMNS)]
         lines += ["", "The goal on an H100 is 70% of vLLM, and more than vLLM on groups."]
+        lines += ["", "## GRPO", "", *self._table(_ROLLOUT_COLUMNS)]
         for name, result in self.results.items():
             for key, heading in _SECTIONS.items():
                 if result.get(key):

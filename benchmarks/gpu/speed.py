@@ -183,19 +183,25 @@ class _TimedSteps(DataSteps):
         }
 
 
+def fits_the_device(trial: Trial, keys: dict[str, Any]) -> bool:
+    """Returns whether the model to time can run with these keys, or else notes why it can't."""
+    try:
+        _, plan = planned(model_to_time(trial), keys, trial.runtime)
+    except UserError as refusal:
+        trial.note({"skipped": str(refusal)})
+        return False
+    fits = plan.fits(trial.runtime.capacity())
+    if not fits:
+        trial.note({"planned": plan.total / GIB, "skipped": "It does not fit. Give --layers."})
+    return fits
+
+
 def time_training(trial: Trial) -> None:
     """Times a run with the defaults, except that it compiles, as a longer one would."""
     runtime, folder, model = trial.runtime, trial.folder, model_to_time(trial)
     keys = {"compile": True, **trial.case.keys}
-    try:
-        _, plan = planned(model, keys | {"seq_len": _DOCUMENT_TOKENS}, runtime)
-    except UserError as refusal:
-        trial.note({"skipped": str(refusal)})
+    if not fits_the_device(trial, keys | {"seq_len": _DOCUMENT_TOKENS}):
         return
-    if not plan.fits(runtime.capacity()):
-        trial.note({"planned": plan.total / GIB, "skipped": "It does not fit. Give --layers."})
-        return
-
     if runtime.rank == 0:
         tiny.tokenizer().save_pretrained(folder / "model")
         write_json(folder / "model/config.json", model)
