@@ -31,8 +31,11 @@ from tests.support.steps import worst_error
 
 SCRIPT = "script.json"  # a folder's `commands`, its `gpu` if any, and whether that `traces`
 _FIGURES = {
-    "train": ("step", "tokens", "target_tokens", "loss", "grad_norm", "reward_margin"),
-    "eval": ("step", "eval_loss"),
+    "train": (
+        *("step", "tokens", "target_tokens", "loss", "grad_norm", "reward_margin"),
+        *("reward", "kl", "sampler_gap", "tool_calls", "logged/checksum"),
+    ),
+    "eval": ("step", "eval_loss", "eval_answer_tokens"),
 }
 
 
@@ -103,7 +106,8 @@ def assert_same_results(got, want, tolerance):
 
 def _figures(run, kind, keys):
     rows = enumerate(read_rows(run, kind))
-    return {(number, key): row[key] for number, row in rows for key in keys if key in row}
+    figures = {(number, key): row.get(key) for number, row in rows for key in keys}
+    return {place: figure for place, figure in figures.items() if figure is not None}
 
 
 def _first_moments(run):
@@ -114,10 +118,10 @@ def _first_moments(run):
 
 def _answers(folder):
     answers = {"printed": json.loads(record_path(folder).read_text())["printed"]}
-    for pattern in ("*answers.jsonl", "metrics.samples.jsonl"):
+    for pattern in ("*answers.jsonl", "metrics.samples.jsonl", "rollouts.jsonl"):
         for path in folder.rglob(pattern):
             rows = map(json.loads, path.read_text().splitlines())
-            answers[path.relative_to(folder)] = list(rows)
+            answers[path.relative_to(folder)] = [row | {"at": None} for row in rows]
     return answers
 
 

@@ -38,7 +38,9 @@ class Counts:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 def _record_wait(cause):
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    # With its own frame, the list would be in a cycle, and keep every caller's tensors alive.
+    caller = inspect.currentframe().f_back
+    frames = [frame for frame, _ in traceback.walk_stack(caller)] if caller else []
     line = "a backward pass of PyTorch's"  # whose thread has no Python frames
     for frame in frames:
         path = frame.f_code.co_filename

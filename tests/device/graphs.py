@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves
 
+from finetune.engine.replica import Replica
 from model.device import Device
 from model.kernels.cached_step import CachedStep
 from tests.device.backend import alias_on
@@ -21,19 +22,28 @@ class StaleGraph(BaseException):
 
 
 def _run_strictly(run):
-    """Returns the result, and the tensors of the caches that it ran on."""
+    """Returns the result, and the weights and the caches' tensors that it ran on."""
     caches = []
+    weights = []
+    stock_logits = Replica.logits
     stock_running = CachedStep.running
 
     def running(step):
         caches.append(step.cache)
         return stock_running(step)
 
+    def logits(replica, inputs):
+        weights.extend(replica.stage.parameters())
+        for module in replica.stage.modules():
+            weights.extend(filter(torch.is_tensor, getattr(module, "fixed_update", None) or ()))
+        return stock_logits(replica, inputs)
+
     def upload(device, tensor):
         raise StaleGraph("A graph would copy from host memory that has since been reused.")
 
     with (
         mock.patch.object(CachedStep, "running", running),
+        mock.patch.object(Replica, "logits", logits),
         mock.patch.object(Device, "upload", upload),
         counting() as counts,
     ):
@@ -41,7 +51,7 @@ def _run_strictly(run):
     if counts.waits:
         raise RuntimeError(f"called a synchronizing operation, at {counts.waits[0]}")
     pools = [pool for cache in caches for pool in (cache.pages, cache.states)]
-    return result, [tensor for pool in pools for tensor in pool.tensors.values()]
+    return result, weights + [tensor for pool in pools for tensor in pool.tensors.values()]
 
 
 def capture(run, is_warm):
@@ -55,7 +65,7 @@ def capture(run, is_warm):
     def replay():
         new, tensors = _run_strictly(run)
         if [id(reference()) for reference in captured] != list(map(id, tensors)):
-            raise StaleGraph("The cache has moved since the graph was captured.")
+            raise StaleGraph("The cache or a weight has moved since the graph was captured.")
         with uncounted():
             for old, values in zip(tree_leaves(result), tree_leaves(new), strict=True):
                 old.copy_(values)

@@ -11,8 +11,9 @@ from itertools import product
 import pytest
 import yaml
 
+from finetune.checkpoint.history import read_rows
 from tests.device.commands import SCRIPT, assert_same_results, record_path, run_script
-from tests.support import pairs, stock, tiny
+from tests.support import pairs, rollouts, stock, tiny
 from tests.support.launch import execute, torchrun
 
 TRAIN = "train config.yaml"
@@ -102,6 +103,35 @@ LAYOUTS = {
     "context": {"context": 2},
     "pipeline": {"pipeline": 2},
 }
+# A large rate and a third step make any graph that read an earlier step's adapters draw otherwise.
+ON_POLICY = {"max_steps": 3, "optim__lr": 0.05, "records_per_step": 2}
+WITH_KL = ON_POLICY | {"objective__beta": 0.5}
+SAMPLING = {
+    "grpo": Case(objective="grpo", keys=WITH_KL),
+    "tools": Case(objective="tools", keys=WITH_KL | {"objective__max_tokens": 32}),
+    "on-policy": Case(objective="on-policy", keys=ON_POLICY),
+    "hybrid-tools": Case("hybrid", "tools", keys=WITH_KL),
+    "experts-grpo": Case("experts", "grpo", keys=WITH_KL),
+    "nf4-grpo": Case(objective="grpo", keys=WITH_KL | {"quantize": "nf4", "lora__dora": True}),
+    "full-grpo": Case(
+        objective="grpo", keys=ON_POLICY | {"lora__enable": False, "optim__lr": 3e-3}
+    ),
+    "flat-step": Case(
+        objective="grpo",
+        keys=ON_POLICY
+        | {
+            "objective__rewards": rollouts.functions("flat_in_step_2"),
+            "objective__reward_weights": [1],
+        },
+        gpu_keys={"compile": True},
+    ),
+}
+SAMPLING_LAYOUTS = {
+    "reshard": "tools",
+    "pipeline": "tools",
+    "context": "grpo",
+    "tensor": "on-policy",
+}
 
 
 def all_cases():
@@ -114,7 +144,12 @@ def all_cases():
     for (name, layout), objective in product(LAYOUTS.items(), ("sft", "dpo", "distill")):
         case = Case(objective=objective, gpu_keys={"parallel": layout}, ranks=2)
         cases[f"2-{name}-{objective}"] = case
-    return cases | ON_ONE_RANK
+    for name in ("grpo", "on-policy", "hybrid-tools", "full-grpo"):
+        cases[f"2-{name}"] = replace(SAMPLING[name], ranks=2)
+    for layout, name in SAMPLING_LAYOUTS.items():
+        keys = {"parallel": LAYOUTS[layout]}
+        cases[f"2-{layout}-{name}"] = replace(SAMPLING[name], gpu_keys=keys, ranks=2)
+    return cases | SAMPLING | ON_ONE_RANK
 
 
 CASES = all_cases()
@@ -124,6 +159,7 @@ QUICK = {
     *("dense-simpo", "bfloat16", "float16", "offload", "nf4", "export", "sweep", "init"),
     *("2-dense-sft", "2-experts-dpo", "2-hybrid-orpo", "2-hf-experts-distill"),
     *("2-tensor-sft", "2-pipeline-sft", "2-context-sft", "new-tokens"),
+    *("tools", "on-policy"),
 }
 assert CASES.keys() >= QUICK
 
@@ -166,6 +202,8 @@ class Folders:
         folder.mkdir()
         kind, backbone = MODELS[case.model]
         model = self.zoo.hf(kind) if kind in tiny.FAMILIES else stock.saved(self.zoo, kind)
+        if case.objective in ("grpo", "tools", "on-policy"):
+            model = rollouts.talker(self.zoo, kind)
         (folder / "model").symlink_to(model)
         tiny.write_jsonl(folder / "chats.jsonl", tiny.chats(6, seed=2))
         (folder / "tokens.txt").write_text("green lamp\nnorth window\n")
@@ -177,6 +215,10 @@ class Folders:
             config = self.zoo.config("run", model, **keys)
         elif case.objective == "distill":
             config = pairs.distill_config(self.zoo, "run", model, **keys)
+        elif case.objective == "on-policy":
+            config = rollouts.on_policy_config(self.zoo, "run", model, **keys)
+        elif case.objective in ("grpo", "tools"):
+            config = rollouts.grpo_config(self.zoo, "run", model, case.objective == "tools", **keys)
         else:
             config = pairs.pair_config(self.zoo, "run", model, case.objective, **keys)
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
@@ -209,4 +251,8 @@ def test_the_device_gives_the_cpus_results(folders, name):
         # A start-up check that fails, even of a mixed-up device, only warns.
         warnings = {line for line in record["warnings"] if "pip install" not in line}
         assert warnings <= set(on_the_cpu["warnings"])
-        assert {line for line, stack in record["waits"] if "Stepper.train" in stack} == set()
+        in_a_step = [(line, stack) for line, stack in record["waits"] if "Stepper.train" in stack]
+        # A KL term reads its reference's log-probabilities. test_rollouts.py counts those waits.
+        assert {line for line, stack in in_a_step if "Grpo.before_step" not in stack} == set()
+    if case.objective == "tools":
+        assert all(row["tool_calls"] for row in read_rows(got / "run", "train"))

@@ -174,10 +174,14 @@ def test_answers_through_graphs_are_those_of_transformers(zoo, monkeypatch, kind
     captures = mock.Mock(wraps=engine.runtime.capture)
     monkeypatch.setattr(engine.runtime, "capture", captures)
     theirs = load_stock(folder)
-    turns = converse(Sampler(engine, GREEDY, STOPS), tree_of_prompts()[:5], turns=2, limit=5)
-    for context, completion in turns:
-        assert_as_in_transformers(theirs, context, completion)
+    sampler = Sampler(engine, GREEDY, STOPS)
+    turns = converse(sampler, tree_of_prompts()[:5], turns=2, limit=5)
     assert captures.called
+    captures.reset_mock()
+    again = converse(sampler, random_prompts(1, 3), turns=1, limit=2)
+    assert captures.call_args.kwargs["is_warm"]  # in a second opening
+    for context, completion in [*turns, *again]:
+        assert_as_in_transformers(theirs, context, completion)
 
 
 @pytest.mark.parametrize(
