@@ -35,6 +35,7 @@ from finetune.parallel.layout import Layout
 from finetune.planning.advice import ADAPTER_SHARE, advice, best_layout
 from finetune.planning.plan import USABLE, Machine, Plan
 from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.rollouts import Rollouts
 from finetune.planning.validation import refuse_what_cannot_run
 from finetune.run.mirror.remote import RemoteRun, check_place
 from finetune.tokenizer.codec import Codec
@@ -290,16 +291,29 @@ class _MemoryFitter:
     def _with_layout(self, draft: Draft) -> tuple[Draft, Plan]:
         capacity = self.machine.capacity
         plan = self._plan(draft.config)
-        if plan.fits(capacity) or self.machine.devices == 1 or draft.is_given("parallel"):
+        suits = plan.fits(capacity) and not self._gathers_for_each_token(draft.config, plan)
+        if suits or self.machine.devices == 1 or draft.is_given("parallel"):
             return draft, plan
         best = best_layout(draft.config, plan, capacity)
-        if best is None:
+        if best is None or (
+            plan.fits(capacity) and self._gathers_for_each_token(draft.config, best)
+        ):
             return draft, plan
         draft = draft.copy()
+        reason = (
+            "or sampling would gather the weights for each token"
+            if plan.fits(capacity)
+            else _TO_FIT
+        )
         for axis, size in best.layout.sizes.items():
             if size > 1:
-                draft.choose(f"parallel.{axis}", size, _TO_FIT)
+                draft.choose(f"parallel.{axis}", size, reason)
         return draft, best
+
+    def _gathers_for_each_token(self, config: Config, plan: Plan) -> bool:
+        if not config.objective.generates:
+            return False
+        return not Rollouts.of(config, plan, self.machine.capacity, config.seq_len, 0).is_local
 
     def _without_needless_offloading(self, draft: Draft, plan: Plan) -> tuple[Draft, Plan]:
         """Turns activation offloading off again if a later change has made room."""

@@ -51,8 +51,8 @@ def step_size_for(config: Config, backend: Backend, devices: int) -> tuple[int, 
 
 def steps_for(config: Config, backend: Backend, prompts: int) -> tuple[int, str]:
     """Returns max_steps, for data with so many prompts."""
-    in_an_epoch = math.ceil(prompts / (config.records_per_step or 1))
-    steps = max(min(backend.rollouts.steps, _MOST_EPOCHS * in_an_epoch), _FEWEST_STEPS)
+    most = _MOST_EPOCHS * prompts // (config.records_per_step or 1)
+    steps = max(min(backend.rollouts.steps, most), _FEWEST_STEPS)
     return steps, "enough to see whether it learns. Raise it to train on"
 
 

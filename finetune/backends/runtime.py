@@ -51,8 +51,8 @@ class FullSpeed:
 class RolloutBudget:
     """How much a run that samples its own answers does on a device, unless its config says."""
 
-    step_tokens: int = 2**20  # if every answer of a step is as long as it may be
-    steps: int = 300
+    step_tokens: int = 2**18  # if every answer of a step is as long as it may be
+    steps: int = 100
 
 
 @dataclass(frozen=True)

@@ -117,13 +117,19 @@ class Grpo(OnPolicy):
         finally:
             self._swap_weights()
 
-        batches = []
-        for batch, (as_run, log_probs) in zip(schedule.batches, results, strict=True):
-            reference = torch.zeros_like(batch.target_weight)
-            if log_probs is not None:  # or another pipeline stage has the head
-                columns = as_run.target_values[_PLACE], log_probs * as_run.target_weight
-                places, values = torch.stack(columns).cpu()
+        # The host waits once, for all the micro-batches. Only the last pipeline stage has any.
+        columns = [
+            torch.stack([as_run.target_values[_PLACE], log_probs * as_run.target_weight])
+            for as_run, log_probs in results
+            if log_probs is not None
+        ]
+        references = [torch.zeros_like(batch.target_weight) for batch in schedule.batches]
+        if columns:
+            on_the_host = torch.cat(columns, 1).cpu().split([each.shape[1] for each in columns], 1)
+            for reference, (places, values) in zip(references, on_the_host, strict=True):
                 reference.index_add_(0, places.long(), values)
-            target_values = batch.target_values | {_REFERENCE_LOG_PROB: reference}
-            batches.append(replace(batch, target_values=target_values))
+        batches = [
+            replace(batch, target_values=batch.target_values | {_REFERENCE_LOG_PROB: reference})
+            for batch, reference in zip(schedule.batches, references, strict=True)
+        ]
         return replace(schedule, batches=batches)

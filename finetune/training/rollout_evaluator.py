@@ -19,6 +19,7 @@ from finetune.inference.episodes import EpisodeRunner, on_rank0, run_episodes
 from finetune.inference.losses import Scores
 from finetune.inference.sampler import Sampler
 from finetune.objectives.objective import Objective
+from finetune.planning.rollouts import answers_to_evaluate
 from finetune.significance import LOSS, Measurement
 from finetune.tokenizer.conversation import Conversation
 from finetune.training.evaluator import Evaluator, Findings
@@ -26,20 +27,9 @@ from finetune.training.job import Job
 from finetune.training.rollout_rows import figures_of, rows_of
 from finetune.training.validation import Answers, HeldOut
 
-# An evaluation samples as many answers as this many steps do, and no fewer than so many.
-_STEPS_OF_ANSWERS = 2
-_FEWEST_REWARDS = 200
-_FEWEST_LOSSES = 32  # a mean over tokens varies far less than a reward does
-
-
-def _answers_wanted(config: Config) -> int:
-    in_a_step = (config.records_per_step or 1) * config.objective.group_size
-    fewest = _FEWEST_LOSSES if config.objective.on_policy else _FEWEST_REWARDS
-    return max(_STEPS_OF_ANSWERS * in_a_step, fewest)
-
 
 def _answers_per_prompt(config: Config, prompts: int) -> int:
-    return min(max(_answers_wanted(config) // prompts, 1), config.objective.group_size)
+    return min(max(answers_to_evaluate(config) // prompts, 1), config.objective.group_size)
 
 
 class RolloutEvaluator(Evaluator):
@@ -71,7 +61,7 @@ class RolloutEvaluator(Evaluator):
     def choose_items(config: Config, held_out: HeldOut) -> list[Item]:
         """Returns the held-out prompts that each evaluation answers."""
         items = held_out.conversations() if held_out.data.evaluation else []
-        chosen = items[: _answers_wanted(config)]
+        chosen = items[: answers_to_evaluate(config)]
         answers = [
             item.content.messages[-1] for item in chosen if isinstance(item.content, Conversation)
         ]

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.common import LLAMA_8B
 from finetune import api
-from finetune.config.parsing import config_from
+from finetune.config.parsing import config_from, load_config
 from finetune.plan import estimate
 from tests.support import tiny
 from tests.support.launch import config_file
@@ -89,3 +89,21 @@ def test_unread_data_still_gets_a_step_a_cache_and_hours(keys, capsys):
     said = capsys.readouterr().out
     assert re.search(r"A step takes \d+ prompt\(s\) x 8 answer", said) and "the KV cache" in said
     assert "Every 100 steps take" in said and "1/8 of objective.max_tokens" in said
+
+
+@pytest.mark.slow
+def test_init_replicates_weights_that_sampling_would_gather_for_each_token(keys, tmp_path):
+    given = keys()
+
+    def replicas(memory):
+        path = api.init(
+            given["model_id_or_path"],
+            given["data"]["instruct_data"],
+            tmp_path / f"{memory}.yaml",
+            devices=8,
+            memory=memory,
+            objective=given["objective"],
+        )
+        return load_config(path).parallel.replicate
+
+    assert (replicas(24), replicas(80)) == (8, 1)
