@@ -73,8 +73,8 @@ def test_weights_whose_evaluation_diverges_are_set_aside(zoo, tmp_path, monkeypa
     scores = Evaluator.scores
     config = zoo.config(tmp_path / "run", max_steps=4, ckpt_freq=1, eval_freq=3, num_ckpt_keep=1)
 
-    def not_finite(evaluator):
-        return replace(scores(evaluator), loss=math.nan)
+    def not_finite(evaluator, step):
+        return replace(scores(evaluator, step), loss=math.nan)
 
     with (
         monkeypatch.context() as patch,

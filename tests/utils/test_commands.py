@@ -8,6 +8,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
+from finetune.errors import abandoned_a_call
 from tests.support import tiny
 from tests.support.launch import ROOT, config_file, execute, metric, torchrun
 from tests.support.reference import their_eval_loss
@@ -18,6 +19,7 @@ from utils.cli import COMMANDS
 def test_every_command_has_help(name, monkeypatch, capsys):
     from utils import cli
 
+    abandoned_a_call.clear()  # or an earlier test's timeout would end this process soon after
     monkeypatch.setattr(sys, "argv", ["finetune", name, "--help"])
     with pytest.raises(SystemExit) as exit_:
         cli.main()
