@@ -30,6 +30,7 @@ class Rollouts:
     ranks: int  # that each have answers of their own
     answers: int  # in a step
     evaluated: int  # the answers in an evaluation
+    evaluated_group: int  # those of them to one prompt
     group_size: int
     max_tokens: int
     prompt: int  # the tokens of the longest
@@ -67,6 +68,7 @@ class Rollouts:
             ranks=ranks,
             answers=math.ceil((config.records_per_step or 1) * objective.group_size / ranks),
             evaluated=math.ceil(evaluated / ranks) if config.evaluates else 0,
+            evaluated_group=max(evaluated // max(held_out, 1), 1),
             group_size=objective.group_size,
             max_tokens=objective.max_tokens,
             prompt=prompt,
@@ -97,8 +99,10 @@ class Rollouts:
         if not self.pauses:
             rows = min(rows, self.division.rows)
         pages, states = self._slots_per_row(self.max_tokens)
-        if self.evaluated:  # where a prompt may have a single answer
-            pages += math.ceil(self.prompt / PAGE) * (1 - 1 / self.group_size)
+        if self.evaluated:  # where fewer answers share a prompt
+            pages += math.ceil(self.prompt / PAGE) * (
+                1 / self.evaluated_group - 1 / self.group_size
+            )
         alone = math.ceil((self.prompt + self.max_tokens) / PAGE)  # which may exceed the budget
         pages = max(min(GROWTH * (rows * pages + LEVELS), self.division.pages), alone)
         states = max(min(GROWTH * (rows * states + LEVELS), self.division.states), LEVELS)
