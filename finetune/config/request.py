@@ -16,6 +16,8 @@ from finetune.errors import UserError
 _ALIASES = {"step": "init_from_step"}
 # In these keys, a comma is part of the value.
 _NEVER_SWEPT = ("run_dir", "mirror", "wandb", "wandb.key", "mlflow", "mlflow.tracking_uri")
+# A second flag would drop the first one's names, where the user meant to add to them.
+_GIVEN_ONCE = ("objective.rewards", "objective.tools")
 _MAX_RUNS = 1000
 _LONGEST_VALUE = 40  # in a folder's name
 
@@ -44,8 +46,10 @@ def read_request(arguments: Sequence[str]) -> Request:
         arguments = arguments[1:]
         option_names = ["devices"]  # --data is then the config's section
     options = {}
-    texts = []
+    texts: list[tuple[str, str | None]] = []
     for key, text in flag_texts(arguments):
+        if key in _GIVEN_ONCE and key in dict(texts):
+            raise UserError(f"--{key} is given twice. Give it once, with commas between the names.")
         if key not in option_names:
             texts.append((_ALIASES.get(key, key), text))
         elif not text:
@@ -60,7 +64,9 @@ def read_request(arguments: Sequence[str]) -> Request:
 
 def as_arguments(flags: Flags) -> list[str]:
     """Returns the arguments that `read_flags` reads as these flags."""
-    return [f"--{key}={flag_text(key, value)}" for key, value in flags]
+    last = {key: number for number, (key, _) in enumerate(flags) if key in _GIVEN_ONCE}
+    kept = [flag for number, flag in enumerate(flags) if last.get(flag[0], number) == number]
+    return [f"--{key}={flag_text(key, value)}" for key, value in kept]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from finetune.config.parsing import load_config
+from finetune.config.request import as_arguments, read_request
 from finetune.config.secrets import public_dict
 from finetune.errors import UserError
 
@@ -59,3 +60,10 @@ def test_the_keys_choose_the_kind_and_a_saved_config_loads_unchanged(tmp_path, f
 def test_a_mistake_gets_one_message(tmp_path, flags, message):
     with pytest.raises(UserError, match=re.escape(message)):
         loaded(tmp_path, flags)
+
+
+def test_a_second_flag_never_drops_the_first_ones_reward():
+    with pytest.raises(UserError, match="given twice. Give it once, with commas"):
+        read_request(["--objective.rewards", "f1", "--objective.rewards", "a.py:b"])
+    overridden = [("objective.rewards", ["f1"]), ("seed", 1), ("objective.rewards", ["chrf"])]
+    assert read_request(as_arguments(overridden)).flags == overridden[1:]
