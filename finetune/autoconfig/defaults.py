@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from finetune.autoconfig import init_from, rollout_rules, rules
-from finetune.autoconfig.rules import survey
+from finetune.autoconfig.survey import survey
 from finetune.backends import detection
 from finetune.backends.runtime import Backend
 from finetune.config.schema import Config, with_values

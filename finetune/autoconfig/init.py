@@ -11,7 +11,7 @@ import yaml
 
 from finetune.autoconfig import init_from, rollout_rules, rules
 from finetune.autoconfig.draft import Draft, require_new_config, write_new_config
-from finetune.autoconfig.rules import survey
+from finetune.autoconfig.survey import survey
 from finetune.backends import detection
 from finetune.backends.runtime import GIB
 from finetune.backends.spawning import rank_count

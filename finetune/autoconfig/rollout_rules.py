@@ -1,4 +1,4 @@
-"""The rules for runs that sample their own answers. docs/settings.md gives their sources."""
+"""The rules for runs that sample their own answers. docs/settings.md describes them."""
 
 import math
 from dataclasses import replace
