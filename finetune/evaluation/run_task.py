@@ -167,11 +167,8 @@ class RunTask:
             scores[metric.name] = metric.scores(self.reader, questions, answers, options)
         for name, values in scores.items():
             answered.scores[name] = np.concatenate([answered.scores.get(name, []), values])
-        for episode in episodes:  # with tools, the calls and the results as the model saw them
-            text = episode.written[0]
-            if not all(episode.is_sampled):
-                text = self.reader.codec.decode(episode.tokens)
-            answered.texts.append(text)
+        for episode in episodes:
+            answered.texts.append(episode.transcript(self.reader.codec))
             answered.cut_off += episode.is_cut_off
 
 

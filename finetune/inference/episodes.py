@@ -51,6 +51,10 @@ class Episode:
     calls: int = 0
     failed_calls: int = 0
 
+    def transcript(self, codec: Codec) -> str:
+        """Returns its answer, with any calls and results as the model saw them."""
+        return self.written[0] if all(self.is_sampled) else codec.decode_sampled(self.tokens)
+
     def sample(self, **values: float | list[float]) -> Sample:
         """Returns it with its sampled tokens as targets. `values` are for its `tokens`."""
 
@@ -198,8 +202,7 @@ class EpisodeRunner:
         episode.is_sampled += [True] * len(completion.tokens)
         episode.log_probs += completion.log_probs
         episode.is_cut_off = completion.finish_reason == "length"
-        # Rows past the tokenizer's only pad the head, and have no text.
-        text = self.codec.decode([token for token in completion.content if token < self.codec.size])
+        text = self.codec.decode_sampled(completion.content)
         episode.written.append(text)
         if not self.toolbox:
             return []

@@ -156,8 +156,7 @@ class Monitor:
 
     def samples(self, step: int, answers: list[list[int]]) -> None:
         for prompt, tokens in zip(self.prompts, answers, strict=True):
-            # Rows past the tokenizer's only pad the embedding, and have no text.
-            answer = self.codec.decode([token for token in tokens if token < self.codec.size])
+            answer = self.codec.decode_sampled(tokens)
             row = {"step": step, "prompt": prompt, "answer": answer}
             self.rows.append(self.folder.current(), "samples", row)
             log.info(f"  > {prompt}\n    " + answer.replace("\n", "\n    "))

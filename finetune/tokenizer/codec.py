@@ -288,6 +288,10 @@ class Codec:
     def decode(self, tokens: list[int]) -> str:
         raise NotImplementedError
 
+    def decode_sampled(self, tokens: list[int]) -> str:
+        """Decodes tokens that a model drew. Those that only pad its head have no text."""
+        return self.decode([token for token in tokens if token < self.size])
+
     def decode_after(self, prompt: list[int], tokens: list[int]) -> str:
         """Decodes tokens that continue a text, whose first space `decode` may strip."""
         start = self.decode(prompt)

@@ -142,7 +142,7 @@ class Evaluator:
         return replace(scores, bits_per_byte=overall, bits_by_source=bits_by_source)
 
     @cached_property
-    def _sampler(self) -> Sampler:
+    def _greedy_sampler(self) -> Sampler:
         return sampler_for(self.job, self.engine, Sampling(), self.job.vocabulary)
 
     def answers(self, step: int) -> tuple[Answers, Answers]:
@@ -154,7 +154,7 @@ class Evaluator:
         requests = [Request(prompt, job.data.config.sample_max_tokens) for prompt in job.prompts]
         if step in job.scoring.steps:
             requests += map(Request, job.scoring.prompts, job.scoring.limits)
-        batches = self._sampler.answer_all(requests) if requests else []
+        batches = self._greedy_sampler.answer_all(requests) if requests else []
         answers = [completion.content for batch in batches for (completion,) in batch]
         return answers[: len(job.prompts)], answers[len(job.prompts) :]
 

@@ -95,7 +95,7 @@ class RolloutEvaluator(Evaluator):
             sums = self._losses()
             loss = self.runtime.from_rank0(partial(self._note_losses, step, sums))
         if self.config.metrics:
-            self._answer(self._sampler, is_greedy=True)
+            self._answer(self._greedy_sampler, is_greedy=True)
             on_rank0(self.runtime, partial(self._score_metrics, step))
         return None if loss is None else Scores(loss, {})
 
@@ -137,7 +137,9 @@ class RolloutEvaluator(Evaluator):
         self._findings = Findings(
             {f"eval_{name}": value for name, value in figures.items()} | findings.row,
             findings.measurements,
-            rows_of(step, episodes, scored, range(len(episodes)), self.rewards, is_held_out=True),
+            rows_of(
+                step, episodes, scored, range(len(episodes)), self.runner.codec, is_held_out=True
+            ),
         )
         return -reward.value
 
@@ -166,7 +168,9 @@ class RolloutEvaluator(Evaluator):
         self._findings = Findings(
             {f"eval_{name}": value for name, value in figures_of(episodes).items()},
             [loss],
-            rows_of(step, episodes, None, range(len(episodes)), self.rewards, is_held_out=True),
+            rows_of(
+                step, episodes, None, range(len(episodes)), self.runner.codec, is_held_out=True
+            ),
         )
         return loss.value
 

@@ -9,8 +9,9 @@ import numpy as np
 from finetune.checkpoint.history import Row
 from finetune.errors import brief
 from finetune.evaluation.eval_set import text_since_last_answer
-from finetune.evaluation.rewards import Rewards, Scored
+from finetune.evaluation.rewards import Scored
 from finetune.inference.episodes import Episode
+from finetune.tokenizer.codec import Codec
 
 _MOST_ROWS = 8  # for a step or an evaluation: the best half and the worst
 _LONGEST_PROMPT = 2000  # characters, of which the last are kept
@@ -37,7 +38,7 @@ def rows_of(
     episodes: Sequence[Episode],
     scored: Scored | None,
     numbers: Sequence[int],
-    rewards: Rewards,
+    codec: Codec,
     is_held_out: bool,
 ) -> list[Row]:
     """Returns rows for the episodes with these numbers, or for their best and worst, best first."""
@@ -47,17 +48,14 @@ def rows_of(
         chosen.sort(key=lambda number: -merits[number])
     if len(chosen) > _MOST_ROWS:
         chosen = chosen[: _MOST_ROWS // 2] + chosen[-_MOST_ROWS // 2 :]
-    codec = rewards.reader.codec
     rows = []
     for number in chosen:
         episode = episodes[number]
-        # With tools, the calls and the results are shown as the model saw them.
-        text = codec.decode([token for token in episode.tokens if token < codec.size])
         row = {
             "step": step,
             "held_out": is_held_out,
             "prompt": text_since_last_answer(episode.asked)[-_LONGEST_PROMPT:],
-            "answer": episode.written[0] if all(episode.is_sampled) else text,
+            "answer": episode.transcript(codec),
             "answer_tokens": sum(episode.is_sampled),
             "cut_off": episode.is_cut_off,
         }

@@ -185,7 +185,9 @@ class RolloutSteps(StepSource):
             widest = int(np.ptp(advantages_of(by_group, "none"), axis=1).argmax())
             shown = range(widest * objective.group_size, (widest + 1) * objective.group_size)
         check.add(episodes, scored, figures)
-        self._rollouts = rows_of(number, episodes, scored, shown, self._rewards, is_held_out=False)
+        self._rollouts = rows_of(
+            number, episodes, scored, shown, self._runner.codec, is_held_out=False
+        )
         return _Batch(
             [sample for _, sample in trained],
             [f"{episode.item.path}, line {episode.item.line}" for episode, _ in trained],
