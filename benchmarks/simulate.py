@@ -66,7 +66,7 @@ CASES: list[tuple[str, int, dict[str, int]]] = [
 class _CausalAttention(ForestAttention):
     """One sample a pack, through a kernel that keeps what FlexAttention keeps."""
 
-    def plan(self, window: int | None) -> Attend:
+    def plan(self, window: int | None, start: Tensor | None) -> Attend:
         def attend(
             q: Tensor,
             k: Tensor,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from model.batch import Batch
 from model.device import KernelTraits
+from model.images import ImageRules
 from model.kernels.attention import Attention
 from model.kernels.log_probs import Head
 from model.layers.linear import Fuser
@@ -103,6 +104,16 @@ class Network(nn.Module, ABC):
     def compilable(self) -> list[nn.Module]:
         return list(self.blocks().values())
 
+    def tower_modules(self) -> list[nn.Module]:
+        """Returns the vision tower and its projector, if it holds them. They are not sharded."""
+        return []
+
+    def tower_blocks(self) -> list[nn.Module]:
+        return []
+
+    def image_features(self, inputs: dict[str, Tensor], rules: ImageRules) -> Tensor:
+        raise NotImplementedError("a network that holds a tower needs this")
+
     def tensor_regions(self) -> TensorRegions:
         raise NotImplementedError("a backbone that has the tensor axis needs this")
 
@@ -126,6 +137,7 @@ class Backbone(ABC):
     keeps_scores = False  # its attention keeps every head's scores for the backward pass
     caches = True  # it generates exactly with a cache
     chunks_head = True  # or it forms the logits of all of a micro-batch's targets at once
+    has_tower = False  # its parameters include the vision tower's, so that they can be adapted
 
     @abstractmethod
     def build(self, dtype: torch.dtype, options: BuildOptions) -> Network:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.device import Device
+from model.images import ImageInputs, ImageRules, features_in, position_offsets
 from model.sample import Sample, common_prefix, sorted_by_prefix
 
 # The name under which `sample_values` numbers the samples' groups, from 0 in each batch.
@@ -33,9 +34,11 @@ class Batch:
     # The samples' named values in float32, (targets,) and (samples,). Padding has zeros.
     target_values: dict[str, Tensor] = field(default_factory=dict)
     sample_values: dict[str, Tensor] = field(default_factory=dict)
-    # The `end` of each ancestor that earlier micro-batches computed, from the root down. It stays
-    # on the host.
+    # The id and the `end` of each ancestor that earlier micro-batches computed, from the root down.
+    # They stay on the host.
+    trunk_tokens: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     trunk_end: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    images: ImageInputs | None = None  # it is added last, after any padding
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
@@ -66,7 +69,25 @@ class Batch:
         )
 
     def to(self, device: Device) -> "Batch":
-        return self.map_tokens(device.upload).map_targets(device.upload).map_samples(device.upload)
+        batch = self.map_tokens(device.upload).map_targets(device.upload).map_samples(device.upload)
+        return replace(batch, images=self.images and self.images.to(device))
+
+    def with_images(
+        self,
+        rules: ImageRules,
+        features_of: Callable[[int], Tensor],
+        offsets_of: Callable[[int], np.ndarray],
+    ) -> "Batch":
+        """Adds what its images need to a batch on the host. The functions take an image's id."""
+        offsets = None
+        if rules.position_axes:
+            depth = len(self.trunk_tokens)
+            tokens = torch.cat([self.trunk_tokens, self.tokens]).numpy()
+            end = torch.cat([self.trunk_end, self.end]).numpy() + depth
+            with_trunk = position_offsets(tokens, end, rules.position_axes, offsets_of)
+            offsets = torch.from_numpy(with_trunk[:, depth:].copy())
+        features = features_in(self.tokens.numpy(), features_of)
+        return replace(self, images=ImageInputs(rules, features, offsets))
 
     def without_trunk(self, depth: int) -> "Batch":
         """Drops the first `depth` tokens, which are a trunk that earlier micro-batches computed."""
@@ -77,6 +98,7 @@ class Batch:
             rest,
             end=rest.end - depth,
             target_index=rest.target_index - depth,
+            trunk_tokens=self.tokens[:depth],
             trunk_end=self.end[:depth] - depth,
         )
 
@@ -145,11 +167,11 @@ def _concatenated(parts: list[np.ndarray], dtype: type = np.int64) -> Tensor:
 def forest(samples: Sequence[Sample], share: bool = False, stem: np.ndarray | None = None) -> Batch:
     """Lays samples out one after another. With `share`, a common prefix is laid out once.
 
-    `stem` has the identities of a prefix that some of the samples have, and that is to come first.
+    `stem` has the ids of a prefix that some of the samples have, and that is to come first.
     """
     if not samples:
         return _empty_batch()
-    inputs = [sample.identities[:-1] for sample in samples]  # the last token predicts nothing
+    inputs = [sample.inputs for sample in samples]
     order = sorted_by_prefix(inputs) if share else list(range(len(samples)))
     if stem is not None:
         order.sort(key=lambda number: -common_prefix(inputs[number], stem))

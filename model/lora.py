@@ -12,6 +12,7 @@ class LoraArgs:
     dropout: float = 0.0
     dora: bool = False
     targets: tuple[str, ...] | None = None  # as lora.targets names them; None is the default
+    vision: bool = False  # every linear layer of the vision tower and its projector has one too
 
 
 ADAPTER_PARTS = ("A", "B", "magnitude")

@@ -28,7 +28,7 @@ class SortedSamples:
 
     @staticmethod
     def of(samples: Sequence[Sample], share: bool) -> "SortedSamples":
-        inputs = [sample.identities[:-1] for sample in samples]
+        inputs = [sample.inputs for sample in samples]
         numbers = list(range(len(samples)))
         shared = [0] * len(samples)
         if share:

@@ -114,6 +114,9 @@ class BatchSchedule:
     computed_tokens: int = 0
     attended_pairs: int = 0
 
+    def trunk_of(self, number: int) -> Trunk:
+        return self.trunks.get(number, Trunk(tokens=0, last_branch=number))
+
     @property
     def local_samples(self) -> list[list[int]]:
         return self.samples[self.first : self.first + len(self.batches)]
@@ -246,7 +249,7 @@ class Scheduler:
         targets = []
         for group in groups:
             members = [samples[number] for number in group]
-            inputs = [member.identities[:-1] for member in members]
+            inputs = [member.inputs for member in members]
             shared = min(common_prefix(inputs[0], other) for other in inputs)
             prompts.append(members[0].prefix(shared + 1))
             tree = SortedSamples.of(members, self.shares)
@@ -283,7 +286,7 @@ def _batch(microbatch: Microbatch, samples: list[Sample], share: bool) -> Batch:
     depth, trunk = microbatch.depth, microbatch.trunk
     if not depth and not trunk:
         return forest(pieces, share)
-    stem = samples[microbatch.along].identities[: depth + trunk]
+    stem = samples[microbatch.along].inputs[: depth + trunk]
     # The backward pass starts from the targets, and must reach every block of a trunk.
     return forest(pieces, share, stem).without_trunk(depth).with_blank_target(max(trunk - 1, 0))
 

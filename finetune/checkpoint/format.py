@@ -126,6 +126,7 @@ class RunRecord(TypedDict, total=False):
     reader: int  # the version of the data pipeline, which is 1 if absent
     working_folder: str  # where the config's relative paths start from
     base: BaseRecord
+    has_tower: bool
     table_changes: dict[str, Any]  # how the base's embeddings were untied or resized
     chat_template: str | None  # its text, unless it is the model's own
     ranks: int  # the world size

@@ -194,8 +194,11 @@ def recorded_info(place: Path) -> AdapterInfo:
 
 
 def fitting_base(place: Path, base: BaseModel) -> BaseModel:
-    """Returns the base with its embeddings untied or resized, if what was trained has them so."""
-    changes = recorded_info(place).table_changes
+    """Returns the base with the embeddings, and any vision tower, that were trained."""
+    info = recorded_info(place)
+    if info.has_tower:
+        base = base.with_tower()
+    changes = info.table_changes
     if not changes and (place / peft.CONFIG_FILE).exists():
         changes = peft.table_changes(place, base)
     return base.with_embeddings(changes) if changes else base

@@ -41,6 +41,7 @@ COLUMNS = (
     "role",
     "content",
     "keep",
+    "images",
 )
 TEMPLATES = ("system", "prompt", "completion")
 # The keys that say how records are read. Commands without a config take them as flags.
@@ -50,6 +51,7 @@ READING_KEYS = (
     "map",
     "ignore_fields",
     "ignore_files",
+    "image_hosts",
     "encoding",
     "header",
     "split_lines",
@@ -138,6 +140,8 @@ class DataConfig(Section):
     """Fields to leave out. Any other text that would go unused stops the run."""
     ignore_files: Annotated[Texts, EmptyIsDefault] = field(default_factory=list)
     """Files of a folder, or sheets of a workbook, to leave out: names, or patterns with *."""
+    image_hosts: Annotated[Texts, EmptyIsDefault, OneOrMore] = field(default_factory=list)
+    """The hosts from which a record's image URLs may be fetched: names, or patterns with *."""
     encoding: Text = "utf-8"
     """The encoding of text files that have no byte-order mark, such as cp1252."""
     header: Switch = True
@@ -191,6 +195,8 @@ class LoraConfig(Section):
     """Make the scaling alpha / sqrt(rank). Needs lora.alpha."""
     dora: Switch = False
     """Also train a magnitude for each output row (DoRA)."""
+    vision: Switch = False
+    """Also adapt every linear layer of the vision tower and its projector."""
     train_embeddings: Switch | Annotated[Literal["new"], AnyCase] | None = None
     """Train the embedding and the head. With new or unset, only added or untrained tokens' rows."""
 
@@ -211,6 +217,8 @@ class LoraConfig(Section):
             raise UserError(f"lora.targets is empty. Choose from {' '.join(PROJECTIONS)}.")
         if self.dora and not self.enable:
             raise UserError("lora.dora needs lora.enable: true.")
+        if self.vision and not self.enable:
+            raise UserError("lora.vision needs lora.enable: true.")
         if self.train_embeddings and not self.enable:
             raise UserError("lora.train_embeddings needs lora.enable: true.")
 
@@ -241,6 +249,7 @@ class LoraConfig(Section):
             dropout=self.dropout,
             dora=self.dora,
             targets=self._target_names() or None,
+            vision=self.vision,
         )
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import json
+import os
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,20 +14,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from finetune.data import cache_folder
 from finetune.data.copies import Copy, DataFile
 from finetune.data.encoding import INDEX, PLACES_KEPT, Encoded, Lost, Problem, encode_files
 from finetune.data.formats.reading import unreadable
 from finetune.data.formats.rows import suffix_of
-from finetune.data.samples import TARGET_BIT, Options, from_stored
+from finetune.data.image_list import ListedImage, changes_in
+from finetune.data.samples import STORED_IMAGE, TARGET_BIT, Options, from_stored
 from finetune.errors import BadData, UserError, log
+from finetune.io import cache_folder
 from finetune.io.files import atomic, file_digest, read_json, remove, write_json
 from finetune.tokenizer.codec import Codec
 from model.sample import Sample
 
-_FILES = ("tokens.bin", "index.bin", "problems.jsonl")
+_FILES = ("tokens.bin", "index.bin", "problems.jsonl", "image_tokens.bin", "images.jsonl")
 _PACKAGE = Path(__file__).parents[1]
-_TOKENIZING_CODE = ("data/**/*.py", "tokenizer/**/*.py", "io/files.py")
+_TOKENIZING_CODE = ("data/**/*.py", "tokenizer/**/*.py", "io/files.py", "io/image*.py")
 _ANNOUNCED_BYTES = 2**24
 _CHECKSUM_BLOCK = 2**20
 _OPEN_MAPS = 64  # each holds a file open, and a process may have only so many
@@ -41,8 +43,8 @@ def _checksum(path: Path) -> int:
 
 
 @lru_cache(_OPEN_MAPS)
-def _mapped_tokens(entry: "TokenCache") -> np.ndarray:
-    return np.asarray(np.memmap(entry.folder / "tokens.bin", np.uint32, "r"))
+def _mapped(entry: "TokenCache", name: str, dtype: type) -> np.ndarray:
+    return np.asarray(np.memmap(entry.folder / name, dtype, "r"))
 
 
 # Compared by identity, so that an entry that was built again is mapped again.
@@ -69,8 +71,27 @@ class TokenCache:
     def _offsets(self) -> np.ndarray:
         return np.concatenate([[0], np.cumsum(self.index["length"], dtype=np.int64)])
 
+    @cached_property
+    def _image_offsets(self) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(self.index["image_tokens"])])
+
+    def image_tokens(self, row: int) -> np.ndarray:
+        """Returns the ids of a sample's image tokens, in order."""
+        if not self.index["image_tokens"][row]:
+            return np.zeros(0, np.int64)
+        first, stop = self._image_offsets[row : row + 2]
+        return _mapped(self, "image_tokens.bin", np.int64)[first:stop]
+
     def sample(self, row: int) -> Sample:
-        return from_stored(_mapped_tokens(self)[self._offsets[row] : self._offsets[row + 1]])
+        stored = _mapped(self, "tokens.bin", np.uint32)[self._offsets[row] : self._offsets[row + 1]]
+        has_images = self.index["image_tokens"][row]
+        return from_stored(stored, self.image_tokens(row) if has_images else None)
+
+    def images(self) -> Iterator[ListedImage]:
+        """Yields each image that a record names, even one that is bad or is not trained on."""
+        with (self.folder / "images.jsonl").open() as lines:
+            for line in lines:
+                yield ListedImage(*json.loads(line))
 
     def problems(self) -> Iterator[Problem]:
         with (self.folder / "problems.jsonl").open() as lines:
@@ -143,7 +164,12 @@ def _key(codec: Codec, options: Options, versions: dict[DataFile, _Version]) -> 
     for file, version in versions.items():
         rows = file.rows if isinstance(file, Copy) else None
         contents.append((suffix_of(file), version.digest, rows, options.mapping.mapped.get(file)))
+    for_images = None
+    if codec.image_processor:  # their paths start at the data file
+        folders = [os.path.abspath(os.path.dirname(file)) for file in versions]
+        for_images = codec.image_processor.identity, folders
     inputs = (
+        for_images,
         _cached_code_digest(_PACKAGE),
         codec.identity,
         codec.has_mistral_twin,
@@ -166,6 +192,7 @@ def _write_entry(
     lost: dict[str, Lost] = {}
     places: dict[str, list[tuple[int, int]]] = {}
     remarks: list[tuple[int, str]] = []
+    listed = set()
     chunks = encode_files(codec, options, files, lambda file, text: remarks.append((file, text)))
     largest_possible = max(codec.size, *codec.added.values(), 0)
     is_used = np.zeros(largest_possible + 1, bool)
@@ -173,11 +200,18 @@ def _write_entry(
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "index.bin").open("wb") as index,
         (folder / "problems.jsonl").open("w") as problems,
+        (folder / "image_tokens.bin").open("wb") as image_tokens,
+        (folder / "images.jsonl").open("w") as images,
     ):
         for chunk in chunks:
             on_chunk(chunk)
             tokens.write(chunk.tokens.data)
             index.write(chunk.index.tobytes())
+            image_tokens.write(chunk.image_tokens.data)
+            for image in chunk.images:
+                if image[:2] not in listed:
+                    listed.add(image[:2])
+                    images.write(json.dumps(image) + "\n")
             for problem in chunk.problems:
                 problems.write(json.dumps(astuple(problem)) + "\n")
                 notes["bad"] += 1
@@ -187,7 +221,7 @@ def _write_entry(
             unused.update(chunk.unused)
             for name, field in chunk.lost.items():
                 lost.setdefault(name, Lost(field.file, field.line)).count += field.count
-            is_used[chunk.tokens & ~TARGET_BIT] = True
+            is_used[chunk.tokens[chunk.tokens != STORED_IMAGE] & ~TARGET_BIT] = True
     summary = {
         "notes": notes,
         "places": places,
@@ -216,7 +250,11 @@ def tokenized(
     versions = {path: _version_of(path) for path in files}
     entry = TokenCache(_key(codec, options, versions))
 
+    is_new = False
+
     def write(folder: Path) -> None:
+        nonlocal is_new
+        is_new = True
         size = sum(Path(path).stat().st_size for path in files)
         if size > _ANNOUNCED_BYTES:
             log.info(
@@ -231,4 +269,13 @@ def tokenized(
                 )
 
     entry.fill(write)
+    # The data files don't show an edited image. What has changed then names the next entry.
+    while changes := changes_in(entry.images(), options.mapping.image_hosts):
+        if is_new:
+            raise BadData(
+                f"{changes[0][0].partition('?')[0]} changed while the data was being tokenized. "
+                "Run the same command again."
+            )
+        entry = TokenCache(hashlib.sha256(repr([entry.key, changes]).encode()).hexdigest()[:32])
+        entry.fill(write)
     return entry

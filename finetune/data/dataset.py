@@ -23,6 +23,7 @@ from finetune.data.sources.source import DATA_VERSION, Record, Source, sources_o
 from finetune.errors import BadData
 from finetune.io.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
+from model.sample import image_ids
 
 _VERSION_KEY = "data version"
 EXTENDED_KEY = "extended after epochs"
@@ -234,6 +235,18 @@ class Dataset:
         for problem in self.problems():
             causes.add(*problem)
         return causes.messages(limit)
+
+    @property
+    def has_images(self) -> bool:
+        return any(entry.index["image_tokens"].any() for _, entry in self.sources)
+
+    def image_ids(self) -> set[int]:
+        """Returns the ids of the images that the samples have."""
+        ids: set[int] = set()
+        for _, entry in self.sources:
+            for row in np.flatnonzero(entry.index["image_tokens"]).tolist():
+                ids |= image_ids(entry.image_tokens(row))
+        return ids
 
     def special_used(self) -> dict[str, int]:
         used: dict[str, int] = {}

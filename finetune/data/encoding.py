@@ -19,6 +19,7 @@ from finetune.data.copies import DataFile
 from finetune.data.fields import FilteredOut, LeftOut
 from finetune.data.formats.reading import decoded
 from finetune.data.formats.rows import Raw
+from finetune.data.image_list import ListedImage, listed_images
 from finetune.data.records.preferences import Preference
 from finetune.data.records.prompts import PromptForm
 from finetune.data.samples import (
@@ -27,6 +28,7 @@ from finetune.data.samples import (
     encode_item,
     encode_preference,
     encode_prompt,
+    image_tokens,
     label_digest,
     short_digest,
     to_stored,
@@ -105,6 +107,7 @@ class _IndexRow(NamedTuple):
 
     length: _Int32
     targets: _Int32
+    image_tokens: _Int64
     file: _Int32  # its number among the source's files
     piece: _Int32  # of a long text that was split; a conversation's samples are all piece 0
     line: _Int64
@@ -147,6 +150,8 @@ class Encoded:
     unused: Counter[str] = field(default_factory=Counter)  # records, by field
     lost: dict[str, Lost] = field(default_factory=dict)  # those fields that are no metadata
     places: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # file and line, by note
+    image_tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    images: list[ListedImage] = field(default_factory=list)  # also of bad records
 
 
 def _origin(first: Sample) -> int:
@@ -186,6 +191,7 @@ def index_rows(
             row = _IndexRow(
                 length=len(sample),
                 targets=int(np.count_nonzero(sample.loss_mask)),
+                image_tokens=len(image_tokens(sample)),
                 piece=0 if is_preference else number,
                 digest=digests[number],
                 origin=origin,
@@ -209,7 +215,9 @@ def _with_fields(row: _IndexRow, fields: Any, form: PromptForm) -> _IndexRow:
     return row._replace(digest=digest, origin=prompt, prompt=prompt)
 
 
-def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
+def encode_chunk(
+    codec: Codec, options: Options, chunk: Chunk, files: tuple[DataFile, ...] = ()
+) -> Encoded:
     notes: Counter[str] = Counter()
     unused: Counter[str] = Counter()
     lost: dict[str, Lost] = {}
@@ -217,15 +225,19 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
     found: Counter[str] = Counter()  # of one record, and dropped if that is bad
     problems = []
     arrays = [np.zeros(0, np.uint32)]
+    of_images = [np.zeros(0, np.int64)]
+    images: list[ListedImage] = []
     rows = []
     prompts = options.mapping.prompts
     for record, file, line, raw in chunk:
         notes["records"] += 1
         found.clear()
-        state = options.mapping.new_read_state()
+        state = options.mapping.new_read_state(files[file] if files else None)
         try:
             fields = decoded(raw)
             content = options.mapping.read(fields, state)
+            if codec.image_processor:
+                images += listed_images(content)
             if isinstance(content, Preference):
                 pieces = encode_preference(codec, options, content, found)
             elif prompts and isinstance(content, Conversation):
@@ -258,10 +270,13 @@ def encode_chunk(codec: Codec, options: Options, chunk: Chunk) -> Encoded:
         if prompts:
             rows[-1] = _with_fields(rows[-1], fields, prompts)
         for sample in (sample for samples in pieces for sample in samples):
-            assert sample.sharing_keys is None, "the token cache has no file for them"
+            of_images.append(image_tokens(sample))
             arrays.append(to_stored(sample))
     tokens = np.concatenate(arrays)
-    return Encoded(tokens, np.array(rows, INDEX), notes, problems, unused, lost, places)
+    index = np.array(rows, INDEX)
+    return Encoded(
+        tokens, index, notes, problems, unused, lost, places, np.concatenate(of_images), images
+    )
 
 
 def _chunks(
@@ -288,7 +303,7 @@ def encode_files(
 ) -> Iterator[Encoded]:
     """Yields the tokenized chunks in order. `remark` takes a file's number and a warning on it."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads don't survive a fork
-    encode = partial(encode_chunk, codec, options)
+    encode = partial(encode_chunk, codec, options, files=files)
     chunks = _chunks(files, options.mapping, remark)
     workers = worker_count()
     # No worker starts until there is a second chunk. Forked, they share the loaded tokenizer.

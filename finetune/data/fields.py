@@ -69,6 +69,8 @@ class ReadState:
     default_system: str = ""  # for a conversation that has no system prompt
     every_tool_turn: bool = True  # if not, a conversation with tools trains only its last turn
     is_of_an_earlier_run: bool = False  # the run began with data version 1 or 2
+    folder: str = ""  # where the paths of its images start
+    image_hosts: tuple[str, ...] = ()
 
     def ignores(self, scope: str, name: str) -> bool:
         if name == "data.system":  # This template is left over only beside plain text.

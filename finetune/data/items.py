@@ -48,7 +48,7 @@ def read_items(
     for record, (path, (line, raw)) in enumerate(rows):
         if only is not None and record not in only:
             continue
-        state = mapping.new_read_state()
+        state = mapping.new_read_state(path)
         try:
             fields = decoded(raw)
             content = mapping.read(fields, state)

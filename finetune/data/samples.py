@@ -20,6 +20,7 @@ _MOST_CLASSES = 256
 _RECORDS_PER_CLASS = 3  # on average, at least
 _MOST_SINGLE_SHARE = 0.1  # of records whose answer no other has, as a new record's would be
 TARGET_BIT = np.uint32(1 << 31)
+STORED_IMAGE = np.uint32(1 << 30)  # stands for an image's token, whose id is stored apart
 
 
 def label_digest(conversation: Conversation) -> int:
@@ -107,22 +108,31 @@ def _trainable(tokenized: TokenizedSample) -> Sample:
 
 def to_stored(sample: Sample) -> np.ndarray:
     """Returns the tokens as the token cache stores them, with TARGET_BIT set on each target."""
-    return sample.ids.astype(np.uint32) | (sample.loss_mask * TARGET_BIT)
+    ids = np.where(sample.ids < 0, STORED_IMAGE, sample.ids)
+    return ids.astype(np.uint32) | (sample.loss_mask * TARGET_BIT)
 
 
-def from_stored(stored: np.ndarray) -> Sample:
-    return Sample((stored & ~TARGET_BIT).astype(np.int64), stored >= TARGET_BIT)
+def image_tokens(sample: Sample) -> np.ndarray:
+    return sample.ids[sample.ids < 0].astype(np.int64)
+
+
+def from_stored(stored: np.ndarray, of_images: np.ndarray | None = None) -> Sample:
+    """Undoes `to_stored`. `of_images` are the sample's `image_tokens`, if it has any."""
+    ids = (stored & ~TARGET_BIT).astype(np.int64)
+    if of_images is not None:
+        ids[ids == STORED_IMAGE] = of_images
+    return Sample(ids, stored >= TARGET_BIT)
 
 
 def with_prompts_trained(samples: list[Sample]) -> list[Sample]:
-    """Makes every token a target, except what a sample repeats of the one before it."""
+    """Makes every token of text a target, except what a sample repeats of the one before it."""
     trained = []
     previous = np.zeros(0, np.int64)
     for sample in samples:
-        start = max(common_prefix(previous, sample.identities), 1)
-        is_new = np.arange(len(sample)) >= start
+        start = max(common_prefix(previous, sample.ids), 1)
+        is_new = (np.arange(len(sample)) >= start) & (sample.ids >= 0)
         trained.append(replace(sample, loss_mask=sample.loss_mask | is_new))
-        previous = sample.identities
+        previous = sample.ids
     return trained
 
 
@@ -214,12 +224,8 @@ def encode_preference(
 
 
 def digest_of(samples: list[Sample]) -> int:
-    """Returns a digest of the samples' ids, loss masks and sharing keys."""
-    parts = []
-    for sample in samples:
-        parts.append(to_stored(sample).tobytes())
-        if sample.sharing_keys is not None and sample.sharing_keys.any():
-            parts.append(sample.identities.tobytes())
+    """Returns a digest of the samples' ids and loss masks."""
+    parts = [to_stored(sample).tobytes() + image_tokens(sample).tobytes() for sample in samples]
     return short_digest(b"".join(parts))
 
 

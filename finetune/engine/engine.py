@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.backends.runtime import Runtime
-from finetune.batching.scheduler import BatchSchedule, Trunk
+from finetune.batching.scheduler import BatchSchedule
+from finetune.engine.images import Images, StepImages
 from finetune.parallel import context, mesh
 from finetune.parallel.parallelize import parallelize, unwrap
 from finetune.parallel.settings import Settings
@@ -23,6 +24,7 @@ from model.kernels.trunk import TrunkAttention
 from model.loss import Loss, LossFunction, Outputs
 from model.parameters import stored_buffers
 from model.ranks import ALONE
+from model.sample import image_ids
 
 
 class Scorer:
@@ -49,6 +51,18 @@ class Scorer:
     def add_up(self) -> None:
         if self.rows:
             self.rows = [torch.stack(self.rows).sum(0)]
+
+
+def _images_finished_by(schedule: BatchSchedule) -> dict[int, list[int]]:
+    """Returns, by a micro-batch's number, the images whose last backward pass follows it."""
+    last: dict[int, int] = {}
+    for number, batch in enumerate(schedule.batches):
+        for image in sorted(image_ids(batch.tokens.numpy())):
+            last[image] = max(last.get(image, 0), schedule.trunk_of(number).last_branch)
+    finished: dict[int, list[int]] = {}
+    for image, number in last.items():
+        finished.setdefault(number, []).append(image)
+    return finished
 
 
 class Engine:
@@ -81,6 +95,8 @@ class Engine:
             stage = Stage(network, is_first=layers.start == 0, is_last=layers.stop == n_layers)
             self.roots.append(self._parallelize(stage))
         self.allocate()
+        with_tower = self.roots[0].stage.network if blueprint.backbone.has_tower else None
+        self.images = Images(runtime, blueprint.dtype, with_tower)
 
     def _parallelize(self, stage: Stage) -> Root:
         independent = self.blueprint.backbone.blocks_are_independent
@@ -138,7 +154,7 @@ class Engine:
     ) -> None:
         (root,) = self.roots
         losses = []  # of the micro-batches that have yet to run backward
-        microbatches = self.microbatch_inputs(schedule, scorer.objective, extra)
+        microbatches = self.microbatch_inputs(schedule, scorer.objective, extra, trains=True)
         for number, (inputs, finished) in enumerate(microbatches, 1):
             losses.append(root(inputs, scorer.score, None))
             for _ in range(finished):
@@ -155,6 +171,7 @@ class Engine:
         schedule: BatchSchedule,
         objective: LossFunction | None = None,
         extra: Iterator[Prediction] | None = None,
+        trains: bool = False,
     ) -> Iterator[tuple[Inputs, int]]:
         """Yields each micro-batch's inputs, and how many backward passes to run after it.
 
@@ -163,9 +180,11 @@ class Engine:
         # A compiled run uses TrunkAttention for every micro-batch, so that one graph serves all.
         always_link = self.settings.keeps_trunks and self.settings.has_compiled_kernels
         unfinished: list[tuple[TrunkAttention | None, int]] = []
+        images = StepImages(self.images, trains)
+        finished_images = _images_finished_by(schedule) if self.images.rules else {}
         for number, batch in enumerate(schedule.batches):
-            trunk = schedule.trunks.get(number, Trunk(tokens=0, last_branch=number))
-            batch = self._padded(batch)
+            trunk = schedule.trunk_of(number)
+            batch = self.images.attached(self._padded(batch), images.features_of)
             if objective:
                 batch = batch.with_blank_values(objective.target_values, objective.sample_values)
             kernel = self.settings.attention(batch, self.runtime.device)
@@ -177,6 +196,8 @@ class Engine:
             finished = sum(last_branch == number for _, last_branch in unfinished)
             yield self._inputs(batch, linked or kernel, next(extra) if extra else None), finished
             del unfinished[len(unfinished) - finished :]
+            for image in finished_images.get(number, ()):
+                images.finish(image)
 
     def evaluate(
         self,
@@ -226,7 +247,7 @@ class Engine:
         """
         if attention is not None:
             return self._inputs(batch, attention, keeps_targets=True)
-        batch = self._padded(batch)
+        batch = self.images.attached(self._padded(batch))
         return self._inputs(batch, self.settings.attention(batch, self.runtime.device))
 
     def _inputs(

@@ -1,6 +1,5 @@
 """Builds a rank's engine and loads it. Rank 0 reads a tensor at a time, and all keep a shard."""
 
-from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -9,13 +8,14 @@ from torch import Tensor
 from finetune.backends.runtime import Runtime
 from finetune.backends.xla import XlaRuntime
 from finetune.engine.engine import Engine
+from finetune.engine.streaming import stream
 from finetune.errors import brief, log
 from finetune.parallel.layout import Layout
 from finetune.parallel.mesh import MeshSharding
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
 from finetune.parallel.xla import XlaSharding
-from finetune.weights.tensors import Lazy, Tensors
+from finetune.weights.tensors import Tensors
 from finetune.weights.untrained import starting_rows
 from model.backbone import Backbone
 from model.blueprint import Blueprint
@@ -23,10 +23,6 @@ from model.layers.quantize import NF4_BLOCK, Weight, dense, quantize
 from model.parameters import Role
 
 _QUANTIZE_CHUNK = 2**21  # how many elements are quantised at a time
-# Decoding on the device needs room for a tensor, for two copies that fusing or quantising it
-# may make, and for the temporaries of one chunk.
-_DECODED_COPIES = 3
-_DECODING_BYTES = 2**28
 
 
 def drop_wrong_kernels(blueprint: Blueprint, runtime: Runtime) -> None:
@@ -50,32 +46,6 @@ def build_engine(blueprint: Blueprint, runtime: Runtime, settings: Settings) -> 
     return Engine(blueprint, runtime, settings, sharding)
 
 
-def stream(engine: Engine, tensors: Tensors | None, take: Callable[[str, Tensor], None]) -> None:
-    """Calls take(name, full tensor) on every rank. Only rank 0 has `tensors`. A collective."""
-    runtime = engine.runtime
-
-    def headers() -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        assert tensors is not None
-        return {name: (lazy.shape, lazy.dtype) for name, lazy in tensors.items()}
-
-    def read(name: str) -> Tensor | None:
-        return None if tensors is None else _read(tensors[name], runtime)
-
-    for name, (shape, dtype) in runtime.from_rank0(headers).items():
-        # Nothing here holds a reference to the tensor, so it is freed before the next is read.
-        take(name, runtime.broadcast(read(name), shape, dtype))
-
-
-def _read(lazy: Lazy, runtime: Runtime) -> Tensor:
-    """Reads a tensor on the host, or decodes a quantised one on the device if that has room."""
-    if lazy.decode is None or runtime.backend.static_shapes:  # each shape would be compiled
-        return lazy.load()
-    in_use, _ = runtime.memory()
-    if in_use + _DECODED_COPIES * lazy.nbytes + _DECODING_BYTES > runtime.capacity():
-        return lazy.load()
-    return lazy.decode(runtime.device.torch_device)
-
-
 def load_base(engine: Engine, tensors: Tensors | None, seed: int) -> None:
     """Loads the base model, and initialises adapters and trained rows from it. A collective."""
     made_from: dict[str, dict[Role, str]] = {}
@@ -87,7 +57,7 @@ def load_base(engine: Engine, tensors: Tensors | None, seed: int) -> None:
         if name in made_from:  # or it is another stage's
             _load_base_tensor(engine, name, full, made_from[name], seed)
 
-    stream(engine, tensors, take)
+    stream(engine.runtime, tensors, take)
     engine.runtime.end_graph()
 
 
@@ -98,7 +68,7 @@ def load_trained(engine: Engine, tensors: Tensors | None) -> None:
         if engine.holds(name):
             engine.load_tensor(name, full)
 
-    stream(engine, tensors, take)
+    stream(engine.runtime, tensors, take)
     engine.runtime.end_graph()
 
 

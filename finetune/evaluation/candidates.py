@@ -95,7 +95,7 @@ def prompts_with_labels(
         *earlier, last = question.conversation.messages
         last = replace(last, content=instruction + last.content, typed=None)
         prompt = codec.prompt(replace(question.conversation, messages=[*earlier, last]))
-        prompts.append(np.array(prompt, np.int32))
+        prompts.append(np.array(prompt, np.int64))
     return prompts
 
 
@@ -121,7 +121,7 @@ def prompts_with_shots(
         prompt = codec.prompt(
             replace(question.conversation, messages=shown, is_prompt_completion=False)
         )
-        prompts.append(np.array(prompt, np.int32))
+        prompts.append(np.array(prompt, np.int64))
     return prompts
 
 
@@ -280,7 +280,7 @@ class Candidates:
             sample_numbers=[number for number, pieces in enumerate(in_pieces) for _ in pieces],
             sizes=self._sizes(samples),
             prompts=[
-                np.array(original.retokenizer.tokens(ids.tolist()), np.int32)
+                np.array(original.retokenizer.tokens(ids.tolist()), np.int64)
                 for ids in self.inputs.prompts
             ],
             limits=self._limits([len(original.saved.codec.text(text)) for text in references]),

@@ -103,7 +103,7 @@ def questions_in(record: int, item: Item, codec: Codec, backbone: Backbone) -> I
             record,
             item,
             replace(conversation, messages=messages[: offset + index]),
-            prompt=np.array(turn.context, np.int32),
+            prompt=np.array(turn.context, np.int64),
             reference=Reference(written, called, tools=sorted({*listed, *called})),
             reference_tokens=turn.answer,
         )
@@ -114,7 +114,7 @@ def question_of_a_prompt(record: int, item: Item, codec: Codec, backbone: Backbo
     conversation = item.content
     assert isinstance(conversation, Conversation)
     asked = asked_in(conversation)
-    prompt = np.array(codec.prompt(asked), np.int32)
+    prompt = np.array(codec.prompt(asked), np.int64)
     question = Question(record, item, asked, prompt, Reference("", [], []), [])
     if conversation.messages[-1].trained:
         with suppress(RecordError):  # reading has refused this, if a reward needs the answer

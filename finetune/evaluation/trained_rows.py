@@ -73,6 +73,7 @@ def trained_before(start: Path | None, files: ModelFiles, codec: Codec) -> list[
                 run.record.get("chat_template"),
                 date.fromisoformat(run.record["date"]),
                 template_kwargs=config.chat_template_kwargs,
+                processor_kwargs=config.processor_kwargs,
                 tokenizer=config.tokenizer,
                 has_begun=True,
             )

@@ -243,7 +243,7 @@ class _OutputRows:
                     faults.add(item.path, item.line, str(error))
                     continue
                 self.records.append(record)
-                self.prompts.append(np.array(prompt, np.int32))
+                self.prompts.append(np.array(prompt, np.int64))
         lost.require_none()
         if faults.messages():
             raise BadData("\n".join([*faults.messages(), "Fix these: each record gets a row."]))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from finetune.inference.scheduler import Branch, Row
 from finetune.parallel.stage import Inputs
 from model.batch import Batch, forest, unlabelled
 from model.device import is_out_of_memory
+from model.images import ImageInputs, features_in, position_offsets
 from model.kernels.attention import Attention, TiledAttention
 from model.kernels.cache import SCRATCH, StepPlan, TreeCache, is_decoding, padded
 from model.kernels.cached_step import CachedStep, CheckedStep, FusedKernels
@@ -93,10 +94,42 @@ class DecodeStep(ABC):
     def run_batch(self, batch: Batch, attention: Attention, keys: Tensor) -> Tensor:
         """Runs a batch that is on the host, and draws a token for each of its targets."""
 
+    def _tables(
+        self, pieces: Pieces, tokens: int, rows: int, no_place: int
+    ) -> dict[str, np.ndarray]:
+        """Returns `_token_tables`, with what any images add to the positions."""
+        tables = _token_tables(pieces, tokens, rows, no_place)
+        images = self.engine.images
+        if not (images.rules and images.rules.position_axes):
+            return tables
+        offsets = np.zeros((images.rules.position_axes, tokens), np.int64)
+        first = 0
+        for node, count in pieces:
+            if node.offsets is None:
+                path = np.array([*(token for each in node.path for token in each.tokens), 0])
+                end = np.full(len(path), len(path))
+                of_path = position_offsets(path, end, len(offsets), images.offsets_of)
+                node.offsets = of_path[:, node.start :].copy()
+            places = np.arange(node.length, node.length + count)
+            offsets[:, first : first + count] = node.offsets.take(places, axis=1, mode="clip")
+            first += count
+        return tables | {"offsets": offsets}
+
+    def _with_images(
+        self, batch: Batch, offsets: Tensor | None, tokens: np.ndarray | None
+    ) -> Batch:
+        """Adds what a step's images need. Without `tokens` on the host, it has none."""
+        images = self.engine.images
+        if images.rules is None:
+            return batch
+        features = None if tokens is None else features_in(tokens, images.features_of)
+        return replace(batch, images=ImageInputs(images.rules, features, offsets))
+
     def run_uncached(self, tokens: list[int], seed: int) -> Tensor:
         ids = np.array([*tokens, 0])  # the last is a placeholder for the next token
         batch = forest([Sample(ids, np.arange(len(ids)) == len(tokens))])
         batch = batch.padded(len(batch) + -len(batch) % self.engine.sharding.token_ranks)
+        batch = self.engine.images.attached(batch)
         keys = self.device.upload(torch.tensor([noise_key(seed, len(tokens))]))
         return self.run_batch(batch, TiledAttention(batch, self.device), keys)
 
@@ -111,15 +144,17 @@ class DecodeStep(ABC):
             tokens = max(1 << (tokens - 1).bit_length(), _SMALLEST_STATIC)
             rows = max(1 << (rows - 1).bit_length(), _SMALLEST_STATIC)
         tokens += -tokens % self.engine.sharding.token_ranks
-        host = _token_tables(pieces, tokens, rows, 0)
+        host = self._tables(pieces, tokens, rows, 0)
         plan = cache.plan(pieces, tokens, is_fixed=False)
         columns = host["tokens"], plan.tables["positions"], host["last_tokens"]
         batch = unlabelled(*map(torch.from_numpy, columns))
+        offsets = torch.from_numpy(host["offsets"]) if "offsets" in host else None
+        batch = self._with_images(batch, offsets, host["tokens"])
         needed = plan.tables | {"keys": host["keys"]}
         if static_shapes:  # their lengths vary, and only a fused kernel reads them
             del needed["tiles"], needed["pages"]
         tables = cache.upload(needed)
-        step = kind(cache, plan, tables, self.fused, static_shapes)
+        step = kind(cache, plan, tables, self.fused, static_shapes, host["tokens"])
         with step.running():
             return self.run_batch(batch, step, tables["keys"]), step
 
@@ -225,7 +260,7 @@ class LocalStep(DecodeStep):
         # The token that was last drawn at each place. One more place takes those of padding.
         self.latest = self.device.upload(torch.zeros(self.most_rows + 1, dtype=torch.long))
         self._graphs: dict[int, _Graph] = {}  # by tokens
-        self._pool_sizes = (0, 0)  # of the cache that those read
+        self._layout = (0, 0, 0)  # the sizes of the cache that those read, and how many tables
         self._checked_sizes: set[int] = set()
         self._checked_adapters: list[bool] = []  # which were enabled in those graphs
         self._graph_steps = 0
@@ -260,13 +295,21 @@ class LocalStep(DecodeStep):
             return self.choose(self.replica.logits(inputs), keys)
 
     def _forward(
-        self, cache: TreeCache, plan: StepPlan, tables: dict[str, Tensor]
+        self,
+        cache: TreeCache,
+        plan: StepPlan,
+        tables: dict[str, Tensor],
+        on_host: np.ndarray | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns the results, and a few of each row's logits by which to check a graph."""
+        """Returns the results, and a few of each row's logits by which to check a graph.
+
+        A step with images needs its tokens `on_host` too.
+        """
         places = tables["unread_places"]
         tokens = torch.where(places < 0, tables["tokens"], self.latest[places])
         batch = unlabelled(tokens, tables["positions"], tables["last_tokens"])
-        step = CachedStep(cache, plan, tables, self.fused)
+        batch = self._with_images(batch, tables.get("offsets"), on_host)
+        step = CachedStep(cache, plan, tables, self.fused, tokens=on_host)
         with step.running():
             logits = self.replica.logits(Inputs(batch, step, self.device.traits, ALONE))
         compared = logits[:, :_COMPARED_LOGITS].clone()
@@ -274,6 +317,8 @@ class LocalStep(DecodeStep):
 
     def _graph_size(self, pieces: Pieces) -> int | None:
         if not self.captures or not self.fused:
+            return None
+        if any(node.has_images_ahead for node, _ in pieces):
             return None
         tokens = sum(count for _, count in pieces)
         if self.engine.blueprint.backbone.has_scans and not is_decoding(pieces):
@@ -284,7 +329,7 @@ class LocalStep(DecodeStep):
         size = self._graph_size(pieces)
         tokens = size or sum(count for _, count in pieces)
         rows = min(size, self.most_rows) if size else max(len(rows_that_sample(pieces)), 1)
-        host = _token_tables(pieces, tokens, rows, self.most_rows)
+        host = self._tables(pieces, tokens, rows, self.most_rows)
         plan = cache.plan(pieces, tokens, is_fixed=bool(size))
         host |= plan.tables
         if size and not self.engine.blueprint.backbone.has_scans:
@@ -296,7 +341,7 @@ class LocalStep(DecodeStep):
         else:
             tables = cache.upload(host)
             with self._eagerly():
-                results, _ = self._forward(cache, plan, tables)
+                results, _ = self._forward(cache, plan, tables, host["tokens"])
         self.latest.index_copy_(0, tables["places"], results[:, 0].long())
         return results
 
@@ -308,10 +353,10 @@ class LocalStep(DecodeStep):
         """Returns the graph for a step of this size, or None once graphs have failed."""
         self._graph_steps += 1
         starts_compiling = self._will_compile and self._graph_steps >= STEPS_BEFORE_COMPILING
-        pool_sizes = cache.pages.size, cache.states.size
-        if starts_compiling or pool_sizes != self._pool_sizes:
+        layout = cache.pages.size, cache.states.size, len(host)
+        if starts_compiling or layout != self._layout:
             self._graphs.clear()
-            self._pool_sizes = pool_sizes
+            self._layout = layout
         if starts_compiling:
             self._will_compile = False
             self.replica.compile()

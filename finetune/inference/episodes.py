@@ -249,6 +249,7 @@ def run_episodes(sampler: Sampler, runner: EpisodeRunner | None) -> None:
     runtime = sampler.runtime
     ranks = 1 if sampler.has_same_rows else runtime.world
     shares = runtime.from_rank0(lambda: runner.requests(ranks) if runner else [])
+    sampler.prepare_images(request for share in shares for _, request in share)
     share = shares[runtime.rank % ranks]
     in_rounds = any(request.pauses for _, request in shares[0])
     steps = max(_STEPS_PER_ROUND // sampler.steps_per_read, 1)

@@ -160,6 +160,7 @@ class Generator:
         held_back = max(map(len, self.sampling.stop), default=1) - 1  # it may begin a stop text
         completion = Completion()
         shown = 0
+        sampler.prepare_images([request])
         with sampler.opened():
             if self.runtime.rank == 0 or sampler.has_same_rows:
                 ((row,),) = sampler.add([request])

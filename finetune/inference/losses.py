@@ -14,7 +14,7 @@ from finetune.errors import BadData, NonFinite
 from finetune.inference.sampler import length_problem
 from model.backbone import Backbone
 from model.loss import Counts, LossFunction
-from model.sample import Sample
+from model.sample import Sample, image_ids
 
 FLOAT16_OVERFLOWS = "This model's activations overflow float16. Give --dtype bfloat16 or float32."
 _GROUP_TOKENS = 2**22  # the tokens that are built, sent to the ranks and scheduled at once
@@ -56,6 +56,7 @@ def _group_losses(engine: Engine, samples: list[Sample]) -> np.ndarray:
         keeps_trunks=engine.settings.keeps_trunks,
         one_sample_each=not backbone.packs_samples,
     )
+    engine.images.prepare(image for sample in samples for image in image_ids(sample.ids))
     schedule = scheduler.schedule(samples, runtime.rank)
     totals = torch.zeros(len(samples), dtype=torch.float64)
     for numbers, (inputs, _) in zip(

@@ -34,6 +34,7 @@ from finetune.inference.sampling import Sampling, choose
 from finetune.inference.scheduler import Completion, Limits, Request, Row, RowScheduler
 from model.backbone import Backbone
 from model.kernels.cache import TreeCache
+from model.sample import image_ids
 
 _STEPS_PER_ROUND = 32  # after which the ranks exchange their answers, and take more prompts
 _QUEUED_BATCHES = 4  # a rank is given so many times its rows
@@ -178,6 +179,10 @@ class Sampler:
         )
 
     # One rank's rows
+
+    def prepare_images(self, requests: Iterable[Request]) -> None:
+        """Readies the images of all ranks' requests, before any is added. A collective."""
+        self.engine.images.prepare(image for each in requests for image in image_ids(each.prompt))
 
     def add(self, requests: Sequence[Request]) -> list[list[Row]]:
         """Queues the requests, and returns each one's rows. Those added together share the most."""
@@ -333,6 +338,7 @@ class Sampler:
                     ready = []
                 if is_over:
                     return
+                self.prepare_images(request for share in shares for request in share.values())
                 share = shares[runtime.rank % ranks]
                 mine |= zip(share, self.add(list(share.values())), strict=True)
                 for _ in range(_STEPS_PER_ROUND // self.steps_per_read):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -17,6 +17,7 @@ from finetune.checkpoint.locating import Run, open_model, run_of
 from finetune.config.parsing import config_of_run
 from finetune.engine.compiling import compiling
 from finetune.engine.engine import Engine
+from finetune.engine.images import Images
 from finetune.engine.loading import build_engine, load_base, load_trained, suits_nf4
 from finetune.engine.self_checks import choose_attention, choose_softmax
 from finetune.errors import OutOfMemory, UserError, brief, need
@@ -25,6 +26,7 @@ from finetune.parallel.settings import Settings
 from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel, fingerprint_rows
 from finetune.weights.merge import AdapterInfo, Trained, merged, unrounded
+from finetune.weights.opening import open_vision
 from finetune.weights.precision import compute_dtype, overflows_float16
 from finetune.weights.served import codec_of
 from finetune.weights.tensors import FLOAT_DTYPES, Tensors
@@ -34,6 +36,9 @@ from model.device import is_out_of_memory
 from model.layers.adapter import adapters_disabled
 from model.layers.quantize import NF4_BLOCK
 from model.lora import LoraArgs, adapter_name, weight_name
+
+if TYPE_CHECKING:
+    from finetune.weights.vision import VisionFiles
 
 GENERATION_MEMORY_ADVICE = "Give --quantize int8 or nf4, or a lower --max_tokens"
 _COMPARED_TENSORS = 8
@@ -80,7 +85,9 @@ class SavedModel:
 
     def untrained(self) -> "SavedModel":
         """Returns the base as the run had it before its first step, which may be quantised."""
-        return SavedModel.of(self.base, self.trained and replace(self.trained, tensors={}))
+        return SavedModel.of(
+            self.base, self.trained and replace(self.trained, tensors={}, towers={})
+        )
 
     @cached_property
     def run(self) -> Run | None:
@@ -116,6 +123,10 @@ class SavedModel:
     def codec(self) -> Codec:
         today = date.fromisoformat(self.run.record["date"]) if self.run else None
         return codec_of(self.base, self.trained, today, has_begun=self.run is not None)
+
+    def open_vision(self, processor_kwargs: dict[str, Any] | None = None) -> "VisionFiles":
+        changed = self.trained.towers if self.trained else None
+        return open_vision(self.base, processor_kwargs or self.info.processor_kwargs, changed)
 
 
 def _quantized(trained: Trained | None, kind: str | None) -> Trained:
@@ -210,7 +221,7 @@ def load_engine(
         keep_gathered=keep_gathered,
         keeps_trunks=keeps_trunks,
     )
-    engine = _load(build_engine(blueprint, runtime, settings), contents)
+    engine = _load(build_engine(blueprint, runtime, settings), saved, contents)
     if longest_microbatch and settings.compiles:
         with compiling(runtime, "attention for this model's blocks"):
             length = min(longest_microbatch, runtime.backend.full_speed.tokens)
@@ -226,7 +237,8 @@ def _stays_narrow(runtime: Runtime, base: BaseModel) -> bool:
     return is_free or runtime.backend.lacks_bfloat16  # there float32 only stands in for it
 
 
-def _load(engine: Engine, contents: _Contents | None) -> Engine:
+def _load(engine: Engine, saved: SavedModel, contents: _Contents | None) -> Engine:
+    engine.images.open_files = saved.open_vision
     load_base(engine, contents.weights if contents else None, seed=0)
     load_trained(engine, contents.adapters if contents else None)
     return engine
@@ -249,10 +261,15 @@ def as_base_model(engine: Engine, saved: SavedModel) -> Iterator[None]:
     engine.release(always=True)
     load_base(engine, base, seed=0)
     (root,) = engine.roots
+    images = engine.images
+    if engine.runtime.from_rank0(lambda: bool(saved.trained and saved.trained.towers)):
+        engine.images = Images(engine.runtime, engine.blueprint.dtype, network=None)
+        engine.images.open_files = lambda: saved.untrained().open_vision()
     try:
         with adapters_disabled(root.stage.network):
             yield
     finally:
+        engine.images = images
         engine.release(always=True)
         load_base(engine, tuned, seed=0)
         load_trained(engine, adapters)
@@ -269,7 +286,7 @@ def load_as_planned(
     blueprint = runtime.from_rank0(lambda: contents and contents.blueprint)
     assert blueprint
     engine = build_engine(replace(blueprint, backbone=planned.backbone), runtime, settings)
-    return _load(engine, contents)
+    return _load(engine, saved, contents)
 
 
 def _contents(

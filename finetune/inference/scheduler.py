@@ -13,7 +13,7 @@ from typing import Literal, cast
 import numpy as np
 
 from model.kernels.cache import LEVELS, Need, Node, TreeCache
-from model.sample import Sample, common_prefix
+from model.sample import common_prefix, image_ids
 
 _SHORTEST_PREFIX = 8  # tokens that different prompts must have in common to share a node
 _PREFIX_LEVELS = LEVELS - 2  # the others are for a group's prompt, and for a row's own tokens
@@ -26,7 +26,6 @@ class Request:
     max_tokens: int  # with the stop token
     seeds: Sequence[int] = (0,)  # one for each answer. Equal seeds draw with equal noise.
     pauses: bool = False  # a finished row keeps its cache until it is resumed or released
-    sharing_keys: np.ndarray | None = None  # as a Sample's
 
 
 @dataclass
@@ -52,8 +51,11 @@ class Branch(Node):
         self.unread = 0  # tokens that follow those, and that only the device knows yet
         self.users = 0  # the rows at or below it
         self.order: tuple[int, ...] = (*(parent.order if parent else ()), next(_serials))
-        self.identities = np.zeros(0, np.int64)  # of a prefix that later prompts may share too
+        self.ids = np.zeros(0, np.int64)  # of a prefix that later prompts may share too
         self.prefixes: dict[bytes, Branch] = {}  # its children that are such, by their start
+        self._last_image = int(np.flatnonzero(np.array(tokens) < 0).max(initial=-1))
+        # What images add to the positions of its tokens, and last to those of any further ones.
+        self.offsets: np.ndarray | None = None
 
     @property
     def end(self) -> int:
@@ -66,6 +68,21 @@ class Branch(Node):
     @property
     def path(self) -> tuple["Branch", ...]:
         return cast(tuple[Branch, ...], (*self.ancestors, self))
+
+    @property
+    def has_images_ahead(self) -> bool:
+        return self.length <= self._last_image
+
+    def with_whole_images(self, count: int) -> int:
+        """Returns how many tokens to compute next: `count`, or more to reach an image's end."""
+        if not self.has_images_ahead:
+            return count
+        ahead = np.array(self.tokens[self.length :])
+        while True:
+            rest = np.flatnonzero(np.isin(ahead[count:], list(image_ids(ahead[:count]))))
+            if not len(rest):
+                return count
+            count += int(rest[-1]) + 1
 
     def need(self, states: int, more: int = 0) -> Need:
         """Returns the room for its tokens and `more`, with so many state slots."""
@@ -89,7 +106,7 @@ class Row(Branch):
 class _Prompt:
     number: int
     request: Request
-    identities: np.ndarray  # of all but its last token, which gives each row its first logits
+    ids: np.ndarray  # of all but its last token, which gives each row its first logits
 
     def tokens(self, start: int, stop: int | None = None) -> list[int]:
         return np.asarray(self.request.prompt[start:stop]).tolist()
@@ -121,14 +138,12 @@ class RowScheduler:
         """Returns each request's rows. Those that share a prefix wait next to each other."""
         prompts = []
         for number, request in enumerate(requests):
-            ids = np.asarray(request.prompt)
-            identities = Sample(ids, ids, sharing_keys=request.sharing_keys).identities
-            prompts.append(_Prompt(number, request, identities[:-1]))
+            prompts.append(_Prompt(number, request, np.asarray(request.prompt, np.int64)[:-1]))
         rows: list[list[Row]] = [[] for _ in requests]
         for prompt, parent in self._with_parents(prompts, None):
             request = prompt.request
             start = parent.end if parent else 0
-            if self.shares_prefixes and len(request.seeds) > 1 and start < len(prompt.identities):
+            if self.shares_prefixes and len(request.seeds) > 1 and start < len(prompt.ids):
                 parent = Branch(parent, prompt.tokens(start, -1))
                 start = parent.end
             for seed in request.seeds:
@@ -147,7 +162,7 @@ class RowScheduler:
         has_level = parent is None or len(parent.path) < _PREFIX_LEVELS
         alike: dict[bytes | int, list[_Prompt]] = {}
         for prompt in prompts:
-            opening = prompt.identities[start : start + _SHORTEST_PREFIX]
+            opening = prompt.ids[start : start + _SHORTEST_PREFIX]
             may_share = self.shares_prefixes and has_level and len(opening) == _SHORTEST_PREFIX
             alike.setdefault(opening.tobytes() if may_share else prompt.number, []).append(prompt)
 
@@ -157,15 +172,15 @@ class RowScheduler:
             if isinstance(key, int):
                 yield first, parent
                 continue
-            stop = min(common_prefix(first.identities, other.identities) for other in group)
-            shared = first.identities[start:stop]
+            stop = min(common_prefix(first.ids, other.ids) for other in group)
+            shared = first.ids[start:stop]
             node = known.get(key)
-            if node is None or common_prefix(node.identities, shared) < len(node.identities):
+            if node is None or common_prefix(node.ids, shared) < len(node.ids):
                 if len(group) == 1:
                     yield first, parent
                     continue
                 node = known[key] = Branch(parent, first.tokens(start, stop))
-                node.identities = shared.copy()
+                node.ids = shared.copy()
             yield from self._with_parents(group, node)
 
     def pause(self, row: Row) -> None:
@@ -184,7 +199,7 @@ class RowScheduler:
         known = self._prefixes
         for node in row.path:
             node.users -= 1
-            key = node.identities[:_SHORTEST_PREFIX].tobytes()
+            key = node.ids[:_SHORTEST_PREFIX].tobytes()
             if not node.users:
                 self._drop(node)
                 if known.get(key) is node:
@@ -266,12 +281,14 @@ class RowScheduler:
             (decoding if is_ready else prefilling).append(row)
         if prefilling and self.limits.has_states:
             decoding = []  # states advance in place, and far faster, in a step of their own
+        if any(node.has_images_ahead for row in prefilling for node in row.path):
+            decoding = []  # a step with images needs all its tokens on the host
 
         pieces: dict[Branch, int] = dict.fromkeys(decoding, 1)
         room = self.limits.tokens - len(pieces)
         for node in (node for row in prefilling for node in row.path):
             if room > 0 and node.uncomputed and node not in pieces:
-                pieces[node] = min(node.uncomputed, room)
+                pieces[node] = node.with_whole_images(min(node.uncomputed, room))
                 room -= pieces[node]
         for row in decoding:
             if row.unread == 1 and len(row.states) > 1:

@@ -4,6 +4,7 @@ On-policy, the targets are the student's own, and the loss is KL(student || teac
 """
 
 import shlex
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
@@ -16,19 +17,22 @@ from torch import Tensor
 from finetune.batching.scheduler import BatchSchedule
 from finetune.checkpoint import locating
 from finetune.config.schema import Config
+from finetune.data.dataset import Dataset
 from finetune.engine.loading import suits_nf4
 from finetune.engine.self_checks import choose_attention
 from finetune.errors import UserError, need, without_warnings
 from finetune.inference.generator import stop_tokens
 from finetune.inference.saved_model import SavedModel, load_as_planned
+from finetune.io.images import known
 from finetune.objectives.objective import Objective, OnPolicy, RunContext
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
 from finetune.tokenizer.files import as_hf_tokenizer
+from finetune.tokenizer.image_processor import ImageProcessor
 from finetune.tokenizer.opening import codec_for, open_codec
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo
-from finetune.weights.opening import open_base
+from finetune.weights.opening import open_base, open_vision
 from finetune.weights.precision import compute_dtype
 from finetune.weights.record import at_recorded_commit
 from model.blueprint import Blueprint
@@ -83,6 +87,10 @@ class Teacher:
             saved_adapters={},
         )
 
+    def processor_kwargs(self, config: Config) -> dict[str, Any]:
+        """Returns the settings that it was trained with, or else the student's."""
+        return self.info.processor_kwargs or config.processor_kwargs
+
     def open(self) -> SavedModel:
         """Downloads its weights, and returns the model."""
         self.base.check_weights()
@@ -131,6 +139,23 @@ class Distillation(Objective):
         if self._teacher.quantize == "nf4":
             need("torchao", "A teacher in nf4", "nf4")
 
+    def check_images(self, data: Dataset, processor: ImageProcessor) -> None:
+        """Refuses a teacher whose own processor makes other tokens of any of the images."""
+        teacher = self._teacher
+        try:
+            theirs = open_vision(
+                teacher.base, teacher.processor_kwargs(data.config)
+            ).vision.processor
+        except UserError as error:
+            raise UserError(f"objective.teacher: {error}") from None
+        for width, height in sorted({known[image].size for image in data.image_ids()}):
+            if theirs.text_for((width, height)) != processor.text_for((width, height)):
+                raise UserError(
+                    f"objective.teacher: {teacher.base.files.name} makes other tokens of an image "
+                    f"of {width:,} x {height:,} pixels than the student. Choose a teacher with the "
+                    "same processor, or train on its answers from `finetune generate --input`."
+                )
+
     def download(self) -> dict[str, Any]:
         self._saved = self._teacher.open()
         return {"teacher's weights": self._saved.fingerprint}
@@ -161,7 +186,15 @@ class Distillation(Objective):
             keeps_trunks=student.keeps_trunks,
         )
         self._engine = load_as_planned(runtime, self._saved, blueprint, settings)
-        return {}
+        if not run.data.has_images:
+            return {}
+        started = time.perf_counter()
+        images = self._engine.images
+        images.open_files = lambda: self._saved.open_vision(
+            self._teacher.processor_kwargs(run.data.config)
+        )
+        images.prepare(run.data.image_ids(), keeps_tower=False)
+        return {"teacher_tower_seconds": time.perf_counter() - started}
 
     def extra_pass(self, schedule: BatchSchedule) -> Iterator[Prediction]:
         """Yields the teacher's hidden states and its head, which stays gathered. A collective."""

@@ -12,6 +12,7 @@ from finetune.data.dataset import Dataset
 from finetune.data.packing import Pack
 from finetune.engine.engine import Engine
 from finetune.run.folder import RunFolder
+from finetune.tokenizer.image_processor import ImageProcessor
 from finetune.weights.base import BaseModel
 from model.kernels.divergence import Prediction
 from model.loss import Counts, LossFunction
@@ -49,6 +50,9 @@ class Objective(LossFunction):
 
     def check(self, config: Config, base: BaseModel) -> None:
         """Raises if it cannot serve the run, before the data is read. Rank 0 only."""
+
+    def check_images(self, data: Dataset, processor: ImageProcessor) -> None:
+        """Raises if it cannot serve data that has images. Rank 0 only."""
 
     def download(self) -> dict[str, Any]:
         """Fetches any weights it needs, and returns what resuming must not change. Rank 0 only."""

@@ -30,6 +30,7 @@ def local_slice(batch: Batch, ranks: ProcessRanks, keep_all_targets: bool) -> tu
         batch.map_tokens(lambda values: values[tokens]),
         target_index=index.clamp(0, length - 1),
         target_weight=batch.target_weight * is_local,
+        images=batch.images and batch.images.within(batch.tokens, tokens),
     )
     return local.map_targets(lambda values: values[is_kept]), is_kept
 
@@ -52,8 +53,8 @@ class ContextAttention:
         x = self.ranks.all_to_all(x.unflatten(0, (self.ranks.size, -1)))
         return x.transpose(0, 1).flatten(1, 2)
 
-    def attend(self, layer: int, window: int | None) -> Attend:
-        inner = self.inner.attend(layer, window)
+    def attend(self, layer: int, window: int | None, two_way: bool = False) -> Attend:
+        inner = self.inner.attend(layer, window, two_way)
 
         def attend(
             q: Tensor,

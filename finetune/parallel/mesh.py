@@ -25,9 +25,11 @@ def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool)
     """Applies FSDP, with a group for each block, one for the rest, and one for the adapters."""
     stage = root.stage
     frozen = {parameter for parameter in stage.parameters() if not parameter.requires_grad}
+    # Ranks have unequal numbers of images, so each holds all of a tower. See `sum_gradients`.
+    tower = {own for module in stage.network.tower_modules() for own in module.parameters()}
     only_replicates = mesh.size(mesh.ndim - 1) == 1
     if frozen and only_replicates:  # then the frozen weights need no group
-        fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=frozen)
+        fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=frozen | tower)
     else:
         # Where the weights themselves train, their fp32 masters travel in the compute dtype.
         policy = MixedPrecisionPolicy(
@@ -35,12 +37,12 @@ def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool)
             reduce_dtype=torch.float32,
             cast_forward_inputs=False,
         )
-        adapters = set(root.adapters.parameters())
-        options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": adapters}
+        apart = set(root.adapters.parameters()) | tower
+        options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": apart}
         for block in stage.network.blocks().values():
             fully_shard(block, reshard_after_forward=not keep_gathered, **options)
         fully_shard(stage, reshard_after_forward=False, **options)
-        fully_shard(root, mesh=mesh, reshard_after_forward=False)
+        fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=tower)
     for module in root.modules():
         if isinstance(module, FSDPModule):
             # Not every backend's collectives can average. FSDP then divides the sum itself.
@@ -164,9 +166,23 @@ class MeshSharding(Sharding):
         return part.full_tensor() if isinstance(part, DTensor) else part
 
     def copies(self, name: str, parameter: Tensor) -> int:
+        if not isinstance(parameter, DTensor):
+            return self.layout.world
         count = 1
-        if isinstance(parameter, DTensor):
-            for axis, placement in enumerate(parameter.placements):
-                if placement.is_replicate():
-                    count *= parameter.device_mesh.size(axis)
+        for axis, placement in enumerate(parameter.placements):
+            if placement.is_replicate():
+                count *= parameter.device_mesh.size(axis)
         return count
+
+    def sum_gradients(self, parameters: list[Tensor]) -> None:
+        """Sums the gradients that FSDP leaves alone, which are those of a tower's adapters."""
+        unsharded = [own.grad for own in parameters if not isinstance(own, DTensor)]
+        gradients = [gradient for gradient in unsharded if gradient is not None]
+        if self.layout.world == 1 or not gradients:
+            return
+        total = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(total)
+        total /= self.averaged_ranks
+        parts = total.split([gradient.numel() for gradient in gradients])
+        shaped = [part.view_as(gradient) for part, gradient in zip(parts, gradients, strict=True)]
+        torch._foreach_copy_(gradients, shaped)

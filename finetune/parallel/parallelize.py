@@ -62,6 +62,8 @@ def parallelize(
     for block in recomputed:
         if block not in in_graph:
             _set_forward(block, runtime.checkpointed(block.forward))
+    for block in stage.network.tower_blocks() if recomputed else ():
+        _set_forward(block, runtime.checkpointed(block.forward))
 
     # 5. Activation offloading. The inputs that checkpointing keeps may wait on the host.
     if settings.offload:

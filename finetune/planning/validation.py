@@ -53,6 +53,25 @@ def refuse_what_cannot_run(
     raise UserError(message)
 
 
+def refuse_images(data: Dataset, layout: Layout, backend: Backend) -> None:
+    """Raises if the data has images and the run can't take them, or the reverse."""
+    config = data.config
+    if not data.has_images:
+        if config.lora.vision:
+            raise UserError("lora.vision is set, and the data has no image. Remove that key.")
+        return
+    if backend.static_shapes:
+        raise UserError(
+            f"Images don't work on device: {backend.name}, which would compile anew for each "
+            "number of image tokens. Use a GPU."
+        )
+    if config.static_shapes:
+        raise UserError("Images don't work with static_shapes. Remove that key.")
+    for axis in ("tensor", "pipeline"):
+        if layout.sizes[axis] > 1:
+            raise UserError(f"Images don't work with parallel.{axis}. Remove that key.")
+
+
 def working_layouts(
     config: Config, layout: Layout, backbone: Backbone, backend: Backend
 ) -> Iterator[Layout]:

@@ -33,6 +33,7 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "quantize": config.quantize,
         "tokenizer": config.tokenizer,
         "chat_template_kwargs": config.chat_template_kwargs,
+        "processor_kwargs": config.processor_kwargs,
         STEPS_KEY: steps,
         "num_epochs": config.num_epochs,
         "max_norm": str(config.max_norm),  # JSON has no infinity
@@ -62,6 +63,7 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
             "lora.scaling": lora.scaling,
             "lora.dropout": lora.dropout,
             "lora.dora": lora.dora,
+            "lora.vision": lora.vision,
             "lora.targets": list(config.lora.projections),
             "lora.train_embeddings": config.lora.train_embeddings or False,
         }

@@ -17,6 +17,7 @@ from finetune.tokenizer.conversation import (
     ignoring,
     with_reasoning_in_field,
 )
+from finetune.tokenizer.image_processor import ImageProcessor
 
 FEW_TURNS = 16  # up to this many, chaining turns saves no work
 CHARACTERS_A_TOKEN = 8  # more than nearly any text has
@@ -186,6 +187,8 @@ class Codec:
     has_mistral_twin = False  # the model has Mistral's tokenizer too, which a refusal suggests
     answer_header: str  # what its chat format writes before an answer
     template_names: set[str]  # the template_kwargs that could have an effect
+    image_processor: ImageProcessor | None = None
+    why_no_images = "this model's chat format has no place for images. Choose another model"
 
     def text(self, text: str) -> list[int]:
         """Encodes plain text, with the BOS that the model expects and without EOS."""
@@ -213,12 +216,14 @@ class Codec:
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """Returns the tokens that the model is given at inference, to answer the conversation."""
+        self._require_place_for_images(conversation)
         if self._has_formatted_prompt(conversation):
             return self.text(conversation.messages[0].content)
         return self.chat_prompt(self._with_plain_answers(conversation))
 
     def turns(self, conversation: Conversation, notes: set[str]) -> TurnSource:
         """Returns a source of the conversation's turns, and adds any warnings to `notes`."""
+        self._require_place_for_images(conversation)
         if self._has_formatted_prompt(conversation):
             turn = self._formatted_turn(*conversation.messages)
             return TurnSource(conversation.messages, lambda _: turn)
@@ -226,10 +231,21 @@ class Codec:
         self._note_control_text(text_of(conversation), notes)
         return self.chat_turns(conversation, notes)
 
+    def _require_place_for_images(self, conversation: Conversation) -> None:
+        if not conversation.images:
+            return
+        if self.image_processor is None:
+            raise SetupError(f"it has an image, but {self.why_no_images}")
+        if not self.has_chat:
+            raise SetupError(
+                "it has an image, and the model has no chat template to place it. "
+                "Set chat_template to a Jinja file or an instruct model"
+            )
+
     def _has_formatted_prompt(self, conversation: Conversation) -> bool:
         """Returns whether it is a prompt-completion record already in the chat format."""
         roles = [message.role for message in conversation.messages[:2]]
-        if not conversation.is_prompt_completion or "user" not in roles:
+        if not conversation.is_prompt_completion or "user" not in roles or conversation.images:
             return False
         prompt, *answers = conversation.messages[roles.index("user") :]
         start = prompt.content.lstrip()
@@ -421,7 +437,7 @@ def text_of(conversation: Conversation) -> str:
     tools = conversation.tools
     texts = [json.dumps(tools, ensure_ascii=False, default=str)] if tools else []
     for message in conversation.messages:
-        texts += [message.content, message.reasoning]
+        texts += [*message.texts, message.reasoning]
         texts += [
             json.dumps([call.name, call.arguments], ensure_ascii=False, default=str)
             for call in message.calls

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from finetune.errors import brief
+from finetune.io.image_sources import ImageSource
 
+IMAGE_MARK = "<image>"
 OPEN = "<think>"
 CLOSE = "</think>"
 # The text before and after reasoning, for models whose template may not write any.
@@ -73,6 +75,13 @@ class Message:
     trained: bool = False
     # The message that this one was read from, where that wrote calls or results as tags.
     typed: "Message | None" = field(default=None, compare=False, repr=False)
+    # If it has any, its content has an IMAGE_MARK for each, and no other.
+    images: list[ImageSource] = field(default_factory=list)
+
+    @property
+    def texts(self) -> list[str]:
+        """Its content before, between and after its images."""
+        return self.content.split(IMAGE_MARK) if self.images else [self.content]
 
     def as_openai(self, text_arguments: bool = False) -> dict[str, Any]:
         message: dict[str, Any] = {"role": self.role, "content": self.content}
@@ -99,6 +108,10 @@ class Conversation:
     # A run of data version 1 or 2 resumes with the tokens that it had: reasoning that has no
     # place is dropped, and the text of a control token is that token.
     is_of_an_earlier_run: bool = field(default=False, compare=False, repr=False)
+
+    @property
+    def images(self) -> list[ImageSource]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def system_prompt(self) -> str:

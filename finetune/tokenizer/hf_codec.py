@@ -13,7 +13,11 @@ from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from finetune.errors import UserError
+from finetune.io.image_sources import BadImage
+from finetune.io.images import CheckedImage, checked
 from finetune.tokenizer import probes
 from finetune.tokenizer.answers import Answer, AnswerFinder, uncut_messages
 from finetune.tokenizer.codec import (
@@ -76,6 +80,16 @@ def _leaves_bos_to_its_template(tokenizer: Any, today: date) -> bool:
     except UserError:  # chat_template may be set because the model's own is broken
         return False
     return text.startswith(tokenizer.bos_token) and text.count(tokenizer.bos_token) == 1
+
+
+def _images_of(messages: list[Message]) -> list[CheckedImage]:
+    images = []
+    for source in Conversation(messages).images:
+        try:
+            images.append(checked(source))
+        except BadImage as problem:
+            raise RecordError(f"the image {source.name} {problem}") from None
+    return images
 
 
 class HfCodec(Codec):
@@ -234,6 +248,9 @@ class HfCodec(Codec):
         return self.bos + tokens
 
     def decode(self, tokens: list[int]) -> str:
+        if self.image_processor and min(tokens, default=0) < 0:
+            placeholder = self.image_processor.placeholder
+            tokens = [placeholder if token < 0 else token for token in tokens]
         return self.backend.decode(tokens, skip_special_tokens=False)
 
     def token_bytes(self) -> list[bytes]:
@@ -357,9 +374,35 @@ class HfCodec(Codec):
             "the chat template writes no token that ends this turn. Set chat_template"
         )
 
-    def _turn(self, answer: Answer) -> Turn:
-        pieces = self._pieces(answer.context)
-        last_piece = "".join(pieces[-1:])
+    def _context(self, text: str, messages: list[Message]) -> tuple[list[int], str]:
+        """Encodes these messages' rendering, with their images. Also returns its last piece."""
+        images = _images_of(messages)
+        if not images:
+            pieces = self._pieces(text)
+            return self._encode_pieces(pieces), "".join(pieces[-1:])
+        processor = self.image_processor
+        assert processor
+        first, *after_marks = text.split(processor.mark)
+        if len(after_marks) != len(images):
+            raise SetupError(
+                f"the chat template writes {processor.mark} {len(after_marks)} time(s) for "
+                f"{len(images)} image(s). {REMEDY}"
+            )
+        written = [processor.text_for(image.size) for image in images]
+        pieces = self._pieces(first + "".join(map(str.__add__, written, after_marks)))
+        tokens = np.array(self._encode_pieces(pieces))
+        counts = [self.encode(own).count(processor.placeholder) for own in written]
+        is_image = tokens == processor.placeholder
+        if not all(counts) or is_image.sum() != sum(counts):
+            raise RecordError(
+                "its text holds the model's image token, or an image gives no tokens. Reword the "
+                "text, or check that the tokenizer and the processor are this model's"
+            )
+        tokens[is_image] = np.repeat([image.id for image in images], counts)
+        return tokens.tolist(), pieces[-1]
+
+    def _turn(self, answer: Answer, earlier: list[Message]) -> Turn:
+        context, last_piece = self._context(answer.context, earlier)
 
         def encoded(text: str) -> list[int]:
             return self._continuation(last_piece, _CALL_ID.sub("", text))
@@ -372,7 +415,7 @@ class HfCodec(Codec):
             last = len(commonprefix([encoded(answer.text[:stop]), tokens[:-1]]))
             if first < last:
                 untrained.append((first, last))
-        return Turn(self._encode_pieces(pieces), tokens, untrained)
+        return Turn(context, tokens, untrained)
 
     def without_end_token(self, answer: Message) -> Message:
         """Strips an end token that was typed for another trainer, and would be doubled here."""
@@ -401,7 +444,8 @@ class HfCodec(Codec):
         chat = self._chat_for(conversation)
         conversation = self._as_letters(chat.rewriter.rewritten(conversation))
         messages = chat.template.messages(conversation.messages)
-        return self.encode(chat.template.render(messages, conversation.tools, prompt=True))
+        text = chat.template.render(messages, conversation.tools, prompt=True)
+        return self._context(text, conversation.messages)[0]
 
     def _plain_turn(self, conversation: Conversation) -> Turn:
         """Encodes a prompt-completion record for a model without a chat template."""
@@ -437,9 +481,9 @@ class HfCodec(Codec):
             reasoning = with_reasoning_apart(message).reasoning.strip()
             is_written = keeps_field if message.reasoning else reasoning in answer.text
             if not reasoning or is_written or conversation.is_of_an_earlier_run:
-                return self._turn(answer)
+                return self._turn(answer, written.messages[:index])
             if restored := chat.finder.with_dropped_reasoning(answer, reasoning):
-                return self._turn(restored)
+                return self._turn(restored, written.messages[:index])
             raise no_place_for_reasoning(conversation, chat.template.switch_that_is_off)
 
         return TurnSource(rewritten.messages, turn_at)

@@ -20,6 +20,7 @@ from finetune.tokenizer.files import (
     saved_template,
 )
 from finetune.tokenizer.hf_codec import HfCodec
+from finetune.tokenizer.image_processor import ImageProcessor, has_image_processor, takes_no_images
 from finetune.tokenizer.template import reserved_name_problem
 
 
@@ -60,6 +61,7 @@ def open_codec(
     tokenizer: TokenizerChoice = "auto",
     has_begun: bool = False,
     adapter: Path | None = None,
+    processor_kwargs: dict[str, Any] | None = None,
 ) -> Codec:
     """Opens the model's codec. A conversation's template_kwargs override those given here.
 
@@ -97,6 +99,12 @@ def open_codec(
         if template:
             for mismatch in codec.mismatches():
                 log.warning(f"chat_template {mismatch}.")
+        if has_image_processor(files):
+            codec.image_processor = ImageProcessor(files, processor_kwargs)
+    if not has_image_processor(files):
+        codec.why_no_images = takes_no_images(files)
+    if processor_kwargs and not codec.image_processor:
+        raise UserError(f"processor_kwargs is set, but {codec.why_no_images}.")
     if native:
         _require_same_size(files, native, codec)
     if unread := [str(name) for name in template_kwargs if name not in codec.template_names]:
@@ -110,7 +118,11 @@ def open_codec(
 def codec_for(config: Config, files: ModelFiles) -> Codec:
     template = read_template(config.chat_template) if config.chat_template else None
     return open_codec(
-        files, template, template_kwargs=config.chat_template_kwargs, tokenizer=config.tokenizer
+        files,
+        template,
+        template_kwargs=config.chat_template_kwargs,
+        tokenizer=config.tokenizer,
+        processor_kwargs=config.processor_kwargs,
     )
 
 

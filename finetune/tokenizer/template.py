@@ -179,9 +179,11 @@ class Template:
         if dialect.short_ids:
             messages = Conversation(messages).with_nine_character_ids().messages
         written = [message.as_openai(dialect.text_arguments) for message in messages]
-        for message in written:
+        for original, message in zip(messages, written, strict=True):
             reasoning = message.get("reasoning_content")
-            if reasoning and self._needs_thinking_part:
+            if original.images:
+                message["content"] = _parts_with_images(original.texts)
+            elif reasoning and self._needs_thinking_part:
                 message["content"] = _thinking_parts(reasoning, message["content"])
             elif dialect.null_content and not message["content"] and "tool_calls" in message:
                 message["content"] = None
@@ -194,6 +196,16 @@ class Template:
 
 def _parts(text: str) -> Dicts:
     return [{"type": "text", "text": text}]
+
+
+def _parts_with_images(texts: list[str]) -> Dicts:
+    parts: Dicts = []
+    for number, text in enumerate(texts):
+        if number:
+            parts.append({"type": "image"})
+        if text:
+            parts += _parts(text)
+    return parts
 
 
 def _thinking_parts(reasoning: str, text: str) -> Dicts:

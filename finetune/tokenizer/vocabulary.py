@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from finetune.tokenizer.conversation import Call, Conversation
+from finetune.tokenizer.conversation import IMAGE_MARK, Call, Conversation
 
 SPACE_MARK = "▁"  # SentencePiece's
 # Inside a token's text, it hides the token from the template and the tokenizer. It is made of
@@ -90,7 +90,7 @@ class Letters:
         messages = [
             replace(
                 message,
-                content=marked(message.content),
+                content=IMAGE_MARK.join(marked(message.texts)),
                 reasoning=marked(message.reasoning),
                 name=marked(message.name),
                 calls=[Call(marked(c.name), marked(c.arguments), c.id) for c in message.calls],

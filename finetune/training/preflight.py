@@ -8,7 +8,7 @@ from datetime import date
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -36,7 +36,7 @@ from finetune.io.user_functions import code_digest, remember, short_name
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
 from finetune.planning.planner import blueprint_for, make_plan
-from finetune.planning.validation import refuse_what_cannot_run, require_positions
+from finetune.planning.validation import refuse_images, refuse_what_cannot_run, require_positions
 from finetune.planning.workload import fit_to_data, remarks
 from finetune.run.changes import settings_that_matter
 from finetune.run.folder import RunFolder
@@ -66,6 +66,9 @@ from finetune.weights.record import (
 from finetune.weights.tensors import Lazy, Tensors
 from model.blueprint import Blueprint
 from model.rows import Rows
+
+if TYPE_CHECKING:
+    from finetune.weights.vision import VisionFiles
 
 _SPARE_TOKENS = 64  # a tokenizer may have a few that its model lacks, such as for images
 
@@ -107,6 +110,10 @@ class Preflight:
             raise
         config = self.config = data.config
         refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)  # at its seq_len
+        refuse_images(data, layout, runtime.backend)
+        stops = stop_tokens(base.files, self.codec)
+        if data.has_images:
+            stops |= self._check_images(data, objective)
 
         # Report whether the run fits before a long download, from the config alone if need be.
         rows = None if base.files.needs_download else self._choose_embedding_rows(data)
@@ -129,6 +136,8 @@ class Preflight:
         base.check_weights()  # downloads a hub model's weights, so the plan is made again
         self._component_identity = {"objective": objective.name, "step source": source.name}
         self._component_identity |= objective.download()
+        if data.has_images:
+            self._component_identity |= self.vision.identity()
         if rows is None:
             rows = self._choose_embedding_rows(data)
         blueprint = blueprint_for(config, base, dtype, rows)
@@ -147,7 +156,7 @@ class Preflight:
             adapter_info=self._adapter_info(blueprint, record, data),
             prompts=[tokens for _, tokens in prompts],
             prompt_texts=[text for text, _ in prompts],
-            vocabulary=Vocabulary(stop_tokens(base.files, self.codec), self.codec.size),
+            vocabulary=Vocabulary(stops, self.codec.size),
             scoring=scoring,
         )
 
@@ -252,6 +261,18 @@ class Preflight:
         require_positions(data, self.base.backbone)
         return data
 
+    def _check_images(self, data: Dataset, objective: Objective) -> set[int]:
+        """Proves that the model takes images, and returns any further tokens that end an answer."""
+        placeholder = self.vision.vision.rules.placeholder
+        if placeholder in data.special_used().values():
+            raise BadData(
+                f"A text holds {self.codec.decode([placeholder])}, which this model reads as a "
+                "part of an image. Remove it, or give that record as messages with its images."
+            )
+        objective.check_images(data, self.vision.processor)
+        # No answer that goes on after an image's token could be trained on.
+        return {placeholder} if self.config.objective.generates else set()
+
     def _choose_embedding_rows(self, data: Dataset) -> Rows:
         """Returns the embedding rows to train, and completes the config. It reads the weights."""
         if self.folder.has_results:
@@ -298,6 +319,8 @@ class Preflight:
             base_record=record,
             system_prompt=constant_system_prompt(data.train),
             table_changes=self.base.table_changes,
+            processor_kwargs=self.config.processor_kwargs,
+            has_tower=self.base.backbone.has_tower,
         )
 
     def _identity(self, job: Job) -> dict[str, Any]:
@@ -324,6 +347,7 @@ class Preflight:
             "model": self.base.files.name,
             "base": job.adapter_info.base_record,
             "table_changes": self.base.table_changes,
+            "has_tower": self.base.backbone.has_tower,
             "chat_template": self._template,
             "trainable": trainable,
             "total": total,
@@ -402,8 +426,10 @@ class Preflight:
         model = at_recorded_commit(self.config.model_id_or_path, stored_name, stored)
         if self.open_base:
             return self.open_base(model)
-        base = opening.open_base(model, self.config.backbone, stored["format"] if stored else None)
+        base = opening.open_for(self.config, model, stored["format"] if stored else None)
         if self.folder.has_results:
+            if self.folder.record.get("has_tower"):
+                base = base.with_tower()
             return base.with_embeddings(self.folder.record.get("table_changes", {}))
         if self.config.init_from:
             return locating.fitting_base(init_from_path(self.config), base)
@@ -418,7 +444,12 @@ class Preflight:
             template_kwargs=self.config.chat_template_kwargs,
             tokenizer=self.config.tokenizer,
             has_begun=self.folder.has_results,
+            processor_kwargs=self.config.processor_kwargs,
         )
+
+    @cached_property
+    def vision(self) -> "VisionFiles":
+        return opening.open_vision(self.base, self.config.processor_kwargs)
 
     @cached_property
     def _template(self) -> str | None:

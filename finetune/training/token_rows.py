@@ -95,7 +95,7 @@ def _untrained_in(data: Dataset, base: BaseModel) -> set[int]:
     for part in data.train:
         for row in part.rows:
             sample = part.cache.sample(row)
-            is_read[sample.ids[:-1]] = True
+            is_read[sample.inputs[sample.inputs >= 0]] = True
             is_written[sample.ids[sample.loss_mask]] = True
     added = data.special_used().values()
     read = {token for token in added if is_read[token]}

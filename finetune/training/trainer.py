@@ -1,6 +1,7 @@
 """One run, from a checked config to its report: `train`, its phases, and the engine's start-up."""
 
 import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -103,6 +104,7 @@ class _Trainer:
         self.job = self.runtime.from_rank0(lambda: preflight.prepare_job(objective, source))
         self.config = preflight.config = self.job.data.config
         self.files = preflight.files if self.runtime.rank == 0 else None
+        self._start_up_seconds: dict[str, float] = {}  # of work that steps would otherwise do
 
     def run(self, launch: Launch | None, config_file: Path | None, stop: StopRequest) -> Ending:
         """Opens the run folder, trains any steps that remain, and reports. A collective."""
@@ -158,6 +160,11 @@ class _Trainer:
                 lambda: worth_compiling(config, job.workload, steps_done, runtime)
             )
         engine = start_engine(config, job.plan, runtime, job.workload.keeps_trunks, worth)
+        if job.data.has_images:  # first, so that a frozen tower is gone when the model loads
+            started = time.perf_counter()
+            engine.images.open_files = lambda: self.preflight.vision
+            engine.images.prepare(job.data.image_ids(), keeps_tower=False)
+            self._start_up_seconds["tower_seconds"] = time.perf_counter() - started
         weights = self.preflight.weights_to_load(job.adapter_info) if self.files else None
         load_base(engine, weights, self.config.seed)
         return engine
@@ -194,7 +201,7 @@ class _Trainer:
     ) -> Ending:
         """Starts the objective, restores any checkpoint, warms up, and runs the training loop."""
         config, job, files, runtime = self.config, self.job, self.files, self.runtime
-        start_up_seconds = self._start_objective(engine, start)
+        start_up_seconds = self._start_up_seconds | self._start_objective(engine, start)
         stepper = Stepper(config, engine, self.objective, job.steps)
         frozen = self.preflight.frozen
         checkpointer = Checkpointer(

@@ -95,7 +95,7 @@ class ScoreBudget:
         longest = 0
         total_length = 0
         count = 0
-        previous = np.zeros(0, np.int32)
+        previous = np.zeros(0, np.int64)
         for questions in by_record:
             for question in questions:
                 prompt, length = question.prompt, len(question.reference_tokens)

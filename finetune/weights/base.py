@@ -141,6 +141,13 @@ class BaseModel:
             return self
         return type(self)(self.files, changes)  # type: ignore[arg-type]
 
+    def with_tower(self) -> "BaseModel":
+        """Returns this model with its vision tower among the backbone's tensors, to be adapted."""
+        raise UserError(
+            f"lora.vision needs a model with a vision tower, on backbone: transformers. Remove "
+            f"that key, since {self.files.name} is not one."
+        )
+
     def adjust_embeddings(self, found: Tensors, embedding: str, head: str) -> None:
         """Unties and resizes the embedding and the head in `found`, as `table_changes` says."""
         if "tie_word_embeddings" in self.table_changes:

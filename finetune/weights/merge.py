@@ -49,6 +49,8 @@ class AdapterInfo:
     base_record: BaseRecord | None = None  # older runs and other trainers have none
     system_prompt: str | None = None  # the one that every trained conversation had
     table_changes: dict[str, Any] = field(default_factory=dict)  # for `BaseModel.with_embeddings`
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    has_tower: bool = False  # its tensors include the vision tower's: see `BaseModel.with_tower`
 
     @property
     def base_commit(self) -> str | None:

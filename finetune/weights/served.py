@@ -160,6 +160,7 @@ def codec_of(
         template_kwargs=info.chat_template_kwargs,
         tokenizer=info.tokenizer,
         has_begun=has_begun,
+        processor_kwargs=info.processor_kwargs,
         adapter=origin if origin and is_an_adapter and has_own_tokenizer(origin) else None,
     )
 

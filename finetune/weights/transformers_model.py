@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -31,24 +31,31 @@ from model.hf.findings import Findings
 from model.hf.layers import Form, loaded_dtypes
 from model.hf.proof import prove
 from model.hf.stock import Settings
+from model.images import ImageRules
+
+T = TypeVar("T", Findings, ImageRules)
 
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel", "Retrieval")
 _BOOKKEEPING_KEYS = ("_name_or_path", "transformers_version", "auto_map")
 
 
-def findings_for(settings: Settings) -> Findings:
-    """Returns the start-up proof's findings, cached by config, library versions and source."""
-    facts = [settings, transformers.__version__, torch.__version__]
+def cached_proof(about: list[Any], kind: type[T], run: Callable[[], T]) -> T:
+    """Returns a start-up proof's result, cached by what it is `about`, the libraries and source."""
+    facts = [*about, transformers.__version__, torch.__version__]
     digest = hashlib.sha256(json.dumps(facts, default=str).encode())
     for source in sorted(Path(model.__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     path = cache_root() / "proofs" / f"{digest.hexdigest()[:32]}.json"
     with suppress(OSError, UserError, TypeError):  # not there, or damaged
-        return Findings(**read_json(path))
-    findings = prove(settings)
+        return kind(**read_json(path))
+    result = run()
     with suppress(OSError):  # the next command will only have to wait again
-        write_json(path, asdict(findings))
-    return findings
+        write_json(path, asdict(result))
+    return result
+
+
+def findings_for(settings: Settings) -> Findings:
+    return cached_proof([settings], Findings, lambda: prove(settings))
 
 
 def reshaped(lazy: Lazy, change: Any) -> Lazy:
@@ -112,7 +119,12 @@ class TransformersModel(BaseModel):
     backbone: HfBackbone
     backbone_name = "transformers"
 
-    def __init__(self, files: ModelFiles, table_changes: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        table_changes: dict[str, Any] | None = None,
+        has_tower: bool = False,
+    ) -> None:
         if files.format != "hf":
             raise UserError(
                 f"backbone: transformers needs Hugging Face's files, and {files.name} has "
@@ -123,7 +135,7 @@ class TransformersModel(BaseModel):
         refuse_other_schemes(self.config, files.config)
         self.settings = changed_config(_settings(files, self.config), self.table_changes)
         try:
-            backbone = HfBackbone(self.settings, findings_for(self.settings))
+            backbone = HfBackbone(self.settings, findings_for(self.settings), has_tower=has_tower)
         except stock.Unsupported as error:
             raise UserError(
                 f"{files.config}: architecture {self.settings['model_type']} can't be trained "
@@ -142,6 +154,25 @@ class TransformersModel(BaseModel):
         super().__init__(files, backbone)
         self.head = backbone.head_name
         self.wrapped = stock.is_wrapper(self.settings)
+
+    def with_embeddings(self, changes: dict[str, Any]) -> BaseModel:
+        if changes == self.table_changes:
+            return self
+        return TransformersModel(self.files, changes, self.backbone.has_tower)
+
+    def with_tower(self) -> BaseModel:
+        if self.backbone.has_tower:
+            return self
+        if not self.wrapped:
+            return super().with_tower()
+        return TransformersModel(self.files, self.table_changes, has_tower=True)
+
+    def tensors_named(self, shapes: Shapes, changed: Tensors) -> Tensors:
+        """Returns any of the model's tensors by their names in memory, with the files `changed`."""
+        found = Conversion(self._meta_model, self.read_files() | changed).tensors
+        tensors = {name: found[name] for name in shapes if name in found}
+        self.require_shapes(tensors, shapes)
+        return tensors
 
     def effective_config(self, config: dict[str, Any], file_format: Format) -> dict[str, Any]:
         # Only from a file does transformers read a config as it does when it loads the model.
@@ -169,7 +200,7 @@ class TransformersModel(BaseModel):
 
     @cached_property
     def adapter_keys(self) -> dict[str, str]:
-        return names_that_survive_renaming(self._meta_model, self.backbone.kinds)
+        return names_that_survive_renaming(self._meta_model, list(self.backbone.expert_counts))
 
     @cached_property
     def _meta_model(self) -> Any:
@@ -223,6 +254,8 @@ class TransformersModel(BaseModel):
     def tensors_to_fingerprint(self) -> list[Lazy]:
         """Returns the tensors as the files have them, since a fused one would be read in full."""
         carried = self.stored.vision
+        if self.backbone.has_tower:  # a model has one fingerprint, whether or not its tower trains
+            carried = TransformersModel(self.files, self.table_changes).stored.vision
         return [lazy for name, lazy in sorted(self.open_files().items()) if name not in carried]
 
     def with_vocabulary(self, size: int) -> tuple[dict[str, Any], Shapes]:

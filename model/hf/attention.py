@@ -7,7 +7,6 @@ is the kernel itself, planned for that window.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 
 from model.hf.findings import FOREST
 from model.hf.stock import Unsupported
+from model.images import ImageRules
 from model.kernels.attention import Attend, Attention, tokens_first
 from model.kernels.trunk import BehindTrunk
 
@@ -35,9 +35,13 @@ class _Mask:
 
 
 @contextmanager
-def attending(attention: Attention) -> Iterator[None]:
+def attending(attention: Attention, images: ImageRules | None = None) -> Iterator[None]:
     """Makes the models that run in this context use this micro-batch's attention."""
-    token = _kernel_for.set(partial(attention.attend, 0))
+
+    def kernel_for(window: int | None) -> Attend:
+        return attention.attend(0, window, images is not None and images.is_two_way(window))
+
+    token = _kernel_for.set(kernel_for)
     try:
         yield
     finally:

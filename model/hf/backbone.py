@@ -165,8 +165,13 @@ def block_cost(
 
 class HfBackbone(Backbone):
     def __init__(
-        self, settings: stock.Settings, findings: Findings, first_blocks: int | None = None
+        self,
+        settings: stock.Settings,
+        findings: Findings,
+        first_blocks: int | None = None,
+        has_tower: bool = False,
     ) -> None:
+        self.has_tower = has_tower
         self.settings = settings
         self.first_blocks = first_blocks
         self._take(findings)
@@ -175,7 +180,7 @@ class HfBackbone(Backbone):
         self.n_layers = len(self._network.block_names)
         self.has_scans = self._network.has_scans
         self.logit_softcap = self._network.after_head.softcap
-        self.max_positions = stock.max_positions(model)
+        self.max_positions = self._network.max_positions
         self.head_name = weight_name(stock.name_of(model, head))
 
     def _take(self, findings: Findings) -> None:
@@ -198,7 +203,7 @@ class HfBackbone(Backbone):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles it without its modules, for rank 0 to send."""
-        return HfBackbone, (self.settings, self.findings, self.first_blocks)
+        return HfBackbone, (self.settings, self.findings, self.first_blocks, self.has_tower)
 
     def build(self, dtype: torch.dtype, options: BuildOptions) -> HfNetwork:
         count = options.first_blocks
@@ -206,11 +211,12 @@ class HfBackbone(Backbone):
             # A shallower config is quicker to build, and serves if it has the same parameters.
             with suppress(Exception):  # whatever a model raises of a depth that doesn't suit it
                 settings = shrinking.with_layers(self.settings, self.n_layers, range(count))
-                network = HfNetwork(settings, self.findings, dtype, options, count)
+                network = HfNetwork(settings, self.findings, dtype, options, count, self.has_tower)
                 shapes = {name: tuple(each.shape) for name, each in network.named_parameters()}
                 if shapes == self._shapes_up_to(count):
                     return network
-        return HfNetwork(self.settings, self.findings, dtype, options, count or self.first_blocks)
+        count = count or self.first_blocks
+        return HfNetwork(self.settings, self.findings, dtype, options, count, self.has_tower)
 
     def _shapes_up_to(self, blocks: int) -> dict[str, tuple[int, ...]]:
         """Returns the shapes of the parameters of the ends, and of the first blocks."""
@@ -282,6 +288,17 @@ class HfBackbone(Backbone):
 
     # Adapters
 
+    @cached_property
+    def tower_kinds(self) -> list[str]:
+        return [
+            kind for kind in map(module_of, self.projections) if self._network.is_of_tower(kind)
+        ]
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        """The kinds of the language model's projections, which lora.targets chooses from."""
+        return [kind for kind in map(module_of, self.projections) if kind not in self.tower_kinds]
+
     @property
     def target_names(self) -> list[str]:
         names = [kind.rpartition(".")[2] for kind in self.kinds]
@@ -301,12 +318,13 @@ class HfBackbone(Backbone):
     def adapted_kinds(self, lora: LoraArgs) -> set[str]:
         names = lora.targets or (ALL_LINEAR,)
         chosen = [kind for kind in self.kinds if _is_chosen(kind, names)]
-        return {kind for kind in chosen if not self._peft_obstacle(kind, lora)}
+        adapted = {kind for kind in chosen if not self._peft_obstacle(kind, lora)}
+        return adapted.union(self.tower_kinds if lora.vision else ())
 
     def seed_name(self, adapter: str) -> str:
         """Returns the native backbone's name, so that either backbone gives the same losses."""
         match = _LLAMA_LIKE.fullmatch(adapter)
-        if not match:
+        if not match or self._network.is_of_tower(adapter):
             return adapter
         layer, section, projection, part = match.groups()
         short = {theirs: ours for ours, theirs in _ROLES}.get(projection, projection)
@@ -334,7 +352,7 @@ class HfBackbone(Backbone):
             obstacles = [self._peft_obstacle(kind, lora) for kind in named]
             if obstacles and all(obstacles):
                 return f"lora.targets names {name}, but {obstacles[0]}. Remove it."
-        if not self.adapted_kinds(lora):
+        if not self.adapted_kinds(replace(lora, vision=False)):
             return (
                 f"lora.targets names only {' '.join(lora.targets or ())}, which this model does "
                 f"not have. Choose from {' '.join(self.target_names)}."
@@ -361,6 +379,7 @@ class HfBackbone(Backbone):
             )
         if lora is None:
             return remarks
+        lora = replace(lora, vision=False)
         adapted = self.adapted_kinds(lora)
         if idle := [name for name in lora.targets or () if not _has_effect(name, adapted)]:
             remarks.append(

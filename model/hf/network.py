@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from model.backbone import BuildOptions, Network
 from model.batch import Batch
-from model.hf import fusing, layers, leaner, scans, shrinking, stock
+from model.hf import fusing, layers, leaner, scans, shrinking, stock, tower
 from model.hf.attention import attending
 from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
+from model.images import ImageRules
 from model.kernels.attention import Attention, ForestAttention
 from model.kernels.cached_step import CachedStep
 from model.kernels.log_probs import Head
@@ -43,6 +44,16 @@ class AfterHead:
         return AfterHead(scale / (setting("logits_scaling") or 1), softcap)
 
 
+class _InComputeDtype:
+    """A first base class for a wrapper, which would cast images to its first weight's dtype."""
+
+    compute_dtype: torch.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.compute_dtype
+
+
 class HfNetwork(Network):
     """Holds the model's children as its own, so that its parameters have transformers' names."""
 
@@ -53,6 +64,7 @@ class HfNetwork(Network):
         dtype: torch.dtype,
         options: BuildOptions,
         first_blocks: int | None = None,
+        has_tower: bool = False,
     ) -> None:
         super().__init__()
         self.findings = findings
@@ -64,6 +76,7 @@ class HfNetwork(Network):
         self.derived_buffers = stock.derived_buffers(model) if options.runs else {}
         layers.refuse_shared_weights(model)
         self.block_names = list(stock.blocks_of(model))
+        self.max_positions = stock.max_positions(model)
         self.after_head = AfterHead.of(model.config.get_text_config())
         ropes = [name for name in self.derived_buffers if name.endswith(_ORIGINAL_FREQUENCIES)]
         self.changing_ropes = ropes if shrinking.exact_length(settings) else []
@@ -81,12 +94,39 @@ class HfNetwork(Network):
             if self.is_ours and hasattr(module, "config"):
                 module.config._attn_implementation = FOREST
                 module.trunk_slot = slot(number)
+            if hasattr(module, "get_image_features"):
+                layers.add_base_class(module, _InComputeDtype)
+                module.compute_dtype = dtype
+        self.tower_names: list[str] = []
+        if has_tower:
+            self._add_tower(model, tower.HfTower(settings, dtype, options.runs))
 
         self.parts = (model, head)  # in a tuple, so that neither becomes a second child
         self._modules = model._modules
         self._parameters = model._parameters
         self._buffers = model._buffers
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
+
+    def _add_tower(self, model: nn.Module, vision: tower.HfTower) -> None:
+        self.tower_names = vision.names
+        self.derived_buffers |= vision.derived_buffers
+        self.loaded_dtypes |= vision.loaded_dtypes
+        self.forms |= vision.forms
+        self._hold_as_ours(vision.model)
+        for name in vision.names:
+            stock.put(model, name, vision.model.get_submodule(name))
+
+    def is_of_tower(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{module}.") for module in self.tower_names)
+
+    def tower_modules(self) -> list[nn.Module]:
+        return [self.get_submodule(name) for name in self.tower_names]
+
+    def tower_blocks(self) -> list[nn.Module]:
+        return [block for part in self.tower_modules() for block in stock.blocks_of(part).values()]
+
+    def image_features(self, inputs: dict[str, Tensor], rules: ImageRules) -> Tensor:
+        return tower.features_of(self.parts[0], inputs, rules, self.dtype)
 
     def _hold_as_ours(self, model: nn.Module) -> None:
         """Makes every parameter float32 and trainable, as a blueprint expects, or else a buffer."""
@@ -108,7 +148,7 @@ class HfNetwork(Network):
         ours = {weight_name(name) for name in [*projections(self), *embedding_names]}
         fixed = {}
         for name, _ in self.named_parameters():
-            is_read = pattern(module_of(name)) in self.findings.read
+            is_read = pattern(module_of(name)) in self.findings.read or self.is_of_tower(name)
             if name in self.loaded_dtypes and (is_read or name not in ours):
                 fixed[name] = self.loaded_dtypes[name]
         return fixed
@@ -139,10 +179,13 @@ class HfNetwork(Network):
         if self.has_scans:
             arguments[scans.KEYWORD] = self._scans(batch, attention)
         head.target_index = batch.target_index
-        with attending(attention):
-            outputs = model(
-                input_ids=batch.tokens[None], use_cache=False, return_dict=True, **arguments
+        inputs = {"input_ids": batch.tokens[None]} | arguments
+        if batch.images:
+            inputs |= self._image_arguments(
+                batch, inputs.get("position_ids", batch.positions[None])
             )
+        with attending(attention, batch.images.rules if batch.images else None):
+            outputs = model(**inputs, use_cache=False, return_dict=True)
         result = outputs.logits[0]
         if head.chunked:
             assert head.hidden is not None
@@ -152,6 +195,22 @@ class HfNetwork(Network):
             # The scans' backward passes find their micro-batch only while something refers to it.
             result.grad_fn.metadata["arguments"] = arguments
         return result
+
+    def _image_arguments(self, batch: Batch, positions: Tensor) -> dict[str, Any]:
+        images = batch.images
+        assert images
+        arguments: dict[str, Any] = {}
+        if images.offsets is not None:
+            arguments["position_ids"] = positions + images.offsets[:, None]
+        if images.features is not None:
+            placeholder = images.rules.placeholder
+            # The model would take a placeholder that it drew itself for a part of an image.
+            tokens = torch.where(batch.tokens == placeholder, 0, batch.tokens)
+            arguments["input_ids"] = torch.where(tokens < 0, placeholder, tokens)[None]
+            dim = self.parts[1].output_embedding.weight.shape[1]
+            output = tower.as_tower_output(images.features, images.rules, dim)
+            arguments["mm_encoder_outputs"] = {"image": output}
+        return arguments
 
     def _give_every_adapter_a_gradient(self) -> None:
         """Starts experts' gradients at zero: all ranks reduce them, even with no tokens there."""

@@ -67,17 +67,27 @@ def _require_causal(model: Any, tokens: np.ndarray) -> None:
 class Trial:
     """One random copy, and what stock transformers makes of it."""
 
-    def __init__(self, settings: stock.Settings, first_blocks: int | None, seed: int) -> None:
+    def __init__(
+        self,
+        settings: stock.Settings,
+        first_blocks: int | None,
+        seed: int,
+        samples: list[np.ndarray] | None = None,
+        prefix: int = _PREFIX,
+    ) -> None:
+        """All but the last of the four `samples` share their first `prefix` tokens."""
         self.settings = settings
         self.first_blocks = first_blocks
-        self.samples = _samples()
+        self.samples = samples or _samples()
+        self.prefix = prefix
+        text = _samples()[0]
         self._networks: dict[str, tuple[Network, Parts]] = {}
         model = reference.random_model(settings, first_blocks, seed)
-        self.observed = reference.observe(model, self.samples[0])
-        _require_causal(model, self.samples[0])
+        self.observed = reference.observe(model, text)
+        _require_causal(model, text)
         model.requires_grad_(True)
-        independent = reference.blocks_are_independent(model, self.samples[0][:_PREFIX])
-        reached = reference.reached_by_gradients(model, self.samples[0])
+        independent = reference.blocks_are_independent(model, text[:_PREFIX])
+        reached = reference.reached_by_gradients(model, text)
         linears = [name for name in self.observed.linears if name in reached]
         self.observed = replace(self.observed, linears=linears, blocks_are_independent=independent)
         backbone = self.backbone = HfBackbone(settings, self.observed, first_blocks)
@@ -109,12 +119,27 @@ class Trial:
         for name, weight in merged.items():
             owner, _, attribute = name.rpartition(".")
             model.get_submodule(owner)._parameters[attribute] = weight.contiguous()
-        logits = [reference.logits_of(model, tokens[:-1]).float() for tokens in self.samples]
+        logits = [self.stock_logits(model, number).float() for number in range(len(self.samples))]
         targets = torch.from_numpy(np.concatenate([tokens[1:] for tokens in self.samples]))
-        F.cross_entropy(torch.cat(logits), targets, reduction="sum").backward()
+        F.cross_entropy(torch.cat(logits), self.as_targets(targets), reduction="sum").backward()
         self.logits = [each.detach() for each in logits]
         self.spread = torch.cat(self.logits).std()
         self.gradients = {name: factor.grad for name, factor in adapters.items()}
+
+    # A trial with images overrides these four.
+
+    def stock_logits(self, model: Any, number: int) -> Tensor:
+        return reference.logits_of(model, self.samples[number][:-1])
+
+    def as_targets(self, tokens: Tensor) -> Tensor:
+        return tokens
+
+    def prepared(self, batch: Batch) -> Batch:
+        return batch
+
+    def prepared_step(self, batch: Batch, spans: list[tuple[int, slice]]) -> Batch:
+        """Takes a step of generation, which has these spans of the samples with these numbers."""
+        return batch
 
     def _network(self, findings: Findings, static_shapes: bool = False) -> Network:
         """Returns our network without gradients. As in a run, one serves several checks."""
@@ -144,6 +169,7 @@ class Trial:
             raise Inexact(f"logits differ by {error:.2g} standard deviations")
 
     def _outputs(self, network: Network, batch: Batch, attention: Attention) -> Outputs:
+        batch = self.prepared(batch)
         return Outputs(network(batch, attention, None), network.head(), batch, _HOST.traits)
 
     def train(self, findings: Findings, static_shapes: bool = False) -> None:
@@ -167,20 +193,21 @@ class Trial:
     def train_with_trunk(self, findings: Findings) -> None:
         """Raises unless micro-batches are exact that share only their prefix's keys and states."""
         network = self._network(findings)
+        prefix = self.prefix
         *sharing, apart = self.samples
-        pieces = [Sample(tokens[: _PREFIX + 1], np.ones(_PREFIX + 1, bool)) for tokens in sharing]
+        pieces = [Sample(tokens[: prefix + 1], np.ones(prefix + 1, bool)) for tokens in sharing]
         pieces.append(Sample(apart, np.ones(len(apart), bool)))
-        trunk = forest(pieces, share=True, stem=sharing[0][:_PREFIX])
-        kept = TrunkAttention(DenseAttention(trunk, _HOST), None, _PREFIX)
+        trunk = forest(pieces, share=True, stem=sharing[0][:prefix])
+        kept = TrunkAttention(DenseAttention(trunk, _HOST), None, prefix)
         trunk_loss = -self._outputs(network, trunk, kept).summed_log_probs()
 
-        batch = _batch(sharing, share=True).without_trunk(_PREFIX)
+        batch = _batch(sharing, share=True).without_trunk(prefix)
         batch = batch.padded(len(batch) + _PADDING)
         attention = TrunkAttention(DenseAttention(batch, _HOST), kept, 0)
         outputs = self._outputs(network, batch, attention)
         logits = outputs.logits().detach()
         for number in range(len(sharing)):
-            want = self.logits[number][_PREFIX:]
+            want = self.logits[number][prefix:]
             self._require_logits(logits[batch.target_sample == number], want)
         (-outputs.summed_log_probs()).backward()
         trunk_loss.backward()
@@ -202,8 +229,9 @@ class Trial:
     def generate(self, findings: Findings) -> None:
         """Raises unless sequences in one cache get the logits that each has alone."""
         network = self._network(findings)
+        prefix = self.prefix
         stem = Node(None, 0) if findings.keeps_trunks else None
-        start = _PREFIX if stem else 0
+        start = prefix if stem else 0
         # By node, the sample that its tokens come from.
         rows = {Node(stem, start): 0, Node(stem, start): 2, Node(None, 0): 3}
         sample_of = {stem: 0, **rows} if stem else rows
@@ -211,23 +239,24 @@ class Trial:
         cache.reserve(Need(node, len(self.samples[n]), 1) for node, n in sample_of.items())
 
         def require_step(pieces: list[tuple[Node, int]]) -> None:
-            tokens: list[int] = []
-            wanted = []
+            spans = []
             for node, count in pieces:
-                span = slice(node.start + node.length, node.start + node.length + count)
-                tokens += self.samples[sample_of[node]][span].tolist()
-                wanted.append(self.logits[sample_of[node]][span])
+                first = node.start + node.length
+                spans.append((sample_of[node], slice(first, first + count)))
+            tokens = np.concatenate([self.samples[number][span] for number, span in spans])
+            wanted = [self.logits[number][span] for number, span in spans]
             plan = cache.plan(pieces, len(tokens), is_fixed=False)
-            step = CachedStep(cache, plan, cache.upload(plan.tables))
+            step = CachedStep(cache, plan, cache.upload(plan.tables), tokens=tokens)
             every = torch.arange(len(tokens))
-            batch = unlabelled(torch.tensor(tokens), step.tables["positions"], every)
+            batch = unlabelled(torch.from_numpy(tokens), step.tables["positions"], every)
+            batch = self.prepared_step(batch, spans)
             with step.running():
                 logits = self._outputs(network, batch, step).logits()
             self._require_logits(logits, torch.cat(wanted))
 
         first, second, apart = rows
-        require_step([*([(stem, _PREFIX)] if stem else []), (first, 2), (apart, _PREFIX)])
-        require_step([(first, _PREFIX - start + 3), (second, _PREFIX - start + 2)])
+        require_step([*([(stem, prefix)] if stem else []), (first, 2), (apart, prefix)])
+        require_step([(first, prefix - start + 3), (second, prefix - start + 2)])
         for _ in range(_DECODED):
             require_step([(node, 1) for node in rows])
 
@@ -243,7 +272,7 @@ def _fault_in(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
 
 
-def _first_trial(settings: stock.Settings) -> Trial:
+def _first_trial(settings: stock.Settings, kind: Callable[..., Trial]) -> Trial:
     """Returns a trial without the blocks that repeat earlier ones, unless the model needs them."""
     model = stock.language_model(settings, torch.float32)
     kinds = stock.kinds_of_blocks(model)
@@ -255,25 +284,26 @@ def _first_trial(settings: stock.Settings) -> Trial:
             shallow = shrinking.with_layers(settings, len(kinds), layers)
             kept = stock.kinds_of_blocks(stock.language_model(shallow, torch.float32))
             if kept == [kinds[layer] for layer in layers]:
-                return Trial(shallow, None, seed=0)
+                return kind(shallow, None, seed=0)
         except Exception as error:  # whatever a model raises of a depth that doesn't suit it
             if is_out_of_memory(error):
                 raise
     count = max(stock.blocks_for_every_kind(model, kinds), _FEWEST_BLOCKS)
     try:
-        return Trial(settings, count, seed=0)
+        return kind(settings, count, seed=0)
     except (IndexError, ValueError):
-        return Trial(settings, None, seed=0)
+        return kind(settings, None, seed=0)
 
 
-class _Prover:
-    def __init__(self, settings: stock.Settings) -> None:
+class Prover:
+    def __init__(self, settings: stock.Settings, kind: Callable[..., Trial] = Trial) -> None:
+        self.kind = kind
         failures = []
         as_it_is = shrinking.with_every_expert_chosen(settings, shrinking.VOCABULARY)
         for small in [*shrinking.shrunken(settings), as_it_is]:
             self.is_shrunken = small is not as_it_is
             try:
-                self.trials = [_first_trial(small)]
+                self.trials = [_first_trial(small, kind)]
                 return
             except stock.Unsupported:
                 raise
@@ -296,7 +326,7 @@ class _Prover:
         except Exception as error:  # the model's own code, given what it did not expect
             return _fault_in(error)
         if len(self.trials) == 1:
-            self.trials.append(Trial(first.settings, first.first_blocks, seed=1))
+            self.trials.append(self.kind(first.settings, first.first_blocks, seed=1))
         try:
             check(self.trials[1], findings, **options)
         except Exception as error:
@@ -307,10 +337,10 @@ class _Prover:
 def prove(settings: stock.Settings) -> Findings:
     """Returns the fastest way to run the model that is exact. Raises Unsupported if none is."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), stock.quietly():
-        return _prove(_Prover(settings))
+        return _prove(Prover(settings))
 
 
-def _prove(prover: _Prover) -> Findings:
+def _prove(prover: Prover) -> Findings:
     best = prover.trials[0].observed
     reason = "its config has lengths that we can't shrink, so no short test can show a pack exact"
     layouts = {"trees": "prefix tree", "packs": "pack"} if prover.is_shrunken else {}

@@ -12,10 +12,12 @@ from typing import Any
 from model.hf.stock import Settings, is_wrapper
 
 VOCABULARY = 128
+PLAIN_TOKENS = 97  # after the first three. The ids above them are for an image's markers.
 _HIDDEN = 64
 _WIDTH = 32
 _LENGTH = 8
 _POSITIONS = 128
+_POSITIONS_WITH_IMAGES = 2**16
 _SMALL = 16  # no number up to this changes, but for counts of heads and experts
 _EXPERTS = 4
 _SOFTCAP = 2.0
@@ -158,6 +160,21 @@ def _shrunken(settings: Settings, keeps_head_width: bool) -> Settings:
 def shrunken(settings: Settings) -> list[Settings]:
     """Returns small configs to try in turn: some models' heads must fill the hidden size."""
     return [_shrunken(settings, keeps_head_width) for keeps_head_width in (False, True)]
+
+
+def with_room_for_images(small: Settings, real: Settings) -> tuple[Settings, dict[int, int]]:
+    """Returns a shrunken config that takes samples with images, and its ids for the real ones."""
+    small = copy.deepcopy(small)
+    special: dict[int, int] = {}
+    for key, token in real.items():
+        is_marker = key.endswith(("token_id", "token_index")) and type(token) is int
+        if is_marker and not key.startswith(("pad", "bos", "eos")):
+            small[key] = special.setdefault(token, 3 + PLAIN_TOKENS + len(special))
+    for section, key in _entries(text_settings(small)):
+        is_limit = _POSITION_KEYS.search(str(key)) or key == _ORIGINAL_LENGTH
+        if is_limit and section[key] == _POSITIONS:
+            section[key] = _POSITIONS_WITH_IMAGES
+    return small, special
 
 
 def with_layers(settings: Settings, depth: int, layers: Sequence[int]) -> Settings:

@@ -1,4 +1,4 @@
-"""A model as transformers builds it, without its weights or its towers, and where its parts are."""
+"""A model as transformers builds it, without its weights, and where its parts are."""
 
 import copy
 import inspect
@@ -129,10 +129,26 @@ def language_model(
     if model is None:
         model = full_model(settings, dtype, attention)
     if is_wrapper(settings):
-        _remove_towers(model)
+        towers, _ = _towers_and_language_model(model)
+        _remove(model, towers)
     if first_blocks:
         _keep_first_blocks(model, first_blocks)
     return model
+
+
+def vision_model(settings: Settings, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """Builds the model with only the modules that images reach first, and returns their names."""
+    try:
+        model = full_model(settings, dtype, "sdpa")
+    except ValueError:  # a part of it has no such attention
+        model = full_model(settings, dtype)
+    towers, language = _towers_and_language_model(model)
+    kept = [name for name in towers if "audio" not in name]
+    if not kept:
+        raise Unsupported("it has no vision tower")
+    head = name_of(model, model.get_output_embeddings())
+    _remove(model, [head, language, *(name for name in towers if name not in kept)])
+    return model, kept
 
 
 def _with_short_towers(settings: Settings) -> Settings:
@@ -152,18 +168,33 @@ def name_of(model: nn.Module, part: nn.Module | None) -> str:
     raise Unsupported("it has no embedding or no head")
 
 
-def _remove_towers(model: Any) -> None:
+def _towers_and_language_model(model: Any) -> tuple[list[str], str]:
+    """Returns the names of the modules that text never reaches, and of the language model."""
     head = model.get_output_embeddings()
-    embedding = model.get_input_embeddings()
+    towers = []
+    path: list[str] = []
     module = model
-    for step in name_of(model, embedding).split("."):
+    for step in name_of(model, model.get_input_embeddings()).split("."):
         config = getattr(module, "config", model.config)
         if getattr(config, "text_config", None) is None:
-            return  # this is the language model
-        for name, child in list(module.named_children()):
+            break  # this is the language model
+        for name, child in module.named_children():
             if name != step and head not in child.modules() and list(child.parameters()):
-                setattr(module, name, None)
+                towers.append(".".join([*path, name]))
+        path.append(step)
         module = getattr(module, step)
+    return towers, ".".join(path)
+
+
+def _remove(model: nn.Module, names: list[str]) -> None:
+    for name in names:
+        put(model, name, None)
+
+
+def put(model: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Sets a module by its name. Unlike `set_submodule`, it may put or replace None."""
+    parent, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(parent), attribute, module)
 
 
 def block_lists(module: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]:

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from model.batch import Batch
 from model.device import Device
+from model.images import two_way_spans
 from model.kernels.compiling import mark_dynamic
 
 
@@ -33,12 +34,23 @@ class Attend(Protocol):
 
 
 class Attention(Protocol):
-    def attend(self, layer: int, window: int | None) -> Attend: ...
+    def attend(self, layer: int, window: int | None, two_way: bool = False) -> Attend:
+        """Returns a layer's kernel. With `two_way`, an image's tokens all see each other."""
 
 
-def sees(query: Tensor, key: Tensor, end: Tensor, positions: Tensor, window: int | None) -> Tensor:
-    """Returns the mask: a token sees its ancestors, as far back as the window reaches."""
-    visible = (key <= query) & (query < end[key])
+def sees(
+    query: Tensor,
+    key: Tensor,
+    end: Tensor,
+    positions: Tensor,
+    window: int | None,
+    start: Tensor | None = None,
+) -> Tensor:
+    """Returns the mask: a token sees its ancestors, as far back as the window reaches.
+
+    `start` has the first token that sees each key, which is otherwise the key itself.
+    """
+    visible = ((key if start is None else start[key]) <= query) & (query < end[key])
     if window is None:
         return visible
     return visible & (positions[query] - positions[key] < window)
@@ -127,6 +139,7 @@ class ForestAttention(ABC):
         self.depth = len(batch.trunk_end)
         padding = -self.depth % self.multiple
         self.first_query = padding + self.depth
+        self.tokens = batch.tokens
         self.end = batch.end
         self.positions = batch.positions
         if self.depth:
@@ -137,29 +150,41 @@ class ForestAttention(ABC):
         # No target depends on the tokens after these, such as padding.
         self.needed_tokens = 1 + int(batch.target_index.numpy().max(initial=0))
         self.device = device
-        self._plans: dict[int | None, Attend] = {}
+        self._plans: dict[tuple[int | None, bool], Attend] = {}
 
-    def attend(self, layer: int, window: int | None) -> Attend:
-        if window not in self._plans:
-            self._plans[window] = self.plan(window)
-        return self._plans[window]
+    def attend(self, layer: int, window: int | None, two_way: bool = False) -> Attend:
+        if (window, two_way) not in self._plans:
+            self._plans[window, two_way] = self.plan(window, self._start() if two_way else None)
+        return self._plans[window, two_way]
+
+    def _start(self) -> Tensor:
+        """Returns the first token that sees each key, where an image's tokens see each other."""
+        tokens = F.pad(self.tokens, (self.first_query, 0))  # a trunk's images precede every query
+        firsts, _ = two_way_spans(tokens.numpy(), self.positions.numpy())
+        return torch.from_numpy(firsts)
 
     @abstractmethod
-    def plan(self, window: int | None) -> Attend: ...
+    def plan(self, window: int | None, start: Tensor | None) -> Attend:
+        """Returns the kernel for one mask. See `sees`."""
+
+    def uploaded(self, start: Tensor | None) -> Tensor | None:
+        return None if start is None else self.device.upload(start)
 
 
 class DenseAttention(ForestAttention):
     """The reference, and the kernel for static shapes: one tokens x tokens mask."""
 
-    def visible(self, window: int | None) -> Tensor:
+    def visible(self, window: int | None, start: Tensor | None) -> Tensor:
         index = torch.arange(len(self.end), device=self.device.torch_device)
         end = self.device.upload(self.end)
         positions = self.device.upload(self.positions)
-        return sees(index[self.first_query :, None], index, end, positions, window)
+        return sees(
+            index[self.first_query :, None], index, end, positions, window, self.uploaded(start)
+        )
 
-    def plan(self, window: int | None) -> Attend:
+    def plan(self, window: int | None, start: Tensor | None) -> Attend:
         return partial(
-            masked_attention, mark_dynamic(self.visible(window), 0, 1), device=self.device
+            masked_attention, mark_dynamic(self.visible(window, start), 0, 1), device=self.device
         )
 
 
@@ -168,16 +193,19 @@ class TiledAttention(ForestAttention):
 
     TILE = 256
 
-    def _reachable_keys(self, start: int, window: int | None) -> Tensor:
-        stop = min(start + self.TILE, len(self.end))
-        reachable = self.end[:stop] > start
+    def _reachable_keys(self, first: int, window: int | None, start: Tensor | None) -> Tensor:
+        stop = last_key = min(first + self.TILE, len(self.end))
+        if start is not None:
+            last_key = int(torch.searchsorted(start, stop))
+        reachable = self.end[:last_key] > first
         if window is not None:
-            reachable &= self.positions[:stop] > self.positions[start:stop].min() - window
+            reachable &= self.positions[:last_key] > self.positions[first:stop].min() - window
         return self.device.upload(reachable.nonzero()[:, 0])
 
-    def plan(self, window: int | None) -> Attend:
-        starts = range(self.first_query, len(self.end), self.TILE)
-        keys_of = {start: self._reachable_keys(start, window) for start in starts}
+    def plan(self, window: int | None, start: Tensor | None) -> Attend:
+        firsts = range(self.first_query, len(self.end), self.TILE)
+        keys_of = {first: self._reachable_keys(first, window, start) for first in firsts}
+        start = self.uploaded(start)
         end = self.device.upload(self.end)
         positions = self.device.upload(self.positions)
 
@@ -189,17 +217,17 @@ class TiledAttention(ForestAttention):
             softcap: float | None,
             sinks: Tensor | None = None,
         ) -> Tensor:
-            def attend_tile(start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-                keys = keys_of[start]
-                queries = torch.arange(start, start + len(q), device=q.device)
-                visible = sees(queries[:, None], keys, end, positions, window)
+            def attend_tile(first: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+                keys = keys_of[first]
+                queries = torch.arange(first, first + len(q), device=q.device)
+                visible = sees(queries[:, None], keys, end, positions, window, start)
                 k = k.index_select(0, keys)
                 v = v.index_select(0, keys)
                 return masked_attention(visible, q, k, v, scale, softcap, sinks, device=self.device)
 
             # Kept for the backward pass, the tiles' masks would add up to a square.
             run = partial(checkpoint, attend_tile, use_reentrant=False, preserve_rng_state=False)
-            tiles = zip(starts, q.split(self.TILE), strict=True)
-            return torch.cat([run(start, tile, k, v) for start, tile in tiles])
+            tiles = zip(firsts, q.split(self.TILE), strict=True)
+            return torch.cat([run(first, tile, k, v) for first, tile in tiles])
 
         return torch.compiler.disable(attend)

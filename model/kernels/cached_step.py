@@ -17,12 +17,14 @@ import torch
 from torch import Tensor
 
 from model.device import is_out_of_memory
+from model.images import two_way_spans
 from model.kernels.attention import Attend, masked_attention
 from model.kernels.cache import StepPlan, TreeCache, padded
 
 # The queries in a tile of the plain attention. While decoding, they have few keys in common.
 _PLAIN_TILE = 64
 _PLAIN_DECODING_TILE = 4
+_TWO_WAY_TILE = 512
 _NORM_EPSILON = 1e-6
 _running: ContextVar["CachedStep"] = ContextVar("running")
 
@@ -77,16 +79,21 @@ class CachedStep:
         tables: dict[str, Tensor],
         fused: FusedKernels | None = None,
         static_shapes: bool = False,
+        tokens: np.ndarray | None = None,
     ) -> None:
-        """`tables` are the plan's, on the device. A fused kernel reads nothing else of the plan."""
+        """`tables` are the plan's, on the device. A fused kernel reads nothing else of the plan.
+
+        A step that has images needs its `tokens` on the host.
+        """
         self.cache = cache
         self.plan = plan
         self.tables = tables
         self.fused = fused
         self.static_shapes = static_shapes
+        self.tokens = tokens
         self._attention_calls = itertools.count()
         self._scan_calls: Counter[Hashable] = Counter()
-        self._plain_tiles: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
+        self._plain_tiles: dict[tuple[int | None, bool], list[tuple[Tensor, Tensor]]] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -96,8 +103,22 @@ class CachedStep:
         finally:
             _running.reset(token)
 
-    def attend(self, layer: int, window: int | None) -> Attend:
-        return partial(_attend, window)
+    def attend(self, layer: int, window: int | None, two_way: bool = False) -> Attend:
+        if not two_way or self.tokens is None or self.tokens.min() >= 0:
+            return partial(_attend, window)
+
+        def attend(
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            scale: float,
+            softcap: float | None,
+            sinks: Tensor | None = None,
+        ) -> Tensor:
+            keys, values = self.store(k, v)
+            return self.read_plainly(q, keys, values, window, scale, softcap, sinks, two_way=True)
+
+        return attend
 
     def state_key(self, place: Hashable) -> Hashable:
         """Returns the key of the states that belong to this call of the scan at `place`."""
@@ -121,25 +142,43 @@ class CachedStep:
         return self.fused.attend(q, keys, values, *tables, *settings)
 
     def read_plainly(
-        self, q: Tensor, keys: Tensor, values: Tensor, window: int | None, *settings: Any
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window: int | None,
+        *settings: Any,
+        two_way: bool = False,
     ) -> Tensor:
         """Copies out the keys that each tile of queries can see, and attends under a mask."""
         size = _PLAIN_DECODING_TILE if self.plan.is_decoding else _PLAIN_TILE
+        if two_way:
+            size = _TWO_WAY_TILE
         if self.static_shapes:
             size = len(q)
-        if window not in self._plain_tiles:
+        if (window, two_way) not in self._plain_tiles:
+            reach = positions = self.plan.tables["positions"]
+            if two_way and self.tokens is not None:
+                reach = positions[two_way_spans(self.tokens, positions)[1]]
             tiles = (range(len(q))[first : first + size] for first in range(0, len(q), size))
-            self._plain_tiles[window] = [self._plain_tile(tile, window) for tile in tiles]
+            masks = [self._plain_tile(tile, window, reach) for tile in tiles]
+            self._plain_tiles[window, two_way] = masks
         outputs = []
-        for queries, (slots, visible) in zip(q.split(size), self._plain_tiles[window], strict=True):
+        masks = self._plain_tiles[window, two_way]
+        for queries, (slots, visible) in zip(q.split(size), masks, strict=True):
             k, v = (x.index_select(0, slots).to(q.dtype) for x in (keys, values))
             outputs.append(
                 masked_attention(visible, queries, k, v, *settings, device=self.cache.device)
             )
         return torch.cat(outputs)
 
-    def _plain_tile(self, tile: range, window: int | None) -> tuple[Tensor, Tensor]:
-        """Returns the rows of the cache that these queries read, and their mask."""
+    def _plain_tile(
+        self, tile: range, window: int | None, reach: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the rows of the cache that these queries read, and their mask.
+
+        `reach` has the last position that each of the step's tokens sees.
+        """
         numbers = np.array(tile)[:, None]
         positions = self.plan.tables["positions"][numbers]
         slots: list[int] = []
@@ -147,8 +186,8 @@ class CachedStep:
         for node, readers in self.plan.queries.items():
             if readers.start < tile.stop and tile.start < readers.stop:
                 slots += node.slots(0, node.length)
-                distance = positions - np.arange(node.start, node.start + node.length)
-                is_near = (distance >= 0) & (distance < (window or np.inf))
+                keys = np.arange(node.start, node.start + node.length)
+                is_near = (keys <= reach[numbers]) & (positions - keys < (window or np.inf))
                 masks.append(is_near & (readers.start <= numbers) & (numbers < readers.stop))
         # A power of two makes few graphs. There is always a column more, for padding to see.
         count = 1 << max(len(slots), 255).bit_length() if self.static_shapes else len(slots) + 1

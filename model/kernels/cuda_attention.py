@@ -49,11 +49,13 @@ class _FlexAttend:
     positions: Tensor
     first_query: Tensor  # among the keys
     window: int | None
+    start: Tensor | None
     shared_memory: int | None
 
     def block_mask(self, queries: int, keys: int) -> BlockMask:
         def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return sees(query + self.first_query, key, self.end, self.positions, self.window)
+            query = query + self.first_query
+            return sees(query, key, self.end, self.positions, self.window, self.start)
 
         return BlockMask(
             seq_lengths=(queries, keys),
@@ -122,9 +124,9 @@ class EfficientAttention(DenseAttention):
     longest = 8192  # where the mask is 128 MiB
     changes_scores = False
 
-    def plan(self, window: int | None) -> Attend:
+    def plan(self, window: int | None, start: Tensor | None) -> Attend:
         # Given a boolean mask, each layer would make and save its own copy of this bias.
-        visible = self.visible(window)
+        visible = self.visible(window, start)
         bias = torch.zeros_like(visible, dtype=torch.float16).masked_fill_(~visible, -torch.inf)
         biases = {bias.dtype: mark_dynamic(bias, 0, 1)}
 
@@ -150,12 +152,14 @@ class FlexAttention(ForestAttention):
     multiple = BLOCK
     uncompiled = EfficientAttention
 
-    def plan(self, window: int | None) -> Attend:
+    def plan(self, window: int | None, start: Tensor | None) -> Attend:
         # For each pair of a query block and a key block: is any key visible, and is every key?
         first_end, last_end = self.end.view(-1, BLOCK).aminmax(dim=1)
         key = torch.arange(len(first_end))
         query = key[:, None]
-        touched = (key <= query) & (last_end > query * BLOCK)
+        # The first block of queries that sees any of a block's keys.
+        first_seen = key if start is None else start[::BLOCK] // BLOCK
+        touched = (first_seen <= query) & (last_end > query * BLOCK)
         full = (key < query) & (first_end >= (query + 1) * BLOCK)
         if window is not None:
             lowest, highest = self.positions.view(-1, BLOCK).aminmax(dim=1)
@@ -175,7 +179,9 @@ class FlexAttention(ForestAttention):
         positions = mark_dynamic(self.device.upload(self.positions), 0)
         first_query = self.device.upload(torch.tensor(self.first_query))
         shared_memory = self.device.traits.shared_memory
-        return _FlexAttend(lists, end, positions, first_query, window, shared_memory)
+        if start is not None:
+            start = mark_dynamic(self.device.upload(start), 0)
+        return _FlexAttend(lists, end, positions, first_query, window, start, shared_memory)
 
     def _listed(self, name: str, blocks: Tensor) -> dict[str, Tensor]:
         """Returns BlockMask's two tensors: how many blocks each row has marked, and which."""

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from model.kernels.attention import (
     Attend,
-    ForestAttention,
+    TiledAttention,
     add_sinks,
     heads_first,
     sinks_gradient,
@@ -259,10 +259,14 @@ class _TiledSegments(torch.autograd.Function):
         return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), None, None, None, None, grad_sinks
 
 
-class SegmentAttention(ForestAttention):
-    def plan(self, window: int | None) -> Attend:
+class SegmentAttention(TiledAttention):
+    def plan(self, window: int | None, start: Tensor | None) -> Attend:
         forest = self.end, self.positions
         is_compiled = operators.loaded is not None
+        if start is None:
+            start = torch.arange(len(self.end))
+        elif not is_compiled:  # both fallbacks rest on the causal rule
+            return super().plan(window, start)
         if not is_compiled:
             segments = _segments(*forest, self.first_query)
             parts = _key_blocks(*forest, self.first_query)
@@ -277,7 +281,9 @@ class SegmentAttention(ForestAttention):
             sinks: Tensor | None = None,
         ) -> Tensor:
             if is_compiled:
-                return CpuAttention.apply(q, k, v, sinks, *forest, (window, scale, softcap))
+                return CpuAttention.apply(
+                    q, k, v, sinks, [start, *forest], (window, scale, softcap)
+                )
             if window_cuts or softcap:
                 return _TiledSegments.apply(q, k, v, segments, scale, window, softcap, sinks)
             return _SubtreeAttention.apply(parts, q, k, v, scale, sinks)

@@ -71,8 +71,8 @@ class TrunkAttention:
         self.ticket = mark_dynamic(torch.full((len(kernel.end),), number, device="cpu"), 0)
         _microbatches[number] = self
 
-    def attend(self, layer: int, window: int | None) -> Attend:
-        return BehindTrunk(self.kernel.attend(layer, window), self.ticket, slot(layer))
+    def attend(self, layer: int, window: int | None, two_way: bool = False) -> Attend:
+        return BehindTrunk(self.kernel.attend(layer, window, two_way), self.ticket, slot(layer))
 
     def _above(self) -> Iterator[tuple["TrunkAttention", slice]]:
         """Yields each earlier micro-batch that this one sees, and where its keys go."""

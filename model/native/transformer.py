@@ -124,7 +124,7 @@ class Transformer(Network):
 
     def forward(self, batch: Batch, attention: Attention, hidden: Tensor | None) -> Tensor:
         args = self.args
-        x = self._embed(batch.tokens) if hidden is None else hidden
+        x = self._embed(batch) if hidden is None else hidden
         rotations = {}
         for layer, block in self.blocks().items():
             rope = args.rope_of(layer)
@@ -133,19 +133,25 @@ class Transformer(Network):
             rows = None
             if self.trims_last_block and layer == args.n_layers - 1:
                 rows = batch.target_index
-            x = block(x, rotations[rope], attention.attend(layer, args.window(layer)), rows)
+            window = args.window(layer)
+            two_way = batch.images is not None and batch.images.rules.is_two_way(window)
+            x = block(x, rotations[rope], attention.attend(layer, window, two_way), rows)
         if self.norm is None:
             return x  # for the next stage
         if self.trims_last_block:
             return self.norm(x)
         return self.norm(x).index_select(0, batch.target_index)
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def _embed(self, batch: Batch) -> Tensor:
         assert self.tok_embeddings is not None
+        features = batch.images.features if batch.images else None
+        tokens = batch.tokens if features is None else batch.tokens.clamp(min=0)
         x = self.tok_embeddings(tokens).to(self.dtype)
-        if self.args.embedding_scale == 1:
+        if self.args.embedding_scale != 1:  # Gemma rounds the factor to the dtype
+            x = x * x.new_full((), self.args.embedding_scale)
+        if features is None:
             return x
-        return x * x.new_full((), self.args.embedding_scale)  # Gemma rounds the factor to the dtype
+        return x.masked_scatter((batch.tokens < 0)[:, None], features)
 
     def blocks(self) -> dict[int, nn.Module]:
         return {int(layer): block for layer, block in self.layers.items()}

@@ -212,6 +212,6 @@ def test_the_cache_is_private_and_keeps_to_its_size(zoo, tmp_path, monkeypatch):
 
     # Another process prunes all that it can, which is nothing that this one uses.
     monkeypatch.setenv("SHARDTUNE_CACHE_GB", "0")
-    prune = "from finetune.data.cache_folder import prune; prune()"
+    prune = "from finetune.io.cache_folder import prune; prune()"
     subprocess.run([sys.executable, "-c", prune], cwd=ROOT, check=True)
     assert first.exists() and not (folder / "newer").exists()

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from finetune.backends.launch import on_every_rank
-from finetune.engine.loading import build_engine, load_base, stream
+from finetune.engine.loading import build_engine, load_base
+from finetune.engine.streaming import stream
 from finetune.parallel.layout import Layout
 from finetune.parallel.settings import Settings
 from finetune.weights.opening import open_base
@@ -86,7 +87,7 @@ def test_temporaries_are_bounded_by_the_chunk(monkeypatch, kind):
 def streamed_to(engine, tensors):
     """Returns the kinds of device on which the quantised tensors reach the engine."""
     places = {}
-    stream(engine, tensors, lambda name, full: places.update({name: full.device.type}))
+    stream(engine.runtime, tensors, lambda name, full: places.update({name: full.device.type}))
     return {places[name] for name, lazy in tensors.items() if lazy.decode}
 
 

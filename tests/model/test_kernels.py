@@ -150,7 +150,7 @@ def test_blocks_compile_whole_and_once_for_every_length(monkeypatch, mask, train
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
 def test_a_failing_fast_kernel_is_replaced_with_a_warning(capsys, fault):
     class Broken(TiledAttention):
-        def plan(self, window):
+        def plan(self, window, start):
             assert fault == "wrong"
             self.end = torch.full_like(self.end, len(self.end))  # samples see each other
             return super().plan(window)

@@ -17,6 +17,7 @@ from finetune.data.values import (
     without_nulls,
 )
 from finetune.errors import brief
+from finetune.io.image_sources import ImageSource
 from finetune.tokenizer.conversation import Call, Message, RecordError
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
@@ -38,6 +39,7 @@ class TurnContent:
     calls: list[Call] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)  # as they are written
+    images: list[ImageSource] = field(default_factory=list)
 
 
 def parts_of(items: list[Any], what: str) -> list[Fields]:

@@ -8,6 +8,7 @@ from finetune.data.dialects import anthropic, google, inline_calls, openai, shar
 from finetune.data.dialects.content import text_in
 from finetune.data.fields import MESSAGE, RECORD, FilteredOut, LeftOut, ReadState
 from finetune.data.records import prompt_completion
+from finetune.data.records.images import place_images, take_images
 from finetune.data.records.messages import (
     REASONING,
     TOOLS,
@@ -180,6 +181,7 @@ def _take_tools(turns: Turns, fields: Fields, state: ReadState) -> list[Any]:
 
 def _conversation(turns: Turns, fields: Fields, state: ReadState) -> Conversation:
     messages = turns.messages
+    place_images(messages, take_images(fields, state) if fields else [])
     tools = []
     if fields or turns.tools:
         tools = tools_of(_take_tools(turns, fields, state), state)

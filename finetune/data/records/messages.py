@@ -16,6 +16,7 @@ from finetune.data.dialects.content import (
     type_of,
 )
 from finetune.data.fields import FUNCTION, MASKS, MESSAGE, PART, RECORD, TOOL, ReadState
+from finetune.data.records.images import IMAGE_PART_TYPES
 from finetune.data.values import (
     EMPTY,
     Fields,
@@ -48,7 +49,7 @@ _JSON_TYPES = {
 # On a record, these loss-mask flags may as well be a score or the name of a split.
 _AMBIGUOUS_MASKS = ("loss", "train", "training", "masked")
 
-_READERS_BY_TYPE = anthropic.PART_TYPES | sharegpt.LLAMA_FACTORY_PART_TYPES
+_READERS_BY_TYPE = anthropic.PART_TYPES | sharegpt.LLAMA_FACTORY_PART_TYPES | IMAGE_PART_TYPES
 _READERS_BY_FIELD = anthropic.BEDROCK_PART_FIELDS | google.GEMINI_PART_FIELDS
 _RESULT_FIELDS = {"toolresult", "functionresponse", "function_response"}
 
@@ -215,6 +216,8 @@ def _add_context(
     content = _content_of(value, what, is_context=True, state=state)
     if content.calls or content.reasoning:
         raise RecordError(f"{what} ({role}) has calls or reasoning, which only an assistant may")
+    if content.images and role != "user":
+        raise RecordError(f"{what} ({role}) has an image, which only a user's message may")
     names = [name for name in TOOLS if MESSAGE + name not in state.ignored]
     turns.tools.extend(content.tools + list_of(fields.take(*names), "tools"))
     turns.messages.extend(content.results)
@@ -222,11 +225,13 @@ def _add_context(
         if content.text:
             turns.messages.append(_tool_result(fields, content.text, what))
     elif content.text or not (content.results or content.tools):
-        turns.messages.append(Message(role, content.text))
+        turns.messages.append(Message(role, content.text, images=content.images))
 
 
 def _answer(fields: Fields, value: Any, what: str, trained: bool, state: ReadState) -> Message:
     content = _content_of(value, what, is_context=not trained, state=state)
+    if content.images:
+        raise RecordError(f"{what} (assistant) has an image, which only a user's message may")
     if content.results or content.tools:
         raise RecordError(
             f"{what} (assistant) has tools or their results. Give them their own turn"

@@ -6,6 +6,7 @@ tokens are never stale, even if the function depends on other files.
 
 import copy
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.config.sections import TEMPLATES, DataConfig
-from finetune.data import cache_folder
 from finetune.data.copies import DataFile
 from finetune.data.fields import FilteredOut, ReadState
 from finetune.data.formats.reading import decoded, read_file
@@ -33,6 +33,7 @@ from finetune.data.records.prompt_completion import (
 from finetune.data.records.prompts import PromptForm, read_prompt
 from finetune.data.values import Fields, as_flag, as_json, clean_name, fields_of, json_text, text_of
 from finetune.errors import BadData, brief
+from finetune.io import cache_folder
 from finetune.io.files import file_digest, publish, scratch
 from finetune.tokenizer.conversation import Conversation, RecordError
 
@@ -243,6 +244,7 @@ class RecordMapping:
     templates: dict[str, str] = field(default_factory=dict)  # by system, prompt and completion
     ignore_fields: tuple[str, ...] = ()
     ignore_files: tuple[str, ...] = ()
+    image_hosts: tuple[str, ...] = ()
     encoding: str = "utf-8"
     header: bool = True
     split_lines: bool = False
@@ -261,6 +263,7 @@ class RecordMapping:
             templates={key: getattr(data, key) for key in TEMPLATES if getattr(data, key)},
             ignore_fields=tuple(data.ignore_fields),
             ignore_files=tuple(data.ignore_files),
+            image_hosts=tuple(data.image_hosts),
             encoding=data.encoding,
             header=data.header,
             split_lines=data.split_lines,
@@ -307,7 +310,8 @@ class RecordMapping:
             return _lines_of(read_file(path, self.file_options, remark))
         return read_file(path, self.file_options, remark, text_limit)
 
-    def new_read_state(self) -> ReadState:
+    def new_read_state(self, path: DataFile | None = None) -> ReadState:
+        """Returns the state for one record. Its images can be opened only if `path` is given."""
         columns = {ours: name for ours, name in self.all_columns.items() if ours != "keep"}
         return ReadState(
             columns | {key: f"data.{key}" for key in self.templates},
@@ -319,6 +323,8 @@ class RecordMapping:
             default_system=self.default_system,
             every_tool_turn=self.every_tool_turn,
             is_of_an_earlier_run=self.is_of_an_earlier_run,
+            folder=os.path.dirname(path) if path else "",
+            image_hosts=self.image_hosts,
         )
 
     def read(self, record: Any, state: ReadState) -> Content:

@@ -14,7 +14,7 @@ constexpr float LOWEST = -1e30f;
 // Tensors are contiguous, and (tokens, heads, width). Queries are the last of the keys.
 struct Problem {
     Index queries, keys, heads, key_heads, width, window;
-    const Index *end, *positions;
+    const Index *start, *end, *positions;
     const float *q, *k, *v;
     float *out, *log_sums;
     double scale, softcap;
@@ -44,6 +44,8 @@ public:
         stop_key = first_key + used / group;
         next_key = 0;
         lowest_position = *std::min_element(p.positions + first_key, p.positions + stop_key);
+        // The last query may lie in an image whose later tokens it sees.
+        stop_key = std::lower_bound(p.start + stop_key, p.start + p.keys, stop_key) - p.start;
         for (Index column = 0; column < columns; column++) {
             // A column of padding sees nothing.
             token_of[column] = column < used ? first_key + column / group : -1;
@@ -123,12 +125,12 @@ private:
 
     void mask_scores() {
         for (size_t row = 0; row < chunk.size(); row++) {
-            const int32_t key = chunk[row], end = p.end[key];
+            const int32_t key = chunk[row], start = p.start[key], end = p.end[key];
             const int32_t too_late = p.positions[key] + p.window;
             for (Index column = 0; column < columns; column += LANES) {
                 Ints token = load<Ints>(&token_of[column]);
-                Ints sees =
-                    (token >= key) & (token < end) & (load<Ints>(&position_of[column]) < too_late);
+                Ints is_near = load<Ints>(&position_of[column]) < too_late;
+                Ints sees = (token >= start) & (token < end) & is_near;
                 float* ptr = scores.data + row * columns + column;
                 store(ptr, sees ? load(ptr) : all(-INFINITY));
             }

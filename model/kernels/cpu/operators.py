@@ -30,7 +30,7 @@ WIDEST_VECTOR = 16
 NO_WINDOW = 2**30
 _MOST_PARTS = 16  # each has a copy of the keys' gradients
 _SIZES = "queries", "keys", "heads", "key_heads", "width", "window"
-_TENSORS = "end", "positions", "q", "k", "v", "out", "log_sums"
+_TENSORS = "start", "end", "positions", "q", "k", "v", "out", "log_sums"
 
 loaded: ctypes.CDLL | None = None
 
@@ -312,7 +312,7 @@ class _Problem(ctypes.Structure):
 
 
 def _problem(tensors: list[Tensor], window: int | None, scale: float, softcap: float | None) -> Any:
-    end, _, q, k, v, *_ = tensors
+    _, end, _, q, k, v, *_ = tensors
     assert k.shape == v.shape == (len(end), k.shape[1], q.shape[2])
     sizes = len(q), len(k), q.shape[1], k.shape[1], q.shape[2]
     window = min(window or NO_WINDOW, NO_WINDOW)
@@ -332,11 +332,10 @@ class CpuAttention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        end: Tensor,
-        positions: Tensor,
+        forest: list[Tensor],  # the start, the end and the position of each key
         settings: tuple[int | None, float, float | None],  # the window, the scale, the soft cap
     ) -> Tensor:
-        ctx.forest = [end.contiguous(), positions.contiguous()]
+        ctx.forest = [column.contiguous() for column in forest]
         ctx.settings = settings
         out = torch.empty(q.shape)
         log_sums = torch.empty(q.shape[:2])
@@ -360,4 +359,4 @@ class CpuAttention(torch.autograd.Function):
         call("attention_backward", problem, parts, *_wide(grad), grad_q, grad_k, grad_v)
         grad_sinks = sinks_gradient(grad, out, log_sums, sinks)
         grads = grad_q.to(q.dtype), grad_k.sum(0).to(k.dtype), grad_v.sum(0).to(v.dtype)
-        return *grads, grad_sinks, None, None, None
+        return *grads, grad_sinks, None, None

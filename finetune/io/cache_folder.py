@@ -1,4 +1,4 @@
-"""The folder of tokenized and mapped data: readable by its owner alone, and bounded in size.
+"""The folder of tokens, mapped data and images: readable by its owner alone, and bounded in size.
 
 Past the bound, the entries that were used longest ago are removed. A process lists those that it
 uses in a file that it keeps locked, and they stay for as long as it lives.
@@ -45,13 +45,31 @@ def _prune_lock(parent: Path) -> IO[str]:
     return lock
 
 
-def hold(name: str) -> None:
-    """Keeps an entry, which need not exist yet, from being pruned while this process lives."""
+def hold(*names: str) -> None:
+    """Keeps entries, which need not exist yet, from being pruned while this process lives."""
     with suppress(OSError, UserError):  # a cache that can't be written is not pruned either
         in_use = _in_use_file(create(), os.getpid())
         with _prune_lock(folder()):
-            print(name, file=in_use, flush=True)
-        os.utime(folder() / name)
+            print(*names, file=in_use, flush=True)
+    parent = folder()
+    for name in names:
+        with suppress(OSError):
+            os.utime(parent / name)
+
+
+def store(name: str, content: bytes) -> None:
+    """Writes an entry that is one file, and that its reader checks against a digest.
+
+    Unlike `atomic`, it neither waits for the disk nor lists the folder, which may be very large.
+    """
+    partial = create() / f"partial-{uuid.uuid4().hex}"
+    hold(partial.name)
+    try:
+        partial.touch(0o600)
+        partial.write_bytes(content)
+        partial.replace(folder() / name)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _limit_in_bytes() -> float:
@@ -77,6 +95,16 @@ def _entries_in_use() -> set[str]:
 def _size(entry: Path) -> int:
     files = list(entry.iterdir()) if entry.is_dir() else [entry]
     return sum(file.stat().st_size for file in files)
+
+
+def room() -> float:
+    """Returns how many bytes the limit leaves beside the entries that are in use."""
+    used = 0
+    with _prune_lock(create()):
+        for name in _entries_in_use():
+            with suppress(OSError):  # it is not written yet
+                used += _size(folder() / name)
+    return _limit_in_bytes() - used
 
 
 def prune() -> None:
