@@ -8,8 +8,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -81,7 +81,8 @@ def _memory_of_children() -> int:
     return sum(child.memory_full_info().pss for child in children)
 
 
-def measure(title: str, task: str, path: Path) -> None:
+@contextmanager
+def peak_memory_of_children() -> Iterator[Callable[[], int]]:
     samples = [0]
     done = threading.Event()
 
@@ -91,13 +92,17 @@ def measure(title: str, task: str, path: Path) -> None:
                 samples.append(_memory_of_children())
 
     threading.Thread(target=sample, daemon=True).start()
-    start = time.perf_counter()
-    seconds = reports(python("benchmarks.data", task, path))[0]["seconds"]
+    yield lambda: max(samples)
     done.set()
+
+
+def measure(title: str, task: str, path: Path) -> None:
+    start = time.perf_counter()
+    with peak_memory_of_children() as peak:
+        seconds = reports(python("benchmarks.data", task, path))[0]["seconds"]
     with_imports = time.perf_counter() - start
     print(
-        f"{title:36}{seconds:7.1f} s ({with_imports:.1f} with imports), "
-        f"{max(samples) / GIB:.2f} GiB",
+        f"{title:36}{seconds:7.1f} s ({with_imports:.1f} with imports), {peak() / GIB:.2f} GiB",
         flush=True,
     )
 

@@ -22,6 +22,7 @@ class Job:
     accumulation: int
     packing: bool
     recomputes: bool
+    epochs: int = 1
 
     @staticmethod
     def from_arguments() -> "Job":
@@ -36,7 +37,7 @@ class Job:
 
     def training_arguments(self) -> dict[str, Any]:
         return {
-            "num_train_epochs": 1,
+            "num_train_epochs": self.epochs,
             "learning_rate": 1e-4,
             "optim": "adamw_torch_fused",
             "save_strategy": "no",

@@ -10,13 +10,20 @@ import trl
 from benchmarks.peers.job import Job, stopwatch
 
 
-def train(job: Job, trainer: Any, config: Any, **settings: Any) -> None:
+def train(
+    job: Job,
+    trainer: Any,
+    config: Any,
+    targets: str = "all-linear",
+    processor: Any = None,
+    **settings: Any,
+) -> None:
     """`trainer` and `config` are two of TRL's classes."""
     is_gpt_oss = transformers.AutoConfig.from_pretrained(job.model).model_type == "gpt_oss"
     lora = peft.LoraConfig(
         r=16,
         lora_alpha=32,
-        target_modules="all-linear",
+        target_modules=targets,
         target_parameters=["experts.gate_up_proj", "experts.down_proj"] if is_gpt_oss else None,
     )
     with tempfile.TemporaryDirectory() as scratch:
@@ -33,6 +40,7 @@ def train(job: Job, trainer: Any, config: Any, **settings: Any) -> None:
             args=arguments,
             train_dataset=job.dataset(),
             peft_config=lora,
+            processing_class=processor,
             callbacks=[stopwatch()],
         ).train()
 
