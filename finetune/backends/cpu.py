@@ -101,13 +101,15 @@ def _small_block() -> list[Tensor]:
     """Runs a small block that uses every kernel, and returns its outputs and gradient."""
     generator = torch.Generator().manual_seed(0)
     samples = [np.r_[0:70, 100:150], np.r_[0:70, 200:223], np.r_[300:311]]
+    samples[0][70:110] = -1  # an image, which spans tiles of queries and exceeds its window
     batch = forest([Sample(ids, ids >= 0) for ids in samples], share=True)
     x = torch.randn(len(batch), 128, generator=generator).requires_grad_()
     weight = torch.randn(37, 64, generator=generator)
     heads = rms_norm(x, torch.linspace(0.5, 1.5, 128), 1e-5).unflatten(1, (8, 16))
     heads = rotate(heads, rotation(Rope(1e4), 16, batch.positions, torch.float32))
     attention = SegmentAttention(batch, Device(torch.device("cpu"), KernelTraits()))
-    attended = attention.attend(0, 90)(heads[:, :4], heads[:, 4:6], heads[:, 6:], 0.25, 3.0)
+    inputs = heads[:, :4], heads[:, 4:6], heads[:, 6:], 0.25, 3.0
+    attended = attention.attend(0, 90)(*inputs) + attention.attend(0, 30, two_way=True)(*inputs)
     out = gated_halves(attended.flatten(1), "silu")
     (grad,) = torch.autograd.grad(out.square().sum(), x)
     narrow = weight.bfloat16()  # other kernels multiply this, in each of its two layouts

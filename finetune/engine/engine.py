@@ -10,6 +10,7 @@ from torch import Tensor
 from finetune.backends.runtime import Runtime
 from finetune.batching.scheduler import BatchSchedule
 from finetune.engine.images import Images, StepImages
+from finetune.engine.self_checks import checked_for_images
 from finetune.parallel import context, mesh
 from finetune.parallel.parallelize import parallelize, unwrap
 from finetune.parallel.settings import Settings
@@ -177,6 +178,7 @@ class Engine:
 
         A trunk's backward pass waits for its last branch. `extra` is an objective's extra pass.
         """
+        self._check_attention_for_images()
         # A compiled run uses TrunkAttention for every micro-batch, so that one graph serves all.
         always_link = self.settings.keeps_trunks and self.settings.has_compiled_kernels
         unfinished: list[tuple[TrunkAttention | None, int]] = []
@@ -237,6 +239,12 @@ class Engine:
     def padded_length(self, length: int) -> int:
         return self.settings.padded_length(length, self.sharding.token_ranks)
 
+    def _check_attention_for_images(self) -> None:
+        """Checks the kernel once more, if images have come since start-up. A collective."""
+        rules = self.images.rules
+        if rules and rules != self.settings.images:
+            self.settings = checked_for_images(self.runtime, self.blueprint, self.settings, rules)
+
     def _padded(self, batch: Batch) -> Batch:
         return batch.padded(self.padded_length(len(batch)))
 
@@ -247,6 +255,7 @@ class Engine:
         """
         if attention is not None:
             return self._inputs(batch, attention, keeps_targets=True)
+        self._check_attention_for_images()
         batch = self.images.attached(self._padded(batch))
         return self._inputs(batch, self.settings.attention(batch, self.runtime.device))
 

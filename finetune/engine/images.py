@@ -5,6 +5,7 @@ that the cache has no room for, and those of a tower that has adapters, are comp
 """
 
 import gc
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -215,6 +216,13 @@ class Images:
         if self._cache and token in self._cached:
             return self._cache.read(token, "offsets").numpy().copy()
         return self.vision.offsets_of(self._inputs(token))
+
+    def example(self) -> Tensor | None:
+        """Returns the tokens of the prepared image with the fewest pixels, if there is any."""
+        if not self._images:
+            return None
+        token = min(self._images, key=lambda token: math.prod(self._images[token].size))
+        return torch.full((self.offsets_of(token).shape[1] - 1,), token)
 
     def features_of(self, token: int, trains: bool = False) -> Tensor:
         """Returns an image's features on the device. With `trains`, they may have a graph."""

@@ -18,9 +18,10 @@ from finetune.parallel.parallelize import configure_compiler, parallelize
 from finetune.parallel.settings import Settings
 from finetune.parallel.stage import Inputs, Stage
 from model.backbone import AttentionShape, Backbone, BuildOptions, Network
-from model.batch import forest
+from model.batch import Batch, forest
 from model.blueprint import Blueprint, FusedParameters
 from model.device import Device
+from model.images import ImageInputs, ImageRules
 from model.kernels import fused_softmax, log_probs
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
 from model.kernels.divergence import Prediction, weighted_divergence
@@ -49,6 +50,7 @@ def choose_attention(
     longest_microbatch: int,
     keeps_trunks: bool = False,
     worth_compiling: bool = True,
+    images: ImageRules | None = None,
 ) -> type[ForestAttention]:
     """Returns the device's kernel if it suits the run and is right, else another. A collective.
 
@@ -62,6 +64,34 @@ def choose_attention(
         kernel = uncompiled
     if not _suits(kernel, backbone, longest_microbatch):
         return TiledAttention
+    return _right_attention(runtime, kernel, backbone, dtype, keeps_trunks, images)
+
+
+def checked_for_images(
+    runtime: Runtime, blueprint: Blueprint, settings: Settings, images: ImageRules
+) -> Settings:
+    """Returns the settings with a kernel that is also right for these images. A collective.
+
+    It serves an engine that was started before its first image was known.
+    """
+    kernel = settings.attention
+    backbone = blueprint.backbone
+    if images.has_two_way and backbone.uses_our_attention and kernel is not TiledAttention:
+        kernel = _right_attention(
+            runtime, kernel, backbone, blueprint.dtype, settings.keeps_trunks, images
+        )
+    return replace(settings, attention=kernel, images=images)
+
+
+def _right_attention(
+    runtime: Runtime,
+    kernel: type[ForestAttention],
+    backbone: Backbone,
+    dtype: torch.dtype,
+    keeps_trunks: bool,
+    images: ImageRules | None,
+) -> type[ForestAttention]:
+    """Returns the kernel if it passes its check on every rank, or else the tiled one."""
     if not runtime.backend.compiles:
         return kernel
     configure_compiler()
@@ -69,7 +99,7 @@ def choose_attention(
         problem = _problem(
             runtime,
             TOLERANCE[dtype],
-            lambda: kernel_error(kernel, backbone, runtime.device, dtype, keeps_trunks),
+            lambda: kernel_error(kernel, backbone, runtime.device, dtype, keeps_trunks, images),
         )
     if problem is None:
         return kernel
@@ -141,6 +171,7 @@ def kernel_error(
     device: Device,
     dtype: torch.dtype,
     behind_a_trunk: bool = False,
+    images: ImageRules | None = None,
 ) -> float:
     """Returns the largest relative error in outputs and gradients, against dense fp32 attention."""
     shapes = set()
@@ -150,8 +181,10 @@ def kernel_error(
     errors = [torch.zeros(())]
     depth = _TRUNK if behind_a_trunk else 0
     for shape in shapes:
-        got = _attend_on_a_tree(kernel, shape, depth, device, dtype, dtype)
-        want = _attend_on_a_tree(DenseAttention, shape, depth, device, dtype, torch.float32)
+        two_way = images is not None and images.is_two_way(shape.window)
+        case = shape, two_way, depth, device, dtype
+        got = _attend_on_a_tree(kernel, *case, dtype)
+        want = _attend_on_a_tree(DenseAttention, *case, torch.float32)
         for ours, plain in zip(got, want, strict=True):
             errors.append(((ours - plain).abs().max() / plain.abs().max()).cpu())
     return torch.stack(errors).max().item()
@@ -160,6 +193,7 @@ def kernel_error(
 def _attend_on_a_tree(
     kernel: type[ForestAttention],
     shape: AttentionShape,
+    two_way: bool,
     depth: int,
     device: Device,
     rounded_to: torch.dtype,
@@ -167,6 +201,11 @@ def _attend_on_a_tree(
 ) -> list[Tensor]:
     """Returns the output and gradients for two samples that share a prefix and one that doesn't."""
     samples = [np.r_[0:140, 1000:1060], np.r_[0:140, 2000:2060], np.r_[500:590]]
+    # These are images: one is longer than the window, one follows the fork, and with or without the
+    # trunk, one crosses a block of FlexAttention's mask.
+    samples[0][20:132] = samples[1][20:132] = -1
+    samples[0][140:170] = -2
+    samples[2][2:60] = -3
     batch = forest([Sample(ids, ids >= 0) for ids in samples], share=True)
     batch = batch.without_trunk(depth).padded(_TOKENS)
     generator = torch.Generator().manual_seed(0)
@@ -180,7 +219,7 @@ def _attend_on_a_tree(
     v = random(shape.n_kv_heads, depth + _TOKENS).requires_grad_()
     attention = kernel(batch, device)
     padding = (0, 0, 0, 0, attention.first_query - depth, 0)
-    attend = attention.attend(0, shape.window)
+    attend = attention.attend(0, shape.window, two_way)
     sinks = random(shape.n_heads)[0, :, 0] + 3 if shape.has_sinks else None
     k_padded, v_padded = F.pad(k, padding), F.pad(v, padding)
     out = attend(q, k_padded, v_padded, shape.head_dim**-0.5, shape.softcap, sinks)
@@ -267,7 +306,6 @@ def _output_and_gradients(
     """Runs the same random network at every call, and frees it. The results are on the host."""
     device = runtime.device
     generator = torch.Generator(device.torch_device).manual_seed(0)
-    microbatches = _microbatches(settings, length, blueprint.backbone.vocab_size, device)
 
     options = BuildOptions(
         static_shapes=settings.static_shapes, fuses=not settings.static_shapes, traits=device.traits
@@ -280,10 +318,14 @@ def _output_and_gradients(
     try:
         network.to_empty(device=device.torch_device).fill_buffers()
         _fill_at_random(network, fusion, blueprint, generator, rounded_to)
-        results = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in microbatches]
-        for hidden in reversed(results):
-            grad = torch.empty(hidden.shape, device=device.torch_device)
-            hidden.backward(grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype))
+        results = []
+        for features in _kinds_of_features(blueprint, settings, device):
+            batches = _microbatches(settings, length, blueprint.backbone, features, device)
+            outputs = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in batches]
+            for hidden in reversed(outputs):
+                grad = torch.empty(hidden.shape, device=device.torch_device)
+                hidden.backward(grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype))
+            results += outputs
         for weight in network.parameters():
             if weight.requires_grad:
                 results.append(torch.zeros_like(weight) if weight.grad is None else weight.grad)
@@ -295,20 +337,50 @@ def _output_and_gradients(
             parameter.untyped_storage().resize_(0)
 
 
-def _microbatches(settings: Settings, length: int, vocab_size: int, device: Device) -> list[Inputs]:
+def _kinds_of_features(
+    blueprint: Blueprint, settings: Settings, device: Device
+) -> list[Tensor | None]:
+    """Returns no features, and for a tower that trains, also some that need a gradient.
+
+    With those, the first block's input needs one too, which makes another graph. They have no
+    rows, since a miniature's vocabulary lacks the token that they would replace.
+    """
+    if not (settings.images and blueprint.lora and blueprint.lora.vision):
+        return [None]
+    empty = torch.zeros(0, blueprint.backbone.dim, dtype=blueprint.dtype)
+    return [None, empty.to(device.torch_device).requires_grad_()]
+
+
+def _microbatches(
+    settings: Settings, length: int, backbone: Backbone, features: Tensor | None, device: Device
+) -> list[Inputs]:
     """Returns one sample's micro-batch, and with trunks a second that branches from its middle."""
-    tokens = np.arange(2 * length) % vocab_size
+    tokens = np.arange(2 * length) % backbone.vocab_size
     kept = length // 2
     microbatches = []
     trunk = None
     for depth in (0, kept) if settings.keeps_trunks else (0,):
         ids = tokens[: depth + length + 1]
         batch = forest([Sample(ids, ids >= 0)]).without_trunk(depth)
-        kernel = settings.attention(batch, device)
+        masked = batch
+        if settings.images:
+            batch, masked = _with_an_image(batch, settings.images, features)
+        kernel = settings.attention(masked, device)
         if settings.keeps_trunks:
             trunk = TrunkAttention(kernel, trunk, kept - depth)
         microbatches.append(Inputs(batch.to(device), trunk or kernel, device.traits, ALONE))
     return microbatches
+
+
+def _with_an_image(batch: Batch, rules: ImageRules, features: Tensor | None) -> tuple[Batch, Batch]:
+    """Returns the batch for the network and for its attention, to which a stretch is an image."""
+    places = torch.arange(len(batch))
+    is_image = (places > 0) & (places < len(batch) // 3)
+    offsets = None
+    if rules.position_axes:
+        offsets = torch.arange(rules.position_axes)[:, None] * places * is_image
+    with_inputs = replace(batch, images=ImageInputs(rules, features, offsets))
+    return with_inputs, replace(batch, tokens=batch.tokens.masked_fill(is_image, -1))
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from finetune.parallel.layout import Layout
+from model.images import ImageRules
 from model.kernels.attention import ForestAttention
 
 _COMPILED_MULTIPLE = 16  # of tokens
@@ -26,6 +27,9 @@ class Settings:
     graph_per_microbatch: bool = False  # or a lazy device would compile each count of them anew
     keeps_trunks: bool = False  # some micro-batches attend to the keys of earlier ones
     compile: bool = False
+    images: ImageRules | None = (
+        None  # how the model takes them, if its kernels are checked for that
+    )
 
     @property
     def fixed_length(self) -> bool:

@@ -43,6 +43,7 @@ from finetune.training.steps import DataSteps, StepSource
 from finetune.training.stopping import StopRequest
 from finetune.weights.base import BaseModel
 from model.batch import forest
+from model.images import ImageRules
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
 from model.sample import Sample
 
@@ -159,7 +160,10 @@ class _Trainer:
             worth = runtime.from_rank0(
                 lambda: worth_compiling(config, job.workload, steps_done, runtime)
             )
-        engine = start_engine(config, job.plan, runtime, job.workload.keeps_trunks, worth)
+        rules = None
+        if job.data.has_images:
+            rules = runtime.from_rank0(lambda: self.preflight.vision.vision.rules)
+        engine = start_engine(config, job.plan, runtime, job.workload.keeps_trunks, worth, rules)
         if job.data.has_images:  # first, so that a frozen tower is gone when the model loads
             started = time.perf_counter()
             engine.images.open_files = lambda: self.preflight.vision
@@ -316,6 +320,7 @@ def start_engine(
     runtime: Runtime,
     keeps_trunks: bool = False,
     worth: Compilation = Compilation(),  # noqa: B008 (it is frozen)
+    images: ImageRules | None = None,
 ) -> Engine:
     """Chooses the attention kernel and compilation, and returns an engine with empty parameters."""
     blueprint = plan.blueprint
@@ -328,6 +333,7 @@ def start_engine(
             plan.most_keys,
             keeps_trunks,
             worth.attention,
+            images,
         )
     choose_softmax(runtime, blueprint.backbone, blueprint.dtype)
     settings = Settings(
@@ -344,6 +350,7 @@ def start_engine(
         and plan.layout.pipeline == 1,
         keeps_trunks=keeps_trunks,
         compile=worth.blocks and _wants_compiling(config, plan, attention),
+        images=images,
     )
     if settings.compile:
         drop_wrong_kernels(blueprint, runtime)  # or the compiler would be blamed for their faults
@@ -372,12 +379,20 @@ def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
     if not settings.has_compiled_kernels:
         return
     lengths = {engine.padded_length(settings.max_tokens), engine.padded_length(1)}
+    shortest = min(lengths)
+    batches = [forest([]).padded(length) for length in sorted(lengths, reverse=True)]
+    # Where a tower trains, an image makes the first block's input need a gradient.
+    image = engine.images.example()
+    if image is not None:
+        for length in sorted({max(lengths), engine.padded_length(1 + len(image))}, reverse=True):
+            batches.append(forest([]).padded(max(length, 1 + len(image))))
+            batches[-1].tokens[1 : 1 + len(image)] = image
     count = settings.microbatches if engine.layout.pipeline > 1 else 1
     scale = engine.runtime.device.upload(torch.ones(1))[0]
-    for length in sorted(lengths, reverse=True):
-        schedule = BatchSchedule([forest([]).padded(length)] * count)
-        if settings.keeps_trunks and length == min(lengths):
-            chain = np.zeros(length + 2, dtype=np.int64)
+    for batch in batches:
+        schedule = BatchSchedule([batch] * count)
+        if settings.keeps_trunks and len(batch) == shortest:
+            chain = np.zeros(shortest + 2, dtype=np.int64)
             branch = forest([Sample(chain, chain == 0)]).without_trunk(1)
             schedule = BatchSchedule(
                 [*schedule.batches, branch], {0: Trunk(tokens=1, last_branch=1)}

@@ -158,7 +158,7 @@ def test_the_norm_and_the_rotation():
 def test_attention(heads, key_heads, width, window, softcap):
     batch = forest(random_samples(heads, 9, 300 if heads < 100 else 60), share=True)
     device = CpuRuntime().device
-    visible = DenseAttention(batch, device).visible(window)
+    visible = DenseAttention(batch, device).visible(window, None)
     attend = SegmentAttention(batch, device).attend(0, window)
 
     def plain(q, k, v, sinks):

@@ -153,7 +153,7 @@ def test_a_failing_fast_kernel_is_replaced_with_a_warning(capsys, fault):
         def plan(self, window, start):
             assert fault == "wrong"
             self.end = torch.full_like(self.end, len(self.end))  # samples see each other
-            return super().plan(window)
+            return super().plan(window, start)
 
     runtime, backbone = CpuRuntime(), NativeBackbone(ARGS)
     runtime.backend = replace(runtime.backend, compiles=True)
