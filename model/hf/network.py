@@ -1,5 +1,6 @@
 """A transformers model that runs our batches."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from model.backbone import BuildOptions, Network
 from model.batch import Batch
-from model.hf import fusing, layers, leaner, scans, shrinking, stock, tower
+from model.hf import fusing, layers, leaner, merging, scans, shrinking, stock, tower
 from model.hf.attention import attending
 from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
 from model.images import ImageRules
@@ -86,6 +87,7 @@ class HfNetwork(Network):
         head = layers.convert_embedding_and_head(model, findings.chunks_head, dtype)
         self._hold_as_ours(model)
         leaner.use_our_kernels(model)
+        merging.merge_without_waiting(model)
         if self.has_scans:
             for number, block in enumerate(stock.blocks_of(model).values()):
                 layers.add_base_class(block, scans.BlockWithScans)
@@ -184,7 +186,10 @@ class HfNetwork(Network):
             inputs |= self._image_arguments(
                 batch, inputs.get("position_ids", batch.positions[None])
             )
-        with attending(attention, batch.images.rules if batch.images else None):
+        with (
+            attending(attention, batch.images.rules if batch.images else None),
+            merging.without_checks() if batch.images else nullcontext(),
+        ):
             outputs = model(**inputs, use_cache=False, return_dict=True)
         result = outputs.logits[0]
         if head.chunked:

@@ -20,6 +20,7 @@ from model.loss import Counts
 from model.sample import Sample
 from tests.device.counts import counting
 from tests.device.runtime import SecondRuntime
+from tests.support import tiny, vision
 from tests.support.steps import fill
 
 LORA = LoraArgs(4, 1.5)
@@ -41,6 +42,18 @@ def engine_for(
     engine = build_engine(blueprint, runtime, Settings(**settings))
     fill(engine)
     return engine
+
+
+def vision_keys(folder):
+    """Writes records with images and held-out ones, and returns their keys for `Zoo.config`."""
+    path, _ = vision.write_records(folder)
+    held_out = [
+        vision.record("what is this", "a tall thing", "tall.png"),
+        vision.record("and this", "dots", "b.png"),
+    ]
+    tiny.write_jsonl(folder / "held-out.jsonl", held_out)
+    data = {"instruct_data": str(path), "eval_instruct_data": str(folder / "held-out.jsonl")}
+    return {"data": data, "seq_len": 256}
 
 
 def random_samples(count, length=12, shared=3):

@@ -13,7 +13,8 @@ import yaml
 
 from finetune.checkpoint.history import read_rows
 from tests.device.commands import SCRIPT, assert_same_results, record_path, run_script
-from tests.support import pairs, rollouts, stock, tiny
+from tests.device.steps import vision_keys
+from tests.support import pairs, rollouts, stock, tiny, vision
 from tests.support.launch import execute, torchrun
 
 TRAIN = "train config.yaml"
@@ -25,6 +26,7 @@ SAMPLE = (
     "--max_tokens 3 --dtype float32"
 )
 VERIFY = "verify --checkpoint run --batches 2"
+ASK_ABOUT_AN_IMAGE = f"{GENERATE} --image tall.png"
 USE = (TRAIN, RESUME, EVALUATE, GENERATE, SAMPLE, VERIFY)
 MODELS = {  # a tiny model's name, and the backbone that runs it
     "dense": ("qwen3", "native"),
@@ -34,6 +36,12 @@ MODELS = {  # a tiny model's name, and the backbone that runs it
     "hybrid": ("qwen3_5", "transformers"),
     "mamba": ("nemotron_h", "transformers"),
     "gemma4": ("gemma4-moe", "transformers"),
+}
+WITH_IMAGES = {
+    "two-way": "gemma3",
+    "hf-two-way": "gemma4",
+    "qwen-vl": "qwen3_vl",
+    "hybrid-vl": "qwen3_5",
 }
 WITH_EVERY_OBJECTIVE = ("dense", "experts", "hf-dense", "hf-experts", "hybrid")
 OBJECTIVES = {"dpo": (TRAIN, EVALUATE), "orpo": (TRAIN,), "simpo": (TRAIN,), "distill": (TRAIN,)}
@@ -138,6 +146,11 @@ def all_cases():
     cases = dict(FEATURES)
     for model in MODELS:
         cases[f"{model}-sft"] = Case(model, commands=USE)
+    for model, tower in product(WITH_IMAGES, ("frozen", "adapted")):
+        commands = TRAIN, EVALUATE, ASK_ABOUT_AN_IMAGE
+        cases[f"{model}-{tower}"] = Case(
+            model, commands=commands, keys={"lora__vision": tower == "adapted"}
+        )
     for model, objective in product(WITH_EVERY_OBJECTIVE, OBJECTIVES):
         cases[f"{model}-{objective}"] = Case(model, objective, OBJECTIVES[objective])
     cases |= {f"2-{name}": replace(case, ranks=2) for name, case in cases.items()}
@@ -159,7 +172,7 @@ QUICK = {
     *("dense-simpo", "bfloat16", "float16", "offload", "nf4", "export", "sweep", "init"),
     *("2-dense-sft", "2-experts-dpo", "2-hybrid-orpo", "2-hf-experts-distill"),
     *("2-tensor-sft", "2-pipeline-sft", "2-context-sft", "new-tokens"),
-    *("tools", "on-policy"),
+    *("tools", "on-policy", "two-way-frozen", "qwen-vl-adapted"),
 }
 assert CASES.keys() >= QUICK
 
@@ -200,8 +213,11 @@ class Folders:
             return folder
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        kind, backbone = MODELS[case.model]
-        model = self.zoo.hf(kind) if kind in tiny.FAMILIES else stock.saved(self.zoo, kind)
+        if case.model in WITH_IMAGES:
+            model, backbone = vision.saved(self.zoo, WITH_IMAGES[case.model]), "auto"
+        else:
+            kind, backbone = MODELS[case.model]
+            model = self.zoo.hf(kind) if kind in tiny.FAMILIES else stock.saved(self.zoo, kind)
         if case.objective in ("grpo", "tools", "on-policy"):
             model = rollouts.talker(self.zoo, kind)
         (folder / "model").symlink_to(model)
@@ -210,6 +226,8 @@ class Folders:
         keys = dict(backbone=backbone, device="auto", dtype=case.dtype, checkpoint=False)
         # With a small epsilon, Adam would make a whole step of a rounding error's sign.
         keys |= dict(max_steps=2, records_per_step=5, optim__epsilon=0.01)
+        if case.model in WITH_IMAGES:
+            keys |= vision_keys(folder)
         keys |= case.keys | case.gpu_keys
         if case.objective == "sft":
             config = self.zoo.config("run", model, **keys)
@@ -252,6 +270,8 @@ def test_the_device_gives_the_cpus_results(folders, name):
         warnings = {line for line in record["warnings"] if "pip install" not in line}
         assert warnings <= set(on_the_cpu["warnings"])
         in_a_step = [(line, stack) for line, stack in record["waits"] if "Stepper.train" in stack]
+        if case.model in WITH_IMAGES:
+            continue  # test_images.py counts their waits
         # A KL term reads its reference's log-probabilities. test_rollouts.py counts those waits.
         assert {line for line, stack in in_a_step if "Grpo.before_step" not in stack} == set()
     if case.objective == "tools":

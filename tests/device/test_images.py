@@ -1,0 +1,130 @@
+"""What images add to a GPU's waits, graphs and start-up checks. test_commands.py has results."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.gpu.fallbacks import collecting_warnings, graph_breaks, graph_count
+from finetune.config.parsing import config_from
+from finetune.data.dataset import Dataset
+from finetune.inference.losses import losses_of
+from finetune.inference.saved_model import SavedModel, load_engine
+from finetune.training.loop import Stepper
+from finetune.training.trainer import train
+from model.kernels.attention import TiledAttention
+from model.kernels.cuda_attention import FlexAttention
+from tests.device.counts import counting
+from tests.device.runtime import SecondRuntime
+from tests.device.steps import vision_keys
+from tests.support import vision
+from tests.support.launch import metric
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.fixture
+def config_for(zoo, tmp_path):
+    def config_for(kind, name="run", **changes):
+        keys = dict(device="cuda", dtype="float32", checkpoint=False, max_steps=2, no_ckpt=True)
+        keys |= vision_keys(tmp_path) | changes
+        return config_from(zoo.config(tmp_path / name, vision.saved(zoo, kind), **keys))
+
+    return config_for
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """Returns a function that trains, and gives each step's settings, earlier graphs and counts."""
+    stock = Stepper.train
+
+    def run(config):
+        steps = []
+
+        def counted(stepper, step):
+            with counting() as counts:
+                steps.append((stepper.engine.settings, graph_count(), counts))
+                return stock(stepper, step)
+
+        monkeypatch.setattr(Stepper, "train", counted)
+        train(config, SecondRuntime())
+        return steps
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "kind", ["gemma3", "qwen3_vl", slow("qwen3_5"), slow("idefics3"), slow("mistral3")]
+)
+def test_a_step_on_cached_features_never_waits(config_for, watched, kind):
+    for _, _, counts in watched(config_for(kind, no_eval=True)):
+        assert counts.launches > 100
+        assert counts.waits == []
+
+
+@pytest.mark.parametrize(
+    "kind, adapts_tower", [slow("gemma4", False), slow("gemma3", True), slow("qwen3_vl", True)]
+)
+def test_other_steps_wait_only_in_transformers_code(config_for, watched, kind, adapts_tower):
+    for _, _, counts in watched(config_for(kind, no_eval=True, lora__vision=adapts_tower)):
+        ours = [wait for wait in counts.waits if wait.line.startswith(("finetune/", "model/"))]
+        assert counts.launches > 100 and ours == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind, adapts_tower", [("gemma3", False), ("gemma4", True), ("qwen3_vl", True)]
+)
+def test_a_run_compiles_nothing_after_it_starts(config_for, watched, kind, adapts_tower):
+    """Each step is one record, which has no image, one or two."""
+    keys = dict(compile=True, lora__vision=adapts_tower, records_per_step=1, max_steps=7)
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    with torch.compiler.set_stance(force_backend="eager"), collecting_warnings() as warnings:
+        (settings, graphs, _), *_ = watched(config_for(kind, eval_freq=3, **keys))
+    assert settings.compile and settings.attention is FlexAttention
+    assert not warnings and not graph_breaks()
+    assert 0 < graphs == graph_count()
+
+
+def break_the_two_way_mask(monkeypatch):
+    right = FlexAttention.plan
+    monkeypatch.setattr(FlexAttention, "plan", lambda self, window, _: right(self, window, None))
+
+
+def test_training_drops_a_kernel_that_is_wrong_for_images(
+    config_for, watched, monkeypatch, tmp_path
+):
+    keys = dict(compile=False, no_eval=True)
+    (settings, *_), _ = watched(config_for("gemma3", "right", **keys))
+    assert settings.attention is FlexAttention
+    break_the_two_way_mask(monkeypatch)
+    with collecting_warnings() as warnings:
+        (settings, *_), _ = watched(config_for("gemma3", "wrong", **keys))
+    assert settings.attention is TiledAttention
+    assert len(warnings) == 1 and "attention kernel failed its check" in warnings[0]
+    assert metric(tmp_path / "wrong") == pytest.approx(metric(tmp_path / "right"), rel=1e-5)
+
+
+def test_scoring_drops_such_a_kernel_at_its_first_image(config_for, monkeypatch):
+    config = config_for("gemma3")
+    saved = SavedModel(config.model_id_or_path, None)
+    samples = next(iter(Dataset.prepare(config, saved.codec).packs())).samples()
+    assert any((sample.ids < 0).any() for sample in samples)
+
+    def started():
+        return load_engine(
+            SecondRuntime(), saved, torch.float32, longest_microbatch=256, for_many=True
+        )
+
+    engine = started()
+    want = losses_of(engine, samples)
+    assert engine.settings.attention is FlexAttention
+    break_the_two_way_mask(monkeypatch)
+    with collecting_warnings() as warnings:
+        engine = started()
+        assert engine.settings.attention is FlexAttention
+        got = [losses_of(engine, samples) for _ in range(2)]
+    assert engine.settings.attention is TiledAttention and len(warnings) == 1
+    np.testing.assert_allclose(got, [want, want], rtol=1e-5)
