@@ -43,12 +43,13 @@ from finetune.inference.saved_model import (
     default_dtype,
     load_engine,
 )
+from finetune.inference.typed_prompts import checked_images, typed_message
+from finetune.io.image_sources import ImageSource
 from finetune.io.user_functions import is_of_this_process, name_of, short_name
 from finetune.plan import PlanResult, estimate
 from finetune.report.comparison import RunResults, report_on
 from finetune.report.verdict import verdict_of
 from finetune.sweep import sweep as run_sweep
-from finetune.tokenizer.conversation import Message
 from finetune.training import trainer
 from finetune.training.stopping import StopOnSignal
 
@@ -69,6 +70,7 @@ __all__ = [
 
 PathLike = str | os.PathLike[str]
 SourceLike = Any  # a PathLike, a list of dicts, a DataFrame or a datasets.Dataset
+ImageLike = Any  # a PathLike or a PIL image
 MetricLike = str | Callable[..., Any]
 ConfigLike = PathLike | Mapping[str, Any]
 _SECTIONS = {key.rpartition(".")[0] for key, _ in config_keys()} - {""}
@@ -189,10 +191,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns what `finetune evaluate` writes.
 
-    `keys` are those for reading, such as `data.prompt`, and a GRPO run's `objective.rewards`,
-    `objective.tools` and `objective.environment`.
+    `keys` are those for reading, such as `data.prompt`, `processor_kwargs`, and a GRPO run's
+    `objective.rewards`, `objective.tools` and `objective.environment`.
     """
     _start(step)
+    processor_kwargs = _take_processor_kwargs(keys)
     reading = dict(_flags(keys))
     functions = {}
     for key in FUNCTION_KEYS:
@@ -216,6 +219,7 @@ def evaluate(
         loss_only=loss_only,
         out=None if out is None else Path(out),
         dtype=dtype,
+        processor_kwargs=processor_kwargs,
     )
     return evaluator.evaluate(start_on_device(usable_device(device)), options)
 
@@ -231,6 +235,7 @@ def generate(
     output: PathLike | None = None,
     columns: Mapping[str, str] | None = None,
     system: str | None = None,
+    images: ImageLike | Sequence[ImageLike] | Sequence[Sequence[ImageLike]] | None = None,
     max_tokens: int = 256,
     temperature: float = 0.0,
     top_p: float = 1.0,
@@ -244,19 +249,27 @@ def generate(
     dtype: str | None = None,
     **reading: Any,
 ) -> list[str]:
-    """Returns `n` answers to each prompt in turn, or the `completion` of each row of `output`."""
+    """Returns `n` answers to each prompt in turn, or the `completion` of each row of `output`.
+
+    Every prompt gets all the `images`, unless those are a list for each prompt.
+    """
     _start(step)
+    processor_kwargs = _take_processor_kwargs(reading)
     flags = _reading(columns, reading)
     has_input = input is not None
     if bool(prompts) == has_input or has_input != bool(output) or (flags and not has_input):
         raise UserError("Give either prompts, or input and output. columns needs those.")
+    if has_input and images is not None:
+        raise UserError("images go with prompts. Records name their own.")
+    texts = [prompts] if isinstance(prompts, str) else prompts
+    messages = list(map(typed_message, texts, _images_of_each(len(texts), images)))
     filters = {"top_p": top_p, "top_k": top_k, "min_p": min_p}
     sampling = sampling_from(
         stop, max_tokens=max_tokens, temperature=temperature, seed=seed, n=n, **filters
     )
     runtime = start_on_device(usable_device(device))
     place = None if checkpoint is None else _path(checkpoint)
-    saved = SavedModel(_text(model), place, step, quantize)
+    saved = SavedModel(_text(model), place, step, quantize, processor_kwargs)
     if output:
         job = FileJob(_source(input, "input"), Path(output), flags, system)
         answer_file(runtime, saved, job, sampling, dtype)
@@ -264,10 +277,9 @@ def generate(
     opening = opening_messages(saved, system)
     context = Context.of_saved(saved)
     context.require_room_for(max_tokens, "max_tokens")
-    tokens = []
-    for prompt in [prompts] if isinstance(prompts, str) else prompts:
-        messages = [*opening, Message("user", prompt)]
-        tokens.append(np.array(prompt_tokens(saved.codec, messages, context)))
+    if any(message.images for message in messages):
+        saved.require_vision()
+    tokens = [np.array(prompt_tokens(saved.codec, [*opening, each], context)) for each in messages]
     engine = load_engine(runtime, saved, default_dtype(runtime, saved, dtype))
     generator = Generator(engine, saved, sampling)
     batches = generator.answer_all(tokens)
@@ -377,6 +389,30 @@ def _reading(columns: Mapping[str, str] | None, keys: Mapping[str, Any]) -> Flag
         if not reading_flags([(key, None)]):
             raise UserError(f"{brief(key, 60)} is no argument, and no `data.` key for reading.")
     return flags
+
+
+def _take_processor_kwargs(keys: dict[str, Any]) -> dict[str, Any]:
+    """Removes `processor_kwargs` and its dotted keys, and returns their settings."""
+    kwargs = _plain(keys.pop("processor_kwargs", None) or {})
+    if not isinstance(kwargs, dict):
+        raise UserError('processor_kwargs should be a dict, such as {"max_pixels": 200704}.')
+    for key in [key for key in keys if key.startswith("processor_kwargs.")]:
+        _, *sections, name = key.split(".")
+        section = kwargs
+        for outer in sections:
+            section = section.setdefault(outer, {})
+        section[name] = _plain(keys.pop(key))
+    return kwargs
+
+
+def _images_of_each(prompts: int, images: Any) -> list[list[ImageSource]]:
+    if not isinstance(images, list | tuple):
+        images = [] if images is None else [images]
+    if not images or not all(isinstance(each, list | tuple) for each in images):
+        return [checked_images(images, "images")] * prompts
+    if len(images) != prompts:
+        raise UserError(f"images has {len(images)} list(s) for {prompts} prompt(s). Give one each.")
+    return [checked_images(each, "images") for each in images]
 
 
 def _require_importable(config: Config, what: str) -> None:

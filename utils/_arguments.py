@@ -2,11 +2,13 @@
 
 import argparse
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 from finetune.config.sections import COLUMNS, READING_KEYS
+from finetune.errors import UserError
 
 Number = TypeVar("Number", int, float)
 DTYPES = ("float32", "bfloat16", "float16")
@@ -52,6 +54,39 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
         add(f"--data.columns.{name}", help=argparse.SUPPRESS)
     for key in READING_KEYS:
         add(f"--data.{key}", metavar="VALUE")
+
+
+class _ProcessorFlag(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        from finetune.config.flags import flag_value
+
+        key = option_string.removeprefix("--")
+        value = flag_value(key, values)
+        for name in reversed(key.split(".")[1:]):
+            value = {name: value}
+        if not isinstance(value, dict):
+            raise UserError("--processor_kwargs needs a name, as in --processor_kwargs.NAME VALUE.")
+        namespace.processor_kwargs = _merged(namespace.processor_kwargs, value)
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {name: _merged(old.get(name), value) for name, value in new.items()}
+
+
+def add_processor_flags(parser: argparse.ArgumentParser, arguments: list[str] | None) -> None:
+    """Adds --processor_kwargs, and each --processor_kwargs.NAME that is among the arguments."""
+    add = partial(parser.add_argument, action=_ProcessorFlag, dest="processor_kwargs", default={})
+    add(
+        "--processor_kwargs",
+        metavar="{NAME: VALUE}",
+        help="or --processor_kwargs.NAME VALUE: for a base's images. A checkpoint has its run's.",
+    )
+    flags = {each.partition("=")[0] for each in (sys.argv[1:] if arguments is None else arguments)}
+    for flag in sorted(flags):
+        if flag.startswith("--processor_kwargs."):
+            add(flag, nargs="?", help=argparse.SUPPRESS)
 
 
 def number(kind: Callable[[str], Number], zero: bool = False) -> Callable[[str], Number]:

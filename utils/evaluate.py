@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from finetune import command
 from finetune.backends.launch import on_torchruns_ranks
 from finetune.evaluation.options import FUNCTION_KEYS, Options
-from utils._arguments import DTYPES, add_reading_flags, add_step, number
+from utils._arguments import DTYPES, add_processor_flags, add_reading_flags, add_step, number
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -28,6 +28,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--model", help="a folder or a hub id (default: the checkpoint's base)")
     add("--data", metavar="SOURCE", help="default: the rows that the first run held out")
     add_reading_flags(parser)
+    add_processor_flags(parser, arguments)
     add("--seq_len", type=number(int), help="of samples for the loss (default: the longest)")
     add("--answer_regex", metavar="R", help="compare only its last match, or that match's group")
     add(
@@ -80,6 +81,7 @@ def _evaluate(args: argparse.Namespace, store: "Store | None") -> int:
         loss_only=args.loss_only,
         out=args.out,
         dtype=args.dtype,
+        processor_kwargs=args.processor_kwargs,
     )
 
     from finetune.backends.detection import start_on_device, usable_device

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from finetune import command
 from finetune.backends.launch import on_torchruns_ranks
 from finetune.errors import UserError, printable
+from finetune.io.image_sources import ImageSource
 from finetune.tokenizer.conversation import Message
-from utils._arguments import DTYPES, add_reading_flags, add_step, number
+from utils._arguments import DTYPES, add_processor_flags, add_reading_flags, add_step, number
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -36,6 +37,14 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--output", type=Path, metavar="FILE.jsonl", help="for those; the same command resumes it")
     add_reading_flags(parser)
     add("--prompt", action="append", help="may be repeated; without it, chats on standard input")
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="for each prompt, or a chat's first; may be repeated, and <image> places it",
+    )
+    add_processor_flags(parser, arguments)
     add("--system", help="a system prompt (default: the run's constant one)")
     add("--compare", action="store_true", help="show the base model's answer too")
     add("--max_tokens", type=number(int), default=256)
@@ -63,6 +72,8 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
             "--input takes the place of --prompt and --compare. "
             "To compare answers to a file, use `finetune evaluate`."
         )
+    if args.input and args.image:
+        raise UserError("--image goes with --prompt or a chat. Records name their own images.")
     if args.reading and not args.input:
         raise UserError("--columns needs --input, and so do the other flags for reading.")
     if args.n > 1 and not (args.prompt or args.input):
@@ -85,34 +96,42 @@ def _generate(args: argparse.Namespace, store: "Store | None") -> int:
     runtime = start_on_device(usable_device(args.device), store)
     stop = list(map(with_line_breaks, args.stop or ()))
     sampling = sampling_from(stop, **{name: getattr(args, name) for name in _SAMPLING})
-    saved = saved_model.SavedModel(args.model, args.checkpoint, args.step, args.quantize)
+    saved = saved_model.SavedModel(
+        args.model, args.checkpoint, args.step, args.quantize, args.processor_kwargs
+    )
     with saved_model.advice_if_out_of_memory(saved_model.GENERATION_MEMORY_ADVICE):
         if args.input:
             job = FileJob(args.input, args.output, args.reading, args.system)
             answer_file(runtime, saved, job, sampling, args.dtype)
         else:
-            opening = runtime.from_rank0(lambda: _checked_opening(args, saved))
+            opening, images = runtime.from_rank0(lambda: _checked_opening(args, saved))
             dtype = saved_model.default_dtype(runtime, saved, args.dtype)
             engine = saved_model.load_engine(runtime, saved, dtype, merge=not args.compare)
             labels = (_BASE, _TUNED) if args.compare else ("",)
             # They share the engine, and each has its own random numbers.
             generators = {label: Generator(engine, saved, sampling) for label in labels}
-            _converse(args, runtime, generators, opening)
+            _converse(args, runtime, generators, opening, images)
     runtime.close()
     return 0
 
 
-def _checked_opening(args: argparse.Namespace, saved: "SavedModel") -> list[Message]:
-    """Returns the messages before each prompt, once it is sure that the prompts can be answered."""
+def _checked_opening(
+    args: argparse.Namespace, saved: "SavedModel"
+) -> tuple[list[Message], list[ImageSource]]:
+    """Returns the messages before each prompt, and its images, if the prompts can be answered."""
     from finetune.inference.generator import Context, prompt_tokens
     from finetune.inference.new_data import opening_messages
+    from finetune.inference.typed_prompts import checked_images, typed_message
 
+    images = checked_images(args.image, "--image")
     context = Context.of_saved(saved)
     context.require_room_for(args.max_tokens)
     opening = opening_messages(saved, args.system)
-    for prompt in args.prompt or ():
-        prompt_tokens(saved.codec, [*opening, Message("user", prompt)], context)
-    return opening
+    if images:
+        saved.require_vision()
+    for prompt in args.prompt or ([""] if images else []):
+        prompt_tokens(saved.codec, [*opening, typed_message(prompt, images)], context)
+    return opening, images
 
 
 def _converse(
@@ -120,9 +139,11 @@ def _converse(
     runtime: "Runtime",
     generators: dict[str, "Generator"],
     opening: list[Message],
+    images: list[ImageSource],
 ) -> None:
     """Answers each prompt with each generator. Their keys are the labels that are shown."""
     from finetune.inference.saved_model import as_base_model
+    from finetune.inference.typed_prompts import typed_message
 
     histories = dict.fromkeys(generators, opening)
     is_chat = not args.prompt
@@ -131,8 +152,11 @@ def _converse(
     while (prompt := runtime.from_rank0(lambda: next(prompts, None))) is not None:
         if repeats_prompts:
             _show(runtime, f"> {printable(prompt)}\n")
+        message = typed_message(prompt, images)
+        if is_chat:  # whose history has them from now on
+            images = []
         for label, generator in generators.items():
-            asked = [*histories[label], Message("user", prompt)]
+            asked = [*histories[label], message]
             is_base = args.compare and label != _TUNED
             with as_base_model(generator.engine, generator.saved) if is_base else nullcontext():
                 if args.n > 1:

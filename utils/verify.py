@@ -67,7 +67,10 @@ def _verify(args: argparse.Namespace, store: "Store | None") -> int:
             reference = verify.load_reference(saved.base, saved.trained, baseline, dtype, scratch)
             reference = reference.to(baseline_device).eval()
             may_reroute = verify.may_reroute(saved, tolerance)
-            if not verify.logits_agree(reference, samples, our_results, tolerance, may_reroute):
+            processor = saved.codec.image_processor
+            if not verify.logits_agree(
+                reference, samples, our_results, tolerance, may_reroute, processor
+            ):
                 return False
             del reference
             if kept := baseline and verify.retained_update(baseline, saved):
@@ -99,6 +102,8 @@ def _samples(args: argparse.Namespace, saved: "SavedModel") -> list["Sample"]:
             f"The tokenizer of {saved.base.files.name} has more tokens than the model. "
             "Use the model's own."
         )
+    if any(sample.ids.min() < 0 for sample in samples):
+        saved.require_vision()
     return samples
 
 
@@ -117,7 +122,9 @@ def _held_out_samples(
         parts = trained_rows.data_of(run, saved.codec, dict(args.reading).get(KEY)).evaluation
         rows = [(part.cache, row) for part in parts for row in part.rows]
         for entry, row in rows[:: max(len(rows) // args.batches, 1)][: args.batches]:
-            sample = entry.sample(row).prefix(seq_len)
+            sample = entry.sample(row)
+            if sample.ids[seq_len - 1 :].min(initial=0) >= 0:  # an image is never cut
+                sample = sample.prefix(seq_len)
             if sample.loss_mask.any():
                 samples.append(sample)
         log.info(f"On {len(samples)} of the {len(rows):,} samples that {run.folder} held out.")

@@ -11,6 +11,7 @@ from finetune.errors import without_warnings
 from finetune.weights import mistral, peft
 from finetune.weights.opening import open_base
 from finetune.weights.peft_layout import beyond_plain_lora, read_config
+from finetune.weights.processor_files import settings_beside
 from model.lora import parse_adapter_name
 
 REASON = "as the adapter that it starts from"
@@ -29,15 +30,21 @@ def required_settings(config: Config) -> dict[str, Any]:
 
     lora.rank is the smallest that holds the adapter.
     """
-    if not config.init_from or not config.lora.enable:
+    if not config.init_from:
         return {}
     place = init_from_path(config)
     info = locating.recorded_info(place)
     settings: dict[str, Any] = {}
+    if info.processor_kwargs:
+        settings["processor_kwargs"] = info.processor_kwargs
+    if not config.lora.enable:
+        return settings
     if info.backbone == "transformers":
         settings["backbone"] = info.backbone
     base = open_base(config.model_id_or_path, settings.get("backbone", config.backbone))
     if (place / peft.CONFIG_FILE).exists():
+        if not info.fingerprint and (saved := settings_beside(place, base.files)):
+            settings["processor_kwargs"] = saved
         peft_config = read_config(place)
         if beyond_plain_lora(peft_config):
             return settings

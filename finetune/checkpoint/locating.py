@@ -16,8 +16,10 @@ from finetune.weights.base import BaseModel
 from finetune.weights.merge import AdapterInfo, Provenance, Trained
 from finetune.weights.native import NativeModel
 from finetune.weights.opening import open_base
+from finetune.weights.processor_files import settings_beside
 from finetune.weights.provenance import in_folder
 from finetune.weights.record import at_recorded_commit
+from finetune.weights.tensors import Tensors
 
 STEPS_KEY = "steps (max_steps or num_epochs)"  # in a run's identity
 Manifests = dict[Path, Manifest]
@@ -217,7 +219,24 @@ def read(place: Path, base: BaseModel) -> Trained:
     if (place / peft.CONFIG_FILE).exists():
         return peft.read_adapter(place, base)
     full = open_base(str(place), base.backbone_name)
-    return Trained(full.tensors, AdapterInfo(), place, in_folder(place))
+    if base.backbone.has_tower:
+        full = full.with_tower()
+    info = AdapterInfo(processor_kwargs=settings_beside(place, base.files))
+    return Trained(full.tensors, info, place, in_folder(place), _changed_towers(full, base))
+
+
+def _changed_towers(full: BaseModel, base: BaseModel) -> Tensors:
+    """Returns the tower's tensors that differ from the base's by more than their dtype."""
+    if full.files.folder.resolve() == base.files.folder.resolve():
+        return {}
+    changed = {}
+    for name, lazy in full.stored.vision.items():
+        own = base.stored.vision.get(name)
+        if own and own.shape == lazy.shape:
+            narrower = min(own.dtype, lazy.dtype, key=lambda dtype: dtype.itemsize)
+            if not own.to(narrower).load().equal(lazy.to(narrower).load()):
+                changed[name] = lazy
+    return changed
 
 
 def open_model(

@@ -43,7 +43,7 @@ CHOSEN_BY_RULE = ("seq_len", "records_per_step", "optim.lr")
 # Where it leaves these out, a run that resumes takes the values that it recorded.
 KEPT_ON_RESUME = (*CHOSEN_BY_RULE, "data.shuffle", "data.too_long", "data.encoding")
 # A run with init_from takes these from that adapter where it leaves them out, and then keeps them.
-TAKEN_FROM_INIT_FROM = ("backbone", "lora.rank", "lora.dora")
+TAKEN_FROM_INIT_FROM = ("backbone", "lora.rank", "lora.dora", "processor_kwargs")
 _BATCH_SIZE_KEYS = {"records_per_step", "seq_len", "batch_size", "num_microbatches"}
 _NOT_A_KEY = NEVER_SAVED | {"cmd": False}  # a field's metadata
 
@@ -174,7 +174,7 @@ class Config(Section):
             return entries
         if "left_out" in entries:
             raise UserError("left_out is not a config key. Remove it.")
-        given = {key for key, _ in dotted(entries)}
+        given = {key for key, _ in dotted(entries)} | (entries.keys() & {"processor_kwargs"})
         if given & _BATCH_SIZE_KEYS:  # each of them keeps its meaning for a step of packs
             given.add("records_per_step")
         fillable = KEPT_ON_RESUME + (TAKEN_FROM_INIT_FROM if entries.get("init_from") else ())

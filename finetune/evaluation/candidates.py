@@ -27,6 +27,7 @@ from finetune.objectives.preference import Dpo, Preference
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.weights import lineage
+from finetune.weights.merge import AdapterInfo, Trained
 from model.sample import Sample
 
 BASE_WITH_LABELS = "the base, told the labels"
@@ -93,7 +94,10 @@ def prompts_with_labels(
     prompts = []
     for question in questions:
         *earlier, last = question.conversation.messages
-        last = replace(last, content=instruction + last.content, typed=None)
+        content = instruction + last.content
+        if question.conversation.images:
+            content = f"{last.content}\n\nAnswer with exactly one of these labels:\n{listed}"
+        last = replace(last, content=content, typed=None)
         prompt = codec.prompt(replace(question.conversation, messages=[*earlier, last]))
         prompts.append(np.array(prompt, np.int64))
     return prompts
@@ -103,6 +107,8 @@ def shots_from(training: Sequence[Part]) -> list[Example]:
     """Returns a few training records of ordinary length, with a prompt and an answer each."""
     examples = _examples(training, _CHOSEN_AMONG) if training else []
     examples = [shot for shot in examples if shot.prompt.messages[-1].role == "user"]
+    # Only that message is shown, so it must have the images that the answer is about.
+    examples = [shot for shot in examples if shot.prompt.images == shot.prompt.messages[-1].images]
     examples.sort(key=lambda shot: len(shot.prompt.messages[-1].content + shot.answer.content))
     start = max(len(examples) // 2 - SHOTS, 0)
     return examples[start : start + SHOTS]
@@ -168,6 +174,11 @@ def checkpoint_names(options: Options, tuned: list[SavedModel]) -> list[str]:
                 f"{name} has another tokenizer or chat template than {names[0]}, so "
                 "their losses can't be compared. Evaluate each by itself."
             )
+        if saved.info.processor_kwargs != tuned[0].info.processor_kwargs:
+            raise UserError(
+                f"{name} has other processor_kwargs than {names[0]}, so they don't see the same "
+                "images. Evaluate each by itself."
+            )
         names.append(name)
     return names
 
@@ -225,7 +236,8 @@ class Candidates:
             base = self.tuned[0].base
             size = sum(math.prod(lazy.shape) for lazy in base.tensors.values()) * dtype.itemsize
             if size <= _WEIGHTS_SHARE * memory:
-                plain = SavedModel.of(base, None)
+                info = AdapterInfo(processor_kwargs=self.tuned[0].info.processor_kwargs)
+                plain = SavedModel.of(base, Trained({}, info))
                 bases.append(Candidate(UNQUANTISED, "baseline", plain, self.inputs))
             else:
                 note("The base is scored only as quantised. Unquantised, it needs more devices.")
@@ -266,7 +278,7 @@ class Candidates:
         stage = lineage.before_extension(first.base)
         if stage and not isinstance(self.eval_set.objective, Preference | OnPolicy):
             with warning_on_failure(NOT_COMPARED):
-                original = UnextendedModel(stage, first.base, first.info.quantize)
+                original = UnextendedModel(stage, first.base, first.info)
                 inputs = self._retokenized(original)
                 return [Candidate(original.name, "original", original.saved, inputs)]
         return []
@@ -287,7 +299,7 @@ class Candidates:
         )
 
     def _start(self) -> SavedModel:
-        """Returns the adapter that the first run started from, quantised as the run was."""
+        """Returns the adapter that the first run started from, as that run had it."""
         first = self.tuned[0]
         assert first.run
         recorded = first.run.record["started_from"]
@@ -295,7 +307,9 @@ class Candidates:
         if saved.fingerprint != recorded["fingerprint"]:
             raise UserError(f"{recorded['path']} has changed.")
         assert saved.trained
-        info = replace(saved.info, quantize=first.info.quantize)
+        info = replace(
+            saved.info, quantize=first.info.quantize, processor_kwargs=first.info.processor_kwargs
+        )
         return SavedModel.of(first.base, replace(saved.trained, info=info))
 
     def _starting_adapter(self) -> list[Candidate]:

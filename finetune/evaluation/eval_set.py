@@ -38,7 +38,7 @@ from finetune.planning.validation import require_positions
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, RecordError
 from model.backbone import Backbone
-from model.sample import Sample
+from model.sample import Sample, image_ids
 
 _SPARE_TOKENS = 16  # beside twice the reference
 _ENOUGH_DOCUMENTS = 10
@@ -146,6 +146,10 @@ class EvalSet:
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([part.column(name) for part in self.parts])
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.column("image_tokens").any())
 
     @cached_property
     def records(self) -> np.ndarray:
@@ -333,4 +337,22 @@ def _trained_samples(parts: list[Part], trained: list[Part]) -> np.ndarray:
             f"{len(places):,} of these records were also trained on, so they are scored "
             f"separately. The first: {'; '.join(places[:_PLACES_NAMED])}."
         )
+    seen = {image for part in trained for images in _images_by_row(part) for image in images}
+    showing = {
+        record
+        for part, records, were in zip(parts, record_numbers(parts), flags, strict=True)
+        for record, was, images in zip(records, were, _images_by_row(part), strict=False)
+        if images & seen and not was
+    }
+    if showing:
+        log.warning(
+            f"{len(showing):,} of these records ask something new about an image that was trained "
+            "on. They are scored with the rest, so the scores may be better than on new images."
+        )
     return np.concatenate(flags)
+
+
+def _images_by_row(part: Part) -> Iterator[set[int]]:
+    """Yields the ids of each sample's images, or nothing if none has any."""
+    for row in part.rows.tolist() if part.column("image_tokens").any() else ():
+        yield image_ids(part.cache.image_tokens(row))

@@ -4,7 +4,7 @@ import gc
 import json
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
@@ -40,6 +40,7 @@ from finetune.inference.saved_model import (
     load_engine,
 )
 from finetune.inference.scheduler import Completion
+from finetune.io import thumbnails
 from finetune.io.files import atomic, require_space
 from finetune.io.user_functions import from_folder, is_function, require_trusted
 from finetune.report import scores
@@ -133,9 +134,10 @@ class _Evaluator:
         options = self.options
         first = options.checkpoints[0] if options.checkpoints else None
         others = options.checkpoints[1:]
-        saved = SavedModel(options.model, first, options.step)
+        opened = partial(SavedModel, step=options.step, processor_kwargs=options.processor_kwargs)
+        saved = opened(options.model, first)
         model = options.model or saved.base.files.name
-        return [saved, *(SavedModel(model, other, options.step) for other in others)]
+        return [saved, *(opened(model, other) for other in others)]
 
     def _out(self) -> Path:
         run = self.tuned[0].run
@@ -157,6 +159,8 @@ class _Evaluator:
         Context.of_saved(first).require_room_for(options.max_tokens)
         sampling = objective_to_score_by(options, first.run)
         self.eval_set = open_eval_set(options, self.tuned, sampling)
+        if self.eval_set.has_images:
+            first.require_vision()
         regex = options.answer_regex
         if self.eval_set.sampling and not options.loss_only:
             self.task = RunTask(options, first, self.eval_set, files)
@@ -296,7 +300,9 @@ class _Evaluator:
             candidates.BASE_TOP_LABEL: self.predictions[0].labels,
             candidates.COMMONEST: [candidates.commonest(self.labels).text] * len(questions),
         }
-        if training := self.eval_set.training:
+        if self.eval_set.has_images:
+            note(f"The {candidates.TF_IDF} baseline is left out, since it can't see the images.")
+        elif training := self.eval_set.training:
             try:
                 with in_working_folder(self.tuned[0].run):
                     by_name[candidates.TF_IDF] = candidates.tf_idf_answers(training, questions)
@@ -340,6 +346,8 @@ class _Evaluator:
         if (run := self.tuned[0].run) and not options.out:
             with warning_on_failure("The run's verdict and report do not have these scores."):
                 self._add_to_history(run, figures, out.stem)
+                for example in result["examples"]:
+                    thumbnails.keep(run.folder, example)
                 log.info(f"Report: {write_report(run.folder)}")
         return result
 

@@ -19,6 +19,7 @@ from finetune.evaluation.eval_set import EvalSet
 from finetune.evaluation.metrics import PASS_FAIL
 from finetune.evaluation.rewards import REWARD
 from finetune.inference.losses import Label
+from finetune.io import thumbnails
 from finetune.objectives.preference import Preference, Sides
 from finetune.significance import BITS, LOSS, Estimate, Measurement, compare
 
@@ -290,6 +291,8 @@ class Figures:
                 for model in models
             },
         }
+        if images := question.conversation.images:
+            row["images"] = [image.name for image in images]
         for model in models:
             if model.confidences is not None:
                 row.setdefault("predicted_label", {})[model.name] = model.labels[number]
@@ -324,6 +327,7 @@ class Figures:
         }
         return [
             {"model": model.name, "change": kind, "shown": self._differing[n], **self.answer_row(n)}
+            | thumbnails.fields_for(self.eval_set.questions[n].prompt)
             for kind, numbers in kinds.items()
             for n in numbers
         ]

@@ -21,6 +21,7 @@ from finetune.config.sections import require_known_metric
 from finetune.errors import UserError, brief, need
 from finetune.evaluation.answers import AnswerParser, Reference, as_json
 from finetune.evaluation.eval_set import Question
+from finetune.inference.function_images import OpenedImages, messages_with
 from finetune.io.user_calls import FAILURES, TimedOut, start_call
 from finetune.io.user_functions import function_digest, is_function, load_function, short_name
 from finetune.significance import HEADINGS
@@ -100,7 +101,8 @@ class MetricFunction:
             place = f"{question.item.path}, line {question.item.line}"
             return UserError(f"{place}: the {options.role} {self.name} {fault}. {remedy}.")
 
-        arguments = _arguments(reader, questions, answers, options.columns)
+        named = inspect.signature(self.function).parameters
+        arguments = _arguments(reader, questions, answers, options.columns, named)
         try:
             values = self._call(arguments, options, slice(None), options.seconds)
         except FAILURES as error:
@@ -199,25 +201,35 @@ def _arguments(
     questions: Sequence[Question],
     answers: Sequence[Answer],
     more_columns: Collection[str],
+    named: Collection[str],
 ) -> dict[str, list[Any]]:
     """Returns the keyword arguments, each a list with an entry for every answer.
 
     A prompt and a completion are strings where the record's prompt was one, and else messages.
-    With tools they are always messages.
+    With tools they are always messages. `named` has the function's parameters.
     """
     fields = [question.item.fields for question in questions]
     records = [record if isinstance(record, dict) else {} for record in fields]
     names = dict.fromkeys([*columns_of(records), *more_columns])
     columns = {name: [record.get(name) for record in records] for name in names}
+    opened = OpenedImages()
+    images = [opened.of(question.item, question.conversation) for question in questions]
+    if any(images):
+        columns["images"] = images
+        if "image" in (*names, *named):
+            columns["image"] = [next(iter(own), None) for own in images]
+    elif reader.codec.image_processor:  # other records may have some
+        blank = {"images": images, "image": [None] * len(images)}
+        columns |= {name: blank[name] for name in blank if name in named and name not in names}
     prompts: list[Any] = []
     completions: list[Any] = []
-    for question, answer in zip(questions, answers, strict=True):
+    for question, answer, own in zip(questions, answers, images, strict=True):
         text = reader.with_reasoning(answer.written)
         if question.conversation.has_text_prompt and answer.turns is None:
-            prompts.append(question.last_message)
+            prompts.append("".join(question.conversation.messages[-1].texts))
             completions.append(text)
         else:
-            prompts.append([message.as_openai() for message in question.conversation.messages])
+            prompts.append(messages_with(own, question.conversation))
             completions.append(
                 [m.as_openai() for m in answer.turns or [Message("assistant", text)]]
             )

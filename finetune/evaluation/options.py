@@ -79,6 +79,7 @@ class Options:
     loss_only: bool = False
     out: Path | None = None
     dtype: str | None = None
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         compile_answer_regex(self.answer_regex)

@@ -12,8 +12,10 @@ import torch
 from finetune.errors import UserError, log
 from finetune.export import hf, peft_adapter
 from finetune.export.hf_tokenizer import write_served
+from finetune.export.model_card import WITH_IMAGES
 from finetune.io.files import atomic, read_json, require_space
 from finetune.tokenizer.files import is_meta, mistral_tokenizer_file
+from finetune.tokenizer.image_processor import has_image_processor
 from finetune.weights import mistral, privacy, provenance
 from finetune.weights.base import BaseModel
 from finetune.weights.lineage import write_notes, write_provenance
@@ -84,6 +86,12 @@ def require_exportable(base: BaseModel, trained: Trained | None, kind: str) -> N
             f"--format mistral is for the native backbone, and {base.files.name} runs on "
             "transformers'. Export with --format hf."
         )
+    if kind not in WITH_IMAGES and trained and trained.changes_tower(base):
+        raise UserError(
+            f"--format {kind} holds only the language model, and {trained.origin} has a trained "
+            "vision or audio tower too. Export with --format hf. llama.cpp's "
+            "convert_hf_to_gguf.py takes that folder, and with --mmproj writes its tower."
+        )
 
 
 def export(
@@ -98,6 +106,8 @@ def export(
     """Writes format `kind` to `out`. GGUF's `title` defaults to the hub base's, or the family."""
     require_exportable(base, trained, kind)
     made_by = provenance.of_export(base, trained)
+    if kind not in WITH_IMAGES and has_image_processor(base.files):
+        _say_that_it_takes_no_images(kind, trained)
     if kind == "peft":
         assert trained
         _export_adapter(base, replace(trained, provenance=made_by), out, dtype)
@@ -108,6 +118,20 @@ def export(
         _export_mistral(base, trained, out, dtype, made_by)
     else:
         _export_gguf(base, trained, kind, out, gguf_type, title, made_by)
+
+
+def _say_that_it_takes_no_images(kind: str, trained: Trained | None) -> None:
+    message = f"--format {kind} holds only the language model, so this export can't see images."
+    if not (trained and trained.info.processor_digest):
+        log.info(message)
+        return
+    remedy = "Export with --format hf."
+    if kind == "gguf":
+        remedy = (
+            "Its tower is still the base's, so give llama.cpp the base's file as --mmproj. "
+            "llama.cpp prepares images in its own way, whatever processor_kwargs says."
+        )
+    log.warning(f"The run trained on images, but {message} {remedy}")
 
 
 def _export_hf(
@@ -254,6 +278,8 @@ def _how_to_use_adapter(files: Path, out: Path, base: BaseModel, trained: Traine
     ]
     if size := base.table_changes.get("vocab_size"):
         lines.append(f"Call the base's resize_token_embeddings({size}) first.")
+    if trained.info.processor_kwargs:
+        lines.append(f"Open the processor from {out} too, which has the run's processor_kwargs.")
     if peft_adapter.obstacle(base, trained.tensors):
         merge = ["finetune", "export", "--checkpoint", str(out), "--format", "hf", "--out", "DIR"]
         return [*lines, f"To serve it: {shlex.join(merge)} && vllm serve DIR"]
@@ -261,6 +287,8 @@ def _how_to_use_adapter(files: Path, out: Path, base: BaseModel, trained: Traine
     flags += peft_adapter.vllm_flags(base, files, out)
     info = trained.info
     has_custom_template = info.chat_template or info.chat_template_kwargs or info.system_prompt
+    if info.processor_kwargs:
+        flags += ["--mm-processor-kwargs", json.dumps(info.processor_kwargs)]
     if has_custom_template and (files / TEMPLATE_FILE).exists():
         flags += ["--chat-template", str(out / TEMPLATE_FILE)]
     if info.chat_template and (files / GENERATION_FILE).exists():

@@ -1,7 +1,6 @@
 """Writes a Hugging Face model folder, with a config that transformers 4 and 5 both read."""
 
 import copy
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -50,8 +49,6 @@ def write_model(
     config = unquantized_config(config) | {"dtype": dtype, "torch_dtype": dtype}
     if "dtype" in (config.get("text_config") or {}):
         config["text_config"] = config["text_config"] | {"dtype": dtype}
-    for path in files.folder.glob("*processor_config.json"):
-        shutil.copyfile(path, folder / path.name)
     served = write_served(folder, files, info, origin)
     if served and (files.format != "hf" or not served.source):
         config["bos_token_id"] = served.tokenizer.bos_token_id

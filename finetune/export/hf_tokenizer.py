@@ -15,6 +15,7 @@ from finetune.io.hub import ModelFiles
 from finetune.tokenizer.files import copy_tokenizer, hf_tokenizer_files
 from finetune.weights.base import read_optional_json
 from finetune.weights.merge import AdapterInfo
+from finetune.weights.processor_files import apply_settings, copy_processor
 from finetune.weights.served import (
     GENERATION_FILE,
     ServingConfig,
@@ -42,10 +43,11 @@ _KEYS_OF_ANOTHER_CLASS = (
 def write_served(
     folder: Path, files: ModelFiles, info: AdapterInfo, origin: Path | None = None
 ) -> ServingConfig | None:
-    """Writes the tokenizer, templates and generation config, and returns them.
+    """Writes the tokenizer, templates, generation config and any processor, and returns them.
 
     For a tokenizer that we can't run, it copies the model's files and returns None.
     """
+    copy_processor(files, folder)  # first, since its file may hold a template to replace
     try:
         served = open_served(files, info, origin)
         if not hasattr(served.tokenizer, "backend_tokenizer"):
@@ -67,6 +69,7 @@ def write_served(
     write_tokenizer(folder, served.tokenizer, spec_of(served))
     write_templates(folder, served.templates)
     write_json(folder / GENERATION_FILE, served.generation)
+    apply_settings(folder, files, info.processor_kwargs)
     return served
 
 

@@ -13,9 +13,11 @@ from finetune.config.schema import dotted
 from finetune.config.sections import keys_of_objective
 from finetune.errors import printable
 from finetune.io.hub import ModelFiles
+from finetune.tokenizer.image_processor import has_image_processor
 from finetune.weights.merge import Provenance
 from finetune.weights.provenance import shareable
 
+WITH_IMAGES = ("peft", "hf")  # the formats that keep a model's vision tower
 _MARKDOWN = re.compile(r"[\\`*_\[\]()#!|~${}@:]")
 _LIBRARIES = {
     "peft": "peft",
@@ -100,6 +102,11 @@ def model_card(
     title = title or base.get("name", "A model")
 
     header: dict[str, Any] = {"library_name": _LIBRARIES[kind], "pipeline_tag": "text-generation"}
+    limits = ""
+    if has_image_processor(files) and kind in WITH_IMAGES:
+        header["pipeline_tag"] = "image-text-to-text"
+    elif has_image_processor(files):
+        limits = " This is only the language model, which can't see images by itself."
     if "name" in base:
         header["base_model"] = base["name"]
         if provenance:
@@ -123,7 +130,7 @@ def model_card(
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_as_text(title)}",
         f"Written by shardtune from {_as_text(base_name)}{method}. "
-        "The base model's licence applies.",
+        f"The base model's licence applies.{limits}",
         *_sections(record, scores),
     ]
     return "\n\n".join(parts) + "\n"

@@ -266,6 +266,8 @@ def obstacle(base: BaseModel, trained: Collection[str]) -> str | None:
         return f"{_DORA_ON_EXPERTS} So this run has no adapter that others load. {_MERGE}"
     if any(part == "magnitude" for _, part in filter(None, parts)):
         return f"vLLM and SGLang refuse DoRA. {_MERGE}"
+    if base.backbone.has_tower:
+        return f"vLLM and SGLang may leave out the vision tower's adapters. {_MERGE}"
     if None in parts or base.table_changes:
         return (
             "The adapter holds trained embeddings or other whole tensors. vLLM refuses it, and "

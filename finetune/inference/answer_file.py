@@ -24,7 +24,7 @@ from finetune.data.column_roles import LostFields
 from finetune.data.columns import SAMPLE_RECORDS, with_found_columns
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
-from finetune.data.records.generated import ORIGIN, answer_fields, origin_of, row_of, text_fields
+from finetune.data.records.generated import ORIGIN, answer_fields, row_of, text_fields
 from finetune.data.sources.mapping import RecordMapping
 from finetune.data.unused_fields import lost_fields
 from finetune.errors import BadData, UserError, log
@@ -37,12 +37,14 @@ from finetune.inference.losses import (
     require_room,
 )
 from finetune.inference.new_data import new_sources
+from finetune.inference.row_images import origin_with_images, with_lasting_names
 from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, default_dtype, load_engine
 from finetune.inference.scheduler import Completion
 from finetune.io.files import atomic, make_parents, read_json_lines, try_lock
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.tokenizer.parsing import is_malformed, parse_answer
+from finetune.weights.processor_files import processor_digest
 
 _REMEDY = "Choose a new path, or remove it first."
 
@@ -183,20 +185,21 @@ class _Record:
     added: dict[str, Any]  # what training needs beside those fields, to make the same prompt
 
 
-def _train_on_the_same_prompts(records: list[_Record]) -> bool:
+def _train_on_the_same_prompts(records: list[_Record], output: Path) -> bool:
     """Says whether training, with no flags, would accept the rows and find their prompts again."""
     results = text_fields("answer") | {"finish_reason": "stop"}
     rows = [row_of(record.fields, results | record.added) for record in records]
     mapping = with_found_columns(RecordMapping(), list(enumerate(rows[:SAMPLE_RECORDS])))
     for record, row in zip(records, rows, strict=True):
-        state = mapping.new_read_state()
+        state = mapping.new_read_state(output)
         try:
             found = mapping.read(row, state)
         except RecordError:
             return False
         if not isinstance(found, Conversation) or lost_fields(state, found):
             return False
-        if origin_of(replace(found, messages=found.messages[:-1])) != origin_of(record.asked):
+        asked = replace(found, messages=found.messages[:-1])
+        if origin_with_images(asked) != origin_with_images(record.asked):
             return False
     return True
 
@@ -242,7 +245,13 @@ class _OutputRows:
                 except (RecordError, UnicodeError) as error:
                     faults.add(item.path, item.line, str(error))
                     continue
-                self.records.append(record)
+                if isinstance(item.content, Conversation):
+                    named = [
+                        name for ours, name in source.mapping.columns.items() if ours == "images"
+                    ]
+                    folder = os.path.dirname(item.path)
+                    fields = with_lasting_names(fields, item.content.images, folder, named)
+                self.records.append(replace(record, fields=fields))
                 self.prompts.append(np.array(prompt, np.int64))
         lost.require_none()
         if faults.messages():
@@ -255,9 +264,16 @@ class _OutputRows:
         if not self.prompts:
             names = ", ".join(source.name for source in sources)
             raise BadData(f"--input: {names} holds no records. Check the file.")
-        if not _train_on_the_same_prompts(self.records):
+        if self._has_images:
+            self.saved.require_vision()
+        if not _train_on_the_same_prompts(self.records, self.job.output):
             for record in self.records:  # As text, it comes through any kind of table unchanged.
-                record.added[ORIGIN] = json.dumps(origin_of(record.asked), ensure_ascii=False)
+                origin = origin_with_images(record.asked)
+                record.added[ORIGIN] = json.dumps(origin, ensure_ascii=False)
+
+    @property
+    def _has_images(self) -> bool:
+        return any((prompt < 0).any() for prompt in self.prompts)
 
     def _record(self, item: Item, fields: Any) -> _Record:
         content = item.content
@@ -293,9 +309,13 @@ class _OutputRows:
         for record, prompt in zip(self.records, self.prompts, strict=True):
             described = [record.fields, record.added, prompt.tolist()]
             records.update(json.dumps(described, default=str).encode())
+        processor = None
+        if self._has_images:
+            processor = processor_digest(saved.base.files), saved.info.processor_kwargs
         return {
             "the model": hashlib.sha256(repr(model).encode()).hexdigest(),
             "the input": records.hexdigest(),
+            "the image processor": processor,
             "--dtype": str(dtype),
             **{f"--{name}": value for name, value in asdict(self.sampling).items()},
         }

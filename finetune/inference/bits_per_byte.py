@@ -38,11 +38,13 @@ def bits_per_byte(summed_loss: float, size: int) -> float | None:
 class UnextendedModel:
     """The model from before its vocabulary was extended. Only rank 0 has one."""
 
-    def __init__(self, stage: lineage.Stage, extended: BaseModel, quantize: str | None) -> None:
+    def __init__(self, stage: lineage.Stage, extended: BaseModel, run: AdapterInfo) -> None:
+        """It is quantised, and sees images, as `run` says."""
         base = open_base(lineage.name_of(stage), extended.backbone_name, extended.files.format)
         lineage.require_unchanged(stage, base)
         self.name = base.files.name
-        self.saved = SavedModel.of(base, Trained({}, AdapterInfo(quantize=quantize)))
+        info = AdapterInfo(quantize=run.quantize, processor_kwargs=run.processor_kwargs)
+        self.saved = SavedModel.of(base, Trained({}, info))
         old, new = (as_hf_tokenizer(model.files).backend_tokenizer for model in (base, extended))
         self.retokenizer = Retokenizer(old, new)
         self._context = base.backbone.max_positions or context_length(base.files)
@@ -55,7 +57,8 @@ class UnextendedModel:
         return [list(self._within_context(sample)) for sample in retokenized]
 
     def _within_context(self, sample: Sample) -> Iterator[Sample]:
-        room = self._context or len(sample.ids)
+        is_whole = sample.ids.min() < 0  # an image is never cut
+        room = len(sample.ids) if is_whole or not self._context else self._context
         for start in range(0, len(sample.ids) - 1, room - 1):
             loss_mask = sample.loss_mask[start : start + room].copy()
             loss_mask[0] = False

@@ -1,6 +1,7 @@
 """Loads a base model, and what was trained on it, into the engine that trains."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -48,7 +49,8 @@ _GATHERED_SHARE = 0.4  # of a device, beside its shard and a cache
 class SavedModel:
     """A base model and its checkpoint, if any. Only rank 0 opens the files, on first use.
 
-    `quantize` overrides the run's quantisation.
+    `quantize` overrides the run's quantisation. `processor_kwargs` are for a model that no run of
+    ours has trained on images.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class SavedModel:
         checkpoint: Path | None,
         step: str | int | None = None,
         quantize: str | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
     ) -> None:
         if quantize not in (None, "int8", "nf4", "fp8"):
             raise UserError(f"quantize should be int8, nf4 or fp8, not {brief(quantize, 40)}.")
@@ -64,6 +67,7 @@ class SavedModel:
         self.model = model
         self.checkpoint = checkpoint
         self.step = step
+        self.processor_kwargs = processor_kwargs
 
     @cached_property
     def _opened(self) -> tuple[BaseModel, Trained | None]:
@@ -75,6 +79,8 @@ class SavedModel:
                     f"--quantize nf4 needs input widths that are multiples of {NF4_BLOCK}, and "
                     f"{base.files.name} has others. Give --quantize int8."
                 )
+        if self.processor_kwargs:
+            trained = _with_processor_kwargs(trained, self.processor_kwargs)
         return base, _quantized(trained, self.quantize) if self.quantize else trained
 
     @staticmethod
@@ -117,6 +123,8 @@ class SavedModel:
         trained = self.trained.tensors if self.trained else {}
         for name in sorted(trained)[-_COMPARED_TENSORS:]:
             digest.update(fingerprint_rows(trained[name].load()).float().numpy().tobytes())
+        for _, lazy in sorted(self.trained.towers.items()) if self.trained else ():
+            digest.update(fingerprint_rows(lazy.load()).float().numpy().tobytes())
         return digest.hexdigest()[:32]
 
     @cached_property
@@ -127,6 +135,22 @@ class SavedModel:
     def open_vision(self, processor_kwargs: dict[str, Any] | None = None) -> "VisionFiles":
         changed = self.trained.towers if self.trained else None
         return open_vision(self.base, processor_kwargs or self.info.processor_kwargs, changed)
+
+    def require_vision(self) -> None:
+        """Raises unless it takes images. It needs no weights."""
+        _ = self.open_vision().vision
+
+
+def _with_processor_kwargs(trained: Trained | None, kwargs: dict[str, Any]) -> Trained:
+    trained = trained or Trained({}, AdapterInfo())
+    info = trained.info
+    kwargs = info.processor_kwargs | kwargs
+    if info.processor_digest and kwargs != info.processor_kwargs:
+        raise UserError(
+            f"{trained.origin} was trained on images with processor_kwargs "
+            f"{brief(json.dumps(info.processor_kwargs))}, and it keeps those. Leave yours out."
+        )
+    return replace(trained, info=replace(info, processor_kwargs=kwargs))
 
 
 def _quantized(trained: Trained | None, kind: str | None) -> Trained:

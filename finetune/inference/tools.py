@@ -12,11 +12,12 @@ from typing import Any
 from finetune.config.sections import ObjectiveConfig
 from finetune.data.items import Item
 from finetune.errors import UserError, brief
+from finetune.inference.function_images import OpenedImages
 from finetune.io.user_calls import FAILURES, LoopBlocked, PendingCall, TimedOut, start_call
 from finetune.io.user_functions import load_function, load_functions, short_name
 from finetune.tokenizer import probes
 from finetune.tokenizer.codec import Codec
-from finetune.tokenizer.conversation import Call, Conversation, Message, RecordError
+from finetune.tokenizer.conversation import IMAGE_MARK, Call, Conversation, Message, RecordError
 
 _ANSWER = replace(probes.ANSWERED, trained=True)
 CALL_SECONDS = 60.0  # unless objective.timeout is set
@@ -115,12 +116,16 @@ class Toolbox:
         row = copy.deepcopy(item.fields) if isinstance(item.fields, dict) else {}
         if choice is not None:
             del row[_CHOICE]
+        if images := OpenedImages().of(item, asked):
+            in_columns = {"images": images, "image": images[0]}
+            row |= {name: in_columns[name] for name in in_columns if name in row}
         value = self._result(lambda: environment.reset(**row), f"{place}: the environment {method}")
         observation = "" if value is None else _text_of(value, f"{place}: {method}")
         *earlier, last = asked.messages
         # A column such as `question` is read as the prompt, and reset may ask it in its own words.
-        is_repeated = asked.has_text_prompt and last.content in observation
-        text = observation if is_repeated else last.content + observation
+        is_repeated = asked.has_text_prompt and "".join(last.texts) in observation
+        marks = IMAGE_MARK * len(last.images)
+        text = (marks if is_repeated else last.content) + observation
         if not text.strip():
             raise UserError(
                 f"{place}: the prompt is empty, and {method} returned no text. "

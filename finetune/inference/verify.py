@@ -27,8 +27,10 @@ from finetune.export.export import export
 from finetune.inference.new_data import new_sources
 from finetune.inference.saved_model import SavedModel, load_engine
 from finetune.io.hub import ModelFiles, locate
+from finetune.io.images import decoded, known
 from finetune.io.stores import without_credentials
 from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.image_processor import ImageProcessor
 from finetune.weights import peft
 from finetune.weights.base import BaseModel
 from finetune.weights.merge import Trained, merged
@@ -37,7 +39,7 @@ from finetune.weights.peft_layout import has_multimodal_hf_config
 from finetune.weights.quantized.schemes import is_quantized
 from model.batch import forest
 from model.loss import Outputs
-from model.sample import Sample
+from model.sample import Sample, image_ids
 
 _SENTENCES = (
     "A river carries sand from the hills to the sea, where it settles and slowly becomes stone.",
@@ -80,13 +82,17 @@ def first_samples(
     for mapping, path in [(each.mapping, file) for each in sources for file in each.files]:
         options = Options(seq_len, "truncate", mapping)
         for line, raw in mapping.rows(path, None):
-            encoded = encode_chunk(codec, options, [(0, 0, line, raw)])
+            encoded = encode_chunk(codec, options, [(0, 0, line, raw)], (path,))
             if encoded.problems:
                 raise BadData(f"{path}, line {line}: {encoded.problems[0].cause}.")
-            start = 0
-            for length in encoded.index["length"]:
-                samples.append(from_stored(encoded.tokens[start : start + length]))
-                start += length
+            tokens, images = (
+                np.split(values, np.cumsum(encoded.index[counts]))[:-1]
+                for values, counts in (
+                    (encoded.tokens, "length"),
+                    (encoded.image_tokens, "image_tokens"),
+                )
+            )
+            samples += map(from_stored, tokens, images)
             if len(samples) >= count:
                 return samples[:count]
     if not samples:
@@ -105,6 +111,7 @@ def run_ours(
     """Runs each sample, and returns the files where rank 0 put logits and loss. A collective."""
     longest = max(map(len, samples))
     engine = load_engine(runtime, saved, dtype, merge=False, longest_microbatch=longest)
+    engine.images.prepare(image for sample in samples for image in image_ids(sample.ids))
     paths = [scratch / f"{number}.safetensors" for number in range(len(samples))]
     for sample, path in zip(samples, paths, strict=True):
         targets = forest([sample])
@@ -238,15 +245,45 @@ def may_reroute(saved: SavedModel, tolerance: float) -> bool:
     return has_experts and tolerance > TOLERANCE[torch.float32]
 
 
+def _stock_inputs(ids: np.ndarray, processor: ImageProcessor | None) -> dict[str, Tensor]:
+    """Returns transformers' arguments for these tokens, with the processor's for their images."""
+    is_image = torch.from_numpy(ids < 0)[None]
+    if processor is None or not is_image.any():
+        return {"input_ids": torch.from_numpy(ids)[None]}
+    images = []
+    remaining = ids[ids < 0]
+    while len(remaining):
+        images.append(decoded(known[int(remaining[0])].read()))
+        own = processor.encode(processor.text_for(images[-1].size))
+        remaining = remaining[own.count(processor.placeholder) :]
+    outputs = processor.run(f"{processor.mark * len(images)} and so", images)
+    inputs = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
+    their_ids = inputs["input_ids"]
+    for name, value in inputs.items():
+        if value.shape == their_ids.shape and name.endswith(("_ids", "attention_mask")):
+            of_image = value[their_ids == processor.placeholder][0]
+            inputs[name] = torch.where(is_image, of_image, value[0, -1])
+    inputs["input_ids"] = torch.where(is_image, processor.placeholder, torch.from_numpy(ids))
+    return inputs
+
+
 @torch.no_grad()
 def logits_agree(
-    reference: Any, samples: list[Sample], our_results: list[Path], tolerance: float, reroutes: bool
+    reference: Any,
+    samples: list[Sample],
+    our_results: list[Path],
+    tolerance: float,
+    reroutes: bool,
+    processor: ImageProcessor | None = None,
 ) -> bool:
     """Logs each sample's errors, and returns whether all are within the tolerance."""
     failures = 0
     for number, (sample, path) in enumerate(zip(samples, our_results, strict=True), 1):
-        ids = torch.from_numpy(sample.ids)[None, :-1].to(reference.device)
-        theirs = reference(input_ids=ids).logits[0].float().cpu()
+        inputs = {
+            name: value.to(reference.device, reference.dtype if value.is_floating_point() else None)
+            for name, value in _stock_inputs(sample.inputs, processor).items()
+        }
+        theirs = reference(**inputs).logits[0].float().cpu()
         error = _difference(theirs, sample, path, tolerance if reroutes else None)
         failures += not error.within(tolerance)
         verdict = "ok" if error.within(tolerance) else "DIFFERENT"
@@ -318,7 +355,8 @@ def retained_update(baseline: str, saved: SavedModel) -> RetainedUpdate | None:
     if is_adapter(baseline):
         theirs = merged(base, peft.read_adapter(Path(baseline), base), torch.float32)
     else:
-        theirs = open_base(baseline, base.backbone_name).tensors
+        other = open_base(baseline, base.backbone_name)
+        theirs = (other.with_tower() if base.backbone.has_tower else other).tensors
     before = merged(base, saved.untrained().trained, torch.float32)
     ours = merged(base, trained, torch.float32)
     changed = sorted(trained.changed_weights(base.tensors))

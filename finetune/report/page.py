@@ -1,5 +1,6 @@
 """The parts of an HTML page and its plots: one file, with no script and nothing to fetch."""
 
+import base64
 import io
 import itertools
 import math
@@ -13,8 +14,10 @@ from typing import Any
 
 from finetune.checkpoint.history import Row
 from finetune.errors import install_command, log, printable
+from finetune.io import thumbnails
 
 _MARK = '<meta name="generator" content="shardtune">'
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -58,6 +61,9 @@ td.number { white-space: nowrap; min-width: 0 }
 .matrix th { font-weight: 400; text-align: right; border: 0; padding: .15rem .4rem }
 .matrix tr:first-child th + th { font-weight: 600; text-align: center }
 .matrix td { min-width: 1.7rem; padding: .15rem; text-align: center; border: 1px solid #8883 }
+.images { display: flex; flex-wrap: wrap; gap: .3rem; align-items: start; margin-bottom: .3rem }
+.images img { max-width: min(14rem, 100%); max-height: 14rem; border: 1px solid #8884 }
+td:has(.images) { min-width: 10rem }
 code { overflow-wrap: anywhere }
 pre { background: #8881; padding: 1rem }
 """
@@ -101,7 +107,7 @@ def page(title: str, body: str) -> str:
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 {_MARK}
 <title>{text(title)}</title><style>{_STYLE}</style>
 <h1>{text(title)}</h1>
@@ -117,7 +123,26 @@ def table(header: list[str], rows: list[list[Any]]) -> str:
     return f'<div class="table"><table>{content}</table></div>'
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """A table's cell with the images of a row, above its text."""
+
+    run_dir: Path
+    row: Row
+    text: str
+
+
+def images(run_dir: Path, row: Row) -> str:
+    """Returns the row's thumbnails, embedded, or nothing if the run's folder has none of them."""
+    contents = (thumbnails.read(run_dir, name) for name in thumbnails.names_in(row))
+    encoded = (base64.b64encode(content).decode() for content in contents if content)
+    tags = "".join(f'<img alt="image" src="data:image/jpeg;base64,{each}">' for each in encoded)
+    return f'<div class="images">{tags}</div>' if tags else ""
+
+
 def _cell(value: Any) -> str:
+    if isinstance(value, Prompt):
+        return f"<td>{images(value.run_dir, value.row)}{text(value.text)}</td>"
     if isinstance(value, str):
         return f"<td>{text(value)}</td>"
     if isinstance(value, int):

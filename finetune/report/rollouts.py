@@ -1,9 +1,11 @@
 """The report's curves and answers for a run that samples its own answers."""
 
 import math
+from functools import partial
+from pathlib import Path
 
 from finetune.checkpoint.history import Row
-from finetune.report.page import Curve, curve, plot, table
+from finetune.report.page import Curve, Prompt, curve, plot, table
 
 _SHOWN_ANSWERS = 4  # at each end
 _SHOWN_CHARACTERS = 1200
@@ -53,7 +55,7 @@ def _shortened(text: str) -> str:
     return text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}"
 
 
-def _table(rows: list[Row]) -> str:
+def _table(run_dir: Path, rows: list[Row]) -> str:
     def figure(value: float | None) -> str:
         return "none" if value is None else f"{value:.4g}"
 
@@ -64,29 +66,31 @@ def _table(rows: list[Row]) -> str:
         if len(row.get("rewards", {})) > 1:
             facts += [f"{name}: {figure(value)}" for name, value in row["rewards"].items()]
         facts += [f"{name}: {value}" for name, value in row.get("extras", {}).items()]
-        cells = ["\n".join(facts), _shortened(row["prompt"]), _shortened(row["answer"])]
+        prompt = Prompt(run_dir, row, _shortened(row["prompt"]))
+        cells = ["\n".join(facts), prompt, _shortened(row["answer"])]
         lines.append([figure(row["reward"]), *cells] if is_scored else cells)
     header = ["Reward"] * is_scored + ["Details", "Prompt", "Answer"]
     return f'<div class="answers">{table(header, lines)}</div>'
 
 
-def answers_section(rollouts: list[Row]) -> str:
+def answers_section(run_dir: Path, rollouts: list[Row]) -> str:
     """Shows the best and worst answers of the last evaluation, or else of the last step."""
     rows = [row for row in rollouts if row["held_out"] and row["step"]] or rollouts
     if not rows:
         return ""
     step, is_held_out = rows[-1]["step"], rows[-1]["held_out"]
     rows = [row for row in rows if (row["step"], row["held_out"]) == (step, is_held_out)]
+    table_of = partial(_table, run_dir)
     about = f"{'held-out' if is_held_out else 'training'} answers at step {step:,}"
     if "reward" not in rows[0]:
-        return f"<h2>Some {about}</h2>{_table(rows[:_SHOWN_ANSWERS])}"
+        return f"<h2>Some {about}</h2>{table_of(rows[:_SHOWN_ANSWERS])}"
     rows.sort(key=lambda row: math.inf if row["reward"] is None else -row["reward"])
     if rows[0]["reward"] == rows[-1]["reward"]:
-        return f"<h2>Some {about}, whose rewards are equal</h2>{_table(rows[:_SHOWN_ANSWERS])}"
+        return f"<h2>Some {about}, whose rewards are equal</h2>{table_of(rows[:_SHOWN_ANSWERS])}"
     half = min(len(rows) // 2, _SHOWN_ANSWERS)
     best = [row for row in rows[:half] if row["reward"] != rows[-1]["reward"]]
     worst = [row for row in rows[len(best) :] if row["reward"] != rows[0]["reward"]]
     return (
-        f"<h2>The best {about}</h2>{_table(best)}"
-        f"<h2>The worst {about}</h2>{_table(worst[::-1][:_SHOWN_ANSWERS])}"
+        f"<h2>The best {about}</h2>{table_of(best)}"
+        f"<h2>The worst {about}</h2>{table_of(worst[::-1][:_SHOWN_ANSWERS])}"
     )

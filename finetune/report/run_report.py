@@ -8,9 +8,10 @@ import yaml
 from finetune.checkpoint.format import RUN_FILE, OriginalModel, RunRecord, read_record
 from finetune.checkpoint.history import BY_SOURCE, Row, read_rows
 from finetune.errors import NothingToLearn, UserError, brief
+from finetune.io import thumbnails
 from finetune.io.files import write_text
 from finetune.report import rollouts, scores
-from finetune.report.page import Curve, curve, gallery, page, plot, table, text
+from finetune.report.page import Curve, Prompt, curve, gallery, images, page, plot, table, text
 from finetune.report.verdict import has_rewards, samples_answers, verdict_of
 from finetune.significance import HEADINGS, is_percentage
 
@@ -30,7 +31,7 @@ _SOURCE_COLUMNS = (
 )
 
 
-def score_section(result: scores.Result | None) -> str:
+def score_section(run_dir: Path, result: scores.Result | None) -> str:
     if result is None:
         return ""
     claims = "".join(f"<li>{text(claim)}</li>" for claim in scores.claims(result))
@@ -38,7 +39,7 @@ def score_section(result: scores.Result | None) -> str:
     return f"""<h2>Scores</h2>{_bars(result)}<ul>{claims}</ul>
 {table(*scores.table(result))}<p>{remarks}</p>
 {_classes(result["models"][-1])}
-{_examples(result)}"""
+{_examples(run_dir, result)}"""
 
 
 def _bars(result: scores.Result) -> str:
@@ -97,7 +98,7 @@ def _matrix(model: dict[str, Any]) -> str:
     return matrix
 
 
-def _examples(result: scores.Result) -> str:
+def _examples(run_dir: Path, result: scores.Result) -> str:
     """Returns a table of the answers that changed, those that got worse first."""
     rows = []
     header: list[str] = []
@@ -107,7 +108,8 @@ def _examples(result: scores.Result) -> str:
         change = example["change"]
         if scores.has_several_checkpoints(result):
             change += f": {example['model']}"
-        rows.append([change, *(brief(part, _SHOWN_CHARACTERS) for part in texts.values())])
+        prompt, *answers = (brief(part, _SHOWN_CHARACTERS) for part in texts.values())
+        rows.append([change, Prompt(run_dir, example, prompt), *answers])
     return f"<h2>Answers</h2>{table(header, rows)}" if rows else ""
 
 
@@ -127,10 +129,10 @@ def write_report(run_dir: Path, out: Path | None = None) -> Path:
     config = yaml.safe_dump(record["config"], sort_keys=False, allow_unicode=True)
     body = f"""<p>{text(record["model"])}<br>{_summary(record, train, evaluations)}</p>
 {_verdict(run_dir, record)}
-{score_section(scores.latest(run_dir))}
+{score_section(run_dir, scores.latest(run_dir))}
 {_plots(train, evaluations, record)}
-{rollouts.answers_section(read_rows(run_dir, "rollouts"))}
-{_samples(read_rows(run_dir, "samples"))}
+{rollouts.answers_section(run_dir, read_rows(run_dir, "rollouts"))}
+{_samples(run_dir, read_rows(run_dir, "samples"))}
 {_data(record)}
 <h2>Config</h2><pre>{text(config)}</pre>"""
     path = out or run_dir / "report.html"
@@ -228,17 +230,19 @@ def _plots(train: list[Row], evaluations: list[Row], record: RunRecord) -> str:
     return gallery(figures)
 
 
-def _samples(rows: list[Row]) -> str:
+def _samples(run_dir: Path, rows: list[Row]) -> str:
     if not rows:
         return ""
-    by_prompt: dict[str, list[list[Any]]] = {}
+    by_prompt: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
-        answers = by_prompt.setdefault(row["prompt"], [])
-        if not answers or answers[-1][1] != row["answer"]:
-            answers.append([row["step"], row["answer"]])
+        changes = by_prompt.setdefault((row["prompt"], *thumbnails.names_in(row)), [])
+        if not changes or changes[-1]["answer"] != row["answer"]:
+            changes.append(row)
     section = "<h2>Sample answers</h2>"
-    for prompt, answers in by_prompt.items():
-        section += f"<h3>{text(prompt)}</h3>{table(['From step', 'Answer'], answers)}"
+    for first, *later in by_prompt.values():
+        answers = [[row["step"], row["answer"]] for row in (first, *later)]
+        section += f"<h3>{text(first['prompt'])}</h3>{images(run_dir, first)}"
+        section += table(["From step", "Answer"], answers)
     return section
 
 

@@ -176,6 +176,8 @@ def show(result: Result) -> None:
         if shown[kind] > _SHOWN_EXAMPLES:
             continue
         log.info(f"\n{example['change'].capitalize()}: {example['file']}, line {example['line']}")
+        if images := example.get("images"):
+            log.info(f"  {'image:':8}{brief(', '.join(images), _SHOWN_CHARACTERS)}")
         for label, text in example_texts(result, example).items():
             log.info(f"  {label + ':':8}{brief(text, _SHOWN_CHARACTERS)}")
         if has_several_checkpoints(result):

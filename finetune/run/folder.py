@@ -19,6 +19,7 @@ from finetune.checkpoint.provenance import library_versions
 from finetune.config.schema import Config
 from finetune.config.secrets import public_dict
 from finetune.errors import DifferentRun, DiskError, UserError, log, warning_on_failure
+from finetune.io import thumbnails
 from finetune.io.files import (
     PARTIAL,
     cache_root,
@@ -48,6 +49,7 @@ MIRRORED_FOLDERS = {
     "tb": "events.out.tfevents.*",
     "evaluations": "[!.]*.json",
     EVALUATE_FOLDER: "[!.]*.jsonl",
+    thumbnails.FOLDER: "[!.]*.jpg",
 }
 
 

@@ -14,6 +14,7 @@ from finetune.checkpoint.history import Progress, Row
 from finetune.config.schema import Config
 from finetune.errors import log, warning_on_failure
 from finetune.inference.losses import Scores
+from finetune.io import thumbnails
 from finetune.run.folder import RunFolder
 from finetune.run.trackers import Outcome, Trackers
 from finetune.significance import Measurement, in_a_sentence, number
@@ -53,10 +54,10 @@ class Monitor:
         folder: RunFolder,
         steps: int,
         progress: Progress,
-        prompts: list[str],
+        prompts: list[tuple[str, list[int]]],
     ) -> None:
         self.folder = folder
-        self.prompts = prompts  # those that are answered at each evaluation
+        self.prompts = prompts  # the text and tokens of those answered at each evaluation
         self.runtime = runtime
         self.codec = codec
         self.steps = steps
@@ -155,14 +156,16 @@ class Monitor:
             self.rows.append(self.folder.current(), "records", row)
 
     def samples(self, step: int, answers: list[list[int]]) -> None:
-        for prompt, tokens in zip(self.prompts, answers, strict=True):
+        for (prompt, asked), tokens in zip(self.prompts, answers, strict=True):
             answer = self.codec.decode_sampled(tokens)
-            row = {"step": step, "prompt": prompt, "answer": answer}
+            row = {"step": step, "prompt": prompt, "answer": answer} | thumbnails.fields_for(asked)
+            thumbnails.keep(self.folder.current(), row)
             self.rows.append(self.folder.current(), "samples", row)
             log.info(f"  > {prompt}\n    " + answer.replace("\n", "\n    "))
 
     def rollouts(self, rows: list[Row]) -> None:
         for row in rows:
+            thumbnails.keep(self.folder.current(), row)
             self.rows.append(self.folder.current(), "rollouts", row)
 
     def _record(self, kind: str, row: Row) -> None:

@@ -183,14 +183,20 @@ def sample_prompts(data: Dataset, codec: Codec, base: BaseModel) -> list[tuple[s
 
 def _held_out_prompts(data: Dataset, codec: Codec) -> Iterator[tuple[str, list[int]]]:
     """Yields the opening of each held-out conversation that is short enough to show."""
-    seen = set()
+    seen: set[tuple[object, ...]] = set()  # each text, with its images
     for part in data.evaluation:
         for _, conversation in conversations_in(part):
             opening = list(takewhile(lambda turn: turn.role != "assistant", conversation.messages))
             text = opening[-1].content
-            if 0 < len(text) <= _LONGEST_HELD_OUT_PROMPT and text not in seen:
-                seen.add(text)
-                yield text, codec.prompt(replace(conversation, messages=opening))
+            asked = replace(conversation, messages=opening)
+            is_repeated = (text,) in seen and not asked.images
+            if is_repeated or not 0 < len(text) <= _LONGEST_HELD_OUT_PROMPT:
+                continue
+            tokens = codec.prompt(asked)
+            shown = text, *dict.fromkeys(token for token in tokens if token < 0)
+            if shown not in seen:
+                seen.add(shown)
+                yield text, tokens
 
 
 def score_original(job: Job, files: RunFiles | None, runtime: Runtime) -> None:
@@ -244,5 +250,5 @@ def _open_original(job: Job, files: RunFiles, runtime: Runtime) -> UnextendedMod
     files.folder.note(original={"name": stage["model"]})
     if not runtime.backend.static_shapes:  # or it would compile graphs of its own
         with warning_on_failure(NOT_COMPARED):
-            return UnextendedModel(stage, files.base, job.data.config.quantize)
+            return UnextendedModel(stage, files.base, job.adapter_info)
     return None

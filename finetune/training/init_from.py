@@ -54,6 +54,11 @@ class InitFrom:
         else:
             place = init_from_path(config, is_announced=True)
         info = locating.recorded_info(place)
+        if info.backbone == "native" and config.lora.vision:
+            raise UserError(
+                f"init_from: {place} was trained on the native backbone, and lora.vision needs "
+                f"transformers'. Remove lora.vision. Or {_MERGE}."
+            )
         if info.backbone not in ("auto", base.backbone_name):
             raise UserError(
                 f"init_from: {place} was trained on another backbone. "
@@ -73,6 +78,8 @@ class InitFrom:
             )
         if info.base_record and info.chat_template != template:
             log.warning(f"init_from: {place} was trained with another chat_template.")
+        if info.processor_digest and info.processor_kwargs != config.processor_kwargs:
+            log.warning(f"init_from: {place} was trained with other processor_kwargs.")
         return InitFrom(place, base)
 
     def _read_trained(self) -> Trained:
@@ -115,8 +122,8 @@ def _starting_point(
     lora = blueprint.lora
     if trained.towers:
         raise UserError(
-            f"init_from: {trained.origin} trained a vision or audio tower, which a run can't hold. "
-            f"So {_MERGE}."
+            f"init_from: {trained.origin} trained a vision or audio tower, which this run doesn't "
+            f"hold. For LoRA on a vision tower, set lora.vision: true. Or {_MERGE}."
         )
     if lora is None:
         weights = merged(base, trained, torch.float32)
@@ -137,6 +144,8 @@ def _starting_point(
     rescaled = trained.at_scaling(lora.scaling) if trained.adapted else trained
     for module in trained.adapted:
         is_projection = weight_name(module) in base.backbone.projections
+        if base.is_of_tower(module):  # which is neither quantised nor chosen by lora.targets
+            is_projection = False
         if adapter_name(module, "A") in blueprint.trainable:
             tensors |= _adapter(module, rescaled, blueprint, seed)
         elif is_projection and (lora.targets or blueprint.quantize):

@@ -56,6 +56,7 @@ from finetune.weights import opening
 from finetune.weights.base import BaseModel
 from finetune.weights.lineage import before_extension
 from finetune.weights.merge import AdapterInfo, Trained, merged
+from finetune.weights.processor_files import processor_digest
 from finetune.weights.record import (
     BaseRecord,
     at_recorded_commit,
@@ -321,6 +322,7 @@ class Preflight:
             table_changes=self.base.table_changes,
             processor_kwargs=self.config.processor_kwargs,
             has_tower=self.base.backbone.has_tower,
+            processor_digest=processor_digest(self.base.files) if data.has_images else None,
         )
 
     def _identity(self, job: Job) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from finetune.errors import brief
 from finetune.evaluation.eval_set import text_since_last_answer
 from finetune.evaluation.rewards import Scored
 from finetune.inference.episodes import Episode
+from finetune.io import thumbnails
 from finetune.tokenizer.codec import Codec
 
 _MOST_ROWS = 8  # for a step or an evaluation: the best half and the worst
@@ -51,13 +52,14 @@ def rows_of(
     rows = []
     for number in chosen:
         episode = episodes[number]
-        row = {
+        row: Row = {
             "step": step,
             "held_out": is_held_out,
             "prompt": text_since_last_answer(episode.asked)[-_LONGEST_PROMPT:],
             "answer": episode.transcript(codec),
             "answer_tokens": sum(episode.is_sampled),
             "cut_off": episode.is_cut_off,
+            **thumbnails.fields_for(episode.prompt),
         }
         if scored:
             row["reward"] = _number(scored.total[number])

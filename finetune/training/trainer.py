@@ -226,9 +226,9 @@ class _Trainer:
         with stop, ExitStack() as stack:
             monitor = None
             if files:
-                texts = job.prompt_texts
+                prompts = list(zip(job.prompt_texts, job.prompts, strict=True))
                 monitor = Monitor(
-                    config, runtime, files.codec, files.folder, job.steps, progress, texts
+                    config, runtime, files.codec, files.folder, job.steps, progress, prompts
                 )
                 stack.enter_context(closing(monitor))
             loop = Loop(

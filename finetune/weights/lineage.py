@@ -1,6 +1,7 @@
 """A model's lineage, in its shardtune.json, and retokenizing across a vocabulary extension."""
 
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
@@ -108,6 +109,9 @@ class Retokenizer:
         """Returns the old ids of the text. An added token also changes how its neighbours split."""
         if self._added.isdisjoint(tokens):
             return [piece for token in tokens for piece in self.pieces(token)]
+        if min(tokens) < 0:  # an image's, which stay as they are
+            runs = [list(run) for _, run in groupby(tokens, lambda token: token < 0)]
+            return [piece for run in runs for piece in self.tokens(run)]
         text = self._new.decode(self._anchor + tokens, skip_special_tokens=False)
         return self._encoded(text.partition(_ANCHOR)[2])
 

@@ -12,7 +12,9 @@ from torch import Tensor
 from finetune.errors import UserError
 from finetune.io.hub import Format, ModelFiles
 from finetune.tokenizer.files import TokenizerChoice
+from finetune.tokenizer.image_processor import SETTINGS_FILES
 from finetune.weights.base import BaseModel
+from finetune.weights.processor_files import processor_digest
 from finetune.weights.record import BaseRecord, config_changes, tokenizer_changes
 from finetune.weights.rounding import CHUNK, StochasticRounding, rounded
 from finetune.weights.tensors import Lazy, Tensors, times, with_rows
@@ -51,6 +53,7 @@ class AdapterInfo:
     table_changes: dict[str, Any] = field(default_factory=dict)  # for `BaseModel.with_embeddings`
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     has_tower: bool = False  # its tensors include the vision tower's: see `BaseModel.with_tower`
+    processor_digest: str | None = None  # of the image processor's files, if it trained on images
 
     @property
     def base_commit(self) -> str | None:
@@ -66,12 +69,14 @@ class AdapterInfo:
         return tokenizer_changes(self.base_record, files, self.tokenizer, bool(self.chat_template))
 
     def check_record(self, base: BaseModel, origin: Path | None, tokenizer: bool = True) -> None:
-        """Raises if the base's config or tokenizer has changed. It needs no weights."""
+        """Raises if the base's config, tokenizer or processor has changed. It needs no weights."""
         if self.base_record is None:
             return
         changes = config_changes(self.base_record, base)
         if tokenizer:
             changes += self.tokenizer_changes(base.files)
+            if self.processor_digest and self.processor_digest != processor_digest(base.files):
+                changes.append(f"model image processor: {' or '.join(SETTINGS_FILES)} has changed")
         if not changes:
             return
         trained_on = f"{self.base}@{self.base_commit}" if self.base_commit else self.base
@@ -107,6 +112,10 @@ class Trained:
             if embedding_of_rows(name):
                 return Rows.from_bounds(self.info.trained_rows or [[first, first + lazy.shape[0]]])
         return Rows()
+
+    def changes_tower(self, base: BaseModel) -> bool:
+        """Says whether it has anything for a vision or audio tower."""
+        return bool(self.towers) or base.backbone.has_tower
 
     def adapter(self, module: str) -> Tensors:
         """Returns a module's "A", "B" and DoRA's "magnitude", or nothing if it has no adapter."""

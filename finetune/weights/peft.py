@@ -26,6 +26,7 @@ from finetune.weights.peft_layout import (
     scaling_of,
 )
 from finetune.weights.privacy import read_info
+from finetune.weights.processor_files import settings_beside
 from finetune.weights.quantized.schemes import is_quantized, refuse_quantized_tensors
 from finetune.weights.served import eos_in, templates_in
 from finetune.weights.tensors import Lazy, Tensors, open_tensors, times
@@ -35,7 +36,7 @@ _TOLERANCE = 1e-3  # of the logits' standard deviation
 _PROBE_TOKENS = 16
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin")
-_TOWERS = ("vision", "visual", "audio", "multi_modal_projector")
+_TOWERS = ("vision", "visual", "audio", "multi_modal_projector", "connector")
 
 
 def is_expert(name: str) -> bool:
@@ -128,6 +129,8 @@ def read_adapter(folder: Path, base: BaseModel) -> Trained:
     """Reads an adapter. `base` must already have the changes that `table_changes` returns."""
     config = read_config(folder)
     info = replace(info_of(folder), table_changes=base.table_changes)
+    if info.fingerprint is None:
+        info = replace(info, processor_kwargs=settings_beside(folder, base.files))
     made_by = provenance.in_file(_weights_file(folder)) or provenance.in_folder(folder)
     refuse_quantized_tensors(tensors_in(folder), str(folder))
     feature = beyond_plain_lora(config)

@@ -94,15 +94,15 @@ def test_rows_that_lose_their_room_read_their_images_again(models, data, monkeyp
     records = [records[0], records[3]]
     sampler = Sampler(engine, GREEDY, Vocabulary((), saved.codec.image_processor.placeholder))
     counts = counted_tokens(sampler, monkeypatch)
-    requests = [Request(p, 2 * PAGE) for p in seeing.prompts_of(saved.codec, records, folder)]
+    requests = [Request(p, 3 * PAGE) for p in seeing.prompts_of(saved.codec, records, folder)]
     sampler.shares_prefixes = False
     sampler.prepare_images(requests)
     with sampler.opened():
-        sampler.scheduler.cache.pages.limit = 2 * -(-len(requests[0].prompt) // PAGE) + 1
+        sampler.scheduler.cache.pages.limit = 2 * -(-len(requests[0].prompt) // PAGE) + 3
         rows = [row for (row,) in sampler.add(requests)]
         while sampler.is_busy():
             sampler.advance()
-    assert sum(counts) > 3 * len(requests[0].prompt) + 4 * PAGE - 4
+    assert sum(counts) > 3 * len(requests[0].prompt) + 6 * PAGE - 4
     for record, row in zip(records, rows, strict=True):
         tokens = row.completion.tokens
         want = theirs.logits(record, folder, tokens).log_softmax(-1)[range(len(tokens)), tokens]

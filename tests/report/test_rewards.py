@@ -2,6 +2,7 @@
 
 import html
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,11 +113,11 @@ def test_the_summary_and_the_page_show_rewards_and_no_loss(tmp_path, capsys):
 def test_the_best_and_worst_answers_are_of_the_last_evaluation():
     rows = [rollout(9, "EARLY", step=0), rollout(1, "GOOD"), rollout(1, "FINE"), rollout(-1, "BAD")]
     rows += [rollout(None, "UNSCORED"), rollout(5, "TRAINED", step=11, held_out=False)]
-    best, worst = answers_section(rows).split("The worst held-out answers at step 10")
+    best, worst = answers_section(Path(), rows).split("The worst held-out answers at step 10")
     assert "GOOD" in best and "UNSCORED" not in best
     assert "UNSCORED" in worst and "BAD" in worst and "BAD" not in best and "FINE" not in worst
     assert "EARLY" not in best + worst and "TRAINED" not in best + worst
-    assert "TRAINED" in answers_section([rows[0], rows[-1]])
+    assert "TRAINED" in answers_section(Path(), [rows[0], rows[-1]])
 
 
 @pytest.mark.parametrize(
