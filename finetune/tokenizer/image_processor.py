@@ -91,6 +91,11 @@ class ImageProcessor:
             raise self._refusal("its config.json names no image token")
         return token
 
+    @property
+    def call_defaults(self) -> list[str]:
+        """The settings whose defaults in the processor's class outrank its image processor's."""
+        return list(getattr(self._processor, "images_kwargs", ()))
+
     def _refusal(self, cause: str) -> UserError:
         return UserError(
             f"{self.model_name} can't take images here, since {cause}. Use another model."
@@ -154,12 +159,10 @@ class ImageProcessor:
             processor = _processor_class(name).from_dict(arguments)
         except Exception as error:  # such as for a token that the tokenizer lacks
             raise self._refusal(f"its processor doesn't open ({brief(error)})") from error
+        # Some processors have defaults of their own, which outrank their image processor's.
+        defaults = getattr(processor, "images_kwargs", {})
+        processor.images_kwargs = {key: self.kwargs.get(key, defaults[key]) for key in defaults}
         return processor
-
-    @property
-    def call_defaults(self) -> list[str]:
-        """The settings whose defaults in the processor's class outrank its image processor's."""
-        return list(getattr(self._processor, "images_kwargs", ()))
 
     @property
     def mark(self) -> str:
@@ -176,7 +179,6 @@ class ImageProcessor:
             images=[images] if images else None,
             return_tensors="pt",
             add_special_tokens=False,
-            **{name: self.kwargs[name] for name in self.call_defaults if name in self.kwargs},
             **options,
         )
         return dict(outputs)

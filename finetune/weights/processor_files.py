@@ -32,14 +32,19 @@ def apply_settings(folder: Path, files: ModelFiles, kwargs: dict[str, Any]) -> N
     if not kwargs:
         return
     if (folder / _OWN_FILE).exists():
-        write_json(folder / _OWN_FILE, read_json(folder / _OWN_FILE) | kwargs)
+        write_json(folder / _OWN_FILE, _with(read_json(folder / _OWN_FILE), kwargs))
     outer = read_optional_json(folder / _PROCESSOR_FILE)
     if _SECTION in outer:
-        write_json(folder / _PROCESSOR_FILE, outer | {_SECTION: outer[_SECTION] | kwargs})
+        write_json(folder / _PROCESSOR_FILE, outer | {_SECTION: _with(outer[_SECTION], kwargs)})
     # Of all the files, only the tokenizer's outranks the defaults of a processor's class.
     if outranked := sorted(kwargs.keys() & ImageProcessor(files, kwargs).call_defaults):
         path = folder / _TOKENIZER_FILE
         write_json(path, read_optional_json(path) | {name: kwargs[name] for name in outranked})
+
+
+def _with(settings: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    outranking = ("min_pixels", "max_pixels") if "size" in kwargs else ()  # in Qwen's older files
+    return {name: value for name, value in settings.items() if name not in outranking} | kwargs
 
 
 def _settings_in(folder: Path) -> dict[str, Any]:

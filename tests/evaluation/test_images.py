@@ -19,9 +19,9 @@ from finetune.report.run_report import write_report
 from tests.support import seeing, tiny, vision
 from tests.support.launch import metric, newest
 
-KIND = "idefics3"
+KIND = "qwen3_5"
 COLOURS = {"red": (200, 20, 20), "blue": (20, 20, 200)}
-WHOLE = {"do_image_splitting": False}
+SMALL = {"max_pixels": 256}
 FUNCTION = """
 import json
 import numpy as np
@@ -34,7 +34,7 @@ def redness(prompts, completions, image, images, **columns):
             assert shown["image"].tobytes() == one.tobytes()
             prompt = asked["text"]
         assert prompt == "what is it"
-    scores = [np.asarray(one)[..., 0].mean() + len(str(c)) / 1e6 for one, c in zip(image, completions)]
+    scores = [np.asarray(one)[..., 0].mean() + n % 2 / 1e4 for n, one in enumerate(image)]
     for one in image:
         one.paste(0, (0, 0, 24, 16))  # which no other call may see
     return scores
@@ -79,20 +79,20 @@ def run(zoo, tmp_path_factory):
         instruct_data=write_squares(folder, "train.jsonl", range(24)),
         eval_instruct_data=write_squares(folder, "held.jsonl", range(100, 104)),
     )
-    keys = dict(data=data, processor_kwargs=WHOLE, held_out_samples=3, sample_max_tokens=4)
+    keys = dict(data=data, processor_kwargs=SMALL, held_out_samples=3, sample_max_tokens=4)
     keys["metrics"] = ["exact_match", f"{folder}/own.py:redness"]
     return seeing.train(vision.saved(zoo, KIND), "", folder / "run", **keys)
 
 
 @pytest.fixture(scope="module")
 def tuned(zoo, run):
-    return seeing.Stock(vision.saved(zoo, KIND), newest(run) / "peft", **WHOLE)
+    return seeing.Stock(vision.saved(zoo, KIND), newest(run) / "peft", **SMALL)
 
 
 def test_a_run_answers_and_shows_each_image_behind_one_question(run, tuned):
     rows = [row for row in read_rows(run, "samples") if row["step"] == 2]
     want = [tuned.answer(as_trl(number), run.parent, 4) for number in range(100, 103)]
-    assert [row["answer"] for row in rows] == want
+    assert [row["answer"] for row in rows] == want and want[0] != want[1]
     samples = (run / "report.html").read_text().partition("Sample answers")[2]
     assert colours_on(samples) == ["red", "blue", "red"]
     scores = metric(run, "eval_redness", "eval")
@@ -165,7 +165,7 @@ def test_the_base_is_shown_examples_with_their_images(zoo, tmp_path, monkeypatch
         instruct_data=write_squares(tmp_path, "train.jsonl", range(6), answer),
         eval_instruct_data=write_squares(tmp_path, "held.jsonl", [100], answer),
     )
-    keys = dict(data=data, processor_kwargs=WHOLE, quantize="int8", max_steps=1)
+    keys = dict(data=data, processor_kwargs=SMALL, quantize="int8", max_steps=1)
     run = seeing.train(vision.saved(zoo, KIND), "", tmp_path / "run", **keys)
     prompts = []
     add = Sampler.add
@@ -178,7 +178,7 @@ def test_the_base_is_shown_examples_with_their_images(zoo, tmp_path, monkeypatch
     result = api.evaluate(run, max_tokens=2)
     assert sorted(len(set(prompt[prompt < 0])) for prompt in prompts) == [1, 1, 1, 4]
     plain = next(each for each in result["baselines"] if each["name"] == candidates.UNQUANTISED)
-    theirs = seeing.Stock(vision.saved(zoo, KIND), **WHOLE)
+    theirs = seeing.Stock(vision.saved(zoo, KIND), **SMALL)
     assert plain["loss"] == pytest.approx(theirs.loss([as_trl(100, "red 100")], tmp_path), abs=1e-4)
 
 
@@ -196,7 +196,7 @@ def test_rewards_get_the_images_and_rollouts_only_name_thumbnails(zoo, tmp_path)
         eval_instruct_data=prompts("held.jsonl", (4, 5)),
     )
     objective = dict(rewards=[f"{tmp_path}/own.py:redness"], group_size=2, max_tokens=4)
-    keys = dict(data=data, objective=objective, processor_kwargs=WHOLE, max_steps=1)
+    keys = dict(data=data, objective=objective, processor_kwargs=SMALL, max_steps=1)
     run = seeing.train(vision.saved(zoo, KIND), "", tmp_path / "run", **keys)
     assert metric(run, "reward") == pytest.approx([redness(tmp_path, range(4))], abs=1e-3)
     lines = (run / "rollouts.jsonl").read_text().splitlines()

@@ -29,7 +29,9 @@ def data(tmp_path_factory):
 def our_loss(checkpoint, data, tmp_path, **options):
     """Returns the mean loss that `evaluate` finds, on trained and new records alike."""
     out = tmp_path / f"{len(list(tmp_path.iterdir()))}.json"
-    result = api.evaluate(checkpoint, data[0], loss_only=True, no_base=True, out=out, **options)
+    result = api.evaluate(
+        checkpoint, data[0], loss_only=True, no_base=bool(checkpoint), out=out, **options
+    )
     (model,) = result["models"]
     return (model["trained"] or model)["loss"]
 
@@ -76,7 +78,7 @@ def test_the_stock_processor_of_an_export_gives_the_trained_ids(zoo, data, tmp_p
             content = file.read_bytes()
             assert not any(sign in content for sign in (b".png", b"\x89PNG", bytes(path.parent)))
     want = stock_loss(data, exports[0])
-    assert our_loss(exports[0], data, tmp_path) == pytest.approx(want, abs=1e-4)
+    assert our_loss([], data, tmp_path, model=exports[0]) == pytest.approx(want, abs=1e-4)
     assert our_loss(exports[0], data, tmp_path, model=base) == pytest.approx(want, abs=1e-4)
     assert first_loss(base, data, tmp_path / "next", init_from=str(run)) == pytest.approx(want)
     assert run_file(tmp_path / "next")["config"]["processor_kwargs"] == kwargs
@@ -90,7 +92,9 @@ def test_the_stock_processor_of_an_export_gives_the_trained_ids(zoo, data, tmp_p
             api.generate(checkpoint, "what", model=base)
 
 
-@pytest.mark.parametrize("kind", list(vision.FAMILIES)[:6])
+@pytest.mark.parametrize(
+    "kind", ["qwen3_5", "idefics3", "mistral3", "qwen3_vl", "gemma3", "gemma4"]
+)
 @pytest.mark.quick_every(12)
 def test_an_adapted_tower_comes_back_from_its_peft_folder(zoo, data, tmp_path, kind):
     base = vision.saved(zoo, kind)
@@ -159,11 +163,11 @@ def test_another_trainers_adapter_brings_its_tower_and_its_processor(zoo, data, 
 
 @pytest.mark.extended
 def test_a_format_without_the_tower_says_that_it_cannot_see(zoo, tmp_path, capsys):
-    run = seeing.trained(zoo, "gemma3")
+    run = seeing.trained(zoo, "mistral3")
     capsys.readouterr()
     api.export(run, tmp_path / "model.gguf", "gguf")
     assert "trained on images, but --format gguf holds only" in capsys.readouterr().err
-    files = locate(str(vision.saved(zoo, "gemma3")))
+    files = locate(str(vision.saved(zoo, "mistral3")))
     assert "can't see images" in model_card(files, kind="gguf")
     assert "image-text-to-text" in model_card(files, kind="peft")
 

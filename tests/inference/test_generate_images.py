@@ -14,7 +14,7 @@ from tests.support import seeing, tiny, vision
 from tests.support.launch import newest
 from utils import generate, verify
 
-KIND = "idefics3"
+KIND = "qwen3_5"
 LIMIT = ["--max_tokens", "6"]
 
 
@@ -54,10 +54,9 @@ def test_compare_shows_both_answers_with_each_image_at_its_mark(base, run, tuned
     shown = ["--image", "a.png", "--image", "tall.png", "--prompt", "is <image> like <image> too"]
     generate.main(["--checkpoint", str(run), "--compare", *shown, *LIMIT])
     record = vision.record("", "", "a.png", "tall.png")
+    mark = {"type": "image"}
     texts = [{"type": "text", "text": text} for text in ("is ", " like ", " too")]
-    record["messages"][0]["content"] = [texts[0], {"type": "image"}] + [
-        *(texts[1], {"type": "image"}, texts[2])
-    ]
+    record["messages"][0]["content"] = [texts[0], mark, texts[1], mark, texts[2]]
     before, after = (model.answer(record, images, 6) for model in (seeing.Stock(base), tuned))
     assert before != after
     assert capsys.readouterr().out.endswith(f"base:  {printed(before)}\ntuned: {printed(after)}\n")
@@ -76,14 +75,14 @@ def test_a_chat_shows_its_image_once_at_its_start(run, tuned, images, capsys, mo
 
 def test_the_api_takes_paths_and_pil_images_and_a_bases_processor_settings(base, images, capsys):
     records = [vision.record("what is it", "", name) for name in ("a.png", "tall.png")]
-    theirs = seeing.Stock(base, do_image_splitting=False)
+    theirs = seeing.Stock(base, max_pixels=256)
     want = [theirs.answer(record, images, 6) for record in records]
     assert want != [seeing.Stock(base).answer(record, images, 6) for record in records]
-    options = dict(model=base, max_tokens=6, processor_kwargs={"do_image_splitting": False})
+    options = dict(model=base, max_tokens=6, processor_kwargs={"max_pixels": 256})
     each = [[images / "a.png"], [Image.open("tall.png")]]
     assert api.generate(prompts=["what is it"] * 2, images=each, **options) == want
     shown = ["--image", "tall.png", "--prompt", "what is it", *LIMIT]
-    generate.main(["--model", str(base), "--processor_kwargs.do_image_splitting", "false", *shown])
+    generate.main(["--model", str(base), "--processor_kwargs.max_pixels", "256", *shown])
     assert capsys.readouterr().out.endswith(generate.printable(want[1]) + "\n")
 
 
@@ -142,7 +141,7 @@ def test_answered_rows_keep_their_images_in_another_folder(
             api.generate(run, **options)
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma3", "gemma4"])
+@pytest.mark.parametrize("kind", ["qwen3_5", "idefics3", "gemma3", "gemma4"])
 @pytest.mark.quick_every(8)
 def test_verify_runs_the_images_through_both_towers(zoo, images, tmp_path, kind):
     run = seeing.trained(zoo, kind, adapts_tower=kind != "gemma3")

@@ -109,7 +109,7 @@ def test_rows_that_lose_their_room_read_their_images_again(models, data, monkeyp
         assert row.completion.log_probs == pytest.approx(want.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["idefics3", pytest.param("qwen3_vl", marks=slow)])
+@pytest.mark.parametrize("kind", ["qwen3_5", pytest.param("idefics3", marks=slow)])
 def test_an_adapted_tower_answers_as_in_peft_and_as_the_base_when_it_is_off(zoo, data, kind):
     folder, records = data
     run = seeing.trained(zoo, kind, adapts_tower=True)

@@ -72,12 +72,12 @@ class Stock:
         return vision.stock_loss(self.model, self.processor, records, folder).item()
 
 
-def train(model, data, run_dir, adapts_tower=False, **keys):
+def train(model, records, run_dir, adapts_tower=False, **keys):
     """Trains two large steps on the records, and returns the run's folder."""
     config = dict(
         model_id_or_path=str(model),
         run_dir=str(run_dir),
-        data=dict(instruct_data=str(data), eval_fraction=0),
+        data=dict(instruct_data=str(records), eval_fraction=0),
         records_per_step=4,
         max_steps=2,
         seq_len=512,
