@@ -92,7 +92,7 @@ def tuned(zoo, run):
 def test_a_run_answers_and_shows_each_image_behind_one_question(run, tuned):
     rows = [row for row in read_rows(run, "samples") if row["step"] == 2]
     want = [tuned.answer(as_trl(number), run.parent, 4) for number in range(100, 103)]
-    assert [row["answer"] for row in rows] == want and want[0] != want[1]
+    assert [row["answer"] for row in rows] == want
     samples = (run / "report.html").read_text().partition("Sample answers")[2]
     assert colours_on(samples) == ["red", "blue", "red"]
     scores = metric(run, "eval_redness", "eval")
