@@ -207,6 +207,10 @@ class Backbone(ABC):
             return set(self.kinds)
         return set(self.kinds) & set(lora.targets)
 
+    def is_of_tower(self, name: str) -> bool:
+        """Says whether a parameter belongs to the vision tower, which every rank holds whole."""
+        return False
+
     def seed_name(self, adapter: str) -> str:
         """Returns the name that seeds an adapter's initial values."""
         return adapter

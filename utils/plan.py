@@ -53,16 +53,21 @@ def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     _show_longest_sample(plan, capacity, config.objective.longest_unit)
     for line in found.about_steps:
         log.info(line)
+    result = found.result()
+    if result.images:
+        log.info(f"Over the run, the tower computes {result.images.tower_flops:.2g} FLOPs.")
     best = best_layout(config, plan, capacity) if plan.layout.world > 1 else None
     if best:
         log.info(
             f"Recommended layout: {best.layout} "
             f"({best.total / _GIB:.1f} GiB, {best.layout.data} data-parallel ranks)"
         )
-    result = found.result()
     if result.fits:
         log.info(f"It fits in {capacity / _GIB:.3g} GiB.")
         _show_hours(found)
+        if result.images and (hours := result.images.tower_hours):
+            minutes = _rounded((60 * hours[0], 60 * hours[1]))
+            log.info(f"Of that, decoding the images and running the tower take {minutes} minutes.")
     else:
         log.info(f"It does not fit in {capacity / _GIB:.3g} GiB. {result.advice}")
     return {

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from finetune.data.dataset import Dataset
     from finetune.parallel.layout import Layout
     from finetune.weights.base import BaseModel
+    from finetune.weights.vision import Vision
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,11 +44,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _count_computed_tokens(
-    data: "Dataset", base: "BaseModel", layout: "Layout", stats: dict[str, Any]
+    data: "Dataset",
+    base: "BaseModel",
+    vision: "Vision | None",
+    layout: "Layout",
+    stats: dict[str, Any],
 ) -> None:
     """Adds to `stats` the tokens that a run on this machine would compute, and its warnings."""
     from finetune.backends import detection
     from finetune.objectives import objective_for
+    from finetune.planning.images import ImageLoad
     from finetune.planning.planner import blueprint_for, make_plan
     from finetune.planning.workload import LONG_FORECAST, fit_to_data, remarks
 
@@ -56,8 +62,10 @@ def _count_computed_tokens(
     capacity = math.inf  # for a device that this machine lacks
     with suppress(UserError):
         capacity = detection.typical_capacity(backend, layout.world)
-    blueprint = blueprint_for(config, base, backend.dtype(config.dtype))
-    plan = make_plan(config, blueprint, layout, backend, capacity)
+    dtype = backend.dtype(config.dtype)
+    images = ImageLoad.of(data, base, dtype, vision) if vision else None
+    blueprint = blueprint_for(config, base, dtype)
+    plan = make_plan(config, blueprint, layout, backend, capacity, images=images)
     workload = fit_to_data(data, plan, capacity, objective_for(config), LONG_FORECAST)
     log.info(workload.summary())
     stats["computed_tokens"] = workload.computed_tokens
@@ -84,18 +92,22 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     for source in sources:
         first_records(source.files[0], source.mapping)
 
-    from finetune.autoconfig.defaults import data_with_defaults
+    from finetune.autoconfig.defaults import data_with_defaults, opened_as_a_run
+    from finetune.backends import detection
     from finetune.data import inspection
     from finetune.data.checks import check_all_is_used, data_files, skipped_records
     from finetune.data.diagnostics import statistics, step_size, summary_lines
     from finetune.objectives import objective_for
     from finetune.parallel.layout import Layout
-    from finetune.planning.validation import refuse_what_the_model_lacks, require_positions
+    from finetune.planning.validation import (
+        checked_vision,
+        refuse_what_the_model_lacks,
+        require_positions,
+    )
     from finetune.tokenizer.opening import codec_for
-    from finetune.weights.opening import open_base
 
     layout = Layout.of(config, args.devices)
-    base = open_base(config.model_id_or_path, config.backbone)
+    config, base = opened_as_a_run(config)
     refuse_what_the_model_lacks(config, base.backbone, config.static_shapes)
     files = base.files
     codec = codec_for(config, files)
@@ -107,10 +119,14 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     if args.show:
         inspection.show_samples(data, codec, args.show)
     failure: UserError | None = None
+    vision = None
     try:
         check_all_is_used(data.sources)
         data.check(files, base.backbone.vocab_size)
         require_positions(data, base.backbone)
+        if data.has_images or config.lora.vision:
+            backend = detection.backend_to_plan_for(config.device, memory_is_given=False)
+            vision = checked_vision(data, base, codec, layout, backend)
     except UserError as error:
         failure = error
     refusals = [str(failure)] if failure else []
@@ -126,7 +142,7 @@ def _validate(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
         size = step_size(config, stats["packs_per_step"])
     log.info(f"On {layout.world} device(s): {stats['steps']:,} steps of {size}.")
     if not refusals and layout.data and data.train:
-        _count_computed_tokens(data, base, layout, stats)
+        _count_computed_tokens(data, base, vision, layout, stats)
     for warning in stats["warnings"]:
         log.warning(warning)
     if args.save_reports:

@@ -1,6 +1,7 @@
 """Fills in the keys that a config leaves out, by the rules that `init` follows."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from finetune.autoconfig import init_from, rollout_rules, rules
@@ -16,6 +17,7 @@ from finetune.data.sources.source import Source, sources_of
 from finetune.errors import log
 from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel
+from finetune.weights.opening import open_for
 
 
 def with_init_from_settings(config: Config) -> Config:
@@ -26,11 +28,24 @@ def with_init_from_settings(config: Config) -> Config:
     unset = set(config.left_out)
     if config.lora.train_embeddings is None:
         unset.add("lora.train_embeddings")
+    if not config.processor_kwargs:
+        unset.add("processor_kwargs")
     values = {key: value for key, value in needed.items() if key in unset}
     if values:
         listed = "; ".join(f"{key}: {value}" for key, value in values.items())
         log.info(f"For keys that the config leaves out: {listed} ({init_from.REASON})")
     return with_values(config, values)
+
+
+def opened_as_a_run(config: Config) -> tuple[Config, BaseModel]:
+    """Opens the model as a new run would, for a command that only plans or checks one.
+
+    An init_from that is not there yet, such as the result of an earlier stage, is left aside.
+    """
+    if not config.init_from or not Path(config.init_from).exists():
+        return config, open_for(config)
+    config = with_init_from_settings(config)
+    return config, init_from.base_for(config)
 
 
 def data_with_defaults(

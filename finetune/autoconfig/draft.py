@@ -68,6 +68,11 @@ class Draft:
                 )
         return "".join(f"{line}\n" for line in self._lines(Config, keys, prefix=""))
 
+    def _reason_for(self, key: str) -> str:
+        """Returns a key's reason, or those of its parts if they were chosen one by one."""
+        own = [self.reasons[name] for name in self.chosen if f"{name}.".startswith(f"{key}.")]
+        return "; ".join(dict.fromkeys(own))
+
     def _lines(self, section: Any, keys: dict[str, Any], prefix: str) -> Iterator[str]:
         indent = "  " * prefix.count(".")
         for entry in fields(section):
@@ -79,7 +84,7 @@ class Draft:
                 yield f"{indent}{entry.name}:"
                 yield from self._lines(entry.type, value, f"{key}.")
                 continue
-            reason = "as you gave it" if self.is_given(key) else self.reasons[key]
+            reason = "as you gave it" if self.is_given(key) else self._reason_for(key)
             is_long_list = isinstance(value, list) and len(value) > 1
             line = f"{indent}{entry.name}:" + ("" if is_long_list else f" {_inline(value)}")
             yield f"{line:{_COMMENT_COLUMN}}  # {reason}" if reason else line

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from finetune.autoconfig import init_from, rollout_rules, rules
+from finetune.autoconfig import image_sizes, init_from, rollout_rules, rules
 from finetune.autoconfig.draft import Draft, require_new_config, write_new_config
 from finetune.autoconfig.survey import survey
 from finetune.backends import detection
@@ -33,16 +33,16 @@ from finetune.io.stores import refusals_of, without_credentials
 from finetune.io.user_functions import from_folder, require_trusted
 from finetune.parallel.layout import Layout
 from finetune.planning.advice import ADAPTER_SHARE, advice, best_layout
+from finetune.planning.images import ImageLoad
 from finetune.planning.plan import USABLE, Machine, Plan
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.planning.rollouts import Rollouts
-from finetune.planning.validation import refuse_what_cannot_run
+from finetune.planning.validation import checked_vision, refuse_what_cannot_run
 from finetune.run.mirror.remote import RemoteRun, check_place
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import codec_for
 from finetune.weights.base import BaseModel
 from finetune.weights.lineage import has_untrained_tokens
-from finetune.weights.opening import open_base
 
 _MAX_BAD_SHARE = 0.1
 _HELD_OUT_SAMPLES = 3
@@ -154,8 +154,13 @@ def _config_text(draft: Draft, task: Task, devices: int, memory: float | None) -
     if folders := rules.folders_to_evaluate(config, task.entries, sources):
         draft.choose("data.eval_instruct_data", folders, "its test and validation files")
     machine = Machine.of(config, devices, memory)
-    base = open_base(config.model_id_or_path, config.backbone)
+    base = init_from.base_for(config)
     codec = _codec_if_any(config, base)
+    enlargement = None
+    if codec and codec.image_processor and not config.processor_kwargs:
+        enlargement = image_sizes.enlargement(base, sources + general)
+    if enlargement:
+        log.warning(enlargement.warning())
     data = survey(sources, codec, config.data.on_error)
 
     rollout_rules.choose_answers(draft, sources, codec, base)
@@ -175,6 +180,12 @@ def _config_text(draft: Draft, task: Task, devices: int, memory: float | None) -
 
     rules.choose_held_out(draft, rules.records_in_an_epoch(draft.config, data))
     tokenized = Dataset.of(all_sources, draft.config, codec) if codec else None
+    images = None
+    if codec and tokenized and (tokenized.has_images or config.lora.vision):
+        tokenized.check(base.files, base.backbone.vocab_size)
+        layout = Layout.of(config, machine.devices)
+        if vision := checked_vision(tokenized, base, codec, layout, machine.backend):
+            images = ImageLoad.of(tokenized, base, machine.backend.dtype(config.dtype), vision)
     rules.choose_steps(draft, data, tokenized, machine, base)
     rules.choose_optimizer(draft, base, bool(general), machine.devices)
     if has_untrained_tokens(base) and not data.conversations and len(sources + general) == 1:
@@ -186,7 +197,7 @@ def _config_text(draft: Draft, task: Task, devices: int, memory: float | None) -
 
     per_rank = rules.adapter_parameters_per_rank(draft.config, base)
     rules.choose_adapters(draft, data, per_rank, least_rank)
-    draft, plan = _MemoryFitter(base, machine, per_rank).fit(draft)
+    draft, plan = _MemoryFitter(base, machine, per_rank, images).fit(draft)
     if codec:
         # Training then finds it in the cache.
         Dataset.of(all_sources, draft.config, codec).check(base.files, base.backbone.vocab_size)
@@ -194,6 +205,8 @@ def _config_text(draft: Draft, task: Task, devices: int, memory: float | None) -
         if data.conversations and draft.config.evaluates and not shows_answers:
             draft.choose("held_out_samples", _HELD_OUT_SAMPLES, "answered at each evaluation")
     heading = f"# For {machine}, where it takes about {plan.total / GIB:.1f} GiB of each.\n"
+    if enlargement:
+        heading += enlargement.comment()
     return heading + draft.as_yaml()
 
 
@@ -209,7 +222,8 @@ def _codec_if_any(config: Config, base: BaseModel) -> Codec | None:
     try:
         return codec_for(config, base.files)
     except UserError as error:
-        if config.chat_template or config.chat_template_kwargs or config.tokenizer != "auto":
+        has_keys = config.chat_template or config.chat_template_kwargs or config.processor_kwargs
+        if has_keys or config.tokenizer != "auto":
             raise
         log.warning(f"Lengths are estimated from characters. {error}")
         return None
@@ -220,6 +234,7 @@ class _MemoryFitter:
     base: BaseModel
     machine: Machine
     adapter_parameters: int  # parameters, at lora.rank 1
+    images: ImageLoad | None
     # By rank and quantisation, since a blueprint is slow to count.
     _counted: dict[tuple[int, str | None], Plan] = field(default_factory=dict)
 
@@ -255,7 +270,8 @@ class _MemoryFitter:
         else:
             blueprint = blueprint_for(config, self.base, backend.dtype(config.dtype))
         layout = self._layout(config)
-        plan = make_plan(config, blueprint, layout, backend, self.machine.capacity, earlier)
+        capacity = self.machine.capacity
+        plan = make_plan(config, blueprint, layout, backend, capacity, earlier, self.images)
         self._counted[key] = plan
         return plan
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from finetune.checkpoint import format, locating
 from finetune.checkpoint.locating import checkpoint_at
-from finetune.config.schema import Config
+from finetune.config.schema import Config, with_values
 from finetune.errors import without_warnings
 from finetune.weights import mistral, peft
-from finetune.weights.opening import open_base
+from finetune.weights.base import BaseModel
+from finetune.weights.opening import open_for
 from finetune.weights.peft_layout import beyond_plain_lora, read_config
 from finetune.weights.processor_files import settings_beside
 from model.lora import parse_adapter_name
@@ -23,6 +24,12 @@ def init_from_path(config: Config, is_announced: bool = False) -> Path:
     with nullcontext() if is_announced else without_warnings():
         path = checkpoint_at(Path(config.init_from), config.init_from_step, "init_from_step")
         return locating.find(path)
+
+
+def base_for(config: Config) -> BaseModel:
+    """Opens the config's model, with the embeddings and any tower that its init_from trained."""
+    base = open_for(config)
+    return locating.fitting_base(init_from_path(config), base) if config.init_from else base
 
 
 def required_settings(config: Config) -> dict[str, Any]:
@@ -41,7 +48,11 @@ def required_settings(config: Config) -> dict[str, Any]:
         return settings
     if info.backbone == "transformers":
         settings["backbone"] = info.backbone
-    base = open_base(config.model_id_or_path, settings.get("backbone", config.backbone))
+    base = open_for(with_values(config, settings))
+    if info.has_tower:
+        base = base.with_tower()
+    if info.processor_kwargs:
+        settings["processor_kwargs"] = info.processor_kwargs
     if (place / peft.CONFIG_FILE).exists():
         if not info.fingerprint and (saved := settings_beside(place, base.files)):
             settings["processor_kwargs"] = saved

@@ -114,5 +114,7 @@ def _max_tokens_for(
     # A longer question takes more working. Time spent on longer rambling teaches nothing.
     longest = max(len(codec.text(text_of(replace(chat, tools=[])))) for chat in chats)
     answer = max(len(codec.text(chat.messages[-1].content)) for chat in chats)
+    if any(chat.images for chat in chats):  # which may hold the whole problem
+        longest = usual
     tokens = max(min(_TIMES_THE_RECORD * longest, usual), 2 * answer)
     return 16 * math.ceil(tokens / 16), "room to work out the longest of the records' answers"

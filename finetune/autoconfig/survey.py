@@ -23,6 +23,7 @@ _EXCERPT_CHARACTERS = 20_000  # tokenized of each of those first records
 # Without a tokenizer, these err on the long side.
 _TOKENS_PER_CHARACTER = 1 / 3
 _TEMPLATE_TOKENS = 64
+_CHARACTERS_FOR_AN_IMAGE = 2000  # only to choose the conversations that are measured
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,14 @@ def _characters(conversation: Conversation, only_trained: bool = False) -> int:
     return count
 
 
-def _length(conversation: Conversation, codec: Codec | None) -> int:
+def _measured(conversation: Conversation, codec: Codec | None) -> tuple[int, int]:
+    """Returns the tokens of its longest sample, and how many of those are images'."""
     if codec:
         with suppress(RecordError):  # tokenizing the whole file names it
-            return max((len(s.tokens) for s in codec.samples(conversation, Counter())), default=0)
-    return math.ceil(_characters(conversation) * _TOKENS_PER_CHARACTER) + _TEMPLATE_TOKENS
+            samples = codec.samples(conversation, Counter())
+            tokens = max((sample.tokens for sample in samples), key=len, default=[])
+            return len(tokens), sum(token < 0 for token in tokens) if conversation.images else 0
+    return math.ceil(_characters(conversation) * _TOKENS_PER_CHARACTER) + _TEMPLATE_TOKENS, 0
 
 
 def _tokens_per_character(texts: list[str], codec: Codec | None) -> float:
@@ -85,9 +89,11 @@ def survey(sources: list[Source], codec: Codec | None, on_error: str | None = No
     conversations = 0
     trained_characters = 0
     characters_by_source = []
+    images_by_source = []
     for source in sources:
         faults = Causes()
         characters_by_source.append(0)
+        images_by_source.append(0)
         before = conversations + len(text_sizes)
         for item in read_items(source, faults, lost):
             content = item.content if item.rejected is None else _longer_side(item)
@@ -102,7 +108,9 @@ def survey(sources: list[Source], codec: Codec | None, on_error: str | None = No
                 trained_characters += _characters(content, only_trained=True)
                 push = heapq.heappush if len(longest) < _TOKENIZED else heapq.heappushpop
                 size = _characters(content)
-                push(longest, (size, conversations, content))
+                images = len(content.images)
+                push(longest, (size + _CHARACTERS_FOR_AN_IMAGE * images, conversations, content))
+                images_by_source[-1] += images
                 characters_by_source[-1] += size
                 excerpt = content.messages[-1].content[:_EXCERPT_CHARACTERS]
             if len(excerpts) < _TOKENIZED:
@@ -119,10 +127,14 @@ def survey(sources: list[Source], codec: Codec | None, on_error: str | None = No
         lost.require_none()
     rate = _tokens_per_character(excerpts, codec)
     text_tokens = np.ceil(np.array(text_sizes) * rate)
+    measured = [(*_measured(item, codec), len(item.images)) for *_, item in longest]
+    shown = sum(images for _, tokens, images in measured if tokens)
+    image_rate = sum(tokens for _, tokens, _ in measured) / max(shown, 1)
+    by_source = zip(characters_by_source, images_by_source, strict=True)
     return Survey(
         conversations,
-        longest_conversation=max((_length(item, codec) for *_, item in longest), default=0),
+        longest_conversation=max((length for length, *_ in measured), default=0),
         text_tokens=text_tokens,
         targets=round(trained_characters * rate + text_tokens.sum()),
-        tokens_by_source=[math.ceil(size * rate) for size in characters_by_source],
+        tokens_by_source=[math.ceil(size * rate + n * image_rate) for size, n in by_source],
     )

@@ -29,6 +29,7 @@ With --model and --data, it first writes a config that suits them into the run f
 Any key can be overridden, as in --optim.lr 1e-4. docs/reference.md says more."""
 KEY_TYPES = dict(keys())
 TEMPLATE_KEYS = tuple(f"data.{name}" for name in TEMPLATES)
+HOSTS_KEY = "data.image_hosts"
 _LINE_BREAK = re.compile(r"\\(\\?)n")
 
 
@@ -44,7 +45,8 @@ def flag_value(key: str, text: str | None) -> Any:
     if key in TEMPLATE_KEYS and text != "null":
         return with_line_breaks(text)
     is_list = text.startswith("[") and text.endswith("]")
-    if str in accepted and text != "null" and not is_list:
+    is_text = str in accepted or key == HOSTS_KEY  # in YAML, a pattern's * would be an alias
+    if is_text and text != "null" and not is_list:
         return text
     return parse_yaml(text, f"--{quotable(key)}")
 

@@ -73,6 +73,12 @@ _INSTEAD = {
     r"(objective\.)?(epsilon(_high|_low)?|num_iterations|loss_type)": "objective.kind chooses the "
     "loss. grpo makes one update from each batch of answers, so it has no ratio to clip.",
     r".*vllm.*": "shardtune samples with its own engine, from the weights that train. Remove it.",
+    r"(data\.)?((image_)?(max|min)_pixels|image_size|do_image_splitting|max_soft_tokens)": "The "
+    "settings of the model's image processor go under processor_kwargs, as in "
+    "processor_kwargs.max_pixels.",
+    r"freeze_(vision_tower|multi_modal_projector|mm_modules)|finetune_vision_layers": "The vision "
+    "tower and its projector are frozen unless lora.vision is true.",
+    r"(data\.)?(image|media)_(dir|folder)": "An image's path starts at its data file's folder.",
     r"lora_r|lora\.r": "Set lora.rank.",
     r"(lora[._])?target_modules": "Set lora.targets.",
     r"(lora[._])?modules_to_save": "Set lora.train_embeddings.",
@@ -215,6 +221,8 @@ def with_recorded_values(config: Config, record: RecordedConfig) -> Config:
     trains_embeddings = config.lora.train_embeddings
     if config.init_from and trains_embeddings is None and recorded.lora.train_embeddings is True:
         trains_embeddings = values["lora.train_embeddings"] = True  # as init_from had it
+    if config.init_from and not config.processor_kwargs:
+        values["processor_kwargs"] = recorded.processor_kwargs  # as init_from had them
     trains_rows = trains_embeddings and config.optim.embedding_lr is None
     if trains_rows and "optim.lr" in config.left_out:
         values["optim.embedding_lr"] = recorded.optim.embedding_lr

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from finetune.config.flags import TEMPLATE_KEYS, Flags, flag_text, flag_texts, flag_value
+from finetune.config.flags import HOSTS_KEY, TEMPLATE_KEYS, Flags, flag_text, flag_texts, flag_value
 from finetune.config.parsing import config_with
 from finetune.config.schema import Config
 from finetune.errors import UserError
@@ -17,7 +17,7 @@ _ALIASES = {"step": "init_from_step"}
 # In these keys, a comma is part of the value.
 _NEVER_SWEPT = ("run_dir", "mirror", "wandb", "wandb.key", "mlflow", "mlflow.tracking_uri")
 # A second flag would drop the first one's names, where the user meant to add to them.
-_GIVEN_ONCE = ("objective.rewards", "objective.tools")
+_GIVEN_ONCE = ("objective.rewards", "objective.tools", HOSTS_KEY)
 _MAX_RUNS = 1000
 _LONGEST_VALUE = 40  # in a folder's name
 
@@ -95,7 +95,7 @@ def read_axes(texts: Sequence[tuple[str, str | None]]) -> Axes:
     """Returns each key with its comma-separated values."""
     axes = []
     for key, text in texts:
-        is_one_value = key in (*_NEVER_SWEPT, *TEMPLATE_KEYS, "objective.answer_regex")
+        is_one_value = key in (*_NEVER_SWEPT, *TEMPLATE_KEYS, HOSTS_KEY, "objective.answer_regex")
         values = [text] if text is None or is_one_value else _split_values(text)
         if "" in values and len(values) > 1:
             raise UserError(f"--{key} has an empty value. Separate values by single commas.")

@@ -27,6 +27,7 @@ from finetune.config.values import (
     NumberOrInfinity,
     OneOrMore,
     PathText,
+    ProcessorSettings,
     StepChoice,
     Switch,
     Texts,
@@ -81,7 +82,7 @@ class Config(Section):
     """A Jinja file, Jinja text, or a model to take the template from. Unset, the model's own."""
     chat_template_kwargs: Annotated[Variables, EmptyIsDefault] = field(default_factory=dict)
     """Variables for the template, such as enable_thinking. A record's values win."""
-    processor_kwargs: Annotated[Variables, EmptyIsDefault] = field(default_factory=dict)
+    processor_kwargs: Annotated[ProcessorSettings, EmptyIsDefault] = field(default_factory=dict)
     """Settings for the model's image processor, such as do_image_splitting or max_pixels."""
     tokenizer: Annotated[Literal["auto", "mistral", "hf"], AnyCase] = "auto"
     """Which tokenizer to use, where a model has both. With auto, that of its weights' format."""

@@ -14,6 +14,7 @@ from pydantic_core import PydanticCustomError, PydanticUseDefault
 from finetune.io.files import expand_path
 
 _NUL_OR_SURROGATE = re.compile("[\0\ud800-\udfff]")
+_DECIMAL = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d{1,2})?")
 _DESCRIPTIONS = {
     bool: "true or false",
     int: "a whole number",
@@ -77,6 +78,18 @@ def _variable(value: Any) -> Any:
     return as_switch(value)
 
 
+def _processor_setting(value: Any) -> Any:
+    """Reads switches and numbers at any depth. YAML reads 1e6 as text, and pixels are whole."""
+    if isinstance(value, dict):
+        return {name: _processor_setting(each) for name, each in _variable(value).items()}
+    if isinstance(value, list):
+        return [_processor_setting(each) for each in value]
+    if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
+        number = float(value)
+        return int(number) if number.is_integer() else number
+    return _variable(value)
+
+
 def _label(value: Any) -> Any:
     """Converts what JSON has no type for, such as a date, to text."""
     return json.loads(json.dumps(value, default=str))
@@ -110,6 +123,7 @@ PathText = Annotated[Text, AfterValidator(_path)]
 Verbatim = Annotated[str, Strict()]
 Texts = Annotated[list[Verbatim], Strict()]
 Variables = dict[Verbatim, Annotated[Any, BeforeValidator(_variable)]]
+ProcessorSettings = dict[Verbatim, Annotated[Any, BeforeValidator(_processor_setting)]]
 Labels = dict[Verbatim, Annotated[Any, BeforeValidator(_label)]]
 
 

@@ -13,6 +13,7 @@ from finetune.data.copies import DataFile
 from finetune.data.dataset import Dataset
 from finetune.data.encoding import PLACES_KEPT
 from finetune.data.fields import FUNCTION
+from finetune.data.image_counts import ImageCounts
 from finetune.data.packing import Pack, Part, epoch_packs, leading
 from finetune.data.record_steps import count_records
 from finetune.data.sources.source import Source, weights_differ
@@ -179,6 +180,7 @@ def _part_row(part: Part, pack_size: int, role: str) -> dict[str, Any]:
     packs = list(itertools.islice(epoch_packs(part, pack_size, seed=0), _SAMPLED_PACKS + 1))
     if len(packs) > 1:
         packs.pop()  # an epoch's last pack takes what is left
+    images = ImageCounts.of([part])
     return {
         "source": part.source.name,
         "role": role,
@@ -193,6 +195,7 @@ def _part_row(part: Part, pack_size: int, role: str) -> dict[str, Any]:
         "duplicates": len(digests) - len(np.unique(digests)),
         "pack_fill": sum(pack.tokens for pack in packs) / (len(packs) * pack_size),
         "shared": _saved_by_sharing(packs[:_PACKS_SAMPLED_FOR_SHARING]),
+        **({"images": images.as_row()} if images.shown else {}),
     }
 
 
@@ -377,4 +380,17 @@ def _source_lines(rows: list[dict[str, Any]], has_packs: bool, are_prompts: bool
         if "epochs" in row:
             line += f"; {row['epochs']:.3g} epochs"
         lines.append(line)
+        if "images" in row:
+            lines.append(_image_line(row["images"], row["tokens"]))
     return lines
+
+
+def _image_line(images: dict[str, Any], all_tokens: int) -> str:
+    sizes = ["{:,} x {:,}".format(*images[name]) for name in ("smallest", "largest")]
+    tokens = [f"{images[name]:,}" for name in ("fewest_tokens", "most_tokens")]
+    return (
+        f"  {images['count']:,} image(s), {images['distinct']:,} distinct; "
+        f"{' to '.join(dict.fromkeys(sizes))} pixels; "
+        f"{' to '.join(dict.fromkeys(tokens))} tokens an image, "
+        f"{images['tokens'] / all_tokens:.0%} of all tokens"
+    )

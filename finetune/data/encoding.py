@@ -237,7 +237,7 @@ def encode_chunk(
             fields = decoded(raw)
             content = options.mapping.read(fields, state)
             if codec.image_processor:
-                images += listed_images(content)
+                images += listed_images(content, codec.image_processor)
             if isinstance(content, Preference):
                 pieces = encode_preference(codec, options, content, found)
             elif prompts and isinstance(content, Conversation):

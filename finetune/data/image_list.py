@@ -9,15 +9,18 @@ from finetune.data.records.preferences import Preference
 from finetune.data.sources.mapping import Content
 from finetune.io.image_sources import BadImage, ImageSource, read_bytes
 from finetune.io.images import CheckedImage, checked, remember
+from finetune.tokenizer.conversation import RecordError
+from finetune.tokenizer.image_processor import ImageProcessor
 
 
 class ListedImage(NamedTuple):
     location: str  # a path or a URL
     sha256: str | None  # of its bytes, or None if they could not be read
     facts: tuple[int, int, int] | None = None  # its id, width and height, unless it is bad
+    tokens: int = 0  # that the model's processor makes of it
 
 
-def listed_images(content: Content) -> Iterator[ListedImage]:
+def listed_images(content: Content, processor: ImageProcessor) -> Iterator[ListedImage]:
     """Checks a record's images. A bad one is listed too, since the user may yet replace it."""
     conversations = (content.conversations or ()) if isinstance(content, Preference) else [content]
     for conversation in conversations:
@@ -25,7 +28,10 @@ def listed_images(content: Content) -> Iterator[ListedImage]:
             try:
                 image = checked(source)
                 facts = image.id, image.width, image.height
-                yield ListedImage(source.location or image.path, image.sha256, facts)
+                tokens = 0
+                with suppress(RecordError):  # tokenizing the record says why
+                    tokens = processor.tokens_for(image.size)
+                yield ListedImage(source.location or image.path, image.sha256, facts, tokens)
             except BadImage:
                 if source.location:
                     yield ListedImage(source.location, _version(source)[1])

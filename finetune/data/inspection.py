@@ -21,7 +21,10 @@ from finetune.data.packing import Part
 from finetune.data.sources.mapping import RecordMapping
 from finetune.errors import UserError, brief, log, printable
 from finetune.io.files import atomic, file_digest, write_json, write_text
+from finetune.io.image_sources import ImageSource
+from finetune.io.images import known
 from finetune.tokenizer.codec import Codec
+from finetune.tokenizer.conversation import Conversation
 
 _SIDES = {0: "", CHOSEN: ", chosen", REJECTED: ", rejected"}
 _BOLD_GREEN = "\x1b[1;32m"
@@ -47,12 +50,38 @@ def _runs(flags: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int]]
     return itertools.pairwise([start, *changes.tolist(), stop])
 
 
-def marked_text(codec: Codec, tokens: np.ndarray, is_target: np.ndarray) -> list[tuple[str, bool]]:
-    """Returns a sample's text in spans, each with whether the loss mask covers it."""
+def marked_text(
+    codec: Codec, tokens: np.ndarray, is_target: np.ndarray, images: Iterable[ImageSource] = ()
+) -> list[tuple[str, bool]]:
+    """Returns a sample's text in spans, each with whether the loss mask covers it.
+
+    Each of its record's `images` that it has becomes one marker.
+    """
+    spans: list[tuple[str, bool]] = []
+    start = 0
+    for source in images:
+        places = start + np.flatnonzero(tokens[start:] < 0)
+        if not len(places):
+            break
+        assert codec.image_processor
+        image = known[int(tokens[places[0]])]
+        count = codec.image_processor.tokens_for(image.size)
+        first, stop = int(places[0]), int(places[count - 1]) + 1
+        marker = f"image {source.name}, {image.width:,} x {image.height:,}: {count:,} tokens"
+        if separators := stop - first - count:
+            marker += f" and {separators:,} between them"
+        spans += [*_text_spans(codec, tokens, is_target, start, first), (f"⟪{marker}⟫", False)]
+        start = stop
+    return spans + _text_spans(codec, tokens, is_target, start, len(tokens))
+
+
+def _text_spans(
+    codec: Codec, tokens: np.ndarray, is_target: np.ndarray, begin: int, end: int
+) -> list[tuple[str, bool]]:
     is_control = np.isin(tokens, list(codec.added.values()))
     look_alike = re.compile(f"{codec.special_text.pattern}|{_WELL_KNOWN_CONTROLS}")
     stretches = []
-    for start, stop in _runs(is_target, 0, len(tokens)):
+    for start, stop in _runs(is_target, begin, end) if begin < end else ():
         text = ""
         for first, last in _runs(is_control, start, stop):
             piece = _decoded(codec, tokens, first, last)
@@ -82,18 +111,27 @@ def show_samples(data: Dataset, codec: Codec, count: int) -> None:
     if objective.has_tools:
         print("A run adds the tools' definitions, and any observation, to each prompt.")
     print("Letters that only look like a control token stand between ‹ and ›.")
+    if data.has_images:
+        print("An image stands between ⟪ and ⟫, in place of its tokens.")
     for part in data.train + data.evaluation:
         if objective.generates:
             _show_prompts(replace(part, rows=part.rows[:count]), codec)
             continue
         shown = part.records()[:count][-1].stop if part.has_groups else count
-        for row in part.rows[:shown]:
+        rows = part.rows[:shown]
+        with_images = replace(part, rows=rows[part.column("image_tokens")[:shown] > 0])
+        items = {item.record: item for item, _ in conversations_in(with_images)}
+        for row in rows:
             sample = Part(part.source, part.cache, np.array([row]))
             place = printable(sample.places()[0])
             place += _SIDES[sample.column("side")[0]]
             print(f"\n--- {place}: {sample.tokens} tokens, {sample.targets} trained")
             stored = part.cache.sample(row)
-            for text, trained in marked_text(codec, stored.ids, stored.loss_mask):
+            images = []
+            if item := items.get(sample.column("record")[0]):
+                side = item.rejected if sample.column("side")[0] == REJECTED else item.content
+                images = side.images if isinstance(side, Conversation) else []
+            for text, trained in marked_text(codec, stored.ids, stored.loss_mask, images):
                 print(_styled(text, trained), end="")
             print()
     print()
@@ -104,7 +142,7 @@ def _show_prompts(part: Part, codec: Codec) -> None:
     for place, sample, (_, conversation) in records:
         prompt = sample.ids[:-1]  # the stop token only stands for the answers to come
         print(f"\n--- {printable(place)}: {len(prompt)} tokens")
-        spans = marked_text(codec, prompt, np.zeros(len(prompt), bool)) if len(prompt) else []
+        spans = marked_text(codec, prompt, np.zeros(len(prompt), bool), conversation.images)
         print("".join(_styled(text, trained=False) for text, _ in spans))
         if (answer := conversation.messages[-1]).trained and answer.content:
             print(f"Its own answer, which is not trained: {printable(brief(answer.content))}")

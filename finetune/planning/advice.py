@@ -11,7 +11,7 @@ from finetune.config.schema import Config, with_values
 from finetune.engine.loading import suits_nf4
 from finetune.planning.plan import Plan, Sizes
 from finetune.planning.planner import make_plan
-from finetune.planning.validation import working_layouts
+from finetune.planning.validation import axis_without_images, working_layouts
 from model.blueprint import Blueprint
 
 _FLOPS_PER_SECOND = 4e14
@@ -21,6 +21,9 @@ _INTER_NODE_BANDWIDTH = 5e10
 _MAX_MICROBATCHES = 2**16
 _SHORTEST_ADVISED = 512  # tokens
 ADAPTER_SHARE = 0.08  # of a device. A step holds the adapters three times.
+# Images are named as a cause from these shares on: of the tokens, and of the memory.
+_MOSTLY_IMAGES = 0.5
+_MUCH_FOR_IMAGES = 0.25
 _LENGTH_STEP = 256  # tokens
 _MOST_STEPS = 2**16  # of that length
 _MOST_DOUBLINGS = 7  # of the number of devices
@@ -30,6 +33,8 @@ def best_layout(config: Config, plan: Plan, capacity: float) -> Plan | None:
     """Returns the plan of the layout that fits and takes least time for each pack, if any."""
     fitting = []
     for layout in working_layouts(config, plan.layout, plan.blueprint.backbone, plan.backend):
+        if plan.images and axis_without_images(layout):
+            continue
         option = make_plan(config, plan.blueprint, layout, plan.backend, capacity, plan)
         if option.fits(capacity):
             fitting.append(option)
@@ -99,11 +104,33 @@ def advice(config: Config, plan: Plan, capacity: float) -> str:
         _another_layout(config, plan, capacity),
         _more_devices(plan, capacity),
     ]
-    found = [remedy for remedy in remedies if remedy]
-    if not found:
+    text = f"These should fit: {'; or '.join(filter(None, remedies))}."
+    if not any(remedies):
         keys = "seq_len or objective.max_tokens" if config.objective.generates else "seq_len"
-        return f"Use a shorter {keys}, or larger devices."
-    return f"These should fit: {'; or '.join(found)}."
+        text = f"Use a shorter {keys}, or larger devices."
+    return f"{text} {about_images(plan)}" if _images_dominate(plan) else text
+
+
+def _images_dominate(plan: Plan) -> bool:
+    if plan.images is None:
+        return False
+    sizes = plan.image_bytes
+    for_images = sizes.features + sizes.kept + max(sizes.staying, sizes.at_start, sizes.at_work)
+    return plan.images.share >= _MOSTLY_IMAGES or for_images >= _MUCH_FOR_IMAGES * plan.total
+
+
+def about_images(plan: Plan) -> str:
+    """Returns sentences on how the plan's images could take less memory."""
+    images = plan.images
+    assert images
+    names = [name for name in images.size_settings if not name.startswith("min_")]
+    text = (
+        f"An image takes up to {images.most_tokens:,} tokens. For fewer, set processor_kwargs"
+        + (f", where this model has {', '.join(names)}." if names else ".")
+    )
+    if plan.blueprint.lora and plan.blueprint.lora.vision:
+        text += " Without lora.vision, the tower keeps no activations."
+    return text
 
 
 def longest_sample(plan: Plan, capacity: float, offload: bool) -> int:
@@ -213,6 +240,8 @@ def _memory_savings(
         key = max(lengths, key=lengths.__getitem__)
         if lengths[key] // 2 < _SHORTEST_ADVISED:
             return
+        if key == "seq_len" and plan.images and lengths[key] // 2 <= plan.images.most_tokens:
+            return  # an image is never cut
         change: dict[str, object] = {key: lengths[key] // 2}
         config = with_values(config, change)
         yield change, config, blueprint, teacher

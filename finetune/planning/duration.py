@@ -1,6 +1,7 @@
 """Estimates how long a run takes on a known GPU, as a range. Nothing here was timed on one."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ import torch
 from finetune.backends.gpus import Gpu
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
+from finetune.data.image_counts import ImageCounts
 from finetune.data.packing import Part
 from finetune.planning.advice import seconds_to_communicate
+from finetune.planning.images import TowerWork
 from finetune.planning.plan import Plan
 from finetune.planning.rollouts import Rollouts
 from finetune.planning.workload import Workload
@@ -33,6 +36,7 @@ class _Speed(NamedTuple):
     memory: float  # the same, while decoding
     replay_seconds: float  # that a block's small kernels add to a step of decoding, in a graph
     answer_share: float  # of objective.max_tokens, that a sampled answer has
+    value_seconds: float  # for the host to decode an image, for each value that the tower takes
 
 
 _FAST = _Speed(
@@ -46,6 +50,7 @@ _FAST = _Speed(
     memory=0.8,
     replay_seconds=5e-5,
     answer_share=1 / 8,
+    value_seconds=3e-9,
 )
 _SLOW = _Speed(
     dense=0.25,
@@ -58,6 +63,7 @@ _SLOW = _Speed(
     memory=0.5,
     replay_seconds=2.5e-4,
     answer_share=1,
+    value_seconds=3e-8,
 )
 ABOUT_ANSWERS = (
     f"The low end is for answers with 1/{1 / _FAST.answer_share:g} of objective.max_tokens, and "
@@ -96,6 +102,8 @@ class Work:
     evaluations: int = 0
     # Where each step samples its answers, `trained` has one step's prompts.
     rollouts: Rollouts | None = None
+    image_tokens: float = 0  # of each step's distinct images
+    evaluated_image_tokens: float = 0  # each time
 
     @staticmethod
     def of(data: Dataset, workload: Workload) -> "Work":
@@ -107,6 +115,7 @@ class Work:
             microbatches=workload.forecast.most_microbatches,
             trained=Tokens(workload.computed_tokens, epochs * epoch.targets, epoch.length),
             epochs=epochs,
+            image_tokens=workload.image_tokens,
         )
         if workload.rollouts:
             count = config.records_per_step or 1
@@ -116,7 +125,12 @@ class Work:
         if not config.evaluates:
             return work
         before_the_last = math.ceil(work.steps / config.eval_freq) if config.eval_freq > 0 else 1
-        return replace(work, evaluated=Tokens.of(data.evaluation), evaluations=before_the_last + 1)
+        return replace(
+            work,
+            evaluated=Tokens.of(data.evaluation),
+            evaluations=before_the_last + 1,
+            evaluated_image_tokens=sum(ImageCounts.of(data.evaluation).lengths.values()),
+        )
 
     @staticmethod
     def of_full_microbatches(config: Config, plan: Plan, tokens: float) -> "Work":
@@ -155,7 +169,54 @@ def hours(config: Config, plan: Plan, work: Work, gpu: Gpu) -> tuple[float, floa
     if config.held_out_samples or config.sample_prompts:
         token_seconds = plan.blueprint.backbone.n_layers * _SLOW.block_seconds * _FORWARD_LAUNCHES
         slow += work.evaluations * config.sample_max_tokens * token_seconds
-    return fast / 3600, slow / 3600
+    for_images = tower_hours(config, plan, work, gpu)
+    return fast / 3600 + for_images[0], slow / 3600 + for_images[1]
+
+
+def _tower_passes(
+    config: Config, plan: Plan, work: Work
+) -> Iterator[tuple[TowerWork, float, float]]:
+    """Yields each tower, with its passes over the average image: only forward, and both ways."""
+    images = plan.images
+    for tower in images.towers if images and work.image_tokens else ():
+        assert images
+        evaluated = work.evaluations * work.evaluated_image_tokens
+        passes = images.passes(tower, work.image_tokens, evaluated)
+        in_steps = work.image_tokens / images.tokens
+        is_student = tower is images.towers[0]
+        if tower.is_held and is_student:  # a sampler and a reference run it again
+            passes += in_steps * (bool(work.rollouts) + plan.keeps_start)
+            passes += config.objective.has_reference
+        trained = in_steps if config.lora.vision and is_student else 0
+        yield tower, passes - trained, trained
+
+
+def tower_flops(config: Config, plan: Plan, work: Work) -> float:
+    """Returns the FLOPs of the run's vision towers, with any recomputation."""
+    total = 0.0
+    for tower, forward, trained in _tower_passes(config, plan, work):
+        recomputed = trained if plan.recomputed_blocks else 0
+        total += (forward + recomputed) * tower.forward_flops + trained * tower.training_flops
+    return total
+
+
+def tower_hours(config: Config, plan: Plan, work: Work, gpu: Gpu) -> tuple[float, float]:
+    """Returns the part of `hours` that goes to decoding images and running the towers."""
+    if plan.images is None:
+        return 0, 0
+    count = plan.images.count
+    values = launches = 0.0
+    for tower, forward, trained in _tower_passes(config, plan, work):
+        values += (forward + trained) * tower.patches * tower.cost.patch_values
+        launches += (_FORWARD_LAUNCHES * forward + trained) * count * tower.cost.blocks
+    peak = gpu.peak_float32 if plan.blueprint.dtype == torch.float32 else gpu.peak_16_bit
+
+    def at(speed: _Speed) -> float:
+        computing = tower_flops(config, plan, work) / (1e12 * peak * speed.dense)
+        seconds = max(computing, launches * speed.block_seconds) + values * speed.value_seconds
+        return seconds / plan.layout.data / 3600
+
+    return at(_FAST), at(_SLOW)
 
 
 def _with_answers(config: Config, work: Work, speed: _Speed) -> Work:

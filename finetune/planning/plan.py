@@ -10,6 +10,7 @@ from finetune.batching.prefix_tree import PeakTokens
 from finetune.config.schema import Config
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
+from finetune.planning.images import ImageLoad, TowerBytes
 from model.backbone import BlockCost
 from model.blueprint import Blueprint
 from model.kernels.log_probs import is_streamed
@@ -18,6 +19,7 @@ from model.parameters import Role
 USABLE = 0.92  # of a device; the rest goes to fragmentation
 _FLOAT32 = 4  # bytes
 _SAMPLER = "sampling, beyond the activations"
+_TOWER_AT_START = "the tower at start-up, beyond those"
 _TRAINED_COPIES = 4  # the weights, their gradients, and Adam's two moments
 _COPIES_OF_SCORES = 3  # of 16 bits: a softmax in float32, and its result
 _INPUTS_IN_TRANSIT = 2  # of offloaded blocks: the one at work, and the next
@@ -64,6 +66,8 @@ class Sizes:
     trained_rest: int
     widened: int  # the largest copy of a frozen weight that a matmul needs
     teacher: "Sizes | None" = None
+    frozen_tower: int = 0  # where the model holds it, which is outside FSDP
+    trained_tower: int = 0
 
     @staticmethod
     def of(blueprint: Blueprint, teacher: Blueprint | None = None) -> "Sizes":
@@ -71,10 +75,13 @@ class Sizes:
         frozen_blocks = [0] * backbone.n_layers
         trained_blocks = [0] * backbone.n_layers
         frozen_embedding = trained_embedding = frozen_rest = trained_rest = 0
+        tower = {False: 0, True: 0}  # by whether it trains
         outline = blueprint.outline
         for info in outline.fusion.stored.values():
             is_embedding = info.source == backbone.tables[0]
-            if info.layer is not None:
+            if backbone.is_of_tower(info.source):
+                tower[info.trains] += info.nbytes
+            elif info.layer is not None:
                 blocks = trained_blocks if info.trains else frozen_blocks
                 nbytes = info.nbytes
                 for layer in outline.layers[info.layer]:
@@ -98,6 +105,8 @@ class Sizes:
             trained_rest,
             _widened_bytes(blueprint),
             Sizes.of(teacher) if teacher else None,
+            frozen_tower=tower[False],
+            trained_tower=tower[True],
         )
 
 
@@ -130,6 +139,7 @@ class Plan:
     teacher: Blueprint | None = None  # which runs beside the model
     sampler: float = 0  # its bytes with the KV cache, where each step samples its answers
     keeps_start: bool = False  # the trained weights are also held as they began, for a KL term
+    images: ImageLoad | None = None
 
     @property
     def fixed_length(self) -> bool:
@@ -168,8 +178,15 @@ class Plan:
 
     @property
     def in_training(self) -> float:
-        """The total while a step trains, when the sampler holds nothing."""
-        return self.total - self.parts.get(_SAMPLER, 0)
+        """The total while a step trains, without the sampler and a tower that has been freed."""
+        return self.total - self.parts.get(_SAMPLER, 0) - self.parts.get(_TOWER_AT_START, 0)
+
+    @property
+    def image_bytes(self) -> TowerBytes:
+        if self.images is None:
+            return TowerBytes()
+        held = self.tokens + self.trunks.waiting
+        return self.images.bytes_for(self.blueprint, held, self.recomputed_blocks > 0)
 
     def fits(self, capacity: float) -> bool:
         return self.total <= USABLE * capacity
@@ -178,7 +195,7 @@ class Plan:
         """Returns the bytes that a sampler may take, which include those of the activations."""
         parts = self.parts
         spare = max(USABLE * capacity - self.total, 0)
-        return spare + parts["kept activations"] + parts.get(_SAMPLER, 0)
+        return spare + parts["kept activations"] + self.total - self.in_training
 
     def weight_bytes(self) -> tuple[float, float]:
         """Returns the bytes of the whole model, and of the part that trains."""
@@ -186,7 +203,8 @@ class Plan:
         tables = len(self.blueprint.backbone.tables)
         frozen = sum(sizes.frozen_blocks) + tables * sizes.frozen_embedding + sizes.frozen_rest
         trained = sum(sizes.trained_blocks) + tables * sizes.trained_embedding + sizes.trained_rest
-        return frozen + trained, trained
+        trained += sizes.trained_tower
+        return frozen + sizes.frozen_tower + trained, trained
 
     def kv_bytes(self) -> list[float]:
         """Returns a rank's bytes for a token, in each layer's cached keys and in its values."""
@@ -235,6 +253,8 @@ class Plan:
         at_work += _FLOAT32 * self.tokens * max(self._block_cost(n).temporary for n in layers)
         if has_head:
             at_work = max(at_work, self._loss_at_work())
+        images = self.image_bytes
+        at_work = max(at_work, images.at_work)
         libraries = self.backend.memory.libraries
         if self.backend.memory.heap_has_gaps:
             # Measured: glibc leaves gaps until buffers are large enough to be mapped one by one.
@@ -249,12 +269,25 @@ class Plan:
         }
         if self.trunks.kept_keys:
             parts["trunks' keys and values"] = sum(map(self._trunk_bytes, layers))
+        tower = sizes.frozen_tower + _TRAINED_COPIES * sizes.trained_tower + images.staying
+        of_images = {
+            "the vision tower": tower,
+            "the tower's kept activations": images.kept,
+            "the images' features": images.features,
+        }
+        parts |= {name: size for name, size in of_images.items() if size}
         if sizes.teacher:
             parts["the teacher"] = self._teacher_bytes()
         if self.keeps_start:
-            parts["the adapters as they began"] = trained_share / optimizer_ranks
+            parts["the adapters as they began"] = (
+                trained_share / optimizer_ranks + sizes.trained_tower
+            )
         if self.sampler:  # it frees everything before a step trains
             parts[_SAMPLER] = max(self.sampler - parts["kept activations"], 0)
+        # A frozen tower fills the cache beside the allocated weights, and is freed before any step.
+        unused = parts["kept activations"] + at_work + images.features + parts.get(_SAMPLER, 0)
+        if images.at_start > unused:
+            parts[_TOWER_AT_START] = images.at_start - unused
         return parts
 
     def _teacher_bytes(self) -> float:
@@ -265,7 +298,7 @@ class Plan:
         layout = self.layout.fsdp_only
         teacher = replace(self, blueprint=blueprint, sizes=sizes, layout=layout)
         ends = len(backbone.tables) * sizes.frozen_embedding + sizes.frozen_rest
-        weights = (sum(sizes.frozen_blocks) + ends) / layout.shard
+        weights = (sum(sizes.frozen_blocks) + ends) / layout.shard + sizes.frozen_tower
         if layout.shard > 1:
             weights += 2 * ends + _BLOCKS_IN_TRANSIT * max(sizes.frozen_blocks)
         one_block = max(map(teacher.kept_by_block, range(backbone.n_layers))) + sizes.widened

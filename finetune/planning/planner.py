@@ -11,6 +11,7 @@ from finetune.config.schema import Config
 from finetune.errors import without_warnings
 from finetune.objectives.distillation import Teacher
 from finetune.parallel.layout import Layout
+from finetune.planning.images import ImageLoad
 from finetune.planning.plan import Plan, Sizes
 from finetune.planning.validation import refuse_teacher
 from finetune.weights.base import BaseModel
@@ -61,8 +62,12 @@ def make_plan(
     backend: Backend,
     capacity: float,
     earlier: Plan | None = None,
+    images: ImageLoad | None = None,
 ) -> Plan:
-    """Plans from the config alone. An `earlier` plan of the same models saves counting again."""
+    """Plans from the config and any images.
+
+    An `earlier` plan of the same models and images saves counting them again.
+    """
     teacher = earlier.teacher if earlier else None
     if config.objective.teacher and not teacher:
         with without_warnings():  # a run gives them once, as it opens the teacher
@@ -85,6 +90,7 @@ def make_plan(
         offload=config.offload_activations,
         keep_gathered=False,
         keeps_start=config.objective.kind == "grpo" and config.objective.beta > 0,
+        images=earlier.images if earlier else images,
     )
     if config.objective.generates:
         plan = plan.with_one_answer(config.longest_sample)

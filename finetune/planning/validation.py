@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch.torch_version import TorchVersion
@@ -11,11 +12,19 @@ from finetune.backends.runtime import Backend
 from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.engine.loading import suits_nf4
-from finetune.errors import UserError, brief, nearest
+from finetune.errors import BadData, UserError, brief, nearest, without_warnings
+from finetune.objectives import objective_for
+from finetune.objectives.objective import Objective
 from finetune.parallel.layout import AXES, MODEL_AXES, Layout
+from finetune.tokenizer.codec import Codec
+from finetune.weights.base import BaseModel
+from finetune.weights.opening import open_vision
 from model.backbone import Backbone
 from model.blueprint import Blueprint
 from model.layers.quantize import NF4_BLOCK
+
+if TYPE_CHECKING:
+    from finetune.weights.vision import Vision
 
 _LAYOUTS_SUGGESTED = 4
 # Before it, a pipeline's ranks abort, and torchao does not import.
@@ -55,11 +64,13 @@ def refuse_what_cannot_run(
 
 def refuse_images(data: Dataset, layout: Layout, backend: Backend) -> None:
     """Raises if the data has images and the run can't take them, or the reverse."""
-    config = data.config
-    if not data.has_images:
-        if config.lora.vision:
-            raise UserError("lora.vision is set, and the data has no image. Remove that key.")
-        return
+    if data.has_images:
+        refuse_what_takes_no_images(data.config, layout, backend)
+    elif data.config.lora.vision:
+        raise UserError("lora.vision is set, and the data has no image. Remove that key.")
+
+
+def refuse_what_takes_no_images(config: Config, layout: Layout, backend: Backend) -> None:
     if backend.static_shapes:
         raise UserError(
             f"Images don't work on device: {backend.name}, which would compile anew for each "
@@ -67,9 +78,39 @@ def refuse_images(data: Dataset, layout: Layout, backend: Backend) -> None:
         )
     if config.static_shapes:
         raise UserError("Images don't work with static_shapes. Remove that key.")
-    for axis in ("tensor", "pipeline"):
-        if layout.sizes[axis] > 1:
-            raise UserError(f"Images don't work with parallel.{axis}. Remove that key.")
+    if axis := axis_without_images(layout):
+        raise UserError(f"Images don't work with parallel.{axis}. Remove that key.")
+
+
+def axis_without_images(layout: Layout) -> str | None:
+    """Returns an axis of the layout under which images can't be trained, if it has one."""
+    return next((axis for axis in ("tensor", "pipeline") if layout.sizes[axis] > 1), None)
+
+
+def check_images(data: Dataset, vision: "Vision", codec: Codec, objective: Objective) -> None:
+    """Raises if a text would be taken for an image, or the objective can't serve the images."""
+    placeholder = vision.rules.placeholder
+    if placeholder in data.special_used().values():
+        raise BadData(
+            f"A text holds {codec.decode([placeholder])}, which this model reads as a "
+            "part of an image. Remove it, or give that record as messages with its images."
+        )
+    objective.check_images(data, vision.processor)
+
+
+def checked_vision(
+    data: Dataset, base: BaseModel, codec: Codec, layout: Layout, backend: Backend
+) -> "Vision | None":
+    """Makes all of a run's checks of images, for a command that only plans it."""
+    refuse_images(data, layout, backend)
+    if not data.has_images:
+        return None
+    vision = open_vision(base, data.config.processor_kwargs).vision
+    objective = objective_for(data.config)
+    with without_warnings():
+        objective.check(data.config, base)  # which opens any teacher
+    check_images(data, vision, codec, objective)
+    return vision
 
 
 def working_layouts(

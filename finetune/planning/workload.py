@@ -16,6 +16,7 @@ from finetune.data.packing import Pack, Part, evaluation_chunks
 from finetune.data.record_steps import count_records
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective
+from finetune.planning.images import image_tokens_on_rank
 from finetune.planning.plan import Plan
 from finetune.planning.planner import full_speed_tokens, resolve_auto
 from finetune.planning.rollouts import Rollouts
@@ -41,6 +42,8 @@ class Forecast:
     most_microbatches: int = 0  # on a rank in a step
     peak: PeakTokens = PeakTokens()
     first_step: int = 0  # its computed tokens
+    image_tokens: int = 0  # of each rank's distinct images in each step
+    held_image_tokens: int = 0  # the most on a rank at once
 
     @property
     def share(self) -> float:
@@ -69,7 +72,19 @@ class Workload:
     def computed_tokens(self) -> int:
         return self._over_the_run(self.forecast.computed)
 
+    @property
+    def image_tokens(self) -> int:
+        """The tokens of the images whose features the steps need, once for a step and a rank."""
+        return self._over_the_run(self.forecast.image_tokens)
+
     def summary(self) -> str:
+        text = self._about_tokens()
+        if images := self.plan.images:
+            lora = self.plan.blueprint.lora
+            text += f"\n{images.summary(trains=bool(lora and lora.vision))}"
+        return text
+
+    def _about_tokens(self) -> str:
         forecast = self.forecast
         if self.rollouts:
             return (
@@ -93,6 +108,9 @@ def _forecast(
         by_rank = scheduler.microbatches(samples, [len(pack.rows) for pack in packs])
         tokens = sum(map(len, samples))
         computed = sum(map(computed_tokens, by_rank))
+        images = [(0, 0)]
+        if any(pack.column("image_tokens").any() for pack in packs):
+            images = [image_tokens_on_rank(own, samples) for own in by_rank]
         seen = Forecast(
             steps=seen.steps + 1,
             tokens=seen.tokens + tokens,
@@ -100,6 +118,8 @@ def _forecast(
             most_microbatches=max(seen.most_microbatches, *map(len, by_rank)),
             peak=reduce(or_, map(peak_tokens, by_rank), seen.peak),
             first_step=seen.first_step or computed,
+            image_tokens=seen.image_tokens + sum(needed for needed, _ in images),
+            held_image_tokens=max(seen.held_image_tokens, *(held for _, held in images)),
         )
         budget -= tokens + _TOKENS_PER_SAMPLE * len(samples)
         if budget <= 0:
@@ -181,6 +201,11 @@ def _fitted_plan(
     if not is_exact:
         is_split_to_size = config.records_per_step and scheduler.keeps_trunks
         peak |= PeakTokens(int(min(scheduler.size if is_split_to_size else plan.tokens, in_a_step)))
+    if plan.images:
+        density = forecast.held_image_tokens / (peak.running + peak.waiting)
+        if not is_exact:
+            density = max(density, plan.images.density)
+        plan = replace(plan, images=replace(plan.images, density=density))
     return resolve_auto(config, plan.with_peak(peak), capacity)
 
 

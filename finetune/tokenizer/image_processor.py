@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import re
 import sys
 from functools import cached_property, lru_cache
 from importlib.metadata import version
@@ -19,6 +20,11 @@ from finetune.tokenizer.conversation import RecordError
 from finetune.tokenizer.files import hf_tokenizer
 
 SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json")
+# The sizes of a patch and of a tile are not among these, since the tower's weights fix them.
+_DECIDES_SIZE = re.compile(
+    r"size|(max|min)_(pixels|(num_)?(tiles|patches)|\w*tokens)"
+    r"|do_\w*(split|pan_and_scan)\w*|crop_to_patches"
+)
 _NOT_SETTINGS = {"return_tensors", "device", "data_format", "input_data_format"}
 
 
@@ -185,6 +191,18 @@ class ImageProcessor:
 
     def encode(self, text: str) -> list[int]:
         return self._processor.tokenizer.encode(text, add_special_tokens=False)
+
+    def tokens_for(self, size: tuple[int, int]) -> int:
+        """Returns the tokens of an image of this (width, height), without any separators."""
+        return self.encode(self.text_for(size)).count(self.placeholder)
+
+    @property
+    def size_settings(self) -> dict[str, Any]:
+        """The settings that decide how many tokens an image becomes, with their values."""
+        processor = self._parts[1]["image_processor"]
+        names = filter(_DECIDES_SIZE.fullmatch, processor.valid_kwargs.__annotations__)
+        values = processor.to_dict()
+        return {name: values.get(name) for name in sorted(names)}
 
     def inputs_of(self, image: Image.Image) -> dict[str, Any]:
         """Returns the tensors for an image alone, with a little text after it."""

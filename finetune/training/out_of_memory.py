@@ -10,9 +10,10 @@ from typing import TypeVar
 from finetune.backends.runtime import GIB, Runtime
 from finetune.config.schema import Config
 from finetune.engine.engine import Engine
+from finetune.engine.images import Images
 from finetune.errors import OutOfMemory, log
 from finetune.inference.sampler import Sampler
-from finetune.planning.advice import advice
+from finetune.planning.advice import about_images, advice
 from finetune.planning.plan import Plan
 from model.device import is_out_of_memory
 
@@ -57,7 +58,9 @@ def advice_if_out_of_memory(config: Config, plan: Plan, runtime: Runtime) -> Ite
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        if config.objective.generates and _was_sampling(error):
+        if plan.images and _was_in(Images.__module__, error):
+            remedy = f"It was working on an image. {about_images(plan)}"
+        elif config.objective.generates and _was_in(Sampler.__module__, error):
             remedy = _FOR_SAMPLING
         else:  # since it did not fit, the device has less room than the estimate
             remedy = advice(config, plan, min(runtime.capacity(), plan.in_training))
@@ -66,6 +69,6 @@ def advice_if_out_of_memory(config: Config, plan: Plan, runtime: Runtime) -> Ite
         ) from error
 
 
-def _was_sampling(error: BaseException) -> bool:
+def _was_in(module: str, error: BaseException) -> bool:
     frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals.get("__name__") == Sampler.__module__ for frame, _ in frames)
+    return any(frame.f_globals.get("__name__") == module for frame, _ in frames)

@@ -35,8 +35,14 @@ from finetune.inference.sampler import Vocabulary
 from finetune.io.user_functions import code_digest, remember, short_name
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
+from finetune.planning.images import ImageLoad
 from finetune.planning.planner import blueprint_for, make_plan
-from finetune.planning.validation import refuse_images, refuse_what_cannot_run, require_positions
+from finetune.planning.validation import (
+    check_images,
+    refuse_images,
+    refuse_what_cannot_run,
+    require_positions,
+)
 from finetune.planning.workload import fit_to_data, remarks
 from finetune.run.changes import settings_that_matter
 from finetune.run.folder import RunFolder
@@ -123,7 +129,8 @@ class Preflight:
         packs_per_step = layout.data * config.num_microbatches
         stats = statistics(data, packs_per_step)
         capacity = runtime.capacity()
-        estimate = make_plan(config, blueprint, layout, runtime.backend, capacity)
+        images = ImageLoad.of(data, base, dtype, self.vision.vision) if data.has_images else None
+        estimate = make_plan(config, blueprint, layout, runtime.backend, capacity, images=images)
         longest = source.longest_sample
         workload = fit_to_data(data, estimate, capacity, objective, longest_sample=longest)
         stats["warnings"] += remarks(data, estimate, workload)
@@ -142,7 +149,7 @@ class Preflight:
         if rows is None:
             rows = self._choose_embedding_rows(data)
         blueprint = blueprint_for(config, base, dtype, rows)
-        plan = make_plan(config, blueprint, layout, runtime.backend, capacity)
+        plan = make_plan(config, blueprint, layout, runtime.backend, capacity, images=images)
         announced = workload.plan
         if plan.sizes == estimate.sizes:
             workload = replace(workload, plan=replace(announced, blueprint=blueprint))
@@ -264,15 +271,10 @@ class Preflight:
 
     def _check_images(self, data: Dataset, objective: Objective) -> set[int]:
         """Proves that the model takes images, and returns any further tokens that end an answer."""
-        placeholder = self.vision.vision.rules.placeholder
-        if placeholder in data.special_used().values():
-            raise BadData(
-                f"A text holds {self.codec.decode([placeholder])}, which this model reads as a "
-                "part of an image. Remove it, or give that record as messages with its images."
-            )
-        objective.check_images(data, self.vision.processor)
+        vision = self.vision.vision
+        check_images(data, vision, self.codec, objective)
         # No answer that goes on after an image's token could be trained on.
-        return {placeholder} if self.config.objective.generates else set()
+        return {vision.rules.placeholder} if self.config.objective.generates else set()
 
     def _choose_embedding_rows(self, data: Dataset) -> Rows:
         """Returns the embedding rows to train, and completes the config. It reads the weights."""

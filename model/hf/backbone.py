@@ -288,6 +288,9 @@ class HfBackbone(Backbone):
 
     # Adapters
 
+    def is_of_tower(self, name: str) -> bool:
+        return self._network.is_of_tower(name)
+
     @cached_property
     def tower_kinds(self) -> list[str]:
         return [

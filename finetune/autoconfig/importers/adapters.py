@@ -69,6 +69,13 @@ def module_names(conversion: Conversion, keys: Keys, name: str) -> Setting[list[
     return Setting(found.path, names, is_given=True)
 
 
+def spares_the_tower(modules: Setting[Any]) -> bool:
+    """Says whether target_modules is a pattern that names the language model's own blocks."""
+    return isinstance(modules.value, str) and bool(
+        re.search("(language|text)_model", modules.value)
+    )
+
+
 def _matched_by(pattern: Setting[str]) -> list[str]:
     if not set(re.findall(r"[A-Za-z0-9]+", pattern.value)) <= _PATTERN_WORDS:
         return []

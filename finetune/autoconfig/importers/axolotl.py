@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from finetune.autoconfig.importers import adapters, grpo, hf_trainer, steps
+from finetune.autoconfig.importers import adapters, grpo, hf_trainer, images, steps
 from finetune.autoconfig.importers.conversion import Conversion, Keys, Known, Reason, Setting, shown
 from finetune.autoconfig.importers.datasets import (
     EVALUATION,
@@ -83,11 +83,11 @@ KNOWN = Known(
             *datasets.template_thinking_key model_quantization_config_kwargs.dequantize""",
         "the chat template shows how a turn ends": "eot_tokens",
         "shardtune samples with its own engine, from the weights that train": "vllm",
-        "only the language model is ever trained": "freeze_mm_modules",
+        "no image is read": "freeze_mm_modules processor_kwargs image_size",
+        Reason.RESIZING: "image_resize_algorithm",
         "a run stops only when its loss is not finite": "loss_watchdog_*",
     },
     unsupported={
-        Reason.IMAGES: "processor_type processor_kwargs image_size image_resize_algorithm",
         Reason.NEW_TOKENS: """
             tokens special_tokens.additional_special_tokens added_tokens_overrides
             resize_token_embeddings_to_32x fix_untrained_tokens""",
@@ -127,6 +127,7 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     _put_template(conversion, keys)
     _put_steps(conversion, keys)
     _put_adapters(conversion, keys)
+    _put_images(conversion, keys)
     _put_optimizer(conversion, keys)
     hf_trainer.put_precision(conversion, _DTYPES, keys)
     hf_trainer.put_gradient_checkpointing(conversion, keys)
@@ -166,6 +167,9 @@ def _put_datasets(conversion: Conversion, keys: Keys) -> None:
         for entry in keys.sections(name):
             dataset = _dataset(conversion, entry, key)
             datasets.append(dataset)
+            if keys.has("processor_type") and dataset.fields_read:
+                dataset.other_fields.update(images.FIELDS)
+                images.check_folder(conversion, dataset, Keys({}).text("folder"))
             if conversion.is_preference_objective or conversion.objective_kind == "grpo":
                 continue
             dataset.train_on_prompts = on_inputs
@@ -300,14 +304,21 @@ def _check_template_name(conversion: Conversion, keys: Keys) -> None:
 
 
 def _put_steps(conversion: Conversion, keys: Keys) -> None:
-    conversion.copy("seq_len", keys.count("sequence_len", 512))
-    excess = keys.text("excess_length_strategy", "drop")
-    too_long = {"drop": "skip", "raise": "stop"}.get(excess.value, excess.value)
     is_grpo = conversion.objective_kind == "grpo"
-    if is_grpo and too_long == "truncate":
-        too_long = "skip"
-        conversion.differs(excess, "a longer prompt is left out, since it can't be answered cut")
-    conversion.put("data.too_long", too_long, excess)
+    limit = keys.count("sequence_len", 512)
+    excess = keys.text("excess_length_strategy", "drop")
+    is_unlimited = keys.has("processor_type") and keys.switch("skip_prepare_dataset").value
+    if is_unlimited:
+        for setting in (limit, excess):
+            conversion.no_effect(setting, "Axolotl cuts and drops no sample with a processor")
+    else:
+        conversion.copy("seq_len", limit)
+        too_long = {"drop": "skip", "raise": "stop"}.get(excess.value, excess.value)
+        if is_grpo and too_long == "truncate":
+            too_long = "skip"
+            reason = "a longer prompt is left out, since it can't be answered cut"
+            conversion.differs(excess, reason)
+        conversion.put("data.too_long", too_long, excess)
 
     per_device = keys.count("micro_batch_size")
     accumulation = keys.count("gradient_accumulation_steps")
@@ -327,6 +338,8 @@ def _put_steps(conversion: Conversion, keys: Keys) -> None:
         conversion.no_effect(keys.raw("sample_packing"), "samples are always packed whole")
     else:
         steps.put_batch(conversion, per_device, accumulation, ranks, keys.switch("sample_packing"))
+    if is_unlimited:
+        steps.put_unlimited_length(conversion, limit)
     if ranks > 1 and not conversion.is_preference_objective and not is_grpo:
         reason = "the loss is the mean over all devices' targets, and not of each device's own mean"
         conversion.differs(keys.raw("average_tokens_across_devices"), reason)
@@ -362,6 +375,24 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
         conversion.unsupported(modules, "no module is named", unless="lora.targets")
     conversion.used(experts, every_layer)
     adapters.put_targets(conversion, names, modules, experts, every_layer)
+
+
+def _put_images(conversion: Conversion, keys: Keys) -> None:
+    processor = keys.text("processor_type")
+    if not processor.value:
+        return
+    conversion.no_effect(processor, Reason.LOADING)
+    if processor.value == "VoxtralProcessor":
+        conversion.unsupported(processor, Reason.RECORDINGS)
+    conversion.copy_if_given("processor_kwargs", keys.raw("processor_kwargs"))
+    if keys.has("image_size"):
+        conversion.unsupported(keys.raw("image_size"), Reason.RESIZING, unless="processor_kwargs")
+    frozen = keys.switch("freeze_mm_modules")
+    conversion.used(frozen)
+    targets = keys.raw("lora_target_modules")
+    is_spared = adapters.spares_the_tower(targets) and not keys.switch("lora_target_linear").value
+    if not frozen.value and not (is_spared and conversion.value("lora.enable")):
+        images.put_tower(conversion, frozen, targets)
 
 
 def _put_optimizer(conversion: Conversion, keys: Keys) -> None:

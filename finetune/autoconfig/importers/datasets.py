@@ -44,11 +44,13 @@ _USUAL_NAMES = {
     "prompt": prompt_completion.PROMPTS,
     "completion": prompt_completion.ANSWERS,
     "tools": ("tools",),
+    "images": ("images", "image"),
     "role": ("role", "from"),
     "content": ("content", "value"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
 }
-_MAY_BE_MISSING = ("tools", "role", "content", "reasoning")  # data.columns would demand them
+# data.columns would demand these.
+_MAY_BE_MISSING = ("tools", "images", "role", "content", "reasoning")
 # In data that can't be read here, these fields would be trained unnoticed. Others stop the run.
 _OPTIONAL_FIELDS = ("input", "context", "history", "system", "system_prompt", "tools")
 _PROMPT_COMPLETION_FIELDS = ("instruction", "question", "query", "output", "response", "answer")
@@ -248,9 +250,13 @@ def count_records(sources: Any, splits_lines: bool = False) -> int | None:
         return None
 
 
+def local_files_of(conversion: Conversion, dataset: Dataset) -> list[Path]:
+    return _files_if_local(_sources_of(conversion, dataset))
+
+
 def sample_of(conversion: Conversion, dataset: Dataset) -> Records:
     """Returns the dataset's first records, or none if they can't be read here."""
-    files = _files_if_local(_sources_of(conversion, dataset))
+    files = local_files_of(conversion, dataset)
     try:
         return first_records(files[0], RecordMapping(dataset.columns)) if files else []
     except UserError:  # Training will report it.

@@ -1,5 +1,6 @@
 """Converts the keys of TRL's GRPOConfig, which Axolotl has under `trl`."""
 
+from finetune.autoconfig.importers import images
 from finetune.autoconfig.importers.conversion import Conversion, Keys, Known, Reason, Setting, shown
 from finetune.autoconfig.importers.datasets import Dataset, sample_of
 from finetune.data.records.prompt_completion import ALL_ANSWERS
@@ -84,7 +85,7 @@ def _put_rewards(conversion: Conversion, functions: Setting[list[str]]) -> None:
 
 def read_prompts(conversion: Conversion, dataset: Dataset) -> None:
     """Reads only `prompt`, as TRL does. The rewards get an ignored field too."""
-    dataset.other_fields = {"prompt", "chat_template_kwargs", *ALL_ANSWERS}
+    dataset.other_fields = {"prompt", "chat_template_kwargs", *images.FIELDS, *ALL_ANSWERS}
     records = [record for _, record in sample_of(conversion, dataset) if isinstance(record, dict)]
     if not records or not isinstance(records[0].get("prompt"), list):
         reason = "a prompt that is text goes through any chat template here"

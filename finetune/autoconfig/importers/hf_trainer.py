@@ -1,7 +1,9 @@
 """Converts the keys that Axolotl, TRL and LLaMA-Factory share with transformers' Trainer."""
 
+import json
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 from finetune.autoconfig.importers import steps
@@ -77,6 +79,21 @@ def put_model(conversion: Conversion, model: Setting[str], revision: Setting[str
     elif revision.value not in ("", "main") and not os.path.isdir(name):
         name = f"{name}@{revision.value}"
     conversion.put("model_id_or_path", name, model, revision)
+
+
+def model_config(conversion: Conversion) -> dict[str, Any]:
+    """Reads config.json from a folder or the hub's cache, since the converter fetches nothing."""
+    from huggingface_hub import try_to_load_from_cache
+
+    model = str(conversion.value("model_id_or_path"))
+    path = Path(model, "config.json")
+    try:
+        if not path.exists():
+            name, _, revision = model.partition("@")
+            path = Path(str(try_to_load_from_cache(name, path.name, revision=revision or None)))
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def put_run_dir(conversion: Conversion, folder: Setting[str]) -> None:

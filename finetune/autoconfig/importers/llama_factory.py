@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from finetune.autoconfig.importers import adapters, hf_trainer, steps
+from finetune.autoconfig.importers import adapters, hf_trainer, images, steps
 from finetune.autoconfig.importers.conversion import Conversion, Keys, Known, Reason, Setting, shown
 from finetune.autoconfig.importers.datasets import (
     EVALUATION,
@@ -32,7 +33,7 @@ _USUAL_COLUMNS = {
     "response": "output",
     "messages": "conversations",
 }
-_MEDIA = ("images", "videos", "audios")
+_RECORDINGS = ("videos", "audios")
 _ROLE_TAGS = {
     "user_tag": "user",
     "assistant_tag": "assistant",
@@ -44,6 +45,9 @@ _ROLE_TAGS = {
 _KINDS_BY_LOSS = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}
 _ADAPTER_KEYS = """
     lora_rank lora_alpha lora_dropout lora_target use_rslora use_dora additional_target"""
+_MOST_PIXELS = 768 * 768  # unless image_max_pixels is given
+# The models whose processors take max_pixels and min_pixels, by their type or their template.
+_LIMITS_PIXELS = re.compile(r"qwen\d\w*_vl|qwen3_5")
 _GENERATION_METRICS = ["rouge-l", "rouge-1", "rouge-2", "bleu-4"]
 
 KNOWN = Known(
@@ -61,8 +65,9 @@ KNOWN = Known(
             enable_torch_profiler profiler_* profile_modules""",
         Reason.EVALUATING: "compute_accuracy eval_num_beams eval_on_each_dataset",
         Reason.LOADING: "use_fast_tokenizer",
-        "no images, audio or video are read": """
-            image_* video_* audio_* media_dir crop_to_patches use_audio_in_video""",
+        "no audio or video is read": "video_* audio_* use_audio_in_video",
+        "no dataset has images": """
+            image_* media_dir crop_to_patches freeze_vision_tower freeze_multi_modal_projector""",
     },
     unsupported={
         Reason.NEW_TOKENS: """
@@ -83,8 +88,6 @@ KNOWN = Known(
         "mix_strategy": ("concat",),
         "quantization_method": ("bnb", "bitsandbytes"),
         "quantization_type": ("nf4",),
-        "freeze_vision_tower": (True,),
-        "freeze_multi_modal_projector": (True,),
         "ignore_pad_token_for_loss": (True,),
     },
 )
@@ -94,10 +97,11 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     hf_trainer.put_model(conversion, keys.text("model_name_or_path"), keys.text("model_revision"))
     hf_trainer.put_run_dir(conversion, keys.text("output_dir", "trainer_output"))
     _put_objective(conversion, keys)
-    _put_datasets(conversion, keys)
+    datasets = _put_datasets(conversion, keys)
     _put_template(conversion, keys)
     _put_steps(conversion, keys)
     _put_adapters(conversion, keys)
+    _put_images(conversion, keys, datasets)
     hf_trainer.put_optimizer(conversion, keys, "optim", default_lr=5e-5)
     schedule = keys.text("lr_scheduler_type", "linear")
     hf_trainer.put_schedule(conversion, keys, schedule)
@@ -139,7 +143,7 @@ def _put_objective(conversion: Conversion, keys: Keys) -> None:
     conversion.copy_if_given("objective.sft_weight", supervised)
 
 
-def _put_datasets(conversion: Conversion, keys: Keys) -> None:
+def _put_datasets(conversion: Conversion, keys: Keys) -> list[Dataset]:
     training = _datasets(conversion, keys, keys.names("dataset"), TRAINING)
     held_out = _datasets(conversion, keys, keys.names("eval_dataset"), EVALUATION)
     conversion.used(keys.raw("dataset_dir"))
@@ -151,6 +155,7 @@ def _put_datasets(conversion: Conversion, keys: Keys) -> None:
         dataset.train_on_prompts = None if conversion.is_preference_objective else on_prompts
     put_data(conversion, keys.raw("dataset"), training + held_out)
     put_held_out_share(conversion, keys.number("val_size"))
+    return training + held_out
 
 
 def _datasets(
@@ -216,7 +221,7 @@ def _name_columns(conversion: Conversion, dataset: Dataset, entry: Keys, is_text
     if is_text:
         name_column(conversion, dataset, "text", named("prompt"))
         return
-    ours_by_theirs = {"system": "system", "tools": "tools"}
+    ours_by_theirs = {"system": "system", "tools": "tools", "images": "images"}
     if conversion.is_preference_objective:
         ours_by_theirs |= {"chosen": "chosen", "rejected": "rejected"}
     formatting = entry.text("formatting", "alpaca")
@@ -230,9 +235,9 @@ def _name_columns(conversion: Conversion, dataset: Dataset, entry: Keys, is_text
         conversion.differs(formatting, "no line about detailed thinking joins the system prompt")
     for theirs, ours in ours_by_theirs.items():
         name_column(conversion, dataset, ours, named(theirs))
-    for theirs in _MEDIA:
+    for theirs in _RECORDINGS:
         if named(theirs).value:
-            conversion.unsupported(named(theirs), Reason.IMAGES, unless=TRAINING)
+            conversion.unsupported(named(theirs), Reason.RECORDINGS, unless=TRAINING)
     tags = entry.section("tags")
     name_column(conversion, dataset, "role", tags.text("role_tag"))
     name_column(conversion, dataset, "content", tags.text("content_tag"))
@@ -334,3 +339,59 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
     targets = keys.names("lora_target", "all")
     names = [ALL_LINEAR] if targets.value == ["all"] else targets.value
     adapters.put_targets(conversion, names, targets)
+
+
+def _put_images(conversion: Conversion, keys: Keys, datasets: list[Dataset]) -> None:
+    with_images = [
+        dataset
+        for dataset in datasets
+        if "images" in dataset.columns or dataset.other_fields & set(images.FIELDS)
+    ]
+    if not with_images:
+        return
+    folder = keys.text("media_dir", keys.text("dataset_dir", "data").value)
+    for dataset in with_images:
+        images.check_folder(conversion, dataset, folder)
+    _put_pixel_limits(conversion, keys)
+    switches = {"image_do_pan_and_scan": "do_pan_and_scan", "crop_to_patches": "crop_to_patches"}
+    is_internvl = keys.text("template").value.startswith("intern")  # which crops by default here
+    for theirs, ours in switches.items():
+        switch = keys.switch(theirs)
+        if switch.value or (is_internvl and ours == "crop_to_patches"):
+            conversion.copy(f"processor_kwargs.{ours}", switch)
+        else:
+            conversion.no_effect(switch, "turned off")
+
+    tower = keys.switch("freeze_vision_tower", default=True)
+    projector = keys.switch("freeze_multi_modal_projector", default=True)
+    conversion.used(tower, projector)
+    if tower.value and projector.value:
+        return
+    unfrozen = projector if tower.value else tower
+    if not conversion.value("lora.enable"):
+        conversion.unsupported(unfrozen, images.NEVER_IN_FULL)
+    elif tower.value:
+        reason = "the projector takes adapters only together with the tower"
+        conversion.unsupported(projector, reason, unless="lora.vision")
+    else:
+        conversion.put("lora.vision", True, tower)
+        conversion.differs(tower, images.WHOLE_TOWER)
+
+
+def _put_pixel_limits(conversion: Conversion, keys: Keys) -> None:
+    """Converts the limits to which LLaMA-Factory scales an image before the processor sees it."""
+    most = keys.count("image_max_pixels", _MOST_PIXELS)
+    fewest = keys.count("image_min_pixels")
+    kind = hf_trainer.model_config(conversion).get("model_type") or keys.text("template").value
+    if _LIMITS_PIXELS.match(str(kind)):
+        conversion.copy("processor_kwargs.max_pixels", most)
+        conversion.copy_if_given("processor_kwargs.min_pixels", fewest)
+        if fewest.is_given:
+            conversion.differs(fewest, "it replaces the processor's own minimum, even a higher one")
+        return
+    for limit in (most, fewest):
+        if limit.is_given:
+            conversion.unsupported(limit, Reason.RESIZING, unless="processor_kwargs")
+    if not most.is_given:
+        reason = f"no image is first scaled down to {_MOST_PIXELS:,} pixels; see processor_kwargs"
+        conversion.differs(most, reason)

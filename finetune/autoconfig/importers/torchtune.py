@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from finetune.autoconfig.importers import adapters, hf_trainer, steps
+from finetune.autoconfig.importers import adapters, hf_trainer, images, steps
 from finetune.autoconfig.importers.conversion import (
     Conversion,
     KeyPath,
@@ -24,12 +24,14 @@ from finetune.autoconfig.importers.datasets import (
     Dataset,
     alpaca,
     constant,
+    local_files_of,
     locate,
     name_column,
     put_data,
 )
 from finetune.config.sections import TARGET_NAMES
 from finetune.errors import UserError
+from finetune.tokenizer.conversation import IMAGE_MARK
 
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
@@ -41,6 +43,8 @@ COMPONENT = "_component_"
 
 _ALPACA = {"output": ("completion", "output")}
 _INSTRUCT = {"input": ("prompt", "input"), "output": ("completion", "output")}
+_IMAGE = {"image": ("images", "image")}
+_CONVERSATIONS = {"conversations": ("messages", "conversations")}
 _PREFERENCES = {"chosen": ("chosen", "chosen"), "rejected": ("rejected", "rejected")}
 _STACK_EXCHANGE = {
     "prompt": ("prompt", "question"),
@@ -72,11 +76,10 @@ KNOWN = Known(
         Reason.LOADING: """
             checkpointer.checkpoint_files checkpointer.model_type tokenizer._component_
             tokenizer.path tokenizer.merges_file tokenizer.merges_path tokenizer.vocab_path
-            *.trust_remote_code""",
+            *.trust_remote_code model.image_size tokenizer.image_size""",
     },
     unsupported={
-        Reason.IMAGES: """
-            *.image_size tokenizer.max_num_tiles model.*_trainable *collate_fn *.image_dir""",
+        f"{Reason.RESIZING}; see processor_kwargs": "tokenizer.max_num_tiles",
         Reason.NEW_TOKENS: "tokenizer.special_tokens_path",
         Reason.SELECTION: "tokenizer.prompt_template *.filter_fn",
         Reason.OBJECTIVES: "loss.label_smoothing",
@@ -92,6 +95,12 @@ KNOWN = Known(
         "tokenizer.truncation_type": ("right",),
         "dataset.add_eos": (True,),
         "loss.ignore_index": (-100,),
+        "collate_fn": (
+            "torchtune.data.padded_collate_sft",
+            "torchtune.data.padded_collate_tiled_images_and_mask",
+        ),
+        "dataset.image_tag": (IMAGE_MARK,),
+        "dataset_val.image_tag": (IMAGE_MARK,),
     },
 )
 
@@ -103,6 +112,8 @@ class _Builder(NamedTuple):
     source: str = ""
     data_dir: str = ""
     is_alpaca: bool = False
+    data_files: str = ""
+    image_dir: str = ""
 
 
 _BUILDERS = {
@@ -110,8 +121,14 @@ _BUILDERS = {
     "alpaca_cleaned_dataset": _Builder(_ALPACA, "yahma/alpaca-cleaned", is_alpaca=True),
     "instruct_dataset": _Builder(_INSTRUCT),
     "chat_dataset": _Builder({}),
-    "slimorca_dataset": _Builder(
-        {"conversations": ("messages", "conversations")}, "Open-Orca/SlimOrca-Dedup"
+    "slimorca_dataset": _Builder(_CONVERSATIONS, "Open-Orca/SlimOrca-Dedup"),
+    "vqa_dataset": _Builder(_INSTRUCT | _IMAGE),
+    "multimodal_chat_dataset": _Builder(_CONVERSATIONS | _IMAGE),
+    "llava_instruct_dataset": _Builder(
+        _CONVERSATIONS | _IMAGE,
+        "liuhaotian/LLaVA-Instruct-150K",
+        data_files="llava_instruct_150k.json",
+        image_dir="coco/train2017/",
     ),
     "text_completion_dataset": _Builder({}),
     "preference_dataset": _Builder(_PREFERENCES),
@@ -174,8 +191,11 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     hf_trainer.put_run_dir(conversion, keys.text("output_dir", "runs/torchtune"))
     _put_objective(conversion, keys.section("loss"))
     _put_datasets(conversion, keys)
+    builders = [_BUILDERS.get(_component(entry).value) for entry in keys.sections("dataset")]
+    has_images = any(builder and "image" in builder.columns for builder in builders)
     _put_steps(conversion, keys)
     _put_adapters(conversion, keys.section("model"))
+    _put_trained_parts(conversion, keys.section("model"), has_images)
     _put_optimizer(conversion, keys.section("optimizer"))
     _put_schedule(conversion, keys.section("lr_scheduler"))
     conversion.copy("max_norm", keys.raw("clip_grad_norm", math.inf))
@@ -246,6 +266,8 @@ def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
     place = entry
     if builder.data_dir:
         place = replace(entry, values=entry.values | {"data_dir": builder.data_dir})
+    if builder.data_files and not entry.has("data_files"):
+        place = replace(entry, values=entry.values | {"data_files": builder.data_files})
     dataset = locate(conversion, source, split, entry.text("name"), place, key)
     if not source.is_given:
         dataset.origin = kind
@@ -253,6 +275,12 @@ def _dataset(conversion: Conversion, entry: Keys, key: str) -> Dataset:
         name_column(conversion, dataset, "text", entry.text("column", "text"))
     else:
         _read_turns(conversion, dataset, entry, builder)
+    if "image" in builder.columns:
+        folder = entry.text("image_dir", builder.image_dir)
+        images.check_folder(conversion, dataset, folder)
+        if folder.value and not local_files_of(conversion, dataset):
+            reason = "an image's path starts at its data file here, so put that file beside them"
+            conversion.unsupported(folder, reason, unless=key)
     return dataset
 
 
@@ -357,6 +385,31 @@ def _put_adapters(conversion: Conversion, model: Keys) -> None:
     if not names:
         conversion.unsupported(attention, "no module is named", unless="lora.targets")
     adapters.put_targets(conversion, names, attention, in_mlp)
+
+
+def _put_trained_parts(conversion: Conversion, model: Keys, has_images: bool) -> None:
+    """Converts which of a vision model's decoder, encoder and fusion layers train, and how."""
+    is_adapted = conversion.value("lora.enable")
+
+    def way(part: str) -> Setting[str]:
+        found = model.raw(f"{part}_trainable")
+        conversion.used(found)
+        text = str(found.value).lower()
+        return replace(found, value={"true": "full", "false": "frozen"}.get(text, text))
+
+    decoder, *others = way("decoder"), way("encoder"), way("fusion")
+    if decoder.is_given and decoder.value != ("lora" if is_adapted else "full"):
+        conversion.unsupported(decoder, "the language model always trains, as lora.enable says")
+    for part in others if has_images else ():  # or no gradient reaches them
+        if part.value == "lora":
+            conversion.put("lora.vision", True, part)
+            conversion.differs(part, images.WHOLE_TOWER)
+        elif part.value == "full":
+            conversion.unsupported(part, images.NEVER_IN_FULL, unless="lora.vision")
+        elif not part.is_given and not conversion.draft.is_given("lora.vision"):
+            conversion.differs(
+                part, "it stays frozen unless it is lora, whatever the builder's default"
+            )
 
 
 def _put_optimizer(conversion: Conversion, optimizer: Keys) -> None:

@@ -1,14 +1,12 @@
 """Imports a config for `trl sft`, `dpo` or `grpo`, or a recipe of the alignment handbook."""
 
-import json
 import math
 import os
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from finetune.autoconfig.importers import adapters, grpo, hf_trainer, steps
+from finetune.autoconfig.importers import adapters, grpo, hf_trainer, images, steps
 from finetune.autoconfig.importers.conversion import Conversion, Keys, Known, Reason, Setting, shown
 from finetune.autoconfig.importers.datasets import (
     EVALUATION,
@@ -40,7 +38,7 @@ _TRAINERS_BY_KEYS = {
 _OTHER_TRAINERS = {"cpo", "simpo", "kto", "grpo", "rloo", "ppo", "reward"}
 
 _TURNS = {"messages", "conversations"}
-_TEMPLATE_FIELDS = {"tools", "chat_template_kwargs"}
+_TEMPLATE_FIELDS = {"tools", "chat_template_kwargs", *images.FIELDS}
 
 # The model types in which PEFT adapts the queries and the values, unless it is told otherwise.
 _QUERY_VALUE_MODELS = {
@@ -95,6 +93,7 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     _put_template(conversion, keys)
     _put_steps(conversion, keys)
     _put_adapters(conversion, keys)
+    _put_images(conversion, keys, datasets)
     _put_precision(conversion, keys)
     hf_trainer.put_optimizer(conversion, keys, "optim", 2e-5 if is_supervised else 1e-6)
     schedule = keys.text("lr_scheduler_type", "linear")
@@ -385,11 +384,30 @@ def _put_adapters(conversion: Conversion, keys: Keys) -> None:
         _put_default_targets(conversion, modules, experts)
 
 
+def _put_images(conversion: Conversion, keys: Keys, datasets: list[Dataset]) -> None:
+    """Converts what TRL does where the records have images, which no key of its config shows."""
+    targets = keys.raw("lora_target_modules")
+    with_images = [dataset for dataset in datasets if images.has_images(conversion, dataset)]
+    for dataset in with_images:
+        images.check_folder(conversion, dataset, Keys({}).text("folder"))
+    if conversion.value("lora.enable") and adapters.spares_the_tower(targets):
+        return
+    if with_images:
+        images.put_tower(conversion, keys.raw("use_peft"), targets)
+        return
+    unread = [dataset for dataset in datasets if not sample_of(conversion, dataset)]
+    is_settled = conversion.draft.is_given("lora.vision")
+    if unread and not is_settled and "vision_config" in hf_trainer.model_config(conversion):
+        reason = f"if it has images, the original may train the tower too; {images.WHOLE_TOWER}"
+        conversion.differs(unread[0].origin, reason)
+
+
 def _put_default_targets(
     conversion: Conversion, modules: Setting[list[str]], experts: Setting[list[str]]
 ) -> None:
     """Sets PEFT's default targets for the model's type, beside any named parameters."""
-    model_type = _model_type(str(conversion.value("model_id_or_path")))
+    model_type = hf_trainer.model_config(conversion).get("model_type")
+    model_type = model_type and str(model_type)
     if experts.value and model_type in _WITHOUT_A_DEFAULT:
         adapters.put_targets(conversion, experts.value, experts)
         return
@@ -405,20 +423,6 @@ def _put_default_targets(
     elif model_type not in _QUERY_VALUE_MODELS:
         reason = f"PEFT's default for {shown(model_type)} is not known here"
         conversion.unsupported(modules, reason, unless="lora.targets")
-
-
-def _model_type(model: str) -> str | None:
-    """Reads model_type from a folder or the hub's cache, since the converter fetches nothing."""
-    from huggingface_hub import try_to_load_from_cache
-
-    path = Path(model, "config.json")
-    try:
-        if not path.exists():
-            name, _, revision = model.partition("@")
-            path = Path(str(try_to_load_from_cache(name, path.name, revision=revision or None)))
-        return str(json.loads(path.read_bytes())["model_type"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
 
 
 def _put_precision(conversion: Conversion, keys: Keys) -> None:

@@ -17,7 +17,7 @@ def originals_folder(tmp_path, monkeypatch):
         "chats": chats | {"columns": {"messages": "messages"}},
         "remote": {"hf_hub_url": "owner/set", "subset": "en", "columns": {"prompt": "problem"}},
         "alpaca": {"hf_hub_url": "owner/alpaca"},
-        "pictures": {"file_name": "../chats.jsonl", "columns": {"images": "images"}},
+        "films": {"file_name": "../chats.jsonl", "columns": {"videos": "videos"}},
     }
     Path("data").mkdir()
     Path("data/dataset_info.json").write_text(json.dumps(index))

@@ -211,7 +211,7 @@ def test_the_effective_batch_counts_the_devices(original, records):
         (FACTORY | {"dataset_dir": "elsewhere"}, "dataset"),
         (FACTORY | {"dataset": "remote,alpaca"}, "dataset"),
         (FACTORY | {"adapter_name_or_path": "elsewhere"}, "adapter_name_or_path"),
-        (FACTORY | {"dataset": "pictures"}, "dataset_info.json.pictures.columns.images"),
+        (FACTORY | {"dataset": "films"}, "dataset_info.json.films.columns.videos"),
         (TORCHTUNE | {"output_dir": "${eval:'open(1)'}"}, "output_dir"),
         (changed(TORCHTUNE, "model", _component_="os.lora_system"), "model._component_"),
         (changed(TORCHTUNE, "optimizer", momentum=0.9), "optimizer.momentum"),
