@@ -18,13 +18,15 @@ from finetune.data.copies import Copy, DataFile
 from finetune.data.encoding import INDEX, PLACES_KEPT, Encoded, Lost, Problem, encode_files
 from finetune.data.formats.reading import unreadable
 from finetune.data.formats.rows import suffix_of
-from finetune.data.image_list import ListedImage, changes_in
+from finetune.data.image_list import ImageCount, ListedImage, changes_in
 from finetune.data.samples import STORED_IMAGE, TARGET_BIT, Options, from_stored
+from finetune.data.sources.mapping import folder_of
 from finetune.errors import BadData, UserError, log
 from finetune.io import cache_folder
 from finetune.io.files import atomic, file_digest, read_json, remove, write_json
+from finetune.io.image_sources import public_name
 from finetune.tokenizer.codec import Codec
-from model.sample import Sample
+from model.sample import Sample, image_ids
 
 _FILES = ("tokens.bin", "index.bin", "problems.jsonl", "image_tokens.bin", "images.jsonl")
 _PACKAGE = Path(__file__).parents[1]
@@ -81,6 +83,11 @@ class TokenCache:
             return np.zeros(0, np.int64)
         first, stop = self._image_offsets[row : row + 2]
         return _mapped(self, "image_tokens.bin", np.int64)[first:stop]
+
+    def images_by_row(self) -> dict[int, set[int]]:
+        """Returns the ids of the images of each sample that has any."""
+        rows = np.flatnonzero(self.index["image_tokens"]).tolist()
+        return {row: image_ids(self.image_tokens(row)) for row in rows}
 
     def sample(self, row: int) -> Sample:
         stored = _mapped(self, "tokens.bin", np.uint32)[self._offsets[row] : self._offsets[row + 1]]
@@ -166,7 +173,10 @@ def _key(codec: Codec, options: Options, versions: dict[DataFile, _Version]) -> 
         contents.append((suffix_of(file), version.digest, rows, options.mapping.mapped.get(file)))
     for_images = None
     if codec.image_processor:  # their paths start at the data file
-        folders = [os.path.abspath(os.path.dirname(file)) for file in versions]
+        folders = [
+            file.label if isinstance(file, Copy) else os.path.abspath(folder_of(file))
+            for file in versions
+        ]
         for_images = codec.image_processor.identity, folders
     inputs = (
         for_images,
@@ -193,6 +203,7 @@ def _write_entry(
     places: dict[str, list[tuple[int, int]]] = {}
     remarks: list[tuple[int, str]] = []
     listed = set()
+    count = ImageCount()
     chunks = encode_files(codec, options, files, lambda file, text: remarks.append((file, text)))
     largest_possible = max(codec.size, *codec.added.values(), 0)
     is_used = np.zeros(largest_possible + 1, bool)
@@ -212,6 +223,7 @@ def _write_entry(
                 if image[:2] not in listed:
                     listed.add(image[:2])
                     images.write(json.dumps(image) + "\n")
+                    count.add(1)
             for problem in chunk.problems:
                 problems.write(json.dumps(astuple(problem)) + "\n")
                 notes["bad"] += 1
@@ -270,12 +282,16 @@ def tokenized(
 
     entry.fill(write)
     # The data files don't show an edited image. What has changed then names the next entry.
-    while changes := changes_in(entry.images(), options.mapping.image_hosts):
+    while True:
+        # A bad one has only just been tried.
+        images = (image for image in entry.images() if image.facts or not is_new)
+        changes = changes_in(images, options.mapping.image_hosts)
+        if not changes:
+            return entry
         if is_new:
             raise BadData(
-                f"{changes[0][0].partition('?')[0]} changed while the data was being tokenized. "
+                f"{public_name(changes[0][0])} changed while the data was being tokenized. "
                 "Run the same command again."
             )
         entry = TokenCache(hashlib.sha256(repr([entry.key, changes]).encode()).hexdigest()[:32])
         entry.fill(write)
-    return entry

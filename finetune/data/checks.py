@@ -10,6 +10,7 @@ from finetune.data.cache import TokenCache
 from finetune.data.column_roles import LostFields
 from finetune.data.copies import Copy
 from finetune.data.problems import Causes
+from finetune.data.records.images import HAS_IMAGES
 from finetune.data.sources.source import Record, Source
 from finetune.data.suggestions import flags_line, listed
 from finetune.data.unused_fields import disguised_fields, split_fields
@@ -20,6 +21,11 @@ from finetune.tokenizer.files import V1_SIZE
 from finetune.tokenizer.opening import extension_advice
 
 Entries = list[tuple[Source, TokenCache]]
+
+_SMALLER_IMAGES = (
+    "To give each image fewer tokens, set processor_kwargs, such as max_pixels for Qwen, or "
+    "do_image_splitting: false for SmolVLM."
+)
 
 
 def _record_of(source: Source, digests: Sequence[str]) -> Record:
@@ -83,6 +89,11 @@ def _why_no_targets(notes: dict[str, int]) -> str:
     return "every record is bad, or has weight 0. `finetune validate-data` shows which"
 
 
+def _advice_on_images(entry: TokenCache) -> str:
+    notes = entry.summary["notes"]
+    return f" {_SMALLER_IMAGES}" if notes.get("skipped_long") and notes.get(HAS_IMAGES) else ""
+
+
 def context_length(files: ModelFiles) -> int | None:
     """Returns the model's context length in tokens, if its config states one."""
     config = read_json(files.config)
@@ -101,7 +112,7 @@ def context_length(files: ModelFiles) -> int | None:
 def check_source(source: Source, entry: TokenCache, files: ModelFiles, vocab_size: int) -> None:
     if not len(entry.index):
         cause = _why_no_targets(entry.summary["notes"])
-        raise BadData(f"{source.name} has no target tokens: {cause}.")
+        raise BadData(f"{source.name} has no target tokens: {cause}.{_advice_on_images(entry)}")
     largest = entry.summary["largest_token"]
     if largest >= vocab_size:
         advice = "Use the model's own tokenizer"
@@ -129,7 +140,7 @@ def check_skipped(source: Source, entry: TokenCache, max_share: float) -> None:
     verdict = (
         f"{source.name}: {skipped:,} of {counts['of']:,} records ({skipped / counts['of']:.1%}) "
         f"would be skipped, and data.max_bad_share is {max_share:g}. "
-        f"Raise that, or {' and '.join(remedies)}."
+        f"Raise that, or {' and '.join(remedies)}.{_advice_on_images(entry)}"
     )
     raise BadData("\n".join([verdict, *causes.messages()]))
 
@@ -205,8 +216,12 @@ def check_lengths(entries: Entries, seq_len: int, context: int | None) -> None:
     else:
         lines[0] += f" The model's context has {context:,}."
     lines += ["  To leave them out:", "    --data.too_long skip"]
-    if not entries[0][0].mapping.prompts:
+    rows = np.concatenate([entry.index[entry.index["length"] > seq_len] for _, entry in entries])
+    if not entries[0][0].mapping.prompts and (rows["image_tokens"] < seq_len).any():
         lines += ["  To cut their ends off:", "    --data.too_long truncate"]
+    if (rows["length"] - rows["image_tokens"] <= seq_len).any():
+        most = rows["image_tokens"].max()
+        lines.append(f"Images take up to {most:,} of a record's tokens. {_SMALLER_IMAGES}")
     raise BadData("\n".join(lines))
 
 

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from finetune.config.sections import TEMPLATES, ObjectiveConfig
+from finetune.data import media
 from finetune.data.columns import (
     Records,
     first_records,
     has_a_form,
     holds_words,
+    media_columns,
     require_named_columns,
     values_by_column,
     with_found_columns,
@@ -127,13 +129,31 @@ def _labelled(columns: Iterable[str]) -> list[str]:
     return [f"{name}: {{{name}}}" for name in columns]
 
 
+def _image_choices(
+    free: list[str], columns: dict[str, list[Any]], mapping: RecordMapping
+) -> Iterator[Choice]:
+    """Yields the readings in which an image is all of the prompt."""
+    if "prompt" in mapping.columns.keys() | mapping.templates.keys():
+        return
+    images = [name for name in free if media.looks_like_images(columns[name][0])][:1]
+    if not (images or mapping.has_images):
+        return
+    named = {} if mapping.has_images else {"columns.images": images[0]}
+    others = [name for name in free if name not in images]
+    for answer in (named_as_answers(others) or others)[:_PROMPTS_OFFERED]:
+        keys = named | {"columns.completion": answer}
+        yield Choice(f"answer each image with {_names([answer])}", keys)
+
+
 def _prompt_completion_choices(
     columns: dict[str, list[Any]], mapping: RecordMapping
 ) -> Iterator[Choice]:
     """Yields readings of columns that have no role yet, the most plausible first."""
     given = mapping.columns.keys() | mapping.templates.keys()
     taken = {*mapping.columns.values(), *mapping.template_columns, *mapping.ignore_fields}
+    taken.update(media_columns(mapping, columns))
     free = [name for name in columns if columns[name] and name not in taken]
+    yield from _image_choices(free, columns, mapping)
     named = named_as_answers(free)
     free = [
         name
@@ -201,9 +221,11 @@ def _reading_choices(source: Source, records: Records) -> Iterator[Choice]:
 
 def _require_a_form(source: Source, records: Records) -> None:
     mapping = source.mapping
-    if mapping.has_pairs or _Trial.of(mapping, records).bad < len(records) or not records:
+    if mapping.has_pairs or not records:
         return
-    if has_a_form(mapping, records):
+    trial = _Trial.of(mapping, records)
+    unfit = trial.bad + (trial.texts if mapping.has_images else 0)  # plain text shows no image
+    if unfit < len(records) or has_a_form(mapping, records):
         return
     columns = values_by_column(records)
     if {"role", "from"} & set(map(clean_name, columns)):
@@ -274,6 +296,10 @@ def _lost_field_choices(
     columns = values_by_column(records)
     names = set(lost)
     top_level = [name for name in columns if name.strip() in names]  # not a message's fields
+    images = [name for name in top_level if any(map(media.looks_like_images, columns[name][:1]))]
+    for name in images if "images" not in mapping.columns else ():
+        yield Choice(f"show the images in {_names([name])}", {"columns.images": name})
+    top_level = [name for name in top_level if name not in images]
     keeping = {}  # by column
     for name in (
         top_level if (mapping.prompts or not mapping.asks) and "keep" not in mapping.columns else ()
@@ -303,8 +329,9 @@ def _lost_field_choices(
     if not context:
         return
     kept = f" and go by {_names(keep.values())}" if keep else ""
-    if prompt := _prompt_template(mapping, columns):
-        template = "\n".join([*_labelled(context), prompt])
+    prompt = _prompt_template(mapping, columns)
+    if prompt or mapping.prompt_is_image:
+        template = "\n".join(filter(None, [*_labelled(context), prompt]))
         yield Choice(f"put {_names(context)} in the prompt{kept}", {"prompt": template} | keep)
     else:
         lines = filter(None, [mapping.templates.get("system"), *_labelled(context)])

@@ -7,9 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from finetune.data import media
 from finetune.data.copies import DataFile
 from finetune.data.formats.reading import decoded, ignore_remark
+from finetune.data.formats.rows import size_of
 from finetune.data.records.generated import ORIGIN, OWN_FIELDS
+from finetune.data.records.images import HAS_IMAGES, image_columns
 from finetune.data.records.preferences import is_preference
 from finetune.data.records.prompt_completion import (
     ALL_PROMPTS,
@@ -33,6 +36,11 @@ Records = list[tuple[int, Any]]  # decoded, each with its line
 SAMPLE_RECORDS = 200
 _SAMPLE_CHARACTERS = 4 * MAX_RECORD  # of all those records, since they are held in memory
 _SAMPLE_TEXT_LIMIT = 1000  # characters of a text file that make one record
+# Beside an image and no other answer, a column that ends in one of these is what to say of it.
+_CAPTIONS = {
+    *("caption", "content", "description", "latex", "markdown", "sentence", "text", "transcript"),
+    *("transcription", "truth"),
+}
 # An address, a URL or a code such as T-1042: a column of these is named for what it points to.
 _A_REFERENCE = re.compile(r"\S+@\S+|\w+://\S+|[\w#./-]*\d[\w./-]*", re.ASCII)
 
@@ -44,7 +52,7 @@ def first_records(path: DataFile, mapping: RecordMapping) -> Records:
     for line, raw in itertools.islice(rows, SAMPLE_RECORDS):
         with suppress(RecordError):
             records.append((line, decoded(raw)))
-        size += len(str(raw))
+        size += size_of(raw)
         if size > _SAMPLE_CHARACTERS:
             break
     return records
@@ -57,7 +65,7 @@ def values_by_column(records: Records) -> dict[str, list[Any]]:
     for _, record in records:
         for name, value in record.items() if isinstance(record, dict) else ():
             values = columns.setdefault(written_names.setdefault(clean_name(name), str(name)), [])
-            if value is not None and str(value).strip():
+            if value.strip() if isinstance(value, str) else value is not None:
                 values.append(value)
     return columns
 
@@ -92,7 +100,11 @@ def has_a_form(mapping: RecordMapping, records: Records) -> bool:
     filled -= mapping.ignored
     filled |= {ours for ours, name in mapping.all_columns.items() if clean_name(name) in filled}
     filled |= mapping.templates.keys()
-    if has_standard_names(filled) or not filled.isdisjoint({*TURNS, "chat", "contents"}):
+    if (
+        mapping.prompt_is_image
+        or has_standard_names(filled)
+        or not filled.isdisjoint({*TURNS, "chat", "contents"})
+    ):
         return True
     if filled.issuperset((ORIGIN, OWN_FIELDS)):
         return True
@@ -103,6 +115,13 @@ def has_a_form(mapping: RecordMapping, records: Records) -> bool:
             if isinstance(mapping.read(record, mapping.new_read_state()), Conversation):
                 return True
     return False
+
+
+def media_columns(mapping: RecordMapping, values: dict[str, list[Any]]) -> list[str]:
+    """Returns the columns that hold the images, and any that are named for audio or video."""
+    names = {clean_name(name): name for name in values if not media.is_empty(values[name])}
+    images = image_columns(names, mapping.new_read_state())
+    return [names[name] for name in names if name in images or media.kind_named(name)]
 
 
 def _found_columns(mapping: RecordMapping, records: Records) -> dict[str, str]:
@@ -119,6 +138,7 @@ def _found_columns(mapping: RecordMapping, records: Records) -> dict[str, str]:
         return {}
     taken = mapping.ignored | set(map(clean_name, mapping.columns.values()))
     taken |= set(map(clean_name, mapping.template_columns if "prompt" in given else ()))
+    taken |= set(map(clean_name, media_columns(mapping, values)))
     free = [name for name in values if values[name] and clean_name(name) not in taken]
     worded = [name for name in free if holds_words(values[name])]
     # A column with one of the standard names is a prompt whatever it holds.
@@ -129,14 +149,25 @@ def _found_columns(mapping: RecordMapping, records: Records) -> dict[str, str]:
     }
     if "target" in map(clean_name, free) and not candidates["prompt"]:
         candidates["prompt"] = named_among(worded, {"source"})
+    if mapping.has_images and not candidates["completion"] and "completion" not in given:
+        captions = named_among(free, _CAPTIONS)
+        if mapping.asks and "prompt" not in given and set(captions) & set(candidates["prompt"]):
+            return {}  # A run may have had it as either.
+        if len(captions) == 1 and not mapping.asks:
+            candidates["completion"] = captions
+            candidates["prompt"] = [name for name in candidates["prompt"] if name not in captions]
     wanted = [ours for ours in candidates if ours not in given]
+    if mapping.has_images and not candidates["prompt"]:
+        wanted = [ours for ours in wanted if ours != "prompt"]
     if (mapping.asks or mapping.prompts) and len(candidates["completion"]) != 1:
         wanted = [ours for ours in wanted if ours == "prompt"]
     if all(len(candidates[ours]) == 1 for ours in wanted):
         return {ours: candidates[ours][0] for ours in wanted}
     texts = named_among(worded, TEXTS)
     has_usual_text = not present.isdisjoint({"text", "content"})
-    if len(texts) == 1 and not (has_usual_text or usual or given - {"system", "keep"}):
+    if len(texts) == 1 and not (
+        has_usual_text or usual or mapping.has_images or given - {"system", "keep"}
+    ):
         return {"text": texts[0]}
     return {}
 
@@ -146,15 +177,75 @@ def with_found_columns(mapping: RecordMapping, records: Records) -> RecordMappin
 
     A source that has none of the templates' columns, such as general text, is read without them.
     """
-    present = set(map(clean_name, values_by_column(records)))
+    values = values_by_column(records)
+    present = set(map(clean_name, values))
     templates = dict(mapping.templates)
     for keys in (("prompt", "completion"), ("system",)):
         parsed = [mapping.parsed[key] for key in keys if key in templates]
         columns = [name for item in parsed for name in item.required_columns or item.columns]
         if columns and present.isdisjoint(map(clean_name, columns)):
             templates = {key: text for key, text in templates.items() if key not in keys}
-    mapping = replace(mapping, templates=templates, found_columns={})
-    return replace(mapping, found_columns=_found_columns(mapping, records))
+    mapping = replace(mapping, templates=templates, found_columns={}, prompt_is_image=False)
+    mapping = _with_image_columns(mapping, values)
+    found = mapping.found_columns | _found_columns(mapping, records)
+    mapping = replace(mapping, found_columns=found)
+    if not mapping.has_images:
+        return replace(mapping, has_images=_show_images(mapping, records))
+    return replace(mapping, prompt_is_image=_has_only_images_to_answer(mapping, records))
+
+
+def _has_only_images_to_answer(mapping: RecordMapping, records: Records) -> bool:
+    """Says whether the records have what answers they need, and no column that may be a prompt."""
+    given = {*mapping.all_columns, *mapping.templates}
+    if given & {"prompt", "messages", "text"} or has_a_form(mapping, records):
+        return False
+    values = values_by_column(records)
+    taken = [
+        *mapping.all_columns.values(),
+        *mapping.template_columns,
+        *media_columns(mapping, values),
+    ]
+    free = {clean_name(name): values[name] for name in values if values[name]}
+    free = {name: free[name] for name in free.keys() - mapping.ignored - {*map(clean_name, taken)}}
+    has_references = bool(mapping.prompts and free.keys() & REFERENCES)
+    if not (mapping.asks or has_references or "completion" in given):
+        return False
+    worded = [name for name in free if name not in REFERENCES and holds_words(free[name])]
+    if mapping.prompts and mapping.prompts.passes_columns:  # so none would be reported as unused
+        return not worded
+    return not (free.keys() & ALL_PROMPTS or named_among(worded, PROMPT_NAMES))
+
+
+def _with_image_columns(mapping: RecordMapping, values: dict[str, list[Any]]) -> RecordMapping:
+    """Returns the mapping with what the columns say of its images, and whether there are any."""
+    firsts = {
+        name: next((value for value in values[name] if not media.is_empty(value)), None)
+        for name in values
+        if clean_name(name) not in mapping.ignored
+    }
+    filled = {clean_name(name): value for name, value in firsts.items() if value is not None}
+    files = [filled[name] for name in filled if media.FILE_COLUMN.fullmatch(name)]
+    lists_files = mapping.lists_files and bool(media.MENTIONS_A_FILE.search(str(files)))
+    mapping = replace(mapping, lists_files=lists_files)
+    names = image_columns(filled, mapping.new_read_state())
+    in_templates = set(map(clean_name, mapping.template_columns))  # which may use them as text
+    if any(name not in in_templates or media.looks_like_images(filled[name]) for name in names):
+        return replace(mapping, has_images=True)
+    features = [name for name, value in firsts.items() if media.is_an_image_feature(value)]
+    if len(features) == 1 and "images" not in mapping.columns:
+        return replace(mapping, has_images=True, found_columns={"images": features[0]})
+    return replace(mapping, has_images=False)
+
+
+def _show_images(mapping: RecordMapping, records: Records) -> bool:
+    """Says whether any record has an image, which may be among its messages."""
+    for _, record in records:
+        state = mapping.new_read_state()
+        with suppress(RecordError):
+            mapping.read(record, state)
+        if HAS_IMAGES in state.notes:
+            return True
+    return False
 
 
 def _missing_from(sources: list[Source], names: Iterable[str]) -> set[str]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from finetune.errors import UserError
 from finetune.io.files import cache_root, file_digest, private_folder, publish, scratch
 
+_COPIES = "sources"
+
 
 @dataclass(frozen=True)
 class Copy:
@@ -49,7 +51,12 @@ def require_within(size: int, max_bytes: int | None) -> None:
 
 
 def copies_folder() -> Path:
-    return private_folder(cache_root() / "sources")
+    return private_folder(cache_root() / _COPIES)
+
+
+def holds_saved_records(path: Path) -> bool:
+    """Says whether it is the file in which data that was given in Python is saved."""
+    return path.name.startswith("records-") and path.parent.name == _COPIES
 
 
 def index_path(*about: object) -> Path:

@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,12 +18,12 @@ from finetune.data.column_roles import read_for, settled_sources
 from finetune.data.copies import DataFile
 from finetune.data.packing import Pack, Part
 from finetune.data.problems import LISTED, BadRecordCheck, Causes, describe
+from finetune.data.records.images import BARE_MARK, HAS_IMAGES
 from finetune.data.samples import Options
 from finetune.data.sources.source import DATA_VERSION, Record, Source, sources_of, weights_differ
 from finetune.errors import BadData
 from finetune.io.hub import ModelFiles
 from finetune.tokenizer.codec import Codec
-from model.sample import image_ids
 
 _VERSION_KEY = "data version"
 EXTENDED_KEY = "extended after epochs"
@@ -87,8 +87,8 @@ class Dataset:
         sources = read_for(config.objective, sources)
         if version == DATA_VERSION:
             sources = settled_sources(sources)
-        entries = []
-        for source in sources:
+
+        def with_tokens(source: Source) -> tuple[Source, TokenCache]:
             options = Options(
                 seq_len=config.seq_len,
                 too_long=data.too_long,
@@ -99,9 +99,17 @@ class Dataset:
             check = BadRecordCheck(source, stops=data.on_error == "stop", is_new_run=not stored)
             on_chunk = check.check_chunk if strict else lambda chunk: None
             entry = tokenized(codec, options, source.files, on_chunk)
+            notes = entry.summary["notes"]
+            if notes.get(BARE_MARK) and notes.get(HAS_IMAGES) and not source.mapping.has_images:
+                # Its first records had no image, so marks without one were taken for text.
+                return with_tokens(
+                    replace(source, mapping=replace(source.mapping, has_images=True))
+                )
             if strict:
                 check.check_all(entry.problems())
-            entries.append((source, entry))
+            return source, entry
+
+        entries = [with_tokens(source) for source in sources]
         if strict and not stored:  # a resumed run keeps the tokens that it had
             checks.check_all_is_used(entries)
         return Dataset(config, entries, version, _earlier_epochs(config, stored or {}))
@@ -130,12 +138,14 @@ class Dataset:
         config = self.config
         if not (config.data.eval_fraction and config.evaluates):
             return np.zeros(0, np.uint64)
-        trained = [(source, entry.index) for source, entry in self.sources if not source.is_eval]
+        entries = [(source, entry) for source, entry in self.sources if not source.is_eval]
+        trained = [(source, entry.index) for source, entry in entries]
         fraction = config.data.eval_fraction
+        links = holdout.links_by_image([entry for _, entry in entries], fraction)
         if self.mixes_epochs:
-            return holdout.held_out_of_mixture(trained, fraction, config.seed, self.version)
+            return holdout.held_out_of_mixture(trained, fraction, config.seed, self.version, links)
         index = np.concatenate([index for _, index in trained])
-        return holdout.held_out(index, fraction, config.seed, self.version)
+        return holdout.held_out(index, fraction, config.seed, self.version, links)
 
     def _parts(self, for_eval: bool) -> list[Part]:
         parts = []
@@ -244,8 +254,7 @@ class Dataset:
         """Returns the ids of the images that the samples have."""
         ids: set[int] = set()
         for _, entry in self.sources:
-            for row in np.flatnonzero(entry.index["image_tokens"]).tolist():
-                ids |= image_ids(entry.image_tokens(row))
+            ids.update(*entry.images_by_row().values())
         return ids
 
     def special_used(self) -> dict[str, int]:

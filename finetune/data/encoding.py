@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import re
 import signal
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -18,7 +19,7 @@ from finetune.backends.host import usable_cores
 from finetune.data.copies import DataFile
 from finetune.data.fields import FilteredOut, LeftOut
 from finetune.data.formats.reading import decoded
-from finetune.data.formats.rows import Raw
+from finetune.data.formats.rows import Raw, size_of
 from finetune.data.image_list import ListedImage, listed_images
 from finetune.data.records.preferences import Preference
 from finetune.data.records.prompts import PromptForm
@@ -35,9 +36,10 @@ from finetune.data.samples import (
     with_prompts_trained,
 )
 from finetune.data.sources.mapping import Content, RecordMapping
-from finetune.data.unused_fields import is_of_a_held_out_split, lost_fields
+from finetune.data.unused_fields import is_of_a_held_out_split, lost_fields, unused_images
 from finetune.data.values import clean_name
 from finetune.errors import UserError
+from finetune.io import cache_folder
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import Conversation, RecordError, SetupError
 from model.sample import Sample
@@ -50,6 +52,7 @@ _MAX_WORKERS = 32
 _PARENT_CHECK_SECONDS = 0.5
 CHOSEN, REJECTED = 1, 2  # a sample's side, which is 0 outside a preference pair
 CHUNK_CHARACTERS = 2**19
+CHUNK_RECORDS_WITH_IMAGES = 32  # a short path stands for far more work than its text
 PLACES_KEPT = 3  # for each note
 
 Chunk = list[tuple[int, int, int, Raw]]  # record number, file number, line, record
@@ -68,6 +71,9 @@ def worker_count() -> int:
 def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
+    cache_folder.hold_through(parent)
+    if torch := sys.modules.get("torch"):  # An image processor may use it.
+        torch.set_num_threads(1)  # Its threads don't survive a fork.
 
     def exit_if_orphaned(*_: object) -> None:
         # A worker that outlived a killed parent would hold its locks for ever.
@@ -152,6 +158,7 @@ class Encoded:
     places: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # file and line, by note
     image_tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     images: list[ListedImage] = field(default_factory=list)  # also of bad records
+    image_texts: dict[tuple[int, int], bytes] = field(default_factory=dict)  # the processor's
 
 
 def _origin(first: Sample) -> int:
@@ -261,26 +268,40 @@ def encode_chunk(
         if not pieces:
             continue
         unused.update(sorted(state.unused))
-        for name in lost_fields(state, content):
+        names = lost_fields(state, content)
+        if codec.image_processor and state.unused and not state.has_images:
+            names += [name for name in unused_images(state) if name not in names]
+        for name in names:
             lost.setdefault(name, Lost(file, line)).count += 1
         first = pieces[0][0]
         if options.trains_prompts_of(content):
             pieces = [with_prompts_trained(samples) for samples in pieces]
         rows += index_rows(pieces, content, first, file=file, line=line, record=record)
-        if prompts:
+        if prompts and isinstance(content, Conversation):
+            if content.images:  # which count by their pixels, and not by how the record gives them
+                fields = dict(state.unused_values) | {"completion": content.messages[-1]}
             rows[-1] = _with_fields(rows[-1], fields, prompts)
         for sample in (sample for samples in pieces for sample in samples):
             of_images.append(image_tokens(sample))
             arrays.append(to_stored(sample))
     tokens = np.concatenate(arrays)
     index = np.array(rows, INDEX)
-    return Encoded(
+    encoded = Encoded(
         tokens, index, notes, problems, unused, lost, places, np.concatenate(of_images), images
     )
+    if processor := codec.image_processor:
+        sizes = {image.facts[1:] for image in images if image.facts}
+        encoded.image_texts = {
+            size: processor.texts[size] for size in sizes & processor.texts.keys()
+        }
+    return encoded
 
 
 def _chunks(
-    files: tuple[DataFile, ...], mapping: RecordMapping, remark: Callable[[int, str], None]
+    files: tuple[DataFile, ...],
+    mapping: RecordMapping,
+    remark: Callable[[int, str], None],
+    has_images: Callable[[], bool],
 ) -> Iterator[Chunk]:
     """Yields the files' records in chunks: always at least one, which may be empty."""
     chunk: Chunk = []
@@ -290,8 +311,9 @@ def _chunks(
         for line, raw in mapping.rows(path, partial(remark, file)):
             chunk.append((record, file, line, raw))
             record += 1
-            characters += len(str(raw))
-            if characters >= CHUNK_CHARACTERS:
+            characters += size_of(raw)
+            is_full = len(chunk) % CHUNK_RECORDS_WITH_IMAGES == 0 and has_images()
+            if is_full or characters >= CHUNK_CHARACTERS:
                 yield chunk
                 chunk = []
                 characters = 0
@@ -303,18 +325,29 @@ def encode_files(
 ) -> Iterator[Encoded]:
     """Yields the tokenized chunks in order. `remark` takes a file's number and a warning on it."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads don't survive a fork
-    encode = partial(encode_chunk, codec, options, files=files)
-    chunks = _chunks(files, options.mapping, remark)
+    has_images = options.mapping.has_images  # or they turn up later
+    chunks = _chunks(files, options.mapping, remark, lambda: has_images)
+    for encoded in _encoded(partial(encode_chunk, codec, options, files=files), chunks, files[0]):
+        if encoded.images and codec.image_processor:
+            has_images = True
+            codec.image_processor.texts |= encoded.image_texts  # in case it is tokenized again
+        yield encoded
+
+
+def _encoded(
+    encode: Callable[[Chunk], Encoded], chunks: Iterator[Chunk], path: DataFile
+) -> Iterator[Encoded]:
     workers = worker_count()
     # No worker starts until there is a second chunk. Forked, they share the loaded tokenizer.
     yield encode(next(chunks))
     if workers == 1:
         yield from map(encode, chunks)
         return
+    cache_folder.hold()  # The workers add to this process's holds.
     try:
         yield from map_in_workers(encode, chunks, workers)
     except BrokenProcessPool:
         raise UserError(
-            f"A process that was tokenizing {files[0]} was killed, perhaps for lack of memory. "
+            f"A process that was tokenizing {path} was killed, perhaps for lack of memory. "
             "Free some memory, or allow fewer cores with taskset, and run the same command again."
         ) from None

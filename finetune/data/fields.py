@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from finetune.data import media
 from finetune.data.values import Fields, as_flag, clean_name
 from finetune.errors import brief
 from finetune.tokenizer.conversation import RecordError
@@ -37,11 +38,6 @@ MASKS = {
 _UNREADABLE_MASKS = ("mask", "train_detail", "training_detail")
 _LIKE_A_MASK = re.compile(r"(^|_)(train|trainable|trained|learn|loss|mask|masked|weight)(_|$)")
 _CALLS = ("tool_calls", "toolcalls", "tool_call", "function_call", "function_calls")
-MEDIA = re.compile(
-    r"(input_)?(image|img|picture|photo|audio|video)s?"
-    r"(_?(url|path|file|file_?name|bytes|data|base64|\d+)s?)?"
-    r"|inline_?data|file_?data|pixel_values"
-)
 
 
 class LeftOut(RecordError):
@@ -70,7 +66,11 @@ class ReadState:
     every_tool_turn: bool = True  # if not, a conversation with tools trains only its last turn
     is_of_an_earlier_run: bool = False  # the run began with data version 1 or 2
     folder: str = ""  # where the paths of its images start
+    remote: str = ""  # its file's name, if that is not a local file
     image_hosts: tuple[str, ...] = ()
+    has_images: bool = False  # its source has, so a mark in its text stands for one
+    lists_files: bool = False  # it is of a folder's metadata file, whose file_name is an image
+    prompt_is_image: bool = False  # its source has images and answers, and no other prompt
 
     def ignores(self, scope: str, name: str) -> bool:
         if name == "data.system":  # This template is left over only beside plain text.
@@ -122,8 +122,10 @@ def _defines_tools(value: Any) -> bool:
 
 def _why_it_matters(scope: str, name: str, value: Any) -> str | None:
     """Returns why leaving this field out would train the wrong thing, or None if it would not."""
-    if MEDIA.fullmatch(name) and as_flag(value) is not False:
-        return "holds images, audio or video, and only text can be trained"
+    if (kind := media.kind_named(name)) and not media.is_empty(value):
+        if kind in ("audio", "video"):
+            return f"holds {kind}, which can't be trained on"
+        return "holds images that are neither in a user's message nor in the record's image column"
     if name in _CALLS and isinstance(value, list | dict):
         return "holds calls, which belong in an assistant message's tool_calls"
     if scope == RECORD:

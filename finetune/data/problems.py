@@ -18,6 +18,7 @@ _CHUNKS_READ_PAST_A_FAULT = 32
 _PARTICULARS = re.compile(
     r"\d[\d,]*|\([^()]{12,}\)|(?<=with id )\S+|(?<=call to )\S+|(?<=text of )\S+"
     r"|(?<=arguments of )\S+|(?<=has the role )[^.]+"
+    r"|(?<=the image ).+?(?= (is|was|has|does|can't|redirects) )"
 )
 
 

@@ -11,7 +11,8 @@ from finetune.data.formats.rows import uncompressed_name
 from finetune.data.problems import Causes
 from finetune.data.records.forms import as_record, read_record
 from finetune.data.records.generated import is_generated, read_row
-from finetune.data.unused_fields import counted_fields, lost_fields
+from finetune.data.unused_fields import counted_fields, lost_fields, unused_images
+from finetune.data.values import with_data_urls
 from finetune.errors import BadData, MissingFile, log
 from finetune.io.files import atomic, require_new
 from finetune.tokenizer.conversation import RecordError
@@ -25,15 +26,17 @@ def _convert(path: Path, out: Path) -> tuple[int, int]:
     unused: Counter[str] = Counter()
     with out.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for line, raw in read_file(path):
-            state = ReadState()
+            state = ReadState(folder=str(path.parent))
             try:
                 fields = decoded(raw)
                 content = (read_row if is_generated(fields) else read_record)(fields, state)
-                record = as_record(content)
+                record = as_record(content, state.folder)
                 # Unused content stays in the record, so that training can still report it.
                 kept = {name for name in lost_fields(state, content) if "." not in name}
+                kept |= {name for name in unused_images(state) if "." not in name}
                 kept -= record.keys()
-                record |= {name: value for name, value in state.unused_values if name in kept}
+                values = {name: value for name, value in state.unused_values if name in kept}
+                record |= with_data_urls(values)
                 state.unused -= kept
                 file.write(json.dumps(record, ensure_ascii=False) + "\n")
                 written += 1

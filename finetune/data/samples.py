@@ -194,7 +194,7 @@ def encode_preference(
     codec: Codec, options: Options, pair: Preference, notes: Counter[str]
 ) -> list[list[Sample]]:
     """Returns the chosen and the rejected side's samples, or [] if the pair is left out."""
-    if pair.texts and not (pair.conversations and codec.has_chat):
+    if pair.texts and not (pair.conversations and (codec.has_chat or pair.conversations[0].images)):
         uncut = _forked_texts(codec, pair.texts, notes)
     else:
         assert pair.conversations

@@ -6,21 +6,24 @@ and values that the answers quote though no prompt has them.
 """
 
 import itertools
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from finetune.data import media
 from finetune.data.copies import DataFile
 from finetune.data.fields import MESSAGE, ReadState
 from finetune.data.formats.folders import names_a_held_out_split
 from finetune.data.formats.reading import decoded, ignore_remark
 from finetune.data.formats.rows import DOCUMENTS, suffix_of
+from finetune.data.records.images import source_of
 from finetune.data.records.preferences import Preference
 from finetune.data.records.prompt_completion import ANSWERS, REFERENCES, TURNS, named_as_answers
 from finetune.data.sources.mapping import Content, as_approval
@@ -203,6 +206,9 @@ def lost_fields(state: ReadState, content: Content) -> list[str]:
     """Returns the record's unused fields that are neither metadata nor a copy of what is used."""
     lost: dict[str, None] = {}
     for name, value in state.unused_values:
+        if media.kind_named(clean_name(name)) == "image":  # as beside plain text
+            lost |= {} if media.is_empty(value) else {name: None}
+            continue
         if is_metadata(name, value, isinstance(content, str)):
             continue
         # An environment may show the model any column, but a reward can't.
@@ -218,6 +224,16 @@ def lost_fields(state: ReadState, content: Content) -> list[str]:
         if name not in lost and not _is_repeated(name, value, content):
             lost[name] = None
     return list(lost)
+
+
+def unused_images(state: ReadState) -> Iterator[str]:
+    """Yields the unused fields that hold an image or name one that exists, such as `filename`."""
+    for name, value in state.unused_values:
+        if media.looks_like_images(value):
+            with suppress(RecordError):
+                source = source_of(media.items_in(value)[0], replace(state, notes=set()))
+                if source.content or os.path.isfile(source.location):
+                    yield name
 
 
 def _may_be_a_class(name: str, value: str) -> bool:

@@ -14,13 +14,17 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
+from PIL import Image
+
 from finetune.errors import brief
+from finetune.io.image_sources import BadImage
+from finetune.io.images import data_url
 from finetune.tokenizer.conversation import RecordError
 
 MAX_RECORD = 16 * 2**20
 MAX_DEPTH = 64
 MAX_COLUMNS = 2000  # named columns of a table, each of which is looked at in every record
-TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it into smaller ones"
+TOO_LARGE = f"the record is over {MAX_RECORD >> 20} MiB. Split it, or keep its images in files"
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep"
 EMPTY: tuple[Any, ...] = (None, "", [])
 
@@ -31,6 +35,7 @@ _PYTHON_OPENING = re.compile(r"[\s\[{]*'")
 # Python's parser takes most of a kilobyte for each value, where JSON's takes a few bytes.
 _MAX_PYTHON_VALUES = 200_000
 _PYTHON_VALUE = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|[\w.]+|[^\s,:\])}]""")
+_NAME_OF_BYTES = re.compile("bytes|image|img|photo|picture", re.IGNORECASE)
 _BETWEEN_NUMPY_ITEMS = re.compile(r"\}\n +\{")
 
 
@@ -214,15 +219,34 @@ def _as_plain_value(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
-        return value.tolist()
+        values = value.tolist()
+        return with_data_urls(values) if getattr(value, "dtype", None) == "O" else values
     if isinstance(value, Decimal | date | time | timedelta | UUID | PurePath):
         return str(value)
     raise TypeError(f"a {type(value).__name__} is neither text, a number, a list nor a dict")
 
 
+def with_data_urls(value: Any, name: Any = "") -> Any:
+    """Returns a record with a data URL for each Pillow image, and for each file's bytes."""
+    if isinstance(value, Mapping):
+        return {key: with_data_urls(item, key) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_data_urls(item, name) for item in value]
+    if isinstance(value, bytes):  # Those that are text must not be trained on as a URL.
+        is_text = value.decode(errors="ignore").encode() == value
+        return value if is_text and not _NAME_OF_BYTES.search(str(name)) else data_url(value)
+    try:
+        return data_url(value) if isinstance(value, Image.Image) else value
+    except (BadImage, OSError) as error:
+        raise TypeError(f"an image can't be used ({brief(error)})") from None
+
+
 def as_json(record: Any) -> str:
     """Returns the JSON text of a record from the user's Python code, or raises TypeError."""
-    return json.dumps(record, default=_as_plain_value)
+    try:
+        return json.dumps(record, default=_as_plain_value)
+    except TypeError:
+        return json.dumps(with_data_urls(record), default=_as_plain_value)
 
 
 def list_of(value: Any, what: str) -> list[Any]:

@@ -20,6 +20,8 @@ LIMIT_VARIABLE = "SHARDTUNE_CACHE_GB"
 _DEFAULT_LIMIT_GB = 20
 _IN_USE = ".in-use-"
 
+_holder_of: dict[int, int] = {}  # for a worker, the process that holds entries in its place
+
 
 def folder() -> Path:
     return cache_root() / "data"
@@ -48,13 +50,18 @@ def _prune_lock(parent: Path) -> IO[str]:
 def hold(*names: str) -> None:
     """Keeps entries, which need not exist yet, from being pruned while this process lives."""
     with suppress(OSError, UserError):  # a cache that can't be written is not pruned either
-        in_use = _in_use_file(create(), os.getpid())
+        in_use = _in_use_file(create(), _holder_of.get(os.getpid(), os.getpid()))
         with _prune_lock(folder()):
             print(*names, file=in_use, flush=True)
     parent = folder()
     for name in names:
         with suppress(OSError):
             os.utime(parent / name)
+
+
+def hold_through(parent: int) -> None:
+    """Makes this forked worker's holds last as long as its parent, which has called `hold`."""
+    _holder_of[os.getpid()] = parent
 
 
 def store(name: str, content: bytes) -> None:

@@ -235,7 +235,10 @@ class Codec:
         if not conversation.images:
             return
         if self.image_processor is None:
-            raise SetupError(f"it has an image, but {self.why_no_images}")
+            raise SetupError(
+                f"it has an image, but {self.why_no_images}. To use the text alone, add "
+                "the images' field to data.ignore_fields"
+            )
         if not self.has_chat:
             raise SetupError(
                 "it has an image, and the model has no chat template to place it. "

@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from typing import Any, NamedTuple
 
 import yaml
@@ -82,6 +82,14 @@ class Message:
     def texts(self) -> list[str]:
         """Its content before, between and after its images."""
         return self.content.split(IMAGE_MARK) if self.images else [self.content]
+
+    def parts(self, of_images: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Returns its content as a list of parts, given one for each image."""
+        parts = []
+        for text, image in zip_longest(self.texts, of_images):
+            parts += [{"type": "text", "text": text}] if text else []
+            parts += [image] if image else []
+        return parts
 
     def as_openai(self, text_arguments: bool = False) -> dict[str, Any]:
         message: dict[str, Any] = {"role": self.role, "content": self.content}

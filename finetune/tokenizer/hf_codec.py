@@ -388,6 +388,9 @@ class HfCodec(Codec):
                 f"the chat template writes {processor.mark} {len(after_marks)} time(s) for "
                 f"{len(images)} image(s). {REMEDY}"
             )
+        beside = [each for message in messages if message.images for each in message.texts]
+        if not all(each.strip() in text for each in beside):
+            raise SetupError(f"the chat template would drop the text beside an image. {REMEDY}")
         written = [processor.text_for(image.size) for image in images]
         pieces = self._pieces(first + "".join(map(str.__add__, written, after_marks)))
         tokens = np.array(self._encode_pieces(pieces))

@@ -103,6 +103,10 @@ def open_codec(
             codec.image_processor = ImageProcessor(files, processor_kwargs)
     if not has_image_processor(files):
         codec.why_no_images = takes_no_images(files)
+    elif not codec.image_processor:
+        codec.why_no_images = "Mistral's own tokenizer takes none here. Set tokenizer: hf"
+    if processor_kwargs and codec.image_processor:
+        codec.image_processor.check_kwargs()
     if processor_kwargs and not codec.image_processor:
         raise UserError(f"processor_kwargs is set, but {codec.why_no_images}.")
     if native:

@@ -182,7 +182,7 @@ class Template:
         for original, message in zip(messages, written, strict=True):
             reasoning = message.get("reasoning_content")
             if original.images:
-                message["content"] = _parts_with_images(original.texts)
+                message["content"] = original.parts([{"type": "image"}] * len(original.images))
             elif reasoning and self._needs_thinking_part:
                 message["content"] = _thinking_parts(reasoning, message["content"])
             elif dialect.null_content and not message["content"] and "tool_calls" in message:
@@ -196,16 +196,6 @@ class Template:
 
 def _parts(text: str) -> Dicts:
     return [{"type": "text", "text": text}]
-
-
-def _parts_with_images(texts: list[str]) -> Dicts:
-    parts: Dicts = []
-    for number, text in enumerate(texts):
-        if number:
-            parts.append({"type": "image"})
-        if text:
-            parts += _parts(text)
-    return parts
 
 
 def _thinking_parts(reasoning: str, text: str) -> Dicts:

@@ -371,10 +371,10 @@ CHAT = {"messages": [ASK, ANSWER]}
 @pytest.mark.parametrize(
     "record, path",
     [
-        (CHAT | {"images": ["bird.jpg"]}, "images"),
-        ({"question": "a", "answer": "b", "Image": {"bytes": b"x"}}, "Image"),
+        (CHAT | {"videos": ["bird.mp4"]}, "videos"),
+        ({"question": "a", "answer": "b", "Audio": {"bytes": b"x"}}, "Audio"),
         (CHAT | {"audio_path": "a.wav"}, "audio_path"),
-        ({"messages": [ASK | {"images": ["aGk="]}, ANSWER]}, "messages.images"),
+        ({"messages": [ASK, ANSWER | {"images": ["aGk="]}]}, "messages.images"),
         ({"messages": [ASK, ANSWER | {"mask": 1}]}, "messages.mask"),
         ({"messages": [ASK, ANSWER | {"loss": 0.5}]}, "messages.loss"),
         (CHAT | {"loss_mask": [0, 1]}, "loss_mask"),

@@ -313,7 +313,7 @@ def test_simple_forms(record, columns, expected):
             {"messages": [ASK, {"role": "assistant", "function_call": CALL | {"arguments": "{a"}}]},
             "not valid JSON",
         ),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, ANSWER]}, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}, ANSWER]}, "video_url"),
     ],
 )
 def test_malformed_records(record, message):

@@ -111,7 +111,7 @@ def test_a_tools_result_is_context_only_if_the_model_cannot_get_it(tmp_path):
     "name, content, message",
     [
         ("a.jsonl", {"prompt": ASKED + ANSWERED, "answer": "4"}, "ends with an assistant's"),
-        ("a.jsonl", {"prompt": "How cold?", "image": "a.png"}, "image holds images"),
+        ("a.jsonl", {"prompt": "How cold?", "image": "a.png"}, "it has an image, but"),
         ("a.jsonl", {"question": "How cold?", "passage": "It snows."}, "To put passage in the"),
         ("a.jsonl", {"prompt": "How cold?", "weight": 70}, "weight should be 0 or 1"),
         ("a.txt", "How cold?\nHow warm?\n", "--data.split_lines true"),

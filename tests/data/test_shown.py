@@ -111,7 +111,7 @@ def test_thoughts(show, name, template, expected):
 @pytest.mark.parametrize(
     "name, message",
     [
-        ("image_column.jsonl", "line 1: images holds images"),
+        ("image_column.jsonl", "line 1: it has an image, but"),
         ("open_quote.tsv", "line 2: a cell starts with a quote"),
     ],
 )

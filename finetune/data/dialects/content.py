@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune.data.fields import CALL, MASKS, MEDIA, PART, ReadState
+from finetune.data import media
+from finetune.data.fields import CALL, MASKS, PART, ReadState
 from finetune.data.values import (
     Fields,
     as_flag,
@@ -57,13 +58,18 @@ def type_of(part: Fields) -> str:
 
 
 def _refuse_part(kind: str, what: str) -> RecordError:
-    return RecordError(f"{what} has a part of type {brief(kind, 40)}. Only text can be trained")
+    reason = "Only text and images can be trained on"
+    if media.kind_named(kind) == "image":
+        reason = "Only a user's message may show an image"
+    elif media.kind_named(kind) in ("audio", "video"):
+        reason = "Audio and video can't be trained on"
+    return RecordError(f"{what} has a part of type {brief(kind, 40)}. {reason}")
 
 
 def take_text(part: Fields, what: str) -> str:
     kind = type_of(part)
     name = "value" if kind in _TEXT_TYPES and "text" not in part else "text"
-    if MEDIA.fullmatch(kind) or not isinstance(part.get(name), str):
+    if media.kind_named(kind) or not isinstance(part.get(name), str):
         raise _refuse_part(kind or ", ".join(part) or "none", what)
     if kind in _TEXT_TYPES:
         del part["type"]
@@ -98,7 +104,7 @@ def _is_text_part(value: Any) -> bool:
 
 def _is_media_part(value: Any) -> bool:
     """Says whether it holds media, and does not only describe a file that has such a type."""
-    if not isinstance(value, dict) or not MEDIA.fullmatch(str(value.get("type"))):
+    if not isinstance(value, dict) or not media.kind_named(str(value.get("type"))):
         return False
     return not value.keys().isdisjoint({value["type"], "source", "data", "image_url"})
 

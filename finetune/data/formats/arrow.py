@@ -16,6 +16,8 @@ BATCH_ROWS = 256
 _BATCH_BYTES = 4 * MAX_RECORD  # the most that a Parquet dictionary's values may expand to
 _BYTES_A_CHARACTER = 4  # at most
 _SIZE_OF_A_VALUE = 2  # beside its text, as a digit and a comma take in JSON
+# Without these, all of a row group is read at once, and one of images may have gigabytes.
+_BY_PAGES = {"buffer_size": 2**20, "pre_buffer": False}
 _FILE_MARK = b"ARROW1"  # A stream, as datasets writes it, has no such mark.
 
 
@@ -23,9 +25,9 @@ def read_parquet(path: DataFile) -> Rows:
     parquet = need("pyarrow.parquet", f"{path}: Parquet", "parquet")
 
     def batches() -> Iterator[Any]:
-        with parquet.ParquetFile(Path(path)) as file:
+        with parquet.ParquetFile(Path(path), **_BY_PAGES) as file:
             columns = [column.path for column in file.schema]
-            keywords = {"metadata": file.metadata, "read_dictionary": columns}
+            keywords = {"metadata": file.metadata, "read_dictionary": columns, **_BY_PAGES}
             with parquet.ParquetFile(Path(path), **keywords) as with_dictionaries:
                 line = 1
                 for number in range(file.num_row_groups):
@@ -75,7 +77,8 @@ def _rows_at_once(with_dictionaries: Any, number: int) -> int:
         return BATCH_ROWS
     first_row = next(with_dictionaries.iter_batches(1, [number]))
     longest = sum(map(_longest_in_dictionaries, first_row.columns))
-    return int(np.clip(_BATCH_BYTES / (1 + longest * values_a_row), 1, BATCH_ROWS))
+    size = max(longest * values_a_row, group.total_byte_size / group.num_rows)
+    return int(np.clip(_BATCH_BYTES / (1 + size), 1, BATCH_ROWS))
 
 
 def _longest_in_dictionaries(array: Any) -> int:

@@ -1,5 +1,6 @@
 """The kinds of data file, what every reader yields, and the checks that the readers share."""
 
+import pickle
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -30,6 +31,11 @@ _TOO_MUCH_BLANK = (
 )
 _BLANK_LINE = re.compile(r'[\s,;|"\ufeff\x1a]*')  # with a table's empty cells
 _SKIPPED_AT_ONCE = 2**20
+
+
+def size_of(raw: Raw) -> int:
+    """Returns about how many characters a row has. `str` would be slow for an image's bytes."""
+    return len(raw if isinstance(raw, str) else pickle.dumps(raw))
 
 
 def uncompressed_name(path: Path) -> str:

@@ -8,7 +8,7 @@ from finetune.data.dialects import anthropic, google, inline_calls, openai, shar
 from finetune.data.dialects.content import text_in
 from finetune.data.fields import MESSAGE, RECORD, FilteredOut, LeftOut, ReadState
 from finetune.data.records import prompt_completion
-from finetune.data.records.images import place_images, take_images
+from finetune.data.records.images import as_part, place_images, refuse_audio_and_video
 from finetune.data.records.messages import (
     REASONING,
     TOOLS,
@@ -123,7 +123,11 @@ def _rename_columns(fields: Fields, state: ReadState) -> None:
 def _restore_columns(fields: Fields, state: ReadState) -> None:
     """Undoes `_rename_columns`, so that an unused field is reported under the user's name."""
     for ours, theirs in state.columns.items():
-        if ours in fields and clean_name(theirs) in map(clean_name, fields.written):
+        if (
+            ours in fields
+            and ours in _ALIASES
+            and clean_name(theirs) in map(clean_name, fields.written)
+        ):
             fields[clean_name(theirs)] = fields.pop(ours)
 
 
@@ -139,7 +143,7 @@ def _take_turns(fields: Fields, state: ReadState) -> Turns | None:
     if isinstance(chat, str) and chat and not messages_in(chat, "chat", state.columns):
         return _glaive_turns(fields, state)
     is_a_question = state.is_sampled and fields.has(*prompt_completion.OTHER_PROMPTS)
-    if is_a_question or prompt_completion.is_prompt_completion(fields):
+    if is_a_question or state.prompt_is_image or prompt_completion.is_prompt_completion(fields):
         return prompt_completion.take_turns(fields, state)
     if "text" in state.columns and "text" in fields:  # whatever it looks like
         return None
@@ -181,7 +185,8 @@ def _take_tools(turns: Turns, fields: Fields, state: ReadState) -> list[Any]:
 
 def _conversation(turns: Turns, fields: Fields, state: ReadState) -> Conversation:
     messages = turns.messages
-    place_images(messages, take_images(fields, state) if fields else [])
+    place_images(messages, fields, state)
+    images = Conversation(messages).images
     tools = []
     if fields or turns.tools:
         tools = tools_of(_take_tools(turns, fields, state), state)
@@ -203,6 +208,11 @@ def _conversation(turns: Turns, fields: Fields, state: ReadState) -> Conversatio
         messages = inline_calls.read_hermes_tags(messages, bool(tools), state)
         messages = sharegpt.split_observations(messages)
     conversation = checked(messages, tools, turns.is_prompt_completion, state.allows_empty_prompt)
+    if images and len(conversation.images) < len(images):
+        raise RecordError(
+            "an image is in a tool's result or follows the last answer, where it would be lost. "
+            "Put it in a user's message that is answered"
+        )
     conversation.has_text_prompt = turns.has_text_prompt
     conversation.ignored = state.ignored
     conversation.reasoning_field = reasoning_field
@@ -290,6 +300,7 @@ def _take_template_kwargs(fields: Fields, state: ReadState) -> dict[str, Any]:
 
 
 def _plain_text(fields: Fields, state: ReadState) -> str:
+    refuse_audio_and_video(fields, state)
     if fields.keys().isdisjoint(_TEXTS):
         if prompt_completion.has_standard_names(map(clean_name, fields.written)):
             raise RecordError("the prompt or the completion is empty")
@@ -319,13 +330,18 @@ def _starts_with_system(messages: list[Message]) -> bool:
     return bool(messages) and messages[0].role == "system"
 
 
-def as_record(item: Conversation | str) -> dict[str, Any]:
-    """Returns the record in the `messages` form, as mistral-finetune and OpenAI read it."""
+def as_record(item: Conversation | str, folder: str = "") -> dict[str, Any]:
+    """Returns the record in the `messages` form, as mistral-finetune and OpenAI read it.
+
+    The paths of images are absolute, except for those within `folder`.
+    """
     if isinstance(item, str):
         return {"text": item}
     messages = []
     for message in item.with_nine_character_ids().messages:
         written = message.as_openai(text_arguments=True)
+        if message.images:
+            written["content"] = message.parts([as_part(each, folder) for each in message.images])
         if message.calls and not message.content:
             del written["content"]
         if message.role == "assistant" and not message.trained:

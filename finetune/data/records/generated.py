@@ -19,7 +19,15 @@ from finetune.data.records.prompt_completion import (
     TURNS,
     named_as_answers,
 )
-from finetune.data.values import Fields, clean_name, fields_of, list_of, parse_cell, text_of
+from finetune.data.values import (
+    Fields,
+    clean_name,
+    fields_of,
+    list_of,
+    parse_cell,
+    text_of,
+    with_data_urls,
+)
 from finetune.tokenizer import probes
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.conversation import (
@@ -81,7 +89,7 @@ def origin_of(asked: Conversation | str) -> dict[str, Any]:
 
 def row_of(record: Any, added: dict[str, Any]) -> dict[str, Any]:
     """Returns the record with fields added. Its own that could be taken for those are renamed."""
-    row = dict(record) if isinstance(record, dict) else {"messages": record}
+    row = with_data_urls(record if isinstance(record, dict) else {"messages": record})
     row.pop(OWN_FIELDS, None)
     for key in [key for key in row if clean_name(key) in (*added, _TAGS)]:
         name = "reference" if clean_name(key) == "completion" else clean_name(key)
@@ -175,6 +183,7 @@ def _prompt_record(row: Fields, state: ReadState) -> dict[str, Any]:
         value = row[ORIGIN]
         origin = fields_of(parse_cell(value, ORIGIN) if isinstance(value, str) else value, ORIGIN)
         replaced = own
+        named.discard(clean_name(state.columns.get("images", "")))  # the origin has its images
     else:
         earlier = {*_ADDED, *answers, *named_as_answers(own), "reference"}
         replaced = {name for name in own if re.sub("^(original_)+", "", name) in earlier}

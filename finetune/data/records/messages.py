@@ -16,7 +16,7 @@ from finetune.data.dialects.content import (
     type_of,
 )
 from finetune.data.fields import FUNCTION, MASKS, MESSAGE, PART, RECORD, TOOL, ReadState
-from finetune.data.records.images import IMAGE_PART_TYPES
+from finetune.data.records.images import IMAGE_PART_TYPES, read_untyped_image, with_own_images
 from finetune.data.values import (
     EMPTY,
     Fields,
@@ -217,7 +217,7 @@ def _add_context(
     if content.calls or content.reasoning:
         raise RecordError(f"{what} ({role}) has calls or reasoning, which only an assistant may")
     if content.images and role != "user":
-        raise RecordError(f"{what} ({role}) has an image, which only a user's message may")
+        raise RecordError(f"{what} ({role}) has an image, which only a user's may. Move it")
     names = [name for name in TOOLS if MESSAGE + name not in state.ignored]
     turns.tools.extend(content.tools + list_of(fields.take(*names), "tools"))
     turns.messages.extend(content.results)
@@ -225,13 +225,14 @@ def _add_context(
         if content.text:
             turns.messages.append(_tool_result(fields, content.text, what))
     elif content.text or not (content.results or content.tools):
-        turns.messages.append(Message(role, content.text, images=content.images))
+        message = Message(role, content.text, images=content.images)
+        turns.messages.append(with_own_images(message, fields, state) if fields else message)
 
 
 def _answer(fields: Fields, value: Any, what: str, trained: bool, state: ReadState) -> Message:
     content = _content_of(value, what, is_context=not trained, state=state)
     if content.images:
-        raise RecordError(f"{what} (assistant) has an image, which only a user's message may")
+        raise RecordError(f"{what} (assistant) has an image, which only a user's may. Move it")
     if content.results or content.tools:
         raise RecordError(
             f"{what} (assistant) has tools or their results. Give them their own turn"
@@ -266,7 +267,8 @@ def _read_part(part: Fields, content: TurnContent, state: ReadState) -> None:
     names = [name for name in part if name in _READERS_BY_FIELD]
     for name in names:
         _READERS_BY_FIELD[name](part.pop(name), content, state)
-    if names and "text" not in part:
+    has_image = read_untyped_image(part, content, state)
+    if (names or has_image) and "text" not in part:
         return
     is_reasoning = isinstance(part.get("thought"), bool) and part.pop("thought")  # Gemini's mark
     if is_reasoning:

@@ -10,6 +10,7 @@ from typing import Any
 
 from finetune.config.secrets import comma_parts
 from finetune.config.sections import DataConfig, Sources
+from finetune.data import media
 from finetune.data.copies import copies_folder
 from finetune.data.formats.folders import Listing, is_a_runs_output, list_folder
 from finetune.data.formats.rows import COMPRESSIONS, SUFFIXES
@@ -112,9 +113,12 @@ def _weighted_path(key: str, item: Any) -> tuple[str | DatasetName, Any]:
 
 def no_data_file(key: str, name: str, left_out: Sequence[object]) -> MissingFile:
     others = f", only others such as {left_out[0]}" if left_out else ""
+    advice = ""
+    if any(media.kind_of_file(str(file)) == "image" for file in left_out):
+        advice = " Beside images, put a metadata.csv with the columns file_name and answer."
     return MissingFile(
         f"{key}: {name} holds no data file ({' '.join(SUFFIXES)}, "
-        f"or a text one with {' '.join(COMPRESSIONS)}){others}."
+        f"or a text one with {' '.join(COMPRESSIONS)}){others}.{advice}"
     )
 
 
@@ -202,6 +206,9 @@ def _records(table: Any, key: str) -> Iterable[Any]:
         if isinstance(table, Mapping):
             splits = ", ".join(map(str, table))
             raise UserError(f"{key} has the splits {splits}. Give one, as in dataset['train'].")
+        if "Image(" in repr(table.features):  # Their files' own bytes are the smallest.
+            stream = table if hasattr(table, "decode") else table.to_iterable_dataset()
+            table = stream.decode(False)
         return map(without_nulls, table.with_format(None))  # Arrow padded them with nulls.
     return table
 

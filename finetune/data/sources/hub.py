@@ -18,6 +18,7 @@ from typing import Any
 from finetune.data.copies import Copy, Fetched, index_path, is_intact, require_within, store_copy
 from finetune.data.formats.reading import count_records
 from finetune.data.formats.rows import SUFFIXES, suffix_of
+from finetune.data.values import with_data_urls
 from finetune.errors import (
     BadData,
     MissingFile,
@@ -320,6 +321,12 @@ class _Download:
             raise self._explained(error) from None
         finally:
             datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts_downloads
+        if builder.info.builder_name == "imagefolder":
+            raise BadData(
+                f"{self.key}: {self.name} is a folder of images, which is read only from the disk. "
+                f"Run `hf download {self.info.id} --repo-type dataset --local-dir FOLDER`, and "
+                "give that folder."
+            )
         if builder.info.builder_name not in _BUILDERS:
             raise BadData(
                 f"{self.key}: {self.name} is in the {builder.info.builder_name} format, which is "
@@ -408,8 +415,10 @@ class _Download:
         def write(path: Path) -> None:
             with path.open("w", encoding="utf-8") as file:
                 try:
-                    for row in self._builder.as_streaming_dataset(split):
-                        file.write(json.dumps(row, default=str) + "\n")
+                    rows = self._builder.as_streaming_dataset(split)
+                    # Decoding an image would open whatever file the row names.
+                    for row in rows.decode(False) if rows.features else rows:
+                        file.write(json.dumps(with_data_urls(row), default=str) + "\n")
                 except (ValueError, KeyError, TypeError) as error:
                     raise self._explained(error) from None
 

@@ -10,17 +10,19 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.config.sections import TEMPLATES, DataConfig
-from finetune.data.copies import DataFile
+from finetune.data import media
+from finetune.data.copies import Copy, DataFile, holds_saved_records
 from finetune.data.fields import FilteredOut, ReadState
 from finetune.data.formats.reading import decoded, read_file
 from finetune.data.formats.rows import DOCUMENTS, FileOptions, Raw, Remark, Rows, suffix_of
 from finetune.data.records import generated
 from finetune.data.records.forms import read_record
+from finetune.data.records.images import TEMPLATE_IMAGES, image_columns
 from finetune.data.records.messages import role_in
 from finetune.data.records.preferences import Preference, read_preference
 from finetune.data.records.prompt_completion import (
@@ -35,7 +37,7 @@ from finetune.data.values import Fields, as_flag, as_json, clean_name, fields_of
 from finetune.errors import BadData, brief
 from finetune.io import cache_folder
 from finetune.io.files import file_digest, publish, scratch
-from finetune.tokenizer.conversation import Conversation, RecordError
+from finetune.tokenizer.conversation import IMAGE_MARK, Conversation, RecordError
 
 KEY = "data.map"
 # Each line of a stored file is a line number, one of these, and a text.
@@ -45,6 +47,7 @@ Content = Conversation | str | Preference
 
 # A doubled brace, or a column's name in braces. JSON and an empty pair of braces are only text.
 _IN_A_TEMPLATE = re.compile(r"""\{\{|\{([^{}\s"'][^{}\n]*)\}|\}\}""")
+_PATH_OR_URL = re.compile(r"\S*[/\\]\S*")
 _USUAL_NAMES = {"prompt": ALL_PROMPTS, "completion": ALL_ANSWERS}
 _ANSWER_COLUMNS = ("completion", "messages", "text")
 _APPROVAL = {
@@ -123,19 +126,30 @@ class Template:
         optional = {name for piece in self.pieces for name in piece.conditions}
         return [name for name in self.columns if name not in optional]
 
-    def filled(self, fields: Fields, key: str) -> str:
+    def _values(self, fields: Fields) -> dict[str, str]:
         values = {}
         for column in self.columns:
             value = fields.get(clean_name(column))
             write = json_text if isinstance(value, dict | list) else text_of
             values[column] = write(value, brief(column, 60))
-        if values and not "".join(values.values()).strip() and key != "system":
-            raise RecordError(f"every column of data.{key} is empty")
-        text = ""
+        return values
+
+    def _written(self, values: dict[str, str]) -> Iterator[_Piece]:
         for piece in self.pieces:
             if all(bool(values[name]) == wanted for name, wanted in piece.conditions.items()):
-                text += piece.text + (values[piece.column] if piece.column else "")
-        return text
+                yield piece
+
+    def filled(self, fields: Fields, key: str) -> str:
+        values = self._values(fields)
+        if values and not "".join(values.values()).strip() and key != "system":
+            raise RecordError(f"every column of data.{key} is empty")
+        pieces = self._written(values)
+        return "".join(each.text + (values[each.column] if each.column else "") for each in pieces)
+
+    def columns_written(self, fields: Fields) -> list[str]:
+        """Returns the clean name of a column for each time that `filled` writes it."""
+        pieces = self._written(self._values(fields))
+        return [clean_name(piece.column) for piece in pieces if piece.column]
 
 
 @dataclass(frozen=True)
@@ -224,6 +238,12 @@ def _results(function: Callable[[Any], Any], record: Any) -> list[str]:
     return [as_json(item) for item in result if item is not None]
 
 
+@lru_cache(1)
+def folder_of(path: Path) -> str:
+    """Returns where the paths of a file's images start: for Python data, the working folder."""
+    return "" if holds_saved_records(path) else os.path.dirname(path)
+
+
 def _lines_of(rows: Rows) -> Rows:
     """Yields a record for each line of a document that is not blank."""
     for first_line, raw in rows:
@@ -254,6 +274,9 @@ class RecordMapping:
     prompts: PromptForm | None = None  # the objective samples its own answers to the records
     default_system: str = ""  # for conversations that have no system prompt
     is_of_an_earlier_run: bool = False  # the run began with data version 1 or 2
+    has_images: bool = False  # as far as is known
+    lists_files: bool = False  # the files are a folder's metadata, whose file_name is an image
+    prompt_is_image: bool = False  # the records have images and answers, and no other prompt
     mapped: dict[DataFile, MappedFile] = field(default_factory=dict, repr=False)  # by data.map
 
     @staticmethod
@@ -323,8 +346,12 @@ class RecordMapping:
             default_system=self.default_system,
             every_tool_turn=self.every_tool_turn,
             is_of_an_earlier_run=self.is_of_an_earlier_run,
-            folder=os.path.dirname(path) if path else "",
+            folder=folder_of(path) if isinstance(path, Path) else "",
+            remote=path.label if isinstance(path, Copy) else "",
             image_hosts=self.image_hosts,
+            has_images=self.has_images,
+            lists_files=self.lists_files,
+            prompt_is_image=self.prompt_is_image,
         )
 
     def read(self, record: Any, state: ReadState) -> Content:
@@ -352,14 +379,44 @@ class RecordMapping:
         fields = fields_of(record, "the record")
         if "keep" in self.columns and (self.prompts or not self.asks):
             self._require_kept(fields)
-        made = {f"data.{key}": self.parsed[key].filled(fields, key) for key in self.parsed}
-        taken = set(self._taken_columns())
+        images = self._mark_images(fields, state) if self.template_columns else {}
+        made: dict[str, Any] = {
+            f"data.{key}": self.parsed[key].filled(fields, key) for key in self.parsed
+        }
+        taken = set(self._taken_columns()) - images.keys()
+        if images and (shown := self._images_shown(fields, images)):
+            made[TEMPLATE_IMAGES] = [item for name in shown for item in images[name]]
+            taken.update(shown)
         if "prompt" in self.templates:  # It is the entire prompt, so no input is appended.
             inputs = {*INPUTS, clean_name(self.columns.get("input", "input"))} - taken
             state.set_aside(fields, inputs)
             taken |= inputs
         kept = {name: value for name, value in record.items() if clean_name(name) not in taken}
         return kept | made
+
+    def _mark_images(self, fields: Fields, state: ReadState) -> dict[str, list[Any]]:
+        """Puts marks in the image columns that the templates name, and returns their images."""
+        images = {}
+        for name in set(map(clean_name, self.template_columns)) & {*image_columns(fields, state)}:
+            value = fields[name]
+            is_a_place = isinstance(value, str) and _PATH_OR_URL.fullmatch(value)
+            if state.has_images or is_a_place or media.looks_like_images(value):  # or it is text
+                images[name] = media.items_in(value)
+                fields[name] = IMAGE_MARK * len(images[name])
+        return images
+
+    def _images_shown(self, fields: Fields, images: dict[str, list[Any]]) -> list[str]:
+        """Returns the image columns in the order in which data.prompt writes them."""
+        shown: list[str] = []
+        for key, template in self.parsed.items():
+            names = [name for name in template.columns_written(fields) if name in images]
+            if names and key != "prompt":
+                raise RecordError(
+                    f"data.{key} has the image column {brief(names[0], 60)}, which only "
+                    "data.prompt can show. To use it as text, add it to data.ignore_fields"
+                )
+            shown += names
+        return shown
 
     def _taken_columns(self) -> Iterator[str]:
         """Yields the columns that are ignored or used up, unless they also have a field to fill."""

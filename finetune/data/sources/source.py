@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.sections import DataConfig, Sources
+from finetune.data import media
 from finetune.data.copies import Copy, DataFile
 from finetune.data.formats.folders import (
     Listing,
@@ -15,7 +16,7 @@ from finetune.data.formats.folders import (
     names_training,
     splits_among,
 )
-from finetune.data.formats.reading import is_a_document
+from finetune.data.formats.reading import ignore_remark, is_a_document
 from finetune.data.formats.rows import DOCUMENTS, suffix_of
 from finetune.data.sources.entries import Entry, entries_of, entries_of_flag, no_data_file
 from finetune.data.sources.hub import DatasetName, fetch_dataset
@@ -163,10 +164,29 @@ def _without_strays(source: Source, data: DataConfig) -> Source:
     )
 
 
-def _require_no_strays(sources: list[Source], ignore_files: list[str]) -> None:
+def _is_media(file: Path | str) -> bool:
+    return media.kind_of_file(_path_of(file)) is not None
+
+
+def _without_its_images(source: Source) -> Source:
+    """Drops the images from `left_out` if the source's records name any, as they are then data."""
+    others = tuple(file for file in source.left_out if not _is_media(file))
+    if len(others) == len(source.left_out):
+        return source
+    for file in source.files:
+        if suffix_of(file) not in DOCUMENTS or source.mapping.mapped:
+            rows = source.mapping.rows(file, ignore_remark)
+            if any(media.MENTIONS_A_FILE.search(str(raw)) for _, raw in rows):
+                return replace(source, left_out=others)
+    return source
+
+
+def _require_no_strays(sources: list[Source], ignore_files: list[str], of_media: bool) -> None:
+    """Stops at files that are not read. Only the records show whether those of media are."""
     read = {os.path.abspath(str(file)) for source in sources for file in source.files}
     left_out = [str(file) for source in sources for file in source.left_out]
     strays = [file for file in dict.fromkeys(left_out) if os.path.abspath(file) not in read]
+    strays = [file for file in strays if _is_media(file) == of_media]
     if not strays:
         return
     names = [Path(_path_of(file)).name for file in strays]
@@ -180,6 +200,13 @@ def _require_no_strays(sources: list[Source], ignore_files: list[str]) -> None:
     )
 
 
+def _for_files(mapping: RecordMapping, source: Source) -> RecordMapping:
+    is_metadata = any(
+        Path(name).name.lower().startswith("metadata.") for name in source.file_names()
+    )
+    return replace(mapping, lists_files=is_metadata and not mapping.is_of_an_earlier_run)
+
+
 def _with_mappings(sources: list[Source], data: DataConfig, **others: bool) -> list[Source]:
     """Gives each source the config's way to read records, and runs data.map over its files."""
     for file in (file for source in sources for file in source.files):
@@ -188,7 +215,7 @@ def _with_mappings(sources: list[Source], data: DataConfig, **others: bool) -> l
             raise kind(f"{file} is not a regular file. Save the data to one first.")
     mapping = RecordMapping.of(data, **others)
     if not data.map:
-        return [replace(source, mapping=mapping) for source in sources]
+        return [replace(source, mapping=_for_files(mapping, source)) for source in sources]
     function = load_function(data.map, MAP_KEY)
     as_saved = replace(mapping, columns={}, templates={})  # those name the function's columns
     with_mappings = []
@@ -197,7 +224,8 @@ def _with_mappings(sources: list[Source], data: DataConfig, **others: bool) -> l
             file: map_file(function, data.map, file, as_saved.rows(file, None), mapping.asks)
             for file in source.files
         }
-        with_mappings.append(replace(source, mapping=replace(mapping, mapped=mapped)))
+        own = replace(_for_files(mapping, source), mapped=mapped)
+        with_mappings.append(replace(source, mapping=own))
     return with_mappings
 
 
@@ -210,13 +238,15 @@ def fetched_sources(
     """
     sources = [_source(entry, False, None, None) for entry in entries]
     sources = [_without_strays(source, data) for source in sources]
-    _require_no_strays(sources, data.ignore_files)
+    _require_no_strays(sources, data.ignore_files, of_media=False)
     if not asks:
         sources = [replace(source, is_eval=evaluates) for source in sources]
         sources = _split_by_file_name(sources, data.ignore_files)
         sources = [replace(source, is_eval=False) for source in sources]
     _require_listed_once(sources)
-    return _with_mappings(sources, data, asks=asks)
+    sources = list(map(_without_its_images, _with_mappings(sources, data, asks=asks)))
+    _require_no_strays(sources, data.ignore_files, of_media=True)
+    return sources
 
 
 def sources_in(
@@ -258,7 +288,11 @@ def sources_of(
     if not is_earlier:
         sources = [_without_strays(source, data) for source in sources]
         if version is None:
-            _require_no_strays(sources, data.ignore_files)
+            _require_no_strays(sources, data.ignore_files, of_media=False)
         sources = _split_by_file_name(sources, data.ignore_files)
     _require_listed_once(sources)
-    return _with_mappings(sources, data, is_of_an_earlier_run=is_earlier)
+    sources = _with_mappings(sources, data, is_of_an_earlier_run=is_earlier)
+    sources = list(map(_without_its_images, sources))
+    if version is None:
+        _require_no_strays(sources, data.ignore_files, of_media=True)
+    return sources
