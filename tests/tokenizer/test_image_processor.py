@@ -48,7 +48,8 @@ def test_a_chat_with_images_in_later_turns(zoo, tmp_path, kind):
     folder = vision.saved(zoo, kind)
     codec, stock = open_codec(locate(str(folder))), vision.stock_processor(folder)
     messages = [
-        said("system", "be brief"),  # after a list of parts, Gemma 4's template adds a space
+        # Gemma 4's template adds a space to a system prompt in parts, and not to the same as text.
+        said("system", "be brief" if kind == "gemma4" else [text("be brief")]),
         said("user", [text("hello")]),
         said("assistant", [text("hi")]),
         said("user", [text("see "), IMAGE, text(" and\n"), IMAGE]),
