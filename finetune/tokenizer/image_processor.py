@@ -192,9 +192,8 @@ class ImageProcessor:
         from huggingface_hub.dataclasses import validate_typed_dict
 
         def opened(**kwargs: Any) -> Any:
-            backend = "torchvision" if find_spec("torchvision") else "pil"
             return transformers.AutoImageProcessor.from_pretrained(
-                self.folder, trust_remote_code=False, backend=backend, **kwargs
+                self.folder, trust_remote_code=False, **kwargs
             )
 
         processor = opened()
@@ -226,13 +225,9 @@ class ImageProcessor:
     def _processor(self) -> Any:
         name, arguments = self._parts
         try:
-            processor = _processor_class(name).from_dict(arguments)
+            return _processor_class(name).from_dict(arguments)
         except Exception as error:  # such as for a token that the tokenizer lacks
             raise self._refusal(f"its processor doesn't open ({brief(error)})") from error
-        # Some processors have defaults of their own, which outrank their image processor's.
-        defaults = getattr(processor, "images_kwargs", {})
-        processor.images_kwargs = {key: self.kwargs.get(key, defaults[key]) for key in defaults}
-        return processor
 
     def check_kwargs(self) -> None:
         """Refuses processor_kwargs that are unknown, or with which no image could be processed."""
@@ -252,7 +247,8 @@ class ImageProcessor:
 
     def run(self, text: str, images: list[Image.Image], **options: Any) -> dict[str, Any]:
         """Returns the processor's tensors for one text, which has a mark for each image."""
-        options |= {"return_tensors": "pt", "add_special_tokens": False}
+        given = {name: self.kwargs[name] for name in self.call_defaults if name in self.kwargs}
+        options |= given | {"return_tensors": "pt", "add_special_tokens": False}
         return dict(self._processor(text=[text], images=[images] if images else None, **options))
 
     def encode(self, text: str) -> list[int]:

@@ -157,10 +157,10 @@ def test_a_killed_worker_is_one_message(zoo, tmp_path, monkeypatch):
     parent = os.getpid()
     encode = encoding.encode_chunk
 
-    def dying(*args):
+    def dying(*args, **keywords):
         if os.getpid() != parent:
             os.kill(os.getpid(), signal.SIGKILL)
-        return encode(*args)
+        return encode(*args, **keywords)
 
     monkeypatch.setattr(encoding, "encode_chunk", dying)
     monkeypatch.setattr(encoding, "CHUNK_CHARACTERS", 500)
