@@ -334,7 +334,7 @@ class _Evaluator:
             | {metric.name: (*settings, metric.digest) for metric in self.metrics},
         )
         out = self._out()
-        result = figures.result() | {"max_tokens": self.max_tokens, "answers": None}
+        result: dict[str, Any] = figures.result() | {"max_tokens": self.max_tokens, "answers": None}
         scores.show(result)
         answers = list(map(figures.answer_row, range(len(self.eval_set.questions))))
         if answers:

@@ -211,7 +211,9 @@ def _arguments(
     fields = [question.item.fields for question in questions]
     records = [record if isinstance(record, dict) else {} for record in fields]
     names = dict.fromkeys([*columns_of(records), *more_columns])
-    columns = {name: [record.get(name) for record in records] for name in names}
+    columns: dict[str, list[Any]] = {
+        name: [record.get(name) for record in records] for name in names
+    }
     opened = OpenedImages()
     images = [opened.of(question.item, question.conversation) for question in questions]
     if any(images):
@@ -219,7 +221,7 @@ def _arguments(
         if "image" in (*names, *named):
             columns["image"] = [next(iter(own), None) for own in images]
     elif reader.codec.image_processor:  # other records may have some
-        blank = {"images": images, "image": [None] * len(images)}
+        blank: dict[str, list[Any]] = {"images": images, "image": [None] * len(images)}
         columns |= {name: blank[name] for name in blank if name in named and name not in names}
     prompts: list[Any] = []
     completions: list[Any] = []

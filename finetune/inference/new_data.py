@@ -92,9 +92,8 @@ def _remembered_columns(
     """Returns those of the run's columns that these files have, and the user has not replaced."""
     columns = _data_config_of(saved).columns
     if given.keys() & {"messages", "text"}:
-        columns = {
-            role: name for role, name in columns.items() if role in ("keep", *_MESSAGE_COLUMNS)
-        }
+        kept = ("keep", "images", *_MESSAGE_COLUMNS)
+        columns = {role: name for role, name in columns.items() if role in kept}
     return {
         role: name
         for role, name in columns.items()

@@ -12,6 +12,7 @@ from finetune.io.files import atomic
 from finetune.io.images import decoded, known
 
 FOLDER = "thumbnails"
+PATTERN = "[0-9a-f]" * 16 + ".jpg"
 _KEY = "thumbnails"
 _MOST = 4  # for one prompt, of which the last are kept
 _SIDE = 320  # pixels

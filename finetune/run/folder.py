@@ -49,7 +49,7 @@ MIRRORED_FOLDERS = {
     "tb": "events.out.tfevents.*",
     "evaluations": "[!.]*.json",
     EVALUATE_FOLDER: "[!.]*.jsonl",
-    thumbnails.FOLDER: "[!.]*.jpg",
+    thumbnails.FOLDER: thumbnails.PATTERN,
 }
 
 

@@ -12,12 +12,18 @@ from PIL import Image
 
 from finetune import api
 from finetune.checkpoint.history import read_rows
+from finetune.config.sections import ObjectiveConfig
+from finetune.data.items import Item
 from finetune.errors import UserError
 from finetune.evaluation import candidates
 from finetune.inference.sampler import Sampler
+from finetune.inference.tools import Toolbox
+from finetune.io.image_sources import ImageSource
 from finetune.report.run_report import write_report
+from finetune.tokenizer.conversation import Conversation, Message
 from tests.support import seeing, tiny, vision
 from tests.support.launch import metric, newest
+from utils import evaluate
 
 KIND = "qwen3_5"
 COLOURS = {"red": (200, 20, 20), "blue": (20, 20, 200)}
@@ -38,6 +44,11 @@ def redness(prompts, completions, image, images, **columns):
     for one in image:
         one.paste(0, (0, 0, 24, 16))  # which no other call may see
     return scores
+"""
+ENVIRONMENT = """
+class Asking:
+    def reset(self, image, question):
+        return f"Say {question} is {image.width} wide"
 """
 
 
@@ -121,7 +132,8 @@ def test_a_classifier_of_images_is_scored_as_in_transformers(run, tuned, capsys)
         assert row["images"] == [f"{number}.png"]
         assert row["answers"][model["name"]] == tuned.answer(as_trl(number), run.parent, 4)
         odds = np.exp([log_prob(number, label) for label in COLOURS])
-        assert row["confidence"][model["name"]] == pytest.approx(odds.max() / odds.sum(), abs=1e-3)
+        doubt = 1 - row["confidence"][model["name"]]
+        assert doubt == pytest.approx(odds.min() / odds.sum(), rel=1e-3, abs=0)
     table = (run / "report.html").read_text().partition("<h2>Answers")[2].partition("</table>")[0]
     assert colours_on(table) == [each["reference"].strip() for each in result["examples"]] != []
 
@@ -143,6 +155,27 @@ def test_overlap_with_training_goes_by_the_pixels(run, tmp_path, capsys):
 def test_checkpoints_with_other_processor_settings_are_not_compared(zoo, run):
     with pytest.raises(UserError, match="has other processor_kwargs than"):
         api.evaluate([run, seeing.trained(zoo, KIND, adapts_tower=True)])
+
+
+def test_a_base_alone_takes_processor_settings(zoo, run, tmp_path):
+    base, out = vision.saved(zoo, KIND), tmp_path / "out.json"
+    files = ["--model", base, "--data", run.parent / "held.jsonl", "--out", out]
+    evaluate.main([*map(str, files), "--loss_only", "--processor_kwargs.max_pixels=256"])
+    records = [as_trl(number, list(COLOURS)[number % 2]) for number in range(100, 104)]
+    want = pytest.approx(seeing.Stock(base, **SMALL).loss(records, run.parent), abs=1e-4)
+    assert json.loads(out.read_text())["models"][0]["loss"] == want
+    assert seeing.Stock(base).loss(records, run.parent) != want
+
+
+def test_an_environment_gets_the_image_and_its_observation_keeps_it(tmp_path):
+    (tmp_path / "own.py").write_text(ENVIRONMENT)
+    toolbox = Toolbox(ObjectiveConfig("grpo", environment=f"{tmp_path}/own.py:Asking"), {})
+    vision.noise(0).save(tmp_path / "a.png")
+    question = Message("user", "<image>what", images=[ImageSource("a", str(tmp_path / "a.png"))])
+    asked = Conversation([question], has_text_prompt=True)
+    item = Item(0, tmp_path / "data.jsonl", 1, {"image": "a.png", "question": "what"}, asked)
+    (message,) = toolbox.opening(asked, item, *toolbox.environments([item])).messages
+    assert (message.content, message.images) == ("<image>Say what is 24 wide", question.images)
 
 
 def test_a_page_embeds_no_file_but_the_runs_own_thumbnails(run, tmp_path):
