@@ -9,7 +9,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,11 +22,14 @@ from finetune.backends.runtime import Runtime
 from finetune.config.flags import Flags
 from finetune.data.column_roles import LostFields
 from finetune.data.columns import SAMPLE_RECORDS, with_found_columns
+from finetune.data.fields import ReadState
 from finetune.data.items import Item, read_items
 from finetune.data.problems import Causes
-from finetune.data.records.generated import ORIGIN, answer_fields, row_of, text_fields
+from finetune.data.records.generated import ORIGIN, answer_fields, origin_of, row_of, text_fields
+from finetune.data.records.images import image_columns, source_of
 from finetune.data.sources.mapping import RecordMapping
 from finetune.data.unused_fields import lost_fields
+from finetune.data.values import clean_name
 from finetune.errors import BadData, UserError, log
 from finetune.inference.generator import Context, Generator, stop_tokens
 from finetune.inference.losses import (
@@ -37,11 +40,11 @@ from finetune.inference.losses import (
     require_room,
 )
 from finetune.inference.new_data import new_sources
-from finetune.inference.row_images import origin_with_images, with_lasting_names
 from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel, default_dtype, load_engine
 from finetune.inference.scheduler import Completion
 from finetune.io.files import atomic, make_parents, read_json_lines, try_lock
+from finetune.io.image_sources import ImageSource
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 from finetune.tokenizer.parsing import is_malformed, parse_answer
 from finetune.weights.processor_files import processor_digest
@@ -185,21 +188,38 @@ class _Record:
     added: dict[str, Any]  # what training needs beside those fields, to make the same prompt
 
 
-def _train_on_the_same_prompts(records: list[_Record], output: Path) -> bool:
+def _with_absolute_paths(
+    value: Any, images: list[ImageSource], state: ReadState, key: str = ""
+) -> Any:
+    """Returns a record, or its value under `key`, with absolute paths for those images."""
+    if isinstance(value, dict):
+        return {
+            name: _with_absolute_paths(item, images, state, clean_name(name))
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_with_absolute_paths(item, images, state, key) for item in value]
+    if isinstance(value, str) and (key in ("url", "path") or image_columns({key: value}, state)):
+        with suppress(RecordError):
+            if (source := source_of(value, state)) in images:
+                return source.location or value
+    return value
+
+
+def _train_on_the_same_prompts(records: list[_Record]) -> bool:
     """Says whether training, with no flags, would accept the rows and find their prompts again."""
     results = text_fields("answer") | {"finish_reason": "stop"}
     rows = [row_of(record.fields, results | record.added) for record in records]
     mapping = with_found_columns(RecordMapping(), list(enumerate(rows[:SAMPLE_RECORDS])))
     for record, row in zip(records, rows, strict=True):
-        state = mapping.new_read_state(output)
+        state = replace(mapping.new_read_state(), folder=os.devnull)  # rows may be read anywhere
         try:
             found = mapping.read(row, state)
         except RecordError:
             return False
         if not isinstance(found, Conversation) or lost_fields(state, found):
             return False
-        asked = replace(found, messages=found.messages[:-1])
-        if origin_with_images(asked) != origin_with_images(record.asked):
+        if origin_of(replace(found, messages=found.messages[:-1])) != origin_of(record.asked):
             return False
     return True
 
@@ -239,19 +259,16 @@ class _OutputRows:
             mapped_rows += len(originals)
             for item in read_items(source, faults, lost, warns=True):
                 fields = originals[item.record] if mapped else item.fields
+                if isinstance(item.content, Conversation) and (images := item.content.images):
+                    state = source.mapping.new_read_state(item.path)
+                    fields = _with_absolute_paths(fields, images, state)
                 try:
                     record = self._record(item, fields)
                     prompt = self.context.prompt(self.saved.codec, record.asked)
                 except (RecordError, UnicodeError) as error:
                     faults.add(item.path, item.line, str(error))
                     continue
-                if isinstance(item.content, Conversation):
-                    named = [
-                        name for ours, name in source.mapping.columns.items() if ours == "images"
-                    ]
-                    folder = os.path.dirname(item.path)
-                    fields = with_lasting_names(fields, item.content.images, folder, named)
-                self.records.append(replace(record, fields=fields))
+                self.records.append(record)
                 self.prompts.append(np.array(prompt, np.int64))
         lost.require_none()
         if faults.messages():
@@ -266,10 +283,9 @@ class _OutputRows:
             raise BadData(f"--input: {names} holds no records. Check the file.")
         if self._has_images:
             self.saved.require_vision()
-        if not _train_on_the_same_prompts(self.records, self.job.output):
+        if not _train_on_the_same_prompts(self.records):
             for record in self.records:  # As text, it comes through any kind of table unchanged.
-                origin = origin_with_images(record.asked)
-                record.added[ORIGIN] = json.dumps(origin, ensure_ascii=False)
+                record.added[ORIGIN] = json.dumps(origin_of(record.asked), ensure_ascii=False)
 
     @property
     def _has_images(self) -> bool:

@@ -54,10 +54,6 @@ def messages_with(images: list[Image.Image], asked: Conversation) -> list[dict[s
     messages = [message.as_openai() for message in asked.messages]
     remaining = iter(images)
     for message, written in zip(asked.messages, messages, strict=True) if images else ():
-        written["content"] = []
-        for number, text in enumerate(message.texts):
-            if number:
-                written["content"].append({"type": "image", "image": next(remaining)})
-            if text:
-                written["content"].append({"type": "text", "text": text})
+        shown = [{"type": "image", "image": next(remaining)} for _ in message.images]
+        written["content"] = message.parts(shown)
     return messages

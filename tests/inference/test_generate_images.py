@@ -116,8 +116,8 @@ def test_answered_rows_keep_their_images_in_another_folder(
     flags = {}
     source = tiny.write_jsonl(images / "new.jsonl", records)
     if form == "own column":
-        rows = [{"photo": name, "prompt": "what is it"} for name in names]
-        source, flags = tiny.write_jsonl(images / "new.jsonl", rows), {"images": "photo"}
+        rows = [{"scan": name, "prompt": "what is it"} for name in names]
+        source, flags = tiny.write_jsonl(images / "new.jsonl", rows), {"images": "scan"}
     elif form == "bytes":
         cells = [{"bytes": (images / name).read_bytes(), "path": name} for name in names]
         source = images / "new.parquet"

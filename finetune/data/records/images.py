@@ -165,7 +165,7 @@ def with_own_images(message: Message, fields: Fields, state: ReadState) -> Messa
     """Takes the images that a message lists beside its content, as Ollama's do."""
     names = [name for name in ("images", "image") if not state.ignores(MESSAGE, name)]
     if message.role == "user" and (items := media.items_in(fields.take(*names))):
-        _place([message], [source_of(item, state) for item in items])
+        place([message], [source_of(item, state) for item in items])
     return message
 
 
@@ -209,14 +209,14 @@ def place_images(messages: list[Message], fields: Fields, state: ReadState) -> N
     names = image_columns(fields, state) if fields else []
     listed = _take_listed(fields, names, state) if names else []
     if listed or any(message.images for message in messages):
-        _place(messages, listed)
+        place(messages, listed)
     elif any(IMAGE_MARK in message.content for message in messages if message.role == "user"):
         if names or state.has_images:
-            _place(messages, [])
+            place(messages, [])
         state.notes.add(BARE_MARK)
 
 
-def _place(messages: list[Message], listed: list[ImageSource]) -> None:
+def place(messages: list[Message], listed: list[ImageSource]) -> None:
     """Gives each mark its image. Without any mark, the images precede the first question."""
     questions = [message for message in messages if message.role == "user"]
     for message in questions:
