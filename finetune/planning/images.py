@@ -241,14 +241,17 @@ def _in_units(size: float) -> str:
 def image_tokens_on_rank(roots: list[Microbatch], samples: Sequence[Sample]) -> tuple[int, int]:
     """Returns the tokens of a rank's distinct images in a step, and the most that it holds at once.
 
-    An image is held from the first micro-batch that has it until the last.
+    An image is held from the first micro-batch that has it until the last has run backward, which
+    a trunk's does after its branches.
     """
     spans: dict[int, tuple[int, int]] = {}
     lengths: dict[int, int] = {}
     microbatches = list(in_order(roots))
     for place, microbatch in enumerate(microbatches):
+        end = place + sum(1 for _ in in_order(microbatch.branches))
         for image, length in _images_in(microbatch, samples):
-            spans[image] = spans.get(image, (place, place))[0], place
+            first, last = spans.get(image, (place, end))
+            spans[image] = first, max(last, end)
             lengths[image] = min(lengths.get(image, length), length)
     changes = np.zeros(len(microbatches) + 1, np.int64)
     for image, (first, last) in spans.items():

@@ -258,7 +258,7 @@ class Plan:
         libraries = self.backend.memory.libraries
         if self.backend.memory.heap_has_gaps:
             # Measured: glibc leaves gaps until buffers are large enough to be mapped one by one.
-            libraries += min(4.5 * one_block, 0.7 * GIB)
+            libraries += min(4.5 * one_block + 0.5 * images.kept, 0.7 * GIB)
         parts = {
             "libraries": libraries,
             "frozen weights": frozen_share / layout.shard,

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from finetune.backends.cpu import CpuRuntime
 from finetune.config.parsing import config_from, load_config
-from finetune.engine.images import Images
+from finetune.engine.images import Images, StepImages
 from finetune.errors import OutOfMemory, UserError
 from finetune.io import cache_folder
 from finetune.plan import estimate
@@ -31,6 +31,7 @@ from utils import init, plan, validate_data
 
 KINDS = ["qwen3_vl", "idefics3", "gemma3", "gemma4", "mistral3", "qwen3_5"]
 GIB = 2**30
+SMALLER = dict(size=dict(shortest_edge=64, longest_edge=128))
 
 
 @pytest.fixture(autouse=True)
@@ -207,19 +208,33 @@ def test_the_disk_is_what_a_run_writes_and_a_full_cache_keeps_the_tower(
 
 
 def test_an_adapted_tower_is_counted_for_each_steps_images_as_a_run_computes_them(zoo, monkeypatch):
-    keys = {"lora": {"vision": True}, "records_per_step": 2}
+    # These micro-batches are so short that some wait, with their images, for a trunk's branches.
+    keys = {"lora": {"vision": True}, "seq_len": 80, "batch_size": 2}
+    for seed in range(6):
+        vision.noise(seed, (32, 32)).save(f"{seed}.png")
+    rows = [vision.record(f"what is {n}", "dots", f"{n % 6}.png") for n in range(14)]
+    tiny.write_jsonl(Path("records.jsonl"), rows)
     model = vision.saved(zoo, "qwen3_vl")
     found = planned(model, **keys)
-    computed = []
-    features_of = Images.features_of
+    computed, held = [], [0]
+    features_of, finish = Images.features_of, StepImages.finish
 
     def noting(images, token, trains=False):
         computed.append(features := features_of(images, token, trains))
+        held.append(held[-1] + len(features))
         return features
 
+    def finishing(images, token):
+        held.append(held[-1] - len(images.features_of(token)))
+        finish(images, token)
+
     monkeypatch.setattr(Images, "features_of", noting)
+    monkeypatch.setattr(StepImages, "finish", finishing)
     run(keys_for(model, **keys))
     assert found.work.image_tokens == sum(map(len, computed)) > 2 * found.plan.images.tokens
+    peak = found.plan.peak
+    assert peak.waiting
+    assert found.plan.images.density * (peak.running + peak.waiting) == pytest.approx(max(held))
     record = json.loads(Path("run/run.json").read_text())
     result = found.result()
     assert (result.trainable_parameters, result.parameters) == (
@@ -228,7 +243,7 @@ def test_an_adapted_tower_is_counted_for_each_steps_images_as_a_run_computes_the
     )
     stock_count = vision.random_model("qwen3_vl").num_parameters()
     assert result.parameters - result.trainable_parameters == stock_count
-    frozen = planned(model, records_per_step=2).result().images
+    frozen = planned(model).result().images
     passes = found.work.image_tokens / found.plan.images.tokens
     assert 1.9 < result.images.tower_flops / frozen.tower_flops / passes < 3
     assert result.images.cache_gb == 0
@@ -314,6 +329,18 @@ def test_plan_refuses_what_a_run_refuses_and_recommends_nothing_of_it(zoo):
         planned(vision.saved(zoo, "qwen3_vl"), lora={"vision": True})
 
 
+@pytest.mark.extended
+def test_a_teachers_tower_is_counted_beside_the_students(zoo):
+    model = vision.saved(zoo, "qwen3_vl")
+    alone = planned(model).result().images
+    taught = planned(model, objective={"kind": "distill", "teacher": str(model)}).result().images
+    assert (taught.tower_flops, taught.cache_gb) == (2 * alone.tower_flops, 2 * alone.cache_gb)
+    other = {"kind": "distill", "teacher": str(resized(zoo, "qwen3_vl", "other", images=SMALLER))}
+    with pytest.raises(UserError, match="makes other tokens of an image"):
+        planned(model, objective=other)
+
+
+@pytest.mark.extended
 def test_data_that_is_too_large_to_read_is_planned_for_its_first_images(zoo, records):
     model = vision.saved(zoo, "qwen3_vl")
     with open("records.jsonl", "a") as file:
@@ -412,6 +439,7 @@ def test_init_advises_nothing_that_would_lose_pixels_or_break_the_tower(zoo, cap
     assert "enlarges" not in capsys.readouterr().err
 
 
+@pytest.mark.quick_every(3)
 @pytest.mark.parametrize(
     "fields, flags, kind",
     [
@@ -432,6 +460,7 @@ def test_init_leaves_room_for_the_images_under_each_objective(zoo, fields, flags
     assert "the longest sample has 2" not in Path("config.yaml").read_text()  # the survey saw it
 
 
+@pytest.mark.extended
 def test_a_run_from_an_adapter_takes_its_processor_kwargs_and_plans_for_its_tower(zoo):
     model = vision.saved(zoo, "qwen3_vl")
     first = {"processor_kwargs": {"max_pixels": 256}, "lora": {"vision": True}}
