@@ -58,7 +58,7 @@ class Enlargement:
         )
 
     def _flags(self) -> str:
-        keys = {}
+        keys: dict[str, Any] = {}
         for name, value in self.settings.items():
             parts = value if isinstance(value, dict) else {"": value}
             keys |= {f"processor_kwargs.{name}.{part}".rstrip("."): parts[part] for part in parts}
@@ -79,7 +79,7 @@ class Enlargement:
 
 
 def _in_words(patches: Patches) -> str:
-    tiles = round(patches.count / patches.together)
+    tiles = round(patches.total / patches.together)
     return f"{patches.tokens:,.0f} tokens" + (f" in {tiles:,} tiles" if tiles > 1 else "")
 
 
@@ -100,7 +100,7 @@ def enlargement(base: BaseModel, sources: list[Source]) -> Enlargement | None:
         return None
 
     by_default = patches_with(vision.processor)
-    if not by_default or by_default.count * cost.patch_pixels < _ENLARGED * width * height:
+    if not by_default or by_default.total * cost.patch_pixels < _ENLARGED * width * height:
         return None
     best = Enlargement(size, by_default, {}, by_default)
     for series in _ever_smaller_settings(vision.processor.size_settings):
@@ -109,7 +109,7 @@ def enlargement(base: BaseModel, sources: list[Source]) -> Enlargement | None:
             patches = patches_with(ImageProcessor(base.files, settings))
             if not patches or patches.tokens >= previous.tokens:
                 break
-            if patches.count * cost.patch_pixels < _NEARLY_ALL * width * height:
+            if patches.total * cost.patch_pixels < _NEARLY_ALL * width * height:
                 break
             if patches.tokens < best.with_settings.tokens:
                 best = Enlargement(size, by_default, settings, patches)

@@ -76,7 +76,7 @@ class TowerWork:
             cost,
             is_held=base.backbone.has_tower,
             largest=max(measured),
-            patches=sum(times * own.count for own, times in each.items()),
+            patches=sum(times * own.total for own, times in each.items()),
             forward_flops=sum(times * cost.flops(own) for own, times in each.items()),
             training_flops=sum(times * cost.flops(own, True) for own, times in each.items()),
         )
@@ -204,9 +204,9 @@ class ImageLoad:
             tower = self.towers[0]
             cost, largest = tower.cost, tower.largest
             # Small images may have more patches to a token, if they are padded.
-            images = held * max(tower.patches / self.tokens / largest.count, 1 / largest.tokens)
+            images = held * max(tower.patches / self.tokens / largest.total, 1 / largest.tokens)
             one_block = cost.kept_by_block(largest, lora)
-            in_blocks = cost.blocks * (largest.count * cost.width if recomputes else one_block)
+            in_blocks = cost.blocks * (largest.total * cost.width if recomputes else one_block)
             features += _COPIES_OF_FEATURES * held * cost.feature_width
             kept = images * (in_blocks + cost.beside_blocks(largest))
             at_work = max(at_work, one_block * (1.8 if recomputes else 0.8))

@@ -6,7 +6,7 @@ A tower is taken to be a vision transformer. Its blocks see patches, of which a 
 import inspect
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,7 +24,7 @@ _COPIES_IN_A_NORM = 3  # of 16 bits, where it is written in plain PyTorch and wo
 class Patches(NamedTuple):
     """The input of a tower's blocks for one image."""
 
-    count: float
+    total: float
     together: float  # how many attend to each other: those of a tile, or all
     tokens: float  # that they become
 
@@ -110,9 +110,9 @@ class TowerCost:
 
     def flops(self, patches: Patches, trains: bool = False) -> float:
         """Returns those of a forward pass, and with `trains` of the backward pass through LoRA."""
-        in_matmuls = patches.count * self.multiply_adds
+        in_matmuls = patches.total * self.multiply_adds
         in_matmuls += patches.tokens * self.projector_multiply_adds
-        in_attention = self.blocks * 2 * self.width * patches.count * patches.together
+        in_attention = self.blocks * 2 * self.width * patches.total * patches.together
         return 2 * (2 * in_matmuls + 3 * in_attention if trains else in_matmuls + in_attention)
 
     def kept_by_block(self, patches: Patches, lora: LoraArgs | None) -> float:
@@ -123,16 +123,16 @@ class TowerCost:
             kept += 2 * self.block_inputs
         if lora and lora.dora:
             kept += self.block_outputs
-        return patches.count * (kept + self.squares * patches.together)
+        return patches.total * (kept + self.squares * patches.together)
 
     def beside_blocks(self, patches: Patches) -> float:
         """Returns how many values an image has outside the blocks: in the stem and projector."""
-        in_stem = patches.count * (self.patch_values + 2 * self.width)
+        in_stem = patches.total * (self.patch_values + 2 * self.width)
         mask = self.has_mask * patches.together**2
         return in_stem + mask + patches.tokens * self.in_projector
 
 
-def _matmuls(module: nn.Module) -> list[nn.Module]:
+def _matmuls(module: nn.Module) -> list[Any]:
     """Returns the linear layers and convolutions, in the order in which they were made."""
     return [
         each
