@@ -236,8 +236,8 @@ class Codec:
             return
         if self.image_processor is None:
             raise SetupError(
-                f"it has an image, but {self.why_no_images}. To use the text alone, add "
-                "the images' field to data.ignore_fields"
+                f"it has an image, but {self.why_no_images}. To leave out a column of "
+                "images, add it to data.ignore_fields"
             )
         if not self.has_chat:
             raise SetupError(

@@ -4,11 +4,13 @@ import base64
 import io
 import json
 import os
+import random
 import re
 import shutil
 from functools import cache
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,6 +34,7 @@ from model.sample import image_ids
 from tests.data.helpers import jsonl, offered
 from tests.support import data_hub, vision
 from tests.support.conversations import said
+from tests.support.records import damaged
 
 
 def png(seed, size=(24, 16)):
@@ -82,12 +85,12 @@ def prepare(zoo, machine):
     write("a.png", A)
     write("b.png", B)
 
-    def prepare(source, config=None, **data):
+    def prepare(source, config=None, strict=True, **data):
         keys = {"seq_len": 512, "no_eval": None} | (config or {})
         parsed = config_from(
             zoo.config("unused", model, data={"instruct_data": source, **data}, **keys)
         )
-        prepared = Dataset.prepare(parsed, codec_of(model))
+        prepared = Dataset.prepare(parsed, codec_of(model), strict)
         prepared.check(locate(str(model)), vision.VOCAB)
         return prepared
 
@@ -291,8 +294,6 @@ def test_a_large_row_group_is_read_a_little_at_a_time(machine):
 
 
 def test_data_in_python_has_pillow_images_bytes_and_paths(prepare, expected):
-    import datasets
-
     rows = [QA | {"image": each} for each in (Image.open("data/a.png"), A, Path("data/a.png"))]
     assert tokens(prepare(saved_as_a_file(rows, "data"))) == expected("a.png") * 3
     table = datasets.Dataset.from_list([QA | {"image": {"bytes": A, "path": None}}])
@@ -446,6 +447,19 @@ def test_what_cant_be_shown_is_refused_with_its_line(prepare):
         assert problem.startswith(f"{source}, line {line}: ") and message in problem
 
 
+def test_a_damaged_record_is_bad_or_keeps_its_image(prepare):
+    rng = random.Random(0)
+    forms = [form for form in ONE_IMAGE.values() if "~/a.png" not in form.values()]
+    rows = [*forms, *(damaged(form, rng) for form in forms * 20)]
+    data = prepare(write("a.jsonl", rows), strict=False, on_error="skip", max_bad_share=1)
+    ((_, entry),) = data.sources
+    kept = set(entry.index["line"].tolist())
+    assert len(kept) + len(data.bad_records()) == len(rows) > len(kept) > 2 * len(forms)
+    without = entry.index["line"][entry.index["image_tokens"] == 0].tolist()
+    for line in without:
+        assert not re.search(f"a.png|{A64[:20]}", json.dumps(rows[line - 1]))
+
+
 def test_an_image_beside_plain_text_is_not_dropped(prepare):
     source = write("a.jsonl", [QA, {"text": "Dots", "image_path": "a.png"}])
     with pytest.raises(BadData, match="line 2: .* would go unused: image_path"):
@@ -586,6 +600,23 @@ def test_a_hub_data_set_has_its_bytes_and_no_local_file(prepare, expected, hub):
     assert tokens(data) == expected("a.png")
     (problem,) = data.bad_records()
     assert "line 2" in problem and "may not name local files" in problem
+
+
+def test_hub_data_that_datasets_reads_for_us(prepare, expected, hub):
+    card = "---\nconfigs:\n- config_name: default\n  data_files: a.parquet\n  batch_size: 7\n---\n"
+    local = os.path.abspath("data/b.png")
+    rows = [QA | {"image": {"bytes": content, "path": local}} for content in (A, None)]
+    features = {"question": datasets.Value("string"), "answer": datasets.Value("string")}
+    schema = datasets.Features(features | {"image": datasets.Image()}).arrow_schema
+    pq.write_table(pa.Table.from_pylist(rows, schema), "a.parquet")
+    hub.commit({"README.md": card.encode(), "a.parquet": Path("a.parquet").read_bytes()})
+    data = prepare(f"hf:{data_hub.DATASET}", on_error="skip", max_bad_share=1)
+    assert tokens(data) == expected("a.png")
+    assert re.search("the rows of train.*may not name local files", data.bad_records()[0])
+
+    hub.commit({"train/a.png": A, "train/metadata.csv": b"file_name,text\na.png,Dots"})
+    with pytest.raises(BadData, match=f"Run `hf download {data_hub.DATASET} "):
+        prepare(f"hf:{data_hub.DATASET}")
 
 
 # The held-out split
