@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import os
 import random
@@ -9,6 +10,7 @@ import re
 import shutil
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -689,3 +691,13 @@ def test_workers_decode_each_image_once_and_their_copies_outlive_them(prepare, m
     cache_folder.prune()
     firsts = [int(np.min(sample.ids)) for sample in data.train[0].samples()]
     assert [images.known[image].read() for image in firsts] == contents
+
+
+def test_a_long_check_says_how_far_it_is(prepare, monkeypatch, capsys):
+    source = write("a.jsonl", [QA | {"image": name} for name in ("a.png", "b.png")])
+    prepare(source)
+    assert "Checked" not in capsys.readouterr().out
+    clock = SimpleNamespace(monotonic=itertools.count(step=60).__next__)
+    monkeypatch.setattr("finetune.data.image_list.time", clock)
+    prepare(source)
+    assert "Checked 2 images so far." in capsys.readouterr().out
