@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -9,14 +10,18 @@ import torch
 from safetensors.torch import load_file
 
 from finetune import api
+from finetune.backends.cpu import CpuRuntime
 from finetune.errors import UserError
 from finetune.export.model_card import model_card
-from finetune.inference.saved_model import SavedModel
+from finetune.inference.sampler import Sampler, Vocabulary
+from finetune.inference.saved_model import SavedModel, as_base_model, load_engine
+from finetune.inference.scheduler import Request
 from finetune.io.hub import locate
 from tests.support import seeing, vision
 from tests.support.against_peft import load_stock
 from tests.support.launch import metric, newest, run_file
-from utils import extend_model_vocab, merge_lora
+from tests.support.sampling import GREEDY, completions
+from utils import extend_model_vocab, merge_lora, verify
 
 slow = pytest.mark.slow
 
@@ -109,6 +114,8 @@ def test_an_adapted_tower_comes_back_from_its_peft_folder(zoo, data, tmp_path, k
     merged = api.export(adapter, tmp_path / "hf")
     assert stock_loss(data, merged) == want
     assert our_loss(merged, data, tmp_path, model=base) == want
+    checked = ["--checkpoint", adapter, "--baseline", merged, "--data", data[0], "--batches", 1]
+    assert verify.main(list(map(str, checked))) == 0
     files = ["--initial_model_ckpt", base, "--lora_ckpt", adapter, "--dump_ckpt", tmp_path / "m"]
     merge_lora.main(list(map(str, files)))
     assert stock_loss(data, tmp_path / "m") == want
@@ -138,7 +145,7 @@ def test_a_run_with_lora_vision_starts_from_one_whose_tower_was_frozen(zoo, data
         first_loss(vision.saved(zoo, "gemma3"), data, tmp_path / "refused", **options)
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl", "mistral3"])
+@pytest.mark.parametrize("kind", ["qwen3_5", "idefics3", "gemma3", "mistral3"])
 @pytest.mark.quick_every(8)
 def test_another_trainers_adapter_brings_its_tower_and_its_processor(zoo, data, tmp_path, kind):
     base, adapter = vision.saved(zoo, kind), tmp_path / "adapter"
@@ -153,6 +160,14 @@ def test_another_trainers_adapter_brings_its_tower_and_its_processor(zoo, data, 
     assert stock_loss(data, base, adapter) != want
     assert our_loss(adapter, data, tmp_path) == want
     assert stock_loss(data, api.export(adapter, tmp_path / "hf")) == want
+    saved = SavedModel(None, adapter)
+    engine = load_engine(CpuRuntime(), saved, torch.float32, merge=False)
+    request = Request(seeing.prompts_of(saved.codec, data[1][:1], data[0].parent)[0], 1)
+    for is_base in (False, True, False):  # as --compare takes turns
+        theirs = seeing.Stock(base, None if is_base else adapter, processor=adapter)
+        with as_base_model(engine, saved) if is_base else nullcontext():
+            (answer,) = completions(Sampler(engine, GREEDY, Vocabulary(())), [request])
+        theirs.assert_greedy(data[1][0], data[0].parent, answer)
     with pytest.raises(UserError, match="set lora.vision: true"):
         first_loss(base, data, tmp_path / "refused", init_from=str(adapter))
     options = dict(init_from=str(adapter), adapts_tower=True)

@@ -11,7 +11,7 @@ from PIL import Image
 from finetune import api
 from finetune.errors import UserError
 from tests.support import seeing, tiny, vision
-from tests.support.launch import newest
+from tests.support.launch import execute, newest, torchrun
 from utils import generate, verify
 
 KIND = "qwen3_5"
@@ -154,3 +154,15 @@ def test_verify_runs_the_images_through_both_towers(zoo, images, tmp_path, kind)
     model.save_pretrained(blind)
     with_other_tower = ["--model", str(vision.saved(zoo, kind)), "--baseline", str(blind)]
     assert verify.main([*with_other_tower, *data]) == 1
+
+
+@pytest.mark.slow
+def test_two_ranks_generate_and_evaluate_as_transformers(run, tuned, images):
+    shown = ["--image", images / "b.png", "--prompt", "what is it", *LIMIT]
+    said = execute([*torchrun(2), "-m", "utils.generate", "--checkpoint", run, "--compare", *shown])
+    want = tuned.answer(vision.record("what is it", "", "b.png"), images, 6)
+    assert said.stdout.endswith(f"tuned: {printed(want)}\n")
+    files = ["--checkpoint", run, "--data", images / "records.jsonl", "--out", images / "out.json"]
+    execute([*torchrun(2), "-m", "utils.evaluate", *files, *LIMIT])
+    loss = json.loads((images / "out.json").read_text())["models"][-1]["trained"]["loss"]
+    assert loss == pytest.approx(tuned.loss(rows_in(images / "records.jsonl"), images), abs=1e-4)
