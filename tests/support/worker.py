@@ -34,9 +34,9 @@ def padded_on_the_host(engine, *args):
         return type(engine).inputs(engine, *args)
 
 
-def each_padded_on_the_host(engine, *args):
+def each_padded_on_the_host(engine, *args, **options):
     with _disable_current_modes():
-        return list(type(engine).microbatch_inputs(engine, *args))
+        return list(type(engine).microbatch_inputs(engine, *args, **options))
 
 
 def run_case(config, runtime):
