@@ -6,7 +6,9 @@ gradient can be read from Adam's first moment in the two checkpoints.
 
 import itertools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +105,8 @@ def _gradient_error(model: Any, ours_as_adapter: Path) -> float:
     return torch.stack(errors).max().item()
 
 
-def compare(config: Config, ranks: int) -> Errors:
+def compare(config: Config, ranks: int, loss_of: Callable[[Any], Tensor] | None = None) -> Errors:
+    """`loss_of` gives a stock model's loss on the second step, if that is not `mean_loss`."""
     from peft import PeftModel
 
     run_dir = Path(config.run_dir)
@@ -113,17 +116,17 @@ def compare(config: Config, ranks: int) -> Errors:
     export(base, trained, "hf", run_dir / "merged")
     as_adapter = replace(trained, tensors=_second_gradient(run_dir))
     export(base, as_adapter, "peft", run_dir / "gradient")
-    samples = samples_of_step(2, config, ranks)
+    loss_of = loss_of or partial(mean_loss, samples=samples_of_step(2, config, ranks))
     our_loss = read_rows(run_dir, "train")[1]["loss"]
 
     stock = load_stock(config.model_id_or_path)
     with torch.no_grad():
-        base_loss = mean_loss(stock, samples).item()
-        merged_loss = mean_loss(load_stock(run_dir / "merged"), samples).item()
+        base_loss = loss_of(stock).item()
+        merged_loss = loss_of(load_stock(run_dir / "merged")).item()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
         adapted = PeftModel.from_pretrained(stock, checkpoint / "peft", is_trainable=True).eval()
-    loss = mean_loss(adapted, samples)
+    loss = loss_of(adapted)
     loss.backward()
     return Errors(
         loss=abs(loss.item() - our_loss),

@@ -45,6 +45,7 @@ def run_case(config, runtime):
     stop_after: a step. copy_of: a run to resume. quiet: record no gradients.
     watch_shapes: record every operator. epsilon: Adam's. toys: names from toys.PARTS to train with.
     pass_size: the tokens at which a pass runs at full speed. free_bytes: for the sampler.
+    watch_tower: record the step in which each image goes through a vision tower, or 0 before them.
     """
     config = dict(config)
     epsilon = config.pop("epsilon", optimizer.EPSILON)
@@ -66,8 +67,16 @@ def run_case(config, runtime):
     grads = {}
     facts = {"compiles": []}
     train_step = Stepper.train
+    steps = [0]
+    tower = nullcontext()
+    if config.pop("watch_tower", False):
+        from tests.support.image_runs import watching_towers
+
+        facts["tower"] = []
+        tower = watching_towers(lambda: facts["tower"].append(steps[-1]))
 
     def observed(stepper, step):
+        steps.append(step.number)
         engine = stepper.engine
         update = stepper.optimizer.step
         if watch:
@@ -106,6 +115,7 @@ def run_case(config, runtime):
         mock.patch.object(Stepper, "train", observed),
         mock.patch.object(optimizer, "EPSILON", epsilon),
         memory,
+        tower,
     ):
         result = train(config_from(config), runtime, stop=StopOnSignal(), **parts)
     assert result.stopped_by == (signal.SIGUSR1 if stop_after else 0)
