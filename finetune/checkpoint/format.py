@@ -131,6 +131,7 @@ class RunRecord(TypedDict, total=False):
     chat_template: str | None  # its text, unless it is the model's own
     ranks: int  # the world size
     data_files: list[dict[str, Any]]  # for each source, its files and their SHA-256
+    token_caches: list[str]  # their keys, in a run with images, so that an edited one can be named
     skipped_records: dict[str, int]  # by cause
 
     # Only where they apply.

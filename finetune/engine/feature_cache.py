@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from finetune.errors import UserError
 from finetune.io import cache_folder
 from finetune.io.files import file_digest
 
@@ -64,5 +65,12 @@ class FeatureCache:
 
     def read(self, image: int, name: str) -> Tensor:
         """Returns an image's "features" or "offsets"."""
-        with safe_open(cache_folder.folder() / self._name(image), "pt") as entry:
-            return entry.get_tensor(name)
+        path = cache_folder.folder() / self._name(image)
+        try:
+            with safe_open(path, "pt") as entry:
+                return entry.get_tensor(name)
+        except (OSError, SafetensorError):
+            raise UserError(
+                f"{path}, which held an image's features, was removed or damaged while the "
+                "command ran. Run the same command again."
+            ) from None

@@ -21,12 +21,13 @@ from finetune.backends.runtime import Runtime
 from finetune.engine import feature_cache
 from finetune.engine.feature_cache import FeatureCache
 from finetune.engine.streaming import stream
-from finetune.errors import BadData, NonFinite, UserError, log
+from finetune.errors import BadData, NonFinite, UserError, brief, log
 from finetune.io import cache_folder
 from finetune.io.image_sources import copy_path, store_copy
 from finetune.io.images import CheckedImage, decoded, known
 from model.backbone import Network
 from model.batch import Batch
+from model.device import is_out_of_memory
 from model.images import ImageRules, Tower
 
 if TYPE_CHECKING:  # it imports transformers' models, which is slow
@@ -56,6 +57,10 @@ class Images:
     @property
     def rules(self) -> ImageRules | None:
         return self.vision.rules if self.vision else None
+
+    @property
+    def prepared(self) -> set[int]:
+        return set(self._images)
 
     # Preparing
 
@@ -126,6 +131,8 @@ class Images:
         stored = 0
         if missing:
             self._load_tower()
+            assert self.vision
+            _ = self.vision.processor.mark  # opens the processor, which threads must not race to do
             room = min(runtime.from_all_ranks(feature_cache.room()))
             with _progress(len(missing), runtime) as advance, ThreadPoolExecutor() as threads:
                 for files in self._in_rounds(missing):
@@ -190,7 +197,15 @@ class Images:
         assert self._tower and self.rules
         upload = self.runtime.device.upload
         on_device = {name: upload(value) for name, value in inputs.items()}
-        features = self._tower.image_features(on_device, self.rules)
+        try:
+            features = self._tower.image_features(on_device, self.rules)
+        except Exception as error:  # the start-up proof does without the tower's own code
+            if is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"{self._images[token].path}: the model's vision tower fails on it "
+                f"({brief(error)}). Check processor_kwargs, or use another model."
+            ) from error
         tokens = int((inputs["input_ids"] == self.rules.placeholder).sum())
         if len(features) != tokens:
             raise UserError(

@@ -193,7 +193,7 @@ class Distillation(Objective):
         images.open_files = lambda: self._saved.open_vision(
             self._teacher.processor_kwargs(run.data.config)
         )
-        images.prepare(run.data.image_ids(), keeps_tower=False)
+        images.prepare(run.engine.images.prepared, keeps_tower=False)
         return {"teacher_tower_seconds": time.perf_counter() - started}
 
     def extra_pass(self, schedule: BatchSchedule) -> Iterator[Prediction]:

@@ -59,7 +59,8 @@ def _with_prompt_trained(sample: Sample, is_first: bool) -> Sample:
     """Makes targets of the prompt in a pair's first sample, and marks them as `in_prompt`."""
     in_prompt = np.zeros(len(sample), bool)
     if is_first:
-        in_prompt[1 : sample.loss_mask.argmax()] = True
+        prompt = slice(1, sample.loss_mask.argmax())
+        in_prompt[prompt] = sample.ids[prompt] >= 0  # an image's tokens are never predicted
     mask = sample.loss_mask | in_prompt
     return replace(sample, loss_mask=mask, token_values={"in_prompt": in_prompt})
 

@@ -1,5 +1,6 @@
 """What the preflight checks give a run, and how other machines get its token caches."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,6 +50,21 @@ class Job:
     @property
     def steps(self) -> int:
         return self.workload.steps
+
+    def images_in_use(self) -> set[int]:
+        """Returns the images of the steps and the validation set. A short run skips the others."""
+        data = self.data
+        if data.config.num_epochs and not data.mixes_epochs:
+            return data.image_ids()
+        by_row = {cache.key: cache.images_by_row() for _, cache in data.sources}
+        total = len(data.image_ids())
+        ids: set[int] = set()
+        for parts in itertools.chain([data.evaluation], data.step_packs(self.packs_per_step)):
+            for part in parts:
+                ids.update(*(by_row[part.cache.key].get(row, ()) for row in part.rows.tolist()))
+            if len(ids) == total:
+                break
+        return ids
 
 
 @dataclass(frozen=True)

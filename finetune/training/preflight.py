@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import date
 from functools import cached_property
@@ -20,11 +21,12 @@ from finetune.checkpoint.format import RunRecord
 from finetune.checkpoint.locating import STEPS_KEY
 from finetune.config.parsing import with_recorded_values
 from finetune.config.schema import Config
+from finetune.data.cache import TokenCache
 from finetune.data.checks import data_files, skipped_records
 from finetune.data.dataset import Dataset
 from finetune.data.diagnostics import statistics
 from finetune.data.items import constant_system_prompt
-from finetune.errors import BadData, UserError, log, need
+from finetune.errors import BadData, DifferentRun, UserError, log, need
 from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.metrics import Metric, open_metrics
@@ -172,7 +174,11 @@ class Preflight:
         """Begins a run in the folder, or finds where the one that is there left off."""
         folder = self.folder
         identity = self._identity(job)
-        folder.check(identity, self._base_changes())
+        try:
+            folder.check(identity, self._base_changes())
+        except DifferentRun:
+            folder.check(identity, self._base_changes() + self._edited_images(job.data))
+            raise
         folder.fetch_from_mirror()
         for key, name in self.config.functions:
             remember(folder.path, name, key)
@@ -361,6 +367,8 @@ class Preflight:
             "data_files": data_files(job.data.sources),
             "skipped_records": skipped_records(job.data.sources),
         }
+        if job.data.has_images:
+            setup["token_caches"] = [cache.key for _, cache in job.data.sources]
         if digests := self._function_digests():
             setup["functions"] = digests
         if labels := self._held_out.labels:
@@ -375,6 +383,21 @@ class Preflight:
             stored, self.base.files, self.config.tokenizer, bool(self._template)
         )
         return config_changes(stored, self.base) + in_tokenizer
+
+    def _edited_images(self, data: Dataset) -> list[str]:
+        """Names the images that differ from the run's, if the cache still has its list of them."""
+        earlier = {}
+        for key in filter(str.isalnum, self.folder.record.get("token_caches", [])):
+            with suppress(OSError, ValueError, TypeError):
+                earlier |= {image.location: image.facts for image in TokenCache(key).images()}
+        edited = [
+            image.location.partition("?")[0]  # a URL's query may hold a secret
+            for _, cache in data.sources
+            for image in cache.images()
+            if earlier.get(image.location, image.facts) != image.facts
+        ]
+        others = f", as have {len(edited) - 1:,} other image(s)" if len(edited) > 1 else ""
+        return [f"{name} has changed{others}" for name in edited[:1]]
 
     def _start_from(self, init_from: InitFrom, blueprint: Blueprint) -> None:
         start = init_from.read(blueprint, self.config.seed)

@@ -167,7 +167,9 @@ class _Trainer:
         if job.data.has_images:  # first, so that a frozen tower is gone when the model loads
             started = time.perf_counter()
             engine.images.open_files = lambda: self.preflight.vision
-            engine.images.prepare(job.data.image_ids(), keeps_tower=False)
+            follows_data = isinstance(self.source, DataSteps | RolloutSteps)
+            images = job.images_in_use() if follows_data else job.data.image_ids()
+            engine.images.prepare(images, keeps_tower=False)
             self._start_up_seconds["tower_seconds"] = time.perf_counter() - started
         weights = self.preflight.weights_to_load(job.adapter_info) if self.files else None
         load_base(engine, weights, self.config.seed)

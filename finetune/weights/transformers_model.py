@@ -137,6 +137,10 @@ class TransformersModel(BaseModel):
         try:
             backbone = HfBackbone(self.settings, findings_for(self.settings), has_tower=has_tower)
         except stock.Unsupported as error:
+            if has_tower:  # it was opened without the tower first
+                raise UserError(
+                    f"lora.vision does not work with {files.name}, since {error}. Remove that key."
+                ) from error
             raise UserError(
                 f"{files.config}: architecture {self.settings['model_type']} can't be trained "
                 f"here, since {error}. Use another model."
@@ -258,7 +262,13 @@ class TransformersModel(BaseModel):
         """Returns the tensors as the files have them, since a fused one would be read in full."""
         carried = self.stored.vision
         if self.backbone.has_tower:  # a model has one fingerprint, whether or not its tower trains
-            carried = TransformersModel(self.files, self.table_changes).stored.vision
+            forms = self.backbone.forms
+            language = [
+                name for name in self.backbone.shapes if not self.backbone.is_of_tower(name)
+            ]
+            in_memory = {forms[name].name if name in forms else name for name in language}
+            conversion = Conversion(self._meta_model, self.read_files())
+            carried = conversion.apart_from(in_memory | {self.head})
         return [lazy for name, lazy in sorted(self.open_files().items()) if name not in carried]
 
     def with_vocabulary(self, size: int) -> tuple[dict[str, Any], Shapes]:

@@ -110,6 +110,10 @@ class HfNetwork(Network):
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
 
     def _add_tower(self, model: nn.Module, vision: tower.HfTower) -> None:
+        for name, _ in vision.model.named_parameters():
+            if not name.startswith(tuple(f"{module}." for module in vision.names)):
+                # It would be sharded with the language model, where the tower can't read it.
+                raise stock.Unsupported(f"its tower may read {name}, which lies outside it")
         self.tower_names = vision.names
         self.derived_buffers |= vision.derived_buffers
         self.loaded_dtypes |= vision.loaded_dtypes
