@@ -245,7 +245,7 @@ class Images:
             return self.runtime.device.upload(self._cache.read(token, "features"))
         if self.network and self.network.training != trains:
             self.network.train(trains)
-        with torch.set_grad_enabled(trains):
+        with torch.set_grad_enabled(trains and self.network is not None):
             return self._run_tower(token, self._inputs(token))
 
     def attached(self, batch: Batch, features_of: Callable[[int], Tensor] | None = None) -> Batch:

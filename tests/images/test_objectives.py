@@ -59,7 +59,7 @@ class Stock:
         return self.write("prompts.jsonl", prompts)
 
     def episode_log_probs(self, model, episode):
-        prompt = [self.processor.image_token_id if token < 0 else token for token in episode.prompt]
+        prompt = [model.config.image_token_id if token < 0 else token for token in episode.prompt]
         (inputs,) = (
             inputs
             for inputs in map(self.inputs, self.records)
@@ -84,7 +84,7 @@ def teacher_like(student, folder):
 @pytest.mark.parametrize(
     "kind, ranks, keys",
     [
-        ("gemma3", 1, {"data__train_on_prompts": True, "objective__supervised_weight": 0.5}),
+        ("gemma3", 1, {"data__train_on_prompts": True, "objective__sft_weight": 0.5}),
         pytest.param("qwen3_vl", 2, TRAINED, marks=slow),
     ],
 )
@@ -122,7 +122,7 @@ def test_dpo(zoo, tmp_path, kind, ranks, keys):
 
     def loss_of(model):
         margin, cross_entropy = margins(model)
-        supervised = keys.get("objective__supervised_weight", 0) * cross_entropy
+        supervised = keys.get("objective__sft_weight", 0) * cross_entropy
         return (supervised - F.logsigmoid(BETA * (margin - reference))).mean()
 
     assert_as_in_peft(config, loss_of)
@@ -143,7 +143,7 @@ def test_distillation_uses_the_teachers_own_tower(zoo, tmp_path, kind, ranks, ha
 
         teacher = run(image_config(zoo, tmp_path / "tuned", model=teacher, **TRAINED))
         model = PeftModel.from_pretrained(model, newest(teacher) / "peft")
-    objective = dict(teacher=str(teacher), temperature=1.0)
+    objective = dict(kind="distill", teacher=str(teacher), temperature=1.0)
     config = image_config(zoo, tmp_path / "run", kind, objective=objective, pass_size=12)
     run_cases(ranks, [config])
 
@@ -166,7 +166,11 @@ def test_a_teacher_that_sees_otherwise_is_refused(zoo, tmp_path):
     for teacher, cause in ((blind, "takes no images"), (coarse, "makes other tokens of an image")):
         run_dir = tmp_path / f"run-{teacher.name}"
         with pytest.raises(UserError, match=f"objective.teacher: .*{cause}"):
-            run(image_config(zoo, run_dir, "qwen3_vl", objective={"teacher": str(teacher)}))
+            run(
+                image_config(
+                    zoo, run_dir, "qwen3_vl", objective=dict(kind="distill", teacher=str(teacher))
+                )
+            )
         assert_never_began(run_dir)
 
 

@@ -58,9 +58,7 @@ EXACT = QUICK | {
     "embeddings": ("mistral3", {"lora__train_embeddings": True}),
     "embeddings-trained": ("qwen3_vl", TRAINED | {"lora__train_embeddings": True}),
     "unshared": ("qwen3_vl", TRAINED | TRUNKS | {"share_prefixes": False}),
-    "narrow-files": ("gemma3", {"files": torch.bfloat16}),
-    "narrow-files-trained": ("gemma4", TRAINED | {"files": torch.bfloat16}),
-    "packs": ("gemma3", {"records_per_step": None, "num_microbatches": 2, "seq_len": 256}),
+    "packs": ("gemma3", {"records_per_step": None, "seq_len": 256}),
     "one-image": ("qwen3_vl", TRAINED | CHECKPOINTING | {"rows": [0, 6]}),
     "one-image-frozen": ("gemma3", {"rows": [0, 6]}),
 }
@@ -68,6 +66,11 @@ ROUNDED = {
     "bfloat16": ("gemma3", {"dtype": "bfloat16"}),
     "bfloat16-trained": ("qwen3_5", TRAINED | {"dtype": "bfloat16"}),
     "bfloat16-files": ("gemma4", TRAINED | {"dtype": "bfloat16", "files": torch.bfloat16}),
+}
+# These compute in float32, and their exports are rounded as the base is.
+NARROW_FILES = {
+    "narrow-files": ("gemma3", {"files": torch.bfloat16}),
+    "narrow-files-trained": ("gemma4", TRAINED | {"files": torch.bfloat16}),
 }
 QUANTIZED = {
     "int8": ("mistral3", {"quantize": "int8"}),
@@ -82,7 +85,7 @@ OTHERS = {
     "dropout": ("idefics3", DROPOUT),
     "dropout-recomputed": ("idefics3", DROPOUT | {"checkpoint": True}),
 }
-CASES = EXACT | ROUNDED | QUANTIZED | OTHERS
+CASES = EXACT | ROUNDED | NARROW_FILES | QUANTIZED | OTHERS
 
 
 @pytest.fixture(scope="module")
@@ -172,6 +175,18 @@ def test_full_fine_tuning_trains_all_but_the_tower(runs, name):
     assert_same_tensors(got, want)
     towers = [each.model.visual.state_dict() for each in (merged_after_step_1(config), model)]
     assert_same_tensors(*towers, tolerance=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NARROW_FILES)
+def test_files_in_bfloat16_compute_in_float32(runs, name):
+    config = runs[name]
+    first, second = metric(config["run_dir"])
+    loss_of = stock_loss_of(config)
+    with torch.no_grad():
+        base, merged = load_stock(config["model_id_or_path"]), merged_after_step_1(config)
+        assert first == pytest.approx(loss_of(base).item(), abs=2e-5)
+        assert second == pytest.approx(loss_of(merged).item(), abs=0.01 * (first - second))
 
 
 def loss_on_all_text(model, config):

@@ -2,9 +2,10 @@
 
 import json
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from unittest import mock
+
+from torch import nn
 
 from finetune.config.parsing import config_from
 from model.hf import tower
@@ -44,12 +45,18 @@ def image_config(zoo, run_dir, kind="idefics3", data=None, model=None, **changes
     return zoo.config(run_dir, model or vision.saved(zoo, kind), **settings | changes)
 
 
-def stock_loss_of(config, records=None):
+def stock_loss_of(config):
     """Returns a function that gives a stock model's loss on the config's records."""
     data = Path(config["data"]["instruct_data"])
     processor = vision.stock_processor(Path(config["model_id_or_path"]))
-    records = records or records_in(data)
-    return partial(vision.stock_loss, processor=processor, records=records, folder=data.parent)
+
+    def loss_of(model):
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                module.padding_idx = None  # which is also the first token here, and so trains
+        return vision.stock_loss(model, processor, records_in(data), data.parent)
+
+    return loss_of
 
 
 def assert_as_in_peft(config, loss_of=None):
