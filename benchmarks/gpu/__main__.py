@@ -23,7 +23,15 @@ from finetune.backends.cuda import require_usable_gpus
 from finetune.backends.detection import gpu_count
 from finetune.errors import UserError
 
-_PACKAGES = ("triton", "transformers", "peft", "torchao", "flash-linear-attention", "flash-attn")
+_PACKAGES = (
+    "triton",
+    "transformers",
+    "peft",
+    "torchao",
+    "torchvision",
+    "flash-linear-attention",
+    "flash-attn",
+)
 _MOST_AT_ONCE = 12  # processes on one GPU. They spend their time compiling, on the host.
 
 

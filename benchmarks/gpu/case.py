@@ -14,7 +14,7 @@ Figures = dict[str, Any]
 class Case:
     run: Callable[["Trial"], None]
     about: str
-    model: dict[str, Any] = field(default_factory=dict)  # a config.json
+    model: dict[str, Any] = field(default_factory=dict)  # a config.json, or a model with images
     keys: dict[str, Any] = field(default_factory=dict)  # of a run's config
     ranks: int = 1
     seconds: float = 300  # after which it is killed

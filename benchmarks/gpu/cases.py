@@ -13,8 +13,10 @@ from benchmarks.gpu.checks import (
     check_step,
 )
 from benchmarks.gpu.generation_speed import WORKLOADS, time_generation, time_transformers, time_vllm
+from benchmarks.gpu.images import check_images, time_tower
 from benchmarks.gpu.models import (
     GEMMA2,
+    GEMMA3_VL,
     GEMMA4,
     GPT_OSS,
     GPT_OSS_20B,
@@ -22,6 +24,8 @@ from benchmarks.gpu.models import (
     LLAMA,
     MIXTRAL,
     QWEN3_5_9B,
+    QWEN3_VL,
+    QWEN3_VL_8B_TOWER,
 )
 from benchmarks.gpu.peer import time_peft
 from benchmarks.gpu.rollouts import check_grpo, check_on_policy, time_grpo
@@ -29,6 +33,7 @@ from benchmarks.gpu.speed import time_training
 from finetune.backends.detection import gpu_count
 
 _RECOMPUTING = {"checkpoint": 1}
+_ADAPTED_TOWER = {"lora": {"vision": True}}
 _TIMED_GRPO = Case(
     time_grpo, "Llama 3.1 8B", LLAMA_8B, seconds=600, timed_on="answers of 512 tokens", samples=True
 )
@@ -102,6 +107,21 @@ CASES = {
     "grpo-hybrid": Case(check_grpo, "GRPO, with states", HYBRID, seconds=600),
     "on-policy": Case(check_on_policy, "On-policy distillation lowers the KL", LLAMA, seconds=600),
     "speed-grpo": _TIMED_GRPO,
+    # Images
+    "images-two-way": Case(check_images, "Gemma 3, against PEFT", GEMMA3_VL, seconds=600),
+    "images-qwen": Case(check_images, "Qwen3-VL, against PEFT", QWEN3_VL, seconds=600),
+    "images-two-way-tower": Case(
+        check_images, "Gemma 3, with its tower adapted", GEMMA3_VL, _ADAPTED_TOWER, seconds=600
+    ),
+    "images-qwen-tower": Case(
+        check_images, "Qwen3-VL, with its tower adapted", QWEN3_VL, _ADAPTED_TOWER, seconds=600
+    ),
+    "speed-tower": Case(
+        time_tower,
+        "Qwen3-VL-8B's tower",
+        QWEN3_VL_8B_TOWER,
+        timed_on="photos of 1,024 x 1,024 pixels",
+    ),
     # The other fast paths
     "trunk": Case(check_step, "Trunks and windows", GEMMA2, _RECOMPUTING, keeps_trunks=True),
     "nf4": Case(check_step, "QLoRA", LLAMA, {"quantize": "nf4"}),

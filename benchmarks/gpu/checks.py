@@ -42,10 +42,10 @@ from model.kernels.grouped_matmul import grouped_matmul
 from model.layers.quantize import dense, quantize
 from tests.support import against_peft, pairs, sampling, steps, tiny
 
-_RUN_TOLERANCE = 0.03  # of a loss or a gradient's norm
-_GRADIENT_TOLERANCE = 0.1  # of a tensor's norm, after a step that rounding has already changed
+RUN_TOLERANCE = 0.03  # of a loss or a gradient's norm
+GRADIENT_TOLERANCE = 0.1  # of a tensor's norm, after a step that rounding has already changed
 _MOST_ROUNDING = 0.2  # of a tensor's norm
-_TOKEN_TOLERANCE = 0.2  # of the logits' standard deviation. A wrong token is about 3 behind.
+TOKEN_TOLERANCE = 0.2  # of the logits' standard deviation. A wrong token is about 3 behind.
 _ROWS = 10  # that decode at once, so that graphs have two sizes
 _STEP_TOKENS = 128
 _STEPS_BEFORE_COMPILING = 16
@@ -187,7 +187,7 @@ def train_on_inputs(
     return config
 
 
-def _in_peft(config: Config, checkpoint: Path) -> Any:
+def in_peft(config: Config, checkpoint: Path) -> Any:
     """Returns the checkpoint's model on the CPU, with the base's weights as the run rounds them."""
     from peft import PeftModel
 
@@ -202,7 +202,7 @@ def _in_peft(config: Config, checkpoint: Path) -> Any:
 
 
 @torch.no_grad()
-def _answer_errors(
+def answer_errors(
     model: Any, answers: Iterable[tuple[Any, Completion]], vocab_size: int | None = None
 ) -> list[float]:
     """Returns the worst errors of answers to their contexts, in standard deviations of the logits.
@@ -228,7 +228,7 @@ def _generation_error(trial: Trial, config: Config, checkpoint: Path) -> float:
     generator = Generator(engine, saved, Sampling(max_tokens=16))
     answers = [answer for batch in generator.answer_all(prompts) for (answer,) in batch]
     with_prompts = zip(prompts, answers, strict=True)
-    return _answer_errors(_in_peft(config, checkpoint), with_prompts, saved.codec.size)[0]
+    return answer_errors(in_peft(config, checkpoint), with_prompts, saved.codec.size)[0]
 
 
 def check_generation(trial: Trial) -> None:
@@ -258,13 +258,13 @@ def check_generation(trial: Trial) -> None:
         drawn = sampling.completions(filtered, map(Request, prompts, [12] * len(prompts), seeds))
     trial.note({"ran_with": fallbacks.decode_path(greedy)})
     problems += dict.fromkeys(fallbacks.of_generation(greedy) + fallbacks.of_generation(filtered))
-    model = _in_peft(config, checkpoint)
-    token_error, greedy_error = _answer_errors(model, turns)
-    _, drawn_error = _answer_errors(model, [(prompts[n // 3], one) for n, one in enumerate(drawn)])
+    model = in_peft(config, checkpoint)
+    token_error, greedy_error = answer_errors(model, turns)
+    _, drawn_error = answer_errors(model, [(prompts[n // 3], one) for n, one in enumerate(drawn)])
     errors = {
-        "Greedy tokens against PEFT": (token_error, _TOKEN_TOLERANCE),
-        "Their log-probabilities": (greedy_error, _TOKEN_TOLERANCE),
-        "The log-probabilities of sampled groups": (drawn_error, _TOKEN_TOLERANCE),
+        "Greedy tokens against PEFT": (token_error, TOKEN_TOLERANCE),
+        "Their log-probabilities": (greedy_error, TOKEN_TOLERANCE),
+        "The log-probabilities of sampled groups": (drawn_error, TOKEN_TOLERANCE),
     }
     judge(trial, errors, problems)
 
@@ -278,9 +278,9 @@ def check_run(trial: Trial) -> None:
         generation_error = _generation_error(trial, config, checkpoint)
     found = against_peft.compare(config, ranks=1)
     errors = {
-        "The loss against PEFT": (found.loss, _RUN_TOLERANCE),
-        "Gradients against PEFT": (found.gradient, _GRADIENT_TOLERANCE),
-        "Generated tokens against PEFT": (generation_error, _TOKEN_TOLERANCE),
+        "The loss against PEFT": (found.loss, RUN_TOLERANCE),
+        "Gradients against PEFT": (found.gradient, GRADIENT_TOLERANCE),
+        "Generated tokens against PEFT": (generation_error, TOKEN_TOLERANCE),
     }
     judge(trial, errors, problems)
 
@@ -301,7 +301,7 @@ def check_dpo(trial: Trial) -> None:
             for name in ("device", "plain")
         )
         error = (got / want - 1).abs().max().item()
-        errors[f"{key} against plain PyTorch"] = error, _RUN_TOLERANCE
+        errors[f"{key} against plain PyTorch"] = error, RUN_TOLERANCE
     judge(trial, errors, problems)
 
 
@@ -318,5 +318,5 @@ def check_resume(trial: Trial) -> None:
         for run in ("resumed", "unbroken"):
             tensors = format.read_tensors(format.checkpoint_path(trial.folder / run, 4), part)
             states.append({name: lazy.load() for name, lazy in tensors.items()})
-        errors[f"{part} against the unbroken run"] = steps.worst_error(*states), _RUN_TOLERANCE
+        errors[f"{part} against the unbroken run"] = steps.worst_error(*states), RUN_TOLERANCE
     judge(trial, errors, problems)

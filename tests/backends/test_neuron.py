@@ -11,7 +11,7 @@ from finetune.backends.xla import XLA, XlaRuntime
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
-from finetune.planning.validation import refuse_what_cannot_run
+from finetune.planning.validation import refuse_images, refuse_what_cannot_run
 from model.native.backbone import NativeBackbone
 from tests.support.engines import ARGS
 
@@ -137,3 +137,11 @@ def test_what_xla_lacks_is_refused_by_name(zoo, changes, message):
     config = config_from(zoo.config("unused", num_microbatches=2, **changes))
     with pytest.raises(UserError, match=message):
         refuse_what_cannot_run(config, Layout.of(config, 2), NativeBackbone(ARGS), XLA)
+
+
+@pytest.mark.parametrize("backend", [XLA, neuron.NEURON], ids=["xla", "neuron"])
+def test_images_are_refused_by_the_devices_name(zoo, backend):
+    config = config_from(zoo.config("unused"))
+    refuse_images(SimpleNamespace(config=config, has_images=False), Layout(), backend)
+    with pytest.raises(UserError, match=f"Images don't work on device: {backend.name}"):
+        refuse_images(SimpleNamespace(config=config, has_images=True), Layout(), backend)

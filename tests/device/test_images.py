@@ -1,9 +1,13 @@
 """What images add to a GPU's waits, graphs and start-up checks. test_commands.py has results."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu.case import Trial
+from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.fallbacks import collecting_warnings, graph_breaks, graph_count
 from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
@@ -128,3 +132,21 @@ def test_scoring_drops_such_a_kernel_at_its_first_image(config_for, monkeypatch)
         got = [losses_of(engine, samples) for _ in range(2)]
     assert engine.settings.attention is TiledAttention and len(warnings) == 1
     np.testing.assert_allclose(got, [want, want], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["images-qwen", *map(slow, ["images-two-way", "images-qwen-tower", "images-two-way-tower"])],
+)
+def test_the_device_passes_gpu_check(tmp_path, monkeypatch, name):
+    """In bfloat16 and against PEFT, with decode graphs after the prompts' images."""
+    monkeypatch.setenv("SHARDTUNE_CACHE", str(tmp_path))  # so that it is restored
+    runtime = SecondRuntime("H100")
+    figures = {}
+    with mock.patch.object(runtime, "capture", wraps=runtime.capture) as capture:
+        CASES[name].run(Trial(CASES[name], runtime, tmp_path, figures.update))
+    print(figures)
+    assert not figures["problems"] and capture.called
+    assert figures["ran_with"] == (
+        "FlexAttention, compiled; sampling: fused kernels, CUDA graphs, compiled"
+    )

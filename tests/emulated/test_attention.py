@@ -1,16 +1,21 @@
 """FlexAttention's generated kernels, forward and backward, against the dense kernel."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmarks.gpu.fallbacks import graph_count
 from finetune.engine.self_checks import kernel_error
 from model.backbone import AttentionShape
+from model.images import ImageRules
 from model.kernels import cuda_attention
-from model.kernels.cuda_attention import FlexAttention
+from model.kernels.cuda_attention import BLOCK, FlexAttention
 from tests.emulated.gpus import EmulatedRuntime
+from tests.emulated.kernels import journal
+from tests.support import two_way
 
 pytestmark = pytest.mark.emulated
 TREE = AttentionShape(n_heads=2, n_kv_heads=1, head_dim=16)
@@ -55,6 +60,31 @@ def test_the_kernels_match_behind_a_trunk(emulation):
     device = EmulatedRuntime("H100").device
     error = kernel_error(FlexAttention, backbone, device, torch.float16, behind_a_trunk=True)
     assert error < TOLERANCE[torch.float16]
+
+
+@pytest.mark.parametrize("window", [33, slow(None)])
+def test_one_graph_attends_both_ways_in_images_at_every_length(emulation, window):
+    emulation.use("H100")
+    device = EmulatedRuntime("H100").device
+    for name, blocks in (("adjacent images", 2), ("long images", 5)):
+        tree = two_way.TREES[name]
+        batch = tree.batch().padded(blocks * BLOCK)
+        attend = FlexAttention(batch, device).attend(0, window, two_way=True)
+        scaled = partial(attend, scale=two_way.SCALE, softcap=None)
+        error = two_way.worst_error(tree, window, scaled, len(batch), (2, 1), torch.float16)
+        assert error < TOLERANCE[torch.float16]
+    assert sum("flex_attention_backward" in name for name, _ in journal.launches) >= 2
+    assert graph_count() == 1
+
+
+@pytest.mark.slow
+def test_the_check_of_the_two_way_mask_passes_behind_a_trunk(emulation):
+    emulation.use("A100")
+    backbone = SimpleNamespace(n_layers=1, attention_shape=lambda _: replace(TREE, window=100))
+    images = ImageRules(placeholder=0, two_way_in_window=True)
+    device = EmulatedRuntime("A100").device
+    error = kernel_error(FlexAttention, backbone, device, torch.bfloat16, True, images)
+    assert error < TOLERANCE[torch.bfloat16]
 
 
 def test_a_broken_mask_rule_is_seen(emulation, monkeypatch):

@@ -34,16 +34,18 @@ def assert_fit(gpu, kernels):
 
 
 @pytest.mark.parametrize(
-    "gpu, head_dim",
+    "gpu, head_dim, two_way",
     cases(
-        [(gpu, head_dim) for gpu in FLEX_GPUS for head_dim in (64, 128, 256, 512)],
-        quick=[("RTX 3090", 256), ("H100", 64)],
+        [(gpu, head_dim, False) for gpu in FLEX_GPUS for head_dim in (64, 128, 256, 512)]
+        # These are the heads of Gemma 3, and of Gemma 4's layers with a window.
+        + [(gpu, head_dim, True) for gpu in FLEX_GPUS for head_dim in (128, 256)],
+        quick=[("RTX 3090", 256, True), ("H100", 64, False)],
     ),
 )
-def test_attention_fits_the_shared_memory(emulation, gpu, head_dim):
+def test_attention_fits_the_shared_memory(emulation, gpu, head_dim, two_way):
     emulation.use(gpu, runs_kernels=False)
     batch = forest([]).padded(4096)
-    attend = FlexAttention(batch, EmulatedRuntime(gpu).device).attend(0, 1024)
+    attend = FlexAttention(batch, EmulatedRuntime(gpu).device).attend(0, 1024, two_way)
     qkv = [
         torch.empty(4096, heads, head_dim, dtype=torch.bfloat16, requires_grad=True)
         for heads in (8, 2, 2)

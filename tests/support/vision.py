@@ -172,19 +172,22 @@ def _tokenizer(family):
     backend = Tokenizer.from_str(tiny.tokenizer().backend_tokenizer.to_str())
     end = family.get("end", "<|im_end|>")
     backend.add_special_tokens([end, *family["tokens"].values(), *family.get("more", [])])
-    template = resources.files("trl") / "chat_templates" / f"{family['template']}.jinja"
+    template = family.get("template_text")
+    if template is None:
+        path = resources.files("trl") / "chat_templates" / f"{family['template']}.jinja"
+        template = path.read_text()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token="<|endoftext|>",
         eos_token=end,
         pad_token="<|endoftext|>",
         extra_special_tokens=family["tokens"],
-        chat_template=template.read_text(),
+        chat_template=template,
     )
 
 
-def random_model(kind):
-    family = FAMILIES[kind]
+def random_model(kind, **changes):
+    family = FAMILIES[kind] | changes
     tokenizer = _tokenizer(family)
     settings = copy.deepcopy(family["config"])
     settings["text_config"] |= dict(vocab_size=VOCAB, eos_token_id=tokenizer.eos_token_id)
@@ -210,16 +213,19 @@ def saved(zoo, kind, dtype=torch.float32):
     """Returns the folder of a model with its tokenizer and its processor's files."""
     folder = zoo.root / f"vision-{kind}-{dtype}"
     if not folder.exists():
-        family = FAMILIES[kind]
-        random_model(kind).to(dtype).save_pretrained(folder)
-        _tokenizer(family).save_pretrained(folder)
-        name, settings = family["images"]
-        getattr(transformers, name)(**settings).save_pretrained(folder)
-        name, settings = family["processor"]
-        (folder / "processor_config.json").write_text(
-            json.dumps(dict(settings, processor_class=name))
-        )
+        write_model(folder, kind, dtype)
     return folder
+
+
+def write_model(folder, kind, dtype, **changes):
+    """`changes` replace parts of the family's description."""
+    family = FAMILIES[kind] | changes
+    random_model(kind, **changes).to(dtype).save_pretrained(folder)
+    _tokenizer(family).save_pretrained(folder)
+    name, settings = family["images"]
+    getattr(transformers, name)(**settings).save_pretrained(folder)
+    name, settings = family["processor"]
+    (folder / "processor_config.json").write_text(json.dumps(dict(settings, processor_class=name)))
 
 
 def stock_processor(folder, **kwargs):
