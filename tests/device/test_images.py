@@ -78,10 +78,20 @@ def test_other_steps_wait_only_in_transformers_code(config_for, watched, kind, a
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind, adapts_tower", [("gemma3", False), ("gemma4", True), ("qwen3_vl", True)]
+    "kind, adapts_tower, checks_blocks",
+    [
+        ("gemma3", False, True),
+        ("gemma4", True, True),
+        ("qwen3_vl", True, True),
+        ("qwen3_vl", True, False),
+    ],
 )
-def test_a_run_compiles_nothing_after_it_starts(config_for, watched, kind, adapts_tower):
+def test_a_run_compiles_nothing_after_it_starts(
+    config_for, watched, monkeypatch, kind, adapts_tower, checks_blocks
+):
     """Each step is one record, which has no image, one or two."""
+    if not checks_blocks:  # which leaves every graph to the warm-up
+        monkeypatch.setattr("finetune.training.trainer.compiles_correctly", lambda *_: True)
     keys = dict(compile=True, lora__vision=adapts_tower, records_per_step=1, max_steps=7)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
@@ -145,7 +155,6 @@ def test_the_device_passes_gpu_check(tmp_path, monkeypatch, name):
     figures = {}
     with mock.patch.object(runtime, "capture", wraps=runtime.capture) as capture:
         CASES[name].run(Trial(CASES[name], runtime, tmp_path, figures.update))
-    print(figures)
     assert not figures["problems"] and capture.called
     assert figures["ran_with"] == (
         "FlexAttention, compiled; sampling: fused kernels, CUDA graphs, compiled"
