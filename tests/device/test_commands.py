@@ -26,7 +26,7 @@ SAMPLE = (
     "--max_tokens 3 --dtype float32"
 )
 VERIFY = "verify --checkpoint run --batches 2"
-ASK_ABOUT_AN_IMAGE = f"{GENERATE} --image tall.png"
+ASK_ABOUT_AN_IMAGE = f"{GENERATE} --image ../images/tall.png"
 USE = (TRAIN, RESUME, EVALUATE, GENERATE, SAMPLE, VERIFY)
 MODELS = {  # a tiny model's name, and the backbone that runs it
     "dense": ("qwen3", "native"),
@@ -227,7 +227,8 @@ class Folders:
         # With a small epsilon, Adam would make a whole step of a rounding error's sign.
         keys |= dict(max_steps=2, records_per_step=5, optim__epsilon=0.01)
         if case.model in WITH_IMAGES:
-            keys |= vision_keys(folder)
+            (self.root / "images").mkdir(exist_ok=True)
+            keys |= vision_keys(self.root / "images")
         keys |= case.keys | case.gpu_keys
         if case.objective == "sft":
             config = self.zoo.config("run", model, **keys)

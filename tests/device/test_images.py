@@ -89,14 +89,17 @@ def test_other_steps_wait_only_in_transformers_code(config_for, watched, kind, a
 def test_a_run_compiles_nothing_after_it_starts(
     config_for, watched, monkeypatch, kind, adapts_tower, checks_blocks
 ):
-    """Each step is one record, which has no image, one or two."""
+    """Each step is one record, which has no image, one or two.
+
+    Only the first block is recomputed, so it shares no graph with the others.
+    """
     if not checks_blocks:  # which leaves every graph to the warm-up
         monkeypatch.setattr("finetune.training.trainer.compiles_correctly", lambda *_: True)
     keys = dict(compile=True, lora__vision=adapts_tower, records_per_step=1, max_steps=7)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     with torch.compiler.set_stance(force_backend="eager"), collecting_warnings() as warnings:
-        (settings, graphs, _), *_ = watched(config_for(kind, eval_freq=3, **keys))
+        (settings, graphs, _), *_ = watched(config_for(kind, eval_freq=3, checkpoint=1, **keys))
     assert settings.compile and settings.attention is FlexAttention
     assert not warnings and not graph_breaks()
     assert 0 < graphs == graph_count()
