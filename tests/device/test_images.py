@@ -105,6 +105,14 @@ def test_a_run_compiles_nothing_after_it_starts(
     assert 0 < graphs == graph_count()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["idefics3", "mistral3", "qwen3_5"])
+def test_the_blocks_check_takes_a_model_whose_tower_trains(config_for, watched, kind):
+    config = config_for(kind, compile=True, lora__vision=True, no_eval=True, max_steps=1)
+    ((settings, *_),) = watched(config)
+    assert settings.compile
+
+
 def break_the_two_way_mask(monkeypatch):
     right = FlexAttention.plan
     monkeypatch.setattr(FlexAttention, "plan", lambda self, window, _: right(self, window, None))

@@ -9,7 +9,7 @@ import torch
 from benchmarks.gpu.case import Trial
 from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.checks import check_step
-from benchmarks.gpu.fallbacks import graph_breaks
+from benchmarks.gpu.fallbacks import collecting_warnings, graph_breaks
 from finetune.config.parsing import config_from
 from finetune.training.loop import Stepper
 from finetune.training.trainer import train
@@ -20,7 +20,7 @@ from model.native.backbone import NativeBackbone
 from tests.emulated import steps
 from tests.emulated.gpus import EmulatedRuntime
 from tests.emulated.kernels import journal
-from tests.support import stock
+from tests.support import stock, vision
 from tests.support.launch import execute, metric, run, torchrun
 from tests.support.steps import TOLERANCE, behind_trunks, packed, plain_step, step, worst_error
 
@@ -186,3 +186,19 @@ def test_a_run_compiles_nothing_after_it_starts(emulation, zoo, tmp_path, monkey
     for key, kind in (("loss", "train"), ("eval_loss", "eval")):
         got = metric(tmp_path / "gpu", key, kind)
         assert got == pytest.approx(metric(plain, key, kind), rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_compiled_run_with_two_way_images_has_the_cpus_losses(emulation, zoo, tmp_path):
+    data, records = vision.write_records(tmp_path)
+    keys = dict(data={"instruct_data": str(data)}, no_eval=True, checkpoint=False, max_steps=1)
+    keys |= dict(model=vision.saved(zoo, "gemma3"), seq_len=256, records_per_step=len(records))
+    plain = run(zoo.config(tmp_path / "plain", **keys))
+    emulation.use("H100")
+    with collecting_warnings() as warnings:
+        config = zoo.config(tmp_path / "gpu", dtype="bfloat16", compile=True, **keys)
+        train(config_from(config), EmulatedRuntime("H100"))
+    assert not warnings and not graph_breaks()
+    assert any("flex_attention_backward" in name for name, _ in journal.launches)
+    for key, tolerance in (("loss", 0.001), ("grad_norm", 0.01)):
+        assert metric(tmp_path / "gpu", key) == pytest.approx(metric(plain, key), rel=tolerance)
