@@ -132,6 +132,18 @@ def test_training_drops_a_kernel_that_is_wrong_for_images(
     assert metric(tmp_path / "wrong") == pytest.approx(metric(tmp_path / "right"), rel=1e-5)
 
 
+@pytest.mark.slow
+def test_a_teacher_drops_such_a_kernel_too(zoo, config_for, watched, monkeypatch, tmp_path):
+    """It is the student's base, from which the student does not differ at first."""
+    objective = {"teacher": str(vision.saved(zoo, "gemma3"))}
+    keys = dict(compile=True, no_eval=True, max_steps=1, objective=objective)
+    break_the_two_way_mask(monkeypatch)
+    with collecting_warnings() as warnings:
+        watched(config_for("gemma3", **keys))
+    assert sum("attention kernel failed its check" in warning for warning in warnings) == 2
+    assert metric(tmp_path / "run") == pytest.approx([0], abs=1e-5)
+
+
 def test_scoring_drops_such_a_kernel_at_its_first_image(config_for, monkeypatch):
     config = config_for("gemma3")
     saved = SavedModel(config.model_id_or_path, None)
