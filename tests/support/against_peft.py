@@ -125,7 +125,9 @@ def compare(config: Config, ranks: int, loss_of: Callable[[Any], Tensor] | None 
         merged_loss = loss_of(load_stock(run_dir / "merged")).item()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
-        adapted = PeftModel.from_pretrained(stock, checkpoint / "peft", is_trainable=True).eval()
+        adapted = PeftModel.from_pretrained(
+            stock, checkpoint / "peft", is_trainable=True, torch_device="cpu"
+        ).eval()
     loss = loss_of(adapted)
     loss.backward()
     return Errors(
