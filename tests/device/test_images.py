@@ -135,7 +135,7 @@ def test_training_drops_a_kernel_that_is_wrong_for_images(
 @pytest.mark.slow
 def test_a_teacher_drops_such_a_kernel_too(zoo, config_for, watched, monkeypatch, tmp_path):
     """It is the student's base, from which the student does not differ at first."""
-    objective = {"teacher": str(vision.saved(zoo, "gemma3"))}
+    objective = {"kind": "distill", "teacher": str(vision.saved(zoo, "gemma3"))}
     keys = dict(compile=True, no_eval=True, max_steps=1, objective=objective)
     break_the_two_way_mask(monkeypatch)
     with collecting_warnings() as warnings:
