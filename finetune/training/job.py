@@ -1,7 +1,7 @@
 """What the preflight checks give a run, and how other machines get its token caches."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +15,7 @@ from finetune.backends.runtime import Runtime
 from finetune.checkpoint.history import Checkpoint, Progress
 from finetune.data.cache import TokenCache
 from finetune.data.dataset import Dataset
+from finetune.data.packing import Part
 from finetune.inference.sampler import Vocabulary
 from finetune.io.files import remove, write_json
 from finetune.planning.plan import Plan
@@ -59,7 +60,9 @@ class Job:
         by_row = {cache.key: cache.images_by_row() for _, cache in data.sources}
         total = len(data.image_ids())
         ids: set[int] = set()
-        for parts in itertools.chain([data.evaluation], data.step_packs(self.packs_per_step)):
+        steps = data.step_packs(self.packs_per_step)
+        groups: Iterator[Sequence[Part]] = itertools.chain([data.evaluation], steps)
+        for parts in groups:
             for part in parts:
                 ids.update(*(by_row[part.cache.key].get(row, ()) for row in part.rows.tolist()))
             if len(ids) == total:

@@ -386,7 +386,7 @@ class Preflight:
 
     def _edited_images(self, data: Dataset) -> list[str]:
         """Names the images that differ from the run's, if the cache still has its list of them."""
-        earlier = {}
+        earlier: dict[str, object] = {}
         for key in filter(str.isalnum, self.folder.record.get("token_caches", [])):
             with suppress(OSError, ValueError, TypeError):
                 earlier |= {image.location: image.facts for image in TokenCache(key).images()}

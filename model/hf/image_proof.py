@@ -5,6 +5,7 @@ makes its own positions and masks. The tower is replaced by random features on b
 """
 
 import inspect
+import itertools
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args, get_type_hints
@@ -152,8 +153,11 @@ def prove_images(settings: stock.Settings, findings: Findings, examples: Example
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), stock.quietly():
         prover = Prover(settings, partial(_ImageTrial, examples, settings))
         faults = []
-        for choice in _TWO_WAY_CHOICES if findings.attention == FOREST else _TWO_WAY_CHOICES[:1]:
-            fault = prover.fault(partial(_check, *choice), findings)
+        choices = _TWO_WAY_CHOICES if findings.attention == FOREST else _TWO_WAY_CHOICES[:1]
+        # A second copy is slow to make, so every choice is tried on the first before any retry.
+        rounds = (False, True) if prover.trials[0].has_experts else (False,)
+        for retries, choice in itertools.product(rounds, choices):
+            fault = prover.fault(partial(_check, *choice), findings, retries)
             if fault is None:
                 first = prover.trials[0]
                 assert isinstance(first, _ImageTrial)

@@ -314,14 +314,16 @@ class Prover:
             f"no shrunken copy of it runs, so nothing can be proven ({failures[0]})"
         )
 
-    def fault(self, check: Callable[..., None], findings: Findings, **options: bool) -> str | None:
+    def fault(
+        self, check: Callable[..., None], findings: Findings, retries: bool = True, **options: bool
+    ) -> str | None:
         """Returns why a check fails, or None. Rounding can tip a router, so experts get a retry."""
         first = self.trials[0]
         try:
             check(first, findings, **options)
             return None
         except Inexact as error:
-            if not first.has_experts:
+            if not (first.has_experts and retries):
                 return _fault_in(error)
         except Exception as error:  # the model's own code, given what it did not expect
             return _fault_in(error)

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ from tests.support.launch import (
     ROOT,
     assert_identical,
     assert_same_tensors,
+    config_file,
     execute,
     facts,
     free_port,
@@ -61,7 +63,7 @@ def entries(cache=None):
 
 def tower_runs(config):
     seen = []
-    with watching_towers(lambda: seen.append(1)):
+    with watching_towers(seen.append):
         run(config)
     return len(seen)
 
@@ -215,13 +217,48 @@ def test_ranks_share_the_work_and_a_stopped_run_resumes_on_any_number(zoo, tmp_p
             config("two", trains, copy_of=str(tmp_path / f"stopped-{trains}")),
         ]
     run_cases(2, cases)
-    assert [facts(tmp_path / "unbroken-False", rank)["tower"] for rank in (0, 1)] == [[0, 0], [0]]
+    first, second = (facts(tmp_path / "unbroken-False", rank)["tower"] for rank in (0, 1))
+    assert (len(first), len(second)) == (2, 1)
+    assert len({image for step, image in first + second if step == 0}) == IMAGES
     for trains in (False, True):
         unbroken = tmp_path / f"unbroken-{trains}"
         assert len(metric(tmp_path / f"stopped-{trains}")) < 3
         assert_identical(tmp_path / f"two-{trains}", unbroken)
         run_cases(1, [config("stopped", trains)])
         assert_same_tensors(weights(tmp_path / f"stopped-{trains}"), weights(unbroken), 1e-4)
+
+
+_KILLED_IN_STEP_3 = """
+import os, runpy, signal
+from finetune.training.loop import Stepper
+
+train = Stepper.train
+
+def killed(stepper, step):
+    if step.number == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return train(stepper, step)
+
+Stepper.train = killed
+runpy.run_module("finetune.train", run_name="__main__")
+"""
+
+
+@slow
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_killed_run_resumes_to_the_unbroken_result(zoo, tmp_path, trains):
+    keys = dict(num_epochs=None, max_steps=4, records_per_step=3, no_eval=False, eval_freq=2)
+    keys |= dict(data__eval_instruct_data=str(many_records(tmp_path, 2)), lora__dropout=0.2)
+    killed, unbroken = (
+        image_config(zoo, tmp_path / name, "gemma3", lora__vision=trains, **keys)
+        for name in ("killed", "unbroken")
+    )
+    command = [sys.executable, "-c", _KILLED_IN_STEP_3, config_file(killed)]
+    assert execute(command, check=False, timeout=200).returncode == -signal.SIGKILL
+    run(killed)
+    run(unbroken)
+    assert "Resuming from" in (tmp_path / "killed/run.log").read_text()
+    assert_identical(tmp_path / "killed", tmp_path / "unbroken")
 
 
 # The second rank can open no image of the first's, and with FAILS set its tower fails.

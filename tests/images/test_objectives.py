@@ -24,6 +24,7 @@ from tests.support.rollouts import (
 
 slow = pytest.mark.slow
 BETA = 0.3
+REJECTED = vision.record("", "who can say")["messages"][1]
 TRAINED = {"lora__vision": True}
 
 
@@ -49,6 +50,26 @@ class Stock:
         inputs = self.inputs(record, record["messages"][1])
         is_answer = inputs.pop("labels")[0, 1:] >= 0
         return model(**inputs, use_cache=False).logits[0, :-1][is_answer].log_softmax(-1)
+
+    def write_pairs(self):
+        pairs = []
+        for record in self.records:
+            asked, answer = record["messages"]
+            sides = dict(prompt=[asked], chosen=[answer], rejected=[REJECTED])
+            pairs.append(sides | {"images": record["images"]})
+        return self.write("pairs.jsonl", pairs)
+
+    def pair_losses(self, model, record):
+        """Returns the losses of each answer's tokens, and of all the text with the chosen one."""
+        answers, texts = [], []
+        for answer in (record["messages"][1], REJECTED):
+            inputs = self.inputs(record, answer)
+            is_answer = inputs.pop("labels")[0, 1:] >= 0
+            ids = inputs["input_ids"][0, 1:]
+            losses = F.cross_entropy(model(**inputs).logits[0, :-1], ids, reduction="none")
+            answers.append(losses[is_answer])
+            texts.append(losses[ids != model.config.image_token_id])
+        return *answers, texts[0]
 
     def write_prompts(self):
         """Keeps records whose text differs, so that an episode's prompt tells its record."""
@@ -84,48 +105,39 @@ def teacher_like(student, folder):
 @pytest.mark.parametrize(
     "kind, ranks, keys",
     [
-        ("gemma3", 1, {"data__train_on_prompts": True, "objective__sft_weight": 0.5}),
+        ("gemma3", 1, {}),
         pytest.param("qwen3_vl", 2, TRAINED, marks=slow),
     ],
 )
 def test_dpo(zoo, tmp_path, kind, ranks, keys):
     stock = Stock(zoo, kind)
-    rejected = vision.record("", "who can say")["messages"][1]
-    pairs = [
-        dict(prompt=[asked], chosen=[answer], rejected=[rejected], images=each["images"])
-        for each in stock.records
-        for asked, answer in [each["messages"]]
-    ]
     objective = dict(kind="dpo", beta=BETA)
-    data = stock.write("pairs.jsonl", pairs)
-    config = image_config(zoo, tmp_path / "run", kind, data, objective=objective, **keys)
+    config = image_config(
+        zoo, tmp_path / "run", kind, stock.write_pairs(), objective=objective, **keys
+    )
     run_cases(ranks, [config])
 
-    def side(model, record, answer):
-        """Returns the answer's log-probability, and the mean loss of all the text."""
-        inputs = stock.inputs(record, answer)
-        is_answer = inputs.pop("labels")[0, 1:] >= 0
-        ids = inputs["input_ids"][0, 1:]
-        losses = F.cross_entropy(model(**inputs).logits[0, :-1], ids, reduction="none")
-        return -losses[is_answer].sum(), losses[ids != model.config.image_token_id].mean()
-
     def margins(model):
-        sides = [
-            (*side(model, each, each["messages"][1]), side(model, each, rejected)[0])
-            for each in stock.records
-        ]
-        chosen, cross_entropy, other = map(torch.stack, zip(*sides, strict=True))
-        return chosen - other, cross_entropy
+        sides = [stock.pair_losses(model, record) for record in stock.records]
+        return torch.stack([rejected.sum() - chosen.sum() for chosen, rejected, _ in sides])
 
-    with torch.no_grad():
-        reference, _ = margins(load_stock(stock.folder))
+    reference = margins(load_stock(stock.folder)).detach()
+    assert_as_in_peft(
+        config, lambda model: -F.logsigmoid(BETA * (margins(model) - reference)).mean()
+    )
 
-    def loss_of(model):
-        margin, cross_entropy = margins(model)
-        supervised = keys.get("objective__sft_weight", 0) * cross_entropy
-        return (supervised - F.logsigmoid(BETA * (margin - reference))).mean()
 
-    assert_as_in_peft(config, loss_of)
+def test_orpo_trains_on_the_text_of_a_prompt_and_not_on_its_images(zoo, tmp_path):
+    stock = Stock(zoo, "idefics3")
+    keys = dict(objective=dict(kind="orpo", beta=BETA), data__train_on_prompts=True)
+    run(image_config(zoo, tmp_path / "run", data=stock.write_pairs(), num_epochs=1, **keys))
+    model = load_stock(stock.folder)
+    losses = []
+    for record in stock.records:
+        *sides, text = stock.pair_losses(model, record)
+        chosen, rejected = (-torch.expm1(side.mean()).log() for side in sides)  # log-odds
+        losses.append(text.mean() - BETA * F.logsigmoid(chosen - rejected))
+    assert metric(tmp_path / "run") == pytest.approx([torch.stack(losses).mean().item()], abs=2e-5)
 
 
 def divergence(first, second):

@@ -136,13 +136,15 @@ def test_the_loss_every_gradient_and_the_exports(runs, name):
     if name.endswith("trunks"):
         assert max(facts(run_dir, 0)["trunks"]) > 0
 
-    by_rank = [facts(run_dir, rank)["tower"] for rank in range(2)]
+    by_rank = [list(map(tuple, facts(run_dir, rank)["tower"])) for rank in range(2)]
+    seen = by_rank[0] + by_rank[1]
     if "lora__vision" not in keys:  # an earlier case may have filled the cache
-        assert sum(by_rank, []) in ([], [0], [0] * (IMAGES - 1), [0] * IMAGES)
+        assert len(seen) == len({image for step, image in seen if step == 0})
     elif "rows" in keys:
-        assert sorted(by_rank) == [[], [1, 2]]
+        assert sorted([step for step, _ in own] for own in by_rank) == [[], [1, 2]]
     else:
-        assert all(0 < steps.count(1) == steps.count(2) <= IMAGES for steps in by_rank)
+        assert all(len(own) == len(set(own)) for own in by_rank)
+        assert len(set(seen)) == 2 * IMAGES
 
 
 def merged_after_step_1(config):

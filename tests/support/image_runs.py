@@ -69,12 +69,12 @@ def assert_as_in_peft(config, loss_of=None):
 
 @contextmanager
 def watching_towers(notice):
-    """Calls `notice` whenever an image goes through a tower."""
+    """Calls `notice` with the sum of an image's pixels whenever it goes through a tower."""
     run = tower.features_of
 
-    def watched(*args):
-        notice()
-        return run(*args)
+    def watched(model, inputs, *args):
+        notice(inputs["pixel_values"].sum().item())
+        return run(model, inputs, *args)
 
     with mock.patch.object(tower, "features_of", watched):
         yield

@@ -45,7 +45,7 @@ def run_case(config, runtime):
     stop_after: a step. copy_of: a run to resume. quiet: record no gradients.
     watch_shapes: record every operator. epsilon: Adam's. toys: names from toys.PARTS to train with.
     pass_size: the tokens at which a pass runs at full speed. free_bytes: for the sampler.
-    watch_tower: record the step in which each image goes through a vision tower, or 0 before them.
+    watch_tower: record each image that a vision tower takes, with the step, or 0 before the first.
     """
     config = dict(config)
     epsilon = config.pop("epsilon", optimizer.EPSILON)
@@ -73,7 +73,7 @@ def run_case(config, runtime):
         from tests.support.image_runs import watching_towers
 
         facts["tower"] = []
-        tower = watching_towers(lambda: facts["tower"].append(steps[-1]))
+        tower = watching_towers(lambda image: facts["tower"].append((steps[-1], image)))
 
     def observed(stepper, step):
         steps.append(step.number)
