@@ -13,7 +13,14 @@ from safetensors.torch import load_file, save_file
 from finetune.errors import UserError
 from tests.support import vision
 from tests.support.against_peft import load_stock
-from tests.support.image_runs import assert_as_in_peft, image_config, records_file, records_in
+from tests.support.image_runs import (
+    assert_as_in_peft,
+    image_config,
+    merged_after_step_1,
+    records_file,
+    records_in,
+    stock_loss_of,
+)
 from tests.support.launch import assert_never_began, metric, newest, run, run_cases
 from tests.support.rollouts import (
     assert_same_rollout_run,
@@ -248,3 +255,19 @@ def test_grpo_on_two_ranks_is_as_on_one(zoo, tmp_path):
     for kind in cases:
         assert_same_rollout_run(tmp_path / f"{kind}-2", tmp_path / f"{kind}-1")
         assert max(metric(tmp_path / f"{kind}-2", "sampler_gap")) < 1e-5
+
+
+@slow
+def test_a_second_stage_starts_from_a_trained_tower(zoo, tmp_path):
+    from peft import PeftModel
+
+    first = image_config(zoo, tmp_path / "first", "gemma3", **TRAINED)
+    adapter = newest(run(first)) / "peft"
+    model = PeftModel.from_pretrained(load_stock(first["model_id_or_path"]), adapter)
+    want = stock_loss_of(first)(model).item()
+    for trains in (True, False):
+        keys = dict(init_from=first["run_dir"], lora__vision=trains)
+        second = image_config(zoo, tmp_path / f"second-{trains}", "gemma3", **keys)
+        assert metric(run(second))[0] == pytest.approx(want, abs=2e-5)
+        merged = stock_loss_of(second)(merged_after_step_1(second)).item()
+        assert metric(second["run_dir"])[1] == pytest.approx(merged, abs=2e-5)

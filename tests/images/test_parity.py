@@ -9,15 +9,13 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from finetune.checkpoint import format
-from finetune.checkpoint.locating import open_model
-from finetune.export.export import export
 from tests.support import vision
 from tests.support.against_peft import load_stock
 from tests.support.image_runs import (
     IMAGES,
     assert_as_in_peft,
     image_config,
+    merged_after_step_1,
     records_file,
     records_in,
     stock_loss_of,
@@ -145,13 +143,6 @@ def test_the_loss_every_gradient_and_the_exports(runs, name):
     else:
         assert all(len(own) == len(set(own)) for own in by_rank)
         assert len(set(seen)) == 2 * IMAGES
-
-
-def merged_after_step_1(config):
-    run_dir = Path(config["run_dir"])
-    base, trained = open_model(None, format.checkpoint_path(run_dir, 1))
-    export(base, trained, "hf", run_dir / "merged")
-    return load_stock(run_dir / "merged")
 
 
 @pytest.mark.slow

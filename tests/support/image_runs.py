@@ -7,7 +7,10 @@ from unittest import mock
 
 from torch import nn
 
+from finetune.checkpoint.format import checkpoint_path
+from finetune.checkpoint.locating import open_model
 from finetune.config.parsing import config_from
+from finetune.export.export import export
 from model.hf import tower
 from tests.support import against_peft, vision
 
@@ -65,6 +68,13 @@ def assert_as_in_peft(config, loss_of=None):
     errors = against_peft.compare(config_from(keys), 1, loss_of or stock_loss_of(config))
     assert errors.adapter_effect > 1e-3, errors
     assert errors.loss < 2e-5 and errors.merged_loss < 2e-5 and errors.gradient < 1e-3, errors
+
+
+def merged_after_step_1(config):
+    run_dir = Path(config["run_dir"])
+    base, trained = open_model(None, checkpoint_path(run_dir, 1))
+    export(base, trained, "hf", run_dir / "merged")
+    return against_peft.load_stock(run_dir / "merged")
 
 
 @contextmanager
