@@ -51,8 +51,6 @@ def required_settings(config: Config) -> dict[str, Any]:
     base = open_for(with_values(config, settings))
     if info.has_tower:
         base = base.with_tower()
-    if info.processor_kwargs:
-        settings["processor_kwargs"] = info.processor_kwargs
     if (place / peft.CONFIG_FILE).exists():
         if not info.fingerprint and (saved := settings_beside(place, base.files)):
             settings["processor_kwargs"] = saved

@@ -254,8 +254,7 @@ def _stock_inputs(ids: np.ndarray, processor: ImageProcessor | None) -> dict[str
     remaining = ids[ids < 0]
     while len(remaining):
         images.append(decoded(known[int(remaining[0])].read()))
-        own = processor.encode(processor.text_for(images[-1].size))
-        remaining = remaining[own.count(processor.placeholder) :]
+        remaining = remaining[processor.tokens_for(images[-1].size) :]
     outputs = processor.run(f"{processor.mark * len(images)} and so", images)
     inputs = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
     their_ids = inputs["input_ids"]

@@ -27,9 +27,7 @@ class Settings:
     graph_per_microbatch: bool = False  # or a lazy device would compile each count of them anew
     keeps_trunks: bool = False  # some micro-batches attend to the keys of earlier ones
     compile: bool = False
-    images: ImageRules | None = (
-        None  # how the model takes them, if its kernels are checked for that
-    )
+    images: ImageRules | None = None  # how the model takes them, in a run that has any
 
     @property
     def fixed_length(self) -> bool:

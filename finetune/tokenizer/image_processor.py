@@ -159,10 +159,14 @@ class ImageProcessor:
         """The settings whose defaults in the processor's class outrank its image processor's."""
         return list(getattr(self._processor, "images_kwargs", ()))
 
-    def _refusal(self, cause: str) -> UserError:
-        return UserError(
-            f"{self.model_name} can't take images here, since {cause}. Use another model."
-        )
+    def _refusal(self, cause: str, remedy: str = "Use another model") -> UserError:
+        return UserError(f"{self.model_name} can't take images here, since {cause}. {remedy}.")
+
+    def _does_not_open(self, error: Exception) -> UserError:
+        cause = f"its processor doesn't open ({brief(error)})"
+        if isinstance(error, ImportError):
+            return self._refusal(cause, "Install the package that it asks for")
+        return self._refusal(cause)
 
     @cached_property
     def _parts(self) -> tuple[str, dict[str, Any]]:
@@ -184,7 +188,7 @@ class ImageProcessor:
         except UserError:
             raise
         except Exception as error:  # whatever transformers raises of its files or its libraries
-            raise self._refusal(f"its processor doesn't open ({brief(error)})") from error
+            raise self._does_not_open(error) from error
         return name, arguments | {"tokenizer": hf_tokenizer(self.folder)}
 
     def _open_image_processor(self) -> Any:
@@ -227,7 +231,7 @@ class ImageProcessor:
         try:
             return _processor_class(name).from_dict(arguments)
         except Exception as error:  # such as for a token that the tokenizer lacks
-            raise self._refusal(f"its processor doesn't open ({brief(error)})") from error
+            raise self._does_not_open(error) from error
 
     def check_kwargs(self) -> None:
         """Refuses processor_kwargs that are unknown, or with which no image could be processed."""

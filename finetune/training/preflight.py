@@ -34,6 +34,7 @@ from finetune.evaluation.rewards import REWARD
 from finetune.evaluation.trained_rows import trained_before
 from finetune.inference.generator import stop_tokens
 from finetune.inference.sampler import Vocabulary
+from finetune.io.image_sources import public_name
 from finetune.io.user_functions import code_digest, remember, short_name
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
@@ -331,6 +332,7 @@ class Preflight:
             processor_kwargs=self.config.processor_kwargs,
             has_tower=self.base.backbone.has_tower,
             processor_digest=processor_digest(self.base.files) if data.has_images else None,
+            tower_fingerprint=self.vision.fingerprint if data.has_images else None,
         )
 
     def _identity(self, job: Job) -> dict[str, Any]:
@@ -391,7 +393,7 @@ class Preflight:
             with suppress(OSError, ValueError, TypeError):
                 earlier |= {image.location: image.facts for image in TokenCache(key).images()}
         edited = [
-            image.location.partition("?")[0]  # a URL's query may hold a secret
+            public_name(image.location)
             for _, cache in data.sources
             for image in cache.images()
             if earlier.get(image.location, image.facts) != image.facts

@@ -43,6 +43,15 @@ def fingerprint_rows(tensor: Tensor) -> Tensor:
     return torch.stack([tensor[len(tensor) // 2], tensor[-1]])
 
 
+def fingerprint_of(tensors: list[Lazy]) -> str:
+    """Returns a digest of two rows of each tensor, in bfloat16."""
+    digest = hashlib.sha256()
+    for lazy in tensors:
+        rows = fingerprint_rows(lazy.load()).bfloat16()
+        digest.update(rows.view(torch.int16).numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
 def _resized(count: int, lazy: Lazy) -> Tensor:
     """Returns the matrix cut to `count` rows, or padded with its mean row."""
     matrix = lazy.load()
@@ -223,12 +232,8 @@ class BaseModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Returns a digest of two rows of each tensor, whatever the file format and dtype."""
-        digest = hashlib.sha256()
-        for lazy in self.tensors_to_fingerprint():
-            rows = fingerprint_rows(lazy.load()).bfloat16()
-            digest.update(rows.view(torch.int16).numpy().tobytes())
-        return digest.hexdigest()[:32]
+        """Identifies the language model's weights, whatever the file format and dtype."""
+        return fingerprint_of(self.tensors_to_fingerprint())
 
     def check_weights(self) -> None:
         """Raises if the files don't hold the tensors that the config promises."""

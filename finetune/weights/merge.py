@@ -14,6 +14,7 @@ from finetune.io.hub import Format, ModelFiles
 from finetune.tokenizer.files import TokenizerChoice
 from finetune.tokenizer.image_processor import SETTINGS_FILES
 from finetune.weights.base import BaseModel
+from finetune.weights.opening import open_vision
 from finetune.weights.processor_files import processor_digest
 from finetune.weights.record import BaseRecord, config_changes, tokenizer_changes
 from finetune.weights.rounding import CHUNK, StochasticRounding, rounded
@@ -54,6 +55,7 @@ class AdapterInfo:
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     has_tower: bool = False  # its tensors include the vision tower's: see `BaseModel.with_tower`
     processor_digest: str | None = None  # of the image processor's files, if it trained on images
+    tower_fingerprint: str | None = None  # likewise
 
     @property
     def base_commit(self) -> str | None:
@@ -152,6 +154,12 @@ class Trained:
                 "weights. Give the model it was trained on."
             )
         self.info.check_record(base, self.origin, tokenizer)
+        tower = self.info.tower_fingerprint
+        if tower and tower != open_vision(base, {}).fingerprint:
+            raise UserError(
+                f"{self.origin} was trained on images, and the vision tower of {base.files.name} "
+                "has other weights than it had then. Give the model it was trained on."
+            )
         self.check_shapes(base.tensors, base.files.name, base.backbone.expert_counts)
 
     def check_shapes(

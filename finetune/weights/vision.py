@@ -1,7 +1,6 @@
 """A model's way of seeing: its processor, its tower's weights, and the rules that were proven."""
 
 import hashlib
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from finetune.errors import UserError
 from finetune.tokenizer.image_processor import ImageProcessor
-from finetune.weights.base import BaseModel
+from finetune.weights.base import BaseModel, fingerprint_of
+from finetune.weights.processor_files import processor_digest
 from finetune.weights.tensors import Tensors
 from finetune.weights.transformers_model import TransformersModel, cached_proof
 from model.hf import stock, tower
@@ -97,12 +97,19 @@ class VisionFiles:
     @cached_property
     def tensors(self) -> Tensors:
         """The tower's weights, checked and by their names in memory."""
-        wanted = self.vision.outline.model.state_dict()
+        outline = tower.HfTower(self._model.settings, torch.float32, runs=False)
+        wanted = outline.model.state_dict()
         shapes = {name: tuple(tensor.shape) for name, tensor in wanted.items()}
         return self._model.tensors_named(shapes, self.changed)
 
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the tower as `BaseModel.fingerprint` does the language model."""
+        return fingerprint_of([lazy for _, lazy in sorted(self.tensors.items())])
+
     @cached_property
     def weights_digest(self) -> str:
+        """Changes with any bit of the tower, as the features that it gives may."""
         digest = hashlib.sha256()
         for _, lazy in sorted(self.tensors.items()):
             digest.update(lazy.load().reshape(-1).contiguous().view(torch.uint8).numpy().data)
@@ -110,9 +117,8 @@ class VisionFiles:
 
     def identity(self) -> dict[str, str]:
         """Returns what a run with images must keep in order to resume."""
-        settings = json.dumps(self.processor.settings, sort_keys=True).encode()
         return {
-            "image processor's files": hashlib.sha256(settings).hexdigest()[:12],
+            "image processor's files": processor_digest(self.base.files),
             "vision tower's weights": self.weights_digest[:12],
         }
 

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from finetune import api
 from finetune.backends.cpu import CpuRuntime
@@ -89,6 +89,15 @@ def test_the_stock_processor_of_an_export_gives_the_trained_ids(zoo, data, tmp_p
     assert run_file(tmp_path / "next")["config"]["processor_kwargs"] == kwargs
     adapted = json.loads((exports[1] / "adapter_config.json").read_text())["target_modules"]
     assert all(".language_model." in name or ".text_model." in name for name in adapted)
+
+    other = shutil.copytree(base, tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    tower = [name for name in weights if "vision" in name or "visual" in name]
+    weights[max(tower, key=lambda name: weights[name].numel())] += 1
+    save_file(weights, other / "model.safetensors", {"format": "pt"})
+    for checkpoint in (run, exports[1]):
+        with pytest.raises(UserError, match="vision tower of .* has other weights"):
+            api.export(checkpoint, tmp_path / "refused", "hf", model=other)
 
     settings = base / "preprocessor_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_normalize": False}))
