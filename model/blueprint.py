@@ -126,6 +126,9 @@ class Blueprint:
                 embedding.requires_grad_(True)
             elif self.trained_rows:
                 embedding.train_rows(self.trained_rows)
+            # A micro-batch with no image must go back through every block too: its trunk may have
+            # one, and another rank that has one gathers those blocks.
+            embedding.starts_the_graph = bool(self.lora and self.lora.vision)
         self._narrow_frozen_weights(network)
         for name, linear in projections(network).items():
             assert linear.projection

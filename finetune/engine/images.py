@@ -5,7 +5,6 @@ that the cache has no room for, and those of a tower that has adapters, are comp
 """
 
 import gc
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -132,7 +131,7 @@ class Images:
         if missing:
             self._load_tower()
             assert self.vision
-            _ = self.vision.processor.mark  # opens the processor, which threads must not race to do
+            self.vision.processor.check_kwargs()  # threads must not race to make its first call
             room = min(runtime.from_all_ranks(feature_cache.room()))
             with _progress(len(missing), runtime) as advance, ThreadPoolExecutor() as threads:
                 for files in self._in_rounds(missing):
@@ -231,13 +230,6 @@ class Images:
         if self._cache and token in self._cached:
             return self._cache.read(token, "offsets").numpy().copy()
         return self.vision.offsets_of(self._inputs(token))
-
-    def example(self) -> Tensor | None:
-        """Returns the tokens of the prepared image with the fewest pixels, if there is any."""
-        if not self._images:
-            return None
-        token = min(self._images, key=lambda token: math.prod(self._images[token].size))
-        return torch.full((self.offsets_of(token).shape[1] - 1,), token)
 
     def features_of(self, token: int, trains: bool = False) -> Tensor:
         """Returns an image's features on the device. With `trains`, they may have a graph."""

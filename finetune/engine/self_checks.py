@@ -318,14 +318,11 @@ def _output_and_gradients(
     try:
         network.to_empty(device=device.torch_device).fill_buffers()
         _fill_at_random(network, fusion, blueprint, generator, rounded_to)
-        results = []
-        for features in _kinds_of_features(blueprint, settings, device):
-            batches = _microbatches(settings, length, blueprint.backbone, features, device)
-            outputs = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in batches]
-            for hidden in reversed(outputs):
-                grad = torch.empty(hidden.shape, device=device.torch_device)
-                hidden.backward(grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype))
-            results += outputs
+        batches = _microbatches(settings, length, blueprint.backbone, device)
+        results = [root(inputs, lambda outputs: outputs.hidden, None) for inputs in batches]
+        for hidden in reversed(results):
+            grad = torch.empty(hidden.shape, device=device.torch_device)
+            hidden.backward(grad.normal_(0, length**-0.5, generator=generator).to(hidden.dtype))
         for weight in network.parameters():
             if weight.requires_grad:
                 results.append(torch.zeros_like(weight) if weight.grad is None else weight.grad)
@@ -337,22 +334,8 @@ def _output_and_gradients(
             parameter.untyped_storage().resize_(0)
 
 
-def _kinds_of_features(
-    blueprint: Blueprint, settings: Settings, device: Device
-) -> list[Tensor | None]:
-    """Returns no features, and for a tower that trains, also some that need a gradient.
-
-    With those, the first block's input needs one too, which makes another graph. They have no
-    rows, since a miniature's vocabulary lacks the token that they would replace.
-    """
-    if not (settings.images and blueprint.lora and blueprint.lora.vision):
-        return [None]
-    empty = torch.zeros(0, blueprint.backbone.dim, dtype=blueprint.dtype)
-    return [None, empty.to(device.torch_device).requires_grad_()]
-
-
 def _microbatches(
-    settings: Settings, length: int, backbone: Backbone, features: Tensor | None, device: Device
+    settings: Settings, length: int, backbone: Backbone, device: Device
 ) -> list[Inputs]:
     """Returns one sample's micro-batch, and with trunks a second that branches from its middle."""
     tokens = np.arange(2 * length) % backbone.vocab_size
@@ -364,7 +347,7 @@ def _microbatches(
         batch = forest([Sample(ids, ids >= 0)]).without_trunk(depth)
         masked = batch
         if settings.images:
-            batch, masked = _with_an_image(batch, settings.images, features)
+            batch, masked = _with_an_image(batch, settings.images)
         kernel = settings.attention(masked, device)
         if settings.keeps_trunks:
             trunk = TrunkAttention(kernel, trunk, kept - depth)
@@ -372,14 +355,14 @@ def _microbatches(
     return microbatches
 
 
-def _with_an_image(batch: Batch, rules: ImageRules, features: Tensor | None) -> tuple[Batch, Batch]:
+def _with_an_image(batch: Batch, rules: ImageRules) -> tuple[Batch, Batch]:
     """Returns the batch for the network and for its attention, to which a stretch is an image."""
     places = torch.arange(len(batch))
     is_image = (places > 0) & (places < len(batch) // 3)
     offsets = None
     if rules.position_axes:
         offsets = torch.arange(rules.position_axes)[:, None] * places * is_image
-    with_inputs = replace(batch, images=ImageInputs(rules, features, offsets))
+    with_inputs = replace(batch, images=ImageInputs(rules, None, offsets))
     return with_inputs, replace(batch, tokens=batch.tokens.masked_fill(is_image, -1))
 
 

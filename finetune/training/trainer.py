@@ -383,12 +383,6 @@ def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
     lengths = {engine.padded_length(settings.max_tokens), engine.padded_length(1)}
     shortest = min(lengths)
     batches = [forest([]).padded(length) for length in sorted(lengths, reverse=True)]
-    # Where a tower trains, an image makes the first block's input need a gradient.
-    image = engine.images.example()
-    if image is not None:
-        for length in sorted({max(lengths), engine.padded_length(1 + len(image))}, reverse=True):
-            batches.append(forest([]).padded(max(length, 1 + len(image))))
-            batches[-1].tokens[1 : 1 + len(image)] = image
     count = settings.microbatches if engine.layout.pipeline > 1 else 1
     scale = engine.runtime.device.upload(torch.ones(1))[0]
     for batch in batches:

@@ -20,6 +20,8 @@ class TrainedRows(nn.Module):
 class Embedding(nn.Module):
     """The input embedding, the LM head, or both where they are tied."""
 
+    starts_the_graph = False  # its output needs a gradient, even if its weights need none
+
     def __init__(self, vocab_size: int, dim: int, tensor_ranks: RankGroup = ALONE) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocab_size, dim))
@@ -40,7 +42,10 @@ class Embedding(nn.Module):
         return Head(self.weight, self.share, softcap, trained, local)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.as_head().rows_of(tokens)
+        rows = self.as_head().rows_of(tokens)
+        if self.starts_the_graph and torch.is_grad_enabled():
+            return rows + rows.new_zeros((), requires_grad=True)
+        return rows
 
 
 def embeddings(network: nn.Module) -> list[Embedding]:

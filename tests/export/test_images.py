@@ -135,6 +135,8 @@ def test_an_adapted_tower_comes_back_from_its_peft_folder(zoo, data, tmp_path, k
     kept = load_file(newest(tmp_path / "run-False") / "peft" / "adapter_model.safetensors")
     for name in (name for name in tensors if "vis" in name):
         torch.testing.assert_close(kept[name], tensors[name])
+    with pytest.raises(UserError, match="tower, which full fine-tuning leaves alone"):
+        first_loss(base, data, tmp_path / "full", init_from=str(adapter), lora={"enable": False})
     for format in ("gguf", "ollama"):
         with pytest.raises(UserError, match="holds only the language model, and .* tower"):
             api.export(adapter, tmp_path / format, format)

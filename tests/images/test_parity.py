@@ -35,11 +35,15 @@ STOCK = {"backbone": "transformers"}
 TRUNKS = {"pass_size": 12}
 CHECKPOINTING = {"checkpoint": True, "parallel": {"reshard": True}}
 CONTEXT = {"parallel": {"context": 2}}
+ONE_IMAGE = TRAINED | CHECKPOINTING | {"rows": [0, 6]}
 # name: model, keys
 QUICK = {
     **{f"{kind}-frozen": (kind, {}) for kind in SIX},
     **{f"{kind}-trained": (kind, TRAINED) for kind in SIX},
     "qwen3_vl-trained-trunks": ("qwen3_vl", TRAINED | TRUNKS | CHECKPOINTING),
+    # The first blocks have no adapter before their keys, or none at all.
+    "mlp-trunks": ("idefics3", TRAINED | TRUNKS | {"lora__targets": ["down_proj"]}),
+    "one-image-attention": ("qwen3_5-deep", ONE_IMAGE | {"lora__targets": ["q_proj", "v_proj"]}),
     "gemma3-context-trunks": ("gemma3", CONTEXT | TRUNKS),
 }
 EXACT = QUICK | {
@@ -57,7 +61,7 @@ EXACT = QUICK | {
     "embeddings-trained": ("qwen3_vl", TRAINED | {"lora__train_embeddings": True}),
     "unshared": ("qwen3_vl", TRAINED | TRUNKS | {"share_prefixes": False}),
     "packs": ("gemma3", {"records_per_step": None, "seq_len": 256}),
-    "one-image": ("qwen3_vl", TRAINED | CHECKPOINTING | {"rows": [0, 6]}),
+    "one-image": ("qwen3_vl", ONE_IMAGE),
     "one-image-frozen": ("gemma3", {"rows": [0, 6]}),
 }
 ROUNDED = {

@@ -165,6 +165,11 @@ FAMILIES = {
 # The same wrapper around a language model that only the transformers backbone runs.
 FAMILIES["ministral3"] = copy.deepcopy(FAMILIES["mistral3"])
 FAMILIES["ministral3"]["config"]["text_config"] = dict(MINISTRAL, model_type="ministral3")
+# As in the real model, three blocks come before the first with attention.
+FAMILIES["qwen3_5-deep"] = copy.deepcopy(FAMILIES["qwen3_5"])
+FAMILIES["qwen3_5-deep"]["config"]["text_config"] |= dict(
+    num_hidden_layers=4, layer_types=["linear_attention"] * 3 + [A]
+)
 VOCAB = 352
 
 
