@@ -174,8 +174,9 @@ def _key(codec: Codec, options: Options, versions: dict[DataFile, _Version]) -> 
     for_images = None
     if codec.image_processor:  # their paths start at the data file
         folders = [
-            file.label if isinstance(file, Copy) else os.path.abspath(folder_of(file))
+            file.label if isinstance(file, Copy) else as_path(folder_of(file))
             for file in versions
+            for as_path in (os.path.abspath, os.path.realpath)
         ]
         for_images = codec.image_processor.identity, folders
     inputs = (

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from finetune.data import media
 from finetune.data.cache import TokenCache
 from finetune.data.column_roles import LostFields
 from finetune.data.copies import Copy
 from finetune.data.problems import Causes
-from finetune.data.records.images import HAS_IMAGES
+from finetune.data.records.images import BARE_MARK, HAS_IMAGES
 from finetune.data.sources.source import Record, Source
 from finetune.data.suggestions import flags_line, listed
 from finetune.data.unused_fields import disguised_fields, split_fields
 from finetune.errors import BadData, UserError, log
 from finetune.io.files import read_json
 from finetune.io.hub import ModelFiles
+from finetune.tokenizer.conversation import IMAGE_MARK
 from finetune.tokenizer.files import V1_SIZE
 from finetune.tokenizer.opening import extension_advice
 
@@ -92,6 +94,19 @@ def _why_no_targets(notes: dict[str, int]) -> str:
 def _advice_on_images(entry: TokenCache) -> str:
     notes = entry.summary["notes"]
     return f" {_SMALLER_IMAGES}" if notes.get("skipped_long") and notes.get(HAS_IMAGES) else ""
+
+
+def check_marks_have_images(entries: Entries) -> None:
+    """Refuses a source that has images' marks in most records, and whose images were not found."""
+    for source, entry in entries:
+        notes = entry.summary["notes"]
+        is_ignored = any(media.kind_named(name) == "image" for name in source.mapping.ignored)
+        if 2 * notes.get(BARE_MARK, 0) > notes.get("records", 0) and not is_ignored:
+            raise BadData(
+                f"{source.name}: {notes[BARE_MARK]:,} record(s) have the mark {IMAGE_MARK}, and "
+                "none has an image. Name the images' column with data.columns.images, or add one "
+                "with data.map. To train the marks as text, add image to data.ignore_fields."
+            )
 
 
 def context_length(files: ModelFiles) -> int | None:

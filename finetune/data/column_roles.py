@@ -363,6 +363,7 @@ def _prompt_template(mapping: RecordMapping, columns: dict[str, list[Any]]) -> s
 class LostFields:
     """Collects the fields whose content would go unused, over all sources."""
 
+    takes_images: bool = False  # the model does
     counts: dict[str, int] = field(default_factory=dict)
     places: dict[str, tuple[Source, DataFile, int]] = field(default_factory=dict)  # first seen
 

@@ -226,8 +226,15 @@ def _with_image_columns(mapping: RecordMapping, values: dict[str, list[Any]]) ->
     filled = {clean_name(name): value for name, value in firsts.items() if value is not None}
     files = [filled[name] for name in filled if media.FILE_COLUMN.fullmatch(name)]
     lists_files = mapping.lists_files and bool(media.MENTIONS_A_FILE.search(str(files)))
-    mapping = replace(mapping, lists_files=lists_files)
-    names = image_columns(filled, mapping.new_read_state())
+    in_prompt = mapping.parsed["prompt"].columns if "prompt" in mapping.templates else ()
+    prompt_images = tuple(
+        clean_name(name)
+        for name in firsts
+        if clean_name(name) in filled.keys() & map(clean_name, in_prompt)
+        and all(media.is_empty(value) or media.looks_like_images(value) for value in values[name])
+    )
+    mapping = replace(mapping, lists_files=lists_files, prompt_images=prompt_images)
+    names = [*image_columns(filled, mapping.new_read_state()), *prompt_images]
     in_templates = set(map(clean_name, mapping.template_columns))  # which may use them as text
     if any(name not in in_templates or media.looks_like_images(filled[name]) for name in names):
         return replace(mapping, has_images=True)

@@ -112,6 +112,8 @@ class Dataset:
         entries = [with_tokens(source) for source in sources]
         if strict and not stored:  # a resumed run keeps the tokens that it had
             checks.check_all_is_used(entries)
+            if codec.image_processor:
+                checks.check_marks_have_images(entries)
         return Dataset(config, entries, version, _earlier_epochs(config, stored or {}))
 
     def check(self, files: ModelFiles, vocab_size: int) -> None:

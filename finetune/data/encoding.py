@@ -36,7 +36,7 @@ from finetune.data.samples import (
     with_prompts_trained,
 )
 from finetune.data.sources.mapping import Content, RecordMapping
-from finetune.data.unused_fields import is_of_a_held_out_split, lost_fields, unused_images
+from finetune.data.unused_fields import is_of_a_held_out_split, lost_fields
 from finetune.data.values import clean_name
 from finetune.errors import UserError
 from finetune.io import cache_folder
@@ -268,10 +268,7 @@ def encode_chunk(
         if not pieces:
             continue
         unused.update(sorted(state.unused))
-        names = lost_fields(state, content)
-        if codec.image_processor and state.unused and not state.has_images:
-            names += [name for name in unused_images(state) if name not in names]
-        for name in names:
+        for name in lost_fields(state, content, takes_images=bool(codec.image_processor)):
             lost.setdefault(name, Lost(file, line)).count += 1
         first = pieces[0][0]
         if options.trains_prompts_of(content):

@@ -60,7 +60,7 @@ def _in_first_groups(
 def links_by_image(entries: list[TokenCache], fraction: float) -> Links:
     """Groups the records that share an image, or that are joined by such records or a prompt.
 
-    An image that very many records show beside another is an example, and joins none.
+    An image that very many records show beside their own is an example, and joins none.
     """
     images: dict[int, set[int]] = {}
     for entry in entries:
@@ -74,7 +74,10 @@ def links_by_image(entries: list[TokenCache], fraction: float) -> Links:
     most = max(2 * _wanted(fraction, len(digests)), _RECORDS_OF_AN_EXAMPLE)
     most = min(most, max(len(images) // 2, 2))
     # An image's id is negative, so it is never taken for a prompt's digest.
-    keys = {digest: {each for each in ids if uses[each] <= most} for digest, ids in images.items()}
+    keys = {
+        digest: {each for each in ids if uses[each] <= most} or set(ids)
+        for digest, ids in images.items()
+    }
     prompts = index["prompt"][first_rows]
     joins = np.isin(prompts, prompts[np.isin(digests, np.array(list(images), np.uint64))])
     joins &= _sizes(prompts) <= len(digests) // 2

@@ -58,7 +58,7 @@ def read_items(
             faults.add(path, line, str(error))
             continue
         if lost is not None:
-            for name in lost_fields(state, content):
+            for name in lost_fields(state, content, lost.takes_images):
                 lost.add(name, source, path, line)
         if isinstance(content, Preference):
             sides = content.conversations or content.texts

@@ -11,7 +11,7 @@ from finetune.data.formats.rows import uncompressed_name
 from finetune.data.problems import Causes
 from finetune.data.records.forms import as_record, read_record
 from finetune.data.records.generated import is_generated, read_row
-from finetune.data.unused_fields import counted_fields, lost_fields, unused_images
+from finetune.data.unused_fields import counted_fields, lost_fields
 from finetune.data.values import with_data_urls
 from finetune.errors import BadData, MissingFile, log
 from finetune.io.files import atomic, require_new
@@ -32,8 +32,8 @@ def _convert(path: Path, out: Path) -> tuple[int, int]:
                 content = (read_row if is_generated(fields) else read_record)(fields, state)
                 record = as_record(content, state.folder)
                 # Unused content stays in the record, so that training can still report it.
-                kept = {name for name in lost_fields(state, content) if "." not in name}
-                kept |= {name for name in unused_images(state) if "." not in name}
+                lost = lost_fields(state, content, takes_images=True)
+                kept = {name for name in lost if "." not in name}
                 kept -= record.keys()
                 values = {name: value for name, value in state.unused_values if name in kept}
                 record |= with_data_urls(values)

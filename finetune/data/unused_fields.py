@@ -6,7 +6,6 @@ and values that the answers quote though no prompt has them.
 """
 
 import itertools
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -31,6 +30,8 @@ from finetune.data.sources.source import Source
 from finetune.data.suggestions import listed
 from finetune.data.values import MAX_COLUMNS, as_flag, clean_name
 from finetune.errors import brief
+from finetune.io.image_sources import BadImage, is_url
+from finetune.io.images import checked
 from finetune.tokenizer.conversation import Conversation, Message, RecordError
 
 _FIELDS_LISTED = 40
@@ -202,9 +203,12 @@ def _is_repeated(name: str, value: Any, content: Content) -> bool:
     return all(leaf in said or (len(leaves) > 1 and leaf in _ROLES) for leaf in leaves)
 
 
-def lost_fields(state: ReadState, content: Content) -> list[str]:
-    """Returns the record's unused fields that are neither metadata nor a copy of what is used."""
-    lost: dict[str, None] = {}
+def lost_fields(state: ReadState, content: Content, takes_images: bool = False) -> list[str]:
+    """Returns the record's unused fields that are neither metadata nor a copy of what is used.
+
+    To a model that `takes_images`, an image's name is no metadata.
+    """
+    lost = dict.fromkeys(_unused_images(state, content) if takes_images else ())
     for name, value in state.unused_values:
         if media.kind_named(clean_name(name)) == "image":  # as beside plain text
             lost |= {} if media.is_empty(value) else {name: None}
@@ -226,14 +230,24 @@ def lost_fields(state: ReadState, content: Content) -> list[str]:
     return list(lost)
 
 
-def unused_images(state: ReadState) -> Iterator[str]:
-    """Yields the unused fields that hold an image or name one that exists, such as `filename`."""
-    for name, value in state.unused_values:
-        if media.looks_like_images(value):
-            with suppress(RecordError):
-                source = source_of(media.items_in(value)[0], replace(state, notes=set()))
-                if source.content or os.path.isfile(source.location):
+def _unused_images(state: ReadState, content: Content) -> Iterator[str]:
+    """Yields the unused fields, such as `filename` or `url`, that have an image that isn't shown.
+
+    Beside plain text or another image, a name that leads nowhere only says where that came from.
+    """
+    candidates = [item for item in state.unused_values if media.looks_like_images(item[1])]
+    shown = [image for turn in _turns(content) for image in turn.images] if candidates else []
+    for name, value in candidates:
+        if not shown and not isinstance(content, str):
+            yield name
+            continue
+        with suppress(RecordError, BadImage):
+            source = source_of(media.items_in(value)[0], replace(state, notes=set()))
+            if is_url(source.location):
+                if source not in shown and any(is_url(image.location) for image in shown):
                     yield name
+            elif checked(source).id not in {checked(image).id for image in shown}:
+                yield name
 
 
 def _may_be_a_class(name: str, value: str) -> bool:

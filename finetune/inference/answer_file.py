@@ -251,7 +251,7 @@ class _OutputRows:
             flags = [("data.system", None), *flags]
         _, sources = new_sources(self.saved, "--input", self.job.source, flags, prompts_only=True)
         faults = Causes()
-        lost = LostFields()
+        lost = LostFields(takes_images=bool(self.saved.codec.image_processor))
         mapped_rows = 0
         for source in sources:
             mapped = source.mapping.mapped

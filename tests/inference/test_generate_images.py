@@ -125,6 +125,9 @@ def test_answered_rows_keep_their_images_in_another_folder(
     out = tmp_path / "out" / "rows.jsonl"
     want = [tuned.answer(record, images, 6) for record in records]
     assert want[0] != want[1]
+    unnamed = [{"filename": "a.png", "prompt": "what is it"}]
+    with pytest.raises(UserError, match="would go unused: filename"):
+        api.generate(run, input=tiny.write_jsonl(images / "unnamed.jsonl", unnamed), output=out)
     options = dict(input=source, output=out, columns=flags, max_tokens=6)
     assert api.generate(run, **options) == want
     assert ("generated_from" in rows_in(out)[0]) == (form == "own column")

@@ -60,7 +60,9 @@ def _local_path(text: str, folder: str) -> str:
     if "\\" in text and not os.path.exists(path):
         path = Path(folder, os.path.expanduser(text.replace("\\", "/")))
     if ".." in path.parts:  # which leads elsewhere from a folder that is a link
-        return os.path.join(os.path.realpath(path.parent), path.name)
+        # A link after the last one stays in the path, since it may be pointed at other images.
+        after = len(path.parts) - path.parts[::-1].index("..")
+        return os.path.join(os.path.realpath(Path(*path.parts[:after])), *path.parts[after:])
     return os.path.abspath(path)
 
 

@@ -37,6 +37,7 @@ from finetune.data.values import Fields, as_flag, as_json, clean_name, fields_of
 from finetune.errors import BadData, brief
 from finetune.io import cache_folder
 from finetune.io.files import file_digest, publish, scratch
+from finetune.io.image_sources import is_url
 from finetune.tokenizer.conversation import IMAGE_MARK, Conversation, RecordError
 
 KEY = "data.map"
@@ -47,7 +48,6 @@ Content = Conversation | str | Preference
 
 # A doubled brace, or a column's name in braces. JSON and an empty pair of braces are only text.
 _IN_A_TEMPLATE = re.compile(r"""\{\{|\{([^{}\s"'][^{}\n]*)\}|\}\}""")
-_PATH_OR_URL = re.compile(r"\S*[/\\]\S*")
 _USUAL_NAMES = {"prompt": ALL_PROMPTS, "completion": ALL_ANSWERS}
 _ANSWER_COLUMNS = ("completion", "messages", "text")
 _APPROVAL = {
@@ -277,6 +277,7 @@ class RecordMapping:
     has_images: bool = False  # as far as is known
     lists_files: bool = False  # the files are a folder's metadata, whose file_name is an image
     prompt_is_image: bool = False  # the records have images and answers, and no other prompt
+    prompt_images: tuple[str, ...] = ()  # columns of data.prompt that hold nothing but images
     mapped: dict[DataFile, MappedFile] = field(default_factory=dict, repr=False)  # by data.map
 
     @staticmethod
@@ -397,9 +398,12 @@ class RecordMapping:
     def _mark_images(self, fields: Fields, state: ReadState) -> dict[str, list[Any]]:
         """Puts marks in the image columns that the templates name, and returns their images."""
         images = {}
-        for name in set(map(clean_name, self.template_columns)) & {*image_columns(fields, state)}:
+        names = {*image_columns(fields, state), *self.prompt_images} & fields.keys()
+        for name in names & set(map(clean_name, self.template_columns)):
             value = fields[name]
-            is_a_place = isinstance(value, str) and _PATH_OR_URL.fullmatch(value)
+            is_a_place = isinstance(value, str) and (
+                is_url(value) or os.path.isfile(os.path.join(state.folder, value))
+            )
             if state.has_images or is_a_place or media.looks_like_images(value):  # or it is text
                 images[name] = media.items_in(value)
                 fields[name] = IMAGE_MARK * len(images[name])

@@ -3,11 +3,24 @@
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 
 from finetune.errors import BadData
-from tests.data.images.records import A64, ANSWER, QA, TEXT, A, B, chat, marked, tokens, write
+from tests.data.images.records import (
+    A64,
+    A_URL,
+    ANSWER,
+    QA,
+    TEXT,
+    A,
+    B,
+    chat,
+    marked,
+    tokens,
+    write,
+)
 from tests.data.images.test_forms import ONE_IMAGE
 from tests.support import vision
 from tests.support.conversations import said
@@ -76,7 +89,7 @@ def test_an_image_beside_plain_text_is_not_dropped(prepare):
         prepare(source)
 
 
-@pytest.mark.parametrize("text_records", [0, 250])
+@pytest.mark.parametrize("text_records", [1, 250])
 def test_a_mark_is_text_only_in_a_source_without_images(prepare, text_records):
     rows = [marked("<image>What?"), *[QA] * text_records]
     as_text = tokens(prepare(write("a.jsonl", rows)))
@@ -87,11 +100,56 @@ def test_a_mark_is_text_only_in_a_source_without_images(prepare, text_records):
     assert tokens(prepare(source, ignore_fields=["image"]))[:-1] == as_text
 
 
+def test_marks_in_most_records_need_images(prepare):
+    source = write("a.jsonl", [marked("<image>What?", image_id="17")] * 2 + [QA])
+    with pytest.raises(BadData, match="2 record.* have the mark <image>, and none has an image"):
+        prepare(source)
+    assert min(tokens(prepare(source, ignore_fields=["image"]))[0][0]) >= 0
+
+
+@pytest.mark.parametrize(
+    "fields, lost",
+    [
+        ({"url": "https://localhost/a.png"}, "url"),
+        ({"filename": "elsewhere.png"}, "filename"),
+        ({"image": "a.png", "reference_path": "b.png"}, "reference_path"),
+        ({"image": A_URL, "reference_path": "b.png"}, "reference_path"),
+        ({"image": A_URL, "filename": "a.png"}, None),
+        ({"image": "a.png", "filename": "gone.png", "url": "https://localhost/a.png"}, None),
+    ],
+)
+def test_a_field_named_like_metadata_does_not_hide_an_image(prepare, expected, fields, lost):
+    source = write("a.jsonl", QA | fields)
+    if lost:
+        with pytest.raises(BadData, match=f"would go unused: {lost} "):
+            prepare(source)
+    else:
+        assert tokens(prepare(source)) == expected("a.png")
+
+
+def test_a_template_shows_a_column_of_images_whatever_its_name(prepare, expected):
+    table = write("a.csv", "before,after,answer\nb.png,a.png,Dots")
+    assert tokens(prepare(table, prompt="{before}{after}What?")) == expected("b.png", "a.png")
+    table = write("a.csv", "link,image,answer\na.png,library/nginx,Dots\na.txt,a/b,Dots")
+    found = tokens(prepare(table, prompt="{link} {image}"))
+    assert found == expected(question="a.png library/nginx") + expected(question="a.txt a/b")
+
+
+def test_a_link_that_is_pointed_at_other_images_is_noticed(prepare, expected):
+    table = write("splits/a.csv", "image,question,answer\n../images/x.png,What?,Dots")
+    link = Path("data/images")
+    for name, content in (("a", A), ("b", B)):
+        write(f"{name}/x.png", content)
+        link.unlink(missing_ok=True)
+        link.symlink_to(name)
+        assert tokens(prepare(table)) == expected(f"{name}.png")
+
+
 def test_an_ignored_image_column_is_not_opened_and_may_be_text(prepare, expected):
     table = write("a.csv", "image,answer\nmissing.png,Dots")
     found = prepare(table, prompt="{image}", ignore_fields=["image"])
     assert tokens(found) == expected(question="missing.png")
-    table = write("a.csv", "picture,source,answer\nA calm sea,gone.png,Dots")
+    table = write("a.csv", "picture,answer\nA calm sea,Dots")
     assert tokens(prepare(table, prompt="{picture}")) == expected(question="A calm sea")
 
 

@@ -52,6 +52,13 @@ def test_an_example_that_every_record_shows_joins_none(prepare):
     assert (len(trained), len(held_out), len(trained & held_out)) == (9, 3, 1)
 
 
+def test_the_pages_of_a_document_with_many_questions_stay_on_one_side(prepare):
+    source = write("a.jsonl", questions(*[[98, 99]] * 25, *[[n] for n in range(75)]))
+    for seed in range(3):
+        trained, held_out = sides(prepare(source, {"seed": seed}, eval_fraction=0.1))
+        assert held_out and not trained & held_out
+
+
 def test_questions_about_one_image_are_still_split(prepare):
     data = prepare(write("a.jsonl", questions(*[[0]] * 10)), eval_fraction=0.2)
     assert [len(parts[0].rows) for parts in (data.train, data.evaluation)] == [8, 2]
