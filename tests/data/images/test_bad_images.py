@@ -12,6 +12,7 @@ from tests.data.images.records import (
     A64,
     A_URL,
     ANSWER,
+    ONE_IMAGE,
     QA,
     TEXT,
     A,
@@ -21,7 +22,6 @@ from tests.data.images.records import (
     tokens,
     write,
 )
-from tests.data.images.test_forms import ONE_IMAGE
 from tests.support import vision
 from tests.support.conversations import said
 from tests.support.records import damaged

@@ -25,79 +25,16 @@ from tests.data.images.records import (
     A_URL,
     ANSWER,
     B_URL,
+    ONE_IMAGE,
     QA,
     TEXT,
     A,
     B,
     chat,
-    marked,
     tokens,
     write,
 )
 from tests.support.conversations import said
-
-ONE_IMAGE = {
-    **{name: QA | {name: "a.png"} for name in ("image", "img", "Image Path", "image_url", "photo")},
-    "a list": QA | {"images": ["a.png"]},
-    "backslashes": QA | {"image": "..\\data\\a.png"},
-    "home": QA | {"image": "~/a.png"},
-    "a data URL": QA | {"image": A_URL},
-    "bare base64": QA | {"image_base64": A64},
-    "bytes and their origin": QA | {"image": A_URL, "image_path": "coco/1.png"},
-    "an empty second column": QA | {"image_1": "a.png", "image_2": "", "video": None},
-    "TRL's image": chat({"type": "image"}, TEXT, image="a.png"),
-    "TRL's without a mark": marked("What?", images=["a.png"]),
-    "TRL's prompt": {
-        "prompt": [said("user", [{"type": "image"}, TEXT])],
-        "completion": [ANSWER],
-        "images": ["a.png"],
-    },
-    "TRL's, filled in": chat({"type": "image", "image": "a.png"}, TEXT, images=["a.png"]),
-    "null padding": chat(
-        {"type": "image", "text": None, "index": 0, "image_url": {"url": None}},
-        TEXT | {"index": None, "image_url": {"url": None}},
-        images=[{"bytes": None, "path": "a.png"}],
-    ),
-    "OpenAI": chat({"type": "image_url", "image_url": {"url": A_URL, "detail": "low"}}, TEXT),
-    "Responses": {
-        "input": [
-            said("user", [{"type": "input_image", "image_url": A_URL, "detail": "auto"}, TEXT]),
-            ANSWER,
-        ]
-    },
-    "Anthropic": chat(
-        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": A64}},
-        TEXT,
-    ),
-    "Bedrock": chat({"image": {"format": "png", "source": {"bytes": A64}}}, {"text": "What?"}),
-    **{
-        f"Gemini's {name}": {
-            "contents": [
-                {
-                    "role": "user",
-                    "parts": [{name: {kind: "image/png", "data": A64}}, {"text": "What?"}],
-                },
-                {"role": "model", "parts": [{"text": "Dots"}]},
-            ]
-        }
-        for name, kind in (("inline_data", "mime_type"), ("inlineData", "mimeType"))
-    },
-    "Ollama": {"messages": [said("user", "What?", images=[A64]), ANSWER]},
-    "LLaVA": {
-        "id": "7",
-        "image": "a.png",
-        "conversations": [
-            {"from": "human", "value": "<image>\nWhat?"},
-            {"from": "gpt", "value": "Dots"},
-        ],
-    },
-    "LLaMA-Factory": {
-        "instruction": "<image>What?",
-        "input": "",
-        "output": "Dots",
-        "images": ["a.png"],
-    },
-}
 
 
 @pytest.mark.parametrize("form", ONE_IMAGE)
