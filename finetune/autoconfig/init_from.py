@@ -7,7 +7,7 @@ from typing import Any
 from finetune.checkpoint import format, locating
 from finetune.checkpoint.locating import checkpoint_at
 from finetune.config.schema import Config, with_values
-from finetune.errors import without_warnings
+from finetune.errors import UserError, without_warnings
 from finetune.weights import mistral, peft
 from finetune.weights.base import BaseModel
 from finetune.weights.opening import open_for
@@ -28,8 +28,19 @@ def init_from_path(config: Config, is_announced: bool = False) -> Path:
 
 def base_for(config: Config) -> BaseModel:
     """Opens the config's model, with the embeddings and any tower that its init_from trained."""
-    base = open_for(config)
-    return locating.fitting_base(init_from_path(config), base) if config.init_from else base
+    return fitted_to_init_from(config, open_for(config))
+
+
+def fitted_to_init_from(config: Config, base: BaseModel) -> BaseModel:
+    if not config.init_from:
+        return base
+    place = init_from_path(config)
+    if not config.lora.enable and locating.recorded_info(place).has_tower:
+        raise UserError(
+            f"init_from: {place} has adapters on the vision tower, which full fine-tuning leaves "
+            "alone. Merge it with `finetune export --format hf`, and give that as model_id_or_path."
+        )
+    return locating.fitting_base(place, base)
 
 
 def required_settings(config: Config) -> dict[str, Any]:

@@ -59,11 +59,6 @@ class InitFrom:
                 f"init_from: {place} was trained on the native backbone, and lora.vision needs "
                 f"transformers'. Remove lora.vision. Or {_MERGE}."
             )
-        if info.has_tower and not config.lora.enable:
-            raise UserError(
-                f"init_from: {place} has adapters on the vision tower, which full fine-tuning "
-                f"leaves alone. So {_MERGE}."
-            )
         if info.backbone not in ("auto", base.backbone_name):
             raise UserError(
                 f"init_from: {place} was trained on another backbone. "

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from finetune.autoconfig.defaults import data_with_defaults, with_init_from_settings
-from finetune.autoconfig.init_from import init_from_path
+from finetune.autoconfig.init_from import fitted_to_init_from
 from finetune.backends.runtime import Runtime
-from finetune.checkpoint import format, history, locating
+from finetune.checkpoint import format, history
 from finetune.checkpoint.format import RunRecord
 from finetune.checkpoint.locating import STEPS_KEY
 from finetune.config.parsing import with_recorded_values
@@ -460,9 +460,7 @@ class Preflight:
             if self.folder.record.get("has_tower"):
                 base = base.with_tower()
             return base.with_embeddings(self.folder.record.get("table_changes", {}))
-        if self.config.init_from:
-            return locating.fitting_base(init_from_path(self.config), base)
-        return base
+        return fitted_to_init_from(self.config, base)
 
     @cached_property
     def codec(self) -> Codec:
