@@ -24,6 +24,7 @@ from tests.support.sampling import (
     GREEDY,
     assert_as_in_transformers,
     completions,
+    computed_tokens,
     converse,
     engine_of,
     tree_of_prompts,
@@ -63,19 +64,6 @@ def models(request, zoo):
 @pytest.fixture(scope="module")
 def dense(zoo):
     return engine_of(zoo.hf("qwen3"), small_runtime())
-
-
-def computed_tokens(sampler, monkeypatch):
-    """Returns a list that gets the number of tokens in each step."""
-    counts = []
-    run = sampler.step.run
-
-    def counted(cache, pieces):
-        counts.append(sum(count for _, count in pieces))
-        return run(cache, pieces)
-
-    monkeypatch.setattr(sampler.step, "run", counted)
-    return counts
 
 
 @pytest.mark.parametrize("is_fused", [True, False])

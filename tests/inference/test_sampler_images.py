@@ -18,7 +18,7 @@ from finetune.inference.scheduler import Completion, Request
 from model.kernels.cache import PAGE
 from tests.support import seeing, vision
 from tests.support.launch import execute, newest, torchrun
-from tests.support.sampling import GREEDY, completions
+from tests.support.sampling import GREEDY, completions, computed_tokens
 
 slow = pytest.mark.slow
 KINDS = [
@@ -52,18 +52,6 @@ def models(request, zoo):
     return load_engine(CpuRuntime(), saved, torch.float32), saved, seeing.Stock(folder)
 
 
-def counted_tokens(sampler, monkeypatch):
-    counts = []
-    run = sampler.step.run
-
-    def counted(cache, pieces):
-        counts.append(sum(count for _, count in pieces))
-        return run(cache, pieces)
-
-    monkeypatch.setattr(sampler.step, "run", counted)
-    return counts
-
-
 @pytest.mark.parametrize("tokens, steps_per_read", [(512, 1), (6, 4)])
 def test_greedy_answers_are_those_of_transformers(
     models, data, monkeypatch, tokens, steps_per_read
@@ -77,7 +65,7 @@ def test_greedy_answers_are_those_of_transformers(
     )
     monkeypatch.setattr(engine.runtime, "backend", backend)
     sampler = Sampler(engine, GREEDY, vocabulary_of(saved))
-    counts = counted_tokens(sampler, monkeypatch)
+    counts = computed_tokens(sampler, monkeypatch)
     prompts = seeing.prompts_of(saved.codec, records, folder)
     answers = completions(sampler, [Request(p, 3 + n % 4) for n, p in enumerate(prompts)])
     for record, answer in zip(records, answers, strict=True):
@@ -93,7 +81,7 @@ def test_rows_that_lose_their_room_read_their_images_again(models, data, monkeyp
     folder, records = data
     records = [records[0], records[3]]
     sampler = Sampler(engine, GREEDY, Vocabulary((), saved.codec.image_processor.placeholder))
-    counts = counted_tokens(sampler, monkeypatch)
+    counts = computed_tokens(sampler, monkeypatch)
     requests = [Request(p, 3 * PAGE) for p in seeing.prompts_of(saved.codec, records, folder)]
     sampler.shares_prefixes = False
     sampler.prepare_images(requests)

@@ -70,3 +70,16 @@ def converse(sampler, prompts, turns, limit):
                     sampler.release(row)
     assert len(found) == turns * len(prompts)
     return found
+
+
+def computed_tokens(sampler, monkeypatch):
+    """Returns a list that gets the number of tokens in each step."""
+    counts = []
+    run = sampler.step.run
+
+    def counted(cache, pieces):
+        counts.append(sum(count for _, count in pieces))
+        return run(cache, pieces)
+
+    monkeypatch.setattr(sampler.step, "run", counted)
+    return counts
