@@ -227,10 +227,11 @@ def _with_image_columns(mapping: RecordMapping, values: dict[str, list[Any]]) ->
     files = [filled[name] for name in filled if media.FILE_COLUMN.fullmatch(name)]
     lists_files = mapping.lists_files and bool(media.MENTIONS_A_FILE.search(str(files)))
     in_prompt = mapping.parsed["prompt"].columns if "prompt" in mapping.templates else ()
+    shown = filled.keys() & map(clean_name, in_prompt)
     prompt_images = tuple(
         clean_name(name)
         for name in firsts
-        if clean_name(name) in filled.keys() & map(clean_name, in_prompt)
+        if clean_name(name) in shown
         and all(media.is_empty(value) or media.looks_like_images(value) for value in values[name])
     )
     mapping = replace(mapping, lists_files=lists_files, prompt_images=prompt_images)

@@ -61,9 +61,7 @@ class Loop:
     checkpointer: Checkpointer
     monitor: Monitor | None  # on rank 0 only
     evaluations: list[Progress]  # of the whole run
-    start_up_seconds: dict[
-        str, float
-    ]  # the tower's and the objective's, added to the first logged row
+    start_up_seconds: dict[str, float]  # the tower's and the objective's, for the first logged row
     progress: Progress  # up to the latest step that was read
     train_loss: float | None = None  # of that step
     _unread: list[PendingStep] = field(default_factory=list)
