@@ -126,7 +126,7 @@ class Backbone(ABC):
     vocab_size: int
     logit_softcap: float | None = None
     max_positions: int | None = None  # where learned position embeddings set a limit
-    # Every backbone can be sharded and replicated. It may add "tensor", "pipeline" and "context".
+    # Every backbone can be sharded and replicated. These are the other parallel axes that it has.
     axes: tuple[str, ...] = ()
     shares_prefixes = True  # it is exact on trees, and not only on packs
     keeps_trunks = False  # it is exact across micro-batches that share keys, values and states
@@ -134,6 +134,7 @@ class Backbone(ABC):
     packs_samples = True  # it is exact with several samples in a micro-batch
     uses_our_attention = True  # without it, a micro-batch is one sample and is never padded
     blocks_are_independent = True  # they pass each other nothing but their arguments and results
+    uses_every_adapter = True  # each micro-batch gives each one a gradient, whatever its routing
     keeps_scores = False  # its attention keeps every head's scores for the backward pass
     caches = True  # it generates exactly with a cache
     chunks_head = True  # or it forms the logits of all of a micro-batch's targets at once
@@ -187,6 +188,11 @@ class Backbone(ABC):
     def has_experts(self) -> bool:
         """Says whether it routes tokens to experts, which may be stacked or listed."""
         return any(count > 1 or ".experts." in name for name, count in self.expert_counts.items())
+
+    @property
+    def routed_counts(self) -> set[int]:
+        """The numbers of routed experts in its blocks, where it has the expert axis."""
+        return set()
 
     @cached_property
     def kinds(self) -> list[str]:

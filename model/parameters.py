@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from model.layers.embedding import Embedding, embeddings
+from model.layers.experts import routed_experts
 from model.layers.linear import Linear, Projection, Split, projections
 
 
@@ -37,6 +38,7 @@ class ParameterInfo:
     source: str  # the base model's tensor that it is made from, or that it adapts
     layer: int | None = None  # None outside the blocks
     projection: Projection | None = None
+    of_experts: bool = False  # it belongs to a block's routed experts, which expert ranks split
 
     @property
     def nbytes(self) -> int:
@@ -84,6 +86,7 @@ def describe(network: nn.Module, blocks: dict[int, nn.Module]) -> dict[str, Para
     layers = {p: layer for layer, block in blocks.items() for p in block.parameters()}
     modules: list[Linear | Embedding] = [*projections(network).values(), *embeddings(network)]
     owners = {parameter: module for module in modules for parameter in module.parameters()}
+    of_experts = {p for experts in routed_experts(network) for p in experts.parameters()}
 
     infos = {}
     for parameter, name in names.items():
@@ -100,6 +103,7 @@ def describe(network: nn.Module, blocks: dict[int, nn.Module]) -> dict[str, Para
             layer=layers.get(parameter),
             source=source,
             projection=owner.projection if isinstance(owner, Linear) else None,
+            of_experts=parameter in of_experts,
         )
     for name, buffer in stored_buffers(network).items():
         shape = tuple(buffer.shape)

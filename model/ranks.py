@@ -17,5 +17,13 @@ class RankGroup:
         """Returns every rank's `values`, along a new first axis. A collective."""
         return values[None]
 
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Sends each rank an equal part of the rows, and returns theirs in order. A collective."""
+        return x
+
+    def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Does the same with unequal parts, of so many rows for each rank. A collective."""
+        return x
+
 
 ALONE = RankGroup()

@@ -73,7 +73,7 @@ class Backend:
     has_tuned_scans: bool = False  # packages have kernels for recurrent layers on it
 
     # These say what it can run. A config that asks for anything else is refused at start-up.
-    axes: tuple[str, ...] = ("tensor", "pipeline", "context")
+    axes: tuple[str, ...] = ("tensor", "pipeline", "context", "expert")
     quantizes: bool = True
     has_float16: bool = True
     offloads: bool = False  # it has memory of its own, and copies to the host while it computes

@@ -61,10 +61,14 @@ class ParallelConfig(Section):
     """The number of ranks that divide the blocks among them (pipeline parallelism)."""
     context: Count = 1
     """The number of ranks that split each pack's tokens (context parallelism)."""
+    expert: Count = 1
+    """The number of ranks that divide each block's experts among them (expert parallelism)."""
     pipeline_schedule: Annotated[Literal["1f1b", "interleaved"], AnyCase] = "1f1b"
     """The pipeline schedule. With interleaved, each rank holds two stages."""
     reshard: Switch | Auto = "auto"
     """Reshard weights after each forward and backward. With auto, keep gathered what fits."""
+    reshard_adapters: Switch | Auto = "auto"
+    """Gather the adapters a block at a time. With auto, only those too large to hold whole."""
 
 
 @dataclass(frozen=True)

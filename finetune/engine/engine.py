@@ -11,7 +11,7 @@ from finetune.backends.runtime import Runtime
 from finetune.batching.scheduler import BatchSchedule
 from finetune.engine.images import Images, StepImages
 from finetune.engine.self_checks import checked_for_images
-from finetune.parallel import context, mesh
+from finetune.parallel import context, fsdp
 from finetune.parallel.parallelize import parallelize, unwrap
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
@@ -143,7 +143,7 @@ class Engine:
         for parameter in self.trainable.values():
             if parameter.grad is None:  # the model has it, but no text reaches it
                 parameter.grad = torch.zeros_like(parameter)
-        self.sharding.sum_gradients(list(self.trainable.values()))
+        self.sharding.sum_gradients(self.trainable)
         return self._local_rows(scorer, len(schedule.batches))
 
     def _forward_and_backward(
@@ -160,7 +160,7 @@ class Engine:
             losses.append(root(inputs, scorer.score, None))
             for _ in range(finished):
                 is_last = number == len(schedule.batches) and len(losses) == 1
-                mesh.before_backward(root, is_last, self.settings.keep_gathered)
+                fsdp.before_backward(root, is_last, self.settings.keep_gathered)
                 # FSDP averages gradients over ranks, and we want their sum.
                 (losses.pop() * scale * self.sharding.averaged_ranks).backward()
             if self.settings.graph_per_microbatch:
@@ -297,12 +297,12 @@ class Engine:
         """Frees the weights that forward passes without gradients left gathered."""
         if always or not self.settings.keep_gathered:
             for root in self.roots:
-                mesh.release(root)
+                fsdp.release(root)
 
     def release_for_update(self) -> None:
         """Does `release`, and frees the trained weights even where the others stay gathered."""
         for root in self.roots:
-            mesh.release_trained(root)
+            fsdp.release_trained(root)
         self.release()
 
     # Parameters
@@ -326,6 +326,17 @@ class Engine:
             self.sharding.copy_local_part(place.held, full, target)
         else:
             self.sharding.copy_local_rows(self.fusion.infos[place.held], place.rows, full, target)
+
+    @torch.no_grad()
+    def load_rows(
+        self, name: str, first: int, rows: Tensor, into: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Does `load_tensor` for the rows from `first` on. Tensor ranks must not split them."""
+        place = self.fusion.places[name]
+        target = (self.parameters if into is None else into)[place.held]
+        first += place.rows.start if place.rows else 0
+        span = slice(first, first + len(rows))
+        self.sharding.copy_local_rows(self.fusion.infos[place.held], span, rows, target)
 
     def full_state_dict(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Gathers `parts`, and yields full CPU copies on rank 0 by stored name. A collective.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.engine.engine import Engine
-from finetune.parallel import mesh
+from finetune.parallel import fsdp
 from finetune.parallel.parallelize import compile_blocks, unwrap
 from finetune.parallel.stage import Inputs, Stage, set_parameter
 from model.layers.adapter import Adapter
@@ -36,8 +36,8 @@ class Replica:
         Meanwhile the engine itself may run only if it keeps its weights gathered.
         """
         (root,) = self.engine.roots
-        mesh.release_trained(root)
-        mesh.gather(root)
+        fsdp.release_trained(root)
+        fsdp.gather(root)
         network = self.stage.network
         linears = [module for module in network.modules() if isinstance(module, Linear)]
         try:

@@ -26,6 +26,7 @@ from model.kernels import fused_softmax, log_probs
 from model.kernels.attention import DenseAttention, ForestAttention, TiledAttention
 from model.kernels.divergence import Prediction, weighted_divergence
 from model.kernels.trunk import TrunkAttention
+from model.layers.experts import routed_experts
 from model.layers.norm import Norm
 from model.layers.quantize import quantize
 from model.parameters import Role
@@ -312,6 +313,9 @@ def _output_and_gradients(
     )
     network = blueprint.build(options)
     fusion = blueprint.fusion(options)
+    if settings.layout.expert > 1:  # so that the same parts of a block are compiled as in the run
+        for experts in routed_experts(network):
+            experts.split_over(ALONE)
     stage = Stage(network, is_first=True, is_last=True)
     independent = blueprint.backbone.blocks_are_independent
     root = parallelize(stage, fusion.infos, settings, runtime, None, independent)

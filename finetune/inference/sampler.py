@@ -60,10 +60,6 @@ def _weight_bytes(engine: Engine) -> int:
     return sum(info.nbytes for info in engine.blueprint.parameters.values())
 
 
-def _holds_all_weights(engine: Engine) -> bool:
-    return engine.settings.keep_gathered or engine.layout.shard == 1
-
-
 def _has_same_rows(engine: Engine) -> bool:
     return engine.layout.data < engine.layout.world or engine.settings.static_shapes
 
@@ -115,7 +111,7 @@ class Sampler:
         pick = partial(choose, sampling=sampling, vocab_size=vocabulary.size)
         self.step: DecodeStep
         self.steps_per_read = 1
-        if (gathers or _holds_all_weights(engine)) and not self.has_same_rows:
+        if (gathers or engine.settings.holds_all_weights) and not self.has_same_rows:
             self.step = LocalStep(engine, pick, may_compile)
             if self.backbone.cached_length == math.inf:
                 self.steps_per_read = self.runtime.backend.steps_per_read
@@ -359,7 +355,8 @@ def sampler_within(
 ) -> Sampler:
     """Returns a sampler for an engine in training, which has `free` bytes between its steps."""
     trained = sum(info.nbytes for info in engine.blueprint.parameters.values() if info.trains)
-    may_gather = not _holds_all_weights(engine) and not _has_same_rows(engine)
+    is_sharded = not engine.settings.holds_all_weights and not _has_same_rows(engine)
+    may_gather = is_sharded and engine.layout.expert == 1
     budget = Budget.within(free, _weight_bytes(engine), trained, may_gather)
     return Sampler(
         engine,

@@ -1,10 +1,11 @@
 """The parallel axes, and how a run's ranks are laid out over them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from finetune.config.schema import Config
+from model.backbone import Backbone
 
 
 class Axis(NamedTuple):
@@ -12,17 +13,19 @@ class Axis(NamedTuple):
 
     # Where it lies in a rank's number: neighbouring ranks differ along the lowest.
     nesting: int
-    # Its ranks work on one micro-batch together, so the backbone and the backend must support it.
-    splits_model: bool
-    splits_tokens: bool  # and each of them holds only some of its tokens
+    is_everywhere: bool = False  # every backbone and every backend has it
+    splits_model: bool = False  # its ranks work on one micro-batch together
+    splits_tokens: bool = False  # and each of them holds only some of its tokens
 
 
-# Each has a key under `parallel` in the config, and a field in Layout.
+# Each has a key under `parallel` in the config, and a field in Layout. The context and expert
+# axes each take their ranks from among those that shard the weights, and so may overlap.
 AXES = {
-    "replicate": Axis(nesting=3, splits_model=False, splits_tokens=False),
+    "replicate": Axis(nesting=3, is_everywhere=True),
     "tensor": Axis(nesting=0, splits_model=True, splits_tokens=True),
-    "pipeline": Axis(nesting=4, splits_model=True, splits_tokens=False),
+    "pipeline": Axis(nesting=4, splits_model=True),
     "context": Axis(nesting=1, splits_model=True, splits_tokens=True),
+    "expert": Axis(nesting=1),
 }
 MODEL_AXES = [name for name, axis in AXES.items() if axis.splits_model]
 _DATA_NESTING = 2  # of the data-parallel ranks, which include those that replicate
@@ -38,6 +41,7 @@ class Layout:
     tensor: int = 1
     pipeline: int = 1
     context: int = 1
+    expert: int = 1
     interleaved: bool = False
 
     @staticmethod
@@ -45,7 +49,13 @@ class Layout:
         """Returns the config's layout. Without `world`, it has the fewest ranks that it can."""
         sizes = {name: getattr(config.parallel, name) for name in AXES}
         interleaved = config.parallel.pipeline_schedule == "interleaved"
-        return Layout(world or math.prod(sizes.values()), interleaved=interleaved, **sizes)
+        layout = Layout(interleaved=interleaved, **sizes)
+        return replace(layout, world=world or layout.fewest_ranks)
+
+    @property
+    def fewest_ranks(self) -> int:
+        """The ranks that its axes need. `world` must be a multiple of this."""
+        return self.replicate * self.tensor * self.pipeline * math.lcm(self.context, self.expert)
 
     def coordinates(self, rank: int) -> dict[str, int]:
         """Returns a rank's place along each axis that splits the model, and along "data"."""
@@ -75,9 +85,14 @@ class Layout:
         return self.data * self.context // self.replicate
 
     @property
-    def fsdp_only(self) -> "Layout":
-        """The same ranks with no axis that splits the model, which suits any backbone."""
-        return Layout(self.world, self.replicate)
+    def expert_shard(self) -> int:
+        """How many ranks share one copy of an expert. With one, experts never travel."""
+        return self.shard // self.expert
+
+    def for_second_model(self, backbone: Backbone) -> "Layout":
+        """Returns the same ranks with only the axes that leave a micro-batch whole."""
+        counts = backbone.routed_counts
+        return Layout(self.world, self.replicate, expert=math.gcd(self.expert, *counts or [1]))
 
     @property
     def stages_per_rank(self) -> int:
@@ -101,6 +116,10 @@ class Layout:
 
     def local_stages(self, n_layers: int, pipeline_rank: int) -> list[range]:
         return self.stage_layers(n_layers)[pipeline_rank :: self.pipeline]
+
+    def holds_all_weights(self, keep_gathered: bool, reshards_adapters: bool) -> bool:
+        """Returns whether, once a step has begun, a rank gathers no weight and has every expert."""
+        return self.shard == 1 or (keep_gathered and not reshards_adapters and self.expert == 1)
 
     def pads_microbatches(self, static_shapes: bool) -> bool:
         """Returns whether micro-batches need one length, as a pipeline's receive buffers do."""

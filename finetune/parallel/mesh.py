@@ -1,85 +1,24 @@
-"""Sharding on a device mesh, with DTensor and FSDP."""
+"""The device meshes, and the part of each parameter that a rank holds on them."""
 
 import math
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from finetune.backends.runtime import Runtime
 from finetune.parallel import tensor
 from finetune.parallel.layout import AXES, Layout
 from finetune.parallel.sharding import ProcessRanks, Sharding
-from finetune.parallel.stage import Root, Stage, Views, Wrapping
+from finetune.parallel.stage import Stage, Views, Wrapping
 from model.blueprint import Blueprint
+from model.layers.experts import routed_experts
 from model.parameters import ParameterInfo
-
-
-def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool) -> None:
-    """Applies FSDP, with a group for each block, one for the rest, and one for the adapters."""
-    stage = root.stage
-    frozen = {parameter for parameter in stage.parameters() if not parameter.requires_grad}
-    # Ranks have unequal numbers of images, so each holds all of a tower. See `sum_gradients`.
-    tower = {own for module in stage.network.tower_modules() for own in module.parameters()}
-    only_replicates = mesh.size(mesh.ndim - 1) == 1
-    if frozen and only_replicates:  # then the frozen weights need no group
-        fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=frozen | tower)
-    else:
-        # Where the weights themselves train, their fp32 masters travel in the compute dtype.
-        policy = MixedPrecisionPolicy(
-            param_dtype=None if frozen else dtype,
-            reduce_dtype=torch.float32,
-            cast_forward_inputs=False,
-        )
-        apart = set(root.adapters.parameters()) | tower
-        options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": apart}
-        for block in stage.network.blocks().values():
-            fully_shard(block, reshard_after_forward=not keep_gathered, **options)
-        fully_shard(stage, reshard_after_forward=False, **options)
-        fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params=tower)
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            # Not every backend's collectives can average. FSDP then divides the sum itself.
-            module.set_force_sum_reduction_for_comms(True)
-
-
-def before_backward(root: Root, is_last: bool, keep_gathered: bool) -> None:
-    """Tells FSDP to keep the adapters gathered and unreduced until a step's last backward pass."""
-    if not isinstance(root, FSDPModule):
-        return
-    # Frozen weights may stay gathered for good. Trained ones are about to change.
-    weights_will_change = is_last and len(root.adapters) == 0
-    root.set_reshard_after_backward(weights_will_change or not keep_gathered)
-    root.set_reshard_after_backward(is_last, recurse=False)
-    root.set_requires_gradient_sync(is_last, recurse=False)
-
-
-def gather(root: Root) -> None:
-    """Gathers every group's weights, until `release`. A collective."""
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            module.unshard()
-
-
-def release(root: Root) -> None:
-    """Reshards the groups that a forward pass with no backward pass left gathered."""
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
-
-
-def release_trained(root: Root) -> None:
-    """Reshards the trained weights, whose gathered copies an update would leave stale."""
-    if all(parameter.requires_grad for parameter in root.parameters()):
-        release(root)
-    elif isinstance(root, FSDPModule):
-        root.reshard()
 
 
 def local(values: Tensor) -> Tensor:
@@ -88,10 +27,18 @@ def local(values: Tensor) -> Tensor:
 
 
 def _device_mesh(runtime: Runtime, layout: Layout) -> DeviceMesh:
-    outermost_first = sorted(AXES, key=lambda axis: -AXES[axis].nesting)
-    # FSDP shards over the context ranks and the data ranks around them, as one dimension.
-    dimensions = ["shard" if axis == "context" else axis for axis in outermost_first]
-    sizes = {axis: getattr(layout, axis) for axis in dimensions}
+    """Returns the mesh of all but the experts. Its context ranks are among those that shard."""
+    sizes = {}
+    for axis in sorted(AXES, key=lambda axis: -AXES[axis].nesting):
+        if axis in ("context", "expert"):
+            sizes["shard"] = layout.shard
+        else:
+            sizes[axis] = layout.sizes[axis]
+    return _mesh_of(runtime, sizes)
+
+
+def _mesh_of(runtime: Runtime, sizes: dict[str, int]) -> DeviceMesh:
+    """Returns a mesh with these dimensions, outermost first. It always has "shard"."""
     used = {axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"}
     kind = runtime.device.torch_device.type
     mesh = init_device_mesh(kind, tuple(used.values()), mesh_dim_names=tuple(used))
@@ -116,7 +63,9 @@ class MeshSharding(Sharding):
     def __init__(self, blueprint: Blueprint, runtime: Runtime, layout: Layout) -> None:
         self.blueprint = blueprint
         self.layout = layout
+        self.runtime = runtime
         self.shard_rank = 0
+        self.infos: dict[str, ParameterInfo] = {}  # by held name
         if layout.world == 1:
             return
         place = layout.coordinates(runtime.rank)
@@ -135,37 +84,76 @@ class MeshSharding(Sharding):
             self.tensor_ranks = ProcessRanks(self.mesh.get_group("tensor"))
         if layout.context > 1:
             self.context_ranks = ProcessRanks(_context_group(layout, runtime.timeout))
+        if layout.expert > 1:
+            # The same ranks once more. Tokens travel most, so they go between neighbours.
+            sizes = {"shard": layout.expert_shard, "expert": layout.expert}
+            self.expert_mesh = _mesh_of(runtime, {"replicate": layout.replicate} | sizes)
+            self.expert_ranks = ProcessRanks(self.expert_mesh.get_group("expert"))
+            if layout.expert_shard > 1:
+                self.expert_fsdp_mesh = self.expert_mesh[fsdp_axes]
+
+    def _is_split_by_expert(self, info: ParameterInfo) -> bool:
+        return info.of_experts and self.layout.expert > 1
 
     def split(self, stage: Stage, infos: dict[str, ParameterInfo]) -> tuple[Views, list[Wrapping]]:
+        self.infos = infos
+        if self.expert_ranks:
+            for experts in routed_experts(stage):
+                experts.split_over(self.expert_ranks)
         if self.layout.tensor == 1:
             return {}, []
         return tensor.split(stage, self.mesh["tensor"], infos)
 
     def copy_local_part(self, name: str, full: Tensor, into: Tensor) -> None:
+        if self._is_split_by_expert(self.infos[name]):
+            self.copy_local_rows(self.infos[name], slice(0, len(full)), full, into)
+            return
         if isinstance(into, DTensor):
             full = distribute_tensor(full, into.device_mesh, into.placements, src_data_rank=None)
         local(into).copy_(local(full))
 
     def copy_local_rows(self, info: ParameterInfo, rows: slice, full: Tensor, into: Tensor) -> None:
-        """Copies this rank's rows of a fused part, which is split by tensor rank, then by FSDP."""
+        """Copies this rank's share of some rows. Tensor or expert ranks split before FSDP does."""
         first = rows.start
         height = info.shape[0]
+        shard_rank, shard_ranks = self.shard_rank, self.layout.shard
         if info.split_axis is not None:
             full = full.chunk(self.layout.tensor, info.split_axis)[self.tensor_rank]
         if info.split_axis == 0:
             first //= self.layout.tensor
             height //= self.layout.tensor
+        if self._is_split_by_expert(info):
+            shard_rank, expert_rank = divmod(self.shard_rank, self.layout.expert)
+            shard_ranks = self.layout.expert_shard
+            height //= self.layout.expert
+            first -= expert_rank * height
         local_rows = local(into)
-        offset = self.shard_rank * math.ceil(height / self.layout.shard)
+        offset = shard_rank * math.ceil(height / shard_ranks)
         start = max(first, offset)
         stop = min(first + len(full), offset + len(local_rows))
         if start < stop:
             local_rows[start - offset : stop - offset].copy_(full[start - first : stop - first])
 
     def gather(self, name: str, part: Tensor) -> Tensor:
-        return part.full_tensor() if isinstance(part, DTensor) else part
+        whole = part.full_tensor() if isinstance(part, DTensor) else part
+        if not self._is_split_by_expert(self.infos[name]):
+            return whole
+        # No device holds all of a block's experts, so they meet in rank 0's host memory.
+        rank, group = self.runtime.rank, self.runtime.host_group
+        if rank > 0:
+            if rank < self.layout.expert:
+                dist.send(whole.cpu(), 0, group)
+            return whole
+        joined = torch.empty(self.infos[name].shape, dtype=whole.dtype)
+        local_rows, *others = joined.chunk(self.layout.expert)
+        local_rows.copy_(whole)
+        for sender, rows in enumerate(others, 1):
+            dist.recv(rows, sender, group)
+        return joined
 
     def copies(self, name: str, parameter: Tensor) -> int:
+        if self._is_split_by_expert(self.infos[name]):
+            return self.layout.replicate
         if not isinstance(parameter, DTensor):
             return self.layout.world
         count = 1
@@ -174,12 +162,32 @@ class MeshSharding(Sharding):
                 count *= parameter.device_mesh.size(axis)
         return count
 
-    def sum_gradients(self, parameters: list[Tensor]) -> None:
-        """Sums the gradients that FSDP leaves alone, which are those of a tower's adapters."""
-        unsharded = [own.grad for own in parameters if not isinstance(own, DTensor)]
-        gradients = [gradient for gradient in unsharded if gradient is not None]
-        if self.layout.world == 1 or not gradients:
+    def sum_gradients(self, trained: Mapping[str, Tensor]) -> None:
+        """Completes the gradients that FSDP has not averaged over all ranks."""
+        of_experts = []
+        of_tower = []
+        for name, parameter in trained.items():
+            assert parameter.grad is not None
+            if self._is_split_by_expert(self.infos[name]):
+                of_experts.append(local(parameter.grad))
+            elif self.layout.world > 1 and not isinstance(parameter, DTensor):
+                of_tower.append(parameter.grad)
+        if of_experts:
+            self._sum_expert_gradients(of_experts)
+        if of_tower:
+            self._sum_tower_gradients(of_tower)
+
+    def _sum_expert_gradients(self, gradients: list[Tensor]) -> None:
+        """An expert has had the tokens of all its expert ranks, which FSDP's average leaves out."""
+        if self.expert_fsdp_mesh:
+            torch._foreach_div_(gradients, self.layout.expert)
             return
+        if self.layout.replicate > 1:
+            for gradient in gradients:  # in place, since they may be most of the memory
+                dist.all_reduce(gradient, group=self.expert_mesh.get_group("replicate"))
+        torch._foreach_div_(gradients, self.averaged_ranks)
+
+    def _sum_tower_gradients(self, gradients: list[Tensor]) -> None:
         total = torch.cat([gradient.flatten() for gradient in gradients])
         dist.all_reduce(total)
         total /= self.averaged_ranks

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from finetune.backends.runtime import Runtime
-from finetune.parallel import mesh
+from finetune.parallel import fsdp
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
 from finetune.parallel.stage import Forward, Root, Stage, Views, Wrapping, viewing
@@ -36,7 +36,7 @@ def parallelize(
     blocks = stage.network.blocks()
     recomputed = [block for layer, block in blocks.items() if layer < settings.recomputed_blocks]
 
-    # 1. Tensor parallelism. It splits the parameters, which FSDP then shards further.
+    # 1. Tensor and expert parallelism. They split the parameters, which FSDP then shards further.
     views: Views = {}
     if sharding:
         views, wrappings = sharding.split(stage, infos)
@@ -74,9 +74,7 @@ def parallelize(
     # 6. FSDP. Its hooks lie outside all the rest, so a block is gathered once for both its runs.
     root = Root(stage)
     if sharding and sharding.fsdp_mesh:
-        # A pipeline's schedule gathers once a step.
-        keep_gathered = settings.keep_gathered or settings.layout.pipeline > 1
-        mesh.shard(root, sharding.fsdp_mesh, sharding.blueprint.dtype, keep_gathered)
+        _wrap(fsdp.shard(root, sharding, settings))
     return root
 
 

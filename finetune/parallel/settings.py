@@ -23,6 +23,7 @@ class Settings:
     recomputed_blocks: int = 0  # how many blocks, from the first, have gradient checkpointing
     offload: bool = False  # their inputs wait in host memory
     keep_gathered: bool = False
+    reshards_adapters: bool = False  # they are gathered for each block, and not for each step
     static_shapes: bool = False
     graph_per_microbatch: bool = False  # or a lazy device would compile each count of them anew
     keeps_trunks: bool = False  # some micro-batches attend to the keys of earlier ones
@@ -33,6 +34,10 @@ class Settings:
     def fixed_length(self) -> bool:
         """Says whether every micro-batch is padded to `max_tokens`."""
         return self.layout.pads_microbatches(self.static_shapes)
+
+    @property
+    def holds_all_weights(self) -> bool:
+        return self.layout.holds_all_weights(self.keep_gathered, self.reshards_adapters)
 
     @property
     def compiles(self) -> bool:

@@ -1,7 +1,8 @@
 """A rank's place on each axis, which part of each parameter it holds, and its collectives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,14 @@ def _scatter(x: Tensor, group: ProcessGroup) -> Tensor:
 def _exchange(x: Tensor, group: ProcessGroup) -> Tensor:
     out = x.new_empty(x.shape)
     dist.all_to_all_single(out, x.contiguous(), group=group)
+    return out
+
+
+def _exchange_unequal(
+    sent: list[int], received: list[int], x: Tensor, group: ProcessGroup
+) -> Tensor:
+    out = x.new_empty(sum(received), *x.shape[1:])
+    dist.all_to_all_single(out, x.contiguous(), received, sent, group=group)
     return out
 
 
@@ -90,6 +99,11 @@ class ProcessRanks(RankGroup):
     def all_to_all(self, x: Tensor) -> Tensor:
         return _Paired.apply(x, self.group, _exchange, _exchange)
 
+    def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        there = partial(_exchange_unequal, sent, received)
+        back = partial(_exchange_unequal, received, sent)
+        return _Paired.apply(x, self.group, there, back)
+
 
 class Sharding(ABC):
     """How parameters are split. mesh.py does it with DTensor and FSDP, and xla.py without them."""
@@ -106,6 +120,8 @@ class Sharding(ABC):
     tensor_ranks: RankGroup = ALONE  # as the network's own arithmetic must see them
     context_ranks: ProcessRanks | None = None
     fsdp_mesh: DeviceMesh | None = None
+    expert_ranks: ProcessRanks | None = None
+    expert_fsdp_mesh: DeviceMesh | None = None  # if FSDP shards each expert rank's part further
     averaged_ranks = 1  # the backward pass divides gradients by this
 
     @abstractmethod
@@ -122,11 +138,11 @@ class Sharding(ABC):
 
     @abstractmethod
     def gather(self, name: str, part: Tensor) -> Tensor:
-        """Returns the full tensor. A collective of the ranks that hold a part of it."""
+        """Returns the full tensor, at least on a stage's first rank. A collective of the stage."""
 
     @abstractmethod
     def copies(self, name: str, parameter: Tensor) -> int:
         """Returns how many of a stage's ranks hold the same part of the parameter as this one."""
 
-    def sum_gradients(self, parameters: list[Tensor]) -> None:  # noqa: B027
+    def sum_gradients(self, trained: Mapping[str, Tensor]) -> None:  # noqa: B027
         """Sums gradients over data ranks, unless the backward pass has done so. A collective."""

@@ -58,30 +58,18 @@ class Stage(nn.Module):
         )
 
 
-def _fully_trained(module: nn.Module) -> list[nn.Module]:
-    """Returns the largest modules within this one whose parameters all train."""
-    found = []
-    for child in module.children():
-        flags = {parameter.requires_grad for parameter in child.parameters()}
-        if flags == {True}:
-            found.append(child)
-        elif True in flags:
-            found += _fully_trained(child)
-    return found
-
-
 class Root(nn.Module):
     """Holds the adapters a second time, which makes them one FSDP group, gathered before the stage.
 
     So a step reduces their gradients once, and no FSDP hook fires inside a compiled block.
+    fsdp.py fills both lists.
     """
 
     def __init__(self, stage: Stage) -> None:
         super().__init__()
         self.stage = stage
         self.adapters = nn.ModuleList()  # and embeddings that train beside them
-        if any(not parameter.requires_grad for parameter in stage.parameters()):
-            self.adapters.extend(_fully_trained(stage))
+        self.groups = nn.ModuleList()  # for parameters that are gathered apart from their module
 
     def forward(self, *args: Any) -> Tensor:
         return self.stage(*args)

@@ -5,7 +5,7 @@ data-parallel rank, and their gradients are summed. Tensor ranks each keep all t
 full embedding and head.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -139,9 +139,10 @@ class XlaSharding(Sharding):
             return self.layout.world
         return self.layout.data
 
-    def sum_gradients(self, parameters: list[Tensor]) -> None:
+    def sum_gradients(self, trained: Mapping[str, Tensor]) -> None:
         if self.layout.data == 1:
             return
+        parameters = list(trained.values())
         flat = torch.cat([p.grad.flatten() for p in parameters if p.grad is not None])
         summed = self.runtime.sum_over_ranks(flat, self.data_groups)
         grads = summed.split([parameter.numel() for parameter in parameters])

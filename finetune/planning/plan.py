@@ -134,6 +134,7 @@ class Plan:
     static_shapes: bool
     recomputed_blocks: int
     keep_gathered: bool
+    reshards_adapters: bool = False
     offload: bool = False
     trunks: PeakTokens = PeakTokens()  # what is held beside a micro-batch of `tokens`
     teacher: Blueprint | None = None  # which runs beside the model
@@ -145,6 +146,10 @@ class Plan:
     def fixed_length(self) -> bool:
         """Says whether every micro-batch is padded to `tokens`."""
         return self.layout.pads_microbatches(self.static_shapes)
+
+    @property
+    def holds_all_weights(self) -> bool:
+        return self.layout.holds_all_weights(self.keep_gathered, self.reshards_adapters)
 
     @property
     def peak(self) -> PeakTokens:
@@ -295,7 +300,7 @@ class Plan:
         blueprint, sizes = self.teacher, self.sizes.teacher
         assert blueprint and sizes
         backbone = blueprint.backbone
-        layout = self.layout.fsdp_only
+        layout = self.layout.for_second_model(backbone)
         teacher = replace(self, blueprint=blueprint, sizes=sizes, layout=layout)
         ends = len(backbone.tables) * sizes.frozen_embedding + sizes.frozen_rest
         weights = (sum(sizes.frozen_blocks) + ends) / layout.shard + sizes.frozen_tower

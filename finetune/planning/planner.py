@@ -126,7 +126,13 @@ def resolve_auto(config: Config, plan: Plan, capacity: float) -> Plan:
     if config.checkpoint is not True and config.checkpoint != "auto":
         recomputed = min(int(config.checkpoint), recomputed)
     keep_gathered = config.parallel.reshard is False and backend.has_fsdp
-    plan = replace(plan, recomputed_blocks=recomputed, keep_gathered=keep_gathered)
+    reshards_adapters = config.parallel.reshard_adapters is True and plan.layout.shard > 1
+    plan = replace(
+        plan,
+        recomputed_blocks=recomputed,
+        keep_gathered=keep_gathered,
+        reshards_adapters=reshards_adapters and bool(plan.blueprint.lora),
+    )
     # Without FSDP, it is checkpointing that frees a block's gathered weights.
     must_checkpoint = plan.layout.shard > 1 and not backend.has_fsdp
     if config.checkpoint == "auto" and not must_checkpoint and not plan.offload:

@@ -1,7 +1,6 @@
 """Which configs and layouts a backbone and a backend can run, and why not the others."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,7 +14,7 @@ from finetune.engine.loading import suits_nf4
 from finetune.errors import BadData, UserError, brief, nearest, without_warnings
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective
-from finetune.parallel.layout import AXES, MODEL_AXES, Layout
+from finetune.parallel.layout import AXES, Layout
 from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel
 from finetune.weights.opening import open_vision
@@ -218,19 +217,42 @@ def require_positions(data: Dataset, backbone: Backbone) -> None:
 def _layout_obstacle(
     config: Config, layout: Layout, backbone: Backbone, backend: Backend
 ) -> str | None:
-    needed = math.prod(layout.sizes.values())
-    if layout.world % needed:
-        return f"the parallel keys multiply to {needed}, which does not divide {layout.world} ranks"
-    for axis in MODEL_AXES:
-        if layout.sizes[axis] > 1 and axis not in backend.axes:
-            return f"device: {backend.name} has no parallel.{axis}"
-        if layout.sizes[axis] > 1 and axis not in backbone.axes:
-            return f"this model has no parallel.{axis}"
+    if layout.world % layout.fewest_ranks:
+        return (
+            f"the parallel keys need a group of {layout.fewest_ranks}, "
+            f"which does not divide {layout.world} ranks"
+        )
+    for name, axis in AXES.items():
+        if layout.sizes[name] == 1 or axis.is_everywhere:
+            continue
+        if name not in backend.axes:
+            return f"device: {backend.name} has no parallel.{name}"
+        if name not in backbone.axes:
+            return f"this model has no parallel.{name}"
     return (
         backbone.split_obstacle(layout.tensor, layout.context, copies_key_heads=backend.has_fsdp)
+        or _expert_obstacle(config, layout, backbone, backend)
         or _pipeline_obstacle(config, layout, backbone)
         or _feature_obstacle(config, layout, backbone, backend)
     )
+
+
+def _expert_obstacle(
+    config: Config, layout: Layout, backbone: Backbone, backend: Backend
+) -> str | None:
+    if layout.expert == 1:
+        return None
+    for count in sorted(backbone.routed_counts):
+        if count % layout.expert:
+            return f"parallel.expert must divide the {count} experts"
+    for axis in ("tensor", "pipeline"):
+        if layout.sizes[axis] > 1:
+            return f"parallel.expert does not work with parallel.{axis}"
+    if backend.static_shapes:
+        return f"device: {backend.name} has no parallel.expert, whose shapes follow the routing"
+    if config.static_shapes:
+        return "parallel.expert does not work with static_shapes, as its shapes follow the routing"
+    return None
 
 
 def _pipeline_obstacle(config: Config, layout: Layout, backbone: Backbone) -> str | None:
@@ -257,4 +279,12 @@ def _feature_obstacle(
         return f"quantize: nf4 needs each rank's input widths to be multiples of {NF4_BLOCK}"
     if config.lora.dora and layout.tensor > 1 and not backend.has_fsdp:
         return f"device: {backend.name} has no lora.dora under parallel.tensor"
+    if config.parallel.reshard_adapters is not True:
+        return None
+    if not backend.has_fsdp:
+        return f"device: {backend.name} has no parallel.reshard_adapters"
+    if layout.pipeline > 1:
+        return "parallel.reshard_adapters does not work with parallel.pipeline"
+    if not backbone.uses_every_adapter:
+        return "this model has no parallel.reshard_adapters, as a rank's tokens may miss an expert"
     return None

@@ -242,9 +242,9 @@ def fit_to_data(
             break
         scheduler = replace(scheduler, keeps_trunks=False)
 
-    # Frozen weights that stay gathered are all that ranks would exchange within a micro-batch.
-    is_gathered = fitted.keep_gathered or layout.shard == 1
-    runs_apart = bool(fitted.blueprint.lora) and is_gathered and not fitted.fixed_length
+    # Ranks that exchange weights, tokens or gradients within a micro-batch must run in lockstep.
+    runs_apart = bool(fitted.blueprint.lora) and fitted.holds_all_weights
+    runs_apart = runs_apart and not fitted.fixed_length
     if fitted.teacher and layout.world > 1:
         runs_apart = False
     may_need_trunks = forecast.peak.kept_keys > 0 or bool(config.records_per_step and not is_exact)

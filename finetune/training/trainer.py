@@ -346,6 +346,7 @@ def start_engine(
         recomputed_blocks=plan.recomputed_blocks,
         offload=plan.offload,
         keep_gathered=plan.keep_gathered,
+        reshards_adapters=plan.reshards_adapters,
         static_shapes=plan.static_shapes,
         graph_per_microbatch=bool(config.records_per_step)
         and runtime.backend.static_shapes

@@ -39,6 +39,7 @@ _CHOICES = (
     "optim.schedule",
     "parallel.pipeline_schedule",
     "parallel.reshard",
+    "parallel.reshard_adapters",
 )
 _QUANTIZE_CHOICES = "objective.quantize_"  # begins the key for how a second model is quantised
 _A_FUNCTION = "a function"  # stands for a reward of the user's, whose name holds a path

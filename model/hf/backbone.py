@@ -17,7 +17,7 @@ from model.hf.findings import FOREST, Findings, is_listed_expert
 from model.hf.layers import Form
 from model.hf.network import HfNetwork
 from model.hf.shrinking import CHOSEN_EXPERTS, EXPERT_COUNT
-from model.layers.experts import Experts
+from model.layers.experts import Experts, routed_experts
 from model.layers.linear import projections
 from model.lora import ALL_LINEAR, LoraArgs, module_of, weight_name
 from model.parameters import ParameterInfo, Role, describe
@@ -182,6 +182,7 @@ class HfBackbone(Backbone):
         self.logit_softcap = self._network.after_head.softcap
         self.max_positions = self._network.max_positions
         self.head_name = weight_name(stock.name_of(model, head))
+        self.uses_every_adapter = not any(map(is_listed_expert, projections(self._network)))
 
     def _take(self, findings: Findings) -> None:
         self.findings = findings
@@ -242,6 +243,19 @@ class HfBackbone(Backbone):
     @property
     def forms(self) -> dict[str, Form]:
         return self._network.forms
+
+    @property
+    def axes(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("expert",) if self.routed_counts else ()
+
+    @cached_property
+    def routed_counts(self) -> set[int]:
+        """Is empty unless every block's experts take our routing, and share no parameter."""
+        layers = routed_experts(self._network)
+        has_norm = any(experts.has_post_expert_norm for experts in layers)
+        if has_norm or len(layers) < len(self.stacks()):
+            return set()
+        return {experts.expert_count for experts in layers}
 
     # Sizes
 
@@ -344,7 +358,7 @@ class HfBackbone(Backbone):
                 "Train it without, on a CPU or a GPU."
             )
         if lora is None:
-            if any(map(is_listed_expert, self.kinds)):
+            if not self.uses_every_adapter:
                 return (
                     "lora.enable: false does not work with this model, whose experts are modules "
                     "that a rank's tokens may miss. Use LoRA."

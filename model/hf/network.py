@@ -273,10 +273,10 @@ class HfNetwork(Network):
 
 
 def _has_fixed_shapes(module: nn.Module) -> bool:
-    """Returns whether the module can be compiled. Loops over experts stay eager."""
+    """Returns whether the module can be compiled. Loops and all-to-alls stay eager."""
     for inner in module.modules():
         if isinstance(inner, nn.ModuleList):
             return False
-        if stacks_of(inner) and not (isinstance(inner, Experts) and inner.is_grouped):
+        if stacks_of(inner) and not (isinstance(inner, Experts) and inner.has_fixed_shapes):
             return False
     return True

@@ -19,6 +19,7 @@ from model.layers.adapter import Adapter, Update
 from model.layers.frozen_matmul import frozen_grouped_matmul, frozen_matmul
 from model.layers.linear import Fuser, Linear, Projection
 from model.layers.quantize import dense
+from model.ranks import RankGroup
 
 
 class Dispatcher(ABC):
@@ -95,6 +96,57 @@ class SortedDispatcher(Dispatcher):
             return cpu_ops.CpuCombine.apply(outputs, self.rows, weights)
         by_token = outputs.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
         return (by_token * weights[:, :, None]).sum(1)
+
+
+def rows_by_rank(leaving: Tensor, arriving: Tensor) -> tuple[list[int], list[int]]:
+    """Sums two (ranks, local experts) counts of rows by rank. It waits for the device."""
+    sent, received = torch.stack([leaving, arriving]).sum(2).tolist()
+    return sent, received
+
+
+class AllToAllDispatcher(Dispatcher):
+    """Sends each row to the rank that holds its expert. Making one is a collective.
+
+    Each rank holds an equal run of the experts. `experts` and `ends` describe the rows that
+    arrive here, and count from this rank's first expert.
+    """
+
+    def __init__(self, chosen: Tensor, count: int, ranks: RankGroup) -> None:
+        self.ranks = ranks
+        self.outgoing = SortedDispatcher(chosen, count)
+        ends = self.outgoing.ends
+        leaving = ends.diff(prepend=ends.new_zeros(1)).view(ranks.size, -1)
+        arriving = ranks.all_to_all(leaving)
+        self.sent, self.received = rows_by_rank(leaving, arriving)
+
+        # Rows arrive in the order of their ranks, and are sorted by expert once more.
+        local_count = count // ranks.size
+        local = torch.arange(count, device=chosen.device) % local_count
+        self.is_idle = not any(self.received)
+        if self.is_idle:  # it computes one row of zeros, so its backward pass is like the others'
+            experts = local[:1]
+        else:
+            experts = local.repeat_interleave(arriving.flatten(), output_size=sum(self.received))
+        self.incoming = SortedDispatcher(experts[:, None], local_count)
+        self.experts = self.incoming.experts
+        self.ends = self.incoming.ends
+
+    def dispatch(self, x: Tensor) -> Tensor:
+        rows = self.ranks.exchange(self.outgoing.dispatch(x), self.sent, self.received)
+        if self.is_idle:
+            rows = F.pad(rows, (0, 0, 0, 1))
+        return self.incoming.dispatch(rows)
+
+    def split(self, rows: Tensor) -> Sequence[Tensor]:
+        return self.incoming.split(rows)
+
+    def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        incoming = self.incoming
+        as_they_came = _Gather.apply(outputs, incoming.rows[:, 0], incoming.tokens[:, None])
+        if self.is_idle:
+            as_they_came = as_they_came[:0]
+        returned = self.ranks.exchange(as_they_came, self.received, self.sent)
+        return self.outgoing.combine(returned, weights)
 
 
 class DenseDispatcher(Dispatcher):
@@ -196,21 +248,45 @@ class StackedLinear(Linear):
 class Experts(nn.Module):
     """A block's routed experts. A subclass holds the weights, and says what an expert computes."""
 
-    expert_count: int
+    expert_count: int  # over all ranks
     dispatcher_type: type[SortedDispatcher | DenseDispatcher]
+    expert_ranks: RankGroup | None = None  # which each hold some of the experts
 
     def set_routing(self, count: int, static_shapes: bool) -> None:
         self.expert_count = count
         self.dispatcher_type = DenseDispatcher if static_shapes else SortedDispatcher
 
+    def split_over(self, ranks: RankGroup) -> None:
+        """Shrinks its empty parameters to one rank's experts. All have the expert first."""
+        assert self.is_grouped
+        self.expert_ranks = ranks
+        for module in self.modules():
+            for name, whole in list(module.named_parameters(recurse=False)):
+                part = whole.new_empty(len(whole) // ranks.size, *whole.shape[1:])
+                setattr(module, name, nn.Parameter(part, whole.requires_grad))
+            if isinstance(module, StackedLinear | Adapter):
+                module.experts //= ranks.size
+
     @property
     def is_grouped(self) -> bool:
-        """Says whether the experts run as grouped matmuls, and so can be compiled."""
+        """Says whether the experts run as grouped matmuls."""
         return bool(stacks_of(self)) and self.dispatcher_type is not DenseDispatcher
 
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Says whether no shape depends on the routing, so that the layer can be compiled."""
+        return self.is_grouped and self.expert_ranks is None
+
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Takes (tokens, dim), and the router's experts and weights, each (tokens, top_k)."""
-        dispatcher = self.dispatcher_type(chosen, self.expert_count)
+        """Takes (tokens, dim), and the router's experts and weights, each (tokens, top_k).
+
+        It is a collective of `expert_ranks`, and so is its backward pass.
+        """
+        dispatcher: Dispatcher
+        if self.expert_ranks is None:
+            dispatcher = self.dispatcher_type(chosen, self.expert_count)
+        else:
+            dispatcher = AllToAllDispatcher(chosen, self.expert_count, self.expert_ranks)
         outputs = self.run_experts(dispatcher.dispatch(x), dispatcher)
         return dispatcher.combine(outputs, weights).to(x.dtype)
 
@@ -226,6 +302,10 @@ def clamped_gate(pairs: Tensor, alpha: float, limit: float) -> Tensor:
     gate, up = pairs.unflatten(1, (-1, 2)).unbind(2)
     gate = gate.clamp(max=limit)
     return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+
+
+def routed_experts(module: nn.Module) -> list[Experts]:
+    return [each for each in module.modules() if isinstance(each, Experts)]
 
 
 def stacks_of(module: nn.Module) -> dict[str, StackedLinear]:

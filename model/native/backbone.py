@@ -15,7 +15,6 @@ from model.parameters import ParameterInfo, describe
 
 
 class NativeBackbone(Backbone):
-    axes = ("tensor", "pipeline", "context")
     keeps_trunks = True
 
     def __init__(self, args: ModelArgs) -> None:
@@ -24,6 +23,11 @@ class NativeBackbone(Backbone):
         self.n_layers = args.n_layers
         self.vocab_size = args.vocab_size
         self.logit_softcap = args.logit_softcap
+        self.axes = ("tensor", "pipeline", "context", *(["expert"] if args.experts else []))
+
+    @property
+    def routed_counts(self) -> set[int]:
+        return {self.args.experts.count} if self.args.experts else set()
 
     def build(self, dtype: torch.dtype, options: BuildOptions) -> Transformer:
         return Transformer(self.args, dtype, options)

@@ -10,6 +10,7 @@ from model.batch import Batch
 from model.kernels.attention import Attend, Attention
 from model.kernels.log_probs import Head
 from model.layers.embedding import Embedding
+from model.layers.experts import routed_experts
 from model.layers.fused import FusedLinear
 from model.layers.linear import Fuser, Linear, Projection, Split
 from model.layers.norm import Norm
@@ -172,11 +173,8 @@ class Transformer(Network):
     def compilable(self) -> list[nn.Module]:
         modules: list[nn.Module] = []
         for block in self._typed_blocks():
-            mixer = block.feed_forward
-            if isinstance(mixer, MixtureOfExperts) and mixer.stacked is None:
-                modules.append(block.attention)  # a loop over experts is not compiled
-            else:
-                modules.append(block)
+            is_fixed = all(experts.has_fixed_shapes for experts in routed_experts(block))
+            modules.append(block if is_fixed else block.attention)
         return modules
 
     def tensor_regions(self) -> TensorRegions:
