@@ -160,6 +160,10 @@ class Backbone(ABC):
         """The most tokens of a sequence for which generation may use a cache."""
         return math.inf if self.caches else 0
 
+    def axis_obstacle(self, axis: str) -> str | None:
+        """Returns why it lacks this parallel axis, or None if it is among `axes`."""
+        return None if axis in self.axes else f"this model has no parallel.{axis}"
+
     def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
         """Returns why this many tensor and context ranks can't split the model, or None."""
         return None

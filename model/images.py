@@ -28,6 +28,7 @@ class ImageRules:
     two_way_in_window: bool = False
     form: Literal["sequence", "tensor"] = "sequence"  # in which the model takes the features
     feeds_blocks: bool = False  # the tower has further features, for the first blocks
+    context_fault: str | None = None  # why ranks can't split the tokens of a sample with images
 
     @property
     def has_two_way(self) -> bool:

@@ -1,7 +1,7 @@
 """Which configs and layouts a backbone and a backend can run, and why not the others."""
 
-import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -87,7 +87,12 @@ def axis_without_images(layout: Layout) -> str | None:
 
 
 def check_images(data: Dataset, vision: "Vision", codec: Codec, objective: Objective) -> None:
-    """Raises if a text would be taken for an image, or the objective can't serve the images."""
+    """Raises if a text would be taken for an image, or the run can't serve the images."""
+    if data.config.parallel.context > 1 and vision.rules.context_fault:
+        raise UserError(
+            "This model's images don't work with parallel.context, since "
+            f"{vision.rules.context_fault}. Remove that key."
+        )
     placeholder = vision.rules.placeholder
     if placeholder in data.special_used().values():
         raise BadData(
@@ -117,9 +122,11 @@ def working_layouts(
 ) -> Iterator[Layout]:
     """Yields the layouts that can run the config on as many ranks as `layout` has."""
     divisors = [size for size in range(1, layout.world + 1) if layout.world % size == 0]
-    for sizes in itertools.product(divisors, repeat=len(AXES)):
-        by_axis = dict(zip(AXES, sizes, strict=True))
-        other = Layout(layout.world, interleaved=layout.interleaved, **by_axis)
+    layouts = [Layout(layout.world, interleaved=layout.interleaved)]
+    for axis in AXES:
+        widened = (replace(other, **{axis: size}) for other in layouts for size in divisors)
+        layouts = [other for other in widened if other.world % other.fewest_ranks == 0]
+    for other in layouts:
         if _layout_obstacle(config, other, backbone, backend) is None:
             yield other
 
@@ -227,8 +234,8 @@ def _layout_obstacle(
             continue
         if name not in backend.axes:
             return f"device: {backend.name} has no parallel.{name}"
-        if name not in backbone.axes:
-            return f"this model has no parallel.{name}"
+        if obstacle := backbone.axis_obstacle(name):
+            return obstacle
     return (
         backbone.split_obstacle(layout.tensor, layout.context, copies_key_heads=backend.has_fsdp)
         or _expert_obstacle(config, layout, backbone, backend)

@@ -18,6 +18,7 @@ from model.hf.findings import FOREST
 from model.hf.stock import Unsupported
 from model.images import ImageRules
 from model.kernels.attention import Attend, Attention, tokens_first
+from model.kernels.context import ContextAttend
 from model.kernels.trunk import BehindTrunk
 
 _kernel_for: ContextVar[Callable[[int | None], Attend]] = ContextVar("kernel_for")
@@ -66,6 +67,34 @@ def _padded(x: Tensor, width: int) -> Tensor:
     return x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))
 
 
+class _LayerAttend:
+    """One layer's use of a kernel that all the layers of its kind share."""
+
+    def __init__(self, shared: Attend, module: Any) -> None:
+        self.shared = shared
+        self.module = module
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        # The kernels take one width. Zeros add nothing to a score, and are cut from the output.
+        value_width = v.shape[-1]
+        width = max(q.shape[-1], value_width)
+        q, k, v = (_padded(x, width) for x in (q, k, v))
+        v = v.contiguous()  # attention keeps it, and a view of a fused output would keep all that
+        attend = self.shared
+        if isinstance(attend, BehindTrunk):  # each layer has keys of its own there
+            k, v = attend.with_trunk(k, v, self.module.trunk_slot)
+            attend = attend.inner
+        return attend(q, k, v, scale, softcap, sinks)[..., :value_width]
+
+
 def _attend(
     module: Any,
     query: Tensor,
@@ -83,17 +112,14 @@ def _attend(
     for name in ("position_bias", "indices"):
         if others.get(name) is not None:
             raise Unsupported(f"its attention takes {name}")
-    # The kernels take one width. Zeros add nothing to a score, and are cut from the output.
-    width = max(query.shape[-1], value.shape[-1])
-    q, k, v = (_padded(tokens_first(x), width).to(value.dtype) for x in (query, key, value))
-    v = v.contiguous()  # attention keeps it, and a view of a fused output would keep all of that
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     attend = attention_mask.attend
-    if isinstance(attend, BehindTrunk):  # layers share a mask, but not their keys
-        k, v = attend.with_trunk(k, v, module.trunk_slot)
-        attend = attend.inner
-    out = attend(q, k, v, scale, softcap, s_aux)
-    return out[None, :, :, : value.shape[-1]].contiguous(), None
+    if isinstance(attend, ContextAttend):
+        attend = ContextAttend(_LayerAttend(attend.inner, module), attend.ranks)
+    else:
+        attend = _LayerAttend(attend, module)
+    q, k, v = (tokens_first(x).to(value.dtype) for x in (query, key, value))
+    return attend(q, k, v, scale, softcap, s_aux)[None].contiguous(), None
 
 
 AttentionInterface.register(FOREST, _attend)

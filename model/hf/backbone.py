@@ -53,6 +53,7 @@ _SCAN_COPIES = 12  # of a scan's input, which its plain PyTorch form saves
 _RESCAN_COPIES = 20  # the same in the backward pass, with its padding and repeated tokens
 _STATE_WIDTH = ("head_k_dim", "ssm_state_size", "head_dim")  # a state's values for each channel
 _CONVOLUTION_COPIES = 2  # its result, before and after the activation
+_DECAY_BY_HEAD = "A_log"  # a parameter of every delta rule and Mamba 2
 _MINIATURE_BLOCKS = 8
 
 
@@ -246,7 +247,33 @@ class HfBackbone(Backbone):
 
     @property
     def axes(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("expert",) if self.routed_counts else ()
+        context = () if self.findings.context_fault else ("context",)
+        return (*context, "expert") if self.routed_counts else context
+
+    def axis_obstacle(self, axis: str) -> str | None:
+        obstacle = super().axis_obstacle(axis)
+        if obstacle and axis == "context":
+            return f"{obstacle}, since {self.findings.context_fault}"
+        return obstacle
+
+    def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
+        for count, what in self._split_by_context if context > 1 else ():
+            if count % context:
+                return f"parallel.context must divide the {count} {what}"
+        return None
+
+    @cached_property
+    def _split_by_context(self) -> list[tuple[int, str]]:
+        """The sizes that context ranks divide between them. Key heads are repeated instead."""
+        sizes = [(shape.n_heads, "heads") for shape in self._attention_shapes if shape]
+        for block in self._network.blocks().values():
+            for module in block.modules():
+                if isinstance(module, nn.Conv1d):
+                    sizes.append((module.in_channels, "channels of its convolutions"))
+                elif hasattr(module, _DECAY_BY_HEAD):
+                    heads = getattr(module, _DECAY_BY_HEAD).numel()
+                    sizes.append((heads, "heads of its recurrent layers"))
+        return list(dict.fromkeys(sizes))
 
     @cached_property
     def routed_counts(self) -> set[int]:

@@ -23,6 +23,7 @@ class Findings:
     caches: bool = True
     static_shapes: bool = True
     keeps_trunks: bool = False
+    context_fault: str | None = None  # why ranks can't split its tokens
 
 
 def pattern(name: str) -> str:

@@ -161,7 +161,9 @@ def prove_images(settings: stock.Settings, findings: Findings, examples: Example
             if fault is None:
                 first = prover.trials[0]
                 assert isinstance(first, _ImageTrial)
-                return replace(first.rules, placeholder=examples.placeholder)
+                if not findings.context_fault:
+                    fault = prover.context_fault(partial(_check_on_slices, *choice), findings)
+                return replace(first.rules, placeholder=examples.placeholder, context_fault=fault)
             faults.append(fault)
     raise stock.Unsupported(f"with images, {faults[0]}")
 
@@ -173,3 +175,10 @@ def _check(in_full: bool, in_window: bool, trial: _ImageTrial, findings: Finding
         trial.train_with_trunk(findings)
     if findings.caches:
         trial.generate(findings)
+
+
+def _check_on_slices(
+    in_full: bool, in_window: bool, trial: _ImageTrial, findings: Findings
+) -> None:
+    trial.rules = replace(trial.rules, two_way_in_full=in_full, two_way_in_window=in_window)
+    trial.train_on_slices(findings)

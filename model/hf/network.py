@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from model.backbone import BuildOptions, Network
 from model.batch import Batch
@@ -15,6 +16,7 @@ from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
 from model.images import ImageRules
 from model.kernels.attention import Attention, ForestAttention
 from model.kernels.cached_step import CachedStep
+from model.kernels.context import ContextAttention
 from model.kernels.log_probs import Head
 from model.kernels.recurrence import BlockScans, CachedRecurrence, ForestRecurrence
 from model.kernels.trunk import TrunkAttention, slot
@@ -24,6 +26,7 @@ from model.layers.experts import Experts, stacks_of
 from model.layers.linear import Fuser, projections
 from model.lora import module_of, weight_name
 from model.parameters import stored_buffers
+from model.ranks import ALONE, RankGroup
 
 _ORIGINAL_FREQUENCIES = "original_inv_freq"
 
@@ -53,6 +56,20 @@ class _InComputeDtype:
     @property
     def dtype(self) -> torch.dtype:
         return self.compute_dtype
+
+
+class _ChangingRope(nn.Module):
+    """A first base class for a RoPE that reads the length, of which a context rank has a slice."""
+
+    context_ranks: RankGroup = ALONE
+
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.context_ranks.size == 1:
+            return super().forward(x, position_ids, *args, **kwargs)
+        furthest = self.context_ranks.stack(position_ids.max()).max()
+        one_more = torch.cat([position_ids, furthest.expand(*position_ids.shape[:-1], 1)], -1)
+        rotations = super().forward(x, one_more, *args, **kwargs)
+        return tree_map_only(Tensor, lambda each: each[..., :-1, :], rotations)
 
 
 class HfNetwork(Network):
@@ -88,6 +105,8 @@ class HfNetwork(Network):
         self._hold_as_ours(model)
         leaner.use_our_kernels(model)
         merging.merge_without_waiting(model)
+        for owner in {name.rpartition(".")[0] for name in self.changing_ropes}:
+            layers.add_base_class(model.get_submodule(owner), _ChangingRope)
         if self.has_scans:
             for number, block in enumerate(stock.blocks_of(model).values()):
                 layers.add_base_class(block, scans.BlockWithScans)
@@ -174,16 +193,23 @@ class HfNetwork(Network):
     def forward(self, batch: Batch, attention: Attention, hidden: Tensor | None) -> Tensor:
         model, head = self.parts
         self._give_every_adapter_a_gradient()
-        self._forget_earlier_lengths()
+        whole, ranks = attention, ALONE  # the attention over all the micro-batch's tokens
+        if isinstance(attention, ContextAttention):
+            whole, ranks = attention.inner, attention.ranks
+        self._prepare_ropes(ranks)
         arguments: dict[str, Any] = {}
-        if isinstance(attention, CachedStep):  # its padding is at position 0
+        if isinstance(whole, CachedStep):  # its padding is at position 0
             arguments["position_ids"] = batch.positions[None]
         elif self.is_ours:
             # Padding may lie beyond the learned positions, or change a RoPE that reads the length.
-            furthest = batch.positions.index_select(0, batch.target_index).max()
+            if ranks.size == 1:
+                furthest = batch.positions.index_select(0, batch.target_index).max()
+            else:
+                kernel = _kernel_of(whole)
+                furthest = kernel.device.upload(torch.tensor([kernel.furthest_target]))
             arguments["position_ids"] = batch.positions.minimum(furthest)[None]
         if self.has_scans:
-            arguments[scans.KEYWORD] = self._scans(batch, attention)
+            arguments[scans.KEYWORD] = self._scans(batch, whole, ranks)
         head.target_index = batch.target_index
         inputs = {"input_ids": batch.tokens[None]} | arguments
         if batch.images:
@@ -231,23 +257,26 @@ class HfNetwork(Network):
                     if parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)
 
-    def _forget_earlier_lengths(self) -> None:
+    def _prepare_ropes(self, ranks: RankGroup) -> None:
         """Resets a dynamic RoPE, which would keep the frequencies of the longest sample so far."""
         for name in self.changing_ropes:
             owner, _, original = name.rpartition(".")
             rope: Any = self.get_submodule(owner)
+            rope.context_ranks = ranks
             layer_type = original.removesuffix(_ORIGINAL_FREQUENCIES)
             setattr(rope, f"{layer_type}inv_freq", getattr(rope, original).clone())
             setattr(rope, f"{layer_type}max_seq_len_cached", rope.original_max_seq_len)
 
-    def _scans(self, batch: Batch, attention: Attention) -> BlockScans | scans.Restarts:
+    def _scans(
+        self, batch: Batch, attention: Attention, ranks: RankGroup
+    ) -> BlockScans | scans.Restarts:
         outside_blocks = slot(-1)
         if isinstance(attention, CachedStep):
-            return BlockScans(CachedRecurrence(attention), outside_blocks)
+            return BlockScans(CachedRecurrence(attention), outside_blocks, ranks)
         if self.static_shapes:
-            return scans.Restarts(batch.positions)
+            return scans.Restarts(ranks.stack(batch.positions).flatten(), ranks)
         assert isinstance(attention, ForestAttention | TrunkAttention)
-        return BlockScans(ForestRecurrence(attention), outside_blocks)
+        return BlockScans(ForestRecurrence(attention), outside_blocks, ranks)
 
     def fuse(self, fuser: Fuser) -> None:
         fusing.fuse(self, self.findings.fusable, fuser)
@@ -270,6 +299,12 @@ class HfNetwork(Network):
                 children = [child for child in block.children() if projections(child)]
                 modules += filter(_has_fixed_shapes, children)
         return modules
+
+
+def _kernel_of(attention: Attention) -> ForestAttention:
+    kernel = attention.kernel if isinstance(attention, TrunkAttention) else attention
+    assert isinstance(kernel, ForestAttention)
+    return kernel
 
 
 def _has_fixed_shapes(module: nn.Module) -> bool:

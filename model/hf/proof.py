@@ -20,12 +20,15 @@ from model.device import Device, KernelTraits, is_out_of_memory
 from model.hf import reference, shrinking, stock
 from model.hf.backbone import HfBackbone
 from model.hf.findings import Findings
+from model.hf.simulated_ranks import run_on_ranks
 from model.kernels.attention import Attention, DenseAttention
 from model.kernels.cache import Need, Node, TreeCache
 from model.kernels.cached_step import CachedStep
+from model.kernels.context import ContextAttention, local_slice
 from model.kernels.trunk import TrunkAttention
 from model.lora import LoraArgs, adapter_name, weight_name
 from model.loss import Outputs
+from model.ranks import RankGroup
 from model.sample import Sample
 
 # Rounding gives less than a tenth of these, and a leak a hundred times as much.
@@ -36,6 +39,7 @@ _HOST = Device(torch.device("cpu"), KernelTraits())
 _PREFIX = 11  # tokens, more than a shrunken window
 _PADDING = 5
 _DECODED = 2  # tokens, one at a time
+_CONTEXT_RANKS = 2
 _FEWEST_BLOCKS = 4
 _FIRST_BLOCKS = 8  # past these, even the repeats before a new kind of block are dropped
 
@@ -54,6 +58,15 @@ def _samples() -> list[np.ndarray]:
 
 def _batch(samples: list[np.ndarray], share: bool) -> Batch:
     return forest([Sample(tokens, np.ones(len(tokens), bool)) for tokens in samples], share)
+
+
+def _slice_length(batch: Batch) -> int:
+    """Returns a length at which the first rank's slice ends inside an image, or else a sample."""
+    tokens = batch.tokens.numpy()
+    cuts = 1 + np.flatnonzero(np.diff(batch.positions.numpy()) == 1)
+    cuts = cuts[cuts * _CONTEXT_RANKS > len(batch)]
+    in_an_image = (tokens[cuts - 1] < 0) & (tokens[cuts] < 0)
+    return int(cuts[in_an_image.argmax()])
 
 
 @torch.no_grad()
@@ -213,14 +226,34 @@ class Trial:
         trunk_loss.backward()
         self._require_gradients(network)
 
-    def _require_gradients(self, network: Network) -> None:
+    def train_on_slices(self, findings: Findings) -> None:
+        """Raises unless it is exact on context ranks, which each hold a slice of the tokens."""
+        networks = [self._network(findings), self._build(findings, static_shapes=False)[0]]
+        batch = _batch(self.samples, share=findings.sharing == "trees")
+        batch = self.prepared(batch.padded(_CONTEXT_RANKS * _slice_length(batch)))
+        wanted = torch.cat([self.logits[n] for n in dict.fromkeys(batch.target_sample.tolist())])
+
+        def train_slice(ranks: RankGroup) -> None:
+            network = networks[ranks.rank]
+            local, is_kept = local_slice(batch, ranks, keep_all_targets=False)
+            attention = ContextAttention(DenseAttention(batch, _HOST), ranks)
+            outputs = self._outputs(network, local, attention)
+            self._require_logits(outputs.logits().detach(), wanted[is_kept])
+            (-outputs.summed_log_probs()).backward()
+
+        run_on_ranks(_CONTEXT_RANKS, train_slice)
+        self._require_gradients(*networks)
+
+    def _require_gradients(self, *networks: Network) -> None:
+        """Raises unless the sums of the networks' gradients are right."""
         norms = [want.norm() for want in self.gradients.values() if want is not None]
         negligible = 1e-4 * torch.stack(norms).median()
         held_names = {name: held for held, names in self._parts.items() for name in names}
         for name, want in self.gradients.items():
-            parameter = network.get_parameter(held_names[name])
-            got = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            want = torch.zeros_like(parameter) if want is None else want
+            parameters = [network.get_parameter(held_names[name]) for network in networks]
+            zeros = torch.zeros_like(parameters[0])
+            got = sum((each.grad for each in parameters if each.grad is not None), zeros)
+            want = zeros if want is None else want
             error = (got - want).norm() / (want.norm() + negligible)
             if not error <= _GRADIENT_TOLERANCE:
                 raise Inexact(f"the gradient of {name} differs by {error:.2g} of its norm")
@@ -335,6 +368,10 @@ class Prover:
             return _fault_in(error)
         return None
 
+    def context_fault(self, check: Callable[..., None], findings: Findings) -> str | None:
+        fault = self.fault(check, findings)
+        return fault and f"with its tokens on {_CONTEXT_RANKS} ranks, {fault}"
+
 
 def prove(settings: stock.Settings) -> Findings:
     """Returns the fastest way to run the model that is exact. Raises Unsupported if none is."""
@@ -361,11 +398,13 @@ def _prove(prover: Prover) -> Findings:
             findings,
             caches=not prover.fault(Trial.generate, findings),
             static_shapes=not prover.fault(Trial.train, findings, static_shapes=True),
+            context_fault=prover.context_fault(Trial.train_on_slices, findings),
         )
 
     alone = replace(
         best, fusable={}, sharing="samples", reason=reason, caches=False, static_shapes=False
     )
+    alone = replace(alone, context_fault=f"it is exact only a sample at a time: {reason}")
     for attention in ("sdpa", "eager"):
         findings = replace(alone, attention=attention)
         fault = prover.fault(Trial.train, findings)

@@ -3,6 +3,7 @@
 Each of transformers' modeling modules has its own copy of these functions, which picks the tuned
 kernel where one is installed. We put a wrapper in its place. It acts only on a call that carries
 our keyword, so other users of the module see no change. Their tensors have a batch axis of one.
+Under context parallelism, the wrapper trades tokens for heads or channels around the function.
 """
 
 import functools
@@ -20,8 +21,10 @@ from transformers.activations import ACT2FN
 
 from model.hf.stock import plain_form
 from model.kernels.batched_scan import CHUNK, batched_scan, with_earlier_rows
+from model.kernels.context import by_head, by_key_head, by_token, local_heads
 from model.kernels.cpu import scans as cpu_scans
 from model.kernels.recurrence import NAMED_SCANS, BlockScans, Segments
+from model.ranks import RankGroup
 
 KEYWORD = "shardtune_recurrence"
 _FORGET = -30.0  # a log-decay that leaves nothing of a state, and keeps running sums precise
@@ -43,13 +46,15 @@ Function = Callable[..., Any]
 class Restarts:
     """For static shapes: one scan over a whole pack, which forgets its state at each sample."""
 
-    positions: Tensor
+    positions: Tensor  # of all the pack's tokens
+    ranks: RankGroup
 
     def in_block(self, slot: Tensor) -> "Restarts":
         return self
 
     def at_starts(self, like: Tensor) -> Tensor:
-        return (self.positions == 0).view(1, -1, *[1] * (like.ndim - 2))
+        """Returns a mask of each sample's first token, for a tensor of (tokens, ...)."""
+        return (self.positions == 0).view(-1, *[1] * (like.ndim - 1))
 
 
 class BlockWithScans(nn.Module):
@@ -95,15 +100,30 @@ class _Convolution(Follower):
         **_: Any,
     ) -> Tensor:
         """Convolves (1, channels, tokens)."""
-        x = x.squeeze(0).T
+        ranks = scans.ranks
+        x = by_head(x.squeeze(0).T, ranks)
+        bias = None if bias is None else local_heads(bias, ranks)
+        out = self._convolve(scans, x, local_heads(weight, ranks), bias, activation, dilation)
+        return by_token(out, ranks).T[None]
+
+    def _convolve(
+        self,
+        scans: BlockScans | Restarts,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: str | None,
+        dilation: int,
+    ) -> Tensor:
+        """Takes and returns (tokens, channels)."""
         reach = (weight.shape[-1] - 1) * dilation
         backs = range(reach, -1, -dilation)  # how far each tap looks back
         if isinstance(scans, Restarts):
             positions = scans.positions[:, None]
             taps = [F.pad(x, (0, 0, back, 0))[: len(x)] * (positions >= back) for back in backs]
-            return _activated(_weighted_sum(taps, weight), bias, activation).to(x.dtype).T[None]
+            return _activated(_weighted_sum(taps, weight), bias, activation).to(x.dtype)
         if dilation == 1 and cpu_scans.takes_convolution(x, weight, bias, activation):
-            return scans.run(cpu_scans.convolution, x, weight, bias, bool(activation)).T[None]
+            return scans.run(cpu_scans.convolution, x, weight, bias, bool(activation))
 
         segments_begun = scans.recurrence.segments_begun
         own_rows = torch.arange(x.shape[0], device=x.device) + reach * segments_begun
@@ -111,12 +131,12 @@ class _Convolution(Follower):
             rows = scans.run(with_earlier_rows, reach, x)
             options = {} if dilation == 1 else {"dilation": dilation}
             out = self.function(rows.T[None], weight, bias, activation=activation, **options)
-            return out.squeeze(0).T.index_select(0, own_rows).T[None]
+            return out.squeeze(0).T.index_select(0, own_rows)
         # The compiler makes one kernel of all that follows the operator.
         rows = scans.run_opaque(_EARLIER_ROWS, reach, x, added_rows=reach)
         taps = [rows[reach - back : rows.shape[0] - back] for back in backs]
         sums = _weighted_sum(taps, weight).index_select(0, own_rows - reach)
-        return _activated(sums, bias, activation).to(x.dtype).T[None]
+        return _activated(sums, bias, activation).to(x.dtype)
 
 
 def _weighted_sum(taps: list[Tensor], weight: Tensor) -> Tensor:
@@ -146,19 +166,24 @@ class _DeltaRule(Follower):
         **options: Any,
     ) -> tuple[Tensor, None]:
         """Runs the gated delta rule. `g` is the log of the state's decay."""
+        ranks = scans.ranks
+        q, k = (by_key_head(x.squeeze(0), ranks) for x in (q, k))
+        v, g, beta = (by_head(x.squeeze(0), ranks) for x in (v, g, beta))
+        normalizes = bool(options.get("use_qk_l2norm_in_kernel"))
         if isinstance(scans, Restarts):
             g = torch.where(scans.at_starts(g), _FORGET, g)
-            return self.function(q, k, v, g=g, beta=beta, **options)
-        q, k, v, g, beta = (x.squeeze(0) for x in (q, k, v, g, beta))
-        normalizes = bool(options.get("use_qk_l2norm_in_kernel"))
-        if scans.recurrence.is_decoding:
-            return scans.step_delta_rule(normalizes, q, k, v, g, beta)[None], None
-        if cpu_scans.takes_delta_rule(q, k, v, g, beta):
-            return scans.run(cpu_scans.delta_rule, normalizes, q, k, v, g, beta)[None], None
-        return scans.run_opaque(self.name, int(normalizes), v, q, k, g, beta)[None], None
+            out, _ = self.function(q[None], k[None], v[None], g=g[None], beta=beta[None], **options)
+            out = out.squeeze(0)
+        elif scans.recurrence.is_decoding:
+            out = scans.step_delta_rule(normalizes, q, k, v, g, beta)
+        elif cpu_scans.takes_delta_rule(q, k, v, g, beta):
+            out = scans.run(cpu_scans.delta_rule, normalizes, q, k, v, g, beta)
+        else:
+            out = scans.run_opaque(self.name, int(normalizes), v, q, k, g, beta)
+        return by_token(out, ranks)[None], None
 
     def scan(self, segments: Segments, incoming: Tensor | None, *inputs: Any) -> Any:
-        normalizes, *by_token = inputs
+        normalizes, *columns = inputs
 
         def kernel(
             batch: list[Tensor], first: Tensor | None, wants_last: bool, flat: dict[str, Any]
@@ -178,7 +203,7 @@ class _DeltaRule(Follower):
                 **layout,
             )
 
-        return batched_scan(segments, incoming, kernel, by_token, self.is_tuned_for(by_token[0]))
+        return batched_scan(segments, incoming, kernel, columns, self.is_tuned_for(columns[0]))
 
 
 class _Mamba2(Follower):
@@ -198,19 +223,23 @@ class _Mamba2(Follower):
             dt = F.softplus(dt)
         dt = dt.clamp(*options["dt_limit"]).float()
         chunk = options["chunk_size"]
+        ranks = scans.ranks
+        values, dt = (by_head(each.squeeze(0), ranks) for each in (x, dt))
+        b, c = (by_key_head(each.squeeze(0), ranks) for each in (b, c))
+        a = local_heads(a, ranks)
         if isinstance(scans, Restarts):
             # A long step forgets the state, and a smaller input makes up for its length.
             long_dt = torch.where(scans.at_starts(dt), _FORGET / a, dt)
             share = torch.where(scans.at_starts(dt), dt * a / _FORGET, 1.0)
-            shared_x = (x * share[..., None]).to(x.dtype)
-            out = self.function(shared_x, long_dt, a, b, c, chunk_size=chunk)
+            values = (values * share[..., None]).to(x.dtype)
+            out = self.function(values[None], long_dt[None], a, b[None], c[None], chunk_size=chunk)
+            out = out.squeeze(0)
         else:
-            by_token = [each.squeeze(0) for each in (x, dt, b, c)]
-            out = scans.run_opaque(self.name, chunk, *by_token, a)[None]
-        return out + options["D"][:, None] * x
+            out = scans.run_opaque(self.name, chunk, values, dt, b, c, a)
+        return by_token(out, ranks)[None] + options["D"][:, None] * x
 
     def scan(self, segments: Segments, incoming: Tensor | None, *inputs: Any) -> Any:
-        chunk, *by_token, a = inputs
+        chunk, *columns, a = inputs
 
         def kernel(
             batch: list[Tensor], first: Tensor | None, wants_last: bool, _: dict[str, Any]
@@ -221,7 +250,7 @@ class _Mamba2(Follower):
                 x, dt, a, b, c, chunk_size=size, initial_states=first, return_final_states=True
             )
 
-        return batched_scan(segments, incoming, kernel, by_token, is_flat=False)
+        return batched_scan(segments, incoming, kernel, columns, is_flat=False)
 
 
 _FOLLOWERS: dict[str, type[Follower]] = {

@@ -148,7 +148,9 @@ class ForestAttention(ABC):
             positions = torch.cat([torch.arange(self.depth), batch.positions])
             self.positions = F.pad(positions, (padding, 0))
         # No target depends on the tokens after these, such as padding.
-        self.needed_tokens = 1 + int(batch.target_index.numpy().max(initial=0))
+        targets = batch.target_index.numpy()
+        self.needed_tokens = 1 + int(targets.max(initial=0))
+        self.furthest_target = int(batch.positions.numpy()[targets].max(initial=0))  # its position
         self.device = device
         self._plans: dict[tuple[int | None, bool], Attend] = {}
 

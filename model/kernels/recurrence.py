@@ -25,6 +25,7 @@ from model.kernels.attention import ForestAttention
 from model.kernels.cached_step import CachedStep, delta_step
 from model.kernels.compiling import mark_dynamic
 from model.kernels.trunk import TrunkAttention
+from model.ranks import ALONE, RankGroup
 
 T = TypeVar("T")
 Scan = Callable[..., tuple[Tensor, Tensor | None]]
@@ -125,7 +126,12 @@ class ForestRecurrence(Recurrence):
 
     def run(self, place: Hashable, scan: Scan, *inputs: Any) -> Tensor:
         incoming = self.above[place] if self.segments.incoming else None
-        if incoming is not None and incoming.grad is None and torch.is_grad_enabled():
+        trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+        if incoming is not None and not trains:
+            # Nothing before the scan trains. A graph that began here would take a rank that has a
+            # trunk back through blocks, and so through collectives, that the others never reach.
+            incoming = incoming.detach()
+        elif incoming is not None and incoming.grad is None:
             # Left to autograd, it could be a view that keeps a whole activation's gradient alive.
             incoming.grad = torch.zeros_like(incoming)
         output, outgoing = scan(self.segments, incoming, *inputs)
@@ -196,15 +202,19 @@ class CachedRecurrence(Recurrence):
 
 
 class BlockScans:
-    """One block's use of a micro-batch's recurrence. It is made anew for each run of the block."""
+    """One block's use of a micro-batch's recurrence. It is made anew for each run of the block.
 
-    def __init__(self, recurrence: Recurrence, slot: Tensor) -> None:
+    Under context parallelism, its scans take all the tokens, and this rank's heads or channels.
+    """
+
+    def __init__(self, recurrence: Recurrence, slot: Tensor, ranks: RankGroup = ALONE) -> None:
         self.recurrence = recurrence
         self.slot = slot  # the block's number
+        self.ranks = ranks
         self.calls = 0
 
     def in_block(self, slot: Tensor) -> "BlockScans":
-        return BlockScans(self.recurrence, slot)
+        return BlockScans(self.recurrence, slot, self.ranks)
 
     def run(self, scan: Scan, *inputs: Any) -> Tensor:
         """Runs a scan under ordinary autograd. The compiler can't trace this."""
