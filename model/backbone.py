@@ -55,6 +55,9 @@ class BlockCost:
     saved_replicated: float = 0
     temporary: float = 0  # further values that it needs only while it runs backward
     state: int = 0  # the values in its recurrent states, which are not for each token
+    scanned: int = 0  # the values that its convolutions and scans take and return
+    routed: int = 0  # how many routed experts it goes through
+    saved_by_experts: float = 0  # their part of the saved values
 
 
 @dataclass(frozen=True)

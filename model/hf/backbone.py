@@ -126,6 +126,7 @@ def block_cost(
     chosen = _setting(settings, CHOSEN_EXPERTS)
     multiply_adds = 0.0
     kept = 0.0
+    by_experts = 0.0
     for name, linear in projections(block).items():
         assert linear.projection
         experts = linear.projection.experts
@@ -140,16 +141,19 @@ def block_cost(
         multiply_adds += runs * linear.in_features * out_features
         # Its input, and about its output again in whatever follows.
         copies = _EXPERT_COPIES if experts > 1 else 1
-        kept += copies * runs * (linear.in_features + out_features)
+        saved = copies * runs * (linear.in_features + out_features)
         if lora and lora.dropout:
-            kept += runs * 2 * linear.in_features
+            saved += runs * 2 * linear.in_features
         if lora and lora.dora:
-            kept += runs * out_features
+            saved += runs * out_features
+        kept += saved
+        by_experts += saved if experts > 1 else 0
     for module in block.children():
         if "Norm" in type(module).__name__:
             kept += _FLOAT32_IN_16_BITS * sum(each.numel() for each in module.parameters())
     channels = 0
     state = 0
+    scanned = 0
     for mixer in block.modules():
         for module in mixer.children():
             if isinstance(module, nn.Conv1d):
@@ -157,11 +161,17 @@ def block_cost(
                 state += module.in_channels * module.kernel_size[0]
                 values = _first(("value_dim", "intermediate_size"), mixer) or module.in_channels
                 state += values * (_first(_STATE_WIDTH, mixer) or 0)
+                scanned += 2 * module.in_channels
+                if hasattr(mixer, _DECAY_BY_HEAD):  # a scan takes the convolution's output
+                    scanned += module.in_channels + values
+    routed = chosen if by_experts else 0
+    cost = BlockCost(round(multiply_adds), kept, routed=routed, saved_by_experts=by_experts)
     if not recomputes_scans:
         kept += _FLOAT32_IN_16_BITS * _SCAN_COPIES * channels
-        return BlockCost(round(multiply_adds), kept)
+        return replace(cost, saved_sharded=kept)
     kept += _CONVOLUTION_COPIES * channels
-    return BlockCost(round(multiply_adds), kept, temporary=_RESCAN_COPIES * channels, state=state)
+    temporary = _RESCAN_COPIES * channels
+    return replace(cost, saved_sharded=kept, temporary=temporary, state=state, scanned=scanned)
 
 
 class HfBackbone(Backbone):

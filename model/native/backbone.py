@@ -97,7 +97,11 @@ class NativeBackbone(Backbone):
             replicated += 2 * args.dim
 
         multiply_adds = args.dim * (attention_dim + matrices * hidden_dim)
-        return BlockCost(multiply_adds, saved_sharded=sharded, saved_replicated=replicated)
+        cost = BlockCost(multiply_adds, saved_sharded=sharded, saved_replicated=replicated)
+        if not experts:
+            return cost
+        by_experts = matrices * hidden_dim + 2 * feed_forwards * args.dim
+        return replace(cost, routed=feed_forwards, saved_by_experts=by_experts)
 
     @property
     def target_names(self) -> list[str]:
