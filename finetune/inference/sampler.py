@@ -68,7 +68,8 @@ def _budget_beside_the_weights(engine: Engine) -> float:
     runtime = engine.runtime
     held = _weight_bytes(engine) / runtime.world
     if engine.settings.keep_gathered:
-        held += _weight_bytes(engine)
+        for info in engine.blueprint.parameters.values():
+            held += info.nbytes / (engine.layout.expert if info.of_experts else 1)
     return CACHE_SHARE * (runtime.capacity() - runtime.backend.memory.libraries - held)
 
 
@@ -76,8 +77,9 @@ class Sampler:
     """Generates with an engine's own weights. Making one is a collective.
 
     Data ranks each run their own rows. If they gather the weights, they need no collective while
-    they do. With a tensor, pipeline or context axis, or static shapes, every rank must be given the
-    same rows, and `has_same_rows` is true.
+    they do. Otherwise, as under the expert axis, they take their steps together. With a tensor,
+    pipeline or context axis, or static shapes, every rank must be given the same rows, and
+    `has_same_rows` is true.
     """
 
     def __init__(
@@ -94,7 +96,7 @@ class Sampler:
         """`budget` is the bytes for the cache and a step's temporaries on each rank.
 
         `gathers` gathers the weights while the sampler is open, even if the engine does not. The
-        engine itself must not run meanwhile.
+        engine itself must not run meanwhile. Experts that ranks divide are never gathered.
         """
         self.engine = engine
         self.runtime = engine.runtime
@@ -111,6 +113,7 @@ class Sampler:
         pick = partial(choose, sampling=sampling, vocab_size=vocabulary.size)
         self.step: DecodeStep
         self.steps_per_read = 1
+        gathers = gathers and engine.layout.expert == 1
         if (gathers or engine.settings.holds_all_weights) and not self.has_same_rows:
             self.step = LocalStep(engine, pick, may_compile)
             if self.backbone.cached_length == math.inf:
@@ -355,9 +358,15 @@ def sampler_within(
 ) -> Sampler:
     """Returns a sampler for an engine in training, which has `free` bytes between its steps."""
     trained = sum(info.nbytes for info in engine.blueprint.parameters.values() if info.trains)
-    is_sharded = not engine.settings.holds_all_weights and not _has_same_rows(engine)
-    may_gather = is_sharded and engine.layout.expert == 1
-    budget = Budget.within(free, _weight_bytes(engine), trained, may_gather)
+    budget = Budget.in_layout(
+        free,
+        _weight_bytes(engine),
+        trained,
+        engine.layout,
+        keep_gathered=engine.settings.keep_gathered,
+        reshards_adapters=engine.settings.reshards_adapters,
+        has_same_rows=_has_same_rows(engine),
+    )
     return Sampler(
         engine,
         sampling,

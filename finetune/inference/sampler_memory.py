@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from finetune.backends.runtime import FullSpeed
 from finetune.inference.sampling import Sampling
+from finetune.parallel.layout import Layout
 from model.blueprint import Blueprint
 from model.kernels.cache import LEVELS
 
@@ -34,6 +35,25 @@ class Budget:
         gathers = may_gather and weights <= _GATHERED_SHARE * (free - held)
         held += gathers * weights
         return Budget(held, CACHE_SHARE * (free - held), gathers)
+
+    @staticmethod
+    def in_layout(
+        free: float,
+        weights: float,
+        trained: float,
+        layout: Layout,
+        *,
+        keep_gathered: bool,
+        reshards_adapters: bool,
+        has_same_rows: bool,
+    ) -> "Budget":
+        """Does `within`, and gathers what the ranks lack if they can then decode apart."""
+        holds_all = layout.holds_all_weights(keep_gathered, reshards_adapters)
+        may_gather = not holds_all and not has_same_rows and layout.expert == 1
+        budget = Budget.within(free, trained if keep_gathered else weights, trained, may_gather)
+        if budget.gathers or (layout.expert == 1 and not reshards_adapters):
+            return budget
+        return Budget.within(free, 0, 0, may_gather=False)  # no rank ever has all the adapters
 
 
 @dataclass(frozen=True)

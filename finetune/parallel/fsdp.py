@@ -1,5 +1,6 @@
 """Divides a stage's parameters into FSDP's groups, and says when each is gathered and freed."""
 
+from functools import partial
 from itertools import pairwise
 from typing import Any, cast
 
@@ -28,6 +29,14 @@ class Group(nn.Module):
 
     def forward(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
+
+    def around(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        """Runs another module's forward with the members gathered."""
+        if not self.lasts_a_step:
+            return self(forward, *args, **kwargs)
+        # FSDP reduces a group once its inputs have gradients, or else last, after the root. Only
+        # some ranks have images among a stage's inputs, and all must reduce in the same order.
+        return self(partial(forward, *args, **kwargs))
 
 
 def _fully_trained(module: nn.Module) -> list[nn.Module]:
@@ -127,7 +136,7 @@ def shard(root: Root, sharding: Sharding, settings: Settings) -> list[Wrapping]:
     for module in _sharded(root):
         # Not every backend's collectives can average. FSDP then divides the sum itself.
         module.set_force_sum_reduction_for_comms(True)
-    return [(owner, group) for owner, groups in around.items() for group in groups]
+    return [(owner, group.around) for owner, groups in around.items() for group in groups]
 
 
 def _prefetch(by_block: list[list[Any]]) -> None:

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -23,6 +24,7 @@ from finetune.training.trainer import train
 from tests.support import fork_server
 
 ROOT = Path(__file__).parents[2]
+_SECONDS_FOR_STACKS = 10
 
 
 class Operators(TorchDispatchMode):
@@ -112,8 +114,8 @@ def _run_forked(command, timeout, cwd, input=""):
         return subprocess.CompletedProcess(command, status, stdout.read(), stderr.read())
 
 
-def run_cases(ranks, configs, env=None):
-    """Each run also records its gradients. See worker.py."""
+def run_cases(ranks, configs, env=None, timeout=900):
+    """Each run also records its gradients. See worker.py. A hang shows every thread's stack."""
     if ranks == 1 and env is None:
         from tests.support.worker import run_case
 
@@ -122,17 +124,23 @@ def run_cases(ranks, configs, env=None):
         return
     cases = Path(configs[0]["run_dir"] + ".cases.json")
     cases.write_text(json.dumps(configs))
-    execute(
-        [
-            *(torchrun(ranks) if ranks > 1 else [sys.executable]),
-            "-m",
-            "tests.support.shortcuts",
-            cases,
-        ],
-        env=env,
-        # A long launch can afford it, and its ranks then order sets differently, as real ones do.
-        fresh=len(configs) >= 12,
-    )
+    launcher = torchrun(ranks) if ranks > 1 else [sys.executable]
+    hangs_at = time.time() + timeout - _SECONDS_FOR_STACKS
+    try:
+        execute(
+            [*launcher, "-m", "tests.support.shortcuts", cases, hangs_at],
+            timeout=timeout,
+            env=env,
+            # A long launch can afford it, and its ranks then order sets differently, as real ones.
+            fresh=len(configs) >= 12,
+        )
+    except (AssertionError, subprocess.TimeoutExpired) as error:
+        begun = [config["run_dir"] for config in configs if Path(config["run_dir"]).exists()]
+        error.add_note(f"The last run to begin: {begun[-1] if begun else 'none'}")
+        for path in sorted(cases.parent.glob(f"{cases.name}.stacks*")):
+            if stacks := path.read_text():
+                error.add_note(f"Rank {path.suffix.removeprefix('.stacks')}: {stacks}")
+        raise
 
 
 def metric(run_dir, key="loss", kind="train"):

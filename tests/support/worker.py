@@ -1,10 +1,12 @@
 """Trains each config in a JSON file, all in one launch, and records what the tests compare."""
 
+import faulthandler
 import json
 import os
 import shutil
 import signal
 import sys
+import time
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -27,6 +29,7 @@ from finetune.training.stopping import StopOnSignal
 from finetune.training.trainer import train
 from tests.support import toys
 from tests.support.launch import Operators
+from tests.support.watching import LiveStorages, arriving_rows
 
 
 def padded_on_the_host(engine, *args):
@@ -46,6 +49,7 @@ def run_case(config, runtime):
     watch_shapes: record every operator. epsilon: Adam's. toys: names from toys.PARTS to train with.
     pass_size: the tokens at which a pass runs at full speed. free_bytes: for the sampler.
     watch_tower: record each image that a vision tower takes, with the step, or 0 before the first.
+    watch_memory: record the experts' live bytes, and how many blocks' adapters are gathered.
     """
     config = dict(config)
     epsilon = config.pop("epsilon", optimizer.EPSILON)
@@ -53,6 +57,7 @@ def run_case(config, runtime):
     source = config.pop("copy_of", None)
     quiet = config.pop("quiet", False)
     watch = config.pop("watch_shapes", False)
+    storages = LiveStorages() if config.pop("watch_memory", False) else None
     parts = {key: part for name in config.pop("toys", []) for key, part in toys.PARTS[name].items()}
     runtime.backend = type(runtime).backend
     if size := config.pop("pass_size", None):
@@ -93,8 +98,17 @@ def run_case(config, runtime):
         recording = mock.patch.object(
             stepper.optimizer, "step", update if quiet else record_then_update
         )
-        with recording, Operators() if watch else nullcontext() as operators:
+        with (
+            recording,
+            storages.watching(stepper.optimizer) if storages else nullcontext(),
+            arriving_rows() as rows,
+            Operators() if watch else nullcontext() as operators,
+        ):
             pending = train_step(stepper, step)
+        if storages:
+            facts.update(expert_bytes=storages.expert_bytes, gathered=storages.gathered_adapters)
+        facts.setdefault("arriving_rows", []).extend(rows)
+        facts.setdefault("with_data", []).append(sum(map(bool, step.schedule.local_samples)))
         facts.setdefault("operators", []).append(operators and operators.seen)
         facts.setdefault("passes", []).append(len(step.schedule.batches))
         facts.setdefault("trunks", []).append(len(step.schedule.trunks))
@@ -135,4 +149,9 @@ def run_all(store):
 
 if __name__ == "__main__":
     start_logging()
-    on_every_rank(run_all)
+    with open(f"{sys.argv[1]}.stacks{os.environ.get('RANK', 0)}", "w") as stacks:
+        if sys.argv[2:]:  # the time at which the launch is taken to hang
+            seconds = max(float(sys.argv[2]) - time.time(), 1)
+            faulthandler.dump_traceback_later(seconds, file=stacks)
+            signal.alarm(round(seconds) + 2)  # which ends it, once every rank has written
+        on_every_rank(run_all)
