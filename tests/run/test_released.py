@@ -5,9 +5,12 @@ import shutil
 import sys
 from functools import cache
 
+import numpy as np
 import openpyxl
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from finetune import train
 from tests.support import stock, tiny
@@ -107,6 +110,29 @@ OF_THE_SECOND = {
 }
 CASES = {FIRST: OF_THE_FIRST | OF_BOTH, SECOND: OF_THE_SECOND | OF_BOTH}
 QUICK = {FIRST: set(OF_THE_FIRST), SECOND: {"from-data", "read-loosely"}}
+# The released scan adds in another order, and this model's gradient magnifies rounding: in float32,
+# both scans and transformers' are about 8e-6 from float64. So the released code also trains it from
+# weights that are rounded otherwise, with these seeds, to measure what rounding does to the norm.
+ROUNDINGS = {"hybrid": range(4)}
+
+
+def rounded_otherwise(model, folder, seed):
+    """Copies a model, with each weight moved to the next float32 above or below it."""
+    shutil.copytree(model, folder)
+    generator = torch.Generator().manual_seed(seed)
+    moved = {
+        name: tensor.nextafter(torch.randn(tensor.shape, generator=generator).sign() * torch.inf)
+        for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    save_file(moved, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
+def rounding_of_the_norm(root, name):
+    """Returns the largest share by which the roundings moved a step's gradient norm."""
+    whole = np.array(metric(root / f"{name}-whole", "grad_norm"))
+    others = [metric(root / f"{name}-{seed}", "grad_norm") for seed in ROUNDINGS.get(name, ())]
+    return max((abs(other / whole - 1).max() for other in others), default=0)
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +154,11 @@ def released(zoo, tmp_path_factory):
             if (name in QUICK[commit]) == quick:
                 cases.append(config_of(zoo, root / f"{name}-whole") | {"quiet": True})
                 cases.append(config_of(zoo, root / name) | {"quiet": True, "stop_after": STOP})
+                for seed in ROUNDINGS.get(name, ()):
+                    case = config_of(zoo, root / f"{name}-{seed}") | {"quiet": True}
+                    folder = root / f"{name}-model-{seed}"
+                    model = rounded_otherwise(case["model_id_or_path"], folder, seed)
+                    cases.append(case | {"model_id_or_path": model})
         (root / "cases.json").write_text(json.dumps(cases))
         program = (ROOT / "tests/support/released.py").read_text()
         command = [sys.executable, "-c", program, WORKERS[commit], root / "cases.json"]
@@ -159,8 +190,12 @@ def test_a_released_run_resumes_to_its_own_result_and_exports(
         assert train.main(flags) == 0
     else:
         run(config)
-    for key, kind in (("loss", "train"), ("grad_norm", "train"), ("eval_loss", "eval")):
+    for key, kind in (("loss", "train"), ("eval_loss", "eval")):
         assert metric(run_dir, key, kind) == pytest.approx(metric(whole, key, kind), rel=1e-6)
+    tolerance = max(1e-6, 3 * rounding_of_the_norm(root, name))  # as four roundings are a sample
+    assert tolerance < 1e-4, "this model is too sensitive to show a fault"
+    norms = pytest.approx(metric(whole, "grad_norm"), rel=tolerance)
+    assert metric(run_dir, "grad_norm") == norms
     assert_same_tensors(weights(run_dir), weights(whole), 1e-6)
 
     out = tmp_path / "out"
