@@ -29,7 +29,7 @@ _NOTES = {
     "unwanted": "are left out by data.columns.keep or data.map",
     "unfinished": (
         "have a generated answer that is cut off, malformed or empty, and are left out. "
-        "If you have mended one, set its finish_reason to stop"
+        "If you have fixed one, set its finish_reason to stop"
     ),
     "cut_off": "have the finish_reason length, and teach the model to stop in mid-answer",
     "null_fill_ins": (

@@ -171,13 +171,11 @@ def _from_hf_files(folder: Path, names: list[str], model_config: Path) -> Any:
     return tokenizer
 
 
-def as_hf_tokenizer(
-    files: ModelFiles, template: str | None = None, tokenizer: TokenizerChoice = "auto"
-) -> Any:
+def as_hf_tokenizer(files: ModelFiles, tokenizer: TokenizerChoice = "auto") -> Any:
     """Returns the model's tokenizer as a transformers one, converted if it is Mistral's."""
     native = mistral_tokenizer_file(files, tokenizer=tokenizer)
     opened = from_mistral_file(native) if native else hf_tokenizer(files.folder)
-    opened.chat_template = template or saved_template(files, tokenizer) or opened.chat_template
+    opened.chat_template = saved_template(files, tokenizer) or opened.chat_template
     return opened
 
 
@@ -191,13 +189,12 @@ def _usual_name(native: Path) -> str:
 def copy_tokenizer(
     files: ModelFiles,
     folder: Path,
-    template: str | None = None,
     for_mistral: bool = False,
     tokenizer: TokenizerChoice = "auto",
 ) -> None:
     """Copies the tokenizer that training uses, and no other."""
     native = mistral_tokenizer_file(files, tokenizer=tokenizer)
-    template = template or saved_template(files, tokenizer)
+    template = saved_template(files, tokenizer)
     if native is None:
         paths = hf_tokenizer_files(files.folder)
         if for_mistral:

@@ -134,7 +134,7 @@ def as_part(source: ImageSource, folder: str) -> dict[str, Any]:
 
 
 def _mark(index: Any = "") -> ImageSource:
-    """Returns a stand-in for an image that the record lists elsewhere, named for its index."""
+    """Returns a placeholder for an image that the record lists elsewhere, named for its index."""
     return ImageSource(str(index))
 
 
