@@ -1,7 +1,7 @@
 """Checks that tokenized sources can be trained on, with this model and this config."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,17 +96,20 @@ def _advice_on_images(entry: TokenCache) -> str:
     return f" {_SMALLER_IMAGES}" if notes.get("skipped_long") and notes.get(HAS_IMAGES) else ""
 
 
-def check_marks_have_images(entries: Entries) -> None:
+def has_marks_taken_for_text(source: Source, notes: Mapping[str, int]) -> bool:
+    """Says whether marks were read as text only because the first records had no image."""
+    return bool(notes.get(BARE_MARK) and notes.get(HAS_IMAGES)) and not source.mapping.has_images
+
+
+def check_marks_have_images(source: Source, notes: Mapping[str, int]) -> None:
     """Refuses a source that has images' marks in most records, and whose images were not found."""
-    for source, entry in entries:
-        notes = entry.summary["notes"]
-        is_ignored = any(media.kind_named(name) == "image" for name in source.mapping.ignored)
-        if 2 * notes.get(BARE_MARK, 0) > notes.get("records", 0) and not is_ignored:
-            raise BadData(
-                f"{source.name}: {notes[BARE_MARK]:,} record(s) have the mark {IMAGE_MARK}, and "
-                "none has an image. Name the images' column with data.columns.images, or add one "
-                "with data.map. To train the marks as text, add image to data.ignore_fields."
-            )
+    is_ignored = any(media.kind_named(name) == "image" for name in source.mapping.ignored)
+    if 2 * notes.get(BARE_MARK, 0) > notes.get("records", 0) and not is_ignored:
+        raise BadData(
+            f"{source.name}: {notes[BARE_MARK]:,} record(s) have the mark {IMAGE_MARK}, and "
+            "none has an image. Name the images' column with data.columns.images, or add one "
+            "with data.map. To keep the marks as text, add image to data.ignore_fields."
+        )
 
 
 def context_length(files: ModelFiles) -> int | None:

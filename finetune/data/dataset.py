@@ -18,7 +18,6 @@ from finetune.data.column_roles import read_for, settled_sources
 from finetune.data.copies import DataFile
 from finetune.data.packing import Pack, Part
 from finetune.data.problems import LISTED, BadRecordCheck, Causes, describe
-from finetune.data.records.images import BARE_MARK, HAS_IMAGES
 from finetune.data.samples import Options
 from finetune.data.sources.source import DATA_VERSION, Record, Source, sources_of, weights_differ
 from finetune.errors import BadData
@@ -99,9 +98,7 @@ class Dataset:
             check = BadRecordCheck(source, stops=data.on_error == "stop", is_new_run=not stored)
             on_chunk = check.check_chunk if strict else lambda chunk: None
             entry = tokenized(codec, options, source.files, on_chunk)
-            notes = entry.summary["notes"]
-            if notes.get(BARE_MARK) and notes.get(HAS_IMAGES) and not source.mapping.has_images:
-                # Its first records had no image, so marks without one were taken for text.
+            if checks.has_marks_taken_for_text(source, entry.summary["notes"]):
                 return with_tokens(
                     replace(source, mapping=replace(source.mapping, has_images=True))
                 )
@@ -113,7 +110,8 @@ class Dataset:
         if strict and not stored:  # a resumed run keeps the tokens that it had
             checks.check_all_is_used(entries)
             if codec.image_processor:
-                checks.check_marks_have_images(entries)
+                for source, entry in entries:
+                    checks.check_marks_have_images(source, entry.summary["notes"])
         return Dataset(config, entries, version, _earlier_epochs(config, stored or {}))
 
     def check(self, files: ModelFiles, vocab_size: int) -> None:

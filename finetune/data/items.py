@@ -1,5 +1,6 @@
 """A source's records as conversations and texts, for the commands that need more than tokens."""
 
+from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -36,11 +37,13 @@ def read_items(
     warns: bool = False,
     text_limit: int | None = None,
     only: Container[int] | None = None,
+    notes: Counter[str] | None = None,
 ) -> Iterator[Item]:
     """Yields a settled source's records. Bad records go to `faults`, and unused text to `lost`.
 
     A caller whose files are not tokenized too sets `warns`, to tell of how they were read.
-    With `only`, other records than those numbers are skipped.
+    With `only`, other records than those numbers are skipped. `notes` counts the records that
+    are yielded, and the notes on them, as the token cache does.
     """
     mapping = source.mapping
     remark = None if warns else ignore_remark
@@ -57,6 +60,8 @@ def read_items(
         except RecordError as error:
             faults.add(path, line, str(error))
             continue
+        if notes is not None:
+            notes.update(["records", *state.notes])
         if lost is not None:
             for name in lost_fields(state, content, lost.takes_images):
                 lost.add(name, source, path, line)

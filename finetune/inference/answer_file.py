@@ -20,6 +20,7 @@ import torch
 
 from finetune.backends.runtime import Runtime
 from finetune.config.flags import Flags
+from finetune.data.checks import check_marks_have_images, has_marks_taken_for_text
 from finetune.data.column_roles import LostFields
 from finetune.data.columns import SAMPLE_RECORDS, with_found_columns
 from finetune.data.fields import ReadState
@@ -28,6 +29,7 @@ from finetune.data.problems import Causes
 from finetune.data.records.generated import ORIGIN, answer_fields, origin_of, row_of, text_fields
 from finetune.data.records.images import image_columns, source_of
 from finetune.data.sources.mapping import RecordMapping
+from finetune.data.sources.source import Source
 from finetune.data.unused_fields import lost_fields
 from finetune.data.values import clean_name
 from finetune.errors import BadData, UserError, log
@@ -224,6 +226,11 @@ def _train_on_the_same_prompts(records: list[_Record]) -> bool:
     return True
 
 
+def _require_no_faults(faults: Causes) -> None:
+    if messages := faults.messages():
+        raise BadData("\n".join([*messages, "Fix these: each record gets a row."]))
+
+
 class _OutputRows:
     """Reads the input records, and appends the output rows. Only rank 0 uses it."""
 
@@ -253,11 +260,12 @@ class _OutputRows:
         faults = Causes()
         lost = LostFields(takes_images=bool(self.saved.codec.image_processor))
         mapped_rows = 0
-        for source in sources:
+        notes: list[Counter[str]] = [Counter() for _ in sources]
+        for source, noted in zip(sources, notes, strict=True):
             mapped = source.mapping.mapped
             originals = [row for path in source.files if mapped for row in mapped[path].originals()]
             mapped_rows += len(originals)
-            for item in read_items(source, faults, lost, warns=True):
+            for item in read_items(source, faults, lost, warns=True, notes=noted):
                 fields = originals[item.record] if mapped else item.fields
                 if isinstance(item.content, Conversation) and (images := item.content.images):
                     state = source.mapping.new_read_state(item.path)
@@ -271,8 +279,9 @@ class _OutputRows:
                 self.records.append(record)
                 self.prompts.append(np.array(prompt, np.int64))
         lost.require_none()
-        if faults.messages():
-            raise BadData("\n".join([*faults.messages(), "Fix these: each record gets a row."]))
+        _require_no_faults(faults)
+        for source, noted in zip(sources, notes, strict=True):
+            self._check_marks(source, noted)
         if (left_out := mapped_rows - len(self.records)) > 0:
             log.warning(
                 f"data.map leaves out {left_out:,} record(s), which get no row. "
@@ -286,6 +295,17 @@ class _OutputRows:
         if not _train_on_the_same_prompts(self.records):
             for record in self.records:  # As text, it comes through any kind of table unchanged.
                 record.added[ORIGIN] = json.dumps(origin_of(record.asked), ensure_ascii=False)
+
+    def _check_marks(self, source: Source, notes: Counter[str]) -> None:
+        """Refuses the marks without images that training refuses."""
+        if has_marks_taken_for_text(source, notes):
+            faults = Causes()
+            with_images = replace(source, mapping=replace(source.mapping, has_images=True))
+            for _ in read_items(with_images, faults):
+                pass
+            _require_no_faults(faults)
+        if self.saved.codec.image_processor:
+            check_marks_have_images(source, notes)
 
     @property
     def _has_images(self) -> bool:

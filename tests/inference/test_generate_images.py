@@ -106,6 +106,23 @@ def test_mistakes_are_refused_before_the_weights_load(zoo, base, run, images, mo
         api.generate(model=base, prompts=["a", "b"], images=[["a.png"]])
 
 
+def test_marks_without_images_stop_a_file_as_they_stop_training(zoo, base, images):
+    def answer(model, rows, *flags):
+        output = images / f"{len(list(images.iterdir()))}.out.jsonl"
+        files = ["--input", tiny.write_jsonl(images / "in.jsonl", rows), "--output", output]
+        generate.main(list(map(str, ["--model", model, *files, "--max_tokens", 1, *flags])))
+        return rows_in(output)
+
+    marked, plain = {"prompt": "<image>what"}, {"prompt": "what"}
+    with pytest.raises(UserError, match="2 record.* have the mark <image>, and none has an image"):
+        answer(base, [marked, marked, plain])
+    with pytest.raises(UserError, match=r"line 1: there are 0 image\(s\), and 1 mark"):
+        answer(base, [marked, *[plain] * 250, plain | {"image": "a.png"}])
+    assert len(answer(base, [marked, plain])) == 2
+    assert len(answer(base, [marked], "--data.ignore_fields", "[image]")) == 1
+    assert len(answer(zoo.hf(), [marked])) == 1
+
+
 @pytest.mark.parametrize("form", ["messages", "own column", "bytes"])
 @pytest.mark.quick_every(2)
 def test_answered_rows_keep_their_images_in_another_folder(
