@@ -44,7 +44,9 @@ CPU = Backend(
     attention=SegmentAttention,
     kernels=KernelTraits(masks_grouped_heads=True, chunk_logits=2**23, streams_head=True),
     memory=MemoryTraits(libraries=0.55 * GIB, heap_has_gaps=True, keeps_scores=False),
-    full_speed=FullSpeed(tokens=640, multiply_adds=0, decode_share=0.03, rows=64),
+    full_speed=FullSpeed(
+        tokens=640, multiply_adds=0, decode_share=0.03, rows=64, flops=1e11, link=2e9
+    ),
     rollouts=RolloutBudget(step_tokens=2**14, steps=60),
     auto_dtype=torch.float32,
 )

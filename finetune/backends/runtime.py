@@ -45,6 +45,9 @@ class FullSpeed:
     # A step of decoding, however few its rows, takes about this share of such a micro-batch.
     decode_share: float = 0.2
     rows: int = 256  # that decode at once. More gain little.
+    # Layouts are compared at these rough speeds: FLOP/s, and bytes/s from a rank on the same node.
+    flops: float = 4e14
+    link: float = 2e11
 
 
 @dataclass(frozen=True)
