@@ -39,6 +39,8 @@ class Batch:
     trunk_tokens: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     trunk_end: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     images: ImageInputs | None = None  # it is added last, after any padding
+    # This is (tokens,): how many samples have each token, and 0 for padding. It stays on the host.
+    token_weight: Tensor | None = None  # None without samples
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
@@ -46,7 +48,11 @@ class Batch:
     def map_tokens(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """Returns the batch with `change` applied to every tensor that has a row for each token."""
         return replace(
-            self, tokens=change(self.tokens), positions=change(self.positions), end=change(self.end)
+            self,
+            tokens=change(self.tokens),
+            positions=change(self.positions),
+            end=change(self.end),
+            token_weight=None if self.token_weight is None else change(self.token_weight),
         )
 
     def map_targets(self, change: Callable[[Tensor], Tensor]) -> "Batch":
@@ -69,8 +75,10 @@ class Batch:
         )
 
     def to(self, device: Device) -> "Batch":
-        batch = self.map_tokens(device.upload).map_targets(device.upload).map_samples(device.upload)
-        return replace(batch, images=self.images and self.images.to(device))
+        batch = replace(self, token_weight=None).map_tokens(device.upload)
+        batch = batch.map_targets(device.upload).map_samples(device.upload)
+        images = self.images and self.images.to(device)
+        return replace(batch, images=images, token_weight=self.token_weight)
 
     def with_images(
         self,
@@ -126,6 +134,7 @@ class Batch:
             tokens=_padded(self.tokens, length),
             positions=torch.cat([self.positions, torch.arange(extra)]),
             end=torch.cat([self.end, self.end.new_full((extra,), length)]),
+            token_weight=None if self.token_weight is None else _padded(self.token_weight, length),
         )
 
     def with_padded_targets(self, targets: int, samples: int) -> "Batch":
@@ -177,6 +186,7 @@ def forest(samples: Sequence[Sample], share: bool = False, stem: np.ndarray | No
         order.sort(key=lambda number: -common_prefix(inputs[number], stem))
 
     tokens, positions, end = np.zeros((3, sum(map(len, inputs))), dtype=np.int64)
+    token_weight = np.zeros(len(tokens), dtype=np.float32)
     size = 0
     previous = np.zeros(0, dtype=np.int64)  # the latest sample's input
     path = np.zeros(0, dtype=np.int64)  # where each of its tokens lies
@@ -195,6 +205,7 @@ def forest(samples: Sequence[Sample], share: bool = False, stem: np.ndarray | No
         previous = inputs[number]
         path = np.concatenate([path[:shared], new])
         size += len(new)
+        token_weight[path] += 1
 
         predicts_target = sample.loss_mask[1:]
         target_index.append(path[predicts_target])
@@ -217,6 +228,7 @@ def forest(samples: Sequence[Sample], share: bool = False, stem: np.ndarray | No
             name: _concatenated(parts, np.float32) for name, parts in target_values.items()
         },
         sample_values=_sample_values(samples),
+        token_weight=torch.from_numpy(token_weight[:size].copy()),
     )
 
 

@@ -198,6 +198,8 @@ def config_of_run(record: RecordedConfig) -> Config:
         values["max_steps"] = _STEPS_OF_RELEASE_0_1
     if config.evaluates and not identity["evaluation data"]:
         values |= {"no_eval": True, "early_stopping": 0}
+    if not config.lora.enable and "router_aux_loss_coef" not in identity:
+        values["router_aux_loss_coef"] = 0.0  # it began before there was a balancing loss
     warnings = "".join(record.get("data", {}).get("warnings", []))
     if "read as Windows-1252" in warnings:
         values["data.encoding"] = "cp1252"

@@ -42,7 +42,13 @@ UNSUPPORTED_KEY = "unsupported"
 # autoconfig/defaults.py has done so, they hold the placeholders below.
 CHOSEN_BY_RULE = ("seq_len", "records_per_step", "optim.lr")
 # Where it leaves these out, a run that resumes takes the values that it recorded.
-KEPT_ON_RESUME = (*CHOSEN_BY_RULE, "data.shuffle", "data.too_long", "data.encoding")
+KEPT_ON_RESUME = (
+    *CHOSEN_BY_RULE,
+    "data.shuffle",
+    "data.too_long",
+    "data.encoding",
+    "router_aux_loss_coef",
+)
 # A run with init_from takes these from that adapter where it leaves them out, and then keeps them.
 TAKEN_FROM_INIT_FROM = ("backbone", "lora.rank", "lora.dora", "processor_kwargs")
 _BATCH_SIZE_KEYS = {"records_per_step", "seq_len", "batch_size", "num_microbatches"}
@@ -105,6 +111,8 @@ class Config(Section):
     """In place of max_steps, train each sample, or the heaviest source's, this often."""
     max_norm: Annotated[NumberOrInfinity, Field(gt=0)] = 1.0
     """Gradient clipping: the largest gradient norm."""
+    router_aux_loss_coef: Annotated[Number, Field(ge=0)] | None = None
+    """Without LoRA, the weight of the experts' load-balancing loss. Unset, the model's own."""
     seed: Annotated[Whole, Field(ge=0, le=2**63 - 1)] = 0
     """Seeds the adapters, the data order and dropout."""
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
@@ -217,6 +225,11 @@ class Config(Section):
             )
         if self.quantize and not self.lora.enable:
             raise UserError("quantize freezes the weights, so it needs lora.enable: true.")
+        if self.router_aux_loss_coef and self.lora.enable:
+            raise UserError(
+                "router_aux_loss_coef needs lora.enable: false, since LoRA leaves the routers "
+                "frozen. Remove it."
+            )
         trains_embeddings = self.lora.train_embeddings or not self.lora.enable
         for key in ("embedding_lr", "embedding_weight_decay"):
             if getattr(self.optim, key) is not None and not trains_embeddings:

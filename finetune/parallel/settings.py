@@ -29,6 +29,7 @@ class Settings:
     keeps_trunks: bool = False  # some micro-batches attend to the keys of earlier ones
     compile: bool = False
     images: ImageRules | None = None  # how the model takes them, in a run that has any
+    aux_loss_coef: float = 0.0  # the weight of the model's load-balancing loss
 
     @property
     def fixed_length(self) -> bool:

@@ -12,6 +12,7 @@ from model.batch import Batch
 from model.device import KernelTraits
 from model.kernels.attention import Attention
 from model.kernels.divergence import Prediction
+from model.layers.balance import Routing
 from model.loss import Outputs
 from model.parameters import ParameterInfo
 from model.ranks import RankGroup
@@ -34,6 +35,7 @@ class Inputs:
     traits: KernelTraits
     context_ranks: RankGroup
     extra: Prediction | None = None
+    routing: Routing | None = None  # in a training step of a model with experts
 
 
 class Stage(nn.Module):
@@ -49,7 +51,8 @@ class Stage(nn.Module):
         self.is_last = is_last
 
     def forward(self, inputs: Inputs, read_out: ReadOut, hidden: Tensor | None) -> Tensor:
-        hidden = self.network(inputs.batch, inputs.attention, hidden)
+        forward = partial(self.network, inputs.batch, inputs.attention, hidden)
+        hidden = inputs.routing.run(forward) if inputs.routing else forward()
         if not self.is_last:
             return hidden
         head = self.network.head()

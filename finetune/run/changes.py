@@ -38,6 +38,7 @@ def settings_that_matter(config: Config, steps: int, packs_per_step: int) -> dic
         "num_epochs": config.num_epochs,
         "max_norm": str(config.max_norm),  # JSON has no infinity
         "lora.enable": config.lora.enable,
+        "router_aux_loss_coef": config.router_aux_loss_coef or 0.0,
         **config.objective_settings,
         "optim.lr": config.optim.lr,
         "optim.weight_decay": config.optim.weight_decay,

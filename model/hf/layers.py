@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from model.hf import routers
 from model.hf.experts import HfExperts, fused_matrices, show_merged_matrices, takes_our_routing
 from model.hf.findings import FOREST, Findings, pattern
 from model.hf.stock import Unsupported, blocks_of, name_of
@@ -168,7 +169,22 @@ def convert_blocks(
                 forms[form.name] = form
             elif fused_matrices(module):
                 forms |= _convert_experts(name, module, dtype, static_shapes)
+    _convert_routers(model)
     return forms
+
+
+def _convert_routers(model: nn.Module) -> None:
+    has_loss = routers.own_loss_function(model) is not None
+    router: Any
+    for router, index in routers.recorded_routers(model).items():
+        if routers.chooses_by_logits(router):
+            add_base_class(router, routers.CountingRouter)
+            router.expert_count, router.per_token = routers.expert_choices(model)
+        elif has_loss:
+            add_base_class(router, routers.Router)
+        else:
+            continue
+        router.logits_index = index
 
 
 def _convert_experts(

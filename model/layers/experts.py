@@ -16,6 +16,7 @@ from model.kernels.compiling import unaliased
 from model.kernels.cpu import operators as cpu_ops
 from model.kernels.grouped_matmul import grouped_matmul, grouped_outer
 from model.layers.adapter import Adapter, Update
+from model.layers.balance import Counted, counted
 from model.layers.frozen_matmul import frozen_grouped_matmul, frozen_matmul
 from model.layers.linear import Fuser, Linear, Projection
 from model.layers.quantize import dense
@@ -245,10 +246,9 @@ class StackedLinear(Linear):
         return matrices if update is None else torch.baddbmm(matrices, update.b, update.a)
 
 
-class Experts(nn.Module):
+class Experts(Counted):
     """A block's routed experts. A subclass holds the weights, and says what an expert computes."""
 
-    expert_count: int  # over all ranks
     dispatcher_type: type[SortedDispatcher | DenseDispatcher]
     expert_ranks: RankGroup | None = None  # which each hold some of the experts
 
@@ -277,11 +277,18 @@ class Experts(nn.Module):
         """Says whether no shape depends on the routing, so that the layer can be compiled."""
         return self.is_grouped and self.expert_ranks is None
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, only: Tensor | None = None
+    ) -> Tensor:
         """Takes (tokens, dim), and the router's experts and weights, each (tokens, top_k).
 
-        It is a collective of `expert_ranks`, and so is its backward pass.
+        With `only`, it counts all the tokens, and computes those. It is a collective of
+        `expert_ranks`, and so is its backward pass.
         """
+        if self.load_slot is not None:
+            chosen = counted(chosen, self.load_slot)
+        if only is not None:
+            x, chosen, weights = (each.index_select(0, only) for each in (x, chosen, weights))
         dispatcher: Dispatcher
         if self.expert_ranks is None:
             dispatcher = self.dispatcher_type(chosen, self.expert_count)

@@ -7,18 +7,23 @@ from itertools import groupby
 import torch
 
 from model.backbone import MINIATURE_VOCABULARY, AttentionShape, Backbone, BlockCost, BuildOptions
+from model.layers.balance import BalancingLoss
 from model.lora import LoraArgs
 from model.native.args import ModelArgs
 from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 from model.native.transformer import Transformer
 from model.parameters import ParameterInfo, describe
 
+# transformers' default in both families that have experts. Mistral's own format states none.
+_AUX_LOSS_COEF = 0.001
+
 
 class NativeBackbone(Backbone):
     keeps_trunks = True
 
-    def __init__(self, args: ModelArgs) -> None:
+    def __init__(self, args: ModelArgs, aux_loss_coef: float | None = None) -> None:
         self.args = args
+        self.aux_loss_coef = _AUX_LOSS_COEF if aux_loss_coef is None else aux_loss_coef
         self.dim = args.dim
         self.n_layers = args.n_layers
         self.vocab_size = args.vocab_size
@@ -28,6 +33,18 @@ class NativeBackbone(Backbone):
     @property
     def routed_counts(self) -> set[int]:
         return {self.args.experts.count} if self.args.experts else set()
+
+    @property
+    def expert_layers(self) -> list[tuple[int, int]]:
+        by_layer = enumerate(map(self.args.experts_of, range(self.n_layers)))
+        return [(layer, experts.count) for layer, experts in by_layer if experts]
+
+    @property
+    def balancing_loss(self) -> BalancingLoss | None:
+        experts = self.args.experts
+        if experts is None or not self.expert_layers:
+            return None
+        return BalancingLoss(self.aux_loss_coef, experts.count, experts.per_token)
 
     def build(self, dtype: torch.dtype, options: BuildOptions) -> Transformer:
         return Transformer(self.args, dtype, options)

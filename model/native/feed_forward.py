@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from model.layers.balance import Balanced, with_balancing
 from model.layers.experts import Dispatcher, Experts, StackedLinear, can_stack, stack
 from model.layers.fused import FusedLinear
 from model.layers.gate import Activation, activate, gated
@@ -61,7 +62,7 @@ class _StackedExperts(Experts):
         return self.w2.grouped(hidden, dispatcher)
 
 
-class MixtureOfExperts(nn.Module):
+class MixtureOfExperts(Balanced):
     def __init__(self, args: ModelArgs, static_shapes: bool) -> None:
         super().__init__()
         experts = args.experts
@@ -85,11 +86,23 @@ class MixtureOfExperts(nn.Module):
             self.stacked = _StackedExperts(stacks, self.activation)
             del self.experts
 
-    def forward(self, x: Tensor) -> Tensor:
-        probabilities = self.gate(x).float().softmax(-1)
+    @property
+    def _routed(self) -> Experts:
+        return self.experts if self.stacked is None else self.stacked
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Says whether the router must see even the tokens whose output nothing needs."""
+        return self.balances or (self._routed.load_slot is not None and torch.is_grad_enabled())
+
+    def forward(self, x: Tensor, only: Tensor | None = None) -> Tensor:
+        """Takes (tokens, dim). With `only`, it returns the outputs of just those tokens."""
+        logits = self.gate(x)
+        probabilities = logits.float().softmax(-1)
         chosen = probabilities.detach().topk(self.per_token).indices  # (tokens, per_token)
         weights = probabilities.gather(1, chosen)
         if self.renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
-        experts = self.experts if self.stacked is None else self.stacked
-        return experts(x, chosen, weights.to(x.dtype))
+        if self.balances:
+            weights = with_balancing(weights, logits)
+        return self._routed(x, chosen, weights.to(x.dtype), only)

@@ -89,6 +89,10 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rope: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
         """Takes and returns (tokens, dim). With `rows`, it computes only those of the output."""
+        late_rows = None  # which the router's tokens are cut to
+        is_routed = isinstance(self.feed_forward, MixtureOfExperts)
+        if rows is not None and is_routed and self.feed_forward.counts_tokens:
+            rows, late_rows = None, rows
         attended = self.attention(self.attention_norm(x), rope, attend, rows)
         attended = self.post_attention_norm(attended)
         if rows is not None:
@@ -96,7 +100,11 @@ class Block(nn.Module):
         h = x + attended
         ffn_norm = self.ffn_norm or self.attention_norm
         normed = ffn_norm(x if self.is_parallel else h)
-        return h + self.post_ffn_norm(self.feed_forward(normed))
+        if late_rows is None:
+            return h + self.post_ffn_norm(self.feed_forward(normed))
+        return h.index_select(0, late_rows) + self.post_ffn_norm(
+            self.feed_forward(normed, late_rows)
+        )
 
 
 class Transformer(Network):
