@@ -215,12 +215,19 @@ class Blueprint:
 
     def initial_adapter(self, name: str, seed: int) -> Tensor:
         """Returns zeros for B, and Kaiming-uniform for A, seeded by name to suit every layout."""
+        return next(self.initial_adapter_pieces(name, seed, self.parameters[name].shape[0]))
+
+    def initial_adapter_pieces(self, name: str, seed: int, height: int) -> Iterator[Tensor]:
+        """Yields the same values, `height` rows at a time."""
         info = self.parameters[name]
-        if info.role is Role.LORA_B:
-            return torch.zeros(info.shape)
+        rows, columns = info.shape
         name_seed = zlib.crc32(f"{seed} {self.backbone.seed_name(name)}".encode())
         generator = torch.Generator().manual_seed(name_seed)
-        return nn.init.kaiming_uniform_(torch.empty(info.shape), math.sqrt(5), generator=generator)
+        for first in range(0, rows, height):
+            piece = torch.zeros(min(height, rows - first), columns)
+            if info.role is Role.LORA_A:
+                nn.init.kaiming_uniform_(piece, math.sqrt(5), generator=generator)
+            yield piece
 
     def flops(self, tokens: float, targets: float, pairs: float) -> float:
         """Returns a step's FLOPs, without recomputation. `pairs` counts query-key pairs."""
