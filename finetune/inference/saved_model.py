@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,8 +22,9 @@ from finetune.engine.engine import Engine
 from finetune.engine.images import Images
 from finetune.engine.loading import build_engine, load_base, load_trained, suits_nf4
 from finetune.engine.self_checks import choose_attention, choose_softmax
-from finetune.errors import OutOfMemory, UserError, brief, need
+from finetune.errors import OutOfMemory, UserError, brief, log, need
 from finetune.parallel.layout import Layout
+from finetune.parallel.mesh import gathered_bytes
 from finetune.parallel.settings import Settings
 from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel, fingerprint_rows
@@ -30,11 +32,13 @@ from finetune.weights.merge import AdapterInfo, Trained, merged, unrounded
 from finetune.weights.opening import open_vision
 from finetune.weights.precision import compute_dtype, overflows_float16
 from finetune.weights.served import codec_of
-from finetune.weights.tensors import FLOAT_DTYPES, Tensors
+from finetune.weights.tensors import FLOAT_DTYPES, Lazy, Tensors
+from model.backbone import BuildOptions
 from model.batch import forest
 from model.blueprint import Blueprint
 from model.device import is_out_of_memory
 from model.layers.adapter import adapters_disabled
+from model.layers.experts import routed_experts
 from model.layers.quantize import NF4_BLOCK
 from model.lora import LoraArgs, adapter_name, weight_name
 
@@ -43,7 +47,9 @@ if TYPE_CHECKING:
 
 GENERATION_MEMORY_ADVICE = "Give --quantize int8 or nf4, or a lower --max_tokens"
 _COMPARED_TENSORS = 8
-_GATHERED_SHARE = 0.4  # of a device, beside its shard and a cache
+# Shares of a device, which also holds a cache: for gathered weights, and for them with its shard.
+GATHERED_SHARE = 0.4
+_WEIGHTS_SHARE = 0.6
 
 
 class SavedModel:
@@ -122,7 +128,7 @@ class SavedModel:
         digest = hashlib.sha256((self.base.fingerprint + (self.quantize or "")).encode())
         trained = self.trained.tensors if self.trained else {}
         for name in sorted(trained)[-_COMPARED_TENSORS:]:
-            digest.update(fingerprint_rows(trained[name].load()).float().numpy().tobytes())
+            digest.update(_compared_rows(trained[name]).float().numpy().tobytes())
         for _, lazy in sorted(self.trained.towers.items()) if self.trained else ():
             digest.update(fingerprint_rows(lazy.load()).float().numpy().tobytes())
         return digest.hexdigest()[:32]
@@ -139,6 +145,14 @@ class SavedModel:
     def require_vision(self) -> None:
         """Raises unless it takes images. It needs no weights."""
         _ = self.open_vision().vision
+
+
+def _compared_rows(lazy: Lazy) -> torch.Tensor:
+    """Returns `fingerprint_rows` without reading the others, which may be a block's experts."""
+    if len(lazy.shape) < 2 or not lazy.part:
+        return fingerprint_rows(lazy.load())
+    rows = (lazy.shape[0] // 2, lazy.shape[0] - 1)
+    return torch.cat([lazy.sliced(slice(row, row + 1)).load() for row in rows])
 
 
 def _with_processor_kwargs(trained: Trained | None, kwargs: dict[str, Any]) -> Trained:
@@ -212,7 +226,7 @@ def load_engine(
     With `merge`, adapters are merged into their weights, which is quicker to run. Those of
     quantised or narrow weights never are. `longest_microbatch` prepares for whole samples of up to
     so many tokens, where generation needs only its cache. With `for_many`, micro-batches may share
-    trunks. Sharded weights stay gathered if they fit.
+    trunks. Sharded weights stay gathered if they fit. If they don't, the ranks split the experts.
     """
     contents = None
     if runtime.rank == 0 and dtype == torch.float32 and _stays_narrow(runtime, saved.base):
@@ -234,12 +248,11 @@ def load_engine(
             runtime, blueprint.backbone, dtype, longest_microbatch, keeps_trunks
         )
         choose_softmax(runtime, blueprint.backbone, dtype)
-    keep_gathered = False
+    layout, keep_gathered = Layout(runtime.world), False
     if runtime.world > 1:
-        size = sum(info.nbytes for info in blueprint.parameters.values())
-        keep_gathered = runtime.from_rank0(lambda: size <= _GATHERED_SHARE * runtime.capacity())
+        layout, keep_gathered = runtime.from_rank0(lambda: _chosen_layout(runtime, blueprint))
     settings = Settings(
-        Layout(runtime.world),
+        layout,
         attention,
         max_tokens=longest_microbatch or 1,
         keep_gathered=keep_gathered,
@@ -253,6 +266,41 @@ def load_engine(
                 engine.infer(inputs, lambda outputs: outputs.hidden)
             engine.release()
     return engine
+
+
+def _chosen_layout(runtime: Runtime, blueprint: Blueprint) -> tuple[Layout, bool]:
+    """Returns how all the ranks run a model, and whether its weights stay gathered."""
+    layout = _with_expert_axis(runtime, blueprint, Layout(runtime.world))
+    size = sum(info.nbytes for info in blueprint.parameters.values())
+    gathered = gathered_bytes(blueprint, layout)
+    capacity = runtime.capacity()
+    has_room = gathered + size / layout.shard <= _WEIGHTS_SHARE * capacity
+    return layout, has_room and gathered <= GATHERED_SHARE * capacity
+
+
+def _with_expert_axis(runtime: Runtime, blueprint: Blueprint, layout: Layout) -> Layout:
+    """Returns the layout with the expert axis that suits a saved model.
+
+    One that the layout has stays. Otherwise a model that is too large to stay gathered gets the
+    largest that divides its experts and the ranks.
+    """
+    counts = blueprint.backbone.routed_counts
+    backend = runtime.backend
+    expert = layout.expert
+    if expert == 1 and counts and "expert" in backend.axes and not backend.static_shapes:
+        size = sum(info.nbytes for info in blueprint.parameters.values())
+        if size > GATHERED_SHARE * runtime.capacity():
+            expert = math.gcd(layout.shard, *counts)
+    if expert == 1:
+        return layout
+    network = blueprint.build(BuildOptions(runs=False, fuses=True))
+    if all(experts.is_grouped for experts in routed_experts(network)):
+        return replace(layout, expert=expert)
+    log.warning(
+        "The experts of a block differ in their adapters or dtypes, so every rank gathers all of "
+        "them, which is slow. To avoid that, run the output of `finetune export --format hf`."
+    )
+    return replace(layout, expert=1)
 
 
 def _stays_narrow(runtime: Runtime, base: BaseModel) -> bool:
@@ -302,14 +350,21 @@ def as_base_model(engine: Engine, saved: SavedModel) -> Iterator[None]:
 def load_as_planned(
     runtime: Runtime, saved: SavedModel, planned: Blueprint, settings: Settings
 ) -> Engine:
-    """Returns an engine quantised as planned, with weights in their stored dtype. A collective."""
+    """Returns an engine quantised as planned, with weights in their stored dtype. A collective.
+
+    Its expert axis may differ from the plan's: see `_with_expert_axis`.
+    """
     contents = None
     if runtime.rank == 0:
         trained = _quantized(saved.trained, planned.quantize)
         contents = _contents(saved.base, trained, planned.dtype, merge=False, widen="none")
     blueprint = runtime.from_rank0(lambda: contents and contents.blueprint)
     assert blueprint
-    engine = build_engine(replace(blueprint, backbone=planned.backbone), runtime, settings)
+    blueprint = replace(blueprint, backbone=planned.backbone)
+    if not settings.static_shapes:
+        layout = runtime.from_rank0(partial(_with_expert_axis, runtime, blueprint, settings.layout))
+        settings = replace(settings, layout=layout)
+    engine = build_engine(blueprint, runtime, settings)
     return _load(engine, saved, contents)
 
 

@@ -26,6 +26,15 @@ def local(values: Tensor) -> Tensor:
     return values._local_tensor if isinstance(values, DTensor) else values
 
 
+def gathered_bytes(blueprint: Blueprint, layout: Layout) -> int:
+    """Returns the bytes that a rank holds beside its shards while all weights stay gathered."""
+    infos = blueprint.parameters.values()
+    dense = sum(info.nbytes for info in infos if not info.of_experts)
+    if layout.expert_shard == 1:  # a rank's experts are its shard
+        return dense
+    return dense + sum(info.nbytes for info in infos if info.of_experts) // layout.expert
+
+
 def _device_mesh(runtime: Runtime, layout: Layout) -> DeviceMesh:
     """Returns the mesh of all but the experts. Its context ranks are among those that shard."""
     sizes = {}
@@ -113,43 +122,64 @@ class MeshSharding(Sharding):
         local(into).copy_(local(full))
 
     def copy_local_rows(self, info: ParameterInfo, rows: slice, full: Tensor, into: Tensor) -> None:
-        """Copies this rank's share of some rows. Tensor or expert ranks split before FSDP does."""
         first = rows.start
-        height = info.shape[0]
-        shard_rank, shard_ranks = self.shard_rank, self.layout.shard
         if info.split_axis is not None:
             full = full.chunk(self.layout.tensor, info.split_axis)[self.tensor_rank]
         if info.split_axis == 0:
             first //= self.layout.tensor
-            height //= self.layout.tensor
-        if self._is_split_by_expert(info):
-            shard_rank, expert_rank = divmod(self.shard_rank, self.layout.expert)
-            shard_ranks = self.layout.expert_shard
-            height //= self.layout.expert
-            first -= expert_rank * height
-        local_rows = local(into)
-        offset = shard_rank * math.ceil(height / shard_ranks)
-        start = max(first, offset)
-        stop = min(first + len(full), offset + len(local_rows))
+        held = self._held_rows(info, self.shard_rank, isinstance(into, DTensor))
+        start = max(first, held.start)
+        stop = min(first + len(full), held.stop)
         if start < stop:
-            local_rows[start - offset : stop - offset].copy_(full[start - first : stop - first])
+            target = local(into)[start - held.start : stop - held.start]
+            target.copy_(full[start - first : stop - first])
 
-    def gather(self, name: str, part: Tensor) -> Tensor:
-        whole = part.full_tensor() if isinstance(part, DTensor) else part
-        if not self._is_split_by_expert(self.infos[name]):
-            return whole
-        # No device holds all of a block's experts, so they meet in rank 0's host memory.
+    def _held_rows(self, info: ParameterInfo, shard_rank: int, is_sharded: bool) -> range:
+        """Returns a rank's rows, counted within its tensor rank's part.
+
+        Tensor or expert ranks split a parameter first, and then FSDP does if `is_sharded`.
+        """
+        rows = range(info.shape[0] // (self.layout.tensor if info.split_axis == 0 else 1))
+        shard_ranks = self.layout.shard
+        if self._is_split_by_expert(info):
+            shard_rank, expert_rank = divmod(shard_rank, self.layout.expert)
+            shard_ranks = self.layout.expert_shard
+            height = len(rows) // self.layout.expert
+            rows = rows[expert_rank * height :][:height]
+        if not is_sharded:
+            return rows
+        height = math.ceil(len(rows) / shard_ranks)  # the last ranks may have fewer, or none
+        return rows[shard_rank * height :][:height]
+
+    def kept_rows(self, info: ParameterInfo, parameter: Tensor) -> range:
+        held = self._held_rows(info, self.shard_rank, isinstance(parameter, DTensor))
+        ranks = self.layout.tensor if info.split_axis == 0 else 1
+        return range(held.start * ranks, held.stop * ranks)
+
+    def gather(self, name: str, part: Tensor) -> Tensor | None:
+        layout = self.layout
+        if layout.shard > 1 and layout.tensor == layout.pipeline == 1:
+            info = self.infos[name]
+            if info.of_experts or (info.projection and info.projection.experts > 1):
+                return self._gather_on_host(info, part)
+        full = part.full_tensor() if isinstance(part, DTensor) else part
+        is_first = self.runtime.rank % (layout.world // layout.pipeline) == 0
+        return full.to("cpu", copy=True) if is_first else None
+
+    def _gather_on_host(self, info: ParameterInfo, part: Tensor) -> Tensor | None:
+        """Sends the shards to rank 0's host memory, so that no device holds a block's experts."""
         rank, group = self.runtime.rank, self.runtime.host_group
+        shard = local(part).detach()
         if rank > 0:
-            if rank < self.layout.expert:
-                dist.send(whole.cpu(), 0, group)
-            return whole
-        joined = torch.empty(self.infos[name].shape, dtype=whole.dtype)
-        local_rows, *others = joined.chunk(self.layout.expert)
-        local_rows.copy_(whole)
-        for sender, rows in enumerate(others, 1):
-            dist.recv(rows, sender, group)
-        return joined
+            if rank < self.layout.shard and len(shard):
+                dist.send(shard.cpu().contiguous(), 0, group)
+            return None
+        full = torch.empty(info.shape, dtype=shard.dtype)
+        full[: len(shard)] = shard
+        for sender in range(1, self.layout.shard):
+            if rows := self._held_rows(info, sender, isinstance(part, DTensor)):
+                dist.recv(full[rows.start : rows.stop], sender, group)
+        return full
 
     def copies(self, name: str, parameter: Tensor) -> int:
         if self._is_split_by_expert(self.infos[name]):

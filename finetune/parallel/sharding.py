@@ -133,12 +133,19 @@ class Sharding(ABC):
         """Copies this rank's part of `full` to a tensor that is laid out like parameter `name`."""
 
     def copy_local_rows(self, info: ParameterInfo, rows: slice, full: Tensor, into: Tensor) -> None:
-        """Does the same where `full` is only these rows of a fused parameter."""
-        raise NotImplementedError("with static shapes, nothing is fused")
+        """Does the same where `full` is only these rows of the parameter."""
+        raise NotImplementedError("with static shapes, nothing is fused or loaded in pieces")
+
+    def kept_rows(self, info: ParameterInfo, parameter: Tensor) -> range:
+        """Returns the rows of the full parameter outside which `copy_local_rows` takes nothing."""
+        return range(info.shape[0])
 
     @abstractmethod
-    def gather(self, name: str, part: Tensor) -> Tensor:
-        """Returns the full tensor, at least on a stage's first rank. A collective of the stage."""
+    def gather(self, name: str, part: Tensor) -> Tensor | None:
+        """Returns a full copy on the host, at least on a stage's first rank.
+
+        It is a collective of the stage.
+        """
 
     @abstractmethod
     def copies(self, name: str, parameter: Tensor) -> int:

@@ -126,7 +126,7 @@ class XlaSharding(Sharding):
         into.data = local.to(self.runtime.device.torch_device, copy=True)
 
     def gather(self, name: str, part: Tensor) -> Tensor:
-        local = part.detach().cpu()
+        local = part.detach().to("cpu", copy=True)
         axis = self._tensor_axis(name)
         if axis is None:
             return local

@@ -15,8 +15,8 @@ from finetune.checkpoint.format import Manifest
 from finetune.checkpoint.history import Checkpoint, Progress
 from finetune.config.schema import Config
 from finetune.engine.engine import Engine
+from finetune.engine.loading import load_trained
 from finetune.engine.optimizer import Optimizer
-from finetune.engine.streaming import stream
 from finetune.errors import NonFinite, UserError, log
 from finetune.io.files import require_space
 from finetune.run.folder import set_aside
@@ -82,7 +82,7 @@ class Checkpointer:
         for group in self.groups:
             is_first = self.engine.runtime.rank == 0
             saved = self._read_group(checkpoint.path, group) if is_first else None
-            stream(self.engine.runtime, saved, partial(self._restore_tensor, group))
+            load_trained(self.engine, saved, into=self.groups[group])
         counters = checkpoint.manifest["optimizer"]
         assert counters is not None  # a run that has dropped them is refused before this
         self.optimizer.load_counters(counters)
@@ -97,10 +97,6 @@ class Checkpointer:
                 f"{path} holds other tensors than this run trains. Move it out of the run folder."
             )
         return saved
-
-    def _restore_tensor(self, group: str, name: str, full: Tensor) -> None:
-        if self.engine.holds(name):
-            self.engine.load_tensor(name, full, into=self.groups[group])
 
     def wants_to_save(self) -> bool:
         """Says whether an unplanned checkpoint is due. Only rank 0 knows, and tells the others."""

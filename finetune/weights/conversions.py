@@ -6,7 +6,7 @@ The rules are transformers': they rename tensors, and fuse a file's separate exp
 import copy
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,10 @@ from torch import Tensor
 from transformers import WeightConverter
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    Interleave,
+    MergeModulelist,
+    Transpose,
     apply_renamings,
     dot_natural_key,
     rename_source_key,
@@ -26,6 +30,10 @@ from finetune.weights.tensors import Lazy, Tensors, concatenated, made_from
 _MASKS_AND_FREQUENCIES = r"rotary_emb\.inv_freq|position_ids$|attn\.(masked_)?bias$"
 _FIRST_EXPERT = ".0.gate_proj.weight"
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# These keep experts apart too. They are not imported, since any release may drop them.
+_ONE_MODELS_OPERATIONS = ("ErnieFuseAndSplitTextVisionExperts", "Inkling2LoopDequantizeExperts")
+
+Sources = dict[str, Tensors]  # the files' tensors that one rule converts, by the pattern they match
 
 
 def _as_meta(lazy: Lazy) -> Tensor:
@@ -66,9 +74,43 @@ def _stack_experts(found: Tensors, module: str, experts: Any) -> None:
         fits = all(key in found and found[key].shape == shape for key in keys)
         if fits and f"{module}.{stack}" not in found:
             joined = concatenated([found.pop(key) for key in keys])
-            found[f"{module}.{stack}"] = joined.map(
-                partial(Tensor.unflatten, dim=0, sizes=(count, rows)), (count, rows, columns)
+            found[f"{module}.{stack}"] = joined.map_rows(
+                partial(Tensor.unflatten, dim=0, sizes=(-1, rows)), (count, rows, columns)
             )
+
+
+def _keeps_experts_apart(operation: Any) -> bool:
+    """Says whether an operation makes each expert of a stack from that expert's tensors alone."""
+    if isinstance(operation, MergeModulelist):
+        return operation.dim == 0
+    if isinstance(operation, Concatenate | Interleave):
+        return operation.dim > 0
+    if isinstance(operation, Transpose):
+        return min(operation.dim0, operation.dim1) > 0
+    return type(operation).__name__ in _ONE_MODELS_OPERATIONS
+
+
+def _has_every_expert(tensors: Tensors, count: int) -> bool:
+    """Says whether they are one stack of `count` experts, or runs of so many matrices."""
+    shape = next(iter(tensors.values())).shape
+    if len(shape) == 3:
+        return len(tensors) == 1 and shape[0] == count
+    return len(shape) == 2 and len(tensors) % count == 0
+
+
+def _of_experts(tensors: Tensors, count: int, span: slice) -> Tensors:
+    """Returns the part of such tensors that belongs to a span of the experts."""
+    some = {}
+    for number, (key, lazy) in enumerate(tensors.items()):
+        if len(lazy.shape) == 3:
+            some[key] = lazy.sliced(span)
+        elif span.start <= number % count < span.stop:
+            some[key] = lazy
+    return some
+
+
+def _flattened(sources: Sources) -> list[Lazy]:
+    return [lazy for tensors in sources.values() for lazy in tensors.values()]
 
 
 @dataclass(frozen=True)
@@ -101,36 +143,62 @@ class Conversion:
                 _stack_experts(found, key.removesuffix(_FIRST_EXPERT), model.get_submodule(module))
         self.found = found
 
-        sources: dict[str, dict[str, str]] = {}  # by first target: each source, with its pattern
+        by_target: dict[str, Sources] = {}  # by the first tensor that they make
         for key in sorted(found, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
             if name not in wanted and key in wanted:
                 name = key
                 pattern = None
             if name in wanted and pattern:
-                sources.setdefault(name, {})[key] = pattern
+                by_target.setdefault(name, {}).setdefault(pattern, {})[key] = found[key]
             elif name in wanted:
                 self.tensors[name] = found[key]
                 self.groups.append(_Group([key], [name], is_converted=False))
-        for name, patterns in sources.items():
-            rule = by_pattern[next(iter(patterns.values()))]
-            parts = [found[key] for key in patterns]
+        for name, sources in by_target.items():
+            rule = by_pattern[next(iter(sources))]
+            outputs = _RuleOutputs(partial(self._convert, rule, name, sources))
             try:
-                made = _RuleOutputs(partial(self._convert, rule, name, patterns)).lazies(parts)
+                made = outputs.lazies(_flattened(sources))
             except (RuntimeError, ValueError, KeyError):
                 continue  # its parts don't fit together, so it is reported as missing
-            self.tensors |= made
-            self.groups.append(_Group(list(patterns), list(made), is_converted=True))
+            for target, lazy in made.items():
+                self.tensors[target] = self._sliceable(lazy, target, rule, name, sources)
+            keys = [key for tensors in sources.values() for key in tensors]
+            self.groups.append(_Group(keys, list(made), is_converted=True))
         model._weight_conversions = [rule for rule in rules if rule.was_used()]
 
+    def _sliceable(self, stack: Lazy, target: str, rule: Any, name: str, sources: Sources) -> Lazy:
+        """Lets a stack that the rule makes as `target` make some of its experts alone."""
+        if len(stack.shape) != 3 or not all(map(_keeps_experts_apart, rule.operations)):
+            return stack
+        count = stack.shape[0]
+        if not all(_has_every_expert(tensors, count) for tensors in sources.values()):
+            return stack
+        first, *others = _flattened(sources)
+        is_optional = all(getattr(operation, "check_dims", False) for operation in rule.operations)
+        if is_optional and not others and first.shape == self.model.get_parameter(target).shape:
+            return first  # the rule goes by the whole shape, and would transpose any part
+
+        def part(span: slice) -> Lazy:
+            some = {pattern: _of_experts(each, count, span) for pattern, each in sources.items()}
+
+            def make(device: torch.device) -> Tensor:
+                return self._convert(rule, name, some, lambda lazy: lazy.load_on(device))[target]
+
+            shape = (span.stop - span.start, *stack.shape[1:])
+            return made_from(_flattened(some), shape, stack.dtype, make)
+
+        return replace(stack, part=part)
+
     def _convert(
-        self, rule: Any, name: str, patterns: dict[str, str], read: Callable[[Lazy], Tensor]
+        self, rule: Any, name: str, sources: Sources, read: Callable[[Lazy], Tensor]
     ) -> dict[str, Tensor]:
         rule = copy.deepcopy(rule)
-        for key, pattern in patterns.items():
-            rule.add_tensor(name, key, pattern, partial(read, self.found[key]))
+        for pattern, matching in sources.items():
+            for key, lazy in matching.items():
+                rule.add_tensor(name, key, pattern, partial(read, lazy))
         made = rule.convert(name, model=self.model, config=self.model.config)
-        dtype = self.found[next(iter(patterns))].dtype
+        dtype = _flattened(sources)[0].dtype
         tensors = {
             name: value[0] if isinstance(value, list) else value for name, value in made.items()
         }

@@ -1,6 +1,7 @@
 """What training produced, and how it is merged into the base's weights."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -238,9 +239,9 @@ def merged_tensors(
         quantized_as = trained.info.quantize if name in projections else None
         out_dtype = dtype or base[name].dtype
         if adapter or quantized_as:
-            scaling = trained.info.scaling
-            load = partial(_merge, name, lazy, adapter, scaling, quantized_as, out_dtype)
-            result[name] = Lazy(lazy.shape, out_dtype, load)
+            merge = _Merge(name, lazy, adapter, trained.info.scaling, quantized_as, out_dtype)
+            whole = merge.rows(slice(0, lazy.shape[0]))
+            result[name] = replace(whole, part=merge.rows if lazy.part else None)
         elif name in replaced:
             result[name] = rounded(name, lazy, out_dtype)
         else:
@@ -248,38 +249,57 @@ def merged_tensors(
     return result
 
 
-def _chunks(shape: tuple[int, ...], experts: int) -> Iterator[tuple[int, slice]]:
-    """Yields an expert's number and a slice of its rows, a chunk at a time."""
-    chunk_rows = max(CHUNK // shape[1], 1)
-    expert_rows = shape[0] // experts
-    for expert in range(experts):
-        stop = (expert + 1) * expert_rows
-        for start in range(stop - expert_rows, stop, chunk_rows):
-            yield expert, slice(start, min(start + chunk_rows, stop))
+@dataclass(frozen=True)
+class _Merge:
+    """Merges a weight a chunk of rows at a time. No chunk spans two adapted experts."""
 
+    name: str
+    weight: Lazy
+    adapter: Tensors
+    scaling: float | None
+    quantized_as: str | None
+    dtype: torch.dtype
 
-def _merge(
-    name: str,
-    weight: Lazy,
-    adapter: Tensors,
-    scaling: float | None,
-    quantized_as: str | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    source = weight.load()
-    rounding = StochasticRounding(name)
-    result = torch.empty(weight.shape, dtype=dtype)
-    parts = {part: lazy.load().float() for part, lazy in adapter.items()}
-    if parts:  # a stack of experts has an A for each
-        parts["A"] = parts["A"].unflatten(0, (-1, parts["B"].shape[1]))
-    for expert, rows in _chunks(weight.shape, experts=len(parts["A"]) if parts else 1):
-        chunk = source[rows]
-        if quantized_as:  # the adapter learned to correct the quantised weight, not the original
-            chunk = dense(quantize(quantized_as, chunk), torch.float32)
-        if parts:
-            assert scaling
-            chunk = torch.addmm(chunk.float(), parts["B"][rows], parts["A"][expert], alpha=scaling)
-        if "magnitude" in parts:
-            chunk *= (parts["magnitude"][rows] / chunk.norm(dim=1))[:, None]
-        result[rows] = rounding.to(chunk, dtype)
-    return result
+    def rows(self, span: slice) -> Lazy:
+        shape = (span.stop - span.start, self.weight.shape[1])
+        return Lazy(shape, self.dtype, partial(self._load, span))
+
+    def _load(self, span: slice) -> Tensor:
+        height, columns = self.weight.shape
+        chunk_rows = max(CHUNK // columns, 1)
+        parts = {}
+        if self.adapter:  # a stack of experts has an A for each
+            rank = self.adapter["B"].shape[1]
+            height //= self.adapter["A"].shape[0] // rank
+            of_a = slice(span.start // height * rank, math.ceil(span.stop / height) * rank)
+            for part, lazy in self.adapter.items():
+                parts[part] = lazy.sliced(of_a if part == "A" else span).load().float()
+            parts["A"] = parts["A"].unflatten(0, (-1, rank))
+
+        # The noise is that which these rows get when the whole weight is merged.
+        first_expert, first_row = divmod(span.start, height)
+        full_chunks, last_rows = divmod(height, chunk_rows)
+        rounding = StochasticRounding(self.name)
+        rounding.skip(first_expert * full_chunks + first_row // chunk_rows, chunk_rows * columns)
+        if last_rows:
+            rounding.skip(first_expert, last_rows * columns)
+
+        source = self.weight.sliced(span).load()
+        result = torch.empty(source.shape, dtype=self.dtype)
+        done = 0
+        while done < len(source):
+            expert, row = divmod(first_row + done, height)
+            within_chunk = row % chunk_rows
+            rows = slice(done, done + min(chunk_rows - within_chunk, height - row))
+            chunk = source[rows]
+            if self.quantized_as:  # the adapter learned to correct the quantised weight
+                chunk = dense(quantize(self.quantized_as, chunk.contiguous()), torch.float32)
+            if parts:
+                assert self.scaling
+                b, a = parts["B"][rows], parts["A"][expert]
+                chunk = torch.addmm(chunk.float(), b, a, alpha=self.scaling)
+            if "magnitude" in parts:
+                chunk *= (parts["magnitude"][rows] / chunk.norm(dim=1))[:, None]
+            result[rows] = rounding.to(chunk, self.dtype, offset=within_chunk * columns)
+            done = rows.stop
+        return result

@@ -172,7 +172,9 @@ def _with_experts_split(found: Tensors, layout: HfLayout) -> Tensors:
         for expert in range(experts.count):
             for kind, (stack, rows, shape) in parts.items():
                 name = layout.name(f"{ours}.experts.{expert}.{kind}.weight")
-                tensors[name] = stack.map(itemgetter((expert, rows)), shape)
+                tensors[name] = stack.sliced(slice(expert, expert + 1)).map(
+                    itemgetter((0, rows)), shape
+                )
     return tensors
 
 

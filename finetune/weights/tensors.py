@@ -5,8 +5,9 @@ import math
 import pickle
 import struct
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter, methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,13 @@ class Lazy:
     load: Callable[[], Tensor]
     # A quantised tensor can also be made on a device, from codes that are cheaper to send there.
     decode: Callable[[torch.device], Tensor] | None = None
+    # Some can make a span of their first axis without the rest. Call `sliced`, and not this.
+    part: Callable[[slice], "Lazy"] | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> "Lazy":
-        return Lazy(tuple(tensor.shape), tensor.dtype, lambda: tensor)
+        shape = tuple(tensor.shape)
+        return Lazy(shape, tensor.dtype, lambda: tensor, part=lambda span: Lazy.of(tensor[span]))
 
     @staticmethod
     def decoded(
@@ -76,10 +80,43 @@ class Lazy:
             [self], shape or self.shape, self.dtype, lambda device: change(self.load_on(device))
         )
 
-    def to(self, dtype: torch.dtype | None) -> "Lazy":
-        if dtype is None:
+    def sliced(self, span: slice) -> "Lazy":
+        """Returns a span of the first axis. Without `part`, loading it loads the whole tensor."""
+        start, stop, _ = span.indices(self.shape[0])
+        if stop - start == self.shape[0]:
             return self
-        return made_from([self], self.shape, dtype, lambda device: self.load_on(device).to(dtype))
+        if self.part:
+            return self.part(slice(start, stop))
+        return self.map(itemgetter(span), (stop - start, *self.shape[1:]))
+
+    def map_rows(
+        self,
+        change: Callable[[Tensor], Tensor],
+        shape: tuple[int, ...] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "Lazy":
+        """Does `map`, and keeps `part`, for a change that works on any number of rows.
+
+        A row is an index of the first axis. It may become several, or several may become one.
+        """
+        new_shape = shape or self.shape
+        changed = made_from(
+            [self], new_shape, dtype or self.dtype, lambda device: change(self.load_on(device))
+        )
+
+        def part(span: slice) -> Lazy:
+            groups = math.gcd(self.shape[0], new_shape[0])
+            before, after = self.shape[0] // groups, new_shape[0] // groups  # a group's rows
+            first, last = span.start // after, math.ceil(span.stop / after)
+            source = self.sliced(slice(first * before, last * before))
+            covering = source.map(change, ((last - first) * after, *new_shape[1:]))
+            wanted = slice(span.start - first * after, span.stop - first * after)
+            return replace(covering, dtype=changed.dtype).sliced(wanted)
+
+        return replace(changed, part=part if self.part else None)
+
+    def to(self, dtype: torch.dtype | None) -> "Lazy":
+        return self if dtype is None else self.map_rows(methodcaller("to", dtype), dtype=dtype)
 
 
 Tensors = dict[str, Lazy]
@@ -104,7 +141,18 @@ def concatenated(parts: list[Lazy], axis: int = 0) -> Lazy:
     def make(device: torch.device) -> Tensor:
         return torch.cat([part.load_on(device) for part in parts], axis)
 
-    return made_from(parts, tuple(shape), parts[0].dtype, make)
+    def part(span: slice) -> Lazy:
+        overlapping = []
+        first = 0
+        for each in parts:
+            if span.start < first + each.shape[0] and first < span.stop:
+                own = slice(max(span.start - first, 0), span.stop - first)
+                overlapping.append(each.sliced(own))
+            first += each.shape[0]
+        return concatenated(overlapping)
+
+    whole = made_from(parts, tuple(shape), parts[0].dtype, make)
+    return replace(whole, part=part if axis == 0 else None)
 
 
 def with_rows(matrix: Lazy, rows: Lazy, indices: list[int]) -> Lazy:
@@ -119,7 +167,7 @@ def with_rows(matrix: Lazy, rows: Lazy, indices: list[int]) -> Lazy:
 
 
 def times(lazy: Lazy, factor: float) -> Lazy:
-    return lazy.to(torch.float32).map(lambda tensor: tensor * factor)
+    return lazy.to(torch.float32).map_rows(lambda tensor: tensor * factor)
 
 
 def zeros(shape: tuple[int, ...]) -> Lazy:
@@ -136,28 +184,29 @@ def stated_dtype(sections: Iterable[dict[str, Any]]) -> torch.dtype | None:
     return next((FLOAT_DTYPES[name] for name in names if name in FLOAT_DTYPES), None)
 
 
-@dataclass(frozen=True)
-class _Entry:
-    """Where a tensor lies in a safetensors file."""
+def mapped(
+    path: Path, file_size: int, start: int, shape: tuple[int, ...], dtype: torch.dtype
+) -> Lazy:
+    """Returns the tensor whose bytes begin at `start` in a file."""
+    stop = start + math.prod(shape) * dtype.itemsize
 
-    path: Path
-    file_size: int
-    start: int
-    stop: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def load(self) -> Tensor:
+    def load() -> Tensor:
         """Memory-maps this tensor alone, so that its pages are released with it."""
-        if self.path.stat().st_size != self.file_size:
-            raise UserError(f"{self.path} changed while it was being read. Run the command again.")
-        if self.start == self.stop:
-            return torch.empty(self.shape, dtype=self.dtype)
-        mapped = torch.UntypedStorage.from_file(str(self.path), shared=False, nbytes=self.stop)
-        content = torch.empty(0, dtype=torch.uint8).set_(mapped[self.start : self.stop])
-        if self.start % self.dtype.itemsize:  # older writers did not align their tensors
+        if path.stat().st_size != file_size:
+            raise UserError(f"{path} changed while it was being read. Run the command again.")
+        if start == stop:
+            return torch.empty(shape, dtype=dtype)
+        storage = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=stop)
+        content = torch.empty(0, dtype=torch.uint8).set_(storage[start:stop])
+        if start % dtype.itemsize:  # older writers did not align their tensors
             content = content.clone()
-        return content.view(self.dtype).view(self.shape)
+        return content.view(dtype).view(shape)
+
+    def part(span: slice) -> Lazy:
+        first = start + span.start * (stop - start) // shape[0]
+        return mapped(path, file_size, first, (span.stop - span.start, *shape[1:]), dtype)
+
+    return Lazy(shape, dtype, load, part=part)
 
 
 def _unsupported(path: Path, name: str, dtype: object) -> UserError:
@@ -186,11 +235,10 @@ def _open_safetensors(path: Path) -> Tensors:
         code = header[name]["dtype"]
         if code not in _SAFETENSORS_DTYPES:
             raise _unsupported(path, name, code)
-        start, stop = header[name]["data_offsets"]
+        start, _ = header[name]["data_offsets"]
         shape = tuple(header[name]["shape"])
         dtype = _SAFETENSORS_DTYPES[code]
-        entry = _Entry(path, file_size, data_start + start, data_start + stop, shape, dtype)
-        tensors[name] = Lazy(shape, dtype, entry.load)
+        tensors[name] = mapped(path, file_size, data_start + start, shape, dtype)
     return tensors
 
 

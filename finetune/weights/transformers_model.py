@@ -64,6 +64,11 @@ def reshaped(lazy: Lazy, change: Any) -> Lazy:
     return lazy.map(change, tuple(shape))
 
 
+def _in_our_form(form: Form, lazy: Lazy) -> Lazy:
+    ours = reshaped(lazy, form.to_ours)
+    return lazy.map_rows(form.to_ours, ours.shape) if form.experts else ours
+
+
 def in_transformers(forms: dict[str, Form], tensors: Tensors) -> Tensors:
     """Returns the backbone's tensors with the names and shapes that transformers gives them."""
     in_memory = {}
@@ -254,7 +259,7 @@ class TransformersModel(BaseModel):
         for name, theirs in in_memory.items():
             tensors[name] = found[theirs]
             if name in forms:
-                tensors[name] = reshaped(found[theirs], forms[name].to_ours)
+                tensors[name] = _in_our_form(forms[name], found[theirs])
         carried = conversion.apart_from({*in_memory.values(), self.head})
         return StoredWeights(tensors, _Layout(forms, conversion), carried)
 

@@ -7,7 +7,7 @@ subtraction and a product in float32, so every device gives the same bits, with 
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -119,7 +119,21 @@ class Encoded:
     rescale: Callable[[Tensor], Tensor] | None = None  # changes the 256 values of 8-bit scales
 
     def lazy(self, dtype: torch.dtype) -> Lazy:
-        return Lazy.decoded(self.shape, dtype, partial(self._decode, dtype))
+        whole = Lazy.decoded(self.shape, dtype, partial(self._decode, dtype))
+        if len(self.shape) == 2:
+            return whole
+        return replace(whole, part=lambda span: self._experts(span).lazy(dtype))
+
+    def _experts(self, span: slice) -> "Encoded":
+        """Returns some of a stack's matrices. No format gives a stack zero points."""
+        assert self.zero_points is None
+        has_one_scale = math.prod(self.scales.shape) == 1
+        return replace(
+            self,
+            shape=(span.stop - span.start, *self.shape[1:]),
+            codes=self.codes.sliced(span),
+            scales=self.scales if has_one_scale else self.scales.sliced(span),
+        )
 
     def _decode(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         out = torch.empty(self.shape, dtype=dtype, device=device)

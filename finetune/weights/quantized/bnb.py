@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -48,11 +48,20 @@ def dequantized(found: Tensors, scheme: Bnb4Bit, dtype: torch.dtype) -> Tensors:
             continue
         state = _read_state(state_name, tensors.pop(state_name))
         weight = _take_weight(tensors, name, state)
-        lazy = Lazy.decoded(weight.shape, dtype, partial(_decode, weight, dtype))
+        lazy = _lazy(weight, dtype)
         if scheme.transposed and not name.endswith("lm_head.weight"):
             lazy = lazy.map(lambda matrix: matrix.T.contiguous(), lazy.shape[::-1])
         tensors[name] = lazy
     return tensors
+
+
+def _lazy(weight: _Weight, dtype: torch.dtype) -> Lazy:
+    def rows(span: slice) -> Lazy:
+        shape = (span.stop - span.start, *weight.shape[1:])
+        first = span.start * math.prod(shape[1:])
+        return Lazy.decoded(shape, dtype, partial(_decode, weight, first, shape, dtype))
+
+    return replace(rows(slice(0, weight.shape[0])), part=rows)
 
 
 def _read_state(name: str, lazy: Lazy) -> dict[str, Any]:
@@ -72,6 +81,8 @@ def _read_state(name: str, lazy: Lazy) -> dict[str, Any]:
         if not isinstance(state.get("nested_offset"), int | float):
             raise damaged
     if not all(isinstance(size, int) and size > 0 for size in sizes) or state["blocksize"] % 2:
+        raise damaged
+    if not state["shape"]:
         raise damaged
     return state
 
@@ -122,26 +133,39 @@ def _scaled(numbers: Tensor, scales: Tensor, block: int) -> Tensor:
     return numbers
 
 
-def _scales(weight: _Weight) -> Tensor:
+def _blocks_of(span: slice, block: int) -> slice:
+    return slice(span.start // block, _ceil_div(span.stop, block))
+
+
+def _scales(weight: _Weight, blocks: slice) -> Tensor:
     nested = weight.nested
     if nested is None:
-        return weight.scales.load().float()
-    centred = looked_up(nested.codebook.load().float(), weight.scales.load())
-    return _scaled(centred, nested.scales.load().float(), nested.block).add_(nested.offset)
+        return weight.scales.sliced(blocks).load().float()
+    outer = _blocks_of(blocks, nested.block)
+    first = outer.start * nested.block
+    codes = weight.scales.sliced(slice(first, blocks.stop)).load()
+    centred = looked_up(nested.codebook.load().float(), codes)
+    scales = _scaled(centred, nested.scales.sliced(outer).load().float(), nested.block)
+    return scales.add_(nested.offset)[blocks.start - first :]
 
 
-def _decode(weight: _Weight, dtype: torch.dtype, device: torch.device) -> Tensor:
-    codes = weight.codes.load().flatten().view(torch.uint8)
-    scales = _scales(weight).to(device)
+def _decode(
+    weight: _Weight, first: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Decodes as many numbers as `shape` has, from the flattened weight's number `first` on."""
+    block = weight.block
+    blocks = _blocks_of(slice(first, first + math.prod(shape)), block)
+    before = first % block  # numbers that are decoded only because they share the first block
+    codes = weight.codes.load().flatten().view(torch.uint8)[blocks.start * block // 2 :]
+    scales = _scales(weight, blocks).to(device)
     codebook = weight.codebook.load().float()
     every_byte = torch.arange(256)
     # The high half of a byte comes first.
     pairs = torch.stack([codebook[every_byte // 16], codebook[every_byte % 16]], dim=1).to(device)
-    out = torch.empty(math.prod(weight.shape), dtype=dtype, device=device)
-    block = weight.block
+    out = torch.empty(before + math.prod(shape), dtype=dtype, device=device)
     step = max(chunk_on(device) // block, 1) * block
     for start in range(0, len(out), step):
-        stop = min(start + step, len(out))
-        numbers = looked_up(pairs, codes[start // 2 : _ceil_div(stop, 2)])[: stop - start]
-        out[start:stop] = _scaled(numbers, scales[start // block : _ceil_div(stop, block)], block)
-    return out.view(weight.shape)
+        chunk = slice(start, min(start + step, len(out)))
+        numbers = looked_up(pairs, codes[_blocks_of(chunk, 2)])[: chunk.stop - start]
+        out[chunk] = _scaled(numbers, scales[_blocks_of(chunk, block)], block)
+    return out[before:].view(shape)

@@ -101,7 +101,8 @@ def dequantized_mxfp4(found: Tensors, dtype: torch.dtype) -> Tensors:
         encoded = Encoded((experts, outputs, inputs), blocks, "fp4", scales, (1, _MXFP4_BLOCK))
         # The codes have a row for each output, and the unquantised model a row for each input.
         # This is only a view, since training transposes it back, and a copy is slow.
-        tensors[name] = encoded.lazy(dtype).map(lambda stack: stack.mT, (experts, inputs, outputs))
+        shape = (experts, inputs, outputs)
+        tensors[name] = encoded.lazy(dtype).map_rows(lambda stack: stack.mT, shape)
     return tensors
 
 
