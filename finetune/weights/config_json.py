@@ -25,12 +25,7 @@ _OLD_FALCON = {
     "n_head_kv": "num_kv_heads",
 }
 _REFUSED_KEYS = ("alibi", "use_bidirectional_attention", "apply_residual_connection_post_layernorm")
-_TRAINING_KEYS = (
-    "attention_dropout",
-    "hidden_dropout",
-    "router_jitter_noise",
-    "output_router_logits",
-)
+_TRAINING_KEYS = ("attention_dropout", "hidden_dropout", "router_jitter_noise")
 
 
 class NotNative(UserError):

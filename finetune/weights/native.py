@@ -43,7 +43,7 @@ class NativeModel(BaseModel):
             self.family, self.args = read_params(unquantized_config(self.config), files.config)
             require_known_keys(unquantized_config(self.config), files.config)
         _check_sizes(self.args, files.config)
-        super().__init__(files, NativeBackbone(self.args))
+        super().__init__(files, NativeBackbone(self.args, self.config.get("router_aux_loss_coef")))
 
     @staticmethod
     def open(model: str) -> "NativeModel":
