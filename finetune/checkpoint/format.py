@@ -13,7 +13,8 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
@@ -22,6 +23,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from finetune.checkpoint.mapping import rows_in_archive
 from finetune.errors import UserError, log, os_error_behind
 from finetune.io.files import discard, file_digest, make_parents, read_json, try_lock, write_json
 from finetune.weights.record import BaseRecord
@@ -201,6 +203,14 @@ class _Reader(dcp.FileSystemReader):
         if not all(isinstance(item, TensorStorageMetadata) for item in items):
             raise Damaged(f"{folder} is not a checkpoint of ours: it holds more than tensors.")
 
+    @cached_property
+    def archives(self) -> dict[str, tuple[Path, int, int]]:
+        """The file of each tensor's archive, with its offset and length there."""
+        return {
+            index.fqn: (Path(self.path, stored.relative_path), stored.offset, stored.length)
+            for index, stored in self.index.storage_data.items()
+        }
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.index
 
@@ -287,8 +297,9 @@ def read_tensors(checkpoint: Path, group: str) -> Tensors:
         for name, item in reader.index.state_dict_metadata.items():
             if name.startswith(prefix) and isinstance(item, TensorStorageMetadata):
                 shape = tuple(item.size)
-                load = partial(_load, reader, name, shape, held)
-                tensors[name.removeprefix(prefix)] = Lazy(shape, torch.float32, load)
+                whole = Lazy(shape, torch.float32, partial(_load, reader, name, shape, held))
+                rows = partial(rows_in_archive, whole, *reader.archives[name])
+                tensors[name.removeprefix(prefix)] = replace(whole, part=rows)
     return tensors
 
 
