@@ -13,6 +13,7 @@ from model.device import KernelTraits
 from model.images import ImageRules
 from model.kernels.attention import Attention
 from model.kernels.log_probs import Head
+from model.layers.balance import BalancingLoss
 from model.layers.linear import Fuser
 from model.lora import ALL_LINEAR, LoraArgs, module_of
 from model.parameters import ParameterInfo, Role, describe
@@ -200,6 +201,16 @@ class Backbone(ABC):
     def routed_counts(self) -> set[int]:
         """The numbers of routed experts in its blocks, where it has the expert axis."""
         return set()
+
+    @property
+    def expert_layers(self) -> list[tuple[int, int]]:
+        """The block and the number of experts of each layer whose routing can be counted."""
+        return []
+
+    @property
+    def balancing_loss(self) -> BalancingLoss | None:
+        """The load-balancing loss that transformers would add, if it has one for this model."""
+        return None
 
     @cached_property
     def kinds(self) -> list[str]:

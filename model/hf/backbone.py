@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from model.backbone import MINIATURE_VOCABULARY, AttentionShape, Backbone, BlockCost, BuildOptions
-from model.hf import scan_check, scans, shrinking, stock
+from model.hf import routers, scan_check, scans, shrinking, stock
 from model.hf.findings import FOREST, Findings, is_listed_expert
 from model.hf.layers import Form
 from model.hf.network import HfNetwork
 from model.hf.shrinking import CHOSEN_EXPERTS, EXPERT_COUNT
+from model.layers.balance import BalancingLoss, Counted
 from model.layers.experts import Experts, routed_experts
 from model.layers.linear import projections
 from model.lora import ALL_LINEAR, LoraArgs, module_of, weight_name
@@ -45,7 +46,7 @@ _MEANINGS = {
 # PEFT loads no adapter for out_proj in these types of model.
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _LLAMA_LIKE = re.compile(r".*\.layers\.(\d+)\.(self_attn|mlp)\.(\w+_proj)(\.lora\..*)")
-_TRAINING_ONLY = re.compile(r"dropout|pdrop|layerdrop|jitter|output_router_logits")
+_TRAINING_ONLY = re.compile(r"dropout|pdrop|layerdrop|jitter")
 
 _FLOAT32_IN_16_BITS = 2  # transformers' norms and scans save float32, and costs count 16-bit values
 _EXPERT_COPIES = 1.5  # measured: fused gates and the weighting of their outputs save more
@@ -293,6 +294,19 @@ class HfBackbone(Backbone):
         if has_norm or len(layers) < len(self.stacks()):
             return set()
         return {experts.expert_count for experts in layers}
+
+    @property
+    def expert_layers(self) -> list[tuple[int, int]]:
+        return [
+            (layer, module.expert_count)
+            for layer, block in self._network.blocks().items()
+            for module in block.modules()
+            if isinstance(module, Counted)
+        ]
+
+    @property
+    def balancing_loss(self) -> BalancingLoss | None:
+        return routers.balancing_loss(self._network.parts[0])
 
     # Sizes
 
