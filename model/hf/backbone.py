@@ -49,7 +49,7 @@ _LLAMA_LIKE = re.compile(r".*\.layers\.(\d+)\.(self_attn|mlp)\.(\w+_proj)(\.lora
 _TRAINING_ONLY = re.compile(r"dropout|pdrop|layerdrop|jitter")
 
 _FLOAT32_IN_16_BITS = 2  # transformers' norms and scans save float32, and costs count 16-bit values
-_EXPERT_COPIES = 1.5  # measured: fused gates and the weighting of their outputs save more
+_EXPERT_COPIES = 2  # of an expert's hidden values. Measured: its gate saves about as many again.
 _SCAN_COPIES = 12  # of a scan's input, which its plain PyTorch form saves
 _RESCAN_COPIES = 20  # the same in the backward pass, with its padding and repeated tokens
 _STATE_WIDTH = ("head_k_dim", "ssm_state_size", "head_dim")  # a state's values for each channel
@@ -119,6 +119,7 @@ def attention_shape(block: nn.Module, config: Any, dim: int) -> AttentionShape |
 def block_cost(
     block: nn.Module,
     settings: dict[str, Any],
+    dim: int,
     lora: LoraArgs | None,
     static_shapes: bool,
     recomputes_scans: bool,
@@ -128,21 +129,30 @@ def block_cost(
     multiply_adds = 0.0
     kept = 0.0
     by_experts = 0.0
+    have_input = set()  # the modules whose input is counted
     for name, linear in projections(block).items():
         assert linear.projection
+        owner = name.rpartition(".")[0]
         experts = linear.projection.experts
         out_features = linear.out_features // experts
         runs = 1.0  # for a token
         if experts > 1:
             # A module that routes by itself may give every token to every expert.
-            is_ours = isinstance(block.get_submodule(name.rpartition(".")[0]), Experts)
+            is_ours = isinstance(block.get_submodule(owner), Experts)
             runs = min(chosen, experts) if is_ours and not static_shapes else experts
         elif is_listed_expert(name):
             runs = chosen / _setting(settings, EXPERT_COUNT)
         multiply_adds += runs * linear.in_features * out_features
         # Its input, and about its output again in whatever follows.
-        copies = _EXPERT_COPIES if experts > 1 else 1
-        saved = copies * runs * (linear.in_features + out_features)
+        saved: float = linear.in_features + out_features
+        if experts > 1:
+            saved = dim + _EXPERT_COPIES * (saved - dim)
+        elif linear.in_features == dim:  # a module's projections share that input
+            saved -= dim if owner in have_input else 0
+            have_input.add(owner)
+        elif out_features == dim and not is_listed_expert(name):  # it is only added to the residual
+            saved -= dim
+        saved *= runs
         if lora and lora.dropout:
             saved += runs * 2 * linear.in_features
         if lora and lora.dora:
@@ -323,7 +333,7 @@ class HfBackbone(Backbone):
         block = self._network.get_submodule(self._network.block_names[layer])
         settings = shrinking.text_settings(self.settings)
         recomputes_scans = self.has_scans and not static_shapes
-        return block_cost(block, settings, lora, static_shapes, recomputes_scans)
+        return block_cost(block, settings, self.dim, lora, static_shapes, recomputes_scans)
 
     def miniature(self) -> "HfBackbone":
         """Keeps the blocks' real widths, and their indices, which tell a model their kinds."""
