@@ -32,6 +32,7 @@ from finetune.inference.sampler_memory import (
 )
 from finetune.inference.sampling import Sampling, choose
 from finetune.inference.scheduler import Completion, Limits, Request, Row, RowScheduler
+from finetune.parallel.mesh import gathered_bytes
 from model.backbone import Backbone
 from model.kernels.cache import TreeCache
 from model.sample import image_ids
@@ -68,8 +69,7 @@ def _budget_beside_the_weights(engine: Engine) -> float:
     runtime = engine.runtime
     held = _weight_bytes(engine) / runtime.world
     if engine.settings.keep_gathered:
-        for info in engine.blueprint.parameters.values():
-            held += info.nbytes / (engine.layout.expert if info.of_experts else 1)
+        held += gathered_bytes(engine.blueprint, engine.layout)
     return CACHE_SHARE * (runtime.capacity() - runtime.backend.memory.libraries - held)
 
 
