@@ -99,7 +99,7 @@ KNOWN = Known(
             lr_groups lr_quadratic_warmup cosine_constant_lr_ratio embedding_lr_scale""",
         Reason.OBJECTIVES: """
             ebft kto_* rl_beta reward_model process_reward_model dpo_use_weighting
-            dpo_loss_weights dpo_label_smoothing use_eaft model_config.output_router_logits""",
+            dpo_loss_weights dpo_label_smoothing use_eaft""",
         Reason.SELECTION: """
             dataset_exact_deduplication min_sample_len default_system_message pretraining_dataset
             *datasets.drop_system_message *datasets.shards* *datasets.input_transform
@@ -127,6 +127,12 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     _put_template(conversion, keys)
     _put_steps(conversion, keys)
     _put_adapters(conversion, keys)
+    overrides = keys.section(keys.first_given("model_config", "overrides_of_model_config"))
+    hf_trainer.put_balancing(
+        conversion,
+        overrides.switch("output_router_logits"),
+        overrides.number("router_aux_loss_coef"),
+    )
     _put_images(conversion, keys)
     _put_optimizer(conversion, keys)
     hf_trainer.put_precision(conversion, _DTYPES, keys)

@@ -62,7 +62,7 @@ KNOWN = Known(
     },
     unsupported={
         Reason.OPTIMIZERS: "optim_args optim_target_modules loraplus_lr_ratio",
-        Reason.OBJECTIVES: "label_smoothing_factor router_aux_loss_coef",
+        Reason.OBJECTIVES: "label_smoothing_factor",
         "no noise is added to the embeddings": "neftune_noise_alpha",
         "the batch is never changed to fit": "auto_find_batch_size",
         "this is no training run; see `finetune generate`": "do_predict",
@@ -180,6 +180,42 @@ def put_supervised_term(conversion: Conversion, per_device: Setting[int]) -> Non
     if (is_orpo or conversion.value("objective.sft_weight")) and per_device.value > 1:
         reason = "the supervised term is a mean over pairs, and not over a micro-batch's tokens"
         conversion.differs(per_device, reason)
+
+
+def put_balancing(conversion: Conversion, switch: Setting[Any], weight: Setting[float]) -> None:
+    """Converts the experts' load-balancing loss, after lora.enable is set.
+
+    The original adds it if `switch` is on, or else if config.json's output_router_logits is.
+    """
+    config = model_config(conversion)
+    text = config.get("text_config") or config
+    is_on = switch.value or (not switch.is_given and text.get("output_router_logits"))
+    is_on = is_on and not (weight.is_given and weight.value == 0)
+    if not is_on:
+        conversion.no_effect(switch, "turned off")
+        conversion.no_effect(weight, "there is no load-balancing loss")
+        put_no_balancing(conversion)
+    elif conversion.value("lora.enable"):
+        reason = "LoRA leaves the routers frozen, so no load-balancing loss is added"
+        for setting in (switch, weight):
+            if setting.is_given:
+                conversion.unsupported(setting, reason)
+        if text.get("router_aux_loss_coef"):
+            conversion.differs(weight, reason)
+    else:
+        conversion.used(switch)
+        conversion.copy_if_given("router_aux_loss_coef", weight)
+        if weight.is_given or text.get("router_aux_loss_coef"):
+            reason = "the load-balancing loss is over a whole step, and not each micro-batch"
+            conversion.differs(weight, reason)
+
+
+def put_no_balancing(conversion: Conversion) -> None:
+    """Turns the load-balancing loss off, unless the model is known to have no experts."""
+    config = model_config(conversion)
+    may_have_experts = not config or "expert" in json.dumps(config)
+    if may_have_experts and not conversion.value("lora.enable"):
+        conversion.put("router_aux_loss_coef", 0, reason="the original adds no load-balancing loss")
 
 
 def put_precision(conversion: Conversion, names: dict[str, str], keys: Keys) -> None:

@@ -77,7 +77,7 @@ KNOWN = Known(
             use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini use_muon""",
         Reason.OBJECTIVES: """
             use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight ld_alpha kto_* ppo_* ref_model*
-            reward_model* moe_aux_loss_coef dpo_label_smoothing pref_*""",
+            reward_model* dpo_label_smoothing pref_*""",
         Reason.SELECTION: """
             mask_history default_system tool_format interleave_probs tokenized_path
             preserve_thinking""",
@@ -101,6 +101,8 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     _put_template(conversion, keys)
     _put_steps(conversion, keys)
     _put_adapters(conversion, keys)
+    balancing = keys.number("moe_aux_loss_coef")
+    hf_trainer.put_balancing(conversion, balancing, balancing)
     _put_images(conversion, keys, datasets)
     hf_trainer.put_optimizer(conversion, keys, "optim", default_lr=5e-5)
     schedule = keys.text("lr_scheduler_type", "linear")

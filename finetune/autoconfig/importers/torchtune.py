@@ -196,6 +196,7 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     _put_steps(conversion, keys)
     _put_adapters(conversion, keys.section("model"))
     _put_trained_parts(conversion, keys.section("model"), has_images)
+    hf_trainer.put_no_balancing(conversion)
     _put_optimizer(conversion, keys.section("optimizer"))
     _put_schedule(conversion, keys.section("lr_scheduler"))
     conversion.copy("max_norm", keys.raw("clip_grad_norm", math.inf))

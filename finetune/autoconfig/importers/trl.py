@@ -93,6 +93,9 @@ def convert(conversion: Conversion, keys: Keys) -> None:
     _put_template(conversion, keys)
     _put_steps(conversion, keys)
     _put_adapters(conversion, keys)
+    # TRL's ORPO and SimPO trainers leave it to config.json, and its others add it by default.
+    balances = Keys({}).switch("aux_loss", conversion.objective_kind not in ("orpo", "simpo"))
+    hf_trainer.put_balancing(conversion, balances, keys.number("router_aux_loss_coef"))
     _put_images(conversion, keys, datasets)
     _put_precision(conversion, keys)
     hf_trainer.put_optimizer(conversion, keys, "optim", 2e-5 if is_supervised else 1e-6)

@@ -35,6 +35,7 @@ pytestmark = pytest.mark.usefixtures("originals_folder")
 ALL = pytest.mark.parametrize(
     "original", [AXOLOTL, TRL, FACTORY, TORCHTUNE], ids=["axolotl", "trl", "factory", "torchtune"]
 )
+AUX = "router_aux_loss_coef"
 EVERY_LAYER = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")
 
 
@@ -114,6 +115,19 @@ def value_of(config, key):
         (TRL | {"lora_target_modules": ["self_attn.q_proj"]}, {"backbone": "transformers"}),
         (TRL | {"lora_target_modules": ["q_proj"]}, {"backbone": "auto"}),
         (TRL | {"use_peft": False, "lora_r": 4}, {"lora.enable": False}),
+        (TRL | {"use_peft": False}, {AUX: None}),
+        (TRL | {"use_peft": False, AUX: 0.02}, {AUX: 0.02}),
+        (TRL | {"use_peft": False, AUX: 0}, {AUX: 0}),
+        (TRL | {AUX: 0}, {AUX: None}),
+        (AXOLOTL | {"adapter": None}, {AUX: 0}),
+        (AXOLOTL | {"adapter": None, "model_config": {"output_router_logits": True}}, {AUX: None}),
+        (
+            AXOLOTL | {"adapter": None, "model_config": {"output_router_logits": True, AUX: 0.02}},
+            {AUX: 0.02},
+        ),
+        (FACTORY | {"finetuning_type": "full"}, {AUX: 0}),
+        (FACTORY | {"finetuning_type": "full", "moe_aux_loss_coef": "2e-2"}, {AUX: 0.02}),
+        (TORCHTUNE | {"model": {"_component_": "torchtune.models.a.a"}}, {AUX: 0}),
         (TRL | {"model_revision": "v2"}, {"model_id_or_path": "owner/model@v2"}),
         (
             FACTORY | {"dataset": "remote", "max_samples": 70},
@@ -206,6 +220,12 @@ def test_the_effective_batch_counts_the_devices(original, records):
         (TRL | {"assistant_only_loss": None, "beta": 0.2}, "loss_type"),
         (TRL | {"dataset_name": "a/b", "num_train_epochs": 0.5}, "num_train_epochs"),
         (TRL | {"neftune_noise_alpha": 5}, "neftune_noise_alpha"),
+        (TRL | {AUX: 0.02}, AUX),
+        (FACTORY | {"moe_aux_loss_coef": 0.02}, "moe_aux_loss_coef"),
+        (
+            AXOLOTL | {"model_config": {"output_router_logits": True}},
+            "model_config.output_router_logits",
+        ),
         (FACTORY | {"stage": "kto"}, "stage"),
         (FACTORY | {"max_samples": 39}, "max_samples"),
         (FACTORY | {"dataset_dir": "elsewhere"}, "dataset"),
