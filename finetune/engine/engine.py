@@ -9,9 +9,10 @@ from torch import Tensor
 
 from finetune.backends.runtime import Runtime
 from finetune.batching.scheduler import BatchSchedule
+from finetune.engine.balance import ExpertBalance
 from finetune.engine.images import Images, StepImages
 from finetune.engine.self_checks import checked_for_images
-from finetune.parallel import context, fsdp
+from finetune.parallel import fsdp
 from finetune.parallel.parallelize import parallelize, unwrap
 from finetune.parallel.settings import Settings
 from finetune.parallel.sharding import Sharding
@@ -19,6 +20,7 @@ from finetune.parallel.stage import Inputs, ReadOut, Root, Stage
 from model.backbone import BuildOptions
 from model.batch import Batch
 from model.blueprint import Blueprint
+from model.kernels import context
 from model.kernels.attention import Attention
 from model.kernels.divergence import Prediction
 from model.kernels.trunk import TrunkAttention
@@ -89,10 +91,17 @@ class Engine:
             traits=runtime.device.traits,
         )
         self.fusion = blueprint.fusion(self.options)
+        self.balance: ExpertBalance | None = None
+        if blueprint.backbone.expert_layers:
+            self.balance = ExpertBalance(
+                blueprint.backbone, settings.aux_loss_coef, runtime, sharding
+            )
         self.roots: list[Root] = []
         n_layers = blueprint.backbone.n_layers
         for layers in self.layout.local_stages(n_layers, sharding.pipeline_rank):
             network = blueprint.build(replace(self.options, layers=layers))
+            if self.balance:
+                self.balance.watch(network)
             stage = Stage(network, is_first=layers.start == 0, is_last=layers.stop == n_layers)
             self.roots.append(self._parallelize(stage))
         self.allocate()
@@ -130,12 +139,16 @@ class Engine:
         objective: LossFunction,
         scale: Tensor,
         extra: Iterator[Prediction] | None = None,
+        loss_scale: Tensor | float = 1.0,
     ) -> Tensor:
         """Accumulates the gradients of `scale` times the loss, over all ranks. A collective.
 
         Returns this rank's losses and metrics, (micro-batches, 1 + metrics). With a graph for each
-        micro-batch, they are summed into one row.
+        micro-batch, they are summed into one row. A balancing loss is a mean already, so it is
+        multiplied only by `loss_scale`, and it is in none of these rows.
         """
+        if self.balance:
+            self._begin_tally(self.balance, schedule, loss_scale)
         for root in self.roots:
             root.train()
         scorer = Scorer(objective)
@@ -145,6 +158,30 @@ class Engine:
                 parameter.grad = torch.zeros_like(parameter)
         self.sharding.sum_gradients(self.trainable)
         return self._local_rows(scorer, len(schedule.batches))
+
+    def _begin_tally(
+        self, balance: ExpertBalance, schedule: BatchSchedule, loss_scale: Tensor | float
+    ) -> None:
+        """Starts to count the step's routing. A collective.
+
+        A balancing loss needs all of it before the first backward pass. That takes a forward pass
+        of its own, unless every rank has just one micro-batch.
+        """
+        balance.begin_step(loss_scale)
+        runs_once = len(schedule.samples) == self.layout.data and self.layout.pipeline == 1
+        # A lazy device would compile other graphs for such a step than for the rest.
+        if balance.loss and (self.settings.graph_per_microbatch or not runs_once):
+            for inputs, _ in self.microbatch_inputs(schedule):
+                self.infer(self._tallied(inputs), lambda outputs: outputs.hidden)
+                self.runtime.end_graph()
+            balance.settle()
+            self.runtime.end_graph()
+        balance.count_loads()
+
+    def _tallied(self, inputs: Inputs) -> Inputs:
+        if not self.balance:
+            return inputs
+        return replace(inputs, routing=self.balance.routing(inputs.batch))
 
     def _forward_and_backward(
         self,
@@ -157,7 +194,9 @@ class Engine:
         losses = []  # of the micro-batches that have yet to run backward
         microbatches = self.microbatch_inputs(schedule, scorer.objective, extra, trains=True)
         for number, (inputs, finished) in enumerate(microbatches, 1):
-            losses.append(root(inputs, scorer.score, None))
+            losses.append(root(self._tallied(inputs), scorer.score, None))
+            if self.balance:
+                self.balance.settle()
             for _ in range(finished):
                 is_last = number == len(schedule.batches) and len(losses) == 1
                 fsdp.before_backward(root, is_last, self.settings.keep_gathered)
@@ -354,7 +393,7 @@ class Engine:
         if part is None:
             return None
         full = self.sharding.gather(name, part)
-        return full.to("cpu", copy=True) if self.runtime.rank == 0 else None
+        return full if self.runtime.rank == 0 else None
 
     def norm_weight(self, name: str) -> float:
         """Returns the weight of this parameter's local squared norm in a sum over all ranks."""

@@ -96,7 +96,8 @@ class PipelineEngine(Engine):
         extra: Iterator[Prediction] | None,
     ) -> None:
         microbatches = (
-            inputs for inputs, _ in self.microbatch_inputs(schedule, scorer.objective, extra)
+            self._tallied(inputs)
+            for inputs, _ in self.microbatch_inputs(schedule, scorer.objective, extra)
         )
         while in_a_round := list(islice(microbatches, self.settings.microbatches)):
             self._run_schedule(in_a_round, scorer.score, scale)
@@ -173,6 +174,6 @@ class PipelineEngine(Engine):
             return received
         if part is not None:
             full = self.sharding.gather(name, part)
-            if self.runtime.rank == sender:
-                dist.send(full.cpu().contiguous(), 0, self.runtime.host_group)
+            if full is not None and self.runtime.rank == sender:
+                dist.send(full.contiguous(), 0, self.runtime.host_group)
         return None

@@ -165,6 +165,16 @@ def _summary(record: RunRecord, train: list[Row], evaluations: list[Row]) -> str
         reached = train[-1]["step"] if train else 0
         summary = f"At step {reached} of {steps:,} steps."
     summary += f" {record['trainable']:,} of {record['total']:,} parameters train."
+    if train and "idle_experts" in (last := train[-1]):
+        summary += (
+            f" At step {last['step']:,}, {last['idle_experts']:,} of {last['experts']:,} experts "
+            "got no tokens."
+        )
+        if "busiest_rank_share" in last:
+            summary += (
+                f" A block's busiest rank got {last['busiest_rank_share']:.1%} of its tokens "
+                f"on average, where {last['even_rank_share']:.1%} is even."
+            )
     if evaluations:
         name, key = "Evaluation loss", "eval_loss"
         if has_rewards(record):
@@ -206,6 +216,16 @@ def _preference_plots(train: list[Row], evaluations: list[Row]) -> list[str]:
     ]
 
 
+def _expert_plots(train: list[Row]) -> list[str]:
+    experts = max((row.get("experts", 0) for row in train), default=0)
+    shares = curve(train, "busiest_rank_share", "this run"), curve(train, "even_rank_share", "even")
+    return [
+        plot(f"Experts with no tokens, of {experts:,}", curve(train, "idle_experts")),
+        plot("Busiest rank's share of the routed tokens", *shares),
+        plot("Load-balancing loss", curve(train, "aux_loss"), from_zero=False),
+    ]
+
+
 def _plots(train: list[Row], evaluations: list[Row], record: RunRecord) -> str:
     metric = next((row["metric"] for row in evaluations if "metric" in row), "")
     scored = curve(evaluations, "score")
@@ -223,6 +243,7 @@ def _plots(train: list[Row], evaluations: list[Row], record: RunRecord) -> str:
         plot("Evaluation loss by source", *_by_source(evaluations, BY_SOURCE)),
         plot("Bits a byte", *_bits(evaluations, record.get("original")), from_zero=False),
         *_preference_plots(train, evaluations),
+        *_expert_plots(train),
         plot("Learning rate", curve(train, "lr")),
         plot("Tokens a second", curve(train, "wps")),
         plot("Gradient norm", curve(train, "grad_norm")),

@@ -45,6 +45,18 @@ def _bits(bits_per_byte: float | None) -> str:
     return "" if bits_per_byte is None else f", {bits_per_byte:.4f} bits a byte"
 
 
+def _balance(row: Row) -> str:
+    """Returns what the progress line says of a model's experts."""
+    shown = f"  aux loss {row['aux_loss']:.3f}" if "aux_loss" in row else ""
+    if "idle_experts" in row:
+        shown += f"  {row['idle_experts']:,}/{row['experts']:,} experts idle"
+    if "busiest_rank_share" in row:
+        shown += (
+            f"  busiest rank {row['busiest_rank_share']:.1%} (even {row['even_rank_share']:.1%})"
+        )
+    return shown
+
+
 class Monitor:
     def __init__(
         self,
@@ -105,6 +117,7 @@ class Monitor:
         if "answer_tokens" in row:
             figures += f"  {row['answer_tokens']:,.0f} tokens an answer"
             figures += f"  {row['cut_off_share']:.0%} cut off" if row["cut_off_share"] else ""
+        figures += _balance(row)
         status = f"{figures}  {row['wps']:,.0f} tokens/s  {left} left"
         line = (
             f"step {row['step']}/{self.steps}  {status}  lr {row['lr']:.2e}  "

@@ -181,6 +181,7 @@ class Loop:
             "loss": result.scores.loss,
             **self.stepper.objective.logged_metrics(result.scores.metrics),
             **step.figures,
+            **self.stepper.balance_figures(step),
             "lr": step.lr,
             "grad_norm": result.grad_norm if math.isfinite(result.grad_norm) else None,
             "epoch": step.epoch,
@@ -243,6 +244,8 @@ class PendingStep:
     locate: Callable[[Sequence[int]], list[str]]
     samples: Sequence[Sequence[int]]  # the samples' numbers in each micro-batch
     totals: Tensor  # see `_split_totals`
+    loads: Tensor | None  # the tokens that each expert got, if the model has any
+    aux_loss: Tensor | None  # the load-balancing loss, if the run has one
     status: Tensor  # (2,): 1 unless this step or an earlier one diverged, and its loss scale
     figures: Row
     rollouts: list[Row]
@@ -288,14 +291,15 @@ class Stepper:
         """Accumulates gradients over the step's micro-batches, and applies them. A collective."""
         normaliser = self.objective.normaliser(step.counts)
         upload = self.runtime.device.upload
-        scale = upload(torch.tensor([1 / normaliser]))[0] * self.optimizer.loss_scale
+        loss_scale = self.optimizer.loss_scale
+        scale = upload(torch.tensor([1 / normaliser]))[0] * loss_scale
 
         schedule = self.objective.before_step(step.schedule)
 
         def forward_and_backward() -> Tensor:
             self._seed_dropout(step.number)
             extra = self.objective.extra_pass(schedule)
-            return self.engine.train(schedule, self.objective, scale, extra)
+            return self.engine.train(schedule, self.objective, scale, extra, loss_scale)
 
         rows = recomputing_until_it_fits(self.config, self.engine, forward_and_backward)
         samples: Sequence[Sequence[int]] = [range(step.counts.samples)]
@@ -307,8 +311,13 @@ class Stepper:
         work = torch.zeros(2)
         if self.engine.reports_losses:
             work = work.new_tensor([step.schedule.computed_tokens, step.schedule.attended_pairs])
-        local = torch.cat([self.optimizer.squared_norm()[None], upload(work), rows.flatten()])
-        totals = self.runtime.sum_over_ranks(local)
+        local = [self.optimizer.squared_norm()[None], upload(work), rows.flatten()]
+        balance = self.engine.balance
+        loads = [balance.local_loads()] if balance else []
+        totals = self.runtime.sum_over_ranks(torch.cat(local + loads))
+        summed_loads = None
+        if balance:
+            totals, summed_loads = totals.split([sum(map(len, local)), len(loads[0])])
         squared_norm, _, rows = _split_totals(totals, len(samples))
         loss = rows[:, 0].sum()
         finite = (loss + squared_norm).abs() < math.inf
@@ -332,6 +341,8 @@ class Stepper:
             step.locate,
             samples,
             totals,
+            summed_loads,
+            balance.aux_loss if balance else None,
             status,
             step.figures,
             step.rollouts,
@@ -365,6 +376,14 @@ class Stepper:
             has_finite_loss=not non_finite,
             suspects=suspects,
         )
+
+    def balance_figures(self, step: PendingStep) -> Row:
+        """Returns what a step's row says of its experts, once `read` has waited for it."""
+        balance = self.engine.balance
+        if balance is None or step.loads is None:
+            return {}
+        figures = balance.figures(step.loads.cpu().double(), self.engine.layout.expert)
+        return figures if step.aux_loss is None else figures | {"aux_loss": step.aux_loss.item()}
 
     def rewind_to(self, diverged: StepResult) -> None:
         """Restores the state from just before that step. Only the loss scale has moved since."""

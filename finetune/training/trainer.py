@@ -32,6 +32,7 @@ from finetune.run.launch import Launch, tolerant_output
 from finetune.run.monitor import Monitor
 from finetune.run.saving import Checkpointer
 from finetune.run.writer import CheckpointWriter, ServingFiles, lacks_serving_files
+from finetune.training.balancing import coefficient_of
 from finetune.training.compilation import Compilation, can_compile_blocks, worth_compiling
 from finetune.training.evaluator import score_original
 from finetune.training.job import Start, copy_to_other_machines
@@ -354,6 +355,7 @@ def start_engine(
         keeps_trunks=keeps_trunks,
         compile=worth.blocks and _wants_compiling(config, plan, attention),
         images=images,
+        aux_loss_coef=coefficient_of(config, blueprint.backbone),
     )
     if settings.compile:
         drop_wrong_kernels(blueprint, runtime)  # or the compiler would be blamed for their faults

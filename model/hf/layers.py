@@ -174,6 +174,10 @@ def convert_blocks(
 
 
 def _convert_routers(model: nn.Module) -> None:
+    for module in model.modules():  # or it would compute the loss too, over a micro-batch's padding
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "output_router_logits", False):
+            config.output_router_logits = False
     has_loss = routers.own_loss_function(model) is not None
     router: Any
     for router, index in routers.recorded_routers(model).items():

@@ -71,25 +71,25 @@ class Routing:
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor:
         """Runs a network forward, and counts what its layers route."""
-        _Current.forward = self
+        _Running.in_forward = self
         try:
             hidden = forward()
         finally:
-            _Current.forward = None
+            _Running.in_forward = None
         if hidden.requires_grad and self.tally.per_token:
             # With trunks or a pipeline, other micro-batches run between its two passes.
             hidden.register_hook(self._begin_backward)
         return hidden
 
     def _begin_backward(self, _: Tensor) -> None:
-        _Current.backward = self
+        _Running.in_backward = self
 
 
-class _Current:
+class _Running:
     """The micro-batches that are running. A context variable would not reach autograd's threads."""
 
-    forward: Routing | None = None
-    backward: Routing | None = None
+    in_forward: Routing | None = None
+    in_backward: Routing | None = None
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def add_to_loads(chosen: Tensor, number: int) -> None:
     """Counts (tokens, top_k) choices in this layer's loads. It can't be compiled."""
-    routing = _Current.forward
+    routing = _Running.in_forward
     if routing is None or routing.tally.loads is None:
         return
     weight = routing.token_weight
@@ -133,7 +133,7 @@ def counted(chosen: Tensor, slot: Slot) -> Tensor:
 
 
 def _add_to_sums(carrier: Tensor, logits: Tensor) -> Tensor:
-    routing = _Current.forward
+    routing = _Running.in_forward
     if routing is not None and routing.tally.sums is not None:
         probabilities = logits.float().softmax(-1)
         chosen = probabilities.topk(routing.tally.per_token).indices
@@ -145,7 +145,7 @@ def _add_to_sums(carrier: Tensor, logits: Tensor) -> Tensor:
 
 def _logits_gradient(carrier_gradient: Tensor, logits: Tensor) -> Tensor:
     """Takes the carrier's gradient only so that the compiler leaves it in the backward pass."""
-    routing = _Current.backward
+    routing = _Running.in_backward
     assert routing is not None and routing.tally.slopes is not None
     probabilities = logits.float().softmax(-1)
     slopes = routing.tally.slopes
