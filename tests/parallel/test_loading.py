@@ -14,16 +14,17 @@ from torch.distributed.tensor import DTensor
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.launch import on_every_rank
 from finetune.checkpoint import format
-from finetune.config.parsing import config_from
 from finetune.engine import loading
 from finetune.parallel.layout import Layout
 from finetune.weights.opening import open_base
 from finetune.weights.tensors import Lazy
-from tests.support import against_peft, stock
+from tests.support import stock, tiny
+from tests.support.against_peft import load_stock
 from tests.support.launch import (
     assert_same_tensors,
     execute,
     metric,
+    newest,
     run_cases,
     torchrun,
     train_command,
@@ -32,6 +33,7 @@ from tests.support.launch import (
 from tests.support.pieces import LargestTensor, dora_engine, stacks_of, wide_model
 from tests.support.processes import kill_tree, start, wait_for
 from tests.support.quantized import write_quantized
+from tests.support.reference import their_eval_loss
 
 RANKS = 4
 
@@ -123,8 +125,9 @@ def _check_cases(store):
 )
 def test_a_killed_run_resumes_under_another_expert_axis(zoo, tmp_path, backbone, lora):
     model = zoo.hf("mixtral") if backbone == "native" else stock.saved(zoo, "deepseek_v3")
-    settings = against_peft.RUN_SETTINGS | {"max_steps": 7, "num_ckpt_keep": 7}
-    settings["optim"] = settings["optim"] | {"lr": 5e-3 if lora else 3e-4, "epsilon": 1e-6}
+    # With a smaller epsilon, Adam would turn the rounding of a tiny gradient into a real step.
+    optim = {"lr": 5e-3 if lora else 3e-4, "epsilon": 1e-4}
+    settings = {"max_steps": 6, "ckpt_freq": 1, "num_ckpt_keep": 6, "optim": optim}
 
     def config(name, ranks):
         keys = {"parallel__expert": ranks, "num_microbatches": RANKS // ranks}
@@ -136,7 +139,7 @@ def test_a_killed_run_resumes_under_another_expert_axis(zoo, tmp_path, backbone,
         wait_for(lambda: format.checkpoint_path(killed, 2).exists(), process)
     finally:
         kill_tree(process)
-    assert 2 <= max(format.checkpoints(killed)) < 6
+    assert 2 <= max(format.checkpoints(killed)) < 5
 
     resumed = {"copy_of": str(killed), "quiet": True}
     run_cases(2, [config("two", 2) | resumed])
@@ -145,10 +148,14 @@ def test_a_killed_run_resumes_under_another_expert_axis(zoo, tmp_path, backbone,
         assert "Resuming" in Path(tmp_path, name, "run.log").read_text()
         assert_same_tensors(weights(tmp_path / name), weights(tmp_path / "unbroken"))
         assert metric(tmp_path / name) == pytest.approx(metric(tmp_path / "unbroken"), abs=1e-5)
-    if lora:  # its first two checkpoints are those of the four ranks
-        errors = against_peft.compare(config_from(config("two", 4)), RANKS)
-        assert max(errors.loss, errors.merged_loss) < 1e-5 < 1e-3 < errors.adapter_effect
-        assert errors.gradient < 1e-3
+    if lora:
+        from peft import PeftModel  # here, since the ranks import this file too
+
+        before, *_, after = metric(tmp_path / "two", "eval_loss", "eval")
+        adapted = PeftModel.from_pretrained(load_stock(model), newest(tmp_path / "two") / "peft")
+        theirs = their_eval_loss(adapted, zoo.eval, tiny.tokenizer())
+        assert theirs == pytest.approx(after, abs=1e-5)
+        assert before - after > 0.01
 
 
 if __name__ == "__main__":
