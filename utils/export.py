@@ -14,7 +14,7 @@ from utils._arguments import add_step
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
+    add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder")
     add("--model", help="the base model (default: the one that the checkpoint records)")
     add("--format", required=True, choices=FORMATS)
     add("--out", type=Path, help="a new folder, or for gguf a new file; optional with --push")

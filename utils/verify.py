@@ -22,7 +22,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", help="a folder or a hub id (default: the checkpoint's base)")
-    add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder for its newest")
+    add("--checkpoint", type=Path, help="a checkpoint, an adapter, or a run folder")
     add_step(parser)
     add("--baseline", help="what transformers loads instead: an export, or a copy of the model")
     add("--data", metavar="SOURCE", help="default: the run's held-out rows, or built-in text")
