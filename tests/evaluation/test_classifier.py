@@ -1,11 +1,9 @@
 """A classifier from training to its report, against scikit-learn and transformers."""
 
 import csv
-import json
 import random
 import sys
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,10 +22,6 @@ from tests.support.reference import their_logits
 EXACT = dict(vocab_size=len(tiny.tokenizer()))
 # One label begins as another does, and one is markup.
 LABELS = ["<b>odd", "north", "north window", "slow"]
-
-
-def rows_of(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 def table(path, count, seed):
@@ -56,7 +50,7 @@ def trained(zoo, tmp_path_factory):
 def scored(trained):
     test = table(trained.run_dir.parent / "test.csv", 60, seed=2)
     result = api.evaluate(trained, test, step="last")
-    return result, rows_of(result["answers"])
+    return result, tiny.read_jsonl(result["answers"])
 
 
 def their_confidences(model, prompt):
@@ -86,7 +80,7 @@ def test_confidences_are_those_of_transformers(zoo, trained, scored, tmp_path):
         likeliest = their_confidences(model, told + row["prompt"]).argmax()
         assert row["baselines"]["the base, told the labels"] == LABELS[likeliest]
     model = PeftModel.from_pretrained(model, newest(trained.run_dir) / "peft")
-    for row, generated in zip(rows[:20], rows_of(tmp_path / "out.jsonl"), strict=False):
+    for row, generated in zip(rows[:20], tiny.read_jsonl(tmp_path / "out.jsonl"), strict=False):
         theirs = their_confidences(model, row["prompt"])
         label = LABELS[theirs.argmax()]
         assert row["predicted_label"][tuned] == generated["predicted_label"] == label
@@ -151,7 +145,7 @@ def test_the_score_in_training_is_that_of_evaluate(trained, tmp_path):
     evaluations = trained.history["eval"]
     base, tuned = api.evaluate(trained, step="last", out=tmp_path / "a.json")["models"]
     assert [evaluations[0]["score"], evaluations[-1]["score"]] == [0, tuned["exact_match"]]
-    rows = rows_of(tmp_path / "a.answers.jsonl")
+    rows = tiny.read_jsonl(tmp_path / "a.answers.jsonl")
     everything = Counter(row["label"] for row in csv.DictReader(open(rows[0]["file"])))  # noqa: SIM115
     for label, count in Counter(row["reference"] for row in rows).items():
         assert abs(count - everything[label] / 10) <= 1
@@ -202,6 +196,6 @@ def test_two_ranks_give_the_same_figures(trained, scored, tmp_path):
     result, rows = scored
     flags = ["--checkpoint", trained.run_dir, "--step", "last", "--data", rows[0]["file"]]
     execute([*torchrun(2), "-m", "--", "utils.evaluate", *flags, "--out", tmp_path / "a.json"])
-    for ours, theirs in zip(rows_of(tmp_path / "a.answers.jsonl"), rows, strict=True):
+    for ours, theirs in zip(tiny.read_jsonl(tmp_path / "a.answers.jsonl"), rows, strict=True):
         assert ours["confidence"] == pytest.approx(theirs["confidence"], abs=1e-4)
         assert ours["baselines"] == theirs["baselines"]

@@ -23,10 +23,6 @@ PAIRS = dict(zip(tiny.WORDS, [*tiny.WORDS[1:], "[1]"], strict=True))
 LAST = ["--step", "last"]
 
 
-def rows_of(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
-
-
 @pytest.fixture(scope="module")
 def learned(zoo, tmp_path_factory):
     """A run that has learned eight of the pairs by heart."""
@@ -48,7 +44,7 @@ def test_losses_and_answers_are_the_trainers_and_transformers(zoo, learned, tmp_
     base, tuned = result["models"]
     assert (result["records"], tuned["rows"], tuned["trained"]["rows"]) == (12, 4, 8)
 
-    rows = rows_of(tmp_path / "scores.answers.jsonl")
+    rows = tiny.read_jsonl(tmp_path / "scores.answers.jsonl")
     assert [(row["line"], row["prompt"]) for row in rows] == list(enumerate(PAIRS, 1))
     tokenizer = tiny.tokenizer()
     model = tiny.load_hf(zoo.hf(**EXACT))
@@ -162,7 +158,7 @@ def test_three_ranks_score_and_answer_as_one_does(zoo, learned, tmp_path):
     sharded = json.loads((tmp_path / "3.json").read_text())
     for got, own in zip(sharded["models"], alone["models"], strict=True):
         assert got["intervals"]["loss"] == pytest.approx(own["intervals"]["loss"], abs=1e-5)
-    assert rows_of(sharded["answers"]) == rows_of(alone["answers"])
+    assert tiny.read_jsonl(sharded["answers"]) == tiny.read_jsonl(alone["answers"])
 
 
 @pytest.mark.parametrize(
@@ -242,7 +238,7 @@ def test_rows_that_an_earlier_stage_trained_on_stay_out_too(zoo, learned, tmp_pa
     data = {"instruct_data": zoo.train, "eval_instruct_data": str(learned.parent / "all.jsonl")}
     config = zoo.config(tmp_path / "run", zoo.hf(**EXACT), data=data, init_from=str(learned))
     second = api.train(config, chat_template=template, seq_len=256)
-    own_prompts = {row["messages"][0]["content"] for row in rows_of(zoo.train)}
+    own_prompts = {row["messages"][0]["content"] for row in tiny.read_jsonl(zoo.train)}
     fresh = len(set(list(PAIRS)[:4]) - own_prompts)
     assert f"on {fresh} held-out record(s)" in second.verdict
     result = api.evaluate(second, loss_only=True)
@@ -267,7 +263,7 @@ def test_every_row_is_scored_and_one_long_reference_lengthens_no_other(zoo, lear
     model = tiny.load_hf(zoo.hf(**EXACT))
     assert result["models"][0]["loss"] == pytest.approx(their_eval_loss(model, data, tokenizer))
     assert [own["rows"] for own in result["models"]] == [5, 5]
-    for chat, row in zip(chats, rows_of(result["answers"]), strict=True):
+    for chat, row in zip(chats, tiny.read_jsonl(result["answers"]), strict=True):
         asked, wanted = chat["messages"]
         limit = 2 * (len(tokenizer.encode(wanted["content"])) + 1) + 16
         assert row["answers"][str(zoo.hf(**EXACT))] == their_answer(
@@ -293,7 +289,7 @@ def test_a_quantised_base_is_named_and_the_real_one_is_scored(zoo, tmp_path, cap
 def test_the_base_is_shown_training_rows_unless_it_is_skipped(zoo, learned, tmp_path):
     data = tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.chat("seven lamps", "stone")])
     result = api.evaluate(learned, data, max_tokens=5, out=tmp_path / "a.json")
-    (row,) = rows_of(result["answers"])
+    (row,) = tiny.read_jsonl(result["answers"])
     tokenizer = tiny.tokenizer()
     model = tiny.load_hf(zoo.hf(**EXACT))
     by_length = sorted(list(PAIRS.items())[4:], key=lambda pair: len("".join(pair)))

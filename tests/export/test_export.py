@@ -25,12 +25,8 @@ from tests.support import tiny
 from tests.support.conversations import CHAT, TOOL_CHAT, TOOLS
 from tests.support.launch import assert_same_tensors, metric, newest, run
 from tests.support.reference import assert_logits, our_logits, their_eval_loss, their_logits
-from utils import export, extend_model_vocab, merge_lora
-
-
-def exported(out, kind, *source):
-    export.main([*map(str, source), "--format", kind, "--out", str(out)])
-    return out
+from tests.support.serving import exported
+from utils import extend_model_vocab, merge_lora
 
 
 def merge(base, adapter, out, *more):

@@ -17,14 +17,10 @@ from utils import generate
 EXACT = dict(vocab_size=len(tiny.tokenizer()))
 
 
-def rows_of(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
-
-
 def answer(model, source, output, *flags):
     files = ["--input", str(source), "--output", str(output)]
     generate.main(["--model", str(model), *files, "--max_tokens", "6", *flags])
-    return rows_of(output)
+    return tiny.read_jsonl(output)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3"])
@@ -152,7 +148,7 @@ def test_a_quantised_run_on_two_ranks_answers_as_it_does_one_prompt_at_a_time(
     execute([*torchrun(2), "-m", "--", "utils.generate", *flags, "--max_tokens", 5])
     generator = our_generator(None, run_dir, 5)
     want = ["".join(generator.stream([Message("user", word)])) for word in tiny.WORDS[:5]]
-    assert [row["completion"] for row in rows_of(tmp_path / "b.jsonl")] == want
+    assert [row["completion"] for row in tiny.read_jsonl(tmp_path / "b.jsonl")] == want
     assert api.generate(run_dir, tiny.WORDS[:5], max_tokens=5) == want
 
 

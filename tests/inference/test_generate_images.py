@@ -42,10 +42,6 @@ def images(tmp_path, monkeypatch):
     return folder
 
 
-def rows_in(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def printed(text):
     return generate.printable(text).replace("\n", "\n" + " " * 7)
 
@@ -111,7 +107,7 @@ def test_marks_without_images_stop_a_file_as_they_stop_training(zoo, base, image
         output = images / f"{len(list(images.iterdir()))}.out.jsonl"
         files = ["--input", tiny.write_jsonl(images / "in.jsonl", rows), "--output", output]
         generate.main(list(map(str, ["--model", model, *files, "--max_tokens", 1, *flags])))
-        return rows_in(output)
+        return tiny.read_jsonl(output)
 
     marked, plain = {"prompt": "<image>what"}, {"prompt": "what"}
     with pytest.raises(UserError, match="2 record.* have the mark <image>, and none has an image"):
@@ -147,7 +143,7 @@ def test_answered_rows_keep_their_images_in_another_folder(
         api.generate(run, input=tiny.write_jsonl(images / "unnamed.jsonl", unnamed), output=out)
     options = dict(input=source, output=out, columns=flags, max_tokens=6)
     assert api.generate(run, **options) == want
-    assert ("generated_from" in rows_in(out)[0]) == (form == "own column")
+    assert ("generated_from" in tiny.read_jsonl(out)[0]) == (form == "own column")
 
     moved = tmp_path / "elsewhere"
     moved.mkdir()
@@ -185,4 +181,6 @@ def test_two_ranks_generate_and_evaluate_as_transformers(run, tuned, images):
     files = ["--checkpoint", run, "--data", images / "records.jsonl", "--out", images / "out.json"]
     execute([*torchrun(2), "-m", "utils.evaluate", *files, *LIMIT])
     loss = json.loads((images / "out.json").read_text())["models"][-1]["trained"]["loss"]
-    assert loss == pytest.approx(tuned.loss(rows_in(images / "records.jsonl"), images), abs=1e-4)
+    assert loss == pytest.approx(
+        tuned.loss(tiny.read_jsonl(images / "records.jsonl"), images), abs=1e-4
+    )

@@ -1,8 +1,5 @@
 """`generate`'s options for sampling, and training on the file that it writes."""
 
-import json
-from pathlib import Path
-
 import pandas as pd
 import pytest
 
@@ -20,10 +17,6 @@ from utils import generate
 EXACT = dict(vocab_size=len(tiny.tokenizer()))
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 WRITTEN = "<think>\nCold?\n</think>\n\nI will look.\n" + CALL
-
-
-def rows_of(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +109,7 @@ def test_training_gets_the_prompt_that_was_asked_and_the_answer_that_was_written
         prompts = script((WRITTEN, "stop"))
         answers = api.generate(model=thinker, input=source, output=output, **arguments)
         assert answers == ["I will look."] * 6
-        row = rows_of(output)[0]
+        row = tiny.read_jsonl(output)[0]
         assert (row["reasoning"], row["finish_reason"]) == ("Cold?", "stop")
         assert [call["function"]["name"] for call in row["tool_calls"]] == ["weather"]
         assert ("generated_from" in row) == (name in NEED_THEIR_PROMPT)
@@ -139,7 +132,7 @@ def test_unfinished_answers_are_told_of_and_not_trained(zoo, thinker, script, tm
     script(*answers, ("<think>\nHm", "stop"), (CALL[:-20], "stop"), ("", "stop"))
     output = tmp_path / "out.jsonl"
     api.generate(model=thinker, input=source_of("prompt\n{word}", tmp_path), output=output)
-    rows = rows_of(output)
+    rows = tiny.read_jsonl(output)
     reasons = [row["finish_reason"] for row in rows]
     assert reasons == ["stop", "length", "length", "malformed", "malformed", "stop"]
     assert (rows[2]["reasoning"], rows[4]["completion"]) == ("Hm", CALL[:-20])
@@ -163,7 +156,7 @@ def _answered_table(thinker, script, folder, name):
     prompts = script(("New.", "stop"), ("Half", "length"))
     output = folder / "out.jsonl"
     api.generate(model=thinker, input=source_of(shape, folder), output=output, **arguments)
-    return prompts, pd.DataFrame(rows_of(output))
+    return prompts, pd.DataFrame(tiny.read_jsonl(output))
 
 
 @pytest.mark.parametrize("name", ["named classes", "template", "unanswered"])
@@ -232,7 +225,7 @@ def test_a_classifiers_rows_train_and_evaluation_uses_its_system_prompt(zoo, tmp
     table = [{"text": text, "label": "old"} for text, _ in pairs]
     output = tmp_path / "out.jsonl"
     api.generate(first, input=table, output=output, max_tokens=4, n=2, temperature=0.01)
-    rows = rows_of(output)
+    rows = tiny.read_jsonl(output)
     assert [row["text"] for row in rows[::2]] == [row["text"] for row in rows[1::2]]
     assert all(row["predicted_label"] == row["completion"] for row in rows)
     data, found = trained(zoo, zoo.hf(), output)
@@ -254,7 +247,7 @@ def test_a_group_that_a_kill_cut_resumes_and_other_options_are_another_job(zoo, 
     job = dict(model=zoo.hf(**EXACT), input=source_of("prompt\n{word}", tmp_path), output=output)
     answers = api.generate(**job, **options)
     assert answers == api.generate(model=job["model"], prompts=tiny.WORDS[:6], **options)
-    rows = rows_of(output)
+    rows = tiny.read_jsonl(output)
     assert [row["prompt"] for row in rows] == [word for word in tiny.WORDS[:6] for _ in range(3)]
     assert len(set(answers[:3])) > 1 and "e" not in "".join(answers)
     assert {row["finish_reason"] for row in rows} == {"stop", "length"}

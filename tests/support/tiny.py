@@ -177,6 +177,10 @@ def branching_chats(count, seed=0):
     return [chat(" ".join(words[:12]), " ".join(words[12:]) or "stone") for words in earlier[2:]]
 
 
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
