@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from finetune.config.schema import Config
 from finetune.config.sections import ObjectiveConfig
 from finetune.errors import UserError
 from finetune.evaluation.answers import AnswerParser, compile_answer_regex
@@ -56,25 +57,19 @@ class Scored:
 
 class Rewards:
     def __init__(
-        self,
-        objective: ObjectiveConfig,
-        codec: Codec,
-        backbone: Backbone,
-        toolbox: Toolbox | None,
-        files: dict[str, ModuleType],
+        self, objective: ObjectiveConfig, runner: EpisodeRunner, files: dict[str, ModuleType]
     ) -> None:
-        """Runs the functions' files. `files` is as for `load_function`."""
-        self.backbone = backbone
+        self.backbone = runner.backbone
         self.timeout = objective.timeout
         self.columns: list[str] = []  # of all the records, for a call on some that lack one
         codes = [code_digest(name, key) for key, name in objective.functions]
         # It changes with a function's code, since the rewards before and after can't be compared.
         self.digest = hashlib.sha256(repr(codes).encode()).hexdigest()[:8]
         regex = compile_answer_regex(objective.answer_regex, "objective.answer_regex")
-        self.reader = AnswerParser(codec, regex)
+        self.reader = AnswerParser(runner.codec, regex)
         self.metrics = open_metrics(objective.rewards, "objective.rewards", files)
         self.weights = list(objective.reward_weights or [1.0] * len(self.metrics))
-        for kind in toolbox.kinds_with_a_reward if toolbox else ():
+        for kind in runner.toolbox.kinds_with_a_reward if runner.toolbox else ():
             self.metrics.append(self._of_the_environment(objective, kind))
             self.weights.append(1.0)
         if objective.environment and not self.metrics:
@@ -166,3 +161,19 @@ class Rewards:
         total = np.where(np.isnan(scores).all(1), np.nan, np.nan_to_num(scores) @ self.weights)
         extras = {name: values for name, values in extras.items() if len(values) == len(episodes)}
         return Scored(total, by_name, logged, extras)
+
+
+def open_episodes(
+    config: Config,
+    objective: ObjectiveConfig,
+    codec: Codec,
+    backbone: Backbone,
+    files: dict[str, ModuleType],
+) -> tuple[EpisodeRunner, Rewards]:
+    """Runs the files of `objective`'s functions, and returns what runs and scores its episodes.
+
+    `files` is as for `load_function`.
+    """
+    toolbox = Toolbox(objective, files) if objective.has_tools else None
+    runner = EpisodeRunner(config, codec, backbone, toolbox)
+    return runner, Rewards(objective, runner, files)

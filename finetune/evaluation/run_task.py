@@ -16,14 +16,13 @@ from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.eval_set import EvalSet
 from finetune.evaluation.metrics import Metric, TrainerState, columns_of
 from finetune.evaluation.options import Options
-from finetune.evaluation.rewards import REWARD, Rewards
+from finetune.evaluation.rewards import REWARD, open_episodes
 from finetune.evaluation.trained_rows import in_working_folder
-from finetune.inference.episodes import EpisodeRunner, run_episodes
+from finetune.inference.episodes import run_episodes
 from finetune.inference.generator import Context, stop_tokens
 from finetune.inference.sampler import Sampler, Vocabulary
 from finetune.inference.sampling import Sampling
 from finetune.inference.saved_model import SavedModel
-from finetune.inference.tools import Toolbox
 from finetune.io.user_functions import from_folder, is_function, require_trusted
 
 _EPISODES_AT_ONCE = 512  # each of which may have an environment of its own
@@ -109,16 +108,14 @@ class RunTask:
         self.metrics: list[Metric] = []  # to score beside the rewards
         self.state = TrainerState(run.step, run.record["data"]["steps"])
         codec, backbone = saved.codec, saved.base.backbone
-        toolbox = Toolbox(objective, files) if objective.has_tools else None
         config = replace(
             config_of_run(run.record),
             objective=replace(objective, answer_regex=None),  # which only the rewards read
             seq_len=max(options.seq_len or Context.of_saved(saved).tokens, 2),
         )
-        self.runner = EpisodeRunner(config, codec, backbone, toolbox)
+        self.runner, self.rewards = open_episodes(config, objective, codec, backbone, files)
         stops = stop_tokens(saved.base.files, codec).union(self.runner.ends_of_calls)
         self.vocabulary = Vocabulary(stops, codec.size)
-        self.rewards = Rewards(objective, codec, backbone, toolbox, files)
         self.rewards.columns = columns_of(item.fields for item in self.items)
         self.reader: AnswerParser = self.rewards.reader  # for `metrics`
 

@@ -14,11 +14,10 @@ from finetune.data.packing import Pack, scramble
 from finetune.data.record_steps import count_records
 from finetune.engine.engine import Engine
 from finetune.evaluation.metrics import TrainerState, columns_of
-from finetune.evaluation.rewards import Rewards, Scored
+from finetune.evaluation.rewards import Rewards, Scored, open_episodes
 from finetune.inference.episodes import EpisodeRunner, on_rank0, run_episodes
 from finetune.inference.generator import Context
 from finetune.inference.sampling import Sampling
-from finetune.inference.tools import Toolbox
 from finetune.objectives.grpo import ADVANTAGE, SAMPLER_LOG_PROB, advantages_of
 from finetune.objectives.objective import Objective, OnPolicy
 from finetune.training.evaluator import Evaluator, sampler_for
@@ -53,19 +52,17 @@ class RolloutSteps(StepSource):
         """Reads the prompts that the run will use, and tries the user's functions on a few."""
         config = self._config = data.config
         objective = config.objective
-        backbone = files.base.backbone
         context = Context.of(files.base, config.seq_len)
         if objective.max_tokens != type(objective).max_tokens:
             context.require_room_for(objective.max_tokens, "objective.max_tokens")
-        modules = files.modules
-        toolbox = Toolbox(objective, modules) if objective.has_tools else None
-        self._runner = EpisodeRunner(config, files.codec, backbone, toolbox)
-        self._rewards = Rewards(objective, files.codec, backbone, toolbox, modules)
+        self._runner, self._rewards = open_episodes(
+            config, objective, files.codec, files.base.backbone, files.modules
+        )
         self._read_prompts(data, packs_per_step)
         self._held_out_items = RolloutEvaluator.choose_items(config, files.held_out)
         items = [*self._items.values(), *self._held_out_items]
         self._rewards.columns = columns_of(item.fields for item in items)
-        if toolbox:
+        if toolbox := self._runner.toolbox:
             for item in items:
                 toolbox.choice_of(item)
         self._try_functions(next(data.step_packs(packs_per_step)), data.steps(packs_per_step))

@@ -10,10 +10,8 @@ from finetune.config.parsing import config_from
 from finetune.data.dataset import Dataset
 from finetune.data.items import conversations_in
 from finetune.evaluation.metrics import TrainerState
-from finetune.evaluation.rewards import Rewards
-from finetune.inference.episodes import EpisodeRunner
+from finetune.evaluation.rewards import open_episodes
 from finetune.inference.scheduler import Completion
-from finetune.inference.tools import Toolbox
 from finetune.io.user_functions import name_of
 from tests.support.conversations import byte_codec, template_text
 from tests.support.tiny import write_jsonl
@@ -63,10 +61,9 @@ class Scripted:
         config = config_for(source, objective, seq_len=seq_len)
         self.codec = codec or qwen()
         backbone = SimpleNamespace(max_positions=positions)
-        files = {}
-        toolbox = Toolbox(config.objective, files) if config.objective.has_tools else None
-        self.runner = EpisodeRunner(config, self.codec, backbone, toolbox)
-        self.rewards = Rewards(config.objective, self.codec, backbone, toolbox, files)
+        self.runner, self.rewards = open_episodes(
+            config, config.objective, self.codec, backbone, {}
+        )
         self.items = items_in(Dataset.prepare(config, self.codec).train)
         self.runner.begin(self.items, np.zeros((len(self.items), answers), np.uint64))
         self.episodes = self.runner.episodes
