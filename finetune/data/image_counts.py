@@ -56,6 +56,6 @@ class ImageCounts:
 
 
 def area_first(size: tuple[int, int]) -> tuple[int, int]:
-    """A key that sorts (width, height) by the number of pixels."""
+    """Returns a key that sorts (width, height) by the number of pixels."""
     width, height = size
     return width * height, width

@@ -39,7 +39,7 @@ class UnextendedModel:
     """The model from before its vocabulary was extended. Only rank 0 has one."""
 
     def __init__(self, stage: lineage.Stage, extended: BaseModel, run: AdapterInfo) -> None:
-        """It is quantised, and sees images, as `run` says."""
+        """Opens the model, which is quantised and sees images as `run` says."""
         base = open_base(lineage.name_of(stage), extended.backbone_name, extended.files.format)
         lineage.require_unchanged(stage, base)
         self.name = base.files.name

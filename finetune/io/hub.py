@@ -60,7 +60,7 @@ _WEIGHTS = {
 _INDEX = ".index.json"
 _CONFIGS = {"hf": "config.json", "mistral": "params.json"}
 _DOWNLOADS_AT_ONCE = 8
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+COMMIT = re.compile(r"[0-9a-f]{40}")
 # transformers fetches these too. Without one of them, the model would silently be another.
 _NEEDED_IF_LISTED = (
     "config.json",
@@ -254,7 +254,7 @@ def _fetch_small_files(repo: str, revision: str | None) -> Snapshot:
         is_from_the_disk = explain(error) is not None
         cached = _cached_folder(repo, revision)
         # A commit stays what it was, even once the hub has dropped it. A branch does not.
-        is_commit = _COMMIT.fullmatch(revision or "")
+        is_commit = COMMIT.fullmatch(revision or "")
         is_gone = isinstance(error, errors.RevisionNotFoundError) and not is_commit
         if cached is None or is_gone or not _is_usable(repo, cached):
             if is_from_the_disk:
@@ -301,11 +301,11 @@ def _list_files(repo: str, revision: str | None) -> Snapshot:
 
     cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
     snapshots = cache / f"models--{repo.replace('/', '--')}" / "snapshots"
-    commit = _COMMIT.fullmatch(revision or "")
+    commit = COMMIT.fullmatch(revision or "")
     if commit and (listing := _cached_listing(repo, snapshots / commit[0])):
         return Snapshot(snapshots / commit[0], listing)
     info = model_info(repo, revision=revision)
-    if not _COMMIT.fullmatch(info.sha or ""):
+    if not COMMIT.fullmatch(info.sha or ""):
         raise ValueError("its answer names no commit")
     resolve_revision(repo, revision=revision)  # caches the branch's commit, for offline use
     folder = snapshots / str(info.sha)

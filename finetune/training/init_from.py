@@ -139,20 +139,21 @@ def _starting_point(
         for name, lazy in trained.tensors.items()
         if name in base.tensors and name not in tensors
     }
-    if frozen.keys() & base.backbone.projections.keys():
+    backbone = base.backbone
+    if frozen.keys() & backbone.projections.keys():
         raise _refusal(trained, "trained full weights", "Set lora.enable: false")
     rescaled = trained.at_scaling(lora.scaling) if trained.adapted else trained
     for module in trained.adapted:
-        is_projection = weight_name(module) in base.backbone.projections
-        if base.is_of_tower(module):  # which is neither quantised nor chosen by lora.targets
-            is_projection = False
+        # The tower is neither quantised nor chosen by lora.targets.
+        weight = weight_name(module)
+        is_projection = weight in backbone.projections and not backbone.is_of_tower(weight)
         if adapter_name(module, "A") in blueprint.trainable:
             tensors |= _adapter(module, rescaled, blueprint, seed)
         elif is_projection and (lora.targets or blueprint.quantize):
             raise _refusal(
                 trained, f"adapts {module}, and this run doesn't", "Add it to lora.targets"
             )
-        elif weight_name(module) not in tensors:
+        elif weight not in tensors:
             for part, lazy in rescaled.adapter(module).items():
                 frozen[adapter_name(module, part)] = lazy
     changed = {

@@ -123,7 +123,10 @@ class Preflight:
         refuse_images(data, layout, runtime.backend)
         stops = stop_tokens(base.files, self.codec)
         if data.has_images:
-            stops |= self._check_images(data, objective)
+            vision = self.vision.vision  # which proves that the model takes images
+            check_images(data, vision, self.codec, objective)
+            if generates:  # An answer that continues after an image's token can't be trained on.
+                stops.add(vision.rules.placeholder)
 
         # Report whether the run fits before a long download, from the config alone if need be.
         rows = None if base.files.needs_download else self._choose_embedding_rows(data)
@@ -275,13 +278,6 @@ class Preflight:
         data.check(self.base.files, vocab_size)
         require_positions(data, self.base.backbone)
         return data
-
-    def _check_images(self, data: Dataset, objective: Objective) -> set[int]:
-        """Proves that the model takes images, and returns any further tokens that end an answer."""
-        vision = self.vision.vision
-        check_images(data, vision, self.codec, objective)
-        # No answer that goes on after an image's token could be trained on.
-        return {vision.rules.placeholder} if self.config.objective.generates else set()
 
     def _choose_embedding_rows(self, data: Dataset) -> Rows:
         """Returns the embedding rows to train, and completes the config. It reads the weights."""

@@ -18,7 +18,7 @@ from finetune.data.problems import Causes
 from finetune.data.sources.source import Source, weights_differ
 from finetune.errors import BadData, UserError, log
 from finetune.export.hf_tokenizer import Spec, backend_of, spec_from
-from finetune.tokenizer.vocabulary import SPACE_MARK, is_byte_level, text_of
+from finetune.tokenizer.vocabulary import SPACE_MARK, fallback_byte, is_byte_level, text_of
 
 READ_AT_ONCE = 2**20  # characters of a text file
 # About a paragraph, up to the end of a word if the script has spaces.
@@ -34,7 +34,6 @@ _NONE = -1
 _ANCHOR = "\n"  # a word after it gets none of the space that starts a text
 _OTHER_SCRIPT_SHARE = 0.1  # of a corpus's words, from which on English keeps its tokens
 _MAX_PIECES = 2**23  # in the distinct words. The rarest beyond that are left out.
-_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 @dataclass
@@ -315,7 +314,7 @@ class Learner:
                     parts[part] += uses
 
         def may_add(written: str) -> bool:
-            if written in self.known or _BYTE_TOKEN.fullmatch(written):
+            if written in self.known or fallback_byte(written):
                 return False
             text = text_of(written, self.is_byte_level)
             return not keeps_latin or _has_another_script(text) or "\ufffd" in text

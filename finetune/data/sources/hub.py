@@ -32,6 +32,7 @@ from finetune.errors import (
     note,
 )
 from finetune.io.files import file_digest, read_json, write_json
+from finetune.io.hub import COMMIT
 from finetune.io.hub_errors import LOG_IN, causes, download_error, naming_a_full_cache
 from finetune.io.stores import without_credentials
 
@@ -47,7 +48,6 @@ _FILE_SUFFIX = re.compile(r"\.[A-Za-z]{2,}\d?$")  # not a version, as in name-2.
 
 _FROM_THE_START = re.compile(r"\[[\d_]*:([\d_]+)\]")  # This needs no count of the split.
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 # These builders of `datasets` are allowed. The others read media, or unpickle.
 _BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 _NEUTRAL_SETTINGS = ("name", "version", "description", "data_dir", "data_files", "features")
@@ -228,7 +228,7 @@ def fetch_dataset(
 
     revision = commit or name.revision or "main"
     with _hub_errors(name.dataset, revision, key):
-        is_commit = _COMMIT.fullmatch(revision)
+        is_commit = COMMIT.fullmatch(revision)
         if (is_commit or is_offline_mode()) and (cached := _from_index(name, revision)):
             if not is_commit:
                 log.warning(
@@ -237,7 +237,7 @@ def fetch_dataset(
                 )
             return cached
         info = dataset_info(name.dataset, revision=revision)
-        if not _COMMIT.fullmatch(info.sha or ""):
+        if not COMMIT.fullmatch(info.sha or ""):
             raise ValueError("its answer names no commit")
         fetched = (
             _from_index(name, str(info.sha)) or _Download(name, key, info, max_bytes).fetched()
