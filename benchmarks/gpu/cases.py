@@ -26,6 +26,7 @@ from benchmarks.gpu.models import (
     QWEN3_5_9B,
     QWEN3_VL,
     QWEN3_VL_8B_TOWER,
+    ROUTED_MIXTRAL,
 )
 from benchmarks.gpu.peer import time_peft
 from benchmarks.gpu.rollouts import check_grpo, check_on_policy, time_grpo
@@ -34,6 +35,8 @@ from finetune.backends.detection import gpu_count
 
 _RECOMPUTING = {"checkpoint": 1}
 _ADAPTED_TOWER = {"lora": {"vision": True}}
+_EXPERT = {"expert": 2}
+_RESHARDED = {"reshard": True, "reshard_adapters": True}
 _TIMED_GRPO = Case(
     time_grpo, "Llama 3.1 8B", LLAMA_8B, seconds=600, timed_on="answers of 512 tokens", samples=True
 )
@@ -149,6 +152,35 @@ CASES = {
     "context": Case(check_step, "Context parallelism", LLAMA, {"parallel": {"context": 2}}, 2),
     "pipeline": Case(
         check_step, "A pipeline", LLAMA, {"parallel": {"pipeline": 2}, "num_microbatches": 2}, 2
+    ),
+    "expert": Case(
+        check_step, "Expert parallelism", GPT_OSS, _RECOMPUTING | {"parallel": _EXPERT}, 2
+    ),
+    "expert-routed": Case(
+        check_step,
+        "Expert parallelism, with unequal all-to-alls",
+        ROUTED_MIXTRAL,
+        {"parallel": _EXPERT, "dtype": "float32"},
+        2,
+        keeps_trunks=True,
+    ),
+    "expert-fsdp": Case(
+        check_step,
+        "Expert parallelism, with FSDP and resharded adapters",
+        MIXTRAL,
+        _RECOMPUTING | {"parallel": _EXPERT | _RESHARDED},
+        4,
+    ),
+    "reshard-adapters": Case(
+        check_step, "Resharded adapters", LLAMA, {"parallel": _RESHARDED}, 2, keeps_trunks=True
+    ),
+    "context-hybrid": Case(
+        check_step,
+        "Context parallelism, with states",
+        HYBRID,
+        _RECOMPUTING | {"parallel": {"context": 2}},
+        2,
+        keeps_trunks=True,
     ),
     "grpo-fsdp": Case(
         check_grpo, "GRPO, with FSDP", LLAMA, {"parallel": {"reshard": True}}, 2, seconds=600

@@ -117,7 +117,10 @@ def check_step(trial: Trial) -> None:
     problems += fallbacks.silent_fallbacks(engine, case.model, names)
     if runtime.backend.compiles and fallbacks.graph_count() > graphs:
         problems.append("A graph was compiled after the warm-up.")
-    if waits and has_experts(case.model):
+    # Under the expert axis, the host reads how many rows travel whenever a block runs forward.
+    forwards = plan.blueprint.backbone.n_layers + plan.recomputed_blocks
+    allowed = forwards * len(schedule.batches) if plan.layout.expert > 1 else 0
+    if waits and waits > allowed and has_experts(case.model):
         problems.append("The step waits for the device, as a loop over experts does.")
     limit = steps.TOLERANCE[plan.blueprint.dtype]
     if config.quantize == "fp8" and runtime.device.traits.multiplies_fp8:

@@ -21,6 +21,8 @@ GEMMA2 = LLAMA | {
     "sliding_window": 40,
 }
 MIXTRAL = LLAMA | _EXPERTS | {"model_type": "mixtral"}
+# Ranks then trade unequal numbers of rows. It needs float32, whose rounding seldom tips a router.
+ROUTED_MIXTRAL = MIXTRAL | {"num_local_experts": 4}
 GPT_OSS = _TINY | _EXPERTS | {"model_type": "gpt_oss", "head_dim": 64, "sliding_window": 40}
 HYBRID = _TINY | {
     "model_type": "qwen3_5_text",

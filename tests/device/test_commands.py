@@ -141,6 +141,22 @@ SAMPLING_LAYOUTS = {
     "tensor": "on-policy",
 }
 
+EXPERT, CONTEXT = {"parallel": {"expert": 2}}, {"parallel": LAYOUTS["context"]}
+ADAPTERS = {"parallel": {"reshard_adapters": True, "reshard": True}}
+BOTH = {"parallel": EXPERT["parallel"] | ADAPTERS["parallel"]}
+ON_TWO_RANKS = {
+    "expert-sft": Case("experts", commands=(TRAIN, RESUME), gpu_keys=EXPERT),
+    "expert-hf": Case("hf-experts", gpu_keys=BOTH | {"checkpoint": True}),
+    "expert-nf4": Case("hf-experts", keys={"quantize": "nf4"}, gpu_keys=EXPERT),
+    "expert-full": Case("hf-experts", keys={"lora__enable": False}, gpu_keys=EXPERT),
+    "expert-dpo": Case("experts", "dpo", OBJECTIVES["dpo"], gpu_keys=BOTH),
+    "expert-grpo": replace(SAMPLING["experts-grpo"], gpu_keys=EXPERT),
+    "adapters": Case(gpu_keys=ADAPTERS),
+    "context-hybrid": Case("hybrid", gpu_keys=CONTEXT),
+    "context-gemma4": Case("gemma4", gpu_keys=CONTEXT | {"checkpoint": True}),
+}
+EXPERT_BLOCKS = 2  # of the models above that have the expert axis
+
 
 def all_cases():
     cases = dict(FEATURES)
@@ -162,6 +178,7 @@ def all_cases():
     for layout, name in SAMPLING_LAYOUTS.items():
         keys = {"parallel": LAYOUTS[layout]}
         cases[f"2-{layout}-{name}"] = replace(SAMPLING[name], gpu_keys=keys, ranks=2)
+    cases |= {f"2-{name}": replace(case, ranks=2) for name, case in ON_TWO_RANKS.items()}
     return cases | SAMPLING | ON_ONE_RANK
 
 
@@ -173,6 +190,7 @@ QUICK = {
     *("2-dense-sft", "2-experts-dpo", "2-hybrid-orpo", "2-hf-experts-distill"),
     *("2-tensor-sft", "2-pipeline-sft", "2-context-sft", "new-tokens"),
     *("tools", "on-policy", "two-way-frozen", "qwen-vl-adapted"),
+    *("2-expert-hf", "2-context-hybrid"),
 }
 assert CASES.keys() >= QUICK
 
@@ -253,6 +271,16 @@ def folders(request, zoo, tmp_path_factory):
     return Folders(zoo, tmp_path_factory.mktemp("cases"), selected)
 
 
+def assert_one_wait_for_each_block(case, folder, waits):
+    """The host reads how many rows travel, once in each forward pass. A step here has one."""
+    steps = read_rows(folder / "run", "train")[-1]["step"]
+    reads = [stack for _, stack in waits if "rows_by_rank" in stack]
+    recomputed = [stack for stack in reads if any("recompute_fn" in name for name in stack)]
+    forward = [stack for stack in reads if "Engine.train" in stack and stack not in recomputed]
+    assert sum("Stepper.train" in stack for stack in forward) == steps * EXPERT_BLOCKS
+    assert len(recomputed) == len(forward) * case.gpu_keys.get("checkpoint", False)
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 )
@@ -273,6 +301,9 @@ def test_the_device_gives_the_cpus_results(folders, name):
         in_a_step = [(line, stack) for line, stack in record["waits"] if "Stepper.train" in stack]
         if case.model in WITH_IMAGES:
             continue  # test_images.py counts their waits
+        if "expert" in case.gpu_keys.get("parallel", {}):
+            assert_one_wait_for_each_block(case, got, record["waits"])
+            in_a_step = [(line, stack) for line, stack in in_a_step if "rows_by_rank" not in stack]
         # A KL term reads its reference's log-probabilities. test_rollouts.py counts those waits.
         assert {line for line, stack in in_a_step if "Grpo.before_step" not in stack} == set()
     if case.objective == "tools":
