@@ -54,6 +54,7 @@ from finetune.run.trackers import require_clients
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import open_codec, read_template
 from finetune.training.announcement import announce, announce_correction, announce_extension
+from finetune.training.balancing import with_balancing_coefficient
 from finetune.training.evaluator import sample_prompts
 from finetune.training.init_from import InitFrom
 from finetune.training.job import Job, RunFiles, Start
@@ -110,6 +111,7 @@ class Preflight:
         base = self.base
         layout = Layout.of(self.config, runtime.world)
         dtype = self._check_model(objective, layout)
+        self.config = with_balancing_coefficient(self.config, base)
         # This precedes reading the tokenizer, so that a later edit to it is noticed.
         record = record_of(base, self.config.model_id_or_path, self.config.tokenizer)
 

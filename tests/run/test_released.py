@@ -106,6 +106,8 @@ OF_THE_SECOND = {
     # Step 6 holds one pair twice, whose log-probabilities that commit adds up.
     "dpo": lambda zoo, run_dir: pair_config(zoo, run_dir, max_steps=5),
     "distill": lambda zoo, run_dir: distill_config(zoo, run_dir, max_steps=6),
+    # That commit has no balancing loss, so the run resumes without one.
+    "every-weight-experts": supervised("mixtral", lora__enable=False, optim__lr=3e-4, max_steps=6),
     "hybrid": lambda zoo, run_dir: zoo.config(run_dir, stock.saved(zoo, "qwen3_5"), max_steps=6),
 }
 CASES = {FIRST: OF_THE_FIRST | OF_BOTH, SECOND: OF_THE_SECOND | OF_BOTH}
