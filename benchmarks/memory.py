@@ -37,8 +37,9 @@ from finetune.export import peft_adapter
 from finetune.export.merge_lora import merge_files
 from finetune.parallel.layout import Layout
 from finetune.parallel.mesh import local
-from finetune.planning.plan import Plan, Sizes
+from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
+from finetune.planning.sizes import Sizes
 from finetune.training.trainer import start_engine
 from finetune.weights.merge import AdapterInfo, Trained
 from finetune.weights.native import NativeModel

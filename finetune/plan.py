@@ -25,9 +25,11 @@ from finetune.parallel.layout import Layout
 from finetune.planning.advice import advice, model_warnings
 from finetune.planning.duration import Work, hours, tower_flops, tower_hours
 from finetune.planning.images import ImageLoad
+from finetune.planning.layouts import best_layout
 from finetune.planning.plan import Machine, Plan
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.planning.rollouts import Rollouts, answers_to_evaluate
+from finetune.planning.traffic import Load, Traffic
 from finetune.planning.validation import (
     checked_vision,
     refuse_what_cannot_run,
@@ -60,6 +62,25 @@ class ImageResult:
 
 
 @dataclass(frozen=True)
+class LayoutResult:
+    parallel: dict[str, int]  # the size of each axis
+    gib: float  # on each device
+    received_gib: dict[str, float]  # by a rank in a step, by kind
+    step_tokens: int  # in that step, over all ranks
+
+    @staticmethod
+    def of(config: Config, plan: Plan) -> "LayoutResult":
+        load = Load.of(config, plan)
+        received = Traffic.of_step(plan, load).by_kind
+        return LayoutResult(
+            parallel=plan.layout.sizes,
+            gib=plan.total / GIB,
+            received_gib={kind: size / GIB for kind, size in received.items()},
+            step_tokens=round(load.tokens * plan.layout.data),
+        )
+
+
+@dataclass(frozen=True)
 class PlanResult:
     fits: bool
     gib: float  # on each device
@@ -72,6 +93,9 @@ class PlanResult:
     hours: Range | None = None
     cost: Range | None = None  # at the given price
     images: ImageResult | None = None  # if the data was read, and has any
+    # On several devices: the config's layout, and the one to use, if any fits.
+    layout: LayoutResult | None = None
+    recommended: LayoutResult | None = None
 
 
 class Estimate(NamedTuple):
@@ -107,6 +131,8 @@ class Estimate(NamedTuple):
         fits = plan.fits(self.capacity)
         trainable, total = self.base.counts(plan.blueprint)
         time, cost = self.hours_and_cost() if fits and self.gpu and self.work else (None, None)
+        is_parallel = plan.layout.world > 1
+        best = best_layout(self.config, plan, self.capacity) if is_parallel else None
         return PlanResult(
             fits=fits,
             gib=plan.total / GIB,
@@ -118,6 +144,8 @@ class Estimate(NamedTuple):
             hours=time,
             cost=cost,
             images=self._image_result(is_timed=time is not None),
+            layout=LayoutResult.of(self.config, plan) if is_parallel else None,
+            recommended=LayoutResult.of(self.config, best) if best else None,
         )
 
     def _image_result(self, is_timed: bool) -> ImageResult | None:

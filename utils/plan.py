@@ -1,7 +1,8 @@
-"""Estimates whether a run fits its devices, and its hours and cost. Downloads no weights."""
+"""Estimates whether a run fits its devices, its traffic, hours and cost. Downloads no weights."""
 
 import argparse
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from finetune.errors import log
 from utils._arguments import number
 
 if TYPE_CHECKING:
-    from finetune.plan import Estimate
+    from finetune.plan import Estimate, LayoutResult
     from finetune.planning.plan import Plan
 
 _GIB = 2**30
@@ -43,7 +44,6 @@ def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     config = load_config(args.config, overrides)
     with command.starting_quickly():
         from finetune.plan import estimate
-        from finetune.planning.advice import best_layout
 
         found = estimate(config, args.devices, args.memory, args.gpu, args.price)
     config = found.config
@@ -56,11 +56,13 @@ def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     result = found.result()
     if result.images:
         log.info(f"Over the run, the tower computes {result.images.tower_flops:.2g} FLOPs.")
-    best = best_layout(config, plan, capacity) if plan.layout.world > 1 else None
-    if best:
+    best = result.recommended
+    layout = replace(plan.layout, **best.parallel) if best else None
+    if result.layout:
+        _show_traffic(result.layout, best)
+    if best and layout:
         log.info(
-            f"Recommended layout: {best.layout} "
-            f"({best.total / _GIB:.1f} GiB, {best.layout.data} data-parallel ranks)"
+            f"Recommended layout: {layout} ({best.gib:.1f} GiB, {layout.data} data-parallel ranks)"
         )
     if result.fits:
         log.info(f"It fits in {capacity / _GIB:.3g} GiB.")
@@ -79,7 +81,7 @@ def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
         "recomputed_blocks": plan.recomputed_blocks,
         "steps": found.steps,
         "data_error": found.data_error._asdict() if found.data_error else None,
-        "recommended_layout": str(best.layout) if best else None,
+        "recommended_layout": str(layout) if layout else None,
     }
 
 
@@ -89,14 +91,28 @@ def _show_memory(found: "Estimate") -> None:
     trainable, total = base.counts(plan.blueprint)
     log.info(f"{base.files.name}: {trainable:,} trainable of {total:,} parameters")
     dtype = str(plan.blueprint.dtype).removeprefix("torch.")
-    log.info(
-        f"{plan.layout.world} x {device} in {dtype}, {plan.layout}; "
-        f"{plan.recomputed_blocks} blocks recomputed\n"
-    )
+    log.info(f"{plan.layout.world} x {device} in {dtype}, {plan.layout}; {plan.choices}\n")
     for part, size in {**plan.parts, "total on each device": plan.total}.items():
         log.info(f"  {part:38}{size / _GIB:8.2f} GiB")
     if plan.offload:
         log.info(f"  {'and in host memory':38}{plan.offloaded_bytes / _GIB:8.2f} GiB")
+
+
+def _show_traffic(own: "LayoutResult", best: "LayoutResult | None") -> None:
+    columns = {"this layout": own}
+    if best and best.parallel != own.parallel:
+        columns["recommended"] = best
+
+    def show(label: str, cells: Iterable[str]) -> None:
+        log.info(f"{label:36}" + "".join(f"{cell:>16}" for cell in cells))
+
+    layouts = columns.values()
+    show("\nA rank receives in a step".ljust(37), columns)
+    for kind in own.received_gib:
+        if any(each.received_gib[kind] for each in layouts):
+            show(f"  {kind}", (f"{each.received_gib[kind]:,.2f} GiB" for each in layouts))
+    show("  total", (f"{sum(each.received_gib.values()):,.2f} GiB" for each in layouts))
+    show("  tokens in that step, on all ranks", (f"{each.step_tokens:,}" for each in layouts))
 
 
 def _show_hours(found: "Estimate") -> None:

@@ -1,7 +1,6 @@
 """Writes a commented config for a model and its data, for `init` and for `train --model`."""
 
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
@@ -11,6 +10,7 @@ import yaml
 
 from finetune.autoconfig import image_sizes, init_from, rollout_rules, rules
 from finetune.autoconfig.draft import Draft, require_new_config, write_new_config
+from finetune.autoconfig.fitting import MemoryFitter
 from finetune.autoconfig.survey import survey
 from finetune.backends import detection
 from finetune.backends.runtime import GIB
@@ -32,12 +32,9 @@ from finetune.io.files import expand_path, write_text
 from finetune.io.stores import refusals_of, without_credentials
 from finetune.io.user_functions import from_folder, require_trusted
 from finetune.parallel.layout import Layout
-from finetune.planning.advice import ADAPTER_SHARE, advice, best_layout
 from finetune.planning.images import ImageLoad
-from finetune.planning.plan import USABLE, Machine, Plan
-from finetune.planning.planner import blueprint_for, make_plan
-from finetune.planning.rollouts import Rollouts
-from finetune.planning.validation import checked_vision, refuse_what_cannot_run
+from finetune.planning.plan import Machine
+from finetune.planning.validation import checked_vision
 from finetune.run.mirror.remote import RemoteRun, check_place
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import codec_for
@@ -46,8 +43,6 @@ from finetune.weights.lineage import has_untrained_tokens
 
 _MAX_BAD_SHARE = 0.1
 _HELD_OUT_SAMPLES = 3
-_TO_FIT = "or it would not fit"
-_FEWEST_BYTES = {None: 2, "int8": 1, "fp8": 1, "nf4": 0.5}  # for a weight
 
 
 @dataclass(frozen=True)
@@ -197,7 +192,10 @@ def _config_text(draft: Draft, task: Task, devices: int, memory: float | None) -
 
     per_rank = rules.adapter_parameters_per_rank(draft.config, base)
     rules.choose_adapters(draft, data, per_rank, least_rank)
-    draft, plan = _MemoryFitter(base, machine, per_rank, images).fit(draft)
+    record_tokens = None
+    if devices > 1 and not config.objective.generates:
+        record_tokens = rules.tokens_per_record(draft.config, data, tokenized, base)
+    draft, plan = MemoryFitter(base, machine, per_rank, images, record_tokens).fit(draft)
     if codec:
         # Training then finds it in the cache.
         Dataset.of(all_sources, draft.config, codec).check(base.files, base.backbone.vocab_size)
@@ -227,118 +225,6 @@ def _codec_if_any(config: Config, base: BaseModel) -> Codec | None:
             raise
         log.warning(f"Lengths are estimated from characters. {error}")
         return None
-
-
-@dataclass
-class _MemoryFitter:
-    base: BaseModel
-    machine: Machine
-    adapter_parameters: int  # parameters, at lora.rank 1
-    images: ImageLoad | None
-    # By rank and quantisation, since a blueprint is slow to count.
-    _counted: dict[tuple[int, str | None], Plan] = field(default_factory=dict)
-
-    def fit(self, draft: Draft) -> tuple[Draft, Plan]:
-        """Returns the first candidate that fits the machine's memory, with its plan."""
-        capacity = self.machine.capacity
-        drafts = list(self._candidates(draft))
-        for candidate in drafts:
-            weights = self.base.backbone.parameter_count * _FEWEST_BYTES[candidate.config.quantize]
-            if candidate is not drafts[-1] and weights > USABLE * capacity * self.machine.devices:
-                continue  # the weights alone are too large
-            draft, plan = self._with_layout(candidate)
-            if plan.fits(capacity):
-                return self._without_needless_offloading(draft, plan)
-        tried = [key for key in draft.chosen if draft.reasons[key] == _TO_FIT]
-        changes = ", ".join(f"{key}: {draft.chosen[key]}".lower() for key in tried)
-        raise UserError(
-            f"{self.base.files.name} does not fit {self.machine}. It needs devices of "
-            f"{plan.total / USABLE / GIB:,.1f} GiB{changes and f', even with {changes}'}. "
-            f"{advice(draft.config, plan, capacity)}"
-        )
-
-    def _layout(self, config: Config) -> Layout:
-        layout = Layout.of(config, self.machine.devices)
-        refuse_what_cannot_run(config, layout, self.base.backbone, self.machine.backend)
-        return layout
-
-    def _plan(self, config: Config) -> Plan:
-        backend = self.machine.backend
-        key = config.lora.rank, config.quantize
-        if earlier := self._counted.get(key):
-            blueprint = earlier.blueprint
-        else:
-            blueprint = blueprint_for(config, self.base, backend.dtype(config.dtype))
-        layout = self._layout(config)
-        capacity = self.machine.capacity
-        plan = make_plan(config, blueprint, layout, backend, capacity, earlier, self.images)
-        self._counted[key] = plan
-        return plan
-
-    def _rank_within(self, share: float, rank: int) -> int:
-        """Halves `rank` until the unsharded float32 adapters fit in `share` of a device."""
-        while rank > 1 and 4 * rank * self.adapter_parameters > share * self.machine.capacity:
-            rank //= 2
-        return rank
-
-    def _candidates(self, draft: Draft) -> Iterator[Draft]:
-        """Yields drafts that need ever less memory. Changes add up, and the user's keys stay."""
-        self._layout(draft.config)
-        yield draft
-        rank = draft.config.lora.rank
-        changes = [
-            ("offload_activations", self.machine.backend.offloads),
-            ("lora.rank", self._rank_within(ADAPTER_SHARE, rank)),
-            ("quantize", "int8"),
-            ("quantize", "nf4"),
-            ("lora.rank", self._rank_within(ADAPTER_SHARE / 4, rank)),
-        ]
-        for key, value in changes:
-            candidate = draft.copy()
-            candidate.choose(key, value, _TO_FIT)
-            try:
-                self._layout(candidate.config)
-            except UserError:  # it doesn't go with this model, this device or the user's keys
-                continue
-            if candidate.config != draft.config:
-                draft = candidate
-                yield draft
-
-    def _with_layout(self, draft: Draft) -> tuple[Draft, Plan]:
-        capacity = self.machine.capacity
-        plan = self._plan(draft.config)
-        suits = plan.fits(capacity) and not self._gathers_for_each_token(draft.config, plan)
-        if suits or self.machine.devices == 1 or draft.is_given("parallel"):
-            return draft, plan
-        best = best_layout(draft.config, plan, capacity)
-        if best is None or (
-            plan.fits(capacity) and self._gathers_for_each_token(draft.config, best)
-        ):
-            return draft, plan
-        draft = draft.copy()
-        reason = (
-            "or sampling would gather the weights for each token"
-            if plan.fits(capacity)
-            else _TO_FIT
-        )
-        for axis, size in best.layout.sizes.items():
-            if size > 1:
-                draft.choose(f"parallel.{axis}", size, reason)
-        return draft, best
-
-    def _gathers_for_each_token(self, config: Config, plan: Plan) -> bool:
-        if not config.objective.generates:
-            return False
-        return not Rollouts.of(config, plan, self.machine.capacity, config.seq_len, 0).is_local
-
-    def _without_needless_offloading(self, draft: Draft, plan: Plan) -> tuple[Draft, Plan]:
-        """Turns activation offloading off again if a later change has made room."""
-        other = draft.copy()
-        other.drop("offload_activations")
-        other_plan = self._plan(other.config)
-        if other_plan.fits(self.machine.capacity):
-            return other, other_plan
-        return draft, plan
 
 
 def _run_dir(task: Task, flags: Flags) -> Path:

@@ -24,7 +24,7 @@ from finetune.errors import log
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
-from finetune.planning.plan import Machine
+from finetune.planning.plan import Machine, RecordTokens
 from finetune.planning.planner import blueprint_for, busy_tokens
 from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel
@@ -223,17 +223,20 @@ def step_size_for(trained: int, repeats: int, devices: int, base: BaseModel) -> 
     return size, reason
 
 
-def _tokens_per_record(
+def tokens_per_record(
     config: Config, surveyed: Survey, data: Dataset | None, base: BaseModel
-) -> float:
-    """Returns about how many tokens a record adds to a step, which computes a prefix only once."""
+) -> RecordTokens:
+    """Measures an average record on the first ones, or else takes it from the survey."""
     if data is None or not data.train:
-        return sum(surveyed.tokens_by_source) / surveyed.records(config.seq_len)
+        tokens = sum(surveyed.tokens_by_source) / surveyed.records(config.seq_len)
+        return RecordTokens(tokens, tokens)
     count = min(_RECORDS_MEASURED, sum(map(count_records, data.train)))
     packs = next(data.steps_of_records(count))
     samples = [sample for pack in packs for sample in pack.samples()]
     shares = config.share_prefixes and base.backbone.shares_prefixes
-    return SortedSamples.of(samples, shares).tokens / sum(map(count_records, packs))
+    records = sum(map(count_records, packs))
+    computed = SortedSamples.of(samples, shares).tokens
+    return RecordTokens(sum(map(len, samples)) / records, computed / records)
 
 
 def _feed_devices(
@@ -244,7 +247,9 @@ def _feed_devices(
     devices = machine.devices
     layout = Layout.of(config, devices)
     static_shapes = config.static_shapes or machine.backend.static_shapes
-    tokens = busy_tokens(base.backbone, machine.backend, layout, static_shapes)
+    backbone = base.backbone
+    costs = [backbone.block_cost(layer, None, static_shapes) for layer in range(backbone.n_layers)]
+    tokens = busy_tokens(costs, machine.backend, layout)
     busy = tokens * layout.data * layout.pipeline / max(record_tokens, 1)
     wanted = min(busy, _MOST_PER_DEVICE * devices)
     first = size = draft.chosen["records_per_step"]
@@ -283,7 +288,7 @@ def choose_steps(
     size, reason = step_size_for(trained, repeats, machine.devices, base)
     draft.choose("records_per_step", size, reason)
     if machine.devices > 1 and not draft.is_given("records_per_step"):
-        record_tokens = _tokens_per_record(draft.config, surveyed, data, base)
+        record_tokens = tokens_per_record(draft.config, surveyed, data, base).computed
         _feed_devices(draft, _largest_step(trained, repeats, base), record_tokens, machine, base)
 
     in_an_epoch = math.ceil(trained / (draft.config.records_per_step or size))

@@ -89,6 +89,11 @@ class Layout:
         """How many ranks share one copy of an expert. With one, experts never travel."""
         return self.shard // self.expert
 
+    @property
+    def gathered_experts(self) -> float:
+        """The share of a block's experts that FSDP's groups on one rank hold."""
+        return 0 if self.expert > 1 and self.expert_shard == 1 else 1 / self.expert
+
     def for_second_model(self, backbone: Backbone) -> "Layout":
         """Returns the same ranks with only the axes that leave a micro-batch whole."""
         counts = backbone.routed_counts
@@ -101,6 +106,10 @@ class Layout:
     @property
     def stage_count(self) -> int:
         return self.pipeline * self.stages_per_rank
+
+    def bubble(self, microbatches: int) -> float:
+        """Returns by what factor a pipeline's idle time lengthens a round of micro-batches."""
+        return 1 + (self.pipeline - 1) / (microbatches * self.stages_per_rank)
 
     def stage_layers(self, n_layers: int) -> list[range]:
         """Returns each stage's layers. Spare ones go to the middle stages, then to the first."""

@@ -1,4 +1,4 @@
-"""Advice on a plan: the fastest layout, and settings with which a run that doesn't fit would."""
+"""Advice on a plan: the settings with which a run that doesn't fit would."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -9,18 +9,20 @@ from finetune.backends.runtime import GIB
 from finetune.batching.prefix_tree import PeakTokens
 from finetune.config.schema import Config, with_values
 from finetune.engine.loading import suits_nf4
-from finetune.planning.plan import Plan, Sizes
-from finetune.planning.planner import make_plan
-from finetune.planning.validation import axis_without_images, working_layouts
+from finetune.planning.layouts import best_layout
+from finetune.planning.plan import Plan
+from finetune.planning.planner import (
+    ADAPTER_SHARE,
+    can_reshard_adapters,
+    gains_from_resharded_adapters,
+    make_plan,
+    resolve_auto,
+)
+from finetune.planning.sizes import Sizes
 from model.blueprint import Blueprint
 
-_FLOPS_PER_SECOND = 4e14
-_DEVICES_PER_NODE = 8
-_INTRA_NODE_BANDWIDTH = 2e11  # bytes per second
-_INTER_NODE_BANDWIDTH = 5e10
 _MAX_MICROBATCHES = 2**16
 _SHORTEST_ADVISED = 512  # tokens
-ADAPTER_SHARE = 0.08  # of a device. A step holds the adapters three times.
 # Images are named as a cause from these shares on: of the tokens, and of the memory.
 _MOSTLY_IMAGES = 0.5
 _MUCH_FOR_IMAGES = 0.25
@@ -29,80 +31,12 @@ _MOST_STEPS = 2**16  # of that length
 _MOST_DOUBLINGS = 7  # of the number of devices
 
 
-def best_layout(config: Config, plan: Plan, capacity: float) -> Plan | None:
-    """Returns the plan of the layout that fits and takes least time for each pack, if any."""
-    fitting = []
-    for layout in working_layouts(config, plan.layout, plan.blueprint.backbone, plan.backend):
-        if plan.images and axis_without_images(layout):
-            continue
-        option = make_plan(config, plan.blueprint, layout, plan.backend, capacity, plan)
-        if option.fits(capacity):
-            fitting.append(option)
-    if config.objective.generates:  # any other axis makes every rank sample the same answers
-        fitting = [fit for fit in fitting if fit.layout.data == fit.layout.world] or fitting
-    return min(fitting, key=lambda fit: _step_seconds(config, fit) / fit.layout.data, default=None)
-
-
-def _step_seconds(config: Config, plan: Plan) -> float:
-    layout = plan.layout
-    pairs = plan.tokens * config.seq_len / 2
-    pack_flops = plan.flops(plan.tokens, plan.tokens, pairs)
-    computing = plan.microbatches * pack_flops * layout.data / layout.world / _FLOPS_PER_SECOND
-    bubble = 1 + (layout.pipeline - 1) / (plan.microbatches * layout.stages_per_rank)
-    return computing * bubble + seconds_to_communicate(plan, _INTRA_NODE_BANDWIDTH)
-
-
-def seconds_to_communicate(plan: Plan, bandwidth: float) -> float:
-    """Returns how long a rank receives in a step. `bandwidth` is within a node, in bytes/s."""
-    layout = plan.layout
-    # The ranks that talk to each other in every block.
-    reach = layout.tensor * (layout.context if plan.keep_gathered else layout.shard)
-    if reach > _DEVICES_PER_NODE:
-        bandwidth = min(bandwidth, _INTER_NODE_BANDWIDTH)
-    received = _weights_received(plan) + _activations_received(plan) + _gradients_received(plan)
-    return received / bandwidth
-
-
-def _weights_received(plan: Plan) -> float:
-    """Returns the bytes of weights that a rank gathers in a step."""
-    layout = plan.layout
-    if layout.pipeline > 1:
-        gathers = 1
-    elif plan.keep_gathered:
-        gathers = 0
-    else:
-        gathers = 2 * plan.microbatches  # forward and backward
-    blocks = plan.sizes.frozen_blocks if plan.blueprint.lora else plan.sizes.trained_blocks
-    local = sum(blocks) / (layout.tensor * layout.pipeline)
-    return gathers * local * (1 - 1 / layout.shard)
-
-
-def _activations_received(plan: Plan) -> float:
-    layout = plan.layout
-    block_runs = (2 * plan.blueprint.backbone.n_layers + plan.recomputed_blocks) / layout.pipeline
-    # In multiples of the hidden states. Tensor ranks gather and scatter them twice a block. Context
-    # ranks trade queries and outputs, and keys and values of about a quarter of that width.
-    from_tensor_ranks = 4 * (1 - 1 / layout.tensor)
-    from_context_ranks = 2.5 * (1 - 1 / layout.context) / layout.tensor
-    received = block_runs * (from_tensor_ranks + from_context_ranks)
-    if layout.pipeline > 1:
-        received += 2
-    return received * (plan.microbatches * plan.hidden_bytes / layout.context)
-
-
-def _gradients_received(plan: Plan) -> float:
-    layout = plan.layout
-    if layout.data * layout.context == 1:
-        return 0
-    return 2 * sum(plan.sizes.trained_blocks) / (layout.tensor * layout.pipeline)
-
-
 def advice(config: Config, plan: Plan, capacity: float) -> str:
     """Returns a sentence that names settings, a layout or more devices that should fit."""
     remedies = [
         _smaller_settings(config, plan, capacity),
         _another_layout(config, plan, capacity),
-        _more_devices(plan, capacity),
+        _more_devices(config, plan, capacity),
     ]
     text = f"These should fit: {'; or '.join(filter(None, remedies))}."
     if not any(remedies):
@@ -198,12 +132,17 @@ def _memory_savings(
 ) -> Iterator[tuple[dict[str, object], Config, Blueprint, Blueprint | None]]:
     """Yields changes that save memory, harmless ones first. Each keeps those before it."""
     blueprint, teacher = plan.blueprint, plan.teacher
+    if blueprint.lora:  # so that no remedy counts on a change that it doesn't name
+        config = with_values(config, {"parallel.reshard_adapters": plan.reshards_adapters})
     if plan.recomputed_blocks < blueprint.backbone.n_layers:
         config = replace(config, checkpoint=True)
         yield {"checkpoint": "true"}, config, blueprint, teacher
     if config.parallel.reshard is False:
         config = replace(config, parallel=replace(config.parallel, reshard=True))
         yield {"parallel.reshard": "true"}, config, blueprint, teacher
+    if not plan.reshards_adapters and gains_from_resharded_adapters(plan, capacity):
+        config = with_values(config, {"parallel.reshard_adapters": True})
+        yield {"parallel.reshard_adapters": "true"}, config, blueprint, teacher
     if config.batch_size > 1 and config.records_per_step:
         config = replace(config, batch_size=1)
         yield {"batch_size": 1}, config, blueprint, teacher
@@ -219,8 +158,9 @@ def _memory_savings(
         config = replace(config, lora=replace(config.lora, enable=True), optim=optim)
         blueprint = replace(blueprint, lora=config.lora.args)
         yield {"lora.enable": "true"}, config, blueprint, teacher
-    # Every rank holds all the adapters, and many experts make them large.
-    while config.lora.rank > 1 and _adapter_bytes(blueprint) > ADAPTER_SHARE * capacity:
+    # Many experts make the adapters large, even in shards.
+    ranks = plan.layout.shard if can_reshard_adapters(replace(plan, blueprint=blueprint)) else 1
+    while config.lora.rank > 1 and _adapter_bytes(blueprint) > ADAPTER_SHARE * capacity * ranks:
         lora = replace(config.lora, rank=config.lora.rank // 2)
         config = replace(config, lora=lora)
         blueprint = replace(blueprint, lora=lora.args)
@@ -254,12 +194,14 @@ def _another_layout(config: Config, plan: Plan, capacity: float) -> str | None:
     return _remedy(str(best.layout), best)
 
 
-def _more_devices(plan: Plan, capacity: float) -> str | None:
+def _more_devices(config: Config, plan: Plan, capacity: float) -> str | None:
     if plan.fits(capacity):
         return None
     for doublings in range(1, _MOST_DOUBLINGS + 1):
         world = plan.layout.world * 2**doublings
         larger = replace(plan, layout=replace(plan.layout, world=world))
+        resharded = resolve_auto(config, larger, capacity).reshards_adapters
+        larger = replace(larger, reshards_adapters=resharded)
         if larger.fits(capacity):
             return _remedy(f"{world} devices", larger)
     return None

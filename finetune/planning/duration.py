@@ -13,10 +13,10 @@ from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.image_counts import ImageCounts
 from finetune.data.packing import Part
-from finetune.planning.advice import seconds_to_communicate
 from finetune.planning.images import TowerWork
 from finetune.planning.plan import Plan
 from finetune.planning.rollouts import Rollouts
+from finetune.planning.traffic import Load, Traffic
 from finetune.planning.workload import Workload
 from model.blueprint import Blueprint
 
@@ -150,12 +150,14 @@ class Work:
 def hours(config: Config, plan: Plan, work: Work, gpu: Gpu) -> tuple[float, float]:
     """Returns the fewest and the most hours that the work is likely to take, without start-up."""
     layout = plan.layout
-    bubble = 1 + (layout.pipeline - 1) / (plan.microbatches * layout.stages_per_rank)
+    bubble = layout.bubble(plan.microbatches)
 
     def computing_and_talking(speed: _Speed) -> tuple[float, float]:
         trained = _with_answers(config, work, speed)
-        in_a_step = replace(plan, microbatches=max(trained.microbatches, 1))
-        talking = work.steps * seconds_to_communicate(in_a_step, 1e9 * gpu.link)
+        microbatches = max(trained.microbatches, 1)
+        tokens = trained.trained.computed / max(work.steps * layout.data, 1e-9)
+        load = Load(microbatches, microbatches * plan.tokens if plan.fixed_length else tokens)
+        talking = work.steps * Traffic.of_step(plan, load).seconds(1e9 * gpu.link)
         return bubble * _seconds(config, plan, trained, gpu, speed), talking / speed.link
 
     # At best, communication hides behind computation, and the answers to generate are short.
@@ -272,6 +274,7 @@ def _token_seconds(
     model, layout = plan.blueprint, plan.layout
     blocks = model.backbone.n_layers
     weights, _ = plan.weight_bytes()
+    weights -= sum(plan.sizes.frozen_experts) * (1 - 1 / layout.expert)
     flops = rows * model.forward_flops(1, 1, 0)
     # Rows read the weights together, but no expert that none of them reaches.
     read = min(weights, flops / 2 * model.dtype.itemsize) / layout.tensor
@@ -280,9 +283,9 @@ def _token_seconds(
     on_the_gpu = max(reading, flops / layout.tensor / _flops_per_second(model, gpu, speed))
     if rollouts.is_local:
         return on_the_gpu + blocks * speed.replay_seconds
-    gathered = 0 if plan.keep_gathered else weights / layout.tensor * (1 - 1 / layout.shard)
+    talking = Traffic.of_forward(plan, Load(1, rows)).seconds(1e9 * gpu.link) / speed.link
     launching = blocks * speed.block_seconds * _FORWARD_LAUNCHES  # without graphs
-    return max(on_the_gpu, launching, gathered / (1e9 * gpu.link * speed.link))
+    return max(on_the_gpu, launching, talking)
 
 
 def _seconds(config: Config, plan: Plan, work: Work, gpu: Gpu, speed: _Speed) -> float:

@@ -110,6 +110,7 @@ class ImageLoad:
     size_settings: tuple[str, ...]  # the processor's settings that decide an image's tokens
     # The tokens of the images that a rank holds at once, for each of its micro-batches' tokens.
     density: float
+    takes_context_axis: bool = True
 
     @staticmethod
     def of(data: Dataset, base: BaseModel, dtype: torch.dtype, vision: "Vision") -> "ImageLoad":
@@ -156,6 +157,7 @@ class ImageLoad:
             cache_room=max(feature_cache.room(), 0),
             size_settings=tuple(vision.processor.size_settings),
             density=1,
+            takes_context_axis=not vision.rules.context_fault,
         )
 
     @property

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from finetune.backends import detection, gpus
 from finetune.backends.runtime import GIB, Backend
@@ -11,10 +12,10 @@ from finetune.config.schema import Config
 from finetune.errors import UserError
 from finetune.parallel.layout import Layout
 from finetune.planning.images import ImageLoad, TowerBytes
-from model.backbone import BlockCost
+from finetune.planning.sizes import Sizes
+from model.backbone import AttentionShape, BlockCost
 from model.blueprint import Blueprint
 from model.kernels.log_probs import is_streamed
-from model.parameters import Role
 
 USABLE = 0.92  # of a device; the rest goes to fragmentation
 _FLOAT32 = 4  # bytes
@@ -24,6 +25,22 @@ _TRAINED_COPIES = 4  # the weights, their gradients, and Adam's two moments
 _COPIES_OF_SCORES = 3  # of 16 bits: a softmax in float32, and its result
 _INPUTS_IN_TRANSIT = 2  # of offloaded blocks: the one at work, and the next
 _BLOCKS_IN_TRANSIT = 3  # FSDP holds the block at work, the next one, and a buffer for it
+_SCANNED_TWICE = 0.25  # a convolution's input, which context ranks keep by channel and by token
+_BACKWARD_SHARE = 0.8  # of what a block saves, which its backward pass needs again for temporaries
+# Routing is taken to be as uneven as if a micro-batch had only so many independent tokens.
+_INDEPENDENT_TOKENS = 16
+
+
+class RecordTokens(NamedTuple):
+    """The tokens of an average record."""
+
+    total: float
+    computed: float  # that it adds to a step, which computes a shared prefix once
+
+
+class _Groups(NamedTuple):
+    blocks: list[float]
+    ends: float  # all that lies outside the blocks
 
 
 @dataclass(frozen=True)
@@ -55,73 +72,6 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """Bytes of the whole model's parameters: of each block, of the embedding, and of the rest."""
-
-    frozen_blocks: list[int]
-    trained_blocks: list[int]
-    frozen_embedding: int
-    trained_embedding: int
-    frozen_rest: int  # such as a final norm, or Gemma 4's embeddings for each layer
-    trained_rest: int
-    widened: int  # the largest copy of a frozen weight that a matmul needs
-    teacher: "Sizes | None" = None
-    frozen_tower: int = 0  # where the model holds it, which is outside FSDP
-    trained_tower: int = 0
-
-    @staticmethod
-    def of(blueprint: Blueprint, teacher: Blueprint | None = None) -> "Sizes":
-        backbone = blueprint.backbone
-        frozen_blocks = [0] * backbone.n_layers
-        trained_blocks = [0] * backbone.n_layers
-        frozen_embedding = trained_embedding = frozen_rest = trained_rest = 0
-        tower = {False: 0, True: 0}  # by whether it trains
-        outline = blueprint.outline
-        for info in outline.fusion.stored.values():
-            is_embedding = info.source == backbone.tables[0]
-            if backbone.is_of_tower(info.source):
-                tower[info.trains] += info.nbytes
-            elif info.layer is not None:
-                blocks = trained_blocks if info.trains else frozen_blocks
-                nbytes = info.nbytes
-                for layer in outline.layers[info.layer]:
-                    blocks[layer] += nbytes
-            elif is_embedding and info.trains:
-                trained_embedding += info.nbytes
-            elif is_embedding:
-                frozen_embedding += info.nbytes
-            elif info.source in backbone.tables:
-                continue  # the head is as large as the embedding
-            elif info.trains:
-                trained_rest += info.nbytes
-            else:
-                frozen_rest += info.nbytes
-        return Sizes(
-            frozen_blocks,
-            trained_blocks,
-            frozen_embedding,
-            trained_embedding,
-            frozen_rest,
-            trained_rest,
-            _widened_bytes(blueprint),
-            Sizes.of(teacher) if teacher else None,
-            frozen_tower=tower[False],
-            trained_tower=tower[True],
-        )
-
-
-def _widened_bytes(blueprint: Blueprint) -> int:
-    """Returns the largest compute-dtype copy of a frozen weight. Fused ones are cast as one."""
-    fusion = blueprint.outline.fusion
-    largest = 0
-    for held, info in fusion.infos.items():
-        if info.role is Role.WEIGHT and not info.trains and info.dtype != blueprint.dtype:
-            parts = [blueprint.backbone.parameters[name] for name in fusion.parts[held]]
-            largest = max(largest, sum(math.prod(part.shape) for part in parts))
-    return largest * blueprint.dtype.itemsize
-
-
-@dataclass(frozen=True)
 class Plan:
     """A run's resolved choices, and the bytes that they take."""
 
@@ -138,9 +88,11 @@ class Plan:
     offload: bool = False
     trunks: PeakTokens = PeakTokens()  # what is held beside a micro-batch of `tokens`
     teacher: Blueprint | None = None  # which runs beside the model
+    has_large_teacher: bool = False  # then its experts are split, even if the model's are not
     sampler: float = 0  # its bytes with the KV cache, where each step samples its answers
     keeps_start: bool = False  # the trained weights are also held as they began, for a KL term
     images: ImageLoad | None = None
+    record_tokens: RecordTokens | None = None  # where the data was read
 
     @property
     def fixed_length(self) -> bool:
@@ -150,6 +102,12 @@ class Plan:
     @property
     def holds_all_weights(self) -> bool:
         return self.layout.holds_all_weights(self.keep_gathered, self.reshards_adapters)
+
+    @property
+    def choices(self) -> str:
+        """What `auto` came to, for the user."""
+        resharded = "; adapters resharded" if self.reshards_adapters else ""
+        return f"{self.recomputed_blocks} blocks recomputed{resharded}"
 
     @property
     def peak(self) -> PeakTokens:
@@ -164,6 +122,46 @@ class Plan:
     def blueprints(self) -> list[Blueprint]:
         """The blueprints of all the models that run each micro-batch."""
         return [self.blueprint, self.teacher] if self.teacher else [self.blueprint]
+
+    @cached_property
+    def of_teacher(self) -> "Plan | None":
+        """The teacher's own plan. It runs whole micro-batches, and keeps nothing gathered."""
+        if self.teacher is None or self.sizes.teacher is None:
+            return None
+        backbone = self.teacher.backbone
+        layout = self.layout.for_second_model(backbone)
+        if self.has_large_teacher and layout.expert == 1 and not self.static_shapes:
+            layout = replace(layout, expert=math.gcd(layout.shard, *backbone.routed_counts or [1]))
+        return replace(
+            self,
+            blueprint=self.teacher,
+            sizes=self.sizes.teacher,
+            layout=layout,
+            teacher=None,
+            keep_gathered=False,
+            reshards_adapters=False,
+        )
+
+    @property
+    def widened(self) -> float:
+        """The bytes of a rank's largest copy of a frozen weight in the compute dtype."""
+        sizes, layout = self.sizes, self.layout
+        return max(sizes.widened, sizes.widened_experts / layout.expert) / layout.tensor
+
+    @property
+    def adapter_padding(self) -> float:
+        """The factor by which FSDP enlarges the dense adapters, as it pads each A to its ranks."""
+        lora, ranks = self.blueprint.lora, self.layout.shard
+        if lora is None or not self.backend.has_fsdp:
+            return 1
+        return (1 + math.ceil(lora.rank / ranks) * ranks / lora.rank) / 2
+
+    def gathered_blocks(self, trains: bool) -> list[float]:
+        """Returns the frozen or the trained bytes of each block that FSDP gathers on a rank."""
+        layout = self.layout
+        dense_share = self.adapter_padding if trains else 1
+        split = layout.tensor
+        return self.sizes.blocks(trains, dense_share / split, layout.gathered_experts / split)
 
     def flops(self, tokens: float, targets: float, pairs: float) -> float:
         return sum(blueprint.flops(tokens, targets, pairs) for blueprint in self.blueprints)
@@ -204,27 +202,24 @@ class Plan:
 
     def weight_bytes(self) -> tuple[float, float]:
         """Returns the bytes of the whole model, and of the part that trains."""
-        sizes = self.sizes
-        tables = len(self.blueprint.backbone.tables)
-        frozen = sum(sizes.frozen_blocks) + tables * sizes.frozen_embedding + sizes.frozen_rest
-        trained = sum(sizes.trained_blocks) + tables * sizes.trained_embedding + sizes.trained_rest
-        trained += sizes.trained_tower
-        return frozen + sizes.frozen_tower + trained, trained
+        return self.sizes.frozen + self.sizes.trained, self.sizes.trained
 
     def kv_bytes(self) -> list[float]:
         """Returns a rank's bytes for a token, in each layer's cached keys and in its values."""
         backbone = self.blueprint.backbone
         shapes = filter(None, map(backbone.attention_shape, range(backbone.n_layers)))
         itemsize = self.blueprint.dtype.itemsize / self.layout.pipeline
+        return 2 * [self._local_key_heads(each) * each.head_dim * itemsize for each in shapes]
+
+    def _local_key_heads(self, shape: AttentionShape) -> int:
+        """Returns a rank's key heads. They are repeated until the ranks divide them."""
         ranks = self.layout.token_ranks
-        return 2 * [
-            math.ceil(each.n_kv_heads / ranks) * each.head_dim * itemsize for each in shapes
-        ]
+        return math.lcm(shape.n_kv_heads, ranks) // ranks
 
     def state_bytes(self) -> list[float]:
         """Returns the bytes of each layer's recurrent states, for one answer."""
         costs = self.blueprint.block_costs(self.static_shapes)
-        return [_FLOAT32 * cost.state for cost in costs if cost.state]
+        return [_FLOAT32 * cost.state / self.layout.context for cost in costs if cost.state]
 
     def with_one_answer(self, tokens: int) -> "Plan":
         """Returns the plan with the least that a sampler can do with: one row of so many tokens."""
@@ -252,14 +247,13 @@ class Plan:
         trained_state = _TRAINED_COPIES * trained_share / optimizer_ranks
 
         one_block = max(self.kept_by_block(layer) for layer in layers)
-        # A backward pass's temporaries, and with checkpointing the block's own activations too.
-        at_work = one_block * (1.8 if self.recomputed_blocks else 0.8)
-        at_work += sizes.widened / layout.tensor
-        at_work += _FLOAT32 * self.tokens * max(self._block_cost(n).temporary for n in layers)
+        at_work = self._block_at_work(layers)
         if has_head:
             at_work = max(at_work, self._loss_at_work())
         images = self.image_bytes
-        at_work = max(at_work, images.at_work)
+        # The embedding and the head arrive in a buffer, which is freed before any block is at work.
+        arriving = self._base_groups(layers, embeddings).ends if layout.shard > 1 else 0
+        at_work = max(at_work, images.at_work, arriving)
         libraries = self.backend.memory.libraries
         if self.backend.memory.heap_has_gaps:
             # Measured: glibc leaves gaps until buffers are large enough to be mapped one by one.
@@ -268,10 +262,13 @@ class Plan:
             "libraries": libraries,
             "frozen weights": frozen_share / layout.shard,
             "trained weights, gradients and Adam": trained_state,
-            "gathered weights": self._gathered(len(layers), embeddings, trained_share),
+            "gathered weights": self._gathered(layers, embeddings),
             "kept activations": self._kept_activations(layers, pipeline_rank),
             "one block or the loss at work": at_work,
         }
+        if layout.expert > 1:
+            kept = layers[self.recomputed_blocks :]
+            parts["room for uneven routing"] = self._for_uneven_routing(kept)
         if self.trunks.kept_keys:
             parts["trunks' keys and values"] = sum(map(self._trunk_bytes, layers))
         tower = sizes.frozen_tower + _TRAINED_COPIES * sizes.trained_tower + images.staying
@@ -281,8 +278,8 @@ class Plan:
             "the images' features": images.features,
         }
         parts |= {name: size for name, size in of_images.items() if size}
-        if sizes.teacher:
-            parts["the teacher"] = self._teacher_bytes()
+        if self.of_teacher:
+            parts["the teacher"] = self._teacher_bytes(self.of_teacher)
         if self.keeps_start:
             parts["the adapters as they began"] = (
                 trained_share / optimizer_ranks + sizes.trained_tower
@@ -295,28 +292,64 @@ class Plan:
             parts[_TOWER_AT_START] = images.at_start - unused
         return parts
 
-    def _teacher_bytes(self) -> float:
-        """Returns the teacher's bytes. It runs whole micro-batches while the student's may wait."""
-        blueprint, sizes = self.teacher, self.sizes.teacher
-        assert blueprint and sizes
-        backbone = blueprint.backbone
-        layout = self.layout.for_second_model(backbone)
-        teacher = replace(self, blueprint=blueprint, sizes=sizes, layout=layout)
-        ends = len(backbone.tables) * sizes.frozen_embedding + sizes.frozen_rest
+    def _teacher_bytes(self, teacher: "Plan") -> float:
+        """Returns the teacher's bytes. Its outputs wait for the student's micro-batches."""
+        sizes, layout = teacher.sizes, teacher.layout
+        backbone = teacher.blueprint.backbone
+        ends = sizes.tables * sizes.frozen_embedding + sizes.frozen_rest
         weights = (sum(sizes.frozen_blocks) + ends) / layout.shard + sizes.frozen_tower
         if layout.shard > 1:
-            weights += 2 * ends + _BLOCKS_IN_TRANSIT * max(sizes.frozen_blocks)
-        one_block = max(map(teacher.kept_by_block, range(backbone.n_layers))) + sizes.widened
+            block = max(teacher.gathered_blocks(trains=False))
+            weights += 2 * ends + _BLOCKS_IN_TRANSIT * block
+        one_block = max(map(teacher.kept_by_block, range(backbone.n_layers))) + teacher.widened
+        one_block += teacher._rows_in_transit() + teacher._for_uneven_routing([])
         waiting = teacher.hidden_bytes * (self.microbatches if self.layout.pipeline > 1 else 1)
         keys = sum(map(teacher._trunk_bytes, range(backbone.n_layers)))
         return weights + waiting + keys + max(one_block, teacher._loss_at_work())
 
+    def _block_at_work(self, layers: list[int]) -> float:
+        """Returns the most that a block's backward pass needs beside the kept activations."""
+        saved = {layer: self.kept_by_block(layer) for layer in layers}
+        largest = max(saved.values())
+        temporary = max(self._block_cost(layer).temporary for layer in layers)
+        # When a scan runs backward, the later half of its block has freed what it saved.
+        scanning = _FLOAT32 * temporary * self.tokens / self.layout.context - largest / 2
+        at_work = max(_BACKWARD_SHARE * largest + self._rows_in_transit(), scanning)
+        # A block is recomputed only once those that are not have freed theirs.
+        freed = sum(size for layer, size in saved.items() if layer >= self.recomputed_blocks)
+        return at_work + self.widened + max(largest - freed, 0)
+
+    def _rows_in_transit(self) -> float:
+        """Returns the bytes of the experts' rows, of which an all-to-all holds one more copy."""
+        if self.layout.expert == 1:
+            return 0
+        routed = max(cost.routed for cost in self.blueprint.block_costs(self.static_shapes))
+        return routed * self.hidden_bytes / self.layout.context
+
+    def _for_uneven_routing(self, kept: list[int]) -> float:
+        """Returns what the busiest expert rank holds beyond an even share of the rows.
+
+        That is one standard deviation. The `kept` blocks, which are not recomputed, even out.
+        """
+        layout = self.layout
+        if layout.expert == 1:
+            return 0
+        costs = self.blueprint.block_costs(self.static_shapes)
+        rows_for_each = _INDEPENDENT_TOKENS * max(cost.routed for cost in costs) / layout.expert
+        excess = 1 / math.sqrt(rows_for_each)
+        in_flight = 1 + self.trunks.waiting / self.tokens
+        values = in_flight * math.hypot(*(costs[layer].saved_by_experts for layer in kept))
+        values = max(values, *(cost.saved_by_experts for cost in costs))
+        saved = values * self.tokens / layout.context * self.blueprint.dtype.itemsize
+        return excess * (saved + self._rows_in_transit())
+
     def _trunk_bytes(self, layer: int) -> float:
         states = 2 * _FLOAT32 * self._block_cost(layer).state * self.trunks.forks
+        states /= self.layout.context
         shape = self.blueprint.backbone.attention_shape(layer)
         if shape is None:
             return states
-        numbers = 2 * shape.n_kv_heads * shape.head_dim / self.layout.token_ranks
+        numbers = 2 * self._local_key_heads(shape) * shape.head_dim
         itemsize = self.blueprint.dtype.itemsize
         copies = self.trunks.copied_keys if layer >= self.recomputed_blocks else 0
         keys = numbers * (self.trunks.kept_keys * (itemsize + _FLOAT32) + copies * itemsize)
@@ -325,30 +358,54 @@ class Plan:
     def _block_cost(self, layer: int) -> BlockCost:
         return self.blueprint.block_costs(self.static_shapes)[layer]
 
-    def _gathered(self, blocks: int, embeddings: int, trained: float) -> float:
+    def _in_groups(self, trains: bool, layers: list[int], embeddings: int) -> _Groups:
+        """Returns the bytes of FSDP's groups of the frozen or the trained weights."""
+        layout, sizes = self.layout, self.sizes
+        blocks = self.gathered_blocks(trains)
+        embedding = sizes.trained_embedding if trains else sizes.frozen_embedding
+        rest = sizes.trained_rest if trains else sizes.frozen_rest
+        ends = embeddings * embedding / layout.tensor + rest
+        return _Groups([blocks[layer] for layer in layers], ends)
+
+    def _base_groups(self, layers: list[int], embeddings: int) -> _Groups:
+        """Returns those of the base weights. Trained ones travel in the compute dtype."""
+        if self.blueprint.lora:
+            return self._in_groups(False, layers, embeddings)
+        blocks, ends = self._in_groups(True, layers, embeddings)
+        narrowing = self.blueprint.dtype.itemsize / _FLOAT32
+        return _Groups([narrowing * block for block in blocks], narrowing * ends)
+
+    def _gathered(self, layers: list[int], embeddings: int) -> float:
         """Returns the bytes of FSDP's gathered weights, and of gradients yet to be reduced."""
         layout = self.layout
-        sizes = self.sizes
-        if self.blueprint.lora:
-            block = max(sizes.frozen_blocks) / layout.tensor
-            ends = embeddings * sizes.frozen_embedding / layout.tensor + sizes.frozen_rest
-            narrowing = 1.0
-        else:
-            block = max(sizes.trained_blocks) / layout.tensor
-            ends = embeddings * sizes.trained_embedding / layout.tensor + sizes.trained_rest
-            narrowing = self.blueprint.dtype.itemsize / _FLOAT32  # they travel in this dtype
-
+        if layout.world == 1:
+            return 0
         gathered = 0.0
         if layout.shard > 1:
-            held = blocks if self.keep_gathered or layout.pipeline > 1 else 0
-            # The embedding and the head are held beside the buffer that they arrived in.
-            gathered += narrowing * (2 * ends + (held + _BLOCKS_IN_TRANSIT) * block)
-        if layout.world == 1:
-            return gathered
-        reduces_once_a_step = self.blueprint.lora or layout.pipeline > 1
-        if reduces_once_a_step:
-            return gathered + 3 * trained  # full weights, full gradients, and the send buffer
-        return gathered + 2 * (ends + block)  # full gradients, and the send buffer
+            blocks, ends = self._base_groups(layers, embeddings)
+            held = sum(blocks) if self.keep_gathered or layout.pipeline > 1 else 0
+            gathered = ends + held + _BLOCKS_IN_TRANSIT * max(blocks)
+        blocks, ends = self._in_groups(True, layers, embeddings)
+        if not self.blueprint.lora and layout.pipeline == 1:
+            return gathered + 2 * (ends + max(blocks))  # full gradients, and the send buffer
+        if self.reshards_adapters:
+            return gathered + 3 * ends + (_BLOCKS_IN_TRANSIT + 2) * max(blocks)
+        return gathered + 3 * (ends + sum(blocks))  # full weights, full gradients, the send buffer
+
+    @cached_property
+    def _saved_copies(self) -> list[float]:
+        """The bytes of trained weights that each block casts to the compute dtype, and so saves."""
+        layout = self.layout
+        narrowing = self.blueprint.dtype.itemsize / _FLOAT32
+        dense = 1 / layout.tensor
+        experts = dense / layout.expert
+        if self.blueprint.lora:
+            narrowing = 0.5  # in float32 only B is copied, to be scaled
+        elif narrowing == 1:
+            narrowing = 0
+        elif layout.world > 1:  # FSDP gathers what it holds in that dtype
+            dense, experts = 0, 0 if layout.gathered_experts else experts
+        return self.sizes.blocks(True, narrowing * dense, narrowing * experts)
 
     def kept_by_block(self, layer: int) -> float:
         """Returns the bytes that a block saves for backward, without gradient checkpointing."""
@@ -357,8 +414,11 @@ class Plan:
         cost = self._block_cost(layer)
         attention = backbone.attention_shape(layer)
         split = cost.saved_sharded
-        if attention and layout.context > 1:  # attention's output is kept by head and by token
-            split += attention.n_heads * attention.head_dim
+        if layout.context > 1:
+            split += _SCANNED_TWICE * cost.scanned
+        if attention and layout.context > 1:  # its output is kept by head and by token
+            repeated = math.lcm(attention.n_kv_heads, layout.context) - attention.n_kv_heads
+            split += (attention.n_heads + 2 * repeated) * attention.head_dim
         numbers = self.tokens / layout.context * (split / layout.tensor + cost.saved_replicated)
         if attention and self.static_shapes:
             squares = 1.0  # the mask
@@ -367,7 +427,7 @@ class Plan:
             numbers += squares * self.tokens**2
         elif attention and backbone.keeps_scores:
             numbers += _COPIES_OF_SCORES * attention.n_heads * self.tokens**2
-        return numbers * self.blueprint.dtype.itemsize
+        return numbers * self.blueprint.dtype.itemsize + self._saved_copies[layer]
 
     @property
     def hidden_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """Makes a plan from a config: what trains, and the choices that `auto` leaves open."""
 
+import math
 from bisect import bisect_left
 from dataclasses import replace
 from statistics import fmean
@@ -9,14 +10,16 @@ import torch
 from finetune.backends.runtime import Backend
 from finetune.config.schema import Config
 from finetune.errors import without_warnings
+from finetune.inference.saved_model import GATHERED_SHARE
 from finetune.objectives.distillation import Teacher
 from finetune.parallel.layout import Layout
 from finetune.planning.images import ImageLoad
-from finetune.planning.plan import Plan, Sizes
+from finetune.planning.plan import Plan
+from finetune.planning.sizes import Sizes
 from finetune.planning.validation import refuse_teacher
 from finetune.weights.base import BaseModel
 from finetune.weights.precision import compute_dtype
-from model.backbone import Backbone
+from model.backbone import BlockCost
 from model.blueprint import Blueprint
 from model.rows import Rows
 
@@ -24,6 +27,10 @@ from model.rows import Rows
 _ROOM_WITHOUT_CHECKPOINTING = 0.9
 _ROOM_WITH_GATHERED_WEIGHTS = 0.8
 _LONGEST_MICROBATCH = 16384  # that is chosen for its speed
+_MOST_MICROBATCHES_PER_STAGE = 8
+# Shares of a device. A step holds whole adapters three times.
+ADAPTER_SHARE = 0.08  # above it they are too large to hold whole
+_NEGLIGIBLE_ADAPTERS = 0.005
 
 
 def rows_by_config(config: Config, base: BaseModel) -> Rows:
@@ -77,10 +84,12 @@ def make_plan(
     microbatches = config.num_microbatches
     if config.records_per_step and microbatches == 1:
         microbatches = layout.pipeline
+    sizes = earlier.sizes if earlier else Sizes.of(blueprint, teacher)
     plan = Plan(
         blueprint=blueprint,
         teacher=teacher,
-        sizes=earlier.sizes if earlier else Sizes.of(blueprint, teacher),
+        has_large_teacher=bool(sizes.teacher and sizes.teacher.frozen > GATHERED_SHARE * capacity),
+        sizes=sizes,
         layout=layout,
         backend=backend,
         tokens=config.pack_size,
@@ -91,6 +100,7 @@ def make_plan(
         keep_gathered=False,
         keeps_start=config.objective.kind == "grpo" and config.objective.beta > 0,
         images=earlier.images if earlier else images,
+        record_tokens=earlier.record_tokens if earlier else None,
     )
     if config.objective.generates:
         plan = plan.with_one_answer(config.longest_sample)
@@ -104,15 +114,26 @@ def make_plan(
     return resolve_auto(config, plan, capacity)
 
 
+def in_pipeline_rounds(config: Config, plan: Plan, microbatches: int, capacity: float) -> Plan:
+    """Chooses how many of a step's micro-batches a pipeline runs at a time, unless the config does.
+
+    More leave it less idle, and hold more memory.
+    """
+    stages = plan.layout.pipeline
+    if stages == 1 or not config.records_per_step or config.num_microbatches > 1:
+        return plan
+    rounds = max(math.ceil(microbatches / (_MOST_MICROBATCHES_PER_STAGE * stages)), 1)
+    in_a_round = max(math.ceil(microbatches / (rounds * stages)), 1) * stages
+    return resolve_auto(config, replace(plan, microbatches=in_a_round), capacity)
+
+
 def full_speed_tokens(plan: Plan) -> int:
     """Returns the length of the shortest micro-batch that keeps its ranks busy."""
-    blueprint = plan.blueprint
-    return busy_tokens(blueprint.backbone, plan.backend, plan.layout, plan.static_shapes)
+    return busy_tokens(plan.blueprint.block_costs(plan.static_shapes), plan.backend, plan.layout)
 
 
-def busy_tokens(backbone: Backbone, backend: Backend, layout: Layout, static_shapes: bool) -> int:
-    """Returns `full_speed_tokens` before there is a plan."""
-    costs = [backbone.block_cost(n, None, static_shapes) for n in range(backbone.n_layers)]
+def busy_tokens(costs: list[BlockCost], backend: Backend, layout: Layout) -> int:
+    """Returns `full_speed_tokens` before there is a plan, from the cost of each block."""
     speed = backend.full_speed
     multiply_adds = fmean(cost.multiply_adds for cost in costs) / layout.tensor
     tokens = min(max(speed.multiply_adds / multiply_adds, speed.tokens), _LONGEST_MICROBATCH)
@@ -120,30 +141,56 @@ def busy_tokens(backbone: Backbone, backend: Backend, layout: Layout, static_sha
 
 
 def resolve_auto(config: Config, plan: Plan, capacity: float) -> Plan:
-    """Resolves `checkpoint` and `parallel.reshard` for the plan's micro-batches."""
-    backend = plan.backend
+    """Resolves `checkpoint` and both `parallel.reshard` keys for the plan's micro-batches."""
+    backend, layout = plan.backend, plan.layout
     recomputed = plan.blueprint.backbone.n_layers
     if config.checkpoint is not True and config.checkpoint != "auto":
         recomputed = min(int(config.checkpoint), recomputed)
     keep_gathered = config.parallel.reshard is False and backend.has_fsdp
-    reshards_adapters = config.parallel.reshard_adapters is True and plan.layout.shard > 1
-    plan = replace(
-        plan,
-        recomputed_blocks=recomputed,
-        keep_gathered=keep_gathered,
-        reshards_adapters=reshards_adapters and bool(plan.blueprint.lora),
-    )
-    # Without FSDP, it is checkpointing that frees a block's gathered weights.
-    must_checkpoint = plan.layout.shard > 1 and not backend.has_fsdp
-    if config.checkpoint == "auto" and not must_checkpoint and not plan.offload:
+    plan = replace(plan, recomputed_blocks=recomputed, keep_gathered=keep_gathered)
+    plan = replace(plan, reshards_adapters=_reshards_adapters(config, plan, capacity))
+
+    def with_checkpointing(plan: Plan) -> Plan:
+        # Without FSDP, it is checkpointing that frees a block's gathered weights.
+        must_checkpoint = layout.shard > 1 and not backend.has_fsdp
+        if config.checkpoint != "auto" or must_checkpoint or plan.offload:
+            return plan
         room = _ROOM_WITHOUT_CHECKPOINTING * capacity
-        plan = replace(plan, recomputed_blocks=_fewest_recomputed(plan, room))
-    regathers = plan.layout.shard > 1 and plan.layout.pipeline == 1 and backend.has_fsdp
-    if config.parallel.reshard == "auto" and regathers:
-        kept = replace(plan, keep_gathered=True)
-        if kept.fits(_ROOM_WITH_GATHERED_WEIGHTS * capacity):
-            return kept
-    return plan
+        return replace(plan, recomputed_blocks=_fewest_recomputed(plan, room))
+
+    regathers = layout.shard > 1 and layout.pipeline == 1 and backend.has_fsdp
+    if config.parallel.reshard != "auto" or not regathers:
+        return with_checkpointing(plan)
+    # The expert axis leaves little to gather, so keeping that comes before keeping activations.
+    if layout.expert == 1:
+        plan = with_checkpointing(plan)
+    kept = replace(plan, keep_gathered=True)
+    if kept.fits(_ROOM_WITH_GATHERED_WEIGHTS * capacity):
+        plan = kept
+    return plan if layout.expert == 1 else with_checkpointing(plan)
+
+
+def can_reshard_adapters(plan: Plan) -> bool:
+    blueprint, layout = plan.blueprint, plan.layout
+    is_sharded = plan.backend.has_fsdp and layout.shard > 1 and layout.pipeline == 1
+    return is_sharded and bool(blueprint.lora) and blueprint.backbone.uses_every_adapter
+
+
+def gains_from_resharded_adapters(plan: Plan, capacity: float) -> bool:
+    whole = sum(plan.gathered_blocks(trains=True))
+    return can_reshard_adapters(plan) and whole > _NEGLIGIBLE_ADAPTERS * capacity
+
+
+def _reshards_adapters(config: Config, plan: Plan, capacity: float) -> bool:
+    """With auto, they are resharded if they are large, or if the run fits only then."""
+    if config.parallel.reshard_adapters != "auto":
+        return bool(config.parallel.reshard_adapters) and can_reshard_adapters(plan)
+    if not gains_from_resharded_adapters(plan, capacity):
+        return False
+    whole, resharded = (replace(plan, reshards_adapters=each) for each in (False, True))
+    if sum(plan.gathered_blocks(trains=True)) > ADAPTER_SHARE * capacity:
+        return resharded.total < whole.total  # which it is not with very few blocks
+    return not whole.fits(capacity) and resharded.fits(capacity)
 
 
 def _fewest_recomputed(plan: Plan, room: float) -> int:
@@ -152,6 +199,6 @@ def _fewest_recomputed(plan: Plan, room: float) -> int:
     def fits(count: int) -> bool:
         return replace(plan, recomputed_blocks=count).fits(room)
 
-    # The first recomputed block may cost memory. Each further one saves some.
+    # Each recomputed block saves some memory.
     counts = range(plan.blueprint.backbone.n_layers)
     return 0 if fits(0) else bisect_left(counts, True, lo=1, key=fits)

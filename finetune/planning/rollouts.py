@@ -23,6 +23,27 @@ def answers_to_evaluate(config: Config) -> int:
     return max(_STEPS_OF_ANSWERS * in_a_step, fewest)
 
 
+def _runs_apart(plan: Plan) -> bool:
+    """Says whether each rank has answers of its own."""
+    return plan.layout.data == plan.layout.world and not plan.static_shapes
+
+
+def _budget(plan: Plan, capacity: float) -> Budget:
+    return Budget.in_layout(
+        plan.free_between_steps(capacity),
+        *plan.weight_bytes(),
+        plan.layout,
+        keep_gathered=plan.keep_gathered,
+        reshards_adapters=plan.reshards_adapters,
+        has_same_rows=not _runs_apart(plan),
+    )
+
+
+def samples_locally(plan: Plan, capacity: float) -> bool:
+    """Says whether each rank holds all the weights while it samples, and needs no collective."""
+    return _runs_apart(plan) and (plan.holds_all_weights or _budget(plan, capacity).gathers)
+
+
 @dataclass(frozen=True)
 class Rollouts:
     """One rank's share of the sampling."""
@@ -40,16 +61,14 @@ class Rollouts:
     page_bytes: int
     state_bytes: int
     is_local: bool  # it holds all the weights meanwhile, and decodes without a collective
+    splits_experts: bool
 
     @staticmethod
     def of(config: Config, plan: Plan, capacity: float, prompt: int, held_out: int) -> "Rollouts":
         """`held_out` counts the held-out prompts."""
         objective, layout = config.objective, plan.layout
-        runs_apart = layout.data == layout.world and not plan.static_shapes
-        ranks = layout.world if runs_apart else 1
-        holds_all = plan.keep_gathered or layout.shard == 1
-        free = plan.free_between_steps(capacity)
-        budget = Budget.within(free, *plan.weight_bytes(), runs_apart and not holds_all)
+        ranks = layout.world if _runs_apart(plan) else 1
+        budget = _budget(plan, capacity)
         pages = [round(PAGE * each) for each in plan.kv_bytes()]
         states = list(map(round, plan.state_bytes()))
         page_bytes, state_bytes = bytes_of_a_slot(pages), bytes_of_a_slot(states)
@@ -77,7 +96,8 @@ class Rollouts:
             division=division,
             page_bytes=page_bytes,
             state_bytes=state_bytes,
-            is_local=runs_apart and (holds_all or budget.gathers),
+            is_local=samples_locally(plan, capacity),
+            splits_experts=layout.expert > 1,
         )
 
     def _slots_per_row(self, length: float) -> tuple[float, float]:
@@ -126,7 +146,9 @@ class Rollouts:
             f"tokens. At that length they run {at_once:,} at a time, and the KV cache takes up to "
             f"{self.cache_bytes / GIB:.3g} GiB."
         )
-        if self.ranks > 1 and not self.is_local:
+        if self.splits_experts:
+            text += " Every token travels to its experts' ranks, so the ranks decode in lockstep."
+        elif self.ranks > 1 and not self.is_local:
             text += (
                 " Every token gathers the sharded weights, which is slow. With quantize or "
                 "parallel.replicate, each rank may have room to hold them."

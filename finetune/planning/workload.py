@@ -17,8 +17,8 @@ from finetune.data.record_steps import count_records
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective
 from finetune.planning.images import image_tokens_on_rank
-from finetune.planning.plan import Plan
-from finetune.planning.planner import full_speed_tokens, resolve_auto
+from finetune.planning.plan import Plan, RecordTokens
+from finetune.planning.planner import full_speed_tokens, in_pipeline_rounds, resolve_auto
 from finetune.planning.rollouts import Rollouts
 
 # How many of a run's tokens a forecast schedules. Each sample counts as _TOKENS_PER_SAMPLE more.
@@ -29,7 +29,6 @@ _BRIEF_FORECAST = 4 * 10**5
 _WORTH_A_TRUNK = 0.9  # of the tokens of an evaluation
 _WORTH_TELLING = 0.6  # of the tokens that are computed now
 _ADVISED_RECORDS = 8
-_MOST_MICROBATCHES_PER_STAGE = 8
 
 
 @dataclass(frozen=True)
@@ -171,12 +170,6 @@ def _longest_in(part: Part) -> int:
     return int(lengths.max())
 
 
-def _microbatches_per_round(microbatches: int, stages: int) -> int:
-    """Returns how many a pipeline runs at a time. More leave it less idle, and hold more memory."""
-    rounds = max(math.ceil(microbatches / (_MOST_MICROBATCHES_PER_STAGE * stages)), 1)
-    return max(math.ceil(microbatches / (rounds * stages)), 1) * stages
-
-
 def _fitted_plan(
     data: Dataset,
     plan: Plan,
@@ -186,11 +179,12 @@ def _fitted_plan(
     capacity: float,
 ) -> Plan:
     config = data.config
-    if plan.layout.pipeline > 1 and config.records_per_step and config.num_microbatches == 1:
-        microbatches = _microbatches_per_round(forecast.most_microbatches, plan.layout.pipeline)
-        return resolve_auto(config, replace(plan, microbatches=microbatches), capacity)
+    if config.records_per_step and forecast.computed and not config.objective.generates:
+        records = forecast.steps * config.records_per_step
+        in_a_record = RecordTokens(forecast.tokens / records, forecast.computed / records)
+        plan = replace(plan, record_tokens=in_a_record)
     if plan.fixed_length:
-        return plan
+        return in_pipeline_rounds(config, plan, forecast.most_microbatches, capacity)
     longest = max(map(_longest_in, data.train + data.evaluation), default=1)
     in_a_step = math.inf
     if config.objective.generates:

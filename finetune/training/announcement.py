@@ -10,6 +10,7 @@ from finetune.errors import log
 from finetune.export.peft_adapter import obstacle
 from finetune.parallel.layout import Layout
 from finetune.planning.advice import advice, model_warnings
+from finetune.planning.layouts import expert_axis_tip
 from finetune.planning.plan import Plan
 from finetune.planning.workload import Workload
 from finetune.training.schedule import schedule
@@ -54,6 +55,8 @@ def announce(
     for warning in model_warnings(plan) + stats["warnings"]:
         log.warning(warning)
     _warn_unless_it_fits(config, plan, capacity)
+    if tip := expert_axis_tip(config, plan, capacity):
+        log.warning(tip)
     lora = blueprint.lora
     if lora and lora.dropout != config.lora.dropout and config.objective.generates:
         log.warning(
@@ -96,7 +99,7 @@ def announce_extension(config: Config, done: int, old_steps: int, steps: int) ->
 
 
 def _memory(plan: Plan) -> str:
-    return f"{plan.recomputed_blocks} blocks recomputed; about {plan.total / GIB:.1f} GiB a rank"
+    return f"{plan.choices}; about {plan.total / GIB:.1f} GiB a rank"
 
 
 def _warn_unless_it_fits(config: Config, plan: Plan, capacity: int) -> None:

@@ -20,7 +20,8 @@ from finetune.engine.images import Images, StepImages
 from finetune.errors import OutOfMemory, UserError
 from finetune.io import cache_folder
 from finetune.plan import estimate
-from finetune.planning.advice import advice, best_layout
+from finetune.planning.advice import advice
+from finetune.planning.layouts import best_layout
 from finetune.planning.plan import USABLE
 from finetune.planning.planner import resolve_auto
 from finetune.training.trainer import train
@@ -315,12 +316,11 @@ def test_plan_refuses_what_a_run_refuses_and_recommends_nothing_of_it(zoo):
     with pytest.raises(UserError, match="processor_kwargs.max_pixel is not a setting"):
         planned(model, processor_kwargs={"max_pixel": 1})
     found = planned(model, devices=2)
-    sizes = replace(found.plan.sizes, frozen_blocks=[10 * GIB] * 2)
+    sizes = replace(found.plan.sizes, frozen_blocks=[15 * GIB] * 2)
     large = replace(found.plan, sizes=sizes)
     for_text = best_layout(found.config, replace(large, images=None), 30 * GIB).layout
     assert for_text.tensor * for_text.pipeline == 2
-    for_images = best_layout(found.config, large, 30 * GIB).layout
-    assert for_images.tensor * for_images.pipeline == 1
+    assert best_layout(found.config, large, 30 * GIB) is None
 
     keys = keys_for(model, static_shapes=True)
     assert validate_data.main(["--train_yaml", written(keys)]) == 1

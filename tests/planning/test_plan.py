@@ -11,8 +11,8 @@ from benchmarks.common import LLAMA_8B, planned
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.cuda import CUDA
 from finetune.config.parsing import config_from
-from finetune.planning.plan import Sizes
 from finetune.planning.planner import blueprint_for
+from finetune.planning.sizes import Sizes
 from finetune.weights.opening import open_base
 from tests.support import tiny
 from tests.support.launch import config_file
