@@ -1,4 +1,4 @@
-# 128 GPUs on 16 machines: sbatch --nodes 16 example_configs/train.slurm example_configs/mixtral-8x22b.yaml
+# 64 GPUs on 8 machines: sbatch --nodes 8 example_configs/train.slurm example_configs/mixtral-8x22b.yaml
 model_id_or_path: mistralai/Mixtral-8x22B-Instruct-v0.1
 run_dir: runs/mixtral-8x22b
 
@@ -7,10 +7,11 @@ data:
   eval_fraction: 0.02
 
 seq_len: 8192
-records_per_step: 2048
+records_per_step: 256
 num_epochs: 2
 parallel:
-  pipeline: 8  # stages; each gathers only its own blocks' weights
+  expert: 8  # each GPU keeps one expert of every block, and tokens travel to it
+  replicate: 8  # each machine has a whole model; only adapter gradients cross between them
 optim:
   lr: 6e-5
 

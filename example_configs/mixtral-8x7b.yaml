@@ -1,4 +1,4 @@
-# Mixtral on one machine with four or more 80 GiB GPUs. Every expert gets adapters; the router stays frozen.
+# Mixtral on one machine with four or eight 80 GiB GPUs. Every expert gets adapters; the router stays frozen.
 model_id_or_path: mistralai/Mixtral-8x7B-Instruct-v0.1
 run_dir: runs/mixtral-8x7b
 
@@ -9,6 +9,8 @@ data:
 seq_len: 8192
 records_per_step: 64
 num_epochs: 2
+parallel:
+  expert: 4  # tokens travel to the experts' GPUs; on eight, use 8
 optim:
   lr: 6e-5
 

@@ -9,7 +9,9 @@ import pytest
 import torch
 import transformers
 
-from finetune.planning.plan import Sizes
+from benchmarks.large_models import DEEPSEEK_V3, MIXTRAL_8X22B
+from finetune.config.parsing import load_config
+from finetune.planning.sizes import Sizes
 from finetune.weights.config_json import read_hf_config
 from model.backbone import BuildOptions
 from model.blueprint import Blueprint
@@ -54,6 +56,24 @@ EXAMPLES = {
         27,
         ["--devices", "2", "--memory", "80"],
     ),
+    "qwen3.5-27b-128k": (
+        "Qwen3_5ForConditionalGeneration",
+        dict(text_config=QWEN, vision_config=dict(out_hidden_size=5120)),
+        27,
+        ["--devices", "8", "--memory", "80"],
+    ),
+    "mixtral-8x22b": (
+        "MixtralForCausalLM",
+        MIXTRAL_8X22B,
+        141,
+        ["--devices", "64", "--memory", "80"],
+    ),
+    "deepseek-v3": (
+        "DeepseekV3ForCausalLM",
+        DEEPSEEK_V3,
+        671,
+        ["--devices", "64", "--memory", "80"],
+    ),
     "gemma-4-26b": (
         "Gemma4ForConditionalGeneration",
         dict(text_config=GEMMA, vision_config={}),
@@ -70,7 +90,15 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize(
-    "example", ["qwen3.5-27b", "gpt-oss-20b", pytest.param("gemma-4-26b", marks=pytest.mark.slow)]
+    "example",
+    [
+        "qwen3.5-27b",
+        "qwen3.5-27b-128k",
+        "gpt-oss-20b",
+        "deepseek-v3",
+        pytest.param("mixtral-8x22b", marks=pytest.mark.slow),
+        pytest.param("gemma-4-26b", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.extended
 def test_an_example_fits_its_devices_and_counts_as_transformers_does(tmp_path, capsys, example):
@@ -88,8 +116,13 @@ def test_an_example_fits_its_devices_and_counts_as_transformers_does(tmp_path, c
     counts = re.search(r"([\d,]+) trainable of ([\d,]+)", said.out).groups()
     trainable, total = (int(number.replace(",", "")) for number in counts)
     assert total - trainable == count
-    assert ("pip install flash-linear-attention" in said.err) == (example == "qwen3.5-27b")
-    assert plan.main([*arguments, "--devices", "1", "--memory", "24"]) == 1
+    assert ("pip install flash-linear-attention" in said.err) == example.startswith("qwen3.5")
+    layout = load_config(Path(arguments[0])).parallel
+    if layout.expert * layout.context == 1:
+        assert plan.main([*arguments, "--devices", "1", "--memory", "24"]) == 1
+        return
+    assert "this layout\n" in said.out and "recommended" not in said.out  # it is the best one
+    assert plan.main([*arguments, *devices[:3], "16"]) == 1
 
 
 @pytest.mark.parametrize(
