@@ -1,23 +1,32 @@
 """Traces one rank's step of a large run, with fake tensors and PyTorch's fake process group.
 
-Nothing is computed or sent. Memory is that of live tensors, and traffic what a ring would
-deliver to this rank.
+The real engine runs, uncompiled, and nothing is computed or sent. Memory is that of live tensors,
+and traffic what a ring or an all-to-all would bring to this rank from the others.
+
+Fake tensors have no values to route by, so every expert rank gets an equal share of the rows. A
+scan's temporaries are those of its plain PyTorch form, measured on a short sequence and scaled.
+The workspaces of attention and of grouped matmuls are left out, as are the CUDA libraries.
+Of the plan, the libraries and the room for uneven routing are thus `unsimulated`.
 """
 
+import argparse
 import json
 import os
-import sys
 import weakref
-from collections import Counter
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -25,41 +34,58 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.common import LLAMA_8B, planned, python, report, reports, shape
+from benchmarks.large_models import DEEPSEEK_V3, MIXTRAL_8X22B, QWEN_3_5_27B
 from finetune.backends.cpu import CpuRuntime
 from finetune.backends.cuda import CUDA
 from finetune.backends.runtime import GIB
 from finetune.batching.scheduler import BatchSchedule
+from finetune.config.schema import Config
 from finetune.config.sections import OptimConfig
 from finetune.engine.engine import Engine
 from finetune.engine.optimizer import Optimizer, Rates
 from finetune.objectives.sft import Supervised
+from finetune.planning.layouts import best_layout
+from finetune.planning.plan import Plan
+from finetune.planning.planner import in_pipeline_rounds
+from finetune.planning.traffic import Load, Traffic
 from finetune.training.trainer import start_engine
-from model.batch import Batch
+from model.batch import forest
+from model.device import Device, KernelTraits
 from model.kernels.attention import Attend, ForestAttention, heads_first, tokens_first
+from model.kernels.recurrence import NAMED_SCANS, Segments
+from model.layers import experts
+from model.sample import Sample
 
-MODELS = {
+_SCAN_TOKENS = 512  # on which a scan's temporaries are measured
+
+MODELS: dict[str, dict[str, Any]] = {
     "Llama 3.1 8B": LLAMA_8B,
     "Llama 3.1 70B": shape(dim=8192, hidden=28672, layers=80, heads=64, kv_heads=8, vocab=128256),
-    "Mixtral 8x22B": shape(
-        dim=6144,
-        hidden=16384,
-        layers=56,
-        heads=48,
-        kv_heads=8,
-        vocab=32000,
-        model_type="mixtral",
-        num_local_experts=8,
-    ),
+    "Mixtral 8x22B": MIXTRAL_8X22B,
+    "DeepSeek V3": DEEPSEEK_V3,
+    "Qwen3.5-27B": QWEN_3_5_27B,
 }
-# Every case takes the same number of packs a step as its model has ranks.
-CASES: list[tuple[str, int, dict[str, int]]] = [
-    ("Llama 3.1 8B", 8, {}),
-    ("Llama 3.1 70B", 64, {}),
-    ("Llama 3.1 70B", 64, {"replicate": 8}),
-    ("Llama 3.1 70B", 64, {"tensor": 2, "pipeline": 4}),
-    ("Mixtral 8x22B", 128, {}),
-    ("Mixtral 8x22B", 128, {"replicate": 16}),
-    ("Mixtral 8x22B", 128, {"pipeline": 8}),
+
+
+class Case(NamedTuple):
+    model: str
+    ranks: int
+    parallel: dict[str, Any] | None  # None is the layout that `plan` recommends
+    length: int = 8192  # of each sample
+    samples: int | None = None  # in a step. None is one for each rank.
+
+
+CASES = [
+    Case("Llama 3.1 8B", 8, {}),
+    Case("Llama 3.1 70B", 64, {}),
+    Case("Llama 3.1 70B", 64, {"replicate": 8}),
+    Case("Llama 3.1 70B", 64, {"tensor": 2, "pipeline": 4}),
+    Case("Mixtral 8x22B", 128, {"pipeline": 8}),
+    Case("Mixtral 8x22B", 64, {}),
+    Case("Mixtral 8x22B", 64, None),
+    Case("DeepSeek V3", 64, {}),
+    Case("DeepSeek V3", 64, None),
+    Case("Qwen3.5-27B", 8, None, length=131072, samples=1),
 ]
 
 
@@ -107,27 +133,46 @@ def _receives(operator: str) -> bool:
     return "c10d" in operator and not any(word in operator for word in ("wait", "wrap", "send"))
 
 
-def _traffic(operator: str, sizes: list[int]) -> tuple[str, int]:
-    """A collective's kind, and the bytes that it brings here, from the sizes of its tensors."""
-    from_other_ranks = max(sizes) - min(sizes)
+def _traffic(operator: str, args: Any, result: Any) -> tuple[str, float]:
+    """Returns a collective's kind, and the bytes that it brings here."""
+    sizes = [leaf.nbytes for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)]
+    groups = [leaf for leaf in args if isinstance(leaf, torch.ScriptObject)]
+    if "alltoall" in operator:
+        output, _, _, by_rank, *_ = args
+        ranks = dist.ProcessGroup.unbox(groups[0])
+        own = by_rank[ranks.rank()] / max(sum(by_rank), 1) if by_rank else 1 / ranks.size()
+        return "all-to-all", output.nbytes * (1 - own)
     if "gather" in operator:
-        return "gather", from_other_ranks
+        return "gather", max(sizes) - min(sizes)
     if "scatter" in operator:
-        return "scatter", from_other_ranks
+        return "scatter", max(sizes) - min(sizes)
+    if "allreduce" in operator:  # a ring scatters, and then gathers
+        return "reduce", 2 * max(sizes) * (1 - 1 / dist.ProcessGroup.unbox(groups[0]).size())
     if "reduce" in operator:
-        return "reduce", 2 * max(sizes)  # a ring scatters, and then gathers
-    if "recv" in operator:
-        return "recv", max(sizes)
-    return operator, from_other_ranks
+        return "reduce", 2 * max(sizes)
+    assert "recv" in operator, f"{operator} is not counted"
+    return "recv", max(sizes)
+
+
+def _is_host_work(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Says whether an operator only handles the batch's indices, whose values the engine reads."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if tensors:
+        return not any(isinstance(each, FakeTensor) or each.is_meta for each in tensors)
+    is_range = operator.overloadpacket is torch.ops.aten.arange
+    return is_range or kwargs.get("dtype") in (torch.long, torch.bool)
 
 
 class Ledger(TorchDispatchMode):
-    def __init__(self) -> None:
+    """Counts the bytes of live tensors, and those that collectives bring."""
+
+    def __init__(self, counted: type[Tensor] = FakeTensor) -> None:
         super().__init__()
+        self.counted = counted
         self.sizes: dict[int, int] = {}  # by the id of each live storage
         self.live = 0
-        self.peak = 0
-        self.received: Counter[str] = Counter()
+        self.peak = 0.0
+        self.received: dict[str, float] = defaultdict(float)
 
     def resize(self, key: int, size: int) -> None:
         self.live += size - self.sizes.get(key, 0)
@@ -147,17 +192,53 @@ class Ledger(TorchDispatchMode):
     ) -> Any:
         if DTensor in types:
             return NotImplemented
-        result = operator(*args, **(kwargs or {}))
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, FakeTensor) and leaf.device.type == "cpu":
-                self._note(leaf.untyped_storage())
+        kwargs = kwargs or {}
         name = str(operator)
+        with unset_fake_temporarily() if _is_host_work(operator, args, kwargs) else nullcontext():
+            result = operator(*args, **kwargs)
+        if name.startswith("shardtune.scan"):
+            self.peak = max(self.peak, self.live + _scan_bytes(name, args))
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, self.counted) and leaf.device.type == "cpu":
+                self._note(leaf.untyped_storage())
         if _receives(name):
-            leaves = tree_leaves((args, result))
-            sizes = [leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor)]
-            kind, size = _traffic(name, sizes)
+            kind, size = _traffic(name, args, result)
             self.received[kind] += size
         return result
+
+
+def _scan_bytes(operator: str, args: Any) -> float:
+    """Returns the most that a scan's operator holds beside its inputs. Fake tensors skip it."""
+    trains = "backward" in operator
+    inputs, _, _, _, name, setting = args[trains : trains + 6]
+    tokens = len(inputs[0])
+    shapes = tuple(
+        ((_SCAN_TOKENS, *each.shape[1:]) if len(each) == tokens else each.shape, each.dtype)
+        for each in inputs
+    )
+    with ThreadPoolExecutor(1) as thread:  # where tensors are real
+        peak = thread.submit(_measured_scan, name, setting, shapes, trains).result()
+    return peak * tokens / _SCAN_TOKENS
+
+
+@cache
+def _measured_scan(name: str, setting: int, shapes: tuple[Any, ...], trains: bool) -> float:
+    device = Device(torch.device("cpu"), KernelTraits())
+    segments = Segments([_SCAN_TOKENS], [0], incoming=0, outgoing=[], needed=1, device=device)
+    inputs = [torch.zeros(size, dtype=dtype, requires_grad=trains) for size, dtype in shapes]
+    with Ledger(Tensor) as ledger:
+        output, _ = NAMED_SCANS[name](segments, None, setting, *inputs)
+        if trains:
+            output.sum().backward()
+    return ledger.peak
+
+
+def _even_rows(plan: Plan, length: int, leaving: Tensor, _: Tensor) -> tuple[list[int], list[int]]:
+    """Takes the place of `rows_by_rank`."""
+    routed = max(cost.routed for cost in plan.blueprint.block_costs(plan.static_shapes))
+    ranks = len(leaving)
+    rows = [length // plan.layout.context * routed // ranks] * ranks
+    return rows, rows
 
 
 def _agree_on_static_shapes(schedule: Any, stages: list[Any], *_: Any) -> None:
@@ -166,33 +247,36 @@ def _agree_on_static_shapes(schedule: Any, stages: list[Any], *_: Any) -> None:
         stage._inference_mode = schedules.InferenceMode.STATIC
 
 
-def _full_batch(length: int) -> Batch:
-    """One sample in which every token has a target. Only the shapes matter."""
-    index = torch.arange(length)
-    return Batch(
-        tokens=index,
-        positions=index,
-        end=index,
-        target_index=index,
-        target_token=index,
-        target_sample=index,
-        target_weight=torch.ones(length),
-        sample_weight=torch.ones(1),
-    )
-
-
-def trace(model: str, world: str, axes: str) -> None:
-    os.environ.update(RANK="0", WORLD_SIZE=world)
-    runtime = _FakeRuntime(FakeStore())
-    parallel = json.loads(axes)
-    microbatches = parallel.get("tensor", 1) * parallel.get("pipeline", 1)
+def _planned(case: Case, model: dict[str, Any], runtime: _FakeRuntime) -> tuple[Config, Plan]:
     keys = {
-        "seq_len": 8192,
+        "seq_len": case.length,
         "dtype": "bfloat16",
-        "num_microbatches": microbatches,
-        "parallel": parallel,
+        "records_per_step": case.samples or case.ranks,
+        "lora": {"rank": 16},
+        "parallel": case.parallel or {},
     }
-    config, plan = planned(MODELS[model], keys, runtime)
+    config, plan = planned(model, keys, runtime)
+    capacity = runtime.capacity()
+    if case.parallel is not None:
+        return config, in_pipeline_rounds(
+            config, plan, Load.of(config, plan).microbatches, capacity
+        )
+    best = best_layout(config, plan, capacity)
+    assert best, "no layout fits"
+    return config, best
+
+
+def trace(case: Case, blocks: int | None = None) -> dict[str, Any]:
+    """Returns the simulated and the planned GiB. With `blocks`, the model has only so many."""
+    os.environ.update(RANK="0", WORLD_SIZE=str(case.ranks))
+    runtime = _FakeRuntime(FakeStore())
+    model = MODELS[case.model] | ({"num_hidden_layers": blocks} if blocks else {})
+    config, plan = _planned(case, model, runtime)
+    load = Load.of(config, plan)
+    length = round(load.tokens / load.microbatches)
+    # A sample's last token is only predicted.
+    sample = Sample(np.zeros(length + 1, dtype=np.int64), np.ones(length + 1, dtype=bool))
+    schedule = BatchSchedule([forest([sample])] * load.microbatches)
     ledger = Ledger()
     real_resize = torch.UntypedStorage.resize_
 
@@ -207,12 +291,12 @@ def trace(model: str, world: str, axes: str) -> None:
     with (
         mock.patch.object(torch.UntypedStorage, "resize_", noted_resize),
         mock.patch.object(schedules._PipelineSchedule, "_warmup_p2p", _agree_on_static_shapes),
+        mock.patch.object(experts, "rows_by_rank", partial(_even_rows, plan, length)),
         FakeTensorMode(allow_non_fake_inputs=True),
         ledger,
     ):
         engine.allocate()
         optimizer = Optimizer(engine, OptimConfig(), max_norm=1.0)
-        schedule = BatchSchedule([_full_batch(config.seq_len)] * microbatches)
         resting = ledger.live
         # Weights that stay gathered travel only in the first step.
         for _ in range(2 if plan.keep_gathered else 1):
@@ -220,19 +304,38 @@ def trace(model: str, world: str, axes: str) -> None:
             engine.train(schedule, Supervised(), optimizer.loss_scale)
             norm = optimizer.squared_norm().sqrt()
             optimizer.step(norm, norm.isfinite(), Rates(lr=1e-4, embedding_lr=1e-4, beta1=0.9))
-    sizes = {"at rest": resting, "peak": ledger.peak, "planned": plan.total, **ledger.received}
-    figures = {name: round(size / GIB, 2) for name, size in sizes.items()}
-    report(layout=str(plan.layout), recomputed=plan.recomputed_blocks, **figures)
+    traffic = Traffic.of_step(plan, load)
+    memory = {"at rest": resting, "peak": ledger.peak, "planned": plan.total}
+    memory["unsimulated"] = plan.parts["libraries"] + plan.parts.get("room for uneven routing", 0)
+
+    def in_gib(sizes: dict[str, float]) -> dict[str, float]:
+        return {name: round(size / GIB, 2) for name, size in sizes.items() if size}
+
+    return {
+        "layout": f"{plan.layout}; {plan.choices}",
+        "memory": in_gib(memory),
+        "received": in_gib({"total": sum(ledger.received.values()), **ledger.received}),
+        "planned": in_gib({"total": traffic.total, **traffic.by_kind}),
+    }
 
 
 def main() -> None:
-    for name, ranks, layout in CASES:
-        output = python("benchmarks.simulate", name, ranks, json.dumps(layout))
-        print(f"{name} on {ranks} ranks, GiB: {reports(output)[0]}", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="the starts of their names (default: all)")
+    parser.add_argument("--blocks", type=int, help="cut each model to so many")
+    parser.add_argument("--case", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.case:
+        report(**trace(Case(*json.loads(args.case)), args.blocks))
+        return
+    cases = [case for case in CASES if case.model.startswith(tuple(args.models or [""]))]
+    if not cases:
+        parser.error(f"choose from {', '.join(MODELS)}")
+    depth = ["--blocks", args.blocks] if args.blocks else []
+    for case in cases:  # each in a process of its own, which has one process group
+        output = python("benchmarks.simulate", "--case", json.dumps(case), *depth)
+        print(f"{case.model} on {case.ranks} ranks, GiB: {reports(output)[0]}", flush=True)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        trace(*sys.argv[1:])
-    else:
-        main()
+    main()
