@@ -147,14 +147,15 @@ def test_reasoning_is_trained_in_its_turn_and_gone_from_later_contexts():
 
 
 @pytest.mark.parametrize(
-    "codec",
+    "codec, calls_with_ids",
     [
-        lambda: hf_codec("qwen2_5"),
-        lambda: hf_codec("from-mistral-common"),
-        lambda: mistral_codec(tiny.V3),
+        (lambda: hf_codec("qwen2_5"), 0),
+        (lambda: hf_codec("from-mistral-common"), 2),
+        (lambda: mistral_codec(tiny.V3), 2),
     ],
+    ids=["qwen2_5", "from-mistral-common", "v3"],
 )
-def test_arguments_as_text_or_object_and_long_ids(codec):
+def test_arguments_as_text_or_object_and_long_ids(codec, calls_with_ids):
     def record(arguments):
         calls = [call("call_a_long_one", arguments), call("call_another", arguments)]
         results = [said("tool", "1", tool_call_id=entry["id"]) for entry in calls]
@@ -166,7 +167,8 @@ def test_arguments_as_text_or_object_and_long_ids(codec):
     found = turns(codec(), record({"city": "Orléans"}))
     assert found == turns(codec(), record('{ "city":"Orl\\u00e9ans" }')) and len(found) == 2
     ids = re.findall(r'"(?:call_)?id": "(\w+)"', codec().decode(found[1][0]))
-    assert not ids or (ids[:2] == ids[2:] and len(set(ids)) == 2 and {len(i) for i in ids} == {9})
+    assert len(set(ids)) == calls_with_ids and ids[:2] == ids[2:]
+    assert all(len(each) == 9 for each in ids)
 
 
 def test_text_before_a_call_is_written_as_v7_writes_it():
