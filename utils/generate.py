@@ -51,7 +51,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--temperature", type=number(float, zero=True), default=0.0, help="0 is greedy")
     add("--top_p", type=number(float), default=1.0)
     add("--top_k", type=number(int, zero=True), default=0, help="0 keeps every token")
-    add("--min_p", type=number(float, zero=True), default=0.0, help="as a share of the likeliest")
+    add("--min_p", type=number(float, zero=True), default=0.0, help="as a share of the top token's")
     add("--stop", action="append", metavar="TEXT", help="ends an answer; may be repeated")
     add("--n", type=number(int), default=1, help="how many answers each prompt gets")
     add("--seed", type=number(int, zero=True), default=0)

@@ -31,7 +31,7 @@ from finetune.weights.merge import AdapterInfo, Trained
 from model.sample import Sample
 
 BASE_WITH_LABELS = "the base, told the labels"
-BASE_TOP_LABEL = "the base's likeliest label"
+BASE_TOP_LABEL = "the base's most probable label"
 COMMONEST = "the commonest class"
 TF_IDF = "TF-IDF"
 SHOTS = 3

@@ -219,7 +219,7 @@ def _arguments(
     if any(images):
         columns["images"] = images
         if "image" in (*names, *named):
-            columns["image"] = [next(iter(own), None) for own in images]
+            columns["image"] = [next(iter(shown), None) for shown in images]
     elif reader.codec.image_processor:  # other records may have some
         blank: dict[str, list[Any]] = {"images": images, "image": [None] * len(images)}
         columns |= {name: blank[name] for name in blank if name in named and name not in names}

@@ -74,7 +74,7 @@ def sampling_from(stop: str | Sequence[str] | None, **options: Any) -> Sampling:
     except UnicodeEncodeError:
         raise UserError("stop holds bytes that are not UTF-8. Give whole characters.") from None
     if sampling.temperature == 0:
-        cause = "does nothing at temperature 0, which always takes the likeliest token"
+        cause = "does nothing at temperature 0, which is greedy"
         remedy = "Give a temperature, such as 0.7."
         for name in ("top_k", "min_p"):
             if getattr(sampling, name):
@@ -142,7 +142,7 @@ def choose(logits: Tensor, keys: Tensor, sampling: Sampling, vocab_size: int | N
         logits.sub_(highest[:, None])
     else:
         logits.sub_(real.amax(1, keepdim=True)).div_(max(sampling.temperature, _COLDEST))
-    weights = real.exp_()  # the likeliest token has 1
+    weights = real.exp_()  # the most probable token has 1
     log_total = weights.sum(1).log()
     if weights.shape != logits.shape:
         log_total = torch.cat([log_total[:, None], logits[:, vocab_size:]], 1).logsumexp(1)

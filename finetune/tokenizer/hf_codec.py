@@ -394,7 +394,7 @@ class HfCodec(Codec):
         written = [processor.text_for(image.size) for image in images]
         pieces = self._pieces(first + "".join(map(str.__add__, written, after_marks)))
         tokens = np.array(self._encode_pieces(pieces))
-        counts = [self.encode(own).count(processor.placeholder) for own in written]
+        counts = [self.encode(text).count(processor.placeholder) for text in written]
         is_image = tokens == processor.placeholder
         if not all(counts) or is_image.sum() != sum(counts):
             raise RecordError(

@@ -245,7 +245,7 @@ def place(messages: list[Message], listed: list[ImageSource]) -> None:
         )
     remaining = iter(listed)
     for message in questions:
-        message.images = [next(remaining) if _is_mark(own) else own for own in message.images]
+        message.images = [next(remaining) if _is_mark(each) else each for each in message.images]
 
 
 def _show_first(messages: list[Message], listed: list[ImageSource]) -> None:
