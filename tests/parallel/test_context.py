@@ -28,8 +28,9 @@ FOUR = {"context": 4}
 RESHARD = {"reshard": True}
 TRUNKS = {"pass_size": 14}
 UNCHECKPOINTED = {"checkpoint": False}
-# Only the last block has adapters, and a rank with a trunk must not go back through the others.
-LATE_ADAPTERS = {"lora__targets": ["q_proj", "v_proj"]}
+# Only the last block has adapters. In a step of three records only one rank has a trunk, and that
+# must not take it back through the other blocks.
+LATE_ADAPTERS = {"lora__targets": ["q_proj", "v_proj"], "records_per_step": 8}
 IMAGES = {"objective": "images"}
 TOWER = IMAGES | {"lora__vision": True, "lora__targets": ["down_proj"]}
 FULL = {"lora__enable": False, "optim__lr": 3e-4}
@@ -104,7 +105,7 @@ def config_of(zoo, run_dir, model, objective=None, **keys):
         key: tiny.write_jsonl(zoo.root / f"context-{key}.jsonl", tiny.branching_chats(count, 14))
         for key, count in (("instruct_data", 11), ("eval_instruct_data", 3))
     }
-    return zoo.config(run_dir, folder, data=data, records_per_step=10, num_epochs=1, **keys)
+    return zoo.config(run_dir, folder, data=data, num_epochs=1, **{"records_per_step": 10} | keys)
 
 
 def case_config(zoo, root, name):
@@ -138,10 +139,12 @@ def launched(zoo, tmp_path_factory, request):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 )
 def test_matches_one_process(zoo, launched, name):
-    _, model, _, both, own = CASES[name]
+    ranks, model, _, both, own = CASES[name]
     got = launched(name)
     if "pass_size" in both | own:
         assert max(facts(got, 0)["trunks"]) > 0
+    if both == LATE_ADAPTERS:
+        assert {facts(got, rank)["trunks"][-1] > 0 for rank in range(ranks)} == {False, True}
     if "compile" in own:
         assert "Compiling" in (log := (got / "run.log").read_text()) and "failed" not in log
     if both.get("objective") == "images":
