@@ -5,7 +5,7 @@ rank. On one rank, the functions that trade tokens for heads change nothing.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -66,10 +66,12 @@ def local_heads(parameter: Tensor, ranks: RankGroup) -> Tensor:
     return parameter.unflatten(0, (ranks.size, -1))[ranks.rank]
 
 
-@dataclass(frozen=True)
 class ContextAttend:
-    inner: Attend
-    ranks: RankGroup
+    """One layer's kernel. It is made inside compiled blocks, where torch 2.9 takes no dataclass."""
+
+    def __init__(self, inner: Attend, ranks: RankGroup) -> None:
+        self.inner = inner
+        self.ranks = ranks
 
     def __call__(
         self,
