@@ -261,7 +261,9 @@ def load_engine(
     engine = _load(build_engine(blueprint, runtime, settings), saved, contents)
     if longest_microbatch and settings.compiles:
         with compiling(runtime, "attention for this model's blocks"):
-            length = min(longest_microbatch, runtime.backend.full_speed.tokens)
+            length = engine.warm_up_length(
+                min(longest_microbatch, runtime.backend.full_speed.tokens)
+            )
             for inputs, _ in engine.microbatch_inputs(BatchSchedule([forest([]).padded(length)])):
                 engine.infer(inputs, lambda outputs: outputs.hidden)
             engine.release()

@@ -383,7 +383,7 @@ def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
     settings = engine.settings
     if not settings.has_compiled_kernels:
         return
-    lengths = {engine.padded_length(settings.max_tokens), engine.padded_length(1)}
+    lengths = {engine.warm_up_length(settings.max_tokens), engine.padded_length(1)}
     shortest = min(lengths)
     batches = [forest([]).padded(length) for length in sorted(lengths, reverse=True)]
     count = settings.microbatches if engine.layout.pipeline > 1 else 1
