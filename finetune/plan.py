@@ -26,7 +26,8 @@ from finetune.planning.advice import advice, model_warnings
 from finetune.planning.duration import Work, hours, tower_flops, tower_hours
 from finetune.planning.images import ImageLoad
 from finetune.planning.layouts import best_layout
-from finetune.planning.plan import Machine, Plan
+from finetune.planning.machine import Machine
+from finetune.planning.plan import Plan
 from finetune.planning.planner import blueprint_for, make_plan
 from finetune.planning.rollouts import Rollouts, answers_to_evaluate
 from finetune.planning.traffic import Load, Traffic

@@ -11,7 +11,8 @@ from finetune.parallel.layout import AXES, Layout
 from finetune.planning.advice import advice
 from finetune.planning.images import ImageLoad
 from finetune.planning.layouts import best_layout, comparison
-from finetune.planning.plan import USABLE, Machine, Plan, RecordTokens
+from finetune.planning.machine import Machine
+from finetune.planning.plan import USABLE, Plan, RecordTokens
 from finetune.planning.planner import ADAPTER_SHARE, blueprint_for, can_reshard_adapters, make_plan
 from finetune.planning.rollouts import samples_locally
 from finetune.planning.validation import refuse_what_cannot_run

@@ -33,7 +33,7 @@ from finetune.io.stores import refusals_of, without_credentials
 from finetune.io.user_functions import from_folder, require_trusted
 from finetune.parallel.layout import Layout
 from finetune.planning.images import ImageLoad
-from finetune.planning.plan import Machine
+from finetune.planning.machine import Machine
 from finetune.planning.validation import checked_vision
 from finetune.run.mirror.remote import RemoteRun, check_place
 from finetune.tokenizer.codec import Codec

@@ -24,7 +24,8 @@ from finetune.errors import log
 from finetune.objectives import objective_for
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
-from finetune.planning.plan import Machine, RecordTokens
+from finetune.planning.machine import Machine
+from finetune.planning.plan import RecordTokens
 from finetune.planning.planner import blueprint_for, busy_tokens
 from finetune.tokenizer.codec import Codec
 from finetune.weights.base import BaseModel

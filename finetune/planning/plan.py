@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from finetune.backends import detection, gpus
 from finetune.backends.runtime import GIB, Backend
 from finetune.batching.prefix_tree import PeakTokens
-from finetune.config.schema import Config
-from finetune.errors import UserError
 from finetune.parallel.layout import Layout
 from finetune.planning.images import ImageLoad, TowerBytes
 from finetune.planning.sizes import Sizes
+from finetune.planning.weight_copies import BLOCKS_IN_TRANSIT, WeightCopies
 from model.backbone import AttentionShape, BlockCost
 from model.blueprint import Blueprint
 from model.kernels.log_probs import is_streamed
@@ -24,7 +22,6 @@ _TOWER_AT_START = "the tower at start-up, beyond those"
 _TRAINED_COPIES = 4  # the weights, their gradients, and Adam's two moments
 _COPIES_OF_SCORES = 3  # of 16 bits: a softmax in float32, and its result
 _INPUTS_IN_TRANSIT = 2  # of offloaded blocks: the one at work, and the next
-_BLOCKS_IN_TRANSIT = 3  # FSDP holds the block at work, the next one, and a buffer for it
 _SCANNED_TWICE = 0.25  # a convolution's input, which context ranks keep by channel and by token
 _BACKWARD_SHARE = 0.8  # of what a block saves, which its backward pass needs again for temporaries
 # Routing is taken to be as uneven as if a micro-batch had only so many independent tokens.
@@ -36,39 +33,6 @@ class RecordTokens(NamedTuple):
 
     total: float
     computed: float  # that it adds to a step, which computes a shared prefix once
-
-
-class _Groups(NamedTuple):
-    blocks: list[float]
-    ends: float  # all that lies outside the blocks
-
-
-@dataclass(frozen=True)
-class Machine:
-    """The devices that a plan is made for."""
-
-    backend: Backend
-    devices: int
-    capacity: float  # the bytes of each
-    gpu: gpus.Gpu | None = None  # if it is a known one
-
-    @staticmethod
-    def of(config: Config, devices: int, memory: float | None, gpu: str | None = None) -> "Machine":
-        """Describes the named GPU, devices of `memory` GiB each, or else this machine's."""
-        if memory is not None and not 0 < memory < math.inf:
-            raise UserError(f"memory should be a device's GiB, above 0, not {memory}.")
-        if gpu is not None:
-            known = gpus.named(gpu)
-            backend = detection.backend_of_named_gpu(config.device, known)
-            return Machine(backend, devices, (memory or known.gib) * GIB, known)
-        backend = detection.backend_to_plan_for(config.device, memory_is_given=bool(memory))
-        if memory:
-            return Machine(backend, devices, memory * GIB)
-        capacity = detection.typical_capacity(backend, devices)
-        return Machine(backend, devices, capacity, detection.local_gpu(backend))
-
-    def __str__(self) -> str:
-        return f"{self.devices} x {self.backend.name} of {self.capacity / GIB:.3g} GiB"
 
 
 @dataclass(frozen=True)
@@ -142,26 +106,16 @@ class Plan:
             reshards_adapters=False,
         )
 
-    @property
-    def widened(self) -> float:
-        """The bytes of a rank's largest copy of a frozen weight in the compute dtype."""
-        sizes, layout = self.sizes, self.layout
-        return max(sizes.widened, sizes.widened_experts / layout.expert) / layout.tensor
-
-    @property
-    def adapter_padding(self) -> float:
-        """The factor by which FSDP enlarges the dense adapters, as it pads each A to its ranks."""
-        lora, ranks = self.blueprint.lora, self.layout.shard
-        if lora is None or not self.backend.has_fsdp:
-            return 1
-        return (1 + math.ceil(lora.rank / ranks) * ranks / lora.rank) / 2
-
-    def gathered_blocks(self, trains: bool) -> list[float]:
-        """Returns the frozen or the trained bytes of each block that FSDP gathers on a rank."""
-        layout = self.layout
-        dense_share = self.adapter_padding if trains else 1
-        split = layout.tensor
-        return self.sizes.blocks(trains, dense_share / split, layout.gathered_experts / split)
+    @cached_property
+    def copies(self) -> WeightCopies:
+        return WeightCopies(
+            self.blueprint,
+            self.sizes,
+            self.layout,
+            self.backend.has_fsdp,
+            self.keep_gathered,
+            self.reshards_adapters,
+        )
 
     def flops(self, tokens: float, targets: float, pairs: float) -> float:
         return sum(blueprint.flops(tokens, targets, pairs) for blueprint in self.blueprints)
@@ -251,9 +205,9 @@ class Plan:
         if has_head:
             at_work = max(at_work, self._loss_at_work())
         images = self.image_bytes
-        # The embedding and the head arrive in a buffer, which is freed before any block is at work.
-        arriving = self._base_groups(layers, embeddings).ends if layout.shard > 1 else 0
-        at_work = max(at_work, images.at_work, arriving)
+        kept_activations = self._kept_activations(layers, pipeline_rank)
+        gathered, buffers = self.copies.gathered(layers, embeddings, kept_activations)
+        at_work = max(at_work, images.at_work, buffers)
         libraries = self.backend.memory.libraries
         if self.backend.memory.heap_has_gaps:
             # Measured: glibc leaves gaps until buffers are large enough to be mapped one by one.
@@ -262,8 +216,8 @@ class Plan:
             "libraries": libraries,
             "frozen weights": frozen_share / layout.shard,
             "trained weights, gradients and Adam": trained_state,
-            "gathered weights": self._gathered(layers, embeddings),
-            "kept activations": self._kept_activations(layers, pipeline_rank),
+            "gathered weights": gathered,
+            "kept activations": kept_activations,
             "one block or the loss at work": at_work,
         }
         if layout.expert > 1:
@@ -299,9 +253,11 @@ class Plan:
         ends = sizes.tables * sizes.frozen_embedding + sizes.frozen_rest
         weights = (sum(sizes.frozen_blocks) + ends) / layout.shard + sizes.frozen_tower
         if layout.shard > 1:
-            block = max(teacher.gathered_blocks(trains=False))
-            weights += 2 * ends + _BLOCKS_IN_TRANSIT * block
-        one_block = max(map(teacher.kept_by_block, range(backbone.n_layers))) + teacher.widened
+            block = max(teacher.copies.gathered_blocks(trains=False))
+            weights += 2 * ends + BLOCKS_IN_TRANSIT * block
+        one_block = (
+            max(map(teacher.kept_by_block, range(backbone.n_layers))) + teacher.copies.widened
+        )
         one_block += teacher._rows_in_transit() + teacher._for_uneven_routing([])
         waiting = teacher.hidden_bytes * (self.microbatches if self.layout.pipeline > 1 else 1)
         keys = sum(map(teacher._trunk_bytes, range(backbone.n_layers)))
@@ -317,7 +273,7 @@ class Plan:
         at_work = max(_BACKWARD_SHARE * largest + self._rows_in_transit(), scanning)
         # A block is recomputed only once those that are not have freed theirs.
         freed = sum(size for layer, size in saved.items() if layer >= self.recomputed_blocks)
-        return at_work + self.widened + max(largest - freed, 0)
+        return at_work + self.copies.widened + max(largest - freed, 0)
 
     def _rows_in_transit(self) -> float:
         """Returns the bytes of the experts' rows, of which an all-to-all holds one more copy."""
@@ -358,55 +314,6 @@ class Plan:
     def _block_cost(self, layer: int) -> BlockCost:
         return self.blueprint.block_costs(self.static_shapes)[layer]
 
-    def _in_groups(self, trains: bool, layers: list[int], embeddings: int) -> _Groups:
-        """Returns the bytes of FSDP's groups of the frozen or the trained weights."""
-        layout, sizes = self.layout, self.sizes
-        blocks = self.gathered_blocks(trains)
-        embedding = sizes.trained_embedding if trains else sizes.frozen_embedding
-        rest = sizes.trained_rest if trains else sizes.frozen_rest
-        ends = embeddings * embedding / layout.tensor + rest
-        return _Groups([blocks[layer] for layer in layers], ends)
-
-    def _base_groups(self, layers: list[int], embeddings: int) -> _Groups:
-        """Returns those of the base weights. Trained ones travel in the compute dtype."""
-        if self.blueprint.lora:
-            return self._in_groups(False, layers, embeddings)
-        blocks, ends = self._in_groups(True, layers, embeddings)
-        narrowing = self.blueprint.dtype.itemsize / _FLOAT32
-        return _Groups([narrowing * block for block in blocks], narrowing * ends)
-
-    def _gathered(self, layers: list[int], embeddings: int) -> float:
-        """Returns the bytes of FSDP's gathered weights, and of gradients yet to be reduced."""
-        layout = self.layout
-        if layout.world == 1:
-            return 0
-        gathered = 0.0
-        if layout.shard > 1:
-            blocks, ends = self._base_groups(layers, embeddings)
-            held = sum(blocks) if self.keep_gathered or layout.pipeline > 1 else 0
-            gathered = ends + held + _BLOCKS_IN_TRANSIT * max(blocks)
-        blocks, ends = self._in_groups(True, layers, embeddings)
-        if not self.blueprint.lora and layout.pipeline == 1:
-            return gathered + 2 * (ends + max(blocks))  # full gradients, and the send buffer
-        if self.reshards_adapters:
-            return gathered + 3 * ends + (_BLOCKS_IN_TRANSIT + 2) * max(blocks)
-        return gathered + 3 * (ends + sum(blocks))  # full weights, full gradients, the send buffer
-
-    @cached_property
-    def _saved_copies(self) -> list[float]:
-        """The bytes of trained weights that each block casts to the compute dtype, and so saves."""
-        layout = self.layout
-        narrowing = self.blueprint.dtype.itemsize / _FLOAT32
-        dense = 1 / layout.tensor
-        experts = dense / layout.expert
-        if self.blueprint.lora:
-            narrowing = 0.5  # in float32 only B is copied, to be scaled
-        elif narrowing == 1:
-            narrowing = 0
-        elif layout.world > 1:  # FSDP gathers what it holds in that dtype
-            dense, experts = 0, 0 if layout.gathered_experts else experts
-        return self.sizes.blocks(True, narrowing * dense, narrowing * experts)
-
     def kept_by_block(self, layer: int) -> float:
         """Returns the bytes that a block saves for backward, without gradient checkpointing."""
         layout = self.layout
@@ -427,7 +334,7 @@ class Plan:
             numbers += squares * self.tokens**2
         elif attention and backbone.keeps_scores:
             numbers += _COPIES_OF_SCORES * attention.n_heads * self.tokens**2
-        return numbers * self.blueprint.dtype.itemsize + self._saved_copies[layer]
+        return numbers * self.blueprint.dtype.itemsize + self.copies.saved_copies[layer]
 
     @property
     def hidden_bytes(self) -> int:

@@ -177,7 +177,7 @@ def can_reshard_adapters(plan: Plan) -> bool:
 
 
 def gains_from_resharded_adapters(plan: Plan, capacity: float) -> bool:
-    whole = sum(plan.gathered_blocks(trains=True))
+    whole = sum(plan.copies.gathered_blocks(trains=True))
     return can_reshard_adapters(plan) and whole > _NEGLIGIBLE_ADAPTERS * capacity
 
 
@@ -188,7 +188,7 @@ def _reshards_adapters(config: Config, plan: Plan, capacity: float) -> bool:
     if not gains_from_resharded_adapters(plan, capacity):
         return False
     whole, resharded = (replace(plan, reshards_adapters=each) for each in (False, True))
-    if sum(plan.gathered_blocks(trains=True)) > ADAPTER_SHARE * capacity:
+    if sum(plan.copies.gathered_blocks(trains=True)) > ADAPTER_SHARE * capacity:
         return resharded.total < whole.total  # which it is not with very few blocks
     return not whole.fits(capacity) and resharded.fits(capacity)
 

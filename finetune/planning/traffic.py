@@ -108,7 +108,10 @@ def _parts(plan: Plan, trains: bool) -> tuple[float, float, float]:
     ends = tables * embedding / layout.tensor
     ends += sizes.trained_rest if trains else sizes.frozen_rest
     split = layout.tensor * layout.pipeline
-    dense = sum(sizes.blocks(trains, plan.adapter_padding if trains else 1, expert_share=0)) / split
+    dense = (
+        sum(sizes.blocks(trains, plan.copies.adapter_padding if trains else 1, expert_share=0))
+        / split
+    )
     experts = sum(sizes.trained_experts if trains else sizes.frozen_experts) / split
     return ends, dense, experts / layout.expert
 

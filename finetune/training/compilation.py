@@ -60,7 +60,7 @@ def worth_compiling(
     spare = USABLE * runtime.capacity() - plan.in_training
     spare -= _EAGER_TEMPORARIES * max(map(plan.kept_by_block, layers))
     if blueprint.quantize:
-        spare -= _EAGER_DEQUANTIZED_COPIES * plan.widened
+        spare -= _EAGER_DEQUANTIZED_COPIES * plan.copies.widened
     if saving >= wait or spare < 0:  # compiled blocks also need less memory
         return Compilation()
     log.info(
