@@ -89,7 +89,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rope: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
         """Takes and returns (tokens, dim). With `rows`, it computes only those of the output."""
-        late_rows = None  # which the router's tokens are cut to
+        late_rows = None  # in place of `rows`, where the router must first see every token
         is_routed = isinstance(self.feed_forward, MixtureOfExperts)
         if rows is not None and is_routed and self.feed_forward.counts_tokens:
             rows, late_rows = None, rows
@@ -102,9 +102,8 @@ class Block(nn.Module):
         normed = ffn_norm(x if self.is_parallel else h)
         if late_rows is None:
             return h + self.post_ffn_norm(self.feed_forward(normed))
-        return h.index_select(0, late_rows) + self.post_ffn_norm(
-            self.feed_forward(normed, late_rows)
-        )
+        mixed = self.feed_forward(normed, late_rows)
+        return h.index_select(0, late_rows) + self.post_ffn_norm(mixed)
 
 
 class Transformer(Network):
