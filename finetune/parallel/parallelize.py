@@ -47,7 +47,8 @@ def parallelize(
     if settings.compile:
         configure_compiler()
         compilable = stage.network.compilable()
-        if blocks_are_independent:  # a recomputed graph can't leave anything for a later block
+        # A recomputed graph can't leave anything for a later block.
+        if blocks_are_independent and _can_recompute_side_effects():
             in_graph = [block for block in recomputed if block in compilable]
         for module in compilable:
             forward = compiled(module.forward, module in in_graph, settings.fixed_length)
@@ -122,7 +123,13 @@ def configure_compiler() -> None:
     # Merging equal expressions would keep the forward pass's dequantised weights for backward.
     torch._functorch.config.cse = False
     # Fused projections hand results to each other inside a block, and leave nothing behind.
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    if _can_recompute_side_effects():
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def _can_recompute_side_effects() -> bool:
+    """Says whether a graph may recompute code that sets attributes. In torch 2.9 it may not."""
+    return hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint")
 
 
 def compile_blocks(network: Network) -> None:
