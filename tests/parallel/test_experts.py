@@ -12,11 +12,13 @@ from finetune.backends.neuron import NEURON
 from finetune.backends.xla import XLA
 from finetune.config.parsing import config_from
 from finetune.errors import UserError
+from finetune.inference.sampler_memory import Budget
 from finetune.parallel.layout import Layout
 from finetune.planning.validation import refuse_what_cannot_run
 from finetune.weights.opening import open_base
 from tests.support import image_runs, pairs, rollouts, stock, tiny, vision
 from tests.support.launch import assert_same_run, facts, gradients, metric, run_cases
+from tests.support.serving import extended
 from tests.support.steps import worst_error
 
 EXPERTS = 8
@@ -119,6 +121,7 @@ FEATURES = {
     "full-kept-gathered": Case(4, TWO | {"reshard": False}, keys=FULL),
     "full-replicate": Case(4, REPLICATED, keys=FULL),
     "embeddings": Case(2, TWO | ADAPTERS, keys={"lora__train_embeddings": True}),
+    "new-rows": Case(2, TWO, "extended", {"lora__train_embeddings": "new"}),
     "only-experts": Case(4, BESIDE_FSDP, keys=ONLY_EXPERTS),
     "only-experts-resharded": Case(2, TWO | ADAPTERS, "deepseek_v3", ONLY_EXPERTS, KEPT),
     "only-attention": Case(2, TWO | RESHARD | ADAPTERS, "qwen3_5_moe", ONLY_ATTENTION),
@@ -198,6 +201,13 @@ class Runs:
         long = [tiny.chat(word, f"{word} " * 70) for word in ("lamp", "stone")]
         self.data = tiny.write_jsonl(root / "chats.jsonl", tiny.branching_chats(9) + long)
 
+    def model(self, kind):
+        if kind != "extended":
+            return skewed(self.zoo, kind) if kind in MODELS else stock.saved(self.zoo, kind)
+        if not (self.root / kind).exists():
+            extended(skewed(self.zoo, "mixtral"), self.root / kind, ["green lamp", "north window"])
+        return self.root / kind
+
     def config(self, folder, case, **keys):
         zoo = self.zoo
         # With an epsilon of 1e-8, Adam would make a step of a rounding error's sign.
@@ -217,7 +227,7 @@ class Runs:
             return rollouts.on_policy_config(zoo, folder, model, teacher, **keys)
         if case.objective == "grpo":
             return rollouts.grpo_config(zoo, folder, rollouts.talker(zoo, case.model), **keys)
-        model = skewed(zoo, case.model) if case.model in MODELS else stock.saved(zoo, case.model)
+        model = self.model(case.model)
         if case.objective == "distill":
             keys |= dict(max_steps=2, objective__temperature=0.7)
             return pairs.distill_config(zoo, folder, model, teacher, **keys)
@@ -265,7 +275,10 @@ def of_every_rank(runs, name, key):
 
 @cases(EXACT)
 def test_matches_one_process(runs, name):
-    assert_same_run(runs.parallel(name), runs.single(name))
+    got = runs.parallel(name)
+    assert_same_run(got, runs.single(name))
+    if name == "new-rows":
+        assert any("rows" in key and each.any() for key, each in gradients(got).items())
 
 
 @cases(FAMILIES)
@@ -282,6 +295,13 @@ def test_those_runs_had_skewed_routing_unequal_ranks_and_trunks(runs, name):
     assert len(set(map(tuple, of_every_rank(runs, name, "passes")))) == 1
     assert any(map(any, of_every_rank(runs, name, "trunks")))
     assert metric(runs.parallel(name), "answer", "samples")
+
+
+@cases(["compiled"])
+def test_the_warm_up_sends_no_rank_more_than_its_share_of_full_micro_batches(runs, name):
+    calls = [rows for rank in of_every_rank(runs, name, "warm_up_rows") for rows in rank]
+    tokens, chosen = 96, 2
+    assert 0 < max(map(sum, calls)) <= tokens * chosen
 
 
 @cases(SAMPLING)
@@ -336,6 +356,18 @@ def test_those_measures_see_what_fsdp_gathers(runs, name):
 @cases(RESHARDED)
 def test_resharded_adapters_are_whole_for_one_block_at_a_time(runs, name):
     assert of_every_rank(runs, name, "gathered") == [1] * CASES[name].ranks
+
+
+def test_a_sampler_budgets_only_for_weights_that_it_will_hold():
+    def budget(free, expert=1, keep_gathered=False, reshards_adapters=True):
+        options = dict(keep_gathered=keep_gathered, reshards_adapters=reshards_adapters)
+        layout = Layout(4, expert=expert)
+        return Budget.in_layout(free, 1000, 100, layout, has_same_rows=False, **options)
+
+    assert budget(free=10_000).gathers and not budget(free=10_000, expert=4).gathers
+    assert budget(free=300, keep_gathered=True).gathers and not budget(free=300).gathers
+    for tight in (budget(free=30), budget(free=30, expert=4, reshards_adapters=False)):
+        assert tight.weights == 0 < tight.rest
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from finetune.parallel.mesh import local
 from finetune.planning.plan import Plan
 from finetune.training.loop import Stepper
 from finetune.training.stopping import StopOnSignal
-from finetune.training.trainer import train
+from finetune.training.trainer import train, warm_up
 from tests.support import toys
 from tests.support.launch import Operators
 from tests.support.watching import LiveStorages, arriving_rows
@@ -125,7 +125,12 @@ def run_case(config, runtime):
             os.kill(os.getpid(), signal.SIGUSR1)
         return pending
 
+    def observed_warm_up(*args):
+        with arriving_rows() as facts["warm_up_rows"]:
+            warm_up(*args)
+
     with (
+        mock.patch("finetune.training.trainer.warm_up", observed_warm_up),
         mock.patch.object(Stepper, "train", observed),
         mock.patch.object(optimizer, "EPSILON", epsilon),
         memory,
