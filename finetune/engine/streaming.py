@@ -39,7 +39,7 @@ def stream_pieces(
         }
 
     def sent(lazy: Lazy | None, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return runtime.broadcast(lazy and _read(lazy, runtime), shape, dtype)
+        return runtime.broadcast(_read(lazy, runtime) if lazy else None, shape, dtype)
 
     # Nothing here holds a reference to a piece, so it is freed before the next is read.
     for name, (shape, dtype, height) in runtime.from_rank0(headers).items():
