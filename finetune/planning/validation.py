@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.torch_version import TorchVersion
@@ -124,7 +124,8 @@ def working_layouts(
     divisors = [size for size in range(1, layout.world + 1) if layout.world % size == 0]
     layouts = [Layout(layout.world, interleaved=layout.interleaved)]
     for axis in AXES:
-        widened = (replace(other, **{axis: size}) for other in layouts for size in divisors)
+        changes: list[dict[str, Any]] = [{axis: size} for size in divisors]
+        widened = (replace(other, **change) for other in layouts for change in changes)
         layouts = [other for other in widened if other.world % other.fewest_ranks == 0]
     for other in layouts:
         if _layout_obstacle(config, other, backbone, backend) is None:

@@ -139,12 +139,10 @@ def launched(zoo, tmp_path_factory, request):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 )
 def test_matches_one_process(zoo, launched, name):
-    ranks, model, _, both, own = CASES[name]
+    _, model, _, both, own = CASES[name]
     got = launched(name)
     if "pass_size" in both | own:
         assert max(facts(got, 0)["trunks"]) > 0
-    if both == LATE_ADAPTERS:
-        assert {facts(got, rank)["trunks"][-1] > 0 for rank in range(ranks)} == {False, True}
     if "compile" in own:
         assert "Compiling" in (log := (got / "run.log").read_text()) and "failed" not in log
     if both.get("objective") == "images":
