@@ -30,7 +30,7 @@ TRUNKS = {"pass_size": 14}
 UNCHECKPOINTED = {"checkpoint": False}
 # Only the last block has adapters. In a step of three records only one rank has a trunk, and that
 # must not take it back through the other blocks.
-LATE_ADAPTERS = {"lora__targets": ["q_proj", "v_proj"], "records_per_step": 8}
+LATE_ADAPTERS = {"lora__targets": ["q_proj", "v_proj"], "lora__scaling": 6.5, "records_per_step": 8}
 IMAGES = {"objective": "images"}
 TOWER = IMAGES | {"lora__vision": True, "lora__targets": ["down_proj"]}
 FULL = {"lora__enable": False, "optim__lr": 3e-4}
