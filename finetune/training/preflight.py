@@ -1,32 +1,25 @@
 """Everything that rank 0 checks and decides before the model is loaded."""
 
-import hashlib
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from finetune.autoconfig.defaults import data_with_defaults, with_init_from_settings
 from finetune.autoconfig.init_from import fitted_to_init_from
 from finetune.backends.runtime import Runtime
-from finetune.checkpoint import format, history
-from finetune.checkpoint.format import RunRecord
-from finetune.checkpoint.locating import STEPS_KEY
 from finetune.config.parsing import with_recorded_values
 from finetune.config.schema import Config
-from finetune.data.cache import TokenCache
-from finetune.data.checks import data_files, skipped_records
 from finetune.data.dataset import Dataset
 from finetune.data.diagnostics import statistics
 from finetune.data.items import constant_system_prompt
-from finetune.errors import BadData, DifferentRun, UserError, log, need
+from finetune.errors import BadData, log, need
 from finetune.evaluation.answers import AnswerParser
 from finetune.evaluation.classifier import labels_in
 from finetune.evaluation.metrics import Metric, open_metrics
@@ -34,8 +27,6 @@ from finetune.evaluation.rewards import REWARD
 from finetune.evaluation.trained_rows import trained_before
 from finetune.inference.generator import stop_tokens
 from finetune.inference.sampler import Vocabulary
-from finetune.io.image_sources import public_name
-from finetune.io.user_functions import code_digest, remember, short_name
 from finetune.objectives.objective import Objective
 from finetune.parallel.layout import Layout
 from finetune.planning.images import ImageLoad
@@ -47,25 +38,22 @@ from finetune.planning.validation import (
     require_positions,
 )
 from finetune.planning.workload import fit_to_data, remarks
-from finetune.run.changes import settings_that_matter
 from finetune.run.folder import RunFolder
-from finetune.run.saving import checkpoint_bytes, require_room_for_checkpoints
 from finetune.run.trackers import require_clients
 from finetune.tokenizer.codec import Codec
 from finetune.tokenizer.opening import open_codec, read_template
-from finetune.training.announcement import announce, announce_correction, announce_extension
+from finetune.training.announcement import announce, announce_correction
 from finetune.training.balancing import with_balancing_coefficient
 from finetune.training.evaluator import sample_prompts
 from finetune.training.init_from import InitFrom
-from finetune.training.job import Job, RunFiles, Start
+from finetune.training.job import Job, RunFiles
 from finetune.training.steps import StepSource
-from finetune.training.stopping import has_stalled
-from finetune.training.token_rows import ROWS_KEY, rows_to_begin, rows_to_resume
+from finetune.training.token_rows import rows_to_begin, rows_to_resume
 from finetune.training.validation import HeldOut, ScorePlan
 from finetune.weights import opening
 from finetune.weights.base import BaseModel
 from finetune.weights.lineage import before_extension
-from finetune.weights.merge import AdapterInfo, Trained, merged
+from finetune.weights.merge import AdapterInfo
 from finetune.weights.processor_files import processor_digest
 from finetune.weights.record import (
     BaseRecord,
@@ -74,7 +62,6 @@ from finetune.weights.record import (
     record_of,
     tokenizer_changes,
 )
-from finetune.weights.tensors import Lazy, Tensors
 from model.blueprint import Blueprint
 from model.rows import Rows
 
@@ -85,7 +72,7 @@ _SPARE_TOKENS = 64  # a tokenizer may have a few that its model lacks, such as f
 
 
 class Preflight:
-    """Prepares the job and opens the run. Every rank has one, but only rank 0's opens any file."""
+    """Prepares the job. Every rank has one, but only rank 0's opens any file."""
 
     def __init__(
         self, config: Config, runtime: Runtime, open_base: Callable[[str], BaseModel] | None
@@ -93,9 +80,7 @@ class Preflight:
         self.config = config
         self.runtime = runtime
         self.open_base = open_base
-        self.starting_tensors: Tensors | None = None  # of init_from, unless the run resumes
         self._modules: dict[str, ModuleType] = {}  # the user's files that have run
-        self.frozen: Tensors = {}  # what the run keeps of init_from, and does not train
 
     def prepare_job(self, objective: Objective, source: StepSource) -> Job:
         """Checks the config, tokenizes the data, plans the memory, and then downloads weights."""
@@ -118,7 +103,7 @@ class Preflight:
         try:
             data = self._prepare_data(layout)
         except BadData:
-            self.folder.check({}, self._base_changes())  # an edited tokenizer may be the cause
+            self.folder.check({}, self.base_changes())  # an edited tokenizer may be the cause
             raise
         config = self.config = data.config
         refuse_what_cannot_run(config, layout, base.backbone, runtime.backend)  # at its seq_len
@@ -143,17 +128,17 @@ class Preflight:
         workload = fit_to_data(data, estimate, capacity, objective, longest_sample=longest)
         stats["warnings"] += remarks(data, estimate, workload)
         announce(config, base, data, stats, workload, capacity)
-        self._held_out = self._open_held_out(data, metrics_given)
+        self.held_out = self._open_held_out(data, metrics_given)
         scoring = ScorePlan()
         if not generates:  # or the source scores answers of its own
-            scoring = self._held_out.plan_scoring(workload, objective.is_cross_entropy)
+            scoring = self.held_out.plan_scoring(workload, objective.is_cross_entropy)
         source.prepare(data, self.files, packs_per_step)
 
         base.check_weights()  # downloads a hub model's weights, so the plan is made again
-        self._component_identity = {"objective": objective.name, "step source": source.name}
-        self._component_identity |= objective.download()
+        self.component_identity = {"objective": objective.name, "step source": source.name}
+        self.component_identity |= objective.download()
         if data.has_images:
-            self._component_identity |= self.vision.identity()
+            self.component_identity |= self.vision.identity()
         if rows is None:
             rows = self._choose_embedding_rows(data)
         blueprint = blueprint_for(config, base, dtype, rows)
@@ -176,72 +161,6 @@ class Preflight:
             scoring=scoring,
         )
 
-    def open_run(self, job: Job, config_file: Path | None) -> Start:
-        """Begins a run in the folder, or finds where the one that is there left off."""
-        folder = self.folder
-        identity = self._identity(job)
-        try:
-            folder.check(identity, self._base_changes())
-        except DifferentRun:
-            folder.check(identity, self._base_changes() + self._edited_images(job.data))
-            raise
-        folder.fetch_from_mirror()
-        for key, name in self.config.functions:
-            remember(folder.path, name, key)
-        old_steps = folder.record.get("identity", {}).get(STEPS_KEY, job.steps)
-        if self.config.no_ckpt and folder.record.get("finished") and old_steps == job.steps:
-            last_step = folder.record.get("last_step", job.steps)
-            return Start(folder.record["id"], None, finished=last_step)
-        blueprint = job.plan.blueprint
-        resume = folder.newest_checkpoint()
-        evaluations = history.evaluations_until(folder.path, resume.progress) if resume else []
-        edited_at = self._step_of_last_edit(resume.progress.step) if resume else 0
-        if edited_at:  # Earlier rewards can't be compared with those to come.
-            evaluations = [each for each in evaluations if each.step > edited_at]
-        if resume is None:
-            if self._init_from:
-                self._start_from(self._init_from, blueprint)
-        else:
-            if self.config.init_from:
-                saved = format.read_tensors(resume.path, "weights")
-                self._freeze({key: saved[key] for key in saved if key not in blueprint.trainable})
-            step = resume.progress.step
-            is_over = step == job.steps or has_stalled(self.config, evaluations)
-            if is_over and not resume.progress.evaluation_owed:
-                if old_steps < job.steps:
-                    log.warning("The run stopped early. To extend it, raise early_stopping too.")
-                return Start(folder.record["id"], resume, finished=step)
-            folder.require_optimizer_state(resume)
-            if old_steps < job.steps:
-                announce_extension(self.config, step, old_steps, job.steps)
-
-        size = checkpoint_bytes(self.config, blueprint, self.base)
-        require_room_for_checkpoints(self.config, folder.path, job.steps, size)
-        setup = self._run_record(job, identity)
-        if edited_at:
-            setup["edited_at"] = edited_at
-        if resume is None and self._init_from:
-            setup["started_from"] = self._init_from.started_from()
-        folder.begin(self.config, config_file, self._today, setup)
-        return Start(folder.record["id"], resume, evaluations=evaluations)
-
-    def _function_digests(self) -> dict[str, str]:
-        functions = self.config.objective.functions
-        return {f"{short_name(name)} ({key})": code_digest(name, key) for key, name in functions}
-
-    def _step_of_last_edit(self, step: int) -> int:
-        """Returns the step after which a reward's or a tool's code last changed, or 0."""
-        earlier = self.folder.record.get("functions", {})
-        digests = self._function_digests()
-        edited = [name for name in digests if earlier.get(name) not in (None, digests[name])]
-        if not edited:
-            return self.folder.record.get("edited_at", 0)
-        log.warning(
-            f"The code of {', '.join(edited)} has been edited since step {step:,}. Any further "
-            "steps use it as it is now, and their rewards are not compared with earlier ones."
-        )
-        return step
-
     def _check_model(self, objective: Objective, layout: Layout) -> torch.dtype:
         """Makes the checks that need neither the data nor a download, and returns the dtype."""
         refuse_what_cannot_run(self.config, layout, self.base.backbone, self.runtime.backend)
@@ -249,11 +168,11 @@ class Preflight:
             need("torchao", "quantize: nf4", "nf4")
         dtype = self.runtime.dtype(self.config.dtype)
         if self.base.files.needs_download:
-            self.folder.check({}, self._base_changes())
+            self.folder.check({}, self.base_changes())
         else:
             self.base.check_weights()  # local files take only moments
         if not self.folder.has_results:
-            _ = self._init_from  # finding it checks it
+            _ = self.init_from  # finding it checks it
         objective.check(self.config, self.base)
         return dtype
 
@@ -287,7 +206,7 @@ class Preflight:
             stored = self.folder.record.get("identity", {})
             self.config, rows = rows_to_resume(self.config, self.base, stored)
         else:
-            inherited = self._init_from.rows() if self._init_from else Rows()
+            inherited = self.init_from.rows() if self.init_from else Rows()
             self.config, rows = rows_to_begin(self.config, self.base, data, inherited)
         data.config = self.config
         return rows
@@ -297,8 +216,8 @@ class Preflight:
         if data.evaluation and self.config.init_from:
             recorded = self.folder.record.get("started_from")
             start = Path(recorded["path"]) if recorded else None
-            if not self.folder.has_results and self._init_from:
-                start = self._init_from.place.absolute()
+            if not self.folder.has_results and self.init_from:
+                start = self.init_from.place.absolute()
             earlier = trained_before(start, self.base.files, self.codec)
         parser = AnswerParser(self.codec)
         labels = []
@@ -319,7 +238,7 @@ class Preflight:
             dropout=blueprint.lora.dropout if blueprint.lora else self.config.lora.dropout,
             quantize=self.config.quantize,
             trained_rows=blueprint.trained_rows.bounds,
-            chat_template=self._template,
+            chat_template=self.template,
             stop_token=self.codec.stop_token,
             backbone=self.base.backbone_name,
             tokenizer=self.config.tokenizer,
@@ -333,113 +252,18 @@ class Preflight:
             tower_fingerprint=self.vision.fingerprint if data.has_images else None,
         )
 
-    def _identity(self, job: Job) -> dict[str, Any]:
-        """Returns all that must be the same for a run to resume."""
-        template = "the model's own"
-        if self._template is not None:
-            digest = hashlib.sha256(self._template.encode()).hexdigest()
-            template = f"the text with digest {digest[:12]}"
-        return {
-            **settings_that_matter(self.config, job.steps, job.packs_per_step),
-            **self._component_identity,
-            ROWS_KEY: job.plan.blueprint.trained_rows.bounds,
-            **job.data.identity(),
-            "chat_template": template,
-            "backbone": self.base.backbone_name,
-            "model weights": self.base.fingerprint,
-            "model config": self.base.architecture,
-        }
-
-    def _run_record(self, job: Job, identity: dict[str, Any]) -> RunRecord:
-        trainable, total = self.base.counts(job.plan.blueprint)
-        assert job.adapter_info.base_record
-        setup: RunRecord = {
-            "model": self.base.files.name,
-            "base": job.adapter_info.base_record,
-            "table_changes": self.base.table_changes,
-            "has_tower": self.base.backbone.has_tower,
-            "chat_template": self._template,
-            "trainable": trainable,
-            "total": total,
-            "ranks": self.runtime.world,
-            "identity": identity,
-            "data": job.stats,
-            "data_files": data_files(job.data.sources),
-            "skipped_records": skipped_records(job.data.sources),
-        }
-        if job.data.has_images:
-            setup["token_caches"] = [cache.key for _, cache in job.data.sources]
-        if digests := self._function_digests():
-            setup["functions"] = digests
-        if labels := self._held_out.labels:
-            setup["classes"] = [asdict(label) for label in labels]
-        return setup
-
-    def _base_changes(self) -> list[str]:
+    def base_changes(self) -> list[str]:
         stored = self.folder.base_record
         if stored is None:
             return []
         in_tokenizer = tokenizer_changes(
-            stored, self.base.files, self.config.tokenizer, bool(self._template)
+            stored, self.base.files, self.config.tokenizer, bool(self.template)
         )
         return config_changes(stored, self.base) + in_tokenizer
 
-    def _edited_images(self, data: Dataset) -> list[str]:
-        """Names the images that differ from the run's, if the cache still has its list of them."""
-        earlier: dict[str, object] = {}
-        for key in filter(str.isalnum, self.folder.record.get("token_caches", [])):
-            with suppress(OSError, ValueError, TypeError):
-                earlier |= {image.location: image.facts for image in TokenCache(key).images()}
-        edited = [
-            public_name(image.location)
-            for _, cache in data.sources
-            for image in cache.images()
-            if earlier.get(image.location, image.facts) != image.facts
-        ]
-        others = f", as have {len(edited) - 1:,} other image(s)" if len(edited) > 1 else ""
-        return [f"{name} has changed{others}" for name in edited[:1]]
-
-    def _start_from(self, init_from: InitFrom, blueprint: Blueprint) -> None:
-        start = init_from.read(blueprint, self.config.seed)
-        self.starting_tensors = start.trainable
-        self._freeze(start.frozen)
-        log.info(f"Starting from {init_from.place}, with a fresh optimizer.")
-        if start.frozen:
-            log.info(
-                f"{len(start.frozen):,} of its tensors are of a kind that is not trained here, "
-                f"such as {next(iter(start.frozen))}. They stay frozen, in every checkpoint."
-            )
-
-    def _freeze(self, frozen: Tensors) -> None:
-        """Keeps copies of the frozen tensors, since their checkpoint may be pruned."""
-        self.frozen = {
-            name: Lazy.of(lazy.load().to(torch.float32, copy=True).contiguous())
-            for name, lazy in frozen.items()
-        }
-
-    def reopen_init_from(self, blueprint: Blueprint) -> None:
-        """Rereads init_from for a resumed run that needs it, and refuses one that has changed."""
-        try:
-            if init_from := self._init_from:
-                self.starting_tensors = init_from.read(blueprint, self.config.seed).trainable
-                recorded = self.folder.record.get("started_from", {}).get("fingerprint")
-                if recorded != init_from.fingerprint:
-                    raise UserError(f"{init_from.place} has changed.")
-        except UserError as error:
-            raise UserError(
-                f"The run compares with the model as it began, so it needs init_from as it was. "
-                f"{error}"
-            ) from None
-
-    def weights_to_load(self, info: AdapterInfo) -> Tensors:
-        """Returns the base weights, with the frozen tensors of init_from merged in."""
-        if not self.frozen:
-            return self.base.tensors
-        return merged(self.base, Trained(self.frozen, AdapterInfo(scaling=info.scaling)))
-
     @property
     def files(self) -> RunFiles:
-        return RunFiles(self.folder, self.base, self.codec, self._held_out, self._modules)
+        return RunFiles(self.folder, self.base, self.codec, self.held_out, self._modules)
 
     @cached_property
     def folder(self) -> RunFolder:
@@ -464,8 +288,8 @@ class Preflight:
     def codec(self) -> Codec:
         return open_codec(
             self.base.files,
-            self._template,
-            self._today,
+            self.template,
+            self.today,
             template_kwargs=self.config.chat_template_kwargs,
             tokenizer=self.config.tokenizer,
             has_begun=self.folder.has_results,
@@ -477,7 +301,7 @@ class Preflight:
         return opening.open_vision(self.base, self.config.processor_kwargs)
 
     @cached_property
-    def _template(self) -> str | None:
+    def template(self) -> str | None:
         name = self.config.chat_template
         if not name:
             return None
@@ -489,9 +313,9 @@ class Preflight:
         return read_template(name)
 
     @cached_property
-    def _today(self) -> date:
+    def today(self) -> date:
         return self.folder.today
 
     @cached_property
-    def _init_from(self) -> InitFrom | None:
-        return InitFrom.find(self.config, self.folder, self.base, self._template)
+    def init_from(self) -> InitFrom | None:
+        return InitFrom.find(self.config, self.folder, self.base, self.template)

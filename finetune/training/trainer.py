@@ -40,6 +40,7 @@ from finetune.training.loop import Diverged, Ending, Loop, Stepper
 from finetune.training.out_of_memory import advice_if_out_of_memory, recomputing_until_it_fits
 from finetune.training.preflight import Preflight
 from finetune.training.rollouts import RolloutSteps
+from finetune.training.run_opener import RunOpener
 from finetune.training.steps import DataSteps, StepSource
 from finetune.training.stopping import StopRequest
 from finetune.weights.base import BaseModel
@@ -105,12 +106,13 @@ class _Trainer:
         self.runtime = preflight.runtime
         self.job = self.runtime.from_rank0(lambda: preflight.prepare_job(objective, source))
         self.config = preflight.config = self.job.data.config
+        self.opener = RunOpener(preflight, self.job)
         self.files = preflight.files if self.runtime.rank == 0 else None
         self._start_up_seconds: dict[str, float] = {}  # of work that steps would otherwise do
 
     def run(self, launch: Launch | None, config_file: Path | None, stop: StopRequest) -> Ending:
         """Opens the run folder, trains any steps that remain, and reports. A collective."""
-        start = self.runtime.from_rank0(lambda: self.preflight.open_run(self.job, config_file))
+        start = self.runtime.from_rank0(lambda: self.opener.open(config_file))
         writer = None
         if launch:
             writer = self._open_writer(start, launch)
@@ -172,14 +174,14 @@ class _Trainer:
             images = job.images_in_use() if follows_data else job.data.image_ids()
             engine.images.prepare(images, keeps_tower=False)
             self._start_up_seconds["tower_seconds"] = time.perf_counter() - started
-        weights = self.preflight.weights_to_load(job.adapter_info) if self.files else None
+        weights = self.opener.weights_to_load() if self.files else None
         load_base(engine, weights, self.config.seed)
         return engine
 
     def _load_init_from(self, engine: Engine) -> None:
         if self.config.init_from:
-            load_trained(engine, self.preflight.starting_tensors)
-            self.preflight.starting_tensors = None  # frees the source checkpoint for pruning
+            load_trained(engine, self.opener.starting_tensors)
+            self.opener.starting_tensors = None  # frees the source checkpoint for pruning
 
     def _start_objective(self, engine: Engine, start: Start | None) -> dict[str, float]:
         """Runs the objective's start-up, and returns its timings. Tracing has no `start`."""
@@ -188,7 +190,7 @@ class _Trainer:
 
         def load_starting_point() -> None:
             if resume:  # a new run has loaded it already
-                self.runtime.from_rank0(lambda: self.preflight.reopen_init_from(job.plan.blueprint))
+                self.runtime.from_rank0(self.opener.reopen_init_from)
                 self._load_init_from(engine)
 
         context = RunContext(
@@ -210,7 +212,7 @@ class _Trainer:
         config, job, files, runtime = self.config, self.job, self.files, self.runtime
         start_up_seconds = self._start_up_seconds | self._start_objective(engine, start)
         stepper = Stepper(config, engine, self.objective, job.steps)
-        frozen = self.preflight.frozen
+        frozen = self.opener.frozen
         checkpointer = Checkpointer(
             config, engine, stepper.optimizer, writer, job.adapter_info, start.run_id, frozen
         )
