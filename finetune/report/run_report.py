@@ -70,7 +70,7 @@ def _bars(result: scores.Result) -> str:
 def _classes(model: dict[str, Any]) -> str:
     if "classes" not in model:
         return ""
-    section = f"<h2>Classes</h2><p>By the likeliest label of {text(scores.title(model))}.</p>"
+    section = f"<h2>Classes</h2><p>By the most probable label of {text(scores.title(model))}.</p>"
     section += _matrix(model)
     for header, rows in (scores.confusion_table(model), scores.class_table(model)):
         section += f"<p></p>{table(header, rows)}" if rows else ""

@@ -337,7 +337,8 @@ def summarise(run_dir: Path, record: RunRecord) -> None:
         log.info(f"{'Best' if best.evidence else 'Last'} checkpoint: {best.checkpoint}")
         longest = record["config"]["objective"]["max_tokens"] if samples_answers(record) else 0
         limit = f" --max_tokens {longest}" if longest > _GENERATE_TOKENS else ""
-        image = " --image FILE" if "vision tower's weights" in record["identity"] else ""
+        has_images = any("images" in source for source in record["data"]["sources"])
+        image = " --image FILE" if has_images else ""
         _suggest("Try it", f"finetune generate --checkpoint {path}{limit}{image}")
         _suggest("Export it", f"finetune export --checkpoint {path} --format hf --out {out}")
 

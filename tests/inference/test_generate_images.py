@@ -9,8 +9,10 @@ import pytest
 from PIL import Image
 
 from finetune import api
+from finetune.checkpoint.format import read_record
 from finetune.errors import UserError
-from tests.support import seeing, tiny, vision
+from finetune.report.verdict import summarise
+from tests.support import launch, seeing, tiny, vision
 from tests.support.launch import execute, newest, torchrun
 from utils import generate, verify
 
@@ -44,6 +46,14 @@ def images(tmp_path, monkeypatch):
 
 def printed(text):
     return generate.printable(text).replace("\n", "\n" + " " * 7)
+
+
+def test_the_summary_suggests_an_image_only_after_a_run_with_images(zoo, run, tmp_path, capsys):
+    launch.run(zoo.config(tmp_path / "text", zoo.hf(), max_steps=1))
+    summary = capsys.readouterr().out
+    assert "Try it:" in summary and "--image" not in summary
+    summarise(run, read_record(run))
+    assert " --image FILE" in capsys.readouterr().out
 
 
 def test_compare_shows_both_answers_with_each_image_at_its_mark(base, run, tuned, images, capsys):

@@ -260,8 +260,8 @@ def strategy(keys: Keys, name: str, default: str) -> Setting[str]:
     return keys.text(name, default)
 
 
-def evaluation_strategy(keys: Keys, default: str = "no") -> Setting[str]:
-    return strategy(keys, keys.first_given("eval_strategy", "evaluation_strategy"), default)
+def evaluation_strategy(keys: Keys) -> Setting[str]:
+    return strategy(keys, keys.first_given("eval_strategy", "evaluation_strategy"), "no")
 
 
 def put_intervals(conversion: Conversion, keys: Keys, default_logging: int) -> None:
