@@ -53,7 +53,9 @@ def sampled_tokens(engine, **options):
 
 
 def test_two_ranks_answer_as_transformers_and_sample_as_one_rank_does(zoo, tmp_path):
-    folders = [zoo.hf("gemma2"), *(stock.saved(zoo, kind) for kind in ("gpt_oss", "qwen3_5_moe"))]
+    # The ranks can't divide three experts. Those that they do divide are never gathered.
+    divided = stock.saved(zoo, "qwen3_5_moe")
+    folders = [zoo.hf("gemma2"), stock.saved(zoo, "gpt_oss", num_local_experts=3), divided]
     execute([*torchrun(2), "-m", __name__, tmp_path, *folders])
     reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for folder in folders:
@@ -66,10 +68,12 @@ def test_two_ranks_answer_as_transformers_and_sample_as_one_rank_does(zoo, tmp_p
                 assert len(found["greedy"]) > len(PROMPTS)
                 for context, completion in found["greedy"]:
                     assert_as_in_transformers(theirs, context, Completion(**completion))
-            assert gathered["gathers"][0] == gathered["gathers"][1] > 0
             assert sharded["gathers"][0] < sharded["gathers"][1]
-            assert gathered["host_collectives"] < LONG / 2
             assert 0 < gathered["rows"] < len(PROMPTS)
+            assert gathered["expert_ranks"] == (2 if folder == divided else 1)
+            if folder != divided:
+                assert gathered["gathers"][0] == gathered["gathers"][1] > 0
+                assert gathered["host_collectives"] < LONG / 2
 
 
 def _report(engine, gathers):
@@ -96,6 +100,7 @@ def _report(engine, gathers):
         "sampled": sampled_tokens(engine, gathers=gathers),
         "rows": sum(len(call.args[0]) for call in add.call_args_list),
         "gathers": counts,
+        "expert_ranks": engine.layout.expert,
         "host_collectives": reduce.call_count + gather.call_count,
     }
 

@@ -183,6 +183,7 @@ def answer_logits(model, episode):
 def rows(run_dir, kind):
     """Returns the rows without what depends on the clock, the layout or where a run resumed."""
     skipped = ("at", "computed_tokens", "flops", "mfu", "percent_done", "train_loss")
+    skipped += ("busiest_rank_share", "even_rank_share")
     return [
         {
             key: value
