@@ -157,10 +157,6 @@ class BaseModel:
             f"that key, since {self.files.name} is not one."
         )
 
-    def is_of_tower(self, module: str) -> bool:
-        """Says whether one of the backbone's projections belongs to the vision tower."""
-        return False
-
     def adjust_embeddings(self, found: Tensors, embedding: str, head: str) -> None:
         """Unties and resizes the embedding and the head in `found`, as `table_changes` says."""
         if "tie_word_embeddings" in self.table_changes:

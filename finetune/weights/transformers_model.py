@@ -176,9 +176,6 @@ class TransformersModel(BaseModel):
             return super().with_tower()
         return TransformersModel(self.files, self.table_changes, has_tower=True)
 
-    def is_of_tower(self, module: str) -> bool:
-        return module in self.backbone.tower_kinds
-
     def tensors_named(self, shapes: Shapes, changed: Tensors) -> Tensors:
         """Returns any of the model's tensors by their names in memory, with the files `changed`."""
         found = Conversion(self._meta_model, self.read_files() | changed).tensors

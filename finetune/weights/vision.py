@@ -1,7 +1,7 @@
 """A model's way of seeing: its processor, its tower's weights, and the rules that were proven."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,10 @@ _EXAMPLES = (
 )
 
 
+def _outline_of(settings: stock.Settings) -> tower.HfTower:
+    return tower.HfTower(settings, torch.float32, runs=False)
+
+
 @dataclass(frozen=True)
 class Vision:
     """What every rank needs to turn an image into features. Rank 0 sends it to the others."""
@@ -38,6 +42,7 @@ class Vision:
     settings: stock.Settings
     processor: ImageProcessor
     rules: ImageRules
+    known_outline: tower.HfTower | None = field(default=None, compare=False, repr=False)  # not sent
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vision, (self.settings, self.processor, self.rules)
@@ -48,7 +53,7 @@ class Vision:
     @cached_property
     def outline(self) -> tower.HfTower:
         """The tower on the meta device, to be described."""
-        return tower.HfTower(self.settings, torch.float32, runs=False)
+        return _outline_of(self.settings) if self.known_outline is None else self.known_outline
 
     def offsets_of(self, inputs: dict[str, Tensor]) -> np.ndarray:
         """Returns what an image adds to positions, as (position axes, its tokens + 1)."""
@@ -75,13 +80,18 @@ class VisionFiles:
         return TransformersModel(self.base.files, self.base.table_changes)
 
     @cached_property
+    def _outline(self) -> tower.HfTower:
+        return _outline_of(self._model.settings)
+
+    @cached_property
     def vision(self) -> Vision:
         """Proves how the model takes images, or refuses it. It needs no weights."""
         model, processor = self._model, self.processor
         unproven = Vision(model.settings, processor, ImageRules(processor.placeholder))
 
         def prove() -> ImageRules:
-            return prove_images(model.settings, model.backbone.findings, _examples(unproven))
+            examples = _examples(replace(unproven, known_outline=self._outline))
+            return prove_images(model.settings, model.backbone.findings, examples)
 
         try:
             rules = cached_proof([model.settings, processor.identity], ImageRules, prove)
@@ -92,13 +102,12 @@ class VisionFiles:
             ) from error
         if model is not self.base and (rules.position_axes or rules.feeds_blocks):
             raise UserError("This model takes images only with backbone: transformers. Set that.")
-        return Vision(model.settings, processor, rules)
+        return Vision(model.settings, processor, rules, self._outline)
 
     @cached_property
     def tensors(self) -> Tensors:
         """The tower's weights, checked and by their names in memory."""
-        outline = tower.HfTower(self._model.settings, torch.float32, runs=False)
-        wanted = outline.model.state_dict()
+        wanted = self._outline.model.state_dict()
         shapes = {name: tuple(tensor.shape) for name, tensor in wanted.items()}
         return self._model.tensors_named(shapes, self.changed)
 
