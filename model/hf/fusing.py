@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from model.hf.findings import is_listed_expert, pattern
 from model.hf.layers import add_base_class
-from model.hf.leaner import FeedForward
+from model.hf.replacements import FeedForward
 from model.layers.fused import FusedLinear
 from model.layers.linear import Fuser, Linear
 

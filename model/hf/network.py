@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from model.backbone import BuildOptions, Network
 from model.batch import Batch
-from model.hf import fusing, layers, leaner, merging, scans, shrinking, stock, tower
+from model.hf import fusing, layers, merging, replacements, scans, shrinking, stock, tower
 from model.hf.attention import attending
 from model.hf.findings import FOREST, Findings, is_listed_expert, pattern
 from model.images import ImageRules
@@ -103,7 +103,7 @@ class HfNetwork(Network):
         self.forms = layers.convert_blocks(model, findings, dtype, options.static_shapes)
         head = layers.convert_embedding_and_head(model, findings.chunks_head, dtype)
         self._hold_as_ours(model)
-        leaner.use_our_kernels(model)
+        replacements.use_our_kernels(model)
         merging.merge_without_waiting(model)
         for owner in {name.rpartition(".")[0] for name in self.changing_ropes}:
             layers.add_base_class(model.get_submodule(owner), _ChangingRope)

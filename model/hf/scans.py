@@ -44,7 +44,7 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True, eq=False)
 class Restarts:
-    """For static shapes: one scan over a whole pack, which forgets its state at each sample."""
+    """Runs one scan over a pack of static shape, and forgets its state at each sample."""
 
     positions: Tensor  # of all the pack's tokens
     ranks: RankGroup

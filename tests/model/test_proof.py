@@ -11,7 +11,7 @@ from finetune.config.parsing import config_from
 from finetune.errors import UserError
 from finetune.weights import transformers_model
 from finetune.weights.opening import open_base
-from model.hf import leaner
+from model.hf import replacements
 from model.hf.proof import prove
 from model.hf.stock import Unsupported
 from tests.support import stock
@@ -26,9 +26,9 @@ def own_cache(monkeypatch, tmp_path):
     """A proof is kept by its config and versions, and a planted fault changes none of those."""
     monkeypatch.setenv("SHARDTUNE_CACHE", str(tmp_path / "cache"))
     # Nor does it change its class, by which we remember whether a layer is a copy of Llama's.
-    leaner._is_copy.cache_clear()
+    replacements._is_copy.cache_clear()
     yield
-    leaner._is_copy.cache_clear()
+    replacements._is_copy.cache_clear()
 
 
 def settings(**changes):
