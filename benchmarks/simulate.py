@@ -7,6 +7,7 @@ Fake tensors have no values to route by, so every expert rank gets an equal shar
 scan's temporaries are those of its plain PyTorch form, measured on a short sequence and scaled.
 The workspaces of attention and of grouped matmuls are left out, as are the CUDA libraries.
 Of the plan, the libraries and the room for uneven routing are thus `unsimulated`.
+The rank is the first, whereas the plan of a pipeline is for its fullest stage.
 """
 
 import argparse

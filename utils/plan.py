@@ -57,10 +57,11 @@ def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
     if result.images:
         log.info(f"Over the run, the tower computes {result.images.tower_flops:.2g} FLOPs.")
     best = result.recommended
-    layout = replace(plan.layout, **best.parallel) if best else None
+    sizes: dict[str, Any] = best.parallel if best else {}
+    layout = replace(plan.layout, **sizes)
     if result.layout:
         _show_traffic(result.layout, best)
-    if best and layout:
+    if best:
         log.info(
             f"Recommended layout: {layout} ({best.gib:.1f} GiB, {layout.data} data-parallel ranks)"
         )
@@ -81,7 +82,7 @@ def _plan(args: argparse.Namespace, overrides: list[str]) -> dict[str, Any]:
         "recomputed_blocks": plan.recomputed_blocks,
         "steps": found.steps,
         "data_error": found.data_error._asdict() if found.data_error else None,
-        "recommended_layout": str(layout) if layout else None,
+        "recommended_layout": str(layout) if best else None,
     }
 
 

@@ -300,8 +300,8 @@ class Plan:
         return excess * (saved + self._rows_in_transit())
 
     def _trunk_bytes(self, layer: int) -> float:
-        states = 2 * _FLOAT32 * self._block_cost(layer).state * self.trunks.forks
-        states /= self.layout.context
+        state = self._block_cost(layer).state / self.layout.context
+        states = 2 * _FLOAT32 * state * self.trunks.forks
         shape = self.blueprint.backbone.attention_shape(layer)
         if shape is None:
             return states

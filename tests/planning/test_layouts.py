@@ -10,12 +10,18 @@ import pytest
 from benchmarks.common import LLAMA_8B, shape
 from benchmarks.large_models import MIXTRAL_8X22B
 from finetune import api
+from finetune.autoconfig.defaults import data_with_defaults
 from finetune.backends.runtime import GIB
 from finetune.config.parsing import config_from, load_config
+from finetune.data.diagnostics import statistics
+from finetune.objectives import objective_for
 from finetune.plan import estimate
 from finetune.planning.layouts import expert_axis_tip
 from finetune.planning.planner import resolve_auto
 from finetune.planning.rollouts import samples_locally
+from finetune.planning.workload import fit_to_data
+from finetune.tokenizer.opening import codec_for
+from finetune.training.announcement import announce
 from tests.support import tiny
 from tests.support.launch import config_file
 from utils import plan
@@ -141,14 +147,22 @@ def test_without_a_real_gain_fsdp_stays_alone(keys, model, changes, devices):
     assert expert_axis_tip(found.config, found.plan, found.capacity) is None
 
 
-def test_a_config_that_gathers_many_experts_is_told_in_one_line(keys):
-    found = planned(keys(MIXTRAL_8X22B), 16, 80)
-    tip = expert_axis_tip(found.config, found.plan, found.capacity)
-    assert "parallel.expert: 8" in tip and "\n" not in tip
-    fewer, more = map(float, re.search(r"with (\d+) GiB .* not (\d+)", tip).groups())
-    assert more > 5 * fewer
-    found = planned(keys(MIXTRAL_8X22B, parallel={"expert": 8}), 16, 80)
-    assert expert_axis_tip(found.config, found.plan, found.capacity) is None
+def test_a_run_that_gathers_many_experts_is_told_at_start_up(keys, zoo, capsys):
+    given = keys(MIXTRAL_8X22B, data={"instruct_data": zoo.train}, max_steps=2)
+    tiny.tokenizer().save_pretrained(given["model_id_or_path"])
+
+    def tips(**parallel):
+        found = planned(given | {"parallel": parallel}, 16, 80)
+        config, base = found.config, found.base
+        data = data_with_defaults(config, base, codec_for(config, base.files), 16)
+        workload = fit_to_data(data, found.plan, found.capacity, objective_for(config))
+        announce(config, base, data, statistics(data, 16), workload, found.capacity)
+        return re.findall("FSDP gathers every expert.*", capsys.readouterr().err)
+
+    (tip,) = tips()
+    found = re.search(r"parallel.expert: 8.* with ([\d.]+) GiB .* not (\d+)", tip)
+    assert float(found[2]) > 5 * float(found[1])
+    assert tips(expert=8) == []
 
 
 def test_adapters_are_resharded_where_they_are_too_large_to_hold_whole(keys):

@@ -10,10 +10,10 @@ from benchmarks.common import python, reports
 @pytest.mark.parametrize(
     "case, blocks",
     [
-        pytest.param(["Mixtral 8x22B", 16, {"expert": 4}], 4, marks=pytest.mark.extended),
+        pytest.param(["Mixtral 8x22B", 16, {"expert": 4}], 8, marks=pytest.mark.extended),
         pytest.param(["DeepSeek V3", 16, {"reshard_adapters": True}], 5, marks=pytest.mark.slow),
         pytest.param(["DeepSeek V3", 16, {"expert": 16}], 8, marks=pytest.mark.slow),
-        pytest.param(["Qwen3.5-27B", 8, {"context": 8}, 131072, 1], 8, marks=pytest.mark.slow),
+        pytest.param(["Qwen3.5-27B", 8, {"context": 8}, 131072, 1], 16, marks=pytest.mark.slow),
     ],
     ids=["experts in shards", "resharded adapters", "experts", "context"],
 )
