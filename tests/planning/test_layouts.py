@@ -17,6 +17,7 @@ from finetune.data.diagnostics import statistics
 from finetune.objectives import objective_for
 from finetune.plan import estimate
 from finetune.planning.layouts import expert_axis_tip
+from finetune.planning.plan import USABLE
 from finetune.planning.planner import resolve_auto
 from finetune.planning.rollouts import samples_locally
 from finetune.planning.workload import fit_to_data
@@ -169,8 +170,13 @@ def test_adapters_are_resharded_where_they_are_too_large_to_hold_whole(keys):
     def of(devices=4, memory=24, rank=128, **parallel):
         return planned(keys(MANY_EXPERTS, lora={"rank": rank}, parallel=parallel), devices, memory)
 
-    large = of()
-    assert large.plan.reshards_adapters and large.plan.fits(large.capacity)
+    large = of(memory=40)
+    assert large.plan.reshards_adapters and of(memory=40, reshard_adapters=False).result().fits
+    # Smaller ones are resharded only if that makes the run fit.
+    small = of(rank=8)
+    least = replace(small.plan, recomputed_blocks=16, keep_gathered=False).total / USABLE
+    for capacity, reshards in ((1.01 * least, False), (0.99 * least, True)):
+        assert resolve_auto(small.config, small.plan, capacity).reshards_adapters == reshards
     for other in (of(memory=80), of(rank=16), of(devices=1), of(pipeline=2), of(expert=4)):
         assert not other.plan.reshards_adapters
     without_fsdp = replace(large.plan, backend=replace(large.plan.backend, has_fsdp=False))
