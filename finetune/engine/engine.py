@@ -278,13 +278,15 @@ class Engine:
     def padded_length(self, length: int) -> int:
         return self.settings.padded_length(length, self.sharding.token_ranks)
 
-    def warm_up_length(self, tokens: int) -> int:
+    def warm_up_length(self, tokens: int, expert_ranks: int = 1) -> int:
         """Returns a length at which padding takes no more memory than `tokens` real ones.
 
         Padding is one token over and over, so every expert rank sends it all to the same experts.
+        `expert_ranks` are those of a second model that runs the same micro-batch.
         """
         second_shortest = self.padded_length(1) + 1
-        return self.padded_length(min(max(tokens // self.layout.expert, second_shortest), tokens))
+        share = tokens // max(self.layout.expert, expert_ranks)
+        return self.padded_length(min(max(share, second_shortest), tokens))
 
     def _check_attention_for_images(self) -> None:
         """Checks the kernel once more, if images have come since start-up. A collective."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -272,32 +271,24 @@ def load_engine(
 
 def _chosen_layout(runtime: Runtime, blueprint: Blueprint) -> tuple[Layout, bool]:
     """Returns how all the ranks run a model, and whether its weights stay gathered."""
-    layout = _with_expert_axis(runtime, blueprint, Layout(runtime.world))
+    layout = Layout(runtime.world)
     size = sum(info.nbytes for info in blueprint.parameters.values())
-    gathered = gathered_bytes(blueprint, layout)
     capacity = runtime.capacity()
+    has_axis = "expert" in runtime.backend.axes and not runtime.backend.static_shapes
+    if has_axis and size > GATHERED_SHARE * capacity:
+        layout = _if_experts_stack(blueprint, layout.with_most_expert_ranks(blueprint.backbone))
+    gathered = gathered_bytes(blueprint, layout)
     has_room = gathered + size / layout.shard <= _WEIGHTS_SHARE * capacity
     return layout, has_room and gathered <= GATHERED_SHARE * capacity
 
 
-def _with_expert_axis(runtime: Runtime, blueprint: Blueprint, layout: Layout) -> Layout:
-    """Returns the layout with the expert axis that suits a saved model.
-
-    One that the layout has stays. Otherwise a model that is too large to stay gathered gets the
-    largest that divides its experts and the ranks.
-    """
-    counts = blueprint.backbone.routed_counts
-    backend = runtime.backend
-    expert = layout.expert
-    if expert == 1 and counts and "expert" in backend.axes and not backend.static_shapes:
-        size = sum(info.nbytes for info in blueprint.parameters.values())
-        if size > GATHERED_SHARE * runtime.capacity():
-            expert = math.gcd(layout.shard, *counts)
-    if expert == 1:
+def _if_experts_stack(blueprint: Blueprint, layout: Layout) -> Layout:
+    """Returns the layout, but without its expert axis if the saved experts can't be stacked."""
+    if layout.expert == 1:
         return layout
     network = blueprint.build(BuildOptions(runs=False, fuses=True))
     if all(experts.is_grouped for experts in routed_experts(network)):
-        return replace(layout, expert=expert)
+        return layout
     log.warning(
         "The experts of a block differ in their adapters or dtypes, so every rank gathers all of "
         "them, which is slow. To avoid that, run the output of `finetune export --format hf`."
@@ -352,10 +343,7 @@ def as_base_model(engine: Engine, saved: SavedModel) -> Iterator[None]:
 def load_as_planned(
     runtime: Runtime, saved: SavedModel, planned: Blueprint, settings: Settings
 ) -> Engine:
-    """Returns an engine quantised as planned, with weights in their stored dtype. A collective.
-
-    Its expert axis may differ from the plan's: see `_with_expert_axis`.
-    """
+    """Returns an engine quantised as planned, with weights in their stored dtype. A collective."""
     contents = None
     if runtime.rank == 0:
         trained = _quantized(saved.trained, planned.quantize)
@@ -363,10 +351,8 @@ def load_as_planned(
     blueprint = runtime.from_rank0(lambda: contents and contents.blueprint)
     assert blueprint
     blueprint = replace(blueprint, backbone=planned.backbone)
-    if not settings.static_shapes:
-        layout = runtime.from_rank0(partial(_with_expert_axis, runtime, blueprint, settings.layout))
-        settings = replace(settings, layout=layout)
-    engine = build_engine(blueprint, runtime, settings)
+    layout = runtime.from_rank0(partial(_if_experts_stack, blueprint, settings.layout))
+    engine = build_engine(blueprint, runtime, replace(settings, layout=layout))
     return _load(engine, saved, contents)
 
 

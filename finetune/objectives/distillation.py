@@ -161,7 +161,7 @@ class Distillation(Objective):
         return {"teacher's weights": self._saved.fingerprint}
 
     def start(self, run: RunContext) -> dict[str, float]:
-        """Loads the teacher with FSDP, and with the expert axis if it has experts to split."""
+        """Loads the teacher in the layout that the plan has for it."""
         runtime = run.engine.runtime
         student = run.engine.settings
         dtype = run.engine.blueprint.dtype
@@ -179,7 +179,7 @@ class Distillation(Objective):
                 student.compiles or not run.engine.blueprint.backbone.uses_our_attention,
             )
         settings = Settings(
-            layout=student.layout.for_second_model(blueprint.backbone),
+            layout=run.layouts[-1],
             attention=attention,
             max_tokens=student.max_tokens,
             static_shapes=student.static_shapes,

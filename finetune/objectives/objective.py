@@ -11,6 +11,7 @@ from finetune.config.schema import Config
 from finetune.data.dataset import Dataset
 from finetune.data.packing import Pack
 from finetune.engine.engine import Engine
+from finetune.parallel.layout import Layout
 from finetune.run.folder import RunFolder
 from finetune.tokenizer.image_processor import ImageProcessor
 from finetune.weights.base import BaseModel
@@ -27,6 +28,7 @@ class RunContext:
     data: Dataset
     scheduler: Scheduler
     evaluation_scheduler: Scheduler
+    layouts: list[Layout]  # of the model, and of any second one that the plan has
     most_keys: int  # that a token attends to
     steps_done: int
     folder: RunFolder | None  # on rank 0, unless the run only traces its graphs

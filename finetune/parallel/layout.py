@@ -94,6 +94,10 @@ class Layout:
         """The share of a block's experts that FSDP's groups on one rank hold."""
         return 0 if self.expert > 1 and self.expert_shard == 1 else 1 / self.expert
 
+    def with_most_expert_ranks(self, backbone: Backbone) -> "Layout":
+        """Returns the layout with the largest expert axis that suits its ranks and the model."""
+        return replace(self, expert=math.gcd(self.shard, *backbone.routed_counts or [1]))
+
     def for_second_model(self, backbone: Backbone) -> "Layout":
         """Returns the same ranks with only the axes that leave a micro-batch whole."""
         counts = backbone.routed_counts

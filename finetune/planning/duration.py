@@ -308,6 +308,8 @@ def _seconds(config: Config, plan: Plan, work: Work, gpu: Gpu, speed: _Speed) ->
         training += forward(plan.teacher, trained)
     if plan.keeps_start:  # the KL term's reference
         training += forward(model, trained)
+    if plan.balances and work.microbatches > 1:
+        training += forward(model, replace(trained, targets=0))
     block_runs = work.steps * work.microbatches * blocks / plan.layout.pipeline
     total = max(training, block_runs * speed.block_seconds)
 

@@ -18,6 +18,7 @@ _AS_LITTLE = 1.25
 # Shares of a step for what is not counted, such as padding and ranks that wait for each other.
 _COST_OF_AN_AXIS = 0.02
 _COST_OF_A_MODEL_AXIS = 0.1
+_WORTH_A_TIP = GIB  # that a rank receives in a step
 _FIXED_COST = 0.25  # of a micro-batch, however short, as a share of one that runs at full speed
 
 
@@ -127,6 +128,8 @@ def expert_axis_tip(config: Config, plan: Plan, capacity: float) -> str | None:
     layout, backbone = plan.layout, plan.blueprint.backbone
     gathers_experts = layout.shard > 1 and layout.expert == 1 and layout.data == layout.world
     if not gathers_experts or not backbone.routed_counts or not plan.fits(capacity):
+        return None
+    if _received(config, plan) < _WORTH_A_TIP:
         return None
     # Other axes would take longer to compare, and may change the size of a step.
     layouts = working_layouts(config, layout, backbone, plan.backend)

@@ -55,6 +55,7 @@ class Plan:
     has_large_teacher: bool = False  # then its experts are split, even if the model's are not
     sampler: float = 0  # its bytes with the KV cache, where each step samples its answers
     keeps_start: bool = False  # the trained weights are also held as they began, for a KL term
+    balances: bool = False  # with several micro-batches, a forward pass first counts the routing
     images: ImageLoad | None = None
     record_tokens: RecordTokens | None = None  # where the data was read
 
@@ -87,6 +88,11 @@ class Plan:
         """The blueprints of all the models that run each micro-batch."""
         return [self.blueprint, self.teacher] if self.teacher else [self.blueprint]
 
+    @property
+    def layouts(self) -> list[Layout]:
+        """The layouts of those models."""
+        return [self.layout, self.of_teacher.layout] if self.of_teacher else [self.layout]
+
     @cached_property
     def of_teacher(self) -> "Plan | None":
         """The teacher's own plan. It runs whole micro-batches, and keeps nothing gathered."""
@@ -95,7 +101,7 @@ class Plan:
         backbone = self.teacher.backbone
         layout = self.layout.for_second_model(backbone)
         if self.has_large_teacher and layout.expert == 1 and not self.static_shapes:
-            layout = replace(layout, expert=math.gcd(layout.shard, *backbone.routed_counts or [1]))
+            layout = layout.with_most_expert_ranks(backbone)
         return replace(
             self,
             blueprint=self.teacher,

@@ -85,6 +85,7 @@ def make_plan(
     if config.records_per_step and microbatches == 1:
         microbatches = layout.pipeline
     sizes = earlier.sizes if earlier else Sizes.of(blueprint, teacher)
+    loss = None if blueprint.lora else blueprint.backbone.balancing_loss
     plan = Plan(
         blueprint=blueprint,
         teacher=teacher,
@@ -98,6 +99,7 @@ def make_plan(
         recomputed_blocks=0,
         offload=config.offload_activations,
         keep_gathered=False,
+        balances=bool(loss and not loss.obstacle and config.router_aux_loss_coef != 0),
         keeps_start=config.objective.kind == "grpo" and config.objective.beta > 0,
         images=earlier.images if earlier else images,
         record_tokens=earlier.record_tokens if earlier else None,

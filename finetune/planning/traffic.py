@@ -67,6 +67,8 @@ class Traffic:
         flows += _within_blocks(plan, load, trains=True)
         if plan.keeps_start:
             flows += Traffic.of_forward(plan, load).flows
+        if plan.balances and load.microbatches > 1:
+            flows += Traffic.of_forward(plan, load).flows
         if plan.of_teacher:
             flows += Traffic.of_forward(plan.of_teacher, load).flows
         return Traffic(flows)

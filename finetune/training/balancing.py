@@ -8,6 +8,10 @@ from finetune.weights.base import BaseModel
 from model.backbone import Backbone
 
 _KEY = "router_aux_loss_coef"
+# The loss is at least the number of experts for each token. Past this weight it would outweigh what
+# the run is meant to learn, as with the 0.9 in gpt-oss's config.json.
+_LARGEST_INHERITED = 0.1
+_USUAL = 0.001  # transformers' default
 
 
 def coefficient_of(config: Config, backbone: Backbone) -> float:
@@ -15,8 +19,9 @@ def coefficient_of(config: Config, backbone: Backbone) -> float:
     loss = backbone.balancing_loss
     if config.lora.enable or loss is None or loss.obstacle:
         return 0.0
-    given = config.router_aux_loss_coef
-    return float(loss.coefficient if given is None else given)
+    if config.router_aux_loss_coef is not None:
+        return float(config.router_aux_loss_coef)
+    return float(loss.coefficient) if loss.coefficient <= _LARGEST_INHERITED else _USUAL
 
 
 def with_balancing_coefficient(config: Config, base: BaseModel) -> Config:
@@ -30,12 +35,18 @@ def with_balancing_coefficient(config: Config, base: BaseModel) -> Config:
                 "so no load-balancing loss is added."
             )
         return config
-    if config.router_aux_loss_coef and (loss is None or loss.obstacle):
-        reason = loss.obstacle if loss else "transformers gives this model no load-balancing loss"
-        raise UserError(f"{_KEY} can't be applied: {reason}. Remove it.")
-    if loss and loss.obstacle and loss.coefficient and config.router_aux_loss_coef is None:
-        log.warning(f"The routers train without a load-balancing loss: {loss.obstacle}.")
+    obstacle = loss.obstacle if loss else "transformers gives this model no load-balancing loss"
+    if config.router_aux_loss_coef and obstacle:
+        raise UserError(f"{_KEY} can't be applied: {obstacle}. Remove it.")
     coefficient = coefficient_of(config, base.backbone)
+    if config.router_aux_loss_coef is None and base.backbone.expert_layers:
+        if obstacle:
+            log.warning(f"The routers train without a load-balancing loss: {obstacle}.")
+        elif loss and coefficient != loss.coefficient:
+            log.warning(
+                f"config.json's {_KEY} of {loss.coefficient:g} would outweigh the run's own loss, "
+                f"so it is not used. To use it all the same, set {_KEY}: {loss.coefficient:g}."
+            )
     if coefficient:
         log.info(
             f"The routers train, so the model's load-balancing loss is added, times "

@@ -198,6 +198,7 @@ class _Trainer:
             data=job.data,
             scheduler=job.workload.scheduler,
             evaluation_scheduler=job.workload.evaluation_scheduler,
+            layouts=job.plan.layouts,
             most_keys=job.plan.most_keys,
             steps_done=resume.progress.step if resume else 0,
             folder=self.files.folder if start and self.files else None,
@@ -224,7 +225,9 @@ class _Trainer:
         runtime.end_graph()
         held_out = files.held_out if files else None
         evaluator = self.source.evaluator(job, engine, self.objective, held_out)
-        compile_graphs = partial(warm_up, engine, self.objective, self.objective.infers(config))
+        infers = self.objective.infers(config)
+        expert_ranks = max(layout.expert for layout in job.plan.layouts)
+        compile_graphs = partial(warm_up, engine, self.objective, infers, expert_ranks)
         with compiling(runtime, "the step") if engine.settings.compiles else nullcontext():
             recomputing_until_it_fits(config, engine, compile_graphs)
 
@@ -376,16 +379,16 @@ def _wants_compiling(config: Config, plan: Plan, attention: type[ForestAttention
     return plan.backend.compiles and not fell_back
 
 
-def warm_up(engine: Engine, objective: Objective, evaluates: bool) -> None:
+def warm_up(engine: Engine, objective: Objective, evaluates: bool, expert_ranks: int = 1) -> None:
     """Compiles the graphs on micro-batches of padding, and changes no weight. A collective.
 
     One graph should serve both lengths. A part that it doesn't serve is recompiled with dynamic
-    shapes when it meets the second.
+    shapes when it meets the second. `expert_ranks` are the most of any model that runs.
     """
     settings = engine.settings
     if not settings.has_compiled_kernels:
         return
-    lengths = {engine.warm_up_length(settings.max_tokens), engine.padded_length(1)}
+    lengths = {engine.warm_up_length(settings.max_tokens, expert_ranks), engine.padded_length(1)}
     shortest = min(lengths)
     batches = [forest([]).padded(length) for length in sorted(lengths, reverse=True)]
     count = settings.microbatches if engine.layout.pipeline > 1 else 1

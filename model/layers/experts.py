@@ -53,6 +53,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows,) = ctx.saved_tensors
+        if rows.shape[1] == 1:
+            return grad.index_select(0, rows[:, 0]), None, None
         if cpu_ops.can_take(grad):
             return cpu_ops.sum_rows(grad, rows), None, None
         return grad[rows].sum(1), None, None
@@ -81,6 +83,7 @@ class SortedDispatcher(Dispatcher):
         self.rows = torch.empty_like(slots).scatter(0, slots, numbers).view(chosen.shape)
         every = torch.arange(count, device=chosen.device)
         self.ends = torch.searchsorted(self.experts, every, right=True, out_int32=True)
+        self.slots = slots  # (rows,): each row's place in the flattened `chosen`
         self.tokens = slots // chosen.shape[1]
         self.counts: list[int] | None = None
 
@@ -95,8 +98,12 @@ class SortedDispatcher(Dispatcher):
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
         if cpu_ops.can_take(outputs, weights):
             return cpu_ops.CpuCombine.apply(outputs, self.rows, weights)
-        by_token = outputs.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+        by_token = self.unsorted(outputs).unflatten(0, self.rows.shape)
         return (by_token * weights[:, :, None]).sum(1)
+
+    def unsorted(self, outputs: Tensor) -> Tensor:
+        """Puts (rows, dim) back in the order of the flattened `chosen`."""
+        return _Gather.apply(outputs, self.rows.flatten(), self.slots[:, None])
 
 
 def rows_by_rank(leaving: Tensor, arriving: Tensor) -> tuple[list[int], list[int]]:
@@ -142,8 +149,7 @@ class AllToAllDispatcher(Dispatcher):
         return self.incoming.split(rows)
 
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        incoming = self.incoming
-        as_they_came = _Gather.apply(outputs, incoming.rows[:, 0], incoming.tokens[:, None])
+        as_they_came = self.incoming.unsorted(outputs)
         if self.is_idle:
             as_they_came = as_they_came[:0]
         returned = self.ranks.exchange(as_they_came, self.received, self.sent)

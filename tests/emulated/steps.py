@@ -62,7 +62,7 @@ def on_ranks(store):
         backbone = NativeBackbone(MODELS[model])
         blueprint = Blueprint(backbone, getattr(torch, dtype), LORA, quantize=quantization or None)
         layout = Layout(runtime.world, **({} if axis == "shard" else {axis: runtime.world}))
-        seeds = (0, 1) if axis in ("shard", "pipeline") else (0,)
+        seeds = (0, 1) if axis in ("shard", "pipeline", "expert") else (0,)
         own_seeds = seeds[runtime.rank % layout.data :: layout.data]
         engine = engine_on(
             runtime, blueprint, layout, microbatches=len(own_seeds), recomputed_blocks=2

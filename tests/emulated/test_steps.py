@@ -133,7 +133,7 @@ def test_a_step_on_the_transformers_backbone_matches(emulation, zoo, kind, dtype
     [
         ["tensor:llama:float16:"],
         slow(["shard:experts:bfloat16:nf4", "pipeline:llama:bfloat16:int8"]),
-        slow(["context:gemma:float16:", "tensor:experts:float16:fp8"]),
+        slow(["context:gemma:float16:", "tensor:experts:float16:fp8", "expert:experts:bfloat16:"]),
     ],
 )
 def test_two_ranks_match_one_on_the_plain_path(cases):

@@ -174,6 +174,7 @@ def test_experts_that_route_by_themselves_are_counted_at_their_router(zoo):
     [
         pytest.param("mixtral", "aot_eager", marks=pytest.mark.extended),
         slow("gpt_oss", "aot_eager"),
+        slow("mixtral", "inductor"),
     ],
 )
 def test_compiled_blocks_count_once_and_balance_as_eager_ones(

@@ -125,6 +125,7 @@ def _run_command():
     with (
         mock.patch.object(CpuRuntime, "capacity", lambda _: capacity),
         mock.patch.object(saved_model, "GATHERED_SHARE", int(room) / capacity),
+        mock.patch("finetune.planning.planner.GATHERED_SHARE", int(room) / capacity),
         mock.patch.object(saved_model, "build_engine", reporting),
         mock.patch.object(sys, "argv", [module, *arguments]),
     ):

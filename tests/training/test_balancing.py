@@ -35,10 +35,18 @@ def first_row(run_dir):
 
 
 @pytest.mark.parametrize(
-    "backbone, stated, given",
-    [("native", 0.5, None), ("transformers", 0.5, None), ("native", 0.5, 2), ("native", 0.5, 0)],
+    "backbone, stated, given, coefficient",
+    [
+        ("native", 0.1, None, 0.1),
+        ("transformers", 0.1, None, 0.1),
+        ("native", 0.1, 2, 2),
+        ("native", 0.1, 0, 0),
+        ("native", 0.9, None, 0.001),
+    ],
 )
-def test_a_run_adds_the_models_own_loss_and_logs_it_apart(zoo, tmp_path, backbone, stated, given):
+def test_a_run_adds_the_models_own_loss_and_logs_it_apart(
+    zoo, tmp_path, capsys, backbone, stated, given, coefficient
+):
     folder = zoo.hf("mixtral", **{KEY: stated, "output_router_logits": True})
     keys = FULL | {"max_steps": 1, "backbone": backbone, "num_microbatches": 2, KEY: given}
     config = zoo.config(tmp_path / "run", folder, no_eval=True, **keys)
@@ -46,7 +54,6 @@ def test_a_run_adds_the_models_own_loss_and_logs_it_apart(zoo, tmp_path, backbon
 
     model = load_stock(folder)
     loss, aux_loss = stock_step(model, samples_of_step(1, config_from(config), ranks=2))
-    coefficient = stated if given is None else given
     (loss + coefficient * aux_loss).backward()
     norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
     assert row["loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -55,6 +62,7 @@ def test_a_run_adds_the_models_own_loss_and_logs_it_apart(zoo, tmp_path, backbon
         pytest.approx(aux_loss.item(), rel=1e-5) if coefficient else None
     )
     assert run_file(tmp_path / "run")["identity"][KEY] == coefficient
+    assert ("would outweigh" in capsys.readouterr().err) == (stated == 0.9)
 
 
 def test_the_loss_scale_and_the_evaluation_leave_it_alone(zoo, tmp_path):
@@ -97,7 +105,7 @@ def test_the_user_sees_the_idle_experts(zoo, tmp_path):
 
 def test_a_run_keeps_its_coefficient_and_an_earlier_releases_run_has_none(zoo, tmp_path):
     def config(name, **keys):
-        return zoo.config(tmp_path / name, zoo.hf("mixtral", **{KEY: 0.5}), **FULL | keys)
+        return zoo.config(tmp_path / name, zoo.hf("mixtral", **{KEY: 0.05}), **FULL | keys)
 
     run_cases(1, [config("whole", **{KEY: 0}), config("run", stop_after=1, **{KEY: 0})])
     record = run_file(tmp_path / "run")
@@ -120,12 +128,13 @@ def test_under_lora_the_key_is_refused_and_the_models_switch_is_remarked_on(zoo,
     assert "aux_loss" not in row
 
 
-def test_a_model_without_the_loss_gets_none(zoo, tmp_path):
+def test_a_model_without_the_loss_gets_none(zoo, tmp_path, capsys):
     config = zoo.config(tmp_path / "run", stock.saved(zoo, "deepseek_v3"), no_eval=True, **FULL)
     with pytest.raises(UserError, match="transformers gives this model no load-balancing loss"):
         run(config | {KEY: 0.1})
     row = first_row(run(config))
     assert "aux_loss" not in row and row["experts"] == 4
+    assert "The routers train without a load-balancing loss" in capsys.readouterr().err
 
 
 def test_a_loss_of_another_form_is_told_of_by_name(zoo, tmp_path, capsys, monkeypatch):
