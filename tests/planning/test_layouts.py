@@ -97,6 +97,15 @@ def test_the_hours_count_the_traffic(keys):
     assert hours() > 3 * hours(expert=8)
 
 
+def test_the_balancing_loss_gathers_the_weights_a_third_time(keys):
+    def received(**changes):
+        full = keys(MIXTRAL_8X7B, lora={"enable": False}, records_per_step=256, **changes)
+        result = planned(full | {"parallel": {"reshard": True}}, 64, 80).result()
+        return result.layout.received_gib["weights"]
+
+    assert received() / received(router_aux_loss_coef=0) == pytest.approx(1.5, rel=0.01)
+
+
 def test_the_expert_axis_gathers_no_expert_and_leaves_room_for_uneven_routing(keys):
     def parts(**parallel):
         changes = dict(parallel=parallel | {"reshard": True}, checkpoint=True)
