@@ -166,7 +166,12 @@ class Backbone(ABC):
 
     def axis_obstacle(self, axis: str) -> str | None:
         """Returns why it lacks this parallel axis, or None if it is among `axes`."""
-        return None if axis in self.axes else f"this model has no parallel.{axis}"
+        if axis in self.axes:
+            return None
+        reason = "which needs the native backbone"
+        if axis == "expert":
+            reason = "as it routes by its own code" if self.has_experts else "as it has no experts"
+        return f"this model has no parallel.{axis}, {reason}"
 
     def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
         """Returns why this many tensor and context ranks can't split the model, or None."""

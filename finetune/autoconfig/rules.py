@@ -259,13 +259,16 @@ def _feed_devices(
     if size > first:
         each = f"about {size * record_tokens / devices:,.0f} tokens"
         draft.choose("records_per_step", size, f"{each} for each of {devices} devices")
-    if 2 * size <= wanted:
-        log.warning(
-            f"The data is too small to keep {devices} devices busy. That takes {wanted:,.0f} of "
-            f"its records a step, and more than {size} would leave too few updates. Unless the "
-            f"model needs their memory, --devices {math.ceil(devices * size / wanted)} would be "
-            "nearly as fast."
-        )
+    if 2 * size > wanted:
+        return
+    text = (
+        f"The data is too small to keep {devices} devices busy. That takes {wanted:,.0f} of "
+        f"its records a step, and more than {size} would leave too few updates."
+    )
+    fewer = math.ceil(devices * size / wanted)
+    if 2 * backbone.parameter_count < fewer * machine.capacity:  # its weights, in 16 bits
+        text += f" Unless the model needs their memory, --devices {fewer} would be nearly as fast."
+    log.warning(text)
 
 
 def epochs_for(config: Config, steps_in_an_epoch: int, repeats: int) -> Rule[int]:

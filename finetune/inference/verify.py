@@ -288,10 +288,11 @@ def logits_agree(
         verdict = "ok" if error.within(tolerance) else "DIFFERENT"
         if error.rerouted:
             verdict += f", without {error.rerouted} token(s) that may have gone to other experts"
+        unit = error.spread or 1  # the tolerance's
         log.info(
             f"batch {number:2}: {error.tokens:5} tokens  "
-            f"logit error largest {error.largest:.2e} mean {error.mean:.2e}  "
-            f"loss error {error.loss:.2e}  {verdict}"
+            f"logit error largest {error.largest / unit:.2e} mean {error.mean / unit:.2e}  "
+            f"loss error {error.loss / unit:.2e}  {verdict}"
         )
     if failures:
         bound = f"{tolerance:g} of the logits' standard deviation"

@@ -1,5 +1,6 @@
 """The device meshes, and the part of each parameter that a rank holds on them."""
 
+import logging
 import math
 from collections.abc import Mapping
 from datetime import timedelta
@@ -19,6 +20,9 @@ from finetune.parallel.stage import Stage, Views, Wrapping
 from model.blueprint import Blueprint
 from model.layers.experts import routed_experts
 from model.parameters import ParameterInfo
+
+# It warns that gathering along two dimensions takes two collectives, which only saving does.
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 
 def local(values: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ _AS_LITTLE = 1.25
 # Shares of a step for what is not counted, such as padding and ranks that wait for each other.
 _COST_OF_AN_AXIS = 0.02
 _COST_OF_A_MODEL_AXIS = 0.1
-_WORTH_A_TIP = GIB  # that a rank receives in a step
+_LITTLE_TRAFFIC = GIB  # for a rank to receive in a step. FSDP alone is not left for less.
 _FIXED_COST = 0.25  # of a micro-batch, however short, as a share of one that runs at full speed
 
 
@@ -58,9 +58,16 @@ def _best_of(layouts: Iterable[Layout], config: Config, plan: Plan, capacity: fl
         fitting = local or apart or fitting
     if not fitting:
         return None
+    fsdp_alone = Layout(plan.layout.world, interleaved=plan.layout.interleaved)
+    if fsdp_alone in fitting:
+        fitting = {
+            layout: fit
+            for layout, fit in fitting.items()
+            if layout in (plan.layout, fsdp_alone) or _moves_less(config, fit, fitting[fsdp_alone])
+        }
     seconds = {layout: _seconds(config, fit, capacity) for layout, fit in fitting.items()}
     least = min(seconds.values())
-    for layout in (plan.layout, Layout(plan.layout.world, interleaved=plan.layout.interleaved)):
+    for layout in (plan.layout, fsdp_alone):
         if layout in seconds and seconds[layout] <= _REAL_GAIN * least:
             return fitting[layout]
     received = {
@@ -76,6 +83,14 @@ def _best_of(layouts: Iterable[Layout], config: Config, plan: Plan, capacity: fl
 
 def _received(config: Config, plan: Plan) -> float:
     return Traffic.of_step(plan, Load.of(config, plan)).total
+
+
+def _moves_less(config: Config, plan: Plan, fsdp_alone: Plan) -> bool:
+    """Returns whether the plan spares traffic that matters. Speed alone is too roughly known."""
+    ours, theirs = _received(config, plan), _received(config, fsdp_alone)
+    if theirs < _LITTLE_TRAFFIC:
+        return False
+    return ours / _steps_worth(config, plan) < theirs / _steps_worth(config, fsdp_alone)
 
 
 def _steps_worth(config: Config, plan: Plan) -> int:
@@ -128,8 +143,6 @@ def expert_axis_tip(config: Config, plan: Plan, capacity: float) -> str | None:
     layout, backbone = plan.layout, plan.blueprint.backbone
     gathers_experts = layout.shard > 1 and layout.expert == 1 and layout.data == layout.world
     if not gathers_experts or not backbone.routed_counts or not plan.fits(capacity):
-        return None
-    if _received(config, plan) < _WORTH_A_TIP:
         return None
     # Other axes would take longer to compare, and may change the size of a step.
     layouts = working_layouts(config, layout, backbone, plan.backend)

@@ -227,8 +227,8 @@ def _layout_obstacle(
 ) -> str | None:
     if layout.world % layout.fewest_ranks:
         return (
-            f"the parallel keys need a group of {layout.fewest_ranks}, "
-            f"which does not divide {layout.world} ranks"
+            f"{layout} takes {layout.fewest_ranks} ranks, which does not divide {layout.world} "
+            f"ranks. Start {layout.fewest_ranks} or a multiple of that, as with --devices"
         )
     for name, axis in AXES.items():
         if layout.sizes[name] == 1 or axis.is_everywhere:

@@ -272,10 +272,9 @@ class HfBackbone(Backbone):
         return (*context, "expert") if self.routed_counts else context
 
     def axis_obstacle(self, axis: str) -> str | None:
-        obstacle = super().axis_obstacle(axis)
-        if obstacle and axis == "context":
-            return f"{obstacle}, since {self.findings.context_fault}"
-        return obstacle
+        if axis == "context" and (fault := self.findings.context_fault):
+            return f"this model has no parallel.context, since {fault}"
+        return super().axis_obstacle(axis)
 
     def split_obstacle(self, tensor: int, context: int, copies_key_heads: bool) -> str | None:
         for count, what in self._split_by_context if context > 1 else ():

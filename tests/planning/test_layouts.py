@@ -148,8 +148,9 @@ def test_a_sampler_never_gathers_the_experts(keys):
         (LLAMA_8B, {}, 8),
         (MANY_EXPERTS | {"num_local_experts": 8}, {}, 4),
         (MANY_EXPERTS, {"device": "cpu", "parallel": {"reshard": True}}, 4),
+        (LLAMA_8B, {"records_per_step": 2}, 8),
     ],
-    ids=["dense", "few experts", "cpu"],
+    ids=["dense", "few experts", "cpu", "small step"],
 )
 def test_without_a_real_gain_fsdp_stays_alone(keys, model, changes, devices):
     found = planned(keys(model, **changes), devices, 80)
