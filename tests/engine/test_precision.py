@@ -58,7 +58,10 @@ def test_it_trains_evaluates_and_generates_as_on_the_cpu(
     engine = load_engine(runtime, saved, default_dtype(runtime, saved, None))
     assert engine.blueprint.dtype == torch.float32
     held = engine.blueprint.parameters
-    assert {held[name].dtype for name in saved.base.backbone.parameters} == {torch.bfloat16}
+    for name in saved.base.backbone.parameters:
+        # transformers' own code computes in the dtype of its norms, and of Gemma's embedding.
+        is_read = backbone == "transformers" and ("norm" in name or "embed_tokens" in name)
+        assert held[name].dtype == (torch.float32 if is_read else torch.bfloat16), name
 
 
 @pytest.mark.parametrize("keys", [{"dtype": "float16"}, {"no_eval": True}])
