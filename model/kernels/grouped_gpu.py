@@ -225,12 +225,16 @@ class GroupedKernels:
         width = product.width
         if kind == "nf4" and product.transposed:
             width = NF4_BLOCK
-        # Two heights are enough, and each one more would be compiled in the middle of a run.
-        has_few_rows = len(product.x) <= _SMALLEST_DOT * len(product.ends)
-        options = _tiles(self.traits, product.x.dtype, 1 if has_few_rows else 128, width)
-        options |= {"KIND": kind, "TRANSPOSED": product.transposed, "ADDS": adds}
+        # Two heights are enough, as each is compiled and checked. Which one a step needs may depend
+        # on the routing, so the first use of either readies both.
+        form = {"KIND": kind, "TRANSPOSED": product.transposed, "ADDS": adds}
+        options, other = (
+            _tiles(self.traits, product.x.dtype, rows, width) | form for rows in (128, 1)
+        )
+        if len(product.x) <= _SMALLEST_DOT * len(product.ends):
+            options, other = other, options
         small = partial(_small_product, product)
-        return self._run(_launch_matmul, plain_matmul, (product,), small, options)
+        return self._run(_launch_matmul, plain_matmul, (product,), small, options, other)
 
     def outer(self, left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
         if self._suits_pytorch(left, right):
@@ -269,12 +273,16 @@ class GroupedKernels:
         operands: tuple[Any, ...],
         small: Callable[[], tuple[Any, ...]],
         options: Options,
+        *alternatives: Options,
     ) -> Tensor:
+        """Launches the kernel with `options`. At first use, it checks the `alternatives` too."""
         leaves = tree_leaves(operands)
         widths = [(x.dtype, x.shape[1:]) if isinstance(x, Tensor) else x is None for x in leaves]
-        form = (launch, *options.values(), *widths)
-        if form not in self.checked and not self.has_failed:
-            self.check(partial(launch, options=options), plain, small())
+        for each in (options, *alternatives):
+            form = (launch, *each.values(), *widths)
+            if form in self.checked or self.has_failed:
+                break
+            self.check(partial(launch, options=each), plain, small())
             self.checked.add(form)
         return plain(*operands) if self.has_failed else launch(*operands, options)
 
