@@ -6,12 +6,12 @@ from finetune.config.schema import Config
 from finetune.errors import UserError, log
 from finetune.weights.base import BaseModel
 from model.backbone import Backbone
+from model.layers.balance import DEFAULT_COEFFICIENT
 
 _KEY = "router_aux_loss_coef"
 # The loss is at least the number of experts for each token. Past this weight it would outweigh what
 # the run is meant to learn, as with the 0.9 in gpt-oss's config.json.
 _LARGEST_INHERITED = 0.1
-_USUAL = 0.001  # transformers' default
 
 
 def coefficient_of(config: Config, backbone: Backbone) -> float:
@@ -21,7 +21,9 @@ def coefficient_of(config: Config, backbone: Backbone) -> float:
         return 0.0
     if config.router_aux_loss_coef is not None:
         return float(config.router_aux_loss_coef)
-    return float(loss.coefficient) if loss.coefficient <= _LARGEST_INHERITED else _USUAL
+    return (
+        float(loss.coefficient) if loss.coefficient <= _LARGEST_INHERITED else DEFAULT_COEFFICIENT
+    )
 
 
 def with_balancing_coefficient(config: Config, base: BaseModel) -> Config:

@@ -313,7 +313,7 @@ class HfBackbone(Backbone):
             if isinstance(module, Counted)
         ]
 
-    @property
+    @cached_property
     def balancing_loss(self) -> BalancingLoss | None:
         return routers.balancing_loss(self._network.parts[0])
 

@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from model.kernels.compiling import unaliased
 from model.kernels.trunk import slot
 
+DEFAULT_COEFFICIENT = 0.001  # transformers', where a config states none
+
 
 @dataclass(frozen=True)
 class BalancingLoss:

@@ -7,15 +7,12 @@ from itertools import groupby
 import torch
 
 from model.backbone import MINIATURE_VOCABULARY, AttentionShape, Backbone, BlockCost, BuildOptions
-from model.layers.balance import BalancingLoss
+from model.layers.balance import DEFAULT_COEFFICIENT, BalancingLoss
 from model.lora import LoraArgs
 from model.native.args import ModelArgs
 from model.native.projections import PROJECTIONS, TARGET_NAMES, resolve_targets
 from model.native.transformer import Transformer
 from model.parameters import ParameterInfo, describe
-
-# transformers' default in both families that have experts. Mistral's own format states none.
-_AUX_LOSS_COEF = 0.001
 
 
 class NativeBackbone(Backbone):
@@ -23,7 +20,7 @@ class NativeBackbone(Backbone):
 
     def __init__(self, args: ModelArgs, aux_loss_coef: float | None = None) -> None:
         self.args = args
-        self.aux_loss_coef = _AUX_LOSS_COEF if aux_loss_coef is None else aux_loss_coef
+        self.aux_loss_coef = DEFAULT_COEFFICIENT if aux_loss_coef is None else aux_loss_coef
         self.dim = args.dim
         self.n_layers = args.n_layers
         self.vocab_size = args.vocab_size
